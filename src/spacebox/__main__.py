@@ -1,0 +1,3 @@
+from spacebox.cli.main import main
+
+main()

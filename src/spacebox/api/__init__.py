@@ -1,0 +1,1 @@
+"""HTTP edges, each a thin translation onto control."""

@@ -1,0 +1,1 @@
+"""The API that is wire-compatible with SPACE."""

@@ -1,0 +1,50 @@
+"""The native API as an ASGI application."""
+
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from spacebox.api.native import (
+    commands,
+    errors,
+    files,
+    meta,
+    operations,
+    sandboxes,
+    sessions,
+    templates,
+    websocket,
+)
+from spacebox.api.native.edge import Edge
+from spacebox.control.services import Services
+
+
+def create_app(services: Services) -> FastAPI:
+    app = FastAPI(
+        title="spacebox",
+        version=version("spacebox"),
+        openapi_url=None,
+        redirect_slashes=False,
+        exception_handlers={HTTPException: _pass_on, RequestValidationError: _pass_on},
+    )
+    app.state.services = services
+    app.state.unauthenticated_sockets = set()
+    for module in (commands, sandboxes, files, operations, templates):
+        app.include_router(module.router, responses=_failure(errors.Error))
+    app.include_router(sessions.router, responses=_failure(errors.DataPlaneError))
+    app.include_router(websocket.router)
+    app.include_router(meta.router)
+    app.add_middleware(Edge, keys=services.keys)
+    return app
+
+
+def _failure(model: type) -> dict[int | str, dict[str, Any]]:
+    return {"default": {"model": model, "description": "An error"}}
+
+
+async def _pass_on(_: Request, error: Exception) -> NoReturn:
+    """In place of FastAPI's own handlers: the edge gives every error the same envelope."""
+    raise error

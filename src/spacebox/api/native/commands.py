@@ -1,0 +1,193 @@
+"""Routes for starting commands and steering their processes."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal, Self
+
+from fastapi import APIRouter, Query, Response
+from pydantic import BaseModel, Field
+
+from spacebox.api.native import fields, views
+from spacebox.api.native.context import Call, Context, to_time
+from spacebox.api.native.errors import DATA_PLANE
+from spacebox.api.native.events import as_sse, wire_event, wire_events
+from spacebox.api.native.paging import Page, Paging
+from spacebox.api.native.streaming import EVENT_STREAM, EventStream
+from spacebox.api.native.views import omitted
+from spacebox.control.commands import SESSION_SECONDS, Token
+from spacebox.model import values
+from spacebox.model.node import Processes
+from spacebox.model.records import Session
+
+router = APIRouter(prefix="/v1/sandboxes/{sandbox_id}", tags=["commands"])
+
+
+class CreateCommand(fields.Body):
+    command: fields.Argv
+    cwd: fields.GuestPath | None = None
+    env: fields.CommandEnv = Field(default_factory=dict)
+    user: fields.User | None = None
+    timeout: fields.Duration | None = None
+    stdin: bool | None = None
+    start: bool = Field(default=False, description="Start now, rather than at the first attach.")
+    pty: Annotated[dict[str, Any] | None, fields.refuse("terminals are not offered")] = None
+
+
+class Signal(fields.Body):
+    signal: fields.SignalNumber
+    group: bool = Field(default=False, description="Signal the whole process group.")
+
+
+class Attach(BaseModel):
+    url: str
+    events_url: str
+    token: str
+    expires_at: datetime
+    token_transport: list[str] = ["first_frame", "sec_websocket_protocol", "authorization_header"]
+
+
+class Command(BaseModel):
+    session_id: str
+    process_id: str
+    sandbox_id: str
+    state: Literal["pending", "open"]
+    attach: Attach
+    created_at: datetime
+    updated_at: datetime
+    expires_at: datetime
+
+    @classmethod
+    def of(cls, session: Session, token: Token, *, started: bool) -> Self:
+        attach = Attach(
+            url=f"{DATA_PLANE}{session.id}/attach",
+            events_url=f"{DATA_PLANE}{session.id}/events",
+            token=token.secret,
+            expires_at=to_time(token.expires_at),
+        )
+        return cls(
+            session_id=session.id,
+            process_id=session.id,
+            sandbox_id=session.sandbox_id,
+            state="open" if started or session.started else "pending",
+            attach=attach,
+            created_at=to_time(session.created_at),
+            updated_at=to_time(session.updated_at),
+            expires_at=to_time(session.updated_at + SESSION_SECONDS),
+        )
+
+
+class Process(BaseModel):
+    process_id: str
+    pid: int
+    command: list[str]
+    cwd: str | None
+    user: str | None
+    tag: str | None = None
+    state: Literal["exited"] | None = omitted()
+    exit_code: int | None = omitted()
+    exit_status: values.ExitStatus | None = omitted()
+    reason: values.ExitReason | None = omitted()
+    signal: int | None = omitted()
+    ended_at: datetime | None = omitted()
+
+    @classmethod
+    def of(cls, session: Session, status: values.ProcessStatus) -> Self:
+        command = session.command
+        process = cls(
+            process_id=session.id,
+            pid=status.pid,
+            command=command.argv,
+            cwd=command.cwd,
+            user=command.user,
+        )
+        if end := status.exit:
+            process.state, process.ended_at = "exited", to_time(end.ended_at)
+            process.exit_code, process.exit_status = end.code, end.status
+            process.reason, process.signal = end.reason, end.signal
+        return process
+
+
+@router.post(
+    "/commands",
+    status_code=201,
+    operation_id="createCommand",
+    response_model=Command,
+    responses={201: EVENT_STREAM[200]},
+)
+async def create_command(sandbox_id: str, body: CreateCommand, call: Context) -> Command | Response:
+    """With `Accept: text/event-stream`, the reply is the command's event stream."""
+    commands = call.services.commands
+    last_event_id = call.last_event_id
+    command = values.Command(
+        body.command, body.cwd, body.env, body.user, body.timeout, bool(body.stdin)
+    )
+    handle, token = await commands.create(
+        call.organization_id, sandbox_id, command, call.once(body)
+    )
+    view = Command.of(handle.session, token, started=body.start)
+    if not (body.start or call.wants_events):
+        return view
+    attachment = await commands.attach(handle, writable=body.start)
+    if not call.wants_events:
+        return view
+    events = wire_events(attachment, call.services.node.info.id, last_event_id)
+    lead = wire_event("command", command=view.model_dump(mode="json"))
+    return EventStream(as_sse(events, lead), status_code=201)
+
+
+@router.get("/processes", operation_id="listProcesses")
+async def list_processes(sandbox_id: str, call: Context, window: Paging) -> Page[Process]:
+    running = await call.services.commands.running(call.organization_id, sandbox_id)
+    return window.page_of_all([Process.of(*each) for each in running], lambda p: p.process_id)
+
+
+async def _find(call: Call, sandbox_id: str, process_id: str) -> tuple[Session, Processes]:
+    handle = await call.services.commands.by_id(call.organization_id, sandbox_id, process_id)
+    return handle.session, await call.services.commands.processes(handle.sandbox)
+
+
+@router.get("/processes/{process_id}", operation_id="getProcess")
+async def get_process(sandbox_id: str, process_id: str, call: Context) -> Process:
+    session, processes = await _find(call, sandbox_id, process_id)
+    return Process.of(session, await processes.status(process_id))
+
+
+@router.post("/processes/{process_id}:kill", operation_id="killProcess")
+async def kill_process(sandbox_id: str, process_id: str, call: Context) -> views.Ok:
+    """Ends the process and all its descendants."""
+    _, processes = await _find(call, sandbox_id, process_id)
+    await processes.kill(process_id)
+    return views.Ok()
+
+
+@router.post("/processes/{process_id}:signal", operation_id="signalProcess")
+async def signal_process(sandbox_id: str, process_id: str, body: Signal, call: Context) -> views.Ok:
+    _, processes = await _find(call, sandbox_id, process_id)
+    await processes.signal(process_id, body.signal, group=body.group)
+    return views.Ok()
+
+
+@router.post("/processes/{process_id}/stdin", operation_id="writeProcessInput")
+async def write_process_input(
+    sandbox_id: str,
+    process_id: str,
+    call: Context,
+    offset: Annotated[fields.Offset | None, Query()] = None,
+    close: bool = False,
+) -> views.Ok:
+    """The body is raw bytes. With the `offset` at which they belong, a retry repeats none."""
+    _, processes = await _find(call, sandbox_id, process_id)
+    await processes.write_stdin(process_id, await call.request.body(), offset)
+    if close:
+        await processes.close_stdin(process_id)
+    return views.Ok()
+
+
+@router.get(
+    "/processes/{process_id}/events", operation_id="streamProcessEvents", responses=EVENT_STREAM
+)
+async def stream_process_events(sandbox_id: str, process_id: str, call: Context) -> Response:
+    """The session's event stream, for a caller with an API key rather than a session token."""
+    last_event_id = call.last_event_id
+    handle = await call.services.commands.by_id(call.organization_id, sandbox_id, process_id)
+    attachment = await call.services.commands.attach(handle, writable=False)
+    return EventStream(as_sse(wire_events(attachment, call.services.node.info.id, last_event_id)))

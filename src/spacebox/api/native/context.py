@@ -1,0 +1,97 @@
+"""What routes take from a request, beside its body."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Annotated
+
+from fastapi import Depends, Request
+from pydantic import BaseModel
+
+from spacebox.control.services import Services
+from spacebox.model.errors import InvalidRequestError
+from spacebox.model.ids import check_id
+from spacebox.model.values import Once
+
+MAX_WAIT_SECONDS = 300
+
+_KEY = re.compile(r"[\t\x20-\x7e]{1,1024}")
+_WAIT = re.compile(r"(?:^|[,;])\s*wait\s*=\s*\"?([0-9]{1,9})", re.IGNORECASE)
+_ID_PREFIXES = {
+    "sandbox_id": "sbx",
+    "operation_id": "op",
+    "process_id": "proc",
+    "session_id": "proc",
+}
+_LAST_TIME = 253402300799  # The end of the year 9999.
+
+
+def to_time(seconds: float) -> datetime:
+    """A guest may report any time at all."""
+    return datetime.fromtimestamp(min(max(seconds, 0), _LAST_TIME), UTC)
+
+
+@dataclass(frozen=True)
+class Call:
+    request: Request
+    services: Services
+
+    @property
+    def organization_id(self) -> str:
+        return str(self.request.state.organization_id)
+
+    @property
+    def wait(self) -> int:
+        """The seconds that `Prefer: wait=N` asks for."""
+        match = _WAIT.search(",".join(self.request.headers.getlist("prefer")))
+        return min(int(match[1]), MAX_WAIT_SECONDS) if match else 0
+
+    @property
+    def wants_events(self) -> bool:
+        return "text/event-stream" in self.request.headers.get("accept", "").lower()
+
+    @property
+    def last_event_id(self) -> int | None:
+        text = self.request.headers.get("last-event-id")
+        if text is None:
+            return None
+        if not re.fullmatch(r"[0-9]{1,19}", text) or int(text) >= 2**63:
+            message = "Last-Event-ID must be an integer from 0 to 2^63-1"
+            raise InvalidRequestError(message, field="Last-Event-ID")
+        return int(text)
+
+    def once(self, *content: object) -> Once | None:
+        """The request's Idempotency-Key, if it has one, bound to `content` and the path."""
+        key = self.request.headers.get("idempotency-key")
+        if key is None:
+            return None
+        if not _KEY.fullmatch(key):
+            message = "Idempotency-Key must be 1 to 1024 printable ASCII characters"
+            raise InvalidRequestError(message, field="Idempotency-Key")
+        route = self.request.scope["route"].path
+        return Once(
+            key=_digest(self.organization_id, self.request.method, route, key),
+            fingerprint=_digest(self.request.path_params, *content),
+        )
+
+
+def _digest(*parts: object) -> str:
+    def canonical(value: object) -> object:
+        if isinstance(value, BaseModel):
+            return vars(value)
+        assert isinstance(value, bytes)
+        return hashlib.sha256(value).hexdigest()
+
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=canonical).encode()).hexdigest()
+
+
+async def _call(request: Request) -> Call:
+    for name, value in request.path_params.items():
+        if name in _ID_PREFIXES:
+            check_id(_ID_PREFIXES[name], value, name)
+    return Call(request, request.app.state.services)
+
+
+Context = Annotated[Call, Depends(_call)]

@@ -1,0 +1,114 @@
+"""What every request passes through before its route: an id, authentication and a size limit."""
+
+import asyncio
+import re
+import uuid
+
+import structlog
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from spacebox.api.native import errors
+from spacebox.control.keys import Keys
+from spacebox.model.errors import SpaceboxError, UnauthorizedError, UnavailableError
+from spacebox.model.values import MIB
+
+log = structlog.get_logger()
+
+MAX_BODY_BYTES = 2 * MIB
+# Room for 16 MiB in base64.
+MAX_WRITE_BODY_BYTES = 24 * MIB
+BODY_IDLE_SECONDS = 300
+
+_PUBLIC = {"/healthz", "/readyz", "/openapi.json", "/openapi-m1.json", "/llms.txt"}
+_REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
+_UNLIMITED = re.compile(r"PUT /v1/sandboxes/[^/]+/files")
+_LARGE = re.compile(r"POST /v1/sandboxes/[^/]+/files:write(_batch)?")
+# Any reply may hold a guest's bytes, and none may run as a page on the API's origin.
+_SAFETY = [(b"x-content-type-options", b"nosniff"), (b"content-security-policy", b"sandbox")]
+
+
+def bearer(headers: Headers) -> str | None:
+    scheme, _, credential = headers.get("authorization", "").partition(" ")
+    return credential.strip() if scheme.lower() == "bearer" else None
+
+
+class Edge:
+    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+        self._app = app
+        self._keys = keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":  # The one WebSocket route authenticates in its own way.
+            await self._app(scope, receive, send)
+            return
+        if scope["path"].startswith("/api/v1/"):
+            scope["path"] = scope["path"].removeprefix("/api")
+        headers = Headers(scope=scope)
+        offered = headers.get("x-request-id") or headers.get("x-correlation-id") or ""
+        request_id = offered if _REQUEST_ID.fullmatch(offered) else f"req_{uuid.uuid4()}"
+        scope["state"] = {"request_id": request_id}
+        started = False
+
+        async def send_with_headers(message: Message) -> None:
+            nonlocal started
+            if message["type"] == "http.response.start":
+                started = True
+                ours = [(b"x-request-id", request_id.encode()), *_SAFETY]
+                message["headers"] = [*message["headers"], *ours]
+            await send(message)
+
+        try:
+            await self._authenticate(scope, headers)
+            await self._app(scope, _limited(scope, headers, receive), send_with_headers)
+            return
+        except ClientDisconnect:
+            return
+        except asyncio.CancelledError:
+            error: SpaceboxError = UnavailableError("the server is shutting down")
+        except Exception as cause:
+            if (known := errors.translate(cause)) is None:
+                log.exception("request failed", request_id=request_id)
+            error = known or SpaceboxError("the server failed; its log says why, by request id")
+        if not started:  # Otherwise the connection is cut, which no client takes for success.
+            await errors.response_for(error, scope)(scope, receive, send_with_headers)
+
+    async def _authenticate(self, scope: Scope, headers: Headers) -> None:
+        """Every route needs an API key unless it is listed here."""
+        if scope["path"] in _PUBLIC or scope["path"].startswith(errors.DATA_PLANE):
+            return
+        if not (key := bearer(headers)):
+            raise UnauthorizedError("send an API key as Authorization: Bearer <key>")
+        scope["state"]["organization_id"] = await self._keys.authenticate(key)
+
+
+def _limited(scope: Scope, headers: Headers, receive: Receive) -> Receive:
+    route = f"{scope['method']} {scope['path']}"
+    limit: float = MAX_WRITE_BODY_BYTES if _LARGE.fullmatch(route) else MAX_BODY_BYTES
+    if _UNLIMITED.fullmatch(route):
+        limit = float("inf")
+    received, complete = 0, False
+
+    def check(size: int) -> None:
+        if size > limit:
+            raise errors.invalid(413, f"the body is larger than {limit // MIB} MiB")
+
+    async def receive_within_limit() -> Message:
+        nonlocal received, complete
+        if complete:
+            return await receive()
+        try:
+            async with asyncio.timeout(BODY_IDLE_SECONDS):
+                message = await receive()
+        except TimeoutError:
+            raise errors.invalid(
+                408, f"no more of the body came in {BODY_IDLE_SECONDS} s"
+            ) from None
+        received += len(message.get("body", b""))
+        complete = not message.get("more_body")
+        check(received)
+        return message
+
+    check(int(headers.get("content-length", 0)))
+    return receive_within_limit

@@ -1,0 +1,69 @@
+"""A command's events as JSON, for SSE and the WebSocket alike."""
+
+import base64
+import json
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any, NamedTuple
+
+from spacebox.api.native.errors import data_plane_body
+from spacebox.api.native.streaming import sse
+from spacebox.control.streams import Attachment, Event, Exited, OutputEvent, Resync
+from spacebox.model.errors import SpaceboxError
+
+
+class WireEvent(NamedTuple):
+    type: str
+    json: str
+    id: int | None = None
+
+
+def wire_event(kind: str, event_id: int | None = None, /, **fields: Any) -> WireEvent:
+    return WireEvent(kind, json.dumps({"type": kind, **fields}), event_id)
+
+
+async def wire_events(
+    attachment: Attachment, node_id: str, last_event_id: int | None
+) -> AsyncGenerator[WireEvent, None]:
+    session_id = attachment.session_id
+    yield wire_event("attached", session_id=session_id, route_generation=1, current_node_id=node_id)
+    yield wire_event("process_started", process_id=session_id, pid=attachment.status.pid)
+    try:
+        async with aclosing(attachment.events(last_event_id)) as events:
+            async for event in events:
+                yield _encode(event, session_id)
+    except SpaceboxError as error:
+        yield wire_event("error", **data_plane_body(error))
+        yield wire_event("closed", reason="error")
+    else:
+        yield wire_event("closed", reason="backend_closed")
+
+
+async def as_sse(
+    events: AsyncGenerator[WireEvent, None], lead: WireEvent | None = None
+) -> AsyncGenerator[bytes, None]:
+    async with aclosing(events):
+        if lead:
+            yield sse(*lead)
+        async for event in events:
+            yield sse(*event)
+
+
+def _encode(event: Event, process_id: str) -> WireEvent:
+    match event:
+        case OutputEvent(event_id, chunk):
+            # By hand, since json.dumps would scan all the base64 for what to escape.
+            data = base64.b64encode(chunk.data).decode()
+            text = f'{{"type": "{chunk.stream}", "seq": {chunk.seq}, "data_base64": "{data}"}}'
+            return WireEvent(chunk.stream, text, event_id)
+        case Resync(event_id, reason):
+            return wire_event("resync_required", event_id, reason=reason)
+        case Exited(end, truncated):
+            return wire_event(
+                "process_exited",
+                process_id=process_id,
+                exit_code=end.code,
+                status=end.status,
+                reason=end.reason,
+                output_truncated=truncated,
+            )

@@ -1,0 +1,98 @@
+"""Routes about the server itself: health, and the API's own description."""
+
+import copy
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request
+from fastapi.responses import JSONResponse, PlainTextResponse
+
+from spacebox.api.native.context import Context
+from spacebox.api.native.errors import DATA_PLANE
+from spacebox.model.errors import NotFoundError
+
+router = APIRouter(include_in_schema=False)
+
+# The operations of SPACE's frozen tier that we offer.
+_SUPPORTED = {
+    *("createSandbox", "listSandboxes", "getSandbox", "deleteSandbox", "pauseSandbox"),
+    *("wakeSandbox", "getOperation", "createCommand", "listProcesses", "getProcess"),
+    *("killProcess", "signalProcess", "streamSessionEvents"),
+}
+
+_KEYED = {"createCommand", "writeFile", "writeFiles", "makeDirectory", "removeFile", "renameFile"}
+
+_LLMS = """# spacebox
+
+Runs commands in microVM sandboxes. Send `Authorization: Bearer <API key>`. Bodies are JSON.
+
+- Create: POST /v1/sandboxes {"template": "seed"}, with `Prefer: wait=60`
+- Run: POST /v1/sandboxes/{id}/commands {"command": ["echo", "hi"]}, with
+  `Accept: text/event-stream`. Output comes base64-encoded in `stdout` and `stderr` events.
+- Files: PUT and GET /v1/sandboxes/{id}/files?path=/home/user/file
+- Pause and wake: POST /v1/sandboxes/{id}:pause and :wake
+- Delete: DELETE /v1/sandboxes/{id}
+
+Every route is described in /openapi.json.
+"""
+
+
+@router.get("/healthz")
+async def health() -> PlainTextResponse:
+    return PlainTextResponse("ok")
+
+
+@router.get("/readyz")
+async def readiness(call: Context) -> PlainTextResponse:
+    await call.services.has_work()  # Raises if the database does not answer.
+    return PlainTextResponse("ok")
+
+
+@router.get("/llms.txt")
+async def llms() -> PlainTextResponse:
+    return PlainTextResponse(_LLMS)
+
+
+@router.get("/openapi.json")
+@router.get("/openapi-full.json")
+async def openapi(request: Request) -> JSONResponse:
+    return JSONResponse(describe(request.app))
+
+
+@router.get("/openapi-m1.json")
+async def openapi_supported(request: Request) -> JSONResponse:
+    document = describe(request.app)
+    paths = {
+        path.removeprefix("/v1"): {m: o for m, o in item.items() if o["operationId"] in _SUPPORTED}
+        for path, item in document["paths"].items()
+    }
+    kept = {path: item for path, item in paths.items() if item}
+    return JSONResponse(document | {"paths": kept, "servers": [{"url": "/v1"}]})
+
+
+@router.api_route("/v1/volumes{rest:path}", methods=["GET", "POST", "DELETE"])
+async def volumes() -> None:
+    raise NotFoundError("volumes are not offered", resource="route")
+
+
+def describe(app: FastAPI) -> dict[str, Any]:
+    """FastAPI's document, with what the edge and `Call` add to the routes."""
+    document = copy.deepcopy(app.openapi())
+    bearer = {"type": "http", "scheme": "bearer"}
+    document["components"]["securitySchemes"] = {"apiKey": bearer, "sessionToken": bearer}
+    for path, item in document["paths"].items():
+        for operation in item.values():
+            name, responses = operation["operationId"], operation["responses"]
+            operation["security"] = [
+                {"sessionToken" if path.startswith(DATA_PLANE) else "apiKey": []}
+            ]
+            headers = {
+                "Prefer": "202" in responses or name == "getOperation",
+                "Idempotency-Key": "202" in responses or name in _KEYED or name == "uploadFile",
+                "Last-Event-ID": name.endswith("Events"),
+            }
+            operation.setdefault("parameters", []).extend(
+                {"name": header, "in": "header", "schema": {"type": "string"}}
+                for header, applies in headers.items()
+                if applies
+            )
+    return document

@@ -1,0 +1,150 @@
+"""Routes for a sandbox's life."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from spacebox.api.native import fields, views
+from spacebox.api.native.context import Call, Context
+from spacebox.api.native.fields import refuse
+from spacebox.api.native.paging import Page, Paging
+from spacebox.api.native.streaming import EVENT_STREAM, EventStream, typed_event
+from spacebox.control.sandboxes import NewSandbox
+from spacebox.model.errors import InvalidRequestError, NotFoundError
+from spacebox.model.lifecycle import Action
+from spacebox.model.records import Operation
+from spacebox.model.settings import MIN_DISK_MIB, MIN_MEMORY_MIB
+
+router = APIRouter(prefix="/v1/sandboxes", tags=["sandboxes"])
+
+_VERBS = (Action.PAUSE, Action.WAKE, Action.RESUME, Action.STOP, Action.KILL, Action.START)
+_NO_IDLE_POLICY = refuse("idle policies are not offered; a sandbox lives until it is deleted")
+
+
+def _denies_everything(policy: dict[str, Any]) -> bool:
+    egress = policy.get("egress")
+    rest = (value for key, value in policy.items() if key not in ("version", "egress"))
+    return (
+        isinstance(egress, dict)
+        and egress.get("default_action") == "deny"
+        and not egress.get("allow")
+        and all(value in (None, "off", []) for value in rest)
+    )
+
+
+class Resources(fields.Body):
+    vcpu: Annotated[int, Field(ge=1)] | None = None
+    memory_mib: Annotated[int, Field(ge=MIN_MEMORY_MIB)] | None = None
+    disk_mib: Annotated[int, Field(ge=MIN_DISK_MIB)] | None = None
+
+
+class CreateSandbox(fields.Body):
+    template: fields.TemplateReference = "seed"
+    runtime: Annotated[
+        Literal["firecracker", "fc", "cloud-hypervisor", "ch", "gvisor", "gv"] | None,
+        refuse(
+            "Cloud Hypervisor and gVisor are not offered; leave it out for the best the host has",
+            unless=lambda name: name in ("firecracker", "fc"),
+        ),
+    ] = None
+    require_isolation: Literal["hardware"] | None = None
+    name: fields.Name | None = None
+    env: fields.SandboxEnv = Field(default_factory=dict)
+    metadata: fields.Labels = Field(default_factory=dict)
+    resources: Resources | None = None
+    ephemeral: bool = False
+    network_policy: Annotated[
+        dict[str, Any] | None,
+        refuse("guests have no network, so it must deny everything", unless=_denies_everything),
+    ] = None
+    idle_timeout: Annotated[str | None, _NO_IDLE_POLICY] = None
+    idle_action: Annotated[str | None, _NO_IDLE_POLICY] = None
+    auto_lifecycle: Annotated[
+        dict[str, Any] | None, refuse("it may only be {}, which is off", unless=lambda v: not v)
+    ] = None
+    volume_mounts: Annotated[
+        list[Any] | None, refuse("volumes are not offered", unless=lambda v: not v)
+    ] = None
+
+
+async def _accepted(call: Call, operation: Operation) -> views.Accepted:
+    service = call.services.sandboxes
+    if call.wait and not operation.done:
+        operation = await service.operation(call.organization_id, operation.id, call.wait)
+    accepted = views.Accepted(operation_id=operation.id, sandbox_id=operation.sandbox_id)
+    if operation.done:
+        accepted.operation = views.Operation.of(operation)
+        with suppress(NotFoundError):
+            sandbox = await service.get(call.organization_id, operation.sandbox_id)
+            accepted.sandbox = views.Sandbox.of(sandbox)
+    return accepted
+
+
+@router.post("", status_code=202, operation_id="createSandbox")
+async def create_sandbox(body: CreateSandbox, call: Context) -> views.Accepted:
+    new = NewSandbox(
+        template=body.template,
+        name=body.name,
+        env=body.env,
+        metadata=body.metadata,
+        resources=body.resources.model_dump(exclude_none=True) if body.resources else {},
+        hardware_only=body.require_isolation == "hardware",
+        ephemeral=body.ephemeral,
+    )
+    operation = await call.services.sandboxes.create(call.organization_id, new, call.once(body))
+    if body.ephemeral:
+        call.services.holds.expect(operation.sandbox_id)
+    return await _accepted(call, operation)
+
+
+@router.get("", operation_id="listSandboxes")
+async def list_sandboxes(call: Context, window: Paging) -> Page[views.Sandbox]:
+    found = await call.services.sandboxes.page(call.organization_id, window.after, window.limit + 1)
+    return window.page([views.Sandbox.of(each) for each in found], lambda sandbox: sandbox.id)
+
+
+@router.get("/{sandbox_id}", operation_id="getSandbox")
+async def get_sandbox(sandbox_id: str, call: Context) -> views.Sandbox:
+    return views.Sandbox.of(await call.services.sandboxes.get(call.organization_id, sandbox_id))
+
+
+@router.get("/{sandbox_id}/hold", operation_id="holdSandbox", responses=EVENT_STREAM)
+async def hold_sandbox(sandbox_id: str, call: Context) -> Response:
+    """An ephemeral sandbox lives for as long as someone keeps this stream open."""
+    await call.services.sandboxes.get(call.organization_id, sandbox_id)
+
+    async def events() -> AsyncGenerator[bytes, None]:
+        with call.services.holds.hold(sandbox_id):
+            yield typed_event({"type": "held"})
+            await call.services.sandboxes.until_deleted(sandbox_id)
+
+    return EventStream(events())
+
+
+def _action(action: Action) -> Callable[[str, Call], Awaitable[views.Accepted]]:
+    async def act(sandbox_id: str, call: Context) -> views.Accepted:
+        service = call.services.sandboxes
+        operation = await service.act(call.organization_id, sandbox_id, action, call.once())
+        return await _accepted(call, operation)
+
+    return act
+
+
+for _each in (Action.DELETE, *_VERBS):
+    router.add_api_route(
+        "/{sandbox_id}" if _each is Action.DELETE else f"/{{sandbox_id}}:{_each}",
+        _action(_each),
+        methods=["DELETE" if _each is Action.DELETE else "POST"],
+        status_code=202,
+        operation_id=f"{_each}Sandbox",
+        name=f"{_each}_sandbox",
+    )
+
+
+@router.post("/{sandbox_id}:{action}", include_in_schema=False)
+async def unknown_action(call: Context) -> None:
+    message = f"this action is not offered; a sandbox can {', '.join(_VERBS)}"
+    raise InvalidRequestError(message, field="action")

@@ -1,0 +1,187 @@
+"""Sandboxes and operations as clients see them."""
+
+from datetime import datetime
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field
+
+from spacebox.api.native.context import to_time
+from spacebox.model import records
+from spacebox.model.lifecycle import WITHOUT_VM, Action, State
+from spacebox.model.values import Accelerator, BootMode, Metadata, Shape
+
+
+def omitted() -> Any:
+    """The default of a field that is left out of the reply, rather than null."""
+    return Field(default=None, exclude_if=lambda value: value is None)
+
+
+class Ok(BaseModel):
+    ok: Literal[True] = True
+
+
+class Condition(BaseModel):
+    condition_type: Literal["ready", "network_ready"]
+    status: Literal["true", "false", "unknown"]
+    reason: str
+    message: str
+
+
+class RequestedResources(BaseModel):
+    vcpu: int | None = None
+    memory_mib: int | None = None
+    disk_mib: int | None = None
+
+
+class Sandbox(BaseModel):
+    id: str
+    name: str | None
+    state: State
+    failure_code: Literal["runtime_failure"] | None
+    failure_message: str | None
+    conditions: list[Condition]
+    template: str
+    template_digest: str | None
+    resources: RequestedResources
+    resolved_resources: Shape
+    runtime: str | None
+    accelerator: Accelerator | None
+    boot_mode: BootMode | None
+    metadata: Metadata
+    ephemeral: bool
+    expires_at: datetime | None = None
+    idle_timeout: str | None = None
+    idle_action: str | None = None
+    created_at: datetime
+    updated_at: datetime
+
+    @classmethod
+    def of(cls, sandbox: records.Sandbox) -> Self:
+        state, boot = sandbox.state, sandbox.boot
+        ready = Condition(
+            condition_type="ready",
+            status="true" if state is State.RUNNING else "false",
+            reason=state,
+            message=sandbox.failure or f"the sandbox is {state}",
+        )
+        network = Condition(
+            condition_type="network_ready",
+            status="true" if boot and state not in WITHOUT_VM else "unknown",
+            reason="loopback_only",
+            message="the guest has no network but its own loopback",
+        )
+        return cls(
+            id=sandbox.id,
+            name=sandbox.name,
+            state=state,
+            failure_code="runtime_failure" if state is State.FAILED else None,
+            failure_message=sandbox.failure,
+            conditions=[ready, network],
+            template=sandbox.spec.template,
+            template_digest=boot.template_digest if boot else None,
+            resources=RequestedResources(**sandbox.requested),
+            resolved_resources=sandbox.spec.shape,
+            runtime=boot.runtime if boot else None,
+            accelerator=boot.accelerator if boot else None,
+            boot_mode=boot.boot_mode if boot else None,
+            metadata=sandbox.metadata,
+            ephemeral=sandbox.ephemeral,
+            created_at=to_time(sandbox.created_at),
+            updated_at=to_time(sandbox.updated_at),
+        )
+
+
+class ControllerResponse(BaseModel):
+    already_completed: bool
+
+
+class SandboxResult(BaseModel):
+    type: Literal["sandbox"] = "sandbox"
+    sandbox_id: str
+    state: State
+    action: Action | None
+    controller_response: ControllerResponse | None
+
+
+class TerminalError(BaseModel):
+    operation_id: str
+    kind: str
+    message: str
+    reason: str | None = omitted()
+
+
+class Operation(BaseModel):
+    id: str
+    kind: str
+    state: records.OperationState
+    target_type: Literal["sandbox"] = "sandbox"
+    target_id: str
+    progress_message: str
+    terminal_error_code: str | None
+    terminal_error: TerminalError | None
+    result: SandboxResult | None
+    created_at: datetime
+    started_at: datetime | None
+    completed_at: datetime | None
+    updated_at: datetime
+
+    @classmethod
+    def of(cls, operation: records.Operation) -> Self:
+        kind = f"{operation.action}_sandbox"
+        error, result = None, None
+        if cause := operation.error:
+            reason = cause["details"].get("reason")
+            error = TerminalError(
+                operation_id=operation.id, kind=kind, message=cause["message"], reason=reason
+            )
+        if outcome := operation.result:
+            created = operation.action is Action.CREATE
+            response = ControllerResponse(already_completed=not outcome["changed"])
+            result = SandboxResult(
+                sandbox_id=operation.sandbox_id,
+                state=outcome["state"],
+                action=None if created else operation.action,
+                controller_response=None if created else response,
+            )
+        started, completed = operation.started_at, operation.completed_at
+        return cls(
+            id=operation.id,
+            kind=kind,
+            state=operation.state,
+            target_id=operation.sandbox_id,
+            progress_message=f"{operation.action} {operation.state}",
+            terminal_error_code=cause["code"] if cause else None,
+            terminal_error=error,
+            result=result,
+            created_at=to_time(operation.created_at),
+            started_at=to_time(started) if started else None,
+            completed_at=to_time(completed) if completed else None,
+            updated_at=to_time(completed or started or operation.created_at),
+        )
+
+
+class Accepted(BaseModel):
+    """`operation` is there once the work has finished, and `sandbox` too if it still exists."""
+
+    operation_id: str
+    sandbox_id: str
+    operation: Operation | None = omitted()
+    sandbox: Sandbox | None = omitted()
+
+
+class OperationEvent(BaseModel):
+    operation_id: str
+    sequence: int
+    event_type: str
+    event: dict[str, Any]
+    created_at: datetime
+
+    @classmethod
+    def of(cls, operation: records.Operation, event: records.OperationEvent) -> Self:
+        return cls(
+            operation_id=operation.id,
+            sequence=event.sequence,
+            event_type=event.type,
+            event={"kind": f"{operation.action}_sandbox", "sandbox_id": operation.sandbox_id},
+            created_at=to_time(event.created_at),
+        )

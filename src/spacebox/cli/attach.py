@@ -1,0 +1,109 @@
+"""Joins a command in a sandbox to our own stdin, stdout, stderr and signals."""
+
+import os
+import select
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TypeVar
+
+from spacebox import Process, Sandbox, SpaceboxError
+from spacebox.cli.output import say
+from spacebox.client.sources import PIECE_BYTES
+
+T = TypeVar("T")
+
+# Linux's numbers, which are not every client's.
+_FORWARDED = {"SIGHUP": 1, "SIGINT": 2, "SIGTERM": 15}
+_BROKEN_PIPE = 128 + 13
+_EXPLANATIONS = {"timeout": "the command timed out", "oom": "the command ran out of memory"}
+
+
+def run_attached(
+    box: Sandbox,
+    argv: list[str],
+    env: dict[str, str],
+    cwd: str | None,
+    user: str | None,
+    timeout: float | None,
+    interactive: bool | None,
+) -> int:
+    """Returns the exit code for this program."""
+    if interactive is None:
+        interactive = sys.stdin is not None and not sys.stdin.isatty()
+    process = box.start(argv, stdin=interactive, env=env, cwd=cwd, user=user, timeout=timeout)
+    if interactive:
+        _in_background(lambda: _pass_stdin(process))
+    try:
+        with _forwarding_signals(process):
+            for output in process:
+                _write_all(1 if output.stream == "stdout" else 2, output.data)
+    except BaseException as error:
+        with suppress(SpaceboxError):
+            process.kill()
+        if isinstance(error, BrokenPipeError):  # As in `spacebox run -- yes | head`.
+            return _BROKEN_PIPE
+        raise
+    result = process.wait()
+    if result.reason in _EXPLANATIONS:
+        say(_EXPLANATIONS[result.reason])
+    return result.exit_code
+
+
+def _in_background(job: Callable[[], None]) -> None:
+    def quietly() -> None:
+        with suppress(SpaceboxError):  # The command has ended, or the output's reader will say why.
+            job()
+
+    threading.Thread(target=quietly, daemon=True).start()
+
+
+def _pass_stdin(process: Process) -> None:
+    # Unbuffered: a thread that holds sys.stdin's lock would abort the interpreter's exit.
+    with suppress(OSError):
+        while piece := _when_ready(lambda: os.read(0, PIECE_BYTES), [0], []):
+            process.write(piece)
+    process.close_stdin()
+
+
+def _write_all(fd: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[_when_ready(partial(os.write, fd, view), [], [fd]) :]
+
+
+def _when_ready(call: Callable[[], T], readable: list[int], writable: list[int]) -> T:
+    """Whoever shares our pipes may have made them non-blocking."""
+    while True:
+        try:
+            return call()
+        except BlockingIOError:
+            select.select(readable, writable, [])
+
+
+@contextmanager
+def _forwarding_signals(process: Process) -> Iterator[None]:
+    """The first signal goes to the command's process group. The second ends it, and us."""
+    signalled = False
+
+    def forward(number: int, _: object) -> None:
+        nonlocal signalled
+        if signalled:
+            raise SystemExit(128 + number)
+        signalled = True
+        # Not from here: we may have interrupted the HTTP client while it holds a lock.
+        _in_background(lambda: process.signal(_FORWARDED[signal.Signals(number).name], group=True))
+
+    numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
+    before = {number: signal.getsignal(number) for number in numbers}
+    for number, handler in before.items():
+        if handler is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, forward)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

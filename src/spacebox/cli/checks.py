@@ -1,0 +1,106 @@
+"""The checks of `spacebox doctor`."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from spacebox.cli import preparation
+from spacebox.client import local
+from spacebox.host import cgroups, programs, requirements
+from spacebox.model.errors import SpaceboxError
+from spacebox.model.paths import Paths
+from spacebox.model.settings import Settings
+from spacebox.model.values import MIB
+from spacebox.node.equipment import Workshop
+
+_SETUP = "spacebox setup"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["ok", "warn", "fail"]
+    detail: str
+    fix: str | None = None
+
+
+def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
+    workshop = Workshop(paths, settings)
+    foundations = [_packages(workshop), _jail(), _images(workshop)]
+    yield from foundations
+    yield _cgroups()
+    yield _user()
+    if all(check.status == "ok" for check in foundations):
+        yield from _runtime(workshop)
+    yield _disk(paths, settings)
+    server = local.find(paths)
+    yield Check("server", "ok", f"running at {server.url}" if server else "not running")
+
+
+def _packages(workshop: Workshop) -> Check:
+    if missing := preparation.missing_packages(workshop):
+        return Check("packages", "fail", f"missing: {', '.join(missing)}", _SETUP)
+    return Check("packages", "ok", "all installed")
+
+
+def _jail() -> Check:
+    if programs.find("bwrap") is None:
+        return Check("jail", "fail", "bubblewrap is not installed", _SETUP)
+    if obstacle := requirements.jail_obstacle():
+        return Check("jail", "fail", *obstacle)
+    return Check("jail", "ok", "bubblewrap can make its namespaces")
+
+
+def _images(workshop: Workshop) -> Check:
+    missing = workshop.recipes.missing(workshop.images)
+    if "seed" in missing and (fix := requirements.subordinate_ids_fix()):
+        return Check("images", "fail", "this user has no subordinate ids to build them with", fix)
+    if missing:
+        return Check("images", "fail", f"not built: {', '.join(missing)}", _SETUP)
+    return Check("images", "ok", "the kernel, the tools drive and the seed template are built")
+
+
+def _cgroups() -> Check:
+    found = cgroups.discover()
+    if not found.missing:
+        return Check("cgroups", "ok", f"v{found.version}: CPU, memory and tasks are limited")
+    detail = f"v{found.version}: no limits on {', '.join(found.missing)}, beyond each VM's own size"
+    fix = "run the server as root"
+    if found.version == 2:
+        fix = f"systemd-run --user --scope -p Delegate=yes spacebox serve, or {fix}"
+    return Check("cgroups", "warn", detail, fix)
+
+
+def _user() -> Check:
+    if os.geteuid() == 0:
+        return Check("user", "ok", "root: each VMM runs as an unprivileged uid of its own")
+    detail = "not root: VMMs share this user's uid, and only their jails keep them apart"
+    return Check("user", "warn", detail, "run the server as root")
+
+
+def _runtime(workshop: Workshop) -> Iterator[Check]:
+    try:
+        equipment = workshop.equip()
+    except SpaceboxError as error:
+        yield Check("runtime", "fail", error.message)
+        return
+    if equipment.runtime.accelerator == "kvm":
+        yield Check("runtime", "ok", f"{equipment.runtime.name} on KVM")
+    else:
+        fix = f"use a host where KVM works; after a change here, {_SETUP} --retry-kvm"
+        yield Check("runtime", "warn", preparation.emulation_notice(equipment), fix)
+    if equipment.bases.exists("seed", workshop.settings.default_shape):
+        yield Check("snapshot", "ok", "the seed template has its base snapshot")
+    else:
+        yield Check("snapshot", "warn", "the first create will have to build one", _SETUP)
+
+
+def _disk(paths: Paths, settings: Settings) -> Check:
+    nearest = next(path for path in (paths.home, *paths.home.parents) if path.exists())
+    free = shutil.disk_usage(nearest).free // MIB
+    if free < settings.min_free_disk_mib:
+        fix = "free some space, or move SPACEBOX_HOME"
+        return Check("disk", "fail", f"only {free} MiB free in {paths.home}", fix)
+    return Check("disk", "ok", f"{free // 1024} GiB free in {paths.home}")

@@ -1,0 +1,70 @@
+"""The command tree. Each command imports what it needs when it runs, so that all start quickly."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from spacebox.cli import keys, operate, sandboxes
+from spacebox.cli.output import say
+from spacebox.model.errors import SpaceboxError
+
+# As with docker exec: a failure of ours must not look like one of the command's.
+_RUN_FAILURES = {"executable_not_found": 127, "not_executable": 126}
+_OUR_FAILURE = 125
+
+app = typer.Typer(
+    help="Give an AI agent's code its own microVM.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+# After the command's name, every word is the command's own.
+_VERBATIM = {"allow_interspersed_args": False}
+app.command()(operate.setup)
+app.command()(operate.doctor)
+app.command()(operate.serve)
+app.command()(operate.down)
+app.command()(operate.env)
+app.command(context_settings=_VERBATIM)(sandboxes.run)
+app.command()(sandboxes.create)
+app.command()(sandboxes.ls)
+app.command("exec", context_settings=_VERBATIM)(sandboxes.execute)
+app.command()(sandboxes.cp)
+app.command()(sandboxes.pause)
+app.command()(sandboxes.wake)
+app.command()(sandboxes.rm)
+app.add_typer(keys.app, name="keys")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"spacebox {version('spacebox')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    runs_a_command = sys.argv[1:2] in (["run"], ["exec"])
+    failure = _OUR_FAILURE if runs_a_command else 1
+    try:
+        app(prog_name="spacebox")
+    except SpaceboxError as error:
+        say(error.message)
+        sys.exit(_RUN_FAILURES.get(error.details.get("reason", ""), failure))
+    except OSError as error:
+        where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str) else ""
+        say(f"{where}{error.strerror or error}")
+        sys.exit(failure)

@@ -1,0 +1,97 @@
+"""Commands that look after this host and its server. They need Linux, and say so first."""
+
+import os
+import shlex
+import signal
+from typing import Annotated
+
+import typer
+
+from spacebox.cli.output import JsonFlag, print_json, say
+from spacebox.client import local
+from spacebox.model.paths import Paths
+
+
+def setup(
+    retry_kvm: Annotated[bool, typer.Option("--retry-kvm", help="Repeat the trial boot.")] = False,
+) -> None:
+    """Prepare this host: system packages, guest images and a base snapshot."""
+    local.require_linux()
+    from spacebox.cli import config, preparation
+
+    preparation.set_up(*config.load(), retry_kvm=retry_kvm)
+
+
+def doctor(as_json: JsonFlag = False) -> None:
+    """Say what works on this host, what doesn't, and the fix."""
+    local.require_linux()
+    from spacebox.cli import checks, config
+
+    found = list(checks.run_all(*config.load()))
+    if as_json:
+        print_json(found)
+    else:
+        for check in found:
+            print(f"{check.status:<5}{check.name:<12}{check.detail}")
+            if check.fix:
+                print(f"{'':<17}fix: {check.fix}")
+    raise typer.Exit(any(check.status == "fail" for check in found))
+
+
+def serve(
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Default: 127.0.0.1:8080.")
+    ] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Run in the background.")] = False,
+    on_demand: Annotated[bool, typer.Option(hidden=True)] = False,
+    spawned: Annotated[bool, typer.Option(hidden=True)] = False,
+) -> None:
+    """Run the server. Sandboxes outlive it, and the next one takes them over."""
+    local.require_linux()
+    from spacebox.cli import config, takeover
+
+    paths, settings = config.load({"listen": listen})
+    if spawned:  # By a process that has the turn to start, and waits for us.
+        lock = takeover.claim_home(paths)
+    else:
+        with local.turn_to_start(paths):
+            takeover.displace_on_demand_server(paths)
+            if detach:
+                started = local.start(paths, ["--listen", settings.listen])
+                for notice in started.notices:
+                    say(notice)
+                say(f"listening on {started.url} (log: {paths.server_log})")
+                return
+            lock = takeover.claim_home(paths)
+    from spacebox.cli import server
+
+    with lock:
+        server.serve(paths, settings, on_demand=on_demand)
+
+
+def down() -> None:
+    """Stop the local server and every VM. Sandboxes keep their disks, and `wake` boots them."""
+    local.require_linux()
+    from spacebox.cli import config, takeover
+
+    paths, settings = config.load()
+    with local.turn_to_start(paths):
+        if running := local.settled(paths):
+            takeover.stop_server(running)
+        with takeover.claim_home(paths):
+            takeover.stop_vms(paths, settings)
+
+
+def env() -> None:
+    """Print the variables that point a client at the local server, which is started if need be."""
+    paths = Paths.from_environment(os.environ)
+    server = local.ensure(paths)
+    if server.on_demand:
+        os.kill(server.pid, signal.SIGUSR1)  # These variables are no use once it has exited.
+    variables = {
+        "SPACE_API_URL": server.url,
+        "SPACE_DATA_PLANE_URL": server.url,
+        "SPACE_API_TOKEN": local.api_key(paths),
+    }
+    for name, value in variables.items():
+        print(f"export {name}={shlex.quote(value)}")

@@ -1,0 +1,39 @@
+"""Printing. Text from a user or a guest must not steer the terminal."""
+
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import datetime
+from typing import Annotated, Any
+
+import typer
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(message: str) -> None:
+    """To stderr, which leaves stdout to what a pipeline wants."""
+    text = "\n".join(map(printable, message.split("\n")))
+    print(f"spacebox: {text}", file=sys.stderr, flush=True)
+
+
+def print_json(items: Sequence[Any]) -> None:
+    print(json.dumps([asdict(item) for item in items], indent=2, default=datetime.isoformat))
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    cells = [header, *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, datetime):
+        return value.astimezone().strftime("%Y-%m-%d %H:%M:%S")
+    return "-" if value in (None, "") else printable(str(value))

@@ -1,0 +1,72 @@
+"""Getting a host ready to serve."""
+
+import asyncio
+import time
+
+from spacebox.cli.output import say
+from spacebox.host import cgroups, files, programs, requirements
+from spacebox.model.errors import HostError
+from spacebox.model.paths import Paths
+from spacebox.model.settings import Settings
+from spacebox.node.equipment import Equipment, Workshop, host_arch
+
+
+def set_up(paths: Paths, settings: Settings, *, retry_kvm: bool) -> None:
+    started = time.monotonic()
+
+    def progress(subject: str, step: str) -> None:
+        say(f"[{time.monotonic() - started:4.0f} s] {subject}: {step}")
+
+    workshop = Workshop(paths, settings, progress)
+    paths.cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with files.locked(paths.cache / "packages.lock"):
+        if packages := missing_packages(workshop):
+            if programs.find("apt-get") is None:
+                raise HostError(f"install these and run this again: {', '.join(packages)}")
+            progress("system packages", f"installing {', '.join(packages)}")
+            programs.apt_get(["update"], may_fail=True)  # Some unrelated source often does.
+            programs.apt_get(["install", "--no-install-recommends", *packages])
+    if retry_kvm:
+        workshop.verdicts.remove(workshop.verdicts.folders())
+    equipment = equip(workshop)
+    if not equipment.bases.exists("seed", settings.default_shape):
+        progress("base snapshot", "booting the seed template once")
+    asyncio.run(equipment.bases.get("seed", settings.default_shape))
+    for notice in notices(equipment):
+        say(notice)
+    say(f"ready: {equipment.runtime.name} on {equipment.runtime.accelerator}")
+
+
+def missing_packages(workshop: Workshop) -> list[str]:
+    building = workshop.recipes.missing(workshop.images)
+    return requirements.missing_to_run(host_arch()) + (
+        requirements.missing_to_build() if building else []
+    )
+
+
+def equip(workshop: Workshop) -> Equipment:
+    """Build what is missing, after naming whatever would make that fail."""
+    if packages := missing_packages(workshop):
+        raise HostError(f"this host lacks {', '.join(packages)}; run `spacebox setup`")
+    if obstacle := requirements.jail_obstacle():
+        raise HostError("VMs can't be jailed here ({}); fix: {}".format(*obstacle))
+    building_seed = "seed" in workshop.recipes.missing(workshop.images)
+    if building_seed and (fix := requirements.subordinate_ids_fix()):
+        raise HostError(f"this user has no subordinate ids to build an image with; fix: {fix}")
+    return workshop.equip()
+
+
+def emulation_notice(equipment: Equipment) -> str:
+    why = "; ".join(note.splitlines()[0].partition(". ")[0] for note in equipment.runtime_notes)
+    return (
+        f"sandboxes are emulated, because {why}. They run about ten times slower, and QEMU's "
+        "emulator is no security boundary: only its jail stands between a guest and this host."
+    )
+
+
+def notices(equipment: Equipment) -> list[str]:
+    """What is weaker on this host than an operator might assume."""
+    found = [emulation_notice(equipment)] if equipment.runtime.accelerator != "kvm" else []
+    if missing := cgroups.discover().missing:
+        found.append(f"VMs get no cgroup limits on {', '.join(missing)}; see `spacebox doctor`.")
+    return found

@@ -1,0 +1,216 @@
+"""Commands that work on sandboxes, through the SDK, so against any server."""
+
+import os
+import posixpath
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from spacebox.cli.output import JsonFlag, print_json, print_table, say
+from spacebox.model.errors import InvalidRequestError, NotFoundError, SpaceboxError
+
+if TYPE_CHECKING:
+    from spacebox import Sandbox
+
+Argv = Annotated[list[str], typer.Argument(metavar="COMMAND...", show_default=False)]
+SandboxId = Annotated[str, typer.Argument(metavar="SANDBOX")]
+SandboxIds = Annotated[list[str], typer.Argument(metavar="SANDBOX...")]
+Template = Annotated[str, typer.Option(help="The template to start from.")]
+Vcpu = Annotated[int | None, typer.Option(help="Virtual CPUs.")]
+Memory = Annotated[int | None, typer.Option(metavar="MIB", help="Memory, in MiB.")]
+Disk = Annotated[int | None, typer.Option(metavar="MIB", help="Writable disk, in MiB.")]
+Hardware = Annotated[bool, typer.Option("--require-kvm", help="Fail rather than be emulated.")]
+Env = Annotated[
+    list[str] | None,
+    typer.Option("--env", "-e", metavar="NAME[=VALUE]", help="Set a variable, or pass one on."),
+]
+Workdir = Annotated[str | None, typer.Option("--workdir", "-w", help="The working directory.")]
+User = Annotated[str | None, typer.Option("--user", "-u", help="The guest's user.")]
+Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="Kill it after this long.")]
+Interactive = Annotated[
+    bool | None,
+    typer.Option(
+        "--interactive/--no-stdin",
+        "-i/-n",
+        help="Pass stdin on, or don't. By default it is passed on unless it is a terminal.",
+        show_default=False,
+    ),
+]
+
+_REMOTE = re.compile(r"(sbx_[^:/]+):(.*)", re.DOTALL)
+
+
+def run(
+    command: Argv,
+    template: Template = "seed",
+    vcpu: Vcpu = None,
+    memory: Memory = None,
+    disk: Disk = None,
+    require_kvm: Hardware = False,
+    env: Env = None,
+    workdir: Workdir = None,
+    user: User = None,
+    timeout: Timeout = None,
+    interactive: Interactive = None,
+) -> None:
+    """Run one command in a fresh sandbox, and delete it afterwards."""
+    from spacebox.cli.attach import run_attached
+
+    variables = _variables(env)
+    with _sdk().create(
+        template,
+        vcpu=vcpu,
+        memory_mib=memory,
+        disk_mib=disk,
+        require_isolation="hardware" if require_kvm else None,
+        ephemeral=True,
+    ) as box:
+        code = run_attached(box, command, variables, workdir, user, timeout, interactive)
+    raise typer.Exit(code)
+
+
+def create(
+    template: Template = "seed",
+    name: Annotated[str | None, typer.Option(help="A name to show in lists.")] = None,
+    vcpu: Vcpu = None,
+    memory: Memory = None,
+    disk: Disk = None,
+    require_kvm: Hardware = False,
+    env: Env = None,
+) -> None:
+    """Create a sandbox, and print its id."""
+    box = _sdk().create(
+        template,
+        name=name,
+        env=_variables(env),
+        vcpu=vcpu,
+        memory_mib=memory,
+        disk_mib=disk,
+        require_isolation="hardware" if require_kvm else None,
+    )
+    print(box.id)
+
+
+def ls(
+    as_json: JsonFlag = False,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only the ids.")] = False,
+) -> None:
+    """List sandboxes."""
+    found = _sdk().list()
+    if as_json:
+        print_json(found)
+    elif quiet:
+        sys.stdout.writelines(f"{box.id}\n" for box in found)
+    else:
+        header = ("ID", "NAME", "STATE", "TEMPLATE", "RUNTIME", "ACCELERATOR", "CREATED")
+        rows = [
+            (b.id, b.name, b.state, b.template, b.runtime, b.accelerator, b.created_at)
+            for b in found
+        ]
+        print_table(header, rows)
+
+
+def execute(
+    sandbox: SandboxId,
+    command: Argv,
+    env: Env = None,
+    workdir: Workdir = None,
+    user: User = None,
+    timeout: Timeout = None,
+    interactive: Interactive = None,
+) -> None:
+    """Run a command in an existing sandbox. Options come before its id."""
+    from spacebox.cli.attach import run_attached
+
+    argv = command[1:] if command[0] == "--" else command
+    if not argv or argv[0].startswith("-"):
+        raise InvalidRequestError("usage: spacebox exec [OPTIONS] SANDBOX [--] COMMAND...")
+    box = _sdk().connect(sandbox)
+    raise typer.Exit(run_attached(box, argv, _variables(env), workdir, user, timeout, interactive))
+
+
+def cp(source: str, destination: str, user: User = None) -> None:
+    """Copy a file or directory in or out. One side is SANDBOX:PATH.
+
+    As with cp, a destination that is a directory receives the source under its own name. To copy
+    only a directory's contents, end the source with /.
+    """
+    outward, inward = _REMOTE.fullmatch(source), _REMOTE.fullmatch(destination)
+    if outward and not inward:
+        target = Path(destination)
+        if target.is_dir() or destination.endswith(("/", os.sep)):
+            target /= _own_name(outward[2])
+        _sdk().connect(outward[1]).files.download(outward[2] or ".", target, user=user)
+    elif inward and not outward:
+        box, path = _sdk().connect(inward[1]), inward[2] or "."
+        if path.endswith("/") or _is_directory(box, path, user):
+            path = posixpath.join(path, _own_name(source.replace(os.sep, "/")))
+        box.files.upload(source, path, user=user)
+    else:
+        raise InvalidRequestError("exactly one of the two paths must be SANDBOX:PATH")
+
+
+def pause(sandboxes: SandboxIds) -> None:
+    """Freeze sandboxes. They keep their memory, and use no CPU."""
+    _for_each(sandboxes, lambda box: box.pause())
+
+
+def wake(sandboxes: SandboxIds) -> None:
+    """Resume paused sandboxes, or boot stopped ones from their disks."""
+    _for_each(sandboxes, lambda box: box.wake())
+
+
+def rm(sandboxes: SandboxIds) -> None:
+    """Delete sandboxes, with their disks."""
+    _for_each(sandboxes, lambda box: box.delete())
+
+
+def _sdk() -> "type[Sandbox]":
+    """Start the local server here rather than in the SDK, so that a person learns of it."""
+    from spacebox import Sandbox
+    from spacebox.client import local
+    from spacebox.model.paths import Paths
+
+    paths = Paths.from_environment(os.environ)
+    if not os.environ.get("SPACE_API_URL") and sys.stderr.isatty() and not local.find(paths):
+        say(f"starting a local server, which exits when idle (log: {paths.server_log})")
+        for notice in local.ensure(paths).notices:
+            say(notice)
+    return Sandbox
+
+
+def _variables(settings: list[str] | None) -> dict[str, str]:
+    variables = {}
+    for setting in settings or []:
+        name, equals, value = setting.partition("=")
+        if not equals and name not in os.environ:
+            raise InvalidRequestError(f"--env {name}: there is no such variable here")
+        variables[name] = value if equals else os.environ[name]
+    return variables
+
+
+def _own_name(path: str) -> str:
+    name = posixpath.basename(path.rstrip("/"))
+    return "" if name in (".", "..") else name
+
+
+def _is_directory(box: "Sandbox", path: str, user: str | None) -> bool:
+    try:
+        return box.files.stat(f"{path}/", user=user).file_type == "directory"
+    except (NotFoundError, InvalidRequestError):
+        return False
+
+
+def _for_each(sandbox_ids: list[str], action: "Callable[[Sandbox], None]") -> None:
+    failed = False
+    for sandbox_id in sandbox_ids:
+        try:
+            action(_sdk().connect(sandbox_id))
+        except SpaceboxError as error:
+            say(f"{sandbox_id}: {error.message}")
+            failed = True
+    raise typer.Exit(failed)

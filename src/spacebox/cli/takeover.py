@@ -1,0 +1,57 @@
+"""Taking a home over from its server: one home has one owner at a time."""
+
+import asyncio
+import fcntl
+import signal
+from contextlib import suppress
+from typing import BinaryIO
+
+from spacebox.client import local
+from spacebox.host.processes import ProcessId
+from spacebox.model.errors import HostError
+from spacebox.model.paths import Paths
+from spacebox.model.settings import Settings
+
+_EXIT_SECONDS = 30
+
+
+def claim_home(paths: Paths) -> BinaryIO:
+    """The home is ours until the returned file is closed, or we die."""
+    lock = paths.server_lock.open("ab")
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        lock.close()
+        raise HostError(f"another server is using {paths.home}") from None
+    return lock
+
+
+def displace_on_demand_server(paths: Paths) -> None:
+    """One that a client started makes way for one that an operator asks for."""
+    if running := local.settled(paths):
+        if not running.on_demand:
+            raise HostError(f"this home's server already runs at {running.url} (pid {running.pid})")
+        stop_server(running)
+
+
+def stop_server(server: local.LocalServer) -> None:
+    async def stop(process: ProcessId) -> None:
+        process.send(signal.SIGTERM)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(process.wait(), _EXIT_SECONDS)
+        process.send(signal.SIGKILL)
+        await process.wait()
+
+    with suppress(FileNotFoundError, ProcessLookupError):
+        asyncio.run(stop(ProcessId.of(server.pid)))
+
+
+def stop_vms(paths: Paths, settings: Settings) -> None:
+    """Adopt what the server left, as its successor would, and stop it. The home must be ours."""
+    from spacebox.node.equipment import Workshop
+
+    asyncio.run(Workshop(paths, settings).bench.sweep())
+    if any(paths.sandboxes.glob("*")):
+        from spacebox.cli import server
+
+        server.stop_all(paths, settings)

@@ -1,0 +1,166 @@
+"""Requests to a server: where it is, what its errors mean, and when to try again."""
+
+import json
+import os
+import random
+import time
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import httpx
+
+from spacebox.client import local
+from spacebox.client.io import Content, Io
+from spacebox.model.errors import (
+    CapacityError,
+    InvalidRequestError,
+    SpaceboxError,
+    UnauthorizedError,
+    UnavailableError,
+    error_for,
+)
+from spacebox.model.paths import Paths
+
+T = TypeVar("T")
+
+# Long enough for a server to restart. An address that has never answered is likelier a mistake.
+RETRY_SECONDS = 60
+_FIRST_CONTACT_SECONDS = 2
+_WAIT = {"prefer": "wait=30"}
+# A guest may be slow or paused for any time, so only a stream, with its keep-alives, has a limit.
+_TIMEOUT = httpx.Timeout(None, connect=10)
+_STREAM_TIMEOUT = httpx.Timeout(None, connect=10, read=90)
+
+
+def idempotent() -> dict[str, str]:
+    return {"idempotency-key": str(uuid.uuid4())}
+
+
+class Backoff:
+    """Pauses between attempts, and gives up after RETRY_SECONDS without progress."""
+
+    def __init__(self, api: "Api") -> None:
+        self._api = api
+        self.reset()
+
+    def reset(self) -> None:
+        self._since: float | None = None
+        self._pause = 0.05
+
+    async def after(self, error: SpaceboxError) -> None:
+        self._since = self._since or time.monotonic()
+        patience = RETRY_SECONDS if self._api.has_answered else _FIRST_CONTACT_SECONDS
+        # A full host is for the caller to decide about.
+        hopeless = not error.retryable or isinstance(error, CapacityError)
+        if hopeless or time.monotonic() - self._since > patience:
+            raise error
+        await self._api.io.sleep(self._pause * random.uniform(0.5, 1))
+        self._pause = min(self._pause * 2, 1)
+
+
+class Api:
+    def __init__(self, io: Io, url: str | None, token: str | None) -> None:
+        self.io = io
+        self.has_answered = False
+        self._url = url or os.environ.get("SPACE_API_URL")
+        self._token = (token or os.environ.get("SPACE_API_TOKEN") or "").strip()
+        self._home = None if self._url else Paths.from_environment(os.environ)
+        if self._url and not self._url.lower().startswith(("http://", "https://")):
+            raise InvalidRequestError("the server's URL must start with http:// or https://")
+        if self._url and not self._token:
+            raise UnauthorizedError("set SPACE_API_TOKEN, or pass token=, to use a remote server")
+        if not (self._token.isascii() and self._token.isprintable()):
+            raise UnauthorizedError("the API key holds characters that no key has")
+
+    async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        backoff = Backoff(self)
+        while True:
+            try:
+                return await attempt()
+            except SpaceboxError as error:
+                await backoff.after(error)
+
+    async def call(self, method: str, path: str, **options: Any) -> Any:
+        """For requests that are safe to repeat."""
+        return await self.retrying(lambda: self.call_once(method, path, **options))
+
+    async def call_once(self, method: str, path: str, **options: Any) -> Any:
+        async with self.open(method, path, **options) as pieces:
+            body = b"".join([piece async for piece in pieces])
+        try:
+            return json.loads(body)
+        except ValueError:
+            raise SpaceboxError(f"{self._url} does not answer as a spacebox server") from None
+
+    async def operate(self, method: str, path: str, body: object = None) -> Any:
+        """Ask for a lifecycle operation, and wait for its end. Returns the last reply."""
+        headers = idempotent() | _WAIT
+        while True:  # The same key leads to the same operation.
+            accepted = await self.call(method, path, body=body, headers=headers)
+            if "operation" in accepted:
+                return accepted
+
+    @asynccontextmanager
+    async def open(
+        self,
+        method: str,
+        path: str,
+        *,
+        body: object = None,
+        content: Content = None,
+        query: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        events: bool = False,
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """One attempt. Yields the pieces of a successful reply."""
+        if self._url is None:
+            await self.io.blocking(self._find_local_server)
+        sent = {"authorization": f"Bearer {self._token}", **(headers or {})}
+        if body is not None:
+            content, sent["content-type"] = json.dumps(body).encode(), "application/json"
+        if events:
+            sent["accept"] = "text/event-stream"
+        base = str(self._url).rstrip("/").removesuffix("/v1")
+        try:
+            params = {key: value for key, value in (query or {}).items() if value is not None}
+            url = httpx.URL(f"{base}/v1{path}", params=params)
+        except (httpx.InvalidURL, UnicodeError) as error:
+            raise InvalidRequestError(f"not a valid URL or path: {error}") from None
+        timeout = _STREAM_TIMEOUT if events else _TIMEOUT
+        try:
+            exchange = self.io.exchange(method, url, content, headers=sent, timeout=timeout)
+            async with exchange as (response, pieces):
+                self.has_answered = True
+                if not response.is_success:
+                    raise _refusal(response, b"".join([piece async for piece in pieces]))
+                yield pieces
+        except httpx.TransportError as error:
+            if self._home:
+                self._url = None  # Its successor may be on another port.
+            problem = str(error) or type(error).__name__
+            raise UnavailableError(f"no answer from {base}: {problem}") from error
+
+    def _find_local_server(self) -> None:
+        assert self._home
+        url = local.ensure(self._home).url
+        self._token = self._token or local.api_key(self._home)
+        self._url, self.has_answered = url, True
+
+
+def error_from(body: Mapping[str, Any]) -> SpaceboxError:
+    details = {detail["key"]: detail["value"] for detail in body.get("details", [])}
+    error = error_for(body["code"], body["message"], details)
+    error.request_id = body.get("request_id")
+    return error
+
+
+def _refusal(response: httpx.Response, body: bytes) -> SpaceboxError:
+    try:
+        error = error_from(json.loads(body))
+    except (ValueError, KeyError, TypeError, AttributeError):  # A proxy's own page, as a rule.
+        kind = UnavailableError if response.status_code in (502, 503, 504) else SpaceboxError
+        error = kind(f"the server answered {response.status_code} {response.reason_phrase}")
+    error.status = response.status_code
+    return error

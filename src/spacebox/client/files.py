@@ -1,0 +1,157 @@
+"""A sandbox's files."""
+
+import builtins
+import io
+import os
+import stat
+import tempfile
+import uuid
+from collections.abc import AsyncGenerator
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from spacebox.client.api import Api, idempotent
+from spacebox.client.results import FileInfo, file_info
+from spacebox.client.sources import Data, Source, pieces_of
+from spacebox.model.errors import InvalidRequestError
+
+LocalPath = str | os.PathLike[str]
+
+
+class AsyncFiles:
+    """A relative path starts at the user's home. `user` defaults to the sandbox's."""
+
+    def __init__(self, api: Api, sandbox_path: str) -> None:
+        self._api = api
+        self._path = f"{sandbox_path}/files"
+
+    async def read_bytes(self, path: str, *, user: str | None = None) -> bytes:
+        buffer = io.BytesIO()
+        await self._get(buffer, path=path, user=user, format="file")
+        return buffer.getvalue()
+
+    async def read_text(
+        self, path: str, *, encoding: str = "utf-8", user: str | None = None
+    ) -> str:
+        return (await self.read_bytes(path, user=user)).decode(encoding)
+
+    async def stream(self, path: str, *, user: str | None = None) -> AsyncGenerator[bytes, None]:
+        """The file's content in pieces, in flat memory."""
+        query = {"path": path, "user": user, "format": "file"}
+        async with self._api.open("GET", self._path, query=query) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    async def write(
+        self,
+        path: str,
+        data: Source,
+        *,
+        append: bool = False,
+        mode: int | None = None,
+        user: str | None = None,
+    ) -> int:
+        """Write text, bytes, an open file or an iterable, creating the directories on the way.
+
+        The file changes only if all of `data` arrives. Returns the number of bytes.
+        """
+        octal = None if mode is None else f"{mode:03o}"
+        return await self._put(data, path=path, user=user, append=append, mode=octal)
+
+    async def upload(self, local: LocalPath, path: str, *, user: str | None = None) -> None:
+        """Copy a local file to `path`, or a local directory's contents into `path`."""
+        from spacebox.client import archive
+
+        source = Path(local)
+        if source.is_dir():
+            with tempfile.TemporaryFile() as tar:
+                await self._api.io.blocking(partial(archive.pack, source, tar))
+                tar.seek(0)
+                await self._put(tar, path=path, user=user, format="tar")
+        else:
+            with source.open("rb") as file:
+                await self.write(path, file, mode=stat.S_IMODE(source.stat().st_mode), user=user)
+
+    async def download(self, path: str, local: LocalPath, *, user: str | None = None) -> None:
+        """Copy a file to `local`, or a directory's contents into `local`."""
+        from spacebox.client import archive
+
+        target = Path(local)
+        entry = await self.stat(path, user=user)
+        try:
+            if entry.file_type != "directory":
+                executable = entry.file_type == "file" and bool(entry.mode & 0o100)
+                await self._download_file(path, target, user, executable=executable)
+                return
+        except InvalidRequestError as error:
+            if error.details.get("reason") != "is_directory":  # A link to one.
+                raise
+        with tempfile.TemporaryFile() as tar:
+            await self._get(tar, path=path, user=user, format="tar")
+            tar.seek(0)
+            await self._api.io.blocking(partial(archive.unpack, tar, target))
+
+    async def stat(self, path: str, *, user: str | None = None) -> FileInfo:
+        """A symbolic link is described, not followed."""
+        return file_info((await self._verb("stat", path=path, user=user))["entry"])
+
+    async def list(
+        self, path: str = ".", *, depth: int = 1, user: str | None = None
+    ) -> builtins.list[FileInfo]:
+        listing = await self._verb("list", path=path, depth=depth, user=user)
+        return [file_info(entry) for entry in listing["entries"]]
+
+    async def mkdir(self, path: str, *, parents: bool = True, user: str | None = None) -> None:
+        await self._verb("mkdir", path=path, parents=parents, user=user)
+
+    async def remove(self, path: str, *, recursive: bool = False, user: str | None = None) -> None:
+        await self._verb("remove", path=path, recursive=recursive, user=user)
+
+    async def rename(self, old_path: str, new_path: str, *, user: str | None = None) -> None:
+        await self._verb("rename", old_path=old_path, new_path=new_path, user=user)
+
+    async def _verb(self, verb: str, **body: Any) -> Any:
+        return await self._api.call("POST", f"{self._path}:{verb}", body=body, headers=idempotent())
+
+    async def _put(self, data: Source, **query: Any) -> int:
+        headers = idempotent()
+        start = data.tell() if isinstance(data, io.IOBase) and data.seekable() else None
+
+        async def attempt() -> int:
+            if isinstance(data, io.IOBase) and start is not None:
+                data.seek(start)
+            content = pieces_of(data, self._api.io)
+            options = {"content": content, "query": query, "headers": headers}
+            return int((await self._api.call_once("PUT", self._path, **options))["bytes_written"])
+
+        repeatable = isinstance(data, Data) or start is not None
+        return await (self._api.retrying(attempt) if repeatable else attempt())
+
+    async def _get(self, sink: IO[bytes], **query: Any) -> None:
+        async def attempt() -> None:
+            sink.seek(0)  # From the start: the file may have changed meanwhile.
+            sink.truncate()
+            async with self._api.open("GET", self._path, query=query) as pieces:
+                async for piece in pieces:
+                    sink.write(piece)
+
+        await self._api.retrying(attempt)
+
+    async def _download_file(
+        self, path: str, target: Path, user: str | None, *, executable: bool
+    ) -> None:
+        if target.exists() and not target.is_file():  # A device or a pipe can't be replaced.
+            with target.open("wb") as file:
+                async for piece in self.stream(path, user=user):
+                    file.write(piece)
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".spacebox-{uuid.uuid4().hex[:12]}")
+        try:
+            draft.touch(0o777 if executable else 0o666)
+            with draft.open("wb") as file:
+                await self._get(file, path=path, user=user, format="file")
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)

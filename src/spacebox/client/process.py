@@ -1,0 +1,232 @@
+"""A command in a sandbox."""
+
+import base64
+import codecs
+import inspect
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from typing import Any
+from urllib.parse import quote
+
+from spacebox.client import sse
+from spacebox.client.api import Api, Backoff, error_from, idempotent
+from spacebox.client.io import Background
+from spacebox.client.results import Output, Result
+from spacebox.client.sources import PIECE_BYTES, Data, Source, as_bytes, pieces_of
+from spacebox.model.errors import (
+    ConflictError,
+    NotRunningError,
+    OutputLostError,
+    SpaceboxError,
+    UnavailableError,
+)
+
+Callback = Callable[[str], object]
+
+_PAUSED_POLL_SECONDS = 0.5
+_Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class AsyncProcess:
+    """Iterate over it for live output, or `wait` for its result.
+
+    Each piece of output is delivered once: to whichever of the two comes for it first.
+    """
+
+    def __init__(self, api: Api, sandbox_path: str, process_id: str) -> None:
+        self.id = process_id
+        self._api = api
+        self._sandbox_path = sandbox_path
+        # The request that will create the command, until it has been answered.
+        self._creation: dict[str, Any] | None = None
+        self._last_event_id: str | None = None
+        self._decoders = {"stdout": _Decoder("replace"), "stderr": _Decoder("replace")}
+        self._exit: dict[str, Any] | None = None
+        self._result: Result | None = None
+        self._written = 0
+        self._feeder: Background | None = None
+        self._feed_error: Exception | None = None
+        self._fed = True
+
+    def __repr__(self) -> str:
+        return f"<Process {self.id}>"
+
+    async def __aiter__(self) -> AsyncGenerator[Output, None]:
+        """Raises OutputLostError at a gap. Iterating again goes on after it."""
+        async with aclosing(self._events()) as events:
+            async for event in events:
+                kind = event["type"]
+                if kind in self._decoders:
+                    data = base64.b64decode(event["data_base64"])
+                    yield Output(kind, data, self._decoders[kind].decode(data))
+                elif kind == "resync_required":
+                    raise OutputLostError("some of the output was evicted before it was read")
+        for stream in ("stdout", "stderr"):
+            if rest := self._decoders[stream].decode(b"", final=True):
+                yield Output(stream, b"", rest)
+
+    async def wait(
+        self,
+        *,
+        on_stdout: Callback | None = None,
+        on_stderr: Callback | None = None,
+        capture: bool = True,
+    ) -> Result:
+        """Wait for the end. Without `capture`, no output is kept, and memory stays flat."""
+        if self._result:
+            return self._result
+        captured: dict[str, list[bytes]] = {"stdout": [], "stderr": []}
+        callbacks = {"stdout": on_stdout, "stderr": on_stderr}
+        while self._exit is None:
+            # A gap matters only to someone who wants the output.
+            with suppress(*[] if capture or on_stdout or on_stderr else [OutputLostError]):
+                async with aclosing(aiter(self)) as outputs:
+                    async for output in outputs:
+                        if capture:
+                            captured[output.stream].append(output.data)
+                        if output.text and (callback := callbacks[output.stream]):
+                            await _call(callback, output.text)
+        if self._feeder:
+            await self._feeder.join(1)  # For the write that may be on its way back.
+            self._feeder.cancel()
+        if self._feed_error:
+            raise self._feed_error
+        stdout, stderr = (b"".join(pieces) for pieces in captured.values())
+        code, reason = self._exit["exit_code"], self._exit["reason"]
+        self._result = Result(code, reason, stdout, stderr, stdin_truncated=not self._fed)
+        return self._result
+
+    async def write(self, data: Data) -> None:
+        """Write to a process started with `stdin=True`. ConflictError: it reads no more."""
+        whole = as_bytes(data)
+        for start in range(0, len(whole), PIECE_BYTES):
+            piece = whole[start : start + PIECE_BYTES]
+            await self._post("/stdin", content=piece, query={"offset": self._written})
+            self._written += len(piece)
+
+    async def close_stdin(self) -> None:
+        await self._post("/stdin", query={"close": True})
+
+    async def signal(self, number: int, *, group: bool = False) -> None:
+        """Sent once, with no retry: a second signal could mean something else."""
+        body = {"signal": int(number), "group": group}
+        await self._api.call_once("POST", f"{self._path}:signal", body=body)
+
+    async def kill(self) -> None:
+        """End the process and all its descendants."""
+        await self._api.call("POST", f"{self._path}:kill")
+
+    @property
+    def _path(self) -> str:
+        return f"{self._sandbox_path}/processes/{quote(self.id, safe='')}"
+
+    async def _abandon(self) -> None:
+        """Kill a command that nobody will wait for. One try: the caller is on its way out."""
+        if self._feeder:
+            self._feeder.cancel()
+        if self.id and self._exit is None:
+            with suppress(SpaceboxError):
+                await self._api.call_once("POST", f"{self._path}:kill")
+
+    async def _post(self, suffix: str, **options: Any) -> None:
+        while True:
+            try:
+                await self._api.call("POST", self._path + suffix, **options)
+                return
+            except NotRunningError as error:
+                await self._wait_out_pause(error)
+
+    async def _wait_out_pause(self, error: NotRunningError) -> None:
+        if error.details.get("state") not in ("paused", "pausing"):
+            raise error
+        await self._api.io.sleep(_PAUSED_POLL_SECONDS)
+
+    def _feed(self, source: Source) -> None:
+        async def feed() -> None:
+            try:
+                async for piece in pieces_of(source, self._api.io):
+                    await self.write(piece)
+                self._fed = True
+                await self.close_stdin()
+            except Exception as error:
+                if (
+                    isinstance(error, ConflictError)
+                    and error.details.get("reason") == "stdin_closed"
+                ):
+                    return
+                # Half an input must not pass for a whole one.
+                self._feed_error = None if self._fed and self._exit else error
+                with suppress(SpaceboxError):
+                    await self.kill()
+
+        self._fed = False
+        self._feeder = self._api.io.spawn(feed())
+
+    async def _events(self) -> AsyncGenerator[dict[str, Any], None]:
+        """Every event once, across any number of connections."""
+        backoff = Backoff(self._api)
+        while self._exit is None:
+            try:
+                async with aclosing(self._connection(backoff)) as events:
+                    async for event in events:
+                        yield event
+            except NotRunningError as error:
+                if self._creation:
+                    raise
+                await self._wait_out_pause(error)
+            except SpaceboxError as error:
+                if self._exit is None:
+                    await backoff.after(error)
+
+    async def _connection(self, backoff: Backoff) -> AsyncGenerator[dict[str, Any], None]:
+        if self._creation:
+            path = f"{self._sandbox_path}/commands"
+            opening = self._api.open("POST", path, events=True, **self._creation)
+        else:
+            headers = {"last-event-id": self._last_event_id} if self._last_event_id else {}
+            opening = self._api.open("GET", f"{self._path}/events", events=True, headers=headers)
+        parser = sse.Parser()
+        opened = time.monotonic()
+        async with opening as pieces:
+            async for piece in pieces:
+                for event_id, event in parser.feed(piece):
+                    self._note(event)
+                    self._last_event_id = event_id or self._last_event_id
+                    yield event
+                if time.monotonic() - opened > 1:
+                    backoff.reset()
+        if self._exit is None:
+            raise UnavailableError("the stream ended before the command did")
+
+    def _note(self, event: dict[str, Any]) -> None:
+        match event["type"]:
+            case "command":
+                self.id, self._creation = event["command"]["process_id"], None
+            case "process_exited":
+                self._exit = event
+            case "error":
+                raise error_from(event)
+
+
+async def start_process(
+    api: Api, sandbox_path: str, body: dict[str, Any], stdin: Source | bool | None
+) -> AsyncProcess:
+    body = body | {"stdin": stdin is not None and stdin is not False}
+    created = await api.call("POST", f"{sandbox_path}/commands", body=body, headers=idempotent())
+    process = AsyncProcess(api, sandbox_path, created["process_id"])
+    if stdin is not None and not isinstance(stdin, bool):
+        process._feed(stdin)
+    return process
+
+
+def deferred_process(api: Api, sandbox_path: str, body: dict[str, Any]) -> AsyncProcess:
+    """A process that starts when it is first read, so that one request does both."""
+    process = AsyncProcess(api, sandbox_path, "")
+    process._creation = {"body": body, "headers": idempotent()}
+    return process
+
+
+async def _call(callback: Callback, text: str) -> None:
+    if inspect.isawaitable(outcome := callback(text)):
+        await outcome

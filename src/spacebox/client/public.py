@@ -1,0 +1,53 @@
+"""What `import spacebox` offers. A name listed here is kept in every later release."""
+
+from spacebox.client.files import AsyncFiles
+from spacebox.client.process import AsyncProcess
+from spacebox.client.results import CommandError, FileInfo, Output, Result, SandboxInfo
+from spacebox.client.sandbox import AsyncSandbox
+from spacebox.client.sync import Files, Process, Sandbox
+from spacebox.model.errors import (
+    CapacityError,
+    ConflictError,
+    FailedPreconditionError,
+    ForbiddenError,
+    HostError,
+    IdempotencyConflictError,
+    InvalidRequestError,
+    NotFoundError,
+    NotRunningError,
+    OperationFailedError,
+    OutputLostError,
+    RateLimitedError,
+    SpaceboxError,
+    UnauthorizedError,
+    UnavailableError,
+)
+
+__all__ = [
+    "AsyncFiles",
+    "AsyncProcess",
+    "AsyncSandbox",
+    "CapacityError",
+    "CommandError",
+    "ConflictError",
+    "FailedPreconditionError",
+    "FileInfo",
+    "Files",
+    "ForbiddenError",
+    "HostError",
+    "IdempotencyConflictError",
+    "InvalidRequestError",
+    "NotFoundError",
+    "NotRunningError",
+    "OperationFailedError",
+    "Output",
+    "OutputLostError",
+    "Process",
+    "RateLimitedError",
+    "Result",
+    "Sandbox",
+    "SandboxInfo",
+    "SpaceboxError",
+    "UnauthorizedError",
+    "UnavailableError",
+]

@@ -1,0 +1,101 @@
+"""The values that the SDK returns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from datetime import datetime
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from spacebox.model.errors import SpaceboxError
+
+
+@dataclass(frozen=True)
+class SandboxInfo:
+    id: str
+    name: str | None
+    state: str
+    template: str
+    runtime: str | None
+    accelerator: str | None
+    boot_mode: str | None
+    vcpu: int
+    memory_mib: int
+    disk_mib: int
+    metadata: dict[str, str | int | bool]
+    failure_message: str | None
+    created_at: datetime
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    path: str
+    name: str
+    file_type: Literal["file", "directory", "symlink", "other"]
+    size_bytes: int
+    mode: int
+    modified_at: datetime
+    owner_uid: int
+    owner_gid: int
+    symlink_target: str | None
+
+
+@dataclass(frozen=True)
+class Output:
+    """A piece of a command's output. `text` never holds half a character."""
+
+    stream: Literal["stdout", "stderr"]
+    data: bytes
+    text: str
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished command. `reason` is "exited", "signaled", "timeout" or "oom"."""
+
+    exit_code: int
+    reason: str
+    stdout_bytes: bytes = b""
+    stderr_bytes: bytes = b""
+    # The command ended, or closed its input, before all of `stdin` was handed over.
+    stdin_truncated: bool = False
+
+    @cached_property
+    def stdout(self) -> str:
+        return self.stdout_bytes.decode(errors="replace")
+
+    @cached_property
+    def stderr(self) -> str:
+        return self.stderr_bytes.decode(errors="replace")
+
+    def check(self) -> Self:
+        """Raise CommandError unless the command succeeded."""
+        if self.exit_code != 0:
+            raise CommandError(self)
+        return self
+
+
+class CommandError(SpaceboxError):
+    """A command that was checked did not succeed."""
+
+    def __init__(self, result: Result) -> None:
+        summary = f"the command ended with code {result.exit_code} ({result.reason})"
+        tail = result.stderr[-2000:].strip()
+        super().__init__(f"{summary}: {tail}" if tail else summary)
+        self.result = result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.result,)
+
+
+def sandbox_info(body: Mapping[str, Any]) -> SandboxInfo:
+    return SandboxInfo(**_pick(SandboxInfo, {**body, **body["resolved_resources"]}))
+
+
+def file_info(body: Mapping[str, Any]) -> FileInfo:
+    return FileInfo(**_pick(FileInfo, body))
+
+
+def _pick(kind: Any, body: Mapping[str, Any]) -> dict[str, Any]:
+    """A newer server may send more than we know."""
+    picked = {each.name: body[each.name] for each in fields(kind)}
+    return {k: datetime.fromisoformat(v) if k.endswith("_at") else v for k, v in picked.items()}

@@ -1,0 +1,31 @@
+"""Server-sent events. No I/O here: bytes in, events out."""
+
+import json
+from typing import Any, NamedTuple
+
+
+class Event(NamedTuple):
+    id: str | None
+    data: dict[str, Any]
+
+
+class Parser:
+    def __init__(self) -> None:
+        self._partial = b""
+        self._id: str | None = None
+        self._data: list[bytes] = []
+
+    def feed(self, piece: bytes) -> list[Event]:
+        """The events that `piece` completes. Half an event is never returned."""
+        *lines, self._partial = (self._partial + piece).split(b"\n")
+        events = []
+        for line in lines:
+            name, _, value = line.removesuffix(b"\r").partition(b":")
+            if name == b"data":
+                self._data.append(value)
+            elif name == b"id":
+                self._id = value.strip().decode()
+            elif line in (b"", b"\r") and self._data:
+                events.append(Event(self._id, json.loads(b"\n".join(self._data))))
+                self._id, self._data = None, []
+        return events

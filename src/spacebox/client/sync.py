@@ -1,0 +1,127 @@
+"""The sync SDK: the async one's own methods, run to their end over blocking I/O."""
+
+import functools
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from spacebox.client.files import AsyncFiles
+from spacebox.client.io import BlockingIo, finish, iterate
+from spacebox.client.process import AsyncProcess
+from spacebox.client.results import Output, SandboxInfo
+from spacebox.client.sandbox import AsyncSandbox
+
+P = ParamSpec("P")
+T = TypeVar("T")
+R = TypeVar("R")
+
+Method = Callable[Concatenate[Any, P], T]
+Pending = Coroutine[Any, Any, T]
+
+
+def _converted(method: Method[P, T], convert: Callable[[T], R]) -> Method[P, R]:
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return convert(method(self._inner, *args, **kwargs))
+
+    functools.update_wrapper(call, method)
+    return call
+
+
+def _blocking(method: Method[P, Pending[T]]) -> Method[P, T]:
+    return _converted(method, finish)
+
+
+def _iterating(method: Method[P, AsyncIterator[T]]) -> Method[P, Iterator[T]]:
+    return _converted(method, iterate)
+
+
+def _static(function: Callable[P, Pending[T]], convert: Callable[[T], R]) -> Callable[P, R]:
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        return convert(finish(function(*args, **kwargs)))
+
+    functools.update_wrapper(call, function)
+    return call
+
+
+class Files:
+    __doc__ = AsyncFiles.__doc__
+
+    def __init__(self, inner: AsyncFiles) -> None:
+        self._inner = inner
+
+    read_bytes = _blocking(AsyncFiles.read_bytes)
+    read_text = _blocking(AsyncFiles.read_text)
+    stream = _iterating(AsyncFiles.stream)
+    write = _blocking(AsyncFiles.write)
+    upload = _blocking(AsyncFiles.upload)
+    download = _blocking(AsyncFiles.download)
+    stat = _blocking(AsyncFiles.stat)
+    list = _blocking(AsyncFiles.list)
+    mkdir = _blocking(AsyncFiles.mkdir)
+    remove = _blocking(AsyncFiles.remove)
+    rename = _blocking(AsyncFiles.rename)
+
+
+class Process:
+    __doc__ = AsyncProcess.__doc__
+
+    def __init__(self, inner: AsyncProcess) -> None:
+        self._inner = inner
+        self.id = inner.id
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def __iter__(self) -> Iterator[Output]:
+        return iterate(aiter(self._inner))
+
+    wait = _blocking(AsyncProcess.wait)
+    write = _blocking(AsyncProcess.write)
+    close_stdin = _blocking(AsyncProcess.close_stdin)
+    signal = _blocking(AsyncProcess.signal)
+    kill = _blocking(AsyncProcess.kill)
+
+
+class _BlockingSandbox(AsyncSandbox):
+    _io = BlockingIo()
+
+
+def _sandbox(inner: AsyncSandbox) -> "Sandbox":
+    return Sandbox(inner)
+
+
+def _process(pending: Pending[AsyncProcess]) -> Process:
+    return Process(finish(pending))
+
+
+class Sandbox:
+    __doc__ = AsyncSandbox.__doc__
+
+    def __init__(self, inner: AsyncSandbox) -> None:
+        self._inner = inner
+        self.id = inner.id
+        self.files = Files(inner.files)
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.delete()
+
+    @property
+    def info(self) -> SandboxInfo:
+        """As of the last `create`, `connect`, `refresh`, `pause` or `wake`."""
+        return self._inner.info
+
+    create = staticmethod(_static(_BlockingSandbox.create, _sandbox))
+    connect = staticmethod(_static(_BlockingSandbox.connect, _sandbox))
+    list = staticmethod(_static(_BlockingSandbox.list, lambda found: found))
+    run = _blocking(AsyncSandbox.run)
+    start = _converted(AsyncSandbox.start, _process)
+    process = _converted(AsyncSandbox.process, _process)
+    refresh = _blocking(AsyncSandbox.refresh)
+    pause = _blocking(AsyncSandbox.pause)
+    wake = _blocking(AsyncSandbox.wake)
+    delete = _blocking(AsyncSandbox.delete)

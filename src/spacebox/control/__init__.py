@@ -1,0 +1,1 @@
+"""What should exist, for whom, and the operations that get it there."""

@@ -1,0 +1,51 @@
+"""Forgets what has outlived its promise, so that the database stays flat under steady use."""
+
+import asyncio
+import time
+
+import structlog
+
+from spacebox.control.commands import SESSION_SECONDS
+from spacebox.model.errors import SpaceboxError
+from spacebox.model.lifecycle import WITHOUT_VM
+from spacebox.model.node import Node
+from spacebox.store import idempotency, operations, sessions
+from spacebox.store.database import Database, Transaction
+
+log = structlog.get_logger()
+
+IDEMPOTENCY_SECONDS = 24 * 3600
+OPERATION_SECONDS = 7 * 24 * 3600
+_EVERY_SECONDS = 3600
+
+
+async def keep_house(database: Database, node: Node) -> None:
+    while True:
+        await asyncio.sleep(_EVERY_SECONDS)
+        try:
+            await prune(database, node, time.time())
+        except SpaceboxError as error:
+            log.warning("could not prune the database", why=error.message)
+
+
+async def prune(database: Database, node: Node, now: float) -> None:
+    """A session is kept while its command runs, and for a day after it was last seen running."""
+    unknown = set()
+
+    async def note_running(sandbox_id: str) -> None:
+        try:
+            running = await (await node.processes(sandbox_id)).running()
+        except SpaceboxError:  # Paused, as a rule.
+            unknown.add(sandbox_id)
+        else:
+            await database.write_unsynced(sessions.touch, sandbox_id, [p.id for p in running])
+
+    live = [report.id for report in await node.reports() if report.state not in WITHOUT_VM]
+    await asyncio.gather(*map(note_running, live))
+
+    def forget(tx: Transaction) -> None:
+        idempotency.prune(tx, now - IDEMPOTENCY_SECONDS)
+        operations.prune(tx, now - OPERATION_SECONDS)
+        sessions.prune(tx, now - SESSION_SECONDS - _EVERY_SECONDS, unknown)
+
+    await database.write_unsynced(forget)

@@ -1,0 +1,79 @@
+"""One reader's view of a command's output."""
+
+import secrets
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AbstractContextManager, aclosing
+from dataclasses import dataclass
+from typing import Literal
+
+from spacebox.control.cursors import Cursor
+from spacebox.model.node import Processes
+from spacebox.model.values import Chunk, Exit, ProcessStatus
+
+
+@dataclass(frozen=True)
+class OutputEvent:
+    id: int
+    chunk: Chunk
+
+
+@dataclass(frozen=True)
+class Resync:
+    id: int
+    reason: Literal["cursor_out_of_window", "cursor_replay_unavailable"]
+
+
+@dataclass(frozen=True)
+class Exited:
+    exit: Exit
+    output_truncated: bool
+
+
+Event = OutputEvent | Resync | Exited
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """A started process, and the way to it."""
+
+    processes: Processes
+    session_id: str
+    status: ProcessStatus
+    stall_seconds: float
+    counted: Callable[[], AbstractContextManager[None]]
+
+    async def events(self, last_event_id: int | None) -> AsyncGenerator[Event, None]:
+        """The guest is asked for more only once all that it sent has been taken from here."""
+        with self.counted():
+            async with aclosing(self._events(last_event_id)) as events:
+                async for event in events:
+                    yield event
+
+    async def _events(self, last_event_id: int | None) -> AsyncGenerator[Event, None]:
+        reader = secrets.token_hex(8)
+        cursor = Cursor() if last_event_id is None else Cursor.parse(last_event_id)
+        if cursor is None:
+            cursor = Cursor()
+            yield Resync(cursor.resync_id, "cursor_replay_unavailable")
+        truncated = False
+        while True:
+            output = await self.processes.output(self.session_id, reader, cursor.seq)
+            renewed = time.monotonic()
+            if cursor.seq > output.last_seq:
+                cursor = cursor.rewound()
+                yield Resync(cursor.resync_id, "cursor_out_of_window")
+                continue
+            first = output.chunks[0].seq if output.chunks else output.next_seq
+            if first > cursor.seq + 1:
+                truncated = True
+                yield Resync(cursor.at(first - 1).resync_id, "cursor_out_of_window")
+            for chunk in output.chunks:
+                yield OutputEvent(cursor.at(chunk.seq).id, chunk)
+                if time.monotonic() - renewed > self.stall_seconds / 10:  # Slow, but not stalled.
+                    await self.processes.keep_reading(self.session_id, reader)
+                    renewed = time.monotonic()
+            cursor = cursor.at(output.next_seq - 1)
+            if output.exit and cursor.seq == output.last_seq:
+                yield Exited(output.exit, truncated)
+                return

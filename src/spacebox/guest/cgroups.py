@@ -1,0 +1,95 @@
+"""A cgroup for each command.
+
+It holds all the command's descendants, so that a timeout ends them all. It also keeps a fork bomb
+or a memory hog from starving the agent or the next command.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+_ROOT = "/sys/fs/cgroup"
+_CONTROLLERS = "+cpu +memory +pids"
+_AGENT_RESERVE = 16 * 1024 * 1024
+_MAX_SPARE = 8
+
+
+class Group:
+    def __init__(self, path: str, max_tasks: int) -> None:
+        self.path = path
+        os.mkdir(path)
+        _write(f"{path}/pids.max", max_tasks)
+        _write(f"{path}/memory.oom.group", 1)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """What we spawn in here is born in the group, with no moment in which to escape it."""
+        _write(f"{self.path}/cgroup.procs", 0)
+        try:
+            yield
+        finally:
+            _write(f"{_ROOT}/agent/cgroup.procs", 0)
+
+    def kill(self) -> None:
+        _write(f"{self.path}/cgroup.kill", 1)
+
+    def ran_out_of_memory(self) -> bool:
+        return b"\noom_kill 0\n" not in _read(f"{self.path}/memory.events")
+
+    def is_empty(self) -> bool:
+        return b"populated 0" in _read(f"{self.path}/cgroup.events")
+
+
+class Groups:
+    """Hands out groups, and reuses them: making one costs as much as a small command."""
+
+    def __init__(self) -> None:
+        self._spare: list[Group] = []
+        self._lingering: list[Group] = []
+        self._made = 0
+        self._max_tasks = int(_read("/proc/sys/kernel/threads-max")) // 4
+        _write(f"{_ROOT}/cgroup.subtree_control", _CONTROLLERS)
+        for name in ("agent", "commands"):
+            os.mkdir(f"{_ROOT}/{name}")
+        _write(f"{_ROOT}/agent/cgroup.procs", 0)
+        _write(f"{_ROOT}/agent/cpu.weight", 10000)
+        _write(f"{_ROOT}/commands/cgroup.subtree_control", _CONTROLLERS)
+        available = int(_read("/proc/meminfo").split(b"MemAvailable:")[1].split()[0]) * 1024
+        _write(f"{_ROOT}/commands/memory.max", max(available - _AGENT_RESERVE, available // 2))
+
+    def take(self) -> Group:
+        if self._spare:
+            return self._spare.pop()
+        self._made += 1
+        return Group(f"{_ROOT}/commands/{self._made}", self._max_tasks)
+
+    def give_back(self, group: Group, *, reusable: bool) -> None:
+        if reusable and len(self._spare) < _MAX_SPARE and group.is_empty():
+            self._spare.append(group)
+        else:
+            self._lingering.append(group)  # Background children may live on in it.
+
+    def sweep(self) -> None:
+        for group in list(self._lingering):
+            with suppress(OSError):
+                os.rmdir(group.path)
+                self._lingering.remove(group)
+
+    def kill_all(self) -> None:
+        _write(f"{_ROOT}/commands/cgroup.kill", 1)
+
+
+def _write(path: str, value: int | str) -> None:
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        os.write(fd, str(value).encode())
+    finally:
+        os.close(fd)
+
+
+def _read(path: str) -> bytes:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(fd, 4096)
+    finally:
+        os.close(fd)

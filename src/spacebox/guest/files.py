@@ -1,0 +1,96 @@
+"""File operations that move no content. Each runs on a worker thread, as the request's user."""
+
+import errno
+import os
+import shutil
+import stat
+from typing import Any
+
+from .requests import Header, RefusalError
+
+MAX_ENTRIES = 10_000
+
+_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
+
+
+def stat_path(path: str, _: Header) -> Header:
+    return {"entries": [_entry(os.path.normpath(path), os.lstat(path))]}
+
+
+def list_directory(path: str, args: Header) -> Header:
+    entries: list[list[Any]] = []
+    pending = [(path, 1)]
+    while pending:
+        directory, depth = pending.pop()
+        try:
+            with os.scandir(directory) as listing:
+                for item in listing:
+                    if len(entries) == MAX_ENTRIES:
+                        message = f"the listing has more than {MAX_ENTRIES} entries"
+                        raise RefusalError("invalid_request", message, field="path")
+                    try:
+                        status = item.stat(follow_symlinks=False)
+                        entries.append(_entry(os.path.normpath(item.path), status))
+                    except FileNotFoundError:
+                        continue
+                    if depth < args["depth"] and stat.S_ISDIR(status.st_mode):
+                        pending.append((item.path, depth + 1))
+        except OSError:
+            if depth == 1:  # Further down, a closed directory is listed but not entered.
+                raise
+    return {"entries": sorted(entries)}
+
+
+def make_directory(path: str, args: Header) -> None:
+    if args["parents"]:
+        os.makedirs(path, exist_ok=True)
+    elif not os.path.isdir(path):
+        os.mkdir(path)
+
+
+def remove(path: str, args: Header) -> None:
+    path = path.rstrip("/") or "/"
+    try:
+        mode = os.lstat(path).st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    if not stat.S_ISDIR(mode):
+        os.unlink(path)
+    elif args["recursive"]:
+        shutil.rmtree(path)
+    else:
+        os.rmdir(path)
+
+
+def rename(path: str, args: Header) -> None:
+    try:
+        os.rename(path, args["to"])
+    except OSError as error:
+        if error.errno == errno.EXDEV:
+            shutil.move(path, args["to"])
+        elif os.path.lexists(path):
+            raise OSError(error.errno, error.strerror, f"{path} -> {args['to']}") from None
+        else:
+            raise
+
+
+def _entry(path: str, status: os.stat_result) -> list[Any]:
+    """A list, not an object: ten thousand must fit in a frame."""
+    kind = _TYPES.get(stat.S_IFMT(status.st_mode), "other")
+    target = None
+    if kind == "symlink":
+        try:
+            target = os.readlink(path)
+        except PermissionError:
+            target = ""
+    return [
+        path,
+        kind,
+        status.st_size,
+        stat.S_IMODE(status.st_mode),
+        status.st_mtime,
+        status.st_uid,
+        status.st_gid,
+        target,
+        status.st_nlink,
+    ]

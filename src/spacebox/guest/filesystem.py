@@ -1,0 +1,120 @@
+"""Turns the host's file requests into work for threads that act as the request's user."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+
+from . import files, users
+from .archives import TarDownload, TarUpload
+from .loop import Loop, Work
+from .once import Once
+from .requests import Header, RefusalError, Request
+from .transfers import FileDownload, Transfer, open_upload
+
+MAX_TRANSFERS = 256
+
+Handler = Callable[[Request], None]
+
+
+class Filesystem:
+    def __init__(self, loop: Loop, scratch: int) -> None:
+        self._loop = loop
+        self._scratch = scratch
+        os.fchmod(scratch, 0o733)  # Uploads are gathered here; no path leads to it.
+        self._once = Once()
+        # The host names transfers, so that it can close one whose opening it never heard of.
+        self._transfers: dict[str, tuple[users.User, Transfer | None]] = {}
+
+    def handlers(self) -> dict[str, Handler]:
+        def once(handle: Handler, *, replay: bool) -> Handler:
+            return partial(self._once.run, handle=handle, replay=replay)
+
+        return {
+            "stat": partial(self._on_path, files.stat_path),
+            "list": partial(self._on_path, files.list_directory),
+            "mkdir": once(partial(self._on_path, files.make_directory), replay=False),
+            "remove": once(partial(self._on_path, files.remove), replay=False),
+            "rename": once(partial(self._on_path, files.rename), replay=True),
+            "open": self._open,
+            "read": partial(self._on_transfer, _read),
+            "write": partial(self._on_transfer, _write),
+            "commit": once(partial(self._on_transfer, _commit), replay=True),
+            "close": self._close,
+        }
+
+    def abandon_transfers(self) -> None:
+        for name in list(self._transfers):
+            self._close(Request({"transfer": name}, b"", lambda *_: None))
+
+    def _as_user(self, user: users.User, request: Request, work: Work) -> None:
+        def run() -> Header | bytes | None:
+            with users.acting_as(user):
+                return work()
+
+        self._loop.offload(request, run)
+
+    def _on_path(self, operation: Callable[[str, Header], Header | None], request: Request) -> None:
+        args = request.args
+        user = users.lookup(args["user"])
+        if "to" in args:
+            args["to"] = user.resolve(args["to"])
+        self._as_user(user, request, lambda: operation(user.resolve(args["path"]), args))
+
+    def _open(self, request: Request) -> None:
+        if len(self._transfers) >= MAX_TRANSFERS:
+            raise RefusalError("rate_limited", f"{MAX_TRANSFERS} transfers are already under way")
+        args = request.args
+        user = users.lookup(args["user"])
+        name, path = args["transfer"], user.resolve(args["path"])
+        self._transfers[name] = user, None
+
+        def open_transfer() -> None:
+            transfer: Transfer
+            if args["upload"]:
+                transfer = (
+                    TarUpload(path) if args["tar"] else open_upload(path, args, self._scratch)
+                )
+            else:
+                transfer = TarDownload(path) if args["tar"] else FileDownload(path, args["offset"])
+            if name in self._transfers:
+                self._transfers[name] = user, transfer
+            else:
+                transfer.close()
+
+        self._as_user(user, request, open_transfer)
+
+    def _on_transfer(
+        self, operation: Callable[[Transfer, Request], Header | bytes | None], request: Request
+    ) -> None:
+        user, transfer = self._transfers.get(request.args["transfer"], (None, None))
+        if user is None or transfer is None:
+            raise RefusalError("service_unavailable", "the transfer was interrupted")
+        self._use(user, transfer, request, lambda: operation(transfer, request))
+
+    def _close(self, request: Request) -> None:
+        user, transfer = self._transfers.pop(request.args["transfer"], (None, None))
+        if user and transfer:
+            self._use(user, transfer, request, transfer.close)
+        else:
+            request.reply()
+
+    def _use(self, user: users.User, transfer: Transfer, request: Request, work: Work) -> None:
+        def exclusively() -> Header | bytes | None:
+            with transfer.lock:
+                return work()
+
+        self._as_user(user, request, exclusively)
+
+
+def _read(transfer: Transfer, request: Request) -> bytes:
+    return transfer.read(request.args["size"])
+
+
+def _write(transfer: Transfer, request: Request) -> None:
+    transfer.write(request.data)
+
+
+def _commit(transfer: Transfer, request: Request) -> Header:
+    transfer.write(request.data)
+    transfer.commit()
+    return {"count": transfer.size}

@@ -1,0 +1,54 @@
+"""What must differ between clones of one snapshot: randomness, the clock and the name."""
+
+import fcntl
+import os
+import socket
+import struct
+import time
+from contextlib import suppress
+
+_RNDADDENTROPY = 0x4008_5203
+_RNDRESEEDCRNG = 0x5207
+
+
+def reseed(entropy: bytes) -> None:
+    fd = os.open("/dev/urandom", os.O_WRONLY)
+    try:
+        fcntl.ioctl(fd, _RNDADDENTROPY, struct.pack("ii", len(entropy) * 8, len(entropy)) + entropy)
+        fcntl.ioctl(fd, _RNDRESEEDCRNG)
+    finally:
+        os.close(fd)
+
+
+def set_clock(now: float) -> None:
+    time.clock_settime(time.CLOCK_REALTIME, now)
+
+
+def assume(hostname: str, machine_id: str) -> None:
+    socket.sethostname(hostname)
+    if _read("/etc/machine-id") == f"{machine_id}\n".encode():
+        return  # This disk has booted before, and the files are now its owner's to edit.
+    hosts = f"127.0.0.1\tlocalhost\n::1\tlocalhost\n127.0.1.1\t{hostname}"
+    for name, text in {"hostname": hostname, "hosts": hosts, "machine-id": machine_id}.items():
+        # A full disk or an odd image must not keep the sandbox from starting.
+        with suppress(OSError):
+            _overwrite(f"/etc/{name}", f"{text}\n".encode())
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(64)
+    except OSError:
+        return b""
+
+
+def _overwrite(path: str, data: bytes) -> None:
+    """In place: the base snapshot holds a file of this length, so no block is allocated."""
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o644)
+    try:
+        os.write(fd, data)
+        if os.fstat(fd).st_size > len(data):
+            os.ftruncate(fd, len(data))
+    finally:
+        os.close(fd)

@@ -1,0 +1,38 @@
+"""The system calls that Python does not wrap."""
+
+import ctypes
+import os
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_SETGROUPS, _SETRESUID, _SETRESGID = {"x86_64": (116, 117, 119), "aarch64": (159, 147, 149)}[
+    os.uname().machine
+]
+
+MS_RDONLY = 1
+MS_NOSUID = 2
+MS_NODEV = 4
+MS_NOATIME = 1024
+MS_MOVE = 8192
+
+
+def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    os.makedirs(target, exist_ok=True)
+    arguments = (source.encode(), target.encode(), kind.encode(), flags, options.encode())
+    _check(_libc.mount(*arguments), target)
+
+
+def become(uid: int, gid: int, groups: list[int]) -> None:
+    """Change the credentials of this thread alone, with a way back to root.
+
+    The C library's calls would change every thread's. An exec closes the way back.
+    """
+    _check(_libc.syscall(_SETRESUID, 0, 0, 0))
+    _check(_libc.syscall(_SETGROUPS, len(groups), (ctypes.c_uint * len(groups))(*groups)))
+    _check(_libc.syscall(_SETRESGID, gid, gid, gid))
+    _check(_libc.syscall(_SETRESUID, uid, uid, 0))
+
+
+def _check(result: int, path: str | None = None) -> None:
+    if result != 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number), path)

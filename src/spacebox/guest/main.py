@@ -1,0 +1,83 @@
+"""The agent's entry point, and its table of requests."""
+
+import gc
+import os
+import signal
+import sys
+
+from . import boot, identity
+from .filesystem import Filesystem, Handler
+from .link import Link
+from .loop import Loop
+from .processes import Processes
+from .requests import RefusalError, Request
+
+
+class Agent:
+    def __init__(self, loop: Loop, scratch: int) -> None:
+        self._loop = loop
+        self.link = Link(loop, self._dispatch, self._on_epoch)
+        self._processes = processes = Processes(loop, scratch, lambda: self.link.connected)
+        self._filesystem = Filesystem(loop, scratch)
+        self._handlers: dict[str, Handler] = {
+            "ping": Request.reply,
+            "init": self._init,
+            "clock": self._clock,
+            "quiesce": self._quiesce,
+            "shutdown": self._shut_down,
+            "start": processes.start,
+            "status": processes.status,
+            "running": processes.running,
+            "output": processes.output,
+            "keep_reading": processes.keep_reading,
+            "stdin": processes.write_stdin,
+            "close_stdin": processes.close_stdin,
+            "signal": processes.send_signal,
+            "kill": processes.kill,
+            **self._filesystem.handlers(),
+        }
+
+    def _dispatch(self, request: Request) -> None:
+        try:
+            operation = str(request.args.get("op"))
+            if operation not in self._handlers:
+                raise RefusalError("failed_precondition", f"this agent has no {operation!r}")
+            self._handlers[operation](request)
+        except Exception as error:
+            request.fail(error)
+
+    def _on_epoch(self) -> None:
+        self._filesystem.abandon_transfers()
+        self._processes.renew_readers()
+
+    def _init(self, request: Request) -> None:
+        args = request.args
+        identity.set_clock(args["now"])
+        identity.reseed(request.data)
+        identity.assume(args["hostname"], args["machine_id"])
+        self._processes.configure(args["output_cap"], args["stall_seconds"])
+        request.reply()
+
+    def _clock(self, request: Request) -> None:
+        identity.set_clock(request.args["now"])
+        self._processes.renew_readers()
+        request.reply()
+
+    def _quiesce(self, request: Request) -> None:
+        self._processes.forget_finished()
+        self._loop.offload(request, os.sync)
+
+    def _shut_down(self, request: Request) -> None:
+        self._processes.kill_all()
+        self._loop.offload(request, os.sync)
+
+
+def main() -> None:
+    # The kernel drops every signal that PID 1 has no handler for.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    scratch = boot.enter_root()
+    sys.path.clear()  # The same paths now lead into the image, whose Python is not ours.
+    loop = Loop()
+    Agent(loop, scratch).link.open(boot.setting("link"))
+    gc.freeze()  # So that a collection doesn't dirty the pages that clones share.
+    loop.run()

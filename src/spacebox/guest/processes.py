@@ -1,0 +1,199 @@
+"""The table of commands: starts them, reaps them, and forgets them in time."""
+
+import os
+import select
+import signal
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+from . import users
+from .cgroups import Groups
+from .loop import Loop, Timer
+from .process import Process
+from .requests import RefusalError, Request
+from .spawn import spawn
+from .spool import Spool, Store
+from .stdin import Stdin
+
+MAX_RUNNING = 256
+MAX_FINISHED = 4096
+RETENTION_SECONDS = 24 * 3600
+_FINISHED_MEMORY_BYTES = 4 * 1024 * 1024
+_SMALL_OUTPUT_BYTES = 512
+# Readers can't be blamed for silence while the server is away.
+_DISCONNECTED_PATIENCE_SECONDS = 120
+
+
+class Processes:
+    def __init__(self, loop: Loop, scratch: int, is_connected: Callable[[], bool]) -> None:
+        self._loop = loop
+        self._is_connected = is_connected
+        self._groups = Groups()
+        disk = os.fstatvfs(scratch)
+        self._store = Store(scratch, disk.f_blocks * disk.f_frsize // 4, self._evict_finished)
+        self._by_id: dict[str, Process] = {}
+        self._running: dict[int, Process] = {}
+        self._finished: list[Process] = []
+        self._large: list[Process] = []
+        self._tidying: Timer | None = None
+        self._output_cap = 0
+        self._stall_seconds = 0.0
+        self._null = os.open("/dev/null", os.O_RDONLY)
+        self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        loop.watch(self._signals, select.EPOLLIN, self._reap)
+
+    def configure(self, output_cap: int, stall_seconds: float) -> None:
+        self._output_cap, self._stall_seconds = output_cap, stall_seconds
+
+    def renew_readers(self) -> None:
+        for process in self._running.values():
+            process.spool.renew()
+
+    def kill_all(self) -> None:
+        self._groups.kill_all()
+
+    def forget_finished(self) -> None:
+        self._loop.cancel(self._tidying)
+        self._tidying = None
+        while self._finished:
+            self._forget_oldest()
+
+    def start(self, request: Request) -> None:
+        process = self._by_id.get(request.args["process"]) or self._spawn(request)
+        request.reply(process.status())
+
+    def status(self, request: Request) -> None:
+        request.reply(self._find(request).status())
+
+    def running(self, request: Request) -> None:
+        request.reply({"processes": [process.status() for process in self._running.values()]})
+
+    def output(self, request: Request) -> None:
+        self._find(request).output(request)
+
+    def keep_reading(self, request: Request) -> None:
+        self._find(request).spool.renew(request.args["reader"])
+        request.reply()
+
+    def write_stdin(self, request: Request) -> None:
+        self._find(request).stdin.write(request)
+
+    def close_stdin(self, request: Request) -> None:
+        self._find(request).stdin.close()
+        request.reply()
+
+    def send_signal(self, request: Request) -> None:
+        self._find(request).send_signal(request.args["number"], group=request.args["group"])
+        request.reply()
+
+    def kill(self, request: Request) -> None:
+        self._find(request).kill()
+        request.reply()
+
+    def _find(self, request: Request) -> Process:
+        if process := self._by_id.get(request.args["process"]):
+            return process
+        raise RefusalError("not_found", "the sandbox has no such process", resource="process")
+
+    def _spawn(self, request: Request) -> Process:
+        if len(self._running) >= MAX_RUNNING:
+            raise RefusalError("rate_limited", f"{MAX_RUNNING} commands are already running")
+        args = request.args
+        user = users.lookup(args["user"])
+        with ExitStack() as childs_ends, ExitStack() as on_failure:
+
+            def pipe(*, we_read: bool) -> tuple[int, int]:
+                ours, theirs = os.pipe() if we_read else reversed(os.pipe())
+                on_failure.callback(os.close, ours)
+                childs_ends.callback(os.close, theirs)
+                os.set_blocking(ours, False)
+                os.fchown(theirs, user.uid, user.gid)  # Or the user could not open /dev/stdout.
+                return ours, theirs
+
+            stdin, child_in = pipe(we_read=False) if args["stdin"] else (None, self._null)
+            (stdout, child_out), (stderr, child_err) = pipe(we_read=True), pipe(we_read=True)
+            group = self._groups.take()
+            on_failure.callback(self._groups.give_back, group, reusable=True)
+            fds = [child_in, child_out, child_err]
+            pid = spawn(args["argv"], args["cwd"], args["env"], user, group, fds)
+            on_failure.pop_all()
+        spool = Spool(self._store, self._output_cap, self._patience)
+        pipes = {stdout: 1, stderr: 2}
+        process = Process(
+            self._loop,
+            args["process"],
+            pid,
+            group,
+            spool,
+            Stdin(self._loop, stdin),
+            pipes,
+            args["timeout"],
+        )
+        self._by_id[process.id] = self._running[pid] = process
+        return process
+
+    def _patience(self) -> float:
+        return self._stall_seconds if self._is_connected() else _DISCONNECTED_PATIENCE_SECONDS
+
+    def _reap(self) -> None:
+        os.read(self._signals, 4096)
+        with suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if process := self._running.pop(child[0], None):
+                    self._retire(process, child[1])
+
+    def _retire(self, process: Process, wait_status: int) -> None:
+        process.finish(wait_status)
+        self._finished.append(process)
+        if process.spool.memory > _SMALL_OUTPUT_BYTES or process.spool.on_disk:
+            self._large.append(process)
+        # A group's count of out-of-memory kills never resets.
+        self._groups.give_back(process.group, reusable=not process.group.ran_out_of_memory())
+        if self._tidying is None or self._tidying.due > time.monotonic() + 1:
+            self._tidy_in(1)
+
+    def _tidy_in(self, seconds: float) -> None:
+        self._loop.cancel(self._tidying)
+        self._tidying = self._loop.later(seconds, self._tidy)
+
+    def _tidy(self) -> None:
+        """Housekeeping that no command should wait for."""
+        self._tidy_in(600)
+        self._groups.sweep()
+        expired = time.time() - RETENTION_SECONDS
+        while self._finished and (
+            len(self._finished) > MAX_FINISHED or _ended_at(self._finished[0]) < expired
+        ):
+            self._forget_oldest()
+        in_memory = [process.spool for process in self._large if process.spool.memory]
+        for spool in in_memory:
+            spool.seal()
+            spool.settle()
+        held = sum(spool.memory for spool in in_memory)
+        for spool in in_memory:  # Only a full disk leaves any.
+            if held > _FINISHED_MEMORY_BYTES and not spool.has_readers():
+                held -= spool.memory
+                spool.clear()
+
+    def _forget_oldest(self) -> None:
+        process = self._finished.pop(0)
+        process.spool.clear()
+        del self._by_id[process.id]
+        if self._large and self._large[0] is process:
+            del self._large[0]
+
+    def _evict_finished(self) -> bool:
+        for process in self._large:
+            if process.spool.on_disk and not process.spool.has_readers():
+                process.spool.clear()
+                self._large.remove(process)
+                return True
+        return False
+
+
+def _ended_at(process: Process) -> float:
+    assert process.exit
+    return float(process.exit["ended_at"])

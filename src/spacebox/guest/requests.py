@@ -1,0 +1,58 @@
+"""A request from the host, and the ways that it can be refused."""
+
+import errno
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+Header = dict[str, Any]
+Respond = Callable[[Header, bytes], None]
+
+
+class RefusalError(Exception):
+    """`code` and `details` are those of the public API."""
+
+    def __init__(self, code: str, message: str, **details: str) -> None:
+        super().__init__(message)
+        self.header = {"error": {"code": code, "message": message, "details": details}}
+
+
+class Request:
+    def __init__(self, args: Header, data: bytes, respond: Respond) -> None:
+        self.args = args
+        self.data = data
+        self.respond = respond
+
+    def reply(self, result: Header | None = None, data: bytes = b"") -> None:
+        self.respond(result or {}, data)
+
+    def fail(self, error: Exception) -> None:
+        self.respond(refusal_for(error).header, b"")
+
+
+_OS_ERRORS = {
+    errno.ENOENT: ("not_found", {"resource": "path"}),
+    errno.EACCES: ("forbidden", {}),
+    errno.EPERM: ("forbidden", {}),
+    errno.EROFS: ("forbidden", {}),
+    errno.EEXIST: ("conflict", {}),
+    errno.ENOTEMPTY: ("conflict", {}),
+    errno.EBUSY: ("conflict", {}),
+    errno.ENOSPC: ("invalid_request", {"reason": "disk_full"}),
+    errno.EAGAIN: ("rate_limited", {}),
+    errno.ENOMEM: ("rate_limited", {}),
+    errno.EMFILE: ("rate_limited", {}),
+    errno.ENFILE: ("rate_limited", {}),
+}
+
+
+def refusal_for(error: Exception) -> RefusalError:
+    if isinstance(error, RefusalError):
+        return error
+    if isinstance(error, OSError) and error.errno:
+        code, details = _OS_ERRORS.get(error.errno, ("invalid_request", {}))
+        where = f"{error.filename}: " if isinstance(error.filename, str) else ""
+        return RefusalError(code, f"{where}{error.strerror}", **details)
+    traceback.print_exception(error, file=sys.stderr)
+    return RefusalError("internal", f"the guest agent failed: {error!r}")

@@ -1,0 +1,70 @@
+"""Starts one program as a user, in a cgroup."""
+
+import errno
+import os
+import signal
+
+from .cgroups import Group
+from .requests import RefusalError
+from .users import User, acting_as
+
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def spawn(
+    argv: list[str], cwd: str | None, env: dict[str, str], user: User, group: Group, fds: list[int]
+) -> int:
+    """`fds` become the program's stdin, stdout and stderr.
+
+    We take on all that the child must inherit and then undo it, since that allows vfork. A fork
+    of the agent would cost more than most commands do.
+    """
+    local_bin = os.path.join(user.home, ".local/bin")
+    defaults = {"PATH": f"{_PATH}:{local_bin}", "HOME": user.home, "SHELL": user.shell}
+    env = {**defaults, "USER": user.name, "LOGNAME": user.name, **env}
+    with group.entered(), acting_as(user):
+        try:
+            _enter(cwd, user)
+            return os.posix_spawn(
+                _executable(argv[0], env["PATH"]),
+                argv,
+                env,
+                file_actions=[(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(fds)],
+                setsid=True,
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+            )
+        except OSError as error:
+            raise _explain(error, argv[0]) from None
+        finally:
+            os.chdir("/")
+
+
+def _enter(cwd: str | None, user: User) -> None:
+    try:
+        os.chdir(user.home if cwd is None else user.resolve(cwd))
+    except OSError as error:
+        if cwd is None:
+            return  # Some users have no home; they start in /.
+        code = "forbidden" if error.errno == errno.EACCES else "not_found"
+        message = f"working directory {cwd}: {error.strerror}"
+        raise RefusalError(code, message, field="cwd", resource="path") from None
+
+
+def _executable(name: str, search_path: str) -> str:
+    if "/" in name:
+        return name
+    for directory in search_path.split(":"):
+        candidate = f"{directory or '.'}/{name}"
+        if os.access(candidate, os.X_OK) and not os.path.isdir(candidate):
+            return candidate
+    raise OSError(errno.ENOENT, "command not found")
+
+
+def _explain(error: OSError, name: str) -> Exception:
+    if error.errno in (errno.EAGAIN, errno.ENOMEM):
+        return error
+    message = f"{name}: {error.strerror}"
+    if error.errno in (errno.ENOENT, errno.ENOTDIR):
+        return RefusalError("not_found", message, field="command[0]", reason="executable_not_found")
+    code = "forbidden" if error.errno == errno.EACCES else "invalid_request"
+    return RefusalError(code, message, field="command[0]", reason="not_executable")

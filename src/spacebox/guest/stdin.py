@@ -1,0 +1,63 @@
+"""A command's standard input."""
+
+import os
+import select
+
+from . import wire
+from .loop import Loop, Timer
+from .requests import RefusalError, Request
+
+
+class Stdin:
+    """Nothing is buffered here. A write reports how much the pipe took; the host sends the rest."""
+
+    def __init__(self, loop: Loop, fd: int | None) -> None:
+        self._loop = loop
+        self._fd = fd
+        self._written = 0
+        self._pending: tuple[Request, int, Timer] | None = None
+
+    def write(self, request: Request) -> None:
+        self._answer()
+        offset = request.args.get("offset")
+        start = self._written if offset is None else offset
+        if start > self._written:
+            message = f"the offset is past the {self._written} bytes written so far"
+            raise RefusalError("conflict", message, field="offset")
+        self._pending = request, start, self._loop.later(wire.LONG_POLL_SECONDS, self._answer)
+        self._push()
+
+    def close(self) -> None:
+        self._answer()
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+
+    def _push(self) -> None:
+        assert self._pending
+        request, start, _ = self._pending
+        try:
+            while rest := memoryview(request.data)[self._written - start :]:
+                if self._fd is None:
+                    raise BrokenPipeError
+                self._written += os.write(self._fd, rest)
+        except BlockingIOError:
+            assert self._fd is not None
+            self._loop.watch(self._fd, select.EPOLLOUT, self._push)
+        except BrokenPipeError:
+            message = f"the command's input is closed, after {self._written} bytes"
+            self._answer(RefusalError("conflict", message, reason="stdin_closed"))
+        else:
+            self._answer()
+
+    def _answer(self, refusal: RefusalError | None = None) -> None:
+        if self._pending is None:
+            return
+        (request, start, timer), self._pending = self._pending, None
+        self._loop.cancel(timer)
+        if self._fd is not None:
+            self._loop.unwatch(self._fd)
+        if refusal:
+            request.fail(refusal)
+        else:
+            request.reply({"count": min(self._written - start, len(request.data))})

@@ -1,0 +1,136 @@
+"""Uploads and downloads of single files, a piece at a time."""
+
+import errno
+import os
+import shutil
+import stat
+import threading
+from contextlib import suppress
+
+from .requests import Header, RefusalError
+
+
+class Transfer:
+    """An open upload or download. Its methods run on worker threads, as the request's user."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self.size = 0
+        # A close must not pull the descriptor from under a write on another worker.
+        self.lock = threading.Lock()
+
+    def read(self, size: int) -> bytes:
+        return os.read(self._fd, size)
+
+    def write(self, data: bytes) -> None:
+        view = memoryview(data)
+        while view:
+            view = view[os.write(self._fd, view) :]
+        self.size += len(data)
+
+    def commit(self) -> None:
+        """Make an upload take effect."""
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+
+class FileDownload(Transfer):
+    def __init__(self, path: str, offset: int) -> None:
+        # A FIFO would block the open for ever, and a device may have no end.
+        super().__init__(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY))
+        try:
+            mode = os.fstat(self._fd).st_mode
+            if stat.S_ISDIR(mode):
+                message = f"{path} is a directory"
+                raise RefusalError("invalid_request", message, field="path", reason="is_directory")
+            if not stat.S_ISREG(mode):
+                raise RefusalError("invalid_request", f"{path} is not a regular file", field="path")
+            os.lseek(self._fd, offset, os.SEEK_SET)
+        except BaseException:
+            self.close()
+            raise
+
+
+class Replacement(Transfer):
+    """Written beside the target and renamed over it, so that nobody sees half a file."""
+
+    def __init__(self, path: str, old: os.stat_result | None, mode: int | None) -> None:
+        self._path = path
+        self._draft = os.path.join(os.path.dirname(path), f".spacebox-{os.urandom(6).hex()}")
+        try:
+            super().__init__(os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, path) from None
+        if old:
+            with suppress(PermissionError):
+                os.fchown(self._fd, old.st_uid, old.st_gid)
+            mode = stat.S_IMODE(old.st_mode) if mode is None else mode
+        self._mode = mode
+        if mode is not None:
+            os.fchmod(self._fd, mode & 0o777)
+
+    def commit(self) -> None:
+        if self._mode is not None:
+            os.fchmod(self._fd, self._mode)  # Again, since each write clears the setuid bits.
+        super().close()  # A program that is open for writing can't be run.
+        os.rename(self._draft, self._path)
+
+    def close(self) -> None:
+        super().close()
+        with suppress(OSError):
+            os.unlink(self._draft)
+
+
+class InPlace(Transfer):
+    """Gathered out of sight and then copied in: for appends, and where a rename won't do."""
+
+    def __init__(self, path: str, scratch: int, *, append: bool, mode: int | None) -> None:
+        super().__init__(os.open(".", os.O_RDWR | os.O_TMPFILE, 0o600, dir_fd=scratch))
+        self._path = path
+        self._append = append
+        self._mode = mode
+
+    def commit(self) -> None:
+        os.lseek(self._fd, 0, os.SEEK_SET)
+        flags = os.O_APPEND if self._append else os.O_TRUNC
+        fd = os.open(self._path, flags | os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o666)
+        with open(fd, "wb") as target, open(self._fd, "rb", closefd=False) as source:
+            length = os.fstat(fd).st_size
+            try:
+                shutil.copyfileobj(source, target)
+                target.flush()
+            except OSError:
+                with suppress(OSError):
+                    os.ftruncate(fd, length if self._append else 0)
+                raise
+            if self._mode is not None:
+                os.fchmod(fd, self._mode)
+
+
+def open_upload(path: str, args: Header, scratch: int) -> Transfer:
+    if path.endswith("/"):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    path = os.path.realpath(path)
+    directory = os.path.dirname(path)
+    if args["parents"]:
+        os.makedirs(directory, exist_ok=True)
+    try:
+        # A rename asks only the directory, so the file's own permissions are checked here.
+        os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY))
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ETXTBSY):
+            raise
+    old = os.stat(path) if os.path.exists(path) else None
+    renamable = old is None or (
+        stat.S_ISREG(old.st_mode)
+        and old.st_nlink == 1
+        and os.geteuid() in (0, old.st_uid)
+        and os.access(directory, os.W_OK)
+        and not path.startswith(("/proc/", "/sys/"))
+    )
+    if renamable and not args["append"]:
+        return Replacement(path, old, args["mode"])
+    return InPlace(path, scratch, append=args["append"], mode=args["mode"])

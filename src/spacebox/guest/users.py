@@ -1,0 +1,84 @@
+"""The guest's users, read from its own files: our C library can't load the image's NSS modules."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from . import linux
+from .requests import RefusalError
+
+_MAX_ID = 2**31 - 1
+
+
+class User(NamedTuple):
+    name: str
+    uid: int
+    gid: int
+    groups: list[int]
+    home: str
+    shell: str
+
+    def resolve(self, path: str) -> str:
+        """A relative path starts at the user's home."""
+        return os.path.join(self.home, path)
+
+
+_cache: dict[tuple[str, bytes, bytes], User] = {}
+
+
+def lookup(spec: str) -> User:
+    """`spec` is a name or a uid, with an optional `:group`, as Docker takes it."""
+    key = (spec, _read("/etc/passwd"), _read("/etc/group"))
+    if key not in _cache:
+        if len(_cache) >= 16:
+            _cache.clear()
+        _cache[key] = _parse(spec, _rows(key[1], 7), _rows(key[2], 4))
+    return _cache[key]
+
+
+@contextmanager
+def acting_as(user: User) -> Iterator[None]:
+    try:
+        linux.become(user.uid, user.gid, user.groups)
+        yield
+    finally:
+        linux.become(0, 0, [])
+
+
+def _parse(spec: str, passwd: list[list[str]], groups: list[list[str]]) -> User:
+    who, _, group = spec.partition(":")
+    passwd.append(["root", "", "0", "0", "", "/", ""])
+    if _is_id(who):
+        passwd.append([who, "", who, "0", "", "/", ""])
+    row = next((row for row in passwd if who in (row[0], row[2]) and _is_id(row[3])), None)
+    if row is None:
+        raise RefusalError("invalid_request", f"the sandbox has no user {who!r}", field="user")
+    name, _, uid, gid, _, home, shell = row
+    extra = [int(row[2]) for row in groups if name in row[3].split(",")]
+    if group:
+        gid, extra = next((row[2] for row in groups if row[0] == group), group), []
+        if not _is_id(gid):
+            message = f"the sandbox has no group {group!r}"
+            raise RefusalError("invalid_request", message, field="user")
+    return User(name, int(uid), int(gid), [int(gid), *extra], home or "/", shell or "/bin/sh")
+
+
+def _is_id(text: str) -> bool:
+    return text.isascii() and text.isdigit() and int(text) <= _MAX_ID
+
+
+def _rows(table: bytes, columns: int) -> list[list[str]]:
+    rows = (line.split(":") for line in table.decode(errors="replace").splitlines())
+    return [row for row in rows if len(row) == columns and _is_id(row[2])]
+
+
+def _read(path: str) -> bytes:
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            return os.read(fd, os.fstat(fd).st_size)
+        finally:
+            os.close(fd)
+    except OSError:
+        return b""

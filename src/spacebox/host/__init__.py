@@ -1,0 +1,1 @@
+"""Linux plumbing, each hazard solved once."""

@@ -1,0 +1,104 @@
+"""Atomic, sparse and locked files."""
+
+import errno
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+def sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def write_atomic(path: Path, data: bytes, *, durable: bool = True) -> None:
+    """Replace `path` with a file that only its owner can read.
+
+    It always survives a killed process; `durable` makes it survive a power cut too.
+    """
+    fd, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with open(fd, "wb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(fd)
+        os.replace(temporary, path)
+    except BaseException:
+        Path(temporary).unlink(missing_ok=True)
+        raise
+    if durable:
+        sync(path.parent)
+
+
+def create_sparse(path: Path, size: int) -> None:
+    with path.open("xb") as file:
+        file.truncate(size)
+
+
+def copy_extents(source: Path, target_fd: int) -> None:
+    """Copy the allocated parts of a file, so that the cost does not depend on its size."""
+    with source.open("rb") as file:
+        fd = file.fileno()
+        os.ftruncate(target_fd, os.fstat(fd).st_size)
+        end = 0
+        while True:
+            try:
+                start = os.lseek(fd, end, os.SEEK_DATA)
+            except OSError as error:
+                if error.errno == errno.ENXIO:
+                    return
+                raise
+            end = os.lseek(fd, start, os.SEEK_HOLE)
+            os.lseek(target_fd, start, os.SEEK_SET)
+            while start < end:
+                start += os.sendfile(target_fd, fd, start, end - start)
+
+
+def copy_sparse(source: Path, target: Path) -> None:
+    with target.open("xb") as file:
+        copy_extents(source, file.fileno())
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Give an immutable file a second name that outlives the first."""
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno not in (errno.EXDEV, errno.EPERM, errno.EMLINK):
+            raise
+        copy_sparse(source, target)
+        shutil.copymode(source, target)
+
+
+def remove_tree(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        shutil.rmtree(path)
+
+
+@contextmanager
+def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
+    """Hold a lock that the kernel frees if we die. Raises BlockingIOError unless `wait`."""
+    with path.open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+
+
+def sealed_memory(source: Path) -> int:
+    """A descriptor of a copy of `source` in RAM that nobody can change, however it is opened."""
+    fd = os.memfd_create(source.name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        copy_extents(source, fd)
+        seals = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd

@@ -1,0 +1,187 @@
+"""Runs a VMM detached from us, with nothing but its own files, and finds it again later.
+
+A jail is three processes: bubblewrap, the program inside it, and a `tail` that holds the end of
+the program's output in bounded memory and writes it down when the program ends. They are recorded
+on disk before the program starts, so no crash of ours can leave one that nobody knows of.
+"""
+
+import json
+import os
+import resource
+import signal
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Self
+
+from spacebox.host import cgroups, files, programs, seccomp, staging
+from spacebox.host.cgroups import Cgroups, Limits
+from spacebox.host.processes import ProcessId, spawn_detached
+
+CONSOLE_BYTES = 64 * 1024
+_RECORD = "jail.json"
+_CONSOLE = "console.log"
+_OPEN_FILES = 1024
+
+# Waits until we have recorded it, joins the cgroups named before "--", then becomes the rest.
+_LAUNCHER = """
+read -r _ || exit 1
+echo 500 > /proc/self/oom_score_adj
+while [ "$1" != -- ]; do echo 0 > "$1" || exit 1; shift; done
+shift
+exec "$@" < /dev/null
+"""
+
+
+@dataclass(frozen=True)
+class JailSpec:
+    name: str
+    directory: Path
+    argv: Sequence[str]
+    limits: Limits
+    # Keyed by the path inside the jail.
+    read_only: Mapping[str, Path] = field(default_factory=dict)
+    writable: Mapping[str, Path] = field(default_factory=dict)
+    # Public files and directories, and devices, at their own paths.
+    system: Sequence[Path] = ()
+    devices: Sequence[Path] = ()
+    # Our descriptors, keyed by their number inside the jail.
+    fds: Mapping[int, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Jail:
+    directory: Path
+    monitor: ProcessId
+    console: ProcessId
+    groups: list[str]
+
+    @classmethod
+    def find(cls, directory: Path) -> Self | None:
+        try:
+            record = json.loads((directory / _RECORD).read_bytes())
+        except (FileNotFoundError, ValueError):  # Only a power cut tears it, and that ends the VM.
+            return None
+        monitor, console = ProcessId(**record["monitor"]), ProcessId(**record["console"])
+        return cls(directory, monitor, console, record["groups"])
+
+    def record(self) -> None:
+        record = {"monitor": asdict(self.monitor), "console": asdict(self.console)}
+        text = json.dumps(record | {"groups": self.groups})
+        files.write_atomic(self.directory / _RECORD, text.encode(), durable=False)
+
+    @property
+    def program(self) -> ProcessId | None:
+        return next(iter(self.monitor.children()), None)
+
+    async def wait(self) -> None:
+        await self.monitor.wait()
+
+    async def destroy(self) -> None:
+        """End the processes and free all that they held. Safe to repeat."""
+        if program := self.program:
+            # Killed alone, so that bubblewrap reaps it rather than leave an orphan.
+            program.send(signal.SIGKILL)
+            await self.monitor.wait()
+        elif self.monitor.exists() or self.console.exists():
+            # Not started yet, or its monitor is gone. It can't leave the monitor's group.
+            with suppress(ProcessLookupError):
+                os.killpg(self.monitor.pid, signal.SIGKILL)
+            await self.monitor.wait()
+        await self.console.wait()
+        for group in self.groups:
+            await cgroups.remove(Path(group))
+        (self.directory / _RECORD).unlink(missing_ok=True)
+
+    def console_tail(self) -> str:
+        """The end of what the program printed, once the jail is destroyed."""
+        try:
+            return (self.directory / _CONSOLE).read_bytes().decode(errors="replace")
+        except FileNotFoundError:
+            return ""
+
+
+@dataclass(frozen=True)
+class Jailer:
+    cgroups: Cgroups
+    uid_base: int
+
+    def start(self, spec: JailSpec) -> Jail:
+        """Blocks for a few milliseconds. On failure, destroy what `Jail.find` then returns."""
+        with ExitStack() as stack:
+            output_read, output = _pipe(stack)
+            gate_read, gate = _pipe(stack)
+            log = stack.enter_context((spec.directory / _CONSOLE).open("wb")).fileno()
+            tail = [programs.require("tail"), "-c", str(CONSOLE_BYTES)]
+            console = spawn_detached(tail, {0: output_read, 1: log, 2: log})
+
+            group = f"spacebox-{spec.name}"
+            groups = [str(directory) for directory in self.cgroups.directories(group)]
+            Jail(spec.directory, console, console, groups).record()
+            joins = self.cgroups.create(group, spec.limits)
+
+            rules, rules_write = os.pipe()
+            stack.callback(os.close, rules)
+            with open(rules_write, "wb") as pipe:
+                pipe.write(seccomp.compiled_filter())
+            fds = {0: gate_read, 1: output, 2: output, **spec.fds}
+            rules_number = max(fds) + 1
+            fds[rules_number] = rules
+
+            def launch(prefix: list[str], sources: list[Path]) -> ProcessId:
+                bubblewrap = _bubblewrap(spec, sources, rules_number)
+                argv = ["/bin/sh", "-c", _LAUNCHER, "jail", *map(str, joins), "--"]
+                return spawn_detached([*argv, *prefix, *bubblewrap], fds)
+
+            sources = [*spec.read_only.values(), *spec.writable.values(), *spec.devices]
+            if os.geteuid() == 0:
+                # No other live process has the console's pid, so no other jail has this uid.
+                uid = self.uid_base + console.pid
+                for path in spec.writable.values():
+                    os.chown(path, uid, uid)
+                drop = [programs.require("setpriv"), f"--reuid={uid}", f"--regid={uid}"]
+                drop.append("--clear-groups")
+                monitor = staging.with_staged(sources, uid, lambda staged: launch(drop, staged))
+            else:
+                monitor = launch([], sources)
+
+            jail = Jail(spec.directory, monitor, console, groups)
+            jail.record()
+            _limit(monitor.pid, spec.limits)
+            os.write(gate, b"\n")
+            return jail
+
+
+def _pipe(stack: ExitStack) -> tuple[int, int]:
+    ends = os.pipe()
+    for end in ends:
+        stack.callback(os.close, end)
+    return ends
+
+
+def _limit(pid: int, limits: Limits) -> None:
+    for kind, value in (
+        (resource.RLIMIT_CORE, 0),
+        (resource.RLIMIT_NOFILE, _OPEN_FILES),
+        (resource.RLIMIT_FSIZE, limits.file_bytes),
+    ):
+        resource.prlimit(pid, kind, (value, value))
+
+
+def _bubblewrap(spec: JailSpec, sources: list[Path], seccomp_fd: int) -> list[str]:
+    argv = [programs.require("bwrap"), "--unshare-all", "--unshare-user", "--as-pid-1"]
+    argv += ["--cap-drop", "ALL", "--seccomp", str(seccomp_fd), "--hostname", "jail"]
+    for path in spec.system:
+        if path.is_symlink() and path.parent == Path("/"):
+            argv += ["--symlink", str(path.readlink()), str(path)]
+        elif path.exists():
+            argv += ["--ro-bind", str(path), str(path)]
+    targets = [
+        *(("--ro-bind", target) for target in spec.read_only),
+        *(("--bind", target) for target in spec.writable),
+        *(("--dev-bind", str(device)) for device in spec.devices),
+    ]
+    for (option, target), source in zip(targets, sources, strict=True):
+        argv += [option, str(source), target]
+    return [*argv, "--proc", "/proc", "--remount-ro", "/", "--chdir", "/", "--", *spec.argv]

@@ -1,0 +1,97 @@
+"""Built things: immutable folders that are either whole or absent."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from spacebox.host import files
+
+
+def shelf_key(name: str, *inputs: object) -> str:
+    """A folder name that changes whenever the inputs of a build do."""
+    return f"{name}-{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:20]}"
+
+
+class Shelf:
+    """A directory of such folders, shared safely between processes.
+
+    A shelf with a `source` takes what it lacks from there, and keeps its own links to the files.
+    That is how a home outlives the deletion of the cache.
+    """
+
+    def __init__(self, directory: Path, source: "Shelf | None" = None) -> None:
+        self.directory = directory
+        self._source = source
+
+    def holds(self, key: str) -> bool:
+        return (self.directory / key).is_dir()
+
+    def find(self, key: str) -> Path | None:
+        folder = self.directory / key
+        if folder.is_dir():
+            return folder
+        return self._source.find(key) if self._source else None
+
+    def folders(self) -> list[Path]:
+        """The least recently used first."""
+        return sorted(self.directory.glob("[!.]*"), key=lambda folder: folder.stat().st_mtime)
+
+    def get(self, key: str, build: Callable[[Path], None]) -> Path:
+        """The folder for `key`. If there is none, `build` fills one, while others wait."""
+        folder = self.directory / key
+        if folder.is_dir():
+            os.utime(folder)
+            return folder
+        self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with files.locked(self.directory / f".{key}.lock"):
+            if not folder.is_dir():
+                self._add(folder, build)
+        return folder
+
+    def remove(self, folders: Collection[Path]) -> None:
+        for folder in folders:
+            with files.locked(self.directory / f".{folder.name}.lock"):
+                if folder.is_dir():
+                    folder.rename(self._scratch(folder.name))
+                self._sweep(folder.name)
+
+    def discard(self, key: str) -> None:
+        """Remove a folder that turned out to be damaged, here and at the source."""
+        if (folder := self.directory / key).is_dir():
+            self.remove([folder])
+        if self._source:
+            self._source.discard(key)
+
+    def keep_newest(self, count: int) -> None:
+        self.remove(self.folders()[:-count])
+        if self._source:
+            self._source.keep_newest(count)
+
+    def _add(self, folder: Path, build: Callable[[Path], None]) -> None:
+        self._sweep(folder.name)
+        scratch = self._scratch(folder.name)
+        try:
+            if self._source:
+                for file in self._source.get(folder.name, build).iterdir():
+                    files.link_or_copy(file, scratch / file.name)
+            else:
+                build(scratch)
+            for file in scratch.iterdir():
+                file.chmod(0o444)
+                files.sync(file)
+            files.sync(scratch)
+            scratch.rename(folder)
+            files.sync(self.directory)
+        finally:
+            files.remove_tree(scratch)
+
+    def _scratch(self, key: str) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.directory, prefix=f".{key}.partial-"))
+
+    def _sweep(self, key: str) -> None:
+        """Remove what a killed builder left. The caller holds the key's lock."""
+        for leftover in self.directory.glob(f".{key}.partial-*"):
+            files.remove_tree(leftover)

@@ -1,0 +1,38 @@
+"""Unix sockets at paths of any length, and in directories that someone else controls."""
+
+import asyncio
+import os
+import socket
+import stat
+from pathlib import Path
+
+
+def listen(path: Path) -> socket.socket:
+    path.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    directory = os.open(path.parent, os.O_PATH)
+    try:
+        listener.bind(f"/proc/self/fd/{directory}/{path.name}")
+        listener.listen()
+    except BaseException:
+        listener.close()
+        raise
+    finally:
+        os.close(directory)
+    return listener
+
+
+async def connect(path: Path) -> socket.socket:
+    """Connect to the socket at `path` itself, never to where a link there points."""
+    fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        if not stat.S_ISSOCK(os.fstat(fd).st_mode):
+            raise ConnectionRefusedError(f"{path.name} is not a socket")
+        await asyncio.get_running_loop().sock_connect(connection, f"/proc/self/fd/{fd}")
+    except BaseException:
+        connection.close()
+        raise
+    finally:
+        os.close(fd)
+    return connection

@@ -1,0 +1,1 @@
+"""Builds what a guest boots: the kernel, the tools drive and templates."""

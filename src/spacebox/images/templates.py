@@ -1,0 +1,55 @@
+"""Templates: a read-only root image, and a manifest that says how commands run in it."""
+
+import hashlib
+import json
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+from spacebox.images.debian import Debian, Progress
+
+IMAGE = "template"
+_MANIFEST = "manifest.json"
+
+SEED_PACKAGES = (
+    *("bash", "ca-certificates", "curl", "git", "less", "procps", "sudo"),
+    *("python3", "python3-pip", "python3-venv", "python-is-python3"),
+)
+SEED_SCRIPT = """
+useradd --create-home --shell /bin/bash --uid 1000 user
+echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
+chmod 440 /etc/sudoers.d/user
+# The whole machine is disposable, so pip need not protect it.
+rm -f /usr/lib/python3*/EXTERNALLY-MANAGED
+# These came from the host that built the image.
+: > /etc/resolv.conf
+: > /etc/hostname
+"""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    description: str
+    digest: str
+    built_at: float
+    user: str
+    env: dict[str, str]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls(**json.loads((folder / _MANIFEST).read_bytes()))
+
+
+def describe(folder: Path, description: str, user: str, env: dict[str, str]) -> None:
+    """Write the manifest of the image in `folder`."""
+    with (folder / IMAGE).open("rb") as image:
+        digest = hashlib.file_digest(image, "sha256").hexdigest()
+    manifest = Manifest(description, f"sha256:{digest}", time.time(), user, env)
+    (folder / _MANIFEST).write_text(json.dumps(asdict(manifest)))
+
+
+def build_seed(debian: Debian, folder: Path, progress: Progress) -> None:
+    debian.install(SEED_PACKAGES, SEED_SCRIPT, folder / IMAGE, progress)
+    description = f"Debian {debian.suite} with bash, python3, pip, venv, git and curl"
+    describe(folder, description, user="user", env={"LANG": "C.UTF-8"})

@@ -1,0 +1,69 @@
+"""The tools drive: the agent with a Python of its own, so that a template needs none."""
+
+import hashlib
+import platform
+import tempfile
+from importlib import resources
+from pathlib import Path
+
+from spacebox.host import programs
+from spacebox.images.debian import Debian, Progress, squashfs_command
+
+PYTHON_PACKAGES = ("python3-minimal", "libpython3-stdlib")
+
+_START = """import sys
+sys.path.insert(0, "/agent")
+from guest.main import main
+main()
+"""
+
+
+def agent_sources() -> dict[str, bytes]:
+    package = resources.files("spacebox") / "guest"
+    return {item.name: item.read_bytes() for item in package.iterdir() if item.name.endswith(".py")}
+
+
+def agent_digest() -> str:
+    return hashlib.sha256(repr((_START, sorted(agent_sources().items()))).encode()).hexdigest()
+
+
+def build_python(debian: Debian, folder: Path, progress: Progress) -> None:
+    """Kept apart from the agent, so that an upgrade of spacebox downloads nothing."""
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        root = Path(scratch)
+        debian.unpack(PYTHON_PACKAGES, root, progress)
+        for name in ("lib", "lib64"):
+            if not (root / name).exists() and (root / "usr" / name).exists():
+                (root / name).symlink_to(f"usr/{name}")
+        _compile(debian, root, root / "usr/lib")
+        kept = [name for name in ("lib", "lib64", "usr/lib", "usr/lib64") if (root / name).exists()]
+        kept += [str(path.relative_to(root)) for path in root.glob("usr/bin/python3*")]
+        programs.run("tar", "-cf", folder / "python.tar", "-C", root, *kept)
+
+
+def build(debian: Debian, python: Path, folder: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        root = Path(scratch)
+        programs.run("tar", "-xf", python / "python.tar", "--no-same-owner", "-C", root)
+        for directory in ("dev", "mnt", "agent/guest"):
+            (root / directory).mkdir(parents=True)
+        (root / "agent/start.py").write_text(_START)
+        for name, source in agent_sources().items():
+            (root / "agent/guest" / name).write_bytes(source)
+        _compile(debian, root, root / "agent")
+        _, *arguments = squashfs_command(root, folder / "tools")
+        programs.run("mksquashfs", *arguments, "-all-root")
+
+
+def _compile(debian: Debian, root: Path, directory: Path) -> None:
+    """Write bytecode with the guest's own Python, which saves seconds of each emulated boot."""
+    if debian.arch.name != platform.machine():
+        return
+    libraries = [root / lib / f"{debian.arch.name}-linux-gnu" for lib in ("lib", "usr/lib")]
+    loader = next(path for directory in libraries for path in directory.glob("ld-linux*"))
+    programs.run(
+        str(loader),
+        *("--library-path", ":".join(map(str, libraries)), root / "usr/bin/python3", "-I", "-S"),
+        *("-m", "compileall", "-qf", "--invalidation-mode", "unchecked-hash"),
+        *("-s", root, "-p", "/", directory),
+    )

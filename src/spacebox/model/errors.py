@@ -1,0 +1,131 @@
+"""Every error that can reach a user. The server raises these and the SDK raises them again."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+
+class SpaceboxError(Exception):
+    """The base of all errors. `details` names the field, resource or reason at fault."""
+
+    code: ClassVar[str] = "internal"
+    retryable: ClassVar[bool] = False
+    status: int = 500
+
+    def __init__(self, message: str, /, **details: str) -> None:
+        super().__init__(message)
+        self.message = message
+        self.details = details
+        self.request_id: str | None = None
+
+
+class InvalidRequestError(SpaceboxError):
+    """The request breaks a rule or a limit."""
+
+    code = "invalid_request"
+    status = 400
+
+
+class UnauthorizedError(SpaceboxError):
+    """The API key or session token is missing, wrong, expired or revoked."""
+
+    code = "unauthorized"
+    status = 401
+
+
+class ForbiddenError(SpaceboxError):
+    """The guest's user lacks the permission."""
+
+    code = "forbidden"
+    status = 403
+
+
+class NotFoundError(SpaceboxError):
+    """No such sandbox, template, process, executable or path."""
+
+    code = "not_found"
+    status = 404
+
+
+class ConflictError(SpaceboxError):
+    """The target's present state rules the request out."""
+
+    code = "conflict"
+    status = 409
+
+
+class NotRunningError(ConflictError):
+    """The sandbox is paused, stopped or failed; `details["state"]` says which."""
+
+
+class IdempotencyConflictError(ConflictError):
+    """The idempotency key was already used for a different request."""
+
+    code = "idempotency_conflict"
+
+
+class FailedPreconditionError(SpaceboxError):
+    """This server or template can't give what the request needs."""
+
+    code = "failed_precondition"
+    status = 412
+
+
+class RateLimitedError(SpaceboxError):
+    """Too much is under way in the sandbox."""
+
+    code = "rate_limited"
+    status = 429
+    retryable = True
+
+
+class UnavailableError(SpaceboxError):
+    """The server or the guest can't be reached right now."""
+
+    code = "service_unavailable"
+    status = 503
+    retryable = True
+
+
+class CapacityError(UnavailableError):
+    """The host has no room for another sandbox."""
+
+    code = "capacity_unavailable"
+
+
+class OperationFailedError(SpaceboxError):
+    """A lifecycle operation was accepted and then failed."""
+
+    code = "operation_failed"
+
+
+class OutputLostError(SpaceboxError):
+    """Part of a command's output was evicted before this reader came for it."""
+
+
+class HostError(SpaceboxError):
+    """This machine is not set up for the work. The message says the fix."""
+
+
+_BY_CODE: dict[str, type[SpaceboxError]] = {
+    error.code: error
+    for error in (
+        InvalidRequestError,
+        UnauthorizedError,
+        ForbiddenError,
+        NotFoundError,
+        ConflictError,
+        IdempotencyConflictError,
+        FailedPreconditionError,
+        RateLimitedError,
+        UnavailableError,
+        CapacityError,
+        OperationFailedError,
+    )
+}
+
+
+def error_for(code: str, message: str, details: Mapping[str, str]) -> SpaceboxError:
+    """Rebuild an error that travelled as text."""
+    if details.get("reason") == "sandbox_not_running":
+        return NotRunningError(message, **details)
+    return _BY_CODE.get(code, SpaceboxError)(message, **details)

@@ -1,0 +1,85 @@
+"""A sandbox's life as one table.
+
+An action that is accepted becomes an operation. When its turn comes, `step` finds what to do from
+the state of that moment: the sandbox shows the step's `during` state while the node works, and
+`after` once it is done. Any live state can also end in FAILED, when the VM dies.
+"""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from spacebox.model.errors import ConflictError, NotRunningError
+
+
+class State(StrEnum):
+    CREATING = "creating"
+    STARTING = "starting"
+    RUNNING = "running"
+    PAUSING = "pausing"
+    PAUSED = "paused"
+    RESUMING = "resuming"
+    STOPPING = "stopping"
+    STOPPED = "stopped"
+    FAILED = "failed"
+    DELETING = "deleting"
+    DELETED = "deleted"
+
+
+class Action(StrEnum):
+    CREATE = "create"
+    PAUSE = "pause"
+    RESUME = "resume"
+    WAKE = "wake"
+    STOP = "stop"
+    KILL = "kill"
+    START = "start"
+    DELETE = "delete"
+
+
+class Step(NamedTuple):
+    during: State
+    after: State
+
+
+CREATE = Step(State.CREATING, State.RUNNING)
+PAUSE = Step(State.PAUSING, State.PAUSED)
+RESUME = Step(State.RESUMING, State.RUNNING)
+STOP = Step(State.STOPPING, State.STOPPED)
+START = Step(State.STARTING, State.RUNNING)
+DELETE = Step(State.DELETING, State.DELETED)
+
+TRANSITIONS: dict[Action, dict[State, Step]] = {
+    Action.CREATE: {State.CREATING: CREATE},
+    Action.PAUSE: {State.RUNNING: PAUSE},
+    Action.RESUME: {State.PAUSED: RESUME},
+    Action.WAKE: {State.PAUSED: RESUME, State.STOPPED: START},
+    Action.STOP: {State.RUNNING: STOP, State.PAUSED: STOP},
+    Action.KILL: {State.RUNNING: STOP, State.PAUSED: STOP},
+    # A failed sandbox keeps its disk, so its owner may boot it again, but only on purpose.
+    Action.START: {State.STOPPED: START, State.FAILED: START},
+    Action.DELETE: {state: DELETE for state in State if state is not State.DELETED},
+}
+
+ON_THE_WAY_UP = frozenset({State.CREATING, State.STARTING, State.RESUMING})
+WITHOUT_VM = frozenset({State.STOPPED, State.FAILED, State.DELETED})
+
+
+def step(action: Action, state: State) -> Step | None:
+    """The step that `action` takes from `state`, or None if its goal already holds."""
+    steps = TRANSITIONS[action]
+    if state in steps:
+        return steps[state]
+    for candidate in steps.values():
+        if state is candidate.after:
+            return None
+        if state is candidate.during:  # A server died half-way; the node's steps can be repeated.
+            return candidate
+    raise ConflictError(f"cannot {action} a sandbox that is {state}", state=state)
+
+
+def not_running(sandbox_id: str, state: State, why: str | None = None) -> NotRunningError:
+    details = {"reason": "sandbox_not_running", "state": str(state)}
+    if state not in (State.FAILED, State.DELETING, State.DELETED):
+        verb = "start" if state in (State.STOPPED, State.STOPPING) else "wake"
+        details["wake"] = f"POST /v1/sandboxes/{sandbox_id}:{verb}"
+    return NotRunningError(f"the sandbox is {state}" + (f": {why}" if why else ""), **details)

@@ -1,0 +1,104 @@
+"""How control reaches VMs: serialisable values and byte streams, never paths or descriptors."""
+
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from typing import Protocol
+
+from spacebox.model.values import (
+    Boot,
+    Command,
+    Download,
+    FileEntry,
+    NodeInfo,
+    Once,
+    Output,
+    ProcessStatus,
+    SandboxReport,
+    SandboxSpec,
+    Shape,
+    Template,
+    Upload,
+)
+
+
+class Processes(Protocol):
+    async def start(self, process_id: str, command: Command) -> ProcessStatus:
+        """Start the command, unless a process with this id was started before."""
+
+    async def status(self, process_id: str) -> ProcessStatus: ...
+
+    async def running(self) -> list[ProcessStatus]: ...
+
+    async def output(self, process_id: str, reader: str, after: int) -> Output:
+        """Wait a few seconds for chunks after seq `after`.
+
+        Output is kept for a `reader` as long as it keeps calling this or `keep_reading`.
+        """
+
+    async def keep_reading(self, process_id: str, reader: str) -> None: ...
+
+    async def write_stdin(self, process_id: str, data: bytes, offset: int | None) -> None:
+        """With an `offset`, bytes that the process already has are not written again."""
+
+    async def close_stdin(self, process_id: str) -> None: ...
+
+    async def signal(self, process_id: str, number: int, *, group: bool) -> None: ...
+
+    async def kill(self, process_id: str) -> None:
+        """End the process and all its descendants."""
+
+
+class Files(Protocol):
+    async def stat(self, path: str, user: str | None) -> FileEntry: ...
+
+    async def entries(self, path: str, user: str | None, depth: int) -> list[FileEntry]: ...
+
+    async def mkdir(
+        self, path: str, user: str | None, once: Once | None, *, parents: bool
+    ) -> None: ...
+
+    async def remove(
+        self, path: str, user: str | None, once: Once | None, *, recursive: bool
+    ) -> None: ...
+
+    async def rename(self, path: str, to: str, user: str | None, once: Once | None) -> None: ...
+
+    async def upload(self, upload: Upload, data: AsyncIterable[bytes], once: Once | None) -> int:
+        """A file changes only once `data` has ended cleanly. Returns the bytes written."""
+
+    def download(self, download: Download) -> AsyncGenerator[bytes, None]: ...
+
+
+class Node(Protocol):
+    """Every lifecycle method may be repeated after a crash, with the same result."""
+
+    @property
+    def info(self) -> NodeInfo: ...
+
+    async def templates(self) -> list[Template]: ...
+
+    async def check_room(self, shape: Shape) -> None:
+        """Raise CapacityError if the host itself is too full, whatever was promised so far."""
+
+    async def create(self, spec: SandboxSpec) -> Boot: ...
+
+    async def start(self, sandbox_id: str) -> Boot: ...
+
+    async def pause(self, sandbox_id: str) -> None: ...
+
+    async def resume(self, sandbox_id: str) -> None: ...
+
+    async def stop(self, sandbox_id: str, *, flush: bool) -> None: ...
+
+    async def delete(self, sandbox_id: str) -> None: ...
+
+    async def reports(self) -> list[SandboxReport]: ...
+
+    async def report(self, sandbox_id: str) -> SandboxReport | None: ...
+
+    def losses(self) -> AsyncIterator[str]:
+        """The ids of sandboxes whose VM ended unasked."""
+
+    async def processes(self, sandbox_id: str) -> Processes:
+        """Raises NotRunningError unless the sandbox is running, as `files` does."""
+
+    async def files(self, sandbox_id: str) -> Files: ...

@@ -1,0 +1,59 @@
+"""Where spacebox keeps things. The server and its local clients must agree on this."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+
+@dataclass(frozen=True)
+class Paths:
+    """`home` is state. `cache` holds only what can be built again, and homes may share one."""
+
+    home: Path
+    cache: Path
+
+    @classmethod
+    def from_environment(cls, environ: Mapping[str, str]) -> Self:
+        def choose(ours: str, xdg: str, default: str) -> Path:
+            chosen = environ.get(ours) or Path(environ.get(xdg) or default) / "spacebox"
+            return Path(chosen).expanduser().absolute()
+
+        return cls(
+            choose("SPACEBOX_HOME", "XDG_STATE_HOME", "~/.local/state"),
+            choose("SPACEBOX_CACHE", "XDG_CACHE_HOME", "~/.cache"),
+        )
+
+    @property
+    def settings(self) -> Path:
+        return self.home / "spacebox.toml"
+
+    @property
+    def database(self) -> Path:
+        return self.home / "spacebox.db"
+
+    @property
+    def api_key(self) -> Path:
+        return self.home / "api-key"
+
+    @property
+    def sandboxes(self) -> Path:
+        return self.home / "sandboxes"
+
+    @property
+    def server_log(self) -> Path:
+        return self.home / "server.log"
+
+    @property
+    def server_lock(self) -> Path:
+        """Held by the home's server for its whole life."""
+        return self.home / "server.lock"
+
+    @property
+    def server_address(self) -> Path:
+        """Holds the server's URL and pid, and is locked by it while it answers there."""
+        return self.home / "server.json"
+
+    @property
+    def start_lock(self) -> Path:
+        return self.home / "start.lock"

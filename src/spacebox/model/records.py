@@ -1,0 +1,66 @@
+"""What control remembers, as the store returns it. Times are seconds since the epoch."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from spacebox.model.lifecycle import Action, State
+from spacebox.model.values import Boot, Command, Metadata, SandboxSpec
+
+OperationState = Literal["queued", "running", "succeeded", "failed"]
+
+
+@dataclass(frozen=True)
+class Operation:
+    id: str
+    organization_id: str
+    sandbox_id: str
+    position: int
+    action: Action
+    state: OperationState
+    created_at: float
+    started_at: float | None = None
+    completed_at: float | None = None
+    result: dict[str, Any] | None = None
+    error: dict[str, Any] | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.completed_at is not None
+
+
+@dataclass(frozen=True)
+class OperationEvent:
+    operation_id: str
+    sequence: int
+    type: str
+    created_at: float
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    spec: SandboxSpec
+    organization_id: str
+    name: str | None
+    metadata: Metadata
+    # The parts of the shape that were asked for; the rest came from the defaults.
+    requested: dict[str, int]
+    ephemeral: bool
+    created_at: float
+    updated_at: float
+    state: State = State.CREATING
+    failure: str | None = None
+    boot: Boot | None = None
+
+    @property
+    def id(self) -> str:
+        return self.spec.id
+
+
+@dataclass(frozen=True)
+class Session:
+    id: str
+    sandbox_id: str
+    command: Command
+    started: bool
+    created_at: float
+    updated_at: float

@@ -1,0 +1,162 @@
+"""What passes between the API, control, a node and the SDK."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from spacebox.model.lifecycle import State
+
+MIB = 1024 * 1024
+
+Accelerator = Literal["kvm", "tcg"]
+BootMode = Literal["snapshot", "cold"]
+StreamName = Literal["stdout", "stderr"]
+ExitStatus = Literal["exited", "signaled", "timed_out"]
+ExitReason = Literal["exited", "signaled", "timeout", "oom"]
+Metadata = dict[str, str | int | bool]
+
+
+@dataclass(frozen=True)
+class Shape:
+    vcpu: int
+    memory_mib: int
+    disk_mib: int
+
+
+@dataclass(frozen=True)
+class SandboxSpec:
+    id: str
+    template: str
+    shape: Shape
+    env: dict[str, str]
+    hardware_only: bool = False
+
+
+@dataclass(frozen=True)
+class Boot:
+    """What really ran."""
+
+    runtime: str
+    accelerator: Accelerator
+    boot_mode: BootMode
+    template_digest: str
+
+
+@dataclass(frozen=True)
+class SandboxReport:
+    """A sandbox as its node sees it."""
+
+    id: str
+    state: State
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Template:
+    name: str
+    description: str
+    digest: str
+    arch: str
+    size_bytes: int
+    built_at: float
+    base_snapshots: dict[str, Shape]
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    id: str
+    runtime: str
+    accelerator: Accelerator
+    memory_mib: int
+    vm_overhead_mib: int
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: list[str]
+    cwd: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    user: str | None = None
+    timeout: float | None = None
+    stdin: bool = False
+
+
+@dataclass(frozen=True)
+class Exit:
+    code: int
+    status: ExitStatus
+    signal: int | None
+    out_of_memory: bool
+    ended_at: float
+
+    @property
+    def reason(self) -> ExitReason:
+        if self.status == "timed_out":
+            return "timeout"
+        if self.out_of_memory:
+            return "oom"
+        return self.status
+
+
+@dataclass(frozen=True)
+class ProcessStatus:
+    id: str
+    pid: int
+    exit: Exit | None
+
+
+@dataclass(frozen=True)
+class Chunk:
+    seq: int
+    stream: StreamName
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Output:
+    """Chunks after a cursor. They start later than asked if some were evicted."""
+
+    chunks: list[Chunk]
+    next_seq: int
+    last_seq: int
+    exit: Exit | None
+
+
+@dataclass(frozen=True)
+class FileEntry:
+    path: str
+    name: str
+    file_type: Literal["file", "directory", "symlink", "other"]
+    size_bytes: int
+    mode: int
+    modified_at: float
+    owner_uid: int
+    owner_gid: int
+    symlink_target: str | None
+    link_count: int
+
+
+@dataclass(frozen=True)
+class Once:
+    """Marks a request that must take effect once, however often it is sent."""
+
+    key: str
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Upload:
+    path: str
+    user: str | None = None
+    append: bool = False
+    parents: bool = False
+    mode: int | None = None
+    tar: bool = False
+
+
+@dataclass(frozen=True)
+class Download:
+    path: str
+    user: str | None = None
+    offset: int = 0
+    length: int | None = None
+    tar: bool = False

@@ -1,0 +1,1 @@
+"""The sandboxes of one host."""

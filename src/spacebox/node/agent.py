@@ -1,0 +1,98 @@
+"""Typed calls to an agent. Each reply is checked strictly before anything else sees it."""
+
+import asyncio
+import os
+import time
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from spacebox.guest import wire
+from spacebox.model.errors import UnavailableError, error_for
+from spacebox.model.settings import Settings
+from spacebox.model.values import MIB
+from spacebox.node.link import AgentLink
+
+Natural = Annotated[int, Field(ge=0, lt=2**63)]
+Timestamp = Annotated[float, Field(allow_inf_nan=False)]
+Short = Annotated[str, Field(max_length=64, pattern=r"^[\w\[\].-]*$")]
+
+
+class Reply(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Count(Reply):
+    count: Natural
+
+
+class _Refusal(Reply):
+    code: Literal[
+        "invalid_request",
+        "forbidden",
+        "not_found",
+        "conflict",
+        "idempotency_conflict",
+        "failed_precondition",
+        "rate_limited",
+        "service_unavailable",
+        "internal",
+    ]
+    message: Annotated[str, Field(max_length=wire.MAX_BODY)]
+    details: dict[Literal["field", "reason", "resource"], Short]
+
+
+R = TypeVar("R", bound=Reply)
+
+
+class Agent:
+    def __init__(self, link: AgentLink) -> None:
+        self.link = link
+
+    async def call(self, op: str, data: bytes = b"", /, **args: Any) -> wire.Frame:
+        return await self.outcome(self.link.send(op, data, **args))
+
+    async def outcome(self, reply: asyncio.Future[wire.Frame]) -> wire.Frame:
+        frame = await asyncio.shield(reply)
+        if "error" in frame.header:
+            refusal = self.parse(_Refusal, frame.header["error"])
+            details = {str(key): value for key, value in refusal.details.items()}
+            raise error_for(refusal.code, refusal.message[:5000], details)
+        return frame
+
+    async def ask(self, shape: type[R], op: str, data: bytes = b"", /, **args: Any) -> R:
+        return self.parse(shape, (await self.call(op, data, **args)).header)
+
+    def parse(self, shape: type[R], header: object) -> R:
+        try:
+            return shape.model_validate(header)
+        except ValidationError:
+            raise self.nonsense() from None
+
+    def nonsense(self) -> UnavailableError:
+        problem = "the agent sent a reply that makes no sense"
+        self.link.condemn(problem)
+        return UnavailableError(problem)
+
+    async def initialise(self, machine_id: str, settings: Settings) -> None:
+        """Give the guest fresh randomness, the time and its name. `machine_id` is 32 hex digits."""
+        await self.call(
+            "init",
+            os.urandom(64),
+            now=time.time(),
+            hostname=f"sbx-{machine_id[-12:]}",
+            machine_id=machine_id,
+            output_cap=settings.output_cap_mib * MIB,
+            stall_seconds=settings.reader_stall_seconds,
+        )
+
+    async def set_clock(self) -> None:
+        await self.call("clock", now=time.time())
+
+    async def prepare_for_snapshot(self) -> None:
+        """Forget the commands that have ended, and write the guest's caches to its disk."""
+        await self.call("quiesce")
+
+    async def shut_down(self) -> None:
+        """End every command, and write the guest's caches to its disk."""
+        await self.call("shutdown")

@@ -1,0 +1,97 @@
+"""Base snapshots: each template booted once per shape, for its sandboxes to restore."""
+
+import asyncio
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from spacebox.host import files
+from spacebox.host.shelf import Shelf, shelf_key
+from spacebox.images.assets import Assets
+from spacebox.images.templates import Manifest
+from spacebox.model.errors import NotFoundError
+from spacebox.model.values import Command, Shape
+from spacebox.node.guest import Workbench
+from spacebox.node.processes import GuestProcesses
+from spacebox.vmm.runtime import DEVICES, DISK, MEMORY, Runtime
+
+_SHAPE = "shape.json"
+_BUILDS_AT_ONCE = 2
+# Run before the snapshot, so that every sandbox finds these programs in its page cache.
+_WARM_UP = (["sh", "-c", "echo"], ["bash", "-c", "ls / | cat"], ["python3", "-c", "print()"])
+
+
+class Bases:
+    def __init__(self, shelf: Shelf, runtime: Runtime, assets: Assets, bench: Workbench) -> None:
+        self._shelf = shelf
+        self._runtime = runtime
+        self._assets = assets
+        self._bench = bench
+        self._builds = asyncio.Semaphore(_BUILDS_AT_ONCE)
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._inputs = {
+            name: (list(runtime.fingerprint), assets.fingerprint(name), _WARM_UP)
+            for name in assets.templates
+        }
+
+    def exists(self, template: str, shape: Shape) -> bool:
+        return self._shelf.find(self._key(template, shape)) is not None
+
+    def shapes(self, template: str) -> dict[str, Shape]:
+        """The bases that this runtime can restore, by name."""
+        found = {}
+        for folder in self._shelf.folders():
+            shape = Shape(**json.loads((folder / _SHAPE).read_bytes()))
+            if folder.name == self._key(template, shape):
+                found[folder.name] = shape
+        return found
+
+    async def get(self, template: str, shape: Shape) -> Path:
+        """A folder that holds MEMORY, DEVICES and DISK, built now if need be."""
+        key = self._key(template, shape)
+
+        def build(folder: Path) -> None:
+            asyncio.run(self._build(template, shape, folder))
+
+        def fetch() -> Path:
+            folder = self._shelf.get(key, build)
+            self._shelf.keep_newest(self._bench.settings.max_base_snapshots)
+            return folder
+
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            if self._shelf.holds(key):
+                return self._shelf.get(key, build)
+            async with self._builds:
+                return await asyncio.to_thread(fetch)
+
+    async def discard(self, template: str, shape: Shape) -> None:
+        await asyncio.to_thread(self._shelf.discard, self._key(template, shape))
+
+    def _key(self, template: str, shape: Shape) -> str:
+        return shelf_key(template, self._inputs[template], asdict(shape))
+
+    async def _build(self, template: str, shape: Shape, folder: Path) -> None:
+        settings = self._bench.settings
+        manifest = Manifest.read(self._assets.templates[template])
+        async with self._bench.guest(
+            self._runtime,
+            self._assets.files(template),
+            shape,
+            settings.boot_timeout_seconds,
+            for_base=True,
+        ) as (machine, agent):
+            await agent.initialise("0" * 32, settings)
+            processes = GuestProcesses(agent, manifest.user, manifest.env)
+            for index, argv in enumerate(_WARM_UP):
+                try:
+                    await processes.run_quietly(f"warm-up-{index}", Command(argv, timeout=60))
+                except NotFoundError:
+                    continue  # The template need not have the program.
+            await agent.prepare_for_snapshot()
+            await machine.save_base()
+            for name in (MEMORY, DEVICES, DISK):
+                files.link_or_copy(machine.jail.directory / name, folder / name)
+                os.chown(folder / name, os.geteuid(), os.getegid())
+        (folder / _SHAPE).write_text(json.dumps(asdict(shape)))

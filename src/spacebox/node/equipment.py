@@ -1,0 +1,76 @@
+"""All that a host needs before its first sandbox: images, a runtime and base snapshots."""
+
+import asyncio
+import platform
+from dataclasses import dataclass
+
+from spacebox.host import cgroups
+from spacebox.host.jail import Jailer
+from spacebox.host.shelf import Shelf
+from spacebox.images.assets import Assets, BuildProgress, Recipes
+from spacebox.images.debian import Debian, default_suite
+from spacebox.model.arch import ARCHES, Arch
+from spacebox.model.errors import HostError
+from spacebox.model.paths import Paths
+from spacebox.model.settings import Settings
+from spacebox.node import trial
+from spacebox.node.bases import Bases
+from spacebox.node.guest import Workbench
+from spacebox.vmm.runtime import Runtime
+
+
+def host_arch() -> Arch:
+    if (machine := platform.machine()) not in ARCHES:
+        raise HostError(f"spacebox serves on x86_64 and aarch64, and this host is {machine}")
+    return ARCHES[machine]
+
+
+@dataclass(frozen=True)
+class Equipment:
+    arch: Arch
+    assets: Assets
+    runtime: Runtime
+    runtime_notes: list[str]
+    bases: Bases
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """Builds the equipment in the cache, and links it into the home."""
+
+    paths: Paths
+    settings: Settings
+    progress: BuildProgress = lambda _asset, _step: None
+
+    @property
+    def images(self) -> Shelf:
+        return Shelf(self.paths.home / "images", Shelf(self.paths.cache / "images"))
+
+    @property
+    def verdicts(self) -> Shelf:
+        return Shelf(self.paths.cache / "trials")
+
+    @property
+    def bench(self) -> Workbench:
+        return Workbench(self.paths.cache / "workbench", self.settings)
+
+    @property
+    def recipes(self) -> Recipes:
+        debian = Debian(self.settings.debian_suite or default_suite(), host_arch())
+        return Recipes(debian, Shelf(self.paths.cache / "images"), self.progress)
+
+    def equip(self) -> Equipment:
+        """Blocks: for minutes on a new host, for milliseconds afterwards."""
+        self.paths.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        asyncio.run(self.bench.sweep())
+        arch = host_arch()
+        assets = self.recipes.assets(self.images)
+        jailer = Jailer(cgroups.discover(), self.settings.jail_uid_base)
+        choice = trial.choose(arch, jailer, assets, self.bench, self.verdicts, self.progress)
+        shelf = Shelf(self.paths.home / "bases", Shelf(self.paths.cache / "bases"))
+        bases = Bases(shelf, choice.runtime, assets, self.bench)
+        return Equipment(arch, assets, choice.runtime, choice.notes, bases)
+
+    def drop_old_images(self, current: Assets) -> None:
+        """For the home's server alone to call. Each sandbox has its own links to what it needs."""
+        self.images.remove(set(self.images.folders()) - set(current.folders))

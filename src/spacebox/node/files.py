@@ -1,0 +1,102 @@
+"""A sandbox's files, through its agent. A path is only ever text here, never opened."""
+
+import posixpath
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from spacebox.guest import wire
+from spacebox.model.errors import SpaceboxError
+from spacebox.model.values import Download, FileEntry, Once, Upload
+from spacebox.node.agent import Agent, Count, Natural, Reply, Timestamp
+
+_Path = Annotated[str, Field(max_length=65536)]
+_Kind = Literal["file", "directory", "symlink", "other"]
+_Entry = tuple[_Path, _Kind, Natural, Natural, Timestamp, Natural, Natural, _Path | None, Natural]
+
+
+class _Entries(Reply):
+    entries: Annotated[list[_Entry], Field(max_length=10_000)]
+
+
+@dataclass(frozen=True)
+class GuestFiles:
+    agent: Agent
+    default_user: str
+
+    async def stat(self, path: str, user: str | None) -> FileEntry:
+        entries = await self._entries("stat", path, user)
+        if len(entries) != 1:
+            raise self.agent.nonsense()
+        return entries[0]
+
+    async def entries(self, path: str, user: str | None, depth: int) -> list[FileEntry]:
+        return await self._entries("list", path, user, depth=depth)
+
+    async def mkdir(self, path: str, user: str | None, once: Once | None, *, parents: bool) -> None:
+        await self._call("mkdir", path, user, once=_once(once), parents=parents)
+
+    async def remove(
+        self, path: str, user: str | None, once: Once | None, *, recursive: bool
+    ) -> None:
+        await self._call("remove", path, user, once=_once(once), recursive=recursive)
+
+    async def rename(self, path: str, to: str, user: str | None, once: Once | None) -> None:
+        await self._call("rename", path, user, once=_once(once), to=to)
+
+    async def upload(self, upload: Upload, data: AsyncIterable[bytes], once: Once | None) -> int:
+        async with self._transfer(upload) as name:
+            gathered = bytearray()
+            writing = None  # One piece travels while the next is gathered.
+            async for piece in data:
+                gathered += piece
+                while len(gathered) >= wire.MAX_DATA:
+                    if writing:
+                        await self.agent.outcome(writing)
+                    full = bytes(gathered[: wire.MAX_DATA])
+                    del gathered[: wire.MAX_DATA]
+                    writing = self.agent.link.send("write", full, transfer=name)
+            if writing:
+                await self.agent.outcome(writing)
+            rest = bytes(gathered)
+            reply = await self.agent.ask(Count, "commit", rest, transfer=name, once=_once(once))
+            return reply.count
+
+    async def download(self, download: Download) -> AsyncGenerator[bytes, None]:
+        left = float("inf") if download.length is None else download.length
+        async with self._transfer(download) as name:
+            size = int(min(left, wire.MAX_DATA))
+            reading = self.agent.link.send("read", transfer=name, size=size)
+            while piece := (await self.agent.outcome(reading)).data[:size]:
+                left -= len(piece)
+                # The guest reads the next piece while our caller sends this one.
+                size = int(min(left, wire.MAX_DATA))
+                reading = self.agent.link.send("read", transfer=name, size=size)
+                yield piece
+
+    @asynccontextmanager
+    async def _transfer(self, request: Upload | Download) -> AsyncIterator[str]:
+        name = secrets.token_hex(8)
+        try:
+            await self._call(
+                "open", transfer=name, upload=isinstance(request, Upload), **vars(request)
+            )
+            yield name
+        finally:
+            with suppress(SpaceboxError):  # Not awaited: we may be cancelled, or the VM paused.
+                self.agent.link.send("close", transfer=name)
+
+    async def _call(self, op: str, path: str, user: str | None, **args: Any) -> wire.Frame:
+        return await self.agent.call(op, path=path, user=user or self.default_user, **args)
+
+    async def _entries(self, op: str, path: str, user: str | None, **args: Any) -> list[FileEntry]:
+        reply = self.agent.parse(_Entries, (await self._call(op, path, user, **args)).header)
+        return [FileEntry(row[0], posixpath.basename(row[0]), *row[1:]) for row in reply.entries]
+
+
+def _once(once: Once | None) -> dict[str, str] | None:
+    return asdict(once) if once else None

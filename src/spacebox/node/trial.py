@@ -1,0 +1,75 @@
+"""Chooses the runtime. KVM can open, create VMs and still not run a kernel, so we try it."""
+
+import asyncio
+from dataclasses import dataclass
+from pathlib import Path
+
+from spacebox.host.jail import Jailer
+from spacebox.host.processes import boot_id
+from spacebox.host.shelf import Shelf, shelf_key
+from spacebox.images.assets import Assets, BuildProgress
+from spacebox.model.arch import Arch
+from spacebox.model.errors import HostError
+from spacebox.model.values import Shape
+from spacebox.node.guest import Workbench
+from spacebox.vmm import drivers
+from spacebox.vmm.runtime import Runtime, VmError
+
+_SHAPE = Shape(vcpu=1, memory_mib=256, disk_mib=64)
+_PROBLEM = "problem"
+_VERDICTS_KEPT = 16
+
+
+@dataclass(frozen=True)
+class Choice:
+    runtime: Runtime
+    # Why each better runtime was passed over.
+    notes: list[str]
+
+
+def choose(
+    arch: Arch,
+    jailer: Jailer,
+    assets: Assets,
+    bench: Workbench,
+    verdicts: Shelf,
+    progress: BuildProgress,
+) -> Choice:
+    settings = bench.settings
+    notes = []
+    if settings.accelerator == "tcg":
+        notes.append("the setting `accelerator` asks for emulation")
+    elif obstacle := drivers.kvm_obstacle():
+        notes.append(obstacle)
+    else:
+        for runtime in drivers.accelerated(arch, jailer, settings):
+            if problem := _verdict(runtime, assets, bench, verdicts, progress):
+                notes.append(f"a trial boot of {runtime.name} on KVM failed: {problem}")
+            else:
+                return Choice(runtime, notes)
+    if settings.accelerator == "kvm":
+        raise HostError("the setting `accelerator` asks for KVM, but " + "; ".join(notes))
+    return Choice(drivers.emulated(arch, jailer, settings), notes)
+
+
+def _verdict(
+    runtime: Runtime, assets: Assets, bench: Workbench, verdicts: Shelf, progress: BuildProgress
+) -> str:
+    """What went wrong, or nothing. It is remembered until the host reboots."""
+    seconds = bench.settings.trial_boot_timeout_seconds
+
+    async def trial() -> str:
+        try:
+            async with bench.guest(runtime, assets.files("seed"), _SHAPE, seconds):
+                return ""
+        except VmError as error:
+            return error.message
+
+    def record(folder: Path) -> None:
+        progress("KVM", f"trial boot of {runtime.name}, for at most {seconds:g} s")
+        (folder / _PROBLEM).write_text(asyncio.run(trial()))
+
+    key = shelf_key(runtime.name, list(runtime.fingerprint), boot_id(), seconds)
+    problem = (verdicts.get(key, record) / _PROBLEM).read_text()
+    verdicts.keep_newest(_VERDICTS_KEPT)
+    return problem

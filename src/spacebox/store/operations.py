@@ -1,0 +1,88 @@
+"""Operations and their events. Those of one sandbox form a queue, ordered by `position`."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from spacebox.model.errors import SpaceboxError
+from spacebox.model.ids import new_id
+from spacebox.model.lifecycle import Action, State
+from spacebox.model.records import Operation, OperationEvent
+from spacebox.store.database import Transaction
+from spacebox.store.tables import operation_events, operations
+
+_UNFINISHED = operations.c.completed_at.is_(None)
+
+
+def enqueue(tx: Transaction, organization_id: str, sandbox_id: str, action: Action) -> Operation:
+    last = sa.select(sa.func.max(operations.c.position))
+    position = (tx.scalar(last.where(operations.c.sandbox_id == sandbox_id)) or 0) + 1
+    operation = Operation(
+        new_id("op"), organization_id, sandbox_id, position, action, "queued", time.time()
+    )
+    tx.execute(operations.insert(), vars(operation))
+    _note(tx, operation.id, "created")
+    return operation
+
+
+def get(tx: Transaction, operation_id: str) -> Operation | None:
+    row = tx.execute(sa.select(operations).where(operations.c.id == operation_id)).first()
+    return _operation(row) if row else None
+
+
+def unfinished(tx: Transaction, sandbox_id: str) -> list[Operation]:
+    query = sa.select(operations).where(operations.c.sandbox_id == sandbox_id, _UNFINISHED)
+    return [_operation(row) for row in tx.execute(query.order_by(operations.c.position))]
+
+
+def busy_sandboxes(tx: Transaction) -> set[str]:
+    return set(tx.scalars(sa.select(operations.c.sandbox_id).where(_UNFINISHED)))
+
+
+def claim(tx: Transaction, operation: Operation) -> Operation:
+    if operation.state == "running":  # Its server died.
+        _note(tx, operation.id, "requeued")
+    started_at = operation.started_at or time.time()
+    return _change(tx, operation, "claimed", state="running", started_at=started_at)
+
+
+def succeed(tx: Transaction, operation: Operation, state: State, *, changed: bool) -> Operation:
+    result = {"state": state, "changed": changed}
+    return _change(
+        tx, operation, "completed", state="succeeded", result=result, completed_at=time.time()
+    )
+
+
+def fail(tx: Transaction, operation: Operation, error: SpaceboxError) -> Operation:
+    cause = {"code": error.code, "message": error.message, "details": error.details}
+    return _change(tx, operation, "failed", state="failed", error=cause, completed_at=time.time())
+
+
+def events(tx: Transaction, operation_id: str, after: int) -> list[OperationEvent]:
+    event = operation_events.c
+    query = sa.select(operation_events).where(event.operation_id == operation_id)
+    rows = tx.execute(query.where(event.sequence > after).order_by(event.sequence))
+    return [OperationEvent(*row) for row in rows]
+
+
+def prune(tx: Transaction, before: float) -> None:
+    tx.execute(operations.delete().where(operations.c.completed_at < before))
+
+
+def _change(tx: Transaction, operation: Operation, event: str, **changes: Any) -> Operation:
+    tx.execute(operations.update().where(operations.c.id == operation.id), changes)
+    _note(tx, operation.id, event)
+    return replace(operation, **changes)
+
+
+def _note(tx: Transaction, operation_id: str, event: str) -> None:
+    count = sa.select(sa.func.count()).where(operation_events.c.operation_id == operation_id)
+    sequence = tx.execute(count).scalar_one() + 1
+    row = OperationEvent(operation_id, sequence, f"operation.{event}", time.time())
+    tx.execute(operation_events.insert(), vars(row))
+
+
+def _operation(row: Any) -> Operation:
+    return Operation(**{**row._mapping, "action": Action(row.action)})

@@ -1,0 +1,98 @@
+"""Sandbox rows."""
+
+import time
+from dataclasses import asdict
+from typing import Any
+
+import sqlalchemy as sa
+
+from spacebox.model.lifecycle import WITHOUT_VM, State
+from spacebox.model.records import Sandbox
+from spacebox.model.values import Boot, SandboxSpec, Shape
+from spacebox.store.database import Transaction
+from spacebox.store.tables import sandboxes
+
+_BY_ID = sa.select(sandboxes).where(sandboxes.c.id == sa.bindparam("id"))
+_HAS_VM = sandboxes.c.state.in_([state for state in State if state not in WITHOUT_VM])
+
+
+def insert(tx: Transaction, sandbox: Sandbox) -> None:
+    spec = sandbox.spec
+    row = {
+        "id": spec.id,
+        "organization_id": sandbox.organization_id,
+        "name": sandbox.name,
+        "state": sandbox.state,
+        "template": spec.template,
+        "requested": sandbox.requested,
+        **asdict(spec.shape),
+        "env": spec.env,
+        "labels": sandbox.metadata,
+        "hardware_only": spec.hardware_only,
+        "ephemeral": sandbox.ephemeral,
+        "created_at": sandbox.created_at,
+        "updated_at": sandbox.updated_at,
+    }
+    tx.execute(sandboxes.insert(), row)
+
+
+def get(tx: Transaction, sandbox_id: str) -> Sandbox | None:
+    row = tx.execute(_BY_ID, {"id": sandbox_id}).first()
+    return _sandbox(row) if row else None
+
+
+def page(tx: Transaction, organization_id: str, before: str | None, limit: int) -> list[Sandbox]:
+    query = sa.select(sandboxes).where(sandboxes.c.organization_id == organization_id)
+    if before:
+        query = query.where(sandboxes.c.id < before)
+    return [_sandbox(row) for row in tx.execute(query.order_by(sandboxes.c.id.desc()).limit(limit))]
+
+
+def states(tx: Transaction) -> dict[str, State]:
+    rows = tx.execute(sa.select(sandboxes.c.id, sandboxes.c.state))
+    return {sandbox_id: State(state) for sandbox_id, state in rows}
+
+
+def ephemeral_ids(tx: Transaction) -> list[str]:
+    return list(tx.scalars(sa.select(sandboxes.c.id).where(sandboxes.c.ephemeral)))
+
+
+def in_use(tx: Transaction) -> tuple[int, int]:
+    """How many sandboxes have or are getting a VM, and their memory in MiB."""
+    query = sa.select(sa.func.count(), sa.func.coalesce(sa.func.sum(sandboxes.c.memory_mib), 0))
+    count, memory = tx.execute(query.where(_HAS_VM)).one()
+    return count, memory
+
+
+def set_state(
+    tx: Transaction,
+    sandbox_id: str,
+    state: State,
+    *,
+    failure: str | None = None,
+    boot: Boot | None = None,
+) -> None:
+    this = sandboxes.c.id == sandbox_id
+    if state is State.DELETED:
+        tx.execute(sandboxes.delete().where(this))
+        return
+    changes = {"state": state, "failure": failure, "updated_at": time.time()}
+    tx.execute(sandboxes.update().where(this), changes | (asdict(boot) if boot else {}))
+
+
+def _sandbox(row: Any) -> Sandbox:
+    shape = Shape(row.vcpu, row.memory_mib, row.disk_mib)
+    boot = Boot(row.runtime, row.accelerator, row.boot_mode, row.template_digest)
+    return Sandbox(
+        spec=SandboxSpec(row.id, row.template, shape, row.env, row.hardware_only),
+        organization_id=row.organization_id,
+        name=row.name,
+        metadata=row.labels,
+        requested=row.requested,
+        ephemeral=row.ephemeral,
+        created_at=row.created_at,
+        updated_at=row.updated_at,
+        state=State(row.state),
+        failure=row.failure,
+        boot=boot if row.runtime else None,
+    )

@@ -1,0 +1,71 @@
+"""Commands as the API knows them, and the tokens that let a client attach to one."""
+
+import time
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from spacebox.model.records import Session
+from spacebox.model.values import Command
+from spacebox.store.database import Transaction
+from spacebox.store.tables import session_tokens, sessions
+
+# Built once: each command runs these, and building costs more than running.
+_INSERT = sessions.insert()
+_INSERT_TOKEN = session_tokens.insert()
+_BY_ID = sa.select(sessions).where(sessions.c.id == sa.bindparam("id"))
+_UPDATE = sessions.update().where(sessions.c.id == sa.bindparam("session_id"))
+_BY_TOKEN = (
+    sa.select(sessions)
+    .join(session_tokens)
+    .where(
+        session_tokens.c.hash == sa.bindparam("hash"),
+        session_tokens.c.expires_at > sa.bindparam("now"),
+    )
+)
+
+
+def insert(tx: Transaction, session: Session) -> None:
+    tx.execute(_INSERT, vars(session) | {"command": vars(session.command)})
+
+
+def get(tx: Transaction, session_id: str) -> Session | None:
+    return _session(tx.execute(_BY_ID, {"id": session_id}).first())
+
+
+def get_many(tx: Transaction, sandbox_id: str, ids: Collection[str]) -> list[Session]:
+    query = sa.select(sessions).where(sessions.c.sandbox_id == sandbox_id, sessions.c.id.in_(ids))
+    return [s for row in tx.execute(query.order_by(sessions.c.id)) if (s := _session(row))]
+
+
+def mark_started(tx: Transaction, session: Session) -> None:
+    """The environment may hold secrets, and is not needed again."""
+    command = vars(replace(session.command, env={}))
+    changes = {"started": True, "command": command, "updated_at": time.time()}
+    tx.execute(_UPDATE, changes | {"session_id": session.id})
+
+
+def add_token(tx: Transaction, session_id: str, token_hash: str, expires_at: float) -> None:
+    row = {"hash": token_hash, "session_id": session_id, "expires_at": expires_at}
+    tx.execute(_INSERT_TOKEN, row)
+
+
+def by_token(tx: Transaction, token_hash: str) -> Session | None:
+    return _session(tx.execute(_BY_TOKEN, {"hash": token_hash, "now": time.time()}).first())
+
+
+def touch(tx: Transaction, sandbox_id: str, ids: Collection[str]) -> None:
+    update = sessions.update().where(sessions.c.sandbox_id == sandbox_id, sessions.c.id.in_(ids))
+    tx.execute(update.values(updated_at=time.time()))
+
+
+def prune(tx: Transaction, before: float, spared_sandboxes: Collection[str]) -> None:
+    tx.execute(session_tokens.delete().where(session_tokens.c.expires_at < time.time()))
+    stale = sessions.c.updated_at < before
+    tx.execute(sessions.delete().where(stale, sessions.c.sandbox_id.not_in(spared_sandboxes)))
+
+
+def _session(row: Any) -> Session | None:
+    return Session(**{**row._mapping, "command": Command(**row.command)}) if row else None

@@ -1,0 +1,77 @@
+"""What the drivers share in starting a VMM: its jail, its limits and the guest's kernel line."""
+
+import asyncio
+import platform
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from spacebox.host.cgroups import Limits
+from spacebox.host.jail import Jail, Jailer, JailSpec
+from spacebox.model.arch import Arch
+from spacebox.model.values import MIB, Shape
+from spacebox.vmm.runtime import VmError
+
+KVM = Path("/dev/kvm")
+PLAIN_DEVICES = (Path("/dev/null"), Path("/dev/urandom"))
+
+_TAIL_LINES = 30
+_TAIL_CHARACTERS = 4000
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def limits_for(shape: Shape, overhead_mib: int) -> Limits:
+    return Limits(
+        cpus=shape.vcpu + 0.5,  # The VMM's own threads do the guest's I/O.
+        memory_bytes=(shape.memory_mib + overhead_mib) * MIB,
+        tasks=shape.vcpu + 256,
+        file_bytes=max(shape.disk_mib, shape.memory_mib) * MIB,
+    )
+
+
+def kernel_args(arch: Arch, link: str) -> list[str]:
+    return [
+        f"console={arch.serial_console}",
+        "loglevel=5",
+        "printk.devkmsg=on",  # The agent logs there, and must not be rate-limited.
+        "panic=-1",  # Reboot at once, which ends the VMM.
+        "oops=panic",
+        "cryptomgr.notests",
+        f"spacebox_link={link}",
+    ]
+
+
+def host_cpu() -> str:
+    """A snapshot taken on KVM holds the host's CPU features, and restores only where they match."""
+    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    wanted = ("model name", "flags", "CPU implementer", "CPU part", "Features")
+    return platform.release() + "".join(x for x in first.splitlines() if x.startswith(wanted))
+
+
+def console_tail(jail: Jail) -> str:
+    """The last lines of a destroyed jail's console, safe to print on a terminal."""
+    lines = _UNPRINTABLE.sub("", jail.console_tail()).strip().splitlines()
+    # A panic's first line says why, and a long trace can follow it.
+    panics = [line for line in lines[:-_TAIL_LINES] if "Kernel panic" in line]
+    return "\n".join(panics[-1:] + lines[-_TAIL_LINES:])[-_TAIL_CHARACTERS:]
+
+
+def with_console(problem: str, jail: Jail) -> str:
+    tail = console_tail(jail)
+    return f"{problem}. Its console ended with:\n{tail}" if tail else problem
+
+
+@asynccontextmanager
+async def launching(jailer: Jailer, spec: JailSpec) -> AsyncIterator[Jail]:
+    """Start a jail, and destroy it again unless the body succeeds."""
+    starting = asyncio.ensure_future(asyncio.to_thread(jailer.start, spec))
+    try:
+        yield await asyncio.shield(starting)
+    except BaseException as error:
+        await asyncio.wait([starting])
+        if jail := Jail.find(spec.directory):
+            await jail.destroy()
+            if isinstance(error, VmError):
+                raise VmError(with_console(error.message, jail)) from error
+        raise

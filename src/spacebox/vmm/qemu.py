@@ -1,0 +1,214 @@
+"""QEMU, on KVM or emulated."""
+
+import asyncio
+import logging
+import os
+import re
+import socket
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qemu.qmp import EventListener, QMPClient, QMPError
+
+from spacebox.host import files, programs, sockets
+from spacebox.host.jail import Jail, Jailer, JailSpec
+from spacebox.model.arch import Arch
+from spacebox.model.errors import HostError
+from spacebox.model.settings import Settings
+from spacebox.model.values import MIB, Accelerator, Shape
+from spacebox.vmm import launch, qemu_command
+from spacebox.vmm.qemu_command import AGENT_FD, DEVICES_FD, MEMORY_FD, MONITOR_FD, QemuCommand
+from spacebox.vmm.runtime import BOOT_FILES, DEVICES, DISK, MEMORY, VmError, VmSpec
+
+NAME = "qemu"
+OLDEST = (7, 2)
+_MONITOR = "monitor.sock"
+_AGENT = "agent.sock"
+_MONITOR_SECONDS = 60
+_SEALED_BASES = 4
+# RAM is in a file of its own, so the migration stream need only hold the devices.
+_DEVICES_ONLY = {
+    "capabilities": [{"capability": name, "state": True} for name in ("x-ignore-shared", "events")]
+}
+
+logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)  # Its errors are raised to us as well.
+
+
+@dataclass(frozen=True)
+class QemuMachine:
+    jail: Jail
+
+    async def connect(self) -> socket.socket:
+        return await sockets.connect(self.jail.directory / _AGENT)
+
+    async def pause(self) -> None:
+        await self._execute("stop")
+
+    async def resume(self) -> None:
+        await self._execute("cont")
+
+    async def is_paused(self) -> bool:
+        status = (await self._execute("query-status"))["status"]
+        if status not in ("running", "paused"):
+            raise VmError("the VM has stopped with an internal error")
+        return bool(status == "paused")
+
+    async def save_base(self) -> None:
+        # Saved while running, so that a restored VM starts by itself.
+        async with self._monitor() as qmp:
+            with (self.jail.directory / DEVICES).open("wb") as file:
+                qmp.send_fd_scm(file.fileno())
+                await qmp.execute("getfd", {"fdname": DEVICES})
+            await _migrate(qmp, "migrate", f"fd:{DEVICES}", until=_migration_completed)
+
+    async def load_devices(self) -> None:
+        async with self._monitor() as qmp:
+            uri = f"fd:{DEVICES_FD}"
+            await _migrate(qmp, "migrate-incoming", uri, lambda event: event["event"] == "RESUME")
+
+    async def _execute(self, command: str) -> Any:
+        async with self._monitor() as qmp:
+            return await qmp.execute(command)
+
+    @asynccontextmanager
+    async def _monitor(self) -> AsyncIterator[QMPClient]:
+        """A connection for one job: a lasting one would let a broken VMM pile up events."""
+        qmp = QMPClient()
+        try:
+            async with asyncio.timeout(_MONITOR_SECONDS):
+                await qmp.connect(await sockets.connect(self.jail.directory / _MONITOR))
+                yield qmp
+        except (QMPError, OSError, EOFError) as error:
+            raise VmError(f"QEMU failed: {str(error) or 'it does not answer'}") from error
+        finally:
+            with suppress(QMPError, OSError, EOFError):
+                await qmp.disconnect()
+
+
+async def _migrate(
+    qmp: QMPClient, command: str, uri: str, until: Callable[[Mapping[str, Any]], bool]
+) -> None:
+    listener = EventListener(("MIGRATION", "RESUME"))
+    with qmp.listen(listener):
+        await qmp.execute("migrate-set-capabilities", _DEVICES_ONLY)
+        await qmp.execute(command, {"uri": uri})
+        while True:
+            try:
+                event = await asyncio.wait_for(listener.get(), 0.5)
+            except TimeoutError:
+                await qmp.execute("query-status")  # Raises if QEMU has gone.
+                continue
+            if until(event):
+                return
+            if event.get("data") == {"status": "failed"}:
+                raise VmError("QEMU could not move the state of the VM's devices")
+
+
+def _migration_completed(event: Mapping[str, Any]) -> bool:
+    return bool(event.get("data") == {"status": "completed"})
+
+
+class Qemu:
+    name = NAME
+
+    def __init__(
+        self, arch: Arch, accelerator: Accelerator, jailer: Jailer, settings: Settings
+    ) -> None:
+        self.accelerator = accelerator
+        emulated = accelerator == "tcg"
+        self.overhead_mib = 64 + (qemu_command.TRANSLATION_CACHE_MIB if emulated else 0)
+        binary = Path(programs.require(f"qemu-system-{arch.name}")).resolve()
+        self._banner = programs.run(str(binary), "--version").decode().partition("\n")[0]
+        self.version = tuple(int(part) for part in re.findall(r"\d+", self._banner)[:2])
+        if self.version < OLDEST:
+            raise HostError(f"QEMU 7.2 or later is needed, and this is {self._banner}")
+        rates = settings.disk_mib_per_second, settings.disk_iops
+        self.command = QemuCommand(binary, arch, accelerator, *rates)
+        self._jailer = jailer
+        self._sealed: dict[tuple[int, int], int] = {}
+        self._sealing = asyncio.Lock()
+
+    @property
+    def fingerprint(self) -> Sequence[str]:
+        cpu = launch.host_cpu() if self.accelerator == "kvm" else ""
+        machine = QemuCommand(Path(), self.command.arch, self.accelerator, 0, 0)
+        return [self._banner, cpu, *machine.argv(Shape(0, 0, 0), "")]
+
+    async def boot(self, vm: VmSpec, *, for_base: bool = False) -> QemuMachine:
+        backend, writable = "memory-backend-ram", [DISK]
+        if for_base:
+            files.create_sparse(vm.directory / MEMORY, vm.shape.memory_mib * MIB)
+            backend = f"memory-backend-file,mem-path=/vm/{MEMORY},share=on"
+            writable.append(MEMORY)
+        argv = self.command.argv(vm.shape, backend)
+        async with self._launch(vm, argv, BOOT_FILES, writable, {}) as machine:
+            return machine
+
+    async def restore(self, vm: VmSpec) -> QemuMachine:
+        with ExitStack() as stack:
+            fds = {DEVICES_FD: stack.enter_context((vm.directory / DEVICES).open("rb")).fileno()}
+            if self.version >= (8, 2):
+                read_only = [*BOOT_FILES, MEMORY]
+                source = f"mem-path=/vm/{MEMORY},readonly=on,rom=off"
+            else:
+                # Older ones open the file for writing even to map it privately.
+                fds[MEMORY_FD] = await self._seal(vm.directory / MEMORY)
+                stack.callback(os.close, fds[MEMORY_FD])
+                read_only, source = [*BOOT_FILES], f"mem-path=/proc/self/fd/{MEMORY_FD}"
+            argv = self.command.argv(vm.shape, f"memory-backend-file,share=off,{source}")
+            argv += ["-incoming", "defer"]
+            async with self._launch(vm, argv, read_only, [DISK], fds) as machine:
+                await machine.load_devices()
+                return machine
+
+    def close(self) -> None:
+        while self._sealed:
+            os.close(self._sealed.popitem()[1])
+
+    async def _seal(self, memory: Path) -> int:
+        """A new descriptor of the one sealed copy that all VMs from this base share."""
+        status = memory.stat()
+        key = status.st_ino, status.st_mtime_ns
+        async with self._sealing:
+            fd = self._sealed.pop(key, None) or await asyncio.to_thread(files.sealed_memory, memory)
+            self._sealed[key] = fd
+            if len(self._sealed) > _SEALED_BASES:
+                os.close(self._sealed.pop(next(iter(self._sealed))))
+            return os.dup(fd)
+
+    @asynccontextmanager
+    async def _launch(
+        self,
+        vm: VmSpec,
+        argv: list[str],
+        read_only: Sequence[str],
+        writable: Sequence[str],
+        fds: dict[int, int],
+    ) -> AsyncIterator[QemuMachine]:
+        # The first VM to touch a hole in a sealed base pays for filling it, beside its own copy.
+        overhead = self.overhead_mib + (vm.shape.memory_mib if MEMORY_FD in fds else 0)
+        binary = self.command.binary
+        prefix = binary.parent.parent
+        system = [binary, prefix / "share/qemu", prefix / "share/seabios", prefix / "lib"]
+        system += map(Path, ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache"))
+        with ExitStack() as listeners:
+            for number, name in ((MONITOR_FD, _MONITOR), (AGENT_FD, _AGENT)):
+                listener = listeners.enter_context(sockets.listen(vm.directory / name))
+                fds = fds | {number: listener.fileno()}
+            spec = JailSpec(
+                vm.name,
+                vm.directory,
+                argv,
+                launch.limits_for(vm.shape, overhead),
+                read_only={f"/vm/{name}": vm.directory / name for name in read_only},
+                writable={f"/vm/{name}": vm.directory / name for name in writable},
+                system=list(dict.fromkeys(system)),
+                devices=[*launch.PLAIN_DEVICES, *[launch.KVM] * (self.accelerator == "kvm")],
+                fds=fds,
+            )
+            async with launch.launching(self._jailer, spec) as jail:
+                listeners.close()  # Now a connection fails if QEMU is gone, rather than wait.
+                yield QemuMachine(jail)

@@ -1,0 +1,76 @@
+"""QEMU's command line."""
+
+import functools
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from spacebox.model.arch import Arch
+from spacebox.model.values import MIB, Accelerator, Shape
+from spacebox.vmm import launch
+
+MONITOR_FD = 3
+AGENT_FD = 4
+DEVICES_FD = 5
+MEMORY_FD = 6
+TRANSLATION_CACHE_MIB = 128
+
+
+@dataclass(frozen=True)
+class QemuCommand:
+    binary: Path
+    arch: Arch
+    accelerator: Accelerator
+    disk_mib_per_second: int
+    disk_iops: int
+
+    def argv(self, shape: Shape, memory_backend: str) -> list[str]:
+        emulated = self.accelerator == "tcg"
+        throttle = f"throttling.bps-total={self.disk_mib_per_second * MIB}"
+        throttle += f",throttling.iops-total={self.disk_iops},throttling.group=disks"
+        options = [
+            ("-machine", f"{self.arch.qemu_machine},memory-backend=ram"),
+            ("-accel", f"tcg,tb-size={TRANSLATION_CACHE_MIB}" if emulated else "kvm"),
+            ("-cpu", self.arch.qemu_emulated_cpu if emulated else self.arch.qemu_kvm_cpu),
+            ("-smp", str(shape.vcpu)),
+            ("-m", f"{shape.memory_mib}M"),
+            ("-object", f"{memory_backend},id=ram,size={shape.memory_mib}M,merge=off,dump=off"),
+            ("-kernel", "/vm/kernel"),
+            ("-initrd", "/vm/initrd"),
+            ("-append", " ".join(self.kernel_args())),
+            ("-global", "virtio-mmio.force-legacy=false"),
+            ("-display", "none"),
+            ("-chardev", "stdio,id=console,signal=off"),
+            ("-serial", "chardev:console"),
+            ("-chardev", f"socket,id=monitor,fd={MONITOR_FD},server=on,wait=off"),
+            ("-mon", "monitor,mode=control"),
+            ("-chardev", f"socket,id=agent,fd={AGENT_FD},server=on,wait=off"),
+            ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
+        ]
+        disks = {"tools": "read-only=on", "template": "read-only=on", "disk": "discard=unmap"}
+        for name, access in disks.items():
+            drive = f"id={name},file=/vm/{name},format=raw,if=none,file.locking=off,werror=report"
+            options.append(("-drive", f"{drive},{access},{throttle}"))
+            options.append(("-device", f"virtio-blk-device,drive={name},serial={name}"))
+        options.append(("-device", "virtio-serial-device,max_ports=2"))
+        options.append(("-device", "virtserialport,chardev=agent"))
+        flags = ["-nodefaults", "-no-user-config", "-no-reboot"]
+        return [str(self.binary), *flags, *(word for option in options for word in option)]
+
+    def kernel_args(self) -> list[str]:
+        args = [*launch.kernel_args(self.arch, "serial"), *self.arch.qemu_kernel_args.split()]
+        if self.accelerator == "tcg":
+            # Code at a new address is translated again, which triples the cost of each exec. And
+            # an emulated CPU does not speculate.
+            args += ["norandmaps", "mitigations=off", "tsc=reliable"]
+            if self.arch.name == platform.machine() and (khz := _host_tsc_khz()):
+                args.append(f"tsc_early_khz={khz}")
+        return args
+
+
+@functools.cache
+def _host_tsc_khz() -> int | None:
+    """An emulated x86 reads the host's counter, and its own calibration fails on a busy host."""
+    match = re.search(r"^bogomips\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return round(float(match[1]) * 500) if match else None

@@ -1,0 +1,73 @@
+"""What every VMM offers. Nothing above this package asks which one it has."""
+
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from spacebox.host.jail import Jail
+from spacebox.model.errors import SpaceboxError
+from spacebox.model.values import Accelerator, Shape
+
+# The files in a VM's directory. Each has the same name in every jail, under /vm.
+BOOT_FILES = ("kernel", "initrd", "tools", "template")
+DISK = "disk"
+MEMORY = "memory"
+DEVICES = "devices"
+
+
+class VmError(SpaceboxError):
+    """The VMM failed or refused."""
+
+
+@dataclass(frozen=True)
+class VmSpec:
+    """`directory` holds BOOT_FILES and DISK; for a restore, MEMORY and DEVICES too."""
+
+    name: str
+    directory: Path
+    shape: Shape
+
+
+class Machine(Protocol):
+    """A VM in its jail. Holds nothing open, so it needs no closing."""
+
+    @property
+    def jail(self) -> Jail: ...
+
+    async def connect(self) -> socket.socket:
+        """A new byte stream to the agent. It may close at once while the guest still boots."""
+
+    async def pause(self) -> None: ...
+
+    async def resume(self) -> None: ...
+
+    async def is_paused(self) -> bool: ...
+
+    async def save_base(self) -> None:
+        """Stop a VM booted `for_base` for good, and write MEMORY and DEVICES to its directory."""
+
+
+class Runtime(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def accelerator(self) -> Accelerator: ...
+
+    @property
+    def overhead_mib(self) -> int:
+        """The memory that the VMM needs beside the guest's."""
+
+    @property
+    def fingerprint(self) -> Sequence[str]:
+        """Equal between two runtimes only if one can restore the other's snapshots."""
+
+    async def boot(self, vm: VmSpec, *, for_base: bool = False) -> Machine: ...
+
+    async def restore(self, vm: VmSpec) -> Machine:
+        """Return once the guest runs. MEMORY is shared copy-on-write, and never changed."""
+
+    def close(self) -> None:
+        """Free what is cached. VMs run on."""
