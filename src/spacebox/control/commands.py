@@ -95,7 +95,7 @@ class Commands:
             await self.sandboxes.running(sandbox.organization_id, sandbox.id)
         return await self.sandboxes.node.processes(sandbox.id)
 
-    async def attach(self, handle: Handle, *, writable: bool) -> Attachment:
+    async def attach(self, handle: Handle, *, writable: bool, reading: bool = True) -> Attachment:
         """Start the process if this is the first attach. Unless `writable`, its input is empty."""
         session = handle.session
         if self._streams[session.sandbox_id] >= MAX_STREAMS:
@@ -106,7 +106,9 @@ class Commands:
         else:
             # The agent starts each id once, so a race or a crash here can't run it twice.
             command = replace(session.command, stdin=session.command.stdin and writable)
-            status = await processes.start(session.id, command)
+            status = await processes.start(
+                session.id, command, linger=reading and not command.stdin
+            )
             await self.database.write_unsynced(sessions.mark_started, session)
         stall_seconds = self.sandboxes.settings.reader_stall_seconds
         counted = partial(self._counted, session.sandbox_id)

@@ -57,8 +57,10 @@ class Attachment:
             cursor = Cursor()
             yield Resync(cursor.resync_id, "cursor_replay_unavailable")
         truncated = False
+        at_hand = self.status.output if cursor.seq == 0 else None
         while True:
-            output = await self.processes.output(self.session_id, reader, cursor.seq)
+            output = at_hand or await self.processes.output(self.session_id, reader, cursor.seq)
+            at_hand = None
             renewed = time.monotonic()
             if cursor.seq > output.last_seq:
                 cursor = cursor.rewound()

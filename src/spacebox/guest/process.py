@@ -12,11 +12,13 @@ from . import wire
 from .cgroups import Group
 from .loop import Loop, Timer
 from .requests import Header, Request
-from .spool import Spool
+from .spool import SEGMENT_BYTES, Spool
 from .stdin import Stdin
 
 _READ_BYTES = 64 * 1024
 _RETRY_SECONDS = 0.5
+_GATHER_SECONDS = 0.01
+_LINGER_SECONDS = 0.03
 
 
 class Process:
@@ -41,10 +43,25 @@ class Process:
         self._loop = loop
         self._pipes = pipes
         self._waiting: dict[Request, Timer] = {}
-        self._held: Timer | None = None
+        self._resting: Timer | None = None
+        self._blocked = False
+        self._last_read = 0.0
         self._timed_out = False
         self._deadline = loop.later(timeout, self._time_out) if timeout else None
-        self._watch_pipes()
+        self._lingering: Request | None = None
+
+    def begin(self, request: Request) -> None:
+        """Answer the request that started us.
+
+        One that lingers waits a moment. A quick command then costs one wake-up and one reply, with
+        all its output, where it would cost half a dozen.
+        """
+        if request.args["linger"]:
+            self._lingering = request
+            self._settle(_LINGER_SECONDS)
+        else:
+            self._watch_pipes()
+            request.reply(self.status())
 
     def status(self) -> Header:
         return {"id": self.id, "pid": self.pid, "exit": self.exit}
@@ -56,7 +73,7 @@ class Process:
             self._waiting[request] = self._loop.later(wire.LONG_POLL_SECONDS, answer)
         else:
             self._answer(request)
-        if self._held:
+        if self._blocked:
             self._settle()
 
     def send_signal(self, number: int, *, group: bool) -> None:
@@ -99,9 +116,19 @@ class Process:
             self._loop.watch(fd, select.EPOLLIN, partial(self._on_readable, fd))
 
     def _on_readable(self, fd: int) -> None:
-        if self._take(fd) and self.exit is None:
+        budget = SEGMENT_BYTES
+        while budget > 0 and self._take(fd) == _READ_BYTES:
+            budget -= _READ_BYTES
+        if self.exit is None and fd in self._pipes:
             self._answer_waiting()
-            self._settle()
+            now = time.monotonic()
+            # Waking for each small write of a busy command would cost more than the command does.
+            busy = budget > 0 and now - self._last_read < 2 * _GATHER_SECONDS
+            self._last_read = now
+            if busy:
+                with suppress(OSError):
+                    fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, SEGMENT_BYTES)
+            self._settle(_GATHER_SECONDS if busy else None)
 
     def _take(self, fd: int) -> int:
         try:
@@ -117,18 +144,26 @@ class Process:
             self.spool.append(self._pipes[fd], data)
         return len(data)
 
-    def _settle(self) -> None:
-        """Stop reading the pipes while the spool can't take more, and go on when it can."""
-        has_room = self.spool.settle() or self.exit is not None
-        if self._held:
-            self._loop.cancel(self._held)
-            self._held = None
-            if has_room:
-                self._watch_pipes()
-        if not has_room:
-            self._held = self._loop.later(_RETRY_SECONDS, self._settle)
+    def _settle(self, rest: float | None = None) -> None:
+        """Read the pipes, unless told to `rest` a moment or the spool can't take more."""
+        if self._lingering and not rest:
+            self._answer_start(self._lingering)
+        self._blocked = not self.spool.settle() and self.exit is None
+        if self._blocked:
+            rest = _RETRY_SECONDS
+        resting, self._resting = self._resting, None
+        self._loop.cancel(resting)
+        if rest:
+            self._resting = self._loop.later(rest, self._settle)
             for fd in self._pipes:
                 self._loop.unwatch(fd)
+        elif resting:
+            self._watch_pipes()
+
+    def _answer_start(self, request: Request) -> None:
+        self._lingering = None
+        whole = self.spool.whole() if self.exit else None
+        request.reply(self.status() | {"whole": whole is not None}, whole or b"")
 
     def _answer_waiting(self) -> None:
         for request in list(self._waiting):

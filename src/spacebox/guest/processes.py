@@ -62,8 +62,10 @@ class Processes:
             self._forget_oldest()
 
     def start(self, request: Request) -> None:
-        process = self._by_id.get(request.args["process"]) or self._spawn(request)
-        request.reply(process.status())
+        if process := self._by_id.get(request.args["process"]):
+            request.reply(process.status())
+        else:
+            self._spawn(request).begin(request)
 
     def status(self, request: Request) -> None:
         request.reply(self._find(request).status())

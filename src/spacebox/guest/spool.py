@@ -158,6 +158,12 @@ class Spool:
         reader.sent_seq, reader.sent_bytes = segment.last_seq, segment.size
         return first, self._store.load(segment, offset)
 
+    def whole(self) -> bytes | None:
+        """All the packed chunks, if they still fit in the first segment."""
+        if self._open and self._open.first_seq == 1:
+            return bytes(self._open.packed)
+        return None if self.last_seq else b""
+
     def renew(self, name: str | None = None) -> None:
         """Note that a reader is still there; with no name, that all of them may be."""
         for each, reader in self._readers.items():

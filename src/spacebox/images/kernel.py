@@ -38,6 +38,8 @@ done
 busybox umount /sys
 busybox mount -t squashfs -o ro $spacebox_tools /tools
 busybox mount --move /dev /tools/dev
+# The agent reuses large buffers, rather than fault in new ones for each frame.
+export MALLOC_MMAP_THRESHOLD_=4194304 MALLOC_TRIM_THRESHOLD_=8388608
 exec busybox switch_root /tools /usr/bin/python3 -I -S -B -X utf8 /agent/start.py
 """
 

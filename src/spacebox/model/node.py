@@ -21,8 +21,11 @@ from spacebox.model.values import (
 
 
 class Processes(Protocol):
-    async def start(self, process_id: str, command: Command) -> ProcessStatus:
-        """Start the command, unless a process with this id was started before."""
+    async def start(self, process_id: str, command: Command, *, linger: bool) -> ProcessStatus:
+        """Start the command, unless a process with this id was started before.
+
+        With `linger`, wait some milliseconds in the hope of returning its end and its output too.
+        """
 
     async def status(self, process_id: str) -> ProcessStatus: ...
 

@@ -102,6 +102,8 @@ class ProcessStatus:
     id: str
     pid: int
     exit: Exit | None
+    # All that it wrote, if it ended while `start` lingered.
+    output: "Output | None" = None
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from pydantic import Field
@@ -39,6 +39,7 @@ class _Status(Reply):
     id: Short
     pid: Natural
     exit: _Exit | None
+    whole: bool = False
 
 
 class _Running(Reply):
@@ -65,9 +66,8 @@ class GuestProcesses:
     default_user: str
     default_env: dict[str, str]
 
-    async def start(self, process_id: str, command: Command) -> ProcessStatus:
-        reply = await self.agent.ask(
-            _Status,
+    async def start(self, process_id: str, command: Command, *, linger: bool) -> ProcessStatus:
+        frame = await self.agent.call(
             "start",
             process=process_id,
             argv=command.argv,
@@ -76,8 +76,14 @@ class GuestProcesses:
             user=command.user or self.default_user,
             timeout=command.timeout,
             stdin=command.stdin,
+            linger=linger,
         )
-        return _status(reply)
+        reply = self.agent.parse(_Status, frame.header)
+        status = _status(reply)
+        if not reply.whole:
+            return status
+        chunks = self._chunks(frame, 1)
+        return replace(status, output=Output(chunks, len(chunks) + 1, len(chunks), status.exit))
 
     async def status(self, process_id: str) -> ProcessStatus:
         return _status(await self.agent.ask(_Status, "status", process=process_id))
@@ -89,15 +95,11 @@ class GuestProcesses:
         asked = time.monotonic()
         frame = await self.agent.call("output", process=process_id, reader=reader, after=after)
         reply = self.agent.parse(_Output, frame.header)
-        try:
-            unpacked = wire.unpack_chunks(frame.data)
-        except wire.WireError:
-            raise self.agent.nonsense() from None
-        next_seq = reply.first_seq + len(unpacked)
+        sent = self._chunks(frame, reply.first_seq)
+        next_seq = reply.first_seq + len(sent)
         if not 0 < next_seq <= reply.last_seq + 1 or next_seq <= after <= reply.last_seq:
             raise self.agent.nonsense()
-        numbered = enumerate(unpacked, reply.first_seq)
-        chunks = [Chunk(seq, _STREAMS[fd], data) for seq, (fd, data) in numbered if seq > after]
+        chunks = [chunk for chunk in sent if chunk.seq > after]
         if not chunks and not (reply.exit and next_seq > reply.last_seq):
             await _pad(asked)
         return Output(chunks, next_seq, reply.last_seq, _exit(reply.exit))
@@ -127,10 +129,17 @@ class GuestProcesses:
 
     async def run_quietly(self, process_id: str, command: Command) -> None:
         """Run a command of our own to its end."""
-        await self.start(process_id, command)
+        await self.start(process_id, command, linger=True)
         output = await self.output(process_id, "server", 0)
         while output.exit is None:
             output = await self.output(process_id, "server", output.next_seq - 1)
+
+    def _chunks(self, frame: wire.Frame, first_seq: int) -> list[Chunk]:
+        try:
+            numbered = enumerate(wire.unpack_chunks(frame.data), first_seq)
+        except wire.WireError:
+            raise self.agent.nonsense() from None
+        return [Chunk(seq, _STREAMS[fd], data) for seq, (fd, data) in numbered]
 
 
 async def _pad(asked: float) -> None:

@@ -126,7 +126,7 @@ async def create_command(sandbox_id: str, body: CreateCommand, call: Context) ->
     view = Command.of(handle.session, token, started=body.start)
     if not (body.start or call.wants_events):
         return view
-    attachment = await commands.attach(handle, writable=body.start)
+    attachment = await commands.attach(handle, writable=body.start, reading=call.wants_events)
     if not call.wants_events:
         return view
     events = wire_events(attachment, call.services.node.info.id, last_event_id)
