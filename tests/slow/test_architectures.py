@@ -1,0 +1,68 @@
+"""The architecture that this host is not, under emulation."""
+
+import asyncio
+import os
+import platform
+
+import pytest
+
+from spacebox.host import cgroups, programs
+from spacebox.host.jail import Jailer
+from spacebox.host.shelf import Shelf, shelf_key
+from spacebox.images import templates
+from spacebox.images.assets import Assets, Recipes
+from spacebox.images.debian import Debian, default_suite
+from spacebox.model.arch import ARCHES
+from spacebox.model.ids import new_id
+from spacebox.model.settings import Settings
+from spacebox.model.values import Command, SandboxSpec
+from spacebox.node.bases import Bases
+from spacebox.node.equipment import Equipment
+from spacebox.node.guest import Workbench
+from spacebox.node.local import LocalNode
+from spacebox.vmm import drivers
+from tests.support import CACHE
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+
+
+def test_the_other_architecture_restores_and_runs(tmp_path):
+    (arch,) = (arch for name, arch in ARCHES.items() if name != platform.machine())
+    if programs.find(f"qemu-system-{arch.name}") is None:
+        programs.apt_get(["install", "--no-install-recommends", arch.qemu_package])
+    settings, cache = Settings(), Shelf(CACHE / "images")
+    recipes = Recipes(Debian(default_suite(), arch), cache)
+    tools = recipes.tools(cache)
+
+    def tools_as_template(folder):  # Installing a foreign system would need a second emulator.
+        os.link(tools / "tools", folder / templates.IMAGE)
+        os.link(tools / "build-id", folder / "build-id")
+        templates.describe(folder, "Python alone", user="root", env={})
+
+    template = cache.get(shelf_key("python-alone", tools.name), tools_as_template)
+    assets = Assets(recipes.boot(cache), tools, {"seed": template})
+    runtime = drivers.emulated(arch, Jailer(cgroups.discover(), settings.jail_uid_base), settings)
+    bases = Bases(
+        Shelf(tmp_path / "bases"), runtime, assets, Workbench(tmp_path / "bench", settings)
+    )
+    equipment = Equipment(arch, assets, runtime, [], bases)
+
+    async def main():
+        spec = SandboxSpec(new_id("sbx"), "seed", settings.default_shape, {})
+        async with LocalNode.open(tmp_path / "sandboxes", equipment, settings) as node:
+            try:
+                assert (await node.create(spec)).boot_mode == "snapshot"
+                await node.pause(spec.id)
+                await node.resume(spec.id)
+                processes = await node.processes(spec.id)
+                code = (
+                    "import os; os.write(1, b'%s %d' % (os.uname().machine.encode(), os.getuid()))"
+                )
+                await processes.start("p", Command(["python3", "-c", code], user="7"), linger=False)
+                while not (output := await processes.output("p", "reader", 0)).chunks:
+                    assert output.exit is None
+                assert output.chunks[0].data.decode() == f"{arch.name} 7"
+            finally:
+                await node.delete(spec.id)
+
+    asyncio.run(main())

@@ -1,0 +1,197 @@
+"""Real servers for the tests, and the check that they leave nothing behind."""
+
+import base64
+import json
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+import httpx
+
+from spacebox import Sandbox
+from spacebox.client import local
+from spacebox.host import cgroups
+from spacebox.host.jail import Jail
+from spacebox.host.processes import ProcessId
+from spacebox.model.paths import Paths
+
+REPOSITORY = Path(__file__).parent.parent
+CACHE = Paths.from_environment(os.environ).cache
+SPACEBOX = [sys.executable, "-m", "spacebox"]
+WAIT = {"prefer": "wait=120"}
+EVENTS = {"accept": "text/event-stream"}
+
+
+def eventually(condition, seconds=60):
+    """Wait for `condition` to return something true, and return that."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
+        time.sleep(0.02)
+    return value
+
+
+def environment(home, **settings):
+    """Ours, without whatever points at the developer's own server."""
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("SPACE_", "SPACEBOX_"))}
+    settings = {"home": home, "cache": CACHE} | settings
+    return env | {f"SPACEBOX_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+class Home:
+    """A spacebox home, with the CLI and a server of its own."""
+
+    def __init__(self, directory, **settings):
+        self.paths = Paths(directory, CACHE)
+        self.env = environment(directory, **settings)
+        self.process = None
+        self.url = None
+
+    def cli(self, *args, check=True, **options):
+        options = {"stdin": subprocess.DEVNULL} | options if "input" not in options else options
+        result = subprocess.run([*SPACEBOX, *args], env=self.env, capture_output=True, **options)
+        assert b"Traceback" not in result.stderr, result.stderr.decode()
+        assert not check or result.returncode == 0, result.stderr.decode()
+        return result
+
+    def spawn(self, *args, **options):
+        options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE} | options
+        return subprocess.Popen([*SPACEBOX, *args], env=self.env, **options)
+
+    def start(self):
+        """A restarted server keeps its port, as an operator's would."""
+        listen = self.url.removeprefix("http://") if self.url else "127.0.0.1:0"
+        self.paths.home.mkdir(exist_ok=True)
+        with self.paths.server_log.open("ab") as log:
+            self.process = self.spawn("serve", "--listen", listen, stdout=log, stderr=log)
+
+        def up():
+            assert self.process.poll() is None, self.log
+            return local.find(self.paths)
+
+        self.url = eventually(up, 600).url
+        self.token = local.api_key(self.paths)
+        return self
+
+    def kill(self, number=signal.SIGKILL):
+        self.process.send_signal(number)
+        self.process.wait()
+
+    @property
+    def log(self):
+        return self.paths.server_log.read_text() if self.paths.server_log.exists() else ""
+
+    def http(self, token=None):
+        headers = {"authorization": f"Bearer {token or self.token}"}
+        return httpx.Client(base_url=self.url, headers=headers, timeout=200, trust_env=False)
+
+    def create(self, **options):
+        return Sandbox.create(url=self.url, token=self.token, **options)
+
+    def connect(self, sandbox_id):
+        return Sandbox.connect(sandbox_id, url=self.url, token=self.token)
+
+    def sandboxes(self):
+        return Sandbox.list(url=self.url, token=self.token)
+
+    def jail(self, sandbox_id):
+        return Jail.find(self.paths.sandboxes / sandbox_id)
+
+    def query(self, sql, *parameters):
+        with closing(sqlite3.connect(self.paths.database, timeout=30)) as database, database:
+            return database.execute(sql, parameters).fetchall()
+
+    def descriptors(self):
+        """The server's, but for clients' connections and the shared bases that it caches."""
+        proc = Path(f"/proc/{self.process.pid}")
+        tcp = {f"socket:[{row.split()[9]}]" for row in lines(proc / "net/tcp")[1:]}
+        targets = []
+        for fd in (proc / "fd").iterdir():
+            with suppress(FileNotFoundError):
+                targets.append(os.readlink(fd))
+        return sorted(t for t in targets if t not in tcp and not t.startswith("/memfd:memory"))
+
+    def delete_all_and_check(self, *, but=()):
+        """Delete sandboxes through the API, and fail if any trace of one stays on the host."""
+        doomed = [info.id for info in self.sandboxes() if info.id not in but]
+        jails = [jail for each in doomed if (jail := self.jail(each))]
+        processes = [p for jail in jails for p in (jail.monitor, jail.console, jail.program) if p]
+        with self.http() as api:
+            for sandbox_id in doomed:
+                api.delete(f"/v1/sandboxes/{sandbox_id}", headers=WAIT)
+        assert {path.name for path in self.paths.sandboxes.iterdir()} <= set(but)
+        # An adopted VM's processes are init's to reap, in its own time.
+        eventually(lambda: not any(process.exists() for process in processes))
+        assert len(children(self.process.pid)) <= 2 * len(but)
+        self.check_no_traces(but)
+
+    def check_no_traces(self, but=()):
+        ever = {row[0] for row in self.query("SELECT sandbox_id FROM operations")} - set(but)
+        groups = cgroups.discover()
+        assert not [
+            d for each in ever for d in groups.directories(f"spacebox-{each}") if d.exists()
+        ]
+        assert str(self.paths.home) not in Path("/proc/self/mountinfo").read_text()
+
+    def close(self):
+        jails = [j for path in self.paths.sandboxes.glob("*") if (j := Jail.find(path))]
+        self.cli("down")
+        if self.process:
+            self.process.wait()
+        eventually(
+            lambda: not any(jail.monitor.exists() or jail.console.exists() for jail in jails)
+        )
+        if self.paths.database.exists():
+            self.check_no_traces()
+        assert "Traceback" not in self.log, self.log
+
+
+def lines(path):
+    return path.read_text().splitlines()
+
+
+def children(pid):
+    found = []
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            found += [ProcessId.of(int(child)) for child in (task / "children").read_text().split()]
+    return found
+
+
+def status(pid):
+    """The fields of /proc/PID/status."""
+    return {
+        k: v.strip() for k, _, v in (x.partition(":") for x in lines(Path(f"/proc/{pid}/status")))
+    }
+
+
+def events(response):
+    """Parses server-sent events, independently of the SDK. An event's id is under "_id"."""
+    fields = {}
+    for line in response.iter_lines():
+        if line and not line.startswith(":"):
+            name, _, value = line.partition(": ")
+            fields[name] = value
+        elif not line and fields:
+            event = json.loads(fields["data"])
+            assert fields["event"] == event.get("type", event.get("event_type"))
+            yield event | ({"_id": int(fields["id"])} if "id" in fields else {})
+            fields = {}
+
+
+def output(stream, name="stdout"):
+    return b"".join(base64.b64decode(e["data_base64"]) for e in stream if e["type"] == name)
+
+
+def detail(response, key):
+    body = response.json()
+    return {d["key"]: d["value"] for d in body.get("error", body).get("details", [])}.get(key)
+
+
+def b64(data):
+    return base64.b64encode(data).decode()

@@ -1,0 +1,124 @@
+"""The host's link against agents that misbehave. Real guests try the same in tests/isolation."""
+
+import asyncio
+import socket
+import threading
+from contextlib import suppress
+
+import pytest
+
+from spacebox import RateLimitedError, SpaceboxError, UnavailableError
+from spacebox.guest import wire
+from spacebox.node.agent import Agent
+from spacebox.node.files import GuestFiles
+from spacebox.node.link import MAX_REQUESTS, AgentFaultError, AgentLink
+from spacebox.node.processes import GuestProcesses
+
+
+def converse(answer, use, *, stale=b"", patience=60):
+    """Run `use` on a link whose agent replies with `answer(frame)`. Returns how each side ended."""
+    ours, theirs = socket.socketpair()
+    ours.setblocking(False)
+
+    def fake_agent():
+        decoder = wire.Decoder(padded=True)
+        with theirs, suppress(OSError):
+            while data := theirs.recv(65536):
+                decoder.feed(data)
+                for frame in iter(decoder.next_frame, None):
+                    if frame.header["op"] == "hello":
+                        marker = wire.resync_marker(frame.header["nonce"])
+                        theirs.sendall(stale + marker + wire.encode(0, {"protocol": 1}))
+                    else:
+                        theirs.sendall(answer(frame))
+
+    async def connect():
+        return ours
+
+    async def main():
+        link = await AgentLink.open(connect, patience, resync=True)
+
+        async def serve():
+            try:
+                await link.run()
+            finally:
+                link.close(UnavailableError("closed"))
+
+        serving = asyncio.create_task(serve())
+        (used,) = await asyncio.gather(use(Agent(link)), return_exceptions=True)
+        await asyncio.wait([serving], timeout=5 if isinstance(used, UnavailableError) else 0)
+        serving.cancel()
+        return used, (await asyncio.gather(serving, return_exceptions=True))[0]
+
+    threading.Thread(target=fake_agent, daemon=True).start()
+    return asyncio.run(main())
+
+
+def reply(header, data=b""):
+    return lambda frame: wire.encode(frame.id, header, data)
+
+
+def ping(agent):
+    return agent.call("ping")
+
+
+def read_output(agent):
+    return GuestProcesses(agent, "user", {}).output("p", "r", 5)
+
+
+def test_half_a_reply_from_the_last_epoch_is_skipped():
+    stale = wire.encode(1, {"old": True}, bytes(1000))[:500]
+    frame, _ = converse(reply({"new": True}), ping, stale=stale)
+    assert frame.header == {"new": True}
+
+
+def test_a_flood_in_place_of_a_greeting_is_cut_off():
+    with pytest.raises(AgentFaultError, match="flood"):
+        converse(reply({}), ping, stale=bytes(40 * 2**20))
+
+
+@pytest.mark.parametrize(
+    ("answer", "use", "fault"),
+    [
+        (lambda _: b"garbage" * 10, ping, "not a frame"),
+        (lambda _: b"\xf5" + b"\xff" * 12, ping, "more than"),
+        (lambda _: wire.encode(999, {}), ping, "never made"),
+        (
+            reply({"error": {"code": "unauthorized", "message": "", "details": {}}}),
+            ping,
+            "no sense",
+        ),
+        (reply({"first_seq": -1, "last_seq": 0, "exit": None}), read_output, "no sense"),
+        (reply({"first_seq": 2, "last_seq": 9, "exit": None}), read_output, "no sense"),
+        (reply({"first_seq": 6, "last_seq": 9, "exit": None}, b"\x09"), read_output, "no sense"),
+        (reply({"entries": []}), lambda a: GuestFiles(a, "user").stat("/", None), "no sense"),
+    ],
+)
+def test_nonsense_ends_the_link(answer, use, fault):
+    used, served = converse(answer, use)
+    assert isinstance(used, SpaceboxError)
+    assert isinstance(served, AgentFaultError)
+    assert fault in str(served)
+
+
+def test_silence_ends_the_link():
+    used, served = converse(lambda _: b"", ping, patience=0.2)
+    assert isinstance(used, UnavailableError)
+    assert "did not answer" in str(served)
+
+
+def test_answering_only_pings_ends_the_link_too():
+    def only_pings(frame):
+        return wire.encode(frame.id, {}) if frame.header["op"] == "ping" else b""
+
+    _, served = converse(only_pings, lambda agent: agent.call("stat"), patience=0.4)
+    assert "unanswered" in str(served)
+
+
+def test_waiting_requests_are_bounded():
+    async def flood(agent):
+        for _ in range(MAX_REQUESTS + 1):
+            agent.link.send("stat")
+
+    used, _ = converse(lambda _: b"", flood)
+    assert isinstance(used, RateLimitedError)
