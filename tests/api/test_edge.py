@@ -1,6 +1,7 @@
 """Authentication, bad input, and the server's description of itself."""
 
 import json
+import socket
 import stat
 
 import httpx
@@ -148,3 +149,9 @@ def test_keys_are_stored_hashed_and_can_be_revoked(server):
         assert client.get("/v1/sandboxes").status_code == 200
         server.cli("keys", "revoke", next(k["id"] for k in listed if k["name"] == "temporary"))
         assert client.get("/v1/sandboxes").status_code == 401
+
+
+def test_an_endless_request_head_is_cut_off(server):
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
+        connection.sendall(b"GET /healthz HTTP/1.1\r\nx: " + b"x" * 70_000)
+        assert connection.recv(100).startswith(b"HTTP/1.1 400")

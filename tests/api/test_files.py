@@ -140,3 +140,18 @@ def test_a_directory_comes_out_as_tar_and_goes_back_in(api, box, url, here):
         assert api.put(url, params=into, content=response.content).is_success
     assert box.run("cat b/link; stat -c '%a %U' b/d/f", cwd=here).stdout == "hi\n700 user\n"
     assert api.put(url, params=into, content=b"not a tar" * 100).status_code == 400
+    for damaged in (response.content[:700], response.content[:512] + b"x" * 2048):
+        assert api.put(url, params=into, content=damaged).status_code == 400
+
+
+def test_a_directory_with_an_unreadable_file_is_refused_by_its_name(api, box, url, here):
+    box.files.write(f"{here}/deep/secret", "", mode=0o600, user="root")
+    response = api.get(url, params={"path": here})
+    assert response.status_code == 403
+    assert "deep/secret" in response.json()["message"]
+
+
+def test_a_key_reused_for_other_content_is_a_conflict(api, url, here):
+    options = {"params": {"path": f"{here}/f"}, "headers": {"idempotency-key": "put"}}
+    statuses = [api.put(url, content=data, **options).status_code for data in (b"a", b"a", b"b")]
+    assert statuses == [200, 200, 409]

@@ -137,7 +137,7 @@ def test_retried_input_is_written_once(api, box):
 def test_listing_and_ending_a_process(api, fresh, verb, number):
     created = command(api, fresh, ["sleep", "99"], start=True)
     (listed,) = api.get(f"/v1/sandboxes/{fresh.id}/processes").json()["data"]
-    assert set(listed) == {"process_id", "pid", "command", "cwd", "user", "tag"}
+    assert set(listed) == {"process_id", "pid", "command", "cwd", "user", "tag", "stdin_bytes"}
     assert api.post(f"{process_path(created)}:signal", json={"signal": 65}).status_code == 400
     assert api.post(f"{process_path(created)}:{verb}", json={"signal": 15}).json() == {"ok": True}
     assert read_all(api, created)[-2]["exit_code"] == 128 + number
@@ -186,3 +186,22 @@ class TestRetention:
         assert stream[2]["type"] == "resync_required"
         assert 2 * 2**20 <= len(output(stream)) < 3 * 2**20
         assert NUMBERS_OUTPUT.endswith(output(stream))
+
+    def test_a_reader_that_asks_for_it_is_waited_for_however_long_it_stalls(self, small):
+        _, box = small
+        process = box.start("head -c 24M /dev/zero; touch done")
+        process.lossless = True
+        outputs = iter(process)
+        size = len(next(outputs).data)
+        assert box.run("sleep 8; test -e done").exit_code == 1
+        assert size + sum(len(output.data) for output in outputs) == 24 * 2**20
+
+
+def test_output_larger_than_a_small_disks_share_keeps_its_tail(server, api):
+    box = server.create(memory_mib=128, disk_mib=16)
+    created = command(api, box, NUMBERS, start=True)
+    eventually(lambda: "exit_code" in api.get(process_path(created)).json())
+    box.run(["sleep", "2"])  # The agent tidies a second after a command.
+    tail = output(read_all(api, created))
+    assert len(tail) > 2**20
+    assert NUMBERS_OUTPUT.endswith(tail)

@@ -105,3 +105,12 @@ def test_a_host_that_cannot_serve_says_so_at_once(make_home, command):
     result = subprocess.run(argv, env=make_home().env, capture_output=True, text=True)
     assert result.returncode == 1
     assert "SPACE_API_URL" in result.stderr
+
+
+def test_an_attached_client_does_not_undo_down(make_home):
+    home = make_home()
+    with home.spawn("run", "sh", "-c", "echo up; sleep 999", stderr=subprocess.PIPE) as run:
+        assert run.stdout.readline() == b"up\n"
+        home.cli("down")
+        assert b"stopped by `spacebox down`" in run.stderr.read()
+    assert local.find(home.paths) is None

@@ -83,7 +83,26 @@ def test_a_full_disk(server):
     with pytest.raises(InvalidRequestError, match="No space left"):
         box.files.write("more", bytes(2**22))
     box.files.remove("/fill", user="root")
-    assert box.files.write("more", bytes(2**20)) == 2**20
+    assert box.files.write("more", b"x" * 2**20) == 2**20
+
+    # Room to gather this upload, but not to copy it into the hard-linked file.
+    box.run("ln more twin").check()
+    room = int(box.run("df --output=avail -B1 /").stdout.split()[1])
+    with pytest.raises(InvalidRequestError, match="No space left"):
+        box.files.write("more", bytes(room * 3 // 4))
+    assert box.files.read_bytes("twin") == b"x" * 2**20
+
+
+def test_a_guest_that_would_fill_the_hosts_disk_is_paused(make_home):
+    home = make_home().start()
+    writer, bystander = home.create(), home.create()
+    home.kill()
+    home.env["SPACEBOX_MIN_FREE_DISK_MIB"] = str(2**40)
+    home.start()
+    writer.start("dd if=/dev/zero of=fill bs=1M oflag=direct")
+    eventually(lambda: writer.refresh().state == "paused")
+    assert "host's disk was nearly full" in writer.info.failure_message
+    assert bystander.run("echo fine > file; sync").exit_code == 0
 
 
 def test_killing_every_process(fresh):

@@ -193,3 +193,19 @@ def test_errors_of_reaching_the_server(server):
         Sandbox.list(url=server.url, token="sbk_wrong")
     with pytest.raises(UnavailableError, match=r"no answer from http://127\.0\.0\.1:1"):
         Sandbox.list(url="http://127.0.0.1:1", token="sbk_any")
+
+
+def test_a_second_handle_writes_on_where_the_first_left_off(box):
+    first = box.start(["cat"], stdin=True)
+    first.write("hello ")
+    second = box.process(first.id)
+    second.write("world")
+    second.close_stdin()
+    assert second.wait().stdout == "hello world"
+
+
+def test_kill_reaches_the_children_of_a_command_that_has_ended(fresh):
+    process = fresh.start("sleep 999 &")
+    process.wait()
+    process.kill()
+    assert fresh.run("pgrep sleep").stdout == ""

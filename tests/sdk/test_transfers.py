@@ -69,3 +69,12 @@ def test_a_failed_download_leaves_the_local_file(box, tmp_path):
     with pytest.raises(NotFoundError):
         box.files.download("/missing", tmp_path / "f")
     assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("f", "mine")]
+
+
+def test_a_download_follows_a_local_link_and_keeps_a_private_file_private(box, tmp_path):
+    box.files.write("private", "secret", mode=0o600)
+    box.files.download("private", tmp_path / "copy")
+    assert (tmp_path / "copy").stat().st_mode & 0o777 == 0o600
+    (tmp_path / "link").symlink_to("target")
+    box.files.download("private", tmp_path / "link")
+    assert (tmp_path / "target").read_text() == "secret"

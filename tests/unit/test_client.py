@@ -62,7 +62,7 @@ def test_events_are_parsed_whole_at_any_split():
 @pytest.mark.parametrize("name", ["Sandbox", "Process", "Files"])
 def test_the_sync_sdk_has_every_method_of_the_async_one(name):
     def public(kind):
-        return {each for each in dir(kind) if not each.startswith("_")} - {"info"}
+        return {each for each in dir(kind) if not each.startswith("_")} - {"info", "lossless"}
 
     assert public(getattr(spacebox, name)) == public(getattr(spacebox, f"Async{name}"))
 

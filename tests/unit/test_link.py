@@ -122,3 +122,16 @@ def test_waiting_requests_are_bounded():
 
     used, _ = converse(lambda _: b"", flood)
     assert isinstance(used, RateLimitedError)
+
+
+def test_a_reply_to_a_request_that_is_still_queued_ends_the_link():
+    async def queue_large_requests(agent):
+        return await asyncio.gather(*(agent.call("write", bytes(2**20)) for _ in range(50)))
+
+    _, served = converse(lambda _: wire.encode(50, {}), queue_large_requests)
+    assert "never made" in str(served)
+
+
+def test_a_frame_of_countless_tiny_chunks_ends_the_link():
+    tiny = reply({"first_seq": 6, "last_seq": 10**6, "exit": None}, wire.pack_chunk(1, b"x") * 9999)
+    assert isinstance(converse(tiny, read_output)[1], AgentFaultError)

@@ -12,7 +12,7 @@ PIECE = SEGMENT_BYTES // 4
 @pytest.fixture
 def make_spool(tmp_path):
     directory = os.open(tmp_path, os.O_DIRECTORY)
-    yield lambda patience, disk=2**30: Spool(Store(directory, disk, lambda: False), CAP, patience)
+    yield lambda patience, disk=2**30: Spool(Store(directory, disk, lambda _: False), CAP, patience)
     os.close(directory)
 
 

@@ -35,6 +35,7 @@ def run_attached(
     if interactive is None:
         interactive = sys.stdin is not None and not sys.stdin.isatty()
     process = box.start(argv, stdin=interactive, env=env, cwd=cwd, user=user, timeout=timeout)
+    process.lossless = True
     if interactive:
         _in_background(lambda: _pass_stdin(process))
     try:

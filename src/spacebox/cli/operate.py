@@ -76,7 +76,9 @@ def down() -> None:
 
     paths, settings = config.load()
     with local.turn_to_start(paths):
-        if running := local.settled(paths):
+        running = local.settled(paths)
+        paths.down_marker.touch()
+        if running:
             takeover.stop_server(running)
         with takeover.claim_home(paths):
             takeover.stop_vms(paths, settings)

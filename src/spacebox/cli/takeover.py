@@ -48,10 +48,8 @@ def stop_server(server: local.LocalServer) -> None:
 
 def stop_vms(paths: Paths, settings: Settings) -> None:
     """Adopt what the server left, as its successor would, and stop it. The home must be ours."""
+    from spacebox.node import residents
     from spacebox.node.equipment import Workshop
 
     asyncio.run(Workshop(paths, settings).bench.sweep())
-    if any(paths.sandboxes.glob("*")):
-        from spacebox.cli import server
-
-        server.stop_all(paths, settings)
+    asyncio.run(residents.stop_all(paths.sandboxes, settings))

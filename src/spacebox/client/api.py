@@ -144,7 +144,7 @@ class Api:
 
     def _find_local_server(self) -> None:
         assert self._home
-        url = local.ensure(self._home).url
+        url = local.ensure(self._home, reconnecting=self.has_answered).url
         self._token = self._token or local.api_key(self._home)
         self._url, self.has_answered = url, True
 

@@ -14,9 +14,11 @@ from typing import IO, Any
 from spacebox.client.api import Api, idempotent
 from spacebox.client.results import FileInfo, file_info
 from spacebox.client.sources import Data, Source, pieces_of
-from spacebox.model.errors import InvalidRequestError
+from spacebox.model.errors import InvalidRequestError, SpaceboxError
 
 LocalPath = str | os.PathLike[str]
+
+_DOWNLOAD_ATTEMPTS = 5
 
 
 class AsyncFiles:
@@ -81,8 +83,8 @@ class AsyncFiles:
         entry = await self.stat(path, user=user)
         try:
             if entry.file_type != "directory":
-                executable = entry.file_type == "file" and bool(entry.mode & 0o100)
-                await self._download_file(path, target, user, executable=executable)
+                mode = entry.mode & 0o777 if entry.file_type == "file" else 0o666
+                await self._download_file(path, target, user, mode)
                 return
         except InvalidRequestError as error:
             if error.details.get("reason") != "is_directory":  # A link to one.
@@ -129,19 +131,24 @@ class AsyncFiles:
         return await (self._api.retrying(attempt) if repeatable else attempt())
 
     async def _get(self, sink: IO[bytes], **query: Any) -> None:
+        begun = 0
+
         async def attempt() -> None:
+            nonlocal begun
+            if begun == _DOWNLOAD_ATTEMPTS:
+                raise SpaceboxError(f"the download of {query['path']} broke off {begun} times")
             sink.seek(0)  # From the start: the file may have changed meanwhile.
             sink.truncate()
             async with self._api.open("GET", self._path, query=query) as pieces:
+                begun += 1
                 async for piece in pieces:
                     sink.write(piece)
 
         await self._api.retrying(attempt)
 
-    async def _download_file(
-        self, path: str, target: Path, user: str | None, *, executable: bool
-    ) -> None:
-        if target.exists() and not target.is_file():  # A device or a pipe can't be replaced.
+    async def _download_file(self, path: str, target: Path, user: str | None, mode: int) -> None:
+        # A link, a device or a pipe is written through, not replaced.
+        if target.is_symlink() or (target.exists() and not target.is_file()):
             with target.open("wb") as file:
                 async for piece in self.stream(path, user=user):
                     file.write(piece)
@@ -149,7 +156,9 @@ class AsyncFiles:
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = target.with_name(f".spacebox-{uuid.uuid4().hex[:12]}")
         try:
-            draft.touch(0o777 if executable else 0o666)
+            draft.touch(mode | 0o600)
+            if target.exists():
+                draft.chmod(stat.S_IMODE(target.stat().st_mode) | 0o600)
             with draft.open("wb") as file:
                 await self._get(file, path=path, user=user, format="file")
             draft.replace(target)

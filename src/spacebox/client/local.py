@@ -59,11 +59,15 @@ def api_key(paths: Paths) -> str:
         raise HostError(f"{paths.api_key}: {error.strerror}; set SPACE_API_TOKEN") from error
 
 
-def ensure(paths: Paths, options: Sequence[str] = ON_DEMAND) -> LocalServer:
+def ensure(paths: Paths, *, reconnecting: bool = False) -> LocalServer:
     if server := find(paths):
         return server
     with turn_to_start(paths):
-        return settled(paths) or start(paths, options)
+        if server := settled(paths):
+            return server
+        if reconnecting and paths.down_marker.exists():
+            raise HostError("the local server was stopped by `spacebox down`")
+        return start(paths, ON_DEMAND)
 
 
 @contextmanager

@@ -32,10 +32,14 @@ class AsyncProcess:
     """Iterate over it for live output, or `wait` for its result.
 
     Each piece of output is delivered once: to whichever of the two comes for it first.
+
+    A reader that stalls is left behind, once the server's cap of output has built up. Set
+    `lossless` before reading to make the command wait for this reader instead, as on a pipe.
     """
 
     def __init__(self, api: Api, sandbox_path: str, process_id: str) -> None:
         self.id = process_id
+        self.lossless = False
         self._api = api
         self._sandbox_path = sandbox_path
         # The request that will create the command, until it has been answered.
@@ -180,11 +184,13 @@ class AsyncProcess:
                     await backoff.after(error)
 
     async def _connection(self, backoff: Backoff) -> AsyncGenerator[dict[str, Any], None]:
+        headers = {"prefer": "lossless"} if self.lossless else {}
         if self._creation:
-            path = f"{self._sandbox_path}/commands"
-            opening = self._api.open("POST", path, events=True, **self._creation)
+            path, body = f"{self._sandbox_path}/commands", self._creation["body"]
+            headers |= self._creation["headers"]
+            opening = self._api.open("POST", path, events=True, body=body, headers=headers)
         else:
-            headers = {"last-event-id": self._last_event_id} if self._last_event_id else {}
+            headers |= {"last-event-id": self._last_event_id} if self._last_event_id else {}
             opening = self._api.open("GET", f"{self._path}/events", events=True, headers=headers)
         parser = sse.Parser()
         opened = time.monotonic()

@@ -31,6 +31,7 @@ class AsyncSandbox:
         self._path = f"/sandboxes/{info.id}"
         self.files = AsyncFiles(api, self._path)
         self._hold: Background | None = None
+        self._awaiting_hold = True
 
     def __repr__(self) -> str:
         return f"<Sandbox {self.id}>"
@@ -73,7 +74,9 @@ class AsyncSandbox:
                 await api.operate("DELETE", f"/sandboxes/{accepted['sandbox_id']}")
             raise
         if ephemeral:
-            sandbox._hold = api.io.spawn(sandbox._keep_held())
+            sandbox._hold = hold = api.io.spawn(sandbox._keep_held())
+            while sandbox._awaiting_hold:  # Our caller may not let its event loop run for a while.
+                await hold.join(0.002)
         return sandbox
 
     @classmethod
@@ -115,6 +118,7 @@ class AsyncSandbox:
             process = deferred_process(self._api, self._path, body)
         else:
             process = await start_process(self._api, self._path, body, stdin)
+        process.lossless = True
         try:
             return await process.wait(on_stdout=on_stdout, on_stderr=on_stderr, capture=capture)
         except BaseException:
@@ -138,7 +142,7 @@ class AsyncSandbox:
     async def process(self, process_id: str) -> AsyncProcess:
         """A command that was started earlier, by anyone. Its output is read from the start."""
         process = AsyncProcess(self._api, self._path, process_id)
-        await self._api.call("GET", process._path)
+        process._written = (await self._api.call("GET", process._path))["stdin_bytes"]
         return process
 
     async def refresh(self) -> SandboxInfo:
@@ -173,15 +177,20 @@ class AsyncSandbox:
 
     async def _keep_held(self) -> None:
         backoff = Backoff(self._api)
-        with suppress(SpaceboxError):  # Deleted, or the server is gone for good.
+        try:
             while True:
                 try:
                     async with self._api.open("GET", f"{self._path}/hold", events=True) as pieces:
                         async for _ in pieces:
+                            self._awaiting_hold = False
                             backoff.reset()
                     return
                 except SpaceboxError as error:
                     await backoff.after(error)
+        except SpaceboxError:
+            return  # Deleted, or the server is gone for good.
+        finally:
+            self._awaiting_hold = False
 
 
 def _command(

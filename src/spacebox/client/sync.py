@@ -71,6 +71,14 @@ class Process:
     def __repr__(self) -> str:
         return repr(self._inner)
 
+    @property
+    def lossless(self) -> bool:
+        return self._inner.lossless
+
+    @lossless.setter
+    def lossless(self, value: bool) -> None:
+        self._inner.lossless = value
+
     def __iter__(self) -> Iterator[Output]:
         return iterate(aiter(self._inner))
 

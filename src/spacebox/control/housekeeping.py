@@ -16,16 +16,18 @@ log = structlog.get_logger()
 
 IDEMPOTENCY_SECONDS = 24 * 3600
 OPERATION_SECONDS = 7 * 24 * 3600
+_FIRST_SECONDS = 60  # Soon, since a server started on demand may never live an hour.
 _EVERY_SECONDS = 3600
 
 
 async def keep_house(database: Database, node: Node) -> None:
+    await asyncio.sleep(_FIRST_SECONDS)
     while True:
-        await asyncio.sleep(_EVERY_SECONDS)
         try:
             await prune(database, node, time.time())
         except SpaceboxError as error:
             log.warning("could not prune the database", why=error.message)
+        await asyncio.sleep(_EVERY_SECONDS)
 
 
 async def prune(database: Database, node: Node, now: float) -> None:

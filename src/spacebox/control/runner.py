@@ -73,13 +73,9 @@ class Runner:
         for sandbox_id in busy:
             self.nudge(sandbox_id)
 
-    async def follow_losses(self) -> None:
-        async for sandbox_id in self._node.losses():
+    async def follow_node(self) -> None:
+        async for sandbox_id in self._node.changes():
             self.nudge(sandbox_id)
-
-    async def drain(self) -> None:
-        while self._lanes:
-            await asyncio.wait(self._lanes.values())
 
     def cancel(self) -> None:
         for lane in self._lanes.values():

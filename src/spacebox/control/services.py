@@ -12,7 +12,6 @@ from spacebox.control.housekeeping import keep_house
 from spacebox.control.keys import Keys
 from spacebox.control.runner import Runner
 from spacebox.control.sandboxes import Sandboxes
-from spacebox.model.lifecycle import WITHOUT_VM, Action
 from spacebox.model.node import Node
 from spacebox.model.settings import Settings
 from spacebox.store import sandboxes
@@ -32,17 +31,6 @@ class Services:
         count, _ = await self.sandboxes.database.read(sandboxes.in_use)
         return count > 0 or not self.sandboxes.runner.idle
 
-    async def stop_all(self) -> None:
-        """Leave no VM. Each sandbox keeps its disk, but for the ephemeral ones."""
-        database, runner = self.sandboxes.database, self.sandboxes.runner
-        await runner.drain()
-        for sandbox_id, state in (await database.read(sandboxes.states)).items():
-            sandbox = await database.read(sandboxes.get, sandbox_id)
-            if sandbox and (sandbox.ephemeral or state not in WITHOUT_VM):
-                action = Action.DELETE if sandbox.ephemeral else Action.STOP
-                await self.sandboxes.act(sandbox.organization_id, sandbox_id, action)
-        await runner.drain()
-
 
 @asynccontextmanager
 async def open_services(
@@ -55,7 +43,7 @@ async def open_services(
         service = Sandboxes(database, node, settings, changes, runner)
         holds = Holds(service)
         await runner.recover()
-        jobs = (runner.follow_losses(), holds.run(), keep_house(database, node))
+        jobs = (runner.follow_node(), holds.run(), keep_house(database, node))
         background = [tasks.create_task(job) for job in jobs]
         try:
             yield Services(node, Keys(database), service, Commands(database, service), holds)

@@ -1,13 +1,15 @@
 """One reader's view of a command's output."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import AsyncGenerator, Callable
-from contextlib import AbstractContextManager, aclosing
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, aclosing, suppress
+from dataclasses import dataclass, field
 from typing import Literal
 
 from spacebox.control.cursors import Cursor
+from spacebox.model.errors import SpaceboxError
 from spacebox.model.node import Processes
 from spacebox.model.values import Chunk, Exit, ProcessStatus
 
@@ -42,6 +44,14 @@ class Attachment:
     status: ProcessStatus
     stall_seconds: float
     counted: Callable[[], AbstractContextManager[None]]
+    reader: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    async def keep_place(self) -> None:
+        """Run beside `events`, this makes the command wait even for a reader that has stalled."""
+        while True:
+            await asyncio.sleep(self.stall_seconds / 4)
+            with suppress(SpaceboxError):  # `events` reports it.
+                await self.processes.keep_reading(self.session_id, self.reader)
 
     async def events(self, last_event_id: int | None) -> AsyncGenerator[Event, None]:
         """The guest is asked for more only once all that it sent has been taken from here."""
@@ -51,7 +61,6 @@ class Attachment:
                     yield event
 
     async def _events(self, last_event_id: int | None) -> AsyncGenerator[Event, None]:
-        reader = secrets.token_hex(8)
         cursor = Cursor() if last_event_id is None else Cursor.parse(last_event_id)
         if cursor is None:
             cursor = Cursor()
@@ -59,7 +68,9 @@ class Attachment:
         truncated = False
         at_hand = self.status.output if cursor.seq == 0 else None
         while True:
-            output = at_hand or await self.processes.output(self.session_id, reader, cursor.seq)
+            output = at_hand or await self.processes.output(
+                self.session_id, self.reader, cursor.seq
+            )
             at_hand = None
             renewed = time.monotonic()
             if cursor.seq > output.last_seq:
@@ -73,7 +84,7 @@ class Attachment:
             for chunk in output.chunks:
                 yield OutputEvent(cursor.at(chunk.seq).id, chunk)
                 if time.monotonic() - renewed > self.stall_seconds / 10:  # Slow, but not stalled.
-                    await self.processes.keep_reading(self.session_id, reader)
+                    await self.processes.keep_reading(self.session_id, self.reader)
                     renewed = time.monotonic()
             cursor = cursor.at(output.next_seq - 1)
             if output.exit and cursor.seq == output.last_seq:

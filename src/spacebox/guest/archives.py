@@ -1,5 +1,6 @@
 """Directories in and out as tar streams. `tarfile` blocks, so each gets a thread and a pipe."""
 
+import errno
 import os
 import tarfile
 import threading
@@ -26,7 +27,7 @@ class _Piped(Transfer):
         try:
             with pipe:
                 work(pipe)
-        except tarfile.TarError as error:
+        except (tarfile.TarError, KeyError, OverflowError, ValueError) as error:
             self._error = RefusalError("invalid_request", f"not a valid tar archive: {error}")
         except Exception as error:
             self._error = error
@@ -40,6 +41,7 @@ class _Piped(Transfer):
 class TarDownload(_Piped):
     def __init__(self, path: str) -> None:
         names = sorted(os.listdir(path))
+        _check_readable(path)
 
         def pack(pipe: BinaryIO) -> None:
             with tarfile.open(fileobj=pipe, mode="w|", bufsize=64 * 1024) as archive:
@@ -80,11 +82,36 @@ class TarUpload(_Piped):
         self._finish()
 
 
+class _StrictMember(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> "_StrictMember":
+        """tarfile takes a damaged or missing header for the archive's end. Only zeros are."""
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(str(error)) from None
+
+
 class _Extractor(tarfile.TarFile):
+    tarinfo = _StrictMember
     extraction_filter = staticmethod(lambda member, _: member)
 
     def chown(self, *_: object, **__: object) -> None:
         """Files belong to the user who uploads them."""
+
+
+def _check_readable(directory: str) -> None:
+    """Now, while the refusal can still name the file. Later it could only cut the stream."""
+    pending = [directory]
+    while pending:
+        with os.scandir(pending.pop()) as listing:
+            for item in listing:
+                if item.is_dir(follow_symlinks=False):
+                    pending.append(item.path)
+                elif item.is_file(follow_symlinks=False) and not os.access(item.path, os.R_OK):
+                    raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), item.path)
 
 
 def _checked(member: tarfile.TarInfo, root: str) -> tarfile.TarInfo:

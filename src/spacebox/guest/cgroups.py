@@ -63,11 +63,11 @@ class Groups:
         self._made += 1
         return Group(f"{_ROOT}/commands/{self._made}", self._max_tasks)
 
-    def give_back(self, group: Group, *, reusable: bool) -> None:
-        if reusable and len(self._spare) < _MAX_SPARE and group.is_empty():
-            self._spare.append(group)
-        else:
-            self._lingering.append(group)  # Background children may live on in it.
+    def give_back(self, group: Group, *, reusable: bool) -> bool:
+        """Whether it will be reused. If not, background children may live on in it."""
+        reused = reusable and len(self._spare) < _MAX_SPARE and group.is_empty()
+        (self._spare if reused else self._lingering).append(group)
+        return reused
 
     def sweep(self) -> None:
         for group in list(self._lingering):

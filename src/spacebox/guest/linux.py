@@ -1,6 +1,7 @@
 """The system calls that Python does not wrap."""
 
 import ctypes
+import errno
 import os
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -30,6 +31,14 @@ def become(uid: int, gid: int, groups: list[int]) -> None:
     _check(_libc.syscall(_SETGROUPS, len(groups), (ctypes.c_uint * len(groups))(*groups)))
     _check(_libc.syscall(_SETRESGID, gid, gid, gid))
     _check(_libc.syscall(_SETRESUID, uid, uid, 0))
+
+
+def reserve(fd: int, offset: int, length: int) -> None:
+    """Allocate blocks without changing the file's size, where its filesystem can."""
+    keep_size = 1
+    result = _libc.fallocate(fd, keep_size, ctypes.c_long(offset), ctypes.c_long(length))
+    if ctypes.get_errno() != errno.EOPNOTSUPP:
+        _check(result)
 
 
 def _check(result: int, path: str | None = None) -> None:

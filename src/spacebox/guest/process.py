@@ -37,6 +37,7 @@ class Process:
         self.id = process_id
         self.pid = pid
         self.group = group
+        self.owns_group = True
         self.spool = spool
         self.stdin = stdin
         self.exit: Header | None = None
@@ -64,7 +65,12 @@ class Process:
             request.reply(self.status())
 
     def status(self) -> Header:
-        return {"id": self.id, "pid": self.pid, "exit": self.exit}
+        return {
+            "id": self.id,
+            "pid": self.pid,
+            "stdin_bytes": self.stdin.written,
+            "exit": self.exit,
+        }
 
     def output(self, request: Request) -> None:
         if request.args["after"] == self.spool.last_seq and self.exit is None:
@@ -82,9 +88,11 @@ class Process:
                 os.kill(-self.pid if group else self.pid, number)
 
     def kill(self) -> None:
-        if self.exit is None:
-            self.send_signal(signal.SIGKILL, group=True)
-            self.group.kill()
+        """After the exit too, for the children that it left in the background."""
+        self.send_signal(signal.SIGKILL, group=True)
+        if self.owns_group:
+            with suppress(FileNotFoundError):
+                self.group.kill()
 
     def finish(self, wait_status: int) -> None:
         """All that the command wrote is in the pipes by now, so it is spooled before the exit."""

@@ -153,7 +153,8 @@ class Processes:
         if process.spool.memory > _SMALL_OUTPUT_BYTES or process.spool.on_disk:
             self._large.append(process)
         # A group's count of out-of-memory kills never resets.
-        self._groups.give_back(process.group, reusable=not process.group.ran_out_of_memory())
+        reusable = not process.group.ran_out_of_memory()
+        process.owns_group = not self._groups.give_back(process.group, reusable=reusable)
         if self._tidying is None or self._tidying.due > time.monotonic() + 1:
             self._tidy_in(1)
 
@@ -187,10 +188,11 @@ class Processes:
         if self._large and self._large[0] is process:
             del self._large[0]
 
-    def _evict_finished(self) -> bool:
+    def _evict_finished(self, needy: Spool) -> bool:
         for process in self._large:
-            if process.spool.on_disk and not process.spool.has_readers():
-                process.spool.clear()
+            spool = process.spool
+            if spool is not needy and spool.on_disk and not spool.has_readers():
+                spool.clear()
                 self._large.remove(process)
                 return True
         return False

@@ -40,15 +40,15 @@ class Segment:
 class Store:
     """The share of the disk that all spools have between them."""
 
-    def __init__(self, directory: int, budget: int, make_room: Callable[[], bool]) -> None:
+    def __init__(self, directory: int, budget: int, make_room: Callable[["Spool"], bool]) -> None:
         self._directory = directory
         self._free = budget
         self._make_room = make_room
         self._files = 0
 
-    def spill(self, segment: Segment) -> bool:
+    def spill(self, segment: Segment, owner: "Spool") -> bool:
         while segment.size > self._free:
-            if not self._make_room():
+            if not self._make_room(owner):
                 return False
         self._files += 1
         name = f"output-{self._files}"
@@ -120,7 +120,7 @@ class Spool:
         self._open.count += 1
         self._open.payload += len(data)
         self._payload += len(data)
-        if self._open.size >= SEGMENT_BYTES:
+        if self._open.size >= SEGMENT_BYTES or self._open.count == wire.MAX_CHUNKS:
             self.seal()
 
     def seal(self) -> None:
@@ -131,7 +131,7 @@ class Spool:
     def settle(self) -> bool:
         """Spill and evict as the limits demand. False means that the writer must wait."""
         while self._segments:
-            while self._unspilled and self._store.spill(self._unspilled[0]):
+            while self._unspilled and self._store.spill(self._unspilled[0], self):
                 del self._unspilled[0]
             over_cap = self._payload - self._segments[0].payload >= self._cap
             if not over_cap and len(self._unspilled) <= _MAX_UNSPILLED:

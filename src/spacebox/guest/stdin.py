@@ -14,15 +14,15 @@ class Stdin:
     def __init__(self, loop: Loop, fd: int | None) -> None:
         self._loop = loop
         self._fd = fd
-        self._written = 0
+        self.written = 0
         self._pending: tuple[Request, int, Timer] | None = None
 
     def write(self, request: Request) -> None:
         self._answer()
         offset = request.args.get("offset")
-        start = self._written if offset is None else offset
-        if start > self._written:
-            message = f"the offset is past the {self._written} bytes written so far"
+        start = self.written if offset is None else offset
+        if start > self.written:
+            message = f"the offset is past the {self.written} bytes written so far"
             raise RefusalError("conflict", message, field="offset")
         self._pending = request, start, self._loop.later(wire.LONG_POLL_SECONDS, self._answer)
         self._push()
@@ -37,15 +37,15 @@ class Stdin:
         assert self._pending
         request, start, _ = self._pending
         try:
-            while rest := memoryview(request.data)[self._written - start :]:
+            while rest := memoryview(request.data)[self.written - start :]:
                 if self._fd is None:
                     raise BrokenPipeError
-                self._written += os.write(self._fd, rest)
+                self.written += os.write(self._fd, rest)
         except BlockingIOError:
             assert self._fd is not None
             self._loop.watch(self._fd, select.EPOLLOUT, self._push)
         except BrokenPipeError:
-            message = f"the command's input is closed, after {self._written} bytes"
+            message = f"the command's input is closed, after {self.written} bytes"
             self._answer(RefusalError("conflict", message, reason="stdin_closed"))
         else:
             self._answer()
@@ -60,4 +60,4 @@ class Stdin:
         if refusal:
             request.fail(refusal)
         else:
-            request.reply({"count": min(self._written - start, len(request.data))})
+            request.reply({"count": min(self.written - start, len(request.data))})

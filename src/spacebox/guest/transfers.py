@@ -7,7 +7,10 @@ import stat
 import threading
 from contextlib import suppress
 
+from . import linux
 from .requests import Header, RefusalError
+
+_KERNEL_FILES = ("/proc/", "/sys/")
 
 
 class Transfer:
@@ -95,17 +98,18 @@ class InPlace(Transfer):
 
     def commit(self) -> None:
         os.lseek(self._fd, 0, os.SEEK_SET)
-        flags = os.O_APPEND if self._append else os.O_TRUNC
-        fd = os.open(self._path, flags | os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o666)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK | (os.O_APPEND if self._append else 0)
+        fd = os.open(self._path, flags, 0o666)
         with open(fd, "wb") as target, open(self._fd, "rb", closefd=False) as source:
-            length = os.fstat(fd).st_size
-            try:
-                shutil.copyfileobj(source, target)
-                target.flush()
-            except OSError:
-                with suppress(OSError):
-                    os.ftruncate(fd, length if self._append else 0)
-                raise
+            before = os.fstat(fd)
+            on_disk = stat.S_ISREG(before.st_mode) and not self._path.startswith(_KERNEL_FILES)
+            if on_disk and self.size:
+                # So that a full disk fails the upload before the file has changed.
+                linux.reserve(fd, before.st_size if self._append else 0, self.size)
+            shutil.copyfileobj(source, target)
+            target.flush()
+            if on_disk and not self._append:
+                os.ftruncate(fd, self.size)
             if self._mode is not None:
                 os.fchmod(fd, self._mode)
 
@@ -129,7 +133,7 @@ def open_upload(path: str, args: Header, scratch: int) -> Transfer:
         and old.st_nlink == 1
         and os.geteuid() in (0, old.st_uid)
         and os.access(directory, os.W_OK)
-        and not path.startswith(("/proc/", "/sys/"))
+        and not path.startswith(_KERNEL_FILES)
     )
     if renamable and not args["append"]:
         return Replacement(path, old, args["mode"])

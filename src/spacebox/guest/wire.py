@@ -20,6 +20,7 @@ PROTOCOL = 1
 VSOCK_PORT = 1024
 MAX_BODY = 2 * 1024 * 1024
 MAX_DATA = 1024 * 1024
+MAX_CHUNKS = 1024
 # A request that waits for something is answered by then anyway, so silence always means trouble.
 LONG_POLL_SECONDS = 5.0
 
@@ -111,9 +112,11 @@ def pack_chunk(stream: int, data: bytes) -> bytes:
 
 
 def unpack_chunks(packed: bytes) -> list[tuple[int, bytes]]:
-    chunks = []
+    chunks: list[tuple[int, bytes]] = []
     position = 0
     while position < len(packed):
+        if len(chunks) == MAX_CHUNKS:
+            raise WireError(f"more than {MAX_CHUNKS} chunks at once")
         if position + _CHUNK.size > len(packed):
             raise WireError("output that is cut short")
         stream, size = _CHUNK.unpack_from(packed, position)

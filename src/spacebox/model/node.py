@@ -98,8 +98,8 @@ class Node(Protocol):
 
     async def report(self, sandbox_id: str) -> SandboxReport | None: ...
 
-    def losses(self) -> AsyncIterator[str]:
-        """The ids of sandboxes whose VM ended unasked."""
+    def changes(self) -> AsyncIterator[str]:
+        """The ids of sandboxes whose state changed unasked, as when a VM dies."""
 
     async def processes(self, sandbox_id: str) -> Processes:
         """Raises NotRunningError unless the sandbox is running, as `files` does."""

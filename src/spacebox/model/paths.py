@@ -57,3 +57,8 @@ class Paths:
     @property
     def start_lock(self) -> Path:
         return self.home / "start.lock"
+
+    @property
+    def down_marker(self) -> Path:
+        """Tells clients that were attached that the server was stopped on purpose."""
+        return self.home / "down"

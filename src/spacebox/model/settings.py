@@ -31,7 +31,7 @@ class Settings(BaseModel):
 
     max_sandboxes: Count = 1000
     capacity_memory_mib: Count | None = None
-    min_free_disk_mib: Annotated[int, Field(ge=0)] = 1024
+    min_free_disk_mib: Annotated[int, Field(ge=0)] = 2048
     max_base_snapshots: Count = 16
     disk_mib_per_second: Count = 500
     disk_iops: Count = 20000

@@ -101,6 +101,7 @@ class Exit:
 class ProcessStatus:
     id: str
     pid: int
+    stdin_bytes: int
     exit: Exit | None
     # All that it wrote, if it ended while `start` lingered.
     output: "Output | None" = None

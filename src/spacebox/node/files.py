@@ -1,5 +1,6 @@
 """A sandbox's files, through its agent. A path is only ever text here, never opened."""
 
+import hashlib
 import posixpath
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
@@ -52,7 +53,9 @@ class GuestFiles:
         async with self._transfer(upload) as name:
             gathered = bytearray()
             writing = None  # One piece travels while the next is gathered.
+            content = hashlib.sha256()
             async for piece in data:
+                content.update(piece)
                 gathered += piece
                 while len(gathered) >= wire.MAX_DATA:
                     if writing:
@@ -63,6 +66,7 @@ class GuestFiles:
             if writing:
                 await self.agent.outcome(writing)
             rest = bytes(gathered)
+            once = Once(once.key, once.fingerprint + content.hexdigest()) if once else None
             reply = await self.agent.ask(Count, "commit", rest, transfer=name, once=_once(once))
             return reply.count
 

@@ -35,7 +35,9 @@ class AgentLink:
         self._decoder = wire.Decoder(padded=False)
         self._ids = itertools.count(1)
         self._pending: dict[int, asyncio.Future[wire.Frame]] = {}
-        self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
+        self._outbox: asyncio.Queue[tuple[int, bytes]] = asyncio.Queue()
+        # A reply to one of these would free its slot while its bytes still wait in the outbox.
+        self._unsent: set[int] = set()
         self._busy = asyncio.Event()
         self._closed: SpaceboxError | None = None
         self._faults: asyncio.Queue[str] = asyncio.Queue()
@@ -64,9 +66,11 @@ class AgentLink:
             raise RateLimitedError(f"{MAX_REQUESTS} requests to this sandbox are already waiting")
         request_id = next(self._ids) % 2**32
         try:
-            self._outbox.put_nowait(wire.encode(request_id, {"op": op, **args}, data))
+            frame = wire.encode(request_id, {"op": op, **args}, data)
         except wire.WireError as error:
             raise InvalidRequestError(str(error)) from error
+        self._outbox.put_nowait((request_id, frame))
+        self._unsent.add(request_id)
         reply = self._pending[request_id] = asyncio.get_running_loop().create_future()
         reply.add_done_callback(asyncio.Future.exception)  # Its caller may have gone.
         self._asked[request_id] = self._clock
@@ -125,7 +129,7 @@ class AgentLink:
     async def _read(self) -> None:
         while True:
             while frame := self._next_frame():
-                if frame.id not in self._pending:
+                if frame.id not in self._pending or frame.id in self._unsent:
                     raise AgentFaultError("the agent answered a request that was never made")
                 self._heard = self._clock
                 del self._asked[frame.id]
@@ -135,7 +139,9 @@ class AgentLink:
     async def _write(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            await loop.sock_sendall(self._connection, await self._outbox.get())
+            request_id, frame = await self._outbox.get()
+            self._unsent.remove(request_id)
+            await loop.sock_sendall(self._connection, frame)
 
     async def _watch(self) -> None:
         """Sleeps while nothing is asked, so that an idle sandbox costs nothing."""

@@ -1,45 +1,38 @@
 """The Node protocol, for the host that we run on."""
 
-import asyncio
-import shutil
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 from typing import Self
 
-import structlog
-from pydantic import ValidationError
-
-from spacebox.host import files, memory
-from spacebox.host.jail import Jail
+from spacebox.host import memory
 from spacebox.images.templates import IMAGE, Manifest
-from spacebox.model.errors import CapacityError, NotFoundError, UnavailableError
-from spacebox.model.ids import check_id, is_id
+from spacebox.model.errors import CapacityError, NotFoundError
+from spacebox.model.ids import check_id
 from spacebox.model.lifecycle import State, not_running
 from spacebox.model.settings import Settings
-from spacebox.model.values import MIB, Boot, NodeInfo, SandboxReport, SandboxSpec, Shape, Template
+from spacebox.model.tasks import alongside
+from spacebox.model.values import Boot, NodeInfo, SandboxReport, SandboxSpec, Shape, Template
+from spacebox.node import disk_guard, residents
 from spacebox.node.equipment import Equipment
 from spacebox.node.files import GuestFiles
 from spacebox.node.launcher import Launcher
 from spacebox.node.processes import GuestProcesses
-from spacebox.node.record import Record
+from spacebox.node.residents import Residents
 from spacebox.node.sandbox import HostedSandbox, Surroundings
-
-log = structlog.get_logger()
 
 
 class LocalNode:
     def __init__(
-        self, directory: Path, equipment: Equipment, settings: Settings, tasks: asyncio.TaskGroup
+        self, directory: Path, equipment: Equipment, found: Residents, surroundings: Surroundings
     ) -> None:
         self._directory = directory
         self._equipment = equipment
-        self._settings = settings
+        self._settings = settings = surroundings.settings
         self._launcher = Launcher(equipment, settings)
-        self._lost: asyncio.Queue[str] = asyncio.Queue()
-        self._surroundings = Surroundings(settings, tasks, self._lost.put_nowait)
-        self._sandboxes: dict[str, HostedSandbox] = {}
+        self._surroundings = surroundings
+        self._sandboxes = found
         runtime = equipment.runtime
         self.info = NodeInfo(
             id=socket.gethostname(),
@@ -55,17 +48,12 @@ class LocalNode:
         cls, directory: Path, equipment: Equipment, settings: Settings
     ) -> AsyncIterator[Self]:
         """Adopt the VMs in `directory`, and leave them running at the end."""
-        directory.mkdir(mode=0o700, exist_ok=True)
-        async with asyncio.TaskGroup() as tasks:
-            node = cls(directory, equipment, settings, tasks)
-            try:
-                found = [path for path in directory.iterdir() if is_id("sbx", path.name)]
-                await asyncio.gather(*map(node._adopt, found))
-                yield node
-            finally:
-                for sandbox in list(node._sandboxes.values()):
-                    await sandbox.let_go(UnavailableError("the server is shutting down"))
-                equipment.runtime.close()
+        with closing(equipment.runtime):
+            async with (
+                residents.adopted(directory, settings) as (found, surroundings),
+                alongside(disk_guard.guard(directory, found, settings)),
+            ):
+                yield cls(directory, equipment, found, surroundings)
 
     async def templates(self) -> list[Template]:
         found = []
@@ -85,7 +73,7 @@ class LocalNode:
         return found
 
     async def check_room(self, shape: Shape) -> None:
-        if shutil.disk_usage(self._directory).free < self._settings.min_free_disk_mib * MIB:
+        if disk_guard.is_low(self._directory, self._settings):
             raise CapacityError("the host's disk is nearly full", resource="disk")
         if memory.available_mib() < min(shape.memory_mib, 256) + self.info.vm_overhead_mib:
             raise CapacityError("the host is nearly out of memory", resource="memory")
@@ -98,7 +86,7 @@ class LocalNode:
                 sandbox = HostedSandbox(directory, launched.record, self._surroundings)
                 await sandbox.take(launched)
             except Exception:
-                await _erase(directory)
+                await residents.erase(directory)
                 raise
             self._sandboxes[spec.id] = sandbox
         return self._sandboxes[spec.id].record.boot
@@ -124,7 +112,8 @@ class LocalNode:
     async def delete(self, sandbox_id: str) -> None:
         if sandbox := self._sandboxes.pop(sandbox_id, None):
             await sandbox.let_go(not_running(sandbox_id, State.DELETING))
-        await _erase(self._place(sandbox_id))
+        await residents.erase(self._place(sandbox_id))
+        self._equipment.runtime.trim()
 
     async def reports(self) -> list[SandboxReport]:
         return [sandbox.report() for sandbox in self._sandboxes.values()]
@@ -133,9 +122,9 @@ class LocalNode:
         sandbox = self._sandboxes.get(sandbox_id)
         return sandbox.report() if sandbox else None
 
-    async def losses(self) -> AsyncIterator[str]:
+    async def changes(self) -> AsyncIterator[str]:
         while True:
-            yield await self._lost.get()
+            yield await self._surroundings.changed.get()
 
     async def processes(self, sandbox_id: str) -> GuestProcesses:
         sandbox = self._find(sandbox_id)
@@ -152,21 +141,3 @@ class LocalNode:
         if sandbox := self._sandboxes.get(sandbox_id):
             return sandbox
         raise NotFoundError("this host has no disk for the sandbox", resource="sandbox")
-
-    async def _adopt(self, directory: Path) -> None:
-        try:
-            if (record := Record.read(directory)) is None:
-                await _erase(directory)
-                return
-            sandbox = HostedSandbox(directory, record, self._surroundings)
-            self._sandboxes[sandbox.id] = sandbox
-            await sandbox.adopt()
-        except (ValidationError, OSError):  # Left as it is: the others must still be served.
-            log.exception("could not adopt a sandbox", sandbox=directory.name)
-
-
-async def _erase(directory: Path) -> None:
-    Record.erase(directory)
-    if jail := Jail.find(directory):
-        await jail.destroy()
-    await asyncio.to_thread(files.remove_tree, directory)

@@ -38,6 +38,7 @@ class _Exit(Reply):
 class _Status(Reply):
     id: Short
     pid: Natural
+    stdin_bytes: Natural
     exit: _Exit | None
     whole: bool = False
 
@@ -57,7 +58,7 @@ def _exit(reply: _Exit | None) -> Exit | None:
 
 
 def _status(reply: _Status) -> ProcessStatus:
-    return ProcessStatus(reply.id, reply.pid, _exit(reply.exit))
+    return ProcessStatus(reply.id, reply.pid, reply.stdin_bytes, _exit(reply.exit))
 
 
 @dataclass(frozen=True)

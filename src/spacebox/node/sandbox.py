@@ -1,7 +1,6 @@
 """One sandbox on this host, and the task that watches its VM."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +31,8 @@ log = structlog.get_logger()
 class Surroundings:
     settings: Settings
     tasks: asyncio.TaskGroup
-    on_loss: Callable[[str], None]
+    # Gets the id of a sandbox whose state changed unasked.
+    changed: asyncio.Queue[str]
 
 
 class HostedSandbox:
@@ -49,6 +49,8 @@ class HostedSandbox:
         self._unpaused = asyncio.Event()
         self._reachable = asyncio.Event()  # Or known never to be.
         self._ending = asyncio.Lock()
+        self._pausing = asyncio.Lock()
+        self._paused_because: str | None = None
 
     @property
     def state(self) -> State:
@@ -56,14 +58,18 @@ class HostedSandbox:
             return State(self.record.state)
         return State.RUNNING if self._unpaused.is_set() else State.PAUSED
 
+    @property
+    def _why(self) -> str | None:
+        return self._paused_because if self.state is State.PAUSED else self.record.failure
+
     def report(self) -> SandboxReport:
-        return SandboxReport(self.id, self.state, self.record.failure)
+        return SandboxReport(self.id, self.state, self._why)
 
     async def agent(self) -> Agent:
         if self.state is State.RUNNING:
             await self._reachable.wait()
         if self.state is not State.RUNNING or self._agent is None:
-            raise not_running(self.id, self.state, self.record.failure)
+            raise not_running(self.id, self.state, self._why)
         return self._agent
 
     async def take(self, launched: Launched) -> None:
@@ -91,19 +97,26 @@ class HostedSandbox:
             except VmError:
                 await self._end("failed", "the VM ended while no server was running")
 
-    async def pause(self) -> None:
-        if self.state is not State.PAUSED:
+    async def pause(self, because: str | None = None) -> None:
+        """`because` explains a pause that nobody asked for."""
+        async with self._pausing:
+            if self.state is State.PAUSED:
+                return
             agent = await self.agent()
             await self._live_machine().pause()
-            agent.link.paused = True
+            agent.link.paused, self._paused_because = True, because
             self._unpaused.clear()
+        if because:
+            log.warning("sandbox paused", sandbox=self.id, why=because)
+            self._surroundings.changed.put_nowait(self.id)
 
     async def resume(self) -> None:
-        await self._live_machine().resume()
-        self._unpaused.set()
-        agent = await self.agent()
-        agent.link.paused = False
-        await agent.set_clock()
+        async with self._pausing:
+            await self._live_machine().resume()
+            self._unpaused.set()
+            agent = await self.agent()
+            agent.link.paused = False
+            await agent.set_clock()
 
     async def stop(self, *, flush: bool) -> None:
         if flush:
@@ -126,7 +139,7 @@ class HostedSandbox:
 
     def _live_machine(self) -> Machine:
         if self._machine is None:
-            raise not_running(self.id, self.state, self.record.failure)
+            raise not_running(self.id, self.state, self._why)
         return self._machine
 
     def _watch(self, machine: Machine, agent: Agent | None, *, paused: bool) -> None:
@@ -152,7 +165,7 @@ class HostedSandbox:
             except OSError:
                 log.exception("could not record a failure", sandbox=self.id)
             self._disconnect(not_running(self.id, State.FAILED, self.record.failure))
-            self._surroundings.on_loss(self.id)
+            self._surroundings.changed.put_nowait(self.id)
 
     async def _serve(self, machine: Machine) -> None:
         if self._agent is None:

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from qemu.qmp import EventListener, QMPClient, QMPError
 
@@ -111,6 +111,12 @@ def _migration_completed(event: Mapping[str, Any]) -> bool:
     return bool(event.get("data") == {"status": "completed"})
 
 
+class _BaseFile(NamedTuple):
+    inode: int
+    written: int
+    blocks: int
+
+
 class Qemu:
     name = NAME
 
@@ -128,7 +134,7 @@ class Qemu:
         rates = settings.disk_mib_per_second, settings.disk_iops
         self.command = QemuCommand(binary, arch, accelerator, *rates)
         self._jailer = jailer
-        self._sealed: dict[tuple[int, int], int] = {}
+        self._sealed: dict[_BaseFile, int] = {}
         self._sealing = asyncio.Lock()
 
     @property
@@ -164,6 +170,12 @@ class Qemu:
                 await machine.load_devices()
                 return machine
 
+    def trim(self) -> None:
+        """Guests fill a sealed base's holes as they touch memory, and it never shrinks."""
+        for key, fd in list(self._sealed.items()):
+            if os.fstat(fd).st_blocks > 2 * key.blocks:
+                os.close(self._sealed.pop(key))
+
     def close(self) -> None:
         while self._sealed:
             os.close(self._sealed.popitem()[1])
@@ -171,7 +183,7 @@ class Qemu:
     async def _seal(self, memory: Path) -> int:
         """A new descriptor of the one sealed copy that all VMs from this base share."""
         status = memory.stat()
-        key = status.st_ino, status.st_mtime_ns
+        key = _BaseFile(status.st_ino, status.st_mtime_ns, status.st_blocks)
         async with self._sealing:
             fd = self._sealed.pop(key, None) or await asyncio.to_thread(files.sealed_memory, memory)
             self._sealed[key] = fd

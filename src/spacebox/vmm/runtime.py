@@ -69,5 +69,8 @@ class Runtime(Protocol):
     async def restore(self, vm: VmSpec) -> Machine:
         """Return once the guest runs. MEMORY is shared copy-on-write, and never changed."""
 
+    def trim(self) -> None:
+        """Free the part of what is cached that has grown costly."""
+
     def close(self) -> None:
         """Free what is cached. VMs run on."""

@@ -9,9 +9,9 @@ from pydantic import BaseModel, Field
 from spacebox.api.native import fields, views
 from spacebox.api.native.context import Call, Context, to_time
 from spacebox.api.native.errors import DATA_PLANE
-from spacebox.api.native.events import as_sse, wire_event, wire_events
+from spacebox.api.native.events import event_stream, wire_event
 from spacebox.api.native.paging import Page, Paging
-from spacebox.api.native.streaming import EVENT_STREAM, EventStream
+from spacebox.api.native.streaming import EVENT_STREAM
 from spacebox.api.native.views import omitted
 from spacebox.control.commands import SESSION_SECONDS, Token
 from spacebox.model import values
@@ -82,6 +82,7 @@ class Process(BaseModel):
     cwd: str | None
     user: str | None
     tag: str | None = None
+    stdin_bytes: int
     state: Literal["exited"] | None = omitted()
     exit_code: int | None = omitted()
     exit_status: values.ExitStatus | None = omitted()
@@ -98,6 +99,7 @@ class Process(BaseModel):
             command=command.argv,
             cwd=command.cwd,
             user=command.user,
+            stdin_bytes=status.stdin_bytes,
         )
         if end := status.exit:
             process.state, process.ended_at = "exited", to_time(end.ended_at)
@@ -116,7 +118,6 @@ class Process(BaseModel):
 async def create_command(sandbox_id: str, body: CreateCommand, call: Context) -> Command | Response:
     """With `Accept: text/event-stream`, the reply is the command's event stream."""
     commands = call.services.commands
-    last_event_id = call.last_event_id
     command = values.Command(
         body.command, body.cwd, body.env, body.user, body.timeout, bool(body.stdin)
     )
@@ -129,9 +130,8 @@ async def create_command(sandbox_id: str, body: CreateCommand, call: Context) ->
     attachment = await commands.attach(handle, writable=body.start, reading=call.wants_events)
     if not call.wants_events:
         return view
-    events = wire_events(attachment, call.services.node.info.id, last_event_id)
     lead = wire_event("command", command=view.model_dump(mode="json"))
-    return EventStream(as_sse(events, lead), status_code=201)
+    return event_stream(call, attachment, lead, status_code=201)
 
 
 @router.get("/processes", operation_id="listProcesses")
@@ -187,7 +187,6 @@ async def write_process_input(
 )
 async def stream_process_events(sandbox_id: str, process_id: str, call: Context) -> Response:
     """The session's event stream, for a caller with an API key rather than a session token."""
-    last_event_id = call.last_event_id
     handle = await call.services.commands.by_id(call.organization_id, sandbox_id, process_id)
     attachment = await call.services.commands.attach(handle, writable=False)
-    return EventStream(as_sse(wire_events(attachment, call.services.node.info.id, last_event_id)))
+    return event_stream(call, attachment)

@@ -37,6 +37,7 @@ def to_time(seconds: float) -> datetime:
 class Call:
     request: Request
     services: Services
+    last_event_id: int | None
 
     @property
     def organization_id(self) -> str:
@@ -53,14 +54,8 @@ class Call:
         return "text/event-stream" in self.request.headers.get("accept", "").lower()
 
     @property
-    def last_event_id(self) -> int | None:
-        text = self.request.headers.get("last-event-id")
-        if text is None:
-            return None
-        if not re.fullmatch(r"[0-9]{1,19}", text) or int(text) >= 2**63:
-            message = "Last-Event-ID must be an integer from 0 to 2^63-1"
-            raise InvalidRequestError(message, field="Last-Event-ID")
-        return int(text)
+    def lossless(self) -> bool:
+        return "lossless" in ",".join(self.request.headers.getlist("prefer")).lower()
 
     def once(self, *content: object) -> Once | None:
         """The request's Idempotency-Key, if it has one, bound to `content` and the path."""
@@ -87,11 +82,21 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=canonical).encode()).hexdigest()
 
 
+def _last_event_id(request: Request) -> int | None:
+    text = request.headers.get("last-event-id")
+    if text is None:
+        return None
+    if not re.fullmatch(r"[0-9]{1,19}", text) or int(text) >= 2**63:
+        message = "Last-Event-ID must be an integer from 0 to 2^63-1"
+        raise InvalidRequestError(message, field="Last-Event-ID")
+    return int(text)
+
+
 async def _call(request: Request) -> Call:
     for name, value in request.path_params.items():
         if name in _ID_PREFIXES:
             check_id(_ID_PREFIXES[name], value, name)
-    return Call(request, request.app.state.services)
+    return Call(request, request.app.state.services, _last_event_id(request))
 
 
 Context = Annotated[Call, Depends(_call)]

@@ -6,8 +6,9 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, NamedTuple
 
+from spacebox.api.native.context import Call
 from spacebox.api.native.errors import data_plane_body
-from spacebox.api.native.streaming import sse
+from spacebox.api.native.streaming import EventStream, sse
 from spacebox.control.streams import Attachment, Event, Exited, OutputEvent, Resync
 from spacebox.model.errors import SpaceboxError
 
@@ -39,14 +40,19 @@ async def wire_events(
         yield wire_event("closed", reason="backend_closed")
 
 
-async def as_sse(
-    events: AsyncGenerator[WireEvent, None], lead: WireEvent | None = None
-) -> AsyncGenerator[bytes, None]:
-    async with aclosing(events):
-        if lead:
-            yield sse(*lead)
-        async for event in events:
-            yield sse(*event)
+def event_stream(
+    call: Call, attachment: Attachment, lead: WireEvent | None = None, status_code: int = 200
+) -> EventStream:
+    events = wire_events(attachment, call.services.node.info.id, call.last_event_id)
+
+    async def body() -> AsyncGenerator[bytes, None]:
+        async with aclosing(events):
+            if lead:
+                yield sse(*lead)
+            async for event in events:
+                yield sse(*event)
+
+    return EventStream(body(), status_code, attachment.keep_place if call.lossless else None)
 
 
 def _encode(event: Event, process_id: str) -> WireEvent:

@@ -7,8 +7,8 @@ from starlette.requests import HTTPConnection
 
 from spacebox.api.native.context import Context
 from spacebox.api.native.edge import bearer
-from spacebox.api.native.events import as_sse, wire_events
-from spacebox.api.native.streaming import EVENT_STREAM, EventStream
+from spacebox.api.native.events import event_stream
+from spacebox.api.native.streaming import EVENT_STREAM
 from spacebox.model.errors import InvalidRequestError, UnauthorizedError
 
 router = APIRouter(prefix="/v1/sessions/{session_id}", tags=["sessions"])
@@ -36,7 +36,7 @@ def check_token(token: str | None) -> str:
 async def stream_session_events(session_id: str, call: Context) -> Response:
     """Starts the process at the first attach. `Last-Event-ID` resumes a broken stream."""
     refuse_token_in_url(call.request)
-    token, last_event_id = check_token(bearer(call.request.headers)), call.last_event_id
+    token = check_token(bearer(call.request.headers))
     handle = await call.services.commands.by_token(session_id, token)
     attachment = await call.services.commands.attach(handle, writable=False)
-    return EventStream(as_sse(wire_events(attachment, call.services.node.info.id, last_event_id)))
+    return event_stream(call, attachment)

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from contextlib import aclosing
 from typing import Any
 
@@ -51,16 +51,25 @@ class Stream(Response):
         start = {"status": self.status_code, "headers": self.raw_headers}
         async with aclosing(self._body):
             await send({"type": "http.response.start", **start})
-            await first(forward(), until_disconnect(), self._keep_alive(send))
+            await first(forward(), until_disconnect(), *self._companions(send))
 
-    async def _keep_alive(self, send: Send) -> None:
-        await asyncio.Future()
+    def _companions(self, send: Send) -> list[Coroutine[Any, Any, None]]:
+        return []
 
 
 class EventStream(Stream):
-    def __init__(self, body: AsyncGenerator[bytes, None], status_code: int = 200) -> None:
+    def __init__(
+        self,
+        body: AsyncGenerator[bytes, None],
+        status_code: int = 200,
+        meanwhile: Callable[[], Coroutine[Any, Any, None]] | None = None,
+    ) -> None:
+        self._meanwhile = meanwhile
         headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
         super().__init__(body, "text/event-stream", headers, status_code)
+
+    def _companions(self, send: Send) -> list[Coroutine[Any, Any, None]]:
+        return [self._keep_alive(send), *([self._meanwhile()] if self._meanwhile else [])]
 
     async def _keep_alive(self, send: Send) -> None:
         while True:

@@ -1,0 +1,81 @@
+"""The floor: the same base snapshot and agent under a bare VMM, with no jail, server or SDK."""
+
+import asyncio
+import json
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from spacebox.guest import wire
+from spacebox.host import files
+from spacebox.vmm.qemu_command import AGENT_FD, MONITOR_FD
+
+
+def _restore(equipment, shape, base, place, stack):
+    """Returns a socket to the agent of a restored QEMU."""
+    files.copy_sparse(base / "disk", place / "disk")
+    # QEMU opens it for writing, but maps it privately; this copy is the bench's own.
+    backend = f"memory-backend-file,share=off,mem-path={place.parent / 'memory'}"
+    monitor, agent = (socket.socketpair() for _ in range(2))
+    paths = equipment.assets.files("seed") | {"disk": place / "disk"}
+    argv = [*equipment.runtime.command.argv(shape, backend), "-incoming", "defer"]
+    text = "\0".join(argv)
+    for name, path in paths.items():
+        text = text.replace(f"/vm/{name}", str(path))
+    for number, pair in ((MONITOR_FD, monitor), (AGENT_FD, agent)):
+        text = text.replace(f"fd={number},server=on,wait=off", f"fd={pair[1].fileno()}")
+        for end in pair:
+            stack.enter_context(end)
+    devices = stack.enter_context((base / "devices").open("rb"))
+    fds = [monitor[1].fileno(), agent[1].fileno(), devices.fileno()]
+    vmm = subprocess.Popen(text.split("\0"), stdin=subprocess.DEVNULL, pass_fds=fds)
+    stack.callback(vmm.wait)
+    stack.callback(vmm.kill)
+    shared = {"capabilities": [{"capability": "x-ignore-shared", "state": True}]}
+    for command, arguments in (
+        ("qmp_capabilities", {}),
+        ("migrate-set-capabilities", shared),
+        ("migrate-incoming", {"uri": f"fd:{devices.fileno()}"}),
+    ):
+        monitor[0].sendall(json.dumps({"execute": command, "arguments": arguments}).encode())
+    next(line for line in monitor[0].makefile() if '"RESUME"' in line)
+    return agent[0]
+
+
+def _first_command(connection, argv):
+    connection.sendall(wire.encode(0, {"op": "hello", "nonce": "floor"}))
+    command = {"argv": argv, "cwd": None, "env": {}, "user": "user", "timeout": None}
+    start = {"op": "start", "process": "p", "stdin": False, "linger": True, **command}
+    connection.sendall(wire.encode(1, start))
+    decoder, seen, marker = wire.Decoder(padded=False), b"", wire.resync_marker("floor")
+    while marker not in seen:
+        seen += connection.recv(65536)
+    decoder.feed(seen.partition(marker)[2])
+    while True:
+        while (frame := decoder.next_frame()) is None:
+            decoder.feed(connection.recv(65536))
+        assert "error" not in frame.header, frame.header
+        if frame.header.get("exit"):
+            return
+        if frame.id:
+            after = frame.header.get("last_seq", 0)
+            output = {"op": "output", "process": "p", "reader": "r", "after": after}
+            connection.sendall(wire.encode(2, output))
+
+
+class Floor:
+    def __init__(self, equipment, shape, directory):
+        self._equipment, self._shape, self._directory = equipment, shape, directory
+        self._base = asyncio.run(equipment.bases.get("seed", shape))
+        files.copy_sparse(self._base / "memory", directory / "memory")
+
+    def restore_and_run(self, argv):
+        """Seconds. Unlike a sandbox, this clone gets no fresh randomness, clock or name."""
+        with ExitStack() as stack:
+            place = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self._directory)))
+            started = time.perf_counter()
+            _first_command(_restore(self._equipment, self._shape, self._base, place, stack), argv)
+            return time.perf_counter() - started

@@ -1,0 +1,64 @@
+"""The sandboxes that live in a directory: taking them over, and erasing one."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import structlog
+from pydantic import ValidationError
+
+from spacebox.host import files
+from spacebox.host.jail import Jail
+from spacebox.model.errors import UnavailableError
+from spacebox.model.ids import is_id
+from spacebox.model.settings import Settings
+from spacebox.node.record import Record
+from spacebox.node.sandbox import HostedSandbox, Surroundings
+
+log = structlog.get_logger()
+
+Residents = dict[str, HostedSandbox]
+
+
+@asynccontextmanager
+async def adopted(
+    directory: Path, settings: Settings
+) -> AsyncIterator[tuple[Residents, Surroundings]]:
+    """Adopt the VMs in `directory`, and leave them running at the end."""
+    directory.mkdir(mode=0o700, exist_ok=True)
+    residents: Residents = {}
+    async with asyncio.TaskGroup() as tasks:
+        surroundings = Surroundings(settings, tasks, asyncio.Queue())
+        try:
+            places = [path for path in directory.iterdir() if is_id("sbx", path.name)]
+            await asyncio.gather(*(_adopt(place, residents, surroundings) for place in places))
+            yield residents, surroundings
+        finally:
+            for sandbox in list(residents.values()):
+                await sandbox.let_go(UnavailableError("the server is shutting down"))
+
+
+async def stop_all(directory: Path, settings: Settings) -> None:
+    """Needs no images, runtime or database: the next server learns the states from the records."""
+    async with adopted(directory, settings) as (residents, _):
+        live = [sandbox for sandbox in residents.values() if sandbox.record.state == "live"]
+        await asyncio.gather(*(sandbox.stop(flush=True) for sandbox in live))
+
+
+async def erase(place: Path) -> None:
+    Record.erase(place)
+    if jail := Jail.find(place):
+        await jail.destroy()
+    await asyncio.to_thread(files.remove_tree, place)
+
+
+async def _adopt(place: Path, residents: Residents, surroundings: Surroundings) -> None:
+    try:
+        if (record := Record.read(place)) is None:
+            await erase(place)
+            return
+        sandbox = residents[place.name] = HostedSandbox(place, record, surroundings)
+        await sandbox.adopt()
+    except (ValidationError, OSError):  # Left as it is: the others must still be served.
+        log.exception("could not adopt a sandbox", sandbox=place.name)

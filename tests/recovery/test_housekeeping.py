@@ -1,0 +1,27 @@
+import asyncio
+import time
+
+from spacebox.control import housekeeping
+from spacebox.model.settings import Settings
+from spacebox.node.equipment import Workshop
+from spacebox.node.local import LocalNode
+from spacebox.store.database import Database
+
+
+def test_pruning_forgets_old_commands_but_not_running_ones(make_home):
+    home = make_home().start()
+    box = home.create()
+    box.run("true")
+    running = box.start(["sleep", "999"])
+    home.kill()
+    for table, column in (("sessions", "updated_at"), ("idempotency_keys", "created_at")):
+        home.query(f"UPDATE {table} SET {column} = {column} - 26 * 3600")
+
+    async def prune(equipment, database):
+        async with LocalNode.open(home.paths.sandboxes, equipment, Settings()) as node:
+            await housekeeping.prune(database, node, time.time())
+
+    with Database.open(home.paths.database) as database:
+        asyncio.run(prune(Workshop(home.paths, Settings()).equip(), database))
+    assert home.query("SELECT id FROM sessions") == [(running.id,)]
+    assert home.query("SELECT * FROM idempotency_keys") == []
