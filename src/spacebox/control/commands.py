@@ -109,7 +109,8 @@ class Commands:
             status = await processes.start(
                 session.id, command, linger=reading and not command.stdin
             )
-            await self.database.write_unsynced(sessions.mark_started, session)
+            # Nobody need wait for this: it only matters once the agent has forgotten the id.
+            self.database.write_soon(sessions.mark_started, session)
         stall_seconds = self.sandboxes.settings.reader_stall_seconds
         counted = partial(self._counted, session.sandbox_id)
         return Attachment(processes, session.id, status, stall_seconds, counted)

@@ -63,7 +63,8 @@ class Link:
 
     def _pump(self) -> None:
         self._flush()
-        while size := self._read():
+        size = 0
+        while size := self._read(self._pages if size >= _PAGE else self._pages[:1]):
             self._decoder.feed(self._inbox[:size])
             try:
                 while frame := self._decoder.next_frame():
@@ -71,10 +72,10 @@ class Link:
             except wire.WireError:
                 self._decoder.clear()
 
-    def _read(self) -> int:
+    def _read(self, pages: list[memoryview]) -> int:
         assert self._fd is not None
         try:
-            size = os.readv(self._fd, self._pages)
+            size = os.readv(self._fd, pages)
         except BlockingIOError:
             return 0
         except OSError:

@@ -68,6 +68,12 @@ class Database:
         """Survives a killed server. For what a power cut would end anyway, such as a command."""
         return await self._submit(_UNSYNCED, lambda tx: change(tx, *args, **kwargs))
 
+    def write_soon(
+        self, change: Callable[Concatenate[Transaction, P], None], *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        """For a change that may be lost. It still comes before any transaction asked for later."""
+        self._thread.submit(self._transact, _UNSYNCED, lambda tx: change(tx, *args, **kwargs))
+
     async def _submit(self, begin: tuple[str, ...], work: Callable[[Transaction], T]) -> T:
         loop = asyncio.get_running_loop()
         try:

@@ -131,7 +131,7 @@ async def create_command(sandbox_id: str, body: CreateCommand, call: Context) ->
     if not call.wants_events:
         return view
     lead = wire_event("command", command=view.model_dump(mode="json"))
-    return event_stream(call, attachment, lead, status_code=201)
+    return await event_stream(call, attachment, lead, status_code=201)
 
 
 @router.get("/processes", operation_id="listProcesses")
@@ -189,4 +189,4 @@ async def stream_process_events(sandbox_id: str, process_id: str, call: Context)
     """The session's event stream, for a caller with an API key rather than a session token."""
     handle = await call.services.commands.by_id(call.organization_id, sandbox_id, process_id)
     attachment = await call.services.commands.attach(handle, writable=False)
-    return event_stream(call, attachment)
+    return await event_stream(call, attachment)

@@ -6,9 +6,11 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, NamedTuple
 
+from starlette.responses import Response
+
 from spacebox.api.native.context import Call
 from spacebox.api.native.errors import data_plane_body
-from spacebox.api.native.streaming import EventStream, sse
+from spacebox.api.native.streaming import EVENT_HEADERS, EventStream, sse
 from spacebox.control.streams import Attachment, Event, Exited, OutputEvent, Resync
 from spacebox.model.errors import SpaceboxError
 
@@ -40,9 +42,9 @@ async def wire_events(
         yield wire_event("closed", reason="backend_closed")
 
 
-def event_stream(
+async def event_stream(
     call: Call, attachment: Attachment, lead: WireEvent | None = None, status_code: int = 200
-) -> EventStream:
+) -> Response:
     events = wire_events(attachment, call.services.node.info.id, call.last_event_id)
 
     async def body() -> AsyncGenerator[bytes, None]:
@@ -52,6 +54,9 @@ def event_stream(
             async for event in events:
                 yield sse(*event)
 
+    if attachment.status.output:  # It has ended already, so one write will do.
+        whole = b"".join([piece async for piece in body()])
+        return Response(whole, status_code, EVENT_HEADERS, "text/event-stream")
     return EventStream(body(), status_code, attachment.keep_place if call.lossless else None)
 
 

@@ -39,4 +39,4 @@ async def stream_session_events(session_id: str, call: Context) -> Response:
     token = check_token(bearer(call.request.headers))
     handle = await call.services.commands.by_token(session_id, token)
     attachment = await call.services.commands.attach(handle, writable=False)
-    return event_stream(call, attachment)
+    return await event_stream(call, attachment)

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from spacebox.model.tasks import first
 
 KEEP_ALIVE_SECONDS = 15
+EVENT_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 EVENT_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 
 
@@ -65,8 +66,7 @@ class EventStream(Stream):
         meanwhile: Callable[[], Coroutine[Any, Any, None]] | None = None,
     ) -> None:
         self._meanwhile = meanwhile
-        headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-        super().__init__(body, "text/event-stream", headers, status_code)
+        super().__init__(body, "text/event-stream", EVENT_HEADERS, status_code)
 
     def _companions(self, send: Send) -> list[Coroutine[Any, Any, None]]:
         return [self._keep_alive(send), *([self._meanwhile()] if self._meanwhile else [])]
