@@ -17,6 +17,7 @@ from spacebox.model.errors import HostError
 Progress = Callable[[str], None]
 
 SUITES = ("bookworm", "trixie")
+_STEPS = ("I: running apt", "I: downloading", "I: extracting", "I: installing", "I: creating tar")
 _TRIMMED = ("/usr/share/doc/*", "/usr/share/man/*", "/usr/share/info/*", "/usr/share/locale/*")
 
 
@@ -111,8 +112,8 @@ class Debian:
             producer.stdout.close()
             for raw in producer.stderr:
                 log.append(line := raw.decode(errors="replace").rstrip())
-                if line.startswith("I: "):
-                    progress(line.removeprefix("I: "))
+                if line.startswith(_STEPS):
+                    progress(line.removeprefix("I: ").rstrip("."))
             if any([producer.wait(), packer.wait()]):
                 complaints.seek(0)
                 log += complaints.read().decode(errors="replace").splitlines()
