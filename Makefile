@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint bench setup
+.PHONY: demo test test-kvm test-firecracker test-slow lint bench setup
 
 demo: setup
 	$(BIN)/python examples/demo.py
 
 test: setup
 	$(BIN)/pytest
+
+test-kvm: setup
+	$(BIN)/python -m tests.nested qemu
+
+test-firecracker: setup
+	$(BIN)/python -m tests.nested firecracker
 
 test-slow: setup
 	$(BIN)/pytest -m slow

@@ -1,10 +1,18 @@
 import shutil
+import signal
 
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import Home, eventually  # noqa: E402
+
+# A shell's background job ignores Ctrl-C, and the programs that we test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--expect-runtime", help="fail unless sandboxes run on RUNTIME/ACCELERATOR")
 
 
 @pytest.fixture(scope="session")

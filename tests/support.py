@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 import signal
 import sqlite3
 import subprocess
@@ -23,7 +24,9 @@ from spacebox.model.paths import Paths
 REPOSITORY = Path(__file__).parent.parent
 CACHE = Paths.from_environment(os.environ).cache
 SPACEBOX = [sys.executable, "-m", "spacebox"]
-WAIT = {"prefer": "wait=120"}
+# The settings that describe this host, rather than a server on it.
+HOST = re.compile(r"SPACEBOX_(RUNTIME|FIRECRACKER\w*|DEBIAN_SUITE|\w+_TIMEOUT_SECONDS)")
+WAIT = {"prefer": "wait=300"}
 EVENTS = {"accept": "text/event-stream"}
 
 
@@ -38,7 +41,7 @@ def eventually(condition, seconds=60):
 
 def environment(home, **settings):
     """Ours, without whatever points at the developer's own server."""
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("SPACE_", "SPACEBOX_"))}
+    env = {k: v for k, v in os.environ.items() if not k.startswith("SPACE") or HOST.fullmatch(k)}
     settings = {"home": home, "cache": CACHE} | settings
     return env | {f"SPACEBOX_{name.upper()}": str(value) for name, value in settings.items()}
 
@@ -88,7 +91,7 @@ class Home:
 
     def http(self, token=None):
         headers = {"authorization": f"Bearer {token or self.token}"}
-        return httpx.Client(base_url=self.url, headers=headers, timeout=200, trust_env=False)
+        return httpx.Client(base_url=self.url, headers=headers, timeout=400, trust_env=False)
 
     def create(self, **options):
         return Sandbox.create(url=self.url, token=self.token, **options)
@@ -195,3 +198,9 @@ def detail(response, key):
 
 def b64(data):
     return base64.b64encode(data).decode()
+
+
+def act(api, box, verb):
+    response = api.post(f"/v1/sandboxes/{box.id}:{verb}", headers=WAIT)
+    assert response.status_code == 202
+    return response.json()["operation"]

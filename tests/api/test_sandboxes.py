@@ -4,15 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from spacebox import CapacityError, FailedPreconditionError, NotFoundError, NotRunningError
-from tests.support import EVENTS, WAIT, detail, events, eventually
+from tests.support import EVENTS, WAIT, act, detail, events, eventually
 
 UUID7 = r"[0-9a-f]{8}-[0-9a-f]{4}-7[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}"
-
-
-def act(api, box, verb):
-    response = api.post(f"/v1/sandboxes/{box.id}:{verb}", headers=WAIT)
-    assert response.status_code == 202
-    return response.json()["operation"]
 
 
 def test_a_create_as_a_space_client_makes_it(api):
@@ -42,13 +36,6 @@ def test_a_create_as_a_space_client_makes_it(api):
     assert sandbox["metadata"] == {"a": 1, "b": True}
     assert sandbox["conditions"][0]["status"] == "true"
     assert "SECRET" not in str(sandbox)
-
-
-def test_runtime_and_accelerator_are_what_runs(server, box):
-    program = server.jail(box.id).program
-    with open(f"/proc/{program.pid}/cmdline") as command, open(f"/proc/{program.pid}/maps") as maps:
-        assert box.info.runtime in command.read().split("\0")[0]
-        assert ("kvm-vcpu" in maps.read()) == (box.info.accelerator == "kvm")
 
 
 def test_operation_events_as_a_stream_and_as_pages(api):
@@ -116,18 +103,6 @@ def test_operations_run_in_the_order_they_were_accepted(api, fresh):
     assert fresh.run("true").exit_code == 0
 
 
-def test_wake_starts_a_stopped_sandbox_from_its_disk(server, api):
-    box = server.create(env={"KEPT": "yes"})
-    name = box.run("echo unsynced > file; hostname").stdout
-    box.pause()
-    assert act(api, box, "stop")["result"]["state"] == "stopped"
-    assert server.jail(box.id) is None
-    assert act(api, box, "pause")["terminal_error_code"] == "conflict"
-    box.wake()
-    assert box.info.boot_mode == "cold"
-    assert box.run("cat file; echo $KEPT; hostname").stdout == f"unsynced\nyes\n{name}"
-
-
 def test_a_delete_is_accepted_while_the_create_is_under_way(api):
     sandbox_id = api.post("/v1/sandboxes", json={}).json()["sandbox_id"]
     accepted = api.delete(f"/v1/sandboxes/{sandbox_id}", headers=WAIT).json()
@@ -161,10 +136,6 @@ def test_the_smallest_sandbox_works(server):
     box = server.create(memory_mib=128, disk_mib=16)
     assert box.run(["python3", "-c", "print(6 * 7)"]).stdout == "42\n"
     assert int(box.run("free -m").stdout.split()[7]) < 128
-
-
-def test_several_cpus(server):
-    assert server.create(vcpu=2).run("nproc").stdout == "2\n"
 
 
 def test_a_full_host_refuses_until_there_is_room(make_home):

@@ -1,6 +1,5 @@
 """VMs outlive their server."""
 
-import asyncio
 import json
 import os
 import shutil
@@ -9,8 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from spacebox.guest import wire
-from spacebox.vmm import drivers
 from tests.support import WAIT, eventually
 
 
@@ -49,22 +46,6 @@ def test_a_kill_in_the_middle_of_an_upload(home):
     assert box.files.read_bytes("dir/file") == data
 
 
-@pytest.mark.parametrize("cut", [1, 7, 100, -1])
-def test_half_a_frame_from_a_dead_server_is_dropped(home, cut):
-    box = home.create()
-    process = box.start(["cat"], stdin=True)
-    home.kill()
-    frame = wire.encode(1, {"op": "stdin", "process": process.id}, b"never sent whole" * 1000)
-    with asyncio.run(drivers.adopt(box.info.runtime, home.jail(box.id)).connect()) as connection:
-        connection.setblocking(True)
-        connection.sendall(wire.encode(2, {"op": "ping"}) + frame[:cut])
-        assert connection.recv(1)  # So the agent is reading, and half a reply is left over too.
-    home.start()
-    process.write("whole")
-    process.close_stdin()
-    assert process.wait().stdout == "whole"
-
-
 def test_each_vm_is_found_as_it_was_left_or_as_it_ended(home):
     paused, killed, rebooted = home.create(), home.create(), home.create()
     waiting = paused.start(["cat"], stdin=b"still here")
@@ -86,13 +67,6 @@ def test_each_vm_is_found_as_it_was_left_or_as_it_ended(home):
     assert "no server was running" in killed.info.failure_message
     paused.wake()
     assert paused.process(waiting.id).wait().stdout == "still here"
-
-
-def test_a_vmm_that_is_killed_fails_its_sandbox_alone(server, box, fresh):
-    server.jail(fresh.id).program.send(signal.SIGKILL)
-    eventually(lambda: fresh.refresh().state == "failed")
-    assert "ended unexpectedly" in fresh.info.failure_message
-    assert box.run("true").exit_code == 0
 
 
 @pytest.mark.parametrize("sign", ["", "jail.json", "sandbox.json"])

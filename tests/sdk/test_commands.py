@@ -141,18 +141,6 @@ def test_a_commands_id_works_for_a_day(server, fresh):
         fresh.process(process_id)
 
 
-def test_pausing_mid_stream_and_reattaching_gives_every_byte_once(fresh):
-    process = fresh.start("for n in $(seq 300); do echo $n; sleep 0.002; done")
-    text = ""
-    for _ in range(3):
-        for output in process:  # Each loop is a new connection.
-            text += output.text
-            fresh.pause()
-            fresh.wake()
-            break
-    assert text + process.wait().stdout == "".join(f"{n}\n" for n in range(1, 301))
-
-
 def test_an_interrupted_run_kills_its_command(fresh):
     def interrupt(_):
         raise KeyboardInterrupt

@@ -20,7 +20,7 @@ from spacebox.node.bases import Bases
 from spacebox.node.equipment import Equipment
 from spacebox.node.guest import Workbench
 from spacebox.node.local import LocalNode
-from spacebox.vmm import drivers
+from spacebox.vmm.qemu import Qemu
 from tests.support import CACHE
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -41,7 +41,7 @@ def test_the_other_architecture_restores_and_runs(tmp_path):
 
     template = cache.get(shelf_key("python-alone", tools.name), tools_as_template)
     assets = Assets(recipes.boot(cache), tools, {"seed": template})
-    runtime = drivers.emulated(arch, Jailer(cgroups.discover(), settings.jail_uid_base), settings)
+    runtime = Qemu(arch, "tcg", Jailer(cgroups.discover(), settings.jail_uid_base), settings)
     bases = Bases(
         Shelf(tmp_path / "bases"), runtime, assets, Workbench(tmp_path / "bench", settings)
     )

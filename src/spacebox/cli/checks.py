@@ -8,7 +8,7 @@ from typing import Literal
 
 from spacebox.cli import preparation
 from spacebox.client import local
-from spacebox.host import cgroups, programs, requirements
+from spacebox.host import cgroups, hardening, programs, requirements
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
@@ -34,6 +34,8 @@ def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
     yield _user()
     if all(check.status == "ok" for check in foundations):
         yield from _runtime(workshop)
+    for name, detail, fix in hardening.inspect():
+        yield Check(name, "warn" if fix else "ok", detail, fix)
     yield _disk(paths, settings)
     server = local.find(paths)
     yield Check("server", "ok", f"running at {server.url}" if server else "not running")
@@ -64,8 +66,13 @@ def _images(workshop: Workshop) -> Check:
 
 def _cgroups() -> Check:
     found = cgroups.discover()
+    if not found.missing and found.version == 1:
+        detail = (
+            "v1: CPU, memory and tasks are limited, but snapshots restore more slowly than on v2"
+        )
+        return Check("cgroups", "warn", detail, "boot with systemd.unified_cgroup_hierarchy=1")
     if not found.missing:
-        return Check("cgroups", "ok", f"v{found.version}: CPU, memory and tasks are limited")
+        return Check("cgroups", "ok", "v2: CPU, memory and tasks are limited")
     detail = f"v{found.version}: no limits on {', '.join(found.missing)}, beyond each VM's own size"
     fix = "run the server as root"
     if found.version == 2:
@@ -86,11 +93,10 @@ def _runtime(workshop: Workshop) -> Iterator[Check]:
     except SpaceboxError as error:
         yield Check("runtime", "fail", error.message)
         return
-    if equipment.runtime.accelerator == "kvm":
-        yield Check("runtime", "ok", f"{equipment.runtime.name} on KVM")
-    else:
-        fix = f"use a host where KVM works; after a change here, {_SETUP} --retry-kvm"
-        yield Check("runtime", "warn", preparation.emulation_notice(equipment), fix)
+    runtime, notices = equipment.runtime, preparation.runtime_notices(equipment)
+    fix = f"{_SETUP} --retry-kvm, once that is put right" if notices else None
+    detail = " ".join([f"{runtime.name} on {runtime.accelerator}" + ":" * bool(notices), *notices])
+    yield Check("runtime", "warn" if notices else "ok", detail, fix)
     if equipment.bases.exists("seed", workshop.settings.default_shape):
         yield Check("snapshot", "ok", "the seed template has its base snapshot")
     else:

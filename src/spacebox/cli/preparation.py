@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from dataclasses import replace
+from functools import partial
 
 from spacebox.cli.output import say
 from spacebox.host import cgroups, files, programs, requirements
@@ -28,13 +30,24 @@ def set_up(paths: Paths, settings: Settings, *, retry_kvm: bool) -> None:
             programs.apt_get(["install", "--no-install-recommends", *packages])
     if retry_kvm:
         workshop.verdicts.remove(workshop.verdicts.folders())
-    equipment = equip(workshop)
+    equipment = _equip_with_the_best(workshop)
     if not equipment.bases.exists("seed", settings.default_shape):
         progress("base snapshot", "booting the seed template once")
     asyncio.run(equipment.bases.get("seed", settings.default_shape))
     for notice in notices(equipment):
         say(notice)
     say(f"ready: {equipment.runtime.name} on {equipment.runtime.accelerator}")
+
+
+def _equip_with_the_best(workshop: Workshop) -> Equipment:
+    # Any runtime can show that KVM works, also where the settings insist on one that is missing.
+    lenient = replace(workshop, settings=workshop.settings.model_copy(update={"runtime": "auto"}))
+    current = equip(workshop if workshop.settings.runtime == "qemu" else lenient).runtime
+    try:
+        workshop.drivers.download_better(current, partial(workshop.progress, "runtime"))
+    except HostError as error:
+        say(f"{error.message}; carrying on with {current.name} on KVM")
+    return workshop.equip()
 
 
 def missing_packages(workshop: Workshop) -> list[str]:
@@ -57,16 +70,28 @@ def equip(workshop: Workshop) -> Equipment:
 
 
 def emulation_notice(equipment: Equipment) -> str:
-    why = "; ".join(note.splitlines()[0].partition(". ")[0] for note in equipment.runtime_notes)
     return (
-        f"sandboxes are emulated, because {why}. They run about ten times slower, and QEMU's "
-        "emulator is no security boundary: only its jail stands between a guest and this host."
+        f"sandboxes are emulated, because {_summary(equipment.runtime_notes[-1:])}. They run about "
+        "ten times slower, and QEMU's emulator is no security boundary: only its jail stands "
+        "between a guest and this host."
     )
+
+
+def runtime_notices(equipment: Equipment) -> list[str]:
+    runtime, notes = equipment.runtime, equipment.runtime_notes
+    if runtime.accelerator != "kvm":
+        return [emulation_notice(equipment)]
+    second_best = [f"sandboxes run on {runtime.name}, because {_summary(notes)}."] if notes else []
+    return [*second_best, *runtime.weaknesses]
+
+
+def _summary(notes: list[str]) -> str:
+    return "; ".join(note.splitlines()[0].partition(". ")[0] for note in notes)
 
 
 def notices(equipment: Equipment) -> list[str]:
     """What is weaker on this host than an operator might assume."""
-    found = [emulation_notice(equipment)] if equipment.runtime.accelerator != "kvm" else []
+    found = runtime_notices(equipment)
     if missing := cgroups.discover().missing:
         found.append(f"VMs get no cgroup limits on {', '.join(missing)}; see `spacebox doctor`.")
     return found

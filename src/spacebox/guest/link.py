@@ -33,9 +33,11 @@ class Link:
         self._pages = [self._inbox[at : at + _PAGE] for at in range(0, len(self._inbox), _PAGE)]
 
     def open(self, transport: str) -> None:
-        if transport == "vsock":
+        """`transport` is "serial" or "vsock:PORT"."""
+        kind, _, port = transport.partition(":")
+        if kind == "vsock":
             listener = socket.socket(socket.AF_VSOCK)
-            listener.bind((socket.VMADDR_CID_ANY, wire.VSOCK_PORT))
+            listener.bind((socket.VMADDR_CID_ANY, int(port)))
             listener.listen()
             self._loop.watch(listener.fileno(), select.EPOLLIN, lambda: self._accept(listener))
         else:

@@ -17,7 +17,6 @@ import struct
 from typing import Any, NamedTuple
 
 PROTOCOL = 1
-VSOCK_PORT = 1024
 MAX_BODY = 2 * 1024 * 1024
 MAX_DATA = 1024 * 1024
 MAX_CHUNKS = 1024

@@ -23,6 +23,7 @@ CONSOLE_BYTES = 64 * 1024
 _RECORD = "jail.json"
 _CONSOLE = "console.log"
 _OPEN_FILES = 1024
+_SCRATCH_BYTES = 4096
 
 # Waits until we have recorded it, joins the cgroups named before "--", then becomes the rest.
 _LAUNCHER = """
@@ -43,6 +44,11 @@ class JailSpec:
     # Keyed by the path inside the jail.
     read_only: Mapping[str, Path] = field(default_factory=dict)
     writable: Mapping[str, Path] = field(default_factory=dict)
+    # Programs that get a private copy in memory, rather than a mount.
+    copied: Mapping[str, Path] = field(default_factory=dict)
+    # A small directory in memory, for sockets. `Jail.reach` leads there.
+    scratch: str | None = None
+    proc: bool = False
     # Public files and directories, and devices, at their own paths.
     system: Sequence[Path] = ()
     devices: Sequence[Path] = ()
@@ -74,6 +80,12 @@ class Jail:
     @property
     def program(self) -> ProcessId | None:
         return next(iter(self.monitor.children()), None)
+
+    def reach(self, path: str) -> Path:
+        """A path in the jail, as we can open it. The last part may be a link: don't follow it."""
+        if (program := self.program) is None:
+            raise FileNotFoundError("the jail holds no program")
+        return Path(f"/proc/{program.pid}/root{path}")
 
     async def wait(self) -> None:
         await self.monitor.wait()
@@ -126,11 +138,13 @@ class Jailer:
             with open(rules_write, "wb") as pipe:
                 pipe.write(seccomp.compiled_filter())
             fds = {0: gate_read, 1: output, 2: output, **spec.fds}
-            rules_number = max(fds) + 1
-            fds[rules_number] = rules
+            options = ["--seccomp", _pass_on(rules, fds)]
+            for target, source in spec.copied.items():
+                content = stack.enter_context(source.open("rb")).fileno()
+                options += ["--perms", "0555", "--file", _pass_on(content, fds), target]
 
             def launch(prefix: list[str], sources: list[Path]) -> ProcessId:
-                bubblewrap = _bubblewrap(spec, sources, rules_number)
+                bubblewrap = _bubblewrap(spec, sources, options)
                 argv = ["/bin/sh", "-c", _LAUNCHER, "jail", *map(str, joins), "--"]
                 return spawn_detached([*argv, *prefix, *bubblewrap], fds)
 
@@ -160,6 +174,13 @@ def _pipe(stack: ExitStack) -> tuple[int, int]:
     return ends
 
 
+def _pass_on(fd: int, fds: dict[int, int]) -> str:
+    """Add `fd` to those that the child gets, and return its number there."""
+    number = max(fds) + 1
+    fds[number] = fd
+    return str(number)
+
+
 def _limit(pid: int, limits: Limits) -> None:
     for kind, value in (
         (resource.RLIMIT_CORE, 0),
@@ -169,9 +190,9 @@ def _limit(pid: int, limits: Limits) -> None:
         resource.prlimit(pid, kind, (value, value))
 
 
-def _bubblewrap(spec: JailSpec, sources: list[Path], seccomp_fd: int) -> list[str]:
+def _bubblewrap(spec: JailSpec, sources: list[Path], options: list[str]) -> list[str]:
     argv = [programs.require("bwrap"), "--unshare-all", "--unshare-user", "--as-pid-1"]
-    argv += ["--cap-drop", "ALL", "--seccomp", str(seccomp_fd), "--hostname", "jail"]
+    argv += ["--cap-drop", "ALL", "--hostname", "jail", *options]
     for path in spec.system:
         if path.is_symlink() and path.parent == Path("/"):
             argv += ["--symlink", str(path.readlink()), str(path)]
@@ -184,4 +205,8 @@ def _bubblewrap(spec: JailSpec, sources: list[Path], seccomp_fd: int) -> list[st
     ]
     for (option, target), source in zip(targets, sources, strict=True):
         argv += [option, str(source), target]
-    return [*argv, "--proc", "/proc", "--remount-ro", "/", "--chdir", "/", "--", *spec.argv]
+    if spec.scratch:
+        argv += ["--size", str(_SCRATCH_BYTES), "--tmpfs", spec.scratch]
+    if spec.proc:
+        argv += ["--proc", "/proc"]
+    return [*argv, "--remount-ro", "/", "--chdir", "/", "--", *spec.argv]

@@ -80,7 +80,7 @@ class Shelf:
             else:
                 build(scratch)
             for file in scratch.iterdir():
-                file.chmod(0o444)
+                file.chmod(0o555 if file.stat().st_mode & 0o100 else 0o444)
                 files.sync(file)
             files.sync(scratch)
             scratch.rename(folder)

@@ -65,6 +65,9 @@ class Debian:
         options = ["--variant=extract", "--mode=chrootless", f"--include={','.join(packages)}"]
         tar = [programs.require("tar"), "-x", "--no-same-owner", "--exclude=./dev/*", "-C"]
         self._bootstrap([*options, "--skip=check/chrootless"], [*tar, into], progress)
+        for name in ("bin", "sbin", "lib", "lib64"):  # Since trixie, packages expect these links.
+            if not (into / name).exists() and (into / "usr" / name).exists():
+                (into / name).symlink_to(f"usr/{name}")
 
     def install(
         self, packages: Sequence[str], script: str, image: Path, progress: Progress

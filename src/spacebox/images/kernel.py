@@ -5,6 +5,7 @@ import re
 import stat
 import struct
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from spacebox.host import programs
@@ -47,7 +48,13 @@ _DIRECTORIES = ("bin", "dev", "modules", "sys", "tools")
 _DECOMPRESSORS = {b"\x02\x21\x4c\x18": "lz4", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zX": "xz"}
 
 
-def build(debian: Debian, folder: Path, progress: Progress) -> None:
+def build(
+    debian: Debian,
+    folder: Path,
+    progress: Progress,
+    modules: Sequence[str] = MODULES,
+    init: str = INIT,
+) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         root = Path(scratch)
         debian.unpack([f"linux-image-cloud-{debian.arch.debian}", "busybox-static"], root, progress)
@@ -55,10 +62,10 @@ def build(debian: Debian, folder: Path, progress: Progress) -> None:
         busybox = next(path for path in root.glob("**/bin/busybox") if path.is_file())
         entries = {
             **dict.fromkeys(_DIRECTORIES, (stat.S_IFDIR | 0o755, b"")),
-            "init": (stat.S_IFREG | 0o755, INIT.encode()),
+            "init": (stat.S_IFREG | 0o755, init.encode()),
             "bin/busybox": (stat.S_IFREG | 0o755, busybox.read_bytes()),
         }
-        for order, (name, code) in enumerate(_modules(root).items()):
+        for order, (name, code) in enumerate(_modules(root, modules).items()):
             entries[f"modules/{order:02}-{name}.ko"] = (stat.S_IFREG | 0o644, code)
         (folder / "initrd").write_bytes(_cpio(entries))
 
@@ -75,7 +82,7 @@ def bootable(image: bytes) -> bytes:
     return programs.run(_DECOMPRESSORS[payload[:4]], "-dc", stdin=payload)
 
 
-def _modules(root: Path) -> dict[str, bytes]:
+def _modules(root: Path, wanted: Sequence[str]) -> dict[str, bytes]:
     """Each module after those that it needs. One that is not found is built in."""
     paths = {path.name.split(".")[0].replace("-", "_"): path for path in root.rglob("*.ko*")}
     ordered: dict[str, bytes] = {}
@@ -92,7 +99,7 @@ def _modules(root: Path) -> dict[str, bytes]:
                 add(needed)
         ordered[name] = code
 
-    for name in MODULES:
+    for name in wanted:
         add(name)
     return ordered
 

@@ -32,10 +32,7 @@ def build_python(debian: Debian, folder: Path, progress: Progress) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         root = Path(scratch)
         debian.unpack(PYTHON_PACKAGES, root, progress)
-        for name in ("lib", "lib64"):
-            if not (root / name).exists() and (root / "usr" / name).exists():
-                (root / name).symlink_to(f"usr/{name}")
-        _compile(debian, root, root / "usr/lib")
+        compile_bytecode(debian, root, root / "usr/lib")
         kept = [name for name in ("lib", "lib64", "usr/lib", "usr/lib64") if (root / name).exists()]
         kept += [str(path.relative_to(root)) for path in root.glob("usr/bin/python3*")]
         programs.run("tar", "-cf", folder / "python.tar", "-C", root, *kept)
@@ -50,12 +47,12 @@ def build(debian: Debian, python: Path, folder: Path) -> None:
         (root / "agent/start.py").write_text(_START)
         for name, source in agent_sources().items():
             (root / "agent/guest" / name).write_bytes(source)
-        _compile(debian, root, root / "agent")
+        compile_bytecode(debian, root, root / "agent")
         _, *arguments = squashfs_command(root, folder / "tools")
         programs.run("mksquashfs", *arguments, "-all-root")
 
 
-def _compile(debian: Debian, root: Path, directory: Path) -> None:
+def compile_bytecode(debian: Debian, root: Path, directory: Path) -> None:
     """Write bytecode with the guest's own Python, which saves seconds of each emulated boot."""
     if debian.arch.name != platform.machine():
         return

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 class Arch:
     name: str
     debian: str
-    serial_console: str
+    qemu_console: str
+    firecracker_kernel_args: str
     qemu_package: str
     qemu_machine: str
     qemu_emulated_cpu: str
@@ -19,9 +20,12 @@ ARCHES = {
     "x86_64": Arch(
         name="x86_64",
         debian="amd64",
-        serial_console="ttyS0",
+        qemu_console="ttyS0",
+        # It has just enough of a keyboard controller to be reset by.
+        firecracker_kernel_args="reboot=k i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce",
         qemu_package="qemu-system-x86",
-        qemu_machine="microvm,acpi=on,rtc=on",
+        # The default firmware puts ACPI's tables where QEMU 10 loads the initrd.
+        qemu_machine="microvm,acpi=on,rtc=on,firmware=qboot.rom",
         # The x86-64-v2 level that current wheels need, without AVX, which is slow to emulate.
         qemu_emulated_cpu="Westmere-v1,+rdrand",
         qemu_kvm_cpu="host,-vmx,-svm",  # No nested virtualisation.
@@ -30,7 +34,8 @@ ARCHES = {
     "aarch64": Arch(
         name="aarch64",
         debian="arm64",
-        serial_console="ttyAMA0",
+        qemu_console="ttyAMA0",
+        firecracker_kernel_args="swiotlb=noforce",
         qemu_package="qemu-system-arm",
         qemu_machine="virt,gic-version=max",
         qemu_emulated_cpu="cortex-a72",

@@ -20,6 +20,11 @@ class Settings(BaseModel):
     listen: str = "127.0.0.1:8080"
     allow_emulation: bool = False
     accelerator: Literal["auto", "kvm", "tcg"] = "auto"
+    runtime: Literal["auto", "firecracker", "qemu"] = "auto"
+    firecracker: str | None = None
+    firecracker_releases: str = (
+        "https://github.com/firecracker-microvm/firecracker/releases/download"
+    )
     debian_suite: Annotated[str, Field(pattern=r"^[a-z]+$")] | None = None
 
     default_vcpu: Count = 1
@@ -54,7 +59,7 @@ class Settings(BaseModel):
             raise ValueError("must be HOST:PORT, such as 127.0.0.1:8080")
         return value
 
-    @field_validator("accelerator", "debian_suite", mode="before")
+    @field_validator("accelerator", "runtime", "debian_suite", mode="before")
     @classmethod
     def _fold_case(cls, value: object) -> object:
         return value.strip().lower() if isinstance(value, str) else value

@@ -16,6 +16,7 @@ from spacebox.model.settings import Settings
 from spacebox.node import trial
 from spacebox.node.bases import Bases
 from spacebox.node.guest import Workbench
+from spacebox.vmm.drivers import Drivers
 from spacebox.vmm.runtime import Runtime
 
 
@@ -59,14 +60,19 @@ class Workshop:
         debian = Debian(self.settings.debian_suite or default_suite(), host_arch())
         return Recipes(debian, Shelf(self.paths.cache / "images"), self.progress)
 
+    @property
+    def drivers(self) -> Drivers:
+        jailer = Jailer(cgroups.discover(), self.settings.jail_uid_base)
+        downloads = Shelf(self.paths.home / "programs", Shelf(self.paths.cache / "programs"))
+        return Drivers(host_arch(), jailer, self.settings, downloads)
+
     def equip(self) -> Equipment:
         """Blocks: for minutes on a new host, for milliseconds afterwards."""
         self.paths.home.mkdir(mode=0o700, parents=True, exist_ok=True)
         asyncio.run(self.bench.sweep())
         arch = host_arch()
         assets = self.recipes.assets(self.images)
-        jailer = Jailer(cgroups.discover(), self.settings.jail_uid_base)
-        choice = trial.choose(arch, jailer, assets, self.bench, self.verdicts, self.progress)
+        choice = trial.choose(self.drivers, assets, self.bench, self.verdicts, self.progress)
         shelf = Shelf(self.paths.home / "bases", Shelf(self.paths.cache / "bases"))
         bases = Bases(shelf, choice.runtime, assets, self.bench)
         return Equipment(arch, assets, choice.runtime, choice.notes, bases)

@@ -35,8 +35,8 @@ async def vm_end(machine: Machine) -> NoReturn:
     raise ConnectionResetError
 
 
-def describe_loss(error: AgentFaultError | ConnectionError) -> str:
-    return str(error) if isinstance(error, AgentFaultError) else "the VM ended unexpectedly"
+def describe_loss(error: Exception) -> str:
+    return "the VM ended unexpectedly" if isinstance(error, ConnectionError) else str(error)
 
 
 async def greet(machine: Machine, settings: Settings, seconds: float, *, resync: bool) -> Agent:
@@ -68,7 +68,7 @@ async def bringing_up(machine: Machine, settings: Settings, seconds: float) -> A
         if agent:
             agent.link.close(UnavailableError("the VM is gone"))
         await machine.jail.destroy()
-        if isinstance(error, AgentFaultError | ConnectionError):
+        if isinstance(error, AgentFaultError | ConnectionError | VmError):
             raise VmError(launch.with_console(describe_loss(error), machine.jail)) from error
         raise
 

@@ -4,15 +4,12 @@ import asyncio
 from dataclasses import dataclass
 from pathlib import Path
 
-from spacebox.host.jail import Jailer
 from spacebox.host.processes import boot_id
 from spacebox.host.shelf import Shelf, shelf_key
 from spacebox.images.assets import Assets, BuildProgress
-from spacebox.model.arch import Arch
-from spacebox.model.errors import HostError
 from spacebox.model.values import Shape
 from spacebox.node.guest import Workbench
-from spacebox.vmm import drivers
+from spacebox.vmm.drivers import Drivers
 from spacebox.vmm.runtime import Runtime, VmError
 
 _SHAPE = Shape(vcpu=1, memory_mib=256, disk_mib=64)
@@ -28,28 +25,15 @@ class Choice:
 
 
 def choose(
-    arch: Arch,
-    jailer: Jailer,
-    assets: Assets,
-    bench: Workbench,
-    verdicts: Shelf,
-    progress: BuildProgress,
+    drivers: Drivers, assets: Assets, bench: Workbench, verdicts: Shelf, progress: BuildProgress
 ) -> Choice:
-    settings = bench.settings
-    notes = []
-    if settings.accelerator == "tcg":
-        notes.append("the setting `accelerator` asks for emulation")
-    elif obstacle := drivers.kvm_obstacle():
-        notes.append(obstacle)
-    else:
-        for runtime in drivers.accelerated(arch, jailer, settings):
-            if problem := _verdict(runtime, assets, bench, verdicts, progress):
-                notes.append(f"a trial boot of {runtime.name} on KVM failed: {problem}")
-            else:
-                return Choice(runtime, notes)
-    if settings.accelerator == "kvm":
-        raise HostError("the setting `accelerator` asks for KVM, but " + "; ".join(notes))
-    return Choice(drivers.emulated(arch, jailer, settings), notes)
+    notes: list[str] = []
+    for runtime in drivers.accelerated(notes):
+        if problem := _verdict(runtime, assets, bench, verdicts, progress):
+            notes.append(f"a trial boot of {runtime.name} on KVM failed: {problem}")
+        else:
+            return Choice(runtime, notes)
+    return Choice(drivers.emulated(notes), notes)
 
 
 def _verdict(

@@ -2,14 +2,20 @@
 
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from spacebox.host.jail import Jail, Jailer
+from spacebox.host.shelf import Shelf
 from spacebox.model.arch import Arch
+from spacebox.model.errors import HostError
 from spacebox.model.settings import Settings
-from spacebox.vmm import launch, qemu
+from spacebox.vmm import firecracker, firecracker_binary, launch, qemu
 from spacebox.vmm.runtime import Machine, Runtime
 
-_MACHINES: dict[str, Callable[[Jail], Machine]] = {qemu.NAME: qemu.QemuMachine}
+_MACHINES: dict[str, Callable[[Jail], Machine]] = {
+    firecracker.NAME: firecracker.FirecrackerMachine,
+    qemu.NAME: qemu.QemuMachine,
+}
 
 
 def adopt(runtime_name: str, jail: Jail) -> Machine:
@@ -17,18 +23,40 @@ def adopt(runtime_name: str, jail: Jail) -> Machine:
     return _MACHINES[runtime_name](jail)
 
 
-def kvm_obstacle() -> str | None:
-    """Why KVM is not even worth a trial boot."""
-    if not launch.KVM.exists():
-        return f"{launch.KVM} does not exist"
-    if not os.access(launch.KVM, os.R_OK | os.W_OK):
-        return f"this user may not open {launch.KVM}; join its group (usually kvm) and log in again"
-    return None
+@dataclass(frozen=True)
+class Drivers:
+    arch: Arch
+    jailer: Jailer
+    settings: Settings
+    downloads: Shelf
 
+    def accelerated(self, notes: list[str]) -> Iterator[Runtime]:
+        """Those that are worth a trial boot. `notes` gets the reason for each that is not."""
+        settings = self.settings
+        if settings.accelerator == "tcg":
+            notes.append("the setting `accelerator` asks for emulation")
+        elif not launch.KVM.exists():
+            notes.append(f"{launch.KVM} does not exist")
+        elif not os.access(launch.KVM, os.R_OK | os.W_OK):
+            notes.append(f"this user may not open {launch.KVM} (join its group, and log in again)")
+        else:
+            if settings.runtime != qemu.NAME and (binary := self._firecracker(notes)):
+                yield firecracker.Firecracker(binary, self.arch, self.jailer, settings)
+            if settings.runtime != firecracker.NAME:
+                yield qemu.Qemu(self.arch, "kvm", self.jailer, settings)
 
-def accelerated(arch: Arch, jailer: Jailer, settings: Settings) -> Iterator[Runtime]:
-    yield qemu.Qemu(arch, "kvm", jailer, settings)
+    def emulated(self, notes: list[str]) -> Runtime:
+        for name, value in (("accelerator", "kvm"), ("runtime", firecracker.NAME)):
+            if getattr(self.settings, name) == value:
+                raise HostError(f"the setting `{name}` asks for {value}, but {'; '.join(notes)}")
+        return qemu.Qemu(self.arch, "tcg", self.jailer, self.settings)
 
+    def download_better(self, current: Runtime, progress: Callable[[str], None]) -> None:
+        """Fetch Firecracker if it is missing, and `current` shows that KVM works."""
+        wanted = current.accelerator == "kvm" and self.settings.runtime != qemu.NAME
+        if wanted and not self._firecracker([]):
+            progress(f"downloading Firecracker {firecracker_binary.RELEASE}")
+            firecracker_binary.download(self.arch, self.settings, self.downloads)
 
-def emulated(arch: Arch, jailer: Jailer, settings: Settings) -> Runtime:
-    return qemu.Qemu(arch, "tcg", jailer, settings)
+    def _firecracker(self, notes: list[str]) -> firecracker_binary.Binary | None:
+        return firecracker_binary.find(self.arch, self.settings, self.downloads, notes)

@@ -3,18 +3,17 @@
 import asyncio
 import platform
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 from spacebox.host.cgroups import Limits
 from spacebox.host.jail import Jail, Jailer, JailSpec
-from spacebox.model.arch import Arch
 from spacebox.model.values import MIB, Shape
-from spacebox.vmm.runtime import VmError
+from spacebox.vmm.runtime import VmError, VmSpec
 
 KVM = Path("/dev/kvm")
-PLAIN_DEVICES = (Path("/dev/null"), Path("/dev/urandom"))
+LIBRARIES = tuple(map(Path, ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache")))
 
 _TAIL_LINES = 30
 _TAIL_CHARACTERS = 4000
@@ -30,9 +29,13 @@ def limits_for(shape: Shape, overhead_mib: int) -> Limits:
     )
 
 
-def kernel_args(arch: Arch, link: str) -> list[str]:
+def in_jail(vm: VmSpec, names: Iterable[str]) -> dict[str, Path]:
+    return {f"/vm/{name}": vm.directory / name for name in names}
+
+
+def kernel_args(console: str, link: str) -> list[str]:
     return [
-        f"console={arch.serial_console}",
+        f"console={console}",
         "loglevel=5",
         "printk.devkmsg=on",  # The agent logs there, and must not be rate-limited.
         "panic=-1",  # Reboot at once, which ends the VMM.

@@ -119,6 +119,7 @@ class _BaseFile(NamedTuple):
 
 class Qemu:
     name = NAME
+    weaknesses: Sequence[str] = ()
 
     def __init__(
         self, arch: Arch, accelerator: Accelerator, jailer: Jailer, settings: Settings
@@ -204,8 +205,9 @@ class Qemu:
         overhead = self.overhead_mib + (vm.shape.memory_mib if MEMORY_FD in fds else 0)
         binary = self.command.binary
         prefix = binary.parent.parent
-        system = [binary, prefix / "share/qemu", prefix / "share/seabios", prefix / "lib"]
-        system += map(Path, ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache"))
+        system = [binary, prefix / "share/qemu", prefix / "lib"]
+        system += launch.LIBRARIES
+        devices = [Path("/dev/null"), Path("/dev/urandom")]
         with ExitStack() as listeners:
             for number, name in ((MONITOR_FD, _MONITOR), (AGENT_FD, _AGENT)):
                 listener = listeners.enter_context(sockets.listen(vm.directory / name))
@@ -215,10 +217,11 @@ class Qemu:
                 vm.directory,
                 argv,
                 launch.limits_for(vm.shape, overhead),
-                read_only={f"/vm/{name}": vm.directory / name for name in read_only},
-                writable={f"/vm/{name}": vm.directory / name for name in writable},
+                read_only=launch.in_jail(vm, read_only),
+                writable=launch.in_jail(vm, writable),
                 system=list(dict.fromkeys(system)),
-                devices=[*launch.PLAIN_DEVICES, *[launch.KVM] * (self.accelerator == "kvm")],
+                devices=[*devices, launch.KVM] if self.accelerator == "kvm" else devices,
+                proc=MEMORY_FD in fds,
                 fds=fds,
             )
             async with launch.launching(self._jailer, spec) as jail:

@@ -59,7 +59,10 @@ class QemuCommand:
         return [str(self.binary), *flags, *(word for option in options for word in option)]
 
     def kernel_args(self) -> list[str]:
-        args = [*launch.kernel_args(self.arch, "serial"), *self.arch.qemu_kernel_args.split()]
+        args = [
+            *launch.kernel_args(self.arch.qemu_console, "serial"),
+            *self.arch.qemu_kernel_args.split(),
+        ]
         if self.accelerator == "tcg":
             # Code at a new address is translated again, which triples the cost of each exec. And
             # an emulated CPU does not speculate.

@@ -1,0 +1,199 @@
+"""Firecracker, on KVM."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from spacebox.host import sockets
+from spacebox.host.jail import Jail, Jailer, JailSpec
+from spacebox.model.arch import Arch
+from spacebox.model.settings import Settings
+from spacebox.model.tasks import first
+from spacebox.model.values import MIB, Accelerator, Shape
+from spacebox.vmm import launch
+from spacebox.vmm.firecracker_api import API_SECONDS, FirecrackerApi, dial_guest
+from spacebox.vmm.firecracker_binary import Binary
+from spacebox.vmm.runtime import BOOT_FILES, DEVICES, DISK, MEMORY, VmError, VmSpec
+
+NAME = "firecracker"
+AGENT_PORT = 1024
+
+# A snapshot holds these paths and can't be pointed elsewhere, so every jail has the same ones.
+_SOCKETS = "/vm/sockets"
+_API = f"{_SOCKETS}/api"
+_VSOCK = f"{_SOCKETS}/vsock"
+_PROGRAM = "/vm/firecracker"
+# What Firecracker reads on Arm, to describe the CPU to the guest.
+_ARM_CPU = [Path("/sys/devices/system/cpu/cpu0", name) for name in ("cache", "regs")]
+
+Request = tuple[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class FirecrackerMachine:
+    jail: Jail
+
+    @property
+    def api(self) -> FirecrackerApi:
+        return FirecrackerApi(partial(self._open, _API))
+
+    async def connect(self) -> socket.socket:
+        return await dial_guest(await self._open(_VSOCK), AGENT_PORT)
+
+    async def pause(self) -> None:
+        await self.api.call("PATCH", "/vm", {"state": "Paused"})
+
+    async def resume(self) -> None:
+        await self.api.call("PATCH", "/vm", {"state": "Resumed"})
+
+    async def is_paused(self) -> bool:
+        match await self.api.call("GET", "/"):
+            case {"state": "Running" | "Paused" as state}:
+                return bool(state == "Paused")
+        raise VmError("Firecracker has no running VM")
+
+    async def save_base(self) -> None:
+        # The first difference since boot is all the memory that was touched. It loads as it is,
+        # and unlike a full snapshot it is sparse.
+        files = {"snapshot_path": f"/vm/{DEVICES}", "mem_file_path": f"/vm/{MEMORY}"}
+        await self.pause()
+        await self.api.call("PUT", "/snapshot/create", {"snapshot_type": "Diff", **files})
+
+    async def wait_for_api(self) -> None:
+        await self._wait_until(partial(self._open, _API))
+
+    async def wait_for_guest(self) -> None:
+        await self._wait_until(self.connect)
+
+    async def _wait_until(self, connect: Callable[[], Awaitable[socket.socket]]) -> None:
+        async def poll() -> None:
+            while True:
+                with suppress(OSError):
+                    (await connect()).close()
+                    return
+                await asyncio.sleep(0.002)
+
+        async def ended() -> None:
+            await self.jail.wait()
+            raise VmError("Firecracker ended as it started")
+
+        try:
+            await asyncio.wait_for(first(poll(), ended()), API_SECONDS)
+        except TimeoutError:
+            raise VmError("Firecracker did not come up") from None
+
+    async def _open(self, path: str) -> socket.socket:
+        return await sockets.connect(self.jail.reach(path))
+
+
+class Firecracker:
+    name = NAME
+    accelerator: Accelerator = "kvm"
+    overhead_mib = 64
+
+    def __init__(self, binary: Binary, arch: Arch, jailer: Jailer, settings: Settings) -> None:
+        self._binary = binary
+        self._arch = arch
+        self._jailer = jailer
+        self._settings = settings
+        unfiltered = (
+            f"{binary.path} is not a musl build, so only the jail filters its system calls."
+        )
+        self.weaknesses = [] if binary.static else [unfiltered]
+
+    @property
+    def fingerprint(self) -> Sequence[str]:
+        # The requests include the rate limits, which a snapshot keeps.
+        return [self._binary.version, launch.host_cpu(), repr(self._boot_requests(Shape(0, 0, 0)))]
+
+    async def boot(self, vm: VmSpec, *, for_base: bool = False) -> FirecrackerMachine:
+        outputs = [MEMORY, DEVICES] if for_base else []
+        for name in outputs:
+            (vm.directory / name).touch()
+        async with self.launch(vm, BOOT_FILES, [DISK, *outputs]) as machine:
+            for path, body in self._boot_requests(vm.shape):
+                await machine.api.call("PUT", path, body)
+            return machine
+
+    async def restore(self, vm: VmSpec) -> FirecrackerMachine:
+        load = {
+            "snapshot_path": f"/vm/{DEVICES}",
+            "mem_backend": {"backend_type": "File", "backend_path": f"/vm/{MEMORY}"},
+            "track_dirty_pages": True,
+            "resume_vm": True,
+        }
+        async with self.launch(vm, ["tools", "template", MEMORY, DEVICES], [DISK]) as machine:
+            await machine.api.call("PUT", "/snapshot/load", load)
+            # The guest now resets its vsock connections, which can take a new one with it,
+            # silently. So the first is one that we throw away.
+            await machine.wait_for_guest()
+            return machine
+
+    def trim(self) -> None:
+        """Nothing is cached."""
+
+    def close(self) -> None:
+        """Nothing is cached."""
+
+    @asynccontextmanager
+    async def launch(
+        self, vm: VmSpec, read_only: Sequence[str], writable: Sequence[str]
+    ) -> AsyncIterator[FirecrackerMachine]:
+        """A jailed Firecracker with no VM yet, which is destroyed if the body fails."""
+        system = [] if self._binary.static else [*launch.LIBRARIES]
+        spec = JailSpec(
+            vm.name,
+            vm.directory,
+            [_PROGRAM, "--api-sock", _API, "--level", "Error"],
+            launch.limits_for(vm.shape, self.overhead_mib),
+            read_only=launch.in_jail(vm, read_only),
+            writable=launch.in_jail(vm, writable),
+            # As its own jailer does, so that no two VMMs share a page of code.
+            copied={_PROGRAM: self._binary.path},
+            scratch=_SOCKETS,
+            system=system + (_ARM_CPU if self._arch.name == "aarch64" else []),
+            devices=[launch.KVM, Path("/dev/urandom")],
+        )
+        async with launch.launching(self._jailer, spec) as jail:
+            machine = FirecrackerMachine(jail)
+            await machine.wait_for_api()
+            yield machine
+
+    def _boot_requests(self, shape: Shape) -> list[Request]:
+        machine = {"vcpu_count": shape.vcpu, "mem_size_mib": shape.memory_mib}
+        args = [
+            *launch.kernel_args("ttyS0", f"vsock:{AGENT_PORT}"),
+            self._arch.firecracker_kernel_args,
+        ]
+        source = {"kernel_image_path": "/vm/kernel", "initrd_path": "/vm/initrd"}
+        return [
+            ("/machine-config", machine | {"track_dirty_pages": True}),
+            ("/boot-source", source | {"boot_args": " ".join(args)}),
+            # The guest finds them in this order.
+            *map(self._drive, ("tools", "template", DISK)),
+            ("/vsock", {"guest_cid": 3, "uds_path": _VSOCK}),
+            ("/entropy", {"rate_limiter": {"bandwidth": _per_second(MIB)}}),
+            ("/actions", {"action_type": "InstanceStart"}),
+        ]
+
+    def _drive(self, name: str) -> Request:
+        return f"/drives/{name}", {
+            "drive_id": name,
+            "path_on_host": f"/vm/{name}",
+            "is_root_device": False,
+            "is_read_only": name != DISK,
+            "cache_type": "Writeback",  # The default ignores the guest's flushes.
+            "rate_limiter": {
+                "bandwidth": _per_second(self._settings.disk_mib_per_second * MIB),
+                "ops": _per_second(self._settings.disk_iops),
+            },
+        }
+
+
+def _per_second(size: int) -> dict[str, int]:
+    return {"size": size, "refill_time": 1000}

@@ -1,0 +1,41 @@
+"""Usage: python -m tests.nested firecracker|qemu [PYTEST ARGUMENTS]"""
+
+import os
+import shlex
+import subprocess
+import sys
+
+from spacebox.cli import config
+from spacebox.host import programs
+from spacebox.node.equipment import Workshop
+from tests.nested import host
+
+# Everything takes many times longer there.
+PATIENT = {
+    "SPACEBOX_TRIAL_BOOT_TIMEOUT_SECONDS": "300",
+    "SPACEBOX_BOOT_TIMEOUT_SECONDS": "300",
+    "SPACEBOX_AGENT_TIMEOUT_SECONDS": "120",
+}
+
+SUITES = {
+    "firecracker": ["tests/contract", "tests/firecracker/test_api.py"],
+    "qemu": ["tests/contract", "tests/firecracker/test_getting_it.py"],
+}
+
+
+def main(runtime, *arguments):
+    pytest = ["-m", "pytest", f"--expect-runtime={runtime}/kvm", *(arguments or SUITES[runtime])]
+    # Firecracker must be the server's own choice. QEMU has to be asked for.
+    env = {"SPACEBOX_RUNTIME": "qemu"} if runtime == "qemu" else {}
+    if Workshop(*config.load()).equip().runtime.accelerator == "kvm":
+        return subprocess.run([sys.executable, *pytest], env=os.environ | env).returncode
+    binary = None
+    if runtime == "firecracker":
+        binary = programs.find(os.environ.get("SPACEBOX_FIRECRACKER") or "firecracker")
+        if binary is None:
+            return "No x86_64 Firecracker to test: set SPACEBOX_FIRECRACKER, or put one on PATH."
+    options = ["-v", "--color=no", "-p", "no:cacheprovider", "--timeout=900"]
+    return host.run(shlex.join(["python3", *pytest, *options]), env | PATIENT, binary)
+
+
+sys.exit(main(*sys.argv[1:]))
