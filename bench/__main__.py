@@ -85,9 +85,10 @@ def main():
     parser.add_argument("--quick", action="store_true", help="leave out the 1 GiB transfers")
     quick = parser.parse_args().quick
     with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
-        home = Home(Path(scratch, "home")).start()
+        # The floor knows how to start only QEMU bare.
+        home = Home(Path(scratch, "home"), runtime="qemu").start()
         try:
-            equipment = Workshop(home.paths, Settings()).equip()
+            equipment = Workshop(home.paths, Settings(runtime="qemu")).equip()
             runtime = equipment.runtime
             print(f"{runtime.name} on {runtime.accelerator}, {os.cpu_count()} host CPUs\n")
             first_command(home, equipment, Path(scratch))

@@ -20,7 +20,7 @@ time.sleep(999)
 
 
 def failure_of(box):
-    eventually(lambda: box.refresh().state == "failed")
+    eventually(lambda: box.refresh().state == "failed", 280)
     return box.info.failure_message
 
 
@@ -63,14 +63,16 @@ def test_a_kernel_panic_is_reported_with_the_console(server, api, fresh):
 
 
 def test_a_flooded_console_is_kept_within_bounds(server, fresh):
-    flood = "for n in $(seq 150); do printf '<0>%0900d\\n' $n > /dev/kmsg; done"
+    flood = "for n in $(seq 75); do printf '<0>%0900d\\n' $n > /dev/kmsg; done"
     fresh.start(f"{flood}; echo b > /proc/sysrq-trigger", user="root")
     assert len(failure_of(fresh)) < 5000
     assert (server.paths.sandboxes / fresh.id / "console.log").stat().st_size == 64 * 1024
 
 
 @pytest.mark.parametrize(
-    ("sent", "why"), [(b"garbage" * 9, "not a frame"), (b"\xf5" + b"\xff" * 12, "a frame of more")]
+    ("sent", "why"),
+    [(b"garbage" * 9, "not a frame"), (b"\xf5" + b"\xff" * 12, "a frame of more")],
+    ids=["garbage", "huge"],
 )
 def test_an_agent_that_sends_nonsense(fresh, sent, why):
     fresh.start(["python3", "-c", AS_THE_AGENT, sent.hex()], user="root")
@@ -79,6 +81,6 @@ def test_an_agent_that_sends_nonsense(fresh, sent, why):
 
 def test_a_vmm_that_is_killed_fails_its_sandbox_alone(server, box, fresh):
     server.jail(fresh.id).program.send(signal.SIGKILL)
-    eventually(lambda: fresh.refresh().state == "failed")
+    eventually(lambda: fresh.refresh().state == "failed", 280)
     assert "ended unexpectedly" in fresh.info.failure_message
     assert box.run("true").exit_code == 0

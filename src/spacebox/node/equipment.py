@@ -19,6 +19,8 @@ from spacebox.node.guest import Workbench
 from spacebox.vmm.drivers import Drivers
 from spacebox.vmm.runtime import Runtime
 
+_CACHED_TOOLS_DRIVES = 4
+
 
 def host_arch() -> Arch:
     if (machine := platform.machine()) not in ARCHES:
@@ -80,3 +82,6 @@ class Workshop:
     def drop_old_images(self, current: Assets) -> None:
         """For the home's server alone to call. Each sandbox has its own links to what it needs."""
         self.images.remove(set(self.images.folders()) - set(current.folders))
+        cached = Shelf(self.paths.cache / "images")  # Each new agent brings a new tools drive.
+        drives = [folder for folder in cached.folders() if folder.name.startswith("tools-")]
+        cached.remove(drives[:-_CACHED_TOOLS_DRIVES])
