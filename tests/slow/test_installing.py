@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 import subprocess
@@ -45,11 +46,13 @@ def test_setup_interrupted_and_then_run_twice_at_once(make_home, tmp_path):
 
     def interrupt(number, when):
         with home.spawn("setup", start_new_session=True) as setup:
-            eventually(when, 900)
-            setup.send_signal(number)
+            eventually(lambda: when() or setup.poll() is not None, 900)
+            # Ctrl-C reaches the whole group. A kill leaves the builders running.
+            os.kill(-setup.pid if number == signal.SIGINT else setup.pid, number)
+        assert setup.returncode != 0
 
-    interrupt(signal.SIGKILL, lambda: list(cache.glob("images/.kernel-*.partial-*/*")))
     interrupt(signal.SIGINT, lambda: list(cache.glob("images/.seed-*.partial-*/template")))
+    interrupt(signal.SIGKILL, lambda: list(cache.glob("images/.kernel-*.partial-*/*")))
     interrupt(signal.SIGKILL, lambda: list(cache.glob("workbench/*/jail.json")))
     both = [home.spawn("setup", stderr=subprocess.PIPE) for _ in range(2)]
     assert all(b"ready: " in setup.communicate()[1] for setup in both)
