@@ -99,7 +99,7 @@ def test_doctor_names_what_is_missing_and_the_fix(make_home, tmp_path):
 
 @pytest.mark.parametrize("command", ["setup", "serve", "doctor", "ls"])
 def test_a_host_that_cannot_serve_says_so_at_once(make_home, command):
-    as_macos = "import sys, zoneinfo; from spacebox.cli import main; "
+    as_macos = "import sys, urllib.request, zoneinfo; from spacebox.cli import main; "
     as_macos += "sys.platform = 'darwin'; main.main()"
     argv = [sys.executable, "-c", as_macos, command]
     result = subprocess.run(argv, env=make_home().env, capture_output=True, text=True)

@@ -84,3 +84,9 @@ def test_a_vmm_that_is_killed_fails_its_sandbox_alone(server, box, fresh):
     eventually(lambda: fresh.refresh().state == "failed", 280)
     assert "ended unexpectedly" in fresh.info.failure_message
     assert box.run("true").exit_code == 0
+
+
+def test_a_guest_that_powers_off_is_noticed_unasked(make_home):
+    box = make_home(agent_timeout_seconds=15).start().create()
+    box.start("sleep 1; echo o > /proc/sysrq-trigger", user="root")
+    assert "Power" in failure_of(box)

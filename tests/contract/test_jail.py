@@ -17,7 +17,7 @@ def vmm(server, box):
 
 
 def test_it_has_namespaces_of_its_own(vmm):
-    for name in ("user", "mnt", "pid", "net", "ipc", "uts"):
+    for name in ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup"):
         assert (vmm / "ns" / name).readlink() != Path("/proc/self/ns", name).readlink()
     assert [row.split(":")[0].strip() for row in lines(vmm / "net/dev")[2:]] == ["lo"]
     assert (vmm / "environ").read_bytes() in (b"", b"PWD=/\0")
@@ -28,7 +28,7 @@ def test_it_has_no_privilege_and_two_filters(server, vmm):
     assert {fields[f"Cap{kind}"] for kind in ("Inh", "Prm", "Eff", "Bnd", "Amb")} == {"0" * 16}
     assert (fields["NoNewPrivs"], fields["Seccomp"]) == ("1", "2")
     # A server warns of a VMM that was built without a filter of its own.
-    filters = "1" if "not a musl build" in server.log else "2"
+    filters = "1" if "has no seccomp filter" in server.log else "2"
     assert {status(task.name)["Seccomp_filters"] for task in (vmm / "task").iterdir()} == {filters}
 
 
@@ -41,7 +41,9 @@ def test_each_has_a_uid_of_its_own(server, box, fresh):
         assert fields["Groups"] == ""
 
 
-def test_it_sees_only_its_own_files_and_can_write_only_its_disk(vmm):
+def test_it_sees_only_its_own_files_and_can_write_only_its_disk(box, vmm):
+    assert {p.name for p in (vmm / "root/dev").iterdir()} <= {"kvm", "urandom", "null"}
+    assert not (box.info.runtime == "firecracker" and (vmm / "root/proc").exists())
     assert {p.name for p in (vmm / "root").iterdir()} <= {
         *("vm", "usr", "lib", "lib64", "etc", "dev", "proc", "sys")
     }

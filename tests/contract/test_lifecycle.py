@@ -102,3 +102,9 @@ def test_the_guest_has_the_shape_that_was_asked_for(server):
     assert box.run("nproc").stdout == "2\n"
     assert 192 < int(box.run("free -m").stdout.split()[7]) < 256
     assert 48 < int(box.run("df -m --output=size /").stdout.split()[1]) < 64
+
+
+def test_the_guest_cannot_virtualise(box):
+    flags = set(box.run(["cat", "/proc/cpuinfo"]).stdout.split())
+    assert "processor" in flags
+    assert not flags & {"vmx", "svm"}

@@ -17,6 +17,7 @@ from spacebox.host import sockets
 # For each route: its required fields, and its optional ones.
 FIELDS = {
     "PUT /machine-config": ("vcpu_count mem_size_mib", "smt track_dirty_pages huge_pages"),
+    "PUT /cpu-config": ("", "cpuid_modifiers msr_modifiers kvm_capabilities"),
     "PUT /boot-source": ("kernel_image_path", "initrd_path boot_args"),
     "PUT /drives": (
         "drive_id is_root_device path_on_host",
@@ -50,6 +51,9 @@ class StandInJailer:
         self.jails.append(StandIn(spec, self))
         return self.jails[-1]
 
+    def find(self, directory):
+        return next((jail for jail in self.jails if jail.directory == directory), None)
+
 
 class StandIn:
     """Both the jail and the Firecracker in it."""
@@ -58,6 +62,7 @@ class StandIn:
         self.directory, self._spec, self.jailer = spec.directory, spec, jailer
         self.state, self.config = "Not started", {"drives": []}
         self._servers, self._ended = [], threading.Event()
+        (self.directory / "jail.json").touch()
         self._serve(spec.argv[spec.argv.index("--api-sock") + 1], ApiHandler)
 
     def reach(self, path):
@@ -70,6 +75,10 @@ class StandIn:
 
     async def destroy(self):
         self.end()
+        (self.directory / "jail.json").unlink(missing_ok=True)
+
+    def console_tail(self):
+        return ""
 
     def end(self):
         self._ended.set()
@@ -111,6 +120,12 @@ class StandIn:
     def _machine_config(self, body, _):
         require(1 <= body["vcpu_count"] <= 32, "The number of vCPUs must be less than 32")
         self.config["machine-config"] = body
+
+    def _cpu_config(self, body, _):
+        for leaf in body["cpuid_modifiers"]:
+            require(set(leaf) == {"leaf", "subleaf", "flags", "modifiers"}, "missing field")
+            for modifier in leaf["modifiers"]:
+                require(re.fullmatch("0b[01x]{32}", modifier["bitmap"]), "Failed to parse string")
 
     def _boot_source(self, body, _):
         self._file(body["kernel_image_path"])

@@ -7,6 +7,7 @@ import pytest
 
 from spacebox.cli import config
 from spacebox.host import files, sockets
+from spacebox.host.jail import Jail
 from spacebox.images.disk import format_disk
 from spacebox.model.arch import ARCHES
 from spacebox.model.settings import Settings
@@ -36,9 +37,10 @@ class Rig:
 
 
 @pytest.fixture
-def stand_in(tmp_path):
+def stand_in(tmp_path, monkeypatch):
     (tmp_path / "empty").touch()
-    binary, jailer = Binary(tmp_path / "empty", "Firecracker v1.15.1", True), StandInJailer()
+    binary, jailer = Binary(tmp_path / "empty", "Firecracker v1.15.1", True, ""), StandInJailer()
+    monkeypatch.setattr(Jail, "find", jailer.find)
     runtime = Firecracker(binary, ARCHES["x86_64"], jailer, Settings())
     yield Rig(runtime, dict.fromkeys(BOOT_FILES, tmp_path / "empty"), tmp_path, jailer)
     for jail in jailer.jails:
@@ -139,8 +141,10 @@ def test_what_is_refused(rig):
 
 
 def test_too_many_cpus_are_refused_in_firecrackers_words(rig):
+    vm = rig.vm("wide", Shape(33, 128, 16))
     with pytest.raises(VmError, match="number of vCPUs"):
-        asyncio.run(rig.runtime.boot(rig.vm("wide", Shape(33, 128, 16))))
+        asyncio.run(rig.runtime.boot(vm))
+    assert not (vm.directory / "jail.json").exists()
 
 
 def test_a_damaged_snapshot_is_an_error_and_leaves_no_jail(rig):
@@ -153,17 +157,17 @@ def test_a_damaged_snapshot_is_an_error_and_leaves_no_jail(rig):
 
 
 @pytest.mark.parametrize(
-    "reply",
+    ("reply", "why"),
     [
-        b"",
-        b"garbage\r\n\r\n",
-        b"HTTP/1.1 200 \r\nContent-Length: 9999999\r\n\r\n" + bytes(2**20),
-        b'HTTP/1.1 400 \r\nContent-Length: 12\r\n\r\n{"error": "\n',
-        b"HTTP/1.1 503 \r\nContent-Length: 2\r\n\r\n[]",
+        (b"", "closed the connection"),
+        (b"garbage\r\n\r\n", "illegal status line"),
+        (b"HTTP/1.1 200 \r\nContent-Length: 9999999\r\n\r\n" + bytes(2**20), "too large"),
+        (b'HTTP/1.1 400 \r\nContent-Length: 12\r\n\r\n{"error": "\n', "control character"),
+        (b"HTTP/1.1 503 \r\nContent-Length: 2\r\n\r\n[]", "503"),
     ],
     ids=["nothing", "garbage", "huge", "not JSON", "no fault message"],
 )
-def test_a_vmm_that_answers_nonsense(stand_in, reply):
+def test_a_vmm_that_answers_nonsense(stand_in, reply, why):
     stand_in.jailer.raw_reply = reply
-    with pytest.raises(VmError, match="PUT /machine-config"):
+    with pytest.raises(VmError, match=f"PUT /machine-config: .*{why}"):
         asyncio.run(stand_in.runtime.boot(stand_in.vm("broken")))

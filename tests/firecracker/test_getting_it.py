@@ -74,10 +74,12 @@ def test_a_download_is_checked_unpacked_and_found_afterwards(
     releases, shelf, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("PATH", str(program(tmp_path / "bin/firecracker", "1.16.1").parent))
+    assert find(ARCH, Settings(), shelf, passed_over := []) is None
+    assert "v1.16.1 hangs vsock" in passed_over[0]
     path = download(ARCH, Settings(firecracker_releases=releases.url), shelf)
     notes, offline = [], Settings(firecracker_releases="http://127.0.0.1:1")
     assert find(ARCH, offline, shelf, notes).path == path
-    assert notes == ["Firecracker v1.16.1 hangs vsock after a pause and resume; use v1.15.1"]
+    assert notes == []
 
 
 @pytest.mark.parametrize(

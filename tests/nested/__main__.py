@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 from spacebox.cli import config
 from spacebox.host import programs
@@ -17,6 +18,7 @@ PATIENT = {
     "SPACEBOX_AGENT_TIMEOUT_SECONDS": "120",
 }
 
+ELF_X86_64 = b"\x3e\0"
 SUITES = {
     "firecracker": ["tests/contract", "tests/firecracker/test_api.py"],
     "qemu": ["tests/contract", "tests/firecracker/test_getting_it.py"],
@@ -31,9 +33,10 @@ def main(runtime, *arguments):
         return subprocess.run([sys.executable, *pytest], env=os.environ | env).returncode
     binary = None
     if runtime == "firecracker":
-        binary = programs.find(os.environ.get("SPACEBOX_FIRECRACKER") or "firecracker")
-        if binary is None:
-            return "No x86_64 Firecracker to test: set SPACEBOX_FIRECRACKER, or put one on PATH."
+        named = os.environ.get("X86_64_FIRECRACKER") or os.environ.get("SPACEBOX_FIRECRACKER")
+        binary = programs.find(named or "firecracker")
+        if binary is None or Path(binary).read_bytes()[18:20] != ELF_X86_64:
+            return "No x86_64 Firecracker to test: put one on PATH, or set X86_64_FIRECRACKER."
     options = ["-v", "--color=no", "-p", "no:cacheprovider", "--timeout=900"]
     return host.run(shlex.join(["python3", *pytest, *options]), env | PATIENT, binary)
 

@@ -46,6 +46,8 @@ def _equip_with_the_best(workshop: Workshop) -> Equipment:
     try:
         workshop.drivers.download_better(current, partial(workshop.progress, "runtime"))
     except HostError as error:
+        if workshop.settings.runtime == "firecracker":
+            raise
         say(f"{error.message}; carrying on with {current.name} on KVM")
     return workshop.equip()
 
@@ -82,7 +84,8 @@ def runtime_notices(equipment: Equipment) -> list[str]:
     if runtime.accelerator != "kvm":
         return [emulation_notice(equipment)]
     second_best = [f"sandboxes run on {runtime.name}, because {_summary(notes)}."] if notes else []
-    return [*second_best, *runtime.weaknesses]
+    unfiltered = f"this build of {runtime.name} has no seccomp filter; only the jail's applies."
+    return [*second_best, *([unfiltered] if equipment.runtime_unfiltered else [])]
 
 
 def _summary(notes: list[str]) -> str:

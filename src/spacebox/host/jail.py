@@ -87,6 +87,11 @@ class Jail:
             raise FileNotFoundError("the jail holds no program")
         return Path(f"/proc/{program.pid}/root{path}")
 
+    def program_filters_itself(self) -> bool:
+        """Whether the program has added a seccomp filter of its own to the jail's."""
+        program = self.program
+        return bool(program and _seccomp_filters(program.pid) > _seccomp_filters(os.getpid()) + 1)
+
     async def wait(self) -> None:
         await self.monitor.wait()
 
@@ -167,6 +172,10 @@ class Jailer:
             return jail
 
 
+def _seccomp_filters(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/status").read_text().split("Seccomp_filters:")[1].split()[0])
+
+
 def _pipe(stack: ExitStack) -> tuple[int, int]:
     ends = os.pipe()
     for end in ends:
@@ -191,8 +200,8 @@ def _limit(pid: int, limits: Limits) -> None:
 
 
 def _bubblewrap(spec: JailSpec, sources: list[Path], options: list[str]) -> list[str]:
-    argv = [programs.require("bwrap"), "--unshare-all", "--unshare-user", "--as-pid-1"]
-    argv += ["--cap-drop", "ALL", "--hostname", "jail", *options]
+    argv = [programs.require("bwrap"), "--unshare-all", "--unshare-user", "--unshare-cgroup"]
+    argv += ["--as-pid-1", "--cap-drop", "ALL", "--hostname", "jail", *options]
     for path in spec.system:
         if path.is_symlink() and path.parent == Path("/"):
             argv += ["--symlink", str(path.readlink()), str(path)]

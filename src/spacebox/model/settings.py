@@ -30,7 +30,7 @@ class Settings(BaseModel):
     default_vcpu: Count = 1
     default_memory_mib: Annotated[int, Field(ge=MIN_MEMORY_MIB)] = 512
     default_disk_mib: Annotated[int, Field(ge=MIN_DISK_MIB)] = 4096
-    max_vcpu: Count = 32
+    max_vcpu: Annotated[int, Field(ge=1, le=32)] = 32  # Firecracker's limit.
     max_memory_mib: Count = 8192
     max_disk_mib: Count = 131072
 

@@ -34,6 +34,7 @@ class Equipment:
     assets: Assets
     runtime: Runtime
     runtime_notes: list[str]
+    runtime_unfiltered: bool
     bases: Bases
 
 
@@ -77,7 +78,7 @@ class Workshop:
         choice = trial.choose(self.drivers, assets, self.bench, self.verdicts, self.progress)
         shelf = Shelf(self.paths.home / "bases", Shelf(self.paths.cache / "bases"))
         bases = Bases(shelf, choice.runtime, assets, self.bench)
-        return Equipment(arch, assets, choice.runtime, choice.notes, bases)
+        return Equipment(arch, assets, choice.runtime, choice.notes, choice.unfiltered, bases)
 
     def drop_old_images(self, current: Assets) -> None:
         """For the home's server alone to call. Each sandbox has its own links to what it needs."""

@@ -144,11 +144,15 @@ class AgentLink:
             await loop.sock_sendall(self._connection, frame)
 
     async def _watch(self) -> None:
-        """Sleeps while nothing is asked, so that an idle sandbox costs nothing."""
+        """Mostly sleeps while nothing is asked, so that an idle sandbox costs next to nothing."""
         tick = min(1.0, self._patience / 4)
         ping: asyncio.Future[wire.Frame] | None = None
         while True:
-            await self._busy.wait()
+            try:
+                await asyncio.wait_for(self._busy.wait(), self._patience)
+            except TimeoutError:
+                if not self.paused:  # A guest that has powered off may leave its VMM running.
+                    ping = self.send("ping")
             before = time.monotonic()
             await asyncio.sleep(tick)
             if not self._pending:

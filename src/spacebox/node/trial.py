@@ -14,6 +14,7 @@ from spacebox.vmm.runtime import Runtime, VmError
 
 _SHAPE = Shape(vcpu=1, memory_mib=256, disk_mib=64)
 _PROBLEM = "problem"
+_UNFILTERED = "unfiltered"
 _VERDICTS_KEPT = 16
 
 
@@ -22,6 +23,8 @@ class Choice:
     runtime: Runtime
     # Why each better runtime was passed over.
     notes: list[str]
+    # Seen in the trial: debug and glibc builds of Firecracker have no seccomp filter of their own.
+    unfiltered: bool = False
 
 
 def choose(
@@ -29,31 +32,34 @@ def choose(
 ) -> Choice:
     notes: list[str] = []
     for runtime in drivers.accelerated(notes):
-        if problem := _verdict(runtime, assets, bench, verdicts, progress):
+        verdict = _verdict(runtime, assets, bench, verdicts, progress)
+        if (verdict / _PROBLEM).exists():
+            problem = (verdict / _PROBLEM).read_text()
             notes.append(f"a trial boot of {runtime.name} on KVM failed: {problem}")
         else:
-            return Choice(runtime, notes)
+            return Choice(runtime, notes, (verdict / _UNFILTERED).exists())
     return Choice(drivers.emulated(notes), notes)
 
 
 def _verdict(
     runtime: Runtime, assets: Assets, bench: Workbench, verdicts: Shelf, progress: BuildProgress
-) -> str:
-    """What went wrong, or nothing. It is remembered until the host reboots."""
+) -> Path:
+    """A folder with a file for each finding. It is kept until the host reboots."""
     seconds = bench.settings.trial_boot_timeout_seconds
 
-    async def trial() -> str:
+    async def trial(folder: Path) -> None:
         try:
-            async with bench.guest(runtime, assets.files("seed"), _SHAPE, seconds):
-                return ""
+            async with bench.guest(runtime, assets.files("seed"), _SHAPE, seconds) as (machine, _):
+                if not machine.jail.program_filters_itself():
+                    (folder / _UNFILTERED).touch()
         except VmError as error:
-            return error.message
+            (folder / _PROBLEM).write_text(error.message)
 
     def record(folder: Path) -> None:
         progress("KVM", f"trial boot of {runtime.name}, for at most {seconds:g} s")
-        (folder / _PROBLEM).write_text(asyncio.run(trial()))
+        asyncio.run(trial(folder))
 
     key = shelf_key(runtime.name, list(runtime.fingerprint), boot_id(), seconds)
-    problem = (verdicts.get(key, record) / _PROBLEM).read_text()
+    verdict = verdicts.get(key, record)
     verdicts.keep_newest(_VERDICTS_KEPT)
-    return problem
+    return verdict

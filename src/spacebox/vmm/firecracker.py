@@ -34,6 +34,18 @@ _ARM_CPU = [Path("/sys/devices/system/cpu/cpu0", name) for name in ("cache", "re
 Request = tuple[str, dict[str, Any]]
 
 
+def _without_cpuid_bit(leaf: str, bit: int) -> dict[str, Any]:
+    modifier = {"register": "ecx", "bitmap": f"0b{'x' * (31 - bit)}0{'x' * bit}"}
+    return {"leaf": leaf, "subleaf": "0x0", "flags": 0, "modifiers": [modifier]}
+
+
+# Hides VMX and SVM, which would open the host's code for nested virtualisation to the guest.
+_NO_NESTING: Request = (
+    "/cpu-config",
+    {"cpuid_modifiers": [_without_cpuid_bit("0x1", 5), _without_cpuid_bit("0x80000001", 2)]},
+)
+
+
 @dataclass(frozen=True)
 class FirecrackerMachine:
     jail: Jail
@@ -101,15 +113,12 @@ class Firecracker:
         self._arch = arch
         self._jailer = jailer
         self._settings = settings
-        unfiltered = (
-            f"{binary.path} is not a musl build, so only the jail filters its system calls."
-        )
-        self.weaknesses = [] if binary.static else [unfiltered]
 
     @property
     def fingerprint(self) -> Sequence[str]:
         # The requests include the rate limits, which a snapshot keeps.
-        return [self._binary.version, launch.host_cpu(), repr(self._boot_requests(Shape(0, 0, 0)))]
+        requests = repr(self._boot_requests(Shape(0, 0, 0)))
+        return [self._binary.version, self._binary.digest, launch.host_cpu(), requests]
 
     async def boot(self, vm: VmSpec, *, for_base: bool = False) -> FirecrackerMachine:
         outputs = [MEMORY, DEVICES] if for_base else []
@@ -173,6 +182,7 @@ class Firecracker:
         source = {"kernel_image_path": "/vm/kernel", "initrd_path": "/vm/initrd"}
         return [
             ("/machine-config", machine | {"track_dirty_pages": True}),
+            *([_NO_NESTING] if self._arch.name == "x86_64" else []),
             ("/boot-source", source | {"boot_args": " ".join(args)}),
             # The guest finds them in this order.
             *map(self._drive, ("tools", "template", DISK)),

@@ -33,8 +33,8 @@ _FILE = "firecracker"
 class Binary:
     path: Path
     version: str
-    # Only the static musl builds, such as the official ones, carry Firecracker's seccomp filter.
     static: bool
+    digest: str
 
     @classmethod
     def inspect(cls, path: Path) -> Self:
@@ -43,6 +43,7 @@ class Binary:
             banner = programs.run(str(path), "--version").decode(errors="replace")
             with path.open("rb") as file:
                 static = b"/ld-" not in file.read(4096)
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
         except OSError as error:
             raise HostError(f"{path} can't be run: {error.strerror}") from error
         if not (match := re.match(r"Firecracker v(\d+)\.(\d+)\.(\d+)\S*", banner)):
@@ -52,7 +53,7 @@ class Binary:
             raise HostError(f"{match[0]} hangs vsock after a pause and resume; use {RELEASE}")
         if number < _OLDEST:
             raise HostError(f"{match[0]} is older than any that spacebox drives; use {RELEASE}")
-        return cls(path, match[0], static)
+        return cls(path, match[0], static, digest)
 
 
 def find(arch: Arch, settings: Settings, shelf: Shelf, notes: list[str]) -> Binary | None:
@@ -66,7 +67,8 @@ def find(arch: Arch, settings: Settings, shelf: Shelf, notes: list[str]) -> Bina
         try:
             return Binary.inspect(Path(on_path).resolve())
         except HostError as error:
-            notes.append(error.message)
+            if not shelf.find(_key(arch)):
+                notes.append(error.message)
     if shelf.find(_key(arch)):
         return Binary.inspect(download(arch, settings, shelf))
     notes.append("Firecracker is not installed; `spacebox setup` downloads it where KVM works")

@@ -21,9 +21,11 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def limits_for(shape: Shape, overhead_mib: int) -> Limits:
+    # The host's page tables for the guest, and KVM's state for each vCPU, are charged to the VMM.
+    kernel_mib = shape.memory_mib // 128 + 2 * shape.vcpu
     return Limits(
         cpus=shape.vcpu + 0.5,  # The VMM's own threads do the guest's I/O.
-        memory_bytes=(shape.memory_mib + overhead_mib) * MIB,
+        memory_bytes=(shape.memory_mib + overhead_mib + kernel_mib) * MIB,
         tasks=shape.vcpu + 256,
         file_bytes=max(shape.disk_mib, shape.memory_mib) * MIB,
     )

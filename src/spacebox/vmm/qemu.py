@@ -119,7 +119,6 @@ class _BaseFile(NamedTuple):
 
 class Qemu:
     name = NAME
-    weaknesses: Sequence[str] = ()
 
     def __init__(
         self, arch: Arch, accelerator: Accelerator, jailer: Jailer, settings: Settings

@@ -61,10 +61,6 @@ class Runtime(Protocol):
         """The memory that the VMM needs beside the guest's."""
 
     @property
-    def weaknesses(self) -> Sequence[str]:
-        """What an operator should be told about this build of the VMM."""
-
-    @property
     def fingerprint(self) -> Sequence[str]:
         """Equal between two runtimes only if one can restore the other's snapshots."""
 
