@@ -137,12 +137,14 @@ def _unpack_seed(folder):
 
 
 def _boot(boot, disk):
-    # One CPU: with two, the emulated host sometimes locks up while it runs a guest.
     options = f"""
         -nodefaults -display none -no-reboot -serial stdio -M q35 -accel tcg -cpu EPYC,+svm,+npt
-        -smp 1 -m 6G -drive if=virtio,format=raw,cache=unsafe,file={disk}
+        -smp 2 -m 6G -drive if=virtio,format=raw,cache=unsafe,file={disk}
     """
     kernel_line = "console=ttyS0 loglevel=2 panic=-1 mitigations=off norandmaps tsc=reliable"
+    # QEMU now and then loses an interrupt while a nested guest runs, and delivers it only with the
+    # next one. A periodic tick makes sure that there is a next one.
+    kernel_line += " nohz=off highres=off"
     argv = ["timeout", "--foreground", str(SECONDS), "qemu-system-x86_64", *options.split()]
     argv += ["-kernel", boot / "kernel", "-initrd", boot / "initrd", "-append", kernel_line]
     code = 1
