@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-kvm test-firecracker test-slow lint bench setup
+.PHONY: demo test test-kvm test-firecracker test-slow fuzz lint bench setup
 
 demo: setup
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,10 @@ test-slow: setup
 
 bench: setup
 	$(BIN)/python -m bench
+
+fuzz: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt atheris
+	$(BIN)/python -m tests.fuzz
 
 lint: .venv/installed
 	$(BIN)/ruff check .

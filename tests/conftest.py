@@ -4,6 +4,7 @@ import signal
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.lab.fixtures"]
 
 from tests.support import Home, eventually  # noqa: E402
 

@@ -43,7 +43,10 @@ def environment(home, **settings):
     """Ours, without whatever points at the developer's own server."""
     env = {k: v for k, v in os.environ.items() if not k.startswith("SPACE") or HOST.fullmatch(k)}
     settings = {"home": home, "cache": CACHE} | settings
-    return env | {f"SPACEBOX_{name.upper()}": str(value) for name, value in settings.items()}
+    texts = {
+        k: json.dumps(v) if isinstance(v, list | dict) else str(v) for k, v in settings.items()
+    }
+    return env | {f"SPACEBOX_{name.upper()}": text for name, text in texts.items()}
 
 
 class Home:
@@ -69,6 +72,7 @@ class Home:
     def start(self):
         """A restarted server keeps its port, as an operator's would."""
         listen = self.url.removeprefix("http://") if self.url else "127.0.0.1:0"
+        listen = self.env.get("SPACEBOX_LISTEN", listen)
         self.paths.home.mkdir(exist_ok=True)
         with self.paths.server_log.open("ab") as log:
             self.process = self.spawn("serve", "--listen", listen, stdout=log, stderr=log)
@@ -105,6 +109,10 @@ class Home:
     def jail(self, sandbox_id):
         return Jail.find(self.paths.sandboxes / sandbox_id)
 
+    @property
+    def gateway(self):
+        return Jail.find(self.paths.gateway)
+
     def query(self, sql, *parameters):
         with closing(sqlite3.connect(self.paths.database, timeout=30)) as database, database:
             return database.execute(sql, parameters).fetchall()
@@ -113,10 +121,7 @@ class Home:
         """The server's, but for clients' connections and the shared bases that it caches."""
         proc = Path(f"/proc/{self.process.pid}")
         tcp = {f"socket:[{row.split()[9]}]" for row in lines(proc / "net/tcp")[1:]}
-        targets = []
-        for fd in (proc / "fd").iterdir():
-            with suppress(FileNotFoundError):
-                targets.append(os.readlink(fd))
+        targets = open_files(self.process.pid)
         return sorted(t for t in targets if t not in tcp and not t.startswith("/memfd:memory"))
 
     def delete_all_and_check(self, *, but=()):
@@ -130,7 +135,8 @@ class Home:
         assert {path.name for path in self.paths.sandboxes.iterdir()} <= set(but)
         # An adopted VM's processes are init's to reap, in its own time.
         eventually(lambda: not any(process.exists() for process in processes))
-        assert len(children(self.process.pid)) <= 2 * len(but)
+        # Two for each jail, the gateway's included, and the plumber.
+        assert len(children(self.process.pid)) <= 2 * len(but) + 3
         self.check_no_traces(but)
 
     def check_no_traces(self, but=()):
@@ -143,6 +149,7 @@ class Home:
 
     def close(self):
         jails = [j for path in self.paths.sandboxes.glob("*") if (j := Jail.find(path))]
+        jails += filter(None, [self.gateway])
         self.cli("down")
         if self.process:
             self.process.wait()
@@ -152,10 +159,24 @@ class Home:
         if self.paths.database.exists():
             self.check_no_traces()
         assert "Traceback" not in self.log, self.log
+        if (console := self.paths.gateway / "console.log").exists():
+            assert not console.read_text()
 
 
 def lines(path):
     return path.read_text().splitlines()
+
+
+def open_files(pid):
+    targets = []
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            targets.append(os.readlink(fd))
+    return targets
+
+
+def cpu_ticks(pid):
+    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
 
 
 def children(pid):

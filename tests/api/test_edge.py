@@ -31,7 +31,11 @@ MISSING = "01900000-0000-7000-8000-000000000000"
         ({"runtime": "gvisor"}, 400, "runtime"),
         ({"runtime": "docker"}, 422, "runtime"),
         ({"volume_mounts": [{"mount": "/data"}]}, 400, "volume_mounts"),
-        ({"network_policy": {"egress": {"default_action": "allow"}}}, 400, "network_policy"),
+        (
+            {"network_policy": {"egress": {"default_action": "open"}}},
+            422,
+            "network_policy.egress.default_action",
+        ),
         ({"idle_timeout": "30s"}, 400, "idle_timeout"),
         ([], 422, "body"),
     ],

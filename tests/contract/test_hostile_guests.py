@@ -45,9 +45,9 @@ def test_the_clock_is_set_again_after_a_pause(fresh):
     assert before - 1 < float(fresh.run("date +%s.%N").stdout) < time.time() + 1
 
 
-def test_a_guest_has_no_network_and_no_view_of_its_neighbour(box, fresh):
+def test_a_guest_has_no_view_of_its_neighbour(box, fresh):
     box.files.write("/tmp/private", "mine")
-    assert fresh.run("ls /sys/class/net /tmp").stdout == "/sys/class/net:\nlo\n\n/tmp:\n"
+    assert fresh.run("ls /tmp").stdout == ""
     assert fresh.run("echo x > /dev/vda && sync /dev/vda", user="root").exit_code != 0
 
 

@@ -19,7 +19,8 @@ def vmm(server, box):
 def test_it_has_namespaces_of_its_own(vmm):
     for name in ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup"):
         assert (vmm / "ns" / name).readlink() != Path("/proc/self/ns", name).readlink()
-    assert [row.split(":")[0].strip() for row in lines(vmm / "net/dev")[2:]] == ["lo"]
+    assert {row.split(":")[0].strip() for row in lines(vmm / "net/dev")[2:]} <= {"lo", "tap0"}
+    assert "00000000" not in [row.split()[1] for row in lines(vmm / "net/route")]  # No default.
     assert (vmm / "environ").read_bytes() in (b"", b"PWD=/\0")
 
 
@@ -42,7 +43,7 @@ def test_each_has_a_uid_of_its_own(server, box, fresh):
 
 
 def test_it_sees_only_its_own_files_and_can_write_only_its_disk(box, vmm):
-    assert {p.name for p in (vmm / "root/dev").iterdir()} <= {"kvm", "urandom", "null"}
+    assert {p.name for p in (vmm / "root/dev").iterdir()} <= {"kvm", "urandom", "null", "net"}
     assert not (box.info.runtime == "firecracker" and (vmm / "root/proc").exists())
     assert {p.name for p in (vmm / "root").iterdir()} <= {
         *("vm", "usr", "lib", "lib64", "etc", "dev", "proc", "sys")

@@ -2,11 +2,10 @@
 
 import asyncio
 import os
-from pathlib import Path
 
 from spacebox.guest import wire
 from spacebox.vmm import drivers
-from tests.support import act
+from tests.support import act, cpu_ticks
 
 
 def test_create_stream_move_files_pause_wake_and_delete(server, request):
@@ -31,8 +30,7 @@ def test_create_stream_move_files_pause_wake_and_delete(server, request):
 
 def test_a_paused_guest_stands_still(server, fresh):
     def ticks():
-        stat = Path(f"/proc/{server.jail(fresh.id).program.pid}/stat").read_text()
-        return sum(map(int, stat.rpartition(")")[2].split()[11:13]))
+        return cpu_ticks(server.jail(fresh.id).program.pid)
 
     def ticks_while_a_neighbour_sleeps():
         before = ticks()

@@ -11,8 +11,9 @@ import socketserver
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 
-from spacebox.host import sockets
+from spacebox.host import plumber, sockets
 
 # For each route: its required fields, and its optional ones.
 FIELDS = {
@@ -22,6 +23,10 @@ FIELDS = {
     "PUT /drives": (
         "drive_id is_root_device path_on_host",
         "is_read_only partuuid cache_type io_engine rate_limiter",
+    ),
+    "PUT /network-interfaces": (
+        "iface_id host_dev_name",
+        "guest_mac rx_rate_limiter tx_rate_limiter",
     ),
     "PUT /vsock": ("guest_cid uds_path", ""),
     "PUT /entropy": ("", "rate_limiter"),
@@ -104,12 +109,12 @@ class StandIn:
         if method == "GET":
             require(path in ("/", "/vm/config"), "Invalid request method and/or path")
             return {"state": self.state} if path == "/" else self.config
-        route = f"{method} " + re.sub(r"^/drives/\w+$", "/drives", path)
+        route = f"{method} " + re.sub(r"^(/drives|/network-interfaces)/\w+$", r"\1", path)
         require(route in FIELDS, "Invalid request method and/or path")
         required, optional = (set(names.split()) for names in FIELDS[route])
         require(not required - set(body), f"missing field {required - set(body)}")
         require(set(body) <= required | optional, "unknown field")
-        for bucket in body.get("rate_limiter", {}).values():
+        for bucket in (b for k, v in body.items() if k.endswith("limiter") for b in v.values()):
             require({"size", "refill_time"} <= set(bucket), "missing field in a token bucket")
         if route in ("PATCH /vm", "PUT /snapshot/create"):
             require(self.state != "Not started", "not supported before starting the microVM")
@@ -138,6 +143,12 @@ class StandIn:
         require(body.get("cache_type", "Unsafe") in ("Unsafe", "Writeback"), "unknown variant")
         self._file(body["path_on_host"], writing=not body.get("is_read_only"))
         self.config["drives"].append(body)
+
+    def _network_interfaces(self, body, path):
+        require(path.endswith(f"/{body['iface_id']}"), "The id from the path does not match")
+        reachable = self._spec.network == "tap" and Path("/dev/net/tun") in self._spec.devices
+        require(reachable and body["host_dev_name"] == plumber.TAP, "Open tap device failed")
+        self.config["network-interfaces"] = [body]
 
     def _vsock(self, body, _):
         self.config["vsock"] = body

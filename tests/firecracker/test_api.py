@@ -41,7 +41,7 @@ def stand_in(tmp_path, monkeypatch):
     (tmp_path / "empty").touch()
     binary, jailer = Binary(tmp_path / "empty", "Firecracker v1.15.1", True, ""), StandInJailer()
     monkeypatch.setattr(Jail, "find", jailer.find)
-    runtime = Firecracker(binary, ARCHES["x86_64"], jailer, Settings())
+    runtime = Firecracker(binary, ARCHES["x86_64"], jailer, Settings(), network=True)
     yield Rig(runtime, dict.fromkeys(BOOT_FILES, tmp_path / "empty"), tmp_path, jailer)
     for jail in jailer.jails:
         jail.end()
@@ -68,6 +68,9 @@ def test_boot_pause_save_and_restore(rig):
         assert found["machine-config"]["mem_size_mib"] == SHAPE.memory_mib
         assert found["machine-config"]["track_dirty_pages"] is True
         assert found["entropy"]["rate_limiter"]["bandwidth"]["size"] == MIB
+        (card,) = found["network-interfaces"]
+        for direction in ("rx", "tx"):
+            assert card[f"{direction}_rate_limiter"]["bandwidth"]["size"] == 250 * MIB
         drives = {drive["drive_id"]: drive for drive in found["drives"]}
         assert {name for name, drive in drives.items() if not drive["is_read_only"]} == {DISK}
         assert drives[DISK]["cache_type"] == "Writeback"
@@ -119,6 +122,7 @@ def test_what_is_refused(rig):
         ("PUT", "/drives/other", drive | {"path_on_host": "/vm/disk"}, "does not match"),
         ("PUT", "/drives/d", drive | {"path_on_host": "/etc/passwd"}, "/etc/passwd"),
         ("PUT", "/drives/d", drive | {"path_on_host": "/vm/tools"}, "/vm/tools"),  # For writing.
+        ("PUT", "/network-interfaces/x", {"iface_id": "x", "host_dev_name": "x"}, "(?i:tap)"),
         ("PATCH", "/vm", {"state": "Paused"}, "before starting the microVM"),
         ("PUT", "/actions", {"action_type": "InstanceStart"}, "without kernel configuration"),
     ]

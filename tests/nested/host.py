@@ -25,9 +25,12 @@ from tests.support import CACHE, REPOSITORY
 DEBIAN = Debian(default_suite(), ARCHES["x86_64"])
 PACKAGES = (
     *("base-files", "bubblewrap", "busybox-static", "coreutils", "dash", "e2fsprogs"),
-    *("python3", "qemu-system-x86", "util-linux"),
+    *("git", "iproute2", "libnftables1", "python3", "qemu-system-x86", "util-linux"),
 )
-MODULES = ("virtio_pci", "virtio_blk", "kvm-amd", "tun")
+MODULES = (
+    *("virtio_pci", "virtio_blk", "kvm-amd", "tun", "veth", "crc32c_generic"),
+    *("nft_chain_nat", "nft_ct", "nft_limit", "nft_redir"),
+)
 INIT = """#!/bin/busybox sh
 set -e
 export PATH=/bin
@@ -49,7 +52,7 @@ echo "{verdict} $?"
 busybox poweroff -f
 """
 VERDICT = "the emulated host's exit code:"
-SECONDS = 3000
+SECONDS = 3600
 
 
 def say(step):
@@ -128,7 +131,8 @@ def _unpack_seed(folder):
     """Enough of `seed` for the contract, on a machine that can't run x86_64's install scripts."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         root = Path(scratch)
-        DEBIAN.unpack(["base-files", "bash", "coreutils", "dash", "procps", "python3"], root, say)
+        basics = ["apt", "base-files", "coreutils", "dash"]
+        DEBIAN.unpack([*basics, *templates.SEED_PACKAGES], root, say)
         (root / "etc/passwd").write_text("user:x:1000:1000::/tmp:/bin/bash\n")
         _, *arguments = squashfs_command(root, folder / templates.IMAGE)
         programs.run("mksquashfs", *arguments, "-all-root")

@@ -6,7 +6,7 @@ import platform
 
 import pytest
 
-from spacebox.host import cgroups, programs
+from spacebox.host import cgroups, netns
 from spacebox.host.jail import Jailer
 from spacebox.host.shelf import Shelf, shelf_key
 from spacebox.images import templates
@@ -14,6 +14,7 @@ from spacebox.images.assets import Assets, Recipes
 from spacebox.images.debian import Debian, default_suite
 from spacebox.model.arch import ARCHES
 from spacebox.model.ids import new_id
+from spacebox.model.paths import Paths, programs
 from spacebox.model.settings import Settings
 from spacebox.model.values import Command, SandboxSpec
 from spacebox.node.bases import Bases
@@ -41,15 +42,16 @@ def test_the_other_architecture_restores_and_runs(tmp_path):
 
     template = cache.get(shelf_key("python-alone", tools.name), tools_as_template)
     assets = Assets(recipes.boot(cache), tools, {"seed": template})
-    runtime = Qemu(arch, "tcg", Jailer(cgroups.discover(), settings.jail_uid_base), settings)
+    jailer, obstacle = Jailer(cgroups.discover(), settings.jail_uid_base), netns.obstacle()
+    runtime = Qemu(arch, "tcg", jailer, settings, network=not obstacle)
     bases = Bases(
         Shelf(tmp_path / "bases"), runtime, assets, Workbench(tmp_path / "bench", settings)
     )
-    equipment = Equipment(arch, assets, runtime, [], bases)
+    equipment = Equipment(arch, assets, runtime, [], False, bases, jailer, obstacle)
 
     async def main():
         spec = SandboxSpec(new_id("sbx"), "seed", settings.default_shape, {})
-        async with LocalNode.open(tmp_path / "sandboxes", equipment, settings) as node:
+        async with LocalNode.open(Paths(tmp_path, CACHE), equipment, settings, 1) as node:
             try:
                 assert (await node.create(spec)).boot_mode == "snapshot"
                 await node.pause(spec.id)

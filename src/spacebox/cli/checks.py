@@ -32,6 +32,7 @@ def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
     yield from foundations
     yield _cgroups()
     yield _user()
+    yield _network(workshop)
     if all(check.status == "ok" for check in foundations):
         yield from _runtime(workshop)
     for name, detail, fix in hardening.inspect():
@@ -85,6 +86,12 @@ def _user() -> Check:
         return Check("user", "ok", "root: each VMM runs as an unprivileged uid of its own")
     detail = "not root: VMMs share this user's uid, and only their jails keep them apart"
     return Check("user", "warn", detail, "run the server as root")
+
+
+def _network(workshop: Workshop) -> Check:
+    if obstacle := workshop.network_obstacle:
+        return Check("network", "warn", f"guests have none, because {obstacle[0]}", obstacle[1])
+    return Check("network", "ok", "each guest gets a tap in a namespace with no route out")
 
 
 def _runtime(workshop: Workshop) -> Iterator[Check]:

@@ -1,6 +1,5 @@
 """Reads the settings: flags over SPACEBOX_* variables over spacebox.toml over the defaults."""
 
-import codecs
 import difflib
 import os
 import tomllib
@@ -12,6 +11,7 @@ from pydantic import ValidationError
 from spacebox.model.errors import HostError
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
+from spacebox.model.text import as_saved
 
 _PREFIX = "SPACEBOX_"
 _NOT_SETTINGS = ("home", "cache")
@@ -43,17 +43,15 @@ def read_settings(file: Path, environ: Mapping[str, str], flags: Mapping[str, ob
     except ValidationError as error:
         problem = error.errors()[0]
         where = found[str(problem["loc"][0])][1] if problem["loc"] else "settings"
+        where += "".join(f"[{part}]" for part in problem["loc"][1:] if part != "[key]")
         raise HostError(f"{where}: {problem['msg'].removeprefix('Value error, ')}") from None
 
 
 def _read_toml(file: Path) -> dict[str, object]:
     try:
-        raw = file.read_bytes()
+        return tomllib.loads(as_saved(file.read_bytes()))
     except FileNotFoundError:
         return {}
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return tomllib.loads("\n".join(raw.decode("utf-16" if utf16 else "utf-8-sig").splitlines()))
     except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
         raise HostError(f"{file} is not valid TOML: {error}") from None
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from spacebox.cli import keys, operate, sandboxes
+from spacebox.cli import egress, keys, operate, sandboxes, secrets
 from spacebox.cli.output import say
 from spacebox.model.errors import SpaceboxError
 
@@ -36,6 +36,8 @@ app.command()(sandboxes.cp)
 app.command()(sandboxes.pause)
 app.command()(sandboxes.wake)
 app.command()(sandboxes.rm)
+app.add_typer(egress.app, name="egress")
+app.add_typer(secrets.app, name="secrets")
 app.add_typer(keys.app, name="keys")
 
 

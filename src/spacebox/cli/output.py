@@ -23,7 +23,8 @@ def say(message: str) -> None:
 
 
 def print_json(items: Sequence[Any]) -> None:
-    print(json.dumps([asdict(item) for item in items], indent=2, default=datetime.isoformat))
+    objects = [item if isinstance(item, dict) else asdict(item) for item in items]
+    print(json.dumps(objects, indent=2, default=datetime.isoformat))
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -22,7 +22,7 @@ def set_up(paths: Paths, settings: Settings, *, retry_kvm: bool) -> None:
     workshop = Workshop(paths, settings, progress)
     paths.cache.mkdir(mode=0o700, parents=True, exist_ok=True)
     with files.locked(paths.cache / "packages.lock"):
-        if packages := missing_packages(workshop):
+        if packages := missing_packages(workshop) + requirements.missing_for_network():
             if programs.find("apt-get") is None:
                 raise HostError(f"install these and run this again: {', '.join(packages)}")
             progress("system packages", f"installing {', '.join(packages)}")
@@ -95,6 +95,10 @@ def _summary(notes: list[str]) -> str:
 def notices(equipment: Equipment) -> list[str]:
     """What is weaker on this host than an operator might assume."""
     found = runtime_notices(equipment)
+    if equipment.network_obstacle:
+        found.append(
+            "guests have no network, because {}; fix: {}".format(*equipment.network_obstacle)
+        )
     if missing := cgroups.discover().missing:
         found.append(f"VMs get no cgroup limits on {', '.join(missing)}; see `spacebox doctor`.")
     return found

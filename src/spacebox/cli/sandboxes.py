@@ -5,11 +5,22 @@ import posixpath
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from spacebox.cli.egress import report_denials
+from spacebox.cli.options import (
+    Allow,
+    Deny,
+    PolicyFile,
+    SandboxId,
+    Secret,
+    sandbox_class,
+    secrets_from,
+)
 from spacebox.cli.output import JsonFlag, print_json, print_table, say
 from spacebox.model.errors import InvalidRequestError, NotFoundError, SpaceboxError
 
@@ -17,7 +28,6 @@ if TYPE_CHECKING:
     from spacebox import Sandbox
 
 Argv = Annotated[list[str], typer.Argument(metavar="COMMAND...", show_default=False)]
-SandboxId = Annotated[str, typer.Argument(metavar="SANDBOX")]
 SandboxIds = Annotated[list[str], typer.Argument(metavar="SANDBOX...")]
 Template = Annotated[str, typer.Option(help="The template to start from.")]
 Vcpu = Annotated[int | None, typer.Option(help="Virtual CPUs.")]
@@ -51,6 +61,10 @@ def run(
     memory: Memory = None,
     disk: Disk = None,
     require_kvm: Hardware = False,
+    allow: Allow = None,
+    deny: Deny = None,
+    secret: Secret = None,
+    network_policy: PolicyFile = None,
     env: Env = None,
     workdir: Workdir = None,
     user: User = None,
@@ -61,15 +75,21 @@ def run(
     from spacebox.cli.attach import run_attached
 
     variables = _variables(env)
-    with _sdk().create(
+    with sandbox_class().create(
         template,
         vcpu=vcpu,
         memory_mib=memory,
         disk_mib=disk,
         require_isolation="hardware" if require_kvm else None,
+        network_policy=network_policy,
+        allow=allow or (),
+        deny=deny or (),
+        secrets=secrets_from(secret),
         ephemeral=True,
     ) as box:
         code = run_attached(box, command, variables, workdir, user, timeout, interactive)
+        with suppress(SpaceboxError):  # The command's own exit code matters more.
+            report_denials(box.network.summary())
     raise typer.Exit(code)
 
 
@@ -80,10 +100,14 @@ def create(
     memory: Memory = None,
     disk: Disk = None,
     require_kvm: Hardware = False,
+    allow: Allow = None,
+    deny: Deny = None,
+    secret: Secret = None,
+    network_policy: PolicyFile = None,
     env: Env = None,
 ) -> None:
     """Create a sandbox, and print its id."""
-    box = _sdk().create(
+    box = sandbox_class().create(
         template,
         name=name,
         env=_variables(env),
@@ -91,6 +115,10 @@ def create(
         memory_mib=memory,
         disk_mib=disk,
         require_isolation="hardware" if require_kvm else None,
+        network_policy=network_policy,
+        allow=allow or (),
+        deny=deny or (),
+        secrets=secrets_from(secret),
     )
     print(box.id)
 
@@ -100,7 +128,7 @@ def ls(
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only the ids.")] = False,
 ) -> None:
     """List sandboxes."""
-    found = _sdk().list()
+    found = sandbox_class().list()
     if as_json:
         print_json(found)
     elif quiet:
@@ -129,7 +157,7 @@ def execute(
     argv = command[1:] if command[0] == "--" else command
     if not argv or argv[0].startswith("-"):
         raise InvalidRequestError("usage: spacebox exec [OPTIONS] SANDBOX [--] COMMAND...")
-    box = _sdk().connect(sandbox)
+    box = sandbox_class().connect(sandbox)
     raise typer.Exit(run_attached(box, argv, _variables(env), workdir, user, timeout, interactive))
 
 
@@ -144,9 +172,9 @@ def cp(source: str, destination: str, user: User = None) -> None:
         target = Path(destination)
         if target.is_dir() or destination.endswith(("/", os.sep)):
             target /= _own_name(outward[2])
-        _sdk().connect(outward[1]).files.download(outward[2] or ".", target, user=user)
+        sandbox_class().connect(outward[1]).files.download(outward[2] or ".", target, user=user)
     elif inward and not outward:
-        box, path = _sdk().connect(inward[1]), inward[2] or "."
+        box, path = sandbox_class().connect(inward[1]), inward[2] or "."
         if path.endswith("/") or _is_directory(box, path, user):
             path = posixpath.join(path, _own_name(source.replace(os.sep, "/")))
         box.files.upload(source, path, user=user)
@@ -167,20 +195,6 @@ def wake(sandboxes: SandboxIds) -> None:
 def rm(sandboxes: SandboxIds) -> None:
     """Delete sandboxes, with their disks."""
     _for_each(sandboxes, lambda box: box.delete())
-
-
-def _sdk() -> "type[Sandbox]":
-    """Start the local server here rather than in the SDK, so that a person learns of it."""
-    from spacebox import Sandbox
-    from spacebox.client import local
-    from spacebox.model.paths import Paths
-
-    paths = Paths.from_environment(os.environ)
-    if not os.environ.get("SPACE_API_URL") and sys.stderr.isatty() and not local.find(paths):
-        say(f"starting a local server, which exits when idle (log: {paths.server_log})")
-        for notice in local.ensure(paths).notices:
-            say(notice)
-    return Sandbox
 
 
 def _variables(settings: list[str] | None) -> dict[str, str]:
@@ -209,7 +223,7 @@ def _for_each(sandbox_ids: list[str], action: "Callable[[Sandbox], None]") -> No
     failed = False
     for sandbox_id in sandbox_ids:
         try:
-            action(_sdk().connect(sandbox_id))
+            action(sandbox_class().connect(sandbox_id))
         except SpaceboxError as error:
             say(f"{sandbox_id}: {error.message}")
             failed = True

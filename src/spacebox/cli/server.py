@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import resource
+import secrets
 import signal
 import socket
 import sys
@@ -14,6 +15,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 
 import structlog
 import uvloop
@@ -24,6 +26,7 @@ from spacebox.cli.http import HttpServer, listen, url_of
 from spacebox.client.local import LocalServer
 from spacebox.control.keys import DEFAULT_ORGANIZATION
 from spacebox.control.services import Services, open_services
+from spacebox.control.vault import KEY_BYTES, Vault
 from spacebox.host import files
 from spacebox.model.errors import HostError, UnauthorizedError
 from spacebox.model.paths import Paths
@@ -61,9 +64,10 @@ async def _serve(
     listener: socket.socket,
     on_demand: bool,
 ) -> None:
+    vault = Vault(_secret_key(paths, settings))
     async with (
-        LocalNode.open(paths.sandboxes, equipment, settings) as node,
-        open_services(database, node, settings) as services,
+        LocalNode.open(paths, equipment, settings, listener.getsockname()[1]) as node,
+        open_services(database, node, settings, vault) as services,
     ):
         await _ensure_first_key(paths, services)
         http = HttpServer(create_app(services))
@@ -107,6 +111,16 @@ async def _ensure_first_key(paths: Paths, services: Services) -> None:
     except (FileNotFoundError, UnauthorizedError):
         _, secret = await services.keys.create(DEFAULT_ORGANIZATION, "local")
         files.write_atomic(paths.api_key, f"{secret}\n".encode())
+
+
+def _secret_key(paths: Paths, settings: Settings) -> bytes:
+    """Made at the first start. A file that the operator has named must be there already."""
+    path = Path(settings.secret_key_file or paths.secret_key).expanduser()
+    if not settings.secret_key_file and not path.exists():
+        files.write_atomic(path, f"{secrets.token_hex(KEY_BYTES)}\n".encode())
+    if len(key := path.read_bytes().strip()) < KEY_BYTES:
+        raise HostError(f"{path} must hold a key of at least {KEY_BYTES} random bytes")
+    return key
 
 
 @contextmanager

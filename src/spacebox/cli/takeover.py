@@ -48,8 +48,9 @@ def stop_server(server: local.LocalServer) -> None:
 
 def stop_vms(paths: Paths, settings: Settings) -> None:
     """Adopt what the server left, as its successor would, and stop it. The home must be ours."""
-    from spacebox.node import residents
+    from spacebox.node import gateway, residents
     from spacebox.node.equipment import Workshop
 
     asyncio.run(Workshop(paths, settings).bench.sweep())
     asyncio.run(residents.stop_all(paths.sandboxes, settings))
+    asyncio.run(gateway.stop(paths.gateway))

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import httpx
 
@@ -90,9 +91,18 @@ class Api:
         async with self.open(method, path, **options) as pieces:
             body = b"".join([piece async for piece in pieces])
         try:
-            return json.loads(body)
+            return json.loads(body) if body or method != "DELETE" else None
         except ValueError:
             raise SpaceboxError(f"{self._url} does not answer as a spacebox server") from None
+
+    async def all(self, path: str, **query: Any) -> list[Any]:
+        """Every page of a collection."""
+        items, cursor = [], None
+        while True:
+            page = await self.call("GET", path, query={**query, "limit": 1000, "cursor": cursor})
+            items += page["data"]
+            if not (cursor := page["next_cursor"]):
+                return items
 
     async def operate(self, method: str, path: str, body: object = None) -> Any:
         """Ask for a lifecycle operation, and wait for its end. Returns the last reply."""
@@ -147,6 +157,18 @@ class Api:
         url = local.ensure(self._home, reconnecting=self.has_answered).url
         self._token = self._token or local.api_key(self._home)
         self._url, self.has_answered = url, True
+
+
+def segment(text: str) -> str:
+    """An id from our caller, as one part of a path."""
+    return quote(text or " ", safe="").replace(".", "%2E")
+
+
+def check_operation(accepted: Mapping[str, Any]) -> None:
+    operation = accepted["operation"]
+    if cause := operation["terminal_error"]:
+        details = {"reason": cause["reason"]} if "reason" in cause else {}
+        raise error_for(operation["terminal_error_code"], cause["message"], details)
 
 
 def error_from(body: Mapping[str, Any]) -> SpaceboxError:

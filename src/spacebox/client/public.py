@@ -1,10 +1,21 @@
 """What `import spacebox` offers. A name listed here is kept in every later release."""
 
+from spacebox.client.credentials import AsyncCredential
 from spacebox.client.files import AsyncFiles
+from spacebox.client.network import AsyncNetwork
 from spacebox.client.process import AsyncProcess
-from spacebox.client.results import CommandError, FileInfo, Output, Result, SandboxInfo
+from spacebox.client.results import (
+    CommandError,
+    EgressDestination,
+    EgressEvent,
+    EgressSummary,
+    FileInfo,
+    Output,
+    Result,
+    SandboxInfo,
+)
 from spacebox.client.sandbox import AsyncSandbox
-from spacebox.client.sync import Files, Process, Sandbox
+from spacebox.client.sync import Credential, Files, Network, Process, Sandbox
 from spacebox.model.errors import (
     CapacityError,
     ConflictError,
@@ -24,12 +35,18 @@ from spacebox.model.errors import (
 )
 
 __all__ = [
+    "AsyncCredential",
     "AsyncFiles",
+    "AsyncNetwork",
     "AsyncProcess",
     "AsyncSandbox",
     "CapacityError",
     "CommandError",
     "ConflictError",
+    "Credential",
+    "EgressDestination",
+    "EgressEvent",
+    "EgressSummary",
     "FailedPreconditionError",
     "FileInfo",
     "Files",
@@ -37,6 +54,7 @@ __all__ = [
     "HostError",
     "IdempotencyConflictError",
     "InvalidRequestError",
+    "Network",
     "NotFoundError",
     "NotRunningError",
     "OperationFailedError",

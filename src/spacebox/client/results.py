@@ -4,9 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from datetime import datetime
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from spacebox.model.errors import SpaceboxError
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+T = TypeVar("T", bound="DataclassInstance")
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,46 @@ class FileInfo:
     owner_uid: int
     owner_gid: int
     symlink_target: str | None
+
+
+@dataclass(frozen=True)
+class EgressEvent:
+    """One decision of the gateway's. `verdict` is "allowed", "denied" or "failed"."""
+
+    sequence: int
+    verdict: str
+    protocol: str
+    host: str
+    port: int | None
+    method: str | None
+    path: str | None
+    rule: str | None
+    reason: str | None
+    message: str | None
+    credentials: list[str]
+    created_at: datetime
+
+
+@dataclass(frozen=True)
+class EgressDestination:
+    """`allow` is the destination that would lift this denial, if any would."""
+
+    verdict: str
+    protocol: str
+    host: str
+    port: int | None
+    methods: list[str] | None
+    path_prefix: str | None
+    reason: str | None
+    message: str | None
+    allow: str | None
+
+
+@dataclass(frozen=True)
+class EgressSummary:
+    destinations: list[EgressDestination]
+    # False if the sandbox tried more than are kept.
+    complete: bool
 
 
 @dataclass(frozen=True)
@@ -88,14 +133,15 @@ class CommandError(SpaceboxError):
 
 
 def sandbox_info(body: Mapping[str, Any]) -> SandboxInfo:
-    return SandboxInfo(**_pick(SandboxInfo, {**body, **body["resolved_resources"]}))
+    return pick(SandboxInfo, {**body, **body["resolved_resources"]})
 
 
 def file_info(body: Mapping[str, Any]) -> FileInfo:
-    return FileInfo(**_pick(FileInfo, body))
+    return pick(FileInfo, body)
 
 
-def _pick(kind: Any, body: Mapping[str, Any]) -> dict[str, Any]:
+def pick(kind: "type[T]", body: Mapping[str, Any]) -> T:
     """A newer server may send more than we know."""
     picked = {each.name: body[each.name] for each in fields(kind)}
-    return {k: datetime.fromisoformat(v) if k.endswith("_at") else v for k, v in picked.items()}
+    times = {k: datetime.fromisoformat(v) for k, v in picked.items() if k.endswith("_at") and v}
+    return kind(**picked | times)

@@ -4,15 +4,17 @@ import builtins
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, Literal, Self
-from urllib.parse import quote
 
-from spacebox.client.api import Api, Backoff
+from spacebox.client import policies
+from spacebox.client.api import Api, Backoff, check_operation, segment
 from spacebox.client.files import AsyncFiles
 from spacebox.client.io import AsyncIo, Background, Io
+from spacebox.client.network import AsyncNetwork
+from spacebox.client.policies import Destinations, PolicySource, Secrets
 from spacebox.client.process import AsyncProcess, Callback, deferred_process, start_process
 from spacebox.client.results import Result, SandboxInfo, sandbox_info
 from spacebox.client.sources import Source
-from spacebox.model.errors import InvalidRequestError, NotFoundError, SpaceboxError, error_for
+from spacebox.model.errors import InvalidRequestError, NotFoundError, SpaceboxError
 
 
 class AsyncSandbox:
@@ -30,6 +32,7 @@ class AsyncSandbox:
         self._api = api
         self._path = f"/sandboxes/{info.id}"
         self.files = AsyncFiles(api, self._path)
+        self.network = AsyncNetwork(api, self._path)
         self._hold: Background | None = None
         self._awaiting_hold = True
 
@@ -49,15 +52,23 @@ class AsyncSandbox:
         disk_mib: int | None = None,
         require_isolation: Literal["hardware"] | None = None,
         ephemeral: bool = False,
+        allow: Destinations = (),
+        deny: Destinations = (),
+        secrets: Secrets | None = None,
+        network_policy: PolicySource | None = None,
         url: str | None = None,
         token: str | None = None,
     ) -> Self:
         """Create a sandbox, and wait until it runs.
 
         An `ephemeral` one is deleted a few seconds after this program ends, however it ends.
+
+        It reaches only what `allow` lists. `secrets` maps "NAME@HOST" to a value or a Credential:
+        the guest gets a placeholder in NAME, which the gateway replaces in requests to HOST.
+        `network_policy` is a whole policy, or the path of a file with one, to which those add.
         """
         api = Api(cls._io, url, token)
-        body = {
+        body: dict[str, Any] = {
             "template": template,
             "name": name,
             "env": dict(env or {}),
@@ -66,6 +77,8 @@ class AsyncSandbox:
             "require_isolation": require_isolation,
             "ephemeral": ephemeral,
         }
+        if allow or deny or secrets or network_policy:
+            body["network_policy"] = await policies.build(api, network_policy, allow, deny, secrets)
         accepted = await api.operate("POST", "/sandboxes", body)
         try:
             sandbox = cls(api, _outcome(accepted))
@@ -85,7 +98,7 @@ class AsyncSandbox:
     ) -> Self:
         """Get an existing sandbox, in whatever state it is."""
         api = Api(cls._io, url, token)
-        path = f"/sandboxes/{quote(sandbox_id or ' ', safe='').replace('.', '%2E')}"
+        path = f"/sandboxes/{segment(sandbox_id)}"
         return cls(api, sandbox_info(await api.call("GET", path)))
 
     @classmethod
@@ -93,7 +106,7 @@ class AsyncSandbox:
         cls, *, url: str | None = None, token: str | None = None
     ) -> builtins.list[SandboxInfo]:
         """All of the organization's sandboxes, the newest first."""
-        return [sandbox_info(each) for each in await _all(Api(cls._io, url, token), "/sandboxes")]
+        return [sandbox_info(each) for each in await Api(cls._io, url, token).all("/sandboxes")]
 
     async def run(
         self,
@@ -161,7 +174,7 @@ class AsyncSandbox:
     async def delete(self) -> None:
         """Destroy the VM and its disk. It is no error if that has happened already."""
         with suppress(NotFoundError):
-            _check(await self._api.operate("DELETE", self._path))
+            check_operation(await self._api.operate("DELETE", self._path))
         if hold := self._hold:
             self._hold = None
             hold.cancel()
@@ -212,24 +225,8 @@ def _command(
     }
 
 
-def _check(accepted: Mapping[str, Any]) -> None:
-    operation = accepted["operation"]
-    if cause := operation["terminal_error"]:
-        details = {"reason": cause["reason"]} if "reason" in cause else {}
-        raise error_for(operation["terminal_error_code"], cause["message"], details)
-
-
 def _outcome(accepted: Mapping[str, Any]) -> SandboxInfo:
-    _check(accepted)
+    check_operation(accepted)
     if "sandbox" not in accepted:
         raise NotFoundError("the sandbox was deleted", resource="sandbox")
     return sandbox_info(accepted["sandbox"])
-
-
-async def _all(api: Api, path: str) -> list[Any]:
-    items, cursor = [], None
-    while True:
-        page = await api.call("GET", path, query={"limit": 1000, "cursor": cursor})
-        items += page["data"]
-        if not (cursor := page["next_cursor"]):
-            return items

@@ -1,11 +1,14 @@
 """The sync SDK: the async one's own methods, run to their end over blocking I/O."""
 
 import functools
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from datetime import datetime
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+from spacebox.client.credentials import AsyncCredential
 from spacebox.client.files import AsyncFiles
 from spacebox.client.io import BlockingIo, finish, iterate
+from spacebox.client.network import AsyncNetwork
 from spacebox.client.process import AsyncProcess
 from spacebox.client.results import Output, SandboxInfo
 from spacebox.client.sandbox import AsyncSandbox
@@ -61,6 +64,55 @@ class Files:
     rename = _blocking(AsyncFiles.rename)
 
 
+class Network:
+    __doc__ = AsyncNetwork.__doc__
+
+    def __init__(self, inner: AsyncNetwork) -> None:
+        self._inner = inner
+
+    set = _blocking(AsyncNetwork.set)
+    policy = _blocking(AsyncNetwork.policy)
+    suggest = _blocking(AsyncNetwork.suggest)
+    summary = _blocking(AsyncNetwork.summary)
+    events = _blocking(AsyncNetwork.events)
+    follow = _iterating(AsyncNetwork.follow)
+
+
+class _BlockingCredential(AsyncCredential):
+    _io = BlockingIo()
+
+
+def _credential(inner: AsyncCredential) -> "Credential":
+    return Credential(inner)
+
+
+def _credentials(found: Sequence[AsyncCredential]) -> "list[Credential]":
+    return [Credential(each) for each in found]
+
+
+class Credential:
+    __doc__ = AsyncCredential.__doc__
+
+    def __init__(self, inner: AsyncCredential) -> None:
+        self._inner = inner
+        self.id = inner.id
+        self.hosts = inner.hosts
+        self.created_at = inner.created_at
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    @property
+    def updated_at(self) -> datetime:
+        return self._inner.updated_at
+
+    create = staticmethod(_static(_BlockingCredential.create, _credential))
+    connect = staticmethod(_static(_BlockingCredential.connect, _credential))
+    list = staticmethod(_static(_BlockingCredential.list, _credentials))
+    rotate = _blocking(AsyncCredential.rotate)
+    delete = _blocking(AsyncCredential.delete)
+
+
 class Process:
     __doc__ = AsyncProcess.__doc__
 
@@ -108,6 +160,7 @@ class Sandbox:
         self._inner = inner
         self.id = inner.id
         self.files = Files(inner.files)
+        self.network = Network(inner.network)
 
     def __repr__(self) -> str:
         return repr(self._inner)

@@ -9,12 +9,13 @@ from spacebox.control.commands import SESSION_SECONDS
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.lifecycle import WITHOUT_VM
 from spacebox.model.node import Node
-from spacebox.store import idempotency, operations, sessions
+from spacebox.store import credentials, idempotency, operations, sessions
 from spacebox.store.database import Database, Transaction
 
 log = structlog.get_logger()
 
 IDEMPOTENCY_SECONDS = 24 * 3600
+UNUSED_CREDENTIAL_SECONDS = 3600
 OPERATION_SECONDS = 7 * 24 * 3600
 _FIRST_SECONDS = 60  # Soon, since a server started on demand may never live an hour.
 _EVERY_SECONDS = 3600
@@ -47,6 +48,7 @@ async def prune(database: Database, node: Node, now: float) -> None:
 
     def forget(tx: Transaction) -> None:
         idempotency.prune(tx, now - IDEMPOTENCY_SECONDS)
+        credentials.prune(tx, now - UNUSED_CREDENTIAL_SECONDS)
         operations.prune(tx, now - OPERATION_SECONDS)
         sessions.prune(tx, now - SESSION_SECONDS - _EVERY_SECONDS, unknown)
 

@@ -11,6 +11,7 @@ import structlog
 
 from spacebox.control import capacity
 from spacebox.control.changes import Changes
+from spacebox.control.policies import Policies
 from spacebox.model import lifecycle
 from spacebox.model.errors import OperationFailedError, SpaceboxError
 from spacebox.model.lifecycle import Action, State, Step
@@ -29,7 +30,7 @@ _RETRY_SECONDS = 2
 @dataclass(frozen=True)
 class _Claim:
     operation: Operation
-    # None if the operation ended as soon as it was looked at.
+    # None for an update, or if the operation ended as soon as it was looked at.
     work: tuple[Sandbox, Step] | None = None
 
 
@@ -40,12 +41,14 @@ class Runner:
         node: Node,
         settings: Settings,
         changes: Changes,
+        policies: Policies,
         tasks: asyncio.TaskGroup,
     ) -> None:
         self._database = database
         self._node = node
         self._settings = settings
         self._changes = changes
+        self._policies = policies
         self._tasks = tasks
         self._lanes: dict[str, asyncio.Task[None]] = {}
         self._nudged: set[str] = set()
@@ -68,6 +71,9 @@ class Runner:
             # Its disk is kept: the database may be the one that is wrong.
             log.warning("stopping a sandbox that the database does not know", sandbox=sandbox_id)
             await self._node.stop(sandbox_id, flush=True)
+        for report in reports.values():
+            if report.state not in lifecycle.WITHOUT_VM:
+                await self._policies.enforce(report.id)
         for sandbox_id in states.keys() - busy:
             await self._database.write_unsynced(_reconcile, sandbox_id, reports.get(sandbox_id))
         for sandbox_id in busy:
@@ -99,7 +105,10 @@ class Runner:
             self._changes.announce(sandbox_id, claim.operation.id)
             if claim.work:
                 await self._run(claim.operation, *claim.work)
-                self._changes.announce(sandbox_id, claim.operation.id)
+            elif claim.operation.action is Action.UPDATE:
+                await self._policies.enforce(sandbox_id)
+                await self._database.write_unsynced(_succeed_in_place, claim.operation)
+            self._changes.announce(sandbox_id, claim.operation.id)
         report = await self._node.report(sandbox_id)
         await self._database.write_unsynced(_reconcile, sandbox_id, report)
         self._changes.announce(sandbox_id)
@@ -110,6 +119,8 @@ class Runner:
         operation = operations.claim(tx, queue[0])
         sandbox = sandboxes.get(tx, sandbox_id)
         state = sandbox.state if sandbox else State.DELETED
+        if operation.action is Action.UPDATE:
+            return _Claim(operation)
         try:
             step = lifecycle.step(operation.action, state)
             if sandbox is None or step is None:
@@ -145,9 +156,11 @@ class Runner:
     async def _perform(self, action: Action, sandbox: Sandbox, step: Step) -> Boot | None:
         match step:
             case lifecycle.CREATE:
+                await self._policies.enforce(sandbox.id)
                 return await self._node.create(sandbox.spec)
             case lifecycle.START:
                 await self._node.check_room(sandbox.spec.shape)
+                await self._policies.enforce(sandbox.id)
                 return await self._node.start(sandbox.id)
             case lifecycle.PAUSE:
                 await self._node.pause(sandbox.id)
@@ -158,6 +171,11 @@ class Runner:
             case lifecycle.DELETE:
                 await self._node.delete(sandbox.id)
         return None
+
+
+def _succeed_in_place(tx: Transaction, operation: Operation) -> None:
+    state = sandboxes.state_of(tx, operation.sandbox_id) or State.DELETED
+    operations.succeed(tx, operation, state, changed=True)
 
 
 def _reconcile(

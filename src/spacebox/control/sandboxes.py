@@ -8,6 +8,7 @@ from functools import partial
 
 from spacebox.control import capacity
 from spacebox.control.changes import Changes
+from spacebox.control.policies import Policies
 from spacebox.control.runner import Runner
 from spacebox.model.errors import (
     CapacityError,
@@ -19,6 +20,7 @@ from spacebox.model.errors import (
 from spacebox.model.ids import new_id
 from spacebox.model.lifecycle import ON_THE_WAY_UP, Action, State, not_running
 from spacebox.model.node import Files, Node
+from spacebox.model.policy import NetworkPolicy
 from spacebox.model.records import Operation, OperationEvent, Sandbox
 from spacebox.model.settings import Settings
 from spacebox.model.values import Metadata, Once, SandboxSpec
@@ -39,6 +41,7 @@ class NewSandbox:
     resources: dict[str, int]
     hardware_only: bool
     ephemeral: bool
+    network_policy: NetworkPolicy | None
 
 
 def owned(tx: Transaction, organization_id: str, sandbox_id: str) -> Sandbox:
@@ -48,6 +51,14 @@ def owned(tx: Transaction, organization_id: str, sandbox_id: str) -> Sandbox:
     return sandbox
 
 
+def _enqueue(tx: Transaction, organization_id: str, sandbox_id: str, action: Action) -> Operation:
+    owned(tx, organization_id, sandbox_id)
+    queued = len(operations.unfinished(tx, sandbox_id))
+    if queued >= MAX_QUEUED_OPERATIONS + (action is Action.DELETE):
+        raise RateLimitedError(f"the sandbox already has {queued} operations queued")
+    return operations.enqueue(tx, organization_id, sandbox_id, action)
+
+
 @dataclass(frozen=True)
 class Sandboxes:
     database: Database
@@ -55,6 +66,7 @@ class Sandboxes:
     settings: Settings
     changes: Changes
     runner: Runner
+    policies: Policies
 
     async def create(self, organization_id: str, new: NewSandbox, once: Once | None) -> Operation:
         shape = capacity.resolve_shape(new.resources, self.settings)
@@ -75,6 +87,8 @@ class Sandboxes:
             now = time.time()
             labels = (new.name, new.metadata, new.resources, new.ephemeral)
             sandboxes.insert(tx, Sandbox(spec, organization_id, *labels, now, now))
+            if new.network_policy:
+                self.policies.store(tx, organization_id, spec.id, new.network_policy)
             return operations.enqueue(tx, organization_id, spec.id, Action.CREATE)
 
         return await self._accept(accept, once)
@@ -82,14 +96,31 @@ class Sandboxes:
     async def act(
         self, organization_id: str, sandbox_id: str, action: Action, once: Once | None = None
     ) -> Operation:
-        def accept(tx: Transaction) -> Operation:
-            owned(tx, organization_id, sandbox_id)
-            queued = len(operations.unfinished(tx, sandbox_id))
-            if queued >= MAX_QUEUED_OPERATIONS + (action is Action.DELETE):
-                raise RateLimitedError(f"the sandbox already has {queued} operations queued")
-            return operations.enqueue(tx, organization_id, sandbox_id, action)
+        return await self._accept(
+            lambda tx: _enqueue(tx, organization_id, sandbox_id, action), once
+        )
 
-        return await self._accept(accept, once)
+    async def update(
+        self,
+        organization_id: str,
+        sandbox_id: str,
+        policy: NetworkPolicy | None,
+        metadata: Metadata | None,
+        once: Once | None,
+    ) -> Operation:
+        """A policy waits in no queue: it binds open connections by the time that this returns."""
+
+        def accept(tx: Transaction) -> Operation:
+            operation = _enqueue(tx, organization_id, sandbox_id, Action.UPDATE)
+            if policy:
+                self.policies.store(tx, organization_id, sandbox_id, policy)
+            if metadata is not None:
+                sandboxes.set_metadata(tx, sandbox_id, metadata)
+            return operation
+
+        operation = await self._accept(accept, once)
+        await self.policies.enforce(sandbox_id)
+        return operation
 
     async def get(self, organization_id: str, sandbox_id: str) -> Sandbox:
         return await self.database.read(owned, organization_id, sandbox_id)

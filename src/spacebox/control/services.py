@@ -7,11 +7,15 @@ from dataclasses import dataclass
 
 from spacebox.control.changes import Changes
 from spacebox.control.commands import Commands
+from spacebox.control.credentials import Credentials
+from spacebox.control.egress import Egress
 from spacebox.control.holds import Holds
 from spacebox.control.housekeeping import keep_house
 from spacebox.control.keys import Keys
+from spacebox.control.policies import Policies
 from spacebox.control.runner import Runner
 from spacebox.control.sandboxes import Sandboxes
+from spacebox.control.vault import Vault
 from spacebox.model.node import Node
 from spacebox.model.settings import Settings
 from spacebox.store import sandboxes
@@ -25,6 +29,8 @@ class Services:
     sandboxes: Sandboxes
     commands: Commands
     holds: Holds
+    credentials: Credentials
+    egress: Egress
 
     async def has_work(self) -> bool:
         """Whether any sandbox has a VM, or any operation is under way."""
@@ -34,19 +40,28 @@ class Services:
 
 @asynccontextmanager
 async def open_services(
-    database: Database, node: Node, settings: Settings
+    database: Database, node: Node, settings: Settings, vault: Vault
 ) -> AsyncIterator[Services]:
     """Pick up where the last server left off. What is unfinished at the end waits for the next."""
     async with asyncio.TaskGroup() as tasks:
         changes = Changes()
-        runner = Runner(database, node, settings, changes, tasks)
-        service = Sandboxes(database, node, settings, changes, runner)
+        policies = Policies(database, node, settings, vault)
+        runner = Runner(database, node, settings, changes, policies, tasks)
+        service = Sandboxes(database, node, settings, changes, runner, policies)
         holds = Holds(service)
         await runner.recover()
         jobs = (runner.follow_node(), holds.run(), keep_house(database, node))
         background = [tasks.create_task(job) for job in jobs]
         try:
-            yield Services(node, Keys(database), service, Commands(database, service), holds)
+            yield Services(
+                node,
+                Keys(database),
+                service,
+                Commands(database, service),
+                holds,
+                Credentials(database, vault, policies),
+                Egress(service),
+            )
         finally:
             for task in background:
                 task.cancel()

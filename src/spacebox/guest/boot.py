@@ -1,17 +1,11 @@
 """Builds the guest's root, the template under the writable disk, and moves into it."""
 
-import fcntl
 import os
 import resource
 import shutil
-import socket
-import struct
 from contextlib import suppress
 
 from .linux import MS_MOVE, MS_NOATIME, MS_NODEV, MS_NOSUID, MS_RDONLY, mount
-
-_SIOCSIFFLAGS = 0x8914
-_IFF_UP = 1
 
 
 def setting(name: str) -> str:
@@ -65,5 +59,3 @@ def _tune() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (65536, 1048576))
     # Commands are limited one by one. A limit per user would let one fork bomb stop them all.
     resource.setrlimit(resource.RLIMIT_NPROC, (resource.RLIM_INFINITY,) * 2)
-    with socket.socket() as any_socket:
-        fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))

@@ -32,7 +32,7 @@ def assume(hostname: str, machine_id: str) -> None:
     for name, text in {"hostname": hostname, "hosts": hosts, "machine-id": machine_id}.items():
         # A full disk or an odd image must not keep the sandbox from starting.
         with suppress(OSError):
-            _overwrite(f"/etc/{name}", f"{text}\n".encode())
+            overwrite(f"/etc/{name}", f"{text}\n".encode())
 
 
 def _read(path: str) -> bytes:
@@ -43,7 +43,7 @@ def _read(path: str) -> bytes:
         return b""
 
 
-def _overwrite(path: str, data: bytes) -> None:
+def overwrite(path: str, data: bytes) -> None:
     """In place: the base snapshot holds a file of this length, so no block is allocated."""
     fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o644)
     try:

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from . import boot, identity
+from . import boot, identity, network, trust
 from .filesystem import Filesystem, Handler
 from .link import Link
 from .loop import Loop
@@ -55,6 +55,7 @@ class Agent:
         identity.set_clock(args["now"])
         identity.reseed(request.data)
         identity.assume(args["hostname"], args["machine_id"])
+        trust.install(args["certificates"], args["certificate_link"])
         self._processes.configure(args["output_cap"], args["stall_seconds"])
         request.reply()
 
@@ -77,6 +78,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     scratch = boot.enter_root()
     sys.path.clear()  # The same paths now lead into the image, whose Python is not ours.
+    network.bring_up(boot.setting("network"))
     loop = Loop()
     Agent(loop, scratch).link.open(boot.setting("link"))
     gc.freeze()  # So that a collection doesn't dirty the pages that clones share.

@@ -17,6 +17,7 @@ class Limits:
     memory_bytes: int
     tasks: int
     file_bytes: int
+    open_files: int = 1024
 
 
 @dataclass(frozen=True)

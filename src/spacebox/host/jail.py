@@ -1,4 +1,4 @@
-"""Runs a VMM detached from us, with nothing but its own files, and finds it again later.
+"""Runs a program detached from us, with nothing but its own files, and finds it again later.
 
 A jail is three processes: bubblewrap, the program inside it, and a `tail` that holds the end of
 the program's output in bounded memory and writes it down when the program ends. They are recorded
@@ -13,16 +13,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
-from spacebox.host import cgroups, files, programs, seccomp, staging
+from spacebox.host import cgroups, files, netns, programs, seccomp, staging
 from spacebox.host.cgroups import Cgroups, Limits
 from spacebox.host.processes import ProcessId, spawn_detached
 
 CONSOLE_BYTES = 64 * 1024
 _RECORD = "jail.json"
 _CONSOLE = "console.log"
-_OPEN_FILES = 1024
 _SCRATCH_BYTES = 4096
 
 # Waits until we have recorded it, joins the cgroups named before "--", then becomes the rest.
@@ -54,6 +53,8 @@ class JailSpec:
     devices: Sequence[Path] = ()
     # Our descriptors, keyed by their number inside the jail.
     fds: Mapping[int, int] = field(default_factory=dict)
+    # A namespace of its own, empty or holding one tap; or the host's.
+    network: Literal["none", "tap", "host"] = "none"
 
 
 @dataclass(frozen=True)
@@ -141,12 +142,19 @@ class Jailer:
             rules, rules_write = os.pipe()
             stack.callback(os.close, rules)
             with open(rules_write, "wb") as pipe:
-                pipe.write(seccomp.compiled_filter())
+                pipe.write(seccomp.compiled_filter(online=spec.network == "host"))
             fds = {0: gate_read, 1: output, 2: output, **spec.fds}
             options = ["--seccomp", _pass_on(rules, fds)]
             for target, source in spec.copied.items():
                 content = stack.enter_context(source.open("rb")).fileno()
                 options += ["--perms", "0555", "--file", _pass_on(content, fds), target]
+            if spec.network == "tap":
+                # bubblewrap says when its namespaces exist, and holds the program until we return.
+                ready_read, ready_write = os.pipe()
+                ready = stack.enter_context(open(ready_read, "rb"))
+                our_copy = stack.enter_context(open(ready_write, "wb"))
+                options += ["--info-fd", _pass_on(ready_write, fds)]
+                options += ["--block-fd", _pass_on(_pipe(stack)[0], fds)]
 
             def launch(prefix: list[str], sources: list[Path]) -> ProcessId:
                 bubblewrap = _bubblewrap(spec, sources, options)
@@ -169,6 +177,10 @@ class Jailer:
             jail.record()
             _limit(monitor.pid, spec.limits)
             os.write(gate, b"\n")
+            if spec.network == "tap":
+                our_copy.close()
+                if ready.read() and (program := jail.program):
+                    netns.add_tap(program)
             return jail
 
 
@@ -193,7 +205,7 @@ def _pass_on(fd: int, fds: dict[int, int]) -> str:
 def _limit(pid: int, limits: Limits) -> None:
     for kind, value in (
         (resource.RLIMIT_CORE, 0),
-        (resource.RLIMIT_NOFILE, _OPEN_FILES),
+        (resource.RLIMIT_NOFILE, limits.open_files),
         (resource.RLIMIT_FSIZE, limits.file_bytes),
     ):
         resource.prlimit(pid, kind, (value, value))
@@ -202,6 +214,8 @@ def _limit(pid: int, limits: Limits) -> None:
 def _bubblewrap(spec: JailSpec, sources: list[Path], options: list[str]) -> list[str]:
     argv = [programs.require("bwrap"), "--unshare-all", "--unshare-user", "--unshare-cgroup"]
     argv += ["--as-pid-1", "--cap-drop", "ALL", "--hostname", "jail", *options]
+    if spec.network == "host":
+        argv.append("--share-net")
     for path in spec.system:
         if path.is_symlink() and path.parent == Path("/"):
             argv += ["--symlink", str(path.readlink()), str(path)]

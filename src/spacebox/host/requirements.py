@@ -1,5 +1,6 @@
 """What the host must have installed and allowed."""
 
+import ctypes.util
 import os
 import pwd
 from pathlib import Path
@@ -21,6 +22,11 @@ def missing_to_run(arch: Arch) -> list[str]:
     """Debian's names for the packages that a server lacks. libseccomp comes with QEMU."""
     needs = {f"qemu-system-{arch.name}": arch.qemu_package, "bwrap": "bubblewrap"}
     return _missing(needs | {"mke2fs": "e2fsprogs", "setpriv": "util-linux"})
+
+
+def missing_for_network() -> list[str]:
+    """Just the library: the `nftables` package would bring a firewall service to the host."""
+    return [] if ctypes.util.find_library("nftables") else ["libnftables1"]
 
 
 def missing_to_build() -> list[str]:

@@ -28,18 +28,29 @@ _ALLOWED = """
     uname unlink unlinkat write writev
 """
 
+_ALLOWED_ONLINE = "recvmmsg sendmmsg"
 _ALLOW = 0x7FFF_0000
 _FAIL_WITH_ENOSYS = 0x0005_0000 | errno.ENOSYS
 _MASKED_EQUAL = 7
 _CLONE_THREAD = 0x0001_0000
 _CLONE_ANY_NAMESPACE = 0x7E02_0000
 
-# The first argument, under a mask, must equal a value: threads but no processes, and no sockets
-# but Unix ones.
-_ALLOWED_IF = {
-    "clone": (_CLONE_THREAD | _CLONE_ANY_NAMESPACE, _CLONE_THREAD),
-    "socket": (0xFFFF_FFFF, socket.AF_UNIX),
-}
+_WHOLE = 0xFFFF_FFFF
+
+# A call, and a test that it must pass: that this argument, under this mask, has this value.
+_Rule = tuple[str, list[tuple[int, int, int]]]
+
+
+def _rules(online: bool) -> list[_Rule]:
+    rules: list[_Rule] = [(name, []) for name in _ALLOWED.split()]
+    # Threads, but no processes.
+    rules.append(("clone", [(0, _CLONE_THREAD | _CLONE_ANY_NAMESPACE, _CLONE_THREAD)]))
+    if not online:
+        return [*rules, ("socket", [(0, _WHOLE, socket.AF_UNIX)])]
+    # No Unix sockets here: the host's abstract ones belong to its network namespace.
+    rules += [("socket", [(0, _WHOLE, family)]) for family in (socket.AF_INET, socket.AF_INET6)]
+    rules.append(("socket", [(0, _WHOLE, socket.AF_NETLINK), (2, _WHOLE, socket.NETLINK_ROUTE)]))
+    return rules + [(name, []) for name in _ALLOWED_ONLINE.split()]
 
 
 class _Comparison(ctypes.Structure):
@@ -52,7 +63,8 @@ class _Comparison(ctypes.Structure):
 
 
 @functools.cache
-def compiled_filter() -> bytes:
+def compiled_filter(*, online: bool = False) -> bytes:
+    """`online` is for a program that shares the host's network."""
     try:
         lib = ctypes.CDLL("libseccomp.so.2")
     except OSError as error:
@@ -60,11 +72,11 @@ def compiled_filter() -> bytes:
     lib.seccomp_init.restype = ctypes.c_void_p
     context = ctypes.c_void_p(lib.seccomp_init(_FAIL_WITH_ENOSYS))
     try:
-        for name in (*_ALLOWED.split(), *_ALLOWED_IF):
+        for name, conditions in _rules(online):
             number = lib.seccomp_syscall_resolve_name(name.encode())
             if number < 0:  # This architecture has no such call.
                 continue
-            tests = [(0, _MASKED_EQUAL, *_ALLOWED_IF[name])] if name in _ALLOWED_IF else []
+            tests = [(argument, _MASKED_EQUAL, *masked) for argument, *masked in conditions]
             array = (_Comparison * len(tests))(*(_Comparison(*test) for test in tests))
             _check(lib.seccomp_rule_add_array(context, _ALLOW, number, len(tests), array))
         with open(os.memfd_create("seccomp"), "rb") as program:

@@ -1,5 +1,6 @@
-"""Unix sockets at paths of any length, and in directories that someone else controls."""
+"""Unix sockets: at paths of any length, in others' directories, and carrying descriptors."""
 
+import array
 import asyncio
 import os
 import socket
@@ -36,3 +37,14 @@ async def connect(path: Path) -> socket.socket:
     finally:
         os.close(fd)
     return connection
+
+
+def receive_with_fds(connection: socket.socket, size: int) -> tuple[bytes, list[int]]:
+    """Unlike `socket.recv_fds`, this keeps the descriptors from the programs that we start."""
+    fds = array.array("i")
+    room = socket.CMSG_SPACE(8 * fds.itemsize)
+    data, ancillary, _, _ = connection.recvmsg(size, room, socket.MSG_CMSG_CLOEXEC)
+    for _, kind, content in ancillary:
+        if kind == socket.SCM_RIGHTS:
+            fds.frombytes(content)
+    return data, list(fds)

@@ -58,6 +58,9 @@ def _place(fd: int, target: Path, uid: int) -> Path:
         # A node of its own, so that the uid needs no membership of the device's group.
         os.mknod(target, stat.S_IFCHR | 0o600, status.st_rdev)
         os.chown(target, uid, uid)
+    elif stat.S_ISDIR(status.st_mode):
+        target.mkdir()
+        _mount(f"/proc/thread-self/fd/{fd}", target, flags=_MS_BIND)
     else:
         target.touch()
         _mount(f"/proc/thread-self/fd/{fd}", target, flags=_MS_BIND)

@@ -19,6 +19,10 @@ SEED_PACKAGES = (
 SEED_SCRIPT = """
 useradd --create-home --shell /bin/bash --uid 1000 user
 echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
+cat >> /etc/sudoers.d/user <<END
+Defaults env_keep += "SSL_CERT_FILE *_CA_BUNDLE *_CAINFO NODE_EXTRA_CA_CERTS UV_NATIVE_TLS"
+Defaults env_keep += "JAVA_TOOL_OPTIONS GRPC_DEFAULT_SSL_ROOTS_FILE_PATH *=spacebox-placeholder-*"
+END
 chmod 440 /etc/sudoers.d/user
 # The whole machine is disposable, so pip need not protect it.
 rm -f /usr/lib/python3*/EXTERNALLY-MANAGED

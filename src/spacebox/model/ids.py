@@ -11,17 +11,27 @@ _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def new_id(prefix: str) -> str:
+    return f"{prefix}_{new_uuid()}"
+
+
+def new_uuid() -> str:
     millis, nanos = divmod(time.time_ns(), 1_000_000)
     # RFC 9562, method 3: the fraction of a millisecond keeps ids of one host in order.
     fraction = nanos * 4096 // 1_000_000
     random = int.from_bytes(os.urandom(8)) >> 2
     value = millis << 80 | 7 << 76 | fraction << 64 | 2 << 62 | random
-    return f"{prefix}_{uuid.UUID(int=value)}"
+    return str(uuid.UUID(int=value))
 
 
 def is_id(prefix: str, text: str) -> bool:
     head, _, tail = text.partition("_")
     return head == prefix and _UUID.fullmatch(tail) is not None
+
+
+def check_uuid(text: str, field: str) -> str:
+    if not _UUID.fullmatch(text):
+        raise InvalidRequestError(f"{field} must be a UUID", field=field)
+    return text
 
 
 def check_id(prefix: str, text: str, field: str) -> str:

@@ -34,6 +34,7 @@ class Action(StrEnum):
     KILL = "kill"
     START = "start"
     DELETE = "delete"
+    UPDATE = "update"  # It changes no state, so it is not in the table.
 
 
 class Step(NamedTuple):

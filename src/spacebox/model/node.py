@@ -3,6 +3,8 @@
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 from typing import Protocol
 
+from spacebox.model.rules import Grant
+from spacebox.model.traffic import Contacts, EgressEvent
 from spacebox.model.values import (
     Boot,
     Command,
@@ -93,6 +95,20 @@ class Node(Protocol):
     async def stop(self, sandbox_id: str, *, flush: bool) -> None: ...
 
     async def delete(self, sandbox_id: str) -> None: ...
+
+    async def set_network(self, sandbox_id: str, grant: Grant) -> None:
+        """Returns once no connection that `grant` forbids is open.
+
+        A node keeps it in memory alone. So call this before `create` and `start`, and for each
+        live sandbox after a restart.
+        """
+
+    async def egress_events(
+        self, sandbox_id: str, after: int, limit: int, wait: float
+    ) -> list[EgressEvent]:
+        """Wait up to `wait` seconds for one. They start later than asked if some were evicted."""
+
+    async def contacts(self, sandbox_id: str) -> Contacts: ...
 
     async def reports(self) -> list[SandboxReport]: ...
 

@@ -37,6 +37,14 @@ class Paths:
         return self.home / "api-key"
 
     @property
+    def secret_key(self) -> Path:
+        return self.home / "secret-key"
+
+    @property
+    def gateway(self) -> Path:
+        return self.home / "gateway"
+
+    @property
     def sandboxes(self) -> Path:
         return self.home / "sandboxes"
 

@@ -64,3 +64,16 @@ class Session:
     started: bool
     created_at: float
     updated_at: float
+
+
+@dataclass(frozen=True)
+class Credential:
+    """All of a stored secret but its value."""
+
+    id: str
+    organization_id: str
+    request_id: str
+    hosts: list[str] | None
+    ephemeral: bool
+    created_at: float
+    updated_at: float

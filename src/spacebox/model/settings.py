@@ -1,10 +1,23 @@
 """The server's settings. `docs/configuration.md` lists them for operators."""
 
 import ipaddress
+import json
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    IPvAnyAddress,
+    IPvAnyNetwork,
+    field_validator,
+    model_validator,
+)
 
+from spacebox.model import names, shorthand
+from spacebox.model.policy import Destination, Label, Name
 from spacebox.model.values import Shape
 
 MIN_MEMORY_MIB = 128
@@ -12,6 +25,33 @@ MIN_DISK_MIB = 16
 
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _profile_entry(value: object) -> object:
+    entry = shorthand.destination(value) if isinstance(value, str | dict) else value
+    if isinstance(entry, dict) and "profile" in entry:
+        raise ValueError("a profile can't name another")
+    return entry
+
+
+def _mirror(text: str) -> str:
+    host, port = names.split_authority(text)
+    return names.join_authority(names.canonical_name(host), port)
+
+
+def _resolver(text: str) -> str:
+    host, port = (text, None) if names.as_address(text) else names.split_authority(text)
+    if not names.as_address(host):
+        raise ValueError("a resolver must be ADDRESS or ADDRESS:PORT")
+    return names.join_authority(host, port or 53)
+
+
+Addresses = Annotated[list[IPvAnyAddress], BeforeValidator(_as_list), Field(min_length=1)]
+Profile = list[Annotated[Destination, BeforeValidator(_profile_entry)]]
 
 
 class Settings(BaseModel):
@@ -51,6 +91,30 @@ class Settings(BaseModel):
 
     jail_uid_base: Count = 0x7000_0000
 
+    egress_allow_ranges: list[IPvAnyNetwork] = []
+    egress_hosts: dict[Name, Addresses] = {}
+    egress_mirrors: list[Annotated[str, AfterValidator(_mirror)]] = []
+    egress_resolvers: list[Annotated[str, AfterValidator(_resolver)]] = []
+    egress_profiles: dict[Label, Profile] = {}
+    egress_synthetic_range: ipaddress.IPv4Network = ipaddress.IPv4Network("198.18.0.0/15")
+    egress_max_connections: Count = 512
+    egress_max_names: Annotated[int, Field(ge=4, le=32768)] = 4096
+    egress_mib_per_second: Count = 125
+    gateway_memory_mib: Annotated[int, Field(ge=128)] = 4096
+    secret_key_file: str | None = None
+
+    @field_validator(
+        *("egress_allow_ranges", "egress_hosts", "egress_mirrors"),
+        *("egress_resolvers", "egress_profiles"),
+        mode="before",
+    )
+    @classmethod
+    def _from_json(cls, value: object) -> object:
+        try:
+            return json.loads(value) if isinstance(value, str) else value
+        except ValueError:
+            raise ValueError('must be JSON, such as ["a", "b"] or {"a": "b"}') from None
+
     @field_validator("listen")
     @classmethod
     def _check_listen(cls, value: str) -> str:
@@ -69,6 +133,8 @@ class Settings(BaseModel):
         for name in ("vcpu", "memory_mib", "disk_mib"):
             if getattr(self, f"default_{name}") > getattr(self, f"max_{name}"):
                 raise ValueError(f"default_{name} is above max_{name}")
+        if self.egress_synthetic_range.num_addresses <= self.egress_max_names + 2:
+            raise ValueError("egress_synthetic_range is too small for egress_max_names")
         return self
 
     @property

@@ -68,6 +68,8 @@ class NodeInfo:
     accelerator: Accelerator
     memory_mib: int
     vm_overhead_mib: int
+    # Why its guests have no network, if so.
+    network_obstacle: str | None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from spacebox.gateway.certificates import LINK_NAME
 from spacebox.guest import wire
 from spacebox.model.errors import UnavailableError, error_for
 from spacebox.model.settings import Settings
@@ -74,14 +75,19 @@ class Agent:
         self.link.condemn(problem)
         return UnavailableError(problem)
 
-    async def initialise(self, machine_id: str, settings: Settings) -> None:
-        """Give the guest fresh randomness, the time and its name. `machine_id` is 32 hex digits."""
+    async def initialise(self, machine_id: str, certificates: str, settings: Settings) -> None:
+        """Give the guest fresh randomness, the time, its name and the certificates to trust.
+
+        `machine_id` is 32 hex digits.
+        """
         await self.call(
             "init",
             os.urandom(64),
             now=time.time(),
             hostname=f"sbx-{machine_id[-12:]}",
             machine_id=machine_id,
+            certificates=certificates,
+            certificate_link=LINK_NAME,
             output_cap=settings.output_cap_mib * MIB,
             stall_seconds=settings.reader_stall_seconds,
         )

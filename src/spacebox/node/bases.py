@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from spacebox.gateway import certificates
 from spacebox.host import files
 from spacebox.host.shelf import Shelf, shelf_key
 from spacebox.images.assets import Assets
@@ -82,7 +83,9 @@ class Bases:
             settings.boot_timeout_seconds,
             for_base=True,
         ) as (machine, agent):
-            await agent.initialise("0" * 32, settings)
+            # Nobody keeps this CA's key.
+            stand_in = certificates.certificate_of(certificates.new_authority())
+            await agent.initialise("0" * 32, stand_in, settings)
             processes = GuestProcesses(agent, manifest.user, manifest.env)
             for index, argv in enumerate(_WARM_UP):
                 try:

@@ -3,8 +3,9 @@
 import asyncio
 import platform
 from dataclasses import dataclass
+from functools import cached_property
 
-from spacebox.host import cgroups
+from spacebox.host import cgroups, netns
 from spacebox.host.jail import Jailer
 from spacebox.host.shelf import Shelf
 from spacebox.images.assets import Assets, BuildProgress, Recipes
@@ -36,6 +37,9 @@ class Equipment:
     runtime_notes: list[str]
     runtime_unfiltered: bool
     bases: Bases
+    jailer: Jailer
+    # Why guests have no network here, and the fix.
+    network_obstacle: tuple[str, str] | None
 
 
 @dataclass(frozen=True)
@@ -63,11 +67,15 @@ class Workshop:
         debian = Debian(self.settings.debian_suite or default_suite(), host_arch())
         return Recipes(debian, Shelf(self.paths.cache / "images"), self.progress)
 
+    @cached_property
+    def network_obstacle(self) -> tuple[str, str] | None:
+        return netns.obstacle()
+
     @property
     def drivers(self) -> Drivers:
         jailer = Jailer(cgroups.discover(), self.settings.jail_uid_base)
         downloads = Shelf(self.paths.home / "programs", Shelf(self.paths.cache / "programs"))
-        return Drivers(host_arch(), jailer, self.settings, downloads)
+        return Drivers(host_arch(), jailer, self.settings, downloads, not self.network_obstacle)
 
     def equip(self) -> Equipment:
         """Blocks: for minutes on a new host, for milliseconds afterwards."""
@@ -75,10 +83,20 @@ class Workshop:
         asyncio.run(self.bench.sweep())
         arch = host_arch()
         assets = self.recipes.assets(self.images)
-        choice = trial.choose(self.drivers, assets, self.bench, self.verdicts, self.progress)
+        drivers = self.drivers
+        choice = trial.choose(drivers, assets, self.bench, self.verdicts, self.progress)
         shelf = Shelf(self.paths.home / "bases", Shelf(self.paths.cache / "bases"))
         bases = Bases(shelf, choice.runtime, assets, self.bench)
-        return Equipment(arch, assets, choice.runtime, choice.notes, choice.unfiltered, bases)
+        return Equipment(
+            arch,
+            assets,
+            choice.runtime,
+            choice.notes,
+            choice.unfiltered,
+            bases,
+            drivers.jailer,
+            self.network_obstacle,
+        )
 
     def drop_old_images(self, current: Assets) -> None:
         """For the home's server alone to call. Each sandbox has its own links to what it needs."""

@@ -6,15 +6,18 @@ from pathlib import Path
 
 import structlog
 
+from spacebox.gateway import certificates
 from spacebox.host import files
 from spacebox.images.disk import format_disk
 from spacebox.images.templates import Manifest
 from spacebox.model.errors import FailedPreconditionError, NotFoundError
 from spacebox.model.settings import Settings
 from spacebox.model.values import Boot, BootMode, SandboxSpec, Shape
+from spacebox.node import trust
 from spacebox.node.agent import Agent
 from spacebox.node.equipment import Equipment
 from spacebox.node.guest import bringing_up, link_files
+from spacebox.node.network import Network
 from spacebox.node.record import Record
 from spacebox.vmm.runtime import DEVICES, DISK, MEMORY, Machine, VmError, VmSpec
 
@@ -32,6 +35,8 @@ class Launched:
 class Launcher:
     equipment: Equipment
     settings: Settings
+    network: Network
+    extra_roots: str
 
     async def create(self, spec: SandboxSpec, directory: Path) -> Launched:
         self._check_isolation(spec.hardware_only)
@@ -50,7 +55,7 @@ class Launcher:
         record = Record(
             shape=spec.shape,
             user=manifest.user,
-            env=manifest.env | spec.env,
+            env=trust.GUEST_ENVIRONMENT | manifest.env | spec.env,
             hardware_only=spec.hardware_only,
             boot=self._describe(mode, manifest.digest),
         )
@@ -100,8 +105,20 @@ class Launcher:
         return machine, await self._initialise(machine, vm, self.settings.boot_timeout_seconds)
 
     async def _initialise(self, machine: Machine, vm: VmSpec, seconds: float) -> Agent:
-        async with bringing_up(machine, self.settings, seconds) as agent:
-            await agent.initialise(vm.name.partition("_")[2].replace("-", ""), self.settings)
+        # The gateway is told while the guest is still waking.
+        plugging = asyncio.create_task(self.network.plug(vm.directory, machine.jail))
+        try:
+            async with bringing_up(machine, self.settings, seconds) as agent:
+                authority = certificates.certificate_of(trust.authority_in(vm.directory))
+                machine_id = vm.name.partition("_")[2].replace("-", "")
+                await agent.initialise(machine_id, authority + self.extra_roots, self.settings)
+                await plugging
+        except BaseException as error:
+            plugging.cancel()
+            await asyncio.gather(plugging, return_exceptions=True)
+            if isinstance(error, Exception):
+                await self.network.unplug(vm.name)
+            raise
         return agent
 
     def _lay_out(self, directory: Path, template: str, shape: Shape, base: Path | None) -> None:

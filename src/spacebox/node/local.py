@@ -1,5 +1,6 @@
 """The Node protocol, for the host that we run on."""
 
+import os
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
@@ -11,13 +12,18 @@ from spacebox.images.templates import IMAGE, Manifest
 from spacebox.model.errors import CapacityError, NotFoundError
 from spacebox.model.ids import check_id
 from spacebox.model.lifecycle import State, not_running
+from spacebox.model.paths import Paths
+from spacebox.model.rules import Grant
 from spacebox.model.settings import Settings
 from spacebox.model.tasks import alongside
+from spacebox.model.traffic import Contacts, EgressEvent
 from spacebox.model.values import Boot, NodeInfo, SandboxReport, SandboxSpec, Shape, Template
-from spacebox.node import disk_guard, residents
+from spacebox.node import disk_guard, outside, residents, traffic, trust
 from spacebox.node.equipment import Equipment
 from spacebox.node.files import GuestFiles
+from spacebox.node.gateway import GatewayProcess
 from spacebox.node.launcher import Launcher
+from spacebox.node.network import Network
 from spacebox.node.processes import GuestProcesses
 from spacebox.node.residents import Residents
 from spacebox.node.sandbox import HostedSandbox, Surroundings
@@ -25,35 +31,46 @@ from spacebox.node.sandbox import HostedSandbox, Surroundings
 
 class LocalNode:
     def __init__(
-        self, directory: Path, equipment: Equipment, found: Residents, surroundings: Surroundings
+        self, directory: Path, launcher: Launcher, found: Residents, surroundings: Surroundings
     ) -> None:
         self._directory = directory
-        self._equipment = equipment
+        self._equipment = equipment = launcher.equipment
         self._settings = settings = surroundings.settings
-        self._launcher = Launcher(equipment, settings)
+        self._launcher = launcher
+        self._network = surroundings.network
         self._surroundings = surroundings
         self._sandboxes = found
-        runtime = equipment.runtime
+        runtime, obstacle = equipment.runtime, equipment.network_obstacle
         self.info = NodeInfo(
             id=socket.gethostname(),
             runtime=runtime.name,
             accelerator=runtime.accelerator,
             memory_mib=settings.capacity_memory_mib or memory.total_mib(),
             vm_overhead_mib=runtime.overhead_mib,
+            network_obstacle="{} (fix: {})".format(*obstacle) if obstacle else None,
         )
 
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, directory: Path, equipment: Equipment, settings: Settings
+        cls, paths: Paths, equipment: Equipment, settings: Settings, api_port: int
     ) -> AsyncIterator[Self]:
-        """Adopt the VMs in `directory`, and leave them running at the end."""
+        """Adopt the home's VMs and its gateway, and leave them running at the end."""
+        directory, roots = paths.sandboxes, trust.Roots.of_host(os.environ)
+        network = Network(None, None)
+        if not equipment.network_obstacle:
+            limits = settings.gateway_memory_mib, settings.agent_timeout_seconds
+            process = GatewayProcess(paths.gateway, equipment.jailer, *limits)
+            operator = outside.operator_rules(settings, os.environ, api_port, roots.upstream)
+            network = Network(process, operator)
+        launcher = Launcher(equipment, settings, network, roots.extra)
         with closing(equipment.runtime):
             async with (
-                residents.adopted(directory, settings) as (found, surroundings),
+                residents.adopted(directory, settings, network) as (found, surroundings),
+                network.running(),
                 alongside(disk_guard.guard(directory, found, settings)),
             ):
-                yield cls(directory, equipment, found, surroundings)
+                yield cls(directory, launcher, found, surroundings)
 
     async def templates(self) -> list[Template]:
         found = []
@@ -87,6 +104,7 @@ class LocalNode:
                 await sandbox.take(launched)
             except Exception:
                 await residents.erase(directory)
+                await self._network.unplug(spec.id)
                 raise
             self._sandboxes[spec.id] = sandbox
         return self._sandboxes[spec.id].record.boot
@@ -112,8 +130,20 @@ class LocalNode:
     async def delete(self, sandbox_id: str) -> None:
         if sandbox := self._sandboxes.pop(sandbox_id, None):
             await sandbox.let_go(not_running(sandbox_id, State.DELETING))
+        await self._network.forget(sandbox_id)
         await residents.erase(self._place(sandbox_id))
         self._equipment.runtime.trim()
+
+    async def set_network(self, sandbox_id: str, grant: Grant) -> None:
+        await self._network.grant(sandbox_id, grant)
+
+    async def egress_events(
+        self, sandbox_id: str, after: int, limit: int, wait: float
+    ) -> list[EgressEvent]:
+        return await traffic.events(self._place(sandbox_id), after, limit, wait)
+
+    async def contacts(self, sandbox_id: str) -> Contacts:
+        return traffic.contacts(self._place(sandbox_id))
 
     async def reports(self) -> list[SandboxReport]:
         return [sandbox.report() for sandbox in self._sandboxes.values()]
@@ -128,7 +158,8 @@ class LocalNode:
 
     async def processes(self, sandbox_id: str) -> GuestProcesses:
         sandbox = self._find(sandbox_id)
-        return GuestProcesses(await sandbox.agent(), sandbox.record.user, sandbox.record.env)
+        env = sandbox.record.env | self._network.placeholders(sandbox_id)
+        return GuestProcesses(await sandbox.agent(), sandbox.record.user, env)
 
     async def files(self, sandbox_id: str) -> GuestFiles:
         sandbox = self._find(sandbox_id)

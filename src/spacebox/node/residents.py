@@ -13,6 +13,7 @@ from spacebox.host.jail import Jail
 from spacebox.model.errors import UnavailableError
 from spacebox.model.ids import is_id
 from spacebox.model.settings import Settings
+from spacebox.node.network import Network
 from spacebox.node.record import Record
 from spacebox.node.sandbox import HostedSandbox, Surroundings
 
@@ -23,13 +24,13 @@ Residents = dict[str, HostedSandbox]
 
 @asynccontextmanager
 async def adopted(
-    directory: Path, settings: Settings
+    directory: Path, settings: Settings, network: Network
 ) -> AsyncIterator[tuple[Residents, Surroundings]]:
     """Adopt the VMs in `directory`, and leave them running at the end."""
     directory.mkdir(mode=0o700, exist_ok=True)
     residents: Residents = {}
     async with asyncio.TaskGroup() as tasks:
-        surroundings = Surroundings(settings, tasks, asyncio.Queue())
+        surroundings = Surroundings(settings, tasks, asyncio.Queue(), network)
         try:
             places = [path for path in directory.iterdir() if is_id("sbx", path.name)]
             await asyncio.gather(*(_adopt(place, residents, surroundings) for place in places))
@@ -41,7 +42,7 @@ async def adopted(
 
 async def stop_all(directory: Path, settings: Settings) -> None:
     """Needs no images, runtime or database: the next server learns the states from the records."""
-    async with adopted(directory, settings) as (residents, _):
+    async with adopted(directory, settings, Network(None, None)) as (residents, _):
         live = [sandbox for sandbox in residents.values() if sandbox.record.state == "live"]
         await asyncio.gather(*(sandbox.stop(flush=True) for sandbox in live))
 

@@ -20,6 +20,7 @@ from spacebox.node.agent import Agent
 from spacebox.node.guest import describe_loss, greet, vm_end
 from spacebox.node.launcher import Launched
 from spacebox.node.link import AgentFaultError
+from spacebox.node.network import Network
 from spacebox.node.record import Record
 from spacebox.vmm import drivers, launch
 from spacebox.vmm.runtime import DEVICES, DISK, MEMORY, Machine, VmError
@@ -33,6 +34,7 @@ class Surroundings:
     tasks: asyncio.TaskGroup
     # Gets the id of a sandbox whose state changed unasked.
     changed: asyncio.Queue[str]
+    network: Network
 
 
 class HostedSandbox:
@@ -94,6 +96,7 @@ class HostedSandbox:
             machine = drivers.adopt(self.record.boot.runtime, jail)
             try:
                 self._watch(machine, None, paused=await machine.is_paused())
+                self._surroundings.network.adopt(self.directory, jail)
             except VmError:
                 await self._end("failed", "the VM ended while no server was running")
 
@@ -188,6 +191,7 @@ class HostedSandbox:
         jail = Jail.find(self.directory)
         if jail:
             await jail.destroy()
+        await self._surroundings.network.unplug(self.id)
         if jail and problem:
             failure = launch.with_console(problem, jail)
             self.record = self.record.model_copy(update={"failure": failure})

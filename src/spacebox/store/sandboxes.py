@@ -8,7 +8,8 @@ import sqlalchemy as sa
 
 from spacebox.model.lifecycle import WITHOUT_VM, State
 from spacebox.model.records import Sandbox
-from spacebox.model.values import Boot, SandboxSpec, Shape
+from spacebox.model.values import Boot, Metadata, SandboxSpec, Shape
+from spacebox.store import credentials
 from spacebox.store.database import Transaction
 from spacebox.store.tables import sandboxes
 
@@ -48,6 +49,16 @@ def page(tx: Transaction, organization_id: str, before: str | None, limit: int) 
     return [_sandbox(row) for row in tx.execute(query.order_by(sandboxes.c.id.desc()).limit(limit))]
 
 
+def state_of(tx: Transaction, sandbox_id: str) -> State | None:
+    state = tx.scalar(sa.select(sandboxes.c.state).where(sandboxes.c.id == sandbox_id))
+    return State(state) if state else None
+
+
+def set_metadata(tx: Transaction, sandbox_id: str, metadata: Metadata) -> None:
+    update = sandboxes.update().where(sandboxes.c.id == sandbox_id)
+    tx.execute(update.values(labels=metadata, updated_at=time.time()))
+
+
 def states(tx: Transaction) -> dict[str, State]:
     rows = tx.execute(sa.select(sandboxes.c.id, sandboxes.c.state))
     return {sandbox_id: State(state) for sandbox_id, state in rows}
@@ -74,6 +85,7 @@ def set_state(
 ) -> None:
     this = sandboxes.c.id == sandbox_id
     if state is State.DELETED:
+        credentials.set_uses(tx, sandbox_id, ())
         tx.execute(sandboxes.delete().where(this))
         return
     changes = {"state": state, "failure": failure, "updated_at": time.time()}

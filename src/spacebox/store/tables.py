@@ -122,3 +122,37 @@ idempotency_keys = sa.Table(
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Index(None, "created_at"),
 )
+
+# A sandbox with no row here is denied everything.
+network_policies = sa.Table(
+    "network_policies",
+    metadata,
+    _child_of("sandbox_id", "sandboxes.id"),
+    sa.Column("policy", sa.JSON, nullable=False),
+    sa.PrimaryKeyConstraint("sandbox_id"),
+)
+
+credentials = sa.Table(
+    "credentials",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    _child_of("organization_id", "organizations.id"),
+    sa.Column("request_id", sa.Text, nullable=False),
+    sa.Column("fingerprint", sa.Text, nullable=False),
+    sa.Column("hosts", sa.JSON),
+    sa.Column("ephemeral", sa.Boolean, nullable=False),
+    # Null once it is deleted. The row stays, so that its request can't make it again.
+    sa.Column("sealed", sa.LargeBinary),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("updated_at", sa.Double, nullable=False),
+    sa.UniqueConstraint("organization_id", "request_id"),
+)
+
+credential_uses = sa.Table(
+    "credential_uses",
+    metadata,
+    _child_of("sandbox_id", "sandboxes.id"),
+    _child_of("credential_id", "credentials.id"),
+    sa.PrimaryKeyConstraint("sandbox_id", "credential_id"),
+    sa.Index(None, "credential_id"),
+)

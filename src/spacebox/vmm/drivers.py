@@ -29,6 +29,8 @@ class Drivers:
     jailer: Jailer
     settings: Settings
     downloads: Shelf
+    # Whether guests get a network card.
+    network: bool
 
     def accelerated(self, notes: list[str]) -> Iterator[Runtime]:
         """Those that are worth a trial boot. `notes` gets the reason for each that is not."""
@@ -41,15 +43,17 @@ class Drivers:
             notes.append(f"this user may not open {launch.KVM} (join its group, and log in again)")
         else:
             if settings.runtime != qemu.NAME and (binary := self._firecracker(notes)):
-                yield firecracker.Firecracker(binary, self.arch, self.jailer, settings)
+                yield firecracker.Firecracker(
+                    binary, self.arch, self.jailer, settings, network=self.network
+                )
             if settings.runtime != firecracker.NAME:
-                yield qemu.Qemu(self.arch, "kvm", self.jailer, settings)
+                yield qemu.Qemu(self.arch, "kvm", self.jailer, settings, network=self.network)
 
     def emulated(self, notes: list[str]) -> Runtime:
         for name, value in (("accelerator", "kvm"), ("runtime", firecracker.NAME)):
             if getattr(self.settings, name) == value:
                 raise HostError(f"the setting `{name}` asks for {value}, but {'; '.join(notes)}")
-        return qemu.Qemu(self.arch, "tcg", self.jailer, self.settings)
+        return qemu.Qemu(self.arch, "tcg", self.jailer, self.settings, network=self.network)
 
     def download_better(self, current: Runtime, progress: Callable[[str], None]) -> None:
         """Fetch Firecracker if it is missing, and `current` shows that KVM works."""

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from spacebox.host import sockets
+from spacebox.host import plumber, sockets
 from spacebox.host.jail import Jail, Jailer, JailSpec
 from spacebox.model.arch import Arch
 from spacebox.model.settings import Settings
@@ -22,6 +22,7 @@ from spacebox.vmm.runtime import BOOT_FILES, DEVICES, DISK, MEMORY, VmError, VmS
 
 NAME = "firecracker"
 AGENT_PORT = 1024
+_PACKETS_PER_SECOND = 100_000
 
 # A snapshot holds these paths and can't be pointed elsewhere, so every jail has the same ones.
 _SOCKETS = "/vm/sockets"
@@ -108,11 +109,14 @@ class Firecracker:
     accelerator: Accelerator = "kvm"
     overhead_mib = 64
 
-    def __init__(self, binary: Binary, arch: Arch, jailer: Jailer, settings: Settings) -> None:
+    def __init__(
+        self, binary: Binary, arch: Arch, jailer: Jailer, settings: Settings, *, network: bool
+    ) -> None:
         self._binary = binary
         self._arch = arch
         self._jailer = jailer
         self._settings = settings
+        self._network = network
 
     @property
     def fingerprint(self) -> Sequence[str]:
@@ -166,7 +170,8 @@ class Firecracker:
             copied={_PROGRAM: self._binary.path},
             scratch=_SOCKETS,
             system=system + (_ARM_CPU if self._arch.name == "aarch64" else []),
-            devices=[launch.KVM, Path("/dev/urandom")],
+            devices=[launch.KVM, Path("/dev/urandom"), *([launch.TUN] if self._network else [])],
+            network="tap" if self._network else "none",
         )
         async with launch.launching(self._jailer, spec) as jail:
             machine = FirecrackerMachine(jail)
@@ -176,7 +181,7 @@ class Firecracker:
     def _boot_requests(self, shape: Shape) -> list[Request]:
         machine = {"vcpu_count": shape.vcpu, "mem_size_mib": shape.memory_mib}
         args = [
-            *launch.kernel_args("ttyS0", f"vsock:{AGENT_PORT}"),
+            *launch.kernel_args("ttyS0", f"vsock:{AGENT_PORT}", network=self._network),
             self._arch.firecracker_kernel_args,
         ]
         source = {"kernel_image_path": "/vm/kernel", "initrd_path": "/vm/initrd"}
@@ -186,10 +191,25 @@ class Firecracker:
             ("/boot-source", source | {"boot_args": " ".join(args)}),
             # The guest finds them in this order.
             *map(self._drive, ("tools", "template", DISK)),
+            *([self._network_card()] if self._network else []),
             ("/vsock", {"guest_cid": 3, "uds_path": _VSOCK}),
             ("/entropy", {"rate_limiter": {"bandwidth": _per_second(MIB)}}),
             ("/actions", {"action_type": "InstanceStart"}),
         ]
+
+    def _network_card(self) -> Request:
+        # The gateway enforces the rate. This bounds the packets that never get that far.
+        limiter = {
+            "bandwidth": _per_second(2 * self._settings.egress_mib_per_second * MIB),
+            "ops": _per_second(_PACKETS_PER_SECOND),
+        }
+        return "/network-interfaces/eth0", {
+            "iface_id": "eth0",
+            "host_dev_name": plumber.TAP,
+            "guest_mac": plumber.GUEST_MAC,
+            "rx_rate_limiter": limiter,
+            "tx_rate_limiter": limiter,
+        }
 
     def _drive(self, name: str) -> Request:
         return f"/drives/{name}", {

@@ -7,12 +7,14 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from spacebox.host import plumber
 from spacebox.host.cgroups import Limits
 from spacebox.host.jail import Jail, Jailer, JailSpec
 from spacebox.model.values import MIB, Shape
 from spacebox.vmm.runtime import VmError, VmSpec
 
 KVM = Path("/dev/kvm")
+TUN = Path(plumber.TUN)
 LIBRARIES = tuple(map(Path, ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache")))
 
 _TAIL_LINES = 30
@@ -35,7 +37,8 @@ def in_jail(vm: VmSpec, names: Iterable[str]) -> dict[str, Path]:
     return {f"/vm/{name}": vm.directory / name for name in names}
 
 
-def kernel_args(console: str, link: str) -> list[str]:
+def kernel_args(console: str, link: str, *, network: bool) -> list[str]:
+    addresses = (plumber.GUEST_ADDRESS, plumber.NETMASK, plumber.GATEWAY_ADDRESS)
     return [
         f"console={console}",
         "loglevel=5",
@@ -44,6 +47,7 @@ def kernel_args(console: str, link: str) -> list[str]:
         "oops=panic",
         "cryptomgr.notests",
         f"spacebox_link={link}",
+        f"spacebox_network={','.join(addresses) if network else 'none'}",
     ]
 
 
@@ -57,9 +61,10 @@ def host_cpu() -> str:
 def console_tail(jail: Jail) -> str:
     """The last lines of a destroyed jail's console, safe to print on a terminal."""
     lines = _UNPRINTABLE.sub("", jail.console_tail()).strip().splitlines()
+    tail = "\n".join(lines[-_TAIL_LINES:])[-_TAIL_CHARACTERS:]
     # A panic's first line says why, and a long trace can follow it.
-    panics = [line for line in lines[:-_TAIL_LINES] if "Kernel panic" in line]
-    return "\n".join(panics[-1:] + lines[-_TAIL_LINES:])[-_TAIL_CHARACTERS:]
+    panics = [line[:200] for line in lines if "Kernel panic" in line]
+    return tail if not panics or panics[-1] in tail else f"{panics[-1]}\n{tail}"
 
 
 def with_console(problem: str, jail: Jail) -> str:

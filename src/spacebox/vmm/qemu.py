@@ -7,7 +7,7 @@ import re
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -121,7 +121,13 @@ class Qemu:
     name = NAME
 
     def __init__(
-        self, arch: Arch, accelerator: Accelerator, jailer: Jailer, settings: Settings
+        self,
+        arch: Arch,
+        accelerator: Accelerator,
+        jailer: Jailer,
+        settings: Settings,
+        *,
+        network: bool,
     ) -> None:
         self.accelerator = accelerator
         emulated = accelerator == "tcg"
@@ -132,7 +138,7 @@ class Qemu:
         if self.version < OLDEST:
             raise HostError(f"QEMU 7.2 or later is needed, and this is {self._banner}")
         rates = settings.disk_mib_per_second, settings.disk_iops
-        self.command = QemuCommand(binary, arch, accelerator, *rates)
+        self.command = QemuCommand(binary, arch, accelerator, *rates, network)
         self._jailer = jailer
         self._sealed: dict[_BaseFile, int] = {}
         self._sealing = asyncio.Lock()
@@ -140,7 +146,7 @@ class Qemu:
     @property
     def fingerprint(self) -> Sequence[str]:
         cpu = launch.host_cpu() if self.accelerator == "kvm" else ""
-        machine = QemuCommand(Path(), self.command.arch, self.accelerator, 0, 0)
+        machine = replace(self.command, binary=Path(), disk_mib_per_second=0, disk_iops=0)
         return [self._banner, cpu, *machine.argv(Shape(0, 0, 0), "")]
 
     async def boot(self, vm: VmSpec, *, for_base: bool = False) -> QemuMachine:
@@ -207,6 +213,7 @@ class Qemu:
         system = [binary, prefix / "share/qemu", prefix / "lib"]
         system += launch.LIBRARIES
         devices = [Path("/dev/null"), Path("/dev/urandom")]
+        devices += [launch.TUN] if self.command.network else []
         with ExitStack() as listeners:
             for number, name in ((MONITOR_FD, _MONITOR), (AGENT_FD, _AGENT)):
                 listener = listeners.enter_context(sockets.listen(vm.directory / name))
@@ -222,6 +229,7 @@ class Qemu:
                 devices=[*devices, launch.KVM] if self.accelerator == "kvm" else devices,
                 proc=MEMORY_FD in fds,
                 fds=fds,
+                network="tap" if self.command.network else "none",
             )
             async with launch.launching(self._jailer, spec) as jail:
                 listeners.close()  # Now a connection fails if QEMU is gone, rather than wait.

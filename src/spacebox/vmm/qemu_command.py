@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from spacebox.host import plumber
 from spacebox.model.arch import Arch
 from spacebox.model.values import MIB, Accelerator, Shape
 from spacebox.vmm import launch
@@ -24,6 +25,7 @@ class QemuCommand:
     accelerator: Accelerator
     disk_mib_per_second: int
     disk_iops: int
+    network: bool
 
     def argv(self, shape: Shape, memory_backend: str) -> list[str]:
         emulated = self.accelerator == "tcg"
@@ -55,12 +57,16 @@ class QemuCommand:
             options.append(("-device", f"virtio-blk-device,drive={name},serial={name}"))
         options.append(("-device", "virtio-serial-device,max_ports=2"))
         options.append(("-device", "virtserialport,chardev=agent"))
+        if self.network:
+            options.append(("-netdev", f"tap,id=net,ifname={plumber.TAP},script=no,downscript=no"))
+            card = f"virtio-net-device,netdev=net,mac={plumber.GUEST_MAC},guest_announce=off"
+            options.append(("-device", card))
         flags = ["-nodefaults", "-no-user-config", "-no-reboot"]
         return [str(self.binary), *flags, *(word for option in options for word in option)]
 
     def kernel_args(self) -> list[str]:
         args = [
-            *launch.kernel_args(self.arch.qemu_console, "serial"),
+            *launch.kernel_args(self.arch.qemu_console, "serial", network=self.network),
             *self.arch.qemu_kernel_args.split(),
         ]
         if self.accelerator == "tcg":

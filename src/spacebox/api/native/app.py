@@ -9,9 +9,11 @@ from starlette.exceptions import HTTPException
 
 from spacebox.api.native import (
     commands,
+    credentials,
     errors,
     files,
     meta,
+    network,
     operations,
     sandboxes,
     sessions,
@@ -32,7 +34,7 @@ def create_app(services: Services) -> FastAPI:
     )
     app.state.services = services
     app.state.unauthenticated_sockets = set()
-    for module in (commands, sandboxes, files, operations, templates):
+    for module in (commands, sandboxes, files, operations, templates, network, credentials):
         app.include_router(module.router, responses=_failure(errors.Error))
     app.include_router(sessions.router, responses=_failure(errors.DataPlaneError))
     app.include_router(websocket.router)

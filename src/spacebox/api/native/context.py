@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from spacebox.control.services import Services
 from spacebox.model.errors import InvalidRequestError
-from spacebox.model.ids import check_id
+from spacebox.model.ids import check_id, check_uuid
 from spacebox.model.values import Once
 
 MAX_WAIT_SECONDS = 300
@@ -96,6 +96,8 @@ async def _call(request: Request) -> Call:
     for name, value in request.path_params.items():
         if name in _ID_PREFIXES:
             check_id(_ID_PREFIXES[name], value, name)
+        elif name == "credential_id":
+            check_uuid(value, name)
     return Call(request, request.app.state.services, _last_event_id(request))
 
 

@@ -104,7 +104,8 @@ def _invalid_field(error: RequestValidationError) -> SpaceboxError:
         return invalid(400, f"the body is not valid JSON: {first['ctx']['error']}")
     source, *location = first["loc"]
     field = _field_path(location) or source
-    status = 400 if source != "body" or first["type"] in _LIMIT_ERRORS else 422
+    broke_a_limit = first["type"] in _LIMIT_ERRORS and not field.startswith("network_policy")
+    status = 400 if source != "body" or broke_a_limit else 422
     return invalid(status, f"{field}: {first['msg'].removeprefix('Value error, ')}", field=field)
 
 

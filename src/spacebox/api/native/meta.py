@@ -29,6 +29,8 @@ Runs commands in microVM sandboxes. Send `Authorization: Bearer <API key>`. Bodi
 - Run: POST /v1/sandboxes/{id}/commands {"command": ["echo", "hi"]}, with
   `Accept: text/event-stream`. Output comes base64-encoded in `stdout` and `stderr` events.
 - Files: PUT and GET /v1/sandboxes/{id}/files?path=/home/user/file
+- Network: denied by default. Create with {"network_policy": {"egress": {"default_action": "deny",
+  "allow": [{"domain": "example.com"}]}}}; see GET /v1/sandboxes/{id}/egress-events
 - Pause and wake: POST /v1/sandboxes/{id}:pause and :wake
 - Delete: DELETE /v1/sandboxes/{id}
 

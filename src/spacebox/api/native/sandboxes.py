@@ -2,10 +2,10 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from fastapi import APIRouter, Response
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from spacebox.api.native import fields, views
 from spacebox.api.native.context import Call, Context
@@ -15,6 +15,7 @@ from spacebox.api.native.streaming import EVENT_STREAM, EventStream, typed_event
 from spacebox.control.sandboxes import NewSandbox
 from spacebox.model.errors import InvalidRequestError, NotFoundError
 from spacebox.model.lifecycle import Action
+from spacebox.model.policy import DENY_ALL, NetworkPolicy
 from spacebox.model.records import Operation
 from spacebox.model.settings import MIN_DISK_MIB, MIN_MEMORY_MIB
 
@@ -22,17 +23,6 @@ router = APIRouter(prefix="/v1/sandboxes", tags=["sandboxes"])
 
 _VERBS = (Action.PAUSE, Action.WAKE, Action.RESUME, Action.STOP, Action.KILL, Action.START)
 _NO_IDLE_POLICY = refuse("idle policies are not offered; a sandbox lives until it is deleted")
-
-
-def _denies_everything(policy: dict[str, Any]) -> bool:
-    egress = policy.get("egress")
-    rest = (value for key, value in policy.items() if key not in ("version", "egress"))
-    return (
-        isinstance(egress, dict)
-        and egress.get("default_action") == "deny"
-        and not egress.get("allow")
-        and all(value in (None, "off", []) for value in rest)
-    )
 
 
 class Resources(fields.Body):
@@ -56,10 +46,7 @@ class CreateSandbox(fields.Body):
     metadata: fields.Labels = Field(default_factory=dict)
     resources: Resources | None = None
     ephemeral: bool = False
-    network_policy: Annotated[
-        dict[str, Any] | None,
-        refuse("guests have no network, so it must deny everything", unless=_denies_everything),
-    ] = None
+    network_policy: NetworkPolicy | None = None
     idle_timeout: Annotated[str | None, _NO_IDLE_POLICY] = None
     idle_action: Annotated[str | None, _NO_IDLE_POLICY] = None
     auto_lifecycle: Annotated[
@@ -68,6 +55,24 @@ class CreateSandbox(fields.Body):
     volume_mounts: Annotated[
         list[Any] | None, refuse("volumes are not offered", unless=lambda v: not v)
     ] = None
+
+
+class PolicyChange(fields.Body):
+    mode: Literal["set", "inherit_template_default"]
+    policy: NetworkPolicy | None = None
+
+    @model_validator(mode="after")
+    def _has_a_policy_to_set(self) -> Self:
+        if (self.mode == "set") != (self.policy is not None):
+            raise ValueError('mode "set" needs a policy, and no other mode takes one')
+        return self
+
+
+class UpdateSandbox(fields.Body):
+    metadata: fields.Labels | None = None
+    network_policy: PolicyChange | None = None
+    resources: Annotated[Any, refuse("a sandbox can't be resized")] = None
+    auto_lifecycle: Annotated[Any, _NO_IDLE_POLICY] = None
 
 
 async def _accepted(call: Call, operation: Operation) -> views.Accepted:
@@ -93,6 +98,7 @@ async def create_sandbox(body: CreateSandbox, call: Context) -> views.Accepted:
         resources=body.resources.model_dump(exclude_none=True) if body.resources else {},
         hardware_only=body.require_isolation == "hardware",
         ephemeral=body.ephemeral,
+        network_policy=body.network_policy,
     )
     operation = await call.services.sandboxes.create(call.organization_id, new, call.once(body))
     if body.ephemeral:
@@ -109,6 +115,16 @@ async def list_sandboxes(call: Context, window: Paging) -> Page[views.Sandbox]:
 @router.get("/{sandbox_id}", operation_id="getSandbox")
 async def get_sandbox(sandbox_id: str, call: Context) -> views.Sandbox:
     return views.Sandbox.of(await call.services.sandboxes.get(call.organization_id, sandbox_id))
+
+
+@router.patch("/{sandbox_id}", status_code=202, operation_id="updateSandbox")
+async def update_sandbox(sandbox_id: str, body: UpdateSandbox, call: Context) -> views.Accepted:
+    """A new network policy is in force, for open connections too, before this is answered."""
+    policy = (body.network_policy.policy or DENY_ALL) if body.network_policy else None
+    operation = await call.services.sandboxes.update(
+        call.organization_id, sandbox_id, policy, body.metadata, call.once(body)
+    )
+    return await _accepted(call, operation)
 
 
 @router.get("/{sandbox_id}/hold", operation_id="holdSandbox", responses=EVENT_STREAM)

@@ -67,8 +67,8 @@ class Sandbox(BaseModel):
         network = Condition(
             condition_type="network_ready",
             status="true" if boot and state not in WITHOUT_VM else "unknown",
-            reason="loopback_only",
-            message="the guest has no network but its own loopback",
+            reason="gateway",
+            message="the guest reaches what its network policy allows",
         )
         return cls(
             id=sandbox.id,

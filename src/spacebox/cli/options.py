@@ -1,0 +1,73 @@
+"""What several commands share: options, and the way to the SDK."""
+
+import os
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from spacebox.cli.output import say
+from spacebox.model.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from spacebox import Credential, Sandbox
+
+SandboxId = Annotated[str, typer.Argument(metavar="SANDBOX")]
+Allow = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="DESTINATION",
+        help="Allow HOST, *.HOST, HOST:PORT, tcp://HOST:PORT, 'GET https://HOST/PATH', an address, "
+        "a CIDR range, @PROFILE, or '*' for the whole internet.",
+    ),
+]
+Deny = Annotated[
+    list[str] | None, typer.Option(metavar="DESTINATION", help="Deny this, whatever is allowed.")
+]
+Secret = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME@HOST[=ID]",
+        help="Give the guest a placeholder in NAME, which becomes your own NAME, or the stored "
+        "secret ID, in requests to HOST.",
+    ),
+]
+PolicyFile = Annotated[
+    str | None, typer.Option(metavar="FILE", help="A network policy, in TOML or JSON.")
+]
+
+
+def sandbox_class() -> "type[Sandbox]":
+    from spacebox import Sandbox
+
+    announce_local_server()
+    return Sandbox
+
+
+def announce_local_server() -> None:
+    """Start the local server here rather than in the SDK, so that a person learns of it."""
+    from spacebox.client import local
+    from spacebox.model.paths import Paths
+
+    paths = Paths.from_environment(os.environ)
+    if not os.environ.get("SPACE_API_URL") and sys.stderr.isatty() and not local.find(paths):
+        say(f"starting a local server, which exits when idle (log: {paths.server_log})")
+        for notice in local.ensure(paths).notices:
+            say(notice)
+
+
+def secrets_from(flags: list[str] | None) -> "dict[str, str | Credential]":
+    from spacebox import Credential
+
+    found: dict[str, str | Credential] = {}
+    for flag in flags or []:
+        key, _, stored = flag.partition("=")
+        name, at, _ = key.partition("@")
+        if not at:  # What follows an = here may be the secret itself, so it is not repeated.
+            raise InvalidRequestError(
+                "--secret takes NAME@HOST, with the value in the variable NAME"
+            )
+        if not stored and not os.environ.get(name):
+            raise InvalidRequestError(f"--secret {key}: there is no variable {name} here")
+        found[key] = Credential.connect(stored) if stored else os.environ[name].strip()
+    return found

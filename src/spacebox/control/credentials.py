@@ -1,0 +1,92 @@
+"""An organization's secrets. A value goes in, and comes out only towards a gateway."""
+
+import json
+import time
+from dataclasses import dataclass
+
+from spacebox.control.policies import Policies
+from spacebox.control.vault import Vault
+from spacebox.model.errors import (
+    FailedPreconditionError,
+    IdempotencyConflictError,
+    NotFoundError,
+)
+from spacebox.model.ids import new_uuid
+from spacebox.model.records import Credential
+from spacebox.store import credentials
+from spacebox.store.database import Database, Transaction
+
+MAX_CREDENTIALS = 100_000
+
+
+@dataclass(frozen=True)
+class Credentials:
+    database: Database
+    vault: Vault
+    policies: Policies
+
+    async def create(
+        self,
+        organization_id: str,
+        request_id: str,
+        value: str,
+        hosts: list[str] | None,
+        *,
+        ephemeral: bool,
+    ) -> Credential:
+        now = time.time()
+        new = Credential(new_uuid(), organization_id, request_id, hosts, ephemeral, now, now)
+        fingerprint = self.vault.fingerprint(
+            json.dumps([organization_id, request_id, value, hosts, ephemeral])
+        )
+
+        def store(tx: Transaction) -> Credential:
+            if earlier := credentials.by_request(tx, organization_id, request_id):
+                if earlier[1] != fingerprint:
+                    message = "the request_id was used for a different credential"
+                    raise IdempotencyConflictError(message, field="request_id")
+                return earlier[0]
+            if credentials.count(tx, organization_id) >= MAX_CREDENTIALS:
+                message = f"the organization has its limit of {MAX_CREDENTIALS} credentials"
+                raise FailedPreconditionError(message, resource="credential")
+            credentials.insert(tx, new, fingerprint, self.vault.seal(value, new.id))
+            return new
+
+        return await self.database.write(store)
+
+    async def get(self, organization_id: str, credential_id: str) -> Credential:
+        return await self.database.read(_owned, organization_id, credential_id)
+
+    async def page(self, organization_id: str, before: str | None, limit: int) -> list[Credential]:
+        return await self.database.read(credentials.page, organization_id, before, limit)
+
+    async def rotate(self, organization_id: str, credential_id: str, value: str) -> Credential:
+        """Returns once no new request can carry the old value."""
+
+        def store(tx: Transaction) -> tuple[Credential, list[str]]:
+            _owned(tx, organization_id, credential_id)
+            credentials.reseal(tx, credential_id, self.vault.seal(value, credential_id))
+            return _owned(tx, organization_id, credential_id), credentials.users_of(
+                tx, credential_id
+            )
+
+        rotated, users = await self.database.write(store)
+        for sandbox_id in users:
+            await self.policies.enforce(sandbox_id)
+        return rotated
+
+    async def delete(self, organization_id: str, credential_id: str) -> None:
+        def erase(tx: Transaction) -> None:
+            _owned(tx, organization_id, credential_id)
+            if users := credentials.users_of(tx, credential_id):
+                message = f"the credential is in the network policy of {users[0]}"
+                raise FailedPreconditionError(message, reason="credential_in_use")
+            credentials.reseal(tx, credential_id, None)
+
+        await self.database.write(erase)
+
+
+def _owned(tx: Transaction, organization_id: str, credential_id: str) -> Credential:
+    if found := credentials.get(tx, organization_id, credential_id):
+        return found
+    raise NotFoundError("there is no such credential", resource="credential")

@@ -1,0 +1,101 @@
+"""Network policies: accepting one, and having the node enforce the one that is stored."""
+
+import asyncio
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
+
+import structlog
+from pydantic import ValidationError
+
+from spacebox.control.vault import Vault
+from spacebox.model import names
+from spacebox.model.errors import FailedPreconditionError, ForbiddenError, InvalidRequestError
+from spacebox.model.lifecycle import State
+from spacebox.model.node import Node
+from spacebox.model.policy import Destination, NetworkPolicy
+from spacebox.model.rules import Grant, compile_policy
+from spacebox.model.settings import Settings
+from spacebox.store import credentials, policies, sandboxes
+from spacebox.store.database import Database, Transaction
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Policies:
+    database: Database
+    node: Node
+    settings: Settings
+    vault: Vault
+    _turns: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
+
+    def store(
+        self, tx: Transaction, organization_id: str, sandbox_id: str, policy: NetworkPolicy
+    ) -> None:
+        """Profiles are expanded now, so a later change to one never widens a running sandbox."""
+        policy = self._expanded(policy)
+        if policy.allows_anything and (obstacle := self.node.info.network_obstacle):
+            message = f"guests on this host have no network, because {obstacle}"
+            raise FailedPreconditionError(message, field="network_policy")
+        _check_credentials(tx, organization_id, policy)
+        policies.put(tx, sandbox_id, policy)
+
+    async def enforce(self, sandbox_id: str) -> None:
+        """Read in turn, so that an older policy can never arrive after a newer one."""
+        async with self._turns.setdefault(sandbox_id, asyncio.Lock()):
+            if grant := await self.database.read(self._grant, sandbox_id):
+                await self.node.set_network(sandbox_id, grant)
+
+    def _grant(self, tx: Transaction, sandbox_id: str) -> Grant | None:
+        if sandboxes.state_of(tx, sandbox_id) in (None, State.DELETING):
+            return None
+        policy, secrets = policies.get(tx, sandbox_id), {}
+        stored = credentials.used_by(tx, sandbox_id) if policy.network_credential_rules else {}
+        for credential_id, sealed in stored.items():
+            if (secret := self.vault.open(sealed, credential_id)) is None:
+                log.error("the secret key does not open a credential", credential=credential_id)
+            else:
+                secrets[credential_id] = secret
+        return Grant(compile_policy(policy), secrets)
+
+    def _expanded(self, policy: NetworkPolicy) -> NetworkPolicy:
+        profiles = self.settings.egress_profiles
+
+        def expand(place: str, destinations: list[Destination]) -> list[Destination]:
+            for index, each in enumerate(destinations):
+                if each.profile and each.profile not in profiles:
+                    known = ", ".join(sorted(profiles)) or "none; see the setting egress_profiles"
+                    message = f"there is no profile {each.profile}; this server has {known}"
+                    raise InvalidRequestError(
+                        message, field=f"network_policy.{place}[{index}].profile"
+                    )
+            return [d for each in destinations for d in profiles.get(each.profile or "", [each])]
+
+        egress = vars(policy.egress) | {
+            "allow": expand("egress.allow", policy.egress.allow),
+            "deny": expand("egress.deny", policy.egress.deny),
+        }
+        exempt = expand("tls_interception_exemptions", policy.tls_interception_exemptions)
+        try:
+            parts = vars(policy) | {"egress": egress, "tls_interception_exemptions": exempt}
+            return NetworkPolicy.model_validate(parts)
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+            message = f"network_policy, with its profiles expanded: {problem}"
+            raise InvalidRequestError(message, field="network_policy") from None
+
+
+def _check_credentials(tx: Transaction, organization_id: str, policy: NetworkPolicy) -> None:
+    for index, rule in enumerate(policy.network_credential_rules):
+        place, host = (
+            f"network_policy.network_credential_rules[{index}]",
+            rule.destination.exact_host,
+        )
+        for credential_id in rule.reference_ids:
+            if (credential := credentials.get(tx, organization_id, credential_id)) is None:
+                raise InvalidRequestError(f"{place}: there is no such credential", field=place)
+            if credential.hosts and not any(names.matches(each, host) for each in credential.hosts):
+                message = (
+                    f"{place}: its credential may be sent only to {', '.join(credential.hosts)}"
+                )
+                raise ForbiddenError(message, field=place)

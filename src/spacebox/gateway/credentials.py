@@ -1,0 +1,116 @@
+"""Puts secrets into a request that is about to go over verified TLS. No I/O here."""
+
+import base64
+import re
+from dataclasses import dataclass, field
+from urllib.parse import unquote_to_bytes
+
+from spacebox.gateway import paths
+from spacebox.gateway.decisions import Target, Verb
+from spacebox.gateway.messages import Headers, Request, without
+from spacebox.gateway.refusals import DeniedError
+from spacebox.model.policy import CredentialRule
+from spacebox.model.rules import Grant, placeholder_for
+
+_KEY_HEADER = re.compile(rb"auth|api.?key|access.?key|subscription.?key|token|secret|cookie")
+_KEY_IN_QUERY = re.compile(rb"[?&;](key|[^=&]*(api.?key|access.?token|auth))=")
+_BASIC = re.compile(rb"basic +([A-Za-z0-9+/]+=*)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Injection:
+    headers: Headers = field(repr=False)
+    rule_ids: tuple[str, ...] = ()
+    # What must not come back. A server may echo a secret long after it was sent.
+    secrets: tuple[bytes, ...] = field(default=(), repr=False)
+
+
+def inject(
+    grant: Grant, target: Target, verb: Verb, request: Request, *, secure: bool
+) -> Injection:
+    for_host = [r for r in grant.ruleset.credentials if r.destination.exact_host == target.host]
+    if not for_host:
+        return Injection(request.headers)
+    rules = [rule for rule in for_host if secure and _in_scope(rule, target, verb)]
+    if required := next((rule for rule in for_host if rule.require_credential), None):
+        _refuse_foreign_keys(required, rules, request)
+    headers, applied = request.headers, []
+    for rule in rules:
+        before, headers = headers, _apply(grant, rule, headers)
+        if headers != before or rule.credential_header_bindings:
+            applied.append(rule.rule_id)
+    ids = {each for rule in for_host for each in rule.reference_ids if each in grant.secrets}
+    # So that the response can be searched.
+    headers = without(
+        headers, b"accept-encoding", b"sec-websocket-extensions", b"grpc-accept-encoding"
+    )
+    headers.append((b"Accept-Encoding", b"identity"))
+    return Injection(headers, tuple(applied), tuple(grant.secrets[i].encode() for i in sorted(ids)))
+
+
+def _in_scope(rule: CredentialRule, target: Target, verb: Verb) -> bool:
+    prefix, methods = rule.destination.path_prefix, rule.supported_http_methods
+    return (
+        rule.destination.port == target.port
+        and (not methods or verb.method in methods)
+        and (not prefix or paths.surely_under(prefix, verb.path))
+    )
+
+
+def _apply(grant: Grant, rule: CredentialRule, headers: Headers) -> Headers:
+    def secret(reference_id: str) -> bytes:
+        if reference_id not in grant.secrets:
+            message = f"a credential of the rule {rule.rule_id} can't be read; rotate it"
+            raise DeniedError("credential_unavailable", message, rule.rule_id)
+        return grant.secrets[reference_id].encode()
+
+    for held in rule.credential_placeholder_bindings:
+        swap = placeholder_for(held.env_name).encode(), secret(held.credential_reference_id)
+        headers = [(name, _substitute(value, *swap)) for name, value in headers]
+    for bound in rule.credential_header_bindings:
+        name = bound.header_name.encode()
+        value = (bound.value_prefix or "").encode() + secret(bound.credential_reference_id)
+        headers = [*without(headers, name), (name, value)]
+    return headers
+
+
+def _substitute(value: bytes, placeholder: bytes, secret: bytes) -> bytes:
+    login = _basic_login(value)
+    if login is None or placeholder not in login:
+        return value.replace(placeholder, secret, 1)
+    return b"Basic " + base64.b64encode(login.replace(placeholder, secret, 1))
+
+
+def _basic_login(value: bytes) -> bytes | None:
+    try:
+        return base64.b64decode(match[1]) if (match := _BASIC.fullmatch(value)) else None
+    except ValueError:
+        return None
+
+
+def _refuse_foreign_keys(
+    required: CredentialRule, in_scope: list[CredentialRule], request: Request
+) -> None:
+    """Otherwise the guest could upload to an account of its own, on a host that it is allowed."""
+    placeholders = {
+        placeholder_for(binding.env_name).encode()
+        for rule in in_scope
+        for binding in rule.credential_placeholder_bindings
+    }
+    bound = {b.header_name.encode() for rule in in_scope for b in rule.credential_header_bindings}
+
+    def is_ours(value: bytes) -> bool:
+        if (login := _basic_login(value)) is not None:
+            user, _, password = login.partition(b":")
+            return password in placeholders or (user in placeholders and not password)
+        return re.sub(rb"^[A-Za-z]+ +", b"", value) in placeholders
+
+    keys = [v for n, v in request.headers if _KEY_HEADER.search(n.lower()) or n.lower() in bound]
+    who = f"the rule {required.rule_id} requires the sandbox's own credential"
+    if not all(map(is_ours, keys)) or _KEY_IN_QUERY.search(
+        unquote_to_bytes(request.target).lower()
+    ):
+        raise DeniedError("foreign_key", f"{who}, and this request has another", required.rule_id)
+    if not bound and not any(is_ours(value) for _, value in request.headers):
+        message = f"{who}, and this request lacks it or is outside its scope"
+        raise DeniedError("credential_required", message, required.rule_id)

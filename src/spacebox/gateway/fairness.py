@@ -1,0 +1,85 @@
+"""One event loop serves every sandbox. This keeps each to its share of the loop and of the wire."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Generator
+from contextvars import ContextVar
+from typing import Any
+
+_QUANTUM_SECONDS = 0.002
+
+
+class Share:
+    """Deficit round robin: each turn of the loop, a sandbox's tasks share one quantum."""
+
+    def __init__(self) -> None:
+        self.spent = 0.0
+        self.step_began = 0.0
+
+    def spend(self, seconds: float) -> None:
+        if not self.spent:
+            asyncio.get_running_loop().call_soon(self._next_turn)
+        self.spent += max(seconds, 1e-9)
+
+    def _next_turn(self) -> None:
+        self.spent = max(0.0, self.spent - _QUANTUM_SECONDS)
+        if self.spent:
+            asyncio.get_running_loop().call_soon(self._next_turn)
+
+
+# Tasks that are started while this is set, and all that they start, are charged to it.
+current_share: ContextVar[Share | None] = ContextVar("current_share", default=None)
+
+
+class _Metered(Coroutine[Any, Any, Any]):
+    def __init__(self, job: Coroutine[Any, Any, Any], share: Share) -> None:
+        self._job = job
+        self._share = share
+
+    def send(self, value: Any, /) -> Any:
+        if self._share.spent > _QUANTUM_SECONDS:
+            return None  # The task tries again next turn, as after `sleep(0)`.
+        return self._step(self._job.send, value)
+
+    def throw(self, error: Any, *_: Any) -> Any:
+        return self._step(self._job.throw, error)
+
+    def close(self) -> None:
+        self._job.close()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._job.__await__()
+
+    def _step(self, resume: Callable[[Any], Any], value: Any) -> Any:
+        self._share.step_began = began = time.perf_counter()
+        try:
+            return resume(value)
+        finally:
+            self._share.spend(time.perf_counter() - began)
+
+
+def create_task(loop: asyncio.AbstractEventLoop, job: Any, **options: Any) -> asyncio.Task[Any]:
+    """A task factory."""
+    share = current_share.get()
+    return asyncio.Task(_Metered(job, share) if share else job, loop=loop, **options)
+
+
+async def checkpoint() -> None:
+    """For loops that might never have to wait."""
+    share = current_share.get()
+    if share and time.perf_counter() - share.step_began > _QUANTUM_SECONDS:
+        await asyncio.sleep(0)
+
+
+class Throttle:
+    """A token bucket for bytes, which holds a quarter of a second's worth."""
+
+    def __init__(self, bytes_per_second: int) -> None:
+        self.bytes_per_second = bytes_per_second
+        self._free_at = 0.0
+
+    async def pay(self, size: int) -> None:
+        now = time.monotonic()
+        self._free_at = max(self._free_at, now - 0.25) + size / self.bytes_per_second
+        if self._free_at > now:
+            await asyncio.sleep(self._free_at - now)

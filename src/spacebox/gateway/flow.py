@@ -1,0 +1,258 @@
+"""One TCP connection from a guest, from its first byte to its last."""
+
+import asyncio
+import re
+import ssl
+import struct
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+
+from spacebox.gateway import decisions, lookups
+from spacebox.gateway.certificates import peek_server_name
+from spacebox.gateway.decisions import Handling, Peer, Target
+from spacebox.gateway.exchange import Exchange, Route
+from spacebox.gateway.http1 import GuestHttp1
+from spacebox.gateway.http2 import PREFACE, Http2, Http2Stream
+from spacebox.gateway.messages import Request
+from spacebox.gateway.refusals import DeniedError, MalformedError, RefusalError, internal_error
+from spacebox.gateway.streams import Stream, TlsStream, Wire, splice
+from spacebox.gateway.tenant import Conditions, Tenant
+from spacebox.gateway.upstream import Upstream
+from spacebox.model.policy import WEB_PORTS
+from spacebox.model.rules import Rule
+
+_DNS_PORT = 53
+_TLS_HANDSHAKE = b"\x16"
+_METHOD_SO_FAR = re.compile(rb"[A-Za-z_-]{1,32}")
+_FIRST_BYTES_SECONDS = 120
+# A denied client gets a moment to show that it speaks HTTP, unless its server would speak first.
+_DENIED_SECONDS = 3
+_SERVER_SPEAKS_FIRST = (21, 22, 23, 25, 110, 143, 587, 3306)
+_LINGER_SECONDS = 10
+
+
+class Flow:
+    def __init__(self, tenant: Tenant, wire: Wire, dialled: Target) -> None:
+        self._tenant = tenant
+        self._wire = wire
+        self._route = Route(tenant, dialled, Conditions())
+        self._protocol = "tcp"
+
+    def is_revoked(self) -> bool:
+        """Call after a change of policy. If so, the guest has been cut off already."""
+        try:
+            self._route.conditions.check()
+        except RefusalError as refusal:
+            revoked = DeniedError("revoked", f"closed by a change of policy: {refusal.message}")
+            self._tenant.record_refusal(revoked, **self._route.where(self._protocol))
+            self._wire.abort()
+            return True
+        return False
+
+    async def run(self) -> None:
+        """Whatever is not finished cleanly is reset, so that the guest can't take it for whole."""
+        try:
+            with self._tenant.connection():
+                await self._carry()
+                await self._wire.finish()
+        except RefusalError as refusal:
+            self._route.refusal = self._route.refusal or refusal
+        except OSError:
+            pass
+        except Exception as error:
+            self._route.refusal, self._route.told = internal_error(error), False
+        finally:
+            if self._route.refusal and not self._route.told:
+                self._tenant.record_refusal(
+                    self._route.refusal, **self._route.where(self._protocol)
+                )
+            self._wire.abort()
+
+    async def _carry(self) -> None:
+        route = self._route
+        if route.dialled.port == _DNS_PORT:
+            await self._serve_dns()
+            return
+        try:
+            handling = self._admit()[1]
+        except DeniedError as denial:
+            route.refusal = denial
+            await self._inspect()
+            return
+        with route.conditions.upheld(self._admit):
+            await (self._tunnel(handling) if handling is Handling.RAW else self._inspect())
+
+    def _admit(self) -> tuple[Rule, Handling]:
+        route, rules = self._route, (self._tenant.ruleset, self._tenant.operator)
+        rule, handling = decisions.admit(*rules, route.dialled)
+        if route.claimed:
+            rule, for_name = decisions.admit(*rules, route.claimed)
+            handling = max(handling, for_name)
+        return rule, handling
+
+    async def _tunnel(self, handling: Handling) -> None:
+        tenant, route = self._tenant, self._route
+        peers: Sequence[Peer] = ()
+
+        def approve(peer: Peer) -> None:
+            decisions.vet(tenant.ruleset, tenant.operator, route.target, None, peer)
+
+        def check() -> Rule:
+            rule, needed = self._admit()
+            if needed > handling:
+                raise DeniedError("revoked", f"{route.target} must now be inspected")
+            for peer in peers:
+                approve(peer)
+            return rule
+
+        with route.conditions.upheld(check):
+            try:
+                line = await tenant.dialler.dial(route.target, approve)
+            except DeniedError as denial:
+                route.refusal = denial
+            else:
+                try:
+                    peers = line.peers
+                    where = route.where(self._protocol)
+                    tenant.journal.record(verdict="allowed", rule=check().label, **where)
+                    await splice(self._wire, line.stream)
+                    return
+                finally:
+                    line.stream.wire.abort()
+        await self._inspect()
+
+    async def _inspect(self) -> None:
+        try:
+            async with asyncio.timeout(self._patience()):
+                start = await _peek(self._wire)
+        except TimeoutError:
+            raise self._not_http() from None
+        if start.startswith(_TLS_HANDSHAKE):
+            await self._inspect_tls()
+        elif start:
+            await self._serve_http(self._wire, start)
+
+    def _patience(self) -> float:
+        port = self._route.dialled.port
+        if not self._route.refusal or port in WEB_PORTS:
+            return _FIRST_BYTES_SECONDS
+        return 0 if port in _SERVER_SPEAKS_FIRST else _DENIED_SECONDS
+
+    async def _inspect_tls(self) -> None:
+        route, self._protocol = self._route, "tls"
+        server_name = await peek_server_name(self._wire)
+        if not route.refusal:
+            route.claim(server_name)
+            try:
+                passing = self._admit()[1] < Handling.TERMINATED
+                _check_server_name(server_name, route.target, required=passing)
+            except DeniedError as denial:
+                route.refusal = denial
+            else:
+                if passing:
+                    await self._tunnel(Handling.BY_NAME)
+                    return
+        context = self._tenant.authority.context_for(server_name or route.target.host)
+        try:
+            stream = await TlsStream(self._wire, context, None).handshake()
+            route.secure, self._protocol = True, "https"
+            start = await _peek(stream)
+        except OSError as error:
+            if isinstance(error, ssl.SSLError):
+                message = (
+                    f"the client refused the gateway's certificate for {route.target}; if it pins "
+                    "one, list the host in tls_interception_exemptions"
+                )
+                raise DeniedError("untrusted_gateway", message) from error
+            raise
+        if start:
+            await self._serve_http(stream, start)
+
+    def _not_http(self) -> DeniedError:
+        target = self._route.target
+        return DeniedError(
+            "not_http", f'{target} is allowed for HTTP alone; this needs protocol "tcp"'
+        )
+
+    async def _serve_http(self, stream: Stream, start: bytes) -> None:
+        """The version is told from the bytes: some clients offer h2 and then speak HTTP/1.1."""
+        method, space, _ = start.lstrip(b"\r\n").partition(b" ")
+        if not (space and _METHOD_SO_FAR.fullmatch(method)):
+            raise self._not_http()
+        h2, secure = start.startswith(PREFACE[:4]), self._route.secure
+        self._protocol = "https" if secure else "http"
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                with closing(Upstream(tasks, secure=secure, h2=h2)) as upstream:
+                    await (self._serve_http2 if h2 else self._serve_http1)(stream, upstream)
+        except ExceptionGroup as errors:
+            while isinstance(error := errors.exceptions[0], ExceptionGroup):
+                errors = error
+            raise error from None
+        # Closing with input unread would reset the connection, and could destroy our answer.
+        stream.write_eof()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                while await self._wire.read():
+                    pass
+
+    async def _serve_http1(self, stream: Stream, upstream: Upstream) -> None:
+        guest = GuestHttp1(stream)
+        while True:
+            exchange = Exchange(self._route, upstream, guest)
+            try:
+                if (request := await guest.next_request()) is None:
+                    return
+            except MalformedError as refusal:
+                await exchange.refuse(refusal)
+                return
+            await exchange.run(request)
+            if not guest.start_next():
+                return
+
+    async def _serve_http2(self, stream: Stream, upstream: Upstream) -> None:
+        async def serve(request: Request, guest: Http2Stream) -> None:
+            exchange = Exchange(self._route, upstream, guest)
+            with suppress(OSError), ExitStack() as counted:
+                try:
+                    counted.enter_context(self._tenant.connection())
+                except DeniedError as denial:
+                    await exchange.refuse(denial, head_only=request.method == b"HEAD")
+                else:
+                    await exchange.run(request)
+
+        def begin(request: Request, guest: Http2Stream) -> None:
+            task = tasks.create_task(serve(request, guest))
+            task.add_done_callback(lambda _: guest.close())
+            guest.on_failure = task.cancel
+
+        async with asyncio.TaskGroup() as tasks:
+            await Http2(stream, b"", begin).run()
+
+    async def _serve_dns(self) -> None:
+        self._protocol, received = "dns", b""
+        while data := await self._wire.read():
+            received += data
+            while len(received) >= (end := 2 + int.from_bytes(received[:2])):
+                query, received = received[2:end], received[end:]
+                if (answer := await lookups.respond(self._tenant, query, datagram=False)) is None:
+                    raise MalformedError("port 53 carries DNS queries alone")
+                self._wire.write(struct.pack(">H", len(answer)) + answer)
+                await self._wire.drain()
+
+
+async def _peek(stream: Stream) -> bytes:
+    """Enough of the first bytes to tell the protocol by. Nothing is consumed."""
+    start = await stream.read()
+    while _METHOD_SO_FAR.fullmatch(start) and (more := await stream.read()):
+        start += more
+    stream.unread(start)
+    return start
+
+
+def _check_server_name(server_name: str | None, target: Target, *, required: bool) -> None:
+    if server_name != target.host and (server_name or (required and not target.address)):
+        message = (
+            f"the TLS server name is {server_name or 'missing'}, but the connection is to {target}"
+        )
+        raise DeniedError("sni_mismatch", message)

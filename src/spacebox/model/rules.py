@@ -1,0 +1,103 @@
+"""A policy as the gateway enforces it: one ordered list, in which the first match wins."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Literal
+
+from spacebox.model import names
+from spacebox.model.addresses import Network
+from spacebox.model.policy import WEB_PORTS, CredentialRule, Destination, NetworkPolicy
+
+
+@dataclass(frozen=True)
+class Rule:
+    """With neither `pattern` nor `network` it covers every host. An empty tuple means any."""
+
+    allow: bool
+    label: str
+    pattern: str | None = None
+    network: Network | None = None
+    ports: tuple[int, ...] = ()
+    # None means HTTP on the web's ports, and raw TCP on the others.
+    protocol: Literal["http", "tcp"] | None = None
+    methods: tuple[str, ...] = ()
+    path_prefix: str | None = None
+
+    @property
+    def conditional(self) -> bool:
+        return bool(self.methods or self.path_prefix)
+
+    def covers_host(self, host: str, address: names.Address | None) -> bool:
+        """`address` is `host` parsed, if it is not a name."""
+        if self.pattern:
+            return address is None and names.matches(self.pattern, host)
+        return self.network is None or (address is not None and address in self.network)
+
+    def covers_port(self, port: int) -> bool:
+        return not self.ports or port in self.ports
+
+
+@dataclass(frozen=True)
+class Ruleset:
+    # The last covers everything.
+    rules: tuple[Rule, ...]
+    # Whether names matter. If not, the guest gets real DNS answers and untouched connections.
+    restricting: bool
+    intercept: bool
+    exemptions: tuple[Rule, ...] = ()
+    credentials: tuple[CredentialRule, ...] = ()
+
+    @property
+    def placeholders(self) -> dict[str, str]:
+        """The guest's environment variables that stand for secrets."""
+        return {
+            binding.env_name: placeholder_for(binding.env_name)
+            for rule in self.credentials
+            for binding in rule.credential_placeholder_bindings
+        }
+
+
+@dataclass(frozen=True)
+class Grant:
+    """All that one sandbox may do on the network. It is never written to a disk."""
+
+    ruleset: Ruleset
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+
+
+def placeholder_for(env_name: str) -> str:
+    """No secret, and fixed by the name, so running programs outlast any change of credential."""
+    return f"spacebox-placeholder-{hashlib.sha256(env_name.encode()).hexdigest()[:24]}"
+
+
+def compile_policy(policy: NetworkPolicy) -> Ruleset:
+    """Denials come first. The policy's profiles must have been expanded."""
+    egress = policy.egress
+    denials = [_rule(False, f"egress.deny[{n}]", each) for n, each in enumerate(egress.deny)]
+    allowances = [_rule(True, f"egress.allow[{n}]", each) for n, each in enumerate(egress.allow)]
+    default = Rule(egress.default_action == "allow", "egress.default_action")
+    by_name = any(rule.pattern or rule.conditional for rule in denials)
+    return Ruleset(
+        rules=(*denials, *allowances, default),
+        restricting=by_name or not default.allow or policy.tls_interception == "on",
+        intercept=policy.tls_interception != "off",
+        exemptions=tuple(_rule(False, "", each) for each in policy.tls_interception_exemptions),
+        credentials=tuple(policy.network_credential_rules),
+    )
+
+
+def _rule(allow: bool, label: str, destination: Destination) -> Rule:
+    assert not destination.profile
+    web = bool(destination.pattern or destination.conditional or destination.protocol == "http")
+    # A plain denial with no ports is for every port.
+    web_ports = WEB_PORTS if web and (allow or destination.conditional) else ()
+    return Rule(
+        allow=allow,
+        label=label,
+        pattern=destination.pattern,
+        network=destination.network,
+        ports=tuple(destination.ports or web_ports),
+        protocol=destination.protocol or ("http" if web else None),
+        methods=tuple(destination.methods or ()),
+        path_prefix=destination.path_prefix,
+    )

@@ -1,0 +1,85 @@
+"""Stored secrets, which are only ever sealed here, and the sandboxes that use each."""
+
+import time
+from collections.abc import Collection
+from dataclasses import fields
+
+import sqlalchemy as sa
+
+from spacebox.model.records import Credential
+from spacebox.store.database import Transaction
+from spacebox.store.tables import credential_uses, credentials
+
+_DESCRIBED = sa.select(*(credentials.c[each.name] for each in fields(Credential)))
+_LIVE = credentials.c.sealed.is_not(None)
+_ABANDONED = (
+    credentials.c.ephemeral,
+    credentials.c.id.not_in(sa.select(credential_uses.c.credential_id)),
+)
+
+
+def insert(tx: Transaction, credential: Credential, fingerprint: str, sealed: bytes) -> None:
+    tx.execute(
+        credentials.insert(), vars(credential) | {"fingerprint": fingerprint, "sealed": sealed}
+    )
+
+
+def by_request(
+    tx: Transaction, organization_id: str, request_id: str
+) -> tuple[Credential, str] | None:
+    """With its fingerprint, and even if it was deleted."""
+    query = _DESCRIBED.add_columns(credentials.c.fingerprint).filter_by(
+        organization_id=organization_id, request_id=request_id
+    )
+    row = tx.execute(query).first()
+    return (Credential(*row[:-1]), row.fingerprint) if row else None
+
+
+def get(tx: Transaction, organization_id: str, credential_id: str) -> Credential | None:
+    query = _DESCRIBED.filter_by(organization_id=organization_id, id=credential_id).where(_LIVE)
+    row = tx.execute(query).first()
+    return Credential(*row) if row else None
+
+
+def page(tx: Transaction, organization_id: str, before: str | None, limit: int) -> list[Credential]:
+    query = _DESCRIBED.filter_by(organization_id=organization_id).where(_LIVE)
+    if before:
+        query = query.where(credentials.c.id < before)
+    rows = tx.execute(query.order_by(credentials.c.id.desc()).limit(limit))
+    return [Credential(*row) for row in rows]
+
+
+def count(tx: Transaction, organization_id: str) -> int:
+    owned = credentials.c.organization_id == organization_id
+    return tx.execute(sa.select(sa.func.count()).where(owned, _LIVE)).scalar_one()
+
+
+def reseal(tx: Transaction, credential_id: str, sealed: bytes | None) -> None:
+    update = credentials.update().where(credentials.c.id == credential_id)
+    tx.execute(update.values(sealed=sealed, updated_at=time.time()))
+
+
+def used_by(tx: Transaction, sandbox_id: str) -> dict[str, bytes]:
+    query = sa.select(credentials.c.id, credentials.c.sealed).join(credential_uses)
+    rows = tx.execute(query.where(credential_uses.c.sandbox_id == sandbox_id, _LIVE))
+    return {row.id: row.sealed for row in rows}
+
+
+def users_of(tx: Transaction, credential_id: str) -> list[str]:
+    query = sa.select(credential_uses.c.sandbox_id)
+    return list(tx.scalars(query.where(credential_uses.c.credential_id == credential_id)))
+
+
+def set_uses(tx: Transaction, sandbox_id: str, credential_ids: Collection[str]) -> None:
+    """An ephemeral credential goes with its last use."""
+    own = credential_uses.delete().where(credential_uses.c.sandbox_id == sandbox_id)
+    before = list(tx.scalars(own.returning(credential_uses.c.credential_id)))
+    for each in credential_ids:
+        tx.execute(credential_uses.insert(), {"sandbox_id": sandbox_id, "credential_id": each})
+    if before:
+        tx.execute(credentials.delete().where(credentials.c.id.in_(before), *_ABANDONED))
+
+
+def prune(tx: Transaction, before: float) -> None:
+    """Ephemeral ones that were never used."""
+    tx.execute(credentials.delete().where(credentials.c.created_at < before, *_ABANDONED))

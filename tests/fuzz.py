@@ -1,0 +1,167 @@
+"""Fuzzes the parsers that we wrote. Usage: python -m tests.fuzz [SECONDS FOR EACH] [TARGET]"""
+
+import asyncio
+import ipaddress
+import os
+import posixpath
+import re
+import ssl
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import unquote
+
+import atheris
+
+with atheris.instrument_imports(include=["spacebox", "dns.message", "dns.name"]):
+    import dns.message
+    import h11
+
+    from spacebox.gateway import certificates, credentials, journal, lookups, paths, screening
+    from spacebox.gateway.decisions import Target
+    from spacebox.gateway.dialler import Dialler
+    from spacebox.gateway.messages import Request
+    from spacebox.gateway.operator import Operator
+    from spacebox.gateway.refusals import RefusalError
+    from spacebox.gateway.scrubbing import Scrubber
+    from spacebox.gateway.stand_ins import StandIns
+    from spacebox.gateway.tenant import Tenant
+    from spacebox.model import names, shorthand
+    from spacebox.model.policy import DENY_ALL, Destination, NetworkPolicy
+    from spacebox.model.rules import Grant, compile_policy, placeholder_for
+
+SECRET, REFERENCE = "the-secret-value", "0" * 8 + "-0000" * 3 + "-" + "0" * 12
+RULE = {
+    "rule_id": "r",
+    "destination": {"exact_host": "a.test", "path_prefix": "/in"},
+    "credential_placeholder_bindings": [{"env_name": "K", "credential_reference_id": REFERENCE}],
+}
+GRANT = Grant(
+    compile_policy(NetworkPolicy(egress=DENY_ALL.egress, network_credential_rules=[RULE])),
+    {REFERENCE: SECRET},
+)
+LOOP = asyncio.new_event_loop()
+SCRATCH = [os.memfd_create("fuzz") for _ in range(3)]
+# It has no resolver and denies everything, so nothing can be looked up.
+DIALLER = Dialler(Operator(1, ipaddress.IPv4Network("198.18.0.0/15"), 1, 64, 1))
+TENANT = Tenant(GRANT, DIALLER, None, StandIns(SCRATCH[0]), journal.Journal(SCRATCH[1]))
+
+
+def authority(data):
+    with suppress(ValueError):
+        host, port = names.split_authority(data.decode("latin-1"))
+        assert re.fullmatch(r"[a-z0-9_.:-]+", host)
+        assert names.split_authority(names.join_authority(host, port)) == (host, port)
+
+
+def destination(data):
+    with suppress(ValueError):
+        Destination.model_validate(shorthand.destination(data.decode()))
+
+
+def request(data):
+    """What is forwarded is for the dialled host, and has the secret only within its scope."""
+    method, target, *lines = [*data.split(b"\n"), b""]
+    headers = [line.partition(b":")[::2] for line in lines if b":" in line]
+    hosts = [value for name, value in headers if name == b"host"]
+    with suppress(RefusalError, h11.LocalProtocolError):
+        screened = screening.screen_request(Request(method, target, hosts, headers, False))
+        host = screening.authority_for(screened, Target("a.test", 443), secure=True)
+        injected = credentials.inject(
+            GRANT, Target("a.test", 443), screened.verb, screened.request, secure=True
+        )
+        sent = h11.Request(
+            method=method,
+            target=screened.request.target,
+            headers=[(b"host", host), *injected.headers],
+        )
+        assert host in (b"a.test", b"a.test:443")
+        assert sent.target[:1] in b"/*"
+        if injected.rule_ids:
+            assert f"{posixpath.normpath(unquote(screened.verb.path))}/".startswith("/in/")
+
+
+def path(data):
+    text = "/in/" + data.decode("latin-1")
+    with suppress(RefusalError):
+        assert paths.possibly_under("/in", text)
+        assert f"{posixpath.normpath(unquote(unquote(text)).replace(chr(92), '/'))}/".startswith(
+            "/in/"
+        )
+
+
+def scrubbing(data):
+    scrubber = Scrubber((SECRET.encode(),), patient=True)
+    pieces = data.split(b"|")
+    passed = b"".join(map(scrubber.feed, pieces)) + scrubber.flush()
+    assert len(passed) == len(b"".join(pieces))
+    assert SECRET.encode() not in passed
+
+
+def lookup(data):
+    answer = LOOP.run_until_complete(lookups.respond(TENANT, data, datagram=True))
+    assert answer is None or len(answer) <= 1232
+
+
+def client_hello(data):
+    with suppress(RefusalError):
+        (reader := certificates.HelloReader()).feed(data)
+        assert reader.server_name is None or reader.server_name == names.canonical_host(
+            reader.server_name
+        )
+
+
+def stored_files(data):
+    os.ftruncate(SCRATCH[2], 0)
+    os.pwrite(SCRATCH[2], data, 0)
+    StandIns(SCRATCH[2])
+    journal.read_events(SCRATCH[2], 2**64 - 9, 1)
+
+
+def _hello():
+    outgoing = ssl.MemoryBIO()
+    with suppress(ssl.SSLWantReadError):
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).wrap_bio(
+            ssl.MemoryBIO(), outgoing, False, "a.test"
+        ).do_handshake()
+    return outgoing.read()
+
+
+SEEDS = {
+    authority: b"[2001:db8::1]:443",
+    destination: b"GET,PUT https://*.a.test:1,2/x",
+    request: b"GET\nhttps://a.test/in/%2e?q\nhost:a.test\nconnection:x\nx-key:"
+    + placeholder_for("K").encode(),
+    path: b"a/%252e./;x",
+    scrubbing: b"the-secret|-value the-sec|ret-value",
+    lookup: dns.message.make_query("a.test", "A", use_edns=0).to_wire(),
+    client_hello: _hello(),
+    stored_files: b"198.18.0.1 a.test\n",
+}
+
+
+def main(seconds="20", chosen=None):
+    if chosen is None:  # libFuzzer ends its process, so each target gets its own.
+        return any(
+            subprocess.call([sys.executable, "-m", "tests.fuzz", seconds, f.__name__])
+            for f in SEEDS
+        )
+    target = globals()[chosen]
+    corpus = Path(tempfile.gettempdir(), f"spacebox-fuzz-{os.getuid()}", chosen)
+    corpus.mkdir(parents=True, exist_ok=True)
+    (corpus / "seed").write_bytes(SEEDS[target])
+    sys.unraisablehook = lambda _: None
+    print(f"fuzzing {chosen}; the corpus and any crash are in {corpus.parent}", flush=True)
+    options = [
+        f"-max_total_time={seconds}",
+        "-verbosity=0",
+        "-print_final_stats=1",
+        f"-artifact_prefix={corpus}-",
+    ]
+    atheris.Setup([chosen, str(corpus), *options], target)
+    return atheris.Fuzz()
+
+
+sys.exit(main(*sys.argv[1:]))

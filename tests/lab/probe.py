@@ -1,0 +1,98 @@
+"""Runs in a guest, as root, and makes the socket calls that it is sent on standard input."""
+
+import errno
+import functools
+import json
+import os
+import socket
+import ssl
+import sys
+
+SECONDS = 120
+sockets = {}
+
+
+@functools.cache
+def context(alpn):
+    """As strict as Python 3.13's, and finding its roots as programs do."""
+    made = ssl.create_default_context()
+    made.verify_flags |= ssl.VERIFY_X509_STRICT
+    made.set_alpn_protocols(alpn)
+    return made
+
+
+def keep(connection):
+    connection.settimeout(SECONDS)
+    sockets[connection.fileno()] = connection
+    return connection.fileno()
+
+
+def resolve(name):
+    return sorted({each[4][0] for each in socket.getaddrinfo(name, 0)})
+
+
+def connect(host, port):
+    return keep(socket.create_connection((host, port), SECONDS))
+
+
+def datagrams(host, port, source_port, protocol):
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    endpoint = socket.socket(family, socket.SOCK_RAW if protocol else socket.SOCK_DGRAM, protocol)
+    endpoint.bind(("", source_port))
+    endpoint.connect((host, port))
+    return keep(endpoint)
+
+
+def start_tls(number, name, alpn):
+    """Returns who issued the certificate."""
+    chosen = context(tuple(alpn))
+    chosen.check_hostname = bool(name)
+    sockets[number] = chosen.wrap_socket(
+        sockets.pop(number), server_hostname=name, suppress_ragged_eofs=False
+    )
+    return sockets[number].getpeercert()["issuer"][0][0][1]
+
+
+def send(number, text):
+    sockets[number].sendall(text.encode("latin-1"))
+
+
+def receive(number, size):
+    return sockets[number].recv(size).decode("latin-1")
+
+
+def drain(number):
+    """How much more comes before the end, and whether that was a clean one."""
+    total = 0
+    try:
+        while data := sockets[number].recv(2**20):
+            total += len(data)
+    except (ConnectionResetError, ssl.SSLEOFError):
+        return total, False
+    return total, True
+
+
+def shut(number):
+    socket.socket.shutdown(sockets[number], socket.SHUT_WR)
+
+
+def close_all():
+    while sockets:
+        sockets.popitem()[1].close()
+
+
+if __name__ == "__main__":
+    for line in sys.stdin:
+        name, *arguments = json.loads(line)
+        try:
+            reply = {"value": globals()[name](*arguments)}
+        except ssl.SSLCertVerificationError as error:
+            reply = {"errno": errno.EKEYREJECTED, "text": str(error)}
+        except (ssl.SSLError, socket.gaierror) as error:
+            reply = {
+                "errno": errno.ECONNRESET if isinstance(error, ssl.SSLError) else 0,
+                "text": str(error),
+            }
+        except OSError as error:
+            reply = {"errno": error.errno or errno.ETIMEDOUT, "text": str(error)}
+        os.write(1, json.dumps(reply).encode() + b"\n")

@@ -1,0 +1,124 @@
+"""The gateway's parts that need no guest."""
+
+import asyncio
+import base64
+import gzip
+import itertools
+import os
+import time
+from ipaddress import IPv4Network
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from spacebox import HostError
+from spacebox.gateway import fairness, journal
+from spacebox.gateway.messages import ProtocolError, Response
+from spacebox.gateway.scrubbing import ScrubbedBody, Scrubber
+from spacebox.gateway.stand_ins import StandIns
+from spacebox.node.outside import proxy_from
+
+SECRET = b"s3cret/value+="
+
+
+@pytest.fixture
+def fd():
+    with open(os.memfd_create("test"), "r+b") as file:
+        yield file.fileno()
+
+
+@given(
+    st.binary(max_size=20),
+    st.binary(max_size=20),
+    st.lists(st.integers(0, 80), max_size=6),
+    st.booleans(),
+)
+def test_a_secret_is_masked_wherever_the_stream_is_cut(before, after, cuts, encoded):
+    data = base64.b64encode(before + SECRET + after) if encoded else before + SECRET + after
+    scrubber, edges = Scrubber((SECRET,), patient=True), [0, *sorted(cuts), 999]
+    pieces = [scrubber.feed(data[a:b]) for a, b in itertools.pairwise(edges)]
+    assert b"".join(pieces) + scrubber.flush() == scrubber.mask(data)
+    assert b"*" * len(SECRET) in scrubber.mask(data)
+    assert len(scrubber.mask(data)) == len(data)
+
+
+def test_what_is_held_back_does_not_depend_on_the_secret():
+    sent = {
+        len(Scrubber((SECRET,), patient=True).feed(b"x " + guess)) for guess in (b"s3cr", b"nope")
+    }
+    assert sent == {2}
+
+
+def test_a_compressed_response_is_unpacked_in_bounded_pieces_and_must_be_whole():
+    packed, head = gzip.compress(bytes(2**25)), Response(200, [(b"Content-Encoding", b"gzip")])
+    sizes = [len(piece) for piece in ScrubbedBody(head, (SECRET,)).feed(packed)]
+    assert (sum(sizes), max(sizes)) == (2**25, 2**18)
+    body = ScrubbedBody(head, (SECRET,))
+    list(body.feed(packed[:-10]))
+    with pytest.raises(ProtocolError, match="cut short"):
+        body.finish()
+
+
+def test_the_journal_is_bounded_and_remembers_destinations_past_its_events(fd):
+    writer = journal.Journal(fd)
+    request = {"verdict": "allowed", "protocol": "https", "port": 443, "method": "GET"}
+    writer.record(host="first.test", path="/a/b/" + '"' * 5000, **request)
+    for n in range(journal.EVENTS + 5):
+        writer.record(
+            verdict="denied", protocol="tcp", host=f"{n}.test", port=1, message="m" * 2000
+        )
+    journal.Journal(fd).record(host="first.test", path="/a/c", **request | {"method": "PUT"})
+    assert os.fstat(fd).st_size <= journal.FILE_BYTES
+    events = journal.read_events(fd, 0, 10**6)
+    assert [event.sequence for event in events] == list(range(8, journal.EVENTS + 8))
+    found = journal.read_contacts(fd)
+    assert (found.contacts[0].methods, found.contacts[0].path_prefix) == (("GET", "PUT"), "/a")
+    assert not found.complete
+
+
+def test_a_stand_in_is_never_reassigned_even_after_a_torn_write_or_a_new_range(fd):
+    pool, other = (
+        IPv4Network("198.18.0.0/24"),
+        IPv4Network("198.17.255.255/32").supernet(new_prefix=8),
+    )
+    first = StandIns(fd).address_for("a.test", pool, 9)
+    os.pwrite(fd, b"198.18.0.2 tor", os.fstat(fd).st_size)
+    second = StandIns(fd).address_for("b.test", other, 9)
+    reread = StandIns(fd)
+    assert [reread.name_at(each) for each in (first, second, "198.18.0.2")] == [
+        "a.test",
+        "b.test",
+        None,
+    ]
+    assert reread.address_for("c.test", pool, 2) is None
+
+
+def test_many_busy_tasks_get_no_more_of_the_loop_than_one():
+    async def work(counts, name):
+        while True:
+            until = time.perf_counter() + 0.003
+            while time.perf_counter() < until:
+                pass
+            counts[name] += 1
+            await asyncio.sleep(0)
+
+    async def main():
+        asyncio.get_running_loop().set_task_factory(fairness.create_task)
+        counts, tasks = {"one": 0, "many": 0}, []
+        for name, number in (("one", 1), ("many", 50)):
+            fairness.current_share.set(fairness.Share())
+            tasks += [asyncio.create_task(work(counts, name)) for _ in range(number)]
+        while sum(counts.values()) < 200:
+            await asyncio.sleep(0)
+        return counts
+
+    assert asyncio.run(main())["one"] > 20  # It would be 4.
+
+
+def test_a_proxy_that_cannot_be_used_is_not_bypassed():
+    with pytest.raises(HostError, match="HTTPS_PROXY must be"):
+        proxy_from({"HTTPS_PROXY": "socks5://example.com:1080"})
+    proxy = proxy_from({"https_proxy": "example.com:3128", "no_proxy": "10.0.0.0/8, .corp.test"})
+    hosts = ("10.1.1.1", "corp.test", "a.corp.test", "acorp.test", "11.1.1.1")
+    assert [proxy.carries(host) for host in hosts] == [False, False, False, True, True]
