@@ -98,9 +98,18 @@ def gateway_alone(home, lab, stack, h2load, mitmdump, quick):
 
     def requests_per_second(namespace, address):
         with namespace.entered():
-            load = [h2load, "--h1", "-c16", "-D3", f"--connect-to={address}", f"https://{NAME}/100"]
-            said = subprocess.run(load, check=True, capture_output=True, text=True).stdout
-        assert " 0 3xx, 0 4xx, 0 5xx" in said, said
+            load = [
+                h2load,
+                "--h1",
+                "-c16",
+                "-n5000",
+                f"--connect-to={address}",
+                f"https://{NAME}/100",
+            ]
+            said = subprocess.run(
+                load, check=True, capture_output=True, text=True, timeout=120
+            ).stdout
+        assert "status codes: 5000 2xx" in said, said
         return float(re.search(r"([\d.]+) req/s", said)[1])
 
     both = ((client, f"{stand_in}:443"), (lab.host, "127.0.0.1:9443"))
