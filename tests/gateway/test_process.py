@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab.guest import Guest
+from tests.lab.guest import Guest, Http2
 from tests.lab.servers import answering
 from tests.lab.world import ALLOWED, FORBIDDEN
 from tests.support import cpu_ticks, eventually, lines, open_files, status
@@ -98,6 +98,12 @@ def test_caps_on_connections_names_and_bandwidth(lab, make_lab_home):
     reasons = [event.reason for event in guest.box.network.events()]
     assert {"too_many_connections", "too_many_names"} <= set(reasons)
     assert len(lab.a.connections) == 3
+
+    client = Http2(neighbour.connect(ALLOWED, 80))
+    streams = [client.open("/", ALLOWED, "POST", end=False) for _ in range(3)]
+    assert client.reply(streams[-1]).status == 0  # Refused, and so nothing is held for it.
+    neighbour.call("close_all")
+    eventually(lambda: len(lab.a.open) == 3)
 
     lab.a.routes["/"] = answering(bytes(3 * 2**20))
     speed = (

@@ -6,6 +6,7 @@ import json
 import os
 import socket
 import ssl
+import struct
 import sys
 
 SECONDS = 120
@@ -41,6 +42,16 @@ def datagrams(host, port, source_port, protocol):
     endpoint.bind(("", source_port))
     endpoint.connect((host, port))
     return keep(endpoint)
+
+
+def udp_over_ipv6(address, port, mac):
+    """As a bare frame, since the guest has IPv6 turned off."""
+    ends = b"".join(socket.inet_pton(socket.AF_INET6, each) for each in ("2600:1::77", address))
+    checksum = -int.from_bytes(ends + struct.pack(">5H", 8, 17, port, port, 8)) % 0xFFFF
+    packet = struct.pack(">IHBB", 6 << 28, 8, 17, 64) + ends
+    packet += struct.pack(">4H", port, port, 8, checksum)
+    with socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as wire:
+        wire.sendto(packet, ("eth0", 0x86DD, 0, 0, bytes.fromhex(mac.replace(":", ""))))
 
 
 def start_tls(number, name, alpn):

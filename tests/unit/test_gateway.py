@@ -7,13 +7,14 @@ import itertools
 import os
 import time
 from ipaddress import IPv4Network
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from spacebox import HostError
-from spacebox.gateway import fairness, journal
+from spacebox.gateway import fairness, http2, journal, lookups
 from spacebox.gateway.messages import ProtocolError, Response
 from spacebox.gateway.scrubbing import ScrubbedBody, Scrubber
 from spacebox.gateway.stand_ins import StandIns
@@ -122,3 +123,36 @@ def test_a_proxy_that_cannot_be_used_is_not_bypassed():
     proxy = proxy_from({"https_proxy": "example.com:3128", "no_proxy": "10.0.0.0/8, .corp.test"})
     hosts = ("10.1.1.1", "corp.test", "a.corp.test", "acorp.test", "11.1.1.1")
     assert [proxy.carries(host) for host in hosts] == [False, False, False, True, True]
+
+
+def frame(kind, payload, stream=0):
+    return len(payload).to_bytes(3) + bytes([kind, 0]) + stream.to_bytes(4) + payload
+
+
+def after_hearing(data):
+    """An HTTP/2 server's connection, or the error that ended it."""
+
+    async def main():
+        pieces = [b"", http2.PREFACE + frame(4, b"") + data]
+        stream = SimpleNamespace(read=lambda: asyncio.sleep(0, pieces.pop()), write=len)
+        await (connection := http2.Http2(stream, b"", print)).run()
+        return connection.h2
+
+    return asyncio.run(main())
+
+
+def test_an_http2_peer_cannot_make_us_hoard():
+    settings = b"".join(code.to_bytes(2) + bytes(4) for code in range(100, 2000))
+    assert len(after_hearing(frame(4, settings)).remote_settings) < 16
+    for flood in (
+        frame(1, bytes(16000), 1) + frame(9, bytes(16000), 1) * 5,
+        frame(0, bytes(2**23))[:2000],
+    ):
+        with pytest.raises(ProtocolError):
+            after_hearing(flood)
+
+
+def test_a_query_of_many_questions_is_not_even_parsed():
+    question = b"\1a\0\0\1\0\1"
+    packet = bytes(4) + (100).to_bytes(2) + bytes(6) + question * 100
+    assert asyncio.run(lookups.respond(None, packet, datagram=True)) is None

@@ -110,6 +110,12 @@ def test_deny_beats_allow_for_lookups_and_on_every_port(host, port, default):
             Handling.TERMINATED,
         ),
         ({"allow": ["a.test"], "tls_interception": "off"}, "a.test", 443, Handling.BY_NAME),
+        (
+            {"allow": ["a.test:22", "tcp://a.test:22"], "deny": ["PUT a.test"]},
+            "a.test",
+            22,
+            Handling.RAW,
+        ),
         ({"allow": ["11.0.0.0/8"]}, "11.1.1.1", 22, Handling.RAW),
         ({"allow": ["11.0.0.0/8"]}, "11.1.1.1", 443, Handling.TERMINATED),
         ({"allow": ["11.0.0.0/8"]}, "a.test", 443, None),
@@ -121,6 +127,12 @@ def test_deny_beats_allow_for_lookups_and_on_every_port(host, port, default):
 )
 def test_how_closely_a_connection_is_watched(policy, host, port, expected):
     assert handling(ruleset(**policy), host, port) is expected
+
+
+def test_a_denial_by_path_holds_on_every_inspected_port():
+    rules = ruleset(["a.test:8443"], ["a.test/admin"])
+    with pytest.raises(DeniedError, match="denied by the rule"):
+        decisions.allow_request(rules, Target("a.test", 8443), Verb("GET", "/admin"))
 
 
 def test_a_listed_range_opens_only_to_the_requests_that_name_it():

@@ -9,11 +9,16 @@ from spacebox.gateway import paths
 from spacebox.gateway.decisions import Target, Verb
 from spacebox.gateway.messages import Headers, Request, without
 from spacebox.gateway.refusals import DeniedError
-from spacebox.model.policy import CredentialRule
+from spacebox.model.policy import CredentialRule, PlaceholderBinding
 from spacebox.model.rules import Grant, placeholder_for
 
 _KEY_HEADER = re.compile(rb"auth|api.?key|access.?key|subscription.?key|token|secret|cookie")
-_KEY_IN_QUERY = re.compile(rb"[?&;](key|[^=&]*(api.?key|access.?token|auth))=")
+_KEY_PARAMETER = re.compile(rb"^key$|(api.?key|access.?token|auth)$")
+# Where a placeholder is replaced by default. Servers store and show other headers.
+_CARRIER = re.compile(rb"(?!.*-meta-|idempotency).*(auth|key|token|secret|cookie|pass|credential)")
+_SCHEME = re.compile(rb"^(bearer|token|bot|key|api-?key) +", re.IGNORECASE)
+# Some servers take the user for the key and ignore the password, so no other may stand beside ours.
+_PLAIN_USERS = (b"", b"git", b"token", b"x-access-token", b"x-token-auth", b"oauth2", b"__token__")
 _BASIC = re.compile(rb"basic +([A-Za-z0-9+/]+=*)", re.IGNORECASE)
 
 
@@ -66,12 +71,18 @@ def _apply(grant: Grant, rule: CredentialRule, headers: Headers) -> Headers:
 
     for held in rule.credential_placeholder_bindings:
         swap = placeholder_for(held.env_name).encode(), secret(held.credential_reference_id)
-        headers = [(name, _substitute(value, *swap)) for name, value in headers]
+        headers = [(n, _substitute(v, *swap) if _carries(held, n) else v) for n, v in headers]
     for bound in rule.credential_header_bindings:
         name = bound.header_name.encode()
         value = (bound.value_prefix or "").encode() + secret(bound.credential_reference_id)
         headers = [*without(headers, name), (name, value)]
     return headers
+
+
+def _carries(binding: PlaceholderBinding, name: bytes) -> bool:
+    if binding.header_names:
+        return name.lower().decode("latin-1") in binding.header_names
+    return bool(_CARRIER.match(name.lower()[:128]))
 
 
 def _substitute(value: bytes, placeholder: bytes, secret: bytes) -> bytes:
@@ -102,14 +113,18 @@ def _refuse_foreign_keys(
     def is_ours(value: bytes) -> bool:
         if (login := _basic_login(value)) is not None:
             user, _, password = login.partition(b":")
-            return password in placeholders or (user in placeholders and not password)
-        return re.sub(rb"^[A-Za-z]+ +", b"", value) in placeholders
+            return (
+                user in _PLAIN_USERS and password in placeholders
+                if password
+                else user in placeholders
+            )
+        return _SCHEME.sub(b"", value) in placeholders
 
     keys = [v for n, v in request.headers if _KEY_HEADER.search(n.lower()) or n.lower() in bound]
     who = f"the rule {required.rule_id} requires the sandbox's own credential"
-    if not all(map(is_ours, keys)) or _KEY_IN_QUERY.search(
-        unquote_to_bytes(request.target).lower()
-    ):
+    query = re.split(rb"[?&;]", unquote_to_bytes(request.target.partition(b"?")[2]).lower())
+    in_query = any(_KEY_PARAMETER.search(each.partition(b"=")[0]) for each in query)
+    if in_query or not all(map(is_ours, keys)):
         raise DeniedError("foreign_key", f"{who}, and this request has another", required.rule_id)
     if not bound and not any(is_ours(value) for _, value in request.headers):
         message = f"{who}, and this request lacks it or is outside its scope"

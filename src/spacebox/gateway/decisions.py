@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
+from itertools import takewhile
 
 from spacebox.gateway import paths
 from spacebox.gateway.operator import Operator
@@ -87,16 +88,19 @@ def admit(ruleset: Ruleset, operator: Operator, target: Target) -> tuple[Rule, H
         and (each.require_credential or each.destination.port == target.port)
         for each in ruleset.credentials
     )
-    for rule in _covering(ruleset, target):
-        per_request |= rule.conditional
-        if rule.allow or not rule.conditional:
-            break
-    _unless_denied(rule, str(target))
-    if per_request:
+    covering = _covering(ruleset, target)
+    rule = _unless_denied(next(r for r in covering if r.allow or not r.conditional), str(target))
+    # A denial by method or path does not turn an SSH port into a web one, unless it names it.
+    narrowing = covering[: covering.index(rule)]
+    per_request |= any(each.ports or target.port in WEB_PORTS for each in narrowing)
+    allowing = takewhile(lambda each: each.allow, covering[len(narrowing) :])
+    rule = next((each for each in allowing if each.protocol == "tcp"), rule)
+    if per_request or rule.conditional:
         return rule, Handling.TERMINATED
     if not ruleset.restricting:
         return rule, _open_handling(operator, target, rule)
-    if rule.protocol == "tcp" or (rule.protocol is None and target.port not in WEB_PORTS):
+    web = target.port in WEB_PORTS or operator.mirrors_port(target.host, target.port)
+    if rule.protocol == "tcp" or (rule.protocol is None and not web):
         return rule, Handling.RAW
     exempt = not ruleset.intercept or any(_covers(each, target) for each in ruleset.exemptions)
     return rule, Handling.BY_NAME if exempt else Handling.TERMINATED
@@ -117,9 +121,12 @@ def limits_methods(ruleset: Ruleset, target: Target) -> bool:
 
 
 def vet(
-    ruleset: Ruleset, operator: Operator, target: Target, verb: Verb | None, peer: Peer
+    ruleset: Ruleset, operator: Operator, target: Target, verb: Verb | None, peer: Peer | None
 ) -> None:
-    """Whether an allowed target may be dialled at this address."""
+    """Whether an allowed target may be dialled at this address, or at the proxy's choice."""
+    if peer is None:
+        _vet_unresolved(ruleset, operator, target)
+        return
     forms = (peer.address, *addresses.embedded(peer.address))
     for rule in ruleset.rules:
         if not rule.allow and rule.network and rule.covers_port(target.port):
@@ -143,6 +150,15 @@ def vet(
     )
     if not any(_names_its_destination(rule, operator) for rule in allowing):
         message = f"{where}; SPACEBOX_EGRESS_ALLOW_RANGES opens it only to a rule that names it"
+        raise DeniedError("unnamed_range", message)
+
+
+def _vet_unresolved(ruleset: Ruleset, operator: Operator, target: Target) -> None:
+    if target.port == operator.api_port or target.host.rpartition(".")[2] == "localhost":
+        raise DeniedError("api_port", f"{target} can't be resolved here, and may be this host")
+    named = any(rule.allow and rule.pattern for rule in _covering(ruleset, target))
+    if not named and not operator.mirrors_port(target.host, target.port):
+        message = f"{target} can't be resolved here, so the proxy gets it only if a rule names it"
         raise DeniedError("unnamed_range", message)
 
 

@@ -22,14 +22,14 @@ _ADDRESSES_TRIED = 4
 _CONNECT_SECONDS = 10
 _HANDSHAKE_SECONDS = 30
 
-Approve = Callable[[Peer], None]
+Approve = Callable[[Peer | None], None]
 
 
 @dataclass(frozen=True)
 class Line:
     stream: Stream
-    # Where it may lead. Through a proxy, that is all that the name resolved to here.
-    peers: Sequence[Peer]
+    # Where it may lead. Through a proxy, that is all that the name resolved to here, or None.
+    peers: Sequence[Peer | None]
     # Set if it ends at a proxy, which takes whole requests with these headers.
     to_proxy: Headers | None = None
 
@@ -62,7 +62,7 @@ class Dialler:
     async def _directly(self, target: Target, approve: Approve) -> Line:
         problems: list[RefusalError] = []
         for version in (4, 6):
-            for address in await self._addresses(target, version, problems):
+            for address in (await self._addresses(target, version, problems))[:_ADDRESSES_TRIED]:
                 peer = Peer(address, routes.is_local(address))
                 try:
                     approve(peer)
@@ -74,7 +74,8 @@ class Dialler:
     async def _through(self, proxy: Proxy, target: Target, approve: Approve, whole: bool) -> Line:
         """The proxy is given the name, which it may filter by, and which we may fail to resolve."""
         found = [a for version in (4, 6) for a in await self._addresses(target, version, [])]
-        peers = [Peer(address, routes.is_local(address)) for address in found]
+        peers: Sequence[Peer | None] = [Peer(each, routes.is_local(each)) for each in found]
+        peers = peers or [None]
         for peer in peers:
             approve(peer)
         at = Target(proxy.host, proxy.port)
@@ -100,7 +101,7 @@ class Dialler:
         if target.address:
             return [target.address] if target.address.version == version else []
         try:
-            return (await self.resolver.addresses(target.host, version))[:_ADDRESSES_TRIED]
+            return await self.resolver.addresses(target.host, version)
         except UpstreamError as error:
             problems.append(error)
             return []

@@ -14,6 +14,7 @@ from spacebox.gateway.scrubbing import ScrubbedBody, Scrubber
 from spacebox.gateway.streams import splice
 from spacebox.gateway.tenant import Conditions, Tenant
 from spacebox.gateway.upstream import Upstream
+from spacebox.model.names import as_address
 from spacebox.model.rules import Rule
 
 _REPEATABLE = (b"GET", b"HEAD", b"OPTIONS")
@@ -32,14 +33,17 @@ class Route:
     # Found before the first request, and told in answer to each.
     refusal: RefusalError | None = None
     told: bool = False
+    _settled: bool = False
 
     @property
     def target(self) -> Target:
         return self.claimed or self.dialled
 
     def claim(self, host: str | None) -> None:
-        if host and self.target.address and not (named := Target(host, self.dialled.port)).address:
-            self.claimed = named
+        """Only the first claim counts, so every request on a connection goes to one place."""
+        if not self._settled and host and self.dialled.address and not as_address(host):
+            self.claimed = Target(host, self.dialled.port)
+        self._settled = True
 
     def where(self, protocol: str, verb: Verb | None = None) -> dict[str, Any]:
         """For the journal."""
@@ -55,7 +59,7 @@ class Exchange:
         self._upstream = upstream
         self._guest = guest
         self._verb: Verb | None = None
-        self._peers: Sequence[Peer] = ()
+        self._peers: Sequence[Peer | None] = ()
         self._used: set[str] = set()
         self._heard = self._answered = False
 
@@ -67,8 +71,7 @@ class Exchange:
             if self._route.refusal:
                 self._route.told = True
                 raise self._route.refusal.with_traceback(None)
-            if not self._route.secure:
-                self._route.claim(screened.claim)
+            self._route.claim(screened.claim)
             self._decide(screened)
             with self._route.conditions.upheld(lambda: self._decide(screened)):
                 if not await self._attempt(screened):
@@ -111,7 +114,7 @@ class Exchange:
             self._approve(peer)
         return rule, replace(request, authorities=[authority], headers=injection.headers), injection
 
-    def _approve(self, peer: Peer) -> None:
+    def _approve(self, peer: Peer | None) -> None:
         decisions.vet(
             self._tenant.ruleset, self._tenant.operator, self._route.target, self._verb, peer
         )

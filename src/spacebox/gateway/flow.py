@@ -92,9 +92,9 @@ class Flow:
 
     async def _tunnel(self, handling: Handling) -> None:
         tenant, route = self._tenant, self._route
-        peers: Sequence[Peer] = ()
+        peers: Sequence[Peer | None] = ()
 
-        def approve(peer: Peer) -> None:
+        def approve(peer: Peer | None) -> None:
             decisions.vet(tenant.ruleset, tenant.operator, route.target, None, peer)
 
         def check() -> Rule:
@@ -134,9 +134,13 @@ class Flow:
 
     def _patience(self) -> float:
         port = self._route.dialled.port
-        if not self._route.refusal or port in WEB_PORTS:
-            return _FIRST_BYTES_SECONDS
-        return 0 if port in _SERVER_SPEAKS_FIRST else _DENIED_SECONDS
+        if port in _SERVER_SPEAKS_FIRST:
+            return 0 if self._route.refusal else _DENIED_SECONDS
+        return (
+            _DENIED_SECONDS
+            if self._route.refusal and port not in WEB_PORTS
+            else _FIRST_BYTES_SECONDS
+        )
 
     async def _inspect_tls(self) -> None:
         route, self._protocol = self._route, "tls"
@@ -212,18 +216,20 @@ class Flow:
 
     async def _serve_http2(self, stream: Stream, upstream: Upstream) -> None:
         async def serve(request: Request, guest: Http2Stream) -> None:
-            exchange = Exchange(self._route, upstream, guest)
-            with suppress(OSError), ExitStack() as counted:
-                try:
-                    counted.enter_context(self._tenant.connection())
-                except DeniedError as denial:
-                    await exchange.refuse(denial, head_only=request.method == b"HEAD")
-                else:
-                    await exchange.run(request)
+            with suppress(OSError):
+                await Exchange(self._route, upstream, guest).run(request)
 
         def begin(request: Request, guest: Http2Stream) -> None:
+            held = ExitStack()
+            try:
+                held.enter_context(self._tenant.connection())
+            except DeniedError as denial:
+                self._tenant.record_refusal(denial, **self._route.where(self._protocol))
+                guest.refuse()
+                return
+            held.callback(guest.close)
             task = tasks.create_task(serve(request, guest))
-            task.add_done_callback(lambda _: guest.close())
+            task.add_done_callback(lambda _: held.close())
             guest.on_failure = task.cancel
 
         async with asyncio.TaskGroup() as tasks:

@@ -24,15 +24,29 @@ from spacebox.gateway.streams import Stream
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 MAX_STREAMS = 128
 
-_STREAM_WINDOW = 512 * 1024
+# A guest is close by, so it needs less than a server does.
+_GUEST_WINDOW, _SERVER_WINDOW = 128 * 1024, 512 * 1024
 _CONNECTION_CREDIT = 2**29
 _FRAME_BYTES = 64 * 1024
-_SLICE_BYTES = 16 * 1024
+_SLICE_BYTES = 1024
 _MAX_INTERIM_RESPONSES = 8
 
 
 class _Connection(H2Connection):
-    """Mends two things in h2, which offers no public way to."""
+    """Mends what h2 offers no public way to: mostly, how much a peer can make it hold."""
+
+    MAX_CLOSED_STREAMS = 4 * MAX_STREAMS
+
+    @property
+    def missing_bytes(self) -> int:
+        """Of the frame that has begun to arrive."""
+        begun = self.incoming_buffer._data
+        return 9 + int.from_bytes(begun[:3]) - len(begun) if len(begun) >= 3 else 0
+
+    def _receive_settings_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
+        """h2 would keep every unknown setting, and walk them all for each frame."""
+        frame.settings = {code: value for code, value in frame.settings.items() if code < 16}
+        return super()._receive_settings_frame(frame)
 
     def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
         """h2 would refuse the rest of every response that is under way."""
@@ -41,9 +55,10 @@ class _Connection(H2Connection):
         return [], [event]
 
     def receive_data(self, data: Any) -> list[events.Event]:
-        """h2 would gather a frame of 16 MiB before it found it too large."""
+        """h2 would gather a frame of 16 MiB, or 4 MiB of headers, before it refused them."""
         found = super().receive_data(data)
-        if len(self.incoming_buffer._data) > 2 * _FRAME_BYTES:
+        headers = sum(len(frame.data) for frame in self.incoming_buffer._headers_buffer)
+        if self.missing_bytes > _FRAME_BYTES + 9 or headers > self.DEFAULT_MAX_HEADER_LIST_SIZE:
             raise H2Error
         return found
 
@@ -62,13 +77,14 @@ class Http2:
         self.h2 = _Connection(H2Configuration(client_side=not on_request, header_encoding=None))
         self.streams: dict[int, Http2Stream] = {}
         self.window_opened = asyncio.Event()
+        self.window = _GUEST_WINDOW if on_request else _SERVER_WINDOW
         self._on_request = on_request
         self._closing = False
         limits = {
             SettingCodes.ENABLE_PUSH: 0,
             SettingCodes.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
             SettingCodes.MAX_HEADER_LIST_SIZE: self.h2.DEFAULT_MAX_HEADER_LIST_SIZE,
-            SettingCodes.INITIAL_WINDOW_SIZE: _STREAM_WINDOW,
+            SettingCodes.INITIAL_WINDOW_SIZE: self.window,
             SettingCodes.MAX_FRAME_SIZE: _FRAME_BYTES,
         }
         self.h2.local_settings = Settings(client=not on_request, initial_values=limits)
@@ -99,8 +115,11 @@ class Http2:
         """Until the peer closes. Raises OSError if it breaks."""
         try:
             while data := await self.stream.read():
-                for start in range(0, len(data), _SLICE_BYTES):
-                    self._feed(data[start : start + _SLICE_BYTES])
+                start = 0
+                while start < len(data):  # A few frames at a time, since any may be costly.
+                    end = start + min(self.h2.missing_bytes, _FRAME_BYTES) + _SLICE_BYTES
+                    self._feed(data[start:end])
+                    start = end
                     await fairness.checkpoint()
         finally:
             self._closing = True
@@ -169,6 +188,12 @@ class Http2Stream:
         if self.on_failure:
             self.on_failure()
 
+    def refuse(self) -> None:
+        """The client may send it again later."""
+        del self._connection.streams[self._id]
+        with suppress(OSError), self._connection.sending() as h2:
+            h2.reset_stream(self._id, ErrorCodes.REFUSED_STREAM)
+
     def close(self) -> None:
         """The peer sees a reset unless both sides had finished."""
         connection, self.on_failure = self._connection, None
@@ -217,7 +242,7 @@ class Http2Stream:
 
     def _acknowledge(self) -> None:
         passed_on = self._unacknowledged - len(self._data)
-        if passed_on >= _STREAM_WINDOW // 4 and not (self._end or self._problem):
+        if passed_on >= self._connection.window // 4 and not (self._end or self._problem):
             self._unacknowledged -= passed_on
             with self._connection.sending() as h2:
                 h2.increment_flow_control_window(passed_on, self._id)

@@ -15,6 +15,8 @@ from spacebox.gateway.tenant import Tenant
 from spacebox.model import addresses, names
 
 _TTL = 60
+_PAYLOAD_BYTES = 1232
+_ONE_QUESTION = b"\0\1\0\0\0\0\0"
 # Under a restricting policy. A mail or database client finds its server by these.
 _STILL_FORWARDED = (RdataType.MX, RdataType.SRV, RdataType.TXT)
 # Denied names get an address too, so that the denial can be explained. They can't take them all.
@@ -22,24 +24,28 @@ _DENIED_SHARE = 4
 
 
 async def respond(tenant: Tenant, packet: bytes, *, datagram: bool) -> bytes | None:
+    # One question and at most an OPT record: parsing thousands would hold up every sandbox.
+    if len(packet) > _PAYLOAD_BYTES or packet[4:11] != _ONE_QUESTION or packet[11:12] > b"\1":
+        return None
     try:
         query = dns.message.from_wire(packet)
     except dns.exception.DNSException:
         return None
-    if query.flags & dns.flags.QR:
+    if query.flags & dns.flags.QR or not query.question:
         return None
-    response = dns.message.make_response(query, recursion_available=True, our_payload=1232)
-    question = query.question[0] if len(query.question) == 1 else None
+    response = dns.message.make_response(
+        query, recursion_available=True, our_payload=_PAYLOAD_BYTES
+    )
+    question = query.question[0]
     if (
-        question is None
-        or query.opcode() != dns.opcode.QUERY
+        query.opcode() != dns.opcode.QUERY
         or question.rdclass != dns.rdataclass.IN
         or is_metatype(question.rdtype)
     ):
         response.set_rcode(dns.rcode.NOTIMP)
     else:
         await _decide(tenant, question, response)
-    size = min(max(query.payload, 512), 1232) if datagram else 65535
+    size = min(max(query.payload, 512), _PAYLOAD_BYTES) if datagram else 65535
     return response.to_wire(max_size=size, prefer_truncation=True)
 
 

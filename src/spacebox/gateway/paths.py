@@ -1,17 +1,22 @@
 """Whether a request's path lies under a prefix, however its server may read it."""
 
+import functools
 import re
 import unicodedata
 from urllib.parse import unquote
 
 from spacebox.gateway.refusals import DeniedError
 
+MAX_RULED_PATH = 8192
 _DECODINGS = 3
 _SUSPECT = re.compile(r"[\x00-\x1f\x7f\ufffd]|%[0-9A-Fa-f]{2}|%u")
 
 
+@functools.lru_cache(16)  # Each of a policy's rules may ask.
 def lenient_segments(path: str) -> list[str]:
     """The path as the most forgiving server would see it. Denies one that could leave a prefix."""
+    if len(path) > MAX_RULED_PATH:
+        raise DeniedError("ambiguous_path", "the path is too long, and a path rule applies here")
     for _ in range(_DECODINGS):
         path = unicodedata.normalize("NFKC", unquote(path))
     segments = [each.partition(";")[0].strip() for each in re.split(r"[/\\]", path.casefold())]

@@ -11,6 +11,8 @@ from spacebox.gateway.refusals import DeniedError, MalformedError, UpstreamError
 from spacebox.model import names
 from spacebox.model.policy import HOP_BY_HOP
 
+MAX_HEADERS = 256
+
 _METHOD = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]{1,32}")
 _ORIGIN_FORM = re.compile(rb"/[!\"$-~]*")
 _ABSOLUTE_FORM = re.compile(rb"https?://([^/?#]*)(.*)", re.IGNORECASE | re.DOTALL)
@@ -21,6 +23,7 @@ _ROUTING = re.compile(
     rb"|.*-(host|hostname|host-override|vhost|authority|original-url|deployment-url)"
     rb"|cf-(connecting-ip|worker|resolve-override)|alt-used"
 )
+_ONLY_LOOKS_LIKE_ROUTING = re.compile(rb"fastly-key|x-(amz|goog|ms)-meta-.*")
 _METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 _WEBSOCKET = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 _WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
@@ -39,6 +42,8 @@ class Screened:
 def screen_request(request: Request) -> Screened:
     if not _METHOD.fullmatch(request.method):
         raise MalformedError("the method is not a token")
+    if len(request.headers) > MAX_HEADERS:
+        raise MalformedError(f"the request has more than {MAX_HEADERS} headers")
     if request.method.upper() == b"CONNECT":
         raise DeniedError("tunnel", "CONNECT is refused, since a tunnel can't be checked")
     path, authorities = request.target, [*request.authorities]
@@ -56,7 +61,9 @@ def screen_request(request: Request) -> Screened:
         raise DeniedError("host_mismatch", "the request names two different hosts")
     websocket = _is_websocket(request)
     # Any other upgrade, h2c included, is declined by leaving it out.
-    headers = screen_fields(request.headers) + (_WEBSOCKET if websocket else [])
+    headers = screen_fields(request.headers, next(iter(hosts), None)) + (
+        _WEBSOCKET if websocket else []
+    )
     if b"trailers" in tokens(request.headers, b"te"):
         headers.append((b"te", b"trailers"))
     return Screened(
@@ -91,10 +98,15 @@ def refuse_method_override(request: Request) -> None:
         )
 
 
-def screen_fields(headers: Headers) -> Headers:
-    """A request's headers or trailers."""
-    kept = _end_to_end(headers)
-    return [header for header in kept if not _ROUTING.fullmatch(_folded(header[0]))]
+def screen_fields(headers: Headers, host: str | None = None) -> Headers:
+    """A request's headers or trailers. One that names the request's own `host` does no harm."""
+    return [
+        (name, value)
+        for name, value in _end_to_end(headers)
+        if not _ROUTING.fullmatch(folded := _folded(name))
+        or _ONLY_LOOKS_LIKE_ROUTING.fullmatch(folded)
+        or (folded.endswith(b"-host") and value.decode("latin-1") == host)
+    ]
 
 
 def screen_response(response: Response) -> Response:

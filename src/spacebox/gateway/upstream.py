@@ -17,7 +17,7 @@ _IDLE_KEPT = 4
 @dataclass(frozen=True)
 class Lease:
     channel: ServerHttp1 | Http2Stream
-    peers: Sequence[Peer]
+    peers: Sequence[Peer | None]
     # If so, the server may have been closing it just as we sent.
     reused: bool
 
@@ -29,7 +29,7 @@ class Upstream:
         self._secure = secure
         self._h2 = h2
         self._idle: list[Lease] = []
-        self._multiplexed: dict[Http2, Sequence[Peer]] = {}
+        self._multiplexed: dict[Http2, Sequence[Peer | None]] = {}
         self._dialling = asyncio.Lock()
 
     async def lease(self, dialler: Dialler, target: Target, approve: Approve) -> Lease:

@@ -75,6 +75,8 @@ class Debian:
         """Install a system, run `script` inside it, and write it as a read-only image."""
         options = ["--variant=minbase", f"--include={','.join(packages)}"]
         options += [f"--dpkgopt=path-exclude={pattern}" for pattern in _TRIMMED]
+        # Java's packages fail to install without the directories.
+        options.append("--dpkgopt=path-include=/usr/share/man/man[0-9]")
         options.append('--customize-hook=chroot "$1" sh -ec "$SPACEBOX_SCRIPT"')
         if sources := self.sources():
             options.append('--customize-hook=echo "$SPACEBOX_SOURCES" > "$1/etc/apt/sources.list"')

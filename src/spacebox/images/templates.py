@@ -17,6 +17,7 @@ SEED_PACKAGES = (
     *("python3", "python3-pip", "python3-venv", "python-is-python3"),
 )
 SEED_SCRIPT = """
+mkdir -p /usr/share/man/man1
 useradd --create-home --shell /bin/bash --uid 1000 user
 echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
 cat >> /etc/sudoers.d/user <<END

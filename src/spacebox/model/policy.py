@@ -11,6 +11,7 @@ from spacebox.model import names
 from spacebox.model.addresses import Network
 
 MAX_DESTINATIONS = 1000
+MAX_BINDINGS = 64
 WEB_PORTS = (80, 443)
 HOP_BY_HOP = frozenset(
     {
@@ -151,8 +152,11 @@ class CredentialDestination(_Part):
     path_prefix: PathPrefix | None = None
 
 
+HeaderName = Annotated[str, _token(str.lower), AfterValidator(_header_name)]
+
+
 class HeaderBinding(_Part):
-    header_name: Annotated[str, _token(str.lower), AfterValidator(_header_name)]
+    header_name: HeaderName
     credential_reference_id: ReferenceId
     value_prefix: Annotated[str, Field(pattern=r"^[!-~][ -~]{0,63}$")] | None = None
 
@@ -160,6 +164,8 @@ class HeaderBinding(_Part):
 class PlaceholderBinding(_Part):
     env_name: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,127}$")]
     credential_reference_id: ReferenceId
+    # Unset, it is replaced in the headers whose names suggest a credential.
+    header_names: Annotated[list[HeaderName], Field(min_length=1, max_length=16)] | None = None
 
 
 class CredentialRule(_Part):
@@ -194,13 +200,15 @@ class NetworkPolicy(_Part):
     # Unset, TLS is terminated where the policy restricts names or injects credentials.
     tls_interception: Literal["on", "off"] | None = None
     tls_interception_exemptions: Annotated[list[Destination], Field(max_length=100)] = []
-    network_credential_rules: Annotated[list[CredentialRule], Field(max_length=100)] = []
+    network_credential_rules: Annotated[list[CredentialRule], Field(max_length=MAX_BINDINGS)] = []
 
     @model_validator(mode="after")
     def _can_be_enforced(self) -> Self:
         ids = [rule.rule_id for rule in self.network_credential_rules]
         if len(set(ids)) < len(ids):
             raise ValueError("two of network_credential_rules have the same rule_id")
+        if sum(len(rule.reference_ids) for rule in self.network_credential_rules) > MAX_BINDINGS:
+            raise ValueError(f"network_credential_rules may hold {MAX_BINDINGS} bindings in all")
         exemptions = self.tls_interception_exemptions
         if any(each.conditional for each in exemptions):
             raise ValueError("tls_interception_exemptions take no methods or path_prefix")

@@ -89,8 +89,7 @@ def compile_policy(policy: NetworkPolicy) -> Ruleset:
 def _rule(allow: bool, label: str, destination: Destination) -> Rule:
     assert not destination.profile
     web = bool(destination.pattern or destination.conditional or destination.protocol == "http")
-    # A plain denial with no ports is for every port.
-    web_ports = WEB_PORTS if web and (allow or destination.conditional) else ()
+    web_ports = WEB_PORTS if web and allow else ()  # A denial with no ports is for every port.
     return Rule(
         allow=allow,
         label=label,

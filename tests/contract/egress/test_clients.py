@@ -331,6 +331,8 @@ def test_every_connection_goes_through_a_company_proxy(lab, make_lab_home):
     assert guest.connect(A, 22).recv().startswith(b"SSH")
     assert guest.get(f"https://{FORBIDDEN}").body == b"ok"
     assert guest.get("https://beside-the-mirror.example.com").denial == "refused_range"
+    guest.allow("*")
+    assert guest.get("http://intranet.example.org").denial == "unnamed_range"
     assert lab.proxy.lines == [
         f"CONNECT {ALLOWED}:443",
         f"GET http://{ALLOWED}/x",

@@ -79,9 +79,12 @@ def test_a_placeholder_is_replaced_in_headers_alone(lab, guest, canary):
     assert lab.a.requests[-1].header("authorization") == basic(f"git:{canary}")
     # An agent's transcript may well hold it.
     connection = guest.connect(ALLOWED, 443, sni=ALLOWED)
-    connection.ask(f"/?q={HELD}", ALLOWED, "POST", content_length=len(HELD), **BEARER)
+    connection.ask(
+        f"/?q={HELD}", ALLOWED, "POST", content_length=len(HELD), x_amz_meta_key=HELD, **BEARER
+    )
     assert connection.send(HELD.encode()).reply().status == 200
     seen = lab.a.requests[-1]
+    assert seen.header("x-amz-meta-key") == HELD
     assert (seen.target, seen.body) == (f"/?q={HELD}", HELD.encode())
     assert seen.header("authorization") == f"Bearer {canary}"
     assert guest.get(f"https://{FORBIDDEN}", **BEARER).status == 200
@@ -150,6 +153,7 @@ def test_a_foreign_key_is_refused(lab, lab_server, guest, canary, bindings):
         {"x_api_key": "mine"},
         {"Authorization": "Bearer mine"},
         {"cookie": "session=mine"},
+        {"x_auth": basic(f"mine:{HELD}")},
     ):
         assert (
             connection.request("/v1/messages", ALLOWED, **ours, **foreign).denial == "foreign_key"

@@ -13,8 +13,9 @@ import dns.rrset
 import pytest
 
 from spacebox import InvalidRequestError
+from spacebox.host.plumber import TAP_MAC
 from tests.lab.guest import GATEWAY, Guest, Http2
-from tests.lab.namespaces import FRONT, HOST, INWARD, RESOLVER, A, F
+from tests.lab.namespaces import FRONT, HOST, INWARD, RESOLVER, V6, A, F
 from tests.lab.servers import answering, response
 from tests.lab.world import ALLOWED, FORBIDDEN, FRONTED, NEIGHBOUR
 from tests.support import eventually, lines
@@ -46,6 +47,8 @@ def test_an_allowed_name_claimed_towards_another_address(lab, guest, mode):
     assert guest.connect(F, 443, sni=ALLOWED).request("/", ALLOWED).status == 200
     assert (lab.a.connections, lab.f.connections) == ([443], [])
     assert guest.get(f"https://{F}").status == 200
+    by_address = guest.connect(F, 80)
+    assert [by_address.request("/", host).status for host in (F, ALLOWED)] == [200, 403]
 
 
 @BOTH_MODES
@@ -331,12 +334,12 @@ def test_an_address_rule_opens_no_other_port_protocol_or_name(lab, guest):
     with pytest.raises(ConnectionRefusedError):
         guest.datagrams(F, 443).send(b"quic").recv()
     guest.datagrams(F, 0, protocol=1).send(b"\x08\x00\xf7\xff\0\0\0\0")  # A ping.
-    with pytest.raises(OSError, match=r"unreachable|Cannot assign"):
-        guest.connect("2600:1::10", 443)
+    guest.call("udp_over_ipv6", V6, 443, TAP_MAC)
     assert guest.connect(FRONT, 443, sni=NEIGHBOUR).request("/", NEIGHBOUR).status == 403
     assert guest.connect(FRONT, 80).request("/", NEIGHBOUR).status == 403
     assert lab.f.connections == lab.f.datagrams == lab.a.connections == lab.front.connections == []
     with lab.internet.entered(), open("/proc/thread-self/net/snmp") as counters:
         names, values = (row.split() for row in counters if row.startswith("Icmp:"))
     assert values[names.index("InEchos")] == "0"
+    assert lab.a.datagrams == []
     assert guest.get(f"https://{F}").status == 200
