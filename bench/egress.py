@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from bench import origin, peers
 from bench.report import gibibyte, rate, verdict
 from spacebox.host import netns
+from spacebox.model.ids import new_id
 from spacebox.model.settings import Settings
 from spacebox.model.values import Command
 from spacebox.node.equipment import Workshop
@@ -60,7 +61,7 @@ async def plain_download(home):
     equipment = await asyncio.to_thread(workshop.equip)
     files, shape = equipment.assets.files("seed"), workshop.settings.default_shape
     async with workshop.bench.guest(equipment.runtime, files, shape, 180) as (machine, agent):
-        await agent.initialise("0" * 32, "", workshop.settings)
+        await agent.initialise(new_id("sbx"), "", workshop.settings)
         listener, dns = netns.listen(machine.jail.program)
         os.close(dns)
         processes = GuestProcesses(agent, "user", {})

@@ -42,7 +42,7 @@ def eventually(condition, seconds=60):
 def environment(home, **settings):
     """Ours, without whatever points at the developer's own server."""
     env = {k: v for k, v in os.environ.items() if not k.startswith("SPACE") or HOST.fullmatch(k)}
-    settings = {"home": home, "cache": CACHE} | settings
+    settings = {"home": home, "cache": CACHE, "warm_pool_size": 0} | settings
     texts = {
         k: json.dumps(v) if isinstance(v, list | dict) else str(v) for k, v in settings.items()
     }
@@ -65,17 +65,19 @@ class Home:
         assert not check or result.returncode == 0, result.stderr.decode()
         return result
 
-    def spawn(self, *args, **options):
+    def spawn(self, *args, program=SPACEBOX, **options):
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE} | options
-        return subprocess.Popen([*SPACEBOX, *args], env=self.env, **options)
+        return subprocess.Popen([*program, *args], env=self.env, **options)
 
-    def start(self):
+    def start(self, program=SPACEBOX):
         """A restarted server keeps its port, as an operator's would."""
         listen = self.url.removeprefix("http://") if self.url else "127.0.0.1:0"
         listen = self.env.get("SPACEBOX_LISTEN", listen)
         self.paths.home.mkdir(exist_ok=True)
         with self.paths.server_log.open("ab") as log:
-            self.process = self.spawn("serve", "--listen", listen, stdout=log, stderr=log)
+            self.process = self.spawn(
+                "serve", "--listen", listen, program=program, stdout=log, stderr=log
+            )
 
         def up():
             assert self.process.poll() is None, self.log
@@ -110,6 +112,10 @@ class Home:
         return Jail.find(self.paths.sandboxes / sandbox_id)
 
     @property
+    def pooled(self):
+        return [jail for place in self.paths.pool.glob("*") if (jail := Jail.find(place))]
+
+    @property
     def gateway(self):
         return Jail.find(self.paths.gateway)
 
@@ -132,11 +138,15 @@ class Home:
         with self.http() as api:
             for sandbox_id in doomed:
                 api.delete(f"/v1/sandboxes/{sandbox_id}", headers=WAIT)
+            for snapshot in api.get("/v1/snapshots").json()["data"]:
+                api.delete(f"/v1/snapshots/{snapshot['id']}")
         assert {path.name for path in self.paths.sandboxes.iterdir()} <= set(but)
+        assert list(self.paths.snapshots.iterdir()) == []
+        assert not [group for jail in jails for group in jail.groups if Path(group).exists()]
         # An adopted VM's processes are init's to reap, in its own time.
         eventually(lambda: not any(process.exists() for process in processes))
         # Two for each jail, the gateway's included, and the plumber.
-        assert len(children(self.process.pid)) <= 2 * len(but) + 3
+        assert len(children(self.process.pid)) <= 2 * len(but) + 3 or self.pooled
         self.check_no_traces(but)
 
     def check_no_traces(self, but=()):
@@ -149,7 +159,7 @@ class Home:
 
     def close(self):
         jails = [j for path in self.paths.sandboxes.glob("*") if (j := Jail.find(path))]
-        jails += filter(None, [self.gateway])
+        jails += filter(None, [self.gateway, *self.pooled])
         self.cli("down")
         if self.process:
             self.process.wait()

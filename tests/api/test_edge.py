@@ -36,7 +36,7 @@ MISSING = "01900000-0000-7000-8000-000000000000"
             422,
             "network_policy.egress.default_action",
         ),
-        ({"idle_timeout": "30s"}, 400, "idle_timeout"),
+        ({"idle_timeout": "1.5s"}, 400, "idle_timeout"),
         ([], 422, "body"),
     ],
 )

@@ -51,7 +51,7 @@ def test_down_leaves_no_process_and_loses_no_file(make_home):
     assert home.process.wait() == 0
     assert not [process for process in (*processes, server) if process.exists()]
     home.start()
-    assert [info.state for info in home.sandboxes()] == ["stopped", "stopped"]
+    assert [info.state for info in home.sandboxes()] == ["suspended", "suspended"]
     paused.wake()
     assert paused.files.read_text("file") == "unsynced\n"
 

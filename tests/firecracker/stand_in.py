@@ -169,11 +169,10 @@ class StandIn:
     def _snapshot_create(self, body, _):
         require(self.state == "Paused", "the VM must be paused")
         self._file(body["snapshot_path"], writing=True).write_text(json.dumps(self.config))
-        with self._file(body["mem_file_path"], writing=True).open("wb") as memory:
+        with self._file(body["mem_file_path"], writing=True).open("r+b") as memory:
             size = self.config["machine-config"]["mem_size_mib"] * 2**20
             memory.truncate(size)
-            if body.get("snapshot_type") != "Diff":
-                memory.write(bytes(size))
+            memory.write(bytes(size) if body.get("snapshot_type") != "Diff" else b"touched")
 
     def _snapshot_load(self, body, _):
         require(self.config == {"drives": []}, "not allowed after configuring boot resources")

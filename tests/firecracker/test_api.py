@@ -12,12 +12,13 @@ from spacebox.images.disk import format_disk
 from spacebox.model.arch import ARCHES
 from spacebox.model.settings import Settings
 from spacebox.model.values import MIB, Shape
+from spacebox.node import saved
 from spacebox.node.equipment import Workshop
 from spacebox.node.guest import link_files
 from spacebox.vmm.firecracker import Firecracker
 from spacebox.vmm.firecracker_api import dial_guest
 from spacebox.vmm.firecracker_binary import Binary
-from spacebox.vmm.runtime import BOOT_FILES, DEVICES, DISK, MEMORY, VmError, VmSpec
+from spacebox.vmm.runtime import BOOT_FILES, DEVICES, DISK, MEMORY, PAGES, VmError, VmSpec
 from tests.firecracker.stand_in import StandInJailer
 
 SHAPE = Shape(vcpu=1, memory_mib=192, disk_mib=16)
@@ -106,6 +107,20 @@ def test_boot_pause_save_and_restore(rig):
         try:
             assert not await machine.is_paused()
             await check_devices(machine)
+            await machine.pause()
+            (folder := clone.directory / "saved").mkdir()
+            size = SHAPE.memory_mib * MIB
+            saved.store_memory(clone.directory, await machine.capture(size), size, folder)
+            (folder / DEVICES).chmod(0o444)
+        finally:
+            await machine.jail.destroy()
+        assert (folder / PAGES).stat().st_size < size / 2
+
+        machine = await rig.runtime.load(clone, folder)
+        try:
+            assert await machine.is_paused()
+            await machine.resume()
+            await machine.wait_for_guest()
         finally:
             await machine.jail.destroy()
 

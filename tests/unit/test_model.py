@@ -21,7 +21,7 @@ def test_every_step_can_be_taken_up_again_after_a_crash():
     for action, steps in lifecycle.TRANSITIONS.items():
         for step in steps.values():
             assert lifecycle.step(action, step.during) == step
-            assert lifecycle.step(action, step.after) is None
+            assert lifecycle.step(action, step.after) is None or action is Action.ROLLBACK
 
 
 @pytest.mark.parametrize("state", [State.STOPPED, State.FAILED, State.DELETED])

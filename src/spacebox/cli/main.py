@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from spacebox.cli import egress, keys, operate, sandboxes, secrets
+from spacebox.cli import egress, keys, life, operate, pools, sandboxes, secrets, snapshots
 from spacebox.cli.output import say
 from spacebox.model.errors import SpaceboxError
 
@@ -33,9 +33,12 @@ app.command()(sandboxes.create)
 app.command()(sandboxes.ls)
 app.command("exec", context_settings=_VERBATIM)(sandboxes.execute)
 app.command()(sandboxes.cp)
-app.command()(sandboxes.pause)
-app.command()(sandboxes.wake)
-app.command()(sandboxes.rm)
+for _command in (life.pause, life.suspend, life.wake, life.stop, life.start, life.fork, life.rm):
+    app.command()(_command)
+app.command()(life.set_timeout)
+app.command()(life.stats)
+app.add_typer(snapshots.app, name="snapshot")
+app.add_typer(pools.app, name="pools")
 app.add_typer(egress.app, name="egress")
 app.add_typer(secrets.app, name="secrets")
 app.add_typer(keys.app, name="keys")

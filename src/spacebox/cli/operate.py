@@ -51,6 +51,8 @@ def serve(
     from spacebox.cli import config, takeover
 
     paths, settings = config.load({"listen": listen})
+    if on_demand and "warm_pool_size" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"warm_pool_size": 0})
     if spawned:  # By a process that has the turn to start, and waits for us.
         lock = takeover.claim_home(paths)
     else:
@@ -70,7 +72,7 @@ def serve(
 
 
 def down() -> None:
-    """Stop the local server and every VM. Sandboxes keep their disks, and `wake` boots them."""
+    """Stop the local server, and suspend every sandbox. `wake` brings one back as it was."""
     local.require_linux()
     from spacebox.cli import config, takeover
 

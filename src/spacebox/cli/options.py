@@ -1,6 +1,7 @@
 """What several commands share: options, and the way to the SDK."""
 
 import os
+import re
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +14,14 @@ if TYPE_CHECKING:
     from spacebox import Credential, Sandbox
 
 SandboxId = Annotated[str, typer.Argument(metavar="SANDBOX")]
+SandboxIds = Annotated[list[str], typer.Argument(metavar="SANDBOX...")]
+Template = Annotated[str, typer.Option(help="The template to start from.")]
+Snapshot = Annotated[
+    str | None, typer.Option(metavar="ID", help="A snapshot to start from instead.")
+]
+Vcpu = Annotated[int | None, typer.Option(help="Virtual CPUs.")]
+Memory = Annotated[int | None, typer.Option(metavar="MIB", help="Memory, in MiB.")]
+Disk = Annotated[int | None, typer.Option(metavar="MIB", help="Writable disk, in MiB.")]
 Allow = Annotated[
     list[str] | None,
     typer.Option(
@@ -35,6 +44,14 @@ Secret = Annotated[
 PolicyFile = Annotated[
     str | None, typer.Option(metavar="FILE", help="A network policy, in TOML or JSON.")
 ]
+
+
+def seconds(duration: str | None) -> float | None:
+    if duration is None:
+        return None
+    if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhd]?)", duration.strip().lower())):
+        raise InvalidRequestError(f"{duration!r} is not a duration, such as 90s, 15m, 6h or 30d")
+    return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
 
 
 def sandbox_class() -> "type[Sandbox]":

@@ -4,7 +4,6 @@ import os
 import posixpath
 import re
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,24 +14,25 @@ from spacebox.cli.egress import report_denials
 from spacebox.cli.options import (
     Allow,
     Deny,
+    Disk,
+    Memory,
     PolicyFile,
     SandboxId,
     Secret,
+    Snapshot,
+    Template,
+    Vcpu,
     sandbox_class,
+    seconds,
     secrets_from,
 )
-from spacebox.cli.output import JsonFlag, print_json, print_table, say
+from spacebox.cli.output import JsonFlag, print_json, print_table
 from spacebox.model.errors import InvalidRequestError, NotFoundError, SpaceboxError
 
 if TYPE_CHECKING:
     from spacebox import Sandbox
 
 Argv = Annotated[list[str], typer.Argument(metavar="COMMAND...", show_default=False)]
-SandboxIds = Annotated[list[str], typer.Argument(metavar="SANDBOX...")]
-Template = Annotated[str, typer.Option(help="The template to start from.")]
-Vcpu = Annotated[int | None, typer.Option(help="Virtual CPUs.")]
-Memory = Annotated[int | None, typer.Option(metavar="MIB", help="Memory, in MiB.")]
-Disk = Annotated[int | None, typer.Option(metavar="MIB", help="Writable disk, in MiB.")]
 Hardware = Annotated[bool, typer.Option("--require-kvm", help="Fail rather than be emulated.")]
 Env = Annotated[
     list[str] | None,
@@ -65,6 +65,7 @@ def run(
     deny: Deny = None,
     secret: Secret = None,
     network_policy: PolicyFile = None,
+    snapshot: Snapshot = None,
     env: Env = None,
     workdir: Workdir = None,
     user: User = None,
@@ -85,6 +86,7 @@ def run(
         allow=allow or (),
         deny=deny or (),
         secrets=secrets_from(secret),
+        snapshot=snapshot,
         ephemeral=True,
     ) as box:
         code = run_attached(box, command, variables, workdir, user, timeout, interactive)
@@ -105,11 +107,33 @@ def create(
     secret: Secret = None,
     network_policy: PolicyFile = None,
     env: Env = None,
+    snapshot: Snapshot = None,
+    idle_timeout: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DURATION",
+            help="Suspend it after this long unused. It wakes when it is next used.",
+        ),
+    ] = None,
+    max_lifetime: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="Suspend it after this long, however busy."),
+    ] = None,
+    delete: Annotated[bool, typer.Option("--then-delete", help="Delete it then, instead.")] = False,
+    suspended_expiry: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Delete it after this long suspended.")
+    ] = None,
 ) -> None:
     """Create a sandbox, and print its id."""
     box = sandbox_class().create(
         template,
         name=name,
+        snapshot=snapshot,
+        idle_timeout=seconds(idle_timeout),
+        idle_action="delete" if delete and idle_timeout else None,
+        max_lifetime=seconds(max_lifetime),
+        max_lifetime_action="delete" if delete and max_lifetime else "suspend",
+        suspended_expiry=seconds(suspended_expiry),
         env=_variables(env),
         vcpu=vcpu,
         memory_mib=memory,
@@ -182,21 +206,6 @@ def cp(source: str, destination: str, user: User = None) -> None:
         raise InvalidRequestError("exactly one of the two paths must be SANDBOX:PATH")
 
 
-def pause(sandboxes: SandboxIds) -> None:
-    """Freeze sandboxes. They keep their memory, and use no CPU."""
-    _for_each(sandboxes, lambda box: box.pause())
-
-
-def wake(sandboxes: SandboxIds) -> None:
-    """Resume paused sandboxes, or boot stopped ones from their disks."""
-    _for_each(sandboxes, lambda box: box.wake())
-
-
-def rm(sandboxes: SandboxIds) -> None:
-    """Delete sandboxes, with their disks."""
-    _for_each(sandboxes, lambda box: box.delete())
-
-
 def _variables(settings: list[str] | None) -> dict[str, str]:
     variables = {}
     for setting in settings or []:
@@ -217,14 +226,3 @@ def _is_directory(box: "Sandbox", path: str, user: str | None) -> bool:
         return box.files.stat(f"{path}/", user=user).file_type == "directory"
     except (NotFoundError, InvalidRequestError):
         return False
-
-
-def _for_each(sandbox_ids: list[str], action: "Callable[[Sandbox], None]") -> None:
-    failed = False
-    for sandbox_id in sandbox_ids:
-        try:
-            action(sandbox_class().connect(sandbox_id))
-        except SpaceboxError as error:
-            say(f"{sandbox_id}: {error.message}")
-            failed = True
-    raise typer.Exit(failed)

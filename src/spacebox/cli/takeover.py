@@ -6,6 +6,7 @@ import signal
 from contextlib import suppress
 from typing import BinaryIO
 
+from spacebox.cli.output import say
 from spacebox.client import local
 from spacebox.host.processes import ProcessId
 from spacebox.model.errors import HostError
@@ -47,10 +48,12 @@ def stop_server(server: local.LocalServer) -> None:
 
 
 def stop_vms(paths: Paths, settings: Settings) -> None:
-    """Adopt what the server left, as its successor would, and stop it. The home must be ours."""
-    from spacebox.node import gateway, residents
+    """Adopt what the server left, as its successor would, and suspend it. The home must be ours."""
+    from spacebox.node import gateway, pools, residents
     from spacebox.node.equipment import Workshop
 
     asyncio.run(Workshop(paths, settings).bench.sweep())
-    asyncio.run(residents.stop_all(paths.sandboxes, settings))
+    asyncio.run(pools.sweep(paths.pool))
+    for problem in asyncio.run(residents.suspend_all(paths.sandboxes, settings)):
+        say(problem)
     asyncio.run(gateway.stop(paths.gateway))

@@ -135,7 +135,9 @@ class Api:
         base = str(self._url).rstrip("/").removesuffix("/v1")
         try:
             params = {key: value for key, value in (query or {}).items() if value is not None}
-            url = httpx.URL(f"{base}/v1{path}", params=params)
+            url = httpx.URL(
+                base + (path if path.startswith("/admin/") else f"/v1{path}"), params=params
+            )
         except (httpx.InvalidURL, UnicodeError) as error:
             raise InvalidRequestError(f"not a valid URL or path: {error}") from None
         timeout = _STREAM_TIMEOUT if events else _TIMEOUT

@@ -142,7 +142,7 @@ class AsyncProcess:
                 await self._wait_out_pause(error)
 
     async def _wait_out_pause(self, error: NotRunningError) -> None:
-        if error.details.get("state") not in ("paused", "pausing"):
+        if error.details.get("state") not in ("paused", "pausing", "suspended", "suspending"):
             raise error
         await self._api.io.sleep(_PAUSED_POLL_SECONDS)
 

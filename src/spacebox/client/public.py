@@ -3,6 +3,7 @@
 from spacebox.client.credentials import AsyncCredential
 from spacebox.client.files import AsyncFiles
 from spacebox.client.network import AsyncNetwork
+from spacebox.client.pools import AsyncPools
 from spacebox.client.process import AsyncProcess
 from spacebox.client.results import (
     CommandError,
@@ -11,11 +12,14 @@ from spacebox.client.results import (
     EgressSummary,
     FileInfo,
     Output,
+    PoolInfo,
     Result,
     SandboxInfo,
+    SnapshotInfo,
+    Stats,
 )
 from spacebox.client.sandbox import AsyncSandbox
-from spacebox.client.sync import Credential, Files, Network, Process, Sandbox
+from spacebox.client.sync import Credential, Files, Network, Pools, Process, Sandbox
 from spacebox.model.errors import (
     CapacityError,
     ConflictError,
@@ -38,6 +42,7 @@ __all__ = [
     "AsyncCredential",
     "AsyncFiles",
     "AsyncNetwork",
+    "AsyncPools",
     "AsyncProcess",
     "AsyncSandbox",
     "CapacityError",
@@ -60,12 +65,16 @@ __all__ = [
     "OperationFailedError",
     "Output",
     "OutputLostError",
+    "PoolInfo",
+    "Pools",
     "Process",
     "RateLimitedError",
     "Result",
     "Sandbox",
     "SandboxInfo",
+    "SnapshotInfo",
     "SpaceboxError",
+    "Stats",
     "UnauthorizedError",
     "UnavailableError",
 ]

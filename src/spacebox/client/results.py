@@ -29,6 +29,53 @@ class SandboxInfo:
     metadata: dict[str, str | int | bool]
     failure_message: str | None
     created_at: datetime
+    # When its idle policy acts, unless it is used before.
+    expires_at: datetime | None
+
+
+@dataclass(frozen=True)
+class SnapshotInfo:
+    """`snapshot_type` is "full", or "disk" for one of a stopped sandbox."""
+
+    id: str
+    sandbox_id: str
+    label: str | None
+    state: str
+    snapshot_type: str
+    retention_tier: str | None
+    size_bytes: int | None
+    failure_reason: str | None
+    created_at: datetime
+
+
+@dataclass(frozen=True)
+class Stats:
+    """CPU, memory and tasks are the VMM's, on the host. A limit of 0 means none."""
+
+    cpu_usage_usec: int
+    memory_current: int
+    memory_max: int
+    pids_current: int
+    network_tx_bytes: int
+    network_rx_bytes: int
+    net_gateway_reachable: bool
+    tcp_active_connections: int
+    tcp_total_connections: int
+    tcp_denied_connections: int
+    bytes_forwarded: int
+
+
+@dataclass(frozen=True)
+class PoolInfo:
+    id: str
+    template_name: str
+    vcpu: int
+    memory_mib: int
+    disk_mib: int
+    enabled: bool
+    ready_slots: int
+    min_ready_slots: int
+    max_ready_slots: int
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,14 @@ from spacebox.client.io import AsyncIo, Background, Io
 from spacebox.client.network import AsyncNetwork
 from spacebox.client.policies import Destinations, PolicySource, Secrets
 from spacebox.client.process import AsyncProcess, Callback, deferred_process, start_process
-from spacebox.client.results import Result, SandboxInfo, sandbox_info
+from spacebox.client.results import Result, SandboxInfo, SnapshotInfo, Stats, pick, sandbox_info
 from spacebox.client.sources import Source
-from spacebox.model.errors import InvalidRequestError, NotFoundError, SpaceboxError
+from spacebox.model.errors import (
+    InvalidRequestError,
+    NotFoundError,
+    OperationFailedError,
+    SpaceboxError,
+)
 
 
 class AsyncSandbox:
@@ -56,6 +61,13 @@ class AsyncSandbox:
         deny: Destinations = (),
         secrets: Secrets | None = None,
         network_policy: PolicySource | None = None,
+        snapshot: str | SnapshotInfo | None = None,
+        idle_timeout: float | None = None,
+        idle_action: Literal["suspend", "delete"] | None = None,
+        auto_lifecycle: Mapping[str, Any] | None = None,
+        max_lifetime: float | None = None,
+        max_lifetime_action: Literal["suspend", "delete"] = "suspend",
+        suspended_expiry: float | None = None,
         url: str | None = None,
         token: str | None = None,
     ) -> Self:
@@ -66,10 +78,19 @@ class AsyncSandbox:
         It reaches only what `allow` lists. `secrets` maps "NAME@HOST" to a value or a Credential:
         the guest gets a placeholder in NAME, which the gateway replaces in requests to HOST.
         `network_policy` is a whole policy, or the path of a file with one, to which those add.
+
+        With a `snapshot`, it carries on from there. After `idle_timeout` seconds of no use it is
+        suspended, and wakes when it is next used. After `max_lifetime` it is, however busy.
         """
         api = Api(cls._io, url, token)
         body: dict[str, Any] = {
-            "template": template,
+            **({"snapshot_id": _id_of(snapshot)} if snapshot else {"template": template}),
+            "idle_timeout": _duration("idle_timeout", idle_timeout),
+            "idle_action": idle_action,
+            "auto_lifecycle": auto_lifecycle,
+            "max_lifetime": _duration("max_lifetime", max_lifetime),
+            "max_lifetime_action": max_lifetime_action,
+            "suspended_expiry": _duration("suspended_expiry", suspended_expiry),
             "name": name,
             "env": dict(env or {}),
             "metadata": dict(metadata or {}),
@@ -87,9 +108,7 @@ class AsyncSandbox:
                 await api.operate("DELETE", f"/sandboxes/{accepted['sandbox_id']}")
             raise
         if ephemeral:
-            sandbox._hold = hold = api.io.spawn(sandbox._keep_held())
-            while sandbox._awaiting_hold:  # Our caller may not let its event loop run for a while.
-                await hold.join(0.002)
+            await sandbox._start_holding()
         return sandbox
 
     @classmethod
@@ -107,6 +126,22 @@ class AsyncSandbox:
     ) -> builtins.list[SandboxInfo]:
         """All of the organization's sandboxes, the newest first."""
         return [sandbox_info(each) for each in await Api(cls._io, url, token).all("/sandboxes")]
+
+    @classmethod
+    async def list_snapshots(
+        cls, *, url: str | None = None, token: str | None = None
+    ) -> builtins.list[SnapshotInfo]:
+        """All of the organization's, the newest first, even if their sandboxes are gone."""
+        return [
+            pick(SnapshotInfo, each) for each in await Api(cls._io, url, token).all("/snapshots")
+        ]
+
+    @classmethod
+    async def delete_snapshot(
+        cls, snapshot: str | SnapshotInfo, *, url: str | None = None, token: str | None = None
+    ) -> None:
+        """Sandboxes that came from it are not affected."""
+        await Api(cls._io, url, token).call("DELETE", f"/snapshots/{segment(_id_of(snapshot))}")
 
     async def run(
         self,
@@ -168,8 +203,74 @@ class AsyncSandbox:
         await self._act("pause")
 
     async def wake(self) -> None:
-        """Resume a paused sandbox, or boot a stopped one from its disk."""
+        """Carry on after a pause or a suspend, or boot a stopped sandbox from its disk."""
         await self._act("wake")
+
+    async def suspend(self) -> None:
+        """Save its memory, processes and disk, and free the VM."""
+        await self._act("suspend")
+
+    async def stop(self, *, force: bool = False) -> None:
+        """End its processes and keep its disk. With `force`, unsynced writes are lost."""
+        await self._act("kill" if force else "stop")
+
+    async def boot(self) -> None:
+        """As `wake`, but from its disk alone if it has failed or its memory can't be restored."""
+        await self._act("start")
+
+    async def checkpoint(self, label: str | None = None) -> SnapshotInfo:
+        """Take a snapshot while it runs on."""
+        accepted = await self._act("checkpoint", {"label": label})
+        return pick(
+            SnapshotInfo, await self._api.call("GET", f"/snapshots/{accepted['snapshot_id']}")
+        )
+
+    async def snapshots(self) -> builtins.list[SnapshotInfo]:
+        return [pick(SnapshotInfo, each) for each in await self._api.all(f"{self._path}/snapshots")]
+
+    async def rollback(self, snapshot: str | SnapshotInfo, *, wake: bool = True) -> None:
+        """Go back to one of its snapshots, by id or label. All that happened since is lost."""
+        await self._act("rollback", {"snapshot_name": _id_of(snapshot), "auto_restart": wake})
+
+    async def enable_snapshots(self, interval: float = 900, keep: int = 4) -> None:
+        """Take one every `interval` seconds while it runs, and keep the newest."""
+        await self._act(
+            "enable_snapshots", {"interval": _duration("interval", interval), "keep": keep}
+        )
+
+    async def disable_snapshots(self) -> None:
+        await self._act("disable_snapshots")
+
+    async def fork(self, count: int = 1) -> builtins.list[Self]:
+        """Copies that carry on from this instant, each by itself. If any fails, none is kept."""
+        accepted = await self._api.operate("POST", f"{self._path}:fork", {"count": count})
+        paths = [f"/sandboxes/{each}" for each in accepted["sandbox_ids"]]
+        try:
+            check_operation(accepted)
+            for result in accepted["operation"]["result"]["results"]:
+                if result["state"] != "running":
+                    raise OperationFailedError(f"a fork is {result['state']}: {result['error']}")
+        except SpaceboxError:
+            for path in paths:
+                with suppress(SpaceboxError):
+                    await self._api.operate("DELETE", path)
+            raise
+        children = []
+        for path in paths:
+            body = await self._api.call("GET", path)
+            children.append(child := type(self)(self._api, sandbox_info(body)))
+            if body["ephemeral"]:
+                await child._start_holding()
+        return children
+
+    async def set_timeout(self, seconds: float) -> None:
+        """Change its `idle_timeout`, and start that again."""
+        body = {"timeout": _duration("timeout", seconds)}
+        await self._api.call("POST", f"{self._path}:set_timeout", body=body)
+        await self.refresh()
+
+    async def stats(self) -> Stats:
+        return pick(Stats, await self._api.call("GET", f"{self._path}/stats"))
 
     async def delete(self) -> None:
         """Destroy the VM and its disk. It is no error if that has happened already."""
@@ -185,8 +286,15 @@ class AsyncSandbox:
     async def __aexit__(self, *_: object) -> None:
         await self.delete()
 
-    async def _act(self, verb: str) -> None:
-        self.info = _outcome(await self._api.operate("POST", f"{self._path}:{verb}"))
+    async def _act(self, verb: str, body: object = None) -> Any:
+        accepted = await self._api.operate("POST", f"{self._path}:{verb}", body)
+        self.info = _outcome(accepted)
+        return accepted
+
+    async def _start_holding(self) -> None:
+        self._hold = hold = self._api.io.spawn(self._keep_held())
+        while self._awaiting_hold:  # Our caller may not let its event loop run for a while.
+            await hold.join(0.002)
 
     async def _keep_held(self) -> None:
         backoff = Backoff(self._api)
@@ -206,6 +314,16 @@ class AsyncSandbox:
             self._awaiting_hold = False
 
 
+def _duration(field: str, seconds: float | None) -> str | None:
+    if seconds is not None and not 0 < seconds < 1e9:
+        raise InvalidRequestError(f"{field} must be a positive number of seconds", field=field)
+    return None if seconds is None else f"{max(seconds, 0.001):.3f}s"
+
+
+def _id_of(snapshot: str | SnapshotInfo) -> str:
+    return snapshot if isinstance(snapshot, str) else snapshot.id
+
+
 def _command(
     command: str | Sequence[str],
     env: Mapping[str, str] | None,
@@ -213,14 +331,12 @@ def _command(
     user: str | None,
     timeout: float | None,
 ) -> dict[str, Any]:
-    if timeout is not None and not 0 < timeout < 1e9:
-        raise InvalidRequestError("timeout must be a positive number of seconds", field="timeout")
     return {
         "command": ["sh", "-c", command] if isinstance(command, str) else list(command),
         "env": dict(env or {}),
         "cwd": cwd,
         "user": user,
-        "timeout": None if timeout is None else f"{max(timeout, 0.001):.3f}s",
+        "timeout": _duration("timeout", timeout),
         "start": True,
     }
 

@@ -9,6 +9,7 @@ from spacebox.client.credentials import AsyncCredential
 from spacebox.client.files import AsyncFiles
 from spacebox.client.io import BlockingIo, finish, iterate
 from spacebox.client.network import AsyncNetwork
+from spacebox.client.pools import AsyncPools
 from spacebox.client.process import AsyncProcess
 from spacebox.client.results import Output, SandboxInfo
 from spacebox.client.sandbox import AsyncSandbox
@@ -149,6 +150,10 @@ def _sandbox(inner: AsyncSandbox) -> "Sandbox":
     return Sandbox(inner)
 
 
+def _sandboxes(pending: Pending[list[AsyncSandbox]]) -> "list[Sandbox]":
+    return [Sandbox(each) for each in finish(pending)]
+
+
 def _process(pending: Pending[AsyncProcess]) -> Process:
     return Process(finish(pending))
 
@@ -173,7 +178,7 @@ class Sandbox:
 
     @property
     def info(self) -> SandboxInfo:
-        """As of the last `create`, `connect`, `refresh`, `pause` or `wake`."""
+        """As of the last `refresh`, or the last call that changed its state."""
         return self._inner.info
 
     create = staticmethod(_static(_BlockingSandbox.create, _sandbox))
@@ -186,3 +191,28 @@ class Sandbox:
     pause = _blocking(AsyncSandbox.pause)
     wake = _blocking(AsyncSandbox.wake)
     delete = _blocking(AsyncSandbox.delete)
+    suspend = _blocking(AsyncSandbox.suspend)
+    stop = _blocking(AsyncSandbox.stop)
+    boot = _blocking(AsyncSandbox.boot)
+    checkpoint = _blocking(AsyncSandbox.checkpoint)
+    snapshots = _blocking(AsyncSandbox.snapshots)
+    rollback = _blocking(AsyncSandbox.rollback)
+    enable_snapshots = _blocking(AsyncSandbox.enable_snapshots)
+    disable_snapshots = _blocking(AsyncSandbox.disable_snapshots)
+    set_timeout = _blocking(AsyncSandbox.set_timeout)
+    stats = _blocking(AsyncSandbox.stats)
+    fork = _converted(AsyncSandbox.fork, _sandboxes)
+    list_snapshots = staticmethod(_static(_BlockingSandbox.list_snapshots, lambda found: found))
+    delete_snapshot = staticmethod(_static(_BlockingSandbox.delete_snapshot, lambda _: None))
+
+
+class _BlockingPools(AsyncPools):
+    _io = BlockingIo()
+
+
+class Pools:
+    __doc__ = AsyncPools.__doc__
+
+    set = staticmethod(_static(_BlockingPools.set, lambda pool: pool))
+    list = staticmethod(_static(_BlockingPools.list, lambda found: found))
+    delete = staticmethod(_static(_BlockingPools.delete, lambda _: None))

@@ -8,6 +8,8 @@ from weakref import WeakValueDictionary
 
 T = TypeVar("T")
 
+_RECHECK_SECONDS = 60
+
 
 class Changes:
     def __init__(self) -> None:
@@ -35,3 +37,10 @@ class Changes:
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline):
                     await changed.wait()
+
+    async def eventually(
+        self, watched_id: str, read: Callable[[], Awaitable[T]], wanted: Callable[[T], bool]
+    ) -> T:
+        while not wanted(value := await self.until(watched_id, read, wanted, _RECHECK_SECONDS)):
+            pass
+        return value

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from spacebox.control.access import Access, will_wake
 from spacebox.control.keys import hash_secret
 from spacebox.control.sandboxes import Sandboxes, owned
 from spacebox.control.streams import Attachment
 from spacebox.model.errors import ConflictError, NotFoundError, RateLimitedError, UnauthorizedError
 from spacebox.model.ids import new_id
-from spacebox.model.lifecycle import ON_THE_WAY_UP, State, not_running
-from spacebox.model.node import Processes
+from spacebox.model.lifecycle import ON_THE_WAY_UP, Action, State, not_running
 from spacebox.model.records import Sandbox, Session
 from spacebox.model.values import Command, Once, ProcessStatus
 from spacebox.store import idempotency, sandboxes, sessions
@@ -43,6 +43,7 @@ class Token:
 class Commands:
     database: Database
     sandboxes: Sandboxes
+    access: Access
     _streams: Counter[str] = field(default_factory=Counter)
 
     async def create(
@@ -54,18 +55,26 @@ class Commands:
         def accept(tx: Transaction) -> Handle:
             sandbox = owned(tx, organization_id, sandbox_id)
             if earlier := idempotency.recall(tx, once):
-                if (session := sessions.get(tx, earlier)) is None:
+                if (session := sessions.get(tx, sandbox_id, earlier)) is None:
                     raise ConflictError("the command's session has ended", reason="session_ended")
-            elif sandbox.state is State.RUNNING or sandbox.state in ON_THE_WAY_UP:
+            elif (
+                sandbox.state is State.RUNNING
+                or sandbox.state in ON_THE_WAY_UP
+                or will_wake(sandbox, "command")
+            ):
                 session = Session(new_id("proc"), sandbox_id, command, False, now, now)
                 sessions.insert(tx, session)
                 idempotency.remember(tx, once, session.id)
             else:
                 raise not_running(sandbox_id, sandbox.state, sandbox.failure)
-            sessions.add_token(tx, session.id, hash_secret(token.secret), token.expires_at)
+            sessions.add_token(tx, session, hash_secret(token.secret), token.expires_at)
             return Handle(sandbox, session)
 
-        return await self.database.write_unsynced(accept), token
+        handle = await self.database.write_unsynced(accept)
+        self.sandboxes.activity.note_use(sandbox_id, "command")
+        if will_wake(handle.sandbox, "command") and not handle.session.started:
+            await self.sandboxes.act(organization_id, sandbox_id, Action.WAKE)
+        return handle, token
 
     async def by_token(self, session_id: str, token: str) -> Handle:
         def find(tx: Transaction) -> Handle:
@@ -74,7 +83,7 @@ class Commands:
                 sandbox = sandboxes.get(tx, session.sandbox_id)
                 assert sandbox
                 return Handle(sandbox, session)
-            if sessions.get(tx, session_id) is None:
+            if not sessions.exists(tx, session_id):
                 raise NotFoundError("there is no such session", resource="session")
             raise UnauthorizedError("the session token is wrong or has expired")
 
@@ -83,24 +92,20 @@ class Commands:
     async def by_id(self, organization_id: str, sandbox_id: str, process_id: str) -> Handle:
         def find(tx: Transaction) -> Handle:
             sandbox = owned(tx, organization_id, sandbox_id)
-            session = sessions.get(tx, process_id)
-            if session is None or session.sandbox_id != sandbox_id:
+            if (session := sessions.get(tx, sandbox_id, process_id)) is None:
                 raise NotFoundError("the sandbox has no such process", resource="process")
             return Handle(sandbox, session)
 
         return await self.database.read(find)
-
-    async def processes(self, sandbox: Sandbox) -> Processes:
-        if sandbox.state is not State.RUNNING:
-            await self.sandboxes.running(sandbox.organization_id, sandbox.id)
-        return await self.sandboxes.node.processes(sandbox.id)
 
     async def attach(self, handle: Handle, *, writable: bool, reading: bool = True) -> Attachment:
         """Start the process if this is the first attach. Unless `writable`, its input is empty."""
         session = handle.session
         if self._streams[session.sandbox_id] >= MAX_STREAMS:
             raise RateLimitedError(f"the sandbox already has {MAX_STREAMS} open streams")
-        processes = await self.processes(handle.sandbox)
+        processes = await self.access.processes(
+            handle.sandbox, "access" if session.started else "command"
+        )
         if session.started:
             status = await processes.status(session.id)
         else:
@@ -113,12 +118,21 @@ class Commands:
             self.database.write_soon(sessions.mark_started, session)
         stall_seconds = self.sandboxes.settings.reader_stall_seconds
         counted = partial(self._counted, session.sandbox_id)
-        return Attachment(processes, session.id, status, stall_seconds, counted)
+        return Attachment(
+            processes,
+            session.id,
+            status,
+            stall_seconds,
+            counted,
+            partial(self.access.processes_once_awake, handle.sandbox),
+        )
 
     async def running(
         self, organization_id: str, sandbox_id: str
     ) -> list[tuple[Session, ProcessStatus]]:
-        processes = await self.processes(await self.sandboxes.get(organization_id, sandbox_id))
+        processes = await self.access.processes(
+            await self.sandboxes.get(organization_id, sandbox_id)
+        )
         statuses = {status.id: status for status in await processes.running()}
         known = await self.database.read(sessions.get_many, sandbox_id, statuses.keys())
         return [(session, statuses[session.id]) for session in known]

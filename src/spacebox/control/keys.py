@@ -28,6 +28,10 @@ class Keys:
             return organization_id
         raise UnauthorizedError("the API key is wrong or revoked")
 
+    async def is_the_operators(self, organization_id: str) -> bool:
+        name = await self.database.read(accounts.organization_name, organization_id)
+        return name == DEFAULT_ORGANIZATION
+
     async def create(self, organization: str, name: str) -> tuple[ApiKey, str]:
         """Returns the secret too, which is never seen again."""
         for field, value in (("organization", organization), ("name", name)):

@@ -85,6 +85,19 @@ class Policies:
             raise InvalidRequestError(message, field="network_policy") from None
 
 
+def without_lost_credentials(
+    tx: Transaction, organization_id: str, policy: NetworkPolicy
+) -> NetworkPolicy:
+    """For an old policy. A rule that guards a host stays, so the policy is refused instead."""
+    kept = [
+        rule
+        for rule in policy.network_credential_rules
+        if rule.require_credential
+        or all(credentials.get(tx, organization_id, each) for each in rule.reference_ids)
+    ]
+    return policy.model_copy(update={"network_credential_rules": kept})
+
+
 def _check_credentials(tx: Transaction, organization_id: str, policy: NetworkPolicy) -> None:
     for index, rule in enumerate(policy.network_credential_rules):
         place, host = (

@@ -5,11 +5,15 @@ there too. So after a crash the next server simply runs what is unfinished.
 """
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Any
 
 import structlog
 
 from spacebox.control import capacity
+from spacebox.control.activity import Activity
+from spacebox.control.captures import Captures, inherit_sessions
 from spacebox.control.changes import Changes
 from spacebox.control.policies import Policies
 from spacebox.model import lifecycle
@@ -30,7 +34,7 @@ _RETRY_SECONDS = 2
 @dataclass(frozen=True)
 class _Claim:
     operation: Operation
-    # None for an update, or if the operation ended as soon as it was looked at.
+    # None if it changes no state, or if the operation ended as soon as it was looked at.
     work: tuple[Sandbox, Step] | None = None
 
 
@@ -42,6 +46,8 @@ class Runner:
         settings: Settings,
         changes: Changes,
         policies: Policies,
+        captures: Captures,
+        activity: Activity,
         tasks: asyncio.TaskGroup,
     ) -> None:
         self._database = database
@@ -49,6 +55,8 @@ class Runner:
         self._settings = settings
         self._changes = changes
         self._policies = policies
+        self._captures = captures
+        self._activity = activity
         self._tasks = tasks
         self._lanes: dict[str, asyncio.Task[None]] = {}
         self._nudged: set[str] = set()
@@ -69,8 +77,11 @@ class Runner:
         reports = {report.id: report for report in await self._node.reports()}
         for sandbox_id in reports.keys() - states.keys():
             # Its disk is kept: the database may be the one that is wrong.
-            log.warning("stopping a sandbox that the database does not know", sandbox=sandbox_id)
-            await self._node.stop(sandbox_id, flush=True)
+            if reports[sandbox_id].state not in lifecycle.WITHOUT_VM:
+                log.warning(
+                    "stopping a sandbox that the database does not know", sandbox=sandbox_id
+                )
+                await self._node.stop(sandbox_id, flush=True)
         for report in reports.values():
             if report.state not in lifecycle.WITHOUT_VM:
                 await self._policies.enforce(report.id)
@@ -78,6 +89,7 @@ class Runner:
             await self._database.write_unsynced(_reconcile, sandbox_id, reports.get(sandbox_id))
         for sandbox_id in busy:
             self.nudge(sandbox_id)
+        await self._captures.collect()
 
     async def follow_node(self) -> None:
         async for sandbox_id in self._node.changes():
@@ -105,13 +117,13 @@ class Runner:
             self._changes.announce(sandbox_id, claim.operation.id)
             if claim.work:
                 await self._run(claim.operation, *claim.work)
-            elif claim.operation.action is Action.UPDATE:
-                await self._policies.enforce(sandbox_id)
-                await self._database.write_unsynced(_succeed_in_place, claim.operation)
+            elif not claim.operation.done:
+                await self._run_in_place(claim.operation)
             self._changes.announce(sandbox_id, claim.operation.id)
         report = await self._node.report(sandbox_id)
         await self._database.write_unsynced(_reconcile, sandbox_id, report)
         self._changes.announce(sandbox_id)
+        self._activity.note_change(sandbox_id)
 
     def _claim_next(self, tx: Transaction, sandbox_id: str) -> _Claim | None:
         if not (queue := operations.unfinished(tx, sandbox_id)):
@@ -119,13 +131,14 @@ class Runner:
         operation = operations.claim(tx, queue[0])
         sandbox = sandboxes.get(tx, sandbox_id)
         state = sandbox.state if sandbox else State.DELETED
-        if operation.action is Action.UPDATE:
+        if operation.action not in lifecycle.TRANSITIONS:
             return _Claim(operation)
         try:
             step = lifecycle.step(operation.action, state)
             if sandbox is None or step is None:
                 return _Claim(operations.succeed(tx, operation, state, changed=False))
-            if step is lifecycle.START and state is not step.during:
+            needs_vm = step.after is State.RUNNING or operation.arguments.get("wake")
+            if needs_vm and state in lifecycle.WITHOUT_VM:
                 capacity.check(tx, sandbox.spec.shape, self._node.info, self._settings)
         except SpaceboxError as error:
             return _Claim(operations.fail(tx, operation, error))
@@ -134,7 +147,10 @@ class Runner:
 
     async def _run(self, operation: Operation, sandbox: Sandbox, step: Step) -> None:
         try:
-            boot = await self._perform(operation.action, sandbox, step)
+            boot = await self._perform(operation, sandbox, step)
+            # A rollback ends in whichever state its snapshot was taken in.
+            ended = await self._node.report(sandbox.id) if step is lifecycle.ROLL_BACK else None
+            after = ended.state if ended else step.after
         except Exception as cause:
             error = _explain(cause, operation)
             report = await self._node.report(sandbox.id)
@@ -147,35 +163,71 @@ class Runner:
         else:
 
             def succeed(tx: Transaction) -> None:
-                sandboxes.set_state(tx, sandbox.id, step.after, boot=boot)
-                operations.succeed(tx, operation, step.after, changed=True)
+                created_from = sandbox.spec.snapshot_id if step is lifecycle.CREATE else None
+                if snapshot_id := operation.arguments.get("snapshot_id", created_from):
+                    inherit_sessions(tx, sandbox.id, snapshot_id)
+                sandboxes.set_state(tx, sandbox.id, after, boot=boot)
+                operations.succeed(tx, operation, after, changed=True)
 
-            # If a power cut loses this, the operation runs again to the same end.
-            await self._database.write_unsynced(succeed)
+            # If a power cut loses this, the operation runs again. Only a rollback would do harm so.
+            harmless = step is not lifecycle.ROLL_BACK
+            await (self._database.write_unsynced if harmless else self._database.write)(succeed)
 
-    async def _perform(self, action: Action, sandbox: Sandbox, step: Step) -> Boot | None:
+    async def _run_in_place(self, operation: Operation) -> None:
+        result: dict[str, Any] = {}
+        try:
+            if operation.action is Action.CHECKPOINT:
+                result = await self._captures.checkpoint(operation)
+            elif operation.action is Action.FORK:
+                result = await self._captures.fork(operation)
+            else:
+                await self._policies.enforce(operation.sandbox_id)
+        except SpaceboxError as error:
+            await self._database.write(operations.fail, operation, _explain(error, operation))
+        else:
+            await self._database.write_unsynced(_succeed_in_place, operation, result)
+
+    async def _perform(self, operation: Operation, sandbox: Sandbox, step: Step) -> Boot | None:
         match step:
             case lifecycle.CREATE:
+                if sandbox.spec.snapshot_id:
+                    await self._captures.ready(sandbox.spec.snapshot_id)
                 await self._policies.enforce(sandbox.id)
                 return await self._node.create(sandbox.spec)
             case lifecycle.START:
-                await self._node.check_room(sandbox.spec.shape)
-                await self._policies.enforce(sandbox.id)
-                return await self._node.start(sandbox.id)
+                return await self._bring_up(sandbox, self._node.start)
+            case lifecycle.RESTORE:
+                return await self._bring_up(sandbox, self._node.restore)
+            case lifecycle.ROLL_BACK:
+                await self._node.roll_back(sandbox.id, operation.arguments["snapshot_id"])
+                if operation.arguments["wake"]:
+                    report = await self._node.report(sandbox.id)
+                    asleep = report and report.state is State.SUSPENDED
+                    return await self._bring_up(
+                        sandbox, self._node.restore if asleep else self._node.start
+                    )
+            case lifecycle.SUSPEND:
+                await self._node.suspend(sandbox.id)
             case lifecycle.PAUSE:
                 await self._node.pause(sandbox.id)
             case lifecycle.RESUME:
                 await self._node.resume(sandbox.id)
             case lifecycle.STOP:
-                await self._node.stop(sandbox.id, flush=action is Action.STOP)
+                await self._node.stop(sandbox.id, flush=operation.action is Action.STOP)
             case lifecycle.DELETE:
                 await self._node.delete(sandbox.id)
+                await self._captures.drop_periodic(sandbox.id)
         return None
 
+    async def _bring_up(self, sandbox: Sandbox, how: Callable[[str], Awaitable[Boot]]) -> Boot:
+        await self._node.check_room(sandbox.spec.shape)
+        await self._policies.enforce(sandbox.id)
+        return await how(sandbox.id)
 
-def _succeed_in_place(tx: Transaction, operation: Operation) -> None:
+
+def _succeed_in_place(tx: Transaction, operation: Operation, result: dict[str, Any]) -> None:
     state = sandboxes.state_of(tx, operation.sandbox_id) or State.DELETED
-    operations.succeed(tx, operation, state, changed=True)
+    operations.succeed(tx, operation, state, changed=True, **result)
 
 
 def _reconcile(

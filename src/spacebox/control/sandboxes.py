@@ -3,32 +3,36 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from spacebox.control import capacity
+from spacebox.control.activity import Activity
 from spacebox.control.changes import Changes
-from spacebox.control.policies import Policies
+from spacebox.control.policies import Policies, without_lost_credentials
 from spacebox.control.runner import Runner
 from spacebox.model.errors import (
     CapacityError,
+    ConflictError,
     FailedPreconditionError,
+    InvalidRequestError,
     NotFoundError,
     RateLimitedError,
-    UnavailableError,
 )
 from spacebox.model.ids import new_id
-from spacebox.model.lifecycle import ON_THE_WAY_UP, Action, State, not_running
-from spacebox.model.node import Files, Node
+from spacebox.model.lifecycle import Action, not_running
+from spacebox.model.lifetime import Clocks, Lifetime
+from spacebox.model.node import Node
 from spacebox.model.policy import NetworkPolicy
-from spacebox.model.records import Operation, OperationEvent, Sandbox
+from spacebox.model.records import Operation, OperationEvent, Sandbox, Snapshot
 from spacebox.model.settings import Settings
-from spacebox.model.values import Metadata, Once, SandboxSpec
-from spacebox.store import idempotency, operations, sandboxes
+from spacebox.model.traffic import Counters
+from spacebox.model.values import Metadata, Once, SandboxSpec, Usage
+from spacebox.store import idempotency, operations, sandboxes, snapshots
 from spacebox.store.database import Database, Transaction
 
 MAX_QUEUED_OPERATIONS = 256
-READY_WAIT_SECONDS = 45
 _RECHECK_SECONDS = 60
 
 
@@ -42,6 +46,8 @@ class NewSandbox:
     hardware_only: bool
     ephemeral: bool
     network_policy: NetworkPolicy | None
+    lifetime: Lifetime
+    snapshot_id: str | None = None
 
 
 def owned(tx: Transaction, organization_id: str, sandbox_id: str) -> Sandbox:
@@ -51,12 +57,40 @@ def owned(tx: Transaction, organization_id: str, sandbox_id: str) -> Sandbox:
     return sandbox
 
 
-def _enqueue(tx: Transaction, organization_id: str, sandbox_id: str, action: Action) -> Operation:
+def owned_snapshot(tx: Transaction, organization_id: str, snapshot_id: str) -> Snapshot:
+    for snapshot in snapshots.page(tx, organization_id, None, 1, id=snapshot_id):
+        return snapshot
+    raise NotFoundError("there is no such snapshot", resource="snapshot")
+
+
+def _as_its_snapshot_was(tx: Transaction, organization_id: str, new: NewSandbox) -> NewSandbox:
+    snapshot = owned_snapshot(tx, organization_id, new.snapshot_id or "")
+    if (heritage := snapshots.heritage(tx, snapshot.id)) is None:
+        raise ConflictError(f"the snapshot is {snapshot.state}", field="snapshot_id")
+    for name, value in new.resources.items():
+        if value != (fixed := getattr(snapshot.shape, name)):
+            raise InvalidRequestError(
+                f"the snapshot's {name} is {fixed}", field=f"resources.{name}"
+            )
+    policy = new.network_policy or without_lost_credentials(
+        tx, organization_id, NetworkPolicy.model_validate(heritage.network_policy)
+    )
+    return replace(
+        new, template=snapshot.template, resources=vars(snapshot.shape), network_policy=policy
+    )
+
+
+def enqueue(
+    tx: Transaction, organization_id: str, sandbox_id: str, action: Action, **arguments: Any
+) -> Operation:
     owned(tx, organization_id, sandbox_id)
-    queued = len(operations.unfinished(tx, sandbox_id))
+    queue = operations.unfinished(tx, sandbox_id)
+    if action is Action.WAKE and queue and queue[-1].action is Action.WAKE:
+        return queue[-1]
+    queued = len(queue)
     if queued >= MAX_QUEUED_OPERATIONS + (action is Action.DELETE):
         raise RateLimitedError(f"the sandbox already has {queued} operations queued")
-    return operations.enqueue(tx, organization_id, sandbox_id, action)
+    return operations.enqueue(tx, organization_id, sandbox_id, action, arguments)
 
 
 @dataclass(frozen=True)
@@ -67,8 +101,11 @@ class Sandboxes:
     changes: Changes
     runner: Runner
     policies: Policies
+    activity: Activity
 
     async def create(self, organization_id: str, new: NewSandbox, once: Once | None) -> Operation:
+        if new.snapshot_id:
+            new = await self.database.read(_as_its_snapshot_was, organization_id, new)
         shape = capacity.resolve_shape(new.resources, self.settings)
         if new.hardware_only and self.node.info.accelerator != "kvm":
             message = "hardware isolation is required, but this server has no working KVM"
@@ -83,67 +120,83 @@ class Sandboxes:
             if refusal:
                 raise refusal
             capacity.check(tx, shape, self.node.info, self.settings)
-            spec = SandboxSpec(new_id("sbx"), new.template, shape, new.env, new.hardware_only)
+            spec = SandboxSpec(
+                new_id("sbx"), new.template, shape, new.env, new.hardware_only, new.snapshot_id
+            )
             now = time.time()
             labels = (new.name, new.metadata, new.resources, new.ephemeral)
-            sandboxes.insert(tx, Sandbox(spec, organization_id, *labels, now, now))
+            sandboxes.insert(
+                tx,
+                Sandbox(spec, organization_id, *labels, now, now, new.lifetime, Clocks(*[now] * 6)),
+            )
             if new.network_policy:
                 self.policies.store(tx, organization_id, spec.id, new.network_policy)
-            return operations.enqueue(tx, organization_id, spec.id, Action.CREATE)
+            return operations.enqueue(tx, organization_id, spec.id, Action.CREATE, {})
 
-        return await self._accept(accept, once)
+        return await self.accept(accept, once)
 
     async def act(
         self, organization_id: str, sandbox_id: str, action: Action, once: Once | None = None
     ) -> Operation:
-        return await self._accept(
-            lambda tx: _enqueue(tx, organization_id, sandbox_id, action), once
-        )
+        return await self.accept(lambda tx: enqueue(tx, organization_id, sandbox_id, action), once)
 
     async def update(
         self,
         organization_id: str,
         sandbox_id: str,
-        policy: NetworkPolicy | None,
-        metadata: Metadata | None,
         once: Once | None,
+        *,
+        policy: NetworkPolicy | None = None,
+        metadata: Metadata | None = None,
+        lifetime: Callable[[Lifetime], Lifetime] | None = None,
+        action: Action = Action.UPDATE,
     ) -> Operation:
         """A policy waits in no queue: it binds open connections by the time that this returns."""
 
         def accept(tx: Transaction) -> Operation:
-            operation = _enqueue(tx, organization_id, sandbox_id, Action.UPDATE)
+            operation = enqueue(tx, organization_id, sandbox_id, action)
+            if lifetime:
+                before = owned(tx, organization_id, sandbox_id).lifetime
+                sandboxes.set_lifetime(tx, sandbox_id, lifetime(before))
             if policy:
                 self.policies.store(tx, organization_id, sandbox_id, policy)
             if metadata is not None:
                 sandboxes.set_metadata(tx, sandbox_id, metadata)
             return operation
 
-        operation = await self._accept(accept, once)
+        operation = await self.accept(accept, once)
         await self.policies.enforce(sandbox_id)
         return operation
 
+    async def set_timeout(
+        self, organization_id: str, sandbox_id: str, seconds: float, once: Once | None
+    ) -> None:
+        """It restarts the clock, and wakes nothing."""
+
+        def change(before: Lifetime) -> Lifetime:
+            if (stage := before.idle.timeout) is None:
+                raise FailedPreconditionError("the sandbox's idle policy is not a single timeout")
+            return replace(
+                before, idle=replace(before.idle, stages=(replace(stage, after=seconds),))
+            )
+
+        self.activity.note_use((await self.get(organization_id, sandbox_id)).id, "access")
+        await self.update(organization_id, sandbox_id, once, lifetime=change)
+
+    async def usage(self, organization_id: str, sandbox_id: str) -> tuple[Usage, Counters | None]:
+        sandbox = await self.get(organization_id, sandbox_id)
+        if sandbox.boot is None:
+            raise not_running(sandbox_id, sandbox.state)
+        return await self.node.usage(sandbox_id)
+
     async def get(self, organization_id: str, sandbox_id: str) -> Sandbox:
-        return await self.database.read(owned, organization_id, sandbox_id)
+        return self.activity.up_to_date(
+            await self.database.read(owned, organization_id, sandbox_id)
+        )
 
     async def page(self, organization_id: str, before: str | None, limit: int) -> list[Sandbox]:
-        return await self.database.read(sandboxes.page, organization_id, before, limit)
-
-    async def running(self, organization_id: str, sandbox_id: str) -> None:
-        """Wait for a sandbox that is on its way up; raise for any other that is not running."""
-        sandbox = await self.changes.until(
-            sandbox_id,
-            partial(self.get, organization_id, sandbox_id),
-            lambda sandbox: sandbox.state not in ON_THE_WAY_UP,
-            READY_WAIT_SECONDS,
-        )
-        if sandbox.state in ON_THE_WAY_UP:
-            raise UnavailableError(f"the sandbox is still {sandbox.state}", reason="not_ready")
-        if sandbox.state is not State.RUNNING:
-            raise not_running(sandbox_id, sandbox.state, sandbox.failure)
-
-    async def files(self, organization_id: str, sandbox_id: str) -> Files:
-        await self.running(organization_id, sandbox_id)
-        return await self.node.files(sandbox_id)
+        found = await self.database.read(sandboxes.page, organization_id, before, limit)
+        return list(map(self.activity.up_to_date, found))
 
     async def operation(self, organization_id: str, operation_id: str, wait: float) -> Operation:
         async def read() -> Operation:
@@ -173,10 +226,24 @@ class Sandboxes:
 
     async def until_deleted(self, sandbox_id: str) -> None:
         read = partial(self.database.read, sandboxes.get, sandbox_id)
-        while await self.changes.until(sandbox_id, read, lambda found: not found, _RECHECK_SECONDS):
-            pass
+        await self.changes.eventually(sandbox_id, read, lambda found: not found)
 
-    async def _accept(
+    async def history(self, sandbox_id: str, position: int) -> AsyncIterator[Operation]:
+        """Each of its operations from that position on, as it is accepted, until it is deleted."""
+
+        def read(tx: Transaction) -> tuple[list[Operation], bool]:
+            return operations.from_position(tx, sandbox_id, position, 100), not sandboxes.state_of(
+                tx, sandbox_id
+            )
+
+        while found := (
+            await self.changes.eventually(sandbox_id, partial(self.database.read, read), any)
+        )[0]:
+            for operation in found:
+                position = operation.position + 1
+                yield operation
+
+    async def accept(
         self, accept: Callable[[Transaction], Operation], once: Once | None
     ) -> Operation:
         loop = asyncio.get_running_loop()
@@ -189,7 +256,8 @@ class Sandboxes:
             idempotency.remember(tx, once, operation.id)
             # From here, so that it happens even if our caller is cancelled meanwhile. The runner's
             # first query queues up behind this transaction.
-            loop.call_soon_threadsafe(self.runner.nudge, operation.sandbox_id)
+            for each in (operation.sandbox_id, *operation.arguments.get("sandbox_ids", ())):
+                loop.call_soon_threadsafe(self.runner.nudge, each)
             return operation
 
         return await self.database.write(accept_once)

@@ -5,6 +5,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+from spacebox.control.access import Access
+from spacebox.control.activity import Activity
+from spacebox.control.captures import Captures
 from spacebox.control.changes import Changes
 from spacebox.control.commands import Commands
 from spacebox.control.credentials import Credentials
@@ -13,8 +16,11 @@ from spacebox.control.holds import Holds
 from spacebox.control.housekeeping import keep_house
 from spacebox.control.keys import Keys
 from spacebox.control.policies import Policies
+from spacebox.control.pools import Pools
 from spacebox.control.runner import Runner
 from spacebox.control.sandboxes import Sandboxes
+from spacebox.control.snapshots import Snapshots
+from spacebox.control.timekeeper import Timekeeper
 from spacebox.control.vault import Vault
 from spacebox.model.node import Node
 from spacebox.model.settings import Settings
@@ -31,6 +37,9 @@ class Services:
     holds: Holds
     credentials: Credentials
     egress: Egress
+    access: Access
+    snapshots: Snapshots
+    pools: Pools
 
     async def has_work(self) -> bool:
         """Whether any sandbox has a VM, or any operation is under way."""
@@ -44,24 +53,37 @@ async def open_services(
 ) -> AsyncIterator[Services]:
     """Pick up where the last server left off. What is unfinished at the end waits for the next."""
     async with asyncio.TaskGroup() as tasks:
-        changes = Changes()
-        policies = Policies(database, node, settings, vault)
-        runner = Runner(database, node, settings, changes, policies, tasks)
-        service = Sandboxes(database, node, settings, changes, runner, policies)
-        holds = Holds(service)
+        changes, activity = Changes(), Activity()
+        policies, captures = (
+            Policies(database, node, settings, vault),
+            Captures(database, node, changes),
+        )
+        runner = Runner(database, node, settings, changes, policies, captures, activity, tasks)
+        service = Sandboxes(database, node, settings, changes, runner, policies, activity)
+        services = Services(
+            node=node,
+            keys=Keys(database),
+            sandboxes=service,
+            access=Access(service),
+            commands=Commands(database, service, Access(service)),
+            holds=Holds(service),
+            credentials=Credentials(database, vault, policies),
+            egress=Egress(service),
+            snapshots=Snapshots(service, captures),
+            pools=Pools(database, node, settings),
+        )
         await runner.recover()
-        jobs = (runner.follow_node(), holds.run(), keep_house(database, node))
+        await services.pools.apply()
+        timekeeper = Timekeeper(services.snapshots)
+        jobs = (
+            runner.follow_node(),
+            services.holds.run(),
+            timekeeper.run(),
+            keep_house(database, node),
+        )
         background = [tasks.create_task(job) for job in jobs]
         try:
-            yield Services(
-                node,
-                Keys(database),
-                service,
-                Commands(database, service),
-                holds,
-                Credentials(database, vault, policies),
-                Egress(service),
-            )
+            yield services
         finally:
             for task in background:
                 task.cancel()

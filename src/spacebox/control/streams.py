@@ -3,15 +3,15 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractContextManager, aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
 from spacebox.control.cursors import Cursor
-from spacebox.model.errors import SpaceboxError
+from spacebox.model.errors import LinkResetError, SpaceboxError
 from spacebox.model.node import Processes
-from spacebox.model.values import Chunk, Exit, ProcessStatus
+from spacebox.model.values import Chunk, Exit, Output, ProcessStatus
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Exited:
 Event = OutputEvent | Resync | Exited
 
 
-@dataclass(frozen=True)
+@dataclass
 class Attachment:
     """A started process, and the way to it."""
 
@@ -44,6 +44,8 @@ class Attachment:
     status: ProcessStatus
     stall_seconds: float
     counted: Callable[[], AbstractContextManager[None]]
+    # A new way in, for when the sandbox has been saved. It waits while the sandbox sleeps.
+    reconnect: Callable[[], Awaitable[Processes]]
     reader: str = field(default_factory=lambda: secrets.token_hex(8))
 
     async def keep_place(self) -> None:
@@ -51,7 +53,7 @@ class Attachment:
         while True:
             await asyncio.sleep(self.stall_seconds / 4)
             with suppress(SpaceboxError):  # `events` reports it.
-                await self.processes.keep_reading(self.session_id, self.reader)
+                await (await self.reconnect()).keep_reading(self.session_id, self.reader)
 
     async def events(self, last_event_id: int | None) -> AsyncGenerator[Event, None]:
         """The guest is asked for more only once all that it sent has been taken from here."""
@@ -59,6 +61,13 @@ class Attachment:
             async with aclosing(self._events(last_event_id)) as events:
                 async for event in events:
                     yield event
+
+    async def _output(self, after: int) -> Output:
+        while True:
+            try:
+                return await self.processes.output(self.session_id, self.reader, after)
+            except LinkResetError:
+                self.processes = await self.reconnect()
 
     async def _events(self, last_event_id: int | None) -> AsyncGenerator[Event, None]:
         cursor = Cursor() if last_event_id is None else Cursor.parse(last_event_id)
@@ -68,9 +77,7 @@ class Attachment:
         truncated = False
         at_hand = self.status.output if cursor.seq == 0 else None
         while True:
-            output = at_hand or await self.processes.output(
-                self.session_id, self.reader, cursor.seq
-            )
+            output = at_hand or await self._output(cursor.seq)
             at_hand = None
             renewed = time.monotonic()
             if cursor.seq > output.last_seq:
@@ -84,7 +91,8 @@ class Attachment:
             for chunk in output.chunks:
                 yield OutputEvent(cursor.at(chunk.seq).id, chunk)
                 if time.monotonic() - renewed > self.stall_seconds / 10:  # Slow, but not stalled.
-                    await self.processes.keep_reading(self.session_id, self.reader)
+                    with suppress(LinkResetError):
+                        await self.processes.keep_reading(self.session_id, self.reader)
                     renewed = time.monotonic()
             cursor = cursor.at(output.next_seq - 1)
             if output.exit and cursor.seq == output.last_seq:

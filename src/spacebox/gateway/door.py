@@ -11,6 +11,7 @@ from spacebox.gateway.refusals import internal_error
 from spacebox.gateway.streams import Wire
 from spacebox.gateway.tenant import Tenant
 from spacebox.model.tasks import first
+from spacebox.model.traffic import Counters
 
 _SO_ORIGINAL_DST = 80
 _LOOKUPS_AT_ONCE = 64
@@ -24,6 +25,7 @@ class Door(asyncio.DatagramProtocol):
         self._listener = listener
         self._dns = dns
         self._full = False
+        self._accepted = self._denied = 0
         self._tasks = asyncio.TaskGroup()
         self._flows: dict[Flow, asyncio.Task[Any]] = {}
         self._queries: asyncio.Queue[tuple[bytes, Any]] = asyncio.Queue(_LOOKUPS_AT_ONCE)
@@ -46,6 +48,9 @@ class Door(asyncio.DatagramProtocol):
             task.cancel()
         if revoked:
             await asyncio.wait(revoked)
+
+    def counters(self) -> Counters:
+        return Counters(len(self._flows), self._accepted, self._denied, self.tenant.throttle.paid)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._datagrams = cast(asyncio.DatagramTransport, transport)
@@ -83,10 +88,12 @@ class Door(asyncio.DatagramProtocol):
         )
         self._flows[flow] = task = cast(asyncio.Task[Any], asyncio.current_task())
         wire.on_reset = task.cancel
+        self._accepted += 1
         try:
             await flow.run()
         finally:
             del self._flows[flow]
+            self._denied += flow.denied
 
     async def _answer_queries(self) -> None:
         room = asyncio.Semaphore(_LOOKUPS_AT_ONCE)

@@ -76,9 +76,11 @@ class Throttle:
 
     def __init__(self, bytes_per_second: int) -> None:
         self.bytes_per_second = bytes_per_second
+        self.paid = 0
         self._free_at = 0.0
 
     async def pay(self, size: int) -> None:
+        self.paid += size
         now = time.monotonic()
         self._free_at = max(self._free_at, now - 0.25) + size / self.bytes_per_second
         if self._free_at > now:

@@ -38,6 +38,10 @@ class Flow:
         self._route = Route(tenant, dialled, Conditions())
         self._protocol = "tcp"
 
+    @property
+    def denied(self) -> bool:
+        return isinstance(self._route.refusal, DeniedError)
+
     def is_revoked(self) -> bool:
         """Call after a change of policy. If so, the guest has been cut off already."""
         try:

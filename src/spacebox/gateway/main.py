@@ -49,6 +49,8 @@ class Gateway:
                 _, task = self.doors.pop(key)
                 task.cancel()
                 await asyncio.wait([task])
+            case orders.Count(key):
+                return orders.Reply(counters=self.doors[key][0].counters())
             case orders.Report():
                 return orders.Reply(keys=tuple(self.doors))
         return orders.Reply()

@@ -18,6 +18,7 @@ from pydantic import Field, TypeAdapter
 from spacebox.gateway.operator import Operator
 from spacebox.host import sockets
 from spacebox.model.rules import Grant
+from spacebox.model.traffic import Counters
 
 LISTENER_FD = 3
 
@@ -61,13 +62,20 @@ class Report:
 
 
 @dataclass(frozen=True)
+class Count:
+    key: str
+    kind: Literal["count"] = "count"
+
+
+@dataclass(frozen=True)
 class Reply:
     # Only for a Report.
     keys: tuple[str, ...] = ()
     problem: str | None = None
+    counters: Counters | None = None
 
 
-Order = Configure | Attach | Update | Detach | Report
+Order = Configure | Attach | Update | Detach | Report | Count
 ORDER: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="kind")])
 REPLY = TypeAdapter(Reply)
 

@@ -75,6 +75,9 @@ class Groups:
                 os.rmdir(group.path)
                 self._lingering.remove(group)
 
+    def freeze(self, frozen: bool) -> None:
+        _write(f"{_ROOT}/commands/cgroup.freeze", int(frozen))
+
     def kill_all(self) -> None:
         _write(f"{_ROOT}/commands/cgroup.kill", 1)
 

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from . import boot, identity, network, trust
+from . import boot, connections, identity, network, trust
 from .filesystem import Filesystem, Handler
 from .link import Link
 from .loop import Loop
@@ -24,6 +24,8 @@ class Agent:
             "init": self._init,
             "clock": self._clock,
             "quiesce": self._quiesce,
+            "freeze": self._freeze,
+            "activity": processes.activity,
             "shutdown": self._shut_down,
             "start": processes.start,
             "status": processes.status,
@@ -52,12 +54,22 @@ class Agent:
 
     def _init(self, request: Request) -> None:
         args = request.args
-        identity.set_clock(args["now"])
-        identity.reseed(request.data)
-        identity.assume(args["hostname"], args["machine_id"])
-        trust.install(args["certificates"], args["certificate_link"])
-        self._processes.configure(args["output_cap"], args["stall_seconds"])
+        try:
+            identity.set_clock(args["now"])
+            identity.reseed(request.data)
+            identity.assume(args["hostname"], args["machine_id"])
+            self._processes.configure(args["output_cap"], args["stall_seconds"])
+            if "certificates" in args:
+                trust.install(args["certificates"], args["certificate_link"])
+            else:
+                connections.probe_all()
+        finally:
+            self._processes.freeze(False)
         request.reply()
+
+    def _freeze(self, request: Request) -> None:
+        self._processes.freeze(True)
+        self._loop.offload(request, os.sync)
 
     def _clock(self, request: Request) -> None:
         identity.set_clock(request.args["now"])

@@ -37,6 +37,8 @@ class Processes:
         self._finished: list[Process] = []
         self._large: list[Process] = []
         self._tidying: Timer | None = None
+        self._frozen = False
+        self._started = 0
         self._output_cap = 0
         self._stall_seconds = 0.0
         self._null = os.open("/dev/null", os.O_RDONLY)
@@ -52,12 +54,20 @@ class Processes:
         for process in self._running.values():
             process.spool.renew()
 
+    def freeze(self, frozen: bool) -> None:
+        if frozen != self._frozen:
+            self._frozen = frozen
+            self._groups.freeze(frozen)
+
+    def activity(self, request: Request) -> None:
+        request.reply({"running": len(self._running), "started": self._started})
+
     def kill_all(self) -> None:
         self._groups.kill_all()
 
     def forget_finished(self) -> None:
         self._loop.cancel(self._tidying)
-        self._tidying = None
+        self._tidying, self._started = None, 0
         while self._finished:
             self._forget_oldest()
 
@@ -135,6 +145,7 @@ class Processes:
             args["timeout"],
         )
         self._by_id[process.id] = self._running[pid] = process
+        self._started += 1
         return process
 
     def _patience(self) -> float:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+_FICLONE = 0x4004_9409
+
 
 def sync(path: Path) -> None:
     fd = os.open(path, os.O_RDONLY)
@@ -43,23 +45,41 @@ def create_sparse(path: Path, size: int) -> None:
         file.truncate(size)
 
 
+def extents(fd: int) -> Iterator[tuple[int, int]]:
+    """The start and end of each part of a file that is not a hole."""
+    end = 0
+    while True:
+        try:
+            start = os.lseek(fd, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        end = os.lseek(fd, start, os.SEEK_HOLE)
+        yield start, end
+
+
 def copy_extents(source: Path, target_fd: int) -> None:
     """Copy the allocated parts of a file, so that the cost does not depend on its size."""
     with source.open("rb") as file:
         fd = file.fileno()
+        with suppress(OSError):  # Where the filesystem can share blocks, there is nothing to copy.
+            fcntl.ioctl(target_fd, _FICLONE, fd)
+            return
         os.ftruncate(target_fd, os.fstat(fd).st_size)
-        end = 0
-        while True:
-            try:
-                start = os.lseek(fd, end, os.SEEK_DATA)
-            except OSError as error:
-                if error.errno == errno.ENXIO:
-                    return
-                raise
-            end = os.lseek(fd, start, os.SEEK_HOLE)
+        for start, end in extents(fd):
             os.lseek(target_fd, start, os.SEEK_SET)
             while start < end:
                 start += os.sendfile(target_fd, fd, start, end - start)
+
+
+def keeps_exact_holes(directory: Path, page: int) -> bool:
+    """Whether a page of zeros that was written there can be told from one that was not."""
+    with tempfile.TemporaryFile(dir=directory, buffering=0) as file:
+        file.truncate(64 * page)
+        os.pwrite(file.fileno(), bytes(page), page)
+        os.fsync(file.fileno())
+        return list(extents(file.fileno())) == [(page, 2 * page)]
 
 
 def copy_sparse(source: Path, target: Path) -> None:

@@ -86,6 +86,13 @@ class UnavailableError(SpaceboxError):
     retryable = True
 
 
+class LinkResetError(UnavailableError):
+    """The link to the guest was dropped to save its memory. The guest is none the worse."""
+
+    def __init__(self) -> None:
+        super().__init__("the sandbox was being saved; try again", reason="link_reset")
+
+
 class CapacityError(UnavailableError):
     """The host has no room for another sandbox."""
 

@@ -18,6 +18,9 @@ class State(StrEnum):
     PAUSING = "pausing"
     PAUSED = "paused"
     RESUMING = "resuming"
+    SUSPENDING = "suspending"
+    SUSPENDED = "suspended"
+    RESTORING = "restoring"
     STOPPING = "stopping"
     STOPPED = "stopped"
     FAILED = "failed"
@@ -34,7 +37,15 @@ class Action(StrEnum):
     KILL = "kill"
     START = "start"
     DELETE = "delete"
-    UPDATE = "update"  # It changes no state, so it is not in the table.
+    SUSPEND = "suspend"
+    RESTORE = "restore"
+    ROLLBACK = "rollback"
+    # These leave the state as it is, so they are not in the table.
+    UPDATE = "update"
+    CHECKPOINT = "checkpoint"
+    FORK = "fork"
+    ENABLE_SNAPSHOTS = "enable_snapshots"
+    DISABLE_SNAPSHOTS = "disable_snapshots"
 
 
 class Step(NamedTuple):
@@ -45,24 +56,34 @@ class Step(NamedTuple):
 CREATE = Step(State.CREATING, State.RUNNING)
 PAUSE = Step(State.PAUSING, State.PAUSED)
 RESUME = Step(State.RESUMING, State.RUNNING)
+SUSPEND = Step(State.SUSPENDING, State.SUSPENDED)
+RESTORE = Step(State.RESTORING, State.RUNNING)
+# It may end stopped instead, or go on to wake.
+ROLL_BACK = Step(State.RESTORING, State.SUSPENDED)
 STOP = Step(State.STOPPING, State.STOPPED)
 START = Step(State.STARTING, State.RUNNING)
 DELETE = Step(State.DELETING, State.DELETED)
+
+_SETTLED = (State.RUNNING, State.PAUSED, State.SUSPENDED, State.STOPPED, State.FAILED)
 
 TRANSITIONS: dict[Action, dict[State, Step]] = {
     Action.CREATE: {State.CREATING: CREATE},
     Action.PAUSE: {State.RUNNING: PAUSE},
     Action.RESUME: {State.PAUSED: RESUME},
-    Action.WAKE: {State.PAUSED: RESUME, State.STOPPED: START},
-    Action.STOP: {State.RUNNING: STOP, State.PAUSED: STOP},
-    Action.KILL: {State.RUNNING: STOP, State.PAUSED: STOP},
+    Action.SUSPEND: {State.RUNNING: SUSPEND, State.PAUSED: SUSPEND},
+    Action.RESTORE: {State.SUSPENDED: RESTORE},
+    Action.WAKE: {State.PAUSED: RESUME, State.SUSPENDED: RESTORE, State.STOPPED: START},
+    Action.STOP: {State.RUNNING: STOP, State.PAUSED: STOP, State.SUSPENDED: STOP},
+    Action.KILL: {State.RUNNING: STOP, State.PAUSED: STOP, State.SUSPENDED: STOP},
+    Action.ROLLBACK: dict.fromkeys(_SETTLED, ROLL_BACK),
     # A failed sandbox keeps its disk, so its owner may boot it again, but only on purpose.
-    Action.START: {State.STOPPED: START, State.FAILED: START},
+    Action.START: {State.STOPPED: START, State.FAILED: START, State.SUSPENDED: START},
     Action.DELETE: {state: DELETE for state in State if state is not State.DELETED},
 }
 
-ON_THE_WAY_UP = frozenset({State.CREATING, State.STARTING, State.RESUMING})
-WITHOUT_VM = frozenset({State.STOPPED, State.FAILED, State.DELETED})
+ON_THE_WAY_UP = frozenset({State.CREATING, State.STARTING, State.RESUMING, State.RESTORING})
+ASLEEP = frozenset({State.PAUSING, State.PAUSED, State.SUSPENDING, State.SUSPENDED})
+WITHOUT_VM = frozenset({State.SUSPENDED, State.STOPPED, State.FAILED, State.DELETED})
 
 
 def step(action: Action, state: State) -> Step | None:

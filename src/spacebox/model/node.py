@@ -4,21 +4,25 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 from typing import Protocol
 
 from spacebox.model.rules import Grant
-from spacebox.model.traffic import Contacts, EgressEvent
+from spacebox.model.traffic import Contacts, Counters, EgressEvent
 from spacebox.model.values import (
     Boot,
     Command,
     Download,
     FileEntry,
+    GuestActivity,
     NodeInfo,
     Once,
     Output,
+    PoolSpec,
     ProcessStatus,
     SandboxReport,
     SandboxSpec,
     Shape,
+    SnapshotInfo,
     Template,
     Upload,
+    Usage,
 )
 
 
@@ -86,7 +90,31 @@ class Node(Protocol):
 
     async def create(self, spec: SandboxSpec) -> Boot: ...
 
-    async def start(self, sandbox_id: str) -> Boot: ...
+    async def start(self, sandbox_id: str) -> Boot:
+        """From its disk, unless it has saved memory that can be restored."""
+
+    async def suspend(self, sandbox_id: str) -> None:
+        """If this fails, the sandbox is as it was."""
+
+    async def restore(self, sandbox_id: str) -> Boot:
+        """Likewise."""
+
+    async def snapshot(self, sandbox_id: str, snapshot_id: str, *, shared: bool) -> SnapshotInfo:
+        """`shared` is for one that many sandboxes will start from at once."""
+
+    async def roll_back(self, sandbox_id: str, snapshot_id: str) -> None:
+        """It ends suspended, or stopped if the snapshot has no memory."""
+
+    async def delete_snapshot(self, snapshot_id: str) -> None: ...
+
+    async def set_pools(self, pools: list[PoolSpec]) -> None: ...
+
+    async def pools(self) -> list[tuple[PoolSpec, int]]:
+        """Each with the number of its VMs that are ready."""
+
+    async def activity(self, sandbox_id: str) -> GuestActivity: ...
+
+    async def usage(self, sandbox_id: str) -> tuple[Usage, Counters | None]: ...
 
     async def pause(self, sandbox_id: str) -> None: ...
 

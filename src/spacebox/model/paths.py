@@ -45,6 +45,14 @@ class Paths:
         return self.home / "gateway"
 
     @property
+    def snapshots(self) -> Path:
+        return self.home / "snapshots"
+
+    @property
+    def pool(self) -> Path:
+        return self.home / "pool"
+
+    @property
     def sandboxes(self) -> Path:
         return self.home / "sandboxes"
 

@@ -1,12 +1,14 @@
 """What control remembers, as the store returns it. Times are seconds since the epoch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from spacebox.model.lifecycle import Action, State
-from spacebox.model.values import Boot, Command, Metadata, SandboxSpec
+from spacebox.model.lifetime import Clocks, Lifetime
+from spacebox.model.values import Boot, Command, Metadata, PoolSpec, SandboxSpec, Shape
 
 OperationState = Literal["queued", "running", "succeeded", "failed"]
+SnapshotKind = Literal["manual", "periodic", "fork"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Operation:
     completed_at: float | None = None
     result: dict[str, Any] | None = None
     error: dict[str, Any] | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
 
     @property
     def done(self) -> bool:
@@ -47,6 +50,8 @@ class Sandbox:
     ephemeral: bool
     created_at: float
     updated_at: float
+    lifetime: Lifetime
+    clocks: Clocks
     state: State = State.CREATING
     failure: str | None = None
     boot: Boot | None = None
@@ -77,3 +82,37 @@ class Credential:
     ephemeral: bool
     created_at: float
     updated_at: float
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    id: str
+    organization_id: str
+    sandbox_id: str
+    kind: SnapshotKind
+    label: str | None
+    template: str
+    template_digest: str | None
+    shape: Shape
+    created_at: float
+    state: Literal["creating", "ready", "failed", "deleting"] = "creating"
+    has_memory: bool = True
+    size_bytes: int | None = None
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Heritage:
+    """What a sandbox that starts from a snapshot gets beside its memory and disk."""
+
+    network_policy: dict[str, Any]
+    sessions: list[Session]
+
+
+@dataclass(frozen=True)
+class Pool:
+    id: str
+    spec: PoolSpec
+    enabled: bool = True
+    # Set for one that follows demand.
+    retain_releases: int | None = None

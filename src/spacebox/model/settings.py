@@ -17,6 +17,8 @@ from pydantic import (
 )
 
 from spacebox.model import names, shorthand
+from spacebox.model.lifecycle import Action
+from spacebox.model.lifetime import IdlePolicy, Lifetime, Stage
 from spacebox.model.policy import Destination, Label, Name
 from spacebox.model.values import Shape
 
@@ -25,6 +27,7 @@ MIN_DISK_MIB = 16
 
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+SecondsOrNever = Annotated[float, Field(ge=0, le=1e10, allow_inf_nan=False)]
 
 
 def _as_list(value: object) -> object:
@@ -78,6 +81,11 @@ class Settings(BaseModel):
     capacity_memory_mib: Count | None = None
     min_free_disk_mib: Annotated[int, Field(ge=0)] = 2048
     max_base_snapshots: Count = 16
+    max_snapshots: Count = 1000
+    warm_pool_size: Annotated[int, Field(ge=0, le=1000)] = 2
+    default_idle_timeout_seconds: SecondsOrNever = 6 * 3600
+    default_max_lifetime_seconds: SecondsOrNever = 24 * 3600
+    default_suspended_expiry_seconds: SecondsOrNever = 30 * 24 * 3600
     disk_mib_per_second: Count = 500
     disk_iops: Count = 20000
 
@@ -140,6 +148,15 @@ class Settings(BaseModel):
     @property
     def default_shape(self) -> Shape:
         return Shape(self.default_vcpu, self.default_memory_mib, self.default_disk_mib)
+
+    @property
+    def default_lifetime(self) -> Lifetime:
+        idle = self.default_idle_timeout_seconds
+        return Lifetime(
+            IdlePolicy((Stage("access_idle", idle, Action.SUSPEND),) if idle else ()),
+            max_lifetime=self.default_max_lifetime_seconds or None,
+            suspended_expiry=self.default_suspended_expiry_seconds or None,
+        )
 
     @property
     def address(self) -> tuple[str, int]:

@@ -47,3 +47,13 @@ class Contacts:
     contacts: list[Contact]
     # False once there were more destinations than are kept.
     complete: bool
+
+
+@dataclass
+class Counters:
+    """Since the VM, or the gateway, last started."""
+
+    tcp_active_connections: int = 0
+    tcp_total_connections: int = 0
+    tcp_denied_connections: int = 0
+    bytes_forwarded: int = 0

@@ -29,6 +29,8 @@ class SandboxSpec:
     shape: Shape
     env: dict[str, str]
     hardware_only: bool = False
+    # To start from, in place of the template.
+    snapshot_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,49 @@ class SandboxReport:
     id: str
     state: State
     failure: str | None = None
+
+
+@dataclass(frozen=True)
+class SnapshotInfo:
+    has_memory: bool
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class GuestActivity:
+    """If two of these are equal and nothing runs, the guest was idle in between."""
+
+    running: int
+    started: int
+    bytes_moved: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    cpu_max: str
+    cpu_usage_usec: int
+    memory_max: int
+    memory_current: int
+    pids_max: int
+    pids_current: int
+    network_tx_bytes: int
+    network_rx_bytes: int
+
+
+@dataclass(frozen=True)
+class PoolSpec:
+    """It holds as many VMs as were asked for in the last minute, from `least` to `most`."""
+
+    template: str
+    shape: Shape
+    least: int
+    most: int
+    per_tick: int = 1
+    warming_at_once: int = 1
+
+    @property
+    def key(self) -> tuple[str, Shape]:
+        return self.template, self.shape
 
 
 @dataclass(frozen=True)

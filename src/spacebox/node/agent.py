@@ -3,13 +3,14 @@
 import asyncio
 import os
 import time
+from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from spacebox.gateway.certificates import LINK_NAME
 from spacebox.guest import wire
-from spacebox.model.errors import UnavailableError, error_for
+from spacebox.model.errors import LinkResetError, SpaceboxError, UnavailableError, error_for
 from spacebox.model.settings import Settings
 from spacebox.model.values import MIB
 from spacebox.node.link import AgentLink
@@ -25,6 +26,11 @@ class Reply(BaseModel):
 
 class Count(Reply):
     count: Natural
+
+
+class _Commands(Reply):
+    running: Natural
+    started: Natural
 
 
 class _Refusal(Reply):
@@ -75,22 +81,48 @@ class Agent:
         self.link.condemn(problem)
         return UnavailableError(problem)
 
-    async def initialise(self, machine_id: str, certificates: str, settings: Settings) -> None:
-        """Give the guest fresh randomness, the time, its name and the certificates to trust.
+    async def initialise(self, name: str, certificates: str, settings: Settings) -> None:
+        """Give the guest fresh randomness, the time, its identity and the certificates to trust.
 
-        `machine_id` is 32 hex digits.
+        `name` ends in a UUID.
         """
-        await self.call(
+        await self.outcome(
+            self._init(name, settings, certificates=certificates, certificate_link=LINK_NAME)
+        )
+
+    def renew(self, name: str, settings: Settings) -> None:
+        """The same for a guest that has run before, whose commands are then thawed."""
+        self._init(name, settings)
+
+    def _init(self, name: str, settings: Settings, **trust: str) -> asyncio.Future[wire.Frame]:
+        machine_id = name[-36:].replace("-", "")
+        return self.link.send(
             "init",
             os.urandom(64),
             now=time.time(),
             hostname=f"sbx-{machine_id[-12:]}",
             machine_id=machine_id,
-            certificates=certificates,
-            certificate_link=LINK_NAME,
             output_cap=settings.output_cap_mib * MIB,
             stall_seconds=settings.reader_stall_seconds,
+            **trust,
         )
+
+    async def freeze(self, seconds: float) -> bool:
+        """Freeze every command and flush the disk. Nothing more can be asked on this link.
+
+        Returns whether the agent has taken all that was sent. A guest can't hold up its own saving.
+        """
+        with suppress(SpaceboxError, TimeoutError):
+            reply = self.link.send("freeze")
+            self.link.seal(LinkResetError())
+            await asyncio.wait_for(self.outcome(reply), seconds)
+            return True
+        return False
+
+    async def commands(self) -> tuple[int, int]:
+        """How many are running, and how many were ever started."""
+        reply = await self.ask(_Commands, "activity")
+        return reply.running, reply.started
 
     async def set_clock(self) -> None:
         await self.call("clock", now=time.time())

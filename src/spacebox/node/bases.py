@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import uuid
 from dataclasses import asdict
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -85,7 +86,7 @@ class Bases:
         ) as (machine, agent):
             # Nobody keeps this CA's key.
             stand_in = certificates.certificate_of(certificates.new_authority())
-            await agent.initialise("0" * 32, stand_in, settings)
+            await agent.initialise(str(uuid.UUID(int=0)), stand_in, settings)
             processes = GuestProcesses(agent, manifest.user, manifest.env)
             for index, argv in enumerate(_WARM_UP):
                 try:

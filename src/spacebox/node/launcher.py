@@ -1,7 +1,9 @@
 """Brings a sandbox's VM up, as far as its first command."""
 
 import asyncio
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import structlog
@@ -11,17 +13,22 @@ from spacebox.host import files
 from spacebox.images.disk import format_disk
 from spacebox.images.templates import Manifest
 from spacebox.model.errors import FailedPreconditionError, NotFoundError
+from spacebox.model.ids import new_id
 from spacebox.model.settings import Settings
-from spacebox.model.values import Boot, BootMode, SandboxSpec, Shape
-from spacebox.node import trust
+from spacebox.model.values import Boot, BootMode, Command, SandboxSpec, Shape
+from spacebox.node import saved, trust
 from spacebox.node.agent import Agent
 from spacebox.node.equipment import Equipment
 from spacebox.node.guest import bringing_up, link_files
 from spacebox.node.network import Network
+from spacebox.node.processes import GuestProcesses
 from spacebox.node.record import Record
+from spacebox.vmm import drivers
 from spacebox.vmm.runtime import DEVICES, DISK, MEMORY, Machine, VmError, VmSpec
 
 log = structlog.get_logger()
+
+_REHEARSALS = 3
 
 
 @dataclass(frozen=True)
@@ -32,19 +39,31 @@ class Launched:
 
 
 @dataclass(frozen=True)
+class Warm:
+    """A paused VM that has served nobody."""
+
+    machine: Machine
+    agent: Agent
+
+
+Take = Callable[[str, Shape], Warm | None]
+
+
+@dataclass(frozen=True)
 class Launcher:
     equipment: Equipment
     settings: Settings
     network: Network
     extra_roots: str
 
-    async def create(self, spec: SandboxSpec, directory: Path) -> Launched:
-        self._check_isolation(spec.hardware_only)
+    async def create(self, spec: SandboxSpec, directory: Path, take: Take) -> Launched:
+        self.check_isolation(spec.hardware_only)
         template, manifest = self._resolve(spec.template)
         vm = VmSpec(spec.id, directory, spec.shape)
         mode: BootMode = "snapshot"
         try:
-            machine, agent = await self._restore(vm, template)
+            pooled = await self._take_over(take(template, spec.shape), vm)
+            machine, agent = pooled or await self._restore(vm, template)
         except VmError as error:
             log.warning("no usable base snapshot; booting cold", sandbox=spec.id, why=error.message)
             await asyncio.to_thread(self._lay_out, directory, template, spec.shape, None)
@@ -58,18 +77,47 @@ class Launcher:
             env=trust.GUEST_ENVIRONMENT | manifest.env | spec.env,
             hardware_only=spec.hardware_only,
             boot=self._describe(mode, manifest.digest),
+            compatibility=self.equipment.runtime.compatibility,
         )
         return Launched(machine, agent, record)
 
     async def start(self, sandbox_id: str, directory: Path, record: Record) -> Launched:
         """Boot from the sandbox's own disk."""
-        self._check_isolation(record.hardware_only)
+        self.check_isolation(record.hardware_only)
         machine, agent = await self._boot(VmSpec(sandbox_id, directory, record.shape))
         boot = self._describe("cold", record.boot.template_digest)
-        changes = {"boot": boot, "state": "live", "failure": None}
+        changes: dict[str, object] = {"boot": boot, "state": "live", "failure": None}
+        changes["compatibility"] = self.equipment.runtime.compatibility
         return Launched(machine, agent, record.model_copy(update=changes))
 
-    def _check_isolation(self, hardware_only: bool) -> None:
+    async def load(self, sandbox_id: str, directory: Path) -> tuple[Machine, saved.Manifest]:
+        """A suspended sandbox's VM, paused. Nothing starts unless all of it is sound."""
+        folder, runtime = directory / saved.SUSPENDED, self.equipment.runtime
+        manifest = saved.Manifest.read(folder)
+        manifest.check_restorable(runtime.compatibility)
+        await asyncio.to_thread(manifest.verify, folder)
+        return await runtime.load(
+            VmSpec(sandbox_id, directory, manifest.record.shape), folder
+        ), manifest
+
+    async def warm(self, directory: Path, template: str, shape: Shape) -> Warm:
+        """The work that a create would do, once through, so that the real one finds it cached."""
+        vm = VmSpec(directory.name, directory, shape)
+        manifest = self._resolve(template)[1]
+        machine = await self._restore_base(vm, template)
+        async with bringing_up(
+            machine, self.settings, self.settings.agent_timeout_seconds
+        ) as agent:
+            processes = GuestProcesses(agent, manifest.user, trust.GUEST_ENVIRONMENT | manifest.env)
+            for name in (new_id("warm") for _ in range(_REHEARSALS)):
+                await agent.initialise(name, self._certificates(directory), self.settings)
+                with suppress(NotFoundError):
+                    await processes.run_quietly(name, Command(["sh", "-c", "echo"], timeout=60))
+            await agent.prepare_for_snapshot()
+            await machine.pause()
+        return Warm(machine, agent)
+
+    def check_isolation(self, hardware_only: bool) -> None:
         if hardware_only and self.equipment.runtime.accelerator != "kvm":
             message = "this host can only emulate, and the sandbox requires hardware isolation"
             raise FailedPreconditionError(message, field="require_isolation")
@@ -91,27 +139,46 @@ class Launcher:
         runtime = self.equipment.runtime
         return Boot(runtime.name, runtime.accelerator, mode, digest)
 
+    async def _take_over(self, warm: Warm | None, vm: VmSpec) -> tuple[Machine, Agent] | None:
+        if warm is None:
+            return None
+        files.remove_tree(vm.directory)
+        warm.machine.jail.directory.rename(vm.directory)
+        machine = drivers.adopt(
+            self.equipment.runtime.name, replace(warm.machine.jail, directory=vm.directory)
+        )
+        try:
+            return machine, await self._initialise(machine, vm, 0, warm.agent)
+        except VmError as error:
+            log.warning("a pooled VM had failed", why=error.message)
+            return None
+
     async def _restore(self, vm: VmSpec, template: str) -> tuple[Machine, Agent]:
+        machine = await self._restore_base(vm, template)
+        return machine, await self._initialise(machine, vm, self.settings.agent_timeout_seconds)
+
+    async def _restore_base(self, vm: VmSpec, template: str) -> Machine:
         base = await self.equipment.bases.get(template, vm.shape)
         try:
             await asyncio.to_thread(self._lay_out, vm.directory, template, vm.shape, base)
         except FileNotFoundError as error:
             raise VmError("the base snapshot was evicted") from error
-        machine = await self.equipment.runtime.restore(vm)
-        return machine, await self._initialise(machine, vm, self.settings.agent_timeout_seconds)
+        return await self.equipment.runtime.restore(vm)
 
     async def _boot(self, vm: VmSpec) -> tuple[Machine, Agent]:
         machine = await self.equipment.runtime.boot(vm)
         return machine, await self._initialise(machine, vm, self.settings.boot_timeout_seconds)
 
-    async def _initialise(self, machine: Machine, vm: VmSpec, seconds: float) -> Agent:
+    async def _initialise(
+        self, machine: Machine, vm: VmSpec, seconds: float, pooled: Agent | None = None
+    ) -> Agent:
         # The gateway is told while the guest is still waking.
         plugging = asyncio.create_task(self.network.plug(vm.directory, machine.jail))
         try:
-            async with bringing_up(machine, self.settings, seconds) as agent:
-                authority = certificates.certificate_of(trust.authority_in(vm.directory))
-                machine_id = vm.name.partition("_")[2].replace("-", "")
-                await agent.initialise(machine_id, authority + self.extra_roots, self.settings)
+            async with bringing_up(machine, self.settings, seconds, pooled) as agent:
+                if pooled:
+                    await machine.resume()
+                await agent.initialise(vm.name, self._certificates(vm.directory), self.settings)
                 await plugging
         except BaseException as error:
             plugging.cancel()
@@ -120,6 +187,9 @@ class Launcher:
                 await self.network.unplug(vm.name)
             raise
         return agent
+
+    def _certificates(self, directory: Path) -> str:
+        return certificates.certificate_of(trust.authority_in(directory)) + self.extra_roots
 
     def _lay_out(self, directory: Path, template: str, shape: Shape, base: Path | None) -> None:
         """The sandbox gets its own links, so that it outlives the images and base it came from."""

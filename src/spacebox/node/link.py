@@ -30,6 +30,8 @@ class AgentLink:
 
     def __init__(self, connection: socket.socket, patience: float) -> None:
         self.paused = False
+        # Of files, input and output, in both directions.
+        self.bytes_carried = 0
         self._connection = connection
         self._patience = patience
         self._decoder = wire.Decoder(padded=False)
@@ -71,11 +73,16 @@ class AgentLink:
             raise InvalidRequestError(str(error)) from error
         self._outbox.put_nowait((request_id, frame))
         self._unsent.add(request_id)
+        self.bytes_carried += len(data)
         reply = self._pending[request_id] = asyncio.get_running_loop().create_future()
         reply.add_done_callback(asyncio.Future.exception)  # Its caller may have gone.
         self._asked[request_id] = self._clock
         self._busy.set()
         return reply
+
+    def seal(self, why: SpaceboxError) -> None:
+        """What is queued still goes, but every later request raises `why`."""
+        self._closed = why
 
     def condemn(self, problem: str) -> None:
         """End `run` because a well-framed reply made no sense."""
@@ -132,6 +139,7 @@ class AgentLink:
                 if frame.id not in self._pending or frame.id in self._unsent:
                     raise AgentFaultError("the agent answered a request that was never made")
                 self._heard = self._clock
+                self.bytes_carried += len(frame.data)
                 del self._asked[frame.id]
                 self._pending.pop(frame.id).set_result(frame)
             self._decoder.feed(await self._receive())
@@ -151,7 +159,9 @@ class AgentLink:
             try:
                 await asyncio.wait_for(self._busy.wait(), self._patience)
             except TimeoutError:
-                if not self.paused:  # A guest that has powered off may leave its VMM running.
+                if (
+                    not self.paused and not self._closed
+                ):  # A guest that has powered off may leave its VMM running.
                     ping = self.send("ping")
             before = time.monotonic()
             await asyncio.sleep(tick)
@@ -163,7 +173,7 @@ class AgentLink:
                 self._check_deadlines()
                 silence = self._clock - self._heard
                 if silence >= min(_PING_AFTER_SECONDS, self._patience / 2) and (
-                    ping is None or ping.done()
+                    (ping is None or ping.done()) and not self._closed
                 ):
                     ping = self.send("ping")
 

@@ -1,5 +1,6 @@
 """The Node protocol, for the host that we run on."""
 
+import asyncio
 import os
 import socket
 from collections.abc import AsyncIterator
@@ -8,32 +9,59 @@ from pathlib import Path
 from typing import Self
 
 from spacebox.host import memory
+from spacebox.host.jail import Jail
 from spacebox.images.templates import IMAGE, Manifest
-from spacebox.model.errors import CapacityError, NotFoundError
+from spacebox.model.errors import (
+    CapacityError,
+    ConflictError,
+    FailedPreconditionError,
+    NotFoundError,
+)
 from spacebox.model.ids import check_id
 from spacebox.model.lifecycle import State, not_running
 from spacebox.model.paths import Paths
 from spacebox.model.rules import Grant
 from spacebox.model.settings import Settings
 from spacebox.model.tasks import alongside
-from spacebox.model.traffic import Contacts, EgressEvent
-from spacebox.model.values import Boot, NodeInfo, SandboxReport, SandboxSpec, Shape, Template
-from spacebox.node import disk_guard, outside, residents, traffic, trust
+from spacebox.model.traffic import Contacts, Counters, EgressEvent
+from spacebox.model.values import (
+    Boot,
+    GuestActivity,
+    NodeInfo,
+    PoolSpec,
+    SandboxReport,
+    SandboxSpec,
+    Shape,
+    SnapshotInfo,
+    Template,
+    Usage,
+)
+from spacebox.node import disk_guard, outside, residents, traffic, trust, usage
 from spacebox.node.equipment import Equipment
 from spacebox.node.files import GuestFiles
 from spacebox.node.gateway import GatewayProcess
 from spacebox.node.launcher import Launcher
 from spacebox.node.network import Network
+from spacebox.node.pools import Pools
 from spacebox.node.processes import GuestProcesses
 from spacebox.node.residents import Residents
 from spacebox.node.sandbox import HostedSandbox, Surroundings
+from spacebox.node.snapshots import Snapshots
+from spacebox.vmm.runtime import VmError
 
 
 class LocalNode:
     def __init__(
-        self, directory: Path, launcher: Launcher, found: Residents, surroundings: Surroundings
+        self,
+        paths: Paths,
+        launcher: Launcher,
+        pools: Pools,
+        found: Residents,
+        surroundings: Surroundings,
     ) -> None:
-        self._directory = directory
+        self._directory = paths.sandboxes
+        self._snapshots = Snapshots(paths.snapshots)
+        self._pools = pools
         self._equipment = equipment = launcher.equipment
         self._settings = settings = surroundings.settings
         self._launcher = launcher
@@ -64,13 +92,15 @@ class LocalNode:
             operator = outside.operator_rules(settings, os.environ, api_port, roots.upstream)
             network = Network(process, operator)
         launcher = Launcher(equipment, settings, network, roots.extra)
+        pools = Pools(paths.pool, launcher)
         with closing(equipment.runtime):
             async with (
                 residents.adopted(directory, settings, network) as (found, surroundings),
                 network.running(),
+                pools.running(),
                 alongside(disk_guard.guard(directory, found, settings)),
             ):
-                yield cls(directory, launcher, found, surroundings)
+                yield cls(paths, launcher, pools, found, surroundings)
 
     async def templates(self) -> list[Template]:
         found = []
@@ -90,33 +120,85 @@ class LocalNode:
         return found
 
     async def check_room(self, shape: Shape) -> None:
-        if disk_guard.is_low(self._directory, self._settings):
-            raise CapacityError("the host's disk is nearly full", resource="disk")
+        self._check_disk()
         if memory.available_mib() < min(shape.memory_mib, 256) + self.info.vm_overhead_mib:
             raise CapacityError("the host is nearly out of memory", resource="memory")
 
     async def create(self, spec: SandboxSpec) -> Boot:
-        if spec.id not in self._sandboxes:
-            directory = self._place(spec.id)
-            try:
-                launched = await self._launcher.create(spec, directory)
-                sandbox = HostedSandbox(directory, launched.record, self._surroundings)
-                await sandbox.take(launched)
-            except Exception:
-                await residents.erase(directory)
-                await self._network.unplug(spec.id)
-                raise
-            self._sandboxes[spec.id] = sandbox
-        return self._sandboxes[spec.id].record.boot
+        with self._pools.yielding():
+            if spec.id not in self._sandboxes:
+                directory = self._place(spec.id)
+                try:
+                    self._sandboxes[spec.id] = await self._make(spec, directory)
+                except Exception:
+                    await residents.erase(directory)
+                    await self._network.unplug(spec.id)
+                    raise
+        sandbox = self._sandboxes[spec.id]
+        if not spec.snapshot_id:
+            return sandbox.record.boot
+        return await (self.restore if sandbox.state is State.SUSPENDED else self.start)(spec.id)
 
     async def start(self, sandbox_id: str) -> Boot:
         sandbox = self._find(sandbox_id)
+        if sandbox.state is State.SUSPENDED:
+            try:
+                return await self.restore(sandbox_id)
+            except (FailedPreconditionError, VmError):
+                await sandbox.stop(flush=False)
         if sandbox.record.state != "live":
             await sandbox.let_go(not_running(sandbox_id, sandbox.state))
-            await sandbox.take(
-                await self._launcher.start(sandbox_id, sandbox.directory, sandbox.record)
-            )
+            with self._pools.yielding():
+                await sandbox.take(
+                    await self._launcher.start(sandbox_id, sandbox.directory, sandbox.record)
+                )
         return sandbox.record.boot
+
+    async def suspend(self, sandbox_id: str) -> None:
+        await self._find(sandbox_id).suspend()
+        self._equipment.runtime.trim()
+
+    async def restore(self, sandbox_id: str) -> Boot:
+        sandbox = self._find(sandbox_id)
+        if sandbox.state is State.SUSPENDED:
+            with self._pools.yielding():
+                machine, manifest = await self._launcher.load(sandbox_id, sandbox.directory)
+                await sandbox.wake(machine, resync=manifest.resync)
+        await sandbox.agent()
+        return sandbox.record.boot
+
+    async def snapshot(self, sandbox_id: str, snapshot_id: str, *, shared: bool) -> SnapshotInfo:
+        self._check_disk()
+        return await self._snapshots.take(self._find(sandbox_id), snapshot_id, shared=shared)
+
+    async def roll_back(self, sandbox_id: str, snapshot_id: str) -> None:
+        sandbox = self._find(sandbox_id)
+        record = await asyncio.to_thread(self._snapshots.prepare, snapshot_id, sandbox.directory)
+        await sandbox.let_go(ConflictError("the sandbox was rolled back", reason="rolled_back"))
+        await sandbox.stop(flush=False)
+        await asyncio.to_thread(self._snapshots.install, snapshot_id, sandbox.directory)
+        await sandbox.note(record)
+
+    async def delete_snapshot(self, snapshot_id: str) -> None:
+        await self._snapshots.delete(snapshot_id)
+
+    async def set_pools(self, pools: list[PoolSpec]) -> None:
+        self._pools.configure(pools)
+
+    async def pools(self) -> list[tuple[PoolSpec, int]]:
+        return self._pools.ready()
+
+    async def activity(self, sandbox_id: str) -> GuestActivity:
+        sandbox = self._find(sandbox_id)
+        running, started = await (agent := await sandbox.agent()).commands()
+        moved = usage.of(sandbox.machine.jail).network_tx_bytes + agent.link.bytes_carried
+        return GuestActivity(running, started, moved)
+
+    async def usage(self, sandbox_id: str) -> tuple[Usage, Counters | None]:
+        sandbox = self._find(sandbox_id)
+        if sandbox.record.state != "live" or (jail := Jail.find(sandbox.directory)) is None:
+            raise not_running(sandbox_id, sandbox.state)
+        return usage.of(jail), await self._network.counters(sandbox_id)
 
     async def pause(self, sandbox_id: str) -> None:
         await self._find(sandbox_id).pause()
@@ -164,6 +246,26 @@ class LocalNode:
     async def files(self, sandbox_id: str) -> GuestFiles:
         sandbox = self._find(sandbox_id)
         return GuestFiles(await sandbox.agent(), sandbox.record.user)
+
+    async def _make(self, spec: SandboxSpec, directory: Path) -> HostedSandbox:
+        if spec.snapshot_id is None:
+            launched = await self._launcher.create(spec, directory, self._pools.take)
+            sandbox = HostedSandbox(directory, launched.record, self._surroundings)
+            await sandbox.take(launched)
+            return sandbox
+        directory.mkdir(mode=0o700, exist_ok=True)
+        record = await asyncio.to_thread(self._snapshots.prepare, spec.snapshot_id, directory)
+        self._launcher.check_isolation(hardware_only := record.hardware_only or spec.hardware_only)
+        await asyncio.to_thread(self._snapshots.install, spec.snapshot_id, directory)
+        sandbox = HostedSandbox(directory, record, self._surroundings)
+        await sandbox.note(
+            record.model_copy(update={"env": record.env | spec.env, "hardware_only": hardware_only})
+        )
+        return sandbox
+
+    def _check_disk(self) -> None:
+        if disk_guard.is_low(self._directory, self._settings):
+            raise CapacityError("the host's disk is nearly full", resource="disk")
 
     def _place(self, sandbox_id: str) -> Path:
         return self._directory / check_id("sbx", sandbox_id, "sandbox_id")

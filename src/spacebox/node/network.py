@@ -17,12 +17,13 @@ from spacebox.host.jail import Jail
 from spacebox.model.errors import HostError, SpaceboxError, UnavailableError
 from spacebox.model.rules import Grant
 from spacebox.model.tasks import alongside, first
+from spacebox.model.traffic import Counters
 from spacebox.node import gateway, traffic, trust
 from spacebox.node.gateway import GatewayError, GatewayProcess, Link
 
 log = structlog.get_logger()
 
-_STAND_INS = "names"
+STAND_INS = "names"
 _CHECK_SECONDS = 15
 # One that fails sooner may well fail again, so nobody is made to wait for its successor.
 _SOUND_AFTER_SECONDS = 3
@@ -52,6 +53,7 @@ class Network:
         self._attached: dict[str, tuple[str, Grant | None]] = {}
         self._waiting: dict[str, list[asyncio.Future[str | None]]] = {}
         self._wanted = asyncio.Event()
+        self._counters: dict[str, Counters | None] = {}
         self._running = False
 
     def placeholders(self, sandbox_id: str) -> dict[str, str]:
@@ -79,6 +81,13 @@ class Network:
     async def forget(self, sandbox_id: str) -> None:
         await self.unplug(sandbox_id)
         self._grants.pop(sandbox_id, None)
+        self._counters.pop(sandbox_id, None)
+
+    async def counters(self, sandbox_id: str) -> Counters | None:
+        """None if no gateway serves it now."""
+        self._counters[sandbox_id] = None
+        await self._settled(sandbox_id)
+        return self._counters.get(sandbox_id)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -159,6 +168,8 @@ class Network:
             await link.order(orders.Detach(key))
             del self._attached[sandbox_id]
             key = held = None
+        if key and self._counters.get(sandbox_id, False) is None:
+            self._counters[sandbox_id] = (await link.order(orders.Count(key))).counters
         if plug is None or grant is None or grant == held:
             return None
         if key:
@@ -185,7 +196,7 @@ async def _attach(link: Link, plug: _Plug, grant: Grant) -> str | None:
             fds = await asyncio.to_thread(netns.listen, vmm)
             for fd in fds:
                 stack.callback(os.close, fd)
-            for name in (_STAND_INS, traffic.JOURNAL):
+            for name in (STAND_INS, traffic.JOURNAL):
                 fds.append(os.open(plug.directory / name, os.O_RDWR | os.O_CREAT, 0o600))
                 stack.callback(os.close, fds[-1])
             authority = trust.authority_in(plug.directory)

@@ -20,8 +20,10 @@ class Record(BaseModel, frozen=True):
     env: dict[str, str]
     hardware_only: bool
     boot: Boot
+    # What a host must have in common with the one that started the VM, to restore its memory.
+    compatibility: dict[str, str] = {}
     # "live" covers running and paused. Only the VMM knows which.
-    state: Literal["live", "stopped", "failed"] = "live"
+    state: Literal["live", "suspended", "stopped", "failed"] = "live"
     failure: str | None = None
 
     @classmethod

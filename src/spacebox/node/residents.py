@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from spacebox.host import files
 from spacebox.host.jail import Jail
-from spacebox.model.errors import UnavailableError
+from spacebox.model.errors import SpaceboxError, UnavailableError
 from spacebox.model.ids import is_id
 from spacebox.model.settings import Settings
 from spacebox.node.network import Network
@@ -18,6 +18,8 @@ from spacebox.node.record import Record
 from spacebox.node.sandbox import HostedSandbox, Surroundings
 
 log = structlog.get_logger()
+
+_SUSPENDS_AT_ONCE = 8
 
 Residents = dict[str, HostedSandbox]
 
@@ -40,11 +42,27 @@ async def adopted(
                 await sandbox.let_go(UnavailableError("the server is shutting down"))
 
 
-async def stop_all(directory: Path, settings: Settings) -> None:
-    """Needs no images, runtime or database: the next server learns the states from the records."""
+async def suspend_all(directory: Path, settings: Settings) -> list[str]:
+    """Needs no images, runtime or database: the next server learns the states from the records.
+
+    One that can't be suspended is stopped. Returns what went wrong with each of those.
+    """
+    problems, turns = [], asyncio.Semaphore(_SUSPENDS_AT_ONCE)
+
+    async def put_away(sandbox: HostedSandbox) -> None:
+        async with turns:
+            try:
+                await sandbox.suspend()
+            except (SpaceboxError, OSError) as error:
+                problems.append(
+                    f"{sandbox.id} could not be suspended, and keeps only its disk: {error}"
+                )
+                await sandbox.stop(flush=True)
+
     async with adopted(directory, settings, Network(None, None)) as (residents, _):
         live = [sandbox for sandbox in residents.values() if sandbox.record.state == "live"]
-        await asyncio.gather(*(sandbox.stop(flush=True) for sandbox in live))
+        await asyncio.gather(*map(put_away, live))
+    return problems
 
 
 async def erase(place: Path) -> None:

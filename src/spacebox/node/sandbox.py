@@ -1,8 +1,9 @@
-"""One sandbox on this host, and the task that watches its VM."""
+"""One sandbox on this host, through the states of its life."""
 
 import asyncio
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -11,21 +12,24 @@ import structlog
 from spacebox.host import files
 from spacebox.host.jail import Jail
 from spacebox.host.processes import boot_id
-from spacebox.model.errors import SpaceboxError, UnavailableError
+from spacebox.model.errors import LinkResetError, SpaceboxError, UnavailableError
 from spacebox.model.lifecycle import State, not_running
 from spacebox.model.settings import Settings
-from spacebox.model.tasks import first
-from spacebox.model.values import SandboxReport
+from spacebox.model.values import MIB, SandboxReport
+from spacebox.node import saved
 from spacebox.node.agent import Agent
-from spacebox.node.guest import describe_loss, greet, vm_end
 from spacebox.node.launcher import Launched
-from spacebox.node.link import AgentFaultError
-from spacebox.node.network import Network
+from spacebox.node.network import STAND_INS, Network
 from spacebox.node.record import Record
+from spacebox.node.tether import Tether
+from spacebox.node.trust import AUTHORITY
 from spacebox.vmm import drivers, launch
-from spacebox.vmm.runtime import DEVICES, DISK, MEMORY, Machine, VmError
+from spacebox.vmm.runtime import DEVICES, DISK, MEMORY, SCRATCH, Machine, VmError
 
 log = structlog.get_logger()
+
+# While we have a VM in the other state for our own ends, one of these files says which is its own.
+_SHOULD_RUN, _SHOULD_PAUSE = "should-run", "should-pause"
 
 
 @dataclass(frozen=True)
@@ -45,12 +49,7 @@ class HostedSandbox:
         self.directory = directory
         self.record = record
         self._surroundings = surroundings
-        self._machine: Machine | None = None
-        self._agent: Agent | None = None
-        self._watcher: asyncio.Task[None] | None = None
-        self._unpaused = asyncio.Event()
-        self._reachable = asyncio.Event()  # Or known never to be.
-        self._ending = asyncio.Lock()
+        self._tether = Tether(self.id, surroundings.settings, surroundings.tasks, self._on_loss)
         self._pausing = asyncio.Lock()
         self._paused_because: str | None = None
 
@@ -58,7 +57,13 @@ class HostedSandbox:
     def state(self) -> State:
         if self.record.state != "live":
             return State(self.record.state)
-        return State.RUNNING if self._unpaused.is_set() else State.PAUSED
+        return State.PAUSED if self._tether.paused else State.RUNNING
+
+    @property
+    def machine(self) -> Machine:
+        if self._tether.machine is None:
+            raise not_running(self.id, self.state, self._why)
+        return self._tether.machine
 
     @property
     def _why(self) -> str | None:
@@ -68,34 +73,36 @@ class HostedSandbox:
         return SandboxReport(self.id, self.state, self._why)
 
     async def agent(self) -> Agent:
-        if self.state is State.RUNNING:
-            await self._reachable.wait()
-        if self.state is not State.RUNNING or self._agent is None:
+        agent = await self._tether.agent()
+        if agent is None or self.state is not State.RUNNING:
             raise not_running(self.id, self.state, self._why)
-        return self._agent
+        return agent
+
+    async def note(self, record: Record) -> None:
+        await asyncio.to_thread(record.write, self.directory)
+        self.record = record
 
     async def take(self, launched: Launched) -> None:
         try:
-            await asyncio.to_thread(launched.record.write, self.directory)
+            await self.note(launched.record)
         except OSError:
             launched.agent.link.close(UnavailableError("the VM is gone"))
-            await launched.machine.jail.destroy()
+            await self._free_vm()
             raise
-        self.record = launched.record
-        self._watch(launched.machine, launched.agent, paused=False)
+        self._tether.hold(launched.machine, launched.agent, paused=False)
 
     async def adopt(self) -> None:
         """Take over from an earlier server."""
         jail = Jail.find(self.directory)
         if self.record.state != "live":
-            if jail:  # A stop or a start was cut off.
-                await jail.destroy()
+            if jail:  # A stop, a start, a suspend or a wake was cut off.
+                await self._free_vm()
         elif jail is None or jail.monitor.boot != boot_id():
             await self._end("stopped")  # The host has rebooted.
         else:
             machine = drivers.adopt(self.record.boot.runtime, jail)
             try:
-                self._watch(machine, None, paused=await machine.is_paused())
+                await self._put_back(machine, resync=True)
                 self._surroundings.network.adopt(self.directory, jail)
             except VmError:
                 await self._end("failed", "the VM ended while no server was running")
@@ -105,21 +112,19 @@ class HostedSandbox:
         async with self._pausing:
             if self.state is State.PAUSED:
                 return
-            agent = await self.agent()
-            await self._live_machine().pause()
-            agent.link.paused, self._paused_because = True, because
-            self._unpaused.clear()
+            await self.agent()
+            await self.machine.pause()
+            self._tether.note_paused(True)
+            self._paused_because = because
         if because:
             log.warning("sandbox paused", sandbox=self.id, why=because)
             self._surroundings.changed.put_nowait(self.id)
 
     async def resume(self) -> None:
         async with self._pausing:
-            await self._live_machine().resume()
-            self._unpaused.set()
-            agent = await self.agent()
-            agent.link.paused = False
-            await agent.set_clock()
+            await self.machine.resume()
+            self._tether.note_paused(False)
+            await (await self.agent()).set_clock()
 
     async def stop(self, *, flush: bool) -> None:
         if flush:
@@ -132,70 +137,123 @@ class HostedSandbox:
         await self.let_go(not_running(self.id, State.STOPPED))
         await self._end("stopped")
 
-    async def let_go(self, why: SpaceboxError) -> None:
-        """Stop watching the VM, and leave it as it is."""
-        async with self._ending:
-            if watcher := self._watcher:
-                watcher.cancel()
-                await asyncio.wait([watcher])
-            self._disconnect(why)
-
-    def _live_machine(self) -> Machine:
-        if self._machine is None:
-            raise not_running(self.id, self.state, self._why)
-        return self._machine
-
-    def _watch(self, machine: Machine, agent: Agent | None, *, paused: bool) -> None:
-        self._machine, self._agent = machine, agent
-        self._reachable.clear()
-        self._unpaused.clear()
-        if not paused:
-            self._unpaused.set()
-        self._watcher = self._surroundings.tasks.create_task(self._watch_until_lost(machine))
-
-    async def _watch_until_lost(self, machine: Machine) -> None:
+    async def suspend(self) -> None:
+        """The record is what commits it. If anything before that fails, the VM carries on."""
+        if self.state is State.SUSPENDED:
+            return
+        files.remove_tree(folder := self.directory / saved.SUSPENDED)
+        folder.mkdir()
         try:
-            await first(self._serve(machine), vm_end(machine))
-        except (AgentFaultError, ConnectionError) as error:
-            problem = describe_loss(error)
-        except Exception:  # One sandbox's surprise must not end the server.
-            log.exception("lost the link to a sandbox", sandbox=self.id)
-            problem = "the server lost its link to the VM"
-        async with self._ending:
-            log.warning("sandbox failed", sandbox=self.id, why=problem)
+            async with self.captured(folder) as resync:
+                files.link_or_copy(self.directory / DISK, folder / DISK)
+                await asyncio.to_thread(self._seal, folder, resync)
+                await self.note(self.record.model_copy(update={"state": "suspended"}))
+        except (OSError, SpaceboxError):
+            await asyncio.to_thread(files.remove_tree, folder)
+            raise
+        await self.let_go(not_running(self.id, State.SUSPENDED))
+        await self._free_vm()
+
+    async def wake(self, machine: Machine, *, resync: bool) -> None:
+        """`machine` holds our saved memory, and has not run. Once it has, that memory is stale."""
+        try:
+            await self._surroundings.network.plug(self.directory, machine.jail)
+            (self.directory / _SHOULD_RUN).touch()
+            self._tether.make_callers_wait()
+            boot = replace(self.record.boot, boot_mode="snapshot")
+            await self.note(self.record.model_copy(update={"state": "live", "boot": boot}))
+        except (OSError, SpaceboxError):
+            await self.let_go(not_running(self.id, State.SUSPENDED))
+            await self._free_vm()
+            raise
+        await self._put_back(machine, resync=resync, whatever_happens=True)
+        await asyncio.to_thread(files.remove_tree, self.directory / saved.SUSPENDED)
+        await self.agent()
+
+    @asynccontextmanager
+    async def captured(self, folder: Path) -> AsyncIterator[bool]:
+        """Store the VM's memory in `folder`, and keep the VM still while the body runs.
+
+        Yields whether the agent's stream will need a resync. The guest's commands are stored
+        frozen, so that none runs in a clone before it has fresh randomness and the time.
+        """
+        async with self._pausing:
+            machine, was_paused, resync = self.machine, self._tether.paused, True
+            (self.directory / (_SHOULD_PAUSE if was_paused else _SHOULD_RUN)).touch()
             try:
-                await self._end("failed", problem)
-            except OSError:
-                log.exception("could not record a failure", sandbox=self.id)
-            self._disconnect(not_running(self.id, State.FAILED, self.record.failure))
-            self._surroundings.changed.put_nowait(self.id)
+                if was_paused:
+                    await machine.resume()
+                    self._tether.note_paused(False)
+                agent = await self.agent()
+                self._tether.make_callers_wait()
+                resync = not await agent.freeze(
+                    self._surroundings.settings.agent_timeout_seconds / 2
+                )
+                await self._tether.let_go(LinkResetError(), for_good=False)
+                await machine.pause()
+                size = self.record.shape.memory_mib * MIB
+                changes = await machine.capture(size)
+                await asyncio.to_thread(saved.store_memory, self.directory, changes, size, folder)
+                yield resync
+            finally:
+                if self.record.state == "live":
+                    await self._tether.let_go(LinkResetError(), for_good=False)
+                    await self._put_back(machine, resync=resync, whatever_happens=True)
+                elif self.record.state != "suspended":
+                    await self.let_go(not_running(self.id, self.state, self._why))
 
-    async def _serve(self, machine: Machine) -> None:
-        if self._agent is None:
-            settings = self._surroundings.settings
-            await self._unpaused.wait()
-            seconds = settings.agent_timeout_seconds
-            self._agent = await greet(machine, settings, seconds, resync=True)
-        self._reachable.set()
-        await self._agent.link.run()
+    async def let_go(self, why: SpaceboxError) -> None:
+        await self._tether.let_go(why)
 
-    def _disconnect(self, why: SpaceboxError) -> None:
-        if self._agent:
-            self._agent.link.close(why)
-        self._machine = self._agent = self._watcher = None
-        self._reachable.set()
+    async def _put_back(
+        self, machine: Machine, *, resync: bool, whatever_happens: bool = False
+    ) -> None:
+        """Hold the VM, in the state that it should be in."""
+        paused = False
+        # If it has died, the tether finds that out.
+        with suppress(*[VmError] if whatever_happens else []):
+            if (self.directory / _SHOULD_RUN).exists():
+                await machine.resume()
+            elif paused := (self.directory / _SHOULD_PAUSE).exists():
+                await machine.pause()
+            else:
+                paused = await machine.is_paused()
+        self._tether.hold(machine, None, paused=paused, resync=resync)
+        self._remove(_SHOULD_RUN, _SHOULD_PAUSE)
+
+    def _seal(self, folder: Path, resync: bool) -> None:
+        saved.seal(folder, self.record, resync=resync)
+        for name in (STAND_INS, AUTHORITY):  # The saved memory depends on these.
+            with suppress(FileNotFoundError):
+                files.sync(self.directory / name)
+
+    async def _on_loss(self, problem: str) -> SpaceboxError:
+        log.warning("sandbox failed", sandbox=self.id, why=problem)
+        try:
+            await self._end("failed", problem)
+        except OSError:
+            log.exception("could not record a failure", sandbox=self.id)
+        self._surroundings.changed.put_nowait(self.id)
+        return not_running(self.id, State.FAILED, self.record.failure)
 
     async def _end(self, state: Literal["stopped", "failed"], problem: str | None = None) -> None:
-        """Free the VM and keep the disk."""
+        """Free the VM, drop its memory and keep its disk."""
         self.record = self.record.model_copy(update={"state": state, "failure": problem})
-        jail = Jail.find(self.directory)
-        if jail:
-            await jail.destroy()
-        await self._surroundings.network.unplug(self.id)
-        if jail and problem:
+        if (jail := await self._free_vm()) and problem:
             failure = launch.with_console(problem, jail)
             self.record = self.record.model_copy(update={"failure": failure})
-        for name in (MEMORY, DEVICES):
-            (self.directory / name).unlink(missing_ok=True)
         await asyncio.to_thread(files.sync, self.directory / DISK)
-        await asyncio.to_thread(self.record.write, self.directory)
+        await self.note(self.record)
+        self._remove(MEMORY)
+        await asyncio.to_thread(files.remove_tree, self.directory / saved.SUSPENDED)
+
+    async def _free_vm(self) -> Jail | None:
+        if jail := Jail.find(self.directory):
+            await jail.destroy()
+        await self._surroundings.network.unplug(self.id)
+        self._remove(DEVICES, *SCRATCH, _SHOULD_RUN, _SHOULD_PAUSE)
+        return jail
+
+    def _remove(self, *names: str) -> None:
+        for name in names:
+            (self.directory / name).unlink(missing_ok=True)

@@ -30,7 +30,7 @@ GUEST_ENVIRONMENT = {
     "JAVA_TOOL_OPTIONS": f"-Djavax.net.ssl.trustStore={trust_paths.JAVA_TRUSTSTORE}",
 }
 
-_AUTHORITY = "authority.pem"
+AUTHORITY = "authority.pem"
 _SYSTEM_BUNDLES = (trust_paths.BUNDLE, "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
 _DISTRIBUTED_ROOTS = Path("/usr/share/ca-certificates/mozilla")
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
@@ -60,11 +60,11 @@ class Roots:
 def authority_in(directory: Path) -> str:
     """The CA of the sandbox that lives there, with its key. Made when first needed."""
     with suppress(FileNotFoundError, ValueError):
-        certificates.certificate_of(found := (directory / _AUTHORITY).read_text())
+        certificates.certificate_of(found := (directory / AUTHORITY).read_text())
         return found
     made = certificates.new_authority()
     # If a power cut loses it, the guest boots again anyway, and is given the next one.
-    files.write_atomic(directory / _AUTHORITY, made.encode(), durable=False)
+    files.write_atomic(directory / AUTHORITY, made.encode(), durable=False)
     return made
 
 

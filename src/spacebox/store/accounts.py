@@ -29,6 +29,11 @@ def owner_of(tx: Transaction, key_hash: str) -> str | None:
     return tx.execute(_OWNER, {"hash": key_hash}).scalar()
 
 
+def organization_name(tx: Transaction, organization_id: str) -> str | None:
+    name: str | None = tx.scalar(sa.select(organizations.c.name).filter_by(id=organization_id))
+    return name
+
+
 def add_key(tx: Transaction, organization: str, name: str, key_hash: str) -> ApiKey:
     """The organization is created if it is new."""
     now = time.time()

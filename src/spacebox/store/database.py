@@ -4,13 +4,15 @@ import asyncio
 import sqlite3
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
 import sqlalchemy as sa
 from alembic import command
 from alembic.config import Config
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
 from alembic.util import CommandError
 
 from spacebox.model.errors import HostError, UnavailableError
@@ -44,6 +46,7 @@ class Database:
             with database._thread:
                 try:
                     database._sqlite.executescript("PRAGMA journal_mode=WAL; PRAGMA foreign_keys=1")
+                    database._back_up_if_outdated(path)
                     database._transact(_DURABLE, _migrate)
                 except CommandError as error:
                     raise HostError(f"{path} was written by a newer spacebox") from error
@@ -74,6 +77,18 @@ class Database:
         """For a change that may be lost. It still comes before any transaction asked for later."""
         self._thread.submit(self._transact, _UNSYNCED, lambda tx: change(tx, *args, **kwargs))
 
+    def _back_up_if_outdated(self, path: Path) -> None:
+        revision = self._transact(
+            _READ, lambda tx: MigrationContext.configure(tx).get_current_revision()
+        )
+        scripts = ScriptDirectory.from_config(_alembic())
+        if revision in {each.revision for each in scripts.walk_revisions()} - {
+            scripts.get_current_head()
+        }:
+            (backup := path.with_name(f"{path.name}.{revision}.backup")).touch(mode=0o600)
+            with closing(sqlite3.connect(backup)) as copy:
+                self._sqlite.backup(copy)
+
     async def _submit(self, begin: tuple[str, ...], work: Callable[[Transaction], T]) -> T:
         loop = asyncio.get_running_loop()
         try:
@@ -95,7 +110,11 @@ _DURABLE = ("PRAGMA synchronous=FULL", "BEGIN IMMEDIATE")
 _UNSYNCED = ("PRAGMA synchronous=NORMAL", "BEGIN IMMEDIATE")
 
 
-def _migrate(tx: Transaction) -> None:
+def _alembic(tx: Transaction | None = None) -> Config:
     config = Config(attributes={"connection": tx})
     config.set_main_option("script_location", "spacebox.store:migrations")
-    command.upgrade(config, "head")
+    return config
+
+
+def _migrate(tx: Transaction, revision: str = "head") -> None:
+    command.upgrade(_alembic(tx), revision)

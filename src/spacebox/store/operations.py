@@ -16,11 +16,24 @@ from spacebox.store.tables import operation_events, operations
 _UNFINISHED = operations.c.completed_at.is_(None)
 
 
-def enqueue(tx: Transaction, organization_id: str, sandbox_id: str, action: Action) -> Operation:
+def enqueue(
+    tx: Transaction,
+    organization_id: str,
+    sandbox_id: str,
+    action: Action,
+    arguments: dict[str, Any],
+) -> Operation:
     last = sa.select(sa.func.max(operations.c.position))
     position = (tx.scalar(last.where(operations.c.sandbox_id == sandbox_id)) or 0) + 1
     operation = Operation(
-        new_id("op"), organization_id, sandbox_id, position, action, "queued", time.time()
+        new_id("op"),
+        organization_id,
+        sandbox_id,
+        position,
+        action,
+        "queued",
+        time.time(),
+        arguments=arguments,
     )
     tx.execute(operations.insert(), vars(operation))
     _note(tx, operation.id, "created")
@@ -37,6 +50,15 @@ def unfinished(tx: Transaction, sandbox_id: str) -> list[Operation]:
     return [_operation(row) for row in tx.execute(query.order_by(operations.c.position))]
 
 
+def from_position(tx: Transaction, sandbox_id: str, position: int, limit: int) -> list[Operation]:
+    query = sa.select(operations).where(
+        operations.c.sandbox_id == sandbox_id, operations.c.position >= position
+    )
+    return [
+        _operation(row) for row in tx.execute(query.order_by(operations.c.position).limit(limit))
+    ]
+
+
 def busy_sandboxes(tx: Transaction) -> set[str]:
     return set(tx.scalars(sa.select(operations.c.sandbox_id).where(_UNFINISHED)))
 
@@ -48,8 +70,10 @@ def claim(tx: Transaction, operation: Operation) -> Operation:
     return _change(tx, operation, "claimed", state="running", started_at=started_at)
 
 
-def succeed(tx: Transaction, operation: Operation, state: State, *, changed: bool) -> Operation:
-    result = {"state": state, "changed": changed}
+def succeed(
+    tx: Transaction, operation: Operation, state: State, *, changed: bool, **more: Any
+) -> Operation:
+    result = {"state": state, "changed": changed, **more}
     return _change(
         tx, operation, "completed", state="succeeded", result=result, completed_at=time.time()
     )

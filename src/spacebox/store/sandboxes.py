@@ -5,8 +5,10 @@ from dataclasses import asdict
 from typing import Any
 
 import sqlalchemy as sa
+from pydantic import TypeAdapter
 
 from spacebox.model.lifecycle import WITHOUT_VM, State
+from spacebox.model.lifetime import Clocks, Lifetime
 from spacebox.model.records import Sandbox
 from spacebox.model.values import Boot, Metadata, SandboxSpec, Shape
 from spacebox.store import credentials
@@ -15,6 +17,7 @@ from spacebox.store.tables import sandboxes
 
 _BY_ID = sa.select(sandboxes).where(sandboxes.c.id == sa.bindparam("id"))
 _HAS_VM = sandboxes.c.state.in_([state for state in State if state not in WITHOUT_VM])
+_LIFETIME = TypeAdapter(Lifetime)
 
 
 def insert(tx: Transaction, sandbox: Sandbox) -> None:
@@ -33,6 +36,9 @@ def insert(tx: Transaction, sandbox: Sandbox) -> None:
         "ephemeral": sandbox.ephemeral,
         "created_at": sandbox.created_at,
         "updated_at": sandbox.updated_at,
+        "snapshot_id": spec.snapshot_id,
+        "lifetime": _LIFETIME.dump_python(sandbox.lifetime, mode="json"),
+        **vars(sandbox.clocks),
     }
     tx.execute(sandboxes.insert(), row)
 
@@ -57,6 +63,25 @@ def state_of(tx: Transaction, sandbox_id: str) -> State | None:
 def set_metadata(tx: Transaction, sandbox_id: str, metadata: Metadata) -> None:
     update = sandboxes.update().where(sandboxes.c.id == sandbox_id)
     tx.execute(update.values(labels=metadata, updated_at=time.time()))
+
+
+def set_lifetime(tx: Transaction, sandbox_id: str, lifetime: Lifetime) -> None:
+    update = sandboxes.update().where(sandboxes.c.id == sandbox_id)
+    tx.execute(update.values(lifetime=_LIFETIME.dump_python(lifetime, mode="json")))
+
+
+def set_clocks(tx: Transaction, sandbox_id: str, clocks: Clocks) -> None:
+    """None ever goes back."""
+    later = {
+        name: sa.case((sandboxes.c[name] < when, when), else_=sandboxes.c[name])
+        for name, when in vars(clocks).items()
+    }
+    tx.execute(sandboxes.update().where(sandboxes.c.id == sandbox_id).values(later))
+
+
+def being_made_from(tx: Transaction, snapshot_id: str) -> bool:
+    query = sa.select(sandboxes.c.id).filter_by(state=State.CREATING, snapshot_id=snapshot_id)
+    return bool(tx.scalar(query.limit(1)))
 
 
 def states(tx: Transaction) -> dict[str, State]:
@@ -88,7 +113,13 @@ def set_state(
         credentials.set_uses(tx, sandbox_id, ())
         tx.execute(sandboxes.delete().where(this))
         return
-    changes = {"state": state, "failure": failure, "updated_at": time.time()}
+    restarted = {State.RUNNING: ["accessed", "commanded"], State.SUSPENDED: ["slept"]}.get(
+        state, []
+    )
+    changes: dict[str, Any] = dict.fromkeys(
+        ["updated_at", *restarted, *["woke"] * bool(boot)], time.time()
+    )
+    changes |= {"state": state, "failure": failure}
     tx.execute(sandboxes.update().where(this), changes | (asdict(boot) if boot else {}))
 
 
@@ -96,7 +127,7 @@ def _sandbox(row: Any) -> Sandbox:
     shape = Shape(row.vcpu, row.memory_mib, row.disk_mib)
     boot = Boot(row.runtime, row.accelerator, row.boot_mode, row.template_digest)
     return Sandbox(
-        spec=SandboxSpec(row.id, row.template, shape, row.env, row.hardware_only),
+        spec=SandboxSpec(row.id, row.template, shape, row.env, row.hardware_only, row.snapshot_id),
         organization_id=row.organization_id,
         name=row.name,
         metadata=row.labels,
@@ -104,6 +135,10 @@ def _sandbox(row: Any) -> Sandbox:
         ephemeral=row.ephemeral,
         created_at=row.created_at,
         updated_at=row.updated_at,
+        lifetime=_LIFETIME.validate_python(row.lifetime),
+        clocks=Clocks(
+            row.accessed, row.commanded, row.guest_active, row.woke, row.slept, row.snapshotted
+        ),
         state=State(row.state),
         failure=row.failure,
         boot=boot if row.runtime else None,

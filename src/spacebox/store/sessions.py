@@ -15,8 +15,9 @@ from spacebox.store.tables import session_tokens, sessions
 # Built once: each command runs these, and building costs more than running.
 _INSERT = sessions.insert()
 _INSERT_TOKEN = session_tokens.insert()
-_BY_ID = sa.select(sessions).where(sessions.c.id == sa.bindparam("id"))
-_UPDATE = sessions.update().where(sessions.c.id == sa.bindparam("session_id"))
+_THIS = sessions.c.id == sa.bindparam("this"), sessions.c.sandbox_id == sa.bindparam("of")
+_BY_ID = sa.select(sessions).where(*_THIS)
+_UPDATE = sessions.update().where(*_THIS)
 _BY_TOKEN = (
     sa.select(sessions)
     .join(session_tokens)
@@ -31,8 +32,24 @@ def insert(tx: Transaction, session: Session) -> None:
     tx.execute(_INSERT, vars(session) | {"command": vars(session.command)})
 
 
-def get(tx: Transaction, session_id: str) -> Session | None:
-    return _session(tx.execute(_BY_ID, {"id": session_id}).first())
+def get(tx: Transaction, sandbox_id: str, session_id: str) -> Session | None:
+    return _session(tx.execute(_BY_ID, {"this": session_id, "of": sandbox_id}).first())
+
+
+def exists(tx: Transaction, session_id: str) -> bool:
+    return bool(tx.scalar(sa.select(sessions.c.id).where(sessions.c.id == session_id).limit(1)))
+
+
+def latest_started(tx: Transaction, sandbox_id: str, limit: int) -> list[Session]:
+    query = sa.select(sessions).where(sessions.c.sandbox_id == sandbox_id, sessions.c.started)
+    rows = tx.execute(query.order_by(sessions.c.updated_at.desc()).limit(limit))
+    return [session for row in rows if (session := _session(row))]
+
+
+def inherit(tx: Transaction, sandbox_id: str, inherited: list[Session]) -> None:
+    for session in inherited:
+        if get(tx, sandbox_id, session.id) is None:
+            insert(tx, replace(session, sandbox_id=sandbox_id, updated_at=time.time()))
 
 
 def get_many(tx: Transaction, sandbox_id: str, ids: Collection[str]) -> list[Session]:
@@ -44,11 +61,16 @@ def mark_started(tx: Transaction, session: Session) -> None:
     """The environment may hold secrets, and is not needed again."""
     command = vars(replace(session.command, env={}))
     changes = {"started": True, "command": command, "updated_at": time.time()}
-    tx.execute(_UPDATE, changes | {"session_id": session.id})
+    tx.execute(_UPDATE, changes | {"this": session.id, "of": session.sandbox_id})
 
 
-def add_token(tx: Transaction, session_id: str, token_hash: str, expires_at: float) -> None:
-    row = {"hash": token_hash, "session_id": session_id, "expires_at": expires_at}
+def add_token(tx: Transaction, session: Session, token_hash: str, expires_at: float) -> None:
+    row = {
+        "hash": token_hash,
+        "session_id": session.id,
+        "sandbox_id": session.sandbox_id,
+        "expires_at": expires_at,
+    }
     tx.execute(_INSERT_TOKEN, row)
 
 

@@ -1,6 +1,10 @@
 """The schema. Times are seconds since the epoch. A change here needs a migration."""
 
+from dataclasses import fields
+
 import sqlalchemy as sa
+
+from spacebox.model.lifetime import Clocks
 
 metadata = sa.MetaData(
     naming_convention={
@@ -58,6 +62,9 @@ sandboxes = sa.Table(
     sa.Column("template_digest", sa.Text),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("updated_at", sa.Double, nullable=False),
+    sa.Column("lifetime", sa.JSON, nullable=False),
+    sa.Column("snapshot_id", sa.Text),
+    *(sa.Column(clock.name, sa.Double, nullable=False) for clock in fields(Clocks)),
     sa.Index(None, "organization_id", "id"),
     sa.Index(None, "state"),
 )
@@ -77,6 +84,7 @@ operations = sa.Table(
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("started_at", sa.Double),
     sa.Column("completed_at", sa.Double),
+    sa.Column("arguments", sa.JSON, nullable=False),
     sa.UniqueConstraint("sandbox_id", "position"),
     sa.Index(None, "completed_at"),
 )
@@ -91,15 +99,17 @@ operation_events = sa.Table(
     sa.PrimaryKeyConstraint("operation_id", "sequence"),
 )
 
+# A fork has its parent's processes, under the same ids.
 sessions = sa.Table(
     "sessions",
     metadata,
-    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("id", sa.Text, nullable=False),
     _child_of("sandbox_id", "sandboxes.id"),
     sa.Column("command", sa.JSON, nullable=False),
     sa.Column("started", sa.Boolean, nullable=False),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("updated_at", sa.Double, nullable=False),
+    sa.PrimaryKeyConstraint("id", "sandbox_id"),
     sa.Index(None, "sandbox_id"),
     sa.Index(None, "updated_at"),
 )
@@ -108,8 +118,12 @@ session_tokens = sa.Table(
     "session_tokens",
     metadata,
     sa.Column("hash", sa.Text, primary_key=True),
-    _child_of("session_id", "sessions.id"),
+    sa.Column("session_id", sa.Text, nullable=False),
+    sa.Column("sandbox_id", sa.Text, nullable=False),
     sa.Column("expires_at", sa.Double, nullable=False),
+    sa.ForeignKeyConstraint(
+        ["session_id", "sandbox_id"], ["sessions.id", "sessions.sandbox_id"], ondelete="CASCADE"
+    ),
     sa.Index(None, "session_id"),
 )
 
@@ -155,4 +169,34 @@ credential_uses = sa.Table(
     _child_of("credential_id", "credentials.id"),
     sa.PrimaryKeyConstraint("sandbox_id", "credential_id"),
     sa.Index(None, "credential_id"),
+)
+
+# A snapshot outlives its sandbox, so `sandbox_id` is no foreign key.
+snapshots = sa.Table(
+    "snapshots",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    _child_of("organization_id", "organizations.id"),
+    sa.Column("sandbox_id", sa.Text, nullable=False),
+    sa.Column("kind", sa.Text, nullable=False),
+    sa.Column("label", sa.Text),
+    sa.Column("template", sa.Text, nullable=False),
+    sa.Column("template_digest", sa.Text),
+    sa.Column("shape", sa.JSON, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("has_memory", sa.Boolean, nullable=False),
+    sa.Column("size_bytes", sa.BigInteger),
+    sa.Column("failure", sa.Text),
+    sa.Column("heritage", sa.JSON),
+    sa.Index(None, "organization_id", "id"),
+    sa.Index(None, "sandbox_id"),
+    sa.Index(None, "state"),
+)
+
+warm_pools = sa.Table(
+    "warm_pools",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("pool", sa.JSON, nullable=False),
 )

@@ -1,24 +1,36 @@
 """Firecracker, on KVM."""
 
 import asyncio
+import os
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from spacebox.host import plumber, sockets
+from spacebox.host import files, plumber, sockets
 from spacebox.host.jail import Jail, Jailer, JailSpec
 from spacebox.model.arch import Arch
 from spacebox.model.settings import Settings
 from spacebox.model.tasks import first
 from spacebox.model.values import MIB, Accelerator, Shape
-from spacebox.vmm import launch
+from spacebox.vmm import launch, pages
 from spacebox.vmm.firecracker_api import API_SECONDS, FirecrackerApi, dial_guest
 from spacebox.vmm.firecracker_binary import Binary
-from spacebox.vmm.runtime import BOOT_FILES, DEVICES, DISK, MEMORY, VmError, VmSpec
+from spacebox.vmm.runtime import (
+    BOOT_FILES,
+    DEVICES,
+    DIRTY,
+    DISK,
+    MEMORY,
+    MERGED,
+    PAGES,
+    STATE,
+    VmError,
+    VmSpec,
+)
 
 NAME = "firecracker"
 AGENT_PORT = 1024
@@ -31,6 +43,11 @@ _VSOCK = f"{_SOCKETS}/vsock"
 _PROGRAM = "/vm/firecracker"
 # What Firecracker reads on Arm, to describe the CPU to the guest.
 _ARM_CPU = [Path("/sys/devices/system/cpu/cpu0", name) for name in ("cache", "regs")]
+_LOAD: dict[str, Any] = {
+    "snapshot_path": f"/vm/{DEVICES}",
+    "mem_backend": {"backend_type": "File", "backend_path": f"/vm/{MEMORY}"},
+    "track_dirty_pages": True,
+}
 
 Request = tuple[str, dict[str, Any]]
 
@@ -56,6 +73,12 @@ class FirecrackerMachine:
         return FirecrackerApi(partial(self._open, _API))
 
     async def connect(self) -> socket.socket:
+        # After a snapshot the guest resets its vsock connections, which can take a new one with it,
+        # silently. So the first is one that we throw away.
+        (await self._dial()).close()
+        return await self._dial()
+
+    async def _dial(self) -> socket.socket:
         return await dial_guest(await self._open(_VSOCK), AGENT_PORT)
 
     async def pause(self) -> None:
@@ -73,9 +96,22 @@ class FirecrackerMachine:
     async def save_base(self) -> None:
         # The first difference since boot is all the memory that was touched. It loads as it is,
         # and unlike a full snapshot it is sparse.
-        files = {"snapshot_path": f"/vm/{DEVICES}", "mem_file_path": f"/vm/{MEMORY}"}
+        paths = {"snapshot_path": f"/vm/{DEVICES}", "mem_file_path": f"/vm/{MEMORY}"}
         await self.pause()
-        await self.api.call("PUT", "/snapshot/create", {"snapshot_type": "Diff", **files})
+        await self.api.call("PUT", "/snapshot/create", {"snapshot_type": "Diff", **paths})
+
+    async def capture(self, memory_bytes: int) -> pages.Changes:
+        # It tells dirty pages from clean ones by holes, which some filesystems blur.
+        exact = await asyncio.to_thread(files.keeps_exact_holes, self.jail.directory, pages.PAGE)
+        paths = {"snapshot_path": f"/vm/{STATE}", "mem_file_path": f"/vm/{DIRTY}"}
+        await self.api.call(
+            "PUT", "/snapshot/create", {"snapshot_type": "Diff" if exact else "Full", **paths}
+        )
+        with (dirty := self.jail.directory / DIRTY).open("rb") as file:
+            if os.fstat(file.fileno()).st_size != memory_bytes:
+                raise VmError("Firecracker saved memory of the wrong size")
+            ranges = list(files.extents(file.fileno())) if exact else [(0, memory_bytes)]
+        return pages.Changes(dirty, 0, ranges)
 
     async def wait_for_api(self) -> None:
         await self._wait_until(partial(self._open, _API))
@@ -124,6 +160,11 @@ class Firecracker:
         requests = repr(self._boot_requests(Shape(0, 0, 0)))
         return [self._binary.version, self._binary.digest, launch.host_cpu(), requests]
 
+    @property
+    def compatibility(self) -> dict[str, str]:
+        version = self._binary.version.rpartition(".")[0]
+        return launch.compatibility(NAME, version, self.accelerator, network=self._network)
+
     async def boot(self, vm: VmSpec, *, for_base: bool = False) -> FirecrackerMachine:
         outputs = [MEMORY, DEVICES] if for_base else []
         for name in outputs:
@@ -134,17 +175,24 @@ class Firecracker:
             return machine
 
     async def restore(self, vm: VmSpec) -> FirecrackerMachine:
-        load = {
-            "snapshot_path": f"/vm/{DEVICES}",
-            "mem_backend": {"backend_type": "File", "backend_path": f"/vm/{MEMORY}"},
-            "track_dirty_pages": True,
-            "resume_vm": True,
-        }
         async with self.launch(vm, ["tools", "template", MEMORY, DEVICES], [DISK]) as machine:
-            await machine.api.call("PUT", "/snapshot/load", load)
-            # The guest now resets its vsock connections, which can take a new one with it,
-            # silently. So the first is one that we throw away.
-            await machine.wait_for_guest()
+            await machine.api.call("PUT", "/snapshot/load", _LOAD | {"resume_vm": True})
+            return machine
+
+    async def load(self, vm: VmSpec, saved: Path) -> FirecrackerMachine:
+        sources = {DEVICES: saved / DEVICES, MEMORY: vm.directory / MEMORY}
+        if (saved / PAGES).stat().st_size:
+            # It reads the guest's memory as it loads, so that must be whole beforehand.
+            sources[MEMORY] = merged = vm.directory / MERGED
+            merged.unlink(missing_ok=True)
+            await asyncio.to_thread(files.copy_sparse, vm.directory / MEMORY, merged)
+            await asyncio.to_thread(pages.unpack, saved / PAGES, merged)
+            merged.chmod(0o444)
+        async with self.launch(vm, ["tools", "template"], [DISK], sources) as machine:
+            # Each capture adds to DIRTY, which must cover all that differs from MEMORY.
+            os.truncate(vm.directory / DIRTY, vm.shape.memory_mib * MIB)
+            await asyncio.to_thread(pages.unpack, saved / PAGES, vm.directory / DIRTY)
+            await machine.api.call("PUT", "/snapshot/load", _LOAD | {"resume_vm": False})
             return machine
 
     def trim(self) -> None:
@@ -155,17 +203,23 @@ class Firecracker:
 
     @asynccontextmanager
     async def launch(
-        self, vm: VmSpec, read_only: Sequence[str], writable: Sequence[str]
+        self,
+        vm: VmSpec,
+        read_only: Sequence[str],
+        writable: Sequence[str],
+        elsewhere: Mapping[str, Path] | None = None,
     ) -> AsyncIterator[FirecrackerMachine]:
         """A jailed Firecracker with no VM yet, which is destroyed if the body fails."""
+        launch.start_empty(vm, STATE, DIRTY)
         system = [] if self._binary.static else [*launch.LIBRARIES]
         spec = JailSpec(
             vm.name,
             vm.directory,
             [_PROGRAM, "--api-sock", _API, "--level", "Error"],
             launch.limits_for(vm.shape, self.overhead_mib),
-            read_only=launch.in_jail(vm, read_only),
-            writable=launch.in_jail(vm, writable),
+            read_only=launch.in_jail(vm, read_only)
+            | {f"/vm/{name}": path for name, path in (elsewhere or {}).items()},
+            writable=launch.in_jail(vm, [*writable, STATE, DIRTY]),
             # As its own jailer does, so that no two VMMs share a page of code.
             copied={_PROGRAM: self._binary.path},
             scratch=_SOCKETS,

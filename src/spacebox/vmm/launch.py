@@ -1,6 +1,7 @@
 """What the drivers share in starting a VMM: its jail, its limits and the guest's kernel line."""
 
 import asyncio
+import hashlib
 import platform
 import re
 from collections.abc import AsyncIterator, Iterable
@@ -11,7 +12,7 @@ from spacebox.host import plumber
 from spacebox.host.cgroups import Limits
 from spacebox.host.jail import Jail, Jailer, JailSpec
 from spacebox.model.values import MIB, Shape
-from spacebox.vmm.runtime import VmError, VmSpec
+from spacebox.vmm.runtime import DEVICE_LAYOUT, VmError, VmSpec
 
 KVM = Path("/dev/kvm")
 TUN = Path(plumber.TUN)
@@ -37,6 +38,24 @@ def in_jail(vm: VmSpec, names: Iterable[str]) -> dict[str, Path]:
     return {f"/vm/{name}": vm.directory / name for name in names}
 
 
+def start_empty(vm: VmSpec, *names: str) -> None:
+    for name in names:
+        (vm.directory / name).unlink(missing_ok=True)
+        (vm.directory / name).touch(0o600)
+
+
+def compatibility(runtime: str, version: str, accelerator: str, *, network: bool) -> dict[str, str]:
+    cpu = hashlib.sha256(_cpu_model().encode()).hexdigest()[:16]
+    return {
+        "runtime": runtime,
+        "VMM version": version,
+        "architecture": platform.machine(),
+        "accelerator": accelerator,
+        "CPU model": cpu if accelerator == "kvm" else "emulated",
+        "device layout": DEVICE_LAYOUT + (", with a network" if network else ", with no network"),
+    }
+
+
 def kernel_args(console: str, link: str, *, network: bool) -> list[str]:
     addresses = (plumber.GUEST_ADDRESS, plumber.NETMASK, plumber.GATEWAY_ADDRESS)
     return [
@@ -53,9 +72,13 @@ def kernel_args(console: str, link: str, *, network: bool) -> list[str]:
 
 def host_cpu() -> str:
     """A snapshot taken on KVM holds the host's CPU features, and restores only where they match."""
+    return platform.release() + _cpu_model("flags", "Features")
+
+
+def _cpu_model(*more: str) -> str:
     first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-    wanted = ("model name", "flags", "CPU implementer", "CPU part", "Features")
-    return platform.release() + "".join(x for x in first.splitlines() if x.startswith(wanted))
+    wanted = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part", *more)
+    return "".join(line for line in first.splitlines() if line.startswith(wanted))
 
 
 def console_tail(jail: Jail) -> str:

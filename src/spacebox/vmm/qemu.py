@@ -19,9 +19,9 @@ from spacebox.model.arch import Arch
 from spacebox.model.errors import HostError
 from spacebox.model.settings import Settings
 from spacebox.model.values import MIB, Accelerator, Shape
-from spacebox.vmm import launch, qemu_command
+from spacebox.vmm import launch, pages, qemu_command
 from spacebox.vmm.qemu_command import AGENT_FD, DEVICES_FD, MEMORY_FD, MONITOR_FD, QemuCommand
-from spacebox.vmm.runtime import BOOT_FILES, DEVICES, DISK, MEMORY, VmError, VmSpec
+from spacebox.vmm.runtime import BOOT_FILES, DEVICES, DISK, MEMORY, PAGES, STATE, VmError, VmSpec
 
 NAME = "qemu"
 OLDEST = (7, 2)
@@ -33,6 +33,10 @@ _SEALED_BASES = 4
 _DEVICES_ONLY = {
     "capabilities": [{"capability": name, "state": True} for name in ("x-ignore-shared", "events")]
 }
+_EVENTS = {"capabilities": [{"capability": "events", "state": True}]}
+_RAM_STARTS = (0, 0x4000_0000)  # On `microvm`, and on Arm's `virt`.
+# A stream of devices alone has neither of these sections.
+_DEVICES_ALONE = ["-global", "migration.send-configuration=off", "-machine", "suppress-vmdesc=on"]
 
 logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)  # Its errors are raised to us as well.
 
@@ -62,12 +66,41 @@ class QemuMachine:
             with (self.jail.directory / DEVICES).open("wb") as file:
                 qmp.send_fd_scm(file.fileno())
                 await qmp.execute("getfd", {"fdname": DEVICES})
+            await qmp.execute("migrate-set-capabilities", _DEVICES_ONLY)
             await _migrate(qmp, "migrate", f"fd:{DEVICES}", until=_migration_completed)
+
+    async def capture(self, memory_bytes: int) -> pages.Changes:
+        async with self._monitor() as qmp:
+            # Despite its name, this is how any VM saves its devices without its RAM.
+            await qmp.execute("xen-save-devices-state", {"filename": f"/vm/{STATE}", "live": False})
+            pid, origin = await self._find_memory(qmp)
+        changed = pages.private_ranges(pid, origin, memory_bytes)
+        return pages.Changes(Path(f"/proc/{pid}/mem"), origin, changed)
 
     async def load_devices(self) -> None:
         async with self._monitor() as qmp:
+            await qmp.execute("migrate-set-capabilities", _DEVICES_ONLY)
             uri = f"fd:{DEVICES_FD}"
             await _migrate(qmp, "migrate-incoming", uri, lambda event: event["event"] == "RESUME")
+
+    async def load_saved(self, changed_pages: Path) -> None:
+        async with self._monitor() as qmp:
+            pid, origin = await self._find_memory(qmp)
+        await asyncio.to_thread(pages.unpack, changed_pages, Path(f"/proc/{pid}/mem"), origin)
+        async with self._monitor() as qmp:
+            await qmp.execute("migrate-set-capabilities", _EVENTS)
+            await _migrate(qmp, "migrate-incoming", f"fd:{DEVICES_FD}", _migration_completed)
+
+    async def _find_memory(self, qmp: QMPClient) -> tuple[int, int]:
+        """QEMU's pid, and where it has the guest's RAM. A lie would mislead only about itself."""
+        for start in _RAM_STARTS:
+            said = await qmp.execute(
+                "human-monitor-command", {"command-line": f"gpa2hva {start:#x}"}
+            )
+            found = re.search(r"\(ram\) is (0x[0-9a-f]{1,13}000)\b", str(said))
+            if found and (program := self.jail.program):
+                return program.pid, int(found[1], 16)
+        raise VmError("QEMU does not say where the guest's memory is")
 
     async def _execute(self, command: str) -> Any:
         async with self._monitor() as qmp:
@@ -93,7 +126,6 @@ async def _migrate(
 ) -> None:
     listener = EventListener(("MIGRATION", "RESUME"))
     with qmp.listen(listener):
-        await qmp.execute("migrate-set-capabilities", _DEVICES_ONLY)
         await qmp.execute(command, {"uri": uri})
         while True:
             try:
@@ -149,6 +181,11 @@ class Qemu:
         machine = replace(self.command, binary=Path(), disk_mib_per_second=0, disk_iops=0)
         return [self._banner, cpu, *machine.argv(Shape(0, 0, 0), "")]
 
+    @property
+    def compatibility(self) -> dict[str, str]:
+        version = ".".join(map(str, self.version))
+        return launch.compatibility(NAME, version, self.accelerator, network=self.command.network)
+
     async def boot(self, vm: VmSpec, *, for_base: bool = False) -> QemuMachine:
         backend, writable = "memory-backend-ram", [DISK]
         if for_base:
@@ -160,8 +197,22 @@ class Qemu:
             return machine
 
     async def restore(self, vm: VmSpec) -> QemuMachine:
+        async with self._incoming(vm, vm.directory / DEVICES, []) as machine:
+            await machine.load_devices()
+            return machine
+
+    async def load(self, vm: VmSpec, saved: Path) -> QemuMachine:
+        async with self._incoming(vm, saved / DEVICES, ["-S", *_DEVICES_ALONE]) as machine:
+            await machine.load_saved(saved / PAGES)
+            return machine
+
+    @asynccontextmanager
+    async def _incoming(
+        self, vm: VmSpec, devices: Path, options: list[str]
+    ) -> AsyncIterator[QemuMachine]:
+        """With MEMORY mapped copy-on-write, and waiting for its devices."""
         with ExitStack() as stack:
-            fds = {DEVICES_FD: stack.enter_context((vm.directory / DEVICES).open("rb")).fileno()}
+            fds = {DEVICES_FD: stack.enter_context(devices.open("rb")).fileno()}
             if self.version >= (8, 2):
                 read_only = [*BOOT_FILES, MEMORY]
                 source = f"mem-path=/vm/{MEMORY},readonly=on,rom=off"
@@ -171,10 +222,9 @@ class Qemu:
                 stack.callback(os.close, fds[MEMORY_FD])
                 read_only, source = [*BOOT_FILES], f"mem-path=/proc/self/fd/{MEMORY_FD}"
             argv = self.command.argv(vm.shape, f"memory-backend-file,share=off,{source}")
-            argv += ["-incoming", "defer"]
+            argv += ["-incoming", "defer", *options]
             async with self._launch(vm, argv, read_only, [DISK], fds) as machine:
-                await machine.load_devices()
-                return machine
+                yield machine
 
     def trim(self) -> None:
         """Guests fill a sealed base's holes as they touch memory, and it never shrinks."""
@@ -208,6 +258,7 @@ class Qemu:
     ) -> AsyncIterator[QemuMachine]:
         # The first VM to touch a hole in a sealed base pays for filling it, beside its own copy.
         overhead = self.overhead_mib + (vm.shape.memory_mib if MEMORY_FD in fds else 0)
+        launch.start_empty(vm, STATE)
         binary = self.command.binary
         prefix = binary.parent.parent
         system = [binary, prefix / "share/qemu", prefix / "lib"]
@@ -224,7 +275,7 @@ class Qemu:
                 argv,
                 launch.limits_for(vm.shape, overhead),
                 read_only=launch.in_jail(vm, read_only),
-                writable=launch.in_jail(vm, writable),
+                writable=launch.in_jail(vm, [*writable, STATE]),
                 system=list(dict.fromkeys(system)),
                 devices=[*devices, launch.KVM] if self.accelerator == "kvm" else devices,
                 proc=MEMORY_FD in fds,

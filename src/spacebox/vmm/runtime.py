@@ -9,12 +9,20 @@ from typing import Protocol
 from spacebox.host.jail import Jail
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.values import Accelerator, Shape
+from spacebox.vmm.pages import Changes
 
 # The files in a VM's directory. Each has the same name in every jail, under /vm.
 BOOT_FILES = ("kernel", "initrd", "tools", "template")
 DISK = "disk"
 MEMORY = "memory"
 DEVICES = "devices"
+# In a saved instant: how the memory differs from MEMORY.
+PAGES = "pages"
+# What a VMM writes when it is captured. They end with it.
+STATE, DIRTY, MERGED = SCRATCH = ("state", "dirty", "merged")
+
+# Saved memory fits only the same devices at the same addresses. Change this when they change.
+DEVICE_LAYOUT = "1"
 
 
 class VmError(SpaceboxError):
@@ -45,6 +53,12 @@ class Machine(Protocol):
 
     async def is_paused(self) -> bool: ...
 
+    async def capture(self, memory_bytes: int) -> Changes:
+        """Write a paused VM's devices to STATE. It can run on, but needs a new stream to its agent.
+
+        The result covers all that differs from MEMORY, or from zeros if there is none.
+        """
+
     async def save_base(self) -> None:
         """Stop a VM booted `for_base` for good, and write MEMORY and DEVICES to its directory."""
 
@@ -64,10 +78,17 @@ class Runtime(Protocol):
     def fingerprint(self) -> Sequence[str]:
         """Equal between two runtimes only if one can restore the other's snapshots."""
 
+    @property
+    def compatibility(self) -> dict[str, str]:
+        """All that must be equal for `load` to work, and no more: a miss costs a user's memory."""
+
     async def boot(self, vm: VmSpec, *, for_base: bool = False) -> Machine: ...
 
     async def restore(self, vm: VmSpec) -> Machine:
         """Return once the guest runs. MEMORY is shared copy-on-write, and never changed."""
+
+    async def load(self, vm: VmSpec, saved: Path) -> Machine:
+        """Paused, with MEMORY changed by the PAGES in `saved`, and with the DEVICES in there."""
 
     def trim(self) -> None:
         """Free the part of what is cached that has grown costly."""

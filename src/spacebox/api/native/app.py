@@ -13,10 +13,13 @@ from spacebox.api.native import (
     errors,
     files,
     meta,
+    monitoring,
     network,
     operations,
+    pools,
     sandboxes,
     sessions,
+    snapshots,
     templates,
     websocket,
 )
@@ -34,7 +37,10 @@ def create_app(services: Services) -> FastAPI:
     )
     app.state.services = services
     app.state.unauthenticated_sockets = set()
-    for module in (commands, sandboxes, files, operations, templates, network, credentials):
+    for module in (
+        *(commands, snapshots, sandboxes, files, operations),
+        *(templates, network, credentials, monitoring, pools),
+    ):
         app.include_router(module.router, responses=_failure(errors.Error))
     app.include_router(sessions.router, responses=_failure(errors.DataPlaneError))
     app.include_router(websocket.router)

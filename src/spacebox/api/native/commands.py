@@ -142,7 +142,7 @@ async def list_processes(sandbox_id: str, call: Context, window: Paging) -> Page
 
 async def _find(call: Call, sandbox_id: str, process_id: str) -> tuple[Session, Processes]:
     handle = await call.services.commands.by_id(call.organization_id, sandbox_id, process_id)
-    return handle.session, await call.services.commands.processes(handle.sandbox)
+    return handle.session, await call.services.access.processes(handle.sandbox)
 
 
 @router.get("/processes/{process_id}", operation_id="getProcess")

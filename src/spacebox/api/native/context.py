@@ -22,6 +22,7 @@ _WAIT = re.compile(r"(?:^|[,;])\s*wait\s*=\s*\"?([0-9]{1,9})", re.IGNORECASE)
 _ID_PREFIXES = {
     "sandbox_id": "sbx",
     "operation_id": "op",
+    "snapshot_id": "snap",
     "process_id": "proc",
     "session_id": "proc",
 }

@@ -111,6 +111,12 @@ def _seconds(value: object) -> float:
     return float(match[1]) * _UNIT_SECONDS[match[2]]
 
 
+def _whole(seconds: float) -> float:
+    if abs(seconds - round(seconds)) > 1e-6:
+        raise ValueError("it must be a whole number of seconds")
+    return round(seconds)
+
+
 def _decoded(value: object) -> bytes:
     if not isinstance(value, str):
         raise PydanticCustomError("base64", "it must be a string")
@@ -151,6 +157,7 @@ Labels = Annotated[
 _Argument = Annotated[str, AfterValidator(_bytes_between(0, 131071))]
 Argv = Annotated[list[_Argument], Field(min_length=1, max_length=4096), AfterValidator(_argv)]
 Duration = Annotated[float, PlainValidator(_seconds, json_schema_input_type=str)]
+WholeSeconds = Annotated[Duration, AfterValidator(_whole)]
 Base64 = Annotated[bytes, PlainValidator(_decoded, json_schema_input_type=str)]
 Offset = Annotated[int, Field(ge=0, le=2**63 - 1)]
 SignalNumber = Annotated[int, Field(ge=1, le=64)]

@@ -120,7 +120,7 @@ class FilesWritten(BaseModel):
 
 
 async def _files(call: Call, sandbox_id: str) -> Files:
-    return await call.services.sandboxes.files(call.organization_id, sandbox_id)
+    return await call.services.access.files(call.organization_id, sandbox_id)
 
 
 async def _whole(data: bytes) -> AsyncIterator[bytes]:

@@ -12,10 +12,17 @@ from spacebox.model.errors import NotFoundError
 
 router = APIRouter(include_in_schema=False)
 
-# The operations of SPACE's frozen tier that we offer.
+# The operations of SPACE's frozen tier.
 _SUPPORTED = {
     *("createSandbox", "listSandboxes", "getSandbox", "deleteSandbox", "pauseSandbox"),
-    *("wakeSandbox", "getOperation", "createCommand", "listProcesses", "getProcess"),
+    *(
+        "suspendSandbox",
+        "wakeSandbox",
+        "getOperation",
+        "createCommand",
+        "listProcesses",
+        "getProcess",
+    ),
     *("killProcess", "signalProcess", "streamSessionEvents"),
 }
 
@@ -31,7 +38,7 @@ Runs commands in microVM sandboxes. Send `Authorization: Bearer <API key>`. Bodi
 - Files: PUT and GET /v1/sandboxes/{id}/files?path=/home/user/file
 - Network: denied by default. Create with {"network_policy": {"egress": {"default_action": "deny",
   "allow": [{"domain": "example.com"}]}}}; see GET /v1/sandboxes/{id}/egress-events
-- Pause and wake: POST /v1/sandboxes/{id}:pause and :wake
+- Pause, suspend, wake, fork: POST /v1/sandboxes/{id}:pause, :suspend, :wake, :fork {"count": 2}
 - Delete: DELETE /v1/sandboxes/{id}
 
 Every route is described in /openapi.json.

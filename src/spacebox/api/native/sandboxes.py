@@ -2,7 +2,8 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
-from typing import Annotated, Any, Literal, Self
+from dataclasses import replace
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from fastapi import APIRouter, Response
 from pydantic import Field, model_validator
@@ -10,19 +11,25 @@ from pydantic import Field, model_validator
 from spacebox.api.native import fields, views
 from spacebox.api.native.context import Call, Context
 from spacebox.api.native.fields import refuse
+from spacebox.api.native.lifetimes import AutoLifecycle, LifetimeFields
 from spacebox.api.native.paging import Page, Paging
 from spacebox.api.native.streaming import EVENT_STREAM, EventStream, typed_event
 from spacebox.control.sandboxes import NewSandbox
 from spacebox.model.errors import InvalidRequestError, NotFoundError
+from spacebox.model.ids import check_id
 from spacebox.model.lifecycle import Action
 from spacebox.model.policy import DENY_ALL, NetworkPolicy
 from spacebox.model.records import Operation
 from spacebox.model.settings import MIN_DISK_MIB, MIN_MEMORY_MIB
 
+T = TypeVar("T")
+
 router = APIRouter(prefix="/v1/sandboxes", tags=["sandboxes"])
 
-_VERBS = (Action.PAUSE, Action.WAKE, Action.RESUME, Action.STOP, Action.KILL, Action.START)
-_NO_IDLE_POLICY = refuse("idle policies are not offered; a sandbox lives until it is deleted")
+_VERBS = (
+    *(Action.PAUSE, Action.SUSPEND, Action.WAKE, Action.RESUME, Action.RESTORE),
+    *(Action.STOP, Action.KILL, Action.START),
+)
 
 
 class Resources(fields.Body):
@@ -31,7 +38,7 @@ class Resources(fields.Body):
     disk_mib: Annotated[int, Field(ge=MIN_DISK_MIB)] | None = None
 
 
-class CreateSandbox(fields.Body):
+class CreateSandbox(LifetimeFields):
     template: fields.TemplateReference = "seed"
     runtime: Annotated[
         Literal["firecracker", "fc", "cloud-hypervisor", "ch", "gvisor", "gv"] | None,
@@ -47,19 +54,17 @@ class CreateSandbox(fields.Body):
     resources: Resources | None = None
     ephemeral: bool = False
     network_policy: NetworkPolicy | None = None
-    idle_timeout: Annotated[str | None, _NO_IDLE_POLICY] = None
-    idle_action: Annotated[str | None, _NO_IDLE_POLICY] = None
-    auto_lifecycle: Annotated[
-        dict[str, Any] | None, refuse("it may only be {}, which is off", unless=lambda v: not v)
-    ] = None
+    snapshot_id: str | None = Field(
+        default=None, description="To start from, in place of a template."
+    )
     volume_mounts: Annotated[
         list[Any] | None, refuse("volumes are not offered", unless=lambda v: not v)
     ] = None
 
 
-class PolicyChange(fields.Body):
+class Change(fields.Body, Generic[T]):
     mode: Literal["set", "inherit_template_default"]
-    policy: NetworkPolicy | None = None
+    policy: T | None = None
 
     @model_validator(mode="after")
     def _has_a_policy_to_set(self) -> Self:
@@ -70,26 +75,35 @@ class PolicyChange(fields.Body):
 
 class UpdateSandbox(fields.Body):
     metadata: fields.Labels | None = None
-    network_policy: PolicyChange | None = None
+    network_policy: Change[NetworkPolicy] | None = None
     resources: Annotated[Any, refuse("a sandbox can't be resized")] = None
-    auto_lifecycle: Annotated[Any, _NO_IDLE_POLICY] = None
+    auto_lifecycle: Change[AutoLifecycle] | None = None
 
 
-async def _accepted(call: Call, operation: Operation) -> views.Accepted:
+class SetTimeout(fields.Body):
+    timeout: fields.WholeSeconds
+
+
+async def accepted(call: Call, operation: Operation) -> views.Accepted:
     service = call.services.sandboxes
     if call.wait and not operation.done:
         operation = await service.operation(call.organization_id, operation.id, call.wait)
-    accepted = views.Accepted(operation_id=operation.id, sandbox_id=operation.sandbox_id)
+    reply = views.Accepted(operation_id=operation.id, sandbox_id=operation.sandbox_id)
+    reply.sandbox_ids = operation.arguments.get("sandbox_ids")
+    if operation.action is Action.CHECKPOINT:
+        reply.snapshot_id = operation.arguments["snapshot_id"]
     if operation.done:
-        accepted.operation = views.Operation.of(operation)
+        reply.operation = views.Operation.of(operation)
         with suppress(NotFoundError):
             sandbox = await service.get(call.organization_id, operation.sandbox_id)
-            accepted.sandbox = views.Sandbox.of(sandbox)
-    return accepted
+            reply.sandbox = views.Sandbox.of(sandbox)
+    return reply
 
 
 @router.post("", status_code=202, operation_id="createSandbox")
 async def create_sandbox(body: CreateSandbox, call: Context) -> views.Accepted:
+    if body.snapshot_id and "template" in body.model_fields_set:
+        raise InvalidRequestError("a snapshot has its own template", field="template")
     new = NewSandbox(
         template=body.template,
         name=body.name,
@@ -99,11 +113,15 @@ async def create_sandbox(body: CreateSandbox, call: Context) -> views.Accepted:
         hardware_only=body.require_isolation == "hardware",
         ephemeral=body.ephemeral,
         network_policy=body.network_policy,
+        lifetime=body.lifetime(call.services.sandboxes.settings.default_lifetime),
+        snapshot_id=None
+        if body.snapshot_id is None
+        else check_id("snap", body.snapshot_id, "snapshot_id"),
     )
     operation = await call.services.sandboxes.create(call.organization_id, new, call.once(body))
     if body.ephemeral:
         call.services.holds.expect(operation.sandbox_id)
-    return await _accepted(call, operation)
+    return await accepted(call, operation)
 
 
 @router.get("", operation_id="listSandboxes")
@@ -121,10 +139,31 @@ async def get_sandbox(sandbox_id: str, call: Context) -> views.Sandbox:
 async def update_sandbox(sandbox_id: str, body: UpdateSandbox, call: Context) -> views.Accepted:
     """A new network policy is in force, for open connections too, before this is answered."""
     policy = (body.network_policy.policy or DENY_ALL) if body.network_policy else None
-    operation = await call.services.sandboxes.update(
-        call.organization_id, sandbox_id, policy, body.metadata, call.once(body)
+    service, change = call.services.sandboxes, body.auto_lifecycle
+    idle = (
+        change.policy.as_policy()
+        if change and change.policy
+        else service.settings.default_lifetime.idle
     )
-    return await _accepted(call, operation)
+    operation = await service.update(
+        call.organization_id,
+        sandbox_id,
+        call.once(body),
+        policy=policy,
+        metadata=body.metadata,
+        lifetime=(lambda before: replace(before, idle=idle)) if change else None,
+    )
+    return await accepted(call, operation)
+
+
+@router.post("/{sandbox_id}:set_timeout", operation_id="setSandboxTimeout")
+async def set_sandbox_timeout(sandbox_id: str, body: SetTimeout, call: Context) -> views.Timeout:
+    service = call.services.sandboxes
+    await service.set_timeout(call.organization_id, sandbox_id, body.timeout, call.once(body))
+    view = views.Sandbox.of(await service.get(call.organization_id, sandbox_id))
+    return views.Timeout(
+        sandbox_id=sandbox_id, idle_timeout=view.idle_timeout, expires_at=view.expires_at
+    )
 
 
 @router.get("/{sandbox_id}/hold", operation_id="holdSandbox", responses=EVENT_STREAM)
@@ -144,7 +183,7 @@ def _action(action: Action) -> Callable[[str, Call], Awaitable[views.Accepted]]:
     async def act(sandbox_id: str, call: Context) -> views.Accepted:
         service = call.services.sandboxes
         operation = await service.act(call.organization_id, sandbox_id, action, call.once())
-        return await _accepted(call, operation)
+        return await accepted(call, operation)
 
     return act
 
@@ -162,5 +201,5 @@ for _each in (Action.DELETE, *_VERBS):
 
 @router.post("/{sandbox_id}:{action}", include_in_schema=False)
 async def unknown_action(call: Context) -> None:
-    message = f"this action is not offered; a sandbox can {', '.join(_VERBS)}"
+    message = "this action is not offered; see /openapi.json"
     raise InvalidRequestError(message, field="action")

@@ -8,12 +8,17 @@ from pydantic import BaseModel, Field
 from spacebox.api.native.context import to_time
 from spacebox.model import records
 from spacebox.model.lifecycle import WITHOUT_VM, Action, State
+from spacebox.model.lifetime import Lifetime, schedule
 from spacebox.model.values import Accelerator, BootMode, Metadata, Shape
 
 
 def omitted() -> Any:
     """The default of a field that is left out of the reply, rather than null."""
     return Field(default=None, exclude_if=lambda value: value is None)
+
+
+def _duration(seconds: float | None) -> str | None:
+    return f"{seconds:.3f}".rstrip("0").rstrip(".") + "s" if seconds else None
 
 
 class Ok(BaseModel):
@@ -49,9 +54,13 @@ class Sandbox(BaseModel):
     boot_mode: BootMode | None
     metadata: Metadata
     ephemeral: bool
-    expires_at: datetime | None = None
-    idle_timeout: str | None = None
-    idle_action: str | None = None
+    expires_at: datetime | None
+    idle_timeout: str | None
+    idle_action: str | None
+    max_lifetime: str | None
+    max_lifetime_action: str
+    suspended_expiry: str | None
+    snapshot_interval: str | None
     created_at: datetime
     updated_at: datetime
 
@@ -70,7 +79,16 @@ class Sandbox(BaseModel):
             reason="gateway",
             message="the guest reaches what its network policy allows",
         )
+        life, timeout = sandbox.lifetime, sandbox.lifetime.idle.timeout
+        idling = schedule(Lifetime(life.idle), sandbox.clocks, state)
         return cls(
+            expires_at=to_time(min(idling)[0]) if idling else None,
+            idle_timeout=_duration(timeout.after if timeout else None),
+            idle_action=timeout.action if timeout else None,
+            max_lifetime=_duration(life.max_lifetime),
+            max_lifetime_action=life.max_lifetime_action,
+            suspended_expiry=_duration(life.suspended_expiry),
+            snapshot_interval=_duration(life.snapshots.interval if life.snapshots else None),
             id=sandbox.id,
             name=sandbox.name,
             state=state,
@@ -91,6 +109,23 @@ class Sandbox(BaseModel):
         )
 
 
+class Timeout(BaseModel):
+    sandbox_id: str
+    idle_timeout: str | None
+    expires_at: datetime | None
+
+
+class Child(BaseModel):
+    sandbox_id: str
+    state: State
+    error: str | None
+
+
+class ForkResult(BaseModel):
+    type: Literal["fork"] = "fork"
+    results: list[Child]
+
+
 class ControllerResponse(BaseModel):
     already_completed: bool
 
@@ -101,6 +136,7 @@ class SandboxResult(BaseModel):
     state: State
     action: Action | None
     controller_response: ControllerResponse | None
+    snapshot_id: str | None = omitted()
 
 
 class TerminalError(BaseModel):
@@ -108,6 +144,11 @@ class TerminalError(BaseModel):
     kind: str
     message: str
     reason: str | None = omitted()
+
+
+def _kind(operation: records.Operation) -> str:
+    verb, _, snapshots = operation.action.partition("_")
+    return f"{verb}_sandbox_snapshots" if snapshots else f"{verb}_sandbox"
 
 
 class Operation(BaseModel):
@@ -119,7 +160,7 @@ class Operation(BaseModel):
     progress_message: str
     terminal_error_code: str | None
     terminal_error: TerminalError | None
-    result: SandboxResult | None
+    result: SandboxResult | ForkResult | None
     created_at: datetime
     started_at: datetime | None
     completed_at: datetime | None
@@ -127,14 +168,16 @@ class Operation(BaseModel):
 
     @classmethod
     def of(cls, operation: records.Operation) -> Self:
-        kind = f"{operation.action}_sandbox"
-        error, result = None, None
+        kind, error = _kind(operation), None
+        result: SandboxResult | ForkResult | None = None
         if cause := operation.error:
             reason = cause["details"].get("reason")
             error = TerminalError(
                 operation_id=operation.id, kind=kind, message=cause["message"], reason=reason
             )
-        if outcome := operation.result:
+        if (outcome := operation.result) and operation.action is Action.FORK:
+            result = ForkResult(results=outcome["results"])
+        elif outcome:
             created = operation.action is Action.CREATE
             response = ControllerResponse(already_completed=not outcome["changed"])
             result = SandboxResult(
@@ -142,6 +185,7 @@ class Operation(BaseModel):
                 state=outcome["state"],
                 action=None if created else operation.action,
                 controller_response=None if created else response,
+                snapshot_id=outcome.get("snapshot_id"),
             )
         started, completed = operation.started_at, operation.completed_at
         return cls(
@@ -165,6 +209,9 @@ class Accepted(BaseModel):
 
     operation_id: str
     sandbox_id: str
+    # What a checkpoint or a fork is making.
+    snapshot_id: str | None = omitted()
+    sandbox_ids: list[str] | None = omitted()
     operation: Operation | None = omitted()
     sandbox: Sandbox | None = omitted()
 
@@ -182,6 +229,6 @@ class OperationEvent(BaseModel):
             operation_id=operation.id,
             sequence=event.sequence,
             event_type=event.type,
-            event={"kind": f"{operation.action}_sandbox", "sandbox_id": operation.sandbox_id},
+            event={"kind": _kind(operation), "sandbox_id": operation.sandbox_id},
             created_at=to_time(event.created_at),
         )

@@ -153,8 +153,8 @@ class _Conversation:
                     await self.inputs.put(frame)
                 case _Signal():
                     await self._send("control_accepted", seq=frame.seq)
-                    processes, session_id = self.attachment.processes, self.attachment.session_id
-                    await processes.signal(session_id, frame.signal, group=False)
+                    processes = await self.attachment.reconnect()
+                    await processes.signal(self.attachment.session_id, frame.signal, group=False)
                 case _Control():
                     await self._send("control_accepted", seq=frame.seq)
                 case _Bare(type="resize"):
@@ -166,9 +166,10 @@ class _Conversation:
                     return
 
     async def _feed_input(self) -> None:
-        processes, session_id = self.attachment.processes, self.attachment.session_id
+        session_id = self.attachment.session_id
         while True:
             frame = await self.inputs.get()
+            processes = await self.attachment.reconnect()
             if isinstance(frame, _Control):
                 await self._send("control_accepted", seq=frame.seq)
                 await processes.close_stdin(session_id)

@@ -134,7 +134,7 @@ def upgrade() -> None:
             name=op.f("fk_sessions_sandbox_id"),
             ondelete="CASCADE",
         ),
-        sa.PrimaryKeyConstraint("id", name=op.f("pk_sessions")),
+        sa.PrimaryKeyConstraint("id", "sandbox_id", name=op.f("pk_sessions")),
     )
     op.create_index(op.f("ix_sessions_sandbox_id"), "sessions", ["sandbox_id"], unique=False)
     op.create_index(op.f("ix_sessions_updated_at"), "sessions", ["updated_at"], unique=False)
@@ -142,10 +142,11 @@ def upgrade() -> None:
         "session_tokens",
         sa.Column("hash", sa.Text(), nullable=False),
         sa.Column("session_id", sa.Text(), nullable=False),
+        sa.Column("sandbox_id", sa.Text(), nullable=False),
         sa.Column("expires_at", sa.Double(), nullable=False),
         sa.ForeignKeyConstraint(
-            ["session_id"],
-            ["sessions.id"],
+            ["session_id", "sandbox_id"],
+            ["sessions.id", "sessions.sandbox_id"],
             name=op.f("fk_session_tokens_session_id"),
             ondelete="CASCADE",
         ),

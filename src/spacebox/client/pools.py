@@ -1,0 +1,54 @@
+"""Warm pools, for the server's operator."""
+
+import builtins
+from typing import ClassVar
+
+from spacebox.client.api import Api, segment
+from spacebox.client.io import AsyncIo, Io
+from spacebox.client.results import PoolInfo, pick
+
+_POOLS = "/admin/api/v1/warm-pools"
+
+
+class AsyncPools:
+    """VMs that wait, warm and paused, for creates of their template and shape."""
+
+    _io: ClassVar[Io] = AsyncIo()
+
+    @classmethod
+    async def set(
+        cls,
+        size: int,
+        template: str = "seed",
+        *,
+        max_size: int | None = None,
+        vcpu: int | None = None,
+        memory_mib: int | None = None,
+        disk_mib: int | None = None,
+        url: str | None = None,
+        token: str | None = None,
+    ) -> PoolInfo:
+        """With a `max_size`, the pool grows with demand."""
+        body = {
+            "template_name": template,
+            "vcpu": vcpu,
+            "memory_mib": memory_mib,
+            "disk_mib": disk_mib,
+        }
+        path, sizes = _POOLS, {"target_ready_slots": size}
+        if max_size is not None:
+            path = "/admin/api/v1/warm-pool-policies"
+            sizes = {"min_ready_slots": size, "max_ready_slots": max_size}
+        return pick(PoolInfo, await Api(cls._io, url, token).call("PUT", path, body=body | sizes))
+
+    @classmethod
+    async def list(
+        cls, *, url: str | None = None, token: str | None = None
+    ) -> builtins.list[PoolInfo]:
+        return [pick(PoolInfo, each) for each in await Api(cls._io, url, token).all(_POOLS)]
+
+    @classmethod
+    async def delete(
+        cls, pool_id: str, *, url: str | None = None, token: str | None = None
+    ) -> None:
+        await Api(cls._io, url, token).call("DELETE", f"{_POOLS}/{segment(pool_id)}")

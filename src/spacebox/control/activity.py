@@ -1,0 +1,35 @@
+"""When each sandbox was last used. It is kept here, and only now and then in the database."""
+
+import asyncio
+import time
+from collections import defaultdict
+from dataclasses import replace
+
+from spacebox.model.lifetime import Use
+from spacebox.model.records import Sandbox
+
+
+class Activity:
+    def __init__(self) -> None:
+        self._clocks: defaultdict[str, dict[str, float]] = defaultdict(dict)
+        # The sandboxes whose state or lifetime has changed since the timekeeper looked.
+        self.changed: set[str] = set()
+        self.any_changed = asyncio.Event()
+
+    def note_use(self, sandbox_id: str, use: Use) -> None:
+        self.note(sandbox_id, "accessed", *(["commanded"] if use == "command" else []))
+
+    def note(self, sandbox_id: str, *clocks: str) -> None:
+        self._clocks[sandbox_id].update(dict.fromkeys(clocks, time.time()))
+
+    def note_change(self, sandbox_id: str) -> None:
+        self.changed.add(sandbox_id)
+        self.any_changed.set()
+
+    def up_to_date(self, sandbox: Sandbox) -> Sandbox:
+        noted, stored = self._clocks.get(sandbox.id, {}), vars(sandbox.clocks)
+        newer = {name: when for name, when in noted.items() if when > stored[name]}
+        return replace(sandbox, clocks=replace(sandbox.clocks, **newer)) if newer else sandbox
+
+    def forget(self, sandbox_id: str) -> None:
+        self._clocks.pop(sandbox_id, None)

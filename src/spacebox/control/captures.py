@@ -1,0 +1,116 @@
+"""Carries out the operations that take snapshots, and collects those that are no longer wanted."""
+
+import asyncio
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from spacebox.control.changes import Changes
+from spacebox.model.errors import NotFoundError, OperationFailedError, SpaceboxError
+from spacebox.model.lifecycle import State
+from spacebox.model.node import Node
+from spacebox.model.records import Heritage, Operation, Sandbox
+from spacebox.store import policies, sandboxes, sessions, snapshots
+from spacebox.store.database import Database, Transaction
+
+_SESSIONS_INHERITED = 1024
+
+
+@dataclass(frozen=True)
+class Captures:
+    database: Database
+    node: Node
+    changes: Changes
+    _collecting: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def checkpoint(self, operation: Operation) -> dict[str, Any]:
+        try:
+            await self._take(operation, shared=False)
+        finally:
+            await self.database.write_unsynced(_apply_retention, operation.sandbox_id)
+            await self.collect()
+        return {"snapshot_id": operation.arguments["snapshot_id"]}
+
+    async def fork(self, operation: Operation) -> dict[str, Any]:
+        """The children's own creates are queued already, and wait for the snapshot."""
+        snapshot_id, problem = operation.arguments["snapshot_id"], None
+        try:
+            await self._take(operation, shared=True)
+        except SpaceboxError as error:
+            problem = error
+        results = []
+        for child_id in operation.arguments["sandbox_ids"]:
+            child = await self._created(child_id)
+            state, failure = (child.state, child.failure) if child else (State.DELETED, None)
+            results.append({"sandbox_id": child_id, "state": state, "error": failure})
+        await self.database.write(snapshots.change, snapshot_id, state="deleting")
+        await self.collect()
+        if problem:
+            raise problem
+        return {"results": results}
+
+    async def ready(self, snapshot_id: str) -> None:
+        read = partial(self.database.read, snapshots.get, snapshot_id)
+        snapshot = await self.changes.eventually(
+            snapshot_id, read, lambda s: not s or s.state != "creating"
+        )
+        if snapshot is None or snapshot.state == "deleting":
+            raise NotFoundError("the snapshot was deleted", resource="snapshot")
+        if snapshot.state == "failed":
+            raise OperationFailedError(f"the snapshot could not be taken: {snapshot.failure}")
+
+    async def collect(self) -> None:
+        async with self._collecting:
+            for snapshot_id in await self.database.read(snapshots.doomed):
+                await self.node.delete_snapshot(snapshot_id)
+                await self.database.write_unsynced(snapshots.forget, snapshot_id)
+
+    async def drop_periodic(self, sandbox_id: str) -> None:
+        await self.database.write_unsynced(snapshots.doom_periodic, sandbox_id, 0)
+        await self.collect()
+
+    async def _take(self, operation: Operation, *, shared: bool) -> None:
+        snapshot_id, sandbox_id = operation.arguments["snapshot_id"], operation.sandbox_id
+        snapshot = await self.database.read(snapshots.get, snapshot_id)
+        if snapshot is None or snapshot.state in ("ready", "deleting"):
+            return  # A server died after this step.
+        try:
+            taken = await self.node.snapshot(sandbox_id, snapshot_id, shared=shared)
+        except (SpaceboxError, OSError) as cause:
+            why = (
+                cause.message
+                if isinstance(cause, SpaceboxError)
+                else f"the host failed: {cause.strerror}"
+            )
+            await self.database.write(snapshots.change, snapshot_id, state="failed", failure=why)
+            self.changes.announce(snapshot_id)
+            raise cause if isinstance(cause, SpaceboxError) else OperationFailedError(why) from None
+
+        def note(tx: Transaction) -> None:
+            started = sessions.latest_started(tx, sandbox_id, _SESSIONS_INHERITED)
+            heritage = Heritage(policies.get(tx, sandbox_id).as_json(), started)
+            snapshots.change(
+                tx, snapshot_id, state="ready", failure=None, heritage=heritage, **vars(taken)
+            )
+
+        await self.database.write(note)
+        self.changes.announce(snapshot_id)
+
+    async def _created(self, sandbox_id: str) -> Sandbox | None:
+        read = partial(self.database.read, sandboxes.get, sandbox_id)
+        return await self.changes.eventually(
+            sandbox_id, read, lambda s: not s or s.state is not State.CREATING
+        )
+
+
+def inherit_sessions(tx: Transaction, sandbox_id: str, snapshot_id: str) -> None:
+    """The snapshot's processes run on under the same ids. No token of theirs is inherited."""
+    if heritage := snapshots.heritage(tx, snapshot_id):
+        sessions.inherit(tx, sandbox_id, heritage.sessions)
+
+
+def _apply_retention(tx: Transaction, sandbox_id: str) -> None:
+    sandbox = sandboxes.get(tx, sandbox_id)
+    if sandbox is None or sandbox.lifetime.snapshots:
+        periodic = sandbox.lifetime.snapshots if sandbox else None
+        snapshots.doom_periodic(tx, sandbox_id, periodic.keep if periodic else 0)

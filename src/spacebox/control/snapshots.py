@@ -1,0 +1,134 @@
+"""Accepts checkpoints, rollbacks and forks, and shows an organization its snapshots."""
+
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from spacebox.control import capacity
+from spacebox.control.captures import Captures
+from spacebox.control.sandboxes import Sandboxes, enqueue, owned, owned_snapshot
+from spacebox.model.errors import ConflictError, FailedPreconditionError, NotFoundError
+from spacebox.model.ids import is_id, new_id
+from spacebox.model.lifecycle import Action, State
+from spacebox.model.lifetime import Clocks
+from spacebox.model.records import Operation, Sandbox, Snapshot, SnapshotKind
+from spacebox.model.values import Once
+from spacebox.store import policies, sandboxes, snapshots
+from spacebox.store.database import Transaction
+
+
+@dataclass(frozen=True)
+class Snapshots:
+    sandboxes: Sandboxes
+    captures: Captures
+
+    async def checkpoint(
+        self,
+        organization_id: str,
+        sandbox_id: str,
+        label: str | None,
+        once: Once | None,
+        kind: SnapshotKind = "manual",
+    ) -> Operation:
+        def accept(tx: Transaction) -> Operation:
+            sandbox, most = (
+                owned(tx, organization_id, sandbox_id),
+                self.sandboxes.settings.max_snapshots,
+            )
+            if kind == "manual" and snapshots.count(tx, organization_id) >= most:
+                message = f"the organization has its limit of {most} snapshots (max_snapshots)"
+                raise FailedPreconditionError(message, resource="snapshot")
+            return enqueue(
+                tx,
+                organization_id,
+                sandbox_id,
+                Action.CHECKPOINT,
+                snapshot_id=_begin(tx, sandbox, kind, label),
+            )
+
+        return await self.sandboxes.accept(accept, once)
+
+    async def roll_back(
+        self, organization_id: str, sandbox_id: str, name: str, once: Once | None, *, wake: bool
+    ) -> Operation:
+        """`name` is a snapshot's id, or a label, which means the newest that has it."""
+
+        def accept(tx: Transaction) -> Operation:
+            owned(tx, organization_id, sandbox_id)
+            which = {"id" if is_id("snap", name) else "label": name, "sandbox_id": sandbox_id}
+            found = snapshots.page(tx, organization_id, None, 1000, **which)
+            if (snapshot := next((each for each in found if each.state != "failed"), None)) is None:
+                raise NotFoundError("the sandbox has no such snapshot", resource="snapshot")
+            return enqueue(
+                tx, organization_id, sandbox_id, Action.ROLLBACK, snapshot_id=snapshot.id, wake=wake
+            )
+
+        return await self.sandboxes.accept(accept, once)
+
+    async def fork(
+        self, organization_id: str, sandbox_id: str, count: int, once: Once | None
+    ) -> Operation:
+        service = self.sandboxes
+
+        def accept(tx: Transaction) -> Operation:
+            parent, now = owned(tx, organization_id, sandbox_id), time.time()
+            snapshot_id, children = (
+                _begin(tx, parent, "fork", None),
+                [new_id("sbx") for _ in range(count)],
+            )
+            policy = policies.get(tx, sandbox_id)
+            for child_id in children:
+                capacity.check(tx, parent.spec.shape, service.node.info, service.settings)
+                spec = replace(parent.spec, id=child_id, env={}, snapshot_id=snapshot_id)
+                fresh: dict[str, Any] = {
+                    "created_at": now,
+                    "updated_at": now,
+                    "clocks": Clocks(*[now] * 6),
+                }
+                sandboxes.insert(
+                    tx, replace(parent, spec=spec, name=None, state=State.CREATING, **fresh)
+                )
+                policies.put(tx, child_id, policy)
+                enqueue(tx, organization_id, child_id, Action.CREATE)
+            return enqueue(
+                tx,
+                organization_id,
+                sandbox_id,
+                Action.FORK,
+                snapshot_id=snapshot_id,
+                sandbox_ids=children,
+            )
+
+        return await service.accept(accept, once)
+
+    async def get(self, organization_id: str, snapshot_id: str) -> Snapshot:
+        return await self.sandboxes.database.read(owned_snapshot, organization_id, snapshot_id)
+
+    async def page(
+        self, organization_id: str, sandbox_id: str | None, before: str | None, limit: int
+    ) -> list[Snapshot]:
+        only = {"sandbox_id": sandbox_id} if sandbox_id else {}
+        return await self.sandboxes.database.read(
+            snapshots.page, organization_id, before, limit, **only
+        )
+
+    async def delete(self, organization_id: str, snapshot_id: str) -> None:
+        def doom(tx: Transaction) -> None:
+            snapshot = owned_snapshot(tx, organization_id, snapshot_id)
+            if snapshot.state == "creating" or sandboxes.being_made_from(tx, snapshot_id):
+                raise ConflictError(
+                    "the snapshot is being taken, or a sandbox is being made from it"
+                )
+            snapshots.change(tx, snapshot_id, state="deleting")
+
+        await self.sandboxes.database.write(doom)
+        await self.captures.collect()
+
+
+def _begin(tx: Transaction, sandbox: Sandbox, kind: SnapshotKind, label: str | None) -> str:
+    digest, spec = sandbox.boot.template_digest if sandbox.boot else None, sandbox.spec
+    what = (kind, label, spec.template, digest, spec.shape, time.time())
+    snapshots.insert(
+        tx, snapshot := Snapshot(new_id("snap"), sandbox.organization_id, sandbox.id, *what)
+    )
+    return snapshot.id

@@ -1,0 +1,97 @@
+"""What happens to a sandbox unasked, and when. Durations and times are in seconds."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from spacebox.model.lifecycle import Action, State
+
+Condition = Literal["access_idle", "command_idle", "guest_activity"]
+# A new command is an access too.
+Use = Literal["access", "command"]
+
+_APPLIES_TO = {
+    Action.PAUSE: (State.RUNNING,),
+    Action.SUSPEND: (State.RUNNING, State.PAUSED),
+    Action.STOP: (State.RUNNING, State.PAUSED, State.SUSPENDED),
+    Action.DELETE: (State.RUNNING, State.PAUSED, State.SUSPENDED, State.STOPPED, State.FAILED),
+}
+
+
+@dataclass(frozen=True)
+class Stage:
+    condition: Condition
+    after: float
+    action: Action
+
+
+@dataclass(frozen=True)
+class IdlePolicy:
+    stages: tuple[Stage, ...] = ()
+    wake_on: tuple[Use, ...] = ()
+    # How long the guest's own activity may put the stages off, beyond the last use.
+    guest_extension: float | None = None
+
+    @property
+    def timeout(self) -> Stage | None:
+        """Its one stage, if it is as simple as `idle_timeout` can say."""
+        match self.stages:
+            case [Stage("access_idle", _, Action.SUSPEND | Action.DELETE) as only]:
+                return only
+        return None
+
+    def wakes_for(self, use: Use) -> bool:
+        return use in self.wake_on or "access" in self.wake_on
+
+
+@dataclass(frozen=True)
+class Periodic:
+    interval: float
+    keep: int
+
+
+@dataclass(frozen=True)
+class Lifetime:
+    idle: IdlePolicy = IdlePolicy()
+    # Counted from each start of a VM, however busy it is.
+    max_lifetime: float | None = None
+    max_lifetime_action: Action = Action.SUSPEND
+    suspended_expiry: float | None = None
+    snapshots: Periodic | None = None
+
+
+@dataclass(frozen=True)
+class Clocks:
+    """When each thing last happened."""
+
+    accessed: float
+    commanded: float
+    guest_active: float
+    woke: float
+    slept: float
+    snapshotted: float
+
+
+def idle_deadline(policy: IdlePolicy, stage: Stage, clocks: Clocks) -> float:
+    used = clocks.commanded if stage.condition == "command_idle" else clocks.accessed
+    active = clocks.guest_active
+    if policy.guest_extension is not None:
+        active = min(active, used + policy.guest_extension)
+    return max(used, active) + stage.after
+
+
+def schedule(lifetime: Lifetime, clocks: Clocks, state: State) -> list[tuple[float, Action]]:
+    """All that will be done to a sandbox that stays as it is, and when."""
+    planned = [(idle_deadline(lifetime.idle, s, clocks), s.action) for s in lifetime.idle.stages]
+    if lifetime.max_lifetime and state in (State.RUNNING, State.PAUSED):
+        planned.append((clocks.woke + lifetime.max_lifetime, lifetime.max_lifetime_action))
+    if lifetime.suspended_expiry and state is State.SUSPENDED:
+        planned.append((clocks.slept + lifetime.suspended_expiry, Action.DELETE))
+    planned = [(when, action) for when, action in planned if state in _APPLIES_TO[action]]
+    if lifetime.snapshots and state is State.RUNNING:
+        last = max(clocks.snapshotted, clocks.woke)
+        planned.append((last + lifetime.snapshots.interval, Action.CHECKPOINT))
+    return planned
+
+
+def severity(action: Action) -> int:
+    return [Action.CHECKPOINT, *_APPLIES_TO].index(action)

@@ -1,0 +1,118 @@
+"""A host's snapshots: taking one, and making a sandbox's directory into what one holds.
+
+A snapshot is a saved instant (`saved.py`) with a copy of the disk, and links to all that the
+sandbox booted from. A sandbox that is given one is a suspended sandbox, and wakes like any other.
+"""
+
+import asyncio
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from spacebox.host import files
+from spacebox.model.ids import check_id
+from spacebox.model.lifecycle import State
+from spacebox.model.values import SnapshotInfo
+from spacebox.node import saved
+from spacebox.node.guest import link_files
+from spacebox.node.network import STAND_INS
+from spacebox.node.record import Record
+from spacebox.node.sandbox import HostedSandbox
+from spacebox.node.saved import MANIFEST, MEMORY_FILES, SUSPENDED, Manifest
+from spacebox.node.trust import AUTHORITY
+from spacebox.vmm.runtime import BOOT_FILES, DEVICES, DISK, MEMORY, PAGES
+
+# The guest's programs remember these, so they go wherever its memory goes.
+_NETWORK_FILES = (STAND_INS, AUTHORITY)
+_INCOMING_DISK = f"{DISK}.incoming"
+
+
+class Snapshots:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        directory.mkdir(mode=0o700, exist_ok=True)
+        for unfinished in directory.glob(".*"):
+            files.remove_tree(unfinished)
+
+    async def take(self, sandbox: HostedSandbox, snapshot_id: str, *, shared: bool) -> SnapshotInfo:
+        """With `shared`, its memory is one new base for many sandboxes, not a difference."""
+        folder = self._place(snapshot_id)
+        if not folder.exists():
+            (partial := folder.with_name(f".{folder.name}")).mkdir(mode=0o700)
+            try:
+                record, resync = await _gather(sandbox, partial)
+                if shared and (partial / PAGES).exists():
+                    await asyncio.to_thread(saved.flatten, partial)
+                await asyncio.to_thread(saved.seal, partial, record, resync=resync)
+                partial.rename(folder)
+                await asyncio.to_thread(files.sync, self._directory)
+            finally:
+                await asyncio.to_thread(files.remove_tree, partial)
+        own = [path for name in (PAGES, DEVICES, DISK) if (path := folder / name).exists()]
+        size = sum(path.stat().st_blocks * 512 for path in own)
+        return SnapshotInfo(Manifest.read(folder).has_memory, size)
+
+    async def delete(self, snapshot_id: str) -> None:
+        await asyncio.to_thread(files.remove_tree, self._place(snapshot_id))
+
+    def prepare(self, snapshot_id: str, directory: Path) -> Record:
+        """All that can fail for lack of room or by damage. It changes nothing that is in use."""
+        folder = self._place(snapshot_id)
+        manifest = Manifest.read(folder)
+        manifest.verify(folder)
+        (incoming := directory / _INCOMING_DISK).unlink(missing_ok=True)
+        try:
+            files.copy_sparse(folder / DISK, incoming)
+            files.sync(incoming)
+        except OSError:
+            incoming.unlink(missing_ok=True)
+            raise
+        state = "suspended" if manifest.has_memory else "stopped"
+        return manifest.record.model_copy(update={"state": state, "failure": None})
+
+    def install(self, snapshot_id: str, directory: Path) -> None:
+        """After `prepare`, into a directory that has no VM."""
+        folder = self._place(snapshot_id)
+        (directory / _INCOMING_DISK).replace(directory / DISK)
+        link_files({n: folder / n for n in BOOT_FILES if not (directory / n).exists()}, directory)
+        _copy_network_files(folder, directory)
+        files.remove_tree(suspended := directory / SUSPENDED)
+        (directory / MEMORY).unlink(missing_ok=True)
+        if (folder / PAGES).exists():
+            suspended.mkdir()
+            kept = {name: folder / name for name in (*MEMORY_FILES, MANIFEST)}
+            link_files(kept | {DISK: directory / DISK}, suspended)
+            link_files({MEMORY: folder / MEMORY}, directory)
+            files.sync(suspended)
+
+    def _place(self, snapshot_id: str) -> Path:
+        return self._directory / check_id("snap", snapshot_id, "snapshot_id")
+
+
+async def _gather(sandbox: HostedSandbox, folder: Path) -> tuple[Record, bool]:
+    directory, record, resync = sandbox.directory, sandbox.record, False
+
+    def copy_disk() -> None:
+        files.copy_sparse(directory / DISK, folder / DISK)
+        _copy_network_files(directory, folder)
+
+    link_files({name: directory / name for name in BOOT_FILES}, folder)
+    if record.state == "live":
+        async with sandbox.captured(folder) as resync:
+            await asyncio.to_thread(copy_disk)
+        return record, resync
+    if sandbox.state is State.SUSPENDED:
+        manifest = Manifest.read(directory / SUSPENDED)
+        await asyncio.to_thread(manifest.verify, directory / SUSPENDED)
+        link_files({name: directory / SUSPENDED / name for name in MEMORY_FILES}, folder)
+        resync = manifest.resync
+    await asyncio.to_thread(copy_disk)
+    return record, resync
+
+
+def _copy_network_files(source: Path, target: Path) -> None:
+    """A sandbox that is rolled back keeps its own, which hold all that the older ones did."""
+    for name in _NETWORK_FILES:
+        if not (target / name).exists():
+            with suppress(FileNotFoundError):
+                shutil.copy(source / name, target / name)

@@ -1,0 +1,69 @@
+"""Snapshot rows. The files are a node's."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic import TypeAdapter
+
+from spacebox.model.records import Heritage, Snapshot
+from spacebox.store.database import Transaction
+from spacebox.store.tables import snapshots
+
+_SNAPSHOT, _HERITAGE = TypeAdapter(Snapshot), TypeAdapter(Heritage)
+_DESCRIBED = sa.select(*(column for column in snapshots.c if column.name != "heritage"))
+# A fork's own is never shown.
+_LISTED = (snapshots.c.kind != "fork", snapshots.c.state != "deleting")
+
+
+def insert(tx: Transaction, snapshot: Snapshot) -> None:
+    tx.execute(snapshots.insert(), _SNAPSHOT.dump_python(snapshot, mode="json"))
+
+
+def get(tx: Transaction, snapshot_id: str) -> Snapshot | None:
+    return next(iter(_all(tx, _DESCRIBED.filter_by(id=snapshot_id))), None)
+
+
+def page(
+    tx: Transaction, /, organization_id: str, before: str | None, limit: int, **equal: str
+) -> list[Snapshot]:
+    query = _DESCRIBED.filter_by(organization_id=organization_id, **equal).where(*_LISTED)
+    if before:
+        query = query.where(snapshots.c.id < before)
+    return _all(tx, query.order_by(snapshots.c.id.desc()).limit(limit))
+
+
+def count(tx: Transaction, organization_id: str) -> int:
+    own = snapshots.c.organization_id == organization_id, snapshots.c.kind == "manual"
+    return tx.execute(sa.select(sa.func.count()).where(*own, *_LISTED)).scalar_one()
+
+
+def change(tx: Transaction, /, snapshot_id: str, **changes: Any) -> None:
+    if "heritage" in changes:
+        changes["heritage"] = _HERITAGE.dump_python(changes["heritage"], mode="json")
+    tx.execute(snapshots.update().where(snapshots.c.id == snapshot_id), changes)
+
+
+def heritage(tx: Transaction, snapshot_id: str) -> Heritage | None:
+    stored = tx.scalar(sa.select(snapshots.c.heritage).where(snapshots.c.id == snapshot_id))
+    return _HERITAGE.validate_python(stored) if stored else None
+
+
+def doom_periodic(tx: Transaction, sandbox_id: str, keep: int) -> None:
+    """All but the newest `keep` that are ready, and the newest that failed."""
+    own = snapshots.c.sandbox_id == sandbox_id, snapshots.c.kind == "periodic"
+    for state, kept in (("ready", keep), ("failed", min(keep, 1))):
+        query = sa.select(snapshots.c.id).where(*own, snapshots.c.state == state)
+        for snapshot_id in tx.scalars(query.order_by(snapshots.c.id.desc())).all()[kept:]:
+            change(tx, snapshot_id, state="deleting")
+
+
+def doomed(tx: Transaction) -> list[str]:
+    return list(tx.scalars(sa.select(snapshots.c.id).where(snapshots.c.state == "deleting")))
+
+
+def forget(tx: Transaction, snapshot_id: str) -> None:
+    tx.execute(snapshots.delete().where(snapshots.c.id == snapshot_id))
+
+
+def _all(tx: Transaction, query: sa.Select[Any]) -> list[Snapshot]:
+    return [_SNAPSHOT.validate_python(dict(row._mapping)) for row in tx.execute(query)]
