@@ -7,16 +7,16 @@ demo: setup
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-kvm: setup
-	$(BIN)/python -m tests.nested qemu
+	$(BIN)/python -m tests.nested qemu $(ONLY)
 
 test-firecracker: setup
-	$(BIN)/python -m tests.nested firecracker
+	$(BIN)/python -m tests.nested firecracker $(ONLY)
 
 test-slow: setup
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow --numprocesses 2
 
 bench: setup
 	$(BIN)/python -m bench

@@ -119,6 +119,13 @@ class Home:
     def gateway(self):
         return Jail.find(self.paths.gateway)
 
+    def jailed_programs(self):
+        """From the host's side: each jail has a `tail` that writes to a file in the home."""
+        outputs = (
+            each for pid in os.listdir("/proc") if pid.isdigit() for each in open_files(pid, ["1"])
+        )
+        return sum(f"{self.paths.home}/" in each and "console.log" in each for each in outputs)
+
     def query(self, sql, *parameters):
         with closing(sqlite3.connect(self.paths.database, timeout=30)) as database, database:
             return database.execute(sql, parameters).fetchall()
@@ -177,11 +184,11 @@ def lines(path):
     return path.read_text().splitlines()
 
 
-def open_files(pid):
+def open_files(pid, numbers=None):
     targets = []
-    for fd in Path(f"/proc/{pid}/fd").iterdir():
-        with suppress(FileNotFoundError):
-            targets.append(os.readlink(fd))
+    for number in numbers or os.listdir(f"/proc/{pid}/fd"):
+        with suppress(OSError):
+            targets.append(os.readlink(f"/proc/{pid}/fd/{number}"))
     return targets
 
 

@@ -96,10 +96,10 @@ def test_a_paused_sandbox_refuses_work_and_says_how_to_wake_it(api, fresh):
 
 
 def test_operations_run_in_the_order_they_were_accepted(api, fresh):
-    verbs = ["pause", "wake"] * 50
+    verbs = ["pause", "wake"] * 100
     ids = [api.post(f"/v1/sandboxes/{fresh.id}:{verb}").json()["operation_id"] for verb in verbs]
     results = [api.get(f"/v1/operations/{each}", headers=WAIT).json()["result"] for each in ids]
-    assert [result["state"] for result in results] == ["paused", "running"] * 50
+    assert [result["state"] for result in results] == ["paused", "running"] * 100
     assert fresh.run("true").exit_code == 0
 
 

@@ -26,7 +26,9 @@ SUITES = {
 
 
 def main(runtime, *arguments):
-    pytest = ["-m", "pytest", f"--expect-runtime={runtime}/kvm", *(arguments or SUITES[runtime])]
+    pytest = ["-m", "pytest", f"--expect-runtime={runtime}/kvm", *arguments]
+    if not any(each.startswith("tests/") for each in arguments[:1]):
+        pytest += SUITES[runtime]
     # Firecracker must be the server's own choice. QEMU has to be asked for.
     env = {"SPACEBOX_RUNTIME": "qemu"} if runtime == "qemu" else {}
     if Workshop(*config.load()).equip().runtime.accelerator == "kvm":

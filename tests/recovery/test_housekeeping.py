@@ -13,15 +13,18 @@ def test_pruning_forgets_old_commands_but_not_running_ones(make_home):
     box = home.create()
     box.run("true")
     running = box.start(["sleep", "999"])
+    asleep = home.create()
+    waiting = asleep.start(["sleep", "999"])
+    asleep.suspend()
     home.kill()
     for table, column in (("sessions", "updated_at"), ("idempotency_keys", "created_at")):
         home.query(f"UPDATE {table} SET {column} = {column} - 26 * 3600")
 
     async def prune(equipment, database):
-        async with LocalNode.open(home.paths.sandboxes, equipment, Settings()) as node:
+        async with LocalNode.open(home.paths, equipment, Settings(), 1) as node:
             await housekeeping.prune(database, node, time.time())
 
     with Database.open(home.paths.database) as database:
         asyncio.run(prune(Workshop(home.paths, Settings()).equip(), database))
-    assert home.query("SELECT id FROM sessions") == [(running.id,)]
+    assert home.query("SELECT id FROM sessions ORDER BY id") == [(running.id,), (waiting.id,)]
     assert home.query("SELECT * FROM idempotency_keys") == []

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import hashlib
 import io
 import os
@@ -16,6 +17,8 @@ from spacebox import (
     UnauthorizedError,
     UnavailableError,
 )
+from spacebox.client.io import BlockingIo
+from tests.support import eventually
 
 
 def test_text_bytes_and_the_exit_code(box):
@@ -197,3 +200,17 @@ def test_kill_reaches_the_children_of_a_command_that_has_ended(fresh):
     process.wait()
     process.kill()
     assert fresh.run("pgrep sleep").stdout == ""
+
+
+def test_an_abandoned_stream_is_collected_while_httpx_holds_its_lock(box):
+    process = box.start("echo begun; read _", stdin=True)
+    cycle = [iter(process)]
+    next(cycle[0])
+    cycle.append(cycle)
+    pool = BlockingIo._clients[os.getpid(), (False, True)]._transport._pool
+    before = len(pool._requests)
+    with pool._optional_thread_lock:
+        del cycle
+        gc.collect()
+    eventually(lambda: len(pool._requests) < before)
+    process.kill()

@@ -3,12 +3,14 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from spacebox import HostError
-from spacebox.store import accounts
-from spacebox.store.database import Database
+from spacebox.model.lifetime import Lifetime
+from spacebox.store import accounts, sandboxes
+from spacebox.store.database import Database, _migrate
 from spacebox.store.tables import metadata
 
 
@@ -44,3 +46,27 @@ def test_a_damaged_database_is_named(tmp_path):
     (tmp_path / "db").write_bytes(b"not a database" * 100)
     with pytest.raises(HostError, match="can't be opened"), Database.open(tmp_path / "db"):
         pass
+
+
+def test_an_older_database_is_backed_up_and_then_brought_up_to_date(tmp_path):
+    with sa.create_engine(f"sqlite:///{tmp_path}/db", poolclass=sa.NullPool).begin() as tx:
+        _migrate(tx, "0001")
+        accounts.add_key(tx, "org", "older", "hash")
+        row = dict.fromkeys(("vcpu", "memory_mib", "disk_mib", "created_at", "updated_at"), 1)
+        row |= dict.fromkeys(("requested", "env", "labels"), "{}") | {
+            "hardware_only": 0,
+            "ephemeral": 0,
+        }
+        row |= {
+            "id": "s",
+            "organization_id": accounts.owner_of(tx, "hash"),
+            "state": "stopped",
+            "template": "seed",
+        }
+        tx.execute(sa.table("sandboxes", *map(sa.column, row)).insert(), row)
+    with Database.open(tmp_path / "db") as database:
+        assert asyncio.run(database.read(sandboxes.get, "s")).lifetime == Lifetime()
+    with closing(sqlite3.connect(tmp_path / "db.0001.backup")) as backup:
+        assert backup.execute(
+            "SELECT version_num, name FROM alembic_version, api_keys"
+        ).fetchall() == [("0001", "older")]

@@ -71,7 +71,11 @@ def serve(
         server.serve(paths, settings, on_demand=on_demand)
 
 
-def down() -> None:
+def down(
+    force: Annotated[
+        bool, typer.Option("--force", help="Stop those that can't be suspended.")
+    ] = False,
+) -> None:
     """Stop the local server, and suspend every sandbox. `wake` brings one back as it was."""
     local.require_linux()
     from spacebox.cli import config, takeover
@@ -83,7 +87,7 @@ def down() -> None:
         if running:
             takeover.stop_server(running)
         with takeover.claim_home(paths):
-            takeover.stop_vms(paths, settings)
+            takeover.stop_vms(paths, settings, force=force)
 
 
 def env() -> None:

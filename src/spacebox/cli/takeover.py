@@ -47,13 +47,18 @@ def stop_server(server: local.LocalServer) -> None:
         asyncio.run(stop(ProcessId.of(server.pid)))
 
 
-def stop_vms(paths: Paths, settings: Settings) -> None:
+def stop_vms(paths: Paths, settings: Settings, *, force: bool) -> None:
     """Adopt what the server left, as its successor would, and suspend it. The home must be ours."""
     from spacebox.node import gateway, pools, residents
     from spacebox.node.equipment import Workshop
 
     asyncio.run(Workshop(paths, settings).bench.sweep())
     asyncio.run(pools.sweep(paths.pool))
-    for problem in asyncio.run(residents.suspend_all(paths.sandboxes, settings)):
+    problems = asyncio.run(residents.suspend_all(paths.sandboxes, settings, force=force))
+    for problem in problems:
         say(problem)
+    if problems and not force:
+        raise HostError(
+            "such a VM still runs; `spacebox down --force` stops it, and keeps its disk"
+        )
     asyncio.run(gateway.stop(paths.gateway))

@@ -4,12 +4,14 @@ The SDK is written once, as coroutines over an `Io`. With `AsyncIo` they run on 
 loop. With `BlockingIo` they never suspend, so `finish` runs one to its end on the caller's thread.
 """
 
+import _thread
 import asyncio
+import gc
 import os
 import threading
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, ClassVar, Protocol, TypeVar
 
 import httpx
@@ -92,6 +94,25 @@ class _ThreadJob:
         pass
 
 
+# The garbage collector may finalise an abandoned stream at any point, even while this thread holds
+# httpx's lock, and closing it there would deadlock. So each is kept from it, and closed elsewhere.
+_open_responses: dict[httpx.Response, Iterator[bytes]] = {}
+_collecting = False
+
+
+def _note_collection(phase: str, _: object) -> None:
+    global _collecting
+    _collecting = phase == "start"
+
+
+gc.callbacks.append(_note_collection)
+
+
+def _close(response: httpx.Response) -> None:
+    response.close()
+    del _open_responses[response]
+
+
 class BlockingIo:
     _clients: ClassVar[dict[tuple[int, tuple[bool, bool]], httpx.Client]] = {}
 
@@ -103,13 +124,24 @@ class BlockingIo:
         if key not in self._clients:
             self._clients[key] = httpx.Client(**_client_options(key[1]))
         body = iterate(content) if isinstance(content, AsyncIterator) else content
-        with self._clients[key].stream(method, url, content=body, **options) as response:
+        client = self._clients[key]
+        response = client.send(
+            client.build_request(method, url, content=body, **options), stream=True
+        )
+        source = _open_responses[response] = response.iter_bytes()
 
-            async def pieces() -> AsyncIterator[bytes]:
-                for piece in response.iter_bytes():
-                    yield piece
+        async def pieces() -> AsyncIterator[bytes]:
+            for piece in source:
+                yield piece
 
+        try:
             yield response, pieces()
+        finally:
+            if _collecting:
+                with suppress(RuntimeError):  # The interpreter is on its way out.
+                    _thread.start_new_thread(_close, (response,))
+            else:
+                _close(response)
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)

@@ -1,18 +1,30 @@
 """Carries out the operations that take snapshots, and collects those that are no longer wanted."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import structlog
+
 from spacebox.control.changes import Changes
-from spacebox.model.errors import NotFoundError, OperationFailedError, SpaceboxError
+from spacebox.control.failures import explain
+from spacebox.model.errors import (
+    NotFoundError,
+    OperationFailedError,
+    SpaceboxError,
+    UnavailableError,
+)
 from spacebox.model.lifecycle import State
 from spacebox.model.node import Node
 from spacebox.model.records import Heritage, Operation, Sandbox
 from spacebox.store import policies, sandboxes, sessions, snapshots
 from spacebox.store.database import Database, Transaction
 
+log = structlog.get_logger()
+
+_RETRY_SECONDS = 2
 _SESSIONS_INHERITED = 1024
 
 
@@ -27,8 +39,11 @@ class Captures:
         try:
             await self._take(operation, shared=False)
         finally:
-            await self.database.write_unsynced(_apply_retention, operation.sandbox_id)
-            await self.collect()
+            if keep := operation.arguments["keep"]:
+                await self.database.write_unsynced(
+                    snapshots.doom_periodic, operation.sandbox_id, keep
+                )
+                await self.collect()
         return {"snapshot_id": operation.arguments["snapshot_id"]}
 
     async def fork(self, operation: Operation) -> dict[str, Any]:
@@ -43,7 +58,9 @@ class Captures:
             child = await self._created(child_id)
             state, failure = (child.state, child.failure) if child else (State.DELETED, None)
             results.append({"sandbox_id": child_id, "state": state, "error": failure})
-        await self.database.write(snapshots.change, snapshot_id, state="deleting")
+        await self._settle(
+            snapshot_id, lambda tx: snapshots.change(tx, snapshot_id, state="deleting")
+        )
         await self.collect()
         if problem:
             raise problem
@@ -54,7 +71,7 @@ class Captures:
         snapshot = await self.changes.eventually(
             snapshot_id, read, lambda s: not s or s.state != "creating"
         )
-        if snapshot is None or snapshot.state == "deleting":
+        if snapshot is None or (snapshot.state == "deleting" and snapshot.size_bytes is None):
             raise NotFoundError("the snapshot was deleted", resource="snapshot")
         if snapshot.state == "failed":
             raise OperationFailedError(f"the snapshot could not be taken: {snapshot.failure}")
@@ -62,8 +79,12 @@ class Captures:
     async def collect(self) -> None:
         async with self._collecting:
             for snapshot_id in await self.database.read(snapshots.doomed):
-                await self.node.delete_snapshot(snapshot_id)
-                await self.database.write_unsynced(snapshots.forget, snapshot_id)
+                try:
+                    await self.node.delete_snapshot(snapshot_id)
+                except OSError:  # It is tried again with the next.
+                    log.exception("could not delete a snapshot", snapshot=snapshot_id)
+                else:
+                    await self.database.write_unsynced(snapshots.forget, snapshot_id)
 
     async def drop_periodic(self, sandbox_id: str) -> None:
         await self.database.write_unsynced(snapshots.doom_periodic, sandbox_id, 0)
@@ -76,15 +97,13 @@ class Captures:
             return  # A server died after this step.
         try:
             taken = await self.node.snapshot(sandbox_id, snapshot_id, shared=shared)
-        except (SpaceboxError, OSError) as cause:
-            why = (
-                cause.message
-                if isinstance(cause, SpaceboxError)
-                else f"the host failed: {cause.strerror}"
+        except Exception as cause:
+            why = (error := explain(cause, operation)).message
+            await self._settle(
+                snapshot_id,
+                lambda tx: snapshots.change(tx, snapshot_id, state="failed", failure=why),
             )
-            await self.database.write(snapshots.change, snapshot_id, state="failed", failure=why)
-            self.changes.announce(snapshot_id)
-            raise cause if isinstance(cause, SpaceboxError) else OperationFailedError(why) from None
+            raise error from None
 
         def note(tx: Transaction) -> None:
             started = sessions.latest_started(tx, sandbox_id, _SESSIONS_INHERITED)
@@ -93,7 +112,16 @@ class Captures:
                 tx, snapshot_id, state="ready", failure=None, heritage=heritage, **vars(taken)
             )
 
-        await self.database.write(note)
+        await self._settle(snapshot_id, note)
+
+    async def _settle(self, snapshot_id: str, outcome: Callable[[Transaction], None]) -> None:
+        """Others wait for this, so it is tried until the database takes it."""
+        while True:
+            try:
+                await self.database.write(outcome)
+                break
+            except UnavailableError:
+                await asyncio.sleep(_RETRY_SECONDS)
         self.changes.announce(snapshot_id)
 
     async def _created(self, sandbox_id: str) -> Sandbox | None:
@@ -107,10 +135,3 @@ def inherit_sessions(tx: Transaction, sandbox_id: str, snapshot_id: str) -> None
     """The snapshot's processes run on under the same ids. No token of theirs is inherited."""
     if heritage := snapshots.heritage(tx, snapshot_id):
         sessions.inherit(tx, sandbox_id, heritage.sessions)
-
-
-def _apply_retention(tx: Transaction, sandbox_id: str) -> None:
-    sandbox = sandboxes.get(tx, sandbox_id)
-    if sandbox is None or sandbox.lifetime.snapshots:
-        periodic = sandbox.lifetime.snapshots if sandbox else None
-        snapshots.doom_periodic(tx, sandbox_id, periodic.keep if periodic else 0)

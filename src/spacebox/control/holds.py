@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from spacebox.control.sandboxes import Sandboxes
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.lifecycle import Action, State
-from spacebox.store import sandboxes
+from spacebox.store import sandboxes, snapshots
 
 
 class Holds:
@@ -52,11 +52,14 @@ class Holds:
 
     async def _consider(self, sandbox_id: str) -> None:
         sandbox = await self._service.database.read(sandboxes.get, sandbox_id)
+        source = sandbox.spec.snapshot_id if sandbox else None
+        snapshot = await self._service.database.read(snapshots.get, source) if source else None
         if sandbox_id not in self._unheld_since:
             return
         if sandbox is None or not sandbox.ephemeral or sandbox.state is State.DELETING:
             del self._unheld_since[sandbox_id]
-        elif sandbox.state is State.CREATING:  # Its client may not know its id yet.
+        elif sandbox.state is State.CREATING or (snapshot and snapshot.kind == "fork"):
+            # Its client may not know its id yet.
             self.expect(sandbox_id)
         elif time.monotonic() - self._unheld_since[sandbox_id] > self._grace:
             await self._service.act(sandbox.organization_id, sandbox_id, Action.DELETE)

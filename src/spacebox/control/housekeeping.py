@@ -7,7 +7,7 @@ import structlog
 
 from spacebox.control.commands import SESSION_SECONDS
 from spacebox.model.errors import SpaceboxError
-from spacebox.model.lifecycle import WITHOUT_VM
+from spacebox.model.lifecycle import WITHOUT_VM, State
 from spacebox.model.node import Node
 from spacebox.store import credentials, idempotency, operations, sessions
 from spacebox.store.database import Database, Transaction
@@ -33,7 +33,8 @@ async def keep_house(database: Database, node: Node) -> None:
 
 async def prune(database: Database, node: Node, now: float) -> None:
     """A session is kept while its command runs, and for a day after it was last seen running."""
-    unknown = set()
+    reports = await node.reports()
+    unknown = {report.id for report in reports if report.state is State.SUSPENDED}
 
     async def note_running(sandbox_id: str) -> None:
         try:
@@ -43,7 +44,7 @@ async def prune(database: Database, node: Node, now: float) -> None:
         else:
             await database.write_unsynced(sessions.touch, sandbox_id, [p.id for p in running])
 
-    live = [report.id for report in await node.reports() if report.state not in WITHOUT_VM]
+    live = [report.id for report in reports if report.state not in WITHOUT_VM]
     await asyncio.gather(*map(note_running, live))
 
     def forget(tx: Transaction) -> None:

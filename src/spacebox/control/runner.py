@@ -15,9 +15,10 @@ from spacebox.control import capacity
 from spacebox.control.activity import Activity
 from spacebox.control.captures import Captures, inherit_sessions
 from spacebox.control.changes import Changes
+from spacebox.control.failures import explain
 from spacebox.control.policies import Policies
 from spacebox.model import lifecycle
-from spacebox.model.errors import OperationFailedError, SpaceboxError
+from spacebox.model.errors import SpaceboxError
 from spacebox.model.lifecycle import Action, State, Step
 from spacebox.model.node import Node
 from spacebox.model.records import Operation, Sandbox
@@ -85,6 +86,9 @@ class Runner:
         for report in reports.values():
             if report.state not in lifecycle.WITHOUT_VM:
                 await self._policies.enforce(report.id)
+            elif report.state is not states.get(report.id, report.state):
+                # It was put away while no server ran, which is no idleness of its own.
+                self._activity.note_use(report.id, "command")
         for sandbox_id in states.keys() - busy:
             await self._database.write_unsynced(_reconcile, sandbox_id, reports.get(sandbox_id))
         for sandbox_id in busy:
@@ -117,6 +121,8 @@ class Runner:
             self._changes.announce(sandbox_id, claim.operation.id)
             if claim.work:
                 await self._run(claim.operation, *claim.work)
+                if claim.work[0].spec.snapshot_id or claim.work[1] is lifecycle.ROLL_BACK:
+                    await self._captures.collect()  # It may have been waiting for us.
             elif not claim.operation.done:
                 await self._run_in_place(claim.operation)
             self._changes.announce(sandbox_id, claim.operation.id)
@@ -152,7 +158,7 @@ class Runner:
             ended = await self._node.report(sandbox.id) if step is lifecycle.ROLL_BACK else None
             after = ended.state if ended else step.after
         except Exception as cause:
-            error = _explain(cause, operation)
+            error = explain(cause, operation)
             report = await self._node.report(sandbox.id)
 
             def fail(tx: Transaction) -> None:
@@ -182,8 +188,8 @@ class Runner:
                 result = await self._captures.fork(operation)
             else:
                 await self._policies.enforce(operation.sandbox_id)
-        except SpaceboxError as error:
-            await self._database.write(operations.fail, operation, _explain(error, operation))
+        except Exception as error:
+            await self._database.write(operations.fail, operation, explain(error, operation))
         else:
             await self._database.write_unsynced(_succeed_in_place, operation, result)
 
@@ -199,8 +205,12 @@ class Runner:
             case lifecycle.RESTORE:
                 return await self._bring_up(sandbox, self._node.restore)
             case lifecycle.ROLL_BACK:
-                await self._node.roll_back(sandbox.id, operation.arguments["snapshot_id"])
-                if operation.arguments["wake"]:
+                if wake := operation.arguments["wake"]:
+                    await self._node.check_room(sandbox.spec.shape)
+                await self._node.roll_back(
+                    sandbox.id, operation.arguments["snapshot_id"], must_wake=wake
+                )
+                if wake:
                     report = await self._node.report(sandbox.id)
                     asleep = report and report.state is State.SUSPENDED
                     return await self._bring_up(
@@ -242,12 +252,3 @@ def _reconcile(
     report = report or SandboxReport(sandbox_id, State.FAILED, if_missing)
     if (report.state, report.failure) != (sandbox.state, sandbox.failure):
         sandboxes.set_state(tx, sandbox_id, report.state, failure=report.failure)
-
-
-def _explain(error: Exception, operation: Operation) -> SpaceboxError:
-    if isinstance(error, SpaceboxError):
-        log.warning("operation failed", operation=operation.id, why=error.message)
-        return error if error.code != "internal" else OperationFailedError(error.message)
-    log.error("operation failed", operation=operation.id, exc_info=error)
-    cause = error.strerror if isinstance(error, OSError) else None
-    return OperationFailedError(f"the host failed: {cause or 'its log says why'}")

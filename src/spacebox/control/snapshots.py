@@ -35,6 +35,9 @@ class Snapshots:
                 owned(tx, organization_id, sandbox_id),
                 self.sandboxes.settings.max_snapshots,
             )
+            periodic = sandbox.lifetime.snapshots
+            if kind == "periodic" and periodic is None:
+                raise ConflictError("periodic snapshots were turned off")
             if kind == "manual" and snapshots.count(tx, organization_id) >= most:
                 message = f"the organization has its limit of {most} snapshots (max_snapshots)"
                 raise FailedPreconditionError(message, resource="snapshot")
@@ -44,6 +47,7 @@ class Snapshots:
                 sandbox_id,
                 Action.CHECKPOINT,
                 snapshot_id=_begin(tx, sandbox, kind, label),
+                keep=periodic.keep if periodic else None,
             )
 
         return await self.sandboxes.accept(accept, once)
@@ -115,10 +119,8 @@ class Snapshots:
     async def delete(self, organization_id: str, snapshot_id: str) -> None:
         def doom(tx: Transaction) -> None:
             snapshot = owned_snapshot(tx, organization_id, snapshot_id)
-            if snapshot.state == "creating" or sandboxes.being_made_from(tx, snapshot_id):
-                raise ConflictError(
-                    "the snapshot is being taken, or a sandbox is being made from it"
-                )
+            if snapshot.state == "creating":
+                raise ConflictError("the snapshot is still being taken")
             snapshots.change(tx, snapshot_id, state="deleting")
 
         await self.sandboxes.database.write(doom)

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import structlog
 
@@ -65,8 +65,8 @@ class Timekeeper:
     async def _consider(self, sandbox_id: str, watch: _Watch) -> None:
         try:
             due = await self._act_if_due(sandbox_id, watch)
-        except SpaceboxError as error:
-            log.warning("could not apply a lifetime", sandbox=sandbox_id, why=error.message)
+        except Exception as error:  # One sandbox's surprise must not end the server.
+            log.warning("could not apply a lifetime", sandbox=sandbox_id, why=str(error))
             due = time.time() + _RETRY_SECONDS
         watch.due, watch.considering = min(watch.due, due), False
         self._activity.any_changed.set()
@@ -81,8 +81,17 @@ class Timekeeper:
         if stored is None:
             self._watches.pop(sandbox_id, None)
             self._activity.forget(sandbox_id)
-        if stored is None or busy:
             return math.inf
+        if busy:  # A queue that is never empty must not put off the one limit that is absolute.
+            stored = replace(
+                stored,
+                lifetime=replace(
+                    stored.lifetime,
+                    idle=lifetime.IdlePolicy(),
+                    snapshots=None,
+                    suspended_expiry=None,
+                ),
+            )
         next_sample = await self._sample(stored, watch)
         sandbox, now = self._activity.up_to_date(stored), time.time()
         if sandbox is not stored:

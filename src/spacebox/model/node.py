@@ -102,8 +102,11 @@ class Node(Protocol):
     async def snapshot(self, sandbox_id: str, snapshot_id: str, *, shared: bool) -> SnapshotInfo:
         """`shared` is for one that many sandboxes will start from at once."""
 
-    async def roll_back(self, sandbox_id: str, snapshot_id: str) -> None:
-        """It ends suspended, or stopped if the snapshot has no memory."""
+    async def roll_back(self, sandbox_id: str, snapshot_id: str, *, must_wake: bool) -> None:
+        """It ends suspended, or stopped if the snapshot has no memory.
+
+        With `must_wake`, nothing is changed unless this host can restore that memory.
+        """
 
     async def delete_snapshot(self, snapshot_id: str) -> None: ...
 

@@ -55,6 +55,7 @@ R = TypeVar("R", bound=Reply)
 class Agent:
     def __init__(self, link: AgentLink) -> None:
         self.link = link
+        self._renewal: asyncio.Future[wire.Frame] | None = None
 
     async def call(self, op: str, data: bytes = b"", /, **args: Any) -> wire.Frame:
         return await self.outcome(self.link.send(op, data, **args))
@@ -92,7 +93,11 @@ class Agent:
 
     def renew(self, name: str, settings: Settings) -> None:
         """The same for a guest that has run before, whose commands are then thawed."""
-        self._init(name, settings)
+        self._renewal = self._init(name, settings)
+
+    async def renewed(self) -> None:
+        if self._renewal:
+            await self.outcome(self._renewal)
 
     def _init(self, name: str, settings: Settings, **trust: str) -> asyncio.Future[wire.Frame]:
         machine_id = name[-36:].replace("-", "")

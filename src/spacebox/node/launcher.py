@@ -84,6 +84,7 @@ class Launcher:
     async def start(self, sandbox_id: str, directory: Path, record: Record) -> Launched:
         """Boot from the sandbox's own disk."""
         self.check_isolation(record.hardware_only)
+        (directory / MEMORY).unlink(missing_ok=True)  # A VM that boots has no base.
         machine, agent = await self._boot(VmSpec(sandbox_id, directory, record.shape))
         boot = self._describe("cold", record.boot.template_digest)
         changes: dict[str, object] = {"boot": boot, "state": "live", "failure": None}

@@ -25,6 +25,7 @@ from spacebox.model.settings import Settings
 from spacebox.model.tasks import alongside
 from spacebox.model.traffic import Contacts, Counters, EgressEvent
 from spacebox.model.values import (
+    MIB,
     Boot,
     GuestActivity,
     NodeInfo,
@@ -47,7 +48,6 @@ from spacebox.node.processes import GuestProcesses
 from spacebox.node.residents import Residents
 from spacebox.node.sandbox import HostedSandbox, Surroundings
 from spacebox.node.snapshots import Snapshots
-from spacebox.vmm.runtime import VmError
 
 
 class LocalNode:
@@ -60,7 +60,7 @@ class LocalNode:
         surroundings: Surroundings,
     ) -> None:
         self._directory = paths.sandboxes
-        self._snapshots = Snapshots(paths.snapshots)
+        self._snapshots = Snapshots(paths.snapshots, surroundings.settings.min_free_disk_mib * MIB)
         self._pools = pools
         self._equipment = equipment = launcher.equipment
         self._settings = settings = surroundings.settings
@@ -120,7 +120,8 @@ class LocalNode:
         return found
 
     async def check_room(self, shape: Shape) -> None:
-        self._check_disk()
+        if disk_guard.is_low(self._directory, self._settings):
+            raise CapacityError("the host's disk is nearly full", resource="disk")
         if memory.available_mib() < min(shape.memory_mib, 256) + self.info.vm_overhead_mib:
             raise CapacityError("the host is nearly out of memory", resource="memory")
 
@@ -144,7 +145,7 @@ class LocalNode:
         if sandbox.state is State.SUSPENDED:
             try:
                 return await self.restore(sandbox_id)
-            except (FailedPreconditionError, VmError):
+            except FailedPreconditionError:  # It is damaged, or for another host.
                 await sandbox.stop(flush=False)
         if sandbox.record.state != "live":
             await sandbox.let_go(not_running(sandbox_id, sandbox.state))
@@ -168,12 +169,14 @@ class LocalNode:
         return sandbox.record.boot
 
     async def snapshot(self, sandbox_id: str, snapshot_id: str, *, shared: bool) -> SnapshotInfo:
-        self._check_disk()
         return await self._snapshots.take(self._find(sandbox_id), snapshot_id, shared=shared)
 
-    async def roll_back(self, sandbox_id: str, snapshot_id: str) -> None:
+    async def roll_back(self, sandbox_id: str, snapshot_id: str, *, must_wake: bool) -> None:
         sandbox = self._find(sandbox_id)
-        record = await asyncio.to_thread(self._snapshots.prepare, snapshot_id, sandbox.directory)
+        manifest = await self._snapshots.verified(snapshot_id)
+        if must_wake and manifest.has_memory:
+            manifest.check_restorable(self._equipment.runtime.compatibility)
+        record = await self._snapshots.prepare(snapshot_id, sandbox.directory)
         await sandbox.let_go(ConflictError("the sandbox was rolled back", reason="rolled_back"))
         await sandbox.stop(flush=False)
         await asyncio.to_thread(self._snapshots.install, snapshot_id, sandbox.directory)
@@ -254,7 +257,7 @@ class LocalNode:
             await sandbox.take(launched)
             return sandbox
         directory.mkdir(mode=0o700, exist_ok=True)
-        record = await asyncio.to_thread(self._snapshots.prepare, spec.snapshot_id, directory)
+        record = await self._snapshots.prepare(spec.snapshot_id, directory)
         self._launcher.check_isolation(hardware_only := record.hardware_only or spec.hardware_only)
         await asyncio.to_thread(self._snapshots.install, spec.snapshot_id, directory)
         sandbox = HostedSandbox(directory, record, self._surroundings)
@@ -262,10 +265,6 @@ class LocalNode:
             record.model_copy(update={"env": record.env | spec.env, "hardware_only": hardware_only})
         )
         return sandbox
-
-    def _check_disk(self) -> None:
-        if disk_guard.is_low(self._directory, self._settings):
-            raise CapacityError("the host's disk is nearly full", resource="disk")
 
     def _place(self, sandbox_id: str) -> Path:
         return self._directory / check_id("sbx", sandbox_id, "sandbox_id")

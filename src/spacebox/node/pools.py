@@ -12,7 +12,7 @@ from pathlib import Path
 import structlog
 
 from spacebox.host import memory
-from spacebox.model.errors import SpaceboxError, UnavailableError
+from spacebox.model.errors import UnavailableError
 from spacebox.model.ids import new_id
 from spacebox.model.tasks import alongside
 from spacebox.model.values import PoolSpec, Shape
@@ -129,7 +129,7 @@ class Pools:
         try:
             warm = await self._launcher.warm(place, pool.spec.template, pool.spec.shape)
             (pool.ready if self._pools.get(pool.spec.key) is pool else self._surplus).append(warm)
-        except (SpaceboxError, OSError) as error:
+        except Exception as error:
             log.warning(
                 "a warm pool could not be refilled", template=pool.spec.template, why=str(error)
             )
@@ -144,7 +144,8 @@ class Pools:
         while self._surplus:
             warm = self._surplus.pop()
             warm.agent.link.close(UnavailableError("the VM is gone"))
-            await residents.erase(warm.machine.jail.directory)
+            with suppress(OSError):  # The next sweep tries again.
+                await residents.erase(warm.machine.jail.directory)
 
 
 async def sweep(directory: Path) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import structlog
@@ -42,10 +42,10 @@ async def adopted(
                 await sandbox.let_go(UnavailableError("the server is shutting down"))
 
 
-async def suspend_all(directory: Path, settings: Settings) -> list[str]:
+async def suspend_all(directory: Path, settings: Settings, *, force: bool) -> list[str]:
     """Needs no images, runtime or database: the next server learns the states from the records.
 
-    One that can't be suspended is stopped. Returns what went wrong with each of those.
+    Returns what went wrong. One that can't be suspended runs on, or with `force` is stopped.
     """
     problems, turns = [], asyncio.Semaphore(_SUSPENDS_AT_ONCE)
 
@@ -54,10 +54,10 @@ async def suspend_all(directory: Path, settings: Settings) -> list[str]:
             try:
                 await sandbox.suspend()
             except (SpaceboxError, OSError) as error:
-                problems.append(
-                    f"{sandbox.id} could not be suspended, and keeps only its disk: {error}"
-                )
-                await sandbox.stop(flush=True)
+                problems.append(f"{sandbox.id} could not be suspended: {error}")
+                if force:
+                    with suppress(OSError):
+                        await sandbox.stop(flush=True)
 
     async with adopted(directory, settings, Network(None, None)) as (residents, _):
         live = [sandbox for sandbox in residents.values() if sandbox.record.state == "live"]

@@ -52,6 +52,7 @@ class HostedSandbox:
         self._tether = Tether(self.id, surroundings.settings, surroundings.tasks, self._on_loss)
         self._pausing = asyncio.Lock()
         self._paused_because: str | None = None
+        self._waking = False
 
     @property
     def state(self) -> State:
@@ -79,8 +80,14 @@ class HostedSandbox:
         return agent
 
     async def note(self, record: Record) -> None:
-        await asyncio.to_thread(record.write, self.directory)
-        self.record = record
+        """Even if we are cancelled meanwhile, what we believe is what was written."""
+        writing = asyncio.ensure_future(asyncio.to_thread(record.write, self.directory))
+        try:
+            await asyncio.shield(writing)
+        finally:
+            await asyncio.wait([writing])
+            if writing.exception() is None:
+                self.record = record
 
     async def take(self, launched: Launched) -> None:
         try:
@@ -150,6 +157,8 @@ class HostedSandbox:
                 await self.note(self.record.model_copy(update={"state": "suspended"}))
         except (OSError, SpaceboxError):
             await asyncio.to_thread(files.remove_tree, folder)
+            with suppress(OSError):  # The commit may have failed only at its last sync.
+                await self.note(self.record)
             raise
         await self.let_go(not_running(self.id, State.SUSPENDED))
         await self._free_vm()
@@ -167,8 +176,26 @@ class HostedSandbox:
             await self._free_vm()
             raise
         await self._put_back(machine, resync=resync, whatever_happens=True)
+        self._waking = True
+        try:
+            await (await self.agent()).renewed()
+        except SpaceboxError as error:
+            await self.let_go(error)
+            await self._end("failed", self.record.failure or error.message)
+            await self._back_to_sleep()
+            raise VmError(
+                f"the guest did not wake: {self.record.failure or error.message}"
+            ) from error
+        finally:
+            self._waking = False
         await asyncio.to_thread(files.remove_tree, self.directory / saved.SUSPENDED)
-        await self.agent()
+
+    async def _back_to_sleep(self) -> None:
+        """The saved memory is still good if the VM never wrote to its disk."""
+        folder = self.directory / saved.SUSPENDED
+        with suppress(SpaceboxError):
+            await asyncio.to_thread(saved.Manifest.read(folder).verify, folder)
+            await self.note(self.record.model_copy(update={"state": "suspended", "failure": None}))
 
     @asynccontextmanager
     async def captured(self, folder: Path) -> AsyncIterator[bool]:
@@ -244,8 +271,9 @@ class HostedSandbox:
             self.record = self.record.model_copy(update={"failure": failure})
         await asyncio.to_thread(files.sync, self.directory / DISK)
         await self.note(self.record)
-        self._remove(MEMORY)
-        await asyncio.to_thread(files.remove_tree, self.directory / saved.SUSPENDED)
+        if not self._waking:
+            self._remove(MEMORY)
+            await asyncio.to_thread(files.remove_tree, self.directory / saved.SUSPENDED)
 
     async def _free_vm(self) -> Jail | None:
         if jail := Jail.find(self.directory):

@@ -6,10 +6,12 @@ sandbox booted from. A sandbox that is given one is a suspended sandbox, and wak
 
 import asyncio
 import shutil
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from spacebox.host import files
+from spacebox.model.errors import CapacityError
 from spacebox.model.ids import check_id
 from spacebox.model.lifecycle import State
 from spacebox.model.values import SnapshotInfo
@@ -24,12 +26,16 @@ from spacebox.vmm.runtime import BOOT_FILES, DEVICES, DISK, MEMORY, PAGES
 
 # The guest's programs remember these, so they go wherever its memory goes.
 _NETWORK_FILES = (STAND_INS, AUTHORITY)
+_COPIES_AT_ONCE = 2
 _INCOMING_DISK = f"{DISK}.incoming"
 
 
 class Snapshots:
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, reserve_bytes: int) -> None:
         self._directory = directory
+        self._reserve_bytes = reserve_bytes
+        # Few at a time, so that threads and the disk are left for other sandboxes.
+        self._turns = asyncio.Semaphore(_COPIES_AT_ONCE)
         directory.mkdir(mode=0o700, exist_ok=True)
         for unfinished in directory.glob(".*"):
             files.remove_tree(unfinished)
@@ -40,10 +46,11 @@ class Snapshots:
         if not folder.exists():
             (partial := folder.with_name(f".{folder.name}")).mkdir(mode=0o700)
             try:
-                record, resync = await _gather(sandbox, partial)
-                if shared and (partial / PAGES).exists():
-                    await asyncio.to_thread(saved.flatten, partial)
-                await asyncio.to_thread(saved.seal, partial, record, resync=resync)
+                async with self._copying(sandbox.directory / DISK, partial):
+                    record, resync = await _gather(sandbox, partial)
+                    if shared and (partial / PAGES).exists():
+                        await asyncio.to_thread(saved.flatten, partial)
+                    await asyncio.to_thread(saved.seal, partial, record, resync=resync)
                 partial.rename(folder)
                 await asyncio.to_thread(files.sync, self._directory)
             finally:
@@ -55,15 +62,22 @@ class Snapshots:
     async def delete(self, snapshot_id: str) -> None:
         await asyncio.to_thread(files.remove_tree, self._place(snapshot_id))
 
-    def prepare(self, snapshot_id: str, directory: Path) -> Record:
-        """All that can fail for lack of room or by damage. It changes nothing that is in use."""
-        folder = self._place(snapshot_id)
-        manifest = Manifest.read(folder)
-        manifest.verify(folder)
+    async def verified(self, snapshot_id: str) -> Manifest:
+        manifest = Manifest.read(folder := self._place(snapshot_id))
+        async with self._turns:
+            await asyncio.to_thread(manifest.verify, folder)
+        return manifest
+
+    async def prepare(self, snapshot_id: str, directory: Path) -> Record:
+        """All that can fail for lack of room. It changes nothing that is in use."""
+        manifest = Manifest.read(folder := self._place(snapshot_id))
+        if not manifest.has_memory:  # Otherwise it is verified as it wakes.
+            await self.verified(snapshot_id)
         (incoming := directory / _INCOMING_DISK).unlink(missing_ok=True)
         try:
-            files.copy_sparse(folder / DISK, incoming)
-            files.sync(incoming)
+            async with self._copying(folder / DISK, directory):
+                await asyncio.to_thread(files.copy_sparse, folder / DISK, incoming)
+                await asyncio.to_thread(files.sync, incoming)
         except OSError:
             incoming.unlink(missing_ok=True)
             raise
@@ -84,6 +98,19 @@ class Snapshots:
             link_files(kept | {DISK: directory / DISK}, suspended)
             link_files({MEMORY: folder / MEMORY}, directory)
             files.sync(suspended)
+
+    @asynccontextmanager
+    async def _copying(self, disk: Path, into: Path) -> AsyncIterator[None]:
+        async with self._turns:
+            size = disk.stat().st_blocks * 512
+            if shutil.disk_usage(into).free - size < self._reserve_bytes:
+                message = "the host's disk has no room for a copy of the sandbox's"
+                raise CapacityError(message, resource="disk")
+            self._reserve_bytes += size
+            try:
+                yield
+            finally:
+                self._reserve_bytes -= size
 
     def _place(self, snapshot_id: str) -> Path:
         return self._directory / check_id("snap", snapshot_id, "snapshot_id")

@@ -79,11 +79,6 @@ def set_clocks(tx: Transaction, sandbox_id: str, clocks: Clocks) -> None:
     tx.execute(sandboxes.update().where(sandboxes.c.id == sandbox_id).values(later))
 
 
-def being_made_from(tx: Transaction, snapshot_id: str) -> bool:
-    query = sa.select(sandboxes.c.id).filter_by(state=State.CREATING, snapshot_id=snapshot_id)
-    return bool(tx.scalar(query.limit(1)))
-
-
 def states(tx: Transaction) -> dict[str, State]:
     rows = tx.execute(sa.select(sandboxes.c.id, sandboxes.c.state))
     return {sandbox_id: State(state) for sandbox_id, state in rows}

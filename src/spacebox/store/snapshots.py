@@ -5,9 +5,10 @@ from typing import Any
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 
+from spacebox.model.lifecycle import Action, State
 from spacebox.model.records import Heritage, Snapshot
 from spacebox.store.database import Transaction
-from spacebox.store.tables import snapshots
+from spacebox.store.tables import operations, sandboxes, snapshots
 
 _SNAPSHOT, _HERITAGE = TypeAdapter(Snapshot), TypeAdapter(Heritage)
 _DESCRIBED = sa.select(*(column for column in snapshots.c if column.name != "heritage"))
@@ -58,7 +59,16 @@ def doom_periodic(tx: Transaction, sandbox_id: str, keep: int) -> None:
 
 
 def doomed(tx: Transaction) -> list[str]:
-    return list(tx.scalars(sa.select(snapshots.c.id).where(snapshots.c.state == "deleting")))
+    """Those to delete now: not while a create or a rollback that was accepted still needs one."""
+    found = list(tx.scalars(sa.select(snapshots.c.id).where(snapshots.c.state == "deleting")))
+    if not found:
+        return found
+    needed = set(tx.scalars(sa.select(sandboxes.c.snapshot_id).filter_by(state=State.CREATING)))
+    rollbacks = sa.select(operations.c.arguments).filter_by(
+        action=Action.ROLLBACK, completed_at=None
+    )
+    needed |= {arguments["snapshot_id"] for arguments in tx.scalars(rollbacks)}
+    return [each for each in found if each not in needed]
 
 
 def forget(tx: Transaction, snapshot_id: str) -> None:

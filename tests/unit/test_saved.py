@@ -1,0 +1,40 @@
+import mmap
+import os
+from ctypes import addressof, c_char
+from pathlib import Path
+
+from spacebox.node.saved import checksum
+from spacebox.vmm import pages
+from spacebox.vmm.pages import PAGE
+
+
+def test_only_the_pages_that_differ_are_stored_and_they_go_back(tmp_path):
+    (base := tmp_path / "base").write_bytes(os.urandom(600 * PAGE))
+    with base.open("rb") as file:
+        memory = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE)
+    memory[PAGE : 300 * PAGE] = bytes(299 * PAGE)  # Zeros are a difference too.
+    memory[400 * PAGE] = memory[400 * PAGE]  # Written, and the same.
+    memory[-1] ^= 1
+    origin = addressof(c_char.from_buffer(memory))
+    ranges = list(pages.private_ranges(os.getpid(), origin, len(memory)))
+    assert [(start // PAGE, end // PAGE) for start, end in ranges] == [
+        (1, 300),
+        (400, 401),
+        (599, 600),
+    ]
+    pages.pack(pages.Changes(Path("/proc/self/mem"), origin, ranges), base, tmp_path / "pages")
+    assert (tmp_path / "pages").stat().st_size // PAGE == 300
+    (merged := tmp_path / "merged").write_bytes(base.read_bytes())
+    pages.unpack(tmp_path / "pages", merged)
+    assert merged.read_bytes() == memory[:]
+
+
+def test_a_checksum_ignores_holes_but_not_what_appears_in_one(tmp_path):
+    with (sparse := tmp_path / "sparse").open("wb") as file:
+        for offset in (5, 2**20 + 5, 2**20 + 3 * PAGE, 2**22):
+            file.seek(offset)
+            file.write(b"data")
+    (dense := tmp_path / "dense").write_bytes(content := sparse.read_bytes())
+    assert checksum(sparse) == checksum(dense)
+    dense.write_bytes(content[: 2**21] + b"x" + content[2**21 + 1 :])
+    assert checksum(sparse) != checksum(dense)
