@@ -4,9 +4,9 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import commands, egress
+from bench import commands, egress, lasting
 
-PARTS = {"commands": commands.run, "egress": egress.run}
+PARTS = {"commands": commands.run, "egress": egress.run, "lasting": lasting.run}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--only", choices=PARTS)

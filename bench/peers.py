@@ -2,8 +2,13 @@
 
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 from spacebox.host import programs
+from spacebox.host.shelf import Shelf
+from spacebox.images.debian import Debian
+from spacebox.node.equipment import host_arch
 from tests.support import CACHE
 
 
@@ -11,6 +16,17 @@ def from_debian(program, package):
     if programs.find(program) is None:
         programs.apt_get(["install", "--no-install-recommends", package])
     return programs.require(program)
+
+
+def from_newer_debian(name):
+    """A static program that this release may lack. It is unpacked, not installed."""
+
+    def unpack(folder):
+        with tempfile.TemporaryDirectory(dir=folder) as root:
+            Debian("trixie", host_arch()).unpack([name], Path(root), lambda _: None)
+            Path(root, "usr/bin", name).rename(folder / name)
+
+    return programs.find(name) or Shelf(CACHE / "peers").get(name, unpack) / name
 
 
 def from_pypi(name, *requirements):

@@ -36,6 +36,10 @@ with step("pause"):
     box.pause()
 with step("wake"):
     box.wake()
+with step("suspend to disk"):
+    box.suspend()
+with step("wake from disk"):
+    box.wake()
 with step("another command"):
     box.run(["true"]).check()
 with step("delete"):

@@ -115,7 +115,7 @@ def test_health_and_descriptions_need_no_key(server):
         assert "/v1/sandboxes" in anyone.get("/llms.txt").text
         assert anyone.get("/openapi.json").json()["openapi"].startswith("3.1")
         paths = anyone.get("/openapi-m1.json").json()["paths"]
-        assert sum(map(len, paths.values())) == 13
+        assert sum(map(len, paths.values())) == 14
         assert paths["/sandboxes"]["post"]["operationId"] == "createSandbox"
         assert anyone.get("/openapi-full.json").status_code == 401
 
@@ -124,7 +124,8 @@ def test_no_route_shows_a_sandbox_to_another_organization_or_to_nobody(server, a
     ids = {"sandbox_id": box.id, "process_id": box.start("true").id}
     ids["operation_id"] = api.post(f"/v1/sandboxes/{box.id}:wake").json()["operation_id"]
     body = {"command": ["true"], "signal": 9, "path": "/", "length": 1, "data_base64": ""}
-    body |= {"entries": [], "old_path": "a", "new_path": "b"}
+    body |= {"entries": [], "old_path": "a", "new_path": "b", "snapshot_name": "s", "timeout": "5s"}
+    ids["snapshot_id"] = box.checkpoint("s").id
     key = server.cli("keys", "create", "--org", "rival").stdout.decode().strip()
     paths = api.get("/openapi.json").json()["paths"]
     routes = [
@@ -140,7 +141,11 @@ def test_no_route_shows_a_sandbox_to_another_organization_or_to_nobody(server, a
             for client, status in ((rival, 404), (nobody, 401)):
                 response = client.request(method, path, json=body, params={"path": "x"})
                 assert response.status_code == status, (method, path)
-                assert status == 401 or detail(response, "resource") in ("sandbox", "operation")
+                assert status == 401 or detail(response, "resource") in (
+                    "sandbox",
+                    "operation",
+                    "snapshot",
+                )
 
 
 def test_keys_are_stored_hashed_and_can_be_revoked(server):

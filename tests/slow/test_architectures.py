@@ -6,7 +6,7 @@ import platform
 
 import pytest
 
-from spacebox.host import cgroups, netns
+from spacebox.host import cgroups, netns, programs
 from spacebox.host.jail import Jailer
 from spacebox.host.shelf import Shelf, shelf_key
 from spacebox.images import templates
@@ -14,7 +14,7 @@ from spacebox.images.assets import Assets, Recipes
 from spacebox.images.debian import Debian, default_suite
 from spacebox.model.arch import ARCHES
 from spacebox.model.ids import new_id
-from spacebox.model.paths import Paths, programs
+from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
 from spacebox.model.values import Command, SandboxSpec
 from spacebox.node.bases import Bases
