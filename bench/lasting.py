@@ -13,7 +13,7 @@ from spacebox import Pools
 from tests.lab.namespaces import Namespace
 from tests.support import Home, eventually, lines
 
-LIGHT_USE = "python3 -c 'print(1)' > file; ls -lR /etc > /dev/null"
+LIGHT_USE = "python3 -c 'print(1)' > file; ls -l /etc /usr/bin > /dev/null"
 QUICKSAND = Path(__file__).parent / "quicksand_checkpoints.py"
 
 

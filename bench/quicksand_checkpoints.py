@@ -14,7 +14,7 @@ async def main():
         for number in itertools.count():
             if not await asyncio.to_thread(sys.stdin.readline):
                 return
-            await box.execute("ls -lR /etc > file")
+            await box.execute("ls -l /etc /usr/bin > file")
             started = time.perf_counter()
             await box.checkpoint(f"c{number}")
             print(time.perf_counter() - started, flush=True)
