@@ -141,9 +141,10 @@ def _unpack_seed(folder):
 
 
 def _boot(boot, disk):
+    # One CPU: with two, the emulated host locks up now and then under a guest that has two.
     options = f"""
         -nodefaults -display none -no-reboot -serial stdio -M q35 -accel tcg -cpu EPYC,+svm,+npt
-        -smp 2 -m 6G -drive if=virtio,format=raw,cache=unsafe,file={disk}
+        -smp 1 -m 6G -drive if=virtio,format=raw,cache=unsafe,file={disk}
     """
     kernel_line = "console=ttyS0 loglevel=2 panic=-1 mitigations=off norandmaps tsc=reliable"
     # QEMU now and then loses an interrupt while a nested guest runs, and delivers it only with the
