@@ -1,5 +1,6 @@
 """Clones, and guests that crash or misbehave."""
 
+import os
 import signal
 import time
 
@@ -87,6 +88,8 @@ def test_a_vmm_that_is_killed_fails_its_sandbox_alone(server, box, fresh):
 
 
 def test_a_guest_that_powers_off_is_noticed_unasked(make_home):
-    box = make_home(agent_timeout_seconds=15).start().create()
+    # Short, to be noticed soon, but not so short that a slow host's create runs into it.
+    patience = max(15, int(os.environ.get("SPACEBOX_AGENT_TIMEOUT_SECONDS", "0")) // 2)
+    box = make_home(agent_timeout_seconds=patience).start().create()
     box.start("sleep 1; echo o > /proc/sysrq-trigger", user="root")
     assert "Power" in failure_of(box)
