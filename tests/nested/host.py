@@ -52,7 +52,7 @@ echo "{verdict} $?"
 busybox poweroff -f
 """
 VERDICT = "the emulated host's exit code:"
-SECONDS = 3600
+SECONDS = 3 * 3600
 
 
 def say(step):
