@@ -82,8 +82,7 @@ def test_an_agent_that_sends_nonsense(fresh, sent, why):
 
 def test_a_vmm_that_is_killed_fails_its_sandbox_alone(server, box, fresh):
     server.jail(fresh.id).program.send(signal.SIGKILL)
-    eventually(lambda: fresh.refresh().state == "failed", 280)
-    assert "ended unexpectedly" in fresh.info.failure_message
+    assert "ended unexpectedly" in failure_of(fresh)
     assert box.run("true").exit_code == 0
 
 

@@ -30,6 +30,8 @@ log = structlog.get_logger()
 
 # While we have a VM in the other state for our own ends, one of these files says which is its own.
 _SHOULD_RUN, _SHOULD_PAUSE = "should-run", "should-pause"
+# The guest's programs remember these, so they go wherever its memory goes.
+NETWORK_FILES = (STAND_INS, AUTHORITY)
 
 
 @dataclass(frozen=True)
@@ -250,7 +252,7 @@ class HostedSandbox:
 
     def _seal(self, folder: Path, resync: bool) -> None:
         saved.seal(folder, self.record, resync=resync)
-        for name in (STAND_INS, AUTHORITY):  # The saved memory depends on these.
+        for name in NETWORK_FILES:
             with suppress(FileNotFoundError):
                 files.sync(self.directory / name)
 

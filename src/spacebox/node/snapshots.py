@@ -17,15 +17,11 @@ from spacebox.model.lifecycle import State
 from spacebox.model.values import SnapshotInfo
 from spacebox.node import saved
 from spacebox.node.guest import link_files
-from spacebox.node.network import STAND_INS
 from spacebox.node.record import Record
-from spacebox.node.sandbox import HostedSandbox
+from spacebox.node.sandbox import NETWORK_FILES, HostedSandbox
 from spacebox.node.saved import MANIFEST, MEMORY_FILES, SUSPENDED, Manifest
-from spacebox.node.trust import AUTHORITY
 from spacebox.vmm.runtime import BOOT_FILES, DEVICES, DISK, MEMORY, PAGES
 
-# The guest's programs remember these, so they go wherever its memory goes.
-_NETWORK_FILES = (STAND_INS, AUTHORITY)
 _COPIES_AT_ONCE = 2
 _INCOMING_DISK = f"{DISK}.incoming"
 
@@ -139,7 +135,7 @@ async def _gather(sandbox: HostedSandbox, folder: Path) -> tuple[Record, bool]:
 
 def _copy_network_files(source: Path, target: Path) -> None:
     """A sandbox that is rolled back keeps its own, which hold all that the older ones did."""
-    for name in _NETWORK_FILES:
+    for name in NETWORK_FILES:
         if not (target / name).exists():
             with suppress(FileNotFoundError):
                 shutil.copy(source / name, target / name)
