@@ -19,6 +19,9 @@ with atheris.instrument_imports(include=["spacebox", "dns.message", "dns.name"])
     import dns.message
     import h11
 
+    from spacebox.client.dockerfile import translate
+    from spacebox.client.dockerfile.patterns import IgnoreRules
+    from spacebox.client.dockerfile.source import Source
     from spacebox.gateway import certificates, credentials, journal, lookups, paths, screening
     from spacebox.gateway.decisions import Target
     from spacebox.gateway.dialler import Dialler
@@ -28,8 +31,10 @@ with atheris.instrument_imports(include=["spacebox", "dns.message", "dns.name"])
     from spacebox.gateway.scrubbing import Scrubber
     from spacebox.gateway.stand_ins import StandIns
     from spacebox.gateway.tenant import Tenant
-    from spacebox.model import names, shorthand
+    from spacebox.model import names, shorthand, words
+    from spacebox.model.errors import InvalidRequestError
     from spacebox.model.policy import DENY_ALL, Destination, NetworkPolicy
+    from spacebox.model.recipe import Recipe
     from spacebox.model.rules import Grant, compile_policy, placeholder_for
 
 SECRET, REFERENCE = "the-secret-value", "0" * 8 + "-0000" * 3 + "-" + "0" * 12
@@ -120,6 +125,31 @@ def stored_files(data):
     journal.read_events(SCRATCH[2], 2**64 - 9, 1)
 
 
+def word(data):
+    text, variables = data.decode("latin-1"), {"A": "a/b.c", "E": ""}
+    assert words.expand(words.quote(text), variables) == text
+    with suppress(InvalidRequestError):
+        assert len(words.expand(text, variables)) <= words.MAX_LENGTH
+
+
+def dockerfile(data):
+    """Whatever is not refused is a recipe that the server takes."""
+    with tempfile.TemporaryDirectory() as directory, suppress(InvalidRequestError):
+        (file := Path(directory, "Dockerfile")).write_bytes(data)
+        translation = translate(file, file.parent, file.parent / "scratch")
+        assert Recipe.model_validate(translation.recipe).blobs == set(translation.blobs)
+
+
+def dockerignore(data):
+    """No directory is passed over that holds something to copy."""
+    with suppress(InvalidRequestError):
+        rules, matches, passed_over = IgnoreRules(Source("", data)), frozenset(), False
+        for each in ("a", "a/b", "a/b/c.d"):
+            matches = rules.matches(each, matches)
+            assert rules.ignores(matches) or not passed_over
+            passed_over |= rules.ignores_all_below(each, matches)
+
+
 def _hello():
     outgoing = ssl.MemoryBIO()
     with suppress(ssl.SSLWantReadError):
@@ -139,6 +169,10 @@ SEEDS = {
     lookup: dns.message.make_query("a.test", "A", use_edns=0).to_wire(),
     client_hello: _hello(),
     stored_files: b"198.18.0.1 a.test\n",
+    word: b"""'a'"$A"\\$${E:-${A##*/}}${A//?./x}${A%.*}${E:+x}""",
+    dockerfile: b"ARG A=x\nFROM $A AS b\nENV B=$A \\\n C='d'\nRUN <<-E cat\n\tx\nE\nFROM b\n"
+    b'COPY --from=0 a b\nADD --chmod=7 D* <<F /\n$B\nF\nHEALTHCHECK CMD x\nCMD ["a"]\n',
+    dockerignore: b"*\n!a/*/[b-d].?\n**/x\n!/a/\\b/**\n",
 }
 
 
