@@ -20,6 +20,7 @@ from spacebox.host.cgroups import Cgroups, Limits
 from spacebox.host.processes import ProcessId, spawn_detached
 
 CONSOLE_BYTES = 64 * 1024
+LIBRARIES = tuple(map(Path, ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache")))
 _RECORD = "jail.json"
 _CONSOLE = "console.log"
 _SCRATCH_BYTES = 4096
@@ -30,7 +31,7 @@ read -r _ || exit 1
 echo 500 > /proc/self/oom_score_adj
 while [ "$1" != -- ]; do echo 0 > "$1" || exit 1; shift; done
 shift
-exec "$@" < /dev/null
+exec "$@" {stdin}
 """
 
 
@@ -45,6 +46,8 @@ class JailSpec:
     writable: Mapping[str, Path] = field(default_factory=dict)
     # Programs that get a private copy in memory, rather than a mount.
     copied: Mapping[str, Path] = field(default_factory=dict)
+    # Files that exist only in the jail's memory, and so may hold secrets.
+    contents: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     # A small directory in memory, for sockets. `Jail.reach` leads there.
     scratch: str | None = None
     proc: bool = False
@@ -53,8 +56,18 @@ class JailSpec:
     devices: Sequence[Path] = ()
     # Our descriptors, keyed by their number inside the jail.
     fds: Mapping[int, int] = field(default_factory=dict)
-    # A namespace of its own, empty or holding one tap; or the host's.
-    network: Literal["none", "tap", "host"] = "none"
+    # A namespace of its own: empty, holding one tap, or "gated", where the program's own
+    # connections go to the sockets of `netns.listen`. Or the host's.
+    network: Literal["none", "tap", "gated", "host"] = "none"
+    # Anyone on the host can read it.
+    environment: Mapping[str, str] = field(default_factory=dict)
+    # Its ids read as 0. It gains no privilege by that.
+    seems_root: bool = False
+    # System calls that it may make beyond the usual ones.
+    calls: tuple[str, ...] = ()
+    # Pipes of ours. A gated program starts once `hold` is closed; `status` gets bubblewrap's JSON.
+    hold: int | None = None
+    status: int | None = None
 
 
 @dataclass(frozen=True)
@@ -142,23 +155,33 @@ class Jailer:
             rules, rules_write = os.pipe()
             stack.callback(os.close, rules)
             with open(rules_write, "wb") as pipe:
-                pipe.write(seccomp.compiled_filter(online=spec.network == "host"))
-            fds = {0: gate_read, 1: output, 2: output, **spec.fds}
+                online = spec.network in ("gated", "host")
+                pipe.write(seccomp.compiled_filter(online=online, also=spec.calls))
+            fds = {1: output, 2: output, **spec.fds, 0: gate_read}
+            stdin = "< /dev/null"
+            if 0 in spec.fds:  # First, since the shell can name no descriptor above 9.
+                stdin = "<&{0} {0}<&-".format(_pass_on(spec.fds[0], fds))
             options = ["--seccomp", _pass_on(rules, fds)]
             for target, source in spec.copied.items():
                 content = stack.enter_context(source.open("rb")).fileno()
                 options += ["--perms", "0555", "--file", _pass_on(content, fds), target]
-            if spec.network == "tap":
+            for target, data in spec.contents.items():
+                options += ["--perms", "0444", "--file", _pass_on(_held(stack, data), fds), target]
+            if spec.status is not None:
+                options += ["--json-status-fd", _pass_on(spec.status, fds)]
+            if spec.network in ("tap", "gated"):
                 # bubblewrap says when its namespaces exist, and holds the program until we return.
                 ready_read, ready_write = os.pipe()
                 ready = stack.enter_context(open(ready_read, "rb"))
                 our_copy = stack.enter_context(open(ready_write, "wb"))
                 options += ["--info-fd", _pass_on(ready_write, fds)]
-                options += ["--block-fd", _pass_on(_pipe(stack)[0], fds)]
+                hold = _pipe(stack)[0] if spec.hold is None else spec.hold
+                options += ["--block-fd", _pass_on(hold, fds)]
 
             def launch(prefix: list[str], sources: list[Path]) -> ProcessId:
                 bubblewrap = _bubblewrap(spec, sources, options)
-                argv = ["/bin/sh", "-c", _LAUNCHER, "jail", *map(str, joins), "--"]
+                script = _LAUNCHER.format(stdin=stdin)
+                argv = ["/bin/sh", "-c", script, "jail", *map(str, joins), "--"]
                 return spawn_detached([*argv, *prefix, *bubblewrap], fds)
 
             sources = [*spec.read_only.values(), *spec.writable.values(), *spec.devices]
@@ -177,9 +200,9 @@ class Jailer:
             jail.record()
             _limit(monitor.pid, spec.limits)
             os.write(gate, b"\n")
-            if spec.network == "tap":
+            if spec.network in ("tap", "gated"):
                 our_copy.close()
-                if ready.read() and (program := jail.program):
+                if ready.read() and spec.network == "tap" and (program := jail.program):
                     netns.add_tap(program)
             return jail
 
@@ -193,6 +216,14 @@ def _pipe(stack: ExitStack) -> tuple[int, int]:
     for end in ends:
         stack.callback(os.close, end)
     return ends
+
+
+def _held(stack: ExitStack, data: bytes) -> int:
+    """A descriptor from which `data` can be read."""
+    fd = os.memfd_create("contents")
+    stack.callback(os.close, fd)
+    os.pwrite(fd, data, 0)
+    return fd
 
 
 def _pass_on(fd: int, fds: dict[int, int]) -> str:
@@ -216,6 +247,10 @@ def _bubblewrap(spec: JailSpec, sources: list[Path], options: list[str]) -> list
     argv += ["--as-pid-1", "--cap-drop", "ALL", "--hostname", "jail", *options]
     if spec.network == "host":
         argv.append("--share-net")
+    if spec.seems_root:
+        argv += ["--uid", "0", "--gid", "0"]
+    for name, value in spec.environment.items():
+        argv += ["--setenv", name, value]
     for path in spec.system:
         if path.is_symlink() and path.parent == Path("/"):
             argv += ["--symlink", str(path.readlink()), str(path)]

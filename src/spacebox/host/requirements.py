@@ -38,6 +38,12 @@ def missing_to_build() -> list[str]:
     return _missing(needs) + ([] if DEBIAN_KEYRING.exists() else ["debian-archive-keyring"])
 
 
+def missing_for_templates() -> list[str]:
+    """Likewise for making templates from container images. libzstd comes with the first."""
+    needs = {"mksquashfs": "squashfs-tools", "sqfs2tar": "squashfs-tools-ng", "skopeo": "skopeo"}
+    return _missing(needs)
+
+
 def subordinate_ids_fix() -> str | None:
     """A plain user needs a range of ids to build an image whose files have several owners."""
     if (uid := os.geteuid()) == 0:

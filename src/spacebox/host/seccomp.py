@@ -63,8 +63,8 @@ class _Comparison(ctypes.Structure):
 
 
 @functools.cache
-def compiled_filter(*, online: bool = False) -> bytes:
-    """`online` is for a program that shares the host's network."""
+def compiled_filter(*, online: bool = False, also: tuple[str, ...] = ()) -> bytes:
+    """`online` is for a program that has a network. `also` names more calls to allow."""
     try:
         lib = ctypes.CDLL("libseccomp.so.2")
     except OSError as error:
@@ -72,7 +72,7 @@ def compiled_filter(*, online: bool = False) -> bytes:
     lib.seccomp_init.restype = ctypes.c_void_p
     context = ctypes.c_void_p(lib.seccomp_init(_FAIL_WITH_ENOSYS))
     try:
-        for name, conditions in _rules(online):
+        for name, conditions in [*_rules(online), *((name, []) for name in also)]:
             number = lib.seccomp_syscall_resolve_name(name.encode())
             if number < 0:  # This architecture has no such call.
                 continue

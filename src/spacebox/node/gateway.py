@@ -2,19 +2,16 @@
 
 import asyncio
 import hashlib
-import importlib.util
 import os
 import resource
 import socket
-import sys
-import sysconfig
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from spacebox.gateway import journal, orders
-from spacebox.host import sockets
+from spacebox.host import interpreter, sockets
 from spacebox.host.cgroups import Limits
 from spacebox.host.jail import Jail, Jailer, JailSpec
 from spacebox.model.values import MIB
@@ -23,7 +20,6 @@ from spacebox.vmm.runtime import VmError
 
 _SOCKET = "orders.sock"
 _LIBRARIES = ("cryptography", "_cffi_backend", "dns", "h11", "h2", "hpack", "pydantic", "uvloop")
-_START = "import sys; sys.path += sys.argv[1:]; from spacebox.gateway.main import main; main()"
 _MAX_FILE_BYTES = max(journal.FILE_BYTES, 16 * MIB)
 
 
@@ -86,32 +82,15 @@ class GatewayProcess:
             raise
 
     def _spec(self, listener: socket.socket) -> JailSpec:
-        """It sees Python, its libraries and spacebox's code, and nothing of the home."""
-        python = Path(sys.executable).resolve()
-        own = [python, Path(sysconfig.get_path("stdlib")), Path(sys.base_prefix, "lib")]
-        private = [path for path in own if not any(map(path.is_relative_to, launch.LIBRARIES))]
-        specs = filter(None, map(importlib.util.find_spec, _LIBRARIES))
-        sites = {
-            Path(str(s.origin)).parents[1 if s.submodule_search_locations else 0] for s in specs
-        }
-        site_mounts = {f"/python/{n}": site for n, site in enumerate(sorted(sites))}
         open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        return JailSpec(
+        python = interpreter.jail_spec(
             f"gateway-{hashlib.sha256(bytes(self.directory)).hexdigest()[:16]}",
             self.directory,
-            [str(python), "-I", "-S", "-B", "-c", _START, "/code", *site_mounts],
+            "spacebox.gateway.main",
             Limits(2, self.memory_mib * MIB, 64, _MAX_FILE_BYTES, open_files),
-            read_only={
-                **{str(path): path for path in sorted(private) if path.exists()},
-                **site_mounts,
-                "/code/spacebox": Path(orders.__file__).parent.parent,
-            },
-            proc=True,
-            system=launch.LIBRARIES,
-            devices=[Path("/dev/null"), Path("/dev/urandom")],
-            fds={orders.LISTENER_FD: listener.fileno()},
-            network="host",
+            _LIBRARIES,
         )
+        return replace(python, fds={orders.LISTENER_FD: listener.fileno()}, network="host")
 
 
 async def stop(directory: Path) -> str:
