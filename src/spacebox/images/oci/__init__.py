@@ -1,0 +1,1 @@
+"""Container images and layers, turned into a template's squashfs inside jails."""

@@ -1,0 +1,171 @@
+"""Makes a template's squashfs in three jails joined by pipes: sqfs2tar | flattener | mksquashfs."""
+
+import asyncio
+import fcntl
+import json
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+from spacebox.host import errands, interpreter, programs
+from spacebox.host.cgroups import Limits
+from spacebox.host.errands import Errand, Outcome
+from spacebox.host.jail import LIBRARIES, Jailer, JailSpec
+from spacebox.images.oci import budget, flattener, lending, manifests, packing
+from spacebox.images.oci.config import ImageConfig
+from spacebox.images.oci.flattener import Job
+from spacebox.model.arch import Arch
+from spacebox.model.errors import (
+    CapacityError,
+    FailedPreconditionError,
+    HostError,
+    InvalidRequestError,
+)
+from spacebox.model.settings import Settings
+from spacebox.model.values import MIB
+
+__all__ = ["Converter", "ImageConfig"]
+
+_CPUS = 2
+_MEMORY_BYTES, _MEMORY_BYTES_PER_ENTRY = 512 * MIB, 1536
+
+
+@dataclass(frozen=True)
+class Converter:
+    """Each method leaves `target` whole and read-only, or absent."""
+
+    jailer: Jailer
+    arch: Arch
+    settings: Settings
+
+    async def flatten(
+        self, base: Path | None, layers: Sequence[Path], work: Path, target: Path
+    ) -> None:
+        budget.check_layer_count(len(layers))
+        offered = {str(number): layer for number, layer in enumerate(layers)}
+        await self._convert(self._job("layers", layers=len(layers)), base, offered, work, target)
+
+    async def from_archive(self, archive: Path, work: Path, target: Path) -> ImageConfig:
+        offered = {flattener.ARCHIVE: archive}
+        return await self._convert(self._job("archive"), None, offered, work, target)
+
+    async def from_download(
+        self, directory: Path, digest: str, work: Path, target: Path
+    ) -> ImageConfig:
+        """`directory` is what `skopeo copy` wrote for the manifest with this digest."""
+        with os.scandir(directory) as found:
+            offered = {e.name: Path(e) for e in found if e.is_file(follow_symlinks=False)}
+        job = self._job("download", digest=digest)
+        return await self._convert(job, None, offered, work, target)
+
+    def _job(self, source: Any, **more: Any) -> Job:
+        limits = self.settings.max_image_mib, self.settings.max_image_entries
+        return Job(source, self.arch.debian, *limits, **more)
+
+    async def _convert(
+        self, job: Job, base: Path | None, offered: Mapping[str, Path], work: Path, target: Path
+    ) -> ImageConfig:
+        for name in ("mksquashfs", "sqfs2tar") if base else ("mksquashfs",):
+            if programs.find(name) is None:
+                raise FailedPreconditionError(f"{name} is not installed; run `spacebox setup`")
+        target.unlink(missing_ok=True)
+        target.touch(0o600)
+        try:
+            config = await self._run_jails(job, base, offered, work, target)
+            if os.geteuid() == 0:
+                os.chown(target, 0, os.getegid())
+            packing.clear_root_time(target)
+            target.chmod(0o444)
+        except BaseException:
+            await errands.uninterrupted(asyncio.to_thread(target.unlink, missing_ok=True))
+            raise
+        return config
+
+    async def _run_jails(
+        self, job: Job, base: Path | None, offered: Mapping[str, Path], work: Path, target: Path
+    ) -> ImageConfig:
+        async with AsyncExitStack() as stack:
+            # Our copies of what the jails get. Each must see its neighbour's end close.
+            theirs = stack.enter_context(ExitStack())
+            report = stack.enter_context(errands.nameless_file(work))
+            spool = theirs.enter_context(errands.nameless_file(work))
+            lender, borrower = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            stack.enter_context(lender)
+            theirs.enter_context(borrower)
+            (base_out, base_in), (tar_out, tar_in) = _pipe(theirs), _pipe(theirs)
+
+            fds = {0: base_out, 1: tar_in, flattener.LENDER_FD: borrower.fileno()}
+            fds |= {flattener.SPOOL_FD: spool.fileno(), flattener.REPORT_FD: report.fileno()}
+            packer = self._tool(work, "mksquashfs", "-", "/image", *packing.options(_CPUS))
+            specs = {
+                "flattener": replace(self._flattener(work, job), fds=fds),
+                "mksquashfs": replace(
+                    packer, writable={"/image": target}, fds={0: tar_out}, seems_root=True
+                ),
+            }
+            if base:
+                unpacker = self._tool(work, "sqfs2tar", "/image")
+                specs["sqfs2tar"] = replace(unpacker, read_only={"/image": base}, fds={1: base_in})
+            started: dict[str, Errand] = {}
+            for name, spec in specs.items():
+                started[name] = await stack.enter_async_context(errands.running(self.jailer, spec))
+            theirs.close()
+
+            await lending.lend(lender, offered)
+            lender.close()
+            outcomes = {name: await errand.outcome() for name, errand in started.items()}
+            return _verdict(report, outcomes)
+
+    @property
+    def _limits(self) -> Limits:
+        entries = self.settings.max_image_entries
+        # The spool may hold an archive as well as its layers' files, and a squashfs has tables.
+        file_bytes = (2 * self.settings.max_image_mib + 32) * MIB + 512 * entries
+        return Limits(_CPUS, _MEMORY_BYTES + _MEMORY_BYTES_PER_ENTRY * entries, 32, file_bytes, 64)
+
+    def _flattener(self, work: Path, job: Job) -> JailSpec:
+        place = errands.place(work, "flattener")
+        python = interpreter.jail_spec(*place, flattener.__name__, self._limits)
+        return replace(python, contents={flattener.JOB: json.dumps(asdict(job)).encode()})
+
+    def _tool(self, work: Path, name: str, *arguments: str) -> JailSpec:
+        return JailSpec(
+            *errands.place(work, name),
+            [f"/{name}", *arguments],
+            self._limits,
+            copied={f"/{name}": Path(programs.require(name))},
+            system=LIBRARIES,
+        )
+
+
+def _pipe(stack: ExitStack) -> tuple[int, int]:
+    ends = os.pipe()
+    for end in ends:
+        stack.callback(os.close, end)
+    with suppress(OSError):
+        fcntl.fcntl(ends[0], fcntl.F_SETPIPE_SZ, MIB)
+    return ends
+
+
+def _verdict(report: IO[bytes], outcomes: Mapping[str, Outcome]) -> ImageConfig:
+    """The flattener has read a stranger's bytes, so its report is trusted no more than they are."""
+    written = os.pread(report.fileno(), manifests.MAX_DOCUMENT_BYTES, 0)
+    said = manifests.load(written) if outcomes["flattener"].status == 0 else {}
+    if refusal := manifests.member(said, "refusal", dict, {}):
+        message = errands.printable(manifests.member(refusal, "message", str)[:2000])
+        limit = manifests.member(refusal, "limit", str, "")[:32]
+        raise InvalidRequestError(message, **({"limit": limit} if limit else {}))
+    for name, outcome in outcomes.items():
+        if outcome.status == errands.KILLED:
+            raise InvalidRequestError(
+                "the image needs more memory to convert than max_image_entries allows for"
+            )
+        if outcome.status != 0 and "No space left on device" in outcome.said:
+            raise CapacityError("the host's disk filled up while the image was being converted")
+        if outcome.status != 0:
+            raise HostError(f"converting the image failed in {name}: {outcome.said}")
+    return ImageConfig.parse(manifests.member(said, "config", dict))

@@ -1,0 +1,77 @@
+"""Bytes that are read once from start to end: parts of files, decompressed and verified."""
+
+import gzip
+import hashlib
+import io
+import os
+import zlib
+from typing import Protocol
+
+from spacebox.images.oci.zstd import Unzstd
+from spacebox.model.errors import InvalidRequestError
+
+CHUNK = 256 * 1024
+
+_GZIP, _ZSTD = b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd"
+_ZSTD_SKIPPABLE = b"\x2a\x4d\x18"
+_UNSUPPORTED = {b"\xfd7zXZ\0": "xz", b"BZh91AY&SY": "bzip2"}
+
+
+class Stream(Protocol):
+    def read(self, size: int, /) -> bytes:
+        """Short only at the end."""
+
+
+class Window:
+    """A part of a file."""
+
+    def __init__(self, fd: int, start: int, size: int) -> None:
+        self.fd, self.start, self.size = fd, start, size
+        self.position = 0
+
+    def read(self, size: int, /) -> bytes:
+        data = os.pread(self.fd, min(size, self.size - self.position), self.start + self.position)
+        self.position += len(data)
+        return data
+
+    @property
+    def compression(self) -> str | None:
+        start = os.pread(self.fd, min(10, self.size), self.start)
+        for magic, name in _UNSUPPORTED.items():
+            if start.startswith(magic):
+                raise InvalidRequestError(f"{name} is not supported: use gzip, zstd or a plain tar")
+        if start.startswith(_ZSTD) or (start[1:4] == _ZSTD_SKIPPABLE and start[0] >> 4 == 5):
+            return "zstd"
+        return "gzip" if start.startswith(_GZIP) else None
+
+
+class Verified:
+    def __init__(self, source: Stream, digest: str) -> None:
+        self._source, self._digest = source, digest
+        self._hash = hashlib.new(digest.partition(":")[0])
+
+    def read(self, size: int, /) -> bytes:
+        self._hash.update(data := self._source.read(size))
+        return data
+
+    def check(self) -> None:
+        """Once it has all been read."""
+        if self._hash.hexdigest() != self._digest.partition(":")[2]:
+            raise InvalidRequestError(f"the content of {self._digest} does not match that digest")
+
+
+class _Gunzip:
+    def __init__(self, source: Stream) -> None:
+        self._file = gzip.GzipFile(fileobj=source, mode="rb")  # type: ignore[call-overload]
+
+    def read(self, size: int, /) -> bytes:
+        try:
+            return bytes(self._file.read(size))
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise InvalidRequestError(f"the gzip data is damaged: {error}") from None
+
+
+def decompressed(source: Stream, compression: str | None) -> Stream:
+    if compression == "zstd":
+        return io.BufferedReader(Unzstd(lambda: source.read(CHUNK)), CHUNK)
+    return _Gunzip(source) if compression else source
