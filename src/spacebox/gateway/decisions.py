@@ -75,6 +75,7 @@ def needs_stand_in(ruleset: Ruleset, operator: Operator, name: str) -> bool:
     return (
         ruleset.restricting
         or operator.mirrors_name(name)
+        or any(name == registry for registry, _ in ruleset.registries)
         or operator.proxy_for(name) is not None
         or any(rule.pattern and rule.covers_host(name, None) for rule in ruleset.rules)
         or any(rule.destination.exact_host == name for rule in ruleset.credentials)
@@ -138,7 +139,7 @@ def vet(
         return
     if target.port == operator.api_port and (peer.local or peer.kind in _THIS_HOST):
         raise DeniedError("api_port", f"{target} is spacebox's own API, which no setting opens")
-    if operator.mirrors_port(target.host, target.port) and peer.kind not in _NEVER_A_MIRROR:
+    if _is_opened(ruleset, operator, target) and peer.kind not in _NEVER_A_MIRROR:
         return
     where = f"{target} leads to a refused address ({peer.kind})"
     if not any(peer.address in each for each in operator.allow_ranges):
@@ -157,9 +158,15 @@ def _vet_unresolved(ruleset: Ruleset, operator: Operator, target: Target) -> Non
     if target.port == operator.api_port or target.host.rpartition(".")[2] == "localhost":
         raise DeniedError("api_port", f"{target} can't be resolved here, and may be this host")
     named = any(rule.allow and rule.pattern for rule in _covering(ruleset, target))
-    if not named and not operator.mirrors_port(target.host, target.port):
+    if not named and not _is_opened(ruleset, operator, target):
         message = f"{target} can't be resolved here, so the proxy gets it only if a rule names it"
         raise DeniedError("unnamed_range", message)
+
+
+def _is_opened(ruleset: Ruleset, operator: Operator, target: Target) -> bool:
+    """Whether the operator has listed it as a mirror, or as a registry for this tenant."""
+    where = target.host, target.port
+    return operator.mirrors_port(*where) or ruleset.opens_registry(*where)
 
 
 def _open_handling(operator: Operator, target: Target, rule: Rule) -> Handling:

@@ -1,4 +1,4 @@
-"""A VM's network namespace: one tap, no route out, and all its traffic sent to two sockets."""
+"""A jail's network namespace: no route out, and all its traffic sent to two sockets."""
 
 import os
 import socket
@@ -75,7 +75,10 @@ def add_tap(process: ProcessId) -> None:
 
 
 def listen(process: ProcessId) -> list[int]:
-    """New sockets that get all of the guest's TCP and DNS. Any earlier ones must be closed."""
+    """New sockets that get all of the guest's TCP and DNS, or with no tap, the jailed program's.
+
+    Any earlier ones must be closed.
+    """
     return _inside(process, "listen")
 
 

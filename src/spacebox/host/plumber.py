@@ -51,6 +51,18 @@ table inet spacebox {{
     }}
 }}
 """
+# For a namespace with no tap. Even what its programs send to loopback goes to the sockets.
+_OWN_RULES = f"""
+table ip spacebox
+delete table ip spacebox
+table ip spacebox {{
+    chain steer {{
+        type nat hook output priority -100
+        meta l4proto tcp redirect to :{_TCP_PORT}
+        udp dport 53 redirect to :{_DNS_PORT}
+    }}
+}}
+"""
 # These are the namespace's own. Short timeouts keep its tracked connections few.
 _TIMEOUTS = ("tcp_timeout_time_wait", "tcp_timeout_syn_sent", "tcp_timeout_syn_recv", "udp_timeout")
 _SYSCTLS = {f"netfilter/nf_conntrack_{name}": "15" for name in _TIMEOUTS}
@@ -60,6 +72,8 @@ _NS_GET_USERNS = 0xB701
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x4004_54CA, 0x4004_54CB, 0x4004_54CC
 _IFF_UP, _IFF_TAP_NO_PI = 0x1, 0x1002
 _SIOCSIFFLAGS, _SIOCSIFADDR, _SIOCSIFNETMASK, _SIOCSIFHWADDR = 0x8914, 0x8916, 0x891C, 0x8924
+_SIOCADDRT, _SIOCGIFFLAGS = 0x890B, 0x8913
+_RTF_UP = 0x1
 
 
 class _Plumber:
@@ -82,17 +96,21 @@ class _Plumber:
             _add_tap(_only_uid() if verb == b"tap" else None)
         if verb == b"tap":
             return []
-        self._load_rules()
+        if TAP in dict(socket.if_nameindex()).values():
+            self._load_rules(_RULES)
+        else:
+            _route_to_loopback()
+            self._load_rules(_OWN_RULES)
         return _listen()
 
-    def _load_rules(self) -> None:
+    def _load_rules(self, rules: str) -> None:
         if (library := self._nftables) is None:
             raise OSError("libnftables is not installed")
         library.nft_ctx_new.restype = ctypes.c_void_p
         library.nft_ctx_get_error_buffer.restype = ctypes.c_char_p
         context = ctypes.c_void_p(library.nft_ctx_new(0))
         library.nft_ctx_buffer_error(context)
-        if library.nft_run_cmd_from_buffer(context, _RULES.encode()) != 0:
+        if library.nft_run_cmd_from_buffer(context, rules.encode()) != 0:
             complaint = library.nft_ctx_get_error_buffer(context).decode().partition("\n")[0]
             raise OSError(f"the kernel refused the nftables rules: {complaint}")
         for name, value in _SYSCTLS.items():
@@ -132,6 +150,29 @@ def _add_tap(owner: int | None) -> None:
             (_SIOCSIFFLAGS, struct.pack("H", _IFF_UP)),
         ):
             fcntl.ioctl(any_socket, call, request(value))
+
+
+def _route_to_loopback() -> None:
+    """A connection needs a route and a source address before any rule can redirect it."""
+
+    def address(text: str) -> bytes:
+        return struct.pack("H2x4s8x", socket.AF_INET, socket.inet_aton(text))
+
+    with socket.socket() as any_socket:
+        # bubblewrap brings it up a moment after making the namespace, and fails if we came first.
+        for _ in range(30_000):
+            reply = fcntl.ioctl(any_socket, _SIOCGIFFLAGS, struct.pack("40s", b"lo"))
+            if struct.unpack_from("16xH", reply)[0] & _IFF_UP:
+                break
+            time.sleep(0.001)
+        else:
+            raise OSError("its jail did not start")
+        alias = struct.pack("16s24s", b"lo:1", address(GUEST_ADDRESS))
+        fcntl.ioctl(any_socket, _SIOCSIFADDR, alias)
+        device, anywhere = ctypes.create_string_buffer(b"lo"), address("0.0.0.0")
+        route = struct.pack("8x48sH30xP24x", anywhere * 3, _RTF_UP, ctypes.addressof(device))
+        with suppress(FileExistsError):  # From the time of an earlier gateway.
+            fcntl.ioctl(any_socket, _SIOCADDRT, route)
 
 
 def _listen() -> list[socket.socket]:

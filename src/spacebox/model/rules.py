@@ -46,6 +46,13 @@ class Ruleset:
     intercept: bool
     exemptions: tuple[Rule, ...] = ()
     credentials: tuple[CredentialRule, ...] = ()
+    # For pulls alone, and no policy can set it: hosts that may be at refused addresses. Each has
+    # a port, or None for the web's.
+    registries: tuple[tuple[str, int | None], ...] = ()
+
+    def opens_registry(self, host: str, port: int) -> bool:
+        listed = self.registries
+        return (host, port) in listed or (port in WEB_PORTS and (host, None) in listed)
 
     @property
     def placeholders(self) -> dict[str, str]:

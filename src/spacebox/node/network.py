@@ -56,6 +56,10 @@ class Network:
         self._counters: dict[str, Counters | None] = {}
         self._running = False
 
+    @property
+    def has_gateway(self) -> bool:
+        return self._running
+
     def placeholders(self, sandbox_id: str) -> dict[str, str]:
         grant = self._grants.get(sandbox_id)
         return grant.ruleset.placeholders if grant else {}
