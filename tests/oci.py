@@ -18,7 +18,7 @@ import httpx
 
 from spacebox.host import programs
 from spacebox.model.arch import ARCHES
-from tests.support import eventually
+from tests.support import eventually, installed
 
 ARCHITECTURE = ARCHES[platform.machine()].debian
 FOREIGN = "arm64" if ARCHITECTURE == "amd64" else "amd64"
@@ -26,12 +26,6 @@ FOREIGN = "arm64" if ARCHITECTURE == "amd64" else "amd64"
 LOGIN = ("builder", "correct-horse")
 _HTPASSWD = "builder:$2y$04$abcdefghijklmnopqrstuuPoaPXzWjiVz4HaNq2LJXksWbO79E.S6\n"
 _OCI = "application/vnd.oci.image"
-
-
-def installed(program, package):
-    if programs.find(program) is None:
-        programs.apt_get(["install", "--no-install-recommends", package])
-    return programs.require(program)
 
 
 def entry(name, kind, data=b"", *, xattrs=None, **fields):

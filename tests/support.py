@@ -16,7 +16,7 @@ import httpx
 
 from spacebox import Sandbox
 from spacebox.client import local
-from spacebox.host import cgroups
+from spacebox.host import cgroups, programs
 from spacebox.host.jail import Jail
 from spacebox.host.processes import ProcessId
 from spacebox.model.paths import Paths
@@ -37,6 +37,12 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
         time.sleep(0.02)
     return value
+
+
+def installed(program, package):
+    if programs.find(program) is None:
+        programs.apt_get(["install", "--no-install-recommends", package])
+    return programs.require(program)
 
 
 def environment(home, **settings):

@@ -62,7 +62,7 @@ def test_a_bad_create_names_its_field(api, body, status, field):
         ({"timeout": "0s"}, 422, "timeout"),
         ({"timeout": 5}, 422, "timeout"),
         ({"user": "nobody-here", "start": True}, 400, "user"),
-        ({"pty": {"cols": 80, "rows": 24}}, 400, "pty"),
+        ({"pty": {"cols": 80, "rows": 0}}, 400, "pty.rows"),
     ],
 )
 def test_a_bad_command_names_its_field(api, box, body, status, field):
@@ -125,6 +125,8 @@ def test_no_route_shows_a_sandbox_to_another_organization_or_to_nobody(server, a
     ids["operation_id"] = api.post(f"/v1/sandboxes/{box.id}:wake").json()["operation_id"]
     body = {"command": ["true"], "signal": 9, "path": "/", "length": 1, "data_base64": ""}
     body |= {"entries": [], "old_path": "a", "new_path": "b", "snapshot_name": "s", "timeout": "5s"}
+    ids |= {"session_id": ids["process_id"], "port": 80}
+    body |= {"port": 80, "protocol": "http"}
     ids["snapshot_id"] = box.checkpoint("s").id
     key = server.cli("keys", "create", "--org", "rival").stdout.decode().strip()
     paths = api.get("/openapi.json").json()["paths"]

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import sqlite3
 from contextlib import closing
 
@@ -9,7 +10,7 @@ from alembic.migration import MigrationContext
 
 from spacebox import HostError
 from spacebox.model.lifetime import Lifetime
-from spacebox.store import accounts, sandboxes
+from spacebox.store import accounts, sandboxes, sessions, snapshots
 from spacebox.store.database import Database, _migrate
 from spacebox.store.tables import metadata
 
@@ -70,3 +71,22 @@ def test_an_older_database_is_backed_up_and_then_brought_up_to_date(tmp_path):
         assert backup.execute(
             "SELECT version_num, name FROM alembic_version, api_keys"
         ).fetchall() == [("0001", "older")]
+
+
+def test_older_sessions_and_their_copies_in_snapshots_are_still_commands(tmp_path):
+    def insert(table, row):
+        tx.execute(sa.table(table, *map(sa.column, row)).insert(), row)
+
+    times, command = {"created_at": 1, "updated_at": 1}, {"argv": ["sleep", "9"]}
+    session = {"id": "proc_1", "sandbox_id": "s", "started": True, **times}
+    heritage = {"network_policy": {}, "sessions": [session | {"command": command}]}
+    with sa.create_engine(f"sqlite:///{tmp_path}/db", poolclass=sa.NullPool).begin() as tx:
+        _migrate(tx, "0003")
+        insert("sessions", session | {"command": json.dumps(command)})
+        texts = ("id", "organization_id", "sandbox_id", "kind", "template", "shape", "state")
+        row = dict.fromkeys(texts, "s") | {"created_at": 1, "has_memory": True}
+        insert("snapshots", row | {"heritage": json.dumps(heritage)})
+    with Database.open(tmp_path / "db") as database:
+        stored = asyncio.run(database.read(sessions.get, "s", "proc_1"))
+        assert asyncio.run(database.read(snapshots.heritage, "s")).sessions == [stored]
+    assert (stored.command.argv, stored.revoked) == (["sleep", "9"], False)

@@ -37,11 +37,11 @@ def run_attached(
     process = box.start(argv, stdin=interactive, env=env, cwd=cwd, user=user, timeout=timeout)
     process.lossless = True
     if interactive:
-        _in_background(lambda: _pass_stdin(process))
+        in_background(lambda: _pass_stdin(process))
     try:
         with _forwarding_signals(process):
             for output in process:
-                _write_all(1 if output.stream == "stdout" else 2, output.data)
+                write_all(1 if output.stream == "stdout" else 2, output.data)
     except BaseException as error:
         with suppress(SpaceboxError):
             process.kill()
@@ -54,7 +54,7 @@ def run_attached(
     return result.exit_code
 
 
-def _in_background(job: Callable[[], None]) -> None:
+def in_background(job: Callable[[], None]) -> None:
     def quietly() -> None:
         with suppress(SpaceboxError):  # The command has ended, or the output's reader will say why.
             job()
@@ -62,15 +62,20 @@ def _in_background(job: Callable[[], None]) -> None:
     threading.Thread(target=quietly, daemon=True).start()
 
 
-def _pass_stdin(process: Process) -> None:
+def read_stdin() -> Iterator[bytes]:
     # Unbuffered: a thread that holds sys.stdin's lock would abort the interpreter's exit.
     with suppress(OSError):
         while piece := _when_ready(lambda: os.read(0, PIECE_BYTES), [0], []):
-            process.write(piece)
+            yield piece
+
+
+def _pass_stdin(process: Process) -> None:
+    for piece in read_stdin():
+        process.write(piece)
     process.close_stdin()
 
 
-def _write_all(fd: int, data: bytes) -> None:
+def write_all(fd: int, data: bytes) -> None:
     view = memoryview(data)
     while view:
         view = view[_when_ready(partial(os.write, fd, view), [], [fd]) :]
@@ -96,7 +101,7 @@ def _forwarding_signals(process: Process) -> Iterator[None]:
             raise SystemExit(128 + number)
         signalled = True
         # Not from here: we may have interrupted the HTTP client while it holds a lock.
-        _in_background(lambda: process.signal(_FORWARDED[signal.Signals(number).name], group=True))
+        in_background(lambda: process.signal(_FORWARDED[signal.Signals(number).name], group=True))
 
     numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
     before = {number: signal.getsignal(number) for number in numbers}

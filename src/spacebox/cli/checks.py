@@ -33,6 +33,7 @@ def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
     yield _cgroups()
     yield _user()
     yield _network(workshop)
+    yield _templates()
     if all(check.status == "ok" for check in foundations):
         yield from _runtime(workshop)
     for name, detail, fix in hardening.inspect():
@@ -92,6 +93,12 @@ def _network(workshop: Workshop) -> Check:
     if obstacle := workshop.network_obstacle:
         return Check("network", "warn", f"guests have none, because {obstacle[0]}", obstacle[1])
     return Check("network", "ok", "each guest gets a tap in a namespace with no route out")
+
+
+def _templates() -> Check:
+    if missing := requirements.missing_for_templates():
+        return Check("templates", "warn", f"building one needs {', '.join(missing)}", _SETUP)
+    return Check("templates", "ok", "images can be pulled and converted")
 
 
 def _runtime(workshop: Workshop) -> Iterator[Check]:

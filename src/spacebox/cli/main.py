@@ -6,7 +6,18 @@ from typing import Annotated
 
 import typer
 
-from spacebox.cli import egress, keys, life, operate, pools, sandboxes, secrets, snapshots
+from spacebox.cli import (
+    egress,
+    keys,
+    life,
+    operate,
+    pools,
+    sandboxes,
+    secrets,
+    snapshots,
+    templates,
+    workspace,
+)
 from spacebox.cli.output import say
 from spacebox.model.errors import SpaceboxError
 
@@ -33,10 +44,14 @@ app.command()(sandboxes.create)
 app.command()(sandboxes.ls)
 app.command("exec", context_settings=_VERBATIM)(sandboxes.execute)
 app.command()(sandboxes.cp)
-for _command in (life.pause, life.suspend, life.wake, life.stop, life.start, life.fork, life.rm):
+for _command in (workspace.shell, workspace.port, workspace.preview, workspace.watch):
     app.command()(_command)
+for _action in (life.pause, life.suspend, life.wake, life.stop, life.start, life.fork, life.rm):
+    app.command()(_action)
 app.command()(life.set_timeout)
 app.command()(life.stats)
+app.add_typer(templates.app, name="template")
+app.add_typer(workspace.sessions, name="sessions")
 app.add_typer(snapshots.app, name="snapshot")
 app.add_typer(pools.app, name="pools")
 app.add_typer(egress.app, name="egress")
@@ -62,7 +77,7 @@ def _options(
 
 
 def main() -> None:
-    runs_a_command = sys.argv[1:2] in (["run"], ["exec"])
+    runs_a_command = sys.argv[1:2] in (["run"], ["exec"], ["shell"])
     failure = _OUR_FAILURE if runs_a_command else 1
     try:
         app(prog_name="spacebox")

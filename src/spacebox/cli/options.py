@@ -22,6 +22,12 @@ Snapshot = Annotated[
 Vcpu = Annotated[int | None, typer.Option(help="Virtual CPUs.")]
 Memory = Annotated[int | None, typer.Option(metavar="MIB", help="Memory, in MiB.")]
 Disk = Annotated[int | None, typer.Option(metavar="MIB", help="Writable disk, in MiB.")]
+Env = Annotated[
+    list[str] | None,
+    typer.Option("--env", "-e", metavar="NAME[=VALUE]", help="Set a variable, or pass one on."),
+]
+Workdir = Annotated[str | None, typer.Option("--workdir", "-w", help="The working directory.")]
+User = Annotated[str | None, typer.Option("--user", "-u", help="The guest's user.")]
 Allow = Annotated[
     list[str] | None,
     typer.Option(
@@ -52,6 +58,16 @@ def seconds(duration: str | None) -> float | None:
     if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhd]?)", duration.strip().lower())):
         raise InvalidRequestError(f"{duration!r} is not a duration, such as 90s, 15m, 6h or 30d")
     return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+
+
+def variables_from(settings: list[str] | None, flag: str = "--env") -> dict[str, str]:
+    variables = {}
+    for setting in settings or []:
+        name, equals, value = setting.partition("=")
+        if not equals and name not in os.environ:
+            raise InvalidRequestError(f"{flag} {name}: there is no such variable here")
+        variables[name] = value if equals else os.environ[name]
+    return variables
 
 
 def sandbox_class() -> "type[Sandbox]":

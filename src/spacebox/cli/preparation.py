@@ -22,7 +22,8 @@ def set_up(paths: Paths, settings: Settings, *, retry_kvm: bool) -> None:
     workshop = Workshop(paths, settings, progress)
     paths.cache.mkdir(mode=0o700, parents=True, exist_ok=True)
     with files.locked(paths.cache / "packages.lock"):
-        if packages := missing_packages(workshop) + requirements.missing_for_network():
+        extras = requirements.missing_for_network() + requirements.missing_for_templates()
+        if packages := missing_packages(workshop) + extras:
             if programs.find("apt-get") is None:
                 raise HostError(f"install these and run this again: {', '.join(packages)}")
             progress("system packages", f"installing {', '.join(packages)}")

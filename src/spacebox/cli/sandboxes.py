@@ -15,16 +15,20 @@ from spacebox.cli.options import (
     Allow,
     Deny,
     Disk,
+    Env,
     Memory,
     PolicyFile,
     SandboxId,
     Secret,
     Snapshot,
     Template,
+    User,
     Vcpu,
+    Workdir,
     sandbox_class,
     seconds,
     secrets_from,
+    variables_from,
 )
 from spacebox.cli.output import JsonFlag, print_json, print_table
 from spacebox.model.errors import InvalidRequestError, NotFoundError, SpaceboxError
@@ -34,12 +38,6 @@ if TYPE_CHECKING:
 
 Argv = Annotated[list[str], typer.Argument(metavar="COMMAND...", show_default=False)]
 Hardware = Annotated[bool, typer.Option("--require-kvm", help="Fail rather than be emulated.")]
-Env = Annotated[
-    list[str] | None,
-    typer.Option("--env", "-e", metavar="NAME[=VALUE]", help="Set a variable, or pass one on."),
-]
-Workdir = Annotated[str | None, typer.Option("--workdir", "-w", help="The working directory.")]
-User = Annotated[str | None, typer.Option("--user", "-u", help="The guest's user.")]
 Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="Kill it after this long.")]
 Interactive = Annotated[
     bool | None,
@@ -50,6 +48,8 @@ Interactive = Annotated[
         show_default=False,
     ),
 ]
+
+Tty = Annotated[bool, typer.Option("--tty", "-t", help="Run it on a terminal.")]
 
 _REMOTE = re.compile(r"(sbx_[^:/]+):(.*)", re.DOTALL)
 
@@ -71,11 +71,10 @@ def run(
     user: User = None,
     timeout: Timeout = None,
     interactive: Interactive = None,
+    tty: Tty = False,
 ) -> None:
     """Run one command in a fresh sandbox, and delete it afterwards."""
-    from spacebox.cli.attach import run_attached
-
-    variables = _variables(env)
+    variables = variables_from(env)
     with sandbox_class().create(
         template,
         vcpu=vcpu,
@@ -89,7 +88,7 @@ def run(
         snapshot=snapshot,
         ephemeral=True,
     ) as box:
-        code = run_attached(box, command, variables, workdir, user, timeout, interactive)
+        code = _attached(box, command, variables, workdir, user, timeout, interactive, tty)
         with suppress(SpaceboxError):  # The command's own exit code matters more.
             report_denials(box.network.summary())
     raise typer.Exit(code)
@@ -134,7 +133,7 @@ def create(
         max_lifetime=seconds(max_lifetime),
         max_lifetime_action="delete" if delete and max_lifetime else "suspend",
         suspended_expiry=seconds(suspended_expiry),
-        env=_variables(env),
+        env=variables_from(env),
         vcpu=vcpu,
         memory_mib=memory,
         disk_mib=disk,
@@ -174,15 +173,16 @@ def execute(
     user: User = None,
     timeout: Timeout = None,
     interactive: Interactive = None,
+    tty: Tty = False,
 ) -> None:
     """Run a command in an existing sandbox. Options come before its id."""
-    from spacebox.cli.attach import run_attached
-
     argv = command[1:] if command[0] == "--" else command
     if not argv or argv[0].startswith("-"):
         raise InvalidRequestError("usage: spacebox exec [OPTIONS] SANDBOX [--] COMMAND...")
     box = sandbox_class().connect(sandbox)
-    raise typer.Exit(run_attached(box, argv, _variables(env), workdir, user, timeout, interactive))
+    raise typer.Exit(
+        _attached(box, argv, variables_from(env), workdir, user, timeout, interactive, tty)
+    )
 
 
 def cp(source: str, destination: str, user: User = None) -> None:
@@ -206,14 +206,25 @@ def cp(source: str, destination: str, user: User = None) -> None:
         raise InvalidRequestError("exactly one of the two paths must be SANDBOX:PATH")
 
 
-def _variables(settings: list[str] | None) -> dict[str, str]:
-    variables = {}
-    for setting in settings or []:
-        name, equals, value = setting.partition("=")
-        if not equals and name not in os.environ:
-            raise InvalidRequestError(f"--env {name}: there is no such variable here")
-        variables[name] = value if equals else os.environ[name]
-    return variables
+def _attached(
+    box: "Sandbox",
+    argv: list[str],
+    env: dict[str, str],
+    cwd: str | None,
+    user: str | None,
+    timeout: float | None,
+    interactive: bool | None,
+    tty: bool,
+) -> int:
+    from spacebox.cli import attach, terminal
+
+    if not tty:
+        return attach.run_attached(box, argv, env, cwd, user, timeout, interactive)
+    if interactive is False:
+        raise InvalidRequestError("a terminal always takes input, so -t and -n exclude each other")
+    cols, rows = terminal.size()
+    process = box.terminal(argv, cols=cols, rows=rows, env=env, cwd=cwd, user=user, timeout=timeout)
+    return terminal.join(box, process, detachable=False)
 
 
 def _own_name(path: str) -> str:

@@ -50,10 +50,12 @@ def stop_server(server: local.LocalServer) -> None:
 def stop_vms(paths: Paths, settings: Settings, *, force: bool) -> None:
     """Adopt what the server left, as its successor would, and suspend it. The home must be ours."""
     from spacebox.node import gateway, pools, residents
+    from spacebox.node.building import builder
     from spacebox.node.equipment import Workshop
 
     asyncio.run(Workshop(paths, settings).bench.sweep())
     asyncio.run(pools.sweep(paths.pool))
+    asyncio.run(builder.sweep(paths.builds))
     problems = asyncio.run(residents.suspend_all(paths.sandboxes, settings, force=force))
     for problem in problems:
         say(problem)

@@ -13,7 +13,7 @@ from urllib.parse import quote
 import httpx
 
 from spacebox.client import local
-from spacebox.client.io import Content, Io
+from spacebox.client.io import LOOPBACK, Content, Io
 from spacebox.model.errors import (
     CapacityError,
     InvalidRequestError,
@@ -75,6 +75,15 @@ class Api:
         if not (self._token.isascii() and self._token.isprintable()):
             raise UnauthorizedError("the API key holds characters that no key has")
 
+    @property
+    def base(self) -> str:
+        """Known once a request has been made."""
+        return str(self._url).rstrip("/").removesuffix("/v1")
+
+    @property
+    def is_local(self) -> bool:
+        return httpx.URL(self.base).host in LOOPBACK
+
     async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
         backoff = Backoff(self)
         while True:
@@ -132,7 +141,7 @@ class Api:
             content, sent["content-type"] = json.dumps(body).encode(), "application/json"
         if events:
             sent["accept"] = "text/event-stream"
-        base = str(self._url).rstrip("/").removesuffix("/v1")
+        base = self.base
         try:
             params = {key: value for key, value in (query or {}).items() if value is not None}
             url = httpx.URL(

@@ -14,6 +14,7 @@ from typing import IO, Any
 from spacebox.client.api import Api, idempotent
 from spacebox.client.results import FileInfo, file_info
 from spacebox.client.sources import Data, Source, pieces_of
+from spacebox.client.watch import AsyncWatch
 from spacebox.model.errors import InvalidRequestError, SpaceboxError
 
 LocalPath = str | os.PathLike[str]
@@ -22,10 +23,14 @@ _DOWNLOAD_ATTEMPTS = 5
 
 
 class AsyncFiles:
-    """A relative path starts at the user's home. `user` defaults to the sandbox's."""
+    """A relative path starts at the template's WORKDIR, or else at the user's home.
+
+    `user` defaults to the sandbox's.
+    """
 
     def __init__(self, api: Api, sandbox_path: str) -> None:
         self._api = api
+        self._sandbox_path = sandbox_path
         self._path = f"{sandbox_path}/files"
 
     async def read_bytes(self, path: str, *, user: str | None = None) -> bytes:
@@ -112,6 +117,18 @@ class AsyncFiles:
 
     async def rename(self, old_path: str, new_path: str, *, user: str | None = None) -> None:
         await self._verb("rename", old_path=old_path, new_path=new_path, user=user)
+
+    async def watch(
+        self, path: str = ".", *, recursive: bool = False, user: str | None = None
+    ) -> AsyncWatch:
+        """Every change from the moment that this returns. Close it when you are done."""
+        body, sandbox = {"path": path, "recursive": recursive, "user": user}, self._sandbox_path
+        made = await self._api.call(
+            "POST", f"{sandbox}/file-watch-sessions", body=body, headers=idempotent()
+        )
+        watch = AsyncWatch(self._api, f"{sandbox}/sessions/{made['id']}", path)
+        await watch._begin()
+        return watch
 
     async def _verb(self, verb: str, **body: Any) -> Any:
         return await self._api.call("POST", f"{self._path}:{verb}", body=body, headers=idempotent())

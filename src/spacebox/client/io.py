@@ -22,6 +22,7 @@ Job = Coroutine[Any, Any, None]
 Content = bytes | AsyncIterator[bytes] | None
 Exchange = tuple[httpx.Response, AsyncIterator[bytes]]
 
+LOOPBACK = ("127.0.0.1", "::1", "localhost")
 # The server closes an idle connection after 75 s. Each stream takes one, so there is no cap.
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=60)
 
@@ -72,7 +73,7 @@ def iterate(items: AsyncIterator[T]) -> Iterator[T]:
 
 
 def _client_kind(url: httpx.URL) -> tuple[bool, bool]:
-    return url.scheme == "https", url.host in ("127.0.0.1", "::1", "localhost")
+    return url.scheme == "https", url.host in LOOPBACK
 
 
 def _client_options(kind: tuple[bool, bool]) -> dict[str, Any]:

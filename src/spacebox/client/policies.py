@@ -1,17 +1,14 @@
 """Builds a network policy from a file, short destinations and secrets. The server checks it."""
 
-import json
 import os
-import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from spacebox.client import credentials
+from spacebox.client import credentials, documents
 from spacebox.client.api import Api
 from spacebox.model import shorthand
 from spacebox.model.errors import InvalidRequestError
-from spacebox.model.text import as_saved
 
 
 class _Stored(Protocol):
@@ -62,26 +59,7 @@ async def build(
 
 
 def _read(path: Path) -> dict[str, Any]:
-    try:
-        text = as_saved(path.expanduser().read_bytes())
-        as_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
-        policy = json.loads(text, object_pairs_hook=_no_repeats) if as_json else tomllib.loads(text)
-        json.dumps(policy)  # TOML has dates, and no policy does.
-    except OSError as error:
-        raise InvalidRequestError(f"{path}: {error.strerror}", field="network_policy") from None
-    except (ValueError, TypeError, RecursionError) as error:
-        message = f"{path} is not a policy in TOML or JSON: {error}"
-        raise InvalidRequestError(message, field="network_policy") from None
-    if not isinstance(policy, dict):
-        raise InvalidRequestError(f"{path} must hold an object", field="network_policy")
-    return policy
-
-
-def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A second `deny` would silently replace the first."""
-    if len(found := dict(pairs)) < len(pairs):
-        raise ValueError("an object has the same key twice")
-    return found
+    return documents.read(path, "policy", "network_policy")
 
 
 def _listed(destinations: Destinations) -> list[str | Mapping[str, Any]]:

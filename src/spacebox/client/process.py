@@ -90,7 +90,7 @@ class AsyncProcess:
                         if capture:
                             captured[output.stream].append(output.data)
                         if output.text and (callback := callbacks[output.stream]):
-                            await _call(callback, output.text)
+                            await call_back(callback, output.text)
         if self._feeder:
             await self._feeder.join(1)  # For the write that may be on its way back.
             self._feeder.cancel()
@@ -106,11 +106,18 @@ class AsyncProcess:
         whole = as_bytes(data)
         for start in range(0, len(whole), PIECE_BYTES):
             piece = whole[start : start + PIECE_BYTES]
-            await self._post("/stdin", content=piece, query={"offset": self._written})
+            if self.id.startswith("term_"):  # Others may type too, so no offset can guard a retry.
+                await self._post("/stdin", content=piece, once=True)
+            else:
+                await self._post("/stdin", content=piece, query={"offset": self._written})
             self._written += len(piece)
 
     async def close_stdin(self) -> None:
         await self._post("/stdin", query={"close": True})
+
+    async def resize(self, cols: int, rows: int) -> None:
+        """For a terminal."""
+        await self._post(":resize", body={"cols": cols, "rows": rows})
 
     async def signal(self, number: int, *, group: bool = False) -> None:
         """Sent once, with no retry: a second signal could mean something else."""
@@ -133,10 +140,11 @@ class AsyncProcess:
             with suppress(SpaceboxError):
                 await self._api.call_once("POST", f"{self._path}:kill")
 
-    async def _post(self, suffix: str, **options: Any) -> None:
+    async def _post(self, suffix: str, *, once: bool = False, **options: Any) -> None:
+        call = self._api.call_once if once else self._api.call
         while True:
             try:
-                await self._api.call("POST", self._path + suffix, **options)
+                await call("POST", self._path + suffix, **options)
                 return
             except NotRunningError as error:
                 await self._wait_out_pause(error)
@@ -233,6 +241,6 @@ def deferred_process(api: Api, sandbox_path: str, body: dict[str, Any]) -> Async
     return process
 
 
-async def _call(callback: Callback, text: str) -> None:
+async def call_back(callback: Callback, text: str) -> None:
     if inspect.isawaitable(outcome := callback(text)):
         await outcome

@@ -4,23 +4,42 @@ from spacebox.client.credentials import AsyncCredential
 from spacebox.client.files import AsyncFiles
 from spacebox.client.network import AsyncNetwork
 from spacebox.client.pools import AsyncPools
+from spacebox.client.ports import AsyncPorts
 from spacebox.client.process import AsyncProcess
 from spacebox.client.results import (
     CommandError,
     EgressDestination,
     EgressEvent,
     EgressSummary,
+    FileEvent,
     FileInfo,
     Output,
     PoolInfo,
+    PortInfo,
+    ReleaseInfo,
     Result,
     SandboxInfo,
+    SessionInfo,
     SnapshotInfo,
     Stats,
+    TemplateInfo,
 )
 from spacebox.client.sandbox import AsyncSandbox
-from spacebox.client.sync import Credential, Files, Network, Pools, Process, Sandbox
+from spacebox.client.sync import (
+    Credential,
+    Files,
+    Network,
+    Pools,
+    Ports,
+    Process,
+    Sandbox,
+    Template,
+    Watch,
+)
+from spacebox.client.templates import AsyncTemplate
+from spacebox.client.watch import AsyncWatch
 from spacebox.model.errors import (
+    BuildError,
     CapacityError,
     ConflictError,
     FailedPreconditionError,
@@ -43,8 +62,12 @@ __all__ = [
     "AsyncFiles",
     "AsyncNetwork",
     "AsyncPools",
+    "AsyncPorts",
     "AsyncProcess",
     "AsyncSandbox",
+    "AsyncTemplate",
+    "AsyncWatch",
+    "BuildError",
     "CapacityError",
     "CommandError",
     "ConflictError",
@@ -53,6 +76,7 @@ __all__ = [
     "EgressEvent",
     "EgressSummary",
     "FailedPreconditionError",
+    "FileEvent",
     "FileInfo",
     "Files",
     "ForbiddenError",
@@ -67,14 +91,21 @@ __all__ = [
     "OutputLostError",
     "PoolInfo",
     "Pools",
+    "PortInfo",
+    "Ports",
     "Process",
     "RateLimitedError",
+    "ReleaseInfo",
     "Result",
     "Sandbox",
     "SandboxInfo",
+    "SessionInfo",
     "SnapshotInfo",
     "SpaceboxError",
     "Stats",
+    "Template",
+    "TemplateInfo",
     "UnauthorizedError",
     "UnavailableError",
+    "Watch",
 ]

@@ -79,6 +79,60 @@ class PoolInfo:
 
 
 @dataclass(frozen=True)
+class ReleaseInfo:
+    """`content_hash` is its digest. The shape is its sandboxes' default."""
+
+    reference: str
+    content_hash: str
+    tags: list[str]
+    artifact_size_bytes: int
+    vcpu: int
+    memory_mib: int
+    disk_mib: int
+    start_command: list[str] | None
+    built_at: datetime
+
+
+@dataclass(frozen=True)
+class TemplateInfo:
+    name: str
+    description: str | None
+    releases: list[ReleaseInfo]
+    created_at: datetime
+
+
+@dataclass(frozen=True)
+class PortInfo:
+    port: int
+    visibility: str
+    preview_url: str
+
+
+@dataclass(frozen=True)
+class SessionInfo:
+    """`kind` is "process", "terminal", "file_watch" or "port"."""
+
+    id: str
+    kind: str
+    state: str
+    command: list[str] | None
+    target_port: int | None
+    target_path: str | None
+    created_at: datetime
+
+
+@dataclass(frozen=True)
+class FileEvent:
+    """`kind` is "created", "modified", "removed", "renamed" (away from `path`) or "chmod".
+
+    "resync" says that changes may have been missed, so look at the files again.
+    """
+
+    path: str
+    kind: str
+
+
+@dataclass(frozen=True)
 class FileInfo:
     path: str
     name: str
@@ -181,6 +235,11 @@ class CommandError(SpaceboxError):
 
 def sandbox_info(body: Mapping[str, Any]) -> SandboxInfo:
     return pick(SandboxInfo, {**body, **body["resolved_resources"]})
+
+
+def template_info(body: Mapping[str, Any]) -> TemplateInfo:
+    releases = [pick(ReleaseInfo, each | each["resources"]) for each in body["variants"]]
+    return pick(TemplateInfo, {**body, "releases": releases})
 
 
 def file_info(body: Mapping[str, Any]) -> FileInfo:

@@ -6,13 +6,22 @@ from contextlib import suppress
 from typing import Any, ClassVar, Literal, Self
 
 from spacebox.client import policies
-from spacebox.client.api import Api, Backoff, check_operation, segment
+from spacebox.client.api import Api, Backoff, check_operation, idempotent, segment
 from spacebox.client.files import AsyncFiles
 from spacebox.client.io import AsyncIo, Background, Io
 from spacebox.client.network import AsyncNetwork
 from spacebox.client.policies import Destinations, PolicySource, Secrets
+from spacebox.client.ports import AsyncPorts
 from spacebox.client.process import AsyncProcess, Callback, deferred_process, start_process
-from spacebox.client.results import Result, SandboxInfo, SnapshotInfo, Stats, pick, sandbox_info
+from spacebox.client.results import (
+    Result,
+    SandboxInfo,
+    SessionInfo,
+    SnapshotInfo,
+    Stats,
+    pick,
+    sandbox_info,
+)
 from spacebox.client.sources import Source
 from spacebox.model.errors import (
     InvalidRequestError,
@@ -38,6 +47,7 @@ class AsyncSandbox:
         self._path = f"/sandboxes/{info.id}"
         self.files = AsyncFiles(api, self._path)
         self.network = AsyncNetwork(api, self._path)
+        self.ports = AsyncPorts(api, self._path)
         self._hold: Background | None = None
         self._awaiting_hold = True
 
@@ -186,6 +196,31 @@ class AsyncSandbox:
         """Start a command in the background. With `stdin=True`, write its input yourself."""
         body = _command(command, env, cwd, user, timeout)
         return await start_process(self._api, self._path, body, stdin)
+
+    async def terminal(
+        self,
+        command: str | Sequence[str] = ("/bin/sh",),
+        *,
+        cols: int = 80,
+        rows: int = 24,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        user: str | None = None,
+        timeout: float | None = None,
+    ) -> AsyncProcess:
+        """Start a command on a terminal. Write keys to it; all that it prints is `stdout`."""
+        body = _command(command, env, cwd, user, timeout) | {"size": {"cols": cols, "rows": rows}}
+        path = f"{self._path}/terminal-sessions"
+        made = await self._api.call("POST", path, body=body, headers=idempotent())
+        return AsyncProcess(self._api, self._path, made["id"])
+
+    async def sessions(self) -> builtins.list[SessionInfo]:
+        """Its commands, terminals, watches and port sessions of the last day, the newest first."""
+        return [pick(SessionInfo, each) for each in await self._api.all(f"{self._path}/sessions")]
+
+    async def revoke_session(self, session_id: str) -> None:
+        """Void its tokens and close its streams. A command runs on; a terminal is hung up."""
+        await self._api.call("DELETE", f"{self._path}/sessions/{segment(session_id)}")
 
     async def process(self, process_id: str) -> AsyncProcess:
         """A command that was started earlier, by anyone. Its output is read from the start."""

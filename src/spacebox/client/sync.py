@@ -10,9 +10,12 @@ from spacebox.client.files import AsyncFiles
 from spacebox.client.io import BlockingIo, finish, iterate
 from spacebox.client.network import AsyncNetwork
 from spacebox.client.pools import AsyncPools
+from spacebox.client.ports import AsyncPorts
 from spacebox.client.process import AsyncProcess
-from spacebox.client.results import Output, SandboxInfo
+from spacebox.client.results import FileEvent, Output, SandboxInfo
 from spacebox.client.sandbox import AsyncSandbox
+from spacebox.client.templates import AsyncTemplate
+from spacebox.client.watch import AsyncWatch
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -46,6 +49,45 @@ def _static(function: Callable[P, Pending[T]], convert: Callable[[T], R]) -> Cal
     return call
 
 
+class Watch:
+    __doc__ = AsyncWatch.__doc__
+
+    def __init__(self, inner: AsyncWatch) -> None:
+        self._inner = inner
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> FileEvent:
+        try:
+            return finish(self._inner.__anext__())
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    close = _blocking(AsyncWatch.close)
+
+
+def _watch(pending: Pending[AsyncWatch]) -> Watch:
+    return Watch(finish(pending))
+
+
+class Ports:
+    __doc__ = AsyncPorts.__doc__
+
+    def __init__(self, inner: AsyncPorts) -> None:
+        self._inner = inner
+
+    open = _blocking(AsyncPorts.open)
+    close = _blocking(AsyncPorts.close)
+    list = _blocking(AsyncPorts.list)
+
+
 class Files:
     __doc__ = AsyncFiles.__doc__
 
@@ -63,6 +105,7 @@ class Files:
     mkdir = _blocking(AsyncFiles.mkdir)
     remove = _blocking(AsyncFiles.remove)
     rename = _blocking(AsyncFiles.rename)
+    watch = _converted(AsyncFiles.watch, _watch)
 
 
 class Network:
@@ -138,6 +181,7 @@ class Process:
     wait = _blocking(AsyncProcess.wait)
     write = _blocking(AsyncProcess.write)
     close_stdin = _blocking(AsyncProcess.close_stdin)
+    resize = _blocking(AsyncProcess.resize)
     signal = _blocking(AsyncProcess.signal)
     kill = _blocking(AsyncProcess.kill)
 
@@ -166,6 +210,7 @@ class Sandbox:
         self.id = inner.id
         self.files = Files(inner.files)
         self.network = Network(inner.network)
+        self.ports = Ports(inner.ports)
 
     def __repr__(self) -> str:
         return repr(self._inner)
@@ -186,6 +231,9 @@ class Sandbox:
     list = staticmethod(_static(_BlockingSandbox.list, lambda found: found))
     run = _blocking(AsyncSandbox.run)
     start = _converted(AsyncSandbox.start, _process)
+    terminal = _converted(AsyncSandbox.terminal, _process)
+    sessions = _blocking(AsyncSandbox.sessions)
+    revoke_session = _blocking(AsyncSandbox.revoke_session)
     process = _converted(AsyncSandbox.process, _process)
     refresh = _blocking(AsyncSandbox.refresh)
     pause = _blocking(AsyncSandbox.pause)
@@ -216,3 +264,18 @@ class Pools:
     set = staticmethod(_static(_BlockingPools.set, lambda pool: pool))
     list = staticmethod(_static(_BlockingPools.list, lambda found: found))
     delete = staticmethod(_static(_BlockingPools.delete, lambda _: None))
+
+
+class _BlockingTemplate(AsyncTemplate):
+    _io = BlockingIo()
+
+
+class Template:
+    __doc__ = AsyncTemplate.__doc__
+
+    build = staticmethod(_static(_BlockingTemplate.build, lambda release: release))
+    get = staticmethod(_static(_BlockingTemplate.get, lambda template: template))
+    list = staticmethod(_static(_BlockingTemplate.list, lambda found: found))
+    tag = staticmethod(_static(_BlockingTemplate.tag, lambda _: None))
+    delete = staticmethod(_static(_BlockingTemplate.delete, lambda _: None))
+    prune = staticmethod(_static(_BlockingTemplate.prune, lambda count: count))

@@ -10,7 +10,7 @@ from spacebox.control.sandboxes import Sandboxes
 from spacebox.model.errors import NotRunningError, UnavailableError, error_for
 from spacebox.model.lifecycle import ASLEEP, ON_THE_WAY_UP, Action, State, not_running
 from spacebox.model.lifetime import Use
-from spacebox.model.node import Files, Processes
+from spacebox.model.node import Files, Ports, Processes
 from spacebox.model.records import Sandbox
 
 T = TypeVar("T")
@@ -33,11 +33,14 @@ class Access:
     async def processes(self, sandbox: Sandbox, use: Use = "access") -> Processes:
         return await self._reach(sandbox, use, self.sandboxes.node.processes)
 
-    async def processes_once_awake(self, sandbox: Sandbox) -> Processes:
+    async def ports(self, sandbox: Sandbox) -> Ports:
+        return await self._reach(sandbox, "access", self.sandboxes.node.ports)
+
+    async def once_awake(self, sandbox: Sandbox, way_in: Callable[[str], Awaitable[T]]) -> T:
         """For a stream that is open already. It sleeps with the sandbox, and does not wake it."""
         while True:
             try:
-                return await self.sandboxes.node.processes(sandbox.id)
+                return await way_in(sandbox.id)
             except NotRunningError as error:
                 if error.details["state"] not in ASLEEP:
                     raise

@@ -7,12 +7,17 @@ from spacebox.store import sandboxes
 from spacebox.store.database import Transaction
 
 
-def resolve_shape(requested: dict[str, int], settings: Settings) -> Shape:
+def resolve_shape(
+    requested: dict[str, int],
+    settings: Settings,
+    default: Shape | None = None,
+    field: str = "resources",
+) -> Shape:
     for name, value in requested.items():
         if value > (ceiling := getattr(settings, f"max_{name}")):
-            message = f"resources.{name} must be at most {ceiling} on this server"
-            raise InvalidRequestError(message, field=f"resources.{name}")
-    return Shape(**vars(settings.default_shape) | requested)
+            message = f"{field}.{name} must be at most {ceiling} on this server"
+            raise InvalidRequestError(message, field=f"{field}.{name}")
+    return Shape(**vars(default or settings.default_shape) | requested)
 
 
 def check(tx: Transaction, shape: Shape, node: NodeInfo, settings: Settings) -> None:

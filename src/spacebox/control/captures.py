@@ -98,7 +98,7 @@ class Captures:
         try:
             taken = await self.node.snapshot(sandbox_id, snapshot_id, shared=shared)
         except Exception as cause:
-            why = (error := explain(cause, operation)).message
+            why = (error := explain(cause, operation.id)).message
             await self._settle(
                 snapshot_id,
                 lambda tx: snapshots.change(tx, snapshot_id, state="failed", failure=why),

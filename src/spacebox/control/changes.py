@@ -20,6 +20,10 @@ class Changes:
             if event := self._events.pop(each, None):
                 event.set()
 
+    def next(self, watched_id: str) -> asyncio.Event:
+        """Set at its next change."""
+        return self._events.setdefault(watched_id, asyncio.Event())
+
     async def until(
         self,
         watched_id: str,
@@ -30,7 +34,7 @@ class Changes:
         """Read again after each change. Returns the first wanted value, or the last one in time."""
         deadline = asyncio.get_running_loop().time() + seconds
         while True:
-            changed = self._events.setdefault(watched_id, asyncio.Event())
+            changed = self.next(watched_id)
             value = await read()
             if wanted(value) or asyncio.get_running_loop().time() >= deadline:
                 return value

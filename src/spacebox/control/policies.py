@@ -32,13 +32,19 @@ class Policies:
     def store(
         self, tx: Transaction, organization_id: str, sandbox_id: str, policy: NetworkPolicy
     ) -> None:
+        policies.put(tx, sandbox_id, self.vet(tx, organization_id, policy))
+
+    def vet(self, tx: Transaction, organization_id: str, policy: NetworkPolicy) -> NetworkPolicy:
         """Profiles are expanded now, so a later change to one never widens a running sandbox."""
         policy = self._expanded(policy)
         if policy.allows_anything and (obstacle := self.node.info.network_obstacle):
             message = f"guests on this host have no network, because {obstacle}"
             raise FailedPreconditionError(message, field="network_policy")
         _check_credentials(tx, organization_id, policy)
-        policies.put(tx, sandbox_id, policy)
+        return policy
+
+    def grant_for(self, tx: Transaction, organization_id: str, policy: NetworkPolicy) -> Grant:
+        return self._opened(policy, credentials.sealed(tx, organization_id, policy.reference_ids))
 
     async def enforce(self, sandbox_id: str) -> None:
         """Read in turn, so that an older policy can never arrive after a newer one."""
@@ -49,8 +55,12 @@ class Policies:
     def _grant(self, tx: Transaction, sandbox_id: str) -> Grant | None:
         if sandboxes.state_of(tx, sandbox_id) in (None, State.DELETING):
             return None
-        policy, secrets = policies.get(tx, sandbox_id), {}
+        policy = policies.get(tx, sandbox_id)
         stored = credentials.used_by(tx, sandbox_id) if policy.network_credential_rules else {}
+        return self._opened(policy, stored)
+
+    def _opened(self, policy: NetworkPolicy, stored: dict[str, bytes]) -> Grant:
+        secrets = {}
         for credential_id, sealed in stored.items():
             if (secret := self.vault.open(sealed, credential_id)) is None:
                 log.error("the secret key does not open a credential", credential=credential_id)

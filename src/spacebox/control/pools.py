@@ -3,12 +3,14 @@
 import asyncio
 from dataclasses import dataclass, field, replace
 
+from spacebox.control import capacity, releases
+from spacebox.control.keys import DEFAULT_ORGANIZATION
 from spacebox.model.errors import FailedPreconditionError, InvalidRequestError, NotFoundError
 from spacebox.model.node import Node
-from spacebox.model.records import Pool
+from spacebox.model.records import Pool, TemplateRelease
 from spacebox.model.settings import Settings
-from spacebox.model.values import PoolSpec
-from spacebox.store import pools
+from spacebox.model.values import PoolSpec, Shape
+from spacebox.store import accounts, pools
 from spacebox.store.database import Database, Transaction
 
 DEFAULT = "default"
@@ -25,16 +27,26 @@ class Pools:
     async def all(self) -> list[tuple[Pool, int]]:
         """Each with the number of its VMs that are ready."""
         ready = {spec.key: count for spec, count in await self.node.pools()}
-        return [(pool, ready.get(pool.spec.key, 0)) for pool in await self._wanted()]
+        return [
+            (pool, ready.get(spec.key, 0) if spec else 0)
+            for pool, spec in await self.database.read(self._wanted)
+        ]
 
-    async def put(self, pool: Pool, content_hash: str | None) -> Pool:
+    async def shape_for(self, template: str, asked: dict[str, int]) -> Shape:
+        release = await self.database.read(_release, template)
+        return capacity.resolve_shape(asked, self.settings, release.shape if release else None)
+
+    async def put(self, pool: Pool) -> Pool:
         """It takes the place of any pool of the same template and shape, and that one's id."""
-        template = next(
-            (t for t in await self.node.templates() if t.name == pool.spec.template), None
-        )
-        if template is None:
+        name, wanted = pool.spec.template, pool.content_hash
+        if name in self.node.info.built_in_templates:
+            release = await self.node.builder.describe(name)
+            exists = release is not None and wanted in (None, release.digest)
+        elif await self.database.read(_release, name):
+            exists = await self.database.read(self._for_node, pool) is not None
+        else:
             raise InvalidRequestError("there is no such template", field="template_name")
-        if content_hash not in (None, template.digest):
+        if not exists:
             raise FailedPreconditionError("the template has no such release", field="content_hash")
 
         def store(tx: Transaction) -> Pool:
@@ -58,10 +70,26 @@ class Pools:
 
     async def apply(self) -> None:
         async with self._turn:
-            await self.node.set_pools([pool.spec for pool in await self._wanted() if pool.enabled])
+            wanted = await self.database.read(self._wanted)
+            specs = {spec.key: spec for pool, spec in wanted if spec and pool.enabled}
+            await self.node.set_pools(list(specs.values()))
 
-    async def _wanted(self) -> list[Pool]:
-        stored, size = await self.database.read(pools.everything), self.settings.warm_pool_size
+    def _wanted(self, tx: Transaction) -> list[tuple[Pool, PoolSpec | None]]:
+        stored, size = pools.everything(tx), self.settings.warm_pool_size
         default = PoolSpec("seed", self.settings.default_shape, size, size)
-        replaced = any(pool.spec.key == default.key for pool in stored)
-        return stored + ([Pool(DEFAULT, default)] if size and not replaced else [])
+        if size and not any(pool.spec.key == default.key for pool in stored):
+            stored.append(Pool(DEFAULT, default))
+        return [(pool, self._for_node(tx, pool)) for pool in stored]
+
+    def _for_node(self, tx: Transaction, pool: Pool) -> PoolSpec | None:
+        """A node knows a release by its digest. None if it has been deleted."""
+        if (name := pool.spec.template) in self.node.info.built_in_templates:
+            return pool.spec
+        release = _release(tx, f"{name}@{pool.content_hash}" if pool.content_hash else name)
+        return replace(pool.spec, template=release.digest) if release else None
+
+
+def _release(tx: Transaction, reference: str) -> TemplateRelease | None:
+    operator = accounts.organization_id(tx, DEFAULT_ORGANIZATION)
+    found = releases.find(tx, operator or "", reference)
+    return found[1] if found else None

@@ -11,14 +11,14 @@ from typing import Any
 
 import structlog
 
-from spacebox.control import capacity
+from spacebox.control import capacity, releases
 from spacebox.control.activity import Activity
 from spacebox.control.captures import Captures, inherit_sessions
 from spacebox.control.changes import Changes
 from spacebox.control.failures import explain
 from spacebox.control.policies import Policies
 from spacebox.model import lifecycle
-from spacebox.model.errors import SpaceboxError
+from spacebox.model.errors import NotFoundError, SpaceboxError
 from spacebox.model.lifecycle import Action, State, Step
 from spacebox.model.node import Node
 from spacebox.model.records import Operation, Sandbox
@@ -158,7 +158,7 @@ class Runner:
             ended = await self._node.report(sandbox.id) if step is lifecycle.ROLL_BACK else None
             after = ended.state if ended else step.after
         except Exception as cause:
-            error = explain(cause, operation)
+            error = explain(cause, operation.id)
             report = await self._node.report(sandbox.id)
 
             def fail(tx: Transaction) -> None:
@@ -189,7 +189,7 @@ class Runner:
             else:
                 await self._policies.enforce(operation.sandbox_id)
         except Exception as error:
-            await self._database.write(operations.fail, operation, explain(error, operation))
+            await self._database.write(operations.fail, operation, explain(error, operation.id))
         else:
             await self._database.write_unsynced(_succeed_in_place, operation, result)
 
@@ -198,6 +198,8 @@ class Runner:
             case lifecycle.CREATE:
                 if sandbox.spec.snapshot_id:
                     await self._captures.ready(sandbox.spec.snapshot_id)
+                else:
+                    await self._explain_unknown_template(sandbox)
                 await self._policies.enforce(sandbox.id)
                 return await self._node.create(sandbox.spec)
             case lifecycle.START:
@@ -228,6 +230,14 @@ class Runner:
                 await self._node.delete(sandbox.id)
                 await self._captures.drop_periodic(sandbox.id)
         return None
+
+    async def _explain_unknown_template(self, sandbox: Sandbox) -> None:
+        spec = sandbox.spec
+        if not (
+            spec.release or releases.is_built_in(spec.template, self._node.info.built_in_templates)
+        ):
+            await self._database.read(releases.resolve, sandbox.organization_id, spec.template)
+            raise NotFoundError("the template was not built yet", field="template")
 
     async def _bring_up(self, sandbox: Sandbox, how: Callable[[str], Awaitable[Boot]]) -> Boot:
         await self._node.check_room(sandbox.spec.shape)

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from spacebox.control import capacity
+from spacebox.control import capacity, releases
 from spacebox.control.activity import Activity
 from spacebox.control.changes import Changes
 from spacebox.control.policies import Policies, without_lost_credentials
 from spacebox.control.runner import Runner
+from spacebox.model.builds import SERVICE_ID, TemplateReference
 from spacebox.model.errors import (
     CapacityError,
     ConflictError,
@@ -24,12 +25,12 @@ from spacebox.model.ids import new_id
 from spacebox.model.lifecycle import Action, not_running
 from spacebox.model.lifetime import Clocks, Lifetime
 from spacebox.model.node import Node
-from spacebox.model.policy import NetworkPolicy
-from spacebox.model.records import Operation, OperationEvent, Sandbox, Snapshot
+from spacebox.model.policy import DENY_ALL, NetworkPolicy
+from spacebox.model.records import Operation, OperationEvent, Sandbox, Session, Snapshot, Template
 from spacebox.model.settings import Settings
 from spacebox.model.traffic import Counters
-from spacebox.model.values import Metadata, Once, SandboxSpec, Usage
-from spacebox.store import idempotency, operations, sandboxes, snapshots
+from spacebox.model.values import Command, Metadata, Once, SandboxSpec, Usage
+from spacebox.store import idempotency, operations, sandboxes, sessions, snapshots, templates
 from spacebox.store.database import Database, Transaction
 
 MAX_QUEUED_OPERATIONS = 256
@@ -46,7 +47,8 @@ class NewSandbox:
     hardware_only: bool
     ephemeral: bool
     network_policy: NetworkPolicy | None
-    lifetime: Lifetime
+    # From its template's default.
+    lifetime: Callable[[Lifetime], Lifetime]
     snapshot_id: str | None = None
 
 
@@ -104,9 +106,18 @@ class Sandboxes:
     activity: Activity
 
     async def create(self, organization_id: str, new: NewSandbox, once: Once | None) -> Operation:
+        found = None
         if new.snapshot_id:
             new = await self.database.read(_as_its_snapshot_was, organization_id, new)
-        shape = capacity.resolve_shape(new.resources, self.settings)
+        elif not releases.is_built_in(new.template, self.node.info.built_in_templates):
+            # If there is none, the create is accepted all the same, and fails.
+            found = await self.database.read(releases.find, organization_id, new.template)
+        template, release = found or (None, None)
+        policy, lifetime = self._defaults_of(template)
+        policy, lifetime = new.network_policy or policy, new.lifetime(lifetime)
+        shape = capacity.resolve_shape(
+            new.resources, self.settings, release.shape if release else None
+        )
         if new.hardware_only and self.node.info.accelerator != "kvm":
             message = "hardware isolation is required, but this server has no working KVM"
             raise FailedPreconditionError(message, field="require_isolation")
@@ -121,19 +132,49 @@ class Sandboxes:
                 raise refusal
             capacity.check(tx, shape, self.node.info, self.settings)
             spec = SandboxSpec(
-                new_id("sbx"), new.template, shape, new.env, new.hardware_only, new.snapshot_id
+                new_id("sbx"),
+                new.template,
+                shape,
+                new.env,
+                new.hardware_only,
+                new.snapshot_id,
+                release.digest if release else None,
             )
             now = time.time()
             labels = (new.name, new.metadata, new.resources, new.ephemeral)
             sandboxes.insert(
                 tx,
-                Sandbox(spec, organization_id, *labels, now, now, new.lifetime, Clocks(*[now] * 6)),
+                Sandbox(spec, organization_id, *labels, now, now, lifetime, Clocks(*[now] * 6)),
             )
-            if new.network_policy:
-                self.policies.store(tx, organization_id, spec.id, new.network_policy)
+            if policy:
+                self.policies.store(tx, organization_id, spec.id, policy)
+            if release and release.start_command:
+                service = Command(release.start_command)
+                sessions.insert(tx, Session(SERVICE_ID, spec.id, service, True, now, now))
             return operations.enqueue(tx, organization_id, spec.id, Action.CREATE, {})
 
         return await self.accept(accept, once)
+
+    async def defaults(
+        self, organization_id: str, sandbox_id: str
+    ) -> tuple[NetworkPolicy, Lifetime]:
+        """Those of its template."""
+
+        def read(tx: Transaction) -> list[Template]:
+            reference = TemplateReference.parse(
+                owned(tx, organization_id, sandbox_id).spec.template
+            )
+            return templates.find(tx, organization_id=organization_id, name=reference.name)
+
+        policy, lifetime = self._defaults_of(next(iter(await self.database.read(read)), None))
+        return policy or DENY_ALL, lifetime
+
+    def _defaults_of(self, template: Template | None) -> tuple[NetworkPolicy | None, Lifetime]:
+        lifetime = self.settings.default_lifetime
+        if template is None:
+            return None, lifetime
+        policy = NetworkPolicy(**template.network_policy) if template.network_policy else None
+        return policy, replace(lifetime, idle=template.idle or lifetime.idle)
 
     async def act(
         self, organization_id: str, sandbox_id: str, action: Action, once: Once | None = None

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from spacebox.control.access import Access
 from spacebox.control.activity import Activity
+from spacebox.control.build_runner import BuildRunner
+from spacebox.control.builds import Builds
 from spacebox.control.captures import Captures
 from spacebox.control.changes import Changes
 from spacebox.control.commands import Commands
@@ -17,11 +19,15 @@ from spacebox.control.housekeeping import keep_house
 from spacebox.control.keys import Keys
 from spacebox.control.policies import Policies
 from spacebox.control.pools import Pools
+from spacebox.control.ports import Ports
 from spacebox.control.runner import Runner
 from spacebox.control.sandboxes import Sandboxes
+from spacebox.control.sessions import Sessions
 from spacebox.control.snapshots import Snapshots
+from spacebox.control.templates import Templates
 from spacebox.control.timekeeper import Timekeeper
 from spacebox.control.vault import Vault
+from spacebox.control.watches import Watches
 from spacebox.model.node import Node
 from spacebox.model.settings import Settings
 from spacebox.store import sandboxes
@@ -40,11 +46,16 @@ class Services:
     access: Access
     snapshots: Snapshots
     pools: Pools
+    sessions: Sessions
+    watches: Watches
+    ports: Ports
+    templates: Templates
+    builds: Builds
 
     async def has_work(self) -> bool:
-        """Whether any sandbox has a VM, or any operation is under way."""
+        """Whether any sandbox has a VM, or any operation or build is under way."""
         count, _ = await self.sandboxes.database.read(sandboxes.in_use)
-        return count > 0 or not self.sandboxes.runner.idle
+        return count > 0 or not (self.sandboxes.runner.idle and self.builds.runner.idle)
 
 
 @asynccontextmanager
@@ -60,20 +71,32 @@ async def open_services(
         )
         runner = Runner(database, node, settings, changes, policies, captures, activity, tasks)
         service = Sandboxes(database, node, settings, changes, runner, policies, activity)
+        access, sessions, pools = (
+            Access(service),
+            Sessions(service),
+            Pools(database, node, settings),
+        )
+        templates = Templates(database, node, settings, policies, pools)
+        build_runner = BuildRunner(templates, changes, vault, tasks)
         services = Services(
             node=node,
             keys=Keys(database),
             sandboxes=service,
-            access=Access(service),
-            commands=Commands(database, service, Access(service)),
+            access=access,
+            commands=Commands(sessions, access),
             holds=Holds(service),
             credentials=Credentials(database, vault, policies),
             egress=Egress(service),
             snapshots=Snapshots(service, captures),
-            pools=Pools(database, node, settings),
+            pools=pools,
+            sessions=sessions,
+            watches=Watches(sessions, access),
+            ports=Ports(sessions, access, vault),
+            templates=templates,
+            builds=Builds(database, build_runner),
         )
         await runner.recover()
-        await services.pools.apply()
+        await build_runner.recover()
         timekeeper = Timekeeper(services.snapshots)
         jobs = (
             runner.follow_node(),
@@ -88,3 +111,4 @@ async def open_services(
             for task in background:
                 task.cancel()
             runner.cancel()
+            build_runner.stop()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from spacebox.control.cursors import Cursor
+from spacebox.control.sessions import Handle
 from spacebox.model.errors import LinkResetError, SpaceboxError
 from spacebox.model.node import Processes
 from spacebox.model.values import Chunk, Exit, Output, ProcessStatus
@@ -40,13 +41,17 @@ class Attachment:
     """A started process, and the way to it."""
 
     processes: Processes
-    session_id: str
+    handle: Handle
     status: ProcessStatus
     stall_seconds: float
     counted: Callable[[], AbstractContextManager[None]]
     # A new way in, for when the sandbox has been saved. It waits while the sandbox sleeps.
     reconnect: Callable[[], Awaitable[Processes]]
     reader: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    @property
+    def session_id(self) -> str:
+        return self.handle.session.id
 
     async def keep_place(self) -> None:
         """Run beside `events`, this makes the command wait even for a reader that has stalled."""
@@ -77,7 +82,7 @@ class Attachment:
         truncated = False
         at_hand = self.status.output if cursor.seq == 0 else None
         while True:
-            output = at_hand or await self._output(cursor.seq)
+            output = at_hand or await self.handle.unless_revoked(self._output(cursor.seq))
             at_hand = None
             renewed = time.monotonic()
             if cursor.seq > output.last_seq:

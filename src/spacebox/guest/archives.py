@@ -1,17 +1,22 @@
 """Directories in and out as tar streams. `tarfile` blocks, so each gets a thread and a pipe."""
 
 import errno
+import fcntl
 import os
 import tarfile
 import threading
-from collections.abc import Callable
-from typing import BinaryIO
+from collections.abc import Callable, Container, Iterator
+from contextlib import suppress
+from typing import Any, BinaryIO
 
 from .requests import RefusalError
 from .transfers import Transfer
 
 # Names would be looked up through the image's NSS modules, which our C library can't load.
 vars(tarfile).update(pwd=None, grp=None)
+
+XATTR = "SCHILY.xattr."
+_BLOCK = 256 * 1024
 
 
 class _Piped(Transfer):
@@ -38,17 +43,45 @@ class _Piped(Transfer):
             raise self._error
 
 
-class TarDownload(_Piped):
-    def __init__(self, path: str) -> None:
-        names = sorted(os.listdir(path))
-        _check_readable(path)
+class Packer(tarfile.TarFile):
+    """Keeps all that an image does: owners, hard links and extended attributes."""
 
+    def add_one(self, path: str, name: str) -> None:
+        if (member := self.gettarinfo(path, name)) is None:  # A socket.
+            return
+        member.mtime = int(member.mtime)
+        with suppress(OSError):  # An image that has none at all refuses to list them.
+            for key in os.listxattr(path, follow_symlinks=False):
+                value = os.getxattr(path, key, follow_symlinks=False)
+                member.pax_headers = {**member.pax_headers, XATTR + key: os.fsdecode(value)}
+        if member.isreg():
+            with open(path, "rb", buffering=0) as content:
+                self.addfile(member, content)
+        else:
+            self.addfile(member)
+        vars(self)["members"].clear()  # It would remember them all.
+
+    def add_tree(self, path: str, name: str, leaving_out: Container[str]) -> None:
+        pending = [(path, name)]
+        while pending:
+            path, name = pending.pop()
+            if path not in leaving_out:
+                self.add_one(path, name)
+                if os.path.isdir(path) and not os.path.islink(path):
+                    children = sorted(os.listdir(path), reverse=True)
+                    pending += [(f"{path}/{each}", f"{name}/{each}") for each in children]
+
+
+class Packing(_Piped):
+    def __init__(self, fill: Callable[[Packer], None]) -> None:
         def pack(pipe: BinaryIO) -> None:
-            with tarfile.open(fileobj=pipe, mode="w|", bufsize=64 * 1024) as archive:
-                for name in names:
-                    archive.add(os.path.join(path, name), name)
+            sizes: dict[str, Any] = {"bufsize": _BLOCK, "copybufsize": _BLOCK}
+            with Packer.open(fileobj=pipe, mode="w|", **sizes) as packer:
+                fill(packer)
 
         ours, theirs = os.pipe()
+        with suppress(OSError):
+            fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, 4 * _BLOCK)
         super().__init__(ours, open(theirs, "wb"), pack)  # noqa: SIM115
 
     def read(self, size: int) -> bytes:
@@ -58,13 +91,16 @@ class TarDownload(_Piped):
         return data
 
 
-class TarUpload(_Piped):
-    def __init__(self, path: str) -> None:
-        os.makedirs(path, exist_ok=True)
-
+class Unpacking(_Piped):
+    def __init__(
+        self,
+        extractor: "type[Extractor]",
+        path: str,
+        members: Callable[[tarfile.TarFile], Iterator[tarfile.TarInfo]],
+    ) -> None:
         def unpack(pipe: BinaryIO) -> None:
-            with _Extractor.open(fileobj=pipe, mode="r|", bufsize=64 * 1024) as archive:
-                archive.extractall(path, (_checked(member, path) for member in archive))
+            with extractor.open(fileobj=pipe, mode="r|", bufsize=64 * 1024) as archive:
+                archive.extractall(path, members(archive))
             while pipe.read(64 * 1024):  # The archive's padding.
                 pass
 
@@ -82,6 +118,22 @@ class TarUpload(_Piped):
         self._finish()
 
 
+def download_directory(path: str) -> Packing:
+    names = sorted(os.listdir(path))
+    _check_readable(path)
+
+    def fill(packer: Packer) -> None:
+        for name in names:
+            packer.add(os.path.join(path, name), name)
+
+    return Packing(fill)
+
+
+def upload_directory(path: str) -> Unpacking:
+    os.makedirs(path, exist_ok=True)
+    return Unpacking(Extractor, path, lambda archive: (checked(each, path) for each in archive))
+
+
 class _StrictMember(tarfile.TarInfo):
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> "_StrictMember":
@@ -94,11 +146,11 @@ class _StrictMember(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from None
 
 
-class _Extractor(tarfile.TarFile):
+class Extractor(tarfile.TarFile):
     tarinfo = _StrictMember
     extraction_filter = staticmethod(lambda member, _: member)
 
-    def chown(self, *_: object, **__: object) -> None:
+    def chown(self, *_: Any, **__: Any) -> None:
         """Files belong to the user who uploads them."""
 
 
@@ -114,7 +166,7 @@ def _check_readable(directory: str) -> None:
                     raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), item.path)
 
 
-def _checked(member: tarfile.TarInfo, root: str) -> tarfile.TarInfo:
+def checked(member: tarfile.TarInfo, root: str) -> tarfile.TarInfo:
     for name in (member.name, member.linkname if member.islnk() else ""):
         if name.startswith("/") or ".." in name.split("/"):
             raise RefusalError("invalid_request", f"the archive's {name} leaves the directory")

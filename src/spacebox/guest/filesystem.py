@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from . import files, users
-from .archives import TarDownload, TarUpload
+from . import archives, copies, files, users
+from .layers import Layers
 from .loop import Loop, Work
 from .once import Once
 from .requests import Header, RefusalError, Request
@@ -22,6 +22,7 @@ class Filesystem:
         self._scratch = scratch
         os.fchmod(scratch, 0o733)  # Uploads are gathered here; no path leads to it.
         self._once = Once()
+        self._layers = Layers(scratch)
         # The host names transfers, so that it can close one whose opening it never heard of.
         self._transfers: dict[str, tuple[users.User, Transfer | None]] = {}
 
@@ -40,6 +41,10 @@ class Filesystem:
             "write": partial(self._on_transfer, _write),
             "commit": once(partial(self._on_transfer, _commit), replay=True),
             "close": self._close,
+            "mark": lambda request: self._loop.offload(request, self._layers.mark),
+            "match": lambda request: self._loop.offload(
+                request, partial(copies.match, request.args)
+            ),
         }
 
     def abandon_transfers(self) -> None:
@@ -69,19 +74,28 @@ class Filesystem:
         self._transfers[name] = user, None
 
         def open_transfer() -> None:
-            transfer: Transfer
-            if args["upload"]:
-                transfer = (
-                    TarUpload(path) if args["tar"] else open_upload(path, args, self._scratch)
-                )
-            else:
-                transfer = TarDownload(path) if args["tar"] else FileDownload(path, args["offset"])
+            transfer = self._transfer_for(path, args)
             if name in self._transfers:
                 self._transfers[name] = user, transfer
             else:
                 transfer.close()
 
         self._as_user(user, request, open_transfer)
+
+    def _transfer_for(self, path: str, args: Header) -> Transfer:
+        match args.get("build"):
+            case "layer":
+                return archives.Packing(self._layers.pack)
+            case "gather":
+                return archives.Packing(partial(copies.gather, args["sources"]))
+            case "place":
+                return copies.placing(path, args)
+        if args["tar"]:
+            opener = archives.upload_directory if args["upload"] else archives.download_directory
+            return opener(path)
+        if args["upload"]:
+            return open_upload(path, args, self._scratch)
+        return FileDownload(path, args["offset"])
 
     def _on_transfer(
         self, operation: Callable[[Transfer, Request], Header | bytes | None], request: Request

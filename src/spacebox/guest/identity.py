@@ -48,12 +48,12 @@ def _read(path: str, size: int = 64) -> bytes:
         return b""
 
 
-def overwrite(path: str, data: bytes) -> None:
+def overwrite(path: str, data: bytes, offset: int = 0) -> None:
     """In place: the base snapshot holds a file of this length, so no block is allocated."""
     fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o644)
     try:
-        os.write(fd, data)
-        if os.fstat(fd).st_size > len(data):
-            os.ftruncate(fd, len(data))
+        os.pwrite(fd, data, offset)
+        if os.fstat(fd).st_size > offset + len(data):
+            os.ftruncate(fd, offset + len(data))
     finally:
         os.close(fd)

@@ -41,7 +41,20 @@ def reserve(fd: int, offset: int, length: int) -> None:
         _check(result)
 
 
-def _check(result: int, path: str | None = None) -> None:
-    if result != 0:
+def inotify_init() -> int:
+    return _check(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+
+
+def inotify_add(fd: int, path: str, mask: int) -> int:
+    return _check(_libc.inotify_add_watch(fd, os.fsencode(path), mask), path)
+
+
+def inotify_remove(fd: int, watch: int) -> None:
+    _libc.inotify_rm_watch(fd, watch)
+
+
+def _check(result: int, path: str | None = None) -> int:
+    if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number), path)
+    return result

@@ -11,6 +11,8 @@ from .link import Link
 from .loop import Loop
 from .processes import Processes
 from .requests import RefusalError, Request
+from .tunnels import Tunnels
+from .watches import Watches
 
 
 class Agent:
@@ -19,6 +21,8 @@ class Agent:
         self.link = Link(loop, self._dispatch, self._on_epoch)
         self._processes = processes = Processes(loop, scratch, lambda: self.link.connected)
         self._filesystem = Filesystem(loop, scratch)
+        self._tunnels = Tunnels(loop, boot.setting("network"))
+        self._watches = Watches(loop)
         self._handlers: dict[str, Handler] = {
             "ping": Request.reply,
             "init": self._init,
@@ -36,7 +40,11 @@ class Agent:
             "close_stdin": processes.close_stdin,
             "signal": processes.send_signal,
             "kill": processes.kill,
+            "resize": processes.resize,
+            "hang_up": processes.hang_up,
             **self._filesystem.handlers(),
+            **self._tunnels.handlers(),
+            **self._watches.handlers(),
         }
 
     def _dispatch(self, request: Request) -> None:
@@ -50,6 +58,8 @@ class Agent:
 
     def _on_epoch(self) -> None:
         self._filesystem.abandon_transfers()
+        self._tunnels.abandon()
+        self._watches.abandon()
         self._processes.renew_readers()
 
     def _init(self, request: Request) -> None:
@@ -78,6 +88,7 @@ class Agent:
 
     def _quiesce(self, request: Request) -> None:
         self._processes.forget_finished()
+        self._processes.freeze_services()
         self._loop.offload(request, os.sync)
 
     def _shut_down(self, request: Request) -> None:

@@ -10,12 +10,14 @@ from functools import partial
 
 from . import wire
 from .cgroups import Group
+from .inlet import Inlet
 from .loop import Loop, Timer
 from .requests import Header, Request
 from .spool import SEGMENT_BYTES, Spool
-from .stdin import Stdin
+from .terminals import Terminal
 
 _READ_BYTES = 64 * 1024
+_TERMINAL_READ_BYTES = 4095
 _RETRY_SECONDS = 0.5
 _GATHER_SECONDS = 0.01
 _LINGER_SECONDS = 0.03
@@ -25,16 +27,19 @@ class Process:
     def __init__(
         self,
         loop: Loop,
-        process_id: str,
+        args: Header,
         pid: int,
         group: Group,
         spool: Spool,
-        stdin: Stdin,
+        stdin: Inlet,
         pipes: dict[int, int],
-        timeout: float | None,
+        terminal: Terminal | None,
     ) -> None:
         """`pipes` maps our ends of the output pipes to the streams that they carry."""
-        self.id = process_id
+        self.id: str = args["process"]
+        # A template's own, which is no sign that anyone is using the sandbox.
+        self.is_service: bool = args.get("service", False)
+        self.terminal = terminal
         self.pid = pid
         self.group = group
         self.owns_group = True
@@ -48,7 +53,7 @@ class Process:
         self._blocked = False
         self._last_read = 0.0
         self._timed_out = False
-        self._deadline = loop.later(timeout, self._time_out) if timeout else None
+        self._deadline = loop.later(args["timeout"], self._time_out) if args["timeout"] else None
         self._lingering: Request | None = None
 
     def begin(self, request: Request) -> None:
@@ -94,15 +99,23 @@ class Process:
             with suppress(FileNotFoundError):
                 self.group.kill()
 
+    def hang_up(self) -> None:
+        if self.terminal:
+            self.stdin.close()
+            self._close_pipe(*self._pipes)
+            self.terminal.close()
+            self.terminal = None
+
     def finish(self, wait_status: int) -> None:
         """All that the command wrote is in the pipes by now, so it is spooled before the exit."""
         self._loop.cancel(self._deadline)
         self.stdin.close()
         for fd in list(self._pipes):
             # Bounded, because a background child may keep the pipe filled for ever.
-            budget = fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)
+            budget = SEGMENT_BYTES if self.terminal else fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)
             while budget > 0 and (size := self._take(fd)):
                 budget -= size
+        self.hang_up()
         code = os.waitstatus_to_exitcode(wait_status)
         killed = self._timed_out and code == -signal.SIGKILL
         self.exit = {
@@ -125,13 +138,14 @@ class Process:
 
     def _on_readable(self, fd: int) -> None:
         budget = SEGMENT_BYTES
-        while budget > 0 and self._take(fd) == _READ_BYTES:
-            budget -= _READ_BYTES
+        full = _TERMINAL_READ_BYTES if self.terminal else _READ_BYTES
+        while budget > 0 and (size := self._take(fd)) >= full:
+            budget -= size
         if self.exit is None and fd in self._pipes:
             self._answer_waiting()
             now = time.monotonic()
             # Waking for each small write of a busy command would cost more than the command does.
-            busy = budget > 0 and now - self._last_read < 2 * _GATHER_SECONDS
+            busy = not self.terminal and budget > 0 and now - self._last_read < 2 * _GATHER_SECONDS
             self._last_read = now
             if busy:
                 with suppress(OSError):
@@ -143,14 +157,20 @@ class Process:
             data = os.read(fd, _READ_BYTES)
         except BlockingIOError:
             return 0
+        except OSError:  # A terminal that was hung up.
+            data = b""
         if not data:
-            self._loop.unwatch(fd)
-            os.close(fd)
-            del self._pipes[fd]
+            self._close_pipe(fd)
         elif self.exit is None:
             # After the exit it is discarded: closing the pipe would kill background children.
             self.spool.append(self._pipes[fd], data)
         return len(data)
+
+    def _close_pipe(self, *fds: int) -> None:
+        for fd in fds:
+            self._loop.unwatch(fd)
+            os.close(fd)
+            del self._pipes[fd]
 
     def _settle(self, rest: float | None = None) -> None:
         """Read the pipes, unless told to `rest` a moment or the spool can't take more."""

@@ -9,12 +9,13 @@ from contextlib import ExitStack, suppress
 
 from . import users
 from .cgroups import Groups
+from .inlet import Inlet
 from .loop import Loop, Timer
 from .process import Process
 from .requests import RefusalError, Request
 from .spawn import spawn
 from .spool import Spool, Store
-from .stdin import Stdin
+from .terminals import Terminal
 
 MAX_RUNNING = 256
 MAX_FINISHED = 4096
@@ -60,7 +61,8 @@ class Processes:
             self._groups.freeze(frozen)
 
     def activity(self, request: Request) -> None:
-        request.reply({"running": len(self._running), "started": self._started})
+        running = sum(not process.is_service for process in self._running.values())
+        request.reply({"running": running, "started": self._started})
 
     def kill_all(self) -> None:
         self._groups.kill_all()
@@ -70,6 +72,10 @@ class Processes:
         self._tidying, self._started = None, 0
         while self._finished:
             self._forget_oldest()
+
+    def freeze_services(self) -> None:
+        """So that none runs in a clone before that has fresh randomness and the time."""
+        self.freeze(bool(self._running))
 
     def start(self, request: Request) -> None:
         if process := self._by_id.get(request.args["process"]):
@@ -94,7 +100,20 @@ class Processes:
         self._find(request).stdin.write(request)
 
     def close_stdin(self, request: Request) -> None:
-        self._find(request).stdin.close()
+        if (process := self._find(request)).terminal:
+            raise RefusalError("invalid_request", "a terminal's input can't be closed; send Ctrl-D")
+        process.stdin.close()
+        request.reply()
+
+    def resize(self, request: Request) -> None:
+        if (process := self._find(request)).terminal:
+            process.terminal.resize(request.args["size"])
+        elif process.exit is None:
+            raise RefusalError("invalid_request", "the process has no terminal", reason="no_pty")
+        request.reply()
+
+    def hang_up(self, request: Request) -> None:
+        self._find(request).hang_up()
         request.reply()
 
     def send_signal(self, request: Request) -> None:
@@ -125,25 +144,25 @@ class Processes:
                 os.fchown(theirs, user.uid, user.gid)  # Or the user could not open /dev/stdout.
                 return ours, theirs
 
-            stdin, child_in = pipe(we_read=False) if args["stdin"] else (None, self._null)
-            (stdout, child_out), (stderr, child_err) = pipe(we_read=True), pipe(we_read=True)
+            terminal = Terminal(user, args["pty"]) if args.get("pty") else None
+            streams: list[int] | str
+            if terminal:
+                on_failure.callback(terminal.close)
+                stdin, stdout = os.dup(terminal.master), os.dup(terminal.master)
+                on_failure.callback(os.close, stdin)
+                on_failure.callback(os.close, stdout)
+                inlet, pipes, streams = Inlet(self._loop, stdin), {stdout: 1}, terminal.path
+            else:
+                ours, child_in = pipe(we_read=False) if args["stdin"] else (None, self._null)
+                (stdout, child_out), (stderr, child_err) = pipe(we_read=True), pipe(we_read=True)
+                inlet, pipes = Inlet(self._loop, ours), {stdout: 1, stderr: 2}
+                streams = [child_in, child_out, child_err]
             group = self._groups.take()
             on_failure.callback(self._groups.give_back, group, reusable=True)
-            fds = [child_in, child_out, child_err]
-            pid = spawn(args["argv"], args["cwd"], args["env"], user, group, fds)
+            pid = spawn(args["argv"], args["cwd"], args["env"], user, group, streams)
             on_failure.pop_all()
         spool = Spool(self._store, self._output_cap, self._patience)
-        pipes = {stdout: 1, stderr: 2}
-        process = Process(
-            self._loop,
-            args["process"],
-            pid,
-            group,
-            spool,
-            Stdin(self._loop, stdin),
-            pipes,
-            args["timeout"],
-        )
+        process = Process(self._loop, args, pid, group, spool, inlet, pipes, terminal)
         self._by_id[process.id] = self._running[pid] = process
         self._started += 1
         return process

@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+from typing import Any
 
 from .cgroups import Group
 from .requests import RefusalError
@@ -12,9 +13,14 @@ _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def spawn(
-    argv: list[str], cwd: str | None, env: dict[str, str], user: User, group: Group, fds: list[int]
+    argv: list[str],
+    cwd: str | None,
+    env: dict[str, str],
+    user: User,
+    group: Group,
+    streams: list[int] | str,
 ) -> int:
-    """`fds` become the program's stdin, stdout and stderr.
+    """`streams` are the program's stdin, stdout and stderr, or the path of its terminal.
 
     We take on all that the child must inherit and then undo it, since that allows vfork. A fork
     of the agent would cost more than most commands do.
@@ -22,6 +28,11 @@ def spawn(
     local_bin = os.path.join(user.home, ".local/bin")
     defaults = {"PATH": f"{_PATH}:{local_bin}", "HOME": user.home, "SHELL": user.shell}
     env = {**defaults, "USER": user.name, "LOGNAME": user.name, **env}
+    actions: list[tuple[Any, ...]] = []
+    if isinstance(streams, str):  # A session's leader makes it its own by opening it.
+        actions, streams = [(os.POSIX_SPAWN_OPEN, 0, streams, os.O_RDWR, 0)], [0, 0, 0]
+        env.setdefault("TERM", "xterm-256color")
+    actions += [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(streams)]
     with group.entered(), acting_as(user):
         try:
             _enter(cwd, user)
@@ -29,7 +40,7 @@ def spawn(
                 _executable(argv[0], env["PATH"]),
                 argv,
                 env,
-                file_actions=[(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(fds)],
+                file_actions=actions,
                 setsid=True,
                 setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
             )

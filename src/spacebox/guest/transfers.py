@@ -11,6 +11,11 @@ from . import linux
 from .requests import Header, RefusalError
 
 _KERNEL_FILES = ("/proc/", "/sys/")
+_DRAFT = ".spacebox-"
+
+
+def is_draft(path: str) -> bool:
+    return os.path.basename(path).startswith(_DRAFT)
 
 
 class Transfer:
@@ -62,7 +67,7 @@ class Replacement(Transfer):
 
     def __init__(self, path: str, old: os.stat_result | None, mode: int | None) -> None:
         self._path = path
-        self._draft = os.path.join(os.path.dirname(path), f".spacebox-{os.urandom(6).hex()}")
+        self._draft = os.path.join(os.path.dirname(path), f"{_DRAFT}{os.urandom(6).hex()}")
         try:
             super().__init__(os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
         except OSError as error:

@@ -30,6 +30,8 @@ def install(certificates: str, link_name: str) -> None:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
             with suppress(FileExistsError):
                 os.symlink(ANCHOR, f"{os.path.dirname(BUNDLE)}/{link_name}")
+            if not os.path.exists(BUNDLE):  # Programs are pointed at it, whatever the distribution.
+                overwrite(BUNDLE, b"".join(map(_read, _OTHER_BUNDLES)))
         public = _swap_in_bundle(BUNDLE, old, new)
         for path in filter(os.path.exists, _OTHER_BUNDLES):
             _swap_in_bundle(path, old, new)
@@ -42,10 +44,10 @@ def _swap_in_bundle(path: str, old: bytes, new: bytes) -> bytes:
     bundle = _read(path)
     start = bundle.rfind(old) if old else -1
     if start < 0:
-        _write_from(path, len(bundle), b"\n" + new)
+        overwrite(path, b"\n" + new, len(bundle))
         return bundle
     rest = bundle[start + len(old) :]
-    _write_from(path, start, rest + new)
+    overwrite(path, rest + new, start)
     return bundle[:start] + rest if rest else bundle[:start]
 
 
@@ -61,9 +63,7 @@ def _swap_in_truststore(public: bytes, old: bytes, new: bytes) -> None:
     header = _JKS_HEADER.pack(0xFEED_FEED, 2, count + new.count(_BEGIN))
     content = header + kept + _entries(new, "spacebox")
     unchanged = start if store.startswith(header) else 0
-    _write_from(
-        JAVA_TRUSTSTORE, unchanged, content[unchanged:] + sha1(_JKS_SALT + content).digest()
-    )
+    overwrite(JAVA_TRUSTSTORE, content[unchanged:] + sha1(_JKS_SALT + content).digest(), unchanged)
 
 
 def _entries(certificates: bytes, prefix: str) -> bytes:
@@ -81,13 +81,3 @@ def _read(path: str) -> bytes:
             return file.read()
     except OSError:
         return b""
-
-
-def _write_from(path: str, offset: int, data: bytes) -> None:
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o644)
-    try:
-        os.pwrite(fd, data, offset)
-        if os.fstat(fd).st_size > offset + len(data):
-            os.ftruncate(fd, offset + len(data))
-    finally:
-        os.close(fd)

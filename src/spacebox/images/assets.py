@@ -3,11 +3,14 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from spacebox.host.shelf import Shelf, shelf_key
 from spacebox.images import kernel, templates, tools
 from spacebox.images.debian import Debian, Progress
+from spacebox.images.templates import Manifest
+from spacebox.model.errors import NotFoundError
 
 # Called with the name of what is being built and the step that it has reached.
 BuildProgress = Callable[[str, str], None]
@@ -22,23 +25,41 @@ class Assets:
     boot: Path
     tools: Path
     templates: dict[str, Path]
+    releases: Shelf | None = None
 
     @property
     def folders(self) -> list[Path]:
         return [self.boot, self.tools, *self.templates.values()]
 
+    def template(self, key: str) -> Path | None:
+        """`key` is a built-in template's name, or a release's digest."""
+        if self.releases and key.startswith("sha256:"):
+            return self.releases.find(key)
+        return self.templates.get(key)
+
     def files(self, template: str) -> dict[str, Path]:
+        return self.files_with(self._require(template) / templates.IMAGE)
+
+    def files_with(self, image: Path) -> dict[str, Path]:
         return {
             "kernel": self.boot / "kernel",
             "initrd": self.boot / "initrd",
             "tools": self.tools / "tools",
-            "template": self.templates[template] / templates.IMAGE,
+            "template": image,
         }
 
-    def fingerprint(self, template: str) -> list[str]:
-        """Names the exact bytes: one recipe never builds the same ones twice."""
-        folders = (self.boot, self.tools, self.templates[template])
-        return [(folder / _BUILD_ID).read_text() for folder in folders]
+    def manifest(self, template: str) -> Manifest:
+        return Manifest.read(self._require(template))
+
+    @cached_property
+    def fingerprint(self) -> list[str]:
+        """Names the exact bytes beneath a template: one recipe never builds the same ones twice."""
+        return [(folder / _BUILD_ID).read_text() for folder in (self.boot, self.tools)]
+
+    def _require(self, template: str) -> Path:
+        if folder := self.template(template):
+            return folder
+        raise NotFoundError("the template has been deleted", field="template")
 
 
 @dataclass(frozen=True)

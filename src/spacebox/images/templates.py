@@ -1,17 +1,18 @@
 """Templates: a read-only root image, and a manifest that says how commands run in it."""
 
 import hashlib
-import json
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+
+from pydantic import TypeAdapter
 
 from spacebox.images.debian import Debian, Progress
 
 IMAGE = "template"
-_MANIFEST = "manifest.json"
+_FILE = "manifest.json"
 
+SEED_HOME = "/home/user"
 SEED_PACKAGES = (
     *("bash", "ca-certificates", "curl", "git", "less", "procps", "sudo"),
     *("python3", "python3-pip", "python3-venv", "python-is-python3"),
@@ -34,24 +35,48 @@ rm -f /usr/lib/python3*/EXTERNALLY-MANAGED
 
 
 @dataclass(frozen=True)
-class Manifest:
+class Service:
+    """What each sandbox is born running."""
+
+    command: list[str] | None
+    ready_command: list[str] | None
+    ready_timeout_seconds: float
+    user: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    user: str
+    env: dict[str, str]
+    # None is the home of whichever user runs the command.
+    workdir: str | None = None
+    shell: list[str] | None = None
+    service: Service | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest(Config):
     description: str
     digest: str
     built_at: float
-    user: str
-    env: dict[str, str]
 
-    @classmethod
-    def read(cls, folder: Path) -> Self:
-        return cls(**json.loads((folder / _MANIFEST).read_bytes()))
+    @staticmethod
+    def read(folder: Path) -> "Manifest":
+        return _MANIFEST.validate_json((folder / _FILE).read_bytes())
+
+    def write(self, folder: Path) -> None:
+        (folder / _FILE).write_bytes(_MANIFEST.dump_json(self))
+
+
+_MANIFEST = TypeAdapter(Manifest)
 
 
 def describe(folder: Path, description: str, user: str, env: dict[str, str]) -> None:
     """Write the manifest of the image in `folder`."""
     with (folder / IMAGE).open("rb") as image:
-        digest = hashlib.file_digest(image, "sha256").hexdigest()
-    manifest = Manifest(description, f"sha256:{digest}", time.time(), user, env)
-    (folder / _MANIFEST).write_text(json.dumps(asdict(manifest)))
+        digest = f"sha256:{hashlib.file_digest(image, 'sha256').hexdigest()}"
+    now = time.time()
+    Manifest(description=description, digest=digest, built_at=now, user=user, env=env).write(folder)
 
 
 def build_seed(debian: Debian, folder: Path, progress: Progress) -> None:

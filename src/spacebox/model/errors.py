@@ -57,6 +57,11 @@ class NotRunningError(ConflictError):
     """The sandbox is paused, stopped or failed; `details["state"]` says which."""
 
 
+class SessionEndedError(ConflictError):
+    def __init__(self) -> None:
+        super().__init__("the session has ended or was revoked", reason="session_ended")
+
+
 class IdempotencyConflictError(ConflictError):
     """The idempotency key was already used for a different request."""
 
@@ -86,6 +91,13 @@ class UnavailableError(SpaceboxError):
     retryable = True
 
 
+class UpstreamError(SpaceboxError):
+    """Nothing in the sandbox listens on the port, or what does gave no proper answer."""
+
+    code = "upstream_error"
+    status = 502
+
+
 class LinkResetError(UnavailableError):
     """The link to the guest was dropped to save its memory. The guest is none the worse."""
 
@@ -103,6 +115,12 @@ class OperationFailedError(SpaceboxError):
     """A lifecycle operation was accepted and then failed."""
 
     code = "operation_failed"
+
+
+class BuildError(SpaceboxError):
+    """A template could not be built. The message names the step."""
+
+    code = "build_failed"
 
 
 class OutputLostError(SpaceboxError):
@@ -125,8 +143,10 @@ _BY_CODE: dict[str, type[SpaceboxError]] = {
         FailedPreconditionError,
         RateLimitedError,
         UnavailableError,
+        UpstreamError,
         CapacityError,
         OperationFailedError,
+        BuildError,
     )
 }
 

@@ -1,8 +1,10 @@
 """How control reaches VMs: serialisable values and byte streams, never paths or descriptors."""
 
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Collection
+from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
+from spacebox.model.builds import BuildSpec, Release
 from spacebox.model.rules import Grant
 from spacebox.model.traffic import Contacts, Counters, EgressEvent
 from spacebox.model.values import (
@@ -10,6 +12,7 @@ from spacebox.model.values import (
     Command,
     Download,
     FileEntry,
+    FileEvents,
     GuestActivity,
     NodeInfo,
     Once,
@@ -20,9 +23,10 @@ from spacebox.model.values import (
     SandboxSpec,
     Shape,
     SnapshotInfo,
-    Template,
+    TerminalSize,
     Upload,
     Usage,
+    Watch,
 )
 
 
@@ -50,6 +54,11 @@ class Processes(Protocol):
 
     async def close_stdin(self, process_id: str) -> None: ...
 
+    async def resize(self, process_id: str, size: TerminalSize) -> None: ...
+
+    async def hang_up(self, process_id: str) -> None:
+        """Close its terminal, as when a window is closed."""
+
     async def signal(self, process_id: str, number: int, *, group: bool) -> None: ...
 
     async def kill(self, process_id: str) -> None:
@@ -76,6 +85,48 @@ class Files(Protocol):
 
     def download(self, download: Download) -> AsyncGenerator[bytes, None]: ...
 
+    def watch(self, watch: Watch) -> AsyncGenerator[FileEvents, None]:
+        """The first is empty, and says that watching has begun. It ends if the path goes."""
+
+
+class Tunnel(Protocol):
+    """A TCP connection to a port in a guest."""
+
+    async def read(self) -> bytes:
+        """Empty once the guest has no more to send."""
+
+    async def write(self, data: bytes) -> None: ...
+
+    async def end_writing(self) -> None: ...
+
+
+class Ports(Protocol):
+    def connect(self, port: int) -> AbstractAsyncContextManager[Tunnel]:
+        """Raises UpstreamError if nothing listens there."""
+
+
+class Builder(Protocol):
+    """Makes releases, and keeps them with what they are made from. An `owner` sees only its own."""
+
+    async def has_blob(self, owner: str, sha256: str) -> bool: ...
+
+    async def put_blob(self, owner: str, sha256: str, data: AsyncIterable[bytes]) -> None: ...
+
+    async def build(self, spec: BuildSpec, log: Callable[[str], None]) -> Release:
+        """It may be repeated after a crash, and then goes on from its last finished step."""
+
+    async def describe(self, key: str) -> Release | None:
+        """`key` is a digest, or a built-in template's name."""
+
+    async def keep_only(self, digests: Collection[str], builds: Collection[str]) -> None:
+        """Delete every release but these, and those that these builds have made.
+
+        Sandboxes and snapshots hold what they need themselves.
+        """
+
+    async def clear_cache(self, owner: str) -> int:
+        """Returns the bytes freed."""
+
 
 class Node(Protocol):
     """Every lifecycle method may be repeated after a crash, with the same result."""
@@ -83,7 +134,8 @@ class Node(Protocol):
     @property
     def info(self) -> NodeInfo: ...
 
-    async def templates(self) -> list[Template]: ...
+    @property
+    def builder(self) -> Builder: ...
 
     async def check_room(self, shape: Shape) -> None:
         """Raise CapacityError if the host itself is too full, whatever was promised so far."""
@@ -152,3 +204,5 @@ class Node(Protocol):
         """Raises NotRunningError unless the sandbox is running, as `files` does."""
 
     async def files(self, sandbox_id: str) -> Files: ...
+
+    async def ports(self, sandbox_id: str) -> Ports: ...

@@ -49,6 +49,19 @@ class Paths:
         return self.home / "snapshots"
 
     @property
+    def templates(self) -> Path:
+        return self.home / "templates"
+
+    @property
+    def build_cache(self) -> Path:
+        return self.home / "build-cache"
+
+    @property
+    def builds(self) -> Path:
+        """For those under way."""
+        return self.home / "builds"
+
+    @property
     def pool(self) -> Path:
         return self.home / "pool"
 

@@ -1,14 +1,39 @@
 """What control remembers, as the store returns it. Times are seconds since the epoch."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from spacebox.model.errors import InvalidRequestError
+from spacebox.model.ids import check_id
 from spacebox.model.lifecycle import Action, State
-from spacebox.model.lifetime import Clocks, Lifetime
-from spacebox.model.values import Boot, Command, Metadata, PoolSpec, SandboxSpec, Shape
+from spacebox.model.lifetime import Clocks, IdlePolicy, Lifetime
+from spacebox.model.values import (
+    Boot,
+    Command,
+    Metadata,
+    PoolSpec,
+    Port,
+    PortProtocol,
+    SandboxSpec,
+    Shape,
+    Watch,
+)
 
 OperationState = Literal["queued", "running", "succeeded", "failed"]
 SnapshotKind = Literal["manual", "periodic", "fork"]
+SessionKind = Literal["process", "terminal", "file_watch", "port"]
+# By the prefix of its id.
+SESSION_KINDS: dict[str, SessionKind] = {
+    "proc": "process",
+    "term": "terminal",
+    "watch": "file_watch",
+    "port": "port",
+}
+
+
+def check_session_id(text: str, field: str) -> str:
+    prefix = text.partition("_")[0]
+    return check_id(prefix if prefix in SESSION_KINDS else "proc", text, field)
 
 
 @dataclass(frozen=True)
@@ -65,8 +90,41 @@ class Sandbox:
 class Session:
     id: str
     sandbox_id: str
-    command: Command
+    target: Command | Watch | Port
     started: bool
+    created_at: float
+    updated_at: float
+    revoked: bool = False
+    reconnects: int = 0
+
+    @property
+    def kind(self) -> SessionKind:
+        return SESSION_KINDS[self.id.partition("_")[0]]
+
+    @property
+    def command(self) -> Command:
+        if not isinstance(self.target, Command):
+            raise InvalidRequestError(f"a {self.kind} session has no process", reason="wrong_kind")
+        return self.target
+
+    def port(self, protocol: PortProtocol) -> Port:
+        if not isinstance(self.target, Port) or self.target.protocol != protocol:
+            message = f"this route is for a port session whose protocol is {protocol}"
+            raise InvalidRequestError(message, reason="wrong_kind")
+        return self.target
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """A guest's port that can be reached from outside."""
+
+    sandbox_id: str
+    port: int
+    protocol: PortProtocol
+    public: bool
+    open: bool
+    # Part of what its preview links sign. It is replaced when the port closes, which ends them.
+    nonce: str
     created_at: float
     updated_at: float
 
@@ -116,3 +174,53 @@ class Pool:
     enabled: bool = True
     # Set for one that follows demand.
     retain_releases: int | None = None
+    # Set for one that stays with a release, rather than follow the tag `latest`.
+    content_hash: str | None = None
+
+
+@dataclass(frozen=True)
+class Template:
+    id: str
+    organization_id: str
+    name: str
+    description: str | None
+    # What its sandboxes get unless they say otherwise.
+    network_policy: dict[str, Any] | None
+    idle: IdlePolicy | None
+    created_at: float
+    updated_at: float
+
+
+@dataclass(frozen=True)
+class TemplateRelease:
+    template_id: str
+    digest: str
+    # Its sandboxes' shape, unless they ask for another.
+    shape: Shape
+    start_command: list[str] | None
+    built_at: float
+    tags: list[str] = field(default_factory=list)
+
+
+BuildState = Literal["queued", "running", "succeeded", "failed", "canceled"]
+
+
+@dataclass(frozen=True)
+class Build:
+    id: str
+    template_id: str
+    state: BuildState
+    created_at: float
+    completed_at: float | None = None
+    digest: str | None = None
+    error: str | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.completed_at is not None
+
+
+class LogPiece(NamedTuple):
+    sequence: int
+    text: str
+    created_at: float

@@ -46,6 +46,11 @@ def _mirror(text: str) -> str:
     return names.join_authority(names.canonical_name(host), port)
 
 
+def _registry(text: str) -> str:
+    host, port = names.split_authority(text)
+    return names.join_authority(names.canonical_host(host), port)
+
+
 def _resolver(text: str) -> str:
     host, port = (text, None) if names.as_address(text) else names.split_authority(text)
     if not names.as_address(host):
@@ -111,9 +116,23 @@ class Settings(BaseModel):
     gateway_memory_mib: Annotated[int, Field(ge=128)] = 4096
     secret_key_file: str | None = None
 
+    preview_domain: Name = "localhost"
+    preview_https: bool = False
+
+    max_builds: Count = 2
+    build_timeout_seconds: Seconds = 4 * 3600
+    build_vcpu: Count = 1
+    build_memory_mib: Annotated[int, Field(ge=MIN_MEMORY_MIB)] = 2048
+    build_disk_mib: Annotated[int, Field(ge=MIN_DISK_MIB)] = 32768
+    build_cache_mib: Count = 20480
+    max_image_mib: Count = 32768
+    max_image_entries: Count = 2_000_000
+    private_registries: list[Annotated[str, AfterValidator(_registry)]] = []
+    insecure_registries: list[Annotated[str, AfterValidator(_registry)]] = []
+
     @field_validator(
         *("egress_allow_ranges", "egress_hosts", "egress_mirrors"),
-        *("egress_resolvers", "egress_profiles"),
+        *("egress_resolvers", "egress_profiles", "private_registries", "insecure_registries"),
         mode="before",
     )
     @classmethod

@@ -31,6 +31,8 @@ class SandboxSpec:
     hardware_only: bool = False
     # To start from, in place of the template.
     snapshot_id: str | None = None
+    # The digest that `template` led to, unless it is built in.
+    release: str | None = None
 
 
 @dataclass(frozen=True)
@@ -96,17 +98,6 @@ class PoolSpec:
 
 
 @dataclass(frozen=True)
-class Template:
-    name: str
-    description: str
-    digest: str
-    arch: str
-    size_bytes: int
-    built_at: float
-    base_snapshots: dict[str, Shape]
-
-
-@dataclass(frozen=True)
 class NodeInfo:
     id: str
     runtime: str
@@ -115,6 +106,13 @@ class NodeInfo:
     vm_overhead_mib: int
     # Why its guests have no network, if so.
     network_obstacle: str | None
+    built_in_templates: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TerminalSize:
+    cols: int = 80
+    rows: int = 24
 
 
 @dataclass(frozen=True)
@@ -125,6 +123,7 @@ class Command:
     user: str | None = None
     timeout: float | None = None
     stdin: bool = False
+    pty: TerminalSize | None = None
 
 
 @dataclass(frozen=True)
@@ -210,3 +209,30 @@ class Download:
     offset: int = 0
     length: int | None = None
     tar: bool = False
+
+
+@dataclass(frozen=True)
+class Watch:
+    path: str
+    recursive: bool = False
+    user: str | None = None
+
+
+FileChange = Literal["created", "modified", "removed", "renamed", "chmod", "unknown"]
+
+
+@dataclass(frozen=True)
+class FileEvents:
+    """Each is a path and what happened to it. With `lost`, others came too fast to keep."""
+
+    events: list[tuple[str, FileChange]]
+    lost: bool = False
+
+
+PortProtocol = Literal["http", "tcp"]
+
+
+@dataclass(frozen=True)
+class Port:
+    number: int
+    protocol: PortProtocol

@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import secrets
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -14,6 +16,10 @@ from spacebox.model.errors import LinkResetError, SpaceboxError, UnavailableErro
 from spacebox.model.settings import Settings
 from spacebox.model.values import MIB
 from spacebox.node.link import AgentLink
+
+_POUR_BYTES = 256 * 1024
+# A long poll that comes back empty sooner than this is padded, or a guest could make us spin.
+_MIN_IDLE_SECONDS = 0.2
 
 Natural = Annotated[int, Field(ge=0, lt=2**63)]
 Timestamp = Annotated[float, Field(allow_inf_nan=False)]
@@ -43,6 +49,7 @@ class _Refusal(Reply):
         "failed_precondition",
         "rate_limited",
         "service_unavailable",
+        "upstream_error",
         "internal",
     ]
     message: Annotated[str, Field(max_length=wire.MAX_BODY)]
@@ -50,6 +57,10 @@ class _Refusal(Reply):
 
 
 R = TypeVar("R", bound=Reply)
+
+
+async def pad(asked: float) -> None:
+    await asyncio.sleep(asked + _MIN_IDLE_SECONDS - time.monotonic())
 
 
 class Agent:
@@ -70,6 +81,28 @@ class Agent:
 
     async def ask(self, shape: type[R], op: str, data: bytes = b"", /, **args: Any) -> R:
         return self.parse(shape, (await self.call(op, data, **args)).header)
+
+    async def pour(self, op: str, data: bytes, offset: int | None, **args: Any) -> None:
+        """Into something that takes only as much as it has room for."""
+        done = 0
+        while done < len(data):
+            asked = time.monotonic()
+            piece = data[done : done + _POUR_BYTES]
+            position = None if offset is None else offset + done
+            reply = await self.ask(Count, op, piece, offset=position, **args)
+            done += reply.count
+            if reply.count < len(piece):
+                await pad(asked)
+
+    @contextmanager
+    def naming(self, closing_op: str, argument: str) -> Iterator[str]:
+        """A name for something to open in the guest, which is closed at the end."""
+        name = secrets.token_hex(8)
+        try:
+            yield name
+        finally:
+            with suppress(SpaceboxError):  # Not awaited: we may be cancelled, or the VM paused.
+                self.link.send(closing_op, **{argument: name})
 
     def parse(self, shape: type[R], header: object) -> R:
         try:
@@ -133,7 +166,7 @@ class Agent:
         await self.call("clock", now=time.time())
 
     async def prepare_for_snapshot(self) -> None:
-        """Forget the commands that have ended, and write the guest's caches to its disk."""
+        """Forget the commands that have ended, freeze the rest, and flush the guest's disk."""
         await self.call("quiesce")
 
     async def shut_down(self) -> None:

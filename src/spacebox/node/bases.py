@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import uuid
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -12,15 +13,14 @@ from spacebox.gateway import certificates
 from spacebox.host import files
 from spacebox.host.shelf import Shelf, shelf_key
 from spacebox.images.assets import Assets
-from spacebox.images.templates import Manifest
-from spacebox.model.errors import NotFoundError
+from spacebox.model.errors import ForbiddenError, NotFoundError
 from spacebox.model.values import Command, Shape
+from spacebox.node import service
 from spacebox.node.guest import Workbench
-from spacebox.node.processes import GuestProcesses
 from spacebox.vmm.runtime import DEVICES, DISK, MEMORY, Runtime
 
 _SHAPE = "shape.json"
-_BUILDS_AT_ONCE = 2
+_BUILDS_AT_ONCE = 4
 # Run before the snapshot, so that every sandbox finds these programs in its page cache.
 _WARM_UP = (["sh", "-c", "echo"], ["bash", "-c", "ls / | cat"], ["python3", "-c", "print()"])
 
@@ -33,10 +33,9 @@ class Bases:
         self._bench = bench
         self._builds = asyncio.Semaphore(_BUILDS_AT_ONCE)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._inputs = {
-            name: (list(runtime.fingerprint), assets.fingerprint(name), _WARM_UP)
-            for name in assets.templates
-        }
+        # What an organization has built stays out of the cache, which other homes share.
+        self._own_shelf = Shelf(shelf.directory)
+        self._digests = {name: assets.manifest(name).digest for name in assets.templates}
 
     def exists(self, template: str, shape: Shape) -> bool:
         return self._shelf.find(self._key(template, shape)) is not None
@@ -53,12 +52,13 @@ class Bases:
     async def get(self, template: str, shape: Shape) -> Path:
         """A folder that holds MEMORY, DEVICES and DISK, built now if need be."""
         key = self._key(template, shape)
+        shelf = self._shelf if template in self._digests else self._own_shelf
 
         def build(folder: Path) -> None:
             asyncio.run(self._build(template, shape, folder))
 
         def fetch() -> Path:
-            folder = self._shelf.get(key, build)
+            folder = shelf.get(key, build)
             self._shelf.keep_newest(self._bench.settings.max_base_snapshots)
             return folder
 
@@ -72,11 +72,13 @@ class Bases:
         await asyncio.to_thread(self._shelf.discard, self._key(template, shape))
 
     def _key(self, template: str, shape: Shape) -> str:
-        return shelf_key(template, self._inputs[template], asdict(shape))
+        inputs = [*self._runtime.fingerprint, *self._assets.fingerprint, _WARM_UP]
+        name, digest = template.partition(":")[0], self._digests.get(template, template)
+        return shelf_key(name, inputs, digest, asdict(shape))
 
     async def _build(self, template: str, shape: Shape, folder: Path) -> None:
         settings = self._bench.settings
-        manifest = Manifest.read(self._assets.templates[template])
+        manifest = self._assets.manifest(template)
         async with self._bench.guest(
             self._runtime,
             self._assets.files(template),
@@ -87,12 +89,10 @@ class Bases:
             # Nobody keeps this CA's key.
             stand_in = certificates.certificate_of(certificates.new_authority())
             await agent.initialise(str(uuid.UUID(int=0)), stand_in, settings)
-            processes = GuestProcesses(agent, manifest.user, manifest.env)
+            processes = await service.settle_in(agent, manifest)
             for index, argv in enumerate(_WARM_UP):
-                try:
-                    await processes.run_quietly(f"warm-up-{index}", Command(argv, timeout=60))
-                except NotFoundError:
-                    continue  # The template need not have the program.
+                with suppress(NotFoundError, ForbiddenError):  # It need not have the program.
+                    await processes.run(f"warm-up-{index}", Command(argv, timeout=60))
             await agent.prepare_for_snapshot()
             await machine.save_base()
             for name in (MEMORY, DEVICES, DISK):

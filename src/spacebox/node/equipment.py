@@ -2,7 +2,7 @@
 
 import asyncio
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from spacebox.host import cgroups, netns
@@ -82,7 +82,7 @@ class Workshop:
         self.paths.home.mkdir(mode=0o700, parents=True, exist_ok=True)
         asyncio.run(self.bench.sweep())
         arch = host_arch()
-        assets = self.recipes.assets(self.images)
+        assets = replace(self.recipes.assets(self.images), releases=Shelf(self.paths.templates))
         drivers = self.drivers
         choice = trial.choose(drivers, assets, self.bench, self.verdicts, self.progress)
         shelf = Shelf(self.paths.home / "bases", Shelf(self.paths.cache / "bases"))

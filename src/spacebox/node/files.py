@@ -2,18 +2,17 @@
 
 import hashlib
 import posixpath
-import secrets
+import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from spacebox.guest import wire
-from spacebox.model.errors import SpaceboxError
-from spacebox.model.values import Download, FileEntry, Once, Upload
-from spacebox.node.agent import Agent, Count, Natural, Reply, Timestamp
+from spacebox.model.values import Download, FileChange, FileEntry, FileEvents, Once, Upload, Watch
+from spacebox.node.agent import Agent, Count, Natural, Reply, Timestamp, pad
 
 _Path = Annotated[str, Field(max_length=65536)]
 _Kind = Literal["file", "directory", "symlink", "other"]
@@ -24,10 +23,18 @@ class _Entries(Reply):
     entries: Annotated[list[_Entry], Field(max_length=10_000)]
 
 
+class _Changes(Reply):
+    events: list[tuple[_Path, FileChange]]
+    lost: bool
+    ended: bool
+
+
 @dataclass(frozen=True)
 class GuestFiles:
     agent: Agent
     default_user: str
+    # Where relative paths start, if not at the user's home.
+    workdir: str | None = None
 
     async def stat(self, path: str, user: str | None) -> FileEntry:
         entries = await self._entries("stat", path, user)
@@ -47,7 +54,7 @@ class GuestFiles:
         await self._call("remove", path, user, once=_once(once), recursive=recursive)
 
     async def rename(self, path: str, to: str, user: str | None, once: Once | None) -> None:
-        await self._call("rename", path, user, once=_once(once), to=to)
+        await self._call("rename", path, user, once=_once(once), to=self._located(to))
 
     async def upload(self, upload: Upload, data: AsyncIterable[bytes], once: Once | None) -> int:
         async with self._transfer(upload) as name:
@@ -82,20 +89,33 @@ class GuestFiles:
                 reading = self.agent.link.send("read", transfer=name, size=size)
                 yield piece
 
+    async def watch(self, watch: Watch) -> AsyncGenerator[FileEvents, None]:
+        with self.agent.naming("watch_close", "name") as name:
+            await self._call("watch", name=name, **vars(watch))
+            yield FileEvents([])
+            ended = False
+            while not ended:
+                asked = time.monotonic()
+                reply = await self.agent.ask(_Changes, "watch_read", name=name)
+                if reply.events or reply.lost:
+                    yield FileEvents(reply.events, reply.lost)
+                if not (ended := reply.ended) and not reply.events:
+                    await pad(asked)
+
     @asynccontextmanager
     async def _transfer(self, request: Upload | Download) -> AsyncIterator[str]:
-        name = secrets.token_hex(8)
-        try:
+        with self.agent.naming("close", "transfer") as name:
             await self._call(
                 "open", transfer=name, upload=isinstance(request, Upload), **vars(request)
             )
             yield name
-        finally:
-            with suppress(SpaceboxError):  # Not awaited: we may be cancelled, or the VM paused.
-                self.agent.link.send("close", transfer=name)
 
     async def _call(self, op: str, path: str, user: str | None, **args: Any) -> wire.Frame:
-        return await self.agent.call(op, path=path, user=user or self.default_user, **args)
+        user = user or self.default_user
+        return await self.agent.call(op, path=self._located(path), user=user, **args)
+
+    def _located(self, path: str) -> str:
+        return posixpath.join(self.workdir or "", path)
 
     async def _entries(self, op: str, path: str, user: str | None, **args: Any) -> list[FileEntry]:
         reply = self.agent.parse(_Entries, (await self._call(op, path, user, **args)).header)

@@ -11,12 +11,13 @@ import structlog
 from spacebox.gateway import certificates
 from spacebox.host import files
 from spacebox.images.disk import format_disk
-from spacebox.images.templates import Manifest
-from spacebox.model.errors import FailedPreconditionError, NotFoundError
+from spacebox.images.templates import Config, Manifest
+from spacebox.model.builds import LATEST, TemplateReference
+from spacebox.model.errors import BuildError, FailedPreconditionError, ForbiddenError, NotFoundError
 from spacebox.model.ids import new_id
 from spacebox.model.settings import Settings
 from spacebox.model.values import Boot, BootMode, Command, SandboxSpec, Shape
-from spacebox.node import saved, trust
+from spacebox.node import saved, service, trust
 from spacebox.node.agent import Agent
 from spacebox.node.equipment import Equipment
 from spacebox.node.guest import bringing_up, link_files
@@ -58,7 +59,7 @@ class Launcher:
 
     async def create(self, spec: SandboxSpec, directory: Path, take: Take) -> Launched:
         self.check_isolation(spec.hardware_only)
-        template, manifest = self._resolve(spec.template)
+        template, manifest = self._resolve(spec)
         vm = VmSpec(spec.id, directory, spec.shape)
         mode: BootMode = "snapshot"
         try:
@@ -67,7 +68,7 @@ class Launcher:
         except VmError as error:
             log.warning("no usable base snapshot; booting cold", sandbox=spec.id, why=error.message)
             await asyncio.to_thread(self._lay_out, directory, template, spec.shape, None)
-            machine, agent = await self._boot(vm)
+            machine, agent = await self._boot(vm, manifest)
             mode = "cold"
             # The host can run a VM, so it was the snapshot that was at fault.
             await self.equipment.bases.discard(template, spec.shape)
@@ -75,6 +76,8 @@ class Launcher:
             shape=spec.shape,
             user=manifest.user,
             env=trust.GUEST_ENVIRONMENT | manifest.env | spec.env,
+            workdir=manifest.workdir,
+            service=manifest.service,
             hardware_only=spec.hardware_only,
             boot=self._describe(mode, manifest.digest),
             compatibility=self.equipment.runtime.compatibility,
@@ -85,7 +88,10 @@ class Launcher:
         """Boot from the sandbox's own disk."""
         self.check_isolation(record.hardware_only)
         (directory / MEMORY).unlink(missing_ok=True)  # A VM that boots has no base.
-        machine, agent = await self._boot(VmSpec(sandbox_id, directory, record.shape))
+        config = Config(
+            user=record.user, env=record.env, workdir=record.workdir, service=record.service
+        )
+        machine, agent = await self._boot(VmSpec(sandbox_id, directory, record.shape), config)
         boot = self._describe("cold", record.boot.template_digest)
         changes: dict[str, object] = {"boot": boot, "state": "live", "failure": None}
         changes["compatibility"] = self.equipment.runtime.compatibility
@@ -104,16 +110,16 @@ class Launcher:
     async def warm(self, directory: Path, template: str, shape: Shape) -> Warm:
         """The work that a create would do, once through, so that the real one finds it cached."""
         vm = VmSpec(directory.name, directory, shape)
-        manifest = self._resolve(template)[1]
+        manifest = self.equipment.assets.manifest(template)
         machine = await self._restore_base(vm, template)
         async with bringing_up(
             machine, self.settings, self.settings.agent_timeout_seconds
         ) as agent:
             processes = GuestProcesses(agent, manifest.user, trust.GUEST_ENVIRONMENT | manifest.env)
             for name in (new_id("warm") for _ in range(_REHEARSALS)):
-                await agent.initialise(name, self._certificates(directory), self.settings)
-                with suppress(NotFoundError):
-                    await processes.run_quietly(name, Command(["sh", "-c", "echo"], timeout=60))
+                await agent.initialise(name, self.certificates(directory), self.settings)
+                with suppress(NotFoundError, ForbiddenError):
+                    await processes.run(name, Command(["sh", "-c", "echo"], timeout=60))
             await agent.prepare_for_snapshot()
             await machine.pause()
         return Warm(machine, agent)
@@ -123,18 +129,13 @@ class Launcher:
             message = "this host can only emulate, and the sandbox requires hardware isolation"
             raise FailedPreconditionError(message, field="require_isolation")
 
-    def _resolve(self, reference: str) -> tuple[str, Manifest]:
-        tagged, _, digest = reference.partition("@")
-        name, _, tag = tagged.partition(":")
-        templates = self.equipment.assets.templates
-        if name not in templates:
-            message = f"there is no template {name}; this server has {', '.join(templates)}"
-            raise NotFoundError(message, field="template")
-        manifest = Manifest.read(templates[name])
-        if tag not in ("", "latest") or not manifest.digest.startswith(digest):
-            message = f"template {name} has no such release"
+    def _resolve(self, spec: SandboxSpec) -> tuple[str, Manifest]:
+        reference = TemplateReference.parse(spec.template)
+        manifest = self.equipment.assets.manifest(key := spec.release or reference.name)
+        if not spec.release and not reference.names(manifest.digest, [LATEST]):
+            message = f"template {reference.name} has no such release"
             raise FailedPreconditionError(message, reason="template_release_not_found")
-        return name, manifest
+        return key, manifest
 
     def _describe(self, mode: BootMode, digest: str) -> Boot:
         runtime = self.equipment.runtime
@@ -166,12 +167,17 @@ class Launcher:
             raise VmError("the base snapshot was evicted") from error
         return await self.equipment.runtime.restore(vm)
 
-    async def _boot(self, vm: VmSpec) -> tuple[Machine, Agent]:
-        machine = await self.equipment.runtime.boot(vm)
-        return machine, await self._initialise(machine, vm, self.settings.boot_timeout_seconds)
+    async def _boot(self, vm: VmSpec, config: Config) -> tuple[Machine, Agent]:
+        machine, seconds = await self.equipment.runtime.boot(vm), self.settings.boot_timeout_seconds
+        return machine, await self._initialise(machine, vm, seconds, booted=config)
 
     async def _initialise(
-        self, machine: Machine, vm: VmSpec, seconds: float, pooled: Agent | None = None
+        self,
+        machine: Machine,
+        vm: VmSpec,
+        seconds: float,
+        pooled: Agent | None = None,
+        booted: Config | None = None,
     ) -> Agent:
         # The gateway is told while the guest is still waking.
         plugging = asyncio.create_task(self.network.plug(vm.directory, machine.jail))
@@ -179,8 +185,13 @@ class Launcher:
             async with bringing_up(machine, self.settings, seconds, pooled) as agent:
                 if pooled:
                     await machine.resume()
-                await agent.initialise(vm.name, self._certificates(vm.directory), self.settings)
+                await agent.initialise(vm.name, self.certificates(vm.directory), self.settings)
                 await plugging
+                if booted:
+                    try:
+                        await service.settle_in(agent, booted)
+                    except BuildError:  # Its owner needs the sandbox to find out why.
+                        log.warning("a template's service is not ready", sandbox=vm.name)
         except BaseException as error:
             plugging.cancel()
             await asyncio.gather(plugging, return_exceptions=True)
@@ -189,7 +200,7 @@ class Launcher:
             raise
         return agent
 
-    def _certificates(self, directory: Path) -> str:
+    def certificates(self, directory: Path) -> str:
         return certificates.certificate_of(trust.authority_in(directory)) + self.extra_roots
 
     def _lay_out(self, directory: Path, template: str, shape: Shape, base: Path | None) -> None:

@@ -64,7 +64,7 @@ class AgentLink:
         """Queue a request whole, so that a cancelled caller never leaves half a frame."""
         if self._closed:
             raise self._closed
-        if len(self._pending) >= MAX_REQUESTS and op not in ("ping", "close", "freeze"):
+        if len(self._pending) >= MAX_REQUESTS and not op.endswith(("ping", "close", "freeze")):
             raise RateLimitedError(f"{MAX_REQUESTS} requests to this sandbox are already waiting")
         request_id = next(self._ids) % 2**32
         try:

@@ -10,7 +10,6 @@ from typing import Self
 
 from spacebox.host import memory
 from spacebox.host.jail import Jail
-from spacebox.images.templates import IMAGE, Manifest
 from spacebox.model.errors import (
     CapacityError,
     ConflictError,
@@ -34,16 +33,17 @@ from spacebox.model.values import (
     SandboxSpec,
     Shape,
     SnapshotInfo,
-    Template,
     Usage,
 )
 from spacebox.node import disk_guard, outside, residents, traffic, trust, usage
+from spacebox.node.building import builder
 from spacebox.node.equipment import Equipment
 from spacebox.node.files import GuestFiles
 from spacebox.node.gateway import GatewayProcess
 from spacebox.node.launcher import Launcher
 from spacebox.node.network import Network
 from spacebox.node.pools import Pools
+from spacebox.node.ports import GuestPorts
 from spacebox.node.processes import GuestProcesses
 from spacebox.node.residents import Residents
 from spacebox.node.sandbox import HostedSandbox, Surroundings
@@ -58,7 +58,9 @@ class LocalNode:
         pools: Pools,
         found: Residents,
         surroundings: Surroundings,
+        roots: trust.Roots,
     ) -> None:
+        self.builder = builder.LocalBuilder(paths, launcher, roots.upstream)
         self._directory = paths.sandboxes
         self._snapshots = Snapshots(paths.snapshots, surroundings.settings.min_free_disk_mib * MIB)
         self._pools = pools
@@ -76,6 +78,7 @@ class LocalNode:
             memory_mib=settings.capacity_memory_mib or memory.total_mib(),
             vm_overhead_mib=runtime.overhead_mib,
             network_obstacle="{} (fix: {})".format(*obstacle) if obstacle else None,
+            built_in_templates=tuple(equipment.assets.templates),
         )
 
     @classmethod
@@ -93,6 +96,7 @@ class LocalNode:
             network = Network(process, operator)
         launcher = Launcher(equipment, settings, network, roots.extra)
         pools = Pools(paths.pool, launcher)
+        await builder.sweep(paths.builds)
         with closing(equipment.runtime):
             async with (
                 residents.adopted(directory, settings, network) as (found, surroundings),
@@ -100,24 +104,7 @@ class LocalNode:
                 pools.running(),
                 alongside(disk_guard.guard(directory, found, settings)),
             ):
-                yield cls(paths, launcher, pools, found, surroundings)
-
-    async def templates(self) -> list[Template]:
-        found = []
-        for name, folder in self._equipment.assets.templates.items():
-            manifest = Manifest.read(folder)
-            found.append(
-                Template(
-                    name=name,
-                    description=manifest.description,
-                    digest=manifest.digest,
-                    arch=self._equipment.arch.name,
-                    size_bytes=(folder / IMAGE).stat().st_size,
-                    built_at=manifest.built_at,
-                    base_snapshots=self._equipment.bases.shapes(name),
-                )
-            )
-        return found
+                yield cls(paths, launcher, pools, found, surroundings, roots)
 
     async def check_room(self, shape: Shape) -> None:
         if disk_guard.is_low(self._directory, self._settings):
@@ -244,11 +231,16 @@ class LocalNode:
     async def processes(self, sandbox_id: str) -> GuestProcesses:
         sandbox = self._find(sandbox_id)
         env = sandbox.record.env | self._network.placeholders(sandbox_id)
-        return GuestProcesses(await sandbox.agent(), sandbox.record.user, env)
+        return GuestProcesses(
+            await sandbox.agent(), sandbox.record.user, env, sandbox.record.workdir
+        )
 
     async def files(self, sandbox_id: str) -> GuestFiles:
         sandbox = self._find(sandbox_id)
-        return GuestFiles(await sandbox.agent(), sandbox.record.user)
+        return GuestFiles(await sandbox.agent(), sandbox.record.user, sandbox.record.workdir)
+
+    async def ports(self, sandbox_id: str) -> GuestPorts:
+        return GuestPorts(await self._find(sandbox_id).agent())
 
     async def _make(self, spec: SandboxSpec, directory: Path) -> HostedSandbox:
         if spec.snapshot_id is None:

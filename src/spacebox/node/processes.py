@@ -1,7 +1,8 @@
 """A sandbox's commands, through its agent."""
 
-import asyncio
+import posixpath
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated
 
@@ -16,13 +17,13 @@ from spacebox.model.values import (
     Output,
     ProcessStatus,
     StreamName,
+    TerminalSize,
 )
-from spacebox.node.agent import Agent, Count, Natural, Reply, Short, Timestamp
+from spacebox.node.agent import Agent, Natural, Reply, Short, Timestamp, pad
+
+Sink = Callable[[bytes], object]
 
 _STREAMS: dict[int, StreamName] = {1: "stdout", 2: "stderr"}
-_STDIN_BYTES = 256 * 1024
-# A long poll that comes back empty sooner than this is padded, or a guest could make us spin.
-_MIN_IDLE_SECONDS = 0.2
 
 _Seq = Annotated[int, Field(ge=0, lt=2**38)]
 
@@ -66,18 +67,23 @@ class GuestProcesses:
     agent: Agent
     default_user: str
     default_env: dict[str, str]
+    workdir: str | None = None
 
-    async def start(self, process_id: str, command: Command, *, linger: bool) -> ProcessStatus:
+    async def start(
+        self, process_id: str, command: Command, *, linger: bool, service: bool = False
+    ) -> ProcessStatus:
         frame = await self.agent.call(
             "start",
             process=process_id,
             argv=command.argv,
-            cwd=command.cwd,
+            cwd=posixpath.join(self.workdir or "", command.cwd or "") or None,
             env=self.default_env | command.env,
             user=command.user or self.default_user,
             timeout=command.timeout,
             stdin=command.stdin,
+            pty=vars(command.pty) if command.pty else None,
             linger=linger,
+            service=service,
         )
         reply = self.agent.parse(_Status, frame.header)
         status = _status(reply)
@@ -102,25 +108,23 @@ class GuestProcesses:
             raise self.agent.nonsense()
         chunks = [chunk for chunk in sent if chunk.seq > after]
         if not chunks and not (reply.exit and next_seq > reply.last_seq):
-            await _pad(asked)
+            await pad(asked)
         return Output(chunks, next_seq, reply.last_seq, _exit(reply.exit))
 
     async def keep_reading(self, process_id: str, reader: str) -> None:
         await self.agent.call("keep_reading", process=process_id, reader=reader)
 
     async def write_stdin(self, process_id: str, data: bytes, offset: int | None) -> None:
-        done = 0
-        while done < len(data):
-            asked = time.monotonic()
-            piece = data[done : done + _STDIN_BYTES]
-            position = None if offset is None else offset + done
-            reply = await self.agent.ask(Count, "stdin", piece, process=process_id, offset=position)
-            done += reply.count
-            if reply.count < len(piece):
-                await _pad(asked)
+        await self.agent.pour("stdin", data, offset, process=process_id)
+
+    async def resize(self, process_id: str, size: TerminalSize) -> None:
+        await self.agent.call("resize", process=process_id, size=vars(size))
 
     async def close_stdin(self, process_id: str) -> None:
         await self.agent.call("close_stdin", process=process_id)
+
+    async def hang_up(self, process_id: str) -> None:
+        await self.agent.call("hang_up", process=process_id)
 
     async def signal(self, process_id: str, number: int, *, group: bool) -> None:
         await self.agent.call("signal", process=process_id, number=number, group=group)
@@ -128,12 +132,20 @@ class GuestProcesses:
     async def kill(self, process_id: str) -> None:
         await self.agent.call("kill", process=process_id)
 
-    async def run_quietly(self, process_id: str, command: Command) -> None:
+    async def run(self, process_id: str, command: Command, on_output: Sink = len) -> Exit:
         """Run a command of our own to its end."""
         await self.start(process_id, command, linger=True)
-        output = await self.output(process_id, "server", 0)
-        while output.exit is None:
-            output = await self.output(process_id, "server", output.next_seq - 1)
+        return await self.follow(process_id, on_output)
+
+    async def follow(self, process_id: str, on_output: Sink) -> Exit:
+        after = 0
+        while True:
+            output = await self.output(process_id, "server", after)
+            for chunk in output.chunks:
+                on_output(chunk.data)
+            after = output.next_seq - 1
+            if output.exit and after == output.last_seq:
+                return output.exit
 
     def _chunks(self, frame: wire.Frame, first_seq: int) -> list[Chunk]:
         try:
@@ -141,7 +153,3 @@ class GuestProcesses:
         except wire.WireError:
             raise self.agent.nonsense() from None
         return [Chunk(seq, _STREAMS[fd], data) for seq, (fd, data) in numbered]
-
-
-async def _pad(asked: float) -> None:
-    await asyncio.sleep(asked + _MIN_IDLE_SECONDS - time.monotonic())

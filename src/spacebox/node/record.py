@@ -6,6 +6,7 @@ from typing import Literal, Self
 from pydantic import BaseModel
 
 from spacebox.host import files
+from spacebox.images.templates import Service
 from spacebox.model.values import Boot, Shape
 
 _FILE = "sandbox.json"
@@ -18,6 +19,8 @@ class Record(BaseModel, frozen=True):
     shape: Shape
     user: str
     env: dict[str, str]
+    workdir: str | None = None
+    service: Service | None = None
     hardware_only: bool
     boot: Boot
     # What a host must have in common with the one that started the VM, to restore its memory.

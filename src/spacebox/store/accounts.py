@@ -34,10 +34,15 @@ def organization_name(tx: Transaction, organization_id: str) -> str | None:
     return name
 
 
+def organization_id(tx: Transaction, name: str) -> str | None:
+    found: str | None = tx.scalar(sa.select(organizations.c.id).filter_by(name=name))
+    return found
+
+
 def add_key(tx: Transaction, organization: str, name: str, key_hash: str) -> ApiKey:
     """The organization is created if it is new."""
     now = time.time()
-    owner = tx.scalar(sa.select(organizations.c.id).where(organizations.c.name == organization))
+    owner = organization_id(tx, organization)
     if owner is None:
         owner = new_id("org")
         tx.execute(organizations.insert().values(id=owner, name=organization, created_at=now))

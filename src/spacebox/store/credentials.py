@@ -65,6 +65,15 @@ def used_by(tx: Transaction, sandbox_id: str) -> dict[str, bytes]:
     return {row.id: row.sealed for row in rows}
 
 
+def sealed(tx: Transaction, organization_id: str, ids: Collection[str]) -> dict[str, bytes]:
+    query = sa.select(credentials.c.id, credentials.c.sealed).where(
+        credentials.c.id.in_(ids), _LIVE
+    )
+    return {
+        row.id: row.sealed for row in tx.execute(query.filter_by(organization_id=organization_id))
+    }
+
+
 def users_of(tx: Transaction, credential_id: str) -> list[str]:
     query = sa.select(credential_uses.c.sandbox_id)
     return list(tx.scalars(query.where(credential_uses.c.credential_id == credential_id)))
@@ -77,7 +86,12 @@ def set_uses(tx: Transaction, sandbox_id: str, credential_ids: Collection[str]) 
     for each in credential_ids:
         tx.execute(credential_uses.insert(), {"sandbox_id": sandbox_id, "credential_id": each})
     if before:
-        tx.execute(credentials.delete().where(credentials.c.id.in_(before), *_ABANDONED))
+        release(tx, before)
+
+
+def release(tx: Transaction, credential_ids: Collection[str]) -> None:
+    """Delete those that are ephemeral, unless a sandbox uses them."""
+    tx.execute(credentials.delete().where(credentials.c.id.in_(credential_ids), *_ABANDONED))
 
 
 def prune(tx: Transaction, before: float) -> None:

@@ -37,6 +37,7 @@ def insert(tx: Transaction, sandbox: Sandbox) -> None:
         "created_at": sandbox.created_at,
         "updated_at": sandbox.updated_at,
         "snapshot_id": spec.snapshot_id,
+        "release": spec.release,
         "lifetime": _LIFETIME.dump_python(sandbox.lifetime, mode="json"),
         **vars(sandbox.clocks),
     }
@@ -122,7 +123,9 @@ def _sandbox(row: Any) -> Sandbox:
     shape = Shape(row.vcpu, row.memory_mib, row.disk_mib)
     boot = Boot(row.runtime, row.accelerator, row.boot_mode, row.template_digest)
     return Sandbox(
-        spec=SandboxSpec(row.id, row.template, shape, row.env, row.hardware_only, row.snapshot_id),
+        spec=SandboxSpec(
+            row.id, row.template, shape, row.env, row.hardware_only, row.snapshot_id, row.release
+        ),
         organization_id=row.organization_id,
         name=row.name,
         metadata=row.labels,

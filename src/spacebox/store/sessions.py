@@ -1,4 +1,4 @@
-"""Commands as the API knows them, and the tokens that let a client attach to one."""
+"""Sessions, and the tokens that let a client attach to one."""
 
 import time
 from collections.abc import Collection
@@ -6,12 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 import sqlalchemy as sa
+from pydantic import TypeAdapter
 
 from spacebox.model.records import Session
-from spacebox.model.values import Command
+from spacebox.model.values import Command, Port, Watch
 from spacebox.store.database import Transaction
 from spacebox.store.tables import session_tokens, sessions
 
+_TARGET: TypeAdapter[Command | Watch | Port] = TypeAdapter(Command | Watch | Port)
 # Built once: each command runs these, and building costs more than running.
 _INSERT = sessions.insert()
 _INSERT_TOKEN = session_tokens.insert()
@@ -29,7 +31,7 @@ _BY_TOKEN = (
 
 
 def insert(tx: Transaction, session: Session) -> None:
-    tx.execute(_INSERT, vars(session) | {"command": vars(session.command)})
+    tx.execute(_INSERT, vars(session) | {"target": _TARGET.dump_python(session.target)})
 
 
 def get(tx: Transaction, sandbox_id: str, session_id: str) -> Session | None:
@@ -41,7 +43,8 @@ def exists(tx: Transaction, session_id: str) -> bool:
 
 
 def latest_started(tx: Transaction, sandbox_id: str, limit: int) -> list[Session]:
-    query = sa.select(sessions).where(sessions.c.sandbox_id == sandbox_id, sessions.c.started)
+    """Those of processes, which alone travel with a snapshot."""
+    query = _of(sandbox_id, "proc", "term").where(sessions.c.started)
     rows = tx.execute(query.order_by(sessions.c.updated_at.desc()).limit(limit))
     return [session for row in rows if (session := _session(row))]
 
@@ -57,11 +60,31 @@ def get_many(tx: Transaction, sandbox_id: str, ids: Collection[str]) -> list[Ses
     return [s for row in tx.execute(query.order_by(sessions.c.id)) if (s := _session(row))]
 
 
-def mark_started(tx: Transaction, session: Session) -> None:
-    """The environment may hold secrets, and is not needed again."""
-    command = vars(replace(session.command, env={}))
-    changes = {"started": True, "command": command, "updated_at": time.time()}
+def page(
+    tx: Transaction, sandbox_id: str, prefixes: list[str], before: str | None, limit: int
+) -> list[Session]:
+    """The newest first. `before` is the UUID of an id, since that is what sorts by age."""
+    age = sa.func.substr(sessions.c.id, sa.func.length(sessions.c.id) - 35)
+    query = _of(sandbox_id, *prefixes).where(*[age < before] if before else [])
+    return [
+        s for row in tx.execute(query.order_by(age.desc()).limit(limit)) if (s := _session(row))
+    ]
+
+
+def note_attach(tx: Transaction, session: Session) -> None:
+    """A command's environment may hold secrets, and is not needed again."""
+    changes: dict[str, Any] = {"started": True, "updated_at": time.time()}
+    changes["reconnects"] = session.reconnects + session.started
+    if isinstance(session.target, Command):
+        changes["target"] = _TARGET.dump_python(replace(session.target, env={}))
     tx.execute(_UPDATE, changes | {"this": session.id, "of": session.sandbox_id})
+
+
+def revoke(tx: Transaction, session: Session) -> None:
+    changes = {"revoked": True, "updated_at": time.time()}
+    tx.execute(_UPDATE, changes | {"this": session.id, "of": session.sandbox_id})
+    own = {"session_id": session.id, "sandbox_id": session.sandbox_id}
+    tx.execute(session_tokens.delete().filter_by(**own))
 
 
 def add_token(tx: Transaction, session: Session, token_hash: str, expires_at: float) -> None:
@@ -90,4 +113,11 @@ def prune(tx: Transaction, before: float, spared_sandboxes: Collection[str]) -> 
 
 
 def _session(row: Any) -> Session | None:
-    return Session(**{**row._mapping, "command": Command(**row.command)}) if row else None
+    if row is None:
+        return None
+    return Session(**{**row._mapping, "target": _TARGET.validate_python(row.target)})
+
+
+def _of(sandbox_id: str, *prefixes: str) -> sa.Select[Any]:
+    kinds = (sessions.c.id.startswith(prefix) for prefix in prefixes)
+    return sa.select(sessions).where(sessions.c.sandbox_id == sandbox_id, sa.or_(*kinds))

@@ -64,6 +64,7 @@ sandboxes = sa.Table(
     sa.Column("updated_at", sa.Double, nullable=False),
     sa.Column("lifetime", sa.JSON, nullable=False),
     sa.Column("snapshot_id", sa.Text),
+    sa.Column("release", sa.Text),
     *(sa.Column(clock.name, sa.Double, nullable=False) for clock in fields(Clocks)),
     sa.Index(None, "organization_id", "id"),
     sa.Index(None, "state"),
@@ -105,8 +106,10 @@ sessions = sa.Table(
     metadata,
     sa.Column("id", sa.Text, nullable=False),
     _child_of("sandbox_id", "sandboxes.id"),
-    sa.Column("command", sa.JSON, nullable=False),
+    sa.Column("target", sa.JSON, nullable=False),
     sa.Column("started", sa.Boolean, nullable=False),
+    sa.Column("revoked", sa.Boolean, nullable=False),
+    sa.Column("reconnects", sa.Integer, nullable=False),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("updated_at", sa.Double, nullable=False),
     sa.PrimaryKeyConstraint("id", "sandbox_id"),
@@ -199,4 +202,80 @@ warm_pools = sa.Table(
     metadata,
     sa.Column("id", sa.Text, primary_key=True),
     sa.Column("pool", sa.JSON, nullable=False),
+)
+
+exposures = sa.Table(
+    "exposures",
+    metadata,
+    _child_of("sandbox_id", "sandboxes.id"),
+    sa.Column("port", sa.Integer, nullable=False),
+    sa.Column("protocol", sa.Text, nullable=False),
+    sa.Column("public", sa.Boolean, nullable=False),
+    sa.Column("open", sa.Boolean, nullable=False),
+    sa.Column("nonce", sa.Text, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("updated_at", sa.Double, nullable=False),
+    sa.PrimaryKeyConstraint("sandbox_id", "port"),
+)
+
+templates = sa.Table(
+    "templates",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    _child_of("organization_id", "organizations.id"),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("description", sa.Text),
+    sa.Column("network_policy", sa.JSON),
+    sa.Column("idle", sa.JSON),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("updated_at", sa.Double, nullable=False),
+    sa.UniqueConstraint("organization_id", "name"),
+)
+
+template_releases = sa.Table(
+    "template_releases",
+    metadata,
+    _child_of("template_id", "templates.id"),
+    sa.Column("digest", sa.Text, nullable=False),
+    sa.Column("shape", sa.JSON, nullable=False),
+    sa.Column("start_command", sa.JSON),
+    sa.Column("built_at", sa.Double, nullable=False),
+    sa.PrimaryKeyConstraint("template_id", "digest"),
+)
+
+template_tags = sa.Table(
+    "template_tags",
+    metadata,
+    _child_of("template_id", "templates.id"),
+    sa.Column("tag", sa.Text, nullable=False),
+    sa.Column("digest", sa.Text, nullable=False),
+    sa.PrimaryKeyConstraint("template_id", "tag"),
+)
+
+builds = sa.Table(
+    "builds",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    _child_of("template_id", "templates.id"),
+    sa.Column("state", sa.Text, nullable=False),
+    # Sealed, since it holds logins and arguments, and null once the build has ended.
+    sa.Column("request", sa.LargeBinary),
+    # The releases that it starts from.
+    sa.Column("bases", sa.JSON, nullable=False),
+    sa.Column("digest", sa.Text),
+    sa.Column("error", sa.Text),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("completed_at", sa.Double),
+    sa.Index(None, "template_id"),
+    sa.Index(None, "completed_at"),
+)
+
+build_logs = sa.Table(
+    "build_logs",
+    metadata,
+    _child_of("build_id", "builds.id"),
+    sa.Column("sequence", sa.Integer, nullable=False),
+    sa.Column("text", sa.Text, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.PrimaryKeyConstraint("build_id", "sequence"),
 )

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from spacebox.host import files, plumber, sockets
-from spacebox.host.jail import Jail, Jailer, JailSpec
+from spacebox.host.jail import LIBRARIES, Jail, Jailer, JailSpec
 from spacebox.model.arch import Arch
 from spacebox.model.settings import Settings
 from spacebox.model.tasks import first
@@ -211,7 +211,7 @@ class Firecracker:
     ) -> AsyncIterator[FirecrackerMachine]:
         """A jailed Firecracker with no VM yet, which is destroyed if the body fails."""
         launch.start_empty(vm, STATE, DIRTY)
-        system = [] if self._binary.static else [*launch.LIBRARIES]
+        system = [] if self._binary.static else [*LIBRARIES]
         spec = JailSpec(
             vm.name,
             vm.directory,

@@ -16,8 +16,6 @@ from spacebox.vmm.runtime import DEVICE_LAYOUT, VmError, VmSpec
 
 KVM = Path("/dev/kvm")
 TUN = Path(plumber.TUN)
-LIBRARIES = tuple(map(Path, ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache")))
-
 _TAIL_LINES = 30
 _TAIL_CHARACTERS = 4000
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

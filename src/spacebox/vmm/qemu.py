@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from qemu.qmp import EventListener, QMPClient, QMPError
 
 from spacebox.host import files, programs, sockets
-from spacebox.host.jail import Jail, Jailer, JailSpec
+from spacebox.host.jail import LIBRARIES, Jail, Jailer, JailSpec
 from spacebox.model.arch import Arch
 from spacebox.model.errors import HostError
 from spacebox.model.settings import Settings
@@ -262,7 +262,7 @@ class Qemu:
         binary = self.command.binary
         prefix = binary.parent.parent
         system = [binary, prefix / "share/qemu", prefix / "lib"]
-        system += launch.LIBRARIES
+        system += LIBRARIES
         devices = [Path("/dev/null"), Path("/dev/urandom")]
         devices += [launch.TUN] if self.command.network else []
         with ExitStack() as listeners:

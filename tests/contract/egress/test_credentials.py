@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from spacebox import Credential, FailedPreconditionError
+from spacebox import Credential, FailedPreconditionError, Template
 from spacebox.model.rules import placeholder_for
 from tests.lab.guest import Guest, Http2
 from tests.lab.servers import answering, chunk, response
@@ -48,6 +48,23 @@ def test_run_reaches_one_host_with_a_token_that_it_never_holds(lab, lab_server, 
     assert [each.header("authorization") for each in lab.a.requests] == [f"Bearer {canary}"]
     assert lab.f.connections == []
     assert result.stderr.decode().endswith(f"spacebox: to allow: --allow {FORBIDDEN}\n")
+    assert not lab_server.query("SELECT id FROM credentials WHERE ephemeral")
+
+
+def test_a_build_uses_a_secret_that_its_template_never_holds(lab, lab_server, canary, tmp_path):
+    get = f'curl -sSf -H "Authorization: Bearer $TOKEN" https://{ALLOWED}'
+    dockerfile = f"FROM seed\nRUN {get} > got; env > env; ! curl -sf https://{FORBIDDEN}\n"
+    (tmp_path / "Dockerfile").write_text(dockerfile + f"CMD {get} || echo offline > at-start")
+    where = {"url": lab_server.url, "token": lab_server.token}
+    options = {"allow": ALLOWED, "secrets": {f"TOKEN@{ALLOWED}": canary}, "build_memory_mib": 256}
+    Template.build("fetched", tmp_path, ready="test -s at-start", **options, **where)
+    assert [each.header("authorization") for each in lab.a.requests] == [f"Bearer {canary}"]
+    assert lab.f.connections == []
+
+    box = lab_server.create(template="fetched")
+    assert box.run("cat got; grep TOKEN env; echo $TOKEN").stdout == f"okTOKEN={HELD}\n\n"
+    assert box.run(get).exit_code != 0
+    Template.delete("fetched", **where)
     assert not lab_server.query("SELECT id FROM credentials WHERE ephemeral")
 
 

@@ -6,10 +6,13 @@ from typing import Any, NoReturn
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.routing import Route, WebSocketRoute
 
 from spacebox.api.native import (
+    builds,
     commands,
     credentials,
+    data_plane,
     errors,
     files,
     meta,
@@ -17,6 +20,7 @@ from spacebox.api.native import (
     network,
     operations,
     pools,
+    ports,
     sandboxes,
     sessions,
     snapshots,
@@ -24,6 +28,7 @@ from spacebox.api.native import (
     websocket,
 )
 from spacebox.api.native.edge import Edge
+from spacebox.api.proxy.previews import Previews
 from spacebox.control.services import Services
 
 
@@ -40,12 +45,17 @@ def create_app(services: Services) -> FastAPI:
     for module in (
         *(commands, snapshots, sandboxes, files, operations),
         *(templates, network, credentials, monitoring, pools),
+        *(sessions, ports, builds),
     ):
         app.include_router(module.router, responses=_failure(errors.Error))
-    app.include_router(sessions.router, responses=_failure(errors.DataPlaneError))
+    app.include_router(data_plane.router, responses=_failure(errors.DataPlaneError))
     app.include_router(websocket.router)
     app.include_router(meta.router)
+    proxy = ports.SessionProxy(services)
+    for path in ports.PROXY_PATHS:
+        app.router.routes += [Route(path, proxy), WebSocketRoute(path, proxy)]
     app.add_middleware(Edge, keys=services.keys)
+    app.add_middleware(Previews, services=services)
     return app
 
 

@@ -1,7 +1,7 @@
 """Routes for starting commands and steering their processes."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, Field
@@ -9,16 +9,26 @@ from pydantic import BaseModel, Field
 from spacebox.api.native import fields, views
 from spacebox.api.native.context import Call, Context, to_time
 from spacebox.api.native.errors import DATA_PLANE
-from spacebox.api.native.events import event_stream, wire_event
+from spacebox.api.native.events import event_stream, session_stream, wire_event
 from spacebox.api.native.paging import Page, Paging
 from spacebox.api.native.streaming import EVENT_STREAM
 from spacebox.api.native.views import omitted
-from spacebox.control.commands import SESSION_SECONDS, Token
+from spacebox.control.sessions import SESSION_SECONDS, Handle, Token
 from spacebox.model import values
+from spacebox.model.errors import InvalidRequestError, SessionEndedError
 from spacebox.model.node import Processes
 from spacebox.model.records import Session
 
 router = APIRouter(prefix="/v1/sandboxes/{sandbox_id}", tags=["commands"])
+
+
+class Size(fields.Body):
+    cols: Annotated[int, Field(ge=1, le=65535)] = 80
+    rows: Annotated[int, Field(ge=1, le=65535)] = 24
+
+    @property
+    def value(self) -> values.TerminalSize:
+        return values.TerminalSize(self.cols, self.rows)
 
 
 class CreateCommand(fields.Body):
@@ -29,7 +39,7 @@ class CreateCommand(fields.Body):
     timeout: fields.Duration | None = None
     stdin: bool | None = None
     start: bool = Field(default=False, description="Start now, rather than at the first attach.")
-    pty: Annotated[dict[str, Any] | None, fields.refuse("terminals are not offered")] = None
+    pty: Size | None = None
 
 
 class Signal(fields.Body):
@@ -39,10 +49,24 @@ class Signal(fields.Body):
 
 class Attach(BaseModel):
     url: str
-    events_url: str
+    events_url: str | None
     token: str
     expires_at: datetime
-    token_transport: list[str] = ["first_frame", "sec_websocket_protocol", "authorization_header"]
+    token_transport: list[str]
+
+    @classmethod
+    def of(cls, session: Session, token: Token) -> Self:
+        target, base = session.target, f"{DATA_PLANE}{session.id}"
+        proxied = isinstance(target, values.Port) and target.protocol == "http"
+        return cls(
+            url=f"{base}/proxy" if proxied else f"{base}/attach",
+            events_url=f"{base}/events" if session.kind in ("process", "file_watch") else None,
+            token=token.secret,
+            expires_at=to_time(token.expires_at),
+            token_transport=["first_frame", "sec_websocket_protocol", "authorization_header"][
+                proxied:
+            ],
+        )
 
 
 class Command(BaseModel):
@@ -57,18 +81,12 @@ class Command(BaseModel):
 
     @classmethod
     def of(cls, session: Session, token: Token, *, started: bool) -> Self:
-        attach = Attach(
-            url=f"{DATA_PLANE}{session.id}/attach",
-            events_url=f"{DATA_PLANE}{session.id}/events",
-            token=token.secret,
-            expires_at=to_time(token.expires_at),
-        )
         return cls(
             session_id=session.id,
             process_id=session.id,
             sandbox_id=session.sandbox_id,
             state="open" if started or session.started else "pending",
-            attach=attach,
+            attach=Attach.of(session, token),
             created_at=to_time(session.created_at),
             updated_at=to_time(session.updated_at),
             expires_at=to_time(session.updated_at + SESSION_SECONDS),
@@ -108,6 +126,16 @@ class Process(BaseModel):
         return process
 
 
+async def create_process(call: Call, sandbox_id: str, body: CreateCommand) -> tuple[Handle, Token]:
+    pty = body.pty.value if body.pty else None
+    command = values.Command(
+        body.command, body.cwd, body.env, body.user, body.timeout, bool(body.stdin), pty
+    )
+    return await call.services.sessions.create(
+        call.organization_id, sandbox_id, "process", command, call.once(body)
+    )
+
+
 @router.post(
     "/commands",
     status_code=201,
@@ -117,17 +145,17 @@ class Process(BaseModel):
 )
 async def create_command(sandbox_id: str, body: CreateCommand, call: Context) -> Command | Response:
     """With `Accept: text/event-stream`, the reply is the command's event stream."""
-    commands = call.services.commands
-    command = values.Command(
-        body.command, body.cwd, body.env, body.user, body.timeout, bool(body.stdin)
-    )
-    handle, token = await commands.create(
-        call.organization_id, sandbox_id, command, call.once(body)
-    )
+    if body.pty and call.wants_events and not body.start:
+        raise InvalidRequestError(
+            "a terminal is started by a WebSocket, or by `start`", field="pty"
+        )
+    handle, token = await create_process(call, sandbox_id, body)
     view = Command.of(handle.session, token, started=body.start)
     if not (body.start or call.wants_events):
         return view
-    attachment = await commands.attach(handle, writable=body.start, reading=call.wants_events)
+    attachment = await call.services.commands.attach(
+        handle, writable=body.start, reading=call.wants_events
+    )
     if not call.wants_events:
         return view
     lead = wire_event("command", command=view.model_dump(mode="json"))
@@ -140,8 +168,14 @@ async def list_processes(sandbox_id: str, call: Context, window: Paging) -> Page
     return window.page_of_all([Process.of(*each) for each in running], lambda p: p.process_id)
 
 
+async def _handle(call: Call, sandbox_id: str, process_id: str) -> Handle:
+    return await call.services.sessions.by_id(
+        call.organization_id, sandbox_id, process_id, "process"
+    )
+
+
 async def _find(call: Call, sandbox_id: str, process_id: str) -> tuple[Session, Processes]:
-    handle = await call.services.commands.by_id(call.organization_id, sandbox_id, process_id)
+    handle = await _handle(call, sandbox_id, process_id)
     return handle.session, await call.services.access.processes(handle.sandbox)
 
 
@@ -166,6 +200,13 @@ async def signal_process(sandbox_id: str, process_id: str, body: Signal, call: C
     return views.Ok()
 
 
+@router.post("/processes/{process_id}:resize", operation_id="resizeProcess")
+async def resize_process(sandbox_id: str, process_id: str, body: Size, call: Context) -> views.Ok:
+    _, processes = await _find(call, sandbox_id, process_id)
+    await processes.resize(process_id, body.value)
+    return views.Ok()
+
+
 @router.post("/processes/{process_id}/stdin", operation_id="writeProcessInput")
 async def write_process_input(
     sandbox_id: str,
@@ -175,7 +216,9 @@ async def write_process_input(
     close: bool = False,
 ) -> views.Ok:
     """The body is raw bytes. With the `offset` at which they belong, a retry repeats none."""
-    _, processes = await _find(call, sandbox_id, process_id)
+    session, processes = await _find(call, sandbox_id, process_id)
+    if session.revoked:
+        raise SessionEndedError
     await processes.write_stdin(process_id, await call.request.body(), offset)
     if close:
         await processes.close_stdin(process_id)
@@ -187,6 +230,4 @@ async def write_process_input(
 )
 async def stream_process_events(sandbox_id: str, process_id: str, call: Context) -> Response:
     """The session's event stream, for a caller with an API key rather than a session token."""
-    handle = await call.services.commands.by_id(call.organization_id, sandbox_id, process_id)
-    attachment = await call.services.commands.attach(handle, writable=False)
-    return await event_stream(call, attachment)
+    return await session_stream(call, await _handle(call, sandbox_id, process_id))

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from spacebox.control.services import Services
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.ids import check_id, check_uuid
+from spacebox.model.records import check_session_id
 from spacebox.model.values import Once
 
 MAX_WAIT_SECONDS = 300
@@ -23,8 +24,7 @@ _ID_PREFIXES = {
     "sandbox_id": "sbx",
     "operation_id": "op",
     "snapshot_id": "snap",
-    "process_id": "proc",
-    "session_id": "proc",
+    "job_id": "build",
 }
 _LAST_TIME = 253402300799  # The end of the year 9999.
 
@@ -97,6 +97,8 @@ async def _call(request: Request) -> Call:
     for name, value in request.path_params.items():
         if name in _ID_PREFIXES:
             check_id(_ID_PREFIXES[name], value, name)
+        elif name in ("process_id", "session_id"):
+            check_session_id(value, name)
         elif name == "credential_id":
             check_uuid(value, name)
     return Call(request, request.app.state.services, _last_event_id(request))

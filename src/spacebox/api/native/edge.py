@@ -23,8 +23,12 @@ BODY_IDLE_SECONDS = 300
 
 _PUBLIC = {"/healthz", "/readyz", "/openapi.json", "/openapi-m1.json", "/llms.txt"}
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
-_UNLIMITED = re.compile(r"PUT /v1/sandboxes/[^/]+/files")
-_LARGE = re.compile(r"POST /v1/sandboxes/[^/]+/files:write(_batch)?")
+_UNLIMITED = re.compile(
+    r"PUT /v1/sandboxes/[^/]+/files|PUT /admin/api/v1/blobs/.*|\S+ /v1/sessions/[^/]+/proxy.*"
+)
+_LARGE = re.compile(
+    r"POST /v1/sandboxes/[^/]+/files:write(_batch)?|POST /admin/api/v1/templates/[^/]+/builds"
+)
 # Any reply may hold a guest's bytes, and none may run as a page on the API's origin.
 _SAFETY = [(b"x-content-type-options", b"nosniff"), (b"content-security-policy", b"sandbox")]
 
@@ -40,7 +44,7 @@ class Edge:
         self._keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":  # The one WebSocket route authenticates in its own way.
+        if scope["type"] != "http":  # Each WebSocket route authenticates by a session token.
             await self._app(scope, receive, send)
             return
         if scope["path"].startswith("/api/v1/"):

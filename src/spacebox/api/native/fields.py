@@ -17,14 +17,17 @@ _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _FOREIGN_PATH = re.compile(r"[A-Za-z]:[\\/]|\\\\|//")
-_TEMPLATE = re.compile(
-    r"(?!\.\.?(?:[:@]|$))[A-Za-z0-9._-]{1,255}"
-    r"(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}|@(sha256|blake3):[0-9a-f]{12,64})?"
-)
+_TAG = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
+_TEMPLATE_NAME = re.compile(r"(?!\.\.?(?:[:@]|$))[A-Za-z0-9._-]{1,255}")
+_TEMPLATE = re.compile(rf"{_TEMPLATE_NAME.pattern}(:{_TAG}|@(sha256|blake3):[0-9a-f]{{12,64}})?")
 
 
 class Body(BaseModel):
     model_config = ConfigDict(strict=True)
+
+
+class StrictBody(Body):
+    model_config = ConfigDict(extra="forbid")
 
 
 def size_of(text: str, what: str = "it") -> int:
@@ -95,6 +98,12 @@ def _template(text: str) -> str:
     return text
 
 
+def _template_name(text: str) -> str:
+    if not _TEMPLATE_NAME.fullmatch(text):
+        raise ValueError("it must be 1 to 255 letters, digits, dots, dashes or underscores")
+    return text
+
+
 def _argv(argv: list[str]) -> list[str]:
     if not argv[0]:
         raise ValueError("its first item must name a program")
@@ -146,6 +155,9 @@ Name = Annotated[str, AfterValidator(_bytes_between(0, 256))]
 User = Annotated[str, AfterValidator(_bytes_between(1, 64))]
 GuestPath = Annotated[str, AfterValidator(_bytes_between(1, 4096)), AfterValidator(_path)]
 TemplateReference = Annotated[str, AfterValidator(_template)]
+TemplateName = Annotated[str, AfterValidator(_template_name)]
+Tag = Annotated[str, Field(pattern=f"^{_TAG}$")]
+Text = Annotated[str, AfterValidator(_bytes_between(0, 65536))]
 SandboxEnv = Annotated[dict[str, str], _ENV_LIMITS, AfterValidator(_without_equals)]
 CommandEnv = Annotated[dict[str, str], _ENV_LIMITS, AfterValidator(_variables)]
 Labels = Annotated[

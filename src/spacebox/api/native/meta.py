@@ -27,6 +27,7 @@ _SUPPORTED = {
 }
 
 _KEYED = {"createCommand", "writeFile", "writeFiles", "makeDirectory", "removeFile", "renameFile"}
+_KEYED |= {f"create{kind}Session" for kind in ("Process", "Terminal", "FileWatch", "Port")}
 
 _LLMS = """# spacebox
 
@@ -39,6 +40,7 @@ Runs commands in microVM sandboxes. Send `Authorization: Bearer <API key>`. Bodi
 - Network: denied by default. Create with {"network_policy": {"egress": {"default_action": "deny",
   "allow": [{"domain": "example.com"}]}}}; see GET /v1/sandboxes/{id}/egress-events
 - Pause, suspend, wake, fork: POST /v1/sandboxes/{id}:pause, :suspend, :wake, :fork {"count": 2}
+- Web app: POST /v1/sandboxes/{id}/ports/3000/open gives a `preview_url` for a browser
 - Delete: DELETE /v1/sandboxes/{id}
 
 Every route is described in /openapi.json.
@@ -95,7 +97,7 @@ def describe(app: FastAPI) -> dict[str, Any]:
                 {"sessionToken" if path.startswith(DATA_PLANE) else "apiKey": []}
             ]
             headers = {
-                "Prefer": "202" in responses or name == "getOperation",
+                "Prefer": "202" in responses or name in ("getOperation", "getBuild"),
                 "Idempotency-Key": "202" in responses or name in _KEYED or name == "uploadFile",
                 "Last-Event-ID": name.endswith("Events"),
             }

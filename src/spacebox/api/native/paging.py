@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 DEFAULT_LIMIT = 100
 MAX_LIMIT = 1000
-_CURSOR = re.compile(r"pc1_([A-Za-z0-9_-]{1,255})\.[0-9a-f]{16}")
+_CURSOR = re.compile(r"pc1_([A-Za-z0-9_-]{1,510})\.[0-9a-f]{16}")
 
 
 class Page(BaseModel, Generic[T]):

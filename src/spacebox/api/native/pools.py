@@ -7,7 +7,6 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from spacebox.api.native.context import Call, Context
 from spacebox.api.native.paging import Page
-from spacebox.control import capacity
 from spacebox.model.errors import ForbiddenError
 from spacebox.model.ids import new_uuid
 from spacebox.model.records import Pool
@@ -35,9 +34,9 @@ class _Pool(BaseModel):
     disk_mib: Annotated[int, Field(ge=MIN_DISK_MIB)] | None = None
     enabled: bool = True
 
-    def shape(self, call: Call) -> Shape:
+    async def shape(self, call: Call) -> Shape:
         asked = self.model_dump(include={"vcpu", "memory_mib", "disk_mib"}, exclude_none=True)
-        return capacity.resolve_shape(asked, call.services.sandboxes.settings)
+        return await call.services.pools.shape_for(self.template_name, asked)
 
 
 class FixedPool(_Pool):
@@ -98,8 +97,8 @@ async def _views(call: Call) -> list[WarmPool]:
     return [WarmPool.of(*each) for each in await call.services.pools.all()]
 
 
-async def _put(call: Call, pool: Pool, content_hash: str | None = None) -> WarmPool:
-    kept = await call.services.pools.put(pool, content_hash)
+async def _put(call: Call, pool: Pool) -> WarmPool:
+    kept = await call.services.pools.put(pool)
     return next((each for each in await _views(call) if each.id == kept.id), WarmPool.of(kept, 0))
 
 
@@ -111,8 +110,8 @@ async def list_pools(call: Context) -> Page[WarmPool]:
 @router.put("/warm-pools", operation_id="putWarmPool")
 async def put_pool(body: FixedPool, call: Context) -> WarmPool:
     size, rates = body.target_ready_slots, (body.refill_per_tick, body.max_warming_slots)
-    spec = PoolSpec(body.template_name, body.shape(call), size, size, *rates)
-    return await _put(call, Pool(new_uuid(), spec, body.enabled), body.content_hash)
+    spec = PoolSpec(body.template_name, await body.shape(call), size, size, *rates)
+    return await _put(call, Pool(new_uuid(), spec, body.enabled, None, body.content_hash))
 
 
 @router.delete("/warm-pools/{pool_id}", status_code=204, operation_id="deleteWarmPool")
@@ -130,6 +129,6 @@ async def list_pool_policies(call: Context) -> Page[WarmPool]:
 @router.put("/warm-pool-policies", operation_id="putWarmPoolPolicy")
 async def put_pool_policy(body: PoolPolicy, call: Context) -> WarmPool:
     spec = PoolSpec(
-        body.template_name, body.shape(call), body.min_ready_slots, body.max_ready_slots
+        body.template_name, await body.shape(call), body.min_ready_slots, body.max_ready_slots
     )
     return await _put(call, Pool(new_uuid(), spec, body.enabled, body.retain_releases))

@@ -18,7 +18,7 @@ from spacebox.control.sandboxes import NewSandbox
 from spacebox.model.errors import InvalidRequestError, NotFoundError
 from spacebox.model.ids import check_id
 from spacebox.model.lifecycle import Action
-from spacebox.model.policy import DENY_ALL, NetworkPolicy
+from spacebox.model.policy import NetworkPolicy
 from spacebox.model.records import Operation
 from spacebox.model.settings import MIN_DISK_MIB, MIN_MEMORY_MIB
 
@@ -113,7 +113,7 @@ async def create_sandbox(body: CreateSandbox, call: Context) -> views.Accepted:
         hardware_only=body.require_isolation == "hardware",
         ephemeral=body.ephemeral,
         network_policy=body.network_policy,
-        lifetime=body.lifetime(call.services.sandboxes.settings.default_lifetime),
+        lifetime=body.lifetime,
         snapshot_id=None
         if body.snapshot_id is None
         else check_id("snap", body.snapshot_id, "snapshot_id"),
@@ -138,13 +138,10 @@ async def get_sandbox(sandbox_id: str, call: Context) -> views.Sandbox:
 @router.patch("/{sandbox_id}", status_code=202, operation_id="updateSandbox")
 async def update_sandbox(sandbox_id: str, body: UpdateSandbox, call: Context) -> views.Accepted:
     """A new network policy is in force, for open connections too, before this is answered."""
-    policy = (body.network_policy.policy or DENY_ALL) if body.network_policy else None
     service, change = call.services.sandboxes, body.auto_lifecycle
-    idle = (
-        change.policy.as_policy()
-        if change and change.policy
-        else service.settings.default_lifetime.idle
-    )
+    default_policy, default_lifetime = await service.defaults(call.organization_id, sandbox_id)
+    policy = (body.network_policy.policy or default_policy) if body.network_policy else None
+    idle = change.policy.as_policy() if change and change.policy else default_lifetime.idle
     operation = await service.update(
         call.organization_id,
         sandbox_id,

@@ -1,4 +1,4 @@
-"""A command's standard input."""
+"""Bytes from the host into a pipe, a terminal or a socket."""
 
 import os
 import select
@@ -8,7 +8,7 @@ from .loop import Loop, Timer
 from .requests import RefusalError, Request
 
 
-class Stdin:
+class Inlet:
     """Nothing is buffered here. A write reports how much the pipe took; the host sends the rest."""
 
     def __init__(self, loop: Loop, fd: int | None) -> None:
@@ -44,8 +44,8 @@ class Stdin:
         except BlockingIOError:
             assert self._fd is not None
             self._loop.watch(self._fd, select.EPOLLOUT, self._push)
-        except BrokenPipeError:
-            message = f"the command's input is closed, after {self.written} bytes"
+        except OSError:
+            message = f"the input is closed, after {self.written} bytes"
             self._answer(RefusalError("conflict", message, reason="stdin_closed"))
         else:
             self._answer()

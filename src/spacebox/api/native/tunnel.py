@@ -1,0 +1,32 @@
+"""A TCP port session's WebSocket: raw bytes in binary frames, and control in JSON text."""
+
+from starlette.websockets import WebSocket
+
+from spacebox.api.native import frames
+from spacebox.api.native.events import attached, wire_event
+from spacebox.model.node import Tunnel
+from spacebox.model.tasks import first
+
+
+async def converse(socket: WebSocket, session_id: str, node_id: str, tunnel: Tunnel) -> None:
+    async def to_client() -> str:
+        while data := await tunnel.read():
+            await socket.send_bytes(data)
+        return "backend_closed"
+
+    async def to_guest() -> str:
+        while True:
+            match frame := await frames.receive_any(socket):
+                case bytes():
+                    await tunnel.write(frame)
+                case frames.Control():
+                    if frame.type == "close_stdin":
+                        await tunnel.end_writing()
+                    await frames.send(socket, "control_accepted", seq=frame.seq)
+                case frames.Close():
+                    return "client_closed"
+                case _:
+                    await frames.complain(socket, "input_not_supported", "send binary frames")
+
+    await socket.send_text(attached(session_id, node_id).json)
+    await socket.send_text(wire_event("closed", reason=await first(to_client(), to_guest())).json)

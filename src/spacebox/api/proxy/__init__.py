@@ -1,0 +1,1 @@
+"""Carries HTTP and WebSocket requests to a server inside a guest."""

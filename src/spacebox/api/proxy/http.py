@@ -1,0 +1,66 @@
+"""One HTTP exchange with a guest, streamed both ways."""
+
+from contextlib import suppress
+
+import h11
+from starlette.types import Receive, Scope, Send
+
+from spacebox.api.proxy.relay import MAX_HEAD_BYTES, Relayed, values, without
+from spacebox.model.errors import InvalidRequestError, UpstreamError
+from spacebox.model.node import Tunnel
+from spacebox.model.tasks import first
+
+
+async def relay(
+    tunnel: Tunnel, relayed: Relayed, scope: Scope, receive: Receive, send: Send
+) -> None:
+    guest = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD_BYTES)
+    headers = [*relayed.request_headers, (b"connection", b"close")]
+    if values(scope["headers"], b"transfer-encoding"):
+        headers.append((b"transfer-encoding", b"chunked"))
+    try:
+        head = guest.send(
+            h11.Request(method=scope["method"], target=relayed.target, headers=headers)
+        )
+    except h11.LocalProtocolError as error:
+        raise InvalidRequestError(f"the request can't be passed on: {error}") from None
+
+    async def upload() -> None:
+        unsent, more = head, True
+        with suppress(UpstreamError):  # It may answer without reading all that we have for it.
+            while more:
+                if (message := await receive())["type"] == "http.disconnect":
+                    return
+                if body := message.get("body"):
+                    unsent += guest.send(h11.Data(body))
+                if not (more := message.get("more_body", False)):
+                    unsent += guest.send(h11.EndOfMessage())
+                await tunnel.write(unsent)
+                unsent = b""
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    await first(_download(tunnel, guest, relayed, send), upload())
+
+
+async def _download(tunnel: Tunnel, guest: h11.Connection, relayed: Relayed, send: Send) -> None:
+    while True:
+        try:
+            event = guest.next_event()
+        except h11.RemoteProtocolError:
+            raise UpstreamError("the sandbox's server gave no proper HTTP response") from None
+        if event is h11.NEED_DATA:
+            guest.receive_data(await tunnel.read())
+        elif isinstance(event, h11.Response) and event.status_code < 600:
+            headers = relayed.response_headers(event.headers)
+            if event.status_code in (204, 304) or values(list(event.headers), b"transfer-encoding"):
+                headers = without(headers, b"content-length")
+            start = {"status": event.status_code, "headers": headers}
+            await send({"type": "http.response.start", **start})
+        elif isinstance(event, h11.Data):
+            await send({"type": "http.response.body", "body": event.data, "more_body": True})
+        elif isinstance(event, h11.EndOfMessage):
+            await send({"type": "http.response.body"})
+            return
+        elif not isinstance(event, h11.InformationalResponse):
+            raise UpstreamError("the sandbox's server gave no proper HTTP response")

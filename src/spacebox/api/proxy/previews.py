@@ -1,0 +1,134 @@
+"""Preview URLs: each port of each sandbox is an origin of its own, `PORT-ID.DOMAIN`."""
+
+import re
+from functools import partial
+
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from spacebox.api.proxy.relay import OUR_SECRET, Headers, Relayed, values, without
+from spacebox.api.proxy.serving import serve
+from spacebox.control.ports import PASS_SECONDS, Passage
+from spacebox.control.services import Services
+from spacebox.model.errors import ForbiddenError, NotFoundError, SpaceboxError, UnauthorizedError
+from spacebox.model.records import Exposure
+
+# The name of a link's parameter, and of the cookie that it is exchanged for.
+_PASS = "spacebox_preview"
+_OUR_PAIR = f"{_PASS}=".encode()
+_COOKIE_DOMAIN = re.compile(rb";\s*domain\s*=[^;]*", re.IGNORECASE)
+# These would reach beyond the one origin.
+_SITE_WIDE = (b"clear-site-data", b"strict-transport-security", b"alt-svc")
+
+
+def preview_url(services: Services, exposure: Exposure, api_port: int | None) -> str:
+    """A private port's has a pass in it. `api_port` is the one that the caller reached us on."""
+    settings = services.sandboxes.settings
+    # Certificates don't match a name with an underscore.
+    host = f"{exposure.port}-{exposure.sandbox_id.replace('_', '-')}.{settings.preview_domain}"
+    origin = f"{'https' if settings.preview_https else 'http'}://{host}"
+    query = "" if exposure.public else f"?{_PASS}={services.ports.issue_pass(exposure, 'link')}"
+    return f"{origin}{f':{api_port}' if api_port else ''}/{query}"
+
+
+class Previews:
+    """No request for such a host gets to the API."""
+
+    def __init__(self, app: ASGIApp, services: Services) -> None:
+        self._app = app
+        self._services = services
+        settings = services.sandboxes.settings
+        self._scheme = "https" if settings.preview_https else "http"
+        self._host = re.compile(
+            rf"([0-9]{{1,5}})-sbx[-_]([0-9a-f-]{{36}})\.{re.escape(settings.preview_domain)}"
+            r"\.?(?::[0-9]{1,5})?".encode()
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        host = b"".join(values(scope["headers"], b"host")[:1]).lower()
+        if match := self._host.fullmatch(host):
+            await serve(partial(self._admit, scope, match), _page, scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    async def _admit(
+        self, scope: Scope, host: re.Match[bytes]
+    ) -> tuple[Passage, Relayed] | Response:
+        passage = await self._services.ports.find(f"sbx_{host[2].decode()}", int(host[1]))
+        if passage is None:
+            raise NotFoundError(
+                "there is no such preview: the sandbox is gone or its port is closed"
+            )
+        links, query = _split(scope["query_string"].split(b"&"))
+        passes, cookies = _split(b";".join(values(scope["headers"], b"cookie")).split(b";"))
+        target = scope["raw_path"] + (b"?" + b"&".join(query) if query else b"")
+        linked = any(self._services.ports.honours(passage.exposure, "link", each) for each in links)
+        navigating = values(scope["headers"], b"sec-fetch-mode") == [b"navigate"] or (
+            b"text/html" in b"".join(values(scope["headers"], b"accept"))
+        )
+        if not (linked or passage.exposure.public):
+            await self._check_visitor(passage, scope["headers"], passes, host[2])
+        if links and navigating and scope.get("method") == "GET":
+            return self._exchange(passage.exposure if linked else None, host[0] + target)
+        headers = without(scope["headers"], b"cookie", b"forwarded", *_FORWARDED)
+        headers += [(b"cookie", b"; ".join(cookies))] if cookies else []
+        client = (scope.get("client") or [""])[0]
+        headers += zip(_FORWARDED, (host[0], self._scheme.encode(), client.encode()), strict=True)
+        return passage, Relayed(target, headers, _screen)
+
+    async def _check_visitor(
+        self, passage: Passage, headers: Headers, passes: list[str], sandbox: bytes
+    ) -> None:
+        if key := OUR_SECRET.search(b" ".join(values(headers, b"authorization"))):
+            owner = await self._services.keys.authenticate(key[0].decode())
+            if owner == passage.sandbox.organization_id:
+                return
+        if not any(
+            self._services.ports.honours(passage.exposure, "cookie", each) for each in passes
+        ):
+            raise UnauthorizedError("this preview is private: open it by a new link from its owner")
+        # Another sandbox's page is the same site as this one, so its requests carry our cookie.
+        origin = b"".join(values(headers, b"origin") or values(headers, b"referer")).lower()
+        source = self._host.fullmatch(b"".join(origin.split(b"/")[2:3]))
+        site, mode = (values(headers, b"sec-fetch-" + name) for name in (b"site", b"mode"))
+        foreign = values(headers, b"origin") or (
+            site in ([b"same-site"], [b"cross-site"]) and mode != [b"navigate"]
+        )
+        if foreign and not (site == [b"same-origin"] or (source and source[2] == sandbox)):
+            raise ForbiddenError("a private preview takes no requests from other sites' pages")
+
+    def _exchange(self, exposure: Exposure | None, address: bytes) -> Response:
+        """The pass leaves the address bar before any of the guest's code runs."""
+        response = RedirectResponse(f"{self._scheme}://{address.decode('latin-1')}", 303)
+        response.headers["cache-control"] = "no-store"
+        if exposure:
+            cookie, secure = (
+                self._services.ports.issue_pass(exposure, "cookie"),
+                self._scheme != "http",
+            )
+            response.set_cookie(_PASS, cookie, PASS_SECONDS["cookie"], secure=secure, httponly=True)
+        return response
+
+
+_FORWARDED = (b"x-forwarded-host", b"x-forwarded-proto", b"x-forwarded-for")
+
+
+def _split(pairs: list[bytes]) -> tuple[list[str], list[bytes]]:
+    """The values of ours, and the others whole."""
+    pairs = [pair.strip() for pair in pairs if pair.strip()]
+    ours = [pair for pair in pairs if pair.startswith(_OUR_PAIR)]
+    others = [pair for pair in pairs if not pair.startswith(_OUR_PAIR)]
+    return [pair.removeprefix(_OUR_PAIR).decode("latin-1") for pair in ours], others
+
+
+def _screen(headers: Headers) -> Headers:
+    return [
+        (name, _COOKIE_DOMAIN.sub(b"", value) if name == b"set-cookie" else value)
+        for name, value in without(headers, *_SITE_WIDE)
+        if not (name == b"set-cookie" and value.lstrip().startswith(_PASS.encode()))
+    ]
+
+
+def _page(error: SpaceboxError) -> Response:
+    headers = {"x-content-type-options": "nosniff", "cache-control": "no-store"}
+    return PlainTextResponse(f"spacebox: {error.message}\n", error.status, headers)

@@ -1,0 +1,48 @@
+"""What the HTTP and the WebSocket relay share: the request as the guest may see it."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+Headers = list[tuple[bytes, bytes]]
+
+MAX_HEAD_BYTES = 64 * 1024
+_HOP_BY_HOP = {
+    *(b"connection", b"keep-alive", b"proxy-connection", b"te", b"trailer", b"transfer-encoding"),
+    *(b"upgrade", b"proxy-authenticate", b"proxy-authorization", b"expect"),
+}
+# An API key or a session token.
+OUR_SECRET = re.compile(rb"(?:sbk|dpt)_[0-9a-f]{64}")
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+
+
+@dataclass(frozen=True)
+class Relayed:
+    target: bytes
+    # With lower-case names.
+    headers: Headers
+    # Makes the guest's response headers fit for the origin that they are served on.
+    screen: Callable[[Headers], Headers]
+
+    @property
+    def request_headers(self) -> Headers:
+        return [each for each in _end_to_end(self.headers) if not OUR_SECRET.search(each[1])]
+
+    def response_headers(self, headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+        sound = [(k.lower(), value) for k, value in headers if not _CONTROL.search(value)]
+        return self.screen(without(_end_to_end(sound), b"date"))  # Our server adds its own.
+
+
+def without(headers: Headers, *names: bytes) -> Headers:
+    return [each for each in headers if each[0] not in names]
+
+
+def values(headers: Headers, name: bytes) -> list[bytes]:
+    return [value for key, value in headers if key == name]
+
+
+def _end_to_end(headers: Headers) -> Headers:
+    listed = {
+        each.strip() for each in b",".join(values(headers, b"connection")).lower().split(b",")
+    }
+    return without(headers, *_HOP_BY_HOP, *listed - {b"host", b"content-length"})

@@ -1,0 +1,136 @@
+"""One WebSocket with a guest, message by message."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import replace
+
+from starlette.types import Receive, Scope, Send
+from websockets import datastructures, exceptions
+from websockets.client import ClientProtocol
+from websockets.frames import EXTERNAL_CLOSE_CODES, Frame, Opcode
+from websockets.http11 import Response
+from websockets.protocol import State
+from websockets.typing import Subprotocol
+from websockets.uri import parse_uri
+
+from spacebox.api.proxy.relay import OUR_SECRET, Relayed
+from spacebox.model.errors import InvalidRequestError, UpstreamError
+from spacebox.model.node import Tunnel
+from spacebox.model.tasks import first
+from spacebox.model.values import MIB
+
+MAX_MESSAGE_BYTES = 16 * MIB
+_GOING_AWAY, _FAILED = 1001, 1011
+
+
+class _Guest:
+    def __init__(self, tunnel: Tunnel, subprotocols: list[Subprotocol]) -> None:
+        self.protocol = ClientProtocol(
+            parse_uri("ws://guest"), subprotocols=subprotocols or None, max_size=MAX_MESSAGE_BYTES
+        )
+        self._tunnel = tunnel
+        self._writing = asyncio.Lock()
+
+    async def flush(self) -> None:
+        async with self._writing:
+            await self._tunnel.write(b"".join(self.protocol.data_to_send()))
+
+    async def events(self) -> AsyncIterator[Frame | Response]:
+        while not (self.protocol.parser_exc or self.protocol.handshake_exc):
+            if not (data := await self._tunnel.read()):
+                return
+            self.protocol.receive_data(data)
+            for event in self.protocol.events_received():
+                assert isinstance(event, Frame | Response)
+                if isinstance(event, Frame) and event.opcode in (Opcode.PING, Opcode.CLOSE):
+                    with suppress(UpstreamError):
+                        await self.flush()
+                yield event
+
+
+async def relay(
+    tunnel: Tunnel, relayed: Relayed, scope: Scope, receive: Receive, send: Send
+) -> None:
+    offered = [each.strip() for text in scope["subprotocols"] for each in text.split(",")]
+    tokens = [each for each in offered if OUR_SECRET.search(each.encode())]
+    guest = _Guest(tunnel, [Subprotocol(each) for each in offered if each not in tokens])
+    try:
+        _open(guest.protocol, relayed)
+    except (ValueError, exceptions.WebSocketException) as error:
+        raise InvalidRequestError("the request can't be passed on") from error
+    await guest.flush()
+    await receive()  # Its `connect`.
+    events = guest.events()
+
+    response = await anext(events, None)
+    if not isinstance(response, Response) or guest.protocol.handshake_exc:
+        status = f", with status {response.status_code}" if isinstance(response, Response) else ""
+        raise UpstreamError(f"the sandbox's server refused the WebSocket{status}")
+    pairs = (
+        (k.encode(), v.encode(errors="surrogateescape")) for k, v in response.headers.raw_items()
+    )
+    await send(
+        {
+            "type": "websocket.accept",
+            # A browser insists that one of those that it offered is chosen.
+            "subprotocol": guest.protocol.subprotocol or next(iter(tokens), None),
+            "headers": [
+                each for each in relayed.response_headers(pairs) if each[0] == b"set-cookie"
+            ],
+        }
+    )
+    await first(_to_client(guest, events, send), _to_guest(guest, receive))
+
+
+def _open(protocol: ClientProtocol, relayed: Relayed) -> None:
+    ours = protocol.connect()
+    passed = [
+        (name.decode(), value.decode(errors="surrogateescape"))
+        for name, value in relayed.request_headers
+        if not name.startswith(b"sec-websocket-")
+    ]
+    del ours.headers["Host"]
+    headers = datastructures.Headers([*passed, *ours.headers.raw_items()])
+    protocol.send_request(replace(ours, path=relayed.target.decode(), headers=headers))
+
+
+async def _to_client(guest: _Guest, events: AsyncIterator[Frame | Response], send: Send) -> None:
+    message, is_text = bytearray(), False
+    with suppress(UnicodeDecodeError):
+        async for frame in events:
+            assert isinstance(frame, Frame)
+            if frame.opcode is Opcode.CLOSE:
+                break
+            if frame.opcode in (Opcode.PING, Opcode.PONG):
+                continue
+            is_text = is_text if frame.opcode is Opcode.CONT else frame.opcode is Opcode.TEXT
+            message += frame.data
+            if frame.fin:
+                content = {"text": message.decode()} if is_text else {"bytes": bytes(message)}
+                await send({"type": "websocket.send", **content})
+                message.clear()
+    close = guest.protocol.close_rcvd
+    code, reason = (_sendable(close.code, 1000), close.reason) if close else (_FAILED, "")
+    await send({"type": "websocket.close", "code": code, "reason": reason})
+
+
+async def _to_guest(guest: _Guest, receive: Receive) -> None:
+    protocol = guest.protocol
+    while (message := await receive())["type"] == "websocket.receive":
+        if protocol.state is State.OPEN:
+            if message.get("text") is None:
+                protocol.send_binary(message["bytes"])
+            else:
+                protocol.send_text(message["text"].encode())
+            with suppress(UpstreamError):  # The other direction tells of it.
+                await guest.flush()
+    if protocol.state is State.OPEN:
+        protocol.send_close(
+            _sendable(message.get("code", 0), _GOING_AWAY), message.get("reason") or ""
+        )
+        await guest.flush()
+
+
+def _sendable(code: int, otherwise: int) -> int:
+    return code if code in EXTERNAL_CLOSE_CODES or 3000 <= code < 5000 else otherwise

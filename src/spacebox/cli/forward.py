@@ -1,0 +1,71 @@
+"""Forwards a local port to a sandbox's, with a WebSocket for each connection."""
+
+import asyncio
+import json
+from contextlib import closing, suppress
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import WebSocketException
+
+from spacebox.cli.output import say
+from spacebox.client.api import Api, idempotent, segment
+from spacebox.client.io import AsyncIo
+from spacebox.model.errors import SpaceboxError
+from spacebox.model.tasks import alongside
+
+_PIECE_BYTES = 256 * 1024
+
+
+async def forward(sandbox_id: str, address: str, local_port: int, port: int) -> None:
+    api, path, key = Api(AsyncIo(), None, None), f"/sandboxes/{segment(sandbox_id)}", idempotent()
+
+    async def session() -> dict[str, str]:
+        """The same one each time, with a fresh token."""
+        body = {"port": port, "protocol": "tcp"}
+        made = await api.call("POST", f"{path}/port-sessions", body=body, headers=key)
+        return {"id": made["id"], **made["attach"]}
+
+    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(ConnectionError, asyncio.CancelledError):
+            try:
+                attach = await session()
+                async with (
+                    connect(
+                        "ws" + api.base[len("http") :] + attach["url"],
+                        additional_headers={"authorization": f"Bearer {attach['token']}"},
+                        compression=None,
+                        max_size=None,
+                        ping_timeout=None,
+                        proxy=None if api.is_local else True,
+                    ) as socket,
+                    alongside(_send(reader, socket)),
+                ):
+                    await _receive(socket, writer)
+            except (SpaceboxError, WebSocketException) as error:
+                say(str(error))
+
+    session_id = (await session())["id"]
+    try:
+        async with await asyncio.start_server(serve, address, local_port) as server:
+            host, bound = server.sockets[0].getsockname()[:2]
+            print(f"{host}:{bound} -> port {port} of {sandbox_id}", flush=True)
+            await asyncio.Event().wait()
+    finally:
+        with suppress(SpaceboxError):
+            await api.call_once("DELETE", f"{path}/sessions/{session_id}")
+
+
+async def _send(reader: asyncio.StreamReader, socket: ClientConnection) -> None:
+    with suppress(WebSocketException):  # The other direction tells of it.
+        while data := await reader.read(_PIECE_BYTES):
+            await socket.send(data)
+        await socket.send(json.dumps({"type": "close_stdin", "seq": 1}))
+
+
+async def _receive(socket: ClientConnection, writer: asyncio.StreamWriter) -> None:
+    async for message in socket:
+        if isinstance(message, bytes):
+            writer.write(message)
+            await writer.drain()
+        elif (frame := json.loads(message))["type"] == "error":
+            raise SpaceboxError(frame["message"])

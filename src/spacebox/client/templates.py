@@ -1,0 +1,200 @@
+"""Templates: building one, and looking after its releases."""
+
+import builtins
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+from spacebox.client import policies, sse
+from spacebox.client.api import Api, Backoff, idempotent, segment
+from spacebox.client.io import AsyncIo, Io
+from spacebox.client.policies import Destinations, PolicySource, Secrets
+from spacebox.client.process import Callback, call_back
+from spacebox.client.results import ReleaseInfo, TemplateInfo, template_info
+from spacebox.client.sources import pieces_of
+from spacebox.model.errors import (
+    BuildError,
+    ConflictError,
+    InvalidRequestError,
+    NotFoundError,
+    SpaceboxError,
+    UnavailableError,
+)
+
+LocalPath = str | os.PathLike[str]
+Script = str | Sequence[str]
+_ADMIN = "/admin/api/v1"
+
+
+class AsyncTemplate:
+    """What sandboxes start from. A reference to one is `name`, `name:tag` or `name@sha256:...`."""
+
+    _io: ClassVar[Io] = AsyncIo()
+
+    @classmethod
+    async def build(
+        cls,
+        name: str,
+        context: LocalPath | None = None,
+        *,
+        dockerfile: LocalPath | None = None,
+        image: str | None = None,
+        archive: LocalPath | None = None,
+        recipe: Mapping[str, Any] | LocalPath | None = None,
+        build_args: Mapping[str, str] | None = None,
+        target: str | None = None,
+        tags: Sequence[str] = (),
+        start: Script | bool = True,
+        ready: Script | None = None,
+        ready_timeout: float | None = None,
+        vcpu: int | None = None,
+        memory_mib: int | None = None,
+        disk_mib: int | None = None,
+        build_vcpu: int | None = None,
+        build_memory_mib: int | None = None,
+        allow: Destinations = (),
+        deny: Destinations = (),
+        secrets: Secrets | None = None,
+        network_policy: PolicySource | None = None,
+        force: bool = False,
+        on_log: Callback | None = None,
+        url: str | None = None,
+        token: str | None = None,
+    ) -> ReleaseInfo:
+        """Build a release, tagged `latest` unless `name` or `tags` has a tag. Raises BuildError.
+
+        It comes from a Dockerfile and its `context`, a registry's `image`, an `archive` (an OCI
+        layout, or what `docker save` writes), or a `recipe`. Sandboxes are born with `start`
+        running, and `ready` having succeeded; by default these are CMD and HEALTHCHECK.
+        The network options are for the build's own steps. If interrupted, it cancels the build.
+        """
+        from spacebox.client import recipes
+
+        api, (name, _, tag) = Api(cls._io, url, token), name.partition(":")
+        source = recipes.Source(context, dockerfile, image, archive, recipe, build_args, target)
+        with tempfile.TemporaryDirectory() as scratch:
+            read = await api.io.blocking(partial(source.read, Path(scratch)))
+            for note in read.notes if on_log else ():
+                assert on_log
+                await call_back(on_log, f"note: {note}\n")
+            body = {
+                "recipe": recipes.adjusted(
+                    read.recipe, start, ready, ready_timeout, build_vcpu, build_memory_mib
+                ),
+                "force": force,
+                "publish_tags": [
+                    *filter(None, [tag]),
+                    *([tags] if isinstance(tags, str) else tags),
+                ],
+                "resources": {"vcpu": vcpu, "memory_mib": memory_mib, "disk_mib": disk_mib},
+                "registry_logins": await api.io.blocking(partial(recipes.logins, read.recipe)),
+            }
+            if allow or deny or secrets or network_policy:
+                body["network_policy"] = await policies.build(
+                    api, network_policy, allow, deny, secrets
+                )
+            for digest, file in read.blobs.items():
+                await api.retrying(partial(_upload, api, digest, file))
+        digest = await _run(api, await _start(api, name, body), on_log)
+        releases = template_info(await api.call("GET", f"/templates/{segment(name)}")).releases
+        for release in releases:
+            if release.content_hash == digest:
+                return release
+        raise NotFoundError("the release was deleted", resource="template")
+
+    @classmethod
+    async def get(
+        cls, name: str, *, url: str | None = None, token: str | None = None
+    ) -> TemplateInfo:
+        api = Api(cls._io, url, token)
+        return template_info(await api.call("GET", f"/templates/{segment(name)}"))
+
+    @classmethod
+    async def list(
+        cls, *, url: str | None = None, token: str | None = None
+    ) -> builtins.list[TemplateInfo]:
+        return [template_info(each) for each in await Api(cls._io, url, token).all("/templates")]
+
+    @classmethod
+    async def tag(
+        cls, reference: str, tag: str, *, url: str | None = None, token: str | None = None
+    ) -> None:
+        """The tag moves to that release."""
+        path = f"{_ADMIN}/templates/{segment(reference)}/tags"
+        await Api(cls._io, url, token).call("POST", path, body={"tag": tag})
+
+    @classmethod
+    async def delete(
+        cls, reference: str, *, url: str | None = None, token: str | None = None
+    ) -> None:
+        """A whole template, a tag, or a release. Sandboxes that came from it are not affected."""
+        await Api(cls._io, url, token).call("DELETE", f"{_ADMIN}/templates/{segment(reference)}")
+
+    @classmethod
+    async def prune(cls, *, url: str | None = None, token: str | None = None) -> int:
+        """Delete the build cache and the untagged releases. Returns how many those were."""
+        pruned = await Api(cls._io, url, token).call("POST", f"{_ADMIN}/templates:prune")
+        return int(pruned["releases_deleted"])
+
+
+async def _upload(api: Api, digest: str, path: Path) -> None:
+    try:
+        await api.call_once("GET", f"{_ADMIN}/blobs/{digest}")
+    except NotFoundError:
+        with path.open("rb") as file:
+            await api.call_once("PUT", f"{_ADMIN}/blobs/{digest}", content=pieces_of(file, api.io))
+
+
+async def _start(api: Api, name: str, body: object) -> str:
+    """Returns the build's path."""
+    template, is_new = f"{_ADMIN}/templates/{segment(name)}", True
+    try:
+        await api.call("POST", f"{_ADMIN}/templates", body={"name": name})
+    except ConflictError as error:
+        if error.details.get("reason") == "built_in":
+            raise
+        is_new = False
+    try:
+        build = await api.call("POST", f"{template}/builds", body=body, headers=idempotent())
+    except InvalidRequestError:
+        if is_new:
+            with suppress(SpaceboxError):
+                await api.call_once("DELETE", template)
+        raise
+    return f"{template}/builds/{build['job_id']}"
+
+
+async def _run(api: Api, path: str, on_log: Callback | None) -> str:
+    try:
+        build = await _follow(api, path, on_log)
+    except BaseException as error:
+        if not isinstance(error, UnavailableError):  # The next server goes on with it.
+            with suppress(SpaceboxError):
+                await api.call_once("POST", f"{path}:cancel")
+        raise
+    if build["state"] != "succeeded":
+        raise BuildError(build["error"], job_id=build["job_id"])
+    return str(build["content_hash"])
+
+
+async def _follow(api: Api, path: str, on_log: Callback | None) -> Any:
+    backoff, last = Backoff(api), "0"
+    while True:
+        parser, headers = sse.Parser(), {"last-event-id": last}
+        try:
+            async with api.open("GET", f"{path}/logs", events=True, headers=headers) as pieces:
+                async for piece in pieces:
+                    backoff.reset()
+                    for event_id, event in parser.feed(piece):
+                        if event["type"] == "finished":
+                            return event["build"]
+                        if on_log and event["type"] == "log":
+                            await call_back(on_log, event["text"])
+                        last = event_id or last
+            raise UnavailableError("the log ended before the build did")
+        except SpaceboxError as error:
+            await backoff.after(error)

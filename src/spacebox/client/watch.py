@@ -1,0 +1,65 @@
+"""Changes to a sandbox's files, as they happen."""
+
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from typing import Any, Self
+
+from spacebox.client import sse
+from spacebox.client.api import Api, Backoff, error_from
+from spacebox.client.results import FileEvent
+from spacebox.model.errors import SpaceboxError, UnavailableError
+
+
+class AsyncWatch:
+    """Iterate over it. It ends when the path is removed, or it is closed."""
+
+    def __init__(self, api: Api, session_path: str, path: str) -> None:
+        self._api = api
+        self._session_path = session_path
+        self._path = path
+        self._events = self._connections()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> FileEvent:
+        async for event in self._events:
+            if event["type"] == "file_event":
+                return FileEvent(event["path"], event["kind"])
+            if event["type"] == "resync_required":
+                return FileEvent(self._path, "resync")
+        raise StopAsyncIteration
+
+    async def close(self) -> None:
+        with suppress(SpaceboxError):
+            await self._api.call_once("DELETE", self._session_path)
+        with suppress(RuntimeError):  # Someone is reading, and is told of the end by the server.
+            await self._events.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _begin(self) -> None:
+        await anext(self._events)
+
+    async def _connections(self) -> AsyncGenerator[dict[str, Any], None]:
+        backoff, headers = Backoff(self._api), dict[str, str]()
+        while True:
+            parser, path = sse.Parser(), f"{self._session_path}/events"
+            try:
+                async with self._api.open("GET", path, events=True, headers=headers) as pieces:
+                    headers = {"last-event-id": "0"}  # Next time, we are told of the gap.
+                    async for piece in pieces:
+                        backoff.reset()
+                        for _, event in parser.feed(piece):
+                            if event["type"] == "error":
+                                raise error_from(event)
+                            if event["type"] == "closed":
+                                return
+                            yield event
+                raise UnavailableError("the watch's stream ended")
+            except SpaceboxError as error:
+                await backoff.after(error)

@@ -1,0 +1,179 @@
+"""Carries out builds: a few at once, and each template's in order.
+
+As with operations, one stays unfinished in the database until its outcome is there. So the next
+server runs it again, and the cache holds the steps that were done.
+"""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from weakref import WeakValueDictionary
+
+import structlog
+from pydantic import TypeAdapter
+
+from spacebox.control.changes import Changes
+from spacebox.control.failures import explain
+from spacebox.control.templates import Templates, publish
+from spacebox.control.vault import Vault
+from spacebox.model.builds import BuildSpec, Release
+from spacebox.model.errors import BuildError, SpaceboxError
+from spacebox.model.policy import NetworkPolicy
+from spacebox.model.recipe import Recipe
+from spacebox.model.records import Build, TemplateRelease
+from spacebox.model.tasks import alongside
+from spacebox.model.values import MIB, Shape
+from spacebox.store import builds, credentials, templates
+from spacebox.store.database import Transaction
+
+log = structlog.get_logger()
+
+MAX_LOG_CHARACTERS = 16 * MIB
+_FLUSH_SECONDS = 0.2
+_RETRY_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    organization_id: str
+    recipe: Recipe
+    build_shape: Shape
+    shape: Shape
+    network_policy: NetworkPolicy
+    force: bool
+    tags: list[str]
+    logins: dict[str, tuple[str, str]] = field(repr=False)
+
+
+_REQUEST = TypeAdapter(BuildRequest)
+
+
+class _Log:
+    def __init__(self) -> None:
+        self._pending: list[str] = []
+        self._room = MAX_LOG_CHARACTERS
+
+    def add(self, text: str) -> None:
+        if self._room > 0:
+            self._pending.append(text[: self._room].replace("\0", "\ufffd"))
+            self._room -= len(text)
+            if self._room <= 0:
+                self._pending.append("\n==> the log is full, and the rest is left out\n")
+
+    def take(self) -> str:
+        text, self._pending = "".join(self._pending), []
+        return text
+
+
+class BuildRunner:
+    def __init__(
+        self, service: Templates, changes: Changes, vault: Vault, tasks: asyncio.TaskGroup
+    ) -> None:
+        self.templates = service
+        self.changes = changes
+        self._database = service.database
+        self._vault = vault
+        self._tasks = tasks
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._slots = asyncio.Semaphore(service.settings.max_builds)
+        self._lanes: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    @property
+    def idle(self) -> bool:
+        return not self._running
+
+    def seal(self, request: BuildRequest, build_id: str) -> bytes:
+        text = _REQUEST.dump_json(request, by_alias=True, exclude_defaults=True).decode()
+        return self._vault.seal(text, build_id)
+
+    async def recover(self) -> None:
+        for build in await self._database.read(builds.unfinished):
+            self.begin(build)
+        await self.templates.collect()
+
+    def begin(self, build: Build) -> None:
+        task = self._running[build.id] = self._tasks.create_task(self._run(build))
+        task.add_done_callback(lambda _: self._running.pop(build.id))
+
+    async def cancel(self, build_id: str) -> None:
+        if await self._database.write(builds.finish, build_id, "canceled", error="it was canceled"):
+            if task := self._running.get(build_id):
+                task.cancel()
+                await asyncio.wait([task])
+            self.changes.announce(build_id)
+
+    def stop(self) -> None:
+        for task in self._running.values():
+            task.cancel()
+
+    async def _run(self, build: Build) -> None:
+        async with self._lanes.setdefault(build.template_id, asyncio.Lock()), self._slots:
+            while True:
+                try:
+                    await self._attempt(build)
+                    break
+                except SpaceboxError as error:  # The database. The build is still queued there.
+                    log.warning("a build is held up", build=build.id, why=error.message)
+                    await asyncio.sleep(_RETRY_SECONDS)
+        with suppress(SpaceboxError, OSError):  # The next collection makes up for it.
+            await self.templates.collect()
+        self.changes.announce(build.id)
+
+    async def _attempt(self, build: Build) -> None:
+        if (sealed := await self._database.write_unsynced(builds.claim, build.id)) is None:
+            return
+        printed = _Log()
+
+        async def flush() -> None:
+            if text := printed.take():
+                await self._database.write_unsynced(builds.append_log, build.id, text)
+                self.changes.announce(build.id)
+
+        async def keep_flushing() -> None:
+            while True:
+                await asyncio.sleep(_FLUSH_SECONDS)
+                await flush()
+
+        try:
+            if (text := self._vault.open(sealed, build.id)) is None:
+                raise BuildError("the server's secret key has changed since the build was accepted")
+            request = _REQUEST.validate_json(text)
+            async with alongside(keep_flushing()):
+                release = await self._build(build, request, printed)
+            await flush()
+            await self._database.write(_succeed, build, request, release)
+        except Exception as cause:
+            await flush()
+            why = explain(cause, build.id).message.replace("\0", "\ufffd")
+            await self._database.write(builds.finish, build.id, "failed", error=why)
+
+    async def _build(self, build: Build, request: BuildRequest, printed: _Log) -> Release:
+        service, owner = self.templates, request.organization_id
+        grant = await self._database.read(service.policies.grant_for, owner, request.network_policy)
+        await service.node.check_room(request.build_shape)
+        shapes = request.build_shape, request.shape
+        spec = BuildSpec(
+            build.id, owner, request.recipe, *shapes, grant, request.force, request.logins
+        )
+        seconds = service.settings.build_timeout_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                return await service.node.builder.build(spec, printed.add)
+        except TimeoutError:
+            raise BuildError(f"it took more than build_timeout_seconds, {seconds:g} s") from None
+
+
+def _succeed(tx: Transaction, build: Build, request: BuildRequest, release: Release) -> None:
+    if not builds.finish(tx, build.id, "succeeded", digest=release.digest):
+        return
+    credentials.release(tx, request.network_policy.reference_ids)
+    now, start = time.time(), release.start_command
+    publish(
+        tx,
+        TemplateRelease(build.template_id, release.digest, request.shape, start, now, request.tags),
+    )
+    [template] = templates.find(tx, id=build.template_id)
+    metadata = request.recipe.metadata
+    description = (metadata.description if metadata else None) or template.description
+    templates.update(tx, replace(template, description=description, updated_at=now))

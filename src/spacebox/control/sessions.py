@@ -1,0 +1,182 @@
+"""Sessions: a row that names something in a guest, and tokens that open it."""
+
+import asyncio
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn, TypeVar
+
+from spacebox.control.access import will_wake
+from spacebox.control.keys import hash_secret
+from spacebox.control.sandboxes import Sandboxes, owned
+from spacebox.model.errors import (
+    NotFoundError,
+    RateLimitedError,
+    SessionEndedError,
+    SpaceboxError,
+    UnauthorizedError,
+)
+from spacebox.model.ids import new_id
+from spacebox.model.lifecycle import ON_THE_WAY_UP, Action, State, not_running
+from spacebox.model.lifetime import Use
+from spacebox.model.records import SESSION_KINDS, Sandbox, Session, SessionKind
+from spacebox.model.tasks import first
+from spacebox.model.values import Command, Once, Port, Watch
+from spacebox.store import idempotency, sandboxes, sessions
+from spacebox.store.database import Transaction
+
+T = TypeVar("T")
+
+SESSION_SECONDS = 24 * 3600
+TOKEN_SECONDS = 300
+MAX_STREAMS = 512
+_PREFIXES = {kind: prefix for prefix, kind in SESSION_KINDS.items()}
+
+
+async def raise_once(cut: asyncio.Event) -> NoReturn:
+    await cut.wait()
+    raise SessionEndedError
+
+
+@dataclass(frozen=True)
+class Handle:
+    """A session that the caller has been found to own, and its sandbox as of that moment."""
+
+    sandbox: Sandbox
+    session: Session
+    revoked: asyncio.Event
+
+    async def unless_revoked(self, job: Coroutine[Any, Any, T]) -> T:
+        return await first(raise_once(self.revoked), job)
+
+
+@dataclass(frozen=True)
+class Token:
+    secret: str
+    expires_at: float
+
+
+@dataclass(frozen=True)
+class Sessions:
+    sandboxes: Sandboxes
+    _streams: Counter[str] = field(default_factory=Counter)
+
+    async def create(
+        self,
+        organization_id: str,
+        sandbox_id: str,
+        kind: SessionKind,
+        target: Command | Watch | Port,
+        once: Once | None,
+        also: Callable[[Transaction], object] | None = None,
+    ) -> tuple[Handle, Token]:
+        now = time.time()
+        token = Token(f"dpt_{secrets.token_hex(32)}", now + TOKEN_SECONDS)
+        use: Use = "command" if isinstance(target, Command) else "access"
+
+        def accept(tx: Transaction) -> tuple[Sandbox, Session]:
+            sandbox = owned(tx, organization_id, sandbox_id)
+            if earlier := idempotency.recall(tx, once):
+                if (session := sessions.get(tx, sandbox_id, earlier)) is None or session.revoked:
+                    raise SessionEndedError
+            elif (
+                sandbox.state is State.RUNNING
+                or sandbox.state in ON_THE_WAY_UP
+                or will_wake(sandbox, use)
+            ):
+                session = Session(new_id(_PREFIXES[kind]), sandbox_id, target, False, now, now)
+                sessions.insert(tx, session)
+                idempotency.remember(tx, once, session.id)
+                if also:
+                    also(tx)
+            else:
+                raise not_running(sandbox_id, sandbox.state, sandbox.failure)
+            sessions.add_token(tx, session, hash_secret(token.secret), token.expires_at)
+            return sandbox, session
+
+        handle = self._handle(*await self.sandboxes.database.write_unsynced(accept))
+        self.sandboxes.activity.note_use(sandbox_id, use)
+        if will_wake(handle.sandbox, use) and not handle.session.started:
+            await self.sandboxes.act(organization_id, sandbox_id, Action.WAKE)
+        return handle, token
+
+    async def by_token(self, session_id: str, token: str) -> Handle:
+        def find(tx: Transaction) -> tuple[Sandbox, Session]:
+            session = sessions.by_token(tx, hash_secret(token))
+            if session and session.id == session_id:
+                sandbox = sandboxes.get(tx, session.sandbox_id)
+                assert sandbox
+                return sandbox, session
+            if not sessions.exists(tx, session_id):
+                raise NotFoundError("there is no such session", resource="session")
+            raise UnauthorizedError("the session token is wrong, has expired or was revoked")
+
+        return self._handle(*await self.sandboxes.database.read(find))
+
+    async def by_id(
+        self, organization_id: str, sandbox_id: str, session_id: str, what: str = "session"
+    ) -> Handle:
+        def find(tx: Transaction) -> tuple[Sandbox, Session]:
+            sandbox = owned(tx, organization_id, sandbox_id)
+            if (session := sessions.get(tx, sandbox_id, session_id)) is None:
+                raise NotFoundError(f"the sandbox has no such {what}", resource=what)
+            return sandbox, session
+
+        return self._handle(*await self.sandboxes.database.read(find))
+
+    async def page(
+        self, sandbox: Sandbox, kind: SessionKind | None, before: str | None, limit: int
+    ) -> list[Session]:
+        prefixes = [_PREFIXES[kind]] if kind else list(SESSION_KINDS)
+        return await self.sandboxes.database.read(
+            sessions.page, sandbox.id, prefixes, before, limit
+        )
+
+    async def live_processes(self, sandbox: Sandbox) -> set[str] | None:
+        """None if the guest can't be asked without waking it."""
+        if sandbox.state in (State.STOPPED, State.FAILED):
+            return set()
+        with suppress(SpaceboxError):
+            processes = await self.sandboxes.node.processes(sandbox.id)
+            return {each.id for each in await processes.running()}
+        return None
+
+    async def revoke(self, handle: Handle) -> Session:
+        """A process runs on. A terminal is hung up, since nobody could ever use it again."""
+        session = handle.session
+        await self.sandboxes.database.write(sessions.revoke, session)
+        self.sandboxes.changes.announce(_key(session))
+        if session.kind == "terminal":
+            with suppress(SpaceboxError):
+                processes = await self.sandboxes.node.processes(session.sandbox_id)
+                await processes.hang_up(session.id)
+        return replace(session, revoked=True)
+
+    def check_attachable(self, session: Session) -> None:
+        if session.revoked:
+            raise SessionEndedError
+        if self._streams[session.sandbox_id] >= MAX_STREAMS:
+            raise RateLimitedError(f"the sandbox already has {MAX_STREAMS} open streams")
+
+    def note_attach(self, session: Session) -> None:
+        self.sandboxes.database.write_soon(sessions.note_attach, session)
+
+    @contextmanager
+    def counted(self, sandbox_id: str) -> Iterator[None]:
+        self._streams[sandbox_id] += 1
+        try:
+            yield
+        finally:
+            self._streams[sandbox_id] -= 1
+            if not self._streams[sandbox_id]:
+                del self._streams[sandbox_id]
+
+    def _handle(self, sandbox: Sandbox, session: Session) -> Handle:
+        return Handle(sandbox, session, self.sandboxes.changes.next(_key(session)))
+
+
+def _key(session: Session) -> str:
+    return f"{session.sandbox_id}/{session.id}"

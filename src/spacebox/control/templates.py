@@ -1,0 +1,157 @@
+"""An organization's templates, their tags, and the collection of what none of them needs."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from spacebox.control import releases
+from spacebox.control.policies import Policies
+from spacebox.control.pools import Pools
+from spacebox.model.builds import LATEST, Release, TemplateReference
+from spacebox.model.errors import ConflictError, FailedPreconditionError
+from spacebox.model.ids import new_id
+from spacebox.model.lifetime import IdlePolicy
+from spacebox.model.node import Node
+from spacebox.model.policy import NetworkPolicy
+from spacebox.model.records import Template, TemplateRelease
+from spacebox.model.settings import Settings
+from spacebox.store import builds, templates
+from spacebox.store.database import Database, Transaction
+
+T = TypeVar("T")
+
+MAX_TEMPLATES = 1000
+MAX_TAGS = 1000
+
+
+@dataclass(frozen=True)
+class Listing:
+    template: Template
+    # The newest first, as the database and the node know each.
+    releases: list[tuple[TemplateRelease, Release]]
+
+
+@dataclass(frozen=True)
+class Templates:
+    database: Database
+    node: Node
+    settings: Settings
+    policies: Policies
+    pools: Pools
+
+    async def put(
+        self,
+        organization_id: str,
+        name: str,
+        description: str | None,
+        policy: NetworkPolicy | None,
+        idle: IdlePolicy | None,
+        *,
+        replacing: bool,
+    ) -> None:
+        def store(tx: Transaction) -> None:
+            vetted = self.policies.vet(tx, organization_id, policy).as_json() if policy else None
+            now = time.time()
+            new = Template(
+                new_id("tpl"), organization_id, name, description, vetted, idle, now, now
+            )
+            existing = templates.find(tx, organization_id=organization_id)
+            if old := next((each for each in existing if each.name == name), None):
+                if not replacing:
+                    raise ConflictError(f"there is a template {name} already", field="name")
+                templates.update(tx, replace(new, id=old.id, created_at=old.created_at))
+            elif len(existing) >= MAX_TEMPLATES:
+                raise FailedPreconditionError(f"there are {MAX_TEMPLATES} templates already")
+            else:
+                templates.insert(tx, new)
+
+        self._refuse_built_in(name)
+        await self.database.write(store)
+
+    async def names(self, organization_id: str) -> list[str]:
+        own = await self.database.read(templates.find, organization_id=organization_id)
+        return sorted([*self.node.info.built_in_templates, *(each.name for each in own)])
+
+    async def get(self, organization_id: str, name: str) -> Listing:
+        if name in self.node.info.built_in_templates and (
+            release := await self.node.builder.describe(name)
+        ):
+            built, shape = release.built_at, self.settings.default_shape
+            template = Template("", "", name, release.description, None, None, built, built)
+            row = TemplateRelease("", release.digest, shape, None, built, [LATEST])
+            return Listing(template, [(row, release)])
+
+        def read(tx: Transaction) -> tuple[Template, list[TemplateRelease]]:
+            template = releases.owned_template(tx, organization_id, name)
+            return template, templates.releases(tx, template.id)
+
+        template, rows = await self.database.read(read)
+        described = [(row, await self.node.builder.describe(row.digest)) for row in rows]
+        return Listing(template, [(row, release) for row, release in described if release])
+
+    async def tag(self, organization_id: str, reference: str, tag: str) -> None:
+        def change(tx: Transaction) -> None:
+            _, release = releases.resolve(tx, organization_id, reference)
+            publish(tx, replace(release, tags=[tag]))
+
+        await self._change(reference, change)
+
+    async def delete(self, organization_id: str, reference: str) -> None:
+        """`name` is the whole template, `name:tag` that tag, and `name@digest` that release."""
+
+        def change(tx: Transaction) -> None:
+            if "@" in reference:
+                templates.delete_release(tx, releases.resolve(tx, organization_id, reference)[1])
+            elif ":" in reference:
+                template, _ = releases.resolve(tx, organization_id, reference)
+                templates.untag(tx, template.id, [TemplateReference.parse(reference).tag])
+            else:
+                template = releases.owned_template(tx, organization_id, reference)
+                if any(each.template_id == template.id for each in builds.unfinished(tx)):
+                    raise ConflictError("the template is being built; cancel that first")
+                templates.delete(tx, template.id)
+
+        await self._change(reference, change)
+
+    async def prune(self, organization_id: str) -> tuple[int, int]:
+        """Delete untagged releases and the build cache. Returns how many, and the cache's bytes."""
+
+        def change(tx: Transaction) -> int:
+            if builds.unfinished(tx, organization_id):
+                raise ConflictError("a build is under way, and needs the cache")
+            untagged = [
+                release
+                for template in templates.find(tx, organization_id=organization_id)
+                for release in templates.releases(tx, template.id)
+                if not release.tags
+            ]
+            for release in untagged:
+                templates.delete_release(tx, release)
+            return len(untagged)
+
+        return await self._change("", change), await self.node.builder.clear_cache(organization_id)
+
+    async def collect(self) -> None:
+        def needed(tx: Transaction) -> tuple[set[str], list[str]]:
+            digests = templates.needed_digests(tx) | builds.needed_digests(tx)
+            return digests, [each.id for each in builds.unfinished(tx)]
+
+        await self.pools.apply()
+        await self.node.builder.keep_only(*await self.database.read(needed))
+
+    async def _change(self, reference: str, change: Callable[[Transaction], T]) -> T:
+        self._refuse_built_in(reference)
+        result = await self.database.write(change)
+        await self.collect()
+        return result
+
+    def _refuse_built_in(self, reference: str) -> None:
+        if releases.is_built_in(reference, self.node.info.built_in_templates):
+            raise ConflictError(f"{reference} is built in, and can't be changed", reason="built_in")
+
+
+def publish(tx: Transaction, release: TemplateRelease) -> None:
+    templates.put_release(tx, release)
+    if sum(len(each.tags) for each in templates.releases(tx, release.template_id)) > MAX_TAGS:
+        raise FailedPreconditionError(f"a template may have at most {MAX_TAGS} tags")

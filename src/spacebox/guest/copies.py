@@ -1,0 +1,83 @@
+"""Both halves of a Dockerfile's COPY: gathering files in one stage, and placing them in another."""
+
+import glob
+import os
+import tarfile
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from . import users
+from .archives import XATTR, Extractor, Packer, Unpacking, checked
+from .requests import Header, RefusalError
+
+_KERNELS = frozenset({"/dev", "/proc", "/sys"})
+
+
+def match(args: Header) -> Header:
+    paths = _matching(args["sources"])
+    return {"single_file": len(paths) == 1 and not os.path.isdir(paths[0])}
+
+
+def gather(patterns: list[str], packer: Packer) -> None:
+    for path in _matching(patterns):
+        real = os.path.realpath(path)
+        if os.path.isdir(real):
+            for name in sorted(os.listdir(real)):
+                packer.add_tree(os.path.join(real, name), name, _KERNELS)
+        else:
+            packer.add_one(real if os.path.exists(real) else path, os.path.basename(path))
+
+
+def _matching(patterns: list[str]) -> list[str]:
+    paths = []
+    for pattern in patterns:
+        whole = os.path.join("/", pattern)
+        found = sorted(glob.glob(whole.replace("[^", "[!"), include_hidden=True))
+        if not found and not glob.has_magic(pattern):
+            raise RefusalError("not_found", f"that stage has no {whole}", resource="path")
+        paths += found
+    return paths
+
+
+class _Placer(Extractor):
+    def chown(self, *arguments: Any, **_: Any) -> None:
+        member, path = arguments[:2]
+        os.lchown(path, member.uid, member.gid)
+        for key, value in member.pax_headers.items():  # Afterwards, since that clears capabilities.
+            if key.startswith(XATTR):
+                with suppress(OSError):
+                    os.setxattr(path, key.removeprefix(XATTR), os.fsencode(value))
+
+
+def placing(dest: str, args: Header) -> Unpacking:
+    owner = _ids(args["owner"]) if args["owner"] else None
+    renames = args["single_file"] and not dest.endswith("/") and not os.path.isdir(dest)
+    directory = os.path.dirname(dest) if renames else dest
+    _make_directories(directory.rstrip("/") or "/", owner)
+
+    def members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+        for member in archive:
+            member.name = member.name.lstrip("/") or "."
+            member.linkname = member.linkname.lstrip("/") if member.islnk() else member.linkname
+            if renames:
+                member.name = os.path.basename(dest)
+            if owner:
+                member.uid, member.gid = owner
+            if args["mode"] is not None:
+                member.mode = args["mode"]
+            yield checked(member, directory)
+
+    return Unpacking(_Placer, directory, members)
+
+
+def _ids(owner: str) -> tuple[int, int]:
+    user = users.lookup(f"{owner}:{owner}" if owner.isdigit() else owner)
+    return user.uid, user.gid
+
+
+def _make_directories(path: str, owner: tuple[int, int] | None) -> None:
+    if not os.path.isdir(path):
+        _make_directories(os.path.dirname(path), owner)
+        os.mkdir(path)
+        os.chown(path, *owner or (0, 0))

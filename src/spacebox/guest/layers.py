@@ -1,0 +1,87 @@
+"""What a build step changed, as an OCI layer. The overlay's upper directory says where to look."""
+
+import os
+import stat
+import tarfile
+from contextlib import suppress
+from typing import NamedTuple
+
+from .archives import Packer
+from .trust_paths import ANCHOR, JAVA_TRUSTSTORE
+
+# The kernel's, and those that each sandbox is given its own of.
+_NOT_KEPT = frozenset(
+    {"/dev", "/proc", "/sys", ANCHOR, JAVA_TRUSTSTORE}
+    | {f"/etc/{name}" for name in ("hostname", "hosts", "machine-id", "resolv.conf")}
+)
+
+
+class _Entry(NamedTuple):
+    kind: int
+    version: tuple[int, int, int]
+    # Set if a directory's content no longer comes from the same place in the template.
+    origin: bytes = b""
+
+
+_WHITEOUT = _Entry(0, (0, 0, 0))
+
+
+class Layers:
+    def __init__(self, scratch: int) -> None:
+        self._upper = f"/proc/self/fd/{scratch}/../upper"
+        self._seen: dict[str, _Entry] = {}
+
+    def mark(self) -> None:
+        """The next layer holds what changes from now on."""
+        self._seen = self._scan()
+
+    def pack(self, packer: Packer) -> None:
+        before = self._seen
+        self.mark()
+        after = self._seen
+        changed = {path for path in before | after if before.get(path) != after.get(path)}
+        for path in list(changed):
+            while (path := os.path.dirname(path)) not in changed and path != "/":
+                changed.add(path)
+        done = "\0"  # The subtree that needs no more entries.
+        for path in sorted(changed, key=lambda each: each.split("/")):
+            if path.startswith(done):
+                continue
+            now, done = after.get(path, _WHITEOUT), f"{path}/"
+            if now is _WHITEOUT:
+                directory, name = os.path.split(path)
+                _add_marker(packer, os.path.join(directory, f".wh.{name}"))
+            elif now.origin != before.get(path, _WHITEOUT).origin and now.kind == stat.S_IFDIR:
+                packer.add_tree(path, path[1:], _NOT_KEPT)
+                _add_marker(packer, f"{path}/.wh..wh..opq")
+            else:
+                packer.add_one(path, path[1:])
+                done = "\0" if now.kind == stat.S_IFDIR else done
+
+    def _scan(self) -> dict[str, _Entry]:
+        found, pending = {}, [""]
+        while pending:
+            directory = pending.pop()
+            for item in list(os.scandir(self._upper + directory)):
+                if (path := f"{directory}/{item.name}") not in _NOT_KEPT:
+                    with suppress(FileNotFoundError):
+                        found[path] = entry = _describe(item)
+                        if entry.kind == stat.S_IFDIR:
+                            pending.append(path)
+        return found
+
+
+def _describe(item: os.DirEntry[str]) -> _Entry:
+    status = item.stat(follow_symlinks=False)
+    kind, origin = stat.S_IFMT(status.st_mode), b""
+    if kind == stat.S_IFCHR and status.st_rdev == 0:
+        return _WHITEOUT
+    if kind == stat.S_IFDIR:
+        for name in ("trusted.overlay.opaque", "trusted.overlay.redirect"):
+            with suppress(OSError):
+                origin += os.getxattr(item.path, name) + b"\0"
+    return _Entry(kind, (status.st_ino, status.st_ctime_ns, status.st_size), origin)
+
+
+def _add_marker(packer: Packer, path: str) -> None:
+    packer.addfile(tarfile.TarInfo(path[1:]))

@@ -1,0 +1,107 @@
+"""What builds are made from and leave for the next: files by their digest, and notes by key."""
+
+import asyncio
+import hashlib
+import json
+import os
+import time
+import uuid
+from collections.abc import AsyncIterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from spacebox.host import files
+from spacebox.model.errors import InvalidRequestError
+from spacebox.model.values import MIB
+
+# A client uploads its files some time before the build that needs them begins.
+_GRACE_SECONDS = 3600
+
+Note = dict[str, Any]
+
+
+def key_of(*inputs: object) -> str:
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Cache:
+    """One organization's. A build links what it uses into its own directory, out of harm's way."""
+
+    directory: Path
+    max_file_mib: int
+
+    def has(self, digest: str) -> bool:
+        try:
+            os.utime(self.directory / digest)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def borrow(self, digest: str, work: Path) -> Path | None:
+        if self.has(digest) and not (work / digest).exists():
+            files.link_or_copy(self.directory / digest, work / digest)
+        return work / digest if (work / digest).exists() else None
+
+    def recall(self, key: str, work: Path) -> Note | None:
+        """If its file is still here. That is then in `work`, named by the note's "digest"."""
+        with suppress(FileNotFoundError, ValueError):
+            note: Note = json.loads((self.directory / f"{key}.json").read_bytes())
+            if self.borrow(note["digest"], work) and self.has(f"{key}.json"):
+                return note
+        return None
+
+    def remember(self, key: str, digest: str, **facts: object) -> Note:
+        note = {"digest": digest, **facts}
+        files.write_atomic(self.directory / f"{key}.json", json.dumps(note).encode(), durable=False)
+        return note
+
+    async def receive(
+        self, data: AsyncIterable[bytes], work: Path, expected: str | None = None
+    ) -> str:
+        draft, content, size = work / f"draft-{uuid.uuid4()}", hashlib.sha256(), 0
+        try:
+            with draft.open("xb") as file:
+                async for piece in data:
+                    if (size := size + len(piece)) > self.max_file_mib * MIB:
+                        message = f"it is larger than max_image_mib, {self.max_file_mib} MiB"
+                        raise InvalidRequestError(message)
+                    content.update(piece)
+                    await asyncio.to_thread(file.write, piece)
+            if expected not in (None, digest := content.hexdigest()):
+                raise InvalidRequestError("the content does not match its digest", field="sha256")
+            return await asyncio.to_thread(self.add, draft, digest)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def add(self, file: Path, digest: str | None = None) -> str:
+        """Blocks. `file` stays in its directory, renamed to the digest."""
+        if digest is None:
+            with file.open("rb") as content:
+                digest = hashlib.file_digest(content, "sha256").hexdigest()
+        file.chmod(0o444)
+        files.sync(file)
+        self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            os.link(file, self.directory / digest)
+        file.rename(file.with_name(digest))
+        return digest
+
+
+def trim(directories: list[Path], limit_bytes: int, *, at_once: bool = False) -> int:
+    """Delete the least recently used files of these caches. Returns the bytes that they held."""
+    found = []
+    for path in (path for directory in directories for path in directory.glob("*")):
+        with suppress(FileNotFoundError):
+            status = path.stat()
+            # One that a release or a build also holds would free nothing.
+            found.append((status.st_mtime, status.st_size if status.st_nlink == 1 else 0, path))
+    held = before = sum(size for _, size, _ in found)
+    for used, size, path in sorted(found):
+        if not at_once and (held <= limit_bytes or used > time.time() - _GRACE_SECONDS):
+            break
+        path.unlink(missing_ok=True)
+        held -= size
+    return before - held

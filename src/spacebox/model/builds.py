@@ -1,0 +1,56 @@
+"""What control asks of a node to have a template built, and what comes of it."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+from spacebox.model.recipe import Recipe
+from spacebox.model.rules import Grant
+from spacebox.model.values import Shape
+
+LATEST = "latest"
+# The process that a template's start command is, in each of its sandboxes.
+SERVICE_ID = "proc_00000000-0000-0000-0000-000000000000"
+
+
+@dataclass(frozen=True)
+class TemplateReference:
+    """`name`, `name:tag`, or `name@` and the start of a digest."""
+
+    name: str
+    tag: str = LATEST
+    digest: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        tagged, _, digest = text.partition("@")
+        name, _, tag = tagged.partition(":")
+        return cls(name, tag or LATEST, digest)
+
+    def names(self, digest: str, tags: list[str]) -> bool:
+        return digest.startswith(self.digest) if self.digest else self.tag in tags
+
+
+@dataclass(frozen=True)
+class BuildSpec:
+    id: str
+    owner: str
+    # Each `from_template` in it holds a digest or a built-in name, and there is no `from_any`.
+    recipe: Recipe
+    build_shape: Shape
+    # The shape of the base snapshot to make.
+    shape: Shape
+    grant: Grant
+    force: bool = False
+    # A user and a password, by registry.
+    logins: dict[str, tuple[str, str]] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class Release:
+    digest: str
+    description: str
+    arch: str
+    size_bytes: int
+    built_at: float
+    start_command: list[str] | None
+    base_snapshots: dict[str, Shape]

@@ -1,0 +1,1 @@
+"""Builds templates: each step in a guest, each image in a jail."""

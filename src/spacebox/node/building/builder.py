@@ -1,0 +1,134 @@
+"""The Builder protocol, for the host that we run on."""
+
+import asyncio
+import hashlib
+import tempfile
+import time
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from spacebox.host import files
+from spacebox.host.jail import Jail
+from spacebox.host.shelf import Shelf
+from spacebox.images import cache
+from spacebox.images.oci.convert import Converter
+from spacebox.images.templates import IMAGE, Config, Manifest
+from spacebox.model.builds import BuildSpec, Release
+from spacebox.model.errors import CapacityError
+from spacebox.model.paths import Paths
+from spacebox.model.tasks import alongside
+from spacebox.model.values import MIB
+from spacebox.node import disk_guard
+from spacebox.node.building import stages
+from spacebox.node.building.origins import Origins
+from spacebox.node.building.site import Site
+from spacebox.node.launcher import Launcher
+from spacebox.node.pulls import Puller
+
+
+class LocalBuilder:
+    def __init__(self, paths: Paths, launcher: Launcher, roots: str) -> None:
+        self._paths = paths
+        self._launcher = launcher
+        self._settings = settings = launcher.settings
+        self._equipment = equipment = launcher.equipment
+        self._releases = Shelf(paths.templates)
+        jailer, arch = equipment.jailer, equipment.arch
+        self._converter = Converter(jailer, arch, settings)
+        self._puller = Puller(self._converter, jailer, launcher.network, arch, settings, roots)
+        # By build, the releases that control may not know of yet.
+        self._made: dict[str, str] = {}
+
+    async def has_blob(self, owner: str, sha256: str) -> bool:
+        return self._cache(owner).has(sha256)
+
+    async def put_blob(self, owner: str, sha256: str, data: AsyncIterable[bytes]) -> None:
+        async with self._workplace() as directory:
+            await self._cache(owner).receive(data, directory, sha256)
+
+    async def build(self, spec: BuildSpec, log: Callable[[str], None]) -> Release:
+        async with self._workplace() as directory:
+            site = Site(spec, directory, self._cache(spec.owner), self._converter, log)
+            for digest in spec.recipe.blobs:
+                site.blob(digest)
+            origins = Origins(site, self._equipment.assets, self._puller)
+            root, config = await stages.build(site, self._launcher, origins)
+            site.say("==> writing the image")
+            image = await site.image(root)
+            digest = f"sha256:{cache.key_of(image.name, asdict(config))}"
+            self._made[spec.id] = digest
+            await asyncio.to_thread(self._shelve, digest, image, config)
+            site.say(
+                "==> taking the base snapshot" + (", once it is ready" if config.service else "")
+            )
+            await self._equipment.bases.get(digest, spec.shape)
+        release = await self.describe(digest)
+        assert release
+        return release
+
+    async def describe(self, key: str) -> Release | None:
+        if (folder := self._equipment.assets.template(key)) is None:
+            return None
+        manifest = Manifest.read(folder)
+        return Release(
+            digest=manifest.digest,
+            description=manifest.description,
+            arch=self._equipment.arch.name,
+            size_bytes=(folder / IMAGE).stat().st_size,
+            built_at=manifest.built_at,
+            start_command=manifest.service.command if manifest.service else None,
+            base_snapshots=self._equipment.bases.shapes(key),
+        )
+
+    async def keep_only(self, digests: Collection[str], builds: Collection[str]) -> None:
+        self._made = {build: made for build, made in self._made.items() if build in builds}
+        for folder in self._releases.folders():
+            if folder.name not in {*digests, *self._made.values()}:
+                bases = self._equipment.bases
+                shapes = bases.shapes(folder.name).values()
+                await asyncio.gather(*(bases.discard(folder.name, shape) for shape in shapes))
+                if folder.name not in self._made.values():
+                    await asyncio.to_thread(self._releases.remove, [folder])
+
+    async def clear_cache(self, owner: str) -> int:
+        return await asyncio.to_thread(cache.trim, [self._cache(owner).directory], 0, at_once=True)
+
+    def _cache(self, owner: str) -> cache.Cache:
+        name = hashlib.sha256(owner.encode()).hexdigest()[:32]
+        return cache.Cache(self._paths.build_cache / name, self._settings.max_image_mib)
+
+    def _shelve(self, digest: str, image: Path, config: Config) -> None:
+        def fill(folder: Path) -> None:
+            files.link_or_copy(image, folder / IMAGE)
+            Manifest(description="", digest=digest, built_at=time.time(), **vars(config)).write(
+                folder
+            )
+
+        self._releases.get(digest, fill)
+
+    @asynccontextmanager
+    async def _workplace(self) -> AsyncIterator[Path]:
+        async def guard() -> None:
+            while not disk_guard.is_low(directory, self._settings):
+                await asyncio.sleep(0.5)
+            raise CapacityError("the host's disk is nearly full", resource="disk")
+
+        self._paths.builds.mkdir(mode=0o700, exist_ok=True)
+        directory = Path(tempfile.mkdtemp(dir=self._paths.builds))
+        try:
+            async with alongside(guard()):
+                yield directory
+        finally:
+            await sweep(directory)
+            caches = list(self._paths.build_cache.glob("*"))
+            await asyncio.to_thread(cache.trim, caches, self._settings.build_cache_mib * MIB)
+
+
+async def sweep(directory: Path) -> None:
+    """End every jail under `directory`, and delete it."""
+    for place in (directory, *directory.rglob("*/")):
+        if place.is_dir() and (jail := Jail.find(place)):
+            await jail.destroy()
+    await asyncio.to_thread(files.remove_tree, directory)
