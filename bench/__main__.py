@@ -4,13 +4,18 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import commands, egress, lasting
+from bench import commands, egress, lasting, workspaces
 
-PARTS = {"commands": commands.run, "egress": egress.run, "lasting": lasting.run}
+PARTS = {
+    "commands": commands.run,
+    "egress": egress.run,
+    "lasting": lasting.run,
+    "workspaces": workspaces.run,
+}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--only", choices=PARTS)
-parser.add_argument("--quick", action="store_true", help="leave out the 1 GiB transfers")
+parser.add_argument("--quick", action="store_true", help="leave out what moves gibibytes")
 options = parser.parse_args()
 for name in [options.only] if options.only else PARTS:
     with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:

@@ -67,7 +67,7 @@ async def plain_download(home):
         processes = GuestProcesses(agent, "user", {})
         async with await asyncio.start_server(origin.answer, sock=socket.socket(fileno=listener)):
             for number in map(str, range(ROUNDS)):
-                await processes.run_quietly(number, Command([*SPEED, f"http://{ADDRESS}/{size}"]))
+                await processes.run(number, Command([*SPEED, f"http://{ADDRESS}/{size}"]))
                 bare.append(
                     _mib_per_second((await processes.output(number, "r", 0)).chunks[0].data)
                 )
