@@ -65,6 +65,7 @@ sandboxes = sa.Table(
     sa.Column("lifetime", sa.JSON, nullable=False),
     sa.Column("snapshot_id", sa.Text),
     sa.Column("release", sa.Text),
+    sa.Column("ingress", sa.JSON),
     *(sa.Column(clock.name, sa.Double, nullable=False) for clock in fields(Clocks)),
     sa.Index(None, "organization_id", "id"),
     sa.Index(None, "state"),
@@ -278,4 +279,28 @@ build_logs = sa.Table(
     sa.Column("text", sa.Text, nullable=False),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.PrimaryKeyConstraint("build_id", "sequence"),
+)
+
+# The names by which E2B's API knows some credentials.
+secret_names = sa.Table(
+    "secret_names",
+    metadata,
+    _child_of("credential_id", "credentials.id"),
+    _child_of("organization_id", "organizations.id"),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("version", sa.Integer, nullable=False),
+    sa.Column("labels", sa.JSON, nullable=False),
+    sa.PrimaryKeyConstraint("credential_id"),
+    sa.UniqueConstraint("organization_id", "name"),
+)
+
+# What an API must remember between two requests of one client, for a day.
+notes = sa.Table(
+    "notes",
+    metadata,
+    _child_of("organization_id", "organizations.id"),
+    sa.Column("key", sa.Text, nullable=False),
+    sa.Column("value", sa.JSON, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.PrimaryKeyConstraint("organization_id", "key"),
 )
