@@ -2,7 +2,8 @@
 
 import json
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from spacebox.control.policies import Policies
 from spacebox.control.vault import Vault
@@ -17,6 +18,15 @@ from spacebox.store import credentials
 from spacebox.store.database import Database, Transaction
 
 MAX_CREDENTIALS = 100_000
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A credential whose id can be put in a policy before it is stored."""
+
+    value: str = field(repr=False)
+    hosts: list[str] | None = None
+    id: str = field(default_factory=new_uuid)
 
 
 @dataclass(frozen=True)
@@ -46,13 +56,26 @@ class Credentials:
                     message = "the request_id was used for a different credential"
                     raise IdempotencyConflictError(message, field="request_id")
                 return earlier[0]
-            if credentials.count(tx, organization_id) >= MAX_CREDENTIALS:
-                message = f"the organization has its limit of {MAX_CREDENTIALS} credentials"
-                raise FailedPreconditionError(message, resource="credential")
+            _check_room(tx, organization_id, 1)
             credentials.insert(tx, new, fingerprint, self.vault.seal(value, new.id))
             return new
 
         return await self.database.write(store)
+
+    def add(
+        self, tx: Transaction, organization_id: str, drafts: Sequence[Draft], *, ephemeral: bool
+    ) -> None:
+        _check_room(tx, organization_id, len(drafts))
+        now = time.time()
+        for each in drafts:
+            new = Credential(each.id, organization_id, each.id, each.hosts, ephemeral, now, now)
+            credentials.insert(tx, new, "", self.vault.seal(each.value, each.id))
+
+    async def keep_while_used(self, organization_id: str, drafts: Sequence[Draft]) -> None:
+        if drafts:
+            await self.database.write(
+                lambda tx: self.add(tx, organization_id, drafts, ephemeral=True)
+            )
 
     async def get(self, organization_id: str, credential_id: str) -> Credential:
         return await self.database.read(_owned, organization_id, credential_id)
@@ -63,17 +86,19 @@ class Credentials:
     async def rotate(self, organization_id: str, credential_id: str, value: str) -> Credential:
         """Returns once no new request can carry the old value."""
 
-        def store(tx: Transaction) -> tuple[Credential, list[str]]:
+        def store(tx: Transaction) -> Credential:
             _owned(tx, organization_id, credential_id)
             credentials.reseal(tx, credential_id, self.vault.seal(value, credential_id))
-            return _owned(tx, organization_id, credential_id), credentials.users_of(
-                tx, credential_id
-            )
+            return _owned(tx, organization_id, credential_id)
 
-        rotated, users = await self.database.write(store)
-        for sandbox_id in users:
-            await self.policies.enforce(sandbox_id)
+        rotated = await self.database.write(store)
+        await self.enforce(credential_id)
         return rotated
+
+    async def enforce(self, credential_id: str) -> None:
+        """Give what is stored now to each sandbox that uses it."""
+        for sandbox_id in await self.database.read(credentials.users_of, credential_id):
+            await self.policies.enforce(sandbox_id)
 
     async def delete(self, organization_id: str, credential_id: str) -> None:
         def erase(tx: Transaction) -> None:
@@ -84,6 +109,12 @@ class Credentials:
             credentials.reseal(tx, credential_id, None)
 
         await self.database.write(erase)
+
+
+def _check_room(tx: Transaction, organization_id: str, wanted: int) -> None:
+    if credentials.count(tx, organization_id) + wanted > MAX_CREDENTIALS:
+        message = f"the organization has its limit of {MAX_CREDENTIALS} credentials"
+        raise FailedPreconditionError(message, resource="credential")
 
 
 def _owned(tx: Transaction, organization_id: str, credential_id: str) -> Credential:

@@ -8,11 +8,12 @@ import structlog
 from pydantic import ValidationError
 
 from spacebox.control.vault import Vault
-from spacebox.model import names
+from spacebox.model import addresses, names
 from spacebox.model.errors import FailedPreconditionError, ForbiddenError, InvalidRequestError
 from spacebox.model.lifecycle import State
 from spacebox.model.node import Node
-from spacebox.model.policy import Destination, NetworkPolicy
+from spacebox.model.policy import Destination, HeaderRule, NetworkPolicy
+from spacebox.model.records import Credential
 from spacebox.model.rules import Grant, compile_policy
 from spacebox.model.settings import Settings
 from spacebox.store import credentials, policies, sandboxes
@@ -40,6 +41,7 @@ class Policies:
         if policy.allows_anything and (obstacle := self.node.info.network_obstacle):
             message = f"guests on this host have no network, because {obstacle}"
             raise FailedPreconditionError(message, field="network_policy")
+        self._check_addresses(policy)
         _check_credentials(tx, organization_id, policy)
         return policy
 
@@ -56,7 +58,7 @@ class Policies:
         if sandboxes.state_of(tx, sandbox_id) in (None, State.DELETING):
             return None
         policy = policies.get(tx, sandbox_id)
-        stored = credentials.used_by(tx, sandbox_id) if policy.network_credential_rules else {}
+        stored = credentials.used_by(tx, sandbox_id) if policy.reference_ids else {}
         return self._opened(policy, stored)
 
     def _opened(self, policy: NetworkPolicy, stored: dict[str, bytes]) -> Grant:
@@ -67,6 +69,24 @@ class Policies:
             else:
                 secrets[credential_id] = secret
         return Grant(compile_policy(policy), secrets)
+
+    def _check_addresses(self, policy: NetworkPolicy) -> None:
+        """Only to say so early. The gateway vets every address again, and names too."""
+        hosts = [("egress.name_servers", each) for each in policy.egress.name_servers or ()]
+        hosts += [("egress_proxy", policy.egress_proxy.host)] if policy.egress_proxy else []
+        for place, host in hosts:
+            self.check_reachable(host, f"network_policy.{place}")
+
+    def check_reachable(self, host: str, place: str) -> None:
+        address = names.as_address(host)
+        if address is None or any(address in each for each in self.settings.egress_allow_ranges):
+            return
+        if kind := addresses.refused_kind(address):
+            message = (
+                f"{place}: {host} is a refused address ({kind}); the operator would have to list "
+                "its range in SPACEBOX_EGRESS_ALLOW_RANGES"
+            )
+            raise InvalidRequestError(message, field=place)
 
     def _expanded(self, policy: NetworkPolicy) -> NetworkPolicy:
         profiles = self.settings.egress_profiles
@@ -98,27 +118,47 @@ class Policies:
 def without_lost_credentials(
     tx: Transaction, organization_id: str, policy: NetworkPolicy
 ) -> NetworkPolicy:
-    """For an old policy. A rule that guards a host stays, so the policy is refused instead."""
+    """For an old policy. A proxy, or a rule that guards a host, stays, so the policy is refused."""
+
+    def exist(reference_ids: list[str]) -> bool:
+        return all(credentials.get(tx, organization_id, each) for each in reference_ids)
+
     kept = [
         rule
         for rule in policy.network_credential_rules
-        if rule.require_credential
-        or all(credentials.get(tx, organization_id, each) for each in rule.reference_ids)
+        if rule.require_credential or exist(rule.reference_ids)
     ]
-    return policy.model_copy(update={"network_credential_rules": kept})
+    # Emptied, not dropped: a wider rule's secrets must not start going to its host.
+    header_rules = [
+        rule if exist(rule.reference_ids) else HeaderRule(host=rule.host)
+        for rule in policy.header_rules
+    ]
+    return policy.model_copy(
+        update={"network_credential_rules": kept, "header_rules": header_rules}
+    )
 
 
 def _check_credentials(tx: Transaction, organization_id: str, policy: NetworkPolicy) -> None:
+    def check(place: str, credential_id: str, host: str | None) -> Credential:
+        """`host` is whom it goes to over verified TLS, if anyone."""
+        if (credential := credentials.get(tx, organization_id, credential_id)) is None:
+            raise InvalidRequestError(f"{place}: there is no such credential", field=place)
+        hosts = credential.hosts
+        if hosts and not (host and any(names.matches(each, host) for each in hosts)):
+            message = f"{place}: its credential may be sent only to {', '.join(hosts)}"
+            raise ForbiddenError(message, field=place)
+        return credential
+
     for index, rule in enumerate(policy.network_credential_rules):
-        place, host = (
-            f"network_policy.network_credential_rules[{index}]",
-            rule.destination.exact_host,
-        )
+        place = f"network_policy.network_credential_rules[{index}]"
         for credential_id in rule.reference_ids:
-            if (credential := credentials.get(tx, organization_id, credential_id)) is None:
-                raise InvalidRequestError(f"{place}: there is no such credential", field=place)
-            if credential.hosts and not any(names.matches(each, host) for each in credential.hosts):
-                message = (
-                    f"{place}: its credential may be sent only to {', '.join(credential.hosts)}"
-                )
+            check(place, credential_id, rule.destination.exact_host)
+    for index, header_rule in enumerate(policy.header_rules):
+        place = f"network_policy.header_rules[{index}]"
+        for part in header_rule.parts:
+            credential = check(place, part.credential_reference_id, header_rule.host)
+            if not part.masked and (credential.hosts or not credential.ephemeral):
+                message = f"{place}: only an ephemeral credential with no hosts may go unmasked"
                 raise ForbiddenError(message, field=place)
+    for credential_id in policy.egress_proxy.reference_ids if policy.egress_proxy else ():
+        check("network_policy.egress_proxy", credential_id, None)

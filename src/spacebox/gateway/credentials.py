@@ -9,13 +9,16 @@ from spacebox.gateway import paths
 from spacebox.gateway.decisions import Target, Verb
 from spacebox.gateway.messages import Headers, Request, without
 from spacebox.gateway.refusals import DeniedError
-from spacebox.model.policy import CredentialRule, PlaceholderBinding
+from spacebox.model.policy import (
+    CredentialRule,
+    HeaderRule,
+    PlaceholderBinding,
+    suggests_credential,
+)
 from spacebox.model.rules import Grant, placeholder_for
 
 _KEY_HEADER = re.compile(rb"auth|api.?key|access.?key|subscription.?key|token|secret|cookie")
 _KEY_PARAMETER = re.compile(rb"^key$|(api.?key|access.?token|auth)$")
-# Where a placeholder is replaced by default. Servers store and show other headers.
-_CARRIER = re.compile(rb"(?!.*-meta-|idempotency).*(auth|key|token|secret|cookie|pass|credential)")
 _SCHEME = re.compile(rb"^(bearer|token|bot|key|api-?key) +", re.IGNORECASE)
 # Some servers take the user for the key and ignore the password, so no other may stand beside ours.
 _PLAIN_USERS = (b"", b"git", b"token", b"x-access-token", b"x-token-auth", b"oauth2", b"__token__")
@@ -34,23 +37,47 @@ def inject(
     grant: Grant, target: Target, verb: Verb, request: Request, *, secure: bool
 ) -> Injection:
     for_host = [r for r in grant.ruleset.credentials if r.destination.exact_host == target.host]
-    if not for_host:
+    header_rule = grant.ruleset.header_rule_for(target.host)
+    if not for_host and not header_rule:
         return Injection(request.headers)
     rules = [rule for rule in for_host if secure and _in_scope(rule, target, verb)]
     if required := next((rule for rule in for_host if rule.require_credential), None):
         _refuse_foreign_keys(required, rules, request)
     headers, applied = request.headers, []
+    if header_rule and secure and target.port == 443:
+        applied.append(f"headers@{header_rule.host}"[:128])
+        headers = _set_headers(grant, header_rule, applied[0], headers)
     for rule in rules:
         before, headers = headers, _apply(grant, rule, headers)
         if headers != before or rule.credential_header_bindings:
             applied.append(rule.rule_id)
-    ids = {each for rule in for_host for each in rule.reference_ids if each in grant.secrets}
+    ids = {each for rule in for_host for each in rule.reference_ids}
+    if header_rule:
+        ids |= {part.credential_reference_id for part in header_rule.parts if part.masked}
+    if not ids:
+        return Injection(headers, tuple(applied))
     # So that the response can be searched.
     headers = without(
         headers, b"accept-encoding", b"sec-websocket-extensions", b"grpc-accept-encoding"
     )
     headers.append((b"Accept-Encoding", b"identity"))
-    return Injection(headers, tuple(applied), tuple(grant.secrets[i].encode() for i in sorted(ids)))
+    hidden = (grant.secrets[each].strip().encode() for each in sorted(ids) if each in grant.secrets)
+    return Injection(headers, tuple(applied), tuple(hidden))
+
+
+def reveal(grant: Grant, reference_id: str, rule_id: str) -> bytes:
+    if reference_id not in grant.secrets:
+        message = f"a credential of the rule {rule_id} is deleted, or can't be read until rotated"
+        raise DeniedError("credential_unavailable", message, rule_id)
+    return grant.secrets[reference_id].encode()
+
+
+def _set_headers(grant: Grant, rule: HeaderRule, rule_id: str, headers: Headers) -> Headers:
+    ours = {
+        name.encode(): b"".join(reveal(grant, p.credential_reference_id, rule_id) for p in parts)
+        for name, parts in rule.headers.items()
+    }
+    return [*without(headers, *ours), *((name, value.strip()) for name, value in ours.items())]
 
 
 def _in_scope(rule: CredentialRule, target: Target, verb: Verb) -> bool:
@@ -64,10 +91,7 @@ def _in_scope(rule: CredentialRule, target: Target, verb: Verb) -> bool:
 
 def _apply(grant: Grant, rule: CredentialRule, headers: Headers) -> Headers:
     def secret(reference_id: str) -> bytes:
-        if reference_id not in grant.secrets:
-            message = f"a credential of the rule {rule.rule_id} can't be read; rotate it"
-            raise DeniedError("credential_unavailable", message, rule.rule_id)
-        return grant.secrets[reference_id].encode()
+        return reveal(grant, reference_id, rule.rule_id)
 
     for held in rule.credential_placeholder_bindings:
         swap = placeholder_for(held.env_name).encode(), secret(held.credential_reference_id)
@@ -82,7 +106,7 @@ def _apply(grant: Grant, rule: CredentialRule, headers: Headers) -> Headers:
 def _carries(binding: PlaceholderBinding, name: bytes) -> bool:
     if binding.header_names:
         return name.lower().decode("latin-1") in binding.header_names
-    return bool(_CARRIER.match(name.lower()[:128]))
+    return suggests_credential(name.decode("latin-1"))
 
 
 def _substitute(value: bytes, placeholder: bytes, secret: bytes) -> bytes:

@@ -1,5 +1,6 @@
 """What a guest may reach, as pure functions. Each returns its finding or raises DeniedError."""
 
+import ipaddress
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
@@ -79,6 +80,7 @@ def needs_stand_in(ruleset: Ruleset, operator: Operator, name: str) -> bool:
         or operator.proxy_for(name) is not None
         or any(rule.pattern and rule.covers_host(name, None) for rule in ruleset.rules)
         or any(rule.destination.exact_host == name for rule in ruleset.credentials)
+        or ruleset.header_rule_for(name) is not None
     )
 
 
@@ -89,6 +91,7 @@ def admit(ruleset: Ruleset, operator: Operator, target: Target) -> tuple[Rule, H
         and (each.require_credential or each.destination.port == target.port)
         for each in ruleset.credentials
     )
+    per_request |= target.port == 443 and ruleset.header_rule_for(target.host) is not None
     covering = _covering(ruleset, target)
     rule = _unless_denied(next(r for r in covering if r.allow or not r.conditional), str(target))
     # A denial by method or path does not turn an SSH port into a web one, unless it names it.
@@ -133,7 +136,7 @@ def vet(
         if not rule.allow and rule.network and rule.covers_port(target.port):
             if target.address is None and any(form in rule.network for form in forms):
                 _unless_denied(rule, f"the address of {target}")
-        elif rule.allow and _covers(rule, target):
+        elif rule.allow and _lifts_denials(rule, target, verb, peer):
             break
     if peer.kind is None:
         return
@@ -154,11 +157,28 @@ def vet(
         raise DeniedError("unnamed_range", message)
 
 
+def vet_proxy(operator: Operator, proxy: Target, peer: Peer | None) -> None:
+    """A sandbox's own proxy may be wherever a rule that named it could lead."""
+    network = ipaddress.ip_network(proxy.address) if proxy.address else None
+    named = Rule(True, "egress_proxy", None if network else proxy.host, network)
+    vet(Ruleset((named,), restricting=True, intercept=False), operator, proxy, None, peer)
+
+
+def is_allowed_by_name(ruleset: Ruleset, target: Target) -> bool:
+    return any(rule.allow and rule.pattern for rule in _covering(ruleset, target))
+
+
+def _lifts_denials(rule: Rule, target: Target, verb: Verb | None, peer: Peer) -> bool:
+    """Those that come after it, which they do only where allow beats deny."""
+    by_address = rule.network and peer.address in rule.network and rule.covers_port(target.port)
+    applies = not rule.conditional or (verb and _applies(rule, verb))
+    return bool((by_address or _covers(rule, target)) and applies)
+
+
 def _vet_unresolved(ruleset: Ruleset, operator: Operator, target: Target) -> None:
     if target.port == operator.api_port or target.host.rpartition(".")[2] == "localhost":
         raise DeniedError("api_port", f"{target} can't be resolved here, and may be this host")
-    named = any(rule.allow and rule.pattern for rule in _covering(ruleset, target))
-    if not named and not _is_opened(ruleset, operator, target):
+    if not is_allowed_by_name(ruleset, target) and not _is_opened(ruleset, operator, target):
         message = f"{target} can't be resolved here, so the proxy gets it only if a rule names it"
         raise DeniedError("unnamed_range", message)
 

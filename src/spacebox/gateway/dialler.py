@@ -59,6 +59,15 @@ class Dialler:
                 raise UpstreamError("tls_failed", f"TLS with {target} failed") from error
             raise
 
+    async def approve_all(self, target: Target, approve: Approve) -> Sequence[Peer | None]:
+        """For when a proxy chooses the address. If there is none here, that is None."""
+        found = [a for version in (4, 6) for a in await self._addresses(target, version, [])]
+        peers: Sequence[Peer | None] = [Peer(each, routes.is_local(each)) for each in found]
+        peers = peers or [None]
+        for peer in peers:
+            approve(peer)
+        return peers
+
     async def _directly(self, target: Target, approve: Approve) -> Line:
         problems: list[RefusalError] = []
         for version in (4, 6):
@@ -73,11 +82,7 @@ class Dialler:
 
     async def _through(self, proxy: Proxy, target: Target, approve: Approve, whole: bool) -> Line:
         """The proxy is given the name, which it may filter by, and which we may fail to resolve."""
-        found = [a for version in (4, 6) for a in await self._addresses(target, version, [])]
-        peers: Sequence[Peer | None] = [Peer(each, routes.is_local(each)) for each in found]
-        peers = peers or [None]
-        for peer in peers:
-            approve(peer)
+        peers = await self.approve_all(target, approve)
         at = Target(proxy.host, proxy.port)
         stream = (await self._directly(at, lambda _: None)).stream
         if proxy.tls:
@@ -85,8 +90,8 @@ class Dialler:
         login = (
             [(b"Proxy-Authorization", proxy.authorization.encode())] if proxy.authorization else []
         )
-        if target.host in self.operator.pins:
-            target = Target(str(found[0]), target.port)
+        if peers[0] and target.host in self.operator.pins:
+            target = Target(str(peers[0].address), target.port)
         elif whole:
             return Line(stream, peers, login)
         try:

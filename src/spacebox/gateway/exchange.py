@@ -122,7 +122,7 @@ class Exchange:
     async def _attempt(self, screened: screening.Screened) -> bool:
         """Returns False if a kept-alive connection had gone stale, and another may be tried."""
         first = not self._peers
-        lease = await self._upstream.lease(self._tenant.dialler, self._route.target, self._approve)
+        lease = await self._upstream.lease(self._tenant.way_out, self._route.target, self._approve)
         try:
             self._peers = lease.peers
             rule, request, injection = self._decide(screened)  # Under the policy of this moment.

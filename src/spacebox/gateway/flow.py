@@ -37,6 +37,7 @@ class Flow:
         self._wire = wire
         self._route = Route(tenant, dialled, Conditions())
         self._protocol = "tcp"
+        self._proxy_terms = tenant.proxy_terms
 
     @property
     def denied(self) -> bool:
@@ -89,6 +90,8 @@ class Flow:
     def _admit(self) -> tuple[Rule, Handling]:
         route, rules = self._route, (self._tenant.ruleset, self._tenant.operator)
         rule, handling = decisions.admit(*rules, route.dialled)
+        if self._proxy_terms != self._tenant.proxy_terms:
+            raise DeniedError("revoked", "the sandbox's proxy has changed")
         if route.claimed:
             rule, for_name = decisions.admit(*rules, route.claimed)
             handling = max(handling, for_name)
@@ -111,7 +114,7 @@ class Flow:
 
         with route.conditions.upheld(check):
             try:
-                line = await tenant.dialler.dial(route.target, approve)
+                line = await tenant.way_out.dial(route.target, approve)
             except DeniedError as denial:
                 route.refusal = denial
             else:

@@ -10,6 +10,7 @@ from spacebox.gateway.fairness import Throttle
 from spacebox.gateway.journal import Journal
 from spacebox.gateway.operator import Operator
 from spacebox.gateway.refusals import DeniedError, RefusalError
+from spacebox.gateway.socks import SocksDialler
 from spacebox.gateway.stand_ins import StandIns
 from spacebox.model.rules import Grant, Ruleset
 
@@ -44,6 +45,17 @@ class Tenant:
     @property
     def operator(self) -> Operator:
         return self.dialler.operator
+
+    @property
+    def way_out(self) -> Dialler | SocksDialler:
+        proxy = self.ruleset.proxy
+        return SocksDialler(self.dialler, self.grant, proxy) if proxy else self.dialler
+
+    @property
+    def proxy_terms(self) -> object:
+        """No connection outlives a change in these: the proxy, and the ranges it was vetted by."""
+        proxy = self.ruleset.proxy
+        return proxy and (proxy.host, proxy.port, self.operator.allow_ranges)
 
     def label(self, address: str, name: str) -> None:
         self.labels.pop(address, None)

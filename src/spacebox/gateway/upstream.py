@@ -9,6 +9,7 @@ from spacebox.gateway.decisions import Peer, Target
 from spacebox.gateway.dialler import Approve, Dialler
 from spacebox.gateway.http1 import ServerHttp1
 from spacebox.gateway.http2 import Http2, Http2Stream
+from spacebox.gateway.socks import SocksDialler
 from spacebox.gateway.streams import TlsStream
 
 _IDLE_KEPT = 4
@@ -32,7 +33,9 @@ class Upstream:
         self._multiplexed: dict[Http2, Sequence[Peer | None]] = {}
         self._dialling = asyncio.Lock()
 
-    async def lease(self, dialler: Dialler, target: Target, approve: Approve) -> Lease:
+    async def lease(
+        self, dialler: Dialler | SocksDialler, target: Target, approve: Approve
+    ) -> Lease:
         """Send the request before awaiting anything else, and `release` it in the end."""
         if self._h2:
             async with self._dialling:  # So that the first streams share one connection.
@@ -71,7 +74,9 @@ class Upstream:
             lease.channel.stream.wire.close()
         return None
 
-    async def _dial(self, dialler: Dialler, target: Target, approve: Approve) -> Lease:
+    async def _dial(
+        self, dialler: Dialler | SocksDialler, target: Target, approve: Approve
+    ) -> Lease:
         line = await dialler.dial(target, approve, plain_http=not (self._secure or self._h2))
         stream = (
             await dialler.secure(line.stream, target, h2=self._h2) if self._secure else line.stream

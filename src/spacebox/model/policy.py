@@ -12,6 +12,9 @@ from spacebox.model.addresses import Network
 
 MAX_DESTINATIONS = 1000
 MAX_BINDINGS = 64
+MAX_HEADER_RULES = 100
+MAX_HEADER_PARTS = 256
+MAX_NAME_SERVERS = 10
 WEB_PORTS = (80, 443)
 HOP_BY_HOP = frozenset(
     {
@@ -22,6 +25,8 @@ HOP_BY_HOP = frozenset(
 
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]{1,128}")
 _UNSAFE_IN_PREFIX = re.compile(r"[^!-~]|[\\?#%;*]|//|/\.\.?(/|$)")
+# Servers store and show other headers.
+_CARRIER = re.compile(r"(?!.*-meta-|idempotency).*(auth|key|token|secret|cookie|pass|credential)")
 
 
 def _token(fold: Callable[[str], str]) -> AfterValidator:
@@ -38,6 +43,16 @@ def _header_name(name: str) -> str:
     if ours or name in HOP_BY_HOP:
         raise ValueError("this header can't carry a credential")
     return name
+
+
+def suggests_credential(header_name: str) -> bool:
+    return bool(_CARRIER.match(header_name.lower()[:128]))
+
+
+def _fits_a_header(value: str) -> str:
+    if not re.fullmatch(r"[!-~]([ -~]{0,8190}[!-~])?", value):
+        raise ValueError("it must be 1 to 8192 printable ASCII characters, with no space at an end")
+    return value
 
 
 def is_path_prefix(text: str) -> bool:
@@ -80,10 +95,12 @@ def _cidr(text: str) -> str:
 
 Name = Annotated[str, AfterValidator(_domain)]
 Pattern = Annotated[str, AfterValidator(names.canonical_pattern)]
+Ip = Annotated[str, AfterValidator(_ip)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Methods = Annotated[list[Annotated[str, _token(str.upper)]], Field(min_length=1, max_length=32)]
 PathPrefix = Annotated[str, AfterValidator(_path_prefix)]
 Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:@-]{0,127}$")]
+SecretValue = Annotated[str, AfterValidator(_fits_a_header), Field(repr=False)]
 ReferenceId = Annotated[str, Field(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")]
 
 
@@ -93,7 +110,7 @@ class _Part(BaseModel):
 
 
 class Destination(_Part):
-    ip: Annotated[str, AfterValidator(_ip)] | None = None
+    ip: Ip | None = None
     cidr: Annotated[str, AfterValidator(_cidr)] | None = None
     domain: Name | None = None
     wildcard_domain: Annotated[str, AfterValidator(_wildcard)] | None = None
@@ -144,6 +161,19 @@ class Egress(_Part):
     default_action: Literal["allow", "deny"]
     allow: Destinations = []
     deny: Destinations = []
+    allow_beats_deny: bool = False
+    # Allowed on every port, if any name is. The gateway still answers their port 53 itself.
+    name_servers: Annotated[list[Ip], Field(max_length=MAX_NAME_SERVERS)] | None = None
+
+    @model_validator(mode="after")
+    def _overrides_only_addresses(self) -> Self:
+        if self.allow_beats_deny and any(each.pattern or each.conditional for each in self.deny):
+            raise ValueError("with allow_beats_deny, a denial takes no name, method or path")
+        return self
+
+    @property
+    def allows_a_name(self) -> bool:
+        return any(each.pattern for each in self.allow)
 
 
 class CredentialDestination(_Part):
@@ -194,6 +224,50 @@ class CredentialRule(_Part):
         return [binding.credential_reference_id for each in bindings for binding in each]
 
 
+class HeaderPart(_Part):
+    credential_reference_id: ReferenceId
+    # Whether responses are searched for it. That would damage them, for `application/json`, say.
+    masked: bool = True
+
+
+class HeaderRule(_Part):
+    """Sets headers in HTTPS requests to port 443. Each value is its parts, joined."""
+
+    host: Pattern
+    headers: Annotated[dict[HeaderName, list[HeaderPart]], Field(max_length=32)] = {}
+
+    @model_validator(mode="after")
+    def _leaves_responses_searchable(self) -> Self:
+        if "accept-encoding" in self.headers:
+            raise ValueError("accept-encoding is the gateway's to set")
+        return self
+
+    @property
+    def parts(self) -> list[HeaderPart]:
+        return [part for value in self.headers.values() for part in value]
+
+    @property
+    def reference_ids(self) -> list[str]:
+        return [part.credential_reference_id for part in self.parts]
+
+
+class SocksProxy(_Part):
+    host: Annotated[str, AfterValidator(names.canonical_host)]
+    port: Port
+    username_reference_id: ReferenceId | None = None
+    password_reference_id: ReferenceId | None = None
+
+    @model_validator(mode="after")
+    def _has_a_user(self) -> Self:
+        if self.password_reference_id and not self.username_reference_id:
+            raise ValueError("a password needs a username")
+        return self
+
+    @property
+    def reference_ids(self) -> list[str]:
+        return [each for each in (self.username_reference_id, self.password_reference_id) if each]
+
+
 class NetworkPolicy(_Part):
     version: Literal["v1"] = "v1"
     egress: Egress
@@ -201,6 +275,8 @@ class NetworkPolicy(_Part):
     tls_interception: Literal["on", "off"] | None = None
     tls_interception_exemptions: Annotated[list[Destination], Field(max_length=100)] = []
     network_credential_rules: Annotated[list[CredentialRule], Field(max_length=MAX_BINDINGS)] = []
+    header_rules: Annotated[list[HeaderRule], Field(max_length=MAX_HEADER_RULES)] = []
+    egress_proxy: SocksProxy | None = None
 
     @model_validator(mode="after")
     def _can_be_enforced(self) -> Self:
@@ -209,6 +285,10 @@ class NetworkPolicy(_Part):
             raise ValueError("two of network_credential_rules have the same rule_id")
         if sum(len(rule.reference_ids) for rule in self.network_credential_rules) > MAX_BINDINGS:
             raise ValueError(f"network_credential_rules may hold {MAX_BINDINGS} bindings in all")
+        if len({rule.host for rule in self.header_rules}) < len(self.header_rules):
+            raise ValueError("two of header_rules have the same host")
+        if sum(len(rule.parts) for rule in self.header_rules) > MAX_HEADER_PARTS:
+            raise ValueError(f"header_rules may hold {MAX_HEADER_PARTS} parts in all")
         exemptions = self.tls_interception_exemptions
         if any(each.conditional for each in exemptions):
             raise ValueError("tls_interception_exemptions take no methods or path_prefix")
@@ -227,6 +307,11 @@ class NetworkPolicy(_Part):
         for index, rule in enumerate(self.network_credential_rules):
             host, port = rule.destination.exact_host, rule.destination.port
             found[f"network_credential_rules[{index}]"] = Destination(domain=host, ports=[port])
+        for index, each in enumerate(self.header_rules):
+            if each.headers:
+                kind = "wildcard_domain" if each.host.startswith("*") else "domain"
+                where = {kind: each.host, "ports": [443]}
+                found[f"header_rules[{index}]"] = Destination.model_validate(where)
         return found
 
     @property
@@ -235,7 +320,9 @@ class NetworkPolicy(_Part):
 
     @property
     def reference_ids(self) -> set[str]:
-        return {each for rule in self.network_credential_rules for each in rule.reference_ids}
+        found = {each for rule in self.network_credential_rules for each in rule.reference_ids}
+        found |= {each for rule in self.header_rules for each in rule.reference_ids}
+        return found.union(self.egress_proxy.reference_ids if self.egress_proxy else ())
 
     def as_json(self) -> dict[str, Any]:
         """With what SPACE always shows, and otherwise only what was said."""

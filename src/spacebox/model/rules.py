@@ -6,7 +6,14 @@ from typing import Literal
 
 from spacebox.model import names
 from spacebox.model.addresses import Network
-from spacebox.model.policy import WEB_PORTS, CredentialRule, Destination, NetworkPolicy
+from spacebox.model.policy import (
+    WEB_PORTS,
+    CredentialRule,
+    Destination,
+    HeaderRule,
+    NetworkPolicy,
+    SocksProxy,
+)
 
 
 @dataclass(frozen=True)
@@ -46,9 +53,17 @@ class Ruleset:
     intercept: bool
     exemptions: tuple[Rule, ...] = ()
     credentials: tuple[CredentialRule, ...] = ()
+    # The most exact first.
+    header_rules: tuple[HeaderRule, ...] = ()
+    proxy: SocksProxy | None = None
     # For pulls alone, and no policy can set it: hosts that may be at refused addresses. Each has
     # a port, or None for the web's.
     registries: tuple[tuple[str, int | None], ...] = ()
+
+    def header_rule_for(self, host: str) -> HeaderRule | None:
+        """Only the closest counts, even if it sets nothing."""
+        closest = next((each for each in self.header_rules if names.matches(each.host, host)), None)
+        return closest if closest and closest.headers else None
 
     def opens_registry(self, host: str, port: int) -> bool:
         listed = self.registries
@@ -78,18 +93,28 @@ def placeholder_for(env_name: str) -> str:
 
 
 def compile_policy(policy: NetworkPolicy) -> Ruleset:
-    """Denials come first. The policy's profiles must have been expanded."""
+    """The policy's profiles must have been expanded."""
     egress = policy.egress
     denials = [_rule(False, f"egress.deny[{n}]", each) for n, each in enumerate(egress.deny)]
     allowances = [_rule(True, f"egress.allow[{n}]", each) for n, each in enumerate(egress.allow)]
+    if egress.allows_a_name:
+        allowances += [
+            _rule(True, f"egress.name_servers[{n}]", Destination(ip=each, protocol="tcp"))
+            for n, each in enumerate(egress.name_servers or ())
+        ]
+    ordered = allowances + denials if egress.allow_beats_deny else denials + allowances
     default = Rule(egress.default_action == "allow", "egress.default_action")
     by_name = any(rule.pattern or rule.conditional for rule in denials)
     return Ruleset(
-        rules=(*denials, *allowances, default),
+        rules=(*ordered, default),
         restricting=by_name or not default.allow or policy.tls_interception == "on",
         intercept=policy.tls_interception != "off",
         exemptions=tuple(_rule(False, "", each) for each in policy.tls_interception_exemptions),
         credentials=tuple(policy.network_credential_rules),
+        header_rules=tuple(
+            sorted(policy.header_rules, key=lambda each: (each.host[0] == "*", -len(each.host)))
+        ),
+        proxy=policy.egress_proxy,
     )
 
 

@@ -21,7 +21,12 @@ def suggest(current: NetworkPolicy, contacts: Iterable[Contact], *, denied: bool
             with suppress(ValueError):
                 if (destination := _covering(current, contact)) not in found:
                     found.append(destination)
-    egress = Egress(default_action="deny", allow=found[:MAX_DESTINATIONS], deny=current.egress.deny)
+    egress = Egress(
+        default_action="deny",
+        allow=found[:MAX_DESTINATIONS],
+        deny=current.egress.deny,
+        allow_beats_deny=current.egress.allow_beats_deny,
+    )
     return current.model_copy(update={"egress": egress})
 
 

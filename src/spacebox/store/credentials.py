@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from spacebox.model.records import Credential
 from spacebox.store.database import Transaction
-from spacebox.store.tables import credential_uses, credentials
+from spacebox.store.tables import credential_uses, credentials, secret_names
 
 _DESCRIBED = sa.select(*(credentials.c[each.name] for each in fields(Credential)))
 _LIVE = credentials.c.sealed.is_not(None)
@@ -57,6 +57,11 @@ def count(tx: Transaction, organization_id: str) -> int:
 def reseal(tx: Transaction, credential_id: str, sealed: bytes | None) -> None:
     update = credentials.update().where(credentials.c.id == credential_id)
     tx.execute(update.values(sealed=sealed, updated_at=time.time()))
+    named = secret_names.c.credential_id == credential_id
+    if sealed is None:
+        tx.execute(secret_names.delete().where(named))
+    else:
+        tx.execute(secret_names.update().where(named).values(version=secret_names.c.version + 1))
 
 
 def used_by(tx: Transaction, sandbox_id: str) -> dict[str, bytes]:

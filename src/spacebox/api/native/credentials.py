@@ -1,33 +1,26 @@
 """Routes for secrets. None of them ever returns a value."""
 
-import re
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
 from fastapi import APIRouter
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from spacebox.api.native.context import Context, to_time
 from spacebox.api.native.fields import refuse
 from spacebox.api.native.paging import Page, Paging
 from spacebox.model import records
-from spacebox.model.policy import Pattern
+from spacebox.model.policy import Pattern, SecretValue
 
 router = APIRouter(prefix="/v1/credential-references", tags=["credentials"])
 
 _ONLY_STORED = 'AWS Secrets Manager is not offered; use provider "stored" with a value'
 
 
-def _fits_a_header(value: str) -> str:
-    if not re.fullmatch(r"[!-~]([ -~]{0,8190}[!-~])?", value):
-        raise ValueError("it must be 1 to 8192 printable ASCII characters, with no space at an end")
-    return value
-
-
 class NewValue(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
-    value: Annotated[str, AfterValidator(_fits_a_header), Field(repr=False)]
+    value: SecretValue
 
 
 class CreateCredential(BaseModel):
@@ -39,7 +32,7 @@ class CreateCredential(BaseModel):
     ]
     secret_arn: Annotated[Any, refuse(_ONLY_STORED)] = None
     request_id: Annotated[str, Field(pattern=r"^[ -~]{1,256}$")]
-    value: Annotated[str, AfterValidator(_fits_a_header), Field(repr=False)]
+    value: SecretValue
     hosts: Annotated[list[Pattern], Field(min_length=1, max_length=100)] | None = None
     # Deleted along with its last use, or within two hours if it is never used.
     ephemeral: bool = False
