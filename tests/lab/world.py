@@ -3,7 +3,7 @@
 from tests.lab import namespaces
 from tests.lab.authority import Authority
 from tests.lab.namespaces import FRONT, HOST, INWARD, LISTED, MIRROR, PROXY, RESOLVER, V6, A, F
-from tests.lab.servers import Proxy, Resolver, Site
+from tests.lab.servers import Proxy, Resolver, Site, Socks
 from tests.support import Home
 
 ALLOWED, FORBIDDEN = "a.example.com", "f.example.net"
@@ -42,6 +42,7 @@ class Lab:
         with self.internet.entered():
             self.resolver, self.proxy = Resolver(RESOLVER, ZONE), Proxy(PROXY, ZONE)
             self.a, self.f, self.front = (Site(each, None) for each in ([A, V6], [F], [FRONT]))
+            self.socks = Socks([PROXY, LISTED, INWARD["private"]], ZONE)
             self.inside = Site([LISTED, MIRROR, *INWARD.values()], None)
         with self.host.entered():
             self.own = Site([HOST, "127.0.0.1", "127.0.0.2", "::1"], None)
@@ -50,6 +51,7 @@ class Lab:
     def reset(self):
         self.resolver.reset()
         self.proxy.lines.clear()
+        self.socks.reset()
         for site in (self.a, self.f, self.front, self.inside, self.own):
             site.reset()
             site.context = self.both_versions
