@@ -18,6 +18,7 @@ from spacebox.cli import (
     templates,
     workspace,
 )
+from spacebox.cli.mcp.command import mcp
 from spacebox.cli.output import say
 from spacebox.model.errors import SpaceboxError
 
@@ -50,6 +51,7 @@ for _action in (life.pause, life.suspend, life.wake, life.stop, life.start, life
     app.command()(_action)
 app.command()(life.set_timeout)
 app.command()(life.stats)
+app.command()(mcp)
 app.add_typer(templates.app, name="template")
 app.add_typer(workspace.sessions, name="sessions")
 app.add_typer(snapshots.app, name="snapshot")

@@ -1,0 +1,89 @@
+"""Cuts output to a size that a model can use. Every size and offset is in bytes of UTF-8."""
+
+SHOWN_BYTES = 12_000
+KEPT_BYTES = 8 * 1024 * 1024
+_MESSAGE_CHARACTERS = 2_000
+_LONGEST_CHARACTER = 4
+
+
+class Capture:
+    """The start and the end of a stream, in bounded memory however long it is."""
+
+    def __init__(self, data: bytes = b"") -> None:
+        self.size = 0
+        self.kept = bytearray()
+        self._last = b""
+        self.add(data)
+
+    def add(self, data: bytes) -> None:
+        self.size += len(data)
+        self.kept += data[: KEPT_BYTES - len(self.kept)]
+        self._last = (self._last + data[-SHOWN_BYTES:])[-SHOWN_BYTES:]
+
+    @property
+    def fits(self) -> bool:
+        return self.size <= SHOWN_BYTES and not self._is_binary
+
+    def shown(self, path: str | None = None) -> str:
+        """`path` is the file that holds `kept`, if one does."""
+        if self.fits:
+            return self.kept.decode(errors="replace")
+        if self._is_binary:
+            return f"[{self.size} bytes of binary data. {self._where(path)}]"
+        head = leading(bytes(self.kept[:SHOWN_BYTES]), SHOWN_BYTES // 2)
+        tail = _trailing(self._last, SHOWN_BYTES // 2)
+        omitted = self.size - len(head) - len(tail)
+        onward = f" To go on from here: read_file(path={path!r}, offset={len(head)})"
+        note = f"[{omitted} of {self.size} bytes omitted. {self._where(path)}{onward * bool(path)}]"
+        parts = (head.decode(errors="replace").removesuffix("\n"), tail.decode(errors="replace"))
+        return f"\n{note}\n".join(parts)
+
+    @property
+    def _is_binary(self) -> bool:
+        return is_binary(bytes(self.kept[:SHOWN_BYTES]))
+
+    def _where(self, path: str | None) -> str:
+        if path is None:
+            return "It could not be saved: is the disk full? Filter it, or print less."
+        if self.size > len(self.kept):
+            return (
+                f"Only the first {len(self.kept)} bytes are saved, in {path}; for more, run it "
+                "again with its output sent to a file."
+            )
+        return f"All of it is saved in {path}, which you can grep."
+
+
+def leading(data: bytes, limit: int) -> bytes:
+    """At most `limit` bytes: whole lines if that costs under half, and else whole characters."""
+    if len(data) <= limit:
+        return data
+    if (newline := data.rfind(b"\n", limit // 2, limit)) >= 0:
+        return data[: newline + 1]
+    starts = range(limit, max(limit - _LONGEST_CHARACTER, 0), -1)
+    return data[: next((at for at in starts if not _continues(data[at])), limit)]
+
+
+def _trailing(data: bytes, limit: int) -> bytes:
+    tail = data[-limit:]
+    if (newline := tail.find(b"\n", 0, limit // 2)) >= 0:
+        return tail[newline + 1 :]
+    return tail[next((at for at in range(_LONGEST_CHARACTER) if not _continues(tail[at])), 0) :]
+
+
+def _continues(byte: int) -> bool:
+    return byte & 0xC0 == 0x80
+
+
+def is_binary(data: bytes) -> bool:
+    """Text in Latin-1, or with a few stray bytes or NULs, is still worth reading."""
+    text = data.decode(errors="replace")
+    nuls, undecodable = text.count("\0"), text.count("\ufffd")
+    return nuls * 50 > len(text) or undecodable > max(len(text) // 5, _LONGEST_CHARACTER)
+
+
+def shortened(message: str) -> str:
+    """For errors and names, which may quote what the model or the guest wrote."""
+    if len(message) <= _MESSAGE_CHARACTERS:
+        return message
+    half = _MESSAGE_CHARACTERS // 2
+    return f"{message[:half]} [...] {message[-half:]}"

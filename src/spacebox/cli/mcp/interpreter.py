@@ -1,0 +1,62 @@
+"""Runs code in the sandbox's interpreter, and puts its results as a model can use them."""
+
+import re
+
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import CallToolResult
+
+from spacebox import FailedPreconditionError
+from spacebox.cli.mcp.keeper import Workspace
+from spacebox.cli.mcp.replies import MAX_IMAGES, can_show, image_kind, labelled, reply
+
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+
+
+async def run(workspace: Workspace, code: str, language: str, timeout: float) -> CallToolResult:
+    try:
+        execution = await workspace.box.run_code(code, language=language, timeout=timeout)
+    except FailedPreconditionError as error:
+        raise ToolError(
+            f"{error.message}\nUse run_command instead. Only the person who started this server "
+            "can choose a template with an interpreter: --template code-interpreter"
+        ) from error
+    texts, pictures = [], []
+    for result in execution.results:
+        if picture := result.png or result.jpeg:
+            pictures.append(picture)
+        # The plain form of a mere display object is its class's name.
+        opaque = not result.text or result.text.startswith("<IPython.")
+        rich = result.markdown or result.latex or result.html or result.svg
+        texts.append((rich if opaque and not picture else None) or result.text or "")
+    failure = ""
+    if problem := execution.error:
+        summary, failure = f"{problem.name}: {problem.value}", _COLOURS.sub("", problem.traceback)
+        if summary not in failure:
+            failure = f"{failure}\n{summary}".lstrip()
+    sections = {
+        "stdout": execution.stdout,
+        "stderr": execution.stderr,
+        "result": "\n".join(filter(None, texts)),
+        "error": failure,
+    }
+    parts = [labelled(name, await workspace.saved.cut_text(t)) for name, t in sections.items()]
+    shown, notes = await _sort_out(workspace, pictures)
+    parts += [*notes, await workspace.denials.report()]
+    if not any(parts):
+        parts = ["It ran, with no output."]
+    return reply(*parts, images=shown, failed=problem is not None)
+
+
+async def _sort_out(workspace: Workspace, pictures: list[bytes]) -> tuple[list[bytes], list[str]]:
+    """Those that fit in the reply, and what became of the others."""
+    shown: list[bytes] = []
+    left: list[bytes] = []
+    for picture in pictures:
+        (shown if can_show(picture, shown) else left).append(picture)
+    if not left:
+        return shown, []
+    paths = [await workspace.saved.save(p, image_kind(p) or "bin") for p in left[:MAX_IMAGES]]
+    return shown, [
+        f"[Pictures that this reply has no room for: {len(left)}. Draw fewer or smaller ones, or "
+        f"use read_file on those that are saved: {', '.join(filter(None, paths)) or 'none'}]"
+    ]
