@@ -134,12 +134,35 @@ while connection := listener.accept()[0]:
                 assert client.makefile("rb").read() == hashlib.sha256(data).digest()
         process.kill()
         process.wait()
-        with socket.create_connection(("127.0.0.1", local)) as client:
-            assert client.recv(1) == b""
+        client = socket.create_connection(("127.0.0.1", local))
+        with client, pytest.raises(ConnectionResetError):
+            client.recv(1)
         forwarder.send_signal(signal.SIGINT)
         assert b"nothing in the sandbox listens on port 8101" in forwarder.stderr.read()
     assert forwarder.returncode == 0
     box.ports.close(8101)
+
+
+def test_a_guest_that_ends_its_half_first_still_gets_the_rest(server, box):
+    count = """
+import socket
+listener = socket.create_server(("127.0.0.1", 8102))
+print("listening", flush=True)
+connection = listener.accept()[0]
+connection.shutdown(socket.SHUT_WR)
+print(len(connection.makefile("rb").read()))
+"""
+    process = box.start(["python3", "-c", count])
+    next(iter(process))
+    with server.spawn("port", box.id, "0:8102") as forwarder:
+        local = int(re.search(rb":(\d+) ->", forwarder.stdout.readline())[1])
+        with socket.create_connection(("127.0.0.1", local)) as client:
+            assert client.recv(1) == b""
+            client.sendall(bytes(1000))
+        result = process.wait()
+        forwarder.send_signal(signal.SIGINT)
+    assert result.stdout.split()[-1] == "1000"
+    box.ports.close(8102)
 
 
 def test_a_preview_is_private_until_it_is_made_public(server, box, site):
@@ -162,6 +185,12 @@ def test_a_preview_is_private_until_it_is_made_public(server, box, site):
     assert visit(server, bare, headers={"authorization": f"Bearer {other}"}).status_code == 401
     foreign = cookie | {"origin": f"http://80-sbx-{'0' * 36}.localhost"}
     assert visit(server, bare, "POST", foreign).status_code == 403
+    framed = cookie | {"sec-fetch-site": "same-site", "sec-fetch-dest": "iframe"}
+    loaded = cookie | {"referer": f"http://80-sbx-{'0' * 36}.localhost/"}
+    assert [visit(server, bare, headers=each).status_code for each in (framed, loaded)] == [
+        403,
+        403,
+    ]
     own = cookie | {"origin": f"http://80-{box.id}.localhost"}
     assert visit(server, bare, "POST", own).status_code == 200
     # The API is not on this origin.

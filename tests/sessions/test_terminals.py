@@ -93,6 +93,12 @@ def test_revoking_closes_streams_and_voids_tokens(server, api, fresh):
     eventually(lambda: len(api.get(f"{path}/processes").json()["data"]) == 1)
     assert {each.state for each in fresh.sessions()} == {"revoked"}
 
+    asleep = fresh.terminal()
+    fresh.pause()
+    fresh.revoke_session(asleep.id)
+    fresh.wake()
+    eventually(lambda: len(api.get(f"{path}/processes").json()["data"]) == 1)
+
 
 def test_the_shell_runs_vim_top_and_ctrl_c_through_a_real_pty(server, fresh):
     fresh.files.upload(installed("vim.tiny", "vim-tiny"), "/usr/local/bin/vim", user="root")

@@ -28,6 +28,7 @@ def test_a_watch_tells_of_each_kind_of_change(box):
             ("created", "\u96ea b"),
             ("removed", "\u96ea b"),
             ("created", "uploaded"),
+            ("modified", "uploaded"),
         ]
         box.files.remove("/tmp/w", recursive=True)
         assert list(watch)[-1] == FileEvent("/tmp/w", "removed")
@@ -50,7 +51,7 @@ def test_a_watched_file_may_be_replaced(box):
         for text in "23":
             box.files.write("unwatched", text)
             box.files.write("watched", text)
-            assert next(watch) == FileEvent("/home/user/watched", "created")
+            assert next(watch) == FileEvent("/home/user/watched", "modified")
 
 
 def test_a_watch_needs_a_path_that_its_user_can_read(box):
@@ -82,3 +83,12 @@ def test_watch_ids_count_by_one_and_nothing_is_replayed(server, api, box):
         (11, "removed"),
         (12, "backend_closed"),
     ]
+
+
+def test_a_watch_ends_even_if_a_process_keeps_its_directory_alive(box):
+    box.files.mkdir("/tmp/held")
+    sitter = box.start("sleep 100", cwd="/tmp/held")
+    with box.files.watch("/tmp/held") as watch:
+        box.run("rmdir /tmp/held; mkdir /tmp/held")
+        assert list(watch) == [FileEvent("/tmp/held", "removed")]
+    sitter.kill()

@@ -103,6 +103,9 @@ def test_a_service_is_started_once_and_keeps_no_sandbox_awake(shop):
     assert next(iter(one.process(one.sessions()[-1].id))).text == "serving\n"
     eventually(lambda: two.refresh().state == "suspended")
 
+    child = shop.build("child", recipe=recipe(base="service"), ready="true", ready_timeout=9)
+    assert child.start_command == release.start_command
+
     pool = Pools.set(1, "service", **shop.where)
     eventually(lambda: Pools.list(**shop.where)[0].ready_slots)
     assert shop.create(template="service").files.read_text("/tmp/born") == born

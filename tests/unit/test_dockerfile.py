@@ -198,7 +198,10 @@ def test_a_target_is_the_recipe_itself(project):
         ('CMD ["a"]\nFROM first\nENTRYPOINT ["e"]', {"command": ["e"]}),
         ('ENTRYPOINT ["e"]\nFROM first\nCMD ["a"]', {"command": ["e", "a"]}),
         ("HEALTHCHECK --retries=3 cmd up || exit 1", {"ready_command": "up || exit 1"}),
-        ('CMD ["a"]\nHEALTHCHECK CMD ["up"]\nFROM first\nHEALTHCHECK none', {"command": ["a"]}),
+        (
+            'CMD ["a"]\nHEALTHCHECK CMD ["up"]\nFROM first\nHEALTHCHECK none',
+            {"command": ["a"], "no_ready_check": True},
+        ),
     ],
 )
 def test_the_runtime_is_one_last_step(project, body, runtime):

@@ -2,7 +2,10 @@
 
 import asyncio
 import json
+import struct
+import sys
 from contextlib import closing, suppress
+from socket import SO_LINGER, SOL_SOCKET
 
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
@@ -31,7 +34,7 @@ async def forward(sandbox_id: str, address: str, local_port: int, port: int) -> 
                 attach = await session()
                 async with (
                     connect(
-                        "ws" + api.base[len("http") :] + attach["url"],
+                        "ws" + api.base[len("http") :] + attach["url"] + "?half_close=true",
                         additional_headers={"authorization": f"Bearer {attach['token']}"},
                         compression=None,
                         max_size=None,
@@ -43,6 +46,9 @@ async def forward(sandbox_id: str, address: str, local_port: int, port: int) -> 
                     await _receive(socket, writer)
             except (SpaceboxError, WebSocketException) as error:
                 say(str(error))
+                # A reset, so that a stream that was cut does not pass for a whole one.
+                reset = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
+                writer.get_extra_info("socket").setsockopt(SOL_SOCKET, SO_LINGER, reset)
 
     session_id = (await session())["id"]
     try:
@@ -69,3 +75,7 @@ async def _receive(socket: ClientConnection, writer: asyncio.StreamWriter) -> No
             await writer.drain()
         elif (frame := json.loads(message))["type"] == "error":
             raise SpaceboxError(frame["message"])
+        elif frame["type"] == "eof":
+            writer.write_eof()
+        elif frame.get("reason") == "revoked":
+            raise SpaceboxError("the session was revoked, or the port closed")

@@ -9,17 +9,22 @@ import typer
 
 from spacebox.cli.output import JsonFlag, print_json, say
 from spacebox.client import local
+from spacebox.model.keys import for_e2b
 from spacebox.model.paths import Paths
 
 
 def setup(
     retry_kvm: Annotated[bool, typer.Option("--retry-kvm", help="Repeat the trial boot.")] = False,
+    templates: Annotated[
+        list[str] | None,
+        typer.Option("--with", metavar="NAME", help="Also build base or code-interpreter."),
+    ] = None,
 ) -> None:
     """Prepare this host: system packages, guest images and a base snapshot."""
     local.require_linux()
     from spacebox.cli import config, preparation
 
-    preparation.set_up(*config.load(), retry_kvm=retry_kvm)
+    preparation.set_up(*config.load(), retry_kvm=retry_kvm, templates=templates or [])
 
 
 def doctor(as_json: JsonFlag = False) -> None:
@@ -99,7 +104,11 @@ def env() -> None:
     variables = {
         "SPACE_API_URL": server.url,
         "SPACE_DATA_PLANE_URL": server.url,
-        "SPACE_API_TOKEN": local.api_key(paths),
+        "SPACE_API_TOKEN": (key := local.api_key(paths)),
+        # Any URL that is left out would lead E2B's SDKs to E2B.
+        **dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), server.url),
+        "E2B_DOMAIN": "localhost",
+        "E2B_API_KEY": for_e2b(key),
     }
     for name, value in variables.items():
         print(f"export {name}={shlex.quote(value)}")

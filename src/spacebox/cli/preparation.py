@@ -2,18 +2,26 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from spacebox.cli.output import say
 from spacebox.host import cgroups, files, programs, requirements
-from spacebox.model.errors import HostError
+from spacebox.model import built_in
+from spacebox.model.errors import HostError, InvalidRequestError
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
 from spacebox.node.equipment import Equipment, Workshop, host_arch
 
 
-def set_up(paths: Paths, settings: Settings, *, retry_kvm: bool) -> None:
+def set_up(
+    paths: Paths, settings: Settings, *, retry_kvm: bool, templates: Sequence[str] = ()
+) -> None:
+    wanted = dict.fromkeys([built_in.SEED, *map(built_in.canonical, templates)])
+    if unknown := wanted.keys() - {built_in.SEED, *built_in.ON_DEMAND}:
+        choices = " or ".join(built_in.ON_DEMAND)
+        raise InvalidRequestError(f"--with takes {choices}, not {', '.join(sorted(unknown))}")
     started = time.monotonic()
 
     def progress(subject: str, step: str) -> None:
@@ -23,7 +31,8 @@ def set_up(paths: Paths, settings: Settings, *, retry_kvm: bool) -> None:
     paths.cache.mkdir(mode=0o700, parents=True, exist_ok=True)
     with files.locked(paths.cache / "packages.lock"):
         extras = requirements.missing_for_network() + requirements.missing_for_templates()
-        if packages := missing_packages(workshop) + extras:
+        extras += requirements.missing_to_build() if templates else []
+        if packages := list(dict.fromkeys(missing_packages(workshop) + extras)):
             if programs.find("apt-get") is None:
                 raise HostError(f"install these and run this again: {', '.join(packages)}")
             progress("system packages", f"installing {', '.join(packages)}")
@@ -32,9 +41,11 @@ def set_up(paths: Paths, settings: Settings, *, retry_kvm: bool) -> None:
     if retry_kvm:
         workshop.verdicts.remove(workshop.verdicts.folders())
     equipment = _equip_with_the_best(workshop)
-    if not equipment.bases.exists("seed", settings.default_shape):
-        progress("base snapshot", "booting the seed template once")
-    asyncio.run(equipment.bases.get("seed", settings.default_shape))
+    for name in wanted:
+        asyncio.run(equipment.built_ins.ensure_image(name))
+        if not equipment.bases.exists(name, shape := equipment.built_ins.shapes[name]):
+            progress("base snapshot", f"booting the {name} template once")
+        asyncio.run(equipment.bases.get(name, shape))
     for notice in notices(equipment):
         say(notice)
     say(f"ready: {equipment.runtime.name} on {equipment.runtime.accelerator}")

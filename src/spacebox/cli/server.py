@@ -20,7 +20,7 @@ from pathlib import Path
 import structlog
 import uvloop
 
-from spacebox.api.native.app import create_app
+from spacebox.api.app import create_app
 from spacebox.cli import preparation
 from spacebox.cli.http import HttpServer, listen, url_of
 from spacebox.client.local import LocalServer

@@ -1,5 +1,6 @@
 """What `import spacebox` offers. A name listed here is kept in every later release."""
 
+from spacebox.client.code import AsyncContexts, Display, Execution
 from spacebox.client.credentials import AsyncCredential
 from spacebox.client.files import AsyncFiles
 from spacebox.client.network import AsyncNetwork
@@ -26,6 +27,7 @@ from spacebox.client.results import (
 )
 from spacebox.client.sandbox import AsyncSandbox
 from spacebox.client.sync import (
+    Contexts,
     Credential,
     Files,
     Network,
@@ -38,6 +40,7 @@ from spacebox.client.sync import (
 )
 from spacebox.client.templates import AsyncTemplate
 from spacebox.client.watch import AsyncWatch
+from spacebox.model.code import CodeContext, CodeError
 from spacebox.model.errors import (
     BuildError,
     CapacityError,
@@ -58,6 +61,7 @@ from spacebox.model.errors import (
 )
 
 __all__ = [
+    "AsyncContexts",
     "AsyncCredential",
     "AsyncFiles",
     "AsyncNetwork",
@@ -69,12 +73,17 @@ __all__ = [
     "AsyncWatch",
     "BuildError",
     "CapacityError",
+    "CodeContext",
+    "CodeError",
     "CommandError",
     "ConflictError",
+    "Contexts",
     "Credential",
+    "Display",
     "EgressDestination",
     "EgressEvent",
     "EgressSummary",
+    "Execution",
     "FailedPreconditionError",
     "FileEvent",
     "FileInfo",

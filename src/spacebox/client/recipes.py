@@ -71,11 +71,9 @@ def adjusted(
         "ready_command": _plain(ready) if ready else None,
         "ready_timeout_seconds": ready_timeout,
     }
-    if start is False or _given(changes):
-        steps = recipe["steps"] = list(recipe.get("steps", ()))
-        own = [step["set_runtime"] for step in steps if "set_runtime" in step]
-        runtime = {**(own[-1] if own and start is not False else {}), **_given(changes)}
-        steps.append({"set_runtime": runtime} if runtime else {"clear_runtime": {}})
+    more: list[dict[str, Any]] = [{"clear_runtime": {}}] if start is False else []
+    if more := more + ([{"set_runtime": _given(changes)}] if _given(changes) else []):
+        recipe["steps"] = [*recipe.get("steps", ()), *more]
     return recipe
 
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from spacebox.client import policies
 from spacebox.client.api import Api, Backoff, check_operation, idempotent, segment
+from spacebox.client.code import AsyncContexts, Execution, execute, id_of
 from spacebox.client.files import AsyncFiles
 from spacebox.client.io import AsyncIo, Background, Io
 from spacebox.client.network import AsyncNetwork
@@ -23,6 +24,7 @@ from spacebox.client.results import (
     sandbox_info,
 )
 from spacebox.client.sources import Source
+from spacebox.model.code import CodeContext
 from spacebox.model.errors import (
     InvalidRequestError,
     NotFoundError,
@@ -48,6 +50,7 @@ class AsyncSandbox:
         self.files = AsyncFiles(api, self._path)
         self.network = AsyncNetwork(api, self._path)
         self.ports = AsyncPorts(api, self._path)
+        self.contexts = AsyncContexts(api, self._path)
         self._hold: Background | None = None
         self._awaiting_hold = True
 
@@ -182,6 +185,32 @@ class AsyncSandbox:
         except BaseException:
             await process._abandon()
             raise
+
+    async def run_code(
+        self,
+        code: str,
+        *,
+        language: str | None = None,
+        context: str | CodeContext | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        on_stdout: Callback | None = None,
+        on_stderr: Callback | None = None,
+    ) -> Execution:
+        """Run Python or Bash in a kernel that keeps its state. It needs `code-interpreter`.
+
+        An exception in the code is in `Execution.error`. So is a `timeout`, which interrupts it.
+        """
+        body = {
+            "code": code,
+            "language": language,
+            "context_id": None if context is None else id_of(context),
+            "env": dict(env or {}),
+            "timeout": _duration("timeout", timeout),
+        }
+        return await execute(
+            self._api, self._path, body, {"stdout": on_stdout, "stderr": on_stderr}
+        )
 
     async def start(
         self,

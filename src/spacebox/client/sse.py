@@ -11,13 +11,17 @@ class Event(NamedTuple):
 
 class Parser:
     def __init__(self) -> None:
-        self._partial = b""
+        self._partial: list[bytes] = []
         self._id: str | None = None
         self._data: list[bytes] = []
 
     def feed(self, piece: bytes) -> list[Event]:
         """The events that `piece` completes. Half an event is never returned."""
-        *lines, self._partial = (self._partial + piece).split(b"\n")
+        self._partial.append(piece)
+        if b"\n" not in piece:  # Joining at each piece would make a long line quadratic.
+            return []
+        *lines, rest = b"".join(self._partial).split(b"\n")
+        self._partial = [rest]
         events = []
         for line in lines:
             name, _, value = line.removesuffix(b"\r").partition(b":")

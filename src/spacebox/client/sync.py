@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequen
 from datetime import datetime
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+from spacebox.client.code import AsyncContexts
 from spacebox.client.credentials import AsyncCredential
 from spacebox.client.files import AsyncFiles
 from spacebox.client.io import BlockingIo, finish, iterate
@@ -86,6 +87,18 @@ class Ports:
     open = _blocking(AsyncPorts.open)
     close = _blocking(AsyncPorts.close)
     list = _blocking(AsyncPorts.list)
+
+
+class Contexts:
+    __doc__ = AsyncContexts.__doc__
+
+    def __init__(self, inner: AsyncContexts) -> None:
+        self._inner = inner
+
+    create = _blocking(AsyncContexts.create)
+    list = _blocking(AsyncContexts.list)
+    restart = _blocking(AsyncContexts.restart)
+    delete = _blocking(AsyncContexts.delete)
 
 
 class Files:
@@ -211,6 +224,7 @@ class Sandbox:
         self.files = Files(inner.files)
         self.network = Network(inner.network)
         self.ports = Ports(inner.ports)
+        self.contexts = Contexts(inner.contexts)
 
     def __repr__(self) -> str:
         return repr(self._inner)
@@ -230,6 +244,7 @@ class Sandbox:
     connect = staticmethod(_static(_BlockingSandbox.connect, _sandbox))
     list = staticmethod(_static(_BlockingSandbox.list, lambda found: found))
     run = _blocking(AsyncSandbox.run)
+    run_code = _blocking(AsyncSandbox.run_code)
     start = _converted(AsyncSandbox.start, _process)
     terminal = _converted(AsyncSandbox.terminal, _process)
     sessions = _blocking(AsyncSandbox.sessions)

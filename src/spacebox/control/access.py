@@ -10,7 +10,7 @@ from spacebox.control.sandboxes import Sandboxes
 from spacebox.model.errors import NotRunningError, UnavailableError, error_for
 from spacebox.model.lifecycle import ASLEEP, ON_THE_WAY_UP, Action, State, not_running
 from spacebox.model.lifetime import Use
-from spacebox.model.node import Files, Ports, Processes
+from spacebox.model.node import Files, Interpreter, Ports, Processes
 from spacebox.model.records import Sandbox
 
 T = TypeVar("T")
@@ -35,6 +35,9 @@ class Access:
 
     async def ports(self, sandbox: Sandbox) -> Ports:
         return await self._reach(sandbox, "access", self.sandboxes.node.ports)
+
+    async def interpreter(self, sandbox: Sandbox, use: Use) -> Interpreter:
+        return await self._reach(sandbox, use, self.sandboxes.node.interpreter)
 
     async def once_awake(self, sandbox: Sandbox, way_in: Callable[[str], Awaitable[T]]) -> T:
         """For a stream that is open already. It sleeps with the sandbox, and does not wake it."""

@@ -19,7 +19,7 @@ from spacebox.model.errors import (
 from spacebox.model.ids import new_id
 from spacebox.model.policy import DENY_ALL, NetworkPolicy
 from spacebox.model.recipe import BuildConfig, FromTemplate, Origin, Recipe
-from spacebox.model.records import Build, LogPiece
+from spacebox.model.records import Build, LogPiece, TemplateRelease
 from spacebox.model.values import MIB, Once, Shape
 from spacebox.store import builds, idempotency, templates
 from spacebox.store.database import Database, Transaction
@@ -37,6 +37,7 @@ class NewBuild:
     network_policy: NetworkPolicy | None
     resources: dict[str, int]
     logins: dict[str, tuple[str, str]]
+    id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Builds:
             stored = template.network_policy
             policy = new.network_policy or (NetworkPolicy(**stored) if stored else DENY_ALL)
             policy = service.policies.vet(tx, organization_id, policy)
-            recipe = self._pinned(tx, organization_id, name, new.recipe)
+            recipe = self._pinned(tx, organization_id, name, new)
             request = BuildRequest(
                 organization_id,
                 recipe,
@@ -78,7 +79,7 @@ class Builds:
                 new.logins,
             )
             origins = (stage.origin.from_template for stage in recipe.all_stages)
-            build = Build(new_id("build"), template.id, "queued", time.time())
+            build = Build(new.id or new_id("build"), template.id, "queued", time.time())
             sealed = self.runner.seal(request, build.id)
             builds.insert(tx, build, sealed, [each.base for each in origins if each])
             idempotency.remember(tx, None if earlier else once, build.id)
@@ -97,6 +98,9 @@ class Builds:
 
         reader = partial(self.database.read, read)
         return await self.runner.changes.until(build_id, reader, lambda found: found.done, wait)
+
+    async def release(self, organization_id: str, reference: str) -> TemplateRelease:
+        return (await self.database.read(releases.resolve, organization_id, reference))[1]
 
     async def page(
         self, organization_id: str, name: str, before: str | None, limit: int
@@ -129,16 +133,17 @@ class Builds:
         given = {name: value for name, value in asked.items() if value}
         return capacity.resolve_shape(given, settings, default, "recipe.build_config")
 
-    def _pinned(self, tx: Transaction, organization_id: str, name: str, recipe: Recipe) -> Recipe:
+    def _pinned(self, tx: Transaction, organization_id: str, name: str, new: NewBuild) -> Recipe:
         """So that a tag that moves while the build waits changes nothing."""
-        built_in = self.runner.templates.node.info.built_in_templates
+        recipe, built_in = new.recipe, self.runner.templates.node.info.built_in_templates
 
         def pin(origin: Origin, label: str | None) -> Origin:
             if either := origin.from_any:
                 wanted = TemplateReference.parse(either.reference)
                 # A template `node` that is FROM node means the image, at its second build too.
+                replaced = wanted.name == name and wanted.tag in (new.tags or [LATEST])
                 is_template = wanted.name in built_in or (
-                    wanted.name != name and releases.find(tx, organization_id, either.reference)
+                    not replaced and releases.find(tx, organization_id, either.reference)
                 )
                 base = FromTemplate(base=either.reference)
                 origin = Origin(from_template=base) if is_template else Origin(from_image=either)

@@ -96,7 +96,12 @@ class Captures:
         if snapshot is None or snapshot.state in ("ready", "deleting"):
             return  # A server died after this step.
         try:
-            taken = await self.node.snapshot(sandbox_id, snapshot_id, shared=shared)
+            taken = await self.node.snapshot(
+                sandbox_id,
+                snapshot_id,
+                shared=shared,
+                memory=operation.arguments.get("memory", True),
+            )
         except Exception as cause:
             why = (error := explain(cause, operation.id)).message
             await self._settle(

@@ -5,11 +5,12 @@ import time
 
 import structlog
 
+from spacebox.control.notes import NOTE_SECONDS
 from spacebox.control.sessions import SESSION_SECONDS
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.lifecycle import WITHOUT_VM, State
 from spacebox.model.node import Node
-from spacebox.store import builds, credentials, idempotency, operations, sessions
+from spacebox.store import builds, credentials, idempotency, notes, operations, sessions
 from spacebox.store.database import Database, Transaction
 
 log = structlog.get_logger()
@@ -51,6 +52,7 @@ async def prune(database: Database, node: Node, now: float) -> None:
         idempotency.prune(tx, now - IDEMPOTENCY_SECONDS)
         credentials.prune(tx, now - UNUSED_CREDENTIAL_SECONDS)
         operations.prune(tx, now - OPERATION_SECONDS)
+        notes.prune(tx, now - NOTE_SECONDS)
         builds.prune(tx, now - OPERATION_SECONDS)
         sessions.prune(tx, now - SESSION_SECONDS - _EVERY_SECONDS, unknown)
 

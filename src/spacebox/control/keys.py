@@ -6,6 +6,7 @@ import secrets
 from dataclasses import dataclass
 
 from spacebox.model.errors import InvalidRequestError, NotFoundError, UnauthorizedError
+from spacebox.model.keys import PREFIX
 from spacebox.store import accounts
 from spacebox.store.accounts import ApiKey
 from spacebox.store.database import Database
@@ -38,7 +39,7 @@ class Keys:
             if not _NAME.fullmatch(value):
                 message = f"{field} must be 1 to 64 letters, digits, dots, dashes or underscores"
                 raise InvalidRequestError(message, field=field)
-        secret = f"sbk_{secrets.token_hex(32)}"
+        secret = f"{PREFIX}{secrets.token_hex(32)}"
         key = await self.database.write(accounts.add_key, organization, name, hash_secret(secret))
         return key, secret
 

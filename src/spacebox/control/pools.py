@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from spacebox.control import capacity, releases
 from spacebox.control.keys import DEFAULT_ORGANIZATION
+from spacebox.model.built_in import canonical
 from spacebox.model.errors import FailedPreconditionError, InvalidRequestError, NotFoundError
 from spacebox.model.node import Node
 from spacebox.model.records import Pool, TemplateRelease
@@ -34,14 +35,16 @@ class Pools:
 
     async def shape_for(self, template: str, asked: dict[str, int]) -> Shape:
         release = await self.database.read(_release, template)
-        return capacity.resolve_shape(asked, self.settings, release.shape if release else None)
+        default = release.shape if release else self.node.info.built_in_templates.get(template)
+        return capacity.resolve_shape(asked, self.settings, default)
 
     async def put(self, pool: Pool) -> Pool:
         """It takes the place of any pool of the same template and shape, and that one's id."""
         name, wanted = pool.spec.template, pool.content_hash
         if name in self.node.info.built_in_templates:
             release = await self.node.builder.describe(name)
-            exists = release is not None and wanted in (None, release.digest)
+            exists = wanted in (None, release and release.digest)
+            pool = replace(pool, spec=replace(pool.spec, template=canonical(name)))
         elif await self.database.read(_release, name):
             exists = await self.database.read(self._for_node, pool) is not None
         else:

@@ -24,6 +24,10 @@ from spacebox.store.database import Transaction
 MAX_OPEN = 128
 _MAX_CLOSED = 128
 PassKind = Literal["link", "cookie"]
+# Each sandbox has one token for all of it, and one for its ports.
+TokenKind = Literal["sat", "trf"]
+# E2B's agent and the code interpreter, which no default may expose.
+_OURS = (49983, 49999)
 PASS_SECONDS: dict[PassKind, int] = {"link": 3600, "cookie": 24 * 3600}
 
 
@@ -75,7 +79,9 @@ class Ports:
         """Its connections are cut, and its links and cookies are void for good."""
 
         def change(tx: Transaction) -> Exposure:
-            if not (before := exposures.get(tx, owned(tx, organization_id, sandbox_id).id, port)):
+            if owned(tx, organization_id, sandbox_id).ingress:
+                _opened(tx, sandbox_id, Port(port, "http"))
+            if not (before := exposures.get(tx, sandbox_id, port)):
                 raise NotFoundError(f"port {port} was never opened", resource="port")
             after = replace(before, open=False, public=False, updated_at=time.time())
             exposures.put(tx, after)
@@ -107,9 +113,19 @@ class Ports:
         sandbox, exposure = await self.access.sandboxes.database.read(
             lambda tx: (sandboxes.get(tx, sandbox_id), exposures.get(tx, sandbox_id, port))
         )
+        if sandbox and sandbox.ingress and not exposure and 0 < port < 65536 and port not in _OURS:
+            exposure = Exposure(
+                sandbox_id, port, "http", sandbox.ingress.public, True, sandbox_id, 0, 0
+            )
         if sandbox and exposure and exposure.open:
             return Passage(self.access, sandbox, exposure, (cut,))
         return None
+
+    def token(self, sandbox_id: str, kind: TokenKind) -> str:
+        return f"{kind}_{self.vault.fingerprint(f'token {kind} {sandbox_id}')}"
+
+    def is_token(self, sandbox_id: str, kind: TokenKind, offered: str) -> bool:
+        return hmac.compare_digest(offered.encode(), self.token(sandbox_id, kind).encode())
 
     def issue_pass(self, exposure: Exposure, kind: PassKind) -> str:
         return self._sign(exposure, kind, int(time.time()) + PASS_SECONDS[kind])
@@ -127,7 +143,7 @@ class Ports:
 
 
 def _opened(tx: Transaction, sandbox_id: str, port: Port) -> Exposure:
-    """Private, unless it is open already."""
+    """Private, unless it is open already, or all the sandbox's ports are public."""
     already = [each for each in exposures.of(tx, sandbox_id) if each.open]
     if found := next((each for each in already if each.port == port.number), None):
         return found
@@ -136,7 +152,11 @@ def _opened(tx: Transaction, sandbox_id: str, port: Port) -> Exposure:
             f"the sandbox already has {MAX_OPEN} open ports", field="port"
         )
     now, nonce = time.time(), secrets.token_hex(16)
-    made = Exposure(sandbox_id, port.number, port.protocol, False, True, nonce, now, now)
+    sandbox = sandboxes.get(tx, sandbox_id)
+    public = bool(
+        sandbox and sandbox.ingress and sandbox.ingress.public and port.number not in _OURS
+    )
+    made = Exposure(sandbox_id, port.number, port.protocol, public, True, nonce, now, now)
     exposures.put(tx, made)
     return made
 

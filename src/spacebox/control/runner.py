@@ -6,6 +6,7 @@ there too. So after a crash the next server simply runs what is unfinished.
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,7 @@ from spacebox.model.node import Node
 from spacebox.model.records import Operation, Sandbox
 from spacebox.model.settings import Settings
 from spacebox.model.values import Boot, SandboxReport
-from spacebox.store import operations, sandboxes
+from spacebox.store import operations, sandboxes, sessions
 from spacebox.store.database import Database, Transaction
 
 log = structlog.get_logger()
@@ -224,6 +225,7 @@ class Runner:
                 await self._node.pause(sandbox.id)
             case lifecycle.RESUME:
                 await self._node.resume(sandbox.id)
+                await self._hang_up_revoked(sandbox.id)
             case lifecycle.STOP:
                 await self._node.stop(sandbox.id, flush=operation.action is Action.STOP)
             case lifecycle.DELETE:
@@ -242,7 +244,15 @@ class Runner:
     async def _bring_up(self, sandbox: Sandbox, how: Callable[[str], Awaitable[Boot]]) -> Boot:
         await self._node.check_room(sandbox.spec.shape)
         await self._policies.enforce(sandbox.id)
-        return await how(sandbox.id)
+        boot = await how(sandbox.id)
+        await self._hang_up_revoked(sandbox.id)
+        return boot
+
+    async def _hang_up_revoked(self, sandbox_id: str) -> None:
+        """A terminal may have been revoked while its sandbox slept."""
+        for terminal in await self._database.read(sessions.revoked_terminals, sandbox_id):
+            with suppress(SpaceboxError):
+                await (await self._node.processes(sandbox_id)).hang_up(terminal)
 
 
 def _succeed_in_place(tx: Transaction, operation: Operation, result: dict[str, Any]) -> None:

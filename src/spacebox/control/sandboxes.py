@@ -20,13 +20,22 @@ from spacebox.model.errors import (
     InvalidRequestError,
     NotFoundError,
     RateLimitedError,
+    error_for,
 )
 from spacebox.model.ids import new_id
 from spacebox.model.lifecycle import Action, not_running
 from spacebox.model.lifetime import Clocks, Lifetime
 from spacebox.model.node import Node
 from spacebox.model.policy import DENY_ALL, NetworkPolicy
-from spacebox.model.records import Operation, OperationEvent, Sandbox, Session, Snapshot, Template
+from spacebox.model.records import (
+    Ingress,
+    Operation,
+    OperationEvent,
+    Sandbox,
+    Session,
+    Snapshot,
+    Template,
+)
 from spacebox.model.settings import Settings
 from spacebox.model.traffic import Counters
 from spacebox.model.values import Command, Metadata, Once, SandboxSpec, Usage
@@ -50,6 +59,7 @@ class NewSandbox:
     # From its template's default.
     lifetime: Callable[[Lifetime], Lifetime]
     snapshot_id: str | None = None
+    ingress: Ingress | None = None
 
 
 def owned(tx: Transaction, organization_id: str, sandbox_id: str) -> Sandbox:
@@ -115,9 +125,9 @@ class Sandboxes:
         template, release = found or (None, None)
         policy, lifetime = self._defaults_of(template)
         policy, lifetime = new.network_policy or policy, new.lifetime(lifetime)
-        shape = capacity.resolve_shape(
-            new.resources, self.settings, release.shape if release else None
-        )
+        built_in = self.node.info.built_in_templates.get(TemplateReference.parse(new.template).name)
+        default = release.shape if release else built_in
+        shape = capacity.resolve_shape(new.resources, self.settings, default)
         if new.hardware_only and self.node.info.accelerator != "kvm":
             message = "hardware isolation is required, but this server has no working KVM"
             raise FailedPreconditionError(message, field="require_isolation")
@@ -144,7 +154,16 @@ class Sandboxes:
             labels = (new.name, new.metadata, new.resources, new.ephemeral)
             sandboxes.insert(
                 tx,
-                Sandbox(spec, organization_id, *labels, now, now, lifetime, Clocks(*[now] * 6)),
+                Sandbox(
+                    spec,
+                    organization_id,
+                    *labels,
+                    now,
+                    now,
+                    lifetime,
+                    Clocks(*[now] * 6),
+                    ingress=new.ingress,
+                ),
             )
             if policy:
                 self.policies.store(tx, organization_id, spec.id, policy)
@@ -235,8 +254,22 @@ class Sandboxes:
             await self.database.read(owned, organization_id, sandbox_id)
         )
 
-    async def page(self, organization_id: str, before: str | None, limit: int) -> list[Sandbox]:
-        found = await self.database.read(sandboxes.page, organization_id, before, limit)
+    async def get_any(self, sandbox_id: str) -> Sandbox:
+        """For a caller who has shown a token of this very sandbox's."""
+        if sandbox := await self.database.read(sandboxes.get, sandbox_id):
+            return sandbox
+        raise NotFoundError("there is no such sandbox", resource="sandbox")
+
+    async def reachable_ids(self) -> list[str]:
+        """Of every organization: all that have a VM, and as many again that sleep."""
+        return await self.database.read(sandboxes.newest_ids, 2 * self.settings.max_sandboxes)
+
+    async def page(
+        self, organization_id: str, last: str | None, limit: int, *, ascending: bool = False
+    ) -> list[Sandbox]:
+        found = await self.database.read(
+            sandboxes.page, organization_id, last, limit, ascending=ascending
+        )
         return list(map(self.activity.up_to_date, found))
 
     async def operation(self, organization_id: str, operation_id: str, wait: float) -> Operation:
@@ -247,6 +280,16 @@ class Sandboxes:
             return operation
 
         return await self.changes.until(operation_id, read, lambda found: found.done, wait)
+
+    async def outcome(self, operation: Operation) -> Operation:
+        """Wait for its end, and raise its error if it has one."""
+        while not operation.done:
+            operation = await self.operation(
+                operation.organization_id, operation.id, _RECHECK_SECONDS
+            )
+        if cause := operation.error:
+            raise error_for(cause["code"], cause["message"], cause["details"])
+        return operation
 
     async def events(self, operation: Operation, after: int) -> list[OperationEvent]:
         return await self.database.read(operations.events, operation.id, after)

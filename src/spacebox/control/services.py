@@ -11,6 +11,7 @@ from spacebox.control.build_runner import BuildRunner
 from spacebox.control.builds import Builds
 from spacebox.control.captures import Captures
 from spacebox.control.changes import Changes
+from spacebox.control.code import Code
 from spacebox.control.commands import Commands
 from spacebox.control.credentials import Credentials
 from spacebox.control.egress import Egress
@@ -40,6 +41,7 @@ class Services:
     keys: Keys
     sandboxes: Sandboxes
     commands: Commands
+    code: Code
     holds: Holds
     credentials: Credentials
     egress: Egress
@@ -84,6 +86,7 @@ async def open_services(
             sandboxes=service,
             access=access,
             commands=Commands(sessions, access),
+            code=Code(access),
             holds=Holds(service),
             credentials=Credentials(database, vault, policies),
             egress=Egress(service),

@@ -29,6 +29,8 @@ class Snapshots:
         label: str | None,
         once: Once | None,
         kind: SnapshotKind = "manual",
+        *,
+        memory: bool = True,
     ) -> Operation:
         def accept(tx: Transaction) -> Operation:
             sandbox, most = (
@@ -47,6 +49,7 @@ class Snapshots:
                 sandbox_id,
                 Action.CHECKPOINT,
                 snapshot_id=_begin(tx, sandbox, kind, label),
+                memory=memory,
                 keep=periodic.keep if periodic else None,
             )
 
@@ -70,7 +73,12 @@ class Snapshots:
         return await self.sandboxes.accept(accept, once)
 
     async def fork(
-        self, organization_id: str, sandbox_id: str, count: int, once: Once | None
+        self,
+        organization_id: str,
+        sandbox_id: str,
+        count: int,
+        once: Once | None,
+        max_lifetime: float | None = None,
     ) -> Operation:
         service = self.sandboxes
 
@@ -80,7 +88,7 @@ class Snapshots:
                 _begin(tx, parent, "fork", None),
                 [new_id("sbx") for _ in range(count)],
             )
-            policy = policies.get(tx, sandbox_id)
+            policy, life = policies.get(tx, sandbox_id), parent.lifetime
             for child_id in children:
                 capacity.check(tx, parent.spec.shape, service.node.info, service.settings)
                 spec = replace(parent.spec, id=child_id, env={}, snapshot_id=snapshot_id)
@@ -88,6 +96,9 @@ class Snapshots:
                     "created_at": now,
                     "updated_at": now,
                     "clocks": Clocks(*[now] * 6),
+                    "lifetime": replace(
+                        life, until=None, max_lifetime=max_lifetime or life.max_lifetime
+                    ),
                 }
                 sandboxes.insert(
                     tx, replace(parent, spec=spec, name=None, state=State.CREATING, **fresh)
@@ -109,9 +120,14 @@ class Snapshots:
         return await self.sandboxes.database.read(owned_snapshot, organization_id, snapshot_id)
 
     async def page(
-        self, organization_id: str, sandbox_id: str | None, before: str | None, limit: int
+        self,
+        organization_id: str,
+        sandbox_id: str | None,
+        before: str | None,
+        limit: int,
+        **only: str,
     ) -> list[Snapshot]:
-        only = {"sandbox_id": sandbox_id} if sandbox_id else {}
+        only |= {"sandbox_id": sandbox_id} if sandbox_id else {}
         return await self.sandboxes.database.read(
             snapshots.page, organization_id, before, limit, **only
         )

@@ -1,13 +1,15 @@
 """An organization's templates, their tags, and the collection of what none of them needs."""
 
+import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from spacebox.control import releases
 from spacebox.control.policies import Policies
 from spacebox.control.pools import Pools
+from spacebox.model import built_in
 from spacebox.model.builds import LATEST, Release, TemplateReference
 from spacebox.model.errors import ConflictError, FailedPreconditionError
 from spacebox.model.ids import new_id
@@ -39,6 +41,7 @@ class Templates:
     settings: Settings
     policies: Policies
     pools: Pools
+    _collecting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def put(
         self,
@@ -71,13 +74,15 @@ class Templates:
 
     async def names(self, organization_id: str) -> list[str]:
         own = await self.database.read(templates.find, organization_id=organization_id)
-        return sorted([*self.node.info.built_in_templates, *(each.name for each in own)])
+        ours = self.node.info.built_in_templates.keys() - built_in.ALIASES.keys()
+        return sorted(ours | {each.name for each in own})
 
     async def get(self, organization_id: str, name: str) -> Listing:
-        if name in self.node.info.built_in_templates and (
-            release := await self.node.builder.describe(name)
-        ):
-            built, shape = release.built_at, self.settings.default_shape
+        if shape := self.node.info.built_in_templates.get(name):
+            if (release := await self.node.builder.describe(name)) is None:  # Not needed so far.
+                description = built_in.ON_DEMAND.get(built_in.canonical(name))
+                return Listing(Template("", "", name, description, None, None, 0, 0), [])
+            built = release.built_at
             template = Template("", "", name, release.description, None, None, built, built)
             row = TemplateRelease("", release.digest, shape, None, built, [LATEST])
             return Listing(template, [(row, release)])
@@ -137,8 +142,9 @@ class Templates:
             digests = templates.needed_digests(tx) | builds.needed_digests(tx)
             return digests, [each.id for each in builds.unfinished(tx)]
 
-        await self.pools.apply()
-        await self.node.builder.keep_only(*await self.database.read(needed))
+        async with self._collecting:  # Or an older list could outlast a newer one.
+            await self.pools.apply()
+            await self.node.builder.keep_only(*await self.database.read(needed))
 
     async def _change(self, reference: str, change: Callable[[Transaction], T]) -> T:
         self._refuse_built_in(reference)

@@ -5,6 +5,7 @@ import fcntl
 import os
 import tarfile
 import threading
+import zlib  # noqa: F401  # tarfile would import it too late, once the tools drive is out of reach.
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
@@ -99,7 +100,7 @@ class Unpacking(_Piped):
         members: Callable[[tarfile.TarFile], Iterator[tarfile.TarInfo]],
     ) -> None:
         def unpack(pipe: BinaryIO) -> None:
-            with extractor.open(fileobj=pipe, mode="r|", bufsize=64 * 1024) as archive:
+            with extractor.open(fileobj=pipe, mode="r|*", bufsize=64 * 1024) as archive:
                 archive.extractall(path, members(archive))
             while pipe.read(64 * 1024):  # The archive's padding.
                 pass

@@ -78,6 +78,9 @@ class Groups:
     def freeze(self, frozen: bool) -> None:
         _write(f"{_ROOT}/commands/cgroup.freeze", int(frozen))
 
+    def any_process(self) -> bool:
+        return b"populated 1" in _read(f"{_ROOT}/commands/cgroup.events")
+
     def kill_all(self) -> None:
         _write(f"{_ROOT}/commands/cgroup.kill", 1)
 

@@ -51,24 +51,37 @@ class _Placer(Extractor):
 
 
 def placing(dest: str, args: Header) -> Unpacking:
-    owner = _ids(args["owner"]) if args["owner"] else None
-    renames = args["single_file"] and not dest.endswith("/") and not os.path.isdir(dest)
-    directory = os.path.dirname(dest) if renames else dest
-    _make_directories(directory.rstrip("/") or "/", owner)
+    owner, below = _ids(args["owner"]) if args["owner"] else None, args.get("below")
+    may_rename = not dest.endswith("/") and not os.path.isdir(dest)
+    if not (below or (args["single_file"] and may_rename)):
+        _make_directories(os.path.normpath(dest), owner)
+
+    def target(name: str, *, is_directory: bool = False) -> str:
+        name, single = os.path.normpath(name.lstrip("/")), args["single_file"]
+        if below:
+            single = name == below and not is_directory
+            name = os.path.basename(name) if single else os.path.relpath(f"/{name}", f"/{below}")
+        if ".." in name.split("/"):
+            raise RefusalError("invalid_request", f"the archive's {name} leaves the directory")
+        return os.path.normpath(dest if single and may_rename else os.path.join(dest, name))
 
     def members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
         for member in archive:
-            member.name = member.name.lstrip("/") or "."
-            member.linkname = member.linkname.lstrip("/") if member.islnk() else member.linkname
-            if renames:
-                member.name = os.path.basename(dest)
+            path = target(member.name, is_directory=member.isdir())
+            if below:
+                _make_directories(path if member.isdir() else os.path.dirname(path), owner)
+                if member.isdir() and path == os.path.normpath(dest):
+                    continue
+            member.name = path[1:] or "."
+            if member.islnk():
+                member.linkname = target(member.linkname)[1:]
             if owner:
                 member.uid, member.gid = owner
             if args["mode"] is not None:
                 member.mode = args["mode"]
-            yield checked(member, directory)
+            yield checked(member, "/")
 
-    return Unpacking(_Placer, directory, members)
+    return Unpacking(_Placer, "/", members)
 
 
 def _ids(owner: str) -> tuple[int, int]:
@@ -78,6 +91,7 @@ def _ids(owner: str) -> tuple[int, int]:
 
 def _make_directories(path: str, owner: tuple[int, int] | None) -> None:
     if not os.path.isdir(path):
+        path = os.path.realpath(path)  # A link's missing target is made.
         _make_directories(os.path.dirname(path), owner)
         os.mkdir(path)
         os.chown(path, *owner or (0, 0))

@@ -4,8 +4,10 @@ import errno
 import os
 import shutil
 import stat
+from contextlib import suppress
 from typing import Any
 
+from . import users
 from .requests import Header, RefusalError
 
 MAX_ENTRIES = 10_000
@@ -13,8 +15,8 @@ MAX_ENTRIES = 10_000
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
 
 
-def stat_path(path: str, _: Header) -> Header:
-    return {"entries": [_entry(os.path.normpath(path), os.lstat(path))]}
+def stat_path(path: str, args: Header) -> Header:
+    return _listing([_entry(os.path.normpath(path), os.lstat(path))], args)
 
 
 def list_directory(path: str, args: Header) -> Header:
@@ -38,7 +40,7 @@ def list_directory(path: str, args: Header) -> Header:
         except OSError:
             if depth == 1:  # Further down, a closed directory is listed but not entered.
                 raise
-    return {"entries": sorted(entries)}
+    return _listing(sorted(entries), args)
 
 
 def make_directory(path: str, args: Header) -> None:
@@ -72,6 +74,26 @@ def rename(path: str, args: Header) -> None:
             raise OSError(error.errno, error.strerror, f"{path} -> {args['to']}") from None
         else:
             raise
+
+
+def _listing(entries: list[list[Any]], args: Header) -> Header:
+    if not args.get("detailed"):
+        return {"entries": entries}
+    owners, groups = users.names()
+    details = []
+    for path, kind, _, _, _, uid, gid, _, _ in entries:
+        real, attributes = "", {}
+        with suppress(OSError):
+            if kind == "symlink":
+                real = os.path.realpath(path)
+                kind = _TYPES.get(stat.S_IFMT(os.stat(path).st_mode), "other")
+            for name in os.listxattr(path):
+                if name.startswith("user."):
+                    attributes[name] = os.getxattr(path, name).decode(errors="replace")
+        details.append(
+            [owners.get(uid, str(uid)), groups.get(gid, str(gid)), real, kind, attributes]
+        )
+    return {"entries": entries, "details": details}
 
 
 def _entry(path: str, status: os.stat_result) -> list[Any]:

@@ -12,6 +12,7 @@ from .loop import Loop
 from .processes import Processes
 from .requests import RefusalError, Request
 from .tunnels import Tunnels
+from .vitals import Vitals
 from .watches import Watches
 
 
@@ -40,6 +41,7 @@ class Agent:
             "close_stdin": processes.close_stdin,
             "signal": processes.send_signal,
             "kill": processes.kill,
+            "vitals": Vitals().report,
             "resize": processes.resize,
             "hang_up": processes.hang_up,
             **self._filesystem.handlers(),

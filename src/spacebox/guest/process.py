@@ -74,6 +74,7 @@ class Process:
             "id": self.id,
             "pid": self.pid,
             "stdin_bytes": self.stdin.written,
+            "last_seq": self.spool.last_seq,
             "exit": self.exit,
         }
 

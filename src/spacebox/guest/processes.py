@@ -75,7 +75,7 @@ class Processes:
 
     def freeze_services(self) -> None:
         """So that none runs in a clone before that has fresh randomness and the time."""
-        self.freeze(bool(self._running))
+        self.freeze(self._groups.any_process())
 
     def start(self, request: Request) -> None:
         if process := self._by_id.get(request.args["process"]):

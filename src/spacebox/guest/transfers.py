@@ -11,11 +11,15 @@ from . import linux
 from .requests import Header, RefusalError
 
 _KERNEL_FILES = ("/proc/", "/sys/")
-_DRAFT = ".spacebox-"
+_DRAFT, _REPLACING = ".spacebox-", "~"
 
 
 def is_draft(path: str) -> bool:
     return os.path.basename(path).startswith(_DRAFT)
+
+
+def replaces_a_file(draft: str) -> bool:
+    return draft.endswith(_REPLACING)
 
 
 class Transfer:
@@ -24,6 +28,8 @@ class Transfer:
     def __init__(self, fd: int) -> None:
         self._fd = fd
         self.size = 0
+        # Unless None, they take the place of all the file's `user.` attributes.
+        self.attributes: dict[str, str] | None = None
         # A close must not pull the descriptor from under a write on another worker.
         self.lock = threading.Lock()
 
@@ -38,6 +44,15 @@ class Transfer:
 
     def commit(self) -> None:
         """Make an upload take effect."""
+
+    def _set_attributes(self, fd: int) -> None:
+        if self.attributes is None:
+            return
+        with suppress(OSError):
+            for name in (each for each in os.listxattr(fd) if each.startswith("user.")):
+                os.removexattr(fd, name)
+        for name, value in self.attributes.items():
+            os.setxattr(fd, name, value.encode())
 
     def close(self) -> None:
         fd, self._fd = self._fd, -1
@@ -67,7 +82,8 @@ class Replacement(Transfer):
 
     def __init__(self, path: str, old: os.stat_result | None, mode: int | None) -> None:
         self._path = path
-        self._draft = os.path.join(os.path.dirname(path), f"{_DRAFT}{os.urandom(6).hex()}")
+        name = f"{_DRAFT}{os.urandom(6).hex()}{_REPLACING if old else ''}"
+        self._draft = os.path.join(os.path.dirname(path), name)
         try:
             super().__init__(os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
         except OSError as error:
@@ -81,6 +97,7 @@ class Replacement(Transfer):
             os.fchmod(self._fd, mode & 0o777)
 
     def commit(self) -> None:
+        self._set_attributes(self._fd)
         if self._mode is not None:
             os.fchmod(self._fd, self._mode)  # Again, since each write clears the setuid bits.
         super().close()  # A program that is open for writing can't be run.
@@ -115,6 +132,7 @@ class InPlace(Transfer):
             target.flush()
             if on_disk and not self._append:
                 os.ftruncate(fd, self.size)
+            self._set_attributes(fd)
             if self._mode is not None:
                 os.fchmod(fd, self._mode)
 
@@ -140,6 +158,10 @@ def open_upload(path: str, args: Header, scratch: int) -> Transfer:
         and os.access(directory, os.W_OK)
         and not path.startswith(_KERNEL_FILES)
     )
-    if renamable and not args["append"]:
-        return Replacement(path, old, args["mode"])
-    return InPlace(path, scratch, append=args["append"], mode=args["mode"])
+    upload = (
+        Replacement(path, old, args["mode"])
+        if renamable and not args["append"]
+        else InPlace(path, scratch, append=args["append"], mode=args["mode"])
+    )
+    upload.attributes = args.get("attributes")
+    return upload

@@ -20,8 +20,8 @@ class User(NamedTuple):
     shell: str
 
     def resolve(self, path: str) -> str:
-        """A relative path starts at the user's home."""
-        return os.path.join(self.home, path)
+        """A relative path starts at the user's home, as `~` does."""
+        return os.path.join(self.home, path[2:] if path[:2] in ("~", "~/") else path)
 
 
 _cache: dict[tuple[str, bytes, bytes], User] = {}
@@ -35,6 +35,12 @@ def lookup(spec: str) -> User:
             _cache.clear()
         _cache[key] = _parse(spec, _rows(key[1], 7), _rows(key[2], 4))
     return _cache[key]
+
+
+def names() -> tuple[dict[int, str], dict[int, str]]:
+    """Of users and of groups, by their ids."""
+    passwd, groups = _rows(_read("/etc/passwd"), 7), _rows(_read("/etc/group"), 4)
+    return {int(r[2]): r[0] for r in passwd[::-1]}, {int(r[2]): r[0] for r in groups[::-1]}
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from contextlib import suppress
 from . import linux, users, wire
 from .loop import Loop, Timer, Work
 from .requests import Header, RefusalError, Request
-from .transfers import is_draft
+from .transfers import is_draft, replaces_a_file
 
 MAX_WATCHES = 64
 _MAX_BACKLOG = 16384
@@ -41,6 +41,8 @@ class Tree:
         self._path = os.path.normpath(path)
         self._recursive = recursive
         self._directories: dict[int, str] = {}
+        # The rename that ends an upload, and what it means to whoever watches.
+        self._upload: tuple[int, list[str]] = 0, []
         self._is_file = self._lost = self._ended = False
 
     def begin(self) -> None:
@@ -50,11 +52,15 @@ class Tree:
         self._recursive &= not self._is_file
         self._root = os.path.dirname(self._path) if self._is_file else self._path
         self._follow(self._root, announce=False)
+        self._root_watch = next(iter(self._directories))
 
     def take(self) -> Header:
-        if not self.backlog:
-            with suppress(BlockingIOError):
+        with suppress(BlockingIOError):
+            while not self.backlog and not self._lost:
                 self._digest(os.read(self.fd, 64 * 1024))
+        if not (self.backlog or self._ended or self._root_is_there()):
+            self._note(self._path, "removed")
+            self._ended = True
         events, room = [], _REPLY_CHARACTERS
         while self.backlog and room > 0:
             events.append(self.backlog.popleft())
@@ -66,10 +72,17 @@ class Tree:
         fd, self.fd = self.fd, -1
         os.close(fd)
 
+    def _root_is_there(self) -> bool:
+        """inotify says nothing of a removed directory for as long as some process is in it."""
+        try:
+            return linux.inotify_add(self.fd, self._root, _MASK) == self._root_watch
+        except OSError as error:
+            return error.errno not in (errno.ENOENT, errno.ENOTDIR)
+
     def _digest(self, packed: bytes) -> None:
         position = 0
         while position < len(packed):
-            watch, mask, _, size = _EVENT.unpack_from(packed, position)
+            watch, mask, cookie, size = _EVENT.unpack_from(packed, position)
             position += _EVENT.size + size
             name = os.fsdecode(packed[position - size : position].rstrip(b"\0"))
             if mask & _OVERFLOW:
@@ -81,12 +94,21 @@ class Tree:
             elif (directory := self._directories.get(watch)) is None:
                 continue
             elif name:
-                self._on_entry(os.path.join(directory, name), mask)
+                self._on_entry(os.path.join(directory, name), mask, cookie)
             elif mask & _SELF_GONE and directory == self._root:
                 self._note(self._path, "removed")
                 self._ended = True
 
-    def _on_entry(self, path: str, mask: int) -> None:
+    def _on_entry(self, path: str, mask: int, cookie: int) -> None:
+        if mask & _MOVED_FROM and is_draft(path):
+            self._upload = (
+                cookie,
+                ["modified"] if replaces_a_file(path) else ["created", "modified"],
+            )
+        if mask & _MOVED_TO and cookie == self._upload[0]:
+            for kind in self._upload[1]:
+                self._note(path, kind)
+            return
         self._note(path, _KINDS.get(mask & ~_IS_DIRECTORY, "unknown"))
         if not (self._recursive and mask & _IS_DIRECTORY):
             return
@@ -132,6 +154,8 @@ class Watch:
         self._user = users.lookup(request.args["user"])
         path = self._user.resolve(request.args["path"])
         self._tree = Tree(path, recursive=request.args["recursive"])
+        # One that is polled has no connection to end with.
+        self.kept: bool = request.args.get("kept", False)
         self._lock = threading.Lock()
         self._waiting: tuple[Request, Timer] | None = None
         self._offload(request, self._tree.begin)
@@ -139,7 +163,7 @@ class Watch:
     def read(self, request: Request) -> None:
         self._answer()
         self._waiting = request, self._loop.later(wire.LONG_POLL_SECONDS, self._answer)
-        if self._tree.backlog:
+        if self._tree.backlog or self.kept:
             self._answer()
         else:
             self._loop.watch(self._tree.fd, select.EPOLLIN, self._answer)
@@ -172,8 +196,8 @@ class Watches:
         return {"watch": self._begin, "watch_read": self._read, "watch_close": self._close}
 
     def abandon(self) -> None:
-        while self._open:
-            self._open.popitem()[1].close(Request({}, b"", lambda *_: None))
+        for name in [name for name, watch in self._open.items() if not watch.kept]:
+            self._open.pop(name).close(Request({}, b"", lambda *_: None))
 
     def _begin(self, request: Request) -> None:
         if len(self._open) >= MAX_WATCHES:
@@ -182,7 +206,7 @@ class Watches:
 
     def _read(self, request: Request) -> None:
         if (watch := self._open.get(request.args["name"])) is None:
-            raise RefusalError("service_unavailable", "the watch was interrupted")
+            raise RefusalError("not_found", "there is no such watch")
         watch.read(request)
 
     def _close(self, request: Request) -> None:

@@ -1,19 +1,23 @@
 """Everything that a guest boots from, built when missing."""
 
 import hashlib
+import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from spacebox.host.shelf import Shelf, shelf_key
-from spacebox.images import kernel, templates, tools
+from spacebox.images import code_interpreter, kernel, templates, tools
 from spacebox.images.debian import Debian, Progress
 from spacebox.images.templates import Manifest
+from spacebox.model.built_in import BASE, CODE_INTERPRETER, ON_DEMAND, canonical
 from spacebox.model.errors import NotFoundError
 
 # Called with the name of what is being built and the step that it has reached.
 BuildProgress = Callable[[str, str], None]
+# Writes the last path from an image and its layers, working in the directory before it.
+Flatten = Callable[[Path, list[Path], Path, Path], None]
 
 _BUILD_ID = "build-id"
 
@@ -26,15 +30,20 @@ class Assets:
     tools: Path
     templates: dict[str, Path]
     releases: Shelf | None = None
+    # Where each template that is built on demand is, or will be.
+    on_demand: dict[str, tuple[Shelf, str]] = field(default_factory=dict)
 
     @property
     def folders(self) -> list[Path]:
-        return [self.boot, self.tools, *self.templates.values()]
+        later = (shelf.directory / key for shelf, key in self.on_demand.values())
+        return [self.boot, self.tools, *self.templates.values(), *later]
 
     def template(self, key: str) -> Path | None:
         """`key` is a built-in template's name, or a release's digest."""
         if self.releases and key.startswith("sha256:"):
             return self.releases.find(key)
+        if place := self.on_demand.get(canonical(key)):
+            return place[0].find(place[1])
         return self.templates.get(key)
 
     def files(self, template: str) -> dict[str, Path]:
@@ -77,23 +86,60 @@ class Recipes:
             "seed": shelf_key("seed", source, templates.SEED_PACKAGES, templates.SEED_SCRIPT),
         }
 
+    @cached_property
+    def on_demand_keys(self) -> dict[str, str]:
+        source = (self.debian.suite, self.debian.arch.name)
+        base = shelf_key(BASE, source, templates.BASE_PACKAGES, templates.BASE_SCRIPT)
+        layers = self._libraries_key, code_interpreter.program_digest()
+        return {BASE: base, CODE_INTERPRETER: shelf_key(CODE_INTERPRETER, base, layers)}
+
     def missing(self, shelf: Shelf) -> list[str]:
         return [name for name, key in self.keys.items() if shelf.find(key) is None]
 
     def assets(self, shelf: Shelf) -> Assets:
         seed = self._get(shelf, "seed", templates.build_seed)
-        return Assets(self.boot(shelf), self.tools(shelf), {"seed": seed})
+        later = {name: (shelf, key) for name, key in self.on_demand_keys.items()}
+        return Assets(self.boot(shelf), self.tools(shelf), {"seed": seed}, on_demand=later)
+
+    def on_demand(self, shelf: Shelf, name: str, flatten: Flatten) -> Path:
+        def build_interpreter(debian: Debian, folder: Path, progress: Progress) -> None:
+            base = self.on_demand(shelf, BASE, flatten)
+            libraries = self._libraries(progress) / code_interpreter.LIBRARIES_LAYER
+            progress("writing the image")
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                code_interpreter.write_program_layer(program := Path(scratch, "program.tar"))
+                image, layers = folder / templates.IMAGE, [libraries, program]
+                flatten(base / templates.IMAGE, layers, Path(scratch), image)
+            below, command = Manifest.read(base), code_interpreter.COMMAND
+            templates.describe(folder, ON_DEMAND[name], below.user, below.env, command)
+
+        return self._get(shelf, name, templates.build_base if name == BASE else build_interpreter)
 
     def boot(self, shelf: Shelf) -> Path:
         return self._get(shelf, "kernel", kernel.build)
 
     def tools(self, shelf: Shelf) -> Path:
         def build(debian: Debian, folder: Path, progress: Progress) -> None:
-            key = shelf_key("python", debian.suite, debian.arch.name, tools.PYTHON_PACKAGES)
-            python = self.cache.get(key, lambda into: tools.build_python(debian, into, progress))
-            tools.build(debian, python, folder)
+            tools.build(debian, self._python(progress), folder)
 
         return self._get(shelf, "tools", build)
+
+    def _python(self, progress: Progress) -> Path:
+        key = shelf_key("python", self.debian.suite, self.debian.arch.name, tools.PYTHON_PACKAGES)
+        return self.cache.get(key, lambda into: tools.build_python(self.debian, into, progress))
+
+    @property
+    def _libraries_key(self) -> str:
+        source = (self.debian.suite, self.debian.arch.name)
+        return shelf_key("libraries", source, code_interpreter.LIBRARIES)
+
+    def _libraries(self, progress: Progress) -> Path:
+        """Kept apart from our own program, so that an upgrade of spacebox downloads nothing."""
+
+        def build(folder: Path) -> None:
+            code_interpreter.build_libraries(self.debian, self._python(progress), folder, progress)
+
+        return self.cache.get(self._libraries_key, build)
 
     def _get(
         self, shelf: Shelf, name: str, build: Callable[[Debian, Path, Progress], None]
@@ -107,4 +153,4 @@ class Recipes:
                     digest.update(hashlib.file_digest(file, "sha256").digest())
             (folder / _BUILD_ID).write_text(digest.hexdigest())
 
-        return shelf.get(self.keys[name], build_and_stamp)
+        return shelf.get((self.keys | self.on_demand_keys)[name], build_and_stamp)

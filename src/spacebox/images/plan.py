@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections import ChainMap
 from dataclasses import dataclass, field, replace
 
 from spacebox.images.templates import Config, Service
@@ -11,7 +12,7 @@ from spacebox.model.errors import BuildError, InvalidRequestError
 from spacebox.model.values import Command
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_MAX_ENV_BYTES = 256 * 1024
+_MAX_VARIABLES, _MAX_ENV_BYTES = 2048, 256 * 1024
 _APT = (
     "apt-get update && DEBIAN_FRONTEND=noninteractive "
     'apt-get install -y --no-install-recommends "$@" && rm -rf /var/lib/apt/lists/*'
@@ -45,6 +46,7 @@ class Place:
     blob: str | None = None
     archive: str | None = None
     gather: Gather | None = None
+    below: str | None = None
 
 
 @dataclass
@@ -63,22 +65,20 @@ class Planner:
         self._predefined = {
             side + name: value for side in ("TARGET", "BUILD") for name, value in platform.items()
         }
+        # As they are before the step that is being read.
+        self._variables = self._predefined | args | config.env
 
     def plan(self, steps: list[recipe.Step]) -> Plan:
+        """It may take a second or two, so call it on a thread."""
         for step in steps:
             try:
                 if action := self._read(step):
                     self._plan.actions.append((step.describe(), action))
+                self._variables = self._predefined | self._plan.args | self._plan.config.env
+                _check_size(self._variables)
             except InvalidRequestError as error:
                 raise BuildError(f"{step.describe()}: {error.message}") from None
         return self._plan
-
-    @property
-    def _variables(self) -> dict[str, str]:
-        variables = self._predefined | self._plan.args | self._plan.config.env
-        if sum(len(name) + len(value) for name, value in variables.items()) > _MAX_ENV_BYTES:
-            raise InvalidRequestError(f"the variables hold more than {_MAX_ENV_BYTES} bytes")
-        return variables
 
     def _read(self, step: recipe.Step) -> Command | Place | None:
         config = self._plan.config
@@ -90,6 +90,7 @@ class Planner:
             return self._command([*_INSTALLERS[install.manager], *install.packages], user)
         if step.playwright_install:
             self._set(env=config.env | _PLAYWRIGHT_ENV)
+            self._variables = self._variables | _PLAYWRIGHT_ENV
             argv = ["playwright", "install", "--with-deps", *step.playwright_install.browsers]
             return self._command(argv, ROOT)
         if step.copy_files:
@@ -109,20 +110,27 @@ class Planner:
             self._set(user=self._word(step.user) or ROOT)
         elif step.shell:
             self._set(shell=step.shell)
-        elif runtime := step.set_runtime:
-            start, ready = (
-                self._argv(script) if script else None
-                for script in (runtime.command, runtime.ready_command)
-            )
-            self._set(service=Service(start, ready, runtime.ready_timeout_seconds, runtime.user))
+        elif step.set_runtime:
+            self._set(service=self._service(step.set_runtime, config.service))
         else:
             self._set(service=None)
+
+    def _service(self, new: recipe.SetRuntime, old: Service | None) -> Service | None:
+        """What is not given is inherited, as Docker inherits CMD and HEALTHCHECK each by itself."""
+        old = old or Service(None, None, recipe.READY_SECONDS, None)
+        start = self._argv(new.command) if new.command else old.command
+        ready = self._argv(new.ready_command) if new.ready_command else old.ready_command
+        ready = None if new.no_ready_check else ready
+        seconds = new.ready_timeout_seconds or old.ready_timeout_seconds
+        return Service(start, ready, seconds, new.user or old.user) if start or ready else None
 
     def _set(self, **changes: object) -> None:
         self._plan.config = replace(self._plan.config, **changes)  # type: ignore[arg-type]
 
     def _word(self, word: str) -> str:
-        return words.expand(word, {"PATH": _PATH} | self._variables) if self._docker else word
+        return (
+            words.expand(word, ChainMap(self._variables, {"PATH": _PATH})) if self._docker else word
+        )
 
     def _path(self, word: str) -> str:
         path = posixpath.join(self._plan.config.workdir or "/", self._word(word))
@@ -143,14 +151,23 @@ class Planner:
         dest, is_bytes = self._path(copy.dest), copy.archive_sha256 is None and not copy.sources
         if is_bytes and dest.endswith("/"):
             raise InvalidRequestError("dest must name the file")
+        owner = self._word(copy.owner) if copy.owner else None
         sources = tuple(map(self._word, copy.sources))
         return Place(
             dest,
-            self._word(copy.owner) if copy.owner else None,
+            self._plan.config.user if owner == recipe.CURRENT_USER else owner,
             int(mode, 8) if mode else None,
             copy.single_file,
             copy.inline_bytes_base64,
             copy.blob_sha256,
             copy.archive_sha256,
             None if copy.from_stage is None else Gather(copy.from_stage, sources),
+            copy.below,
         )
+
+
+def _check_size(variables: dict[str, str]) -> None:
+    size = sum(map(len, variables)) + sum(map(len, variables.values()))
+    if len(variables) > _MAX_VARIABLES or size > _MAX_ENV_BYTES:
+        message = f"there may be {_MAX_VARIABLES} variables, of {_MAX_ENV_BYTES} bytes in all"
+        raise InvalidRequestError(message)

@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from spacebox.images.debian import Debian, Progress
+from spacebox.model.built_in import BASE, ON_DEMAND
 
 IMAGE = "template"
 _FILE = "manifest.json"
@@ -32,6 +33,14 @@ rm -f /usr/lib/python3*/EXTERNALLY-MANAGED
 : > /etc/resolv.conf
 : > /etc/hostname
 """
+BASE_PACKAGES = (
+    *SEED_PACKAGES,
+    *("build-essential", "python3-dev", "nodejs", "npm", "jq", "socat", "iproute2"),
+)
+BASE_SCRIPT = f"""{SEED_SCRIPT}
+mkdir /code
+chmod -R a+rwX /usr/local /code
+"""
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,8 @@ class Config:
     workdir: str | None = None
     shell: list[str] | None = None
     service: Service | None = None
+    # The command that serves `run_code`. It is apart from `service`, so that a CMD leaves it be.
+    interpreter: list[str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,15 +82,27 @@ class Manifest(Config):
 _MANIFEST = TypeAdapter(Manifest)
 
 
-def describe(folder: Path, description: str, user: str, env: dict[str, str]) -> None:
+def describe(
+    folder: Path,
+    description: str,
+    user: str,
+    env: dict[str, str],
+    interpreter: list[str] | None = None,
+) -> None:
     """Write the manifest of the image in `folder`."""
     with (folder / IMAGE).open("rb") as image:
         digest = f"sha256:{hashlib.file_digest(image, 'sha256').hexdigest()}"
+    config = Config(user=user, env=env, interpreter=interpreter)
     now = time.time()
-    Manifest(description=description, digest=digest, built_at=now, user=user, env=env).write(folder)
+    Manifest(description=description, digest=digest, built_at=now, **vars(config)).write(folder)
 
 
 def build_seed(debian: Debian, folder: Path, progress: Progress) -> None:
     debian.install(SEED_PACKAGES, SEED_SCRIPT, folder / IMAGE, progress)
     description = f"Debian {debian.suite} with bash, python3, pip, venv, git and curl"
     describe(folder, description, user="user", env={"LANG": "C.UTF-8"})
+
+
+def build_base(debian: Debian, folder: Path, progress: Progress) -> None:
+    debian.install(BASE_PACKAGES, BASE_SCRIPT, folder / IMAGE, progress)
+    describe(folder, ON_DEMAND[BASE], user="user", env={"LANG": "C.UTF-8"})

@@ -52,8 +52,13 @@ def build(debian: Debian, python: Path, folder: Path) -> None:
         programs.run("mksquashfs", *arguments, "-all-root")
 
 
-def compile_bytecode(debian: Debian, root: Path, directory: Path) -> None:
-    """Write bytecode with the guest's own Python, which saves seconds of each emulated boot."""
+def compile_bytecode(
+    debian: Debian, root: Path, directory: Path, *, editable: bool = False
+) -> None:
+    """Write bytecode with the guest's own Python, which saves seconds of each emulated boot.
+
+    `editable` is for libraries that a guest may change. Their own tests are left out.
+    """
     if debian.arch.name != platform.machine():
         return
     libraries = [root / lib / f"{debian.arch.name}-linux-gnu" for lib in ("lib", "usr/lib")]
@@ -61,6 +66,7 @@ def compile_bytecode(debian: Debian, root: Path, directory: Path) -> None:
     programs.run(
         str(loader),
         *("--library-path", ":".join(map(str, libraries)), root / "usr/bin/python3", "-I", "-S"),
-        *("-m", "compileall", "-qf", "--invalidation-mode", "unchecked-hash"),
+        *("-m", "compileall", "-qf", "--invalidation-mode"),
+        *(("timestamp", "-x", "/dist-packages/.*/tests/") if editable else ("unchecked-hash",)),
         *("-s", root, "-p", "/", directory),
     )

@@ -57,6 +57,13 @@ class Lifetime:
     max_lifetime_action: Action = Action.SUSPEND
     suspended_expiry: float | None = None
     snapshots: Periodic | None = None
+    # A time that takes the place of `max_lifetime`, for the run in which it was set.
+    until: float | None = None
+
+    def end(self, clocks: "Clocks") -> float | None:
+        if self.until and self.until >= clocks.woke:
+            return self.until
+        return clocks.woke + self.max_lifetime if self.max_lifetime else None
 
 
 @dataclass(frozen=True)
@@ -82,8 +89,8 @@ def idle_deadline(policy: IdlePolicy, stage: Stage, clocks: Clocks) -> float:
 def schedule(lifetime: Lifetime, clocks: Clocks, state: State) -> list[tuple[float, Action]]:
     """All that will be done to a sandbox that stays as it is, and when."""
     planned = [(idle_deadline(lifetime.idle, s, clocks), s.action) for s in lifetime.idle.stages]
-    if lifetime.max_lifetime and state in (State.RUNNING, State.PAUSED):
-        planned.append((clocks.woke + lifetime.max_lifetime, lifetime.max_lifetime_action))
+    if (end := lifetime.end(clocks)) and state in (State.RUNNING, State.PAUSED):
+        planned.append((end, lifetime.max_lifetime_action))
     if lifetime.suspended_expiry and state is State.SUSPENDED:
         planned.append((clocks.slept + lifetime.suspended_expiry, Action.DELETE))
     planned = [(when, action) for when, action in planned if state in _APPLIES_TO[action]]

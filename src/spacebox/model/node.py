@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from spacebox.model.builds import BuildSpec, Release
+from spacebox.model.code import CodeContext, CodeEvent, CodeRun
 from spacebox.model.rules import Grant
 from spacebox.model.traffic import Contacts, Counters, EgressEvent
 from spacebox.model.values import (
@@ -26,6 +27,7 @@ from spacebox.model.values import (
     TerminalSize,
     Upload,
     Usage,
+    Vitals,
     Watch,
 )
 
@@ -40,6 +42,8 @@ class Processes(Protocol):
     async def status(self, process_id: str) -> ProcessStatus: ...
 
     async def running(self) -> list[ProcessStatus]: ...
+
+    async def vitals(self) -> Vitals: ...
 
     async def output(self, process_id: str, reader: str, after: int) -> Output:
         """Wait a few seconds for chunks after seq `after`.
@@ -66,9 +70,11 @@ class Processes(Protocol):
 
 
 class Files(Protocol):
-    async def stat(self, path: str, user: str | None) -> FileEntry: ...
+    async def stat(self, path: str, user: str | None, *, detailed: bool = False) -> FileEntry: ...
 
-    async def entries(self, path: str, user: str | None, depth: int) -> list[FileEntry]: ...
+    async def entries(
+        self, path: str, user: str | None, depth: int, *, detailed: bool = False
+    ) -> list[FileEntry]: ...
 
     async def mkdir(
         self, path: str, user: str | None, once: Once | None, *, parents: bool
@@ -88,6 +94,13 @@ class Files(Protocol):
     def watch(self, watch: Watch) -> AsyncGenerator[FileEvents, None]:
         """The first is empty, and says that watching has begun. It ends if the path goes."""
 
+    async def keep_watch(self, name: str, watch: Watch) -> None:
+        """One that gathers events in the guest until they are asked for, or it is dropped."""
+
+    async def poll_watch(self, name: str) -> FileEvents: ...
+
+    async def drop_watch(self, name: str) -> None: ...
+
 
 class Tunnel(Protocol):
     """A TCP connection to a port in a guest."""
@@ -105,18 +118,40 @@ class Ports(Protocol):
         """Raises UpstreamError if nothing listens there."""
 
 
+class Interpreter(Protocol):
+    """A guest's Jupyter kernels. If the program that keeps them has died, it is started again."""
+
+    def execute(self, run: CodeRun) -> AsyncGenerator[CodeEvent, None]:
+        """`run` has a context or a language. Closing this interrupts the code."""
+
+    async def contexts(self) -> list[CodeContext]: ...
+
+    async def create_context(self, language: str, cwd: str | None) -> CodeContext: ...
+
+    async def restart_context(self, context_id: str) -> None: ...
+
+    async def delete_context(self, context_id: str) -> None: ...
+
+
 class Builder(Protocol):
     """Makes releases, and keeps them with what they are made from. An `owner` sees only its own."""
 
     async def has_blob(self, owner: str, sha256: str) -> bool: ...
 
-    async def put_blob(self, owner: str, sha256: str, data: AsyncIterable[bytes]) -> None: ...
+    async def put_blob(self, owner: str, sha256: str | None, data: AsyncIterable[bytes]) -> str:
+        """Returns its digest, which must be `sha256` if that is given."""
 
     async def build(self, spec: BuildSpec, log: Callable[[str], None]) -> Release:
         """It may be repeated after a crash, and then goes on from its last finished step."""
 
+    async def ensure(self, name: str) -> None:
+        """Make a built-in template and its default base snapshot, unless they exist.
+
+        The work is shared between callers, and goes on if they are cancelled.
+        """
+
     async def describe(self, key: str) -> Release | None:
-        """`key` is a digest, or a built-in template's name."""
+        """`key` is a digest, or a built-in template's name. None if that is not built yet."""
 
     async def keep_only(self, digests: Collection[str], builds: Collection[str]) -> None:
         """Delete every release but these, and those that these builds have made.
@@ -151,7 +186,9 @@ class Node(Protocol):
     async def restore(self, sandbox_id: str) -> Boot:
         """Likewise."""
 
-    async def snapshot(self, sandbox_id: str, snapshot_id: str, *, shared: bool) -> SnapshotInfo:
+    async def snapshot(
+        self, sandbox_id: str, snapshot_id: str, *, shared: bool, memory: bool
+    ) -> SnapshotInfo:
         """`shared` is for one that many sandboxes will start from at once."""
 
     async def roll_back(self, sandbox_id: str, snapshot_id: str, *, must_wake: bool) -> None:
@@ -206,3 +243,6 @@ class Node(Protocol):
     async def files(self, sandbox_id: str) -> Files: ...
 
     async def ports(self, sandbox_id: str) -> Ports: ...
+
+    async def interpreter(self, sandbox_id: str) -> Interpreter:
+        """Raises FailedPreconditionError if the sandbox's template has none."""

@@ -11,6 +11,9 @@ from spacebox.model.values import MIB
 
 MAX_STEPS = 1000
 MAX_STAGES = 100
+READY_SECONDS = 300
+# As a copy's owner, whoever the last `user` step named.
+CURRENT_USER = "."
 
 
 def _text(text: str) -> str:
@@ -112,6 +115,8 @@ class Copy(_Part):
     blob_sha256: Sha256 | None = None
     archive_sha256: Sha256 | None = None
     single_file: bool = False
+    # The file or directory in the tar that is copied, if not all of it.
+    below: Word | None = None
     from_stage: StageIndex | None = None
     sources: Annotated[list[Word], Field(max_length=256)] = []
     # USER or USER:GROUP. Without one, files keep the owners that they come with.
@@ -138,18 +143,16 @@ class PlaywrightInstall(_Part):
 
 
 class SetRuntime(_Part):
-    """What every sandbox is born running, and a command that succeeds once that is ready."""
+    """What every sandbox is born running, and a command that succeeds once that is ready.
+
+    What is left out stays as it was.
+    """
 
     command: Script | None = None
     ready_command: Script | None = None
-    ready_timeout_seconds: Annotated[float, Field(gt=0, le=3600)] = 300
+    no_ready_check: bool = False
+    ready_timeout_seconds: Annotated[float, Field(gt=0, le=3600)] | None = None
     user: Word | None = None
-
-    @model_validator(mode="after")
-    def _something(self) -> Self:
-        if self.command is None and self.ready_command is None:
-            raise ValueError("it needs a command or a ready_command")
-        return self
 
 
 class Step(_Part):

@@ -65,6 +65,15 @@ class OperationEvent:
 
 
 @dataclass(frozen=True)
+class Ingress:
+    """For a sandbox whose ports are all open, unless one is closed."""
+
+    public: bool
+    # The Host that the guest is told, in which ${PORT} is the port.
+    host_mask: str | None = None
+
+
+@dataclass(frozen=True)
 class Sandbox:
     spec: SandboxSpec
     organization_id: str
@@ -80,6 +89,7 @@ class Sandbox:
     state: State = State.CREATING
     failure: str | None = None
     boot: Boot | None = None
+    ingress: Ingress | None = None
 
     @property
     def id(self) -> str:

@@ -106,7 +106,8 @@ class NodeInfo:
     vm_overhead_mib: int
     # Why its guests have no network, if so.
     network_obstacle: str | None
-    built_in_templates: tuple[str, ...]
+    # Their default shapes, by name and by alias.
+    built_in_templates: dict[str, Shape]
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,8 @@ class Command:
     timeout: float | None = None
     stdin: bool = False
     pty: TerminalSize | None = None
+    # A name that its starter gave it.
+    tag: str | None = None
 
 
 @dataclass(frozen=True)
@@ -151,6 +154,7 @@ class ProcessStatus:
     exit: Exit | None
     # All that it wrote, if it ended while `start` lingered.
     output: "Output | None" = None
+    last_seq: int = 0
 
 
 @dataclass(frozen=True)
@@ -171,6 +175,29 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Vitals:
+    """As the guest sees itself. Sizes are in bytes."""
+
+    cpu_percent: float
+    memory_total: int
+    memory_used: int
+    memory_cached: int
+    disk_total: int
+    disk_used: int
+
+
+@dataclass(frozen=True)
+class FileDetails:
+    owner: str
+    group: str
+    # Where it leads, if it is a link, and what is there.
+    real_path: str
+    real_type: str
+    # Its extended attributes that start with `user.`.
+    attributes: dict[str, str]
+
+
+@dataclass(frozen=True)
 class FileEntry:
     path: str
     name: str
@@ -182,6 +209,7 @@ class FileEntry:
     owner_gid: int
     symlink_target: str | None
     link_count: int
+    details: FileDetails | None = None
 
 
 @dataclass(frozen=True)
@@ -200,6 +228,8 @@ class Upload:
     parents: bool = False
     mode: int | None = None
     tar: bool = False
+    # Unless None, they replace its extended attributes that start with `user.`.
+    attributes: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)

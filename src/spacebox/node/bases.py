@@ -13,6 +13,7 @@ from spacebox.gateway import certificates
 from spacebox.host import files
 from spacebox.host.shelf import Shelf, shelf_key
 from spacebox.images.assets import Assets
+from spacebox.model.built_in import canonical
 from spacebox.model.errors import ForbiddenError, NotFoundError
 from spacebox.model.values import Command, Shape
 from spacebox.node import service
@@ -35,7 +36,6 @@ class Bases:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         # What an organization has built stays out of the cache, which other homes share.
         self._own_shelf = Shelf(shelf.directory)
-        self._digests = {name: assets.manifest(name).digest for name in assets.templates}
 
     def exists(self, template: str, shape: Shape) -> bool:
         return self._shelf.find(self._key(template, shape)) is not None
@@ -52,29 +52,45 @@ class Bases:
     async def get(self, template: str, shape: Shape) -> Path:
         """A folder that holds MEMORY, DEVICES and DISK, built now if need be."""
         key = self._key(template, shape)
-        shelf = self._shelf if template in self._digests else self._own_shelf
-
-        def build(folder: Path) -> None:
-            asyncio.run(self._build(template, shape, folder))
-
-        def fetch() -> Path:
-            folder = shelf.get(key, build)
-            self._shelf.keep_newest(self._bench.settings.max_base_snapshots)
-            return folder
-
         async with self._locks.setdefault(key, asyncio.Lock()):
             if self._shelf.holds(key):
-                return self._shelf.get(key, build)
+                return self._shelf.get(key, lambda _: None)
             async with self._builds:
-                return await asyncio.to_thread(fetch)
+                make = self._make_own if _is_release(template) else self._make_shared
+                folder = await make(key, template, shape)
+                limit = self._bench.settings.max_base_snapshots
+                await asyncio.to_thread(self._shelf.keep_newest, limit)
+                return folder
+
+    async def _make_shared(self, key: str, template: str, shape: Shape) -> Path:
+        """On a thread, since it holds a lock that other processes wait for."""
+        return await asyncio.to_thread(
+            self._shelf.get, key, lambda folder: asyncio.run(self._build(template, shape, folder))
+        )
+
+    async def _make_own(self, key: str, template: str, shape: Shape) -> Path:
+        """On this loop, so that cancelling a build ends the VM that waits for its ready check."""
+        staging = self._own_shelf.directory / f".{key}.staging"
+
+        def move(folder: Path) -> None:
+            for file in staging.iterdir():
+                file.rename(folder / file.name)
+
+        files.remove_tree(staging)
+        staging.mkdir(mode=0o700, parents=True)
+        try:
+            await self._build(template, shape, staging)
+            return await asyncio.to_thread(self._own_shelf.get, key, move)
+        finally:
+            files.remove_tree(staging)
 
     async def discard(self, template: str, shape: Shape) -> None:
         await asyncio.to_thread(self._shelf.discard, self._key(template, shape))
 
     def _key(self, template: str, shape: Shape) -> str:
         inputs = [*self._runtime.fingerprint, *self._assets.fingerprint, _WARM_UP]
-        name, digest = template.partition(":")[0], self._digests.get(template, template)
-        return shelf_key(name, inputs, digest, asdict(shape))
+        digest = template if _is_release(template) else self._assets.manifest(template).digest
+        return shelf_key(canonical(template).partition(":")[0], inputs, digest, asdict(shape))
 
     async def _build(self, template: str, shape: Shape, folder: Path) -> None:
         settings = self._bench.settings
@@ -90,6 +106,7 @@ class Bases:
             stand_in = certificates.certificate_of(certificates.new_authority())
             await agent.initialise(str(uuid.UUID(int=0)), stand_in, settings)
             processes = await service.settle_in(agent, manifest)
+            await service.warm_interpreter(processes, manifest)
             for index, argv in enumerate(_WARM_UP):
                 with suppress(NotFoundError, ForbiddenError):  # It need not have the program.
                     await processes.run(f"warm-up-{index}", Command(argv, timeout=60))
@@ -99,3 +116,7 @@ class Bases:
                 files.link_or_copy(machine.jail.directory / name, folder / name)
                 os.chown(folder / name, os.geteuid(), os.getegid())
         (folder / _SHAPE).write_text(json.dumps(asdict(shape)))
+
+
+def _is_release(template: str) -> bool:
+    return template.startswith("sha256:")

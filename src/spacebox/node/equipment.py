@@ -10,17 +10,21 @@ from spacebox.host.jail import Jailer
 from spacebox.host.shelf import Shelf
 from spacebox.images.assets import Assets, BuildProgress, Recipes
 from spacebox.images.debian import Debian, default_suite
+from spacebox.images.oci.convert import Converter
+from spacebox.model import built_in
 from spacebox.model.arch import ARCHES, Arch
 from spacebox.model.errors import HostError
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
 from spacebox.node import trial
 from spacebox.node.bases import Bases
+from spacebox.node.built_ins import BuiltIns
 from spacebox.node.guest import Workbench
 from spacebox.vmm.drivers import Drivers
 from spacebox.vmm.runtime import Runtime
 
-_CACHED_TOOLS_DRIVES = 4
+# Each new agent brings a new tools drive, and each new interpreter a new image.
+_CACHED_VERSIONS = {"tools-": 4, f"{built_in.CODE_INTERPRETER}-": 2}
 
 
 def host_arch() -> Arch:
@@ -37,6 +41,7 @@ class Equipment:
     runtime_notes: list[str]
     runtime_unfiltered: bool
     bases: Bases
+    built_ins: BuiltIns
     jailer: Jailer
     # Why guests have no network here, and the fix.
     network_obstacle: tuple[str, str] | None
@@ -82,11 +87,14 @@ class Workshop:
         self.paths.home.mkdir(mode=0o700, parents=True, exist_ok=True)
         asyncio.run(self.bench.sweep())
         arch = host_arch()
-        assets = replace(self.recipes.assets(self.images), releases=Shelf(self.paths.templates))
+        recipes, settings = self.recipes, self.settings
+        assets = replace(recipes.assets(self.images), releases=Shelf(self.paths.templates))
         drivers = self.drivers
         choice = trial.choose(drivers, assets, self.bench, self.verdicts, self.progress)
         shelf = Shelf(self.paths.home / "bases", Shelf(self.paths.cache / "bases"))
         bases = Bases(shelf, choice.runtime, assets, self.bench)
+        converter = Converter(drivers.jailer, arch, settings)
+        shapes = built_in.default_shapes(settings.default_shape, settings.max_memory_mib)
         return Equipment(
             arch,
             assets,
@@ -94,6 +102,7 @@ class Workshop:
             choice.notes,
             choice.unfiltered,
             bases,
+            BuiltIns(recipes, self.images, converter, bases, shapes),
             drivers.jailer,
             self.network_obstacle,
         )
@@ -101,6 +110,7 @@ class Workshop:
     def drop_old_images(self, current: Assets) -> None:
         """For the home's server alone to call. Each sandbox has its own links to what it needs."""
         self.images.remove(set(self.images.folders()) - set(current.folders))
-        cached = Shelf(self.paths.cache / "images")  # Each new agent brings a new tools drive.
-        drives = [folder for folder in cached.folders() if folder.name.startswith("tools-")]
-        cached.remove(drives[:-_CACHED_TOOLS_DRIVES])
+        cached = Shelf(self.paths.cache / "images")
+        for prefix, kept in _CACHED_VERSIONS.items():
+            versions = [folder for folder in cached.folders() if folder.name.startswith(prefix)]
+            cached.remove(versions[:-kept])

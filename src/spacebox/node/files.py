@@ -6,12 +6,23 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass
+from itertools import chain, repeat
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from spacebox.guest import wire
-from spacebox.model.values import Download, FileChange, FileEntry, FileEvents, Once, Upload, Watch
+from spacebox.model.errors import SpaceboxError
+from spacebox.model.values import (
+    Download,
+    FileChange,
+    FileDetails,
+    FileEntry,
+    FileEvents,
+    Once,
+    Upload,
+    Watch,
+)
 from spacebox.node.agent import Agent, Count, Natural, Reply, Timestamp, pad
 
 _Path = Annotated[str, Field(max_length=65536)]
@@ -21,12 +32,18 @@ _Entry = tuple[_Path, _Kind, Natural, Natural, Timestamp, Natural, Natural, _Pat
 
 class _Entries(Reply):
     entries: Annotated[list[_Entry], Field(max_length=10_000)]
+    details: list[tuple[str, str, _Path, _Kind, dict[str, str]]] = []  # noqa: RUF012
 
 
 class _Changes(Reply):
     events: list[tuple[_Path, FileChange]]
     lost: bool
     ended: bool
+
+
+def located(path: str, workdir: str | None) -> str:
+    """What is still relative, or starts with `~`, the guest takes from the user's home."""
+    return path if path[:2] in ("~", "~/") else posixpath.join(workdir or "", path)
 
 
 @dataclass(frozen=True)
@@ -36,14 +53,16 @@ class GuestFiles:
     # Where relative paths start, if not at the user's home.
     workdir: str | None = None
 
-    async def stat(self, path: str, user: str | None) -> FileEntry:
-        entries = await self._entries("stat", path, user)
+    async def stat(self, path: str, user: str | None, *, detailed: bool = False) -> FileEntry:
+        entries = await self._entries("stat", path, user, detailed=detailed)
         if len(entries) != 1:
             raise self.agent.nonsense()
         return entries[0]
 
-    async def entries(self, path: str, user: str | None, depth: int) -> list[FileEntry]:
-        return await self._entries("list", path, user, depth=depth)
+    async def entries(
+        self, path: str, user: str | None, depth: int, *, detailed: bool = False
+    ) -> list[FileEntry]:
+        return await self._entries("list", path, user, depth=depth, detailed=detailed)
 
     async def mkdir(self, path: str, user: str | None, once: Once | None, *, parents: bool) -> None:
         await self._call("mkdir", path, user, once=_once(once), parents=parents)
@@ -54,7 +73,7 @@ class GuestFiles:
         await self._call("remove", path, user, once=_once(once), recursive=recursive)
 
     async def rename(self, path: str, to: str, user: str | None, once: Once | None) -> None:
-        await self._call("rename", path, user, once=_once(once), to=self._located(to))
+        await self._call("rename", path, user, once=_once(once), to=located(to, self.workdir))
 
     async def upload(self, upload: Upload, data: AsyncIterable[bytes], once: Once | None) -> int:
         async with self._transfer(upload) as name:
@@ -102,6 +121,20 @@ class GuestFiles:
                 if not (ended := reply.ended) and not reply.events:
                     await pad(asked)
 
+    async def keep_watch(self, name: str, watch: Watch) -> None:
+        try:
+            await self._call("watch", name=name, kept=True, **vars(watch))
+        except SpaceboxError:
+            await self.drop_watch(name)
+            raise
+
+    async def poll_watch(self, name: str) -> FileEvents:
+        reply = await self.agent.ask(_Changes, "watch_read", name=name)
+        return FileEvents(reply.events, reply.lost)
+
+    async def drop_watch(self, name: str) -> None:
+        await self.agent.call("watch_close", name=name)
+
     @asynccontextmanager
     async def _transfer(self, request: Upload | Download) -> AsyncIterator[str]:
         with self.agent.naming("close", "transfer") as name:
@@ -112,14 +145,15 @@ class GuestFiles:
 
     async def _call(self, op: str, path: str, user: str | None, **args: Any) -> wire.Frame:
         user = user or self.default_user
-        return await self.agent.call(op, path=self._located(path), user=user, **args)
-
-    def _located(self, path: str) -> str:
-        return posixpath.join(self.workdir or "", path)
+        return await self.agent.call(op, path=located(path, self.workdir), user=user, **args)
 
     async def _entries(self, op: str, path: str, user: str | None, **args: Any) -> list[FileEntry]:
         reply = self.agent.parse(_Entries, (await self._call(op, path, user, **args)).header)
-        return [FileEntry(row[0], posixpath.basename(row[0]), *row[1:]) for row in reply.entries]
+        details = chain((FileDetails(*each) for each in reply.details), repeat(None))
+        return [
+            FileEntry(row[0], posixpath.basename(row[0]), *row[1:], next(details))
+            for row in reply.entries
+        ]
 
 
 def _once(once: Once | None) -> dict[str, str] | None:

@@ -13,6 +13,7 @@ from spacebox.host import files
 from spacebox.images.disk import format_disk
 from spacebox.images.templates import Config, Manifest
 from spacebox.model.builds import LATEST, TemplateReference
+from spacebox.model.built_in import canonical
 from spacebox.model.errors import BuildError, FailedPreconditionError, ForbiddenError, NotFoundError
 from spacebox.model.ids import new_id
 from spacebox.model.settings import Settings
@@ -59,7 +60,7 @@ class Launcher:
 
     async def create(self, spec: SandboxSpec, directory: Path, take: Take) -> Launched:
         self.check_isolation(spec.hardware_only)
-        template, manifest = self._resolve(spec)
+        template, manifest = await self._resolve(spec)
         vm = VmSpec(spec.id, directory, spec.shape)
         mode: BootMode = "snapshot"
         try:
@@ -78,6 +79,7 @@ class Launcher:
             env=trust.GUEST_ENVIRONMENT | manifest.env | spec.env,
             workdir=manifest.workdir,
             service=manifest.service,
+            interpreter=manifest.interpreter,
             hardware_only=spec.hardware_only,
             boot=self._describe(mode, manifest.digest),
             compatibility=self.equipment.runtime.compatibility,
@@ -89,7 +91,11 @@ class Launcher:
         self.check_isolation(record.hardware_only)
         (directory / MEMORY).unlink(missing_ok=True)  # A VM that boots has no base.
         config = Config(
-            user=record.user, env=record.env, workdir=record.workdir, service=record.service
+            user=record.user,
+            env=record.env,
+            workdir=record.workdir,
+            service=record.service,
+            interpreter=record.interpreter,
         )
         machine, agent = await self._boot(VmSpec(sandbox_id, directory, record.shape), config)
         boot = self._describe("cold", record.boot.template_digest)
@@ -110,6 +116,7 @@ class Launcher:
     async def warm(self, directory: Path, template: str, shape: Shape) -> Warm:
         """The work that a create would do, once through, so that the real one finds it cached."""
         vm = VmSpec(directory.name, directory, shape)
+        await self.equipment.built_ins.ensure_image(template)
         manifest = self.equipment.assets.manifest(template)
         machine = await self._restore_base(vm, template)
         async with bringing_up(
@@ -129,9 +136,11 @@ class Launcher:
             message = "this host can only emulate, and the sandbox requires hardware isolation"
             raise FailedPreconditionError(message, field="require_isolation")
 
-    def _resolve(self, spec: SandboxSpec) -> tuple[str, Manifest]:
+    async def _resolve(self, spec: SandboxSpec) -> tuple[str, Manifest]:
         reference = TemplateReference.parse(spec.template)
-        manifest = self.equipment.assets.manifest(key := spec.release or reference.name)
+        key = spec.release or canonical(reference.name)
+        await self.equipment.built_ins.ensure_image(key)
+        manifest = self.equipment.assets.manifest(key)
         if not spec.release and not reference.names(manifest.digest, [LATEST]):
             message = f"template {reference.name} has no such release"
             raise FailedPreconditionError(message, reason="template_release_not_found")
@@ -192,6 +201,7 @@ class Launcher:
                         await service.settle_in(agent, booted)
                     except BuildError:  # Its owner needs the sandbox to find out why.
                         log.warning("a template's service is not ready", sandbox=vm.name)
+                    await service.start_interpreter(agent, booted)
         except BaseException as error:
             plugging.cancel()
             await asyncio.gather(plugging, return_exceptions=True)

@@ -3,8 +3,10 @@
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -40,6 +42,7 @@ from spacebox.node.building import builder
 from spacebox.node.equipment import Equipment
 from spacebox.node.files import GuestFiles
 from spacebox.node.gateway import GatewayProcess
+from spacebox.node.interpreter import GuestInterpreter
 from spacebox.node.launcher import Launcher
 from spacebox.node.network import Network
 from spacebox.node.pools import Pools
@@ -70,6 +73,7 @@ class LocalNode:
         self._network = surroundings.network
         self._surroundings = surroundings
         self._sandboxes = found
+        self._interpreting: Counter[str] = Counter()
         runtime, obstacle = equipment.runtime, equipment.network_obstacle
         self.info = NodeInfo(
             id=socket.gethostname(),
@@ -78,7 +82,7 @@ class LocalNode:
             memory_mib=settings.capacity_memory_mib or memory.total_mib(),
             vm_overhead_mib=runtime.overhead_mib,
             network_obstacle="{} (fix: {})".format(*obstacle) if obstacle else None,
-            built_in_templates=tuple(equipment.assets.templates),
+            built_in_templates=equipment.built_ins.shapes,
         )
 
     @classmethod
@@ -155,8 +159,12 @@ class LocalNode:
         await sandbox.agent()
         return sandbox.record.boot
 
-    async def snapshot(self, sandbox_id: str, snapshot_id: str, *, shared: bool) -> SnapshotInfo:
-        return await self._snapshots.take(self._find(sandbox_id), snapshot_id, shared=shared)
+    async def snapshot(
+        self, sandbox_id: str, snapshot_id: str, *, shared: bool, memory: bool
+    ) -> SnapshotInfo:
+        return await self._snapshots.take(
+            self._find(sandbox_id), snapshot_id, shared=shared, memory=memory
+        )
 
     async def roll_back(self, sandbox_id: str, snapshot_id: str, *, must_wake: bool) -> None:
         sandbox = self._find(sandbox_id)
@@ -182,7 +190,7 @@ class LocalNode:
         sandbox = self._find(sandbox_id)
         running, started = await (agent := await sandbox.agent()).commands()
         moved = usage.of(sandbox.machine.jail).network_tx_bytes + agent.link.bytes_carried
-        return GuestActivity(running, started, moved)
+        return GuestActivity(running + self._interpreting[sandbox_id], started, moved)
 
     async def usage(self, sandbox_id: str) -> tuple[Usage, Counters | None]:
         sandbox = self._find(sandbox_id)
@@ -241,6 +249,27 @@ class LocalNode:
 
     async def ports(self, sandbox_id: str) -> GuestPorts:
         return GuestPorts(await self._find(sandbox_id).agent())
+
+    async def interpreter(self, sandbox_id: str) -> GuestInterpreter:
+        sandbox = self._find(sandbox_id)
+        if (argv := (record := sandbox.record).interpreter) is None:
+            raise FailedPreconditionError(
+                "this sandbox's template has no code interpreter; create one from the template "
+                "code-interpreter, or from a template that is FROM it",
+                reason="no_interpreter",
+            )
+        processes = GuestProcesses(await sandbox.agent(), record.user, record.env)
+        env = record.env | self._network.placeholders(sandbox_id)
+        return GuestInterpreter(processes, argv, sandbox_id, env, partial(self._busy, sandbox_id))
+
+    @contextmanager
+    def _busy(self, sandbox_id: str) -> Iterator[None]:
+        """An idle interpreter is no sign of use, but a call to it is as good as a command."""
+        self._interpreting[sandbox_id] += 1
+        try:
+            yield
+        finally:
+            self._interpreting -= Counter([sandbox_id])
 
     async def _make(self, spec: SandboxSpec, directory: Path) -> HostedSandbox:
         if spec.snapshot_id is None:

@@ -1,6 +1,5 @@
 """A sandbox's commands, through its agent."""
 
-import posixpath
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -18,8 +17,10 @@ from spacebox.model.values import (
     ProcessStatus,
     StreamName,
     TerminalSize,
+    Vitals,
 )
 from spacebox.node.agent import Agent, Natural, Reply, Short, Timestamp, pad
+from spacebox.node.files import located
 
 Sink = Callable[[bytes], object]
 
@@ -40,12 +41,22 @@ class _Status(Reply):
     id: Short
     pid: Natural
     stdin_bytes: Natural
+    last_seq: _Seq = 0
     exit: _Exit | None
     whole: bool = False
 
 
 class _Running(Reply):
     processes: Annotated[list[_Status], Field(max_length=1024)]
+
+
+class _Vitals(Reply):
+    cpu_percent: Annotated[float, Field(ge=0, le=100)]
+    memory_total: Natural
+    memory_used: Natural
+    memory_cached: Natural
+    disk_total: Natural
+    disk_used: Natural
 
 
 class _Output(Reply):
@@ -59,7 +70,9 @@ def _exit(reply: _Exit | None) -> Exit | None:
 
 
 def _status(reply: _Status) -> ProcessStatus:
-    return ProcessStatus(reply.id, reply.pid, reply.stdin_bytes, _exit(reply.exit))
+    return ProcessStatus(
+        reply.id, reply.pid, reply.stdin_bytes, _exit(reply.exit), None, reply.last_seq
+    )
 
 
 @dataclass(frozen=True)
@@ -76,7 +89,7 @@ class GuestProcesses:
             "start",
             process=process_id,
             argv=command.argv,
-            cwd=posixpath.join(self.workdir or "", command.cwd or "") or None,
+            cwd=located(command.cwd, self.workdir) if command.cwd else self.workdir,
             env=self.default_env | command.env,
             user=command.user or self.default_user,
             timeout=command.timeout,
@@ -97,6 +110,9 @@ class GuestProcesses:
 
     async def running(self) -> list[ProcessStatus]:
         return [_status(each) for each in (await self.agent.ask(_Running, "running")).processes]
+
+    async def vitals(self) -> Vitals:
+        return Vitals(**vars(await self.agent.ask(_Vitals, "vitals")))
 
     async def output(self, process_id: str, reader: str, after: int) -> Output:
         asked = time.monotonic()

@@ -21,6 +21,7 @@ class Record(BaseModel, frozen=True):
     env: dict[str, str]
     workdir: str | None = None
     service: Service | None = None
+    interpreter: list[str] | None = None
     hardware_only: bool
     boot: Boot
     # What a host must have in common with the one that started the VM, to restore its memory.

@@ -9,6 +9,7 @@ from spacebox.model.builds import SERVICE_ID
 from spacebox.model.errors import (
     BuildError,
     ConflictError,
+    ForbiddenError,
     InvalidRequestError,
     NotFoundError,
     SpaceboxError,
@@ -17,6 +18,7 @@ from spacebox.model.values import Command
 from spacebox.node import trust
 from spacebox.node.agent import Agent
 from spacebox.node.files import GuestFiles
+from spacebox.node.interpreter import GuestInterpreter
 from spacebox.node.processes import GuestProcesses
 
 _CHECK_SECONDS = 0.25
@@ -47,6 +49,23 @@ async def settle_in(agent: Agent, config: Config) -> GuestProcesses:
     if config.service:
         await _start(processes, config.service)
     return processes
+
+
+async def warm_interpreter(processes: GuestProcesses, config: Config) -> None:
+    """Returns once its default kernel is up, with the libraries loaded. Raises BuildError."""
+    if config.interpreter:
+        try:
+            await GuestInterpreter(processes, config.interpreter).warm_up()
+        except SpaceboxError as error:
+            raise BuildError(f"the code interpreter: {error.message}") from error
+
+
+async def start_interpreter(agent: Agent, config: Config) -> None:
+    """Without waiting. Whatever is wrong with it, the first call says."""
+    if config.interpreter:
+        processes = GuestProcesses(agent, config.user, trust.GUEST_ENVIRONMENT | config.env)
+        with suppress(NotFoundError, ForbiddenError, InvalidRequestError):
+            await GuestInterpreter(processes, config.interpreter).start()
 
 
 async def _start(processes: GuestProcesses, service: Service) -> None:

@@ -36,7 +36,9 @@ class Snapshots:
         for unfinished in directory.glob(".*"):
             files.remove_tree(unfinished)
 
-    async def take(self, sandbox: HostedSandbox, snapshot_id: str, *, shared: bool) -> SnapshotInfo:
+    async def take(
+        self, sandbox: HostedSandbox, snapshot_id: str, *, shared: bool, memory: bool
+    ) -> SnapshotInfo:
         """With `shared`, its memory is one new base for many sandboxes, not a difference."""
         folder = self._place(snapshot_id)
         if not folder.exists():
@@ -44,6 +46,8 @@ class Snapshots:
             try:
                 async with self._copying(sandbox.directory / DISK, partial):
                     record, resync = await _gather(sandbox, partial)
+                    for name in () if memory else MEMORY_FILES:
+                        (partial / name).unlink(missing_ok=True)
                     if shared and (partial / PAGES).exists():
                         await asyncio.to_thread(saved.flatten, partial)
                     await asyncio.to_thread(saved.seal, partial, record, resync=resync)

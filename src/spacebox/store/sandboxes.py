@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from spacebox.model.lifecycle import WITHOUT_VM, State
 from spacebox.model.lifetime import Clocks, Lifetime
-from spacebox.model.records import Sandbox
+from spacebox.model.records import Ingress, Sandbox
 from spacebox.model.values import Boot, Metadata, SandboxSpec, Shape
 from spacebox.store import credentials
 from spacebox.store.database import Transaction
@@ -38,6 +38,7 @@ def insert(tx: Transaction, sandbox: Sandbox) -> None:
         "updated_at": sandbox.updated_at,
         "snapshot_id": spec.snapshot_id,
         "release": spec.release,
+        "ingress": vars(sandbox.ingress) if sandbox.ingress else None,
         "lifetime": _LIFETIME.dump_python(sandbox.lifetime, mode="json"),
         **vars(sandbox.clocks),
     }
@@ -49,11 +50,14 @@ def get(tx: Transaction, sandbox_id: str) -> Sandbox | None:
     return _sandbox(row) if row else None
 
 
-def page(tx: Transaction, organization_id: str, before: str | None, limit: int) -> list[Sandbox]:
-    query = sa.select(sandboxes).where(sandboxes.c.organization_id == organization_id)
-    if before:
-        query = query.where(sandboxes.c.id < before)
-    return [_sandbox(row) for row in tx.execute(query.order_by(sandboxes.c.id.desc()).limit(limit))]
+def page(
+    tx: Transaction, organization_id: str, last: str | None, limit: int, *, ascending: bool
+) -> list[Sandbox]:
+    query, ids = sa.select(sandboxes).filter_by(organization_id=organization_id), sandboxes.c.id
+    if last:
+        query = query.where(ids > last if ascending else ids < last)
+    query = query.order_by(ids if ascending else ids.desc()).limit(limit)
+    return [_sandbox(row) for row in tx.execute(query)]
 
 
 def state_of(tx: Transaction, sandbox_id: str) -> State | None:
@@ -83,6 +87,12 @@ def set_clocks(tx: Transaction, sandbox_id: str, clocks: Clocks) -> None:
 def states(tx: Transaction) -> dict[str, State]:
     rows = tx.execute(sa.select(sandboxes.c.id, sandboxes.c.state))
     return {sandbox_id: State(state) for sandbox_id, state in rows}
+
+
+def newest_ids(tx: Transaction, limit: int) -> list[str]:
+    """Those that have a VM first."""
+    order = _HAS_VM.desc(), sandboxes.c.id.desc()
+    return list(tx.scalars(sa.select(sandboxes.c.id).order_by(*order).limit(limit)))
 
 
 def ephemeral_ids(tx: Transaction) -> list[str]:
@@ -140,4 +150,5 @@ def _sandbox(row: Any) -> Sandbox:
         state=State(row.state),
         failure=row.failure,
         boot=boot if row.runtime else None,
+        ingress=Ingress(**row.ingress) if row.ingress else None,
     )

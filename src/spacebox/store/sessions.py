@@ -49,6 +49,11 @@ def latest_started(tx: Transaction, sandbox_id: str, limit: int) -> list[Session
     return [session for row in rows if (session := _session(row))]
 
 
+def revoked_terminals(tx: Transaction, sandbox_id: str) -> list[str]:
+    query = _of(sandbox_id, "term").where(sessions.c.revoked).with_only_columns(sessions.c.id)
+    return list(tx.scalars(query))
+
+
 def inherit(tx: Transaction, sandbox_id: str, inherited: list[Session]) -> None:
     for session in inherited:
         if get(tx, sandbox_id, session.id) is None:

@@ -1,15 +1,14 @@
 """The native API as an ASGI application."""
 
 from importlib.metadata import version
-from typing import Any, NoReturn
+from typing import Any
 
-from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
-from starlette.exceptions import HTTPException
+from fastapi import FastAPI
 from starlette.routing import Route, WebSocketRoute
 
 from spacebox.api.native import (
     builds,
+    code,
     commands,
     credentials,
     data_plane,
@@ -28,7 +27,6 @@ from spacebox.api.native import (
     websocket,
 )
 from spacebox.api.native.edge import Edge
-from spacebox.api.proxy.previews import Previews
 from spacebox.control.services import Services
 
 
@@ -38,14 +36,14 @@ def create_app(services: Services) -> FastAPI:
         version=version("spacebox"),
         openapi_url=None,
         redirect_slashes=False,
-        exception_handlers={HTTPException: _pass_on, RequestValidationError: _pass_on},
+        exception_handlers=errors.PASS_TO_THE_EDGE,
     )
     app.state.services = services
     app.state.unauthenticated_sockets = set()
     for module in (
         *(commands, snapshots, sandboxes, files, operations),
         *(templates, network, credentials, monitoring, pools),
-        *(sessions, ports, builds),
+        *(sessions, ports, builds, code),
     ):
         app.include_router(module.router, responses=_failure(errors.Error))
     app.include_router(data_plane.router, responses=_failure(errors.DataPlaneError))
@@ -55,14 +53,8 @@ def create_app(services: Services) -> FastAPI:
     for path in ports.PROXY_PATHS:
         app.router.routes += [Route(path, proxy), WebSocketRoute(path, proxy)]
     app.add_middleware(Edge, keys=services.keys)
-    app.add_middleware(Previews, services=services)
     return app
 
 
 def _failure(model: type) -> dict[int | str, dict[str, Any]]:
     return {"default": {"model": model, "description": "An error"}}
-
-
-async def _pass_on(_: Request, error: Exception) -> NoReturn:
-    """In place of FastAPI's own handlers: the edge gives every error the same envelope."""
-    raise error

@@ -117,6 +117,7 @@ class Process(BaseModel):
             command=command.argv,
             cwd=command.cwd,
             user=command.user,
+            tag=command.tag,
             stdin_bytes=status.stdin_bytes,
         )
         if end := status.exit:

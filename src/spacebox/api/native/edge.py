@@ -1,12 +1,14 @@
 """What every request passes through before its route: an id, authentication and a size limit."""
 
 import asyncio
+import math
 import re
 import uuid
 
 import structlog
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from spacebox.api.native import errors
@@ -27,7 +29,8 @@ _UNLIMITED = re.compile(
     r"PUT /v1/sandboxes/[^/]+/files|PUT /admin/api/v1/blobs/.*|\S+ /v1/sessions/[^/]+/proxy.*"
 )
 _LARGE = re.compile(
-    r"POST /v1/sandboxes/[^/]+/files:write(_batch)?|POST /admin/api/v1/templates/[^/]+/builds"
+    r"POST /v1/sandboxes/[^/]+/(files:write(_batch)?|code/executions)"
+    r"|POST /admin/api/v1/templates/[^/]+/builds"
 )
 # Any reply may hold a guest's bytes, and none may run as a page on the API's origin.
 _SAFETY = [(b"x-content-type-options", b"nosniff"), (b"content-security-policy", b"sandbox")]
@@ -41,7 +44,7 @@ def bearer(headers: Headers) -> str | None:
 class Edge:
     def __init__(self, app: ASGIApp, keys: Keys) -> None:
         self._app = app
-        self._keys = keys
+        self.keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":  # Each WebSocket route authenticates by a session token.
@@ -64,8 +67,10 @@ class Edge:
             await send(message)
 
         try:
-            await self._authenticate(scope, headers)
-            await self._app(scope, _limited(scope, headers, receive), send_with_headers)
+            await self.authenticate(scope, headers)
+            await self._app(
+                scope, _limited(self.body_limit(scope), headers, receive), send_with_headers
+            )
             return
         except ClientDisconnect:
             return
@@ -76,22 +81,27 @@ class Edge:
                 log.exception("request failed", request_id=request_id)
             error = known or SpaceboxError("the server failed; its log says why, by request id")
         if not started:  # Otherwise the connection is cut, which no client takes for success.
-            await errors.response_for(error, scope)(scope, receive, send_with_headers)
+            await self.explain(error, scope)(scope, receive, send_with_headers)
 
-    async def _authenticate(self, scope: Scope, headers: Headers) -> None:
+    async def authenticate(self, scope: Scope, headers: Headers) -> None:
         """Every route needs an API key unless it is listed here."""
         if scope["path"] in _PUBLIC or scope["path"].startswith(errors.DATA_PLANE):
             return
         if not (key := bearer(headers)):
             raise UnauthorizedError("send an API key as Authorization: Bearer <key>")
-        scope["state"]["organization_id"] = await self._keys.authenticate(key)
+        scope["state"]["organization_id"] = await self.keys.authenticate(key)
+
+    def body_limit(self, scope: Scope) -> float:
+        route = f"{scope['method']} {scope['path']}"
+        if _UNLIMITED.fullmatch(route):
+            return math.inf
+        return MAX_WRITE_BODY_BYTES if _LARGE.fullmatch(route) else MAX_BODY_BYTES
+
+    def explain(self, error: SpaceboxError, scope: Scope) -> Response:
+        return errors.response_for(error, scope)
 
 
-def _limited(scope: Scope, headers: Headers, receive: Receive) -> Receive:
-    route = f"{scope['method']} {scope['path']}"
-    limit: float = MAX_WRITE_BODY_BYTES if _LARGE.fullmatch(route) else MAX_BODY_BYTES
-    if _UNLIMITED.fullmatch(route):
-        limit = float("inf")
+def _limited(limit: float, headers: Headers, receive: Receive) -> Receive:
     received, complete = 0, False
 
     def check(size: int) -> None:

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Scope
 
@@ -57,7 +58,9 @@ def translate(error: Exception) -> SpaceboxError | None:
         case SpaceboxError():
             return error
         case HTTPException(status_code=404):
-            return NotFoundError("there is no such route; see /openapi.json", resource="route")
+            return NotFoundError(
+                "there is no such route; /openapi.json has the native ones", resource="route"
+            )
         case HTTPException():
             cause = error.__cause__  # FastAPI wraps whatever reading the body raised.
             if isinstance(cause, SpaceboxError):
@@ -66,6 +69,14 @@ def translate(error: Exception) -> SpaceboxError | None:
         case RequestValidationError():
             return _invalid_field(error)
     return None
+
+
+async def _pass_on(_: Request, error: Exception) -> NoReturn:
+    raise error
+
+
+# In place of FastAPI's own handlers: the edge gives every error the same envelope.
+PASS_TO_THE_EDGE: dict[Any, Any] = {HTTPException: _pass_on, RequestValidationError: _pass_on}
 
 
 def details_of(error: SpaceboxError) -> list[dict[str, str]]:

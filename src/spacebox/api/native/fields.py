@@ -166,8 +166,8 @@ Labels = Annotated[
     AfterValidator(_pairs(64, 1024, 16384)),
 ]
 # The guest's kernel takes no longer argument.
-_Argument = Annotated[str, AfterValidator(_bytes_between(0, 131071))]
-Argv = Annotated[list[_Argument], Field(min_length=1, max_length=4096), AfterValidator(_argv)]
+Argument = Annotated[str, AfterValidator(_bytes_between(0, 131071))]
+Argv = Annotated[list[Argument], Field(min_length=1, max_length=4096), AfterValidator(_argv)]
 Duration = Annotated[float, PlainValidator(_seconds, json_schema_input_type=str)]
 WholeSeconds = Annotated[Duration, AfterValidator(_whole)]
 Base64 = Annotated[bytes, PlainValidator(_decoded, json_schema_input_type=str)]

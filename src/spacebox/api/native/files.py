@@ -127,7 +127,7 @@ async def _whole(data: bytes) -> AsyncIterator[bytes]:
     yield data
 
 
-async def _download(files: Files, download: Download) -> Response:
+async def download_response(files: Files, download: Download) -> Response:
     pieces = files.download(download)
     head = await anext(pieces, b"")  # So that a missing file is a 404, not a broken stream.
 
@@ -155,7 +155,7 @@ async def list_files(sandbox_id: str, body: List, call: Context) -> Entries:
 @router.post(":read", operation_id="readFile", responses={200: _BINARY})
 async def read_file(sandbox_id: str, body: Read, call: Context) -> Response:
     download = Download(body.path, body.user, body.offset, body.length)
-    return await _download(await _files(call, sandbox_id), download)
+    return await download_response(await _files(call, sandbox_id), download)
 
 
 @router.post(":write", operation_id="writeFile")
@@ -228,10 +228,10 @@ async def download_file(
     files = await _files(call, sandbox_id)
     if query.format != "tar":
         try:
-            return await _download(files, Download(query.path, query.user, query.offset))
+            return await download_response(files, Download(query.path, query.user, query.offset))
         except InvalidRequestError as error:
             if query.format or error.details.get("reason") != "is_directory":
                 raise
     if query.offset:
         raise InvalidRequestError("a tar takes no offset", field="offset")
-    return await _download(files, Download(query.path, query.user, tar=True))
+    return await download_response(files, Download(query.path, query.user, tar=True))

@@ -11,6 +11,8 @@ from starlette.types import Receive, Scope, Send
 
 from spacebox.model.tasks import first
 
+Meanwhile = Callable[[], Coroutine[Any, Any, None]]
+
 KEEP_ALIVE_SECONDS = 15
 EVENT_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 EVENT_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
@@ -58,15 +60,20 @@ class Stream(Response):
         return []
 
 
-class EventStream(Stream):
+class KeptAlive(Stream):
+    """It sends `ping` now and then, and runs `meanwhile` for as long as it lasts."""
+
     def __init__(
         self,
         body: AsyncGenerator[bytes, None],
+        media_type: str,
+        ping: bytes,
         status_code: int = 200,
-        meanwhile: Callable[[], Coroutine[Any, Any, None]] | None = None,
+        meanwhile: Meanwhile | None = None,
     ) -> None:
+        self._ping = ping
         self._meanwhile = meanwhile
-        super().__init__(body, "text/event-stream", EVENT_HEADERS, status_code)
+        super().__init__(body, media_type, EVENT_HEADERS, status_code)
 
     def _companions(self, send: Send) -> list[Coroutine[Any, Any, None]]:
         return [self._keep_alive(send), *([self._meanwhile()] if self._meanwhile else [])]
@@ -74,7 +81,17 @@ class EventStream(Stream):
     async def _keep_alive(self, send: Send) -> None:
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
-            await _send(send, b": keep-alive\n\n")
+            await _send(send, self._ping)
+
+
+class EventStream(KeptAlive):
+    def __init__(
+        self,
+        body: AsyncGenerator[bytes, None],
+        status_code: int = 200,
+        meanwhile: Meanwhile | None = None,
+    ) -> None:
+        super().__init__(body, "text/event-stream", b": keep-alive\n\n", status_code, meanwhile)
 
 
 async def _send(send: Send, piece: bytes) -> None:

@@ -1,5 +1,7 @@
 """A TCP port session's WebSocket: raw bytes in binary frames, and control in JSON text."""
 
+import asyncio
+
 from starlette.websockets import WebSocket
 
 from spacebox.api.native import frames
@@ -9,9 +11,14 @@ from spacebox.model.tasks import first
 
 
 async def converse(socket: WebSocket, session_id: str, node_id: str, tunnel: Tunnel) -> None:
+    client_ended = asyncio.Event()
+
     async def to_client() -> str:
         while data := await tunnel.read():
             await socket.send_bytes(data)
+        if socket.query_params.get("half_close") == "true":
+            await frames.send(socket, "eof")
+            await client_ended.wait()
         return "backend_closed"
 
     async def to_guest() -> str:
@@ -22,6 +29,7 @@ async def converse(socket: WebSocket, session_id: str, node_id: str, tunnel: Tun
                 case frames.Control():
                     if frame.type == "close_stdin":
                         await tunnel.end_writing()
+                        client_ended.set()
                     await frames.send(socket, "control_accepted", seq=frame.seq)
                 case frames.Close():
                     return "client_closed"

@@ -1,5 +1,7 @@
 """One HTTP exchange with a guest, streamed both ways."""
 
+import asyncio
+import itertools
 from contextlib import suppress
 
 import h11
@@ -9,6 +11,9 @@ from spacebox.api.proxy.relay import MAX_HEAD_BYTES, Relayed, values, without
 from spacebox.model.errors import InvalidRequestError, UpstreamError
 from spacebox.model.node import Tunnel
 from spacebox.model.tasks import first
+
+# One read can hold a hundred thousand tiny chunks, and other requests must not wait for them all.
+_EVENTS_PER_TURN = 64
 
 
 async def relay(
@@ -44,7 +49,9 @@ async def relay(
 
 
 async def _download(tunnel: Tunnel, guest: h11.Connection, relayed: Relayed, send: Send) -> None:
-    while True:
+    for count in itertools.count(1):
+        if count % _EVENTS_PER_TURN == 0:
+            await asyncio.sleep(0)
         try:
             event = guest.next_event()
         except h11.RemoteProtocolError:

@@ -11,6 +11,7 @@ from spacebox.api.proxy.serving import serve
 from spacebox.control.ports import PASS_SECONDS, Passage
 from spacebox.control.services import Services
 from spacebox.model.errors import ForbiddenError, NotFoundError, SpaceboxError, UnauthorizedError
+from spacebox.model.keys import from_e2b
 from spacebox.model.records import Exposure
 
 # The name of a link's parameter, and of the cookie that it is exchanged for.
@@ -63,39 +64,50 @@ class Previews:
         passes, cookies = _split(b";".join(values(scope["headers"], b"cookie")).split(b";"))
         target = scope["raw_path"] + (b"?" + b"&".join(query) if query else b"")
         linked = any(self._services.ports.honours(passage.exposure, "link", each) for each in links)
-        navigating = values(scope["headers"], b"sec-fetch-mode") == [b"navigate"] or (
-            b"text/html" in b"".join(values(scope["headers"], b"accept"))
-        )
         if not (linked or passage.exposure.public):
             await self._check_visitor(passage, scope["headers"], passes, host[2])
-        if links and navigating and scope.get("method") == "GET":
+        if links and _wants_a_page(scope["headers"]) and scope.get("method") == "GET":
             return self._exchange(passage.exposure if linked else None, host[0] + target)
         headers = without(scope["headers"], b"cookie", b"forwarded", *_FORWARDED)
         headers += [(b"cookie", b"; ".join(cookies))] if cookies else []
         client = (scope.get("client") or [""])[0]
         headers += zip(_FORWARDED, (host[0], self._scheme.encode(), client.encode()), strict=True)
+        if (ingress := passage.sandbox.ingress) and ingress.host_mask:
+            masked = ingress.host_mask.replace("${PORT}", str(passage.exposure.port)).encode()
+            headers = [(b"host", masked), *without(headers, b"host")]
         return passage, Relayed(target, headers, _screen)
 
     async def _check_visitor(
         self, passage: Passage, headers: Headers, passes: list[str], sandbox: bytes
     ) -> None:
+        token = b"".join(values(headers, b"e2b-traffic-access-token")).decode("latin-1")
+        if self._services.ports.is_token(passage.sandbox.id, "trf", token):
+            return
         if key := OUR_SECRET.search(b" ".join(values(headers, b"authorization"))):
-            owner = await self._services.keys.authenticate(key[0].decode())
+            owner = await self._services.keys.authenticate(from_e2b(key[0].decode()))
             if owner == passage.sandbox.organization_id:
                 return
         if not any(
             self._services.ports.honours(passage.exposure, "cookie", each) for each in passes
         ):
+            if passage.sandbox.ingress:
+                raise ForbiddenError("this port is private: send E2B-Traffic-Access-Token")
             raise UnauthorizedError("this preview is private: open it by a new link from its owner")
-        # Another sandbox's page is the same site as this one, so its requests carry our cookie.
-        origin = b"".join(values(headers, b"origin") or values(headers, b"referer")).lower()
-        source = self._host.fullmatch(b"".join(origin.split(b"/")[2:3]))
-        site, mode = (values(headers, b"sec-fetch-" + name) for name in (b"site", b"mode"))
-        foreign = values(headers, b"origin") or (
-            site in ([b"same-site"], [b"cross-site"]) and mode != [b"navigate"]
-        )
-        if foreign and not (site == [b"same-origin"] or (source and source[2] == sandbox)):
+        if not self._is_from_own_page(headers, sandbox):
             raise ForbiddenError("a private preview takes no requests from other sites' pages")
+
+    def _is_from_own_page(self, headers: Headers, sandbox: bytes) -> bool:
+        """Another sandbox's page is the same site as this one, so its requests carry our cookie."""
+        site, dest = (
+            b"".join(values(headers, b"sec-fetch-" + each)) for each in (b"site", b"dest")
+        )
+        origin, referer = (b"".join(values(headers, each)) for each in (b"origin", b"referer"))
+        source = self._host.fullmatch(b"".join((origin or referer).lower().split(b"/")[2:3]))
+        if site in (b"same-origin", b"none") or (source and source[2] == sandbox):
+            return True
+        # A link may be followed. Over plain HTTP, only its Accept tells that from a script's load.
+        follows_link = dest == b"document" if site else _wants_a_page(headers) or not referer
+        return follows_link and not origin
 
     def _exchange(self, exposure: Exposure | None, address: bytes) -> Response:
         """The pass leaves the address bar before any of the guest's code runs."""
@@ -119,6 +131,10 @@ def _split(pairs: list[bytes]) -> tuple[list[str], list[bytes]]:
     ours = [pair for pair in pairs if pair.startswith(_OUR_PAIR)]
     others = [pair for pair in pairs if not pair.startswith(_OUR_PAIR)]
     return [pair.removeprefix(_OUR_PAIR).decode("latin-1") for pair in ours], others
+
+
+def _wants_a_page(headers: Headers) -> bool:
+    return b"text/html" in b"".join(values(headers, b"accept"))
 
 
 def _screen(headers: Headers) -> Headers:

@@ -11,8 +11,8 @@ _HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"proxy-connection", b"te", b"trailer", b"transfer-encoding"),
     *(b"upgrade", b"proxy-authenticate", b"proxy-authorization", b"expect"),
 }
-# An API key or a session token.
-OUR_SECRET = re.compile(rb"(?:sbk|dpt)_[0-9a-f]{64}")
+# An API key in either spelling, or a token of a session or a sandbox.
+OUR_SECRET = re.compile(rb"(?:sbk|e2b|dpt|sat|trf)_[0-9a-f]{64}")
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 

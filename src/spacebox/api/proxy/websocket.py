@@ -21,6 +21,8 @@ from spacebox.model.tasks import first
 from spacebox.model.values import MIB
 
 MAX_MESSAGE_BYTES = 16 * MIB
+# One read can hold half a million tiny frames, and other requests must not wait for them all.
+_BYTES_PER_TURN = 4096
 _GOING_AWAY, _FAILED = 1001, 1011
 
 
@@ -37,10 +39,13 @@ class _Guest:
             await self._tunnel.write(b"".join(self.protocol.data_to_send()))
 
     async def events(self) -> AsyncIterator[Frame | Response]:
+        data = memoryview(b"")
         while not (self.protocol.parser_exc or self.protocol.handshake_exc):
-            if not (data := await self._tunnel.read()):
+            if not (data := data or memoryview(await self._tunnel.read())):
                 return
-            self.protocol.receive_data(data)
+            self.protocol.receive_data(bytes(data[:_BYTES_PER_TURN]))
+            if data := data[_BYTES_PER_TURN:]:
+                await asyncio.sleep(0)
             for event in self.protocol.events_received():
                 assert isinstance(event, Frame | Response)
                 if isinstance(event, Frame) and event.opcode in (Opcode.PING, Opcode.CLOSE):

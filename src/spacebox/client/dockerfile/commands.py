@@ -86,7 +86,9 @@ class Runtime:
         if cmd and cmd.command and entrypoint and isinstance(entrypoint.command, str):
             self._note(cmd.instruction, "CMD has no effect with an ENTRYPOINT in shell form")
         commands = {"command": self._argv(), "ready_command": check.command if check else None}
-        runtime = {key: command for key, command in commands.items() if command}
+        runtime: dict[str, Any] = {key: command for key, command in commands.items() if command}
+        if check and not check.command:
+            runtime["no_ready_check"] = True
         named = entrypoint or cmd or check
         if named and runtime:
             return named.instruction, {"set_runtime": runtime}

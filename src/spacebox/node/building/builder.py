@@ -44,29 +44,36 @@ class LocalBuilder:
     async def has_blob(self, owner: str, sha256: str) -> bool:
         return self._cache(owner).has(sha256)
 
-    async def put_blob(self, owner: str, sha256: str, data: AsyncIterable[bytes]) -> None:
+    async def put_blob(self, owner: str, sha256: str | None, data: AsyncIterable[bytes]) -> str:
         async with self._workplace() as directory:
-            await self._cache(owner).receive(data, directory, sha256)
+            return await self._cache(owner).receive(data, directory, sha256)
 
     async def build(self, spec: BuildSpec, log: Callable[[str], None]) -> Release:
         async with self._workplace() as directory:
             site = Site(spec, directory, self._cache(spec.owner), self._converter, log)
             for digest in spec.recipe.blobs:
                 site.blob(digest)
-            origins = Origins(site, self._equipment.assets, self._puller)
+            origins = Origins(site, self._equipment, self._puller)
             root, config = await stages.build(site, self._launcher, origins)
             site.say("==> writing the image")
             image = await site.image(root)
-            digest = f"sha256:{cache.key_of(image.name, asdict(config))}"
+            # What a service holds in memory is cloned with it, so no other owner may share that.
+            owner = spec.owner if config.service else None
+            digest = f"sha256:{cache.key_of(image.name, asdict(config), owner)}"
             self._made[spec.id] = digest
             await asyncio.to_thread(self._shelve, digest, image, config)
             site.say(
                 "==> taking the base snapshot" + (", once it is ready" if config.service else "")
             )
+            if spec.force:
+                await self._equipment.bases.discard(digest, spec.shape)
             await self._equipment.bases.get(digest, spec.shape)
         release = await self.describe(digest)
         assert release
         return release
+
+    async def ensure(self, name: str) -> None:
+        await self._equipment.built_ins.ensure(name)
 
     async def describe(self, key: str) -> Release | None:
         if (folder := self._equipment.assets.template(key)) is None:

@@ -33,6 +33,7 @@ class _Placing(Upload):
     build: str = "place"
     owner: str | None = None
     single_file: bool = False
+    below: str | None = None
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,13 @@ class BuildGuest:
         dest, content = place.dest, self._content(place)
         if place.blob or place.inline_base64 is not None:
             dest = posixpath.join(posixpath.dirname(dest), "")
-        upload = _Placing(dest, mode=place.mode, owner=place.owner, single_file=place.single_file)
+        upload = _Placing(
+            dest,
+            mode=place.mode,
+            owner=place.owner,
+            single_file=place.single_file,
+            below=place.below,
+        )
         await self._files.upload(upload, content, None)
 
     def layer(self) -> AsyncGenerator[bytes, None]:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from spacebox.host import files
-from spacebox.images.assets import Assets
 from spacebox.images.cache import key_of
 from spacebox.images.oci.convert import ImageConfig
 from spacebox.images.plan import ROOT
@@ -14,6 +13,7 @@ from spacebox.model import references
 from spacebox.model.errors import NotFoundError
 from spacebox.model.recipe import Origin
 from spacebox.node.building.site import Root, Site
+from spacebox.node.equipment import Equipment
 from spacebox.node.pulls import Puller
 
 Start = tuple[Root, Config]
@@ -22,12 +22,13 @@ Start = tuple[Root, Config]
 @dataclass(frozen=True)
 class Origins:
     site: Site
-    assets: Assets
+    equipment: Equipment
     puller: Puller
 
     async def get(self, origin: Origin) -> Start:
         site = self.site
         if origin.from_template:
+            await self.equipment.built_ins.ensure_image(origin.from_template.base)
             return self._template(origin.from_template.base)
         if origin.from_image:
             reference = references.parse(origin.from_image.reference)
@@ -47,7 +48,7 @@ class Origins:
         return Root("scratch", None), Config(user=ROOT, env={}, workdir="/")
 
     def _template(self, key: str) -> Start:
-        if (folder := self.assets.template(key)) is None:
+        if (folder := self.equipment.assets.template(key)) is None:
             raise NotFoundError("that template has been deleted")
         manifest = Manifest.read(folder)
         files.link_or_copy(folder / IMAGE, image := self.site.scratch() / IMAGE)

@@ -1,5 +1,6 @@
 """Takes a recipe's stages from their origins to their last layers, from the cache where it can."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import asdict, replace
@@ -31,7 +32,8 @@ async def build(site: Site, launcher: Launcher, origins: Origins) -> tuple[Root,
             with _during(label):
                 start, config = await origins.get(stage.origin)
         starts.append(start)
-        plans.append(Planner(config, args, arch, recipe.syntax).plan(stage.steps))
+        planner = Planner(config, args, arch, recipe.syntax)
+        plans.append(await asyncio.to_thread(planner.plan, stage.steps))
 
     wanted = {
         action.gather: label

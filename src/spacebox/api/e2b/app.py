@@ -1,0 +1,47 @@
+"""E2B's control API, its envd and its code interpreter, as an ASGI application."""
+
+from fastapi import FastAPI
+from starlette.types import ASGIApp
+
+from spacebox.api.e2b import (
+    builds,
+    code,
+    filesystem,
+    processes,
+    sandboxes,
+    secrets,
+    snapshots,
+    templates,
+    transfers,
+    watches,
+)
+from spacebox.api.e2b.edge import E2bEdge
+from spacebox.api.e2b.errors import GUEST_ROOTS, not_offered
+from spacebox.api.native.errors import PASS_TO_THE_EDGE
+from spacebox.control.services import Services
+
+_ROOTS = {"sandboxes", "snapshots", "secrets", "templates", "v2", "v3", "volumes", "volumecontent"}
+
+
+def serves(path: str) -> bool:
+    root = path[1:].partition("/")[0]
+    return root in _ROOTS or root in GUEST_ROOTS
+
+
+def create_app(services: Services) -> ASGIApp:
+    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers=PASS_TO_THE_EDGE)
+    app.state.services = services
+    for module in (
+        *(processes, filesystem, transfers, watches, code),
+        *(sandboxes, snapshots, secrets, builds, templates),
+    ):
+        app.include_router(module.router)
+    app.add_api_route(
+        "/volume{rest:path}", _volumes, methods=["GET", "POST", "PUT", "PATCH", "DELETE"]
+    )
+    app.add_middleware(E2bEdge, keys=services.keys)
+    return app
+
+
+async def _volumes() -> None:
+    raise not_offered("volumes")

@@ -1,0 +1,37 @@
+"""Who may use which of E2B's routes."""
+
+import math
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import Scope
+
+from spacebox.api.e2b import errors
+from spacebox.api.native.edge import MAX_BODY_BYTES, MAX_WRITE_BODY_BYTES, Edge, bearer
+from spacebox.model.errors import SpaceboxError, UnauthorizedError
+from spacebox.model.keys import from_e2b
+
+# Its URL is signed.
+UPLOADS = "/templates/uploads/"
+
+
+class E2bEdge(Edge):
+    async def authenticate(self, scope: Scope, headers: Headers) -> None:
+        """A guest's routes all take `guest.Guest`, which checks the sandbox's own token."""
+        if errors.root_of(scope) in errors.GUEST_ROOTS or _is_upload(scope):
+            return
+        if not (key := headers.get("x-api-key") or bearer(headers)):
+            raise UnauthorizedError("send an API key as X-API-Key")
+        scope["state"]["organization_id"] = await self.keys.authenticate(from_e2b(key.strip()))
+
+    def body_limit(self, scope: Scope) -> float:
+        if scope["path"] in ("/files", "/process.Process/StreamInput") or _is_upload(scope):
+            return math.inf
+        return MAX_WRITE_BODY_BYTES if scope["path"].endswith("/SendInput") else MAX_BODY_BYTES
+
+    def explain(self, error: SpaceboxError, scope: Scope) -> Response:
+        return errors.response_for(error, scope)
+
+
+def _is_upload(scope: Scope) -> bool:
+    return bool(scope["method"] == "PUT" and scope["path"].startswith(UPLOADS))

@@ -1,0 +1,57 @@
+"""E2B's routes for snapshots."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+
+from spacebox.api.e2b.connect import Message
+from spacebox.api.e2b.guest import Camel
+from spacebox.api.e2b.sandboxes import known
+from spacebox.api.e2b.sources import DEFAULT_TAG
+from spacebox.api.native import fields
+from spacebox.api.native.context import Context
+from spacebox.model.records import Snapshot
+
+router = APIRouter()
+
+
+class NewSnapshot(Camel):
+    name: fields.Name | None = None
+    memory: bool | None = None
+
+
+def _view(snapshot: Snapshot) -> Message:
+    name = snapshot.label
+    names = [name if ":" in name else f"{name}:{DEFAULT_TAG}"] if name else []
+    return {"snapshotID": snapshot.id, "names": names}
+
+
+def _label(name: str | None) -> str | None:
+    return name.removesuffix(f":{DEFAULT_TAG}") if name else None
+
+
+@router.post("/sandboxes/{named}/snapshots", status_code=201)
+async def create_snapshot(named: str, call: Context, body: NewSnapshot | None = None) -> Message:
+    body, owner = body or NewSnapshot(), (await known(call, named)).organization_id
+    service = call.services.snapshots
+    operation = await service.checkpoint(
+        owner, named, _label(body.name), call.once(body), memory=body.memory is not False
+    )
+    await call.services.sandboxes.outcome(operation)
+    return _view(await service.get(owner, operation.arguments["snapshot_id"]))
+
+
+@router.get("/snapshots")
+async def list_snapshots(
+    call: Context,
+    response: Response,
+    of: Annotated[str | None, Query(alias="sandboxID")] = None,
+    name: str | None = None,
+    after: Annotated[str | None, Query(alias="nextToken")] = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+) -> list[Message]:
+    only = {"state": "ready"} | ({"label": label} if (label := _label(name)) else {})
+    found = await call.services.snapshots.page(call.organization_id, of, after, limit + 1, **only)
+    if len(found) > limit:
+        response.headers["x-next-token"] = found[limit - 1].id
+    return [_view(each) for each in found[:limit]]

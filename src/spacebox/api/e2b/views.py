@@ -1,0 +1,67 @@
+"""Sandboxes as E2B's SDKs see them."""
+
+from spacebox.api.e2b.connect import Message
+from spacebox.api.native.context import Call, to_time
+from spacebox.model.builds import TemplateReference
+from spacebox.model.lifecycle import ASLEEP, Action, State
+from spacebox.model.records import Sandbox
+
+# The SDKs choose which features to use by this.
+ENVD_VERSION = "0.6.4"
+_PAUSED = ASLEEP | {State.STOPPING, State.STOPPED}
+_GONE = {State.FAILED, State.DELETING, State.DELETED}
+
+
+def state_of(sandbox: Sandbox) -> str | None:
+    """None for one that E2B would no longer know."""
+    if sandbox.state in _GONE:
+        return None
+    return "paused" if sandbox.state in _PAUSED else "running"
+
+
+def template_of(sandbox: Sandbox) -> str:
+    return TemplateReference.parse(sandbox.spec.template).name
+
+
+def _identity(sandbox: Sandbox) -> Message:
+    return {
+        "sandboxID": sandbox.id,
+        "templateID": template_of(sandbox),
+        "alias": template_of(sandbox),
+        "clientID": "spacebox",
+        "envdVersion": ENVD_VERSION,
+        "cpuCount": sandbox.spec.shape.vcpu,
+        "memoryMB": sandbox.spec.shape.memory_mib,
+    }
+
+
+def access(call: Call, sandbox: Sandbox) -> Message:
+    """All that a client needs to use it."""
+    ports, port = call.services.ports, call.request.url.port
+    domain = call.services.sandboxes.settings.preview_domain
+    return _identity(sandbox) | {
+        "envdAccessToken": ports.token(sandbox.id, "sat"),
+        "trafficAccessToken": ports.token(sandbox.id, "trf"),
+        "domain": f"{domain}:{port}" if port else domain,
+    }
+
+
+def listed(sandbox: Sandbox) -> Message:
+    life, clocks = sandbox.lifetime, sandbox.clocks
+    retention = life.suspended_expiry
+    expiry = clocks.slept + retention if retention and sandbox.state is State.SUSPENDED else None
+    return _identity(sandbox) | {
+        "state": state_of(sandbox),
+        "startedAt": to_time(clocks.woke),
+        "endAt": to_time(life.end(clocks) or float("inf")),
+        "diskSizeMB": sandbox.spec.shape.disk_mib,
+        "metadata": {name: str(value) for name, value in sandbox.metadata.items()},
+        "pausedRetentionSeconds": int(retention) if retention else None,
+        "expiresAt": to_time(expiry) if expiry else None,
+    }
+
+
+def lifecycle(sandbox: Sandbox) -> Message:
+    life = sandbox.lifetime
+    on_timeout = "kill" if life.max_lifetime_action is Action.DELETE else "pause"
+    return {"autoResume": life.idle.wakes_for("access"), "onTimeout": on_timeout}

@@ -1,0 +1,112 @@
+"""Running code in a sandbox's interpreter."""
+
+import base64
+import builtins
+from dataclasses import dataclass, field
+from typing import Any
+
+from spacebox.client import sse
+from spacebox.client.api import Api, error_from, segment
+from spacebox.client.process import Callback, call_back
+from spacebox.client.results import pick
+from spacebox.model.code import CodeContext, CodeError
+from spacebox.model.errors import UnavailableError
+
+
+@dataclass(frozen=True)
+class Display:
+    """One value in all its formats: the last expression's if `is_main`, or one that was shown."""
+
+    is_main: bool
+    text: str | None = None
+    html: str | None = field(default=None, repr=False)
+    markdown: str | None = field(default=None, repr=False)
+    svg: str | None = field(default=None, repr=False)
+    latex: str | None = field(default=None, repr=False)
+    javascript: str | None = field(default=None, repr=False)
+    png: bytes | None = field(default=None, repr=False)
+    jpeg: bytes | None = field(default=None, repr=False)
+    pdf: bytes | None = field(default=None, repr=False)
+    json: Any = field(default=None, repr=False)
+    # A table's columns, by name.
+    data: dict[str, list[Any]] | None = field(default=None, repr=False)
+    # A figure's type, axes and points.
+    chart: dict[str, Any] | None = field(default=None, repr=False)
+    # Any other format, by MIME type.
+    extra: dict[str, Any] | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Execution:
+    results: list[Display]
+    stdout: str
+    stderr: str
+    error: CodeError | None
+    execution_count: int | None
+
+    @property
+    def text(self) -> str | None:
+        """Of the last expression."""
+        return next((each.text for each in self.results if each.is_main), None)
+
+
+class AsyncContexts:
+    """A sandbox's kernels, each with its own state."""
+
+    def __init__(self, api: Api, sandbox_path: str) -> None:
+        self._api = api
+        self._path = f"{sandbox_path}/code/contexts"
+
+    async def create(self, language: str = "python", *, cwd: str | None = None) -> CodeContext:
+        body = {"language": language, "cwd": cwd}
+        return pick(CodeContext, await self._api.call_once("POST", self._path, body=body))
+
+    async def list(self) -> builtins.list[CodeContext]:
+        return [pick(CodeContext, each) for each in await self._api.all(self._path)]
+
+    async def restart(self, context: str | CodeContext) -> None:
+        """Its state is lost."""
+        await self._api.call("POST", f"{self._path}/{segment(id_of(context))}:restart")
+
+    async def delete(self, context: str | CodeContext) -> None:
+        await self._api.call("DELETE", f"{self._path}/{segment(id_of(context))}")
+
+
+def id_of(context: str | CodeContext) -> str:
+    return context if isinstance(context, str) else context.id
+
+
+async def execute(
+    api: Api, sandbox_path: str, body: dict[str, Any], callbacks: dict[str, Callback | None]
+) -> Execution:
+    """It is never sent twice, since the first may have run."""
+    results, error, count = list[Display](), None, None
+    printed: dict[str, list[str]] = {"stdout": [], "stderr": []}
+    parser, path = sse.Parser(), f"{sandbox_path}/code/executions"
+    async with api.open("POST", path, body=body, events=True) as pieces:
+        async for piece in pieces:
+            for _, event in parser.feed(piece):
+                match event["type"]:
+                    case "output":
+                        printed[event["stream"]].append(event["text"])
+                        if callback := callbacks[event["stream"]]:
+                            await call_back(callback, event["text"])
+                    case "result":
+                        results.append(_display(event["is_main"], event["formats"]))
+                    case "exception":
+                        error = pick(CodeError, event)
+                    case "count":
+                        count = event["execution_count"]
+                    case "error":
+                        raise error_from(event)
+                    case "end":
+                        stdout, stderr = map("".join, printed.values())
+                        return Execution(results, stdout, stderr, error, count)
+    raise UnavailableError("the connection ended before the code did, which interrupts it")
+
+
+def _display(is_main: bool, formats: dict[str, Any]) -> Display:
+    known = {name: formats[name] for name in formats.keys() & Display.__dataclass_fields__.keys()}
+    for name in known.keys() & {"png", "jpeg", "pdf"}:
+        known[name] = base64.b64decode(known[name])
+    return Display(is_main, **known)

@@ -1,0 +1,1 @@
+"""The program that serves `run_code` inside a guest. The server itself never imports it."""

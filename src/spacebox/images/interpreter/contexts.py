@@ -1,0 +1,73 @@
+"""The table of contexts. Each language's default one has that language for its id."""
+
+import os
+import threading
+import uuid
+from dataclasses import dataclass
+
+from .kernel import Kernel
+from .wire import Json, RefusalError
+
+MAX_CONTEXTS = 32
+_HOME = "/home/user"
+
+
+@dataclass
+class Context:
+    id: str
+    language: str
+    cwd: str
+    kernel: Kernel
+
+    def describe(self) -> Json:
+        return {"id": self.id, "language": self.language, "cwd": self.cwd}
+
+
+class Contexts:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._by_id: dict[str, Context] = {}
+
+    def all(self) -> list[Context]:
+        with self._lock:
+            return list(self._by_id.values())
+
+    def find(self, context_id: str) -> Context:
+        if context := self._by_id.get(context_id):
+            return context
+        raise RefusalError("not_found", "the sandbox has no such context", resource="context")
+
+    def default(self, language: str) -> Context:
+        with self._lock:
+            return self._by_id.get(language) or self.create(language, None, language)
+
+    def create(self, language: str, cwd: str | None, context_id: str | None = None) -> Context:
+        cwd = os.path.normpath(os.path.join(_HOME, cwd)) if cwd else _existing(_HOME)
+        if not os.path.isdir(cwd):
+            raise RefusalError("invalid_request", f"{cwd} is not a directory", field="cwd")
+        with self._lock:
+            if len(self._by_id) >= MAX_CONTEXTS:
+                message = f"the sandbox already has {MAX_CONTEXTS} contexts"
+                raise RefusalError("failed_precondition", message)
+            context_id = context_id or str(uuid.uuid4())
+            self._by_id[context_id] = Context(context_id, language, cwd, Kernel(language, cwd))
+            return self._by_id[context_id]
+
+    def restart(self, context: Context, old: Kernel) -> None:
+        """Unless somebody has replaced `old` already. The caller must not hold its turn."""
+        with self._lock:
+            if context.kernel is not old or self._by_id.get(context.id) is not context:
+                return
+            context.kernel = Kernel(context.language, _existing(context.cwd))
+        old.dismiss()
+
+    def delete(self, context: Context) -> None:
+        with self._lock:
+            if self._by_id.get(context.id) is not context:
+                return
+            del self._by_id[context.id]
+        context.kernel.dismiss()
+
+
+def _existing(directory: str) -> str:
+    return directory if os.path.isdir(directory) else "/"

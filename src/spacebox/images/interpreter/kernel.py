@@ -1,0 +1,115 @@
+"""One Jupyter kernel, as its client sees it: a process, and two sockets."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import zmq
+from jupyter_client.connect import write_connection_file
+from jupyter_client.session import Session
+
+from . import memory
+from .wire import Json, RefusalError
+
+_START_SECONDS = 300
+# A kernel drops what we have no room for, so this is how far behind a slow reader may fall.
+_QUEUED_MESSAGES = 100_000
+_LAUNCHER = str(Path(__file__).parents[1] / "launch.py")
+
+
+class Kernel:
+    def __init__(self, language: str, cwd: str) -> None:
+        # Whoever holds it may use the sockets.
+        self.turn = threading.Lock()
+        self.dismissed = False
+        self._ready = False
+        self._kills_before = memory.kills()
+        self._directory = tempfile.mkdtemp(prefix="kernel-", dir="/run")
+        self._session = Session(key=os.urandom(16).hex().encode())
+        file, place = write_connection_file(
+            f"{self._directory}/connection.json",
+            ip=f"{self._directory}/socket",
+            transport="ipc",
+            key=self._session.key,
+        )
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", _LAUNCHER, f"{language}_kernel", "-f", file],
+            cwd=cwd,
+            # With that, a kernel ends when we do.
+            env=os.environ | {"JPY_PARENT_PID": str(os.getpid()), "PWD": cwd},
+            stdin=subprocess.DEVNULL,
+            # It would repeat there all that its children print.
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        memory.offer_first(self._process.pid)
+        self.ended_fd = os.pidfd_open(self._process.pid)
+        self.shell = _connect(zmq.DEALER, f"ipc://{place['ip']}-{place['shell_port']}")
+        self.iopub = _connect(zmq.SUB, f"ipc://{place['ip']}-{place['iopub_port']}")
+        self.iopub.subscribe(b"")
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def cause_of_death(self) -> tuple[str, str]:
+        """An error's name and its value."""
+        code = self._process.wait()
+        if self.dismissed:
+            return "KernelRestartedError", "the context was restarted or deleted"
+        if code == -signal.SIGKILL and memory.kills() > self._kills_before:
+            return "OutOfMemoryError", "the kernel ran out of memory"
+        how = f"exited with code {code}" if code >= 0 else f"was killed by signal {-code}"
+        return "KernelDiedError", f"the kernel {how}"
+
+    def wait_until_ready(self) -> None:
+        """Output is lost until a subscription has reached the kernel, so ask until some comes."""
+        deadline = time.monotonic() + _START_SECONDS
+        while not self._ready:
+            self.send("kernel_info_request", {})
+            while not self.shell.poll(500):
+                if not self.alive or time.monotonic() > deadline:
+                    self.signal(signal.SIGKILL)
+                    why = self.cause_of_death()[1]
+                    raise RefusalError("upstream_error", f"the kernel did not start: {why}")
+            self.receive(self.shell)
+            self._ready = bool(self.iopub.poll(200))
+        self._kills_before = memory.kills()
+
+    def send(self, kind: str, content: Json, metadata: Json | None = None) -> str:
+        message = self._session.msg(kind, content, metadata=metadata)
+        self._session.send(self.shell, message)
+        return str(message["header"]["msg_id"])
+
+    def receive(self, socket: "zmq.Socket[bytes]") -> Json | None:
+        _, message = self._session.recv(socket, zmq.NOBLOCK)
+        return message
+
+    def signal(self, number: int) -> None:
+        if self.alive:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, number)
+
+    def dismiss(self) -> None:
+        self.dismissed = True
+        self.signal(signal.SIGKILL)
+        with self.turn:
+            self._process.wait()
+            self.shell.close()
+            self.iopub.close()
+            os.close(self.ended_fd)
+            shutil.rmtree(self._directory, ignore_errors=True)
+
+
+def _connect(kind: int, address: str) -> "zmq.Socket[bytes]":
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+    socket.linger, socket.rcvhwm = 0, _QUEUED_MESSAGES
+    socket.connect(address)
+    return socket

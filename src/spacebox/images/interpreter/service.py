@@ -1,0 +1,26 @@
+"""Listens for the host, and gives each of its connections a thread."""
+
+import socket
+import threading
+
+from . import memory
+
+PORT = 49999
+
+
+def main() -> None:
+    # Before the slow imports: callers then queue here, and a second copy of us fails at once.
+    listener = socket.create_server(("127.0.0.1", PORT), backlog=256)
+    from .contexts import Contexts
+    from .requests import serve
+
+    memory.spare_the_group()
+    contexts = Contexts()
+    contexts.default("python")
+    while True:
+        connection, _ = listener.accept()
+        threading.Thread(target=serve, args=(contexts, connection), daemon=True).start()
+
+
+if __name__ == "__main__":
+    main()
