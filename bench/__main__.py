@@ -4,10 +4,11 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import commands, egress, lasting, workspaces
+from bench import commands, e2b, egress, lasting, workspaces
 
 PARTS = {
     "commands": commands.run,
+    "e2b": e2b.run,
     "egress": egress.run,
     "lasting": lasting.run,
     "workspaces": workspaces.run,
