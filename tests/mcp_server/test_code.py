@@ -34,4 +34,6 @@ def test_code_keeps_its_state_and_gives_results_plots_and_errors(server):
         assert model.ok("read_file", **onward(text)) == "b" * 9000 + "\n"
 
         model.error("run_code", code="while True: pass", timeout=1)
+        flood = "while True: print('y' * 500_000, flush=True)"
+        assert "Write to a file instead" in model.error("run_code", code=flood)
         assert model.ok("run_code", code="x") == "[result]\n6"

@@ -1,20 +1,39 @@
 """Runs code in the sandbox's interpreter, and puts its results as a model can use them."""
 
 import re
+from functools import partial
 
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import CallToolResult
 
 from spacebox import FailedPreconditionError
+from spacebox.cli.mcp.cutting import KEPT_BYTES, Capture
 from spacebox.cli.mcp.keeper import Workspace
 from spacebox.cli.mcp.replies import MAX_IMAGES, can_show, image_kind, labelled, reply
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
+class _FloodError(Exception):
+    """The SDK keeps all that is printed. Raising this hangs up, which interrupts the code."""
+
+
 async def run(workspace: Workspace, code: str, language: str, timeout: float) -> CallToolResult:
+    streams = {"stdout": Capture(), "stderr": Capture()}
     try:
-        execution = await workspace.box.run_code(code, language=language, timeout=timeout)
+        execution = await workspace.box.run_code(
+            code,
+            language=language,
+            timeout=timeout,
+            on_stdout=partial(_take, streams["stdout"]),
+            on_stderr=partial(_take, streams["stderr"]),
+        )
+    except _FloodError:
+        return reply(
+            f"It was interrupted, having printed over {KEPT_BYTES} bytes. Write to a file instead.",
+            *[labelled(name, await workspace.saved.cut(each)) for name, each in streams.items()],
+            failed=True,
+        )
     except FailedPreconditionError as error:
         raise ToolError(
             f"{error.message}\nUse run_command instead. Only the person who started this server "
@@ -45,6 +64,12 @@ async def run(workspace: Workspace, code: str, language: str, timeout: float) ->
     if not any(parts):
         parts = ["It ran, with no output."]
     return reply(*parts, images=shown, failed=problem is not None)
+
+
+def _take(capture: Capture, text: str) -> None:
+    capture.add(text.encode(errors="replace"))
+    if capture.size > KEPT_BYTES:
+        raise _FloodError
 
 
 async def _sort_out(workspace: Workspace, pictures: list[bytes]) -> tuple[list[bytes], list[str]]:
