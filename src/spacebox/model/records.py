@@ -50,6 +50,7 @@ class Operation:
     result: dict[str, Any] | None = None
     error: dict[str, Any] | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
+    runner: str | None = None
 
     @property
     def done(self) -> bool:
@@ -167,6 +168,8 @@ class Snapshot:
     has_memory: bool = True
     size_bytes: int | None = None
     failure: str | None = None
+    arch: str | None = None
+    compatibility: str | None = None
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,12 @@ from spacebox.model.values import Shape
 MIN_MEMORY_MIB = 128
 MIN_DISK_MIB = 16
 
+_NEEDED = {
+    "all": (),
+    "api": ("database_url", "storage_url", "cluster_key_file", "secret_key_file"),
+    "node": ("cluster_join", "storage_url", "cluster_key_file"),
+}
+
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 SecondsOrNever = Annotated[float, Field(ge=0, le=1e10, allow_inf_nan=False)]
@@ -32,6 +38,20 @@ SecondsOrNever = Annotated[float, Field(ge=0, le=1e10, allow_inf_nan=False)]
 
 def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
+
+
+def _from_commas(value: object) -> object:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+def _endpoint(text: str) -> str:
+    host, _, port = text.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise ValueError("must be HOST:PORT, such as 127.0.0.1:8080")
+    return text
+
+
+Endpoint = Annotated[str, AfterValidator(_endpoint)]
 
 
 def _profile_entry(value: object) -> object:
@@ -65,7 +85,20 @@ Profile = list[Annotated[Destination, BeforeValidator(_profile_entry)]]
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
 
-    listen: str = "127.0.0.1:8080"
+    listen: Endpoint = "127.0.0.1:8080"
+    role: Literal["all", "api", "node"] = "all"
+    database_url: Annotated[str | None, Field(repr=False)] = None
+    storage_url: str | None = None
+    cluster_key_file: str | None = None
+    cluster_listen: Endpoint = "0.0.0.0:7070"
+    cluster_advertise: Endpoint | None = None
+    cluster_join: Annotated[list[Endpoint], BeforeValidator(_from_commas)] = []
+    node_name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$")] | None = None
+    lease_seconds: Annotated[float, Field(ge=2, le=3600)] = 30
+    memory_overcommit: Annotated[float, Field(gt=0, le=100)] = 1
+    cpu_overcommit: Annotated[float, Field(gt=0, le=1000)] = 16
+    node_cache_mib: Count = 51200
+
     allow_emulation: bool = False
     accelerator: Literal["auto", "kvm", "tcg"] = "auto"
     runtime: Literal["auto", "firecracker", "qemu"] = "auto"
@@ -142,15 +175,7 @@ class Settings(BaseModel):
         except ValueError:
             raise ValueError('must be JSON, such as ["a", "b"] or {"a": "b"}') from None
 
-    @field_validator("listen")
-    @classmethod
-    def _check_listen(cls, value: str) -> str:
-        host, _, port = value.rpartition(":")
-        if not host or not port.isdecimal() or int(port) > 65535:
-            raise ValueError("must be HOST:PORT, such as 127.0.0.1:8080")
-        return value
-
-    @field_validator("accelerator", "runtime", "debian_suite", mode="before")
+    @field_validator("role", "accelerator", "runtime", "debian_suite", mode="before")
     @classmethod
     def _fold_case(cls, value: object) -> object:
         return value.strip().lower() if isinstance(value, str) else value
@@ -162,6 +187,15 @@ class Settings(BaseModel):
                 raise ValueError(f"default_{name} is above max_{name}")
         if self.egress_synthetic_range.num_addresses <= self.egress_max_names + 2:
             raise ValueError("egress_synthetic_range is too small for egress_max_names")
+        return self
+
+    @model_validator(mode="after")
+    def _role_has_what_it_needs(self) -> Self:
+        if missing := [name for name in _NEEDED[self.role] if not getattr(self, name)]:
+            variables = ", ".join(f"SPACEBOX_{name.upper()}" for name in missing)
+            raise ValueError(f"the role {self.role} needs {variables}")
+        if self.role == "all" and self.storage_url:
+            raise ValueError("storage_url is for the roles api and node; choose one with --role")
         return self
 
     @property

@@ -26,6 +26,7 @@ organizations = sa.Table(
     sa.Column("id", sa.Text, primary_key=True),
     sa.Column("name", sa.Text, nullable=False, unique=True),
     sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("limits", sa.JSON),
 )
 
 api_keys = sa.Table(
@@ -37,6 +38,7 @@ api_keys = sa.Table(
     sa.Column("hash", sa.Text, nullable=False, unique=True),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("revoked_at", sa.Double),
+    sa.Column("admin", sa.Boolean, nullable=False, server_default=sa.true()),
 )
 
 sandboxes = sa.Table(
@@ -67,8 +69,16 @@ sandboxes = sa.Table(
     sa.Column("release", sa.Text),
     sa.Column("ingress", sa.JSON),
     *(sa.Column(clock.name, sa.Double, nullable=False) for clock in fields(Clocks)),
+    # These are a cluster's. `Whereabouts` explains them.
+    sa.Column("node_id", sa.Text, index=True),
+    sa.Column("generation", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("durable_id", sa.Text, index=True),
+    sa.Column("at_rest", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("displaced", sa.Boolean, nullable=False, server_default=sa.false(), index=True),
+    sa.Column("recovered_from", sa.Double),
     sa.Index(None, "organization_id", "id"),
     sa.Index(None, "state"),
+    sa.Index(None, "ephemeral"),
 )
 
 # An operation outlives its sandbox, so `sandbox_id` is no foreign key.
@@ -87,6 +97,8 @@ operations = sa.Table(
     sa.Column("started_at", sa.Double),
     sa.Column("completed_at", sa.Double),
     sa.Column("arguments", sa.JSON, nullable=False),
+    # The server that has claimed it.
+    sa.Column("runner", sa.Text),
     sa.UniqueConstraint("sandbox_id", "position"),
     sa.Index(None, "completed_at"),
 )
@@ -193,6 +205,9 @@ snapshots = sa.Table(
     sa.Column("size_bytes", sa.BigInteger),
     sa.Column("failure", sa.Text),
     sa.Column("heritage", sa.JSON),
+    # In a cluster, those of the node that took it.
+    sa.Column("arch", sa.Text),
+    sa.Column("compatibility", sa.Text),
     sa.Index(None, "organization_id", "id"),
     sa.Index(None, "sandbox_id"),
     sa.Index(None, "state"),
@@ -303,4 +318,46 @@ notes = sa.Table(
     sa.Column("value", sa.JSON, nullable=False),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.PrimaryKeyConstraint("organization_id", "key"),
+)
+
+# `info` holds all that a node says of itself. The columns repeat what placement searches by.
+nodes = sa.Table(
+    "nodes",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("address", sa.Text, nullable=False),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("drain", sa.Text),
+    sa.Column("info", sa.JSON, nullable=False),
+    sa.Column("arch", sa.Text, nullable=False),
+    sa.Column("accelerator", sa.Text, nullable=False),
+    sa.Column("compatibility", sa.Text, nullable=False),
+    sa.Column("networked", sa.Boolean, nullable=False),
+    sa.Column("crowded", sa.Boolean, nullable=False),
+    sa.Column("vcpu", sa.Integer, nullable=False),
+    sa.Column("memory_mib", sa.Integer, nullable=False),
+    sa.Column("vm_overhead_mib", sa.Integer, nullable=False),
+    sa.Column("used_vcpu", sa.Integer, nullable=False),
+    sa.Column("used_memory_mib", sa.Integer, nullable=False),
+    sa.Column("used_sandboxes", sa.Integer, nullable=False),
+    sa.Column("joined_at", sa.Double, nullable=False),
+)
+
+# Those that a node has on its disk.
+node_templates = sa.Table(
+    "node_templates",
+    metadata,
+    sa.Column("template", sa.Text, nullable=False),
+    _child_of("node_id", "nodes.id"),
+    sa.PrimaryKeyConstraint("template", "node_id"),
+)
+
+# They expire by the database's clock, so no two machines need agree on the time.
+leases = sa.Table(
+    "leases",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("holder", sa.Text, nullable=False),
+    sa.Column("expires_at", sa.Double, nullable=False),
 )

@@ -1,0 +1,1 @@
+"""Calls between the API and its nodes: our protocols, over gRPC and mutual TLS."""
