@@ -66,7 +66,8 @@ def log(tx: Transaction, build_id: str, after: int, limit: int) -> list[LogPiece
     query = sa.select(build_logs.c.sequence, build_logs.c.text, build_logs.c.created_at).filter_by(
         build_id=build_id
     )
-    query = query.where(build_logs.c.sequence > after).order_by(build_logs.c.sequence)
+    later = build_logs.c.sequence > sa.literal(after, sa.BigInteger)
+    query = query.where(later).order_by(build_logs.c.sequence)
     return [LogPiece(*row) for row in tx.execute(query.limit(limit))]
 
 

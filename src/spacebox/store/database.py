@@ -1,120 +1,84 @@
-"""The connection to SQLite: one thread runs every transaction, in order."""
+"""The database: SQLite for one machine, PostgreSQL for many.
+
+On PostgreSQL a query or a change may run more than once, so it must have no effect outside its
+transaction but through `after_commit`.
+"""
 
 import asyncio
-import sqlite3
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable, Collection
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Concatenate, ParamSpec, Self, TypeVar
+from typing import Concatenate, Literal, ParamSpec, TypeVar
 
-import sqlalchemy as sa
-from alembic import command
-from alembic.config import Config
-from alembic.migration import MigrationContext
-from alembic.script import ScriptDirectory
-from alembic.util import CommandError
+from spacebox.model.errors import HostError, InvalidRequestError
+from spacebox.store.transaction import Job, Transaction, after_commit, among, now
 
-from spacebox.model.errors import HostError, UnavailableError
+__all__ = ["Database", "Transaction", "after_commit", "among", "now"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-Transaction = sa.Connection
+Mode = Literal["read", "durable", "unsynced"]
 
 
-class Database:
-    def __init__(self, connection: sa.Connection) -> None:
-        self._connection = connection
-        driver = connection.connection.driver_connection
-        assert isinstance(driver, sqlite3.Connection)
-        self._sqlite = driver
-        self._thread = ThreadPoolExecutor(1, "database")
+class Database(ABC):
+    # Whether other servers may be using it too.
+    shared: bool
 
-    @classmethod
-    @contextmanager
-    def open(cls, path: Path) -> Iterator[Self]:
-        """Open the file, creating it or bringing it up to date."""
-        path.touch(mode=0o600)
-        options = {"check_same_thread": False, "timeout": 30, "isolation_level": None}
-        url = sa.URL.create("sqlite", database=str(path))
-        engine = sa.create_engine(
-            url, connect_args=options, poolclass=sa.NullPool, hide_parameters=True
-        )
-        with engine.connect() as connection:
-            database = cls(connection)
-            with database._thread:
-                try:
-                    database._sqlite.executescript("PRAGMA journal_mode=WAL; PRAGMA foreign_keys=1")
-                    database._back_up_if_outdated(path)
-                    database._transact(_DURABLE, _migrate)
-                except CommandError as error:
-                    raise HostError(f"{path} was written by a newer spacebox") from error
-                except sqlite3.DatabaseError as error:
-                    raise HostError(f"{path} can't be opened: {error}") from error
-                yield database
+    @staticmethod
+    def open(path_or_url: Path | str) -> AbstractContextManager["Database"]:
+        """Open a SQLite file or a PostgreSQL URL, creating its tables or updating them."""
+        if isinstance(path_or_url, Path):
+            from spacebox.store import sqlite
+
+            return sqlite.opened(path_or_url)
+        try:
+            from spacebox.store import postgres
+        except ImportError as error:
+            raise HostError("PostgreSQL needs `pip install 'spacebox[cluster]'`") from error
+        return postgres.opened(path_or_url)
 
     async def read(
         self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        return await self._submit(_READ, lambda tx: query(tx, *args, **kwargs))
+        return await self._run("read", lambda tx: query(tx, *args, **kwargs))
 
     async def write(
         self, change: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Returns once the change would survive a power cut."""
-        return await self._submit(_DURABLE, lambda tx: change(tx, *args, **kwargs))
+        return await self._run("durable", lambda tx: change(tx, *args, **kwargs))
 
     async def write_unsynced(
         self, change: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Survives a killed server. For what a power cut would end anyway, such as a command."""
-        return await self._submit(_UNSYNCED, lambda tx: change(tx, *args, **kwargs))
+        return await self._run("unsynced", lambda tx: change(tx, *args, **kwargs))
 
     def write_soon(
         self, change: Callable[Concatenate[Transaction, P], None], *args: P.args, **kwargs: P.kwargs
     ) -> None:
-        """For a change that may be lost. It still comes before any transaction asked for later."""
-        self._thread.submit(self._transact, _UNSYNCED, lambda tx: change(tx, *args, **kwargs))
+        """For a change that may be lost. It still comes before any write asked for later here.
 
-    def _back_up_if_outdated(self, path: Path) -> None:
-        revision = self._transact(
-            _READ, lambda tx: MigrationContext.configure(tx).get_current_revision()
-        )
-        scripts = ScriptDirectory.from_config(_alembic())
-        if revision in {each.revision for each in scripts.walk_revisions()} - {
-            scripts.get_current_head()
-        }:
-            (backup := path.with_name(f"{path.name}.{revision}.backup")).touch(mode=0o600)
-            with closing(sqlite3.connect(backup)) as copy:
-                self._sqlite.backup(copy)
+        On SQLite it comes before any later read too.
+        """
+        self._submit("unsynced", Job(lambda tx: change(tx, *args, **kwargs)))
 
-    async def _submit(self, begin: tuple[str, ...], work: Callable[[Transaction], T]) -> T:
-        loop = asyncio.get_running_loop()
+    @abstractmethod
+    async def notify(self, words: Collection[str]) -> None:
+        """Tell the other servers that are listening. A word is short ASCII with no spaces."""
+
+    @abstractmethod
+    def listen(self) -> AsyncGenerator[list[str] | None, None]:
+        """The other servers' words. None, on each connection, means that some may be missed."""
+
+    @abstractmethod
+    def _submit(self, mode: Mode, job: Job[T]) -> Future[T]: ...
+
+    async def _run(self, mode: Mode, work: Callable[[Transaction], T]) -> T:
         try:
-            return await loop.run_in_executor(self._thread, self._transact, begin, work)
-        except (sa.exc.OperationalError, sqlite3.OperationalError) as error:
-            cause = getattr(error, "orig", error)
-            raise UnavailableError(f"the server's database failed: {cause}") from error
-
-    def _transact(self, begin: tuple[str, ...], work: Callable[[Transaction], T]) -> T:
-        with self._connection.begin():
-            for statement in begin:
-                self._sqlite.execute(statement)
-            return work(self._connection)
-
-
-# IMMEDIATE takes the write lock first, so that another process can't make us fail half-way.
-_READ = ("BEGIN",)
-_DURABLE = ("PRAGMA synchronous=FULL", "BEGIN IMMEDIATE")
-_UNSYNCED = ("PRAGMA synchronous=NORMAL", "BEGIN IMMEDIATE")
-
-
-def _alembic(tx: Transaction | None = None) -> Config:
-    config = Config(attributes={"connection": tx})
-    config.set_main_option("script_location", "spacebox.store:migrations")
-    return config
-
-
-def _migrate(tx: Transaction, revision: str = "head") -> None:
-    command.upgrade(_alembic(tx), revision)
+            return await asyncio.wrap_future(self._submit(mode, Job(work)))
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError("text must not contain lone surrogates") from error

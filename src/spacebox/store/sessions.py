@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from spacebox.model.records import Session
 from spacebox.model.values import Command, Port, Watch
-from spacebox.store.database import Transaction
+from spacebox.store.database import Transaction, among
 from spacebox.store.tables import session_tokens, sessions
 
 _TARGET: TypeAdapter[Command | Watch | Port] = TypeAdapter(Command | Watch | Port)
@@ -114,7 +114,7 @@ def touch(tx: Transaction, sandbox_id: str, ids: Collection[str]) -> None:
 def prune(tx: Transaction, before: float, spared_sandboxes: Collection[str]) -> None:
     tx.execute(session_tokens.delete().where(session_tokens.c.expires_at < time.time()))
     stale = sessions.c.updated_at < before
-    tx.execute(sessions.delete().where(stale, sessions.c.sandbox_id.not_in(spared_sandboxes)))
+    tx.execute(sessions.delete().where(stale, ~among(tx, sessions.c.sandbox_id, spared_sandboxes)))
 
 
 def _session(row: Any) -> Session | None:

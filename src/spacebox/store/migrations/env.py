@@ -1,9 +1,26 @@
 """Alembic's entry point. `Database.open` passes the connection in."""
 
+import sqlalchemy as sa
 from alembic import context
 
-context.configure(
-    connection=context.config.attributes["connection"], render_as_batch=True, transactional_ddl=True
+from spacebox.store.tables import metadata
+
+_COLLATED_BY_LOCALE = sa.text(
+    "SELECT table_name, column_name FROM information_schema.columns"
+    " WHERE table_schema = current_schema() AND data_type = 'text' AND collation_name IS NULL"
 )
+
+
+def _sort_text_bytewise(tx: sa.Connection) -> None:
+    """As SQLite and Python do. A locale would put ids and page cursors in another order."""
+    for table, column in tx.execute(_COLLATED_BY_LOCALE).all():
+        if table in metadata.tables:
+            tx.exec_driver_sql(f'ALTER TABLE "{table}" ALTER "{column}" TYPE text COLLATE "C"')
+
+
+connection = context.config.attributes["connection"]
+context.configure(connection=connection, render_as_batch=True, transactional_ddl=True)
 with context.begin_transaction():
     context.run_migrations()
+    if connection.dialect.name == "postgresql":
+        _sort_text_bytewise(connection)

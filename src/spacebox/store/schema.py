@@ -1,0 +1,31 @@
+"""Brings a database's tables up to date."""
+
+from alembic import command
+from alembic.config import Config
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+
+from spacebox.model.errors import HostError
+from spacebox.store.transaction import Transaction
+
+
+def revision_of(tx: Transaction) -> str | None:
+    return MigrationContext.configure(tx).get_current_revision()
+
+
+def is_outdated(revision: str | None, name: str) -> bool:
+    """`name` says which database, should it be ahead of this release."""
+    scripts = ScriptDirectory.from_config(_alembic())
+    if revision and revision not in {each.revision for each in scripts.walk_revisions()}:
+        raise HostError(f"{name} was written by a newer spacebox (schema {revision}); upgrade")
+    return revision != scripts.get_current_head()
+
+
+def migrate(tx: Transaction, revision: str = "head") -> None:
+    command.upgrade(_alembic(tx), revision)
+
+
+def _alembic(tx: Transaction | None = None) -> Config:
+    config = Config(attributes={"connection": tx})
+    config.set_main_option("script_location", "spacebox.store:migrations")
+    return config

@@ -1,0 +1,90 @@
+"""The connection to SQLite: one thread runs every transaction, in order."""
+
+import asyncio
+import sqlite3
+import time
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import sqlalchemy as sa
+
+from spacebox.model.errors import HostError, UnavailableError
+from spacebox.store import schema
+from spacebox.store.database import Database, Mode
+from spacebox.store.transaction import Job, Transaction
+
+T = TypeVar("T")
+
+# IMMEDIATE takes the write lock first, so that another process can't make us fail half-way.
+_BEGIN: dict[Mode, tuple[str, ...]] = {
+    "read": ("BEGIN",),
+    "durable": ("PRAGMA synchronous=FULL", "BEGIN IMMEDIATE"),
+    "unsynced": ("PRAGMA synchronous=NORMAL", "BEGIN IMMEDIATE"),
+}
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Database]:
+    path.touch(mode=0o600)
+    options = {"check_same_thread": False, "timeout": 30, "isolation_level": None}
+    url = sa.URL.create("sqlite", database=str(path))
+    engine = sa.create_engine(
+        url, connect_args=options, poolclass=sa.NullPool, hide_parameters=True
+    )
+    with engine.connect() as connection, ThreadPoolExecutor(1, "database") as thread:
+        database = _Sqlite(connection, thread)
+        try:
+            database.prepare(path)
+        except sqlite3.DatabaseError as error:
+            raise HostError(f"{path} can't be opened: {error}") from error
+        yield database
+
+
+class _Sqlite(Database):
+    shared = False
+
+    def __init__(self, connection: sa.Connection, thread: ThreadPoolExecutor) -> None:
+        self._connection = connection
+        driver = connection.connection.driver_connection
+        assert isinstance(driver, sqlite3.Connection)
+        self._sqlite = driver
+        self._thread = thread
+
+    def prepare(self, path: Path) -> None:
+        self._sqlite.executescript("PRAGMA journal_mode=WAL; PRAGMA foreign_keys=1")
+        revision = self._transact("read", schema.revision_of)
+        if not schema.is_outdated(revision, str(path)):
+            return
+        if revision:
+            (backup := path.with_name(f"{path.name}.{revision}.backup")).touch(mode=0o600)
+            with closing(sqlite3.connect(backup)) as copy:
+                self._sqlite.backup(copy)
+        self._transact("durable", schema.migrate)
+
+    async def notify(self, words: Collection[str]) -> None:
+        pass
+
+    async def listen(self) -> AsyncGenerator[list[str] | None, None]:
+        await asyncio.Future()  # For ever: there is no other server.
+        yield None
+
+    def _submit(self, mode: Mode, job: Job[T]) -> Future[T]:
+        return self._thread.submit(self._do, mode, job)
+
+    def _do(self, mode: Mode, job: Job[T]) -> T:
+        try:
+            result = self._transact(mode, lambda tx: job.attempt(tx, time.time()))
+        except (sa.exc.OperationalError, sqlite3.OperationalError) as error:
+            cause = getattr(error, "orig", error)
+            raise UnavailableError(f"the server's database failed: {cause}") from error
+        job.committed()
+        return result
+
+    def _transact(self, mode: Mode, work: Callable[[Transaction], T]) -> T:
+        with self._connection.begin():
+            for statement in _BEGIN[mode]:
+                self._sqlite.execute(statement)
+            return work(self._connection)

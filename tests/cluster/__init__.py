@@ -1,0 +1,1 @@
+"""Many machines: real PostgreSQL and S3, started by the tests."""
