@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-kvm test-firecracker test-slow fuzz lint bench setup
+.PHONY: demo test test-kvm test-firecracker test-slow test-cluster fuzz lint bench setup
 
 demo: setup
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,11 @@ test-firecracker: setup
 
 test-slow: setup
 	$(BIN)/pytest -m slow --numprocesses 2
+
+test-cluster: setup
+	$(BIN)/pytest -m cluster --numprocesses 2 --dist loadfile tests/cluster
+	$(BIN)/pytest --remote-node --numprocesses 2 --dist loadfile tests/contract
+	$(BIN)/pytest -m cluster tests/kubernetes
 
 bench: setup
 	$(BIN)/python -m bench

@@ -1,5 +1,7 @@
 import shutil
 import signal
+from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -14,12 +16,26 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--expect-runtime", help="fail unless sandboxes run on RUNTIME/ACCELERATOR")
+    parser.addoption(
+        "--remote-node", action="store_true", help="serve from a replica and a node, on PostgreSQL"
+    )
 
 
 @pytest.fixture(scope="session")
-def shared_server(tmp_path_factory):
+def new_home(request, tmp_path_factory):
+    if not request.config.getoption("remote_node"):
+        yield Home
+        return
+    from tests.cluster.remote import RemoteHome, Services
+
+    with closing(Services(tmp_path_factory.mktemp("services"))) as services:
+        yield partial(RemoteHome, services)
+
+
+@pytest.fixture(scope="session")
+def shared_server(new_home, tmp_path_factory):
     """One server and one long-lived sandbox, for the tests that harm neither."""
-    home = Home(tmp_path_factory.mktemp("shared") / "home").start()
+    home = new_home(tmp_path_factory.mktemp("shared") / "home").start()
     home.resident = home.create()
     home.resident.run("true").check()
     yield home
@@ -55,12 +71,12 @@ def fresh(server):
 
 
 @pytest.fixture
-def make_home(tmp_path):
+def make_home(new_home, tmp_path):
     """Homes of a test's own, for other settings or for killing the server."""
     homes = []
 
     def make(**settings):
-        homes.append(Home(tmp_path / f"home{len(homes)}", **settings))
+        homes.append(new_home(tmp_path / f"home{len(homes)}", **settings))
         return homes[-1]
 
     yield make

@@ -66,14 +66,15 @@ class Home:
 
     def cli(self, *args, check=True, **options):
         options = {"stdin": subprocess.DEVNULL} | options if "input" not in options else options
-        result = subprocess.run([*SPACEBOX, *args], env=self.env, capture_output=True, **options)
+        options = {"env": self.env} | options
+        result = subprocess.run([*SPACEBOX, *args], capture_output=True, **options)
         assert b"Traceback" not in result.stderr, result.stderr.decode()
         assert not check or result.returncode == 0, result.stderr.decode()
         return result
 
     def spawn(self, *args, program=SPACEBOX, **options):
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE} | options
-        return subprocess.Popen([*program, *args], env=self.env, **options)
+        return subprocess.Popen([*program, *args], **{"env": self.env} | options)
 
     def start(self, program=SPACEBOX):
         """A restarted server keeps its port, as an operator's would."""

@@ -24,9 +24,10 @@ def lab(shared_lab):
 
 
 @pytest.fixture(scope="session")
-def shared_lab_server(shared_lab, tmp_path_factory):
+def shared_lab_server(shared_lab, new_home, tmp_path_factory):
     directory = tmp_path_factory.mktemp("lab-server") / "home"
-    home = shared_lab.home(directory, listen=f"0.0.0.0:{API_PORT}", allow_emulation=True)
+    home = new_home(directory, **SETTINGS, listen=f"0.0.0.0:{API_PORT}", allow_emulation=True)
+    shared_lab.configure(home)
     with shared_lab.host.entered():
         home.start()
         home.guest = Guest(home.create())

@@ -10,7 +10,9 @@ from spacebox.cli import (
     egress,
     keys,
     life,
+    nodes,
     operate,
+    organizations,
     pools,
     sandboxes,
     secrets,
@@ -40,6 +42,7 @@ app.command()(operate.doctor)
 app.command()(operate.serve)
 app.command()(operate.down)
 app.command()(operate.env)
+app.command()(operate.migrate)
 app.command(context_settings=_VERBATIM)(sandboxes.run)
 app.command()(sandboxes.create)
 app.command()(sandboxes.ls)
@@ -58,7 +61,9 @@ app.add_typer(snapshots.app, name="snapshot")
 app.add_typer(pools.app, name="pools")
 app.add_typer(egress.app, name="egress")
 app.add_typer(secrets.app, name="secrets")
+app.add_typer(nodes.app, name="node")
 app.add_typer(keys.app, name="keys")
+app.add_typer(organizations.app, name="orgs")
 
 
 def _show_version(wanted: bool) -> None:

@@ -3,14 +3,18 @@
 import os
 import shlex
 import signal
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from spacebox.cli.output import JsonFlag, print_json, say
 from spacebox.client import local
+from spacebox.model.errors import HostError
 from spacebox.model.keys import for_e2b
 from spacebox.model.paths import Paths
+
+if TYPE_CHECKING:
+    from spacebox.model.settings import Settings
 
 
 def setup(
@@ -19,12 +23,17 @@ def setup(
         list[str] | None,
         typer.Option("--with", metavar="NAME", help="Also build base or code-interpreter."),
     ] = None,
+    images_only: Annotated[
+        bool, typer.Option("--images-only", help="Fill the cache for other hosts; start no VM.")
+    ] = False,
 ) -> None:
     """Prepare this host: system packages, guest images and a base snapshot."""
     local.require_linux()
     from spacebox.cli import config, preparation
 
-    preparation.set_up(*config.load(), retry_kvm=retry_kvm, templates=templates or [])
+    preparation.set_up(
+        *config.load(), retry_kvm=retry_kvm, templates=templates or [], images_only=images_only
+    )
 
 
 def doctor(as_json: JsonFlag = False) -> None:
@@ -48,6 +57,9 @@ def serve(
         str | None, typer.Option(metavar="HOST:PORT", help="Default: 127.0.0.1:8080.")
     ] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Run in the background.")] = False,
+    role: Annotated[
+        str | None, typer.Option(metavar="api|node", help="Be one part of a cluster.")
+    ] = None,
     on_demand: Annotated[bool, typer.Option(hidden=True)] = False,
     spawned: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
@@ -55,7 +67,12 @@ def serve(
     local.require_linux()
     from spacebox.cli import config, takeover
 
-    paths, settings = config.load({"listen": listen})
+    paths, settings = config.load({"listen": listen, "role": role})
+    if settings.role != "all":
+        if detach or spawned:
+            raise HostError(f"the role {settings.role} runs only in the foreground")
+        _serve_in_a_cluster(paths, settings)
+        return
     if on_demand and "warm_pool_size" not in settings.model_fields_set:
         settings = settings.model_copy(update={"warm_pool_size": 0})
     if spawned:  # By a process that has the turn to start, and waits for us.
@@ -76,6 +93,32 @@ def serve(
         server.serve(paths, settings, on_demand=on_demand)
 
 
+def _serve_in_a_cluster(paths: Paths, settings: "Settings") -> None:
+    try:
+        from spacebox.cli import roles, takeover
+    except ModuleNotFoundError as error:
+        raise HostError(f"{error.name} is missing; install spacebox's extra [cluster]") from None
+    if settings.role == "api":
+        roles.serve_api(settings)
+        return
+    paths.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with takeover.claim_home(paths):
+        roles.serve_node(paths, settings)
+
+
+def migrate() -> None:
+    """Create the database's tables, or bring them up to date. A server does so too as it starts."""
+    local.require_linux()
+    from spacebox.cli import config
+    from spacebox.store.database import Database
+
+    paths, settings = config.load()
+    if not settings.database_url:
+        paths.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with Database.open(settings.database_url or paths.database):
+        say("the database is up to date")
+
+
 def down(
     force: Annotated[
         bool, typer.Option("--force", help="Stop those that can't be suspended.")
@@ -86,6 +129,11 @@ def down(
     from spacebox.cli import config, takeover
 
     paths, settings = config.load()
+    if paths.node_id.exists():
+        with takeover.claim_home(paths):
+            takeover.end_frozen_vms(paths, force=force)
+            takeover.stop_vms(paths, settings, force=force)
+        return
     with local.turn_to_start(paths):
         running = local.settled(paths)
         paths.down_marker.touch()

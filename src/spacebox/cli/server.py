@@ -34,26 +34,32 @@ from spacebox.model.settings import Settings
 from spacebox.model.tasks import alongside
 from spacebox.node.equipment import Equipment, Workshop
 from spacebox.node.local import LocalNode
+from spacebox.store import nodes
 from spacebox.store.database import Database
 
 log = structlog.get_logger()
 
 
 def serve(paths: Paths, settings: Settings, *, on_demand: bool) -> None:
-    _configure_process()
+    if paths.node_id.exists():
+        raise HostError(f"{paths.home} is the home of a cluster's node; use --role node")
+    configure_process()
     with listen(settings) as listener:
-        workshop = Workshop(paths, settings, lambda asset, step: log.info(f"{asset}: {step}"))
-        equipment = preparation.equip(workshop)
-        if equipment.runtime.accelerator != "kvm" and not (
-            settings.listens_on_loopback or settings.allow_emulation
-        ):
-            raise HostError(
-                f"{preparation.emulation_notice(equipment)} To serve other machines all the same, "
-                "set SPACEBOX_ALLOW_EMULATION=true."
-            )
-        workshop.drop_old_images(equipment.assets)
-        with Database.open(paths.database) as database:
+        equipment = equip(paths, settings, for_others=not settings.listens_on_loopback)
+        with Database.open(settings.database_url or paths.database) as database:
             uvloop.run(_serve(paths, settings, equipment, database, listener, on_demand))
+
+
+def equip(paths: Paths, settings: Settings, *, for_others: bool) -> Equipment:
+    workshop = Workshop(paths, settings, lambda asset, step: log.info(f"{asset}: {step}"))
+    equipment = preparation.equip(workshop)
+    if equipment.runtime.accelerator != "kvm" and for_others and not settings.allow_emulation:
+        raise HostError(
+            f"{preparation.emulation_notice(equipment)} To serve other machines all the same, "
+            "set SPACEBOX_ALLOW_EMULATION=true."
+        )
+    workshop.drop_old_images(equipment.assets)
+    return equipment
 
 
 async def _serve(
@@ -64,6 +70,8 @@ async def _serve(
     listener: socket.socket,
     on_demand: bool,
 ) -> None:
+    if await database.read(nodes.everything):
+        raise HostError("this database is a cluster's; use --role api")
     vault = Vault(_secret_key(paths, settings))
     async with (
         LocalNode.open(paths, equipment, settings, listener.getsockname()[1]) as node,
@@ -109,15 +117,19 @@ async def _ensure_first_key(paths: Paths, services: Services) -> None:
     try:
         await services.keys.authenticate(paths.api_key.read_text().strip())
     except (FileNotFoundError, UnauthorizedError):
-        _, secret = await services.keys.create(DEFAULT_ORGANIZATION, "local")
+        _, secret = await services.keys.create(DEFAULT_ORGANIZATION, "local", admin=True)
         files.write_atomic(paths.api_key, f"{secret}\n".encode())
 
 
 def _secret_key(paths: Paths, settings: Settings) -> bytes:
     """Made at the first start. A file that the operator has named must be there already."""
-    path = Path(settings.secret_key_file or paths.secret_key).expanduser()
-    if not settings.secret_key_file and not path.exists():
-        files.write_atomic(path, f"{secrets.token_hex(KEY_BYTES)}\n".encode())
+    if not settings.secret_key_file and not paths.secret_key.exists():
+        files.write_atomic(paths.secret_key, f"{secrets.token_hex(KEY_BYTES)}\n".encode())
+    return read_key(settings.secret_key_file or paths.secret_key)
+
+
+def read_key(file: Path | str | None) -> bytes:
+    path = Path(str(file)).expanduser()
     if len(key := path.read_bytes().strip()) < KEY_BYTES:
         raise HostError(f"{path} must hold a key of at least {KEY_BYTES} random bytes")
     return key
@@ -135,7 +147,7 @@ def _published(paths: Paths, us: LocalServer) -> Iterator[None]:
             paths.server_address.unlink(missing_ok=True)
 
 
-def _configure_process() -> None:
+def configure_process() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # uvicorn reports each stream that we cut on purpose; the edge logs what really fails.

@@ -47,6 +47,20 @@ def stop_server(server: local.LocalServer) -> None:
         asyncio.run(stop(ProcessId.of(server.pid)))
 
 
+def end_frozen_vms(paths: Paths, *, force: bool) -> None:
+    """Those of a cluster's node. Without its lease they may not run, even to be suspended."""
+    from spacebox.host.jail import Jail
+
+    jails = list(filter(None, map(Jail.find, paths.sandboxes.glob("*"))))
+    if jails and not force:
+        raise HostError(
+            f"this node has {len(jails)} VMs. Start it and drain it, or end them with --force"
+        )
+    for jail in jails:
+        asyncio.run(jail.destroy())
+    (paths.home / "lease").unlink(missing_ok=True)
+
+
 def stop_vms(paths: Paths, settings: Settings, *, force: bool) -> None:
     """Adopt what the server left, as its successor would, and suspend it. The home must be ours."""
     from spacebox.node import gateway, pools, residents

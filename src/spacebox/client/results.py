@@ -1,7 +1,7 @@
 """The values that the SDK returns."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
@@ -31,6 +31,9 @@ class SandboxInfo:
     created_at: datetime
     # When its idle policy acts, unless it is used before.
     expires_at: datetime | None
+    # In a cluster: its node, and the time that it was set back to when it last lost one.
+    node_id: str | None = None
+    recovered_from: datetime | None = None
 
 
 @dataclass(frozen=True)
@@ -248,6 +251,8 @@ def file_info(body: Mapping[str, Any]) -> FileInfo:
 
 def pick(kind: "type[T]", body: Mapping[str, Any]) -> T:
     """A newer server may send more than we know."""
-    picked = {each.name: body[each.name] for each in fields(kind)}
-    times = {k: datetime.fromisoformat(v) for k, v in picked.items() if k.endswith("_at") and v}
+    known = (each.name for each in fields(kind) if each.name in body or each.default is MISSING)
+    picked = {name: body[name] for name in known}
+    dated = (name for name in picked if name.endswith(("_at", "recovered_from")) and picked[name])
+    times = {name: datetime.fromisoformat(picked[name]) for name in dated}
     return kind(**picked | times)

@@ -19,7 +19,8 @@ READY_WAIT_SECONDS = 45
 
 
 def will_wake(sandbox: Sandbox, use: Use) -> bool:
-    return sandbox.state in ASLEEP and sandbox.lifetime.idle.wakes_for(use)
+    wakes = sandbox.lifetime.idle.wakes_for(use) or sandbox.where.displaced
+    return sandbox.state in ASLEEP and wakes
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,9 @@ class Access:
             try:
                 return await way_in(sandbox.id)
             except NotRunningError:
-                if not sandbox.lifetime.idle.wakes_for(use):
+                sandbox = await self._reader(sandbox)()  # It fell asleep just now, or is moving.
+                if not (sandbox.lifetime.idle.wakes_for(use) or sandbox.state in ON_THE_WAY_UP):
                     raise
-            sandbox = await self._reader(sandbox)()  # It fell asleep just now.
         await self._until_running(sandbox, use)
         return await way_in(sandbox.id)
 

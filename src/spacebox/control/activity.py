@@ -3,9 +3,11 @@
 import asyncio
 import time
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import fields, replace
 
-from spacebox.model.lifetime import Use
+from spacebox.model.ids import is_id
+from spacebox.model.lifetime import Clocks, Use
 from spacebox.model.records import Sandbox
 
 
@@ -22,9 +24,20 @@ class Activity:
     def note(self, sandbox_id: str, *clocks: str) -> None:
         self._clocks[sandbox_id].update(dict.fromkeys(clocks, time.time()))
 
-    def note_change(self, sandbox_id: str) -> None:
-        self.changed.add(sandbox_id)
-        self.any_changed.set()
+    def note_changes(self, ids: Iterable[str]) -> None:
+        """Any that is no sandbox's is passed over."""
+        if found := {each for each in ids if is_id("sbx", each)}:
+            self.changed |= found
+            self.any_changed.set()
+
+    def noted_since(self, when: float) -> dict[str, Clocks]:
+        never = Clocks(*[0.0] * len(fields(Clocks)))
+        recent = ((k, noted) for k, noted in self._clocks.items() if max(noted.values()) >= when)
+        return {sandbox_id: replace(never, **noted) for sandbox_id, noted in recent}
+
+    def forget_older(self, when: float) -> None:
+        for sandbox_id in self._clocks.keys() - self.noted_since(when).keys():
+            self.forget(sandbox_id)
 
     def up_to_date(self, sandbox: Sandbox) -> Sandbox:
         noted, stored = self._clocks.get(sandbox.id, {}), vars(sandbox.clocks)

@@ -8,6 +8,7 @@ import asyncio
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from weakref import WeakValueDictionary
 
 import structlog
@@ -18,7 +19,7 @@ from spacebox.control.failures import explain
 from spacebox.control.templates import Templates, publish
 from spacebox.control.vault import Vault
 from spacebox.model.builds import BuildSpec, Release
-from spacebox.model.errors import BuildError, SpaceboxError
+from spacebox.model.errors import BuildError, OutageError, SpaceboxError
 from spacebox.model.policy import NetworkPolicy
 from spacebox.model.recipe import Recipe
 from spacebox.model.records import Build, TemplateRelease
@@ -29,6 +30,8 @@ from spacebox.store.database import Transaction
 
 log = structlog.get_logger()
 
+# Announced when a build is accepted or canceled.
+BUILDS = "builds"
 MAX_LOG_CHARACTERS = 16 * MIB
 _FLUSH_SECONDS = 0.2
 _RETRY_SECONDS = 2
@@ -67,14 +70,11 @@ class _Log:
 
 
 class BuildRunner:
-    def __init__(
-        self, service: Templates, changes: Changes, vault: Vault, tasks: asyncio.TaskGroup
-    ) -> None:
+    def __init__(self, service: Templates, changes: Changes, vault: Vault) -> None:
         self.templates = service
         self.changes = changes
         self._database = service.database
         self._vault = vault
-        self._tasks = tasks
         self._running: dict[str, asyncio.Task[None]] = {}
         self._slots = asyncio.Semaphore(service.settings.max_builds)
         self._lanes: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -87,25 +87,36 @@ class BuildRunner:
         text = _REQUEST.dump_json(request, by_alias=True, exclude_defaults=True).decode()
         return self._vault.seal(text, build_id)
 
-    async def recover(self) -> None:
-        for build in await self._database.read(builds.unfinished):
-            self.begin(build)
-        await self.templates.collect()
+    async def run(self) -> None:
+        """Keep what runs here in step with what is unfinished. One server at a time does."""
 
-    def begin(self, build: Build) -> None:
-        task = self._running[build.id] = self._tasks.create_task(self._run(build))
-        task.add_done_callback(lambda _: self._running.pop(build.id))
+        def read(tx: Transaction, running: set[str]) -> tuple[list[Build], list[str]]:
+            unfinished = builds.unfinished(tx)
+            ended = (builds.get(tx, each) for each in running - {each.id for each in unfinished})
+            return unfinished, [each.id for each in ended if each and each.state == "canceled"]
+
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                news = self.changes.next(BUILDS)
+                with suppress(SpaceboxError):
+                    unfinished, canceled = await self._database.read(read, set(self._running))
+                    for build in (each for each in unfinished if each.id not in self._running):
+                        self._running[build.id] = tasks.create_task(self._run(build))
+                        self._running[build.id].add_done_callback(partial(self._forget, build.id))
+                    for task in filter(None, map(self._running.get, canceled)):
+                        if not task.cancelling():
+                            task.cancel()
+                await self.changes.wait(news)
 
     async def cancel(self, build_id: str) -> None:
         if await self._database.write(builds.finish, build_id, "canceled", error="it was canceled"):
+            self.changes.announce(BUILDS)
             if task := self._running.get(build_id):
-                task.cancel()
                 await asyncio.wait([task])
             self.changes.announce(build_id)
 
-    def stop(self) -> None:
-        for task in self._running.values():
-            task.cancel()
+    def _forget(self, build_id: str, _: object) -> None:
+        del self._running[build_id]
 
     async def _run(self, build: Build) -> None:
         async with self._lanes.setdefault(build.template_id, asyncio.Lock()), self._slots:
@@ -113,7 +124,7 @@ class BuildRunner:
                 try:
                     await self._attempt(build)
                     break
-                except SpaceboxError as error:  # The database. The build is still queued there.
+                except SpaceboxError as error:  # The build is still queued in the database.
                     log.warning("a build is held up", build=build.id, why=error.message)
                     await asyncio.sleep(_RETRY_SECONDS)
         with suppress(SpaceboxError, OSError):  # The next collection makes up for it.
@@ -143,6 +154,8 @@ class BuildRunner:
                 release = await self._build(build, request, printed)
             await flush()
             await self._database.write(_succeed, build, request, release)
+        except OutageError:
+            raise
         except Exception as cause:
             await flush()
             why = explain(cause, build.id).message.replace("\0", "\ufffd")

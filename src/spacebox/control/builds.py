@@ -1,13 +1,12 @@
 """Accepts builds, and shows an organization how each is going."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from functools import partial
 
 from spacebox.control import capacity, releases
-from spacebox.control.build_runner import BuildRequest, BuildRunner
+from spacebox.control.build_runner import BUILDS, BuildRequest, BuildRunner
 from spacebox.model import references
 from spacebox.model.builds import LATEST, TemplateReference
 from spacebox.model.errors import (
@@ -22,7 +21,7 @@ from spacebox.model.recipe import BuildConfig, FromTemplate, Origin, Recipe
 from spacebox.model.records import Build, LogPiece, TemplateRelease
 from spacebox.model.values import MIB, Once, Shape
 from spacebox.store import builds, idempotency, templates
-from spacebox.store.database import Database, Transaction
+from spacebox.store.database import Database, Transaction, after_commit
 
 MAX_UNFINISHED = 100
 MAX_RELEASES = 1000
@@ -48,7 +47,7 @@ class Builds:
     async def start(
         self, organization_id: str, name: str, new: NewBuild, once: Once | None
     ) -> Build:
-        service, loop = self.runner.templates, asyncio.get_running_loop()
+        service = self.runner.templates
         shapes = (
             self._build_shape(new.recipe),
             capacity.resolve_shape(new.resources, service.settings),
@@ -83,8 +82,7 @@ class Builds:
             sealed = self.runner.seal(request, build.id)
             builds.insert(tx, build, sealed, [each.base for each in origins if each])
             idempotency.remember(tx, None if earlier else once, build.id)
-            # From here, so that it happens even if our caller is cancelled meanwhile.
-            loop.call_soon_threadsafe(self.runner.begin, build)
+            after_commit(tx, partial(self.runner.changes.announce, BUILDS))
             return build
 
         return await self.database.write(accept)

@@ -13,6 +13,7 @@ from spacebox.control.failures import explain
 from spacebox.model.errors import (
     NotFoundError,
     OperationFailedError,
+    OutageError,
     SpaceboxError,
     UnavailableError,
 )
@@ -51,6 +52,8 @@ class Captures:
         snapshot_id, problem = operation.arguments["snapshot_id"], None
         try:
             await self._take(operation, shared=True)
+        except OutageError:
+            raise
         except SpaceboxError as error:
             problem = error
         results = []
@@ -83,6 +86,9 @@ class Captures:
                     await self.node.delete_snapshot(snapshot_id)
                 except OSError:  # It is tried again with the next.
                     log.exception("could not delete a snapshot", snapshot=snapshot_id)
+                except UnavailableError as error:
+                    log.warning("could not delete snapshots", why=error.message)
+                    return
                 else:
                     await self.database.write_unsynced(snapshots.forget, snapshot_id)
 
@@ -102,6 +108,8 @@ class Captures:
                 shared=shared,
                 memory=operation.arguments.get("memory", True),
             )
+        except OutageError:
+            raise
         except Exception as cause:
             why = (error := explain(cause, operation.id)).message
             await self._settle(

@@ -1,7 +1,7 @@
 """Lets a request wait for a sandbox or an operation to change, without polling."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from typing import TypeVar
 from weakref import WeakValueDictionary
@@ -12,10 +12,22 @@ _RECHECK_SECONDS = 60
 
 
 class Changes:
-    def __init__(self) -> None:
+    def __init__(
+        self, relay: Callable[[Collection[str]], object] = len, recheck: float = _RECHECK_SECONDS
+    ) -> None:
+        """`relay` tells other replicas. Waiters look again after `recheck` seconds of no news."""
+        self._relay = relay
+        self._recheck = recheck
         self._events: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
 
     def announce(self, *ids: str) -> None:
+        self._relay(ids)
+        self.wake(ids)
+
+    def watched(self) -> list[str]:
+        return list(self._events)
+
+    def wake(self, ids: Collection[str]) -> None:
         for each in ids:
             if event := self._events.pop(each, None):
                 event.set()
@@ -23,6 +35,12 @@ class Changes:
     def next(self, watched_id: str) -> asyncio.Event:
         """Set at its next change."""
         return self._events.setdefault(watched_id, asyncio.Event())
+
+    async def wait(self, changed: asyncio.Event, seconds: float = _RECHECK_SECONDS) -> None:
+        """Until it is set, or it is time to look again all the same."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(seconds, self._recheck)):
+                await changed.wait()
 
     async def until(
         self,
@@ -32,15 +50,14 @@ class Changes:
         seconds: float,
     ) -> T:
         """Read again after each change. Returns the first wanted value, or the last one in time."""
-        deadline = asyncio.get_running_loop().time() + seconds
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + seconds
         while True:
             changed = self.next(watched_id)
             value = await read()
-            if wanted(value) or asyncio.get_running_loop().time() >= deadline:
+            if wanted(value) or loop.time() >= deadline:
                 return value
-            with suppress(TimeoutError):
-                async with asyncio.timeout_at(deadline):
-                    await changed.wait()
+            await self.wait(changed, deadline - loop.time())
 
     async def eventually(
         self, watched_id: str, read: Callable[[], Awaitable[T]], wanted: Callable[[T], bool]

@@ -1,6 +1,7 @@
 """Ephemeral sandboxes: deleted once no client has held them for a few seconds.
 
-A hold is an open connection, so it ends with its client, however that dies.
+A hold is an open connection, so it ends with its client, however that dies. Replicas tell each
+other of theirs by leases.
 """
 
 import asyncio
@@ -10,14 +11,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from spacebox.control.sandboxes import Sandboxes
-from spacebox.model.errors import SpaceboxError
+from spacebox.model.errors import NotFoundError, RateLimitedError, SpaceboxError
 from spacebox.model.lifecycle import Action, State
-from spacebox.store import sandboxes, snapshots
+from spacebox.model.records import Sandbox
+from spacebox.store import leases, sandboxes, snapshots
+from spacebox.store.database import Transaction
 
 
 class Holds:
     def __init__(self, service: Sandboxes) -> None:
         self._service = service
+        self._database = service.database
         self._grace = service.settings.ephemeral_grace_seconds
         self._holders: Counter[str] = Counter()
         self._unheld_since: dict[str, float] = {}
@@ -33,33 +37,52 @@ class Holds:
     def hold(self, sandbox_id: str) -> Iterator[None]:
         self._holders[sandbox_id] += 1
         self._unheld_since.pop(sandbox_id, None)
+        self._any.set()
         try:
             yield
         finally:
             self._holders -= Counter([sandbox_id])
             self.expect(sandbox_id)
 
+    async def expect_all(self) -> None:
+        for sandbox_id in await self._database.read(sandboxes.ephemeral_ids):
+            if sandbox_id not in self._unheld_since:
+                self.expect(sandbox_id)
+
     async def run(self) -> None:
-        for sandbox_id in await self._service.database.read(sandboxes.ephemeral_ids):
-            self.expect(sandbox_id)
         while await self._any.wait():
-            await asyncio.sleep(min(1.0, self._grace / 2))
-            for sandbox_id in list(self._unheld_since):
-                with suppress(SpaceboxError):  # Tried again in a moment.
-                    await self._consider(sandbox_id)
-            if not self._unheld_since:
+            await asyncio.sleep(min(1.0, self._grace / 3))
+            try:
+                if self._database.shared and self._holders:
+                    names = list(map(_lease, self._holders))
+                    await self._database.write(leases.grant, names, "", self._grace)
+                for sandbox_id in list(self._unheld_since):
+                    with suppress(NotFoundError, RateLimitedError):  # Tried again in a moment.
+                        await self._consider(sandbox_id)
+            except SpaceboxError:  # Without the database, no client could have shown its hold.
+                self._unheld_since = dict.fromkeys(self._unheld_since, time.monotonic())
+            if not (self._unheld_since or (self._database.shared and self._holders)):
                 self._any.clear()
 
     async def _consider(self, sandbox_id: str) -> None:
-        sandbox = await self._service.database.read(sandboxes.get, sandbox_id)
-        source = sandbox.spec.snapshot_id if sandbox else None
-        snapshot = await self._service.database.read(snapshots.get, source) if source else None
+        def read(tx: Transaction) -> tuple[Sandbox | None, bool]:
+            sandbox = sandboxes.get(tx, sandbox_id)
+            source = sandbox.spec.snapshot_id if sandbox else None
+            snapshot = snapshots.get(tx, source) if source else None
+            # Until a fork is over, its client does not know the children's ids.
+            forking = snapshot and snapshot.kind == "fork" and snapshot.state != "deleting"
+            return sandbox, bool(forking or leases.holder_of(tx, _lease(sandbox_id)) is not None)
+
+        sandbox, excused = await self._database.read(read)
         if sandbox_id not in self._unheld_since:
             return
         if sandbox is None or not sandbox.ephemeral or sandbox.state is State.DELETING:
             del self._unheld_since[sandbox_id]
-        elif sandbox.state is State.CREATING or (snapshot and snapshot.kind == "fork"):
-            # Its client may not know its id yet.
+        elif sandbox.state is State.CREATING or excused:
             self.expect(sandbox_id)
         elif time.monotonic() - self._unheld_since[sandbox_id] > self._grace:
             await self._service.act(sandbox.organization_id, sandbox_id, Action.DELETE)
+
+
+def _lease(sandbox_id: str) -> str:
+    return f"hold/{sandbox_id}"

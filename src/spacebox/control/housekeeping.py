@@ -10,7 +10,7 @@ from spacebox.control.sessions import SESSION_SECONDS
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.lifecycle import WITHOUT_VM, State
 from spacebox.model.node import Node
-from spacebox.store import builds, credentials, idempotency, notes, operations, sessions
+from spacebox.store import builds, credentials, idempotency, notes, operations, sandboxes, sessions
 from spacebox.store.database import Database, Transaction
 
 log = structlog.get_logger()
@@ -20,6 +20,7 @@ UNUSED_CREDENTIAL_SECONDS = 3600
 OPERATION_SECONDS = 7 * 24 * 3600
 _FIRST_SECONDS = 60  # Soon, since a server started on demand may never live an hour.
 _EVERY_SECONDS = 3600
+_ASKED_AT_ONCE = 16
 
 
 async def keep_house(database: Database, node: Node) -> None:
@@ -34,18 +35,20 @@ async def keep_house(database: Database, node: Node) -> None:
 
 async def prune(database: Database, node: Node, now: float) -> None:
     """A session is kept while its command runs, and for a day after it was last seen running."""
-    reports = await node.reports()
-    unknown = {report.id for report in reports if report.state is State.SUSPENDED}
+    states = await database.read(sandboxes.states)
+    unknown = {each for each, state in states.items() if state is State.SUSPENDED}
+    turns = asyncio.Semaphore(_ASKED_AT_ONCE)
 
     async def note_running(sandbox_id: str) -> None:
         try:
-            running = await (await node.processes(sandbox_id)).running()
+            async with turns:
+                running = await (await node.processes(sandbox_id)).running()
         except SpaceboxError:  # Paused, as a rule.
             unknown.add(sandbox_id)
         else:
             await database.write_unsynced(sessions.touch, sandbox_id, [p.id for p in running])
 
-    live = [report.id for report in reports if report.state not in WITHOUT_VM]
+    live = [each for each, state in states.items() if state not in WITHOUT_VM]
     await asyncio.gather(*map(note_running, live))
 
     def forget(tx: Transaction) -> None:

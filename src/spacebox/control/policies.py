@@ -1,7 +1,7 @@
 """Network policies: accepting one, and having the node enforce the one that is stored."""
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from weakref import WeakValueDictionary
 
 import structlog
@@ -17,7 +17,7 @@ from spacebox.model.records import Credential
 from spacebox.model.rules import Grant, compile_policy
 from spacebox.model.settings import Settings
 from spacebox.store import credentials, policies, sandboxes
-from spacebox.store.database import Database, Transaction
+from spacebox.store.database import Database, Transaction, now
 
 log = structlog.get_logger()
 
@@ -59,7 +59,7 @@ class Policies:
             return None
         policy = policies.get(tx, sandbox_id)
         stored = credentials.used_by(tx, sandbox_id) if policy.reference_ids else {}
-        return self._opened(policy, stored)
+        return replace(self._opened(policy, stored), as_of=now(tx))
 
     def _opened(self, policy: NetworkPolicy, stored: dict[str, bytes]) -> Grant:
         secrets = {}

@@ -73,9 +73,11 @@ class Pools:
 
     async def apply(self) -> None:
         async with self._turn:
-            wanted = await self.database.read(self._wanted)
-            specs = {spec.key: spec for pool, spec in wanted if spec and pool.enabled}
-            await self.node.set_pools(list(specs.values()))
+            await self.node.set_pools(await self.wanted())
+
+    async def wanted(self) -> list[PoolSpec]:
+        found = await self.database.read(self._wanted)
+        return list({spec.key: spec for pool, spec in found if spec and pool.enabled}.values())
 
     def _wanted(self, tx: Transaction) -> list[tuple[Pool, PoolSpec | None]]:
         stored, size = pools.everything(tx), self.settings.warm_pool_size

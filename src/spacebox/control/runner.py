@@ -1,7 +1,7 @@
 """Carries out operations: each sandbox's in order, different sandboxes' at once.
 
 An operation is in the database before it is acknowledged and stays unfinished until its outcome is
-there too. So after a crash the next server simply runs what is unfinished.
+there too. So after a crash the next server, or another replica, simply runs what is unfinished.
 """
 
 import asyncio
@@ -12,25 +12,26 @@ from typing import Any
 
 import structlog
 
-from spacebox.control import capacity, releases
+from spacebox.control import quotas, releases
 from spacebox.control.activity import Activity
 from spacebox.control.captures import Captures, inherit_sessions
 from spacebox.control.changes import Changes
 from spacebox.control.failures import explain
+from spacebox.control.hosting import Hosting, make_room
 from spacebox.control.policies import Policies
 from spacebox.model import lifecycle
-from spacebox.model.errors import NotFoundError, SpaceboxError
+from spacebox.model.errors import NotFoundError, OutageError, SpaceboxError
 from spacebox.model.lifecycle import Action, State, Step
 from spacebox.model.node import Node
 from spacebox.model.records import Operation, Sandbox
-from spacebox.model.settings import Settings
 from spacebox.model.values import Boot, SandboxReport
-from spacebox.store import operations, sandboxes, sessions
+from spacebox.store import operations, sandboxes, sessions, whereabouts
 from spacebox.store.database import Database, Transaction
 
 log = structlog.get_logger()
 
 _RETRY_SECONDS = 2
+_WAKING = (lifecycle.RESTORE, lifecycle.START)
 
 
 @dataclass(frozen=True)
@@ -45,16 +46,18 @@ class Runner:
         self,
         database: Database,
         node: Node,
-        settings: Settings,
+        hosting: Hosting,
         changes: Changes,
         policies: Policies,
         captures: Captures,
         activity: Activity,
         tasks: asyncio.TaskGroup,
+        server_id: str,
     ) -> None:
         self._database = database
         self._node = node
-        self._settings = settings
+        self._hosting = hosting
+        self._server_id = server_id
         self._changes = changes
         self._policies = policies
         self._captures = captures
@@ -62,6 +65,7 @@ class Runner:
         self._tasks = tasks
         self._lanes: dict[str, asyncio.Task[None]] = {}
         self._nudged: set[str] = set()
+        self._cancelled = False
 
     @property
     def idle(self) -> bool:
@@ -70,7 +74,7 @@ class Runner:
     def nudge(self, sandbox_id: str) -> None:
         """Run the sandbox's unfinished operations, then bring its state in line with the node's."""
         self._nudged.add(sandbox_id)
-        if sandbox_id not in self._lanes:
+        if sandbox_id not in self._lanes and not self._cancelled:
             self._lanes[sandbox_id] = self._tasks.create_task(self._lane(sandbox_id))
 
     async def recover(self) -> None:
@@ -101,6 +105,7 @@ class Runner:
             self.nudge(sandbox_id)
 
     def cancel(self) -> None:
+        self._cancelled = True
         for lane in self._lanes.values():
             lane.cancel()
 
@@ -110,15 +115,17 @@ class Runner:
                 self._nudged.remove(sandbox_id)
                 try:
                     await self._catch_up(sandbox_id)
-                except Exception:  # The database, as a rule. The work is still queued there.
-                    log.exception("operations are held up", sandbox=sandbox_id)
+                except Exception as error:  # The work is still queued in the database.
+                    tell = log.warning if isinstance(error, OutageError) else log.exception
+                    tell("operations are held up", sandbox=sandbox_id, why=str(error))
                     self._nudged.add(sandbox_id)
                     await asyncio.sleep(_RETRY_SECONDS)
         finally:
             del self._lanes[sandbox_id]
 
     async def _catch_up(self, sandbox_id: str) -> None:
-        while claim := await self._database.write_unsynced(self._claim_next, sandbox_id):
+        write = self._database.write_unsynced
+        while isinstance(claim := await write(self._claim_next, sandbox_id), _Claim):
             self._changes.announce(sandbox_id, claim.operation.id)
             if claim.work:
                 await self._run(claim.operation, *claim.work)
@@ -127,29 +134,46 @@ class Runner:
             elif not claim.operation.done:
                 await self._run_in_place(claim.operation)
             self._changes.announce(sandbox_id, claim.operation.id)
-        report = await self._node.report(sandbox_id)
-        await self._database.write_unsynced(_reconcile, sandbox_id, report)
+        if claim:
+            report = await self._node.report(sandbox_id)
+            if report is None or (report.state, report.failure) != (claim.state, claim.failure):
+                await write(_reconcile_unless_changed, claim, report)
         self._changes.announce(sandbox_id)
-        self._activity.note_change(sandbox_id)
+        self._activity.note_changes([sandbox_id])
 
-    def _claim_next(self, tx: Transaction, sandbox_id: str) -> _Claim | None:
-        if not (queue := operations.unfinished(tx, sandbox_id)):
-            return None
-        operation = operations.claim(tx, queue[0])
+    def _claim_next(self, tx: Transaction, sandbox_id: str) -> _Claim | Sandbox | None:
+        """With nothing queued, the sandbox. None if another replica is at work on the queue."""
         sandbox = sandboxes.get(tx, sandbox_id)
+        if not (queue := operations.unfinished(tx, sandbox_id)):
+            return sandbox
+        if (
+            (other := queue[0].runner)
+            and other != self._server_id
+            and self._hosting.is_alive(tx, other)
+        ):
+            return None
+        operation = operations.claim(tx, queue[0], self._server_id)
         state = sandbox.state if sandbox else State.DELETED
         if operation.action not in lifecycle.TRANSITIONS:
             return _Claim(operation)
         try:
             step = lifecycle.step(operation.action, state)
+            if sandbox and sandbox.where.displaced and step not in _WAKING:
+                whereabouts.change(tx, sandbox_id, displaced=False)  # Its owner wants otherwise.
             if sandbox is None or step is None:
                 return _Claim(operations.succeed(tx, operation, state, changed=False))
             needs_vm = step.after is State.RUNNING or operation.arguments.get("wake")
             if needs_vm and state in lifecycle.WITHOUT_VM:
-                capacity.check(tx, sandbox.spec.shape, self._node.info, self._settings)
+                quotas.check_vm(tx, sandbox.organization_id, sandbox.spec.shape)
+                make_room(tx, self._hosting, sandbox, cold=step is lifecycle.START)
+            elif (
+                step is lifecycle.CREATE and sandbox.where.generation and not sandbox.where.node_id
+            ):
+                make_room(tx, self._hosting, sandbox)  # Its first node was lost.
         except SpaceboxError as error:
             return _Claim(operations.fail(tx, operation, error))
-        sandboxes.set_state(tx, sandbox_id, step.during)
+        if state is not step.during:
+            sandboxes.set_state(tx, sandbox_id, step.during)
         return _Claim(operation, (sandbox, step))
 
     async def _run(self, operation: Operation, sandbox: Sandbox, step: Step) -> None:
@@ -158,6 +182,8 @@ class Runner:
             # A rollback ends in whichever state its snapshot was taken in.
             ended = await self._node.report(sandbox.id) if step is lifecycle.ROLL_BACK else None
             after = ended.state if ended else step.after
+        except OutageError:
+            raise
         except Exception as cause:
             error = explain(cause, operation.id)
             report = await self._node.report(sandbox.id)
@@ -187,8 +213,12 @@ class Runner:
                 result = await self._captures.checkpoint(operation)
             elif operation.action is Action.FORK:
                 result = await self._captures.fork(operation)
+            elif operation.action is Action.SAVE:
+                await self._hosting.save(operation.sandbox_id)
             else:
                 await self._policies.enforce(operation.sandbox_id)
+        except OutageError:
+            raise
         except Exception as error:
             await self._database.write(operations.fail, operation, explain(error, operation.id))
         else:
@@ -205,6 +235,9 @@ class Runner:
                 return await self._node.create(sandbox.spec)
             case lifecycle.START:
                 return await self._bring_up(sandbox, self._node.start)
+            case lifecycle.RESTORE if operation.action is Action.MOVE:
+                await self._hosting.vacate(sandbox.id)
+                await self._bring_up(sandbox, self._node.restore)  # Its lifetime runs on.
             case lifecycle.RESTORE:
                 return await self._bring_up(sandbox, self._node.restore)
             case lifecycle.ROLL_BACK:
@@ -258,6 +291,13 @@ class Runner:
 def _succeed_in_place(tx: Transaction, operation: Operation, result: dict[str, Any]) -> None:
     state = sandboxes.state_of(tx, operation.sandbox_id) or State.DELETED
     operations.succeed(tx, operation, state, changed=True, **result)
+
+
+def _reconcile_unless_changed(tx: Transaction, seen: Sandbox, report: SandboxReport | None) -> None:
+    """The report may be older than an operation that another replica has run since."""
+    now = sandboxes.get(tx, seen.id)
+    if now and (now.updated_at, now.where) == (seen.updated_at, seen.where):
+        _reconcile(tx, seen.id, report)
 
 
 def _reconcile(

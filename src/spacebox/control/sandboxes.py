@@ -1,6 +1,5 @@
 """Accepts lifecycle requests, and shows an organization its sandboxes and operations."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from typing import Any
 from spacebox.control import capacity, releases
 from spacebox.control.activity import Activity
 from spacebox.control.changes import Changes
+from spacebox.control.hosting import Hosting, admit
 from spacebox.control.policies import Policies, without_lost_credentials
 from spacebox.control.runner import Runner
 from spacebox.model.builds import SERVICE_ID, TemplateReference
@@ -40,7 +40,7 @@ from spacebox.model.settings import Settings
 from spacebox.model.traffic import Counters
 from spacebox.model.values import Command, Metadata, Once, SandboxSpec, Usage
 from spacebox.store import idempotency, operations, sandboxes, sessions, snapshots, templates
-from spacebox.store.database import Database, Transaction
+from spacebox.store.database import Database, Transaction, after_commit
 
 MAX_QUEUED_OPERATIONS = 256
 _RECHECK_SECONDS = 60
@@ -114,6 +114,7 @@ class Sandboxes:
     runner: Runner
     policies: Policies
     activity: Activity
+    hosting: Hosting
 
     async def create(self, organization_id: str, new: NewSandbox, once: Once | None) -> Operation:
         found = None
@@ -140,7 +141,6 @@ class Sandboxes:
         def accept(tx: Transaction) -> Operation:
             if refusal:
                 raise refusal
-            capacity.check(tx, shape, self.node.info, self.settings)
             spec = SandboxSpec(
                 new_id("sbx"),
                 new.template,
@@ -152,19 +152,9 @@ class Sandboxes:
             )
             now = time.time()
             labels = (new.name, new.metadata, new.resources, new.ephemeral)
-            sandboxes.insert(
-                tx,
-                Sandbox(
-                    spec,
-                    organization_id,
-                    *labels,
-                    now,
-                    now,
-                    lifetime,
-                    Clocks(*[now] * 6),
-                    ingress=new.ingress,
-                ),
-            )
+            times = (now, now, lifetime, Clocks(*[now] * 6))
+            sandbox = Sandbox(spec, organization_id, *labels, *times, ingress=new.ingress)
+            admit(tx, self.hosting, sandbox, policy or DENY_ALL)
             if policy:
                 self.policies.store(tx, organization_id, spec.id, policy)
             if release and release.start_command:
@@ -330,18 +320,14 @@ class Sandboxes:
     async def accept(
         self, accept: Callable[[Transaction], Operation], once: Once | None
     ) -> Operation:
-        loop = asyncio.get_running_loop()
-
         def accept_once(tx: Transaction) -> Operation:
             earlier = idempotency.recall(tx, once)
             if earlier and (operation := operations.get(tx, earlier)):
                 return operation
             operation = accept(tx)
             idempotency.remember(tx, once, operation.id)
-            # From here, so that it happens even if our caller is cancelled meanwhile. The runner's
-            # first query queues up behind this transaction.
             for each in (operation.sandbox_id, *operation.arguments.get("sandbox_ids", ())):
-                loop.call_soon_threadsafe(self.runner.nudge, each)
+                after_commit(tx, partial(self.runner.nudge, each))
             return operation
 
         return await self.database.write(accept_once)

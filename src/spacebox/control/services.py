@@ -1,9 +1,10 @@
 """Control's parts, wired together."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from spacebox.control.access import Access
 from spacebox.control.activity import Activity
@@ -16,8 +17,10 @@ from spacebox.control.commands import Commands
 from spacebox.control.credentials import Credentials
 from spacebox.control.egress import Egress
 from spacebox.control.holds import Holds
+from spacebox.control.hosting import Hosting, OneHost
 from spacebox.control.housekeeping import keep_house
 from spacebox.control.keys import Keys
+from spacebox.control.nodes import Nodes
 from spacebox.control.policies import Policies
 from spacebox.control.pools import Pools
 from spacebox.control.ports import Ports
@@ -30,6 +33,7 @@ from spacebox.control.timekeeper import Timekeeper
 from spacebox.control.vault import Vault
 from spacebox.control.watches import Watches
 from spacebox.model.node import Node
+from spacebox.model.records import Sandbox
 from spacebox.model.settings import Settings
 from spacebox.store import sandboxes
 from spacebox.store.database import Database
@@ -38,6 +42,7 @@ from spacebox.store.database import Database
 @dataclass(frozen=True)
 class Services:
     node: Node
+    nodes: Nodes
     keys: Keys
     sandboxes: Sandboxes
     commands: Commands
@@ -54,64 +59,90 @@ class Services:
     templates: Templates
     builds: Builds
 
+    def node_of(self, sandbox: Sandbox) -> str:
+        return sandbox.where.node_id or self.node.info.id
+
+    async def check_database(self) -> None:
+        await self.sandboxes.database.read(sandboxes.state_of, "")
+
     async def has_work(self) -> bool:
         """Whether any sandbox has a VM, or any operation or build is under way."""
         count, _ = await self.sandboxes.database.read(sandboxes.in_use)
         return count > 0 or not (self.sandboxes.runner.idle and self.builds.runner.idle)
 
 
+def wire(
+    database: Database,
+    node: Node,
+    hosting: Hosting,
+    settings: Settings,
+    vault: Vault,
+    changes: Changes,
+    tasks: asyncio.TaskGroup,
+    server_id: str,
+) -> Services:
+    activity, policies = Activity(), Policies(database, node, settings, vault)
+    captures = Captures(database, node, changes)
+    runner = Runner(
+        database, node, hosting, changes, policies, captures, activity, tasks, server_id
+    )
+    service = Sandboxes(database, node, settings, changes, runner, policies, activity, hosting)
+    access, sessions, pools = Access(service), Sessions(service), Pools(database, node, settings)
+    templates = Templates(database, node, settings, policies, pools)
+    return Services(
+        node=node,
+        nodes=Nodes(database, changes),
+        keys=Keys(database),
+        sandboxes=service,
+        access=access,
+        commands=Commands(sessions, access),
+        code=Code(access),
+        holds=Holds(service),
+        credentials=Credentials(database, vault, policies),
+        egress=Egress(service),
+        snapshots=Snapshots(service, captures),
+        pools=pools,
+        sessions=sessions,
+        watches=Watches(sessions, access),
+        ports=Ports(sessions, access, vault),
+        templates=templates,
+        builds=Builds(database, BuildRunner(templates, changes, vault)),
+    )
+
+
+async def lead(services: Services) -> None:
+    """The work that only one server does at a time."""
+    await services.holds.expect_all()
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(Timekeeper(services.snapshots).run())
+        tasks.create_task(services.builds.runner.run())
+        tasks.create_task(keep_house(services.sandboxes.database, services.node))
+
+
+@contextmanager
+def running(
+    services: Services, tasks: asyncio.TaskGroup, *jobs: Coroutine[Any, Any, None]
+) -> Iterator[None]:
+    """What is unfinished at the end waits for the next server."""
+    runner = services.sandboxes.runner
+    background = [tasks.create_task(j) for j in (runner.follow_node(), services.holds.run(), *jobs)]
+    try:
+        yield
+    finally:
+        for task in background:
+            task.cancel()
+        runner.cancel()
+
+
 @asynccontextmanager
 async def open_services(
     database: Database, node: Node, settings: Settings, vault: Vault
 ) -> AsyncIterator[Services]:
-    """Pick up where the last server left off. What is unfinished at the end waits for the next."""
+    """For a single server, which picks up where the last one left off."""
     async with asyncio.TaskGroup() as tasks:
-        changes, activity = Changes(), Activity()
-        policies, captures = (
-            Policies(database, node, settings, vault),
-            Captures(database, node, changes),
-        )
-        runner = Runner(database, node, settings, changes, policies, captures, activity, tasks)
-        service = Sandboxes(database, node, settings, changes, runner, policies, activity)
-        access, sessions, pools = (
-            Access(service),
-            Sessions(service),
-            Pools(database, node, settings),
-        )
-        templates = Templates(database, node, settings, policies, pools)
-        build_runner = BuildRunner(templates, changes, vault, tasks)
-        services = Services(
-            node=node,
-            keys=Keys(database),
-            sandboxes=service,
-            access=access,
-            commands=Commands(sessions, access),
-            code=Code(access),
-            holds=Holds(service),
-            credentials=Credentials(database, vault, policies),
-            egress=Egress(service),
-            snapshots=Snapshots(service, captures),
-            pools=pools,
-            sessions=sessions,
-            watches=Watches(sessions, access),
-            ports=Ports(sessions, access, vault),
-            templates=templates,
-            builds=Builds(database, build_runner),
-        )
-        await runner.recover()
-        await build_runner.recover()
-        timekeeper = Timekeeper(services.snapshots)
-        jobs = (
-            runner.follow_node(),
-            services.holds.run(),
-            timekeeper.run(),
-            keep_house(database, node),
-        )
-        background = [tasks.create_task(job) for job in jobs]
-        try:
+        hosting = OneHost(node.info, settings)
+        services = wire(database, node, hosting, settings, vault, Changes(), tasks, "server")
+        await services.sandboxes.runner.recover()
+        await services.templates.collect()
+        with running(services, tasks, lead(services)):
             yield services
-        finally:
-            for task in background:
-                task.cancel()
-            runner.cancel()
-            build_runner.stop()

@@ -4,8 +4,9 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from spacebox.control import capacity
+from spacebox.control import quotas
 from spacebox.control.captures import Captures
+from spacebox.control.hosting import admit
 from spacebox.control.sandboxes import Sandboxes, enqueue, owned, owned_snapshot
 from spacebox.model.errors import ConflictError, FailedPreconditionError, NotFoundError
 from spacebox.model.ids import is_id, new_id
@@ -13,7 +14,7 @@ from spacebox.model.lifecycle import Action, State
 from spacebox.model.lifetime import Clocks
 from spacebox.model.records import Operation, Sandbox, Snapshot, SnapshotKind
 from spacebox.model.values import Once
-from spacebox.store import policies, sandboxes, snapshots
+from spacebox.store import policies, snapshots
 from spacebox.store.database import Transaction
 
 
@@ -43,6 +44,8 @@ class Snapshots:
             if kind == "manual" and snapshots.count(tx, organization_id) >= most:
                 message = f"the organization has its limit of {most} snapshots (max_snapshots)"
                 raise FailedPreconditionError(message, resource="snapshot")
+            if kind == "manual":
+                quotas.check_snapshot(tx, organization_id)
             return enqueue(
                 tx,
                 organization_id,
@@ -90,7 +93,6 @@ class Snapshots:
             )
             policy, life = policies.get(tx, sandbox_id), parent.lifetime
             for child_id in children:
-                capacity.check(tx, parent.spec.shape, service.node.info, service.settings)
                 spec = replace(parent.spec, id=child_id, env={}, snapshot_id=snapshot_id)
                 fresh: dict[str, Any] = {
                     "created_at": now,
@@ -100,9 +102,8 @@ class Snapshots:
                         life, until=None, max_lifetime=max_lifetime or life.max_lifetime
                     ),
                 }
-                sandboxes.insert(
-                    tx, replace(parent, spec=spec, name=None, state=State.CREATING, **fresh)
-                )
+                child = replace(parent, spec=spec, name=None, state=State.CREATING, **fresh)
+                admit(tx, service.hosting, child, policy)
                 policies.put(tx, child_id, policy)
                 enqueue(tx, organization_id, child_id, Action.CREATE)
             return enqueue(

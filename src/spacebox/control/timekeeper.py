@@ -42,6 +42,8 @@ class Timekeeper:
         self._service = snapshots.sandboxes
         self._activity = self._service.activity
         self._watches: dict[str, _Watch] = {}
+        # So that a start with many sandboxes leaves the database to requests too.
+        self._reading = asyncio.Semaphore(2)
 
     async def run(self) -> None:
         activity = self._activity
@@ -77,7 +79,8 @@ class Timekeeper:
         def read(tx: Transaction) -> tuple[Sandbox | None, bool]:
             return sandboxes.get(tx, sandbox_id), bool(operations.unfinished(tx, sandbox_id))
 
-        stored, busy = await self._service.database.read(read)
+        async with self._reading:
+            stored, busy = await self._service.database.read(read)
         if stored is None:
             self._watches.pop(sandbox_id, None)
             self._activity.forget(sandbox_id)

@@ -10,6 +10,8 @@ class SpaceboxError(Exception):
     code: ClassVar[str] = "internal"
     retryable: ClassVar[bool] = False
     status: int = 500
+    # Seconds, where it is known how long trying again is of no use.
+    retry_after: int | None = None
 
     def __init__(self, message: str, /, **details: str) -> None:
         super().__init__(message)
@@ -33,7 +35,7 @@ class UnauthorizedError(SpaceboxError):
 
 
 class ForbiddenError(SpaceboxError):
-    """The guest's user lacks the permission."""
+    """The API key, or the guest's user, lacks the permission."""
 
     code = "forbidden"
     status = 403
@@ -76,11 +78,18 @@ class FailedPreconditionError(SpaceboxError):
 
 
 class RateLimitedError(SpaceboxError):
-    """Too much is under way in the sandbox."""
+    """The organization sends requests too fast, or too much is under way in the sandbox."""
 
     code = "rate_limited"
     status = 429
     retryable = True
+
+
+class QuotaExceededError(SpaceboxError):
+    """The organization is at a quota. `details` has its name, `quota`, with `used` and `limit`."""
+
+    code = "quota_exceeded"
+    status = 429
 
 
 class UnavailableError(SpaceboxError):
@@ -103,6 +112,10 @@ class LinkResetError(UnavailableError):
 
     def __init__(self) -> None:
         super().__init__("the sandbox was being saved; try again", reason="link_reset")
+
+
+class OutageError(UnavailableError):
+    """The database or a node is away. An operation that meets this waits, and is tried again."""
 
 
 class CapacityError(UnavailableError):
@@ -142,6 +155,7 @@ _BY_CODE: dict[str, type[SpaceboxError]] = {
         IdempotencyConflictError,
         FailedPreconditionError,
         RateLimitedError,
+        QuotaExceededError,
         UnavailableError,
         UpstreamError,
         CapacityError,

@@ -40,10 +40,13 @@ class Action(StrEnum):
     SUSPEND = "suspend"
     RESTORE = "restore"
     ROLLBACK = "rollback"
+    # A cluster's own: off a node that is being drained.
+    MOVE = "move"
     # These leave the state as it is, so they are not in the table.
     UPDATE = "update"
     CHECKPOINT = "checkpoint"
     FORK = "fork"
+    SAVE = "save"
     ENABLE_SNAPSHOTS = "enable_snapshots"
     DISABLE_SNAPSHOTS = "disable_snapshots"
 
@@ -72,6 +75,7 @@ TRANSITIONS: dict[Action, dict[State, Step]] = {
     Action.RESUME: {State.PAUSED: RESUME},
     Action.SUSPEND: {State.RUNNING: SUSPEND, State.PAUSED: SUSPEND},
     Action.RESTORE: {State.SUSPENDED: RESTORE},
+    Action.MOVE: {State.RUNNING: RESTORE},
     Action.WAKE: {State.PAUSED: RESUME, State.SUSPENDED: RESTORE, State.STOPPED: START},
     Action.STOP: {State.RUNNING: STOP, State.PAUSED: STOP, State.SUSPENDED: STOP},
     Action.KILL: {State.RUNNING: STOP, State.PAUSED: STOP, State.SUSPENDED: STOP},

@@ -133,16 +133,13 @@ class Interpreter(Protocol):
     async def delete_context(self, context_id: str) -> None: ...
 
 
-class Builder(Protocol):
-    """Makes releases, and keeps them with what they are made from. An `owner` sees only its own."""
+class Catalogue(Protocol):
+    """Releases, and what they are made from. An `owner` sees only its own."""
 
     async def has_blob(self, owner: str, sha256: str) -> bool: ...
 
     async def put_blob(self, owner: str, sha256: str | None, data: AsyncIterable[bytes]) -> str:
         """Returns its digest, which must be `sha256` if that is given."""
-
-    async def build(self, spec: BuildSpec, log: Callable[[str], None]) -> Release:
-        """It may be repeated after a crash, and then goes on from its last finished step."""
 
     async def ensure(self, name: str) -> None:
         """Make a built-in template and its default base snapshot, unless they exist.
@@ -153,27 +150,23 @@ class Builder(Protocol):
     async def describe(self, key: str) -> Release | None:
         """`key` is a digest, or a built-in template's name. None if that is not built yet."""
 
+    async def clear_cache(self, owner: str) -> int:
+        """Returns the bytes freed."""
+
+
+class Builder(Catalogue, Protocol):
+    async def build(self, spec: BuildSpec, log: Callable[[str], None]) -> Release:
+        """It may be repeated after a crash, and then goes on from its last finished step."""
+
     async def keep_only(self, digests: Collection[str], builds: Collection[str]) -> None:
         """Delete every release but these, and those that these builds have made.
 
         Sandboxes and snapshots hold what they need themselves.
         """
 
-    async def clear_cache(self, owner: str) -> int:
-        """Returns the bytes freed."""
 
-
-class Node(Protocol):
-    """Every lifecycle method may be repeated after a crash, with the same result."""
-
-    @property
-    def info(self) -> NodeInfo: ...
-
-    @property
-    def builder(self) -> Builder: ...
-
-    async def check_room(self, shape: Shape) -> None:
-        """Raise CapacityError if the host itself is too full, whatever was promised so far."""
+class Lifecycle(Protocol):
+    """Each method may be repeated after a crash, with the same result."""
 
     async def create(self, spec: SandboxSpec) -> Boot: ...
 
@@ -197,17 +190,6 @@ class Node(Protocol):
         With `must_wake`, nothing is changed unless this host can restore that memory.
         """
 
-    async def delete_snapshot(self, snapshot_id: str) -> None: ...
-
-    async def set_pools(self, pools: list[PoolSpec]) -> None: ...
-
-    async def pools(self) -> list[tuple[PoolSpec, int]]:
-        """Each with the number of its VMs that are ready."""
-
-    async def activity(self, sandbox_id: str) -> GuestActivity: ...
-
-    async def usage(self, sandbox_id: str) -> tuple[Usage, Counters | None]: ...
-
     async def pause(self, sandbox_id: str) -> None: ...
 
     async def resume(self, sandbox_id: str) -> None: ...
@@ -215,6 +197,17 @@ class Node(Protocol):
     async def stop(self, sandbox_id: str, *, flush: bool) -> None: ...
 
     async def delete(self, sandbox_id: str) -> None: ...
+
+
+class Oversight(Protocol):
+    async def delete_snapshot(self, snapshot_id: str) -> None: ...
+
+    async def pools(self) -> list[tuple[PoolSpec, int]]:
+        """Each with the number of its VMs that are ready."""
+
+    async def activity(self, sandbox_id: str) -> GuestActivity: ...
+
+    async def usage(self, sandbox_id: str) -> tuple[Usage, Counters | None]: ...
 
     async def set_network(self, sandbox_id: str, grant: Grant) -> None:
         """Returns once no connection that `grant` forbids is open.
@@ -233,6 +226,19 @@ class Node(Protocol):
     async def reports(self) -> list[SandboxReport]: ...
 
     async def report(self, sandbox_id: str) -> SandboxReport | None: ...
+
+
+class Node(Lifecycle, Oversight, Protocol):
+    @property
+    def info(self) -> NodeInfo: ...
+
+    @property
+    def builder(self) -> Builder: ...
+
+    async def check_room(self, shape: Shape) -> None:
+        """Raise CapacityError if the host itself is too full, whatever was promised so far."""
+
+    async def set_pools(self, pools: list[PoolSpec]) -> None: ...
 
     def changes(self) -> AsyncIterator[str]:
         """The ids of sandboxes whose state changed unasked, as when a VM dies."""

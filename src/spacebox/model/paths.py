@@ -41,6 +41,11 @@ class Paths:
         return self.home / "secret-key"
 
     @property
+    def node_id(self) -> Path:
+        """Only the home of a cluster's node has it."""
+        return self.home / "node-id"
+
+    @property
     def gateway(self) -> Path:
         return self.home / "gateway"
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from spacebox.model.cluster import Whereabouts
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.ids import check_id
 from spacebox.model.lifecycle import Action, State
@@ -20,7 +21,8 @@ from spacebox.model.values import (
 )
 
 OperationState = Literal["queued", "running", "succeeded", "failed"]
-SnapshotKind = Literal["manual", "periodic", "fork"]
+# A "rest" is a cluster's copy in storage of a sandbox that is suspended or stopped.
+SnapshotKind = Literal["manual", "periodic", "fork", "rest"]
 SessionKind = Literal["process", "terminal", "file_watch", "port"]
 # By the prefix of its id.
 SESSION_KINDS: dict[str, SessionKind] = {
@@ -91,6 +93,7 @@ class Sandbox:
     failure: str | None = None
     boot: Boot | None = None
     ingress: Ingress | None = None
+    where: Whereabouts = field(default_factory=Whereabouts)
 
     @property
     def id(self) -> str:
@@ -168,7 +171,6 @@ class Snapshot:
     has_memory: bool = True
     size_bytes: int | None = None
     failure: str | None = None
-    arch: str | None = None
     compatibility: str | None = None
 
 

@@ -85,6 +85,8 @@ class Grant:
 
     ruleset: Ruleset
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    # When it was read, by the database's clock. Of two that race to a node, the later holds.
+    as_of: float = field(default=0, compare=False)
 
 
 def placeholder_for(env_name: str) -> str:

@@ -52,6 +52,7 @@ class SandboxReport:
     id: str
     state: State
     failure: str | None = None
+    generation: int = 0
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,19 @@ from spacebox.node.sandbox import HostedSandbox, Surroundings
 from spacebox.node.snapshots import Snapshots
 
 
+def describe(equipment: Equipment, settings: Settings) -> NodeInfo:
+    runtime, obstacle = equipment.runtime, equipment.network_obstacle
+    return NodeInfo(
+        id=socket.gethostname(),
+        runtime=runtime.name,
+        accelerator=runtime.accelerator,
+        memory_mib=settings.capacity_memory_mib or memory.total_mib(),
+        vm_overhead_mib=runtime.overhead_mib,
+        network_obstacle="{} (fix: {})".format(*obstacle) if obstacle else None,
+        built_in_templates=equipment.built_ins.shapes,
+    )
+
+
 class LocalNode:
     def __init__(
         self,
@@ -74,16 +87,7 @@ class LocalNode:
         self._surroundings = surroundings
         self._sandboxes = found
         self._interpreting: Counter[str] = Counter()
-        runtime, obstacle = equipment.runtime, equipment.network_obstacle
-        self.info = NodeInfo(
-            id=socket.gethostname(),
-            runtime=runtime.name,
-            accelerator=runtime.accelerator,
-            memory_mib=settings.capacity_memory_mib or memory.total_mib(),
-            vm_overhead_mib=runtime.overhead_mib,
-            network_obstacle="{} (fix: {})".format(*obstacle) if obstacle else None,
-            built_in_templates=equipment.built_ins.shapes,
-        )
+        self.info = describe(equipment, settings)
 
     @classmethod
     @asynccontextmanager
@@ -116,7 +120,8 @@ class LocalNode:
         if memory.available_mib() < min(shape.memory_mib, 256) + self.info.vm_overhead_mib:
             raise CapacityError("the host is nearly out of memory", resource="memory")
 
-    async def create(self, spec: SandboxSpec) -> Boot:
+    async def receive(self, spec: SandboxSpec) -> None:
+        """As `create`, but one that comes from a snapshot is left asleep."""
         with self._pools.yielding():
             if spec.id not in self._sandboxes:
                 directory = self._place(spec.id)
@@ -126,6 +131,9 @@ class LocalNode:
                     await residents.erase(directory)
                     await self._network.unplug(spec.id)
                     raise
+
+    async def create(self, spec: SandboxSpec) -> Boot:
+        await self.receive(spec)
         sandbox = self._sandboxes[spec.id]
         if not spec.snapshot_id:
             return sandbox.record.boot

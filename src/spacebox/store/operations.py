@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from spacebox.model.errors import SpaceboxError
+from spacebox.model.errors import OutageError, SpaceboxError
 from spacebox.model.ids import new_id
 from spacebox.model.lifecycle import Action, State
 from spacebox.model.records import Operation, OperationEvent
@@ -63,11 +63,27 @@ def busy_sandboxes(tx: Transaction) -> set[str]:
     return set(tx.scalars(sa.select(operations.c.sandbox_id).where(_UNFINISHED)))
 
 
-def claim(tx: Transaction, operation: Operation) -> Operation:
-    if operation.state == "running":  # Its server died.
+def runners(tx: Transaction) -> list[tuple[str, str | None]]:
+    """Each unfinished operation's sandbox, and whoever has claimed it."""
+    query = sa.select(operations.c.sandbox_id, operations.c.runner).where(_UNFINISHED)
+    return [(sandbox_id, runner) for sandbox_id, runner in tx.execute(query)]
+
+
+def sandboxes_changed_since(tx: Transaction, when: float) -> set[str]:
+    query = sa.select(operations.c.sandbox_id).where(operations.c.completed_at >= when)
+    return set(tx.scalars(query))
+
+
+def claim(tx: Transaction, operation: Operation, runner: str) -> Operation:
+    if operation.state == "running":  # Its server died, or it was held up.
         _note(tx, operation.id, "requeued")
     started_at = operation.started_at or time.time()
-    return _change(tx, operation, "claimed", state="running", started_at=started_at)
+    return _change(tx, operation, "claimed", state="running", started_at=started_at, runner=runner)
+
+
+def release(tx: Transaction, operation: Operation) -> None:
+    """Whoever is running it can no longer record an outcome."""
+    tx.execute(operations.update().filter_by(id=operation.id).values(runner=None))
 
 
 def succeed(
@@ -96,7 +112,9 @@ def prune(tx: Transaction, before: float) -> None:
 
 
 def _change(tx: Transaction, operation: Operation, event: str, **changes: Any) -> Operation:
-    tx.execute(operations.update().where(operations.c.id == operation.id), changes)
+    update = operations.update().filter_by(id=operation.id, runner=operation.runner)
+    if not tx.execute(update.where(_UNFINISHED), changes).rowcount:
+        raise OutageError("the operation was taken over")
     _note(tx, operation.id, event)
     return replace(operation, **changes)
 

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from psycopg import errors
 from psycopg.pq import TransactionStatus
 
-from spacebox.model.errors import InvalidRequestError, UnavailableError
+from spacebox.model.errors import InvalidRequestError, OutageError
 from spacebox.store import postgres_driver
 from spacebox.store.postgres_driver import Connection, explain
 from spacebox.store.transaction import Job, Transaction
@@ -132,5 +132,5 @@ class Session:
             tx.close()
 
 
-def _unavailable(why: str) -> UnavailableError:
-    return UnavailableError(f"the server's database failed: {why}")
+def _unavailable(why: str) -> OutageError:
+    return OutageError(f"the server's database failed: {why}")

@@ -1,17 +1,18 @@
 """Sandbox rows."""
 
 import time
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 
+from spacebox.model.cluster import Whereabouts
 from spacebox.model.lifecycle import WITHOUT_VM, State
 from spacebox.model.lifetime import Clocks, Lifetime
 from spacebox.model.records import Ingress, Sandbox
 from spacebox.model.values import Boot, Metadata, SandboxSpec, Shape
-from spacebox.store import credentials
+from spacebox.store import credentials, nodes, snapshots
 from spacebox.store.database import Transaction
 from spacebox.store.tables import sandboxes
 
@@ -41,8 +42,10 @@ def insert(tx: Transaction, sandbox: Sandbox) -> None:
         "ingress": vars(sandbox.ingress) if sandbox.ingress else None,
         "lifetime": _LIFETIME.dump_python(sandbox.lifetime, mode="json"),
         **vars(sandbox.clocks),
+        **vars(sandbox.where),
     }
     tx.execute(sandboxes.insert(), row)
+    nodes.recount(tx, sandbox.where.node_id)
 
 
 def get(tx: Transaction, sandbox_id: str) -> Sandbox | None:
@@ -103,7 +106,7 @@ def in_use(tx: Transaction) -> tuple[int, int]:
     """How many sandboxes have or are getting a VM, and their memory in MiB."""
     query = sa.select(sa.func.count(), sa.func.coalesce(sa.func.sum(sandboxes.c.memory_mib), 0))
     count, memory = tx.execute(query.where(_HAS_VM)).one()
-    return count, memory
+    return count, int(memory)
 
 
 def set_state(
@@ -117,7 +120,8 @@ def set_state(
     this = sandboxes.c.id == sandbox_id
     if state is State.DELETED:
         credentials.set_uses(tx, sandbox_id, ())
-        tx.execute(sandboxes.delete().where(this))
+        snapshots.doom_rests(tx, sandbox_id)
+        nodes.recount(tx, tx.scalar(sandboxes.delete().where(this).returning(sandboxes.c.node_id)))
         return
     restarted = {State.RUNNING: ["accessed", "commanded"], State.SUSPENDED: ["slept"]}.get(
         state, []
@@ -126,7 +130,9 @@ def set_state(
         ["updated_at", *restarted, *["woke"] * bool(boot)], time.time()
     )
     changes |= {"state": state, "failure": failure}
-    tx.execute(sandboxes.update().where(this), changes | (asdict(boot) if boot else {}))
+    changes |= {"at_rest": False, "displaced": False} if state is State.RUNNING else {}
+    update = sandboxes.update().where(this).returning(sandboxes.c.node_id)
+    nodes.recount(tx, tx.scalar(update, changes | (asdict(boot) if boot else {})))
 
 
 def _sandbox(row: Any) -> Sandbox:
@@ -151,4 +157,5 @@ def _sandbox(row: Any) -> Sandbox:
         failure=row.failure,
         boot=boot if row.runtime else None,
         ingress=Ingress(**row.ingress) if row.ingress else None,
+        where=Whereabouts(*(getattr(row, each.name) for each in fields(Whereabouts))),
     )

@@ -1,5 +1,6 @@
 """Snapshot rows. The files are a node's."""
 
+from collections.abc import Collection
 from typing import Any
 
 import sqlalchemy as sa
@@ -7,13 +8,12 @@ from pydantic import TypeAdapter
 
 from spacebox.model.lifecycle import Action, State
 from spacebox.model.records import Heritage, Snapshot
-from spacebox.store.database import Transaction
+from spacebox.store.database import Transaction, among
 from spacebox.store.tables import operations, sandboxes, snapshots
 
 _SNAPSHOT, _HERITAGE = TypeAdapter(Snapshot), TypeAdapter(Heritage)
 _DESCRIBED = sa.select(*(column for column in snapshots.c if column.name != "heritage"))
-# A fork's own is never shown.
-_LISTED = (snapshots.c.kind != "fork", snapshots.c.state != "deleting")
+_LISTED = (snapshots.c.kind.in_(["manual", "periodic"]), snapshots.c.state != "deleting")
 
 
 def insert(tx: Transaction, snapshot: Snapshot) -> None:
@@ -58,9 +58,22 @@ def doom_periodic(tx: Transaction, sandbox_id: str, keep: int) -> None:
             change(tx, snapshot_id, state="deleting")
 
 
+def doom_rests(tx: Transaction, sandbox_id: str, but: str = "") -> None:
+    update = snapshots.update().filter_by(sandbox_id=sandbox_id, kind="rest")
+    tx.execute(update.where(snapshots.c.id != but).values(state="deleting"))
+
+
+def unwanted(tx: Transaction, ids: Collection[str]) -> list[str]:
+    """Those of which a node need keep no copy."""
+    query = sa.select(snapshots.c.id).where(among(tx, snapshots.c.id, ids))
+    return list(set(ids) - set(tx.scalars(query.where(snapshots.c.state != "deleting"))))
+
+
 def doomed(tx: Transaction) -> list[str]:
-    """Those to delete now: not while a create or a rollback that was accepted still needs one."""
-    found = list(tx.scalars(sa.select(snapshots.c.id).where(snapshots.c.state == "deleting")))
+    """Those to delete now: not while a create, a rollback or a recovery could still need one."""
+    durable = sa.exists().where(sandboxes.c.durable_id == snapshots.c.id)
+    query = sa.select(snapshots.c.id).where(snapshots.c.state == "deleting", ~durable)
+    found = list(tx.scalars(query))
     if not found:
         return found
     needed = set(tx.scalars(sa.select(sandboxes.c.snapshot_id).filter_by(state=State.CREATING)))

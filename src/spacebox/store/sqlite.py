@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from spacebox.model.errors import HostError, UnavailableError
+from spacebox.model.errors import HostError, OutageError
 from spacebox.store import schema
 from spacebox.store.database import Database, Mode
 from spacebox.store.transaction import Job, Transaction
@@ -79,7 +79,7 @@ class _Sqlite(Database):
             result = self._transact(mode, lambda tx: job.attempt(tx, time.time()))
         except (sa.exc.OperationalError, sqlite3.OperationalError) as error:
             cause = getattr(error, "orig", error)
-            raise UnavailableError(f"the server's database failed: {cause}") from error
+            raise OutageError(f"the server's database failed: {cause}") from error
         job.committed()
         return result
 

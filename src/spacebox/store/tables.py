@@ -205,8 +205,7 @@ snapshots = sa.Table(
     sa.Column("size_bytes", sa.BigInteger),
     sa.Column("failure", sa.Text),
     sa.Column("heritage", sa.JSON),
-    # In a cluster, those of the node that took it.
-    sa.Column("arch", sa.Text),
+    # In a cluster, that of the nodes that can restore its memory.
     sa.Column("compatibility", sa.Text),
     sa.Index(None, "organization_id", "id"),
     sa.Index(None, "sandbox_id"),
@@ -326,11 +325,9 @@ nodes = sa.Table(
     metadata,
     sa.Column("id", sa.Text, primary_key=True),
     sa.Column("name", sa.Text, nullable=False),
-    sa.Column("address", sa.Text, nullable=False),
     sa.Column("state", sa.Text, nullable=False),
     sa.Column("drain", sa.Text),
     sa.Column("info", sa.JSON, nullable=False),
-    sa.Column("arch", sa.Text, nullable=False),
     sa.Column("accelerator", sa.Text, nullable=False),
     sa.Column("compatibility", sa.Text, nullable=False),
     sa.Column("networked", sa.Boolean, nullable=False),

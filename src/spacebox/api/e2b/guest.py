@@ -64,7 +64,9 @@ async def admit(request: Request, *kinds: TokenKind) -> GuestCall:
     sandbox_id = request.headers.get("e2b-sandbox-id", "")
     for kind in kinds:
         if services.ports.is_token(sandbox_id, kind, request.headers.get(_HEADERS[kind], "")):
-            return GuestCall(request, services, await services.sandboxes.get_any(sandbox_id))
+            sandbox = await services.sandboxes.get_any(sandbox_id)
+            await services.keys.rates.count_keyless(sandbox.organization_id)
+            return GuestCall(request, services, sandbox)
     raise UnauthorizedError("send E2b-Sandbox-Id, and that sandbox's token as X-Access-Token")
 
 

@@ -62,7 +62,7 @@ async def watch_events(
         problem, seqs = None, itertools.count(1)
         try:
             async with aclosing(batches):
-                yield attached(handle.session.id, services.node.info.id)
+                yield attached(handle.session.id, services.node_of(handle.sandbox))
                 if last_event_id is not None:
                     yield wire_event(
                         "resync_required", next(ids), reason="cursor_replay_unavailable"
@@ -109,7 +109,8 @@ async def _as_sse(
 async def event_stream(
     call: Call, attachment: Attachment, lead: WireEvent | None = None, status_code: int = 200
 ) -> Response:
-    body = _as_sse(wire_events(attachment, call.services.node.info.id, call.last_event_id), lead)
+    node_id = call.services.node_of(attachment.handle.sandbox)
+    body = _as_sse(wire_events(attachment, node_id, call.last_event_id), lead)
     if attachment.status.output:  # It has ended already, so one write will do.
         whole = b"".join([piece async for piece in body])
         return Response(whole, status_code, EVENT_HEADERS, "text/event-stream")

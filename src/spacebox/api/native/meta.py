@@ -54,7 +54,7 @@ async def health() -> PlainTextResponse:
 
 @router.get("/readyz")
 async def readiness(call: Context) -> PlainTextResponse:
-    await call.services.has_work()  # Raises if the database does not answer.
+    await call.services.check_database()
     return PlainTextResponse("ok")
 
 

@@ -32,4 +32,6 @@ async def session_for(services: Services, session_id: str, token: str | None) ->
         raise UnauthorizedError("send the session's token as Authorization: Bearer <token>")
     if not TOKEN.fullmatch(token):
         raise InvalidRequestError("a session token is dpt_ and 64 hex digits", field="token")
-    return await services.sessions.by_token(session_id, token)
+    handle = await services.sessions.by_token(session_id, token)
+    await services.keys.rates.count_keyless(handle.sandbox.organization_id)
+    return handle

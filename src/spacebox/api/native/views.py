@@ -61,6 +61,8 @@ class Sandbox(BaseModel):
     max_lifetime_action: str
     suspended_expiry: str | None
     snapshot_interval: str | None
+    node_id: str | None
+    recovered_from: datetime | None
     created_at: datetime
     updated_at: datetime
 
@@ -89,6 +91,8 @@ class Sandbox(BaseModel):
             max_lifetime_action=life.max_lifetime_action,
             suspended_expiry=_duration(life.suspended_expiry),
             snapshot_interval=_duration(life.snapshots.interval if life.snapshots else None),
+            node_id=sandbox.where.node_id,
+            recovered_from=to_time(when) if (when := sandbox.where.recovered_from) else None,
             id=sandbox.id,
             name=sandbox.name,
             state=state,

@@ -76,7 +76,7 @@ def _resume_from(socket: WebSocket) -> int | None:
 async def _converse(
     socket: WebSocket, services: Services, handle: Handle, last_event_id: int | None
 ) -> None:
-    node_id = services.node.info.id
+    node_id = services.node_of(handle.sandbox)
     if handle.session.kind == "port":
         passage = await services.ports.by_session(handle, "tcp")
         await passage.carry(partial(tunnel.converse, socket, handle.session.id, node_id))

@@ -42,15 +42,15 @@ class LocalBuilder:
         self._made: dict[str, str] = {}
 
     async def has_blob(self, owner: str, sha256: str) -> bool:
-        return self._cache(owner).has(sha256)
+        return self.cache_of(owner).has(sha256)
 
     async def put_blob(self, owner: str, sha256: str | None, data: AsyncIterable[bytes]) -> str:
         async with self._workplace() as directory:
-            return await self._cache(owner).receive(data, directory, sha256)
+            return await self.cache_of(owner).receive(data, directory, sha256)
 
     async def build(self, spec: BuildSpec, log: Callable[[str], None]) -> Release:
         async with self._workplace() as directory:
-            site = Site(spec, directory, self._cache(spec.owner), self._converter, log)
+            site = Site(spec, directory, self.cache_of(spec.owner), self._converter, log)
             for digest in spec.recipe.blobs:
                 site.blob(digest)
             origins = Origins(site, self._equipment, self._puller)
@@ -92,17 +92,26 @@ class LocalBuilder:
     async def keep_only(self, digests: Collection[str], builds: Collection[str]) -> None:
         self._made = {build: made for build, made in self._made.items() if build in builds}
         for folder in self._releases.folders():
-            if folder.name not in {*digests, *self._made.values()}:
-                bases = self._equipment.bases
-                shapes = bases.shapes(folder.name).values()
-                await asyncio.gather(*(bases.discard(folder.name, shape) for shape in shapes))
-                if folder.name not in self._made.values():
-                    await asyncio.to_thread(self._releases.remove, [folder])
+            if folder.name not in digests:
+                await self.remove(folder.name)
+
+    async def remove(self, digest: str) -> None:
+        """With its base snapshots, unless a build has just made it."""
+        if digest not in self._made.values():
+            bases = self._equipment.bases
+            await asyncio.gather(*(bases.discard(digest, s) for s in bases.shapes(digest).values()))
+        if digest not in self._made.values():
+            await asyncio.to_thread(self._releases.remove, [self._releases.directory / digest])
+
+    def disown(self, build_id: str) -> None:
+        self._made.pop(build_id, None)
 
     async def clear_cache(self, owner: str) -> int:
-        return await asyncio.to_thread(cache.trim, [self._cache(owner).directory], 0, at_once=True)
+        return await asyncio.to_thread(
+            cache.trim, [self.cache_of(owner).directory], 0, at_once=True
+        )
 
-    def _cache(self, owner: str) -> cache.Cache:
+    def cache_of(self, owner: str) -> cache.Cache:
         name = hashlib.sha256(owner.encode()).hexdigest()[:32]
         return cache.Cache(self._paths.build_cache / name, self._settings.max_image_mib)
 

@@ -14,7 +14,7 @@ def upgrade() -> None:
     # Every key could do everything so far.
     _add("api_keys", sa.Column("admin", sa.Boolean(), nullable=False, server_default=sa.true()))
     _add("operations", sa.Column("runner", sa.Text()))
-    _add("snapshots", sa.Column("arch", sa.Text()), sa.Column("compatibility", sa.Text()))
+    _add("snapshots", sa.Column("compatibility", sa.Text()))
     _add(
         "sandboxes",
         sa.Column("node_id", sa.Text()),
@@ -30,7 +30,7 @@ def upgrade() -> None:
         "nodes",
         *(
             sa.Column(name, sa.Text(), nullable=False)
-            for name in ("id", "name", "address", "state", "arch", "accelerator", "compatibility")
+            for name in ("id", "name", "state", "accelerator", "compatibility")
         ),
         sa.Column("info", sa.JSON(), nullable=False),
         *(sa.Column(name, sa.Boolean(), nullable=False) for name in ("networked", "crowded")),

@@ -1,0 +1,94 @@
+"""Wires together the two kinds of process that a cluster has."""
+
+import asyncio
+import gc
+import os
+import signal
+import socket
+
+import structlog
+import uvloop
+from starlette.responses import PlainTextResponse
+from starlette.types import Receive, Scope, Send
+
+from spacebox.api.app import create_app
+from spacebox.blobs.catalog import Catalog
+from spacebox.blobs.storage import Storage
+from spacebox.blobs.transfers import Transfers
+from spacebox.cli import server
+from spacebox.cli.http import HttpServer, listen, url_of
+from spacebox.control.cluster.replica import open_replica
+from spacebox.model.errors import HostError
+from spacebox.model.paths import Paths
+from spacebox.model.settings import Settings
+from spacebox.model.tasks import alongside
+from spacebox.node.equipment import Equipment
+from spacebox.node.member.membership import Membership
+from spacebox.store.database import Database
+
+log = structlog.get_logger()
+
+
+def serve_api(settings: Settings) -> None:
+    server.configure_process()
+    keys = server.read_key(settings.secret_key_file), server.read_key(settings.cluster_key_file)
+    if keys[0] == keys[1]:
+        raise HostError("the secret key must differ from the cluster key, which every node has")
+    with listen(settings) as listener, Database.open(str(settings.database_url)) as database:
+        uvloop.run(_serve_api(settings, database, listener, *keys))
+
+
+def serve_node(paths: Paths, settings: Settings) -> None:
+    server.configure_process()
+    key = server.read_key(settings.cluster_key_file)
+    with listen(settings) as listener:
+        equipment = server.equip(paths, settings, for_others=True)
+        uvloop.run(_serve_node(paths, settings, equipment, listener, key))
+
+
+async def _serve_api(
+    settings: Settings, database: Database, listener: socket.socket, secret: bytes, cluster: bytes
+) -> None:
+    catalog = Catalog(await _storage(settings))
+    async with open_replica(database, catalog, settings, secret, cluster) as services:
+        http = HttpServer(create_app(services))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, http.stop)
+        gc.freeze()
+        log.info("listening", url=url_of(listener), nodes=settings.cluster_listen)
+        await http.serve([listener])
+
+
+async def _serve_node(
+    paths: Paths, settings: Settings, equipment: Equipment, listener: socket.socket, key: bytes
+) -> None:
+    transfers = Transfers(await _storage(settings), paths.home / "shared")
+    membership, leaving = Membership(paths, settings, equipment, transfers, key), asyncio.Event()
+
+    async def health(scope: Scope, receive: Receive, send: Send) -> None:
+        statuses = {"/healthz": 200, "/readyz": 200 if membership.serving else 503}
+        status = statuses.get(scope["path"], 404)
+        await PlainTextResponse("ok" if status == 200 else "no", status)(scope, receive, send)
+
+    async def leave() -> None:
+        await leaving.wait()
+        log.info("draining before we exit")
+        await membership.drain()
+        http.stop()
+
+    http, loop = HttpServer(health), asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, leaving.set)
+    loop.add_signal_handler(signal.SIGINT, http.stop)
+    gc.freeze()
+    async with alongside(membership.run()), alongside(leave()):
+        await http.serve([listener])
+
+
+async def _storage(settings: Settings) -> Storage:
+    """A process that can't reach it still starts: most work needs none."""
+    storage = Storage.open(str(settings.storage_url), os.environ)
+    try:
+        await storage.check()
+    except HostError as error:
+        log.error("storage does not work, so suspends will fail", why=error.message)
+    return storage

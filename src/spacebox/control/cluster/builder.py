@@ -1,0 +1,93 @@
+"""Builds for a cluster. Releases and uploads are in storage, so any node can stand in."""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import AsyncIterable, Callable, Collection
+from contextlib import aclosing
+
+from spacebox.blobs.catalog import Catalog
+from spacebox.control.cluster.fleet import Fleet
+from spacebox.model.builds import BuildSpec, Release
+from spacebox.model.cluster import TEMPLATES, UPLOADS, Bridge
+from spacebox.model.errors import CapacityError, OutageError
+from spacebox.model.node import Catalogue
+from spacebox.rpc.client import Peer
+from spacebox.rpc.services import BRIDGE, CATALOGUE
+
+# A client that is told we have an upload must have time to use it before it is collected.
+_UPLOAD_FRESH_SECONDS = 24 * 3600
+_UPLOAD_KEPT_SECONDS = 3 * 24 * 3600
+
+
+class ClusterBuilder:
+    def __init__(self, fleet: Fleet, catalog: Catalog, is_leading: Callable[[], bool]) -> None:
+        self._fleet = fleet
+        self._catalog = catalog
+        self._is_leading = is_leading
+        self._collecting = asyncio.Lock()
+        # By build, the releases that the database may not know of yet.
+        self._made: dict[str, str] = {}
+
+    async def has_blob(self, owner: str, sha256: str) -> bool:
+        name = f"{UPLOADS}{owner}/{sha256}"
+        published = (await self._catalog.names(name)).get(name, 0)
+        return published > time.time() - _UPLOAD_FRESH_SECONDS
+
+    async def put_blob(self, owner: str, sha256: str | None, data: AsyncIterable[bytes]) -> str:
+        return await (await self._catalogue(owner)).put_blob(owner, sha256, data)
+
+    async def ensure(self, name: str) -> None:
+        """Each node builds its own, so any that is left out builds it at its first create."""
+        await self._fleet.ask_all(lambda peer: peer.stub(CATALOGUE).ensure(name))
+
+    async def describe(self, key: str) -> Release | None:
+        return await (await self._catalogue(key)).describe(key)
+
+    async def clear_cache(self, owner: str) -> int:
+        for name in await self._catalog.names(f"{UPLOADS}{owner}/"):
+            await self._catalog.delete(name)
+        return sum(await self._fleet.ask_all(lambda peer: peer.stub(CATALOGUE).clear_cache(owner)))
+
+    async def build(self, spec: BuildSpec, log: Callable[[str], None]) -> Release:
+        bridge: Bridge = (await self._peer_for(spec.owner)).stub(BRIDGE)
+        async with aclosing(bridge.build(spec)) as progress:
+            while isinstance(item := await anext(progress), str):
+                log(item)
+        async with self._collecting:
+            self._made[spec.id] = item.digest
+            if not await self._catalog.exists(TEMPLATES + item.digest):
+                raise OutageError("the release was collected just as it was built again")
+        return item
+
+    async def keep_only(self, digests: Collection[str], builds: Collection[str]) -> None:
+        """Only the leader builds, so only it knows what is safe to delete."""
+        if not self._is_leading():
+            return
+        self._made = {build: made for build, made in self._made.items() if build in builds}
+        async with self._collecting:
+            kept = {TEMPLATES + digest for digest in (*digests, *self._made.values())}
+            for name in (await self._catalog.names(TEMPLATES)).keys() - kept:
+                await self._catalog.delete(name)
+
+    async def collect_uploads(self) -> None:
+        for name, published in (await self._catalog.names(UPLOADS)).items():
+            if published < time.time() - _UPLOAD_KEPT_SECONDS:
+                await self._catalog.delete(name)
+
+    async def _catalogue(self, key: str) -> Catalogue:
+        catalogue: Catalogue = (await self._peer_for(key)).stub(CATALOGUE)
+        return catalogue
+
+    async def _peer_for(self, key: str) -> Peer:
+        """The same node each time while it lasts, since it has the cached steps."""
+        if not (ready := await self._fleet.ready()):
+            raise CapacityError("no node is ready", resource="node")
+        chosen = min(
+            ready,
+            key=lambda node: (
+                bool(node.drain or node.crowded),
+                hashlib.sha256(f"{key} {node.id}".encode()).digest(),
+            ),
+        )
+        return self._fleet.peer(chosen)

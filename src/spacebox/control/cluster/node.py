@@ -1,0 +1,130 @@
+"""A whole cluster, as the one Node that the rest of control knows."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator
+from typing import cast
+
+from spacebox.blobs.catalog import Catalog
+from spacebox.control.cluster.builder import ClusterBuilder
+from spacebox.control.cluster.fleet import Fleet, locate
+from spacebox.control.cluster.guests import Guests
+from spacebox.control.cluster.lives import Lives
+from spacebox.control.cluster.placement import node_lost
+from spacebox.model.cluster import SNAPSHOTS
+from spacebox.model.errors import NotFoundError
+from spacebox.model.lifecycle import State, not_running
+from spacebox.model.node import Files, Interpreter, Oversight, Processes
+from spacebox.model.records import Sandbox
+from spacebox.model.rules import Grant
+from spacebox.model.traffic import Contacts, Counters, EgressEvent
+from spacebox.model.values import GuestActivity, NodeInfo, PoolSpec, SandboxReport, Shape, Usage
+from spacebox.rpc.services import OVERSIGHT
+from spacebox.store import snapshots
+
+
+class ClusterNode:
+    def __init__(self, lives: Lives, builder: ClusterBuilder, catalog: Catalog) -> None:
+        self.builder = builder
+        # The sandboxes whose state, by their node's word, is not what the database says.
+        self.changed: asyncio.Queue[str] = asyncio.Queue()
+        self._fleet: Fleet = lives.fleet
+        self._catalog = catalog
+        self._guests = Guests(lives.fleet)
+        self.create, self.start, self.restore = lives.create, lives.start, lives.restore
+        self.pause, self.resume, self.suspend = lives.pause, lives.resume, lives.suspend
+        self.snapshot, self.roll_back = lives.snapshot, lives.roll_back
+        self.stop, self.delete, self.ports = lives.stop, lives.delete, self._guests.ports
+
+    @property
+    def info(self) -> NodeInfo:
+        return self._fleet.info
+
+    async def check_room(self, shape: Shape) -> None:
+        """Placement passes over a node that says it is crowded."""
+
+    async def set_pools(self, pools: list[PoolSpec]) -> None:
+        """Each node is told at its next audit."""
+
+    async def pools(self) -> list[tuple[PoolSpec, int]]:
+        ready: Counter[PoolSpec] = Counter()
+        for found in await self._fleet.ask_all(lambda peer: peer.stub(OVERSIGHT).pools()):
+            ready.update(dict(found))
+        return list(ready.items())
+
+    async def delete_snapshot(self, snapshot_id: str) -> None:
+        """Each node drops its copy at its next audit."""
+        await self._catalog.delete(SNAPSHOTS + snapshot_id)
+
+    async def changes(self) -> AsyncIterator[str]:
+        while True:
+            yield await self.changed.get()
+
+    async def processes(self, sandbox_id: str) -> Processes:
+        return cast(Processes, await self._guests.service(sandbox_id, "processes"))
+
+    async def files(self, sandbox_id: str) -> Files:
+        return cast(Files, await self._guests.service(sandbox_id, "files"))
+
+    async def interpreter(self, sandbox_id: str) -> Interpreter:
+        return cast(Interpreter, await self._guests.service(sandbox_id, "interpreter"))
+
+    async def activity(self, sandbox_id: str) -> GuestActivity:
+        return await (await self._host(sandbox_id)).activity(sandbox_id)
+
+    async def usage(self, sandbox_id: str) -> tuple[Usage, Counters | None]:
+        return await (await self._host(sandbox_id)).usage(sandbox_id)
+
+    async def set_network(self, sandbox_id: str, grant: Grant) -> None:
+        """One that is on no node is given its policy as it wakes."""
+        if host := (await self._find(sandbox_id))[1]:
+            await host.set_network(sandbox_id, grant)
+
+    async def egress_events(
+        self, sandbox_id: str, after: int, limit: int, wait: float
+    ) -> list[EgressEvent]:
+        if host := (await self._find(sandbox_id))[1]:
+            return await host.egress_events(sandbox_id, after, limit, wait)
+        await asyncio.sleep(wait)
+        return []
+
+    async def contacts(self, sandbox_id: str) -> Contacts:
+        sandbox, host = await self._find(sandbox_id)
+        found = await host.contacts(sandbox_id) if host else Contacts([], complete=False)
+        moved = sandbox is not None and sandbox.where.generation > 0
+        return Contacts(found.contacts, found.complete and not moved)
+
+    async def reports(self) -> list[SandboxReport]:
+        found = await self._fleet.ask_all(lambda peer: peer.stub(OVERSIGHT).reports())
+        return [report for reports in found for report in reports]
+
+    async def report(self, sandbox_id: str) -> SandboxReport | None:
+        sandbox, host = await self._find(sandbox_id)
+        if sandbox is None:
+            return None
+        where = sandbox.where
+        report = await host.report(sandbox_id) if host else None
+        if report and report.generation == where.generation:
+            return report
+        if sandbox.state is State.FAILED:
+            return None
+        if where.at_rest and where.durable_id:
+            durable = await self._fleet.database.read(snapshots.get, where.durable_id)
+            asleep = durable and durable.has_memory
+            return SandboxReport(sandbox_id, State.SUSPENDED if asleep else State.STOPPED)
+        if where.node_id and not host:
+            return SandboxReport(sandbox_id, State.FAILED, node_lost().message)
+        return None
+
+    async def _find(self, sandbox_id: str) -> tuple[Sandbox | None, Oversight | None]:
+        sandbox, node = await self._fleet.database.read(locate, sandbox_id)
+        ready = node and node.state == "ready"
+        return sandbox, self._fleet.peer(node).stub(OVERSIGHT) if node and ready else None
+
+    async def _host(self, sandbox_id: str) -> Oversight:
+        sandbox, host = await self._find(sandbox_id)
+        if sandbox is None:
+            raise NotFoundError("there is no such sandbox", resource="sandbox")
+        if host is None:
+            raise not_running(sandbox_id, sandbox.state, sandbox.failure)
+        return host

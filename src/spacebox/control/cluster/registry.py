@@ -1,0 +1,115 @@
+"""Answers nodes: lets them in, renews their leases, and tells them what they should hold."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import structlog
+
+from spacebox.control.nodes import NODES
+from spacebox.control.services import Services
+from spacebox.model.cluster import Admission, Inventory, NodeProfile, Verdict
+from spacebox.model.errors import FailedPreconditionError, OutageError
+from spacebox.model.lifecycle import WITHOUT_VM
+from spacebox.store import builds, leases, nodes, snapshots, templates, whereabouts
+from spacebox.store.database import Database, Transaction
+
+log = structlog.get_logger()
+
+# A node's lease runs this much longer for us than for it, which is its time to freeze its VMs.
+FENCING_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class NodeRegistry:
+    database: Database
+    services: Services
+    api_certificate: str
+    nudge: Callable[[str], None]
+
+    @property
+    def _seconds(self) -> float:
+        return self.services.sandboxes.settings.lease_seconds
+
+    async def join(self, profile: NodeProfile, generations: dict[str, int]) -> Admission:
+        node_id = profile.info.id
+
+        def admit(tx: Transaction) -> list[str]:
+            if (before := nodes.get(tx, node_id)) is None and generations:
+                raise FailedPreconditionError(
+                    "this node holds sandboxes, and the cluster does not know it. If the node was "
+                    "removed on purpose, empty its home; otherwise check the database's URL"
+                )
+            for other in nodes.everything(tx, state="ready"):
+                if other.profile.arch != profile.arch:
+                    message = f"the cluster's nodes are {other.profile.arch}, not {profile.arch}"
+                    raise FailedPreconditionError(message)
+            nodes.put(tx, profile)
+            if before and before.drain == "exit":
+                nodes.change(tx, node_id, drain=None)
+            leases.grant(tx, [node_id], node_id, self._seconds + FENCING_SECONDS)
+            return _strays(whereabouts.residents(tx, node_id), generations)
+
+        strays = await self.database.write(admit)
+        log.info("a node has joined", node=profile.name, address=profile.address)
+        self.services.sandboxes.changes.announce(NODES)
+        return Admission(self._seconds, self.api_certificate, strays)
+
+    async def renew(self, node_id: str) -> bool:
+        def extend(tx: Transaction) -> bool:
+            if ready := (node := nodes.get(tx, node_id)) is not None and node.state == "ready":
+                leases.grant(tx, [node_id], node_id, self._seconds + FENCING_SECONDS)
+            return ready
+
+        return await self.database.write(extend)
+
+    async def audit(self, node_id: str, inventory: Inventory) -> Verdict:
+        verdict, doubtful = await self.database.write(_judge, node_id, inventory)
+        if inventory.fresh:
+            live = (each.id for each in inventory.reports if each.state not in WITHOUT_VM)
+            await asyncio.gather(*map(self.services.sandboxes.policies.enforce, live))
+        for sandbox_id in doubtful:
+            self.nudge(sandbox_id)
+        return replace(verdict, pools=await self.services.pools.wanted())
+
+    async def leave(self, node_id: str) -> int:
+        def drain(tx: Transaction) -> int:
+            if (node := nodes.get(tx, node_id)) and node.drain is None:
+                nodes.change(tx, node_id, drain="exit")
+            return len(whereabouts.residents(tx, node_id))
+
+        remaining = await self.database.write(drain)
+        self.services.sandboxes.changes.announce(NODES)
+        return remaining
+
+
+def _strays(residents: list[whereabouts.Resident], generations: dict[str, int]) -> list[str]:
+    rightful = {each.id: each.generation for each in residents}
+    return [each for each, generation in generations.items() if rightful.get(each) != generation]
+
+
+def _judge(tx: Transaction, node_id: str, inventory: Inventory) -> tuple[Verdict, list[str]]:
+    """With the sandboxes whose state must be looked at again."""
+    if (node := nodes.get(tx, node_id)) is None or node.state != "ready":
+        raise OutageError("the node was given up for lost")
+    if node.crowded != inventory.crowded:
+        nodes.change(tx, node_id, crowded=inventory.crowded)
+    nodes.set_templates(tx, node_id, inventory.templates)
+    residents, surplus = [], set(inventory.surplus)
+    for each in whereabouts.residents(tx, node_id):
+        if each.id in surplus and each.at_rest and not each.busy:
+            whereabouts.assign(tx, each.id, None)
+        else:
+            residents.append(each)
+    states = {report.id: report.state for report in inventory.reports}
+    doubtful = [
+        each.id
+        for each in residents
+        if not each.busy
+        and each.state is not states.get(each.id, each.state if each.state in WITHOUT_VM else None)
+    ]
+    releases = {key for key in inventory.templates if key.startswith("sha256:")}
+    if releases:
+        releases -= templates.needed_digests(tx) | builds.needed_digests(tx)
+    strays = _strays(residents, {report.id: report.generation for report in inventory.reports})
+    return Verdict(strays, snapshots.unwanted(tx, inventory.snapshots), list(releases)), doubtful

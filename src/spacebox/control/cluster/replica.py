@@ -1,0 +1,101 @@
+"""One replica of a cluster's API, wired together."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+import structlog
+
+from spacebox.blobs.catalog import Catalog
+from spacebox.control.changes import Changes
+from spacebox.control.cluster.builder import ClusterBuilder
+from spacebox.control.cluster.fleet import Fleet
+from spacebox.control.cluster.leadership import Leadership
+from spacebox.control.cluster.lives import Lives
+from spacebox.control.cluster.node import ClusterNode
+from spacebox.control.cluster.placement import Placement
+from spacebox.control.cluster.registry import NodeRegistry
+from spacebox.control.cluster.relay import Outbox, Relay
+from spacebox.control.cluster.steward import Steward
+from spacebox.control.nodes import NODES
+from spacebox.control.services import Services, lead, running, wire
+from spacebox.control.vault import Vault
+from spacebox.model.errors import SpaceboxError
+from spacebox.model.ids import new_id
+from spacebox.model.settings import Settings
+from spacebox.rpc import server
+from spacebox.rpc.services import API, REGISTRY
+from spacebox.rpc.tls import Identity
+from spacebox.store import leases
+from spacebox.store.database import Database
+
+log = structlog.get_logger()
+
+# A replica can die between a commit and its announcement.
+_RECHECK_SECONDS = 3
+_COLLECT_SECONDS = 60
+_SWEEP_SECONDS = 3600
+
+
+@asynccontextmanager
+async def open_replica(
+    database: Database, catalog: Catalog, settings: Settings, secret_key: bytes, cluster_key: bytes
+) -> AsyncIterator[Services]:
+    member, api = Identity.of(cluster_key, "cluster"), Identity.of(secret_key, "api")
+    server_id, outbox = new_id("api"), Outbox()
+    leadership = Leadership(database, server_id, settings.lease_seconds)
+    fleet = Fleet(database, settings, api, member.root)
+    lives = Lives(fleet, Placement(settings), server_id)
+    builder = ClusterBuilder(fleet, catalog, leadership.is_leading)
+    node, changes = ClusterNode(lives, builder, catalog), Changes(outbox.add, _RECHECK_SECONDS)
+
+    async def duties() -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(lead(services))
+            group.create_task(Steward(services.sandboxes).run())
+            group.create_task(_every(settings.lease_seconds, services.holds.expect_all))
+            for chore in (services.snapshots.captures.collect, services.templates.collect):
+                group.create_task(_every(_COLLECT_SECONDS, chore))
+            for chore in (catalog.collect, builder.collect_uploads, prune_leases):
+                group.create_task(_every(_SWEEP_SECONDS, chore))
+
+    async def prune_leases() -> None:
+        await database.write(leases.prune)
+
+    async def follow_nodes() -> None:
+        while True:
+            news = changes.next(NODES)
+            with suppress(SpaceboxError):
+                await fleet.refresh()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(news.wait(), settings.lease_seconds)
+
+    await leadership.renew()
+    await fleet.refresh()
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(leadership.resign)
+        stack.push_async_callback(fleet.close)
+        tasks = await stack.enter_async_context(asyncio.TaskGroup())
+        vault = Vault(secret_key)
+        services = wire(database, node, lives, settings, vault, changes, tasks, server_id)
+        relay = Relay(database, outbox, changes, services.sandboxes.activity, leadership.is_leading)
+        jobs = (
+            *(leadership.keep(), leadership.while_leading(duties), follow_nodes()),
+            *(relay.send(), relay.receive(), relay.store_clocks()),
+        )
+        stack.enter_context(running(services, tasks, *jobs))
+        registry = NodeRegistry(database, services, api.root.decode(), node.changed.put_nowait)
+        answers = {REGISTRY: server.always(registry)}
+        await stack.enter_async_context(
+            server.serving(API, settings.cluster_listen, member, member.root, answers)
+        )
+        yield services
+
+
+async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        try:
+            await chore()
+        except SpaceboxError as error:
+            log.warning("a chore is held up", chore=chore.__qualname__, why=error.message)

@@ -1,0 +1,76 @@
+"""What differs between one machine and many, for those who accept and run operations."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from spacebox.control import quotas
+from spacebox.model.cluster import Whereabouts
+from spacebox.model.errors import CapacityError
+from spacebox.model.policy import NetworkPolicy
+from spacebox.model.records import Sandbox
+from spacebox.model.settings import Settings
+from spacebox.model.values import NodeInfo
+from spacebox.store import policies, sandboxes, whereabouts
+from spacebox.store.database import Transaction
+
+
+class Hosting(Protocol):
+    def place(
+        self, tx: Transaction, sandbox: Sandbox, policy: NetworkPolicy, *, cold: bool = False
+    ) -> str | None:
+        """The node that has room for its VM, in the transaction that takes that room.
+
+        `cold` says that it may boot from its disk, where its memory can't be restored.
+        """
+
+    def is_alive(self, tx: Transaction, server_id: str) -> bool:
+        """Of a server other than this one."""
+
+    async def save(self, sandbox_id: str) -> None:
+        """Put a sandbox that has no VM where it outlasts its node."""
+
+    async def vacate(self, sandbox_id: str) -> None:
+        """If its node is being drained, suspend it there and give it room on another."""
+
+
+def admit(tx: Transaction, hosting: Hosting, sandbox: Sandbox, policy: NetworkPolicy) -> None:
+    """Store a new sandbox, if its organization and some node have room for it."""
+    quotas.check_sandbox(tx, sandbox.organization_id, sandbox.spec.shape)
+    quotas.check_vm(tx, sandbox.organization_id, sandbox.spec.shape)
+    node_id = hosting.place(tx, replace(sandbox, where=Whereabouts()), policy)
+    sandboxes.insert(tx, replace(sandbox, where=Whereabouts(node_id)))
+
+
+def make_room(tx: Transaction, hosting: Hosting, sandbox: Sandbox, *, cold: bool = False) -> None:
+    """For the VM of a sandbox that has none."""
+    node_id = hosting.place(tx, sandbox, policies.get(tx, sandbox.id), cold=cold)
+    if node_id != sandbox.where.node_id:
+        whereabouts.assign(tx, sandbox.id, node_id)
+
+
+@dataclass(frozen=True)
+class OneHost:
+    node: NodeInfo
+    settings: Settings
+
+    def place(
+        self, tx: Transaction, sandbox: Sandbox, policy: NetworkPolicy, *, cold: bool = False
+    ) -> None:
+        count, memory_mib = sandboxes.in_use(tx)
+        if count >= (most := self.settings.max_sandboxes):
+            message = f"the host already has its limit of {most} live sandboxes"
+            raise CapacityError(message, resource="sandboxes")
+        promised = memory_mib + (count + 1) * self.node.vm_overhead_mib
+        free = int(self.node.memory_mib * self.settings.memory_overcommit) - promised
+        if (wanted := sandbox.spec.shape.memory_mib) > free:
+            message = f"the host has {max(free, 0)} MiB left to promise, not {wanted}"
+            raise CapacityError(message, resource="memory")
+
+    def is_alive(self, tx: Transaction, server_id: str) -> bool:
+        return False
+
+    async def save(self, sandbox_id: str) -> None:
+        """There is no other place."""
+
+    async def vacate(self, sandbox_id: str) -> None:
+        """Likewise."""

@@ -1,0 +1,131 @@
+"""What the API and the nodes of a cluster say to each other, beyond the Node protocol."""
+
+from collections.abc import AsyncGenerator, AsyncIterable
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from spacebox.model.builds import BuildSpec, Release
+from spacebox.model.values import NodeInfo, PoolSpec, SandboxReport, SandboxSpec
+
+# Who asked for a node to be emptied. One that asked itself is over when it joins again.
+Drain = Literal["operator", "exit"]
+GuestService = Literal["processes", "files", "interpreter"]
+
+# The kinds of bundle in storage.
+SNAPSHOTS, TEMPLATES, UPLOADS = "snapshots/", "templates/", "uploads/"
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    """Where a sandbox is. On one machine it is always the default."""
+
+    node_id: str | None = None
+    # It grows with each move, so that a node can tell a copy that was left behind.
+    generation: int = 0
+    # The snapshot in storage that it would come back from.
+    durable_id: str | None = None
+    # Whether it has not run since that snapshot, and so may move at no loss.
+    at_rest: bool = False
+    # It was running when it lost its node, and wakes as soon as another has room.
+    displaced: bool = False
+    # When the snapshot was taken that it last came back from, if work since then was lost.
+    recovered_from: float | None = None
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """Goes with each lifecycle call. A node refuses one that is older than any it has seen."""
+
+    spec: SandboxSpec
+    generation: int
+    position: int
+    # To make the sandbox from, if the node has no copy of this generation.
+    durable_id: str | None
+
+
+@dataclass(frozen=True)
+class NodeProfile:
+    info: NodeInfo
+    name: str
+    address: str
+    arch: str
+    vcpu: int
+    # Equal between two nodes only if each can restore the other's memory.
+    compatibility: str
+
+
+@dataclass(frozen=True)
+class NodeRecord:
+    profile: NodeProfile
+    state: Literal["ready", "lost"]
+    drain: Drain | None
+    crowded: bool
+    used_vcpu: int
+    used_memory_mib: int
+    used_sandboxes: int
+    joined_at: float
+
+    @property
+    def id(self) -> str:
+        return self.profile.info.id
+
+
+@dataclass(frozen=True)
+class Admission:
+    lease_seconds: float
+    # The root of the only callers that the node will obey.
+    api_certificate: str
+    strays: list[str]
+
+
+@dataclass(frozen=True)
+class Inventory:
+    reports: list[SandboxReport]
+    snapshots: list[str]
+    templates: list[str]
+    # Sleeping sandboxes for which its cache has no room.
+    surplus: list[str]
+    # Its disk or memory is nearly full, whatever was promised.
+    crowded: bool
+    # It has just started, so it knows no network policy.
+    fresh: bool
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What of its inventory a node should drop, and the pools that it should keep."""
+
+    strays: list[str]
+    snapshots: list[str]
+    templates: list[str]
+    pools: list[PoolSpec] = field(default_factory=list)
+
+
+class Registry(Protocol):
+    """The API, as its nodes call it."""
+
+    async def join(self, profile: NodeProfile, generations: dict[str, int]) -> Admission:
+        """`generations` are those of the sandboxes on its disk."""
+
+    async def renew(self, node_id: str) -> bool:
+        """False if it was given up for lost, and must join again."""
+
+    async def audit(self, node_id: str, inventory: Inventory) -> Verdict: ...
+
+    async def leave(self, node_id: str) -> int:
+        """Ask to be drained. Returns how many sandboxes it still holds the only copy of."""
+
+
+class Bridge(Protocol):
+    """The parts of the Node protocol that are no plain call, as calls."""
+
+    async def reach(self, sandbox_id: str, service: GuestService) -> None:
+        """Raises what asking for that service would."""
+
+    def tunnel(
+        self, sandbox_id: str, port: int, data: AsyncIterable[bytes]
+    ) -> AsyncGenerator[bytes, None]:
+        """An empty piece says that it has connected, and a second that the guest has finished."""
+
+    def build(self, spec: BuildSpec) -> AsyncGenerator[str | Release, None]:
+        """Its log, and then the release."""

@@ -1,0 +1,1 @@
+"""This host as one node of a cluster."""

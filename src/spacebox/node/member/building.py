@@ -1,0 +1,85 @@
+"""This node's builder, with storage behind it."""
+
+import asyncio
+import tempfile
+from collections.abc import AsyncGenerator, AsyncIterable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from spacebox.model.builds import BuildSpec, Release
+from spacebox.model.cluster import UPLOADS
+from spacebox.model.errors import NotFoundError
+from spacebox.model.paths import Paths
+from spacebox.node.local import LocalNode
+from spacebox.node.member.depot import Depot
+
+
+@dataclass(frozen=True)
+class SharedBuilder:
+    paths: Paths
+    node: LocalNode
+    depot: Depot
+
+    async def has_blob(self, owner: str, sha256: str) -> bool:
+        return await self.node.builder.has_blob(owner, sha256)
+
+    async def ensure(self, name: str) -> None:
+        await self.node.builder.ensure(name)
+
+    async def clear_cache(self, owner: str) -> int:
+        return await self.node.builder.clear_cache(owner)
+
+    async def describe(self, key: str) -> Release | None:
+        with suppress(NotFoundError):
+            async with self.depot.holding(_as_release(key)):
+                return await self.node.builder.describe(key)
+        return None
+
+    async def put_blob(self, owner: str, sha256: str | None, data: AsyncIterable[bytes]) -> str:
+        digest = await self.node.builder.put_blob(owner, sha256, data)
+        with self._scratch() as scratch:
+            self.node.builder.cache_of(owner).borrow(digest, Path(scratch))
+            await self.depot.transfers.publish(f"{UPLOADS}{owner}/{digest}", Path(scratch))
+        return digest
+
+    async def build(self, spec: BuildSpec) -> AsyncGenerator[str | Release, None]:
+        progress: asyncio.Queue[str | None] = asyncio.Queue()
+        task = asyncio.create_task(self._build(spec, progress))
+        task.add_done_callback(lambda _: progress.put_nowait(None))
+        try:
+            while (text := await progress.get()) is not None:
+                yield text
+            yield task.result()
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
+    async def _build(self, spec: BuildSpec, progress: asyncio.Queue[str | None]) -> Release:
+        await self.node.check_room(spec.build_shape)
+        async with AsyncExitStack() as stack:
+            for stage in spec.recipe.all_stages:
+                if origin := stage.origin.from_template:
+                    await stack.enter_async_context(self.depot.holding(_as_release(origin.base)))
+            for digest in spec.recipe.blobs:
+                await self._fetch_blob(spec.owner, digest)
+            stack.callback(self.node.builder.disown, spec.id)
+            release = await self.node.builder.build(spec, progress.put_nowait)
+            progress.put_nowait("==> storing the release\n")
+            await self.depot.publish(release.digest)
+        return release
+
+    async def _fetch_blob(self, owner: str, digest: str) -> None:
+        if not (cache := self.node.builder.cache_of(owner)).has(digest):
+            with self._scratch() as scratch:
+                folder = Path(scratch, "upload")
+                await self.depot.transfers.fetch(f"{UPLOADS}{owner}/{digest}", folder)
+                await asyncio.to_thread(cache.add, folder / digest)
+
+    def _scratch(self) -> tempfile.TemporaryDirectory[str]:
+        self.paths.builds.mkdir(mode=0o700, exist_ok=True)
+        return tempfile.TemporaryDirectory(dir=self.paths.builds)
+
+
+def _as_release(key: str) -> str | None:
+    return key if key.startswith("sha256:") else None

@@ -1,0 +1,103 @@
+"""The snapshots and releases on this node's disk, which are only a cache of those in storage."""
+
+import asyncio
+import os
+from collections import Counter
+from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from spacebox.blobs.transfers import Transfers
+from spacebox.images.templates import IMAGE
+from spacebox.model.cluster import SNAPSHOTS, TEMPLATES
+from spacebox.model.ids import check_id
+from spacebox.model.paths import Paths
+from spacebox.node.local import LocalNode
+from spacebox.vmm.runtime import BOOT_FILES, MEMORY
+
+_SHARED = {*BOOT_FILES, IMAGE, MEMORY}
+
+
+class Depot:
+    def __init__(self, paths: Paths, node: LocalNode, transfers: Transfers) -> None:
+        self.transfers = transfers
+        self._paths = paths
+        self._node = node
+        self._in_use: Counter[str] = Counter()
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        paths.templates.mkdir(mode=0o700, exist_ok=True)
+
+    @property
+    def snapshots(self) -> list[str]:
+        return [folder.name for folder in self._paths.snapshots.glob("[!.]*")]
+
+    @property
+    def releases(self) -> list[str]:
+        return [folder.name for folder in self._paths.templates.glob("[!.]*")]
+
+    @contextmanager
+    def keeping(self, key: str) -> Iterator[None]:
+        self._in_use[key] += 1
+        try:
+            yield
+        finally:
+            self._in_use -= Counter([key])
+
+    @asynccontextmanager
+    async def holding(self, key: str | None) -> AsyncIterator[None]:
+        """A snapshot's id or a release's digest. It is here for as long as the body runs."""
+        if key is None:
+            yield
+            return
+        with self.keeping(key):
+            name, folder = self._place(key)
+            async with self._turns.setdefault(key, asyncio.Lock()):
+                if not folder.exists():
+                    await self.transfers.fetch(name, folder)
+                os.utime(folder)
+            yield
+
+    async def publish(self, key: str) -> None:
+        await self.transfers.publish(*self._place(key), shared=_SHARED)
+
+    async def drop(self, keys: Collection[str]) -> None:
+        for key in keys:
+            async with self._turns.setdefault(key, asyncio.Lock()):
+                if self._in_use[key]:
+                    continue
+                if key.startswith("sha256:"):
+                    await self._node.builder.remove(key)
+                else:
+                    await self._node.delete_snapshot(key)
+
+    async def trim(self, limit_bytes: int, sleepers: Collection[str]) -> list[str]:
+        """Drop the least recently used. Returns those of the `sleepers` that should go too."""
+        folders = [self._place(key)[1] for key in (*self.snapshots, *self.releases)]
+        folders += [self._paths.sandboxes / each for each in sleepers]
+        surplus, held = await asyncio.to_thread(_beyond, folders, limit_bytes)
+        await self.drop([name for name in surplus if name not in sleepers])
+        await asyncio.to_thread(self.transfers.trim, limit_bytes - held)
+        return [name for name in surplus if name in sleepers]
+
+    def _place(self, key: str) -> tuple[str, Path]:
+        if key.startswith("sha256:") and key[7:].isalnum():
+            return TEMPLATES + key, self._paths.templates / key
+        return SNAPSHOTS + key, self._paths.snapshots / check_id("snap", key, "snapshot_id")
+
+
+def _beyond(folders: list[Path], limit_bytes: int) -> tuple[list[str], int]:
+    """The oldest that don't fit, and the size of the rest. A file that they share counts once."""
+    found = []
+    for folder in folders:
+        with suppress(FileNotFoundError):
+            sizes = {s.st_ino: s.st_blocks * 512 for s in map(Path.lstat, folder.rglob("*"))}
+            found.append((folder.stat().st_mtime, folder.name, sizes))
+    surplus, held, counted = [], 0, set[int]()
+    for _, name, sizes in sorted(found, key=lambda each: each[0], reverse=True):
+        if held + (more := sum(sizes[inode] for inode in sizes.keys() - counted)) > limit_bytes:
+            surplus.append(name)
+        else:
+            held += more
+            counted |= sizes.keys()
+    return surplus, held

@@ -1,0 +1,180 @@
+"""A node's life in its cluster: join, serve while the lease holds, and join again."""
+
+import asyncio
+import hashlib
+import itertools
+import json
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+from typing import TypeVar
+
+import structlog
+
+from spacebox.blobs.transfers import Transfers
+from spacebox.host import files
+from spacebox.model.cluster import Admission, NodeProfile, Registry
+from spacebox.model.errors import HostError, SpaceboxError, UnavailableError
+from spacebox.model.ids import new_id
+from spacebox.model.paths import Paths
+from spacebox.model.settings import Settings
+from spacebox.model.tasks import first
+from spacebox.node import residents
+from spacebox.node.equipment import Equipment
+from spacebox.node.local import LocalNode, describe
+from spacebox.node.member.answers import Answers
+from spacebox.node.member.audits import Auditor
+from spacebox.node.member.building import SharedBuilder
+from spacebox.node.member.depot import Depot
+from spacebox.node.member.fence import Fence, clock
+from spacebox.node.member.generations import Generations
+from spacebox.node.member.lives import Turns
+from spacebox.rpc import server
+from spacebox.rpc.client import Peer
+from spacebox.rpc.services import API, REGISTRY
+from spacebox.rpc.tls import Identity
+
+log = structlog.get_logger()
+
+T = TypeVar("T")
+
+_RETRY_SECONDS = 0.5
+_JOIN_SECONDS = 15
+_AUDIT_SECONDS = 60
+# We let go of the VMs this long before the fence freezes them, lest that look like their failure.
+_LETTING_GO_SECONDS = 0.5
+
+
+class Membership:
+    def __init__(
+        self,
+        paths: Paths,
+        settings: Settings,
+        equipment: Equipment,
+        transfers: Transfers,
+        key: bytes,
+    ) -> None:
+        self.serving = False
+        self._paths, self._settings, self._equipment = paths, settings, equipment
+        self._transfers = transfers
+        self._identity = us = Identity.of(key, "cluster")
+        self._profile = _profile(paths, settings, equipment)
+        self._fence, self._generations = Fence(paths), Generations(paths)
+        self._apis = [Peer(API, f"the API at {a}", a, us, us.root) for a in settings.cluster_join]
+        self._rotation = itertools.cycle(self._apis)
+        self._api = next(self._rotation)
+
+    async def run(self) -> None:
+        try:
+            with files.locked(self._paths.home / "member.lock"):
+                while True:
+                    admission = await self._join()
+                    await first(self._renew(admission), self._serve(admission))
+                    log.warning("this node's lease has lapsed, so its VMs are frozen")
+        finally:
+            for api in self._apis:
+                await api.close()
+
+    async def drain(self) -> None:
+        """Until nothing here is the only copy of a sandbox, or the API has been away too long."""
+        node_id = self._profile.info.id
+        while self._fence.deadline > clock():
+            with suppress(SpaceboxError):
+                if not await self._ask(lambda api: api.leave(node_id), _JOIN_SECONDS):
+                    return
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _ask(self, ask: Callable[[Registry], Awaitable[T]], seconds: float) -> T:
+        api = self._api
+        try:
+            return await asyncio.wait_for(ask(api.stub(REGISTRY)), seconds)
+        except (TimeoutError, UnavailableError) as error:
+            if self._api is api:
+                self._api = next(self._rotation)
+            if isinstance(error, TimeoutError):
+                await api.reconnect()  # Behind one address, another replica may do better.
+                raise UnavailableError(f"{api.name} is too slow to answer") from None
+            raise
+
+    async def _join(self) -> Admission:
+        held = self._generations.on_disk()
+        for attempt in itertools.count():
+            asked = clock()
+            try:
+                admission = await self._ask(lambda a: a.join(self._profile, held), _JOIN_SECONDS)
+                break
+            except UnavailableError as error:
+                if attempt % 60 == 0:
+                    log.warning("waiting to join the cluster", why=error.message, **error.details)
+                await asyncio.sleep(_RETRY_SECONDS)
+        for sandbox_id in admission.strays:  # Before anything is thawed.
+            await residents.erase(self._paths.sandboxes / sandbox_id)
+            self._generations.forget(sandbox_id)
+        self._fence.extend(asked + admission.lease_seconds)
+        return admission
+
+    async def _renew(self, admission: Admission) -> None:
+        """Returns once the lease is lost. It runs from when we asked, not from the answer."""
+        seconds, node_id = admission.lease_seconds, self._profile.info.id
+        pause = seconds / 5
+        while (left := self._fence.deadline - _LETTING_GO_SECONDS - clock()) > 0:
+            await asyncio.sleep(min(pause, left))
+            asked, pause = clock(), min(_RETRY_SECONDS, seconds / 5)
+            if (left := self._fence.deadline - _LETTING_GO_SECONDS - asked) <= 0:
+                return
+            with suppress(SpaceboxError):
+                if not await self._ask(lambda api: api.renew(node_id), min(left, seconds / 3)):
+                    self._fence.extend(0)
+                    return
+                self._fence.extend(asked + seconds)
+                pause = seconds / 5
+
+    async def _serve(self, admission: Admission) -> None:
+        paths, settings, node_id = self._paths, self._settings, self._profile.info.id
+        port = int(settings.cluster_listen.rpartition(":")[2])
+        async with AsyncExitStack() as stack:
+            node = await stack.enter_async_context(
+                LocalNode.open(paths, self._equipment, settings, port)
+            )
+            depot = Depot(paths, node, self._transfers)
+            turns = Turns(node, depot, self._generations)
+            answers = Answers(turns, SharedBuilder(paths, node, depot))
+            stack.push_async_callback(turns.abandon)
+            trust = admission.api_certificate.encode()
+            await stack.enter_async_context(
+                server.serving(
+                    node_id, settings.cluster_listen, self._identity, trust, answers.services
+                )
+            )
+            log.info("serving", node=self._profile.name, address=self._profile.address)
+            auditor = Auditor(turns, answers, settings, self._equipment)
+            self.serving = True
+            try:
+                await auditor.run(
+                    lambda held: self._ask(lambda api: api.audit(node_id, held), _AUDIT_SECONDS),
+                    admission.lease_seconds / 3,
+                )
+            finally:
+                self.serving = False
+
+
+def _profile(paths: Paths, settings: Settings, equipment: Equipment) -> NodeProfile:
+    """The id lives and dies with the home: a machine that was wiped is a new node."""
+    if not paths.node_id.exists():
+        if any(paths.sandboxes.glob("*")):
+            raise HostError(f"{paths.home} holds a single server's sandboxes; use another home")
+        files.write_atomic(paths.node_id, new_id("node").encode())
+    info = replace(describe(equipment, settings), id=paths.node_id.read_text().strip())
+    host, _, port = settings.cluster_listen.rpartition(":")
+    host = socket.gethostname() if host in ("0.0.0.0", "[::]") else host
+    traits = json.dumps(equipment.runtime.compatibility, sort_keys=True)
+    return NodeProfile(
+        info=info,
+        name=settings.node_name or socket.gethostname(),
+        address=settings.cluster_advertise or f"{host}:{port}",
+        arch=equipment.arch.name,
+        vcpu=len(os.sched_getaffinity(0)),
+        compatibility=hashlib.sha256(traits.encode()).hexdigest()[:16],
+    )

@@ -1,0 +1,58 @@
+"""Which node has each sandbox of a cluster, and what it would come back from."""
+
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from spacebox.model.lifecycle import State
+from spacebox.store import nodes, snapshots
+from spacebox.store.database import Transaction
+from spacebox.store.tables import operations, sandboxes
+
+_IS_BUSY = (
+    sa.exists()
+    .where(operations.c.sandbox_id == sandboxes.c.id, operations.c.completed_at.is_(None))
+    .label("busy")
+)
+
+
+class Resident(NamedTuple):
+    id: str
+    organization_id: str
+    state: State
+    generation: int
+    at_rest: bool
+    # Whether it has an unfinished operation.
+    busy: bool
+
+
+def change(tx: Transaction, /, sandbox_id: str, **changes: Any) -> None:
+    tx.execute(sandboxes.update().filter_by(id=sandbox_id), changes)
+
+
+def assign(tx: Transaction, sandbox_id: str, node_id: str | None) -> None:
+    """From now on, any copy that a node has is stale."""
+    before = tx.scalar(sa.select(sandboxes.c.node_id).filter_by(id=sandbox_id))
+    update = sandboxes.update().filter_by(id=sandbox_id)
+    tx.execute(update.values(node_id=node_id, generation=sandboxes.c.generation + 1))
+    for each in (before, node_id):
+        nodes.recount(tx, each)
+
+
+def set_durable(tx: Transaction, sandbox_id: str, snapshot_id: str, *, at_rest: bool) -> None:
+    change(tx, sandbox_id, durable_id=snapshot_id, at_rest=at_rest)
+    snapshots.doom_rests(tx, sandbox_id, but=snapshot_id)
+
+
+def residents(tx: Transaction, node_id: str) -> list[Resident]:
+    return _residents(tx, sandboxes.c.node_id == node_id)
+
+
+def displaced(tx: Transaction) -> list[Resident]:
+    return _residents(tx, sandboxes.c.displaced == sa.true())
+
+
+def _residents(tx: Transaction, which: Any) -> list[Resident]:
+    columns = (sandboxes.c[name] for name in Resident._fields[:-1])
+    rows = tx.execute(sa.select(*columns, _IS_BUSY).where(which).order_by(sandboxes.c.id))
+    return [Resident._make(row)._replace(state=State(row.state)) for row in rows]
