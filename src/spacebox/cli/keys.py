@@ -1,4 +1,4 @@
-"""API keys. These commands work on the home's database, whether or not its server runs."""
+"""API keys. These commands work straight on the database, whether or not a server runs."""
 
 from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime
@@ -10,35 +10,50 @@ from spacebox.cli.output import JsonFlag, print_json, print_table, say
 
 if TYPE_CHECKING:
     from spacebox.control.keys import Keys
+    from spacebox.store.database import Database
 
 T = TypeVar("T")
 
-app = typer.Typer(help="Manage this host's API keys.", no_args_is_help=True)
+app = typer.Typer(help="Manage API keys.", no_args_is_help=True)
 
 
 @app.command()
 def create(
     name: Annotated[str, typer.Argument(help="What the key is for.")] = "key",
     org: Annotated[str, typer.Option(help="Its organization, created if new.")] = "default",
+    admin: Annotated[
+        bool,
+        typer.Option("--admin", help="It may manage keys; in `default`, the whole server too."),
+    ] = False,
 ) -> None:
     """Create a key and print it. Only its hash is stored."""
-    key, secret = _with_keys(lambda keys: keys.create(org, name))
+    key, secret = _with_keys(lambda keys: keys.create(org, name, admin=admin))
     say(f"created {key.id} for the organization {key.organization}; it is shown only this once")
     print(secret)
 
 
 @app.command("ls")
-def list_keys(as_json: JsonFlag = False) -> None:
+def list_keys(
+    org: Annotated[str | None, typer.Option(help="Only this organization's.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
     """List keys."""
-    found = _with_keys(lambda keys: keys.all())
+    found = _with_keys(lambda keys: keys.all(org))
     if as_json:
         print_json(found)
         return
     rows = [
-        (key.id, key.organization, key.name, _time(key.created_at), _time(key.revoked_at))
+        (
+            key.id,
+            key.organization,
+            key.name,
+            "admin" if key.admin else "ordinary",
+            _time(key.created_at),
+            _time(key.revoked_at),
+        )
         for key in found
     ]
-    print_table(("ID", "ORGANIZATION", "NAME", "CREATED", "REVOKED"), rows)
+    print_table(("ID", "ORGANIZATION", "NAME", "KIND", "CREATED", "REVOKED"), rows)
 
 
 @app.command()
@@ -52,16 +67,25 @@ def _time(seconds: float | None) -> datetime | None:
 
 
 def _with_keys(work: "Callable[[Keys], Coroutine[Any, Any, T]]") -> T:
+    async def run(database: "Database") -> T:
+        from spacebox.control.keys import Keys
+
+        return await work(Keys(database))
+
+    return with_database(run)
+
+
+def with_database(work: "Callable[[Database], Coroutine[Any, Any, T]]") -> T:
     from spacebox.client.local import require_linux
 
     require_linux()
     import asyncio
 
     from spacebox.cli import config
-    from spacebox.control.keys import Keys
     from spacebox.store.database import Database
 
-    paths, _ = config.load()
-    paths.home.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with Database.open(paths.database) as database:
-        return asyncio.run(work(Keys(database)))
+    paths, settings = config.load()
+    if not settings.database_url:  # A pod's home may be read-only.
+        paths.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with Database.open(settings.database_url or paths.database) as database:
+        return asyncio.run(work(database))

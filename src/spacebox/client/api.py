@@ -3,10 +3,11 @@
 import json
 import os
 import random
+import re
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -17,6 +18,7 @@ from spacebox.client.io import LOOPBACK, Content, Io
 from spacebox.model.errors import (
     CapacityError,
     InvalidRequestError,
+    RateLimitedError,
     SpaceboxError,
     UnauthorizedError,
     UnavailableError,
@@ -33,6 +35,10 @@ _WAIT = {"prefer": "wait=30"}
 # A guest may be slow or paused for any time, so only a stream, with its keep-alives, has a limit.
 _TIMEOUT = httpx.Timeout(None, connect=10)
 _STREAM_TIMEOUT = httpx.Timeout(None, connect=10, read=90)
+_BY_STATUS: dict[int, type[SpaceboxError]] = {
+    429: RateLimitedError,
+    **dict.fromkeys((502, 503, 504), UnavailableError),
+}
 
 
 def idempotent() -> dict[str, str]:
@@ -55,9 +61,10 @@ class Backoff:
         patience = RETRY_SECONDS if self._api.has_answered else _FIRST_CONTACT_SECONDS
         # A full host is for the caller to decide about.
         hopeless = not error.retryable or isinstance(error, CapacityError)
-        if hopeless or time.monotonic() - self._since > patience:
+        asked = error.retry_after or 0
+        if hopeless or time.monotonic() + asked - self._since > patience:
             raise error
-        await self._api.io.sleep(self._pause * random.uniform(0.5, 1))
+        await self._api.io.sleep(asked + self._pause * random.uniform(0.5, 1))
         self._pause = min(self._pause * 2, 1)
 
 
@@ -123,6 +130,26 @@ class Api:
 
     @asynccontextmanager
     async def open(
+        self, method: str, path: str, *, content: Content = None, **options: Any
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """Yields the pieces of a successful reply. The server acts on it at most once."""
+        backoff = Backoff(self)
+        async with AsyncExitStack() as stack:
+            while True:
+                try:
+                    attempt = self._attempt(method, path, content=content, **options)
+                    pieces = await stack.enter_async_context(attempt)
+                    break
+                except RateLimitedError as error:
+                    # The rate limit refuses before anything is done, so any request may go again.
+                    repeatable = content is None or isinstance(content, bytes)
+                    if not repeatable or error.details.get("reason") != "request_rate":
+                        raise
+                    await backoff.after(error)
+            yield pieces
+
+    @asynccontextmanager
+    async def _attempt(
         self,
         method: str,
         path: str,
@@ -133,7 +160,6 @@ class Api:
         headers: Mapping[str, str] | None = None,
         events: bool = False,
     ) -> AsyncIterator[AsyncIterator[bytes]]:
-        """One attempt. Yields the pieces of a successful reply."""
         if self._url is None:
             await self.io.blocking(self._find_local_server)
         sent = {"authorization": f"Bearer {self._token}", **(headers or {})}
@@ -193,7 +219,12 @@ def _refusal(response: httpx.Response, body: bytes) -> SpaceboxError:
     try:
         error = error_from(json.loads(body))
     except (ValueError, KeyError, TypeError, AttributeError):  # A proxy's own page, as a rule.
-        kind = UnavailableError if response.status_code in (502, 503, 504) else SpaceboxError
+        kind = _BY_STATUS.get(response.status_code, SpaceboxError)
         error = kind(f"the server answered {response.status_code} {response.reason_phrase}")
     error.status = response.status_code
+    # A 503's is only a guess, and most of those pass within milliseconds.
+    if error.status == 429 and re.fullmatch(
+        "[0-9]{1,9}", text := response.headers.get("retry-after", "")
+    ):
+        error.retry_after = int(text)
     return error

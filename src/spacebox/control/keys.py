@@ -1,51 +1,56 @@
 """API keys. They are long and random, so a plain hash is enough to keep them out of the store."""
 
 import hashlib
-import re
 import secrets
-from dataclasses import dataclass
 
-from spacebox.model.errors import InvalidRequestError, NotFoundError, UnauthorizedError
+from spacebox.control.organizations import check_name
+from spacebox.control.rates import Rates
+from spacebox.model.accounts import ApiKey, Caller
+from spacebox.model.errors import NotFoundError, UnauthorizedError
+from spacebox.model.ids import check_id
 from spacebox.model.keys import PREFIX
 from spacebox.store import accounts
-from spacebox.store.accounts import ApiKey
 from spacebox.store.database import Database
 
 DEFAULT_ORGANIZATION = "default"
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
 
 def hash_secret(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
-@dataclass(frozen=True)
 class Keys:
-    database: Database
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.rates = Rates(database)
+
+    async def identify(self, key: str) -> Caller:
+        """Never cached, so that a revocation holds at once on every replica."""
+        if caller := await self.database.read(accounts.caller, hash_secret(key)):
+            return caller
+        raise UnauthorizedError("the API key is wrong or revoked")
 
     async def authenticate(self, key: str) -> str:
         """The id of the key's organization."""
-        if organization_id := await self.database.read(accounts.owner_of, hash_secret(key)):
-            return organization_id
-        raise UnauthorizedError("the API key is wrong or revoked")
+        return (await self.identify(key)).organization.id
 
-    async def is_the_operators(self, organization_id: str) -> bool:
-        name = await self.database.read(accounts.organization_name, organization_id)
-        return name == DEFAULT_ORGANIZATION
-
-    async def create(self, organization: str, name: str) -> tuple[ApiKey, str]:
+    async def create(
+        self, organization: str, name: str, *, admin: bool = False
+    ) -> tuple[ApiKey, str]:
         """Returns the secret too, which is never seen again."""
-        for field, value in (("organization", organization), ("name", name)):
-            if not _NAME.fullmatch(value):
-                message = f"{field} must be 1 to 64 letters, digits, dots, dashes or underscores"
-                raise InvalidRequestError(message, field=field)
+        names = check_name(organization, "organization"), check_name(name, "name")
         secret = f"{PREFIX}{secrets.token_hex(32)}"
-        key = await self.database.write(accounts.add_key, organization, name, hash_secret(secret))
-        return key, secret
+        return await self.database.write(
+            accounts.add_key, *names, hash_secret(secret), admin
+        ), secret
 
-    async def all(self) -> list[ApiKey]:
-        return await self.database.read(accounts.keys)
+    async def all(self, organization: str | None = None) -> list[ApiKey]:
+        if organization is not None:
+            check_name(organization, "organization")
+        return await self.database.read(accounts.keys, organization)
 
-    async def revoke(self, key_id: str) -> None:
-        if not await self.database.write(accounts.revoke_key, key_id):
+    async def revoke(self, key_id: str, organization: str | None = None) -> None:
+        """Given an organization, only if the key is one of its own."""
+        check_id("key", key_id, "key_id")
+        if not await self.database.write(accounts.revoke_key, key_id, organization):
             raise NotFoundError("there is no such key", resource="key")

@@ -22,7 +22,7 @@ class E2bEdge(Edge):
             return
         if not (key := headers.get("x-api-key") or bearer(headers)):
             raise UnauthorizedError("send an API key as X-API-Key")
-        scope["state"]["organization_id"] = await self.keys.authenticate(from_e2b(key.strip()))
+        await self.admit(scope, from_e2b(key.strip()))
 
     def body_limit(self, scope: Scope) -> float:
         if scope["path"] in ("/files", "/process.Process/StreamInput") or _is_upload(scope):

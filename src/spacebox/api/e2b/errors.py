@@ -5,7 +5,13 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Scope
 
 from spacebox.api.e2b import connect
-from spacebox.model.errors import InvalidRequestError, NotRunningError, SpaceboxError
+from spacebox.api.native.errors import retry_headers
+from spacebox.model.errors import (
+    InvalidRequestError,
+    NotRunningError,
+    QuotaExceededError,
+    SpaceboxError,
+)
 
 RPC_ROOTS = {"process.Process", "filesystem.Filesystem"}
 GUEST_ROOTS = {*RPC_ROOTS, "health", "files", "execute", "contexts"}
@@ -44,12 +50,14 @@ def as_connect(error: SpaceboxError) -> dict[str, str]:
 def response_for(error: SpaceboxError, scope: Scope) -> Response:
     root = root_of(scope)
     status, message = _in_guest(error) if root in GUEST_ROOTS else (error.status, error.message)
+    headers = retry_headers(error)
+    if isinstance(error, QuotaExceededError):  # The SDKs would try any 429 again.
+        headers["should-retry"] = "false"
     if root in RPC_ROOTS:
         if Headers(scope=scope).get("content-type", "").startswith(connect.STREAM):
-            return Response(connect.last_frame(as_connect(error)), media_type=connect.STREAM)
-        return JSONResponse(as_connect(error), status)
+            return Response(connect.last_frame(as_connect(error)), 200, headers, connect.STREAM)
+        return JSONResponse(as_connect(error), status, headers)
     status = 400 if status == 422 else status
-    headers = {"retry-after": "2"} if error.retryable else {}
     code = error.code if root == "volumecontent" else status
     return JSONResponse({"code": code, "message": message}, status, headers)
 

@@ -17,7 +17,9 @@ from spacebox.api.native import (
     meta,
     monitoring,
     network,
+    nodes,
     operations,
+    organizations,
     pools,
     ports,
     sandboxes,
@@ -43,7 +45,7 @@ def create_app(services: Services) -> FastAPI:
     for module in (
         *(commands, snapshots, sandboxes, files, operations),
         *(templates, network, credentials, monitoring, pools),
-        *(sessions, ports, builds, code),
+        *(sessions, ports, builds, code, nodes, organizations),
     ):
         app.include_router(module.router, responses=_failure(errors.Error))
     app.include_router(data_plane.router, responses=_failure(errors.DataPlaneError))

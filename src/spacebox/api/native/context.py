@@ -10,8 +10,10 @@ from typing import Annotated
 from fastapi import Depends, Request
 from pydantic import BaseModel
 
+from spacebox.control.keys import DEFAULT_ORGANIZATION
 from spacebox.control.services import Services
-from spacebox.model.errors import InvalidRequestError
+from spacebox.model.accounts import Caller
+from spacebox.model.errors import ForbiddenError, InvalidRequestError
 from spacebox.model.ids import check_id, check_uuid
 from spacebox.model.records import check_session_id
 from spacebox.model.values import Once
@@ -43,6 +45,11 @@ class Call:
     @property
     def organization_id(self) -> str:
         return str(self.request.state.organization_id)
+
+    @property
+    def caller(self) -> Caller:
+        caller: Caller = self.request.state.caller
+        return caller
 
     @property
     def wait(self) -> int:
@@ -105,3 +112,15 @@ async def _call(request: Request) -> Call:
 
 
 Context = Annotated[Call, Depends(_call)]
+
+
+async def admin_only(call: Context) -> None:
+    if not call.caller.admin:
+        raise ForbiddenError("this needs an admin key")
+
+
+async def operator_only(call: Context) -> None:
+    if not (call.caller.admin and call.caller.organization.name == DEFAULT_ORGANIZATION):
+        raise ForbiddenError(
+            f"this needs an admin key of the organization `{DEFAULT_ORGANIZATION}`"
+        )

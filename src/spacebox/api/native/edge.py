@@ -1,4 +1,4 @@
-"""What every request passes through before its route: an id, authentication and a size limit."""
+"""What every request passes through before its route: an id, authentication and limits."""
 
 import asyncio
 import math
@@ -32,6 +32,10 @@ _LARGE = re.compile(
     r"POST /v1/sandboxes/[^/]+/(files:write(_batch)?|code/executions)"
     r"|POST /admin/api/v1/templates/[^/]+/builds"
 )
+# The rate limit spares these. A sandbox whose hold is refused for long is deleted, and a leaked
+# key that uses up the limit must not be able to keep itself from being revoked.
+_HOLDING = re.compile(r"GET /v1/sandboxes/[^/]+/hold")
+_REVOKING = re.compile(r"GET /admin/api/v1/keys|DELETE /admin/api/v1/keys/[^/]+")
 # Any reply may hold a guest's bytes, and none may run as a page on the API's origin.
 _SAFETY = [(b"x-content-type-options", b"nosniff"), (b"content-security-policy", b"sandbox")]
 
@@ -89,7 +93,14 @@ class Edge:
             return
         if not (key := bearer(headers)):
             raise UnauthorizedError("send an API key as Authorization: Bearer <key>")
-        scope["state"]["organization_id"] = await self.keys.authenticate(key)
+        await self.admit(scope, key)
+
+    async def admit(self, scope: Scope, key: str) -> None:
+        caller = await self.keys.identify(key)
+        organization, route = caller.organization, f"{scope['method']} {scope['path']}"
+        scope["state"] |= {"caller": caller, "organization_id": organization.id}
+        if not (_HOLDING.fullmatch(route) or (caller.admin and _REVOKING.fullmatch(route))):
+            self.keys.rates.count(organization.id, organization.limits)
 
     def body_limit(self, scope: Scope) -> float:
         route = f"{scope['method']} {scope['path']}"

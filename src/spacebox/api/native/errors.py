@@ -91,6 +91,10 @@ def data_plane_body(error: SpaceboxError) -> dict[str, Any]:
     return body | ({"details": details_of(error)} if error.details else {})
 
 
+def retry_headers(error: SpaceboxError) -> dict[str, str]:
+    return {"retry-after": str(error.retry_after or 2)} if error.retryable else {}
+
+
 def response_for(error: SpaceboxError, scope: Scope) -> Response:
     body: dict[str, Any] = {"error": data_plane_body(error)}
     if not scope["path"].startswith(DATA_PLANE):
@@ -101,7 +105,7 @@ def response_for(error: SpaceboxError, scope: Scope) -> Response:
             "retryable": error.retryable,
             "details": details_of(error),
         }
-    headers = {"retry-after": "2"} if error.retryable else {}
+    headers = retry_headers(error)
     if error.status == 401:
         headers["www-authenticate"] = "Bearer"
     return Response(json.dumps(body), error.status, headers, "application/json")

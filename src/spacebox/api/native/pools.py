@@ -5,21 +5,14 @@ from typing import Annotated, Self
 from fastapi import APIRouter, Depends
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from spacebox.api.native.context import Call, Context
+from spacebox.api.native.context import Call, Context, operator_only
 from spacebox.api.native.paging import Page
-from spacebox.model.errors import ForbiddenError
 from spacebox.model.ids import new_uuid
 from spacebox.model.records import Pool
 from spacebox.model.settings import MIN_DISK_MIB, MIN_MEMORY_MIB
 from spacebox.model.values import PoolSpec, Shape
 
-
-async def _operator_only(call: Context) -> None:
-    if not await call.services.keys.is_the_operators(call.organization_id):
-        raise ForbiddenError("this needs a key of the organization `default`")
-
-
-router = APIRouter(prefix="/admin/api/v1", tags=["admin"], dependencies=[Depends(_operator_only)])
+router = APIRouter(prefix="/admin/api/v1", tags=["admin"], dependencies=[Depends(operator_only)])
 
 Slots = Annotated[int, Field(ge=0, le=1000)]
 Rate = Annotated[int, Field(ge=1, le=64)]
