@@ -165,10 +165,9 @@ class Home:
 
     def check_no_traces(self, but=()):
         ever = {row[0] for row in self.query("SELECT sandbox_id FROM operations")} - set(but)
-        groups = cgroups.discover()
-        assert not [
-            d for each in ever for d in groups.directories(f"spacebox-{each}") if d.exists()
-        ]
+        parents = [each.parent for each in cgroups.discover().directories("any")]
+        groups = [group.name for parent in parents for group in parent.glob("spacebox-sbx_*")]
+        assert not [name for name in groups if name.split("-", 1)[1].rpartition("-")[0] in ever]
         assert str(self.paths.home) not in Path("/proc/self/mountinfo").read_text()
 
     def close(self):

@@ -147,7 +147,8 @@ class Jailer:
             tail = [programs.require("tail"), "-c", str(CONSOLE_BYTES)]
             console = spawn_detached(tail, {0: output_read, 1: log, 2: log})
 
-            group = f"spacebox-{spec.name}"
+            # Two nodes on one machine may each have a copy of a sandbox.
+            group = f"spacebox-{spec.name}-{console.pid}"
             groups = [str(directory) for directory in self.cgroups.directories(group)]
             Jail(spec.directory, console, console, groups).record()
             joins = self.cgroups.create(group, spec.limits)
