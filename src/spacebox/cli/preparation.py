@@ -5,18 +5,27 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from spacebox.cli.output import say
 from spacebox.host import cgroups, files, programs, requirements
+from spacebox.host.shelf import Shelf
+from spacebox.images.oci.convert import Converter
 from spacebox.model import built_in
 from spacebox.model.errors import HostError, InvalidRequestError
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
 from spacebox.node.equipment import Equipment, Workshop, host_arch
+from spacebox.vmm import firecracker_binary
 
 
 def set_up(
-    paths: Paths, settings: Settings, *, retry_kvm: bool, templates: Sequence[str] = ()
+    paths: Paths,
+    settings: Settings,
+    *,
+    retry_kvm: bool,
+    templates: Sequence[str] = (),
+    images_only: bool = False,
 ) -> None:
     wanted = dict.fromkeys([built_in.SEED, *map(built_in.canonical, templates)])
     if unknown := wanted.keys() - {built_in.SEED, *built_in.ON_DEMAND}:
@@ -40,6 +49,10 @@ def set_up(
             programs.apt_get(["install", "--no-install-recommends", *packages])
     if retry_kvm:
         workshop.verdicts.remove(workshop.verdicts.folders())
+    if images_only:
+        _fill_cache(workshop, [name for name in wanted if name != built_in.SEED])
+        say(f"ready: the images are in {paths.cache}")
+        return
     equipment = _equip_with_the_best(workshop)
     for name in wanted:
         asyncio.run(equipment.built_ins.ensure_image(name))
@@ -49,6 +62,32 @@ def set_up(
     for notice in notices(equipment):
         say(notice)
     say(f"ready: {equipment.runtime.name} on {equipment.runtime.accelerator}")
+
+
+def _fill_cache(workshop: Workshop, templates: Sequence[str]) -> None:
+    """With all that is the same on any host. No VM starts, and the home is left alone."""
+    recipes, settings, arch = workshop.recipes, workshop.settings, host_arch()
+
+    def flatten(base: Path, layers: list[Path], work: Path, target: Path) -> None:
+        converter = Converter(workshop.drivers.jailer, arch, settings)
+        asyncio.run(converter.flatten(base, layers, work, target))
+
+    _require_subordinate_ids(recipes.missing(recipes.cache))
+    recipes.assets(recipes.cache)
+    for name in templates:
+        recipes.on_demand(recipes.cache, name, flatten)
+    # Whether KVM works here says nothing about the hosts that will use this cache.
+    if settings.runtime != "qemu" and not settings.firecracker:
+        workshop.progress("runtime", f"fetching Firecracker {firecracker_binary.RELEASE}")
+        try:
+            firecracker_binary.download(arch, settings, Shelf(workshop.paths.cache / "programs"))
+        except HostError as error:
+            raise HostError(f"{error.message}; SPACEBOX_RUNTIME=qemu leaves it out") from error
+
+
+def _require_subordinate_ids(missing_images: list[str]) -> None:
+    if "seed" in missing_images and (fix := requirements.subordinate_ids_fix()):
+        raise HostError(f"this user has no subordinate ids to build an image with; fix: {fix}")
 
 
 def _equip_with_the_best(workshop: Workshop) -> Equipment:
@@ -77,9 +116,7 @@ def equip(workshop: Workshop) -> Equipment:
         raise HostError(f"this host lacks {', '.join(packages)}; run `spacebox setup`")
     if obstacle := requirements.jail_obstacle():
         raise HostError("VMs can't be jailed here ({}); fix: {}".format(*obstacle))
-    building_seed = "seed" in workshop.recipes.missing(workshop.images)
-    if building_seed and (fix := requirements.subordinate_ids_fix()):
-        raise HostError(f"this user has no subordinate ids to build an image with; fix: {fix}")
+    _require_subordinate_ids(workshop.recipes.missing(workshop.images))
     return workshop.equip()
 
 

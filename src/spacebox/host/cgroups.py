@@ -9,6 +9,7 @@ from pathlib import Path
 
 CONTROLLERS = ("cpu", "memory", "pids")
 _PERIOD_US = 100_000
+_ASIDE = "server"
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,17 @@ def discover(proc: Path = Path("/proc/self")) -> Cgroups:
     if any(name in own for name in CONTROLLERS):
         usable = [name for name in CONTROLLERS if name in own and os.access(own[name][1], os.W_OK)]
         return Cgroups(1, {name: own[name][1] for name in usable})
-    return Cgroups(2, _claim_v2(*own[""]) if "" in own else {})
+    if "" not in own:
+        return Cgroups(2, {})
+    return Cgroups(2, _claim_v2(*own[""], contained=_shares_group_with_init(proc)))
+
+
+def _shares_group_with_init(proc: Path) -> bool:
+    """As in a container, where no VM can outlive the group."""
+    try:
+        return (proc.parent / "1/cgroup").read_text() == (proc / "cgroup").read_text()
+    except OSError:
+        return False
 
 
 def _own_groups(proc: Path) -> dict[str, tuple[Path, Path]]:
@@ -116,9 +127,15 @@ def _own_groups(proc: Path) -> dict[str, tuple[Path, Path]]:
     return groups
 
 
-def _claim_v2(mount: Path, own: Path) -> dict[str, Path]:
-    """Make a `spacebox` group as high up as we may write, so that VMs outlive our own group."""
+def _claim_v2(mount: Path, own: Path, *, contained: bool) -> dict[str, Path]:
+    """Make a `spacebox` group as high up as we may write, so that VMs outlive our own group.
+
+    A privileged container may write the host's whole tree. Its VMs stay in its own group, where
+    they count towards it and are cleared away with it.
+    """
     ancestors = [group for group in (own, *own.parents) if group.is_relative_to(mount)]
+    if contained:
+        ancestors = [own.parent if own.name == _ASIDE else own]
     top = next((g for g in reversed(ancestors) if os.access(g / "cgroup.procs", os.W_OK)), None)
     if top is None:
         return {}
@@ -127,8 +144,10 @@ def _claim_v2(mount: Path, own: Path) -> dict[str, Path]:
     try:
         if top == own and (top / "cgroup.type").exists():
             # Only the root may both hold processes and pass controllers down, so step aside.
-            (top / "server").mkdir(exist_ok=True)
-            (top / "server/cgroup.procs").write_text("0")
+            (top / _ASIDE).mkdir(exist_ok=True)
+            for pid in (top / "cgroup.procs").read_text().split() if contained else ["0"]:
+                with suppress(ProcessLookupError):
+                    (top / _ASIDE / "cgroup.procs").write_text(pid)
         (top / "cgroup.subtree_control").write_text(enable)
         (top / "spacebox").mkdir(exist_ok=True)
         (top / "spacebox/cgroup.subtree_control").write_text(enable)
