@@ -21,7 +21,8 @@ def unique(prefix):
 class Tenant:
     """Each thing is made at its first use, and has the name of the path parameter that takes it."""
 
-    port, rest, path, context_id, action = 8000, "s", "page", "python", "dance"
+    port, rest, path, context_id = 8000, "s", "page", "python"
+    action = verb = node = "absent"
 
     def __init__(self, server, **limits):
         self.server, self.organization = server, unique("org")
@@ -96,7 +97,8 @@ class Tenant:
     @cached_property
     def pid(self):
         assert self.process
-        return max(each["pid"] for each in self.guest("/process.Process/List", {})["processes"])
+        running = self.guest("/process.Process/List", {})["processes"]
+        return max(each["pid"] for each in running if each["config"]["cmd"] == "sleep")
 
     @cached_property
     def watcher(self):
@@ -210,7 +212,8 @@ _CONTENT = {
     r"POST (/v3|/admin/api/v1)/templates": lambda t: _json(name=t.name),
     r"PUT /admin/api/v1/templates/.*": lambda t: _json(description="changed"),
     r"POST .*/builds": lambda t: {"json": _from(t.name)},
-    r"POST /v2/templates/.*": lambda t: _json(fromTemplate=t.name),
+    # Its owner gets as far as a 412 for the tag, which saves booting a build.
+    r"POST /v2/templates/.*": lambda t: _json(fromTemplate="seed:absent"),
     r"POST /admin/.*/tags": lambda t: _json(tag="more"),
     r"POST /templates/tags": lambda t: _json(target=t.name, tags=["more"]),
     r"DELETE /templates/tags": lambda t: _json(name=t.name, tags=["more"]),
