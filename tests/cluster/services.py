@@ -180,9 +180,7 @@ class Seaweed(_Service):
             "ip": self.host,
             "ip.bind": self.host,
             "master.telemetry": "false",
-            "master.raftHashicorp": "true",  # The other kind takes many seconds to elect itself.
-            "master.electionTimeout": "200ms",
-            "master.heartbeatInterval": "100ms",
+            "master.peers": "none",  # So it holds no election.
             "master.volumeSizeLimitMB": 1024,
             "volume.max": 1000,
             "volume.minFreeSpace": "100MiB",
@@ -214,10 +212,13 @@ class Seaweed(_Service):
         return f"s3://{name}"
 
     def _stores(self):
-        """It listens well before it can keep anything."""
+        """It listens at once, but for 15 s only the first bucket of its life can keep anything."""
         with suppress(httpx.TransportError):
-            self._request("PUT", "probe")
-            return self._request("PUT", "probe/probe", b"probe").is_success
+            for bucket in ("probe-1", "probe-2"):
+                self._request("PUT", bucket)
+                if not self._request("PUT", f"{bucket}/probe", b"probe").is_success:
+                    return False
+            return True
 
     def _request(self, method, path, body=b""):
         url = f"{self.env['AWS_ENDPOINT_URL']}/{path}"

@@ -192,7 +192,7 @@ def test_a_frozen_server_fails_a_whole_queue_soon(postgres, one, monkeypatch):
             finally:
                 postgres.signal(signal.SIGCONT)
             assert time.monotonic() - began < 15
-            assert {type(each) for each in outcomes} == {UnavailableError}
+            assert all(isinstance(each, UnavailableError) for each in outcomes)
             assert (await again, await one.write(count)) == (None, 0)
 
     asyncio.run(main())

@@ -1,0 +1,111 @@
+"""This machine's shared files, as hard links. Every method blocks.
+
+Beside each is a note of what it holds. The note's time is when it was last used: the file's own
+must not change, since that is how a file that was written to is told from one that was not.
+"""
+
+import os
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from spacebox.blobs.manifest import Content
+from spacebox.host import files
+
+Identity = tuple[int, int, int, int]
+
+_NOTE = ".json"
+_REMEMBERED = 4096
+
+
+class _Note(BaseModel):
+    identity: Identity
+    content: Content
+
+
+def identity(path: Path) -> Identity:
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class Cache:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._lock = threading.Lock()
+        self._known: dict[Identity, Content] = {}
+
+    def content_of(self, path: Path) -> Content | None:
+        """If it was read or fetched before, under any name."""
+        with self._lock:
+            return self._remembered().get(identity(path))
+
+    def keep(self, path: Path, content: Content) -> None:
+        files.sync(path)
+        with self._lock:
+            kept = self._path(content, path.stat().st_mode & 0o777)
+            if not self._use(kept):
+                self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+                _remove(kept)
+                files.link_or_copy(path, kept)
+                files.sync(kept)
+                note = _Note(identity=identity(kept), content=content).model_dump_json()
+                files.write_atomic(kept.with_suffix(_NOTE), note.encode(), durable=False)
+            self._remembered()[identity(path)] = content
+
+    def link(self, content: Content, mode: int, target: Path) -> bool:
+        """False if it is not here."""
+        with self._lock:
+            if not self._use(kept := self._path(content, mode)):
+                return False
+            files.link_or_copy(kept, target)
+        files.sync(target)
+        return True
+
+    def trim(self, limit_bytes: int) -> None:
+        with self._lock:
+            spare = []
+            for path in self._directory.glob("*"):
+                if path.suffix:  # A note, or half of one.
+                    if not path.with_suffix("").exists():
+                        path.unlink(missing_ok=True)
+                elif (status := path.stat()).st_nlink == 1:
+                    used = 0
+                    with suppress(FileNotFoundError):
+                        used = path.with_suffix(_NOTE).stat().st_mtime_ns
+                    spare.append((used, path, status.st_blocks * 512))
+            for _, path, size in sorted(spare, reverse=True):
+                if (limit_bytes := limit_bytes - size) < 0:
+                    _remove(path)
+
+    def _remembered(self) -> dict[Identity, Content]:
+        if not 0 < len(self._known) < _REMEMBERED:
+            notes = filter(None, map(_read, self._directory.glob(f"*{_NOTE}")))
+            self._known = {note.identity: note.content for note in notes}
+        return self._known
+
+    def _path(self, content: Content, mode: int) -> Path:
+        return self._directory / f"{content.digest}-{mode:03o}"  # Links have one mode.
+
+    def _use(self, kept: Path) -> bool:
+        note = _read(kept.with_suffix(_NOTE))
+        # Not the device's number, which may change at a reboot.
+        if note is None or not kept.exists() or note.identity[1:] != identity(kept)[1:]:
+            return False
+        now = time.time_ns()
+        os.utime(kept.with_suffix(_NOTE), ns=(now, now))
+        return True
+
+
+def _read(note: Path) -> _Note | None:
+    try:
+        return _Note.model_validate_json(note.read_bytes())
+    except (FileNotFoundError, ValidationError):
+        return None
+
+
+def _remove(kept: Path) -> None:
+    kept.with_suffix(_NOTE).unlink(missing_ok=True)
+    kept.unlink(missing_ok=True)
