@@ -4,9 +4,10 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import commands, e2b, egress, lasting, workspaces
+from bench import cluster, commands, e2b, egress, lasting, workspaces
 
 PARTS = {
+    "cluster": cluster.run,
     "commands": commands.run,
     "e2b": e2b.run,
     "egress": egress.run,

@@ -54,7 +54,7 @@ class Member(Home):
             return httpx.get(f"{self.health_url}/readyz", trust_env=False).is_success
 
     def until_ready(self):
-        eventually(self.answers, 600)
+        eventually(self.answers, 240)
         return self
 
     def query(self, sql, *parameters):

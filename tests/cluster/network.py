@@ -1,6 +1,7 @@
 """Two replicas and two nodes, each in a network namespace of its own, on one bridge."""
 
 import os
+import signal
 from contextlib import ExitStack
 
 from spacebox import Sandbox
@@ -46,6 +47,7 @@ class Cluster:
         for service in (self.postgres, self.s3):
             if service.process is None:
                 service.start()
+            service.signal(signal.SIGCONT)
         for member in self._places:
             self.reconnect(member)
             if member.process is None or member.process.poll() is not None:

@@ -53,5 +53,7 @@ def test_loopback(listen, loopback):
 
 
 def test_every_setting_is_documented():
-    text = (REPOSITORY / "docs/configuration.md").read_text()
+    text = "".join(
+        (REPOSITORY / f"docs/{page}.md").read_text() for page in ("configuration", "cluster")
+    )
     assert set(Settings.model_fields) <= set(re.findall(r"`(\w+)`", text))

@@ -12,6 +12,7 @@ from spacebox.host.processes import ProcessId
 from spacebox.model.errors import HostError
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
+from spacebox.model.tasks import in_time
 
 _EXIT_SECONDS = 30
 
@@ -39,7 +40,7 @@ def stop_server(server: local.LocalServer) -> None:
     async def stop(process: ProcessId) -> None:
         process.send(signal.SIGTERM)
         with suppress(TimeoutError):
-            await asyncio.wait_for(process.wait(), _EXIT_SECONDS)
+            await in_time(process.wait(), _EXIT_SECONDS)
         process.send(signal.SIGKILL)
         await process.wait()
 

@@ -24,6 +24,7 @@ from spacebox.model.policy import NetworkPolicy
 from spacebox.model.recipe import Recipe
 from spacebox.model.records import Build, TemplateRelease
 from spacebox.model.tasks import alongside
+from spacebox.model.text import storable
 from spacebox.model.values import MIB, Shape
 from spacebox.store import builds, credentials, templates
 from spacebox.store.database import Transaction
@@ -59,7 +60,7 @@ class _Log:
 
     def add(self, text: str) -> None:
         if self._room > 0:
-            self._pending.append(text[: self._room].replace("\0", "\ufffd"))
+            self._pending.append(storable(text[: self._room]))
             self._room -= len(text)
             if self._room <= 0:
                 self._pending.append("\n==> the log is full, and the rest is left out\n")
@@ -158,7 +159,7 @@ class BuildRunner:
             raise
         except Exception as cause:
             await flush()
-            why = explain(cause, build.id).message.replace("\0", "\ufffd")
+            why = storable(explain(cause, build.id).message)
             await self._database.write(builds.finish, build.id, "failed", error=why)
 
     async def _build(self, build: Build, request: BuildRequest, printed: _Log) -> Release:

@@ -20,6 +20,7 @@ from spacebox.model.errors import (
 from spacebox.model.lifecycle import State
 from spacebox.model.node import Node
 from spacebox.model.records import Heritage, Operation, Sandbox
+from spacebox.model.text import storable
 from spacebox.store import policies, sandboxes, sessions, snapshots
 from spacebox.store.database import Database, Transaction
 
@@ -111,7 +112,7 @@ class Captures:
         except OutageError:
             raise
         except Exception as cause:
-            why = (error := explain(cause, operation.id)).message
+            why = storable((error := explain(cause, operation.id)).message)
             await self._settle(
                 snapshot_id,
                 lambda tx: snapshots.change(tx, snapshot_id, state="failed", failure=why),

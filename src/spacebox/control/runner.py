@@ -24,6 +24,7 @@ from spacebox.model.errors import NotFoundError, OutageError, SpaceboxError
 from spacebox.model.lifecycle import Action, State, Step
 from spacebox.model.node import Node
 from spacebox.model.records import Operation, Sandbox
+from spacebox.model.text import storable
 from spacebox.model.values import Boot, SandboxReport
 from spacebox.store import operations, sandboxes, sessions, whereabouts
 from spacebox.store.database import Database, Transaction
@@ -136,7 +137,7 @@ class Runner:
             self._changes.announce(sandbox_id, claim.operation.id)
         if claim:
             report = await self._node.report(sandbox_id)
-            if report is None or (report.state, report.failure) != (claim.state, claim.failure):
+            if report is None or _differs(report, claim):
                 await write(_reconcile_unless_changed, claim, report)
         self._changes.announce(sandbox_id)
         self._activity.note_changes([sandbox_id])
@@ -310,5 +311,11 @@ def _reconcile(
     if sandbox is None or (report is None and sandbox.state is State.FAILED):
         return
     report = report or SandboxReport(sandbox_id, State.FAILED, if_missing)
-    if (report.state, report.failure) != (sandbox.state, sandbox.failure):
+    if _differs(report, sandbox):
         sandboxes.set_state(tx, sandbox_id, report.state, failure=report.failure)
+
+
+def _differs(report: SandboxReport, sandbox: Sandbox) -> bool:
+    return report.state is not sandbox.state or storable(report.failure or "") != (
+        sandbox.failure or ""
+    )

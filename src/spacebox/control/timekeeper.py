@@ -13,6 +13,7 @@ from spacebox.model import lifetime
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.lifecycle import Action, State
 from spacebox.model.records import Sandbox
+from spacebox.model.tasks import in_time
 from spacebox.model.values import GuestActivity
 from spacebox.store import operations, sandboxes
 from spacebox.store.database import Transaction
@@ -62,7 +63,7 @@ class Timekeeper:
                 soonest = min((watch.due for watch in self._watches.values()), default=math.inf)
                 with suppress(TimeoutError):
                     wait = min(soonest - now - _TICK_SECONDS, _LONGEST_GAP_SECONDS)
-                    await asyncio.wait_for(activity.any_changed.wait(), max(wait, 0))
+                    await in_time(activity.any_changed.wait(), max(wait, 0))
 
     async def _consider(self, sandbox_id: str, watch: _Watch) -> None:
         try:
@@ -135,9 +136,7 @@ class Timekeeper:
         if now >= min(watch.sampled + gap, deadline):
             seen = GuestActivity(1, 0, 0)  # A guest that is slow to answer is busy.
             with suppress(SpaceboxError, TimeoutError):
-                seen = await asyncio.wait_for(
-                    self._service.node.activity(sandbox.id), _ASKING_SECONDS
-                )
+                seen = await in_time(self._service.node.activity(sandbox.id), _ASKING_SECONDS)
             if seen.running or seen != watch.seen:
                 self._activity.note(sandbox.id, "guest_active")
             watch.seen, watch.sampled = seen, now

@@ -17,6 +17,7 @@ from spacebox.gateway.door import Door
 from spacebox.gateway.journal import Journal
 from spacebox.gateway.stand_ins import StandIns
 from spacebox.gateway.tenant import Tenant
+from spacebox.model.tasks import in_time
 
 _FIRST_SERVER_SECONDS = 60
 
@@ -77,7 +78,7 @@ async def _serve(listener: socket.socket) -> None:
     listener.setblocking(False)
     async with asyncio.TaskGroup() as tasks:
         gateway = Gateway(tasks)
-        server, _ = await asyncio.wait_for(loop.sock_accept(listener), _FIRST_SERVER_SECONDS)
+        server, _ = await in_time(loop.sock_accept(listener), _FIRST_SERVER_SECONDS)
         while True:
             with server, suppress(ConnectionError):
                 await orders.send(server, version)

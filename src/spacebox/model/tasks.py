@@ -1,11 +1,17 @@
-"""Two shapes of concurrency that asyncio lacks."""
+"""Shapes of concurrency that asyncio lacks."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+async def in_time(job: Awaitable[T], seconds: float) -> T:
+    """Python 3.11's `wait_for` swallows a cancellation that comes just as its job ends."""
+    async with asyncio.timeout(seconds):
+        return await job
 
 
 async def first(*jobs: Coroutine[Any, Any, T]) -> T:

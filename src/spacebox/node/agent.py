@@ -14,6 +14,7 @@ from spacebox.gateway.certificates import LINK_NAME
 from spacebox.guest import wire
 from spacebox.model.errors import LinkResetError, SpaceboxError, UnavailableError, error_for
 from spacebox.model.settings import Settings
+from spacebox.model.tasks import in_time
 from spacebox.model.values import MIB
 from spacebox.node.link import AgentLink
 
@@ -153,7 +154,7 @@ class Agent:
         with suppress(SpaceboxError, TimeoutError):
             reply = self.link.send("freeze")
             self.link.seal(LinkResetError())
-            await asyncio.wait_for(self.outcome(reply), seconds)
+            await in_time(self.outcome(reply), seconds)
             return True
         return False
 

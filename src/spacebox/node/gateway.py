@@ -14,6 +14,7 @@ from spacebox.gateway import journal, orders
 from spacebox.host import interpreter, sockets
 from spacebox.host.cgroups import Limits
 from spacebox.host.jail import Jail, Jailer, JailSpec
+from spacebox.model.tasks import in_time
 from spacebox.model.values import MIB
 from spacebox.vmm import launch
 from spacebox.vmm.runtime import VmError
@@ -74,7 +75,7 @@ class GatewayProcess:
             raise GatewayError("it has ended") from error
         try:
             with suppress(OSError):
-                if await asyncio.wait_for(link.hear(), self.patience) == orders.code_version():
+                if await in_time(link.hear(), self.patience) == orders.code_version():
                     return link
             raise GatewayError("it did not start")
         except BaseException:

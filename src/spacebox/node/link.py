@@ -10,7 +10,7 @@ from typing import Any
 
 from spacebox.guest import wire
 from spacebox.model.errors import InvalidRequestError, RateLimitedError, SpaceboxError
-from spacebox.model.tasks import first
+from spacebox.model.tasks import first, in_time
 
 MAX_REQUESTS = 1024
 # Old replies that may precede the resync marker: all that the guest's and the host's buffers hold.
@@ -157,7 +157,7 @@ class AgentLink:
         ping: asyncio.Future[wire.Frame] | None = None
         while True:
             try:
-                await asyncio.wait_for(self._busy.wait(), self._patience)
+                await in_time(self._busy.wait(), self._patience)
             except TimeoutError:
                 if (
                     not self.paused and not self._closed

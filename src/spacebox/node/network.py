@@ -16,7 +16,7 @@ from spacebox.host import netns
 from spacebox.host.jail import Jail
 from spacebox.model.errors import HostError, SpaceboxError, UnavailableError
 from spacebox.model.rules import Grant
-from spacebox.model.tasks import alongside, first
+from spacebox.model.tasks import alongside, first, in_time
 from spacebox.model.traffic import Counters
 from spacebox.node import gateway, traffic, trust
 from spacebox.node.gateway import GatewayError, GatewayProcess, Link
@@ -161,7 +161,7 @@ class Network:
                 self._release(waiters, problem)
             self._wanted.clear()
             try:
-                await asyncio.wait_for(first(self._wanted.wait(), ended()), _CHECK_SECONDS)
+                await in_time(first(self._wanted.wait(), ended()), _CHECK_SECONDS)
             except TimeoutError:
                 await link.order(orders.Report())
 

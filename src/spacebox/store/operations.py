@@ -103,7 +103,9 @@ def fail(tx: Transaction, operation: Operation, error: SpaceboxError) -> Operati
 def events(tx: Transaction, operation_id: str, after: int) -> list[OperationEvent]:
     event = operation_events.c
     query = sa.select(operation_events).where(event.operation_id == operation_id)
-    rows = tx.execute(query.where(event.sequence > after).order_by(event.sequence))
+    rows = tx.execute(
+        query.where(event.sequence > sa.literal(after, sa.BigInteger)).order_by(event.sequence)
+    )
     return [OperationEvent(*row) for row in rows]
 
 

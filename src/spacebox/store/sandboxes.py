@@ -11,6 +11,7 @@ from spacebox.model.cluster import Whereabouts
 from spacebox.model.lifecycle import WITHOUT_VM, State
 from spacebox.model.lifetime import Clocks, Lifetime
 from spacebox.model.records import Ingress, Sandbox
+from spacebox.model.text import storable
 from spacebox.model.values import Boot, Metadata, SandboxSpec, Shape
 from spacebox.store import credentials, nodes, snapshots
 from spacebox.store.database import Transaction
@@ -129,7 +130,7 @@ def set_state(
     changes: dict[str, Any] = dict.fromkeys(
         ["updated_at", *restarted, *["woke"] * bool(boot)], time.time()
     )
-    changes |= {"state": state, "failure": failure}
+    changes |= {"state": state, "failure": failure and storable(failure)}
     changes |= {"at_rest": False, "displaced": False} if state is State.RUNNING else {}
     update = sandboxes.update().where(this).returning(sandboxes.c.node_id)
     nodes.recount(tx, tx.scalar(update, changes | (asdict(boot) if boot else {})))

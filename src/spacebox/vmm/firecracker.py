@@ -14,7 +14,7 @@ from spacebox.host import files, plumber, sockets
 from spacebox.host.jail import LIBRARIES, Jail, Jailer, JailSpec
 from spacebox.model.arch import Arch
 from spacebox.model.settings import Settings
-from spacebox.model.tasks import first
+from spacebox.model.tasks import first, in_time
 from spacebox.model.values import MIB, Accelerator, Shape
 from spacebox.vmm import launch, pages
 from spacebox.vmm.firecracker_api import API_SECONDS, FirecrackerApi, dial_guest
@@ -132,7 +132,7 @@ class FirecrackerMachine:
             raise VmError("Firecracker ended as it started")
 
         try:
-            await asyncio.wait_for(first(poll(), ended()), API_SECONDS)
+            await in_time(first(poll(), ended()), API_SECONDS)
         except TimeoutError:
             raise VmError("Firecracker did not come up") from None
 

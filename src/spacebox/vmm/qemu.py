@@ -18,6 +18,7 @@ from spacebox.host.jail import LIBRARIES, Jail, Jailer, JailSpec
 from spacebox.model.arch import Arch
 from spacebox.model.errors import HostError
 from spacebox.model.settings import Settings
+from spacebox.model.tasks import in_time
 from spacebox.model.values import MIB, Accelerator, Shape
 from spacebox.vmm import launch, pages, qemu_command
 from spacebox.vmm.qemu_command import AGENT_FD, DEVICES_FD, MEMORY_FD, MONITOR_FD, QemuCommand
@@ -129,7 +130,7 @@ async def _migrate(
         await qmp.execute(command, {"uri": uri})
         while True:
             try:
-                event = await asyncio.wait_for(listener.get(), 0.5)
+                event = await in_time(listener.get(), 0.5)
             except TimeoutError:
                 await qmp.execute("query-status")  # Raises if QEMU has gone.
                 continue

@@ -1,6 +1,5 @@
 """What E2B means by a template's id: a template with a tag or a build, or a snapshot."""
 
-import asyncio
 import re
 import uuid
 from contextlib import suppress
@@ -9,6 +8,7 @@ from spacebox.api.native.context import Call
 from spacebox.model.builds import LATEST, TemplateReference
 from spacebox.model.errors import FailedPreconditionError, NotFoundError, UnavailableError
 from spacebox.model.records import Snapshot
+from spacebox.model.tasks import in_time
 
 DEFAULT_TAG = "default"
 # The SDKs give up on a request after a minute.
@@ -64,7 +64,7 @@ async def ensure_built(call: Call, reference: str) -> None:
     node, name = call.services.node, TemplateReference.parse(reference).name
     if name in node.info.built_in_templates:
         try:
-            await asyncio.wait_for(node.builder.ensure(name), _BUILD_WAIT_SECONDS)
+            await in_time(node.builder.ensure(name), _BUILD_WAIT_SECONDS)
         except TimeoutError:
             message = (
                 f"the template {name} is being built for its first use, which takes some minutes; "

@@ -18,7 +18,7 @@ from spacebox.control.sessions import Handle
 from spacebox.control.streams import Attachment
 from spacebox.model.errors import InvalidRequestError, SessionEndedError, SpaceboxError
 from spacebox.model.records import check_session_id
-from spacebox.model.tasks import first
+from spacebox.model.tasks import first, in_time
 from spacebox.model.values import TerminalSize
 
 router = APIRouter()
@@ -93,7 +93,7 @@ async def _authenticate(socket: WebSocket, services: Services, session_id: str) 
         raise FrameError("too_many_unauthenticated_sockets", "send the token with the handshake")
     waiting.add(id(socket))
     try:
-        frame = await asyncio.wait_for(frames.receive(socket), AUTHENTICATE_SECONDS)
+        frame = await in_time(frames.receive(socket), AUTHENTICATE_SECONDS)
     except TimeoutError:
         message = f"no attach frame came within {AUTHENTICATE_SECONDS} s"
         raise FrameError("attach_deadline_exceeded", message) from None

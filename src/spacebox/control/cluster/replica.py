@@ -23,6 +23,7 @@ from spacebox.control.vault import Vault
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.ids import new_id
 from spacebox.model.settings import Settings
+from spacebox.model.tasks import in_time
 from spacebox.rpc import server
 from spacebox.rpc.services import API, REGISTRY
 from spacebox.rpc.tls import Identity
@@ -34,7 +35,7 @@ log = structlog.get_logger()
 # A replica can die between a commit and its announcement.
 _RECHECK_SECONDS = 3
 _COLLECT_SECONDS = 60
-_SWEEP_SECONDS = 3600
+_SWEEP_SECONDS = 6 * 3600
 
 
 @asynccontextmanager
@@ -68,7 +69,7 @@ async def open_replica(
             with suppress(SpaceboxError):
                 await fleet.refresh()
             with suppress(TimeoutError):
-                await asyncio.wait_for(news.wait(), settings.lease_seconds)
+                await in_time(news.wait(), settings.lease_seconds)
 
     await leadership.renew()
     await fleet.refresh()

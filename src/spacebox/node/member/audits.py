@@ -13,6 +13,7 @@ from spacebox.model.cluster import Inventory, Verdict
 from spacebox.model.errors import CapacityError, SpaceboxError
 from spacebox.model.lifecycle import State
 from spacebox.model.settings import Settings
+from spacebox.model.tasks import in_time
 from spacebox.model.values import MIB, PoolSpec
 from spacebox.node.equipment import Equipment
 from spacebox.node.member.answers import Answers
@@ -51,7 +52,7 @@ class Auditor:
                 except (SpaceboxError, OSError) as error:
                     log.warning("an audit is held up", why=str(error))
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(due.wait(), _RETRY_SECONDS if fresh else every)
+                    await in_time(due.wait(), _RETRY_SECONDS if fresh else every)
 
     async def _inventory(self, fresh: bool) -> Inventory:
         node, depot, crowded = self.turns.node, self.turns.depot, False

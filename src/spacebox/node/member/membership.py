@@ -20,7 +20,7 @@ from spacebox.model.errors import HostError, SpaceboxError, UnavailableError
 from spacebox.model.ids import new_id
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
-from spacebox.model.tasks import first
+from spacebox.model.tasks import first, in_time
 from spacebox.node import residents
 from spacebox.node.equipment import Equipment
 from spacebox.node.local import LocalNode, describe
@@ -89,7 +89,7 @@ class Membership:
     async def _ask(self, ask: Callable[[Registry], Awaitable[T]], seconds: float) -> T:
         api = self._api
         try:
-            return await asyncio.wait_for(ask(api.stub(REGISTRY)), seconds)
+            return await in_time(ask(api.stub(REGISTRY)), seconds)
         except (TimeoutError, UnavailableError) as error:
             if self._api is api:
                 self._api = next(self._rotation)

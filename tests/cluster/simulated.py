@@ -1,0 +1,22 @@
+"""Nodes and sandboxes that are only rows."""
+
+import time
+
+from spacebox.model.cluster import NodeProfile
+from spacebox.model.ids import new_id
+from spacebox.model.lifetime import Clocks, Lifetime
+from spacebox.model.records import Sandbox
+from spacebox.model.values import NodeInfo, SandboxSpec, Shape
+from spacebox.store import nodes
+
+
+def add_node(tx, name, memory_mib=4096, vcpu=4, kind="a", accelerator="tcg", obstacle=None):
+    info = NodeInfo(name, "qemu", accelerator, memory_mib, 64, obstacle, {})
+    nodes.put(tx, NodeProfile(info, name, "example.com:7070", "x86_64", vcpu, kind))
+    return name
+
+
+def new_sandbox(owner, vcpu=1, memory_mib=448, template="seed", **spec):
+    spec = SandboxSpec(new_id("sbx"), template, Shape(vcpu, memory_mib, 4096), {}, **spec)
+    now = time.time()
+    return Sandbox(spec, owner, None, {}, {}, False, now, now, Lifetime(), Clocks(*[now] * 6))
