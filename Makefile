@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-kvm test-firecracker test-slow fuzz lint bench setup
+.PHONY: demo test test-kvm test-firecracker test-slow fuzz lint bench setup templates
 
 demo: setup
 	$(BIN)/python examples/demo.py
 
-test: setup
+test: templates
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-kvm: setup
@@ -15,10 +15,10 @@ test-kvm: setup
 test-firecracker: setup
 	$(BIN)/python -m tests.nested firecracker $(ONLY)
 
-test-slow: setup
+test-slow: templates
 	$(BIN)/pytest -m slow --numprocesses 2
 
-bench: setup
+bench: templates
 	$(BIN)/python -m bench
 
 fuzz: .venv/installed
@@ -33,6 +33,9 @@ lint: .venv/installed
 
 setup: .venv/installed
 	$(BIN)/spacebox setup
+
+templates: .venv/installed
+	$(BIN)/spacebox setup --with base --with code-interpreter
 
 .venv/installed: pyproject.toml constraints.txt
 	scripts/make-venv $(PYTHON)

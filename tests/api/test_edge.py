@@ -127,6 +127,7 @@ def test_no_route_shows_a_sandbox_to_another_organization_or_to_nobody(server, a
     body |= {"entries": [], "old_path": "a", "new_path": "b", "snapshot_name": "s", "timeout": "5s"}
     ids |= {"session_id": ids["process_id"], "port": 80}
     body |= {"port": 80, "protocol": "http"}
+    ids["context_id"], strict = "python", {"executions": {"code": "1"}, "contexts": {}}
     ids["snapshot_id"] = box.checkpoint("s").id
     key = server.cli("keys", "create", "--org", "rival").stdout.decode().strip()
     paths = api.get("/openapi.json").json()["paths"]
@@ -141,7 +142,8 @@ def test_no_route_shows_a_sandbox_to_another_organization_or_to_nobody(server, a
         assert rival.get("/v1/sandboxes").json()["data"] == []
         for method, path in routes:
             for client, status in ((rival, 404), (nobody, 401)):
-                response = client.request(method, path, json=body, params={"path": "x"})
+                sent = strict.get(path.rpartition("/")[2], body)
+                response = client.request(method, path, json=sent, params={"path": "x"})
                 assert response.status_code == status, (method, path)
                 assert status == 401 or detail(response, "resource") in (
                     "sandbox",
