@@ -17,7 +17,9 @@ from spacebox.model.errors import HostError
 
 LIBRARIES = (
     *("ipykernel>=6.29,<7", "jupyter_client>=8,<9", "bash_kernel>=0.10,<0.11", "e2b-charts"),
-    *("numpy", "pandas", "matplotlib", "scipy", "scikit-learn", "seaborn", "openpyxl", "pillow"),
+    *("numpy", "pandas", "scipy", "scikit-learn", "seaborn", "openpyxl", "pillow"),
+    # 3.11 drops arguments that code written for E2B passes, such as boxplot's `labels`.
+    "matplotlib>=3.10,<3.11",
 )
 LIBRARIES_LAYER = "libraries.tar"
 
