@@ -129,12 +129,22 @@ def test_a_signed_url_opens_one_file_one_way_for_a_time(sandbox):
 def test_a_broken_upload_is_refused_and_changes_nothing(server, sandbox):
     sandbox.files.write("kept", "old")
     form = b'--b\r\nContent-Disposition: form-data; name="file"; filename="kept"\r\n\r\nhalf'
+    misnamed = form.replace(b'"file"', b'"upload"') + b"\r\n--b--\r\n"
     for headers, body in (
         ({"content-type": "multipart/form-data; boundary=b"}, form),
         ({"content-type": "multipart/form-data"}, form),
+        ({"content-type": "multipart/form-data; boundary=b"}, misnamed),
         ({"content-encoding": "gzip"}, b"not gzip"),
         ({"x-metadata-big": "x" * 4000}, b"new"),
     ):
         response = httpx.post(sandbox.upload_url("kept"), headers=headers, content=body)
         assert (response.status_code, response.json()["code"]) == (400, 400)
     assert sandbox.files.read("kept") == "old"
+
+
+def test_paths_are_taken_as_linux_takes_them_and_an_empty_one_removes_nothing(sandbox):
+    assert sandbox.files.exists("//tmp")
+    assert not sandbox.files.make_dir("/lib")  # A link to a directory.
+    with pytest.raises(InvalidArgumentException, match="path"):
+        sandbox.files.remove("")
+    assert sandbox.files.exists("/home/user")

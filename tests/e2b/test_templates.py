@@ -1,7 +1,7 @@
 """E2B's template builds. They are open to the network, but these steps dial nothing."""
 
 import pytest
-from e2b import BuildException, Sandbox, Template, wait_for_file
+from e2b import BuildException, Sandbox, Template, TemplateException, wait_for_file
 
 from tests import oci
 
@@ -35,16 +35,24 @@ def test_a_template_is_built_tagged_and_used(home, tmp_path):
         .set_start_cmd("touch /tmp/up; sleep 1000", wait_for_file("/tmp/up"))
     )
     log = []
-    built = Template.build(template, "app", memory_mb=256, on_build_logs=log.append)
+    built = Template.build(
+        template, "app", memory_mb=256, min_free_disk_mb=5000, on_build_logs=log.append
+    )
     assert any("RUN id -un" in entry.message for entry in log)
     assert (Template.exists("app"), Template.exists("other")) == (True, False)
     Template.assign_tags("app", "v1")
+    assert {each.tag for each in Template.get_tags("app")} == {"default", "v1"}
+    with pytest.raises(TemplateException):
+        Template.remove_tags("app", built.build_id)
+    Template.assign_tags("app", "old")
+    Template.remove_tags("app", "old")
     assert {each.tag for each in Template.get_tags("app")} == {"default", "v1"}
 
     for reference in ("app:v1", f"app:{built.build_id}"):
         sandbox = Sandbox.create(reference, allow_internet_access=False)
         assert sandbox.files.read("built-by") == "user\n"
     box = home.connect(sandbox.sandbox_id)
+    assert int(box.run("df -Pm /").check().stdout.split()[-3]) >= 5000
     listing = "stat -c '%n %U %a' /app/a.txt /app/deep/b.txt texts/* /opt/renamed; ls /tmp/up"
     assert box.run(f"{listing}; echo $SAID").stdout.partition(":")[0].splitlines() == [
         "/app/a.txt user 644",

@@ -142,6 +142,7 @@ def test_stdout_is_only_the_protocol_and_a_signal_ends_the_server(server):
     ("flags", "complaint"),
     [
         (["--sandbox", "sbx_1", "--deny", "example.com"], "as it is"),
+        (["--snapshot", "snap_1", "--template", "seed"], "its own template"),
         (["--allow", "ftp://example.com"], "ftp://example.com"),
         (["--network-policy", "/missing.toml"], "/missing.toml"),
     ],

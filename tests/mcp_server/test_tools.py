@@ -107,3 +107,11 @@ def test_pictures_come_as_images_and_other_binary_files_are_named(model, residen
 
 def test_run_code_without_an_interpreter_names_the_flag(model):
     assert "--template code-interpreter" in model.error("run_code", code="1")
+
+
+def test_text_that_looks_like_json_stays_text_and_an_unknown_argument_is_refused(model):
+    model.ok("write_file", path="/tmp/mcp-kept", content='{"a":  1}')
+    refusal = model.error("write_file", path="/tmp/mcp-kept", content="more", mode="append")
+    assert "no argument mode" in refusal
+    assert model.ok("read_file", path="/tmp/mcp-kept") == '{"a":  1}'
+    assert model.tools()["write_file"].input_schema["additionalProperties"] is False

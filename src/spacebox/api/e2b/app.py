@@ -20,7 +20,10 @@ from spacebox.api.e2b.errors import GUEST_ROOTS, not_offered
 from spacebox.api.native.errors import PASS_TO_THE_EDGE
 from spacebox.control.services import Services
 
-_ROOTS = {"sandboxes", "snapshots", "secrets", "templates", "v2", "v3", "volumes", "volumecontent"}
+_ROOTS = {
+    *("sandboxes", "snapshots", "secrets", "templates", "v2", "v3"),
+    *("teams", "volumes", "volumecontent"),
+}
 
 
 def serves(path: str) -> bool:

@@ -22,6 +22,8 @@ async def gunzipped(body: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
             while data := inflater.decompress(piece, MIB):
                 piece = inflater.unconsumed_tail
                 yield data
+            if inflater.unused_data:  # It would keep all the rest in memory.
+                break
     except zlib.error:
         raise InvalidRequestError("the body is not valid gzip") from None
     if not inflater.eof or inflater.unused_data:

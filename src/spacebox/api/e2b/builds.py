@@ -44,6 +44,12 @@ class RequestBuild(Sized):
     name: fields.TemplateReference | None = None
     alias: fields.TemplateReference | None = None
     tags: Annotated[list[fields.Tag] | None, Field(max_length=64)] = None
+    min_free_disk_mb: Annotated[int | None, Field(ge=0)] = None
+
+    def shape(self, default_disk_mib: int) -> dict[str, int]:
+        """A sandbox's own disk starts empty, but for what its filesystem takes."""
+        needed = (self.min_free_disk_mb or 0) * 9 // 8
+        return self.resources | ({"disk_mib": needed} if needed > default_disk_mib else {})
 
 
 def _notes(call: Call) -> Notes:
@@ -56,15 +62,14 @@ async def request_build(body: RequestBuild, call: Context) -> Message:
         raise InvalidRequestError("a template needs a name, with or without a tag", field="name")
     name, owner, build_id = TemplateReference.parse(text).name, call.organization_id, new_uuid()
     tags = [*text.split(":")[1:], *(body.tags or ())] or [sources.DEFAULT_TAG]
-    capacity.resolve_shape(body.resources, call.services.sandboxes.settings)
+    settings = call.services.sandboxes.settings
+    capacity.resolve_shape(shape := body.shape(settings.default_disk_mib), settings)
     try:
         await call.services.templates.put(owner, name, None, None, None, replacing=False)
     except ConflictError as error:
         if error.details.get("reason") == "built_in":
             raise
-    await _notes(call).put(
-        owner, f"build/{name}/{build_id}", {"tags": tags, "shape": body.resources}
-    )
+    await _notes(call).put(owner, f"build/{name}/{build_id}", {"tags": tags, "shape": shape})
     names = {"names": [name], "aliases": [name], "tags": tags}
     return {"templateID": name, "buildID": build_id, "public": False, **names}
 

@@ -3,10 +3,12 @@
 import math
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Scope
 
 from spacebox.api.e2b import errors
+from spacebox.api.e2b.guest import check_token
 from spacebox.api.native.edge import MAX_BODY_BYTES, MAX_WRITE_BODY_BYTES, Edge, bearer
 from spacebox.model.errors import SpaceboxError, UnauthorizedError
 from spacebox.model.keys import from_e2b
@@ -17,8 +19,12 @@ UPLOADS = "/templates/uploads/"
 
 class E2bEdge(Edge):
     async def authenticate(self, scope: Scope, headers: Headers) -> None:
-        """A guest's routes all take `guest.Guest`, which checks the sandbox's own token."""
-        if errors.root_of(scope) in errors.GUEST_ROOTS or _is_upload(scope):
+        root = errors.root_of(scope)
+        if root == "files" or _is_upload(scope):  # These check a signature before they read.
+            return
+        if root in errors.GUEST_ROOTS:
+            # Each route checks which kind it takes, but only after FastAPI has parsed its body.
+            check_token(Request(scope), *(("sat", "trf") if root == "contexts" else ("sat",)))
             return
         if not (key := headers.get("x-api-key") or bearer(headers)):
             raise UnauthorizedError("send an API key as X-API-Key")

@@ -1,6 +1,7 @@
 """envd's Filesystem service, but for watching."""
 
 import posixpath
+import re
 import stat
 from contextlib import suppress
 from typing import Annotated
@@ -27,7 +28,14 @@ _TYPES = {
 }
 _MODE_BITS = {"file": stat.S_IFREG, "directory": stat.S_IFDIR, "symlink": stat.S_IFLNK}
 
-Path = Annotated[fields.GuestPath, BeforeValidator(lambda p: p or "."), AfterValidator(from_home)]
+
+def _one_root(path: object) -> object:
+    """A program that joins "/" and "/tmp" means /tmp."""
+    return re.sub("^/+", "/", path) if isinstance(path, str) else path
+
+
+_Named = Annotated[fields.GuestPath, BeforeValidator(_one_root), AfterValidator(from_home)]
+Path = Annotated[_Named, BeforeValidator(lambda p: p or ".")]
 
 
 class Located(Camel):
@@ -39,8 +47,13 @@ class ListDir(Located):
 
 
 class Move(Camel):
-    source: Path
-    destination: Path
+    source: _Named
+    destination: _Named
+
+
+class Remove(Camel):
+    # With a default, a path that is empty or misspelt would remove the whole home.
+    path: _Named
 
 
 def metadata_of(entry: FileEntry) -> dict[str, str]:
@@ -48,14 +61,17 @@ def metadata_of(entry: FileEntry) -> dict[str, str]:
     return {k.removeprefix(METADATA): v for k, v in attributes.items() if k.startswith(METADATA)}
 
 
+def real_type(entry: FileEntry) -> str:
+    """Of what it leads to, if it is a link."""
+    return entry.details.real_type if entry.details else entry.file_type
+
+
 def entry_info(entry: FileEntry) -> Message:
     details = entry.details
     info: Message = {
         "name": entry.name,
         "path": entry.path,
-        "type": _TYPES.get(
-            details.real_type if details else entry.file_type, "FILE_TYPE_UNSPECIFIED"
-        ),
+        "type": _TYPES.get(real_type(entry), "FILE_TYPE_UNSPECIFIED"),
         "size": str(entry.size_bytes),
         "mode": entry.mode & 0o777,
         "permissions": stat.filemode(_MODE_BITS.get(entry.file_type, 0) | entry.mode & 0o7777),
@@ -82,7 +98,7 @@ async def stat_path(body: Located, guest: Guest) -> Message:
 async def make_directory(body: Located, guest: Guest) -> Message:
     files = await guest.files()
     with suppress(NotFoundError):
-        if (await files.stat(body.path, guest.user)).file_type == "directory":
+        if real_type(await files.stat(body.path, guest.user, detailed=True)) == "directory":
             raise ConflictError(f"{body.path} exists already", connect_code="already_exists")
         raise InvalidRequestError(f"{body.path} exists, and is not a directory")
     await files.mkdir(body.path, guest.user, None, parents=True)
@@ -110,6 +126,6 @@ async def list_directory(body: ListDir, guest: Guest) -> Message:
 
 
 @router.post("/Remove")
-async def remove(body: Located, guest: Guest) -> Message:
+async def remove(body: Remove, guest: Guest) -> Message:
     await (await guest.files()).remove(body.path, guest.user, None, recursive=True)
     return {}

@@ -20,10 +20,15 @@ from spacebox.model.node import Files, Processes
 from spacebox.model.records import Sandbox
 
 _HEADERS: dict[TokenKind, str] = {"sat": "x-access-token", "trf": "e2b-traffic-access-token"}
+# Of envd, and of the code interpreter.
+_OUR_PORTS = ("49983", "49999")
 
 
 class Camel(BaseModel):
-    model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True)
+    # Only a string that has a limit is checked for being valid Unicode.
+    model_config = ConfigDict(
+        alias_generator=to_camel, populate_by_name=True, str_max_length=connect.MAX_MESSAGE_BYTES
+    )
 
 
 @dataclass(frozen=True)
@@ -59,13 +64,21 @@ def from_home(path: str) -> str:
     return path if path.startswith(("/", "~/")) or path == "~" else f"~/{path}"
 
 
+def check_token(request: Request, *kinds: TokenKind) -> str:
+    """The id of the sandbox that the request has a token for."""
+    ports, headers = request.app.state.services.ports, request.headers
+    sandbox_id = headers.get("e2b-sandbox-id", "")
+    if not any(ports.is_token(sandbox_id, each, headers.get(_HEADERS[each], "")) for each in kinds):
+        raise UnauthorizedError("send E2b-Sandbox-Id, and that sandbox's token as X-Access-Token")
+    if headers.get("e2b-sandbox-port") not in (None, *_OUR_PORTS):
+        raise errors.not_offered("reaching a port by E2b-Sandbox-Port; use the port's own host")
+    return sandbox_id
+
+
 async def admit(request: Request, *kinds: TokenKind) -> GuestCall:
     services: Services = request.app.state.services
-    sandbox_id = request.headers.get("e2b-sandbox-id", "")
-    for kind in kinds:
-        if services.ports.is_token(sandbox_id, kind, request.headers.get(_HEADERS[kind], "")):
-            return GuestCall(request, services, await services.sandboxes.get_any(sandbox_id))
-    raise UnauthorizedError("send E2b-Sandbox-Id, and that sandbox's token as X-Access-Token")
+    sandbox = await services.sandboxes.get_any(check_token(request, *kinds))
+    return GuestCall(request, services, sandbox)
 
 
 async def _guest(request: Request) -> GuestCall:

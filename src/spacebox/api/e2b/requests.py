@@ -113,6 +113,7 @@ class Refresh(Camel):
 
 class Pause(Camel):
     memory: bool | None = None
+    require_healthy_guest: bool | None = None
 
 
 class Fork(Camel):

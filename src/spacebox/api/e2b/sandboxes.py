@@ -1,5 +1,6 @@
 """E2B's routes for a sandbox's life. Its pause is our suspend, or without memory our stop."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +17,14 @@ from spacebox.api.e2b.errors import not_offered
 from spacebox.api.e2b.requests import DEFAULT_TIMEOUT
 from spacebox.api.native.context import Call, Context, to_time
 from spacebox.control.sandboxes import NewSandbox
-from spacebox.model.errors import ConflictError, NotFoundError, NotRunningError, SpaceboxError
+from spacebox.model.errors import (
+    ConflictError,
+    InvalidRequestError,
+    NotFoundError,
+    NotRunningError,
+    SpaceboxError,
+    UnavailableError,
+)
 from spacebox.model.lifecycle import Action
 from spacebox.model.lifetime import Lifetime
 from spacebox.model.records import Operation, Sandbox
@@ -26,6 +34,7 @@ router = APIRouter()
 _ONE = "/sandboxes/{named}"
 _SCAN = 500
 _METRIC_SECONDS = 5
+_HEALTH_SECONDS = 5
 
 
 async def known(call: Call, sandbox_id: str, *, running: bool = False) -> Sandbox:
@@ -134,7 +143,11 @@ async def list_sandboxes(
 ) -> list[Message]:
     paged = call.request.url.path.startswith("/v2")
     states = ",".join(state or ["running,paused" if paged else "running"]).split(",")
-    labels = {unquote(name): unquote(value) for name, value in parse_qsl(metadata)}
+    if not {*states} <= {"running", "paused"}:
+        raise InvalidRequestError("state: it must be running or paused", field="state")
+    # A filter that was dropped would match every sandbox, and callers kill what they find.
+    pairs = parse_qsl(metadata, keep_blank_values=True)
+    labels = {unquote(name): unquote(value) for name, value in pairs}
     since = (
         started_after.replace(tzinfo=started_after.tzinfo or UTC) if started_after else to_time(0)
     )
@@ -191,7 +204,17 @@ async def refresh(named: str, call: Context, body: requests.Refresh | None = Non
 async def pause(named: str, call: Context, body: requests.Pause | None = None) -> None:
     if views.state_of(await known(call, named)) == "paused":
         raise ConflictError("the sandbox is paused already")
+    if body and body.require_healthy_guest:
+        await _check_guest_answers(call, named)
     await _act(call, named, Action.STOP if body and body.memory is False else Action.SUSPEND)
+
+
+async def _check_guest_answers(call: Call, sandbox_id: str) -> None:
+    try:
+        async with asyncio.timeout(_HEALTH_SECONDS):
+            await (await call.services.node.processes(sandbox_id)).running()
+    except (TimeoutError, SpaceboxError):
+        raise UnavailableError("the guest does not answer, so it was not paused") from None
 
 
 @router.put(f"{_ONE}/paused-retention", status_code=204)

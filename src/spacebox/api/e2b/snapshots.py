@@ -1,5 +1,6 @@
 """E2B's routes for snapshots."""
 
+from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
@@ -7,9 +8,10 @@ from fastapi import APIRouter, Query, Response
 from spacebox.api.e2b.connect import Message
 from spacebox.api.e2b.guest import Camel
 from spacebox.api.e2b.sandboxes import known
-from spacebox.api.e2b.sources import DEFAULT_TAG
+from spacebox.api.e2b.sources import DEFAULT_TAG, reference_for
 from spacebox.api.native import fields
 from spacebox.api.native.context import Context
+from spacebox.model.errors import ConflictError, NotFoundError
 from spacebox.model.records import Snapshot
 
 router = APIRouter()
@@ -33,6 +35,11 @@ def _label(name: str | None) -> str | None:
 @router.post("/sandboxes/{named}/snapshots", status_code=201)
 async def create_snapshot(named: str, call: Context, body: NewSnapshot | None = None) -> Message:
     body, owner = body or NewSnapshot(), (await known(call, named)).organization_id
+    if body.name:
+        with suppress(NotFoundError):
+            await reference_for(call, body.name)
+            # A create by this name would get the template.
+            raise ConflictError(f"{body.name} is a template; give the snapshot another name")
     service = call.services.snapshots
     operation = await service.checkpoint(
         owner, named, _label(body.name), call.once(body), memory=body.memory is not False

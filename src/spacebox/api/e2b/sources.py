@@ -33,7 +33,10 @@ async def reference_for(call: Call, text: str) -> str:
     """Ours, for a release that exists."""
     wanted, owner = TemplateReference.parse(text), call.organization_id
     if wanted.name in call.services.node.info.built_in_templates:
-        return wanted.name if our_tag(wanted.tag) == LATEST and not wanted.digest else text
+        if our_tag(wanted.tag) != LATEST:
+            message = f"{wanted.name} is built in, and has no tag but {DEFAULT_TAG}"
+            raise NotFoundError(message, resource="template")
+        return text if wanted.digest else wanted.name
     digest = wanted.digest
     if _UUID.fullmatch(wanted.tag):
         digest = f"sha256:{wanted.tag.replace('-', '')}"

@@ -10,7 +10,7 @@ from spacebox.api.e2b.connect import Message
 from spacebox.api.e2b.guest import Camel
 from spacebox.api.native import fields
 from spacebox.api.native.context import Call, Context, to_time
-from spacebox.model.errors import NotFoundError
+from spacebox.model.errors import FailedPreconditionError, NotFoundError
 
 router = APIRouter()
 
@@ -30,10 +30,12 @@ class Unassign(Camel):
 @router.get("/templates/aliases/{name:path}")
 async def find_alias(name: str, call: Context) -> Message:
     bare = name.partition(":")[0]
-    if bare not in call.services.node.info.built_in_templates:
+    try:
+        await sources.reference_for(call, name) if ":" in name else await _releases(call, name)
+    except NotFoundError:
         if snapshot := await sources.snapshot_for(call, name):
             return {"templateID": snapshot.id, "public": False}
-        await sources.reference_for(call, name) if ":" in name else await _releases(call, name)
+        raise
     return {"templateID": bare, "public": bare in call.services.node.info.built_in_templates}
 
 
@@ -48,9 +50,13 @@ async def assign_tags(body: Assign, call: Context) -> Message:
 
 @router.delete("/templates/tags", status_code=204)
 async def remove_tags(body: Unassign, call: Context) -> None:
-    for tag in body.tags:
-        reference = await sources.reference_for(call, f"{body.name}:{tag}")
-        await call.services.templates.delete(call.organization_id, reference)
+    # As tags alone: a build's id would resolve to its release, and delete that.
+    references = dict.fromkeys(f"{body.name}:{sources.our_tag(tag)}" for tag in body.tags)
+    try:
+        for reference in references:
+            await call.services.templates.delete(call.organization_id, reference)
+    except FailedPreconditionError as error:
+        raise NotFoundError(error.message, resource="template") from None
 
 
 @router.get("/templates/{name}/tags")

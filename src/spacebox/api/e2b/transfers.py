@@ -8,7 +8,7 @@ from collections.abc import AsyncIterable, AsyncIterator
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from spacebox.api.e2b.bodies import Form, gunzipped
 from spacebox.api.e2b.connect import Message
@@ -29,7 +29,8 @@ _PATH: TypeAdapter[str] = TypeAdapter(Path)
 
 
 class Where(BaseModel):
-    path: str = ""
+    # Bounded here, since it is hashed for each sandbox before anyone is authenticated.
+    path: Annotated[str, Field(max_length=4096)] = ""
     username: fields.User | None = None
     signature: str | None = None
     signature_expiration: int | None = None
@@ -102,6 +103,8 @@ async def upload(admitted: Admitted) -> list[Message]:
                 f"a request takes one file with a path, or {MAX_FILES} without"
             )
         written.append(await write(where.path or name, form.content()))
+    if not written:
+        raise InvalidRequestError("the form has no part named file")
     return written
 
 

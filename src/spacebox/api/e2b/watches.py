@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from spacebox.api.e2b import connect
 from spacebox.api.e2b.connect import Message
-from spacebox.api.e2b.filesystem import Located, entry_info
+from spacebox.api.e2b.filesystem import Located, entry_info, real_type
 from spacebox.api.e2b.guest import Camel, Guest, GuestCall, rpc_stream
 from spacebox.api.native import fields
 from spacebox.model.errors import ForbiddenError, InvalidRequestError, NotFoundError
@@ -49,7 +49,7 @@ class _Watcher(BaseModel):
 
 async def _prepare(guest: GuestCall, body: WatchDir) -> tuple[_Watcher, Watch]:
     entry = await (await guest.files()).stat(body.path, guest.user, detailed=True)
-    if (entry.details.real_type if entry.details else entry.file_type) != "directory":
+    if real_type(entry) != "directory":
         raise InvalidRequestError(f"{entry.path} is not a directory")
     watcher = _Watcher.model_construct(
         name=secrets.token_hex(8),

@@ -49,6 +49,8 @@ def mcp(
         raise InvalidRequestError(
             "--sandbox uses a sandbox as it is, so it takes no template, shape, --env or policy"
         )
+    if template is not None and snapshot is not None:
+        raise InvalidRequestError("a snapshot has its own template, so drop --template")
     if http_name and http is None:
         raise InvalidRequestError("--http-name needs --http")
 

@@ -5,12 +5,10 @@ import signal
 from importlib.metadata import version
 from typing import Any
 
-from mcp.server import MCPServer
-
 from spacebox.cli.mcp.calls import Calls
 from spacebox.cli.mcp.http_transport import Endpoint
 from spacebox.cli.mcp.keeper import Keeper
-from spacebox.cli.mcp.tools import INSTRUCTIONS, Tools
+from spacebox.cli.mcp.tools import INSTRUCTIONS, StrictServer, Tools
 from spacebox.cli.output import say
 from spacebox.model.errors import SpaceboxError
 
@@ -23,7 +21,7 @@ def serve(keeper: Keeper, endpoint: Endpoint | None) -> None:
 
 
 async def _serve(keeper: Keeper, endpoint: Endpoint | None) -> None:
-    server = MCPServer(
+    server = StrictServer(
         "spacebox", version=version("spacebox"), instructions=INSTRUCTIONS, log_level="WARNING"
     )
     calls = Calls(keeper)

@@ -1,14 +1,16 @@
 """The tools as a model sees them. A method's docstring is its tool's description."""
 
 import inspect
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from mcp.server import MCPServer
-from mcp.types import CallToolResult, ToolAnnotations
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import CallToolResult, Tool, ToolAnnotations
 from pydantic import Field
 
 from spacebox.cli.mcp import files, interpreter, shell
 from spacebox.cli.mcp.calls import Calls
+from spacebox.cli.mcp.cutting import shortened
 from spacebox.cli.mcp.keeper import Workspace
 from spacebox.cli.mcp.replies import reply
 
@@ -37,6 +39,26 @@ Path = Annotated[
 SnapshotName = Annotated[
     str, Field(pattern=r"^[A-Za-z0-9._-]{1,48}$", description="Such as before-upgrade.")
 ]
+
+
+class StrictServer(MCPServer):
+    """The SDK drops unknown arguments, so a write with mode="append" would replace the file."""
+
+    async def list_tools(self) -> list[Tool]:
+        tools = await super().list_tools()
+        for tool in tools:
+            tool.input_schema = tool.input_schema | {"additionalProperties": False}
+        return tools
+
+    async def call_tool(self, name: str, arguments: dict[str, Any], context: Any = None) -> Any:
+        for tool in await self.list_tools():
+            known = tool.input_schema["properties"]
+            if tool.name == name and (unknown := sorted(arguments.keys() - known.keys())):
+                raise ToolError(
+                    f"{name} has no argument {shortened(', '.join(unknown))}, so it was not "
+                    f"carried out. It takes {', '.join(known)}."
+                )
+        return await super().call_tool(name, arguments, context)
 
 
 class Tools:
