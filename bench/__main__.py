@@ -4,9 +4,10 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import commands, e2b, egress, lasting, workspaces
+from bench import code, commands, e2b, egress, lasting, workspaces
 
 PARTS = {
+    "code": code.run,
     "commands": commands.run,
     "e2b": e2b.run,
     "egress": egress.run,
