@@ -111,8 +111,7 @@ class Bases:
                 with suppress(NotFoundError, ForbiddenError):  # It need not have the program.
                     await processes.run(f"warm-up-{index}", Command(argv, timeout=60))
             await agent.prepare_for_snapshot()
-            # On asyncio's own loop, since qemu.qmp can't pass a descriptor on uvloop's sockets.
-            await asyncio.to_thread(lambda: asyncio.run(machine.save_base()))
+            await machine.save_base()
             for name in (MEMORY, DEVICES, DISK):
                 files.link_or_copy(machine.jail.directory / name, folder / name)
                 os.chown(folder / name, os.geteuid(), os.getegid())

@@ -62,9 +62,10 @@ class QemuMachine:
 
     async def save_base(self) -> None:
         # Saved while running, so that a restored VM starts by itself.
-        async with self._monitor() as qmp:
+        async with self._connection() as (qmp, connection):
             with (self.jail.directory / DEVICES).open("wb") as file:
-                qmp.send_fd_scm(file.fileno())
+                # qemu.qmp's own way to do this fails on uvloop's sockets.
+                socket.send_fds(connection, [b" "], [file.fileno()])
                 await qmp.execute("getfd", {"fdname": DEVICES})
             await qmp.execute("migrate-set-capabilities", _DEVICES_ONLY)
             await _migrate(qmp, "migrate", f"fd:{DEVICES}", until=_migration_completed)
@@ -108,12 +109,18 @@ class QemuMachine:
 
     @asynccontextmanager
     async def _monitor(self) -> AsyncIterator[QMPClient]:
+        async with self._connection() as (qmp, _):
+            yield qmp
+
+    @asynccontextmanager
+    async def _connection(self) -> AsyncIterator[tuple[QMPClient, socket.socket]]:
         """A connection for one job: a lasting one would let a broken VMM pile up events."""
         qmp = QMPClient()
         try:
             async with asyncio.timeout(_MONITOR_SECONDS):
-                await qmp.connect(await sockets.connect(self.jail.directory / _MONITOR))
-                yield qmp
+                connection = await sockets.connect(self.jail.directory / _MONITOR)
+                await qmp.connect(connection)
+                yield qmp, connection
         except (QMPError, OSError, EOFError) as error:
             raise VmError(f"QEMU failed: {str(error) or 'it does not answer'}") from error
         finally:
