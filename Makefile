@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-kvm test-firecracker test-slow test-cluster fuzz lint bench setup
+.PHONY: demo test test-kvm test-firecracker test-slow test-cluster fuzz lint bench setup templates
 
 demo: setup
 	$(BIN)/python examples/demo.py
 
-test: setup
+test: templates
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-kvm: setup
@@ -15,7 +15,7 @@ test-kvm: setup
 test-firecracker: setup
 	$(BIN)/python -m tests.nested firecracker $(ONLY)
 
-test-slow: setup
+test-slow: templates
 	$(BIN)/pytest -m slow --numprocesses 2
 
 test-cluster: setup
@@ -23,7 +23,7 @@ test-cluster: setup
 	$(BIN)/pytest --remote-node --numprocesses 2 --dist loadfile tests/contract
 	$(BIN)/pytest -m cluster tests/kubernetes
 
-bench: setup
+bench: templates
 	$(BIN)/python -m bench
 
 fuzz: .venv/installed
@@ -38,6 +38,9 @@ lint: .venv/installed
 
 setup: .venv/installed
 	$(BIN)/spacebox setup
+
+templates: .venv/installed
+	$(BIN)/spacebox setup --with base --with code-interpreter
 
 .venv/installed: pyproject.toml constraints.txt
 	scripts/make-venv $(PYTHON)

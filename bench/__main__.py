@@ -4,10 +4,11 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import cluster, commands, e2b, egress, lasting, workspaces
+from bench import cluster, code, commands, e2b, egress, lasting, workspaces
 
 PARTS = {
     "cluster": cluster.run,
+    "code": code.run,
     "commands": commands.run,
     "e2b": e2b.run,
     "egress": egress.run,
