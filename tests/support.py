@@ -137,6 +137,9 @@ class Home:
         with closing(sqlite3.connect(self.paths.database, timeout=30)) as database, database:
             return database.execute(sql, parameters).fetchall()
 
+    def database_files(self):
+        return list(self.paths.home.glob(f"{self.paths.database.name}*"))
+
     def descriptors(self):
         """The server's, but for clients' connections and the shared bases that it caches."""
         proc = Path(f"/proc/{self.process.pid}")

@@ -1,6 +1,7 @@
 """A replica and a node that pass for a single server, so that the contract can run on them."""
 
 import os
+from pathlib import Path
 
 from tests.cluster.members import Backing, Node, Replica
 from tests.cluster.services import Postgres, Seaweed
@@ -54,6 +55,11 @@ class RemoteHome(Node):
     def kill(self, *number):
         self.replica.kill(*number)
         super().kill(*number)
+
+    def database_files(self):
+        """Every change is in the log, whatever has reached the tables."""
+        (directory,), *_ = self.query("SHOW data_directory")
+        return [path for path in Path(directory, "pg_wal").iterdir() if path.is_file()]
 
     def delete_all_and_check(self, *, but=()):
         with self.http() as api:

@@ -246,12 +246,12 @@ def test_a_template_is_built_on_one_node_and_served_from_the_other(cluster, tmp_
     first, second = cluster.replicas
     archive = oci.oci_archive(tmp_path / "image.tar", oci.Image([oci.busybox_layer()]))
     small = {"memory_mib": 192, "disk_mib": 64, "token": cluster.token}
-    release = Template.build("small", archive=archive, url=first.url, **small)
+    Template.build("small", archive=archive, url=first.url, **small)
     (builder,) = (node for node in cluster.nodes if any(node.paths.templates.glob("sha256:*")))
     first.cli("node", "drain", builder.id)
     box = second.create(template="small")
     assert box.info.node_id != builder.id
-    assert box.run(["busybox", "echo", release.digest]).stdout == f"{release.digest}\n"
+    assert box.run(["busybox", "echo", "hi"]).stdout == "hi\n"
     Template.delete("small", url=second.url, token=cluster.token)
     eventually(lambda: not any(any(n.paths.templates.glob("sha256:*")) for n in cluster.nodes))
 

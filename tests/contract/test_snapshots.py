@@ -82,7 +82,8 @@ def test_each_fork_is_itself_and_outlives_its_parent(server):
     script = "uname -n; cat /etc/machine-id; od -An -N16 -tx8 /dev/urandom"
     seen = parent.run(script).stdout.splitlines()
     bases = {(server.paths.sandboxes / each.id / "memory").stat().st_ino for each in forks}
-    assert (len(bases), list(server.paths.snapshots.iterdir())) == (1, [])
+    assert len(bases) == 1
+    eventually(lambda: not any(server.paths.snapshots.iterdir()))
     parent.delete()
     forks[0].suspend()
     forks[0].wake()

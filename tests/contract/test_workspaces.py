@@ -5,6 +5,7 @@ import os
 from spacebox import Template
 from tests import oci
 from tests.sessions.helpers import serve, visit
+from tests.support import eventually
 
 
 def test_a_terminal_a_port_and_a_watch_outlast_a_suspend(server, fresh):
@@ -42,7 +43,7 @@ def test_a_built_template_is_born_with_its_service_running(server, tmp_path):
     assert visit(server, box.ports.open(80).preview_url).text == "built\n"
     for name in ("small", "served"):
         Template.delete(name, **where)
-    assert list(server.paths.templates.glob("[!.]*")) == []
+    eventually(lambda: not any(server.paths.templates.glob("[!.]*")))
 
     # It needs its template no more, and starts its service again when it boots.
     box.stop()

@@ -75,6 +75,8 @@ class Admission:
     lease_seconds: float
     # The root of the only callers that the node will obey.
     api_certificate: str
+    # No guest may reach it on its own host, should a replica run there.
+    api_port: int
     strays: list[str]
 
 

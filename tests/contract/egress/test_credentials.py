@@ -280,6 +280,8 @@ def test_the_canary_is_nowhere(lab, lab_server, canary):
         HELD.encode()
     }
     assert found_in(contents_of(directory / "disk"), *needles) == {HELD.encode()}
-    assert lab_server.paths.database in files
+    database = lab_server.database_files()
+    assert any(found_in(contents_of(path), guest.box.id.encode()) for path in database)
+    files += database
     assert not [path for path in files if found_in(contents_of(path), canary.encode())]
     assert not found_in([each.raise_for_status().content for each in replies], canary.encode())

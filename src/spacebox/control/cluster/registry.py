@@ -53,7 +53,8 @@ class NodeRegistry:
         strays = await self.database.write(admit)
         log.info("a node has joined", node=profile.name, address=profile.address)
         self.services.sandboxes.changes.announce(NODES)
-        return Admission(self._seconds, self.api_certificate, strays)
+        _, port = self.services.sandboxes.settings.address
+        return Admission(self._seconds, self.api_certificate, port, strays)
 
     async def renew(self, node_id: str) -> bool:
         def extend(tx: Transaction) -> bool:

@@ -133,10 +133,9 @@ class Membership:
 
     async def _serve(self, admission: Admission) -> None:
         paths, settings, node_id = self._paths, self._settings, self._profile.info.id
-        port = int(settings.cluster_listen.rpartition(":")[2])
         async with AsyncExitStack() as stack:
             node = await stack.enter_async_context(
-                LocalNode.open(paths, self._equipment, settings, port)
+                LocalNode.open(paths, self._equipment, settings, admission.api_port)
             )
             depot = Depot(paths, node, self._transfers)
             turns = Turns(node, depot, self._generations)
