@@ -1,7 +1,7 @@
 """Placement and lost nodes, with simulated nodes on a real PostgreSQL."""
 
 import asyncio
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
@@ -19,16 +19,9 @@ from spacebox.model.records import Snapshot
 from spacebox.model.settings import Settings
 from spacebox.store import accounts, leases, nodes, operations, sandboxes, snapshots, whereabouts
 from spacebox.store.database import Database
-from tests.cluster.services import Postgres
 from tests.cluster.simulated import add_node, new_sandbox
 
 OPEN = NetworkPolicy(egress={"default_action": "allow"})
-
-
-@pytest.fixture(scope="module")
-def postgres(tmp_path_factory):
-    with closing(Postgres(tmp_path_factory.mktemp("postgres"))) as service:
-        yield service.start()
 
 
 class World:
@@ -62,8 +55,8 @@ class World:
 
 
 @pytest.fixture
-def world(postgres):
-    with Database.open(url := postgres.new_database()) as database:
+def world(shared_postgres):
+    with Database.open(url := shared_postgres.new_database()) as database:
         yield World(url, database)
 
 

@@ -35,6 +35,7 @@ class Captures:
     database: Database
     node: Node
     changes: Changes
+    leader_sweeps: bool
     _collecting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def checkpoint(self, operation: Operation) -> dict[str, Any]:
@@ -81,6 +82,11 @@ class Captures:
             raise OperationFailedError(f"the snapshot could not be taken: {snapshot.failure}")
 
     async def collect(self) -> None:
+        """In a cluster it is left to the leader, so that no operation waits on storage for it."""
+        if not self.leader_sweeps:
+            await self.sweep()
+
+    async def sweep(self) -> None:
         async with self._collecting:
             for snapshot_id in await self.database.read(snapshots.doomed):
                 try:

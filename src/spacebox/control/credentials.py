@@ -11,6 +11,7 @@ from spacebox.model.errors import (
     FailedPreconditionError,
     IdempotencyConflictError,
     NotFoundError,
+    OutageError,
 )
 from spacebox.model.ids import new_uuid
 from spacebox.model.records import Credential
@@ -97,8 +98,14 @@ class Credentials:
 
     async def enforce(self, credential_id: str) -> None:
         """Give what is stored now to each sandbox that uses it."""
+        outage = None
         for sandbox_id in await self.database.read(credentials.users_of, credential_id):
-            await self.policies.enforce(sandbox_id)
+            try:
+                await self.policies.enforce(sandbox_id)
+            except OutageError as error:  # One node that is away must not keep it from the others.
+                outage = error
+        if outage:
+            raise outage
 
     async def delete(self, organization_id: str, credential_id: str) -> None:
         def erase(tx: Transaction) -> None:

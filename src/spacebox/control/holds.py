@@ -7,15 +7,19 @@ other of theirs by leases.
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from spacebox.control.sandboxes import Sandboxes
 from spacebox.model.errors import NotFoundError, RateLimitedError, SpaceboxError
+from spacebox.model.ids import new_id
 from spacebox.model.lifecycle import Action, State
 from spacebox.model.records import Sandbox
 from spacebox.store import leases, sandboxes, snapshots
 from spacebox.store.database import Transaction
+
+T = TypeVar("T")
 
 
 class Holds:
@@ -26,6 +30,9 @@ class Holds:
         self._holders: Counter[str] = Counter()
         self._unheld_since: dict[str, float] = {}
         self._any = asyncio.Event()
+        self._id = new_id("holds")
+        # Long, so that a replica that is slow to renew it does not cost a client its sandbox.
+        self._lease_seconds = max(self._grace, service.settings.lease_seconds)
 
     def expect(self, sandbox_id: str) -> None:
         """Start the clock on an ephemeral sandbox."""
@@ -55,14 +62,26 @@ class Holds:
             try:
                 if self._database.shared and self._holders:
                     names = list(map(_lease, self._holders))
-                    await self._database.write(leases.grant, names, "", self._grace)
+                    await self._patiently(
+                        self._database.write(leases.grant, names, self._id, self._lease_seconds)
+                    )
                 for sandbox_id in list(self._unheld_since):
                     with suppress(NotFoundError, RateLimitedError):  # Tried again in a moment.
                         await self._consider(sandbox_id)
-            except SpaceboxError:  # Without the database, no client could have shown its hold.
-                self._unheld_since = dict.fromkeys(self._unheld_since, time.monotonic())
+            except SpaceboxError:
+                self._start_again()
             if not (self._unheld_since or (self._database.shared and self._holders)):
                 self._any.clear()
+
+    async def _patiently(self, transaction: Awaitable[T]) -> T:
+        asked, result = time.monotonic(), await transaction
+        if time.monotonic() - asked > self._grace / 2:
+            self._start_again()
+        return result
+
+    def _start_again(self) -> None:
+        """While the database was away or hung, no client could have shown its hold."""
+        self._unheld_since = dict.fromkeys(self._unheld_since, time.monotonic())
 
     async def _consider(self, sandbox_id: str) -> None:
         def read(tx: Transaction) -> tuple[Sandbox | None, bool]:
@@ -71,9 +90,10 @@ class Holds:
             snapshot = snapshots.get(tx, source) if source else None
             # Until a fork is over, its client does not know the children's ids.
             forking = snapshot and snapshot.kind == "fork" and snapshot.state != "deleting"
-            return sandbox, bool(forking or leases.holder_of(tx, _lease(sandbox_id)) is not None)
+            elsewhere = leases.holder_of(tx, _lease(sandbox_id)) not in (None, self._id)
+            return sandbox, bool(forking or elsewhere)
 
-        sandbox, excused = await self._database.read(read)
+        sandbox, excused = await self._patiently(self._database.read(read))
         if sandbox_id not in self._unheld_since:
             return
         if sandbox is None or not sandbox.ephemeral or sandbox.state is State.DELETING:

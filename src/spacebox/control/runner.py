@@ -153,8 +153,9 @@ class Runner:
             and self._hosting.is_alive(tx, other)
         ):
             return None
-        operation = operations.claim(tx, queue[0], self._server_id)
         state = sandbox.state if sandbox else State.DELETED
+        noted = {"was_paused": True} if state is State.PAUSED else {}
+        operation = operations.claim(tx, queue[0], self._server_id, **noted)
         if operation.action not in lifecycle.TRANSITIONS:
             return _Claim(operation)
         try:
@@ -172,7 +173,7 @@ class Runner:
             ):
                 make_room(tx, self._hosting, sandbox)  # Its first node was lost.
         except SpaceboxError as error:
-            return _Claim(operations.fail(tx, operation, error))
+            return _Claim(_fail(tx, operation, error))
         if state is not step.during:
             sandboxes.set_state(tx, sandbox_id, step.during)
         return _Claim(operation, (sandbox, step))
@@ -191,7 +192,7 @@ class Runner:
 
             def fail(tx: Transaction) -> None:
                 _reconcile(tx, sandbox.id, report, error.message)
-                operations.fail(tx, operation, error)
+                _fail(tx, operation, error)
 
             await self._database.write(fail)
         else:
@@ -226,6 +227,8 @@ class Runner:
             await self._database.write_unsynced(_succeed_in_place, operation, result)
 
     async def _perform(self, operation: Operation, sandbox: Sandbox, step: Step) -> Boot | None:
+        if operation.attempt > 1:  # Its node may have restarted, and a failed suspend wakes it.
+            await self._policies.enforce(sandbox.id)
         match step:
             case lifecycle.CREATE:
                 if sandbox.spec.snapshot_id:
@@ -287,6 +290,12 @@ class Runner:
         for terminal in await self._database.read(sessions.revoked_terminals, sandbox_id):
             with suppress(SpaceboxError):
                 await (await self._node.processes(sandbox_id)).hang_up(terminal)
+
+
+def _fail(tx: Transaction, operation: Operation, error: SpaceboxError) -> Operation:
+    if not error.retryable:  # To wake it unasked again would be no use.
+        whereabouts.change(tx, operation.sandbox_id, displaced=False)
+    return operations.fail(tx, operation, error)
 
 
 def _succeed_in_place(tx: Transaction, operation: Operation, result: dict[str, Any]) -> None:

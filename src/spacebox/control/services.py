@@ -82,7 +82,7 @@ def wire(
     server_id: str,
 ) -> Services:
     activity, policies = Activity(), Policies(database, node, settings, vault)
-    captures = Captures(database, node, changes)
+    captures = Captures(database, node, changes, leader_sweeps=settings.role == "api")
     runner = Runner(
         database, node, hosting, changes, policies, captures, activity, tasks, server_id
     )

@@ -38,9 +38,15 @@ class Ticket:
 
     spec: SandboxSpec
     generation: int
+    # Those of the operation.
     position: int
+    attempt: int
     # To make the sandbox from, if the node has no copy of this generation.
     durable_id: str | None
+
+    @property
+    def order(self) -> tuple[int, int, int]:
+        return self.generation, self.position, self.attempt
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ class Operation:
     error: dict[str, Any] | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
     runner: str | None = None
+    attempt: int = 0
 
     @property
     def done(self) -> bool:

@@ -127,7 +127,7 @@ def everything(tx: Transaction, /, **equal: str) -> list[NodeRecord]:
     return [_node(row) for row in tx.execute(sa.select(nodes).filter_by(**equal).order_by("id"))]
 
 
-def change(tx: Transaction, node_id: str, **changes: Any) -> None:
+def change(tx: Transaction, /, node_id: str, **changes: Any) -> None:
     tx.execute(nodes.update().filter_by(id=node_id), changes)
 
 

@@ -74,11 +74,20 @@ def sandboxes_changed_since(tx: Transaction, when: float) -> set[str]:
     return set(tx.scalars(query))
 
 
-def claim(tx: Transaction, operation: Operation, runner: str) -> Operation:
+def claim(tx: Transaction, operation: Operation, runner: str, **noted: Any) -> Operation:
+    """`noted` joins its arguments, for later attempts to find."""
     if operation.state == "running":  # Its server died, or it was held up.
         _note(tx, operation.id, "requeued")
-    started_at = operation.started_at or time.time()
-    return _change(tx, operation, "claimed", state="running", started_at=started_at, runner=runner)
+    return _change(
+        tx,
+        operation,
+        "claimed",
+        state="running",
+        started_at=operation.started_at or time.time(),
+        runner=runner,
+        attempt=operation.attempt + 1,
+        arguments=operation.arguments | noted,
+    )
 
 
 def release(tx: Transaction, operation: Operation) -> None:

@@ -133,7 +133,9 @@ def set_state(
     changes |= {"state": state, "failure": failure and storable(failure)}
     changes |= {"at_rest": False, "displaced": False} if state is State.RUNNING else {}
     update = sandboxes.update().where(this).returning(sandboxes.c.node_id)
-    nodes.recount(tx, tx.scalar(update, changes | (asdict(boot) if boot else {})))
+    node_id = tx.scalar(update, changes | (asdict(boot) if boot else {}))
+    if not boot:  # Its room was taken before it was brought up.
+        nodes.recount(tx, node_id)
 
 
 def _sandbox(row: Any) -> Sandbox:

@@ -99,6 +99,7 @@ operations = sa.Table(
     sa.Column("arguments", sa.JSON, nullable=False),
     # The server that has claimed it.
     sa.Column("runner", sa.Text),
+    sa.Column("attempt", sa.Integer, nullable=False, server_default="0"),
     sa.UniqueConstraint("sandbox_id", "position"),
     sa.Index(None, "completed_at"),
 )

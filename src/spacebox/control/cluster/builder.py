@@ -68,7 +68,8 @@ class ClusterBuilder:
         async with self._collecting:
             kept = {TEMPLATES + digest for digest in (*digests, *self._made.values())}
             for name in (await self._catalog.names(TEMPLATES)).keys() - kept:
-                await self._catalog.delete(name)
+                if self._is_leading():  # The listing may have taken longer than a lease.
+                    await self._catalog.delete(name)
 
     async def collect_uploads(self) -> None:
         for name, published in (await self._catalog.names(UPLOADS)).items():

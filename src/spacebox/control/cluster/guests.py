@@ -1,27 +1,38 @@
 """The way into a guest, on whichever node it runs."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from spacebox.control.changes import Changes
 from spacebox.control.cluster.fleet import Fleet, locate
 from spacebox.model.cluster import Bridge, GuestService
-from spacebox.model.errors import NotFoundError, SpaceboxError, UpstreamError
+from spacebox.model.errors import NotFoundError, UpstreamError
 from spacebox.model.lifecycle import ON_THE_WAY_UP, State, not_running
 from spacebox.model.tasks import first
 from spacebox.rpc.client import Peer
 from spacebox.rpc.services import BRIDGE, GUEST
 
-_ROUTES_REMEMBERED = 100_000
+_ROUTES_REMEMBERED = 10_000
+# An announcement can be missed, so a sandbox is taken to be running for no longer than this.
+_TRUSTED_SECONDS = 10
+
+
+class _Route(NamedTuple):
+    peer: Peer
+    changed: asyncio.Event
+    trusted_until: float
 
 
 class Guests:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, changes: Changes) -> None:
+        self._changes = changes
         self._fleet = fleet
-        # A guess. A node that no longer has the sandbox says so, and the database is then asked.
-        self._routes: dict[str, Peer] = {}
+        # They save a query and a round trip. If one is wrong after all, the call gets a reset.
+        self._routes: dict[str, _Route] = {}
 
     async def service(self, sandbox_id: str, name: GuestService) -> Any:
         return (await self._reach(sandbox_id, name)).stub(GUEST[name], sandbox_id)
@@ -30,25 +41,29 @@ class Guests:
         return RemotePorts((await self._reach(sandbox_id, "files")).stub(BRIDGE), sandbox_id)
 
     async def _reach(self, sandbox_id: str, name: GuestService) -> Peer:
-        if peer := self._routes.get(sandbox_id):
-            with suppress(SpaceboxError):
-                await peer.stub(BRIDGE).reach(sandbox_id, name)
-                return peer
-            self._routes.pop(sandbox_id, None)
+        route = self._routes.get(sandbox_id)
+        if route and not route.changed.is_set() and time.monotonic() < route.trusted_until:
+            return route.peer
+        changed = self._changes.next(sandbox_id)
+        self._routes.pop(sandbox_id, None)
         sandbox, node = await self._fleet.database.read(locate, sandbox_id)
         if sandbox is None:
             raise NotFoundError("there is no such sandbox", resource="sandbox")
         if node and node.state == "ready":
             with suppress(NotFoundError):
                 await (peer := self._fleet.peer(node)).stub(BRIDGE).reach(sandbox_id, name)
-                if len(self._routes) >= _ROUTES_REMEMBERED:
-                    self._routes.clear()
-                self._routes[sandbox_id] = peer
+                if sandbox.state is State.RUNNING:
+                    self._trust(sandbox_id, peer, changed)
                 return peer
         arriving = sandbox.state in ON_THE_WAY_UP | {State.RUNNING}
         raise not_running(
             sandbox_id, State.SUSPENDED if arriving else sandbox.state, sandbox.failure
         )
+
+    def _trust(self, sandbox_id: str, peer: Peer, changed: asyncio.Event) -> None:
+        if len(self._routes) >= _ROUTES_REMEMBERED:
+            self._routes.clear()
+        self._routes[sandbox_id] = _Route(peer, changed, time.monotonic() + _TRUSTED_SECONDS)
 
 
 @dataclass(frozen=True)

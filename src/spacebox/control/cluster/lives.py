@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 import structlog
 
+from spacebox.control.cluster import losses
 from spacebox.control.cluster.fleet import Fleet, locate
 from spacebox.control.cluster.placement import Placement, compatibility_of, node_lost
 from spacebox.control.hosting import make_room
 from spacebox.model.cluster import NodeRecord, Ticket
 from spacebox.model.errors import NotFoundError, OutageError, SpaceboxError, UnavailableError
 from spacebox.model.ids import new_id
-from spacebox.model.lifecycle import State
 from spacebox.model.node import Lifecycle, Oversight
 from spacebox.model.policy import DENY_ALL, NetworkPolicy
-from spacebox.model.records import Sandbox, Snapshot
+from spacebox.model.records import Operation, Sandbox, Snapshot
 from spacebox.model.values import Boot, SandboxSpec, SnapshotInfo
 from spacebox.rpc.services import LIFECYCLE, OVERSIGHT
 from spacebox.store import leases, operations, sandboxes, snapshots, whereabouts
@@ -29,6 +29,7 @@ class _Turn:
     """This replica's turn at a sandbox."""
 
     sandbox: Sandbox
+    operation: Operation
     node: NodeRecord
     lifecycle: Lifecycle
     oversight: Oversight
@@ -70,7 +71,6 @@ class Lives:
 
     async def suspend(self, sandbox_id: str) -> None:
         turn = await self._turn(sandbox_id)
-        before = await turn.oversight.report(sandbox_id)
         await turn.lifecycle.suspend(sandbox_id)
         try:
             await self._rest(turn)
@@ -78,7 +78,7 @@ class Lives:
             raise
         except SpaceboxError as error:
             await turn.lifecycle.restore(sandbox_id)
-            if before and before.state is State.PAUSED:
+            if turn.operation.arguments.get("was_paused"):
                 await turn.lifecycle.pause(sandbox_id)
             raise UnavailableError(f"it could not be stored, so it runs on: {error}") from error
 
@@ -123,10 +123,10 @@ class Lives:
 
     async def save(self, sandbox_id: str) -> None:
         turn = await self._turn(sandbox_id)
-        if await turn.oversight.report(sandbox_id) is None:  # Its create failed.
-            await self.fleet.database.write(whereabouts.change, sandbox_id, at_rest=True)
-        else:
+        if await turn.oversight.report(sandbox_id):
             await self._rest(turn)
+        else:  # Its create failed, or its node has lost it.
+            await self.fleet.database.write(losses.fall_back, turn.sandbox)
 
     async def vacate(self, sandbox_id: str) -> None:
         if (await self._turn(sandbox_id)).node.drain is None:
@@ -148,7 +148,12 @@ class Lives:
         what = (None, spec.template, None, spec.shape, time.time())
         rest = Snapshot(new_id("snap"), sandbox.organization_id, sandbox.id, "rest", *what)
         await database.write(snapshots.insert, rest)
-        taken = await turn.lifecycle.snapshot(sandbox.id, rest.id, shared=False, memory=True)
+        try:
+            taken = await turn.lifecycle.snapshot(sandbox.id, rest.id, shared=False, memory=True)
+        except SpaceboxError as error:
+            if not isinstance(error, OutageError):  # Then the node may be storing it still.
+                await database.write(snapshots.change, rest.id, state="deleting")
+            raise
 
         def note(tx: Transaction) -> None:
             self._check_turn(tx, sandbox.id)
@@ -168,31 +173,33 @@ class Lives:
         await self.fleet.database.write(note)
 
     async def _turn(self, sandbox_id: str, *, needs_copy: bool = True) -> _Turn:
-        def read(tx: Transaction) -> tuple[int, Sandbox | None, NodeRecord | None]:
+        def read(tx: Transaction) -> tuple[Operation, Sandbox | None, NodeRecord | None]:
             return self._check_turn(tx, sandbox_id), *locate(tx, sandbox_id)
 
-        def lodge(tx: Transaction) -> tuple[int, Sandbox | None, NodeRecord | None]:
+        def lodge(tx: Transaction) -> tuple[Operation, Sandbox | None, NodeRecord | None]:
             _, sandbox, node = read(tx)
             if sandbox and node is None:
                 chosen = self.placement.choose(tx, sandbox, DENY_ALL, vm=False)
                 whereabouts.assign(tx, sandbox_id, chosen)
             return read(tx)
 
-        position, sandbox, node = await self.fleet.database.read(read)
+        operation, sandbox, node = await self.fleet.database.read(read)
         if sandbox and node is None:
-            position, sandbox, node = await self.fleet.database.write(lodge)
+            operation, sandbox, node = await self.fleet.database.write(lodge)
         if sandbox is None:
             raise NotFoundError("there is no such sandbox", resource="sandbox")
         if node is None or node.state == "lost":
             raise node_lost()
         where, peer = sandbox.where, self.fleet.peer(node)
         source = where.durable_id if where.at_rest and needs_copy else None
-        ticket = Ticket(sandbox.spec, where.generation, position, source)
-        return _Turn(sandbox, node, peer.stub(LIFECYCLE, ticket), peer.stub(OVERSIGHT))
+        ticket = Ticket(
+            sandbox.spec, where.generation, operation.position, operation.attempt, source
+        )
+        return _Turn(sandbox, operation, node, peer.stub(LIFECYCLE, ticket), peer.stub(OVERSIGHT))
 
-    def _check_turn(self, tx: Transaction, sandbox_id: str) -> int:
-        """The position of the operation that we are running, unless it was taken from us."""
+    def _check_turn(self, tx: Transaction, sandbox_id: str) -> Operation:
+        """The operation that we are running, unless it was taken from us."""
         queue = operations.unfinished(tx, sandbox_id)
         if not queue or queue[0].runner != self.server_id:
             raise OutageError("the operation was taken over")
-        return queue[0].position
+        return queue[0]

@@ -8,7 +8,10 @@ from spacebox.store import leases, nodes, operations, sandboxes, snapshots, wher
 from spacebox.store.database import Transaction
 
 # These mean the same on any node. The others were about a state that is gone.
-_STILL_GOOD = (Action.CREATE, Action.DELETE, Action.WAKE, Action.RESTORE, Action.START)
+_STILL_GOOD = (
+    *(Action.CREATE, Action.DELETE, Action.WAKE, Action.RESTORE, Action.START),
+    *(Action.UPDATE, Action.ENABLE_SNAPSHOTS, Action.DISABLE_SNAPSHOTS),
+)
 _WAS_AWAKE = (State.RUNNING, State.RESUMING, State.RESTORING, State.STARTING)
 
 
@@ -31,6 +34,23 @@ def give_up(tx: Transaction, node_id: str) -> list[str] | None:
             changed += [operation.id, *_interrupt(tx, operation)]
         _rescue(tx, sandbox)
     return changed
+
+
+def take_back(tx: Transaction, node_id: str) -> None:
+    """Its failed sandboxes are about to be thawed, so their room must not be given away."""
+    for resident in whereabouts.residents(tx, node_id):
+        sandbox = sandboxes.get(tx, resident.id)
+        if sandbox and sandbox.failure == node_lost().message:
+            sandboxes.set_state(tx, sandbox.id, State.RESUMING)
+
+
+def fall_back(tx: Transaction, sandbox: Sandbox) -> None:
+    """What is in storage, if anything, is now all that there is of it."""
+    where = sandbox.where
+    if not where.at_rest:
+        durable = snapshots.get(tx, where.durable_id) if where.durable_id else None
+        when = durable.created_at if durable else None
+        whereabouts.change(tx, sandbox.id, at_rest=True, recovered_from=when)
 
 
 def _interrupt(tx: Transaction, operation: Operation) -> list[str]:
@@ -62,7 +82,5 @@ def _rescue(tx: Transaction, sandbox: Sandbox) -> None:
         sandboxes.set_state(
             tx, sandbox.id, State.SUSPENDED if durable.has_memory else State.STOPPED
         )
-        when = where.recovered_from if where.at_rest else durable.created_at
-        whereabouts.change(
-            tx, sandbox.id, at_rest=True, displaced=state in _WAS_AWAKE, recovered_from=when
-        )
+        fall_back(tx, sandbox)
+        whereabouts.change(tx, sandbox.id, displaced=state in _WAS_AWAKE)

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from typing import cast
 
 from spacebox.blobs.catalog import Catalog
+from spacebox.control.changes import Changes
 from spacebox.control.cluster.builder import ClusterBuilder
 from spacebox.control.cluster.fleet import Fleet, locate
 from spacebox.control.cluster.guests import Guests
@@ -24,13 +25,15 @@ from spacebox.store import snapshots
 
 
 class ClusterNode:
-    def __init__(self, lives: Lives, builder: ClusterBuilder, catalog: Catalog) -> None:
+    def __init__(
+        self, lives: Lives, builder: ClusterBuilder, catalog: Catalog, changes: Changes
+    ) -> None:
         self.builder = builder
         # The sandboxes whose state, by their node's word, is not what the database says.
         self.changed: asyncio.Queue[str] = asyncio.Queue()
         self._fleet: Fleet = lives.fleet
         self._catalog = catalog
-        self._guests = Guests(lives.fleet)
+        self._guests = Guests(lives.fleet, changes)
         self.create, self.start, self.restore = lives.create, lives.start, lives.restore
         self.pause, self.resume, self.suspend = lives.pause, lives.resume, lives.suspend
         self.snapshot, self.roll_back = lives.snapshot, lives.roll_back

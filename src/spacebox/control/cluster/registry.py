@@ -2,15 +2,22 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import structlog
 
+from spacebox.blobs.catalog import Catalog
+from spacebox.control.cluster import losses
+from spacebox.control.cluster.fleet import Fleet
 from spacebox.control.nodes import NODES
+from spacebox.control.sandboxes import enqueue
 from spacebox.control.services import Services
-from spacebox.model.cluster import Admission, Inventory, NodeProfile, Verdict
-from spacebox.model.errors import FailedPreconditionError, OutageError
-from spacebox.model.lifecycle import WITHOUT_VM
+from spacebox.model.cluster import SNAPSHOTS, Admission, Inventory, NodeProfile, Verdict
+from spacebox.model.errors import FailedPreconditionError, OutageError, SpaceboxError
+from spacebox.model.lifecycle import WITHOUT_VM, Action, State
+from spacebox.model.tasks import in_time
+from spacebox.rpc.services import OVERSIGHT
 from spacebox.store import builds, leases, nodes, snapshots, templates, whereabouts
 from spacebox.store.database import Database, Transaction
 
@@ -18,11 +25,16 @@ log = structlog.get_logger()
 
 # A node's lease runs this much longer for us than for it, which is its time to freeze its VMs.
 FENCING_SECONDS = 2
+# A connection that has just failed is not tried again for up to a second.
+_CALLS_BACK, _CALL_BACK_SECONDS = 4, 0.5
+_PROBE_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class NodeRegistry:
     database: Database
+    fleet: Fleet
+    catalog: Catalog
     services: Services
     api_certificate: str
     nudge: Callable[[str], None]
@@ -45,6 +57,7 @@ class NodeRegistry:
                     message = f"the cluster's nodes are {other.profile.arch}, not {profile.arch}"
                     raise FailedPreconditionError(message)
             nodes.put(tx, profile)
+            losses.take_back(tx, node_id)
             if before and before.drain == "exit":
                 nodes.change(tx, node_id, drain=None)
             leases.grant(tx, [node_id], node_id, self._seconds + FENCING_SECONDS)
@@ -65,13 +78,34 @@ class NodeRegistry:
         return await self.database.write(extend)
 
     async def audit(self, node_id: str, inventory: Inventory) -> Verdict:
-        verdict, doubtful = await self.database.write(_judge, node_id, inventory)
+        await self._call_back(node_id)
+        verdict, doubtful, unsaved = await self.database.write(_judge, node_id, inventory)
+        if unsaved and await self._storage_answers():
+            doubtful += await self.database.write(_save, node_id)
         if inventory.fresh:
             live = (each.id for each in inventory.reports if each.state not in WITHOUT_VM)
             await asyncio.gather(*map(self.services.sandboxes.policies.enforce, live))
         for sandbox_id in doubtful:
             self.nudge(sandbox_id)
         return replace(verdict, pools=await self.services.pools.wanted())
+
+    async def _call_back(self, node_id: str) -> None:
+        """One that reaches us while we can't reach it must get no sandbox, and must be told."""
+        if (node := await self.database.read(nodes.get, node_id)) is None:
+            return
+        for _ in range(_CALLS_BACK):
+            with suppress(OutageError):
+                await self.fleet.peer(node).stub(OVERSIGHT).pools()
+                return
+            await asyncio.sleep(_CALL_BACK_SECONDS)
+        await self.database.write(nodes.change, node_id, crowded=True)
+        raise OutageError(f"the API can't reach {node.profile.address}; check cluster_advertise")
+
+    async def _storage_answers(self) -> bool:
+        with suppress(SpaceboxError, TimeoutError):
+            await in_time(self.catalog.exists(f"{SNAPSHOTS}probe"), _PROBE_SECONDS)
+            return True
+        return False
 
     async def leave(self, node_id: str) -> int:
         def drain(tx: Transaction) -> int:
@@ -89,8 +123,8 @@ def _strays(residents: list[whereabouts.Resident], generations: dict[str, int]) 
     return [each for each, generation in generations.items() if rightful.get(each) != generation]
 
 
-def _judge(tx: Transaction, node_id: str, inventory: Inventory) -> tuple[Verdict, list[str]]:
-    """With the sandboxes whose state must be looked at again."""
+def _judge(tx: Transaction, node_id: str, inventory: Inventory) -> tuple[Verdict, list[str], bool]:
+    """With the sandboxes whose state must be looked at again, and whether any awaits storing."""
     if (node := nodes.get(tx, node_id)) is None or node.state != "ready":
         raise OutageError("the node was given up for lost")
     if node.crowded != inventory.crowded:
@@ -113,4 +147,15 @@ def _judge(tx: Transaction, node_id: str, inventory: Inventory) -> tuple[Verdict
     if releases:
         releases -= templates.needed_digests(tx) | builds.needed_digests(tx)
     strays = _strays(residents, {report.id: report.generation for report in inventory.reports})
-    return Verdict(strays, snapshots.unwanted(tx, inventory.snapshots), list(releases)), doubtful
+    verdict = Verdict(strays, snapshots.unwanted(tx, inventory.snapshots), list(releases))
+    return verdict, doubtful, any(map(_is_unsaved, residents))
+
+
+def _is_unsaved(resident: whereabouts.Resident) -> bool:
+    """It was stopped while storage was away, or by a reboot."""
+    return resident.state is State.STOPPED and not (resident.at_rest or resident.busy)
+
+
+def _save(tx: Transaction, node_id: str) -> list[str]:
+    unsaved = filter(_is_unsaved, whereabouts.residents(tx, node_id))
+    return [enqueue(tx, each.organization_id, each.id, Action.SAVE).sandbox_id for each in unsaved]

@@ -1,6 +1,7 @@
 """Keeps replicas in step on what each holds in memory: who waits for what, and what was used."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -13,6 +14,7 @@ from spacebox.model.lifetime import Clocks
 from spacebox.store import exposures, sandboxes, sessions
 from spacebox.store.database import Database, Transaction
 
+_PORT = re.compile(r"[0-9]{1,5}")
 _GATHER_SECONDS = 0.02
 _RETRY_SECONDS = 1
 _CLOCKS_SECONDS = 0.5
@@ -79,11 +81,13 @@ class Relay:
         """Those who wait look again by themselves. But an open stream must be told to end."""
 
         def ended(tx: Transaction, key: str) -> bool:
+            if not key.startswith("sbx_") or not key.isprintable():
+                return False
             if "/" in key:
-                session = sessions.get(tx, *key.split("/"))
+                session = sessions.get(tx, *key.split("/", 1))
                 return session is not None and session.revoked
             sandbox_id, _, port = key.partition(":")
-            exposure = exposures.get(tx, sandbox_id, int(port)) if port else None
+            exposure = exposures.get(tx, sandbox_id, int(port)) if _PORT.fullmatch(port) else None
             changed = exposure and exposure.updated_at > max(since, exposure.created_at)
             return bool(changed)
 

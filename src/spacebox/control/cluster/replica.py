@@ -34,7 +34,8 @@ log = structlog.get_logger()
 
 # A replica can die between a commit and its announcement.
 _RECHECK_SECONDS = 3
-_COLLECT_SECONDS = 60
+_COLLECT_SECONDS = 30
+_FIRST_SECONDS = 600
 _SWEEP_SECONDS = 6 * 3600
 
 
@@ -48,14 +49,15 @@ async def open_replica(
     fleet = Fleet(database, settings, api, member.root)
     lives = Lives(fleet, Placement(settings), server_id)
     builder = ClusterBuilder(fleet, catalog, leadership.is_leading)
-    node, changes = ClusterNode(lives, builder, catalog), Changes(outbox.add, _RECHECK_SECONDS)
+    changes = Changes(outbox.add, _RECHECK_SECONDS)
+    node = ClusterNode(lives, builder, catalog, changes)
 
     async def duties() -> None:
         async with asyncio.TaskGroup() as group:
             group.create_task(lead(services))
             group.create_task(Steward(services.sandboxes).run())
             group.create_task(_every(settings.lease_seconds, services.holds.expect_all))
-            for chore in (services.snapshots.captures.collect, services.templates.collect):
+            for chore in (services.snapshots.captures.sweep, services.templates.collect):
                 group.create_task(_every(_COLLECT_SECONDS, chore))
             for chore in (catalog.collect, builder.collect_uploads, prune_leases):
                 group.create_task(_every(_SWEEP_SECONDS, chore))
@@ -85,7 +87,9 @@ async def open_replica(
             *(relay.send(), relay.receive(), relay.store_clocks()),
         )
         stack.enter_context(running(services, tasks, *jobs))
-        registry = NodeRegistry(database, services, api.root.decode(), node.changed.put_nowait)
+        registry = NodeRegistry(
+            database, fleet, catalog, services, api.root.decode(), node.changed.put_nowait
+        )
         answers = {REGISTRY: server.always(registry)}
         await stack.enter_async_context(
             server.serving(API, settings.cluster_listen, member, member.root, answers)
@@ -94,9 +98,10 @@ async def open_replica(
 
 
 async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+    await asyncio.sleep(min(seconds, _FIRST_SECONDS))
     while True:
-        await asyncio.sleep(seconds)
         try:
             await chore()
         except SpaceboxError as error:
             log.warning("a chore is held up", chore=chore.__qualname__, why=error.message)
+        await asyncio.sleep(seconds)

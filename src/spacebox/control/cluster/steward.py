@@ -1,7 +1,9 @@
 """The leader's rounds: lost nodes, drains, and the work that a dead replica left."""
 
+import math
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import structlog
@@ -10,19 +12,44 @@ from spacebox.control.cluster import losses
 from spacebox.control.cluster.registry import FENCING_SECONDS
 from spacebox.control.nodes import NODES
 from spacebox.control.sandboxes import Sandboxes, enqueue
-from spacebox.model.errors import CapacityError, SpaceboxError
-from spacebox.model.lifecycle import Action, State
+from spacebox.model.errors import CapacityError, OutageError, SpaceboxError
+from spacebox.model.lifecycle import WITHOUT_VM, Action, State
+from spacebox.model.records import Sandbox
 from spacebox.store import leases, nodes, operations, policies, sandboxes, whereabouts
 from spacebox.store.database import Transaction
+from spacebox.store.whereabouts import Resident
 
 log = structlog.get_logger()
 
 _ROUND_SECONDS = 1
 _MOVES_PER_NODE = 4
-_RETRY_SECONDS = 10
+_RETRY_SECONDS = 30
+_FORGET_SECONDS = 3600
 # For the clocks of replicas that disagree, and for transactions that commit late.
 _OVERLAP_SECONDS = 5
 _EVACUATIONS = {State.RUNNING: Action.MOVE, State.PAUSED: Action.SUSPEND}
+
+
+class _Attempts:
+    """So that what has failed is not tried again at once, nor ahead of the rest."""
+
+    def __init__(self) -> None:
+        self._ended: dict[tuple[str, int], float] = {}
+
+    def due(self, residents: list[Resident]) -> list[Resident]:
+        now = time.monotonic()
+        self._ended = {k: when for k, when in self._ended.items() if when > now - _FORGET_SECONDS}
+        for each in residents:
+            if each.busy and (each.id, each.generation) in self._ended:
+                self.note(each)  # It has not ended yet.
+        idle = (each for each in residents if not each.busy)
+        return sorted((e for e in idle if self._last(e) < now - _RETRY_SECONDS), key=self._last)
+
+    def note(self, resident: Resident) -> None:
+        self._ended[resident.id, resident.generation] = time.monotonic()
+
+    def _last(self, resident: Resident) -> float:
+        return self._ended.get((resident.id, resident.generation), -math.inf)
 
 
 @dataclass
@@ -30,8 +57,10 @@ class Steward:
     service: Sandboxes
     # Since when the database has answered without a break.
     _steady_since: float = field(default_factory=time.monotonic)
+    _answered_at: float = field(default_factory=time.monotonic)
     _looked_at: float = field(default_factory=time.time)
-    _tried: dict[str, float] = field(default_factory=dict)
+    _moves: _Attempts = field(default_factory=_Attempts)
+    _wakes: _Attempts = field(default_factory=_Attempts)
 
     async def run(self) -> None:
         duties = self._give_up_on_nodes, self._drain, self._wake_displaced, self._adopt_orphans
@@ -46,11 +75,18 @@ class Steward:
             await duty()
         except SpaceboxError as error:
             log.warning("the leader's round is held up", why=error.message)
-            self._steady_since = time.monotonic()
+            if isinstance(error, OutageError):
+                self._steady_since = time.monotonic()
 
     async def _give_up_on_nodes(self) -> None:
         service = self.service
         overdue = await service.database.read(losses.overdue)
+        if (
+            time.monotonic() - self._answered_at
+            > _ROUND_SECONDS + service.settings.lease_seconds / 2
+        ):
+            self._steady_since = time.monotonic()  # It hung.
+        self._answered_at = time.monotonic()
         # After an outage of our own, every lease has lapsed through no fault of its node's.
         if time.monotonic() - self._steady_since < service.settings.lease_seconds + FENCING_SECONDS:
             return
@@ -64,36 +100,48 @@ class Steward:
         def draining(tx: Transaction) -> list[str]:
             return [node.id for node in nodes.everything(tx, state="ready") if node.drain]
 
-        def evacuate(tx: Transaction, node_id: str) -> list[str]:
-            residents, begun = whereabouts.residents(tx, node_id), list[str]()
-            room = _MOVES_PER_NODE - sum(each.busy for each in residents)
-            for each in (each for each in residents if not each.busy):
-                if each.at_rest:
+        def release_sleepers(tx: Transaction, node_id: str) -> list[Resident]:
+            staying = []
+            for each in whereabouts.residents(tx, node_id):
+                if each.at_rest and not each.busy:
                     whereabouts.assign(tx, each.id, None)
-                elif len(begun) < room and each.id not in resting:
-                    action = _EVACUATIONS.get(each.state, Action.SAVE)
-                    begun.append(enqueue(tx, each.organization_id, each.id, action).sandbox_id)
-            return begun
+                else:
+                    staying.append(each)
+            return staying
 
-        resting = self._resting()
         for node_id in await self.service.database.read(draining):
-            self._begin(await self.service.database.write(evacuate, node_id))
+            staying = await self.service.database.write(release_sleepers, node_id)
+            room = max(0, _MOVES_PER_NODE - sum(each.busy for each in staying))
+            for each in self._moves.due(staying)[:room]:
+                await self._begin(self._moves, each, _evacuation)
 
     async def _wake_displaced(self) -> None:
-        def wake(tx: Transaction, sandbox_id: str) -> list[str]:
-            sandbox = sandboxes.get(tx, sandbox_id)
-            if not sandbox or not sandbox.where.displaced or operations.unfinished(tx, sandbox_id):
-                return []
-            try:
-                self.service.hosting.place(tx, sandbox, policies.get(tx, sandbox_id))
-            except CapacityError:
-                return []
-            return [enqueue(tx, sandbox.organization_id, sandbox_id, Action.WAKE).sandbox_id]
+        def wake(tx: Transaction, sandbox: Sandbox) -> Action | None:
+            with suppress(CapacityError):
+                self.service.hosting.place(tx, sandbox, policies.get(tx, sandbox.id))
+                return Action.WAKE if sandbox.where.displaced else None
+            return None
 
-        resting = self._resting()
-        for each in await self.service.database.read(whereabouts.displaced):
-            if not each.busy and f"wake {each.id}" not in resting:
-                self._begin(await self.service.database.write(wake, each.id), "wake ")
+        for each in self._wakes.due(await self.service.database.read(whereabouts.displaced)):
+            await self._begin(self._wakes, each, wake)
+
+    async def _begin(
+        self,
+        attempts: _Attempts,
+        resident: Resident,
+        choose: Callable[[Transaction, Sandbox], Action | None],
+    ) -> None:
+        def accept(tx: Transaction) -> bool:
+            sandbox = sandboxes.get(tx, resident.id)
+            if sandbox is None or operations.unfinished(tx, sandbox.id):
+                return False
+            if action := choose(tx, sandbox):
+                enqueue(tx, sandbox.organization_id, sandbox.id, action)
+            return action is not None
+
+        if await self.service.database.write(accept):
+            attempts.note(resident)
+            self.service.runner.nudge(resident.id)
 
     async def _adopt_orphans(self) -> None:
         """Also tells the timekeeper of changes that a replica died before announcing."""
@@ -112,13 +160,8 @@ class Steward:
         for sandbox_id in orphans:
             self.service.runner.nudge(sandbox_id)
 
-    def _begin(self, sandbox_ids: list[str], purpose: str = "") -> None:
-        for sandbox_id in sandbox_ids:
-            self._tried[purpose + sandbox_id] = time.monotonic()
-            self.service.runner.nudge(sandbox_id)
 
-    def _resting(self) -> set[str]:
-        """So that what has just failed is not tried again at once."""
-        cutoff = time.monotonic() - _RETRY_SECONDS
-        self._tried = {each: when for each, when in self._tried.items() if when > cutoff}
-        return set(self._tried)
+def _evacuation(_: Transaction, sandbox: Sandbox) -> Action | None:
+    if sandbox.state in WITHOUT_VM:
+        return None if sandbox.where.at_rest else Action.SAVE
+    return _EVACUATIONS.get(sandbox.state)

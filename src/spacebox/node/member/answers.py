@@ -6,15 +6,18 @@ from dataclasses import replace
 from functools import partial
 
 from spacebox.model.cluster import GuestService, Ticket
-from spacebox.model.errors import LinkResetError, NotFoundError, NotRunningError
+from spacebox.model.errors import LinkResetError, NotFoundError, NotRunningError, OutageError
 from spacebox.model.lifecycle import ASLEEP
 from spacebox.model.node import Lifecycle, Tunnel
+from spacebox.model.tasks import in_time
 from spacebox.model.values import SandboxReport
 from spacebox.node.member.building import SharedBuilder
 from spacebox.node.member.lives import TicketedLifecycle, Turns
 from spacebox.rpc import services
 from spacebox.rpc.methods import Service
 from spacebox.rpc.server import Resolve, always
+
+_STARTING_SECONDS = 5
 
 
 class Answers:
@@ -23,6 +26,8 @@ class Answers:
     def __init__(self, turns: Turns, builder: SharedBuilder) -> None:
         self._turns, self._builder = turns, builder
         self._node = node = turns.node
+        # Until then, a command would start without its placeholders.
+        self.has_policies = asyncio.Event()
         self.pools, self.activity, self.usage = node.pools, node.activity, node.usage
         self.egress_events, self.contacts = node.egress_events, node.contacts
         self.set_network, self.build = turns.set_network, builder.build
@@ -48,7 +53,7 @@ class Answers:
         return list(map(self._dated, await self._node.reports()))
 
     async def reach(self, sandbox_id: str, service: GuestService) -> None:
-        await getattr(self._node, service)(sandbox_id)
+        await self._way_in(service, sandbox_id)
 
     async def tunnel(
         self, sandbox_id: str, port: int, data: AsyncIterable[bytes]
@@ -65,6 +70,14 @@ class Answers:
                 writing.cancel()
                 await asyncio.gather(writing, return_exceptions=True)
 
+    async def _way_in(self, service: str, sandbox_id: str) -> object:
+        if not self.has_policies.is_set():
+            try:
+                await in_time(self.has_policies.wait(), _STARTING_SECONDS)
+            except TimeoutError:
+                raise OutageError("the sandbox's node has only just started") from None
+        return await getattr(self._node, service)(sandbox_id)
+
     def _dated(self, report: SandboxReport) -> SandboxReport:
         return replace(report, generation=self._turns.generations.of(report.id))
 
@@ -74,7 +87,7 @@ class Answers:
     async def _guest(self, service: str, sandbox_id: str) -> object:
         """Its caller has reached it before. If it has gone to sleep or moved, that is a reset."""
         try:
-            return await getattr(self._node, service)(sandbox_id)
+            return await self._way_in(service, sandbox_id)
         except NotFoundError:
             raise LinkResetError from None
         except NotRunningError as error:

@@ -1,7 +1,6 @@
 """Tells the API what this node holds, and does what it answers."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -34,7 +33,7 @@ class Auditor:
 
     async def run(self, submit: Callable[[Inventory], Awaitable[Verdict]], every: float) -> None:
         """At once, too, when a sandbox's state changes unasked."""
-        fresh, due = True, asyncio.Event()
+        due = asyncio.Event()
 
         async def follow_changes() -> None:
             async for _ in self.turns.node.changes():
@@ -46,15 +45,19 @@ class Auditor:
             while True:
                 due.clear()
                 try:
-                    began, inventory = time.monotonic(), await self._inventory(fresh)
-                    await self._obey(inventory, await submit(inventory), began)
-                    fresh = False
+                    inventory = await self._inventory()
+                    await self._obey(inventory, await submit(inventory))
+                    self.answers.has_policies.set()
                 except (SpaceboxError, OSError) as error:
                     log.warning("an audit is held up", why=str(error))
                 with suppress(TimeoutError):
-                    await in_time(due.wait(), _RETRY_SECONDS if fresh else every)
+                    await in_time(due.wait(), _RETRY_SECONDS if self._is_fresh else every)
 
-    async def _inventory(self, fresh: bool) -> Inventory:
+    @property
+    def _is_fresh(self) -> bool:
+        return not self.answers.has_policies.is_set()
+
+    async def _inventory(self) -> Inventory:
         node, depot, crowded = self.turns.node, self.turns.depot, False
         try:
             await node.check_room(self.settings.default_shape)
@@ -67,12 +70,15 @@ class Auditor:
             n for n in (built_in.SEED, *built_in.ON_DEMAND) if self.equipment.assets.template(n)
         ]
         reports = await self.answers.reports()
-        return Inventory(reports, depot.snapshots, ours + depot.releases, surplus, crowded, fresh)
+        return Inventory(
+            reports, depot.snapshots, ours + depot.releases, surplus, crowded, self._is_fresh
+        )
 
-    async def _obey(self, inventory: Inventory, verdict: Verdict, began: float) -> None:
+    async def _obey(self, inventory: Inventory, verdict: Verdict) -> None:
         for report in inventory.reports:
             if report.id in verdict.strays:
-                await self.turns.evict(report.id, report.generation, began)
+                await self.turns.evict(report.id, report.generation)
+        await self.turns.forget_the_gone()
         await self.turns.depot.drop(verdict.snapshots + verdict.templates)
         with suppress(asyncio.QueueFull):
             self._pools.put_nowait(verdict.pools)

@@ -19,6 +19,7 @@ from spacebox.host.processes import ProcessId, boot_id, spawn_detached
 from spacebox.model.paths import Paths
 
 _CHECK_SECONDS = 0.25
+_LEASE_BYTES = 80
 _START = "import sys; sys.path.insert(0, sys.argv[1]); from {} import watch; watch(sys.argv[2])"
 
 
@@ -43,7 +44,11 @@ class Fence:
         """Thaws what was frozen."""
         with files.locked(self.paths.home / "lease.lock"):
             had_lapsed, text = self.deadline <= clock(), f"{boot_id()} {deadline}"
-            files.write_atomic(self.paths.home / "lease", text.encode(), durable=False)
+            # In place, so that a full disk does not cost the node its lease.
+            with open(
+                os.open(self.paths.home / "lease", os.O_WRONLY | os.O_CREAT, 0o600), "w"
+            ) as file:
+                file.write(text.ljust(_LEASE_BYTES))
             if had_lapsed and deadline > clock():
                 self._signal(signal.SIGCONT)
         self._keep_watched()

@@ -1,12 +1,10 @@
 """Lifecycle calls from any replica: one at a time for each sandbox, and none that is stale."""
 
 import asyncio
-import math
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
-from weakref import WeakValueDictionary
 
 from spacebox.model.cluster import Ticket
 from spacebox.model.errors import OutageError
@@ -18,26 +16,34 @@ from spacebox.node.member.generations import Generations
 
 T = TypeVar("T")
 
+_REMEMBERED_SECONDS = 3600
+
+
+@dataclass
+class _Memory:
+    """It outlasts a sandbox that has gone, so that a late call can't bring that back."""
+
+    latest: tuple[int, int, int]
+    grant: Grant | None = None
+    touched: float = 0
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
 
 class Turns:
     def __init__(self, node: LocalNode, depot: Depot, generations: Generations) -> None:
         self.node, self.depot, self.generations = node, depot, generations
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._latest: dict[str, tuple[int, int]] = {}
-        self._grants: dict[str, Grant] = {}
-        self._granted_at: dict[str, float] = {}
+        self._memories: dict[str, _Memory] = {}
         self._under_way: set[asyncio.Task[object]] = set()
 
     async def take(self, ticket: Ticket, work: Callable[[], Awaitable[T]]) -> T:
         """It runs to its end even if its caller dies. The caller's successor then repeats it."""
 
         async def in_turn() -> T:
-            sandbox_id, order = ticket.spec.id, (ticket.generation, ticket.position)
-            async with self._locks.setdefault(sandbox_id, asyncio.Lock()):
-                if order < self._latest.get(sandbox_id, (self.generations.of(sandbox_id), 0)):
+            async with (memory := self._recall(ticket.spec.id)).lock:
+                if ticket.order < memory.latest:
                     raise OutageError("the operation was taken over")
-                self._latest[sandbox_id] = order
-                await self._bring_in(ticket)
+                memory.latest = ticket.order
+                await self._bring_in(ticket, memory)
                 return await work()
 
         task = asyncio.create_task(in_turn())
@@ -46,22 +52,31 @@ class Turns:
         return await asyncio.shield(task)
 
     async def set_network(self, sandbox_id: str, grant: Grant) -> None:
-        newest = max(grant, self._grants.get(sandbox_id, grant), key=lambda each: each.as_of)
-        self._grants[sandbox_id], self._granted_at[sandbox_id] = newest, time.monotonic()
-        await self.node.set_network(sandbox_id, newest)
+        memory = self._recall(sandbox_id)
+        memory.grant = max(grant, memory.grant or grant, key=lambda each: each.as_of)
+        await self.node.set_network(sandbox_id, memory.grant)
 
-    async def evict(self, sandbox_id: str, generation: int, since: float) -> None:
-        """Unless a later generation has come `since`. One that is coming sends its grant first."""
-        async with self._locks.setdefault(sandbox_id, asyncio.Lock()):
+    async def evict(self, sandbox_id: str, generation: int) -> None:
+        """Unless a later generation has come. One that is coming has sent its grant ahead."""
+        async with (memory := self._recall(sandbox_id)).lock:
             if self.generations.of(sandbox_id) == generation:
-                await self.erase(sandbox_id, since)
+                memory.latest = max(memory.latest, (generation + 1, 0, 0))
+                await self.node.delete(sandbox_id)
+                self.generations.forget(sandbox_id)
 
-    async def erase(self, sandbox_id: str, granted_before: float = math.inf) -> None:
+    async def erase(self, sandbox_id: str) -> None:
         await self.node.delete(sandbox_id)
         self.generations.forget(sandbox_id)
-        self._latest.pop(sandbox_id, None)
-        if self._granted_at.get(sandbox_id, math.inf) < granted_before:
-            del self._grants[sandbox_id], self._granted_at[sandbox_id]
+        self._recall(sandbox_id).grant = None
+
+    async def forget_the_gone(self) -> None:
+        here = {report.id for report in await self.node.reports()}
+        for sandbox_id in self._memories.keys() - here:
+            memory = self._memories[sandbox_id]
+            if time.monotonic() - memory.touched > _REMEMBERED_SECONDS and not memory.lock.locked():
+                async with memory.lock:
+                    await self.erase(sandbox_id)
+                    del self._memories[sandbox_id]
 
     async def abandon(self) -> None:
         """As a crash would. All of it is repeated, here or elsewhere."""
@@ -69,16 +84,22 @@ class Turns:
             task.cancel()
         await asyncio.gather(*self._under_way, return_exceptions=True)
 
-    async def _bring_in(self, ticket: Ticket) -> None:
+    async def _bring_in(self, ticket: Ticket, memory: _Memory) -> None:
         sandbox_id = ticket.spec.id
         if self.generations.of(sandbox_id) != ticket.generation:
             await self.node.delete(sandbox_id)
             await asyncio.to_thread(self.generations.set, sandbox_id, ticket.generation)
+            if memory.grant:  # Deleting a stale copy takes its grant along.
+                await self.node.set_network(sandbox_id, memory.grant)
         if ticket.durable_id and await self.node.report(sandbox_id) is None:
             async with self.depot.holding(ticket.durable_id):
                 await self.node.receive(replace(ticket.spec, snapshot_id=ticket.durable_id))
-        if grant := self._grants.get(sandbox_id):  # Deleting a stale copy takes its grant along.
-            await self.node.set_network(sandbox_id, grant)
+
+    def _recall(self, sandbox_id: str) -> _Memory:
+        if sandbox_id not in self._memories:
+            self._memories[sandbox_id] = _Memory((self.generations.of(sandbox_id), 0, 0))
+        (memory := self._memories[sandbox_id]).touched = time.monotonic()
+        return memory
 
     def _note_end(self, task: asyncio.Task[object]) -> None:
         self._under_way.remove(task)

@@ -21,7 +21,7 @@ from spacebox.model.ids import new_id
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
 from spacebox.model.tasks import first, in_time
-from spacebox.node import residents
+from spacebox.node import gateway, residents
 from spacebox.node.equipment import Equipment
 from spacebox.node.local import LocalNode, describe
 from spacebox.node.member.answers import Answers
@@ -56,7 +56,7 @@ class Membership:
         transfers: Transfers,
         key: bytes,
     ) -> None:
-        self.serving = False
+        self._answers: Answers | None = None
         self._paths, self._settings, self._equipment = paths, settings, equipment
         self._transfers = transfers
         self._identity = us = Identity.of(key, "cluster")
@@ -65,6 +65,10 @@ class Membership:
         self._apis = [Peer(API, f"the API at {a}", a, us, us.root) for a in settings.cluster_join]
         self._rotation = itertools.cycle(self._apis)
         self._api = next(self._rotation)
+
+    @property
+    def serving(self) -> bool:
+        return self._answers is not None and self._answers.has_policies.is_set()
 
     async def run(self) -> None:
         try:
@@ -112,6 +116,10 @@ class Membership:
         for sandbox_id in admission.strays:  # Before anything is thawed.
             await residents.erase(self._paths.sandboxes / sandbox_id)
             self._generations.forget(sandbox_id)
+        if (
+            self._fence.deadline <= clock()
+        ):  # A new one lets nothing out before it has today's rules.
+            await gateway.stop(self._paths.gateway)
         self._fence.extend(asked + admission.lease_seconds)
         return admission
 
@@ -149,14 +157,14 @@ class Membership:
             )
             log.info("serving", node=self._profile.name, address=self._profile.address)
             auditor = Auditor(turns, answers, settings, self._equipment)
-            self.serving = True
+            self._answers = answers
             try:
                 await auditor.run(
                     lambda held: self._ask(lambda api: api.audit(node_id, held), _AUDIT_SECONDS),
                     admission.lease_seconds / 3,
                 )
             finally:
-                self.serving = False
+                self._answers = None
 
 
 def _profile(paths: Paths, settings: Settings, equipment: Equipment) -> NodeProfile:

@@ -14,6 +14,7 @@ def upgrade() -> None:
     # Every key could do everything so far.
     _add("api_keys", sa.Column("admin", sa.Boolean(), nullable=False, server_default=sa.true()))
     _add("operations", sa.Column("runner", sa.Text()))
+    _add("operations", sa.Column("attempt", sa.Integer(), nullable=False, server_default="0"))
     _add("snapshots", sa.Column("compatibility", sa.Text()))
     _add(
         "sandboxes",
