@@ -36,6 +36,7 @@ from spacebox.model.records import (
     Snapshot,
     Template,
 )
+from spacebox.model.search import Search
 from spacebox.model.settings import Settings
 from spacebox.model.traffic import Counters
 from spacebox.model.values import Command, Metadata, Once, SandboxSpec, Usage
@@ -255,10 +256,16 @@ class Sandboxes:
         return await self.database.read(sandboxes.newest_ids, 2 * self.settings.max_sandboxes)
 
     async def page(
-        self, organization_id: str, last: str | None, limit: int, *, ascending: bool = False
+        self,
+        organization_id: str,
+        last: str | None,
+        limit: int,
+        *,
+        ascending: bool = False,
+        search: Search | None = None,
     ) -> list[Sandbox]:
         found = await self.database.read(
-            sandboxes.page, organization_id, last, limit, ascending=ascending
+            sandboxes.page, organization_id, last, limit, ascending=ascending, search=search
         )
         return list(map(self.activity.up_to_date, found))
 

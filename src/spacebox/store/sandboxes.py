@@ -11,10 +11,12 @@ from spacebox.model.cluster import Whereabouts
 from spacebox.model.lifecycle import WITHOUT_VM, State
 from spacebox.model.lifetime import Clocks, Lifetime
 from spacebox.model.records import Ingress, Sandbox
+from spacebox.model.search import Search
 from spacebox.model.text import storable
 from spacebox.model.values import Boot, Metadata, SandboxSpec, Shape
 from spacebox.store import credentials, nodes, snapshots
 from spacebox.store.database import Transaction
+from spacebox.store.search import conditions
 from spacebox.store.tables import sandboxes
 
 _BY_ID = sa.select(sandboxes).where(sandboxes.c.id == sa.bindparam("id"))
@@ -55,9 +57,17 @@ def get(tx: Transaction, sandbox_id: str) -> Sandbox | None:
 
 
 def page(
-    tx: Transaction, organization_id: str, last: str | None, limit: int, *, ascending: bool
+    tx: Transaction,
+    organization_id: str,
+    last: str | None,
+    limit: int,
+    *,
+    ascending: bool,
+    search: Search | None = None,
 ) -> list[Sandbox]:
     query, ids = sa.select(sandboxes).filter_by(organization_id=organization_id), sandboxes.c.id
+    if search:
+        query = query.where(*conditions(tx, search))
     if last:
         query = query.where(ids > last if ascending else ids < last)
     query = query.order_by(ids if ascending else ids.desc()).limit(limit)

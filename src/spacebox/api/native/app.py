@@ -25,6 +25,7 @@ from spacebox.api.native import (
     sandboxes,
     sessions,
     snapshots,
+    tails,
     templates,
     websocket,
 )
@@ -44,7 +45,7 @@ def create_app(services: Services) -> FastAPI:
     app.state.unauthenticated_sockets = set()
     for module in (
         *(commands, snapshots, sandboxes, files, operations),
-        *(templates, network, credentials, monitoring, pools),
+        *(templates, network, credentials, monitoring, tails, pools),
         *(sessions, ports, builds, code, nodes, organizations),
     ):
         app.include_router(module.router, responses=_failure(errors.Error))

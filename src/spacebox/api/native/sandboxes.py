@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
-from fastapi import APIRouter, Response
-from pydantic import Field, model_validator
+from fastapi import APIRouter, Query, Response
+from pydantic import BaseModel, Field, model_validator
 
 from spacebox.api.native import fields, views
 from spacebox.api.native.context import Call, Context
@@ -17,9 +17,10 @@ from spacebox.api.native.streaming import EVENT_STREAM, EventStream, typed_event
 from spacebox.control.sandboxes import NewSandbox
 from spacebox.model.errors import InvalidRequestError, NotFoundError
 from spacebox.model.ids import check_id
-from spacebox.model.lifecycle import Action
+from spacebox.model.lifecycle import Action, State
 from spacebox.model.policy import NetworkPolicy
 from spacebox.model.records import Operation
+from spacebox.model.search import Search
 from spacebox.model.settings import MIN_DISK_MIB, MIN_MEMORY_MIB
 
 T = TypeVar("T")
@@ -80,6 +81,21 @@ class UpdateSandbox(fields.Body):
     auto_lifecycle: Change[AutoLifecycle] | None = None
 
 
+class Filters(BaseModel):
+    state: list[State] = Field(default=[], max_length=len(State), description="Any one of them.")
+    search: Annotated[fields.Text, Field(max_length=1024)] = Field(
+        default="", description="A piece of the id, the name, the template or a metadata value."
+    )
+    metadata: list[Annotated[fields.Text, Field(pattern="=")]] = Field(
+        default=[], max_length=64, description="KEY=VALUE. All must hold."
+    )
+
+    @property
+    def value(self) -> Search:
+        pairs = (each.partition("=") for each in self.metadata)
+        return Search(tuple(self.state), self.search, tuple((k, v) for k, _, v in pairs))
+
+
 class SetTimeout(fields.Body):
     timeout: fields.WholeSeconds
 
@@ -125,8 +141,12 @@ async def create_sandbox(body: CreateSandbox, call: Context) -> views.Accepted:
 
 
 @router.get("", operation_id="listSandboxes")
-async def list_sandboxes(call: Context, window: Paging) -> Page[views.Sandbox]:
-    found = await call.services.sandboxes.page(call.organization_id, window.after, window.limit + 1)
+async def list_sandboxes(
+    call: Context, window: Paging, filters: Annotated[Filters, Query()]
+) -> Page[views.Sandbox]:
+    found = await call.services.sandboxes.page(
+        call.organization_id, window.after, window.limit + 1, search=filters.value
+    )
     return window.page([views.Sandbox.of(each) for each in found], lambda sandbox: sandbox.id)
 
 
