@@ -1,7 +1,8 @@
-"""All that is served on the one port: previews by their host, and two APIs by their paths."""
+"""All that is served on the one port: previews by host; two APIs and the console by path."""
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from spacebox.api.console import app as console
 from spacebox.api.e2b import app as e2b
 from spacebox.api.native import app as native
 from spacebox.api.proxy.previews import Previews
@@ -10,9 +11,14 @@ from spacebox.control.services import Services
 
 def create_app(services: Services) -> ASGIApp:
     ours, theirs = native.create_app(services), e2b.create_app(services)
+    pages = console.Console(ours, services.keys)
 
     async def choose(scope: Scope, receive: Receive, send: Send) -> None:
-        is_theirs = scope["type"] == "http" and e2b.serves(scope["path"])
-        await (theirs if is_theirs else ours)(scope, receive, send)
+        app: ASGIApp = ours
+        if scope["type"] == "http" and e2b.serves(scope["path"]):
+            app = theirs
+        elif scope["type"] == "http" and console.serves(scope["path"]):
+            app = pages
+        await app(scope, receive, send)
 
     return Previews(choose, services)

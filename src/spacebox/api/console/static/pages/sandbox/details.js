@@ -1,0 +1,30 @@
+import { fill, h } from "../../dom.js";
+import { MIB, bytes, duration, relative, shape } from "../../format.js";
+import { card, chips, pairs, runtime } from "../../parts/blocks.js";
+
+const idling = ({ idle_timeout: after, idle_action: action, expires_at: when }) =>
+  (when && [`${action ?? "next stage"} `, relative(when)]) || (after && `${action} after ${duration(parseFloat(after))}`);
+
+const FACTS = [
+  ["Id", ({ id }) => h("code.whole", {}, id)],
+  ["Template", ({ template }) => template],
+  ["Size", ({ resolved_resources: size }) => `${shape(size)} · ${bytes(size.disk_mib * MIB)} disk`],
+  ["Runtime", (each) => each.runtime && [runtime(each), ` · ${each.boot_mode} boot`]],
+  ["Node", (each) => each.node_id],
+  ["Created", (each) => [relative(each.created_at), each.ephemeral && " · ephemeral"]],
+  ["Recovered", (each) => each.recovered_from && ["as it was ", relative(each.recovered_from)]],
+  ["If idle", idling],
+  ["Metadata", ({ metadata }) => pairs(metadata).length > 0 && chips(pairs(metadata))],
+];
+
+export function detailsCard(box) {
+  const rows = FACTS.map(([label]) => h("div", {}, h("dt", {}, label), h("dd")));
+  return {
+    element: card("Details", null, h("dl.facts", {}, rows)),
+    update() {
+      FACTS.forEach(([, value], index) => {
+        rows[index].hidden = !fill(rows[index].lastChild, value(box.latest)).hasChildNodes();
+      });
+    },
+  };
+}
