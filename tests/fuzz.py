@@ -51,7 +51,7 @@ LOOP = asyncio.new_event_loop()
 SCRATCH = [os.memfd_create("fuzz") for _ in range(3)]
 # It has no resolver and denies everything, so nothing can be looked up.
 DIALLER = Dialler(Operator(1, ipaddress.IPv4Network("198.18.0.0/15"), 1, 64, 1))
-TENANT = Tenant(GRANT, DIALLER, None, StandIns(SCRATCH[0]), journal.Journal(SCRATCH[1]))
+TENANT = Tenant(GRANT, DIALLER, None, StandIns(SCRATCH[0]), journal.Journal(SCRATCH[1]), None)
 
 
 def authority(data):

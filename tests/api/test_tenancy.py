@@ -32,6 +32,7 @@ OWN = {
     *("GET /v1/sandboxes", "GET /v1/snapshots", "GET /v1/templates", "GET /v1/organization"),
     *("GET /v1/credential-references", "POST /v1/credential-references", "GET /openapi-full.json"),
     *(f"GET {ADMIN}/keys", f"POST {ADMIN}/keys", f"POST {ADMIN}/templates:prune"),
+    f"GET {ADMIN}/audit",
     *("GET /sandboxes", "GET /v2/sandboxes", "GET /snapshots", "GET /secrets", "POST /secrets"),
 }
 # These take a name, which then is the caller's own too. They go last, so that no other finds it.
@@ -39,8 +40,8 @@ NAMING = [
     *(f"POST {ADMIN}/templates", f"PUT {ADMIN}/templates/{{name}}", "POST /v3/templates"),
     *(f"PUT {ADMIN}/blobs/{{sha256}}", "GET /templates/{name}/files/{files}"),
 ]
-OPERATORS = re.compile(rf"\w+ {ADMIN}/(organizations|warm-pool|nodes).*")
-ADMINS = re.compile(rf"\w+ {ADMIN}/keys.*")
+OPERATORS = re.compile(rf"\w+ {ADMIN}/(organizations|warm-pool|nodes).*|GET /metrics")
+ADMINS = re.compile(rf"\w+ {ADMIN}/(keys.*|audit)")
 NOT_OFFERED = re.compile(r".*(/volumes?\{rest}|/protocol-sessions|:\{(action|verb)})")
 # The owner's request uses these things up.
 SPENDS = {

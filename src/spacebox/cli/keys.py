@@ -82,8 +82,10 @@ def with_database(work: "Callable[[Database], Coroutine[Any, Any, T]]") -> T:
     import asyncio
 
     from spacebox.cli import config
+    from spacebox.model.audit import ACTOR, Actor
     from spacebox.store.database import Database
 
+    ACTOR.set(Actor("host"))
     paths, settings = config.load()
     if not settings.database_url:  # A pod's home may be read-only.
         paths.home.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from spacebox.cli import (
+    audit,
     egress,
     keys,
     life,
@@ -54,6 +55,7 @@ for _action in (life.pause, life.suspend, life.wake, life.stop, life.start, life
     app.command()(_action)
 app.command()(life.set_timeout)
 app.command()(life.stats)
+app.command()(audit.audit)
 app.command()(mcp)
 app.add_typer(templates.app, name="template")
 app.add_typer(workspace.sessions, name="sessions")

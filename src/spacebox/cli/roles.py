@@ -8,10 +8,14 @@ import socket
 
 import structlog
 import uvloop
+from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope, Send
 
 from spacebox.api.app import create_app
+from spacebox.api.native import scraping
+from spacebox.api.native.edge import bearer
+from spacebox.api.native.observing import Observed
 from spacebox.blobs.catalog import Catalog
 from spacebox.blobs.storage import Storage
 from spacebox.blobs.transfers import Transfers
@@ -30,7 +34,7 @@ log = structlog.get_logger()
 
 
 def serve_api(settings: Settings) -> None:
-    server.configure_process()
+    server.configure_process(settings)
     keys = server.read_key(settings.secret_key_file), server.read_key(settings.cluster_key_file)
     if keys[0] == keys[1]:
         raise HostError("the secret key must differ from the cluster key, which every node has")
@@ -39,7 +43,7 @@ def serve_api(settings: Settings) -> None:
 
 
 def serve_node(paths: Paths, settings: Settings) -> None:
-    server.configure_process()
+    server.configure_process(settings)
     key = server.read_key(settings.cluster_key_file)
     with listen(settings) as listener:
         equipment = server.equip(paths, settings, for_others=True)
@@ -51,7 +55,7 @@ async def _serve_api(
 ) -> None:
     catalog = Catalog(await _storage(settings))
     async with open_replica(database, catalog, settings, secret, cluster) as services:
-        http = HttpServer(create_app(services))
+        http = HttpServer(Observed(create_app(services)))
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, http.stop)
         gc.freeze()
@@ -67,6 +71,11 @@ async def _serve_node(
 
     async def health(scope: Scope, receive: Receive, send: Send) -> None:
         statuses = {"/healthz": 200, "/readyz": 200 if membership.serving else 503}
+        if scope["path"] == scraping.PATH:  # A node knows no API key.
+            if scraping.is_scraper(settings, bearer(Headers(scope=scope))):
+                await scraping.response(await membership.readings())(scope, receive, send)
+                return
+            statuses[scraping.PATH] = 401
         status = statuses.get(scope["path"], 404)
         await PlainTextResponse("ok" if status == 200 else "no", status)(scope, receive, send)
 

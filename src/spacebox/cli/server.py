@@ -4,13 +4,11 @@ import asyncio
 import fcntl
 import gc
 import json
-import logging
 import os
 import resource
 import secrets
 import signal
 import socket
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +19,8 @@ import structlog
 import uvloop
 
 from spacebox.api.app import create_app
-from spacebox.cli import preparation
+from spacebox.api.native.observing import Observed
+from spacebox.cli import logs, preparation
 from spacebox.cli.http import HttpServer, listen, url_of
 from spacebox.client.local import LocalServer
 from spacebox.control.keys import DEFAULT_ORGANIZATION
@@ -32,8 +31,10 @@ from spacebox.model.errors import HostError, UnauthorizedError
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
 from spacebox.model.tasks import alongside
+from spacebox.model.values import MIB
 from spacebox.node.equipment import Equipment, Workshop
 from spacebox.node.local import LocalNode
+from spacebox.node.tallies import Tallies
 from spacebox.store import nodes
 from spacebox.store.database import Database
 
@@ -43,7 +44,7 @@ log = structlog.get_logger()
 def serve(paths: Paths, settings: Settings, *, on_demand: bool) -> None:
     if paths.node_id.exists():
         raise HostError(f"{paths.home} is the home of a cluster's node; use --role node")
-    configure_process()
+    configure_process(settings)
     with listen(settings) as listener:
         equipment = equip(paths, settings, for_others=not settings.listens_on_loopback)
         with Database.open(settings.database_url or paths.database) as database:
@@ -76,9 +77,10 @@ async def _serve(
     async with (
         LocalNode.open(paths, equipment, settings, listener.getsockname()[1]) as node,
         open_services(database, node, settings, vault) as services,
+        alongside(Tallies(paths.tallies).keep_handing_over(services.audit.note_uses)),
     ):
         await _ensure_first_key(paths, services)
-        http = HttpServer(create_app(services))
+        http = HttpServer(Observed(create_app(services)))
         pinned = asyncio.Event()
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGUSR1, pinned.set)
@@ -93,6 +95,8 @@ async def _serve(
         gc.freeze()  # A full collection of all that we have imported would stall requests.
         async with alongside(_exit_when_idle(http, services, settings.idle_exit_seconds, pinned)):
             with _published(paths, us):
+                # No sooner: whoever has started us reads a failure from the file that they opened.
+                logs.rotate(paths.server_log, int(settings.log_file_mib * MIB))
                 log.info("listening", url=us.url, runtime=equipment.runtime.name)
                 await http.serve([listener])
 
@@ -147,16 +151,7 @@ def _published(paths: Paths, us: LocalServer) -> Iterator[None]:
             paths.server_address.unlink(missing_ok=True)
 
 
-def configure_process() -> None:
+def configure_process(settings: Settings) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    # uvicorn reports each stream that we cut on purpose; the edge logs what really fails.
-    logging.getLogger("uvicorn").setLevel(logging.CRITICAL)
-    renderer = structlog.dev.ConsoleRenderer(
-        colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback
-    )
-    stamp = structlog.processors.TimeStamper(fmt="iso")
-    structlog.configure(
-        processors=[structlog.processors.add_log_level, stamp, renderer],
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
-    )
+    logs.configure(settings)

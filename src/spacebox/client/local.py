@@ -106,8 +106,19 @@ def start(paths: Paths, options: Sequence[str]) -> LocalServer:
         while (server := find(paths)) is None:
             if process.poll() is not None:
                 log.seek(start_of_log)
-                said = log.read().decode(errors="replace").strip()[-2000:]
+                lines = log.read().decode(errors="replace").split("\n")
+                said = "".join(map(_for_people, lines)).strip()[-2000:]
                 raise HostError(f"the server did not start: {said.removeprefix('spacebox: ')}")
             time.sleep(0.02)
     threading.Thread(target=process.wait, daemon=True).start()  # Reaps it, if we outlive it.
     return server
+
+
+def _for_people(line: str) -> str:
+    """Of a line of the log. A refusal to start is plain text already."""
+    try:
+        event = json.loads(line)
+        parts = (event[name] for name in ("event", "why", "exception") if name in event)
+        return "" if event["level"] == "info" else ": ".join(parts) + "\n"
+    except (ValueError, KeyError, TypeError):
+        return f"{line}\n"

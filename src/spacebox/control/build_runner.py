@@ -23,6 +23,7 @@ from spacebox.model.errors import BuildError, OutageError, SpaceboxError
 from spacebox.model.policy import NetworkPolicy
 from spacebox.model.recipe import Recipe
 from spacebox.model.records import Build, TemplateRelease
+from spacebox.model.redaction import loggable
 from spacebox.model.tasks import alongside
 from spacebox.model.text import storable
 from spacebox.model.values import MIB, Shape
@@ -126,7 +127,7 @@ class BuildRunner:
                     await self._attempt(build)
                     break
                 except SpaceboxError as error:  # The build is still queued in the database.
-                    log.warning("a build is held up", build=build.id, why=error.message)
+                    log.warning("a build is held up", build_id=build.id, why=loggable(error))
                     await asyncio.sleep(_RETRY_SECONDS)
         with suppress(SpaceboxError, OSError):  # The next collection makes up for it.
             await self.templates.collect()
@@ -165,6 +166,7 @@ class BuildRunner:
     async def _build(self, build: Build, request: BuildRequest, printed: _Log) -> Release:
         service, owner = self.templates, request.organization_id
         grant = await self._database.read(service.policies.grant_for, owner, request.network_policy)
+        grant = replace(grant, organization_id=owner, user_id=build.id)
         await service.node.check_room(request.build_shape)
         shapes = request.build_shape, request.shape
         spec = BuildSpec(

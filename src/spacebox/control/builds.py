@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from spacebox.control import capacity, releases
+from spacebox.control.audit import outline
 from spacebox.control.build_runner import BUILDS, BuildRequest, BuildRunner
 from spacebox.model import references
 from spacebox.model.builds import LATEST, TemplateReference
@@ -20,7 +21,7 @@ from spacebox.model.policy import DENY_ALL, NetworkPolicy
 from spacebox.model.recipe import BuildConfig, FromTemplate, Origin, Recipe
 from spacebox.model.records import Build, LogPiece, TemplateRelease
 from spacebox.model.values import MIB, Once, Shape
-from spacebox.store import builds, idempotency, templates
+from spacebox.store import audit, builds, idempotency, templates
 from spacebox.store.database import Database, Transaction, after_commit
 
 MAX_UNFINISHED = 100
@@ -82,6 +83,9 @@ class Builds:
             sealed = self.runner.seal(request, build.id)
             builds.insert(tx, build, sealed, [each.base for each in origins if each])
             idempotency.remember(tx, None if earlier else once, build.id)
+            audit.record(
+                tx, organization_id, "template.build", name, build_id=build.id, **outline(policy)
+            )
             after_commit(tx, partial(self.runner.changes.announce, BUILDS))
             return build
 

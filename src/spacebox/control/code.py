@@ -8,6 +8,7 @@ from spacebox.control.access import Access
 from spacebox.model.code import CodeContext, CodeEvent, CodeRun, check_language
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.records import Sandbox
+from spacebox.store import audit
 
 _MAX_PATH = 4096
 
@@ -22,6 +23,15 @@ class Code:
         if not run.context_id:
             run = replace(run, context_id=None, language=check_language(run.language))
         interpreter = await self.access.interpreter(sandbox, "command")
+        await self.access.sandboxes.database.write_unsynced(
+            lambda tx: audit.record(
+                tx,
+                sandbox.organization_id,
+                "code.run",
+                sandbox_id=sandbox.id,
+                language=run.language,
+            )
+        )
         async with aclosing(interpreter.execute(run)) as events:
             async for event in events:
                 yield event

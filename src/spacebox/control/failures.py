@@ -3,14 +3,15 @@
 import structlog
 
 from spacebox.model.errors import OperationFailedError, SpaceboxError
+from spacebox.model.redaction import loggable
 
 log = structlog.get_logger()
 
 
 def explain(error: Exception, job_id: str) -> SpaceboxError:
     if isinstance(error, SpaceboxError):
-        log.warning("operation failed", operation=job_id, why=error.message)
+        log.warning("operation failed", operation_id=job_id, why=loggable(error))
         return error if error.code != "internal" else OperationFailedError(error.message)
     cause = error.strerror if isinstance(error, OSError) else None
-    log.error("operation failed", operation=job_id, why=cause, exc_info=None if cause else error)
+    log.error("operation failed", operation_id=job_id, why=cause, exc_info=None if cause else error)
     return OperationFailedError(f"the host failed: {cause or 'its log says why'}")

@@ -2,15 +2,30 @@
 
 import asyncio
 import time
+from collections.abc import Callable, Collection
 
 import structlog
+from prometheus_client import Counter
 
 from spacebox.control.notes import NOTE_SECONDS
+from spacebox.control.sandboxes import Sandboxes
 from spacebox.control.sessions import SESSION_SECONDS
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.lifecycle import WITHOUT_VM, State
 from spacebox.model.node import Node
-from spacebox.store import builds, credentials, idempotency, notes, operations, sandboxes, sessions
+from spacebox.store import (
+    accounts,
+    audit,
+    builds,
+    credentials,
+    idempotency,
+    leases,
+    notes,
+    operations,
+    pruning,
+    sandboxes,
+    sessions,
+)
 from spacebox.store.database import Database, Transaction
 
 log = structlog.get_logger()
@@ -21,19 +36,25 @@ OPERATION_SECONDS = 7 * 24 * 3600
 _FIRST_SECONDS = 60  # Soon, since a server started on demand may never live an hour.
 _EVERY_SECONDS = 3600
 _ASKED_AT_ONCE = 16
+_PRUNED = Counter("spacebox_pruned_rows", "Rows that have outlived their retention.", ("kind",))
 
 
-async def keep_house(database: Database, node: Node) -> None:
+async def keep_house(service: Sandboxes) -> None:
     await asyncio.sleep(_FIRST_SECONDS)
     while True:
         try:
-            await prune(database, node, time.time())
+            await prune(
+                service.database,
+                service.node,
+                time.time(),
+                service.settings.audit_retention_seconds,
+            )
         except SpaceboxError as error:
             log.warning("could not prune the database", why=error.message)
         await asyncio.sleep(_EVERY_SECONDS)
 
 
-async def prune(database: Database, node: Node, now: float) -> None:
+async def prune(database: Database, node: Node, now: float, audit_seconds: float = 0) -> None:
     """A session is kept while its command runs, and for a day after it was last seen running."""
     states = await database.read(sandboxes.states)
     unknown = {each for each, state in states.items() if state is State.SUSPENDED}
@@ -50,13 +71,33 @@ async def prune(database: Database, node: Node, now: float) -> None:
 
     live = [each for each, state in states.items() if state not in WITHOUT_VM]
     await asyncio.gather(*map(note_running, live))
+    await forget(database, now, audit_seconds, unknown)
 
-    def forget(tx: Transaction) -> None:
-        idempotency.prune(tx, now - IDEMPOTENCY_SECONDS)
-        credentials.prune(tx, now - UNUSED_CREDENTIAL_SECONDS)
-        operations.prune(tx, now - OPERATION_SECONDS)
-        notes.prune(tx, now - NOTE_SECONDS)
-        builds.prune(tx, now - OPERATION_SECONDS)
-        sessions.prune(tx, now - SESSION_SECONDS - _EVERY_SECONDS, unknown)
 
-    await database.write_unsynced(forget)
+async def forget(
+    database: Database, now: float, audit_seconds: float, spared_sandboxes: Collection[str]
+) -> None:
+    """Each batch is a transaction of its own, and requests get their turns in between."""
+    audited_since = now - audit_seconds if audit_seconds else 0
+    idle_since = now - SESSION_SECONDS - _EVERY_SECONDS
+    chores: dict[str, Callable[[Transaction], int]] = {
+        "session_tokens": lambda tx: sessions.prune_tokens(tx, now),
+        "sessions": lambda tx: sessions.prune(tx, idle_since, spared_sandboxes),
+        "idempotency_keys": lambda tx: idempotency.prune(tx, now - IDEMPOTENCY_SECONDS),
+        "operations": lambda tx: operations.prune(tx, now - OPERATION_SECONDS),
+        "builds": lambda tx: builds.prune(tx, now - OPERATION_SECONDS),
+        "notes": lambda tx: notes.prune(tx, now - NOTE_SECONDS),
+        "leases": leases.prune,
+        "unused_credentials": lambda tx: credentials.prune(tx, now - UNUSED_CREDENTIAL_SECONDS),
+        "deleted_credentials": lambda tx: credentials.prune_deleted(tx, now - OPERATION_SECONDS),
+        # For as long as the trail may name one, its name can be looked up.
+        "revoked_keys": lambda tx: accounts.prune_keys(tx, audited_since),
+        "audit_events": lambda tx: audit.prune(tx, audited_since),
+    }
+    for kind, chore in chores.items():
+        try:
+            count = pruning.BATCH
+            while count >= pruning.BATCH:
+                _PRUNED.labels(kind).inc(count := await database.write_unsynced(chore))
+        except SpaceboxError as error:  # One table's trouble must not let the others grow.
+            log.warning("could not prune the database", kind=kind, why=error.message)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from spacebox.control.audit import record_for_operator
 from spacebox.control.changes import Changes
 from spacebox.model.cluster import NodeRecord
 from spacebox.model.errors import ConflictError, NotFoundError
@@ -25,8 +26,13 @@ class Nodes:
         return await self.database.read(_with_count, name)
 
     async def set_draining(self, name: str, draining: bool) -> None:
-        drain = "operator" if draining else None
-        await self.database.write(lambda tx: nodes.change(tx, _find(tx, name).id, drain=drain))
+        def change(tx: Transaction) -> None:
+            node = _find(tx, name)
+            nodes.change(tx, node.id, drain="operator" if draining else None)
+            action = "node.drain" if draining else "node.resume"
+            record_for_operator(tx, action, node.id, name=node.profile.name)
+
+        await self.database.write(change)
         self.changes.announce(NODES)
 
     async def remove(self, name: str) -> None:
@@ -38,6 +44,7 @@ class Nodes:
             for each in whereabouts.residents(tx, node.id):
                 whereabouts.assign(tx, each.id, None)
             nodes.forget(tx, node.id)
+            record_for_operator(tx, "node.remove", node.id, name=node.profile.name)
 
         await self.database.write(forget)
 

@@ -8,7 +8,7 @@ from typing import Any
 from spacebox.control import quotas
 from spacebox.model.accounts import Limits, Organization
 from spacebox.model.errors import ConflictError, InvalidRequestError, NotFoundError
-from spacebox.store import accounts
+from spacebox.store import accounts, audit
 from spacebox.store.database import Database, Transaction
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
@@ -52,6 +52,7 @@ class Organizations:
             organization = _named(tx, name)
             limits = _changed(organization.limits, changes)
             accounts.set_limits(tx, organization.id, limits)
+            audit.record(tx, organization.id, "organization.set_limits", name, **vars(limits))
             return replace(organization, limits=limits)
 
         return await self.database.write(change)

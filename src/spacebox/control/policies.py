@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 import structlog
 from pydantic import ValidationError
 
+from spacebox.control.audit import outline
 from spacebox.control.vault import Vault
 from spacebox.model import addresses, names
 from spacebox.model.errors import FailedPreconditionError, ForbiddenError, InvalidRequestError
@@ -16,7 +17,7 @@ from spacebox.model.policy import Destination, HeaderRule, NetworkPolicy
 from spacebox.model.records import Credential
 from spacebox.model.rules import Grant, compile_policy
 from spacebox.model.settings import Settings
-from spacebox.store import credentials, policies, sandboxes
+from spacebox.store import audit, credentials, policies, sandboxes
 from spacebox.store.database import Database, Transaction, now
 
 log = structlog.get_logger()
@@ -33,7 +34,7 @@ class Policies:
     def store(
         self, tx: Transaction, organization_id: str, sandbox_id: str, policy: NetworkPolicy
     ) -> None:
-        policies.put(tx, sandbox_id, self.vet(tx, organization_id, policy))
+        put_policy(tx, organization_id, sandbox_id, self.vet(tx, organization_id, policy))
 
     def vet(self, tx: Transaction, organization_id: str, policy: NetworkPolicy) -> NetworkPolicy:
         """Profiles are expanded now, so a later change to one never widens a running sandbox."""
@@ -55,11 +56,17 @@ class Policies:
                 await self.node.set_network(sandbox_id, grant)
 
     def _grant(self, tx: Transaction, sandbox_id: str) -> Grant | None:
-        if sandboxes.state_of(tx, sandbox_id) in (None, State.DELETING):
+        sandbox = sandboxes.get(tx, sandbox_id)
+        if sandbox is None or sandbox.state is State.DELETING:
             return None
         policy = policies.get(tx, sandbox_id)
         stored = credentials.used_by(tx, sandbox_id) if policy.reference_ids else {}
-        return replace(self._opened(policy, stored), as_of=now(tx))
+        return replace(
+            self._opened(policy, stored),
+            as_of=now(tx),
+            organization_id=sandbox.organization_id,
+            user_id=sandbox_id,
+        )
 
     def _opened(self, policy: NetworkPolicy, stored: dict[str, bytes]) -> Grant:
         secrets = {}
@@ -113,6 +120,13 @@ class Policies:
             problem = error.errors()[0]["msg"].removeprefix("Value error, ")
             message = f"network_policy, with its profiles expanded: {problem}"
             raise InvalidRequestError(message, field="network_policy") from None
+
+
+def put_policy(
+    tx: Transaction, organization_id: str, sandbox_id: str, vetted: NetworkPolicy
+) -> None:
+    audit.record(tx, organization_id, "policy.set", sandbox_id=sandbox_id, **outline(vetted))
+    policies.put(tx, sandbox_id, vetted)
 
 
 def without_lost_credentials(

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass, field, replace
 
 from spacebox.control import capacity, releases
+from spacebox.control.audit import record_for_operator
 from spacebox.control.keys import DEFAULT_ORGANIZATION
 from spacebox.model.built_in import canonical
 from spacebox.model.errors import FailedPreconditionError, InvalidRequestError, NotFoundError
@@ -58,6 +59,8 @@ class Pools:
             if same is pool and len(stored) >= MAX_POOLS:
                 raise FailedPreconditionError(f"there are {MAX_POOLS} pools already")
             pools.put(tx, kept := replace(pool, id=same.id))
+            terms = {"least": kept.spec.least, "most": kept.spec.most, "enabled": kept.enabled}
+            record_for_operator(tx, "pool.put", kept.id, template=name, **terms)
             return kept
 
         kept = await self.database.write(store)
@@ -67,8 +70,13 @@ class Pools:
     async def delete(self, pool_id: str) -> None:
         if pool_id == DEFAULT:
             raise FailedPreconditionError("this pool comes from the setting warm_pool_size")
-        if not await self.database.write(pools.delete, pool_id):
-            raise NotFoundError("there is no such pool", resource="pool")
+
+        def erase(tx: Transaction) -> None:
+            if not pools.delete(tx, pool_id):
+                raise NotFoundError("there is no such pool", resource="pool")
+            record_for_operator(tx, "pool.delete", pool_id)
+
+        await self.database.write(erase)
         await self.apply()
 
     async def apply(self) -> None:

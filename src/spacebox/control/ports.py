@@ -18,7 +18,7 @@ from spacebox.model.node import Tunnel
 from spacebox.model.records import Exposure, Sandbox
 from spacebox.model.tasks import first
 from spacebox.model.values import Once, Port, PortProtocol
-from spacebox.store import exposures, sandboxes
+from spacebox.store import audit, exposures, sandboxes
 from spacebox.store.database import Transaction
 
 MAX_OPEN = 128
@@ -68,6 +68,8 @@ class Ports:
             before = _opened(tx, owned(tx, organization_id, sandbox_id).id, port)
             after = replace(before, public=public, protocol=port.protocol, updated_at=time.time())
             exposures.put(tx, after)
+            what = organization_id, "port.open", str(port.number)
+            audit.record(tx, *what, sandbox_id=sandbox_id, public=public)
             return after, before.public and not public
 
         exposure, narrowed = await self.access.sandboxes.database.write(change)
@@ -85,6 +87,7 @@ class Ports:
                 raise NotFoundError(f"port {port} was never opened", resource="port")
             after = replace(before, open=False, public=False, updated_at=time.time())
             exposures.put(tx, after)
+            audit.record(tx, organization_id, "port.close", str(port), sandbox_id=sandbox_id)
             closed = [each for each in exposures.of(tx, sandbox_id) if not each.open]
             for old in sorted(closed, key=lambda each: each.updated_at)[:-_MAX_CLOSED]:
                 exposures.forget(tx, old)

@@ -7,12 +7,14 @@ there too. So after a crash the next server, or another replica, simply runs wha
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import Context
 from dataclasses import dataclass
 from typing import Any
 
 import structlog
+from structlog.contextvars import bind_contextvars
 
-from spacebox.control import quotas, releases
+from spacebox.control import outcomes, quotas, releases
 from spacebox.control.activity import Activity
 from spacebox.control.captures import Captures, inherit_sessions
 from spacebox.control.changes import Changes
@@ -24,9 +26,10 @@ from spacebox.model.errors import NotFoundError, OutageError, SpaceboxError
 from spacebox.model.lifecycle import Action, State, Step
 from spacebox.model.node import Node
 from spacebox.model.records import Operation, Sandbox
+from spacebox.model.redaction import loggable
 from spacebox.model.text import storable
 from spacebox.model.values import Boot, SandboxReport
-from spacebox.store import operations, sandboxes, sessions, whereabouts
+from spacebox.store import audit, operations, sandboxes, sessions, whereabouts
 from spacebox.store.database import Database, Transaction
 
 log = structlog.get_logger()
@@ -76,7 +79,10 @@ class Runner:
         """Run the sandbox's unfinished operations, then bring its state in line with the node's."""
         self._nudged.add(sandbox_id)
         if sandbox_id not in self._lanes and not self._cancelled:
-            self._lanes[sandbox_id] = self._tasks.create_task(self._lane(sandbox_id))
+            # It is the server's, and outlasts whichever request has caused it.
+            self._lanes[sandbox_id] = self._tasks.create_task(
+                self._lane(sandbox_id), context=Context()
+            )
 
     async def recover(self) -> None:
         states = await self._database.read(sandboxes.states)
@@ -86,7 +92,7 @@ class Runner:
             # Its disk is kept: the database may be the one that is wrong.
             if reports[sandbox_id].state not in lifecycle.WITHOUT_VM:
                 log.warning(
-                    "stopping a sandbox that the database does not know", sandbox=sandbox_id
+                    "stopping a sandbox that the database does not know", sandbox_id=sandbox_id
                 )
                 await self._node.stop(sandbox_id, flush=True)
         for report in reports.values():
@@ -111,6 +117,7 @@ class Runner:
             lane.cancel()
 
     async def _lane(self, sandbox_id: str) -> None:
+        bind_contextvars(sandbox_id=sandbox_id)
         try:
             while sandbox_id in self._nudged:
                 self._nudged.remove(sandbox_id)
@@ -118,7 +125,7 @@ class Runner:
                     await self._catch_up(sandbox_id)
                 except Exception as error:  # The work is still queued in the database.
                     tell = log.warning if isinstance(error, OutageError) else log.exception
-                    tell("operations are held up", sandbox=sandbox_id, why=str(error))
+                    tell("operations are held up", sandbox_id=sandbox_id, why=loggable(error))
                     self._nudged.add(sandbox_id)
                     await asyncio.sleep(_RETRY_SECONDS)
         finally:
@@ -163,7 +170,7 @@ class Runner:
             if sandbox and sandbox.where.displaced and step not in _WAKING:
                 whereabouts.change(tx, sandbox_id, displaced=False)  # Its owner wants otherwise.
             if sandbox is None or step is None:
-                return _Claim(operations.succeed(tx, operation, state, changed=False))
+                return _Claim(outcomes.succeed(tx, operation, state, changed=False))
             needs_vm = step.after is State.RUNNING or operation.arguments.get("wake")
             if needs_vm and state in lifecycle.WITHOUT_VM:
                 quotas.check_vm(tx, sandbox.organization_id, sandbox.spec.shape)
@@ -202,7 +209,7 @@ class Runner:
                 if snapshot_id := operation.arguments.get("snapshot_id", created_from):
                     inherit_sessions(tx, sandbox.id, snapshot_id)
                 sandboxes.set_state(tx, sandbox.id, after, boot=boot)
-                operations.succeed(tx, operation, after, changed=True)
+                outcomes.succeed(tx, operation, after, changed=True, boot=boot)
 
             # If a power cut loses this, the operation runs again. Only a rollback would do harm so.
             harmless = step is not lifecycle.ROLL_BACK
@@ -222,7 +229,7 @@ class Runner:
         except OutageError:
             raise
         except Exception as error:
-            await self._database.write(operations.fail, operation, explain(error, operation.id))
+            await self._database.write(outcomes.fail, operation, explain(error, operation.id))
         else:
             await self._database.write_unsynced(_succeed_in_place, operation, result)
 
@@ -295,12 +302,12 @@ class Runner:
 def _fail(tx: Transaction, operation: Operation, error: SpaceboxError) -> Operation:
     if not error.retryable:  # To wake it unasked again would be no use.
         whereabouts.change(tx, operation.sandbox_id, displaced=False)
-    return operations.fail(tx, operation, error)
+    return outcomes.fail(tx, operation, error)
 
 
 def _succeed_in_place(tx: Transaction, operation: Operation, result: dict[str, Any]) -> None:
     state = sandboxes.state_of(tx, operation.sandbox_id) or State.DELETED
-    operations.succeed(tx, operation, state, changed=True, **result)
+    outcomes.succeed(tx, operation, state, changed=True, **result)
 
 
 def _reconcile_unless_changed(tx: Transaction, seen: Sandbox, report: SandboxReport | None) -> None:
@@ -322,6 +329,8 @@ def _reconcile(
     report = report or SandboxReport(sandbox_id, State.FAILED, if_missing)
     if _differs(report, sandbox):
         sandboxes.set_state(tx, sandbox_id, report.state, failure=report.failure)
+        what = sandbox.organization_id, "sandbox.found"
+        audit.record(tx, *what, sandbox_id=sandbox_id, state=report.state)
 
 
 def _differs(report: SandboxReport, sandbox: Sandbox) -> bool:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import structlog
+
 from spacebox.control import capacity, releases
 from spacebox.control.activity import Activity
 from spacebox.control.changes import Changes
@@ -40,8 +42,10 @@ from spacebox.model.search import Search
 from spacebox.model.settings import Settings
 from spacebox.model.traffic import Counters
 from spacebox.model.values import Command, Metadata, Once, SandboxSpec, Usage
-from spacebox.store import idempotency, operations, sandboxes, sessions, snapshots, templates
+from spacebox.store import audit, idempotency, operations, sandboxes, sessions, snapshots, templates
 from spacebox.store.database import Database, Transaction, after_commit
+
+log = structlog.get_logger()
 
 MAX_QUEUED_OPERATIONS = 256
 _RECHECK_SECONDS = 60
@@ -103,7 +107,14 @@ def enqueue(
     queued = len(queue)
     if queued >= MAX_QUEUED_OPERATIONS + (action is Action.DELETE):
         raise RateLimitedError(f"the sandbox already has {queued} operations queued")
-    return operations.enqueue(tx, organization_id, sandbox_id, action, arguments)
+    operation = operations.enqueue(tx, organization_id, sandbox_id, action, arguments)
+    _record(tx, operation, **{name: arguments.get(name) for name in ("snapshot_id", "sandbox_ids")})
+    return operation
+
+
+def _record(tx: Transaction, operation: Operation, **details: Any) -> None:
+    what = operation.organization_id, f"sandbox.{operation.action}", operation.id
+    audit.record(tx, *what, sandbox_id=operation.sandbox_id, **details)
 
 
 @dataclass(frozen=True)
@@ -156,12 +167,16 @@ class Sandboxes:
             times = (now, now, lifetime, Clocks(*[now] * 6))
             sandbox = Sandbox(spec, organization_id, *labels, *times, ingress=new.ingress)
             admit(tx, self.hosting, sandbox, policy or DENY_ALL)
+            operation = operations.enqueue(tx, organization_id, spec.id, Action.CREATE, {})
+            _record(
+                tx, operation, template=new.template, snapshot_id=new.snapshot_id, **vars(shape)
+            )
             if policy:
                 self.policies.store(tx, organization_id, spec.id, policy)
             if release and release.start_command:
                 service = Command(release.start_command)
                 sessions.insert(tx, Session(SERVICE_ID, spec.id, service, True, now, now))
-            return operations.enqueue(tx, organization_id, spec.id, Action.CREATE, {})
+            return operation
 
         return await self.accept(accept, once)
 
@@ -337,4 +352,7 @@ class Sandboxes:
                 after_commit(tx, partial(self.runner.nudge, each))
             return operation
 
-        return await self.database.write(accept_once)
+        accepted = await self.database.write(accept_once)
+        ids = {"operation_id": accepted.id, "sandbox_id": accepted.sandbox_id}
+        log.info("operation accepted", **ids, action=accepted.action)
+        return accepted

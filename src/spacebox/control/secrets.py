@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from spacebox.control.credentials import Credentials, Draft
 from spacebox.model.errors import ConflictError, NotFoundError
-from spacebox.store import credentials, secrets
+from spacebox.store import audit, credentials, secrets
 from spacebox.store.database import Transaction
 from spacebox.store.secrets import Secret
 
@@ -27,6 +27,7 @@ class Secrets:
             draft = Draft(value)
             self.credentials.add(tx, organization_id, [draft], ephemeral=False)
             secrets.insert(tx, organization_id, draft.id, name, labels)
+            audit.record(tx, organization_id, "credential.name", draft.id, name=name)
             return _selected(tx, organization_id, name)
 
         return await self.credentials.database.write(store)

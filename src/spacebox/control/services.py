@@ -8,6 +8,7 @@ from typing import Any
 
 from spacebox.control.access import Access
 from spacebox.control.activity import Activity
+from spacebox.control.audit import Audit
 from spacebox.control.build_runner import BuildRunner
 from spacebox.control.builds import Builds
 from spacebox.control.captures import Captures
@@ -58,6 +59,7 @@ class Services:
     ports: Ports
     templates: Templates
     builds: Builds
+    audit: Audit
 
     def node_of(self, sandbox: Sandbox) -> str:
         return sandbox.where.node_id or self.node.info.id
@@ -107,6 +109,7 @@ def wire(
         ports=Ports(sessions, access, vault),
         templates=templates,
         builds=Builds(database, BuildRunner(templates, changes, vault)),
+        audit=Audit(database),
     )
 
 
@@ -116,7 +119,7 @@ async def lead(services: Services) -> None:
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(Timekeeper(services.snapshots).run())
         tasks.create_task(services.builds.runner.run())
-        tasks.create_task(keep_house(services.sandboxes.database, services.node))
+        tasks.create_task(keep_house(services.sandboxes))
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from spacebox.model.lifetime import Use
 from spacebox.model.records import SESSION_KINDS, Sandbox, Session, SessionKind
 from spacebox.model.tasks import first
 from spacebox.model.values import Command, Once, Port, Watch
-from spacebox.store import idempotency, sandboxes, sessions
+from spacebox.store import audit, idempotency, sandboxes, sessions
 from spacebox.store.database import Transaction
 
 T = TypeVar("T")
@@ -34,6 +34,12 @@ SESSION_SECONDS = 24 * 3600
 TOKEN_SECONDS = 300
 MAX_STREAMS = 512
 _PREFIXES = {kind: prefix for prefix, kind in SESSION_KINDS.items()}
+_ACTIONS: dict[SessionKind, str] = {
+    "process": "command.run",
+    "terminal": "command.terminal",
+    "file_watch": "session.watch",
+    "port": "session.port",
+}
 
 
 async def raise_once(cut: asyncio.Event) -> NoReturn:
@@ -90,6 +96,7 @@ class Sessions:
                 session = Session(new_id(_PREFIXES[kind]), sandbox_id, target, False, now, now)
                 sessions.insert(tx, session)
                 idempotency.remember(tx, once, session.id)
+                _record(tx, sandbox, _ACTIONS[kind], session)
                 if also:
                     also(tx)
             else:
@@ -147,7 +154,12 @@ class Sessions:
     async def revoke(self, handle: Handle) -> Session:
         """A process runs on. A terminal is hung up, since nobody could ever use it again."""
         session = handle.session
-        await self.sandboxes.database.write(sessions.revoke, session)
+
+        def store(tx: Transaction) -> None:
+            sessions.revoke(tx, session)
+            _record(tx, handle.sandbox, "session.revoke", session)
+
+        await self.sandboxes.database.write(store)
         self.sandboxes.changes.announce(_key(session))
         if session.kind == "terminal":
             with suppress(SpaceboxError):
@@ -176,6 +188,12 @@ class Sessions:
 
     def _handle(self, sandbox: Sandbox, session: Session) -> Handle:
         return Handle(sandbox, session, self.sandboxes.changes.next(_key(session)))
+
+
+def _record(tx: Transaction, sandbox: Sandbox, action: str, session: Session) -> None:
+    """Nothing of a command but its id: any word of it may be a secret."""
+    port = session.target.number if isinstance(session.target, Port) else None
+    audit.record(tx, sandbox.organization_id, action, session.id, sandbox_id=sandbox.id, port=port)
 
 
 def _key(session: Session) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from spacebox.control import quotas
 from spacebox.control.captures import Captures
 from spacebox.control.hosting import admit
+from spacebox.control.policies import put_policy
 from spacebox.control.sandboxes import Sandboxes, enqueue, owned, owned_snapshot
 from spacebox.model.errors import ConflictError, FailedPreconditionError, NotFoundError
 from spacebox.model.ids import is_id, new_id
@@ -14,7 +15,7 @@ from spacebox.model.lifecycle import Action, State
 from spacebox.model.lifetime import Clocks
 from spacebox.model.records import Operation, Sandbox, Snapshot, SnapshotKind
 from spacebox.model.values import Once
-from spacebox.store import policies, snapshots
+from spacebox.store import audit, policies, snapshots
 from spacebox.store.database import Transaction
 
 
@@ -104,8 +105,8 @@ class Snapshots:
                 }
                 child = replace(parent, spec=spec, name=None, state=State.CREATING, **fresh)
                 admit(tx, service.hosting, child, policy)
-                policies.put(tx, child_id, policy)
                 enqueue(tx, organization_id, child_id, Action.CREATE)
+                put_policy(tx, organization_id, child_id, policy)
             return enqueue(
                 tx,
                 organization_id,
@@ -139,6 +140,8 @@ class Snapshots:
             if snapshot.state == "creating":
                 raise ConflictError("the snapshot is still being taken")
             snapshots.change(tx, snapshot_id, state="deleting")
+            what = organization_id, "snapshot.delete", snapshot_id
+            audit.record(tx, *what, sandbox_id=snapshot.sandbox_id)
 
         await self.sandboxes.database.write(doom)
         await self.captures.collect()

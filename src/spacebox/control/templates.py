@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from spacebox.control import releases
+from spacebox.control.audit import outline
 from spacebox.control.policies import Policies
 from spacebox.control.pools import Pools
 from spacebox.model import built_in
@@ -18,7 +19,7 @@ from spacebox.model.node import Node
 from spacebox.model.policy import NetworkPolicy
 from spacebox.model.records import Template, TemplateRelease
 from spacebox.model.settings import Settings
-from spacebox.store import builds, templates
+from spacebox.store import audit, builds, templates
 from spacebox.store.database import Database, Transaction
 
 T = TypeVar("T")
@@ -68,6 +69,8 @@ class Templates:
                 raise FailedPreconditionError(f"there are {MAX_TEMPLATES} templates already")
             else:
                 templates.insert(tx, new)
+            action = "template.update" if old else "template.create"
+            audit.record(tx, organization_id, action, name, **outline(policy) if policy else {})
 
         self._refuse_built_in(name)
         await self.database.write(store)
@@ -99,6 +102,9 @@ class Templates:
         def change(tx: Transaction) -> None:
             _, release = releases.resolve(tx, organization_id, reference)
             publish(tx, replace(release, tags=[tag]))
+            audit.record(
+                tx, organization_id, "template.tag", reference, tag=tag, digest=release.digest
+            )
 
         await self._change(reference, change)
 
@@ -116,6 +122,7 @@ class Templates:
                 if any(each.template_id == template.id for each in builds.unfinished(tx)):
                     raise ConflictError("the template is being built; cancel that first")
                 templates.delete(tx, template.id)
+            audit.record(tx, organization_id, "template.delete", reference)
 
         await self._change(reference, change)
 
@@ -133,6 +140,7 @@ class Templates:
             ]
             for release in untagged:
                 templates.delete_release(tx, release)
+            audit.record(tx, organization_id, "template.prune", releases=len(untagged))
             return len(untagged)
 
         return await self._change("", change), await self.node.builder.clear_cache(organization_id)

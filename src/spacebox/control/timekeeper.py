@@ -13,6 +13,7 @@ from spacebox.model import lifetime
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.lifecycle import Action, State
 from spacebox.model.records import Sandbox
+from spacebox.model.redaction import loggable
 from spacebox.model.tasks import in_time
 from spacebox.model.values import GuestActivity
 from spacebox.store import operations, sandboxes
@@ -69,7 +70,7 @@ class Timekeeper:
         try:
             due = await self._act_if_due(sandbox_id, watch)
         except Exception as error:  # One sandbox's surprise must not end the server.
-            log.warning("could not apply a lifetime", sandbox=sandbox_id, why=str(error))
+            log.warning("could not apply a lifetime", sandbox_id=sandbox_id, why=loggable(error))
             due = time.time() + _RETRY_SECONDS
         watch.due, watch.considering = min(watch.due, due), False
         self._activity.any_changed.set()
@@ -112,7 +113,7 @@ class Timekeeper:
             )
             return math.inf
         if now >= watch.resting_until:
-            log.info(f"its time has come to {action}", sandbox=sandbox_id)
+            log.info(f"its time has come to {action}", sandbox_id=sandbox_id)
             await self._carry_out(sandbox, action, watch)
         return max(watch.resting_until, now)
 

@@ -31,6 +31,8 @@ class Injection:
     rule_ids: tuple[str, ...] = ()
     # What must not come back. A server may echo a secret long after it was sent.
     secrets: tuple[bytes, ...] = field(default=(), repr=False)
+    # The credentials that are in `headers`, each with its rule's host.
+    uses: frozenset[tuple[str, str]] = frozenset()
 
 
 def inject(
@@ -43,26 +45,28 @@ def inject(
     rules = [rule for rule in for_host if secure and _in_scope(rule, target, verb)]
     if required := next((rule for rule in for_host if rule.require_credential), None):
         _refuse_foreign_keys(required, rules, request)
-    headers, applied = request.headers, []
+    headers, applied, uses = request.headers, [], set()
     if header_rule and secure and target.port == 443:
         applied.append(f"headers@{header_rule.host}"[:128])
         headers = _set_headers(grant, header_rule, applied[0], headers)
+        uses |= {(each, header_rule.host) for each in header_rule.reference_ids}
     for rule in rules:
-        before, headers = headers, _apply(grant, rule, headers)
-        if headers != before or rule.credential_header_bindings:
+        headers, used = _apply(grant, rule, headers)
+        if used:
             applied.append(rule.rule_id)
+            uses |= {(each, target.host) for each in used}
     ids = {each for rule in for_host for each in rule.reference_ids}
     if header_rule:
         ids |= {part.credential_reference_id for part in header_rule.parts if part.masked}
     if not ids:
-        return Injection(headers, tuple(applied))
+        return Injection(headers, tuple(applied), uses=frozenset(uses))
     # So that the response can be searched.
     headers = without(
         headers, b"accept-encoding", b"sec-websocket-extensions", b"grpc-accept-encoding"
     )
     headers.append((b"Accept-Encoding", b"identity"))
     hidden = (grant.secrets[each].strip().encode() for each in sorted(ids) if each in grant.secrets)
-    return Injection(headers, tuple(applied), tuple(hidden))
+    return Injection(headers, tuple(applied), tuple(hidden), frozenset(uses))
 
 
 def reveal(grant: Grant, reference_id: str, rule_id: str) -> bytes:
@@ -89,18 +93,24 @@ def _in_scope(rule: CredentialRule, target: Target, verb: Verb) -> bool:
     )
 
 
-def _apply(grant: Grant, rule: CredentialRule, headers: Headers) -> Headers:
+def _apply(grant: Grant, rule: CredentialRule, headers: Headers) -> tuple[Headers, list[str]]:
+    """With the ids of the credentials that it has put in."""
+
     def secret(reference_id: str) -> bytes:
         return reveal(grant, reference_id, rule.rule_id)
 
+    used = [bound.credential_reference_id for bound in rule.credential_header_bindings]
     for held in rule.credential_placeholder_bindings:
         swap = placeholder_for(held.env_name).encode(), secret(held.credential_reference_id)
-        headers = [(n, _substitute(v, *swap) if _carries(held, n) else v) for n, v in headers]
+        swapped = [(n, _substitute(v, *swap) if _carries(held, n) else v) for n, v in headers]
+        if swapped != headers:
+            used.append(held.credential_reference_id)
+        headers = swapped
     for bound in rule.credential_header_bindings:
         name = bound.header_name.encode()
         value = (bound.value_prefix or "").encode() + secret(bound.credential_reference_id)
         headers = [*without(headers, name), (name, value)]
-    return headers
+    return headers, used
 
 
 def _carries(binding: PlaceholderBinding, name: bytes) -> bool:

@@ -129,6 +129,7 @@ class Exchange:
             self._used = set(injection.rule_ids)
             allowed = {"verdict": "allowed", "rule": rule.label, "credentials": injection.rule_ids}
             self._tenant.journal.record(**allowed, **self._where())
+            self._tenant.tally.count(injection.uses)
             await self._relay(screened, request, injection.secrets, lease.channel)
         except OSError as error:
             repeatable = screened.request.method in _REPEATABLE and not screened.request.has_body

@@ -10,6 +10,7 @@ import os
 import posixpath
 import struct
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -36,8 +37,10 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Journal:
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, totals: Counter[str] | None = None) -> None:
+        """`totals` counts decisions by verdict and protocol, for many journals together."""
         self._fd = fd
+        self._totals = Counter() if totals is None else totals
         self._sequence, self._count, self._incomplete = _header(fd)
         slots = _read(fd, _CONTACT, 1 + EVENTS, self._count)
         self._contacts = {_key(contact): (index, contact) for index, contact in slots}
@@ -45,6 +48,7 @@ class Journal:
     def record(self, **fields: Any) -> None:
         """Takes the fields of an EgressEvent."""
         event = EgressEvent(self._sequence + 1, time.time(), **fields)
+        self._totals[f"{event.verdict} {event.protocol}"] += 1
         if event.path and len(event.path) > _MAX_PATH:
             event = replace(event, path=f"{event.path[:_MAX_PATH]}*")
         self._write(1 + event.sequence % EVENTS, vars(event))

@@ -5,6 +5,7 @@ import gc
 import os
 import socket
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
@@ -16,6 +17,7 @@ from spacebox.gateway.dialler import Dialler
 from spacebox.gateway.door import Door
 from spacebox.gateway.journal import Journal
 from spacebox.gateway.stand_ins import StandIns
+from spacebox.gateway.tally import Tally
 from spacebox.gateway.tenant import Tenant
 from spacebox.model.tasks import in_time
 
@@ -27,6 +29,7 @@ class Gateway:
 
     def __init__(self, tasks: asyncio.TaskGroup) -> None:
         self._tasks = tasks
+        self._decisions: Counter[str] = Counter()
         self.doors: dict[str, tuple[Door, asyncio.Task[None]]] = {}
 
     async def obey(self, order: orders.Order, fds: Sequence[int]) -> orders.Reply:
@@ -53,7 +56,7 @@ class Gateway:
             case orders.Count(key):
                 return orders.Reply(counters=self.doors[key][0].counters())
             case orders.Report():
-                return orders.Reply(keys=tuple(self.doors))
+                return orders.Reply(keys=tuple(self.doors), decisions=dict(self._decisions))
         return orders.Reply()
 
     def _attach(self, order: orders.Attach, fds: Sequence[int]) -> None:
@@ -61,7 +64,7 @@ class Gateway:
             listener, dns = (stack.enter_context(socket.socket(fileno=fd)) for fd in fds[:2])
             for fd in fds[2:]:
                 stack.callback(os.close, fd)
-            records = StandIns(fds[2]), Journal(fds[3])
+            records = StandIns(fds[2]), Journal(fds[3], self._decisions), Tally(fds[4])
             door = Door(
                 Tenant(order.grant, self._dialler, Authority(order.authority), *records),
                 listener,

@@ -34,7 +34,7 @@ class Configure:
 
 @dataclass(frozen=True)
 class Attach:
-    """Comes with the TCP listener, the DNS socket, the file of stand-ins and the journal."""
+    """Comes with the TCP listener, the DNS socket, and three files: stand-ins, journal, tally."""
 
     # Names one VM of one sandbox.
     key: str
@@ -71,6 +71,7 @@ class Count:
 class Reply:
     # Only for a Report.
     keys: tuple[str, ...] = ()
+    decisions: dict[str, int] = field(default_factory=dict)
     problem: str | None = None
     counters: Counters | None = None
 

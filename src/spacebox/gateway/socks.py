@@ -1,6 +1,7 @@
 """Dials through a sandbox's own SOCKS5 proxy (RFC 1928 and 1929), or not at all."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 
 from spacebox.gateway import credentials, decisions
@@ -8,6 +9,7 @@ from spacebox.gateway.decisions import Target
 from spacebox.gateway.dialler import Approve, Dialler, Line
 from spacebox.gateway.refusals import DeniedError, RefusalError, UpstreamError
 from spacebox.gateway.streams import Stream
+from spacebox.gateway.tally import Tally
 from spacebox.model.policy import SocksProxy
 from spacebox.model.rules import Grant
 
@@ -20,7 +22,8 @@ _FIELD_BYTES = 255
 
 
 class SocksDialler:
-    def __init__(self, dialler: Dialler, grant: Grant, proxy: SocksProxy) -> None:
+    def __init__(self, dialler: Dialler, grant: Grant, proxy: SocksProxy, tally: Tally) -> None:
+        self._tally = tally
         self._dialler = dialler
         self._grant = grant
         self._proxy = proxy
@@ -46,7 +49,7 @@ class SocksDialler:
             raise kind("proxy_unusable", message, "egress_proxy") from refusal
         try:
             async with asyncio.timeout(_SECONDS):
-                await _log_in(line.stream, login)
+                await _log_in(line.stream, login, self._count_login)
                 await _connect(line.stream, target)
         except BaseException as error:
             line.stream.wire.abort()
@@ -55,6 +58,9 @@ class SocksDialler:
                 raise UpstreamError("proxy_refused", message, "egress_proxy") from error
             raise
         return Line(line.stream, peers)
+
+    def _count_login(self) -> None:
+        self._tally.count((each, self._proxy.host) for each in self._proxy.reference_ids)
 
     def _login(self) -> bytes | None:
         ids = self._proxy.reference_ids
@@ -67,10 +73,11 @@ class SocksDialler:
         return _LOGIN_VERSION + b"".join(map(_counted, [*fields, b""][:2]))
 
 
-async def _log_in(stream: Stream, login: bytes | None) -> None:
+async def _log_in(stream: Stream, login: bytes | None, count: Callable[[], None]) -> None:
     stream.write(_VERSION + _counted(_ANONYMOUS + _BY_PASSWORD if login else _ANONYMOUS))
     choice = await _take(stream, 2)
     if login and choice == _VERSION + _BY_PASSWORD:
+        count()
         stream.write(login)
         if (await _take(stream, 2))[1]:
             raise ConnectionError("it refused the login")

@@ -12,6 +12,7 @@ from spacebox.gateway.operator import Operator
 from spacebox.gateway.refusals import DeniedError, RefusalError
 from spacebox.gateway.socks import SocksDialler
 from spacebox.gateway.stand_ins import StandIns
+from spacebox.gateway.tally import Tally
 from spacebox.model.rules import Grant, Ruleset
 
 _LABELS_KEPT = 4096
@@ -27,12 +28,14 @@ class Tenant:
         authority: Authority,
         stand_ins: StandIns,
         journal: Journal,
+        tally: Tally,
     ) -> None:
         self.grant = grant
         self.dialler = dialler
         self.authority = authority
         self.stand_ins = stand_ins
         self.journal = journal
+        self.tally = tally
         self.throttle = Throttle(dialler.operator.bytes_per_second)
         # The name that each real answer was last given for. For the log, never for a decision.
         self.labels: dict[str, str] = {}
@@ -49,7 +52,7 @@ class Tenant:
     @property
     def way_out(self) -> Dialler | SocksDialler:
         proxy = self.ruleset.proxy
-        return SocksDialler(self.dialler, self.grant, proxy) if proxy else self.dialler
+        return SocksDialler(self.dialler, self.grant, proxy, self.tally) if proxy else self.dialler
 
     @property
     def proxy_terms(self) -> object:

@@ -1,10 +1,12 @@
 """Built things: immutable folders that are either whole or absent."""
 
+import fcntl
 import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from spacebox.host import files
@@ -46,14 +48,14 @@ class Shelf:
             os.utime(folder)
             return folder
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with files.locked(self.directory / f".{key}.lock"):
+        with self._locked(key):
             if not folder.is_dir():
                 self._add(folder, build)
         return folder
 
     def remove(self, folders: Collection[Path]) -> None:
         for folder in folders:
-            with files.locked(self.directory / f".{folder.name}.lock"):
+            with self._locked(folder.name):
                 if folder.is_dir():
                     folder.rename(self._scratch(folder.name))
                 self._sweep(folder.name)
@@ -69,6 +71,22 @@ class Shelf:
         self.remove(self.folders()[:-count])
         if self._source:
             self._source.keep_newest(count)
+
+    @contextmanager
+    def _locked(self, key: str) -> Iterator[None]:
+        """A lock's file goes with its folder, so one who has waited for it looks again."""
+        path = self.directory / f".{key}.lock"
+        while True:
+            with path.open("ab") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                if not os.fstat(file.fileno()).st_nlink:
+                    continue
+                try:
+                    yield
+                finally:
+                    if not self.holds(key):
+                        path.unlink(missing_ok=True)
+                return
 
     def _add(self, folder: Path, build: Callable[[Path], None]) -> None:
         self._sweep(folder.name)

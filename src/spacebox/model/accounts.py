@@ -39,3 +39,4 @@ class Caller:
 
     organization: Organization
     admin: bool
+    key_id: str

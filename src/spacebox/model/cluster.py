@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from spacebox.model.audit import CredentialUse
 from spacebox.model.builds import BuildSpec, Release
 from spacebox.model.values import NodeInfo, PoolSpec, SandboxReport, SandboxSpec
 
@@ -119,6 +120,9 @@ class Registry(Protocol):
         """False if it was given up for lost, and must join again."""
 
     async def audit(self, node_id: str, inventory: Inventory) -> Verdict: ...
+
+    async def note_uses(self, uses: list[CredentialUse]) -> None:
+        """Returns once they are in the audit trail."""
 
     async def leave(self, node_id: str) -> int:
         """Ask to be drained. Returns how many sandboxes it still holds the only copy of."""

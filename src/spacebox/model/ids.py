@@ -23,6 +23,12 @@ def new_uuid() -> str:
     return str(uuid.UUID(int=value))
 
 
+def least_id_at(prefix: str, seconds: float) -> str:
+    """It sorts after the ids that were made before that millisecond, and before the others."""
+    millis = min(max(int(seconds * 1000), 0), 2**48 - 1)
+    return f"{prefix}_{uuid.UUID(int=millis << 80)}"
+
+
 def is_id(prefix: str, text: str) -> bool:
     head, _, tail = text.partition("_")
     return head == prefix and _UUID.fullmatch(tail) is not None

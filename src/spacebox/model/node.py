@@ -6,6 +6,7 @@ from typing import Protocol
 
 from spacebox.model.builds import BuildSpec, Release
 from spacebox.model.code import CodeContext, CodeEvent, CodeRun
+from spacebox.model.readings import Reading
 from spacebox.model.rules import Grant
 from spacebox.model.traffic import Contacts, Counters, EgressEvent
 from spacebox.model.values import (
@@ -239,6 +240,9 @@ class Node(Lifecycle, Oversight, Protocol):
         """Raise CapacityError if the host itself is too full, whatever was promised so far."""
 
     async def set_pools(self, pools: list[PoolSpec]) -> None: ...
+
+    async def readings(self) -> list[Reading]:
+        """Of the host that this process serves, if any."""
 
     def changes(self) -> AsyncIterator[str]:
         """The ids of sandboxes whose state changed unasked, as when a VM dies."""

@@ -75,6 +75,11 @@ class Paths:
         return self.home / "sandboxes"
 
     @property
+    def tallies(self) -> Path:
+        """Credentials' uses, on their way from the gateway to the audit trail."""
+        return self.home / "tallies"
+
+    @property
     def server_log(self) -> Path:
         return self.home / "server.log"
 

@@ -87,6 +87,9 @@ class Grant:
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     # When it was read, by the database's clock. Of two that race to a node, the later holds.
     as_of: float = field(default=0, compare=False)
+    # For the audit trail: whose the secrets are, and the sandbox or the build that uses them.
+    organization_id: str = ""
+    user_id: str = ""
 
 
 def placeholder_for(env_name: str) -> str:

@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -59,6 +60,12 @@ def _profile_entry(value: object) -> object:
     if isinstance(entry, dict) and "profile" in entry:
         raise ValueError("a profile can't name another")
     return entry
+
+
+def _token(text: str | None) -> str | None:
+    if text is not None and not re.fullmatch(r"[!-~]{16,256}", text):
+        raise ValueError("must be 16 to 256 characters with no spaces; try openssl rand -hex 32")
+    return text
 
 
 def _mirror(text: str) -> str:
@@ -135,6 +142,12 @@ class Settings(BaseModel):
     ephemeral_grace_seconds: Seconds = 5
     idle_exit_seconds: Seconds = 300
 
+    metrics_token: Annotated[str | None, Field(repr=False), AfterValidator(_token)] = None
+    log_format: Literal["auto", "json", "text"] = "auto"
+    log_level: Literal["info", "warning", "error"] = "info"
+    log_file_mib: Annotated[float, Field(ge=0.01, le=1e6)] = 16
+    audit_retention_seconds: SecondsOrNever = 90 * 24 * 3600
+
     jail_uid_base: Count = 0x7000_0000
 
     egress_allow_ranges: list[IPvAnyNetwork] = []
@@ -175,7 +188,9 @@ class Settings(BaseModel):
         except ValueError:
             raise ValueError('must be JSON, such as ["a", "b"] or {"a": "b"}') from None
 
-    @field_validator("role", "accelerator", "runtime", "debian_suite", mode="before")
+    @field_validator(
+        "role", "accelerator", "runtime", "debian_suite", "log_format", "log_level", mode="before"
+    )
     @classmethod
     def _fold_case(cls, value: object) -> object:
         return value.strip().lower() if isinstance(value, str) else value

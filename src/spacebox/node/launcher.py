@@ -67,7 +67,9 @@ class Launcher:
             pooled = await self._take_over(take(template, spec.shape), vm)
             machine, agent = pooled or await self._restore(vm, template)
         except VmError as error:
-            log.warning("no usable base snapshot; booting cold", sandbox=spec.id, why=error.message)
+            log.warning(
+                "no usable base snapshot; booting cold", sandbox_id=spec.id, why=error.message
+            )
             await asyncio.to_thread(self._lay_out, directory, template, spec.shape, None)
             machine, agent = await self._boot(vm, manifest)
             mode = "cold"
@@ -200,7 +202,7 @@ class Launcher:
                     try:
                         await service.settle_in(agent, booted)
                     except BuildError:  # Its owner needs the sandbox to find out why.
-                        log.warning("a template's service is not ready", sandbox=vm.name)
+                        log.warning("a template's service is not ready", sandbox_id=vm.name)
                     await service.start_interpreter(agent, booted)
         except BaseException as error:
             plugging.cancel()

@@ -21,6 +21,7 @@ from spacebox.model.errors import (
 from spacebox.model.ids import check_id
 from spacebox.model.lifecycle import State, not_running
 from spacebox.model.paths import Paths
+from spacebox.model.readings import Reading
 from spacebox.model.rules import Grant
 from spacebox.model.settings import Settings
 from spacebox.model.tasks import alongside
@@ -37,7 +38,7 @@ from spacebox.model.values import (
     SnapshotInfo,
     Usage,
 )
-from spacebox.node import disk_guard, outside, residents, traffic, trust, usage
+from spacebox.node import disk_guard, metrics, outside, residents, traffic, trust, usage
 from spacebox.node.building import builder
 from spacebox.node.equipment import Equipment
 from spacebox.node.files import GuestFiles
@@ -51,6 +52,7 @@ from spacebox.node.processes import GuestProcesses
 from spacebox.node.residents import Residents
 from spacebox.node.sandbox import HostedSandbox, Surroundings
 from spacebox.node.snapshots import Snapshots
+from spacebox.node.tallies import Tallies
 
 
 def describe(equipment: Equipment, settings: Settings) -> NodeInfo:
@@ -101,7 +103,7 @@ class LocalNode:
             limits = settings.gateway_memory_mib, settings.agent_timeout_seconds
             process = GatewayProcess(paths.gateway, equipment.jailer, *limits)
             operator = outside.operator_rules(settings, os.environ, api_port, roots.upstream)
-            network = Network(process, operator)
+            network = Network(process, operator, Tallies(paths.tallies))
         launcher = Launcher(equipment, settings, network, roots.extra)
         pools = Pools(paths.pool, launcher)
         await builder.sweep(paths.builds)
@@ -193,6 +195,10 @@ class LocalNode:
 
     async def pools(self) -> list[tuple[PoolSpec, int]]:
         return self._pools.ready()
+
+    async def readings(self) -> list[Reading]:
+        answers = await self._network.count_decisions()
+        return metrics.of_host(self._directory, await self.reports(), self._pools.ready(), answers)
 
     async def activity(self, sandbox_id: str) -> GuestActivity:
         sandbox = self._find(sandbox_id)

@@ -18,8 +18,9 @@ from spacebox.model.errors import HostError, SpaceboxError, UnavailableError
 from spacebox.model.rules import Grant
 from spacebox.model.tasks import alongside, first, in_time
 from spacebox.model.traffic import Counters
-from spacebox.node import gateway, traffic, trust
+from spacebox.node import gateway, metrics, traffic, trust
 from spacebox.node.gateway import GatewayError, GatewayProcess, Link
+from spacebox.node.tallies import Tallies
 
 log = structlog.get_logger()
 
@@ -28,6 +29,9 @@ _CHECK_SECONDS = 15
 # One that fails sooner may well fail again, so nobody is made to wait for its successor.
 _SOUND_AFTER_SECONDS = 3
 _RESTART_SECONDS = 0.5
+_COUNTING_SECONDS = 2
+# Waits in line as a sandbox's id does, for the totals of them all.
+_ALL = "*"
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,18 @@ class _Plug:
 class Network:
     """Callers say what should be. While `running` it is made so, again for each new gateway."""
 
-    def __init__(self, process: GatewayProcess | None, operator: Operator | None) -> None:
+    def __init__(
+        self,
+        process: GatewayProcess | None,
+        operator: Operator | None,
+        tallies: Tallies | None = None,
+    ) -> None:
         """With neither, this host has no network to give, and only the policies are kept."""
         self._process = process
         self._operator = operator
+        self._tallies = tallies
+        # The gateway's totals, as far as the metrics have them.
+        self._decisions: dict[str, int] = {}
         self._grants: dict[str, Grant] = {}
         self._plugs: dict[str, _Plug] = {}
         # By sandbox, what the gateway has: the key, and the grant unless another server gave it.
@@ -92,6 +104,12 @@ class Network:
         self._counters[sandbox_id] = None
         await self._settled(sandbox_id)
         return self._counters.get(sandbox_id)
+
+    async def count_decisions(self) -> bool:
+        """Bring the metrics up to date. False if the gateway does not answer in good time."""
+        with suppress(TimeoutError):
+            return self._running and not await in_time(self._settled(_ALL), _COUNTING_SECONDS)
+        return False
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -145,7 +163,8 @@ class Network:
 
         assert self._operator
         await link.order(orders.Configure(self._operator))
-        keys = (await link.order(orders.Report())).keys
+        report = await link.order(orders.Report())
+        keys, self._decisions = report.keys, report.decisions
         self._attached = {key.partition("/")[0]: (key, None) for key in keys}
         for sandbox_id in (*self._attached, *self._plugs):
             self._waiting.setdefault(sandbox_id, [])
@@ -163,9 +182,16 @@ class Network:
             try:
                 await in_time(first(self._wanted.wait(), ended()), _CHECK_SECONDS)
             except TimeoutError:
-                await link.order(orders.Report())
+                await self._count(link)
+
+    async def _count(self, link: Link) -> None:
+        before, self._decisions = self._decisions, (await link.order(orders.Report())).decisions
+        metrics.count_decisions(before, self._decisions)
 
     async def _reconcile(self, link: Link, sandbox_id: str) -> str | None:
+        if sandbox_id == _ALL:
+            await self._count(link)
+            return None
         plug, grant = self._plugs.get(sandbox_id), self._grants.get(sandbox_id)
         key, held = self._attached.get(sandbox_id, (None, None))
         if key and (plug is None or plug.key != key):
@@ -178,8 +204,8 @@ class Network:
             return None
         if key:
             await link.order(orders.Update(key, grant))
-        elif problem := await _attach(link, plug, grant):
-            log.warning("a sandbox has no network", sandbox=sandbox_id, why=problem)
+        elif problem := await _attach(link, plug, grant, self._tallies):
+            log.warning("a sandbox has no network", sandbox_id=sandbox_id, why=problem)
             return problem
         self._attached[sandbox_id] = plug.key, grant
         return None
@@ -191,7 +217,7 @@ class Network:
                 waiter.set_result(problem)
 
 
-async def _attach(link: Link, plug: _Plug, grant: Grant) -> str | None:
+async def _attach(link: Link, plug: _Plug, grant: Grant, tallies: Tallies | None) -> str | None:
     """We keep no copy of the sockets, so they close when the gateway dies."""
     with ExitStack() as stack:
         try:
@@ -203,6 +229,11 @@ async def _attach(link: Link, plug: _Plug, grant: Grant) -> str | None:
             for name in (STAND_INS, traffic.JOURNAL):
                 fds.append(os.open(plug.directory / name, os.O_RDWR | os.O_CREAT, 0o600))
                 stack.callback(os.close, fds[-1])
+            if tallies and grant.organization_id:
+                fds.append(tallies.begin(grant.organization_id, grant.user_id))
+            else:  # An image's pull, which has no credentials.
+                fds.append(os.open(os.devnull, os.O_WRONLY))
+            stack.callback(os.close, fds[-1])
             authority = trust.authority_in(plug.directory)
         except (HostError, OSError) as error:
             return str(error)

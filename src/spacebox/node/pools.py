@@ -14,9 +14,10 @@ import structlog
 from spacebox.host import memory
 from spacebox.model.errors import UnavailableError
 from spacebox.model.ids import new_id
+from spacebox.model.redaction import loggable
 from spacebox.model.tasks import alongside
 from spacebox.model.values import PoolSpec, Shape
-from spacebox.node import disk_guard, residents
+from spacebox.node import disk_guard, metrics, residents
 from spacebox.node.launcher import Launcher, Warm
 
 log = structlog.get_logger()
@@ -55,6 +56,7 @@ class Pools:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """A pooled VM holds nothing of anyone's, so none outlives its server."""
+        metrics.count_pool_request(None)
         await sweep(self._directory)
         self._directory.mkdir(mode=0o700, exist_ok=True)
         try:
@@ -78,7 +80,9 @@ class Pools:
 
     def take(self, template: str, shape: Shape) -> Warm | None:
         if (pool := self._pools.get((template, shape))) is None:
+            metrics.count_pool_request("no_pool")
             return None
+        metrics.count_pool_request("hit" if pool.ready else "miss")
         pool.asked.append(time.monotonic())
         self._changed.set()
         return pool.ready.popleft() if pool.ready else None
@@ -131,7 +135,9 @@ class Pools:
             (pool.ready if self._pools.get(pool.spec.key) is pool else self._surplus).append(warm)
         except Exception as error:
             log.warning(
-                "a warm pool could not be refilled", template=pool.spec.template, why=str(error)
+                "a warm pool could not be refilled",
+                template=pool.spec.template,
+                why=loggable(error),
             )
             pool.resting_until = time.monotonic() + _RETRY_SECONDS
             with suppress(OSError):

@@ -80,4 +80,4 @@ async def _adopt(place: Path, residents: Residents, surroundings: Surroundings) 
         sandbox = residents[place.name] = HostedSandbox(place, record, surroundings)
         await sandbox.adopt()
     except (ValidationError, OSError):  # Left as it is: the others must still be served.
-        log.exception("could not adopt a sandbox", sandbox=place.name)
+        log.exception("could not adopt a sandbox", sandbox_id=place.name)

@@ -126,7 +126,7 @@ class HostedSandbox:
             self._tether.note_paused(True)
             self._paused_because = because
         if because:
-            log.warning("sandbox paused", sandbox=self.id, why=because)
+            log.warning("sandbox paused", sandbox_id=self.id, why=because)
             self._surroundings.changed.put_nowait(self.id)
 
     async def resume(self) -> None:
@@ -257,11 +257,11 @@ class HostedSandbox:
                 files.sync(self.directory / name)
 
     async def _on_loss(self, problem: str) -> SpaceboxError:
-        log.warning("sandbox failed", sandbox=self.id, why=problem)
+        log.warning("sandbox failed", sandbox_id=self.id, why=problem)
         try:
             await self._end("failed", problem)
         except OSError:
-            log.exception("could not record a failure", sandbox=self.id)
+            log.exception("could not record a failure", sandbox_id=self.id)
         self._surroundings.changed.put_nowait(self.id)
         return not_running(self.id, State.FAILED, self.record.failure)
 

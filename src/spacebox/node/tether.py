@@ -81,7 +81,7 @@ class Tether:
         except (AgentFaultError, ConnectionError) as error:
             problem = describe_loss(error)
         except Exception:  # One sandbox's surprise must not end the server.
-            log.exception("lost the link to a sandbox", sandbox=self._sandbox_id)
+            log.exception("lost the link to a sandbox", sandbox_id=self._sandbox_id)
             problem = "the server lost its link to the VM"
         async with self._ending:
             self._disconnect(await self._on_loss(problem))

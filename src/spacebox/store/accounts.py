@@ -9,13 +9,14 @@ import sqlalchemy as sa
 
 from spacebox.model.accounts import ApiKey, Caller, Limits, Organization
 from spacebox.model.ids import new_id
+from spacebox.store import audit, pruning
 from spacebox.store.database import Transaction
 from spacebox.store.tables import api_keys, organizations
 
 _LIMIT_NAMES = [each.name for each in fields(Limits)]
 # Built once: each request runs them, and building costs more than running.
 _CALLER = (
-    sa.select(organizations, api_keys.c.admin)
+    sa.select(organizations, api_keys.c.admin, api_keys.c.id.label("key_id"))
     .join(api_keys)
     .where(api_keys.c.hash == sa.bindparam("hash"), api_keys.c.revoked_at.is_(None))
 )
@@ -24,7 +25,7 @@ _LIMITS = sa.select(organizations.c.limits).where(organizations.c.id == sa.bindp
 
 def caller(tx: Transaction, key_hash: str) -> Caller | None:
     row = tx.execute(_CALLER, {"hash": key_hash}).first()
-    return Caller(_organization(row), row.admin) if row else None
+    return Caller(_organization(row), row.admin, row.key_id) if row else None
 
 
 def limits(tx: Transaction, organization_id: str) -> Limits:
@@ -49,7 +50,12 @@ def all_organizations(tx: Transaction) -> list[Organization]:
 def add_organization(tx: Transaction, name: str, limits: Limits) -> Organization:
     new = Organization(new_id("org"), name, time.time(), limits)
     tx.execute(organizations.insert(), vars(new) | {"limits": vars(limits)})
+    audit.record(tx, new.id, "organization.create", name, **vars(limits))
     return new
+
+
+def ensure_organization(tx: Transaction, name: str) -> str:
+    return organization_id(tx, name) or add_organization(tx, name, Limits()).id
 
 
 def set_limits(tx: Transaction, organization_id: str, limits: Limits) -> None:
@@ -60,10 +66,11 @@ def add_key(
     tx: Transaction, organization: str, name: str, key_hash: str, admin: bool = False
 ) -> ApiKey:
     """The organization is created if it is new."""
-    owner = organization_id(tx, organization) or add_organization(tx, organization, Limits()).id
+    owner = ensure_organization(tx, organization)
     key = ApiKey(new_id("key"), organization, name, admin, time.time(), None)
     row = {"id": key.id, "organization_id": owner, "name": name, "hash": key_hash, "admin": admin}
     tx.execute(api_keys.insert().values(**row, created_at=key.created_at))
+    audit.record(tx, owner, "key.create", key.id, name=name, admin=admin)
     return key
 
 
@@ -76,11 +83,17 @@ def keys(tx: Transaction, organization: str | None = None) -> list[ApiKey]:
 
 
 def revoke_key(tx: Transaction, key_id: str, organization: str | None = None) -> bool:
-    when = sa.func.coalesce(api_keys.c.revoked_at, time.time())
-    update = api_keys.update().filter_by(id=key_id).values(revoked_at=when)
+    query = sa.select(api_keys).filter_by(id=key_id)
     if organization is not None:
-        update = update.filter_by(organization_id=organization_id(tx, organization))
-    return tx.execute(update).rowcount == 1
+        query = query.filter_by(organization_id=organization_id(tx, organization))
+    if (key := tx.execute(query).first()) and key.revoked_at is None:
+        tx.execute(api_keys.update().filter_by(id=key_id).values(revoked_at=time.time()))
+        audit.record(tx, key.organization_id, "key.revoke", key_id, name=key.name)
+    return key is not None
+
+
+def prune_keys(tx: Transaction, revoked_before: float) -> int:
+    return pruning.delete_batch(tx, api_keys, api_keys.c.revoked_at < revoked_before)
 
 
 def _organization(row: Any) -> Organization:

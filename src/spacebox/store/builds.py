@@ -7,6 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from spacebox.model.records import Build, BuildState, LogPiece
+from spacebox.store import audit, pruning
 from spacebox.store.database import Transaction
 from spacebox.store.tables import build_logs, builds, templates
 
@@ -52,7 +53,12 @@ def finish(tx: Transaction, /, build_id: str, state: BuildState, **outcome: str)
     """False if it had ended already."""
     update = builds.update().filter_by(id=build_id).where(_UNFINISHED)
     values = update.values(state=state, request=None, completed_at=time.time(), **outcome)
-    return tx.execute(values).rowcount == 1
+    if (template_id := tx.scalar(values.returning(builds.c.template_id))) is None:
+        return False
+    template = tx.execute(sa.select(templates).filter_by(id=template_id)).one()
+    ended: dict[str, Any] = {"build_id": build_id, "state": state, "digest": outcome.get("digest")}
+    audit.record(tx, template.organization_id, "template.build_end", template.name, **ended)
+    return True
 
 
 def append_log(tx: Transaction, build_id: str, text: str) -> None:
@@ -71,8 +77,12 @@ def log(tx: Transaction, build_id: str, after: int, limit: int) -> list[LogPiece
     return [LogPiece(*row) for row in tx.execute(query.limit(limit))]
 
 
-def prune(tx: Transaction, before: float) -> None:
-    tx.execute(builds.delete().where(builds.c.completed_at < before))
+def prune(tx: Transaction, before: float) -> int:
+    """The logs go first, since one build's may be many batches."""
+    old = builds.c.completed_at < before
+    theirs = build_logs.c.build_id.in_(sa.select(builds.c.id).where(old))
+    count = pruning.delete_batch(tx, build_logs, theirs)
+    return count if count == pruning.BATCH else count + pruning.delete_batch(tx, builds, old)
 
 
 def _all(tx: Transaction, query: sa.Select[Any]) -> list[Build]:

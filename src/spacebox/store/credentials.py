@@ -3,10 +3,13 @@
 import time
 from collections.abc import Collection
 from dataclasses import fields
+from typing import Any
 
 import sqlalchemy as sa
 
+from spacebox.model.audit import SERVER
 from spacebox.model.records import Credential
+from spacebox.store import audit, pruning
 from spacebox.store.database import Transaction
 from spacebox.store.tables import credential_uses, credentials, secret_names
 
@@ -22,6 +25,8 @@ def insert(tx: Transaction, credential: Credential, fingerprint: str, sealed: by
     tx.execute(
         credentials.insert(), vars(credential) | {"fingerprint": fingerprint, "sealed": sealed}
     )
+    terms: dict[str, Any] = {"hosts": credential.hosts, "ephemeral": credential.ephemeral}
+    audit.record(tx, credential.organization_id, "credential.create", credential.id, **terms)
 
 
 def by_request(
@@ -57,6 +62,7 @@ def count(tx: Transaction, organization_id: str) -> int:
 def reseal(tx: Transaction, credential_id: str, sealed: bytes | None) -> None:
     update = credentials.update().where(credentials.c.id == credential_id)
     tx.execute(update.values(sealed=sealed, updated_at=time.time()))
+    _record(tx, "credential.rotate" if sealed else "credential.delete", [credential_id])
     named = secret_names.c.credential_id == credential_id
     if sealed is None:
         tx.execute(secret_names.delete().where(named))
@@ -90,15 +96,42 @@ def set_uses(tx: Transaction, sandbox_id: str, credential_ids: Collection[str]) 
     before = list(tx.scalars(own.returning(credential_uses.c.credential_id)))
     for each in credential_ids:
         tx.execute(credential_uses.insert(), {"sandbox_id": sandbox_id, "credential_id": each})
+    _record(tx, "credential.bind", set(credential_ids).difference(before), sandbox_id)
+    _record(tx, "credential.unbind", set(before).difference(credential_ids), sandbox_id)
     if before:
         release(tx, before)
 
 
 def release(tx: Transaction, credential_ids: Collection[str]) -> None:
     """Delete those that are ephemeral, unless a sandbox uses them."""
-    tx.execute(credentials.delete().where(credentials.c.id.in_(credential_ids), *_ABANDONED))
+    _abandon(tx, credentials.delete().where(credentials.c.id.in_(credential_ids), *_ABANDONED))
 
 
-def prune(tx: Transaction, before: float) -> None:
+def prune(tx: Transaction, before: float) -> int:
     """Ephemeral ones that were never used."""
-    tx.execute(credentials.delete().where(credentials.c.created_at < before, *_ABANDONED))
+    return _abandon(
+        tx, pruning.batch_of(credentials, credentials.c.created_at < before, *_ABANDONED)
+    )
+
+
+def prune_deleted(tx: Transaction, before: float) -> int:
+    return pruning.delete_batch(tx, credentials, ~_LIVE, credentials.c.updated_at < before)
+
+
+def _abandon(tx: Transaction, delete: sa.Delete) -> int:
+    gone = tx.execute(
+        delete.returning(credentials.c.organization_id, credentials.c.id, _LIVE)
+    ).all()
+    for owner, credential_id, was_live in gone:
+        if was_live:
+            audit.record(tx, owner, "credential.delete", credential_id, by=SERVER)
+    return len(gone)
+
+
+def _record(
+    tx: Transaction, action: str, ids: Collection[str], sandbox_id: str | None = None
+) -> None:
+    if ids:
+        query = sa.select(credentials.c.organization_id, credentials.c.id)
+        for owner, credential_id in tx.execute(query.where(credentials.c.id.in_(ids))).all():
+            audit.record(tx, owner, action, credential_id, sandbox_id=sandbox_id)

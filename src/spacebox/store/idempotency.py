@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from spacebox.model.errors import IdempotencyConflictError
 from spacebox.model.values import Once
+from spacebox.store import pruning
 from spacebox.store.database import Transaction
 from spacebox.store.tables import idempotency_keys
 
@@ -28,5 +29,5 @@ def remember(tx: Transaction, once: Once | None, result_id: str) -> None:
         tx.execute(_INSERT, vars(once) | {"result_id": result_id, "created_at": time.time()})
 
 
-def prune(tx: Transaction, before: float) -> None:
-    tx.execute(idempotency_keys.delete().where(idempotency_keys.c.created_at < before))
+def prune(tx: Transaction, before: float) -> int:
+    return pruning.delete_batch(tx, idempotency_keys, idempotency_keys.c.created_at < before)

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
+from spacebox.store import pruning
 from spacebox.store.database import Transaction, among, now
 from spacebox.store.tables import leases
 
@@ -41,5 +42,5 @@ def give_up(tx: Transaction, holder: str) -> None:
     tx.execute(leases.delete().where(leases.c.holder == holder))
 
 
-def prune(tx: Transaction) -> None:
-    tx.execute(leases.delete().where(leases.c.expires_at < now(tx)))
+def prune(tx: Transaction) -> int:
+    return pruning.delete_batch(tx, leases, leases.c.expires_at < now(tx))

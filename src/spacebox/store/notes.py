@@ -5,6 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from spacebox.store import pruning
 from spacebox.store.database import Transaction
 from spacebox.store.tables import notes
 
@@ -21,5 +22,5 @@ def get(tx: Transaction, organization_id: str, key: str) -> dict[str, Any] | Non
     return value
 
 
-def prune(tx: Transaction, before: float) -> None:
-    tx.execute(notes.delete().where(notes.c.created_at < before))
+def prune(tx: Transaction, before: float) -> int:
+    return pruning.delete_batch(tx, notes, notes.c.created_at < before)

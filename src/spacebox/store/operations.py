@@ -10,8 +10,9 @@ from spacebox.model.errors import OutageError, SpaceboxError
 from spacebox.model.ids import new_id
 from spacebox.model.lifecycle import Action, State
 from spacebox.model.records import Operation, OperationEvent
+from spacebox.store import pruning
 from spacebox.store.database import Transaction
-from spacebox.store.tables import operation_events, operations
+from spacebox.store.tables import operation_events, operations, sandboxes
 
 _UNFINISHED = operations.c.completed_at.is_(None)
 
@@ -118,8 +119,14 @@ def events(tx: Transaction, operation_id: str, after: int) -> list[OperationEven
     return [OperationEvent(*row) for row in rows]
 
 
-def prune(tx: Transaction, before: float) -> None:
-    tx.execute(operations.delete().where(operations.c.completed_at < before))
+def prune(tx: Transaction, before: float) -> int:
+    """A sandbox keeps its last. Its node would refuse the next if positions began again."""
+    this, other = operations.c, operations.alias().c
+    superseded = sa.exists().where(
+        other.sandbox_id == this.sandbox_id, other.position > this.position
+    )
+    orphaned = ~sa.exists().where(sandboxes.c.id == this.sandbox_id)
+    return pruning.delete_batch(tx, operations, this.completed_at < before, superseded | orphaned)
 
 
 def _change(tx: Transaction, operation: Operation, event: str, **changes: Any) -> Operation:

@@ -103,6 +103,11 @@ def states(tx: Transaction) -> dict[str, State]:
     return {sandbox_id: State(state) for sandbox_id, state in rows}
 
 
+def count_by_state(tx: Transaction) -> dict[State, int]:
+    rows = tx.execute(sa.select(sandboxes.c.state, sa.func.count()).group_by(sandboxes.c.state))
+    return {State(state): count for state, count in rows}
+
+
 def newest_ids(tx: Transaction, limit: int) -> list[str]:
     """Those that have a VM first."""
     order = _HAS_VM.desc(), sandboxes.c.id.desc()

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 
 from spacebox.model.records import Session
 from spacebox.model.values import Command, Port, Watch
+from spacebox.store import pruning
 from spacebox.store.database import Transaction, among
 from spacebox.store.tables import session_tokens, sessions
 
@@ -111,10 +112,13 @@ def touch(tx: Transaction, sandbox_id: str, ids: Collection[str]) -> None:
     tx.execute(update.values(updated_at=time.time()))
 
 
-def prune(tx: Transaction, before: float, spared_sandboxes: Collection[str]) -> None:
-    tx.execute(session_tokens.delete().where(session_tokens.c.expires_at < time.time()))
-    stale = sessions.c.updated_at < before
-    tx.execute(sessions.delete().where(stale, ~among(tx, sessions.c.sandbox_id, spared_sandboxes)))
+def prune(tx: Transaction, before: float, spared_sandboxes: Collection[str]) -> int:
+    spared = among(tx, sessions.c.sandbox_id, spared_sandboxes)
+    return pruning.delete_batch(tx, sessions, sessions.c.updated_at < before, ~spared)
+
+
+def prune_tokens(tx: Transaction, now: float) -> int:
+    return pruning.delete_batch(tx, session_tokens, session_tokens.c.expires_at < now)
 
 
 def _session(row: Any) -> Session | None:

@@ -18,6 +18,8 @@ from spacebox.store.transaction import Job, Transaction
 
 T = TypeVar("T")
 
+WAL_BYTES = 8 * 1024 * 1024
+
 # IMMEDIATE takes the write lock first, so that another process can't make us fail half-way.
 _BEGIN: dict[Mode, tuple[str, ...]] = {
     "read": ("BEGIN",),
@@ -55,6 +57,8 @@ class _Sqlite(Database):
 
     def prepare(self, path: Path) -> None:
         self._sqlite.executescript("PRAGMA journal_mode=WAL; PRAGMA foreign_keys=1")
+        # Or the log would stay as large as its largest transaction made it.
+        self._sqlite.execute(f"PRAGMA journal_size_limit={WAL_BYTES}")
         revision = self._transact("read", schema.revision_of)
         if not schema.is_outdated(revision, str(path)):
             return

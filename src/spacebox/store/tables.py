@@ -359,3 +359,37 @@ leases = sa.Table(
     sa.Column("holder", sa.Text, nullable=False),
     sa.Column("expires_at", sa.Double, nullable=False),
 )
+
+# An event outlives what it tells of, so only its organization is a foreign key.
+audit_events = sa.Table(
+    "audit_events",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    _child_of("organization_id", "organizations.id"),
+    sa.Column("time", sa.Double, nullable=False),
+    sa.Column("action", sa.Text, nullable=False),
+    sa.Column("actor", sa.Text, nullable=False),
+    sa.Column("key_id", sa.Text),
+    sa.Column("request_id", sa.Text),
+    sa.Column("sandbox_id", sa.Text),
+    sa.Column("target", sa.Text),
+    sa.Column("details", sa.JSON, nullable=False),
+    # Set for an event that is a running total, which is found again by it.
+    sa.Column("tally", sa.Text),
+    sa.Index(None, "organization_id", "id"),
+    sa.Index(None, "sandbox_id", "organization_id", "id"),
+    sa.Index(
+        None,
+        "tally",
+        sqlite_where=sa.text("tally IS NOT NULL"),
+        postgresql_where=sa.text("tally IS NOT NULL"),
+    ),
+)
+
+token_holders = sa.Table(
+    "token_holders",
+    metadata,
+    _child_of("sandbox_id", "sandboxes.id"),
+    sa.Column("key_id", sa.Text, nullable=False),
+    sa.PrimaryKeyConstraint("sandbox_id", "key_id"),
+)

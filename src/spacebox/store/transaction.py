@@ -9,6 +9,8 @@ from typing import Generic, TypeVar
 
 import sqlalchemy as sa
 
+from spacebox.model.audit import ACTOR, Actor
+
 T = TypeVar("T")
 
 Transaction = sa.Connection
@@ -19,6 +21,7 @@ _STARTED_AT = sa.text("SELECT date_part('epoch', transaction_timestamp())")
 @dataclass
 class _Attempt:
     started_at: float | None
+    actor: Actor
     callbacks: list[Callable[[], object]] = field(default_factory=list)
 
 
@@ -29,10 +32,10 @@ class Job(Generic[T]):
         self.asked_at = time.monotonic()
         self._work = work
         self._loop = asyncio.get_running_loop()
-        self._attempt = _Attempt(None)
+        self._attempt = _Attempt(None, ACTOR.get())
 
     def attempt(self, tx: Transaction, started_at: float | None = None) -> T:
-        self._attempt = tx.info["attempt"] = _Attempt(started_at)
+        self._attempt = tx.info["attempt"] = _Attempt(started_at, self._attempt.actor)
         return self._work(tx)
 
     def committed(self) -> None:
@@ -44,6 +47,12 @@ class Job(Generic[T]):
 def after_commit(tx: Transaction, callback: Callable[[], object]) -> None:
     """Call it on the caller's event loop if this attempt commits, even if the caller has gone."""
     tx.info["attempt"].callbacks.append(callback)
+
+
+def actor_of(tx: Transaction) -> Actor:
+    """On whose behalf it was asked for."""
+    attempt: _Attempt = tx.info["attempt"]
+    return attempt.actor
 
 
 def now(tx: Transaction) -> float:

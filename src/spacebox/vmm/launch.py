@@ -11,6 +11,7 @@ from pathlib import Path
 from spacebox.host import plumber
 from spacebox.host.cgroups import Limits
 from spacebox.host.jail import Jail, Jailer, JailSpec
+from spacebox.model.redaction import CONSOLE_FOLLOWS
 from spacebox.model.values import MIB, Shape
 from spacebox.vmm.runtime import DEVICE_LAYOUT, VmError, VmSpec
 
@@ -90,7 +91,7 @@ def console_tail(jail: Jail) -> str:
 
 def with_console(problem: str, jail: Jail) -> str:
     tail = console_tail(jail)
-    return f"{problem}. Its console ended with:\n{tail}" if tail else problem
+    return f"{problem}{CONSOLE_FOLLOWS}{tail}" if tail else problem
 
 
 @asynccontextmanager

@@ -99,7 +99,7 @@ async def create(body: requests.Create, call: Context) -> Message:
     sandbox = await service.get(owner, operation.sandbox_id)
     if sandbox.lifetime.max_lifetime != body.timeout:
         await _end_in(call, sandbox.id, body.timeout)
-    return views.access(call, sandbox)
+    return await views.access(call, sandbox)
 
 
 @router.post(f"{_ONE}/connect")
@@ -125,7 +125,7 @@ async def connect(
         raise ConflictError("the sandbox is running already")
     elif (end := sandbox.lifetime.end(sandbox.clocks)) and end < time.time() + timeout:
         await _end_in(call, named, timeout)
-    return views.access(call, sandbox)
+    return await views.access(call, sandbox)
 
 
 @router.get("/sandboxes")
@@ -180,7 +180,7 @@ async def get_sandbox(named: str, call: Context) -> Message:
         reach["maskRequestHost"] = ingress.host_mask
     more: Message = {"network": reach, "lifecycle": views.lifecycle(sandbox)}
     more |= {"allowInternetAccess": policy.egress.default_action == "allow"}
-    return views.access(call, sandbox) | views.listed(sandbox) | more
+    return await views.access(call, sandbox) | views.listed(sandbox) | more
 
 
 @router.delete(_ONE, status_code=204)
@@ -269,7 +269,7 @@ async def fork(named: str, call: Context, body: requests.Fork | None = None) -> 
     finally:
         for child in operation.arguments["sandbox_ids"]:
             try:
-                results.append({"sandbox": views.access(call, await known(call, child))})
+                results.append({"sandbox": await views.access(call, await known(call, child))})
             except NotFoundError as error:
                 results.append({"error": {"code": 500, "message": error.message}})
                 with suppress(SpaceboxError):

@@ -35,8 +35,9 @@ def _identity(sandbox: Sandbox) -> Message:
     }
 
 
-def access(call: Call, sandbox: Sandbox) -> Message:
+async def access(call: Call, sandbox: Sandbox) -> Message:
     """All that a client needs to use it."""
+    await call.services.audit.note_token_given(sandbox)
     ports, port = call.services.ports, call.request.url.port
     domain = call.services.sandboxes.settings.preview_domain
     return _identity(sandbox) | {

@@ -7,6 +7,7 @@ from fastapi import FastAPI
 from starlette.routing import Route, WebSocketRoute
 
 from spacebox.api.native import (
+    audit,
     builds,
     code,
     commands,
@@ -46,7 +47,7 @@ def create_app(services: Services) -> FastAPI:
     for module in (
         *(commands, snapshots, sandboxes, files, operations),
         *(templates, network, credentials, monitoring, tails, pools),
-        *(sessions, ports, builds, code, nodes, organizations),
+        *(sessions, ports, builds, code, nodes, organizations, audit),
     ):
         app.include_router(module.router, responses=_failure(errors.Error))
     app.include_router(data_plane.router, responses=_failure(errors.DataPlaneError))

@@ -10,9 +10,11 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from structlog.contextvars import bind_contextvars
 
-from spacebox.api.native import errors
+from spacebox.api.native import errors, scraping
 from spacebox.control.keys import Keys
+from spacebox.model.audit import ACTOR, Actor, ActorKind
 from spacebox.model.errors import SpaceboxError, UnauthorizedError, UnavailableError
 from spacebox.model.values import MIB
 
@@ -25,6 +27,7 @@ BODY_IDLE_SECONDS = 300
 
 _PUBLIC = {"/healthz", "/readyz", "/openapi.json", "/openapi-m1.json", "/llms.txt"}
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
+_SANDBOX_ID = re.compile(r"sbx_[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _UNLIMITED = re.compile(
     r"PUT /v1/sandboxes/[^/]+/files|PUT /admin/api/v1/blobs/.*|\S+ /v1/sessions/[^/]+/proxy.*"
 )
@@ -45,6 +48,17 @@ def bearer(headers: Headers) -> str | None:
     return credential.strip() if scheme.lower() == "bearer" else None
 
 
+def act_as(kind: ActorKind, key_id: str | None = None) -> None:
+    """The audit trail puts the rest of this request down to them."""
+    ACTOR.set(Actor(kind, key_id, ACTOR.get().request_id))
+
+
+def _introduce(scope: Scope, request_id: str, sandbox_header: str) -> None:
+    ACTOR.set(Actor("visitor", None, request_id))
+    named = _SANDBOX_ID.search(scope["path"]) or _SANDBOX_ID.fullmatch(sandbox_header)
+    bind_contextvars(request_id=request_id, sandbox_id=named and named[0])
+
+
 class Edge:
     def __init__(self, app: ASGIApp, keys: Keys) -> None:
         self._app = app
@@ -52,6 +66,7 @@ class Edge:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":  # Each WebSocket route authenticates by a session token.
+            _introduce(scope, f"req_{uuid.uuid4()}", "")
             await self._app(scope, receive, send)
             return
         if scope["path"].startswith("/api/v1/"):
@@ -60,6 +75,7 @@ class Edge:
         offered = headers.get("x-request-id") or headers.get("x-correlation-id") or ""
         request_id = offered if _REQUEST_ID.fullmatch(offered) else f"req_{uuid.uuid4()}"
         scope["state"] = {"request_id": request_id}
+        _introduce(scope, request_id, headers.get("e2b-sandbox-id", ""))
         started = False
 
         async def send_with_headers(message: Message) -> None:
@@ -82,7 +98,7 @@ class Edge:
             error: SpaceboxError = UnavailableError("the server is shutting down")
         except Exception as cause:
             if (known := errors.translate(cause)) is None:
-                log.exception("request failed", request_id=request_id)
+                log.exception("request failed")
             error = known or SpaceboxError("the server failed; its log says why, by request id")
         if not started:  # Otherwise the connection is cut, which no client takes for success.
             await self.explain(error, scope)(scope, receive, send_with_headers)
@@ -91,7 +107,13 @@ class Edge:
         """Every route needs an API key unless it is listed here."""
         if scope["path"] in _PUBLIC or scope["path"].startswith(errors.DATA_PLANE):
             return
-        if not (key := bearer(headers)):
+        key = bearer(headers)
+        if scope["path"] == scraping.PATH and scraping.is_scraper(
+            scope["app"].state.services.sandboxes.settings, key
+        ):
+            scope["state"]["scraper"] = True  # With no need of the database, which may be down.
+            return
+        if not key:
             raise UnauthorizedError("send an API key as Authorization: Bearer <key>")
         await self.admit(scope, key)
 
@@ -99,6 +121,8 @@ class Edge:
         caller = await self.keys.identify(key)
         organization, route = caller.organization, f"{scope['method']} {scope['path']}"
         scope["state"] |= {"caller": caller, "organization_id": organization.id}
+        act_as("key", caller.key_id)
+        bind_contextvars(organization_id=organization.id, key_id=caller.key_id)
         if not (_HOLDING.fullmatch(route) or (caller.admin and _REVOKING.fullmatch(route))):
             self.keys.rates.count(organization.id, organization.limits)
 

@@ -3,11 +3,13 @@
 import copy
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 
-from spacebox.api.native.context import Context
+from spacebox.api.native import scraping
+from spacebox.api.native.context import Context, operator_only
 from spacebox.api.native.errors import DATA_PLANE
+from spacebox.control import readings
 from spacebox.model.errors import NotFoundError
 
 router = APIRouter(include_in_schema=False)
@@ -56,6 +58,14 @@ async def health() -> PlainTextResponse:
 async def readiness(call: Context) -> PlainTextResponse:
     await call.services.check_database()
     return PlainTextResponse("ok")
+
+
+@router.get(scraping.PATH)
+async def metrics(call: Context) -> Response:
+    """They tell of every organization's work."""
+    if not call.request.scope["state"].get("scraper"):
+        await operator_only(call)
+    return scraping.response(await readings.take(call.services.sandboxes))
 
 
 @router.get("/llms.txt")

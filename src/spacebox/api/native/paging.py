@@ -35,6 +35,10 @@ class Window:
         cursor = _cursor(self.collection, key(items[self.limit - 1])) if more else None
         return Page(data=list(items[: self.limit]), next_cursor=cursor)
 
+    def page_up_to(self, items: list[T], last: str | None) -> Page[T]:
+        """For a search that says itself how far it got. `last` is None at the end."""
+        return Page(data=items, next_cursor=_cursor(self.collection, last) if last else None)
+
     def page_of_all(self, items: Sequence[T], key: Callable[[T], str]) -> Page[T]:
         """`items` are the whole collection, in rising order of `key`."""
         return self.page([item for item in items if key(item) > (self.after or "")], key)
@@ -44,7 +48,7 @@ def _cursor(collection: str, last: str) -> str:
     return f"pc1_{last}.{hashlib.sha256(f'{collection} {last}'.encode()).hexdigest()[:16]}"
 
 
-async def _window(
+async def window_of(
     request: Request, cursor: str | None = None, limit: Annotated[int, Query(ge=0)] = 0
 ) -> Window:
     collection = f"{request.state.organization_id} {request.scope['path']}"
@@ -57,4 +61,4 @@ async def _window(
     return Window(collection, after, min(limit or DEFAULT_LIMIT, MAX_LIMIT))
 
 
-Paging = Annotated[Window, Depends(_window)]
+Paging = Annotated[Window, Depends(window_of)]

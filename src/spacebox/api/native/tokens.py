@@ -3,8 +3,9 @@
 import re
 
 from starlette.requests import HTTPConnection
+from structlog.contextvars import bind_contextvars
 
-from spacebox.api.native.edge import bearer
+from spacebox.api.native.edge import act_as, bearer
 from spacebox.control.services import Services
 from spacebox.control.sessions import Handle
 from spacebox.model.errors import InvalidRequestError, UnauthorizedError
@@ -33,5 +34,7 @@ async def session_for(services: Services, session_id: str, token: str | None) ->
     if not TOKEN.fullmatch(token):
         raise InvalidRequestError("a session token is dpt_ and 64 hex digits", field="token")
     handle = await services.sessions.by_token(session_id, token)
+    act_as("session_token")
+    bind_contextvars(organization_id=handle.sandbox.organization_id, sandbox_id=handle.sandbox.id)
     await services.keys.rates.count_keyless(handle.sandbox.organization_id)
     return handle

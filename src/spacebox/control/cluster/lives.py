@@ -92,7 +92,9 @@ class Lives:
         except OutageError:
             raise
         except SpaceboxError as error:
-            log.warning("a stopped sandbox is not in storage", sandbox=sandbox_id, why=str(error))
+            log.warning(
+                "a stopped sandbox is not in storage", sandbox_id=sandbox_id, why=str(error)
+            )
 
     async def snapshot(
         self, sandbox_id: str, snapshot_id: str, *, shared: bool, memory: bool

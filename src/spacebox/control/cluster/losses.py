@@ -1,10 +1,12 @@
 """What becomes of a lost node's sandboxes. Each function runs in its caller's transaction."""
 
+from spacebox.control import outcomes
+from spacebox.control.audit import record_for_operator
 from spacebox.control.cluster.placement import node_lost
 from spacebox.model.errors import OperationFailedError
 from spacebox.model.lifecycle import WITHOUT_VM, Action, State
 from spacebox.model.records import Operation, Sandbox
-from spacebox.store import leases, nodes, operations, sandboxes, snapshots, whereabouts
+from spacebox.store import audit, leases, nodes, operations, sandboxes, snapshots, whereabouts
 from spacebox.store.database import Transaction
 
 # These mean the same on any node. The others were about a state that is gone.
@@ -25,6 +27,7 @@ def give_up(tx: Transaction, node_id: str) -> list[str] | None:
     if leases.holder_of(tx, node_id):
         return None
     nodes.change(tx, node_id, state="lost")
+    record_for_operator(tx, "node.lose", node_id)
     changed = []
     for resident in whereabouts.residents(tx, node_id):
         sandbox = sandboxes.get(tx, resident.id)
@@ -58,7 +61,7 @@ def _interrupt(tx: Transaction, operation: Operation) -> list[str]:
         operations.release(tx, operation)
         return []
     why = "the sandbox's node was lost"
-    operations.fail(tx, operation, OperationFailedError(why, reason="node_lost"))
+    outcomes.fail(tx, operation, OperationFailedError(why, reason="node_lost"))
     if operation.action not in (Action.CHECKPOINT, Action.FORK):
         return []
     snapshot = snapshots.get(tx, snapshot_id := operation.arguments["snapshot_id"])
@@ -72,6 +75,7 @@ def _interrupt(tx: Transaction, operation: Operation) -> list[str]:
 def _rescue(tx: Transaction, sandbox: Sandbox) -> None:
     where, state = sandbox.where, sandbox.state
     durable = snapshots.get(tx, where.durable_id) if where.durable_id else None
+    audit.record(tx, sandbox.organization_id, "sandbox.lose_node", sandbox_id=sandbox.id)
     if state in (State.CREATING, State.DELETING) or (where.at_rest and state in WITHOUT_VM):
         whereabouts.assign(tx, sandbox.id, None)
     elif durable is None:

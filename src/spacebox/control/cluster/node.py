@@ -16,6 +16,7 @@ from spacebox.model.cluster import SNAPSHOTS
 from spacebox.model.errors import NotFoundError
 from spacebox.model.lifecycle import State, not_running
 from spacebox.model.node import Files, Interpreter, Oversight, Processes
+from spacebox.model.readings import Reading
 from spacebox.model.records import Sandbox
 from spacebox.model.rules import Grant
 from spacebox.model.traffic import Contacts, Counters, EgressEvent
@@ -48,6 +49,10 @@ class ClusterNode:
 
     async def set_pools(self, pools: list[PoolSpec]) -> None:
         """Each node is told at its next audit."""
+
+    async def readings(self) -> list[Reading]:
+        """Each node serves its own."""
+        return []
 
     async def pools(self) -> list[tuple[PoolSpec, int]]:
         ready: Counter[PoolSpec] = Counter()

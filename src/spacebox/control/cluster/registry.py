@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 import structlog
 
 from spacebox.blobs.catalog import Catalog
+from spacebox.control.audit import record_for_operator
 from spacebox.control.cluster import losses
 from spacebox.control.cluster.fleet import Fleet
 from spacebox.control.nodes import NODES
 from spacebox.control.sandboxes import enqueue
 from spacebox.control.services import Services
+from spacebox.model.audit import Actor, CredentialUse
 from spacebox.model.cluster import SNAPSHOTS, Admission, Inventory, NodeProfile, Verdict
 from spacebox.model.errors import FailedPreconditionError, OutageError, SpaceboxError
 from spacebox.model.lifecycle import WITHOUT_VM, Action, State
@@ -28,6 +30,7 @@ FENCING_SECONDS = 2
 # A connection that has just failed is not tried again for up to a second.
 _CALLS_BACK, _CALL_BACK_SECONDS = 4, 0.5
 _PROBE_SECONDS = 2
+_A_NODE = Actor("node")
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class NodeRegistry:
                     message = f"the cluster's nodes are {other.profile.arch}, not {profile.arch}"
                     raise FailedPreconditionError(message)
             nodes.put(tx, profile)
+            record_for_operator(tx, "node.join", node_id, by=_A_NODE, name=profile.name)
             losses.take_back(tx, node_id)
             if before and before.drain == "exit":
                 nodes.change(tx, node_id, drain=None)
@@ -89,6 +93,9 @@ class NodeRegistry:
             self.nudge(sandbox_id)
         return replace(verdict, pools=await self.services.pools.wanted())
 
+    async def note_uses(self, uses: list[CredentialUse]) -> None:
+        await self.services.audit.note_uses(uses)
+
     async def _call_back(self, node_id: str) -> None:
         """One that reaches us while we can't reach it must get no sandbox, and must be told."""
         if (node := await self.database.read(nodes.get, node_id)) is None:
@@ -111,6 +118,7 @@ class NodeRegistry:
         def drain(tx: Transaction) -> int:
             if (node := nodes.get(tx, node_id)) and node.drain is None:
                 nodes.change(tx, node_id, drain="exit")
+                record_for_operator(tx, "node.drain", node_id, by=_A_NODE, name=node.profile.name)
             return len(whereabouts.residents(tx, node_id))
 
         remaining = await self.database.write(drain)

@@ -27,7 +27,6 @@ from spacebox.model.tasks import in_time
 from spacebox.rpc import server
 from spacebox.rpc.services import API, REGISTRY
 from spacebox.rpc.tls import Identity
-from spacebox.store import leases
 from spacebox.store.database import Database
 
 log = structlog.get_logger()
@@ -59,11 +58,8 @@ async def open_replica(
             group.create_task(_every(settings.lease_seconds, services.holds.expect_all))
             for chore in (services.snapshots.captures.sweep, services.templates.collect):
                 group.create_task(_every(_COLLECT_SECONDS, chore))
-            for chore in (catalog.collect, builder.collect_uploads, prune_leases):
+            for chore in (catalog.collect, builder.collect_uploads):
                 group.create_task(_every(_SWEEP_SECONDS, chore))
-
-    async def prune_leases() -> None:
-        await database.write(leases.prune)
 
     async def follow_nodes() -> None:
         while True:

@@ -30,6 +30,7 @@ class Answers:
         self.has_policies = asyncio.Event()
         self.pools, self.activity, self.usage = node.pools, node.activity, node.usage
         self.egress_events, self.contacts = node.egress_events, node.contacts
+        self.readings = node.readings
         self.set_network, self.build = turns.set_network, builder.build
 
     @property

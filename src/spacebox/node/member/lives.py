@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from structlog.contextvars import bind_contextvars
+
 from spacebox.model.cluster import Ticket
 from spacebox.model.errors import OutageError
 from spacebox.model.rules import Grant
@@ -39,6 +41,7 @@ class Turns:
         """It runs to its end even if its caller dies. The caller's successor then repeats it."""
 
         async def in_turn() -> T:
+            bind_contextvars(sandbox_id=ticket.spec.id)
             async with (memory := self._recall(ticket.spec.id)).lock:
                 if ticket.order < memory.latest:
                     raise OutageError("the operation was taken over")

@@ -15,10 +15,12 @@ import structlog
 
 from spacebox.blobs.transfers import Transfers
 from spacebox.host import files
+from spacebox.model.audit import CredentialUse
 from spacebox.model.cluster import Admission, NodeProfile, Registry
 from spacebox.model.errors import HostError, SpaceboxError, UnavailableError
 from spacebox.model.ids import new_id
 from spacebox.model.paths import Paths
+from spacebox.model.readings import Reading
 from spacebox.model.settings import Settings
 from spacebox.model.tasks import first, in_time
 from spacebox.node import gateway, residents
@@ -31,6 +33,7 @@ from spacebox.node.member.depot import Depot
 from spacebox.node.member.fence import Fence, clock
 from spacebox.node.member.generations import Generations
 from spacebox.node.member.lives import Turns
+from spacebox.node.tallies import Tallies
 from spacebox.rpc import server
 from spacebox.rpc.client import Peer
 from spacebox.rpc.services import API, REGISTRY
@@ -58,7 +61,7 @@ class Membership:
     ) -> None:
         self._answers: Answers | None = None
         self._paths, self._settings, self._equipment = paths, settings, equipment
-        self._transfers = transfers
+        self._transfers, self._tallies = transfers, Tallies(paths.tallies)
         self._identity = us = Identity.of(key, "cluster")
         self._profile = _profile(paths, settings, equipment)
         self._fence, self._generations = Fence(paths), Generations(paths)
@@ -75,7 +78,8 @@ class Membership:
             with files.locked(self._paths.home / "member.lock"):
                 while True:
                     admission = await self._join()
-                    await first(self._renew(admission), self._serve(admission))
+                    tallying = self._tallies.keep_handing_over(self._note_uses)
+                    await first(self._renew(admission), self._serve(admission), tallying)
                     log.warning("this node's lease has lapsed, so its VMs are frozen")
         finally:
             for api in self._apis:
@@ -87,8 +91,16 @@ class Membership:
         while self._fence.deadline > clock():
             with suppress(SpaceboxError):
                 if not await self._ask(lambda api: api.leave(node_id), _JOIN_SECONDS):
+                    await self._tallies.hand_over(self._note_uses)
                     return
             await asyncio.sleep(_RETRY_SECONDS)
+
+    async def readings(self) -> list[Reading]:
+        serving = Reading("spacebox_node_serving", "Whether it holds its lease.", self.serving)
+        return [serving, *(await self._answers.readings() if self._answers else ())]
+
+    async def _note_uses(self, uses: list[CredentialUse]) -> None:
+        await self._ask(lambda api: api.note_uses(uses), _JOIN_SECONDS)
 
     async def _ask(self, ask: Callable[[Registry], Awaitable[T]], seconds: float) -> T:
         api = self._api

@@ -1,0 +1,66 @@
+"""The audit trail's values, and on whose behalf the code that is running acts."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Literal
+
+# A "visitor" came to a preview URL, and "host" is a command that opened the database itself.
+ActorKind = Literal[
+    "key", "sandbox_token", "session_token", "visitor", "host", "server", "node", "gateway"
+]
+
+
+@dataclass(frozen=True)
+class Actor:
+    kind: ActorKind
+    key_id: str | None = None
+    request_id: str | None = None
+
+
+SERVER = Actor("server")
+# Set where a request is authenticated. A transaction takes it from the task that asks for it.
+ACTOR = ContextVar("actor", default=SERVER)
+
+
+@dataclass(frozen=True)
+class AuditEvent:
+    id: str
+    organization_id: str
+    time: float
+    action: str
+    actor: ActorKind
+    key_id: str | None
+    request_id: str | None
+    sandbox_id: str | None
+    # The id or the name of what it was done to, or of what it made.
+    target: str | None
+    details: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class AuditFilter:
+    # An action, or the part before its dot.
+    action: str | None = None
+    actor: ActorKind | None = None
+    key_id: str | None = None
+    sandbox_id: str | None = None
+    target: str | None = None
+    since: float | None = None
+    until: float | None = None
+
+
+@dataclass(frozen=True)
+class CredentialUse:
+    """A running total, so reporting it again changes nothing."""
+
+    # Names one run of one VM.
+    tally: str
+    organization_id: str
+    # A sandbox's id, or a build's.
+    user_id: str
+    credential_id: str
+    # As the policy has it, never as the guest spelt it.
+    host: str
+    requests: int
+    first_at: float
+    last_at: float
