@@ -4,11 +4,13 @@ import time
 
 import pytest
 
-from spacebox import ConflictError, FailedPreconditionError, NotFoundError, Sandbox
+from spacebox import ConflictError, NotFoundError, Sandbox
 from spacebox.guest import trust_paths
+from spacebox.verify.checks import recovery
+from tests.lab.checking import passes
 from tests.lab.guest import Guest
 from tests.lab.world import ALLOWED, FORBIDDEN
-from tests.support import act, cpu_ticks, eventually
+from tests.support import cpu_ticks, eventually
 
 # Each line has its number, and bytes that are drawn afresh.
 COUNTING = """
@@ -179,24 +181,8 @@ def test_a_snapshot_leaves_a_sandbox_in_the_state_that_it_was_in(server, fresh):
         assert (fresh.info.boot_mode, fresh.files.read_text("file")) == (mode, "kept\n")
 
 
-def test_a_damaged_snapshot_is_named_and_the_disk_still_starts(server, api, fresh):
-    fresh.run("echo unsynced > file").check()
-    fresh.suspend()
-    for name in ("pages", "devices", "manifest", "disk"):
-        path = server.paths.sandboxes / fresh.id / "suspended" / name
-        path.chmod(0o600)
-        with path.open("r+b", 0) as file:
-            whole = file.read(101)
-            file.seek(100)
-            file.write(bytes([whole[100] ^ 1]))
-            with pytest.raises(FailedPreconditionError, match=f"damaged: its file `{name}`"):
-                fresh.wake()
-            assert (fresh.refresh().state, server.jail(fresh.id)) == ("suspended", None)
-            if name != "disk":
-                file.seek(0)
-                file.write(whole)
-    assert act(api, fresh, "start")["state"] == "succeeded"
-    assert (fresh.refresh().boot_mode, fresh.files.read_text("file")) == ("cold", "unsynced\n")
+def test_a_damaged_snapshot_is_named_and_the_disk_still_starts(server):
+    passes(recovery.damaged_snapshot, server)
 
 
 def test_a_pooled_vm_is_fresh_and_waits_at_no_cost(make_home):

@@ -1,1 +1,1 @@
-"""A small internet for the gateway's tests, in network namespaces that have no route out."""
+"""The lab of `spacebox verify`, with what only the tests need: proxies, mirrors and fixtures."""

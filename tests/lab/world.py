@@ -1,21 +1,16 @@
-"""The lab's names and servers, and a spacebox that lives among them."""
+"""The product's lab with more in it, and a spacebox that lives there."""
 
-from tests.lab import namespaces
-from tests.lab.authority import Authority
-from tests.lab.namespaces import FRONT, HOST, INWARD, LISTED, MIRROR, PROXY, RESOLVER, V6, A, F
-from tests.lab.servers import Proxy, Resolver, Site, Socks
-from tests.support import Home
+from spacebox.verify.lab import world
+from spacebox.verify.lab.world import ALLOWED, FORBIDDEN, FRONTED, INWARD, RESOLVER, V6, A
+from tests.lab.namespaces import LISTED, MIRROR, PROXY
+from tests.lab.servers import Proxy, Socks
+from tests.support import Home, installed
 
-ALLOWED, FORBIDDEN = "a.example.com", "f.example.net"
-# Two customers of one CDN.
-FRONTED, NEIGHBOUR = "fronted.example.com", "neighbour.example.net"
+__all__ = ["ALLOWED", "API_PORT", "FORBIDDEN", "FRONTED", "SETTINGS", "Lab"]
+
 API_PORT = 8081
 
-ZONE = {
-    ALLOWED: [A, "2600:1::99", 'TXT "hello"', "MX 5 mail.example.com."],
-    FORBIDDEN: [F],
-    FRONTED: [FRONT],
-    NEIGHBOUR: [FRONT],
+ZONE = world.ZONE | {
     "v6.example.com": [V6],
     "listed.example.com": [LISTED],
     "mirror.example.com": [MIRROR],
@@ -31,30 +26,21 @@ SETTINGS = {
 }
 
 
-class Lab:
+class Lab(world.Lab):
     def __init__(self, directory):
-        self.host, self.internet = namespaces.build()
-        self.authority = Authority(directory, "lab")
-        self.stranger = Authority(directory, "stranger")
-        self.anyone = ("*.example.com", "*.example.net", A, F, FRONT)
-        self.both_versions = self.authority.context(*self.anyone)
-        self.http1_only = self.authority.context(*self.anyone, h2=False)
+        installed("ip", "iproute2")
+        super().__init__(directory, ZONE)
+        self.internet.ip(*(f"address add {each} dev wire" for each in (PROXY, LISTED, MIRROR)))
         with self.internet.entered():
-            self.resolver, self.proxy = Resolver(RESOLVER, ZONE), Proxy(PROXY, ZONE)
-            self.a, self.f, self.front = (Site(each, None) for each in ([A, V6], [F], [FRONT]))
+            self.proxy = Proxy(PROXY, ZONE)
             self.socks = Socks([PROXY, LISTED, INWARD["private"]], ZONE)
-            self.inside = Site([LISTED, MIRROR, *INWARD.values()], None)
-        with self.host.entered():
-            self.own = Site([HOST, "127.0.0.1", "127.0.0.2", "::1"], None)
-        self.reset()
+            self.inside.listen(LISTED)
+            self.inside.listen(MIRROR)
 
     def reset(self):
-        self.resolver.reset()
+        super().reset()
         self.proxy.lines.clear()
         self.socks.reset()
-        for site in (self.a, self.f, self.front, self.inside, self.own):
-            site.reset()
-            site.context = self.both_versions
 
     def configure(self, home, **environment):
         """Only for a home whose server starts inside `host`."""

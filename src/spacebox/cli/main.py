@@ -19,6 +19,7 @@ from spacebox.cli import (
     secrets,
     snapshots,
     templates,
+    verify,
     workspace,
 )
 from spacebox.cli.mcp.command import mcp
@@ -40,6 +41,7 @@ app = typer.Typer(
 _VERBATIM = {"allow_interspersed_args": False}
 app.command()(operate.setup)
 app.command()(operate.doctor)
+app.command()(verify.verify)
 app.command()(operate.serve)
 app.command()(operate.down)
 app.command()(operate.env)

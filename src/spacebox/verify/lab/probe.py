@@ -10,11 +10,11 @@ import struct
 import sys
 
 SECONDS = 120
-sockets = {}
+sockets: dict[int, socket.socket] = {}
 
 
 @functools.cache
-def context(alpn):
+def context(alpn: tuple[str, ...]) -> ssl.SSLContext:
     """As strict as Python 3.13's, and finding its roots as programs do."""
     made = ssl.create_default_context()
     made.verify_flags |= ssl.VERIFY_X509_STRICT
@@ -22,21 +22,21 @@ def context(alpn):
     return made
 
 
-def keep(connection):
+def keep(connection: socket.socket) -> int:
     connection.settimeout(SECONDS)
     sockets[connection.fileno()] = connection
     return connection.fileno()
 
 
-def resolve(name):
-    return sorted({each[4][0] for each in socket.getaddrinfo(name, 0)})
+def resolve(name: str) -> list[str]:
+    return sorted({str(each[4][0]) for each in socket.getaddrinfo(name, 0)})
 
 
-def connect(host, port):
+def connect(host: str, port: int) -> int:
     return keep(socket.create_connection((host, port), SECONDS))
 
 
-def datagrams(host, port, source_port, protocol):
+def datagrams(host: str, port: int, source_port: int, protocol: int) -> int:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     endpoint = socket.socket(family, socket.SOCK_RAW if protocol else socket.SOCK_DGRAM, protocol)
     endpoint.bind(("", source_port))
@@ -44,7 +44,7 @@ def datagrams(host, port, source_port, protocol):
     return keep(endpoint)
 
 
-def udp_over_ipv6(address, port, mac):
+def udp_over_ipv6(address: str, port: int, mac: str) -> None:
     """As a bare frame, since the guest has IPv6 turned off."""
     ends = b"".join(socket.inet_pton(socket.AF_INET6, each) for each in ("2600:1::77", address))
     checksum = -int.from_bytes(ends + struct.pack(">5H", 8, 17, port, port, 8)) % 0xFFFF
@@ -54,25 +54,25 @@ def udp_over_ipv6(address, port, mac):
         wire.sendto(packet, ("eth0", 0x86DD, 0, 0, bytes.fromhex(mac.replace(":", ""))))
 
 
-def start_tls(number, name, alpn):
+def start_tls(number: int, name: str | None, alpn: list[str]) -> str:
     """Returns who issued the certificate."""
     chosen = context(tuple(alpn))
     chosen.check_hostname = bool(name)
-    sockets[number] = chosen.wrap_socket(
+    sockets[number] = secured = chosen.wrap_socket(
         sockets.pop(number), server_hostname=name, suppress_ragged_eofs=False
     )
-    return sockets[number].getpeercert()["issuer"][0][0][1]
+    return str((secured.getpeercert() or {})["issuer"][0][0][1])
 
 
-def send(number, text):
+def send(number: int, text: str) -> None:
     sockets[number].sendall(text.encode("latin-1"))
 
 
-def receive(number, size):
+def receive(number: int, size: int) -> str:
     return sockets[number].recv(size).decode("latin-1")
 
 
-def drain(number):
+def drain(number: int) -> tuple[int, bool]:
     """How much more comes before the end, and whether that was a clean one."""
     total = 0
     try:
@@ -83,11 +83,11 @@ def drain(number):
     return total, True
 
 
-def shut(number):
+def shut(number: int) -> None:
     socket.socket.shutdown(sockets[number], socket.SHUT_WR)
 
 
-def close_all():
+def close_all() -> None:
     while sockets:
         sockets.popitem()[1].close()
 

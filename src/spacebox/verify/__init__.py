@@ -1,0 +1,1 @@
+"""`spacebox verify`: real sandboxes, tried against a private instance in a lab with no way out."""

@@ -1,0 +1,34 @@
+"""Every check, in the order in which they run."""
+
+from collections.abc import Sequence
+
+from spacebox.model.errors import InvalidRequestError
+from spacebox.verify.bench import Check
+from spacebox.verify.checks import (
+    brokering,
+    credentials,
+    guests,
+    jail,
+    names,
+    policies,
+    recovery,
+    requests,
+)
+
+ALL = [
+    each
+    for module in (jail, guests, names, requests, policies, brokering, credentials, recovery)
+    for each in vars(module).values()
+    if isinstance(each, Check)
+]
+SECTIONS = list(dict.fromkeys(each.section for each in ALL))
+
+
+def select(wanted: Sequence[str]) -> list[Check]:
+    """By the names of sections or checks. With none, all."""
+    if unknown := set(wanted) - {*SECTIONS, *(each.name for each in ALL)}:
+        raise InvalidRequestError(
+            f"there is no section or check {', '.join(sorted(unknown))}; "
+            "`spacebox verify --list` names them"
+        )
+    return [each for each in ALL if not wanted or each.name in wanted or each.section in wanted]

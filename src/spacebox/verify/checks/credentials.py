@@ -1,0 +1,90 @@
+"""A canary is used, and then searched for. Each search must find something that is there."""
+
+from collections.abc import Iterable
+from itertools import chain
+from pathlib import Path
+
+import httpx
+
+from spacebox.client.sync import Sandbox
+from spacebox.node import saved, trust
+from spacebox.verify.bench import Bench, check
+from spacebox.verify.checks import fixes
+from spacebox.verify.checks.canary import HELD, contents_of, forms, found_in, memory_of, new_canary
+from spacebox.verify.lab.messages import answering
+from spacebox.verify.lab.world import ALLOWED
+from spacebox.vmm.runtime import BOOT_FILES, DISK, MEMORY, PAGES
+
+# Large, and made before the canary was.
+_IMAGES = (*BOOT_FILES, MEMORY)
+_ROUTES = ("", "/network-policy", "/egress-events", "/egress-summary", "/suggested-network-policy")
+
+
+@check("credentials.guest", "A used secret is not in the guest's memory or disk", fixes.SECRETS)
+def guest(bench: Bench) -> None:
+    box, needles = _use_a_canary(bench)
+    directory = bench.jail(box).directory
+    needles.append((directory / trust.AUTHORITY).read_bytes().splitlines()[-3])  # Its CA's key.
+    _search(bench, "the VMM's memory", memory_of(bench.vmm(box).pid), needles, HELD)
+    _search(bench, "the disk", contents_of(directory / DISK), needles, HELD)
+
+
+@check("credentials.snapshot", "It is not in a snapshot or a suspended sandbox", fixes.SECRETS)
+def snapshot(bench: Bench) -> None:
+    (box, needles), paths = _use_a_canary(bench), bench.server.paths
+    taken = paths.snapshots / box.checkpoint().id
+    box.suspend()
+    suspended = paths.sandboxes / box.id / saved.SUSPENDED
+    for what, folder in (("a snapshot", taken), ("a suspended sandbox", suspended)):
+        _search(bench, f"the memory of {what}", contents_of(folder / PAGES), needles, HELD)
+        rest = [path for path in _files_in(folder) if path.name != PAGES]
+        _search(bench, f"the other files of {what}", _contents(rest), needles, HELD)
+
+
+@check("credentials.logs", "It is not in a log, a record or a reply of the API", fixes.SECRETS)
+def logs(bench: Bench) -> None:
+    (box, needles), server = _use_a_canary(bench), bench.server
+    headers = {"authorization": f"Bearer {server.token}"}
+    with httpx.Client(base_url=server.url, headers=headers, timeout=60, trust_env=False) as api:
+        routes = [*(f"/v1/sandboxes/{box.id}{r}" for r in _ROUTES), "/v1/credential-references"]
+        replies = [api.get(route).raise_for_status().content for route in routes]
+    _search(bench, "the API's replies", replies, needles, ALLOWED)
+    log, database = server.paths.server_log, server.database_files()
+    _search(bench, "the server's log", contents_of(log), needles, "listening")
+    rest = {p for p in _files_in(server.paths.home) if p.name != DISK} - {log, *database}
+    _search(bench, "the egress log and the home's other files", _contents(rest), needles, ALLOWED)
+
+
+@check("credentials.database", "It is not in the database", fixes.SECRETS)
+def database(bench: Bench) -> None:
+    box, needles = _use_a_canary(bench)
+    _search(
+        bench, "the database's files", _contents(bench.server.database_files()), needles, box.id
+    )
+
+
+def _use_a_canary(bench: Bench) -> tuple[Sandbox, list[bytes]]:
+    """The server echoes it, and the guest keeps all that it is told."""
+    canary = new_canary()
+    box = bench.server.create(allow=ALLOWED, secrets={f"TOKEN@{ALLOWED}": canary})
+    bench.lab.a.routes["/"] = answering(canary.encode())
+    get = f'curl -sS --http1.1 -H "X-Key: $TOKEN" https://{ALLOWED}'
+    box.run(f"env > /kept; {get} >> /kept && sync", user="root").check()
+    bench.control("the secret reaches its server", bool(bench.lab.a.saw(canary)))
+    return box, forms(canary)
+
+
+def _search(
+    bench: Bench, where: str, pieces: Iterable[bytes], needles: list[bytes], known: str
+) -> None:
+    found = found_in(pieces, *needles, known.encode())
+    bench.expect(f"no secret is in {where}", found.isdisjoint(needles))
+    bench.control(f"the search of {where} finds {known}", known.encode() in found)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file() and path.name not in _IMAGES]
+
+
+def _contents(paths: Iterable[Path]) -> Iterable[bytes]:
+    return chain.from_iterable(map(contents_of, paths))

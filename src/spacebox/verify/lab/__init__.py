@@ -1,0 +1,1 @@
+"""A small internet, in network namespaces that have no route out."""
