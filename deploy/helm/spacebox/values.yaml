@@ -91,6 +91,8 @@ networkPolicy:
   enabled: true
   # The peers that may call the HTTP API. Empty means any.
   clients: []
+  # The peers that may reach both roles' HTTP port, for /metrics.
+  scrapers: []
   # Egress rules. Empty leaves a role's egress open; otherwise DNS and the other role are added.
   # What a sandbox's own policy allows leaves through its node, so nodeEgress bounds that too.
   apiEgress: []

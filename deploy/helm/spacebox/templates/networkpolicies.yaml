@@ -23,6 +23,10 @@ spec:
       from: {{ toJson . }}
       {{- end }}
     {{- end }}
+    {{- with $policy.scrapers }}
+    - ports: [{ port: 8080 }]
+      from: {{ toJson . }}
+    {{- end }}
   {{- with $egress }}
   egress:
     - ports: [{ port: 53, protocol: UDP }, { port: 53, protocol: TCP }]
