@@ -224,6 +224,7 @@ class Sandboxes:
             if lifetime:
                 before = owned(tx, organization_id, sandbox_id).lifetime
                 sandboxes.set_lifetime(tx, sandbox_id, lifetime(before))
+                audit.record(tx, organization_id, "lifetime.set", sandbox_id=sandbox_id)
             if policy:
                 self.policies.store(tx, organization_id, sandbox_id, policy)
             if metadata is not None:
