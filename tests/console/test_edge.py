@@ -98,6 +98,15 @@ def test_a_session_gives_no_key_and_none_of_a_guests_bytes(server, box):
         assert headers["cache-control"] == "no-store"
 
 
+def test_the_audit_trail_names_the_key_that_signed_in(server, api, box):
+    key = api.post("/admin/api/v1/keys", json={}).json()
+    with session(server.url, key["secret"]) as client:
+        reply = client.post(f"/v1/sandboxes/{box.id}/commands", json={"command": ["true"]})
+    trail = api.get("/admin/api/v1/audit").json()["data"]
+    (event,) = [each for each in trail if each["request_id"] == reply.headers["x-request-id"]]
+    assert (event["key_id"], event["sandbox_id"]) == (key["id"], box.id)
+
+
 def test_tenancy_and_rate_limits_hold(server, box):
     name, key = new_organization(server, requests_per_second=0.01, burst=4)
     with session(server.url, key) as client:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from spacebox.control.sessions import Handle, Sessions
 from spacebox.model.lifecycle import State, not_running
+from spacebox.model.node import ONLOOKER
 from spacebox.model.values import MIB, Chunk, Exit, Output
 
 _MOST_BEHIND_BYTES = MIB // 2
@@ -24,7 +25,8 @@ async def tail(
     sessions: Sessions, handle: Handle, after: int
 ) -> AsyncGenerator[Chunk | Gap | Exit, None]:
     """Raises here, rather than at the first item, if the guest can't be asked as it is."""
-    sandbox, process_id, reader = handle.sandbox, handle.session.id, secrets.token_hex(8)
+    sandbox, process_id = handle.sandbox, handle.session.id
+    reader = ONLOOKER + secrets.token_hex(8)
     sessions.check_attachable(handle.session)
     if sandbox.state is not State.RUNNING:
         raise not_running(sandbox.id, sandbox.state, sandbox.failure)

@@ -32,6 +32,9 @@ from spacebox.model.values import (
     Watch,
 )
 
+# The start of the name of a reader whose reading is no sign that the sandbox is in use.
+ONLOOKER = "onlooker-"
+
 
 class Processes(Protocol):
     async def start(self, process_id: str, command: Command, *, linger: bool) -> ProcessStatus:

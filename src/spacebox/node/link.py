@@ -10,6 +10,7 @@ from typing import Any
 
 from spacebox.guest import wire
 from spacebox.model.errors import InvalidRequestError, RateLimitedError, SpaceboxError
+from spacebox.model.node import ONLOOKER
 from spacebox.model.tasks import first, in_time
 
 MAX_REQUESTS = 1024
@@ -32,6 +33,7 @@ class AgentLink:
         self.paused = False
         # Of files, input and output, in both directions.
         self.bytes_carried = 0
+        self._uncounted: set[int] = set()
         self._connection = connection
         self._patience = patience
         self._decoder = wire.Decoder(padded=False)
@@ -74,6 +76,8 @@ class AgentLink:
         self._outbox.put_nowait((request_id, frame))
         self._unsent.add(request_id)
         self.bytes_carried += len(data)
+        if args.get("reader", "").startswith(ONLOOKER):
+            self._uncounted.add(request_id)
         reply = self._pending[request_id] = asyncio.get_running_loop().create_future()
         reply.add_done_callback(asyncio.Future.exception)  # Its caller may have gone.
         self._asked[request_id] = self._clock
@@ -139,7 +143,8 @@ class AgentLink:
                 if frame.id not in self._pending or frame.id in self._unsent:
                     raise AgentFaultError("the agent answered a request that was never made")
                 self._heard = self._clock
-                self.bytes_carried += len(frame.data)
+                self.bytes_carried += 0 if frame.id in self._uncounted else len(frame.data)
+                self._uncounted.discard(frame.id)
                 del self._asked[frame.id]
                 self._pending.pop(frame.id).set_result(frame)
             self._decoder.feed(await self._receive())
