@@ -5,10 +5,12 @@ import json
 import uuid
 from contextlib import suppress
 
+import structlog
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from structlog.contextvars import bind_contextvars
 
 from spacebox.api.console import browser, routes
 from spacebox.api.console.assets import Assets
@@ -20,6 +22,8 @@ from spacebox.model.accounts import Caller
 from spacebox.model.errors import InvalidRequestError, NotFoundError, SpaceboxError
 from spacebox.model.keys import from_e2b
 from spacebox.model.tasks import first
+
+log = structlog.get_logger()
 
 ROOT, API = "/console", "/console/api"
 RECHECK_SECONDS = 2
@@ -64,6 +68,7 @@ class Console:
             return
         except SpaceboxError as error:
             state = {"request_id": f"req_{uuid.uuid4()}"}
+            bind_contextvars(**state)
             answer = errors.response_for(error, {**scope, "state": state})
         await answer(scope, receive, send_guarded)
 
@@ -89,6 +94,7 @@ class Console:
         caller = await self._keys.identify(key)
         self._keys.rates.count(caller.organization.id, caller.organization.limits)
         token, cookie = await self._sessions.begin(caller.organization.id, key)
+        log.info("signed in to the console", key_id=caller.key_id)
         response = JSONResponse({"token": token, **_describe(caller)}, 201)
         browser.set_cookie(response, request.headers, token, cookie)
         return response
@@ -108,8 +114,9 @@ class Console:
             async def receive_while_signed_in() -> Message:
                 return await first(_awaited(receive), self._session_end(token, cookies))
 
-            inner = {"path": path, "raw_path": path.encode(), "headers": headers}
-            await self._native({**scope, **inner}, receive_while_signed_in, send)
+            # In place, so that the log and the metrics see which route it came to.
+            scope.update(path=path, raw_path=path.encode(), headers=headers)
+            await self._native(scope, receive_while_signed_in, send)
 
         return hand_over
 

@@ -43,7 +43,9 @@ export async function request(method, path, { body, headers, signal } = {}) {
   }
   if (response.ok) return response;
   if (response.status === 401 && token && token === localStorage.getItem(TOKEN)) forgetSession();
-  const { message = `the server said ${response.status}` } = await response.json().catch(() => ({}));
+  const { message = `the server said ${response.status}` } = await response
+    .json()
+    .catch(() => ({}));
   throw new ApiError(response.status, message, Number(response.headers.get("retry-after")));
 }
 
@@ -58,7 +60,7 @@ export const get = (path, signal) => call("GET", path, { signal });
 /** Every page of a collection. */
 export async function getAll(path, signal) {
   const items = [];
-  for (let cursor = ""; cursor !== null; ) {
+  for (let cursor = ""; cursor !== null;) {
     const page = await get(`${path}?${new URLSearchParams({ limit: 1000, cursor })}`, signal);
     items.push(...page.data);
     cursor = page.next_cursor;

@@ -1,7 +1,8 @@
 // The one way in which anything gets onto the page. A string is only ever text.
 
 // Controls, and the characters that reorder text or hide in it. Tabs and newlines are harmless.
-const UNSEEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\xad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff]/g;
+const UNSEEN =
+  /[\0-\x08\x0b-\x1f\x7f-\x9f\xad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff]/g;
 
 export function visible(text) {
   return text.replace(UNSEEN, (character) => {
@@ -29,7 +30,8 @@ export function fill(element, ...children) {
 function equip(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
-    else if (isPresent(value)) element.setAttribute(name, value === true ? "" : visible(`${value}`));
+    else if (isPresent(value))
+      element.setAttribute(name, value === true ? "" : visible(`${value}`));
   }
   return fill(element, children);
 }
@@ -37,7 +39,11 @@ function equip(element, attributes, children) {
 /** `h("p.quiet", { title }, "text")`. */
 export function h(selector, attributes = {}, ...children) {
   const [tag, ...classes] = selector.split(".");
-  return equip(document.createElement(tag), { class: classes.join(" ") || null, ...attributes }, children);
+  return equip(
+    document.createElement(tag),
+    { class: classes.join(" ") || null, ...attributes },
+    children,
+  );
 }
 
 export function svg(tag, attributes = {}, ...children) {

@@ -11,12 +11,17 @@ export function bytes(count) {
 }
 
 export function duration(seconds) {
-  const units = [[86400, "d"], [3600, "h"], [60, "min"]];
+  const units = [
+    [86400, "d"],
+    [3600, "h"],
+    [60, "min"],
+  ];
   const [size, unit] = units.find(([size]) => seconds >= size) ?? [1, "s"];
   return `${Math.round(seconds / size)} ${unit}`;
 }
 
-const stamp = (when, text) => h("time", { datetime: when, title: new Date(when).toLocaleString() }, text);
+const stamp = (when, text) =>
+  h("time", { datetime: when, title: new Date(when).toLocaleString() }, text);
 
 export function relative(when) {
   const seconds = (Date.now() - Date.parse(when)) / 1000;
@@ -36,6 +41,7 @@ export const shortDigest = (digest) => digest?.replace(/^\w+:/, "").slice(0, 12)
 
 export function commandLine(argv) {
   if (argv.length === 3 && /^(\/bin\/)?(ba)?sh$/.test(argv[0]) && argv[1] === "-c") return argv[2];
-  const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+  const quoted = (word) =>
+    /^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`;
   return argv.map(quoted).join(" ");
 }

@@ -62,10 +62,14 @@ export async function follow(path, signal, onEvent, onRefusal) {
   while (await isWanted(signal)) {
     const attempt = new AbortController();
     let wait = RETRY_SECONDS;
-    document.addEventListener("visibilitychange", () => attempt.abort(), { signal: attempt.signal });
+    document.addEventListener("visibilitychange", () => attempt.abort(), {
+      signal: attempt.signal,
+    });
     try {
       const either = AbortSignal.any([signal, attempt.signal]);
-      for await (const { id, data } of events(await request("GET", path, { headers, signal: either }))) {
+      for await (const { id, data } of events(
+        await request("GET", path, { headers, signal: either }),
+      )) {
         if (id) headers["last-event-id"] = id;
         if (signal.aborted || onEvent(JSON.parse(data))) return;
       }
@@ -82,7 +86,7 @@ export async function follow(path, signal, onEvent, onRefusal) {
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
-  for (let piece; !(piece = await reader.read()).done; ) {
+  for (let piece; !(piece = await reader.read()).done;) {
     const blocks = (unfinished + piece.value).split("\n\n");
     unfinished = blocks.pop();
     for (const block of blocks) {

@@ -13,14 +13,23 @@ const NODE_COLUMNS = [
   ["Node", (each) => [clipped(each.name), clipped(each.address, "span.quiet")]],
   ["State", (each) => [badge(each.state), each.crowded && badge("crowded")]],
   ["Runtime", (each) => [runtime(each), ` · ${each.arch}`], "optional"],
-  ["vCPUs", ({ used_vcpu: used, vcpu }) => meter("vCPUs", used, vcpu, `${used} of ${vcpu}`), "optional"],
+  [
+    "vCPUs",
+    ({ used_vcpu: used, vcpu }) => meter("vCPUs", used, vcpu, `${used} of ${vcpu}`),
+    "optional",
+  ],
   ["Memory", memory],
   ["VMs", (each) => each.live_sandboxes, "end"],
   ["Joined", (each) => relative(each.joined_at), "end optional"],
 ];
 
 function readiness({ ready_slots: ready, min_ready_slots: least, max_ready_slots: most }) {
-  return meter("Ready", ready, most, `${ready} of ${least === most ? most : `${least} to ${most}`}`);
+  return meter(
+    "Ready",
+    ready,
+    most,
+    `${ready} of ${least === most ? most : `${least} to ${most}`}`,
+  );
 }
 
 const POOL_COLUMNS = [
@@ -32,15 +41,26 @@ const POOL_COLUMNS = [
 
 export function fleetPage({ signal, session }) {
   if (!session.operator) {
-    const needed = ["These are the operator's. Sign in with an admin key of the organization ", h("code", {}, "default"), "."];
+    const needed = [
+      "These are the operator's. Sign in with an admin key of the organization ",
+      h("code", {}, "default"),
+      ".",
+    ];
     return [heading("Nodes and pools"), h("p", {}, needed)];
   }
   const nodes = table("Nodes", NODE_COLUMNS, (each) => each.id);
   const pools = table("Warm pools", POOL_COLUMNS, (each) => each.id);
   poll(3, signal, async () => {
-    const single = "No nodes. A single server has none: it runs its sandboxes itself. A cluster's are listed once they join.";
+    const single =
+      "No nodes. A single server has none: it runs its sandboxes itself. A cluster's are listed once they join.";
     nodes.show(await getAll("/admin/api/v1/nodes", signal), single);
-    pools.show(await getAll("/admin/api/v1/warm-pools", signal), "No warm pools. Each sandbox starts a VM of its own.");
+    pools.show(
+      await getAll("/admin/api/v1/warm-pools", signal),
+      "No warm pools. Each sandbox starts a VM of its own.",
+    );
   });
-  return [heading("Nodes and pools"), h("div.stack", {}, card("Nodes", null, nodes.element), card("Warm pools", null, pools.element))];
+  return [
+    heading("Nodes and pools"),
+    h("div.stack", {}, card("Nodes", null, nodes.element), card("Warm pools", null, pools.element)),
+  ];
 }

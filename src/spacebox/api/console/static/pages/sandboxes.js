@@ -18,7 +18,10 @@ const STATES = {
 };
 
 const COLUMNS = [
-  ["Sandbox", ({ id, name }) => h("a.clip", { href: `#/sandboxes/${id}`, title: name }, name || shortId(id))],
+  [
+    "Sandbox",
+    ({ id, name }) => h("a.clip", { href: `#/sandboxes/${id}`, title: name }, name || shortId(id)),
+  ],
   ["State", ({ state }) => badge(state)],
   ["Template", ({ template }) => clipped(template), "optional"],
   ["Size", (each) => shape(each.resolved_resources), "optional"],
@@ -27,7 +30,8 @@ const COLUMNS = [
   ["Created", (each) => relative(each.created_at), "end"],
 ];
 
-const fewChips = (texts) => chips(texts.length > 3 ? [...texts.slice(0, 2), `+${texts.length - 2}`] : texts);
+const fewChips = (texts) =>
+  chips(texts.length > 3 ? [...texts.slice(0, 2), `+${texts.length - 2}`] : texts);
 
 /** Words such as `team=search` ask for metadata, and the rest is looked for as it is. */
 function filters(text, state) {
@@ -46,7 +50,12 @@ function totals({ usage, limits }) {
       "div.card",
       {},
       h("dt", {}, label),
-      h("dd", {}, format(usage[name]), limits[name] !== null && h("span.quiet", {}, ` of ${format(limits[name])}`)),
+      h(
+        "dd",
+        {},
+        format(usage[name]),
+        limits[name] !== null && h("span.quiet", {}, ` of ${format(limits[name])}`),
+      ),
     );
   const size = (mib) => bytes(mib * MIB);
   return [
@@ -83,13 +92,20 @@ export function sandboxesPage({ signal, query }) {
 
   function refilter() {
     if (signal.aborted) return;
-    const kept = new URLSearchParams([["q", search.value], ["state", state.value]].filter(([, value]) => value));
+    const kept = new URLSearchParams(
+      [
+        ["q", search.value],
+        ["state", state.value],
+      ].filter(([, value]) => value),
+    );
     history.replaceState(null, "", `#/sandboxes${kept.size ? `?${kept}` : ""}`);
     pages.rewind();
   }
 
   const refresh = poll(2, signal, async () => {
-    const found = await pages.read((page) => get(`/v1/sandboxes?${page}&${filters(search.value, state.value)}`, signal));
+    const found = await pages.read((page) =>
+      get(`/v1/sandboxes?${page}&${filters(search.value, state.value)}`, signal),
+    );
     const none = ["No sandboxes here. ", h("code", {}, "spacebox create"), " makes one."];
     if (found) list.show(found, search.value || state.value ? "No sandbox matches." : none);
   });

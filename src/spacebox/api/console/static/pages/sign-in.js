@@ -4,7 +4,13 @@ import { heading } from "../parts/blocks.js";
 
 export function signInPage(onSignedIn) {
   // It has no name, so no form submission could carry it.
-  const key = h("input", { id: "key", type: "password", autocomplete: "off", required: true, placeholder: "sbk_…" });
+  const key = h("input", {
+    id: "key",
+    type: "password",
+    autocomplete: "off",
+    required: true,
+    placeholder: "sbk_…",
+  });
   const problem = h("p.problem", { role: "alert" });
 
   async function submit(event) {
@@ -28,7 +34,14 @@ export function signInPage(onSignedIn) {
     key,
     problem,
     h("button.primary", {}, "Sign in"),
-    h("p.quiet", {}, "On the server, ", h("code", {}, "spacebox env"), " prints one as SPACE_API_TOKEN."),
-    !isSecureContext && h("p.warning", {}, "This page is not HTTPS, so the key would travel unencrypted."),
+    h(
+      "p.quiet",
+      {},
+      "On the server, ",
+      h("code", {}, "spacebox env"),
+      " prints one as SPACE_API_TOKEN.",
+    ),
+    !isSecureContext &&
+      h("p.warning", {}, "This page is not HTTPS, so the key would travel unencrypted."),
   );
 }

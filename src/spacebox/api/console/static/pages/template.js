@@ -16,12 +16,18 @@ const RELEASE_COLUMNS = [
   ["Built", (each) => relative(each.built_at), "end optional"],
 ];
 
-const took = ({ created_at: from, completed_at: to }) => to && duration((Date.parse(to) - Date.parse(from)) / 1000);
+const took = ({ created_at: from, completed_at: to }) =>
+  to && duration((Date.parse(to) - Date.parse(from)) / 1000);
 
 export function templatePage({ signal, name }) {
   const description = h("p.quiet.description");
   const releases = table("Releases", RELEASE_COLUMNS, (each) => each.content_hash);
-  const cards = h("div.stack", {}, card("Releases", null, releases.element), buildsCard(name, signal));
+  const cards = h(
+    "div.stack",
+    {},
+    card("Releases", null, releases.element),
+    buildsCard(name, signal),
+  );
 
   poll(5, signal, async () => {
     const template = await get(`/v1/templates/${name}`, signal).catch((error) => {
@@ -53,7 +59,9 @@ function buildsCard(name, signal) {
       return true;
     }
 
-    follow(`${path}/${id}/logs`, AbortSignal.any([signal, reading.signal]), onEvent, (error) => text.remark(error.message));
+    follow(`${path}/${id}/logs`, AbortSignal.any([signal, reading.signal]), onEvent, (error) =>
+      text.remark(error.message),
+    );
   }
 
   function draw() {
@@ -69,13 +77,20 @@ function buildsCard(name, signal) {
       pickedId = id;
       draw();
     }
-    return [h("button.pick", { onclick }, shortId(id)), id === shownId && h("span.shown", {}, "shown below")];
+    return [
+      h("button.pick", { onclick }, shortId(id)),
+      id === shownId && h("span.shown", {}, "shown below"),
+    ];
   }
 
   const columns = [
     ["Build", picker],
     ["State", ({ state }) => badge(state)],
-    ["Result", (each) => clipped(each.error ?? shortDigest(each.content_hash), "code"), "fill optional"],
+    [
+      "Result",
+      (each) => clipped(each.error ?? shortDigest(each.content_hash), "code"),
+      "fill optional",
+    ],
     ["Took", took, "end optional"],
     ["Started", (each) => relative(each.created_at), "end"],
   ];

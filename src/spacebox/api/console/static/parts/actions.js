@@ -4,14 +4,18 @@ import { h } from "../dom.js";
 import { notify } from "./notices.js";
 
 /** Not `disabled`, which would throw the keyboard's focus away. */
-export const enable = (control, isEnabled) => control.setAttribute("aria-disabled", String(!isEnabled));
+export const enable = (control, isEnabled) =>
+  control.setAttribute("aria-disabled", String(!isEnabled));
 
 const busy = new WeakSet();
 
 export async function perform(control, action) {
   if (busy.has(control) || control.getAttribute("aria-disabled") === "true") return;
   busy.add(control);
-  const pulse = control.animate({ opacity: [1, 0.45, 1] }, { duration: 1200, iterations: Infinity });
+  const pulse = control.animate(
+    { opacity: [1, 0.45, 1] },
+    { duration: 1200, iterations: Infinity },
+  );
   try {
     await action();
   } catch (error) {
@@ -23,7 +27,11 @@ export async function perform(control, action) {
 }
 
 export function button(label, action, attributes = {}) {
-  const control = h("button", { type: "button", ...attributes, onclick: () => perform(control, action) }, label);
+  const control = h(
+    "button",
+    { type: "button", ...attributes, onclick: () => perform(control, action) },
+    label,
+  );
   return control;
 }
 

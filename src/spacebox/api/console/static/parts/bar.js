@@ -22,7 +22,9 @@ function themePicker() {
 export function showBar(session, current) {
   const links = Object.entries(SECTIONS)
     .filter(([section]) => section !== "fleet" || session?.operator)
-    .map(([section, name]) => h("a", { href: `#/${section}`, "aria-current": section === current && "page" }, name));
+    .map(([section, name]) =>
+      h("a", { href: `#/${section}`, "aria-current": section === current && "page" }, name),
+    );
   fill(
     document.getElementById("bar"),
     h("span.brand", {}, h("img", { src: "/console/icon.svg", alt: "" }), "spacebox"),

@@ -10,7 +10,10 @@ const TONES = {
 };
 
 /** Any other state is one on the way to somewhere. */
-export function badge(state, tone = Object.keys(TONES).find((each) => TONES[each].includes(state))) {
+export function badge(
+  state,
+  tone = Object.keys(TONES).find((each) => TONES[each].includes(state)),
+) {
   return h(`span.badge.${tone ?? "moving"}`, {}, state);
 }
 
@@ -24,17 +27,27 @@ export function heading(text, ...beside) {
 }
 
 export function card(title, tools, ...content) {
-  return h("section.card", { "aria-label": title }, h("header", {}, h("h2", {}, title), tools), content);
+  return h(
+    "section.card",
+    { "aria-label": title },
+    h("header", {}, h("h2", {}, title), tools),
+    content,
+  );
 }
 
 /** One line, with all of it under the pointer. */
 export const clipped = (text, tag = "span") => h(`${tag}.clip`, { title: text }, text);
 
 export function chips(texts) {
-  return h("span.chips", {}, texts.map((text) => clipped(text, "span.chip")));
+  return h(
+    "span.chips",
+    {},
+    texts.map((text) => clipped(text, "span.chip")),
+  );
 }
 
-export const pairs = (metadata) => Object.entries(metadata).map(([key, value]) => `${key}=${value}`);
+export const pairs = (metadata) =>
+  Object.entries(metadata).map(([key, value]) => `${key}=${value}`);
 
 export function meter(label, value, max, text) {
   return h("span.meter", {}, h("progress", { value, max: max || 1, "aria-label": label }), text);

@@ -26,12 +26,13 @@ export function log(label) {
   const held = new Map();
   let pieces = [];
   let timer = null;
+  let delay = DRAW_MS;
 
   function add(kind, text) {
     const last = pieces.at(-1);
     if (last?.kind === kind && !last.node) last.text += text;
     else if (text) pieces.push({ kind, text });
-    timer ??= setTimeout(draw, DRAW_MS);
+    timer ??= setTimeout(draw, delay);
   }
 
   function trim() {
@@ -54,20 +55,30 @@ export function log(label) {
 
   function draw() {
     timer = null;
+    const began = performance.now();
     const isAtEnd = element.scrollHeight - element.scrollTop - element.clientHeight < 24;
     trim();
     pieces.reduceRight((following, piece) => {
       piece.node ??= body.insertBefore(h(`span.${piece.kind}`, {}, piece.text), following);
       return piece.node;
     }, null);
-    if (isAtEnd) element.scrollTop = element.scrollHeight;
+    const height = element.scrollHeight;
+    if (isAtEnd) element.scrollTop = height;
+    // Binary junk is slow to lay out. Whatever comes, most of the tab's time stays free.
+    delay = Math.max(DRAW_MS, 4 * (performance.now() - began));
   }
 
   function write(kind, piece) {
     const text = (held.get(kind) ?? "") + piece;
     const [rest = ""] = text.slice(-80).match(UNFINISHED) ?? [];
     held.set(kind, rest);
-    add(kind, text.slice(0, text.length - rest.length).replace(COLOUR, "").replace(/\r+\n?/g, "\n"));
+    add(
+      kind,
+      text
+        .slice(0, text.length - rest.length)
+        .replace(COLOUR, "")
+        .replace(/\r+\n?/g, "\n"),
+    );
   }
 
   /** Our own words. They look as no output can. */

@@ -12,10 +12,22 @@ export function plot(label, format) {
   let samples = [];
   const [now, scale] = [h("strong"), h("span.quiet")];
   const [area, line] = [svg("path", { class: "area" }), svg("path", { class: "line" })];
-  const frame = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": "true" };
-  const rules = svg("path", { class: "rules", d: [0, 50, 100].map((y) => `M0 ${y}H${WIDTH}`).join("") });
+  const frame = {
+    viewBox: `0 0 ${WIDTH} ${HEIGHT}`,
+    preserveAspectRatio: "none",
+    "aria-hidden": "true",
+  };
+  const rules = svg("path", {
+    class: "rules",
+    d: [0, 50, 100].map((y) => `M0 ${y}H${WIDTH}`).join(""),
+  });
   const caption = h("figcaption", {}, h("span", {}, label), now, scale);
-  const element = h("figure.plot", { "aria-label": label }, caption, svg("svg", frame, rules, area, line));
+  const element = h(
+    "figure.plot",
+    { "aria-label": label },
+    caption,
+    svg("svg", frame, rules, area, line),
+  );
 
   /** `value` is null when there is nothing to measure. The scale grows past `full` if it must. */
   function add(value, full) {
@@ -26,7 +38,9 @@ export function plot(label, format) {
     const runs = [];
     samples.forEach((each, index) => {
       if (!index || each.time - samples[index - 1].time > GAP_MS) runs.push([]);
-      runs.at(-1).push([WIDTH * (1 - (time - each.time) / SPAN_MS), HEIGHT * (1 - each.value / top)]);
+      runs
+        .at(-1)
+        .push([WIDTH * (1 - (time - each.time) / SPAN_MS), HEIGHT * (1 - each.value / top)]);
     });
     const path = (run) => `M${run.join("L")}h0`;
     line.setAttribute("d", runs.map(path).join(""));

@@ -7,11 +7,21 @@ export function table(label, columns, key) {
   const body = h("tbody");
   const empty = h("p.empty", {}, "Loading…");
   const titles = columns.map(([title, , kind]) => h("th", { scope: "col", class: kind }, title));
-  const grid = h("table", { "aria-label": label, hidden: true }, h("thead", {}, h("tr", {}, titles)), body);
+  const grid = h(
+    "table",
+    { "aria-label": label, hidden: true },
+    h("thead", {}, h("tr", {}, titles)),
+    body,
+  );
   let rows = new Map();
 
   function show(items, ifEmpty) {
-    const newRow = () => h("tr", {}, columns.map(([, , kind]) => h("td", { class: kind })));
+    const newRow = () =>
+      h(
+        "tr",
+        {},
+        columns.map(([, , kind]) => h("td", { class: kind })),
+      );
     const before = rows;
     rows = new Map(items.map((item) => [key(item), before.get(key(item)) ?? newRow()]));
     for (const [id, row] of before) if (!rows.has(id)) row.remove();

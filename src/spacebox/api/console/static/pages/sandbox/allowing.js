@@ -27,14 +27,19 @@ export function deniedHosts(box, onChange) {
   async function allow(denial) {
     const rule = ruleFor(denial);
     const explanation = [
-      h("p", {}, "The sandbox can then send anything that it holds there. This rule is added to its policy:"),
+      h(
+        "p",
+        {},
+        "The sandbox can then send anything that it holds there. This rule is added to its policy:",
+      ),
       h("pre.rule", {}, JSON.stringify(rule)),
       rule.protocol && h("p.warning", {}, "Raw TCP is not inspected."),
     ];
     if (!(await confirmed("Allow this host?", "Allow", explanation))) return;
     // Read just now, since a policy is replaced whole.
     const policy = await get(`${box.path}/network-policy`);
-    if (!policy.egress.allow.map(canonical).includes(canonical(rule))) policy.egress.allow.push(rule);
+    if (!policy.egress.allow.map(canonical).includes(canonical(rule)))
+      policy.egress.allow.push(rule);
     await operate("PATCH", box.path, { network_policy: { mode: "set", policy } });
     notify(`Allowed ${denial.allow}`);
     onChange();
@@ -42,10 +47,16 @@ export function deniedHosts(box, onChange) {
 
   function tool(denial) {
     if (rules.has(canonical(ruleFor(denial)))) return badge("allowed");
-    return button("Allow this host", () => allow(denial), { class: "small", "aria-label": `Allow this host: ${denial.allow}` });
+    return button("Allow this host", () => allow(denial), {
+      class: "small",
+      "aria-label": `Allow this host: ${denial.allow}`,
+    });
   }
 
-  const columns = [["Was denied", (each) => clipped(each.allow, "code"), "fill"], ["", tool, "end"]];
+  const columns = [
+    ["Was denied", (each) => clipped(each.allow, "code"), "fill"],
+    ["", tool, "end"],
+  ];
   const list = table("Denied hosts", columns, (each) => canonical(ruleFor(each)));
   list.element.classList.add("short");
   list.element.hidden = true;
@@ -64,9 +75,13 @@ export function deniedHosts(box, onChange) {
     setSummary({ destinations }) {
       // A lookup that led to a connection is told of by that.
       const connected = new Set(destinations.filter((each) => each.port).map((each) => each.host));
-      const liftable = destinations.filter((each) => each.allow && (each.port || !connected.has(each.host)));
+      const liftable = destinations.filter(
+        (each) => each.allow && (each.port || !connected.has(each.host)),
+      );
       // Oldest first, so that a new denial moves no button from under the pointer.
-      denials = [...new Map(liftable.map((each) => [canonical(ruleFor(each)), each])).values()].slice(-MOST_SHOWN);
+      denials = [
+        ...new Map(liftable.map((each) => [canonical(ruleFor(each)), each])).values(),
+      ].slice(-MOST_SHOWN);
       draw();
     },
   };

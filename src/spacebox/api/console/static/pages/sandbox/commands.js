@@ -24,7 +24,11 @@ export function commandsCard(box) {
 
   function status({ id, state }) {
     const exit = state !== "pending" && exits.get(id);
-    if (exit) return badge(exit.reason === "exited" ? `exit ${exit.exit_code}` : exit.reason, exit.exit_code ? "bad" : "good");
+    if (exit)
+      return badge(
+        exit.reason === "exited" ? `exit ${exit.exit_code}` : exit.reason,
+        exit.exit_code ? "bad" : "good",
+      );
     // A sleeping guest can't be asked which of its commands still run.
     if (state === "open") return badge(box.latest.state === "running" ? "running" : "started");
     return badge(state === "closed" ? "ended" : state);
@@ -37,14 +41,27 @@ export function commandsCard(box) {
 
   function picker(each) {
     const text = commandLine(each.command).slice(0, LONGEST_SHOWN);
-    return h("button.pick.clip", { title: text, "data-id": each.id, onclick: () => pick(each) }, text);
+    return h(
+      "button.pick.clip",
+      { title: text, "data-id": each.id, onclick: () => pick(each) },
+      text,
+    );
   }
 
-  const isRunning = (each) => each.state === "open" && box.latest.state === "running" && !exits.has(each.id);
+  const isRunning = (each) =>
+    each.state === "open" && box.latest.state === "running" && !exits.has(each.id);
   const kill = ({ id }) => call("POST", `${box.path}/processes/${id}:kill`).finally(refresh);
   const columns = [
-    ["Command", (each) => [picker(each), each.id === current()?.id && h("span.shown", {}, "shown below")], "fill"],
-    ["Actions", (each) => isRunning(each) && button("Kill", () => kill(each), { class: "small danger" }), "end"],
+    [
+      "Command",
+      (each) => [picker(each), each.id === current()?.id && h("span.shown", {}, "shown below")],
+      "fill",
+    ],
+    [
+      "Actions",
+      (each) => isRunning(each) && button("Kill", () => kill(each), { class: "small danger" }),
+      "end",
+    ],
     ["State", status],
     ["Started", (each) => relative(each.created_at), "end optional"],
   ];
@@ -74,13 +91,18 @@ export function commandsCard(box) {
   }
 
   const form = runBox(async (command) => {
-    const { process_id: id } = await call("POST", `${box.path}/commands`, { body: { command, start: true } });
+    const { process_id: id } = await call("POST", `${box.path}/commands`, {
+      body: { command, start: true },
+    });
     pick({ id, state: "open" });
     pages.rewind();
     box.refresh();
   });
   list.element.classList.add("headless", "short");
-  return { element: card("Commands", null, list.element, pages.element, output.element, form), update };
+  return {
+    element: card("Commands", null, list.element, pages.element, output.element, form),
+    update,
+  };
 }
 
 function runBox(run) {

@@ -3,7 +3,8 @@ import { MIB, bytes, duration, relative, shape } from "../../format.js";
 import { card, chips, pairs, runtime } from "../../parts/blocks.js";
 
 const idling = ({ idle_timeout: after, idle_action: action, expires_at: when }) =>
-  (when && [`${action ?? "next stage"} `, relative(when)]) || (after && `${action} after ${duration(parseFloat(after))}`);
+  (when && [`${action ?? "next stage"} `, relative(when)]) ||
+  (after && `${action} after ${duration(parseFloat(after))}`);
 
 const FACTS = [
   ["Id", ({ id }) => h("code.whole", {}, id)],

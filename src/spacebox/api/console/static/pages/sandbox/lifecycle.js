@@ -17,7 +17,12 @@ export function lifecycleButtons(box) {
   }
 
   async function deleteIfSure() {
-    const loss = h("p", {}, h("strong", {}, box.latest.name || box.latest.id), " loses its memory and its disk for good.");
+    const loss = h(
+      "p",
+      {},
+      h("strong", {}, box.latest.name || box.latest.id),
+      " loses its memory and its disk for good.",
+    );
     if (!(await confirmed("Delete this sandbox?", "Delete", loss))) return;
     await operate("DELETE", box.path);
     if (location.hash.includes(box.latest.id)) location.hash = "#/sandboxes";
@@ -27,12 +32,20 @@ export function lifecycleButtons(box) {
   const offered = [
     [up, Object.keys(WAYS_UP)],
     [button("Pause", () => act("pause"), { title: "Freeze it in memory" }), ["running"]],
-    [button("Suspend", () => act("suspend"), { title: "Save it to disk, with its processes" }), ["running", "paused"]],
+    [
+      button("Suspend", () => act("suspend"), { title: "Save it to disk, with its processes" }),
+      ["running", "paused"],
+    ],
     [button("Stop", stopIfSure), ["running", "paused", "suspended"]],
   ];
 
   return {
-    element: h("div.buttons", {}, offered.map(([each]) => each), button("Delete", deleteIfSure, { class: "danger" })),
+    element: h(
+      "div.buttons",
+      {},
+      offered.map(([each]) => each),
+      button("Delete", deleteIfSure, { class: "danger" }),
+    ),
     update() {
       fill(up, WAYS_UP[box.latest.state] ?? "Wake");
       for (const [each, states] of offered) enable(each, states.includes(box.latest.state));

@@ -22,7 +22,8 @@ const COLUMNS = [
   ["Why", (each) => h("span.quiet.clip", { title: each.message }, why(each)), "optional"],
 ];
 
-const why = ({ reason, rule, credentials }) => [reason?.replaceAll("_", " ") ?? rule, ...credentials].join(" · ");
+const why = ({ reason, rule, credentials }) =>
+  [reason?.replaceAll("_", " ") ?? rule, ...credentials].join(" · ");
 
 function describe(rule) {
   const host = rule.domain ?? rule.wildcard_domain ?? rule.ip ?? rule.cidr;
@@ -31,7 +32,8 @@ function describe(rule) {
 }
 
 function policyLine({ default_action: otherwise, allow, deny }) {
-  const allowed = otherwise === "allow" ? ["the public internet", ...allow.map(describe)] : allow.map(describe);
+  const allowed =
+    otherwise === "allow" ? ["the public internet", ...allow.map(describe)] : allow.map(describe);
   return [
     h("span.quiet", {}, allowed.length ? "Allows" : "Allows nothing"),
     chips(allowed),
@@ -54,7 +56,10 @@ export function networkCard(box) {
 
   poll(2, box.signal, async () => {
     for (let turn = 0, more = true; more && turn < MOST_PAGES; turn++) {
-      const page = await get(`${box.path}/egress-events?limit=1000&after=${events[0]?.sequence ?? 0}`, box.signal);
+      const page = await get(
+        `${box.path}/egress-events?limit=1000&after=${events[0]?.sequence ?? 0}`,
+        box.signal,
+      );
       events = [...page.data.reverse(), ...events].slice(0, MOST_SHOWN);
       hasRead &&= !page.data.some((each) => each.verdict === "denied");
       more = page.next_cursor !== null;

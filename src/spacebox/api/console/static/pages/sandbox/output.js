@@ -36,18 +36,25 @@ export function outputView(box, onExit) {
       if (isFirst) text.clear();
       isFirst = false;
       if (event.type in decoders) {
-        text.write(event.type, decoders[event.type].decode(decoded(event.data_base64), { stream: true }));
+        text.write(
+          event.type,
+          decoders[event.type].decode(decoded(event.data_base64), { stream: true }),
+        );
       } else if (event.type === "skipped") {
         text.remark("Some output was skipped.");
       } else if (event.type === "process_exited") {
-        text.remark(`Exit code ${event.exit_code}${event.reason === "exited" ? "" : ` (${event.reason})`}`);
+        text.remark(
+          `Exit code ${event.exit_code}${event.reason === "exited" ? "" : ` (${event.reason})`}`,
+        );
         onExit(id, event);
         return true;
       }
     }
 
     const signal = AbortSignal.any([box.signal, reading.signal]);
-    follow(`${box.path}/processes/${id}/tail`, signal, onEvent, (error) => text.remark(`No output: ${error.message}.`));
+    follow(`${box.path}/processes/${id}/tail`, signal, onEvent, (error) =>
+      text.remark(`No output: ${error.message}.`),
+    );
   }
 
   function show(command, { afresh = false } = {}) {

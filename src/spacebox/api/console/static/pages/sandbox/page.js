@@ -15,13 +15,25 @@ import { usageCard } from "./usage.js";
 export function sandboxPage({ signal: whileShown, name: id }) {
   const gone = new AbortController();
   const signal = AbortSignal.any([whileShown, gone.signal]);
-  const [page, name, state, failure] = [h("div"), h("h1.clip"), h("span", { role: "status" }), h("pre.failure")];
+  const [page, name, state, failure] = [
+    h("div"),
+    h("h1.clip"),
+    h("span", { role: "status" }),
+    h("pre.failure"),
+  ];
   // What the cards share. `latest` is the sandbox as it was last seen.
   const box = { path: `/v1/sandboxes/${id}`, signal, latest: null, refresh: null };
   let parts = null;
 
   function build() {
-    const all = [lifecycleButtons, commandsCard, networkCard, usageCard, detailsCard, snapshotsCard];
+    const all = [
+      lifecycleButtons,
+      commandsCard,
+      networkCard,
+      usageCard,
+      detailsCard,
+      snapshotsCard,
+    ];
     parts = all.map((part) => part(box));
     const [buttons, commands, network, ...beside] = parts.map((part) => part.element);
     fill(
@@ -39,7 +51,11 @@ export function sandboxPage({ signal: whileShown, name: id }) {
     } catch (error) {
       if (error.status !== 404) throw error;
       gone.abort();
-      fill(page, heading(before ? "This sandbox was deleted" : "No such sandbox"), h("a", { href: "#/" }, "See the others"));
+      fill(
+        page,
+        heading(before ? "This sandbox was deleted" : "No such sandbox"),
+        h("a", { href: "#/" }, "See the others"),
+      );
       return;
     }
     if (!parts) build();
@@ -47,7 +63,8 @@ export function sandboxPage({ signal: whileShown, name: id }) {
     fill(name, box.latest.name || shortId(id));
     fill(state, badge(box.latest.state));
     fill(failure, box.latest.failure_message);
-    for (const part of parts) part.update?.(before !== null && before.updated_at !== box.latest.updated_at);
+    for (const part of parts)
+      part.update?.(before !== null && before.updated_at !== box.latest.updated_at);
   });
   return page;
 }

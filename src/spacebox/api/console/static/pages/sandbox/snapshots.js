@@ -11,7 +11,10 @@ const nameOf = (snapshot) => snapshot.label || shortId(snapshot.id);
 
 function summary(snapshot) {
   const kind = [snapshot.retention_tier, snapshot.snapshot_type].filter(Boolean).join(", ");
-  const facts = snapshot.size_bytes === null ? badge(snapshot.state) : `${kind} · ${bytes(snapshot.size_bytes)}`;
+  const facts =
+    snapshot.size_bytes === null
+      ? badge(snapshot.state)
+      : `${kind} · ${bytes(snapshot.size_bytes)}`;
   return [
     clipped(nameOf(snapshot)),
     h("div.quiet", {}, facts, " · ", relative(snapshot.created_at)),
@@ -27,7 +30,13 @@ export function snapshotsCard(box) {
   }
 
   async function rollBack(snapshot) {
-    const loss = h("p", {}, "All that the sandbox has done since ", h("strong", {}, nameOf(snapshot)), " is lost.");
+    const loss = h(
+      "p",
+      {},
+      "All that the sandbox has done since ",
+      h("strong", {}, nameOf(snapshot)),
+      " is lost.",
+    );
     if (!(await confirmed("Roll back?", "Roll back", loss))) return;
     const body = { snapshot_name: snapshot.id, auto_restart: box.latest.state === "running" };
     await operate("POST", `${box.path}:rollback`, body).finally(box.refresh);
@@ -40,12 +49,29 @@ export function snapshotsCard(box) {
 
   const tools = (each) => [
     each.size_bytes !== null &&
-      button("Roll back", () => rollBack(each), { class: "small", "aria-label": `Roll back to ${nameOf(each)}` }),
-    button("Delete", () => remove(each), { class: "small danger", "aria-label": `Delete ${nameOf(each)}` }),
+      button("Roll back", () => rollBack(each), {
+        class: "small",
+        "aria-label": `Roll back to ${nameOf(each)}`,
+      }),
+    button("Delete", () => remove(each), {
+      class: "small danger",
+      "aria-label": `Delete ${nameOf(each)}`,
+    }),
   ];
-  const list = table("Snapshots", [["Snapshot", summary, "fill"], ["Actions", tools, "end"]], (each) => each.id);
+  const list = table(
+    "Snapshots",
+    [
+      ["Snapshot", summary, "fill"],
+      ["Actions", tools, "end"],
+    ],
+    (each) => each.id,
+  );
   const pages = pager(10, () => refresh());
-  const label = h("input", { placeholder: "Label", "aria-label": "Label of the new snapshot", maxlength: 256 });
+  const label = h("input", {
+    placeholder: "Label",
+    "aria-label": "Label of the new snapshot",
+    maxlength: 256,
+  });
   const submit = h("button", {}, "Take snapshot");
 
   function onsubmit(event) {
@@ -59,5 +85,13 @@ export function snapshotsCard(box) {
   });
 
   list.element.classList.add("headless");
-  return { element: card("Snapshots", null, list.element, pages.element, h("form.entry", { onsubmit }, label, submit)) };
+  return {
+    element: card(
+      "Snapshots",
+      null,
+      list.element,
+      pages.element,
+      h("form.entry", { onsubmit }, label, submit),
+    ),
+  };
 }

@@ -30,6 +30,10 @@ export function usageCard(box) {
     before = now;
   });
 
-  const note = h("span.quiet", { title: "The VMM's, as the host sees it. 100% is one core." }, "last 2 min");
+  const note = h(
+    "span.quiet",
+    { title: "The VMM's, as the host sees it. 100% is one core." },
+    "last 2 min",
+  );
   return { element: card("Usage", note, cpu.element, memory.element) };
 }
