@@ -58,7 +58,9 @@ def _lines(report: Report, verbose: bool) -> Iterator[str]:
     yield ""
     yield from (f"  {name:<10}{value}" for name, value in report.subject.items())
     for section in report.sections:
-        yield from ("", f"{section.name.capitalize()}: {section.verdict.upper()}")
+        left_out = sum(name.startswith(f"{section.name}.") for name in report.not_selected)
+        part = f" ({left_out} of its checks not selected)" if left_out else ""
+        yield from ("", f"{section.name.capitalize()}: {section.verdict.upper()}{part}")
         for check in section.checks:
             yield f"  {check.status.upper():<10}{check.name:<28}{check.title}"
             details = [*check.facts, *(_evidence(check) if verbose else ()), *_problems(check)]

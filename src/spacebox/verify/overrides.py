@@ -18,6 +18,7 @@ _FOR_THE_LAB: dict[str, tuple[object, str]] = {
     "listen": ("127.0.0.1:8081", "loopback, in the lab's namespace"),
     "egress_resolvers": ([RESOLVER], "the lab's recording resolver"),
     "log_level": ("info", "all that can be logged is searched"),
+    "log_file_mib": (1024, "none of the log is rotated away"),
     "warm_pool_size": (0, "no idle VMs beside the installation's own"),
     "default_idle_timeout_seconds": (0, _NO_TIMERS),
     "default_max_lifetime_seconds": (0, _NO_TIMERS),

@@ -47,6 +47,7 @@ def logs(bench: Bench) -> None:
     headers = {"authorization": f"Bearer {server.token}"}
     with httpx.Client(base_url=server.url, headers=headers, timeout=60, trust_env=False) as api:
         routes = [*(f"/v1/sandboxes/{box.id}{r}" for r in _ROUTES), "/v1/credential-references"]
+        routes += ["/admin/api/v1/audit", "/metrics"]
         replies = [api.get(route).raise_for_status().content for route in routes]
     _search(bench, "the API's replies", replies, needles, ALLOWED)
     log, database = server.paths.server_log, server.database_files()

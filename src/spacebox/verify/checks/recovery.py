@@ -70,9 +70,7 @@ def gateway(bench: Bench) -> None:
     bench.nothing("the forbidden server saw no connection", lab.f.connections)
 
 
-@check(
-    "recovery.vmm", "A killed VMM fails one sandbox, and no disk", fixes.RECOVERY, needs_lab=False
-)
+@check("recovery.vmm", "A killed VMM ends its own sandbox alone", fixes.RECOVERY, needs_lab=False)
 def vmm(bench: Bench) -> None:
     bystander, box = bench.resident.box, bench.server.create()
     box.run("echo kept > file; sync").check()
