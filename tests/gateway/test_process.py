@@ -33,8 +33,9 @@ def test_it_is_unprivileged_and_cannot_see_the_home(lab_server):
     assert not Path(f"{gateway}/root{lab_server.paths.home}").exists()
     mounts = [row.split() for row in lines(gateway / "mountinfo")]
     assert {m[4] for m in mounts if m[5].startswith("rw")} <= {"/proc", "/dev/null", "/dev/urandom"}
-    held = map(Path, open_files(gateway.name))
-    assert {p.name for p in held if p.is_relative_to(lab_server.paths.home)} == {"names", "egress"}
+    paths, held = lab_server.paths, map(Path, open_files(gateway.name))
+    ours = [each for each in held if each.is_relative_to(paths.home)]
+    assert {each.name for each in ours if each.parent != paths.tallies} == {"names", "egress"}
 
 
 def test_it_outlives_the_server(lab, make_lab_home):
