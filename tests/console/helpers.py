@@ -44,7 +44,7 @@ def watched(chromium, url, **options):
         page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
         page.goto(f"{url}/console")
         yield page
-    assert not faults
+    assert not faults, faults
 
 
 def sign_in(page, key):

@@ -169,3 +169,21 @@ def test_a_build_log_is_live_and_only_text(page, api):
     expect(log).to_contain_text("The build was canceled.")
     expect(rows(page, "Builds")).to_contain_text("canceled")
     api.delete(f"{route}/hostile")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "slip",
+    [
+        "document.body.innerHTML = '<b>'",
+        "document.body.setAttribute('style', 'color: red')",
+        "fetch(`http://other.localhost:${location.port}/healthz`)",
+    ],
+)
+def test_the_browser_would_refuse_a_slip_and_these_tests_would_notice(chromium, server, slip):
+    with (
+        pytest.raises(AssertionError, match="CSP: "),
+        watched(chromium, server.url) as page,
+        page.expect_console_message(lambda message: message.text.startswith("CSP: ")),
+    ):
+        page.evaluate(f"async () => {{ try {{ await ({slip}) }} catch {{}} }}")

@@ -110,10 +110,10 @@ def test_endless_output_leaves_the_tab_usable(page, fresh, flood):
         }
         return longest;
     }"""
-    assert page.evaluate(longest_stall) < 3000
-    assert len(output(page).text_content()) < 200_000
+    assert page.evaluate(longest_stall) < 2000
+    assert len(output(page).text_content()) < 350_000
     press(page, "Kill")
-    expect(output(page)).to_contain_text("Exit code 137")
+    expect(output(page).get_by_text("Exit code 137")).to_be_in_viewport()
 
 
 def test_it_holds_one_stream_and_none_when_hidden(page, fresh):

@@ -2,83 +2,70 @@
 
 import { h } from "../dom.js";
 
-const MOST_CHARACTERS = 100_000;
-const MOST_LINES = 2000;
+// Text is kept in blocks, and only those in view are laid out: for binary junk that is slow.
+const MOST_BLOCKS = 50;
+const BLOCK_CHARACTERS = 2000;
+const BLOCK_LINES = 40;
+// A long one is taken in parts.
+const LINE = /[^\n]{1,2000}\n?|\n/gu;
 const DRAW_MS = 100;
 // Colours are dropped. Any other escape sequence is shown as its characters, and does nothing.
 const COLOUR = /\x1b\[[0-9;]{0,64}m/g;
 const UNFINISHED = /(\r|\x1b(\[[0-9;]{0,64})?)$/;
 
-/** The most of the end of `text` that fits, and its number of lines. */
-function fitting(text, characters, lines) {
-  const end = text.slice(Math.max(0, text.length - characters));
-  let count = 0;
-  for (let at = end.length; at > 0 && (at = end.lastIndexOf("\n", at - 1)) >= 0; count++) {
-    if (count === lines) return [end.slice(at + 1), count];
-  }
-  return [end, count];
+const newBlock = () => ({ node: null, undrawn: [], characters: 0, lines: 0, isMidLine: false });
+
+function isFull({ characters, lines, isMidLine }) {
+  return characters >= BLOCK_CHARACTERS * (isMidLine ? 2 : 1) || lines >= BLOCK_LINES;
 }
 
 export function log(label) {
-  const dropped = h("span.remark", { hidden: true }, "Earlier output is not shown.\n");
-  const body = h("span");
+  const dropped = h("span.remark", { hidden: true }, "Earlier output is not shown.");
+  const body = h("span.blocks");
   const element = h("pre.log", { tabindex: 0, role: "region", "aria-label": label }, dropped, body);
   const held = new Map();
-  let pieces = [];
+  let blocks = [newBlock()];
+  let hasDropped = false;
   let timer = null;
-  let delay = DRAW_MS;
 
   function add(kind, text) {
-    const last = pieces.at(-1);
-    if (last?.kind === kind && !last.node) last.text += text;
-    else if (text) pieces.push({ kind, text });
-    timer ??= setTimeout(draw, delay);
-  }
-
-  function trim() {
-    let [characters, lines, first] = [MOST_CHARACTERS, MOST_LINES, pieces.length];
-    while (first > 0 && characters > 0 && lines > 0) {
-      const piece = pieces[--first];
-      const [text, count] = fitting(piece.text, characters, lines);
-      characters -= text.length;
-      lines -= Math.max(count, 1);
-      if (text.length < piece.text.length) {
-        piece.node?.remove();
-        pieces[first] = { kind: piece.kind, text };
-        dropped.hidden = false;
-        break;
+    for (const [line] of text.matchAll(LINE)) {
+      if (isFull(blocks.at(-1))) blocks.push(newBlock());
+      if (blocks.length > MOST_BLOCKS) {
+        blocks.shift();
+        hasDropped = true;
       }
+      const block = blocks.at(-1);
+      const last = block.undrawn.at(-1);
+      if (last?.kind === kind) last.text += line;
+      else block.undrawn.push({ kind, text: line });
+      block.isMidLine = !line.endsWith("\n");
+      block.characters += line.length;
+      block.lines += block.isMidLine ? 0 : 1;
     }
-    if (first > 0) dropped.hidden = false;
-    for (const piece of pieces.splice(0, first)) piece.node?.remove();
+    timer ??= setTimeout(draw, DRAW_MS);
   }
 
   function draw() {
     timer = null;
-    const began = performance.now();
     const isAtEnd = element.scrollHeight - element.scrollTop - element.clientHeight < 24;
-    trim();
-    pieces.reduceRight((following, piece) => {
-      piece.node ??= body.insertBefore(h(`span.${piece.kind}`, {}, piece.text), following);
-      return piece.node;
-    }, null);
-    const height = element.scrollHeight;
-    if (isAtEnd) element.scrollTop = height;
-    // Binary junk is slow to lay out. Whatever comes, most of the tab's time stays free.
-    delay = Math.max(DRAW_MS, 4 * (performance.now() - began));
+    while (body.firstChild && body.firstChild !== blocks[0].node) body.firstChild.remove();
+    for (const block of blocks) {
+      block.node ??= body.appendChild(h("span"));
+      block.node.append(
+        ...block.undrawn.splice(0).map(({ kind, text }) => h(`span.${kind}`, {}, text)),
+      );
+    }
+    dropped.hidden = !hasDropped;
+    if (isAtEnd) element.scrollTop = element.scrollHeight;
   }
 
   function write(kind, piece) {
     const text = (held.get(kind) ?? "") + piece;
     const [rest = ""] = text.slice(-80).match(UNFINISHED) ?? [];
+    const whole = text.slice(0, text.length - rest.length);
     held.set(kind, rest);
-    add(
-      kind,
-      text
-        .slice(0, text.length - rest.length)
-        .replace(COLOUR, "")
-        .replace(/\r+\n?/g, "\n"),
-    );
+    add(kind, whole.replace(COLOUR, "").replace(/\r+\n?/g, "\n"));
   }
 
   /** Our own words. They look as no output can. */
@@ -89,10 +76,10 @@ export function log(label) {
   }
 
   function clear() {
-    pieces = [];
+    blocks = [newBlock()];
+    hasDropped = false;
     held.clear();
-    body.replaceChildren();
-    dropped.hidden = true;
+    draw();
   }
 
   return { element, write, remark, clear };
