@@ -143,3 +143,13 @@ def test_a_wrong_value_is_refused_by_name(cluster, value, complaint):
     with pytest.raises(AssertionError) as refusal:
         cluster.helm("template", CHART, *REQUIRED, f"--set={value}")
     assert complaint in str(refusal.value).partition("\n")[2]
+
+
+def test_only_a_scraper_that_is_named_reaches_a_node_s_http_port(cluster):
+    def callers(*options):
+        rules = accepted(cluster, *REQUIRED, *options)["NetworkPolicy", "node"]["spec"]["ingress"]
+        return [rule["from"] for rule in rules if rule["ports"][0]["port"] == 8080]
+
+    peers = [{"podSelector": {"matchLabels": {"app": "prometheus"}}}]
+    assert callers() == []
+    assert callers(f"--set-json=networkPolicy.scrapers={json.dumps(peers)}") == [peers]
