@@ -118,7 +118,9 @@ def test_tenancy_and_rate_limits_hold(server, box):
         assert client.post("/session", json={"key": key}).status_code == 429
 
 
-@pytest.mark.parametrize("ending", ["sign-out", "revocation", "expiry"])
+@pytest.mark.parametrize(
+    "ending", ["sign-out", "revocation", pytest.param("expiry", marks=pytest.mark.slow)]
+)
 def test_an_ended_session_is_refused_and_its_stream_is_cut(server, api, box, ending):
     key = api.post("/admin/api/v1/keys", json={}).json()
     with session(server.url, key["secret"]) as client:

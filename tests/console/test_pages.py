@@ -88,6 +88,7 @@ def test_a_commands_output_is_live_and_only_text(page, box):
     expect(page.get_by_role("figure", name="Memory").locator("strong")).to_contain_text("MiB")
 
 
+@pytest.mark.slow
 def test_nodes_and_pools_are_the_operators(page, server):
     page.get_by_role("link", name="Nodes and pools").click()
     expect(page.get_by_text("A single server has none")).to_be_visible()

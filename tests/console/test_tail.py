@@ -26,6 +26,7 @@ def test_it_starts_no_pending_command(api, box):
     assert api.get(f"{start(api, box, 'true', start=False)}/tail").status_code == 404
 
 
+@pytest.mark.slow
 def test_it_jumps_to_the_end_of_long_output_and_says_so(api, box):
     path = start(api, box, "head -c 6000000 /dev/zero; echo end")
     api.get(f"{path}/events")
