@@ -16,7 +16,7 @@ from spacebox.model.settings import Settings
 from spacebox.model.values import Command
 from spacebox.node.equipment import Workshop
 from spacebox.node.processes import GuestProcesses
-from tests.lab.namespaces import Namespace
+from spacebox.verify.lab.namespaces import Namespace
 from tests.lab.world import Lab
 from tests.support import eventually
 

@@ -50,7 +50,8 @@ def test_exactly_that_check_goes_red(verifier, tmp_path, weakening):
     found = outcomes(report)
     red = {name: found[name]["reasons"] for name in having("fail", report)}
     assert (code, set(red), having("skipped", report)) == (1, {weakening.red}, set()), red
-    assert any(why.startswith("not so") and weakening.telltale in why for why in red[weakening.red])
+    broken_guards = [why for why in red[weakening.red] if why.startswith("not so")]
+    assert weakening.telltale in "\n".join(broken_guards)
     assert found[weakening.red]["fix"]
 
 

@@ -146,7 +146,7 @@ WEAKENINGS = [
         "gateway/http1.py", "if request.has_body and request.method not in", "if False and 0 in",
     ),
     weaken(
-        "any 101 opens a tunnel", "network.tunnels", "a switch to h2c",
+        "any 101 opens a tunnel", "network.tunnels", "a false WebSocket",
         "gateway/exchange.py", "screening.check_switch(screened, response)", "pass",
     ),
     weaken(

@@ -50,9 +50,10 @@ def logs(bench: Bench) -> None:
         routes += ["/admin/api/v1/audit", "/metrics"]
         replies = [api.get(route).raise_for_status().content for route in routes]
     _search(bench, "the API's replies", replies, needles, ALLOWED)
-    log, database = server.paths.server_log, server.database_files()
-    _search(bench, "the server's log", contents_of(log), needles, "listening")
-    rest = {p for p in _files_in(server.paths.home) if p.name != DISK} - {log, *database}
+    files = {path for path in _files_in(server.paths.home) if path.name != DISK}
+    written = {path for path in files if path.name.startswith(server.paths.server_log.name)}
+    _search(bench, "the server's log", _contents(written), needles, box.id)
+    rest = files - written - {*server.database_files()}
     _search(bench, "the egress log and the home's other files", _contents(rest), needles, ALLOWED)
 
 
