@@ -40,6 +40,7 @@ def set_up(
     paths.cache.mkdir(mode=0o700, parents=True, exist_ok=True)
     with files.locked(paths.cache / "packages.lock"):
         extras = requirements.missing_for_network() + requirements.missing_for_templates()
+        extras += requirements.missing_to_verify()
         extras += requirements.missing_to_build() if templates else []
         if packages := list(dict.fromkeys(missing_packages(workshop) + extras)):
             if programs.find("apt-get") is None:

@@ -29,6 +29,10 @@ def missing_for_network() -> list[str]:
     return [] if ctypes.util.find_library("nftables") else ["libnftables1"]
 
 
+def missing_to_verify() -> list[str]:
+    return _missing({"ip": "iproute2"})
+
+
 def missing_to_build() -> list[str]:
     """Likewise for building the guest's images."""
     needs = {"mmdebstrap": "mmdebstrap", "mksquashfs": "squashfs-tools", "gpg": "gpg"}

@@ -7,12 +7,18 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
+from spacebox.host import files
 from spacebox.model.builds import BuildSpec, Release
-from spacebox.model.cluster import UPLOADS
+from spacebox.model.cluster import TEMPLATES, UPLOADS
 from spacebox.model.errors import NotFoundError
 from spacebox.model.paths import Paths
 from spacebox.node.local import LocalNode
 from spacebox.node.member.depot import Depot
+
+_DESCRIPTION = "release.json"
+_RELEASE = TypeAdapter(Release)
 
 
 @dataclass(frozen=True)
@@ -31,9 +37,13 @@ class SharedBuilder:
         return await self.node.builder.clear_cache(owner)
 
     async def describe(self, key: str) -> Release | None:
-        with suppress(NotFoundError):
-            async with self.depot.holding(_as_release(key)):
-                return await self.node.builder.describe(key)
+        """To list templates must not fetch their images."""
+        if (here := await self.node.builder.describe(key)) or not _as_release(key):
+            return here
+        with suppress(NotFoundError), self._scratch() as scratch:
+            folder = Path(scratch, "release")
+            await self.depot.transfers.fetch(TEMPLATES + key, folder, only=[_DESCRIPTION])
+            return _RELEASE.validate_json((folder / _DESCRIPTION).read_bytes())
         return None
 
     async def put_blob(self, owner: str, sha256: str | None, data: AsyncIterable[bytes]) -> str:
@@ -66,6 +76,8 @@ class SharedBuilder:
             stack.callback(self.node.builder.disown, spec.id)
             release = await self.node.builder.build(spec, progress.put_nowait)
             progress.put_nowait("==> storing the release\n")
+            if not (described := self.paths.templates / release.digest / _DESCRIPTION).exists():
+                files.write_atomic(described, _RELEASE.dump_json(release))
             await self.depot.publish(release.digest)
         return release
 
