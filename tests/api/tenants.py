@@ -212,8 +212,10 @@ _CONTENT = {
     r"POST (/v3|/admin/api/v1)/templates": lambda t: _json(name=t.name),
     r"PUT /admin/api/v1/templates/.*": lambda t: _json(description="changed"),
     r"POST .*/builds": lambda t: {"json": _from(t.name)},
-    # Its owner gets as far as a 412 for the tag, which saves booting a build.
-    r"POST /v2/templates/.*": lambda t: _json(fromTemplate="seed:absent"),
+    # Its owner gets as far as a 412 for the upload, which saves booting a build.
+    r"POST /v2/templates/.*": lambda t: _json(
+        fromTemplate="seed", steps=[{"type": "COPY", "args": ["a", "/a"], "filesHash": "never"}]
+    ),
     r"POST /admin/.*/tags": lambda t: _json(tag="more"),
     r"POST /templates/tags": lambda t: _json(target=t.name, tags=["more"]),
     r"DELETE /templates/tags": lambda t: _json(name=t.name, tags=["more"]),

@@ -125,7 +125,7 @@ def test_an_unknown_template_fails_its_operation(server, api):
 
 
 def test_a_template_can_be_pinned_by_digest(server, api):
-    (seed,) = api.get("/v1/templates").json()["data"]
+    (seed,) = (t for t in api.get("/v1/templates").json()["data"] if t["name"] == "seed")
     assert seed == api.get("/v1/templates/seed").json()
     (variant,) = seed["variants"]
     assert variant["has_base_snapshot"]

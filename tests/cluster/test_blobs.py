@@ -33,6 +33,8 @@ from spacebox.model.errors import (
 from tests.cluster.services import Seaweed
 from tests.lab.authority import Authority
 
+pytestmark = pytest.mark.cluster
+
 MIB = 1024 * 1024
 DAY = 24 * 3600
 NAME = "templates/sha256:abc"

@@ -7,24 +7,29 @@ import pytest
 from e2b import ALL_TRAFFIC, Sandbox, Secret
 from e2b.exceptions import SandboxException, SecretException, SecretNotFoundException
 
+from tests.e2b.doorway import doorway
 from tests.lab.namespaces import INWARD, PROXY, A, F
 from tests.lab.servers import answering
-from tests.lab.world import ALLOWED, FORBIDDEN, FRONTED
+from tests.lab.world import ALLOWED, API_PORT, FORBIDDEN, FRONTED
+
+
+@pytest.fixture(scope="module")
+def where(shared_lab, shared_lab_server):
+    """Its first call is made here, outside the lab."""
+    with doorway(shared_lab.host, API_PORT) as url, pytest.MonkeyPatch.context() as patch:
+        for name in [*os.environ]:
+            if name.startswith("E2B_") or name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        patch.setenv("E2B_API_URL", url)
+        key = shared_lab_server.token
+        where = {"api_url": url, "sandbox_url": url, "api_key": key, "domain": "localhost"}
+        Sandbox.list(**where).next_items()
+        yield where
 
 
 @pytest.fixture(autouse=True)
-def pointed_here(lab_server, monkeypatch):
+def pointed_here(where, lab_server):
     """At the lab's server, so that the shared one need not start."""
-    for name in [*os.environ]:
-        if name.startswith("E2B_") or name.lower().endswith("_proxy"):
-            monkeypatch.delenv(name)
-    monkeypatch.setenv("E2B_API_URL", lab_server.url)
-
-
-@pytest.fixture
-def where(lab_server):
-    url = lab_server.url
-    return {"api_url": url, "sandbox_url": url, "api_key": lab_server.token, "domain": "localhost"}
 
 
 def curl(box, *urls):

@@ -21,7 +21,8 @@ def test_every_step_can_be_taken_up_again_after_a_crash():
     for action, steps in lifecycle.TRANSITIONS.items():
         for step in steps.values():
             assert lifecycle.step(action, step.during) == step
-            assert lifecycle.step(action, step.after) is None or action is Action.ROLLBACK
+            if action not in (Action.ROLLBACK, Action.MOVE):  # These may end where they began.
+                assert lifecycle.step(action, step.after) is None
 
 
 @pytest.mark.parametrize("state", [State.STOPPED, State.FAILED, State.DELETED])

@@ -9,7 +9,7 @@ from pydantic import Field, ValidationError
 
 from spacebox.api.e2b.errors import not_offered
 from spacebox.api.e2b.guest import Camel
-from spacebox.model.errors import InvalidRequestError
+from spacebox.model.errors import FailedPreconditionError, InvalidRequestError
 from spacebox.model.recipe import CURRENT_USER, MAX_STEPS, Recipe
 from spacebox.model.words import quote
 
@@ -115,7 +115,7 @@ def _translate(step: Step, blobs: dict[str, str]) -> dict[str, Any]:
         case "COPY":
             source, dest, owner, mode = [*args, "", ""][:4]
             if step.files_hash not in blobs:
-                raise InvalidRequestError(f"the files for COPY {source} were not uploaded")
+                raise FailedPreconditionError(f"the files for COPY {source} were not uploaded")
             parts = posixpath.normpath(source).split("/")
             fixed = "/".join(takewhile(lambda part: not re.search(r"[*?\[{]", part), parts))
             copy = {
