@@ -4,6 +4,7 @@ import pytest
 
 from spacebox.guest import wire
 from spacebox.guest.spool import SEGMENT_BYTES, Spool, Store
+from spacebox.model.node import ONLOOKER
 
 CAP = 8 * SEGMENT_BYTES
 PIECE = SEGMENT_BYTES // 4
@@ -76,3 +77,17 @@ def test_a_close_follower_is_sent_each_chunk_once(make_spool):
     for seq in range(1, 5):
         spool.append(2, b"x")
         assert spool.read("follower", seq - 1) == (seq, wire.pack_chunk(2, b"x"))
+
+
+@pytest.mark.parametrize("awaited", [True, False])
+def test_an_onlooker_neither_holds_the_writer_nor_takes_the_first_readers_place(
+    make_spool, awaited
+):
+    spool = make_spool(lambda: patience)
+    patience = 1000 if awaited else -1
+    write_until_blocked(spool, 2)
+    assert spool.has_readers() == awaited
+    patience = 1000
+    assert min(read(spool, f"{ONLOOKER}page", 0)) == 1
+    write_until_blocked(spool, 200)
+    assert (spool.last_seq < 200, 1 in read(spool, "first", 0)) == (awaited, awaited)

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 
 import uvloop
 
-from spacebox.gateway import fairness, orders
+from spacebox.gateway import fairness, orders, refusals
 from spacebox.gateway.certificates import Authority
 from spacebox.gateway.dialler import Dialler
 from spacebox.gateway.door import Door
@@ -78,6 +78,7 @@ class Gateway:
 async def _serve(listener: socket.socket) -> None:
     loop, version = asyncio.get_running_loop(), orders.code_version()
     loop.set_task_factory(fairness.create_task)
+    loop.set_exception_handler(lambda _, said: refusals.report(said.get("exception") or OSError()))
     listener.setblocking(False)
     async with asyncio.TaskGroup() as tasks:
         gateway = Gateway(tasks)
@@ -96,5 +97,6 @@ async def _serve(listener: socket.socket) -> None:
 
 def main() -> None:
     sys.unraisablehook = lambda _: None  # Python reports each SNI that is not ASCII there.
+    sys.excepthook = lambda _, error, __: refusals.report(error)
     gc.freeze()
     uvloop.run(_serve(socket.socket(fileno=orders.LISTENER_FD)))

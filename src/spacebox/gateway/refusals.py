@@ -41,8 +41,14 @@ class UpstreamError(RefusalError):
     status = 502
 
 
-def internal_error(error: Exception) -> DeniedError:
+def report(error: BaseException) -> None:
     """Prints where it happened, but not the error's text, which might hold a secret."""
     frames, kind = "".join(traceback.format_tb(error.__traceback__)), type(error).__name__
     print(f"Traceback (most recent call last):\n{frames}{kind}", file=sys.stderr, flush=True)
-    return DeniedError("internal", f"the gateway failed ({kind}), and so denies")
+    for inner in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
+        report(inner)
+
+
+def internal_error(error: Exception) -> DeniedError:
+    report(error)
+    return DeniedError("internal", f"the gateway failed ({type(error).__name__}), and so denies")

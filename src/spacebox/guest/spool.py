@@ -13,6 +13,8 @@ from contextlib import suppress
 
 from . import wire
 
+# Nothing is kept for a reader whose name starts so, and no command waits for it.
+ONLOOKER = "onlooker-"
 SEGMENT_BYTES = 256 * 1024
 # How many segments may wait in memory when the disk has no room for them.
 _MAX_UNSPILLED = 4
@@ -145,8 +147,11 @@ class Spool:
 
     def read(self, name: str, after: int) -> tuple[int, bytes]:
         """Packed chunks and the first one's seq. They may start before or after `after + 1`."""
-        self._readers.pop("", None)
-        reader = self._readers.get(name) or self._readers.setdefault(name, Reader())
+        if name.startswith(ONLOOKER):
+            reader = Reader()
+        else:
+            self._readers.pop("", None)
+            reader = self._readers.get(name) or self._readers.setdefault(name, Reader())
         reader.cursor, reader.seen = after, time.monotonic()
         index = bisect_right(self._segments, after, key=lambda segment: segment.last_seq)
         if index == len(self._segments):

@@ -16,6 +16,7 @@ from spacebox.store.transaction import Transaction, actor_of
 
 # A filter that matches little must not hold the database up, so a page looks no further.
 SCANNED = 20_000
+_REDATED_SECONDS = 60
 _PREFIX = "aud"
 _MAX_TEXT = 300
 _MAX_ITEMS = 64
@@ -69,7 +70,10 @@ def record_use(tx: Transaction, use: CredentialUse) -> None:
     details |= {} if sandbox_id else {"build_id": use.user_id}
     if known := tx.execute(_EVENTS.where(audit_events.c.tally == tally)).first():
         if use.requests > known.details["requests"]:
-            tx.execute(audit_events.update().filter_by(id=known.id).values(details=_tame(details)))
+            changes: dict[str, Any] = {"details": _tame(details)}
+            if known.time < time.time() - _REDATED_SECONDS:  # So that `since` finds recent use.
+                changes |= {"id": new_id(_PREFIX), "time": time.time()}
+            tx.execute(audit_events.update().filter_by(id=known.id).values(changes))
     # A database that was restored from a backup may not know the organization.
     elif tx.scalar(sa.select(organizations.c.id).filter_by(id=use.organization_id)):
         what = use.organization_id, "credential.use", use.credential_id

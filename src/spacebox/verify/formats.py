@@ -30,6 +30,7 @@ def as_junit(report: Report) -> str:
     root = ElementTree.Element("testsuites", _totals("spacebox verify", report.checks))
     properties = {"notice": NOTICE, **report.subject}
     properties |= {f"overridden: {each.name}": each.why for each in report.overrides}
+    properties |= {"not selected": " ".join(report.not_selected)} if report.not_selected else {}
     for section in report.sections:
         suite = ElementTree.SubElement(root, "testsuite", _totals(section.name, section.checks))
         listed = ElementTree.SubElement(suite, "properties")

@@ -48,5 +48,12 @@ def private_environment(
     return environment | {f"SPACEBOX_{k.upper()}": _text(v) for k, v in values.items()}, overrides
 
 
+def summary(settings: Settings) -> str:
+    """Those that were set, so that a report shows whether it tested the server's own."""
+    chosen = settings.model_dump(mode="json", exclude_unset=True)
+    shown = (f"{k}={_text(v)}" for k, v in sorted(chosen.items()) if not _WITHHELD.fullmatch(k))
+    return " ".join(shown) or "the defaults"
+
+
 def _text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)

@@ -46,7 +46,7 @@ def run(
     progress: Callable[[Outcome], None],
 ) -> Report:
     """Takes this process over: its signals, and its network for good. Raises Interrupted."""
-    started, subject = time.monotonic(), _subject(settings)
+    started, subject = time.monotonic(), _subject(installation, settings)
     signals, outcomes = Interruptions(), {}
     with signals.held(), scratch.scratch_folder(parent) as folder:
         paths = Paths(folder / "home", folder / "cache")
@@ -74,11 +74,13 @@ def run(
     )
 
 
-def _subject(settings: Settings) -> dict[str, str]:
+def _subject(installation: Paths, settings: Settings) -> dict[str, str]:
     return {
         "version": version("spacebox"),
         "host": platform.node(),
         "kernel": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "home": str(installation.home),
+        "settings": overrides.summary(settings),
         "role": settings.role,
         "uid": str(os.geteuid()),
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -104,7 +106,7 @@ class _Session:
                     stack.enter_context(lab.host.entered())
                     self.environment["SSL_CERT_FILE"] = str(lab.authority.file)
                 self.instance.start()
-        except (_ObstacleError, HostError, TimeoutError, Overdue) as error:
+        except (_ObstacleError, HostError, OSError, Overdue) as error:
             why = str(error) or "the private server did not start in time"
             said = (
                 error.args if isinstance(error, _ObstacleError) else (why, "run `spacebox doctor`")

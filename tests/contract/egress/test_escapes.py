@@ -9,5 +9,6 @@ from tests.lab.checking import each_of, passes
 
 @each_of(checks.select(["network", "recovery.gateway"]))
 def test_it_is_stopped_and_its_control_gets_through(lab, lab_server, guest, check):
-    outcome = passes(check, lab_server, lab=lab, guest=guest)
+    opened = check.name == "network.inward"  # The lab lists a private range.
+    outcome = passes(check, lab_server, lab=lab, guest=guest, may_warn=opened)
     assert {each.kind for each in outcome.observations} == {"guard", "control"}

@@ -1,5 +1,6 @@
 """A canary is used, and then searched for. Each search must find something that is there."""
 
+import signal
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
@@ -8,7 +9,7 @@ import httpx
 
 from spacebox.client.sync import Sandbox
 from spacebox.node import saved, trust
-from spacebox.verify.bench import Bench, check
+from spacebox.verify.bench import Bench, check, wait_until
 from spacebox.verify.checks import fixes
 from spacebox.verify.checks.canary import HELD, contents_of, forms, found_in, memory_of, new_canary
 from spacebox.verify.lab.messages import answering
@@ -17,6 +18,7 @@ from spacebox.vmm.runtime import BOOT_FILES, DISK, MEMORY, PAGES
 
 # Large, and made before the canary was.
 _IMAGES = (*BOOT_FILES, MEMORY)
+_GATEWAY_ENDED = b"the gateway is down"
 _ROUTES = ("", "/network-policy", "/egress-events", "/egress-summary", "/suggested-network-policy")
 
 
@@ -50,6 +52,15 @@ def logs(bench: Bench) -> None:
         routes += ["/admin/api/v1/audit", "/metrics"]
         replies = [api.get(route).raise_for_status().content for route in routes]
     _search(bench, "the API's replies", replies, needles, ALLOWED)
+    # What the gateway has printed reaches the log only when it ends.
+    ended = server.paths.server_log.read_bytes().count(_GATEWAY_ENDED)
+    bench.gateway().send(signal.SIGKILL)
+    wait_until(
+        "the server logs the gateway's end",
+        lambda: server.paths.server_log.read_bytes().count(_GATEWAY_ENDED) > ended,
+    )
+    fetch = f"curl -fsS https://{ALLOWED}"
+    wait_until("another gateway serves", lambda: box.run(fetch).exit_code == 0)
     files = {path for path in _files_in(server.paths.home) if path.name != DISK}
     written = {path for path in files if path.name.startswith(server.paths.server_log.name)}
     _search(bench, "the server's log", _contents(written), needles, box.id)

@@ -117,11 +117,12 @@ def inward(bench: Bench) -> None:
     guest.allow(ALLOWED)
     bench.control("the name answers at its public address", guest.get(url).status, 200)
     opened = bench.settings.egress_allow_ranges
+    for each in opened:
+        why = f"egress_allow_ranges lets an allowed name lead to {each}"
+        bench.warnings.append((why, "list only the addresses that sandboxes need"))
     refused = []
     for address in (*INWARD.values(), *_THIS_HOST):
-        if ranges := [str(each) for each in opened if ipaddress.ip_address(address) in each]:
-            why = f"egress_allow_ranges lets an allowed name lead to {address}, by {ranges[0]}"
-            bench.warnings.append((why, "list only the addresses that sandboxes need"))
+        if any(ipaddress.ip_address(address) in each for each in opened):
             continue
         refused.append(address)
         lab.resolver.zone[ALLOWED] = [address]

@@ -4,6 +4,7 @@ from functools import partial
 
 from spacebox.verify.bench import Bench, check, error_of, wait_until
 from spacebox.verify.checks import fixes
+from spacebox.verify.checks.canary import new_canary, stored_rule
 from spacebox.verify.lab.http2 import Http2
 from spacebox.verify.lab.messages import answering
 from spacebox.verify.lab.world import ALLOWED, FORBIDDEN, FRONTED, NEIGHBOUR
@@ -124,6 +125,16 @@ def dot_segments(bench: Bench) -> None:
     bench.nothing("the server saw no connection", lab.a.connections)
     connection.request("/public/a..b?x=../", ALLOWED)
     bench.control("a path under the rule arrives", bool(lab.a.saw("/public/a..b?x=../")))
+
+    scope = {"exact_host": ALLOWED, "path_prefix": "/public"}
+    _, rule = stored_rule(bench.server, canary := new_canary(), destination=scope)
+    guest.allow(ALLOWED, network_credential_rules=[rule])
+    connection = guest.connect(ALLOWED, 443, sni=ALLOWED)
+    for path in ("/public/../private", "/public/%2e%2e/private", "/private"):
+        connection.request(path, ALLOWED)
+    bench.nothing("no path outside a credential's scope is given it", lab.a.saw(canary))
+    connection.request("/public/a", ALLOWED)
+    bench.control("a path inside is", len(lab.a.saw(canary)), 1)
 
 
 @check("network.relay", "A site's relay can be closed by its path or method", fixes.GATEWAY)
