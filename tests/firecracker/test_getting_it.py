@@ -96,7 +96,7 @@ def test_a_failed_download_says_why_and_keeps_nothing(releases, shelf, spoil, ur
     releases.spoil = spoil or releases.spoil
     with pytest.raises(HostError, match=message):
         download(ARCH, Settings(firecracker_releases=url.format(releases.url)), shelf)
-    assert [path.suffix for path in shelf.directory.iterdir()] == [".lock"]
+    assert not list(shelf.directory.iterdir())
 
 
 def test_the_setting_comes_before_the_path(tmp_path, shelf, monkeypatch):
