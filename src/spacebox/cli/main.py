@@ -8,6 +8,10 @@ import typer
 
 from spacebox.cli import (
     audit,
+    background,
+    backup,
+    copying,
+    datasets,
     egress,
     keys,
     life,
@@ -15,6 +19,7 @@ from spacebox.cli import (
     operate,
     organizations,
     pools,
+    running,
     sandboxes,
     secrets,
     snapshots,
@@ -46,11 +51,15 @@ app.command()(operate.serve)
 app.command()(operate.down)
 app.command()(operate.env)
 app.command()(operate.migrate)
-app.command(context_settings=_VERBATIM)(sandboxes.run)
+app.command()(backup.backup)
+app.command()(backup.restore)
+app.command(context_settings=_VERBATIM)(running.run)
 app.command()(sandboxes.create)
 app.command()(sandboxes.ls)
-app.command("exec", context_settings=_VERBATIM)(sandboxes.execute)
-app.command()(sandboxes.cp)
+app.command("exec", context_settings=_VERBATIM)(running.execute)
+app.command()(copying.cp)
+app.command()(background.ps)
+app.command()(background.logs)
 for _command in (workspace.shell, workspace.port, workspace.preview, workspace.watch):
     app.command()(_command)
 for _action in (life.pause, life.suspend, life.wake, life.stop, life.start, life.fork, life.rm):
@@ -62,6 +71,7 @@ app.command()(mcp)
 app.add_typer(templates.app, name="template")
 app.add_typer(workspace.sessions, name="sessions")
 app.add_typer(snapshots.app, name="snapshot")
+app.add_typer(datasets.app, name="dataset")
 app.add_typer(pools.app, name="pools")
 app.add_typer(egress.app, name="egress")
 app.add_typer(secrets.app, name="secrets")

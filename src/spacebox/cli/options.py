@@ -19,6 +19,7 @@ Template = Annotated[str, typer.Option(help="The template to start from.")]
 Snapshot = Annotated[
     str | None, typer.Option(metavar="ID", help="A snapshot to start from instead.")
 ]
+Hardware = Annotated[bool, typer.Option("--require-kvm", help="Fail rather than be emulated.")]
 Vcpu = Annotated[int | None, typer.Option(help="Virtual CPUs.")]
 Memory = Annotated[int | None, typer.Option(metavar="MIB", help="Memory, in MiB.")]
 Disk = Annotated[int | None, typer.Option(metavar="MIB", help="Writable disk, in MiB.")]

@@ -123,6 +123,7 @@ class Settings(BaseModel):
     max_disk_mib: Count = 131072
 
     max_sandboxes: Count = 1000
+    max_waiting_creates: Annotated[int, Field(ge=0)] = 2000
     capacity_memory_mib: Count | None = None
     min_free_disk_mib: Annotated[int, Field(ge=0)] = 2048
     max_base_snapshots: Count = 16

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from spacebox.cli import options
-from spacebox.cli.sandboxes import Hardware
+from spacebox.cli.options import Hardware
 from spacebox.model.errors import InvalidRequestError
 
 _DEFAULT_TEMPLATE = "code-interpreter"
