@@ -51,9 +51,9 @@ class Tenant:
 
     def close(self):
         self.limit(requests_per_second=None)
-        for kind in ("sandboxes", "snapshots"):
+        for kind in ("sandboxes", "snapshots", "datasets"):
             for each in self.call("GET", f"/v1/{kind}")["data"]:
-                self.api.delete(f"/v1/{kind}/{each['id']}", headers=WAIT)
+                self.api.delete(f"/v1/{kind}/{each.get('id') or each['name']}", headers=WAIT)
         for each in self.call("GET", "/v1/templates")["data"]:
             self.api.delete(f"{ADMIN}/templates/{each['name']}")
         if "pool_id" in vars(self):
@@ -140,6 +140,10 @@ class Tenant:
         return digest
 
     @cached_property
+    def dataset(self):
+        return self.call("PUT", f"/v1/datasets/{unique('dataset')}", content=self.blob)["name"]
+
+    @cached_property
     def name(self):
         return self.call("POST", f"{ADMIN}/templates", {"name": unique("template")})["name"]
 
@@ -186,6 +190,7 @@ _CONTENT = {
     r"POST .*:rollback": lambda t: _json(snapshot_name=t.snapshot_id),
     r"POST .*:set_timeout": lambda t: _json(timeout="1h"),
     r"POST /v1/sandboxes": lambda t: _json(snapshot_id=t.snapshot_id),
+    r"DELETE /v1/sandboxes": lambda t: {"params": {"search": t.sandbox_id}},
     r"PATCH /v1/sandboxes/.*": lambda t: _json(metadata={"a": "b"}),
     r"POST .*(:stat|:remove|/Stat|/Remove)": lambda t: _json(path=t.written),
     r"POST .*(:list|/ListDir|/CreateWatcher|/file-watch-sessions)": lambda t: _json(path="/tmp"),
@@ -208,7 +213,7 @@ _CONTENT = {
     r"PUT .*/warm-pool-policies": lambda t: _json(
         template_name="seed", vcpu=3, enabled=False, min_ready_slots=0, max_ready_slots=0
     ),
-    r"PUT .*/(blobs|uploads)/.*": lambda t: {"content": t.blob},
+    r"PUT .*/(blobs|uploads|datasets)/.*": lambda t: {"content": t.blob},
     r"POST (/v3|/admin/api/v1)/templates": lambda t: _json(name=t.name),
     r"PUT /admin/api/v1/templates/.*": lambda t: _json(description="changed"),
     r"POST .*/builds": lambda t: {"json": _from(t.name)},

@@ -32,13 +32,14 @@ OWN = {
     *("GET /v1/sandboxes", "GET /v1/snapshots", "GET /v1/templates", "GET /v1/organization"),
     *("GET /v1/credential-references", "POST /v1/credential-references", "GET /openapi-full.json"),
     *(f"GET {ADMIN}/keys", f"POST {ADMIN}/keys", f"POST {ADMIN}/templates:prune"),
-    f"GET {ADMIN}/audit",
+    *(f"GET {ADMIN}/audit", "GET /v1/datasets", "DELETE /v1/sandboxes"),
     *("GET /sandboxes", "GET /v2/sandboxes", "GET /snapshots", "GET /secrets", "POST /secrets"),
 }
 # These take a name, which then is the caller's own too. They go last, so that no other finds it.
 NAMING = [
     *(f"POST {ADMIN}/templates", f"PUT {ADMIN}/templates/{{name}}", "POST /v3/templates"),
     *(f"PUT {ADMIN}/blobs/{{sha256}}", "GET /templates/{name}/files/{files}"),
+    "PUT /v1/datasets/{dataset}",
 ]
 OPERATORS = re.compile(rf"\w+ {ADMIN}/(organizations|warm-pool|nodes).*|GET /metrics")
 ADMINS = re.compile(rf"\w+ {ADMIN}/(keys.*|audit)")
@@ -49,14 +50,14 @@ SPENDS = {
     r".*(:remove|:rename|/Remove|/Move)": "written",
     r"DELETE .*snapshot_id}": "snapshot_id",
     r"DELETE .*/templates/\{\w+}": "name",
-    r"DELETE .*(sandbox_id|named)}": "sandbox_id sandbox_token",
+    r"DELETE (.*(sandbox_id|named)}|/v1/sandboxes)": "sandbox_id sandbox_token",
     r"PUT .*/warm-pool.*": "pool_id",
     r".*:prune": "sha256",
 }
 # So the owner's go in this order, after all the others.
 LAST = (
     r"POST .*/close",
-    r"DELETE (?!.*(/templates/\{\w+|sandbox_id|named)}$).*",
+    r"DELETE (?!.*(/templates/\{\w+|sandbox_id|named)}$|/v1/sandboxes$).*",
     r".*:rollback",
     r".*:(restore|start)",
     r".*[:/](pause|resume)",

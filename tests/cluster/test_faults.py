@@ -239,7 +239,7 @@ def test_creates_at_once_on_both_replicas_fill_the_nodes_and_no_more(cluster):
     assert codes.count(202) == sum(node["live_sandboxes"] for node in cluster.listed())
     assert set(codes) == {202, 503}
     with pytest.raises(CapacityError, match="no node has room"):
-        cluster.replicas[0].create()
+        cluster.replicas[0].create(wait_for_capacity=0.5)
 
 
 def test_a_template_is_built_on_one_node_and_served_from_the_other(cluster, tmp_path):

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from spacebox.cli.filters import InState, WithMetadata, metadata_from
 from spacebox.cli.options import SandboxId, SandboxIds, sandbox_class, seconds
 from spacebox.cli.output import JsonFlag, print_table, say
-from spacebox.model.errors import SpaceboxError
+from spacebox.model.errors import InvalidRequestError, SpaceboxError
 
 if TYPE_CHECKING:
     from spacebox import Sandbox
@@ -43,9 +44,21 @@ def start(sandboxes: SandboxIds) -> None:
     _for_each(sandboxes, lambda box: box.boot())
 
 
-def rm(sandboxes: SandboxIds) -> None:
-    """Delete sandboxes, with their disks."""
-    _for_each(sandboxes, lambda box: box.delete())
+def rm(
+    sandboxes: Annotated[list[str] | None, typer.Argument(metavar="[SANDBOX]...")] = None,
+    metadata: WithMetadata = None,
+    state: InState = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every sandbox.")] = False,
+) -> None:
+    """Delete sandboxes, with their disks: those named, or all that `ls` would list."""
+    if sum(map(bool, (sandboxes, metadata or state, everything))) != 1:
+        raise InvalidRequestError("give sandboxes, or --metadata and --state, or --all")
+    if sandboxes:
+        _for_each(sandboxes, lambda box: box.delete())
+    else:
+        sdk, pairs = sandbox_class(), metadata_from(metadata)
+        for each in sdk.delete_matching(metadata=pairs, state=state or (), all=everything):
+            print(each)
 
 
 def fork(sandbox: SandboxId, count: Annotated[int, typer.Option("--count", "-n")] = 1) -> None:

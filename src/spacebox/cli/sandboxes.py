@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from spacebox.cli.datasets import Mounted, mounts_from
+from spacebox.cli.filters import InState, WithMetadata, metadata_from
 from spacebox.cli.options import (
     Allow,
     Deny,
@@ -27,7 +29,14 @@ from spacebox.cli.output import JsonFlag, print_json, print_table
 
 def create(
     template: Template = "seed",
-    name: Annotated[str | None, typer.Option(help="A name to show in lists.")] = None,
+    name: Annotated[str | None, typer.Option(help="It works wherever the id does.")] = None,
+    reuse: Annotated[
+        bool, typer.Option("--reuse", help="If a sandbox has that name, wake it instead.")
+    ] = False,
+    metadata: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="A label to filter by.")
+    ] = None,
+    dataset: Mounted = None,
     vcpu: Vcpu = None,
     memory: Memory = None,
     disk: Disk = None,
@@ -58,6 +67,9 @@ def create(
     box = sandbox_class().create(
         template,
         name=name,
+        reuse=reuse,
+        metadata=metadata_from(metadata),
+        datasets=mounts_from(dataset),
         snapshot=snapshot,
         idle_timeout=seconds(idle_timeout),
         idle_action="delete" if delete and idle_timeout else None,
@@ -78,11 +90,13 @@ def create(
 
 
 def ls(
+    metadata: WithMetadata = None,
+    state: InState = None,
     as_json: JsonFlag = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only the ids.")] = False,
 ) -> None:
     """List sandboxes."""
-    found = sandbox_class().list()
+    found = sandbox_class().list(metadata=metadata_from(metadata), state=state or ())
     if as_json:
         print_json(found)
     elif quiet:

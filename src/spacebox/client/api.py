@@ -74,6 +74,8 @@ class Api:
         self.has_answered = False
         self._url = url or os.environ.get("SPACE_API_URL")
         self._token = (token or os.environ.get("SPACE_API_TOKEN") or "").strip()
+        # Equal for all that reach the same server as the same caller.
+        self.identity = self._url, self._token
         self._home = None if self._url else Paths.from_environment(os.environ)
         if self._url and not self._url.lower().startswith(("http://", "https://")):
             raise InvalidRequestError("the server's URL must start with http:// or https://")
@@ -111,22 +113,31 @@ class Api:
         except ValueError:
             raise SpaceboxError(f"{self._url} does not answer as a spacebox server") from None
 
-    async def all(self, path: str, **query: Any) -> list[Any]:
+    async def all(self, path: str, method: str = "GET", /, **query: Any) -> list[Any]:
         """Every page of a collection."""
         items, cursor = [], None
         while True:
-            page = await self.call("GET", path, query={**query, "limit": 1000, "cursor": cursor})
+            page = await self.call(method, path, query={**query, "limit": 1000, "cursor": cursor})
             items += page["data"]
             if not (cursor := page["next_cursor"]):
                 return items
 
-    async def operate(self, method: str, path: str, body: object = None) -> Any:
+    async def operate(
+        self, method: str, path: str, body: object = None, once: dict[str, str] | None = None
+    ) -> Any:
         """Ask for a lifecycle operation, and wait for its end. Returns the last reply."""
-        headers = idempotent() | _WAIT
+        headers = (once or idempotent()) | _WAIT
         while True:  # The same key leads to the same operation.
             accepted = await self.call(method, path, body=body, headers=headers)
             if "operation" in accepted:
                 return accepted
+
+    async def outcome(self, operation_id: str) -> Any:
+        """An operation, once it has ended."""
+        while True:
+            operation = await self.call("GET", f"/operations/{operation_id}", headers=_WAIT)
+            if operation["completed_at"]:
+                return operation
 
     @asynccontextmanager
     async def open(

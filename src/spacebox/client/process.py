@@ -12,7 +12,7 @@ from urllib.parse import quote
 from spacebox.client import sse
 from spacebox.client.api import Api, Backoff, error_from, idempotent
 from spacebox.client.io import Background
-from spacebox.client.results import Output, Result
+from spacebox.client.results import Output, Result, pick
 from spacebox.client.sources import PIECE_BYTES, Data, Source, as_bytes, pieces_of
 from spacebox.model.errors import (
     ConflictError,
@@ -49,6 +49,7 @@ class AsyncProcess:
         self._exit: dict[str, Any] | None = None
         self._result: Result | None = None
         self._written = 0
+        self._seq = 0
         self._feeder: Background | None = None
         self._feed_error: Exception | None = None
         self._fed = True
@@ -69,6 +70,16 @@ class AsyncProcess:
         for stream in ("stdout", "stderr"):
             if rest := self._decoders[stream].decode(b"", final=True):
                 yield Output(stream, b"", rest)
+
+    async def so_far(self) -> AsyncGenerator[Output, None]:
+        """As iterating does, but it ends at what the command had written when it was called."""
+        newest = (await self._api.call("GET", self._path))["last_seq"]
+        if self._seq < newest:
+            async with aclosing(aiter(self)) as outputs:
+                async for output in outputs:
+                    yield output
+                    if self._seq >= newest:
+                        return
 
     async def wait(
         self,
@@ -97,8 +108,9 @@ class AsyncProcess:
         if self._feed_error:
             raise self._feed_error
         stdout, stderr = (b"".join(pieces) for pieces in captured.values())
-        code, reason = self._exit["exit_code"], self._exit["reason"]
-        self._result = Result(code, reason, stdout, stderr, stdin_truncated=not self._fed)
+        ending = {"exit_code": self._exit["exit_code"], "reason": self._exit["reason"]}
+        streams = {"stdout_bytes": stdout, "stderr_bytes": stderr, "stdin_truncated": not self._fed}
+        self._result = pick(Result, (self._exit.get("usage") or {}) | ending | streams)
         return self._result
 
     async def write(self, data: Data) -> None:
@@ -217,6 +229,8 @@ class AsyncProcess:
         match event["type"]:
             case "command":
                 self.id, self._creation = event["command"]["process_id"], None
+            case "stdout" | "stderr":
+                self._seq = event["seq"]
             case "process_exited":
                 self._exit = event
             case "error":

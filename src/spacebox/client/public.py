@@ -2,6 +2,7 @@
 
 from spacebox.client.code import AsyncContexts, Display, Execution
 from spacebox.client.credentials import AsyncCredential
+from spacebox.client.datasets import AsyncDataset
 from spacebox.client.files import AsyncFiles
 from spacebox.client.network import AsyncNetwork
 from spacebox.client.pools import AsyncPools
@@ -9,6 +10,7 @@ from spacebox.client.ports import AsyncPorts
 from spacebox.client.process import AsyncProcess
 from spacebox.client.results import (
     CommandError,
+    DatasetInfo,
     EgressDestination,
     EgressEvent,
     EgressSummary,
@@ -17,6 +19,7 @@ from spacebox.client.results import (
     Output,
     PoolInfo,
     PortInfo,
+    ProcessInfo,
     ReleaseInfo,
     Result,
     SandboxInfo,
@@ -29,6 +32,7 @@ from spacebox.client.sandbox import AsyncSandbox
 from spacebox.client.sync import (
     Contexts,
     Credential,
+    Dataset,
     Files,
     Network,
     Pools,
@@ -60,10 +64,12 @@ from spacebox.model.errors import (
     UnauthorizedError,
     UnavailableError,
 )
+from spacebox.model.values import Limits
 
 __all__ = [
     "AsyncContexts",
     "AsyncCredential",
+    "AsyncDataset",
     "AsyncFiles",
     "AsyncNetwork",
     "AsyncPools",
@@ -80,6 +86,8 @@ __all__ = [
     "ConflictError",
     "Contexts",
     "Credential",
+    "Dataset",
+    "DatasetInfo",
     "Display",
     "EgressDestination",
     "EgressEvent",
@@ -93,6 +101,7 @@ __all__ = [
     "HostError",
     "IdempotencyConflictError",
     "InvalidRequestError",
+    "Limits",
     "Network",
     "NotFoundError",
     "NotRunningError",
@@ -104,6 +113,7 @@ __all__ = [
     "PortInfo",
     "Ports",
     "Process",
+    "ProcessInfo",
     "QuotaExceededError",
     "RateLimitedError",
     "ReleaseInfo",

@@ -1,7 +1,7 @@
 """The values that the SDK returns."""
 
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
 from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
@@ -34,6 +34,30 @@ class SandboxInfo:
     # In a cluster: its node, and the time that it was set back to when it last lost one.
     node_id: str | None = None
     recovered_from: datetime | None = None
+    # Their names, by where they are mounted.
+    datasets: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class DatasetInfo:
+    """`size_bytes` is what it takes on disk, compressed."""
+
+    name: str
+    size_bytes: int
+    created_at: datetime
+
+
+@dataclass(frozen=True)
+class ProcessInfo:
+    """`exit_code`, `reason` and `ended_at` are None while it runs."""
+
+    id: str
+    pid: int
+    command: list[str]
+    created_at: datetime
+    exit_code: int | None = None
+    reason: str | None = None
+    ended_at: datetime | None = None
 
 
 @dataclass(frozen=True)
@@ -199,7 +223,11 @@ class Output:
 
 @dataclass(frozen=True)
 class Result:
-    """A finished command. `reason` is "exited", "signaled", "timeout" or "oom"."""
+    """A finished command.
+
+    `reason` is "exited", "signaled", "timeout", "cpu_limit", "oom" or "output_limit". What it used
+    is None if the guest did not say.
+    """
 
     exit_code: int
     reason: str
@@ -207,6 +235,11 @@ class Result:
     stderr_bytes: bytes = b""
     # The command ended, or closed its input, before all of `stdin` was handed over.
     stdin_truncated: bool = False
+    cpu_seconds: float | None = field(default=None, compare=False)
+    wall_seconds: float | None = field(default=None, compare=False)
+    peak_memory_bytes: int | None = field(default=None, compare=False)
+    # A fork, or a new thread, was refused.
+    hit_process_limit: bool = False
 
     @cached_property
     def stdout(self) -> str:
@@ -251,7 +284,8 @@ def file_info(body: Mapping[str, Any]) -> FileInfo:
 
 def pick(kind: "type[T]", body: Mapping[str, Any]) -> T:
     """A newer server may send more than we know."""
-    known = (each.name for each in fields(kind) if each.name in body or each.default is MISSING)
+    needed = (each.name for each in fields(kind) if each.default is each.default_factory is MISSING)
+    known = {*needed, *(each.name for each in fields(kind) if each.name in body)}
     picked = {name: body[name] for name in known}
     dated = (name for name in picked if name.endswith(("_at", "recovered_from")) and picked[name])
     times = {name: datetime.fromisoformat(picked[name]) for name in dated}

@@ -1,6 +1,7 @@
 """A sandbox."""
 
 import builtins
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, Literal, Self
@@ -8,6 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 from spacebox.client import policies
 from spacebox.client.api import Api, Backoff, check_operation, idempotent, segment
 from spacebox.client.code import AsyncContexts, Execution, execute, id_of
+from spacebox.client.creating import ask_for_sandbox
 from spacebox.client.files import AsyncFiles
 from spacebox.client.io import AsyncIo, Background, Io
 from spacebox.client.network import AsyncNetwork
@@ -15,6 +17,8 @@ from spacebox.client.policies import Destinations, PolicySource, Secrets
 from spacebox.client.ports import AsyncPorts
 from spacebox.client.process import AsyncProcess, Callback, deferred_process, start_process
 from spacebox.client.results import (
+    DatasetInfo,
+    ProcessInfo,
     Result,
     SandboxInfo,
     SessionInfo,
@@ -31,6 +35,7 @@ from spacebox.model.errors import (
     OperationFailedError,
     SpaceboxError,
 )
+from spacebox.model.values import Limits
 
 
 class AsyncSandbox:
@@ -81,6 +86,9 @@ class AsyncSandbox:
         max_lifetime: float | None = None,
         max_lifetime_action: Literal["suspend", "delete"] = "suspend",
         suspended_expiry: float | None = None,
+        datasets: Mapping[str, str | DatasetInfo] | None = None,
+        reuse: bool = False,
+        wait_for_capacity: float | None = None,
         url: str | None = None,
         token: str | None = None,
     ) -> Self:
@@ -92,8 +100,13 @@ class AsyncSandbox:
         the guest gets a placeholder in NAME, which the gateway replaces in requests to HOST.
         `network_policy` is a whole policy, or the path of a file with one, to which those add.
 
+        `datasets` maps paths in the guest to datasets, which are mounted there read-only.
+
         With a `snapshot`, it carries on from there. After `idle_timeout` seconds of no use it is
         suspended, and wakes when it is next used. After `max_lifetime` it is, however busy.
+
+        On a full host it waits for room: for `wait_for_capacity` seconds, or by default for as long
+        as the queue moves. `reuse` is for `get_or_create`.
         """
         api = Api(cls._io, url, token)
         body: dict[str, Any] = {
@@ -110,35 +123,78 @@ class AsyncSandbox:
             "resources": {"vcpu": vcpu, "memory_mib": memory_mib, "disk_mib": disk_mib},
             "require_isolation": require_isolation,
             "ephemeral": ephemeral,
+            "reuse": reuse,
+            "datasets": {
+                path: each if isinstance(each, str) else each.name
+                for path, each in (datasets or {}).items()
+            },
         }
-        if allow or deny or secrets or network_policy:
-            body["network_policy"] = await policies.build(api, network_policy, allow, deny, secrets)
-        accepted = await api.operate("POST", "/sandboxes", body)
+
+        async def with_policy() -> dict[str, Any]:
+            if not (allow or deny or secrets or network_policy):
+                return body
+            policy = await policies.build(api, network_policy, allow, deny, secrets)
+            return body | {"network_policy": policy}
+
+        accepted = await ask_for_sandbox(api, with_policy, wait_for_capacity)
+        is_new = accepted["operation"]["kind"] == "create_sandbox"
         try:
             sandbox = cls(api, _outcome(accepted))
         except SpaceboxError:
-            with suppress(SpaceboxError):  # The caller gets no handle with which to delete it.
-                await api.operate("DELETE", f"/sandboxes/{accepted['sandbox_id']}")
+            if is_new:  # The caller gets no handle with which to delete it.
+                with suppress(SpaceboxError):
+                    await api.operate("DELETE", f"/sandboxes/{accepted['sandbox_id']}")
             raise
-        if ephemeral:
+        if accepted["sandbox"]["ephemeral"]:
             await sandbox._start_holding()
         return sandbox
+
+    @classmethod
+    async def get_or_create(cls, name: str, template: str = "seed", **options: Any) -> Self:
+        """The sandbox with this name, woken if need be, or else a new one.
+
+        `options` are those of `create`, and change nothing about a sandbox that exists.
+        """
+        return await cls.create(template, name=name, reuse=True, **options)
 
     @classmethod
     async def connect(
         cls, sandbox_id: str, *, url: str | None = None, token: str | None = None
     ) -> Self:
-        """Get an existing sandbox, in whatever state it is."""
+        """Get an existing sandbox by its id or its name, in whatever state it is."""
         api = Api(cls._io, url, token)
         path = f"/sandboxes/{segment(sandbox_id)}"
         return cls(api, sandbox_info(await api.call("GET", path)))
 
     @classmethod
     async def list(
-        cls, *, url: str | None = None, token: str | None = None
+        cls,
+        *,
+        metadata: Mapping[str, str | int | bool] | None = None,
+        state: str | Sequence[str] = (),
+        url: str | None = None,
+        token: str | None = None,
     ) -> builtins.list[SandboxInfo]:
-        """All of the organization's sandboxes, the newest first."""
-        return [sandbox_info(each) for each in await Api(cls._io, url, token).all("/sandboxes")]
+        """The organization's sandboxes with all of `metadata`, in any `state`; the newest first."""
+        found = await Api(cls._io, url, token).all("/sandboxes", **_filters(metadata, state))
+        return [sandbox_info(each) for each in found]
+
+    @classmethod
+    async def delete_matching(
+        cls,
+        *,
+        metadata: Mapping[str, str | int | bool] | None = None,
+        state: str | Sequence[str] = (),
+        all: bool = False,
+        url: str | None = None,
+        token: str | None = None,
+    ) -> builtins.list[str]:
+        """Delete what `list` would give, and return the ids. With no filter it needs `all=True`."""
+        api, query = Api(cls._io, url, token), _filters(metadata, state)
+        replies = await api.all("/sandboxes", "DELETE", all=all, **query)
+        for reply in replies:
+            check_operation({"operation": await api.outcome(reply["operation_id"])})
+        return [reply["sandbox_id"] for reply in replies]
 
     @classmethod
     async def list_snapshots(
@@ -165,16 +221,17 @@ class AsyncSandbox:
         cwd: str | None = None,
         user: str | None = None,
         timeout: float | None = None,
+        limits: Limits | None = None,
         on_stdout: Callback | None = None,
         on_stderr: Callback | None = None,
         capture: bool = True,
     ) -> Result:
         """Run a command to its end. A string is run by `sh -c`; a list is run as it is.
 
-        A command that fails, or passes its `timeout` in seconds, is a result and not an error:
-        see `Result.check`. If this call is interrupted, the command is killed.
+        A command that fails, or passes its `timeout` in seconds or its `limits`, is a result and
+        not an error: see `Result.check`. If this call is interrupted, the command is killed.
         """
-        body = _command(command, env, cwd, user, timeout)
+        body = _command(command, env, cwd, user, timeout, limits)
         if stdin is None:
             process = deferred_process(self._api, self._path, body)
         else:
@@ -221,9 +278,10 @@ class AsyncSandbox:
         cwd: str | None = None,
         user: str | None = None,
         timeout: float | None = None,
+        limits: Limits | None = None,
     ) -> AsyncProcess:
         """Start a command in the background. With `stdin=True`, write its input yourself."""
-        body = _command(command, env, cwd, user, timeout)
+        body = _command(command, env, cwd, user, timeout, limits)
         return await start_process(self._api, self._path, body, stdin)
 
     async def terminal(
@@ -244,7 +302,7 @@ class AsyncSandbox:
         return AsyncProcess(self._api, self._path, made["id"])
 
     async def sessions(self) -> builtins.list[SessionInfo]:
-        """Its commands, terminals, watches and port sessions of the last day, the newest first."""
+        """Its commands, terminals, watches and port sessions of the last week, the newest first."""
         return [pick(SessionInfo, each) for each in await self._api.all(f"{self._path}/sessions")]
 
     async def revoke_session(self, session_id: str) -> None:
@@ -256,6 +314,12 @@ class AsyncSandbox:
         process = AsyncProcess(self._api, self._path, process_id)
         process._written = (await self._api.call("GET", process._path))["stdin_bytes"]
         return process
+
+    async def processes(self, *, ended: bool = False) -> builtins.list[ProcessInfo]:
+        """Its running commands, the oldest first. With `ended`, those of the last week too."""
+        found = await self._api.all(f"{self._path}/processes", ended=ended)
+        infos = (pick(ProcessInfo, each | {"id": each["process_id"]}) for each in found)
+        return sorted(infos, key=lambda each: each.created_at)
 
     async def refresh(self) -> SandboxInfo:
         """Read `info` again from the server."""
@@ -384,6 +448,18 @@ def _duration(field: str, seconds: float | None) -> str | None:
     return None if seconds is None else f"{max(seconds, 0.001):.3f}s"
 
 
+def _filters(
+    metadata: Mapping[str, str | int | bool] | None, state: str | Sequence[str]
+) -> dict[str, Any]:
+    if any("=" in key for key in metadata or {}):
+        raise InvalidRequestError("a key with = in it can't be filtered by", field="metadata")
+    pairs = [
+        f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+        for key, value in (metadata or {}).items()
+    ]
+    return {"metadata": pairs, "state": [state] if isinstance(state, str) else list(state)}
+
+
 def _id_of(snapshot: str | SnapshotInfo) -> str:
     return snapshot if isinstance(snapshot, str) else snapshot.id
 
@@ -394,8 +470,11 @@ def _command(
     cwd: str | None,
     user: str | None,
     timeout: float | None,
+    limits: Limits | None = None,
 ) -> dict[str, Any]:
+    cpu_time = _duration("limits.cpu_time", limits.cpu_time if limits else None)
     return {
+        **({"limits": vars(limits) | {"cpu_time": cpu_time}} if limits else {}),
         "command": ["sh", "-c", command] if isinstance(command, str) else list(command),
         "env": dict(env or {}),
         "cwd": cwd,

@@ -7,6 +7,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from spacebox.client.code import AsyncContexts
 from spacebox.client.credentials import AsyncCredential
+from spacebox.client.datasets import AsyncDataset
 from spacebox.client.files import AsyncFiles
 from spacebox.client.io import BlockingIo, finish, iterate
 from spacebox.client.network import AsyncNetwork
@@ -191,6 +192,7 @@ class Process:
     def __iter__(self) -> Iterator[Output]:
         return iterate(aiter(self._inner))
 
+    so_far = _iterating(AsyncProcess.so_far)
     wait = _blocking(AsyncProcess.wait)
     write = _blocking(AsyncProcess.write)
     close_stdin = _blocking(AsyncProcess.close_stdin)
@@ -242,6 +244,8 @@ class Sandbox:
 
     create = staticmethod(_static(_BlockingSandbox.create, _sandbox))
     connect = staticmethod(_static(_BlockingSandbox.connect, _sandbox))
+    get_or_create = staticmethod(_static(_BlockingSandbox.get_or_create, _sandbox))
+    delete_matching = staticmethod(_static(_BlockingSandbox.delete_matching, lambda ids: ids))
     list = staticmethod(_static(_BlockingSandbox.list, lambda found: found))
     run = _blocking(AsyncSandbox.run)
     run_code = _blocking(AsyncSandbox.run_code)
@@ -250,6 +254,7 @@ class Sandbox:
     sessions = _blocking(AsyncSandbox.sessions)
     revoke_session = _blocking(AsyncSandbox.revoke_session)
     process = _converted(AsyncSandbox.process, _process)
+    processes = _blocking(AsyncSandbox.processes)
     refresh = _blocking(AsyncSandbox.refresh)
     pause = _blocking(AsyncSandbox.pause)
     wake = _blocking(AsyncSandbox.wake)
@@ -294,3 +299,16 @@ class Template:
     tag = staticmethod(_static(_BlockingTemplate.tag, lambda _: None))
     delete = staticmethod(_static(_BlockingTemplate.delete, lambda _: None))
     prune = staticmethod(_static(_BlockingTemplate.prune, lambda count: count))
+
+
+class _BlockingDataset(AsyncDataset):
+    _io = BlockingIo()
+
+
+class Dataset:
+    __doc__ = AsyncDataset.__doc__
+
+    upload = staticmethod(_static(_BlockingDataset.upload, lambda dataset: dataset))
+    get = staticmethod(_static(_BlockingDataset.get, lambda dataset: dataset))
+    list = staticmethod(_static(_BlockingDataset.list, lambda found: found))
+    delete = staticmethod(_static(_BlockingDataset.delete, lambda _: None))

@@ -1,12 +1,14 @@
 """Commands: a session in the database, which becomes a process in the guest at first attach."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from spacebox.control.access import Access
+from spacebox.control.referee import Referee
 from spacebox.control.sessions import Handle, Sessions
 from spacebox.control.streams import Attachment
-from spacebox.model.errors import InvalidRequestError
+from spacebox.model.errors import InvalidRequestError, NotFoundError
 from spacebox.model.records import Session
 from spacebox.model.values import ProcessStatus
 from spacebox.store import sessions
@@ -44,6 +46,7 @@ class Commands:
             service.settings.reader_stall_seconds,
             partial(self.sessions.counted, session.sandbox_id),
             partial(self.access.once_awake, handle.sandbox, service.node.processes),
+            Referee(command, partial(service.get_any, session.sandbox_id)),
         )
 
     async def running(
@@ -54,3 +57,16 @@ class Commands:
         statuses = {status.id: status for status in await processes.running()}
         known = await service.database.read(sessions.get_many, sandbox_id, statuses.keys())
         return [(session, statuses[session.id]) for session in known]
+
+    async def recent(
+        self, organization_id: str, sandbox_id: str, before: str | None, limit: int
+    ) -> tuple[list[tuple[Session, ProcessStatus]], str | None]:
+        """Running or ended, the newest first; and the cursor of the next page, if there is one."""
+        sandbox = await self.access.sandboxes.get(organization_id, sandbox_id)
+        processes = await self.access.processes(sandbox)
+        page = await self.sessions.page(sandbox, "process", before, limit + 1)
+        found = []
+        for session in page[:limit]:
+            with suppress(NotFoundError):  # It never started, or the guest has booted since.
+                found.append((session, await processes.status(session.id)))
+        return found, page[limit - 1].id.partition("_")[2] if len(page) > limit else None

@@ -9,7 +9,7 @@ from spacebox.model.errors import CapacityError
 from spacebox.model.policy import NetworkPolicy
 from spacebox.model.records import Sandbox
 from spacebox.model.settings import Settings
-from spacebox.model.values import NodeInfo
+from spacebox.model.values import NodeInfo, Shape
 from spacebox.store import policies, sandboxes, whereabouts
 from spacebox.store.database import Transaction
 
@@ -22,6 +22,9 @@ class Hosting(Protocol):
 
         `cold` says that it may boot from its disk, where its memory can't be restored.
         """
+
+    def check_could_fit(self, shape: Shape) -> None:
+        """Raise CapacityError if it would be no use to wait for room."""
 
     def is_alive(self, tx: Transaction, server_id: str) -> bool:
         """Of a server other than this one."""
@@ -60,11 +63,15 @@ class OneHost:
         if count >= (most := self.settings.max_sandboxes):
             message = f"the host already has its limit of {most} live sandboxes"
             raise CapacityError(message, resource="sandboxes")
-        promised = memory_mib + (count + 1) * self.node.vm_overhead_mib
-        free = int(self.node.memory_mib * self.settings.memory_overcommit) - promised
+        free = self._largest_mib - memory_mib - count * self.node.vm_overhead_mib
         if (wanted := sandbox.spec.shape.memory_mib) > free:
             message = f"the host has {max(free, 0)} MiB left to promise, not {wanted}"
             raise CapacityError(message, resource="memory")
+
+    def check_could_fit(self, shape: Shape) -> None:
+        if shape.memory_mib > (largest := max(self._largest_mib, 0)):
+            message = f"even the empty host has {largest} MiB to promise, not {shape.memory_mib}"
+            raise CapacityError(message, resource="memory", reason="never_fits")
 
     def is_alive(self, tx: Transaction, server_id: str) -> bool:
         return False
@@ -74,3 +81,8 @@ class OneHost:
 
     async def vacate(self, sandbox_id: str) -> None:
         """Likewise."""
+
+    @property
+    def _largest_mib(self) -> int:
+        whole = int(self.node.memory_mib * self.settings.memory_overcommit)
+        return whole - self.node.vm_overhead_mib

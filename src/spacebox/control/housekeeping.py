@@ -9,7 +9,6 @@ from prometheus_client import Counter
 
 from spacebox.control.notes import NOTE_SECONDS
 from spacebox.control.sandboxes import Sandboxes
-from spacebox.control.sessions import SESSION_SECONDS
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.lifecycle import WITHOUT_VM, State
 from spacebox.model.node import Node
@@ -18,6 +17,7 @@ from spacebox.store import (
     audit,
     builds,
     credentials,
+    datasets,
     idempotency,
     leases,
     notes,
@@ -33,6 +33,9 @@ log = structlog.get_logger()
 IDEMPOTENCY_SECONDS = 24 * 3600
 UNUSED_CREDENTIAL_SECONDS = 3600
 OPERATION_SECONDS = 7 * 24 * 3600
+# As long as the guest keeps a command's output.
+KEPT_SESSION_SECONDS = 7 * 24 * 3600
+UPLOAD_SECONDS = 24 * 3600
 _FIRST_SECONDS = 60  # Soon, since a server started on demand may never live an hour.
 _EVERY_SECONDS = 3600
 _ASKED_AT_ONCE = 16
@@ -55,7 +58,7 @@ async def keep_house(service: Sandboxes) -> None:
 
 
 async def prune(database: Database, node: Node, now: float, audit_seconds: float = 0) -> None:
-    """A session is kept while its command runs, and for a day after it was last seen running."""
+    """A session is kept while its command runs, and for a week after it was last seen running."""
     states = await database.read(sandboxes.states)
     unknown = {each for each, state in states.items() if state is State.SUSPENDED}
     turns = asyncio.Semaphore(_ASKED_AT_ONCE)
@@ -79,7 +82,7 @@ async def forget(
 ) -> None:
     """Each batch is a transaction of its own, and requests get their turns in between."""
     audited_since = now - audit_seconds if audit_seconds else 0
-    idle_since = now - SESSION_SECONDS - _EVERY_SECONDS
+    idle_since = now - KEPT_SESSION_SECONDS - _EVERY_SECONDS
     chores: dict[str, Callable[[Transaction], int]] = {
         "session_tokens": lambda tx: sessions.prune_tokens(tx, now),
         "sessions": lambda tx: sessions.prune(tx, idle_since, spared_sandboxes),
@@ -87,6 +90,7 @@ async def forget(
         "operations": lambda tx: operations.prune(tx, now - OPERATION_SECONDS),
         "builds": lambda tx: builds.prune(tx, now - OPERATION_SECONDS),
         "notes": lambda tx: notes.prune(tx, now - NOTE_SECONDS),
+        "unfinished_datasets": lambda tx: datasets.prune(tx, now - UPLOAD_SECONDS),
         "leases": leases.prune,
         "unused_credentials": lambda tx: credentials.prune(tx, now - UNUSED_CREDENTIAL_SECONDS),
         "deleted_credentials": lambda tx: credentials.prune_deleted(tx, now - OPERATION_SECONDS),

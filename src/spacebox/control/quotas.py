@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from spacebox.model.errors import QuotaExceededError
-from spacebox.model.values import Shape
+from spacebox.model.values import MIB, Shape
 from spacebox.store import accounts, usage
 from spacebox.store.database import Transaction
 
@@ -36,6 +36,10 @@ def check_vm(tx: Transaction, organization_id: str, shape: Shape) -> None:
 def check_sandbox(tx: Transaction, organization_id: str, shape: Shape) -> None:
     """Before a sandbox gets a row."""
     _check(tx, organization_id, sandboxes=1, storage_mib=shape.disk_mib)
+
+
+def check_dataset(tx: Transaction, organization_id: str, size_bytes: int) -> None:
+    _check(tx, organization_id, storage_mib=max(size_bytes // MIB, 1))
 
 
 def check_snapshot(tx: Transaction, organization_id: str) -> None:

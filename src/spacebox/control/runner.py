@@ -21,6 +21,7 @@ from spacebox.control.changes import Changes
 from spacebox.control.failures import explain
 from spacebox.control.hosting import Hosting, make_room
 from spacebox.control.policies import Policies
+from spacebox.control.waiting import ROOM
 from spacebox.model import lifecycle
 from spacebox.model.errors import NotFoundError, OutageError, SpaceboxError
 from spacebox.model.lifecycle import Action, State, Step
@@ -137,6 +138,8 @@ class Runner:
             self._changes.announce(sandbox_id, claim.operation.id)
             if claim.work:
                 await self._run(claim.operation, *claim.work)
+                if claim.work[1].after in (*lifecycle.WITHOUT_VM, State.DELETED):
+                    self._changes.announce(ROOM)
                 if claim.work[0].spec.snapshot_id or claim.work[1] is lifecycle.ROLL_BACK:
                     await self._captures.collect()  # It may have been waiting for us.
             elif not claim.operation.done:

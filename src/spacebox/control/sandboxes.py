@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from spacebox.control.changes import Changes
 from spacebox.control.hosting import Hosting, admit
 from spacebox.control.policies import Policies, without_lost_credentials
 from spacebox.control.runner import Runner
+from spacebox.control.waiting import Patience, WaitingRoom
 from spacebox.model.builds import SERVICE_ID, TemplateReference
 from spacebox.model.errors import (
     CapacityError,
@@ -30,6 +31,7 @@ from spacebox.model.lifetime import Clocks, Lifetime
 from spacebox.model.node import Node
 from spacebox.model.policy import DENY_ALL, NetworkPolicy
 from spacebox.model.records import (
+    Dataset,
     Ingress,
     Operation,
     OperationEvent,
@@ -40,9 +42,19 @@ from spacebox.model.records import (
 )
 from spacebox.model.search import Search
 from spacebox.model.settings import Settings
+from spacebox.model.text import storable
 from spacebox.model.traffic import Counters
-from spacebox.model.values import Command, Metadata, Once, SandboxSpec, Usage
-from spacebox.store import audit, idempotency, operations, sandboxes, sessions, snapshots, templates
+from spacebox.model.values import Command, Metadata, Mount, Once, SandboxSpec, Usage
+from spacebox.store import (
+    audit,
+    datasets,
+    idempotency,
+    operations,
+    sandboxes,
+    sessions,
+    snapshots,
+    templates,
+)
 from spacebox.store.database import Database, Transaction, after_commit
 
 log = structlog.get_logger()
@@ -65,6 +77,10 @@ class NewSandbox:
     lifetime: Callable[[Lifetime], Lifetime]
     snapshot_id: str | None = None
     ingress: Ingress | None = None
+    # If a sandbox has its name already, that one is woken instead.
+    reuse: bool = False
+    # Their names, by where they are mounted.
+    datasets: dict[str, str] = field(default_factory=dict)
 
 
 def owned(tx: Transaction, organization_id: str, sandbox_id: str) -> Sandbox:
@@ -74,10 +90,24 @@ def owned(tx: Transaction, organization_id: str, sandbox_id: str) -> Sandbox:
     return sandbox
 
 
+def _named(tx: Transaction, organization_id: str, name: str) -> str | None:
+    found = sandboxes.named(tx, organization_id, name, 5) if storable(name) == name else []
+    if len(found) > 1:
+        message = f"several sandboxes have that name, so use an id: {', '.join(sorted(found))}"
+        raise ConflictError(message, reason="ambiguous_name")
+    return next(iter(found), None)
+
+
 def owned_snapshot(tx: Transaction, organization_id: str, snapshot_id: str) -> Snapshot:
     for snapshot in snapshots.page(tx, organization_id, None, 1, id=snapshot_id):
         return snapshot
     raise NotFoundError("there is no such snapshot", resource="snapshot")
+
+
+def owned_dataset(tx: Transaction, organization_id: str, name: str) -> Dataset:
+    for dataset in datasets.ready(tx, organization_id, name=name):
+        return dataset
+    raise NotFoundError(f"there is no dataset {name}", resource="dataset")
 
 
 def _as_its_snapshot_was(tx: Transaction, organization_id: str, new: NewSandbox) -> NewSandbox:
@@ -127,8 +157,33 @@ class Sandboxes:
     policies: Policies
     activity: Activity
     hosting: Hosting
+    waiting: WaitingRoom
 
-    async def create(self, organization_id: str, new: NewSandbox, once: Once | None) -> Operation:
+    async def create(
+        self,
+        organization_id: str,
+        new: NewSandbox,
+        once: Once | None,
+        patience: Patience | None = None,
+    ) -> Operation:
+        attempt = partial(self._create, organization_id, new, once)
+        if patience is None:
+            return await attempt(None)
+        key = once.key if once else None
+        return await self.waiting.admit(organization_id, key, patience, attempt)
+
+    async def id_of(self, organization_id: str, name: str) -> str:
+        if found := await self.database.read(_named, organization_id, name):
+            return found
+        raise NotFoundError("there is no such sandbox", resource="sandbox")
+
+    async def _create(
+        self,
+        organization_id: str,
+        new: NewSandbox,
+        once: Once | None,
+        refusal: CapacityError | None,
+    ) -> Operation:
         found = None
         if new.snapshot_id:
             new = await self.database.read(_as_its_snapshot_was, organization_id, new)
@@ -144,13 +199,15 @@ class Sandboxes:
         if new.hardware_only and self.node.info.accelerator != "kvm":
             message = "hardware isolation is required, but this server has no working KVM"
             raise FailedPreconditionError(message, field="require_isolation")
-        refusal = None
         try:
+            self.hosting.check_could_fit(shape)
             await self.node.check_room(shape)
         except CapacityError as error:
             refusal = error  # Held back, because a replay needs no room.
 
         def accept(tx: Transaction) -> Operation:
+            if new.reuse and (existing := _named(tx, organization_id, new.name or "")):
+                return enqueue(tx, organization_id, existing, Action.WAKE)
             if refusal:
                 raise refusal
             spec = SandboxSpec(
@@ -161,6 +218,10 @@ class Sandboxes:
                 new.hardware_only,
                 new.snapshot_id,
                 release.digest if release else None,
+                tuple(
+                    Mount(path, name, owned_dataset(tx, organization_id, name).key)
+                    for path, name in sorted(new.datasets.items())
+                ),
             )
             now = time.time()
             labels = (new.name, new.metadata, new.resources, new.ephemeral)
@@ -205,6 +266,23 @@ class Sandboxes:
         self, organization_id: str, sandbox_id: str, action: Action, once: Once | None = None
     ) -> Operation:
         return await self.accept(lambda tx: enqueue(tx, organization_id, sandbox_id, action), once)
+
+    async def delete_page(
+        self, organization_id: str, last: str | None, limit: int, search: Search
+    ) -> tuple[list[Operation], str | None]:
+        """Also returns the last id that it came to, if there are more."""
+
+        def accept(tx: Transaction) -> tuple[list[Operation], str | None]:
+            found = sandboxes.page(
+                tx, organization_id, last, limit + 1, ascending=False, search=search
+            )
+            ids = [each.id for each in found[:limit]]
+            for each in ids:
+                after_commit(tx, partial(self.runner.nudge, each))
+            accepted = [enqueue(tx, organization_id, each, Action.DELETE) for each in ids]
+            return accepted, ids[-1] if len(found) > limit else None
+
+        return await self.database.write(accept)
 
     async def update(
         self,

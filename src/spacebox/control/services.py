@@ -16,6 +16,7 @@ from spacebox.control.changes import Changes
 from spacebox.control.code import Code
 from spacebox.control.commands import Commands
 from spacebox.control.credentials import Credentials
+from spacebox.control.datasets import Datasets
 from spacebox.control.egress import Egress
 from spacebox.control.holds import Holds
 from spacebox.control.hosting import Hosting, OneHost
@@ -32,6 +33,7 @@ from spacebox.control.snapshots import Snapshots
 from spacebox.control.templates import Templates
 from spacebox.control.timekeeper import Timekeeper
 from spacebox.control.vault import Vault
+from spacebox.control.waiting import WaitingRoom
 from spacebox.control.watches import Watches
 from spacebox.model.node import Node
 from spacebox.model.records import Sandbox
@@ -60,6 +62,7 @@ class Services:
     templates: Templates
     builds: Builds
     audit: Audit
+    datasets: Datasets
 
     def node_of(self, sandbox: Sandbox) -> str:
         return sandbox.where.node_id or self.node.info.id
@@ -88,7 +91,10 @@ def wire(
     runner = Runner(
         database, node, hosting, changes, policies, captures, activity, tasks, server_id
     )
-    service = Sandboxes(database, node, settings, changes, runner, policies, activity, hosting)
+    waiting = WaitingRoom(changes, settings.max_waiting_creates)
+    service = Sandboxes(
+        database, node, settings, changes, runner, policies, activity, hosting, waiting
+    )
     access, sessions, pools = Access(service), Sessions(service), Pools(database, node, settings)
     templates = Templates(database, node, settings, policies, pools)
     return Services(
@@ -110,6 +116,7 @@ def wire(
         templates=templates,
         builds=Builds(database, BuildRunner(templates, changes, vault)),
         audit=Audit(database),
+        datasets=Datasets(templates),
     )
 
 
@@ -128,7 +135,8 @@ def running(
 ) -> Iterator[None]:
     """What is unfinished at the end waits for the next server."""
     runner = services.sandboxes.runner
-    background = [tasks.create_task(j) for j in (runner.follow_node(), services.holds.run(), *jobs)]
+    always = runner.follow_node(), services.holds.run(), services.sandboxes.waiting.run()
+    background = [tasks.create_task(job) for job in (*always, *jobs)]
     try:
         yield
     finally:

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from spacebox.control.cursors import Cursor
+from spacebox.control.referee import OverruledError, Referee
 from spacebox.control.sessions import Handle
 from spacebox.model.errors import LinkResetError, SpaceboxError
 from spacebox.model.node import Processes
+from spacebox.model.tasks import in_time
 from spacebox.model.values import Chunk, Exit, Output, ProcessStatus
 
 
@@ -47,6 +49,7 @@ class Attachment:
     counted: Callable[[], AbstractContextManager[None]]
     # A new way in, for when the sandbox has been saved. It waits while the sandbox sleeps.
     reconnect: Callable[[], Awaitable[Processes]]
+    referee: Referee
     reader: str = field(default_factory=lambda: secrets.token_hex(8))
 
     @property
@@ -63,14 +66,20 @@ class Attachment:
     async def events(self, last_event_id: int | None) -> AsyncGenerator[Event, None]:
         """The guest is asked for more only once all that it sent has been taken from here."""
         with self.counted():
-            async with aclosing(self._events(last_event_id)) as events:
-                async for event in events:
-                    yield event
+            try:
+                async with aclosing(self._events(last_event_id)) as events:
+                    async for event in events:
+                        yield event
+            except OverruledError as verdict:
+                with suppress(SpaceboxError, TimeoutError):
+                    await in_time(self.processes.kill(self.session_id), 1)
+                yield Exited(verdict.exit, output_truncated=True)
 
     async def _output(self, after: int) -> Output:
         while True:
             try:
-                return await self.processes.output(self.session_id, self.reader, after)
+                asking = self.processes.output(self.session_id, self.reader, after)
+                return await self.referee.in_time(asking)
             except LinkResetError:
                 self.processes = await self.reconnect()
 
@@ -94,7 +103,8 @@ class Attachment:
                 truncated = True
                 yield Resync(cursor.at(first - 1).resync_id, "cursor_out_of_window")
             for chunk in output.chunks:
-                yield OutputEvent(cursor.at(chunk.seq).id, chunk)
+                yield OutputEvent(cursor.at(chunk.seq).id, self.referee.admit(chunk))
+                self.referee.check_output()
                 if time.monotonic() - renewed > self.stall_seconds / 10:  # Slow, but not stalled.
                     with suppress(LinkResetError):
                         await self.processes.keep_reading(self.session_id, self.reader)

@@ -20,6 +20,16 @@ class Group:
         os.mkdir(path)
         _write(f"{path}/pids.max", max_tasks)
         _write(f"{path}/memory.oom.group", 1)
+        self._max_tasks: int | None = None
+
+    def limit(self, memory_mib: int | None, tasks: int | None) -> None:
+        if memory_mib:
+            _write(f"{self.path}/memory.max", memory_mib << 20)
+            with suppress(FileNotFoundError):
+                _write(f"{self.path}/memory.swap.max", 0)
+        if tasks:  # Our own threads count while we are in it.
+            self._max_tasks = tasks
+            _write(f"{self.path}/pids.max", tasks + len(os.listdir("/proc/self/task")))
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -29,12 +39,23 @@ class Group:
             yield
         finally:
             _write(f"{_ROOT}/agent/cgroup.procs", 0)
+            if self._max_tasks:
+                _write(f"{self.path}/pids.max", self._max_tasks)
 
     def kill(self) -> None:
         _write(f"{self.path}/cgroup.kill", 1)
 
     def ran_out_of_memory(self) -> bool:
         return b"\noom_kill 0\n" not in _read(f"{self.path}/memory.events")
+
+    def cpu_seconds(self) -> float:
+        return int(_read(f"{self.path}/cpu.stat").split()[1]) / 1e6
+
+    def peak_memory(self) -> int:
+        return int(_read(f"{self.path}/memory.peak"))
+
+    def refused_a_fork(self) -> bool:
+        return not _read(f"{self.path}/pids.events").startswith(b"max 0\n")
 
     def is_empty(self) -> bool:
         return b"populated 0" in _read(f"{self.path}/cgroup.events")
@@ -57,8 +78,8 @@ class Groups:
         available = int(_read("/proc/meminfo").split(b"MemAvailable:")[1].split()[0]) * 1024
         _write(f"{_ROOT}/commands/memory.max", max(available - _AGENT_RESERVE, available // 2))
 
-    def take(self) -> Group:
-        if self._spare:
+    def take(self, *, unused: bool = False) -> Group:
+        if self._spare and not unused:
             return self._spare.pop()
         self._made += 1
         return Group(f"{_ROOT}/commands/{self._made}", self._max_tasks)

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from . import boot, connections, identity, network, trust
+from . import boot, connections, datasets, identity, network, trust
 from .filesystem import Filesystem, Handler
 from .link import Link
 from .loop import Loop
@@ -33,6 +33,9 @@ class Agent:
             "activity": processes.activity,
             "shutdown": self._shut_down,
             "start": processes.start,
+            # A name of its own, so that an older agent refuses limits rather than ignore them.
+            "start_limited": processes.start,
+            "mount": datasets.mount_one,
             "status": processes.status,
             "running": processes.running,
             "output": processes.output,

@@ -7,10 +7,12 @@ import signal
 import time
 from contextlib import suppress
 from functools import partial
+from resource import struct_rusage
 
 from . import wire
 from .cgroups import Group
 from .inlet import Inlet
+from .limits import Meter
 from .loop import Loop, Timer
 from .requests import Header, Request
 from .spool import SEGMENT_BYTES, Spool
@@ -39,6 +41,7 @@ class Process:
         self.id: str = args["process"]
         # A template's own, which is no sign that anyone is using the sandbox.
         self.is_service: bool = args.get("service", False)
+        self.is_limited = args.get("limits") is not None
         self.terminal = terminal
         self.pid = pid
         self.group = group
@@ -55,6 +58,7 @@ class Process:
         self._timed_out = False
         self._deadline = loop.later(args["timeout"], self._time_out) if args["timeout"] else None
         self._lingering: Request | None = None
+        self._meter = Meter(loop, group, args.get("limits"), self.kill)
 
     def begin(self, request: Request) -> None:
         """Answer the request that started us.
@@ -107,9 +111,10 @@ class Process:
             self.terminal.close()
             self.terminal = None
 
-    def finish(self, wait_status: int) -> None:
+    def finish(self, wait_status: int, usage: struct_rusage) -> None:
         """All that the command wrote is in the pipes by now, so it is spooled before the exit."""
         self._loop.cancel(self._deadline)
+        self._meter.end_leftovers()
         self.stdin.close()
         for fd in list(self._pipes):
             # Bounded, because a background child may keep the pipe filled for ever.
@@ -119,18 +124,23 @@ class Process:
         self.hang_up()
         code = os.waitstatus_to_exitcode(wait_status)
         killed = self._timed_out and code == -signal.SIGKILL
+        used = self._meter.read(usage)
+        if limit := None if killed else self._meter.passed:
+            code = -signal.SIGKILL  # The same, whether or not it ended before we could kill it.
         self.exit = {
             "code": code if code >= 0 else 128 - code,
             "status": "exited" if code >= 0 else "timed_out" if killed else "signaled",
             "signal": -code if code < 0 else None,
             "out_of_memory": code != 0 and self.group.ran_out_of_memory(),
             "ended_at": time.time(),
+            "limit": limit,
+            "usage": used,
         }
         self._answer_waiting()
         self._settle()
 
     def _time_out(self) -> None:
-        self._timed_out = True
+        self._timed_out = self._meter.passed is None
         self.kill()
 
     def _watch_pipes(self) -> None:
@@ -162,9 +172,9 @@ class Process:
             data = b""
         if not data:
             self._close_pipe(fd)
-        elif self.exit is None:
+        elif self.exit is None and (kept := self._meter.admit(data)):
             # After the exit it is discarded: closing the pipe would kill background children.
-            self.spool.append(self._pipes[fd], data)
+            self.spool.append(self._pipes[fd], kept)
         return len(data)
 
     def _close_pipe(self, *fds: int) -> None:

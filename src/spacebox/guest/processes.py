@@ -6,9 +6,10 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from resource import struct_rusage
 
 from . import users
-from .cgroups import Groups
+from .cgroups import Group, Groups
 from .inlet import Inlet
 from .loop import Loop, Timer
 from .process import Process
@@ -19,7 +20,7 @@ from .terminals import Terminal
 
 MAX_RUNNING = 256
 MAX_FINISHED = 4096
-RETENTION_SECONDS = 24 * 3600
+RETENTION_SECONDS = 7 * 24 * 3600
 _FINISHED_MEMORY_BYTES = 4 * 1024 * 1024
 _SMALL_OUTPUT_BYTES = 512
 # Readers can't be blamed for silence while the server is away.
@@ -157,8 +158,11 @@ class Processes:
                 (stdout, child_out), (stderr, child_err) = pipe(we_read=True), pipe(we_read=True)
                 inlet, pipes = Inlet(self._loop, ours), {stdout: 1, stderr: 2}
                 streams = [child_in, child_out, child_err]
-            group = self._groups.take()
-            on_failure.callback(self._groups.give_back, group, reusable=True)
+            limits = args.get("limits")
+            group = self._groups.take(unused=limits is not None)
+            on_failure.callback(self._give_back, group, reusable=limits is None)
+            if limits is not None:
+                group.limit(limits["memory_mib"], limits["processes"])
             pid = spawn(args["argv"], args["cwd"], args["env"], user, group, streams)
             on_failure.pop_all()
         spool = Spool(self._store, self._output_cap, self._patience)
@@ -173,20 +177,23 @@ class Processes:
     def _reap(self) -> None:
         os.read(self._signals, 4096)
         with suppress(ChildProcessError):
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            while (child := os.wait4(-1, os.WNOHANG))[0]:
                 if process := self._running.pop(child[0], None):
-                    self._retire(process, child[1])
+                    self._retire(process, *child[1:])
 
-    def _retire(self, process: Process, wait_status: int) -> None:
-        process.finish(wait_status)
+    def _retire(self, process: Process, wait_status: int, usage: struct_rusage) -> None:
+        process.finish(wait_status, usage)
         self._finished.append(process)
         if process.spool.memory > _SMALL_OUTPUT_BYTES or process.spool.on_disk:
             self._large.append(process)
         # A group's count of out-of-memory kills never resets.
-        reusable = not process.group.ran_out_of_memory()
-        process.owns_group = not self._groups.give_back(process.group, reusable=reusable)
+        reusable = not (process.is_limited or process.group.ran_out_of_memory())
+        process.owns_group = not self._give_back(process.group, reusable=reusable)
+
+    def _give_back(self, group: Group, *, reusable: bool) -> bool:
         if self._tidying is None or self._tidying.due > time.monotonic() + 1:
             self._tidy_in(1)
+        return self._groups.give_back(group, reusable=reusable)
 
     def _tidy_in(self, seconds: float) -> None:
         self._loop.cancel(self._tidying)

@@ -11,6 +11,7 @@ from spacebox.host.shelf import Shelf, shelf_key
 from spacebox.images import code_interpreter, kernel, templates, tools
 from spacebox.images.debian import Debian, Progress
 from spacebox.images.templates import Manifest
+from spacebox.model.builds import is_stored
 from spacebox.model.built_in import BASE, CODE_INTERPRETER, ON_DEMAND, canonical
 from spacebox.model.errors import NotFoundError
 
@@ -39,8 +40,8 @@ class Assets:
         return [self.boot, self.tools, *self.templates.values(), *later]
 
     def template(self, key: str) -> Path | None:
-        """`key` is a built-in template's name, or a release's digest."""
-        if self.releases and key.startswith("sha256:"):
+        """`key` is a built-in template's name, a release's digest or a dataset's key."""
+        if self.releases and is_stored(key):
             return self.releases.find(key)
         if place := self.on_demand.get(canonical(key)):
             return place[0].find(place[1])

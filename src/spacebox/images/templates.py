@@ -15,12 +15,14 @@ _FILE = "manifest.json"
 
 SEED_HOME = "/home/user"
 SEED_PACKAGES = (
-    *("bash", "ca-certificates", "curl", "git", "less", "procps", "sudo"),
+    *("bash", "ca-certificates", "curl", "git", "less", "make", "procps", "sudo"),
     *("python3", "python3-pip", "python3-venv", "python-is-python3"),
 )
 SEED_SCRIPT = """
 mkdir -p /usr/share/man/man1
 useradd --create-home --shell /bin/bash --uid 1000 user
+# For code that must not get round its limits: it has no sudo.
+useradd --create-home --shell /bin/bash --system runner
 echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
 cat >> /etc/sudoers.d/user <<END
 Defaults env_keep += "SSL_CERT_FILE *_CA_BUNDLE *_CAINFO NODE_EXTRA_CA_CERTS UV_NATIVE_TLS"
@@ -99,7 +101,7 @@ def describe(
 
 def build_seed(debian: Debian, folder: Path, progress: Progress) -> None:
     debian.install(SEED_PACKAGES, SEED_SCRIPT, folder / IMAGE, progress)
-    description = f"Debian {debian.suite} with bash, python3, pip, venv, git and curl"
+    description = f"Debian {debian.suite} with bash, python3, pip, venv, git, make and curl"
     describe(folder, description, user="user", env={"LANG": "C.UTF-8"})
 
 

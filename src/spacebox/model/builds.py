@@ -10,6 +10,13 @@ from spacebox.model.values import Shape
 LATEST = "latest"
 # The process that a template's start command is, in each of its sandboxes.
 SERVICE_ID = "proc_00000000-0000-0000-0000-000000000000"
+# Datasets are kept beside releases, under keys that start so.
+DATASET = "dataset:"
+
+
+def is_stored(key: str) -> bool:
+    """Whether it is a release's digest or a dataset's key, rather than a built-in name."""
+    return key.startswith(("sha256:", DATASET))
 
 
 @dataclass(frozen=True)

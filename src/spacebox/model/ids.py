@@ -34,6 +34,11 @@ def is_id(prefix: str, text: str) -> bool:
     return head == prefix and _UUID.fullmatch(tail) is not None
 
 
+def is_sandbox_name(text: str) -> bool:
+    """Whether it can stand for an id. What looks like a mistyped id can't, so it is told as one."""
+    return not (text.startswith("sbx_") or "/" in text or _UUID.fullmatch(text.rpartition("_")[2]))
+
+
 def check_uuid(text: str, field: str) -> str:
     if not _UUID.fullmatch(text):
         raise InvalidRequestError(f"{field} must be a UUID", field=field)

@@ -145,6 +145,9 @@ class Catalogue(Protocol):
     async def put_blob(self, owner: str, sha256: str | None, data: AsyncIterable[bytes]) -> str:
         """Returns its digest, which must be `sha256` if that is given."""
 
+    async def put_dataset(self, key: str, tar: AsyncIterable[bytes]) -> int:
+        """Returns its size. It lasts for as long as `keep_only` is given its key."""
+
     async def ensure(self, name: str) -> None:
         """Make a built-in template and its default base snapshot, unless they exist.
 

@@ -218,6 +218,17 @@ class TemplateRelease:
     tags: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Dataset:
+    # Names this upload. Another under the same name has another key.
+    key: str
+    organization_id: str
+    name: str
+    created_at: float
+    # None while it is being uploaded.
+    size_bytes: int | None = None
+
+
 BuildState = Literal["queued", "running", "succeeded", "failed", "canceled"]
 
 

@@ -6,12 +6,14 @@ from typing import Literal
 from spacebox.model.lifecycle import State
 
 MIB = 1024 * 1024
+MAX_MOUNTS = 4
 
 Accelerator = Literal["kvm", "tcg"]
 BootMode = Literal["snapshot", "cold"]
 StreamName = Literal["stdout", "stderr"]
 ExitStatus = Literal["exited", "signaled", "timed_out"]
-ExitReason = Literal["exited", "signaled", "timeout", "oom"]
+PassedLimit = Literal["cpu_limit", "output_limit"]
+ExitReason = Literal["exited", "signaled", "timeout", "oom", PassedLimit]
 Metadata = dict[str, str | int | bool]
 
 
@@ -20,6 +22,15 @@ class Shape:
     vcpu: int
     memory_mib: int
     disk_mib: int
+
+
+@dataclass(frozen=True)
+class Mount:
+    """A dataset in a sandbox. `key` names the upload that `dataset` led to."""
+
+    path: str
+    dataset: str
+    key: str
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,7 @@ class SandboxSpec:
     snapshot_id: str | None = None
     # The digest that `template` led to, unless it is built in.
     release: str | None = None
+    datasets: tuple[Mount, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,7 @@ class Boot:
     accelerator: Accelerator
     boot_mode: BootMode
     template_digest: str
+    datasets: tuple[Mount, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -117,6 +130,20 @@ class TerminalSize:
     rows: int = 24
 
 
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What a command and all its descendants may use. They end when it does.
+
+    `cpu_time` is in seconds. `processes` counts threads too. `output_bytes` covers stdout and
+    stderr together.
+    """
+
+    cpu_time: float | None = None
+    memory_mib: int | None = None
+    processes: int | None = None
+    output_bytes: int | None = None
+
+
 @dataclass(frozen=True)
 class Command:
     argv: list[str]
@@ -128,6 +155,15 @@ class Command:
     pty: TerminalSize | None = None
     # A name that its starter gave it.
     tag: str | None = None
+    limits: Limits | None = None
+
+
+@dataclass(frozen=True)
+class CommandUsage:
+    cpu_seconds: float
+    wall_seconds: float
+    peak_memory_bytes: int
+    hit_process_limit: bool
 
 
 @dataclass(frozen=True)
@@ -137,6 +173,9 @@ class Exit:
     signal: int | None
     out_of_memory: bool
     ended_at: float
+    limit: PassedLimit | None = None
+    # None from an older agent, or if the host had to end the command.
+    usage: CommandUsage | None = None
 
     @property
     def reason(self) -> ExitReason:
@@ -144,7 +183,7 @@ class Exit:
             return "timeout"
         if self.out_of_memory:
             return "oom"
-        return self.status
+        return self.limit or self.status
 
 
 @dataclass(frozen=True)

@@ -4,26 +4,32 @@ import asyncio
 import json
 import os
 import uuid
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary
 
 from spacebox.gateway import certificates
 from spacebox.host import files
 from spacebox.host.shelf import Shelf, shelf_key
 from spacebox.images.assets import Assets
+from spacebox.model.builds import is_stored
 from spacebox.model.built_in import canonical
 from spacebox.model.errors import ForbiddenError, NotFoundError
 from spacebox.model.values import Command, Shape
 from spacebox.node import service
 from spacebox.node.guest import Workbench
-from spacebox.vmm.runtime import DEVICES, DISK, MEMORY, Runtime
+from spacebox.vmm.runtime import DATASET_DRIVES, DEVICES, DISK, MEMORY, Runtime
 
 _SHAPE = "shape.json"
 _BUILDS_AT_ONCE = 4
 # Run before the snapshot, so that every sandbox finds these programs in its page cache.
 _WARM_UP = (["sh", "-c", "echo"], ["bash", "-c", "ls / | cat"], ["python3", "-c", "print()"])
+
+_Build = Callable[[Path], Coroutine[Any, Any, None]]
 
 
 class Bases:
@@ -40,35 +46,38 @@ class Bases:
     def exists(self, template: str, shape: Shape) -> bool:
         return self._shelf.find(self._key(template, shape)) is not None
 
-    def shapes(self, template: str) -> dict[str, Shape]:
+    def shapes(self, template: str, drives: bool = False) -> dict[str, Shape]:
         """The bases that this runtime can restore, by name."""
         found = {}
         for folder in self._shelf.folders():
             shape = Shape(**json.loads((folder / _SHAPE).read_bytes()))
-            if folder.name == self._key(template, shape):
+            if folder.name == self._key(template, shape, drives):
                 found[folder.name] = shape
         return found
 
-    async def get(self, template: str, shape: Shape) -> Path:
-        """A folder that holds MEMORY, DEVICES and DISK, built now if need be."""
-        key = self._key(template, shape)
+    async def get(self, template: str, shape: Shape, drives: bool = False) -> Path:
+        """A folder that holds MEMORY, DEVICES and DISK, built now if need be.
+
+        With `drives`, its VM has those for datasets.
+        """
+        key = self._key(template, shape, drives)
         async with self._locks.setdefault(key, asyncio.Lock()):
             if self._shelf.holds(key):
                 return self._shelf.get(key, lambda _: None)
             async with self._builds:
-                make = self._make_own if _is_release(template) else self._make_shared
-                folder = await make(key, template, shape)
+                make = self._make_own if is_stored(template) else self._make_shared
+                folder = await make(key, partial(self._build, template, shape, drives))
                 limit = self._bench.settings.max_base_snapshots
                 await asyncio.to_thread(self._shelf.keep_newest, limit)
                 return folder
 
-    async def _make_shared(self, key: str, template: str, shape: Shape) -> Path:
+    async def _make_shared(self, key: str, build: _Build) -> Path:
         """On a thread, since it holds a lock that other processes wait for."""
         return await asyncio.to_thread(
-            self._shelf.get, key, lambda folder: asyncio.run(self._build(template, shape, folder))
+            self._shelf.get, key, lambda folder: asyncio.run(build(folder))
         )
 
-    async def _make_own(self, key: str, template: str, shape: Shape) -> Path:
+    async def _make_own(self, key: str, build: _Build) -> Path:
         """On this loop, so that cancelling a build ends the VM that waits for its ready check."""
         staging = self._own_shelf.directory / f".{key}.staging"
 
@@ -79,20 +88,26 @@ class Bases:
         files.remove_tree(staging)
         staging.mkdir(mode=0o700, parents=True)
         try:
-            await self._build(template, shape, staging)
+            await build(staging)
             return await asyncio.to_thread(self._own_shelf.get, key, move)
         finally:
             files.remove_tree(staging)
 
-    async def discard(self, template: str, shape: Shape) -> None:
-        await asyncio.to_thread(self._shelf.discard, self._key(template, shape))
+    async def discard(self, template: str, shape: Shape, drives: bool = False) -> None:
+        await asyncio.to_thread(self._shelf.discard, self._key(template, shape, drives))
 
-    def _key(self, template: str, shape: Shape) -> str:
+    async def discard_all(self, template: str) -> None:
+        for drives in (False, True):
+            for shape in self.shapes(template, drives).values():
+                await self.discard(template, shape, drives)
+
+    def _key(self, template: str, shape: Shape, drives: bool = False) -> str:
         inputs = [*self._runtime.fingerprint, *self._assets.fingerprint, _WARM_UP]
-        digest = template if _is_release(template) else self._assets.manifest(template).digest
+        inputs += DATASET_DRIVES if drives else ()
+        digest = template if is_stored(template) else self._assets.manifest(template).digest
         return shelf_key(canonical(template).partition(":")[0], inputs, digest, asdict(shape))
 
-    async def _build(self, template: str, shape: Shape, folder: Path) -> None:
+    async def _build(self, template: str, shape: Shape, drives: bool, folder: Path) -> None:
         settings = self._bench.settings
         manifest = self._assets.manifest(template)
         async with self._bench.guest(
@@ -101,6 +116,7 @@ class Bases:
             shape,
             settings.boot_timeout_seconds,
             for_base=True,
+            dataset_drives=drives,
         ) as (machine, agent):
             # Nobody keeps this CA's key.
             stand_in = certificates.certificate_of(certificates.new_authority())
@@ -116,7 +132,3 @@ class Bases:
                 files.link_or_copy(machine.jail.directory / name, folder / name)
                 os.chown(folder / name, os.geteuid(), os.getegid())
         (folder / _SHAPE).write_text(json.dumps(asdict(shape)))
-
-
-def _is_release(template: str) -> bool:
-    return template.startswith("sha256:")

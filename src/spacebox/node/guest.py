@@ -17,6 +17,7 @@ from spacebox.model.errors import UnavailableError
 from spacebox.model.settings import Settings
 from spacebox.model.tasks import alongside, first
 from spacebox.model.values import Shape
+from spacebox.node import datasets
 from spacebox.node.agent import Agent
 from spacebox.node.link import AgentFaultError, AgentLink
 from spacebox.vmm import launch
@@ -90,6 +91,7 @@ class Workbench:
         seconds: float,
         *,
         for_base: bool = False,
+        dataset_drives: bool = False,
     ) -> AsyncIterator[tuple[Machine, Agent]]:
         with ExitStack() as stack:
             self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -98,6 +100,8 @@ class Workbench:
                 _claim(place, stack)
             stack.callback(files.remove_tree, place)
             link_files(boot_files, place)
+            if dataset_drives:
+                datasets.lay_out_stand_ins(place)
             await asyncio.to_thread(format_disk, place / DISK, shape.disk_mib)
             machine = await runtime.boot(VmSpec(place.name, place, shape), for_base=for_base)
             async with bringing_up(machine, self.settings, seconds) as agent:

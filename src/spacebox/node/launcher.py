@@ -18,8 +18,9 @@ from spacebox.model.errors import BuildError, FailedPreconditionError, Forbidden
 from spacebox.model.ids import new_id
 from spacebox.model.settings import Settings
 from spacebox.model.values import Boot, BootMode, Command, SandboxSpec, Shape
-from spacebox.node import saved, service, trust
+from spacebox.node import datasets, saved, service, trust
 from spacebox.node.agent import Agent
+from spacebox.node.datasets import Mounts
 from spacebox.node.equipment import Equipment
 from spacebox.node.guest import bringing_up, link_files
 from spacebox.node.network import Network
@@ -61,20 +62,21 @@ class Launcher:
     async def create(self, spec: SandboxSpec, directory: Path, take: Take) -> Launched:
         self.check_isolation(spec.hardware_only)
         template, manifest = await self._resolve(spec)
-        vm = VmSpec(spec.id, directory, spec.shape)
+        vm, mounts = VmSpec(spec.id, directory, spec.shape), spec.datasets
         mode: BootMode = "snapshot"
         try:
-            pooled = await self._take_over(take(template, spec.shape), vm)
-            machine, agent = pooled or await self._restore(vm, template)
+            warm = None if mounts else take(template, spec.shape)
+            pooled = await self._take_over(warm, vm)
+            machine, agent = pooled or await self._restore(vm, template, mounts)
         except VmError as error:
             log.warning(
                 "no usable base snapshot; booting cold", sandbox_id=spec.id, why=error.message
             )
-            await asyncio.to_thread(self._lay_out, directory, template, spec.shape, None)
-            machine, agent = await self._boot(vm, manifest)
+            await asyncio.to_thread(self._lay_out, vm, template, None, mounts)
+            machine, agent = await self._boot(vm, manifest, mounts)
             mode = "cold"
             # The host can run a VM, so it was the snapshot that was at fault.
-            await self.equipment.bases.discard(template, spec.shape)
+            await self.equipment.bases.discard(template, spec.shape, bool(mounts))
         record = Record(
             shape=spec.shape,
             user=manifest.user,
@@ -83,7 +85,7 @@ class Launcher:
             service=manifest.service,
             interpreter=manifest.interpreter,
             hardware_only=spec.hardware_only,
-            boot=self._describe(mode, manifest.digest),
+            boot=self._describe(mode, manifest.digest, mounts),
             compatibility=self.equipment.runtime.compatibility,
         )
         return Launched(machine, agent, record)
@@ -99,8 +101,9 @@ class Launcher:
             service=record.service,
             interpreter=record.interpreter,
         )
-        machine, agent = await self._boot(VmSpec(sandbox_id, directory, record.shape), config)
-        boot = self._describe("cold", record.boot.template_digest)
+        vm, mounts = VmSpec(sandbox_id, directory, record.shape), record.boot.datasets
+        machine, agent = await self._boot(vm, config, mounts)
+        boot = self._describe("cold", record.boot.template_digest, mounts)
         changes: dict[str, object] = {"boot": boot, "state": "live", "failure": None}
         changes["compatibility"] = self.equipment.runtime.compatibility
         return Launched(machine, agent, record.model_copy(update=changes))
@@ -148,9 +151,9 @@ class Launcher:
             raise FailedPreconditionError(message, reason="template_release_not_found")
         return key, manifest
 
-    def _describe(self, mode: BootMode, digest: str) -> Boot:
+    def _describe(self, mode: BootMode, digest: str, mounts: Mounts) -> Boot:
         runtime = self.equipment.runtime
-        return Boot(runtime.name, runtime.accelerator, mode, digest)
+        return Boot(runtime.name, runtime.accelerator, mode, digest, mounts)
 
     async def _take_over(self, warm: Warm | None, vm: VmSpec) -> tuple[Machine, Agent] | None:
         if warm is None:
@@ -166,21 +169,22 @@ class Launcher:
             log.warning("a pooled VM had failed", why=error.message)
             return None
 
-    async def _restore(self, vm: VmSpec, template: str) -> tuple[Machine, Agent]:
-        machine = await self._restore_base(vm, template)
-        return machine, await self._initialise(machine, vm, self.settings.agent_timeout_seconds)
+    async def _restore(self, vm: VmSpec, template: str, mounts: Mounts) -> tuple[Machine, Agent]:
+        machine = await self._restore_base(vm, template, mounts)
+        seconds = self.settings.agent_timeout_seconds
+        return machine, await self._initialise(machine, vm, seconds, mounts=mounts)
 
-    async def _restore_base(self, vm: VmSpec, template: str) -> Machine:
-        base = await self.equipment.bases.get(template, vm.shape)
+    async def _restore_base(self, vm: VmSpec, template: str, mounts: Mounts = ()) -> Machine:
+        base = await self.equipment.bases.get(template, vm.shape, bool(mounts))
         try:
-            await asyncio.to_thread(self._lay_out, vm.directory, template, vm.shape, base)
+            await asyncio.to_thread(self._lay_out, vm, template, base, mounts)
         except FileNotFoundError as error:
             raise VmError("the base snapshot was evicted") from error
         return await self.equipment.runtime.restore(vm)
 
-    async def _boot(self, vm: VmSpec, config: Config) -> tuple[Machine, Agent]:
+    async def _boot(self, vm: VmSpec, config: Config, mounts: Mounts) -> tuple[Machine, Agent]:
         machine, seconds = await self.equipment.runtime.boot(vm), self.settings.boot_timeout_seconds
-        return machine, await self._initialise(machine, vm, seconds, booted=config)
+        return machine, await self._initialise(machine, vm, seconds, booted=config, mounts=mounts)
 
     async def _initialise(
         self,
@@ -189,6 +193,7 @@ class Launcher:
         seconds: float,
         pooled: Agent | None = None,
         booted: Config | None = None,
+        mounts: Mounts = (),
     ) -> Agent:
         # The gateway is told while the guest is still waking.
         plugging = asyncio.create_task(self.network.plug(vm.directory, machine.jail))
@@ -196,6 +201,9 @@ class Launcher:
             async with bringing_up(machine, self.settings, seconds, pooled) as agent:
                 if pooled:
                     await machine.resume()
+                # One that has run before must boot, even if it has spoilt a mount point since.
+                has_run = bool(booted and Record.read(vm.directory))
+                await datasets.mount(agent, mounts, or_go_on=has_run)
                 await agent.initialise(vm.name, self.certificates(vm.directory), self.settings)
                 await plugging
                 if booted:
@@ -215,13 +223,14 @@ class Launcher:
     def certificates(self, directory: Path) -> str:
         return certificates.certificate_of(trust.authority_in(directory)) + self.extra_roots
 
-    def _lay_out(self, directory: Path, template: str, shape: Shape, base: Path | None) -> None:
+    def _lay_out(self, vm: VmSpec, template: str, base: Path | None, mounts: Mounts) -> None:
         """The sandbox gets its own links, so that it outlives the images and base it came from."""
-        files.remove_tree(directory)
+        files.remove_tree(directory := vm.directory)
         directory.mkdir(mode=0o700)
         link_files(self.equipment.assets.files(template), directory)
+        datasets.lay_out(directory, mounts, self.equipment.assets)
         if base:
             link_files({name: base / name for name in (MEMORY, DEVICES)}, directory)
             files.copy_sparse(base / DISK, directory / DISK)
         else:
-            format_disk(directory / DISK, shape.disk_mib)
+            format_disk(directory / DISK, vm.shape.disk_mib)

@@ -8,12 +8,15 @@ from typing import Annotated
 from pydantic import Field
 
 from spacebox.guest import wire
+from spacebox.model.errors import FailedPreconditionError
 from spacebox.model.values import (
     Chunk,
     Command,
+    CommandUsage,
     Exit,
     ExitStatus,
     Output,
+    PassedLimit,
     ProcessStatus,
     StreamName,
     TerminalSize,
@@ -27,6 +30,14 @@ Sink = Callable[[bytes], object]
 _STREAMS: dict[int, StreamName] = {1: "stdout", 2: "stderr"}
 
 _Seq = Annotated[int, Field(ge=0, lt=2**38)]
+_Seconds = Annotated[float, Field(ge=0, le=1e12)]
+
+
+class _Usage(Reply):
+    cpu_seconds: _Seconds
+    wall_seconds: _Seconds
+    peak_memory_bytes: Natural
+    hit_process_limit: bool
 
 
 class _Exit(Reply):
@@ -35,6 +46,8 @@ class _Exit(Reply):
     signal: Annotated[int, Field(ge=1, le=64)] | None
     out_of_memory: bool
     ended_at: Timestamp
+    limit: PassedLimit | None = None
+    usage: _Usage | None = None
 
 
 class _Status(Reply):
@@ -66,7 +79,10 @@ class _Output(Reply):
 
 
 def _exit(reply: _Exit | None) -> Exit | None:
-    return Exit(**reply.model_dump()) if reply else None
+    if reply is None:
+        return None
+    usage = CommandUsage(**vars(reply.usage)) if reply.usage else None
+    return Exit(**reply.model_dump(exclude={"usage"}), usage=usage)
 
 
 def _status(reply: _Status) -> ProcessStatus:
@@ -85,8 +101,9 @@ class GuestProcesses:
     async def start(
         self, process_id: str, command: Command, *, linger: bool, service: bool = False
     ) -> ProcessStatus:
-        frame = await self.agent.call(
-            "start",
+        asking = self.agent.call(
+            "start_limited" if command.limits else "start",
+            limits=vars(command.limits) if command.limits else None,
             process=process_id,
             argv=command.argv,
             cwd=located(command.cwd, self.workdir) if command.cwd else self.workdir,
@@ -98,6 +115,13 @@ class GuestProcesses:
             linger=linger,
             service=service,
         )
+        try:
+            frame = await asking
+        except FailedPreconditionError as error:
+            if "start_limited" not in error.message:
+                raise
+            message = "this sandbox was created before commands had limits; create a new one"
+            raise FailedPreconditionError(message, field="limits") from None
         reply = self.agent.parse(_Status, frame.header)
         status = _status(reply)
         if not reply.whole:

@@ -20,7 +20,7 @@ from spacebox.node.guest import link_files
 from spacebox.node.record import Record
 from spacebox.node.sandbox import NETWORK_FILES, HostedSandbox
 from spacebox.node.saved import MANIFEST, MEMORY_FILES, SUSPENDED, Manifest
-from spacebox.vmm.runtime import BOOT_FILES, DEVICES, DISK, MEMORY, PAGES
+from spacebox.vmm.runtime import DEVICES, DISK, MEMORY, PAGES, boot_files
 
 _COPIES_AT_ONCE = 2
 _INCOMING_DISK = f"{DISK}.incoming"
@@ -88,7 +88,8 @@ class Snapshots:
         """After `prepare`, into a directory that has no VM."""
         folder = self._place(snapshot_id)
         (directory / _INCOMING_DISK).replace(directory / DISK)
-        link_files({n: folder / n for n in BOOT_FILES if not (directory / n).exists()}, directory)
+        missing = [name for name in boot_files(folder) if not (directory / name).exists()]
+        link_files({name: folder / name for name in missing}, directory)
         _copy_network_files(folder, directory)
         files.remove_tree(suspended := directory / SUSPENDED)
         (directory / MEMORY).unlink(missing_ok=True)
@@ -123,7 +124,7 @@ async def _gather(sandbox: HostedSandbox, folder: Path) -> tuple[Record, bool]:
         files.copy_sparse(directory / DISK, folder / DISK)
         _copy_network_files(directory, folder)
 
-    link_files({name: directory / name for name in BOOT_FILES}, folder)
+    link_files({name: directory / name for name in boot_files(directory)}, folder)
     if record.state == "live":
         async with sandbox.captured(folder) as resync:
             await asyncio.to_thread(copy_disk)

@@ -97,6 +97,15 @@ def any_would_do(tx: Transaction, wish: Wish) -> bool:
     return tx.scalar(_SUITABLE, vars(wish)) is not None
 
 
+def any_is_large_enough(tx: Transaction, wish: Wish, ceilings: Ceilings) -> bool:
+    """If it were empty."""
+    node, given = nodes.c, sa.bindparam
+    memory = node.memory_mib * given("memory_ratio", type_=sa.Double) - node.vm_overhead_mib
+    vcpu = node.vcpu * given("cpu_ratio", type_=sa.Double)
+    query = _SUITABLE.where(memory >= given("memory_mib"), vcpu >= given("vcpu"))
+    return tx.scalar(query, vars(wish) | vars(ceilings)) is not None
+
+
 def recount(tx: Transaction, node_id: str | None) -> None:
     """In each transaction that gives one of its sandboxes a VM, or takes one away."""
     if node_id:

@@ -8,16 +8,16 @@ import sqlalchemy as sa
 from pydantic import TypeAdapter
 
 from spacebox.model.cluster import Whereabouts
-from spacebox.model.lifecycle import WITHOUT_VM, State
+from spacebox.model.lifecycle import WITHOUT_VM, Action, State
 from spacebox.model.lifetime import Clocks, Lifetime
 from spacebox.model.records import Ingress, Sandbox
 from spacebox.model.search import Search
 from spacebox.model.text import storable
-from spacebox.model.values import Boot, Metadata, SandboxSpec, Shape
+from spacebox.model.values import Boot, Metadata, Mount, SandboxSpec, Shape
 from spacebox.store import credentials, nodes, snapshots
 from spacebox.store.database import Transaction
 from spacebox.store.search import conditions
-from spacebox.store.tables import sandboxes
+from spacebox.store.tables import operations, sandboxes
 
 _BY_ID = sa.select(sandboxes).where(sandboxes.c.id == sa.bindparam("id"))
 _HAS_VM = sandboxes.c.state.in_([state for state in State if state not in WITHOUT_VM])
@@ -43,6 +43,7 @@ def insert(tx: Transaction, sandbox: Sandbox) -> None:
         "snapshot_id": spec.snapshot_id,
         "release": spec.release,
         "ingress": vars(sandbox.ingress) if sandbox.ingress else None,
+        "datasets": [vars(each) for each in spec.datasets],
         "lifetime": _LIFETIME.dump_python(sandbox.lifetime, mode="json"),
         **vars(sandbox.clocks),
         **vars(sandbox.where),
@@ -72,6 +73,14 @@ def page(
         query = query.where(ids > last if ascending else ids < last)
     query = query.order_by(ids if ascending else ids.desc()).limit(limit)
     return [_sandbox(row) for row in tx.execute(query)]
+
+
+def named(tx: Transaction, organization_id: str, name: str, limit: int) -> list[str]:
+    """The ids of those that are not on their way out."""
+    deleting = operations.c.action == Action.DELETE, operations.c.completed_at.is_(None)
+    doomed = sa.exists().where(operations.c.sandbox_id == sandboxes.c.id, *deleting)
+    query = sa.select(sandboxes.c.id).filter_by(organization_id=organization_id, name=name)
+    return list(tx.scalars(query.where(~doomed).limit(limit)))
 
 
 def state_of(tx: Transaction, sandbox_id: str) -> State | None:
@@ -155,10 +164,18 @@ def set_state(
 
 def _sandbox(row: Any) -> Sandbox:
     shape = Shape(row.vcpu, row.memory_mib, row.disk_mib)
-    boot = Boot(row.runtime, row.accelerator, row.boot_mode, row.template_digest)
+    mounts = tuple(Mount(**each) for each in row.datasets or ())
+    boot = Boot(row.runtime, row.accelerator, row.boot_mode, row.template_digest, mounts)
     return Sandbox(
         spec=SandboxSpec(
-            row.id, row.template, shape, row.env, row.hardware_only, row.snapshot_id, row.release
+            row.id,
+            row.template,
+            shape,
+            row.env,
+            row.hardware_only,
+            row.snapshot_id,
+            row.release,
+            mounts,
         ),
         organization_id=row.organization_id,
         name=row.name,

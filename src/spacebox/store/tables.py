@@ -68,6 +68,7 @@ sandboxes = sa.Table(
     sa.Column("snapshot_id", sa.Text),
     sa.Column("release", sa.Text),
     sa.Column("ingress", sa.JSON),
+    sa.Column("datasets", sa.JSON),
     *(sa.Column(clock.name, sa.Double, nullable=False) for clock in fields(Clocks)),
     # These are a cluster's. `Whereabouts` explains them.
     sa.Column("node_id", sa.Text, index=True),
@@ -77,8 +78,21 @@ sandboxes = sa.Table(
     sa.Column("displaced", sa.Boolean, nullable=False, server_default=sa.false(), index=True),
     sa.Column("recovered_from", sa.Double),
     sa.Index(None, "organization_id", "id"),
+    sa.Index(None, "organization_id", "name"),
     sa.Index(None, "state"),
     sa.Index(None, "ephemeral"),
+)
+
+datasets = sa.Table(
+    "datasets",
+    metadata,
+    sa.Column("key", sa.Text, primary_key=True),
+    _child_of("organization_id", "organizations.id"),
+    sa.Column("name", sa.Text, nullable=False),
+    # Null while it is being uploaded.
+    sa.Column("size_bytes", sa.BigInteger),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Index(None, "organization_id", "name"),
 )
 
 # An operation outlives its sandbox, so `sandbox_id` is no foreign key.

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 
 from spacebox.model.lifecycle import State
 from spacebox.model.records import Template, TemplateRelease
+from spacebox.store import datasets
 from spacebox.store.database import Transaction
 from spacebox.store.tables import sandboxes, template_releases, template_tags, templates
 
@@ -66,6 +67,7 @@ def delete_release(tx: Transaction, release: TemplateRelease) -> None:
 
 
 def needed_digests(tx: Transaction) -> set[str]:
-    """A create that was accepted needs its release until it has run."""
+    """With the keys of datasets. A create that was accepted needs its own until it has run."""
     creating = sa.select(sandboxes.c.release).filter_by(state=State.CREATING)
-    return set(filter(None, tx.scalars(sa.union(sa.select(template_releases.c.digest), creating))))
+    digests = tx.scalars(sa.union(sa.select(template_releases.c.digest), creating))
+    return set(filter(None, digests)) | datasets.needed_keys(tx)

@@ -5,7 +5,7 @@ import sqlalchemy as sa
 from spacebox.model.lifecycle import WITHOUT_VM, State
 from spacebox.model.values import MIB
 from spacebox.store.database import Transaction
-from spacebox.store.tables import sandboxes, snapshots
+from spacebox.store.tables import datasets, sandboxes, snapshots
 
 _HAS_VM = sandboxes.c.state.in_([state for state in State if state not in WITHOUT_VM])
 
@@ -27,6 +27,7 @@ def storage_mib(tx: Transaction, organization_id: str) -> int:
     # A snapshot of kind "rest" is its sandbox, which is counted already.
     kept = snapshots.c.kind != "rest", snapshots.c.state != "deleting"
     saved = _total(tx, organization_id, snapshots.c.size_bytes, *kept)
+    saved += _total(tx, organization_id, datasets.c.size_bytes)
     return _total(tx, organization_id, sandboxes.c.disk_mib) + (saved + MIB - 1) // MIB
 
 

@@ -20,7 +20,6 @@ from spacebox.vmm import launch, pages
 from spacebox.vmm.firecracker_api import API_SECONDS, FirecrackerApi, dial_guest
 from spacebox.vmm.firecracker_binary import Binary
 from spacebox.vmm.runtime import (
-    BOOT_FILES,
     DEVICES,
     DIRTY,
     DISK,
@@ -30,6 +29,7 @@ from spacebox.vmm.runtime import (
     STATE,
     VmError,
     VmSpec,
+    boot_files,
 )
 
 NAME = "firecracker"
@@ -169,13 +169,14 @@ class Firecracker:
         outputs = [MEMORY, DEVICES] if for_base else []
         for name in outputs:
             (vm.directory / name).touch()
-        async with self.launch(vm, BOOT_FILES, [DISK, *outputs]) as machine:
-            for path, body in self._boot_requests(vm.shape):
+        async with self.launch(vm, boot_files(vm.directory), [DISK, *outputs]) as machine:
+            for path, body in self._boot_requests(vm.shape, vm.datasets):
                 await machine.api.call("PUT", path, body)
             return machine
 
     async def restore(self, vm: VmSpec) -> FirecrackerMachine:
-        async with self.launch(vm, ["tools", "template", MEMORY, DEVICES], [DISK]) as machine:
+        read_only = ["tools", "template", *vm.datasets, MEMORY, DEVICES]
+        async with self.launch(vm, read_only, [DISK]) as machine:
             await machine.api.call("PUT", "/snapshot/load", _LOAD | {"resume_vm": True})
             return machine
 
@@ -188,7 +189,7 @@ class Firecracker:
             await asyncio.to_thread(files.copy_sparse, vm.directory / MEMORY, merged)
             await asyncio.to_thread(pages.unpack, saved / PAGES, merged)
             merged.chmod(0o444)
-        async with self.launch(vm, ["tools", "template"], [DISK], sources) as machine:
+        async with self.launch(vm, ["tools", "template", *vm.datasets], [DISK], sources) as machine:
             # Each capture adds to DIRTY, which must cover all that differs from MEMORY.
             os.truncate(vm.directory / DIRTY, vm.shape.memory_mib * MIB)
             await asyncio.to_thread(pages.unpack, saved / PAGES, vm.directory / DIRTY)
@@ -232,7 +233,7 @@ class Firecracker:
             await machine.wait_for_api()
             yield machine
 
-    def _boot_requests(self, shape: Shape) -> list[Request]:
+    def _boot_requests(self, shape: Shape, datasets: Sequence[str] = ()) -> list[Request]:
         machine = {"vcpu_count": shape.vcpu, "mem_size_mib": shape.memory_mib}
         args = [
             *launch.kernel_args("ttyS0", f"vsock:{AGENT_PORT}", network=self._network),
@@ -244,7 +245,7 @@ class Firecracker:
             *([_NO_NESTING] if self._arch.name == "x86_64" else []),
             ("/boot-source", source | {"boot_args": " ".join(args)}),
             # The guest finds them in this order.
-            *map(self._drive, ("tools", "template", DISK)),
+            *map(self._drive, ("tools", "template", DISK, *datasets)),
             *([self._network_card()] if self._network else []),
             ("/vsock", {"guest_cid": 3, "uds_path": _VSOCK}),
             ("/entropy", {"rate_limiter": {"bandwidth": _per_second(MIB)}}),

@@ -22,7 +22,7 @@ from spacebox.model.tasks import in_time
 from spacebox.model.values import MIB, Accelerator, Shape
 from spacebox.vmm import launch, pages, qemu_command
 from spacebox.vmm.qemu_command import AGENT_FD, DEVICES_FD, MEMORY_FD, MONITOR_FD, QemuCommand
-from spacebox.vmm.runtime import BOOT_FILES, DEVICES, DISK, MEMORY, PAGES, STATE, VmError, VmSpec
+from spacebox.vmm.runtime import DEVICES, DISK, MEMORY, PAGES, STATE, VmError, VmSpec, boot_files
 
 NAME = "qemu"
 OLDEST = (7, 2)
@@ -200,8 +200,8 @@ class Qemu:
             files.create_sparse(vm.directory / MEMORY, vm.shape.memory_mib * MIB)
             backend = f"memory-backend-file,mem-path=/vm/{MEMORY},share=on"
             writable.append(MEMORY)
-        argv = self.command.argv(vm.shape, backend)
-        async with self._launch(vm, argv, BOOT_FILES, writable, {}) as machine:
+        argv = self.command.argv(vm.shape, backend, vm.datasets)
+        async with self._launch(vm, argv, boot_files(vm.directory), writable, {}) as machine:
             return machine
 
     async def restore(self, vm: VmSpec) -> QemuMachine:
@@ -222,14 +222,18 @@ class Qemu:
         with ExitStack() as stack:
             fds = {DEVICES_FD: stack.enter_context(devices.open("rb")).fileno()}
             if self.version >= (8, 2):
-                read_only = [*BOOT_FILES, MEMORY]
+                read_only = [*boot_files(vm.directory), MEMORY]
                 source = f"mem-path=/vm/{MEMORY},readonly=on,rom=off"
             else:
                 # Older ones open the file for writing even to map it privately.
                 fds[MEMORY_FD] = await self._seal(vm.directory / MEMORY)
                 stack.callback(os.close, fds[MEMORY_FD])
-                read_only, source = [*BOOT_FILES], f"mem-path=/proc/self/fd/{MEMORY_FD}"
-            argv = self.command.argv(vm.shape, f"memory-backend-file,share=off,{source}")
+                read_only, source = (
+                    [*boot_files(vm.directory)],
+                    f"mem-path=/proc/self/fd/{MEMORY_FD}",
+                )
+            backend = f"memory-backend-file,share=off,{source}"
+            argv = self.command.argv(vm.shape, backend, vm.datasets)
             argv += ["-incoming", "defer", *options]
             async with self._launch(vm, argv, read_only, [DISK], fds) as machine:
                 yield machine

@@ -3,6 +3,7 @@
 import functools
 import platform
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from spacebox.host import plumber
 from spacebox.model.arch import Arch
 from spacebox.model.values import MIB, Accelerator, Shape
 from spacebox.vmm import launch
+from spacebox.vmm.runtime import DISK
 
 MONITOR_FD = 3
 AGENT_FD = 4
@@ -27,10 +29,8 @@ class QemuCommand:
     disk_iops: int
     network: bool
 
-    def argv(self, shape: Shape, memory_backend: str) -> list[str]:
+    def argv(self, shape: Shape, memory_backend: str, datasets: Sequence[str] = ()) -> list[str]:
         emulated = self.accelerator == "tcg"
-        throttle = f"throttling.bps-total={self.disk_mib_per_second * MIB}"
-        throttle += f",throttling.iops-total={self.disk_iops},throttling.group=disks"
         options = [
             ("-machine", f"{self.arch.qemu_machine},memory-backend=ram"),
             ("-accel", f"tcg,tb-size={TRANSLATION_CACHE_MIB}" if emulated else "kvm"),
@@ -50,19 +50,28 @@ class QemuCommand:
             ("-chardev", f"socket,id=agent,fd={AGENT_FD},server=on,wait=off"),
             ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
         ]
-        disks = {"tools": "read-only=on", "template": "read-only=on", "disk": "discard=unmap"}
-        for name, access in disks.items():
-            drive = f"id={name},file=/vm/{name},format=raw,if=none,file.locking=off,werror=report"
-            options.append(("-drive", f"{drive},{access},{throttle}"))
-            options.append(("-device", f"virtio-blk-device,drive={name},serial={name}"))
+        for name in ("tools", "template", DISK):
+            options += self._drive(name)
         options.append(("-device", "virtio-serial-device,max_ports=2"))
         options.append(("-device", "virtserialport,chardev=agent"))
         if self.network:
             options.append(("-netdev", f"tap,id=net,ifname={plumber.TAP},script=no,downscript=no"))
             card = f"virtio-net-device,netdev=net,mac={plumber.GUEST_MAC},guest_announce=off"
             options.append(("-device", card))
+        for name in datasets:
+            options += self._drive(name)
         flags = ["-nodefaults", "-no-user-config", "-no-reboot"]
         return [str(self.binary), *flags, *(word for option in options for word in option)]
+
+    def _drive(self, name: str) -> list[tuple[str, str]]:
+        drive = f"id={name},file=/vm/{name},format=raw,if=none,file.locking=off,werror=report"
+        access = "discard=unmap" if name == DISK else "read-only=on"
+        throttle = f"throttling.bps-total={self.disk_mib_per_second * MIB}"
+        throttle += f",throttling.iops-total={self.disk_iops},throttling.group=disks"
+        return [
+            ("-drive", f"{drive},{access},{throttle}"),
+            ("-device", f"virtio-blk-device,drive={name},serial={name}"),
+        ]
 
     def kernel_args(self) -> list[str]:
         args = [

@@ -8,11 +8,13 @@ from typing import Protocol
 
 from spacebox.host.jail import Jail
 from spacebox.model.errors import SpaceboxError
-from spacebox.model.values import Accelerator, Shape
+from spacebox.model.values import MAX_MOUNTS, Accelerator, Shape
 from spacebox.vmm.pages import Changes
 
 # The files in a VM's directory. Each has the same name in every jail, under /vm.
 BOOT_FILES = ("kernel", "initrd", "tools", "template")
+# A VM has all of these or none, so that one more base snapshot serves any datasets.
+DATASET_DRIVES = tuple(f"dataset{number}" for number in range(MAX_MOUNTS))
 DISK = "disk"
 MEMORY = "memory"
 DEVICES = "devices"
@@ -25,17 +27,30 @@ STATE, DIRTY, MERGED = SCRATCH = ("state", "dirty", "merged")
 DEVICE_LAYOUT = "1"
 
 
+def dataset_drives(directory: Path) -> tuple[str, ...]:
+    return DATASET_DRIVES if (directory / DATASET_DRIVES[0]).exists() else ()
+
+
+def boot_files(directory: Path) -> tuple[str, ...]:
+    """The read-only files of a VM or a snapshot."""
+    return *BOOT_FILES, *dataset_drives(directory)
+
+
 class VmError(SpaceboxError):
     """The VMM failed or refused."""
 
 
 @dataclass(frozen=True)
 class VmSpec:
-    """`directory` holds BOOT_FILES and DISK; for a restore, MEMORY and DEVICES too."""
+    """`directory` holds `boot_files` and DISK; for a restore, MEMORY and DEVICES too."""
 
     name: str
     directory: Path
     shape: Shape
+
+    @property
+    def datasets(self) -> tuple[str, ...]:
+        return dataset_drives(self.directory)
 
 
 class Machine(Protocol):

@@ -13,6 +13,7 @@ from spacebox.api.native import (
     commands,
     credentials,
     data_plane,
+    datasets,
     errors,
     files,
     meta,
@@ -47,7 +48,7 @@ def create_app(services: Services) -> FastAPI:
     for module in (
         *(commands, snapshots, sandboxes, files, operations),
         *(templates, network, credentials, monitoring, tails, pools),
-        *(sessions, ports, builds, code, nodes, organizations, audit),
+        *(sessions, ports, builds, code, nodes, organizations, audit, datasets),
     ):
         app.include_router(module.router, responses=_failure(errors.Error))
     app.include_router(data_plane.router, responses=_failure(errors.DataPlaneError))

@@ -10,6 +10,7 @@ from spacebox.api.native.context import Call, Context, admin_only, operator_only
 from spacebox.api.native.paging import Page, window_of
 from spacebox.control.organizations import Organizations
 from spacebox.model import audit
+from spacebox.model.ids import is_sandbox_name
 
 router = APIRouter(prefix="/admin/api/v1", tags=["audit"])
 
@@ -61,6 +62,8 @@ class AuditEvent(BaseModel):
 
 async def _page(call: Call, organization_id: str, only: Filter) -> Page[AuditEvent]:
     window = await window_of(call.request, only.cursor, only.limit)
+    if only.sandbox_id and is_sandbox_name(only.sandbox_id):
+        only.sandbox_id = await call.services.sandboxes.id_of(organization_id, only.sandbox_id)
     found, last = await call.services.audit.page(
         organization_id, only.value, window.after, window.limit
     )

@@ -31,6 +31,15 @@ class Size(fields.Body):
         return values.TerminalSize(self.cols, self.rows)
 
 
+class Limits(fields.StrictBody):
+    """For a command and all its descendants, which end when it does."""
+
+    cpu_time: fields.Duration | None = None
+    memory_mib: Annotated[int, Field(ge=4, le=2**30)] | None = None
+    processes: Annotated[int, Field(ge=1, le=2**20)] | None = None
+    output_bytes: fields.Offset | None = None
+
+
 class CreateCommand(fields.Body):
     command: fields.Argv
     cwd: fields.GuestPath | None = None
@@ -40,6 +49,7 @@ class CreateCommand(fields.Body):
     stdin: bool | None = None
     start: bool = Field(default=False, description="Start now, rather than at the first attach.")
     pty: Size | None = None
+    limits: Limits | None = None
 
 
 class Signal(fields.Body):
@@ -101,12 +111,15 @@ class Process(BaseModel):
     user: str | None
     tag: str | None = None
     stdin_bytes: int
+    last_seq: int = Field(description="That of its newest piece of output.")
+    created_at: datetime
     state: Literal["exited"] | None = omitted()
     exit_code: int | None = omitted()
     exit_status: values.ExitStatus | None = omitted()
     reason: values.ExitReason | None = omitted()
     signal: int | None = omitted()
     ended_at: datetime | None = omitted()
+    usage: values.CommandUsage | None = omitted()
 
     @classmethod
     def of(cls, session: Session, status: values.ProcessStatus) -> Self:
@@ -119,18 +132,28 @@ class Process(BaseModel):
             user=command.user,
             tag=command.tag,
             stdin_bytes=status.stdin_bytes,
+            last_seq=status.last_seq,
+            created_at=to_time(session.created_at),
         )
         if end := status.exit:
             process.state, process.ended_at = "exited", to_time(end.ended_at)
             process.exit_code, process.exit_status = end.code, end.status
-            process.reason, process.signal = end.reason, end.signal
+            process.reason, process.signal, process.usage = end.reason, end.signal, end.usage
         return process
 
 
 async def create_process(call: Call, sandbox_id: str, body: CreateCommand) -> tuple[Handle, Token]:
     pty = body.pty.value if body.pty else None
+    limits = values.Limits(**vars(body.limits)) if body.limits else None
     command = values.Command(
-        body.command, body.cwd, body.env, body.user, body.timeout, bool(body.stdin), pty
+        body.command,
+        body.cwd,
+        body.env,
+        body.user,
+        body.timeout,
+        bool(body.stdin),
+        pty,
+        limits=limits,
     )
     return await call.services.sessions.create(
         call.organization_id, sandbox_id, "process", command, call.once(body)
@@ -164,7 +187,15 @@ async def create_command(sandbox_id: str, body: CreateCommand, call: Context) ->
 
 
 @router.get("/processes", operation_id="listProcesses")
-async def list_processes(sandbox_id: str, call: Context, window: Paging) -> Page[Process]:
+async def list_processes(
+    sandbox_id: str, call: Context, window: Paging, ended: bool = False
+) -> Page[Process]:
+    """Those that run. With `ended`, also the commands that have ended, the newest first."""
+    if ended:
+        found, last = await call.services.commands.recent(
+            call.organization_id, sandbox_id, window.after, window.limit
+        )
+        return window.page_up_to([Process.of(*each) for each in found], last)
     running = await call.services.commands.running(call.organization_id, sandbox_id)
     return window.page_of_all([Process.of(*each) for each in running], lambda p: p.process_id)
 

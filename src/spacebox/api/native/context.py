@@ -9,12 +9,13 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 from pydantic import BaseModel
+from structlog.contextvars import bind_contextvars
 
 from spacebox.control.keys import DEFAULT_ORGANIZATION
 from spacebox.control.services import Services
 from spacebox.model.accounts import Caller
 from spacebox.model.errors import ForbiddenError, InvalidRequestError
-from spacebox.model.ids import check_id, check_uuid
+from spacebox.model.ids import check_id, check_uuid, is_sandbox_name
 from spacebox.model.records import check_session_id
 from spacebox.model.values import Once
 
@@ -65,6 +66,11 @@ class Call:
     def lossless(self) -> bool:
         return "lossless" in ",".join(self.request.headers.getlist("prefer")).lower()
 
+    async def id_of(self, name: str) -> str:
+        sandbox_id = await self.services.sandboxes.id_of(self.organization_id, name)
+        bind_contextvars(sandbox_id=sandbox_id)
+        return sandbox_id
+
     def once(self, *content: object) -> Once | None:
         """The request's Idempotency-Key, if it has one, bound to `content` and the path."""
         key = self.request.headers.get("idempotency-key")
@@ -101,6 +107,10 @@ def _last_event_id(request: Request) -> int | None:
 
 
 async def _call(request: Request) -> Call:
+    call = Call(request, request.app.state.services, _last_event_id(request))
+    if (sandbox := request.path_params.get("sandbox_id")) and is_sandbox_name(sandbox):
+        # FastAPI reads a route's own parameters only after this, so it sees the id.
+        request.path_params["sandbox_id"] = await call.id_of(sandbox)
     for name, value in request.path_params.items():
         if name in _ID_PREFIXES:
             check_id(_ID_PREFIXES[name], value, name)
@@ -108,7 +118,7 @@ async def _call(request: Request) -> Call:
             check_session_id(value, name)
         elif name == "credential_id":
             check_uuid(value, name)
-    return Call(request, request.app.state.services, _last_event_id(request))
+    return call
 
 
 Context = Annotated[Call, Depends(_call)]

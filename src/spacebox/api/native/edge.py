@@ -29,7 +29,8 @@ _PUBLIC = {"/healthz", "/readyz", "/openapi.json", "/openapi-m1.json", "/llms.tx
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 _SANDBOX_ID = re.compile(r"sbx_[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _UNLIMITED = re.compile(
-    r"PUT /v1/sandboxes/[^/]+/files|PUT /admin/api/v1/blobs/.*|\S+ /v1/sessions/[^/]+/proxy.*"
+    r"PUT (/v1/sandboxes/[^/]+/files|/v1/datasets/[^/]+|/admin/api/v1/blobs/.*)"
+    r"|\S+ /v1/sessions/[^/]+/proxy.*"
 )
 _LARGE = re.compile(
     r"POST /v1/sandboxes/[^/]+/(files:write(_batch)?|code/executions)"

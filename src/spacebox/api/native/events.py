@@ -134,4 +134,5 @@ def _encode(event: Event, process_id: str) -> WireEvent:
                 status=end.status,
                 reason=end.reason,
                 output_truncated=truncated,
+                usage=vars(end.usage) if end.usage else None,
             )

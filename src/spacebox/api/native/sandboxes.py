@@ -1,22 +1,25 @@
 """Routes for a sandbox's life."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from fastapi import APIRouter, Query, Response
-from pydantic import BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from spacebox.api.native import fields, views
-from spacebox.api.native.context import Call, Context
+from spacebox.api.native.context import MAX_WAIT_SECONDS, Call, Context
+from spacebox.api.native.datasets import Mounts
 from spacebox.api.native.fields import refuse
 from spacebox.api.native.lifetimes import AutoLifecycle, LifetimeFields
 from spacebox.api.native.paging import Page, Paging
 from spacebox.api.native.streaming import EVENT_STREAM, EventStream, typed_event
 from spacebox.control.sandboxes import NewSandbox
+from spacebox.control.waiting import Patience
 from spacebox.model.errors import InvalidRequestError, NotFoundError
-from spacebox.model.ids import check_id
+from spacebox.model.ids import check_id, is_sandbox_name
 from spacebox.model.lifecycle import Action, State
 from spacebox.model.policy import NetworkPolicy
 from spacebox.model.records import Operation
@@ -31,6 +34,12 @@ _VERBS = (
     *(Action.PAUSE, Action.SUSPEND, Action.WAKE, Action.RESUME, Action.RESTORE),
     *(Action.STOP, Action.KILL, Action.START),
 )
+
+
+def _short_enough(seconds: float) -> float:
+    if seconds > MAX_WAIT_SECONDS:
+        raise ValueError(f"it must be at most {MAX_WAIT_SECONDS}s; to wait longer, ask again")
+    return seconds
 
 
 class Resources(fields.Body):
@@ -54,12 +63,23 @@ class CreateSandbox(LifetimeFields):
     metadata: fields.Labels = Field(default_factory=dict)
     resources: Resources | None = None
     ephemeral: bool = False
+    datasets: Mounts = Field(
+        default_factory=dict, description="Their names, by the paths to mount them at, read-only."
+    )
+    reuse: bool = Field(
+        default=False, description="If a sandbox has this name, wake it instead, as it is."
+    )
+    wait_for_capacity: Annotated[fields.Duration, AfterValidator(_short_enough)] | None = Field(
+        default=None,
+        description="On a full host, hold the request for up to this long. If it is sent again "
+        "with the same Idempotency-Key, it keeps its place in the queue.",
+    )
     network_policy: NetworkPolicy | None = None
     snapshot_id: str | None = Field(
         default=None, description="To start from, in place of a template."
     )
     volume_mounts: Annotated[
-        list[Any] | None, refuse("volumes are not offered", unless=lambda v: not v)
+        list[Any] | None, refuse("volumes are not offered; see datasets", unless=lambda v: not v)
     ] = None
 
 
@@ -96,6 +116,10 @@ class Filters(BaseModel):
         return Search(tuple(self.state), self.search, tuple((k, v) for k, _, v in pairs))
 
 
+class Selection(Filters):
+    all: bool = Field(default=False, description="Needed if there is no filter.")
+
+
 class SetTimeout(fields.Body):
     timeout: fields.WholeSeconds
 
@@ -120,7 +144,14 @@ async def accepted(call: Call, operation: Operation) -> views.Accepted:
 async def create_sandbox(body: CreateSandbox, call: Context) -> views.Accepted:
     if body.snapshot_id and "template" in body.model_fields_set:
         raise InvalidRequestError("a snapshot has its own template", field="template")
+    if body.snapshot_id and body.datasets:
+        raise InvalidRequestError("a snapshot has its own datasets", field="datasets")
+    if body.reuse and not (body.name and is_sandbox_name(body.name)):
+        message = "reuse needs a name that has no / and does not look like an id"
+        raise InvalidRequestError(message, field="name")
     new = NewSandbox(
+        reuse=body.reuse,
+        datasets=body.datasets,
         template=body.template,
         name=body.name,
         env=body.env,
@@ -134,8 +165,11 @@ async def create_sandbox(body: CreateSandbox, call: Context) -> views.Accepted:
         if body.snapshot_id is None
         else check_id("snap", body.snapshot_id, "snapshot_id"),
     )
-    operation = await call.services.sandboxes.create(call.organization_id, new, call.once(body))
-    if body.ephemeral:
+    once = call.once(body.model_copy(update={"wait_for_capacity": None}))
+    seconds = body.wait_for_capacity
+    patience = Patience(seconds, call.request.is_disconnected) if seconds else None
+    operation = await call.services.sandboxes.create(call.organization_id, new, once, patience)
+    if body.ephemeral and operation.action is Action.CREATE:
         call.services.holds.expect(operation.sandbox_id)
     return await accepted(call, operation)
 
@@ -148,6 +182,23 @@ async def list_sandboxes(
         call.organization_id, window.after, window.limit + 1, search=filters.value
     )
     return window.page([views.Sandbox.of(each) for each in found], lambda sandbox: sandbox.id)
+
+
+@router.delete("", status_code=202, operation_id="deleteSandboxes")
+async def delete_sandboxes(
+    call: Context, window: Paging, selection: Annotated[Selection, Query()]
+) -> Page[views.Accepted]:
+    """Delete the page that the same query would list. `next_cursor` leads to the next."""
+    for name in call.request.query_params:
+        if name not in (*Selection.model_fields, "cursor", "limit"):  # It would delete too much.
+            raise InvalidRequestError("there is no such filter", field=name[:64])
+    if selection.value == Search() and not selection.all:
+        raise InvalidRequestError("give a filter, or all=true to delete every sandbox", field="all")
+    operations, last = await call.services.sandboxes.delete_page(
+        call.organization_id, window.after, window.limit, selection.value
+    )
+    replies = await asyncio.gather(*(accepted(call, each) for each in operations))
+    return window.page_up_to(replies, last)
 
 
 @router.get("/{sandbox_id}", operation_id="getSandbox")

@@ -53,6 +53,7 @@ class Sandbox(BaseModel):
     accelerator: Accelerator | None
     boot_mode: BootMode | None
     metadata: Metadata
+    datasets: dict[str, str]
     ephemeral: bool
     expires_at: datetime | None
     idle_timeout: str | None
@@ -107,6 +108,7 @@ class Sandbox(BaseModel):
             accelerator=boot.accelerator if boot else None,
             boot_mode=boot.boot_mode if boot else None,
             metadata=sandbox.metadata,
+            datasets={each.path: each.dataset for each in sandbox.spec.datasets},
             ephemeral=sandbox.ephemeral,
             created_at=to_time(sandbox.created_at),
             updated_at=to_time(sandbox.updated_at),

@@ -61,6 +61,7 @@ def mcp(
         template or _DEFAULT_TEMPLATE,
         name="mcp",
         ephemeral=True,
+        wait_for_capacity=20,  # A client gives up on a tool after about a minute.
         snapshot=snapshot,
         env=options.variables_from(env),
         require_isolation="hardware" if require_kvm else None,

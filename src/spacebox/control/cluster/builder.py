@@ -37,6 +37,9 @@ class ClusterBuilder:
     async def put_blob(self, owner: str, sha256: str | None, data: AsyncIterable[bytes]) -> str:
         return await (await self._catalogue(owner)).put_blob(owner, sha256, data)
 
+    async def put_dataset(self, key: str, tar: AsyncIterable[bytes]) -> int:
+        return await (await self._catalogue(key)).put_dataset(key, tar)
+
     async def ensure(self, name: str) -> None:
         """Each node builds its own, so any that is left out builds it at its first create."""
         await self._fleet.ask_all(lambda peer: peer.stub(CATALOGUE).ensure(name))

@@ -16,7 +16,7 @@ from spacebox.model.ids import new_id
 from spacebox.model.node import Lifecycle, Oversight
 from spacebox.model.policy import DENY_ALL, NetworkPolicy
 from spacebox.model.records import Operation, Sandbox, Snapshot
-from spacebox.model.values import Boot, SandboxSpec, SnapshotInfo
+from spacebox.model.values import Boot, SandboxSpec, Shape, SnapshotInfo
 from spacebox.rpc.services import LIFECYCLE, OVERSIGHT
 from spacebox.store import leases, operations, sandboxes, snapshots, whereabouts
 from spacebox.store.database import Transaction
@@ -47,6 +47,9 @@ class Lives:
         self, tx: Transaction, sandbox: Sandbox, policy: NetworkPolicy, *, cold: bool = False
     ) -> str:
         return self.placement.choose(tx, sandbox, policy, cold=cold)
+
+    def check_could_fit(self, shape: Shape) -> None:
+        """`place` says so."""
 
     def is_alive(self, tx: Transaction, server_id: str) -> bool:
         return leases.holder_of(tx, server_id) is not None

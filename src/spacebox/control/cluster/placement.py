@@ -13,6 +13,8 @@ from spacebox.store import nodes, sandboxes, snapshots
 from spacebox.store.database import Transaction
 from spacebox.store.nodes import Ceilings, Wish
 
+_NEVER = {"reason": "never_fits"}
+
 
 def compatibility_of(tx: Transaction, sandbox: Sandbox) -> str | None:
     """That of the nodes that could restore its memory as it is now."""
@@ -52,7 +54,8 @@ class Placement:
             whose = "its node, which has the only copy," if wish.pinned else "no node"
             has = "has no" if wish.pinned else "has"
             message = f"{whose} {has} room for {shape.vcpu} vCPUs and {shape.memory_mib} MiB"
-            raise CapacityError(message, resource="memory")
+            hopeless = {} if nodes.any_is_large_enough(tx, wish, self.ceilings) else _NEVER
+            raise CapacityError(message, resource="memory", **hopeless)
         if wish.pinned:
             raise node_lost()
         needs = {

@@ -15,6 +15,7 @@ from spacebox.control.nodes import NODES
 from spacebox.control.sandboxes import enqueue
 from spacebox.control.services import Services
 from spacebox.model.audit import Actor, CredentialUse
+from spacebox.model.builds import is_stored
 from spacebox.model.cluster import SNAPSHOTS, Admission, Inventory, NodeProfile, Verdict
 from spacebox.model.errors import FailedPreconditionError, OutageError, SpaceboxError
 from spacebox.model.lifecycle import WITHOUT_VM, Action, State
@@ -151,7 +152,7 @@ def _judge(tx: Transaction, node_id: str, inventory: Inventory) -> tuple[Verdict
         if not each.busy
         and each.state is not states.get(each.id, each.state if each.state in WITHOUT_VM else None)
     ]
-    releases = {key for key in inventory.templates if key.startswith("sha256:")}
+    releases = {key for key in inventory.templates if is_stored(key)}
     if releases:
         releases -= templates.needed_digests(tx) | builds.needed_digests(tx)
     strays = _strays(residents, {report.id: report.generation for report in inventory.reports})

@@ -16,11 +16,11 @@ from spacebox.images import cache
 from spacebox.images.oci.convert import Converter
 from spacebox.images.templates import IMAGE, Config, Manifest
 from spacebox.model.builds import BuildSpec, Release
-from spacebox.model.errors import CapacityError
+from spacebox.model.errors import CapacityError, InvalidRequestError
 from spacebox.model.paths import Paths
 from spacebox.model.tasks import alongside
 from spacebox.model.values import MIB
-from spacebox.node import disk_guard
+from spacebox.node import datasets, disk_guard
 from spacebox.node.building import stages
 from spacebox.node.building.origins import Origins
 from spacebox.node.building.site import Site
@@ -72,6 +72,20 @@ class LocalBuilder:
         assert release
         return release
 
+    async def put_dataset(self, key: str, tar: AsyncIterable[bytes]) -> int:
+        async with self._workplace() as directory:
+            # A cache that ends with the workplace, since the archive is never needed again.
+            inbox = cache.Cache(directory / "inbox", self._settings.max_image_mib)
+            archive, image = directory / await inbox.receive(tar, directory), directory / IMAGE
+            (work := directory / "work").mkdir()
+            await self._converter.flatten(None, [archive], work, image)
+            if (size := image.stat().st_size) > datasets.MAX_BYTES:
+                raise InvalidRequestError(f"a dataset may hold {datasets.MAX_BYTES >> 30} GiB")
+            await asyncio.to_thread(
+                self._releases.get, key, lambda folder: files.link_or_copy(image, folder / IMAGE)
+            )
+        return size
+
     async def ensure(self, name: str) -> None:
         await self._equipment.built_ins.ensure(name)
 
@@ -98,8 +112,7 @@ class LocalBuilder:
     async def remove(self, digest: str) -> None:
         """With its base snapshots, unless a build has just made it."""
         if digest not in self._made.values():
-            bases = self._equipment.bases
-            await asyncio.gather(*(bases.discard(digest, s) for s in bases.shapes(digest).values()))
+            await self._equipment.bases.discard_all(digest)
         if digest not in self._made.values():
             await asyncio.to_thread(self._releases.remove, [self._releases.directory / digest])
 

@@ -53,6 +53,12 @@ class SharedBuilder:
             await self.depot.transfers.publish(f"{UPLOADS}{owner}/{digest}", Path(scratch))
         return digest
 
+    async def put_dataset(self, key: str, tar: AsyncIterable[bytes]) -> int:
+        with self.depot.keeping(key):
+            size = await self.node.builder.put_dataset(key, tar)
+            await self.depot.publish(key)
+        return size
+
     async def build(self, spec: BuildSpec) -> AsyncGenerator[str | Release, None]:
         progress: asyncio.Queue[str | None] = asyncio.Queue()
         task = asyncio.create_task(self._build(spec, progress))

@@ -10,13 +10,14 @@ from weakref import WeakValueDictionary
 
 from spacebox.blobs.transfers import Transfers
 from spacebox.images.templates import IMAGE
+from spacebox.model.builds import is_stored
 from spacebox.model.cluster import SNAPSHOTS, TEMPLATES
 from spacebox.model.ids import check_id
 from spacebox.model.paths import Paths
 from spacebox.node.local import LocalNode
-from spacebox.vmm.runtime import BOOT_FILES, MEMORY
+from spacebox.vmm.runtime import BOOT_FILES, DATASET_DRIVES, MEMORY
 
-_SHARED = {*BOOT_FILES, IMAGE, MEMORY}
+_SHARED = {*BOOT_FILES, *DATASET_DRIVES, IMAGE, MEMORY}
 
 
 class Depot:
@@ -46,7 +47,7 @@ class Depot:
 
     @asynccontextmanager
     async def holding(self, key: str | None) -> AsyncIterator[None]:
-        """A snapshot's id or a release's digest. It is here for as long as the body runs."""
+        """A snapshot, a release or a dataset. It is here for as long as the body runs."""
         if key is None:
             yield
             return
@@ -66,7 +67,7 @@ class Depot:
             async with self._turns.setdefault(key, asyncio.Lock()):
                 if self._in_use[key]:
                     continue
-                if key.startswith("sha256:"):
+                if is_stored(key):
                     await self._node.builder.remove(key)
                 else:
                     await self._node.delete_snapshot(key)
@@ -81,7 +82,7 @@ class Depot:
         return [name for name in surplus if name in sleepers]
 
     def _place(self, key: str) -> tuple[str, Path]:
-        if key.startswith("sha256:") and key[7:].isalnum():
+        if is_stored(key) and key.partition(":")[2].isalnum():
             return TEMPLATES + key, self._paths.templates / key
         return SNAPSHOTS + key, self._paths.snapshots / check_id("snap", key, "snapshot_id")
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -118,7 +119,10 @@ class TicketedLifecycle:
     async def create(self, spec: SandboxSpec) -> Boot:
         async def work() -> Boot:
             await self.turns.node.check_room(spec.shape)
-            async with self.turns.depot.holding(spec.snapshot_id or spec.release):
+            fresh = [spec.release, *(each.key for each in spec.datasets)]
+            async with AsyncExitStack() as stack:
+                for key in [spec.snapshot_id] if spec.snapshot_id else fresh:
+                    await stack.enter_async_context(self.turns.depot.holding(key))
                 return await self.turns.node.create(spec)
 
         return await self.turns.take(self.ticket, work)

@@ -1,0 +1,87 @@
+"""Datasets: files that are uploaded once, and mounted in any number of sandboxes."""
+
+import builtins
+import os
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, ClassVar
+
+from spacebox.client.api import Api, segment
+from spacebox.client.io import AsyncIo, Io
+from spacebox.client.results import DatasetInfo, pick
+from spacebox.client.sources import pieces_of
+from spacebox.model.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from tarfile import TarInfo
+
+
+class AsyncDataset:
+    """Read-only files for `Sandbox.create(datasets={"/data": name})`. No sandbox gets a copy."""
+
+    _io: ClassVar[Io] = AsyncIo()
+
+    @classmethod
+    async def upload(
+        cls,
+        name: str,
+        local: str | os.PathLike[str],
+        *,
+        url: str | None = None,
+        token: str | None = None,
+    ) -> DatasetInfo:
+        """A file, or a directory's contents, readable by every user of a guest.
+
+        It replaces the dataset of that name for sandboxes that are created from now on.
+        """
+        api = Api(cls._io, url, token)
+        with tempfile.TemporaryFile() as tar:
+            await api.io.blocking(partial(_pack, Path(local), tar))
+
+            async def send() -> Any:
+                tar.seek(0)
+                return await api.call_once("PUT", _path(name), content=pieces_of(tar, api.io))
+
+            return pick(DatasetInfo, await api.retrying(send))
+
+    @classmethod
+    async def get(
+        cls, name: str, *, url: str | None = None, token: str | None = None
+    ) -> DatasetInfo:
+        return pick(DatasetInfo, await Api(cls._io, url, token).call("GET", _path(name)))
+
+    @classmethod
+    async def list(
+        cls, *, url: str | None = None, token: str | None = None
+    ) -> builtins.list[DatasetInfo]:
+        return [pick(DatasetInfo, each) for each in await Api(cls._io, url, token).all("/datasets")]
+
+    @classmethod
+    async def delete(cls, name: str, *, url: str | None = None, token: str | None = None) -> None:
+        """Sandboxes and snapshots that have it keep it."""
+        await Api(cls._io, url, token).call("DELETE", _path(name))
+
+
+def _path(name: str) -> str:
+    return f"/datasets/{segment(name)}"
+
+
+def _pack(source: Path, file: IO[bytes]) -> None:
+    import tarfile
+
+    entries = sorted(source.iterdir()) if source.is_dir() else [source]
+    with tarfile.open(fileobj=file, mode="w") as tar:
+        for entry in entries:
+            real = entry.resolve() if entry is source else entry
+            tar.add(real, entry.name, filter=_for_everyone)
+
+
+def _for_everyone(entry: "TarInfo") -> "TarInfo":
+    if entry.isdev():
+        raise InvalidRequestError(f"{entry.name} is a device or a pipe, which no dataset holds")
+    if entry.name.rpartition("/")[2].startswith(".wh."):  # The image's packer would drop it.
+        raise InvalidRequestError(f"{entry.name}: no name in a dataset may start with .wh.")
+    entry.mode = 0o755 if entry.isdir() or entry.mode & 0o100 else 0o644
+    entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
+    return entry
