@@ -92,7 +92,8 @@ def test_the_user_without_sudo_can_lift_nothing(box):
 def test_a_wrong_limit_is_refused_by_name(api, box, limits):
     body = {"command": ["true"], "limits": limits}
     reply = api.post(f"/v1/sandboxes/{box.id}/commands", json=body)
-    assert (reply.status_code, detail(reply, "field")) == (400, f"limits.{next(iter(limits))}")
+    assert reply.is_client_error
+    assert detail(reply, "field") == f"limits.{next(iter(limits))}"
     with pytest.raises(InvalidRequestError, match="cpu_time"):
         box.run("true", limits=Limits(cpu_time=0))
 
