@@ -1,10 +1,11 @@
+import asyncio
 import hashlib
 import os
 import time
 
 import pytest
 
-from spacebox import NotFoundError
+from spacebox import AsyncSandbox, ConflictError, ForbiddenError, NotFoundError
 
 
 @pytest.mark.parametrize("name", ["🙂.txt", "文件 名", "a&b=c#d?%41+", "-rf", "quote'\""])
@@ -78,3 +79,70 @@ def test_a_download_follows_a_local_link_and_keeps_a_private_file_private(box, t
     (tmp_path / "link").symlink_to("target")
     box.files.download("private", tmp_path / "link")
     assert (tmp_path / "target").read_text() == "secret"
+
+
+def test_a_file_keeps_its_mode_but_opens_up_no_local_one(box, tmp_path):
+    box.run("echo x > tool; chmod 4555 tool; ln -sf tool to-tool").check()
+    (tmp_path / "old").touch(0o600)
+    for source, name in (("tool", "new"), ("to-tool", "linked"), ("tool", "old")):
+        box.files.download(source, tmp_path / name)
+    modes = {path.name: path.lstat().st_mode for path in tmp_path.iterdir()}
+    assert modes == {"new": 0o100555, "linked": 0o100555, "old": 0o100700}
+
+
+def test_a_new_directory_in_a_place_of_roots_becomes_the_users(fresh, tmp_path):
+    (tmp_path / "f").write_text("x")
+    fresh.files.upload(tmp_path, "/srv/a/b")
+    fresh.files.upload(tmp_path / "f", "/conf/f", user="nobody")
+    owners = fresh.run("stat -c %U:%a /srv /srv/a /srv/a/b /conf; ls -A /srv").stdout.split()
+    assert owners == ["root:755", "user:755", "user:755", "nobody:755", "a"]
+    # Nothing that exists changes hands, and no link of the user's steers root.
+    fresh.run("ln -s /etc planted").check()
+    for path in ("/etc", "/home/user/planted/new", "/root/new"):
+        with pytest.raises(ForbiddenError):
+            fresh.files.upload(tmp_path, path)
+    assert fresh.run("ls -d /etc/f /etc/new /root/new", user="root").stdout == ""
+
+
+def test_progress_rises_to_the_total_in_both_directions(server, box, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/big").write_bytes(bytes(size := 3 * 2**20 + 1))
+    calls = []
+
+    async def note(done, total):
+        calls.append((done, total))
+
+    async def transfer():
+        files = (await AsyncSandbox.connect(box.id, url=server.url, token=server.token)).files
+        for call, source, target, known in (
+            (files.upload, tmp_path / "in", "metered", True),
+            (files.upload, tmp_path / "in/big", "metered/big", True),
+            (files.download, "metered/big", tmp_path / "big", True),
+            (files.download, "metered", tmp_path / "out", False),
+        ):
+            calls.clear()
+            await call(source, target, on_progress=note)
+            counts, end = [done for done, _ in calls], calls[-1][0]
+            assert counts == sorted(counts)
+            assert len(set(counts)) > 2
+            assert calls[0] == (0, end if known else None)
+            assert size <= end == calls[-1][1] < size + 20_000
+
+    asyncio.run(transfer())
+
+
+@pytest.mark.parametrize(
+    ("path", "limit"), [("many", "max_bytes"), ("many/a", "max_bytes"), ("many", "max_entries")]
+)
+def test_a_download_over_its_limit_leaves_nothing(box, tmp_path, path, limit):
+    box.run("mkdir -p many; echo four > many/a; touch many/b many/c").check()
+    with pytest.raises(ForbiddenError, match=limit):
+        box.files.download(path, tmp_path / "out", **{limit: 2})
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_directory_does_not_replace_a_local_file(box, tmp_path):
+    (tmp_path / "f").write_text("mine")
+    with pytest.raises(ConflictError, match="is a directory"):
+        box.files.download("/etc/apt", tmp_path / "f")
+    assert (tmp_path / "f").read_text() == "mine"

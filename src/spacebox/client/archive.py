@@ -1,66 +1,102 @@
 """Local directories to and from tar. What comes out of a guest never writes outside its target."""
 
+import errno
 import os
 import shutil
+import stat
 import tarfile
-from pathlib import Path, PurePosixPath
+import tempfile
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import IO
 
-from spacebox.model.errors import ForbiddenError, SpaceboxError
+from spacebox.client import untar
+from spacebox.client.ignoring import Unignored
+from spacebox.client.limits import Limits
+from spacebox.client.untar import is_real_directory
+from spacebox.model.errors import ConflictError
 
 
-def pack(directory: Path, archive: IO[bytes]) -> None:
-    with tarfile.open(fileobj=archive, mode="w") as tar:
-        for child in sorted(directory.iterdir()):
-            tar.add(child, child.name)
+def pack(directory: Path, archive: IO[bytes], *, gitignore: bool = False) -> None:
+    wanted = Unignored(directory, trusted=True) if gitignore else None
+    with tarfile.open(fileobj=archive, mode="w", encoding="utf-8") as tar:
+        for name in _walk(directory, wanted):
+            tar.add(directory / name, name, recursive=False)
 
 
-def unpack(archive: IO[bytes], directory: Path) -> None:
+def unpack(
+    archive: IO[bytes], directory: Path, limits: Limits | None = None, *, gitignore: bool = False
+) -> None:
     """Keeps links, times and permissions; drops owners, setuid bits and devices.
 
-    tarfile's own filters are missing from some of the Pythons that we support.
+    All is unpacked aside and then moved in, so an archive that is refused changes nothing.
     """
+    is_new = not directory.exists()
     directory.mkdir(parents=True, exist_ok=True)
     root = directory.resolve()
-    made = []
     try:
-        with tarfile.open(fileobj=archive, mode="r|") as tar:
-            for member in tar:
-                target = _inside(root, member.name)
-                _extract(tar, member, root, target)
-                if member.isdir():
-                    made.append((target, member.mode))
-    except (tarfile.TarError, OverflowError, ValueError) as error:
-        raise SpaceboxError(f"the sandbox sent a broken archive: {error}") from error
-    for target, mode in reversed(made):  # Last, since a mode may forbid writing into it.
-        target.chmod(mode & 0o777)
+        with tempfile.TemporaryDirectory(prefix=".spacebox-", dir=root) as aside:
+            stage = Path(aside, "tree")  # One down, where the archive has no say in the mode.
+            stage.mkdir()
+            directories = untar.extract(archive, stage, limits or Limits())
+            wanted = Unignored(stage, trusted=False) if gitignore else None
+            names = list(_walk(stage, wanted))
+            _check_for_clashes(stage, root, names)
+            _move_in(stage, root, names, directories)
+    except BaseException:
+        if is_new:
+            with suppress(OSError):
+                root.rmdir()
+        raise
 
 
-def _inside(root: Path, name: str) -> Path:
-    parts = PurePosixPath(name).parts
-    target = root.joinpath(*parts)
-    # No link on the way may be followed, whether the archive brought it or it was there before.
-    if ".." in parts or root not in target.parents or target.parent.resolve() != target.parent:
-        raise ForbiddenError(f"the archive's {name!r} leads outside {root}")
-    return target
+def _walk(root: Path, wanted: Container[str] | None) -> Iterator[str]:
+    """Relative paths, each directory before what it holds. No link is followed."""
+    pending = sorted(os.listdir(root), reverse=True)
+    while pending:
+        name = pending.pop()
+        if wanted is None or name in wanted:
+            yield name
+            if is_real_directory(root / name):
+                pending += sorted((f"{name}/{x}" for x in os.listdir(root / name)), reverse=True)
 
 
-def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, root: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if target.is_symlink() or target.is_file():
-        target.unlink()
-    if member.isdir():
-        target.mkdir(exist_ok=True)
-    elif member.issym():
-        target.symlink_to(member.linkname)
-    elif member.islnk():
-        source = _inside(root, member.linkname)
-        if source.is_symlink():
-            target.symlink_to(source.readlink())
-        else:
-            os.link(source, target)
-    elif member.isreg() and (content := tar.extractfile(member)):
-        with target.open("xb") as file:
-            shutil.copyfileobj(content, file)
-        target.chmod(member.mode & 0o777)
-        os.utime(target, (member.mtime, member.mtime))
+def _check_for_clashes(stage: Path, root: Path, names: list[str]) -> None:
+    """A directory is never given up for a file or a link: it may hold anything."""
+    shared = {""}
+    for name in names:
+        if name.rpartition("/")[0] in shared and is_real_directory(root / name):
+            if not is_real_directory(stage / name):
+                raise ConflictError(f"{root / name} is a directory here, but not in the sandbox")
+            shared.add(name)
+
+
+def _move_in(stage: Path, root: Path, names: list[str], directories: untar.Directories) -> None:
+    entered = []
+    for name in names:
+        source, target = stage / name, root / name
+        if not is_real_directory(source):
+            _replace(source, target)
+            continue
+        if not is_real_directory(target):
+            target.unlink(missing_ok=True)  # A link that was here is replaced, not followed.
+            target.mkdir()
+        if source in directories:
+            # As closed as it will end up, but to us: an earlier download may have locked us out.
+            with suppress(PermissionError):
+                target.chmod(directories[source][0] | stat.S_IRWXU)
+                entered.append((target, *directories[source]))
+    for target, mode, time in reversed(entered):
+        os.utime(target, (time, time))
+        target.chmod(mode)
+
+
+def _replace(source: Path, target: Path) -> None:
+    try:
+        source.replace(target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise OSError(error.errno, error.strerror, str(target)) from None
+        target.unlink(missing_ok=True)  # Below a mount point.
+        shutil.copy2(source, target, follow_symlinks=False)

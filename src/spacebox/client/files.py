@@ -3,23 +3,30 @@
 import builtins
 import io
 import os
+import posixpath
+import shutil
 import stat
 import tempfile
 import uuid
 from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from spacebox.client.api import Api, idempotent
+from spacebox.client.limits import MAX_BYTES, MAX_ENTRIES, Limits
+from spacebox.client.meter import Meter, OnProgress
 from spacebox.client.results import FileInfo, file_info
 from spacebox.client.sources import Data, Source, pieces_of
 from spacebox.client.watch import AsyncWatch
-from spacebox.model.errors import InvalidRequestError, SpaceboxError
+from spacebox.model.errors import ConflictError, NotFoundError, SpaceboxError
 
 LocalPath = str | os.PathLike[str]
 
 _DOWNLOAD_ATTEMPTS = 5
+_MAX_LINKS = 40
+_UNMETERED = Meter()
 
 
 class AsyncFiles:
@@ -66,38 +73,72 @@ class AsyncFiles:
         octal = None if mode is None else f"{mode:03o}"
         return await self._put(data, path=path, user=user, append=append, mode=octal)
 
-    async def upload(self, local: LocalPath, path: str, *, user: str | None = None) -> None:
-        """Copy a local file to `path`, or a local directory's contents into `path`."""
-        from spacebox.client import archive
+    async def upload(
+        self,
+        local: LocalPath,
+        path: str,
+        *,
+        user: str | None = None,
+        gitignore: bool = False,
+        on_progress: OnProgress | None = None,
+    ) -> None:
+        """Copy a local file to `path`, or a local directory's contents into `path`.
+
+        All belongs to `user`, as do the directories that are made on the way, even /app.
+        `gitignore` leaves out what git would. `on_progress` gets the bytes so far, and in all.
+        """
+        from spacebox.client import archive, owning
 
         source = Path(local)
         if source.is_dir():
             with tempfile.TemporaryFile() as tar:
-                await self._api.io.blocking(partial(archive.pack, source, tar))
+                await self._api.io.blocking(partial(archive.pack, source, tar, gitignore=gitignore))
+                meter = Meter(on_progress, tar.tell())
                 tar.seek(0)
-                await self._put(tar, path=path, user=user, format="tar")
-        else:
-            with source.open("rb") as file:
-                await self.write(path, file, mode=stat.S_IMODE(source.stat().st_mode), user=user)
+                await owning.make_directory(self, path, user)
+                await self._put(tar, meter, path=path, user=user, format="tar")
+            return
+        with source.open("rb") as file:
+            status = os.fstat(file.fileno())
+            meter = Meter(on_progress, status.st_size if stat.S_ISREG(status.st_mode) else None)
+            if posixpath.isabs(path):
+                await owning.make_directory(self, posixpath.dirname(path), user)
+            mode = f"{stat.S_IMODE(status.st_mode):03o}"
+            await self._put(file, meter, path=path, user=user, mode=mode)
 
-    async def download(self, path: str, local: LocalPath, *, user: str | None = None) -> None:
-        """Copy a file to `local`, or a directory's contents into `local`."""
+    async def download(
+        self,
+        path: str,
+        local: LocalPath,
+        *,
+        user: str | None = None,
+        gitignore: bool = False,
+        on_progress: OnProgress | None = None,
+        max_bytes: int = MAX_BYTES,
+        max_entries: int = MAX_ENTRIES,
+    ) -> None:
+        """Copy a file to `local`, or a directory's contents into `local`, and never outside it.
+
+        `gitignore` leaves out what the directory's own .gitignore files name. `on_progress` gets
+        the bytes so far, and in all, which for a directory is None until the last call.
+        """
         from spacebox.client import archive
 
-        target = Path(local)
-        entry = await self.stat(path, user=user)
-        try:
-            if entry.file_type != "directory":
-                mode = entry.mode & 0o777 if entry.file_type == "file" else 0o666
-                await self._download_file(path, target, user, mode)
-                return
-        except InvalidRequestError as error:
-            if error.details.get("reason") != "is_directory":  # A link to one.
-                raise
+        target, limits = Path(local), Limits(max_bytes, max_entries)
+        entry = await self._followed(path, user)
+        if entry.file_type != "directory":
+            meter = Meter(on_progress, entry.size_bytes or None, limits)
+            mode = entry.mode & 0o777 if entry.file_type == "file" else 0o600
+            await self._download_file(path, target, user, mode, meter)
+            return
+        if target.exists() and not target.is_dir():
+            raise ConflictError(f"{path} is a directory, but {target} is not")
         with tempfile.TemporaryFile() as tar:
-            await self._get(tar, path=path, user=user, format="tar")
+            meter = Meter(on_progress, None, limits)
+            await self._get(tar, meter, path=path, user=user, format="tar")
             tar.seek(0)
-            await self._api.io.blocking(partial(archive.unpack, tar, target))
+            unpack = partial(archive.unpack, tar, target, limits, gitignore=gitignore)
+            await self._api.io.blocking(unpack)
 
     async def stat(self, path: str, *, user: str | None = None) -> FileInfo:
         """A symbolic link is described, not followed."""
@@ -133,21 +174,32 @@ class AsyncFiles:
     async def _verb(self, verb: str, **body: Any) -> Any:
         return await self._api.call("POST", f"{self._path}:{verb}", body=body, headers=idempotent())
 
-    async def _put(self, data: Source, **query: Any) -> int:
+    async def _followed(self, path: str, user: str | None) -> FileInfo:
+        """What a link leads to, or the link where that has no name, as in /proc."""
+        entry = await self.stat(path, user=user)
+        with suppress(NotFoundError):
+            for _ in range(_MAX_LINKS):
+                if not entry.symlink_target:
+                    break
+                path = posixpath.join(posixpath.dirname(path) or ".", entry.symlink_target)
+                entry = await self.stat(path, user=user)
+        return entry
+
+    async def _put(self, data: Source, meter: Meter = _UNMETERED, **query: Any) -> int:
         headers = idempotent()
         start = data.tell() if isinstance(data, io.IOBase) and data.seekable() else None
 
         async def attempt() -> int:
             if isinstance(data, io.IOBase) and start is not None:
                 data.seek(start)
-            content = pieces_of(data, self._api.io)
+            content = meter.over(pieces_of(data, self._api.io))
             options = {"content": content, "query": query, "headers": headers}
             return int((await self._api.call_once("PUT", self._path, **options))["bytes_written"])
 
         repeatable = isinstance(data, Data) or start is not None
         return await (self._api.retrying(attempt) if repeatable else attempt())
 
-    async def _get(self, sink: IO[bytes], **query: Any) -> None:
+    async def _get(self, sink: IO[bytes], meter: Meter = _UNMETERED, **query: Any) -> None:
         begun = 0
 
         async def attempt() -> None:
@@ -158,26 +210,36 @@ class AsyncFiles:
             sink.truncate()
             async with self._api.open("GET", self._path, query=query) as pieces:
                 begun += 1
-                async for piece in pieces:
+                async for piece in meter.over(pieces):
                     sink.write(piece)
 
         await self._api.retrying(attempt)
 
-    async def _download_file(self, path: str, target: Path, user: str | None, mode: int) -> None:
-        # A link, a device or a pipe is written through, not replaced.
-        if target.is_symlink() or (target.exists() and not target.is_file()):
+    async def _download_file(
+        self, path: str, target: Path, user: str | None, mode: int, meter: Meter
+    ) -> None:
+        if target.exists() and not target.is_file():  # A device or a pipe is written through.
             with target.open("wb") as file:
-                async for piece in self.stream(path, user=user):
-                    file.write(piece)
+                async with aclosing(self.stream(path, user=user)) as pieces:
+                    async for piece in meter.over(pieces):
+                        file.write(piece)
             return
         target.parent.mkdir(parents=True, exist_ok=True)
+        if target.is_symlink():  # So is a link, but only once all has come.
+            with tempfile.TemporaryFile() as whole:
+                await self._get(whole, meter, path=path, user=user, format="file")
+                whole.seek(0)
+                with open(target, "wb", opener=partial(os.open, mode=mode)) as file:
+                    await self._api.io.blocking(partial(shutil.copyfileobj, whole, file))
+            return
         draft = target.with_name(f".spacebox-{uuid.uuid4().hex[:12]}")
         try:
-            draft.touch(mode | 0o600)
-            if target.exists():
-                draft.chmod(stat.S_IMODE(target.stat().st_mode) | 0o600)
-            with draft.open("wb") as file:
-                await self._get(file, path=path, user=user, format="file")
+            with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
+                await self._get(file, meter, path=path, user=user, format="file")
+            if target.exists():  # Who may read and write it stays; readers may run a program.
+                old = target.stat().st_mode
+                mode = old & 0o666 | mode & (old & 0o444) >> 2
+            draft.chmod(mode)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
