@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from spacebox.cli import cargo
+from spacebox.cli.copying import DEFAULT_MAX_MIB, MaxEntries, MaxSize, Outward
 from spacebox.cli.egress import report_denials
 from spacebox.cli.options import (
     Allow,
@@ -25,6 +27,7 @@ from spacebox.cli.options import (
     secrets_from,
     variables_from,
 )
+from spacebox.client.limits import MAX_ENTRIES
 from spacebox.model.errors import InvalidRequestError, SpaceboxError
 
 if TYPE_CHECKING:
@@ -44,6 +47,8 @@ Interactive = Annotated[
 
 Tty = Annotated[bool, typer.Option("--tty", "-t", help="Run it on a terminal.")]
 
+_OUR_FAILURE = 125
+
 
 def run(
     command: Argv,
@@ -57,6 +62,12 @@ def run(
     secret: Secret = None,
     network_policy: PolicyFile = None,
     snapshot: Snapshot = None,
+    copy: cargo.Copy = None,
+    out: cargo.Out = None,
+    gitignore: cargo.CopyGitignore = False,
+    out_gitignore: cargo.OutGitignore = False,
+    max_size: MaxSize = DEFAULT_MAX_MIB,
+    max_entries: MaxEntries = MAX_ENTRIES,
     env: Env = None,
     workdir: Workdir = None,
     user: User = None,
@@ -66,6 +77,7 @@ def run(
 ) -> None:
     """Run one command in a fresh sandbox, and delete it afterwards."""
     variables = variables_from(env)
+    copies, outs = cargo.copies_from(copy), cargo.outs_from(out)
     with sandbox_class().create(
         template,
         vcpu=vcpu,
@@ -79,7 +91,16 @@ def run(
         snapshot=snapshot,
         ephemeral=True,
     ) as box:
-        code = _attached(box, command, variables, workdir, user, timeout, interactive, tty)
+        first_directory = cargo.load(box, copies, user, gitignore)
+        workdir = workdir or first_directory
+        try:
+            code = _attached(box, command, variables, workdir, user, timeout, interactive, tty)
+        except SystemExit as ending:  # A signal ended it. What it made is still wanted.
+            code = int(ending.code or 0)
+        if not cargo.unload(
+            box, outs, workdir, Outward(user, out_gitignore, max_size, max_entries)
+        ):
+            code = code or _OUR_FAILURE
         with suppress(SpaceboxError):  # The command's own exit code matters more.
             report_denials(box.network.summary())
     raise typer.Exit(code)
