@@ -27,10 +27,11 @@ def project(tmp_path):
 
 def test_a_project_goes_in_and_what_it_builds_comes_out(server, project):
     flags = ["--copy", ".:/app", "--out", "/app/dist:dist"]
-    result = server.cli("run", *flags, "--", "./build.sh", cwd=project)
+    (project / "Makefile").write_text("test:\n\t@./build.sh\n")
+    result = server.cli("run", *flags, "--", "make", "test", cwd=project)
     assert (result.stdout, result.stderr) == (b"", b"")
     report = (project / "dist/report").read_text().split()
-    assert report == ["/app", "user", "user", "build.sh", "debug.log", "dist"]
+    assert report == ["/app", "user", "user", "Makefile", "build.sh", "debug.log", "dist"]
     assert (project / "dist/tool").stat().st_mode == 0o100750
     assert os.readlink(project / "dist/link") == "tool"
 
@@ -135,3 +136,10 @@ def test_a_drive_letter_belongs_to_the_local_path(tmp_path, monkeypatch):
     assert copying.remote_sides("c:/src", "mine:/app") == [None, ("mine", "/app")]
     assert cargo.copies_from([r"C:\src:/app"])[0][:2] == (r"C:\src", "/app")
     assert cargo.outs_from([r"/app:C:\src"])[0][:2] == (r"C:\src", "/app")
+
+
+def test_cp_takes_a_name(server, tmp_path):
+    box = server.create(name="mine")
+    (tmp_path / "f").write_text("content")
+    server.cli("cp", tmp_path / "f", "mine:/new/f")
+    assert box.files.read_text("/new/f") == "content"

@@ -9,7 +9,7 @@ import pytest
 
 from spacebox import ConflictError, ForbiddenError, SpaceboxError
 from spacebox.client import archive, untar
-from spacebox.client.limits import Limits
+from spacebox.client.download_limits import DownloadLimits
 
 
 def entry(name, kind=REGTYPE, linkname="", **fields):
@@ -73,7 +73,7 @@ REFUSED = {
 def test_a_refused_archive_changes_nothing_anywhere(tmp_path, target, entries, said):
     before = state(tmp_path)
     with pytest.raises(SpaceboxError, match=said):
-        archive.unpack(tar_of(entry("mine", size=1), *entries), target, Limits(5000, 150))
+        archive.unpack(tar_of(entry("mine", size=1), *entries), target, DownloadLimits(5000, 150))
     assert state(tmp_path) == before
 
 

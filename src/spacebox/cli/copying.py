@@ -11,7 +11,7 @@ import typer
 
 from spacebox.cli import progress
 from spacebox.cli.options import User, sandbox_class
-from spacebox.client.limits import MAX_BYTES, MAX_ENTRIES
+from spacebox.client.download_limits import MAX_BYTES, MAX_ENTRIES
 from spacebox.model.errors import InvalidRequestError, NotFoundError
 
 if TYPE_CHECKING:

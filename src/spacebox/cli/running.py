@@ -27,7 +27,7 @@ from spacebox.cli.options import (
     secrets_from,
     variables_from,
 )
-from spacebox.client.limits import MAX_ENTRIES
+from spacebox.client.download_limits import MAX_ENTRIES
 from spacebox.model.errors import InvalidRequestError, SpaceboxError
 
 if TYPE_CHECKING:

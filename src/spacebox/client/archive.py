@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import IO
 
 from spacebox.client import untar
+from spacebox.client.download_limits import DownloadLimits
 from spacebox.client.ignoring import Unignored
-from spacebox.client.limits import Limits
 from spacebox.client.untar import is_real_directory
 from spacebox.model.errors import ConflictError
 
@@ -26,7 +26,11 @@ def pack(directory: Path, archive: IO[bytes], *, gitignore: bool = False) -> Non
 
 
 def unpack(
-    archive: IO[bytes], directory: Path, limits: Limits | None = None, *, gitignore: bool = False
+    archive: IO[bytes],
+    directory: Path,
+    limits: DownloadLimits | None = None,
+    *,
+    gitignore: bool = False,
 ) -> None:
     """Keeps links, times and permissions; drops owners, setuid bits and devices.
 
@@ -39,7 +43,7 @@ def unpack(
         with tempfile.TemporaryDirectory(prefix=".spacebox-", dir=root) as aside:
             stage = Path(aside, "tree")  # One down, where the archive has no say in the mode.
             stage.mkdir()
-            directories = untar.extract(archive, stage, limits or Limits())
+            directories = untar.extract(archive, stage, limits or DownloadLimits())
             wanted = Unignored(stage, trusted=False) if gitignore else None
             names = list(_walk(stage, wanted))
             _check_for_clashes(stage, root, names)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from spacebox.client.api import Api, idempotent
-from spacebox.client.limits import MAX_BYTES, MAX_ENTRIES, Limits
+from spacebox.client.download_limits import MAX_BYTES, MAX_ENTRIES, DownloadLimits
 from spacebox.client.meter import Meter, OnProgress
 from spacebox.client.results import FileInfo, file_info
 from spacebox.client.sources import Data, Source, pieces_of
@@ -124,7 +124,7 @@ class AsyncFiles:
         """
         from spacebox.client import archive
 
-        target, limits = Path(local), Limits(max_bytes, max_entries)
+        target, limits = Path(local), DownloadLimits(max_bytes, max_entries)
         entry = await self._followed(path, user)
         if entry.file_type != "directory":
             meter = Meter(on_progress, entry.size_bytes or None, limits)

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
-from spacebox.client.limits import Limits
+from spacebox.client.download_limits import DownloadLimits
 
 # Gets the bytes so far, and in all if that is known. In the async SDK it may be a coroutine.
 OnProgress = Callable[[int, int | None], object]
@@ -14,7 +14,7 @@ OnProgress = Callable[[int, int | None], object]
 class Meter:
     on_progress: OnProgress | None = None
     total: int | None = None
-    limits: Limits | None = None
+    limits: DownloadLimits | None = None
 
     async def over(self, pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         """Each attempt starts at 0, and one that gets through ends with two equal numbers."""

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
 
-from spacebox.client.limits import Limits
+from spacebox.client.download_limits import DownloadLimits
 from spacebox.model.errors import ForbiddenError, SpaceboxError
 
 MAX_DEPTH = 128
@@ -30,7 +30,7 @@ _NOT_ON_WINDOWS = re.compile(
 Directories = dict[Path, tuple[int, float]]
 
 
-def extract(archive: IO[bytes], root: Path, limits: Limits) -> Directories:
+def extract(archive: IO[bytes], root: Path, limits: DownloadLimits) -> Directories:
     extraction = _Extraction(root, limits)
     try:
         for member, content in _members(archive):
@@ -81,7 +81,7 @@ def _members(archive: IO[bytes]) -> Iterator[tuple[tarfile.TarInfo, IO[bytes] | 
 
 
 class _Extraction:
-    def __init__(self, root: Path, limits: Limits) -> None:
+    def __init__(self, root: Path, limits: DownloadLimits) -> None:
         self._root = root
         self._limits = limits
         self._bytes = self._entries = 0

@@ -9,7 +9,7 @@ MAX_ENTRIES = 1_000_000
 
 
 @dataclass(frozen=True)
-class Limits:
+class DownloadLimits:
     max_bytes: int = MAX_BYTES
     max_entries: int = MAX_ENTRIES
 
