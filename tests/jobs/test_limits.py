@@ -74,6 +74,14 @@ def test_output_is_cut_at_the_limit(box, command, reason):
     assert (result.exit_code == 0) == (reason == "exited")
 
 
+def test_the_cli_takes_limits_and_says_which_was_passed(server, box):
+    ended = server.cli(
+        "exec", "--max-output", "4", "--max-memory", "32M", box.id, "yes", check=False
+    )
+    assert (ended.returncode, ended.stdout) == (137, b"y\ny\n")
+    assert b"printed more" in ended.stderr
+
+
 def test_the_user_without_sudo_can_lift_nothing(box):
     group = "/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)"
     attempts = [

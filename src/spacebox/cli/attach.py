@@ -3,14 +3,13 @@
 import os
 import select
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
-from spacebox import Process, Sandbox, SpaceboxError
+from spacebox import Process, SpaceboxError
 from spacebox.cli.output import say
 from spacebox.client.sources import PIECE_BYTES
 
@@ -19,22 +18,16 @@ T = TypeVar("T")
 # Linux's numbers, which are not every client's.
 _FORWARDED = {"SIGHUP": 1, "SIGINT": 2, "SIGTERM": 15}
 _BROKEN_PIPE = 128 + 13
-_EXPLANATIONS = {"timeout": "the command timed out", "oom": "the command ran out of memory"}
+_EXPLANATIONS = {
+    "timeout": "the command timed out",
+    "cpu_limit": "the command used up its CPU time",
+    "oom": "the command ran out of memory",
+    "output_limit": "the command printed more than it may",
+}
 
 
-def run_attached(
-    box: Sandbox,
-    argv: list[str],
-    env: dict[str, str],
-    cwd: str | None,
-    user: str | None,
-    timeout: float | None,
-    interactive: bool | None,
-) -> int:
+def join(process: Process, *, interactive: bool) -> int:
     """Returns the exit code for this program."""
-    if interactive is None:
-        interactive = sys.stdin is not None and not sys.stdin.isatty()
-    process = box.start(argv, stdin=interactive, env=env, cwd=cwd, user=user, timeout=timeout)
     process.lossless = True
     if interactive:
         in_background(lambda: _pass_stdin(process))
@@ -51,6 +44,8 @@ def run_attached(
     result = process.wait()
     if result.reason in _EXPLANATIONS:
         say(_EXPLANATIONS[result.reason])
+    if result.hit_process_limit:
+        say("the command was refused a process or a thread")
     return result.exit_code
 
 

@@ -1,13 +1,17 @@
-"""Commands that run a command in a sandbox, and wait for it."""
+"""Commands that run a command in a sandbox."""
 
+import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from spacebox.cli import cargo
 from spacebox.cli.copying import DEFAULT_MAX_MIB, MaxEntries, MaxSize, Outward
+from spacebox.cli.datasets import Mounted, mounts_from
 from spacebox.cli.egress import report_denials
+from spacebox.cli.limits import CpuTime, MaxMemory, MaxOutput, MaxProcesses, limits_from
 from spacebox.cli.options import (
     Allow,
     Deny,
@@ -29,6 +33,7 @@ from spacebox.cli.options import (
 )
 from spacebox.client.download_limits import MAX_ENTRIES
 from spacebox.model.errors import InvalidRequestError, SpaceboxError
+from spacebox.model.values import Command
 
 if TYPE_CHECKING:
     from spacebox import Sandbox
@@ -62,6 +67,7 @@ def run(
     secret: Secret = None,
     network_policy: PolicyFile = None,
     snapshot: Snapshot = None,
+    dataset: Mounted = None,
     copy: cargo.Copy = None,
     out: cargo.Out = None,
     gitignore: cargo.CopyGitignore = False,
@@ -72,11 +78,17 @@ def run(
     workdir: Workdir = None,
     user: User = None,
     timeout: Timeout = None,
+    cpu_time: CpuTime = None,
+    max_memory: MaxMemory = None,
+    max_processes: MaxProcesses = None,
+    max_output: MaxOutput = None,
     interactive: Interactive = None,
     tty: Tty = False,
 ) -> None:
     """Run one command in a fresh sandbox, and delete it afterwards."""
-    variables = variables_from(env)
+    limits = limits_from(cpu_time, max_memory, max_processes, max_output)
+    wanted = Command(command, workdir, variables_from(env), user, timeout, limits=limits)
+    _check_terminal(wanted, interactive, tty)
     copies, outs = cargo.copies_from(copy), cargo.outs_from(out)
     with sandbox_class().create(
         template,
@@ -89,12 +101,13 @@ def run(
         deny=deny or (),
         secrets=secrets_from(secret),
         snapshot=snapshot,
+        datasets=mounts_from(dataset),
         ephemeral=True,
     ) as box:
         first_directory = cargo.load(box, copies, user, gitignore)
         workdir = workdir or first_directory
         try:
-            code = _attached(box, command, variables, workdir, user, timeout, interactive, tty)
+            code = _attached(box, replace(wanted, cwd=workdir), interactive, tty)
         except SystemExit as ending:  # A signal ended it. What it made is still wanted.
             code = int(ending.code or 0)
         if not cargo.unload(
@@ -113,35 +126,51 @@ def execute(
     workdir: Workdir = None,
     user: User = None,
     timeout: Timeout = None,
+    cpu_time: CpuTime = None,
+    max_memory: MaxMemory = None,
+    max_processes: MaxProcesses = None,
+    max_output: MaxOutput = None,
     interactive: Interactive = None,
     tty: Tty = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Start it, print its id, and leave it to run.")
+    ] = False,
 ) -> None:
     """Run a command in an existing sandbox. Options come before its id."""
     argv = command[1:] if command[0] == "--" else command
     if not argv or argv[0].startswith("-"):
         raise InvalidRequestError("usage: spacebox exec [OPTIONS] SANDBOX [--] COMMAND...")
+    if detach and (interactive or tty):
+        raise InvalidRequestError("a detached command has no input, so -d excludes -i and -t")
+    limits = limits_from(cpu_time, max_memory, max_processes, max_output)
+    wanted = Command(argv, workdir, variables_from(env), user, timeout, limits=limits)
+    _check_terminal(wanted, interactive, tty)
     box = sandbox_class().connect(sandbox)
-    raise typer.Exit(
-        _attached(box, argv, variables_from(env), workdir, user, timeout, interactive, tty)
-    )
+    if detach:
+        print(box.start(argv, limits=limits, **_options(wanted)).id)
+    else:
+        raise typer.Exit(_attached(box, wanted, interactive, tty))
 
 
-def _attached(
-    box: "Sandbox",
-    argv: list[str],
-    env: dict[str, str],
-    cwd: str | None,
-    user: str | None,
-    timeout: float | None,
-    interactive: bool | None,
-    tty: bool,
-) -> int:
+def _check_terminal(command: Command, interactive: bool | None, tty: bool) -> None:
+    if tty and interactive is False:
+        raise InvalidRequestError("a terminal always takes input, so -t and -n exclude each other")
+    if tty and command.limits:
+        raise InvalidRequestError("a command on a terminal takes no limit but --timeout")
+
+
+def _attached(box: "Sandbox", command: Command, interactive: bool | None, tty: bool) -> int:
     from spacebox.cli import attach, terminal
 
-    if not tty:
-        return attach.run_attached(box, argv, env, cwd, user, timeout, interactive)
-    if interactive is False:
-        raise InvalidRequestError("a terminal always takes input, so -t and -n exclude each other")
-    cols, rows = terminal.size()
-    process = box.terminal(argv, cols=cols, rows=rows, env=env, cwd=cwd, user=user, timeout=timeout)
-    return terminal.join(box, process, detachable=False)
+    if tty:
+        cols, rows = terminal.size()
+        process = box.terminal(command.argv, cols=cols, rows=rows, **_options(command))
+        return terminal.join(box, process, detachable=False)
+    if interactive is None:
+        interactive = sys.stdin is not None and not sys.stdin.isatty()
+    process = box.start(command.argv, stdin=interactive, limits=command.limits, **_options(command))
+    return attach.join(process, interactive=interactive)
+
+
+def _options(command: Command) -> dict[str, Any]:
+    return {name: getattr(command, name) for name in ("env", "cwd", "user", "timeout")}

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from fastapi import APIRouter, Depends, Query
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
+from spacebox.api.native import fields
 from spacebox.api.native.context import Call, Context, admin_only, operator_only, to_time
 from spacebox.api.native.paging import Page, window_of
 from spacebox.control.organizations import Organizations
@@ -25,7 +26,7 @@ class Filter(BaseModel):
     action: Annotated[_Word | None, Field(description="Or the part before its dot.")] = None
     actor: audit.ActorKind | None = None
     key_id: _Word | None = None
-    sandbox_id: _Word | None = None
+    sandbox_id: fields.Name | None = None
     target: _Word | None = None
     since: AwareDatetime | None = None
     until: AwareDatetime | None = None
