@@ -1,0 +1,121 @@
+"""Copies a folder as it was at one instant, with no lock that would hold the server up.
+
+The folder is looked at before and after. If anything has changed, the copy is taken back.
+"""
+
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from spacebox.backup.archive import Identity, Writer, identity
+from spacebox.backup.index import JAIL_RECORD, Content
+from spacebox.host.jail import Jail
+from spacebox.model.errors import HostError
+from spacebox.node.record import Record
+from spacebox.node.saved import SUSPENDED
+from spacebox.vmm.runtime import DEVICES, DISK, MEMORY, SCRATCH
+
+_ATTEMPTS = 3
+# These belong to a VM or to an operation, and a restored sandbox has neither.
+_PASSING = {JAIL_RECORD, DEVICES, *SCRATCH, "should-run", "should-pause", f"{DISK}.incoming"}
+
+Listing = dict[Path, os.stat_result]
+
+
+class NotCopiedError(Exception):
+    """Its text follows the name of what was not."""
+
+
+class GoneError(NotCopiedError):
+    def __init__(self) -> None:
+        super().__init__("had no files")
+
+
+@dataclass(frozen=True)
+class Copy:
+    """By their names in the home."""
+
+    directories: dict[str, int]
+    files: dict[str, Content]
+
+
+def copy(writer: Writer, home: Path, folder: Path, look: Callable[[Path], Listing]) -> Copy:
+    """`look` lists what to copy, or raises NotCopiedError."""
+    for _ in range(_ATTEMPTS):
+        position = writer.position
+        try:
+            before = look(folder)
+        except FileNotFoundError:
+            if not folder.exists():
+                raise GoneError from None
+            continue
+        with suppress(FileNotFoundError, NotCopiedError):
+            found = _store(writer, home, before)
+            if _versions(look(folder)) == _versions(before):
+                return found
+        writer.rewind(position)
+    raise NotCopiedError("kept changing")
+
+
+def everything(folder: Path) -> Listing:
+    return dict(_walk(folder))
+
+
+def sandbox_at_rest(folder: Path) -> Listing:
+    """A wake rewrites the record before the guest runs, and a boot records its jail first.
+
+    The listing comes before the record is read, so a later listing shows any change of that too.
+    """
+    listing = everything(folder)
+    try:
+        record = Record.read(folder)
+    except ValidationError:
+        raise NotCopiedError("had a record that can't be read") from None
+    if record is None:
+        raise GoneError
+    left_out = _PASSING
+    if record.state != "suspended":
+        if (jail := Jail.find(folder)) and jail.monitor.exists():
+            raise NotCopiedError("was running or paused")
+        left_out = _PASSING | {SUSPENDED, MEMORY}  # Any such memory is not this disk's.
+    return {
+        path: status
+        for path, status in listing.items()
+        if left_out.isdisjoint(path.relative_to(folder).parts[:1])
+    }
+
+
+def _store(writer: Writer, home: Path, listing: Listing) -> Copy:
+    found = Copy({}, {})
+    for path, status in listing.items():
+        name = str(path.relative_to(home))
+        if stat.S_ISDIR(status.st_mode):
+            found.directories[name] = status.st_mode & 0o777
+        else:
+            found.files[name] = writer.store(path)
+    return found
+
+
+def _walk(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    status = path.lstat()
+    if stat.S_ISREG(status.st_mode):
+        yield path, status
+    elif stat.S_ISDIR(status.st_mode):
+        yield path, status
+        for child in sorted(path.iterdir()):
+            yield from _walk(child)
+    elif not stat.S_ISSOCK(status.st_mode):  # Those are a VMM's.
+        raise HostError(f"{path} is neither a file nor a directory, so a backup can't hold it")
+
+
+def _versions(listing: Listing) -> dict[Path, Identity | None]:
+    """A directory's own time moves with the files that we leave out."""
+    return {
+        path: None if stat.S_ISDIR(status.st_mode) else identity(status)
+        for path, status in listing.items()
+    }
