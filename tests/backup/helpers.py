@@ -1,0 +1,35 @@
+import os
+
+from spacebox.backup import restoring, taking
+from spacebox.model.paths import Paths
+from spacebox.model.settings import Settings
+
+SETTINGS = Settings(min_free_disk_mib=0)
+
+
+def paths_of(home):
+    return Paths(home, home.parent / "no-cache")
+
+
+def back_up(home, file, settings=SETTINGS):
+    return taking.take(paths_of(home), settings, file)
+
+
+def restore(file, home, settings=SETTINGS):
+    with restoring.opened(file) as reader:
+        return restoring.restore(reader, paths_of(home), settings)
+
+
+def names_in(directory):
+    return sorted(str(path.relative_to(directory)) for path in directory.rglob("*"))
+
+
+def allocated(*directories):
+    found = (path.stat() for directory in directories for path in directory.rglob("*"))
+    return sum({status.st_ino: status.st_blocks * 512 for status in found}.values())
+
+
+def flip(file, offset):
+    with file.open("r+b") as stream:
+        byte = os.pread(stream.fileno(), 1, offset)
+        os.pwrite(stream.fileno(), bytes([byte[0] ^ 0x10]), offset)
