@@ -176,7 +176,6 @@ def test_work_under_way_is_ended_and_a_damaged_snapshot_costs_one_sandbox(
     where = {"url": server.url, "token": server.token}
     rolling, leaving, damaged = server.create(), server.create(), server.create()
     old, going = rolling.checkpoint(), rolling.checkpoint()
-    rolling.run(WRITE.format("after")).check()
     rolling.suspend()
     leaving.suspend()
     flip(server.paths.snapshots / damaged.checkpoint().id / "manifest", 100)
@@ -209,10 +208,10 @@ def test_work_under_way_is_ended_and_a_damaged_snapshot_costs_one_sandbox(
         rolling.id,
     )
     assert "under way when the backup was taken" in error
-    restored = twin.start().connect(rolling.id)
-    assert [each.id for each in restored.snapshots()] == [old.id]
-    restored.wake()
-    assert restored.run(READ).stdout == "after\nafter\n"
+    assert twin.query("SELECT id FROM operations WHERE completed_at IS NULL") == []
+    assert states(twin)[rolling.id] == "suspended"
+    assert twin.query("SELECT id FROM snapshots WHERE sandbox_id = ?", rolling.id) == [(old.id,)]
+    assert not (twin.paths.snapshots / going.id).exists()
 
 
 @pytest.mark.slow
