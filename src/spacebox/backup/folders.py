@@ -17,12 +17,14 @@ from spacebox.backup.index import JAIL_RECORD, Content
 from spacebox.host.jail import Jail
 from spacebox.model.errors import HostError
 from spacebox.node.record import Record
+from spacebox.node.sandbox import SHOULD_PAUSE, SHOULD_RUN
 from spacebox.node.saved import SUSPENDED
-from spacebox.vmm.runtime import DEVICES, DISK, MEMORY, SCRATCH
+from spacebox.node.snapshots import INCOMING_DISK
+from spacebox.vmm.runtime import DEVICES, MEMORY, SCRATCH
 
 _ATTEMPTS = 3
 # These belong to a VM or to an operation, and a restored sandbox has neither.
-_PASSING = {JAIL_RECORD, DEVICES, *SCRATCH, "should-run", "should-pause", f"{DISK}.incoming"}
+_PASSING = {JAIL_RECORD, DEVICES, *SCRATCH, SHOULD_RUN, SHOULD_PAUSE, INCOMING_DISK}
 
 Listing = dict[Path, os.stat_result]
 

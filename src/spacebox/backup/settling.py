@@ -16,7 +16,16 @@ from spacebox.model.lifetime import Clocks
 from spacebox.model.paths import Paths
 from spacebox.node.record import Record
 from spacebox.node.snapshots import Snapshots
-from spacebox.store import audit, builds, operations, sandboxes, snapshots, survey, templates
+from spacebox.store import (
+    audit,
+    builds,
+    datasets,
+    operations,
+    sandboxes,
+    snapshots,
+    survey,
+    templates,
+)
 from spacebox.store.database import Database, Transaction
 
 _CUT_OFF = "it was under way when the backup was taken, and a restore does not resume it"
@@ -103,3 +112,5 @@ def _forget_what_has_no_files(tx: Transaction, index: Index) -> None:
         for release in templates.releases(tx, template.id):
             if release.digest not in digests:
                 templates.delete_release(tx, release)
+    for key in datasets.needed_keys(tx) - digests:
+        datasets.delete(tx, key)

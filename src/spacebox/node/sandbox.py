@@ -29,7 +29,7 @@ from spacebox.vmm.runtime import DEVICES, DISK, MEMORY, SCRATCH, Machine, VmErro
 log = structlog.get_logger()
 
 # While we have a VM in the other state for our own ends, one of these files says which is its own.
-_SHOULD_RUN, _SHOULD_PAUSE = "should-run", "should-pause"
+SHOULD_RUN, SHOULD_PAUSE = "should-run", "should-pause"
 # The guest's programs remember these, so they go wherever its memory goes.
 NETWORK_FILES = (STAND_INS, AUTHORITY)
 
@@ -169,7 +169,7 @@ class HostedSandbox:
         """`machine` holds our saved memory, and has not run. Once it has, that memory is stale."""
         try:
             await self._surroundings.network.plug(self.directory, machine.jail)
-            (self.directory / _SHOULD_RUN).touch()
+            (self.directory / SHOULD_RUN).touch()
             self._tether.make_callers_wait()
             boot = replace(self.record.boot, boot_mode="snapshot")
             await self.note(self.record.model_copy(update={"state": "live", "boot": boot}))
@@ -208,7 +208,7 @@ class HostedSandbox:
         """
         async with self._pausing:
             machine, was_paused, resync = self.machine, self._tether.paused, True
-            (self.directory / (_SHOULD_PAUSE if was_paused else _SHOULD_RUN)).touch()
+            (self.directory / (SHOULD_PAUSE if was_paused else SHOULD_RUN)).touch()
             try:
                 if was_paused:
                     await machine.resume()
@@ -241,14 +241,14 @@ class HostedSandbox:
         paused = False
         # If it has died, the tether finds that out.
         with suppress(*[VmError] if whatever_happens else []):
-            if (self.directory / _SHOULD_RUN).exists():
+            if (self.directory / SHOULD_RUN).exists():
                 await machine.resume()
-            elif paused := (self.directory / _SHOULD_PAUSE).exists():
+            elif paused := (self.directory / SHOULD_PAUSE).exists():
                 await machine.pause()
             else:
                 paused = await machine.is_paused()
         self._tether.hold(machine, None, paused=paused, resync=resync)
-        self._remove(_SHOULD_RUN, _SHOULD_PAUSE)
+        self._remove(SHOULD_RUN, SHOULD_PAUSE)
 
     def _seal(self, folder: Path, resync: bool) -> None:
         saved.seal(folder, self.record, resync=resync)
@@ -281,7 +281,7 @@ class HostedSandbox:
         if jail := Jail.find(self.directory):
             await jail.destroy()
         await self._surroundings.network.unplug(self.id)
-        self._remove(DEVICES, *SCRATCH, _SHOULD_RUN, _SHOULD_PAUSE)
+        self._remove(DEVICES, *SCRATCH, SHOULD_RUN, SHOULD_PAUSE)
         return jail
 
     def _remove(self, *names: str) -> None:

@@ -23,7 +23,7 @@ from spacebox.node.saved import MANIFEST, MEMORY_FILES, SUSPENDED, Manifest
 from spacebox.vmm.runtime import DEVICES, DISK, MEMORY, PAGES, boot_files
 
 _COPIES_AT_ONCE = 2
-_INCOMING_DISK = f"{DISK}.incoming"
+INCOMING_DISK = f"{DISK}.incoming"
 
 
 class Snapshots:
@@ -73,7 +73,7 @@ class Snapshots:
         manifest = Manifest.read(folder := self._place(snapshot_id))
         if not manifest.has_memory:  # Otherwise it is verified as it wakes.
             await self.verified(snapshot_id)
-        (incoming := directory / _INCOMING_DISK).unlink(missing_ok=True)
+        (incoming := directory / INCOMING_DISK).unlink(missing_ok=True)
         try:
             async with self._copying(folder / DISK, directory):
                 await asyncio.to_thread(files.copy_sparse, folder / DISK, incoming)
@@ -87,7 +87,7 @@ class Snapshots:
     def install(self, snapshot_id: str, directory: Path) -> None:
         """After `prepare`, into a directory that has no VM."""
         folder = self._place(snapshot_id)
-        (directory / _INCOMING_DISK).replace(directory / DISK)
+        (directory / INCOMING_DISK).replace(directory / DISK)
         missing = [name for name in boot_files(folder) if not (directory / name).exists()]
         link_files({name: folder / name for name in missing}, directory)
         _copy_network_files(folder, directory)
