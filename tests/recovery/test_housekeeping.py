@@ -18,7 +18,7 @@ def test_pruning_forgets_old_commands_but_not_running_ones(make_home):
     asleep.suspend()
     home.kill()
     for table, column in (("sessions", "updated_at"), ("idempotency_keys", "created_at")):
-        home.query(f"UPDATE {table} SET {column} = {column} - 26 * 3600")
+        home.query(f"UPDATE {table} SET {column} = {column} - 8 * 86400")
 
     async def prune(equipment, database):
         async with LocalNode.open(home.paths, equipment, Settings(), 1) as node:
