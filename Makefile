@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-kvm test-firecracker test-slow test-cluster fuzz lint bench setup templates
+.PHONY: demo test test-kvm test-firecracker test-slow test-cluster test-schema fuzz soak lint bench setup templates
 
 demo: setup
 	$(BIN)/python examples/demo.py
@@ -23,12 +23,18 @@ test-cluster: setup
 	$(BIN)/pytest --remote-node --numprocesses 2 --dist loadfile tests/contract
 	$(BIN)/pytest -m cluster tests/kubernetes
 
+test-schema: setup
+	$(BIN)/pytest -m slow tests/api/test_schema.py
+
 bench: templates
 	$(BIN)/python -m bench
 
 fuzz: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt atheris
 	$(BIN)/python -m tests.fuzz
+
+soak: setup
+	$(BIN)/python -m tests.soak $(SOAK)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -31,6 +31,7 @@ with atheris.instrument_imports(include=["spacebox", "dns.message", "dns.name"])
     from spacebox.gateway.scrubbing import Scrubber
     from spacebox.gateway.stand_ins import StandIns
     from spacebox.gateway.tenant import Tenant
+    from spacebox.guest import wire
     from spacebox.model import names, shorthand, words
     from spacebox.model.errors import InvalidRequestError
     from spacebox.model.policy import DENY_ALL, Destination, NetworkPolicy
@@ -150,6 +151,23 @@ def dockerignore(data):
             passed_over |= rules.ignores_all_below(each, matches)
 
 
+def frames(data):
+    """What a guest sends is read the same however it is cut up, or else refused."""
+
+    def read(pieces):
+        decoder, found = wire.Decoder(padded=False), []
+        with suppress(wire.WireError):
+            for piece in pieces:
+                decoder.feed(piece)
+                for frame in iter(decoder.next_frame, None):
+                    chunks = wire.unpack_chunks(frame.data)
+                    assert b"".join(wire.pack_chunk(*each) for each in chunks) == frame.data
+                    found.append(repr(frame))
+        return found
+
+    assert read([data]) == read(data[at : at + 3] for at in range(0, len(data), 3))
+
+
 def _hello():
     outgoing = ssl.MemoryBIO()
     with suppress(ssl.SSLWantReadError):
@@ -160,6 +178,7 @@ def _hello():
 
 
 SEEDS = {
+    frames: wire.encode(1, {"exit": None}, wire.pack_chunk(1, b"out")) + wire.encode(2, {}),
     authority: b"[2001:db8::1]:443",
     destination: b"GET,PUT https://*.a.test:1,2/x",
     request: b"GET\nhttps://a.test/in/%2e?q\nhost:a.test\nconnection:x\nx-key:"

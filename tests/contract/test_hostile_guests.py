@@ -86,6 +86,28 @@ def test_a_vmm_that_is_killed_fails_its_sandbox_alone(server, box, fresh):
     assert box.run("true").exit_code == 0
 
 
+@pytest.mark.slow
+def test_what_the_files_api_acknowledged_outlasts_a_killed_vmm(server, tmp_path):
+    (tmp_path / "inside").write_text("unpacked")
+    changes = {
+        "replaced": lambda files: files.write("file", "new"),
+        "appended": lambda files: files.write("file", "er", append=True),
+        "unpacked": lambda files: files.upload(tmp_path, "folder"),
+        "renamed": lambda files: files.rename("file", "moved"),
+        "removed": lambda files: files.remove("file"),
+    }
+    look = "grep -r . file moved folder"
+    for name, change in changes.items():  # One each, or a later sync would cover an earlier gap.
+        with server.create() as box:
+            box.run("printf old > file; sync").check()
+            change(box.files)
+            expected = box.run(look).stdout
+            server.jail(box.id).program.send(signal.SIGKILL)
+            failure_of(box)
+            box.boot()
+            assert box.run(look).stdout == expected != "file:old\n", name
+
+
 def test_a_guest_that_powers_off_is_noticed_unasked(make_home):
     # Short, to be noticed soon, but not so short that a slow host's create runs into it.
     patience = max(15, int(os.environ.get("SPACEBOX_AGENT_TIMEOUT_SECONDS", "0")) // 2)

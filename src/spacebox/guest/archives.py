@@ -119,6 +119,12 @@ class Unpacking(_Piped):
         self._finish()
 
 
+class _LastingUnpacking(Unpacking):
+    def commit(self) -> None:
+        super().commit()
+        os.sync()
+
+
 def download_directory(path: str) -> Packing:
     names = sorted(os.listdir(path))
     _check_readable(path)
@@ -132,7 +138,9 @@ def download_directory(path: str) -> Packing:
 
 def upload_directory(path: str) -> Unpacking:
     os.makedirs(path, exist_ok=True)
-    return Unpacking(Extractor, path, lambda archive: (checked(each, path) for each in archive))
+    return _LastingUnpacking(
+        Extractor, path, lambda archive: (checked(each, path) for each in archive)
+    )
 
 
 class _StrictMember(tarfile.TarInfo):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from . import archives, copies, files, users
+from .durability import sync_entry
 from .layers import Layers
 from .loop import Loop, Work
 from .once import Once
@@ -33,9 +34,9 @@ class Filesystem:
         return {
             "stat": partial(self._on_path, files.stat_path),
             "list": partial(self._on_path, files.list_directory),
-            "mkdir": once(partial(self._on_path, files.make_directory), replay=False),
-            "remove": once(partial(self._on_path, files.remove), replay=False),
-            "rename": once(partial(self._on_path, files.rename), replay=True),
+            "mkdir": once(partial(self._on_path, _lasting(files.make_directory)), replay=False),
+            "remove": once(partial(self._on_path, _lasting(files.remove)), replay=False),
+            "rename": once(partial(self._on_path, _lasting(files.rename)), replay=True),
             "open": self._open,
             "read": partial(self._on_transfer, _read),
             "write": partial(self._on_transfer, _write),
@@ -118,6 +119,14 @@ class Filesystem:
                 return work()
 
         self._as_user(user, request, exclusively)
+
+
+def _lasting(change: Callable[[str, Header], None]) -> Callable[[str, Header], None]:
+    def change_and_sync(path: str, args: Header) -> None:
+        change(path, args)
+        sync_entry(args.get("to", path))
+
+    return change_and_sync
 
 
 def _read(transfer: Transfer, request: Request) -> bytes:

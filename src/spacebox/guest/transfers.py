@@ -8,6 +8,7 @@ import threading
 from contextlib import suppress
 
 from . import linux
+from .durability import sync_entry, sync_file
 from .requests import Header, RefusalError
 
 _KERNEL_FILES = ("/proc/", "/sys/")
@@ -100,8 +101,10 @@ class Replacement(Transfer):
         self._set_attributes(self._fd)
         if self._mode is not None:
             os.fchmod(self._fd, self._mode)  # Again, since each write clears the setuid bits.
+        sync_file(self._fd)
         super().close()  # A program that is open for writing can't be run.
         os.rename(self._draft, self._path)
+        sync_entry(self._path)
 
     def close(self) -> None:
         super().close()
@@ -135,6 +138,8 @@ class InPlace(Transfer):
             self._set_attributes(fd)
             if self._mode is not None:
                 os.fchmod(fd, self._mode)
+            sync_file(fd)
+        sync_entry(self._path)
 
 
 def open_upload(path: str, args: Header, scratch: int) -> Transfer:

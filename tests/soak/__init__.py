@@ -1,0 +1,1 @@
+"""Mixed work by many clients, while the server, the gateway and VMMs are killed at random."""

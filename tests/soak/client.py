@@ -1,0 +1,162 @@
+"""One client. It works on a sandbox of its own, and remembers all that was acknowledged."""
+
+import random
+import threading
+from collections import Counter
+
+from spacebox import Limits, NotFoundError, Sandbox, SpaceboxError
+
+MEMORY_MIB = 256
+_FILES = 6
+_NUMBERED = "for n in $(seq {rounds}); do seq $((n * 1000)) $((n * 1000 + 999)); sleep 0.2; done"
+
+
+class LossError(AssertionError):
+    """Never excused, whatever was killed."""
+
+
+def require(holds, what):
+    if not holds:
+        raise LossError(what)
+
+
+class Client:
+    def __init__(self, number, seed, home, killed):
+        """`killed` counts, by sandbox, the times that its VMM was killed."""
+        self.done = Counter()
+        self._name = f"client-{number}"
+        self._random = random.Random(f"{seed}/{number}")
+        self._access = {"url": home.url, "token": home.token}
+        self._killed = killed
+        self._recovered = Counter()
+        self._box = None
+        self._children = []
+        # What each file may hold: one value, or two while a write is unacknowledged.
+        self._files = {}
+
+    def work(self, stop: threading.Event):
+        chores = {
+            self._write: 6,
+            self._append: 3,
+            self._check_files: 3,
+            self._stream: 5,
+            self._count_once: 3,
+            self._hit_a_limit: 1,
+            self._be_denied: 2,
+            self._suspend_mid_stream: 2,
+            self._fork: 1,
+            self._start_afresh: 1,
+        }
+        self._start_afresh()
+        while not stop.wait(self._random.uniform(0, 6)):
+            [chore] = self._random.choices(list(chores), chores.values())
+            self._attempt(chore)
+        self._attempt(self._check_files)
+        self._box.delete()
+
+    def _attempt(self, chore):
+        while True:
+            try:
+                chore()
+            except SpaceboxError as error:
+                if error.status == 500 or not self._was_killed():
+                    raise
+                chore = self._recover
+            else:
+                self.done[chore.__name__.strip("_")] += 1
+                return
+
+    def _was_killed(self):
+        """Each kill excuses the failures up to the next recovery that ends well."""
+        own = [each.id for each in (self._box, *self._children)]
+        return any(self._killed[each] > self._recovered[each] for each in own)
+
+    def _recover(self):
+        kills = self._killed[self._box.id]
+        while self._children:
+            self._children[-1].delete()
+            self._children.pop()
+        self._box.boot()
+        self._check_files()
+        self._recovered[self._box.id] = kills
+
+    def _start_afresh(self):
+        if self._box:
+            self._box.delete()
+        self._files, options = {}, {"memory_mib": MEMORY_MIB, **self._access}
+        self._box = Sandbox.get_or_create(self._name, **options)
+
+    def _change(self, append):
+        name = f"file-{self._random.randrange(_FILES)}"
+        data = self._random.randbytes(self._random.choice([1, 100, 5000, 300_000]))
+        [before] = self._files.setdefault(name, [None])
+        after = (before or b"") + data if append else data
+        # A VM that dies in an append may keep a part of it, which nobody was told of.
+        self._files[name] = [before, _Between(before or b"", after) if append else after]
+        self._box.files.write(name, data, append=append)
+        self._files[name] = [after]
+
+    def _write(self):
+        self._change(append=False)
+
+    def _append(self):
+        self._change(append=True)
+
+    def _check_files(self, box=None):
+        for name, possible in self._files.items():
+            try:
+                found = (box or self._box).files.read_bytes(name)
+            except NotFoundError as error:
+                if error.details.get("resource") != "path":
+                    raise
+                found = None
+            require(found in possible, f"{self._name} lost an acknowledged write to {name}")
+            self._files[name] = [found]
+
+    def _stream(self, meanwhile=lambda: None):
+        rounds, seen = self._random.randint(1, 15), bytearray()
+        expected = "".join(f"{n}\n" for n in range(1000, (rounds + 1) * 1000)).encode()
+        process = self._box.start(_NUMBERED.format(rounds=rounds))
+        meanwhile()
+        for output in process:
+            seen += output.data
+            require(expected.startswith(seen), f"{self._name} got wrong or repeated output")
+        require(seen == expected, f"{self._name}'s output ended early")
+        require(process.wait().exit_code == 0, f"{self._name}'s command failed")
+
+    def _count_once(self):
+        name = f"/tmp/once-{self._random.getrandbits(64)}"
+        said = self._box.run(f"echo x >> {name}; sleep 0.5; cat {name}").stdout
+        require(said == "x\n", f"{self._name}'s command ran {said.count('x')} times")
+
+    def _hit_a_limit(self):
+        result = self._box.run(["yes"], limits=Limits(output_bytes=100_000))
+        found = result.reason, len(result.stdout_bytes)
+        require(found == ("output_limit", 100_000), f"{self._name} got the verdict {found}")
+
+    def _be_denied(self):
+        """A gateway that is down answers nothing, which is as closed as a refusal."""
+        curl = "curl -s -m 20 -o /dev/null -w %{http_code} http://denied.example.test"
+        status = self._box.run(curl.split()).stdout
+        require(status in ("403", "000"), f"{self._name} was not denied, but got {status}")
+        self.done["refused by the gateway"] += status == "403"
+
+    def _suspend_mid_stream(self):
+        self._stream(lambda: (self._box.suspend(), self._box.wake()))
+
+    def _fork(self):
+        self._children = self._box.fork()
+        self._check_files(self._children[0])
+        self._children.pop().delete()
+
+
+class _Between:
+    """Equal to whatever starts with `least`, and is the start of `most`."""
+
+    def __init__(self, least, most):
+        self._least, self._most = least, most
+
+    def __eq__(self, found):
+        return found is not None and found.startswith(self._least) and self._most.startswith(found)
+
+    __hash__ = None
