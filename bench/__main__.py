@@ -1,26 +1,32 @@
-"""Run with `make bench`. Each part starts a private server."""
+"""Run with `make bench`, as root. Each part starts a private server."""
 
 import argparse
+import importlib
+import os
+import sys
 import tempfile
 from pathlib import Path
 
-from bench import cluster, code, commands, e2b, egress, lasting, workspaces
+from bench import report
+from spacebox.model.paths import Paths
+from spacebox.model.settings import Settings
+from spacebox.node.equipment import Workshop
+from tests.support import CACHE
 
-PARTS = {
-    "cluster": cluster.run,
-    "code": code.run,
-    "commands": commands.run,
-    "e2b": e2b.run,
-    "egress": egress.run,
-    "lasting": lasting.run,
-    "workspaces": workspaces.run,
-}
+PARTS = (
+    *("commands", "transfers", "crowds", "startup", "lasting"),
+    *("egress", "workspaces", "e2b", "code", "cluster"),
+)
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--only", choices=PARTS)
-parser.add_argument("--quick", action="store_true", help="leave out what moves gibibytes")
+parser.add_argument("--only", choices=PARTS, nargs="+")
+parser.add_argument("--quick", action="store_true", help="smaller crowds and transfers")
 options = parser.parse_args()
-for name in [options.only] if options.only else PARTS:
+if os.geteuid() != 0:
+    sys.exit("The peers and the gateway run in network namespaces, so this needs root.")
+with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
+    runtime = Workshop(Paths(Path(scratch), CACHE), Settings(runtime="qemu")).equip().runtime
+for name in options.only or PARTS:
     with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
-        PARTS[name](Path(scratch), options.quick)
-    print()
+        importlib.import_module(f"bench.{name}").run(Path(scratch), options.quick)
+report.print_table(runtime)

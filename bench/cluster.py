@@ -3,10 +3,14 @@
 import asyncio
 import time
 from contextlib import ExitStack, closing
+from functools import partial
 
 import sqlalchemy as sa
 
-from bench.report import row, timed, verdict
+from bench.commands import in_turns
+from bench.report import adds_at_most, at_most, compare
+from spacebox.cli.bench.series import milliseconds
+from spacebox.cli.bench.works import echo
 from spacebox.control.cluster.lives import Lives
 from spacebox.control.cluster.placement import Placement
 from spacebox.control.hosting import admit
@@ -19,30 +23,22 @@ from tests.cluster.remote import RemoteHome, Services
 from tests.cluster.simulated import add_node, new_sandbox
 from tests.support import Home
 
-COMMAND = ["sh", "-c", "echo hi"]
 SANDBOXES_PER_NODE = 200
 
 
-def added(what, samples, target):
-    single, cluster = (row(f"{what}, {kind}", each) for kind, each in samples.items())
-    print(f"  adds {cluster - single:.1f} ms (target: at most {target} ms)\n", flush=True)
-
-
 def overhead(homes):
-    creates, commands = ({kind: [] for kind in homes} for _ in range(2))
-    for _ in range(62):
-        for kind, home in homes.items():
-            started = time.perf_counter()
-            box = home.create()
-            creates[kind].append(time.perf_counter() - started)
-            box.run(COMMAND).check()
-            box.delete()
-    added("a create", {kind: each[2:] for kind, each in creates.items()}, 15)
-    boxes = {kind: home.create() for kind, home in homes.items()}
-    for _ in range(320):
-        for kind, box in boxes.items():
-            commands[kind].append(timed(lambda box=box: box.run(COMMAND).check()))
-    added("a warm command", {kind: each[20:] for kind, each in commands.items()}, 3)
+    def create(home):
+        started = time.perf_counter()
+        with home.create() as box:
+            elapsed = (time.perf_counter() - started) * 1000
+            echo(box)
+        return elapsed
+
+    single, cluster = in_turns(60, *(partial(create, home) for home in homes))
+    compare("A create in a cluster", cluster, "One server", single, adds_at_most(15))
+    jobs = [partial(milliseconds, partial(echo, home.create())) for home in homes]
+    single, cluster = in_turns(300, *jobs)
+    compare("A warm command in a cluster", cluster, "One server", single, adds_at_most(3))
 
 
 def populate(tx, node_count):
@@ -66,8 +62,8 @@ async def scale(databases):
     hosting = Lives(None, Placement(Settings()), "bench")
     owners = {count: await database.write(populate, count) for count, database in databases.items()}
     work = {
-        "list 100": lambda db, owner: db.read(sandboxes.page, owner, None, 100, ascending=False),
-        "place and store one": lambda db, o: db.write(admit, hosting, new_sandbox(o), DENY_ALL),
+        "List 100": lambda db, owner: db.read(sandboxes.page, owner, None, 100, ascending=False),
+        "Place one": lambda db, o: db.write(admit, hosting, new_sandbox(o), DENY_ALL),
     }
     for name, job in work.items():
         samples = {count: [] for count in databases}
@@ -75,12 +71,9 @@ async def scale(databases):
             for count, database in databases.items():
                 started = time.perf_counter()
                 await job(database, owners[count])
-                samples[count].append(time.perf_counter() - started)
-        small, large = (
-            row(f"{name}, {count * SANDBOXES_PER_NODE} on {count} nodes", each[20:])
-            for count, each in samples.items()
-        )
-        verdict(large / small, "at most 2")
+                samples[count].append((time.perf_counter() - started) * 1000)
+        small, large = (each[20:] for each in samples.values())
+        compare(f"{name}: 100,000 on 500 nodes", large, "10,000 on 50", small, at_most(2))
 
 
 def run(scratch, quick):
@@ -92,7 +85,7 @@ def run(scratch, quick):
             }
             for home in homes.values():
                 stack.callback(home.start().close)
-            overhead(homes)
+            overhead(homes.values())
         with ExitStack() as stack:
             urls = {count: services.here()[0].new_database() for count in (50, 500)}
             asyncio.run(scale({n: stack.enter_context(Database.open(u)) for n, u in urls.items()}))

@@ -2,7 +2,7 @@
 
 import time
 
-from bench.report import row, verdict
+from bench.report import at_most, compare
 from tests.support import Home
 
 TEMPLATE = "code-interpreter"
@@ -20,8 +20,9 @@ def run(scratch, quick):
             with home.create(template=TEMPLATE) as running:
                 pairs = [(restored(home, code), started(running, code)) for _ in range(8)]
             ours, floor = zip(*pairs[1:], strict=True)
-            ratio = row(f"create + first run_code: {name}", ours)
-            verdict(ratio / row("a new kernel in a running sandbox", floor), "at most 0.2")
+            compare(
+                f"Create and a first `run_code`: {name}", ours, "A new kernel", floor, at_most(0.2)
+            )
     finally:
         home.close()
 
@@ -30,7 +31,7 @@ def restored(home, code):
     began = time.perf_counter()
     with home.create(template=TEMPLATE) as box:
         assert box.run_code(code).text
-        return time.perf_counter() - began
+        return (time.perf_counter() - began) * 1000
 
 
 def started(box, code):
@@ -39,4 +40,4 @@ def started(box, code):
     assert box.run_code(code, context=context).text
     seconds = time.perf_counter() - began
     box.contexts.delete(context)
-    return seconds
+    return seconds * 1000

@@ -2,7 +2,9 @@
 
 from e2b import Sandbox
 
-from bench.report import row, timed, verdict
+from bench.commands import in_turns
+from bench.report import at_most, compare
+from spacebox.cli.bench.series import milliseconds
 from tests.support import Home
 
 SCRIPT = "echo hi"
@@ -14,11 +16,12 @@ def run(scratch, quick):
     where = {"api_url": home.url, "sandbox_url": home.url, "domain": "localhost"}
     try:
         sandbox = Sandbox.create("seed", allow_internet_access=False, api_key=home.token, **where)
-        box, theirs, ours = home.connect(sandbox.sandbox_id), [], []
-        for _ in range(110):
-            theirs.append(timed(lambda: sandbox.commands.run(SCRIPT)))
-            ours.append(timed(lambda: box.run(AS_E2B_RUNS_IT).check()))
-        ratio = row("a command, E2B's SDK", theirs[10:]) / row("the same, our SDK", ours[10:])
-        verdict(ratio, "at most 1.3")
+        box = home.connect(sandbox.sandbox_id)
+        theirs, ours = in_turns(
+            100,
+            lambda: milliseconds(lambda: sandbox.commands.run(SCRIPT)),
+            lambda: milliseconds(lambda: box.run(AS_E2B_RUNS_IT).check()),
+        )
+        compare("A warm command through E2B's SDK", theirs, "Our SDK", ours, at_most(1.3))
     finally:
         home.close()

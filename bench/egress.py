@@ -9,12 +9,10 @@ import sys
 from contextlib import ExitStack, suppress
 
 from bench import origin, peers
-from bench.report import gibibyte, rate, verdict
+from bench.floor import bare_agent
+from bench.report import at_least, compare, gibibyte
 from spacebox.host import netns
-from spacebox.model.ids import new_id
-from spacebox.model.settings import Settings
 from spacebox.model.values import Command
-from spacebox.node.equipment import Workshop
 from spacebox.node.processes import GuestProcesses
 from spacebox.verify.lab.namespaces import Namespace
 from tests.lab.world import Lab
@@ -48,20 +46,15 @@ def tls_download(home):
     ours, theirs = zip(
         *([_download(box, url) for box in (terminated, passed)] for _ in range(ROUNDS)), strict=True
     )
-    ratio = rate("TLS download, terminated", ours, "MiB/s") / rate(
-        "the same, passed through", theirs, "MiB/s"
+    compare(
+        "A guest's download, TLS terminated", ours, "Passed through", theirs, at_least(0.8), "MiB/s"
     )
-    verdict(ratio, "at least 0.8")
 
 
 async def plain_download(home):
     """The floor is a guest whose tap leads straight to the web server's code, with no gateway."""
     size, box, ours, bare = 128 * 2**20, home.create(allow=NAME), [], []
-    workshop = Workshop(home.paths, Settings(runtime="qemu"))
-    equipment = await asyncio.to_thread(workshop.equip)
-    files, shape = equipment.assets.files("seed"), workshop.settings.default_shape
-    async with workshop.bench.guest(equipment.runtime, files, shape, 180) as (machine, agent):
-        await agent.initialise(new_id("sbx"), "", workshop.settings)
+    async with bare_agent(home) as (machine, agent):
         listener, dns = netns.listen(machine.jail.program)
         os.close(dns)
         processes = GuestProcesses(agent, "user", {})
@@ -72,10 +65,7 @@ async def plain_download(home):
                     _mib_per_second((await processes.output(number, "r", 0)).chunks[0].data)
                 )
                 ours.append(await asyncio.to_thread(_download, box, f"http://{NAME}/{size}"))
-    ratio = rate("plain HTTP download", ours, "MiB/s") / rate(
-        "a bare socket on the tap", bare, "MiB/s"
-    )
-    verdict(ratio, "at least 0.8")
+    compare("The same, plain HTTP", ours, "A bare socket on the tap", bare, at_least(0.8), "MiB/s")
 
 
 def gateway_alone(home, lab, stack, h2load, mitmdump, quick):
@@ -117,10 +107,7 @@ def gateway_alone(home, lab, stack, h2load, mitmdump, quick):
     ours, theirs = zip(
         *([requests_per_second(*each) for each in both] for _ in range(5)), strict=True
     )
-    ratio = rate("the gateway alone, HTTPS", ours, "requests/s") / rate(
-        "mitmproxy", theirs, "requests/s"
-    )
-    verdict(ratio, "at least 2")
+    compare("The gateway alone, HTTPS", ours, "mitmproxy", theirs, at_least(2), "requests/s")
     for version in () if quick else ("--http1.1", "--http2"):
         curl = [
             *SPEED,
@@ -132,7 +119,7 @@ def gateway_alone(home, lab, stack, h2load, mitmdump, quick):
         ]
         with client.entered():
             gibibyte(
-                f"through the gateway, {version[2:]}",
+                f"through the gateway ({version[2:]})",
                 home.gateway.program.pid,
                 lambda curl=curl: int(subprocess.check_output(curl).split()[0]),
             )
@@ -150,12 +137,8 @@ def _start(stack, argv, **options):
 
 
 def run(scratch, quick):
-    if os.geteuid() != 0:
-        print("The gateway's benchmark makes network namespaces, so it needs root.")
-        return
     h2load = peers.from_debian("h2load", "nghttp2-client")
     mitmdump = peers.from_pypi("mitmproxy", "mitmproxy") / "mitmdump"
-    print(subprocess.check_output([mitmdump, "--version"], text=True).splitlines()[0])
     lab = Lab(scratch)
     lab.internet.ip(f"address add {ADDRESS} dev wire")
     with ExitStack() as stack:

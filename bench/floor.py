@@ -6,11 +6,14 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
 from spacebox.guest import wire
 from spacebox.host import files
+from spacebox.model.ids import new_id
+from spacebox.model.settings import Settings
+from spacebox.node.equipment import Workshop
 from spacebox.vmm.qemu_command import AGENT_FD, MONITOR_FD
 
 
@@ -67,15 +70,28 @@ def _first_command(connection, argv):
 
 
 class Floor:
-    def __init__(self, equipment, shape, directory):
+    def __init__(self, home, directory):
+        settings = Settings(runtime="qemu")
+        equipment, shape = Workshop(home.paths, settings).equip(), settings.default_shape
         self._equipment, self._shape, self._directory = equipment, shape, directory
         self._base = asyncio.run(equipment.bases.get("seed", shape))
         files.copy_sparse(self._base / "memory", directory / "memory")
 
     def restore_and_run(self, argv):
-        """Seconds. Unlike a sandbox, this clone gets no fresh randomness, clock or name."""
+        """Milliseconds. Unlike a sandbox, this clone gets no fresh randomness, clock or name."""
         with ExitStack() as stack:
             place = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self._directory)))
             started = time.perf_counter()
             _first_command(_restore(self._equipment, self._shape, self._base, place, stack), argv)
-            return time.perf_counter() - started
+            return (time.perf_counter() - started) * 1000
+
+
+@asynccontextmanager
+async def bare_agent(home):
+    """A jailed guest, and the link to it with nothing in front."""
+    workshop = Workshop(home.paths, Settings(runtime="qemu"))
+    equipment = await asyncio.to_thread(workshop.equip)
+    images, shape = equipment.assets.files("seed"), workshop.settings.default_shape
+    async with workshop.bench.guest(equipment.runtime, images, shape, 180) as (machine, agent):
+        await agent.initialise(new_id("sbx"), "", workshop.settings)
+        yield machine, agent

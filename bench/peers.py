@@ -3,13 +3,14 @@
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from spacebox.host import programs
 from spacebox.host.shelf import Shelf
 from spacebox.images.debian import Debian
 from spacebox.node.equipment import host_arch
-from tests.support import CACHE
+from tests.support import CACHE, children
 
 
 def from_debian(program, package):
@@ -37,3 +38,34 @@ def from_pypi(name, *requirements):
         subprocess.run([environment / "bin/pip", "install", "--quiet", *requirements], check=True)
         done.touch()
     return environment / "bin"
+
+
+def runsc_do(runsc, argv):
+    """Milliseconds to its first line of output."""
+    started = time.perf_counter()
+    gvisor = [runsc, "--network=none", "--ignore-cgroups", "do", *argv]
+    with subprocess.Popen(gvisor, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline()
+        return (time.perf_counter() - started) * 1000
+
+
+class Quicksand:
+    """One of its sandboxes, from a cold start."""
+
+    def __init__(self, python):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+        driver = Path(__file__).parent / "quicksand_driver.py"
+        self._process = subprocess.Popen([python, driver], **pipes)
+        self.first_command = float(self._process.stdout.readline())
+
+    def do(self, line):
+        print(line, file=self._process.stdin)
+        return float(self._process.stdout.readline())
+
+    @property
+    def vmm_pid(self):
+        [vmm] = children(self._process.pid)
+        return vmm.pid
+
+    def close(self):
+        self._process.communicate()

@@ -1,35 +1,78 @@
-"""Measuring and printing."""
+"""The one table that every part adds its rows to."""
 
-import statistics
-import time
+import os
+import platform
+import re
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support import status
+from spacebox.cli.bench.series import Series, figure
+from tests.support import lines, status
+
+HEADER = ("Work", "Median", "p95", "n", "Beside", "Median", "p95", "n", "Result", "Target")
+rows = []
 
 
-def timed(work):
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
+@dataclass(frozen=True)
+class Target:
+    text: str
+    # From our median and theirs: what to show, and whether it will do.
+    judge: object
 
 
-def row(name, samples):
-    """Prints a row of times, and returns their median in milliseconds."""
-    median = statistics.median(samples) * 1000
-    p95 = statistics.quantiles(samples, n=20, method="inclusive")[-1] * 1000
-    print(f"{name:<44}{median:9.1f} ms   p95 {p95:7.1f} ms   n={len(samples)}", flush=True)
-    return median
+def at_most(ratio):
+    return Target(
+        f"≤ {ratio:g}x", lambda ours, theirs: (_times(ours, theirs), ours <= ratio * theirs)
+    )
 
 
-def rate(name, samples, unit):
-    median = statistics.median(samples)
-    spread = f"{min(samples):.0f} to {max(samples):.0f}"
-    print(f"{name:<44}{median:9.1f} {unit}   ({spread})   n={len(samples)}", flush=True)
-    return median
+def at_least(ratio):
+    return Target(
+        f"≥ {ratio:g}x", lambda ours, theirs: (_times(ours, theirs), ours >= ratio * theirs)
+    )
 
 
-def verdict(ratio, target):
-    print(f"  ratio {ratio:.2f} (target: {target})\n", flush=True)
+def adds_at_most(ms):
+    return Target(
+        f"≤ +{ms} ms", lambda ours, theirs: (f"{ours - theirs:+.1f} ms", ours - theirs <= ms)
+    )
+
+
+NO_TARGET = Target("", lambda ours, theirs: (_times(ours, theirs), True))
+
+
+def _times(ours, theirs):
+    return f"{ours / theirs:.3g}x" if ours >= theirs else f"{ours / theirs:.2g}x"
+
+
+def compare(work, ours, beside, theirs, target=NO_TARGET, unit="ms"):
+    ours, theirs = Series(work, ours, unit), Series(beside, theirs, unit)
+    result, met = target.judge(ours.median, theirs.median)
+    _add(work, *ours.cells(), beside, *theirs.cells(), result, target.text, met=met)
+
+
+def alone(work, result, target, *, met):
+    _add(work, *[""] * 7, result, target, met=met)
+
+
+def _add(*cells, met):
+    rows.append((*cells[:-1], cells[-1] if met else f"{cells[-1]}, **not met**"))
+    print(" | ".join(rows[-1]), file=sys.stderr, flush=True)
+
+
+def print_table(runtime):
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    memory = int(lines(Path("/proc/meminfo"))[0].split()[1]) / 2**20
+    cpus = f"{os.cpu_count()} CPUs ({model[1] if model else platform.machine()})"
+    print(f"\n{cpus}, {figure(memory)} GiB; {runtime.name} on {runtime.accelerator}\n")
+    for cells in (HEADER, ["---"] * len(HEADER), *rows):
+        print(f"| {' | '.join(cells)} |")
+
+
+def pss_mib(pid):
+    rollup = lines(Path(f"/proc/{pid}/smaps_rollup"))
+    return next(int(each.split()[1]) for each in rollup if each.startswith("Pss:")) / 1024
 
 
 def gibibyte(name, pid, work):
@@ -39,8 +82,6 @@ def gibibyte(name, pid, work):
         return int(status(pid)[field].split()[0]) / 1024
 
     Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets the peak.
-    before, started = memory("VmRSS"), time.perf_counter()
+    before = memory("VmRSS")
     assert work() == 2**30
-    speed, peak = 1024 / (time.perf_counter() - started), memory("VmHWM")
-    growth = f"peak memory {peak / before:.2f}x of its {before:.0f} MiB before"
-    print(f"{'1 GiB ' + name:<44}{speed:9.1f} MiB/s   {growth}", flush=True)
+    compare(f"Peak memory, 1 GiB {name}", [memory("VmHWM")], "Before", [before], unit="MiB")

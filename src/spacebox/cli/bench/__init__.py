@@ -1,0 +1,1 @@
+"""`spacebox bench`: how quick an installation is, through its public API."""

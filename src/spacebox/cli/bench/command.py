@@ -1,0 +1,42 @@
+"""The command."""
+
+import json
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from spacebox.cli.options import Memory, Template, Vcpu, sandbox_class
+from spacebox.cli.output import JsonFlag, print_table, say
+
+_TRANSFER_ROUNDS = 3
+
+
+def bench(
+    template: Template = "seed",
+    vcpu: Vcpu = None,
+    memory: Memory = None,
+    rounds: Annotated[int, typer.Option(min=1, max=1000, help="Sandboxes to time.")] = 10,
+    mib: Annotated[int, typer.Option(min=1, max=2048, help="The size of each transfer.")] = 64,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure how quick your server is, from here. It uses one sandbox at a time."""
+    from spacebox.cli.bench import works
+    from spacebox.cli.bench.series import Series
+
+    shape = {"vcpu": vcpu, "memory_mib": memory}
+    create = partial(sandbox_class().create, template, ephemeral=True, **shape)
+    with create() as box:  # The first, which may have to make a base snapshot, is not timed.
+        info = box.info
+        say(f"{info.runtime} on {info.accelerator}, {info.vcpu} vCPU and {info.memory_mib} MiB")
+        moving = works.transfers(box, mib)
+        rates = [[*map(works.mib_per_second, moving.values())] for _ in range(_TRANSFER_ROUNDS)]
+    found = list(works.lives(create, rounds))
+    for name, samples in zip(moving, zip(*rates, strict=True), strict=True):
+        found.append(Series(f"{name}, {mib} MiB", samples, "MiB/s"))
+    if as_json:
+        ran_on = {name: getattr(info, name) for name in ("runtime", "accelerator", *shape)}
+        results = [vars(each) | {"median": each.median, "p95": each.p95} for each in found]
+        print(json.dumps({**ran_on, "template": template, "results": results}, indent=2))
+    else:
+        print_table(("WORK", "MEDIAN", "P95", "N"), [(each.name, *each.cells()) for each in found])
