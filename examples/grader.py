@@ -13,7 +13,8 @@ from spacebox import AsyncSandbox, Limits, Result
 
 # The task is to add two numbers. The expected answer never enters a sandbox.
 INPUT, EXPECTED = "2 3\n", "5\n"
-LIMITS = Limits(cpu_time=3, memory_mib=64, processes=8, output_bytes=65536)
+# The time allows for an emulated guest on a busy host, where Python takes seconds to start.
+LIMITS = Limits(cpu_time=8, memory_mib=48, processes=8, output_bytes=65536)
 SUBMISSIONS = {
     "correct": "print(sum(map(int, input().split())))",
     "wrong": "print(max(map(int, input().split())))",

@@ -64,7 +64,8 @@ def test_one_copy_serves_all_and_lasts_through_suspend_fork_and_boot(server, dat
 def test_what_can_t_be_mounted_is_refused(server, api, datasets, tmp_path):
     (tmp_path / "file").touch()
     datasets("upload")("small", tmp_path)
-    assert api.put("/v1/datasets/small", content=b"no tar" * 200).status_code == 400
+    for body in (b"", b"no tar" * 200):
+        assert api.put("/v1/datasets/small", content=body).status_code == 400
     assert [each.name for each in datasets("list")()] == ["small"]
     with pytest.raises(NotFoundError, match="no dataset absent"):
         server.create(datasets={"/data": "absent"})

@@ -7,7 +7,7 @@ import sys
 import httpx
 import pytest
 
-from spacebox import AsyncSandbox, CapacityError
+from spacebox import AsyncSandbox, CapacityError, NotFoundError
 from tests.support import REPOSITORY, eventually
 
 VERDICTS = {
@@ -46,6 +46,8 @@ def test_a_batch_that_is_larger_than_the_host_gets_the_right_verdicts(make_home)
     for seconds in (0, 0.2):
         with pytest.raises(CapacityError, match="limit of 2"):
             home.create(wait_for_capacity=seconds)
+    with pytest.raises(NotFoundError):
+        home.create(datasets={"/data": "misspelt"})
     with home.http() as api, pytest.raises(httpx.ReadTimeout):
         api.post("/v1/sandboxes", json={"wait_for_capacity": "5m"}, timeout=1)
     boxes[0].delete()

@@ -96,6 +96,15 @@ def test_the_user_without_sudo_can_lift_nothing(box):
     assert box.run(script, user="root", limits=limits).stdout.split() == ["0", "1", "2", "3"]
 
 
+def test_a_command_that_stops_every_process_does_not_stop_the_agent(fresh):
+    stopper = fresh.start(
+        "while :; do kill -STOP -1 2>/dev/null; done", user="runner", limits=Limits(cpu_time=3)
+    )
+    for _ in range(10):
+        fresh.start(["true"], user="runner").kill()
+    assert stopper.wait().reason == "cpu_limit"
+
+
 @pytest.mark.parametrize("limits", [{"memory": 1}, {"processes": 0}, {"cpu_time": 2}])
 def test_a_wrong_limit_is_refused_by_name(api, box, limits):
     body = {"command": ["true"], "limits": limits}

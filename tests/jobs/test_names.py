@@ -23,7 +23,8 @@ def test_callers_at_once_get_one_sandbox_and_its_name_finds_it(server, api, on):
     with ThreadPoolExecutor(4) as threads:
         boxes = [each.result() for each in [threads.submit(get) for _ in range(4)]]
     assert len({box.id for box in boxes}) == 1
-    server.cli("suspend", "my box:1")
+    with get():
+        server.cli("suspend", "my box:1")
     again = get(env={"A": "second"})
     assert (again.id, again.run("echo $A").stdout) == (boxes[0].id, "first\n")
     trail = api.get("/admin/api/v1/audit", params={"sandbox_id": "my box:1"}).json()["data"]
@@ -72,8 +73,9 @@ def test_a_background_command_is_seen_and_followed_days_later(server):
     assert running in server.cli("ps").stdout.decode()
     rows = json.loads(server.cli("ps", "worker", "-a", "--json").stdout)
     assert [(row["id"], row["exit_code"]) for row in rows[:2]] == [(ended.id, 3), (running, None)]
+    box.suspend()
     said = server.cli("logs", "worker", ended.id)
-    assert (said.stdout, said.stderr) == (b"early\n", b"oops\n")
+    assert (said.stdout, said.stderr.splitlines()[1:]) == (b"early\n", [b"oops"])
     assert server.cli("logs", "worker").stdout == b"one\n"
 
     with server.spawn("logs", "-f", "worker", stderr=subprocess.DEVNULL) as interrupted:

@@ -26,10 +26,16 @@ def ps(
 ) -> None:
     """List the commands of a sandbox, or of all that are running."""
     sdk, found = sandbox_class(), list[tuple["Sandbox", "ProcessInfo"]]()
-    for wanted in [sandbox] if sandbox else [each.id for each in sdk.list(state="running")]:
-        with suppress(*[] if sandbox else [NotFoundError, NotRunningError]):
-            box = sdk.connect(wanted)
-            found += [(box, each) for each in box.processes(ended=ended)]
+    if sandbox:
+        box = _awake(sandbox)
+        found += [(box, each) for each in box.processes(ended=ended)]
+    else:
+        for info in sdk.list(state="running"):
+            with suppress(NotFoundError, NotRunningError):
+                box = sdk.connect(info.id)
+                found += [(box, each) for each in box.processes(ended=ended)]
+        if asleep := sdk.list(state=["suspended", "paused"]):
+            say(f"asleep, and so left out: {len(asleep)}; `spacebox ps SANDBOX` wakes one")
     if as_json:
         print_json([{"sandbox_id": box.id, **asdict(each)} for box, each in found])
         return
@@ -49,7 +55,7 @@ def logs(
 
     Ctrl-C ends this, and not the command.
     """
-    box = sandbox_class().connect(sandbox)
+    box = _awake(sandbox)
     if process is None:
         if not (known := box.processes() or box.processes(ended=True)):
             raise NotFoundError("the sandbox has run no command since it last booted")
@@ -67,6 +73,15 @@ def logs(
         except BrokenPipeError:  # As with `| head`. The exit's own flush must not fail too.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return
+
+
+def _awake(sandbox: str) -> "Sandbox":
+    """Its commands and their output are in its memory, and by the next day it sleeps."""
+    box = sandbox_class().connect(sandbox)
+    if box.info.state in ("suspended", "paused"):
+        say(f"waking {sandbox}, which is {box.info.state}")
+        box.wake()
+    return box
 
 
 def _state(process: "ProcessInfo") -> str:

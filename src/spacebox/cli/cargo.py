@@ -91,14 +91,25 @@ def unload(box: "Sandbox", outs: list[Route], workdir: str | None, how: copying.
         path = guest if guest[:2] in ("~", "~/") else posixpath.join(workdir or "", guest)
         try:
             _check_for_planted_links(route, outs)
-            by_name = copying.is_local_directory(local) and not copying.is_directory(
-                box, path, how.user
-            )
-            copying.copy_out(box, path, local, how, by_name=by_name)
+            _bring_out(box, path, local, how)
         except (SpaceboxError, OSError) as error:
             say(f"--out {guest}:{local}: {error}")
             whole = False
     return whole
+
+
+def _bring_out(box: "Sandbox", path: str, local: str, how: copying.Outward) -> None:
+    """The flag's spelling says what goes where. If the guest could, it would make a file that was
+    asked for into a directory, whose contents would overwrite that file's neighbours.
+    """
+    if os.path.basename(local) in ("", ".", "..") or Path(local) == Path.home():
+        copying.copy_out(box, path, local, how, by_name=not path.endswith("/"))
+    elif os.path.isdir(local) and not copying.is_directory(box, path, how.user):
+        copying.copy_out(box, path, local, how, by_name=True)
+        message = f"it is a file, and is now in {local}; to ask for that safely, write {local}/"
+        raise InvalidRequestError(message)
+    else:
+        copying.copy_out(box, path, local, how, by_name=False)
 
 
 def _route(local: str, guest: str) -> Route:

@@ -34,8 +34,8 @@ class SandboxInfo:
     # In a cluster: its node, and the time that it was set back to when it last lost one.
     node_id: str | None = None
     recovered_from: datetime | None = None
-    # Their names, by where they are mounted.
-    datasets: dict[str, str] = field(default_factory=dict)
+    # Their names, by where they are mounted. None from a server that has no datasets.
+    datasets: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -284,8 +284,7 @@ def file_info(body: Mapping[str, Any]) -> FileInfo:
 
 def pick(kind: "type[T]", body: Mapping[str, Any]) -> T:
     """A newer server may send more than we know."""
-    needed = (each.name for each in fields(kind) if each.default is each.default_factory is MISSING)
-    known = {*needed, *(each.name for each in fields(kind) if each.name in body)}
+    known = (each.name for each in fields(kind) if each.name in body or each.default is MISSING)
     picked = {name: body[name] for name in known}
     dated = (name for name in picked if name.endswith(("_at", "recovered_from")) and picked[name])
     times = {name: datetime.fromisoformat(picked[name]) for name in dated}

@@ -30,6 +30,7 @@ from spacebox.client.results import (
 from spacebox.client.sources import Source
 from spacebox.model.code import CodeContext
 from spacebox.model.errors import (
+    FailedPreconditionError,
     InvalidRequestError,
     NotFoundError,
     OperationFailedError,
@@ -58,6 +59,7 @@ class AsyncSandbox:
         self.contexts = AsyncContexts(api, self._path)
         self._hold: Background | None = None
         self._awaiting_hold = True
+        self._outlives_its_block = False
 
     def __repr__(self) -> str:
         return f"<Sandbox {self.id}>"
@@ -140,6 +142,8 @@ class AsyncSandbox:
         is_new = accepted["operation"]["kind"] == "create_sandbox"
         try:
             sandbox = cls(api, _outcome(accepted))
+            if reuse or datasets:
+                _require_a_current_server(sandbox.info, "reuse" if reuse else "datasets")
         except SpaceboxError:
             if is_new:  # The caller gets no handle with which to delete it.
                 with suppress(SpaceboxError):
@@ -147,13 +151,16 @@ class AsyncSandbox:
             raise
         if accepted["sandbox"]["ephemeral"]:
             await sandbox._start_holding()
+        else:
+            sandbox._outlives_its_block = reuse
         return sandbox
 
     @classmethod
     async def get_or_create(cls, name: str, template: str = "seed", **options: Any) -> Self:
         """The sandbox with this name, woken if need be, or else a new one.
 
-        `options` are those of `create`, and change nothing about a sandbox that exists.
+        `options` are those of `create`, and change nothing about a sandbox that exists. It is meant
+        to be found again, so leaving a `with` block does not delete it.
         """
         return await cls.create(template, name=name, reuse=True, **options)
 
@@ -177,7 +184,10 @@ class AsyncSandbox:
     ) -> builtins.list[SandboxInfo]:
         """The organization's sandboxes with all of `metadata`, in any `state`; the newest first."""
         found = await Api(cls._io, url, token).all("/sandboxes", **_filters(metadata, state))
-        return [sandbox_info(each) for each in found]
+        infos = [sandbox_info(each) for each in found]
+        if infos and (metadata or state):
+            _require_a_current_server(infos[0], "filters")
+        return infos
 
     @classmethod
     async def delete_matching(
@@ -231,7 +241,7 @@ class AsyncSandbox:
         A command that fails, or passes its `timeout` in seconds or its `limits`, is a result and
         not an error: see `Result.check`. If this call is interrupted, the command is killed.
         """
-        body = _command(command, env, cwd, user, timeout, limits)
+        body = _command(command, env, cwd, user, timeout) | self._limited_by(limits)
         if stdin is None:
             process = deferred_process(self._api, self._path, body)
         else:
@@ -281,7 +291,7 @@ class AsyncSandbox:
         limits: Limits | None = None,
     ) -> AsyncProcess:
         """Start a command in the background. With `stdin=True`, write its input yourself."""
-        body = _command(command, env, cwd, user, timeout, limits)
+        body = _command(command, env, cwd, user, timeout) | self._limited_by(limits)
         return await start_process(self._api, self._path, body, stdin)
 
     async def terminal(
@@ -412,7 +422,17 @@ class AsyncSandbox:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.delete()
+        if not self._outlives_its_block:
+            await self.delete()
+
+    def _limited_by(self, limits: Limits | None) -> dict[str, Any]:
+        if limits is None:
+            return {}
+        if not isinstance(limits, Limits):
+            raise InvalidRequestError("limits must be a spacebox.Limits", field="limits")
+        _require_a_current_server(self.info, "limits")
+        cpu_time = _duration("limits.cpu_time", limits.cpu_time)
+        return {"limits": vars(limits) | {"cpu_time": cpu_time}}
 
     async def _act(self, verb: str, body: object = None) -> Any:
         accepted = await self._api.operate("POST", f"{self._path}:{verb}", body)
@@ -460,6 +480,13 @@ def _filters(
     return {"metadata": pairs, "state": [state] if isinstance(state, str) else list(state)}
 
 
+def _require_a_current_server(info: SandboxInfo, field: str) -> None:
+    """An older one ignores what it does not know. The field `datasets` came with all of these."""
+    if info.datasets is None:
+        message = f"this server is too old for {field}; upgrade it, or restart it if you have"
+        raise FailedPreconditionError(message, field=field)
+
+
 def _id_of(snapshot: str | SnapshotInfo) -> str:
     return snapshot if isinstance(snapshot, str) else snapshot.id
 
@@ -470,11 +497,8 @@ def _command(
     cwd: str | None,
     user: str | None,
     timeout: float | None,
-    limits: Limits | None = None,
 ) -> dict[str, Any]:
-    cpu_time = _duration("limits.cpu_time", limits.cpu_time if limits else None)
     return {
-        **({"limits": vars(limits) | {"cpu_time": cpu_time}} if limits else {}),
         "command": ["sh", "-c", command] if isinstance(command, str) else list(command),
         "env": dict(env or {}),
         "cwd": cwd,

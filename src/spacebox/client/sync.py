@@ -235,7 +235,7 @@ class Sandbox:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.delete()
+        finish(self._inner.__aexit__())
 
     @property
     def info(self) -> SandboxInfo:

@@ -8,7 +8,7 @@ from typing import Any
 
 import structlog
 
-from spacebox.control import capacity, releases
+from spacebox.control import capacity, quotas, releases
 from spacebox.control.activity import Activity
 from spacebox.control.changes import Changes
 from spacebox.control.hosting import Hosting, admit
@@ -26,7 +26,7 @@ from spacebox.model.errors import (
     error_for,
 )
 from spacebox.model.ids import new_id
-from spacebox.model.lifecycle import Action, not_running
+from spacebox.model.lifecycle import Action, State, not_running
 from spacebox.model.lifetime import Clocks, Lifetime
 from spacebox.model.node import Node
 from spacebox.model.policy import DENY_ALL, NetworkPolicy
@@ -55,6 +55,7 @@ from spacebox.store import (
     snapshots,
     templates,
 )
+from spacebox.store import policies as stored_policies
 from spacebox.store.database import Database, Transaction, after_commit
 
 log = structlog.get_logger()
@@ -207,9 +208,7 @@ class Sandboxes:
 
         def accept(tx: Transaction) -> Operation:
             if new.reuse and (existing := _named(tx, organization_id, new.name or "")):
-                return enqueue(tx, organization_id, existing, Action.WAKE)
-            if refusal:
-                raise refusal
+                return self._wake_by_name(tx, owned(tx, organization_id, existing), refusal)
             spec = SandboxSpec(
                 new_id("sbx"),
                 new.template,
@@ -223,6 +222,11 @@ class Sandboxes:
                     for path, name in sorted(new.datasets.items())
                 ),
             )
+            if refusal:  # What no wait would mend is told first.
+                quotas.check_sandbox(tx, organization_id, shape)
+                quotas.check_vm(tx, organization_id, shape)
+                self.policies.vet(tx, organization_id, policy or DENY_ALL)
+                raise refusal
             now = time.time()
             labels = (new.name, new.metadata, new.resources, new.ephemeral)
             times = (now, now, lifetime, Clocks(*[now] * 6))
@@ -240,6 +244,17 @@ class Sandboxes:
             return operation
 
         return await self.accept(accept, once)
+
+    def _wake_by_name(
+        self, tx: Transaction, sandbox: Sandbox, refusal: CapacityError | None
+    ) -> Operation:
+        """A lack of room is raised here, so that it can be waited for."""
+        if sandbox.state in (State.SUSPENDED, State.STOPPED):
+            if refusal:
+                raise refusal
+            policy, cold = stored_policies.get(tx, sandbox.id), sandbox.state is State.STOPPED
+            self.hosting.place(tx, sandbox, policy, cold=cold)
+        return enqueue(tx, sandbox.organization_id, sandbox.id, Action.WAKE)
 
     async def defaults(
         self, organization_id: str, sandbox_id: str

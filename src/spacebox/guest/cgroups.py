@@ -42,6 +42,9 @@ class Group:
             if self._max_tasks:
                 _write(f"{self.path}/pids.max", self._max_tasks)
 
+    def freeze(self, frozen: bool) -> None:
+        _write(f"{self.path}/cgroup.freeze", int(frozen))
+
     def kill(self) -> None:
         _write(f"{self.path}/cgroup.kill", 1)
 

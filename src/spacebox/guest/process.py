@@ -30,6 +30,7 @@ class Process:
         self,
         loop: Loop,
         args: Header,
+        uid: int,
         pid: int,
         group: Group,
         spool: Spool,
@@ -43,6 +44,7 @@ class Process:
         self.is_service: bool = args.get("service", False)
         self.is_limited = args.get("limits") is not None
         self.terminal = terminal
+        self.uid = uid
         self.pid = pid
         self.group = group
         self.owns_group = True

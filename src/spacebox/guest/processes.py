@@ -4,8 +4,8 @@ import os
 import select
 import signal
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from resource import struct_rusage
 
 from . import users
@@ -163,13 +163,24 @@ class Processes:
             on_failure.callback(self._give_back, group, reusable=limits is None)
             if limits is not None:
                 group.limit(limits["memory_mib"], limits["processes"])
-            pid = spawn(args["argv"], args["cwd"], args["env"], user, group, streams)
+            with self._limited_commands_frozen(user):
+                pid = spawn(args["argv"], args["cwd"], args["env"], user, group, streams)
             on_failure.pop_all()
         spool = Spool(self._store, self._output_cap, self._patience)
-        process = Process(self._loop, args, pid, group, spool, inlet, pipes, terminal)
+        process = Process(self._loop, args, user.uid, pid, group, spool, inlet, pipes, terminal)
         self._by_id[process.id] = self._running[pid] = process
         self._started += 1
         return process
+
+    @contextmanager
+    def _limited_commands_frozen(self, user: users.User) -> Iterator[None]:
+        """One could stop a child of the same user before its exec, and we would wait for ever."""
+        with ExitStack() as stack:
+            for process in self._running.values():
+                if process.is_limited and process.uid == user.uid:
+                    process.group.freeze(True)
+                    stack.callback(process.group.freeze, False)
+            yield
 
     def _patience(self) -> float:
         return self._stall_seconds if self._is_connected() else _DISCONNECTED_PATIENCE_SECONDS

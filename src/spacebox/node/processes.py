@@ -130,7 +130,12 @@ class GuestProcesses:
         return replace(status, output=Output(chunks, len(chunks) + 1, len(chunks), status.exit))
 
     async def status(self, process_id: str) -> ProcessStatus:
-        return _status(await self.agent.ask(_Status, "status", process=process_id))
+        reply = await self.agent.ask(_Status, "status", process=process_id)
+        if "last_seq" in reply.model_fields_set:
+            return _status(reply)
+        # An older agent says how much output there is only when it is asked for some.
+        end = await self.agent.ask(_Output, "output", process=process_id, reader="", after=2**38)
+        return replace(_status(reply), last_seq=end.last_seq)
 
     async def running(self) -> list[ProcessStatus]:
         return [_status(each) for each in (await self.agent.ask(_Running, "running")).processes]

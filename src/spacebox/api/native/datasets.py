@@ -18,6 +18,7 @@ router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
 
 # The guest's own, or the agent writes there.
 _RESERVED = ("", "dev", "etc", "proc", "sys")
+_NEEDED = ("/bin", "/lib", "/sbin", "/usr", "/usr/bin", "/usr/lib")
 _TAR = {"required": True, "content": {"application/x-tar": {}}}
 
 
@@ -27,6 +28,8 @@ def _mount_points(mounts: dict[str, str]) -> dict[str, str]:
     paths = [posixpath.normpath(path) for path in mounts]
     if any(path.split("/")[1] in _RESERVED for path in paths):
         raise ValueError("no dataset can be mounted at /, or in /dev, /etc, /proc or /sys")
+    if hidden := next((path for path in paths if path in _NEEDED), None):
+        raise ValueError(f"a dataset at {hidden} would hide the guest's programs")
     if any(f"{inner}/".startswith(f"{outer}/") for outer, inner in permutations(paths, 2)):
         raise ValueError("one dataset can't be mounted inside another")
     return dict(zip(paths, mounts.values(), strict=True))

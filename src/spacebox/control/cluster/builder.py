@@ -8,7 +8,7 @@ from contextlib import aclosing
 
 from spacebox.blobs.catalog import Catalog
 from spacebox.control.cluster.fleet import Fleet
-from spacebox.model.builds import BuildSpec, Release
+from spacebox.model.builds import DATASET, BuildSpec, Release
 from spacebox.model.cluster import TEMPLATES, UPLOADS, Bridge
 from spacebox.model.errors import CapacityError, OutageError
 from spacebox.model.node import Catalogue
@@ -17,6 +17,7 @@ from spacebox.rpc.services import BRIDGE, CATALOGUE
 
 # A client that is told we have an upload must have time to use it before it is collected.
 _UPLOAD_FRESH_SECONDS = 24 * 3600
+_DATASET_FRESH_SECONDS = 3600
 _UPLOAD_KEPT_SECONDS = 3 * 24 * 3600
 
 
@@ -70,7 +71,12 @@ class ClusterBuilder:
         self._made = {build: made for build, made in self._made.items() if build in builds}
         async with self._collecting:
             kept = {TEMPLATES + digest for digest in (*digests, *self._made.values())}
-            for name in (await self._catalog.names(TEMPLATES)).keys() - kept:
+            stored = await self._catalog.names(TEMPLATES)
+            for name in stored.keys() - kept:
+                # Any replica takes datasets, so a new one may be younger than `digests`.
+                is_new = stored[name] > time.time() - _DATASET_FRESH_SECONDS
+                if is_new and name.startswith(TEMPLATES + DATASET):
+                    continue
                 if self._is_leading():  # The listing may have taken longer than a lease.
                     await self._catalog.delete(name)
 

@@ -77,6 +77,8 @@ class LocalBuilder:
             # A cache that ends with the workplace, since the archive is never needed again.
             inbox = cache.Cache(directory / "inbox", self._settings.max_image_mib)
             archive, image = directory / await inbox.receive(tar, directory), directory / IMAGE
+            if not archive.stat().st_size:
+                raise InvalidRequestError("the body is empty; a dataset is sent as a tar")
             (work := directory / "work").mkdir()
             await self._converter.flatten(None, [archive], work, image)
             if (size := image.stat().st_size) > datasets.MAX_BYTES:
