@@ -28,14 +28,76 @@ def test_a_file_as_people_save_it(file, encoding, newline):
 
 
 @pytest.mark.parametrize(
+    ("line", "clean"),
+    [
+        ('max_memory_mib = "2GiB"', 2048),
+        ('max_memory_mib = " 1.5 gb"', 1536),
+        ('default_memory_mib = "512M"', 512),
+        ('capacity_memory_mib = "1T"', 2**20),
+        ('log_file_mib = "512k"', 0.5),
+        ('lease_seconds = "2m"', 120),
+        ('listen = " HTTP://LocalHost:80/"', "localhost:80"),
+        ('preview_domain = "https://Example.COM./"', "example.com"),
+        ('egress_mirrors = ["https://Example.com.:8443/ "]', ["example.com:8443"]),
+        ('private_registries = "example.com, http://example.org"', ["example.com", "example.org"]),
+        ('egress_allow_ranges = [" 192.0.2.0/24 "]', ["192.0.2.0/24"]),
+        ('egress_hosts = {"http://Example.com." = "192.0.2.1 "}', {"example.com": ["192.0.2.1"]}),
+        (
+            'egress_profiles = {a = [{Domain = "Example.com. "}]}',
+            {"a": [{"domain": "example.com"}]},
+        ),
+    ],
+)
+def test_a_value_as_people_write_it(file, line, clean):
+    file.write_text(line)
+    settings = read_settings(file, {}, {}).model_dump(mode="json", exclude_none=True)
+    assert settings[line.split()[0]] == clean
+
+
+def test_variables_are_read_likewise_and_those_of_others_are_left_alone(file):
+    environ = {
+        "SPACEBOX_MAX_MEMORY_MIB": "4G\r",
+        "SPACEBOX_EGRESS_MIRRORS": "example.com, example.org",
+        "SPACEBOX_CLUSTER_PORT": "tcp://192.0.2.1:7070",
+        "SPACEBOX_VERSION": "1",
+    }
+    clean = Settings(max_memory_mib=4096, egress_mirrors=["example.com", "example.org"])
+    assert read_settings(file, environ, {}) == clean
+
+
+def test_a_byte_that_is_not_utf_8_has_its_line_named(file):
+    file.write_bytes("max_vcpu = 2\r\n# Café\r\n".encode("cp1252"))
+    with pytest.raises(HostError, match="line 2 is not UTF-8"):
+        read_settings(file, {}, {})
+
+
+@pytest.mark.parametrize(
     ("text", "environ", "message"),
     [
-        ("max_vcpus = 2", {}, "no setting 'max_vcpus'; did you mean max_vcpu"),
-        ("max_vcpu = 0", {}, "spacebox.toml: max_vcpu: "),
+        ("\nmax_vcpus = 2", {}, "line 2: there is no setting 'max_vcpus'; did you mean max_vcpu"),
+        ("# max_vcpu = 0\r\nMax_Vcpu = 0", {}, "spacebox.toml, line 2: Max_Vcpu: "),
+        ("max_vcpu = 2\nMAX-VCPU = 3", {}, "line 2: MAX-VCPU is given twice"),
+        ("max_vcpu = true", {}, "line 1: max_vcpu: it is not a switch"),
+        ("[server]\nmax_vcpu = 2", {}, "line 1: .* in no table"),
+        ('home = "/tmp"', {}, "only be set by SPACEBOX_HOME"),
         ("a = 1\nlisten = 127.0.0.1:80", {}, "line 2"),
-        ("max_memory_mib = 256", {}, "default_memory_mib is above max_memory_mib"),
+        ("\nmax_memory_mib = 2GiB", {}, "line 2.*quotes"),
+        ("\nmax_vcpu =\u00a02", {}, "line 2.*that is a no-break space"),
+        ('max_memory_mib = "2,5G"', {}, "line 1: max_memory_mib: '2,5G' is not a size"),
+        ('max_memory_mib = "100k"', {}, "not a whole number of MiB"),
+        ("\nmax_memory_mib = 256", {}, "line 2: .*default_memory_mib is above max_memory_mib"),
+        (
+            'egress_mirrors = [\n"example.com",\n# "example.com/a",\n"example.com/a"]',
+            {},
+            r"line 4: egress_mirrors\[1\]: ",
+        ),
+        ('[egress_hosts]\na = "192.0.2.1"\nb = "nowhere"', {}, r"line 3: egress_hosts\[b\]"),
+        ('listen = "https://localhost:1"', {}, "line 1: listen: https needs tls_cert_file"),
+        ('tls_key_file = "key"', {}, "line 1: .*needs tls_cert_file"),
         ("", {"SPACEBOX_LISTEN": "8080"}, "SPACEBOX_LISTEN: must be HOST:PORT"),
-        ("", {"SPACEBOX_ALLOW_EMULATON": "1"}, "did you mean allow_emulation"),
+        ("", {"SPACEBOX_ALLOW_EMULATON": "1"}, "did you mean SPACEBOX_ALLOW_EMULATION"),
+        ("", {"SPACEBOX_TLS_CERT": "a"}, "did you mean SPACEBOX_TLS_CERT_FILE"),
+        ("", {"SPACEBOX_HOEM": "a"}, "did you mean SPACEBOX_HOME"),
     ],
 )
 def test_a_mistake_is_named(file, text, environ, message):

@@ -2,19 +2,34 @@
 
 import difflib
 import os
+import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from spacebox.model import lines, tidying
 from spacebox.model.errors import HostError
+from spacebox.model.lines import Location
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
-from spacebox.model.text import as_saved
+from spacebox.model.text import as_saved, syntax_problem
 
 _PREFIX = "SPACEBOX_"
 _NOT_SETTINGS = ("home", "cache")
+# Kubernetes makes these for a Service whose name starts with spacebox.
+_SERVICE_LINK = re.compile(r"(.*_)?(port|service_host)(_.*)?")
+_UNITS = re.compile(r"_(mib|seconds|file)$")
+
+
+@dataclass(frozen=True)
+class _Given:
+    value: object
+    # Says where it was given, or the part of it at a location.
+    place: Callable[[Location], str]
 
 
 def load(flags: Mapping[str, object] | None = None) -> tuple[Paths, Settings]:
@@ -23,39 +38,80 @@ def load(flags: Mapping[str, object] | None = None) -> tuple[Paths, Settings]:
 
 
 def read_settings(file: Path, environ: Mapping[str, str], flags: Mapping[str, object]) -> Settings:
-    found: dict[str, tuple[object, str]] = {}  # Each value with where it came from.
-    for key, value in _read_toml(file).items():
-        name = key.strip().lower().replace("-", "_")
+    found = _from_file(file) | dict(_from_variables(environ))
+    found |= {
+        name: _named(value, f"--{name}") for name, value in flags.items() if value is not None
+    }
+    values = {name: given.value for name, given in found.items()}
+    for key in ("tls_cert_file", "tls_key_file"):  # A detached server has another directory.
+        if isinstance(path := values.get(key), str) and path.strip():
+            values[key] = str(file.parent / os.path.expanduser(path.strip()))
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = problem["msg"].removeprefix("Value error, ")
+        # A rule between settings has no location, but names them.
+        name, *inner = problem["loc"] or [
+            next((word for word in re.findall(r"\w+", message) if word in found), "")
+        ]
+        inner = [part for part in inner if part != "[key]"]
+        where = found[str(name)].place(inner) if name else "settings"
+        raise HostError(f"{where}{''.join(f'[{part}]' for part in inner)}: {message}") from None
+
+
+def _from_file(file: Path) -> dict[str, _Given]:
+    text = ""
+    try:
+        document = tomllib.loads(text := as_saved(file.read_bytes()) + "\n")
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise HostError(f"{file} is not valid TOML: {syntax_problem(error, text)}") from None
+
+    def line(location: Location) -> str:
+        number = lines.line_of(text, tomllib.loads, tidying.as_written(document, location))
+        return f"{file}, line {number}" if number else str(file)
+
+    def place(key: str, inner: Location) -> str:
+        return f"{line([key, *inner])}: {key}"
+
+    found = {}
+    for key, value in document.items():
+        name = tidying.key(key).removeprefix(_PREFIX.lower())
+        if name in _NOT_SETTINGS:
+            raise HostError(f"{place(key, ())} can only be set by {_PREFIX}{name.upper()}")
         if name not in Settings.model_fields:
-            raise HostError(f"{file}: there is no setting {key!r}{_suggestion(name)}")
-        found[name] = value, f"{file}: {key}"
+            hint = f"; did you mean {meant}?" if (meant := _meant(name, 0.6)) else ""
+            if isinstance(value, dict) and Settings.model_fields.keys() & map(tidying.key, value):
+                hint = "; settings stand at the top of the file, in no table"
+            raise HostError(f"{line([key])}: there is no setting {key!r}{hint}")
+        if name in found:
+            raise HostError(f"{place(key, ())} is given twice")
+        found[name] = _Given(value, partial(place, key))
+    return found
+
+
+def _from_variables(environ: Mapping[str, str]) -> Iterator[tuple[str, _Given]]:
     for variable, text in environ.items():
         name = variable.removeprefix(_PREFIX).lower()
         if not variable.startswith(_PREFIX) or name in _NOT_SETTINGS or not text.strip():
             continue
         if name in Settings.model_fields:
-            found[name] = text.strip(), variable
-        elif hint := _suggestion(name, cutoff=0.85):  # Other programs may share the prefix.
-            raise HostError(f"there is no setting {variable}{hint}")
-    found |= {name: (value, f"--{name}") for name, value in flags.items() if value is not None}
-    try:
-        return Settings.model_validate({name: value for name, (value, _) in found.items()})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        where = found[str(problem["loc"][0])][1] if problem["loc"] else "settings"
-        where += "".join(f"[{part}]" for part in problem["loc"][1:] if part != "[key]")
-        raise HostError(f"{where}: {problem['msg'].removeprefix('Value error, ')}") from None
+            yield name, _named(text.strip(), variable)
+        # Other programs may share the prefix, so one that is like none of ours is left alone.
+        elif not _SERVICE_LINK.fullmatch(name) and (meant := _meant(name, 0.75, _NOT_SETTINGS)):
+            hint = f"did you mean {_PREFIX}{meant.upper()}?"
+            raise HostError(f"there is no setting {variable}; {hint}")
 
 
-def _read_toml(file: Path) -> dict[str, object]:
-    try:
-        return tomllib.loads(as_saved(file.read_bytes()))
-    except FileNotFoundError:
-        return {}
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
-        raise HostError(f"{file} is not valid TOML: {error}") from None
+def _named(value: object, name: str) -> _Given:
+    return _Given(value, lambda _: name)
 
 
-def _suggestion(name: str, cutoff: float = 0.6) -> str:
-    close = difflib.get_close_matches(name, Settings.model_fields, 1, cutoff)
-    return f"; did you mean {close[0]}?" if close else ""
+def _meant(name: str, cutoff: float, also: Collection[str] = ()) -> str | None:
+    """A setting's unit is easily left out, and must not count against the likeness."""
+    known = {_UNITS.sub("", each): each for each in Settings.model_fields}
+    known |= {each: each for each in (*Settings.model_fields, *also)}
+    close = difflib.get_close_matches(name, known, 1, cutoff)
+    return known[close[0]] if close else None

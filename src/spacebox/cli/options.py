@@ -1,17 +1,25 @@
 """What several commands share: options, and the way to the SDK."""
 
 import os
-import re
 import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from spacebox.cli.output import say
+from spacebox.model import units
 from spacebox.model.errors import InvalidRequestError
 
 if TYPE_CHECKING:
     from spacebox import Credential, Sandbox
+
+
+def mebibytes(size: str) -> int:
+    try:
+        return units.whole_mebibytes(size)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
 
 SandboxId = Annotated[str, typer.Argument(metavar="SANDBOX")]
 SandboxIds = Annotated[list[str], typer.Argument(metavar="SANDBOX...")]
@@ -21,8 +29,13 @@ Snapshot = Annotated[
 ]
 Hardware = Annotated[bool, typer.Option("--require-kvm", help="Fail rather than be emulated.")]
 Vcpu = Annotated[int | None, typer.Option(help="Virtual CPUs.")]
-Memory = Annotated[int | None, typer.Option(metavar="MIB", help="Memory, in MiB.")]
-Disk = Annotated[int | None, typer.Option(metavar="MIB", help="Writable disk, in MiB.")]
+Memory = Annotated[
+    int | None,
+    typer.Option(metavar="SIZE", parser=mebibytes, help="Memory: MiB, or as in 512M or 2GiB."),
+]
+Disk = Annotated[
+    int | None, typer.Option(metavar="SIZE", parser=mebibytes, help="Writable disk, likewise.")
+]
 Env = Annotated[
     list[str] | None,
     typer.Option("--env", "-e", metavar="NAME[=VALUE]", help="Set a variable, or pass one on."),
@@ -56,9 +69,10 @@ PolicyFile = Annotated[
 def seconds(duration: str | None) -> float | None:
     if duration is None:
         return None
-    if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhd]?)", duration.strip().lower())):
-        raise InvalidRequestError(f"{duration!r} is not a duration, such as 90s, 15m, 6h or 30d")
-    return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+    try:
+        return units.seconds(duration)
+    except ValueError as error:
+        raise InvalidRequestError(str(error)) from None
 
 
 def variables_from(settings: list[str] | None, flag: str = "--env") -> dict[str, str]:

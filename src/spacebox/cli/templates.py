@@ -14,6 +14,7 @@ from spacebox.cli.options import (
     Secret,
     Vcpu,
     announce_local_server,
+    mebibytes,
     secrets_from,
     variables_from,
 )
@@ -60,7 +61,9 @@ def build(
     memory: Memory = None,
     disk: Disk = None,
     build_vcpu: Annotated[int | None, typer.Option(help="For the build's own VM.")] = None,
-    build_memory: Annotated[int | None, typer.Option(metavar="MIB", help="Likewise.")] = None,
+    build_memory: Annotated[
+        int | None, typer.Option(metavar="SIZE", parser=mebibytes, help="Likewise.")
+    ] = None,
     allow: Allow = None,
     deny: Deny = None,
     secret: Secret = None,

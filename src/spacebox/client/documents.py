@@ -2,33 +2,50 @@
 
 import json
 import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from spacebox.model.errors import InvalidRequestError
-from spacebox.model.text import as_saved
+from spacebox.model.text import as_saved, syntax_problem
+
+
+@dataclass(frozen=True)
+class Document:
+    content: dict[str, Any]
+    text: str
+    parse: Callable[[str], Any]
 
 
 def read(path: Path, kind: str, field: str) -> dict[str, Any]:
+    return load(path, kind, field).content
+
+
+def load(path: Path, kind: str, field: str) -> Document:
+    parse: Callable[[str], Any] = tomllib.loads
+    text = ""
     try:
-        text = as_saved(path.expanduser().read_bytes())
-        as_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
-        document = (
-            json.loads(text, object_pairs_hook=_no_repeats) if as_json else tomllib.loads(text)
-        )
-        json.dumps(document)  # TOML has dates, and our documents have none.
+        # With a last line end, an error there has a line number too.
+        text = as_saved(path.expanduser().read_bytes()) + "\n"
+        if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
+            parse = partial(json.loads, object_pairs_hook=_no_repeats)
+        content = parse(text)
+        json.dumps(content)  # TOML has dates, and our documents have none.
     except OSError as error:
         raise InvalidRequestError(f"{path}: {error.strerror}", field=field) from None
     except (ValueError, TypeError, RecursionError) as error:
-        message = f"{path} is not a {kind} in TOML or JSON: {error}"
+        message = f"{path} is not a {kind} in TOML or JSON: {syntax_problem(error, text)}"
         raise InvalidRequestError(message, field=field) from None
-    if not isinstance(document, dict):
+    if not isinstance(content, dict):
         raise InvalidRequestError(f"{path} must hold an object", field=field)
-    return document
+    return Document(content, text, parse)
 
 
 def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """A second `deny` would silently replace the first."""
     if len(found := dict(pairs)) < len(pairs):
-        raise ValueError("an object has the same key twice")
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"an object has the same key twice: {max(keys, key=keys.count)!r}")
     return found

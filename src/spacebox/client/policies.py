@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from spacebox.client import credentials, documents
+from spacebox.client import credentials
 from spacebox.client.api import Api
 from spacebox.model import shorthand
 from spacebox.model.errors import InvalidRequestError
@@ -31,7 +31,7 @@ async def build(
     secrets: Secrets | None,
 ) -> dict[str, Any]:
     """The other three add to `source`."""
-    policy = dict(source) if isinstance(source, Mapping) else _read(Path(source)) if source else {}
+    policy = dict(source) if isinstance(source, Mapping) else read(Path(source)) if source else {}
     try:
         egress = policy["egress"] = {"default_action": "deny", **policy.get("egress", {})}
         allowed = [*_listed(egress.get("allow", ())), *_listed(allow)]
@@ -58,8 +58,10 @@ async def build(
     return policy | ({"network_credential_rules": rules} if rules else {})
 
 
-def _read(path: Path) -> dict[str, Any]:
-    return documents.read(path, "policy", "network_policy")
+def read(path: Path) -> dict[str, Any]:
+    from spacebox.client import policy_files  # It imports pydantic, which is slow to load.
+
+    return policy_files.read(path)
 
 
 def _listed(destinations: Destinations) -> list[str | Mapping[str, Any]]:

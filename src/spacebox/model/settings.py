@@ -3,7 +3,7 @@
 import ipaddress
 import json
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -13,11 +13,12 @@ from pydantic import (
     Field,
     IPvAnyAddress,
     IPvAnyNetwork,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
-from spacebox.model import names, shorthand
+from spacebox.model import names, shorthand, tidying, units
 from spacebox.model.lifecycle import Action
 from spacebox.model.lifetime import IdlePolicy, Lifetime, Stage
 from spacebox.model.policy import Destination, Label, Name
@@ -31,6 +32,8 @@ _NEEDED = {
     "api": ("database_url", "storage_url", "cluster_key_file", "secret_key_file"),
     "node": ("cluster_join", "storage_url", "cluster_key_file"),
 }
+
+_NUMBER = re.compile(r"[-+]?[0-9._]+(e[-+]?[0-9]+)?", re.IGNORECASE)
 
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -46,8 +49,9 @@ def _from_commas(value: object) -> object:
 
 
 def _endpoint(text: str) -> str:
+    text = tidying.without_scheme(text).lower()
     host, _, port = text.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
+    if not host or re.search(r"[/\s]", host) or not port.isdecimal() or int(port) > 65535:
         raise ValueError("must be HOST:PORT, such as 127.0.0.1:8080")
     return text
 
@@ -56,7 +60,7 @@ Endpoint = Annotated[str, AfterValidator(_endpoint)]
 
 
 def _profile_entry(value: object) -> object:
-    entry = shorthand.destination(value) if isinstance(value, str | dict) else value
+    entry = shorthand.destination(tidying.policy(value)) if isinstance(value, str | dict) else value
     if isinstance(entry, dict) and "profile" in entry:
         raise ValueError("a profile can't name another")
     return entry
@@ -69,12 +73,12 @@ def _token(text: str | None) -> str | None:
 
 
 def _mirror(text: str) -> str:
-    host, port = names.split_authority(text)
+    host, port = names.split_authority(tidying.without_scheme(text))
     return names.join_authority(names.canonical_name(host), port)
 
 
 def _registry(text: str) -> str:
-    host, port = names.split_authority(text)
+    host, port = names.split_authority(tidying.without_scheme(text))
     return names.join_authority(names.canonical_host(host), port)
 
 
@@ -85,6 +89,23 @@ def _resolver(text: str) -> str:
     return names.join_authority(host, port or 53)
 
 
+def _host(value: object) -> object:
+    return tidying.without_scheme(value.strip()) if isinstance(value, str) else value
+
+
+def _collection(value: object, *, is_list: bool) -> object:
+    """In a variable it is JSON, and a list may also be its items with commas between."""
+    if not isinstance(value, str):
+        return value
+    if is_list and not value.startswith(("[", "{")):
+        return _from_commas(value) if value else []
+    try:
+        return tidying.stripped(json.loads(value))
+    except ValueError:
+        raise ValueError('must be JSON, such as ["a", "b"] or {"a": "b"}') from None
+
+
+Host = Annotated[Name, BeforeValidator(_host)]
 Addresses = Annotated[list[IPvAnyAddress], BeforeValidator(_as_list), Field(min_length=1)]
 Profile = list[Annotated[Destination, BeforeValidator(_profile_entry)]]
 
@@ -92,6 +113,8 @@ Profile = list[Annotated[Destination, BeforeValidator(_profile_entry)]]
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
 
+    tls_cert_file: str | None = None
+    tls_key_file: str | None = None
     listen: Endpoint = "127.0.0.1:8080"
     role: Literal["all", "api", "node"] = "all"
     database_url: Annotated[str | None, Field(repr=False)] = None
@@ -99,7 +122,7 @@ class Settings(BaseModel):
     cluster_key_file: str | None = None
     cluster_listen: Endpoint = "0.0.0.0:7070"
     cluster_advertise: Endpoint | None = None
-    cluster_join: Annotated[list[Endpoint], BeforeValidator(_from_commas)] = []
+    cluster_join: list[Endpoint] = []
     node_name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$")] | None = None
     lease_seconds: Annotated[float, Field(ge=2, le=3600)] = 30
     memory_overcommit: Annotated[float, Field(gt=0, le=100)] = 1
@@ -152,7 +175,7 @@ class Settings(BaseModel):
     jail_uid_base: Count = 0x7000_0000
 
     egress_allow_ranges: list[IPvAnyNetwork] = []
-    egress_hosts: dict[Name, Addresses] = {}
+    egress_hosts: dict[Host, Addresses] = {}
     egress_mirrors: list[Annotated[str, AfterValidator(_mirror)]] = []
     egress_resolvers: list[Annotated[str, AfterValidator(_resolver)]] = []
     egress_profiles: dict[Label, Profile] = {}
@@ -163,7 +186,7 @@ class Settings(BaseModel):
     gateway_memory_mib: Annotated[int, Field(ge=128)] = 4096
     secret_key_file: str | None = None
 
-    preview_domain: Name = "localhost"
+    preview_domain: Host = "localhost"
     preview_https: bool = False
 
     max_builds: Count = 2
@@ -177,30 +200,33 @@ class Settings(BaseModel):
     private_registries: list[Annotated[str, AfterValidator(_registry)]] = []
     insecure_registries: list[Annotated[str, AfterValidator(_registry)]] = []
 
-    @field_validator(
-        *("egress_allow_ranges", "egress_hosts", "egress_mirrors"),
-        *("egress_resolvers", "egress_profiles", "private_registries", "insecure_registries"),
-        mode="before",
-    )
+    @field_validator("*", mode="before")
     @classmethod
-    def _from_json(cls, value: object) -> object:
-        try:
-            return json.loads(value) if isinstance(value, str) else value
-        except ValueError:
-            raise ValueError('must be JSON, such as ["a", "b"] or {"a": "b"}') from None
-
-    @field_validator(
-        "role", "accelerator", "runtime", "debian_suite", "log_format", "log_level", mode="before"
-    )
-    @classmethod
-    def _fold_case(cls, value: object) -> object:
-        return value.strip().lower() if isinstance(value, str) else value
+    def _as_people_write(cls, value: object, info: ValidationInfo) -> object:
+        name, value = str(info.field_name), tidying.stripped(value)
+        kind = cls.model_fields[name].annotation
+        if get_origin(kind) in (list, dict):
+            return _collection(value, is_list=get_origin(kind) is list)
+        if isinstance(value, bool) and kind is not bool:  # It would pass for 1 or 0.
+            raise ValueError("it is not a switch, so it can't be true or false")
+        if not isinstance(value, str) or _NUMBER.fullmatch(value):
+            return value
+        if name.endswith(("_mib", "_mib_per_second")):
+            return units.mebibytes(value) if kind is float else units.whole_mebibytes(value)
+        if name.endswith("_seconds"):
+            return units.seconds(value)
+        is_https = name == "listen" and value.lower().startswith("https:")
+        if is_https and not info.data.get("tls_cert_file"):
+            raise ValueError("https needs tls_cert_file")
+        return value.lower() if get_origin(kind) is Literal or name == "debian_suite" else value
 
     @model_validator(mode="after")
-    def _defaults_fit(self) -> Self:
+    def _consistent(self) -> Self:
         for name in ("vcpu", "memory_mib", "disk_mib"):
             if getattr(self, f"default_{name}") > getattr(self, f"max_{name}"):
                 raise ValueError(f"default_{name} is above max_{name}")
+        if self.tls_key_file and not self.tls_cert_file:
+            raise ValueError("tls_key_file needs tls_cert_file")
         if self.egress_synthetic_range.num_addresses <= self.egress_max_names + 2:
             raise ValueError("egress_synthetic_range is too small for egress_max_names")
         return self
@@ -228,6 +254,10 @@ class Settings(BaseModel):
         )
 
     @property
+    def preview_scheme(self) -> str:
+        return "https" if self.preview_https or self.tls_cert_file else "http"
+
+    @property
     def address(self) -> tuple[str, int]:
         host, _, port = self.listen.rpartition(":")
         return host.strip("[]"), int(port)
@@ -238,4 +268,4 @@ class Settings(BaseModel):
         try:
             return ipaddress.ip_address(host).is_loopback
         except ValueError:
-            return host == "localhost"
+            return host.removesuffix(".") == "localhost"

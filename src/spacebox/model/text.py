@@ -1,12 +1,27 @@
 """Files that people write."""
 
 import codecs
+import re
+import unicodedata
 
 
 def as_saved(raw: bytes) -> str:
     """The text, whichever byte order mark and line ends its editor chose."""
     utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return "\n".join(raw.decode("utf-16" if utf16 else "utf-8-sig").splitlines())
+
+
+def syntax_problem(error: Exception, text: str) -> str:
+    """Of `as_saved` or a parser, with its line. The line is not quoted: it may hold a secret."""
+    if isinstance(error, UnicodeDecodeError):
+        line = error.object.count(b"\n", 0, error.start) + 1
+        return f"line {line} is not UTF-8; save the file as UTF-8"
+    if place := re.search(r"line (\d+),? column (\d+)", str(error)):
+        culprit = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not culprit.isascii():  # It looks like what was meant.
+            return f"{error}; that is a {unicodedata.name(culprit, 'hidden character').lower()}"
+    unquoted = str(error).startswith(("Invalid value", "Expected newline"))
+    return f"{error}" + '; text needs quotes, as in "2GiB"' * unquoted
 
 
 def storable(text: str) -> str:

@@ -98,9 +98,9 @@ def _checked(destinations: list[str] | None) -> list[str]:
 
 def _policy_in(path: str | None) -> dict[str, Any] | None:
     """Read once: the model may have other tools, which can edit that file."""
-    from spacebox.client import documents
+    from spacebox.client import policies
 
     if path is None:
         return None
     # Even an empty file stands in place of the template's own policy.
-    return {"egress": {}} | documents.read(Path(path), "policy", "network_policy")
+    return {"egress": {}} | policies.read(Path(path))

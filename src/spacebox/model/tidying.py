@@ -1,0 +1,71 @@
+"""Spellings in a settings or policy file that can mean only one thing, made into that thing."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from spacebox.model.lines import Location
+
+_URL = re.compile(r"(?:https?|wss?)://([^/?#@]+)/?", re.IGNORECASE)
+_HOSTS = ("domain", "wildcard_domain", "exact_host", "host", "ip")
+_KEYWORDS = ("version", "default_action", "protocol", "tls_interception")
+_VERBATIM = ("value_prefix",)  # `Bearer ` ends in a space.
+_HAS_NAMES_AS_KEYS = ("headers",)
+
+
+class RepeatedKeyError(ValueError):
+    def __init__(self, location: Location) -> None:
+        super().__init__("it is given twice")
+        self.location = location
+
+
+def key(text: str) -> str:
+    return re.sub(r"[-\s]+", "_", text.strip().lower())
+
+
+def without_scheme(text: str) -> str:
+    """Only of a URL that says no more than a host and a port: a path is never dropped."""
+    return match[1] if (match := _URL.fullmatch(text)) else text
+
+
+def stripped(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(stripped, value))
+    if isinstance(value, dict):
+        return {name: stripped(each) for name, each in value.items()}
+    return value.strip() if isinstance(value, str) else value
+
+
+def policy(value: Any, at: Location = ()) -> Any:
+    """A policy, or any part of one. It keeps its shape, so a location in it fits the file too."""
+    field = at[-1] if at else None
+    if isinstance(value, list):
+        return [policy(each, [*at, index]) for index, each in enumerate(value)]
+    if isinstance(value, dict):
+        spell: Callable[[str], str] = str.strip if field in _HAS_NAMES_AS_KEYS else key
+        tidy = {}
+        for name, each in value.items():
+            if spell(name) in tidy:
+                raise RepeatedKeyError([*at, name])
+            tidy[spell(name)] = policy(each, [*at, spell(name)])
+        return tidy
+    if not isinstance(value, str) or field in _VERBATIM:
+        return value
+    text = value.strip()
+    return without_scheme(text) if field in _HOSTS else text.lower() if field in _KEYWORDS else text
+
+
+def as_written(document: Any, location: Location) -> Location:
+    """As much of a location as the untidy document has, in its own spelling."""
+    found: list[str | int] = []
+    for part in location:
+        if isinstance(document, dict) and isinstance(part, str):
+            spellings = [name for name in document if key(name) == key(part)]
+            if not spellings:
+                break
+            part = part if part in spellings else spellings[0]
+        elif not (isinstance(document, list) and isinstance(part, int) and part < len(document)):
+            break
+        found.append(part)
+        document = document[part]
+    return found

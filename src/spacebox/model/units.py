@@ -1,0 +1,27 @@
+"""Sizes and durations as people write them."""
+
+import re
+
+_SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?)\s*(?:([kmgt])i?b?)?")
+_DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?)\s*([smhd]?)")
+_MIB = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024**2}
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def mebibytes(text: str) -> float:
+    """A bare number is MiB. As with Docker and QEMU, G, GB and GiB all mean 1024 MiB."""
+    if not (match := _SIZE.fullmatch(text.strip().lower())):
+        raise ValueError(f"{text!r} is not a size, such as 512M or 2GiB")
+    return float(match[1]) * _MIB[match[2] or "m"]
+
+
+def whole_mebibytes(text: str) -> int:
+    if not (size := mebibytes(text)).is_integer():
+        raise ValueError(f"{text!r} is not a whole number of MiB")
+    return int(size)
+
+
+def seconds(text: str) -> float:
+    if not (match := _DURATION.fullmatch(text.strip().lower())):
+        raise ValueError(f"{text!r} is not a duration, such as 90s, 15m, 6h or 30d")
+    return float(match[1]) * _SECONDS[match[2]]
