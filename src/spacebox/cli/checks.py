@@ -4,11 +4,12 @@ import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from spacebox.cli import preparation
+from spacebox.cli import preparation, tls
 from spacebox.client import local
-from spacebox.host import cgroups, hardening, programs, requirements
+from spacebox.host import cgroups, hardening, kvm, programs, requirements
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
@@ -16,6 +17,7 @@ from spacebox.model.values import MIB
 from spacebox.node.equipment import Workshop
 
 _SETUP = "spacebox setup"
+_RENEW_WITHIN = timedelta(days=14)
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
     yield from foundations
     yield _cgroups()
     yield _user()
+    if settings.accelerator != "tcg" and (refusal := kvm.refusal()):
+        yield Check("kvm", "warn", f"not permitted, so not tried: {refusal[0]}", refusal[1])
     yield _network(workshop)
     yield _templates()
     if all(check.status == "ok" for check in foundations):
@@ -39,6 +43,7 @@ def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
     for name, detail, fix in hardening.inspect():
         yield Check(name, "warn" if fix else "ok", detail, fix)
     yield _disk(paths, settings)
+    yield from _tls(settings)
     server = local.find(paths)
     yield Check("server", "ok", f"running at {server.url}" if server else "not running")
 
@@ -77,8 +82,8 @@ def _cgroups() -> Check:
         return Check("cgroups", "ok", "v2: CPU, memory and tasks are limited")
     detail = f"v{found.version}: no limits on {', '.join(found.missing)}, beyond each VM's own size"
     fix = "run the server as root"
-    if found.version == 2:
-        fix = f"systemd-run --user --scope -p Delegate=yes spacebox serve, or {fix}"
+    if found.version == 2 and os.geteuid() != 0:
+        fix = f"{requirements.setup_for_this_user()}, or {fix}"
     return Check("cgroups", "warn", detail, fix)
 
 
@@ -108,13 +113,28 @@ def _runtime(workshop: Workshop) -> Iterator[Check]:
         yield Check("runtime", "fail", error.message)
         return
     runtime, notices = equipment.runtime, preparation.runtime_notices(equipment)
-    fix = f"{_SETUP} --retry-kvm, once that is put right" if notices else None
+    # Nothing is remembered of a KVM that we may not use.
+    to_retry = notices and not kvm.refusal()
+    fix = f"{_SETUP} --retry-kvm, once that is put right" if to_retry else None
     detail = " ".join([f"{runtime.name} on {runtime.accelerator}" + ":" * bool(notices), *notices])
     yield Check("runtime", "warn" if notices else "ok", detail, fix)
     if equipment.bases.exists("seed", workshop.settings.default_shape):
         yield Check("snapshot", "ok", "the seed template has its base snapshot")
     else:
         yield Check("snapshot", "warn", "the first create will have to build one", _SETUP)
+
+
+def _tls(settings: Settings) -> Iterator[Check]:
+    try:
+        identity = tls.load(settings)
+    except SpaceboxError as error:
+        yield Check("tls", "fail", error.message)
+        return
+    if identity:
+        end = identity.certificate.not_valid_after_utc
+        soon = end - datetime.now(UTC) < _RENEW_WITHIN
+        fix = "renew it, and restart the server" if soon else None
+        yield Check("tls", "warn" if soon else "ok", f"the certificate ends on {end:%Y-%m-%d}", fix)
 
 
 def _disk(paths: Paths, settings: Settings) -> Check:

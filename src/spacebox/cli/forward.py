@@ -7,10 +7,12 @@ import sys
 from contextlib import closing, suppress
 from socket import SO_LINGER, SOL_SOCKET
 
+import httpx
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
 from spacebox.cli.output import say
+from spacebox.client import trust
 from spacebox.client.api import Api, idempotent, segment
 from spacebox.client.io import AsyncIo
 from spacebox.model.errors import SpaceboxError
@@ -32,6 +34,7 @@ async def forward(sandbox_id: str, address: str, local_port: int, port: int) -> 
         with closing(writer), suppress(ConnectionError, asyncio.CancelledError):
             try:
                 attach = await session()
+                trusted = trust.trust_for(httpx.URL(api.base))
                 async with (
                     connect(
                         "ws" + api.base[len("http") :] + attach["url"] + "?half_close=true",
@@ -40,6 +43,7 @@ async def forward(sandbox_id: str, address: str, local_port: int, port: int) -> 
                         max_size=None,
                         ping_timeout=None,
                         proxy=None if api.is_local else True,
+                        ssl=trust.context(trusted) if trusted else None,
                     ) as socket,
                     alongside(_send(reader, socket)),
                 ):

@@ -10,6 +10,8 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from spacebox.api.native.edge import MAX_BODY_BYTES
+from spacebox.cli.tls import Identity
+from spacebox.model import names
 from spacebox.model.errors import HostError
 from spacebox.model.settings import Settings
 
@@ -64,7 +66,7 @@ class _BoundedHead(HttpToolsProtocol):
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, tls: Identity | None) -> None:
         config = uvicorn.Config(
             app,
             http=_BoundedHead,
@@ -81,6 +83,7 @@ class HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=1,  # Streams never end by themselves; clients resume them.
         )
         config.load()
+        config.ssl = tls.context if tls else None
         super().__init__(config)
 
     def stop(self) -> None:
@@ -104,7 +107,7 @@ def listen(settings: Settings) -> socket.socket:
     return listener
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, tls: Identity | None) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{'https' if tls else 'http'}://{names.join_authority(host, port)}"

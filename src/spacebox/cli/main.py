@@ -34,11 +34,11 @@ from spacebox.model.errors import SpaceboxError
 # As with docker exec: a failure of ours must not look like one of the command's.
 _RUN_FAILURES = {"executable_not_found": 127, "not_executable": 126}
 _OUR_FAILURE = 125
+_MAKE_JAILS = (["setup"], ["doctor"], ["verify"], ["serve"])
 
 app = typer.Typer(
     help="Give an AI agent's code its own microVM.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
@@ -101,6 +101,10 @@ def main() -> None:
     runs_a_command = sys.argv[1:2] in (["run"], ["exec"], ["shell"])
     failure = _OUR_FAILURE if runs_a_command else 1
     try:
+        if sys.platform == "linux" and sys.argv[1:2] in _MAKE_JAILS:
+            from spacebox.host import entry
+
+            entry.enter()
         app(prog_name="spacebox")
     except SpaceboxError as error:
         say(error.message)

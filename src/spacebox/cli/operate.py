@@ -9,7 +9,7 @@ import typer
 
 from spacebox.cli.output import JsonFlag, print_json, say
 from spacebox.client import local
-from spacebox.model.errors import HostError
+from spacebox.model.errors import HostError, InvalidRequestError
 from spacebox.model.keys import for_e2b
 from spacebox.model.paths import Paths
 
@@ -26,9 +26,26 @@ def setup(
     images_only: Annotated[
         bool, typer.Option("--images-only", help="Fill the cache for other hosts; start no VM.")
     ] = False,
+    user: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="As root: give this user what serving needs, instead."),
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="With --user: don't ask.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="With --user: only list the changes.")
+    ] = False,
 ) -> None:
     """Prepare this host: system packages, guest images and a base snapshot."""
     local.require_linux()
+    if user is not None:
+        if retry_kvm or templates or images_only:
+            raise InvalidRequestError("--user builds nothing; run the rest as that user afterwards")
+        from spacebox.cli import granting
+
+        granting.prepare_for(user, yes=yes, dry_run=dry_run)
+        return
+    if yes or dry_run:
+        raise InvalidRequestError("--yes and --dry-run go with --user")
     from spacebox.cli import config, preparation
 
     preparation.set_up(
@@ -75,6 +92,8 @@ def serve(
         return
     if on_demand and "warm_pool_size" not in settings.model_fields_set:
         settings = settings.model_copy(update={"warm_pool_size": 0})
+    if on_demand:  # It has a port of its own on loopback, which no certificate is for.
+        settings = settings.model_copy(update={"tls_cert_file": None, "tls_key_file": None})
     if spawned:  # By a process that has the turn to start, and waits for us.
         lock = takeover.claim_home(paths)
     else:
@@ -150,11 +169,11 @@ def env() -> None:
     if server.on_demand:
         os.kill(server.pid, signal.SIGUSR1)  # These variables are no use once it has exited.
     variables = {
-        "SPACE_API_URL": server.url,
-        "SPACE_DATA_PLANE_URL": server.url,
+        "SPACE_API_URL": (url := server.named_url or server.url),
+        "SPACE_DATA_PLANE_URL": url,
         "SPACE_API_TOKEN": (key := local.api_key(paths)),
         # Any URL that is left out would lead E2B's SDKs to E2B.
-        **dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), server.url),
+        **dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), url),
         "E2B_DOMAIN": "localhost",
         "E2B_API_KEY": for_e2b(key),
     }

@@ -43,11 +43,8 @@ def set_up(
         extras += requirements.missing_to_verify()
         extras += requirements.missing_to_build() if templates else []
         if packages := list(dict.fromkeys(missing_packages(workshop) + extras)):
-            if programs.find("apt-get") is None:
-                raise HostError(f"install these and run this again: {', '.join(packages)}")
             progress("system packages", f"installing {', '.join(packages)}")
-            programs.apt_get(["update"], may_fail=True)  # Some unrelated source often does.
-            programs.apt_get(["install", "--no-install-recommends", *packages])
+            programs.install(packages)
     if retry_kvm:
         workshop.verdicts.remove(workshop.verdicts.folders())
     if images_only:

@@ -19,9 +19,10 @@ from spacebox.api.native.observing import Observed
 from spacebox.blobs.catalog import Catalog
 from spacebox.blobs.storage import Storage
 from spacebox.blobs.transfers import Transfers
-from spacebox.cli import server
+from spacebox.cli import server, tls
 from spacebox.cli.http import HttpServer, listen, url_of
 from spacebox.control.cluster.replica import open_replica
+from spacebox.host import systemd
 from spacebox.model.errors import HostError
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
@@ -38,33 +39,46 @@ def serve_api(settings: Settings) -> None:
     keys = server.read_key(settings.secret_key_file), server.read_key(settings.cluster_key_file)
     if keys[0] == keys[1]:
         raise HostError("the secret key must differ from the cluster key, which every node has")
+    identity = tls.load(settings)
     with listen(settings) as listener, Database.open(str(settings.database_url)) as database:
-        uvloop.run(_serve_api(settings, database, listener, *keys))
+        uvloop.run(_serve_api(settings, database, listener, identity, *keys))
 
 
 def serve_node(paths: Paths, settings: Settings) -> None:
     server.configure_process(settings)
     key = server.read_key(settings.cluster_key_file)
+    identity = tls.load(settings)
     with listen(settings) as listener:
         equipment = server.equip(paths, settings, for_others=True)
-        uvloop.run(_serve_node(paths, settings, equipment, listener, key))
+        uvloop.run(_serve_node(paths, settings, equipment, listener, identity, key))
 
 
 async def _serve_api(
-    settings: Settings, database: Database, listener: socket.socket, secret: bytes, cluster: bytes
+    settings: Settings,
+    database: Database,
+    listener: socket.socket,
+    identity: tls.Identity | None,
+    secret: bytes,
+    cluster: bytes,
 ) -> None:
     catalog = Catalog(await _storage(settings))
     async with open_replica(database, catalog, settings, secret, cluster) as services:
-        http = HttpServer(Observed(create_app(services)))
+        http = HttpServer(Observed(create_app(services)), identity)
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, http.stop)
         gc.freeze()
-        log.info("listening", url=url_of(listener), nodes=settings.cluster_listen)
+        log.info("listening", url=url_of(listener, identity), nodes=settings.cluster_listen)
+        systemd.notify_ready()
         await http.serve([listener])
 
 
 async def _serve_node(
-    paths: Paths, settings: Settings, equipment: Equipment, listener: socket.socket, key: bytes
+    paths: Paths,
+    settings: Settings,
+    equipment: Equipment,
+    listener: socket.socket,
+    identity: tls.Identity | None,
+    key: bytes,
 ) -> None:
     transfers = Transfers(await _storage(settings), paths.home / "shared")
     membership, leaving = Membership(paths, settings, equipment, transfers, key), asyncio.Event()
@@ -85,11 +99,12 @@ async def _serve_node(
         await membership.drain()
         http.stop()
 
-    http, loop = HttpServer(health), asyncio.get_running_loop()
+    http, loop = HttpServer(health, identity), asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, leaving.set)
     loop.add_signal_handler(signal.SIGINT, http.stop)
     gc.freeze()
     async with alongside(membership.run()), alongside(leave()):
+        systemd.notify_ready()
         await http.serve([listener])
 
 

@@ -12,7 +12,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import structlog
@@ -20,13 +20,13 @@ import uvloop
 
 from spacebox.api.app import create_app
 from spacebox.api.native.observing import Observed
-from spacebox.cli import logs, preparation
+from spacebox.cli import logs, preparation, tls
 from spacebox.cli.http import HttpServer, listen, url_of
 from spacebox.client.local import LocalServer
 from spacebox.control.keys import DEFAULT_ORGANIZATION
 from spacebox.control.services import Services, open_services
 from spacebox.control.vault import KEY_BYTES, Vault
-from spacebox.host import files
+from spacebox.host import files, systemd
 from spacebox.model.errors import HostError, UnauthorizedError
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
@@ -45,10 +45,11 @@ def serve(paths: Paths, settings: Settings, *, on_demand: bool) -> None:
     if paths.node_id.exists():
         raise HostError(f"{paths.home} is the home of a cluster's node; use --role node")
     configure_process(settings)
+    identity = tls.load(settings)
     with listen(settings) as listener:
         equipment = equip(paths, settings, for_others=not settings.listens_on_loopback)
         with Database.open(settings.database_url or paths.database) as database:
-            uvloop.run(_serve(paths, settings, equipment, database, listener, on_demand))
+            uvloop.run(_serve(paths, settings, equipment, database, listener, identity, on_demand))
 
 
 def equip(paths: Paths, settings: Settings, *, for_others: bool) -> Equipment:
@@ -69,6 +70,7 @@ async def _serve(
     equipment: Equipment,
     database: Database,
     listener: socket.socket,
+    identity: tls.Identity | None,
     on_demand: bool,
 ) -> None:
     if await database.read(nodes.everything):
@@ -80,7 +82,7 @@ async def _serve(
         alongside(Tallies(paths.tallies).keep_handing_over(services.audit.note_uses)),
     ):
         await _ensure_first_key(paths, services)
-        http = HttpServer(Observed(create_app(services)))
+        http = HttpServer(Observed(create_app(services)), identity)
         pinned = asyncio.Event()
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGUSR1, pinned.set)
@@ -91,13 +93,16 @@ async def _serve(
         notices = preparation.notices(equipment)
         for notice in notices:
             log.warning(notice)
-        us = LocalServer(url_of(listener), os.getpid(), on_demand, notices)
+        us = LocalServer(url_of(listener, identity), os.getpid(), on_demand, notices)
+        if identity:
+            us = replace(us, certificate=identity.pem, named_url=identity.url_by_name(listener))
         gc.freeze()  # A full collection of all that we have imported would stall requests.
         async with alongside(_exit_when_idle(http, services, settings.idle_exit_seconds, pinned)):
             with _published(paths, us):
                 # No sooner: whoever has started us reads a failure from the file that they opened.
                 logs.rotate(paths.server_log, int(settings.log_file_mib * MIB))
                 log.info("listening", url=us.url, runtime=equipment.runtime.name)
+                systemd.notify_ready()
                 await http.serve([listener])
 
 

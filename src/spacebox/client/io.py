@@ -8,20 +8,25 @@ import _thread
 import asyncio
 import gc
 import os
+import re
 import threading
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from typing import Any, ClassVar, Protocol, TypeVar
 
 import httpx
+
+from spacebox.client import trust
 
 T = TypeVar("T")
 
 Job = Coroutine[Any, Any, None]
 Content = bytes | AsyncIterator[bytes] | None
 Exchange = tuple[httpx.Response, AsyncIterator[bytes]]
+_Kind = tuple[trust.Trust | None, bool]
 
+_DISTRUST = re.compile(r"certificate verify failed: (.*?)\.? \(_ssl")
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
 # The server closes an idle connection after 75 s. Each stream takes one, so there is no cap.
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=60)
@@ -72,15 +77,27 @@ def iterate(items: AsyncIterator[T]) -> Iterator[T]:
         finish(close())
 
 
-def _client_kind(url: httpx.URL) -> tuple[bool, bool]:
-    return url.scheme == "https", url.host in LOOPBACK
+def _client_kind(url: httpx.URL) -> _Kind:
+    return trust.trust_for(url), url.host in LOOPBACK
 
 
-def _client_options(kind: tuple[bool, bool]) -> dict[str, Any]:
-    secure, local = kind
+def _client_options(kind: _Kind) -> dict[str, Any]:
+    trusted, local = kind
     # Plain HTTP has no use for the CA bundle, whose loading takes longer than a command. And a
     # proxy from the environment can't reach our loopback.
-    return {"verify": secure, "trust_env": secure or not local, "limits": _LIMITS}
+    verify = trust.context(trusted) if trusted else False
+    return {"verify": verify, "trust_env": not local, "limits": _LIMITS}
+
+
+@contextmanager
+def _explaining_distrust() -> Iterator[None]:
+    try:
+        yield
+    except httpx.ConnectError as error:
+        if not (match := _DISTRUST.search(str(error))):
+            raise
+        hint = f"; for a private CA, set {trust.CA_VARIABLE}" * ("mismatch" not in match[1])
+        raise httpx.ConnectError(f"its certificate is not trusted ({match[1]}){hint}") from error
 
 
 class _ThreadJob:
@@ -115,7 +132,7 @@ def _close(response: httpx.Response) -> None:
 
 
 class BlockingIo:
-    _clients: ClassVar[dict[tuple[int, tuple[bool, bool]], httpx.Client]] = {}
+    _clients: ClassVar[dict[tuple[int, _Kind], httpx.Client]] = {}
 
     @asynccontextmanager
     async def exchange(
@@ -126,9 +143,10 @@ class BlockingIo:
             self._clients[key] = httpx.Client(**_client_options(key[1]))
         body = iterate(content) if isinstance(content, AsyncIterator) else content
         client = self._clients[key]
-        response = client.send(
-            client.build_request(method, url, content=body, **options), stream=True
-        )
+        with _explaining_distrust():
+            response = client.send(
+                client.build_request(method, url, content=body, **options), stream=True
+            )
         source = _open_responses[response] = response.iter_bytes()
 
         async def pieces() -> AsyncIterator[bytes]:
@@ -177,8 +195,9 @@ class AsyncIo:
         self, method: str, url: httpx.URL, content: Content, **options: Any
     ) -> AsyncIterator[Exchange]:
         client = await self._client(_client_kind(url))
-        async with client.stream(method, url, content=content, **options) as response:
-            yield response, response.aiter_bytes()
+        with _explaining_distrust():
+            async with client.stream(method, url, content=content, **options) as response:
+                yield response, response.aiter_bytes()
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
@@ -189,7 +208,7 @@ class AsyncIo:
     def spawn(self, job: Job) -> Background:
         return _TaskJob(job)
 
-    async def _client(self, kind: tuple[bool, bool]) -> httpx.AsyncClient:
+    async def _client(self, kind: _Kind) -> httpx.AsyncClient:
         """One for each event loop, closed with it: a loop finalises the generators that it ran."""
         key = asyncio.get_running_loop(), kind
         if key not in self._clients:

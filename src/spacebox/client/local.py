@@ -26,6 +26,9 @@ class LocalServer:
     # Started by a client, and so it exits when idle.
     on_demand: bool
     notices: list[str]
+    # With TLS: what it presents, in PEM, and its URL by a name that this is for.
+    certificate: str | None = None
+    named_url: str | None = None
 
 
 def require_linux() -> None:
@@ -46,7 +49,7 @@ def find(paths: Paths) -> LocalServer | None:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
                 record = json.load(file)
-                return LocalServer(*(record[key] for key in LocalServer.__annotations__))
+                return LocalServer(*map(record.get, LocalServer.__annotations__))
     except FileNotFoundError:
         pass
     return None

@@ -7,7 +7,7 @@ import sys
 import threading
 from contextlib import suppress
 
-from spacebox.host import plumber, sockets
+from spacebox.host import apparmor, plumber, requirements, sockets
 from spacebox.host.processes import ProcessId
 from spacebox.model.errors import HostError
 
@@ -59,12 +59,14 @@ def obstacle() -> tuple[str, str] | None:
     if not os.path.exists(plumber.TUN):
         return f"{plumber.TUN} does not exist", "sudo modprobe tun"
     if not os.access(plumber.TUN, os.R_OK | os.W_OK):
-        return f"this user may not open {plumber.TUN}", f"sudo chmod 666 {plumber.TUN}"
+        return f"this user may not open {plumber.TUN}", requirements.setup_for_this_user()
     try:
         with open(os.devnull, "rb") as no_namespace:
             for fd in _plumber.ask("try", no_namespace.fileno()):
                 os.close(fd)
     except OSError as error:
+        if apparmor.restricts() and not apparmor.way_in():
+            return str(error), requirements.setup_for_this_user()
         return str(error), "run `spacebox setup`, on a kernel that has nftables with NAT"
     return None
 

@@ -34,6 +34,13 @@ def run(name: str, *args: str | Path, stdin: bytes = b"") -> bytes:
     return result.stdout
 
 
+def install(packages: Sequence[str]) -> None:
+    if find("apt-get") is None:
+        raise HostError(f"install these and run this again: {', '.join(packages)}")
+    apt_get(["update"], may_fail=True)  # Some unrelated source often does.
+    apt_get(["install", "--no-install-recommends", *packages])
+
+
 def apt_get(args: Sequence[str], *, may_fail: bool = False) -> None:
     """Run apt-get as root, on the user's terminal, where sudo can ask for a password."""
     command = ["apt-get", "-qq", "-y", "-o", "DPkg::Lock::Timeout=600", *args]

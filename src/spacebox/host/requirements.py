@@ -3,16 +3,18 @@
 import ctypes.util
 import os
 import pwd
+import shlex
+import sys
 from pathlib import Path
 
-from spacebox.host import programs
+from spacebox.host import apparmor, programs
 from spacebox.model.arch import Arch
 from spacebox.model.errors import HostError
 
 DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
+_NOBODY = 65534
 _USER_NAMESPACE_SWITCHES = {
-    "kernel.apparmor_restrict_unprivileged_userns": ("1", "0"),
     "kernel.unprivileged_userns_clone": ("0", "1"),
     "user.max_user_namespaces": ("0", "15000"),
 }
@@ -48,33 +50,71 @@ def missing_for_templates() -> list[str]:
     return _missing(needs)
 
 
+def missing_for_a_plain_user() -> list[str]:
+    return _missing({"newuidmap": "uidmap", "setfacl": "acl"})
+
+
+def setup_for(user: str) -> str:
+    """By its path, since sudo's PATH has no virtual environment."""
+    script = Path(sys.executable).with_name("spacebox")
+    return shlex.join(
+        ["sudo", str(script) if script.exists() else "spacebox", "setup", "--user", user]
+    )
+
+
+def setup_for_this_user() -> str:
+    return setup_for(_our_name())
+
+
+def subordinate_ranges(table: Path) -> list[tuple[str, range]]:
+    """Those in /etc/subuid or /etc/subgid, each with its owner."""
+    rows = [line.split(":") for line in table.read_text().split()] if table.exists() else []
+    sound = (row for row in rows if len(row) == 3 and row[1].isdecimal() and row[2].isdecimal())
+    return [(owner, range(int(first), int(first) + int(size))) for owner, first, size in sound]
+
+
 def subordinate_ids_fix() -> str | None:
     """A plain user needs a range of ids to build an image whose files have several owners."""
     if (uid := os.geteuid()) == 0:
         return None
-    try:
-        name = pwd.getpwuid(uid).pw_name
-    except KeyError:
-        name = str(uid)
-    tables = (Path("/etc/subuid"), Path("/etc/subgid"))
-    rows = [table.read_text().splitlines() if table.exists() else [] for table in tables]
-    if all(any(row.split(":")[0] in (name, str(uid)) for row in each) for each in rows):
+    tables = map(subordinate_ranges, (Path("/etc/subuid"), Path("/etc/subgid")))
+    if all(any(owner in (_our_name(), str(uid)) for owner, _ in table) for table in tables):
         return None
-    return f"sudo usermod --add-subuids 1000000-1065535 --add-subgids 1000000-1065535 {name}"
+    return setup_for_this_user()
+
+
+def closed_user_namespace_switch() -> str | None:
+    """The command that opens it. An operator has closed it on purpose, so we never run that."""
+    for switch, (closed, opened) in _USER_NAMESPACE_SWITCHES.items():
+        path = Path("/proc/sys", *switch.split("."))
+        if path.exists() and path.read_text().strip() == closed:
+            return f"sudo sysctl {switch}={opened}"
+    return None
 
 
 def jail_obstacle() -> tuple[str, str] | None:
     """Why bubblewrap can't make a jail here, and the fix."""
-    namespaces = ["--unshare-all", "--unshare-user", "--ro-bind", "/", "/", "--proc", "/proc"]
+    argv = [programs.require("bwrap"), "--unshare-all", "--unshare-user", "--ro-bind", "/", "/"]
+    argv += ["--proc", "/proc", "/bin/true"]
+    if os.geteuid() == 0:  # Root's jails are unprivileged too, and meet the same restrictions.
+        argv = ["setpriv", f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups", *argv]
     try:
-        programs.run("bwrap", *namespaces, "true")
+        programs.run(*argv)
     except HostError as error:
-        for switch, (closed, opened) in _USER_NAMESPACE_SWITCHES.items():
-            path = Path("/proc/sys", *switch.split("."))
-            if path.exists() and path.read_text().strip() == closed:
-                return error.message, f"sudo sysctl {switch}={opened}"
-        return error.message, "allow user namespaces; in a container, run it privileged"
+        said = error.message.partition(" failed: ")[2] or error.message
+        if fix := closed_user_namespace_switch():
+            return said, fix
+        if apparmor.restricts():
+            return f"AppArmor restricts user namespaces: {said}", setup_for_this_user()
+        return said, "allow user namespaces; in a container, run it privileged"
     return None
+
+
+def _our_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return str(os.geteuid())
 
 
 def _missing(packages: dict[str, str]) -> list[str]:

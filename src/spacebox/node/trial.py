@@ -1,6 +1,7 @@
 """Chooses the runtime. KVM can open, create VMs and still not run a kernel, so we try it."""
 
 import asyncio
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,12 @@ _SHAPE = Shape(vcpu=1, memory_mib=256, disk_mib=64)
 _PROBLEM = "problem"
 _UNFILTERED = "unfiltered"
 _VERDICTS_KEPT = 16
+# As QEMU and Firecracker say it.
+_REFUSED = re.compile(r"kvm.*(permission denied|operation not permitted)", re.IGNORECASE)
+
+
+class _NotPermittedError(Exception):
+    """No verdict: that can be put right at any moment, and says nothing of KVM itself."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,11 @@ def choose(
 ) -> Choice:
     notes: list[str] = []
     for runtime in drivers.accelerated(notes):
-        verdict = _verdict(runtime, assets, bench, verdicts, progress)
+        try:
+            verdict = _verdict(runtime, assets, bench, verdicts, progress)
+        except _NotPermittedError as error:
+            notes.append(f"KVM is not permitted to {runtime.name} in its jail: {error}")
+            continue
         if (verdict / _PROBLEM).exists():
             problem = (verdict / _PROBLEM).read_text()
             notes.append(f"a trial boot of {runtime.name} on KVM failed: {problem}")
@@ -53,6 +64,8 @@ def _verdict(
                 if not machine.jail.program_filters_itself():
                     (folder / _UNFILTERED).touch()
         except VmError as error:
+            if refused := _REFUSED.search(error.message):
+                raise _NotPermittedError(refused[0]) from error
             (folder / _PROBLEM).write_text(error.message)
 
     def record(folder: Path) -> None:

@@ -1,9 +1,9 @@
 """The runtimes that a host might have, best first."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from spacebox.host import kvm
 from spacebox.host.jail import Jail, Jailer
 from spacebox.host.shelf import Shelf
 from spacebox.model.arch import Arch
@@ -39,8 +39,8 @@ class Drivers:
             notes.append("the setting `accelerator` asks for emulation")
         elif not launch.KVM.exists():
             notes.append(f"{launch.KVM} does not exist")
-        elif not os.access(launch.KVM, os.R_OK | os.W_OK):
-            notes.append(f"this user may not open {launch.KVM} (join its group, and log in again)")
+        elif refusal := kvm.refusal(launch.KVM):
+            notes.append("KVM is not permitted: {} (fix: {})".format(*refusal))
         else:
             if settings.runtime != qemu.NAME and (binary := self._firecracker(notes)):
                 yield firecracker.Firecracker(

@@ -33,7 +33,7 @@ def cookies(headers: Headers, token: str) -> list[str]:
 
 
 def set_cookie(response: Response, headers: Headers, token: str, value: str | None) -> None:
-    """None removes it. TLS ends at a proxy, so only the page's origin tells of it."""
+    """None removes it. TLS may end at a proxy, so only the page's origin tells of it."""
     secure = headers.get("origin", "").startswith("https://")
     response.set_cookie(
         _HOST_ONLY * secure + _name(token),

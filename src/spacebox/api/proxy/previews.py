@@ -27,7 +27,7 @@ def preview_url(services: Services, exposure: Exposure, api_port: int | None) ->
     settings = services.sandboxes.settings
     # Certificates don't match a name with an underscore.
     host = f"{exposure.port}-{exposure.sandbox_id.replace('_', '-')}.{settings.preview_domain}"
-    origin = f"{'https' if settings.preview_https else 'http'}://{host}"
+    origin = f"{settings.preview_scheme}://{host}"
     query = "" if exposure.public else f"?{_PASS}={services.ports.issue_pass(exposure, 'link')}"
     return f"{origin}{f':{api_port}' if api_port else ''}/{query}"
 
@@ -39,7 +39,7 @@ class Previews:
         self._app = app
         self._services = services
         settings = services.sandboxes.settings
-        self._scheme = "https" if settings.preview_https else "http"
+        self._scheme = settings.preview_scheme
         self._host = re.compile(
             rf"([0-9]{{1,5}})-sbx[-_]([0-9a-f-]{{36}})\.{re.escape(settings.preview_domain)}"
             r"\.?(?::[0-9]{1,5})?".encode()

@@ -1,0 +1,49 @@
+"""User namespaces where AppArmor restricts them, as on Ubuntu since 24.04.
+
+bubblewrap, mmdebstrap and our own Python each make some. A profile for those programs would lift
+the restriction for everybody. So ours attaches to a launcher that only chosen users may run, and
+all that is started through it inherits the profile.
+"""
+
+import os
+from pathlib import Path
+
+NAME = "spacebox"
+SWITCH = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
+LAUNCHER = Path("/usr/local/libexec/spacebox-userns")
+LAUNCHER_TEXT = """#!/bin/sh
+# Runs a program under the AppArmor profile spacebox. `getfacl` on this file says who may.
+exec "$@"
+"""
+PROFILE = Path("/etc/apparmor.d", NAME)
+PROFILE_TEXT = f"""# From `spacebox setup --user`. It allows user namespaces, and confines nothing.
+abi <abi/4.0>,
+
+profile {NAME} {LAUNCHER} flags=(unconfined) {{
+  userns,
+
+  include if exists <local/{NAME}>
+}}
+"""
+
+
+def restricts() -> bool:
+    return _read(SWITCH).strip() == "1"
+
+
+def is_loaded() -> bool:
+    """Only root can tell."""
+    profiles = _read(Path("/sys/kernel/security/apparmor/profiles")).splitlines()
+    return any(line.startswith(f"{NAME} (") for line in profiles)
+
+
+def way_in() -> list[str]:
+    """What to put before a command so that it runs under the profile, if that is of any use."""
+    return [str(LAUNCHER)] if restricts() and os.access(LAUNCHER, os.X_OK) else []
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

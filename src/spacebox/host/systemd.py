@@ -1,0 +1,45 @@
+"""What we ask of systemd and tell it, where it runs the host."""
+
+import os
+import socket
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from spacebox.host import programs
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def can_delegate() -> bool:
+    """It hands no cgroup v1 to a plain user."""
+    return Path("/run/systemd/system").is_dir() and (_CGROUPS / "cgroup.controllers").exists()
+
+
+def delegation_file(uid: int) -> Path:
+    return Path(f"/etc/systemd/system/user@{uid}.service.d/spacebox.conf")
+
+
+def way_into_delegation() -> list[str]:
+    """What to put before a command so that it runs in the cgroups that setup gave this user.
+
+    A login's own cgroup is root's, and only systemd can move a process out of it.
+    """
+    uid = os.geteuid()
+    is_a_service = os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid())
+    if is_a_service or not delegation_file(uid).exists():
+        return []
+    if f"/user@{uid}.service/" in Path("/proc/self/cgroup").read_text():
+        return []
+    # Neither sudo nor a CI's runner sets the variable.
+    way = [programs.require("env"), f"XDG_RUNTIME_DIR=/run/user/{uid}"]
+    way += ["systemd-run", "--user", "--scope", "--quiet", "--collect", "--"]
+    tried = subprocess.run([*way, "true"], stdin=subprocess.DEVNULL, capture_output=True)
+    return way if tried.returncode == 0 else []
+
+
+def notify_ready() -> None:
+    """Lets `systemctl start` return only once the server answers."""
+    if address := os.environ.pop("NOTIFY_SOCKET", None):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager, suppress(OSError):
+            manager.sendto(b"READY=1", "\0" + address[1:] if address[0] == "@" else address)
