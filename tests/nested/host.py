@@ -64,6 +64,24 @@ def run(command, env, firecracker):
     """Run a shell command in the checkout, inside the host. Returns its exit code."""
     if programs.find("qemu-system-x86_64") is None:
         programs.apt_get(["install", "--no-install-recommends", DEBIAN.arch.qemu_package])
+    boot, system = parts()
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
+        root, disk = Path(scratch, "root"), Path(scratch, "disk")
+        root.mkdir()
+        programs.run("tar", "-xf", system / "system.tar", "-C", root)
+        add_spacebox(root)
+        if firecracker:
+            shutil.copy(firecracker, root / "usr/bin/firecracker")
+        env = env | {"SPACEBOX_CACHE": "/cache", "SPACEBOX_DEBIAN_SUITE": DEBIAN.suite}
+        exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in env.items())
+        (root / "start").write_text(exports + START.format(command=command, verdict=VERDICT))
+        files.create_sparse(disk, 16 * 2**30)
+        programs.run("mke2fs", "-qF", "-t", "ext4", "-O", "^has_journal", "-d", root, disk)
+        return power_on(boot, disk)
+
+
+def parts():
+    """The folders with its kernel and with its system.tar."""
     shelf = Shelf(CACHE / "emulated-host")
     boot = shelf.get(
         shelf_key("kernel", DEBIAN.suite, MODULES, INIT),
@@ -72,19 +90,7 @@ def run(command, env, firecracker):
     pins = (REPOSITORY / "constraints.txt").read_text()
     system = shelf.get(shelf_key("system", DEBIAN.suite, PACKAGES, _needs(), pins), _build_system)
     shelf.keep_newest(4)
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
-        root, disk = Path(scratch, "root"), Path(scratch, "disk")
-        root.mkdir()
-        programs.run("tar", "-xf", system / "system.tar", "-C", root)
-        _add_spacebox(root)
-        if firecracker:
-            shutil.copy(firecracker, root / "usr/bin/firecracker")
-        env = env | {"SPACEBOX_CACHE": "/cache", "SPACEBOX_DEBIAN_SUITE": DEBIAN.suite}
-        exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in env.items())
-        (root / "start").write_text(exports + START.format(command=command, verdict=VERDICT))
-        files.create_sparse(disk, 16 * 2**30)
-        programs.run("mke2fs", "-qF", "-t", "ext4", "-O", "^has_journal", "-d", root, disk)
-        return _boot(boot, disk)
+    return boot, system
 
 
 def _needs():
@@ -107,7 +113,7 @@ def _build_system(folder):
         programs.run("tar", "-cf", folder / "system.tar", "-C", root, ".")
 
 
-def _add_spacebox(root):
+def add_spacebox(root):
     checkout, without_bytecode = root / "spacebox", shutil.ignore_patterns("__pycache__")
     for name in ("src", "tests"):
         shutil.copytree(REPOSITORY / name, checkout / name, ignore=without_bytecode)
@@ -141,7 +147,7 @@ def _unpack_seed(folder):
     (folder / "build-id").write_text(templates.Manifest.read(folder).digest)
 
 
-def _boot(boot, disk):
+def power_on(boot, disk):
     # One CPU: with two, the emulated host locks up now and then under a guest that has two.
     options = f"""
         -nodefaults -display none -no-reboot -serial stdio -M q35 -accel tcg -cpu EPYC,+svm,+npt
