@@ -13,7 +13,7 @@ import pytest
 from spacebox import Credential, FailedPreconditionError, Sandbox
 from spacebox.backup import archive, keys
 from spacebox.host import files
-from spacebox.node import stranded
+from spacebox.node import saved, stranded
 from spacebox.node.record import Record
 from spacebox.node.saved import Manifest
 from spacebox.store import survey
@@ -274,3 +274,16 @@ def test_those_that_would_not_wake_are_found_as_a_wake_finds_them(server, fresh)
             fresh.wake()
         [(why, ids)] = stranded.find(sandboxes, here).items()
         assert (ids, why in str(refusal.value)) == ([fresh.id], True)
+
+
+def test_doctor_lists_those_that_another_vmm_suspended(server, fresh):
+    fresh.suspend()
+    folder = server.paths.sandboxes / fresh.id / "suspended"
+    record = Manifest.read(folder).record
+    older = {"compatibility": record.compatibility | {"VMM version": "1.0"}}
+    saved.seal(folder, record.model_copy(update=older), resync=False)
+    checks = json.loads(server.cli("doctor", "--json", check=False).stdout)
+    [check] = [each for each in checks if each["name"] == "suspended"]
+    assert check["status"] == "warn"
+    assert check["detail"].startswith(f"{fresh.id} can't wake")
+    assert "its VMM version was 1.0" in check["detail"]

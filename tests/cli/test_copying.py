@@ -48,6 +48,18 @@ def test_flags_repeat_and_a_failed_command_still_hands_over_its_files(server, pr
     assert (project / "dist/tool").exists()
 
 
+def test_a_directory_in_place_of_a_file_replaces_none_of_its_neighbours(server, tmp_path):
+    (tmp_path / "Makefile").write_text("safe")
+    (tmp_path / "logs").mkdir()
+    script = "mkdir report; echo changed > report/Makefile; echo said > log"
+    flags = ["--out", "report:.", "--out", "log:logs"]
+    result = server.cli("run", *flags, "sh", "-c", script, cwd=tmp_path, check=False)
+    assert (tmp_path / "Makefile").read_text() == "safe"
+    assert (tmp_path / "report/Makefile").exists()
+    assert (result.returncode, (tmp_path / "logs/log").read_text()) == (125, "said\n")
+    assert b"write logs/" in result.stderr
+
+
 def test_one_out_cannot_plant_a_link_for_the_next(server, tmp_path):
     (tmp_path / "victim").write_text("safe")
     script = "mkdir d; ln -s ../victim d/f; echo changed > f"

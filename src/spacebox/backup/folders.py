@@ -13,8 +13,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from spacebox.backup.archive import Identity, Writer, identity
-from spacebox.backup.index import JAIL_RECORD, Content
-from spacebox.host.jail import Jail
+from spacebox.backup.index import Content
+from spacebox.host.jail import JAIL_RECORD, Jail
 from spacebox.model.errors import HostError
 from spacebox.node.record import Record
 from spacebox.node.sandbox import SHOULD_PAUSE, SHOULD_RUN

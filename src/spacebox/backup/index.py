@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
 
+from spacebox.host.jail import JAIL_RECORD
 from spacebox.model.ids import is_id
 from spacebox.model.paths import Paths
 
@@ -17,7 +18,7 @@ SANDBOXES, SNAPSHOTS, TEMPLATES = _HOME.sandboxes.name, _HOME.snapshots.name, _H
 # What `spacebox setup` also makes. With these, a restored server needs no cache and no download.
 EQUIPMENT = ("images", "programs")
 # It names processes and cgroups. A server that found it would take over the original's VM.
-JAIL_RECORD = "jail.json"
+
 
 _TREES = (SANDBOXES, SNAPSHOTS, TEMPLATES, *EQUIPMENT)
 

@@ -14,6 +14,7 @@ from spacebox.model.errors import SpaceboxError
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
 from spacebox.model.values import MIB
+from spacebox.node import stranded
 from spacebox.node.equipment import Workshop
 
 _SETUP = "spacebox setup"
@@ -122,6 +123,16 @@ def _runtime(workshop: Workshop) -> Iterator[Check]:
         yield Check("snapshot", "ok", "the seed template has its base snapshot")
     else:
         yield Check("snapshot", "warn", "the first create will have to build one", _SETUP)
+    yield from _suspended(workshop.paths, runtime.compatibility)
+
+
+def _suspended(paths: Paths, compatibility: dict[str, str]) -> Iterator[Check]:
+    found = stranded.find(paths.sandboxes, compatibility)
+    for why, ids in found.items():
+        fix = "go back to what saved them, or `spacebox start ID`, which keeps only the disk"
+        yield Check("suspended", "warn", f"{', '.join(ids)} can't wake: {why}", fix)
+    if not found:
+        yield Check("suspended", "ok", "this host can restore the memory of each")
 
 
 def _tls(settings: Settings) -> Iterator[Check]:

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from spacebox.cli.options import mebibytes
+
 if TYPE_CHECKING:
     from spacebox import Limits
 
@@ -11,7 +13,10 @@ CpuTime = Annotated[
     float | None, typer.Option(metavar="SECONDS", help="Kill it after this much CPU time.")
 ]
 MaxMemory = Annotated[
-    int | None, typer.Option(metavar="SIZE", help="Kill it if it needs more memory than this.")
+    int | None,
+    typer.Option(
+        metavar="SIZE", parser=mebibytes, help="Kill it if it needs more memory than this."
+    ),
 ]
 MaxProcesses = Annotated[
     int | None, typer.Option(metavar="COUNT", help="Refuse it more processes and threads.")

@@ -21,7 +21,7 @@ from spacebox.host.processes import ProcessId, spawn_detached
 
 CONSOLE_BYTES = 64 * 1024
 LIBRARIES = tuple(map(Path, ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache")))
-_RECORD = "jail.json"
+JAIL_RECORD = "jail.json"
 _CONSOLE = "console.log"
 _SCRATCH_BYTES = 4096
 
@@ -80,7 +80,7 @@ class Jail:
     @classmethod
     def find(cls, directory: Path) -> Self | None:
         try:
-            record = json.loads((directory / _RECORD).read_bytes())
+            record = json.loads((directory / JAIL_RECORD).read_bytes())
         except (FileNotFoundError, ValueError):  # Only a power cut tears it, and that ends the VM.
             return None
         monitor, console = ProcessId(**record["monitor"]), ProcessId(**record["console"])
@@ -89,7 +89,7 @@ class Jail:
     def record(self) -> None:
         record = {"monitor": asdict(self.monitor), "console": asdict(self.console)}
         text = json.dumps(record | {"groups": self.groups})
-        files.write_atomic(self.directory / _RECORD, text.encode(), durable=False)
+        files.write_atomic(self.directory / JAIL_RECORD, text.encode(), durable=False)
 
     @property
     def program(self) -> ProcessId | None:
@@ -123,7 +123,7 @@ class Jail:
         await self.console.wait()
         for group in self.groups:
             await cgroups.remove(Path(group))
-        (self.directory / _RECORD).unlink(missing_ok=True)
+        (self.directory / JAIL_RECORD).unlink(missing_ok=True)
 
     def console_tail(self) -> str:
         """The end of what the program printed, once the jail is destroyed."""
