@@ -69,6 +69,7 @@ def test_limits_change_one_by_one_and_bad_ones_are_refused(api, tenant):
     assert api.post(f"{ORGANIZATIONS}/absent/keys", json={}).status_code == 404
 
 
+@pytest.mark.slow
 def test_the_commands_work_on_the_database(server):
     name = unique("org")
     server.cli("orgs", "create", name, "--sandboxes", "3", "--vcpu", "2")

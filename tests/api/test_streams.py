@@ -137,7 +137,10 @@ def test_retried_input_is_written_once(api, box):
 def test_listing_and_ending_a_process(api, fresh, verb, number):
     created = command(api, fresh, ["sleep", "99"], start=True)
     (listed,) = api.get(f"/v1/sandboxes/{fresh.id}/processes").json()["data"]
-    assert set(listed) == {"process_id", "pid", "command", "cwd", "user", "tag", "stdin_bytes"}
+    assert set(listed) == {
+        *("process_id", "pid", "command", "cwd", "user", "tag"),
+        *("stdin_bytes", "last_seq", "created_at"),
+    }
     assert api.post(f"{process_path(created)}:signal", json={"signal": 65}).status_code == 400
     assert api.post(f"{process_path(created)}:{verb}", json={"signal": 15}).json() == {"ok": True}
     assert read_all(api, created)[-2]["exit_code"] == 128 + number
@@ -178,6 +181,7 @@ class TestRetention:
         assert "cursor_out_of_window" in [event.get("reason") for event in stream]
         assert stream[-2]["output_truncated"] is True
 
+    @pytest.mark.slow
     def test_with_no_reader_the_command_runs_on_and_its_tail_is_kept(self, small):
         api, box = small
         created = command(api, box, NUMBERS, start=True)
@@ -187,6 +191,7 @@ class TestRetention:
         assert 2 * 2**20 <= len(output(stream)) < 3 * 2**20
         assert NUMBERS_OUTPUT.endswith(output(stream))
 
+    @pytest.mark.slow
     def test_a_reader_that_asks_for_it_is_waited_for_however_long_it_stalls(self, small):
         _, box = small
         process = box.start("head -c 24M /dev/zero; touch done")
@@ -197,6 +202,7 @@ class TestRetention:
         assert size + sum(len(output.data) for output in outputs) == 24 * 2**20
 
 
+@pytest.mark.slow
 def test_output_larger_than_a_small_disks_share_keeps_its_tail(server, api):
     box = server.create(memory_mib=128, disk_mib=16)
     created = command(api, box, NUMBERS, start=True)

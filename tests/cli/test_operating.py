@@ -11,6 +11,7 @@ from spacebox.host.processes import ProcessId
 from tests.support import eventually
 
 
+@pytest.mark.slow
 def test_five_first_runs_share_one_new_server(make_home):
     home = make_home()
     runs = [home.spawn("run", "echo", str(n)) for n in range(5)]
@@ -20,6 +21,7 @@ def test_five_first_runs_share_one_new_server(make_home):
     assert json.loads(home.cli("ls", "--json").stdout) == []
 
 
+@pytest.mark.slow
 def test_a_server_started_on_demand_stays_for_a_sandbox_and_then_exits(make_home):
     home = make_home(idle_exit_seconds=1)
     sandbox_id = home.cli("create").stdout.decode().strip()
@@ -107,6 +109,7 @@ def test_a_host_that_cannot_serve_says_so_at_once(make_home, command):
     assert "SPACE_API_URL" in result.stderr
 
 
+@pytest.mark.slow
 def test_an_attached_client_does_not_undo_down(make_home):
     home = make_home()
     with home.spawn("run", "sh", "-c", "echo up; sleep 999", stderr=subprocess.PIPE) as run:

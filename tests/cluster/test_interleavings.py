@@ -16,6 +16,8 @@ from spacebox.store import leases, nodes, operations
 from spacebox.store.database import Database
 from tests.cluster.stage import nothing, staged
 
+pytestmark = pytest.mark.cluster
+
 
 @pytest.fixture
 def play(shared_postgres, tmp_path):

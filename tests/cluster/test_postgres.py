@@ -19,6 +19,8 @@ from spacebox.store.database import Database, after_commit
 from spacebox.store.tables import leases
 from tests.cluster.services import Postgres
 
+pytestmark = pytest.mark.cluster
+
 
 @pytest.fixture(scope="module")
 def postgres(tmp_path_factory):

@@ -69,6 +69,7 @@ def test_a_calls_variables_last_for_that_call(box):
     assert box.run_code(code).text == "sandbox"
 
 
+@pytest.mark.slow
 def test_bash_keeps_its_state_through_a_failure_and_a_timeout(box):
     def bash(code, **options):
         return box.run_code(code, language="bash", **options)
@@ -80,6 +81,7 @@ def test_bash_keeps_its_state_through_a_failure_and_a_timeout(box):
     assert bash('echo "$((n * 7))\t$PWD $WHOSE"').stdout == "42\t/tmp sandbox\n"
 
 
+@pytest.mark.slow
 def test_a_context_has_its_own_state_until_it_is_restarted_or_deleted(box):
     box.run_code("outer = 1")
     context = box.contexts.create(cwd="/tmp")
@@ -120,6 +122,7 @@ def test_async_calls_to_one_context_take_turns(box, shared_server):
 
 
 # Last, since the kernel that replaces this one has no library loaded.
+@pytest.mark.slow
 def test_running_out_of_memory_is_named_and_restarts_the_kernel(box):
     error = box.run_code("hoard = []\nwhile True: hoard.append(b'x' * 2**25)").error
     assert error.name == "OutOfMemoryError"

@@ -86,6 +86,7 @@ def test_a_vmm_that_is_killed_fails_its_sandbox_alone(server, box, fresh):
     assert box.run("true").exit_code == 0
 
 
+@pytest.mark.slow
 def test_a_guest_that_powers_off_is_noticed_unasked(make_home):
     # Short, to be noticed soon, but not so short that a slow host's create runs into it.
     patience = max(15, int(os.environ.get("SPACEBOX_AGENT_TIMEOUT_SECONDS", "0")) // 2)

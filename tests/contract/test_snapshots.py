@@ -50,6 +50,7 @@ def test_a_stream_outlasts_a_kill_a_suspend_and_three_forks(server):
     assert all(each - before for each in endings)
 
 
+@pytest.mark.slow
 def test_edits_and_memory_survive_ten_suspends(fresh):
     keeper = fresh.start('while read -r word; do all="$all$word"; done; echo $all', stdin=True)
     for n in range(10):
@@ -64,6 +65,7 @@ def test_edits_and_memory_survive_ten_suspends(fresh):
     assert fresh.run("cat unsynced /dev/shm/memory").stdout == "0123456789" * 2
 
 
+@pytest.mark.slow
 def test_a_sandbox_that_booted_cold_is_suspended_too(fresh):
     fresh.stop()
     fresh.boot()

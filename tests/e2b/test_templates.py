@@ -21,6 +21,7 @@ def home(make_home, tmp_path, monkeypatch):
         yield home
 
 
+@pytest.mark.slow
 def test_a_template_is_built_tagged_and_used(home, tmp_path):
     for name in ("src/a.txt", "src/deep/b.txt", "one.txt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)

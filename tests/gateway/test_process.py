@@ -62,6 +62,7 @@ def test_it_outlives_the_server(lab, make_lab_home):
     eventually(lambda: len(lab.a.saw("kept-in-memory")) > before)
 
 
+@pytest.mark.slow
 def test_one_that_hangs_is_replaced_before_a_change_is_acknowledged(lab, make_lab_home):
     home = make_lab_home(agent_timeout_seconds=10).start()
     guest = Guest(home.create(allow=f"tcp://{ALLOWED}:22"))

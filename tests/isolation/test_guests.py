@@ -49,6 +49,7 @@ def test_a_full_disk(server):
     assert box.files.read_bytes("twin") == b"x" * 2**20
 
 
+@pytest.mark.slow
 def test_a_guest_that_would_fill_the_hosts_disk_is_paused(make_home):
     home = make_home().start()
     writer, bystander = home.create(), home.create()
@@ -74,6 +75,7 @@ def test_deleting_the_system_leaves_the_agent_whole(fresh):
     assert fresh.files.read_text("/still/works", user="root") == "yes"
 
 
+@pytest.mark.slow
 def test_an_agent_that_sends_nothing(make_home):
     box = make_home(agent_timeout_seconds=3).start().create()
     with pytest.raises(NotRunningError, match="did not answer"):

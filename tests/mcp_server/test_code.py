@@ -11,6 +11,7 @@ _FIRST_BUILD_SECONDS = 3600
 
 
 @pytest.mark.timeout(_FIRST_BUILD_SECONDS + 300)
+@pytest.mark.slow
 def test_code_keeps_its_state_and_gives_results_plots_and_errors(server):
     with over_stdio(server) as model:
 

@@ -16,7 +16,9 @@ def home(make_home):
     return make_home().start()
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
 def test_a_stream_carries_on_across_a_restart(home, number):
     box = home.create()
     vmm = home.jail(box.id).program
@@ -32,6 +34,7 @@ def test_a_stream_carries_on_across_a_restart(home, number):
     assert home.jail(box.id).program == vmm
 
 
+@pytest.mark.slow
 def test_a_kill_in_the_middle_of_an_upload(home):
     box = home.create()
     data = os.urandom(40 * 2**20)
@@ -94,6 +97,7 @@ def test_down_stops_the_vms_of_a_killed_server(home):
     eventually(lambda: not vmm.exists())
 
 
+@pytest.mark.slow
 def test_a_damaged_base_falls_back_to_a_cold_boot_and_is_rebuilt(server, make_home, tmp_path):
     shutil.copytree(server.paths.home / "images", tmp_path / "cache/images")
     home = make_home(cache=tmp_path / "cache", accelerator="tcg").start()

@@ -12,6 +12,7 @@ import pytest
 from tests.support import WAIT, eventually
 
 CRASHING = [sys.executable, str(Path(__file__).parent / "crashing.py")]
+VERBS = ("create", "suspend", "wake", "fork", "delete")
 KEEPER = 'echo unsynced > file; while read -r word; do all="$all$word"; echo $all; done'
 
 
@@ -36,9 +37,12 @@ def through_a_crash(home, step, method, route, **body):
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
-    "stride", [7, pytest.param(1, marks=pytest.mark.slow)], ids=["some", "each"]
+    ("verb", "stride"),
+    [
+        *((verb, 7) for verb in ("create", "suspend")),
+        *(pytest.param(verb, 1, marks=pytest.mark.slow) for verb in VERBS),
+    ],
 )
-@pytest.mark.parametrize("verb", ["create", "suspend", "wake", "fork", "delete"])
 def test_a_kill_at_each_step(make_home, verb, stride):
     home = make_home().start(CRASHING)
     box = home.create()

@@ -1,5 +1,6 @@
 """Random operations, several at once, against the transition table and a real VM."""
 
+import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -21,6 +22,7 @@ VERBS = st.sampled_from(
 )
 
 
+@pytest.mark.slow
 def test_random_lives(server, api):
     class Life(RuleBasedStateMachine):
         @initialize()

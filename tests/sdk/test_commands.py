@@ -60,6 +60,7 @@ def test_the_commands_variables_beat_the_sandboxs_beat_the_templates(server, box
     assert other.run("echo $LANG $B", env={"B": "command"}).stdout == "sandbox command\n"
 
 
+@pytest.mark.slow
 def test_500_quick_commands_are_complete(box):
     for n in range(500):
         result = box.run(f"echo out{n}; echo err{n} >&2")
@@ -127,7 +128,7 @@ def test_a_conversation_with_a_background_command(box):
     assert (result.stdout, result.exit_code) == ("bye\n", 5)
 
 
-def test_a_commands_id_works_for_a_day(server, fresh):
+def test_a_commands_id_works_for_a_week(server, fresh):
     process_id = fresh.start("echo kept; exit 4").id
     fresh.process(process_id).wait()
 
@@ -136,7 +137,7 @@ def test_a_commands_id_works_for_a_day(server, fresh):
         fresh.run(["date", "-s", f"+{hours} hours"], user="root").check()
         fresh.run(["sleep", "1.5"])
 
-    age_by(23)
+    age_by(7 * 24 - 1)
     result = server.connect(fresh.id).process(process_id).wait()
     assert (result.stdout, result.exit_code) == ("kept\n", 4)
     age_by(2)

@@ -21,6 +21,7 @@ def test_a_name_that_is_not_utf8_does_not_break_a_listing(box):
     assert [entry.name for entry in box.files.list("odd")] == ["a?b"]
 
 
+@pytest.mark.slow
 def test_a_file_larger_than_the_guests_memory_round_trips(server):
     box = server.create(memory_mib=128)
     block, sent = os.urandom(2**20), hashlib.md5()

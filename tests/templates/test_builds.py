@@ -31,6 +31,7 @@ def follow_until(api, path, text):
         return next(event for event in events(response) if text in event["text"])
 
 
+@pytest.mark.slow
 def test_a_recipe_over_plain_http_with_the_templates_defaults(shop):
     blob = b"uploaded"
     digest = hashlib.sha256(blob).hexdigest()
@@ -177,6 +178,7 @@ def test_organizations_share_no_template_blob_or_cached_step(shop, tmp_path):
         assert "(cached)" not in shop.printed
 
 
+@pytest.mark.slow
 def test_a_build_can_be_canceled_and_outlives_its_server(shop):
     with shop.http() as api:
         path = start(api, "slow", recipe("echo begun; sleep 9999"))

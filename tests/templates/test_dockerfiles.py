@@ -69,6 +69,7 @@ def test_a_dockerfile_builds_and_each_step_is_cached(shop, tmp_path):
     assert box.run("cat main.txt").stdout == "one"
 
 
+@pytest.mark.slow
 def test_a_template_holds_exactly_what_its_steps_left(shop):
     make = (
         "mkdir -p /t/kept/deep /t/moved/deep /t/remade /t/to-file /t/gone; cd /t; "
@@ -121,6 +122,7 @@ CMD ["python3", "server.py", "127.0.0.1", "3000"]
 """
 
 
+@pytest.mark.slow
 def test_from_a_dockerfile_to_a_page_that_reloads_when_it_is_edited_in_a_shell(shop, tmp_path):
     context(
         tmp_path, WEB, {"server.py": GUEST_SERVER.read_text(), "index.html": PAGE.format("one")}

@@ -100,9 +100,9 @@ WEAKENINGS = [
         "            if any(directory.parent.glob('*/sandbox.json')):\n"
         "                raise VmError('there is a disk to reuse')\n"
         "            pooled = await self._take_over(",
-        LAUNCHER, "format_disk(directory / DISK, shape.disk_mib)",
+        LAUNCHER, "format_disk(directory / DISK, vm.shape.disk_mib)",
         "files.copy_sparse(next(directory.parent.glob('*/disk')), directory / DISK)",
-        LAUNCHER, "await self.equipment.bases.discard(template, spec.shape)", "pass",
+        LAUNCHER, "await self.equipment.bases.discard(template, spec.shape, bool(mounts))", "pass",
     ),
     weaken(
         "a guest's DNS replies are trusted", "network.forged_dns", "forbidden server saw no",

@@ -25,6 +25,7 @@ GATEWAY_CA = "spacebox gateway"
 
 
 @pytest.mark.filterwarnings("ignore:Parsed a serial number")
+@pytest.mark.slow
 def test_each_program_is_pointed_at_the_public_roots_and_ours(lab, guest):
     env = dict(line.split("=", 1) for line in guest.sh("env").stdout.splitlines())
     names = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CARGO_HTTP_CAINFO", "GIT_SSL_CAINFO")
@@ -75,6 +76,7 @@ def test_the_version_is_told_from_the_bytes(lab, guest):
     assert [each.version for each in lab.a.requests] == ["HTTP/1.1", "HTTP/2"]
 
 
+@pytest.mark.slow
 def test_pip_installs_from_an_index(lab, guest):
     wheel = io.BytesIO()
     with zipfile.ZipFile(wheel, "w") as archive:
@@ -320,6 +322,7 @@ def test_an_exempt_host_shows_its_own_certificate(guest):
     assert issuers == ["lab", GATEWAY_CA]
 
 
+@pytest.mark.slow
 def test_every_connection_goes_through_a_company_proxy(lab, make_lab_home):
     proxy = {"HTTPS_PROXY": "http://user:p%40ss@11.22.33.40:3128", "NO_PROXY": ".example.net"}
     guest = Guest(

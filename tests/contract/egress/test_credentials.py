@@ -36,6 +36,7 @@ def test_run_reaches_one_host_with_a_token_that_it_never_holds(lab, lab_server, 
     assert not lab_server.query("SELECT id FROM credentials WHERE ephemeral")
 
 
+@pytest.mark.slow
 def test_a_build_uses_a_secret_that_its_template_never_holds(lab, lab_server, canary, tmp_path):
     get = f'curl -sSf -H "Authorization: Bearer $TOKEN" https://{ALLOWED}'
     dockerfile = f"FROM seed\nRUN {get} > got; env > env; ! curl -sf https://{FORBIDDEN}\n"
@@ -93,6 +94,7 @@ def test_rotation_reaches_an_open_connection(lab, lab_server, guest, canary):
     ]
 
 
+@pytest.mark.slow
 def test_git_pushes_and_clones_with_a_brokered_token(lab, guest, canary, tmp_path):
     subprocess.run(["git", "init", "-q", "--bare", "-b", "main", tmp_path / "repo"], check=True)
 

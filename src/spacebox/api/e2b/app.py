@@ -40,7 +40,10 @@ def create_app(services: Services) -> ASGIApp:
     ):
         app.include_router(module.router)
     app.add_api_route(
-        "/volume{rest:path}", _volumes, methods=["GET", "POST", "PUT", "PATCH", "DELETE"]
+        "/volume{rest:path}",
+        _volumes,
+        methods=["GET", "POST", "PUT", "PATCH", "DELETE"],
+        include_in_schema=False,
     )
     app.add_middleware(E2bEdge, keys=services.keys)
     return app
