@@ -11,7 +11,7 @@ from spacebox.verify.lab.namespaces import Namespace
 # A stream has no end, and the others would take away the sandbox, or the key, that the rest need.
 LEFT_OUT = (
     "^(stream|tail|hold)|^(delete|pause|suspend|stop|kill|update|fork|rollback)Sandbox(es)?$"
-    "|^setSandboxTimeout$|Limits$"
+    "|^setSandboxTimeout$|Limits$|^revoke.*Key$"
 )
 # A full host's 503 and a guest's 502 are answers that the API gives on purpose.
 SETTINGS = """

@@ -108,6 +108,7 @@ def test_what_the_files_api_acknowledged_outlasts_a_killed_vmm(server, tmp_path)
             assert box.run(look).stdout == expected != "file:old\n", name
 
 
+@pytest.mark.slow
 def test_a_guest_that_powers_off_is_noticed_unasked(make_home):
     # Short, to be noticed soon, but not so short that a slow host's create runs into it.
     patience = max(15, int(os.environ.get("SPACEBOX_AGENT_TIMEOUT_SECONDS", "0")) // 2)

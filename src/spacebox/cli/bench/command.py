@@ -24,8 +24,7 @@ def bench(
     from spacebox.cli.bench import works
     from spacebox.cli.bench.series import Series
 
-    shape = {"vcpu": vcpu, "memory_mib": memory}
-    create = partial(sandbox_class().create, template, ephemeral=True, **shape)
+    create = partial(sandbox_class().create, template, ephemeral=True, vcpu=vcpu, memory_mib=memory)
     with create() as box:  # The first, which may have to make a base snapshot, is not timed.
         info = box.info
         say(f"{info.runtime} on {info.accelerator}, {info.vcpu} vCPU and {info.memory_mib} MiB")
@@ -35,7 +34,9 @@ def bench(
     for name, samples in zip(moving, zip(*rates, strict=True), strict=True):
         found.append(Series(f"{name}, {mib} MiB", samples, "MiB/s"))
     if as_json:
-        ran_on = {name: getattr(info, name) for name in ("runtime", "accelerator", *shape)}
+        ran_on = {
+            name: getattr(info, name) for name in ("runtime", "accelerator", "vcpu", "memory_mib")
+        }
         results = [vars(each) | {"median": each.median, "p95": each.p95} for each in found]
         print(json.dumps({**ran_on, "template": template, "results": results}, indent=2))
     else:
