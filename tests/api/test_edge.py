@@ -3,6 +3,8 @@
 import json
 import socket
 import stat
+from collections import Counter
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -168,3 +170,24 @@ def test_an_endless_request_head_is_cut_off(server):
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
         connection.sendall(b"GET /healthz HTTP/1.1\r\nx: " + b"x" * 70_000)
         assert connection.recv(100).startswith(b"HTTP/1.1 400")
+
+
+def test_clients_that_stall_block_nobody(server, box):
+    """Some stop in the head, some in a body, and some take nothing of a reply."""
+    box.run("head -c 32M /dev/zero > /tmp/large").check()
+    path, key = f"/v1/sandboxes/{box.id}", f"host: x\r\nauthorization: Bearer {server.token}\r\n"
+    halves = {
+        "GET /healthz HTTP/1.1\r\nx: ": 200,
+        f"POST {path}/commands HTTP/1.1\r\n{key}content-length: 99\r\n\r\n{{": 50,
+        f"PUT {path}/files?path=/tmp/half HTTP/1.1\r\n{key}content-length: 99\r\n\r\nx": 20,
+        f"GET {path}/files?path=/tmp/large HTTP/1.1\r\n{key}\r\n": 8,
+    }
+    with ExitStack() as stack:
+        for half in Counter(halves).elements():
+            address = "127.0.0.1", httpx.URL(server.url).port
+            stack.enter_context(stalled := socket.create_connection(address))
+            stalled.sendall(half.encode())
+        assert stalled.recv(12) == b"HTTP/1.1 200"
+        box.files.write("/tmp/half", "whole")
+        assert box.run("cat /tmp/half").stdout == "whole"
+    box.run("rm /tmp/large /tmp/half").check()

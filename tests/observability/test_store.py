@@ -11,9 +11,9 @@ import sqlalchemy as sa
 
 from spacebox.control import housekeeping, readings
 from spacebox.control.changes import Changes
+from spacebox.control.creation import NewSandbox
 from spacebox.control.hosting import OneHost
 from spacebox.control.notes import Notes
-from spacebox.control.sandboxes import NewSandbox
 from spacebox.control.services import wire
 from spacebox.control.vault import Vault
 from spacebox.host.shelf import Shelf
@@ -74,7 +74,7 @@ def once():
 
 async def create(it):
     new = NewSandbox("seed", None, {}, {}, {}, False, False, DENY_ALL, lambda same: same)
-    return (await it.sandboxes.outcome(await it.sandboxes.create(it.owner, new, once()))).sandbox_id
+    return (await it.sandboxes.outcome(await it.creation.create(it.owner, new, once()))).sandbox_id
 
 
 async def act(it, box, action):

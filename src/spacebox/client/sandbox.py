@@ -1,12 +1,11 @@
 """A sandbox."""
 
 import builtins
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, Literal, Self
 
-from spacebox.client import policies
+from spacebox.client import asking, policies
 from spacebox.client.api import Api, Backoff, check_operation, idempotent, segment
 from spacebox.client.code import AsyncContexts, Execution, execute, id_of
 from spacebox.client.creating import ask_for_sandbox
@@ -30,8 +29,6 @@ from spacebox.client.results import (
 from spacebox.client.sources import Source
 from spacebox.model.code import CodeContext
 from spacebox.model.errors import (
-    FailedPreconditionError,
-    InvalidRequestError,
     NotFoundError,
     OperationFailedError,
     SpaceboxError,
@@ -112,13 +109,17 @@ class AsyncSandbox:
         """
         api = Api(cls._io, url, token)
         body: dict[str, Any] = {
-            **({"snapshot_id": _id_of(snapshot)} if snapshot else {"template": template}),
-            "idle_timeout": _duration("idle_timeout", idle_timeout),
+            **(
+                {"snapshot_id": asking.snapshot_id(snapshot)}
+                if snapshot
+                else {"template": template}
+            ),
+            "idle_timeout": asking.duration("idle_timeout", idle_timeout),
             "idle_action": idle_action,
             "auto_lifecycle": auto_lifecycle,
-            "max_lifetime": _duration("max_lifetime", max_lifetime),
+            "max_lifetime": asking.duration("max_lifetime", max_lifetime),
             "max_lifetime_action": max_lifetime_action,
-            "suspended_expiry": _duration("suspended_expiry", suspended_expiry),
+            "suspended_expiry": asking.duration("suspended_expiry", suspended_expiry),
             "name": name,
             "env": dict(env or {}),
             "metadata": dict(metadata or {}),
@@ -141,9 +142,9 @@ class AsyncSandbox:
         accepted = await ask_for_sandbox(api, with_policy, wait_for_capacity)
         is_new = accepted["operation"]["kind"] == "create_sandbox"
         try:
-            sandbox = cls(api, _outcome(accepted))
+            sandbox = cls(api, asking.outcome(accepted))
             if reuse or datasets:
-                _require_a_current_server(sandbox.info, "reuse" if reuse else "datasets")
+                asking.require_a_current_server(sandbox.info, "reuse" if reuse else "datasets")
         except SpaceboxError:
             if is_new:  # The caller gets no handle with which to delete it.
                 with suppress(SpaceboxError):
@@ -183,10 +184,10 @@ class AsyncSandbox:
         token: str | None = None,
     ) -> builtins.list[SandboxInfo]:
         """The organization's sandboxes with all of `metadata`, in any `state`; the newest first."""
-        found = await Api(cls._io, url, token).all("/sandboxes", **_filters(metadata, state))
+        found = await Api(cls._io, url, token).all("/sandboxes", **asking.filters(metadata, state))
         infos = [sandbox_info(each) for each in found]
         if infos and (metadata or state):
-            _require_a_current_server(infos[0], "filters")
+            asking.require_a_current_server(infos[0], "filters")
         return infos
 
     @classmethod
@@ -200,7 +201,7 @@ class AsyncSandbox:
         token: str | None = None,
     ) -> builtins.list[str]:
         """Delete what `list` would give, and return the ids. With no filter it needs `all=True`."""
-        api, query = Api(cls._io, url, token), _filters(metadata, state)
+        api, query = Api(cls._io, url, token), asking.filters(metadata, state)
         replies = await api.all("/sandboxes", "DELETE", all=all, **query)
         for reply in replies:
             check_operation({"operation": await api.outcome(reply["operation_id"])})
@@ -220,7 +221,9 @@ class AsyncSandbox:
         cls, snapshot: str | SnapshotInfo, *, url: str | None = None, token: str | None = None
     ) -> None:
         """Sandboxes that came from it are not affected."""
-        await Api(cls._io, url, token).call("DELETE", f"/snapshots/{segment(_id_of(snapshot))}")
+        await Api(cls._io, url, token).call(
+            "DELETE", f"/snapshots/{segment(asking.snapshot_id(snapshot))}"
+        )
 
     async def run(
         self,
@@ -241,7 +244,9 @@ class AsyncSandbox:
         A command that fails, or passes its `timeout` in seconds or its `limits`, is a result and
         not an error: see `Result.check`. If this call is interrupted, the command is killed.
         """
-        body = _command(command, env, cwd, user, timeout) | self._limited_by(limits)
+        body = asking.command_body(command, env, cwd, user, timeout) | asking.limited_by(
+            self.info, limits
+        )
         if stdin is None:
             process = deferred_process(self._api, self._path, body)
         else:
@@ -273,7 +278,7 @@ class AsyncSandbox:
             "language": language,
             "context_id": None if context is None else id_of(context),
             "env": dict(env or {}),
-            "timeout": _duration("timeout", timeout),
+            "timeout": asking.duration("timeout", timeout),
         }
         return await execute(
             self._api, self._path, body, {"stdout": on_stdout, "stderr": on_stderr}
@@ -291,7 +296,9 @@ class AsyncSandbox:
         limits: Limits | None = None,
     ) -> AsyncProcess:
         """Start a command in the background. With `stdin=True`, write its input yourself."""
-        body = _command(command, env, cwd, user, timeout) | self._limited_by(limits)
+        body = asking.command_body(command, env, cwd, user, timeout) | asking.limited_by(
+            self.info, limits
+        )
         return await start_process(self._api, self._path, body, stdin)
 
     async def terminal(
@@ -306,7 +313,9 @@ class AsyncSandbox:
         timeout: float | None = None,
     ) -> AsyncProcess:
         """Start a command on a terminal. Write keys to it; all that it prints is `stdout`."""
-        body = _command(command, env, cwd, user, timeout) | {"size": {"cols": cols, "rows": rows}}
+        body = asking.command_body(command, env, cwd, user, timeout) | {
+            "size": {"cols": cols, "rows": rows}
+        }
         path = f"{self._path}/terminal-sessions"
         made = await self._api.call("POST", path, body=body, headers=idempotent())
         return AsyncProcess(self._api, self._path, made["id"])
@@ -368,12 +377,14 @@ class AsyncSandbox:
 
     async def rollback(self, snapshot: str | SnapshotInfo, *, wake: bool = True) -> None:
         """Go back to one of its snapshots, by id or label. All that happened since is lost."""
-        await self._act("rollback", {"snapshot_name": _id_of(snapshot), "auto_restart": wake})
+        await self._act(
+            "rollback", {"snapshot_name": asking.snapshot_id(snapshot), "auto_restart": wake}
+        )
 
     async def enable_snapshots(self, interval: float = 900, keep: int = 4) -> None:
         """Take one every `interval` seconds while it runs, and keep the newest."""
         await self._act(
-            "enable_snapshots", {"interval": _duration("interval", interval), "keep": keep}
+            "enable_snapshots", {"interval": asking.duration("interval", interval), "keep": keep}
         )
 
     async def disable_snapshots(self) -> None:
@@ -403,7 +414,7 @@ class AsyncSandbox:
 
     async def set_timeout(self, seconds: float) -> None:
         """Change its `idle_timeout`, and start that again."""
-        body = {"timeout": _duration("timeout", seconds)}
+        body = {"timeout": asking.duration("timeout", seconds)}
         await self._api.call("POST", f"{self._path}:set_timeout", body=body)
         await self.refresh()
 
@@ -425,18 +436,9 @@ class AsyncSandbox:
         if not self._outlives_its_block:
             await self.delete()
 
-    def _limited_by(self, limits: Limits | None) -> dict[str, Any]:
-        if limits is None:
-            return {}
-        if not isinstance(limits, Limits):
-            raise InvalidRequestError("limits must be a spacebox.Limits", field="limits")
-        _require_a_current_server(self.info, "limits")
-        cpu_time = _duration("limits.cpu_time", limits.cpu_time)
-        return {"limits": vars(limits) | {"cpu_time": cpu_time}}
-
     async def _act(self, verb: str, body: object = None) -> Any:
         accepted = await self._api.operate("POST", f"{self._path}:{verb}", body)
-        self.info = _outcome(accepted)
+        self.info = asking.outcome(accepted)
         return accepted
 
     async def _start_holding(self) -> None:
@@ -460,56 +462,3 @@ class AsyncSandbox:
             return  # Deleted, or the server is gone for good.
         finally:
             self._awaiting_hold = False
-
-
-def _duration(field: str, seconds: float | None) -> str | None:
-    if seconds is not None and not 0 < seconds < 1e9:
-        raise InvalidRequestError(f"{field} must be a positive number of seconds", field=field)
-    return None if seconds is None else f"{max(seconds, 0.001):.3f}s"
-
-
-def _filters(
-    metadata: Mapping[str, str | int | bool] | None, state: str | Sequence[str]
-) -> dict[str, Any]:
-    if any("=" in key for key in metadata or {}):
-        raise InvalidRequestError("a key with = in it can't be filtered by", field="metadata")
-    pairs = [
-        f"{key}={value if isinstance(value, str) else json.dumps(value)}"
-        for key, value in (metadata or {}).items()
-    ]
-    return {"metadata": pairs, "state": [state] if isinstance(state, str) else list(state)}
-
-
-def _require_a_current_server(info: SandboxInfo, field: str) -> None:
-    """An older one ignores what it does not know. The field `datasets` came with all of these."""
-    if info.datasets is None:
-        message = f"this server is too old for {field}; upgrade it, or restart it if you have"
-        raise FailedPreconditionError(message, field=field)
-
-
-def _id_of(snapshot: str | SnapshotInfo) -> str:
-    return snapshot if isinstance(snapshot, str) else snapshot.id
-
-
-def _command(
-    command: str | Sequence[str],
-    env: Mapping[str, str] | None,
-    cwd: str | None,
-    user: str | None,
-    timeout: float | None,
-) -> dict[str, Any]:
-    return {
-        "command": ["sh", "-c", command] if isinstance(command, str) else list(command),
-        "env": dict(env or {}),
-        "cwd": cwd,
-        "user": user,
-        "timeout": _duration("timeout", timeout),
-        "start": True,
-    }
-
-
-def _outcome(accepted: Mapping[str, Any]) -> SandboxInfo:
-    check_operation(accepted)
-    if "sandbox" not in accepted:
-        raise NotFoundError("the sandbox was deleted", resource="sandbox")
-    return sandbox_info(accepted["sandbox"])

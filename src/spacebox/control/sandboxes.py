@@ -1,87 +1,54 @@
 """Accepts lifecycle requests, and shows an organization its sandboxes and operations."""
 
-import time
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import structlog
 
-from spacebox.control import capacity, quotas, releases
 from spacebox.control.activity import Activity
 from spacebox.control.changes import Changes
-from spacebox.control.hosting import Hosting, admit
-from spacebox.control.policies import Policies, without_lost_credentials
+from spacebox.control.hosting import Hosting
+from spacebox.control.policies import Policies
 from spacebox.control.runner import Runner
-from spacebox.control.waiting import Patience, WaitingRoom
-from spacebox.model.builds import SERVICE_ID, TemplateReference
 from spacebox.model.errors import (
-    CapacityError,
     ConflictError,
     FailedPreconditionError,
-    InvalidRequestError,
     NotFoundError,
     RateLimitedError,
     error_for,
 )
-from spacebox.model.ids import new_id
-from spacebox.model.lifecycle import Action, State, not_running
-from spacebox.model.lifetime import Clocks, Lifetime
+from spacebox.model.lifecycle import Action, not_running
+from spacebox.model.lifetime import Lifetime
 from spacebox.model.node import Node
-from spacebox.model.policy import DENY_ALL, NetworkPolicy
+from spacebox.model.policy import NetworkPolicy
 from spacebox.model.records import (
     Dataset,
-    Ingress,
     Operation,
     OperationEvent,
     Sandbox,
-    Session,
     Snapshot,
-    Template,
 )
 from spacebox.model.search import Search
 from spacebox.model.settings import Settings
 from spacebox.model.text import storable
 from spacebox.model.traffic import Counters
-from spacebox.model.values import Command, Metadata, Mount, Once, SandboxSpec, Usage
+from spacebox.model.values import Metadata, Once, Usage
 from spacebox.store import (
     audit,
     datasets,
     idempotency,
     operations,
     sandboxes,
-    sessions,
     snapshots,
-    templates,
 )
-from spacebox.store import policies as stored_policies
 from spacebox.store.database import Database, Transaction, after_commit
 
 log = structlog.get_logger()
 
 MAX_QUEUED_OPERATIONS = 256
 _RECHECK_SECONDS = 60
-
-
-@dataclass(frozen=True)
-class NewSandbox:
-    template: str
-    name: str | None
-    env: dict[str, str]
-    metadata: Metadata
-    resources: dict[str, int]
-    hardware_only: bool
-    ephemeral: bool
-    network_policy: NetworkPolicy | None
-    # From its template's default.
-    lifetime: Callable[[Lifetime], Lifetime]
-    snapshot_id: str | None = None
-    ingress: Ingress | None = None
-    # If a sandbox has its name already, that one is woken instead.
-    reuse: bool = False
-    # Their names, by where they are mounted.
-    datasets: dict[str, str] = field(default_factory=dict)
 
 
 def owned(tx: Transaction, organization_id: str, sandbox_id: str) -> Sandbox:
@@ -91,7 +58,7 @@ def owned(tx: Transaction, organization_id: str, sandbox_id: str) -> Sandbox:
     return sandbox
 
 
-def _named(tx: Transaction, organization_id: str, name: str) -> str | None:
+def named(tx: Transaction, organization_id: str, name: str) -> str | None:
     found = sandboxes.named(tx, organization_id, name, 5) if storable(name) == name else []
     if len(found) > 1:
         message = f"several sandboxes have that name, so use an id: {', '.join(sorted(found))}"
@@ -111,23 +78,6 @@ def owned_dataset(tx: Transaction, organization_id: str, name: str) -> Dataset:
     raise NotFoundError(f"there is no dataset {name}", resource="dataset")
 
 
-def _as_its_snapshot_was(tx: Transaction, organization_id: str, new: NewSandbox) -> NewSandbox:
-    snapshot = owned_snapshot(tx, organization_id, new.snapshot_id or "")
-    if (heritage := snapshots.heritage(tx, snapshot.id)) is None:
-        raise ConflictError(f"the snapshot is {snapshot.state}", field="snapshot_id")
-    for name, value in new.resources.items():
-        if value != (fixed := getattr(snapshot.shape, name)):
-            raise InvalidRequestError(
-                f"the snapshot's {name} is {fixed}", field=f"resources.{name}"
-            )
-    policy = new.network_policy or without_lost_credentials(
-        tx, organization_id, NetworkPolicy.model_validate(heritage.network_policy)
-    )
-    return replace(
-        new, template=snapshot.template, resources=vars(snapshot.shape), network_policy=policy
-    )
-
-
 def enqueue(
     tx: Transaction, organization_id: str, sandbox_id: str, action: Action, **arguments: Any
 ) -> Operation:
@@ -139,11 +89,11 @@ def enqueue(
     if queued >= MAX_QUEUED_OPERATIONS + (action is Action.DELETE):
         raise RateLimitedError(f"the sandbox already has {queued} operations queued")
     operation = operations.enqueue(tx, organization_id, sandbox_id, action, arguments)
-    _record(tx, operation, **{name: arguments.get(name) for name in ("snapshot_id", "sandbox_ids")})
+    record(tx, operation, **{name: arguments.get(name) for name in ("snapshot_id", "sandbox_ids")})
     return operation
 
 
-def _record(tx: Transaction, operation: Operation, **details: Any) -> None:
+def record(tx: Transaction, operation: Operation, **details: Any) -> None:
     what = operation.organization_id, f"sandbox.{operation.action}", operation.id
     audit.record(tx, *what, sandbox_id=operation.sandbox_id, **details)
 
@@ -158,124 +108,11 @@ class Sandboxes:
     policies: Policies
     activity: Activity
     hosting: Hosting
-    waiting: WaitingRoom
-
-    async def create(
-        self,
-        organization_id: str,
-        new: NewSandbox,
-        once: Once | None,
-        patience: Patience | None = None,
-    ) -> Operation:
-        attempt = partial(self._create, organization_id, new, once)
-        if patience is None:
-            return await attempt(None)
-        key = once.key if once else None
-        return await self.waiting.admit(organization_id, key, patience, attempt)
 
     async def id_of(self, organization_id: str, name: str) -> str:
-        if found := await self.database.read(_named, organization_id, name):
+        if found := await self.database.read(named, organization_id, name):
             return found
         raise NotFoundError("there is no such sandbox", resource="sandbox")
-
-    async def _create(
-        self,
-        organization_id: str,
-        new: NewSandbox,
-        once: Once | None,
-        refusal: CapacityError | None,
-    ) -> Operation:
-        found = None
-        if new.snapshot_id:
-            new = await self.database.read(_as_its_snapshot_was, organization_id, new)
-        elif not releases.is_built_in(new.template, self.node.info.built_in_templates):
-            # If there is none, the create is accepted all the same, and fails.
-            found = await self.database.read(releases.find, organization_id, new.template)
-        template, release = found or (None, None)
-        policy, lifetime = self._defaults_of(template)
-        policy, lifetime = new.network_policy or policy, new.lifetime(lifetime)
-        built_in = self.node.info.built_in_templates.get(TemplateReference.parse(new.template).name)
-        default = release.shape if release else built_in
-        shape = capacity.resolve_shape(new.resources, self.settings, default)
-        if new.hardware_only and self.node.info.accelerator != "kvm":
-            message = "hardware isolation is required, but this server has no working KVM"
-            raise FailedPreconditionError(message, field="require_isolation")
-        try:
-            self.hosting.check_could_fit(shape)
-            await self.node.check_room(shape)
-        except CapacityError as error:
-            refusal = error  # Held back, because a replay needs no room.
-
-        def accept(tx: Transaction) -> Operation:
-            if new.reuse and (existing := _named(tx, organization_id, new.name or "")):
-                return self._wake_by_name(tx, owned(tx, organization_id, existing), refusal)
-            spec = SandboxSpec(
-                new_id("sbx"),
-                new.template,
-                shape,
-                new.env,
-                new.hardware_only,
-                new.snapshot_id,
-                release.digest if release else None,
-                tuple(
-                    Mount(path, name, owned_dataset(tx, organization_id, name).key)
-                    for path, name in sorted(new.datasets.items())
-                ),
-            )
-            if refusal:  # What no wait would mend is told first.
-                quotas.check_sandbox(tx, organization_id, shape)
-                quotas.check_vm(tx, organization_id, shape)
-                self.policies.vet(tx, organization_id, policy or DENY_ALL)
-                raise refusal
-            now = time.time()
-            labels = (new.name, new.metadata, new.resources, new.ephemeral)
-            times = (now, now, lifetime, Clocks(*[now] * 6))
-            sandbox = Sandbox(spec, organization_id, *labels, *times, ingress=new.ingress)
-            admit(tx, self.hosting, sandbox, policy or DENY_ALL)
-            operation = operations.enqueue(tx, organization_id, spec.id, Action.CREATE, {})
-            _record(
-                tx, operation, template=new.template, snapshot_id=new.snapshot_id, **vars(shape)
-            )
-            if policy:
-                self.policies.store(tx, organization_id, spec.id, policy)
-            if release and release.start_command:
-                service = Command(release.start_command)
-                sessions.insert(tx, Session(SERVICE_ID, spec.id, service, True, now, now))
-            return operation
-
-        return await self.accept(accept, once)
-
-    def _wake_by_name(
-        self, tx: Transaction, sandbox: Sandbox, refusal: CapacityError | None
-    ) -> Operation:
-        """A lack of room is raised here, so that it can be waited for."""
-        if sandbox.state in (State.SUSPENDED, State.STOPPED):
-            if refusal:
-                raise refusal
-            policy, cold = stored_policies.get(tx, sandbox.id), sandbox.state is State.STOPPED
-            self.hosting.place(tx, sandbox, policy, cold=cold)
-        return enqueue(tx, sandbox.organization_id, sandbox.id, Action.WAKE)
-
-    async def defaults(
-        self, organization_id: str, sandbox_id: str
-    ) -> tuple[NetworkPolicy, Lifetime]:
-        """Those of its template."""
-
-        def read(tx: Transaction) -> list[Template]:
-            reference = TemplateReference.parse(
-                owned(tx, organization_id, sandbox_id).spec.template
-            )
-            return templates.find(tx, organization_id=organization_id, name=reference.name)
-
-        policy, lifetime = self._defaults_of(next(iter(await self.database.read(read)), None))
-        return policy or DENY_ALL, lifetime
-
-    def _defaults_of(self, template: Template | None) -> tuple[NetworkPolicy | None, Lifetime]:
-        lifetime = self.settings.default_lifetime
-        if template is None:
-            return None, lifetime
-        policy = NetworkPolicy(**template.network_policy) if template.network_policy else None
-        return policy, replace(lifetime, idle=template.idle or lifetime.idle)
 
     async def act(
         self, organization_id: str, sandbox_id: str, action: Action, once: Once | None = None

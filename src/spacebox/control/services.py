@@ -15,6 +15,7 @@ from spacebox.control.captures import Captures
 from spacebox.control.changes import Changes
 from spacebox.control.code import Code
 from spacebox.control.commands import Commands
+from spacebox.control.creation import Creation
 from spacebox.control.credentials import Credentials
 from spacebox.control.datasets import Datasets
 from spacebox.control.egress import Egress
@@ -48,6 +49,7 @@ class Services:
     nodes: Nodes
     keys: Keys
     sandboxes: Sandboxes
+    creation: Creation
     commands: Commands
     code: Code
     holds: Holds
@@ -91,10 +93,7 @@ def wire(
     runner = Runner(
         database, node, hosting, changes, policies, captures, activity, tasks, server_id
     )
-    waiting = WaitingRoom(changes, settings.max_waiting_creates)
-    service = Sandboxes(
-        database, node, settings, changes, runner, policies, activity, hosting, waiting
-    )
+    service = Sandboxes(database, node, settings, changes, runner, policies, activity, hosting)
     access, sessions, pools = Access(service), Sessions(service), Pools(database, node, settings)
     templates = Templates(database, node, settings, policies, pools)
     return Services(
@@ -102,6 +101,7 @@ def wire(
         nodes=Nodes(database, changes),
         keys=Keys(database),
         sandboxes=service,
+        creation=Creation(service, WaitingRoom(changes, settings.max_waiting_creates)),
         access=access,
         commands=Commands(sessions, access),
         code=Code(access),
@@ -135,7 +135,7 @@ def running(
 ) -> Iterator[None]:
     """What is unfinished at the end waits for the next server."""
     runner = services.sandboxes.runner
-    always = runner.follow_node(), services.holds.run(), services.sandboxes.waiting.run()
+    always = runner.follow_node(), services.holds.run(), services.creation.waiting.run()
     background = [tasks.create_task(job) for job in (*always, *jobs)]
     try:
         yield

@@ -16,7 +16,7 @@ from spacebox.api.e2b.connect import Message
 from spacebox.api.e2b.errors import not_offered
 from spacebox.api.e2b.requests import DEFAULT_TIMEOUT
 from spacebox.api.native.context import Call, Context, to_time
-from spacebox.control.sandboxes import NewSandbox
+from spacebox.control.creation import NewSandbox
 from spacebox.model.errors import (
     ConflictError,
     InvalidRequestError,
@@ -89,7 +89,7 @@ async def create(body: requests.Create, call: Context) -> Message:
     )
     # Keyed, since it may hold secrets, which no stored fingerprint may help to guess.
     fingerprint = call.services.ports.vault.fingerprint((await call.request.body()).hex())
-    operation = await service.create(owner, new, call.once(fingerprint))
+    operation = await call.services.creation.create(owner, new, call.once(fingerprint))
     try:
         await service.outcome(operation)
     except SpaceboxError:

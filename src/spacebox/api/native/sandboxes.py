@@ -16,7 +16,7 @@ from spacebox.api.native.fields import refuse
 from spacebox.api.native.lifetimes import AutoLifecycle, LifetimeFields
 from spacebox.api.native.paging import Page, Paging
 from spacebox.api.native.streaming import EVENT_STREAM, EventStream, typed_event
-from spacebox.control.sandboxes import NewSandbox
+from spacebox.control.creation import NewSandbox
 from spacebox.control.waiting import Patience
 from spacebox.model.errors import InvalidRequestError, NotFoundError
 from spacebox.model.ids import check_id, is_sandbox_name
@@ -168,7 +168,7 @@ async def create_sandbox(body: CreateSandbox, call: Context) -> views.Accepted:
     once = call.once(body.model_copy(update={"wait_for_capacity": None}))
     seconds = body.wait_for_capacity
     patience = Patience(seconds, call.request.is_disconnected) if seconds else None
-    operation = await call.services.sandboxes.create(call.organization_id, new, once, patience)
+    operation = await call.services.creation.create(call.organization_id, new, once, patience)
     if body.ephemeral and operation.action is Action.CREATE:
         call.services.holds.expect(operation.sandbox_id)
     return await accepted(call, operation)
@@ -210,7 +210,9 @@ async def get_sandbox(sandbox_id: str, call: Context) -> views.Sandbox:
 async def update_sandbox(sandbox_id: str, body: UpdateSandbox, call: Context) -> views.Accepted:
     """A new network policy is in force, for open connections too, before this is answered."""
     service, change = call.services.sandboxes, body.auto_lifecycle
-    default_policy, default_lifetime = await service.defaults(call.organization_id, sandbox_id)
+    default_policy, default_lifetime = await call.services.creation.defaults(
+        call.organization_id, sandbox_id
+    )
     policy = (body.network_policy.policy or default_policy) if body.network_policy else None
     idle = change.policy.as_policy() if change and change.policy else default_lifetime.idle
     operation = await service.update(
