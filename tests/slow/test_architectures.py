@@ -12,12 +12,14 @@ from spacebox.host.shelf import Shelf, shelf_key
 from spacebox.images import templates
 from spacebox.images.assets import Assets, Recipes
 from spacebox.images.debian import Debian, default_suite
+from spacebox.images.oci.convert import Converter
 from spacebox.model.arch import ARCHES
 from spacebox.model.ids import new_id
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
 from spacebox.model.values import Command, SandboxSpec
 from spacebox.node.bases import Bases
+from spacebox.node.built_ins import BuiltIns
 from spacebox.node.equipment import Equipment
 from spacebox.node.guest import Workbench
 from spacebox.node.local import LocalNode
@@ -47,7 +49,8 @@ def test_the_other_architecture_restores_and_runs(tmp_path):
     bases = Bases(
         Shelf(tmp_path / "bases"), runtime, assets, Workbench(tmp_path / "bench", settings)
     )
-    equipment = Equipment(arch, assets, runtime, [], False, bases, jailer, obstacle)
+    built_ins = BuiltIns(recipes, cache, Converter(jailer, arch, settings), bases, {})
+    equipment = Equipment(arch, assets, runtime, [], False, bases, built_ins, jailer, obstacle)
 
     async def main():
         spec = SandboxSpec(new_id("sbx"), "seed", settings.default_shape, {})

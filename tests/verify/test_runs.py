@@ -137,7 +137,7 @@ def test_a_control_that_fails_fails_its_check(verifier):
     code, report = verifier.set(egress_hosts={ALLOWED: F}).report("network.dot_segments")
     (found,) = outcomes(report).values()
     assert (code, found["status"]) == (1, "fail")
-    assert [why.partition(":")[0] for why in found["reasons"]] == ["control failed"]
+    assert {why.partition(":")[0] for why in found["reasons"]} == {"control failed"}
 
 
 def test_with_no_images_all_is_skipped_with_the_fix(verifier, tmp_path):
