@@ -3,10 +3,12 @@
 import socket
 import threading
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
-from spacebox import Sandbox
+from spacebox import Sandbox, UnavailableError
+from spacebox.client import api
 
 
 class CuttingProxy:
@@ -71,3 +73,18 @@ def test_a_stream_cut_again_and_again_loses_and_repeats_nothing(server, box, pro
     proxy.budgets = [100_003 + 7919 * n for n in range(8)]
     assert through.run("seq 300000").stdout == "".join(f"{n}\n" for n in range(1, 300_001))
     assert not proxy.budgets
+
+
+def test_a_new_handle_waits_out_a_server_that_this_program_has_reached(
+    server, box, proxy, monkeypatch
+):
+    monkeypatch.setattr(api, "_FIRST_CONTACT_SECONDS", 0)
+    monkeypatch.setattr(api, "_answered", set())
+    connect = partial(Sandbox.connect, box.id, url=proxy.url, token=server.token)
+    proxy.budgets = [0] * 3
+    with pytest.raises(UnavailableError):
+        connect()
+    proxy.budgets = []
+    connect()
+    proxy.budgets = [0] * 3
+    assert connect().id == box.id

@@ -31,6 +31,8 @@ T = TypeVar("T")
 # Long enough for a server to restart. An address that has never answered is likelier a mistake.
 RETRY_SECONDS = 60
 _FIRST_CONTACT_SECONDS = 2
+# To any call of this program: a create or a connect starts with a new `Api`.
+_answered: set[str] = set()
 _WAIT = {"prefer": "wait=30"}
 # A guest may be slow or paused for any time, so only a stream, with its keep-alives, has a limit.
 _TIMEOUT = httpx.Timeout(None, connect=10)
@@ -58,7 +60,8 @@ class Backoff:
 
     async def after(self, error: SpaceboxError) -> None:
         self._since = self._since or time.monotonic()
-        patience = RETRY_SECONDS if self._api.has_answered else _FIRST_CONTACT_SECONDS
+        is_known = self._api.has_answered or self._api.base in _answered
+        patience = RETRY_SECONDS if is_known else _FIRST_CONTACT_SECONDS
         # A full host is for the caller to decide about.
         hopeless = not error.retryable or isinstance(error, CapacityError)
         asked = error.retry_after or 0
@@ -191,6 +194,7 @@ class Api:
             exchange = self.io.exchange(method, url, content, headers=sent, timeout=timeout)
             async with exchange as (response, pieces):
                 self.has_answered = True
+                _answered.add(base)
                 if not response.is_success:
                     raise _refusal(response, b"".join([piece async for piece in pieces]))
                 yield pieces
