@@ -130,7 +130,7 @@ def run(scratch, quick):
         for is_last in [True] if quick else [False, False, True]:
             with closing(peers.Quicksand(python)) as quicksand:
                 cold_starts.append(quicksand.first_command)
-                sizes.append(pss_mib(quicksand.vmm_pid))
+                sizes.append(sum(map(pss_mib, quicksand.pids)))
                 if is_last:
                     no_pool(home, floor, cold_starts)
                     warm_commands(home, quicksand, runsc)

@@ -63,9 +63,12 @@ class Quicksand:
         return float(self._process.stdout.readline())
 
     @property
-    def vmm_pid(self):
-        [vmm] = children(self._process.pid)
-        return vmm.pid
+    def pids(self):
+        """Its VMM, and the helpers between that and the driver."""
+        found = children(self._process.pid)
+        for each in found:
+            found += children(each.pid)
+        return [each.pid for each in found]
 
     def close(self):
         self._process.communicate()
