@@ -42,7 +42,8 @@ class PrivateRoot:
 @pytest.fixture
 def host(tmp_path):
     script = Path(__file__).with_name("private_root.sh")
-    needed = sorted({Path(sys.base_prefix), Path(sys.prefix), REPOSITORY} - {Path("/usr")})
+    folders = {Path(sys.base_prefix), Path(sys.prefix), REPOSITORY} - {Path("/usr")}
+    needed = [each for each in folders if folders.isdisjoint(each.parents)]
     argv = ["unshare", "--mount", "--net", "sh", script, tmp_path, programs.setfacl(), *needed]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         assert holder.stdout.readline() == b"ready\n"

@@ -208,7 +208,7 @@ def test_an_abandoned_stream_is_collected_while_httpx_holds_its_lock(box):
     cycle = [iter(process)]
     next(cycle[0])
     cycle.append(cycle)
-    pool = BlockingIo._clients[os.getpid(), (False, True)]._transport._pool
+    pool = BlockingIo._clients[os.getpid(), (None, True)]._transport._pool
     before = len(pool._requests)
     with pool._optional_thread_lock:
         del cycle
