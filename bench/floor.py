@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import socket
 import subprocess
 import tempfile
@@ -14,6 +15,7 @@ from spacebox.host import files
 from spacebox.model.ids import new_id
 from spacebox.model.settings import Settings
 from spacebox.node.equipment import Workshop
+from spacebox.verify.lab.namespaces import Namespace
 from spacebox.vmm.qemu_command import AGENT_FD, MONITOR_FD
 
 
@@ -37,6 +39,8 @@ def _restore(equipment, shape, base, place, stack):
     vmm = subprocess.Popen(text.split("\0"), stdin=subprocess.DEVNULL, pass_fds=fds)
     stack.callback(vmm.wait)
     stack.callback(vmm.kill)
+    for pair in (monitor, agent):  # Or we would wait for ever on a QEMU that has failed.
+        pair[1].close()
     shared = {"capabilities": [{"capability": "x-ignore-shared", "state": True}]}
     for command, arguments in (
         ("qmp_capabilities", {}),
@@ -81,6 +85,10 @@ class Floor:
         """Milliseconds. Unlike a sandbox, this clone gets no fresh randomness, clock or name."""
         with ExitStack() as stack:
             place = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self._directory)))
+            # Its tap must not be made on the host, nor meet another VM's.
+            namespace = Namespace()
+            stack.callback(os.close, namespace.fd)
+            stack.enter_context(namespace.entered())
             started = time.perf_counter()
             _first_command(_restore(self._equipment, self._shape, self._base, place, stack), argv)
             return (time.perf_counter() - started) * 1000
