@@ -189,6 +189,18 @@ class Home:
             assert not console.read_text()
 
 
+def view_for_a_plain_user():
+    """A command's prefix. Python and the checkout may lie under root's private directories."""
+    needed = {Path(sys.base_prefix), Path(sys.prefix), REPOSITORY}
+    closed = {p for path in needed for p in (path, *path.parents) if not p.stat().st_mode & 0o001}
+    view = ["bwrap", "--dev-bind", "/", "/", "--cap-add", "ALL"]
+    view += [word for path in closed - needed for word in ("--tmpfs", path)]
+    for path in sorted(needed):
+        view += [word for parent in reversed(path.parents) for word in ("--dir", parent)]
+        view += ["--ro-bind", path, path]
+    return view
+
+
 def lines(path):
     return path.read_text().splitlines()
 

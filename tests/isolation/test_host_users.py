@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from spacebox.host import files, seccomp
-from tests.support import REPOSITORY, environment
+from tests.support import environment, view_for_a_plain_user
 
 root_only = pytest.mark.skipif(os.geteuid() != 0, reason="needs root: sudo make test")
 
@@ -53,14 +53,7 @@ def test_a_plain_user_can_serve_and_doctor_names_what_they_lack(server):
         shutil.copytree(server.paths.home / shelf, top / "cache" / shelf, copy_function=copy)
     for path in (top, *top.rglob("*")):
         os.chown(path, nobody, nobody)
-    # Python and the checkout may lie under root's private directories.
-    needed = {Path(sys.base_prefix), Path(sys.prefix), REPOSITORY}
-    closed = {p for path in needed for p in (path, *path.parents) if not p.stat().st_mode & 0o001}
-    view = ["bwrap", "--dev-bind", "/", "/", "--cap-add", "ALL"]
-    view += [word for path in closed - needed for word in ("--tmpfs", path)]
-    for path in sorted(needed):
-        view += [word for parent in reversed(path.parents) for word in ("--dir", parent)]
-        view += ["--ro-bind", path, path]
+    view = view_for_a_plain_user()
     script = """
         trap '"$0" -m spacebox down' EXIT
         "$0" -m spacebox doctor

@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from xml.etree import ElementTree
@@ -18,7 +17,13 @@ from spacebox.model.paths import Paths
 from spacebox.verify import checks
 from spacebox.verify.lab.world import ALLOWED, F
 from spacebox.verify.scratch import borrow_images, scratch_folder
-from tests.support import CACHE, REPOSITORY, SPACEBOX, environment, eventually
+from tests.support import (
+    CACHE,
+    SPACEBOX,
+    environment,
+    eventually,
+    view_for_a_plain_user,
+)
 from tests.verify.running import having, outcomes, root_only
 
 pytestmark = root_only
@@ -186,14 +191,7 @@ def test_as_a_plain_user(user_namespaces):
         for path in (top, *top.rglob("*")):
             assert path.is_dir() or path.stat().st_nlink == 1
             os.chown(path, nobody, nobody)
-        # Python and the checkout may lie under root's private directories.
-        needed = {Path(sys.base_prefix), Path(sys.prefix), REPOSITORY}
-        closed = {p for n in needed for p in (n, *n.parents) if not p.stat().st_mode & 0o001}
-        argv = ["bwrap", "--dev-bind", "/", "/", "--cap-add", "ALL"]
-        argv += [word for path in closed - needed for word in ("--tmpfs", path)]
-        for path in sorted(needed):
-            argv += [word for parent in reversed(path.parents) for word in ("--dir", parent)]
-            argv += ["--ro-bind", path, path]
+        argv = view_for_a_plain_user()
         argv += [programs.require("setpriv"), f"--reuid={nobody}", f"--regid={nobody}"]
         argv += ["--clear-groups", "--inh-caps=-all"]
         if not user_namespaces:

@@ -29,12 +29,11 @@ from spacebox.cli import (
 )
 from spacebox.cli.bench.command import bench
 from spacebox.cli.mcp.command import mcp
-from spacebox.cli.output import say
+from spacebox.cli.output import OUR_FAILURE, say
 from spacebox.model.errors import SpaceboxError
 
 # As with docker exec: a failure of ours must not look like one of the command's.
 _RUN_FAILURES = {"executable_not_found": 127, "not_executable": 126}
-_OUR_FAILURE = 125
 _MAKE_JAILS = (["setup"], ["doctor"], ["verify"], ["serve"])
 
 app = typer.Typer(
@@ -101,7 +100,7 @@ def _options(
 
 def main() -> None:
     runs_a_command = sys.argv[1:2] in (["run"], ["exec"], ["shell"])
-    failure = _OUR_FAILURE if runs_a_command else 1
+    failure = OUR_FAILURE if runs_a_command else 1
     try:
         if sys.platform == "linux" and sys.argv[1:2] in _MAKE_JAILS:
             from spacebox.host import entry

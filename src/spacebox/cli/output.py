@@ -9,6 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
+# The exit code of a command that runs one of the guest's, when the failure is ours.
+OUR_FAILURE = 125
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

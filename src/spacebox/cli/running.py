@@ -31,6 +31,7 @@ from spacebox.cli.options import (
     secrets_from,
     variables_from,
 )
+from spacebox.cli.output import OUR_FAILURE
 from spacebox.client.download_limits import MAX_ENTRIES
 from spacebox.model.errors import InvalidRequestError, SpaceboxError
 from spacebox.model.values import Command
@@ -51,8 +52,6 @@ Interactive = Annotated[
 ]
 
 Tty = Annotated[bool, typer.Option("--tty", "-t", help="Run it on a terminal.")]
-
-_OUR_FAILURE = 125
 
 
 def run(
@@ -113,7 +112,7 @@ def run(
         if not cargo.unload(
             box, outs, workdir, Outward(user, out_gitignore, max_size, max_entries)
         ):
-            code = code or _OUR_FAILURE
+            code = code or OUR_FAILURE
         with suppress(SpaceboxError):  # The command's own exit code matters more.
             report_denials(box.network.summary())
     raise typer.Exit(code)

@@ -150,7 +150,6 @@ class Creation:
             )
             if refusal:  # What no wait would mend is told first.
                 quotas.check_sandbox(tx, organization_id, shape)
-                quotas.check_vm(tx, organization_id, shape)
                 self.service.policies.vet(tx, organization_id, policy or DENY_ALL)
                 raise refusal
             now = time.time()

@@ -39,7 +39,6 @@ class Hosting(Protocol):
 def admit(tx: Transaction, hosting: Hosting, sandbox: Sandbox, policy: NetworkPolicy) -> None:
     """Store a new sandbox, if its organization and some node have room for it."""
     quotas.check_sandbox(tx, sandbox.organization_id, sandbox.spec.shape)
-    quotas.check_vm(tx, sandbox.organization_id, sandbox.spec.shape)
     node_id = hosting.place(tx, replace(sandbox, where=Whereabouts()), policy)
     sandboxes.insert(tx, replace(sandbox, where=Whereabouts(node_id)))
 

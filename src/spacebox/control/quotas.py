@@ -34,8 +34,9 @@ def check_vm(tx: Transaction, organization_id: str, shape: Shape) -> None:
 
 
 def check_sandbox(tx: Transaction, organization_id: str, shape: Shape) -> None:
-    """Before a sandbox gets a row."""
+    """Before a sandbox gets a row, and with it a VM."""
     _check(tx, organization_id, sandboxes=1, storage_mib=shape.disk_mib)
+    check_vm(tx, organization_id, shape)
 
 
 def check_dataset(tx: Transaction, organization_id: str, size_bytes: int) -> None:
