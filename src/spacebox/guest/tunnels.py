@@ -14,6 +14,10 @@ from .requests import RefusalError, Request
 
 MAX_TUNNELS = 256
 _SO_RCVBUFFORCE = 33
+# After a read this large, more is likely on its way, and we let it gather for a moment.
+_BULK_BYTES = 16 * 1024
+_GATHER_BYTES = wire.MAX_DATA // 2
+_GATHER_SECONDS = 0.01
 
 Address = tuple[socket.AddressFamily, str]
 
@@ -27,10 +31,14 @@ class Tunnel:
         self._socket: socket.socket | None = None
         self._inlet = Inlet(loop, None)
         self._waiting: tuple[Request, Timer] | None = None
+        self._gathering = False
         self._connect(request)
 
     def read(self, request: Request) -> None:
-        self._wait(request, select.EPOLLIN, self._answer_read, self._answer_read)
+        if self._gathering:
+            self._wait(request, select.EPOLLIN, self._answer_read, self._ungather, _GATHER_SECONDS)
+        else:
+            self._wait(request, select.EPOLLIN, self._answer_read, self._answer_read)
 
     def write(self, request: Request) -> None:
         self._inlet.write(request)
@@ -92,13 +100,33 @@ class Tunnel:
             request.fail(RefusalError("upstream_error", f"the connection broke: {error.strerror}"))
         else:
             request.reply({"ended": not data}, data)
+            self._gather(len(data) >= _BULK_BYTES)
+
+    def _gather(self, gathering: bool) -> None:
+        """We outrank the sender, so we would otherwise interrupt it for each of its packets."""
+        assert self._socket
+        if gathering != self._gathering:
+            self._gathering = gathering
+            least = _GATHER_BYTES if gathering else 1
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, least)
+
+    def _ungather(self) -> None:
+        request = self._stop_waiting()
+        assert request
+        self._gather(False)
+        self.read(request)
 
     def _wait(
-        self, request: Request, events: int, ready: Callable[[], None], late: Callable[[], None]
+        self,
+        request: Request,
+        events: int,
+        ready: Callable[[], None],
+        late: Callable[[], None],
+        seconds: float = wire.LONG_POLL_SECONDS,
     ) -> None:
         if self._socket is None or self._waiting:
             raise _interrupted()
-        self._waiting = request, self._loop.later(wire.LONG_POLL_SECONDS, late)
+        self._waiting = request, self._loop.later(seconds, late)
         self._loop.watch(self._socket.fileno(), events, ready)
 
     def _stop_waiting(self) -> Request | None:
