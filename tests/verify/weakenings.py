@@ -40,11 +40,12 @@ while select.select([listener], [], []):
     with listener.accept()[0], socket.create_connection((F, 22)) as server:
         server.recv(99)
 """
+LISTENS = "fds = plug.sockets.take() or await asyncio.to_thread(netns.listen, vmm)"
 FAILS_OPEN = f"""
             import subprocess, sys
             if old := globals().get("understudy"):
                 old.kill(), old.wait()
-            fds = await asyncio.to_thread(netns.listen, vmm)
+            {LISTENS}
             argv = [sys.executable, "-c", {UNDERSTUDY!r}, str(link.jail.program.pid)]
             globals()["understudy"] = subprocess.Popen(
                 ["setpriv", "--pdeathsig", "KILL", *argv], stdin=fds[0], stdout=subprocess.DEVNULL
@@ -164,7 +165,7 @@ WEAKENINGS = [
     ),
     weaken(
         "a dead gateway fails open", "network.no_gateway", "no connection meanwhile",
-        NETWORK, "\n            fds = await asyncio.to_thread(netns.listen, vmm)", FAILS_OPEN,
+        NETWORK, f"\n            {LISTENS}", FAILS_OPEN,
     ),
     weaken(
         "flows outlive their policy", "network.revocation", "no byte arrives after",

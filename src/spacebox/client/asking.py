@@ -6,8 +6,8 @@ from typing import Any
 
 from spacebox.client.api import check_operation
 from spacebox.client.results import SandboxInfo, SnapshotInfo, sandbox_info
+from spacebox.model.commands import Limits
 from spacebox.model.errors import FailedPreconditionError, InvalidRequestError, NotFoundError
-from spacebox.model.values import Limits
 
 
 def duration(field: str, seconds: float | None) -> str | None:

@@ -45,6 +45,7 @@ from spacebox.client.sync import (
 from spacebox.client.templates import AsyncTemplate
 from spacebox.client.watch import AsyncWatch
 from spacebox.model.code import CodeContext, CodeError
+from spacebox.model.commands import Limits
 from spacebox.model.errors import (
     BuildError,
     CapacityError,
@@ -64,7 +65,6 @@ from spacebox.model.errors import (
     UnauthorizedError,
     UnavailableError,
 )
-from spacebox.model.values import Limits
 
 __all__ = [
     "AsyncContexts",

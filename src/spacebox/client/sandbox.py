@@ -28,12 +28,12 @@ from spacebox.client.results import (
 )
 from spacebox.client.sources import Source
 from spacebox.model.code import CodeContext
+from spacebox.model.commands import Limits
 from spacebox.model.errors import (
     NotFoundError,
     OperationFailedError,
     SpaceboxError,
 )
-from spacebox.model.values import Limits
 
 
 class AsyncSandbox:

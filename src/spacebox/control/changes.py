@@ -11,6 +11,11 @@ T = TypeVar("T")
 _RECHECK_SECONDS = 60
 
 
+def progress_of(operation_id: str) -> str:
+    """Announced at each of its steps. Its own id is announced only at its end."""
+    return f"{operation_id}/progress"
+
+
 class Changes:
     def __init__(
         self, relay: Callable[[Collection[str]], object] = len, recheck: float = _RECHECK_SECONDS

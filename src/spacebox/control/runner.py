@@ -17,7 +17,7 @@ from structlog.contextvars import bind_contextvars
 from spacebox.control import outcomes, quotas, releases
 from spacebox.control.activity import Activity
 from spacebox.control.captures import Captures, inherit_sessions
-from spacebox.control.changes import Changes
+from spacebox.control.changes import Changes, progress_of
 from spacebox.control.failures import explain
 from spacebox.control.hosting import Hosting, make_room
 from spacebox.control.policies import Policies
@@ -135,7 +135,7 @@ class Runner:
     async def _catch_up(self, sandbox_id: str) -> None:
         write = self._database.write_unsynced
         while isinstance(claim := await write(self._claim_next, sandbox_id), _Claim):
-            self._changes.announce(sandbox_id, claim.operation.id)
+            self._changes.announce(sandbox_id, progress_of(claim.operation.id))
             if claim.work:
                 await self._run(claim.operation, *claim.work)
                 if claim.work[1].after in (*lifecycle.WITHOUT_VM, State.DELETED):
@@ -144,7 +144,7 @@ class Runner:
                     await self._captures.collect()  # It may have been waiting for us.
             elif not claim.operation.done:
                 await self._run_in_place(claim.operation)
-            self._changes.announce(sandbox_id, claim.operation.id)
+            self._changes.announce(sandbox_id, claim.operation.id, progress_of(claim.operation.id))
         if claim:
             report = await self._node.report(sandbox_id)
             if report is None or _differs(report, claim):

@@ -8,7 +8,7 @@ from typing import Any
 import structlog
 
 from spacebox.control.activity import Activity
-from spacebox.control.changes import Changes
+from spacebox.control.changes import Changes, progress_of
 from spacebox.control.hosting import Hosting
 from spacebox.control.policies import Policies
 from spacebox.control.runner import Runner
@@ -245,7 +245,7 @@ class Sandboxes:
         done = False
         while not done:
             events, done = await self.changes.until(
-                operation.id, partial(self.database.read, read), any, _RECHECK_SECONDS
+                progress_of(operation.id), partial(self.database.read, read), any, _RECHECK_SECONDS
             )
             for event in events:
                 after = event.sequence

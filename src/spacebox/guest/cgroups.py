@@ -15,12 +15,14 @@ _MAX_SPARE = 8
 
 
 class Group:
-    def __init__(self, path: str, max_tasks: int) -> None:
+    def __init__(self, path: str, max_tasks: int, way_out: int) -> None:
+        """`way_out` is the open `cgroup.procs` of our own group."""
         self.path = path
         os.mkdir(path)
         _write(f"{path}/pids.max", max_tasks)
         _write(f"{path}/memory.oom.group", 1)
         self._max_tasks: int | None = None
+        self._way_out = way_out
 
     def limit(self, memory_mib: int | None, tasks: int | None) -> None:
         if memory_mib:
@@ -38,7 +40,7 @@ class Group:
         try:
             yield
         finally:
-            _write(f"{_ROOT}/agent/cgroup.procs", 0)
+            os.write(self._way_out, b"0")
             if self._max_tasks:
                 _write(f"{self.path}/pids.max", self._max_tasks)
 
@@ -75,7 +77,8 @@ class Groups:
         _write(f"{_ROOT}/cgroup.subtree_control", _CONTROLLERS)
         for name in ("agent", "commands"):
             os.mkdir(f"{_ROOT}/{name}")
-        _write(f"{_ROOT}/agent/cgroup.procs", 0)
+        self._own = os.open(f"{_ROOT}/agent/cgroup.procs", os.O_WRONLY)
+        os.write(self._own, b"0")
         _write(f"{_ROOT}/agent/cpu.weight", 10000)
         _write(f"{_ROOT}/commands/cgroup.subtree_control", _CONTROLLERS)
         available = int(_read("/proc/meminfo").split(b"MemAvailable:")[1].split()[0]) * 1024
@@ -85,7 +88,7 @@ class Groups:
         if self._spare and not unused:
             return self._spare.pop()
         self._made += 1
-        return Group(f"{_ROOT}/commands/{self._made}", self._max_tasks)
+        return Group(f"{_ROOT}/commands/{self._made}", self._max_tasks, self._own)
 
     def give_back(self, group: Group, *, reusable: bool) -> bool:
         """Whether it will be reused. If not, background children may live on in it."""

@@ -7,6 +7,8 @@ import struct
 import time
 from contextlib import suppress
 
+from .small_files import overwrite, read
+
 _RNDADDENTROPY = 0x4008_5203
 _RNDRESEEDCRNG = 0x5207
 
@@ -26,34 +28,15 @@ def set_clock(now: float) -> None:
 
 def assume(hostname: str, machine_id: str) -> None:
     socket.sethostname(hostname)
-    if _read("/etc/machine-id") == f"{machine_id}\n".encode():
+    if read("/etc/machine-id", 64) == f"{machine_id}\n".encode():
         return  # This disk has booted before, and the files are now its owner's to edit.
-    inherited = _read("/etc/hostname").strip().decode("latin-1")
+    inherited = read("/etc/hostname", 64).strip().decode("latin-1")
     hosts = f"127.0.0.1\tlocalhost\n::1\tlocalhost\n127.0.1.1\t{hostname}"
     if inherited.startswith("sbx-"):  # A clone keeps what its parent added.
         hosts = (
-            _read("/etc/hosts", 2**20).decode("latin-1").replace(inherited, hostname).rstrip("\n")
+            read("/etc/hosts", 2**20).decode("latin-1").replace(inherited, hostname).rstrip("\n")
         )
     for name, text in {"hostname": hostname, "hosts": hosts, "machine-id": machine_id}.items():
         # A full disk or an odd image must not keep the sandbox from starting.
         with suppress(OSError):
             overwrite(f"/etc/{name}", f"{text}\n".encode("latin-1"))
-
-
-def _read(path: str, size: int = 64) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read(min(size, os.fstat(file.fileno()).st_size))
-    except OSError:
-        return b""
-
-
-def overwrite(path: str, data: bytes, offset: int = 0) -> None:
-    """In place: the base snapshot holds a file of this length, so no block is allocated."""
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o644)
-    try:
-        os.pwrite(fd, data, offset)
-        if os.fstat(fd).st_size > offset + len(data):
-            os.ftruncate(fd, offset + len(data))
-    finally:
-        os.close(fd)

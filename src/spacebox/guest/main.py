@@ -5,15 +5,19 @@ import os
 import signal
 import sys
 
-from . import boot, connections, datasets, identity, network, trust
+from . import boot, connections, datasets, identity, network
 from .filesystem import Filesystem, Handler
 from .link import Link
 from .loop import Loop
 from .processes import Processes
 from .requests import RefusalError, Request
+from .trust import Trust
 from .tunnels import Tunnels
 from .vitals import Vitals
 from .watches import Watches
+
+# So that the first command after a wake does not wait for it.
+_PROBE_AFTER_SECONDS = 0.5
 
 
 class Agent:
@@ -24,6 +28,8 @@ class Agent:
         self._filesystem = Filesystem(loop, scratch)
         self._tunnels = Tunnels(loop, boot.setting("network"))
         self._watches = Watches(loop)
+        self._trust = Trust()
+        self._machine_id = ""
         self._handlers: dict[str, Handler] = {
             "ping": Request.reply,
             "init": self._init,
@@ -72,12 +78,14 @@ class Agent:
         try:
             identity.set_clock(args["now"])
             identity.reseed(request.data)
-            identity.assume(args["hostname"], args["machine_id"])
+            if args["machine_id"] != self._machine_id:
+                identity.assume(args["hostname"], args["machine_id"])
+                self._machine_id = args["machine_id"]
             self._processes.configure(args["output_cap"], args["stall_seconds"])
             if "certificates" in args:
-                trust.install(args["certificates"], args["certificate_link"])
+                self._trust.install(args["certificates"], args["certificate_link"])
             else:
-                connections.probe_all()
+                self._loop.later(_PROBE_AFTER_SECONDS, connections.probe_all)
         finally:
             self._processes.freeze(False)
         request.reply()

@@ -1,7 +1,7 @@
 """Makes the guest's programs trust the gateway's CA and the operator's roots.
 
 The base snapshot already holds these files, with a CA whose key was thrown away. So a new sandbox
-only rewrites their ends.
+only rewrites their ends, and the agent remembers where those are.
 """
 
 import binascii
@@ -9,61 +9,93 @@ import os
 import struct
 from _sha1 import sha1  # type: ignore[import-not-found]  # hashlib would load OpenSSL.
 from contextlib import suppress
+from typing import Any
 
-from .identity import overwrite
+from .small_files import Stamp, overwrite, read, stamp
 from .trust_paths import ANCHOR, BUNDLE, JAVA_TRUSTSTORE
 
 _OTHER_BUNDLES = ("/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem")
+_FILES = (ANCHOR, BUNDLE, JAVA_TRUSTSTORE, *_OTHER_BUNDLES)
+_LIKELY_CERTIFICATES = 4
 _BEGIN, _END = b"-----BEGIN CERTIFICATE-----", b"-----END CERTIFICATE-----"
 _JKS_HEADER = struct.Struct(">III")
 _JKS_SALT = "changeit".encode("utf-16-be") + b"Mighty Aphrodite"
 
 
-def install(certificates: str, link_name: str) -> None:
-    """`link_name` is the name under which OpenSSL looks for the first of them."""
-    old, new = _read(ANCHOR), certificates.encode()
-    if old == new:
-        return
-    with suppress(OSError, ValueError):  # A full disk or an odd image must not stop the sandbox.
+class _Truststore:
+    """Java's JKS format: a count, the entries, and a digest. Ours come last."""
+
+    def __init__(self, public: bytes, old: bytes) -> None:
+        store = read(JAVA_TRUSTSTORE)
+        start = store.rfind(_entries(old, "spacebox")) if old else -1
+        if start < 0:
+            kept, self._count = _entries(public, "root"), public.count(_BEGIN)
+            overwrite(JAVA_TRUSTSTORE, kept, _JKS_HEADER.size)
+        else:
+            kept = store[_JKS_HEADER.size : start]
+            self._count = _JKS_HEADER.unpack_from(store)[2] - old.count(_BEGIN)
+        self._kept = kept
+        # The digest begins with the count, so one is begun for each that is likely.
+        self._begun = {ours: self._begin(ours) for ours in range(1, _LIKELY_CERTIFICATES + 1)}
+
+    def end_with(self, certificates: bytes) -> None:
+        ours, entries = certificates.count(_BEGIN), _entries(certificates, "spacebox")
+        digest = self._begun[ours].copy() if ours in self._begun else self._begin(ours)
+        digest.update(entries)
+        overwrite(JAVA_TRUSTSTORE, entries + digest.digest(), _JKS_HEADER.size + len(self._kept))
+        overwrite(JAVA_TRUSTSTORE, self._header(ours), end_there=False)
+
+    def _header(self, ours: int) -> bytes:
+        return _JKS_HEADER.pack(0xFEED_FEED, 2, self._count + ours)
+
+    def _begin(self, ours: int) -> Any:
+        return sha1(_JKS_SALT + self._header(ours) + self._kept)
+
+
+class Trust:
+    def __init__(self) -> None:
+        # What we know of the files holds for as long as they have these stamps.
+        self._stamps: list[Stamp] = []
+        self._ends: dict[str, int] = {}
+        self._truststore: _Truststore | None = None
+
+    def install(self, certificates: str, link_name: str) -> None:
+        """`link_name` is the name under which OpenSSL looks for the first of them."""
+        old, new = read(ANCHOR), certificates.encode()
+        if old == new:
+            return
+        with suppress(OSError, ValueError):  # A full disk or an odd image must not stop a sandbox.
+            stamps, self._stamps = self._stamps, []
+            if self._truststore is None or stamps != list(map(stamp, _FILES)):
+                self._truststore = self._survey(old, link_name)
+            for path, end in self._ends.items():
+                overwrite(path, new, end)
+            self._truststore.end_with(new)
+            overwrite(ANCHOR, new)
+            self._stamps = list(map(stamp, _FILES))
+
+    def _survey(self, old: bytes, link_name: str) -> _Truststore:
         if not old:
             for path in (ANCHOR, BUNDLE):
                 os.makedirs(os.path.dirname(path), exist_ok=True)
             with suppress(FileExistsError):
                 os.symlink(ANCHOR, f"{os.path.dirname(BUNDLE)}/{link_name}")
             if not os.path.exists(BUNDLE):  # Programs are pointed at it, whatever the distribution.
-                overwrite(BUNDLE, b"".join(map(_read, _OTHER_BUNDLES)))
-        public = _swap_in_bundle(BUNDLE, old, new)
-        for path in filter(os.path.exists, _OTHER_BUNDLES):
-            _swap_in_bundle(path, old, new)
-        _swap_in_truststore(public, old, new)
-        overwrite(ANCHOR, new)
+                overwrite(BUNDLE, b"".join(map(read, _OTHER_BUNDLES)))
+        # Several of these names may be links to one file.
+        paths = map(os.path.realpath, [BUNDLE, *filter(os.path.exists, _OTHER_BUNDLES)])
+        public = {path: _leave_public(path, old) for path in dict.fromkeys(paths)}
+        self._ends = {path: len(text) for path, text in public.items()}
+        return _Truststore(next(iter(public.values())), old)
 
 
-def _swap_in_bundle(path: str, old: bytes, new: bytes) -> bytes:
-    """Returns the bundle's other certificates."""
-    bundle = _read(path)
-    start = bundle.rfind(old) if old else -1
-    if start < 0:
-        overwrite(path, b"\n" + new, len(bundle))
-        return bundle
-    rest = bundle[start + len(old) :]
-    overwrite(path, rest + new, start)
-    return bundle[:start] + rest if rest else bundle[:start]
-
-
-def _swap_in_truststore(public: bytes, old: bytes, new: bytes) -> None:
-    """Java's JKS format: a count, the entries, and a digest. Ours come last."""
-    store = _read(JAVA_TRUSTSTORE)
-    start = store.rfind(_entries(old, "spacebox")) if old else -1
-    if start < 0:
-        start, kept, count = 0, _entries(public, "root"), public.count(_BEGIN)
-    else:
-        kept = store[_JKS_HEADER.size : start]
-        count = _JKS_HEADER.unpack_from(store)[2] - old.count(_BEGIN)
-    header = _JKS_HEADER.pack(0xFEED_FEED, 2, count + new.count(_BEGIN))
-    content = header + kept + _entries(new, "spacebox")
-    unchanged = start if store.startswith(header) else 0
-    overwrite(JAVA_TRUSTSTORE, content[unchanged:] + sha1(_JKS_SALT + content).digest(), unchanged)
+def _leave_public(path: str, ours: bytes) -> bytes:
+    """Take ours out of a bundle. Returns the rest."""
+    bundle = read(path)
+    start = bundle.rfind(ours) if ours else -1
+    start, rest = (len(bundle), b"\n") if start < 0 else (start, bundle[start + len(ours) :])
+    overwrite(path, rest, start)
+    return bundle[:start] + rest
 
 
 def _entries(certificates: bytes, prefix: str) -> bytes:
@@ -73,11 +105,3 @@ def _entries(certificates: bytes, prefix: str) -> bytes:
         entries += [struct.pack(">IH", 2, len(alias)), alias]
         entries += [struct.pack(">QH5sI", 0, 5, b"X.509", len(der)), der]
     return b"".join(entries)
-
-
-def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read()
-    except OSError:
-        return b""

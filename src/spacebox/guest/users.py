@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from . import linux
 from .requests import RefusalError
+from .small_files import read
 
 _MAX_ID = 2**31 - 1
 
@@ -29,7 +30,7 @@ _cache: dict[tuple[str, bytes, bytes], User] = {}
 
 def lookup(spec: str) -> User:
     """`spec` is a name or a uid, with an optional `:group`, as Docker takes it."""
-    key = (spec, _read("/etc/passwd"), _read("/etc/group"))
+    key = (spec, read("/etc/passwd"), read("/etc/group"))
     if key not in _cache:
         if len(_cache) >= 16:
             _cache.clear()
@@ -39,7 +40,7 @@ def lookup(spec: str) -> User:
 
 def names() -> tuple[dict[int, str], dict[int, str]]:
     """Of users and of groups, by their ids."""
-    passwd, groups = _rows(_read("/etc/passwd"), 7), _rows(_read("/etc/group"), 4)
+    passwd, groups = _rows(read("/etc/passwd"), 7), _rows(read("/etc/group"), 4)
     return {int(r[2]): r[0] for r in passwd[::-1]}, {int(r[2]): r[0] for r in groups[::-1]}
 
 
@@ -77,14 +78,3 @@ def _is_id(text: str) -> bool:
 def _rows(table: bytes, columns: int) -> list[list[str]]:
     rows = (line.split(":") for line in table.decode(errors="replace").splitlines())
     return [row for row in rows if len(row) == columns and _is_id(row[2])]
-
-
-def _read(path: str) -> bytes:
-    try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            return os.read(fd, os.fstat(fd).st_size)
-        finally:
-            os.close(fd)
-    except OSError:
-        return b""

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+from spacebox.model.commands import StreamName
 from spacebox.model.errors import InvalidRequestError
-from spacebox.model.values import MIB, StreamName
 
 Language = Literal["python", "bash"]
 Format = Literal[
@@ -23,8 +23,8 @@ Format = Literal[
     "extra",
 ]
 
-MAX_REQUEST_BYTES = 16 * MIB
-MAX_EVENT_BYTES = 16 * MIB
+MAX_REQUEST_BYTES = 16 * 2**20
+MAX_EVENT_BYTES = 16 * 2**20
 
 
 def check_language(name: str | None) -> Language:

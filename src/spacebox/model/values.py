@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from spacebox.model.commands import Limits, StreamName
 from spacebox.model.lifecycle import State
 
 MIB = 1024 * 1024
@@ -10,7 +11,6 @@ MAX_MOUNTS = 4
 
 Accelerator = Literal["kvm", "tcg"]
 BootMode = Literal["snapshot", "cold"]
-StreamName = Literal["stdout", "stderr"]
 ExitStatus = Literal["exited", "signaled", "timed_out"]
 PassedLimit = Literal["cpu_limit", "output_limit"]
 ExitReason = Literal["exited", "signaled", "timeout", "oom", PassedLimit]
@@ -128,20 +128,6 @@ class NodeInfo:
 class TerminalSize:
     cols: int = 80
     rows: int = 24
-
-
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    """What a command and all its descendants may use. They end when it does.
-
-    `cpu_time` is in seconds. `processes` counts threads too. `output_bytes` covers stdout and
-    stderr together.
-    """
-
-    cpu_time: float | None = None
-    memory_mib: int | None = None
-    processes: int | None = None
-    output_bytes: int | None = None
 
 
 @dataclass(frozen=True)

@@ -121,9 +121,13 @@ class Agent:
 
         `name` ends in a UUID.
         """
-        await self.outcome(
-            self._init(name, settings, certificates=certificates, certificate_link=LINK_NAME)
-        )
+        self.introduce(name, certificates, settings)
+        await self.renewed()
+
+    def introduce(self, name: str, certificates: str, settings: Settings) -> None:
+        """The same, but only queued. Whatever is asked later queues behind it."""
+        trust = {"certificates": certificates, "certificate_link": LINK_NAME}
+        self._renewal = self._init(name, settings, **trust)
 
     def renew(self, name: str, settings: Settings) -> None:
         """The same for a guest that has run before, whose commands are then thawed."""

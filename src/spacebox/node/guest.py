@@ -58,12 +58,11 @@ async def greet(machine: Machine, settings: Settings, seconds: float, *, resync:
 
 
 @asynccontextmanager
-async def bringing_up(
-    machine: Machine, settings: Settings, seconds: float, agent: Agent | None = None
-) -> AsyncIterator[Agent]:
+async def bringing_up(machine: Machine, settings: Settings, seconds: float) -> AsyncIterator[Agent]:
     """Serve a new VM's link while the body runs. On failure, destroy the VM and raise VmError."""
+    agent = None
     try:
-        agent = agent or await greet(machine, settings, seconds, resync=False)
+        agent = await greet(machine, settings, seconds, resync=False)
         async with alongside(agent.link.run()):
             yield agent
     except BaseException as error:

@@ -7,8 +7,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, Ty
 from pydantic_core import from_json
 
 from spacebox.model.code import Language
+from spacebox.model.commands import StreamName
 from spacebox.model.errors import UpstreamError
-from spacebox.model.values import StreamName
 
 MAX_CONTEXTS = 32
 # Each costs the host far more memory and time than the two bytes that it takes to send.

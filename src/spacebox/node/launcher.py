@@ -1,8 +1,8 @@
 """Brings a sandbox's VM up, as far as its first command."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,7 +14,13 @@ from spacebox.images.disk import format_disk
 from spacebox.images.templates import Config, Manifest
 from spacebox.model.builds import LATEST, TemplateReference
 from spacebox.model.built_in import canonical
-from spacebox.model.errors import BuildError, FailedPreconditionError, ForbiddenError, NotFoundError
+from spacebox.model.errors import (
+    BuildError,
+    FailedPreconditionError,
+    ForbiddenError,
+    NotFoundError,
+    UnavailableError,
+)
 from spacebox.model.ids import new_id
 from spacebox.model.settings import Settings
 from spacebox.model.values import Boot, BootMode, Command, SandboxSpec, Shape
@@ -23,7 +29,7 @@ from spacebox.node.agent import Agent
 from spacebox.node.datasets import Mounts
 from spacebox.node.equipment import Equipment
 from spacebox.node.guest import bringing_up, link_files
-from spacebox.node.network import Network
+from spacebox.node.network import Network, Sockets
 from spacebox.node.processes import GuestProcesses
 from spacebox.node.record import Record
 from spacebox.vmm import drivers
@@ -47,6 +53,12 @@ class Warm:
 
     machine: Machine
     agent: Agent
+    # For the gateway. Until it has them, nothing accepts a connection there.
+    sockets: Sockets
+
+    def abandon(self) -> None:
+        self.agent.link.close(UnavailableError("the VM is gone"))
+        self.sockets.close()
 
 
 Take = Callable[[str, Shape], Warm | None]
@@ -134,7 +146,7 @@ class Launcher:
                     await processes.run(name, Command(["sh", "-c", "echo"], timeout=60))
             await agent.prepare_for_snapshot()
             await machine.pause()
-        return Warm(machine, agent)
+            return Warm(machine, agent, await self.network.prepare(machine.jail))
 
     def check_isolation(self, hardware_only: bool) -> None:
         if hardware_only and self.equipment.runtime.accelerator != "kvm":
@@ -158,16 +170,23 @@ class Launcher:
     async def _take_over(self, warm: Warm | None, vm: VmSpec) -> tuple[Machine, Agent] | None:
         if warm is None:
             return None
-        files.remove_tree(vm.directory)
-        warm.machine.jail.directory.rename(vm.directory)
-        machine = drivers.adopt(
-            self.equipment.runtime.name, replace(warm.machine.jail, directory=vm.directory)
-        )
-        try:
-            return machine, await self._initialise(machine, vm, 0, warm.agent)
-        except VmError as error:
-            log.warning("a pooled VM had failed", why=error.message)
-            return None
+        jail = replace(warm.machine.jail, directory=vm.directory)
+        machine = drivers.adopt(self.equipment.runtime.name, jail)
+        with ExitStack() as on_failure:
+            on_failure.callback(warm.abandon)
+            files.remove_tree(vm.directory)
+            warm.machine.jail.directory.rename(vm.directory)
+            try:
+                async with self._plugged(vm, machine, warm.sockets):
+                    await machine.resume()
+            except (VmError, UnavailableError) as error:
+                log.warning("a pooled VM had failed", why=error.message)
+                await jail.destroy()
+                return None
+            # It answered the same just before its pause, so only its first command need wait.
+            warm.agent.introduce(vm.name, self.certificates(vm.directory), self.settings)
+            on_failure.pop_all()
+        return machine, warm.agent
 
     async def _restore(self, vm: VmSpec, template: str, mounts: Mounts) -> tuple[Machine, Agent]:
         machine = await self._restore_base(vm, template, mounts)
@@ -191,34 +210,41 @@ class Launcher:
         machine: Machine,
         vm: VmSpec,
         seconds: float,
-        pooled: Agent | None = None,
         booted: Config | None = None,
         mounts: Mounts = (),
     ) -> Agent:
-        # The gateway is told while the guest is still waking.
-        plugging = asyncio.create_task(self.network.plug(vm.directory, machine.jail))
+        async with (
+            self._plugged(vm, machine) as plugging,
+            bringing_up(machine, self.settings, seconds) as agent,
+        ):
+            # One that has run before must boot, even if it has spoilt a mount point since.
+            has_run = bool(booted and Record.read(vm.directory))
+            await datasets.mount(agent, mounts, or_go_on=has_run)
+            await agent.initialise(vm.name, self.certificates(vm.directory), self.settings)
+            await plugging
+            if booted:
+                try:
+                    await service.settle_in(agent, booted)
+                except BuildError:  # Its owner needs the sandbox to find out why.
+                    log.warning("a template's service is not ready", sandbox_id=vm.name)
+                await service.start_interpreter(agent, booted)
+        return agent
+
+    @asynccontextmanager
+    async def _plugged(
+        self, vm: VmSpec, machine: Machine, sockets: Sockets | None = None
+    ) -> AsyncIterator[asyncio.Task[None]]:
+        """The gateway is told while the body wakes the guest."""
+        plugging = asyncio.create_task(self.network.plug(vm.directory, machine.jail, sockets))
         try:
-            async with bringing_up(machine, self.settings, seconds, pooled) as agent:
-                if pooled:
-                    await machine.resume()
-                # One that has run before must boot, even if it has spoilt a mount point since.
-                has_run = bool(booted and Record.read(vm.directory))
-                await datasets.mount(agent, mounts, or_go_on=has_run)
-                await agent.initialise(vm.name, self.certificates(vm.directory), self.settings)
-                await plugging
-                if booted:
-                    try:
-                        await service.settle_in(agent, booted)
-                    except BuildError:  # Its owner needs the sandbox to find out why.
-                        log.warning("a template's service is not ready", sandbox_id=vm.name)
-                    await service.start_interpreter(agent, booted)
+            yield plugging
+            await plugging
         except BaseException as error:
             plugging.cancel()
             await asyncio.gather(plugging, return_exceptions=True)
             if isinstance(error, Exception):
                 await self.network.unplug(vm.name)
             raise
-        return agent
 
     def certificates(self, directory: Path) -> str:
         return certificates.certificate_of(trust.authority_in(directory)) + self.extra_roots

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import structlog
@@ -34,10 +34,26 @@ _COUNTING_SECONDS = 2
 _ALL = "*"
 
 
+@dataclass
+class Sockets:
+    """Those of a VM's namespace, if they were opened ahead of need. They can be taken once."""
+
+    fds: list[int] = field(default_factory=list)
+
+    def take(self) -> list[int]:
+        taken, self.fds = self.fds, []
+        return taken
+
+    def close(self) -> None:
+        for fd in self.take():
+            os.close(fd)
+
+
 @dataclass(frozen=True)
 class _Plug:
     directory: Path
     jail: Jail
+    sockets: Sockets = field(default_factory=Sockets)
 
     @property
     def key(self) -> str:
@@ -85,9 +101,17 @@ class Network:
         """Before `running`. A gateway that has outlived the last server goes on serving this VM."""
         self._plugs[directory.name] = _Plug(directory, jail)
 
-    async def plug(self, directory: Path, jail: Jail) -> None:
-        self.adopt(directory, jail)
-        if problem := await self._settled(directory.name):
+    async def prepare(self, jail: Jail) -> Sockets:
+        """The slow part of `plug`, for a VM that waits in a pool."""
+        if self._process is None or (vmm := jail.program) is None:
+            return Sockets()
+        return Sockets(await asyncio.to_thread(netns.listen, vmm))
+
+    async def plug(self, directory: Path, jail: Jail, prepared: Sockets | None = None) -> None:
+        plug = self._plugs[directory.name] = _Plug(directory, jail, prepared or Sockets())
+        with closing(plug.sockets):
+            problem = await self._settled(directory.name)
+        if problem:
             raise UnavailableError(f"the sandbox could not be given its network: {problem}")
 
     async def unplug(self, sandbox_id: str) -> None:
@@ -223,7 +247,7 @@ async def _attach(link: Link, plug: _Plug, grant: Grant, tallies: Tallies | None
         try:
             if (vmm := plug.jail.program) is None:
                 return "its VM has ended"
-            fds = await asyncio.to_thread(netns.listen, vmm)
+            fds = plug.sockets.take() or await asyncio.to_thread(netns.listen, vmm)
             for fd in fds:
                 stack.callback(os.close, fd)
             for name in (STAND_INS, traffic.JOURNAL):

@@ -12,7 +12,6 @@ from pathlib import Path
 import structlog
 
 from spacebox.host import memory
-from spacebox.model.errors import UnavailableError
 from spacebox.model.ids import new_id
 from spacebox.model.redaction import loggable
 from spacebox.model.tasks import alongside
@@ -149,7 +148,7 @@ class Pools:
     async def _drop_surplus(self) -> None:
         while self._surplus:
             warm = self._surplus.pop()
-            warm.agent.link.close(UnavailableError("the VM is gone"))
+            warm.abandon()
             with suppress(OSError):  # The next sweep tries again.
                 await residents.erase(warm.machine.jail.directory)
 

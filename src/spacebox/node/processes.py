@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import Field
 
 from spacebox.guest import wire
+from spacebox.model.commands import StreamName
 from spacebox.model.errors import FailedPreconditionError
 from spacebox.model.values import (
     Chunk,
@@ -18,7 +19,6 @@ from spacebox.model.values import (
     Output,
     PassedLimit,
     ProcessStatus,
-    StreamName,
     TerminalSize,
     Vitals,
 )

@@ -5,6 +5,7 @@ Its files never change, so they are shared by hard links, and last as long as an
 
 import hashlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal, Self
 
@@ -99,11 +100,14 @@ def seal(folder: Path, record: Record, *, resync: bool) -> None:
     for name in present:
         if name != DISK and (folder / name).stat().st_mode & 0o222:
             (folder / name).chmod(0o444)
-    checksums = {name: checksum(folder / name) for name in present}
+    with ThreadPoolExecutor(1) as thread:  # The disk writes while we hash.
+        syncs = thread.map(files.sync, list(folder.iterdir()))
+        checksums = {name: checksum(folder / name) for name in present}
+        list(syncs)
     text = Manifest(record=record, resync=resync, checksums=checksums).model_dump_json().encode()
     (folder / MANIFEST).write_bytes(hashlib.sha256(text).hexdigest().encode() + b"\n" + text)
-    for path in (*folder.iterdir(), folder):
-        files.sync(path)
+    files.sync(folder / MANIFEST)
+    files.sync(folder)
 
 
 def checksum(path: Path) -> str:

@@ -15,6 +15,26 @@ from spacebox.store.database import Transaction
 from spacebox.store.tables import operation_events, operations, sandboxes
 
 _UNFINISHED = operations.c.completed_at.is_(None)
+# Built once: each operation runs these, and building costs more than running.
+_OF_SANDBOX = operations.c.sandbox_id == sa.bindparam("sandbox")
+_INSERT = operations.insert()
+_BY_ID = sa.select(operations).where(operations.c.id == sa.bindparam("this"))
+_LAST_POSITION = sa.select(sa.func.max(operations.c.position)).where(_OF_SANDBOX)
+_QUEUE = sa.select(operations).where(_OF_SANDBOX, _UNFINISHED).order_by(operations.c.position)
+_CHANGE = operations.update().where(
+    operations.c.id == sa.bindparam("this"),
+    operations.c.runner.is_not_distinct_from(sa.bindparam("held_by")),
+    _UNFINISHED,
+)
+_NOTE = (
+    operation_events.insert()
+    .values(
+        sequence=sa.select(sa.func.count() + 1)
+        .where(operation_events.c.operation_id == sa.bindparam("this"))
+        .scalar_subquery()
+    )
+    .inline()
+)
 
 
 def enqueue(
@@ -24,8 +44,7 @@ def enqueue(
     action: Action,
     arguments: dict[str, Any],
 ) -> Operation:
-    last = sa.select(sa.func.max(operations.c.position))
-    position = (tx.scalar(last.where(operations.c.sandbox_id == sandbox_id)) or 0) + 1
+    position = (tx.scalar(_LAST_POSITION, {"sandbox": sandbox_id}) or 0) + 1
     operation = Operation(
         new_id("op"),
         organization_id,
@@ -36,19 +55,18 @@ def enqueue(
         time.time(),
         arguments=arguments,
     )
-    tx.execute(operations.insert(), vars(operation))
+    tx.execute(_INSERT, vars(operation))
     _note(tx, operation.id, "created")
     return operation
 
 
 def get(tx: Transaction, operation_id: str) -> Operation | None:
-    row = tx.execute(sa.select(operations).where(operations.c.id == operation_id)).first()
+    row = tx.execute(_BY_ID, {"this": operation_id}).first()
     return _operation(row) if row else None
 
 
 def unfinished(tx: Transaction, sandbox_id: str) -> list[Operation]:
-    query = sa.select(operations).where(operations.c.sandbox_id == sandbox_id, _UNFINISHED)
-    return [_operation(row) for row in tx.execute(query.order_by(operations.c.position))]
+    return [_operation(row) for row in tx.execute(_QUEUE, {"sandbox": sandbox_id})]
 
 
 def from_position(tx: Transaction, sandbox_id: str, position: int, limit: int) -> list[Operation]:
@@ -130,18 +148,16 @@ def prune(tx: Transaction, before: float) -> int:
 
 
 def _change(tx: Transaction, operation: Operation, event: str, **changes: Any) -> Operation:
-    update = operations.update().filter_by(id=operation.id, runner=operation.runner)
-    if not tx.execute(update.where(_UNFINISHED), changes).rowcount:
+    which = {"this": operation.id, "held_by": operation.runner}
+    if not tx.execute(_CHANGE, changes | which).rowcount:
         raise OutageError("the operation was taken over")
     _note(tx, operation.id, event)
     return replace(operation, **changes)
 
 
 def _note(tx: Transaction, operation_id: str, event: str) -> None:
-    count = sa.select(sa.func.count()).where(operation_events.c.operation_id == operation_id)
-    sequence = tx.execute(count).scalar_one() + 1
-    row = OperationEvent(operation_id, sequence, f"operation.{event}", time.time())
-    tx.execute(operation_events.insert(), vars(row))
+    row = {"operation_id": operation_id, "type": f"operation.{event}", "created_at": time.time()}
+    tx.execute(_NOTE, row | {"this": operation_id})
 
 
 def _operation(row: Any) -> Operation:

@@ -19,9 +19,17 @@ from spacebox.store.database import Transaction
 from spacebox.store.search import conditions
 from spacebox.store.tables import operations, sandboxes
 
-_BY_ID = sa.select(sandboxes).where(sandboxes.c.id == sa.bindparam("id"))
 _HAS_VM = sandboxes.c.state.in_([state for state in State if state not in WITHOUT_VM])
 _LIFETIME = TypeAdapter(Lifetime)
+# Built once: each create runs these, and building costs more than running.
+_THIS = sandboxes.c.id == sa.bindparam("this")
+_INSERT = sandboxes.insert()
+_BY_ID = sa.select(sandboxes).where(_THIS)
+_UPDATE = sandboxes.update().where(_THIS).returning(sandboxes.c.node_id)
+_DELETE = sandboxes.delete().where(_THIS).returning(sandboxes.c.node_id)
+_IN_USE = sa.select(
+    sa.func.count(), sa.func.coalesce(sa.func.sum(sandboxes.c.memory_mib), 0)
+).where(_HAS_VM)
 
 
 def insert(tx: Transaction, sandbox: Sandbox) -> None:
@@ -33,7 +41,7 @@ def insert(tx: Transaction, sandbox: Sandbox) -> None:
         "state": sandbox.state,
         "template": spec.template,
         "requested": sandbox.requested,
-        **asdict(spec.shape),
+        **vars(spec.shape),
         "env": spec.env,
         "labels": sandbox.metadata,
         "hardware_only": spec.hardware_only,
@@ -48,12 +56,12 @@ def insert(tx: Transaction, sandbox: Sandbox) -> None:
         **vars(sandbox.clocks),
         **vars(sandbox.where),
     }
-    tx.execute(sandboxes.insert(), row)
+    tx.execute(_INSERT, row)
     nodes.recount(tx, sandbox.where.node_id)
 
 
 def get(tx: Transaction, sandbox_id: str) -> Sandbox | None:
-    row = tx.execute(_BY_ID, {"id": sandbox_id}).first()
+    row = tx.execute(_BY_ID, {"this": sandbox_id}).first()
     return _sandbox(row) if row else None
 
 
@@ -129,8 +137,7 @@ def ephemeral_ids(tx: Transaction) -> list[str]:
 
 def in_use(tx: Transaction) -> tuple[int, int]:
     """How many sandboxes have or are getting a VM, and their memory in MiB."""
-    query = sa.select(sa.func.count(), sa.func.coalesce(sa.func.sum(sandboxes.c.memory_mib), 0))
-    count, memory = tx.execute(query.where(_HAS_VM)).one()
+    count, memory = tx.execute(_IN_USE).one()
     return count, int(memory)
 
 
@@ -142,11 +149,11 @@ def set_state(
     failure: str | None = None,
     boot: Boot | None = None,
 ) -> None:
-    this = sandboxes.c.id == sandbox_id
+    this = {"this": sandbox_id}
     if state is State.DELETED:
         credentials.set_uses(tx, sandbox_id, ())
         snapshots.doom_rests(tx, sandbox_id)
-        nodes.recount(tx, tx.scalar(sandboxes.delete().where(this).returning(sandboxes.c.node_id)))
+        nodes.recount(tx, tx.scalar(_DELETE, this))
         return
     restarted = {State.RUNNING: ["accessed", "commanded"], State.SUSPENDED: ["slept"]}.get(
         state, []
@@ -156,8 +163,7 @@ def set_state(
     )
     changes |= {"state": state, "failure": failure and storable(failure)}
     changes |= {"at_rest": False, "displaced": False} if state is State.RUNNING else {}
-    update = sandboxes.update().where(this).returning(sandboxes.c.node_id)
-    node_id = tx.scalar(update, changes | (asdict(boot) if boot else {}))
+    node_id = tx.scalar(_UPDATE, this | changes | (asdict(boot) if boot else {}))
     if not boot:  # Its room was taken before it was brought up.
         nodes.recount(tx, node_id)
 

@@ -14,7 +14,7 @@ from spacebox.api.native.paging import Page, Paging
 from spacebox.api.native.streaming import EVENT_STREAM
 from spacebox.api.native.views import omitted
 from spacebox.control.sessions import SESSION_SECONDS, Handle, Token
-from spacebox.model import values
+from spacebox.model import commands, values
 from spacebox.model.errors import InvalidRequestError, SessionEndedError
 from spacebox.model.node import Processes
 from spacebox.model.records import Session
@@ -144,7 +144,7 @@ class Process(BaseModel):
 
 async def create_process(call: Call, sandbox_id: str, body: CreateCommand) -> tuple[Handle, Token]:
     pty = body.pty.value if body.pty else None
-    limits = values.Limits(**vars(body.limits)) if body.limits else None
+    limits = commands.Limits(**vars(body.limits)) if body.limits else None
     command = values.Command(
         body.command,
         body.cwd,
