@@ -39,7 +39,7 @@ def restore(reader: Reader, paths: Paths, settings: Settings) -> list[str]:
     """Returns warnings."""
     scope.require_one_host(paths, settings)
     home, stage = paths.home, paths.home / _STAGE
-    home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    paths.make_home()
     with ExitStack() as stack:
         try:
             stack.enter_context(files.locked(paths.server_lock, wait=False))

@@ -88,6 +88,6 @@ def with_database(work: "Callable[[Database], Coroutine[Any, Any, T]]") -> T:
     ACTOR.set(Actor("host"))
     paths, settings = config.load()
     if not settings.database_url:  # A pod's home may be read-only.
-        paths.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        paths.make_home()
     with Database.open(settings.database_url or paths.database) as database:
         return asyncio.run(work(database))

@@ -120,7 +120,7 @@ def _serve_in_a_cluster(paths: Paths, settings: "Settings") -> None:
     if settings.role == "api":
         roles.serve_api(settings)
         return
-    paths.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    paths.make_home()
     with takeover.claim_home(paths):
         roles.serve_node(paths, settings)
 
@@ -133,7 +133,7 @@ def migrate() -> None:
 
     paths, settings = config.load()
     if not settings.database_url:
-        paths.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        paths.make_home()
     with Database.open(settings.database_url or paths.database):
         say("the database is up to date")
 

@@ -75,7 +75,7 @@ def ensure(paths: Paths, *, reconnecting: bool = False) -> LocalServer:
 
 @contextmanager
 def turn_to_start(paths: Paths) -> Iterator[None]:
-    paths.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    paths.make_home()
     with paths.start_lock.open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield

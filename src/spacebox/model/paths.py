@@ -1,6 +1,10 @@
 """Where spacebox keeps things. The server and its local clients must agree on this."""
 
+import os
+import stat
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -23,6 +27,17 @@ class Paths:
             choose("SPACEBOX_HOME", "XDG_STATE_HOME", "~/.local/state"),
             choose("SPACEBOX_CACHE", "XDG_CACHE_HOME", "~/.cache"),
         )
+
+    def make_home(self) -> None:
+        """Private, even if it was there already. Another's, such as a pod's volume, stays as is."""
+        self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if sys.platform != "win32":
+            found = self.home.stat()
+            # Root owns /tmp and / too, and closing either would break the host.
+            everybodys = found.st_mode & stat.S_ISVTX or self.home.samefile("/")
+            if found.st_uid == os.geteuid() and found.st_mode & 0o077 and not everybodys:
+                with suppress(OSError):  # It may be read-only, or on a filesystem without modes.
+                    self.home.chmod(0o700)
 
     @property
     def settings(self) -> Path:

@@ -84,7 +84,7 @@ class Workshop:
 
     def equip(self) -> Equipment:
         """Blocks: for minutes on a new host, for milliseconds afterwards."""
-        self.paths.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.paths.make_home()
         asyncio.run(self.bench.sweep())
         arch = host_arch()
         recipes, settings = self.recipes, self.settings

@@ -36,7 +36,7 @@ class Instance:
 
     def start(self) -> None:
         """In the caller's network namespace."""
-        self.paths.home.mkdir(mode=0o700, exist_ok=True)
+        self.paths.make_home()
         # It ends with us, even if we are killed.
         argv = [programs.require("setpriv"), "--pdeathsig", "KILL", sys.executable, "-P"]
         with self.paths.server_log.open("ab") as log, self._signals.held():
