@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from spacebox.cli import preparation, tls
+from spacebox.cli import notices, preparation, tls
 from spacebox.client import local
 from spacebox.host import cgroups, hardening, kvm, programs, requirements
 from spacebox.model.errors import SpaceboxError
@@ -113,12 +113,12 @@ def _runtime(workshop: Workshop) -> Iterator[Check]:
     except SpaceboxError as error:
         yield Check("runtime", "fail", error.message)
         return
-    runtime, notices = equipment.runtime, preparation.runtime_notices(equipment)
+    runtime, caveats = equipment.runtime, notices.of_runtime(equipment)
     # Nothing is remembered of a KVM that we may not use.
-    to_retry = notices and not kvm.refusal()
+    to_retry = caveats and not kvm.refusal()
     fix = f"{_SETUP} --retry-kvm, once that is put right" if to_retry else None
-    detail = " ".join([f"{runtime.name} on {runtime.accelerator}" + ":" * bool(notices), *notices])
-    yield Check("runtime", "warn" if notices else "ok", detail, fix)
+    detail = " ".join([f"{runtime.name} on {runtime.accelerator}" + ":" * bool(caveats), *caveats])
+    yield Check("runtime", "warn" if caveats else "ok", detail, fix)
     if equipment.bases.exists("seed", workshop.settings.default_shape):
         yield Check("snapshot", "ok", "the seed template has its base snapshot")
     else:

@@ -7,8 +7,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from spacebox.cli import notices
 from spacebox.cli.output import say
-from spacebox.host import cgroups, files, programs, requirements
+from spacebox.host import files, programs, requirements
 from spacebox.host.shelf import Shelf
 from spacebox.images.oci.convert import Converter
 from spacebox.model import built_in
@@ -57,7 +58,7 @@ def set_up(
         if not equipment.bases.exists(name, shape := equipment.built_ins.shapes[name]):
             progress("base snapshot", f"booting the {name} template once")
         asyncio.run(equipment.bases.get(name, shape))
-    for notice in notices(equipment):
+    for notice in notices.of_host(equipment):
         say(notice)
     say(f"ready: {equipment.runtime.name} on {equipment.runtime.accelerator}")
 
@@ -116,36 +117,3 @@ def equip(workshop: Workshop) -> Equipment:
         raise HostError("VMs can't be jailed here ({}); fix: {}".format(*obstacle))
     _require_subordinate_ids(workshop.recipes.missing(workshop.images))
     return workshop.equip()
-
-
-def emulation_notice(equipment: Equipment) -> str:
-    return (
-        f"sandboxes are emulated, because {_summary(equipment.runtime_notes[-1:])}. They run about "
-        "ten times slower, and QEMU's emulator is no security boundary: only its jail stands "
-        "between a guest and this host."
-    )
-
-
-def runtime_notices(equipment: Equipment) -> list[str]:
-    runtime, notes = equipment.runtime, equipment.runtime_notes
-    if runtime.accelerator != "kvm":
-        return [emulation_notice(equipment)]
-    second_best = [f"sandboxes run on {runtime.name}, because {_summary(notes)}."] if notes else []
-    unfiltered = f"this build of {runtime.name} has no seccomp filter; only the jail's applies."
-    return [*second_best, *([unfiltered] if equipment.runtime_unfiltered else [])]
-
-
-def _summary(notes: list[str]) -> str:
-    return "; ".join(note.splitlines()[0].partition(". ")[0] for note in notes)
-
-
-def notices(equipment: Equipment) -> list[str]:
-    """What is weaker on this host than an operator might assume."""
-    found = runtime_notices(equipment)
-    if equipment.network_obstacle:
-        found.append(
-            "guests have no network, because {}; fix: {}".format(*equipment.network_obstacle)
-        )
-    if missing := cgroups.discover().missing:
-        found.append(f"VMs get no cgroup limits on {', '.join(missing)}; see `spacebox doctor`.")
-    return found

@@ -19,7 +19,7 @@ from spacebox.api.native.observing import Observed
 from spacebox.blobs.catalog import Catalog
 from spacebox.blobs.storage import Storage
 from spacebox.blobs.transfers import Transfers
-from spacebox.cli import server, tls
+from spacebox.cli import starting, tls
 from spacebox.cli.http import HttpServer, listen, url_of
 from spacebox.control.cluster.replica import open_replica
 from spacebox.host import systemd
@@ -35,8 +35,8 @@ log = structlog.get_logger()
 
 
 def serve_api(settings: Settings) -> None:
-    server.configure_process(settings)
-    keys = server.read_key(settings.secret_key_file), server.read_key(settings.cluster_key_file)
+    starting.configure_process(settings)
+    keys = starting.read_key(settings.secret_key_file), starting.read_key(settings.cluster_key_file)
     if keys[0] == keys[1]:
         raise HostError("the secret key must differ from the cluster key, which every node has")
     identity = tls.load(settings)
@@ -45,11 +45,11 @@ def serve_api(settings: Settings) -> None:
 
 
 def serve_node(paths: Paths, settings: Settings) -> None:
-    server.configure_process(settings)
-    key = server.read_key(settings.cluster_key_file)
+    starting.configure_process(settings)
+    key = starting.read_key(settings.cluster_key_file)
     identity = tls.load(settings)
     with listen(settings) as listener:
-        equipment = server.equip(paths, settings, for_others=True)
+        equipment = starting.equip(paths, settings, for_others=True)
         uvloop.run(_serve_node(paths, settings, equipment, listener, identity, key))
 
 

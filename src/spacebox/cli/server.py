@@ -5,7 +5,6 @@ import fcntl
 import gc
 import json
 import os
-import resource
 import secrets
 import signal
 import socket
@@ -13,14 +12,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from pathlib import Path
 
 import structlog
 import uvloop
 
 from spacebox.api.app import create_app
 from spacebox.api.native.observing import Observed
-from spacebox.cli import logs, preparation, tls
+from spacebox.cli import logs, notices, starting, tls
 from spacebox.cli.http import HttpServer, listen, url_of
 from spacebox.client.local import LocalServer
 from spacebox.control.keys import DEFAULT_ORGANIZATION
@@ -32,7 +30,7 @@ from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
 from spacebox.model.tasks import alongside
 from spacebox.model.values import MIB
-from spacebox.node.equipment import Equipment, Workshop
+from spacebox.node.equipment import Equipment
 from spacebox.node.local import LocalNode
 from spacebox.node.tallies import Tallies
 from spacebox.store import nodes
@@ -44,24 +42,12 @@ log = structlog.get_logger()
 def serve(paths: Paths, settings: Settings, *, on_demand: bool) -> None:
     if paths.node_id.exists():
         raise HostError(f"{paths.home} is the home of a cluster's node; use --role node")
-    configure_process(settings)
+    starting.configure_process(settings)
     identity = tls.load(settings)
     with listen(settings) as listener:
-        equipment = equip(paths, settings, for_others=not settings.listens_on_loopback)
+        equipment = starting.equip(paths, settings, for_others=not settings.listens_on_loopback)
         with Database.open(settings.database_url or paths.database) as database:
             uvloop.run(_serve(paths, settings, equipment, database, listener, identity, on_demand))
-
-
-def equip(paths: Paths, settings: Settings, *, for_others: bool) -> Equipment:
-    workshop = Workshop(paths, settings, lambda asset, step: log.info(f"{asset}: {step}"))
-    equipment = preparation.equip(workshop)
-    if equipment.runtime.accelerator != "kvm" and for_others and not settings.allow_emulation:
-        raise HostError(
-            f"{preparation.emulation_notice(equipment)} To serve other machines all the same, "
-            "set SPACEBOX_ALLOW_EMULATION=true."
-        )
-    workshop.drop_old_images(equipment.assets)
-    return equipment
 
 
 async def _serve(
@@ -90,10 +76,10 @@ async def _serve(
             loop.add_signal_handler(number, http.stop)
         if not on_demand:
             pinned.set()
-        notices = preparation.notices(equipment)
-        for notice in notices:
+        caveats = notices.of_host(equipment)
+        for notice in caveats:
             log.warning(notice)
-        us = LocalServer(url_of(listener, identity), os.getpid(), on_demand, notices)
+        us = LocalServer(url_of(listener, identity), os.getpid(), on_demand, caveats)
         if identity:
             us = replace(us, certificate=identity.pem, named_url=identity.url_by_name(listener))
         gc.freeze()  # A full collection of all that we have imported would stall requests.
@@ -134,14 +120,7 @@ def _secret_key(paths: Paths, settings: Settings) -> bytes:
     """Made at the first start. A file that the operator has named must be there already."""
     if not settings.secret_key_file and not paths.secret_key.exists():
         files.write_atomic(paths.secret_key, f"{secrets.token_hex(KEY_BYTES)}\n".encode())
-    return read_key(settings.secret_key_file or paths.secret_key)
-
-
-def read_key(file: Path | str | None) -> bytes:
-    path = Path(str(file)).expanduser()
-    if len(key := path.read_bytes().strip()) < KEY_BYTES:
-        raise HostError(f"{path} must hold a key of at least {KEY_BYTES} random bytes")
-    return key
+    return starting.read_key(settings.secret_key_file or paths.secret_key)
 
 
 @contextmanager
@@ -154,9 +133,3 @@ def _published(paths: Paths, us: LocalServer) -> Iterator[None]:
             yield
         finally:
             paths.server_address.unlink(missing_ok=True)
-
-
-def configure_process(settings: Settings) -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    logs.configure(settings)

@@ -10,8 +10,8 @@ from spacebox.gateway import credentials, decisions, screening
 from spacebox.gateway.decisions import Peer, Target, Verb
 from spacebox.gateway.messages import Channel, End, ProtocolError, Request, Response, without
 from spacebox.gateway.refusals import DeniedError, RefusalError, UpstreamError
+from spacebox.gateway.relay import splice
 from spacebox.gateway.scrubbing import ScrubbedBody, Scrubber
-from spacebox.gateway.streams import splice
 from spacebox.gateway.tenant import Conditions, Tenant
 from spacebox.gateway.upstream import Upstream
 from spacebox.model.names import as_address

@@ -15,7 +15,8 @@ from spacebox.gateway.http1 import GuestHttp1
 from spacebox.gateway.http2 import PREFACE, Http2, Http2Stream
 from spacebox.gateway.messages import Request
 from spacebox.gateway.refusals import DeniedError, MalformedError, RefusalError, internal_error
-from spacebox.gateway.streams import Stream, TlsStream, Wire, splice
+from spacebox.gateway.relay import splice
+from spacebox.gateway.streams import Stream, TlsStream, Wire
 from spacebox.gateway.tenant import Conditions, Tenant
 from spacebox.gateway.upstream import Upstream
 from spacebox.model.policy import WEB_PORTS

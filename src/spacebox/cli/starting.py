@@ -1,0 +1,40 @@
+"""The steps with which a server starts, alone or in a cluster's role."""
+
+import resource
+from pathlib import Path
+
+import structlog
+
+from spacebox.cli import logs, notices, preparation
+from spacebox.control.vault import KEY_BYTES
+from spacebox.model.errors import HostError
+from spacebox.model.paths import Paths
+from spacebox.model.settings import Settings
+from spacebox.node.equipment import Equipment, Workshop
+
+log = structlog.get_logger()
+
+
+def configure_process(settings: Settings) -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    logs.configure(settings)
+
+
+def read_key(file: Path | str | None) -> bytes:
+    path = Path(str(file)).expanduser()
+    if len(key := path.read_bytes().strip()) < KEY_BYTES:
+        raise HostError(f"{path} must hold a key of at least {KEY_BYTES} random bytes")
+    return key
+
+
+def equip(paths: Paths, settings: Settings, *, for_others: bool) -> Equipment:
+    workshop = Workshop(paths, settings, lambda asset, step: log.info(f"{asset}: {step}"))
+    equipment = preparation.equip(workshop)
+    if equipment.runtime.accelerator != "kvm" and for_others and not settings.allow_emulation:
+        raise HostError(
+            f"{notices.emulation(equipment)} To serve other machines all the same, "
+            "set SPACEBOX_ALLOW_EMULATION=true."
+        )
+    workshop.drop_old_images(equipment.assets)
+    return equipment
