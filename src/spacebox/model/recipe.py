@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
+from spacebox.model.kernel import MAX_ARGUMENT_BYTES
 from spacebox.model.settings import MIN_DISK_MIB, MIN_MEMORY_MIB
 from spacebox.model.values import MIB
 
@@ -30,8 +31,7 @@ def _base64(text: str) -> str:
     return text
 
 
-# The guest's kernel takes no longer argument.
-Text = Annotated[str, Field(max_length=131071), AfterValidator(_text)]
+Text = Annotated[str, Field(max_length=MAX_ARGUMENT_BYTES), AfterValidator(_text)]
 Word = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_text)]
 Variable = Annotated[str, Field(pattern=r"^[^=\x00]{1,128}$")]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]

@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping
 
 from spacebox.model.errors import InvalidRequestError
+from spacebox.model.kernel import MAX_ARGUMENT_BYTES
 
-MAX_LENGTH = 131071
+MAX_LENGTH = MAX_ARGUMENT_BYTES
 MAX_DEPTH = 32
 # In characters copied or compared. It keeps any one word to a fraction of a second.
 _MAX_WORK = 1 << 24

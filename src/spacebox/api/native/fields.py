@@ -8,12 +8,13 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator
 from pydantic_core import PydanticCustomError
 
+from spacebox.model import units
+from spacebox.model.kernel import MAX_ARGUMENT_BYTES
 from spacebox.model.values import MIB, Metadata
 
 MAX_INLINE_BYTES = 16 * MIB
 
-_DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?)([smhd])")
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?)[smhd]")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _FOREIGN_PATH = re.compile(r"[A-Za-z]:[\\/]|\\\\|//")
@@ -117,7 +118,7 @@ def _seconds(value: object) -> float:
     if match is None or float(match[1]) == 0:
         message = "it must be a positive number and one of s, m, h or d, such as 30s or 1.5m"
         raise PydanticCustomError("duration", message)
-    return float(match[1]) * _UNIT_SECONDS[match[2]]
+    return units.seconds(match[0])
 
 
 def _whole(seconds: float) -> float:
@@ -165,8 +166,7 @@ Labels = Annotated[
     PlainValidator(_scalars, json_schema_input_type=Metadata),
     AfterValidator(_pairs(64, 1024, 16384)),
 ]
-# The guest's kernel takes no longer argument.
-Argument = Annotated[str, AfterValidator(_bytes_between(0, 131071))]
+Argument = Annotated[str, AfterValidator(_bytes_between(0, MAX_ARGUMENT_BYTES))]
 Argv = Annotated[list[Argument], Field(min_length=1, max_length=4096), AfterValidator(_argv)]
 Duration = Annotated[float, PlainValidator(_seconds, json_schema_input_type=str)]
 WholeSeconds = Annotated[Duration, AfterValidator(_whole)]
