@@ -44,8 +44,16 @@ def test_only_the_registries_that_are_named_are_given(home):
     keys = ("https://index.docker.io/v1/", "example.com", "https://example.com:5000/v2/")
     save(home / DOCKER, {"auths": dict(zip(keys, map(entry, "abc"), strict=True))})
     assert logins_for(["debian:13"]) == {"docker.io": {"username": "a", "password": "pass:word"}}
-    assert users("example.com:5000/x:1@sha256:00", "localhost/x") == {"example.com:5000": "c"}
+    pinned = f"example.com:5000/x:1@sha256:{64 * '0'}"
+    assert users(pinned, "localhost/x") == {"example.com:5000": "c"}
     assert users("example.com:1") == users("index.docker.io/me/x") == {"docker.io": "a"}
+
+
+def test_a_reference_is_read_as_the_server_reads_it(home):
+    keys = ("Example.com", "example.org.", "docker.io", "team")
+    save(home / DOCKER, {"auths": dict(zip(keys, map(entry, "abcd"), strict=True))})
+    assert users("example.com./x", "example.org/x") == {"example.com": "a", "example.org": "b"}
+    assert users("Team/x", "My_Template", "app@blake3:0123456789ab") == {}
 
 
 def test_files_are_tried_in_order(home, monkeypatch):

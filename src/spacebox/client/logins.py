@@ -8,16 +8,16 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from spacebox.model.errors import InvalidRequestError
+from spacebox.model.references import DOCKER_HUB, canonical_registry, parse
 from spacebox.model.text import as_saved
 
 Login = dict[str, str]
 
-_HUB = "docker.io"
-_HUB_ALIASES = ("index.docker.io", "registry-1.docker.io")
 # The name under which `docker login` files the Hub.
 _HUB_KEY = "https://index.docker.io/v1/"
 _LEGACY_FILE = ".dockercfg"
@@ -27,7 +27,7 @@ _HELPER_TIMEOUT_SECONDS = 60
 def logins_for(references: Iterable[str]) -> dict[str, Login]:
     """By registry, for only those that the references name and that have a login."""
     logins: dict[str, Login] = {}
-    for registry, repository in dict.fromkeys(map(_split, references)):
+    for registry, repository in dict.fromkeys(_repositories(references)):
         found = (_login_in(path, registry, repository) for path in _files())
         login = next(filter(None, found), None)
         if login and logins.setdefault(registry, login) != login:
@@ -37,21 +37,21 @@ def logins_for(references: Iterable[str]) -> dict[str, Login]:
     return logins
 
 
-def _split(reference: str) -> tuple[str, str]:
-    name = reference.removeprefix("docker://").partition("@")[0]
-    first, slash, rest = name.partition("/")
-    is_host = slash and (first == "localhost" or re.search(r"[.:A-Z]", first))
-    registry, repository = (_canonical(first), rest) if is_host else (_HUB, name)
-    repository = repository.partition(":")[0]
-    official = registry == _HUB and "/" not in repository
-    return registry, f"library/{repository}" if official else repository
+def _repositories(references: Iterable[str]) -> Iterator[tuple[str, str]]:
+    for text in references:
+        with suppress(InvalidRequestError):  # It names a template, or the server will refuse it.
+            reference = parse(text)
+            yield reference.registry, reference.repository
 
 
 def _canonical(key: str) -> str:
     """Older tools wrote a URL where newer ones write a host."""
     if key.startswith(("http://", "https://")):
         key = key.split("/")[2]
-    return _HUB if key.lower() in _HUB_ALIASES else key.lower()
+    try:
+        return canonical_registry(key)
+    except ValueError:  # Such as a namespace's key.
+        return key
 
 
 def _files() -> Iterator[Path]:
@@ -98,7 +98,7 @@ def _login_by(config: Any, registry: str, repository: str) -> Login | None:
         if login := _stored(entries.get(key) or {}):
             return login
     if store := config.get("credsStore"):
-        key = _HUB_KEY if registry == _HUB else next(iter(aliases), registry)
+        key = _HUB_KEY if registry == DOCKER_HUB else next(iter(aliases), registry)
         # A store serves every registry, so a broken one must not stop the use of public images.
         return _ask(store, key, required=False)
     return None
