@@ -53,6 +53,7 @@ def test_a_request_needs_the_token_and_a_known_host_and_origin(server):
 @pytest.mark.parametrize(
     ("address", "names", "token", "complaint"),
     [
+        ("::1", [], "", "HOST:PORT"),
         (":8765", [], "", "HOST:PORT"),
         ("127.0.0.1:65536", [], "", "HOST:PORT"),
         ("127.0.0.1:0", ["https://example.com"], "", "no scheme"),

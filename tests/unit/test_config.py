@@ -93,6 +93,8 @@ def test_a_byte_that_is_not_utf_8_has_its_line_named(file):
         ),
         ('[egress_hosts]\na = "192.0.2.1"\nb = "nowhere"', {}, r"line 3: egress_hosts\[b\]"),
         ('listen = "https://localhost:1"', {}, "line 1: listen: https needs tls_cert_file"),
+        ('listen = "::1"', {}, "line 1: listen: .*in brackets"),
+        ('cluster_join = ["2001:db8::7"]', {}, "line 1: cluster_join.*in brackets"),
         ('tls_key_file = "key"', {}, "line 1: .*needs tls_cert_file"),
         ("", {"SPACEBOX_LISTEN": "8080"}, "SPACEBOX_LISTEN: must be HOST:PORT"),
         ("", {"SPACEBOX_ALLOW_EMULATON": "1"}, "did you mean SPACEBOX_ALLOW_EMULATION"),
@@ -112,6 +114,19 @@ def test_a_mistake_is_named(file, text, environ, message):
 )
 def test_loopback(listen, loopback):
     assert Settings(listen=listen).listens_on_loopback is loopback
+
+
+@pytest.mark.parametrize(
+    ("listen", "address"),
+    [
+        ("[::1]:0", ("::1", 0)),
+        ("::1:8080", ("::1", 8080)),
+        (":::8080", ("::", 8080)),
+        ("0:8080", ("0", 8080)),
+    ],
+)
+def test_whatever_a_socket_takes_may_be_listened_on(listen, address):
+    assert Settings(listen=listen).address == address
 
 
 def test_every_setting_is_documented():

@@ -57,3 +57,19 @@ def split_authority(text: str) -> tuple[str, int | None]:
 def join_authority(host: str, port: int | None) -> str:
     host = f"[{host}]" if ":" in host else host
     return host if port is None else f"{host}:{port}"
+
+
+def split_endpoint(text: str) -> tuple[str, int]:
+    """`HOST:PORT` for a socket, which also takes port 0 and hosts such as `0` or `127.1`."""
+    host, _, port = text.rpartition(":")
+    host = host.strip("[]")
+    if ":" in host and not as_address(host):
+        raise ValueError("must be HOST:PORT, with an IPv6 address in brackets, such as [::1]:8080")
+    if not host or re.search(r"[/\s]", host) or not port.isdecimal() or int(port) > 65535:
+        raise ValueError("must be HOST:PORT, such as 127.0.0.1:8080")
+    return host, int(port)
+
+
+def is_loopback(host: str) -> bool:
+    address = as_address(host)
+    return address.is_loopback if address else host.lower().removesuffix(".") == "localhost"

@@ -50,9 +50,7 @@ def _from_commas(value: object) -> object:
 
 def _endpoint(text: str) -> str:
     text = tidying.without_scheme(text).lower()
-    host, _, port = text.rpartition(":")
-    if not host or re.search(r"[/\s]", host) or not port.isdecimal() or int(port) > 65535:
-        raise ValueError("must be HOST:PORT, such as 127.0.0.1:8080")
+    names.split_endpoint(text)
     return text
 
 
@@ -259,13 +257,8 @@ class Settings(BaseModel):
 
     @property
     def address(self) -> tuple[str, int]:
-        host, _, port = self.listen.rpartition(":")
-        return host.strip("[]"), int(port)
+        return names.split_endpoint(self.listen)
 
     @property
     def listens_on_loopback(self) -> bool:
-        host, _ = self.address
-        try:
-            return ipaddress.ip_address(host).is_loopback
-        except ValueError:
-            return host.removesuffix(".") == "localhost"
+        return names.is_loopback(self.address[0])

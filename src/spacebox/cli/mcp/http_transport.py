@@ -15,19 +15,21 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from spacebox.cli.output import say
+from spacebox.model import names
 from spacebox.model.errors import InvalidRequestError
 
 _TOKEN_VARIABLE = "SPACE_MCP_TOKEN"
 _MAX_REQUEST_BYTES = 16 * 1024 * 1024
-_LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+_LOCAL_NAMES = ("127.0.0.1", "localhost", "[::1]")
 _HOST = r"[\w.-]+|\[[0-9A-Fa-f:.]+\]"
 
 
 class Endpoint:
     def __init__(self, address: str, other_names: list[str]) -> None:
-        match = re.fullmatch(rf"({_HOST}):([0-9]{{1,5}})", address)
-        if not match or int(match[2]) > 65535:
-            raise InvalidRequestError("--http takes HOST:PORT, such as 127.0.0.1:8765")
+        try:
+            host, port = names.split_endpoint(address)
+        except ValueError:
+            raise InvalidRequestError("--http takes HOST:PORT, such as 127.0.0.1:8765") from None
         if not all(re.fullmatch(_HOST, name) for name in other_names):
             raise InvalidRequestError("--http-name takes a host, with no scheme or port")
         self._given_token = os.environ.get(_TOKEN_VARIABLE, "").strip()
@@ -35,12 +37,10 @@ class Endpoint:
             raise InvalidRequestError(
                 f"{_TOKEN_VARIABLE} must be 16 to 1,024 printable ASCII characters, with no space"
             )
-        self._host = match[1]
-        self._names = [self._host, *_LOOPBACK, *other_names]
-        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
-        self._listener = socket.create_server(
-            (self._host.strip("[]"), int(match[2])), family=family
-        )
+        self._host = names.join_authority(host, None)
+        self._names = [self._host, *_LOCAL_NAMES, *other_names]
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._listener = socket.create_server((host, port), family=family)
 
     async def serve(self, server: MCPServer) -> None:
         hosts = [name + port for name in self._names for port in ("", ":*")]
@@ -55,7 +55,7 @@ class Endpoint:
         say(f"serving MCP at http://{self._host}:{self._listener.getsockname()[1]}/mcp")
         if not self._given_token:
             say(f"clients must send Authorization: Bearer {token}")
-        if self._host not in _LOOPBACK:
+        if not names.is_loopback(self._listener.getsockname()[0]):
             say("this is plain HTTP, so put TLS in front of it, and give its name in --http-name")
         config = uvicorn.Config(
             _requiring(token, app), log_config=None, access_log=False, ws="none", lifespan="on"

@@ -15,6 +15,7 @@ import structlog
 
 from spacebox.blobs.transfers import Transfers
 from spacebox.host import files
+from spacebox.model import names
 from spacebox.model.audit import CredentialUse
 from spacebox.model.cluster import Admission, NodeProfile, Registry
 from spacebox.model.errors import HostError, SpaceboxError, UnavailableError
@@ -186,13 +187,13 @@ def _profile(paths: Paths, settings: Settings, equipment: Equipment) -> NodeProf
             raise HostError(f"{paths.home} holds a single server's sandboxes; use another home")
         files.write_atomic(paths.node_id, new_id("node").encode())
     info = replace(describe(equipment, settings), id=paths.node_id.read_text().strip())
-    host, _, port = settings.cluster_listen.rpartition(":")
-    host = socket.gethostname() if host in ("0.0.0.0", "[::]") else host
+    host, port = names.split_endpoint(settings.cluster_listen)
+    host = socket.gethostname() if host in ("0.0.0.0", "::") else host
     traits = json.dumps(equipment.runtime.compatibility, sort_keys=True)
     return NodeProfile(
         info=info,
         name=settings.node_name or socket.gethostname(),
-        address=settings.cluster_advertise or f"{host}:{port}",
+        address=settings.cluster_advertise or names.join_authority(host, port),
         arch=equipment.arch.name,
         vcpu=len(os.sched_getaffinity(0)),
         compatibility=hashlib.sha256(traits.encode()).hexdigest()[:16],
