@@ -170,6 +170,14 @@ def test_bad_files_are_named(authority, tmp_path):
     [
         ("0.0.0.0", ["localhost", "*.example.com", "example.com"], "https://example.com:443"),
         ("127.0.0.1", ["example.com"], None),
+        ("127.0.0.1", ["127.0.0.1", "localhost"], "https://localhost:443"),
+        ("::1", ["127.0.0.1"], None),
+        ("::1", ["127.0.0.1", "0::1"], "https://[::1]:443"),
+        ("::", ["127.0.0.1"], None),
+        ("0.0.0.0", ["0::1", "127.0.0.1"], "https://127.0.0.1:443"),
+        ("127.0.0.2", ["localhost", "127.0.0.1"], None),
+        ("127.0.0.2", ["localhost", "127.0.0.2"], "https://127.0.0.2:443"),
+        ("192.0.2.1", ["localhost", "127.0.0.1"], None),
     ],
 )
 def test_the_url_for_others_has_a_name_that_leads_here(authority, address, hosts, url):

@@ -1,7 +1,6 @@
 """The certificate that the server presents: loading it, and saying what is wrong with it."""
 
 import ipaddress
-import re
 import socket
 import ssl
 from dataclasses import dataclass
@@ -15,8 +14,6 @@ from cryptography.hazmat.primitives import serialization
 from spacebox.model import names
 from spacebox.model.errors import HostError
 from spacebox.model.settings import Settings
-
-_LOCAL = re.compile(r"localhost|127\.0\.0\.1")
 
 
 @dataclass(frozen=True)
@@ -32,10 +29,8 @@ class Identity:
         """With a host that the certificate is for, so that any client can verify it."""
         address, port = listener.getsockname()[:2]
         hosts = [host for host in _hosts(self.certificate) if not host.startswith("*")]
-        if ipaddress.ip_address(address).is_loopback:  # Any other name leads elsewhere.
-            hosts = [host for host in hosts if host == address or _LOCAL.fullmatch(host)]
-        else:
-            hosts.sort(key=lambda host: bool(_LOCAL.fullmatch(host)))
+        bound = ipaddress.ip_address(address)
+        hosts = sorted((host for host in hosts if _may_reach(host, bound)), key=names.is_loopback)
         return f"https://{names.join_authority(hosts[0], port)}" if hosts else None
 
 
@@ -55,6 +50,14 @@ def load(settings: Settings) -> Identity | None:
         why = error.reason or error
         raise HostError(f"tls_cert_file: OpenSSL refuses {chain}: {why}") from None
     return Identity(context, certificate)
+
+
+def _may_reach(host: str, bound: names.Address) -> bool:
+    if not names.is_loopback(host):
+        return not bound.is_loopback
+    if address := names.as_address(host):
+        return address == bound or (bound.is_unspecified and address.version == bound.version)
+    return bound.is_unspecified or str(bound) in ("127.0.0.1", "::1")  # What localhost stands for.
 
 
 def _certificate(path: Path) -> x509.Certificate:
