@@ -82,6 +82,8 @@ class TestEmulation:
         result = subprocess.run(serve, env=home.env, capture_output=True, text=True)
         assert (result.returncode == 0) is allowed
         assert ("SPACEBOX_ALLOW_EMULATION" in result.stderr) is not allowed
+        assert ("plain HTTP" in result.stderr) is allowed
+        assert (b"plain HTTP" in home.cli("doctor", check=False).stdout) is allowed
 
 
 def test_a_second_setup_builds_nothing(make_home):

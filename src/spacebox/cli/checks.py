@@ -46,6 +46,9 @@ def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
     yield _disk(paths, settings)
     yield from _tls(settings)
     server = local.find(paths)
+    # One that runs may have been given --listen.
+    if notices.of_listener(settings) or (server and notices.UNENCRYPTED in server.notices):
+        yield Check("tls", "warn", notices.PLAIN_HTTP, notices.TLS_FIX)
     yield Check("server", "ok", f"running at {server.url}" if server else "not running")
 
 

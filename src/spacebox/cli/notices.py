@@ -1,7 +1,12 @@
 """Words what is weaker here than an operator might assume."""
 
 from spacebox.host import cgroups
+from spacebox.model.settings import Settings
 from spacebox.node.equipment import Equipment
+
+PLAIN_HTTP = "the API speaks plain HTTP beyond loopback, so keys and data travel unencrypted"
+TLS_FIX = "set tls_cert_file, or let only a TLS proxy reach this port"
+UNENCRYPTED = f"{PLAIN_HTTP}; {TLS_FIX}."
 
 
 def emulation(equipment: Equipment) -> str:
@@ -34,3 +39,9 @@ def of_host(equipment: Equipment) -> list[str]:
     if missing := cgroups.discover().missing:
         found.append(f"VMs get no cgroup limits on {', '.join(missing)}; see `spacebox doctor`.")
     return found
+
+
+def of_listener(settings: Settings) -> list[str]:
+    # A node's port has only its health and metrics.
+    harmless = settings.tls_cert_file or settings.listens_on_loopback or settings.role == "node"
+    return [] if harmless else [UNENCRYPTED]

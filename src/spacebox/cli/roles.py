@@ -19,7 +19,7 @@ from spacebox.api.native.observing import Observed
 from spacebox.blobs.catalog import Catalog
 from spacebox.blobs.storage import Storage
 from spacebox.blobs.transfers import Transfers
-from spacebox.cli import starting, tls
+from spacebox.cli import notices, starting, tls
 from spacebox.cli.http import HttpServer, listen, url_of
 from spacebox.control.cluster.replica import open_replica
 from spacebox.host import systemd
@@ -66,6 +66,8 @@ async def _serve_api(
         http = HttpServer(Observed(create_app(services)), identity)
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, http.stop)
+        for notice in notices.of_listener(settings):
+            log.warning(notice)
         gc.freeze()
         log.info("listening", url=url_of(listener, identity), nodes=settings.cluster_listen)
         systemd.notify_ready()

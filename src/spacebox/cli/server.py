@@ -76,7 +76,7 @@ async def _serve(
             loop.add_signal_handler(number, http.stop)
         if not on_demand:
             pinned.set()
-        caveats = notices.of_host(equipment)
+        caveats = notices.of_host(equipment) + notices.of_listener(settings)
         for notice in caveats:
             log.warning(notice)
         us = LocalServer(url_of(listener, identity), os.getpid(), on_demand, caveats)
