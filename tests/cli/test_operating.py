@@ -58,6 +58,17 @@ def test_down_leaves_no_process_and_loses_no_file(make_home):
     assert paused.files.read_text("file") == "unsynced\n"
 
 
+def test_down_suspends_despite_a_typo_in_the_settings(make_home):
+    home = make_home().start()
+    home.create()
+    home.paths.settings.write_text("max_vcpus = 2")
+    said = home.cli("down").stderr.decode()
+    home.paths.settings.unlink()
+    assert "line 1: there is no setting 'max_vcpus'" in said
+    assert home.process.wait() == 0
+    assert [info.state for info in home.start().sandboxes()] == ["suspended"]
+
+
 def test_a_port_in_use_is_named(make_home):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         listen = f"127.0.0.1:{taken.getsockname()[1]}"

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from spacebox.cli.output import say
 from spacebox.model import lines, tidying
 from spacebox.model.errors import HostError
 from spacebox.model.lines import Location
@@ -35,6 +36,16 @@ class _Given:
 def load(flags: Mapping[str, object] | None = None) -> tuple[Paths, Settings]:
     paths = Paths.from_environment(os.environ)
     return paths, read_settings(paths.settings, os.environ, flags or {})
+
+
+def load_despite_mistakes() -> tuple[Paths, Settings]:
+    """For work that a typo must not stop."""
+    paths = Paths.from_environment(os.environ)
+    try:
+        return paths, read_settings(paths.settings, os.environ, {})
+    except (HostError, OSError) as error:
+        say(f"{error}; carrying on with the default settings")
+        return paths, Settings()
 
 
 def read_settings(file: Path, environ: Mapping[str, str], flags: Mapping[str, object]) -> Settings:

@@ -147,7 +147,7 @@ def down(
     local.require_linux()
     from spacebox.cli import config, takeover
 
-    paths, settings = config.load()
+    paths, settings = config.load_despite_mistakes()  # At a shutdown, nobody can mend one.
     if paths.node_id.exists():
         with takeover.claim_home(paths):
             takeover.end_frozen_vms(paths, force=force)
