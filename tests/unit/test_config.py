@@ -65,6 +65,23 @@ def test_variables_are_read_likewise_and_those_of_others_are_left_alone(file):
     assert read_settings(file, environ, {}) == clean
 
 
+@pytest.mark.parametrize("name", ["secret_key_file", "cluster_key_file"])
+def test_a_key_is_in_the_home_unless_the_working_directory_has_it(file, name, monkeypatch, capsys):
+    def found():
+        return getattr(read_settings(file, {}, {}), name), capsys.readouterr().err
+
+    file.write_text(f'{name} = "key"')
+    (ours := file.with_name("key")).touch()
+    (elsewhere := file.with_name("elsewhere")).mkdir()
+    for directory in (file.parent, elsewhere):
+        monkeypatch.chdir(directory)
+        assert found() == (str(ours), "")
+    (elsewhere / "key").touch()
+    path, said = found()
+    assert path == str(elsewhere / "key")
+    assert f"write it as {path}" in said
+
+
 def test_a_byte_that_is_not_utf_8_has_its_line_named(file):
     file.write_bytes("max_vcpu = 2\r\n# Café\r\n".encode("cp1252"))
     with pytest.raises(HostError, match="line 2 is not UTF-8"):

@@ -23,6 +23,8 @@ _PREFIX = "SPACEBOX_"
 _NOT_SETTINGS = ("home", "cache")
 # Kubernetes makes these for a Service whose name starts with spacebox.
 _SERVICE_LINK = re.compile(r"(.*_)?(port|service_host)(_.*)?")
+_TLS_FILES = ("tls_cert_file", "tls_key_file")
+_KEY_FILES = ("secret_key_file", "cluster_key_file")
 _UNITS = re.compile(r"_(mib|seconds|file)$")
 
 
@@ -54,9 +56,9 @@ def read_settings(file: Path, environ: Mapping[str, str], flags: Mapping[str, ob
         name: _named(value, f"--{name}") for name, value in flags.items() if value is not None
     }
     values = {name: given.value for name, given in found.items()}
-    for key in ("tls_cert_file", "tls_key_file"):  # A detached server has another directory.
+    for key in (*_TLS_FILES, *_KEY_FILES):  # A detached server has another directory.
         if isinstance(path := values.get(key), str) and path.strip():
-            values[key] = str(file.parent / os.path.expanduser(path.strip()))
+            values[key] = _anchored(key, os.path.expanduser(path.strip()), file.parent)
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
@@ -69,6 +71,17 @@ def read_settings(file: Path, environ: Mapping[str, str], flags: Mapping[str, ob
         inner = [part for part in inner if part != "[key]"]
         where = found[str(name)].place(inner) if name else "settings"
         raise HostError(f"{where}{''.join(f'[{part}]' for part in inner)}: {message}") from None
+
+
+def _anchored(name: str, path: str, home: Path) -> str:
+    anchored = str(home / path)
+    # A server may be using the key in its working directory, and no other would open its secrets.
+    if name in _KEY_FILES and os.path.isfile(path):
+        nearby = str(Path(path).absolute())
+        if os.path.realpath(nearby) != os.path.realpath(anchored):
+            say(f"{name} depends on the working directory; write it as {nearby}")
+            return nearby
+    return anchored
 
 
 def _from_file(file: Path) -> dict[str, _Given]:
