@@ -33,6 +33,12 @@ _NEEDED = {
     "node": ("cluster_join", "storage_url", "cluster_key_file"),
 }
 
+# Images are built from Debian's archive and checked with its keys, so no other name can work.
+_DEBIAN_SUITES = (
+    *("bullseye", "bookworm", "trixie", "forky", "duke", "sid"),
+    *("oldoldstable", "oldstable", "stable", "testing", "unstable"),
+)
+
 _NUMBER = re.compile(r"[-+]?[0-9._]+(e[-+]?[0-9]+)?", re.IGNORECASE)
 
 Count = Annotated[int, Field(ge=1)]
@@ -67,6 +73,12 @@ def _profile_entry(value: object) -> object:
 def _token(text: str | None) -> str | None:
     if text is not None and not re.fullmatch(r"[!-~]{16,256}", text):
         raise ValueError("must be 16 to 256 characters with no spaces; try openssl rand -hex 32")
+    return text
+
+
+def _suite(text: str) -> str:
+    if text not in _DEBIAN_SUITES:
+        raise ValueError("must be a release of Debian, such as bookworm or trixie, on any host")
     return text
 
 
@@ -134,7 +146,7 @@ class Settings(BaseModel):
     firecracker_releases: str = (
         "https://github.com/firecracker-microvm/firecracker/releases/download"
     )
-    debian_suite: Annotated[str, Field(pattern=r"^[a-z]+$")] | None = None
+    debian_suite: Annotated[str, AfterValidator(_suite)] | None = None
 
     default_vcpu: Count = 1
     default_memory_mib: Annotated[int, Field(ge=MIN_MEMORY_MIB)] = 512
@@ -170,7 +182,8 @@ class Settings(BaseModel):
     log_file_mib: Annotated[float, Field(ge=0.01, le=1e6)] = 16
     audit_retention_seconds: SecondsOrNever = 90 * 24 * 3600
 
-    jail_uid_base: Count = 0x7000_0000
+    # A VMM's uid is this plus a pid of up to 2**22. It must be no account's, and below 2**32 - 1.
+    jail_uid_base: Annotated[int, Field(ge=2**16, le=2**32 - 2**22 - 2)] = 0x7000_0000
 
     egress_allow_ranges: list[IPvAnyNetwork] = []
     egress_hosts: dict[Host, Addresses] = {}
