@@ -83,6 +83,28 @@ def test_a_key_is_in_the_home_unless_the_working_directory_has_it(file, name, mo
     assert f"write it as {path}" in said
 
 
+@pytest.mark.parametrize(
+    ("text", "variable", "where"),
+    [
+        ('[egress_hosts]\n"A.test." = "192.0.2.1"\n"a.test" = "192.0.2.2"', "", ": egress_hosts"),
+        ("", '{"a.test": "192.0.2.1", "a.test": "192.0.2.2"}', "SPACEBOX_EGRESS_HOSTS"),
+        ("", '{"a.test": "192.0.2.2", "b.test": "192.0.2.1"}', None),
+    ],
+)
+def test_a_host_that_is_pinned_twice_is_warned_of(file, capsys, text, variable, where):
+    file.write_text(text)
+    settings = read_settings(file, {"SPACEBOX_EGRESS_HOSTS": variable}, {})
+    assert list(map(str, settings.egress_hosts["a.test"])) == ["192.0.2.2"]
+    said = capsys.readouterr().err
+    assert f"{where}: a.test is given twice" in said if where else not said
+
+
+def test_a_profile_that_json_repeats_is_warned_of(file, capsys):
+    profiles = '{"a": [], "a": [{"domain": "a.test", "domain": "b.test"}]}'
+    read_settings(file, {"SPACEBOX_EGRESS_PROFILES": profiles}, {})
+    assert re.findall(r"(\w+) is given twice", capsys.readouterr().err) == ["a", "domain"]
+
+
 def test_a_byte_that_is_not_utf_8_has_its_line_named(file):
     file.write_bytes("max_vcpu = 2\r\n# Café\r\n".encode("cp1252"))
     with pytest.raises(HostError, match="line 2 is not UTF-8"):

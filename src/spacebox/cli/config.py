@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from spacebox.cli import repeats
 from spacebox.cli.output import say
 from spacebox.model import lines, tidying
 from spacebox.model.errors import HostError
@@ -25,6 +26,7 @@ _NOT_SETTINGS = ("home", "cache")
 _SERVICE_LINK = re.compile(r"(.*_)?(port|service_host)(_.*)?")
 _TLS_FILES = ("tls_cert_file", "tls_key_file")
 _KEY_FILES = ("secret_key_file", "cluster_key_file")
+_TABLES = ("egress_hosts", "egress_profiles")
 _UNITS = re.compile(r"_(mib|seconds|file)$")
 
 
@@ -60,7 +62,7 @@ def read_settings(file: Path, environ: Mapping[str, str], flags: Mapping[str, ob
         if isinstance(path := values.get(key), str) and path.strip():
             values[key] = _anchored(key, os.path.expanduser(path.strip()), file.parent)
     try:
-        return Settings.model_validate(values)
+        settings = Settings.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
         message = problem["msg"].removeprefix("Value error, ")
@@ -71,6 +73,11 @@ def read_settings(file: Path, environ: Mapping[str, str], flags: Mapping[str, ob
         inner = [part for part in inner if part != "[key]"]
         where = found[str(name)].place(inner) if name else "settings"
         raise HostError(f"{where}{''.join(f'[{part}]' for part in inner)}: {message}") from None
+    for table in _TABLES:
+        if given := found.get(table):
+            for key in repeats.overridden(table, given.value):
+                say(f"{given.place(())}: {key} is given twice, and only the last counts")
+    return settings
 
 
 def _anchored(name: str, path: str, home: Path) -> str:
