@@ -69,7 +69,7 @@ def _jail() -> Check:
 def _images(workshop: Workshop) -> Check:
     missing = workshop.recipes.missing(workshop.images)
     if "seed" in missing and (fix := requirements.subordinate_ids_fix()):
-        return Check("images", "fail", "this user has no subordinate ids to build them with", fix)
+        return Check("images", "fail", "this user lacks subordinate ids to build them with", fix)
     if missing:
         return Check("images", "fail", f"not built: {', '.join(missing)}", _SETUP)
     return Check("images", "ok", "the kernel, the tools drive and the seed template are built")

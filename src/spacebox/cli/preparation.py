@@ -86,7 +86,7 @@ def _fill_cache(workshop: Workshop, templates: Sequence[str]) -> None:
 
 def _require_subordinate_ids(missing_images: list[str]) -> None:
     if "seed" in missing_images and (fix := requirements.subordinate_ids_fix()):
-        raise HostError(f"this user has no subordinate ids to build an image with; fix: {fix}")
+        raise HostError(f"this user lacks subordinate ids to build an image with; fix: {fix}")
 
 
 def _equip_with_the_best(workshop: Workshop) -> Equipment:

@@ -94,14 +94,20 @@ class Plan:
             yield rule
 
     def _subordinate_ids(self) -> Iterator[Step]:
+        if removal := requirements.removal_of_small_ranges(self._name, self._user.pw_uid):
+            self.limits.append(
+                f"{self._name}'s first range of subordinate ids is too small to build images "
+                f"with; to remove it: {removal}"
+            )
         in_use = {
             "uid": [each.pw_uid for each in pwd.getpwall()],
             "gid": [each.gr_gid for each in grp.getgrall()],
         }
         for kind, ids in in_use.items():
-            table = Path(f"/etc/sub{kind}")
+            table = requirements.SUBORDINATE_TABLES[kind]
             given = requirements.subordinate_ranges(table)
-            if not any(owner in (self._name, str(self._user.pw_uid)) for owner, _ in given):
+            own = requirements.ranges_of(self._name, self._user.pw_uid, table)
+            if all(map(requirements.is_too_small, own)):
                 if not table.exists():
                     yield Write(table, "")
                 free = _free_range([*(each for _, each in given), *(range(n, n + 1) for n in ids)])

@@ -5,6 +5,7 @@ import os
 import pwd
 import shlex
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 from spacebox.host import apparmor, programs
@@ -12,8 +13,11 @@ from spacebox.model.arch import Arch
 from spacebox.model.errors import HostError
 
 DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+SUBORDINATE_TABLES = {"uid": Path("/etc/subuid"), "gid": Path("/etc/subgid")}
 
 _NOBODY = 65534
+# Of a file in the built-in images: the guest's `user`.
+_HIGHEST_OWNER = 1000
 _USER_NAMESPACE_SWITCHES = {
     "kernel.unprivileged_userns_clone": ("0", "1"),
     "user.max_user_namespaces": ("0", "15000"),
@@ -73,14 +77,33 @@ def subordinate_ranges(table: Path) -> list[tuple[str, range]]:
     return [(owner, range(int(first), int(first) + int(size))) for owner, first, size in sound]
 
 
+def ranges_of(name: str, uid: int, table: Path) -> list[range]:
+    return [ids for owner, ids in subordinate_ranges(table) if owner in (name, str(uid))]
+
+
+def is_too_small(ids: range) -> bool:
+    return len(ids) <= _HIGHEST_OWNER
+
+
+def removal_of_small_ranges(name: str, uid: int) -> str | None:
+    """mmdebstrap takes the first, so adding one is no cure. Files may use them: we never run it."""
+    options = [
+        f"--del-sub{kind}s={ids.start}-{ids.stop - 1}"
+        for kind, table in SUBORDINATE_TABLES.items()
+        for ids in takewhile(is_too_small, ranges_of(name, uid, table))
+    ]
+    return shlex.join(["sudo", "usermod", *options, name]) if options else None
+
+
 def subordinate_ids_fix() -> str | None:
     """A plain user needs a range of ids to build an image whose files have several owners."""
     if (uid := os.geteuid()) == 0:
         return None
-    tables = map(subordinate_ranges, (Path("/etc/subuid"), Path("/etc/subgid")))
-    if all(any(owner in (_our_name(), str(uid)) for owner, _ in table) for table in tables):
-        return None
-    return setup_for_this_user()
+    name = _our_name()
+    if removal := removal_of_small_ranges(name, uid):
+        return f"{removal} && {setup_for(name)}"
+    has_both = all(ranges_of(name, uid, table) for table in SUBORDINATE_TABLES.values())
+    return None if has_both else setup_for(name)
 
 
 def closed_user_namespace_switch() -> str | None:
