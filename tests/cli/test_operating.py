@@ -58,6 +58,17 @@ def test_down_leaves_no_process_and_loses_no_file(make_home):
     assert paused.files.read_text("file") == "unsynced\n"
 
 
+def test_down_suspends_despite_a_typo_in_the_settings(make_home):
+    home = make_home().start()
+    home.create()
+    home.paths.settings.write_text("max_vcpus = 2")
+    said = home.cli("down").stderr.decode()
+    home.paths.settings.unlink()
+    assert "line 1: there is no setting 'max_vcpus'" in said
+    assert home.process.wait() == 0
+    assert [info.state for info in home.start().sandboxes()] == ["suspended"]
+
+
 def test_a_port_in_use_is_named(make_home):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         listen = f"127.0.0.1:{taken.getsockname()[1]}"
@@ -82,6 +93,8 @@ class TestEmulation:
         result = subprocess.run(serve, env=home.env, capture_output=True, text=True)
         assert (result.returncode == 0) is allowed
         assert ("SPACEBOX_ALLOW_EMULATION" in result.stderr) is not allowed
+        assert ("plain HTTP" in result.stderr) is allowed
+        assert (b"plain HTTP" in home.cli("doctor", check=False).stdout) is allowed
 
 
 def test_a_second_setup_builds_nothing(make_home):

@@ -36,6 +36,7 @@ def test_a_file_as_people_save_it(file, encoding, newline):
         ('capacity_memory_mib = "1T"', 2**20),
         ('log_file_mib = "512k"', 0.5),
         ('lease_seconds = "2m"', 120),
+        ('debian_suite = "Stable"', "stable"),
         ('listen = " HTTP://LocalHost:80/"', "localhost:80"),
         ('preview_domain = "https://Example.COM./"', "example.com"),
         ('egress_mirrors = ["https://Example.com.:8443/ "]', ["example.com:8443"]),
@@ -63,6 +64,45 @@ def test_variables_are_read_likewise_and_those_of_others_are_left_alone(file):
     }
     clean = Settings(max_memory_mib=4096, egress_mirrors=["example.com", "example.org"])
     assert read_settings(file, environ, {}) == clean
+
+
+@pytest.mark.parametrize("name", ["secret_key_file", "cluster_key_file"])
+def test_a_key_is_in_the_home_unless_the_working_directory_has_it(file, name, monkeypatch, capsys):
+    def found():
+        return getattr(read_settings(file, {}, {}), name), capsys.readouterr().err
+
+    file.write_text(f'{name} = "key"')
+    (ours := file.with_name("key")).touch()
+    (elsewhere := file.with_name("elsewhere")).mkdir()
+    for directory in (file.parent, elsewhere):
+        monkeypatch.chdir(directory)
+        assert found() == (str(ours), "")
+    (elsewhere / "key").touch()
+    path, said = found()
+    assert path == str(elsewhere / "key")
+    assert f"write it as {path}" in said
+
+
+@pytest.mark.parametrize(
+    ("text", "variable", "where"),
+    [
+        ('[egress_hosts]\n"A.test." = "192.0.2.1"\n"a.test" = "192.0.2.2"', "", ": egress_hosts"),
+        ("", '{"a.test": "192.0.2.1", "a.test": "192.0.2.2"}', "SPACEBOX_EGRESS_HOSTS"),
+        ("", '{"a.test": "192.0.2.2", "b.test": "192.0.2.1"}', None),
+    ],
+)
+def test_a_host_that_is_pinned_twice_is_warned_of(file, capsys, text, variable, where):
+    file.write_text(text)
+    settings = read_settings(file, {"SPACEBOX_EGRESS_HOSTS": variable}, {})
+    assert list(map(str, settings.egress_hosts["a.test"])) == ["192.0.2.2"]
+    said = capsys.readouterr().err
+    assert f"{where}: a.test is given twice" in said if where else not said
+
+
+def test_a_profile_that_json_repeats_is_warned_of(file, capsys):
+    profiles = '{"a": [], "a": [{"domain": "a.test", "domain": "b.test"}]}'
+    read_settings(file, {"SPACEBOX_EGRESS_PROFILES": profiles}, {})
+    assert re.findall(r"(\w+) is given twice", capsys.readouterr().err) == ["a", "domain"]
 
 
 def test_a_byte_that_is_not_utf_8_has_its_line_named(file):
@@ -93,6 +133,11 @@ def test_a_byte_that_is_not_utf_8_has_its_line_named(file):
         ),
         ('[egress_hosts]\na = "192.0.2.1"\nb = "nowhere"', {}, r"line 3: egress_hosts\[b\]"),
         ('listen = "https://localhost:1"', {}, "line 1: listen: https needs tls_cert_file"),
+        ('listen = "::1"', {}, "line 1: listen: .*in brackets"),
+        ('cluster_join = ["2001:db8::7"]', {}, "line 1: cluster_join.*in brackets"),
+        ("jail_uid_base = 65535", {}, "line 1: jail_uid_base: .* 65536"),
+        ("jail_uid_base = 4290772991", {}, "line 1: jail_uid_base: .* 4290772990"),
+        ('debian_suite = "noble"', {}, "line 1: debian_suite: must be a release of Debian"),
         ('tls_key_file = "key"', {}, "line 1: .*needs tls_cert_file"),
         ("", {"SPACEBOX_LISTEN": "8080"}, "SPACEBOX_LISTEN: must be HOST:PORT"),
         ("", {"SPACEBOX_ALLOW_EMULATON": "1"}, "did you mean SPACEBOX_ALLOW_EMULATION"),
@@ -112,6 +157,19 @@ def test_a_mistake_is_named(file, text, environ, message):
 )
 def test_loopback(listen, loopback):
     assert Settings(listen=listen).listens_on_loopback is loopback
+
+
+@pytest.mark.parametrize(
+    ("listen", "address"),
+    [
+        ("[::1]:0", ("::1", 0)),
+        ("::1:8080", ("::1", 8080)),
+        (":::8080", ("::", 8080)),
+        ("0:8080", ("0", 8080)),
+    ],
+)
+def test_whatever_a_socket_takes_may_be_listened_on(listen, address):
+    assert Settings(listen=listen).address == address
 
 
 def test_every_setting_is_documented():

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from spacebox.cli import repeats
+from spacebox.cli.output import say
 from spacebox.model import lines, tidying
 from spacebox.model.errors import HostError
 from spacebox.model.lines import Location
@@ -22,6 +24,9 @@ _PREFIX = "SPACEBOX_"
 _NOT_SETTINGS = ("home", "cache")
 # Kubernetes makes these for a Service whose name starts with spacebox.
 _SERVICE_LINK = re.compile(r"(.*_)?(port|service_host)(_.*)?")
+_TLS_FILES = ("tls_cert_file", "tls_key_file")
+_KEY_FILES = ("secret_key_file", "cluster_key_file")
+_TABLES = ("egress_hosts", "egress_profiles")
 _UNITS = re.compile(r"_(mib|seconds|file)$")
 
 
@@ -37,17 +42,27 @@ def load(flags: Mapping[str, object] | None = None) -> tuple[Paths, Settings]:
     return paths, read_settings(paths.settings, os.environ, flags or {})
 
 
+def load_despite_mistakes() -> tuple[Paths, Settings]:
+    """For work that a typo must not stop."""
+    paths = Paths.from_environment(os.environ)
+    try:
+        return paths, read_settings(paths.settings, os.environ, {})
+    except (HostError, OSError) as error:
+        say(f"{error}; carrying on with the default settings")
+        return paths, Settings()
+
+
 def read_settings(file: Path, environ: Mapping[str, str], flags: Mapping[str, object]) -> Settings:
     found = _from_file(file) | dict(_from_variables(environ))
     found |= {
         name: _named(value, f"--{name}") for name, value in flags.items() if value is not None
     }
     values = {name: given.value for name, given in found.items()}
-    for key in ("tls_cert_file", "tls_key_file"):  # A detached server has another directory.
+    for key in (*_TLS_FILES, *_KEY_FILES):  # A detached server has another directory.
         if isinstance(path := values.get(key), str) and path.strip():
-            values[key] = str(file.parent / os.path.expanduser(path.strip()))
+            values[key] = _anchored(key, os.path.expanduser(path.strip()), file.parent)
     try:
-        return Settings.model_validate(values)
+        settings = Settings.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
         message = problem["msg"].removeprefix("Value error, ")
@@ -58,6 +73,22 @@ def read_settings(file: Path, environ: Mapping[str, str], flags: Mapping[str, ob
         inner = [part for part in inner if part != "[key]"]
         where = found[str(name)].place(inner) if name else "settings"
         raise HostError(f"{where}{''.join(f'[{part}]' for part in inner)}: {message}") from None
+    for table in _TABLES:
+        if given := found.get(table):
+            for key in repeats.overridden(table, given.value):
+                say(f"{given.place(())}: {key} is given twice, and only the last counts")
+    return settings
+
+
+def _anchored(name: str, path: str, home: Path) -> str:
+    anchored = str(home / path)
+    # A server may be using the key in its working directory, and no other would open its secrets.
+    if name in _KEY_FILES and os.path.isfile(path):
+        nearby = str(Path(path).absolute())
+        if os.path.realpath(nearby) != os.path.realpath(anchored):
+            say(f"{name} depends on the working directory; write it as {nearby}")
+            return nearby
+    return anchored
 
 
 def _from_file(file: Path) -> dict[str, _Given]:
