@@ -1,5 +1,6 @@
 """What a program pays before its first request."""
 
+import os
 import subprocess
 import sys
 from functools import partial
@@ -16,8 +17,11 @@ PROGRAMS = (
 
 
 def run(scratch, quick):
+    # Both sides get bytecode, as an installed package has, whatever the environment says.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(scratch)}
+
     def python(arguments):
-        return milliseconds(partial(subprocess.check_output, [sys.executable, *arguments]))
+        return milliseconds(partial(subprocess.check_output, [sys.executable, *arguments], env=env))
 
     httpx, sdk, cli = in_turns(20, *(partial(python, each) for each in PROGRAMS))
     compare("`from spacebox import Sandbox`", sdk, "`import httpx`", httpx, at_most(1.5))

@@ -24,7 +24,7 @@ from spacebox.node.record import Record
 from spacebox.node.tether import Tether
 from spacebox.node.trust import AUTHORITY
 from spacebox.vmm import drivers, launch
-from spacebox.vmm.runtime import DEVICES, DISK, MEMORY, SCRATCH, Machine, VmError
+from spacebox.vmm.runtime import DEVICES, DISK, MEMORY, PAGES, SCRATCH, Machine, VmError
 
 log = structlog.get_logger()
 
@@ -190,7 +190,12 @@ class HostedSandbox:
             ) from error
         finally:
             self._waking = False
-        await asyncio.to_thread(files.remove_tree, self.directory / saved.SUSPENDED)
+        # Freeing its blocks is the slow part, and happens when we close it, behind the caller.
+        pages = (self.directory / saved.SUSPENDED / PAGES).open("rb")
+        try:
+            await asyncio.to_thread(files.remove_tree, self.directory / saved.SUSPENDED)
+        finally:
+            self._surroundings.tasks.create_task(asyncio.to_thread(pages.close))
 
     async def _back_to_sleep(self) -> None:
         """The saved memory is still good if the VM never wrote to its disk."""
