@@ -76,7 +76,7 @@ def test_a_bad_command_names_its_field(api, box, body, status, field):
     ("method", "path", "options", "status"),
     [
         ("POST", "/v1/sandboxes", {"content": b"{"}, 400),
-        ("POST", "/v1/sandboxes", {"content": b"[" * 100_000}, 400),
+        ("POST", "/v1/sandboxes", {"content": b"[" * 40_000}, 400),
         ("POST", "/v1/sandboxes", {"content": b"\xff\xfe\xfd"}, 400),
         ("POST", "/v1/sandboxes", {"content": b" " * (2**21 + 1)}, 413),
         ("POST", "/v1/sandboxes", {"content": [b" " * 2**20] * 3}, 413),

@@ -32,6 +32,7 @@ from spacebox.api.native import (
     websocket,
 )
 from spacebox.api.native.edge import Edge
+from spacebox.api.native.weighing import Weighing
 from spacebox.control.services import Services
 
 
@@ -57,6 +58,7 @@ def create_app(services: Services) -> FastAPI:
     proxy = ports.SessionProxy(services)
     for path in ports.PROXY_PATHS:
         app.router.routes += [Route(path, proxy), WebSocketRoute(path, proxy)]
+    app.add_middleware(Weighing)
     app.add_middleware(Edge, keys=services.keys)
     return app
 
