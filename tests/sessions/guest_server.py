@@ -27,10 +27,17 @@ class Handler(SimpleHTTPRequestHandler):
             self.rfile.read()
         elif self.path == "/garbage":
             self.wfile.write(b"this is no HTTP\r\n\r\n")
+        elif self.path.startswith("/head/"):
+            head = b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\nx: ".ljust(self.size - 4, b"x")
+            self.wfile.write(head + b"\r\n\r\n")
         elif self.path == "/cut":
             self.wfile.write(b"HTTP/1.1 200 OK\r\ncontent-length: 100\r\n\r\nhalf")
         else:
             super().do_GET()
+
+    @property
+    def size(self):
+        return int(self.path.rpartition("/")[2])
 
     def echo(self):
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
@@ -62,6 +69,10 @@ class Handler(SimpleHTTPRequestHandler):
             self.send_header("sec-websocket-protocol", offered.split(",")[0])
         self.end_headers()
         self.close_connection = True
+        if self.path.startswith("/announce/"):  # A message of that size, which never comes.
+            self.wfile.write(struct.pack(">BBQ", 130, 127, self.size))
+            self.rfile.read()
+            return
         if self.path == "/reload":
             before = Path("index.html").read_bytes()
             self.send_frame(1, b"watching")
