@@ -50,6 +50,26 @@ def test_results_are_rich(box):
     assert unasked.results[0].png.startswith(PNG)
 
 
+@pytest.mark.parametrize(
+    ("form", "limit", "code"),
+    [
+        ("data", 100_000, "import numpy, pandas; pandas.DataFrame(numpy.zeros((SIZE, 1), int))"),
+        ("json", 2**20, "['x' * (SIZE - 4)]"),
+        pytest.param(
+            "chart",
+            20_000,
+            "import matplotlib.pyplot as plt; plt.plot(range(SIZE)); plt.show()",
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["cells", "json", "points"],
+)
+def test_a_value_past_its_limit_is_shown_without_its_data(box, form, limit, code):
+    within, past = (box.run_code(code.replace("SIZE", str(n))) for n in (limit, limit + 1))
+    assert getattr(within.results[0], form)
+    assert (getattr(past.results[0], form), bool(past.results[0].text)) == (None, True)
+
+
 def test_an_error_carries_its_traceback(box):
     error = box.run_code("def culprit():\n    return 1 / 0\nculprit()").error
     assert (error.name, error.value) == ("ZeroDivisionError", "division by zero")
