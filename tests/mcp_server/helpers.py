@@ -41,7 +41,7 @@ class Model:
 
 
 @contextmanager
-def _model(transport, **options):
+def connected(transport, **options):
     with (
         start_blocking_portal() as portal,
         portal.wrap_async_context_manager(Client(transport, **options)) as client,
@@ -56,7 +56,7 @@ def _environment(server):
 def over_stdio(server, *flags, **options):
     command, *args = [*SPACEBOX, "mcp", *flags]
     started = StdioServerParameters(command=command, args=args, env=_environment(server))
-    return _model(started, **options)
+    return connected(started, **options)
 
 
 def over_http(url, token, **options):
@@ -69,7 +69,7 @@ def over_http(url, token, **options):
         ):
             yield streams
 
-    return _model(transport(), **options)
+    return connected(transport(), **options)
 
 
 @contextmanager
