@@ -23,13 +23,13 @@ from tests.support import Home, b64, detail, eventually, status
 KIB, MIB = 2**10, 2**20
 HEADROOM = 256 * MIB
 JSON = {"content-type": "application/json"}
+CONNECT = {"content-type": "application/connect+json"}
 UUID = "01900000-0000-7000-8000-000000000000"
 BOX = f"/v1/sandboxes/sbx_{UUID}"
 TEMPLATES = "/admin/api/v1/templates"
 BUILDS = f"{TEMPLATES}/missing/builds"
 SECRETS = "/v1/credential-references"
 PORT = 8100
-SOFT = pytest.mark.xfail(strict=True, reason="only a head that is still incomplete is measured")
 _serial = itertools.count()
 
 
@@ -283,13 +283,26 @@ def test_a_body_full_of_tiny_mistakes_is_refused(api, path, mib, shape, item):
     assert (refused.status_code, "50000 JSON values" in refused.text) == (413, True)
 
 
+def test_so_is_one_for_e2bs_api_or_its_agent(api, box):
+    body = json.dumps({"envVars": [1] * 500_000}).encode()
+    token = api.post(f"/sandboxes/{box.id}/connect", json={"timeout": 600}).json()[
+        "envdAccessToken"
+    ]
+    envd = {"e2b-sandbox-id": box.id, "x-access-token": token}
+    message = b"\0" + len(body).to_bytes(4) + body
+    for refused in (
+        api.post("/sandboxes", content=body, headers=JSON),
+        api.post("/process.Process/Start", content=message, headers=envd | CONNECT),
+    ):
+        assert "50000 JSON values" in refused.text
+
+
 def test_neither_text_nor_a_file_counts_as_values(api, box):
     assert api.request(**post(f"{BOX}/code/executions", code="," * MIB)).status_code == 404
     options = {"params": {"path": "/tmp/commas"}, "content": b"," * 60_000, "headers": JSON}
     assert api.put(f"/v1/sandboxes/{box.id}/files", **options).json()["bytes_written"] == 60_000
 
 
-@SOFT
 def test_a_whole_head_past_the_limit_is_refused(capped):
     def answer(size):
         head = b"GET /healthz HTTP/1.1\r\nx: ".ljust(size - 4, b"x") + b"\r\n\r\n"
@@ -422,7 +435,7 @@ def test_connections_to_ports(capped, api, proxy):
 
 @pytest.mark.parametrize(
     ("size", "answer"),
-    [(63 * KIB, 200), pytest.param(64 * KIB + 1, 502, marks=SOFT), (4 * MIB, 502)],
+    [(63 * KIB, 200), (64 * KIB + 1, 502), (4 * MIB, 502)],
 )
 def test_a_guests_response_head(api, proxy, size, answer):
     response = api.get(f"{proxy['attach']['url']}/head/{size}", headers=token_of(proxy))

@@ -1,10 +1,11 @@
 """Suspend, snapshots and forks, on any runtime."""
 
+import signal
 import time
 
 import pytest
 
-from spacebox import ConflictError, NotFoundError, Sandbox
+from spacebox import ConflictError, NotFoundError, Pools, Sandbox
 from spacebox.guest import trust_paths
 from spacebox.verify.checks import recovery
 from tests.lab.checking import passes
@@ -210,3 +211,24 @@ def test_a_pooled_vm_is_fresh_and_waits_at_no_cost(make_home):
     box.suspend()
     box.wake()
     assert len(seen) == 2
+
+
+@pytest.mark.parametrize("has_died", [False, True])
+def test_a_create_gets_its_network_from_a_pooled_vm_or_despite_it(lab, lab_server, has_died):
+    where = {"url": lab_server.url, "token": lab_server.token}
+    pool = Pools.set(1, **where)
+    try:
+        eventually(lambda: any(each.ready_slots for each in Pools.list(**where)), 280)
+        (waiting,) = lab_server.pooled
+        vmm = waiting.program
+        if has_died:
+            vmm.send(signal.SIGKILL)
+            eventually(lambda: not vmm.exists())
+        with lab_server.create(allow=[ALLOWED]) as box:
+            assert (lab_server.jail(box.id).program != vmm) == has_died
+            guest = Guest(box)
+            assert guest.get(f"https://{ALLOWED}").status == 200
+            assert guest.get(f"https://{FORBIDDEN}").status == 403
+    finally:
+        Pools.delete(pool.id, **where)
+        eventually(lambda: not lab_server.pooled)

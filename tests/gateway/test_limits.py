@@ -15,11 +15,12 @@ def test_a_request_may_have_256_headers_beside_its_host(lab, guest):
     assert [status(256), status(257), len(lab.a.requests)] == [200, 400, 1]
 
 
-def test_a_head_far_past_the_limit_is_not_passed_on(lab, guest):
+def test_a_head_past_the_limit_is_not_passed_on(lab, guest):
     guest.allow(ALLOWED)
     assert guest.get(URL, large="x" * 63 * 1024).status == 200
-    with suppress(OSError):  # The gateway may hang up before the guest has sent it all.
-        assert guest.get(URL, large="x" * 400_000).status == 400
+    for size in (64 * 1024, 400_000):
+        with suppress(OSError):  # The gateway may hang up before the guest has sent it all.
+            assert guest.get(URL, large="x" * size).status == 400
     assert len(lab.a.requests) == 1
 
 

@@ -13,9 +13,9 @@ from spacebox.api.native.edge import MAX_BODY_BYTES
 from spacebox.cli.tls import Identity
 from spacebox.model import names
 from spacebox.model.errors import HostError
+from spacebox.model.http1 import MAX_HEAD_BYTES
 from spacebox.model.settings import Settings
 
-MAX_HEAD_BYTES = 64 * 1024
 HEAD_SECONDS = 75
 # A client that takes no byte for this long is cut off, whether it stalled or vanished.
 DEAD_CLIENT_SECONDS = 300
@@ -33,10 +33,16 @@ class _BoundedHead(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         if self._head_bytes is not None:
-            self._head_bytes += len(data)
-        super().data_received(data)
-        if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
+            room = MAX_HEAD_BYTES - self._head_bytes
+            allowed, data = data[:room], data[room:]
+            self._head_bytes += len(allowed)
+            super().data_received(allowed)
+        if self.transport.is_closing():
+            return
+        if self._head_bytes == MAX_HEAD_BYTES:
             self.send_400_response(f"the request's head is larger than {MAX_HEAD_BYTES} bytes")
+        elif data:
+            super().data_received(data)
 
     def on_message_begin(self) -> None:
         super().on_message_begin()

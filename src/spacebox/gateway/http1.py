@@ -18,8 +18,7 @@ from spacebox.gateway.messages import (
 )
 from spacebox.gateway.refusals import MalformedError
 from spacebox.gateway.streams import Stream
-
-MAX_HEAD_BYTES = 64 * 1024
+from spacebox.model.http1 import BoundedConnection
 
 
 class Http1:
@@ -27,7 +26,7 @@ class Http1:
 
     def __init__(self, stream: Stream, role: Any) -> None:
         self.stream = stream
-        self._h11 = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)
+        self._h11 = BoundedConnection(role)
         self._chunked = False
 
     def start_next(self) -> bool:

@@ -73,4 +73,4 @@ def _check_host() -> None:
     if missing := requirements.missing_to_build():
         raise HostError(f"this host lacks {', '.join(missing)}")
     if fix := requirements.subordinate_ids_fix():
-        raise HostError(f"this user has no subordinate ids to build an image with; fix: {fix}")
+        raise HostError(f"this user lacks subordinate ids to build an image with; fix: {fix}")

@@ -18,6 +18,7 @@ from spacebox.api.e2b import (
 from spacebox.api.e2b.edge import E2bEdge
 from spacebox.api.e2b.errors import GUEST_ROOTS, not_offered
 from spacebox.api.native.errors import PASS_TO_THE_EDGE
+from spacebox.api.native.weighing import Weighing
 from spacebox.control.services import Services
 
 _ROOTS = {
@@ -45,6 +46,7 @@ def create_app(services: Services) -> ASGIApp:
         methods=["GET", "POST", "PUT", "PATCH", "DELETE"],
         include_in_schema=False,
     )
+    app.add_middleware(Weighing)
     app.add_middleware(E2bEdge, keys=services.keys)
     return app
 

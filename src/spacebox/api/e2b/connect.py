@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 
+from spacebox.api.native.weighing import Tally
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.values import MIB
 
@@ -39,8 +40,9 @@ async def messages(body: AsyncIterable[bytes], shape: type[M]) -> AsyncIterator[
                 raise InvalidRequestError("a message must be uncompressed JSON of at most 2 MiB")
             if len(buffer) < (end := _PREFIX.size + size):
                 break
+            Tally().admit(text := bytes(buffer[_PREFIX.size : end]))
             try:
-                yield shape.model_validate_json(buffer[_PREFIX.size : end])
+                yield shape.model_validate_json(text)
             except ValidationError as error:
                 first = error.errors()[0]
                 problem = {**first, "loc": ("body", *first["loc"])}

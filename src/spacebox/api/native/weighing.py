@@ -28,6 +28,11 @@ class Tally:
             self._in_string ^= len(parts) % 2 == 0
         self.values += sum(map(piece.count, (b",", b"[", b"{")))
 
+    def admit(self, piece: bytes) -> None:
+        self.add(piece)
+        if self.values > MAX_VALUES:
+            raise errors.invalid(413, f"the body holds more than {MAX_VALUES} JSON values")
+
 
 class Weighing:
     def __init__(self, app: ASGIApp) -> None:
@@ -40,9 +45,7 @@ class Weighing:
             message = await receive()
             # The route is known by the time that it reads. Those that stream have no such field.
             if getattr(scope.get("route"), "body_field", None):
-                tally.add(message.get("body", b""))
-                if tally.values > MAX_VALUES:
-                    raise errors.invalid(413, f"the body holds more than {MAX_VALUES} JSON values")
+                tally.admit(message.get("body", b""))
             return message
 
         await self._app(scope, receive_within_limit, send)

@@ -7,8 +7,9 @@ from contextlib import suppress
 import h11
 from starlette.types import Receive, Scope, Send
 
-from spacebox.api.proxy.relay import MAX_HEAD_BYTES, Relayed, values, without
+from spacebox.api.proxy.relay import Relayed, values, without
 from spacebox.model.errors import InvalidRequestError, UpstreamError
+from spacebox.model.http1 import BoundedConnection
 from spacebox.model.node import Tunnel
 from spacebox.model.tasks import first
 
@@ -19,7 +20,7 @@ _EVENTS_PER_TURN = 64
 async def relay(
     tunnel: Tunnel, relayed: Relayed, scope: Scope, receive: Receive, send: Send
 ) -> None:
-    guest = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD_BYTES)
+    guest = BoundedConnection(h11.CLIENT)
     headers = [*relayed.request_headers, (b"connection", b"close")]
     if values(scope["headers"], b"transfer-encoding"):
         headers.append((b"transfer-encoding", b"chunked"))

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 Headers = list[tuple[bytes, bytes]]
 
-MAX_HEAD_BYTES = 64 * 1024
 _HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"proxy-connection", b"te", b"trailer", b"transfer-encoding"),
     *(b"upgrade", b"proxy-authenticate", b"proxy-authorization", b"expect"),
