@@ -285,10 +285,8 @@ def test_a_body_full_of_tiny_mistakes_is_refused(api, path, mib, shape, item):
 
 def test_so_is_one_for_e2bs_api_or_its_agent(api, box):
     body = json.dumps({"envVars": [1] * 500_000}).encode()
-    token = api.post(f"/sandboxes/{box.id}/connect", json={"timeout": 600}).json()[
-        "envdAccessToken"
-    ]
-    envd = {"e2b-sandbox-id": box.id, "x-access-token": token}
+    connected = api.post(f"/sandboxes/{box.id}/connect", json={"timeout": 600}).json()
+    envd = {"e2b-sandbox-id": box.id, "x-access-token": connected["envdAccessToken"]}
     message = b"\0" + len(body).to_bytes(4) + body
     for refused in (
         api.post("/sandboxes", content=body, headers=JSON),

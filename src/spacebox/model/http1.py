@@ -5,6 +5,7 @@ from typing import Any
 import h11
 
 MAX_HEAD_BYTES = 64 * 1024
+_FRAMING_BYTES = len("HTTP/1.1 200 \r\n\r\n")
 
 
 class BoundedConnection(h11.Connection):
@@ -17,6 +18,7 @@ class BoundedConnection(h11.Connection):
         event = super().next_event()
         if isinstance(event, h11.Request | h11.Response | h11.InformationalResponse):
             line = event.target if isinstance(event, h11.Request) else event.reason
-            if len(line) + sum(len(k) + len(v) + 4 for k, v in event.headers) > MAX_HEAD_BYTES:
+            fields = sum(len(name) + len(value) + 4 for name, value in event.headers)
+            if _FRAMING_BYTES + len(line) + fields > MAX_HEAD_BYTES:
                 raise h11.RemoteProtocolError("the head is too large", 431)
         return event
