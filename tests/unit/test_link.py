@@ -9,6 +9,8 @@ import pytest
 
 from spacebox import RateLimitedError, SpaceboxError, UnavailableError
 from spacebox.guest import wire
+from spacebox.model.ids import new_id
+from spacebox.model.settings import Settings
 from spacebox.node.agent import Agent
 from spacebox.node.files import GuestFiles
 from spacebox.node.link import MAX_REQUESTS, AgentFaultError, AgentLink
@@ -70,6 +72,16 @@ def test_half_a_reply_from_the_last_epoch_is_skipped():
     stale = wire.encode(1, {"old": True}, bytes(1000))[:500]
     frame, _ = converse(reply({"new": True}), ping, stale=stale)
     assert frame.header == {"new": True}
+
+
+def test_a_guest_that_refuses_a_queued_identity_is_given_up():
+    async def use(agent):
+        agent.introduce(new_id("sbx"), "certificates", Settings())
+        await ping(agent)
+
+    refusal = reply({"error": {"code": "internal", "message": "no", "details": {}}})
+    _, served = converse(lambda frame: refusal(frame) * (frame.header["op"] == "init"), use)
+    assert "refused its new identity" in str(served)
 
 
 def test_a_flood_in_place_of_a_greeting_is_cut_off():

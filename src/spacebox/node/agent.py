@@ -121,13 +121,16 @@ class Agent:
 
         `name` ends in a UUID.
         """
-        self.introduce(name, certificates, settings)
-        await self.renewed()
+        await self.outcome(self._first_init(name, certificates, settings))
 
     def introduce(self, name: str, certificates: str, settings: Settings) -> None:
         """The same, but only queued. Whatever is asked later queues behind it."""
-        trust = {"certificates": certificates, "certificate_link": LINK_NAME}
-        self._renewal = self._init(name, settings, **trust)
+
+        def check(reply: asyncio.Future[wire.Frame]) -> None:
+            if not reply.exception() and "error" in reply.result().header:
+                self.link.condemn("the agent refused its new identity")
+
+        self._first_init(name, certificates, settings).add_done_callback(check)
 
     def renew(self, name: str, settings: Settings) -> None:
         """The same for a guest that has run before, whose commands are then thawed."""
@@ -136,6 +139,11 @@ class Agent:
     async def renewed(self) -> None:
         if self._renewal:
             await self.outcome(self._renewal)
+
+    def _first_init(
+        self, name: str, certificates: str, settings: Settings
+    ) -> asyncio.Future[wire.Frame]:
+        return self._init(name, settings, certificates=certificates, certificate_link=LINK_NAME)
 
     def _init(self, name: str, settings: Settings, **trust: str) -> asyncio.Future[wire.Frame]:
         machine_id = name[-36:].replace("-", "")

@@ -45,6 +45,8 @@ class Launched:
     machine: Machine
     agent: Agent
     record: Record
+    # What it is to trust, if it has yet to be introduced.
+    certificates: str | None = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class Launcher:
         template, manifest = await self._resolve(spec)
         vm, mounts = VmSpec(spec.id, directory, spec.shape), spec.datasets
         mode: BootMode = "snapshot"
+        pooled = None
         try:
             warm = None if mounts else take(template, spec.shape)
             pooled = await self._take_over(warm, vm)
@@ -100,7 +103,8 @@ class Launcher:
             boot=self._describe(mode, manifest.digest, mounts),
             compatibility=self.equipment.runtime.compatibility,
         )
-        return Launched(machine, agent, record)
+        # A pooled VM answered the same just before its pause, so only its first command need wait.
+        return Launched(machine, agent, record, self.certificates(directory) if pooled else None)
 
     async def start(self, sandbox_id: str, directory: Path, record: Record) -> Launched:
         """Boot from the sandbox's own disk."""
@@ -183,8 +187,6 @@ class Launcher:
                 log.warning("a pooled VM had failed", why=error.message)
                 await jail.destroy()
                 return None
-            # It answered the same just before its pause, so only its first command need wait.
-            warm.agent.introduce(vm.name, self.certificates(vm.directory), self.settings)
             on_failure.pop_all()
         return machine, warm.agent
 

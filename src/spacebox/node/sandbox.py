@@ -98,6 +98,8 @@ class HostedSandbox:
             launched.agent.link.close(UnavailableError("the VM is gone"))
             await self._free_vm()
             raise
+        if launched.certificates:  # Only now, or the time that it carries would be stale.
+            launched.agent.introduce(self.id, launched.certificates, self._surroundings.settings)
         self._tether.hold(launched.machine, launched.agent, paused=False)
 
     async def adopt(self) -> None:
