@@ -295,6 +295,13 @@ def test_so_is_one_for_e2bs_api_or_its_agent(api, box):
         assert "50000 JSON values" in refused.text
 
 
+def test_so_is_a_websocket_frame_from_someone_with_no_token(capped, api, box):
+    made = session(api, box, "terminal")
+    with socket_for(capped, made, additional_headers={}) as client:
+        client.send(json.dumps({"type": "attach", "token": [[]] * 400_000}))
+        assert "50000 JSON values" in client.recv(60)
+
+
 def test_neither_text_nor_a_file_counts_as_values(api, box):
     assert api.request(**post(f"{BOX}/code/executions", code="," * MIB)).status_code == 404
     options = {"params": {"path": "/tmp/commas"}, "content": b"," * 60_000, "headers": JSON}

@@ -7,6 +7,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from spacebox.api.native import fields
 from spacebox.api.native.events import wire_event
+from spacebox.api.native.weighing import MAX_VALUES, Tally
 
 
 class Attach(fields.Body):
@@ -64,6 +65,9 @@ async def receive_any(socket: WebSocket) -> Frame | bytes:
         raise WebSocketDisconnect
     if message.get("text") is None:
         return bytes(message["bytes"])
+    (tally := Tally()).add(message["text"].encode())
+    if tally.values > MAX_VALUES:
+        raise FrameError("attach_frame_invalid", f"the frame has over {MAX_VALUES} JSON values")
     try:
         return _FRAMES.validate_json(message["text"])
     except ValidationError as error:
