@@ -16,9 +16,9 @@ from pathlib import Path
 
 from spacebox.verify.lab.namespaces import leave_the_hosts_network
 from tests.soak.client import MEMORY_MIB, Client
-from tests.support import Home, eventually, status
+from tests.support import Home, eventually, open_files, status
 
-# The last server lives for this share of the run, so that a leak has time to show in it.
+# The last server and gateway live for this share of the run, so that a leak has time to show.
 _CALM_SHARE = 0.3
 _MEMORY_GROWTH = 1.5
 _DISK_GROWTH_MIB = 1
@@ -29,9 +29,9 @@ class Chaos:
         self.home, self.random = home, random.Random(seed)
         self.strikes, self.killed = Counter(), Counter()
 
-    def strike(self, *, spare_the_server):
-        blows = [self.vmm, self.vmm, self.gateway, *[self.server] * (not spare_the_server)]
-        blow = self.random.choice(blows)
+    def strike(self, *, only_vmms):
+        blows = [self.vmm, self.vmm, self.gateway, self.server]
+        blow = self.vmm if only_vmms else self.random.choice(blows)
         self.strikes[blow.__name__] += bool(blow())
 
     def server(self):
@@ -39,20 +39,30 @@ class Chaos:
         return self.home.start()
 
     def gateway(self):
-        return self._kill(self.home.gateway)
+        if program := _program_of(self.home.gateway):
+            program.send(signal.SIGKILL)
+        return program
 
     def vmm(self):
         """Not one that is being created: its client has no id by which to excuse that."""
         settled = [each.id for each in self.home.sandboxes() if each.name and each.runtime]
-        if settled:
-            self.killed[victim := self.random.choice(settled)] += 1
-            return self._kill(self.home.jail(victim))
-        return False
-
-    def _kill(self, jail):
-        if program := jail and jail.program:
+        if program := settled and _program_of(self.home.jail(box := self.random.choice(settled))):
+            self.killed[box] += 1
             program.send(signal.SIGKILL)
         return program
+
+
+def _program_of(jail):
+    return jail and jail.program
+
+
+def _descriptors(pid):
+    """Connections count, but not the shared bases that the server caches."""
+    return sum(not each.startswith("/memfd:memory") for each in open_files(pid))
+
+
+def _memory_mib(pid):
+    return int(status(pid)["VmRSS"].split()[0]) // 1024
 
 
 def footprint(home):
@@ -60,12 +70,17 @@ def footprint(home):
     files = (path for path in home.paths.home.rglob("*") if path.is_file())
     kept = (home.paths.database.name, home.paths.server_log.name)
     blocks = sum(path.stat().st_blocks for path in files if not path.name.startswith(kept))
+    pids = {"server": home.process.pid, "gateway": home.gateway.program.pid}
     return {
         "jails": home.jailed_programs(),
-        "descriptors": len(home.descriptors()),
-        "memory_mib": int(status(home.process.pid)["VmRSS"].split()[0]) // 1024,
+        "descriptors": {name: _descriptors(pid) for name, pid in pids.items()},
+        "memory_mib": {name: _memory_mib(pid) for name, pid in pids.items()},
         "disk_mib": blocks // 2048,
     }
+
+
+def grew(before, after, factor=1):
+    return [name for name in before if after[name] > before[name] * factor]
 
 
 def warm_up(home):
@@ -86,13 +101,14 @@ def soak(home, options):
             while (elapsed := time.monotonic() - began) < seconds:
                 if wait(jobs, chaos.random.uniform(5, 25), FIRST_EXCEPTION).done:
                     break
-                chaos.strike(spare_the_server=elapsed > seconds * (1 - _CALM_SHARE))
+                chaos.strike(only_vmms=elapsed > seconds * (1 - _CALM_SHARE))
         finally:
             stop.set()
     print("killed:", dict(chaos.strikes))
     print("done:", dict(sum((client.done for client in clients), Counter())))
     for job in jobs:
         job.result()
+    assert len(+chaos.strikes) == 3, "the run was too short to kill one of each"
 
     requests = [json.loads(line) for line in home.log.splitlines() if '"request"' in line]
     statuses = Counter(each["status"] for each in requests)
@@ -100,12 +116,14 @@ def soak(home, options):
     assert statuses[202], "the log names no requests, so it proves nothing"
     assert not statuses[500]
     assert not home.sandboxes()
-    eventually(lambda: len(home.descriptors()) <= before["descriptors"])
     home.delete_all_and_check()
     print("before:", before)
-    print("after: ", after := footprint(home))
+    try:  # The clients' idle connections have to time out.
+        eventually(lambda: not grew(before["descriptors"], footprint(home)["descriptors"]), 120)
+    finally:
+        print("after: ", after := footprint(home))
     assert after["jails"] <= before["jails"]
-    assert after["memory_mib"] <= before["memory_mib"] * _MEMORY_GROWTH
+    assert not grew(before["memory_mib"], after["memory_mib"], _MEMORY_GROWTH)
     assert after["disk_mib"] <= before["disk_mib"] + _DISK_GROWTH_MIB
 
 
@@ -118,7 +136,8 @@ def main():
     if os.geteuid() != 0:
         sys.exit("The soak needs root, for its network namespace and its guests' taps.")
     leave_the_hosts_network()
-    home = Home(Path(tempfile.mkdtemp(prefix="soak-", dir="/var/tmp")), log_format="json").start()
+    place = Path(tempfile.mkdtemp(prefix="soak-", dir="/var/tmp"))
+    home = Home(place, log_format="json", log_file_mib=4096).start()  # No 500 is rotated away.
     print("If it fails, the server's log stays in", home.paths.home, flush=True)
     try:
         soak(home, options)

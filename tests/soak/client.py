@@ -2,12 +2,14 @@
 
 import random
 import threading
+import time
 from collections import Counter
 
 from spacebox import Limits, NotFoundError, Sandbox, SpaceboxError
 
 MEMORY_MIB = 256
 _FILES = 6
+_RECOVERY_SECONDS = 600
 _NUMBERED = "for n in $(seq {rounds}); do seq $((n * 1000)) $((n * 1000 + 999)); sleep 0.2; done"
 
 
@@ -52,15 +54,18 @@ class Client:
             [chore] = self._random.choices(list(chores), chores.values())
             self._attempt(chore)
         self._attempt(self._check_files)
+        self._attempt(self._hear_from_the_gateway)
         self._box.delete()
 
     def _attempt(self, chore):
+        deadline = time.monotonic() + _RECOVERY_SECONDS
         while True:
             try:
                 chore()
             except SpaceboxError as error:
                 if error.status == 500 or not self._was_killed():
                     raise
+                require(time.monotonic() < deadline, f"{self._name} never came back: {error}")
                 chore = self._recover
             else:
                 self.done[chore.__name__.strip("_")] += 1
@@ -140,6 +145,10 @@ class Client:
         status = self._box.run(curl.split()).stdout
         require(status in ("403", "000"), f"{self._name} was not denied, but got {status}")
         self.done["refused by the gateway"] += status == "403"
+        return status
+
+    def _hear_from_the_gateway(self):
+        require(self._be_denied() == "403", f"the gateway never came back for {self._name}")
 
     def _suspend_mid_stream(self):
         self._stream(lambda: (self._box.suspend(), self._box.wake()))
