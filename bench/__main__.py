@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 from bench import report
@@ -24,9 +25,17 @@ parser.add_argument("--quick", action="store_true", help="smaller crowds and tra
 options = parser.parse_args()
 if os.geteuid() != 0:
     sys.exit("The peers and the gateway run in network namespaces, so this needs root.")
+os.environ["SPACEBOX_RUNTIME"] = "qemu"  # The floor knows how to start only that bare.
 with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
     runtime = Workshop(Paths(Path(scratch), CACHE), Settings(runtime="qemu")).equip().runtime
+failed = []
 for name in options.only or PARTS:
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
-        importlib.import_module(f"bench.{name}").run(Path(scratch), options.quick)
+    try:
+        with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
+            importlib.import_module(f"bench.{name}").run(Path(scratch), options.quick)
+    except Exception:  # The other parts' rows are still worth having.
+        traceback.print_exc()
+        failed.append(name)
 report.print_table(runtime)
+if failed:
+    sys.exit(f"Rows are missing, because these parts failed: {', '.join(failed)}")

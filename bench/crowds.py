@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -20,11 +21,12 @@ IDLE_SECONDS = 30
 BATCHES = 4
 
 
-def at_once(home, count, job):
+def at_once(home, count, job, **options):
     """Each job gets a new sandbox. Returns the outcomes of those that failed, or were wrong."""
 
     async def one(number):
-        return await job(await AsyncSandbox.create(url=home.url, token=home.token), number)
+        box = await AsyncSandbox.create(url=home.url, token=home.token, **options)
+        return await job(box, number)
 
     async def gather():
         return await asyncio.gather(*map(one, range(count)), return_exceptions=True)
@@ -41,11 +43,18 @@ def warm_commands(box):
     return [milliseconds(partial(echo, box)) for _ in range(60)][10:]
 
 
+def failures(outcomes, work, result):
+    for each in outcomes[:3]:
+        print(repr(each), file=sys.stderr)
+    alone(work, f"{len(outcomes)} {result}", "0", met=not outcomes)
+
+
 def burst(home, count):
     box = home.create()
     by_itself = warm_commands(box)
-    failed = at_once(home, count - 1, greet)
-    alone(f"{count} created in a burst", f"{len(failed)} failed", "0", met=not failed)
+    # Creates that may wait take turns in the SDK. These all reach the server at once.
+    failed = at_once(home, count - 1, greet, wait_for_capacity=0)
+    failures(failed, f"{count} created in a burst", "failed")
     before = cpu_ticks(home.process.pid)
     time.sleep(IDLE_SECONDS)
     share = 100 * (cpu_ticks(home.process.pid) - before) / os.sysconf("SC_CLK_TCK") / IDLE_SECONDS
@@ -71,8 +80,7 @@ def jobs(home, floor, count):
             runs = [COMMAND] * 2 * FITS
             taken = milliseconds(lambda runs=runs: list(threads.map(floor.restore_and_run, runs)))
         bare.append(1000 * len(runs) / taken)
-    work = f"{count:,} jobs on a host that fits {FITS}"
-    alone(work, f"{len(failed)} failed or wrong", "0", met=not failed)
+    failures(failed, f"{count:,} jobs on a host that fits {FITS}", "failed or wrong")
     compare("Their rate", ours, "The bare VMM", bare, at_least(0.8), "jobs/s")
 
 
@@ -107,9 +115,10 @@ def run(scratch, quick):
     # Idle guests touch little of what they are promised.
     with closing(Home(scratch / "burst", memory_overcommit=8).start()) as home:
         burst(home, 100 // scale)
-    small = partial(Home, max_sandboxes=FITS, runtime="qemu")
+    small = partial(Home, max_sandboxes=FITS)
+    with closing(small(scratch / "jobs").start()) as home:
+        jobs(home, Floor(home, scratch), 1000 // scale)
     with closing(small(scratch / "a").start()) as one, closing(small(scratch / "b").start()) as two:
-        jobs(one, Floor(one, scratch), 1000 // scale)
         put_to_sleep(one, 100 // scale)
         put_to_sleep(two, 1000 // scale)
         sleepers([one, two])

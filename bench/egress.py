@@ -26,13 +26,13 @@ SPEED = [
     "-o",
     "/dev/null",
     "-w",
-    "%{size_download} %{time_starttransfer} %{time_total}",
+    "%{size_download} %{time_total}",
 ]
 
 
 def _mib_per_second(printed):
-    size, began, ended = map(float, printed.split())
-    return size / 2**20 / (ended - began)
+    size, seconds = map(float, printed.split())
+    return size / 2**20 / seconds
 
 
 def _download(box, url):
@@ -153,7 +153,6 @@ def run(scratch, quick):
             _start(stack, argv, stdout=subprocess.PIPE).stdout.readline()
         stack.enter_context(lab.host.entered())
         settings = {
-            "runtime": "qemu",
             "egress_hosts": {NAME: ADDRESS},
             "egress_mib_per_second": 100_000,
         }

@@ -84,4 +84,5 @@ def gibibyte(name, pid, work):
     Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets the peak.
     before = memory("VmRSS")
     assert work() == 2**30
-    compare(f"Peak memory, 1 GiB {name}", [memory("VmHWM")], "Before", [before], unit="MiB")
+    peak = [memory("VmHWM")]
+    compare(f"Peak memory, 1 GiB {name}", peak, "Before", [before], at_most(1.5), "MiB")

@@ -17,7 +17,7 @@ def bench(
     vcpu: Vcpu = None,
     memory: Memory = None,
     rounds: Annotated[int, typer.Option(min=1, max=1000, help="Sandboxes to time.")] = 10,
-    mib: Annotated[int, typer.Option(min=1, max=2048, help="The size of each transfer.")] = 64,
+    mib: Annotated[int, typer.Option(min=1, max=1024, help="The size of each transfer.")] = 64,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure how quick your server is, from here. It uses one sandbox at a time."""
