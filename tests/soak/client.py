@@ -63,7 +63,7 @@ class Client:
             try:
                 chore()
             except SpaceboxError as error:
-                if error.status == 500 or not self._was_killed():
+                if error.code == "internal" or not self._was_killed():
                     raise
                 require(time.monotonic() < deadline, f"{self._name} never came back: {error}")
                 chore = self._recover

@@ -1,11 +1,15 @@
 import mmap
 import os
+import subprocess
 from ctypes import addressof, c_char
 from pathlib import Path
 
-from spacebox.node.saved import checksum
+import pytest
+
+from spacebox.node.saved import checksum, store_memory
 from spacebox.vmm import pages
 from spacebox.vmm.pages import PAGE
+from spacebox.vmm.runtime import VmError
 
 
 def test_only_the_pages_that_differ_are_stored_and_they_go_back(tmp_path):
@@ -38,3 +42,15 @@ def test_a_checksum_ignores_holes_but_not_what_appears_in_one(tmp_path):
     assert checksum(sparse) == checksum(dense)
     dense.write_bytes(content[: 2**21] + b"x" + content[2**21 + 1 :])
     assert checksum(sparse) != checksum(dense)
+
+
+@pytest.mark.parametrize("reaping", [0, os.WNOWAIT], ids=["gone", "a zombie"])
+def test_a_vmm_that_dies_while_it_is_saved_is_no_fault_of_the_host(tmp_path, reaping):
+    (folder := tmp_path / "saved").mkdir()
+    with subprocess.Popen(["true"]) as vmm:
+        os.waitid(os.P_PID, vmm.pid, os.WEXITED | reaping)
+        ranges = pages.private_ranges(vmm.pid, 0, PAGE)
+        with pytest.raises(VmError, match="the VM ended"):
+            store_memory(
+                tmp_path, pages.Changes(Path(f"/proc/{vmm.pid}/mem"), 0, ranges), PAGE, folder
+            )

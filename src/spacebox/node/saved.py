@@ -77,7 +77,10 @@ def store_memory(directory: Path, changes: pages.Changes, size: int, folder: Pat
         files.create_sparse(base, size)
         base.chmod(0o444)
     files.link_or_copy(base, folder / MEMORY)
-    pages.pack(changes, base, folder / PAGES)
+    try:
+        pages.pack(changes, base, folder / PAGES)
+    except (ProcessLookupError, FileNotFoundError):  # It is read through /proc.
+        raise VmError("the VM ended while its memory was being saved") from None
     with (directory / STATE).open("rb") as written:  # A copy, since the VMM can still write there.
         if not 0 < len(state := written.read(_MAX_DEVICES_BYTES)) < _MAX_DEVICES_BYTES:
             raise VmError("the VMM did not save the state of its devices")
