@@ -383,6 +383,20 @@ def test_an_organizations_templates_and_the_releases_of_one(capped, tenant):
 
 
 @pytest.mark.slow
+def test_an_organizations_datasets(capped, tenant):
+    def put(name):
+        return tenant.put(f"/v1/datasets/{name}", content=bytes(10240))
+
+    put("first").raise_for_status()
+    copy_row(capped, "datasets", "name = 'first'", 998, key="'copy' || n", name="'copy' || n")
+    assert put("last").is_success
+    refused = put("more")
+    assert (refused.status_code, "1000 datasets" in refused.text) == (412, True)
+    assert put("last").is_success  # Replacing one needs no room.
+    capped.query("DELETE FROM datasets WHERE key LIKE 'copy%'")
+
+
+@pytest.mark.slow
 def test_warm_pools(api):
     *_, refused = (api.request(**pool(disk_mib=16 + number)) for number in range(101))
     assert (refused.status_code, "100 pools" in refused.text) == (412, True)

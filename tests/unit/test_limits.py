@@ -3,8 +3,15 @@
 import os
 from contextlib import closing
 
+import pytest
+
+from spacebox import BuildError
 from spacebox.control.build_runner import _Log
 from spacebox.guest.watches import Tree
+from spacebox.images.plan import Planner
+from spacebox.images.templates import Config
+from spacebox.model.recipe import Step
+from spacebox.node.equipment import host_arch
 
 
 def test_a_watch_keeps_so_many_unread_events_and_says_that_it_lost_the_rest(tmp_path):
@@ -26,3 +33,15 @@ def test_a_builds_log_ends_at_its_limit_and_says_so():
     log.add("yz")
     log.add("more")
     assert log.take() == "y\n==> the log is full, and the rest is left out\n"
+
+
+@pytest.mark.parametrize(("count", "value"), [(256, ""), (1, "x" * 32_700)], ids=["many", "long"])
+def test_a_stage_has_only_so_many_variables(count, value):
+    def plan(steps):
+        variables = ({f"V{step}_{n}": value for n in range(count)} for step in range(steps))
+        steps = [Step(env={"vars": each}) for each in variables]
+        return Planner(Config(user="root", env={}), {}, host_arch(), "dockerfile").plan(steps)
+
+    assert len(plan(7).config.env) >= 7 * count
+    with pytest.raises(BuildError, match="2048 variables, of 262144 bytes"):
+        plan(9)
