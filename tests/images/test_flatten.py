@@ -1,15 +1,19 @@
 """Layers become a squashfs, in real jails."""
 
 import asyncio
+import io
 import itertools
 import os
+import random
 import subprocess
 import tarfile
 import time
+import zlib
 
 import pytest
 
 from spacebox.host.jail import Jail
+from spacebox.images.debian import squashfs_command
 from spacebox.images.oci.convert import Converter
 from spacebox.model.errors import HostError, InvalidRequestError
 from spacebox.model.settings import Settings
@@ -225,6 +229,36 @@ def test_a_damaged_base_is_not_taken_for_an_empty_one(flatten, tmp_path):
     base.chmod(0o444)
     with pytest.raises(HostError, match="sqfs2tar"):
         flatten([file("a")], base=base)
+
+
+def test_a_base_that_is_damaged_within_a_file_is_not_blamed_on_the_layers(flatten):
+    base = flatten([file("sound", bytes(range(256)) * 64), file("z", b"spacebox" * MIB)])
+    base.chmod(0o644)
+    base.write_bytes(base.read_bytes().replace(b"spacebox\x08\0", b"spacebox\xff\xff"))
+    with pytest.raises(HostError, match="sqfs2tar: z: "):
+        flatten([file("a")], base=base)
+
+
+def test_a_refusal_midway_through_the_base_is_not_blamed_on_its_reader(flatten):
+    base = flatten([file("a", bytes(8 * MIB))])
+    with pytest.raises(InvalidRequestError, match="max_image_mib"):
+        flatten([file("b")], base=base, max_image_mib=1)
+
+
+def test_built_in_images_keep_files_that_differ_only_at_their_ends(tmp_path):
+    """Such files set off a race in mksquashfs, so one sound image would prove little."""
+    draw = random.Random(0).randbytes
+    start = draw(256 * 1024)
+    tar = layer(*(file(f"{n:03}", start + draw(100_000)) for n in range(100)))
+    for _ in range(20):
+        subprocess.run([*squashfs_command("-", tmp_path / "image"), "-tar"], input=tar, check=True)
+        read = subprocess.run(["sqfs2tar", tmp_path / "image"], capture_output=True, check=True)
+        assert contents(read.stdout) == contents(tar)
+
+
+def contents(tar):
+    with tarfile.open(fileobj=io.BytesIO(tar)) as opened:
+        return {each.name: zlib.crc32(opened.extractfile(each).read()) for each in opened}
 
 
 @pytest.mark.parametrize("jails", [1, 2])

@@ -127,6 +127,8 @@ class Debian:
 
 def squashfs_command(source: str | Path, image: Path) -> list[str | Path]:
     options = ["-comp", "lz4", "-noappend", "-no-progress", "-quiet", "-root-mode", "755"]
+    # Before 4.7, a race in the search for duplicates can damage a file, and nothing is said.
+    options.append("-no-duplicates")
     return [programs.require("mksquashfs"), source, image, *options]
 
 

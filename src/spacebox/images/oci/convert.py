@@ -155,6 +155,9 @@ def _verdict(report: IO[bytes], outcomes: Mapping[str, Outcome]) -> ImageConfig:
     """The flattener has read a stranger's bytes, so its report is trusted no more than they are."""
     written = os.pread(report.fileno(), manifests.MAX_DOCUMENT_BYTES, 0)
     said = manifests.load(written) if outcomes["flattener"].status == 0 else {}
+    # A base that can't be read is the host's fault, though the flattener sees only a short tar.
+    if (base := outcomes.get("sqfs2tar")) and base.status == 1 and "Broken pipe" not in base.said:
+        raise HostError(f"the image beneath could not be read by sqfs2tar: {base.said}")
     if refusal := manifests.member(said, "refusal", dict, {}):
         message = errands.printable(manifests.member(refusal, "message", str)[:2000])
         limit = manifests.member(refusal, "limit", str, "")[:32]

@@ -20,7 +20,8 @@ def options(processors: int) -> list[str]:
         *("-tar", "-comp", "lz4", "-noappend", "-no-progress", "-quiet", "-exit-on-error"),
         *("-processors", str(processors), "-mem", "128M"),
         *("-mkfs-time", "0", "-root-mode", "755", "-root-uid", "0", "-root-gid", "0"),
-        "-no-duplicates",  # The search compares each file with all others of its size.
+        # The search compares each file with all others of its size, and before 4.7 has a race.
+        "-no-duplicates",
         "-noI",  # For `clear_root_time`.
     ]
 
