@@ -87,7 +87,8 @@ def warm_up(home):
     """So that what is made once, such as a base snapshot, does not pass for a leak."""
     with home.create(memory_mib=MEMORY_MIB) as box:
         box.fork()[0].delete()
-        box.run("true").check()
+        # At the gateway's first connection, libuv sets one descriptor aside for good.
+        box.run("curl -s http://denied.example.test").check()
 
 
 def soak(home, options):
