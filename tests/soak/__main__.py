@@ -14,12 +14,15 @@ from collections import Counter
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 
+from spacebox.client import api
 from spacebox.verify.lab.namespaces import leave_the_hosts_network
 from tests.soak.client import MEMORY_MIB, Client
 from tests.support import Home, eventually, open_files, status
 
 # The last server and gateway live for this share of the run, so that a leak has time to show.
 _CALM_SHARE = 0.3
+# The SDK's minute covers one restart. Here a request can meet several in a row, on a busy host.
+_RETRY_SECONDS = 300
 _MEMORY_GROWTH = 1.5
 _DISK_GROWTH_MIB = 1
 
@@ -137,6 +140,7 @@ def main():
     if os.geteuid() != 0:
         sys.exit("The soak needs root, for its network namespace and its guests' taps.")
     leave_the_hosts_network()
+    api.RETRY_SECONDS = _RETRY_SECONDS
     place = Path(tempfile.mkdtemp(prefix="soak-", dir="/var/tmp"))
     home = Home(place, log_format="json", log_file_mib=4096).start()  # No 500 is rotated away.
     print("If it fails, the server's log stays in", home.paths.home, flush=True)
