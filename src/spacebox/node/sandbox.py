@@ -53,6 +53,7 @@ class HostedSandbox:
         self._surroundings = surroundings
         self._tether = Tether(self.id, surroundings.settings, surroundings.tasks, self._on_loss)
         self._pausing = asyncio.Lock()
+        self._noting = asyncio.Lock()
         self._paused_because: str | None = None
         self._waking = False
 
@@ -83,13 +84,16 @@ class HostedSandbox:
 
     async def note(self, record: Record) -> None:
         """Even if we are cancelled meanwhile, what we believe is what was written."""
-        writing = asyncio.ensure_future(asyncio.to_thread(record.write, self.directory))
-        try:
-            await asyncio.shield(writing)
-        finally:
-            await asyncio.wait([writing])
-            if writing.exception() is None:
-                self.record = record
+        # Writing the present record again must not bring it back, if the VM is lost meanwhile.
+        is_new = record is not self.record
+        async with self._noting:
+            writing = asyncio.ensure_future(asyncio.to_thread(record.write, self.directory))
+            try:
+                await asyncio.shield(writing)
+            finally:
+                await asyncio.wait([writing])
+                if writing.exception() is None and is_new:
+                    self.record = record
 
     async def take(self, launched: Launched) -> None:
         try:
