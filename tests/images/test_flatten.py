@@ -1,14 +1,13 @@
 """Layers become a squashfs, in real jails."""
 
 import asyncio
-import io
 import itertools
 import os
 import random
+import shutil
 import subprocess
 import tarfile
 import time
-import zlib
 
 import pytest
 
@@ -249,16 +248,14 @@ def test_built_in_images_keep_files_that_differ_only_at_their_ends(tmp_path):
     """Such files set off a race in mksquashfs, so one sound image would prove little."""
     draw = random.Random(0).randbytes
     start = draw(256 * 1024)
-    tar = layer(*(file(f"{n:03}", start + draw(100_000)) for n in range(100)))
+    written = {f"{n:03}": start + draw(100_000) for n in range(100)}
+    tar, image = layer(*(file(name, data) for name, data in written.items())), tmp_path / "image"
     for _ in range(20):
-        subprocess.run([*squashfs_command("-", tmp_path / "image"), "-tar"], input=tar, check=True)
-        read = subprocess.run(["sqfs2tar", tmp_path / "image"], capture_output=True, check=True)
-        assert contents(read.stdout) == contents(tar)
-
-
-def contents(tar):
-    with tarfile.open(fileobj=io.BytesIO(tar)) as opened:
-        return {each.name: zlib.crc32(opened.extractfile(each).read()) for each in opened}
+        subprocess.run([*squashfs_command("-", image), "-tar"], input=tar, check=True)
+        root = extract(image)
+        assert paths(image) == set(written)
+        assert not [name for name, data in written.items() if (root / name).read_bytes() != data]
+        shutil.rmtree(root)
 
 
 @pytest.mark.parametrize("jails", [1, 2])
