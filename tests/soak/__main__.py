@@ -23,7 +23,7 @@ from tests.support import Home, eventually, open_files, status
 _CALM_SHARE = 0.3
 # The SDK's minute covers one restart. Here a request can meet several in a row, on a busy host.
 _RETRY_SECONDS = 300
-_MEMORY_GROWTH = 1.5
+_MEMORY_GROWTH = 1.25
 _DISK_GROWTH_MIB = 1
 
 

@@ -1,5 +1,6 @@
 """The steps with which a server starts, alone or in a cluster's role."""
 
+import ctypes
 import resource
 from pathlib import Path
 
@@ -14,11 +15,20 @@ from spacebox.node.equipment import Equipment, Workshop
 
 log = structlog.get_logger()
 
+_M_ARENA_MAX = -8
+
 
 def configure_process(settings: Settings) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _share_one_heap()
     logs.configure(settings)
+
+
+def _share_one_heap() -> None:
+    """glibc gives each thread its own, which keeps megabytes of freed buffers from the others."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def read_key(file: Path | str | None) -> bytes:
