@@ -10,6 +10,7 @@ from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import structlog
 from structlog.contextvars import bind_contextvars
@@ -70,11 +71,16 @@ class Runner:
         self._tasks = tasks
         self._lanes: dict[str, asyncio.Task[None]] = {}
         self._nudged: set[str] = set()
+        self._turns = WeakValueDictionary[str, asyncio.Lock]()
         self._cancelled = False
 
     @property
     def idle(self) -> bool:
         return not self._lanes
+
+    def turn(self, sandbox_id: str) -> asyncio.Lock:
+        """While it is held, this server runs none of the sandbox's operations."""
+        return self._turns.setdefault(sandbox_id, asyncio.Lock())
 
     def nudge(self, sandbox_id: str) -> None:
         """Run the sandbox's unfinished operations, then bring its state in line with the node's."""
@@ -137,13 +143,15 @@ class Runner:
         while isinstance(claim := await write(self._claim_next, sandbox_id), _Claim):
             self._changes.announce(sandbox_id, progress_of(claim.operation.id))
             if claim.work:
-                await self._run(claim.operation, *claim.work)
+                async with self.turn(sandbox_id):
+                    await self._run(claim.operation, *claim.work)
                 if claim.work[1].after in (*lifecycle.WITHOUT_VM, State.DELETED):
                     self._changes.announce(ROOM)
                 if claim.work[0].spec.snapshot_id or claim.work[1] is lifecycle.ROLL_BACK:
                     await self._captures.collect()  # It may have been waiting for us.
             elif not claim.operation.done:
-                await self._run_in_place(claim.operation)
+                async with self.turn(sandbox_id):
+                    await self._run_in_place(claim.operation)
             self._changes.announce(sandbox_id, claim.operation.id, progress_of(claim.operation.id))
         if claim:
             report = await self._node.report(sandbox_id)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from spacebox.host import files
 from spacebox.model.errors import CapacityError
-from spacebox.model.ids import check_id
+from spacebox.model.ids import check_id, is_id
 from spacebox.model.lifecycle import State
 from spacebox.model.values import SnapshotInfo
 from spacebox.node import saved
@@ -24,6 +24,8 @@ from spacebox.vmm.runtime import DEVICES, DISK, MEMORY, PAGES, boot_files
 
 _COPIES_AT_ONCE = 2
 INCOMING_DISK = f"{DISK}.incoming"
+# The prefix of the id of a backup's own checkpoint.
+FOR_BACKUP = "backup"
 
 
 class Snapshots:
@@ -113,8 +115,14 @@ class Snapshots:
             finally:
                 self._reserve_bytes -= size
 
+    @staticmethod
+    def folder_in(directory: Path, snapshot_id: str) -> Path:
+        if is_id(FOR_BACKUP, snapshot_id):  # Named as an unfinished one, so a start removes it.
+            return directory / f".{snapshot_id}"
+        return directory / check_id("snap", snapshot_id, "snapshot_id")
+
     def _place(self, snapshot_id: str) -> Path:
-        return self._directory / check_id("snap", snapshot_id, "snapshot_id")
+        return self.folder_in(self._directory, snapshot_id)
 
 
 async def _gather(sandbox: HostedSandbox, folder: Path) -> tuple[Record, bool]:
