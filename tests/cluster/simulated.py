@@ -17,6 +17,6 @@ def add_node(tx, name, memory_mib=4096, vcpu=4, kind="a", accelerator="tcg", obs
 
 
 def new_sandbox(owner, vcpu=1, memory_mib=448, template="seed", **spec):
-    spec = SandboxSpec(new_id("sbx"), template, Shape(vcpu, memory_mib, 4096), {}, **spec)
+    spec = SandboxSpec(new_id("sbx"), template, Shape(vcpu, memory_mib, 4096), **spec)
     now = time.time()
     return Sandbox(spec, owner, None, {}, {}, False, now, now, Lifetime(), Clocks(*[now] * 6))

@@ -13,7 +13,6 @@ from spacebox.control.cluster.registry import NodeRegistry
 from spacebox.control.cluster.steward import Steward
 from spacebox.control.hosting import admit
 from spacebox.control.services import wire
-from spacebox.control.vault import Vault
 from spacebox.model.accounts import Limits
 from spacebox.model.cluster import Inventory
 from spacebox.model.errors import SpaceboxError
@@ -22,6 +21,7 @@ from spacebox.model.paths import Paths
 from spacebox.model.policy import DENY_ALL
 from spacebox.model.settings import Settings
 from spacebox.model.values import Boot, SandboxReport, SnapshotInfo
+from spacebox.model.vault import Vault
 from spacebox.node.member.generations import Generations
 from spacebox.node.member.lives import TicketedLifecycle, Turns
 from spacebox.rpc.services import LIFECYCLE

@@ -15,7 +15,6 @@ from spacebox.control.creation import NewSandbox
 from spacebox.control.hosting import OneHost
 from spacebox.control.notes import Notes
 from spacebox.control.services import wire
-from spacebox.control.vault import Vault
 from spacebox.host.shelf import Shelf
 from spacebox.model.audit import AuditFilter, CredentialUse
 from spacebox.model.ids import new_id, new_uuid
@@ -24,6 +23,7 @@ from spacebox.model.policy import DENY_ALL
 from spacebox.model.records import Build
 from spacebox.model.settings import Settings
 from spacebox.model.values import MIB, Boot, Command, NodeInfo, Once, SandboxReport, Shape
+from spacebox.model.vault import Vault
 from spacebox.store import audit, builds, notes, pruning, sqlite, tables, templates
 from spacebox.store.database import Database
 from tests.cluster.services import Postgres

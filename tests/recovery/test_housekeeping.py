@@ -3,6 +3,7 @@ import time
 
 from spacebox.control import housekeeping
 from spacebox.model.settings import Settings
+from spacebox.model.vault import EnvVault
 from spacebox.node.equipment import Workshop
 from spacebox.node.local import LocalNode
 from spacebox.store.database import Database
@@ -21,7 +22,9 @@ def test_pruning_forgets_old_commands_but_not_running_ones(make_home):
         home.query(f"UPDATE {table} SET {column} = {column} - 8 * 86400")
 
     async def prune(equipment, database):
-        async with LocalNode.open(home.paths, equipment, Settings(), 1) as node:
+        async with LocalNode.open(
+            home.paths, equipment, Settings(), 1, EnvVault(bytes(32))
+        ) as node:
             await housekeeping.prune(database, node, time.time())
 
     with Database.open(home.paths.database) as database:

@@ -18,6 +18,7 @@ from spacebox.model.ids import new_id
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
 from spacebox.model.values import Command, SandboxSpec
+from spacebox.model.vault import EnvVault
 from spacebox.node.bases import Bases
 from spacebox.node.built_ins import BuiltIns
 from spacebox.node.equipment import Equipment
@@ -53,8 +54,10 @@ def test_the_other_architecture_restores_and_runs(tmp_path):
     equipment = Equipment(arch, assets, runtime, [], False, bases, built_ins, jailer, obstacle)
 
     async def main():
-        spec = SandboxSpec(new_id("sbx"), "seed", settings.default_shape, {})
-        async with LocalNode.open(Paths(tmp_path, CACHE), equipment, settings, 1) as node:
+        spec = SandboxSpec(new_id("sbx"), "seed", settings.default_shape)
+        async with LocalNode.open(
+            Paths(tmp_path, CACHE), equipment, settings, 1, EnvVault(bytes(32))
+        ) as node:
             try:
                 assert (await node.create(spec)).boot_mode == "snapshot"
                 await node.pause(spec.id)

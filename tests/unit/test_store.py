@@ -82,7 +82,7 @@ def do(database):
 
 
 def sandbox(sandbox_id, **changes):
-    spec, clocks = SandboxSpec(sandbox_id, "seed", SHAPE, {"A": "é"}), Clocks(*[WHEN] * 6)
+    spec, clocks = SandboxSpec(sandbox_id, "seed", SHAPE, "sealed"), Clocks(*[WHEN] * 6)
     made = records.Sandbox(spec, "o", None, {}, {}, False, WHEN, WHEN, Lifetime(), clocks)
     return replace(made, **changes)
 

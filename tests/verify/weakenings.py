@@ -211,9 +211,9 @@ WEAKENINGS = [
     ),
     weaken(
         "secrets are only encoded", "credentials.database", "no secret is in the database",
-        "control/vault.py", "self._cipher.encrypt(nonce, secret.encode(), credential_id.encode())",
+        "model/vault.py", "self._cipher.encrypt(nonce, secret.encode(), credential_id.encode())",
         "__import__('base64').b64encode(secret.encode())",
-        "control/vault.py", "self._cipher.decrypt(nonce, content, credential_id.encode())",
+        "model/vault.py", "self._cipher.decrypt(nonce, content, credential_id.encode())",
         "__import__('base64').b64decode(content)",
     ),
     weaken(

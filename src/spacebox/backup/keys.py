@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from spacebox.control.vault import Vault
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
+from spacebox.model.vault import Vault
 from spacebox.store.survey import Survey
 
 

@@ -23,13 +23,13 @@ from spacebox.cli.http import HttpServer, listen, url_of
 from spacebox.client.local import LocalServer
 from spacebox.control.keys import DEFAULT_ORGANIZATION
 from spacebox.control.services import Services, open_services
-from spacebox.control.vault import KEY_BYTES, Vault
 from spacebox.host import files, systemd
 from spacebox.model.errors import HostError, UnauthorizedError
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
 from spacebox.model.tasks import alongside
 from spacebox.model.values import MIB
+from spacebox.model.vault import KEY_BYTES, Vault
 from spacebox.node.equipment import Equipment
 from spacebox.node.local import LocalNode
 from spacebox.node.tallies import Tallies
@@ -63,7 +63,7 @@ async def _serve(
         raise HostError("this database is a cluster's; use --role api")
     vault = Vault(_secret_key(paths, settings))
     async with (
-        LocalNode.open(paths, equipment, settings, listener.getsockname()[1]) as node,
+        LocalNode.open(paths, equipment, settings, listener.getsockname()[1], vault.env) as node,
         open_services(database, node, settings, vault) as services,
         alongside(Tallies(paths.tallies).keep_handing_over(services.audit.note_uses)),
     ):

@@ -7,10 +7,10 @@ from pathlib import Path
 import structlog
 
 from spacebox.cli import logs, notices, preparation
-from spacebox.control.vault import KEY_BYTES
 from spacebox.model.errors import HostError
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
+from spacebox.model.vault import KEY_BYTES
 from spacebox.node.equipment import Equipment, Workshop
 
 log = structlog.get_logger()

@@ -17,7 +17,6 @@ from pydantic import TypeAdapter
 from spacebox.control.changes import Changes
 from spacebox.control.failures import explain
 from spacebox.control.templates import Templates, publish
-from spacebox.control.vault import Vault
 from spacebox.model.builds import BuildSpec, Release
 from spacebox.model.errors import BuildError, OutageError, SpaceboxError
 from spacebox.model.policy import NetworkPolicy
@@ -27,6 +26,7 @@ from spacebox.model.redaction import loggable
 from spacebox.model.tasks import alongside
 from spacebox.model.text import storable
 from spacebox.model.values import MIB, Shape
+from spacebox.model.vault import Vault
 from spacebox.store import builds, credentials, templates
 from spacebox.store.database import Transaction
 

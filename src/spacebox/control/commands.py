@@ -34,7 +34,8 @@ class Commands:
             status = await processes.status(session.id)
         else:
             # The agent starts each id once, so a race or a crash here can't run it twice.
-            command = replace(command, stdin=command.stdin and writable)
+            env = self.sessions.vault.env.open(session.sealed_env)
+            command = replace(command, env=env, stdin=command.stdin and writable)
             linger = reading and not (command.stdin or command.pty)
             status = await processes.start(session.id, command, linger=linger)
         # Nobody need wait for this: it only matters once the agent has forgotten the id.

@@ -16,6 +16,7 @@ from spacebox.control.sandboxes import (
     owned_dataset,
     owned_snapshot,
     record,
+    replayed,
 )
 from spacebox.control.waiting import Patience, WaitingRoom
 from spacebox.model.builds import SERVICE_ID, TemplateReference
@@ -37,6 +38,7 @@ from spacebox.model.records import (
     Template,
 )
 from spacebox.model.values import Command, Metadata, Mount, Once, SandboxSpec
+from spacebox.model.vault import Vault
 from spacebox.store import (
     operations,
     sessions,
@@ -88,6 +90,7 @@ def _as_its_snapshot_was(tx: Transaction, organization_id: str, new: NewSandbox)
 class Creation:
     service: Sandboxes
     waiting: WaitingRoom
+    vault: Vault
 
     async def create(
         self,
@@ -96,6 +99,9 @@ class Creation:
         once: Once | None,
         patience: Patience | None = None,
     ) -> Operation:
+        # First, since its snapshot, template or the server's limits may have changed meanwhile.
+        if once and (earlier := await self.service.database.read(replayed, once)):
+            return earlier
         attempt = partial(self._create, organization_id, new, once)
         if patience is None:
             return await attempt(None)
@@ -139,7 +145,7 @@ class Creation:
                 new_id("sbx"),
                 new.template,
                 shape,
-                new.env,
+                self.vault.env.seal(new.env),
                 new.hardware_only,
                 new.snapshot_id,
                 release.digest if release else None,

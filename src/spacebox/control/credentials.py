@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from spacebox.control.policies import Policies
-from spacebox.control.vault import Vault
 from spacebox.model.errors import (
     FailedPreconditionError,
     IdempotencyConflictError,
@@ -15,6 +14,7 @@ from spacebox.model.errors import (
 )
 from spacebox.model.ids import new_uuid
 from spacebox.model.records import Credential
+from spacebox.model.vault import Vault
 from spacebox.store import credentials
 from spacebox.store.database import Database, Transaction
 

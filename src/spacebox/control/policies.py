@@ -8,7 +8,6 @@ import structlog
 from pydantic import ValidationError
 
 from spacebox.control.audit import outline
-from spacebox.control.vault import Vault
 from spacebox.model import addresses, names
 from spacebox.model.errors import FailedPreconditionError, ForbiddenError, InvalidRequestError
 from spacebox.model.lifecycle import State
@@ -17,6 +16,7 @@ from spacebox.model.policy import Destination, HeaderRule, NetworkPolicy
 from spacebox.model.records import Credential
 from spacebox.model.rules import Grant, compile_policy
 from spacebox.model.settings import Settings
+from spacebox.model.vault import Vault
 from spacebox.store import audit, credentials, policies, sandboxes
 from spacebox.store.database import Database, Transaction, now
 

@@ -12,12 +12,12 @@ from typing import Any, Literal
 from spacebox.control.access import Access
 from spacebox.control.sandboxes import owned
 from spacebox.control.sessions import Handle, Sessions, Token, raise_once
-from spacebox.control.vault import Vault
 from spacebox.model.errors import ConflictError, FailedPreconditionError, NotFoundError
 from spacebox.model.node import Tunnel
 from spacebox.model.records import Exposure, Sandbox
 from spacebox.model.tasks import first
 from spacebox.model.values import Once, Port, PortProtocol
+from spacebox.model.vault import Vault
 from spacebox.store import audit, exposures, sandboxes
 from spacebox.store.database import Transaction
 

@@ -93,6 +93,12 @@ def enqueue(
     return operation
 
 
+def replayed(tx: Transaction, once: Once | None) -> Operation | None:
+    """What this request led to when it was first sent."""
+    earlier = idempotency.recall(tx, once)
+    return operations.get(tx, earlier) if earlier else None
+
+
 def record(tx: Transaction, operation: Operation, **details: Any) -> None:
     what = operation.organization_id, f"sandbox.{operation.action}", operation.id
     audit.record(tx, *what, sandbox_id=operation.sandbox_id, **details)
@@ -274,9 +280,8 @@ class Sandboxes:
         self, accept: Callable[[Transaction], Operation], once: Once | None
     ) -> Operation:
         def accept_once(tx: Transaction) -> Operation:
-            earlier = idempotency.recall(tx, once)
-            if earlier and (operation := operations.get(tx, earlier)):
-                return operation
+            if earlier := replayed(tx, once):
+                return earlier
             operation = accept(tx)
             idempotency.remember(tx, once, operation.id)
             for each in (operation.sandbox_id, *operation.arguments.get("sandbox_ids", ())):

@@ -33,13 +33,13 @@ from spacebox.control.sessions import Sessions
 from spacebox.control.snapshots import Snapshots
 from spacebox.control.templates import Templates
 from spacebox.control.timekeeper import Timekeeper
-from spacebox.control.vault import Vault
 from spacebox.control.waiting import WaitingRoom
 from spacebox.control.watches import Watches
 from spacebox.model.node import Node
 from spacebox.model.records import Sandbox
 from spacebox.model.settings import Settings
-from spacebox.store import sandboxes
+from spacebox.model.vault import Vault
+from spacebox.store import sandboxes, sealing
 from spacebox.store.database import Database
 
 
@@ -65,6 +65,7 @@ class Services:
     builds: Builds
     audit: Audit
     datasets: Datasets
+    vault: Vault
 
     def node_of(self, sandbox: Sandbox) -> str:
         return sandbox.where.node_id or self.node.info.id
@@ -94,14 +95,15 @@ def wire(
         database, node, hosting, changes, policies, captures, activity, tasks, server_id
     )
     service = Sandboxes(database, node, settings, changes, runner, policies, activity, hosting)
-    access, sessions, pools = Access(service), Sessions(service), Pools(database, node, settings)
+    access, sessions = Access(service), Sessions(service, vault)
+    pools = Pools(database, node, settings)
     templates = Templates(database, node, settings, policies, pools)
     return Services(
         node=node,
         nodes=Nodes(database, changes),
         keys=Keys(database),
         sandboxes=service,
-        creation=Creation(service, WaitingRoom(changes, settings.max_waiting_creates)),
+        creation=Creation(service, WaitingRoom(changes, settings.max_waiting_creates), vault),
         access=access,
         commands=Commands(sessions, access),
         code=Code(access),
@@ -117,6 +119,7 @@ def wire(
         builds=Builds(database, BuildRunner(templates, changes, vault)),
         audit=Audit(database),
         datasets=Datasets(templates),
+        vault=vault,
     )
 
 
@@ -150,6 +153,7 @@ async def open_services(
     database: Database, node: Node, settings: Settings, vault: Vault
 ) -> AsyncIterator[Services]:
     """For a single server, which picks up where the last one left off."""
+    await sealing.seal_plain_env(database, vault)
     async with asyncio.TaskGroup() as tasks:
         hosting = OneHost(node.info, settings)
         services = wire(database, node, hosting, settings, vault, Changes(), tasks, "server")

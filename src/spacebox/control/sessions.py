@@ -25,6 +25,7 @@ from spacebox.model.lifetime import Use
 from spacebox.model.records import SESSION_KINDS, Sandbox, Session, SessionKind
 from spacebox.model.tasks import first
 from spacebox.model.values import Command, Once, Port, Watch
+from spacebox.model.vault import Vault
 from spacebox.store import audit, idempotency, sandboxes, sessions
 from spacebox.store.database import Transaction
 
@@ -68,6 +69,7 @@ class Token:
 @dataclass(frozen=True)
 class Sessions:
     sandboxes: Sandboxes
+    vault: Vault
     _streams: Counter[str] = field(default_factory=Counter)
 
     async def create(
@@ -82,6 +84,9 @@ class Sessions:
         now = time.time()
         token = Token(f"dpt_{secrets.token_hex(32)}", now + TOKEN_SECONDS)
         use: Use = "command" if isinstance(target, Command) else "access"
+        sealed_env = ""
+        if isinstance(target, Command):
+            sealed_env, target = self.vault.env.seal(target.env), replace(target, env={})
 
         def accept(tx: Transaction) -> tuple[Sandbox, Session]:
             sandbox = owned(tx, organization_id, sandbox_id)
@@ -93,7 +98,15 @@ class Sessions:
                 or sandbox.state in ON_THE_WAY_UP
                 or will_wake(sandbox, use)
             ):
-                session = Session(new_id(_PREFIXES[kind]), sandbox_id, target, False, now, now)
+                session = Session(
+                    new_id(_PREFIXES[kind]),
+                    sandbox_id,
+                    target,
+                    False,
+                    now,
+                    now,
+                    sealed_env=sealed_env,
+                )
                 sessions.insert(tx, session)
                 idempotency.remember(tx, once, session.id)
                 _record(tx, sandbox, _ACTIONS[kind], session)

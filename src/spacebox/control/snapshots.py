@@ -94,7 +94,7 @@ class Snapshots:
             )
             policy, life = policies.get(tx, sandbox_id), parent.lifetime
             for child_id in children:
-                spec = replace(parent.spec, id=child_id, env={}, snapshot_id=snapshot_id)
+                spec = replace(parent.spec, id=child_id, sealed_env="", snapshot_id=snapshot_id)
                 fresh: dict[str, Any] = {
                     "created_at": now,
                     "updated_at": now,

@@ -85,6 +85,8 @@ class Admission:
     # No guest may reach it on its own host, should a replica run there.
     api_port: int
     strays: list[str]
+    # Opens sandboxes' `env`. A node keeps it in memory alone.
+    env_key: str
 
 
 @dataclass(frozen=True)

@@ -111,6 +111,8 @@ class Session:
     updated_at: float
     revoked: bool = False
     reconnects: int = 0
+    # A command's `env`, until it has started. `target` never holds it.
+    sealed_env: str = ""
 
     @property
     def kind(self) -> SessionKind:

@@ -38,7 +38,7 @@ class SandboxSpec:
     id: str
     template: str
     shape: Shape
-    env: dict[str, str]
+    sealed_env: str = ""
     hardware_only: bool = False
     # To start from, in place of the template.
     snapshot_id: str | None = None

@@ -24,6 +24,7 @@ from spacebox.model.errors import (
 from spacebox.model.ids import new_id
 from spacebox.model.settings import Settings
 from spacebox.model.values import Boot, BootMode, Command, SandboxSpec, Shape
+from spacebox.model.vault import EnvVault
 from spacebox.node import datasets, saved, service, trust
 from spacebox.node.agent import Agent
 from spacebox.node.datasets import Mounts
@@ -72,6 +73,7 @@ class Launcher:
     settings: Settings
     network: Network
     extra_roots: str
+    vault: EnvVault
 
     async def create(self, spec: SandboxSpec, directory: Path, take: Take) -> Launched:
         self.check_isolation(spec.hardware_only)
@@ -95,7 +97,8 @@ class Launcher:
         record = Record(
             shape=spec.shape,
             user=manifest.user,
-            env=trust.GUEST_ENVIRONMENT | manifest.env | spec.env,
+            env=trust.GUEST_ENVIRONMENT | manifest.env,
+            sealed_env=spec.sealed_env,
             workdir=manifest.workdir,
             service=manifest.service,
             interpreter=manifest.interpreter,
@@ -112,7 +115,7 @@ class Launcher:
         (directory / MEMORY).unlink(missing_ok=True)  # A VM that boots has no base.
         config = Config(
             user=record.user,
-            env=record.env,
+            env=record.full_env(self.vault),
             workdir=record.workdir,
             service=record.service,
             interpreter=record.interpreter,

@@ -38,7 +38,8 @@ from spacebox.model.values import (
     SnapshotInfo,
     Usage,
 )
-from spacebox.node import disk_guard, metrics, outside, residents, traffic, trust, usage
+from spacebox.model.vault import EnvVault
+from spacebox.node import disk_guard, metrics, outside, residents, sealing, traffic, trust, usage
 from spacebox.node.building import builder
 from spacebox.node.equipment import Equipment
 from spacebox.node.files import GuestFiles
@@ -81,6 +82,7 @@ class LocalNode:
         self.builder = builder.LocalBuilder(paths, launcher, roots.upstream)
         self._directory = paths.sandboxes
         self._snapshots = Snapshots(paths.snapshots, surroundings.settings.min_free_disk_mib * MIB)
+        self.vault = launcher.vault
         self._pools = pools
         self._equipment = equipment = launcher.equipment
         self._settings = settings = surroundings.settings
@@ -94,7 +96,7 @@ class LocalNode:
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, paths: Paths, equipment: Equipment, settings: Settings, api_port: int
+        cls, paths: Paths, equipment: Equipment, settings: Settings, api_port: int, vault: EnvVault
     ) -> AsyncIterator[Self]:
         """Adopt the home's VMs and its gateway, and leave them running at the end."""
         directory, roots = paths.sandboxes, trust.Roots.of_host(os.environ)
@@ -104,9 +106,10 @@ class LocalNode:
             process = GatewayProcess(paths.gateway, equipment.jailer, *limits)
             operator = outside.operator_rules(settings, os.environ, api_port, roots.upstream)
             network = Network(process, operator, Tallies(paths.tallies))
-        launcher = Launcher(equipment, settings, network, roots.extra)
+        launcher = Launcher(equipment, settings, network, roots.extra, vault)
         pools = Pools(paths.pool, launcher)
         await builder.sweep(paths.builds)
+        await asyncio.to_thread(sealing.seal_home, paths, vault)
         with closing(equipment.runtime):
             async with (
                 residents.adopted(directory, settings, network) as (found, surroundings),
@@ -252,7 +255,7 @@ class LocalNode:
 
     async def processes(self, sandbox_id: str) -> GuestProcesses:
         sandbox = self._find(sandbox_id)
-        env = sandbox.record.env | self._network.placeholders(sandbox_id)
+        env = sandbox.record.full_env(self.vault) | self._network.placeholders(sandbox_id)
         return GuestProcesses(
             await sandbox.agent(), sandbox.record.user, env, sandbox.record.workdir
         )
@@ -272,8 +275,9 @@ class LocalNode:
                 "code-interpreter, or from a template that is FROM it",
                 reason="no_interpreter",
             )
-        processes = GuestProcesses(await sandbox.agent(), record.user, record.env)
-        env = record.env | self._network.placeholders(sandbox_id)
+        own_env = record.full_env(self.vault)
+        processes = GuestProcesses(await sandbox.agent(), record.user, own_env)
+        env = own_env | self._network.placeholders(sandbox_id)
         return GuestInterpreter(processes, argv, sandbox_id, env, partial(self._busy, sandbox_id))
 
     @contextmanager
@@ -296,9 +300,8 @@ class LocalNode:
         self._launcher.check_isolation(hardware_only := record.hardware_only or spec.hardware_only)
         await asyncio.to_thread(self._snapshots.install, spec.snapshot_id, directory)
         sandbox = HostedSandbox(directory, record, self._surroundings)
-        await sandbox.note(
-            record.model_copy(update={"env": record.env | spec.env, "hardware_only": hardware_only})
-        )
+        record = record.with_env(spec.sealed_env, self.vault)
+        await sandbox.note(record.model_copy(update={"hardware_only": hardware_only}))
         return sandbox
 
     def _place(self, sandbox_id: str) -> Path:

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from spacebox.host import files
 from spacebox.images.templates import Service
 from spacebox.model.values import Boot, Shape
+from spacebox.model.vault import EnvVault
 
 _FILE = "sandbox.json"
 
@@ -15,10 +16,13 @@ _FILE = "sandbox.json"
 class Record(BaseModel, frozen=True):
     """Written once the sandbox is whole: a directory without one is a create that was cut off."""
 
-    format: Literal[1] = 1
+    # In format 1, `env` holds the user's variables too.
+    format: Literal[1, 2] = 2
     shape: Shape
     user: str
+    # Its template's variables, and its user's.
     env: dict[str, str]
+    sealed_env: str = ""
     workdir: str | None = None
     service: Service | None = None
     interpreter: list[str] | None = None
@@ -29,6 +33,15 @@ class Record(BaseModel, frozen=True):
     # "live" covers running and paused. Only the VMM knows which.
     state: Literal["live", "suspended", "stopped", "failed"] = "live"
     failure: str | None = None
+
+    def full_env(self, vault: EnvVault) -> dict[str, str]:
+        return self.env | vault.open(self.sealed_env)
+
+    def with_env(self, sealed_env: str, vault: EnvVault) -> Self:
+        """With these variables on top of its own."""
+        if self.sealed_env and sealed_env:
+            sealed_env = vault.seal(vault.open(self.sealed_env) | vault.open(sealed_env))
+        return self.model_copy(update={"sealed_env": sealed_env or self.sealed_env, "format": 2})
 
     @classmethod
     def read(cls, directory: Path) -> Self | None:

@@ -56,6 +56,11 @@ class Manifest(BaseModel, frozen=True):
         except ValidationError:
             raise _incompatible("a newer spacebox wrote it") from None
 
+    def write(self, folder: Path) -> None:
+        text = self.model_dump_json().encode()
+        digest = hashlib.sha256(text).hexdigest().encode()
+        files.write_atomic(folder / MANIFEST, digest + b"\n" + text)
+
     def verify(self, folder: Path) -> None:
         for name, expected in self.checksums.items():
             if not (folder / name).exists():
@@ -107,10 +112,7 @@ def seal(folder: Path, record: Record, *, resync: bool) -> None:
         syncs = thread.map(files.sync, list(folder.iterdir()))
         checksums = {name: checksum(folder / name) for name in present}
         list(syncs)
-    text = Manifest(record=record, resync=resync, checksums=checksums).model_dump_json().encode()
-    (folder / MANIFEST).write_bytes(hashlib.sha256(text).hexdigest().encode() + b"\n" + text)
-    files.sync(folder / MANIFEST)
-    files.sync(folder)
+    Manifest(record=record, resync=resync, checksums=checksums).write(folder)
 
 
 def checksum(path: Path) -> str:

@@ -67,6 +67,10 @@ class Database(ABC):
         self._submit("unsynced", Job(lambda tx: change(tx, *args, **kwargs)))
 
     @abstractmethod
+    async def erase_plain_env(self) -> None:
+        """From wherever it outlasts its rows: free pages, logs and our own copies."""
+
+    @abstractmethod
     async def notify(self, words: Collection[str]) -> None:
         """Tell the other servers that are listening. A word is short ASCII with no spaces."""
 

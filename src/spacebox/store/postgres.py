@@ -55,6 +55,9 @@ class _Postgres(Database):
         # On its own, so that a notice neither waits for a write nor delays one.
         self._notifier = _Lane("notifier", [Session(conninfo, None)])
 
+    async def erase_plain_env(self) -> None:
+        """PostgreSQL's files are its operator's. It vacuums them and recycles its log itself."""
+
     async def notify(self, words: Collection[str]) -> None:
         if payloads := postgres_notices.payloads(self._sender, words):
             job = Job(lambda tx: postgres_notices.send(tx, payloads))

@@ -42,7 +42,7 @@ def insert(tx: Transaction, sandbox: Sandbox) -> None:
         "template": spec.template,
         "requested": sandbox.requested,
         **vars(spec.shape),
-        "env": spec.env,
+        "env": spec.sealed_env,
         "labels": sandbox.metadata,
         "hardware_only": spec.hardware_only,
         "ephemeral": sandbox.ephemeral,

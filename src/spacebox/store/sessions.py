@@ -79,10 +79,8 @@ def page(
 
 def note_attach(tx: Transaction, session: Session) -> None:
     """A command's environment may hold secrets, and is not needed again."""
-    changes: dict[str, Any] = {"started": True, "updated_at": time.time()}
+    changes: dict[str, Any] = {"started": True, "updated_at": time.time(), "sealed_env": ""}
     changes["reconnects"] = session.reconnects + session.started
-    if isinstance(session.target, Command):
-        changes["target"] = _TARGET.dump_python(replace(session.target, env={}))
     tx.execute(_UPDATE, changes | {"this": session.id, "of": session.sandbox_id})
 
 

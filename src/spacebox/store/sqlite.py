@@ -26,6 +26,12 @@ _BEGIN: dict[Mode, tuple[str, ...]] = {
     "durable": ("PRAGMA synchronous=FULL", "BEGIN IMMEDIATE"),
     "unsynced": ("PRAGMA synchronous=NORMAL", "BEGIN IMMEDIATE"),
 }
+_ERASE_ENV_OF_0008 = """
+    UPDATE sandboxes SET env = '{}';
+    UPDATE sessions SET target = json_remove(target, '$.env');
+    DELETE FROM idempotency_keys;
+    VACUUM;
+"""
 
 
 @contextmanager
@@ -37,9 +43,9 @@ def opened(path: Path) -> Iterator[Database]:
         url, connect_args=options, poolclass=sa.NullPool, hide_parameters=True
     )
     with engine.connect() as connection, ThreadPoolExecutor(1, "database") as thread:
-        database = _Sqlite(connection, thread)
+        database = _Sqlite(path, connection, thread)
         try:
-            database.prepare(path)
+            database.prepare()
         except sqlite3.DatabaseError as error:
             raise HostError(f"{path} can't be opened: {error}") from error
         yield database
@@ -48,25 +54,29 @@ def opened(path: Path) -> Iterator[Database]:
 class _Sqlite(Database):
     shared = False
 
-    def __init__(self, connection: sa.Connection, thread: ThreadPoolExecutor) -> None:
+    def __init__(self, path: Path, connection: sa.Connection, thread: ThreadPoolExecutor) -> None:
+        self._path = path
         self._connection = connection
         driver = connection.connection.driver_connection
         assert isinstance(driver, sqlite3.Connection)
         self._sqlite = driver
         self._thread = thread
 
-    def prepare(self, path: Path) -> None:
+    def prepare(self) -> None:
         self._sqlite.executescript("PRAGMA journal_mode=WAL; PRAGMA foreign_keys=1")
         # Or the log would stay as large as its largest transaction made it.
         self._sqlite.execute(f"PRAGMA journal_size_limit={WAL_BYTES}")
         revision = self._transact("read", schema.revision_of)
-        if not schema.is_outdated(revision, str(path)):
+        if not schema.is_outdated(revision, str(self._path)):
             return
         if revision:
-            (backup := path.with_name(f"{path.name}.{revision}.backup")).touch(mode=0o600)
+            (backup := self._copy_at(revision)).touch(mode=0o600)
             with closing(sqlite3.connect(backup)) as copy:
                 self._sqlite.backup(copy)
         self._transact("durable", schema.migrate)
+
+    async def erase_plain_env(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._erase_plain_env))
 
     async def notify(self, words: Collection[str]) -> None:
         pass
@@ -74,6 +84,16 @@ class _Sqlite(Database):
     async def listen(self) -> AsyncGenerator[list[str] | None, None]:
         await asyncio.Future()  # For ever: there is no other server.
         yield None
+
+    def _erase_plain_env(self) -> None:
+        self._sqlite.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
+        if (backup := self._copy_at("0008")).exists():
+            with closing(sqlite3.connect(backup)) as copy:
+                copy.executescript(_ERASE_ENV_OF_0008)
+
+    def _copy_at(self, revision: str) -> Path:
+        """Where the database is copied before it is migrated from that revision."""
+        return self._path.with_name(f"{self._path.name}.{revision}.backup")
 
     def _submit(self, mode: Mode, job: Job[T]) -> Future[T]:
         return self._thread.submit(self._do, mode, job)

@@ -54,6 +54,7 @@ sandboxes = sa.Table(
     sa.Column("vcpu", sa.Integer, nullable=False),
     sa.Column("memory_mib", sa.Integer, nullable=False),
     sa.Column("disk_mib", sa.Integer, nullable=False),
+    # A string, sealed by `EnvVault`.
     sa.Column("env", sa.JSON, nullable=False),
     sa.Column("labels", sa.JSON, nullable=False),
     sa.Column("hardware_only", sa.Boolean, nullable=False),
@@ -140,6 +141,7 @@ sessions = sa.Table(
     sa.Column("reconnects", sa.Integer, nullable=False),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("updated_at", sa.Double, nullable=False),
+    sa.Column("sealed_env", sa.Text, nullable=False, server_default=""),
     sa.PrimaryKeyConstraint("id", "sandbox_id"),
     sa.Index(None, "sandbox_id"),
     sa.Index(None, "updated_at"),
@@ -363,6 +365,13 @@ node_templates = sa.Table(
     sa.Column("template", sa.Text, nullable=False),
     _child_of("node_id", "nodes.id"),
     sa.PrimaryKeyConstraint("template", "node_id"),
+)
+
+# What a migration has left for a server to do, since it takes the secret key.
+upgrade_steps = sa.Table(
+    "upgrade_steps",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
 )
 
 # They expire by the database's clock, so no two machines need agree on the time.

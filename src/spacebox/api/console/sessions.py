@@ -16,8 +16,8 @@ from dataclasses import dataclass
 
 from spacebox.control.keys import hash_secret
 from spacebox.control.notes import Notes
-from spacebox.control.vault import KEY_BYTES, Vault
 from spacebox.model.errors import UnauthorizedError
+from spacebox.model.vault import KEY_BYTES, Vault
 
 SESSION_SECONDS = 12 * 3600
 

@@ -82,7 +82,10 @@ class Call:
         route = self.request.scope["route"].path
         return Once(
             key=_digest(self.organization_id, self.request.method, route, key),
-            fingerprint=_digest(self.request.path_params, *content),
+            # Keyed, since the content may hold `env`.
+            fingerprint=self.services.vault.fingerprint(
+                _digest(self.request.path_params, *content)
+            ),
         )
 
 

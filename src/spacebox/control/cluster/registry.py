@@ -72,7 +72,8 @@ class NodeRegistry:
         log.info("a node has joined", node=profile.name, address=profile.address)
         self.services.sandboxes.changes.announce(NODES)
         _, port = self.services.sandboxes.settings.address
-        return Admission(self._seconds, self.api_certificate, port, strays)
+        env_key = self.services.vault.env.key.hex()
+        return Admission(self._seconds, self.api_certificate, port, strays, env_key)
 
     async def renew(self, node_id: str) -> bool:
         def extend(tx: Transaction) -> bool:

@@ -19,14 +19,15 @@ from spacebox.control.cluster.relay import Outbox, Relay
 from spacebox.control.cluster.steward import Steward
 from spacebox.control.nodes import NODES
 from spacebox.control.services import Services, lead, running, wire
-from spacebox.control.vault import Vault
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.ids import new_id
 from spacebox.model.settings import Settings
 from spacebox.model.tasks import in_time
+from spacebox.model.vault import Vault
 from spacebox.rpc import server
 from spacebox.rpc.services import API, REGISTRY
 from spacebox.rpc.tls import Identity
+from spacebox.store import sealing
 from spacebox.store.database import Database
 
 log = structlog.get_logger()
@@ -69,13 +70,13 @@ async def open_replica(
             with suppress(TimeoutError):
                 await in_time(news.wait(), settings.lease_seconds)
 
+    await sealing.seal_plain_env(database, vault := Vault(secret_key))
     await leadership.renew()
     await fleet.refresh()
     async with AsyncExitStack() as stack:
         stack.push_async_callback(leadership.resign)
         stack.push_async_callback(fleet.close)
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
-        vault = Vault(secret_key)
         services = wire(database, node, lives, settings, vault, changes, tasks, server_id)
         relay = Relay(database, outbox, changes, services.sandboxes.activity, leadership.is_leading)
         jobs = (

@@ -14,6 +14,7 @@ from spacebox.model.builds import is_stored
 from spacebox.model.cluster import SNAPSHOTS, TEMPLATES
 from spacebox.model.ids import check_id
 from spacebox.model.paths import Paths
+from spacebox.node import sealing
 from spacebox.node.local import LocalNode
 from spacebox.vmm.runtime import BOOT_FILES, DATASET_DRIVES, MEMORY
 
@@ -56,6 +57,8 @@ class Depot:
             async with self._turns.setdefault(key, asyncio.Lock()):
                 if not folder.exists():
                     await self.transfers.fetch(name, folder)
+                    if not is_stored(key):
+                        await asyncio.to_thread(sealing.seal_manifest, folder, self._node.vault)
                 os.utime(folder)
             yield
 

@@ -24,6 +24,7 @@ from spacebox.model.paths import Paths
 from spacebox.model.readings import Reading
 from spacebox.model.settings import Settings
 from spacebox.model.tasks import first, in_time
+from spacebox.model.vault import EnvVault
 from spacebox.node import gateway, residents
 from spacebox.node.equipment import Equipment
 from spacebox.node.local import LocalNode, describe
@@ -154,9 +155,10 @@ class Membership:
 
     async def _serve(self, admission: Admission) -> None:
         paths, settings, node_id = self._paths, self._settings, self._profile.info.id
+        vault = EnvVault(bytes.fromhex(admission.env_key))
         async with AsyncExitStack() as stack:
             node = await stack.enter_async_context(
-                LocalNode.open(paths, self._equipment, settings, admission.api_port)
+                LocalNode.open(paths, self._equipment, settings, admission.api_port, vault)
             )
             depot = Depot(paths, node, self._transfers)
             turns = Turns(node, depot, self._generations)
