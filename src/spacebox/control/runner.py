@@ -45,6 +45,8 @@ class _Claim:
     operation: Operation
     # None if it changes no state, or if the operation ended as soon as it was looked at.
     work: tuple[Sandbox, Step] | None = None
+    # It asks for a running sandbox, and the database says that there is one.
+    seems_met: bool = False
 
 
 class Runner:
@@ -149,6 +151,8 @@ class Runner:
                     self._changes.announce(ROOM)
                 if claim.work[0].spec.snapshot_id or claim.work[1] is lifecycle.ROLL_BACK:
                     await self._captures.collect()  # It may have been waiting for us.
+            elif claim.seems_met:
+                await self._confirm_running(claim.operation)
             elif not claim.operation.done:
                 async with self.turn(sandbox_id):
                     await self._run_in_place(claim.operation)
@@ -180,6 +184,8 @@ class Runner:
             step = lifecycle.step(operation.action, state)
             if sandbox and sandbox.where.displaced and step not in _WAKING:
                 whereabouts.change(tx, sandbox_id, displaced=False)  # Its owner wants otherwise.
+            if step is None and state is State.RUNNING:
+                return _Claim(operation, seems_met=True)
             if sandbox is None or step is None:
                 return _Claim(outcomes.succeed(tx, operation, state, changed=False))
             needs_vm = step.after is State.RUNNING or operation.arguments.get("wake")
@@ -225,6 +231,22 @@ class Runner:
             # If a power cut loses this, the operation runs again. Only a rollback would do harm so.
             harmless = step is not lifecycle.ROLL_BACK
             await (self._database.write_unsynced if harmless else self._database.write)(succeed)
+
+    async def _confirm_running(self, operation: Operation) -> None:
+        """Its VM may have died unnoticed. If so, the operation is claimed again from that state."""
+        sandbox_id = operation.sandbox_id
+        try:
+            await self._node.activity(sandbox_id)  # It returns only if the agent answers.
+        except OutageError:
+            raise
+        except SpaceboxError:
+            report = await self._node.report(sandbox_id)
+            if report is None or report.state is not State.RUNNING:
+                await self._database.write_unsynced(_reconcile, sandbox_id, report)
+                return
+        await self._database.write_unsynced(
+            lambda tx: outcomes.succeed(tx, operation, State.RUNNING, changed=False)
+        )
 
     async def _run_in_place(self, operation: Operation) -> None:
         result: dict[str, Any] = {}
