@@ -1,5 +1,6 @@
 """The SDK behind a network that cuts connections."""
 
+import asyncio
 import socket
 import threading
 from contextlib import suppress
@@ -7,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from spacebox import Sandbox, UnavailableError
+from spacebox import AsyncSandbox, Sandbox, UnavailableError
 from spacebox.client import api
 
 
@@ -88,3 +89,35 @@ def test_a_new_handle_waits_out_a_server_that_this_program_has_reached(
     connect()
     proxy.budgets = [0] * 3
     assert connect().id == box.id
+
+
+@pytest.mark.parametrize("kind", [Sandbox, AsyncSandbox])
+def test_a_call_to_a_server_that_stays_silent_ends(kind, monkeypatch):
+    monkeypatch.setattr(api, "SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr(api, "_FIRST_CONTACT_SECONDS", 0)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        with pytest.raises(UnavailableError, match=r"no answer from .* for 0\.1 s"):
+            asyncio.run(kind.list(url=url, token="key"))
+
+
+def test_input_that_lies_unread_is_no_timeout(box, monkeypatch):
+    """The command starts to read only once a write has timed out for good."""
+    process = box.start("until [ -e reading ]; do sleep 0.05; done; rm reading; wc -c", stdin=True)
+    call = api.Api.call
+
+    async def impatient(self, method, path, **options):
+        try:
+            with monkeypatch.context() as patch:
+                patch.setattr(api, "RETRY_SECONDS", 0)
+                patch.setattr(api, "SILENCE_SECONDS", 0.5 if path.endswith("/stdin") else 90)
+                return await call(self, method, path, **options)
+        except UnavailableError:
+            monkeypatch.undo()
+            box.files.write("reading", "")
+            raise
+
+    monkeypatch.setattr(api.Api, "call", impatient)
+    process.write(bytes(8 << 20))
+    process.close_stdin()
+    assert process.wait().stdout == f"{8 << 20}\n"

@@ -34,9 +34,11 @@ _FIRST_CONTACT_SECONDS = 2
 # To any call of this program: a create or a connect starts with a new `Api`.
 _answered: set[str] = set()
 _WAIT = {"prefer": "wait=30"}
-# A guest may be slow or paused for any time, so only a stream, with its keep-alives, has a limit.
-_TIMEOUT = httpx.Timeout(None, connect=10)
-_STREAM_TIMEOUT = httpx.Timeout(None, connect=10, read=90)
+_CONNECT_SECONDS = 10
+# How long a server may stay silent. It sends keep-alives on streams, and ends long polls sooner.
+SILENCE_SECONDS = 90
+# The same for a reply that waits for work of any size, such as removing a large tree.
+SLOW_SILENCE_SECONDS = 900
 _BY_STATUS: dict[int, type[SpaceboxError]] = {
     429: RateLimitedError,
     **dict.fromkeys((502, 503, 504), UnavailableError),
@@ -126,10 +128,10 @@ class Api:
                 return items
 
     async def operate(
-        self, method: str, path: str, body: object = None, once: dict[str, str] | None = None
+        self, method: str, path: str, body: object = None, headers: dict[str, str] | None = None
     ) -> Any:
         """Ask for a lifecycle operation, and wait for its end. Returns the last reply."""
-        headers = (once or idempotent()) | _WAIT
+        headers = idempotent() | (headers or {}) | _WAIT
         while True:  # The same key leads to the same operation.
             accepted = await self.call(method, path, body=body, headers=headers)
             if "operation" in accepted:
@@ -173,6 +175,8 @@ class Api:
         query: Mapping[str, Any] | None = None,
         headers: Mapping[str, str] | None = None,
         events: bool = False,
+        slow: bool = False,
+        on_headers: Callable[[httpx.Headers], object] | None = None,
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         if self._url is None:
             await self.io.blocking(self._find_local_server)
@@ -189,7 +193,8 @@ class Api:
             )
         except (httpx.InvalidURL, UnicodeError) as error:
             raise InvalidRequestError(f"not a valid URL or path: {error}") from None
-        timeout = _STREAM_TIMEOUT if events else _TIMEOUT
+        silence = SLOW_SILENCE_SECONDS if slow else SILENCE_SECONDS
+        timeout = httpx.Timeout(silence, connect=_CONNECT_SECONDS)
         try:
             exchange = self.io.exchange(method, url, content, headers=sent, timeout=timeout)
             async with exchange as (response, pieces):
@@ -197,7 +202,12 @@ class Api:
                 _answered.add(base)
                 if not response.is_success:
                     raise _refusal(response, b"".join([piece async for piece in pieces]))
+                if on_headers:
+                    on_headers(response.headers)
                 yield pieces
+        except (httpx.ReadTimeout, httpx.WriteTimeout) as error:
+            message = f"no answer from {base} for {silence:g} s; check the server and its log"
+            raise UnavailableError(message, reason="no_answer") from error
         except httpx.TransportError as error:
             if self._home:
                 self._url = None  # Its successor may be on another port.
@@ -219,8 +229,7 @@ def segment(text: str) -> str:
 def check_operation(accepted: Mapping[str, Any]) -> None:
     operation = accepted["operation"]
     if cause := operation["terminal_error"]:
-        details = {"reason": cause["reason"]} if "reason" in cause else {}
-        raise error_for(operation["terminal_error_code"], cause["message"], details)
+        raise error_from({**cause, "code": operation["terminal_error_code"]})
 
 
 def error_from(body: Mapping[str, Any]) -> SpaceboxError:

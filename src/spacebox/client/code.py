@@ -59,7 +59,8 @@ class AsyncContexts:
 
     async def create(self, language: str = "python", *, cwd: str | None = None) -> CodeContext:
         body = {"language": language, "cwd": cwd}
-        return pick(CodeContext, await self._api.call_once("POST", self._path, body=body))
+        made = await self._api.call_once("POST", self._path, body=body, slow=True)
+        return pick(CodeContext, made)
 
     async def list(self) -> builtins.list[CodeContext]:
         return [pick(CodeContext, each) for each in await self._api.all(self._path)]

@@ -41,7 +41,8 @@ class AsyncDataset:
 
             async def send() -> Any:
                 tar.seek(0)
-                return await api.call_once("PUT", _path(name), content=pieces_of(tar, api.io))
+                content = pieces_of(tar, api.io)
+                return await api.call_once("PUT", _path(name), content=content, slow=True)
 
             return pick(DatasetInfo, await api.retrying(send))
 

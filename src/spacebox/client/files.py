@@ -53,7 +53,7 @@ class AsyncFiles:
     async def stream(self, path: str, *, user: str | None = None) -> AsyncGenerator[bytes, None]:
         """The file's content in pieces, in flat memory."""
         query = {"path": path, "user": user, "format": "file"}
-        async with self._api.open("GET", self._path, query=query) as pieces:
+        async with self._api.open("GET", self._path, query=query, slow=True) as pieces:
             async for piece in pieces:
                 yield piece
 
@@ -172,7 +172,8 @@ class AsyncFiles:
         return watch
 
     async def _verb(self, verb: str, **body: Any) -> Any:
-        return await self._api.call("POST", f"{self._path}:{verb}", body=body, headers=idempotent())
+        path = f"{self._path}:{verb}"
+        return await self._api.call("POST", path, body=body, headers=idempotent(), slow=True)
 
     async def _followed(self, path: str, user: str | None) -> FileInfo:
         """What a link leads to, or the link where that has no name, as in /proc."""
@@ -193,7 +194,7 @@ class AsyncFiles:
             if isinstance(data, io.IOBase) and start is not None:
                 data.seek(start)
             content = meter.over(pieces_of(data, self._api.io))
-            options = {"content": content, "query": query, "headers": headers}
+            options = {"content": content, "query": query, "headers": headers, "slow": True}
             return int((await self._api.call_once("PUT", self._path, **options))["bytes_written"])
 
         repeatable = isinstance(data, Data) or start is not None
@@ -208,7 +209,7 @@ class AsyncFiles:
                 raise SpaceboxError(f"the download of {query['path']} broke off {begun} times")
             sink.seek(0)  # From the start: the file may have changed meanwhile.
             sink.truncate()
-            async with self._api.open("GET", self._path, query=query) as pieces:
+            async with self._api.open("GET", self._path, query=query, slow=True) as pieces:
                 begun += 1
                 async for piece in meter.over(pieces):
                     sink.write(piece)

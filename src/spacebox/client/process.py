@@ -156,10 +156,15 @@ class AsyncProcess:
         call = self._api.call_once if once else self._api.call
         while True:
             try:
-                await call("POST", self._path + suffix, **options)
+                await call("POST", self._path + suffix, slow=once, **options)
                 return
             except NotRunningError as error:
                 await self._wait_out_pause(error)
+            except UnavailableError as error:
+                if once or error.details.get("reason") != "no_answer":
+                    raise
+                # A command may leave its input unread for any time. This fails if the server hangs.
+                await self._api.call("GET", self._path)
 
     async def _wait_out_pause(self, error: NotRunningError) -> None:
         if error.details.get("state") not in ("paused", "pausing", "suspended", "suspending"):

@@ -146,7 +146,8 @@ async def _upload(api: Api, digest: str, path: Path) -> None:
         await api.call_once("GET", f"{_ADMIN}/blobs/{digest}")
     except NotFoundError:
         with path.open("rb") as file:
-            await api.call_once("PUT", f"{_ADMIN}/blobs/{digest}", content=pieces_of(file, api.io))
+            content = pieces_of(file, api.io)
+            await api.call_once("PUT", f"{_ADMIN}/blobs/{digest}", content=content, slow=True)
 
 
 async def _start(api: Api, name: str, body: object) -> str:

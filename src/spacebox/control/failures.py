@@ -11,7 +11,9 @@ log = structlog.get_logger()
 def explain(error: Exception, job_id: str) -> SpaceboxError:
     if isinstance(error, SpaceboxError):
         log.warning("operation failed", operation_id=job_id, why=loggable(error))
-        return error if error.code != "internal" else OperationFailedError(error.message)
+        if error.code == "internal":
+            return OperationFailedError(error.message, **error.details)
+        return error
     cause = error.strerror if isinstance(error, OSError) else None
     log.error("operation failed", operation_id=job_id, why=cause, exc_info=None if cause else error)
     return OperationFailedError(f"the host failed: {cause or 'its log says why'}")

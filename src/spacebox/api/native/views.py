@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field
 
 from spacebox.api.native.context import to_time
+from spacebox.api.native.errors import Detail
 from spacebox.model import records
 from spacebox.model.lifecycle import WITHOUT_VM, Action, State
 from spacebox.model.lifetime import Lifetime, schedule
@@ -150,6 +151,7 @@ class TerminalError(BaseModel):
     kind: str
     message: str
     reason: str | None = omitted()
+    details: list[Detail]
 
 
 def _kind(operation: records.Operation) -> str:
@@ -177,9 +179,12 @@ class Operation(BaseModel):
         kind, error = _kind(operation), None
         result: SandboxResult | ForkResult | None = None
         if cause := operation.error:
-            reason = cause["details"].get("reason")
             error = TerminalError(
-                operation_id=operation.id, kind=kind, message=cause["message"], reason=reason
+                operation_id=operation.id,
+                kind=kind,
+                message=cause["message"],
+                reason=cause["details"].get("reason"),
+                details=[Detail(key=key, value=value) for key, value in cause["details"].items()],
             )
         if (outcome := operation.result) and operation.action is Action.FORK:
             result = ForkResult(results=outcome["results"])
