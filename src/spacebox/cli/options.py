@@ -23,7 +23,7 @@ def mebibytes(size: str) -> int:
 
 SandboxId = Annotated[str, typer.Argument(metavar="SANDBOX")]
 SandboxIds = Annotated[list[str], typer.Argument(metavar="SANDBOX...")]
-Template = Annotated[str, typer.Option(help="The template to start from.")]
+Template = Annotated[str | None, typer.Option(help="The template to start from [default: seed].")]
 Snapshot = Annotated[
     str | None, typer.Option(metavar="ID", help="A snapshot to start from instead.")
 ]

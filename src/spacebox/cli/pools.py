@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from spacebox.cli.options import Disk, Memory, Template, Vcpu, announce_local_server
+from spacebox.cli.options import Disk, Memory, Vcpu, announce_local_server
 from spacebox.cli.output import JsonFlag, print_json, print_table
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ def set_pool(
     max_size: Annotated[
         int | None, typer.Option(help="Let it grow with demand, up to this.")
     ] = None,
-    template: Template = "seed",
+    template: Annotated[str, typer.Option(help="The template to start from.")] = "seed",
     vcpu: Vcpu = None,
     memory: Memory = None,
     disk: Disk = None,

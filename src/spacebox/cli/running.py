@@ -56,7 +56,7 @@ Tty = Annotated[bool, typer.Option("--tty", "-t", help="Run it on a terminal.")]
 
 def run(
     command: Argv,
-    template: Template = "seed",
+    template: Template = None,
     vcpu: Vcpu = None,
     memory: Memory = None,
     disk: Disk = None,

@@ -28,7 +28,7 @@ from spacebox.cli.output import JsonFlag, print_json, print_table
 
 
 def create(
-    template: Template = "seed",
+    template: Template = None,
     name: Annotated[str | None, typer.Option(help="It works wherever the id does.")] = None,
     reuse: Annotated[
         bool, typer.Option("--reuse", help="If a sandbox has that name, wake it instead.")

@@ -64,7 +64,7 @@ class AsyncSandbox:
     @classmethod
     async def create(
         cls,
-        template: str = "seed",
+        template: str | None = None,
         *,
         name: str | None = None,
         env: Mapping[str, str] | None = None,
@@ -91,7 +91,7 @@ class AsyncSandbox:
         url: str | None = None,
         token: str | None = None,
     ) -> Self:
-        """Create a sandbox, and wait until it runs.
+        """Create a sandbox, from the template `seed` by default, and wait until it runs.
 
         An `ephemeral` one is deleted a few seconds after this program ends, however it ends.
 
@@ -101,19 +101,18 @@ class AsyncSandbox:
 
         `datasets` maps paths in the guest to datasets, which are mounted there read-only.
 
-        With a `snapshot`, it carries on from there. After `idle_timeout` seconds of no use it is
-        suspended, and wakes when it is next used. After `max_lifetime` it is, however busy.
+        With a `snapshot` in place of a template, it carries on from there.
+
+        After `idle_timeout` seconds of no use it is suspended, and wakes when it is next used.
+        After `max_lifetime` it is, however busy.
 
         On a full host it waits for room: for `wait_for_capacity` seconds, or by default for as long
         as the queue moves. `reuse` is for `get_or_create`.
         """
         api = Api(cls._io, url, token)
         body: dict[str, Any] = {
-            **(
-                {"snapshot_id": asking.snapshot_id(snapshot)}
-                if snapshot
-                else {"template": template}
-            ),
+            **({} if template is None else {"template": template}),
+            "snapshot_id": None if snapshot is None else asking.snapshot_id(snapshot),
             "idle_timeout": asking.duration("idle_timeout", idle_timeout),
             "idle_action": idle_action,
             "auto_lifecycle": auto_lifecycle,
@@ -157,7 +156,7 @@ class AsyncSandbox:
         return sandbox
 
     @classmethod
-    async def get_or_create(cls, name: str, template: str = "seed", **options: Any) -> Self:
+    async def get_or_create(cls, name: str, template: str | None = None, **options: Any) -> Self:
         """The sandbox with this name, woken if need be, or else a new one.
 
         `options` are those of `create`, and change nothing about a sandbox that exists. It is meant

@@ -58,7 +58,7 @@ def mcp(
 
     create = partial(
         AsyncSandbox.create,
-        template or _DEFAULT_TEMPLATE,
+        None if snapshot else template or _DEFAULT_TEMPLATE,
         name="mcp",
         ephemeral=True,
         wait_for_capacity=20,  # A client gives up on a tool after about a minute.
