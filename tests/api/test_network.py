@@ -1,6 +1,7 @@
 """Policies and credentials over HTTP. No guest here sends a packet."""
 
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -205,3 +206,37 @@ def test_a_mistake_in_a_policy_file_is_refused(box, tmp_path, text):
     (tmp_path / "policy").write_text(text)
     with pytest.raises(InvalidRequestError, match="policy"):
         box.network.set(tmp_path / "policy")
+
+
+def test_a_conditional_update_is_refused_once_the_policy_has_changed(api, fresh):
+    read = api.get(f"/v1/sandboxes/{fresh.id}/network-policy").headers["etag"]
+    first, second = allowing({"domain": "first.test"}), allowing({"domain": "second.test"})
+    assert patch(api, fresh, first, {"if-match": f'"other", W/{read}'}).status_code == 202
+    for stale in (read, "", "nonsense"):
+        refused = patch(api, fresh, second, {"if-match": stale})
+        assert (refused.status_code, detail(refused, "reason")) == (412, "policy_changed")
+    assert fresh.network.policy()["egress"]["allow"] == first["egress"]["allow"]
+    assert patch(api, fresh, second, {"if-match": "*"}).status_code == 202
+
+
+def test_changes_to_a_policy_at_the_same_time_are_all_kept(server, fresh):
+    fresh.network.set(secrets={"T@kept.test": "a-secret"})
+    expected = fresh.network.policy()
+    hosts = [f"host{number}.test" for number in range(8)]
+    with ThreadPoolExecutor(len(hosts)) as pool:
+        list(pool.map(lambda host: fresh.network.add(allow=host), hosts))
+    seen = []
+
+    def drop_the_first_host(policy):
+        if not seen:
+            server.cli("egress", "add", fresh.id, "--deny", "no.test")
+        seen.append(policy)
+        policy["egress"]["allow"].remove({"domain": hosts[0]})
+        return policy
+
+    fresh.network.update(drop_the_first_host)
+    policy = fresh.network.policy()
+    assert len(seen) == 2
+    assert sorted(rule["domain"] for rule in policy["egress"]["allow"]) == hosts[1:]
+    assert policy["egress"]["deny"] == [{"domain": "no.test"}]
+    assert policy["network_credential_rules"] == expected["network_credential_rules"]

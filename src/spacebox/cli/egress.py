@@ -18,6 +18,7 @@ from spacebox.cli.options import (
     secrets_from,
 )
 from spacebox.cli.output import printable, say
+from spacebox.model.errors import InvalidRequestError
 
 if TYPE_CHECKING:
     from spacebox import EgressEvent, EgressSummary
@@ -57,6 +58,15 @@ def set_policy(
     """Replace the whole policy, for open connections too. With no option it denies everything."""
     network = sandbox_class().connect(sandbox).network
     network.set(network_policy, allow=allow or (), deny=deny or (), secrets=secrets_from(secret))
+
+
+@app.command()
+def add(sandbox: SandboxId, allow: Allow = None, deny: Deny = None, secret: Secret = None) -> None:
+    """Add to the policy. What others change at the same time is kept."""
+    if not (allow or deny or secret):
+        raise InvalidRequestError("say what to add, with --allow, --deny or --secret")
+    network = sandbox_class().connect(sandbox).network
+    network.add(allow=allow or (), deny=deny or (), secrets=secrets_from(secret))
 
 
 @app.command()

@@ -1,13 +1,19 @@
 """A sandbox's network policy, and what the gateway decided under it."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from typing import Any
 
 from spacebox.client import policies, sse
 from spacebox.client.api import Api, Backoff, check_operation
 from spacebox.client.policies import Destinations, PolicySource, Secrets
 from spacebox.client.results import EgressDestination, EgressEvent, EgressSummary, pick
-from spacebox.model.errors import NotFoundError, SpaceboxError
+from spacebox.model.errors import (
+    FailedPreconditionError,
+    InvalidRequestError,
+    NotFoundError,
+    SpaceboxError,
+    UnavailableError,
+)
 
 
 class AsyncNetwork:
@@ -26,9 +32,23 @@ class AsyncNetwork:
         secrets: Secrets | None = None,
     ) -> None:
         """Replace the whole policy. Connections that it forbids are closed before this returns."""
-        built = await policies.build(self._api, policy, allow, deny, secrets)
-        body = {"network_policy": {"mode": "set", "policy": built}}
-        check_operation(await self._api.operate("PATCH", self._path, body))
+        await self._put(await policies.build(self._api, policy, allow, deny, secrets))
+
+    async def add(
+        self, *, allow: Destinations = (), deny: Destinations = (), secrets: Secrets | None = None
+    ) -> None:
+        """Add to the policy. What others change at the same time is kept."""
+        await self._update(lambda policy: policies.build(self._api, policy, allow, deny, secrets))
+
+    async def update(self, change: Callable[[dict[str, Any]], Mapping[str, Any]]) -> None:
+        """Replace the policy by `change(policy)`, which is called again if another came first."""
+
+        async def changed(policy: dict[str, Any]) -> dict[str, Any]:
+            if not isinstance(new := change(policy), Mapping):
+                raise InvalidRequestError("change must return the new policy", field="change")
+            return await policies.build(self._api, new, (), (), None)
+
+        await self._update(changed)
 
     async def policy(self) -> dict[str, Any]:
         return dict(await self._api.call("GET", f"{self._path}/network-policy"))
@@ -68,3 +88,20 @@ class AsyncNetwork:
                 if found and isinstance(error, NotFoundError):
                     return
                 await backoff.after(error)
+
+    async def _update(self, change: Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]) -> None:
+        backoff, path = Backoff(self._api), f"{self._path}/network-policy"
+        while True:
+            headers: dict[str, str] = {}
+            policy = await self._api.call("GET", path, on_headers=headers.update)
+            try:
+                await self._put(await change(policy), {"if-match": headers["etag"]})
+                return
+            except FailedPreconditionError as error:
+                if error.details.get("reason") != "policy_changed":
+                    raise
+                await backoff.after(UnavailableError(error.message, **error.details))
+
+    async def _put(self, policy: dict[str, Any], headers: dict[str, str] | None = None) -> None:
+        body = {"network_policy": {"mode": "set", "policy": policy}}
+        check_operation(await self._api.operate("PATCH", self._path, body, headers))

@@ -129,6 +129,8 @@ class Network:
         self._inner = inner
 
     set = _blocking(AsyncNetwork.set)
+    add = _blocking(AsyncNetwork.add)
+    update = _blocking(AsyncNetwork.update)
     policy = _blocking(AsyncNetwork.policy)
     suggest = _blocking(AsyncNetwork.suggest)
     summary = _blocking(AsyncNetwork.summary)

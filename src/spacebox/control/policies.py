@@ -1,6 +1,7 @@
 """Network policies: accepting one, and having the node enforce the one that is stored."""
 
 import asyncio
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from weakref import WeakValueDictionary
 
@@ -127,6 +128,15 @@ def put_policy(
 ) -> None:
     audit.record(tx, organization_id, "policy.set", sandbox_id=sandbox_id, **outline(vetted))
     policies.put(tx, sandbox_id, vetted)
+
+
+def require_unchanged(tx: Transaction, sandbox_id: str, digests: Collection[str]) -> None:
+    if policies.get(tx, sandbox_id).digest not in digests:
+        raise FailedPreconditionError(
+            "the network policy has changed since it was read; read it again, and retry",
+            field="If-Match",
+            reason="policy_changed",
+        )
 
 
 def without_lost_credentials(

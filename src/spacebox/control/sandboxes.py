@@ -1,6 +1,6 @@
 """Accepts lifecycle requests, and shows an organization its sandboxes and operations."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import structlog
 from spacebox.control.activity import Activity
 from spacebox.control.changes import Changes, progress_of
 from spacebox.control.hosting import Hosting
-from spacebox.control.policies import Policies
+from spacebox.control.policies import Policies, require_unchanged
 from spacebox.control.runner import Runner
 from spacebox.model.errors import (
     ConflictError,
@@ -149,14 +149,20 @@ class Sandboxes:
         once: Once | None,
         *,
         policy: NetworkPolicy | None = None,
+        expected_policies: Collection[str] | None = None,
         metadata: Metadata | None = None,
         lifetime: Callable[[Lifetime], Lifetime] | None = None,
         action: Action = Action.UPDATE,
     ) -> Operation:
-        """A policy waits in no queue: it binds open connections by the time that this returns."""
+        """A policy waits in no queue: it binds open connections by the time that this returns.
+
+        With `expected_policies`, nothing changes unless the policy has one of those digests.
+        """
 
         def accept(tx: Transaction) -> Operation:
             operation = enqueue(tx, organization_id, sandbox_id, action)
+            if expected_policies is not None:
+                require_unchanged(tx, sandbox_id, expected_policies)
             if lifetime:
                 before = owned(tx, organization_id, sandbox_id).lifetime
                 sandboxes.set_lifetime(tx, sandbox_id, lifetime(before))

@@ -1,6 +1,8 @@
 """A network policy as users write it. `rules.py` turns it into what the gateway enforces."""
 
+import hashlib
 import ipaddress
+import json
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
@@ -331,6 +333,10 @@ class NetworkPolicy(_Part):
         for rule in said.get("network_credential_rules", []):
             rule["destination"].setdefault("port", 443)
         return {"version": self.version, **said}
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.as_json()).encode()).hexdigest()[:32]
 
 
 DENY_ALL = NetworkPolicy(egress=Egress(default_action="deny"))

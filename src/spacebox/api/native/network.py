@@ -1,12 +1,11 @@
 """Routes for seeing a sandbox's network policy and its traffic."""
 
-import hashlib
-import json
+import re
 from collections.abc import AsyncGenerator
 from datetime import datetime
 from typing import Annotated, Self
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
@@ -17,6 +16,21 @@ from spacebox.model import suggestions, traffic
 from spacebox.model.policy import NetworkPolicy
 
 router = APIRouter(prefix="/v1/sandboxes/{sandbox_id}", tags=["network"])
+
+IfMatch = Annotated[
+    str | None,
+    Header(
+        description="The ETag of the network policy as it was read. If that has changed since, "
+        "the answer is 412 and nothing is updated."
+    ),
+]
+
+
+def entity_tags(if_match: str | None) -> list[str] | None:
+    """None if any will do. A weak one counts too: a proxy that compresses makes ours weak."""
+    if if_match is None or if_match.strip() == "*":
+        return None
+    return re.findall("[0-9a-f]{32}", if_match)
 
 
 class EgressEvent(BaseModel):
@@ -62,9 +76,8 @@ class EgressSummary(BaseModel):
 
 @router.get("/network-policy", operation_id="getNetworkPolicy", response_model=NetworkPolicy)
 async def get_network_policy(sandbox_id: str, call: Context) -> Response:
-    policy = (await call.services.egress.policy(call.organization_id, sandbox_id)).as_json()
-    tag = hashlib.sha256(json.dumps(policy).encode()).hexdigest()[:32]
-    return JSONResponse(policy, headers={"etag": f'"{tag}"'})
+    policy = await call.services.egress.policy(call.organization_id, sandbox_id)
+    return JSONResponse(policy.as_json(), headers={"etag": f'"{policy.digest}"'})
 
 
 @router.get(

@@ -14,6 +14,7 @@ from spacebox.api.native.context import MAX_WAIT_SECONDS, Call, Context
 from spacebox.api.native.datasets import Mounts
 from spacebox.api.native.fields import refuse
 from spacebox.api.native.lifetimes import AutoLifecycle, LifetimeFields
+from spacebox.api.native.network import IfMatch, entity_tags
 from spacebox.api.native.paging import Page, Paging
 from spacebox.api.native.streaming import EVENT_STREAM, EventStream, typed_event
 from spacebox.control.creation import NewSandbox
@@ -143,7 +144,8 @@ async def accepted(call: Call, operation: Operation) -> views.Accepted:
 @router.post("", status_code=202, operation_id="createSandbox")
 async def create_sandbox(body: CreateSandbox, call: Context) -> views.Accepted:
     if body.snapshot_id and "template" in body.model_fields_set:
-        raise InvalidRequestError("a snapshot has its own template", field="template")
+        message = "a snapshot has its own template, so give one or the other"
+        raise InvalidRequestError(message, field="template")
     if body.snapshot_id and body.datasets:
         raise InvalidRequestError("a snapshot has its own datasets", field="datasets")
     if body.reuse and not (body.name and is_sandbox_name(body.name)):
@@ -207,7 +209,9 @@ async def get_sandbox(sandbox_id: str, call: Context) -> views.Sandbox:
 
 
 @router.patch("/{sandbox_id}", status_code=202, operation_id="updateSandbox")
-async def update_sandbox(sandbox_id: str, body: UpdateSandbox, call: Context) -> views.Accepted:
+async def update_sandbox(
+    sandbox_id: str, body: UpdateSandbox, call: Context, if_match: IfMatch = None
+) -> views.Accepted:
     """A new network policy is in force, for open connections too, before this is answered."""
     service, change = call.services.sandboxes, body.auto_lifecycle
     default_policy, default_lifetime = await call.services.creation.defaults(
@@ -220,6 +224,7 @@ async def update_sandbox(sandbox_id: str, body: UpdateSandbox, call: Context) ->
         sandbox_id,
         call.once(body),
         policy=policy,
+        expected_policies=entity_tags(if_match),
         metadata=body.metadata,
         lifetime=(lambda before: replace(before, idle=idle)) if change else None,
     )

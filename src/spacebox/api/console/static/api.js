@@ -69,8 +69,8 @@ export async function getAll(path, signal) {
 }
 
 /** Asks for an operation, and waits for its outcome. */
-export async function operate(method, path, body) {
-  const headers = { prefer: "wait=20" };
+export async function operate(method, path, body, moreHeaders = {}) {
+  const headers = { prefer: "wait=20", ...moreHeaders };
   let { operation, operation_id: id } = await call(method, path, { body, headers });
   while (!operation?.completed_at) {
     operation = await call("GET", `/v1/operations/${id}`, { headers });

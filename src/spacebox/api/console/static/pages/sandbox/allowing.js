@@ -1,6 +1,6 @@
 // The destinations that were denied and that one more rule would allow.
 
-import { get, operate } from "../../api.js";
+import { operate, request } from "../../api.js";
 import { h } from "../../dom.js";
 import { button, confirmed } from "../../parts/actions.js";
 import { badge, clipped } from "../../parts/blocks.js";
@@ -8,6 +8,7 @@ import { notify } from "../../parts/notices.js";
 import { table } from "../../parts/table.js";
 
 const MOST_SHOWN = 100;
+const MOST_ATTEMPTS = 10;
 
 /** The guest chose the host, so it is only ever one exact name or address, and never a pattern. */
 function ruleFor({ host, port, allow }) {
@@ -20,6 +21,22 @@ function ruleFor({ host, port, allow }) {
 }
 
 const canonical = (rule) => JSON.stringify(rule, Object.keys(rule).sort());
+
+/** A policy is replaced whole, so only if nobody has changed it since it was read. */
+async function addRule(box, rule) {
+  for (let attempt = 1; ; attempt++) {
+    const response = await request("GET", `${box.path}/network-policy`, { signal: box.signal });
+    const policy = await response.json();
+    if (policy.egress.allow.map(canonical).includes(canonical(rule))) return;
+    policy.egress.allow.push(rule);
+    const body = { network_policy: { mode: "set", policy } };
+    try {
+      return await operate("PATCH", box.path, body, { "if-match": response.headers.get("etag") });
+    } catch (error) {
+      if (error.status !== 412 || attempt === MOST_ATTEMPTS) throw error;
+    }
+  }
+}
 
 export function deniedHosts(box, onChange) {
   let [denials, rules] = [[], new Set()];
@@ -36,11 +53,7 @@ export function deniedHosts(box, onChange) {
       rule.protocol && h("p.warning", {}, "Raw TCP is not inspected."),
     ];
     if (!(await confirmed("Allow this host?", "Allow", explanation))) return;
-    // Read just now, since a policy is replaced whole.
-    const policy = await get(`${box.path}/network-policy`);
-    if (!policy.egress.allow.map(canonical).includes(canonical(rule)))
-      policy.egress.allow.push(rule);
-    await operate("PATCH", box.path, { network_policy: { mode: "set", policy } });
+    await addRule(box, rule);
     notify(`Allowed ${denial.allow}`);
     onChange();
   }
