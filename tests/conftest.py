@@ -1,13 +1,16 @@
-import shutil
 import signal
 from contextlib import closing
 from functools import partial
 
 import pytest
 
+from spacebox.host import files
+
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.lab.fixtures"]
 
+from tests.in_memory import host  # noqa: E402
+from tests.in_memory.home import InMemoryHome  # noqa: E402
 from tests.support import Home, eventually  # noqa: E402
 
 # A shell's background job ignores Ctrl-C, and the programs that we test would inherit that.
@@ -19,6 +22,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--remote-node", action="store_true", help="serve from a replica and a node, on PostgreSQL"
     )
+    parser.addoption("--in-memory", action="store_true", help="as if each test had that marker")
 
 
 @pytest.fixture(scope="session")
@@ -33,24 +37,46 @@ def new_home(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def shared_server(new_home, tmp_path_factory):
+def new_in_memory_home(tmp_path_factory):
+    return partial(InMemoryHome, host.make_cache(tmp_path_factory.mktemp("in-memory-cache")))
+
+
+def serving(home):
     """One server and one long-lived sandbox, for the tests that harm neither."""
-    home = new_home(tmp_path_factory.mktemp("shared") / "home").start()
+    home.start()
     home.resident = home.create()
     home.resident.run("true").check()
     yield home
     home.delete_all_and_check()
     home.close()
-    shutil.rmtree(home.paths.home)
+    files.remove_tree(home.paths.home)
+
+
+@pytest.fixture(scope="session")
+def shared_server(new_home, tmp_path_factory):
+    yield from serving(new_home(tmp_path_factory.mktemp("shared") / "home"))
+
+
+@pytest.fixture(scope="session")
+def shared_in_memory_server(new_in_memory_home, tmp_path_factory):
+    yield from serving(new_in_memory_home(tmp_path_factory.mktemp("shared") / "home"))
 
 
 @pytest.fixture
-def server(shared_server):
+def in_memory(request):
+    return request.config.getoption("in_memory") or bool(
+        request.node.get_closest_marker("in_memory")
+    )
+
+
+@pytest.fixture
+def server(request, in_memory):
     """The shared server. A test's sandboxes are deleted after it, and must leave no trace."""
-    before = len(shared_server.descriptors())
-    yield shared_server
-    shared_server.delete_all_and_check(but=[shared_server.resident.id])
-    eventually(lambda: len(shared_server.descriptors()) <= before, 20)
+    home = request.getfixturevalue("shared_in_memory_server" if in_memory else "shared_server")
+    before = len(home.descriptors())
+    yield home
+    home.delete_all_and_check(but=[home.resident.id])
+    eventually(lambda: len(home.descriptors()) <= before, 20)
 
 
 @pytest.fixture
@@ -71,8 +97,9 @@ def fresh(server):
 
 
 @pytest.fixture
-def make_home(new_home, tmp_path):
+def make_home(request, in_memory, tmp_path):
     """Homes of a test's own, for other settings or for killing the server."""
+    new_home = request.getfixturevalue("new_in_memory_home" if in_memory else "new_home")
     homes = []
 
     def make(**settings):
@@ -86,4 +113,4 @@ def make_home(new_home, tmp_path):
                 home.delete_all_and_check()
         finally:
             home.close()
-            shutil.rmtree(home.paths.home)
+            files.remove_tree(home.paths.home)

@@ -20,6 +20,7 @@ from spacebox.host import cgroups, programs
 from spacebox.host.jail import Jail
 from spacebox.host.processes import ProcessId
 from spacebox.model.paths import Paths
+from tests.forking import Forked
 
 REPOSITORY = Path(__file__).parent.parent
 CACHE = Paths.from_environment(os.environ).cache
@@ -65,26 +66,33 @@ class Home:
         self.url = None
 
     def cli(self, *args, check=True, **options):
-        options = {"stdin": subprocess.DEVNULL} | options if "input" not in options else options
-        options = {"env": self.env} | options
-        result = subprocess.run([*SPACEBOX, *args], capture_output=True, **options)
+        result = self.run_cli(args, **{"env": self.env} | options)
         assert b"Traceback" not in result.stderr, result.stderr.decode()
         assert not check or result.returncode == 0, result.stderr.decode()
         return result
+
+    def run_cli(self, args, **options):
+        options = {"stdin": subprocess.DEVNULL} | options if "input" not in options else options
+        return subprocess.run([*SPACEBOX, *args], capture_output=True, **options)
 
     def spawn(self, *args, program=SPACEBOX, **options):
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE} | options
         return subprocess.Popen([*program, *args], **{"env": self.env} | options)
 
     def start(self, program=SPACEBOX):
-        """A restarted server keeps its port, as an operator's would."""
+        """A restarted server keeps its port, as an operator's would.
+
+        `program` is a command, or the name of a module to run in a fork, which is quicker.
+        """
         listen = self.url.removeprefix("http://") if self.url else "127.0.0.1:0"
         listen = self.env.get("SPACEBOX_LISTEN", listen)
         self.paths.home.mkdir(exist_ok=True)
         with self.paths.server_log.open("ab") as log:
-            self.process = self.spawn(
-                "serve", "--listen", listen, program=program, stdout=log, stderr=log
-            )
+            args, output = ("serve", "--listen", listen), {"stdout": log, "stderr": log}
+            if isinstance(program, str):
+                self.process = Forked(program, args, env=self.env, **output)
+            else:
+                self.process = self.spawn(*args, program=program, **output)
 
         def up():
             assert self.process.poll() is None, self.log
