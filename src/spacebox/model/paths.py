@@ -90,6 +90,11 @@ class Paths:
         return self.home / "sandboxes"
 
     @property
+    def orphans(self) -> Path:
+        """Where a cluster's node keeps the sandboxes that the database does not account for."""
+        return self.home / "orphans"
+
+    @property
     def tallies(self) -> Path:
         """Credentials' uses, on their way from the gateway to the audit trail."""
         return self.home / "tallies"

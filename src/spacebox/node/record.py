@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from spacebox.host import files
 from spacebox.images.templates import Service
@@ -14,7 +14,7 @@ _FILE = "sandbox.json"
 
 
 class Record(BaseModel, frozen=True):
-    """Written once the sandbox is whole: a directory without one is a create that was cut off."""
+    """Written once the sandbox is whole."""
 
     # In format 1, `env` holds the user's variables too.
     format: Literal[1, 2] = 2
@@ -49,6 +49,13 @@ class Record(BaseModel, frozen=True):
             return cls.model_validate_json((directory / _FILE).read_bytes())
         except FileNotFoundError:
             return None
+
+    @classmethod
+    def is_readable(cls, directory: Path) -> bool:
+        try:
+            return cls.read(directory) is not None
+        except (ValidationError, OSError):
+            return False
 
     @staticmethod
     def erase(directory: Path) -> None:
