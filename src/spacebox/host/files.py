@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from spacebox.host.checksums import notes
+
 _FICLONE = 0x4004_9409
 
 
@@ -90,7 +92,8 @@ def copy_sparse(source: Path, target: Path) -> None:
 def link_or_copy(source: Path, target: Path) -> None:
     """Give an immutable file a second name that outlives the first."""
     try:
-        os.link(source, target)
+        with notes.content_kept(source):
+            os.link(source, target)
     except OSError as error:
         if error.errno not in (errno.EXDEV, errno.EPERM, errno.EMLINK):
             raise
@@ -98,7 +101,23 @@ def link_or_copy(source: Path, target: Path) -> None:
         shutil.copymode(source, target)
 
 
+def unlink(path: Path) -> None:
+    """Remove a name, if it is there, of a file that may have others."""
+    with notes.content_kept(path):
+        path.unlink(missing_ok=True)
+
+
+def rename(source: Path, target: Path) -> None:
+    """For a file that may have other names."""
+    with notes.content_kept(source):
+        source.replace(target)
+
+
 def remove_tree(path: Path) -> None:
+    with suppress(OSError):  # Whatever is wrong, the second step meets it too.
+        for parent, _, names in () if path.is_symlink() else os.walk(path):
+            for name in names:
+                unlink(Path(parent, name))
     with suppress(FileNotFoundError):
         shutil.rmtree(path)
 

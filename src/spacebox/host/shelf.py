@@ -1,4 +1,4 @@
-"""Built things: immutable folders that are either whole or absent."""
+"""Built things: immutable folders that are either whole or absent, and hold their checksums."""
 
 import fcntl
 import hashlib
@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from spacebox.host import files
+from spacebox.host.checksums import folders as checked
 
 
 def shelf_key(name: str, *inputs: object) -> str:
@@ -42,14 +43,17 @@ class Shelf:
         return sorted(self.directory.glob("[!.]*"), key=lambda folder: folder.stat().st_mtime)
 
     def get(self, key: str, build: Callable[[Path], None]) -> Path:
-        """The folder for `key`. If there is none, `build` fills one, while others wait."""
+        """The folder for `key`, verified. Failing that, `build` fills one, while others wait.
+
+        A damaged folder stays until the new one is whole.
+        """
         folder = self.directory / key
-        if folder.is_dir():
+        if self._is_sound(folder):
             os.utime(folder)
             return folder
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         with self._locked(key):
-            if not folder.is_dir():
+            if not self._is_sound(folder):
                 self._add(folder, build)
         return folder
 
@@ -61,7 +65,7 @@ class Shelf:
                 self._sweep(folder.name)
 
     def discard(self, key: str) -> None:
-        """Remove a folder that turned out to be damaged, here and at the source."""
+        """Remove a folder, here and at the source."""
         if (folder := self.directory / key).is_dir():
             self.remove([folder])
         if self._source:
@@ -71,6 +75,10 @@ class Shelf:
         self.remove(self.folders()[:-count])
         if self._source:
             self._source.keep_newest(count)
+
+    @staticmethod
+    def _is_sound(folder: Path) -> bool:
+        return folder.is_dir() and not checked.faults(folder)
 
     @contextmanager
     def _locked(self, key: str) -> Iterator[None]:
@@ -93,18 +101,23 @@ class Shelf:
         scratch = self._scratch(folder.name)
         try:
             if self._source:
-                for file in self._source.get(folder.name, build).iterdir():
+                for file in self._source.get(folder.name, build).glob("[!.]*"):
                     files.link_or_copy(file, scratch / file.name)
             else:
                 build(scratch)
             for file in scratch.iterdir():
-                file.chmod(0o555 if file.stat().st_mode & 0o100 else 0o444)
+                if (mode := file.stat().st_mode & 0o777) not in (0o444, 0o555):
+                    file.chmod(0o555 if mode & 0o100 else 0o444)
                 files.sync(file)
+            if not self._source:
+                checked.record(scratch)
             files.sync(scratch)
+            if folder.is_dir():
+                folder.rename(self._scratch(folder.name))
             scratch.rename(folder)
             files.sync(self.directory)
         finally:
-            files.remove_tree(scratch)
+            self._sweep(folder.name)
 
     def _scratch(self, key: str) -> Path:
         return Path(tempfile.mkdtemp(dir=self.directory, prefix=f".{key}.partial-"))

@@ -1,0 +1,1 @@
+"""Checksums of files that never change, and remembering which have been read."""

@@ -1,0 +1,52 @@
+"""What can be checked of the files that the first release stored, which lists no checksums."""
+
+import hashlib
+import json
+import struct
+from pathlib import Path
+
+from spacebox.host.checksums.hashing import SHA256
+from spacebox.host.checksums.verifying import MISMATCH, MISSING, Checksums, Faults
+
+_BUILD_ID, _IMAGE, _MANIFEST = "build-id", "template", "manifest.json"
+# A squashfs begins with its magic, and has its own length at byte 40.
+_SUPERBLOCK = struct.Struct("<4s36xQ")
+
+
+def faults(folder: Path, checksums: Checksums) -> Faults:
+    """`checksums` are those that the folder's files have now."""
+    plain = {name: checksum.removeprefix(SHA256) for name, checksum in checksums.items()}
+    if plain.pop(_BUILD_ID, None):  # A built-in image. This is a hash of the others' hashes.
+        digest = hashlib.sha256(bytes.fromhex("".join(plain[name] for name in sorted(plain))))
+        if (folder / _BUILD_ID).read_bytes() != digest.hexdigest().encode():
+            return {_BUILD_ID: "does not match the other files"}
+    elif folder.name.startswith((SHA256, "dataset:")):
+        if _IMAGE not in plain:
+            return {_IMAGE: MISSING}
+        if fault := squashfs_fault(folder / _IMAGE):
+            return {_IMAGE: fault}
+        if folder.name.startswith(SHA256):
+            return _release_faults(folder, plain[_IMAGE])
+    return {}
+
+
+def squashfs_fault(image: Path) -> str | None:
+    with image.open("rb") as file:
+        magic, length = _SUPERBLOCK.unpack(file.read(_SUPERBLOCK.size).ljust(_SUPERBLOCK.size))
+    if magic != b"hsqs":
+        return "is not an image"
+    return "is cut short" if image.stat().st_size < length else None
+
+
+def _release_faults(folder: Path, image_sha256: str) -> Faults:
+    """Its name is a hash of its image and its configuration; with a service, of its owner too."""
+    try:
+        config = json.loads((folder / _MANIFEST).read_bytes())
+        for name in ("description", "digest", "built_at"):
+            del config[name]
+    except (ValueError, LookupError, TypeError):
+        return {_MANIFEST: "is not valid"}
+    inputs = json.dumps([image_sha256, config, None], sort_keys=True).encode()
+    if config.get("service") or folder.name == SHA256 + hashlib.sha256(inputs).hexdigest():
+        return {}
+    return {_IMAGE: MISMATCH}

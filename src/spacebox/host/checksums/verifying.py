@@ -1,0 +1,63 @@
+"""Compares the files in a folder with the checksums that were recorded for them."""
+
+import asyncio
+import errno
+from collections.abc import Mapping
+from concurrent.futures import Future
+from pathlib import Path
+
+from spacebox.host.checksums import hashing
+
+MISMATCH = "does not match its checksum"
+MISSING = "is missing"
+# Other errors, such as too many open files, say nothing about the file.
+_UNREADABLE = (errno.EIO, errno.EBADMSG, errno.EUCLEAN, errno.EISDIR)
+
+# By a file's name.
+Checksums = dict[str, str]
+# What is wrong, by a file's name. Each text follows that name in a sentence.
+Faults = dict[str, str]
+
+
+def faults(folder: Path, expected: Mapping[str, str], *, reread: bool = False) -> Faults:
+    """Blocks."""
+    return compare(start(folder, expected, reread=reread), expected)
+
+
+async def find_faults(folder: Path, expected: Mapping[str, str], *, reread: bool = False) -> Faults:
+    """It needs no thread, and only `stat`, while the files stay as they are."""
+    readings = start(folder, expected, reread=reread)
+    if pending := [asyncio.wrap_future(each) for each in readings.values() if not each.done()]:
+        await asyncio.shield(asyncio.gather(*pending, return_exceptions=True))
+    return compare(readings, expected)
+
+
+def start(folder: Path, expected: Mapping[str, str], *, reread: bool) -> dict[str, Future[str]]:
+    return {
+        name: hashing.start(folder / name, sparse=hashing.is_sparse(checksum), reread=reread)
+        for name, checksum in expected.items()
+    }
+
+
+def compare(readings: Mapping[str, Future[str]], expected: Mapping[str, str]) -> Faults:
+    found = {}
+    for name, reading in readings.items():
+        try:
+            if reading.result() != expected[name]:
+                found[name] = MISMATCH
+        except OSError as error:
+            found[name] = as_fault(error)
+    return found
+
+
+def as_fault(error: OSError) -> str:
+    """Raises it again if the file is not to blame."""
+    if isinstance(error, FileNotFoundError):
+        return MISSING
+    if error.errno in _UNREADABLE:
+        return f"can't be read: {error.strerror}"
+    raise error
+
+
+def describe(found: Faults) -> str:
+    return " and ".join(f"its file `{name}` {fault}" for name, fault in found.items())

@@ -1,0 +1,42 @@
+"""Ways to damage a file. It must be a test's own: the cache's files are shared by hard links."""
+
+import os
+
+import pytest
+
+from spacebox.host.checksums import notes
+from tests.support import CACHE
+
+
+def flip(path, offset=100, *, keep_times=False):
+    before = _own(path)
+    with path.open("r+b", 0) as file:
+        (byte,) = os.pread(file.fileno(), 1, offset)
+        os.pwrite(file.fileno(), bytes([byte ^ 1]), offset)
+    path.chmod(before.st_mode)
+    if keep_times:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def truncate(path):
+    before = _own(path)
+    os.truncate(path, before.st_size // 2)
+    path.chmod(before.st_mode)
+
+
+def rot(path, cache):
+    """As a failing disk would: a byte changes, and `stat` shows nothing of it.
+
+    Nobody can set a ctime, so the note of the file's last reading is given the new one.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(notes, "directory", lambda: cache / "verified")
+        with notes.content_kept(path):
+            flip(path, keep_times=True)
+
+
+def _own(path):
+    assert not [each for each in CACHE.glob("*/*/*") if each.exists() and each.samefile(path)]
+    before = path.stat()
+    path.chmod(0o600)
+    return before
