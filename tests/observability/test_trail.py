@@ -23,7 +23,7 @@ def test_it_says_which_key_did_what_through_both_apis(server, tenant):
     (first_id, first), (second_id, second) = new_key(), new_key()
     body = {"templateID": "seed", "allow_internet_access": False}
     made = first.post("/sandboxes", json=body).json()
-    box, token = made["sandboxID"], made["envdAccessToken"]
+    box, token = made["sandboxID"], made["envdAccessToken"]  # The trail is found by the long id.
     run_with(token)
     for _ in range(2):
         once = {"idempotency-key": "once", "x-request-id": "asked"}
@@ -47,14 +47,13 @@ def test_it_says_which_key_did_what_through_both_apis(server, tenant):
         ("policy.set", "key", second_id),
         ("port.open", "key", second_id),
         ("token.issue", "key", second_id),
-        ("command.run", "sandbox_token", None),
+        ("command.run", "sandbox_token", first_id),
         ("sandbox.update", "key", second_id),
         ("lifetime.set", "key", second_id),
         ("sandbox.delete", "key", first_id),
     ]
     assert (events[4]["request_id"], events[4]["target"] in ran.text) == ("asked", True)
     assert events[6]["details"]["default_action"] == "deny"
-    assert events[9]["details"]["token_holders"] == [first_id, second_id]
 
 
 def test_what_happens_unasked_is_the_server_s(server, api):

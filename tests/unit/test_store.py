@@ -209,8 +209,8 @@ def test_sessions(do):
     )
     do(sessions.insert, old)
     do(sessions.insert, new)
-    do(sessions.add_token, old, "hash", LATER)
-    assert do(sessions.by_token, "hash") == old
+    do(sessions.add_token, old, "hash", LATER, "key")
+    assert do(sessions.by_token, "hash") == (old, "key", LATER)
     assert do(sessions.page, "s", ["proc", "term"], None, 9) == [new, old]
     assert do(sessions.page, "s", ["proc", "term"], new.id[-36:], 9) == [old]
     do(sessions.note_attach, new)

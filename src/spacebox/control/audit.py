@@ -30,7 +30,7 @@ class Audit:
         await self.database.write(store)
 
     async def note_token_given(self, sandbox: Sandbox) -> None:
-        """Before the caller's key is given the sandbox's token. Only the first time counts."""
+        """Before the caller's key is given a token for the sandbox. Only the first time counts."""
         key_id = ACTOR.get().key_id or "unknown"
 
         def is_news(tx: Transaction) -> bool:

@@ -29,9 +29,6 @@ class Changes:
         self._relay(ids)
         self.wake(ids)
 
-    def watched(self) -> list[str]:
-        return list(self._events)
-
     def wake(self, ids: Collection[str]) -> None:
         for each in ids:
             if event := self._events.pop(each, None):

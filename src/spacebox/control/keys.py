@@ -5,6 +5,7 @@ import secrets
 
 from spacebox.control.organizations import check_name
 from spacebox.control.rates import Rates
+from spacebox.control.revocations import Revocations, depend_on_keys
 from spacebox.model.accounts import ApiKey, Caller
 from spacebox.model.errors import NotFoundError, UnauthorizedError
 from spacebox.model.ids import check_id
@@ -23,10 +24,12 @@ class Keys:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.rates = Rates(database)
+        self.revocations = Revocations(database)
 
     async def identify(self, key: str) -> Caller:
         """Never cached, so that a revocation holds at once on every replica."""
         if caller := await self.database.read(accounts.caller, hash_secret(key)):
+            depend_on_keys([caller.key_id])
             return caller
         raise UnauthorizedError("the API key is wrong or revoked")
 

@@ -1,15 +1,15 @@
 """Which of a sandbox's ports can be reached from outside, by whom, and the way to one."""
 
 import asyncio
-import hmac
 import secrets
 import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from spacebox.control.access import Access
+from spacebox.control.revocations import depend_on_port, depend_on_session
 from spacebox.control.sandboxes import owned
 from spacebox.control.sessions import Handle, Sessions, Token, raise_once
 from spacebox.model.errors import ConflictError, FailedPreconditionError, NotFoundError
@@ -17,18 +17,13 @@ from spacebox.model.node import Tunnel
 from spacebox.model.records import Exposure, Sandbox
 from spacebox.model.tasks import first
 from spacebox.model.values import Once, Port, PortProtocol
-from spacebox.model.vault import Vault
 from spacebox.store import audit, exposures, sandboxes
 from spacebox.store.database import Transaction
 
 MAX_OPEN = 128
 _MAX_CLOSED = 128
-PassKind = Literal["link", "cookie"]
-# Each sandbox has one token for all of it, and one for its ports.
-TokenKind = Literal["sat", "trf"]
 # E2B's agent and the code interpreter, which no default may expose.
 _OURS = (49983, 49999)
-PASS_SECONDS: dict[PassKind, int] = {"link": 3600, "cookie": 24 * 3600}
 
 
 @dataclass(frozen=True)
@@ -54,7 +49,6 @@ class Passage:
 class Ports:
     sessions: Sessions
     access: Access
-    vault: Vault
 
     async def all(self, organization_id: str, sandbox_id: str) -> list[Exposure]:
         return await self.access.sandboxes.database.read(
@@ -65,7 +59,7 @@ class Ports:
         self, organization_id: str, sandbox_id: str, port: Port, *, public: bool
     ) -> Exposure:
         def change(tx: Transaction) -> tuple[Exposure, bool]:
-            before = _opened(tx, owned(tx, organization_id, sandbox_id).id, port)
+            before = _opened(tx, owned(tx, organization_id, sandbox_id), port)
             after = replace(before, public=public, protocol=port.protocol, updated_at=time.time())
             exposures.put(tx, after)
             what = organization_id, "port.open", str(port.number)
@@ -81,16 +75,17 @@ class Ports:
         """Its connections are cut, and its links and cookies are void for good."""
 
         def change(tx: Transaction) -> Exposure:
-            if owned(tx, organization_id, sandbox_id).ingress:
-                _opened(tx, sandbox_id, Port(port, "http"))
-            if not (before := exposures.get(tx, sandbox_id, port)):
+            sandbox = owned(tx, organization_id, sandbox_id)
+            before = exposures.get(tx, sandbox_id, port)
+            if before is None and sandbox.ingress:
+                before = _new(sandbox_id, Port(port, "http"), public=False)
+            if before is None:
                 raise NotFoundError(f"port {port} was never opened", resource="port")
             after = replace(before, open=False, public=False, updated_at=time.time())
             exposures.put(tx, after)
             audit.record(tx, organization_id, "port.close", str(port), sandbox_id=sandbox_id)
-            closed = [each for each in exposures.of(tx, sandbox_id) if not each.open]
-            for old in sorted(closed, key=lambda each: each.updated_at)[:-_MAX_CLOSED]:
-                exposures.forget(tx, old)
+            if not sandbox.ingress:  # Otherwise a port with no row is open.
+                exposures.forget_closed(tx, sandbox_id, _MAX_CLOSED)
             return after
 
         exposure = await self.access.sandboxes.database.write(change)
@@ -100,13 +95,14 @@ class Ports:
     async def create_session(
         self, organization_id: str, sandbox_id: str, port: Port, once: Once | None
     ) -> tuple[Handle, Token]:
-        opening = partial(_opened, sandbox_id=sandbox_id, port=port)
+        opening = partial(_opened, port=port)
         return await self.sessions.create(organization_id, sandbox_id, "port", port, once, opening)
 
     async def by_session(self, handle: Handle, protocol: PortProtocol) -> Passage:
         port = handle.session.port(protocol)
         if (passage := await self.find(handle.sandbox.id, port.number)) is None:
             raise ConflictError(f"port {port.number} has been closed", reason="port_not_open")
+        depend_on_session(handle.session, handle.revoked)
         self.sessions.note_attach(handle.session)
         return replace(passage, cuts=(*passage.cuts, handle.revoked))
 
@@ -121,47 +117,28 @@ class Ports:
                 sandbox_id, port, "http", sandbox.ingress.public, True, sandbox_id, 0, 0
             )
         if sandbox and exposure and exposure.open:
+            depend_on_port(exposure, cut)
             return Passage(self.access, sandbox, exposure, (cut,))
         return None
 
-    def token(self, sandbox_id: str, kind: TokenKind) -> str:
-        return f"{kind}_{self.vault.fingerprint(f'token {kind} {sandbox_id}')}"
 
-    def is_token(self, sandbox_id: str, kind: TokenKind, offered: str) -> bool:
-        return hmac.compare_digest(offered.encode(), self.token(sandbox_id, kind).encode())
-
-    def issue_pass(self, exposure: Exposure, kind: PassKind) -> str:
-        return self._sign(exposure, kind, int(time.time()) + PASS_SECONDS[kind])
-
-    def honours(self, exposure: Exposure, kind: PassKind, offered: str) -> bool:
-        expiry = offered.partition(".")[0][:12]
-        if not (offered.isascii() and expiry.isdecimal()) or int(expiry) < time.time():
-            return False
-        return hmac.compare_digest(offered, self._sign(exposure, kind, int(expiry)))
-
-    def _sign(self, exposure: Exposure, kind: PassKind, expiry: int) -> str:
-        return (
-            f"{expiry}.{self.vault.fingerprint(f'preview {kind} {exposure.nonce} {expiry}')[:40]}"
-        )
-
-
-def _opened(tx: Transaction, sandbox_id: str, port: Port) -> Exposure:
-    """Private, unless it is open already, or all the sandbox's ports are public."""
-    already = [each for each in exposures.of(tx, sandbox_id) if each.open]
-    if found := next((each for each in already if each.port == port.number), None):
-        return found
-    if len(already) >= MAX_OPEN:
+def _opened(tx: Transaction, sandbox: Sandbox, port: Port) -> Exposure:
+    """As public as it was: one that was closed becomes private."""
+    before, ingress = exposures.get(tx, sandbox.id, port.number), sandbox.ingress
+    if before and before.open:
+        return before
+    if exposures.count_open(tx, sandbox.id) >= MAX_OPEN:
         raise FailedPreconditionError(
             f"the sandbox already has {MAX_OPEN} open ports", field="port"
         )
-    now, nonce = time.time(), secrets.token_hex(16)
-    sandbox = sandboxes.get(tx, sandbox_id)
-    public = bool(
-        sandbox and sandbox.ingress and sandbox.ingress.public and port.number not in _OURS
-    )
-    made = Exposure(sandbox_id, port.number, port.protocol, public, True, nonce, now, now)
-    exposures.put(tx, made)
+    public = bool(not before and ingress and ingress.public and port.number not in _OURS)
+    exposures.put(tx, made := _new(sandbox.id, port, public=public))
     return made
+
+
+def _new(sandbox_id: str, port: Port, *, public: bool) -> Exposure:
+    now, nonce = time.time(), secrets.token_hex(16)
+    return Exposure(sandbox_id, port.number, port.protocol, public, True, nonce, now, now)
 
 
 def _key(sandbox_id: str, port: int) -> str:

@@ -23,7 +23,9 @@ from spacebox.control.holds import Holds
 from spacebox.control.hosting import Hosting, OneHost
 from spacebox.control.housekeeping import keep_house
 from spacebox.control.keys import Keys
+from spacebox.control.long_ids import LongIds
 from spacebox.control.nodes import Nodes
+from spacebox.control.passes import Passes
 from spacebox.control.policies import Policies
 from spacebox.control.pools import Pools
 from spacebox.control.ports import Ports
@@ -33,6 +35,7 @@ from spacebox.control.sessions import Sessions
 from spacebox.control.snapshots import Snapshots
 from spacebox.control.templates import Templates
 from spacebox.control.timekeeper import Timekeeper
+from spacebox.control.tokens import Tokens
 from spacebox.control.waiting import WaitingRoom
 from spacebox.control.watches import Watches
 from spacebox.model.node import Node
@@ -61,6 +64,9 @@ class Services:
     sessions: Sessions
     watches: Watches
     ports: Ports
+    tokens: Tokens
+    passes: Passes
+    long_ids: LongIds
     templates: Templates
     builds: Builds
     audit: Audit
@@ -98,6 +104,7 @@ def wire(
     access, sessions = Access(service), Sessions(service, vault)
     pools = Pools(database, node, settings)
     templates = Templates(database, node, settings, policies, pools)
+    tokens = Tokens(database, vault)
     return Services(
         node=node,
         nodes=Nodes(database, changes),
@@ -114,7 +121,10 @@ def wire(
         pools=pools,
         sessions=sessions,
         watches=Watches(sessions, access),
-        ports=Ports(sessions, access, vault),
+        ports=Ports(sessions, access),
+        tokens=tokens,
+        passes=Passes(tokens),
+        long_ids=LongIds(vault),
         templates=templates,
         builds=Builds(database, BuildRunner(templates, changes, vault)),
         audit=Audit(database),
@@ -139,7 +149,9 @@ def running(
     """What is unfinished at the end waits for the next server."""
     runner = services.sandboxes.runner
     always = runner.follow_node(), services.holds.run(), services.creation.waiting.run()
-    background = [tasks.create_task(job) for job in (*always, *jobs)]
+    background = [
+        tasks.create_task(job) for job in (*always, services.keys.revocations.run(), *jobs)
+    ]
     try:
         yield
     finally:

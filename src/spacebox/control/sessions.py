@@ -11,7 +11,9 @@ from typing import Any, NoReturn, TypeVar
 
 from spacebox.control.access import will_wake
 from spacebox.control.keys import hash_secret
+from spacebox.control.revocations import depend_on_keys, depend_on_session
 from spacebox.control.sandboxes import Sandboxes, owned
+from spacebox.model.audit import ACTOR
 from spacebox.model.errors import (
     NotFoundError,
     RateLimitedError,
@@ -26,7 +28,7 @@ from spacebox.model.records import SESSION_KINDS, Sandbox, Session, SessionKind
 from spacebox.model.tasks import first
 from spacebox.model.values import Command, Once, Port, Watch
 from spacebox.model.vault import Vault
-from spacebox.store import audit, idempotency, sandboxes, sessions
+from spacebox.store import accounts, audit, idempotency, sandboxes, sessions
 from spacebox.store.database import Transaction
 
 T = TypeVar("T")
@@ -79,12 +81,12 @@ class Sessions:
         kind: SessionKind,
         target: Command | Watch | Port,
         once: Once | None,
-        also: Callable[[Transaction], object] | None = None,
+        also: Callable[[Transaction, Sandbox], object] | None = None,
     ) -> tuple[Handle, Token]:
         now = time.time()
         token = Token(f"dpt_{secrets.token_hex(32)}", now + TOKEN_SECONDS)
         use: Use = "command" if isinstance(target, Command) else "access"
-        sealed_env = ""
+        session_id, key_id, sealed_env = new_id(_PREFIXES[kind]), ACTOR.get().key_id, ""
         if isinstance(target, Command):
             sealed_env, target = self.vault.env.seal(target.env), replace(target, env={})
 
@@ -99,7 +101,7 @@ class Sessions:
                 or will_wake(sandbox, use)
             ):
                 session = Session(
-                    new_id(_PREFIXES[kind]),
+                    session_id,
                     sandbox_id,
                     target,
                     False,
@@ -111,30 +113,41 @@ class Sessions:
                 idempotency.remember(tx, once, session.id)
                 _record(tx, sandbox, _ACTIONS[kind], session)
                 if also:
-                    also(tx)
+                    also(tx, sandbox)
             else:
                 raise not_running(sandbox_id, sandbox.state, sandbox.failure)
-            sessions.add_token(tx, session, hash_secret(token.secret), token.expires_at)
+            sessions.add_token(tx, session, hash_secret(token.secret), token.expires_at, key_id)
             return sandbox, session
 
-        handle = self._handle(*await self.sandboxes.database.write_unsynced(accept))
+        revoked = self._subscribe(sandbox_id, session_id)
+        handle = Handle(*await self.sandboxes.database.write_unsynced(accept), revoked)
+        if handle.session.id != session_id:  # A replay, so we subscribed to the wrong id.
+            handle = await self.by_id(organization_id, sandbox_id, handle.session.id)
         self.sandboxes.activity.note_use(sandbox_id, use)
         if will_wake(handle.sandbox, use) and not handle.session.started:
             await self.sandboxes.act(organization_id, sandbox_id, Action.WAKE)
         return handle, token
 
     async def by_token(self, session_id: str, token: str) -> Handle:
-        def find(tx: Transaction) -> tuple[Sandbox, Session]:
-            session = sessions.by_token(tx, hash_secret(token))
-            if session and session.id == session_id:
+        def find(tx: Transaction) -> tuple[Sandbox, list[str]]:
+            found = sessions.by_token(tx, hash_secret(token))
+            if found and found[0].id == session_id:
+                session, key_id, expires_at = found
                 sandbox = sandboxes.get(tx, session.sandbox_id)
                 assert sandbox
-                return sandbox, session
+                if key_ids := _valid_keys(tx, sandbox, key_id, expires_at):
+                    return sandbox, key_ids
             if not sessions.exists(tx, session_id):
                 raise NotFoundError("there is no such session", resource="session")
             raise UnauthorizedError("the session token is wrong, has expired or was revoked")
 
-        return self._handle(*await self.sandboxes.database.read(find))
+        sandbox, key_ids = await self.sandboxes.database.read(find)
+        depend_on_keys(key_ids)
+        # Only the token says which sandbox to subscribe to, so the session is read again.
+        handle = await self.by_id(sandbox.organization_id, sandbox.id, session_id)
+        if handle.session.revoked:
+            raise SessionEndedError
+        return handle
 
     async def by_id(
         self, organization_id: str, sandbox_id: str, session_id: str, what: str = "session"
@@ -145,7 +158,8 @@ class Sessions:
                 raise NotFoundError(f"the sandbox has no such {what}", resource=what)
             return sandbox, session
 
-        return self._handle(*await self.sandboxes.database.read(find))
+        revoked = self._subscribe(sandbox_id, session_id)
+        return Handle(*await self.sandboxes.database.read(find), revoked)
 
     async def page(
         self, sandbox: Sandbox, kind: SessionKind | None, before: str | None, limit: int
@@ -173,7 +187,7 @@ class Sessions:
             _record(tx, handle.sandbox, "session.revoke", session)
 
         await self.sandboxes.database.write(store)
-        self.sandboxes.changes.announce(_key(session))
+        self.sandboxes.changes.announce(_key(session.sandbox_id, session.id))
         if session.kind == "terminal":
             with suppress(SpaceboxError):
                 processes = await self.sandboxes.node.processes(session.sandbox_id)
@@ -181,8 +195,10 @@ class Sessions:
         return replace(session, revoked=True)
 
     def check_attachable(self, session: Session) -> None:
+        """The current request then ends with the session."""
         if session.revoked:
             raise SessionEndedError
+        depend_on_session(session, self._subscribe(session.sandbox_id, session.id))
         if self._streams[session.sandbox_id] >= MAX_STREAMS:
             raise RateLimitedError(f"the sandbox already has {MAX_STREAMS} open streams")
 
@@ -199,8 +215,19 @@ class Sessions:
             if not self._streams[sandbox_id]:
                 del self._streams[sandbox_id]
 
-    def _handle(self, sandbox: Sandbox, session: Session) -> Handle:
-        return Handle(sandbox, session, self.sandboxes.changes.next(_key(session)))
+    def _subscribe(self, sandbox_id: str, session_id: str) -> asyncio.Event:
+        """Before the session is read, or a revocation in between would be missed."""
+        return self.sandboxes.changes.next(_key(sandbox_id, session_id))
+
+
+def _valid_keys(
+    tx: Transaction, sandbox: Sandbox, key_id: str | None, expires_at: float
+) -> list[str]:
+    """Those behind a token. One of the first release names no key, so any may have obtained it."""
+    if key_id:
+        return accounts.if_all_valid(tx, [key_id])
+    issued = expires_at - TOKEN_SECONDS
+    return accounts.if_none_revoked_since(tx, sandbox.organization_id, issued - 1, issued)
 
 
 def _record(tx: Transaction, sandbox: Sandbox, action: str, session: Session) -> None:
@@ -209,5 +236,5 @@ def _record(tx: Transaction, sandbox: Sandbox, action: str, session: Session) ->
     audit.record(tx, sandbox.organization_id, action, session.id, sandbox_id=sandbox.id, port=port)
 
 
-def _key(session: Session) -> str:
-    return f"{session.sandbox_id}/{session.id}"
+def _key(sandbox_id: str, session_id: str) -> str:
+    return f"{sandbox_id}/{session_id}"

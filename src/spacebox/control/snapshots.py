@@ -15,7 +15,7 @@ from spacebox.model.lifecycle import Action, State
 from spacebox.model.lifetime import Clocks
 from spacebox.model.records import Operation, Sandbox, Snapshot, SnapshotKind
 from spacebox.model.values import Once
-from spacebox.store import audit, policies, snapshots
+from spacebox.store import audit, exposures, policies, snapshots
 from spacebox.store.database import Transaction
 
 
@@ -98,6 +98,7 @@ class Snapshots:
                 fresh: dict[str, Any] = {
                     "created_at": now,
                     "updated_at": now,
+                    "has_long_id": True,
                     "clocks": Clocks(*[now] * 6),
                     "lifetime": replace(
                         life, until=None, max_lifetime=max_lifetime or life.max_lifetime
@@ -107,6 +108,8 @@ class Snapshots:
                 admit(tx, service.hosting, child, policy)
                 enqueue(tx, organization_id, child_id, Action.CREATE)
                 put_policy(tx, organization_id, child_id, policy)
+                if parent.ingress:  # Its ports are open unless a row says otherwise.
+                    exposures.inherit_restrictions(tx, sandbox_id, child_id)
             return enqueue(
                 tx,
                 organization_id,

@@ -8,6 +8,8 @@ import uuid
 from spacebox.model.errors import InvalidRequestError
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+# A sandbox's id as a DNS label, and a secret suffix. A suffix that was cut short matches too.
+LONG_ID = re.compile(rf"sbx-({_UUID.pattern})-[0-9a-z]{{1,16}}", re.IGNORECASE)
 
 
 def new_id(prefix: str) -> str:
@@ -36,7 +38,14 @@ def is_id(prefix: str, text: str) -> bool:
 
 def is_sandbox_name(text: str) -> bool:
     """Whether it can stand for an id. What looks like a mistyped id can't, so it is told as one."""
+    if LONG_ID.fullmatch(text):
+        return False
     return not (text.startswith("sbx_") or "/" in text or _UUID.fullmatch(text.rpartition("_")[2]))
+
+
+def without_suffixes(text: str) -> str:
+    """Each long id of a sandbox in it becomes the plain one. The suffixes are not checked."""
+    return LONG_ID.sub(r"sbx_\1", text)
 
 
 def check_uuid(text: str, field: str) -> str:

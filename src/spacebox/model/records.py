@@ -95,10 +95,17 @@ class Sandbox:
     boot: Boot | None = None
     ingress: Ingress | None = None
     where: Whereabouts = field(default_factory=Whereabouts)
+    # False for one that the first release made.
+    has_long_id: bool = True
 
     @property
     def id(self) -> str:
         return self.spec.id
+
+    @property
+    def needs_long_id(self) -> bool:
+        """Whether only its long id opens its public ports."""
+        return self.has_long_id and self.ingress is not None
 
 
 @dataclass(frozen=True)

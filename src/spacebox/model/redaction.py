@@ -3,6 +3,7 @@
 import re
 
 from spacebox.model.errors import BuildError, SpaceboxError
+from spacebox.model.ids import without_suffixes
 
 CONSOLE_FOLLOWS = ". Its console ended with:\n"
 _TOKEN = re.compile(r"(sbk|e2b|dpt|sat|trf)_[0-9a-f]{64}")
@@ -11,8 +12,8 @@ _PLAIN = (SpaceboxError, OSError, ImportError, AttributeError, NameError)
 
 
 def without_tokens(text: str) -> str:
-    """The last defence, for a key that was pasted where a name belongs."""
-    return _TOKEN.sub(r"\1_[redacted]", text)
+    """The last defence, for a key or a long id that was pasted where a name belongs."""
+    return _TOKEN.sub(r"\1_[redacted]", without_suffixes(text))
 
 
 def without_console(text: str) -> str:

@@ -1,7 +1,7 @@
 """Organizations and their API keys."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from spacebox.model.accounts import ApiKey, Caller, Limits, Organization
 from spacebox.model.ids import new_id
 from spacebox.store import audit, pruning
-from spacebox.store.database import Transaction
+from spacebox.store.database import Transaction, among
 from spacebox.store.tables import api_keys, organizations
 
 _LIMIT_NAMES = [each.name for each in fields(Limits)]
@@ -19,6 +19,9 @@ _CALLER = (
     sa.select(organizations, api_keys.c.admin, api_keys.c.id.label("key_id"))
     .join(api_keys)
     .where(api_keys.c.hash == sa.bindparam("hash"), api_keys.c.revoked_at.is_(None))
+)
+_IS_VALID = sa.select(api_keys.c.id).where(
+    api_keys.c.id == sa.bindparam("id"), api_keys.c.revoked_at.is_(None)
 )
 _LIMITS = sa.select(organizations.c.limits).where(organizations.c.id == sa.bindparam("id"))
 
@@ -90,6 +93,28 @@ def revoke_key(tx: Transaction, key_id: str, organization: str | None = None) ->
         tx.execute(api_keys.update().filter_by(id=key_id).values(revoked_at=time.time()))
         audit.record(tx, key.organization_id, "key.revoke", key_id, name=key.name)
     return key is not None
+
+
+def revoked_among(tx: Transaction, key_ids: Collection[str]) -> set[str]:
+    """A key whose row is gone counts as revoked."""
+    valid = among(tx, api_keys.c.id, key_ids), api_keys.c.revoked_at.is_(None)
+    return set(key_ids) - set(tx.scalars(sa.select(api_keys.c.id).where(*valid)))
+
+
+def if_all_valid(tx: Transaction, key_ids: list[str]) -> list[str]:
+    """The same keys, or none if any of them is revoked."""
+    return key_ids if all(tx.scalar(_IS_VALID, {"id": each}) for each in key_ids) else []
+
+
+def if_none_revoked_since(
+    tx: Transaction, organization_id: str, start: float, end: float
+) -> list[str]:
+    """The keys that were valid at some time from `start` to `end`, or none if any is revoked."""
+    key = api_keys.c
+    in_time = key.created_at <= end, sa.or_(key.revoked_at.is_(None), key.revoked_at >= start)
+    query = sa.select(key.id, key.revoked_at).where(key.organization_id == organization_id)
+    rows = tx.execute(query.where(*in_time)).all()
+    return [] if any(row.revoked_at for row in rows) else [row.id for row in rows]
 
 
 def prune_keys(tx: Transaction, revoked_before: float) -> int:

@@ -38,20 +38,15 @@ def record(
 ) -> None:
     """`details` are ids, names and numbers: never a command, an environment or a header."""
     actor = by or actor_of(tx)
-    key_id = actor.key_id
-    if actor.kind == "sandbox_token" and sandbox_id:
-        # Every key is given the same token, so it tells whose it is only while one has it.
-        if len(holders := token_holders.of(tx, sandbox_id)) == 1 and is_id("key", holders[0]):
-            key_id = holders[0]
-        else:
-            details["token_holders"] = holders
+    if actor.kind == "sandbox_token" and sandbox_id and not actor.key_id:
+        details["token_holders"] = token_holders.sharing(tx, sandbox_id)
     row = {
         "id": new_id(_PREFIX),
         "organization_id": organization_id,
         "time": time.time(),
         "action": action,
         "actor": actor.kind,
-        "key_id": key_id,
+        "key_id": actor.key_id,
         "request_id": _tame(actor.request_id),
         "sandbox_id": sandbox_id,
         "target": _tame(target),

@@ -51,6 +51,7 @@ def insert(tx: Transaction, sandbox: Sandbox) -> None:
         "snapshot_id": spec.snapshot_id,
         "release": spec.release,
         "ingress": vars(sandbox.ingress) if sandbox.ingress else None,
+        "has_long_id": sandbox.has_long_id,
         "datasets": [vars(each) for each in spec.datasets],
         "lifetime": _LIFETIME.dump_python(sandbox.lifetime, mode="json"),
         **vars(sandbox.clocks),
@@ -198,5 +199,6 @@ def _sandbox(row: Any) -> Sandbox:
         failure=row.failure,
         boot=boot if row.runtime else None,
         ingress=Ingress(**row.ingress) if row.ingress else None,
+        has_long_id=row.has_long_id,
         where=Whereabouts(*(getattr(row, each.name) for each in fields(Whereabouts))),
     )

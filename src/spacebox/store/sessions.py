@@ -15,6 +15,7 @@ from spacebox.store.database import Transaction, among
 from spacebox.store.tables import session_tokens, sessions
 
 _TARGET: TypeAdapter[Command | Watch | Port] = TypeAdapter(Command | Watch | Port)
+_COLUMNS = sessions.c.keys()
 # Built once: each command runs these, and building costs more than running.
 _INSERT = sessions.insert()
 _INSERT_TOKEN = session_tokens.insert()
@@ -22,7 +23,7 @@ _THIS = sessions.c.id == sa.bindparam("this"), sessions.c.sandbox_id == sa.bindp
 _BY_ID = sa.select(sessions).where(*_THIS)
 _UPDATE = sessions.update().where(*_THIS)
 _BY_TOKEN = (
-    sa.select(sessions)
+    sa.select(sessions, session_tokens.c.key_id, session_tokens.c.expires_at)
     .join(session_tokens)
     .where(
         session_tokens.c.hash == sa.bindparam("hash"),
@@ -91,18 +92,30 @@ def revoke(tx: Transaction, session: Session) -> None:
     tx.execute(session_tokens.delete().filter_by(**own))
 
 
-def add_token(tx: Transaction, session: Session, token_hash: str, expires_at: float) -> None:
+def add_token(
+    tx: Transaction, session: Session, token_hash: str, expires_at: float, key_id: str | None
+) -> None:
     row = {
         "hash": token_hash,
         "session_id": session.id,
         "sandbox_id": session.sandbox_id,
         "expires_at": expires_at,
+        "key_id": key_id,
     }
     tx.execute(_INSERT_TOKEN, row)
 
 
-def by_token(tx: Transaction, token_hash: str) -> Session | None:
-    return _session(tx.execute(_BY_TOKEN, {"hash": token_hash, "now": time.time()}).first())
+def by_token(tx: Transaction, token_hash: str) -> tuple[Session, str | None, float] | None:
+    """Its session, the key that obtained it, and when it expires."""
+    row = tx.execute(_BY_TOKEN, {"hash": token_hash, "now": time.time()}).first()
+    return (session, row.key_id, row.expires_at) if row and (session := _session(row)) else None
+
+
+def revoked_among(tx: Transaction, ids: Collection[str]) -> list[tuple[str, str]]:
+    """Each after its sandbox's id."""
+    query = sa.select(sessions.c.sandbox_id, sessions.c.id).where(sessions.c.revoked)
+    rows = tx.execute(query.where(among(tx, sessions.c.id, ids)))
+    return [(row.sandbox_id, row.id) for row in rows]
 
 
 def touch(tx: Transaction, sandbox_id: str, ids: Collection[str]) -> None:
@@ -122,7 +135,9 @@ def prune_tokens(tx: Transaction, now: float) -> int:
 def _session(row: Any) -> Session | None:
     if row is None:
         return None
-    return Session(**{**row._mapping, "target": _TARGET.validate_python(row.target)})
+    own: dict[str, Any] = {name: getattr(row, name) for name in _COLUMNS}
+    own["target"] = _TARGET.validate_python(row.target)
+    return Session(**own)
 
 
 def _of(sandbox_id: str, *prefixes: str) -> sa.Select[Any]:

@@ -70,6 +70,7 @@ sandboxes = sa.Table(
     sa.Column("release", sa.Text),
     sa.Column("ingress", sa.JSON),
     sa.Column("datasets", sa.JSON),
+    sa.Column("has_long_id", sa.Boolean, nullable=False, server_default=sa.false()),
     *(sa.Column(clock.name, sa.Double, nullable=False) for clock in fields(Clocks)),
     # These are a cluster's. `Whereabouts` explains them.
     sa.Column("node_id", sa.Text, index=True),
@@ -154,6 +155,8 @@ session_tokens = sa.Table(
     sa.Column("session_id", sa.Text, nullable=False),
     sa.Column("sandbox_id", sa.Text, nullable=False),
     sa.Column("expires_at", sa.Double, nullable=False),
+    # The key that obtained it.
+    sa.Column("key_id", sa.Text),
     sa.ForeignKeyConstraint(
         ["session_id", "sandbox_id"], ["sessions.id", "sessions.sandbox_id"], ondelete="CASCADE"
     ),
@@ -414,5 +417,7 @@ token_holders = sa.Table(
     metadata,
     _child_of("sandbox_id", "sandboxes.id"),
     sa.Column("key_id", sa.Text, nullable=False),
+    # Whether it got the one token that the first release gave to every key.
+    sa.Column("shared", sa.Boolean, nullable=False, server_default=sa.true()),
     sa.PrimaryKeyConstraint("sandbox_id", "key_id"),
 )

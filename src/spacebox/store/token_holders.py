@@ -1,11 +1,12 @@
-"""Which keys were given each sandbox's token, by which E2B's SDKs run commands."""
+"""Which keys were given a token for each sandbox, by which E2B's SDKs run commands."""
+
+from collections.abc import Collection
 
 import sqlalchemy as sa
 
 from spacebox.store.tables import token_holders
-from spacebox.store.transaction import Transaction
+from spacebox.store.transaction import Transaction, among
 
-# Built once: each of E2B's commands runs it.
 _OF = (
     sa.select(token_holders.c.key_id)
     .where(token_holders.c.sandbox_id == sa.bindparam("sandbox_id"))
@@ -17,5 +18,16 @@ def of(tx: Transaction, sandbox_id: str) -> list[str]:
     return list(tx.scalars(_OF, {"sandbox_id": sandbox_id}))
 
 
+def sharing(tx: Transaction, sandbox_id: str) -> list[str]:
+    """Those that got the one token that the first release gave to every key."""
+    return list(tx.scalars(_OF.where(token_holders.c.shared), {"sandbox_id": sandbox_id}))
+
+
+def of_many(tx: Transaction, sandbox_ids: Collection[str]) -> list[tuple[str, str, bool]]:
+    query = sa.select(token_holders).where(among(tx, token_holders.c.sandbox_id, sandbox_ids))
+    return [(row.sandbox_id, row.key_id, row.shared) for row in tx.execute(query)]
+
+
 def add(tx: Transaction, sandbox_id: str, key_id: str) -> None:
-    tx.execute(token_holders.insert(), {"sandbox_id": sandbox_id, "key_id": key_id})
+    row = {"sandbox_id": sandbox_id, "key_id": key_id, "shared": False}
+    tx.execute(token_holders.insert(), row)

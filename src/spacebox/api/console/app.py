@@ -26,7 +26,7 @@ from spacebox.model.tasks import first
 log = structlog.get_logger()
 
 ROOT, API = "/console", "/console/api"
-RECHECK_SECONDS = 2
+RECHECK_SECONDS = 1
 
 _MAX_SIGN_IN_BYTES = 1024
 _SIGN_IN_SECONDS = 30

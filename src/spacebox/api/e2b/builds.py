@@ -1,6 +1,5 @@
 """E2B's routes for building a template: ask for a build, upload its files, start it, and poll."""
 
-import hmac
 import re
 import time
 from typing import Annotated
@@ -18,6 +17,7 @@ from spacebox.api.native.context import Call, Context, to_time
 from spacebox.control import capacity
 from spacebox.control.builds import NewBuild
 from spacebox.control.notes import Notes
+from spacebox.control.tokens import is_same
 from spacebox.model import references
 from spacebox.model.builds import TemplateReference
 from spacebox.model.errors import (
@@ -77,7 +77,8 @@ async def request_build(body: RequestBuild, call: Context) -> Message:
 @router.get("/templates/{name}/files/{files}", status_code=201)
 async def find_files(name: str, files: FilesHash, call: Context) -> Message:
     owner, expiry = call.organization_id, int(time.time()) + _UPLOAD_SECONDS
-    path = f"{UPLOADS}{owner}/{files}/{expiry}/{_signature(call, owner, files, expiry)}"
+    signature = call.services.tokens.sign(_subject(owner, files, expiry), call.caller.key_id)
+    path = f"{UPLOADS}{owner}/{files}/{expiry}/{signature}"
     url = call.request.url.replace(path=path, query="")
     if call.services.sandboxes.settings.preview_https:
         url = url.replace(scheme="https")
@@ -88,9 +89,14 @@ async def find_files(name: str, files: FilesHash, call: Context) -> Message:
 async def upload_files(
     owner: str, files: FilesHash, expiry: int, signature: str, call: Context
 ) -> None:
-    expected = _signature(call, owner, files, expiry).encode()
-    if expiry < time.time() or not hmac.compare_digest(signature.encode(), expected):
-        raise UnauthorizedError("the upload's URL is wrong or has expired")
+    tokens, subject = call.services.tokens, _subject(owner, files, expiry)
+    if is_same(signature, tokens.vault.fingerprint(subject)):  # The first release named no key.
+        issued = expiry - _UPLOAD_SECONDS
+        key_ids = await tokens.accept_unnamed(owner, issued, issued + 1)
+    else:
+        key_ids = await tokens.accept(subject, signature)
+    if expiry < time.time() or not key_ids:
+        raise UnauthorizedError("the upload's URL is wrong or has expired, or its key was revoked")
     digest = await call.services.node.builder.put_blob(owner, None, call.request.stream())
     await _notes(call).put(owner, f"files/{files}", {"digest": digest})
 
@@ -153,5 +159,5 @@ async def _blob(call: Call, files: str) -> str | None:
     return str(note["digest"]) if note and kept else None
 
 
-def _signature(call: Call, owner: str, files: str, expiry: int) -> str:
-    return call.services.ports.vault.fingerprint(f"upload {owner} {files} {expiry}")
+def _subject(owner: str, files: str, expiry: int) -> str:
+    return f"upload {owner} {files} {expiry}"

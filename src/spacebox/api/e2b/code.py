@@ -3,28 +3,19 @@
 import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Annotated
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Response
 from pydantic import BaseModel
 
 from spacebox.api.e2b import errors
 from spacebox.api.e2b.connect import Message
-from spacebox.api.e2b.guest import Guest, GuestCall, admit
+from spacebox.api.e2b.guest import Guest
 from spacebox.api.native import fields
 from spacebox.api.native.streaming import KeptAlive
 from spacebox.model import code
 from spacebox.model.errors import SpaceboxError
 
 router = APIRouter()
-
-
-async def _for_contexts(request: Request) -> GuestCall:
-    """The SDKs send these routes only the token that is meant for ports."""
-    return await admit(request, "sat", "trf")
-
-
-ContextGuest = Annotated[GuestCall, Depends(_for_contexts)]
 
 
 class Execute(BaseModel):
@@ -60,22 +51,22 @@ async def execute(body: Execute, guest: Guest) -> Response:
 
 
 @router.post("/contexts")
-async def create_context(body: NewContext, guest: ContextGuest) -> code.CodeContext:
+async def create_context(body: NewContext, guest: Guest) -> code.CodeContext:
     return await guest.services.code.create_context(guest.sandbox, body.language, body.cwd)
 
 
 @router.get("/contexts")
-async def list_contexts(guest: ContextGuest) -> list[code.CodeContext]:
+async def list_contexts(guest: Guest) -> list[code.CodeContext]:
     return await guest.services.code.contexts(guest.sandbox)
 
 
 @router.delete("/contexts/{context_id}")
-async def delete_context(context_id: fields.Name, guest: ContextGuest) -> None:
+async def delete_context(context_id: fields.Name, guest: Guest) -> None:
     await guest.services.code.delete_context(guest.sandbox, context_id)
 
 
 @router.post("/contexts/{context_id}/restart")
-async def restart_context(context_id: fields.Name, guest: ContextGuest) -> None:
+async def restart_context(context_id: fields.Name, guest: Guest) -> None:
     await guest.services.code.restart_context(guest.sandbox, context_id)
 
 

@@ -9,7 +9,7 @@ from starlette.types import Scope
 
 from spacebox.api.e2b import errors
 from spacebox.api.e2b.guest import check_token
-from spacebox.api.native.edge import MAX_BODY_BYTES, MAX_WRITE_BODY_BYTES, Edge, act_as, bearer
+from spacebox.api.native.edge import MAX_BODY_BYTES, MAX_WRITE_BODY_BYTES, Edge, bearer
 from spacebox.model.errors import SpaceboxError, UnauthorizedError
 from spacebox.model.keys import from_e2b
 
@@ -20,13 +20,11 @@ UPLOADS = "/templates/uploads/"
 class E2bEdge(Edge):
     async def authenticate(self, scope: Scope, headers: Headers) -> None:
         root = errors.root_of(scope)
-        if root in errors.GUEST_ROOTS:
-            act_as("sandbox_token")
         if root == "files" or _is_upload(scope):  # These check a signature before they read.
             return
         if root in errors.GUEST_ROOTS:
-            # Each route checks which kind it takes, but only after FastAPI has parsed its body.
-            check_token(Request(scope), *(("sat", "trf") if root == "contexts" else ("sat",)))
+            # The SDKs send the routes for contexts only the token that is meant for ports.
+            await check_token(Request(scope), *(("sat", "trf") if root == "contexts" else ("sat",)))
             return
         if not (key := headers.get("x-api-key") or bearer(headers)):
             raise UnauthorizedError("send an API key as X-API-Key")

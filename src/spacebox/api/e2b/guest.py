@@ -12,10 +12,12 @@ from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 
 from spacebox.api.e2b import connect, errors
+from spacebox.api.native.edge import act_as
 from spacebox.api.native.streaming import KeptAlive
-from spacebox.control.ports import TokenKind
 from spacebox.control.services import Services
+from spacebox.control.tokens import TokenKind
 from spacebox.model.errors import InvalidRequestError, SpaceboxError, UnauthorizedError
+from spacebox.model.ids import without_suffixes
 from spacebox.model.node import Files, Processes
 from spacebox.model.records import Sandbox
 
@@ -49,8 +51,11 @@ class GuestCall:
     @property
     def environment(self) -> dict[str, str]:
         """Given with each command, so that a fork's are its own."""
-        spec = self.sandbox.spec
-        return {"E2B_SANDBOX": "true", "E2B_SANDBOX_ID": spec.id, "E2B_TEMPLATE_ID": spec.template}
+        return {
+            "E2B_SANDBOX": "true",
+            "E2B_SANDBOX_ID": self.services.long_ids.of(self.sandbox),
+            "E2B_TEMPLATE_ID": self.sandbox.spec.template,
+        }
 
     async def files(self) -> Files:
         return await self.services.access.files(self.sandbox.organization_id, self.sandbox.id)
@@ -64,29 +69,41 @@ def from_home(path: str) -> str:
     return path if path.startswith(("/", "~/")) or path == "~" else f"~/{path}"
 
 
-def check_token(request: Request, *kinds: TokenKind) -> str:
-    """The id of the sandbox that the request has a token for."""
-    ports, headers = request.app.state.services.ports, request.headers
-    sandbox_id = headers.get("e2b-sandbox-id", "")
-    if not any(ports.is_token(sandbox_id, each, headers.get(_HEADERS[each], "")) for each in kinds):
-        raise UnauthorizedError("send E2b-Sandbox-Id, and that sandbox's token as X-Access-Token")
+async def accept_token(request: Request, sandbox_id: str, kind: TokenKind, token: str) -> bool:
+    """If the token is valid, the request is for that sandbox, on behalf of the token's key."""
+    services: Services = request.app.state.services
+    if key_ids := await services.tokens.accept_for_sandbox(sandbox_id, kind, token):
+        act_as("sandbox_token", key_ids[0] if len(key_ids) == 1 else None)
+        request.state.sandbox_id = sandbox_id
+    return bool(key_ids)
+
+
+async def check_token(request: Request, *kinds: TokenKind) -> None:
+    headers = request.headers
+    named = headers.get("e2b-sandbox-id", "")
+    for kind in kinds:
+        token = headers.get(_HEADERS[kind], "")
+        if await accept_token(request, without_suffixes(named), kind, token):
+            break
+    else:
+        raise UnauthorizedError(
+            "send E2b-Sandbox-Id, and that sandbox's token as X-Access-Token; "
+            "if the API key that got the token was revoked, connect again with another"
+        )
+    request.app.state.services.long_ids.plain(named)  # Raises if the suffix is wrong.
     if headers.get("e2b-sandbox-port") not in (None, *_OUR_PORTS):
         raise errors.not_offered("reaching a port by E2b-Sandbox-Port; use the port's own host")
-    return sandbox_id
 
 
-async def admit(request: Request, *kinds: TokenKind) -> GuestCall:
+async def admit(request: Request) -> GuestCall:
+    """For a request whose token was accepted."""
     services: Services = request.app.state.services
-    sandbox = await services.sandboxes.get_any(check_token(request, *kinds))
+    sandbox = await services.sandboxes.get_any(request.state.sandbox_id)
     await services.keys.rates.count_keyless(sandbox.organization_id)
     return GuestCall(request, services, sandbox)
 
 
-async def _guest(request: Request) -> GuestCall:
-    return await admit(request, "sat")
-
-
-Guest = Annotated[GuestCall, Depends(_guest)]
+Guest = Annotated[GuestCall, Depends(admit)]
 
 
 async def rpc_frames(

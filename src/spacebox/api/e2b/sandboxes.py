@@ -88,7 +88,7 @@ async def create(body: requests.Create, call: Context) -> Message:
         ingress=ingress,
     )
     # Keyed, since it may hold secrets, which no stored fingerprint may help to guess.
-    fingerprint = call.services.ports.vault.fingerprint((await call.request.body()).hex())
+    fingerprint = call.services.vault.fingerprint((await call.request.body()).hex())
     operation = await call.services.creation.create(owner, new, call.once(fingerprint))
     try:
         await service.outcome(operation)
@@ -154,7 +154,7 @@ async def list_sandboxes(
     found, service = list[Message](), call.services.sandboxes
     while page := await service.page(call.organization_id, after, _SCAN, ascending=order == "asc"):
         after = page[-1].id
-        for view in map(views.listed, page):
+        for view in (views.listed(call, each) for each in page):
             if (
                 view["state"] in states
                 and labels.items() <= view["metadata"].items()
@@ -180,7 +180,7 @@ async def get_sandbox(named: str, call: Context) -> Message:
         reach["maskRequestHost"] = ingress.host_mask
     more: Message = {"network": reach, "lifecycle": views.lifecycle(sandbox)}
     more |= {"allowInternetAccess": policy.egress.default_action == "allow"}
-    return await views.access(call, sandbox) | views.listed(sandbox) | more
+    return await views.access(call, sandbox) | views.listed(call, sandbox) | more
 
 
 @router.delete(_ONE, status_code=204)

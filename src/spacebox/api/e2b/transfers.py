@@ -13,9 +13,10 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from spacebox.api.e2b.bodies import Form, gunzipped
 from spacebox.api.e2b.connect import Message
 from spacebox.api.e2b.filesystem import METADATA, Path, metadata_of
-from spacebox.api.e2b.guest import GuestCall, admit
+from spacebox.api.e2b.guest import GuestCall, accept_token, admit, check_token
 from spacebox.api.native import fields
 from spacebox.api.native.files import download_response
+from spacebox.control.revocations import KeyRevokedError
 from spacebox.control.services import Services
 from spacebox.model.errors import InvalidRequestError, UnauthorizedError
 from spacebox.model.values import Download, Upload
@@ -41,22 +42,20 @@ Located = Annotated[Where, Query()]
 
 async def _by_token_or_signature(request: Request, where: Located) -> tuple[GuestCall, Where]:
     if where.signature is None:
-        return await admit(request, "sat"), where
+        await check_token(request, "sat")
+        return await admit(request), where
     services: Services = request.app.state.services
     operation, expiry = "read" if request.method == "GET" else "write", where.signature_expiration
     # Nothing else in the request says which sandbox it is for.
-    for sandbox_id in await services.sandboxes.reachable_ids():
-        parts = [
-            where.path,
-            operation,
-            where.username or "",
-            services.ports.token(sandbox_id, "sat"),
-        ]
+    for sandbox_id, token in await services.tokens.issued(await services.sandboxes.reachable_ids()):
+        parts = [where.path, operation, where.username or "", token]
         text = ":".join(parts + ([] if expiry is None else [str(expiry)]))
         expected = b"v1_" + base64.b64encode(hashlib.sha256(text.encode()).digest()).rstrip(b"=")
         if hmac.compare_digest(expected, where.signature.encode()):
             if expiry is not None and expiry < time.time():
                 raise UnauthorizedError("signature is already expired")
+            if not await accept_token(request, sandbox_id, "sat", token):
+                raise KeyRevokedError
             return GuestCall(request, services, await services.sandboxes.get_any(sandbox_id)), where
     raise UnauthorizedError("the signature is wrong, or its sandbox is gone")
 

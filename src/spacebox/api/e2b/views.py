@@ -23,9 +23,9 @@ def template_of(sandbox: Sandbox) -> str:
     return TemplateReference.parse(sandbox.spec.template).name
 
 
-def _identity(sandbox: Sandbox) -> Message:
+def _identity(call: Call, sandbox: Sandbox) -> Message:
     return {
-        "sandboxID": sandbox.id,
+        "sandboxID": call.services.long_ids.of(sandbox),
         "templateID": template_of(sandbox),
         "alias": template_of(sandbox),
         "clientID": "spacebox",
@@ -38,20 +38,20 @@ def _identity(sandbox: Sandbox) -> Message:
 async def access(call: Call, sandbox: Sandbox) -> Message:
     """All that a client needs to use it."""
     await call.services.audit.note_token_given(sandbox)
-    ports, port = call.services.ports, call.request.url.port
+    tokens, port = call.services.tokens, call.request.url.port
     domain = call.services.sandboxes.settings.preview_domain
-    return _identity(sandbox) | {
-        "envdAccessToken": ports.token(sandbox.id, "sat"),
-        "trafficAccessToken": ports.token(sandbox.id, "trf"),
+    return _identity(call, sandbox) | {
+        "envdAccessToken": tokens.for_sandbox(sandbox.id, "sat", call.caller.key_id),
+        "trafficAccessToken": tokens.for_sandbox(sandbox.id, "trf", call.caller.key_id),
         "domain": f"{domain}:{port}" if port else domain,
     }
 
 
-def listed(sandbox: Sandbox) -> Message:
+def listed(call: Call, sandbox: Sandbox) -> Message:
     life, clocks = sandbox.lifetime, sandbox.clocks
     retention = life.suspended_expiry
     expiry = clocks.slept + retention if retention and sandbox.state is State.SUSPENDED else None
-    return _identity(sandbox) | {
+    return _identity(call, sandbox) | {
         "state": state_of(sandbox),
         "startedAt": to_time(clocks.woke),
         "endAt": to_time(life.end(clocks) or float("inf")),

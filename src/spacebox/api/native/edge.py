@@ -4,6 +4,7 @@ import asyncio
 import math
 import re
 import uuid
+from contextlib import suppress
 
 import structlog
 from starlette.datastructures import Headers
@@ -13,9 +14,17 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from structlog.contextvars import bind_contextvars
 
 from spacebox.api.native import errors, scraping
+from spacebox.api.native.long_ids import use_plain_ids
 from spacebox.control.keys import Keys
+from spacebox.control.revocations import KeyRevokedError
 from spacebox.model.audit import ACTOR, Actor, ActorKind
-from spacebox.model.errors import SpaceboxError, UnauthorizedError, UnavailableError
+from spacebox.model.errors import (
+    SessionEndedError,
+    SpaceboxError,
+    UnauthorizedError,
+    UnavailableError,
+)
+from spacebox.model.ids import without_suffixes
 from spacebox.model.values import MIB
 
 log = structlog.get_logger()
@@ -24,6 +33,7 @@ MAX_BODY_BYTES = 2 * MIB
 # Room for 16 MiB in base64.
 MAX_WRITE_BODY_BYTES = 24 * MIB
 BODY_IDLE_SECONDS = 300
+_POLICY_VIOLATION = 1008
 
 _PUBLIC = {"/healthz", "/readyz", "/openapi.json", "/openapi-m1.json", "/llms.txt"}
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
@@ -56,7 +66,8 @@ def act_as(kind: ActorKind, key_id: str | None = None) -> None:
 
 def _introduce(scope: Scope, request_id: str, sandbox_header: str) -> None:
     ACTOR.set(Actor("visitor", None, request_id))
-    named = _SANDBOX_ID.search(scope["path"]) or _SANDBOX_ID.fullmatch(sandbox_header)
+    path, header = without_suffixes(scope["path"]), without_suffixes(sandbox_header)
+    named = _SANDBOX_ID.search(path) or _SANDBOX_ID.fullmatch(header)
     bind_contextvars(request_id=request_id, sandbox_id=named and named[0])
 
 
@@ -66,9 +77,8 @@ class Edge:
         self.keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":  # Each WebSocket route authenticates by a session token.
-            _introduce(scope, f"req_{uuid.uuid4()}", "")
-            await self._app(scope, receive, send)
+        if scope["type"] != "http":
+            await self._serve_socket(scope, receive, send)
             return
         if scope["path"].startswith("/api/v1/"):
             scope["path"] = scope["path"].removeprefix("/api")
@@ -88,10 +98,12 @@ class Edge:
             await send(message)
 
         try:
-            await self.authenticate(scope, headers)
-            await self._app(
-                scope, _limited(self.body_limit(scope), headers, receive), send_with_headers
-            )
+            async with self.keys.revocations.enforced():
+                await self.authenticate(scope, headers)
+                use_plain_ids(scope, scope["app"].state.services.long_ids)
+                await self._app(
+                    scope, _limited(self.body_limit(scope), headers, receive), send_with_headers
+                )
             return
         except ClientDisconnect:
             return
@@ -103,6 +115,17 @@ class Edge:
             error = known or SpaceboxError("the server failed; its log says why, by request id")
         if not started:  # Otherwise the connection is cut, which no client takes for success.
             await self.explain(error, scope)(scope, receive, send_with_headers)
+
+    async def _serve_socket(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Each WebSocket route authenticates by a session token."""
+        _introduce(scope, f"req_{uuid.uuid4()}", "")
+        try:
+            async with self.keys.revocations.enforced():
+                await self._app(scope, receive, send)
+        except (KeyRevokedError, SessionEndedError) as error:
+            close = {"type": "websocket.close", "code": _POLICY_VIOLATION, "reason": error.message}
+            with suppress(OSError, RuntimeError):  # It is closed already.
+                await send(close)
 
     async def authenticate(self, scope: Scope, headers: Headers) -> None:
         """Every route needs an API key unless it is listed here."""

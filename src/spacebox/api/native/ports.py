@@ -58,8 +58,9 @@ class Exposure(BaseModel):
     updated_at: datetime
 
     @classmethod
-    def of(cls, exposure: records.Exposure, call: Call) -> Self:
-        url = preview_url(call.services, exposure, call.request.url.port)
+    def of(cls, sandbox: records.Sandbox, exposure: records.Exposure, call: Call) -> Self:
+        key_id, api_port = call.caller.key_id, call.request.url.port
+        url = preview_url(call.services, sandbox, exposure, key_id, api_port)
         return cls(
             port=exposure.port,
             protocol=exposure.protocol,
@@ -82,14 +83,15 @@ class Exposures(BaseModel):
 @router.get("", operation_id="listPorts")
 async def list_ports(sandbox_id: str, call: Context) -> Exposures:
     found = await call.services.ports.all(call.organization_id, sandbox_id)
-    return Exposures(exposures=[Exposure.of(each, call) for each in found])
+    sandbox = await call.services.sandboxes.get(call.organization_id, sandbox_id)
+    return Exposures(exposures=[Exposure.of(sandbox, each, call) for each in found])
 
 
 @router.post("/{port}/open", operation_id="openPort")
 async def open_port(
     sandbox_id: str, port: PortNumber, call: Context, body: OpenPort | None = None
 ) -> OneExposure:
-    """A private port's `preview_url` holds a pass, which is good for an hour."""
+    """A private port's `preview_url` holds a pass, good for an hour while this key is valid."""
     body = body or OpenPort()
     exposure = await call.services.ports.open(
         call.organization_id,
@@ -97,7 +99,7 @@ async def open_port(
         Port(port, body.protocol),
         public=body.visibility == "public",
     )
-    return OneExposure(exposure=Exposure.of(exposure, call))
+    return await _one(exposure, call)
 
 
 @router.post("/{port}/close", operation_id="closePort")
@@ -105,7 +107,12 @@ async def close_port(
     sandbox_id: str, port: PortNumber, call: Context, body: ClosePort | None = None
 ) -> OneExposure:
     exposure = await call.services.ports.close(call.organization_id, sandbox_id, port)
-    return OneExposure(exposure=Exposure.of(exposure, call))
+    return await _one(exposure, call)
+
+
+async def _one(exposure: records.Exposure, call: Call) -> OneExposure:
+    sandbox = await call.services.sandboxes.get(call.organization_id, exposure.sandbox_id)
+    return OneExposure(exposure=Exposure.of(sandbox, exposure, call))
 
 
 class SessionProxy:
@@ -116,7 +123,8 @@ class SessionProxy:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         explain = partial(errors.response_for, scope=scope)
-        await serve(partial(self._admit, HTTPConnection(scope)), explain, scope, receive, send)
+        admit = partial(self._admit, HTTPConnection(scope))
+        await serve(admit, explain, self._services.keys.revocations, scope, receive, send)
 
     async def _admit(self, connection: HTTPConnection) -> tuple[Passage, Relayed]:
         scope = connection.scope

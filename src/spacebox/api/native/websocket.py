@@ -136,7 +136,9 @@ class _Conversation:
 
     async def _take_frames(self) -> None:
         while True:
-            match frame := await frames.receive(self.socket):
+            frame = await frames.receive(self.socket)
+            self._check_not_revoked()
+            match frame:
                 case frames.Input() | frames.Control(type="close_stdin"):
                     await self.inputs.put(frame)
                 case frames.Signal():
@@ -155,6 +157,11 @@ class _Conversation:
                     await frames.send(self.socket, "closed", reason="client_closed")
                     return
 
+    def _check_not_revoked(self) -> None:
+        """The output side notices too, but not while it waits for a client that reads nothing."""
+        if self.attachment.handle.revoked.is_set():
+            raise SessionEndedError
+
     async def _resize(self, size: TerminalSize) -> None:
         if not self.attachment.handle.session.command.pty:
             await frames.complain(
@@ -172,6 +179,7 @@ class _Conversation:
         while True:
             frame = await self.inputs.get()
             processes = await self.attachment.reconnect()
+            self._check_not_revoked()
             if isinstance(frame, frames.Control) and self.attachment.handle.session.command.pty:
                 await frames.complain(
                     self.socket, "input_not_supported", "a terminal's input can't be closed"

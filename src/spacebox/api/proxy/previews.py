@@ -8,11 +8,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from spacebox.api.proxy.relay import OUR_SECRET, Headers, Relayed, values, without
 from spacebox.api.proxy.serving import serve
-from spacebox.control.ports import PASS_SECONDS, Passage
+from spacebox.control.passes import PASS_SECONDS, PassKind
+from spacebox.control.ports import Passage
 from spacebox.control.services import Services
 from spacebox.model.errors import ForbiddenError, NotFoundError, SpaceboxError, UnauthorizedError
 from spacebox.model.keys import from_e2b
-from spacebox.model.records import Exposure
+from spacebox.model.records import Exposure, Sandbox
 
 # The name of a link's parameter, and of the cookie that it is exchanged for.
 _PASS = "spacebox_preview"
@@ -22,13 +23,20 @@ _COOKIE_DOMAIN = re.compile(rb";\s*domain\s*=[^;]*", re.IGNORECASE)
 _SITE_WIDE = (b"clear-site-data", b"strict-transport-security", b"alt-svc")
 
 
-def preview_url(services: Services, exposure: Exposure, api_port: int | None) -> str:
+def preview_url(
+    services: Services, sandbox: Sandbox, exposure: Exposure, key_id: str, api_port: int | None
+) -> str:
     """A private port's has a pass in it. `api_port` is the one that the caller reached us on."""
     settings = services.sandboxes.settings
+    # A private link has the plain id, since the long one would open the sandbox's public ports.
+    long = exposure.public and sandbox.needs_long_id
+    named = services.long_ids.of(sandbox) if long else sandbox.id
     # Certificates don't match a name with an underscore.
-    host = f"{exposure.port}-{exposure.sandbox_id.replace('_', '-')}.{settings.preview_domain}"
+    host = f"{exposure.port}-{named.replace('_', '-')}.{settings.preview_domain}"
     origin = f"{settings.preview_scheme}://{host}"
-    query = "" if exposure.public else f"?{_PASS}={services.ports.issue_pass(exposure, 'link')}"
+    query = ""
+    if not exposure.public:
+        query = f"?{_PASS}={services.passes.issue(exposure, 'link', [key_id])}"
     return f"{origin}{f':{api_port}' if api_port else ''}/{query}"
 
 
@@ -41,33 +49,36 @@ class Previews:
         settings = services.sandboxes.settings
         self._scheme = settings.preview_scheme
         self._host = re.compile(
-            rf"([0-9]{{1,5}})-sbx[-_]([0-9a-f-]{{36}})\.{re.escape(settings.preview_domain)}"
-            r"\.?(?::[0-9]{1,5})?".encode()
+            r"([0-9]{1,5})-sbx[-_]([0-9a-f-]{36})(-[0-9a-z-]*)?"
+            rf"\.{re.escape(settings.preview_domain)}\.?(?::[0-9]{{1,5}})?".encode()
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         host = b"".join(values(scope["headers"], b"host")[:1]).lower()
         if match := self._host.fullmatch(host):
-            await serve(partial(self._admit, scope, match), _page, scope, receive, send)
+            admit, revocations = partial(self._admit, scope, match), self._services.keys.revocations
+            await serve(admit, _page, revocations, scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
     async def _admit(
         self, scope: Scope, host: re.Match[bytes]
     ) -> tuple[Passage, Relayed] | Response:
-        passage = await self._services.ports.find(f"sbx_{host[2].decode()}", int(host[1]))
-        if passage is None:
+        sandbox_id, suffix = f"sbx_{host[2].decode()}", host[3]
+        wrong = suffix and not self._services.long_ids.is_suffix(sandbox_id, suffix[1:].decode())
+        if wrong or not (passage := await self._services.ports.find(sandbox_id, int(host[1]))):
             raise NotFoundError(
                 "there is no such preview: the sandbox is gone or its port is closed"
             )
         links, query = _split(scope["query_string"].split(b"&"))
         passes, cookies = _split(b";".join(values(scope["headers"], b"cookie")).split(b";"))
         target = scope["raw_path"] + (b"?" + b"&".join(query) if query else b"")
-        linked = any(self._services.ports.honours(passage.exposure, "link", each) for each in links)
-        if not (linked or passage.exposure.public):
+        public = passage.exposure.public and (suffix or not passage.sandbox.needs_long_id)
+        linked = await self._accept_pass(passage, "link", links)
+        if not (linked or public):
             await self._check_visitor(passage, scope["headers"], passes, host[2])
         if links and _wants_a_page(scope["headers"]) and scope.get("method") == "GET":
-            return self._exchange(passage.exposure if linked else None, host[0] + target)
+            return self._exchange(passage.exposure, linked, host[0] + target)
         headers = without(scope["headers"], b"cookie", b"forwarded", *_FORWARDED)
         headers += [(b"cookie", b"; ".join(cookies))] if cookies else []
         client = (scope.get("client") or [""])[0]
@@ -81,20 +92,27 @@ class Previews:
         self, passage: Passage, headers: Headers, passes: list[str], sandbox: bytes
     ) -> None:
         token = b"".join(values(headers, b"e2b-traffic-access-token")).decode("latin-1")
-        if self._services.ports.is_token(passage.sandbox.id, "trf", token):
+        if await self._services.tokens.accept_for_sandbox(passage.sandbox.id, "trf", token):
             return
         if key := OUR_SECRET.search(b" ".join(values(headers, b"authorization"))):
             owner = await self._services.keys.authenticate(from_e2b(key[0].decode()))
             if owner == passage.sandbox.organization_id:
                 return
-        if not any(
-            self._services.ports.honours(passage.exposure, "cookie", each) for each in passes
-        ):
+        if not await self._accept_pass(passage, "cookie", passes):
+            if passage.exposure.public:
+                raise ForbiddenError(
+                    "this host has the sandbox's plain id: use the one from get_host() or "
+                    "preview_url, or send E2B-Traffic-Access-Token"
+                )
             if passage.sandbox.ingress:
                 raise ForbiddenError("this port is private: send E2B-Traffic-Access-Token")
             raise UnauthorizedError("this preview is private: open it by a new link from its owner")
         if not self._is_from_own_page(headers, sandbox):
             raise ForbiddenError("a private preview takes no requests from other sites' pages")
+
+    async def _accept_pass(self, passage: Passage, kind: PassKind, offered: list[str]) -> list[str]:
+        owner = passage.sandbox.organization_id
+        return await self._services.passes.accept(owner, passage.exposure, kind, offered)
 
     def _is_from_own_page(self, headers: Headers, sandbox: bytes) -> bool:
         """Another sandbox's page is the same site as this one, so its requests carry our cookie."""
@@ -109,15 +127,13 @@ class Previews:
         follows_link = dest == b"document" if site else _wants_a_page(headers) or not referer
         return follows_link and not origin
 
-    def _exchange(self, exposure: Exposure | None, address: bytes) -> Response:
+    def _exchange(self, exposure: Exposure, key_ids: list[str], address: bytes) -> Response:
         """The pass leaves the address bar before any of the guest's code runs."""
         response = RedirectResponse(f"{self._scheme}://{address.decode('latin-1')}", 303)
         response.headers["cache-control"] = "no-store"
-        if exposure:
-            cookie, secure = (
-                self._services.ports.issue_pass(exposure, "cookie"),
-                self._scheme != "http",
-            )
+        if key_ids:
+            cookie = self._services.passes.issue(exposure, "cookie", key_ids)
+            secure = self._scheme != "http"
             response.set_cookie(_PASS, cookie, PASS_SECONDS["cookie"], secure=secure, httponly=True)
         return response
 

@@ -10,6 +10,7 @@ from starlette.websockets import WebSocket
 from spacebox.api.proxy import http, websocket
 from spacebox.api.proxy.relay import Relayed
 from spacebox.control.ports import Passage
+from spacebox.control.revocations import Revocations
 from spacebox.model.errors import SpaceboxError
 
 _TRY_AGAIN = 1012
@@ -18,6 +19,7 @@ _TRY_AGAIN = 1012
 async def serve(
     admit: Callable[[], Awaitable[tuple[Passage, Relayed] | Response]],
     explain: Callable[[SpaceboxError], Response],
+    revocations: Revocations,
     scope: Scope,
     receive: Receive,
     send: Send,
@@ -30,12 +32,13 @@ async def serve(
         await send(message)
 
     try:
-        if not isinstance(outcome := await admit(), Response):
-            passage, relayed = outcome
-            relay = http.relay if is_http else websocket.relay
-            with suppress(OSError):  # The client has gone.
-                await passage.carry(lambda tunnel: relay(tunnel, relayed, scope, receive, sending))
-            return
+        async with revocations.enforced():
+            if not isinstance(outcome := await admit(), Response):
+                passage, relayed = outcome
+                relay = http.relay if is_http else websocket.relay
+                with suppress(OSError):  # The client has gone.
+                    await passage.carry(lambda to: relay(to, relayed, scope, receive, sending))
+                return
     except SpaceboxError as error:
         outcome = explain(error)
     if is_http and not answered:  # Otherwise it is cut, which no client takes for success.

@@ -1,7 +1,6 @@
 """Keeps replicas in step on what each holds in memory: who waits for what, and what was used."""
 
 import asyncio
-import re
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -11,15 +10,14 @@ from spacebox.control.activity import Activity
 from spacebox.control.changes import Changes
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.lifetime import Clocks
-from spacebox.store import exposures, sandboxes, sessions
+from spacebox.store import sandboxes
 from spacebox.store.database import Database, Transaction
 
-_PORT = re.compile(r"[0-9]{1,5}")
 _GATHER_SECONDS = 0.02
 _RETRY_SECONDS = 1
 _CLOCKS_SECONDS = 0.5
-# How long a connection can be dead before we know, and how far replicas' clocks may disagree.
-_BLIND_SECONDS = 60
+# Longer than replicas' clocks may disagree.
+_KEPT_SECONDS = 60
 
 
 class Outbox:
@@ -52,13 +50,10 @@ class Relay:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def receive(self) -> None:
-        heard = time.time()
+        """Words can be lost. Those who wait look again, and `Revocations` polls for streams."""
         async for words in self.database.listen():
-            if words is None:
-                words = await self._missed(heard - _BLIND_SECONDS)
-            heard = time.time()
-            self.changes.wake(words)
-            self.activity.note_changes(words)
+            self.changes.wake(words or ())
+            self.activity.note_changes(words or ())
 
     async def store_clocks(self) -> None:
         def store(tx: Transaction, noted: dict[str, Clocks]) -> None:
@@ -73,28 +68,6 @@ class Relay:
                 if noted := self.activity.noted_since(since):
                     await self.database.write(store, noted)
                 since = now
-                self.activity.forget_older(now - _BLIND_SECONDS)
+                self.activity.forget_older(now - _KEPT_SECONDS)
             if not self.is_leading():
                 self.activity.changed.clear()  # A new leader's timekeeper looks at everything.
-
-    async def _missed(self, since: float) -> list[str]:
-        """Those who wait look again by themselves. But an open stream must be told to end."""
-
-        def ended(tx: Transaction, key: str) -> bool:
-            if not key.startswith("sbx_") or not key.isprintable():
-                return False
-            if "/" in key:
-                session = sessions.get(tx, *key.split("/", 1))
-                return session is not None and session.revoked
-            sandbox_id, _, port = key.partition(":")
-            exposure = exposures.get(tx, sandbox_id, int(port)) if _PORT.fullmatch(port) else None
-            changed = exposure and exposure.updated_at > max(since, exposure.created_at)
-            return bool(changed)
-
-        while True:
-            watched = self.changes.watched()
-            with suppress(SpaceboxError):
-                return await self.database.read(
-                    lambda tx, w: [k for k in w if ended(tx, k)], watched
-                )
-            await asyncio.sleep(_RETRY_SECONDS)

@@ -9,6 +9,17 @@ down_revision = "0008"
 
 def upgrade() -> None:
     _sealed_env()
+    _revocable_access()
+
+
+def _revocable_access() -> None:
+    """The defaults describe the rows that are there already."""
+    for table, name, default in (
+        ("sandboxes", "has_long_id", sa.false()),
+        ("token_holders", "shared", sa.true()),
+    ):
+        op.add_column(table, sa.Column(name, sa.Boolean(), nullable=False, server_default=default))
+    op.add_column("session_tokens", sa.Column("key_id", sa.Text()))
 
 
 def _sealed_env() -> None:
