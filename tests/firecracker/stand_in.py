@@ -6,6 +6,7 @@ it honest: wherever the real one can run, the same tests run against that too.
 
 import asyncio
 import json
+import os
 import re
 import socketserver
 import threading
@@ -14,6 +15,7 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 from spacebox.host import plumber, sockets
+from spacebox.host.processes import ProcessId
 
 # For each route: its required fields, and its optional ones.
 FIELDS = {
@@ -67,6 +69,7 @@ class StandIn:
         self.directory, self._spec, self.jailer = spec.directory, spec, jailer
         self.state, self.config = "Not started", {"drives": []}
         self._servers, self._ended = [], threading.Event()
+        self.program = ProcessId.of(os.getpid())
         (self.directory / "jail.json").touch()
         self._serve(spec.argv[spec.argv.index("--api-sock") + 1], ApiHandler)
 

@@ -12,6 +12,7 @@ from spacebox.blobs import pieces
 from spacebox.blobs.manifest import Content, Entry
 from spacebox.blobs.storage import Storage
 from spacebox.blobs.tasks import for_each, in_thread, together
+from spacebox.host.disk import space
 
 # A piece in flight takes up to 6 MiB: itself, packed, and in the HTTP client.
 AT_ONCE = 3
@@ -39,6 +40,8 @@ class Mover:
                 number = next(numbers)
             checksums[number], piece = await in_thread(prepare, piece)
             if upload_to:
+                if folder := self._storage.folder:  # It may be on the guests' own disk.
+                    space.check(folder, len(piece), "a copy in the cluster's storage")
                 await self._storage.put(f"{upload_to}/{number}", piece)
             return True
 
@@ -63,7 +66,11 @@ class Mover:
                     raise pieces.DamagedError("lacks a piece")
                 await in_thread(pieces.unpack, packed, content.pieces[number], fd, content.size)
 
-        with path.open("xb", 0) as file:
+        most = min(content.size, len(content.pieces) * pieces.MAX_DATA_BYTES)
+        with (
+            space.reserved(path, most, f"the file `{path.name}` from storage"),
+            path.open("xb", 0) as file,
+        ):
             await in_thread(os.ftruncate, fd := file.fileno(), content.size)
             await for_each(range(len(content.pieces)), AT_ONCE, one)
             os.fchmod(fd, entry.mode)

@@ -18,6 +18,7 @@ _BLOCKS = 512
 _WINDOW = 256 * _BLOCK
 _ZEROS = bytes(_BLOCK)
 _COUNT, _RUN = struct.Struct(">I"), struct.Struct(">QI")
+MAX_DATA_BYTES = _BLOCKS * _BLOCK
 _MAX_BYTES = _COUNT.size + _BLOCKS * (_RUN.size + _BLOCK)
 MAX_PACKED_BYTES = _MAX_BYTES + 64 * 1024
 

@@ -21,8 +21,9 @@ PATIENCE_SECONDS = 18.0
 
 
 class Storage:
-    def __init__(self, url: str, backend: Backend) -> None:
+    def __init__(self, url: str, backend: Backend, folder: Path | None = None) -> None:
         self.url = url
+        self.folder = folder
         self._backend = backend
         self._answered_at = float("-inf")
         self._gave_up = (float("-inf"), "")
@@ -33,7 +34,7 @@ class Storage:
         parts = urlsplit(url)
         plain = not (parts.query or parts.fragment or {"@", ":"} & set(parts.netloc))
         if plain and parts.scheme == "file" and not parts.netloc and parts.path.startswith("/"):
-            return cls(url, Folder(Path(unquote(parts.path))))
+            return cls(url, Folder(folder := Path(unquote(parts.path))), folder)
         if not (plain and parts.scheme == "s3" and parts.netloc):
             raise HostError("the storage's URL must be like s3://BUCKET/PREFIX or file:///PATH")
         try:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from spacebox.host import files
+from spacebox.host.disk import space
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.values import MIB
 
@@ -69,7 +70,8 @@ class Cache:
                         message = f"it is larger than max_image_mib, {self.max_file_mib} MiB"
                         raise InvalidRequestError(message)
                     content.update(piece)
-                    await asyncio.to_thread(file.write, piece)
+                    with space.reserved(draft, len(piece), "the data"):
+                        await asyncio.to_thread(file.write, piece)
             if expected not in (None, digest := content.hexdigest()):
                 raise InvalidRequestError("the content does not match its digest", field="sha256")
             return await asyncio.to_thread(self.add, draft, digest)

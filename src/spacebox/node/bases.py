@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 
 from spacebox.gateway import certificates
 from spacebox.host import files
+from spacebox.host.disk import space
 from spacebox.host.shelf import Shelf, shelf_key
 from spacebox.images.assets import Assets
 from spacebox.model.builds import is_stored
@@ -66,7 +67,7 @@ class Bases:
                 return self._shelf.get(key, lambda _: None)
             async with self._builds:
                 make = self._make_own if is_stored(template) else self._make_shared
-                folder = await make(key, partial(self._build, template, shape, drives))
+                folder = await make(key, partial(self._build_if_room, template, shape, drives))
                 limit = self._bench.settings.max_base_snapshots
                 await asyncio.to_thread(self._shelf.keep_newest, limit)
                 return folder
@@ -106,6 +107,10 @@ class Bases:
         inputs += DATASET_DRIVES if drives else ()
         digest = template if is_stored(template) else self._assets.manifest(template).digest
         return shelf_key(canonical(template).partition(":")[0], inputs, digest, asdict(shape))
+
+    async def _build_if_room(self, template: str, shape: Shape, drives: bool, folder: Path) -> None:
+        async with space.watched(self._bench.directory, "a base snapshot"):
+            await self._build(template, shape, drives, folder)
 
     async def _build(self, template: str, shape: Shape, drives: bool, folder: Path) -> None:
         settings = self._bench.settings

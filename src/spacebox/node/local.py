@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from spacebox.host import memory
+from spacebox.host.disk import space
 from spacebox.host.jail import Jail
 from spacebox.model.errors import (
     CapacityError,
@@ -110,7 +111,11 @@ class LocalNode:
         pools = Pools(paths.pool, launcher)
         await builder.sweep(paths.builds)
         await asyncio.to_thread(sealing.seal_home, paths, vault)
-        with closing(equipment.runtime):
+        stored_in = paths.home, directory, paths.snapshots
+        with (
+            closing(equipment.runtime),
+            space.keeping_free(stored_in, settings.min_free_disk_mib * MIB),
+        ):
             async with (
                 residents.adopted(directory, settings, network) as (found, surroundings),
                 network.running(),
@@ -120,8 +125,7 @@ class LocalNode:
                 yield cls(paths, launcher, pools, found, surroundings, roots)
 
     async def check_room(self, shape: Shape) -> None:
-        if disk_guard.is_low(self._directory, self._settings):
-            raise CapacityError("the host's disk is nearly full", resource="disk")
+        space.check_usable(self._directory)
         if memory.available_mib() < min(shape.memory_mib, 256) + self.info.vm_overhead_mib:
             raise CapacityError("the host is nearly out of memory", resource="memory")
 

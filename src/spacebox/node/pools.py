@@ -12,11 +12,12 @@ from pathlib import Path
 import structlog
 
 from spacebox.host import memory
+from spacebox.host.disk import space
 from spacebox.model.ids import new_id
 from spacebox.model.redaction import loggable
 from spacebox.model.tasks import alongside
 from spacebox.model.values import PoolSpec, Shape
-from spacebox.node import disk_guard, metrics, residents
+from spacebox.node import metrics, residents
 from spacebox.node.launcher import Launcher, Warm
 
 log = structlog.get_logger()
@@ -124,7 +125,7 @@ class Pools:
             and now > max(self._launched_at + _TICK_SECONDS, pool.resting_until)
             and runnable <= (os.cpu_count() or 1)  # We are one of them, so a CPU is free.
             and memory.available_mib() > pool.spec.shape.memory_mib + _SPARE_MEMORY_MIB
-            and not disk_guard.is_low(self._directory, self._launcher.settings)
+            and not space.is_low(self._directory)
         )
 
     async def _warm(self, pool: _Pool) -> None:

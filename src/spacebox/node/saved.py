@@ -96,7 +96,7 @@ def flatten(folder: Path) -> None:
     """Make the saved memory a base of its own, which any number of VMs can share."""
     merged = folder / "merged"
     files.copy_sparse(folder / MEMORY, merged)
-    pages.unpack(folder / PAGES, merged)
+    pages.merge(folder / PAGES, merged)
     merged.replace(folder / MEMORY)
     (folder / PAGES).unlink()
     (folder / PAGES).touch()

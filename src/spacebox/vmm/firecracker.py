@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from spacebox.host import files, plumber, sockets
+from spacebox.host.disk import space
 from spacebox.host.jail import LIBRARIES, Jail, Jailer, JailSpec
 from spacebox.model.arch import Arch
 from spacebox.model.settings import Settings
@@ -98,20 +100,32 @@ class FirecrackerMachine:
         # and unlike a full snapshot it is sparse.
         paths = {"snapshot_path": f"/vm/{DEVICES}", "mem_file_path": f"/vm/{MEMORY}"}
         await self.pause()
-        await self.api.call("PUT", "/snapshot/create", {"snapshot_type": "Diff", **paths})
+        with space.reserved(self.jail.directory / MEMORY, self._touched_bytes(), "a base snapshot"):
+            await self.api.call("PUT", "/snapshot/create", {"snapshot_type": "Diff", **paths})
 
     async def capture(self, memory_bytes: int) -> pages.Changes:
         # It tells dirty pages from clean ones by holes, which some filesystems blur.
         exact = await asyncio.to_thread(files.keeps_exact_holes, self.jail.directory, pages.PAGE)
         paths = {"snapshot_path": f"/vm/{STATE}", "mem_file_path": f"/vm/{DIRTY}"}
-        await self.api.call(
-            "PUT", "/snapshot/create", {"snapshot_type": "Diff" if exact else "Full", **paths}
-        )
-        with (dirty := self.jail.directory / DIRTY).open("rb") as file:
+        dirty = self.jail.directory / DIRTY
+        size = min(self._touched_bytes(), memory_bytes) if exact else memory_bytes
+        with space.reserved(dirty, size, "the sandbox's memory"):
+            await self.api.call(
+                "PUT", "/snapshot/create", {"snapshot_type": "Diff" if exact else "Full", **paths}
+            )
+        with dirty.open("rb") as file:
             if os.fstat(file.fileno()).st_size != memory_bytes:
                 raise VmError("Firecracker saved memory of the wrong size")
             ranges = list(files.extents(file.fileno())) if exact else [(0, memory_bytes)]
         return pages.Changes(dirty, 0, ranges)
+
+    def _touched_bytes(self) -> int:
+        """A page that the guest has written to is the VMM's own, in memory or swapped out."""
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if program := self.jail.program:
+                status = Path(f"/proc/{program.pid}/status").read_text()
+                return 1024 * sum(map(int, re.findall(r"(?:RssAnon|VmSwap):\s*(\d+)", status)))
+        raise VmError("Firecracker has ended")
 
     async def wait_for_api(self) -> None:
         await self._wait_until(partial(self._open, _API))
@@ -187,12 +201,12 @@ class Firecracker:
             sources[MEMORY] = merged = vm.directory / MERGED
             merged.unlink(missing_ok=True)
             await asyncio.to_thread(files.copy_sparse, vm.directory / MEMORY, merged)
-            await asyncio.to_thread(pages.unpack, saved / PAGES, merged)
+            await asyncio.to_thread(pages.merge, saved / PAGES, merged)
             merged.chmod(0o444)
         async with self.launch(vm, ["tools", "template", *vm.datasets], [DISK], sources) as machine:
             # Each capture adds to DIRTY, which must cover all that differs from MEMORY.
             os.truncate(vm.directory / DIRTY, vm.shape.memory_mib * MIB)
-            await asyncio.to_thread(pages.unpack, saved / PAGES, vm.directory / DIRTY)
+            await asyncio.to_thread(pages.merge, saved / PAGES, vm.directory / DIRTY)
             await machine.api.call("PUT", "/snapshot/load", _LOAD | {"resume_vm": False})
             return machine
 

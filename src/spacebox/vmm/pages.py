@@ -7,9 +7,10 @@ import os
 import re
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from spacebox.host.disk import space
 from spacebox.model.values import MIB
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -45,7 +46,17 @@ def private_ranges(pid: int, origin: int, size: int) -> Iterator[Range]:
 
 
 def pack(changes: Changes, base: Path, target: Path) -> None:
-    with changes.path.open("rb", 0) as now, base.open("rb", 0) as then, target.open("xb") as out:
+    """Raises CapacityError, with nothing written, if the disk has no room for it."""
+    changes = replace(changes, ranges=list(changes.ranges))
+    size = sum(end - start for start, end in changes.ranges) // PAGE * (PAGE + _RUN.size)
+    if size > space.available(target):  # Many of those pages may be as they were.
+        size = sum(map(len, _runs(changes, base)))
+    with space.reserved(target, size, "the sandbox's memory"), target.open("xb") as out:
+        out.writelines(_runs(changes, base))
+
+
+def _runs(changes: Changes, base: Path) -> Iterator[bytes]:
+    with changes.path.open("rb", 0) as now, base.open("rb", 0) as then:
         for start, end in changes.ranges:
             for offset in range(start, end, MIB):
                 size = min(MIB, end - offset)
@@ -57,7 +68,13 @@ def pack(changes: Changes, base: Path, target: Path) -> None:
                 differs = bytes(new[at : at + PAGE] != old[at : at + PAGE] for at in pages)
                 for run in re.finditer(b"\1+", differs):
                     data = new[run.start() * PAGE : run.end() * PAGE]
-                    out.write(_RUN.pack(offset + run.start() * PAGE, len(data)) + data)
+                    yield _RUN.pack(offset + run.start() * PAGE, len(data)) + data
+
+
+def merge(source: Path, target: Path) -> None:
+    """Unpack into a file. Raises CapacityError if the disk has no room for it."""
+    with space.reserved(target, source.stat().st_size, "a copy of the sandbox's memory"):
+        unpack(source, target)
 
 
 def unpack(source: Path, target: Path, origin: int = 0) -> None:

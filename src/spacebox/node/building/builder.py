@@ -10,17 +10,17 @@ from dataclasses import asdict
 from pathlib import Path
 
 from spacebox.host import files
+from spacebox.host.disk import space
 from spacebox.host.jail import Jail
 from spacebox.host.shelf import Shelf
 from spacebox.images import cache
 from spacebox.images.oci.convert import Converter
 from spacebox.images.templates import IMAGE, Config, Manifest
 from spacebox.model.builds import BuildSpec, Release
-from spacebox.model.errors import CapacityError, InvalidRequestError
+from spacebox.model.errors import InvalidRequestError
 from spacebox.model.paths import Paths
-from spacebox.model.tasks import alongside
 from spacebox.model.values import MIB
-from spacebox.node import datasets, disk_guard
+from spacebox.node import datasets
 from spacebox.node.building import stages
 from spacebox.node.building.origins import Origins
 from spacebox.node.building.site import Site
@@ -45,11 +45,11 @@ class LocalBuilder:
         return self.cache_of(owner).has(sha256)
 
     async def put_blob(self, owner: str, sha256: str | None, data: AsyncIterable[bytes]) -> str:
-        async with self._workplace() as directory:
+        async with self._workplace("the upload") as directory:
             return await self.cache_of(owner).receive(data, directory, sha256)
 
     async def build(self, spec: BuildSpec, log: Callable[[str], None]) -> Release:
-        async with self._workplace() as directory:
+        async with self._workplace("the build") as directory:
             site = Site(spec, directory, self.cache_of(spec.owner), self._converter, log)
             for digest in spec.recipe.blobs:
                 site.blob(digest)
@@ -73,7 +73,7 @@ class LocalBuilder:
         return release
 
     async def put_dataset(self, key: str, tar: AsyncIterable[bytes]) -> int:
-        async with self._workplace() as directory:
+        async with self._workplace("the dataset") as directory:
             # A cache that ends with the workplace, since the archive is never needed again.
             inbox = cache.Cache(directory / "inbox", self._settings.max_image_mib)
             archive, image = directory / await inbox.receive(tar, directory), directory / IMAGE
@@ -140,16 +140,12 @@ class LocalBuilder:
         self._releases.get(digest, fill)
 
     @asynccontextmanager
-    async def _workplace(self) -> AsyncIterator[Path]:
-        async def guard() -> None:
-            while not disk_guard.is_low(directory, self._settings):
-                await asyncio.sleep(0.5)
-            raise CapacityError("the host's disk is nearly full", resource="disk")
-
+    async def _workplace(self, purpose: str) -> AsyncIterator[Path]:
+        space.check_usable(self._paths.builds)
         self._paths.builds.mkdir(mode=0o700, exist_ok=True)
         directory = Path(tempfile.mkdtemp(dir=self._paths.builds))
         try:
-            async with alongside(guard()):
+            async with space.watched(directory, purpose):
                 yield directory
         finally:
             await sweep(directory)

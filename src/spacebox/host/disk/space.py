@@ -1,0 +1,184 @@
+"""The account of disk space: what is free, less what is reserved for writes under way.
+
+There is one for the process, shared by its threads, so no two writes count the same free bytes.
+"""
+
+import asyncio
+import errno
+import math
+import os
+import shutil
+import threading
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from spacebox.model.errors import CapacityError
+from spacebox.model.tasks import alongside
+from spacebox.model.values import MIB
+
+# For the database and the records, whatever the setting says.
+_LEAST_MARGIN = 8 * MIB
+_MOST_CRITICAL = 512 * MIB
+# A write of unknown size is checked this often, and must have this much room ahead of it.
+_CHECK_SECONDS, _AHEAD_BYTES = 0.05, 32 * MIB
+_NEXT_STEP = (
+    "Delete sandboxes, snapshots, templates or datasets, or free space on the host, and try again"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class _Reservation:
+    device: int
+    file: Path
+    final_size: int
+
+    @property
+    def unwritten(self) -> int:
+        return max(self.final_size - allocated(self.file), 0)
+
+
+_lock = threading.RLock()
+_reservations: set[_Reservation] = set()
+# A device, and the bytes that no reservation may take from it.
+_margins: list[tuple[int, int]] = []
+
+
+@contextmanager
+def keeping_free(directories: Iterable[Path], size: int) -> Iterator[None]:
+    """No reservation may leave less than `size` bytes on the filesystems of these."""
+    margins = [(_device(directory), max(size, _LEAST_MARGIN)) for directory in directories]
+    with _lock:
+        _margins.extend(margins)
+    try:
+        yield
+    finally:
+        with _lock:
+            for margin in margins:
+                _margins.remove(margin)
+
+
+@contextmanager
+def reserved(file: Path, size: int, purpose: str) -> Iterator[None]:
+    """Room for `file` to grow by `size`. Raises CapacityError: "no room for `purpose`"."""
+    reservation = _Reservation(_device(file), file, allocated(file) + size)
+    with _lock:
+        check(file, size, purpose)
+        _reservations.add(reservation)
+    try:
+        with _explained(purpose):
+            yield
+    finally:
+        with _lock:
+            _reservations.remove(reservation)
+
+
+@asynccontextmanager
+async def watched(directory: Path, purpose: str) -> AsyncIterator[None]:
+    """For writes whose size nobody knows. The body is cancelled before they reach the margin."""
+
+    async def watch() -> None:
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            check(directory, _AHEAD_BYTES, purpose)
+
+    check(directory, _AHEAD_BYTES, purpose)
+    with _explained(purpose):
+        async with alongside(watch()):
+            yield
+
+
+def check(path: Path, size: int, purpose: str) -> None:
+    """Raise CapacityError if that could not be reserved now."""
+    if (missing := size - available(path)) > 0:
+        raise CapacityError(
+            f"the host's disk has no room for {purpose}: it lacks at least "
+            f"{math.ceil(missing / MIB)} MiB, since {_margin(path) // MIB} MiB must stay free "
+            f"(min_free_disk_mib). {_NEXT_STEP}",
+            resource="disk",
+        )
+
+
+def check_usable(path: Path) -> None:
+    """Raise CapacityError if nothing new may be stored there."""
+    status = os.statvfs(_nearest(path))
+    if status.f_flag & os.ST_RDONLY:
+        problem = "is read-only. Repair its filesystem, and mount it again"
+    elif status.f_files and not status.f_favail:
+        problem = f"is out of inodes. {_NEXT_STEP}"
+    elif is_low(path):
+        problem = (
+            f"is nearly full: {max(free(path), 0) // MIB} MiB is free, and "
+            f"{_margin(path) // MIB} MiB must stay free (min_free_disk_mib). {_NEXT_STEP}"
+        )
+    else:
+        return
+    raise CapacityError(f"the host's disk {problem}", resource="disk")
+
+
+def no_room(purpose: str) -> CapacityError:
+    message = f"the host's disk is nearly full, and has no room for {purpose}. {_NEXT_STEP}"
+    return CapacityError(message, resource="disk")
+
+
+def free(path: Path) -> int:
+    """The bytes that are neither used nor reserved."""
+    device = _device(path)
+    with _lock:
+        unwritten = sum(each.unwritten for each in _reservations if each.device == device)
+        return shutil.disk_usage(_nearest(path)).free - unwritten
+
+
+def available(path: Path) -> int:
+    """The bytes that could be reserved. Negative if the disk is low."""
+    return free(path) - _margin(path)
+
+
+def is_low(path: Path) -> bool:
+    return available(path) < 0
+
+
+def critical_level(margin: int) -> int:
+    """With less than this free, any write may soon fail."""
+    return min(margin // 4, _MOST_CRITICAL)
+
+
+def is_critical(path: Path, *, times: int = 1) -> bool:
+    return free(path) < times * critical_level(_margin(path))
+
+
+def allocated(file: Path) -> int:
+    """What a sparse copy of the file takes. 0 if there is none."""
+    try:
+        return file.stat().st_blocks * 512
+    except FileNotFoundError:
+        return 0
+
+
+def is_full_error(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+@contextmanager
+def _explained(purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if is_full_error(error):  # Another program has taken the room.
+            raise no_room(purpose) from error
+        raise
+
+
+def _margin(path: Path) -> int:
+    device = _device(path)
+    with _lock:
+        return max((size for each, size in _margins if each == device), default=0)
+
+
+def _nearest(path: Path) -> Path:
+    return path if path.is_dir() else _nearest(path.parent)
+
+
+def _device(path: Path) -> int:
+    return _nearest(path).stat().st_dev
