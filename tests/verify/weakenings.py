@@ -103,7 +103,9 @@ WEAKENINGS = [
         "            pooled = await self._take_over(",
         LAUNCHER, "format_disk(directory / DISK, vm.shape.disk_mib)",
         "files.copy_sparse(next(directory.parent.glob('*/disk')), directory / DISK)",
-        LAUNCHER, "await self.equipment.bases.discard(template, spec.shape, bool(mounts))", "pass",
+        LAUNCHER,
+        "await self.equipment.bases.note_failure(template, spec.shape, bool(mounts), began)",
+        "pass",
     ),
     weaken(
         "a guest's DNS replies are trusted", "network.forged_dns", "forbidden server saw no",

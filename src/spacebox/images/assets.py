@@ -3,10 +3,12 @@
 import hashlib
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from spacebox.host.checksums import hashing
 from spacebox.host.shelf import Shelf, shelf_key
 from spacebox.images import code_interpreter, kernel, templates, tools
 from spacebox.images.debian import Debian, Progress
@@ -61,10 +63,12 @@ class Assets:
     def manifest(self, template: str) -> Manifest:
         return Manifest.read(self._require(template))
 
-    @cached_property
+    @property
     def fingerprint(self) -> list[str]:
         """Names the exact bytes beneath a template: one recipe never builds the same ones twice."""
-        return [(folder / _BUILD_ID).read_text() for folder in (self.boot, self.tools)]
+        with suppress(FileNotFoundError, UnicodeError):  # If they are damaged, no base fits them.
+            return [(folder / _BUILD_ID).read_text() for folder in (self.boot, self.tools)]
+        return []
 
     def _require(self, template: str) -> Path:
         if folder := self.template(template):
@@ -98,9 +102,20 @@ class Recipes:
         return [name for name, key in self.keys.items() if shelf.find(key) is None]
 
     def assets(self, shelf: Shelf) -> Assets:
-        seed = self._get(shelf, "seed", templates.build_seed)
+        """What is there already is not verified yet, so that damage keeps no server down."""
+        keys = self.keys
+        seed, boot, tools_drive = (
+            shelf.directory / keys[name] if shelf.holds(keys[name]) else self.get(shelf, name)
+            for name in ("seed", "kernel", "tools")
+        )
         later = {name: (shelf, key) for name, key in self.on_demand_keys.items()}
-        return Assets(self.boot(shelf), self.tools(shelf), {"seed": seed}, on_demand=later)
+        return Assets(boot, tools_drive, {"seed": seed}, on_demand=later)
+
+    def get(self, shelf: Shelf, name: str) -> Path:
+        """One of `keys`. It is built if it is missing or damaged."""
+        if name == "seed":
+            return self._get(shelf, name, templates.build_seed)
+        return self.boot(shelf) if name == "kernel" else self.tools(shelf)
 
     def on_demand(self, shelf: Shelf, name: str, flatten: Flatten) -> Path:
         def build_interpreter(debian: Debian, folder: Path, progress: Progress) -> None:
@@ -150,8 +165,7 @@ class Recipes:
             build(self.debian, folder, lambda step: self.progress(name, step))
             digest = hashlib.sha256()
             for path in sorted(folder.iterdir()):
-                with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
+                digest.update(bytes.fromhex(hashing.checksum(path).removeprefix(hashing.SHA256)))
             (folder / _BUILD_ID).write_text(digest.hexdigest())
 
         return shelf.get((self.keys | self.on_demand_keys)[name], build_and_stamp)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import time
 import uuid
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -12,8 +13,11 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+import structlog
+
 from spacebox.gateway import certificates
 from spacebox.host import files
+from spacebox.host.checksums import folders
 from spacebox.host.disk import space
 from spacebox.host.shelf import Shelf, shelf_key
 from spacebox.images.assets import Assets
@@ -25,8 +29,12 @@ from spacebox.node import service
 from spacebox.node.guest import Workbench
 from spacebox.vmm.runtime import DATASET_DRIVES, DEVICES, DISK, MEMORY, Runtime
 
+log = structlog.get_logger()
+
 _SHAPE = "shape.json"
 _BUILDS_AT_ONCE = 4
+# A sound base is given up after this many restores have failed, one after another.
+_FAILURES_IN_A_ROW = 3
 # Run before the snapshot, so that every sandbox finds these programs in its page cache.
 _WARM_UP = (["sh", "-c", "echo"], ["bash", "-c", "ls / | cat"], ["python3", "-c", "print()"])
 
@@ -37,34 +45,45 @@ class Bases:
     def __init__(self, shelf: Shelf, runtime: Runtime, assets: Assets, bench: Workbench) -> None:
         self._shelf = shelf
         self._runtime = runtime
-        self._assets = assets
+        self.assets = assets
         self._bench = bench
         self._builds = asyncio.Semaphore(_BUILDS_AT_ONCE)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        # When each failure since the last success was noted.
+        self._failures: dict[tuple[str, Shape, bool], list[float]] = {}
         # What an organization has built stays out of the cache, which other homes share.
         self._own_shelf = Shelf(shelf.directory)
 
     def exists(self, template: str, shape: Shape) -> bool:
         return self._shelf.find(self._key(template, shape)) is not None
 
+    async def is_ready(self, template: str, shape: Shape) -> bool:
+        folder = self._shelf.find(self._key(template, shape))
+        return folder is not None and await folders.is_sound(folder)
+
     def shapes(self, template: str, drives: bool = False) -> dict[str, Shape]:
         """The bases that this runtime can restore, by name."""
         found = {}
         for folder in self._shelf.folders():
-            shape = Shape(**json.loads((folder / _SHAPE).read_bytes()))
-            if folder.name == self._key(template, shape, drives):
-                found[folder.name] = shape
+            with suppress(FileNotFoundError, ValueError, TypeError):  # It is damaged, or gone.
+                shape = Shape(**json.loads((folder / _SHAPE).read_bytes()))
+                if folder.name == self._key(template, shape, drives):
+                    found[folder.name] = shape
         return found
 
     async def get(self, template: str, shape: Shape, drives: bool = False) -> Path:
-        """A folder that holds MEMORY, DEVICES and DISK, built now if need be.
+        """A folder that holds MEMORY, DEVICES and DISK, verified, and built now if need be.
 
         With `drives`, its VM has those for datasets.
         """
         key = self._key(template, shape, drives)
         async with self._locks.setdefault(key, asyncio.Lock()):
             if self._shelf.holds(key):
-                return self._shelf.get(key, lambda _: None)
+                with suppress(FileNotFoundError):  # It has just been evicted.
+                    if await folders.is_sound(folder := self._shelf.directory / key):
+                        os.utime(folder)
+                        return folder
+                    log.warning("a base snapshot is damaged, and is built again", path=str(folder))
             async with self._builds:
                 make = self._make_own if is_stored(template) else self._make_shared
                 folder = await make(key, partial(self._build_if_room, template, shape, drives))
@@ -94,6 +113,22 @@ class Bases:
         finally:
             files.remove_tree(staging)
 
+    def note_success(self, template: str, shape: Shape, drives: bool) -> None:
+        self._failures.pop((template, shape, drives), None)
+
+    async def note_failure(self, template: str, shape: Shape, drives: bool, began: float) -> None:
+        """Of a restore, which a busy host explains as well. Those that overlap count as one."""
+        failures = self._failures.setdefault((template, shape, drives), [])
+        if failures and began < failures[-1]:
+            return
+        failures.append(time.monotonic())
+        if len(failures) >= _FAILURES_IN_A_ROW:
+            del self._failures[template, shape, drives]
+            await self.discard(template, shape, drives)
+        elif folder := self._shelf.find(self._key(template, shape, drives)):
+            # A failing disk changes no times. What this finds, the next `get` acts on.
+            await folders.is_sound(folder, reread=True)
+
     async def discard(self, template: str, shape: Shape, drives: bool = False) -> None:
         await asyncio.to_thread(self._shelf.discard, self._key(template, shape, drives))
 
@@ -103,9 +138,9 @@ class Bases:
                 await self.discard(template, shape, drives)
 
     def _key(self, template: str, shape: Shape, drives: bool = False) -> str:
-        inputs = [*self._runtime.fingerprint, *self._assets.fingerprint, _WARM_UP]
+        inputs = [*self._runtime.fingerprint, *self.assets.fingerprint, _WARM_UP]
         inputs += DATASET_DRIVES if drives else ()
-        digest = template if is_stored(template) else self._assets.manifest(template).digest
+        digest = template if is_stored(template) else self.assets.manifest(template).digest
         return shelf_key(canonical(template).partition(":")[0], inputs, digest, asdict(shape))
 
     async def _build_if_room(self, template: str, shape: Shape, drives: bool, folder: Path) -> None:
@@ -114,10 +149,10 @@ class Bases:
 
     async def _build(self, template: str, shape: Shape, drives: bool, folder: Path) -> None:
         settings = self._bench.settings
-        manifest = self._assets.manifest(template)
+        manifest = self.assets.manifest(template)
         async with self._bench.guest(
             self._runtime,
-            self._assets.files(template),
+            self.assets.files(template),
             shape,
             settings.boot_timeout_seconds,
             for_base=True,

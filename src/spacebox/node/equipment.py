@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from spacebox.host import cgroups, netns
+from spacebox.host.checksums import notes
 from spacebox.host.jail import Jailer
 from spacebox.host.shelf import Shelf
 from spacebox.images.assets import Assets, BuildProgress, Recipes
@@ -90,7 +91,9 @@ class Workshop:
         recipes, settings = self.recipes, self.settings
         assets = replace(recipes.assets(self.images), releases=Shelf(self.paths.templates))
         drivers = self.drivers
-        choice = trial.choose(drivers, assets, self.bench, self.verdicts, self.progress)
+        choice = trial.choose(
+            drivers, assets, self.bench, self.verdicts, self.progress, self._verify_images
+        )
         shelf = Shelf(self.paths.home / "bases", Shelf(self.paths.cache / "bases"))
         bases = Bases(shelf, choice.runtime, assets, self.bench)
         converter = Converter(drivers.jailer, arch, settings)
@@ -107,6 +110,10 @@ class Workshop:
             self.network_obstacle,
         )
 
+    def _verify_images(self) -> None:
+        for name in (recipes := self.recipes).keys:
+            recipes.get(self.images, name)
+
     def drop_old_images(self, current: Assets) -> None:
         """For the home's server alone to call. Each sandbox has its own links to what it needs."""
         self.images.remove(set(self.images.folders()) - set(current.folders))
@@ -114,3 +121,4 @@ class Workshop:
         for prefix, kept in _CACHED_VERSIONS.items():
             versions = [folder for folder in cached.folders() if folder.name.startswith(prefix)]
             cached.remove(versions[:-kept])
+        notes.prune()

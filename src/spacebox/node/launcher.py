@@ -1,6 +1,7 @@
 """Brings a sandbox's VM up, as far as its first command."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
@@ -10,6 +11,8 @@ import structlog
 
 from spacebox.gateway import certificates
 from spacebox.host import files
+from spacebox.host.checksums import folders, verifying
+from spacebox.host.checksums.verifying import Checksums
 from spacebox.images.disk import format_disk
 from spacebox.images.templates import Config, Manifest
 from spacebox.model.builds import LATEST, TemplateReference
@@ -30,6 +33,8 @@ from spacebox.node.agent import Agent
 from spacebox.node.datasets import Mounts
 from spacebox.node.equipment import Equipment
 from spacebox.node.guest import bringing_up, link_files
+from spacebox.node.integrity import links
+from spacebox.node.integrity.verifier import Verifier
 from spacebox.node.network import Network, Sockets
 from spacebox.node.processes import GuestProcesses
 from spacebox.node.record import Record
@@ -58,6 +63,7 @@ class Warm:
     agent: Agent
     # For the gateway. Until it has them, nothing accepts a connection there.
     sockets: Sockets
+    checksums: Checksums
 
     def abandon(self) -> None:
         self.agent.link.close(UnavailableError("the VM is gone"))
@@ -75,25 +81,34 @@ class Launcher:
     extra_roots: str
     vault: EnvVault
 
+    @property
+    def verifier(self) -> Verifier:
+        return Verifier(self.equipment)
+
     async def create(self, spec: SandboxSpec, directory: Path, take: Take) -> Launched:
         self.check_isolation(spec.hardware_only)
-        template, manifest = await self._resolve(spec)
+        template, manifest, checksums = await self._resolve(spec)
         vm, mounts = VmSpec(spec.id, directory, spec.shape), spec.datasets
         mode: BootMode = "snapshot"
-        pooled = None
+        pooled, began = None, time.monotonic()
         try:
             warm = None if mounts else take(template, spec.shape)
-            pooled = await self._take_over(warm, vm)
-            machine, agent = pooled or await self._restore(vm, template, mounts)
+            pooled = await self._take_over(warm, vm, checksums)
+            machine, agent, checksums = pooled or await self._restore(
+                vm, template, checksums, mounts
+            )
         except VmError as error:
             log.warning(
                 "no usable base snapshot; booting cold", sandbox_id=spec.id, why=error.message
             )
             await asyncio.to_thread(self._lay_out, vm, template, None, mounts)
+            if found := await verifying.find_faults(directory, checksums):
+                message = f"an image has just changed: {verifying.describe(found)}; try again"
+                raise UnavailableError(message) from error
             machine, agent = await self._boot(vm, manifest, mounts)
             mode = "cold"
-            # The host can run a VM, so it was the snapshot that was at fault.
-            await self.equipment.bases.discard(template, spec.shape, bool(mounts))
+            # The host can run a VM, so the snapshot may have been at fault.
+            await self.equipment.bases.note_failure(template, spec.shape, bool(mounts), began)
         record = Record(
             shape=spec.shape,
             user=manifest.user,
@@ -105,6 +120,7 @@ class Launcher:
             hardware_only=spec.hardware_only,
             boot=self._describe(mode, manifest.digest, mounts),
             compatibility=self.equipment.runtime.compatibility,
+            checksums=checksums,
         )
         # A pooled VM answered the same just before its pause, so only its first command need wait.
         return Launched(machine, agent, record, self.certificates(directory) if pooled else None)
@@ -112,7 +128,8 @@ class Launcher:
     async def start(self, sandbox_id: str, directory: Path, record: Record) -> Launched:
         """Boot from the sandbox's own disk."""
         self.check_isolation(record.hardware_only)
-        (directory / MEMORY).unlink(missing_ok=True)  # A VM that boots has no base.
+        checksums = await self.verifier.for_boot(directory, record)
+        files.unlink(directory / MEMORY)  # A VM that boots has no base.
         config = Config(
             user=record.user,
             env=record.full_env(self.vault),
@@ -124,7 +141,8 @@ class Launcher:
         machine, agent = await self._boot(vm, config, mounts)
         boot = self._describe("cold", record.boot.template_digest, mounts)
         changes: dict[str, object] = {"boot": boot, "state": "live", "failure": None}
-        changes["compatibility"] = self.equipment.runtime.compatibility
+        changes |= {"compatibility": self.equipment.runtime.compatibility, "checksums": checksums}
+        (directory / links.BOOT_ANYWAY).unlink(missing_ok=True)
         return Launched(machine, agent, record.model_copy(update=changes))
 
     async def load(self, sandbox_id: str, directory: Path) -> tuple[Machine, saved.Manifest]:
@@ -133,6 +151,9 @@ class Launcher:
         manifest = saved.Manifest.read(folder)
         manifest.check_restorable(runtime.compatibility)
         await asyncio.to_thread(manifest.verify, folder)
+        await self.verifier.check_wakeable(directory, Record.read(directory) or manifest.record)
+        # This is the name that a VMM opens.
+        await asyncio.to_thread(links.replace, folder / MEMORY, directory / MEMORY)
         return await runtime.load(
             VmSpec(sandbox_id, directory, manifest.record.shape), folder
         ), manifest
@@ -140,9 +161,9 @@ class Launcher:
     async def warm(self, directory: Path, template: str, shape: Shape) -> Warm:
         """The work that a create would do, once through, so that the real one finds it cached."""
         vm = VmSpec(directory.name, directory, shape)
-        await self.equipment.built_ins.ensure_image(template)
+        checksums = await self.verifier.for_create(template)
         manifest = self.equipment.assets.manifest(template)
-        machine = await self._restore_base(vm, template)
+        machine, checksums = await self._restore_base(vm, template, checksums)
         async with bringing_up(
             machine, self.settings, self.settings.agent_timeout_seconds
         ) as agent:
@@ -153,28 +174,30 @@ class Launcher:
                     await processes.run(name, Command(["sh", "-c", "echo"], timeout=60))
             await agent.prepare_for_snapshot()
             await machine.pause()
-            return Warm(machine, agent, await self.network.prepare(machine.jail))
+            return Warm(machine, agent, await self.network.prepare(machine.jail), checksums)
 
     def check_isolation(self, hardware_only: bool) -> None:
         if hardware_only and self.equipment.runtime.accelerator != "kvm":
             message = "this host can only emulate, and the sandbox requires hardware isolation"
             raise FailedPreconditionError(message, field="require_isolation")
 
-    async def _resolve(self, spec: SandboxSpec) -> tuple[str, Manifest]:
+    async def _resolve(self, spec: SandboxSpec) -> tuple[str, Manifest, Checksums]:
         reference = TemplateReference.parse(spec.template)
         key = spec.release or canonical(reference.name)
-        await self.equipment.built_ins.ensure_image(key)
+        checksums = await self.verifier.for_create(key, spec.datasets)
         manifest = self.equipment.assets.manifest(key)
         if not spec.release and not reference.names(manifest.digest, [LATEST]):
             message = f"template {reference.name} has no such release"
             raise FailedPreconditionError(message, reason="template_release_not_found")
-        return key, manifest
+        return key, manifest, checksums
 
     def _describe(self, mode: BootMode, digest: str, mounts: Mounts) -> Boot:
         runtime = self.equipment.runtime
         return Boot(runtime.name, runtime.accelerator, mode, digest, mounts)
 
-    async def _take_over(self, warm: Warm | None, vm: VmSpec) -> tuple[Machine, Agent] | None:
+    async def _take_over(
+        self, warm: Warm | None, vm: VmSpec, current: Checksums
+    ) -> tuple[Machine, Agent, Checksums] | None:
         if warm is None:
             return None
         jail = replace(warm.machine.jail, directory=vm.directory)
@@ -184,6 +207,9 @@ class Launcher:
             files.remove_tree(vm.directory)
             warm.machine.jail.directory.rename(vm.directory)
             try:
+                if not current.items() <= warm.checksums.items():
+                    raise VmError("its images have been replaced")
+                await _check_links(vm, warm.checksums)
                 async with self._plugged(vm, machine, warm.sockets):
                     await machine.resume()
             except (VmError, UnavailableError) as error:
@@ -191,20 +217,29 @@ class Launcher:
                 await jail.destroy()
                 return None
             on_failure.pop_all()
-        return machine, warm.agent
+        return machine, warm.agent, warm.checksums
 
-    async def _restore(self, vm: VmSpec, template: str, mounts: Mounts) -> tuple[Machine, Agent]:
-        machine = await self._restore_base(vm, template, mounts)
+    async def _restore(
+        self, vm: VmSpec, template: str, checksums: Checksums, mounts: Mounts
+    ) -> tuple[Machine, Agent, Checksums]:
+        machine, checksums = await self._restore_base(vm, template, checksums, mounts)
         seconds = self.settings.agent_timeout_seconds
-        return machine, await self._initialise(machine, vm, seconds, mounts=mounts)
+        agent = await self._initialise(machine, vm, seconds, mounts=mounts)
+        self.equipment.bases.note_success(template, vm.shape, bool(mounts))
+        return machine, agent, checksums
 
-    async def _restore_base(self, vm: VmSpec, template: str, mounts: Mounts = ()) -> Machine:
+    async def _restore_base(
+        self, vm: VmSpec, template: str, checksums: Checksums, mounts: Mounts = ()
+    ) -> tuple[Machine, Checksums]:
+        """The checksums gain that of the base's memory."""
         base = await self.equipment.bases.get(template, vm.shape, bool(mounts))
         try:
             await asyncio.to_thread(self._lay_out, vm, template, base, mounts)
-        except FileNotFoundError as error:
-            raise VmError("the base snapshot was evicted") from error
-        return await self.equipment.runtime.restore(vm)
+            of_base = links.only(await folders.verified(base), (MEMORY, DEVICES))
+        except (FileNotFoundError, folders.DamagedError) as error:
+            raise VmError("the base snapshot was evicted or damaged") from error
+        await _check_links(vm, checksums | of_base)
+        return await self.equipment.runtime.restore(vm), checksums | {MEMORY: of_base[MEMORY]}
 
     async def _boot(self, vm: VmSpec, config: Config, mounts: Mounts) -> tuple[Machine, Agent]:
         machine, seconds = await self.equipment.runtime.boot(vm), self.settings.boot_timeout_seconds
@@ -265,3 +300,9 @@ class Launcher:
             files.copy_sparse(base / DISK, directory / DISK)
         else:
             format_disk(directory / DISK, vm.shape.disk_mib)
+
+
+async def _check_links(vm: VmSpec, expected: Checksums) -> None:
+    """What they were made from may have been damaged or replaced since it was verified."""
+    if found := await verifying.find_faults(vm.directory, expected):
+        raise VmError(verifying.describe(found))

@@ -30,6 +30,8 @@ class Record(BaseModel, frozen=True):
     boot: Boot
     # What a host must have in common with the one that started the VM, to restore its memory.
     compatibility: dict[str, str] = {}
+    # Of the read-only files that it links to, by name. The first release recorded none.
+    checksums: dict[str, str] = {}
     # "live" covers running and paused. Only the VMM knows which.
     state: Literal["live", "suspended", "stopped", "failed"] = "live"
     failure: str | None = None

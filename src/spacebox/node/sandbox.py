@@ -18,6 +18,7 @@ from spacebox.model.settings import Settings
 from spacebox.model.values import MIB, SandboxReport
 from spacebox.node import saved
 from spacebox.node.agent import Agent
+from spacebox.node.integrity import links
 from spacebox.node.launcher import Launched
 from spacebox.node.network import STAND_INS, Network
 from spacebox.node.record import Record
@@ -156,13 +157,15 @@ class HostedSandbox:
         """The record is what commits it. If anything before that fails, the VM carries on."""
         if self.state is State.SUSPENDED:
             return
+        await links.check_savable(self.directory, self.record)
         files.remove_tree(folder := self.directory / saved.SUSPENDED)
         folder.mkdir()
         try:
             async with self.captured(folder) as resync:
                 files.link_or_copy(self.directory / DISK, folder / DISK)
-                await asyncio.to_thread(self._seal, folder, resync)
-                await self.note(self.record.model_copy(update={"state": "suspended"}))
+                checksums = await asyncio.to_thread(self._seal, folder, resync)
+                changes = {"state": "suspended", "checksums": checksums}
+                await self.note(self.record.model_copy(update=changes))
         except (OSError, SpaceboxError):
             await asyncio.to_thread(files.remove_tree, folder)
             with suppress(OSError):  # The commit may have failed only at its last sync.
@@ -261,11 +264,12 @@ class HostedSandbox:
         self._tether.hold(machine, None, paused=paused, resync=resync)
         self._remove(SHOULD_RUN, SHOULD_PAUSE)
 
-    def _seal(self, folder: Path, resync: bool) -> None:
-        saved.seal(folder, self.record, resync=resync)
+    def _seal(self, folder: Path, resync: bool) -> dict[str, str]:
+        manifest = saved.seal(folder, self.record, resync=resync)
         for name in NETWORK_FILES:
             with suppress(FileNotFoundError):
                 files.sync(self.directory / name)
+        return manifest.record.checksums
 
     async def _on_loss(self, problem: str) -> SpaceboxError:
         log.warning("sandbox failed", sandbox_id=self.id, why=problem)
@@ -297,4 +301,4 @@ class HostedSandbox:
 
     def _remove(self, *names: str) -> None:
         for name in names:
-            (self.directory / name).unlink(missing_ok=True)
+            files.unlink(self.directory / name)

@@ -4,7 +4,6 @@ Its files never change, so they are shared by hard links, and last as long as an
 """
 
 import hashlib
-import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal, Self
@@ -13,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from spacebox.guest import wire
 from spacebox.host import files
+from spacebox.host.checksums import hashing
 from spacebox.model.errors import FailedPreconditionError
 from spacebox.node.record import Record
 from spacebox.vmm import pages
@@ -25,10 +25,6 @@ SUSPENDED = "suspended"
 MEMORY_FILES = (MEMORY, PAGES, DEVICES)
 
 _MAX_DEVICES_BYTES = 64 * 1024 * 1024
-_BLOCK = 64 * 1024
-_ZEROS = bytes(_BLOCK)
-_BASES_REMEMBERED = 4096
-_bases: dict[tuple[int, ...], str] = {}
 
 
 class Manifest(BaseModel, frozen=True):
@@ -97,12 +93,13 @@ def flatten(folder: Path) -> None:
     merged = folder / "merged"
     files.copy_sparse(folder / MEMORY, merged)
     pages.merge(folder / PAGES, merged)
-    merged.replace(folder / MEMORY)
+    files.unlink(folder / MEMORY)
+    merged.rename(folder / MEMORY)
     (folder / PAGES).unlink()
     (folder / PAGES).touch()
 
 
-def seal(folder: Path, record: Record, *, resync: bool) -> None:
+def seal(folder: Path, record: Record, *, resync: bool) -> Manifest:
     """Write the manifest. Once this returns, the folder would survive a power cut."""
     present = [name for name in (*MEMORY_FILES, DISK) if (folder / name).exists()]
     for name in present:
@@ -112,33 +109,18 @@ def seal(folder: Path, record: Record, *, resync: bool) -> None:
         syncs = thread.map(files.sync, list(folder.iterdir()))
         checksums = {name: checksum(folder / name) for name in present}
         list(syncs)
-    Manifest(record=record, resync=resync, checksums=checksums).write(folder)
+    if record.checksums and MEMORY in checksums:  # Its base may be new: merged, or all zeros.
+        linked = record.checksums | {MEMORY: checksums[MEMORY]}
+        record = record.model_copy(update={"checksums": linked})
+    (manifest := Manifest(record=record, resync=resync, checksums=checksums)).write(folder)
+    return manifest
 
 
 def checksum(path: Path) -> str:
     """It is the same however a copy lays out its holes, and costs nothing for them."""
-    if path.name != MEMORY:
-        return _digest(path)
-    status = path.stat()  # A base is large, shared and never changed, so it is read once.
-    identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
-    if (known := _bases.get(identity)) is None:
-        if len(_bases) >= _BASES_REMEMBERED:
-            _bases.clear()
-        known = _bases[identity] = _digest(path)
-    return known
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb", 0) as file:
-        fd, done = file.fileno(), 0
-        digest = hashlib.sha256(b"%d" % os.fstat(fd).st_size)
-        for start, end in files.extents(fd):
-            for offset in range(max(start // _BLOCK * _BLOCK, done), end, _BLOCK):
-                if not _ZEROS.startswith(block := os.pread(fd, _BLOCK, offset)):
-                    digest.update(offset.to_bytes(8))
-                    digest.update(block)
-                done = offset + _BLOCK
-    return digest.hexdigest()
+    if path.name == MEMORY:  # A base is large, shared and never changed, so it is read once.
+        return hashing.checksum(path, sparse=True)
+    return hashing.read_sparse(path)
 
 
 def _damaged(name: str, how: str) -> FailedPreconditionError:

@@ -17,6 +17,7 @@ from spacebox.model.lifecycle import State
 from spacebox.model.values import SnapshotInfo
 from spacebox.node import saved
 from spacebox.node.guest import link_files
+from spacebox.node.integrity import links
 from spacebox.node.record import Record
 from spacebox.node.sandbox import NETWORK_FILES, HostedSandbox
 from spacebox.node.saved import MANIFEST, MEMORY_FILES, SUSPENDED, Manifest
@@ -42,14 +43,16 @@ class Snapshots:
         self, sandbox: HostedSandbox, snapshot_id: str, *, shared: bool, memory: bool
     ) -> SnapshotInfo:
         """With `shared`, its memory is one new base for many sandboxes, not a difference."""
-        folder = self._place(snapshot_id)
+        folder = self.folder(snapshot_id)
         if not folder.exists():
+            if memory and sandbox.record.state in ("live", "suspended"):
+                await links.check_savable(sandbox.directory, sandbox.record)
             (partial := folder.with_name(f".{folder.name}")).mkdir(mode=0o700)
             try:
                 async with self._copying(sandbox.directory / DISK, partial):
                     record, resync = await _gather(sandbox, partial)
                     for name in () if memory else MEMORY_FILES:
-                        (partial / name).unlink(missing_ok=True)
+                        files.unlink(partial / name)
                     if shared and (partial / PAGES).exists():
                         await asyncio.to_thread(saved.flatten, partial)
                     await asyncio.to_thread(saved.seal, partial, record, resync=resync)
@@ -62,17 +65,17 @@ class Snapshots:
         return SnapshotInfo(Manifest.read(folder).has_memory, size)
 
     async def delete(self, snapshot_id: str) -> None:
-        await asyncio.to_thread(files.remove_tree, self._place(snapshot_id))
+        await asyncio.to_thread(files.remove_tree, self.folder(snapshot_id))
 
     async def verified(self, snapshot_id: str) -> Manifest:
-        manifest = Manifest.read(folder := self._place(snapshot_id))
+        manifest = Manifest.read(folder := self.folder(snapshot_id))
         async with self._turns:
             await asyncio.to_thread(manifest.verify, folder)
         return manifest
 
     async def prepare(self, snapshot_id: str, directory: Path) -> Record:
         """All that can fail for lack of room. It changes nothing that is in use."""
-        manifest = Manifest.read(folder := self._place(snapshot_id))
+        manifest = Manifest.read(folder := self.folder(snapshot_id))
         if not manifest.has_memory:  # Otherwise it is verified as it wakes.
             await self.verified(snapshot_id)
         (incoming := directory / INCOMING_DISK).unlink(missing_ok=True)
@@ -88,13 +91,16 @@ class Snapshots:
 
     def install(self, snapshot_id: str, directory: Path) -> None:
         """After `prepare`, into a directory that has no VM."""
-        folder = self._place(snapshot_id)
+        folder = self.folder(snapshot_id)
         (directory / INCOMING_DISK).replace(directory / DISK)
-        missing = [name for name in boot_files(folder) if not (directory / name).exists()]
-        link_files({name: folder / name for name in missing}, directory)
+        for name in boot_files(folder):  # Its own may have been replaced since, or be damaged.
+            if (directory / name).exists():
+                links.replace(folder / name, directory / name)
+            else:
+                files.link_or_copy(folder / name, directory / name)
         _copy_network_files(folder, directory)
         files.remove_tree(suspended := directory / SUSPENDED)
-        (directory / MEMORY).unlink(missing_ok=True)
+        files.unlink(directory / MEMORY)
         if (folder / PAGES).exists():
             suspended.mkdir()
             kept = {name: folder / name for name in (*MEMORY_FILES, MANIFEST)}
@@ -121,7 +127,7 @@ class Snapshots:
             return directory / f".{snapshot_id}"
         return directory / check_id("snap", snapshot_id, "snapshot_id")
 
-    def _place(self, snapshot_id: str) -> Path:
+    def folder(self, snapshot_id: str) -> Path:
         return self.folder_in(self._directory, snapshot_id)
 
 

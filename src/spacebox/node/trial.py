@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,12 +36,17 @@ class Choice:
 
 
 def choose(
-    drivers: Drivers, assets: Assets, bench: Workbench, verdicts: Shelf, progress: BuildProgress
+    drivers: Drivers,
+    assets: Assets,
+    bench: Workbench,
+    verdicts: Shelf,
+    progress: BuildProgress,
+    verify_images: Callable[[], None] = lambda: None,
 ) -> Choice:
     notes: list[str] = []
     for runtime in drivers.accelerated(notes):
         try:
-            verdict = _verdict(runtime, assets, bench, verdicts, progress)
+            verdict = _verdict(runtime, assets, bench, verdicts, progress, verify_images)
         except _NotPermittedError as error:
             notes.append(f"KVM is not permitted to {runtime.name} in its jail: {error}")
             continue
@@ -53,7 +59,12 @@ def choose(
 
 
 def _verdict(
-    runtime: Runtime, assets: Assets, bench: Workbench, verdicts: Shelf, progress: BuildProgress
+    runtime: Runtime,
+    assets: Assets,
+    bench: Workbench,
+    verdicts: Shelf,
+    progress: BuildProgress,
+    verify_images: Callable[[], None],
 ) -> Path:
     """A folder with a file for each finding. It is kept until the host reboots."""
     seconds = bench.settings.trial_boot_timeout_seconds
@@ -69,6 +80,7 @@ def _verdict(
             (folder / _PROBLEM).write_text(error.message)
 
     def record(folder: Path) -> None:
+        verify_images()  # Or KVM would be blamed for their damage.
         progress("KVM", f"trial boot of {runtime.name}, for at most {seconds:g} s")
         asyncio.run(trial(folder))
 

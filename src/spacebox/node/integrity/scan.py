@@ -1,0 +1,177 @@
+"""Reads every stored file and compares it with its checksum. It is safe beside a running server."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from spacebox.host.checksums import folders, hashing, verifying
+from spacebox.host.checksums.verifying import Checksums, Faults
+from spacebox.model.builds import DATASET
+from spacebox.model.errors import FailedPreconditionError
+from spacebox.model.paths import Paths
+from spacebox.node.integrity import links, unrecorded
+from spacebox.node.integrity.links import BOOT_ANYWAY, CONTENT_FILES, SYSTEM_FILES
+from spacebox.node.record import Record
+from spacebox.node.saved import MANIFEST, SUSPENDED, Manifest
+from spacebox.vmm.runtime import DISK, MEMORY
+
+_SHELVES = ("images", "programs", "bases")
+_BUILD_CACHE = "build-cache"
+_ATTEMPTS = 3
+# A folder that stays as it is for this long is not in the middle of an operation.
+_SETTLE_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Damage:
+    folder: Path
+    name: str
+    problem: str
+
+    def __str__(self) -> str:
+        return f"{self.folder / self.name} {self.problem}"
+
+    @property
+    def rebuildable(self) -> bool:
+        return self.folder.parent.name in (*_SHELVES, _BUILD_CACHE)
+
+    @property
+    def fix(self) -> str:
+        put_back = "put a sound copy of the file in its place, from a backup"
+        if self.rebuildable:
+            return "spacebox setup"
+        if self.folder.parent.name == "templates":
+            is_dataset = self.folder.name.startswith(DATASET)
+            again = "upload the dataset" if is_dataset else "build the template"
+            return f"{again} again and delete the old one, or {put_back}"
+        if self.folder.parent.name != "sandboxes":
+            return f"{put_back}, or `spacebox snapshot rm {self.folder.name}`"
+        if self.name == DISK:
+            return f"roll {self.folder.name} back to a snapshot, or {put_back}"
+        if self.name in CONTENT_FILES:
+            return (
+                f"{put_back}; or to rescue its files, `touch {self.folder / BOOT_ANYWAY}` and "
+                f"`spacebox start {self.folder.name}`"
+            )
+        start = f"`spacebox start {self.folder.name}`"
+        return f"{put_back}; or stop it if it runs, and {start}, which keeps only its disk"
+
+
+def rebuildable_folders(paths: Paths) -> list[Path]:
+    shelves = [root / name for root in (paths.home, paths.cache) for name in _SHELVES]
+    return _inside(*shelves, paths.build_cache)
+
+
+def all_folders(paths: Paths) -> list[Path]:
+    return rebuildable_folders(paths) + _inside(paths.templates, paths.snapshots, paths.sandboxes)
+
+
+def scan(wanted: Iterable[Path]) -> list[Damage]:
+    """Blocks. Each is a folder such as `all_folders` lists. A file with many names is read once."""
+    reader = _Reader()
+    found = {folder: reader.inspect(folder) for folder in wanted}
+    damage = []
+    for _ in range(_ATTEMPTS):
+        if not (found := {folder: each for folder, each in found.items() if each[1]}):
+            break
+        time.sleep(_SETTLE_SECONDS)
+        for folder, (version, faults) in list(found.items()):
+            if version == _version(folder):
+                damage += [Damage(folder, name, fault) for name, fault in faults.items()]
+                del found[folder]
+            else:  # It was being woken, replaced or deleted.
+                found[folder] = reader.inspect(folder)
+    return damage
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._readings: dict[tuple[int, ...], Future[str]] = {}
+
+    def inspect(self, folder: Path) -> tuple[tuple[int, ...] | None, Faults]:
+        if (version := _version(folder)) is None:
+            return None, {}
+        if folder.parent.name == "sandboxes":
+            return version, self._sandbox(folder)
+        if folder.parent.name == "snapshots":
+            return version, self._saved(folder, with_links=True)
+        if folder.parent.name == _BUILD_CACHE:
+            names = [path.name for path in folder.glob("[0-9a-f]" * 64)]
+            found = self._compare(folder, {name: hashing.SHA256 + name for name in names})
+            return version, {n: fault for n, fault in found.items() if fault != verifying.MISSING}
+        try:
+            if (checksums := folders.recorded(folder)) is None:
+                folders.inspect_unrecorded(folder, reread=True)
+        except folders.DamagedError as error:
+            return version, error.faults
+        return version, self._compare(folder, checksums or {})
+
+    def _sandbox(self, directory: Path) -> Faults:
+        try:
+            record = Record.read(directory)
+        except (ValidationError, OSError):
+            record = None
+        if record is None:  # Listed among what no server can use.
+            return {}
+        found = self._links(directory, record, (MEMORY,) if record.state == "live" else ())
+        if not (directory / DISK).exists():
+            found[DISK] = verifying.MISSING
+        if record.state == "suspended":
+            saved = self._saved(directory / SUSPENDED, with_links=False)
+            found |= {f"{SUSPENDED}/{name}": fault for name, fault in saved.items()}
+        return found
+
+    def _saved(self, folder: Path, *, with_links: bool) -> Faults:
+        try:
+            manifest = Manifest.read(folder)
+        except OSError as error:
+            return {MANIFEST: verifying.as_fault(error)}
+        except FailedPreconditionError as error:
+            if error.details["reason"] != links.SNAPSHOT_DAMAGED:  # A newer spacebox wrote it.
+                return {}
+            return {
+                MANIFEST: verifying.MISMATCH if (folder / MANIFEST).exists() else verifying.MISSING
+            }
+        found = self._compare(folder, manifest.checksums)
+        return found | self._links(folder, manifest.record) if with_links else found
+
+    def _links(self, directory: Path, record: Record, more: tuple[str, ...] = ()) -> Faults:
+        shelves = [directory.parent.parent / name for name in ("templates", "images")]
+        checksums = record.checksums or unrecorded.of_links(shelves, directory, record)
+        names = (*SYSTEM_FILES, *CONTENT_FILES, *more)
+        return self._compare(directory, links.only(checksums, names))
+
+    def _compare(self, folder: Path, expected: Checksums) -> Faults:
+        readings = {name: self._read(folder / name, expected[name]) for name in expected}
+        return verifying.compare(readings, expected)
+
+    def _read(self, path: Path, expected: str) -> Future[str]:
+        sparse = hashing.is_sparse(expected)
+        with suppress(OSError):
+            status = path.stat()
+            key = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, sparse)
+            if key not in self._readings:
+                self._readings[key] = hashing.start(path, sparse=sparse, reread=True)
+            return self._readings[key]
+        return hashing.start(path, sparse=sparse, reread=True)
+
+
+def _version(folder: Path) -> tuple[int, ...] | None:
+    """It changes with the names in the folder, and a record is replaced by a rename."""
+    with suppress(FileNotFoundError):
+        status = os.stat(folder)
+        return status.st_ino, status.st_mtime_ns
+    return None
+
+
+def _inside(*directories: Path) -> list[Path]:
+    def folders_of(directory: Path) -> Iterator[Path]:
+        return filter(Path.is_dir, sorted(directory.glob("[!.]*")))
+
+    return [folder for directory in directories for folder in folders_of(directory)]

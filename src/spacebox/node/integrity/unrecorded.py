@@ -1,0 +1,91 @@
+"""Finds checksums for the sandboxes and snapshots of the first release, whose records have none."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+from pydantic import ValidationError
+
+from spacebox.host.checksums import first_release, folders, hashing
+from spacebox.host.checksums.verifying import Checksums
+from spacebox.images.templates import IMAGE
+from spacebox.model.errors import FailedPreconditionError
+from spacebox.model.paths import Paths
+from spacebox.node.integrity.links import SYSTEM_FILES
+from spacebox.node.record import Record
+from spacebox.node.saved import SUSPENDED, Manifest
+from spacebox.vmm.runtime import DATASET_DRIVES, MEMORY
+
+log = structlog.get_logger()
+
+# For a file that was damaged before its checksum could be taken. Nothing matches it.
+_LOST = f"{hashing.SHA256}unknown"
+
+
+def record_home(paths: Paths) -> None:
+    """Blocks, before any sandbox is adopted. What is damaged is reported by whoever uses it."""
+    for folder in paths.templates.glob("[!.]*"):
+        with suppress(folders.DamagedError, OSError):
+            folders.expected(folder)
+    for directory in paths.sandboxes.glob("sbx_*"):
+        try:
+            if (record := Record.read(directory)) and not record.checksums:
+                _with_checksums(paths, directory, record).write(directory)
+        except (ValidationError, OSError) as error:
+            log.warning("could not record checksums", path=str(directory), why=type(error).__name__)
+    for folder in paths.snapshots.glob("snap_*"):
+        record_snapshot(paths, folder)
+
+
+def record_snapshot(paths: Paths, folder: Path) -> None:
+    try:
+        with suppress(FailedPreconditionError):
+            if not (manifest := Manifest.read(folder)).record.checksums:
+                record = _with_checksums(paths, folder, manifest.record)
+                manifest.model_copy(update={"record": record}).write(folder)
+    except OSError as error:
+        log.warning("could not record checksums", path=str(folder), why=error.strerror)
+
+
+def of_links(shelves: list[Path], directory: Path, record: Record) -> Checksums:
+    """Blocks. From what the first release did record, or else from the files as they are now."""
+    names = (*SYSTEM_FILES, IMAGE, *DATASET_DRIVES[: len(record.boot.datasets)])
+    checksums = {name: _of_link(shelves, directory / name) for name in names}
+    if (
+        record.workdir is None
+    ):  # Only built-in templates have none, and their digest is the image's.
+        checksums[IMAGE] = record.boot.template_digest
+    return checksums
+
+
+def _with_checksums(paths: Paths, directory: Path, record: Record) -> Record:
+    shelves = [paths.templates, paths.home / "images", paths.cache / "images"]
+    checksums = of_links(shelves, directory, record)
+    if (directory / MEMORY).exists():
+        checksums[MEMORY] = _of_memory(directory)
+    return record.model_copy(update={"checksums": checksums})
+
+
+def _of_memory(directory: Path) -> str:
+    for folder in (directory, directory / SUSPENDED):
+        with suppress(FailedPreconditionError, KeyError):
+            return Manifest.read(folder).checksums[MEMORY]
+    return hashing.checksum(directory / MEMORY, sparse=True)
+
+
+def _of_link(shelves: list[Path], link: Path) -> str:
+    name = link.name if link.name in SYSTEM_FILES else IMAGE
+    try:
+        for original in (path for shelf in shelves for path in shelf.glob(f"[!.]*/{name}")):
+            if original.samefile(link):
+                folder = original.parent
+                return (folders.recorded(folder) or folders.inspect_unrecorded(folder))[name]
+        if name in ("tools", IMAGE) and first_release.squashfs_fault(link):
+            return _LOST
+        return hashing.checksum(link)
+    except folders.DamagedError:
+        return _LOST
+    except FileNotFoundError:
+        if link.exists():  # Something else has left its shelf meanwhile.
+            return _of_link(shelves, link)
+        return _LOST

@@ -1,0 +1,79 @@
+"""Verifies all that a VM is about to start from, and repairs what it can."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+
+from spacebox.host.checksums import folders, verifying
+from spacebox.host.checksums.verifying import Checksums, Faults
+from spacebox.images.templates import IMAGE
+from spacebox.model.errors import BuildError, FailedPreconditionError, NotFoundError
+from spacebox.node.datasets import Mounts
+from spacebox.node.equipment import Equipment
+from spacebox.node.integrity import links
+from spacebox.node.integrity.links import BOOT_ANYWAY, CONTENT_FILES, SYSTEM_FILES
+from spacebox.node.record import Record
+from spacebox.vmm.runtime import DATASET_DRIVES
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Verifier:
+    equipment: Equipment
+
+    async def for_create(self, template: str, mounts: Mounts = ()) -> Checksums:
+        """Those of the files that a new sandbox will link to, by their names in its directory."""
+        checksums = await self.equipment.built_ins.ensure_image(template)
+        for drive, mount in zip(DATASET_DRIVES, mounts, strict=False):
+            if (folder := self.equipment.assets.template(mount.key)) is None:
+                raise NotFoundError(f"the dataset {mount.dataset} is gone", resource="dataset")
+            try:
+                checksums[drive] = (await folders.verified(folder))[IMAGE]
+            except folders.DamagedError as error:
+                log.error("a dataset is damaged", path=str(folder), why=str(error))
+                raise FailedPreconditionError(
+                    f"the dataset {mount.dataset} is damaged: {error}. Upload it again",
+                    reason=links.IMAGE_DAMAGED,
+                ) from None
+        return checksums
+
+    async def check_bootable(self, directory: Path, record: Record) -> None:
+        """`directory` is a sandbox's or a snapshot's."""
+        found = await self._repair(directory, record, CONTENT_FILES)
+        if found and not (directory / BOOT_ANYWAY).exists():
+            raise links.cannot_boot(found)
+
+    async def for_boot(self, directory: Path, record: Record) -> Checksums:
+        """The sandbox's checksums, after any of its system files have had to be replaced."""
+        await self.check_bootable(directory, record)
+        checksums = links.only(record.checksums, (*SYSTEM_FILES, *CONTENT_FILES))
+        if await verifying.find_faults(directory, links.only(checksums, SYSTEM_FILES)):
+            checksums |= await self.equipment.built_ins.ensure_system()
+            current = self.equipment.assets.files_with(directory / IMAGE)
+            for name in SYSTEM_FILES:  # All of them, since the initrd holds the kernel's modules.
+                await asyncio.to_thread(links.replace, current[name], directory / name)
+        return checksums
+
+    async def check_wakeable(self, directory: Path, record: Record) -> None:
+        """Its saved memory is the manifest's to verify."""
+        await self.check_bootable(directory, record)
+        if await verifying.find_faults(directory, links.only(record.checksums, SYSTEM_FILES)):
+            with suppress(BuildError):  # A kernel of the same version comes out the same.
+                await self.equipment.built_ins.ensure_system()
+        if found := await self._repair(directory, record, (*SYSTEM_FILES, *CONTENT_FILES)):
+            raise links.cannot_wake(found)
+
+    async def _repair(self, directory: Path, record: Record, names: tuple[str, ...]) -> Faults:
+        expected = links.only(record.checksums, names)
+        return await links.repair(directory, expected, links.copies_in(self._shelved()))
+
+    def _shelved(self) -> Iterator[Path]:
+        assets = self.equipment.assets
+        yield from assets.folders
+        yield from assets.releases.directory.glob("[!.]*") if assets.releases else ()
+        yield from self.equipment.built_ins.recipes.cache.directory.glob("[!.]*")
