@@ -5,14 +5,16 @@ from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
 
 SETTINGS = Settings(min_free_disk_mib=0)
+WRITE = "echo {0} > file; echo {0} > /dev/shm/file"
+READ = "cat file /dev/shm/file"
 
 
 def paths_of(home):
     return Paths(home, home.parent / "no-cache")
 
 
-def back_up(home, file, settings=SETTINGS):
-    return taking.take(paths_of(home), settings, file)
+def back_up(home, file, settings=SETTINGS, **options):
+    return taking.take(paths_of(home), settings, file, **options)
 
 
 def restore(file, home, settings=SETTINGS):
@@ -33,3 +35,7 @@ def flip(file, offset):
     with file.open("r+b") as stream:
         byte = os.pread(stream.fileno(), 1, offset)
         os.pwrite(stream.fileno(), bytes([byte[0] ^ 0x10]), offset)
+
+
+def states(home):
+    return dict(home.query("SELECT id, state FROM sandboxes"))

@@ -130,8 +130,8 @@ def test_a_changed_or_missing_byte_is_refused_with_nothing_restored(file, new):
 def test_a_newer_format_or_schema_is_refused(home, file, new):
     rewrite_index(file, lambda index: index.update(schema_revision="9999"))
     assert_refused(file, new, r"backup was written by a newer spacebox \(schema 9999\)")
-    file.write_bytes(file.read_bytes().replace(b"backup 1\n", b"backup 2\n", 1))
-    assert_refused(file, new, r"newer spacebox \(format 2\)")
+    file.write_bytes(file.read_bytes().replace(b"backup 2\n", b"backup 3\n", 1))
+    assert_refused(file, new, r"newer spacebox \(format 3\)")
 
 
 @pytest.mark.parametrize(
@@ -297,7 +297,7 @@ def test_a_key_that_is_kept_elsewhere_stays_out_and_is_asked_for(home, tmp_path,
 
 @pytest.mark.slow
 def test_check_reads_all_and_writes_nothing(file, new):
-    assert b"is whole" in Home(new).cli("restore", "--check", file).stderr
+    assert b"is undamaged" in Home(new).cli("restore", "--check", file).stderr
     flip(file, 500)
     result = Home(new).cli("restore", "--check", file, check=False)
     assert (result.returncode, f"copy of {RELEASE}/template" in result.stderr.decode()) == (1, True)

@@ -6,47 +6,27 @@ import os
 import shutil
 import signal
 import time
-from pathlib import Path
 
 import pytest
 
 from spacebox import Credential, FailedPreconditionError, Sandbox
 from spacebox.backup import archive, keys
-from spacebox.host import files
 from spacebox.node import saved, stranded
 from spacebox.node.record import Record
 from spacebox.node.saved import Manifest
 from spacebox.store import survey
-from tests.backup.helpers import SETTINGS, allocated, back_up, flip, paths_of, restore
+from tests.backup.helpers import (
+    READ,
+    SETTINGS,
+    WRITE,
+    allocated,
+    back_up,
+    paths_of,
+    restore,
+    states,
+)
 from tests.support import Home, eventually, status
 from tests.templates.helpers import Workshop
-
-WRITE = "echo {0} > file; echo {0} > /dev/shm/file"
-READ = "cat file /dev/shm/file"
-
-
-@pytest.fixture
-def file(tmp_path):
-    yield tmp_path / "backup"
-    (tmp_path / "backup").unlink(missing_ok=True)
-
-
-@pytest.fixture
-def twin(tmp_path):
-    """A home to restore into. The original's cgroups bear the same ids, so ours are noted."""
-    home = Home(tmp_path / "twin")
-    yield home
-    if home.process:
-        jails = [jail for each in home.sandboxes() if (jail := home.jail(each.id))]
-        home.cli("down")
-        home.process.wait()
-        assert not [group for jail in jails for group in jail.groups if Path(group).exists()]
-        assert "Traceback" not in home.log, home.log
-    files.remove_tree(home.paths.home)
-
-
-def states(home):
-    return dict(home.query("SELECT id, state FROM sandboxes"))
 
 
 def after_storing(monkeypatch, trigger, action):
@@ -69,26 +49,23 @@ def test_a_restored_home_wakes_its_sandboxes_beside_the_original(server, file, t
         box.run(WRITE.format("saved")).check()
     asleep.suspend()
     stopped.stop()
-    running.checkpoint()
+    earlier = running.checkpoint()
     running.run(WRITE.format("last")).check()
-    last = running.checkpoint()
-    running.run(WRITE.format("later")).check()
     month = 31 * 24 * 3600
     original = server.jail(running.id)
 
     said = server.cli("backup", file).stderr.decode()
-    assert f"{running.id} (busy) was running or paused: it is restored from its snapshot" in said
-    assert last.id in said
-    assert f"{server.resident.id} was running or paused and had no snapshot" in said
-    assert asleep.id not in said
-    assert file.stat().st_size < 1.05 * allocated(server.paths.home)
+    assert "snapshots: 1; sandboxes: 4 whole; " in said
+    assert os.listdir(server.paths.snapshots) == [earlier.id]
+    running.run(WRITE.format("later")).check()
+    assert file.stat().st_size < 1.25 * allocated(server.paths.home)
     with pytest.MonkeyPatch.context() as patch:
         now = time.time
         patch.setattr(time, "time", lambda: now() + month)
         assert restore(file, twin.paths.home) == []
     [(slept,)] = twin.query("SELECT slept FROM sandboxes WHERE id = ?", asleep.id)
     assert slept > time.time() + month / 2, "an old backup's sandboxes would expire at once"
-    assert allocated(twin.paths.home) < 1.1 * allocated(server.paths.home)
+    assert allocated(twin.paths.home) < 1.25 * allocated(server.paths.home)
     assert not list(twin.paths.home.rglob("jail.json"))
 
     twin.start()
@@ -98,9 +75,8 @@ def test_a_restored_home_wakes_its_sandboxes_beside_the_original(server, file, t
         asleep.id: "suspended",
         stopped.id: "stopped",
         running.id: "suspended",
-        server.resident.id: "failed",
+        server.resident.id: "suspended",
     }
-    assert "when the backup was taken" in found[server.resident.id].failure_message
     woken, rolled = twin.connect(asleep.id), twin.connect(running.id)
     woken.wake()
     same = woken.process(process.id)
@@ -109,7 +85,7 @@ def test_a_restored_home_wakes_its_sandboxes_beside_the_original(server, file, t
     assert same.wait().stdout == "still here"
     rolled.wake()
     assert rolled.run(READ).stdout == "last\nlast\n"
-    assert len(rolled.snapshots()) == 2
+    assert [each.id for each in rolled.snapshots()] == [earlier.id]
     authority = f"sandboxes/{asleep.id}/authority.pem"
     assert (twin.paths.home / authority).read_text() == (server.paths.home / authority).read_text()
 
@@ -149,8 +125,8 @@ def test_memory_is_never_paired_with_a_newer_disk(server, file, twin, monkeypatc
         after_storing(monkeypatch, server.paths.sandboxes / box.id / "sandbox.json", action)
     back_up(server.paths.home, file)
     restore(file, twin.paths.home)
-    assert states(twin) == {again.id: "suspended", awake.id: "failed", server.resident.id: "failed"}
-    assert os.listdir(twin.paths.sandboxes) == [again.id]
+    assert states(twin) == dict.fromkeys((again.id, awake.id, server.resident.id), "suspended")
+    assert sorted(os.listdir(twin.paths.sandboxes)) == sorted(states(twin))
     assert os.listdir(twin.paths.snapshots) == [created[0].id]
     folder = twin.paths.sandboxes / again.id / "suspended"
     manifest = Manifest.read(folder)
@@ -166,19 +142,16 @@ def test_a_disk_is_not_copied_while_its_sandbox_boots(server, fresh, file):
     directory = server.paths.sandboxes / fresh.id
     Record.read(directory).model_copy(update={"state": "stopped"}).write(directory)
     [fate] = [e for e in back_up(server.paths.home, file).index.sandboxes if e.id == fresh.id]
-    assert (fate.source, fate.why) == ("nothing", "was running or paused")
+    assert fate.source == "checkpoint"
 
 
 @pytest.mark.slow
-def test_work_under_way_is_ended_and_a_damaged_snapshot_costs_one_sandbox(
-    server, file, twin, monkeypatch
-):
+def test_work_under_way_is_ended(server, file, twin, monkeypatch):
     where = {"url": server.url, "token": server.token}
-    rolling, leaving, damaged = server.create(), server.create(), server.create()
+    rolling, leaving = server.create(), server.create()
     old, going = rolling.checkpoint(), rolling.checkpoint()
     rolling.suspend()
     leaving.suspend()
-    flip(server.paths.snapshots / damaged.checkpoint().id / "manifest", 100)
     copy = survey.copy
 
     def copy_in_mid_flight(path, target):
@@ -199,8 +172,7 @@ def test_work_under_way_is_ended_and_a_damaged_snapshot_costs_one_sandbox(
     after_storing(monkeypatch, trigger, lambda: Sandbox.delete_snapshot(going.id, **where))
     with server.create(ephemeral=True) as ephemeral:
         back_up(server.paths.home, file)
-    [warning] = restore(file, twin.paths.home)
-    assert f"{damaged.id} is failed after all: the snapshot is damaged" in warning
+    assert restore(file, twin.paths.home) == []
     assert ephemeral.id not in states(twin)
     assert leaving.id not in states(twin)
     [(error,)] = twin.query(
@@ -251,9 +223,9 @@ def test_after_a_disaster_with_an_empty_cache_templates_secrets_and_disks_are_ba
     assert twin.create(template="busybox").run("echo $FROM_BASE").stdout == "base\n"
 
     paths, found = paths_of(twin.paths.home), survey.of(twin.paths.database)
-    assert keys.left_out(paths, SETTINGS, found) is None
+    assert keys.missing(paths, SETTINGS, found) is None
     paths.secret_key.write_text("another" * 10)
-    assert "is not in the backup" in keys.left_out(paths, SETTINGS, found)
+    assert "is not in the backup" in keys.missing(paths, SETTINGS, found)
     assert "is not the key to the stored secrets" in keys.lacking(paths, SETTINGS, found)
 
 

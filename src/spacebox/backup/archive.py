@@ -1,6 +1,6 @@
 """A backup's file.
 
-    "spacebox backup 1\\n" | contents | the index, as JSON | its length, its SHA-256 and a last word
+    "spacebox backup 2\\n" | contents | the index, as JSON | its length, its SHA-256 and a last word
 
 A content is runs, each an offset, a length and bytes, up to an empty run. Zeros are left out. It is
 not a tar, because Python's can't write sparse files, nor take back one that changed as it was read.
@@ -22,7 +22,7 @@ from spacebox.backup.index import DATABASE, Content, Index
 from spacebox.host import files
 from spacebox.model.errors import HostError
 
-FORMAT = 1
+FORMAT = 2
 MAGIC = b"spacebox backup "
 
 _HEADER = re.compile(re.escape(MAGIC) + rb"([1-9][0-9]{0,8})\n")

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from spacebox.backup.archive import Identity, Writer, identity
 from spacebox.backup.index import Content
 from spacebox.host.jail import JAIL_RECORD, Jail
-from spacebox.model.errors import HostError
+from spacebox.model.errors import HostError, SpaceboxError
 from spacebox.node.record import Record
 from spacebox.node.sandbox import SHOULD_PAUSE, SHOULD_RUN
 from spacebox.node.saved import SUSPENDED
@@ -38,16 +38,30 @@ class GoneError(NotCopiedError):
         super().__init__("had no files")
 
 
+class NotAtRestError(NotCopiedError):
+    """Only a checkpoint can capture it."""
+
+
 @dataclass(frozen=True)
 class Copy:
     """By their names in the home."""
 
     directories: dict[str, int]
     files: dict[str, Content]
+    damage: str | None
 
 
-def copy(writer: Writer, home: Path, folder: Path, look: Callable[[Path], Listing]) -> Copy:
-    """`look` lists what to copy, or raises NotCopiedError."""
+def copy(
+    writer: Writer,
+    folder: Path,
+    name: str,
+    look: Callable[[Path], Listing],
+    check: Callable[[Path], None],
+) -> Copy:
+    """Store `folder` as `name`.
+
+    `look` lists what to copy, or raises NotCopiedError. `check` raises SpaceboxError for damage.
+    """
     for _ in range(_ATTEMPTS):
         position = writer.position
         try:
@@ -57,11 +71,11 @@ def copy(writer: Writer, home: Path, folder: Path, look: Callable[[Path], Listin
                 raise GoneError from None
             continue
         with suppress(FileNotFoundError, NotCopiedError):
-            found = _store(writer, home, before)
+            found = _store(writer, folder, name, before, _damage(folder, check))
             if _versions(look(folder)) == _versions(before):
                 return found
         writer.rewind(position)
-    raise NotCopiedError("kept changing")
+    raise NotAtRestError("kept changing")
 
 
 def everything(folder: Path) -> Listing:
@@ -79,11 +93,11 @@ def sandbox_at_rest(folder: Path) -> Listing:
     except ValidationError:
         raise NotCopiedError("had a record that can't be read") from None
     if record is None:
-        raise GoneError
+        raise NotCopiedError("had no record")
     left_out = _PASSING
     if record.state != "suspended":
         if (jail := Jail.find(folder)) and jail.monitor.exists():
-            raise NotCopiedError("was running or paused")
+            raise NotAtRestError("was running or paused")
         left_out = _PASSING | {SUSPENDED, MEMORY}  # Any such memory is not this disk's.
     return {
         path: status
@@ -92,10 +106,18 @@ def sandbox_at_rest(folder: Path) -> Listing:
     }
 
 
-def _store(writer: Writer, home: Path, listing: Listing) -> Copy:
-    found = Copy({}, {})
+def _damage(folder: Path, check: Callable[[Path], None]) -> str | None:
+    try:
+        check(folder)
+    except SpaceboxError as error:
+        return error.message
+    return None
+
+
+def _store(writer: Writer, folder: Path, top: str, listing: Listing, damage: str | None) -> Copy:
+    found = Copy({}, {}, damage)
     for path, status in listing.items():
-        name = str(path.relative_to(home))
+        name = str(top / path.relative_to(folder))
         if stat.S_ISDIR(status.st_mode):
             found.directories[name] = status.st_mode & 0o777
         else:

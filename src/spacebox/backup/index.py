@@ -1,5 +1,6 @@
 """What a backup says that it holds. A restore acts on it, so none of it may lead out of a home."""
 
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
@@ -17,14 +18,12 @@ LOOSE_FILES = (_HOME.settings.name, _HOME.api_key.name, _HOME.secret_key.name)
 SANDBOXES, SNAPSHOTS, TEMPLATES = _HOME.sandboxes.name, _HOME.snapshots.name, _HOME.templates.name
 # What `spacebox setup` also makes. With these, a restored server needs no cache and no download.
 EQUIPMENT = ("images", "programs")
-# It names processes and cgroups. A server that found it would take over the original's VM.
-
-
 _TREES = (SANDBOXES, SNAPSHOTS, TEMPLATES, *EQUIPMENT)
 
 
 def _in_a_home(name: str) -> str:
     top, *rest = parts = name.split("/")
+    # A jail's record names processes and cgroups. A server would take over the original's VM.
     plain = "\0" not in name and not {"", ".", "..", JAIL_RECORD} & set(parts)
     if not plain or top not in (_TREES if rest else (DATABASE, *LOOSE_FILES)):
         raise ValueError(f"{name!r} has no place in a home")
@@ -35,6 +34,10 @@ def _id(prefix: str, text: str) -> str:
     if not is_id(prefix, text):
         raise ValueError(f"{text!r} is not an id")
     return text
+
+
+def local_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
 
 
 _Name = Annotated[str, AfterValidator(_in_a_home)]
@@ -58,11 +61,25 @@ class Fate(BaseModel, frozen=True):
 
     id: Annotated[str, AfterValidator(partial(_id, "sbx"))]
     name: str | None
-    source: Literal["itself", "snapshot", "nothing"]
+    # A checkpoint is the backup's own, and is stored as a snapshot that the database does not list.
+    source: Literal["itself", "checkpoint", "snapshot", "nothing"]
     # Why it was not copied itself, to follow its name: "was running".
     why: str = ""
     snapshot_id: Annotated[str, AfterValidator(partial(_id, "snap"))] | None = None
     snapshot_time: float | None = None
+    # False if the home had none either, as when a create has failed or is under way.
+    had_disk: bool = True
+
+    @property
+    def shortfall(self) -> str | None:
+        """What the backup lacks of it."""
+        who = f"{self.id} ({self.name})" if self.name else self.id
+        if not self.had_disk or self.source in ("itself", "checkpoint"):
+            return None
+        if self.snapshot_time is None:
+            return f"{who} {self.why}. Its disk is NOT in the backup"
+        when = local_time(self.snapshot_time)
+        return f"{who} {self.why}. The backup has only its snapshot {self.snapshot_id} of {when}"
 
 
 class Index(BaseModel, frozen=True):
@@ -72,6 +89,12 @@ class Index(BaseModel, frozen=True):
     files: dict[_Name, Content]
     # The database's other sandboxes were on their way out.
     sandboxes: list[Fate]
+    # What else is missing or damaged.
+    problems: list[str] = []
+
+    @property
+    def shortfalls(self) -> list[str]:
+        return [*filter(None, (fate.shortfall for fate in self.sandboxes)), *self.problems]
 
     def folders_in(self, tree: str) -> set[str]:
         paths = (name.split("/") for name in (*self.directories, *self.files))

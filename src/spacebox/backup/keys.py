@@ -1,36 +1,47 @@
-"""Says when a backup or a restored home lacks the key to its secrets."""
+"""Says when a backup or a restored home lacks the key to its secrets and to sandboxes' `env`."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
+from pydantic import ValidationError
+
+from spacebox.model.errors import FailedPreconditionError
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
 from spacebox.model.vault import Vault
+from spacebox.node.record import Record
+from spacebox.node.saved import Manifest
 from spacebox.store.survey import Survey
 
+_NAMED = 3
 
-def left_out(paths: Paths, settings: Settings, found: Survey) -> str | None:
-    """A key that was put apart from the database stays apart from it.
 
-    The server may have settings that we don't, so the home's key is tried rather than trusted.
-    """
+def kept_apart(paths: Paths, settings: Settings) -> str | None:
+    """A key that was put apart from the database stays apart from it."""
     if (file := _key_file(paths, settings)).resolve() != paths.secret_key.resolve():
         return f"the key in {file} (secret_key_file) is not in the backup; keep a copy of it too"
-    if not _opens(file, found):
-        return (
-            "the key to the stored secrets is not in the home, so it is not in the backup; "
-            "keep a copy of the server's secret_key_file too"
-        )
     return None
+
+
+def missing(paths: Paths, settings: Settings, found: Survey) -> str | None:
+    """The server may have settings that we don't, so the home's key is tried, not trusted."""
+    if kept_apart(paths, settings) or not (what := _not_opened(paths.secret_key, paths, found)):
+        return None
+    return (
+        f"the key to {what} is not in the home, so it is not in the backup. If the server has a "
+        "secret_key_file, give `backup` that setting too"
+    )
 
 
 def lacking(paths: Paths, settings: Settings, found: Survey) -> str | None:
     file = _key_file(paths, settings)
     if settings.secret_key_file and not file.exists():
         return f"the server needs its key in {file} (secret_key_file); put it there"
-    if not _opens(file, found):
+    if what := _not_opened(file, paths, found):
         return (
-            f"{file} is not the key to the stored secrets; put the original's there, or set "
-            "secret_key_file, or rotate each secret"
+            f"{file} is not the key to {what}; put the original's there, or set secret_key_file. "
+            "Without it, each secret must be rotated, and a sandbox with `env` runs no command"
         )
     return None
 
@@ -39,11 +50,34 @@ def _key_file(paths: Paths, settings: Settings) -> Path:
     return Path(settings.secret_key_file or paths.secret_key).expanduser()
 
 
-def _opens(file: Path, found: Survey) -> bool:
-    if found.secret is None:
-        return True
-    credential_id, sealed = found.secret
+def _not_opened(file: Path, paths: Paths, found: Survey) -> str:
+    """Names what the key in `file` does not open. Empty if it opens all."""
     try:
-        return Vault(file.read_bytes().strip()).open(sealed, credential_id) is not None
+        vault = Vault(file.read_bytes().strip())
     except OSError:
-        return False
+        vault = Vault(b"")
+    secrets = [each for each, sealed in found.secrets.items() if vault.open(sealed, each) is None]
+    envs = []
+    for owner, record in _records(paths, found):
+        try:
+            record.full_env(vault.env)
+        except FailedPreconditionError:
+            envs.append(owner)
+    groups = {"the stored secrets": secrets, "the `env` of": envs}
+    return " and ".join(f"{what} {_some(ids)}" for what, ids in groups.items() if ids)
+
+
+def _records(paths: Paths, found: Survey) -> Iterator[tuple[str, Record]]:
+    """One that can't be read is reported by whatever copies it."""
+    for each in found.sandboxes:
+        with suppress(ValidationError):
+            if record := Record.read(paths.sandboxes / each):
+                yield each, record
+    for each in found.snapshots:
+        with suppress(FailedPreconditionError):
+            yield each, Manifest.read(paths.snapshots / each).record
+
+
+def _some(ids: list[str]) -> str:
+    more = f" and {len(ids) - _NAMED} more" if len(ids) > _NAMED else ""
+    return ", ".join(ids[:_NAMED]) + more

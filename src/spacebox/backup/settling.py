@@ -49,6 +49,8 @@ async def settle(paths: Paths, index: Index) -> list[str]:
             files.remove_tree(paths.sandboxes / fate.id)
             outcomes[fate.id] = _Outcome(State.FAILED, error.message)
             warnings.append(f"{fate.id} is failed after all: {error.message}")
+        if fate.source == "checkpoint" and fate.snapshot_id:
+            await shelf.delete(fate.snapshot_id)
     ACTOR.set(Actor("host"))
     with Database.open(paths.database) as database:
         await database.write(_end_work_under_way)
@@ -59,7 +61,7 @@ async def settle(paths: Paths, index: Index) -> list[str]:
 
 async def _lay_out(fate: Fate, directory: Path, shelf: Snapshots) -> _Outcome:
     if fate.source == "nothing":
-        why = f"it {fate.why} when the backup was taken, and had no snapshot, so it has no disk"
+        why = f"the backup has no disk for it: when that was taken, it {fate.why}"
         return _Outcome(State.FAILED, why)
     if fate.snapshot_id:  # As a rollback would.
         directory.mkdir(mode=0o700)

@@ -7,17 +7,15 @@ policies. It decides what is in the backup, and a second, short pass fetches wha
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from spacebox.backup import folders, keys, scope
+from spacebox.backup import keys, scope
 from spacebox.backup.archive import MAGIC, Writer
-from spacebox.backup.folders import Copy, GoneError, Listing, NotCopiedError
+from spacebox.backup.gathering import Gathering
 from spacebox.backup.index import (
     DATABASE,
-    EQUIPMENT,
     LOOSE_FILES,
     SANDBOXES,
     SNAPSHOTS,
@@ -34,8 +32,6 @@ from spacebox.model.values import MIB
 from spacebox.store import survey
 from spacebox.store.survey import Survey
 
-_SHELVES = (TEMPLATES, *EQUIPMENT)
-
 
 @dataclass(frozen=True)
 class Taken:
@@ -43,7 +39,9 @@ class Taken:
     warnings: list[str]
 
 
-def take(paths: Paths, settings: Settings, target: Path) -> Taken:
+def take(
+    paths: Paths, settings: Settings, target: Path, *, allow_incomplete: bool = False
+) -> Taken:
     """`target` appears whole, or stays as it was."""
     scope.require_one_host(paths, settings)
     if not paths.database.exists():
@@ -57,10 +55,16 @@ def take(paths: Paths, settings: Settings, target: Path) -> Taken:
     with tempfile.TemporaryDirectory(prefix=".spacebox-backup-", dir=target.parent) as scratch:
         (partial := Path(scratch, "partial")).touch(mode=0o600)
         with partial.open("wb") as file:
-            taken = _write(Writer(file, keep_free), paths, settings, Path(scratch, DATABASE))
+            index = _write(Writer(file, keep_free), paths, settings, Path(scratch, DATABASE))
+        if index.shortfalls and not allow_incomplete:
+            raise HostError(
+                f"the backup would be incomplete, so {target} was not written:\n"
+                + "".join(f"  {each}\n" for each in index.shortfalls)
+                + "Repair or delete these, or pass --allow-incomplete to back up the rest"
+            )
         partial.replace(target)
     files.sync(target.parent)
-    return taken
+    return Taken(index, list(filter(None, [keys.kept_apart(paths, settings)])))
 
 
 def _checked(target: Path, paths: Paths) -> Path:
@@ -85,48 +89,8 @@ def _is_replaceable(path: Path) -> bool:
         return file.read(len(MAGIC)) in (MAGIC, b"")
 
 
-class _Gathering:
-    """Folders are known by their directory in the home and their name."""
-
-    def __init__(self, writer: Writer, home: Path) -> None:
-        self._writer = writer
-        self._home = home
-        self.held: dict[tuple[str, str], Copy] = {}
-        self.missed: dict[str, str] = {}
-
-    def add_what_is_new(self, wanted: Survey) -> None:
-        for shelf in _SHELVES:
-            for path in sorted((self._home / shelf).glob("[!.]*")):
-                try:
-                    with suppress(GoneError):
-                        self._add(shelf, path.name, folders.everything)
-                except NotCopiedError as error:
-                    raise HostError(f"{path} {error}, so it could not be copied") from None
-        for tree, ids, look in (
-            (SNAPSHOTS, wanted.snapshots, folders.everything),
-            (SANDBOXES, wanted.sandboxes, folders.sandbox_at_rest),
-        ):
-            for each in ids:
-                try:
-                    self._add(tree, each, look)
-                except NotCopiedError as error:
-                    self.missed[each] = str(error)
-
-    def ids(self, tree: str) -> set[str]:
-        return {name for where, name in self.held if where == tree}
-
-    def keep_only(self, tree: str, ids: set[str]) -> None:
-        for each in self.ids(tree) - ids:
-            del self.held[tree, each]
-
-    def _add(self, tree: str, name: str, look: Callable[[Path], Listing]) -> None:
-        if (tree, name) not in self.held:
-            folder = self._home / tree / name
-            self.held[tree, name] = folders.copy(self._writer, self._home, folder, look)
-
-
-def _write(writer: Writer, paths: Paths, settings: Settings, database: Path) -> Taken:
-    gathering = _Gathering(writer, paths.home)
+def _write(writer: Writer, paths: Paths, settings: Settings, database: Path) -> Index:
+    gathering = Gathering(writer, paths, settings)
     gathering.add_what_is_new(survey.of(paths.database))
     early = gathering.ids(SNAPSHOTS)
     created_at = time.time()
@@ -136,37 +100,56 @@ def _write(writer: Writer, paths: Paths, settings: Settings, database: Path) -> 
     # A snapshot's files go one by one, after its row says so. It is whole if it was ready later.
     gathering.keep_only(SNAPSHOTS, copied.snapshots.keys() & (early | now.snapshots.keys()))
     gathering.keep_only(SANDBOXES, set(copied.sandboxes))
+    damaged = {name for (_, name), copy in gathering.held.items() if copy.damage}
+    # One that was being deleted as it was copied only looks damaged.
+    gathering.keep_only(SNAPSHOTS, gathering.ids(SNAPSHOTS) - (damaged - now.snapshots.keys()))
 
     loose = {name: path for name in LOOSE_FILES if (path := paths.home / name).exists()}
     contents = {name: writer.store(path) for name, path in (loose | {DATABASE: database}).items()}
     copies = gathering.held.values()
+    problems = [*_problems(gathering, copied, now), keys.missing(paths, settings, copied)]
     index = Index(
         created_at=created_at,
         schema_revision=copied.revision,
         directories={name: mode for each in copies for name, mode in each.directories.items()},
         files=contents | {name: file for each in copies for name, file in each.files.items()},
-        sandboxes=list(_fates(gathering, copied, now)),
+        sandboxes=list(_fates(gathering, paths, copied, now)),
+        problems=list(filter(None, problems)),
     )
     writer.finish(index)
-    lost = (copied.snapshots.keys() & now.snapshots.keys()) - gathering.ids(SNAPSHOTS)
-    warnings = [f"{each} {gathering.missed[each]}, and is left out" for each in sorted(lost)]
-    return Taken(index, warnings + list(filter(None, [keys.left_out(paths, settings, copied)])))
+    return index
 
 
-def _fates(gathering: _Gathering, copied: Survey, now: Survey) -> Iterator[Fate]:
-    held, snapshots = gathering.ids(SANDBOXES), gathering.ids(SNAPSHOTS)
-    last = {row.sandbox_id: each for each, row in copied.snapshots.items() if each in snapshots}
+def _problems(gathering: Gathering, copied: Survey, now: Survey) -> Iterator[str]:
+    """What has been deleted since the database was copied is not missing."""
+    for each in sorted(copied.snapshots.keys() & now.snapshots.keys() - gathering.ids(SNAPSHOTS)):
+        yield f"{each} {gathering.missed[each]}, and is left out"
+    for each in sorted(copied.images.keys() & now.images.keys() - gathering.ids(TEMPLATES)):
+        yield f"{copied.images[each]} ({TEMPLATES}/{each}) had no files, and is left out"
+    for (tree, name), copy in gathering.held.items():
+        if copy.damage:
+            whose = f" ({copied.images[name]})" if name in copied.images else ""
+            yield f"{tree}/{name}{whose}: {copy.damage}"
+
+
+def _fates(gathering: Gathering, paths: Paths, copied: Survey, now: Survey) -> Iterator[Fate]:
+    held = gathering.ids(SANDBOXES)
+    sound = {name for (_, name), copy in gathering.held.items() if not copy.damage}
+    last = {row.sandbox_id: each for each, row in copied.snapshots.items() if each in sound}
     for each, (name, state) in sorted(copied.sandboxes.items()):
-        if each in held:
+        if checkpoint := gathering.checkpoints.get(each):
+            yield Fate(id=each, name=name, source="checkpoint", snapshot_id=checkpoint)
+        elif each in held:
             yield Fate(id=each, name=name, source="itself")
         elif each in now.sandboxes:  # Or it has been deleted since.
-            why = "was being created" if state is State.CREATING else gathering.missed[each]
-            snapshot_id = last.get(each)
+            creating, snapshot_id = state is State.CREATING, last.get(each)
+            diskless = state is State.FAILED and not (paths.sandboxes / each).exists()
             yield Fate(
                 id=each,
                 name=name,
                 source="snapshot" if snapshot_id else "nothing",
-                why=why,
+                why="was being created" if creating else gathering.missed[each],
                 snapshot_id=snapshot_id,
                 snapshot_time=copied.snapshots[snapshot_id].created_at if snapshot_id else None,
+                had_disk=not (creating or diskless),
             )

@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 from collections import Counter
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,10 +19,16 @@ if TYPE_CHECKING:
 
 def backup(
     file: Annotated[Path, typer.Argument(help="Where to write it. It will hold secrets.")],
+    allow_incomplete: Annotated[
+        bool,
+        typer.Option(
+            "--allow-incomplete", help="Write it even if some data is missing or damaged."
+        ),
+    ] = False,
 ) -> None:
-    """Copy this host's database, keys, templates, snapshots and sandboxes at rest to one file.
+    """Copy this host's database, keys, templates, snapshots and sandboxes to one file.
 
-    The server may be running. A running sandbox is covered only by its last snapshot.
+    The server may be running. Each running sandbox stands still for a checkpoint.
     """
     local.require_linux()
     from spacebox.backup import taking
@@ -32,7 +37,7 @@ def backup(
 
     paths, settings = config.load()
     _clean_up_when_ended()
-    taken = taking.take(paths, settings, _named(file))
+    taken = taking.take(paths, settings, _named(file), allow_incomplete=allow_incomplete)
     _describe(taken.index, taken.warnings)
     variables = (f"SPACEBOX_{name.upper()}" for name in Settings.model_fields)
     if given := [name for name in variables if os.environ.get(name, "").strip()]:
@@ -57,7 +62,7 @@ def restore(
         if check:
             reader.verify()
             _describe(index, [])
-            say(f"{file} is whole: {_summary(index)}, as of {_time(index.created_at)}")
+            say(f"{file} is undamaged: {_summary(index)}")
             return
         paths, settings = config.load()
         _clean_up_when_ended()
@@ -67,7 +72,7 @@ def restore(
             say(warning)
     except HostError as error:
         say(f"before the server can start: {error.message}")
-    say(f"restored {paths.home}: {_summary(index)}, as of {_time(index.created_at)}")
+    say(f"restored {paths.home}: {_summary(index)}")
 
 
 def _named(file: Path) -> Path:
@@ -84,28 +89,21 @@ def _clean_up_when_ended() -> None:
 
 
 def _describe(index: "Index", warnings: list[str]) -> None:
-    for fate in index.sandboxes:
-        who = f"{fate.id} ({fate.name})" if fate.name else fate.id
-        if fate.snapshot_time is not None:
-            when = _time(fate.snapshot_time)
-            say(f"{who} {fate.why}: it is restored from its snapshot {fate.snapshot_id} of {when}")
-        elif fate.source == "nothing":
-            say(f"{who} {fate.why} and had no snapshot: its disk is NOT in the backup")
-    for warning in warnings:
-        say(warning)
+    for line in (*index.shortfalls, *warnings):
+        say(line)
 
 
 def _summary(index: "Index") -> str:
-    from spacebox.backup.index import SNAPSHOTS
+    from spacebox.backup.index import SNAPSHOTS, local_time
     from spacebox.model.values import MIB
 
-    count = Counter(fate.source for fate in index.sandboxes)
+    count = Counter[str](fate.source for fate in index.sandboxes)
+    snapshots = len(index.folders_in(SNAPSHOTS)) - count["checkpoint"]
+    sandboxes = [f"{count['itself'] + count['checkpoint']} whole"]
+    for source, how in (("snapshot", "from an earlier snapshot"), ("nothing", "with no disk")):
+        sandboxes += [f"{count[source]} {how}"] if count[source] else []
     return (
-        f"{index.stored_bytes / MIB:.0f} MiB; snapshots: {len(index.folders_in(SNAPSHOTS))}; "
-        f"sandboxes: {count['itself']} whole, {count['snapshot']} from a snapshot, "
-        f"{count['nothing']} with no disk"
+        f"{'INCOMPLETE; ' if index.shortfalls else ''}{index.stored_bytes / MIB:.0f} MiB; "
+        f"snapshots: {snapshots}; sandboxes: {', '.join(sandboxes)}; "
+        f"as of {local_time(index.created_at)}"
     )
-
-
-def _time(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")

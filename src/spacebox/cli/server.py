@@ -18,6 +18,7 @@ import uvloop
 
 from spacebox.api.app import create_app
 from spacebox.api.native.observing import Observed
+from spacebox.backup import checkpointer
 from spacebox.cli import logs, notices, starting, tls
 from spacebox.cli.http import HttpServer, listen, url_of
 from spacebox.client.local import LocalServer
@@ -66,6 +67,7 @@ async def _serve(
         LocalNode.open(paths, equipment, settings, listener.getsockname()[1], vault.env) as node,
         open_services(database, node, settings, vault) as services,
         alongside(Tallies(paths.tallies).keep_handing_over(services.audit.note_uses)),
+        checkpointer.serving(paths, services),
     ):
         await _ensure_first_key(paths, services)
         http = HttpServer(Observed(create_app(services)), identity)

@@ -15,7 +15,15 @@ import sqlalchemy as sa
 from spacebox.model.errors import HostError
 from spacebox.model.lifecycle import Action, State
 from spacebox.store import schema
-from spacebox.store.tables import credentials, operations, sandboxes, snapshots
+from spacebox.store.tables import (
+    credentials,
+    datasets,
+    operations,
+    sandboxes,
+    snapshots,
+    template_releases,
+    templates,
+)
 
 
 class SandboxRow(NamedTuple):
@@ -35,8 +43,10 @@ class Survey:
     sandboxes: dict[str, SandboxRow]
     # Those that are ready and listed, the oldest first.
     snapshots: dict[str, SnapshotRow]
-    # The id and the sealed value of the secret that was set last.
-    secret: tuple[str, bytes] | None
+    # For each release's digest and each dataset's key, what a user calls it: "template web".
+    images: dict[str, str]
+    # Each secret's sealed value, by its id.
+    secrets: dict[str, bytes]
 
 
 def of(path: Path, *, in_use: bool = True) -> Survey:
@@ -56,13 +66,22 @@ def of(path: Path, *, in_use: bool = True) -> Survey:
             snap.state == "ready", snap.kind.in_(["manual", "periodic"])
         )
         sealed = sa.select(secret.id, secret.sealed).where(secret.sealed.is_not(None))
-        last = tx.execute(sealed.order_by(secret.updated_at.desc()).limit(1)).first()
         return Survey(
             revision,
             {row.id: SandboxRow(row.name, State(row.state)) for row in tx.execute(staying)},
             {row.id: SnapshotRow(*row[1:]) for row in tx.execute(ready.order_by(snap.id))},
-            (last.id, last.sealed) if last else None,
+            _images(tx),
+            {row.id: row.sealed for row in tx.execute(sealed)},
         )
+
+
+def _images(tx: sa.Connection) -> dict[str, str]:
+    releases = sa.select(template_releases.c.digest, templates.c.name).join_from(
+        template_releases, templates
+    )
+    uploaded = sa.select(datasets.c.key, datasets.c.name).where(datasets.c.size_bytes.is_not(None))
+    found = {digest: f"template {name}" for digest, name in tx.execute(releases)}
+    return found | {key: f"dataset {name}" for key, name in tx.execute(uploaded)}
 
 
 def snapshots_with_files(tx: sa.Connection) -> set[str]:

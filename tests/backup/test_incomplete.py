@@ -1,0 +1,85 @@
+"""A backup that lacks anything fails and replaces nothing, unless it is asked to."""
+
+import shutil
+from contextlib import contextmanager
+
+import pytest
+
+from spacebox import Credential, Dataset
+from spacebox.backup import keys
+from spacebox.model.errors import HostError
+from spacebox.store import survey
+from tests.backup.helpers import SETTINGS, back_up, flip, paths_of, restore, states
+
+EARLIER = b"spacebox backup 2\nthe last whole one"
+
+
+@contextmanager
+def moved_away(path, to):
+    path.rename(to)
+    try:
+        yield
+    finally:
+        to.rename(path)
+
+
+def test_all_that_is_missing_or_damaged_is_named(server, file, twin, tmp_path):
+    where = {"url": server.url, "token": server.token}
+    box = server.create(name="lost")
+    box.suspend()
+    sound, damaged, gone = (box.checkpoint().id for _ in range(3))
+    (tmp_path / "data").mkdir()
+    Dataset.upload("vanished", tmp_path / "data", **where)
+    [(key,)] = server.query("SELECT key FROM datasets WHERE name = 'vanished'")
+    flip(server.paths.snapshots / damaged / "disk", 2048)
+    shutil.rmtree(server.paths.snapshots / gone)
+    file.write_bytes(EARLIER)
+
+    with (
+        moved_away(server.paths.templates / key, tmp_path / "dataset"),
+        moved_away(server.paths.sandboxes / box.id / "sandbox.json", tmp_path / "record"),
+    ):
+        refused = server.cli("backup", file, check=False)
+        assert (refused.returncode, file.read_bytes()) == (1, EARLIER)
+        allowed = server.cli("backup", "--allow-incomplete", file)
+    Dataset.delete("vanished", **where)
+
+    checked = twin.cli("restore", "--check", file)
+    for result in (refused, allowed, checked):
+        said = " ".join(result.stderr.decode().split())
+        assert f"{box.id} (lost) had no record. The backup has only its snapshot {sound}" in said
+        assert f"snapshots/{damaged}: the snapshot is damaged: its file `disk`" in said
+        assert f"{gone} had no files" in said
+        assert f"dataset vanished (templates/{key}) had no files" in said
+        assert ("--allow-incomplete" if result is refused else "INCOMPLETE") in said
+    restore(file, twin.paths.home)
+    assert states(twin) == {box.id: "suspended", server.resident.id: "suspended"}
+
+
+def test_damaged_saved_memory_fails_it(server, fresh, file):
+    fresh.suspend()
+    flip(server.paths.sandboxes / fresh.id / "suspended/pages", 5000)
+    with pytest.raises(HostError, match=f"sandboxes/{fresh.id}: .*`pages` does not match"):
+        back_up(server.paths.home, file)
+    assert not file.exists()
+
+
+def test_a_key_that_does_not_open_env_or_secrets_is_noticed(server, file, tmp_path):
+    box = server.create(env={"TOKEN": "hush"})
+    box.stop()
+    snapshot = box.checkpoint()
+    paths, before = paths_of(server.paths.home), survey.of(server.paths.database)
+    secret = Credential.create("hush", url=server.url, token=server.token)
+    found = survey.of(paths.database)
+    secret.delete()
+    assert (keys.missing(paths, SETTINGS, found), keys.lacking(paths, SETTINGS, found)) == (
+        None,
+    ) * 2
+
+    with moved_away(paths.secret_key, tmp_path / "key"):
+        envs = f"the `env` of {box.id}, {snapshot.id}"
+        assert envs in keys.lacking(paths, SETTINGS, before)
+        assert secret.id in keys.lacking(paths, SETTINGS, found)
+        with pytest.raises(HostError, match=f"{envs} is not in the home"):
+            back_up(paths.home, file)
+    assert not file.exists()
