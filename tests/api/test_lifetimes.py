@@ -32,18 +32,16 @@ def actions(server, box):
     ]
 
 
-def test_by_default_it_is_suspended_after_six_hours_and_not_woken(api, fresh):
+def test_by_default_it_is_suspended_after_six_hours_and_never_deleted(api, fresh):
     body = api.get(f"/v1/sandboxes/{fresh.id}").json()
     assert (body["idle_timeout"], body["idle_action"]) == ("21600s", "suspend")
-    assert (body["max_lifetime"], body["suspended_expiry"]) == ("86400s", "2592000s")
+    assert (body["max_lifetime"], body["suspended_expiry"]) == ("86400s", None)
     before = fresh.info.expires_at
     fresh.files.stat("/")
     assert fresh.refresh().expires_at > before
     fresh.set_timeout(1)
     reaches(fresh, "suspended")
-    with pytest.raises(NotRunningError) as refusal:
-        fresh.run("true")
-    assert refusal.value.details["wake"].endswith(":wake")
+    assert (fresh.info.expires_at, fresh.info.deletes_at) == (None, None)
 
 
 def test_an_idle_sandbox_is_suspended_and_any_use_wakes_it(server):

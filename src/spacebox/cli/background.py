@@ -78,7 +78,7 @@ def logs(
 def _awake(sandbox: str) -> "Sandbox":
     """Its commands and their output are in its memory, and by the next day it sleeps."""
     box = sandbox_class().connect(sandbox)
-    if box.info.state in ("suspended", "paused"):
+    if box.info.state in ("suspended", "paused") and not box.info.failure_message:
         say(f"waking {sandbox}, which is {box.info.state}")
         box.wake()
     return box

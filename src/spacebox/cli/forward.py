@@ -38,7 +38,10 @@ async def forward(sandbox_id: str, address: str, local_port: int, port: int) -> 
                 async with (
                     connect(
                         "ws" + api.base[len("http") :] + attach["url"] + "?half_close=true",
-                        additional_headers={"authorization": f"Bearer {attach['token']}"},
+                        additional_headers={
+                            "authorization": f"Bearer {attach['token']}",
+                            "prefer": "wake",
+                        },
                         compression=None,
                         max_size=None,
                         ping_timeout=None,

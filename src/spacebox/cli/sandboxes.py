@@ -25,6 +25,7 @@ from spacebox.cli.options import (
     variables_from,
 )
 from spacebox.cli.output import JsonFlag, print_json, print_table
+from spacebox.model.errors import InvalidRequestError
 
 
 def create(
@@ -58,12 +59,21 @@ def create(
         str | None,
         typer.Option(metavar="DURATION", help="Suspend it after this long, however busy."),
     ] = None,
-    delete: Annotated[bool, typer.Option("--then-delete", help="Delete it then, instead.")] = False,
+    delete: Annotated[
+        bool,
+        typer.Option(
+            "--then-delete", help="Delete it at --idle-timeout or --max-lifetime instead."
+        ),
+    ] = False,
     suspended_expiry: Annotated[
         str | None, typer.Option(metavar="DURATION", help="Delete it after this long suspended.")
     ] = None,
 ) -> None:
     """Create a sandbox, and print its id."""
+    if delete and not (idle_timeout or max_lifetime):
+        raise InvalidRequestError(
+            "--then-delete needs --idle-timeout or --max-lifetime, to say when"
+        )
     box = sandbox_class().create(
         template,
         name=name,
@@ -102,9 +112,18 @@ def ls(
     elif quiet:
         sys.stdout.writelines(f"{box.id}\n" for box in found)
     else:
-        header = ("ID", "NAME", "STATE", "TEMPLATE", "RUNTIME", "ACCELERATOR", "CREATED")
+        header = ("ID", "NAME", "STATE", "TEMPLATE", "RUNTIME", "ACCELERATOR", "CREATED", "DELETES")
         rows = [
-            (b.id, b.name, b.state, b.template, b.runtime, b.accelerator, b.created_at)
+            (
+                b.id,
+                b.name,
+                b.state,
+                b.template,
+                b.runtime,
+                b.accelerator,
+                b.created_at,
+                b.deletes_at,
+            )
             for b in found
         ]
         print_table(header, rows)

@@ -6,6 +6,7 @@ import typer
 
 from spacebox.cli.options import SandboxId, sandbox_class, seconds
 from spacebox.cli.output import JsonFlag, print_json, print_table
+from spacebox.model.errors import InvalidRequestError
 
 app = typer.Typer(help="Take, list and go back to snapshots.", no_args_is_help=True)
 
@@ -46,14 +47,18 @@ def rollback(
 def every(
     sandbox: SandboxId,
     interval: Annotated[str, typer.Argument(metavar="DURATION|off")],
-    keep: Annotated[int, typer.Option(help="How many of the newest to keep.")] = 4,
+    keep: Annotated[
+        int | None, typer.Option(help="How many of the newest to keep. Default: 4.")
+    ] = None,
 ) -> None:
     """Take snapshots periodically while the sandbox runs."""
+    if interval == "off" and keep is not None:
+        raise InvalidRequestError("--keep needs a duration; `off` keeps all that there are")
     box = sandbox_class().connect(sandbox)
     if interval == "off":
         box.disable_snapshots()
     else:
-        box.enable_snapshots(seconds(interval) or 0, keep)
+        box.enable_snapshots(seconds(interval) or 0, 4 if keep is None else keep)
 
 
 @app.command()

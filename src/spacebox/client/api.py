@@ -181,6 +181,8 @@ class Api:
         if self._url is None:
             await self.io.blocking(self._find_local_server)
         sent = {"authorization": f"Bearer {self._token}", **(headers or {})}
+        # Any use then wakes a sandbox that the server put to sleep by itself.
+        sent["prefer"] = ", ".join(filter(None, [sent.get("prefer"), "wake"]))
         if body is not None:
             content, sent["content-type"] = json.dumps(body).encode(), "application/json"
         if events:

@@ -9,7 +9,7 @@ import stat
 import tempfile
 import uuid
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -53,7 +53,12 @@ class AsyncFiles:
     async def stream(self, path: str, *, user: str | None = None) -> AsyncGenerator[bytes, None]:
         """The file's content in pieces, in flat memory."""
         query = {"path": path, "user": user, "format": "file"}
-        async with self._api.open("GET", self._path, query=query, slow=True) as pieces:
+        async with AsyncExitStack() as stack:
+            pieces = await self._api.retrying(
+                lambda: stack.enter_async_context(
+                    self._api.open("GET", self._path, query=query, slow=True)
+                )
+            )
             async for piece in pieces:
                 yield piece
 

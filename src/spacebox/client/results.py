@@ -29,13 +29,15 @@ class SandboxInfo:
     metadata: dict[str, str | int | bool]
     failure_message: str | None
     created_at: datetime
-    # When its idle policy acts, unless it is used before.
+    # `deletes_at`, or else when its idle policy acts, unless it is used before.
     expires_at: datetime | None
     # In a cluster: its node, and the time that it was set back to when it last lost one.
     node_id: str | None = None
     recovered_from: datetime | None = None
     # Their names, by where they are mounted. None from a server that has no datasets.
     datasets: dict[str, str] | None = None
+    # When it will be deleted if nobody uses it, if ever.
+    deletes_at: datetime | None = None
 
 
 @dataclass(frozen=True)

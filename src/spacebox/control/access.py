@@ -1,26 +1,41 @@
-"""The way into a guest: it counts as use, and wakes the sandbox where its policy allows."""
+"""The way into a guest: it counts as use, and wakes the sandbox where that is allowed."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+from spacebox.control.halts import paused_by_host
 from spacebox.control.sandboxes import Sandboxes
 from spacebox.model.errors import NotRunningError, UnavailableError, error_for
 from spacebox.model.lifecycle import ASLEEP, ON_THE_WAY_UP, Action, State, not_running
 from spacebox.model.lifetime import Use
 from spacebox.model.node import Files, Interpreter, Ports, Processes
 from spacebox.model.records import Sandbox
+from spacebox.store import operations
 
 T = TypeVar("T")
 
 READY_WAIT_SECONDS = 45
+# Whether the request has `Prefer: wake`, as those of our own clients do.
+PREFERS_WAKE = ContextVar("prefers_wake", default=False)
+# How often one use may find that the sandbox has gone to sleep again.
+_ATTEMPTS = 5
+# A command that began this soon before a suspend was asked for has raced it.
+_RACE_SECONDS = 1
 
 
-def will_wake(sandbox: Sandbox, use: Use) -> bool:
-    wakes = sandbox.lifetime.idle.wakes_for(use) or sandbox.where.displaced
-    return sandbox.state in ASLEEP and wakes
+def will_wake(sandbox: Sandbox, use: Use, prefers_wake: bool) -> bool:
+    idle = sandbox.lifetime.idle
+    if sandbox.state not in ASLEEP or paused_by_host(sandbox):
+        return False
+    if idle.wakes_for(use) or sandbox.where.displaced:
+        return True
+    by_server = sandbox.halted_by in ("timer", "shutdown")
+    return by_server and prefers_wake and not idle.has_wake_policy
 
 
 @dataclass(frozen=True)
@@ -40,6 +55,32 @@ class Access:
     async def interpreter(self, sandbox: Sandbox, use: Use) -> Interpreter:
         return await self._reach(sandbox, use, self.sandboxes.node.interpreter)
 
+    async def wake_for(self, sandbox: Sandbox, use: Use) -> None:
+        """Begin to wake it, if this use may."""
+        if will_wake(sandbox, use, PREFERS_WAKE.get()):
+            await self.sandboxes.act_unasked(sandbox, Action.WAKE, "use")
+
+    def reconnector(self, sandbox: Sandbox, use: Use) -> Callable[[], Awaitable[Processes]]:
+        """As `once_awake`, for a stream that opens now. If that races a suspend, it wakes it."""
+        opened = time.time()
+
+        async def way_in(sandbox_id: str) -> Processes:
+            try:
+                return await self.sandboxes.node.processes(sandbox_id)
+            except NotRunningError:
+                if await self._raced(now := await self._reader(sandbox)(), opened):
+                    await self.wake_for(now, use)
+                raise
+
+        return partial(self.once_awake, sandbox, way_in)
+
+    async def _raced(self, sandbox: Sandbox, used: float) -> bool:
+        last = await self.sandboxes.database.read(operations.latest, sandbox.id, Action.SUSPEND)
+        if last is None or (last.completed_at or used) < used or sandbox.halted_by == "shutdown":
+            return False
+        end = sandbox.lifetime.end(sandbox.clocks)
+        return last.created_at <= used + (0 if end and end <= last.created_at else _RACE_SECONDS)
+
     async def once_awake(self, sandbox: Sandbox, way_in: Callable[[str], Awaitable[T]]) -> T:
         """For a stream that is open already. It sleeps with the sandbox, and does not wake it."""
         while True:
@@ -57,22 +98,28 @@ class Access:
 
     async def _reach(self, sandbox: Sandbox, use: Use, way_in: Callable[[str], Awaitable[T]]) -> T:
         self.sandboxes.activity.note_use(sandbox.id, use)
-        if sandbox.state is State.RUNNING:
+        for attempt in range(_ATTEMPTS):
             try:
+                if sandbox.state is not State.RUNNING:
+                    await self._until_running(sandbox, use)
                 return await way_in(sandbox.id)
             except NotRunningError:
                 sandbox = await self._reader(sandbox)()  # It fell asleep just now, or is moving.
-                if not (sandbox.lifetime.idle.wakes_for(use) or sandbox.state in ON_THE_WAY_UP):
+                woken_meanwhile = sandbox.state is State.RUNNING and attempt < _ATTEMPTS - 1
+                wakes = will_wake(sandbox, use, PREFERS_WAKE.get())
+                if not (wakes or woken_meanwhile or sandbox.state in ON_THE_WAY_UP):
                     raise
-        await self._until_running(sandbox, use)
-        return await way_in(sandbox.id)
+        raise UnavailableError("the sandbox keeps going to sleep; try again", reason="not_ready")
 
     async def _until_running(self, sandbox: Sandbox, use: Use) -> None:
         service, owner = self.sandboxes, sandbox.organization_id
-        if will_wake(sandbox, use):
-            waking = await service.act(owner, sandbox.id, Action.WAKE)
-            if cause := (await service.operation(owner, waking.id, READY_WAIT_SECONDS)).error:
+        if will_wake(sandbox, use, PREFERS_WAKE.get()):
+            waking = await service.act_unasked(sandbox, Action.WAKE, "use")
+            waking = await service.operation(owner, waking.id, READY_WAIT_SECONDS)
+            if cause := waking.error:
                 raise error_for(cause["code"], cause["message"], cause["details"])
+            if not waking.done:
+                raise UnavailableError("the sandbox is still waking", reason="not_ready")
         sandbox = await service.changes.until(
             sandbox.id,
             self._reader(sandbox),

@@ -40,7 +40,8 @@ class Activity:
             self.forget(sandbox_id)
 
     def up_to_date(self, sandbox: Sandbox) -> Sandbox:
-        noted, stored = self._clocks.get(sandbox.id, {}), vars(sandbox.clocks)
+        # A copy, since a transaction may call this from the database's thread.
+        noted, stored = dict(self._clocks.get(sandbox.id, {})), vars(sandbox.clocks)
         newer = {name: when for name, when in noted.items() if when > stored[name]}
         return replace(sandbox, clocks=replace(sandbox.clocks, **newer)) if newer else sandbox
 

@@ -9,6 +9,7 @@ from spacebox.control.referee import Referee
 from spacebox.control.sessions import Handle, Sessions
 from spacebox.control.streams import Attachment
 from spacebox.model.errors import InvalidRequestError, NotFoundError
+from spacebox.model.lifetime import Use
 from spacebox.model.records import Session
 from spacebox.model.values import ProcessStatus
 from spacebox.store import sessions
@@ -27,9 +28,9 @@ class Commands:
             raise InvalidRequestError(
                 "a terminal is started by a WebSocket, or by `start`", field="pty"
             )
-        processes = await self.access.processes(
-            handle.sandbox, "access" if session.started else "command"
-        )
+        use: Use = "access" if session.started else "command"
+        processes = await self.access.processes(handle.sandbox, use)
+        reconnect = self.access.reconnector(handle.sandbox, use)
         if session.started:
             status = await processes.status(session.id)
         else:
@@ -46,7 +47,7 @@ class Commands:
             status,
             service.settings.reader_stall_seconds,
             partial(self.sessions.counted, session.sandbox_id),
-            partial(self.access.once_awake, handle.sandbox, service.node.processes),
+            reconnect,
             Referee(command, partial(service.get_any, session.sandbox_id)),
         )
 

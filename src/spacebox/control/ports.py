@@ -4,15 +4,21 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from spacebox.control.access import Access
+from spacebox.control.access import PREFERS_WAKE, Access
 from spacebox.control.revocations import depend_on_port, depend_on_session
 from spacebox.control.sandboxes import owned
 from spacebox.control.sessions import Handle, Sessions, Token, raise_once
-from spacebox.model.errors import ConflictError, FailedPreconditionError, NotFoundError
+from spacebox.model.errors import (
+    ConflictError,
+    FailedPreconditionError,
+    NotFoundError,
+    NotRunningError,
+)
 from spacebox.model.node import Tunnel
 from spacebox.model.records import Exposure, Sandbox
 from spacebox.model.tasks import first
@@ -69,6 +75,11 @@ class Ports:
         exposure, narrowed = await self.access.sandboxes.database.write(change)
         if narrowed:
             self.access.sandboxes.changes.announce(_key(sandbox_id, port.number))
+        if PREFERS_WAKE.get():  # A browser that follows the link would not wake it.
+            with suppress(NotRunningError):
+                await self.access.ports(
+                    await self.access.sandboxes.get(organization_id, sandbox_id)
+                )
         return exposure
 
     async def close(self, organization_id: str, sandbox_id: str, port: int) -> Exposure:

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 import structlog
 from structlog.contextvars import bind_contextvars
 
-from spacebox.control import outcomes, quotas, releases
+from spacebox.control import halts, outcomes, quotas, releases
 from spacebox.control.activity import Activity
 from spacebox.control.captures import Captures, inherit_sessions
 from spacebox.control.changes import Changes, progress_of
@@ -181,7 +181,11 @@ class Runner:
         if operation.action not in lifecycle.TRANSITIONS:
             return _Claim(operation)
         try:
+            if sandbox and "trigger" in operation.arguments:
+                halts.check_still_wanted(operation, self._activity.up_to_date(sandbox))
             step = lifecycle.step(operation.action, state)
+            if sandbox:
+                halts.note(tx, operation, sandbox)
             if sandbox and sandbox.where.displaced and step not in _WAKING:
                 whereabouts.change(tx, sandbox_id, displaced=False)  # Its owner wants otherwise.
             if step is None and state is State.RUNNING:
@@ -225,6 +229,8 @@ class Runner:
                 created_from = sandbox.spec.snapshot_id if step is lifecycle.CREATE else None
                 if snapshot_id := operation.arguments.get("snapshot_id", created_from):
                     inherit_sessions(tx, sandbox.id, snapshot_id)
+                if step is lifecycle.RESUME:
+                    halts.renew_ended_lifetime(tx, sandbox)
                 sandboxes.set_state(tx, sandbox.id, after, boot=boot)
                 outcomes.succeed(tx, operation, after, changed=True, boot=boot)
 
@@ -364,6 +370,8 @@ def _reconcile(
         sandboxes.set_state(tx, sandbox_id, report.state, failure=report.failure)
         what = sandbox.organization_id, "sandbox.found"
         audit.record(tx, *what, sandbox_id=sandbox_id, state=report.state)
+    elif sandbox.halted_by and report.state is State.RUNNING:  # It ran on through an upgrade.
+        sandboxes.set_halted_by(tx, sandbox_id, None)
 
 
 def _differs(report: SandboxReport, sandbox: Sandbox) -> bool:

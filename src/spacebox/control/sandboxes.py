@@ -83,8 +83,10 @@ def enqueue(
 ) -> Operation:
     owned(tx, organization_id, sandbox_id)
     queue = operations.unfinished(tx, sandbox_id)
-    if action is Action.WAKE and queue and queue[-1].action is Action.WAKE:
-        return queue[-1]
+    waking = queue[-1] if action is Action.WAKE and queue and queue[-1].action is action else None
+    # A wake by use may be refused where a user's own would not be.
+    if waking and ("trigger" in arguments or "trigger" not in waking.arguments):
+        return waking
     queued = len(queue)
     if queued >= MAX_QUEUED_OPERATIONS + (action is Action.DELETE):
         raise RateLimitedError(f"the sandbox already has {queued} operations queued")
@@ -124,6 +126,22 @@ class Sandboxes:
         self, organization_id: str, sandbox_id: str, action: Action, once: Once | None = None
     ) -> Operation:
         return await self.accept(lambda tx: enqueue(tx, organization_id, sandbox_id, action), once)
+
+    async def act_unasked(self, sandbox: Sandbox, action: Action, trigger: str) -> Operation:
+        """`control/halts.py` says what each trigger means."""
+        owner = sandbox.organization_id
+        return await self.accept(
+            lambda tx: enqueue(tx, owner, sandbox.id, action, trigger=trigger), None
+        )
+
+    async def keep_halted(self, sandbox: Sandbox) -> None:
+        """Treat it as halted by its user, whoever did that."""
+
+        def change(tx: Transaction) -> None:
+            if owned(tx, sandbox.organization_id, sandbox.id).halted_by:
+                sandboxes.set_halted_by(tx, sandbox.id, "user")
+
+        await self.database.write(change)
 
     async def delete_page(
         self, organization_id: str, last: str | None, limit: int, search: Search

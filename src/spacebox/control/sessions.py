@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, TypeVar
 
-from spacebox.control.access import will_wake
+from spacebox.control.access import PREFERS_WAKE, will_wake
 from spacebox.control.keys import hash_secret
 from spacebox.control.revocations import depend_on_keys, depend_on_session
 from spacebox.control.sandboxes import Sandboxes, owned
@@ -86,6 +86,7 @@ class Sessions:
         now = time.time()
         token = Token(f"dpt_{secrets.token_hex(32)}", now + TOKEN_SECONDS)
         use: Use = "command" if isinstance(target, Command) else "access"
+        prefers_wake = PREFERS_WAKE.get()
         session_id, key_id, sealed_env = new_id(_PREFIXES[kind]), ACTOR.get().key_id, ""
         if isinstance(target, Command):
             sealed_env, target = self.vault.env.seal(target.env), replace(target, env={})
@@ -98,7 +99,7 @@ class Sessions:
             elif (
                 sandbox.state is State.RUNNING
                 or sandbox.state in ON_THE_WAY_UP
-                or will_wake(sandbox, use)
+                or will_wake(sandbox, use, prefers_wake)
             ):
                 session = Session(
                     session_id,
@@ -124,8 +125,8 @@ class Sessions:
         if handle.session.id != session_id:  # A replay, so we subscribed to the wrong id.
             handle = await self.by_id(organization_id, sandbox_id, handle.session.id)
         self.sandboxes.activity.note_use(sandbox_id, use)
-        if will_wake(handle.sandbox, use) and not handle.session.started:
-            await self.sandboxes.act(organization_id, sandbox_id, Action.WAKE)
+        if will_wake(handle.sandbox, use, prefers_wake) and not handle.session.started:
+            await self.sandboxes.act_unasked(handle.sandbox, Action.WAKE, "use")
         return handle, token
 
     async def by_token(self, session_id: str, token: str) -> Handle:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import structlog
 
+from spacebox.control.halts import NOT_DUE
 from spacebox.control.snapshots import Snapshots
 from spacebox.model import lifetime
 from spacebox.model.errors import SpaceboxError
@@ -101,7 +102,9 @@ class Timekeeper:
         sandbox, now = self._activity.up_to_date(stored), time.time()
         if sandbox is not stored:
             self._service.database.write_soon(sandboxes.set_clocks, sandbox_id, sandbox.clocks)
-        planned = lifetime.schedule(sandbox.lifetime, sandbox.clocks, sandbox.state)
+        planned = lifetime.schedule(
+            sandbox.lifetime, sandbox.clocks, sandbox.state, sandbox.halted_by
+        )
         overdue = [action for when, action in planned if when <= now]
         if not overdue:
             return min([next_sample, *(when for when, _ in planned)])
@@ -119,11 +122,12 @@ class Timekeeper:
 
     async def _carry_out(self, sandbox: Sandbox, action: Action, watch: _Watch) -> None:
         service, owner = self._service, sandbox.organization_id
-        operation = await service.act(owner, sandbox.id, action)
-        if (await service.operation(owner, operation.id, _RETRY_SECONDS)).error:
+        operation = await service.act_unasked(sandbox, action, "timer")
+        error = (await service.operation(owner, operation.id, _RETRY_SECONDS)).error
+        if error and error["details"].get("reason") != NOT_DUE:
             watch.resting_until = time.time() + _RETRY_SECONDS
             if action is Action.SUSPEND:  # For lack of disk, as a rule. It must still not run on.
-                await service.act(owner, sandbox.id, Action.PAUSE)
+                await service.act_unasked(sandbox, Action.PAUSE, "timer")
 
     async def _sample(self, sandbox: Sandbox, watch: _Watch) -> float:
         """Ask what the guest has been doing, if it is time to. Returns when to ask next."""

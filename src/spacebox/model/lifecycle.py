@@ -105,7 +105,10 @@ def step(action: Action, state: State) -> Step | None:
 
 def not_running(sandbox_id: str, state: State, why: str | None = None) -> NotRunningError:
     details = {"reason": "sandbox_not_running", "state": str(state)}
+    message = f"the sandbox is {state}" + (f": {why}" if why else "")
     if state not in (State.FAILED, State.DELETING, State.DELETED):
         verb = "start" if state in (State.STOPPED, State.STOPPING) else "wake"
         details["wake"] = f"POST /v1/sandboxes/{sandbox_id}:{verb}"
-    return NotRunningError(f"the sandbox is {state}" + (f": {why}" if why else ""), **details)
+        if not why:
+            message += f"; wake it with `spacebox wake {sandbox_id}`, or the SDK's `wake()`"
+    return NotRunningError(message, **details)

@@ -8,6 +8,9 @@ from spacebox.model.lifecycle import Action, State
 Condition = Literal["access_idle", "command_idle", "guest_activity"]
 # A new command is an access too.
 Use = Literal["access", "command"]
+# Why a sandbox is not running. A "timer" is its idle policy or its lifetime. A "shutdown" is
+# `spacebox down`, an upgrade or a lost node. A "crash" is its VM's or its host's.
+HaltedBy = Literal["user", "timer", "shutdown", "crash"]
 
 _APPLIES_TO = {
     Action.PAUSE: (State.RUNNING,),
@@ -30,6 +33,12 @@ class IdlePolicy:
     wake_on: tuple[Use, ...] = ()
     # How long the guest's own activity may put the stages off, beyond the last use.
     guest_extension: float | None = None
+    # Whether an empty `wake_on` was asked for, or is only the default.
+    wake_chosen: bool = False
+
+    @property
+    def has_wake_policy(self) -> bool:
+        return bool(self.wake_on) or self.wake_chosen
 
     @property
     def timeout(self) -> Stage | None:
@@ -86,10 +95,19 @@ def idle_deadline(policy: IdlePolicy, stage: Stage, clocks: Clocks) -> float:
     return max(used, active) + stage.after
 
 
-def schedule(lifetime: Lifetime, clocks: Clocks, state: State) -> list[tuple[float, Action]]:
+def _end_applies(action: Action, state: State, halted_by: HaltedBy | None) -> bool:
+    if action is Action.DELETE and state is not State.RUNNING and halted_by:
+        return halted_by in ("timer", "crash")
+    return state in (State.RUNNING, State.PAUSED)
+
+
+def schedule(
+    lifetime: Lifetime, clocks: Clocks, state: State, halted_by: HaltedBy | None = None
+) -> list[tuple[float, Action]]:
     """All that will be done to a sandbox that stays as it is, and when."""
     planned = [(idle_deadline(lifetime.idle, s, clocks), s.action) for s in lifetime.idle.stages]
-    if (end := lifetime.end(clocks)) and state in (State.RUNNING, State.PAUSED):
+    end = lifetime.end(clocks)
+    if end and _end_applies(lifetime.max_lifetime_action, state, halted_by):
         planned.append((end, lifetime.max_lifetime_action))
     if lifetime.suspended_expiry and state is State.SUSPENDED:
         planned.append((clocks.slept + lifetime.suspended_expiry, Action.DELETE))
@@ -98,6 +116,17 @@ def schedule(lifetime: Lifetime, clocks: Clocks, state: State) -> list[tuple[flo
         last = max(clocks.snapshotted, clocks.woke)
         planned.append((last + lifetime.snapshots.interval, Action.CHECKPOINT))
     return planned
+
+
+def deletion_time(
+    lifetime: Lifetime, clocks: Clocks, state: State, halted_by: HaltedBy | None
+) -> float | None:
+    """When a sandbox that nobody uses will be deleted, if ever."""
+    planned = schedule(lifetime, clocks, state, halted_by)
+    times = [when for when, action in planned if action is Action.DELETE]
+    if expiry := lifetime.suspended_expiry:
+        times += [when + expiry for when, action in planned if action is Action.SUSPEND]
+    return min(times, default=None)
 
 
 def severity(action: Action) -> int:

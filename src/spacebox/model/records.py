@@ -7,7 +7,7 @@ from spacebox.model.cluster import Whereabouts
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.ids import check_id
 from spacebox.model.lifecycle import Action, State
-from spacebox.model.lifetime import Clocks, IdlePolicy, Lifetime
+from spacebox.model.lifetime import Clocks, HaltedBy, IdlePolicy, Lifetime, deletion_time
 from spacebox.model.values import (
     Boot,
     Command,
@@ -95,12 +95,17 @@ class Sandbox:
     boot: Boot | None = None
     ingress: Ingress | None = None
     where: Whereabouts = field(default_factory=Whereabouts)
+    halted_by: HaltedBy | None = None
     # False for one that the first release made.
     has_long_id: bool = True
 
     @property
     def id(self) -> str:
         return self.spec.id
+
+    @property
+    def deletes_at(self) -> float | None:
+        return deletion_time(self.lifetime, self.clocks, self.state, self.halted_by)
 
     @property
     def needs_long_id(self) -> bool:

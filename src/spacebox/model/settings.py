@@ -164,7 +164,7 @@ class Settings(BaseModel):
     warm_pool_size: Annotated[int, Field(ge=0, le=1000)] = 2
     default_idle_timeout_seconds: SecondsOrNever = 6 * 3600
     default_max_lifetime_seconds: SecondsOrNever = 24 * 3600
-    default_suspended_expiry_seconds: SecondsOrNever = 30 * 24 * 3600
+    default_suspended_expiry_seconds: SecondsOrNever = 0
     disk_mib_per_second: Count = 500
     disk_iops: Count = 20000
 

@@ -5,7 +5,7 @@ import os
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -21,6 +21,8 @@ from spacebox.node.link import AgentLink
 _POUR_BYTES = 256 * 1024
 # A long poll that comes back empty sooner than this is padded, or a guest could make us spin.
 _MIN_IDLE_SECONDS = 0.2
+_DRAIN_SECONDS = 2
+_DRAIN_POLL_SECONDS = 0.005
 
 Natural = Annotated[int, Field(ge=0, lt=2**63)]
 Timestamp = Annotated[float, Field(allow_inf_nan=False)]
@@ -68,9 +70,29 @@ class Agent:
     def __init__(self, link: AgentLink) -> None:
         self.link = link
         self._renewal: asyncio.Future[wire.Frame] | None = None
+        # When each request, transfer and connection that is under way began.
+        self._under_way: list[float] = []
 
     async def call(self, op: str, data: bytes = b"", /, **args: Any) -> wire.Frame:
-        return await self.outcome(self.link.send(op, data, **args))
+        is_long_poll = op == "watch_read" or (op == "output" and args["reader"])
+        with nullcontext() if is_long_poll else self._counted():
+            return await self.outcome(self.link.send(op, data, **args))
+
+    async def _drain(self) -> None:
+        """Let what has only just begun end, or a use that races a suspend would be cut off."""
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while self._under_way:
+            if time.monotonic() >= min(deadline, self._under_way[-1] + _DRAIN_SECONDS):
+                return
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+
+    @contextmanager
+    def _counted(self) -> Iterator[None]:
+        self._under_way.append(began := time.monotonic())
+        try:
+            yield
+        finally:
+            self._under_way.remove(began)
 
     async def outcome(self, reply: asyncio.Future[wire.Frame]) -> wire.Frame:
         frame = await asyncio.shield(reply)
@@ -100,7 +122,8 @@ class Agent:
         """A name for something to open in the guest, which is closed at the end."""
         name = secrets.token_hex(8)
         try:
-            yield name
+            with nullcontext() if closing_op == "watch_close" else self._counted():
+                yield name
         finally:
             with suppress(SpaceboxError):  # Not awaited: we may be cancelled, or the VM paused.
                 self.link.send(closing_op, **{argument: name})
@@ -163,6 +186,7 @@ class Agent:
 
         Returns whether the agent has taken all that was sent. A guest can't hold up its own saving.
         """
+        await self._drain()
         with suppress(SpaceboxError, TimeoutError):
             reply = self.link.send("freeze")
             self.link.seal(LinkResetError())

@@ -69,6 +69,12 @@ def unfinished(tx: Transaction, sandbox_id: str) -> list[Operation]:
     return [_operation(row) for row in tx.execute(_QUEUE, {"sandbox": sandbox_id})]
 
 
+def latest(tx: Transaction, sandbox_id: str, action: Action) -> Operation | None:
+    query = sa.select(operations).filter_by(sandbox_id=sandbox_id, action=action)
+    row = tx.execute(query.order_by(operations.c.position.desc()).limit(1)).first()
+    return _operation(row) if row else None
+
+
 def from_position(tx: Transaction, sandbox_id: str, position: int, limit: int) -> list[Operation]:
     query = sa.select(operations).where(
         operations.c.sandbox_id == sandbox_id, operations.c.position >= position

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from spacebox.model.cluster import Whereabouts
 from spacebox.model.lifecycle import WITHOUT_VM, Action, State
-from spacebox.model.lifetime import Clocks, Lifetime
+from spacebox.model.lifetime import Clocks, HaltedBy, Lifetime
 from spacebox.model.records import Ingress, Sandbox
 from spacebox.model.search import Search
 from spacebox.model.text import storable
@@ -27,6 +27,12 @@ _INSERT = sandboxes.insert()
 _BY_ID = sa.select(sandboxes).where(_THIS)
 _UPDATE = sandboxes.update().where(_THIS).returning(sandboxes.c.node_id)
 _DELETE = sandboxes.delete().where(_THIS).returning(sandboxes.c.node_id)
+# Unless an operation has said who halted it.
+_HALTED_UNASKED: dict[State, HaltedBy] = {
+    State.SUSPENDED: "shutdown",
+    State.STOPPED: "crash",
+    State.FAILED: "crash",
+}
 _IN_USE = sa.select(
     sa.func.count(), sa.func.coalesce(sa.func.sum(sandboxes.c.memory_mib), 0)
 ).where(_HAS_VM)
@@ -107,6 +113,10 @@ def set_lifetime(tx: Transaction, sandbox_id: str, lifetime: Lifetime) -> None:
     tx.execute(update.values(lifetime=_LIFETIME.dump_python(lifetime, mode="json")))
 
 
+def set_halted_by(tx: Transaction, sandbox_id: str, who: HaltedBy | None) -> None:
+    tx.execute(sandboxes.update().where(sandboxes.c.id == sandbox_id).values(halted_by=who))
+
+
 def set_clocks(tx: Transaction, sandbox_id: str, clocks: Clocks) -> None:
     """None ever goes back."""
     later = {
@@ -163,7 +173,11 @@ def set_state(
         ["updated_at", *restarted, *["woke"] * bool(boot)], time.time()
     )
     changes |= {"state": state, "failure": failure and storable(failure)}
-    changes |= {"at_rest": False, "displaced": False} if state is State.RUNNING else {}
+    if state is State.RUNNING:
+        changes |= {"at_rest": False, "displaced": False, "halted_by": None}
+    elif who := _HALTED_UNASKED.get(state):
+        unexplained = sandboxes.update().filter_by(id=sandbox_id, halted_by=None)
+        tx.execute(unexplained.values(halted_by=who))
     node_id = tx.scalar(_UPDATE, this | changes | (asdict(boot) if boot else {}))
     if not boot:  # Its room was taken before it was brought up.
         nodes.recount(tx, node_id)
@@ -201,4 +215,5 @@ def _sandbox(row: Any) -> Sandbox:
         ingress=Ingress(**row.ingress) if row.ingress else None,
         has_long_id=row.has_long_id,
         where=Whereabouts(*(getattr(row, each.name) for each in fields(Whereabouts))),
+        halted_by=row.halted_by,
     )

@@ -66,6 +66,7 @@ sandboxes = sa.Table(
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("updated_at", sa.Double, nullable=False),
     sa.Column("lifetime", sa.JSON, nullable=False),
+    sa.Column("halted_by", sa.Text),
     sa.Column("snapshot_id", sa.Text),
     sa.Column("release", sa.Text),
     sa.Column("ingress", sa.JSON),

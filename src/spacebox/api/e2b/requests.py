@@ -89,7 +89,10 @@ class Create(Sized, Retention):
         action = Action.STOP if self.auto_pause_memory is False else Action.SUSPEND
         chosen = "paused_retention_seconds" in self.model_fields_set
         return Lifetime(
-            IdlePolicy(wake_on=("access",) if self.resumes else ()),
+            IdlePolicy(
+                wake_on=("access",) if self.resumes else (),
+                wake_chosen=self.auto_resume is not None,
+            ),
             # What a run gets that no request gives a timeout to. The first one is given its own.
             max(self.timeout, DEFAULT_TIMEOUT if self.resumes else 1),
             action if self.auto_pause else Action.DELETE,

@@ -25,7 +25,7 @@ from spacebox.model.errors import (
     SpaceboxError,
     UnavailableError,
 )
-from spacebox.model.lifecycle import Action
+from spacebox.model.lifecycle import Action, State
 from spacebox.model.lifetime import Lifetime
 from spacebox.model.records import Operation, Sandbox
 
@@ -112,19 +112,25 @@ async def connect(
     if any(getattr(sandbox.spec.shape, name) != value for name, value in body.resources.items()):
         raise not_offered("resizing a sandbox")
     timeout = DEFAULT_TIMEOUT if body.timeout is None else body.timeout
-    changes = {}
+    changes: dict[str, Any] = {}
     if body.auto_pause is not None:
         changes["max_lifetime_action"] = Action.SUSPEND if body.auto_pause else Action.DELETE
     if views.state_of(sandbox) == "paused":
-        if body.memory is False:
+        crashed = sandbox.state is State.FAILED
+        if crashed and body.memory is not False:
+            message = "the sandbox has crashed; connect with on_resume='reboot' to boot its disk"
+            raise NotFoundError(message, resource="sandbox")
+        if body.memory is False and not crashed:
             await _act(call, named, Action.STOP)
-        await _act(call, named, Action.WAKE)
+        await _act(call, named, Action.START if crashed else Action.WAKE)
         await _end_in(call, named, timeout, **changes)
         response.status_code = 201
     elif call.request.url.path.endswith("/resume"):
         raise ConflictError("the sandbox is running already")
     elif (end := sandbox.lifetime.end(sandbox.clocks)) and end < time.time() + timeout:
-        await _end_in(call, named, timeout)
+        await _end_in(call, named, timeout, **changes)
+    elif changes:
+        await _change(call, named, lambda life: replace(life, **changes))
     return await views.access(call, sandbox)
 
 
@@ -202,7 +208,9 @@ async def refresh(named: str, call: Context, body: requests.Refresh | None = Non
 
 @router.post(f"{_ONE}/pause", status_code=204)
 async def pause(named: str, call: Context, body: requests.Pause | None = None) -> None:
-    if views.state_of(await known(call, named)) == "paused":
+    if views.state_of(sandbox := await known(call, named)) == "paused":
+        # If the server did that, its user now asks for it too, so no timeout may delete it.
+        await call.services.sandboxes.keep_halted(sandbox)
         raise ConflictError("the sandbox is paused already")
     if body and body.require_healthy_guest:
         await _check_guest_answers(call, named)

@@ -8,13 +8,14 @@ from spacebox.model.records import Sandbox
 
 # The SDKs choose which features to use by this.
 ENVD_VERSION = "0.6.4"
-_PAUSED = ASLEEP | {State.STOPPING, State.STOPPED}
-_GONE = {State.FAILED, State.DELETING, State.DELETED}
+_PAUSED = ASLEEP | {State.STOPPING, State.STOPPED, State.FAILED}
+_GONE = {State.DELETING, State.DELETED}
 
 
 def state_of(sandbox: Sandbox) -> str | None:
-    """None for one that E2B would no longer know."""
-    if sandbox.state in _GONE:
+    """None for one that E2B would no longer know. A crashed one is shown if its disk is kept."""
+    crashed = sandbox.state is State.FAILED
+    if sandbox.state in _GONE or (crashed and (sandbox.deletes_at or not sandbox.boot)):
         return None
     return "paused" if sandbox.state in _PAUSED else "running"
 
@@ -50,7 +51,7 @@ async def access(call: Call, sandbox: Sandbox) -> Message:
 def listed(call: Call, sandbox: Sandbox) -> Message:
     life, clocks = sandbox.lifetime, sandbox.clocks
     retention = life.suspended_expiry
-    expiry = clocks.slept + retention if retention and sandbox.state is State.SUSPENDED else None
+    expiry = sandbox.deletes_at if sandbox.state in _PAUSED else None
     return _identity(call, sandbox) | {
         "state": state_of(sandbox),
         "startedAt": to_time(clocks.woke),

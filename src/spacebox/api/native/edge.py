@@ -15,6 +15,7 @@ from structlog.contextvars import bind_contextvars
 
 from spacebox.api.native import errors, scraping
 from spacebox.api.native.long_ids import use_plain_ids
+from spacebox.control.access import PREFERS_WAKE
 from spacebox.control.keys import Keys
 from spacebox.control.revocations import KeyRevokedError
 from spacebox.model.audit import ACTOR, Actor, ActorKind
@@ -36,6 +37,7 @@ BODY_IDLE_SECONDS = 300
 _POLICY_VIOLATION = 1008
 
 _PUBLIC = {"/healthz", "/readyz", "/openapi.json", "/openapi-m1.json", "/llms.txt"}
+_WAKE = re.compile(r"(?:^|,)\s*wake\s*(?:$|[,;])", re.IGNORECASE)
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 _SANDBOX_ID = re.compile(r"sbx_[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _UNLIMITED = re.compile(
@@ -66,6 +68,7 @@ def act_as(kind: ActorKind, key_id: str | None = None) -> None:
 
 def _introduce(scope: Scope, request_id: str, sandbox_header: str) -> None:
     ACTOR.set(Actor("visitor", None, request_id))
+    PREFERS_WAKE.set(any(map(_WAKE.search, Headers(scope=scope).getlist("prefer"))))
     path, header = without_suffixes(scope["path"]), without_suffixes(sandbox_header)
     named = _SANDBOX_ID.search(path) or _SANDBOX_ID.fullmatch(header)
     bind_contextvars(request_id=request_id, sandbox_id=named and named[0])

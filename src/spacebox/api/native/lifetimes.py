@@ -66,6 +66,7 @@ class AutoLifecycle(fields.Body):
             tuple(Stage(each.condition_set, each.at, Action(each.action)) for each in acting),
             tuple(self.wake.on) if self.wake else (),
             guest.max_guest_idle_extension if guest else None,
+            wake_chosen=self.wake is not None,
         )
 
 
@@ -89,6 +90,9 @@ class LifetimeFields(fields.Body):
             idle = IdlePolicy((stage,), ("access",) if stage.action is Action.SUSPEND else ())
         elif self.idle_action:
             raise InvalidRequestError("idle_action needs an idle_timeout", field="idle_action")
+        if self.max_lifetime_action == "delete" and not (self.max_lifetime or default.max_lifetime):
+            message = "max_lifetime_action needs a max_lifetime, since this server has no default"
+            raise InvalidRequestError(message, field="max_lifetime_action")
         return Lifetime(
             idle,
             self.max_lifetime or default.max_lifetime,

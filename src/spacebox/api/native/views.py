@@ -56,7 +56,8 @@ class Sandbox(BaseModel):
     metadata: Metadata
     datasets: dict[str, str]
     ephemeral: bool
-    expires_at: datetime | None
+    expires_at: datetime | None = Field(description="`deletes_at`, or else the idle deadline.")
+    deletes_at: datetime | None = Field(description="When it is deleted if nobody uses it.")
     idle_timeout: str | None
     idle_action: str | None
     max_lifetime: str | None
@@ -85,8 +86,10 @@ class Sandbox(BaseModel):
         )
         life, timeout = sandbox.lifetime, sandbox.lifetime.idle.timeout
         idling = schedule(Lifetime(life.idle), sandbox.clocks, state)
+        deletes_at = to_time(when) if (when := sandbox.deletes_at) else None
         return cls(
-            expires_at=to_time(min(idling)[0]) if idling else None,
+            expires_at=deletes_at or (to_time(min(idling)[0]) if idling else None),
+            deletes_at=deletes_at,
             idle_timeout=_duration(timeout.after if timeout else None),
             idle_action=timeout.action if timeout else None,
             max_lifetime=_duration(life.max_lifetime),

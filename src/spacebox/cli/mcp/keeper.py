@@ -51,7 +51,9 @@ class Keeper:
                 "The sandbox had stopped, and has been started again. Its files are there, but its "
                 "processes and variables are gone. This call was not carried out: make it again."
             )
-        if state != "running":
+        # The call itself wakes what the server put to sleep. Only a sandbox of our own is woken
+        # whoever did that, and not if it was paused for a full disk.
+        if state != "running" and self._owned and not workspace.box.info.failure_message:
             await workspace.box.wake()
         return workspace
 

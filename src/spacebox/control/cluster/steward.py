@@ -136,7 +136,7 @@ class Steward:
             if sandbox is None or operations.unfinished(tx, sandbox.id):
                 return False
             if action := choose(tx, sandbox):
-                enqueue(tx, sandbox.organization_id, sandbox.id, action)
+                enqueue(tx, sandbox.organization_id, sandbox.id, action, trigger="drain")
             return action is not None
 
         if await self.service.database.write(accept):

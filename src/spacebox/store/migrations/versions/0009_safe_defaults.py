@@ -1,5 +1,7 @@
 """Safe defaults: nothing is deleted unasked, access can be revoked, and `env` is sealed."""
 
+from typing import Any
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -9,6 +11,8 @@ down_revision = "0008"
 
 def upgrade() -> None:
     _sealed_env()
+    _lifetimes()
+    _halts()
     _revocable_access()
 
 
@@ -31,3 +35,55 @@ def _sealed_env() -> None:
         sa.PrimaryKeyConstraint("name", name="pk_upgrade_steps"),
     )
     op.bulk_insert(steps, [{"name": "seal_env"}, {"name": "erase_plain_env"}])
+
+
+def _lifetimes() -> None:
+    """A row can't tell the old default expiry from a choice of 30 days, so both become never."""
+    connection = op.get_bind()
+    sandboxes = sa.table("sandboxes", sa.column("id"), sa.column("lifetime", sa.JSON))
+    for sandbox_id, life in connection.execute(sa.select(sandboxes)).all():
+        new = life | ({"idle": _with_wake_choice(life["idle"])} if "idle" in life else {})
+        if life.get("suspended_expiry") == 30 * 24 * 3600:
+            new["suspended_expiry"] = None
+        if new != life:
+            connection.execute(sandboxes.update().filter_by(id=sandbox_id).values(lifetime=new))
+    templates = sa.table("templates", sa.column("id"), sa.column("idle", sa.JSON))
+    for template_id, idle in connection.execute(sa.select(templates)).all():
+        if idle and (new := _with_wake_choice(idle)) != idle:
+            connection.execute(templates.update().filter_by(id=template_id).values(idle=new))
+
+
+def _with_wake_choice(idle: dict[str, Any]) -> dict[str, Any]:
+    """Stages that only `auto_lifecycle` can give may have come with an empty `wake.on`."""
+    stages = [(each["condition"], each["action"]) for each in idle.get("stages", ())]
+    if stages in ([], [("access_idle", "suspend")], [("access_idle", "delete")]):
+        return idle
+    return idle | {"wake_chosen": True}
+
+
+def _halts() -> None:
+    """No lifetime deletes what a "shutdown" halted, so the upgrade deletes nothing.
+
+    That covers a running sandbox too, until the server has seen that its VM is still there.
+    """
+    op.add_column("sandboxes", sa.Column("halted_by", sa.Text(), nullable=True))
+    sandboxes = sa.table(
+        "sandboxes", *map(sa.column, ("id", "organization_id", "state", "halted_by"))
+    )
+    names = "id", "organization_id", "sandbox_id", "action", "actor"
+    event = sa.table("audit_events", *map(sa.column, names)).c
+    halting = [f"sandbox.{each}" for each in ("pause", "suspend", "stop", "kill")]
+    waking = [f"sandbox.{each}" for each in ("wake", "resume", "restore", "start", "rollback")]
+    connection = op.get_bind()
+    connection.execute(sandboxes.update().values(halted_by="shutdown"))
+    asleep = sandboxes.c.state.in_(("paused", "suspended", "stopped"))
+    found = sa.select(sandboxes.c.id, sandboxes.c.organization_id).where(asleep)
+    for sandbox_id, owner in connection.execute(found).all():
+        by_user = sa.and_(event.action.in_(halting), event.actor != "server")
+        query = sa.select(event.action).where(
+            event.organization_id == owner,
+            event.sandbox_id == sandbox_id,
+            sa.or_(by_user, event.action.in_(waking)),
+        )
+        if connection.scalar(query.order_by(event.id.desc()).limit(1)) in halting:
+            connection.execute(sandboxes.update().filter_by(id=sandbox_id).values(halted_by="user"))

@@ -22,7 +22,13 @@ const COLUMNS = [
     "Sandbox",
     ({ id, name }) => h("a.clip", { href: `#/sandboxes/${id}`, title: name }, name || shortId(id)),
   ],
-  ["State", ({ state }) => badge(state)],
+  [
+    "State",
+    ({ state, deletes_at: end }) => [
+      badge(state),
+      end && h("span.quiet", {}, " deletes ", relative(end)),
+    ],
+  ],
   ["Template", ({ template }) => clipped(template), "optional"],
   ["Size", (each) => shape(each.resolved_resources), "optional"],
   ["Runtime", runtime, "optional"],

@@ -9,6 +9,7 @@ import { table } from "../../parts/table.js";
 import { outputView } from "./output.js";
 
 const LONGEST_SHOWN = 2000;
+const WAKE = { prefer: "wake" };
 
 export function commandsCard(box) {
   let commands = [];
@@ -50,7 +51,8 @@ export function commandsCard(box) {
 
   const isRunning = (each) =>
     each.state === "open" && box.latest.state === "running" && !exits.has(each.id);
-  const kill = ({ id }) => call("POST", `${box.path}/processes/${id}:kill`).finally(refresh);
+  const kill = ({ id }) =>
+    call("POST", `${box.path}/processes/${id}:kill`, { headers: WAKE }).finally(refresh);
   const columns = [
     [
       "Command",
@@ -93,6 +95,7 @@ export function commandsCard(box) {
   const form = runBox(async (command) => {
     const { process_id: id } = await call("POST", `${box.path}/commands`, {
       body: { command, start: true },
+      headers: WAKE,
     });
     pick({ id, state: "open" });
     pages.rewind();

@@ -2,8 +2,9 @@ import { fill, h } from "../../dom.js";
 import { MIB, bytes, duration, relative, shape } from "../../format.js";
 import { card, chips, pairs, runtime } from "../../parts/blocks.js";
 
-const idling = ({ idle_timeout: after, idle_action: action, expires_at: when }) =>
-  (when && [`${action ?? "next stage"} `, relative(when)]) ||
+// With a deletion ahead, `expires_at` is its time rather than the idle deadline.
+const idling = ({ idle_timeout: after, idle_action: action, expires_at: when, deletes_at: end }) =>
+  (when && !end && [`${action ?? "next stage"} `, relative(when)]) ||
   (after && `${action} after ${duration(parseFloat(after))}`);
 
 const FACTS = [
@@ -15,6 +16,7 @@ const FACTS = [
   ["Created", (each) => [relative(each.created_at), each.ephemeral && " · ephemeral"]],
   ["Recovered", (each) => each.recovered_from && ["as it was ", relative(each.recovered_from)]],
   ["If idle", idling],
+  ["Deletes", (each) => each.deletes_at && relative(each.deletes_at)],
   ["Metadata", ({ metadata }) => pairs(metadata).length > 0 && chips(pairs(metadata))],
 ];
 
