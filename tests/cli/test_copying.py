@@ -144,6 +144,8 @@ def test_a_drive_letter_belongs_to_the_local_path(tmp_path, monkeypatch):
     (tmp_path / r"C:\src").mkdir()
     assert copying.remote_sides("c:/src", "./a:b") == [("c", "/src"), None]
     assert copying.remote_sides("12:30.log", "sbx_1:") == [None, ("sbx_1", ".")]
+    long_id = f"sbx-00000000-0000-7000-8000-000000000000-{'a' * 16}"
+    assert copying.remote_sides("12:30.log", f"{long_id}:") == [None, (long_id, ".")]
     monkeypatch.setattr(copying, "_WINDOWS", True)
     assert copying.remote_sides("c:/src", "mine:/app") == [None, ("mine", "/app")]
     assert cargo.copies_from([r"C:\src:/app"])[0][:2] == (r"C:\src", "/app")

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,6 +18,7 @@ from spacebox import (
 from tests import oci
 from tests.cluster.network import LEASE_SECONDS, Cluster
 from tests.sessions.helpers import serve, visit
+from tests.sessions.holder import Holder
 from tests.support import EVENTS, WAIT, cpu_ticks, events, eventually, output, status
 
 _TICKS_TO_DIE = 20
@@ -254,6 +256,25 @@ def test_a_template_is_built_on_one_node_and_served_from_the_other(cluster, tmp_
     assert box.run(["busybox", "echo", "hi"]).stdout == "hi\n"
     Template.delete("small", url=second.url, token=cluster.token)
     eventually(lambda: not any(any(n.paths.templates.glob("sha256:*")) for n in cluster.nodes))
+
+
+def test_a_key_that_is_revoked_through_one_replica_loses_everything_on_the_other(cluster):
+    first, second = cluster.replicas
+    with first.http() as api:
+        body = {"templateID": "seed", "allow_internet_access": False, "timeout": 600}
+        long_id = api.post("/sandboxes", json=body).json()["sandboxID"]
+        serve(box := second.connect(long_id), 8000)
+        assert visit(second, f"http://8000-{long_id}.localhost/echo").is_success
+        with Holder(second, box, 8000) as holder:
+            assert all(holder.accepted().values())
+            holder.open_terminal()
+            holder.open_streams()
+            api.delete(f"/admin/api/v1/keys/{holder.key_id}").raise_for_status()
+            holder.check_streams_end(time.monotonic())
+            assert not any(holder.accepted().values())
+        [forked] = api.post(f"/sandboxes/{long_id}/fork").json()
+        child = forked["sandbox"]["sandboxID"]
+        assert visit(second, f"http://8000-{child}.localhost/echo").status_code == 403
 
 
 def test_what_one_replica_is_told_binds_the_other(cluster):

@@ -13,6 +13,7 @@ from spacebox.cli import progress
 from spacebox.cli.options import User, sandbox_class
 from spacebox.client.download_limits import MAX_BYTES, MAX_ENTRIES
 from spacebox.model.errors import InvalidRequestError, NotFoundError
+from spacebox.model.ids import without_suffixes
 
 if TYPE_CHECKING:
     from spacebox import Sandbox
@@ -74,8 +75,10 @@ def cp(
 def remote_sides(*texts: str) -> list[tuple[str, str] | None]:
     """The sandbox and path of each, or None if it is local. Beside an id, a name is a file's."""
     found = [None if has_drive(text) else _REMOTE.fullmatch(text) for text in texts]
-    if any(each and each[1].startswith("sbx_") for each in found):
-        found = [each if each and each[1].startswith("sbx_") else None for each in found]
+    ids = [
+        each if each and without_suffixes(each[1]).startswith("sbx_") else None for each in found
+    ]
+    found = ids if any(ids) else found
     return [(each[1], each[2] or ".") if each else None for each in found]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from spacebox.control.policies import Policies
+from spacebox.control.revocations import finish_regardless
 from spacebox.model.errors import (
     FailedPreconditionError,
     IdempotencyConflictError,
@@ -92,6 +93,7 @@ class Credentials:
             credentials.reseal(tx, credential_id, self.vault.seal(value, credential_id))
             return _owned(tx, organization_id, credential_id)
 
+        finish_regardless()
         rotated = await self.database.write(store)
         await self.enforce(credential_id)
         return rotated

@@ -8,6 +8,7 @@ import structlog
 from prometheus_client import Counter
 
 from spacebox.control.notes import NOTE_SECONDS
+from spacebox.control.passes import PASS_SECONDS
 from spacebox.control.sandboxes import Sandboxes
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.lifecycle import WITHOUT_VM, State
@@ -83,6 +84,8 @@ async def forget(
     """Each batch is a transaction of its own, and requests get their turns in between."""
     audited_since = now - audit_seconds if audit_seconds else 0
     idle_since = now - KEPT_SESSION_SECONDS - _EVERY_SECONDS
+    # A pass that names no key is refused only while the revoked key's row is there.
+    passes_since = now - sum(PASS_SECONDS.values())
     chores: dict[str, Callable[[Transaction], int]] = {
         "session_tokens": lambda tx: sessions.prune_tokens(tx, now),
         "sessions": lambda tx: sessions.prune(tx, idle_since, spared_sandboxes),
@@ -95,7 +98,7 @@ async def forget(
         "unused_credentials": lambda tx: credentials.prune(tx, now - UNUSED_CREDENTIAL_SECONDS),
         "deleted_credentials": lambda tx: credentials.prune_deleted(tx, now - OPERATION_SECONDS),
         # For as long as the trail may name one, its name can be looked up.
-        "revoked_keys": lambda tx: accounts.prune_keys(tx, audited_since),
+        "revoked_keys": lambda tx: accounts.prune_keys(tx, min(audited_since, passes_since)),
         "audit_events": lambda tx: audit.prune(tx, audited_since),
     }
     for kind, chore in chores.items():

@@ -61,6 +61,13 @@ def depend_on_port(exposure: Exposure, cut: asyncio.Event) -> None:
     _depend_on(exposure, cut)
 
 
+def finish_regardless() -> None:
+    """For a request that must not stop between storing a change and enforcing it."""
+    if (request := _REQUEST.get()) and not request.deadline.expired():
+        request.grants.clear()
+        request.deadline.reschedule(None)
+
+
 def _depend_on(grant: _Grant, ended: asyncio.Event | None) -> None:
     if request := _REQUEST.get():
         request.grants[grant] = ended

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from spacebox.control.credentials import Credentials, Draft
+from spacebox.control.revocations import finish_regardless
 from spacebox.model.errors import ConflictError, NotFoundError
 from spacebox.store import audit, credentials, secrets
 from spacebox.store.database import Transaction
@@ -60,6 +61,7 @@ class Secrets:
                 secrets.relabel(tx, credential_id, labels)
             return _selected(tx, organization_id, selector)
 
+        finish_regardless()
         updated = await self.credentials.database.write(store)
         await self.credentials.enforce(updated.credential_id)
         return updated
@@ -72,6 +74,7 @@ class Secrets:
             credentials.reseal(tx, credential_id, None)
             return credential_id
 
+        finish_regardless()
         await self.credentials.enforce(await self.credentials.database.write(erase))
 
 

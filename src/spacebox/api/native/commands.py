@@ -248,10 +248,11 @@ async def write_process_input(
     close: bool = False,
 ) -> views.Ok:
     """The body is raw bytes. With the `offset` at which they belong, a retry repeats none."""
+    data = await call.request.body()  # First, since the session may be revoked while it arrives.
     session, processes = await _find(call, sandbox_id, process_id)
     if session.revoked:
         raise SessionEndedError
-    await processes.write_stdin(process_id, await call.request.body(), offset)
+    await processes.write_stdin(process_id, data, offset)
     if close:
         await processes.close_stdin(process_id)
     return views.Ok()
