@@ -64,6 +64,13 @@ class Cache:
         files.sync(target)
         return True
 
+    def forget(self, path: Path) -> None:
+        """It is damaged, though its times may not show that."""
+        with self._lock, suppress(FileNotFoundError):
+            if content := self._remembered().pop(identity(path), None):
+                for kept in self._directory.glob(f"{content.digest}-???"):
+                    _remove(kept)
+
     def trim(self, limit_bytes: int) -> None:
         with self._lock:
             spare = []
@@ -108,4 +115,4 @@ def _read(note: Path) -> _Note | None:
 
 def _remove(kept: Path) -> None:
     kept.with_suffix(_NOTE).unlink(missing_ok=True)
-    kept.unlink(missing_ok=True)
+    files.unlink(kept)

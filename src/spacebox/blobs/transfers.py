@@ -66,6 +66,22 @@ class Transfers:
         finally:
             await in_thread(files.remove_tree, staging)
 
+    async def fetch_again(self, name: str, target: Path, damaged: Collection[str]) -> None:
+        """Replace these files of a bundle that was fetched. They stay if that fails."""
+        for file in damaged:
+            await in_thread(self._cache.forget, target / file)
+        fresh = target.with_name(f"{_THIS_PROCESS}{uuid.uuid4().hex}")
+        try:
+            await self.fetch(name, fresh, only=damaged)
+            for file in damaged:
+                if (fresh / file).exists():
+                    await in_thread(files.rename, fresh / file, target / file)
+                else:  # The bundle has no such file.
+                    await in_thread(files.unlink, target / file)
+            await in_thread(files.sync, target)
+        finally:
+            await in_thread(files.remove_tree, fresh)
+
     def trim(self, limit_bytes: int) -> None:
         """Blocks. Files that something else links to cost nothing, and are not counted."""
         self._cache.trim(limit_bytes)

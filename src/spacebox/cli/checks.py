@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from spacebox.cli import notices, preparation, tls
+from spacebox.cli import damage, notices, preparation, tls
 from spacebox.client import local
 from spacebox.host import cgroups, hardening, kvm, programs, requirements
 from spacebox.model.errors import SpaceboxError
@@ -16,6 +16,7 @@ from spacebox.model.settings import Settings
 from spacebox.model.values import MIB
 from spacebox.node import stranded
 from spacebox.node.equipment import Workshop
+from spacebox.node.integrity.scan import Damage
 
 _SETUP = "spacebox setup"
 _RENEW_WITHIN = timedelta(days=14)
@@ -31,8 +32,10 @@ class Check:
 
 def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
     workshop = Workshop(paths, settings)
-    foundations = [_packages(workshop), _jail(), _images(workshop)]
+    damaged = damage.find(paths)
+    foundations = [_packages(workshop), _jail(), _images(workshop, damaged)]
     yield from foundations
+    yield from _checksums(damaged)
     yield _cgroups()
     yield _user()
     if settings.accelerator != "tcg" and (refusal := kvm.refusal()):
@@ -66,13 +69,23 @@ def _jail() -> Check:
     return Check("jail", "ok", "bubblewrap can make its namespaces")
 
 
-def _images(workshop: Workshop) -> Check:
+def _images(workshop: Workshop, damaged: list[Damage]) -> Check:
     missing = workshop.recipes.missing(workshop.images)
     if "seed" in missing and (fix := requirements.subordinate_ids_fix()):
         return Check("images", "fail", "this user lacks subordinate ids to build them with", fix)
     if missing:
         return Check("images", "fail", f"not built: {', '.join(missing)}", _SETUP)
+    folders = {each.folder.name for each in damaged}
+    if spoilt := [name for name, key in workshop.recipes.keys.items() if key in folders]:
+        return Check("images", "fail", f"damaged: {', '.join(spoilt)}", _SETUP)
     return Check("images", "ok", "the kernel, the tools drive and the seed template are built")
+
+
+def _checksums(damaged: list[Damage]) -> Iterator[Check]:
+    for detail, fix in damage.by_fix(damaged):
+        yield Check("checksums", "fail", detail, fix)
+    if not damaged:
+        yield Check("checksums", "ok", "every image, dataset and snapshot was read, and is sound")
 
 
 def _cgroups() -> Check:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from spacebox.cli import notices
+from spacebox.cli import damage, notices
 from spacebox.cli.output import say
 from spacebox.host import files, programs, requirements
 from spacebox.host.shelf import Shelf
@@ -48,6 +48,7 @@ def set_up(
             programs.install(packages)
     if retry_kvm:
         workshop.verdicts.remove(workshop.verdicts.folders())
+    wanted |= dict.fromkeys(damage.prepare_repairs(workshop, cache_only=images_only))
     if images_only:
         _fill_cache(workshop, [name for name in wanted if name != built_in.SEED])
         say(f"ready: the images are in {paths.cache}")
@@ -72,7 +73,8 @@ def _fill_cache(workshop: Workshop, templates: Sequence[str]) -> None:
         asyncio.run(converter.flatten(base, layers, work, target))
 
     _require_subordinate_ids(recipes.missing(recipes.cache))
-    recipes.assets(recipes.cache)
+    for name in recipes.keys:
+        recipes.get(recipes.cache, name)
     for name in templates:
         recipes.on_demand(recipes.cache, name, flatten)
     # Whether KVM works here says nothing about the hosts that will use this cache.

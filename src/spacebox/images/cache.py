@@ -12,10 +12,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import structlog
+
 from spacebox.host import files
+from spacebox.host.checksums import hashing, notes, verifying
 from spacebox.host.disk import space
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.values import MIB
+
+log = structlog.get_logger()
 
 # A client uploads its files some time before the build that needs them begins.
 _GRACE_SECONDS = 3600
@@ -34,29 +39,34 @@ class Cache:
     directory: Path
     max_file_mib: int
 
-    def has(self, digest: str) -> bool:
-        try:
-            os.utime(self.directory / digest)
-        except FileNotFoundError:
-            return False
-        return True
+    async def has(self, digest: str) -> bool:
+        """A damaged file is dropped, and then uploaded or built again like an evicted one."""
+        path = self.directory / digest
+        found = await verifying.find_faults(self.directory, {digest: hashing.SHA256 + digest})
+        if found and path.exists():
+            log.warning("a file in the build cache is damaged", path=str(path), why=found[digest])
+            await asyncio.to_thread(files.unlink, path)
+        return not found and _touch(path)
 
-    def borrow(self, digest: str, work: Path) -> Path | None:
-        if self.has(digest) and not (work / digest).exists():
+    async def borrow(self, digest: str, work: Path) -> Path | None:
+        if await self.has(digest) and not (work / digest).exists():
             files.link_or_copy(self.directory / digest, work / digest)
         return work / digest if (work / digest).exists() else None
 
-    def recall(self, key: str, work: Path) -> Note | None:
+    async def recall(self, key: str, work: Path) -> Note | None:
         """If its file is still here. That is then in `work`, named by the note's "digest"."""
-        with suppress(FileNotFoundError, ValueError):
-            note: Note = json.loads((self.directory / f"{key}.json").read_bytes())
-            if self.borrow(note["digest"], work) and self.has(f"{key}.json"):
+        with suppress(FileNotFoundError, ValueError, KeyError):
+            note: Note = json.loads((path := self.directory / f"{key}.json").read_bytes())
+            checksum = note.pop("checksum", None)  # The first release wrote none.
+            sound = checksum in (None, key_of(note))
+            if sound and await self.borrow(note["digest"], work) and _touch(path):
                 return note
         return None
 
     def remember(self, key: str, digest: str, **facts: object) -> Note:
         note = {"digest": digest, **facts}
-        files.write_atomic(self.directory / f"{key}.json", json.dumps(note).encode(), durable=False)
+        text = json.dumps(note | {"checksum": key_of(note)})
+        files.write_atomic(self.directory / f"{key}.json", text.encode(), durable=False)
         return note
 
     async def receive(
@@ -80,16 +90,26 @@ class Cache:
 
     def add(self, file: Path, digest: str | None = None) -> str:
         """Blocks. `file` stays in its directory, renamed to the digest."""
-        if digest is None:
-            with file.open("rb") as content:
-                digest = hashlib.file_digest(content, "sha256").hexdigest()
-        file.chmod(0o444)
+        with notes.content_kept(file):  # It may be a link to a template's image.
+            file.chmod(0o444)
+        digest = digest or hashing.checksum(file).removeprefix(hashing.SHA256)
         files.sync(file)
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with suppress(FileExistsError):
-            os.link(file, self.directory / digest)
-        file.rename(file.with_name(digest))
+        if verifying.faults(self.directory, {digest: hashing.SHA256 + digest}):
+            files.unlink(self.directory / digest)
+            with suppress(FileExistsError), notes.content_kept(file):
+                os.link(file, self.directory / digest)
+        files.rename(file, file.with_name(digest))
         return digest
+
+
+def _touch(path: Path) -> bool:
+    try:
+        with notes.content_kept(path, touching=True):
+            os.utime(path)
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def trim(directories: list[Path], limit_bytes: int, *, at_once: bool = False) -> int:
@@ -104,6 +124,6 @@ def trim(directories: list[Path], limit_bytes: int, *, at_once: bool = False) ->
     for used, size, path in sorted(found):
         if not at_once and (held <= limit_bytes or used > time.time() - _GRACE_SECONDS):
             break
-        path.unlink(missing_ok=True)
+        files.unlink(path)
         held -= size
     return before - held

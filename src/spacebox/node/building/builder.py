@@ -9,6 +9,8 @@ from contextlib import asynccontextmanager
 from dataclasses import asdict
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from spacebox.host import files
 from spacebox.host.disk import space
 from spacebox.host.jail import Jail
@@ -16,7 +18,7 @@ from spacebox.host.shelf import Shelf
 from spacebox.images import cache
 from spacebox.images.oci.convert import Converter
 from spacebox.images.templates import IMAGE, Config, Manifest
-from spacebox.model.builds import BuildSpec, Release
+from spacebox.model.builds import BuildSpec, Release, is_stored
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.paths import Paths
 from spacebox.model.values import MIB
@@ -42,7 +44,7 @@ class LocalBuilder:
         self._made: dict[str, str] = {}
 
     async def has_blob(self, owner: str, sha256: str) -> bool:
-        return self.cache_of(owner).has(sha256)
+        return await self.cache_of(owner).has(sha256)
 
     async def put_blob(self, owner: str, sha256: str | None, data: AsyncIterable[bytes]) -> str:
         async with self._workplace("the upload") as directory:
@@ -52,7 +54,7 @@ class LocalBuilder:
         async with self._workplace("the build") as directory:
             site = Site(spec, directory, self.cache_of(spec.owner), self._converter, log)
             for digest in spec.recipe.blobs:
-                site.blob(digest)
+                await site.blob(digest)
             origins = Origins(site, self._equipment, self._puller)
             root, config = await stages.build(site, self._launcher, origins)
             site.say("==> writing the image")
@@ -65,6 +67,7 @@ class LocalBuilder:
             site.say(
                 "==> taking the base snapshot" + (", once it is ready" if config.service else "")
             )
+            await self._equipment.built_ins.ensure_image(digest)
             if spec.force:
                 await self._equipment.bases.discard(digest, spec.shape)
             await self._equipment.bases.get(digest, spec.shape)
@@ -94,6 +97,15 @@ class LocalBuilder:
     async def describe(self, key: str) -> Release | None:
         if (folder := self._equipment.assets.template(key)) is None:
             return None
+        try:
+            return self._describe(key, folder)
+        except (FileNotFoundError, ValidationError):  # It must not break the list of them all.
+            if not is_stored(key):  # Like one that has yet to be built.
+                return None
+            arch = self._equipment.arch.name
+            return Release(key, "damaged; build it again", arch, 0, 0, None, {})
+
+    def _describe(self, key: str, folder: Path) -> Release:
         manifest = Manifest.read(folder)
         return Release(
             digest=manifest.digest,

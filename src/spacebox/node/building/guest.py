@@ -91,13 +91,13 @@ class BuildGuest:
 
     async def _content(self, place: Place) -> AsyncIterator[bytes]:
         if place.archive:
-            async for piece in _pieces(self.site.blob(place.archive)):
+            async for piece in _pieces(await self.site.blob(place.archive)):
                 yield piece
             return
         member = tarfile.TarInfo(posixpath.basename(place.dest))
         member.mtime = int(time.time())
         if place.blob:
-            member.size = (path := self.site.blob(place.blob)).stat().st_size
+            member.size = (path := await self.site.blob(place.blob)).stat().st_size
             yield member.tobuf()
             async for piece in _pieces(path):
                 yield piece
@@ -118,6 +118,7 @@ class BuildGuest:
 @asynccontextmanager
 async def booted(site: Site, launcher: Launcher, image: Path) -> AsyncIterator[BuildGuest]:
     equipment, settings, network = launcher.equipment, launcher.settings, launcher.network
+    await equipment.built_ins.ensure_system()
     async with Workbench(site.scratch(), settings).guest(
         equipment.runtime,
         equipment.assets.files_with(image),

@@ -40,7 +40,7 @@ class Origins:
                 lambda to: self.puller.pull(reference, digest, login, site.scratch(), to, site.say),
             )
         if origin.from_archive:
-            archive = site.blob(origin.from_archive.blob_sha256)
+            archive = await site.blob(origin.from_archive.blob_sha256)
             return await self._image(
                 key_of("unpacked", archive.name),
                 lambda to: site.converter.from_archive(archive, site.scratch(), to),
@@ -56,7 +56,7 @@ class Origins:
         return Root(manifest.digest, image), replace(config, workdir=config.workdir or SEED_HOME)
 
     async def _image(self, key: str, make: Callable[[Path], Awaitable[ImageConfig]]) -> Start:
-        if (note := self.site.recall(key)) is None:
+        if (note := await self.site.recall(key)) is None:
             image = await make(target := self.site.directory / key)
             config = vars(image) | {"user": image.user or ROOT, "workdir": image.workdir or "/"}
             note = await self.site.keep(key, target, config=config)

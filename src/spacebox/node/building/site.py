@@ -40,14 +40,14 @@ class Site:
     def scratch(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.directory))
 
-    def recall(self, key: str) -> Note | None:
-        return None if self.spec.force else self.cache.recall(key, self.directory)
+    async def recall(self, key: str) -> Note | None:
+        return None if self.spec.force else await self.cache.recall(key, self.directory)
 
     def file(self, note: Note) -> Path:
         return self.directory / str(note["digest"])
 
-    def blob(self, digest: str) -> Path:
-        if path := self.cache.borrow(digest, self.directory):
+    async def blob(self, digest: str) -> Path:
+        if path := await self.cache.borrow(digest, self.directory):
             return path
         raise NotFoundError(f"the blob {digest} is no longer here; upload it again")
 
@@ -57,7 +57,7 @@ class Site:
     async def image(self, root: Root) -> Path:
         """As one file, named by its digest."""
         key = key_of("image", root.key)
-        if (note := self.cache.recall(key, self.directory)) is None:
+        if (note := await self.cache.recall(key, self.directory)) is None:
             target = self.directory / key
             if root.base and not root.layers:
                 files.link_or_copy(root.base, target)

@@ -68,7 +68,7 @@ class _Stage:
 
     async def perform(self, label: str, action: Command | Place) -> None:
         site, key = self._site, key_of("step", self.root.key, asdict(action))
-        note = None if self._guest else site.recall(key)
+        note = None if self._guest else await site.recall(key)
         site.say(f"==> {label}" + (" (cached)" if note else ""))
         if note is None:
             guest = await self._booted()
@@ -78,7 +78,7 @@ class _Stage:
 
     async def gather(self, gather: Gather) -> Note:
         site, key = self._site, key_of("gather", self.root.key, gather.sources)
-        if note := site.recall(key):
+        if note := await site.recall(key):
             return note
         single_file, archive = await (await self._booted()).gather(gather.sources)
         digest = await site.cache.receive(archive, site.directory)

@@ -49,7 +49,7 @@ class SharedBuilder:
     async def put_blob(self, owner: str, sha256: str | None, data: AsyncIterable[bytes]) -> str:
         digest = await self.node.builder.put_blob(owner, sha256, data)
         with self._scratch() as scratch:
-            self.node.builder.cache_of(owner).borrow(digest, Path(scratch))
+            await self.node.builder.cache_of(owner).borrow(digest, Path(scratch))
             await self.depot.transfers.publish(f"{UPLOADS}{owner}/{digest}", Path(scratch))
         return digest
 
@@ -88,7 +88,7 @@ class SharedBuilder:
         return release
 
     async def _fetch_blob(self, owner: str, digest: str) -> None:
-        if not (cache := self.node.builder.cache_of(owner)).has(digest):
+        if not await (cache := self.node.builder.cache_of(owner)).has(digest):
             with self._scratch() as scratch:
                 folder = Path(scratch, "upload")
                 await self.depot.transfers.fetch(f"{UPLOADS}{owner}/{digest}", folder)

@@ -8,15 +8,24 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+import structlog
+
 from spacebox.blobs.transfers import Transfers
+from spacebox.host.checksums import folders as checked
+from spacebox.host.checksums import verifying
 from spacebox.images.templates import IMAGE
 from spacebox.model.builds import is_stored
 from spacebox.model.cluster import SNAPSHOTS, TEMPLATES
+from spacebox.model.errors import FailedPreconditionError, NotFoundError
 from spacebox.model.ids import check_id
 from spacebox.model.paths import Paths
 from spacebox.node import sealing
+from spacebox.node.integrity import links, unrecorded
 from spacebox.node.local import LocalNode
+from spacebox.node.saved import MANIFEST, Manifest
 from spacebox.vmm.runtime import BOOT_FILES, DATASET_DRIVES, MEMORY
+
+log = structlog.get_logger()
 
 _SHARED = {*BOOT_FILES, *DATASET_DRIVES, IMAGE, MEMORY}
 
@@ -24,7 +33,7 @@ _SHARED = {*BOOT_FILES, *DATASET_DRIVES, IMAGE, MEMORY}
 class Depot:
     def __init__(self, paths: Paths, node: LocalNode, transfers: Transfers) -> None:
         self.transfers = transfers
-        self._paths = paths
+        self.paths = paths
         self._node = node
         self._in_use: Counter[str] = Counter()
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -32,11 +41,11 @@ class Depot:
 
     @property
     def snapshots(self) -> list[str]:
-        return [folder.name for folder in self._paths.snapshots.glob("[!.]*")]
+        return [folder.name for folder in self.paths.snapshots.glob("[!.]*")]
 
     @property
     def releases(self) -> list[str]:
-        return [folder.name for folder in self._paths.templates.glob("[!.]*")]
+        return [folder.name for folder in self.paths.templates.glob("[!.]*")]
 
     @contextmanager
     def keeping(self, key: str) -> Iterator[None]:
@@ -55,10 +64,11 @@ class Depot:
         with self.keeping(key):
             name, folder = self._place(key)
             async with self._turns.setdefault(key, asyncio.Lock()):
-                if not folder.exists():
+                if is_new := not folder.exists():
                     await self.transfers.fetch(name, folder)
-                    if not is_stored(key):
-                        await asyncio.to_thread(sealing.seal_manifest, folder, self._node.vault)
+                    await asyncio.to_thread(self._upgrade, folder)
+                with suppress(NotFoundError):  # Whoever uses it will name the damage.
+                    await self._mend(name, folder, is_new=is_new)
                 os.utime(folder)
             yield
 
@@ -78,16 +88,49 @@ class Depot:
     async def trim(self, limit_bytes: int, sleepers: Collection[str]) -> list[str]:
         """Drop the least recently used. Returns those of the `sleepers` that should go too."""
         folders = [self._place(key)[1] for key in (*self.snapshots, *self.releases)]
-        folders += [self._paths.sandboxes / each for each in sleepers]
+        folders += [self.paths.sandboxes / each for each in sleepers]
         surplus, held = await asyncio.to_thread(_beyond, folders, limit_bytes)
         await self.drop([name for name in surplus if name not in sleepers])
         await asyncio.to_thread(self.transfers.trim, limit_bytes - held)
         return [name for name in surplus if name in sleepers]
 
+    async def _mend(self, name: str, folder: Path, *, is_new: bool) -> None:
+        """Twice, since the first fault may be in the file that lists the others' checksums."""
+        for _ in range(2):
+            if not (damaged := await _damaged(folder, is_new=is_new)):
+                return
+            log.warning("a copy is damaged, and is fetched again", path=str(folder), files=damaged)
+            await self.transfers.fetch_again(name, folder, damaged)
+            await asyncio.to_thread(self._upgrade, folder)
+
+    def _upgrade(self, folder: Path) -> None:
+        """Blocks. The first release may have stored it."""
+        if not is_stored(folder.name):
+            sealing.seal_manifest(folder, self._node.vault)
+            unrecorded.record_snapshot(self.paths, folder)
+
     def _place(self, key: str) -> tuple[str, Path]:
         if is_stored(key) and key.partition(":")[2].isalnum():
-            return TEMPLATES + key, self._paths.templates / key
-        return SNAPSHOTS + key, self._paths.snapshots / check_id("snap", key, "snapshot_id")
+            return TEMPLATES + key, self.paths.templates / key
+        return SNAPSHOTS + key, self.paths.snapshots / check_id("snap", key, "snapshot_id")
+
+
+async def _damaged(folder: Path, *, is_new: bool) -> list[str]:
+    """A fetch has just verified its own files, but only linked to those that bundles share."""
+    if is_stored(folder.name):
+        try:
+            await checked.verified(folder)
+        except checked.DamagedError as error:
+            # All of it: another node's build of the same release may be the one in storage.
+            return sorted({path.name for path in folder.glob("[!.]*")} | error.faults.keys())
+        return []
+    try:
+        manifest = Manifest.read(folder)
+    except FailedPreconditionError:
+        return [MANIFEST]
+    linked = links.only(manifest.record.checksums, _SHARED - {MEMORY})
+    expected = linked | (links.only(manifest.checksums, _SHARED) if is_new else manifest.checksums)
+    return [*await verifying.find_faults(folder, expected)]
 
 
 def _beyond(folders: list[Path], limit_bytes: int) -> tuple[list[str], int]:
