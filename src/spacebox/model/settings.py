@@ -139,6 +139,7 @@ class Settings(BaseModel):
     cpu_overcommit: Annotated[float, Field(gt=0, le=1000)] = 16
     node_cache_mib: Count = 51200
 
+    allow_new_database: bool = False
     allow_emulation: bool = False
     accelerator: Literal["auto", "kvm", "tcg"] = "auto"
     runtime: Literal["auto", "firecracker", "qemu"] = "auto"
