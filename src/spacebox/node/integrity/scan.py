@@ -73,28 +73,33 @@ def all_folders(paths: Paths) -> list[Path]:
 
 
 def scan(wanted: Iterable[Path]) -> list[Damage]:
-    """Blocks. Each is a folder such as `all_folders` lists. A file with many names is read once."""
-    reader = _Reader()
-    found = {folder: reader.inspect(folder) for folder in wanted}
-    damage = []
-    for _ in range(_ATTEMPTS):
-        if not (found := {folder: each for folder, each in found.items() if each[1]}):
-            break
-        time.sleep(_SETTLE_SECONDS)
-        for folder, (version, faults) in list(found.items()):
-            if version == _version(folder):
-                damage += [Damage(folder, name, fault) for name, fault in faults.items()]
-                del found[folder]
-            else:  # It was being woken, replaced or deleted.
-                found[folder] = reader.inspect(folder)
-    return damage
+    return Scanner().scan(wanted)
 
 
-class _Reader:
+class Scanner:
+    """It reads a file once, however many names that has."""
+
     def __init__(self) -> None:
         self._readings: dict[tuple[int, ...], Future[str]] = {}
 
-    def inspect(self, folder: Path) -> tuple[tuple[int, ...] | None, Faults]:
+    def scan(self, wanted: Iterable[Path]) -> list[Damage]:
+        """Blocks. Each is a folder such as `all_folders` lists."""
+        found = {folder: self._inspect(folder) for folder in wanted}
+        suspects = [folder for folder in found if found[folder][1]]
+        for _ in range(_ATTEMPTS):
+            if suspects:
+                time.sleep(_SETTLE_SECONDS)
+            # These were being woken, replaced or deleted.
+            changed = [folder for folder in suspects if found[folder][0] != _version(folder)]
+            found |= {folder: self._inspect(folder) for folder in changed}
+            suspects = [folder for folder in changed if found[folder][1]]
+        return [
+            Damage(folder, name, fault)
+            for folder, (_, faults) in found.items()
+            for name, fault in faults.items()
+        ]
+
+    def _inspect(self, folder: Path) -> tuple[tuple[int, ...] | None, Faults]:
         if (version := _version(folder)) is None:
             return None, {}
         if folder.parent.name == "sandboxes":
