@@ -33,6 +33,8 @@ main(sys.argv[1])
 class InMemoryMachine:
     jail: Jail
 
+    stops_when_full = False
+
     async def connect(self):
         return await sockets.connect(self.jail.directory / _AGENT)
 
@@ -44,6 +46,9 @@ class InMemoryMachine:
 
     async def is_paused(self):
         return (await self._order("status"))["paused"]
+
+    async def is_out_of_room(self):
+        return False
 
     async def capture(self, memory_bytes):
         assert await self.is_paused(), "only a paused VM can be captured"

@@ -23,7 +23,8 @@ from spacebox.cli import notices, starting, tls
 from spacebox.cli.http import HttpServer, listen, url_of
 from spacebox.control.cluster.replica import open_replica
 from spacebox.host import systemd
-from spacebox.model.errors import HostError
+from spacebox.host.disk import space
+from spacebox.model.errors import CapacityError, HostError
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
 from spacebox.model.tasks import alongside
@@ -85,8 +86,15 @@ async def _serve_node(
     transfers = Transfers(await _storage(settings), paths.home / "shared")
     membership, leaving = Membership(paths, settings, equipment, transfers, key), asyncio.Event()
 
+    def is_ready() -> bool:
+        try:
+            space.check_usable(paths.sandboxes)
+        except CapacityError:
+            return False
+        return membership.serving
+
     async def health(scope: Scope, receive: Receive, send: Send) -> None:
-        statuses = {"/healthz": 200, "/readyz": 200 if membership.serving else 503}
+        statuses = {"/healthz": 200, "/readyz": 200 if is_ready() else 503}
         if scope["path"] == scraping.PATH:  # A node knows no API key.
             if scraping.is_scraper(settings, bearer(Headers(scope=scope))):
                 await scraping.response(await membership.readings())(scope, receive, send)

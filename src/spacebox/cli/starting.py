@@ -7,6 +7,7 @@ from pathlib import Path
 import structlog
 
 from spacebox.cli import logs, notices, preparation
+from spacebox.host.disk import spare
 from spacebox.model.errors import HostError
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
@@ -39,6 +40,7 @@ def read_key(file: Path | str | None) -> bytes:
 
 
 def equip(paths: Paths, settings: Settings, *, for_others: bool) -> Equipment:
+    spare.keep_in(paths.home)
     workshop = Workshop(paths, settings, lambda asset, step: log.info(f"{asset}: {step}"))
     equipment = preparation.equip(workshop)
     if equipment.runtime.accelerator != "kvm" and for_others and not settings.allow_emulation:

@@ -8,11 +8,13 @@ from typing import BinaryIO
 
 from spacebox.cli.output import say
 from spacebox.client import local
+from spacebox.host.disk import space, spare
 from spacebox.host.processes import ProcessId
 from spacebox.model.errors import HostError
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
 from spacebox.model.tasks import in_time
+from spacebox.model.values import MIB
 
 _EXIT_SECONDS = 30
 
@@ -68,10 +70,14 @@ def stop_vms(paths: Paths, settings: Settings, *, force: bool) -> None:
     from spacebox.node.building import builder
     from spacebox.node.equipment import Workshop
 
+    spare.keep_in(paths.home)
     asyncio.run(Workshop(paths, settings).bench.sweep())
     asyncio.run(pools.sweep(paths.pool))
     asyncio.run(builder.sweep(paths.builds))
-    problems = asyncio.run(residents.suspend_all(paths.sandboxes, settings, force=force))
+    margin = settings.min_free_disk_mib * MIB
+    # With `force` a refused suspend costs the memory, and no guest is left to need the margin.
+    with space.keeping_free([paths.sandboxes], space.critical_level(margin) if force else margin):
+        problems = asyncio.run(residents.suspend_all(paths.sandboxes, settings, force=force))
     for problem in problems:
         say(problem)
     if problems and not force:

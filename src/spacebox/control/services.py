@@ -38,6 +38,7 @@ from spacebox.control.timekeeper import Timekeeper
 from spacebox.control.tokens import Tokens
 from spacebox.control.waiting import WaitingRoom
 from spacebox.control.watches import Watches
+from spacebox.model.errors import CapacityError
 from spacebox.model.node import Node
 from spacebox.model.records import Sandbox
 from spacebox.model.settings import Settings
@@ -76,8 +77,14 @@ class Services:
     def node_of(self, sandbox: Sandbox) -> str:
         return sandbox.where.node_id or self.node.info.id
 
-    async def check_database(self) -> None:
+    async def check_ready(self) -> None:
+        """Raises UnavailableError unless the database answers and the disk has room."""
         await self.sandboxes.database.read(sandboxes.state_of, "")
+        try:
+            await self.node.check_room(self.sandboxes.settings.default_shape)
+        except CapacityError as error:
+            if error.details.get("resource") == "disk":  # Creates can wait for memory.
+                raise
 
     async def has_work(self) -> bool:
         """Whether any sandbox has a VM, or any operation or build is under way."""

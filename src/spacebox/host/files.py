@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from spacebox.host.checksums import notes
+from spacebox.host.disk import space, spare
 
 _FICLONE = 0x4004_9409
 
@@ -27,6 +28,10 @@ def write_atomic(path: Path, data: bytes, *, durable: bool = True) -> None:
 
     It always survives a killed process; `durable` makes it survive a power cut too.
     """
+    spare.with_room(lambda: _write_atomic(path, data, durable))
+
+
+def _write_atomic(path: Path, data: bytes, durable: bool) -> None:
     fd, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(fd, "wb") as file:
@@ -65,9 +70,6 @@ def copy_extents(source: Path, target_fd: int) -> None:
     """Copy the allocated parts of a file, so that the cost does not depend on its size."""
     with source.open("rb") as file:
         fd = file.fileno()
-        with suppress(OSError):  # Where the filesystem can share blocks, there is nothing to copy.
-            fcntl.ioctl(target_fd, _FICLONE, fd)
-            return
         os.ftruncate(target_fd, os.fstat(fd).st_size)
         for start, end in extents(fd):
             os.lseek(target_fd, start, os.SEEK_SET)
@@ -85,8 +87,24 @@ def keeps_exact_holes(directory: Path, page: int) -> bool:
 
 
 def copy_sparse(source: Path, target: Path) -> None:
+    """Raises CapacityError if the disk has no room for it. A failed copy is removed."""
     with target.open("xb") as file:
-        copy_extents(source, file.fileno())
+        try:
+            if not _share_blocks(source, file.fileno()):
+                size, purpose = space.allocated(source), f"a copy of the file `{source.name}`"
+                with space.reserved(target, size, purpose):
+                    copy_extents(source, file.fileno())
+        except BaseException:
+            target.unlink(missing_ok=True)
+            raise
+
+
+def _share_blocks(source: Path, target_fd: int) -> bool:
+    """Where the filesystem can, there is nothing to copy."""
+    with source.open("rb") as file, suppress(OSError):
+        fcntl.ioctl(target_fd, _FICLONE, file.fileno())
+        return True
+    return False
 
 
 def link_or_copy(source: Path, target: Path) -> None:

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import tempfile
+import uuid
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -61,7 +62,8 @@ class Shelf:
         for folder in folders:
             with self._locked(folder.name):
                 if folder.is_dir():
-                    folder.rename(self._scratch(folder.name))
+                    # Not onto a new directory, which a full disk has no room for.
+                    folder.rename(self.directory / f".{folder.name}.partial-{uuid.uuid4()}")
                 self._sweep(folder.name)
 
     def discard(self, key: str) -> None:

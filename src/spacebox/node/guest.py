@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import itertools
 import os
 import tempfile
 from collections.abc import AsyncIterator, Mapping
@@ -11,19 +12,25 @@ from pathlib import Path
 from typing import NoReturn
 
 from spacebox.host import files
+from spacebox.host.disk import space
 from spacebox.host.jail import Jail
 from spacebox.images.disk import format_disk
 from spacebox.model.errors import UnavailableError
 from spacebox.model.settings import Settings
-from spacebox.model.tasks import alongside, first
-from spacebox.model.values import Shape
+from spacebox.model.tasks import alongside, first, in_time
+from spacebox.model.values import MIB, Shape
 from spacebox.node import datasets
 from spacebox.node.agent import Agent
 from spacebox.node.link import AgentFaultError, AgentLink
 from spacebox.vmm import launch
 from spacebox.vmm.runtime import DISK, Machine, Runtime, VmError, VmSpec
 
+# What a guest may still write once the host's disk is low.
+ALLOWANCE_BYTES = 16 * MIB
 _RECONNECT_SECONDS = 0.02
+_ASKING_SECONDS = 5
+# While the disk has room, a VMM is asked only at every so many checks.
+_CHECK_SECONDS, _CHECKS_PER_QUESTION = 0.1, 50
 
 
 def link_files(sources: Mapping[str, Path], directory: Path) -> None:
@@ -34,6 +41,26 @@ def link_files(sources: Mapping[str, Path], directory: Path) -> None:
 async def vm_end(machine: Machine) -> NoReturn:
     await machine.jail.wait()
     raise ConnectionResetError
+
+
+async def has_stopped_itself(machine: Machine) -> bool:
+    with suppress(VmError, TimeoutError):
+        return await in_time(machine.is_out_of_room(), _ASKING_SECONDS)
+    return False
+
+
+async def out_of_room(machine: Machine) -> NoReturn:
+    """Raises CapacityError once the guest can't go on, or must not, for lack of disk space."""
+    disk = machine.jail.directory / DISK
+    allowed = space.allocated(disk) + ALLOWANCE_BYTES
+    for count in itertools.count(1):
+        await asyncio.sleep(_CHECK_SECONDS)
+        critical = space.is_critical(disk)
+        if critical and (space.allocated(disk) > allowed or not machine.stops_when_full):
+            break
+        if (critical or count % _CHECKS_PER_QUESTION == 0) and await has_stopped_itself(machine):
+            break
+    raise space.no_room("the sandbox's writes")
 
 
 def describe_loss(error: Exception) -> str:
@@ -62,9 +89,10 @@ async def bringing_up(machine: Machine, settings: Settings, seconds: float) -> A
     """Serve a new VM's link while the body runs. On failure, destroy the VM and raise VmError."""
     agent = None
     try:
-        agent = await greet(machine, settings, seconds, resync=False)
-        async with alongside(agent.link.run()):
-            yield agent
+        async with alongside(out_of_room(machine)):
+            agent = await greet(machine, settings, seconds, resync=False)
+            async with alongside(agent.link.run()):
+                yield agent
     except BaseException as error:
         if agent:
             agent.link.close(UnavailableError("the VM is gone"))

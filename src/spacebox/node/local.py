@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from spacebox.host import memory
-from spacebox.host.disk import space
+from spacebox.host.disk import space, spare
 from spacebox.host.jail import Jail
 from spacebox.model.errors import (
     CapacityError,
@@ -82,7 +82,7 @@ class LocalNode:
     ) -> None:
         self.builder = builder.LocalBuilder(paths, launcher, roots.upstream)
         self._directory = paths.sandboxes
-        self._snapshots = Snapshots(paths.snapshots, surroundings.settings.min_free_disk_mib * MIB)
+        self._snapshots = Snapshots(paths.snapshots)
         self.vault = launcher.vault
         self._pools = pools
         self._equipment = equipment = launcher.equipment
@@ -120,7 +120,8 @@ class LocalNode:
                 residents.adopted(directory, settings, network) as (found, surroundings),
                 network.running(),
                 pools.running(),
-                alongside(disk_guard.guard(directory, found, settings)),
+                alongside(disk_guard.guard(directory, found)),
+                alongside(spare.keep_refilled()),
             ):
                 yield cls(paths, launcher, pools, found, surroundings, roots)
 

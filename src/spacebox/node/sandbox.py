@@ -1,23 +1,27 @@
 """One sandbox on this host, through the states of its life."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 import structlog
 
 from spacebox.host import files
+from spacebox.host.disk import space
 from spacebox.host.jail import Jail
 from spacebox.host.processes import boot_id
-from spacebox.model.errors import LinkResetError, SpaceboxError, UnavailableError
+from spacebox.model.errors import CapacityError, LinkResetError, SpaceboxError, UnavailableError
 from spacebox.model.lifecycle import State, not_running
 from spacebox.model.settings import Settings
+from spacebox.model.tasks import first
 from spacebox.model.values import MIB, SandboxReport
 from spacebox.node import saved
 from spacebox.node.agent import Agent
+from spacebox.node.guest import out_of_room
 from spacebox.node.integrity import links
 from spacebox.node.launcher import Launched
 from spacebox.node.network import STAND_INS, Network
@@ -29,8 +33,15 @@ from spacebox.vmm.runtime import DEVICES, DISK, MEMORY, PAGES, SCRATCH, Machine,
 
 log = structlog.get_logger()
 
+T = TypeVar("T")
+
 # While we have a VM in the other state for our own ends, one of these files says which is its own.
 SHOULD_RUN, SHOULD_PAUSE = "should-run", "should-pause"
+# These tell the next server whether a VM that was paused for room is to resume by itself.
+_WAITS_FOR_ROOM, _STAYS_PAUSED = "waits-for-room", "stays-paused"
+_NO_ROOM = "the host's disk was nearly full or refused a write; it resumes once there is room"
+# A pause that comes this soon after a refused suspend stands in for it.
+_STAND_IN_SECONDS = 10
 # The guest's programs remember these, so they go wherever its memory goes.
 NETWORK_FILES = (STAND_INS, AUTHORITY)
 
@@ -55,7 +66,9 @@ class HostedSandbox:
         self._tether = Tether(self.id, surroundings.settings, surroundings.tasks, self._on_loss)
         self._pausing = asyncio.Lock()
         self._noting = asyncio.Lock()
+        self.waits_for_room = False
         self._paused_because: str | None = None
+        self._refused_suspend: tuple[float, str] | None = None
         self._waking = False
 
     @property
@@ -72,7 +85,9 @@ class HostedSandbox:
 
     @property
     def _why(self) -> str | None:
-        return self._paused_because if self.state is State.PAUSED else self.record.failure
+        if self.state is not State.PAUSED:
+            return self.record.failure
+        return _NO_ROOM if self.waits_for_room else self._paused_because
 
     def report(self) -> SandboxReport:
         return SandboxReport(self.id, self.state, self._why)
@@ -118,38 +133,61 @@ class HostedSandbox:
         else:
             machine = drivers.adopt(self.record.boot.runtime, jail)
             try:
+                waits = (self.directory / _WAITS_FOR_ROOM).exists() or (
+                    not (self.directory / _STAYS_PAUSED).exists() and await machine.is_out_of_room()
+                )
                 await self._put_back(machine, resync=True)
+                self.waits_for_room = waits and self._tether.paused
+                if not self._tether.paused:
+                    self._stop_waiting()
                 self._surroundings.network.adopt(self.directory, jail)
             except VmError:
                 await self._end("failed", "the VM ended while no server was running")
 
-    async def pause(self, because: str | None = None) -> None:
-        """`because` explains a pause that nobody asked for."""
+    async def pause(self) -> None:
         async with self._pausing:
-            if self.state is State.PAUSED:
-                return
-            await self.agent()
-            await self.machine.pause()
-            self._tether.note_paused(True)
-            self._paused_because = because
-        if because:
-            log.warning("sandbox paused", sandbox_id=self.id, why=because)
-            self._surroundings.changed.put_nowait(self.id)
+            if self.state is not State.PAUSED:
+                with suppress(CapacityError):  # Then it is paused already.
+                    await self._while_it_has_room(self.agent)
+                await self.machine.pause()
+                self._tether.note_paused(True)
+            self._stop_waiting()
+            with suppress(OSError):
+                (self.directory / _STAYS_PAUSED).touch()
+            when, why = self._refused_suspend or (0, None)
+            self._paused_because = why if time.monotonic() - when < _STAND_IN_SECONDS else None
 
     async def resume(self) -> None:
         async with self._pausing:
-            await self.machine.resume()
-            self._tether.note_paused(False)
-            await (await self.agent()).set_clock()
+            await self._resume()
+
+    async def pause_for_room(self) -> None:
+        async with self._pausing:
+            if self.state is State.RUNNING and not self._waking:
+                await self._pause_for_room()
+
+    async def resume_with_room(self) -> None:
+        async with self._pausing:
+            if self.waits_for_room:
+                await self._resume()
+                log.info("sandbox resumed, since the disk has room", sandbox_id=self.id)
 
     async def stop(self, *, flush: bool) -> None:
+        """Raises CapacityError, and leaves it paused, if the disk has no room for the flush."""
         if flush:
-            # A guest that won't flush is stopped all the same; its journal keeps the disk whole.
-            with suppress(SpaceboxError, TimeoutError):
-                async with asyncio.timeout(self._surroundings.settings.agent_timeout_seconds):
+            try:
+                async with (
+                    asyncio.timeout(self._surroundings.settings.agent_timeout_seconds),
+                    self._pausing,
+                ):
                     if self.state is State.PAUSED:
-                        await self.resume()
-                    await (await self.agent()).shut_down()
+                        await self._resume()
+                    await self._while_it_has_room(lambda: self._ask(Agent.shut_down))
+            except CapacityError as error:
+                message = f"{error.message}. To stop it and lose what it has not written, kill it"
+                raise CapacityError(message, **error.details) from None
+            except (SpaceboxError, TimeoutError):
+                pass  # A guest that won't flush still stops; its journal keeps the disk whole.
         await self.let_go(not_running(self.id, State.STOPPED))
         await self._end("stopped")
 
@@ -159,14 +197,17 @@ class HostedSandbox:
             return
         await links.check_savable(self.directory, self.record)
         files.remove_tree(folder := self.directory / saved.SUSPENDED)
-        folder.mkdir()
         try:
+            space.check(folder, 0, "the sandbox's memory")
+            folder.mkdir()
             async with self.captured(folder) as resync:
                 files.link_or_copy(self.directory / DISK, folder / DISK)
                 checksums = await asyncio.to_thread(self._seal, folder, resync)
                 changes = {"state": "suspended", "checksums": checksums}
                 await self.note(self.record.model_copy(update=changes))
-        except (OSError, SpaceboxError):
+        except (OSError, SpaceboxError) as error:
+            if isinstance(error, CapacityError):
+                self._refused_suspend = time.monotonic(), f"it can't be suspended: {error.message}"
             await asyncio.to_thread(files.remove_tree, folder)
             with suppress(OSError):  # The commit may have failed only at its last sync.
                 await self.note(self.record)
@@ -189,7 +230,8 @@ class HostedSandbox:
         await self._put_back(machine, resync=resync, whatever_happens=True)
         self._waking = True
         try:
-            await (await self.agent()).renewed()
+            with suppress(CapacityError):  # It is awake, and waits for room.
+                await self._while_it_has_room(lambda: self._ask(Agent.renewed))
         except SpaceboxError as error:
             await self.let_go(error)
             await self._end("failed", self.record.failure or error.message)
@@ -227,11 +269,10 @@ class HostedSandbox:
                 if was_paused:
                     await machine.resume()
                     self._tether.note_paused(False)
-                agent = await self.agent()
+                agent = await self._while_it_has_room(self.agent)
                 self._tether.make_callers_wait()
-                resync = not await agent.freeze(
-                    self._surroundings.settings.agent_timeout_seconds / 2
-                )
+                seconds = self._surroundings.settings.agent_timeout_seconds / 2
+                resync = not await self._while_it_has_room(lambda: agent.freeze(seconds))
                 await self._tether.let_go(LinkResetError(), for_good=False)
                 await machine.pause()
                 size = self.record.shape.memory_mib * MIB
@@ -247,6 +288,49 @@ class HostedSandbox:
 
     async def let_go(self, why: SpaceboxError) -> None:
         await self._tether.let_go(why)
+
+    async def _ask(self, request: Callable[[Agent], Awaitable[None]]) -> None:
+        await request(await self.agent())
+
+    async def _while_it_has_room(self, wait: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Wait for the guest. If it runs out of room, pause it and raise CapacityError."""
+        if (machine := self._tether.machine) is None:
+            return await wait()
+        try:
+            return await first(wait(), out_of_room(machine))
+        except CapacityError:
+            await self._pause_for_room()
+            raise
+
+    async def _pause_for_room(self) -> None:
+        machine = self.machine
+        is_ours = not (self.directory / SHOULD_PAUSE).exists()
+        with suppress(OSError):  # Without the file, a restart only leaves it paused.
+            self._remove(SHOULD_RUN)
+            if is_ours:
+                (self.directory / _WAITS_FOR_ROOM).touch()
+        await machine.pause()
+        self.waits_for_room |= is_ours
+        self._tether.note_paused(True)
+        log.warning("sandbox paused", sandbox_id=self.id, why=_NO_ROOM)
+        self._surroundings.changed.put_nowait(self.id)
+
+    async def _resume(self) -> None:
+        machine, waited = self.machine, self.waits_for_room
+        # Its owner may wake it early to delete files, but not so often that others are paused.
+        if (waited or not machine.stops_when_full) and space.is_critical(self.directory, times=2):
+            raise space.no_room("the sandbox's writes")
+        await machine.resume()
+        self._tether.note_paused(False)
+        self._stop_waiting()
+        if waited:
+            self._surroundings.changed.put_nowait(self.id)
+        await self._while_it_has_room(lambda: self._ask(Agent.set_clock))
+
+    def _stop_waiting(self) -> None:
+        self.waits_for_room, self._paused_because = False, None
+        with suppress(OSError):
+            self._remove(_WAITS_FOR_ROOM, _STAYS_PAUSED)
 
     async def _put_back(
         self, machine: Machine, *, resync: bool, whatever_happens: bool = False
@@ -297,6 +381,7 @@ class HostedSandbox:
             await jail.destroy()
         await self._surroundings.network.unplug(self.id)
         self._remove(DEVICES, *SCRATCH, SHOULD_RUN, SHOULD_PAUSE)
+        self._stop_waiting()
         return jail
 
     def _remove(self, *names: str) -> None:

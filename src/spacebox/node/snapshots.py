@@ -6,12 +6,11 @@ sandbox booted from. A sandbox that is given one is a suspended sandbox, and wak
 
 import asyncio
 import shutil
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from spacebox.host import files
-from spacebox.model.errors import CapacityError
+from spacebox.host.disk import space
 from spacebox.model.ids import check_id, is_id
 from spacebox.model.lifecycle import State
 from spacebox.model.values import SnapshotInfo
@@ -30,9 +29,8 @@ FOR_BACKUP = "backup"
 
 
 class Snapshots:
-    def __init__(self, directory: Path, reserve_bytes: int) -> None:
+    def __init__(self, directory: Path, reserve_bytes: int = 0) -> None:
         self._directory = directory
-        self._reserve_bytes = reserve_bytes
         # Few at a time, so that threads and the disk are left for other sandboxes.
         self._turns = asyncio.Semaphore(_COPIES_AT_ONCE)
         directory.mkdir(mode=0o700, exist_ok=True)
@@ -47,9 +45,11 @@ class Snapshots:
         if not folder.exists():
             if memory and sandbox.record.state in ("live", "suspended"):
                 await links.check_savable(sandbox.directory, sandbox.record)
+            size = space.allocated(sandbox.directory / DISK)  # Checked early, to spare the guest.
+            space.check(self._directory, size, "a copy of the sandbox's disk")
             (partial := folder.with_name(f".{folder.name}")).mkdir(mode=0o700)
             try:
-                async with self._copying(sandbox.directory / DISK, partial):
+                async with self._turns:
                     record, resync = await _gather(sandbox, partial)
                     for name in () if memory else MEMORY_FILES:
                         files.unlink(partial / name)
@@ -80,7 +80,7 @@ class Snapshots:
             await self.verified(snapshot_id)
         (incoming := directory / INCOMING_DISK).unlink(missing_ok=True)
         try:
-            async with self._copying(folder / DISK, directory):
+            async with self._turns:
                 await asyncio.to_thread(files.copy_sparse, folder / DISK, incoming)
                 await asyncio.to_thread(files.sync, incoming)
         except OSError:
@@ -107,19 +107,6 @@ class Snapshots:
             link_files(kept | {DISK: directory / DISK}, suspended)
             link_files({MEMORY: folder / MEMORY}, directory)
             files.sync(suspended)
-
-    @asynccontextmanager
-    async def _copying(self, disk: Path, into: Path) -> AsyncIterator[None]:
-        async with self._turns:
-            size = disk.stat().st_blocks * 512
-            if shutil.disk_usage(into).free - size < self._reserve_bytes:
-                message = "the host's disk has no room for a copy of the sandbox's"
-                raise CapacityError(message, resource="disk")
-            self._reserve_bytes += size
-            try:
-                yield
-            finally:
-                self._reserve_bytes -= size
 
     @staticmethod
     def folder_in(directory: Path, snapshot_id: str) -> Path:

@@ -33,6 +33,7 @@ class Tether:
         self._agent: Agent | None = None
         self._watcher: asyncio.Task[None] | None = None
         self._unpaused = asyncio.Event()
+        self._pauses = asyncio.Event()  # Set at each pause, and cleared before each greeting.
         self._settled = asyncio.Event()  # The agent can be reached, or is known not to be.
         self._settled.set()
         self._ending = asyncio.Lock()
@@ -43,6 +44,8 @@ class Tether:
 
     def note_paused(self, paused: bool) -> None:
         (self._unpaused.clear if paused else self._unpaused.set)()
+        if paused:
+            self._pauses.set()
         if self._agent:
             self._agent.link.paused = paused
         elif self._watcher:
@@ -89,13 +92,25 @@ class Tether:
 
     async def _serve(self, machine: Machine, resync: bool) -> None:
         if self._agent is None:
-            await self._unpaused.wait()
-            seconds = self._settings.agent_timeout_seconds
-            self._agent = await greet(machine, self._settings, seconds, resync=resync)
+            self._agent = await self._greet(machine, resync)
             # It may be a clone, or have been left frozen. What is asked next queues behind this.
             self._agent.renew(self._sandbox_id, self._settings)
+            self._agent.link.paused = self.paused
             self._settled.set()
         await self._agent.link.run()
+
+    async def _greet(self, machine: Machine, resync: bool) -> Agent:
+        """A guest that is paused meanwhile can't answer, and is greeted again later."""
+        settings = self._settings
+        while True:
+            while self.paused:
+                await self._unpaused.wait()
+            self._pauses.clear()
+            greeting = greet(machine, settings, settings.agent_timeout_seconds, resync=resync)
+            outcome: object = await first(greeting, self._pauses.wait())
+            if isinstance(outcome, Agent):
+                return outcome
+            resync = True
 
     def _disconnect(self, why: SpaceboxError) -> None:
         if self._agent:

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Concatenate, Literal, ParamSpec, TypeVar
 
+from spacebox.model.disk import WithRoom
 from spacebox.model.errors import HostError, InvalidRequestError
 from spacebox.store.transaction import Job, Transaction, after_commit, among, now
 
@@ -28,12 +29,14 @@ class Database(ABC):
     shared: bool
 
     @staticmethod
-    def open(path_or_url: Path | str) -> AbstractContextManager["Database"]:
+    def open(
+        path_or_url: Path | str, with_room: WithRoom = lambda write, _: write()
+    ) -> AbstractContextManager["Database"]:
         """Open a SQLite file or a PostgreSQL URL, creating its tables or updating them."""
         if isinstance(path_or_url, Path):
             from spacebox.store import sqlite
 
-            return sqlite.opened(path_or_url)
+            return sqlite.opened(path_or_url, with_room)
         try:
             from spacebox.store import postgres
         except ImportError as error:

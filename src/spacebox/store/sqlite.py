@@ -1,6 +1,7 @@
 """The connection to SQLite: one thread runs every transaction, in order."""
 
 import asyncio
+import contextvars
 import sqlite3
 import time
 from collections.abc import AsyncGenerator, Callable, Collection, Iterator
@@ -11,6 +12,7 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
+from spacebox.model.disk import WithRoom
 from spacebox.model.errors import HostError, OutageError
 from spacebox.store import schema
 from spacebox.store.database import Database, Mode
@@ -26,6 +28,9 @@ _BEGIN: dict[Mode, tuple[str, ...]] = {
     "durable": ("PRAGMA synchronous=FULL", "BEGIN IMMEDIATE"),
     "unsynced": ("PRAGMA synchronous=NORMAL", "BEGIN IMMEDIATE"),
 }
+# SQLite reports a quota, and no room for its index, as errors of I/O.
+_DISK_FULL = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "SQLITE_IOERR_SHMOPEN")
+_IF_FULL = ". Delete sandboxes, snapshots, templates or datasets, or free space on the host"
 _ERASE_ENV_OF_0008 = """
     UPDATE sandboxes SET env = '{}';
     UPDATE sessions SET target = json_remove(target, '$.env');
@@ -35,7 +40,7 @@ _ERASE_ENV_OF_0008 = """
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Database]:
+def opened(path: Path, with_room: WithRoom) -> Iterator[Database]:
     path.touch(mode=0o600)
     options = {"check_same_thread": False, "timeout": 30, "isolation_level": None}
     url = sa.URL.create("sqlite", database=str(path))
@@ -43,18 +48,25 @@ def opened(path: Path) -> Iterator[Database]:
         url, connect_args=options, poolclass=sa.NullPool, hide_parameters=True
     )
     with engine.connect() as connection, ThreadPoolExecutor(1, "database") as thread:
-        database = _Sqlite(path, connection, thread)
+        database = _Sqlite(path, connection, thread, with_room)
         try:
-            database.prepare()
+            with_room(database.prepare, _is_disk_full)
         except sqlite3.DatabaseError as error:
             raise HostError(f"{path} can't be opened: {error}") from error
         yield database
 
 
+def _is_disk_full(error: Exception) -> bool:
+    return getattr(getattr(error, "orig", error), "sqlite_errorname", None) in _DISK_FULL
+
+
 class _Sqlite(Database):
     shared = False
 
-    def __init__(self, path: Path, connection: sa.Connection, thread: ThreadPoolExecutor) -> None:
+    def __init__(
+        self, path: Path, connection: sa.Connection, thread: ThreadPoolExecutor, with_room: WithRoom
+    ) -> None:
+        self._with_room = with_room
         self._path = path
         self._connection = connection
         driver = connection.connection.driver_connection
@@ -96,14 +108,18 @@ class _Sqlite(Database):
         return self._path.with_name(f"{self._path.name}.{revision}.backup")
 
     def _submit(self, mode: Mode, job: Job[T]) -> Future[T]:
-        return self._thread.submit(self._do, mode, job)
+        return self._thread.submit(contextvars.copy_context().run, self._do, mode, job)
 
     def _do(self, mode: Mode, job: Job[T]) -> T:
+        def attempt() -> T:
+            return self._transact(mode, lambda tx: job.attempt(tx, time.time()))
+
         try:
-            result = self._transact(mode, lambda tx: job.attempt(tx, time.time()))
+            result = self._with_room(attempt, _is_disk_full)
         except (sa.exc.OperationalError, sqlite3.OperationalError) as error:
             cause = getattr(error, "orig", error)
-            raise OutageError(f"the server's database failed: {cause}") from error
+            advice = _IF_FULL if _is_disk_full(error) else ""
+            raise OutageError(f"the server's database failed: {cause}{advice}") from error
         job.committed()
         return result
 

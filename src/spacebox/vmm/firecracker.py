@@ -70,6 +70,9 @@ _NO_NESTING: Request = (
 class FirecrackerMachine:
     jail: Jail
 
+    # Its block device reports every error to the guest, and has no setting for that.
+    stops_when_full = False
+
     @property
     def api(self) -> FirecrackerApi:
         return FirecrackerApi(partial(self._open, _API))
@@ -94,6 +97,9 @@ class FirecrackerMachine:
             case {"state": "Running" | "Paused" as state}:
                 return bool(state == "Paused")
         raise VmError("Firecracker has no running VM")
+
+    async def is_out_of_room(self) -> bool:
+        return False
 
     async def save_base(self) -> None:
         # The first difference since boot is all the memory that was touched. It loads as it is,

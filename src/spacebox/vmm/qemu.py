@@ -57,9 +57,21 @@ class QemuMachine:
 
     async def is_paused(self) -> bool:
         status = (await self._execute("query-status"))["status"]
-        if status not in ("running", "paused"):
+        if status not in ("running", "paused", "io-error"):
             raise VmError("the VM has stopped with an internal error")
-        return bool(status == "paused")
+        return bool(status != "running")
+
+    @property
+    def stops_when_full(self) -> bool:
+        """One that an older server started does not."""
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if program := self.jail.program:
+                argv = Path(f"/proc/{program.pid}/cmdline").read_bytes()
+                return qemu_command.STOP_AT_WRITE_ERROR.encode() in argv
+        return False
+
+    async def is_out_of_room(self) -> bool:
+        return bool((await self._execute("query-status"))["status"] == "io-error")
 
     async def save_base(self) -> None:
         # Saved while running, so that a restored VM starts by itself.

@@ -18,6 +18,9 @@ AGENT_FD = 4
 DEVICES_FD = 5
 MEMORY_FD = 6
 TRANSLATION_CACHE_MIB = 128
+# Not `enospc`, which would pass on the errors of a quota or a failing disk.
+STOP_AT_WRITE_ERROR = "werror=stop"
+_READ_ONLY = "werror=report,read-only=on"
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,8 @@ class QemuCommand:
         return [str(self.binary), *flags, *(word for option in options for word in option)]
 
     def _drive(self, name: str) -> list[tuple[str, str]]:
-        drive = f"id={name},file=/vm/{name},format=raw,if=none,file.locking=off,werror=report"
-        access = "discard=unmap" if name == DISK else "read-only=on"
+        drive = f"id={name},file=/vm/{name},format=raw,if=none,file.locking=off"
+        access = f"{STOP_AT_WRITE_ERROR},discard=unmap" if name == DISK else _READ_ONLY
         throttle = f"throttling.bps-total={self.disk_mib_per_second * MIB}"
         throttle += f",throttling.iops-total={self.disk_iops},throttling.group=disks"
         return [

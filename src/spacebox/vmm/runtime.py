@@ -68,6 +68,16 @@ class Machine(Protocol):
 
     async def is_paused(self) -> bool: ...
 
+    @property
+    def stops_when_full(self) -> bool:
+        """Whether it pauses itself at a write that the host refuses, and repeats that at `resume`.
+
+        Otherwise its guest gets an I/O error, so it must be paused before the disk is full.
+        """
+
+    async def is_out_of_room(self) -> bool:
+        """Whether it has paused itself so."""
+
     async def capture(self, memory_bytes: int) -> Changes:
         """Write a paused VM's devices to STATE. It can run on, but needs a new stream to its agent.
 

@@ -56,7 +56,7 @@ async def health() -> PlainTextResponse:
 
 @router.get("/readyz")
 async def readiness(call: Context) -> PlainTextResponse:
-    await call.services.check_database()
+    await call.services.check_ready()
     return PlainTextResponse("ok")
 
 
