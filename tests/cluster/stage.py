@@ -66,6 +66,8 @@ class Vms:
         self.states.pop(sandbox_id, None)
         self.grants.pop(sandbox_id, None)
 
+    evict = set_aside = delete
+
 
 class Host:
     """A node's depot, and its peer too. Replace `publish` to make storage fail."""

@@ -110,6 +110,8 @@ class Verdict:
     snapshots: list[str]
     templates: list[str]
     pools: list[PoolSpec] = field(default_factory=list)
+    # Sandboxes that are not its own, and that no record says were deleted or moved.
+    orphans: list[str] = field(default_factory=list)
 
 
 class Registry(Protocol):

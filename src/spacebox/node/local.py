@@ -40,7 +40,17 @@ from spacebox.model.values import (
     Usage,
 )
 from spacebox.model.vault import EnvVault
-from spacebox.node import disk_guard, metrics, outside, residents, sealing, traffic, trust, usage
+from spacebox.node import (
+    disk_guard,
+    metrics,
+    outside,
+    residents,
+    sealing,
+    traffic,
+    trust,
+    unfinished,
+    usage,
+)
 from spacebox.node.building import builder
 from spacebox.node.equipment import Equipment
 from spacebox.node.files import GuestFiles
@@ -91,6 +101,9 @@ class LocalNode:
         self._network = surroundings.network
         self._surroundings = surroundings
         self._sandboxes = found
+        # Those whose record can't be read. They are kept until they are recovered or deleted.
+        self._unreadable = residents.ids_in(paths.sandboxes) - found.keys()
+        self._orphans = paths.orphans
         self._interpreting: Counter[str] = Counter()
         self.info = describe(equipment, settings)
 
@@ -136,9 +149,13 @@ class LocalNode:
             if spec.id not in self._sandboxes:
                 directory = self._place(spec.id)
                 try:
-                    self._sandboxes[spec.id] = await self._make(spec, directory)
+                    if directory.exists():  # An earlier attempt was cut off.
+                        await residents.delete(directory)
+                        self._unreadable.discard(spec.id)
+                    with unfinished.marked(directory):
+                        self._sandboxes[spec.id] = await self._make(spec, directory)
                 except Exception:
-                    await residents.erase(directory)
+                    await residents.delete(directory)
                     await self._network.unplug(spec.id)
                     raise
 
@@ -150,6 +167,7 @@ class LocalNode:
         return await (self.restore if sandbox.state is State.SUSPENDED else self.start)(spec.id)
 
     async def start(self, sandbox_id: str) -> Boot:
+        await self._adopt_if_recovered(sandbox_id)
         sandbox = self._find(sandbox_id)
         if sandbox.state is State.SUSPENDED:
             try:
@@ -233,8 +251,24 @@ class LocalNode:
         if sandbox := self._sandboxes.pop(sandbox_id, None):
             await sandbox.let_go(not_running(sandbox_id, State.DELETING))
         await self._network.forget(sandbox_id)
-        await residents.erase(self._place(sandbox_id))
+        await residents.delete(self._place(sandbox_id))
+        self._unreadable.discard(sandbox_id)
         self._equipment.runtime.trim()
+
+    async def evict(self, sandbox_id: str) -> None:
+        """Delete a copy that has been replaced."""
+        keep = sandbox_id not in self._sandboxes and residents.must_keep(self._place(sandbox_id))
+        await (self.set_aside if keep else self.delete)(sandbox_id)
+
+    async def set_aside(self, sandbox_id: str) -> None:
+        """Suspend it, and move it to where only `spacebox orphans` touches it."""
+        if (sandbox := self._sandboxes.get(sandbox_id)) and sandbox.record.state == "live":
+            await sandbox.pause()  # So it stays if the suspend fails.
+            await sandbox.suspend()
+        await self._network.forget(sandbox_id)
+        await residents.set_aside(self._place(sandbox_id), self._orphans)
+        self._sandboxes.pop(sandbox_id, None)
+        self._unreadable.discard(sandbox_id)
 
     async def set_network(self, sandbox_id: str, grant: Grant) -> None:
         await self._network.grant(sandbox_id, grant)
@@ -248,11 +282,15 @@ class LocalNode:
         return traffic.contacts(self._place(sandbox_id))
 
     async def reports(self) -> list[SandboxReport]:
-        return [sandbox.report() for sandbox in self._sandboxes.values()]
+        found = [await self.report(each) for each in (*self._sandboxes, *self._unreadable)]
+        return list(filter(None, found))
 
     async def report(self, sandbox_id: str) -> SandboxReport | None:
-        sandbox = self._sandboxes.get(sandbox_id)
-        return sandbox.report() if sandbox else None
+        if sandbox := self._sandboxes.get(sandbox_id):
+            return sandbox.report()
+        if sandbox_id in self._unreadable:
+            return SandboxReport(sandbox_id, State.FAILED, residents.NO_RECORD)
+        return None
 
     async def changes(self) -> AsyncIterator[str]:
         while True:
@@ -309,10 +347,22 @@ class LocalNode:
         await sandbox.note(record.model_copy(update={"hardware_only": hardware_only}))
         return sandbox
 
+    async def _adopt_if_recovered(self, sandbox_id: str) -> None:
+        """`spacebox orphans recover` works beside the server, which learns of it here."""
+        if sandbox_id in self._sandboxes or not (place := self._place(sandbox_id)).exists():
+            return
+        await residents.adopt(place, self._sandboxes, self._surroundings)
+        if sandbox := self._sandboxes.get(sandbox_id):
+            self._unreadable.discard(sandbox_id)
+            if sandbox.record.state == "live":
+                await self._network.plug(place, sandbox.machine.jail)
+
     def _place(self, sandbox_id: str) -> Path:
         return self._directory / check_id("sbx", sandbox_id, "sandbox_id")
 
     def _find(self, sandbox_id: str) -> HostedSandbox:
         if sandbox := self._sandboxes.get(sandbox_id):
             return sandbox
+        if sandbox_id in self._unreadable:
+            raise FailedPreconditionError(residents.NO_RECORD, reason="record_unreadable")
         raise NotFoundError("this host has no disk for the sandbox", resource="sandbox")

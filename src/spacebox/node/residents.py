@@ -1,4 +1,4 @@
-"""The sandboxes that live in a directory: taking them over, and erasing one."""
+"""The sandboxes that live in a directory: taking them over, and erasing or keeping one."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -11,8 +11,9 @@ from pydantic import ValidationError
 from spacebox.host import files
 from spacebox.host.jail import Jail
 from spacebox.model.errors import SpaceboxError, UnavailableError
-from spacebox.model.ids import is_id
+from spacebox.model.ids import is_id, new_uuid
 from spacebox.model.settings import Settings
+from spacebox.node import unfinished
 from spacebox.node.network import Network
 from spacebox.node.record import Record
 from spacebox.node.sandbox import HostedSandbox, Surroundings
@@ -20,6 +21,11 @@ from spacebox.node.sandbox import HostedSandbox, Surroundings
 log = structlog.get_logger()
 
 _SUSPENDS_AT_ONCE = 8
+
+NO_RECORD = (
+    "its sandbox.json is missing or damaged. Its disk is kept, and `spacebox doctor` on its host "
+    "says how to recover it"
+)
 
 Residents = dict[str, HostedSandbox]
 
@@ -34,8 +40,9 @@ async def adopted(
     async with asyncio.TaskGroup() as tasks:
         surroundings = Surroundings(settings, tasks, asyncio.Queue(), network)
         try:
-            places = [path for path in directory.iterdir() if is_id("sbx", path.name)]
-            await asyncio.gather(*(_adopt(place, residents, surroundings) for place in places))
+            await asyncio.gather(*map(_clear_up, unfinished.all_marked(directory)))
+            places = [directory / each for each in ids_in(directory)]
+            await asyncio.gather(*(adopt(place, residents, surroundings) for place in places))
             yield residents, surroundings
         finally:
             for sandbox in list(residents.values()):
@@ -62,6 +69,11 @@ async def suspend_all(directory: Path, settings: Settings, *, force: bool) -> li
     async with adopted(directory, settings, Network(None, None)) as (residents, _):
         live = [sandbox for sandbox in residents.values() if sandbox.record.state == "live"]
         await asyncio.gather(*map(put_away, live))
+        for sandbox_id in ids_in(directory) - residents.keys():
+            if jail := Jail.find(directory / sandbox_id):
+                problems.append(f"{sandbox_id} could not be suspended: {NO_RECORD}")
+                if force:
+                    await jail.destroy()
     return problems
 
 
@@ -72,12 +84,57 @@ async def erase(place: Path) -> None:
     await asyncio.to_thread(files.remove_tree, place)
 
 
-async def _adopt(place: Path, residents: Residents, surroundings: Surroundings) -> None:
+async def delete(place: Path) -> None:
+    """If it is cut off, the next start finishes it."""
+    with unfinished.marked(place):
+        await erase(place)
+
+
+def must_keep(place: Path) -> bool:
+    """Whether it has lost its record, so that nobody can tell what it is a copy of."""
+    return place.exists() and not (Record.is_readable(place) or unfinished.is_marked(place))
+
+
+async def set_aside(place: Path, orphans: Path) -> None:
+    if not place.exists():
+        return
+    if jail := Jail.find(place):  # It has no record, so it could not be suspended.
+        await jail.destroy()
+    orphans.mkdir(mode=0o700, exist_ok=True)
+    if (target := orphans / place.name).exists():
+        target = orphans / f"sbx_{new_uuid()}"
+    place.rename(target)
+    log.warning(
+        "kept a sandbox that the database does not account for; see `spacebox doctor`",
+        sandbox_id=place.name,
+        path=str(target),
+    )
+
+
+def ids_in(directory: Path) -> set[str]:
+    return {path.name for path in directory.glob("*") if is_id("sbx", path.name)}
+
+
+async def adopt(place: Path, residents: Residents, surroundings: Surroundings) -> None:
+    """One that can't be is left as it is: the others must still be served."""
     try:
         if (record := Record.read(place)) is None:
-            await erase(place)
+            log.warning("could not adopt a sandbox", sandbox_id=place.name, why=NO_RECORD)
             return
         sandbox = residents[place.name] = HostedSandbox(place, record, surroundings)
         await sandbox.adopt()
-    except (ValidationError, OSError):  # Left as it is: the others must still be served.
-        log.exception("could not adopt a sandbox", sandbox_id=place.name)
+    except ValidationError:  # Its text would show the record's `env`.
+        log.warning("could not adopt a sandbox", sandbox_id=place.name, why=NO_RECORD)
+    except OSError as error:
+        log.warning("could not adopt a sandbox", sandbox_id=place.name, why=str(error))
+
+
+async def _clear_up(place: Path) -> None:
+    """A create or a delete was cut off. If it has a record, it is whole all the same."""
+    try:
+        with suppress(ValidationError):
+            if Record.read(place) is None:
+                await erase(place)
+        unfinished.unmark(place)
+    except OSError as error:
+        log.warning("could not erase a sandbox", sandbox_id=place.name, why=str(error))

@@ -1,13 +1,14 @@
 """Which node has each sandbox of a cluster, and what it would come back from."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from spacebox.model.lifecycle import State
+from spacebox.model.lifecycle import Action, State
 from spacebox.store import nodes, snapshots
-from spacebox.store.database import Transaction
-from spacebox.store.tables import operations, sandboxes
+from spacebox.store.database import Transaction, among
+from spacebox.store.tables import audit_events, operations, sandboxes
 
 _IS_BUSY = (
     sa.exists()
@@ -46,6 +47,22 @@ def set_durable(tx: Transaction, sandbox_id: str, snapshot_id: str, *, at_rest: 
 
 def residents(tx: Transaction, node_id: str) -> list[Resident]:
     return _residents(tx, sandboxes.c.node_id == node_id)
+
+
+def generations(tx: Transaction, sandbox_ids: Collection[str]) -> dict[str, int]:
+    query = sa.select(sandboxes.c.id, sandboxes.c.generation)
+    rows = tx.execute(query.where(among(tx, sandboxes.c.id, sandbox_ids)))
+    return {row.id: row.generation for row in rows}
+
+
+def asked_to_delete(tx: Transaction, sandbox_ids: Collection[str]) -> set[str]:
+    """By their operations, or by the audit trail, which as a rule outlasts those."""
+    asked = sa.select(operations.c.sandbox_id).filter_by(action=Action.DELETE)
+    audited = sa.select(audit_events.c.sandbox_id).filter_by(action=f"sandbox.{Action.DELETE}")
+    return {
+        *tx.scalars(asked.where(among(tx, operations.c.sandbox_id, sandbox_ids))),
+        *tx.scalars(audited.where(among(tx, audit_events.c.sandbox_id, sandbox_ids))),
+    }
 
 
 def displaced(tx: Transaction) -> list[Resident]:

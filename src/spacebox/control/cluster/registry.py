@@ -48,13 +48,14 @@ class NodeRegistry:
         return self.services.sandboxes.settings.lease_seconds
 
     async def join(self, profile: NodeProfile, generations: dict[str, int]) -> Admission:
-        node_id = profile.info.id
+        node_id, allowed = profile.info.id, self.services.sandboxes.settings.allow_new_database
 
         def admit(tx: Transaction) -> list[str]:
-            if (before := nodes.get(tx, node_id)) is None and generations:
+            if (before := nodes.get(tx, node_id)) is None and generations and not allowed:
                 raise FailedPreconditionError(
                     "this node holds sandboxes, and the cluster does not know it. If the node was "
-                    "removed on purpose, empty its home; otherwise check the database's URL"
+                    "removed on purpose, empty its home; otherwise check the database's URL. With "
+                    "SPACEBOX_ALLOW_NEW_DATABASE=true on the replicas it joins, and keeps them"
                 )
             for other in nodes.everything(tx, state="ready"):
                 if other.profile.arch != profile.arch:
@@ -66,7 +67,7 @@ class NodeRegistry:
             if before and before.drain == "exit":
                 nodes.change(tx, node_id, drain=None)
             leases.grant(tx, [node_id], node_id, self._seconds + FENCING_SECONDS)
-            return _strays(whereabouts.residents(tx, node_id), generations)
+            return _sort_out(tx, whereabouts.residents(tx, node_id), generations)[0]
 
         strays = await self.database.write(admit)
         log.info("a node has joined", node=profile.name, address=profile.address)
@@ -128,9 +129,23 @@ class NodeRegistry:
         return remaining
 
 
-def _strays(residents: list[whereabouts.Resident], generations: dict[str, int]) -> list[str]:
-    rightful = {each.id: each.generation for each in residents}
-    return [each for each, generation in generations.items() if rightful.get(each) != generation]
+def _sort_out(
+    tx: Transaction, residents: list[whereabouts.Resident], held: dict[str, int]
+) -> tuple[list[str], list[str]]:
+    """Of the copies that are not a node's own: those to erase, and those to keep aside."""
+    own = {each.id: each for each in residents}
+    others = [each for each in held if each not in own or own[each].generation != held[each]]
+    if not others:
+        return [], []
+    latest = whereabouts.generations(tx, others)
+    deleted = whereabouts.asked_to_delete(tx, [each for each in others if each not in latest])
+
+    def is_stale(sandbox_id: str) -> bool:
+        if (resident := own.get(sandbox_id)) and not resident.at_rest:
+            return False  # There is no other copy. The node may only have lost count.
+        return sandbox_id in deleted or latest.get(sandbox_id, 0) > held[sandbox_id]
+
+    return [e for e in others if is_stale(e)], [e for e in others if not is_stale(e)]
 
 
 def _judge(tx: Transaction, node_id: str, inventory: Inventory) -> tuple[Verdict, list[str], bool]:
@@ -156,8 +171,11 @@ def _judge(tx: Transaction, node_id: str, inventory: Inventory) -> tuple[Verdict
     releases = {key for key in inventory.templates if is_stored(key)}
     if releases:
         releases -= templates.needed_digests(tx) | builds.needed_digests(tx)
-    strays = _strays(residents, {report.id: report.generation for report in inventory.reports})
-    verdict = Verdict(strays, snapshots.unwanted(tx, inventory.snapshots), list(releases))
+    held = {report.id: report.generation for report in inventory.reports}
+    strays, orphans = _sort_out(tx, residents, held)
+    # A node's snapshots and releases are copies of those in storage, which stay.
+    unwanted = snapshots.unwanted(tx, inventory.snapshots)
+    verdict = Verdict(strays, unwanted, list(releases), orphans=orphans)
     return verdict, doubtful, any(map(_is_unsaved, residents))
 
 

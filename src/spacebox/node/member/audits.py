@@ -78,6 +78,13 @@ class Auditor:
         for report in inventory.reports:
             if report.id in verdict.strays:
                 await self.turns.evict(report.id, report.generation)
+            elif report.id in verdict.orphans:
+                try:
+                    await self.turns.set_aside(report.id, report.generation)
+                except (SpaceboxError, OSError) as error:  # The next audit tries again.
+                    log.warning(
+                        "could not set a sandbox aside", sandbox_id=report.id, why=str(error)
+                    )
         await self.turns.forget_the_gone()
         await self.turns.depot.drop(verdict.snapshots + verdict.templates)
         with suppress(asyncio.QueueFull):

@@ -15,12 +15,15 @@ class Generations:
     def of(self, sandbox_id: str) -> int:
         try:
             return int(self._file(sandbox_id).read_text())
-        except FileNotFoundError:
+        except (FileNotFoundError, ValueError):
             return 0
 
     def on_disk(self) -> dict[str, int]:
         found = (place.name for place in self.paths.sandboxes.glob("*"))
         return {name: self.of(name) for name in found if is_id("sbx", name)}
+
+    def has_copy(self, sandbox_id: str) -> bool:
+        return (self.paths.sandboxes / sandbox_id).exists()
 
     def set(self, sandbox_id: str, generation: int) -> None:
         """Only while the node has no copy of the sandbox."""

@@ -65,8 +65,16 @@ class Turns:
         async with (memory := self._recall(sandbox_id)).lock:
             if self.generations.of(sandbox_id) == generation:
                 memory.latest = max(memory.latest, (generation + 1, 0, 0))
-                await self.node.delete(sandbox_id)
+                await self.node.evict(sandbox_id)
                 self.generations.forget(sandbox_id)
+
+    async def set_aside(self, sandbox_id: str, generation: int) -> None:
+        """A copy that the database does not account for. Its generation binds no later call."""
+        async with (memory := self._recall(sandbox_id)).lock:
+            if self.generations.of(sandbox_id) == generation:
+                await self.node.set_aside(sandbox_id)
+                self.generations.forget(sandbox_id)
+                memory.latest = 0, 0, 0
 
     async def erase(self, sandbox_id: str) -> None:
         await self.node.delete(sandbox_id)
@@ -79,7 +87,8 @@ class Turns:
             memory = self._memories[sandbox_id]
             if time.monotonic() - memory.touched > _REMEMBERED_SECONDS and not memory.lock.locked():
                 async with memory.lock:
-                    await self.erase(sandbox_id)
+                    if not self.generations.has_copy(sandbox_id):
+                        await self.erase(sandbox_id)
                     del self._memories[sandbox_id]
 
     async def abandon(self) -> None:
@@ -91,7 +100,8 @@ class Turns:
     async def _bring_in(self, ticket: Ticket, memory: _Memory) -> None:
         sandbox_id = ticket.spec.id
         if self.generations.of(sandbox_id) != ticket.generation:
-            await self.node.delete(sandbox_id)
+            # With nothing in storage to take its place, ours may be the only copy.
+            await (self.node.evict if ticket.durable_id else self.node.set_aside)(sandbox_id)
             await asyncio.to_thread(self.generations.set, sandbox_id, ticket.generation)
             if memory.grant:  # Deleting a stale copy takes its grant along.
                 await self.node.set_network(sandbox_id, memory.grant)

@@ -128,7 +128,10 @@ class Membership:
                     log.warning("waiting to join the cluster", why=error.message, **error.details)
                 await asyncio.sleep(_RETRY_SECONDS)
         for sandbox_id in admission.strays:  # Before anything is thawed.
-            await residents.erase(self._paths.sandboxes / sandbox_id)
+            if residents.must_keep(place := self._paths.sandboxes / sandbox_id):
+                await residents.set_aside(place, self._paths.orphans)
+            else:
+                await residents.delete(place)
             self._generations.forget(sandbox_id)
         if (
             self._fence.deadline <= clock()
