@@ -55,6 +55,7 @@ from spacebox.node.building import builder
 from spacebox.node.equipment import Equipment
 from spacebox.node.files import GuestFiles
 from spacebox.node.gateway import GatewayProcess
+from spacebox.node.integrity import unrecorded
 from spacebox.node.interpreter import GuestInterpreter
 from spacebox.node.launcher import Launcher
 from spacebox.node.network import Network
@@ -124,6 +125,7 @@ class LocalNode:
         pools = Pools(paths.pool, launcher)
         await builder.sweep(paths.builds)
         await asyncio.to_thread(sealing.seal_home, paths, vault)
+        await asyncio.to_thread(unrecorded.record_home, paths)
         stored_in = paths.home, directory, paths.snapshots
         with (
             closing(equipment.runtime),
@@ -170,6 +172,8 @@ class LocalNode:
         await self._adopt_if_recovered(sandbox_id)
         sandbox = self._find(sandbox_id)
         if sandbox.state is State.SUSPENDED:
+            # Before its memory is given up for a boot that can't succeed either.
+            await self._launcher.verifier.check_bootable(sandbox.directory, sandbox.record)
             try:
                 return await self.restore(sandbox_id)
             except FailedPreconditionError:  # It is damaged, or for another host.
@@ -205,7 +209,10 @@ class LocalNode:
     async def roll_back(self, sandbox_id: str, snapshot_id: str, *, must_wake: bool) -> None:
         sandbox = self._find(sandbox_id)
         manifest = await self._snapshots.verified(snapshot_id)
+        folder, verifier = self._snapshots.folder(snapshot_id), self._launcher.verifier
+        await verifier.check_bootable(folder, manifest.record)
         if must_wake and manifest.has_memory:
+            await verifier.check_wakeable(folder, manifest.record)
             manifest.check_restorable(self._equipment.runtime.compatibility)
         record = await self._snapshots.prepare(snapshot_id, sandbox.directory)
         await sandbox.let_go(ConflictError("the sandbox was rolled back", reason="rolled_back"))

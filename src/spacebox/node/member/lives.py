@@ -14,6 +14,7 @@ from spacebox.model.errors import OutageError
 from spacebox.model.rules import Grant
 from spacebox.model.values import Boot, SandboxSpec, SnapshotInfo
 from spacebox.node.local import LocalNode
+from spacebox.node.member import repairs
 from spacebox.node.member.depot import Depot
 from spacebox.node.member.generations import Generations
 
@@ -162,10 +163,14 @@ class TicketedLifecycle:
         await self.turns.take(self.ticket, work)
 
     async def start(self, sandbox_id: str) -> Boot:
-        return await self._plainly(self.turns.node.start)
+        return await self._plainly(
+            lambda _: repairs.start(self.turns.node, self.turns.depot, self.ticket)
+        )
 
     async def restore(self, sandbox_id: str) -> Boot:
-        return await self._plainly(self.turns.node.restore)
+        return await self._plainly(
+            lambda _: repairs.restore(self.turns.node, self.turns.depot, self.ticket)
+        )
 
     async def suspend(self, sandbox_id: str) -> None:
         await self._plainly(self.turns.node.suspend)

@@ -4,35 +4,63 @@ A file is replaced only by one with the checksum that was recorded for it, so no
 """
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
 from spacebox.host import files
 from spacebox.model.cluster import Ticket
 from spacebox.model.errors import FailedPreconditionError, NotFoundError
+from spacebox.model.lifecycle import State
+from spacebox.model.values import Boot
 from spacebox.node.integrity import links
+from spacebox.node.local import LocalNode
 from spacebox.node.member.depot import Depot
 from spacebox.node.record import Record
-from spacebox.node.saved import SUSPENDED, Manifest
-from spacebox.vmm.runtime import DISK, MEMORY
+from spacebox.node.saved import SUSPENDED, Manifest, checksum
+from spacebox.vmm.runtime import DISK, MEMORY, PAGES
 
 
-async def repair(depot: Depot, ticket: Ticket) -> None:
+async def restore(node: LocalNode, depot: Depot, ticket: Ticket) -> Boot:
+    return await _repairing(node.restore, depot, ticket)
+
+
+async def start(node: LocalNode, depot: Depot, ticket: Ticket) -> Boot:
+    """The node alone would give up damaged memory, of which storage has a sound copy."""
+    if (report := await node.report(ticket.spec.id)) and report.state is State.SUSPENDED:
+        with suppress(FailedPreconditionError):
+            return await restore(node, depot, ticket)
+    return await _repairing(node.start, depot, ticket)
+
+
+async def _repairing(
+    method: Callable[[str], Awaitable[Boot]], depot: Depot, ticket: Ticket
+) -> Boot:
+    try:
+        return await method(ticket.spec.id)
+    except FailedPreconditionError as error:
+        if error.details.get("reason") not in links.DAMAGE_REASONS:
+            raise
+    await _repair(depot, ticket)
+    return await method(ticket.spec.id)
+
+
+async def _repair(depot: Depot, ticket: Ticket) -> None:
     """As far as it can. The sandbox has no VM."""
     spec = ticket.spec
     if (record := Record.read(directory := depot.paths.sandboxes / spec.id)) is None:
         return
-    linked = {name: checksum for name, checksum in record.checksums.items() if name != MEMORY}
+    linked = links.only(record.checksums, record.checksums.keys() - {MEMORY})
     if ticket.durable_id:
         with suppress(NotFoundError, FailedPreconditionError):
             async with depot.holding(ticket.durable_id):
                 folder = depot.paths.snapshots / ticket.durable_id
                 stored = Manifest.read(folder)
                 checksums = stored.record.checksums | stored.checksums
-                copies = [(checksum, folder / name) for name, checksum in checksums.items()]
+                copies = [(checksums[name], folder / name) for name in checksums]
                 await links.repair(directory, linked, copies)
                 if record.state == "suspended":
-                    await _repair_memory(directory, copies)
+                    await _repair_memory(directory, folder, copies)
         return
     for key in filter(None, [spec.release, *(each.key for each in record.boot.datasets)]):
         with suppress(NotFoundError, FailedPreconditionError):
@@ -42,7 +70,7 @@ async def repair(depot: Depot, ticket: Ticket) -> None:
                 )
 
 
-async def _repair_memory(directory: Path, copies: links.Copies) -> None:
+async def _repair_memory(directory: Path, stored: Path, copies: links.Copies) -> None:
     def link_disk() -> None:
         if not (folder / DISK).samefile(directory / DISK):
             files.unlink(incoming := directory / f"{DISK}.incoming")
@@ -51,5 +79,13 @@ async def _repair_memory(directory: Path, copies: links.Copies) -> None:
             files.sync(directory)
 
     folder = directory / SUSPENDED
-    if not await links.repair(folder, Manifest.read(folder).checksums, copies):
+    try:
+        manifest = Manifest.read(folder)
+    except FailedPreconditionError:  # Storage's is for the same instant if these are the same.
+        manifest = Manifest.read(stored)
+        for name in (DISK, PAGES):
+            if await asyncio.to_thread(checksum, folder / name) != manifest.checksums.get(name):
+                return
+        await asyncio.to_thread(manifest.write, folder)
+    if not await links.repair(folder, manifest.checksums, copies):
         await asyncio.to_thread(link_disk)
