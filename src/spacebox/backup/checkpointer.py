@@ -19,6 +19,7 @@ from pydantic import BaseModel
 from spacebox.client import local
 from spacebox.control.services import Services
 from spacebox.host import files, sockets
+from spacebox.host.disk import space
 from spacebox.model.errors import HostError, NotFoundError, SpaceboxError
 from spacebox.model.ids import check_id, new_id
 from spacebox.model.lifecycle import State
@@ -107,9 +108,10 @@ async def _take_without_server(
         with files.locked(paths.server_lock):
             if (record := Record.read(directory := paths.sandboxes / sandbox_id)) is None:
                 raise NotFoundError("this host has no disk for the sandbox", resource="sandbox")
-            snapshots = Snapshots(paths.snapshots, settings.min_free_disk_mib * MIB)
-            async with _adopted(directory, record, settings) as sandbox:
-                await snapshots.take(sandbox, snapshot_id, shared=False, memory=True)
+            snapshots = Snapshots(paths.snapshots)
+            with space.keeping_free([directory, paths.snapshots], settings.min_free_disk_mib * MIB):
+                async with _adopted(directory, record, settings) as sandbox:
+                    await snapshots.take(sandbox, snapshot_id, shared=False, memory=True)
 
 
 @asynccontextmanager

@@ -40,7 +40,7 @@ class _Outcome:
 
 async def settle(paths: Paths, index: Index) -> list[str]:
     """Returns warnings."""
-    outcomes, warnings, shelf = {}, [], Snapshots(paths.snapshots, reserve_bytes=0)
+    outcomes, warnings, shelf = {}, [], Snapshots(paths.snapshots)
     paths.sandboxes.mkdir(mode=0o700, exist_ok=True)
     for fate in index.sandboxes:
         try:

@@ -25,6 +25,7 @@ from spacebox.client.local import LocalServer
 from spacebox.control.keys import DEFAULT_ORGANIZATION
 from spacebox.control.services import Services, open_services
 from spacebox.host import files, systemd
+from spacebox.host.disk import spare
 from spacebox.model.errors import HostError, UnauthorizedError
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
@@ -47,7 +48,7 @@ def serve(paths: Paths, settings: Settings, *, on_demand: bool) -> None:
     identity = tls.load(settings)
     with listen(settings) as listener:
         equipment = starting.equip(paths, settings, for_others=not settings.listens_on_loopback)
-        with Database.open(settings.database_url or paths.database) as database:
+        with Database.open(settings.database_url or paths.database, spare.with_room) as database:
             uvloop.run(_serve(paths, settings, equipment, database, listener, identity, on_demand))
 
 

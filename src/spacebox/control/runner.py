@@ -24,7 +24,7 @@ from spacebox.control.hosting import Hosting, make_room
 from spacebox.control.policies import Policies
 from spacebox.control.waiting import ROOM
 from spacebox.model import lifecycle
-from spacebox.model.errors import NotFoundError, OutageError, SpaceboxError
+from spacebox.model.errors import CapacityError, NotFoundError, OutageError, SpaceboxError
 from spacebox.model.lifecycle import Action, State, Step
 from spacebox.model.node import Node
 from spacebox.model.records import Operation, Sandbox
@@ -103,7 +103,8 @@ class Runner:
                 log.warning(
                     "stopping a sandbox that the database does not know", sandbox_id=sandbox_id
                 )
-                await self._node.stop(sandbox_id, flush=True)
+                with suppress(CapacityError):  # It is paused, and its writes wait for room.
+                    await self._node.stop(sandbox_id, flush=True)
         for report in reports.values():
             if report.state not in lifecycle.WITHOUT_VM:
                 await self._policies.enforce(report.id)
@@ -184,6 +185,8 @@ class Runner:
             if sandbox and "trigger" in operation.arguments:
                 halts.check_still_wanted(operation, self._activity.up_to_date(sandbox))
             step = lifecycle.step(operation.action, state)
+            if step is None and operation.action is Action.PAUSE and sandbox and sandbox.failure:
+                step = lifecycle.PAUSE  # It was paused for room, and must not resume by itself now.
             if sandbox:
                 halts.note(tx, operation, sandbox)
             if sandbox and sandbox.where.displaced and step not in _WAKING:

@@ -29,7 +29,7 @@ FOR_BACKUP = "backup"
 
 
 class Snapshots:
-    def __init__(self, directory: Path, reserve_bytes: int = 0) -> None:
+    def __init__(self, directory: Path) -> None:
         self._directory = directory
         # Few at a time, so that threads and the disk are left for other sandboxes.
         self._turns = asyncio.Semaphore(_COPIES_AT_ONCE)

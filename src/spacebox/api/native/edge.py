@@ -19,6 +19,7 @@ from spacebox.control.access import PREFERS_WAKE
 from spacebox.control.keys import Keys
 from spacebox.control.revocations import KeyRevokedError
 from spacebox.model.audit import ACTOR, Actor, ActorKind
+from spacebox.model.disk import MAY_USE_LAST_ROOM
 from spacebox.model.errors import (
     SessionEndedError,
     SpaceboxError,
@@ -90,6 +91,7 @@ class Edge:
         request_id = offered if _REQUEST_ID.fullmatch(offered) else f"req_{uuid.uuid4()}"
         scope["state"] = {"request_id": request_id}
         _introduce(scope, request_id, headers.get("e2b-sandbox-id", ""))
+        MAY_USE_LAST_ROOM.set(scope["method"] == "DELETE")
         started = False
 
         async def send_with_headers(message: Message) -> None:
