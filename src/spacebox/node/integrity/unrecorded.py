@@ -24,7 +24,7 @@ _LOST = f"{hashing.SHA256}unknown"
 
 def record_home(paths: Paths) -> None:
     """Blocks, before any sandbox is adopted. What is damaged is reported by whoever uses it."""
-    for folder in paths.templates.glob("[!.]*"):
+    for folder in (*paths.templates.glob("[!.]*"), *paths.home.glob("images/[!.]*")):
         with suppress(folders.DamagedError, OSError):
             folders.expected(folder)
     for directory in paths.sandboxes.glob("sbx_*"):
