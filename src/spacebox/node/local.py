@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
+import structlog
+
 from spacebox.host import memory
 from spacebox.host.disk import space, spare
 from spacebox.host.jail import Jail
@@ -66,6 +68,8 @@ from spacebox.node.residents import Residents
 from spacebox.node.sandbox import HostedSandbox, Surroundings
 from spacebox.node.snapshots import Snapshots
 from spacebox.node.tallies import Tallies
+
+log = structlog.get_logger()
 
 
 def describe(equipment: Equipment, settings: Settings) -> NodeInfo:
@@ -176,7 +180,8 @@ class LocalNode:
             await self._launcher.verifier.check_bootable(sandbox.directory, sandbox.record)
             try:
                 return await self.restore(sandbox_id)
-            except FailedPreconditionError:  # It is damaged, or for another host.
+            except FailedPreconditionError as error:  # It is damaged, or for another host.
+                log.warning("booting without its memory", sandbox_id=sandbox_id, why=error.message)
                 await sandbox.stop(flush=False)
         if sandbox.record.state != "live":
             await sandbox.let_go(not_running(sandbox_id, sandbox.state))
