@@ -205,7 +205,13 @@ class Launcher:
         with ExitStack() as on_failure:
             on_failure.callback(warm.abandon)
             files.remove_tree(vm.directory)
-            warm.machine.jail.directory.rename(vm.directory)
+            try:
+                warm.machine.jail.directory.rename(vm.directory)
+            except OSError as error:  # As when the sandboxes have a filesystem of their own.
+                log.warning("a pooled VM could not be moved to the sandboxes", why=error.strerror)
+                await warm.machine.jail.destroy()
+                await asyncio.to_thread(files.remove_tree, warm.machine.jail.directory)
+                return None
             try:
                 if not current.items() <= warm.checksums.items():
                     raise VmError("its images have been replaced")
