@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-kvm test-firecracker test-slow test-cluster test-schema fuzz soak lint bench setup templates
+.PHONY: demo test test-kvm test-firecracker test-slow test-crashes test-cluster test-schema fuzz soak lint bench setup templates
 
 demo: setup
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,9 @@ test-firecracker: setup
 
 test-slow: templates
 	$(BIN)/pytest -m slow --numprocesses 2
+
+test-crashes: setup
+	$(BIN)/pytest -m crashes --numprocesses 2 tests/recovery
 
 test-cluster: setup
 	$(BIN)/pytest -m cluster --numprocesses 2 --dist loadfile tests/cluster

@@ -8,23 +8,27 @@ import inspect
 import itertools
 import os
 import signal
+from contextvars import ContextVar
 from pathlib import Path
 
-from spacebox.cli.main import main
+from spacebox.cli import main as cli
 from spacebox.host import files
 from spacebox.host.jail import Jail, Jailer
-from spacebox.node import saved
+from spacebox.node import pools, saved
 from spacebox.node.agent import Agent
 from spacebox.store import operations
 from spacebox.vmm.firecracker import FirecrackerMachine
 from spacebox.vmm.qemu import QemuMachine
+from tests.in_memory import host
+from tests.in_memory.runtime import InMemoryMachine, InMemoryRuntime
 
 ARMED = Path(os.environ["SPACEBOX_HOME"], "crash-at")
 steps = itertools.count()
+counting = ContextVar("counting", default=True)
 
 
 def step():
-    if ARMED.exists() and next(steps) >= int(ARMED.read_text()):
+    if counting.get() and ARMED.exists() and next(steps) >= int(ARMED.read_text()):
         ARMED.unlink()
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -45,16 +49,37 @@ def watched(function):
     return awaited if inspect.iscoroutinefunction(function) else plain
 
 
-for owner, names in (
-    (operations, "claim succeed"),
-    (files, "write_atomic remove_tree"),
-    (saved, "store_memory seal"),
-    (Jailer, "start"),
-    (Jail, "destroy"),
-    (Agent, "freeze initialise"),
-    (QemuMachine, "pause resume capture"),
-    (FirecrackerMachine, "pause resume capture"),
-):
-    for name in names.split():
-        setattr(owner, name, watched(getattr(owner, name)))
-main()
+def uncounted(refill):
+    """The pool's work overlaps a request at no fixed point, so it would renumber the steps."""
+
+    async def in_the_background(pools):
+        counting.set(False)
+        await refill(pools)
+
+    return in_the_background
+
+
+def main():
+    if host.is_wanted():
+        host.install()
+    for owner, names in (
+        (operations, "claim succeed"),
+        (files, "write_atomic remove_tree"),
+        (saved, "store_memory seal"),
+        (Jailer, "start"),
+        (InMemoryRuntime, "spawn"),
+        (Jail, "destroy"),
+        (Agent, "freeze initialise"),
+        (QemuMachine, "pause resume capture"),
+        (FirecrackerMachine, "pause resume capture"),
+        (InMemoryMachine, "pause resume capture"),
+    ):
+        for name in names.split():
+            setattr(owner, name, watched(getattr(owner, name)))
+    pools.Pools._refill = uncounted(pools.Pools._refill)
+    pools._has_a_free_cpu = lambda: True
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,18 +1,17 @@
 """The server is killed at each step of an operation. Nothing is lost, and nothing is leaked."""
 
 import itertools
-import sys
 import uuid
 from contextlib import suppress
-from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.support import WAIT, eventually
 
-CRASHING = [sys.executable, str(Path(__file__).parent / "crashing.py")]
-VERBS = ("create", "suspend", "wake", "fork", "delete")
+CRASHING = "tests.recovery.crashing"
+VERBS = ("create", "create from the pool", "pause", "suspend", "wake", "fork", "delete")
+STATES = {"pause": "paused", "suspend": "suspended", "wake": "running"}
 KEEPER = 'echo unsynced > file; while read -r word; do all="$all$word"; echo $all; done'
 
 
@@ -36,15 +35,16 @@ def through_a_crash(home, step, method, route, **body):
 
 
 @pytest.mark.timeout(1200)
+@pytest.mark.parametrize("verb", VERBS)
 @pytest.mark.parametrize(
-    ("verb", "stride"),
+    "runtime",
     [
-        *((verb, 7) for verb in ("create", "suspend")),
-        *(pytest.param(verb, 1, marks=pytest.mark.slow) for verb in VERBS),
+        pytest.param("in-memory", marks=pytest.mark.in_memory),
+        pytest.param("real", marks=pytest.mark.crashes),
     ],
 )
-def test_a_kill_at_each_step(make_home, verb, stride):
-    home = make_home().start(CRASHING)
+def test_a_kill_at_each_step(make_home, runtime, verb):
+    home = make_home(warm_pool_size=int(verb == "create from the pool")).start(CRASHING)
     box = home.create()
     keeper = box.start(KEEPER, stdin=True)
 
@@ -57,12 +57,15 @@ def test_a_kill_at_each_step(make_home, verb, stride):
                 break
         assert (text.split()[-1], sandbox.files.read_text("file")) == (expected, "unsynced\n")
 
-    for number, step in enumerate(itertools.count(stride // 2, stride), 1):
+    for step in itertools.count():
+        number = step + 1
         route, made = f"/v1/sandboxes/{box.id}:{verb}", []
-        if verb == "create":
+        if verb.startswith("create"):
+            pooled = verb != "create" and eventually(home.settled_pool)[0].program
             reply, crashed = through_a_crash(home, step, "POST", "/v1/sandboxes", json={})
             made = [home.connect(reply["sandbox_id"])]
             assert made[0].run("uname -n").stdout[-13:-1] == made[0].id[-12:]
+            assert crashed or not pooled or home.jail(made[0].id).program == pooled
         elif verb == "delete":
             _, crashed = through_a_crash(home, step, "DELETE", f"/v1/sandboxes/{home.create().id}")
         elif verb == "fork":
@@ -73,7 +76,7 @@ def test_a_kill_at_each_step(make_home, verb, stride):
             if verb == "wake":
                 box.suspend()
             _, crashed = through_a_crash(home, step, "POST", route)
-            assert box.refresh().state == {"suspend": "suspended", "wake": "running"}[verb]
+            assert box.refresh().state == STATES[verb]
             box.wake()
         assert {each.id for each in home.sandboxes()} == {each.id for each in (box, *made)}
         check_alive(box, "x" * number)
@@ -81,7 +84,7 @@ def test_a_kill_at_each_step(make_home, verb, stride):
             each.delete()
         assert [path.name for path in home.paths.sandboxes.iterdir()] == [box.id]
         assert list(home.paths.snapshots.iterdir()) == []
-        eventually(lambda: home.jailed_programs() == 2)  # Its VMM, and the gateway.
+        eventually(lambda: home.jailed_programs() == 1 + (runtime == "real"))  # And the gateway.
         if not crashed:
             break
-    assert number > 1
+    assert step > 1
