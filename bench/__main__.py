@@ -12,7 +12,7 @@ from bench import report
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
 from spacebox.node.equipment import Workshop
-from tests.support import CACHE
+from tests.support import CACHE, Home
 
 PARTS = (
     *("commands", "transfers", "crowds", "startup", "lasting"),
@@ -26,6 +26,7 @@ options = parser.parse_args()
 if os.geteuid() != 0:
     sys.exit("The peers and the gateway run in network namespaces, so this needs root.")
 os.environ["SPACEBOX_RUNTIME"] = "qemu"  # The floor knows how to start only that bare.
+Home.default_settings = {"warm_pool_size": 0}  # The rows that measure a pool make their own.
 with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
     runtime = Workshop(Paths(Path(scratch), CACHE), Settings(runtime="qemu")).equip().runtime
 failed = []

@@ -15,6 +15,7 @@ from tests.support import Home, eventually  # noqa: E402
 
 # A shell's background job ignores Ctrl-C, and the programs that we test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+Home.forks = True
 
 
 def pytest_addoption(parser):
@@ -73,10 +74,10 @@ def in_memory(request):
 def server(request, in_memory):
     """The shared server. A test's sandboxes are deleted after it, and must leave no trace."""
     home = request.getfixturevalue("shared_in_memory_server" if in_memory else "shared_server")
-    before = len(home.descriptors())
+    before = home.descriptors()
     yield home
     home.delete_all_and_check(but=[home.resident.id])
-    eventually(lambda: len(home.descriptors()) <= before, 20)
+    eventually(lambda: home.descriptors() <= before, 20)
 
 
 @pytest.fixture

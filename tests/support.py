@@ -1,6 +1,7 @@
 """Real servers for the tests, and the check that they leave nothing behind."""
 
 import base64
+import functools
 import json
 import os
 import re
@@ -11,6 +12,7 @@ import sys
 import time
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import ClassVar
 
 import httpx
 
@@ -20,13 +22,15 @@ from spacebox.host import cgroups, programs
 from spacebox.host.jail import Jail
 from spacebox.host.processes import ProcessId
 from spacebox.model.paths import Paths
-from tests.forking import Forked
+from tests import forking
 
 REPOSITORY = Path(__file__).parent.parent
 CACHE = Paths.from_environment(os.environ).cache
 SPACEBOX = [sys.executable, "-m", "spacebox"]
+_MAIN = "spacebox.cli.main"
 # The settings that describe this host, rather than a server on it.
 HOST = re.compile(r"SPACEBOX_(RUNTIME|FIRECRACKER\w*|DEBIAN_SUITE|\w+_TIMEOUT_SECONDS)")
+_WARMING_SECONDS = 240
 WAIT = {"prefer": "wait=300"}
 EVENTS = {"accept": "text/event-stream"}
 
@@ -49,19 +53,29 @@ def installed(program, package):
 def environment(home, **settings):
     """Ours, without whatever points at the developer's own server."""
     env = {k: v for k, v in os.environ.items() if not k.startswith("SPACE") or HOST.fullmatch(k)}
-    settings = {"home": home, "cache": CACHE, "warm_pool_size": 0} | settings
+    settings = {"home": home, "cache": CACHE} | settings
     texts = {
         k: json.dumps(v) if isinstance(v, list | dict) else str(v) for k, v in settings.items()
     }
     return env | {f"SPACEBOX_{name.upper()}": text for name, text in texts.items()}
 
 
+@functools.cache
+def _public_roots():
+    """What httpx trusts by default. It would read them again for each client."""
+    return httpx.create_ssl_context(trust_env=False)
+
+
 class Home:
     """A spacebox home, with the CLI and a server of its own."""
 
+    # Whether those are forks, which start seconds sooner, where that makes no other difference.
+    forks = False
+    default_settings: ClassVar = {}
+
     def __init__(self, directory, **settings):
         self.paths = Paths(directory, CACHE)
-        self.env = environment(directory, **settings)
+        self.env = environment(directory, **self.default_settings | settings)
         self.process = None
         self.url = None
 
@@ -72,6 +86,8 @@ class Home:
         return result
 
     def run_cli(self, args, **options):
+        if self.forks and forking.can_fork(**options):
+            return forking.run(_MAIN, args, **options)
         options = {"stdin": subprocess.DEVNULL} | options if "input" not in options else options
         return subprocess.run([*SPACEBOX, *args], capture_output=True, **options)
 
@@ -79,20 +95,22 @@ class Home:
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE} | options
         return subprocess.Popen([*program, *args], **{"env": self.env} | options)
 
-    def start(self, program=SPACEBOX):
-        """A restarted server keeps its port, as an operator's would.
+    def serve(self, *args, env, program=None):
+        """`program` is a command, or the name of a module to run in a fork."""
+        program = program or (_MAIN if self.forks and forking.can_fork(env) else SPACEBOX)
+        with self.paths.server_log.open("ab") as log:
+            options = {"env": env, "stdout": log, "stderr": log}
+            if isinstance(program, str):
+                self.process = forking.Forked(program, ("serve", *args), **options)
+            else:
+                self.process = self.spawn("serve", *args, program=program, **options)
 
-        `program` is a command, or the name of a module to run in a fork, which is quicker.
-        """
+    def start(self, program=None):
+        """A restarted server keeps its port, as an operator's would."""
         listen = self.url.removeprefix("http://") if self.url else "127.0.0.1:0"
         listen = self.env.get("SPACEBOX_LISTEN", listen)
         self.paths.home.mkdir(exist_ok=True)
-        with self.paths.server_log.open("ab") as log:
-            args, output = ("serve", "--listen", listen), {"stdout": log, "stderr": log}
-            if isinstance(program, str):
-                self.process = Forked(program, args, env=self.env, **output)
-            else:
-                self.process = self.spawn(*args, program=program, **output)
+        self.serve("--listen", listen, env=self.env, program=program)
 
         def up():
             assert self.process.poll() is None, self.log
@@ -112,7 +130,8 @@ class Home:
 
     def http(self, token=None):
         headers = {"authorization": f"Bearer {token or self.token}"}
-        return httpx.Client(base_url=self.url, headers=headers, timeout=400, trust_env=False)
+        options = {"timeout": 400, "trust_env": False, "verify": _public_roots()}
+        return httpx.Client(base_url=self.url, headers=headers, **options)
 
     def create(self, **options):
         return Sandbox.create(url=self.url, token=self.token, **options)
@@ -135,10 +154,10 @@ class Home:
         return Jail.find(self.paths.gateway)
 
     def jailed_programs(self):
-        """From the host's side: each jail has a `tail` that writes to a file in the home."""
-        outputs = (
-            each for pid in os.listdir("/proc") if pid.isdigit() for each in open_files(pid, ["1"])
-        )
+        """From the host's side: each jail writes to a file in the home. The pool's don't count."""
+        pids = filter(str.isdigit, os.listdir("/proc"))
+        outputs = {each for pid in pids for each in open_files(pid, ["1"])}
+        outputs -= {str(place / "console.log") for place in self.paths.pool.glob("*")}
         return sum(f"{self.paths.home}/" in each and "console.log" in each for each in outputs)
 
     def query(self, sql, *parameters):
@@ -149,11 +168,44 @@ class Home:
         return list(self.paths.home.glob(f"{self.paths.database.name}*"))
 
     def descriptors(self):
-        """The server's, but for clients' connections and the shared bases that it caches."""
-        proc = Path(f"/proc/{self.process.pid}")
-        tcp = {f"socket:[{row.split()[9]}]" for row in lines(proc / "net/tcp")[1:]}
-        targets = open_files(self.process.pid)
-        return sorted(t for t in targets if t not in tcp and not t.startswith("/memfd:memory"))
+        """How many the server has, but for clients' connections, cached bases and the pool's."""
+
+        def count():
+            if (pooled := self.settled_pool()) is None:
+                return None
+            ignored = _sockets(self.process.pid, "tcp")
+            for program in filter(None, (jail.program for jail in pooled)):
+                ignored |= _sockets(program.pid, "tcp") | _sockets(program.pid, "udp")
+            kept = [each for each in open_files(self.process.pid) if each not in ignored]
+            links = len(pooled)  # One to each agent.
+            found = sum(not each.startswith("/memfd:memory") for each in kept) - links
+            return found if self.settled_pool() == pooled else None
+
+        return eventually(count, _WARMING_SECONDS)
+
+    def settled_pool(self):
+        """Its VMs, if the host has just those that the server offers. None while one warms."""
+        ready = sum(pool["ready_slots"] for pool in self._pools())
+        pooled = sorted(self.pooled, key=lambda jail: jail.directory)
+        return pooled if ready == len(pooled) == len(list(self.paths.pool.glob("*"))) else None
+
+    def _pools(self):
+        with self.http() as api:
+            return api.get("/admin/api/v1/warm-pools").raise_for_status().json()["data"]
+
+    def stray_children(self):
+        """The commands of the server's children that no jail on record accounts for."""
+        found = children(self.process.pid)
+        places = [*self.paths.sandboxes.glob("*"), *self.paths.pool.glob("*"), self.paths.gateway]
+        jails = filter(None, map(Jail.find, places))
+        known = {each for jail in jails for each in (jail.monitor, jail.console)}
+        commands = []
+        for child in set(found) - known:
+            with suppress(OSError):
+                commands.append(Path(f"/proc/{child.pid}/cmdline").read_bytes())
+        if plumbers := [each for each in commands if each.endswith(b"plumber.py\0")]:
+            commands.remove(plumbers[0])
+        return commands
 
     def delete_all_and_check(self, *, but=()):
         """Delete sandboxes through the API, and fail if any trace of one stays on the host."""
@@ -170,8 +222,11 @@ class Home:
         assert not [group for jail in jails for group in jail.groups if Path(group).exists()]
         # An adopted VM's processes are init's to reap, in its own time.
         eventually(lambda: not any(process.exists() for process in processes))
-        # Two for each jail, the gateway's included, and the plumber.
-        assert len(children(self.process.pid)) <= 2 * len(but) + 3 or self.pooled
+        # A pooled VM that is starting or ending is not on record for a moment.
+        deadline = time.monotonic() + 5
+        while strays := self.stray_children():
+            assert time.monotonic() < deadline, f"the server has stray children: {strays}"
+            time.sleep(0.02)
         self.check_no_traces(but)
 
     def check_no_traces(self, but=()):
@@ -190,6 +245,8 @@ class Home:
         eventually(
             lambda: not any(jail.monitor.exists() or jail.console.exists() for jail in jails)
         )
+        assert not [group for jail in jails for group in jail.groups if Path(group).exists()]
+        assert not list(self.paths.pool.glob("*"))
         if self.paths.database.exists():
             self.check_no_traces()
         assert "Traceback" not in self.log, self.log
@@ -211,6 +268,11 @@ def view_for_a_plain_user():
 
 def lines(path):
     return path.read_text().splitlines()
+
+
+def _sockets(pid, protocol):
+    """Those of its network namespace, as `open_files` names them."""
+    return {f"socket:[{row.split()[9]}]" for row in lines(Path(f"/proc/{pid}/net/{protocol}"))[1:]}
 
 
 def open_files(pid, numbers=None):

@@ -400,7 +400,8 @@ def test_an_organizations_datasets(capped, tenant):
 def test_warm_pools(api):
     *_, refused = (api.request(**pool(disk_mib=16 + number)) for number in range(101))
     assert (refused.status_code, "100 pools" in refused.text) == (412, True)
-    assert len(api.get("/admin/api/v1/warm-pools").json()["data"]) == 100
+    stored = api.get("/admin/api/v1/warm-pools").json()["data"]
+    assert len([each for each in stored if each["id"] != "default"]) == 100
 
 
 def test_an_organizations_snapshots(box):

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from spacebox import Pools
 from tests.lab.guest import Guest
 from tests.lab.world import ALLOWED, FORBIDDEN
@@ -49,8 +51,9 @@ def test_the_streams_follow_a_sandbox_until_it_is_deleted(api, fresh):
     assert resumed == seen[5]
 
 
+@pytest.mark.in_memory
 def test_pools_are_the_operators_and_follow_what_is_asked(make_home):
-    home = make_home().start()
+    home = make_home(warm_pool_size=0).start()
     where = {"url": home.url, "token": home.token}
     pool = Pools.set(2, **where)
     eventually(lambda: Pools.list(**where)[0].ready_slots == 2, 200)

@@ -44,8 +44,7 @@ class Member(Home):
     def launch(self):
         self.paths.home.mkdir(exist_ok=True, parents=True)
         env = {k: v for k, v in self.env.items() if not k.startswith("AWS_")} | self.role_env
-        with self.paths.server_log.open("ab") as log:
-            self.process = self.spawn("serve", "--role", self.role, env=env, stdout=log, stderr=log)
+        self.serve("--role", self.role, env=env)
         return self
 
     def answers(self):

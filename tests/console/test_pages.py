@@ -143,7 +143,7 @@ def test_light_dark_and_narrow(chromium, server, api):
             "/templates": "seed",
             "/templates/seed": "No builds",
             "/templates/nothing": "no such template",
-            "/fleet": "No warm pools",
+            "/fleet": "seed",
             "/elsewhere": "No such page",
         }.items():
             go(page, place)

@@ -216,9 +216,9 @@ def test_a_pooled_vm_is_fresh_and_waits_at_no_cost(make_home):
 @pytest.mark.parametrize("has_died", [False, True])
 def test_a_create_gets_its_network_from_a_pooled_vm_or_despite_it(lab, lab_server, has_died):
     where = {"url": lab_server.url, "token": lab_server.token}
-    pool = Pools.set(1, **where)
+    pool = Pools.set(1, **where)  # In place of the default one, so that we know which is taken.
     try:
-        eventually(lambda: any(each.ready_slots for each in Pools.list(**where)), 280)
+        eventually(lambda: len(lab_server.settled_pool() or ()) == 1, 280)
         (waiting,) = lab_server.pooled
         vmm = waiting.program
         if has_died:
@@ -231,4 +231,3 @@ def test_a_create_gets_its_network_from_a_pooled_vm_or_despite_it(lab, lab_serve
             assert guest.get(f"https://{FORBIDDEN}").status == 403
     finally:
         Pools.delete(pool.id, **where)
-        eventually(lambda: not lab_server.pooled)

@@ -7,7 +7,7 @@ from spacebox.host import netns, requirements
 from spacebox.images import templates
 from spacebox.images.assets import Recipes
 from spacebox.model.paths import Paths
-from spacebox.node import local
+from spacebox.node import local, pools
 from spacebox.vmm.drivers import Drivers
 from tests.in_memory.runtime import NAME, InMemoryRuntime, link_program
 
@@ -20,6 +20,11 @@ def make_cache(directory):
     link_program(directory)
     (directory / _OWNER).write_text(str(os.getpid()))
     return directory
+
+
+def is_wanted():
+    """Whether this process was given a cache from `make_cache`."""
+    return (Paths.from_environment(os.environ).cache / _OWNER).exists()
 
 
 def install():
@@ -37,6 +42,7 @@ def install():
         (Drivers, "emulated", lambda *_: runtime),
         (Recipes, "_get", get),
         (local, "GatewayProcess", lambda *_: None),
+        (pools, "_has_a_free_cpu", lambda: True),
         (netns, "obstacle", lambda: None),
         (requirements, "jail_obstacle", lambda: None),
     ):

@@ -23,7 +23,7 @@ def test_it_wakes_after_the_cache_is_deleted_and_the_agent_changed(make_home, tm
             cache / shelf.name,
             copy_function=lambda *ends: files.link_or_copy(*map(Path, ends)),
         )
-    home = make_home(cache=cache).start()
+    home = make_home(cache=cache, warm_pool_size=0).start()  # A pool would build a new base.
     box = home.create()
     process = box.start(["cat"], stdin=True)
     tools = (home.paths.sandboxes / box.id / "tools").stat().st_ino

@@ -142,6 +142,7 @@ def main():
     leave_the_hosts_network()
     api.RETRY_SECONDS = _RETRY_SECONDS
     place = Path(tempfile.mkdtemp(prefix="soak-", dir="/var/tmp"))
+    Home.default_settings = {"warm_pool_size": 0}  # So that two footprints can be compared.
     home = Home(place, log_format="json", log_file_mib=4096).start()  # No 500 is rotated away.
     print("If it fails, the server's log stays in", home.paths.home, flush=True)
     try:

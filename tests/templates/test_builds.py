@@ -108,10 +108,10 @@ def test_a_service_is_started_once_and_keeps_no_sandbox_awake(shop):
     assert child.start_command == release.start_command
 
     pool = Pools.set(1, "service", **shop.where)
-    eventually(lambda: Pools.list(**shop.where)[0].ready_slots)
+    eventually(lambda: any(p.ready_slots for p in Pools.list(**shop.where) if p.id == pool.id))
     assert shop.create(template="service").files.read_text("/tmp/born") == born
     Pools.delete(pool.id, **shop.where)
-    eventually(lambda: not shop.pooled)
+    eventually(lambda: shop.settled_pool() is not None)
 
 
 def test_a_service_that_never_gets_ready_fails_the_build(shop):

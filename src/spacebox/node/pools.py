@@ -119,11 +119,10 @@ class Pools:
 
     def _may_warm(self, pool: _Pool) -> bool:
         now = time.monotonic()
-        runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
         return (
             not self._launching
             and now > max(self._launched_at + _TICK_SECONDS, pool.resting_until)
-            and runnable <= (os.cpu_count() or 1)  # We are one of them, so a CPU is free.
+            and _has_a_free_cpu()
             and memory.available_mib() > pool.spec.shape.memory_mib + _SPARE_MEMORY_MIB
             and not space.is_low(self._directory)
         )
@@ -152,6 +151,11 @@ class Pools:
             warm.abandon()
             with suppress(OSError):  # The next sweep tries again.
                 await residents.erase(warm.machine.jail.directory)
+
+
+def _has_a_free_cpu() -> bool:
+    runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
+    return runnable <= (os.cpu_count() or 1)  # We are one of them.
 
 
 async def sweep(directory: Path) -> None:
