@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from spacebox import NotRunningError
@@ -132,6 +133,14 @@ def test_terminals_watches_and_ports_wake_it(server, fresh):
         assert fresh.refresh().state == "running"
     put_to_sleep()
     assert visit(server, fresh.ports.open(8000, public=True).preview_url + "echo").is_success
+    with server.spawn("port", fresh.id, "0:8000") as forward:
+        try:
+            url = f"http://{forward.stdout.readline().split()[0].decode()}/echo"
+            assert httpx.get(url, trust_env=False, timeout=60).is_success
+            put_to_sleep()
+            assert httpx.get(url, trust_env=False, timeout=60).is_success
+        finally:
+            forward.terminate()
 
 
 def test_use_that_races_a_suspend_waits_and_wakes(server, api):

@@ -18,7 +18,8 @@ def test_hanging_up_interrupts_and_a_withdrawn_placeholder_goes(server, api):
 
 
 def test_only_a_call_keeps_a_sandbox_awake_and_the_next_wakes_it(server):
-    box = server.create(template=TEMPLATE, idle_timeout=2)
+    box = server.create(template=TEMPLATE)
+    box.set_timeout(2)
     assert box.run_code("import threading; kept = threading.Event().wait(5)").error is None
     eventually(lambda: box.refresh().state == "suspended")
     assert box.run_code("kept").text == "False"

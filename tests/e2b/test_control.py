@@ -1,6 +1,9 @@
 """A sandbox's life, its ports, and who may touch it, through E2B's own Python SDK."""
 
+import os
 import re
+import signal
+from datetime import datetime
 from types import SimpleNamespace
 
 import httpx
@@ -15,6 +18,7 @@ from e2b import (
     Volume,
 )
 
+from spacebox import NotRunningError
 from spacebox.api.e2b import app, errors
 from tests.sessions.helpers import serve, visit
 from tests.support import eventually
@@ -61,6 +65,47 @@ def test_a_timeout_pauses_and_traffic_resumes(create, server):
     info = sandbox.get_info()
     assert (info.end_at - info.started_at).total_seconds() == 300
     assert visit(server, f"http://{sandbox.get_host(49999)}/").status_code == 404
+
+
+def test_a_crashed_sandbox_is_deleted_at_its_timeout_or_else_listed(create, server):
+    doomed, kept = create(), create(lifecycle={"on_timeout": "pause"})
+    kept.commands.run("echo kept > file; sync")
+    doomed.set_timeout(3)
+    boxes = [server.connect(each.sandbox_id) for each in (doomed, kept)]
+    for box in boxes:
+        os.kill(server.jail(box.id).program.pid, signal.SIGKILL)
+    eventually(lambda: boxes[0].refresh().state == "failed")
+    eventually(lambda: boxes[0].id not in [each.id for each in server.sandboxes()])
+
+    paused = Sandbox.list(query=SandboxQuery(state=[SandboxState.PAUSED])).next_items()
+    assert [each.sandbox_id for each in paused] == [kept.sandbox_id]
+    with pytest.raises(SandboxNotFoundException):
+        kept.connect()
+    assert kept.connect(on_resume="reboot").files.read("file") == "kept\n"
+
+
+@pytest.mark.in_memory
+def test_a_pause_is_kept_for_ever_and_only_our_own_clients_wake_it(server):
+    with httpx.Client(base_url=server.url, headers={"x-api-key": server.token}) as api:
+        body = {"templateID": "seed", "allow_internet_access": False}
+        made = api.post("/sandboxes", json=body).json()
+        path, box = f"/sandboxes/{made['sandboxID']}", server.connect(made["sandboxID"])
+        api.post(f"{path}/connect", json={"autoPause": True}).raise_for_status()
+        api.post(f"{path}/timeout", json={"timeout": 0}).raise_for_status()
+        eventually(lambda: box.refresh().state == "suspended")
+        shown = api.get(path).json()
+        assert (shown["pausedRetentionSeconds"], shown["expiresAt"]) == (None, None)
+        guest = {"e2b-sandbox-id": made["sandboxID"], "x-access-token": made["envdAccessToken"]}
+        assert api.get("/files?path=/tmp", headers=guest).status_code == 502
+        assert box.run("true").exit_code == 0
+
+        api.post(f"{path}/timeout", json={"timeout": 0}).raise_for_status()
+        eventually(lambda: box.refresh().state == "suspended")
+        assert api.post(f"{path}/pause").status_code == 409
+        with pytest.raises(NotRunningError):
+            box.run("true")
+        api.put(f"{path}/paused-retention", json={"pausedRetentionSeconds": 600})
+        assert datetime.fromisoformat(api.get(path).json()["expiresAt"]) == box.refresh().expires_at
 
 
 def test_a_private_port_needs_the_traffic_token_and_the_guest_never_sees_it(create, server):

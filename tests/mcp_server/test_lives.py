@@ -12,6 +12,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 
 from spacebox import BuildError, Sandbox
 from spacebox.cli.mcp import keeper
+from tests.api.test_waking import idle_out
 from tests.mcp_server.helpers import made_by_mcp, over_stdio, spawned
 from tests.support import eventually
 
@@ -81,6 +82,16 @@ def test_a_given_sandbox_is_kept_with_its_own_snapshots(server, fresh):
         model.ok("snapshot", name="mine")
     assert fresh.refresh().state == "running"
     assert snapshots(server) == [own]
+
+
+@pytest.mark.in_memory
+def test_a_given_sandbox_is_woken_from_idleness_but_not_from_its_users_pause(server, fresh):
+    fresh.files.write("/tmp/a", "kept")
+    idle_out(fresh)
+    with over_stdio(server, "--sandbox", fresh.id) as model:
+        assert model.ok("read_file", path="/tmp/a") == "kept"
+        fresh.pause()
+        assert f"spacebox wake {fresh.id}" in model.error("read_file", path="/tmp/a")
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
@@ -316,6 +317,41 @@ def test_an_older_database_is_backed_up_and_then_brought_up_to_date(tmp_path):
         assert backup.execute(
             "SELECT version_num, name FROM alembic_version, api_keys"
         ).fetchall() == [("0001", "older")]
+
+
+def test_older_sandboxes_lose_the_default_expiry_and_learn_who_halted_them(location):
+    day, doomed = 86400, {"max_lifetime": 1, "max_lifetime_action": "delete"}
+    pausing = {"stages": [{"condition": "access_idle", "after": 9, "action": "pause"}]}
+    older = {
+        "idle": ("suspended", {"suspended_expiry": 30 * day}, "key:pause key:wake server:suspend"),
+        "own": ("suspended", {"suspended_expiry": 7 * day}, "key:pause server:suspend"),
+        "crashed": ("failed", doomed, "server:found"),
+        "staged": ("paused", {"idle": pausing}, "server:pause"),
+    }
+
+    def insert(table, row):
+        columns = [sa.column(name, table.c[name].type) for name in row]
+        tx.execute(sa.table(table.name, *columns).insert(), row)
+
+    url = f"sqlite:///{location}" if isinstance(location, Path) else location
+    url = url.replace("postgresql://", "postgresql+psycopg://")
+    with sa.create_engine(url, poolclass=sa.NullPool).begin() as tx:
+        migrate(tx, "0008")
+        insert(tables.organizations, {"id": "o", "name": "o", "created_at": 1})
+        row = dict.fromkeys(("vcpu", "memory_mib", "disk_mib", "created_at", "updated_at"), 1)
+        row |= {"requested": {}, "env": {}, "labels": {}, "template": "seed"}
+        row |= {"hardware_only": False, "ephemeral": False, "organization_id": "o"}
+        for name, (state, lifetime, trail) in older.items():
+            insert(tables.sandboxes, row | {"id": name, "state": state, "lifetime": lifetime})
+            for index, (actor, verb) in enumerate(each.split(":") for each in trail.split()):
+                event = {"id": f"{name}{index}", "organization_id": "o", "sandbox_id": name}
+                event |= {"time": 1, "action": f"sandbox.{verb}", "actor": actor, "details": {}}
+                insert(tables.audit_events, event)
+        migrate(tx)
+        found = [sandboxes.get(tx, name) for name in older]
+    assert [each.deletes_at for each in found] == [None, 7 * day, None, None]
+    assert [each.halted_by for each in found] == ["shutdown", "user", "shutdown", "shutdown"]
+    assert [each.lifetime.idle.has_wake_policy for each in found] == [False, False, False, True]
 
 
 def test_older_sessions_and_their_copies_in_snapshots_are_still_commands(tmp_path):
