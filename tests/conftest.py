@@ -24,6 +24,12 @@ def pytest_addoption(parser):
         "--remote-node", action="store_true", help="serve from a replica and a node, on PostgreSQL"
     )
     parser.addoption("--in-memory", action="store_true", help="as if each test had that marker")
+    parser.addoption("--no-warm-pool", action="store_true", help="unless a test asks for one")
+
+
+def pytest_configure(config):
+    if config.getoption("no_warm_pool"):
+        Home.default_settings = {"warm_pool_size": 0}
 
 
 @pytest.fixture(scope="session")

@@ -67,6 +67,7 @@ def test_traffic_is_activity(lab, lab_server):
     assert len(lab.a.connections) == 25
 
 
+@pytest.mark.in_memory
 def test_stages_follow_one_another_and_only_a_command_wakes(server):
     box = server.create(auto_lifecycle=stages("pause", "suspend", wake=["command"]))
     reaches(box, "suspended")
@@ -91,6 +92,7 @@ def test_the_guests_own_activity_can_be_capped():
     assert schedule(Lifetime(policy), clocks, State.RUNNING) == [(115, Action.PAUSE)]
 
 
+@pytest.mark.in_memory
 def test_the_policy_can_be_turned_off_and_back(api, fresh):
     def patched(**change):
         reply = api.patch(
@@ -117,6 +119,7 @@ def test_a_bad_lifetime_is_refused(api, body, field):
     assert (response.status_code, detail(response, "field")) == (400, field)
 
 
+@pytest.mark.in_memory
 def test_periodic_snapshots_keep_the_newest_and_go_with_their_sandbox(server, fresh):
     kept = fresh.checkpoint("by hand")
     fresh.enable_snapshots(interval=1, keep=2)

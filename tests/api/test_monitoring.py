@@ -27,6 +27,7 @@ def test_stats_count_what_the_guest_did(lab_server):
     )
 
 
+@pytest.mark.in_memory
 def test_the_streams_follow_a_sandbox_until_it_is_deleted(api, fresh):
     route = f"/v1/sandboxes/{fresh.id}"
     with (
@@ -76,6 +77,7 @@ def test_pools_are_the_operators_and_follow_what_is_asked(make_home):
         assert tenant.get(POOLS).status_code == 403
 
 
+@pytest.mark.in_memory
 def test_a_snapshot_is_one_organizations(server, api, fresh):
     first, again = (
         api.post(

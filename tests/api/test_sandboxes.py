@@ -38,6 +38,7 @@ def test_a_create_as_a_space_client_makes_it(api):
     assert "SECRET" not in str(sandbox)
 
 
+@pytest.mark.in_memory
 def test_operation_events_as_a_stream_and_as_pages(api):
     path = f"/v1/operations/{api.post('/v1/sandboxes', json={}).json()['operation_id']}/events"
     with api.stream("GET", path, headers=EVENTS) as response:
@@ -51,6 +52,7 @@ def test_operation_events_as_a_stream_and_as_pages(api):
     assert second["next_cursor"] is None
 
 
+@pytest.mark.in_memory
 def test_one_key_makes_one_sandbox_even_concurrently_and_after_deletion(server, api):
     def create(name="same"):
         return api.post("/v1/sandboxes", json={"name": name}, headers={"idempotency-key": "k"})
@@ -67,6 +69,7 @@ def test_one_key_makes_one_sandbox_even_concurrently_and_after_deletion(server, 
     assert api.get(f"/v1/sandboxes/{sandbox_id}").status_code == 404
 
 
+@pytest.mark.in_memory
 def test_pages_run_newest_first(server, api, box):
     made = [server.create().id for _ in range(2)]
     page, seen = {"next_cursor": ""}, []
@@ -138,6 +141,7 @@ def test_the_smallest_sandbox_works(server):
     assert int(box.run("free -m").stdout.split()[7]) < 128
 
 
+@pytest.mark.in_memory
 def test_a_full_host_refuses_until_there_is_room(make_home):
     home = make_home(capacity_memory_mib=1000).start()
     with home.http() as api, ThreadPoolExecutor(4) as pool:
@@ -150,6 +154,7 @@ def test_a_full_host_refuses_until_there_is_room(make_home):
     assert home.create().info.state == "running"
 
 
+@pytest.mark.in_memory
 def test_a_full_disk_on_the_host_refuses(make_home):
     with pytest.raises(CapacityError, match="disk"):
         make_home(min_free_disk_mib=2**40).start().create()

@@ -40,6 +40,7 @@ def main(runtime, *arguments):
         if binary is None or Path(binary).read_bytes()[18:20] != ELF_X86_64:
             return "No x86_64 Firecracker to test: put one on PATH, or set X86_64_FIRECRACKER."
     options = ["-v", "--color=no", "-p", "no:cacheprovider", "--timeout=900"]
+    options.append("--no-warm-pool")  # Refilling it would take the one CPU from the tests.
     return host.run(shlex.join(["python3", *pytest, *options]), env | PATIENT, binary)
 
 

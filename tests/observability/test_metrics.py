@@ -13,6 +13,7 @@ def test_only_the_operator_may_read_them_unless_there_is_a_token(server, api, te
     assert [scrape(server.url, each).status_code for each in offers] == [401, 401, 403, 403, 200]
 
 
+@pytest.mark.in_memory
 def test_operations_and_capacity_are_measured(server):
     before = metrics(server)
     box = server.create(memory_mib=512)

@@ -56,6 +56,7 @@ def test_it_says_which_key_did_what_through_both_apis(server, tenant):
     assert events[6]["details"]["default_action"] == "deny"
 
 
+@pytest.mark.in_memory
 def test_what_happens_unasked_is_the_server_s(server, api):
     box = server.create()
     server.jail(box.id).program.send(signal.SIGKILL)
@@ -73,6 +74,7 @@ def test_what_happens_unasked_is_the_server_s(server, api):
     ]
 
 
+@pytest.mark.in_memory
 def test_administration_is_recorded_for_the_organization_that_it_changes(api, tenant):
     own = tenant.call("GET", f"{ADMIN}/keys")["data"][0]["id"]
     tenant.limit(sandboxes=5)
@@ -103,6 +105,7 @@ def test_administration_is_recorded_for_the_organization_that_it_changes(api, te
     assert trail(tenant.api, target=tenant.pool_id) == []
 
 
+@pytest.mark.in_memory
 def test_filters_and_pages(api, box, tenant):
     keys = [tenant.call("POST", f"{ADMIN}/keys", {})["id"] for _ in range(5)]
     everything = trail(tenant.api)
