@@ -9,8 +9,6 @@ from spacebox.host import files
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.lab.fixtures"]
 
-from tests.in_memory import host  # noqa: E402
-from tests.in_memory.home import InMemoryHome  # noqa: E402
 from tests.support import Home, eventually  # noqa: E402
 
 # A shell's background job ignores Ctrl-C, and the programs that we test would inherit that.
@@ -45,6 +43,9 @@ def new_home(request, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def new_in_memory_home(tmp_path_factory):
+    from tests.in_memory import host
+    from tests.in_memory.home import InMemoryHome
+
     return partial(InMemoryHome, host.make_cache(tmp_path_factory.mktemp("in-memory-cache")))
 
 
