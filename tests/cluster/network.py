@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from spacebox import Sandbox
 from tests.cluster.members import Backing, Node, Replica
-from tests.cluster.services import Postgres, Seaweed
+from tests.cluster.services import Postgres, Seaweed, _postgres_programs, _weed
 from tests.lab.namespaces import Namespace
 from tests.support import WAIT, eventually, installed
 
@@ -20,6 +20,7 @@ class Cluster:
 
     def __init__(self, directory):
         installed("ip", "iproute2")
+        _postgres_programs(), _weed()  # The hub has no route to the registries.
         self.hub, self._directory, self._places = Namespace(), directory, {}
         self.hub.ip("link add hub type bridge", f"address add {HUB}/24 dev hub", "link set hub up")
         self._stack = ExitStack()
