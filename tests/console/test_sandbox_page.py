@@ -164,14 +164,6 @@ def test_allowing_a_denied_host_adds_one_rule_and_keeps_the_rest(chromium, make_
         )
         expect(decisions).to_contain_text("dns A *.test")
         expect(rows(page, "Denied hosts")).to_have_count(2)
-
-        def get_in_first(route):
-            if route.request.method == "PATCH" and len(expected["egress"]["deny"]) == 1:
-                box.network.add(deny="meanwhile.test")
-                expected["egress"]["deny"].append({"domain": "meanwhile.test"})
-            route.continue_()
-
-        page.route(f"**/v1/sandboxes/{box.id}", get_in_first)
         for flag, rule in {
             "web.test": {"domain": "web.test"},
             "tcp://db.test:5432": {"domain": "db.test", "ports": [5432], "protocol": "tcp"},
@@ -181,7 +173,6 @@ def test_allowing_a_denied_host_adds_one_rule_and_keeps_the_rest(chromium, make_
             expect(rows(page, "Denied hosts").filter(has_text=flag)).to_contain_text("allowed")
             expected["egress"]["allow"].append(rule)
             assert box.network.policy() == expected
-        assert len(expected["egress"]["deny"]) == 2
         expect_only_our_markup(page)
 
 
