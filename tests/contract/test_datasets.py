@@ -24,6 +24,7 @@ def test_one_copy_serves_all_and_lasts_through_suspend_fork_and_boot(server, dat
     for name in ("a", "b", "deep/c"):
         (tmp_path / "set" / name).write_bytes(os.urandom(2**20))
     (tmp_path / "set/a").chmod(0o600)
+    (tmp_path / "set/.wh.a").write_text("in an image's layer, this would delete a")
     (tmp_path / "note.txt").write_text("old")
     datasets("upload")("big", tmp_path / "set")
     datasets("upload")("note", tmp_path / "note.txt")
@@ -36,7 +37,7 @@ def test_one_copy_serves_all_and_lasts_through_suspend_fork_and_boot(server, dat
     mounts = {"/data": "big", "/home/user/notes": "note"}
     box, second = server.create(datasets=mounts), server.create(datasets={"/data": "big"})
     assert (box.info.boot_mode, box.info.datasets) == ("snapshot", mounts)
-    assert reads(box, "a")
+    assert (reads(box, "a"), reads(box, ".wh.a")) == (True, True)
     copies = {
         (server.paths.sandboxes / each.id / "dataset0").stat().st_ino for each in (box, second)
     }

@@ -81,8 +81,6 @@ def _pack(source: Path, file: IO[bytes]) -> None:
 def _for_everyone(entry: "TarInfo") -> "TarInfo":
     if entry.isdev():
         raise InvalidRequestError(f"{entry.name} is a device or a pipe, which no dataset holds")
-    if entry.name.rpartition("/")[2].startswith(".wh."):  # The image's packer would drop it.
-        raise InvalidRequestError(f"{entry.name}: no name in a dataset may start with .wh.")
     entry.mode = 0o755 if entry.isdir() or entry.mode & 0o100 else 0o644
     entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
     return entry

@@ -49,6 +49,10 @@ class Converter:
         offered = {str(number): layer for number, layer in enumerate(layers)}
         await self._convert(self._job("layers", layers=len(layers)), base, offered, work, target)
 
+    async def from_plain_tar(self, tar: Path, work: Path, target: Path) -> None:
+        job = self._job("layers", layers=1, whiteouts=False)
+        await self._convert(job, None, {"0": tar}, work, target)
+
     async def from_archive(self, archive: Path, work: Path, target: Path) -> ImageConfig:
         offered = {flattener.ARCHIVE: archive}
         return await self._convert(self._job("archive"), None, offered, work, target)

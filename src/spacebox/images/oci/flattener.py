@@ -41,6 +41,8 @@ class Job:
     layers: int = 0
     # For "download": that of its manifest.
     digest: str = ""
+    # False for a plain tar, which is no image's layer.
+    whiteouts: bool = True
 
 
 class _Borrower:
@@ -65,7 +67,7 @@ class _Flattener:
         self._job = job
         self._budget = Budget(job.max_mib, job.max_entries)
         self._spool = Spool(SPOOL_FD)
-        self._tree = Tree(self._budget)
+        self._tree = Tree(self._budget, whiteouts=job.whiteouts)
 
     def run(self) -> ImageConfig:
         config, layers = self._find()

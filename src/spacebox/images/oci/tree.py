@@ -28,8 +28,10 @@ class _Node:
 
 
 class Tree:
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, *, whiteouts: bool = True) -> None:
+        """Without `whiteouts`, no name has a special meaning."""
         self._budget = budget
+        self._whiteouts = whiteouts
         self._layer = 0
         self._root = _Node(_IMPLIED_DIRECTORY, 0, {})
 
@@ -41,9 +43,11 @@ class Tree:
         if not (parts := entries.split(path)):
             return
         *parents, name = parts
-        if _WHITEOUT in path and any(each.startswith(_WHITEOUT) for each in parents):
+        if not self._whiteouts:
+            self._add(path, parents, name, inode)
+        elif _WHITEOUT in path and any(each.startswith(_WHITEOUT) for each in parents):
             return
-        if name == _OPAQUE:
+        elif name == _OPAQUE:
             self._hide_lower(self._directory_itself(path, parents))
         elif name.startswith(_RESERVED):
             return
@@ -52,10 +56,7 @@ class Tree:
         elif inode.kind == entries.CHARACTER and inode.device == (0, 0):  # Overlay's whiteout.
             self._white_out(path, parents, name)
         else:
-            entries.fit(path, inode)
-            if inode.kind == entries.HARD_LINK:
-                inode = self._linked(path, inode.link)
-            self._put(self._made(path, parents), name, inode)
+            self._add(path, parents, name, inode)
 
     def walk(self) -> Iterator[tuple[bytes, Inode]]:
         """In order of name, with each directory before what it holds."""
@@ -71,6 +72,12 @@ class Tree:
                     break
             else:
                 pending.pop()
+
+    def _add(self, path: bytes, parents: list[bytes], name: bytes, inode: Inode) -> None:
+        entries.fit(path, inode)
+        if inode.kind == entries.HARD_LINK:
+            inode = self._linked(path, inode.link)
+        self._put(self._made(path, parents), name, inode)
 
     def _put(self, directory: _Node, name: bytes, inode: Inode) -> _Node:
         assert directory.children is not None

@@ -83,7 +83,7 @@ class LocalBuilder:
             if not archive.stat().st_size:
                 raise InvalidRequestError("the body is empty; a dataset is sent as a tar")
             (work := directory / "work").mkdir()
-            await self._converter.flatten(None, [archive], work, image)
+            await self._converter.from_plain_tar(archive, work, image)
             if (size := image.stat().st_size) > datasets.MAX_BYTES:
                 raise InvalidRequestError(f"a dataset may hold {datasets.MAX_BYTES >> 30} GiB")
             await asyncio.to_thread(
