@@ -14,6 +14,7 @@ from e2b import (
     FileType,
     InvalidArgumentException,
     PtySize,
+    SandboxException,
     TimeoutException,
 )
 
@@ -97,6 +98,23 @@ def test_a_polled_watch_outlasts_a_pause(create):
         ("new", FilesystemEventType.WRITE, 1),
     ]
     watch.stop()
+
+
+def test_a_watch_that_may_have_missed_changes_says_so(create):
+    sandbox = create()
+    polled = sandbox.files.watch_dir("/tmp")
+    # Each open for writing is an event, and the two names keep them from being merged.
+    sandbox.commands.run("cd /tmp; for n in $(seq 9000); do echo > a; echo > b; done", timeout=0)
+    with pytest.raises(SandboxException, match="may have missed changes"):
+        list(iter(polled.get_new_events, []))
+
+    async def stream_through_a_snapshot():
+        theirs, ended = await AsyncSandbox.connect(sandbox.sandbox_id), asyncio.Queue()
+        await theirs.files.watch_dir("/tmp", lambda _: None, on_exit=ended.put_nowait)
+        await theirs.create_snapshot()
+        return await ended.get()
+
+    assert "may have missed changes" in str(asyncio.run(stream_through_a_snapshot()))
 
 
 def test_the_async_sdk_streams_a_watch(box):

@@ -63,6 +63,8 @@ class NewSandbox:
     lifetime: Callable[[Lifetime], Lifetime]
     snapshot_id: str | None = None
     ingress: Ingress | None = None
+    # If neither `network_policy`, nor its template or snapshot, gives one.
+    default_policy: NetworkPolicy | None = None
     # If a sandbox has its name already, that one is woken instead.
     reuse: bool = False
     # Their names, by where they are mounted.
@@ -123,7 +125,8 @@ class Creation:
             found = await self.service.database.read(releases.find, organization_id, new.template)
         template, release = found or (None, None)
         policy, lifetime = self._defaults_of(template)
-        policy, lifetime = new.network_policy or policy, new.lifetime(lifetime)
+        policy = new.network_policy or policy or new.default_policy
+        lifetime = new.lifetime(lifetime)
         built_in = self.service.node.info.built_in_templates.get(
             TemplateReference.parse(new.template).name
         )

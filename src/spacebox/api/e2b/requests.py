@@ -82,6 +82,12 @@ class Create(Sized, Retention):
         return self
 
     @property
+    def sets_egress(self) -> bool:
+        """The SDKs send `allow_internet_access: true` unasked, so that says nothing."""
+        given = (getattr(self.network, name, None) for name in Egress.model_fields)
+        return self.allow_internet_access is False or any(each is not None for each in given)
+
+    @property
     def resumes(self) -> bool:
         return bool(self.auto_resume and self.auto_resume.enabled)
 

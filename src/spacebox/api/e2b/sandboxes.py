@@ -17,6 +17,7 @@ from spacebox.api.e2b.errors import not_offered
 from spacebox.api.e2b.requests import DEFAULT_TIMEOUT
 from spacebox.api.native.context import Call, Context, to_time
 from spacebox.control.creation import NewSandbox
+from spacebox.model.builds import TemplateReference
 from spacebox.model.errors import (
     ConflictError,
     InvalidRequestError,
@@ -82,7 +83,8 @@ async def create(body: requests.Create, call: Context) -> Message:
         resources=body.resources,
         hardware_only=False,
         ephemeral=False,
-        network_policy=policy,
+        network_policy=policy if body.sets_egress else None,
+        default_policy=policy,
         lifetime=body.lifetime,
         snapshot_id=snapshot.id if snapshot else None,
         ingress=ingress,
@@ -157,14 +159,20 @@ async def list_sandboxes(
     since = (
         started_after.replace(tzinfo=started_after.tzinfo or UTC) if started_after else to_time(0)
     )
+    (name, _, tag), reference = (template or "").partition(":"), None
+    if tag:
+        with suppress(NotFoundError):
+            reference = TemplateReference.parse(await sources.reference_for(call, f"{name}:{tag}"))
     found, service = list[Message](), call.services.sandboxes
     while page := await service.page(call.organization_id, after, _SCAN, ascending=order == "asc"):
         after = page[-1].id
-        for view in (views.listed(call, each) for each in page):
+        for sandbox in page:
+            view = views.listed(call, sandbox)
             if (
                 view["state"] in states
                 and labels.items() <= view["metadata"].items()
-                and (template or "").partition(":")[0] in ("", view["templateID"])
+                and name in ("", view["templateID"])
+                and (not tag or TemplateReference.parse(sandbox.spec.template) == reference)
                 and view["startedAt"] >= since
             ):
                 if paged and len(found) == limit:

@@ -15,7 +15,7 @@ from spacebox.api.e2b.connect import Message
 from spacebox.api.e2b.filesystem import Located, entry_info, real_type
 from spacebox.api.e2b.guest import Camel, Guest, GuestCall, rpc_stream
 from spacebox.api.native import fields
-from spacebox.model.errors import ForbiddenError, InvalidRequestError, NotFoundError
+from spacebox.model.errors import ConflictError, ForbiddenError, InvalidRequestError, NotFoundError
 from spacebox.model.values import FileEvents, Watch
 
 router = APIRouter(prefix="/filesystem.Filesystem")
@@ -61,6 +61,12 @@ async def _prepare(guest: GuestCall, body: WatchDir) -> tuple[_Watcher, Watch]:
 
 
 async def _events(guest: GuestCall, watcher: _Watcher, batch: FileEvents) -> list[Message]:
+    if batch.lost:  # E2B's protocol has no event that says so.
+        raise ConflictError(
+            "the watch may have missed changes, because too many came at once or the sandbox was "
+            "paused or saved; list the directory, and watch it again",
+            reason="events_lost",
+        )
     events = []
     for path, kind in batch.events:
         name = posixpath.relpath(posixpath.join("/", path), posixpath.join("/", watcher.root))
