@@ -15,6 +15,7 @@ import pytest
 
 from spacebox.backup import archive, restoring
 from spacebox.host import files
+from spacebox.host.checksums import folders
 from spacebox.model.errors import HostError
 from spacebox.model.settings import Settings
 from spacebox.model.values import MIB
@@ -39,6 +40,7 @@ def home(tmp_path, empty_database):
     shutil.copy(empty_database, home)
     (home / RELEASE).mkdir(parents=True)
     (home / RELEASE / "template").write_bytes(os.urandom(10_000))
+    folders.record(home / RELEASE)
     (home / "secret-key").write_text("k" * 64)
     return home
 
@@ -71,6 +73,7 @@ def rewrite_index(file, change):
 
 def test_links_holes_modes_and_unknown_names_are_kept(home, tmp_path, new):
     (nested := home / "templates/set-1/parts/a").mkdir(parents=True)
+    (home / "templates/set-1" / folders.FILE).write_text("{}")
     content = os.urandom(MIB) + bytes(4 * MIB) + os.urandom(MIB + 5)
     with (nested / "image").open("wb") as image:
         image.seek(2**32 + 1)
@@ -173,6 +176,7 @@ def test_a_home_that_was_set_up_keeps_its_images_and_settings(home, tmp_path, ne
         for name in names:
             (where / "images" / name).mkdir(parents=True)
             (where / "images" / name / "kernel").write_text(where.name)
+            folders.record(where / "images" / name)
         (outside := tmp_path / f"{where.name}.toml").write_text(f"# {where.name}")
         (where / "spacebox.toml").symlink_to(outside)
     back_up(home, tmp_path / "backup")
@@ -227,6 +231,7 @@ def test_a_folder_that_changes_is_copied_again_and_one_that_goes_is_left_out(
     (going := home / "templates/going").mkdir()
     (going / "a").write_bytes(os.urandom(MIB))
     os.link(home / RELEASE / "template", going / "b")
+    folders.record(going)
     (home / RELEASE / "z").write_text("old")
     store = archive.Writer.store
 
@@ -298,7 +303,7 @@ def test_a_key_that_is_kept_elsewhere_stays_out_and_is_asked_for(home, tmp_path,
 @pytest.mark.slow
 def test_check_reads_all_and_writes_nothing(file, new):
     assert b"is undamaged" in Home(new).cli("restore", "--check", file).stderr
-    flip(file, 500)
+    flip(file, 5000)
     result = Home(new).cli("restore", "--check", file, check=False)
     assert (result.returncode, f"copy of {RELEASE}/template" in result.stderr.decode()) == (1, True)
     assert not new.exists()

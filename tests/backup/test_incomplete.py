@@ -1,5 +1,6 @@
 """A backup that lacks anything fails and replaces nothing, unless it is asked to."""
 
+import os
 import shutil
 from contextlib import contextmanager
 
@@ -31,6 +32,9 @@ def test_all_that_is_missing_or_damaged_is_named(server, file, twin, tmp_path):
     (tmp_path / "data").mkdir()
     Dataset.upload("vanished", tmp_path / "data", **where)
     [(key,)] = server.query("SELECT key FROM datasets WHERE name = 'vanished'")
+    Dataset.upload("spoilt", tmp_path / "data", **where)
+    [(spoilt,)] = server.query("SELECT key FROM datasets WHERE name = 'spoilt'")
+    flip(max((server.paths.templates / spoilt).iterdir(), key=os.path.getsize), 100)
     flip(server.paths.snapshots / damaged / "disk", 2048)
     shutil.rmtree(server.paths.snapshots / gone)
     file.write_bytes(EARLIER)
@@ -42,28 +46,36 @@ def test_all_that_is_missing_or_damaged_is_named(server, file, twin, tmp_path):
         refused = server.cli("backup", file, check=False)
         assert (refused.returncode, file.read_bytes()) == (1, EARLIER)
         allowed = server.cli("backup", "--allow-incomplete", file)
-    Dataset.delete("vanished", **where)
+    for name in ("vanished", "spoilt"):
+        Dataset.delete(name, **where)
 
     checked = twin.cli("restore", "--check", file)
     for result in (refused, allowed, checked):
         said = " ".join(result.stderr.decode().split())
         assert f"{box.id} (lost) had no record. The backup has only its snapshot {sound}" in said
-        assert f"snapshots/{damaged}: the snapshot is damaged: its file `disk`" in said
+        assert f"snapshots/{damaged}: its file `disk`" in said
         assert f"{gone} had no files" in said
         assert f"dataset vanished (templates/{key}) had no files" in said
+        assert f"templates/{spoilt} (dataset spoilt): its file" in said
         assert ("--allow-incomplete" if result is refused else "INCOMPLETE") in said
     restore(file, twin.paths.home)
     assert states(twin) == {box.id: "suspended", server.resident.id: "suspended"}
 
 
-def test_damaged_saved_memory_fails_it(server, fresh, file):
+@pytest.mark.in_memory
+@pytest.mark.parametrize("pattern", ["sandboxes/*/suspended/devices", "images/seed-*/template"])
+def test_damage_fails_it(server, fresh, file, tmp_path, pattern):
     fresh.suspend()
-    flip(server.paths.sandboxes / fresh.id / "suspended/pages", 5000)
-    with pytest.raises(HostError, match=f"sandboxes/{fresh.id}: .*`pages` does not match"):
-        back_up(server.paths.home, file)
+    [path] = server.paths.home.glob(pattern)
+    with moved_away(path, sound := tmp_path / "sound"):
+        shutil.copyfile(sound, path)  # The sound one has other names, in the cache too.
+        flip(path, 1)
+        with pytest.raises(HostError, match=f"{path.name}` does not match.*To repair it"):
+            back_up(server.paths.home, file)
     assert not file.exists()
 
 
+@pytest.mark.in_memory
 def test_a_key_that_does_not_open_env_or_secrets_is_noticed(server, file, tmp_path):
     box = server.create(env={"TOKEN": "hush"})
     box.stop()

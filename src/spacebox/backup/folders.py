@@ -15,7 +15,8 @@ from pydantic import ValidationError
 from spacebox.backup.archive import Identity, Writer, identity
 from spacebox.backup.index import Content
 from spacebox.host.jail import JAIL_RECORD, Jail
-from spacebox.model.errors import HostError, SpaceboxError
+from spacebox.model.errors import HostError
+from spacebox.node.integrity.scan import Damage
 from spacebox.node.record import Record
 from spacebox.node.sandbox import SHOULD_PAUSE, SHOULD_RUN
 from spacebox.node.saved import SUSPENDED
@@ -48,7 +49,7 @@ class Copy:
 
     directories: dict[str, int]
     files: dict[str, Content]
-    damage: str | None
+    damage: list[Damage]
 
 
 def copy(
@@ -56,12 +57,9 @@ def copy(
     folder: Path,
     name: str,
     look: Callable[[Path], Listing],
-    check: Callable[[Path], None],
+    check: Callable[[Path], list[Damage]],
 ) -> Copy:
-    """Store `folder` as `name`.
-
-    `look` lists what to copy, or raises NotCopiedError. `check` raises SpaceboxError for damage.
-    """
+    """Store `folder` as `name`. `look` lists what to copy, or raises NotCopiedError."""
     for _ in range(_ATTEMPTS):
         position = writer.position
         try:
@@ -71,7 +69,7 @@ def copy(
                 raise GoneError from None
             continue
         with suppress(FileNotFoundError, NotCopiedError):
-            found = _store(writer, folder, name, before, _damage(folder, check))
+            found = _store(writer, folder, name, before, check(folder))
             if _versions(look(folder)) == _versions(before):
                 return found
         writer.rewind(position)
@@ -106,15 +104,7 @@ def sandbox_at_rest(folder: Path) -> Listing:
     }
 
 
-def _damage(folder: Path, check: Callable[[Path], None]) -> str | None:
-    try:
-        check(folder)
-    except SpaceboxError as error:
-        return error.message
-    return None
-
-
-def _store(writer: Writer, folder: Path, top: str, listing: Listing, damage: str | None) -> Copy:
+def _store(writer: Writer, folder: Path, top: str, listing: Listing, damage: list[Damage]) -> Copy:
     found = Copy({}, {}, damage)
     for path, status in listing.items():
         name = str(top / path.relative_to(folder))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from spacebox.backup import checkpoints, damage, folders
+from spacebox.backup import checkpoints, folders
 from spacebox.backup.archive import Writer
 from spacebox.backup.folders import Copy, GoneError, Listing, NotAtRestError, NotCopiedError
 from spacebox.backup.index import EQUIPMENT, SANDBOXES, SNAPSHOTS, TEMPLATES
@@ -12,6 +12,7 @@ from spacebox.model.errors import HostError
 from spacebox.model.ids import new_id
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
+from spacebox.node.integrity.scan import Damage, Scanner
 from spacebox.store.survey import Survey
 
 _SHELVES = (TEMPLATES, *EQUIPMENT)
@@ -25,6 +26,7 @@ class Gathering:
         self._writer = writer
         self._paths = paths
         self._settings = settings
+        self._scanner = Scanner()
         self.held: dict[tuple[str, str], Copy] = {}
         # Why each sandbox or snapshot was not copied.
         self.missed: dict[str, str] = {}
@@ -36,7 +38,7 @@ class Gathering:
             for path in sorted((self._paths.home / shelf).glob("[!.]*")):
                 try:
                     with suppress(GoneError):
-                        self._add(shelf, path.name, folders.everything, damage.check_images)
+                        self._add(shelf, path.name, folders.everything)
                 except NotCopiedError as error:
                     raise HostError(f"{path} {error}, so it could not be copied") from None
         for ids, add in (
@@ -57,12 +59,12 @@ class Gathering:
             del self.held[tree, each]
 
     def _add_snapshot(self, snapshot_id: str) -> None:
-        self._add(SNAPSHOTS, snapshot_id, folders.everything, damage.check_snapshot)
+        self._add(SNAPSHOTS, snapshot_id, folders.everything)
 
     def _add_sandbox(self, sandbox_id: str) -> None:
         for attempts_left in reversed(range(_CHECKPOINT_ATTEMPTS)):
             with suppress(NotAtRestError):
-                self._add(SANDBOXES, sandbox_id, folders.sandbox_at_rest, damage.check_sandbox)
+                self._add(SANDBOXES, sandbox_id, folders.sandbox_at_rest)
                 return
             try:
                 self._add_checkpoint(sandbox_id)
@@ -75,17 +77,14 @@ class Gathering:
         snapshot_id = new_id("snap")
         name = f"{SNAPSHOTS}/{snapshot_id}"
         with checkpoints.taken(self._paths, self._settings, sandbox_id) as folder:
-            copy = folders.copy(
-                self._writer, folder, name, folders.everything, damage.check_snapshot
-            )
+            copy = folders.copy(self._writer, folder, name, folders.everything, self._check)
         self.held[SANDBOXES, sandbox_id] = copy
         self.checkpoints[sandbox_id] = snapshot_id
 
-    def _add(
-        self, tree: str, name: str, look: Callable[[Path], Listing], check: Callable[[Path], None]
-    ) -> None:
+    def _add(self, tree: str, name: str, look: Callable[[Path], Listing]) -> None:
         if (tree, name) not in self.held:
-            folder = self._paths.home / tree / name
-            self.held[tree, name] = folders.copy(
-                self._writer, folder, f"{tree}/{name}", look, check
-            )
+            folder, stored_as = self._paths.home / tree / name, f"{tree}/{name}"
+            self.held[tree, name] = folders.copy(self._writer, folder, stored_as, look, self._check)
+
+    def _check(self, folder: Path) -> list[Damage]:
+        return self._scanner.scan([folder])

@@ -127,9 +127,10 @@ def _problems(gathering: Gathering, copied: Survey, now: Survey) -> Iterator[str
     for each in sorted(copied.images.keys() & now.images.keys() - gathering.ids(TEMPLATES)):
         yield f"{copied.images[each]} ({TEMPLATES}/{each}) had no files, and is left out"
     for (tree, name), copy in gathering.held.items():
-        if copy.damage:
-            whose = f" ({copied.images[name]})" if name in copied.images else ""
-            yield f"{tree}/{name}{whose}: {copy.damage}"
+        whose = f" ({copied.images[name]})" if name in copied.images else ""
+        for damage in copy.damage:
+            fix = "" if name in gathering.checkpoints else f". To repair it: {damage.fix}"
+            yield f"{tree}/{name}{whose}: its file `{damage.name}` {damage.problem}{fix}"
 
 
 def _fates(gathering: Gathering, paths: Paths, copied: Survey, now: Survey) -> Iterator[Fate]:
