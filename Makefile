@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-kvm test-firecracker test-slow test-crashes test-cluster test-schema fuzz soak lint bench setup templates
+.PHONY: demo test test-kvm test-firecracker test-slow test-crashes test-upgrade test-cluster test-schema fuzz soak lint bench setup templates
 
 demo: setup
 	$(BIN)/python examples/demo.py
@@ -21,9 +21,13 @@ test-slow: templates
 test-crashes: setup
 	$(BIN)/pytest -m crashes --numprocesses 2 tests/recovery
 
+test-upgrade: templates
+	$(BIN)/pytest -m upgrade tests/upgrade
+
 test-cluster: setup
 	$(BIN)/pytest -m cluster --numprocesses 2 --dist loadfile tests/cluster
 	$(BIN)/pytest --remote-node --numprocesses 2 --dist loadfile tests/contract
+	$(BIN)/pytest -m cluster tests/upgrade
 	$(BIN)/pytest -m cluster tests/kubernetes
 
 test-schema: setup
