@@ -1,11 +1,13 @@
 """Who halted a sandbox, and what the server may therefore do to it unasked.
 
-An operation that no user asked for has a `trigger`: "timer", "use" or "drain".
+An operation that no user asked for has a `trigger`:
+"timer", "failed_suspend", "use" or "drain".
 """
 
 import time
 from dataclasses import replace
 
+from spacebox.model.disk import PAUSED_FOR_ROOM
 from spacebox.model.errors import ConflictError
 from spacebox.model.lifecycle import Action, State, not_running
 from spacebox.model.lifetime import schedule
@@ -19,7 +21,7 @@ _HALTING = (Action.PAUSE, Action.SUSPEND, Action.STOP, Action.KILL, Action.ROLLB
 
 def paused_by_host(sandbox: Sandbox) -> bool:
     """For lack of disk, which waking it would only make worse."""
-    return sandbox.state is State.PAUSED and sandbox.failure is not None
+    return sandbox.state is State.PAUSED and sandbox.failure == PAUSED_FOR_ROOM
 
 
 def check_still_wanted(operation: Operation, sandbox: Sandbox) -> None:
@@ -32,8 +34,7 @@ def check_still_wanted(operation: Operation, sandbox: Sandbox) -> None:
     elif trigger == "timer" and operation.attempt == 1:
         planned = schedule(sandbox.lifetime, sandbox.clocks, sandbox.state, sandbox.halted_by)
         due = {action for when, action in planned if when <= time.time()}
-        # A pause stands in for a suspend that has failed.
-        if operation.action not in due | ({Action.PAUSE} if Action.SUSPEND in due else set()):
+        if operation.action not in due:
             message = f"the sandbox was used or changed, so it is not time to {operation.action} it"
             raise ConflictError(message, reason=NOT_DUE)
 

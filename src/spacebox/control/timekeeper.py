@@ -127,7 +127,7 @@ class Timekeeper:
         if error and error["details"].get("reason") != NOT_DUE:
             watch.resting_until = time.time() + _RETRY_SECONDS
             if action is Action.SUSPEND:  # For lack of disk, as a rule. It must still not run on.
-                await service.act_unasked(sandbox, Action.PAUSE, "timer")
+                await service.act_unasked(sandbox, Action.PAUSE, "failed_suspend")
 
     async def _sample(self, sandbox: Sandbox, watch: _Watch) -> float:
         """Ask what the guest has been doing, if it is time to. Returns when to ask next."""

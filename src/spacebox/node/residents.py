@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from spacebox.host import files
 from spacebox.host.jail import Jail
-from spacebox.model.errors import SpaceboxError, UnavailableError
+from spacebox.model.errors import CapacityError, SpaceboxError, UnavailableError
 from spacebox.model.ids import is_id, new_uuid
 from spacebox.model.settings import Settings
 from spacebox.node import unfinished
@@ -64,7 +64,10 @@ async def suspend_all(directory: Path, settings: Settings, *, force: bool) -> li
                 problems.append(f"{sandbox.id} could not be suspended: {error}")
                 if force:
                     with suppress(OSError):
-                        await sandbox.stop(flush=True)
+                        try:
+                            await sandbox.stop(flush=True)
+                        except CapacityError:
+                            await sandbox.stop(flush=False)
 
     async with adopted(directory, settings, Network(None, None)) as (residents, _):
         live = [sandbox for sandbox in residents.values() if sandbox.record.state == "live"]

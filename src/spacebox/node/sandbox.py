@@ -14,6 +14,7 @@ from spacebox.host import files
 from spacebox.host.disk import space
 from spacebox.host.jail import Jail
 from spacebox.host.processes import boot_id
+from spacebox.model.disk import PAUSED_FOR_ROOM
 from spacebox.model.errors import CapacityError, LinkResetError, SpaceboxError, UnavailableError
 from spacebox.model.lifecycle import State, not_running
 from spacebox.model.settings import Settings
@@ -39,7 +40,6 @@ T = TypeVar("T")
 SHOULD_RUN, SHOULD_PAUSE = "should-run", "should-pause"
 # These tell the next server whether a VM that was paused for room is to resume by itself.
 _WAITS_FOR_ROOM, _STAYS_PAUSED = "waits-for-room", "stays-paused"
-_NO_ROOM = "the host's disk was nearly full or refused a write; it resumes once there is room"
 # A pause that comes this soon after a refused suspend stands in for it.
 _STAND_IN_SECONDS = 10
 # The guest's programs remember these, so they go wherever its memory goes.
@@ -87,7 +87,7 @@ class HostedSandbox:
     def _why(self) -> str | None:
         if self.state is not State.PAUSED:
             return self.record.failure
-        return _NO_ROOM if self.waits_for_room else self._paused_because
+        return PAUSED_FOR_ROOM if self.waits_for_room else self._paused_because
 
     def report(self) -> SandboxReport:
         return SandboxReport(self.id, self.state, self._why)
@@ -312,7 +312,7 @@ class HostedSandbox:
         await machine.pause()
         self.waits_for_room |= is_ours
         self._tether.note_paused(True)
-        log.warning("sandbox paused", sandbox_id=self.id, why=_NO_ROOM)
+        log.warning("sandbox paused", sandbox_id=self.id, why=PAUSED_FOR_ROOM)
         self._surroundings.changed.put_nowait(self.id)
 
     async def _resume(self) -> None:
