@@ -63,15 +63,17 @@ def test_all_that_is_missing_or_damaged_is_named(server, file, twin, tmp_path):
 
 
 @pytest.mark.in_memory
-@pytest.mark.parametrize("pattern", ["sandboxes/*/suspended/devices", "images/seed-*/template"])
-def test_damage_fails_it(server, fresh, file, tmp_path, pattern):
-    fresh.suspend()
-    [path] = server.paths.home.glob(pattern)
-    with moved_away(path, sound := tmp_path / "sound"):
-        shutil.copyfile(sound, path)  # The sound one has other names, in the cache too.
-        flip(path, 1)
-        with pytest.raises(HostError, match=f"{path.name}` does not match.*To repair it"):
-            back_up(server.paths.home, file)
+def test_damaged_memory_and_images_fail_it(make_home, file):
+    home = make_home().start()
+    home.create().suspend()
+    home.cli("down")  # A server would build the image again.
+    for pattern in ("sandboxes/*/suspended/devices", "images/seed-*/template"):
+        [path] = home.paths.home.glob(pattern)
+        with moved_away(path, sound := file.with_name("sound")):
+            shutil.copyfile(sound, path)  # The sound one has other names, in the cache too.
+            flip(path, 1)
+            with pytest.raises(HostError, match=f"{path.name}` does not match.*To repair it"):
+                back_up(home.paths.home, file)
     assert not file.exists()
 
 
