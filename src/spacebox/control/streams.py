@@ -79,7 +79,7 @@ class Attachment:
         while True:
             try:
                 asking = self.processes.output(self.session_id, self.reader, after)
-                return await self.referee.in_time(asking)
+                return (await self.referee.in_time(asking)).until_exit(after)
             except LinkResetError:
                 self.processes = await self.reconnect()
 

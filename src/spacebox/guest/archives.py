@@ -10,6 +10,7 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
 
+from . import trees
 from .requests import RefusalError
 from .transfers import Transfer
 
@@ -45,16 +46,18 @@ class _Piped(Transfer):
 
 
 class Packer(tarfile.TarFile):
-    """Keeps all that an image does: owners, hard links and extended attributes."""
+    shorten: trees.Shortener
 
-    def add_one(self, path: str, name: str) -> None:
-        if (member := self.gettarinfo(path, name)) is None:  # A socket.
+    def add_one(self, path: str, name: str, *, for_image: bool = True) -> None:
+        """An image keeps extended attributes, and its times are in whole seconds."""
+        if (member := self.gettarinfo(path := self.shorten(path), name)) is None:  # A socket.
             return
-        member.mtime = int(member.mtime)
-        with suppress(OSError):  # An image that has none at all refuses to list them.
-            for key in os.listxattr(path, follow_symlinks=False):
-                value = os.getxattr(path, key, follow_symlinks=False)
-                member.pax_headers = {**member.pax_headers, XATTR + key: os.fsdecode(value)}
+        if for_image:
+            member.mtime = int(member.mtime)
+            with suppress(OSError):  # An image that has none at all refuses to list them.
+                for key in os.listxattr(path, follow_symlinks=False):
+                    value = os.getxattr(path, key, follow_symlinks=False)
+                    member.pax_headers = {**member.pax_headers, XATTR + key: os.fsdecode(value)}
         if member.isreg():
             with open(path, "rb", buffering=0) as content:
                 self.addfile(member, content)
@@ -62,22 +65,21 @@ class Packer(tarfile.TarFile):
             self.addfile(member)
         vars(self)["members"].clear()  # It would remember them all.
 
-    def add_tree(self, path: str, name: str, leaving_out: Container[str]) -> None:
-        pending = [(path, name)]
-        while pending:
-            path, name = pending.pop()
-            if path not in leaving_out:
-                self.add_one(path, name)
-                if os.path.isdir(path) and not os.path.islink(path):
-                    children = sorted(os.listdir(path), reverse=True)
-                    pending += [(f"{path}/{each}", f"{name}/{each}") for each in children]
+    def add_tree(
+        self, top: str, name: str, leaving_out: Container[str] = (), *, for_image: bool = True
+    ) -> None:
+        for path in trees.walk(top, leaving_out):
+            self.add_one(path, name + path[len(top) :], for_image=for_image)
 
 
 class Packing(_Piped):
     def __init__(self, fill: Callable[[Packer], None]) -> None:
         def pack(pipe: BinaryIO) -> None:
             sizes: dict[str, Any] = {"bufsize": _BLOCK, "copybufsize": _BLOCK}
-            with Packer.open(fileobj=pipe, mode="w|", **sizes) as packer:
+            with (
+                Packer.open(fileobj=pipe, mode="w|", **sizes) as packer,
+                trees.Shortener() as packer.shorten,
+            ):
                 fill(packer)
 
         ours, theirs = os.pipe()
@@ -101,7 +103,7 @@ class Unpacking(_Piped):
     ) -> None:
         def unpack(pipe: BinaryIO) -> None:
             with extractor.open(fileobj=pipe, mode="r|*", bufsize=64 * 1024) as archive:
-                archive.extractall(path, members(archive))
+                archive.extract_tree(path, members(archive))
             while pipe.read(64 * 1024):  # The archive's padding.
                 pass
 
@@ -131,16 +133,14 @@ def download_directory(path: str) -> Packing:
 
     def fill(packer: Packer) -> None:
         for name in names:
-            packer.add(os.path.join(path, name), name)
+            packer.add_tree(os.path.join(path, name), name, for_image=False)
 
     return Packing(fill)
 
 
 def upload_directory(path: str) -> Unpacking:
-    os.makedirs(path, exist_ok=True)
-    return _LastingUnpacking(
-        Extractor, path, lambda archive: (checked(each, path) for each in archive)
-    )
+    trees.make_directories(path)
+    return _LastingUnpacking(Extractor, path, iter)
 
 
 class _StrictMember(tarfile.TarInfo):
@@ -162,25 +162,55 @@ class Extractor(tarfile.TarFile):
     def chown(self, *_: Any, **__: Any) -> None:
         """Files belong to the user who uploads them."""
 
+    def extract_tree(self, root: str, members: Iterator[tarfile.TarInfo]) -> None:
+        """As `extractall`, which recurses to make parents and needs paths to fit in PATH_MAX."""
+        directories, known_parent = [], None
+        with trees.Shortener() as shorten, trees.Shortener() as shorten_link:
+            for member in members:
+                _check_stays_inside(member)
+                path = os.path.join(root, member.name).rstrip("/")
+                parent, member.name = os.path.split(path)
+                if parent != known_parent and not _is_directory(parent, shorten):
+                    trees.make_directories(parent)
+                known_parent, target = parent, shorten(path)
+                if member.islnk():
+                    member.linkname = shorten_link(os.path.join(root, member.linkname))
+                # As tar does. Otherwise tarfile can't overwrite a link or a read-only file.
+                if not member.isdir() and (os.path.islink(target) or os.path.isfile(target)):
+                    os.unlink(target)
+                self.extract(member, os.path.dirname(target), set_attrs=not member.isdir())
+                if member.isdir():
+                    directories.append((path, member))
+            # Last, since a mode may forbid writing into it, and each write changes its time.
+            for path, member in sorted(directories, key=lambda each: each[0], reverse=True):
+                with suppress(tarfile.ExtractError):
+                    self.chown(member, target := shorten(path), False)
+                    self.utime(member, target)
+                    self.chmod(member, target)
 
-def _check_readable(directory: str) -> None:
+
+def _is_directory(path: str, shorten: trees.Shortener) -> bool:
+    try:
+        return os.path.isdir(shorten(path))
+    except FileNotFoundError:
+        return False
+
+
+def _check_readable(top: str) -> None:
     """Now, while the refusal can still name the file. Later it could only cut the stream."""
-    pending = [directory]
-    while pending:
-        with os.scandir(pending.pop()) as listing:
-            for item in listing:
-                if item.is_dir(follow_symlinks=False):
-                    pending.append(item.path)
-                elif item.is_file(follow_symlinks=False) and not os.access(item.path, os.R_OK):
-                    raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), item.path)
+    pending = [top]
+    with trees.Shortener() as shorten:
+        while pending:
+            with os.scandir(shorten(directory := pending.pop())) as listing:
+                for item in listing:
+                    trees.check_length(path := os.path.join(directory, item.name))
+                    if item.is_dir(follow_symlinks=False):
+                        pending.append(path)
+                    elif item.is_file(follow_symlinks=False) and not os.access(item.path, os.R_OK):
+                        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
 
 
-def checked(member: tarfile.TarInfo, root: str) -> tarfile.TarInfo:
+def _check_stays_inside(member: tarfile.TarInfo) -> None:
     for name in (member.name, member.linkname if member.islnk() else ""):
         if name.startswith("/") or ".." in name.split("/"):
             raise RefusalError("invalid_request", f"the archive's {name} leaves the directory")
-    # As tar does. Otherwise tarfile can't overwrite a link or a read-only file.
-    target = os.path.join(root, member.name)
-    if not member.isdir() and (os.path.islink(target) or os.path.isfile(target)):
-        os.unlink(target)
-    return member

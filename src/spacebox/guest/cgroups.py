@@ -65,6 +65,16 @@ class Group:
     def is_empty(self) -> bool:
         return b"populated 0" in _read(f"{self.path}/cgroup.events")
 
+    def is_asleep(self) -> bool:
+        """Whether no thread runs, waits for a CPU or waits for the disk. Frozen is not asleep."""
+        if b"frozen 1" in _read(f"{self.path}/cgroup.events"):
+            return False
+        for thread in _read(f"{self.path}/cgroup.threads").split():
+            with suppress(FileNotFoundError, ProcessLookupError):
+                if _read(f"/proc/{int(thread)}/stat").rpartition(b") ")[2][:1] in b"RD":
+                    return False
+        return True
+
 
 class Groups:
     """Hands out groups, and reuses them: making one costs as much as a small command."""

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from . import users
-from .archives import XATTR, Extractor, Packer, Unpacking, checked
+from . import trees, users
+from .archives import XATTR, Extractor, Packer, Unpacking
 from .requests import Header, RefusalError
 
 _KERNELS = frozenset({"/dev", "/proc", "/sys"})
@@ -79,7 +79,7 @@ def placing(dest: str, args: Header) -> Unpacking:
                 member.uid, member.gid = owner
             if args["mode"] is not None:
                 member.mode = args["mode"]
-            yield checked(member, "/")
+            yield member
 
     return Unpacking(_Placer, "/", members)
 
@@ -90,8 +90,7 @@ def _ids(owner: str) -> tuple[int, int]:
 
 
 def _make_directories(path: str, owner: tuple[int, int] | None) -> None:
-    if not os.path.isdir(path):
-        path = os.path.realpath(path)  # A link's missing target is made.
-        _make_directories(os.path.dirname(path), owner)
-        os.mkdir(path)
-        os.chown(path, *owner or (0, 0))
+    try:
+        trees.make_directories(path, owner or (0, 0))
+    except FileExistsError:  # A link's missing target is made.
+        trees.make_directories(os.path.realpath(path), owner or (0, 0))

@@ -7,7 +7,7 @@ import stat
 from contextlib import suppress
 from typing import Any
 
-from . import users
+from . import trees, users
 from .requests import Header, RefusalError
 
 MAX_ENTRIES = 10_000
@@ -16,36 +16,39 @@ _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlin
 
 
 def stat_path(path: str, args: Header) -> Header:
-    return _listing([_entry(os.path.normpath(path), os.lstat(path))], args)
+    return _listing([_entry(os.path.normpath(path), path)], args)
 
 
 def list_directory(path: str, args: Header) -> Header:
     entries: list[list[Any]] = []
-    pending = [(path, 1)]
-    while pending:
-        directory, depth = pending.pop()
-        try:
-            with os.scandir(directory) as listing:
-                for item in listing:
-                    if len(entries) == MAX_ENTRIES:
-                        message = f"the listing has more than {MAX_ENTRIES} entries"
-                        raise RefusalError("invalid_request", message, field="path")
-                    try:
-                        status = item.stat(follow_symlinks=False)
-                        entries.append(_entry(os.path.normpath(item.path), status))
-                    except FileNotFoundError:
-                        continue
-                    if depth < args["depth"] and stat.S_ISDIR(status.st_mode):
-                        pending.append((item.path, depth + 1))
-        except OSError:
-            if depth == 1:  # Further down, a closed directory is listed but not entered.
-                raise
+    # Each directory as it is opened, as it is shown, and its depth.
+    pending = [(path, os.path.normpath(path), 1)]
+    with trees.Shortener() as shorten:
+        while pending:
+            directory, shown, depth = pending.pop()
+            try:
+                with os.scandir(shorten(directory)) as listing:
+                    for item in listing:
+                        if len(entries) == MAX_ENTRIES:
+                            message = f"the listing has more than {MAX_ENTRIES} entries"
+                            raise RefusalError("invalid_request", message, field="path")
+                        try:
+                            entries.append(_entry(os.path.join(shown, item.name), item.path))
+                        except FileNotFoundError:
+                            continue
+                        if depth < args["depth"] and entries[-1][1] == "directory":
+                            below = os.path.join(directory, item.name)
+                            pending.append((below, entries[-1][0], depth + 1))
+            except OSError as error:
+                # Further down, a closed directory is listed but not entered.
+                if depth == 1 or error.errno == errno.ENAMETOOLONG:
+                    raise
     return _listing(sorted(entries), args)
 
 
 def make_directory(path: str, args: Header) -> None:
     if args["parents"]:
-        os.makedirs(path, exist_ok=True)
+        trees.make_directories(path)
     elif not os.path.isdir(path):
         os.mkdir(path)
 
@@ -59,7 +62,7 @@ def remove(path: str, args: Header) -> None:
     if not stat.S_ISDIR(mode):
         os.unlink(path)
     elif args["recursive"]:
-        shutil.rmtree(path)
+        trees.remove(path)
     else:
         os.rmdir(path)
 
@@ -68,7 +71,9 @@ def rename(path: str, args: Header) -> None:
     try:
         os.rename(path, args["to"])
     except OSError as error:
-        if error.errno == errno.EXDEV:
+        if error.errno == errno.EXDEV and stat.S_ISDIR(os.lstat(path).st_mode):
+            trees.move(path, args["to"])
+        elif error.errno == errno.EXDEV:
             shutil.move(path, args["to"])
         elif os.path.lexists(path):
             raise OSError(error.errno, error.strerror, f"{path} -> {args['to']}") from None
@@ -81,23 +86,26 @@ def _listing(entries: list[list[Any]], args: Header) -> Header:
         return {"entries": entries}
     owners, groups = users.names()
     details = []
-    for path, kind, _, _, _, uid, gid, _, _ in entries:
-        real, attributes = "", {}
-        with suppress(OSError):
-            if kind == "symlink":
-                real = os.path.realpath(path)
-                kind = _TYPES.get(stat.S_IFMT(os.stat(path).st_mode), "other")
-            for name in os.listxattr(path):
-                if name.startswith("user."):
-                    attributes[name] = os.getxattr(path, name).decode(errors="replace")
-        details.append(
-            [owners.get(uid, str(uid)), groups.get(gid, str(gid)), real, kind, attributes]
-        )
+    with trees.Shortener() as shorten:
+        for path, kind, _, _, _, uid, gid, _, _ in entries:
+            real, attributes = "", {}
+            with suppress(OSError):
+                short = shorten(path)
+                if kind == "symlink":
+                    real = os.path.realpath(path)
+                    kind = _TYPES.get(stat.S_IFMT(os.stat(short).st_mode), "other")
+                for name in os.listxattr(short):
+                    if name.startswith("user."):
+                        attributes[name] = os.getxattr(short, name).decode(errors="replace")
+            details.append(
+                [owners.get(uid, str(uid)), groups.get(gid, str(gid)), real, kind, attributes]
+            )
     return {"entries": entries, "details": details}
 
 
-def _entry(path: str, status: os.stat_result) -> list[Any]:
+def _entry(shown: str, path: str) -> list[Any]:
     """A list, not an object: ten thousand must fit in a frame."""
+    status = os.lstat(path)
     kind = _TYPES.get(stat.S_IFMT(status.st_mode), "other")
     target = None
     if kind == "symlink":
@@ -106,7 +114,7 @@ def _entry(path: str, status: os.stat_result) -> list[Any]:
         except PermissionError:
             target = ""
     return [
-        path,
+        shown,
         kind,
         status.st_size,
         stat.S_IMODE(status.st_mode),

@@ -6,6 +6,7 @@ import tarfile
 from contextlib import suppress
 from typing import NamedTuple
 
+from . import trees
 from .archives import Packer
 from .trust_paths import ANCHOR, JAVA_TRUSTSTORE
 
@@ -60,14 +61,15 @@ class Layers:
 
     def _scan(self) -> dict[str, _Entry]:
         found, pending = {}, [""]
-        while pending:
-            directory = pending.pop()
-            for item in list(os.scandir(self._upper + directory)):
-                if (path := f"{directory}/{item.name}") not in _NOT_KEPT:
-                    with suppress(FileNotFoundError):
-                        found[path] = entry = _describe(item)
-                        if entry.kind == stat.S_IFDIR:
-                            pending.append(path)
+        with trees.Shortener() as shorten:
+            while pending:
+                directory = pending.pop()
+                for item in list(os.scandir(shorten(self._upper + directory))):
+                    if (path := f"{directory}/{item.name}") not in _NOT_KEPT:
+                        with suppress(FileNotFoundError):
+                            found[path] = entry = _describe(item)
+                            if entry.kind == stat.S_IFDIR:
+                                pending.append(path)
         return found
 
 

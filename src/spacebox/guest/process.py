@@ -4,7 +4,9 @@ import fcntl
 import os
 import select
 import signal
+import termios
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from resource import struct_rusage
@@ -23,6 +25,9 @@ _TERMINAL_READ_BYTES = 4095
 _RETRY_SECONDS = 0.5
 _GATHER_SECONDS = 0.01
 _LINGER_SECONDS = 0.03
+# How long the exit waits for descendants that hold the pipes, and how often it looks at them.
+_DESCENDANTS_SECONDS = 2
+_IDLE_POLL_SECONDS = 0.01
 
 
 class Process:
@@ -58,6 +63,8 @@ class Process:
         self._blocked = False
         self._last_read = 0.0
         self._timed_out = False
+        self._reaped = False
+        self._forgotten = False
         self._deadline = loop.later(args["timeout"], self._time_out) if args["timeout"] else None
         self._lingering: Request | None = None
         self._meter = Meter(loop, group, args.get("limits"), self.kill)
@@ -82,7 +89,17 @@ class Process:
             "stdin_bytes": self.stdin.written,
             "last_seq": self.spool.last_seq,
             "exit": self.exit,
+            "seconds": self._meter.seconds(),
         }
+
+    @property
+    def has_writers(self) -> bool:
+        return bool(self._pipes)
+
+    def forget(self) -> None:
+        """Its pipes are still read, since closing them would kill background children."""
+        self._forgotten = True
+        self.spool.clear()
 
     def output(self, request: Request) -> None:
         if request.args["after"] == self.spool.last_seq and self.exit is None:
@@ -95,7 +112,7 @@ class Process:
             self._settle()
 
     def send_signal(self, number: int, *, group: bool) -> None:
-        if self.exit is None:
+        if self.exit is None and (group or not self._reaped):
             with suppress(ProcessLookupError):
                 os.kill(-self.pid if group else self.pid, number)
 
@@ -113,20 +130,59 @@ class Process:
             self.terminal.close()
             self.terminal = None
 
-    def finish(self, wait_status: int, usage: struct_rusage) -> None:
-        """All that the command wrote is in the pipes by now, so it is spooled before the exit."""
+    def finish(self, wait_status: int, usage: struct_rusage, done: Callable[[], None]) -> None:
+        """The first process has ended. `done` is called once the exit has been announced.
+
+        A descendant that holds the pipes may still be passing on its output, as `tee` does. So the
+        exit waits until they are closed, or all descendants are idle.
+        """
+        self._reaped = True
         self._loop.cancel(self._deadline)
-        self._meter.end_leftovers()
         self.stdin.close()
+        seconds, give_up_at = self._meter.seconds(), time.monotonic() + _DESCENDANTS_SECONDS
+
+        def end() -> None:
+            self._announce_exit(wait_status, usage, seconds)
+            done()
+
+        def poll(cpu_before: float) -> None:
+            try:
+                # One thread may wake another while we look, but not without using the CPU.
+                asleep = self.group.is_asleep()
+                cpu = self.group.cpu_seconds()
+                idle = asleep and cpu == cpu_before and not self._has_unread_output()
+            except OSError:  # Root has removed or hidden what we read.
+                cpu, idle = cpu_before, False
+            if idle or not self._pipes or time.monotonic() >= give_up_at:
+                self._drain()
+                end()
+            else:
+                self._loop.later(_IDLE_POLL_SECONDS, partial(poll, cpu))
+
+        self._drain()
+        if not self._pipes or (self.terminal and self.group.is_empty()):
+            end()
+        else:
+            self._answer_waiting()
+            self._settle()
+            poll(-1)
+
+    def _has_unread_output(self) -> bool:
+        return any(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)) != bytes(4) for fd in self._pipes)
+
+    def _drain(self) -> None:
         for fd in list(self._pipes):
             # Bounded, because a background child may keep the pipe filled for ever.
             budget = SEGMENT_BYTES if self.terminal else fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)
             while budget > 0 and (size := self._take(fd)):
                 budget -= size
+
+    def _announce_exit(self, wait_status: int, usage: struct_rusage, seconds: float) -> None:
+        self._meter.end_leftovers()
         self.hang_up()
         code = os.waitstatus_to_exitcode(wait_status)
         killed = self._timed_out and code == -signal.SIGKILL
-        used = self._meter.read(usage)
+        used = self._meter.read(usage, seconds)
         if limit := None if killed else self._meter.passed:
             code = -signal.SIGKILL  # The same, whether or not it ended before we could kill it.
         self.exit = {
@@ -137,6 +193,7 @@ class Process:
             "ended_at": time.time(),
             "limit": limit,
             "usage": used,
+            "last_seq": self.spool.last_seq,
         }
         self._answer_waiting()
         self._settle()
@@ -154,7 +211,7 @@ class Process:
         full = _TERMINAL_READ_BYTES if self.terminal else _READ_BYTES
         while budget > 0 and (size := self._take(fd)) >= full:
             budget -= size
-        if self.exit is None and fd in self._pipes:
+        if fd in self._pipes:
             self._answer_waiting()
             now = time.monotonic()
             # Waking for each small write of a busy command would cost more than the command does.
@@ -174,8 +231,7 @@ class Process:
             data = b""
         if not data:
             self._close_pipe(fd)
-        elif self.exit is None and (kept := self._meter.admit(data)):
-            # After the exit it is discarded: closing the pipe would kill background children.
+        elif not self._forgotten and (kept := self._meter.admit(data)):
             self.spool.append(self._pipes[fd], kept)
         return len(data)
 
@@ -189,7 +245,7 @@ class Process:
         """Read the pipes, unless told to `rest` a moment or the spool can't take more."""
         if self._lingering and not rest:
             self._answer_start(self._lingering)
-        self._blocked = not self.spool.settle() and self.exit is None
+        self._blocked = not self.spool.settle() and (self.exit is None or self.has_writers)
         if self._blocked:
             rest = _RETRY_SECONDS
         resting, self._resting = self._resting, None

@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from resource import struct_rusage
+from functools import partial
 
 from . import users
 from .cgroups import Group, Groups
@@ -35,7 +35,8 @@ class Processes:
         disk = os.fstatvfs(scratch)
         self._store = Store(scratch, disk.f_blocks * disk.f_frsize // 4, self._evict_finished)
         self._by_id: dict[str, Process] = {}
-        self._running: dict[int, Process] = {}
+        self._running: dict[str, Process] = {}
+        self._by_pid: dict[int, Process] = {}
         self._finished: list[Process] = []
         self._large: list[Process] = []
         self._tidying: Timer | None = None
@@ -168,7 +169,7 @@ class Processes:
             on_failure.pop_all()
         spool = Spool(self._store, self._output_cap, self._patience)
         process = Process(self._loop, args, user.uid, pid, group, spool, inlet, pipes, terminal)
-        self._by_id[process.id] = self._running[pid] = process
+        self._by_id[process.id] = self._running[process.id] = self._by_pid[pid] = process
         self._started += 1
         return process
 
@@ -189,13 +190,14 @@ class Processes:
         os.read(self._signals, 4096)
         with suppress(ChildProcessError):
             while (child := os.wait4(-1, os.WNOHANG))[0]:
-                if process := self._running.pop(child[0], None):
-                    self._retire(process, *child[1:])
+                if process := self._by_pid.pop(child[0], None):
+                    process.finish(*child[1:], partial(self._retire, process))
 
-    def _retire(self, process: Process, wait_status: int, usage: struct_rusage) -> None:
-        process.finish(wait_status, usage)
+    def _retire(self, process: Process) -> None:
+        del self._running[process.id]
         self._finished.append(process)
-        if process.spool.memory > _SMALL_OUTPUT_BYTES or process.spool.on_disk:
+        spool = process.spool
+        if spool.memory > _SMALL_OUTPUT_BYTES or spool.on_disk or process.has_writers:
             self._large.append(process)
         # A group's count of out-of-memory kills never resets.
         reusable = not (process.is_limited or process.group.ran_out_of_memory())
@@ -219,7 +221,8 @@ class Processes:
             len(self._finished) > MAX_FINISHED or _ended_at(self._finished[0]) < expired
         ):
             self._forget_oldest()
-        in_memory = [process.spool for process in self._large if process.spool.memory]
+        # Sealing one that is still written to would make a tiny file each time.
+        in_memory = [p.spool for p in self._large if p.spool.memory and not p.has_writers]
         for spool in in_memory:
             spool.seal()
             spool.settle()
@@ -231,7 +234,7 @@ class Processes:
 
     def _forget_oldest(self) -> None:
         process = self._finished.pop(0)
-        process.spool.clear()
+        process.forget()
         del self._by_id[process.id]
         if self._large and self._large[0] is process:
             del self._large[0]
@@ -241,7 +244,8 @@ class Processes:
             spool = process.spool
             if spool is not needy and spool.on_disk and not spool.has_readers():
                 spool.clear()
-                self._large.remove(process)
+                if not process.has_writers:
+                    self._large.remove(process)
                 return True
         return False
 

@@ -31,6 +31,8 @@ class Request:
         self.respond(refusal_for(error).header, b"")
 
 
+# The host cuts a long message, and the cause comes after the path.
+_PATH_SHOWN = 1000
 _OS_ERRORS = {
     errno.ENOENT: ("not_found", {"resource": "path"}),
     errno.EACCES: ("forbidden", {}),
@@ -53,6 +55,10 @@ def refusal_for(error: Exception) -> RefusalError:
     if isinstance(error, OSError) and error.errno:
         code, details = _OS_ERRORS.get(error.errno, ("invalid_request", {}))
         where = f"{error.filename}: " if isinstance(error.filename, str) else ""
+        if len(where) > _PATH_SHOWN:
+            where = f"{where[: _PATH_SHOWN // 2]}...{where[-_PATH_SHOWN // 2 :]}"
         return RefusalError(code, f"{where}{error.strerror}", **details)
+    if isinstance(error, RecursionError):  # In `glob` or `realpath`.
+        return RefusalError("invalid_request", "the path has too many links or wildcards")
     traceback.print_exception(error, file=sys.stderr)
     return RefusalError("internal", f"the guest agent failed: {error!r}")

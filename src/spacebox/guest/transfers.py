@@ -7,7 +7,7 @@ import stat
 import threading
 from contextlib import suppress
 
-from . import linux
+from . import linux, trees
 from .durability import sync_entry, sync_file
 from .requests import Header, RefusalError
 
@@ -148,7 +148,7 @@ def open_upload(path: str, args: Header, scratch: int) -> Transfer:
     path = os.path.realpath(path)
     directory = os.path.dirname(path)
     if args["parents"]:
-        os.makedirs(directory, exist_ok=True)
+        trees.make_directories(directory)
     try:
         # A rename asks only the directory, so the file's own permissions are checked here.
         os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY))

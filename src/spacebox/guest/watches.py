@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from . import linux, users, wire
+from . import linux, trees, users, wire
 from .loop import Loop, Timer, Work
-from .requests import Header, RefusalError, Request
+from .requests import Header, RefusalError, Request, refusal_for
 from .transfers import is_draft, replaces_a_file
 
 MAX_WATCHES = 64
@@ -123,21 +123,26 @@ class Tree:
 
     def _follow(self, top: str, *, announce: bool) -> None:
         pending = [top]
-        while pending:
-            directory = pending.pop()
-            try:
-                self._directories[linux.inotify_add(self.fd, directory, _MASK)] = directory
-                for item in list(os.scandir(directory)) if self._recursive else ():
-                    if announce:
-                        self._note(item.path, "created")
-                    if item.is_dir(follow_symlinks=False):
-                        pending.append(item.path)
-            except OSError as error:
-                if error.errno == errno.ENOSPC:
-                    message = "the tree has more directories than fs.inotify.max_user_watches"
-                    raise RefusalError("invalid_request", message, field="path") from None
-                if directory == top:
-                    raise
+        with trees.Shortener() as shorten:
+            while pending:
+                directory = pending.pop()
+                try:
+                    short = shorten(directory)
+                    self._directories[linux.inotify_add(self.fd, short, _MASK)] = directory
+                    for item in list(os.scandir(short)) if self._recursive else ():
+                        path = os.path.join(directory, item.name)
+                        if announce:
+                            self._note(path, "created")
+                        if item.is_dir(follow_symlinks=False):
+                            pending.append(path)
+                except OSError as error:
+                    if error.errno == errno.ENOSPC:
+                        message = "the tree has more directories than fs.inotify.max_user_watches"
+                        raise RefusalError("invalid_request", message, field="path") from None
+                    if error.errno == errno.ENAMETOOLONG:
+                        raise refusal_for(error) from None
+                    if directory == top:
+                        raise
 
     def _note(self, path: str, kind: str) -> None:
         if is_draft(path) or (self._is_file and path != self._path):

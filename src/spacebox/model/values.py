@@ -162,6 +162,8 @@ class Exit:
     limit: PassedLimit | None = None
     # None from an older agent, or if the host had to end the command.
     usage: CommandUsage | None = None
+    # That of the last chunk before it. None from an older agent, which keeps no later ones.
+    last_seq: int | None = None
 
     @property
     def reason(self) -> ExitReason:
@@ -198,6 +200,16 @@ class Output:
     next_seq: int
     last_seq: int
     exit: Exit | None
+
+    def up_to(self, seq: int) -> "Output":
+        chunks = [chunk for chunk in self.chunks if chunk.seq <= seq]
+        return Output(chunks, min(self.next_seq, seq + 1), min(self.last_seq, seq), self.exit)
+
+    def until_exit(self, after: int) -> "Output":
+        """Without what background children wrote later. `after` is the cursor that was asked."""
+        if self.exit is None or self.exit.last_seq is None:
+            return self
+        return self.up_to(max(after, self.exit.last_seq))
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ class _Exit(Reply):
     ended_at: Timestamp
     limit: PassedLimit | None = None
     usage: _Usage | None = None
+    last_seq: _Seq | None = None
 
 
 class _Status(Reply):
@@ -185,7 +186,7 @@ class GuestProcesses:
     async def follow(self, process_id: str, on_output: Sink) -> Exit:
         after = 0
         while True:
-            output = await self.output(process_id, "server", after)
+            output = (await self.output(process_id, "server", after)).until_exit(after)
             for chunk in output.chunks:
                 on_output(chunk.data)
             after = output.next_seq - 1
