@@ -94,12 +94,13 @@ def test_caps_on_connections_names_and_bandwidth(lab, make_lab_home):
         guest.connect(ALLOWED, 22).recv()
     with pytest.raises(ConnectionResetError):
         guest.connect(ALLOWED, 22).recv()
-    assert [guest.dig(f"{n}.example.com").rcode().name for n in range(6)] == ["NOERROR"] * 5 + [
-        "REFUSED"
-    ]
-    reasons = [event.reason for event in guest.box.network.events()]
-    assert {"too_many_connections", "too_many_names"} <= set(reasons)
+    assert "too_many_connections" in [event.reason for event in guest.box.network.events()]
     assert len(lab.a.connections) == 3
+
+    (forgotten,) = neighbour.resolve(ALLOWED)
+    later = {neighbour.resolve(f"{n}.example.com")[0] for n in range(8)}
+    assert len(later - {forgotten}) == 8
+    assert "look the name up again" in neighbour.sh(f"curl -sS http://{forgotten}").stdout
 
     client = Http2(neighbour.connect(ALLOWED, 80))
     streams = [client.open("/", ALLOWED, "POST", end=False) for _ in range(3)]

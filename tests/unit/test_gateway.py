@@ -6,7 +6,7 @@ import gzip
 import itertools
 import os
 import time
-from ipaddress import IPv4Network
+from ipaddress import IPv4Address, IPv4Network
 from types import SimpleNamespace
 
 import pytest
@@ -92,7 +92,34 @@ def test_a_stand_in_is_never_reassigned_even_after_a_torn_write_or_a_new_range(f
         "b.test",
         None,
     ]
-    assert reread.address_for("c.test", pool, 2) is None
+    assert reread.address_for("c.test", pool, 2) not in (first, second)
+
+
+def test_names_never_run_out_and_no_address_is_given_twice(fd):
+    pool, stand_ins, given = IPv4Network("198.18.0.0/20"), StandIns(fd), {}
+    favourite = stand_ins.address_for("favourite.test", pool, 4096)
+    for n in range(10_000):
+        if n % 3000 == 0:
+            stand_ins = StandIns(fd)
+        assert stand_ins.name_at(favourite) == "favourite.test"
+        given[stand_ins.address_for(f"{n}.test", pool, 4096)] = f"{n}.test"
+    assert len(given) == 10_000
+    assert [stand_ins.name_at(each) for each in given] == [None] * 5905 + [*given.values()][5905:]
+    assert all(stand_ins.was_given_out(IPv4Address(each), pool) for each in given)
+    assert not stand_ins.was_given_out(IPv4Address([*given][-1]) + 1, pool)
+    assert os.fstat(fd).st_size < 4096 * 300
+
+
+def test_a_full_file_of_the_first_release_keeps_its_names_and_takes_more(fd):
+    pool = IPv4Network("198.18.0.0/15")
+    old = {str(pool[n + 1]): f"{n}.test" for n in range(4096)}
+    os.write(fd, "".join(f"{address} {name}\n" for address, name in old.items()).encode())
+    longest = ".".join(["n" * 63] * 4)[:253]
+    new = StandIns(fd).address_for(longest, pool, 4096)
+    reread = StandIns(fd)
+    assert new not in old
+    assert [reread.name_at(each) for each in (*old, new)] == [*old.values(), longest]
+    assert reread.address_for("0.test", pool, 4096) == "198.18.0.1"
 
 
 def test_many_busy_tasks_get_no_more_of_the_loop_than_one():

@@ -6,6 +6,7 @@ import ssl
 import struct
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
+from ipaddress import IPv4Address
 
 from spacebox.gateway import decisions, lookups
 from spacebox.gateway.certificates import peek_server_name
@@ -90,6 +91,7 @@ class Flow:
 
     def _admit(self) -> tuple[Rule, Handling]:
         route, rules = self._route, (self._tenant.ruleset, self._tenant.operator)
+        self._check_address_is_current()
         rule, handling = decisions.admit(*rules, route.dialled)
         if self._proxy_terms != self._tenant.proxy_terms:
             raise DeniedError("revoked", "the sandbox's proxy has changed")
@@ -97,6 +99,18 @@ class Flow:
             rule, for_name = decisions.admit(*rules, route.claimed)
             handling = max(handling, for_name)
         return rule, handling
+
+    def _check_address_is_current(self) -> None:
+        """A synthetic address that still had a name was dialled as that name."""
+        address, operator = self._route.dialled.address, self._tenant.operator
+        if isinstance(address, IPv4Address) and self._tenant.stand_ins.was_given_out(
+            address, operator.synthetic_range
+        ):
+            message = (
+                f"{address} stood for a name that is no longer among the sandbox's latest "
+                f"{operator.max_names} (egress_max_names); look the name up again"
+            )
+            raise DeniedError("stale_address", message)
 
     async def _tunnel(self, handling: Handling) -> None:
         tenant, route = self._tenant, self._route

@@ -19,7 +19,7 @@ _PAYLOAD_BYTES = 1232
 _ONE_QUESTION = b"\0\1\0\0\0\0\0"
 # Under a restricting policy. A mail or database client finds its server by these.
 _STILL_FORWARDED = (RdataType.MX, RdataType.SRV, RdataType.TXT)
-# Denied names get an address too, so that the denial can be explained. They can't take them all.
+# Denied names get an address too, so that the denial can be explained. They push out no others.
 _DENIED_SHARE = 4
 
 
@@ -67,8 +67,8 @@ async def _decide(tenant: Tenant, question: dns.rrset.RRset, response: dns.messa
     except RefusalError as refusal:
         tenant.record_refusal(refusal, **where)
         denied = isinstance(refusal, DeniedError)
-        share = tenant.operator.max_names // _DENIED_SHARE
-        if not (denied and kind == RdataType.A and _stand_in(tenant, name, response, share)):
+        room = tenant.stand_ins.has_room_for(name, tenant.operator.max_names // _DENIED_SHARE)
+        if not (denied and kind == RdataType.A and room and _stand_in(tenant, name, response)):
             response.set_rcode(dns.rcode.REFUSED if denied else dns.rcode.SERVFAIL)
 
 
@@ -78,8 +78,8 @@ async def _answer(
     kind, operator, resolver = question.rdtype, tenant.operator, tenant.dialler.resolver
     restricting = tenant.ruleset.restricting
     if kind == RdataType.A and await _must_stand_in(tenant, name):
-        if not _stand_in(tenant, name, response, operator.max_names):
-            message = f"the sandbox has its limit of {operator.max_names} names (egress_max_names)"
+        if not _stand_in(tenant, name, response):
+            message = "the sandbox has used up its 134 million addresses; create a new one"
             raise DeniedError("too_many_names", message)
         return
     if kind in (RdataType.A, RdataType.AAAA) and name in operator.pins:
@@ -108,8 +108,9 @@ async def _must_stand_in(tenant: Tenant, name: str) -> bool:
         return False
 
 
-def _stand_in(tenant: Tenant, name: str, response: dns.message.Message, most: int) -> bool:
-    if address := tenant.stand_ins.address_for(name, tenant.operator.synthetic_range, most):
+def _stand_in(tenant: Tenant, name: str, response: dns.message.Message) -> bool:
+    operator = tenant.operator
+    if address := tenant.stand_ins.address_for(name, operator.synthetic_range, operator.max_names):
         owner = response.question[0].name
         response.answer.append(dns.rrset.from_text(owner, _TTL, "IN", "A", address))
     return bool(address)

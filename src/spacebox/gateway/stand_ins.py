@@ -1,34 +1,109 @@
 """The synthetic addresses that stand for names in one sandbox.
 
-Clients keep an address past its TTL, so none is ever given to a second name. Each is appended to a
-file before the guest hears of it, and so outlasts the gateway and the server.
+Clients keep an address past its TTL, so none is ever given to a second name. At the limit, the name
+that was used longest ago is forgotten, and its address leads nowhere from then on.
+
+Each is written to a file before the guest hears of it, and so outlasts the gateway and the server.
+The file is made of fixed slots, which are reused. The first release wrote lines of an address and a
+name instead; those stay before the slots, and their names are never forgotten.
 """
 
 import os
-from ipaddress import IPv4Network
+import struct
+import zlib
+from collections import OrderedDict
+from ipaddress import IPv4Address, IPv4Network
+from typing import NamedTuple
+
+# A zero, which no line holds; how many addresses were given out up to this one; it; its name.
+_SLOT = struct.Struct("<xI4s255p")
+_SLOT_BYTES = _SLOT.size + 4  # And a CRC.
+# For when the operator's range is used up. No host on the internet has these.
+_SPARE_RANGES = (IPv4Network("248.0.0.0/6"), IPv4Network("244.0.0.0/6"))
+
+
+class _Entry(NamedTuple):
+    address: str
+    offset: int
 
 
 class StandIns:
     def __init__(self, fd: int) -> None:
         self._fd = fd
         content = os.pread(fd, os.fstat(fd).st_size, 0)
-        whole_lines = content[: content.rfind(b"\n") + 1]
-        self._size = len(whole_lines)
-        rows = (line.partition(" ") for line in whole_lines.decode(errors="replace").splitlines())
+        lines = content[: content.partition(b"\0")[0].rfind(b"\n") + 1]
+        rows = (line.partition(" ") for line in lines.decode(errors="replace").splitlines())
         self._names = {address: name for address, _, name in rows if name}
-        self._addresses = {name: address for address, name in self._names.items()}
+        self._permanent = {name: address for address, name in self._names.items()}
+        self._given = len(self._names)
+        # The least recently used comes first.
+        self._recent: OrderedDict[str, _Entry] = OrderedDict()
+        self._end = len(lines)
+        slots = []
+        for offset in range(len(lines), len(content) - _SLOT_BYTES + 1, _SLOT_BYTES):
+            fields = content[offset : offset + _SLOT.size]
+            if content[offset : offset + _SLOT_BYTES] == _with_crc(fields):
+                slots.append((*_SLOT.unpack(fields), offset))
+                self._end = offset + _SLOT_BYTES
+        for number, packed, name, offset in sorted(slots):
+            self._remember(name.decode(errors="replace"), str(IPv4Address(packed)), offset)
+            self._given = max(self._given, number)
+
+    def has_room_for(self, name: str, most: int) -> bool:
+        """Whether it has an address, or fewer than `most` names do."""
+        return name in self._permanent or name in self._recent or len(self._names) < most
 
     def name_at(self, address: str) -> str | None:
-        return self._names.get(address)
+        if (name := self._names.get(address)) in self._recent:
+            self._recent.move_to_end(name)
+        return name
+
+    def was_given_out(self, address: IPv4Address, pool: IPv4Network) -> bool:
+        before = 0
+        for each in _ranges(pool):
+            if address in each:
+                return 0 < before + int(address) - int(each.network_address) <= self._given
+            before += each.num_addresses
+        return False
 
     def address_for(self, name: str, pool: IPv4Network, most: int) -> str | None:
-        """None if that would make more than `most`."""
-        if name not in self._addresses and len(self._names) < most:
-            candidates = (str(pool[n]) for n in range(len(self._names) + 1, pool.num_addresses))
-            address = next(each for each in candidates if each not in self._names)
-            line = f"{address} {name}\n".encode()
-            if os.pwrite(self._fd, line, self._size) < len(line):
-                raise OSError("the disk is full")
-            self._size += len(line)
-            self._names[address], self._addresses[name] = name, address
-        return self._addresses.get(name)
+        """Keeps `most` names. None once every address has been given out."""
+        if name in self._permanent:
+            return self._permanent[name]
+        if name in self._recent:
+            self._recent.move_to_end(name)
+            return self._recent[name].address
+        number = self._given + 1
+        while (address := _numbered(number, pool)) and str(address) in self._names:
+            number += 1  # The operator has changed the range.
+        if address is None:
+            return None
+        oldest = next(iter(self._recent)) if len(self._recent) >= most else None
+        offset = self._end if oldest is None else self._recent[oldest].offset
+        slot = _with_crc(_SLOT.pack(number, address.packed, name.encode()))
+        if os.pwrite(self._fd, slot, offset) < len(slot):
+            raise OSError("the disk is full")
+        if oldest is not None:
+            del self._names[self._recent.pop(oldest).address]
+        self._given, self._end = number, max(self._end, offset + len(slot))
+        self._remember(name, str(address), offset)
+        return str(address)
+
+    def _remember(self, name: str, address: str, offset: int) -> None:
+        self._names[address], self._recent[name] = name, _Entry(address, offset)
+
+
+def _with_crc(fields: bytes) -> bytes:
+    return fields + zlib.crc32(fields).to_bytes(4)
+
+
+def _ranges(pool: IPv4Network) -> list[IPv4Network]:
+    return [pool, *(each for each in _SPARE_RANGES if not each.overlaps(pool))]
+
+
+def _numbered(number: int, pool: IPv4Network) -> IPv4Address | None:
+    for each in _ranges(pool):
+        if number < each.num_addresses:
+            return each[number]
+        number -= each.num_addresses
+    return None
