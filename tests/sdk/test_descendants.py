@@ -3,6 +3,7 @@
 import pytest
 
 from spacebox import Limits
+from tests.support import eventually
 
 THROUGH_TEE = ["bash", "-c", "exec > >(tee /tmp/tee-$$.log) 2>&1; echo failed"]
 # More than the pipes hold, so most is passed on after the first process has gone.
@@ -35,3 +36,25 @@ def test_a_child_that_is_never_idle_holds_the_result_for_a_while_only(box):
     result = process.wait()
     assert (result.reason, result.exit_code) == ("exited", 0)
     assert box.run(f"kill {result.stdout}").exit_code == 0
+
+
+def test_what_background_children_write_later_is_in_the_logs_but_not_the_result(server, box):
+    box.run("mkfifo /tmp/go-on").check()
+    process = box.start("(cat /tmp/go-on; echo later >&2) & echo hi")
+    assert process.wait().stdout == "hi\n"
+    box.run("echo late > /tmp/go-on; rm /tmp/go-on").check()
+    late = []
+    eventually(lambda: late.extend(each.text for each in process.so_far()) or len(late) == 2)
+    assert sorted(late) == ["late\n", "later\n"]
+    for flags in ((), ("-f",)):
+        logs = server.cli("logs", *flags, box.id, process.id)
+        assert (logs.stdout, logs.stderr) == (b"hi\nlate\n", b"later\n")
+    assert box.process(process.id).wait().stdout == "hi\n"
+
+
+def test_a_child_that_writes_for_ever_holds_neither_the_result_nor_the_logs(box):
+    process = box.start("(while echo tick; do sleep 0.02; done) &")
+    before = process.wait().stdout
+    eventually(lambda: list(process.so_far()))
+    assert "".join(each.text for each in box.process(process.id).so_far()) > before
+    process.kill()

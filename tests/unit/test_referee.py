@@ -1,48 +1,92 @@
-"""The host's deadline, against guests that stall or chatter."""
+"""The host's deadline, against guests that stall or chatter, and servers that stall."""
 
 import asyncio
 import time
-from types import SimpleNamespace
+from contextlib import closing
 
 import pytest
 
 from spacebox.control import referee
 from spacebox.control.referee import OverruledError, Referee
-from spacebox.model.lifecycle import State
-from spacebox.model.values import Command, Output
+from spacebox.model.values import Command, Exit, Output, ProcessStatus
+from spacebox.node.command_clock import CommandClock
 
 NOTHING = Output([], 1, 0, None)
+ENDED = Output([], 1, 0, Exit(0, "exited", None, False, 0))
 
 
 @pytest.fixture(autouse=True)
-def no_grace(monkeypatch):
-    monkeypatch.setattr(referee, "GRACE_SECONDS", 0)
+def short_times(monkeypatch):
+    for name, seconds in {"GRACE": 0.05, "DRAIN": 0.05, "TICK": 0.002}.items():
+        monkeypatch.setattr(referee, f"{name}_SECONDS", seconds)
 
 
-def judging(*states):
-    """The sandbox is found in each of these states in turn."""
-    left = list(states)
+class Guest:
+    def __init__(self, *, exit=None, silent=False):
+        self.exit, self.silent = exit, silent
+        self.clock = CommandClock()
+        self.clock.set_running(True)
+        self.clock.note_start("p")
 
+    async def reach(self):
+        return self
+
+    async def seconds_run(self, process_id):
+        return self.clock.seconds_run(process_id)
+
+    async def status(self, process_id):
+        await asyncio.sleep(999 if self.silent else 0)
+        return ProcessStatus(process_id, 1, 0, self.exit)
+
+    def stream(self):
+        return closing(Referee("p", Command(["x"], timeout=0.02), self.reach))
+
+
+def run(job):
+    return asyncio.run(asyncio.wait_for(job, 20))
+
+
+@pytest.mark.parametrize("guest", [{}, {"silent": True}, {"exit": ENDED.exit}])
+@pytest.mark.parametrize("answers_after", [0.001, 999])
+def test_no_guest_holds_a_stream_for_ever(guest, answers_after):
     async def read():
-        state, changed = left.pop(0)
-        return SimpleNamespace(state=state, updated_at=time.time() if changed else 0)
+        with Guest(**guest).stream() as judge:
+            while True:
+                await judge.in_time(asyncio.sleep(answers_after, NOTHING))
 
-    return Referee(Command(["x"], timeout=0.02), read), left
-
-
-def test_a_pause_and_the_wake_after_it_each_start_the_clock_again():
-    judge, left = judging((State.PAUSED, False), (State.RUNNING, True), (State.RUNNING, False))
     with pytest.raises(OverruledError) as verdict:
-        asyncio.run(judge.in_time(asyncio.Event().wait()))
-    assert (verdict.value.exit.reason, left) == ("timeout", [])
+        run(read())
+    assert verdict.value.exit.reason == "timeout"
 
 
-def test_a_guest_that_always_answers_at_once_is_held_to_it_too():
-    judge, _ = judging((State.RUNNING, False), (State.RUNNING, False))
-
-    async def chatter():
+def test_a_new_stream_starts_no_new_count():
+    async def reconnect_again_and_again(guest):
         while True:
-            await judge.in_time(asyncio.sleep(0.001, NOTHING))
+            with guest.stream() as judge:
+                await judge.in_time(asyncio.sleep(0.015, NOTHING))
 
     with pytest.raises(OverruledError):
-        asyncio.run(chatter())
+        run(reconnect_again_and_again(Guest()))
+
+
+def test_time_in_which_the_vm_does_not_run_is_not_counted():
+    async def read(guest):
+        guest.clock.set_running(False)
+        with guest.stream() as judge:
+            return await judge.in_time(asyncio.sleep(0.2, ENDED))
+
+    assert run(read(Guest(silent=True))) is ENDED
+
+
+@pytest.mark.parametrize("stalls_after", [0.01, 0.03])
+def test_a_stall_of_the_server_is_not_held_against_the_guest(stalls_after):
+    async def answer_behind_a_stall():
+        await asyncio.sleep(stalls_after)
+        time.sleep(0.2)
+        return await asyncio.sleep(0.005, ENDED)
+
+    async def read():
+        with Guest(silent=True).stream() as judge:
+            return await judge.in_time(answer_behind_a_stall())
+
+    assert run(read()) is ENDED

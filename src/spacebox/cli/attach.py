@@ -5,7 +5,7 @@ import select
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -29,10 +29,10 @@ _EXPLANATIONS = {
 def join(process: Process, *, interactive: bool) -> int:
     """Returns the exit code for this program."""
     process.lossless = True
-    if interactive:
-        in_background(lambda: _pass_stdin(process))
     try:
         with _forwarding_signals(process):
+            if interactive:
+                in_background(lambda: _pass_stdin(process))
             for output in process:
                 write_all(1 if output.stream == "stdout" else 2, output.data)
     except BaseException as error:
@@ -85,8 +85,16 @@ def _when_ready(call: Callable[[], T], readable: list[int], writable: list[int])
             select.select(readable, writable, [])
 
 
-@contextmanager
-def _forwarding_signals(process: Process) -> Iterator[None]:
+def exiting_on_signals() -> AbstractContextManager[None]:
+    """By an exception, so that a command that is being started gets killed."""
+
+    def leave(number: int, _: object) -> None:
+        raise SystemExit(128 + number)
+
+    return _handling_signals(leave)
+
+
+def _forwarding_signals(process: Process) -> AbstractContextManager[None]:
     """The first signal goes to the command's process group. The second ends it, and us."""
     signalled = False
 
@@ -98,11 +106,16 @@ def _forwarding_signals(process: Process) -> Iterator[None]:
         # Not from here: we may have interrupted the HTTP client while it holds a lock.
         in_background(lambda: process.signal(_FORWARDED[signal.Signals(number).name], group=True))
 
+    return _handling_signals(forward)
+
+
+@contextmanager
+def _handling_signals(handle: Callable[[int, object], None]) -> Iterator[None]:
     numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
     before = {number: signal.getsignal(number) for number in numbers}
     for number, handler in before.items():
         if handler is not signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, forward)
+            signal.signal(number, handle)
     try:
         yield
     finally:

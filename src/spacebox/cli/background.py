@@ -5,6 +5,7 @@ import shlex
 import sys
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -53,7 +54,8 @@ def logs(
 ) -> None:
     """Print a command's output: by default that of the newest one running, or else the newest.
 
-    Ctrl-C ends this, and not the command.
+    It includes what its background children have written since it ended. Ctrl-C ends this,
+    and not the command.
     """
     box = _awake(sandbox)
     if process is None:
@@ -63,7 +65,7 @@ def logs(
     reader = box.process(process)
     while True:
         try:
-            for output in reader if follow else reader.so_far():
+            for output in chain(reader if follow else (), reader.so_far()):
                 stream = sys.stdout if output.stream == "stdout" else sys.stderr
                 stream.buffer.write(output.data)
                 stream.buffer.flush()

@@ -160,15 +160,21 @@ def _check_terminal(command: Command, interactive: bool | None, tty: bool) -> No
 
 def _attached(box: "Sandbox", command: Command, interactive: bool | None, tty: bool) -> int:
     from spacebox.cli import attach, terminal
+    from spacebox.client.process import deadline_in
 
-    if tty:
-        cols, rows = terminal.size()
-        process = box.terminal(command.argv, cols=cols, rows=rows, **_options(command))
-        return terminal.join(box, process, detachable=False)
     if interactive is None:
         interactive = sys.stdin is not None and not sys.stdin.isatty()
-    process = box.start(command.argv, stdin=interactive, limits=command.limits, **_options(command))
-    return attach.join(process, interactive=interactive)
+    options = _options(command)
+    with attach.exiting_on_signals():
+        if tty:
+            cols, rows = terminal.size()
+            process = box.terminal(command.argv, cols=cols, rows=rows, **options)
+        else:
+            process = box.start(command.argv, stdin=interactive, limits=command.limits, **options)
+        process.deadline = deadline_in(command.timeout)
+        if tty:
+            return terminal.join(box, process, detachable=False)
+        return attach.join(process, interactive=interactive)
 
 
 def _options(command: Command) -> dict[str, Any]:

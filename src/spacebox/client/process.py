@@ -25,6 +25,8 @@ from spacebox.model.errors import (
 Callback = Callable[[str], object]
 
 _PAUSED_POLL_SECONDS = 0.5
+# How long an interrupted call waits for its command to be killed.
+_ABANDON_SECONDS = 10
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
@@ -35,7 +37,12 @@ class AsyncProcess:
 
     A reader that stalls is left behind, once the server's cap of output has built up. Set
     `lossless` before reading to make the command wait for this reader instead, as on a pipe.
+
+    A reader waits while the sandbox sleeps. Set `deadline` to a `time.monotonic()` from which that
+    raises NotRunningError instead.
     """
+
+    deadline: float | None = None
 
     def __init__(self, api: Api, sandbox_path: str, process_id: str) -> None:
         self.id = process_id
@@ -50,6 +57,7 @@ class AsyncProcess:
         self._result: Result | None = None
         self._written = 0
         self._seq = 0
+        self._with_background = False
         self._feeder: Background | None = None
         self._feed_error: Exception | None = None
         self._fed = True
@@ -72,14 +80,22 @@ class AsyncProcess:
                 yield Output(stream, b"", rest)
 
     async def so_far(self) -> AsyncGenerator[Output, None]:
-        """As iterating does, but it ends at what the command had written when it was called."""
+        """As iterating does, but it ends at what had been written when it was called.
+
+        That includes what the command's background children have written since it ended.
+        """
         newest = (await self._api.call("GET", self._path))["last_seq"]
-        if self._seq < newest:
+        if self._seq >= newest:
+            return
+        ended, self._exit, self._with_background = self._exit, None, True
+        try:
             async with aclosing(aiter(self)) as outputs:
                 async for output in outputs:
                     yield output
                     if self._seq >= newest:
                         return
+        finally:
+            self._exit, self._with_background = self._exit or ended, False
 
     async def wait(
         self,
@@ -144,13 +160,31 @@ class AsyncProcess:
     def _path(self) -> str:
         return f"{self._sandbox_path}/processes/{quote(self.id, safe='')}"
 
-    async def _abandon(self) -> None:
+    async def _create(self, route: str) -> None:
+        assert self._creation
+        try:
+            made = await self._api.call("POST", self._sandbox_path + route, **self._creation)
+        except BaseException as error:
+            await self._abandon(error)
+            raise
+        self.id, self._creation = made.get("process_id") or made["id"], None
+
+    async def _abandon(self, why: BaseException) -> None:
         """Kill a command that nobody will wait for. One try: the caller is on its way out."""
         if self._feeder:
             self._feeder.cancel()
-        if self.id and self._exit is None:
+        path, headers = f"{self._path}:kill", {}
+        if self._creation:  # We have no id, and the request may still be on its way.
+            if isinstance(why, SpaceboxError) and not isinstance(why, UnavailableError):
+                return  # It was refused.
+            path, headers = f"{self._sandbox_path}/commands:cancel", self._creation["headers"]
+
+        async def kill() -> None:
             with suppress(SpaceboxError):
-                await self._api.call_once("POST", f"{self._path}:kill")
+                await self._api.call_once("POST", path, headers=headers)
+
+        if self._exit is None:  # In a job of its own, which a second cancellation spares.
+            await self._api.io.spawn(kill()).join(_ABANDON_SECONDS)
 
     async def _post(self, suffix: str, *, once: bool = False, **options: Any) -> None:
         call = self._api.call_once if once else self._api.call
@@ -166,8 +200,10 @@ class AsyncProcess:
                 # A command may leave its input unread for any time. This fails if the server hangs.
                 await self._api.call("GET", self._path)
 
-    async def _wait_out_pause(self, error: NotRunningError) -> None:
+    async def _wait_out_pause(self, error: NotRunningError, *, may_wake: bool = False) -> None:
         if error.details.get("state") not in ("paused", "pausing", "suspended", "suspending"):
+            raise error
+        if self.deadline is not None and time.monotonic() >= self.deadline and not may_wake:
             raise error
         await self._api.io.sleep(_PAUSED_POLL_SECONDS)
 
@@ -196,27 +232,34 @@ class AsyncProcess:
         """Every event once, across any number of connections."""
         backoff = Backoff(self._api)
         while self._exit is None:
+            was_open = False
             try:
                 async with aclosing(self._connection(backoff)) as events:
                     async for event in events:
+                        was_open = True
                         yield event
             except NotRunningError as error:
                 if self._creation:
                     raise
-                await self._wait_out_pause(error)
+                # An open stream wakes no sandbox, but a new request may.
+                await self._wait_out_pause(error, may_wake=was_open)
             except SpaceboxError as error:
                 if self._exit is None:
                     await backoff.after(error)
 
     async def _connection(self, backoff: Backoff) -> AsyncGenerator[dict[str, Any], None]:
-        headers = {"prefer": "lossless"} if self.lossless else {}
+        wishes = ["lossless"] if self.lossless else []
+        if self.deadline is not None:
+            wishes.append(f"deadline={min(max(self.deadline - time.monotonic(), 0), 1e8):.3f}")
+        headers = {"prefer": ", ".join(wishes)}
         if self._creation:
             path, body = f"{self._sandbox_path}/commands", self._creation["body"]
             headers |= self._creation["headers"]
             opening = self._api.open("POST", path, events=True, body=body, headers=headers)
         else:
             headers |= {"last-event-id": self._last_event_id} if self._last_event_id else {}
-            opening = self._api.open("GET", f"{self._path}/events", events=True, headers=headers)
+            path, query = f"{self._path}/events", {"background": self._with_background or None}
+            opening = self._api.open("GET", path, events=True, query=query, headers=headers)
         parser = sse.Parser()
         opened = time.monotonic()
         async with opening as pieces:
@@ -246,11 +289,21 @@ async def start_process(
     api: Api, sandbox_path: str, body: dict[str, Any], stdin: Source | bool | None
 ) -> AsyncProcess:
     body = body | {"stdin": stdin is not None and stdin is not False}
-    created = await api.call("POST", f"{sandbox_path}/commands", body=body, headers=idempotent())
-    process = AsyncProcess(api, sandbox_path, created["process_id"])
+    process = deferred_process(api, sandbox_path, body)
+    await process._create("/commands")
     if stdin is not None and not isinstance(stdin, bool):
         process._feed(stdin)
     return process
+
+
+async def start_terminal(api: Api, sandbox_path: str, body: dict[str, Any]) -> AsyncProcess:
+    process = deferred_process(api, sandbox_path, body)
+    await process._create("/terminal-sessions")
+    return process
+
+
+def deadline_in(seconds: float | None) -> float | None:
+    return time.monotonic() + seconds if seconds else None
 
 
 def deferred_process(api: Api, sandbox_path: str, body: dict[str, Any]) -> AsyncProcess:

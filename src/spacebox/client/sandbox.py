@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, ClassVar, Literal, Self
 
 from spacebox.client import asking, policies
-from spacebox.client.api import Api, Backoff, check_operation, idempotent, segment
+from spacebox.client.api import Api, Backoff, check_operation, segment
 from spacebox.client.code import AsyncContexts, Execution, execute, id_of
 from spacebox.client.creating import ask_for_sandbox
 from spacebox.client.files import AsyncFiles
@@ -14,7 +14,14 @@ from spacebox.client.io import AsyncIo, Background, Io
 from spacebox.client.network import AsyncNetwork
 from spacebox.client.policies import Destinations, PolicySource, Secrets
 from spacebox.client.ports import AsyncPorts
-from spacebox.client.process import AsyncProcess, Callback, deferred_process, start_process
+from spacebox.client.process import (
+    AsyncProcess,
+    Callback,
+    deadline_in,
+    deferred_process,
+    start_process,
+    start_terminal,
+)
 from spacebox.client.results import (
     DatasetInfo,
     ProcessInfo,
@@ -241,7 +248,8 @@ class AsyncSandbox:
         """Run a command to its end. A string is run by `sh -c`; a list is run as it is.
 
         A command that fails, or passes its `timeout` in seconds or its `limits`, is a result and
-        not an error: see `Result.check`. If this call is interrupted, the command is killed.
+        not an error: see `Result.check`. If this call is interrupted, the command is killed. If the
+        sandbox is asleep when the `timeout` is up, and may not be woken, that is a NotRunningError.
         """
         body = asking.command_body(command, env, cwd, user, timeout) | asking.limited_by(
             self.info, limits
@@ -250,11 +258,11 @@ class AsyncSandbox:
             process = deferred_process(self._api, self._path, body)
         else:
             process = await start_process(self._api, self._path, body, stdin)
-        process.lossless = True
+        process.lossless, process.deadline = True, deadline_in(timeout)
         try:
             return await process.wait(on_stdout=on_stdout, on_stderr=on_stderr, capture=capture)
-        except BaseException:
-            await process._abandon()
+        except BaseException as error:
+            await process._abandon(error)
             raise
 
     async def run_code(
@@ -315,9 +323,7 @@ class AsyncSandbox:
         body = asking.command_body(command, env, cwd, user, timeout) | {
             "size": {"cols": cols, "rows": rows}
         }
-        path = f"{self._path}/terminal-sessions"
-        made = await self._api.call("POST", path, body=body, headers=idempotent())
-        return AsyncProcess(self._api, self._path, made["id"])
+        return await start_terminal(self._api, self._path, body)
 
     async def sessions(self) -> builtins.list[SessionInfo]:
         """Its commands, terminals, watches and port sessions of the last week, the newest first."""

@@ -191,6 +191,14 @@ class Process:
     def lossless(self, value: bool) -> None:
         self._inner.lossless = value
 
+    @property
+    def deadline(self) -> float | None:
+        return self._inner.deadline
+
+    @deadline.setter
+    def deadline(self, value: float | None) -> None:
+        self._inner.deadline = value
+
     def __iter__(self) -> Iterator[Output]:
         return iterate(aiter(self._inner))
 

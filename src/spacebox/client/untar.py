@@ -123,7 +123,10 @@ class _Extraction:
         if _WINDOWS and any(map(_NOT_ON_WINDOWS.search, parts)):
             raise ForbiddenError(f"the archive's {name!r} is not a name that Windows can hold")
         if len(parts) > MAX_DEPTH:
-            raise ForbiddenError(f"the archive's {name[:80]!r}... is over {MAX_DEPTH} levels deep")
+            raise ForbiddenError(
+                f"the archive's {name[:80]!r}... is over {MAX_DEPTH} levels deep; "
+                "pack it with tar in the sandbox, and download that file"
+            )
         place = self._root
         for part in parts[:-1]:
             if is_real_directory(place := place / part):

@@ -1,18 +1,23 @@
 """Commands: a session in the database, which becomes a process in the guest at first attach."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NoReturn
 
 from spacebox.control.access import Access
 from spacebox.control.referee import Referee
+from spacebox.control.sandboxes import owned
 from spacebox.control.sessions import Handle, Sessions
 from spacebox.control.streams import Attachment
-from spacebox.model.errors import InvalidRequestError, NotFoundError
+from spacebox.model.errors import InvalidRequestError, NotFoundError, NotRunningError
+from spacebox.model.lifecycle import ASLEEP, State, not_running
 from spacebox.model.lifetime import Use
-from spacebox.model.records import Session
+from spacebox.model.records import Sandbox, Session
 from spacebox.model.values import ProcessStatus
-from spacebox.store import sessions
+from spacebox.store import idempotency, sessions
+from spacebox.store.database import Transaction
 
 
 @dataclass(frozen=True)
@@ -48,8 +53,43 @@ class Commands:
             service.settings.reader_stall_seconds,
             partial(self.sessions.counted, session.sandbox_id),
             reconnect,
-            Referee(command, partial(service.get_any, session.sandbox_id)),
+            Referee(session.id, command, partial(service.node.processes, session.sandbox_id)),
+            partial(self._refuse_sleep, handle.sandbox),
         )
+
+    async def kill(self, handle: Handle) -> None:
+        """With its descendants. One that has yet to start never will, even if that is under way."""
+        pending = not handle.session.started
+        if revoked := pending and handle.sandbox.state is not State.RUNNING:
+            await self.sessions.revoke(handle)  # Now, since a wake may take long.
+        try:
+            await (await self.access.processes(handle.sandbox)).kill(handle.session.id)
+        except (NotFoundError, NotRunningError):
+            if not pending:
+                raise
+            if not revoked:
+                await self.sessions.revoke(handle)
+
+    async def cancel(self, organization_id: str, sandbox_id: str, keys: Sequence[str]) -> None:
+        """Kill the command that one of these idempotency keys made, and let none make one later."""
+
+        def find(tx: Transaction) -> list[str]:
+            owned(tx, organization_id, sandbox_id)
+            return [made for key in keys if (made := idempotency.cancel(tx, key))]
+
+        for session_id in await self.access.sandboxes.database.write(find):
+            await self.kill(
+                await self.sessions.by_id(organization_id, sandbox_id, session_id, "process")
+            )
+
+    async def _refuse_sleep(self, sandbox: Sandbox) -> NoReturn:
+        service = self.access.sandboxes
+        sandbox = await service.changes.eventually(
+            sandbox.id,
+            partial(service.get, sandbox.organization_id, sandbox.id),
+            lambda now: now.state in ASLEEP,
+        )
+        raise not_running(sandbox.id, sandbox.state, sandbox.failure)
 
     async def running(
         self, organization_id: str, sandbox_id: str

@@ -13,7 +13,7 @@ import struct
 import zlib
 from collections import OrderedDict
 from ipaddress import IPv4Address, IPv4Network
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # A zero, which no line holds; how many addresses were given out up to this one; it; its name.
 _SLOT = struct.Struct("<xI4s255p")
@@ -39,7 +39,7 @@ class StandIns:
         # The least recently used comes first.
         self._recent: OrderedDict[str, _Entry] = OrderedDict()
         self._end = len(lines)
-        slots = []
+        slots: list[tuple[Any, ...]] = []
         for offset in range(len(lines), len(content) - _SLOT_BYTES + 1, _SLOT_BYTES):
             fields = content[offset : offset + _SLOT.size]
             if content[offset : offset + _SLOT_BYTES] == _with_crc(fields):
@@ -54,7 +54,7 @@ class StandIns:
         return name in self._permanent or name in self._recent or len(self._names) < most
 
     def name_at(self, address: str) -> str | None:
-        if (name := self._names.get(address)) in self._recent:
+        if (name := self._names.get(address)) and name in self._recent:
             self._recent.move_to_end(name)
         return name
 

@@ -45,6 +45,9 @@ class Processes(Protocol):
 
     async def status(self, process_id: str) -> ProcessStatus: ...
 
+    async def seconds_run(self, process_id: str) -> float:
+        """How long its VM has run since it started. The guest is not asked."""
+
     async def running(self) -> list[ProcessStatus]: ...
 
     async def vitals(self) -> Vitals: ...
@@ -70,7 +73,7 @@ class Processes(Protocol):
     async def signal(self, process_id: str, number: int, *, group: bool) -> None: ...
 
     async def kill(self, process_id: str) -> None:
-        """End the process and all its descendants."""
+        """End the process and all its descendants. A `start` that comes later starts nothing."""
 
 
 class Files(Protocol):

@@ -4,6 +4,7 @@ import asyncio
 import os
 import secrets
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Annotated, Any, Literal, TypeVar
@@ -16,9 +17,11 @@ from spacebox.model.errors import LinkResetError, SpaceboxError, UnavailableErro
 from spacebox.model.settings import Settings
 from spacebox.model.tasks import in_time
 from spacebox.model.values import MIB
+from spacebox.node.command_clock import CommandClock
 from spacebox.node.link import AgentLink
 
 _POUR_BYTES = 256 * 1024
+_KILLS_REMEMBERED = 1024
 # A long poll that comes back empty sooner than this is padded, or a guest could make us spin.
 _MIN_IDLE_SECONDS = 0.2
 _DRAIN_SECONDS = 2
@@ -69,6 +72,10 @@ async def pad(asked: float) -> None:
 class Agent:
     def __init__(self, link: AgentLink) -> None:
         self.link = link
+        # A sandbox replaces it with its own, which outlasts each link.
+        self.clock = CommandClock()
+        # The latest commands that were killed. A start that arrives later must not run one.
+        self.killed: deque[str] = deque(maxlen=_KILLS_REMEMBERED)
         self._renewal: asyncio.Future[wire.Frame] | None = None
         # When each request, transfer and connection that is under way began.
         self._under_way: list[float] = []

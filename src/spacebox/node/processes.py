@@ -58,6 +58,8 @@ class _Status(Reply):
     last_seq: _Seq = 0
     exit: _Exit | None
     whole: bool = False
+    # Since it started. An older agent does not say.
+    seconds: _Seconds = 0
 
 
 class _Running(Reply):
@@ -102,6 +104,8 @@ class GuestProcesses:
     async def start(
         self, process_id: str, command: Command, *, linger: bool, service: bool = False
     ) -> ProcessStatus:
+        if process_id in self.agent.killed:
+            return await self.status(process_id)
         asking = self.agent.call(
             "start_limited" if command.limits else "start",
             limits=vars(command.limits) if command.limits else None,
@@ -125,6 +129,8 @@ class GuestProcesses:
             raise FailedPreconditionError(message, field="limits") from None
         reply = self.agent.parse(_Status, frame.header)
         status = _status(reply)
+        if command.timeout and not reply.exit:
+            self.agent.clock.note_start(process_id, reply.seconds)
         if not reply.whole:
             return status
         chunks = self._chunks(frame, 1)
@@ -132,11 +138,16 @@ class GuestProcesses:
 
     async def status(self, process_id: str) -> ProcessStatus:
         reply = await self.agent.ask(_Status, "status", process=process_id)
+        if not reply.exit:  # It may have started before a wake, or under an earlier server.
+            self.agent.clock.note_start(process_id, reply.seconds)
         if "last_seq" in reply.model_fields_set:
             return _status(reply)
         # An older agent says how much output there is only when it is asked for some.
         end = await self.agent.ask(_Output, "output", process=process_id, reader="", after=2**38)
         return replace(_status(reply), last_seq=end.last_seq)
+
+    async def seconds_run(self, process_id: str) -> float:
+        return self.agent.clock.seconds_run(process_id)
 
     async def running(self) -> list[ProcessStatus]:
         return [_status(each) for each in (await self.agent.ask(_Running, "running")).processes]
@@ -176,6 +187,7 @@ class GuestProcesses:
         await self.agent.call("signal", process=process_id, number=number, group=group)
 
     async def kill(self, process_id: str) -> None:
+        self.agent.killed.append(process_id)
         await self.agent.call("kill", process=process_id)
 
     async def run(self, process_id: str, command: Command, on_output: Sink = len) -> Exit:

@@ -9,6 +9,7 @@ from spacebox.model.errors import SpaceboxError
 from spacebox.model.settings import Settings
 from spacebox.model.tasks import first
 from spacebox.node.agent import Agent
+from spacebox.node.command_clock import CommandClock
 from spacebox.node.guest import describe_loss, greet, vm_end
 from spacebox.node.link import AgentFaultError
 from spacebox.vmm.runtime import Machine
@@ -37,6 +38,7 @@ class Tether:
         self._settled = asyncio.Event()  # The agent can be reached, or is known not to be.
         self._settled.set()
         self._ending = asyncio.Lock()
+        self._clock = CommandClock()
 
     @property
     def paused(self) -> bool:
@@ -44,6 +46,7 @@ class Tether:
 
     def note_paused(self, paused: bool) -> None:
         (self._unpaused.clear if paused else self._unpaused.set)()
+        self._clock.set_running(not paused)
         if paused:
             self._pauses.set()
         if self._agent:
@@ -61,6 +64,8 @@ class Tether:
     ) -> None:
         """With no `agent`, it is greeted as soon as the VM runs."""
         self.machine, self._agent = machine, agent
+        if agent:
+            agent.clock = self._clock
         self._watcher = self._tasks.create_task(self._watch(machine, resync))
         self._settled.set()
         self.note_paused(paused)
@@ -76,6 +81,8 @@ class Tether:
                 watcher.cancel()
                 await asyncio.wait([watcher])
             self._disconnect(why)
+            if for_good:
+                self._clock.forget_starts()
             (self._settled.set if for_good else self._settled.clear)()
 
     async def _watch(self, machine: Machine, resync: bool) -> None:
@@ -93,6 +100,7 @@ class Tether:
     async def _serve(self, machine: Machine, resync: bool) -> None:
         if self._agent is None:
             self._agent = await self._greet(machine, resync)
+            self._agent.clock = self._clock
             # It may be a clone, or have been left frozen. What is asked next queues behind this.
             self._agent.renew(self._sandbox_id, self._settings)
             self._agent.link.paused = self.paused
@@ -115,4 +123,5 @@ class Tether:
     def _disconnect(self, why: SpaceboxError) -> None:
         if self._agent:
             self._agent.link.close(why)
+        self._clock.set_running(False)
         self.machine = self._agent = self._watcher = None

@@ -2,6 +2,7 @@
 
 import base64
 import signal
+import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated, Literal
@@ -108,6 +109,8 @@ async def start(guest: Guest) -> Response:
         attachment = await guest.services.commands.attach(handle, writable=True)
     except NotFoundError as error:  # Of its program or its directory, and not of a process.
         raise InvalidRequestError(error.message) from None
+    if command.timeout:
+        attachment.deadline = time.monotonic() + command.timeout
     if attachment.status.output:  # It has ended already, so one write will do.
         whole = [piece async for piece in rpc_frames(_events(attachment, None))]
         return Response(b"".join(whole), media_type=connect.STREAM)

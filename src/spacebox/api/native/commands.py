@@ -21,6 +21,8 @@ from spacebox.model.records import Session
 
 router = APIRouter(prefix="/v1/sandboxes/{sandbox_id}", tags=["commands"])
 
+_STARTING_ROUTES = ("/commands", "/process-sessions", "/terminal-sessions")
+
 
 class Size(fields.Body):
     cols: Annotated[int, Field(ge=1, le=65535)] = 80
@@ -186,6 +188,20 @@ async def create_command(sandbox_id: str, body: CreateCommand, call: Context) ->
     return await event_stream(call, attachment, lead, status_code=201)
 
 
+@router.post("/commands:cancel", operation_id="cancelCommand")
+async def cancel_command(sandbox_id: str, call: Context) -> views.Ok:
+    """Kills the command or terminal that was asked for with this request's `Idempotency-Key`.
+
+    If that request has yet to arrive, it will be refused.
+    """
+    keys = [call.idempotency_key(router.prefix + route) for route in _STARTING_ROUTES]
+    if None in keys:
+        message = "send the Idempotency-Key of the request that is to be cancelled"
+        raise InvalidRequestError(message, field="Idempotency-Key")
+    await call.services.commands.cancel(call.organization_id, sandbox_id, [*filter(None, keys)])
+    return views.Ok()
+
+
 @router.get("/processes", operation_id="listProcesses")
 async def list_processes(
     sandbox_id: str, call: Context, window: Paging, ended: bool = False
@@ -219,9 +235,8 @@ async def get_process(sandbox_id: str, process_id: str, call: Context) -> Proces
 
 @router.post("/processes/{process_id}:kill", operation_id="killProcess")
 async def kill_process(sandbox_id: str, process_id: str, call: Context) -> views.Ok:
-    """Ends the process and all its descendants."""
-    _, processes = await _find(call, sandbox_id, process_id)
-    await processes.kill(process_id)
+    """Ends the process and all its descendants. One that has yet to start never will."""
+    await call.services.commands.kill(await _handle(call, sandbox_id, process_id))
     return views.Ok()
 
 
@@ -261,6 +276,12 @@ async def write_process_input(
 @router.get(
     "/processes/{process_id}/events", operation_id="streamProcessEvents", responses=EVENT_STREAM
 )
-async def stream_process_events(sandbox_id: str, process_id: str, call: Context) -> Response:
-    """The session's event stream, for a caller with an API key rather than a session token."""
-    return await session_stream(call, await _handle(call, sandbox_id, process_id))
+async def stream_process_events(
+    sandbox_id: str, process_id: str, call: Context, background: bool = False
+) -> Response:
+    """The session's event stream, for a caller with an API key rather than a session token.
+
+    With `background` it also has what the command's children have written since it ended.
+    """
+    handle = await _handle(call, sandbox_id, process_id)
+    return await session_stream(call, handle, background=background)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Annotated
@@ -23,6 +24,9 @@ MAX_WAIT_SECONDS = 300
 
 _KEY = re.compile(r"[\t\x20-\x7e]{1,1024}")
 _WAIT = re.compile(r"(?:^|[,;])\s*wait\s*=\s*\"?([0-9]{1,9})", re.IGNORECASE)
+_DEADLINE = re.compile(
+    r"(?:^|[,;])\s*deadline\s*=\s*\"?([0-9]{1,9}(?:\.[0-9]{1,9})?)", re.IGNORECASE
+)
 _ID_PREFIXES = {
     "sandbox_id": "sbx",
     "operation_id": "op",
@@ -59,6 +63,12 @@ class Call:
         return min(int(match[1]), MAX_WAIT_SECONDS) if match else 0
 
     @property
+    def deadline(self) -> float | None:
+        """The `time.monotonic()` that `Prefer: deadline=SECONDS` names."""
+        match = _DEADLINE.search(",".join(self.request.headers.getlist("prefer")))
+        return time.monotonic() + float(match[1]) if match else None
+
+    @property
     def wants_events(self) -> bool:
         return "text/event-stream" in self.request.headers.get("accept", "").lower()
 
@@ -71,17 +81,22 @@ class Call:
         bind_contextvars(sandbox_id=sandbox_id)
         return sandbox_id
 
-    def once(self, *content: object) -> Once | None:
-        """The request's Idempotency-Key, if it has one, bound to `content` and the path."""
+    def idempotency_key(self, route: str) -> str | None:
+        """The request's Idempotency-Key, as it is stored for a request to `route`."""
         key = self.request.headers.get("idempotency-key")
         if key is None:
             return None
         if not _KEY.fullmatch(key):
             message = "Idempotency-Key must be 1 to 1024 printable ASCII characters"
             raise InvalidRequestError(message, field="Idempotency-Key")
-        route = self.request.scope["route"].path
+        return _digest(self.organization_id, self.request.method, route, key)
+
+    def once(self, *content: object) -> Once | None:
+        """The request's Idempotency-Key, if it has one, bound to `content` and the path."""
+        if (key := self.idempotency_key(self.request.scope["route"].path)) is None:
+            return None
         return Once(
-            key=_digest(self.organization_id, self.request.method, route, key),
+            key=key,
             # Keyed, since the content may hold `env`.
             fingerprint=self.services.vault.fingerprint(
                 _digest(self.request.path_params, *content)

@@ -90,10 +90,12 @@ def _ending(problem: SpaceboxError | None) -> list[WireEvent]:
     return [wire_event("error", **data_plane_body(problem)), wire_event("closed", reason="error")]
 
 
-async def session_stream(call: Call, handle: Handle) -> Response:
+async def session_stream(call: Call, handle: Handle, *, background: bool = False) -> Response:
     if handle.session.kind == "file_watch":
         return EventStream(_as_sse(await watch_events(call.services, handle, call.last_event_id)))
-    return await event_stream(call, await call.services.commands.attach(handle, writable=False))
+    attachment = await call.services.commands.attach(handle, writable=False)
+    attachment.background = background
+    return await event_stream(call, attachment)
 
 
 async def _as_sse(
@@ -110,6 +112,7 @@ async def event_stream(
     call: Call, attachment: Attachment, lead: WireEvent | None = None, status_code: int = 200
 ) -> Response:
     node_id = call.services.node_of(attachment.handle.sandbox)
+    attachment.deadline = call.deadline
     body = _as_sse(wire_events(attachment, node_id, call.last_event_id), lead)
     if attachment.status.output:  # It has ended already, so one write will do.
         whole = b"".join([piece async for piece in body])

@@ -1,7 +1,8 @@
 """Runs a command, to its end or in the background."""
 
 import asyncio
-from contextlib import aclosing, suppress
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
 
 from mcp.types import CallToolResult
 
@@ -10,6 +11,7 @@ from spacebox.cli.mcp.cutting import Capture
 from spacebox.cli.mcp.keeper import Workspace
 from spacebox.cli.mcp.replies import labelled, reply
 from spacebox.cli.mcp.saved import new_path
+from spacebox.client.process import deadline_in
 
 _KILL_SECONDS = 5
 # Models write bash, but an image need not have it.
@@ -28,17 +30,11 @@ async def run(
 ) -> CallToolResult:
     argv = ["sh", "-c", _IN_BEST_SHELL, "sh", command]
     streams = {"stdout": Capture(), "stderr": Capture()}
-    starting = asyncio.create_task(workspace.box.start(argv, cwd=cwd, timeout=timeout))
-    try:
-        # Shielded, since a command can be killed only once we have learnt its id.
-        process = await asyncio.shield(starting)
+    process = await workspace.box.start(argv, cwd=cwd, timeout=timeout)
+    process.deadline = deadline_in(timeout)
+    async with _killed_if_cancelled(process):
         complete = await _collect(process, streams)
         result = await process.wait()
-    except asyncio.CancelledError:
-        with suppress(SpaceboxError, TimeoutError):
-            async with asyncio.timeout(_KILL_SECONDS):
-                await (await starting).kill()
-        raise
     return reply(
         f"Exit code {result.exit_code}. {_ENDINGS.get(result.reason, '')}".strip().format(
             timeout=timeout
@@ -53,7 +49,7 @@ async def run(
 async def start(workspace: Workspace, command: str, cwd: str | None) -> CallToolResult:
     log = new_path("log")
     process = await workspace.box.start(["sh", "-c", _IN_BACKGROUND, "sh", command, log], cwd=cwd)
-    async with aclosing(aiter(process)) as outputs:
+    async with _killed_if_cancelled(process), aclosing(aiter(process)) as outputs:
         first = await anext(outputs, None)
     said = first.text.strip() if first else ""
     if not said.isdigit():
@@ -62,6 +58,17 @@ async def start(workspace: Workspace, command: str, cwd: str | None) -> CallTool
         f"Started in the background. Its output goes to {log}: read that to see whether it is up. "
         f"To stop it, run: kill -- -{said}"
     )
+
+
+@asynccontextmanager
+async def _killed_if_cancelled(process: AsyncProcess) -> AsyncIterator[None]:
+    try:
+        yield
+    except asyncio.CancelledError:
+        with suppress(SpaceboxError, TimeoutError):
+            async with asyncio.timeout(_KILL_SECONDS):
+                await process.kill()
+        raise
 
 
 async def _collect(process: AsyncProcess, streams: dict[str, Capture]) -> bool:
