@@ -9,6 +9,7 @@ import pytest
 from spacebox import Credential, Dataset
 from spacebox.backup import keys
 from spacebox.model.errors import HostError
+from spacebox.node import saved
 from spacebox.store import survey
 from tests.backup.helpers import SETTINGS, back_up, flip, paths_of, restore, states
 
@@ -97,3 +98,23 @@ def test_a_key_that_does_not_open_env_or_secrets_is_noticed(server, file, tmp_pa
         with pytest.raises(HostError, match=f"{envs} is not in the home"):
             back_up(paths.home, file)
     assert not file.exists()
+
+
+@pytest.mark.in_memory
+def test_what_the_database_does_not_know_is_held_too(make_home, file, twin):
+    home = make_home().start()
+    box = home.create()
+    snapshot = box.checkpoint()
+    home.cli("down")
+    for table in ("snapshots", "sandboxes"):
+        home.query(f"DELETE FROM {table}")
+
+    back_up(home.paths.home, file)
+    restore(file, twin.paths.home)
+    for folder in (f"sandboxes/{box.id}", f"snapshots/{snapshot.id}"):
+        ours, theirs = (saved.checksum(each.paths.home / folder / "disk") for each in (home, twin))
+        assert ours == theirs
+
+    (home.paths.sandboxes / box.id / "sandbox.json").unlink()
+    with pytest.raises(HostError, match=f"the orphan {box.id} had no record"):
+        back_up(home.paths.home, file)

@@ -9,10 +9,11 @@ from spacebox.backup.archive import Writer
 from spacebox.backup.folders import Copy, GoneError, Listing, NotAtRestError, NotCopiedError
 from spacebox.backup.index import EQUIPMENT, SANDBOXES, SNAPSHOTS, TEMPLATES
 from spacebox.model.errors import HostError
-from spacebox.model.ids import new_id
+from spacebox.model.ids import is_id, new_id
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
 from spacebox.node.integrity.scan import Damage, Scanner
+from spacebox.store import survey
 from spacebox.store.survey import Survey
 
 _SHELVES = (TEMPLATES, *EQUIPMENT)
@@ -50,6 +51,26 @@ class Gathering:
                     add(each)
                 except NotCopiedError as error:
                     self.missed[each] = str(error)
+
+    def add_orphans(self) -> list[str]:
+        """The sandboxes and snapshots that have files and no row. Returns why any is left out."""
+        kinds = (SANDBOXES, "sbx", folders.sandbox_at_rest), (SNAPSHOTS, "snap", folders.everything)
+        found = [
+            (tree, path.name, look)
+            for tree, prefix, look in kinds
+            for path in sorted((self._paths.home / tree).glob("*"))
+            if is_id(prefix, path.name)
+        ]
+        # Read after the listing, since a row comes before its files and goes after them.
+        known, problems = survey.of(self._paths.database).known, []
+        for tree, name, look in found:
+            try:
+                if name not in known:
+                    self._add(tree, name, look)
+            except NotCopiedError as error:
+                if (self._paths.home / tree / name).exists():
+                    problems.append(f"the orphan {name} {error}, and is left out; see `doctor`")
+        return problems
 
     def ids(self, tree: str) -> set[str]:
         return {name for where, name in self.held if where == tree}

@@ -103,18 +103,19 @@ def _write(writer: Writer, paths: Paths, settings: Settings, database: Path) -> 
     damaged = {name for (_, name), copy in gathering.held.items() if copy.damage}
     # One that was being deleted as it was copied only looks damaged.
     gathering.keep_only(SNAPSHOTS, gathering.ids(SNAPSHOTS) - (damaged - now.snapshots.keys()))
+    problems = gathering.add_orphans()
 
     loose = {name: path for name in LOOSE_FILES if (path := paths.home / name).exists()}
     contents = {name: writer.store(path) for name, path in (loose | {DATABASE: database}).items()}
     copies = gathering.held.values()
-    problems = [*_problems(gathering, copied, now), keys.missing(paths, settings, copied)]
+    problems += _problems(gathering, copied, now)
     index = Index(
         created_at=created_at,
         schema_revision=copied.revision,
         directories={name: mode for each in copies for name, mode in each.directories.items()},
         files=contents | {name: file for each in copies for name, file in each.files.items()},
         sandboxes=list(_fates(gathering, paths, copied, now)),
-        problems=list(filter(None, problems)),
+        problems=list(filter(None, [*problems, keys.missing(paths, settings, copied)])),
     )
     writer.finish(index)
     return index

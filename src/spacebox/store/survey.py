@@ -47,6 +47,8 @@ class Survey:
     images: dict[str, str]
     # Each secret's sealed value, by its id.
     secrets: dict[str, bytes]
+    # The id of every sandbox and snapshot, in any state.
+    known: set[str]
 
 
 def of(path: Path, *, in_use: bool = True) -> Survey:
@@ -72,6 +74,7 @@ def of(path: Path, *, in_use: bool = True) -> Survey:
             {row.id: SnapshotRow(*row[1:]) for row in tx.execute(ready.order_by(snap.id))},
             _images(tx),
             {row.id: row.sealed for row in tx.execute(sealed)},
+            set(tx.scalars(sa.union(sa.select(box.id), sa.select(snap.id)))),
         )
 
 
