@@ -125,7 +125,7 @@ def test_storage_counts_only_the_snapshots_that_are_kept(tmp_path):
         for kind, state in (("manual", "ready"), ("rest", "ready"), ("manual", "deleting")):
             row = (unique("snap"), owner.id, "sbx", kind, None, "seed", None, Shape(1, 1, 1), 0)
             await database.write(snapshots.insert, Snapshot(*row, state, size_bytes=2 * MIB + 1))
-        await database.write(quotas.check_snapshot, owner.id)
+        await database.write(quotas.check_storage, owner.id)
         await database.write(quotas.check_sandbox, owner.id, Shape(1, 1, 1))
         with pytest.raises(QuotaExceededError, match="is 4, of which 3 is in use"):
             await database.write(quotas.check_sandbox, owner.id, Shape(1, 1, 2))

@@ -307,6 +307,18 @@ def test_collection_takes_only_what_is_old_and_unnamed(world, run, monkeypatch):
     assert (run(world.keys()), run(world.keys("scratch"))) == (kept, [])
 
 
+@pytest.mark.parametrize("manifest", [None, b"half of it"], ids=["missing", "damaged"])
+def test_a_bundle_whose_manifest_is_lost_keeps_its_pieces(local, run, manifest):
+    run(local.here.publish(NAME, source := local.folder(), ["kernel"]))
+    good = run(local.storage.get(key := layout.manifest(NAME), 2**20))
+    run(local.storage.put(key, manifest) if manifest else local.storage.delete([key]))
+    age(local, 9)
+    run(local.catalog.collect([] if manifest else [NAME]))
+    run(local.storage.put(key, good))
+    run(local.there.fetch(NAME, local.target))
+    assert contents(local.target) == contents(source)
+
+
 @pytest.mark.parametrize(("days", "copies"), [(0.9, 1), (1.1, 2)])
 def test_a_collector_never_takes_the_copy_of_a_publish_under_way(local, run, days, copies):
     run(local.here.publish("first", source := local.folder(), ["kernel"]))

@@ -7,12 +7,13 @@ import pytest
 
 from spacebox import CapacityError, UnavailableError
 from spacebox.control.cluster import losses
-from spacebox.model.cluster import Ticket
+from spacebox.model.cluster import Inventory, Ticket
 from spacebox.model.errors import OutageError
 from spacebox.model.lifecycle import Action, State
 from spacebox.model.tasks import alongside
+from spacebox.model.values import SandboxReport
 from spacebox.node.member.lives import TicketedLifecycle
-from spacebox.store import leases, nodes, operations
+from spacebox.store import leases, nodes, operations, whereabouts
 from spacebox.store.database import Database
 from tests.cluster.stage import nothing, staged
 
@@ -99,6 +100,22 @@ def test_a_late_call_cannot_bring_back_a_copy_that_was_evicted(play):
         with pytest.raises(OutageError):
             await TicketedLifecycle(old.turns, late).restore(sandbox.id)
         assert old.vms.states == {}
+
+    play(scene)
+
+
+def test_a_node_erases_only_the_copies_that_were_deleted_or_have_moved(play):
+    async def scene(stage):
+        await stage.node("a")
+        deleted, moved = await stage.create(Action.DELETE), await stage.create(Action.SUSPEND)
+        ahead, uncounted, own = [await stage.create() for _ in range(3)]
+        await stage.database.write(whereabouts.assign, moved, None)
+        await stage.database.write(whereabouts.change, uncounted, generation=3)
+        held = {deleted: 0, moved: 0, own: 0, ahead: 2, uncounted: 0, "unknown": 0}
+        reports = [SandboxReport(each, State.STOPPED, None, n) for each, n in held.items()]
+        verdict = await stage.registry.audit("a", Inventory(reports, [], [], [], False, False))
+        assert verdict.strays == [deleted, moved]
+        assert verdict.orphans == [ahead, uncounted, "unknown"]
 
     play(scene)
 

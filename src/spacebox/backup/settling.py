@@ -20,6 +20,7 @@ from spacebox.store import (
     audit,
     builds,
     datasets,
+    deletions,
     operations,
     sandboxes,
     snapshots,
@@ -116,3 +117,4 @@ def _forget_what_has_no_files(tx: Transaction, index: Index) -> None:
                 templates.delete_release(tx, release)
     for key in datasets.needed_keys(tx) - digests:
         datasets.delete(tx, key)
+    deletions.repeat_all(tx)

@@ -2,9 +2,16 @@
 
 import re
 import time
+from collections.abc import Collection
+from contextlib import suppress
+
+import structlog
 
 from spacebox.blobs import layout, manifest, tasks
 from spacebox.blobs.storage import Storage
+from spacebox.model.errors import FailedPreconditionError
+
+log = structlog.get_logger()
 
 _AT_ONCE = 8
 _PIECE = re.compile(rf"(.+/_?({layout.COPY}))/[^/]+")
@@ -17,6 +24,16 @@ class Catalog:
 
     async def exists(self, name: str) -> bool:
         return await self._storage.get(layout.manifest(name), manifest.MAX_BYTES) is not None
+
+    async def size(self, name: str) -> int:
+        """Of its files, without their large holes. 0 if it is gone or can't be read."""
+        with suppress(FailedPreconditionError):
+            if data := await self._storage.get(layout.manifest(name), manifest.MAX_BYTES):
+                found = (
+                    each.content for each in manifest.Manifest.decode(data, name).files.values()
+                )
+                return sum(min(each.size, len(each.pieces) * layout.PIECE_BYTES) for each in found)
+        return 0
 
     async def names(self, prefix: str) -> dict[str, float]:
         """Whole names, each with when it was last published, by the storage's clock."""
@@ -37,25 +54,41 @@ class Catalog:
             # A publish that ended meanwhile may have lost its pieces.
             await self._storage.delete([layout.manifest(name)])
 
-    async def collect(self) -> None:
-        """Any number of servers may do this at once, while others publish."""
+    async def collect(self, expected: Collection[str] = ()) -> None:
+        """Remove the pieces that no bundle has. Any number of servers may, while others publish.
+
+        A manifest that is damaged, or is `expected` and missing, may have named any piece of its
+        own bundle and any shared one. So those all stay until it is restored or deleted.
+        """
         cutoff = time.time() - layout.COLLECT_SECONDS
         scratch = await self._storage.listing(layout.SCRATCH)
         await self._storage.delete([key for key, when in scratch.items() if when < cutoff])
-        idle = await self._idle_copies(cutoff)
+        idle, unreadable = await self._idle_copies(cutoff), set(expected)
 
         async def spare(key: str) -> None:
-            # Searched and not parsed, so that a newer or a damaged one also keeps what it names.
-            for copy in _NAMED.findall(await self._storage.get(key, manifest.MAX_BYTES) or b""):
+            data = await self._storage.get(key, manifest.MAX_BYTES)
+            # Searched and not parsed, so that a newer one also keeps what it names.
+            for copy in _NAMED.findall(data or b""):
                 idle.pop(copy.decode(), None)
+            if data is not None and (name := layout.name_of(key)):
+                (unreadable.discard if manifest.is_intact(data) else unreadable.add)(name)
 
         async def remove(place: str) -> None:
             await self._storage.delete(list(await self._storage.listing(place)))
 
-        if idle:
-            async for page in self._storage.pages(layout.MANIFESTS):
-                await tasks.for_each(page, _AT_ONCE, spare)
-            await tasks.for_each(idle.values(), _AT_ONCE, remove)
+        if not idle:
+            return
+        async for page in self._storage.pages(layout.MANIFESTS):
+            await tasks.for_each(page, _AT_ONCE, spare)
+        places = list(idle.values())
+        if unreadable:
+            log.warning(
+                "manifests are missing or damaged, so all that they may have named is kept",
+                bundles=sorted(unreadable)[:20],
+            )
+            kept = (f"{layout.SHARED}/", *(f"{layout.BUNDLES}/{each}/" for each in unreadable))
+            places = [place for place in places if not place.startswith(kept)]
+        await tasks.for_each(places, _AT_ONCE, remove)
 
     async def _idle_copies(self, cutoff: float) -> dict[str, str]:
         """The place of each in which nothing was written since, by its id."""

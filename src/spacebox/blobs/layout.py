@@ -14,6 +14,7 @@ import re
 from spacebox.model.errors import InvalidRequestError
 
 MANIFESTS, BUNDLES, SHARED, SCRATCH = "manifests", "bundles", "shared", "scratch"
+PIECE_BYTES = 2 * 1024 * 1024
 MARKER = "used"
 COPY = r"[0-9a-f]{32}"
 

@@ -58,9 +58,9 @@ class Manifest(BaseModel, frozen=True):
 
     @classmethod
     def decode(cls, data: bytes, bundle: str) -> Self:
-        digest, _, text = data.partition(b"\n")
-        if digest != hashlib.sha256(text).hexdigest().encode():
+        if not is_intact(data):
             raise damaged(bundle, "its manifest does not match its checksum")
+        text = data.partition(b"\n")[2]
         try:
             if json.loads(text)["format"] > FORMAT:
                 message = f"{bundle} was stored by a newer spacebox"
@@ -68,6 +68,11 @@ class Manifest(BaseModel, frozen=True):
             return cls.model_validate_json(text)
         except (ValueError, LookupError, TypeError, RecursionError):
             raise damaged(bundle, "its manifest is not valid") from None
+
+
+def is_intact(data: bytes) -> bool:
+    digest, _, text = data.partition(b"\n")
+    return digest == hashlib.sha256(text).hexdigest().encode()
 
 
 def damaged(bundle: str, how: str) -> FailedPreconditionError:

@@ -11,10 +11,11 @@ from collections.abc import Iterator
 
 import zstandard
 
+from spacebox.blobs import layout
 from spacebox.host import files
 
 _BLOCK = 4096
-_BLOCKS = 512
+_BLOCKS = layout.PIECE_BYTES // _BLOCK
 _WINDOW = 256 * _BLOCK
 _ZEROS = bytes(_BLOCK)
 _COUNT, _RUN = struct.Struct(">I"), struct.Struct(">QI")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from spacebox.cli import damage, notices, preparation, tls
+from spacebox.cli import damage, notices, orphan_checks, preparation, tls
 from spacebox.client import local
 from spacebox.host import cgroups, hardening, kvm, programs, requirements
 from spacebox.model.errors import SpaceboxError
@@ -47,6 +47,7 @@ def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
     for name, detail, fix in hardening.inspect():
         yield Check(name, "warn" if fix else "ok", detail, fix)
     yield _disk(paths, settings)
+    yield from (Check(*each) for each in orphan_checks.run(paths, settings))
     yield from _tls(settings)
     server = local.find(paths)
     # One that runs may have been given --listen.

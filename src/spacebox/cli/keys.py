@@ -83,11 +83,13 @@ def with_database(work: "Callable[[Database], Coroutine[Any, Any, T]]") -> T:
 
     from spacebox.cli import config
     from spacebox.model.audit import ACTOR, Actor
+    from spacebox.orphans import new_database
     from spacebox.store.database import Database
 
     ACTOR.set(Actor("host"))
     paths, settings = config.load()
     if not settings.database_url:  # A pod's home may be read-only.
         paths.make_home()
+    new_database.check_file(paths, settings)
     with Database.open(settings.database_url or paths.database) as database:
         return asyncio.run(work(database))

@@ -18,6 +18,7 @@ from spacebox.cli import (
     nodes,
     operate,
     organizations,
+    orphans,
     pools,
     running,
     sandboxes,
@@ -77,6 +78,7 @@ app.add_typer(pools.app, name="pools")
 app.add_typer(egress.app, name="egress")
 app.add_typer(secrets.app, name="secrets")
 app.add_typer(nodes.app, name="node")
+app.add_typer(orphans.app, name="orphans")
 app.add_typer(keys.app, name="keys")
 app.add_typer(organizations.app, name="orgs")
 

@@ -129,11 +129,13 @@ def migrate() -> None:
     """Create the database's tables, or bring them up to date. A server does so too as it starts."""
     local.require_linux()
     from spacebox.cli import config
+    from spacebox.orphans import new_database
     from spacebox.store.database import Database
 
     paths, settings = config.load()
     if not settings.database_url:
         paths.make_home()
+    new_database.check_file(paths, settings)
     with Database.open(settings.database_url or paths.database):
         say("the database is up to date")
 

@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import socket
+from contextlib import suppress
 
 import structlog
 import uvloop
@@ -22,14 +23,17 @@ from spacebox.blobs.transfers import Transfers
 from spacebox.cli import notices, starting, tls
 from spacebox.cli.http import HttpServer, listen, url_of
 from spacebox.control.cluster.replica import open_replica
+from spacebox.control.cluster.storage import StorageKeeper
 from spacebox.host import systemd
 from spacebox.host.disk import space
-from spacebox.model.errors import CapacityError, HostError
+from spacebox.model.errors import CapacityError, HostError, UnavailableError
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
 from spacebox.model.tasks import alongside
 from spacebox.node.equipment import Equipment
 from spacebox.node.member.membership import Membership
+from spacebox.orphans import new_database
+from spacebox.store import inventory
 from spacebox.store.database import Database
 
 log = structlog.get_logger()
@@ -63,6 +67,11 @@ async def _serve_api(
     cluster: bytes,
 ) -> None:
     catalog = Catalog(await _storage(settings))
+    # If storage is away we start all the same, which deletes nothing, and the next start asks.
+    with suppress(UnavailableError):
+        if await database.read(inventory.is_new):
+            used = await StorageKeeper(database, catalog).orphans()
+            await new_database.admit(database, settings, settings.storage_url if used else None)
     async with open_replica(database, catalog, settings, secret, cluster) as services:
         http = HttpServer(Observed(create_app(services)), identity)
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -35,6 +35,7 @@ from spacebox.model.vault import KEY_BYTES, Vault
 from spacebox.node.equipment import Equipment
 from spacebox.node.local import LocalNode
 from spacebox.node.tallies import Tallies
+from spacebox.orphans import finding, new_database
 from spacebox.store import nodes
 from spacebox.store.database import Database
 
@@ -44,6 +45,7 @@ log = structlog.get_logger()
 def serve(paths: Paths, settings: Settings, *, on_demand: bool) -> None:
     if paths.node_id.exists():
         raise HostError(f"{paths.home} is the home of a cluster's node; use --role node")
+    new_database.check_file(paths, settings)
     starting.configure_process(settings)
     identity = tls.load(settings)
     with listen(settings) as listener:
@@ -63,6 +65,8 @@ async def _serve(
 ) -> None:
     if await database.read(nodes.everything):
         raise HostError("this database is a cluster's; use --role api")
+    used = str(paths.home) if new_database.home_is_used(paths) else None
+    await new_database.admit(database, settings, used)
     vault = Vault(_secret_key(paths, settings))
     async with (
         LocalNode.open(paths, equipment, settings, listener.getsockname()[1], vault.env) as node,
@@ -71,6 +75,7 @@ async def _serve(
         checkpointer.serving(paths, services),
     ):
         await _ensure_first_key(paths, services)
+        await finding.log_all(paths, database)
         http = HttpServer(Observed(create_app(services)), identity)
         pinned = asyncio.Event()
         loop = asyncio.get_running_loop()

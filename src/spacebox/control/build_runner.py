@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 import structlog
 from pydantic import TypeAdapter
 
+from spacebox.control import quotas
 from spacebox.control.changes import Changes
 from spacebox.control.failures import explain
 from spacebox.control.templates import Templates, publish
@@ -27,7 +28,7 @@ from spacebox.model.tasks import alongside
 from spacebox.model.text import storable
 from spacebox.model.values import MIB, Shape
 from spacebox.model.vault import Vault
-from spacebox.store import builds, credentials, templates
+from spacebox.store import builds, credentials, deletions, templates
 from spacebox.store.database import Transaction
 
 log = structlog.get_logger()
@@ -131,6 +132,8 @@ class BuildRunner:
                     await asyncio.sleep(_RETRY_SECONDS)
         with suppress(SpaceboxError, OSError):  # The next collection makes up for it.
             await self.templates.collect()
+            for template in await self._database.read(templates.find, id=build.template_id):
+                await self.templates.meter.measure(template.organization_id)
         self.changes.announce(build.id)
 
     async def _attempt(self, build: Build) -> None:
@@ -173,21 +176,42 @@ class BuildRunner:
             build.id, owner, request.recipe, *shapes, grant, request.force, request.logins
         )
         seconds = service.settings.build_timeout_seconds
+
+        async def announce(digest: str) -> None:
+            await self._database.write(_expect, build.id, owner, digest)
+
         try:
-            async with asyncio.timeout(seconds):
-                return await service.node.builder.build(spec, printed.add)
+            async with service.meter.build(owner), asyncio.timeout(seconds):
+                return await service.node.builder.build(spec, printed.add, announce)
         except TimeoutError:
             raise BuildError(f"it took more than build_timeout_seconds, {seconds:g} s") from None
+
+
+def _expect(tx: Transaction, build_id: str, organization_id: str, digest: str) -> None:
+    """Before the release is stored. It is collected when its build ends, unless that succeeds."""
+    builds.add_needed(tx, build_id, digest)
+    deletions.record(tx, organization_id, digest, None)
 
 
 def _succeed(tx: Transaction, build: Build, request: BuildRequest, release: Release) -> None:
     if not builds.finish(tx, build.id, "succeeded", digest=release.digest):
         return
     credentials.release(tx, request.network_policy.reference_ids)
-    now, start = time.time(), release.start_command
+    now, start, owner = time.time(), release.start_command, request.organization_id
+    counted = templates.released_digests(tx, organization_id=owner)
+    if release.digest not in counted | deletions.still_held(tx, owner).keys():
+        quotas.check_storage(tx, owner, release.size_bytes)
     publish(
         tx,
-        TemplateRelease(build.template_id, release.digest, request.shape, start, now, request.tags),
+        TemplateRelease(
+            build.template_id,
+            release.digest,
+            request.shape,
+            start,
+            now,
+            request.tags,
+            release.size_bytes,
+        ),
     )
     [template] = templates.find(tx, id=build.template_id)
     metadata = request.recipe.metadata

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from spacebox.control import capacity, releases
+from spacebox.control import capacity, quotas, releases
 from spacebox.control.audit import outline
 from spacebox.control.build_runner import BUILDS, BuildRequest, BuildRunner
 from spacebox.model import references
@@ -65,6 +65,7 @@ class Builds:
                 raise RateLimitedError(f"{MAX_UNFINISHED} builds are already waiting")
             if len(templates.releases(tx, template.id)) >= MAX_RELEASES:
                 raise FailedPreconditionError(f"{name} has {MAX_RELEASES} releases; prune some")
+            quotas.check_storage(tx, organization_id)
             stored = template.network_policy
             policy = new.network_policy or (NetworkPolicy(**stored) if stored else DENY_ALL)
             policy = service.policies.vet(tx, organization_id, policy)

@@ -2,18 +2,21 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import structlog
 
+from spacebox.control import quotas
 from spacebox.control.changes import Changes
 from spacebox.control.failures import explain
 from spacebox.model.errors import (
     NotFoundError,
     OperationFailedError,
     OutageError,
+    QuotaExceededError,
     SpaceboxError,
     UnavailableError,
 )
@@ -21,6 +24,7 @@ from spacebox.model.lifecycle import State
 from spacebox.model.node import Node
 from spacebox.model.records import Heritage, Operation, Sandbox
 from spacebox.model.text import storable
+from spacebox.model.values import SnapshotInfo
 from spacebox.store import policies, sandboxes, sessions, snapshots
 from spacebox.store.database import Database, Transaction
 
@@ -109,30 +113,26 @@ class Captures:
         if snapshot is None or snapshot.state in ("ready", "deleting"):
             return  # A server died after this step.
         try:
+            await self.database.read(quotas.check_snapshot, snapshot)
             taken = await self.node.snapshot(
                 sandbox_id,
                 snapshot_id,
                 shared=shared,
                 memory=operation.arguments.get("memory", True),
             )
+            await self._settle(snapshot_id, partial(_note_taken, snapshot_id, taken))
         except OutageError:
             raise
         except Exception as cause:
+            if isinstance(cause, QuotaExceededError):
+                with suppress(OSError, UnavailableError):  # Or its files go when its row does.
+                    await self.node.delete_snapshot(snapshot_id)
             why = storable((error := explain(cause, operation.id)).message)
             await self._settle(
                 snapshot_id,
                 lambda tx: snapshots.change(tx, snapshot_id, state="failed", failure=why),
             )
             raise error from None
-
-        def note(tx: Transaction) -> None:
-            started = sessions.latest_started(tx, sandbox_id, _SESSIONS_INHERITED)
-            heritage = Heritage(policies.get(tx, sandbox_id).as_json(), started)
-            snapshots.change(
-                tx, snapshot_id, state="ready", failure=None, heritage=heritage, **vars(taken)
-            )
-
-        await self._settle(snapshot_id, note)
 
     async def _settle(self, snapshot_id: str, outcome: Callable[[Transaction], None]) -> None:
         """Others wait for this, so it is tried until the database takes it."""
@@ -149,6 +149,19 @@ class Captures:
         return await self.changes.eventually(
             sandbox_id, read, lambda s: not s or s.state is not State.CREATING
         )
+
+
+def _note_taken(snapshot_id: str, taken: SnapshotInfo, tx: Transaction) -> None:
+    if (snapshot := snapshots.get(tx, snapshot_id)) is None:
+        return
+    quotas.check_snapshot(tx, snapshot, taken.size_bytes)
+    sandbox_id = snapshot.sandbox_id
+    started = sessions.latest_started(tx, sandbox_id, _SESSIONS_INHERITED)
+    heritage = Heritage(policies.get(tx, sandbox_id).as_json(), started)
+    sandbox = sandboxes.get(tx, sandbox_id)
+    mounted = [each.key for each in sandbox.spec.datasets] if sandbox else []
+    snapshots.change(tx, snapshot_id, heritage=heritage, datasets=mounted, **vars(taken))
+    snapshots.change(tx, snapshot_id, state="ready", failure=None)
 
 
 def inherit_sessions(tx: Transaction, sandbox_id: str, snapshot_id: str) -> None:

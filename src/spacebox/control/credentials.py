@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from spacebox.control import quotas
 from spacebox.control.policies import Policies
 from spacebox.control.revocations import finish_regardless
 from spacebox.model.errors import (
@@ -59,6 +60,7 @@ class Credentials:
                     raise IdempotencyConflictError(message, field="request_id")
                 return earlier[0]
             _check_room(tx, organization_id, 1)
+            quotas.check_record(tx, organization_id, len(value))
             credentials.insert(tx, new, fingerprint, self.vault.seal(value, new.id))
             return new
 
@@ -68,6 +70,7 @@ class Credentials:
         self, tx: Transaction, organization_id: str, drafts: Sequence[Draft], *, ephemeral: bool
     ) -> None:
         _check_room(tx, organization_id, len(drafts))
+        quotas.check_record(tx, organization_id, sum(len(each.value) for each in drafts))
         now = time.time()
         for each in drafts:
             new = Credential(each.id, organization_id, each.id, each.hosts, ephemeral, now, now)

@@ -12,7 +12,7 @@ from spacebox.control.templates import Templates
 from spacebox.model.builds import DATASET
 from spacebox.model.errors import FailedPreconditionError, RateLimitedError, UnavailableError
 from spacebox.model.records import Dataset
-from spacebox.store import audit, datasets
+from spacebox.store import audit, datasets, deletions, usage
 from spacebox.store.database import Transaction
 
 MAX_DATASETS = 1000
@@ -33,14 +33,20 @@ class Datasets:
         draft = Dataset(DATASET + secrets.token_hex(16), organization_id, name, time.time())
         self._uploading[organization_id] += 1
         try:
-            await database.write(_begin, draft)
-            size = await self.templates.node.builder.put_dataset(draft.key, tar)
+            freed = await database.write(_begin, draft)
+            async with self.templates.meter.upload(organization_id, tar, freed) as counted:
+                size = await self.templates.node.builder.put_dataset(draft.key, counted)
             await database.write(_finish, whole := replace(draft, size_bytes=size))
         finally:
             self._uploading.subtract([organization_id])
             await database.write(datasets.delete_draft, draft.key)
             await self.templates.collect()
         return whole
+
+    async def give_up_uploads(self) -> None:
+        """As a single server starts, when none can be under way."""
+        for prune in (datasets.prune, usage.prune_uploads):
+            await self.templates.database.write_unsynced(prune, time.time())
 
     async def get(self, organization_id: str, name: str) -> Dataset:
         return await self.templates.database.read(owned_dataset, organization_id, name)
@@ -57,21 +63,25 @@ class Datasets:
         await self.templates.collect()
 
 
-def _begin(tx: Transaction, draft: Dataset) -> None:
-    """The row keeps the file from being collected before it is finished."""
-    names = {each.name for each in datasets.ready(tx, draft.organization_id)}
-    if draft.name not in names:
-        if len(names) >= MAX_DATASETS:
-            raise FailedPreconditionError(f"there are {MAX_DATASETS} datasets already")
-        quotas.check_dataset(tx, draft.organization_id, 0)
+def _begin(tx: Transaction, draft: Dataset) -> int:
+    """Returns the bytes that it will free, by taking another's place."""
+    owner = draft.organization_id
+    by_name = {each.name: each for each in datasets.ready(tx, owner)}
+    if (older := by_name.get(draft.name)) is None and len(by_name) >= MAX_DATASETS:
+        raise FailedPreconditionError(f"there are {MAX_DATASETS} datasets already")
+    freed = 0
+    if older and older.key not in deletions.in_use(tx, owner):
+        freed = older.size_bytes or 0
+    quotas.check_storage(tx, owner, freed_bytes=freed)
     datasets.insert(tx, draft)
+    return freed
 
 
 def _finish(tx: Transaction, whole: Dataset) -> None:
-    if not datasets.delete_draft(tx, whole.key):
+    if not datasets.take_draft(tx, whole.key):
         raise UnavailableError("the upload took more than a day, and was given up")
     for older in datasets.ready(tx, whole.organization_id, name=whole.name):
         datasets.delete(tx, older.key)
-    quotas.check_dataset(tx, whole.organization_id, whole.size_bytes or 0)
+    quotas.check_storage(tx, whole.organization_id, whole.size_bytes or 0)
     datasets.insert(tx, whole)
     audit.record(tx, whole.organization_id, "dataset.put", whole.name, bytes=whole.size_bytes)

@@ -19,6 +19,7 @@ from spacebox.store import (
     builds,
     credentials,
     datasets,
+    deletions,
     idempotency,
     leases,
     notes,
@@ -26,6 +27,7 @@ from spacebox.store import (
     pruning,
     sandboxes,
     sessions,
+    usage,
 )
 from spacebox.store.database import Database, Transaction
 
@@ -94,6 +96,8 @@ async def forget(
         "builds": lambda tx: builds.prune(tx, now - OPERATION_SECONDS),
         "notes": lambda tx: notes.prune(tx, now - NOTE_SECONDS),
         "unfinished_datasets": lambda tx: datasets.prune(tx, now - UPLOAD_SECONDS),
+        "unfinished_uploads": lambda tx: usage.prune_uploads(tx, now - UPLOAD_SECONDS),
+        "deletions": deletions.prune,
         "leases": leases.prune,
         "unused_credentials": lambda tx: credentials.prune(tx, now - UNUSED_CREDENTIAL_SECONDS),
         "deleted_credentials": lambda tx: credentials.prune_deleted(tx, now - OPERATION_SECONDS),

@@ -24,7 +24,7 @@ from spacebox.control.hosting import Hosting, make_room
 from spacebox.control.policies import Policies
 from spacebox.control.waiting import ROOM
 from spacebox.model import lifecycle
-from spacebox.model.errors import CapacityError, NotFoundError, OutageError, SpaceboxError
+from spacebox.model.errors import NotFoundError, OutageError, SpaceboxError
 from spacebox.model.lifecycle import Action, State, Step
 from spacebox.model.node import Node
 from spacebox.model.records import Operation, Sandbox
@@ -98,13 +98,8 @@ class Runner:
         busy = await self._database.read(operations.busy_sandboxes)
         reports = {report.id: report for report in await self._node.reports()}
         for sandbox_id in reports.keys() - states.keys():
-            # Its disk is kept: the database may be the one that is wrong.
             if reports[sandbox_id].state not in lifecycle.WITHOUT_VM:
-                log.warning(
-                    "stopping a sandbox that the database does not know", sandbox_id=sandbox_id
-                )
-                with suppress(CapacityError):  # It is paused, and its writes wait for room.
-                    await self._node.stop(sandbox_id, flush=True)
+                await self._put_away_unknown(sandbox_id)
         for report in reports.values():
             if report.state not in lifecycle.WITHOUT_VM:
                 await self._policies.enforce(report.id)
@@ -116,6 +111,16 @@ class Runner:
         for sandbox_id in busy:
             self.nudge(sandbox_id)
         await self._captures.collect()
+
+    async def _put_away_unknown(self, sandbox_id: str) -> None:
+        """All of it is kept: the database may be the one that is wrong."""
+        log.warning("suspending a sandbox that the database does not know", sandbox_id=sandbox_id)
+        try:
+            await self._node.suspend(sandbox_id)
+        except (SpaceboxError, OSError) as error:
+            log.warning("it is paused instead", sandbox_id=sandbox_id, why=loggable(error))
+            with suppress(SpaceboxError):
+                await self._node.pause(sandbox_id)
 
     async def follow_node(self) -> None:
         async for sandbox_id in self._node.changes():

@@ -146,6 +146,7 @@ async def lead(services: Services) -> None:
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(Timekeeper(services.snapshots).run())
         tasks.create_task(services.builds.runner.run())
+        tasks.create_task(services.templates.meter.run())
         tasks.create_task(keep_house(services.sandboxes))
 
 
@@ -177,6 +178,7 @@ async def open_services(
         hosting = OneHost(node.info, settings)
         services = wire(database, node, hosting, settings, vault, Changes(), tasks, "server")
         await services.sandboxes.runner.recover()
+        await services.datasets.give_up_uploads()
         await services.templates.collect()
         with running(services, tasks, lead(services)):
             yield services

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, TypeVar
 
+from spacebox.control import quotas
 from spacebox.control.access import PREFERS_WAKE, will_wake
 from spacebox.control.keys import hash_secret
 from spacebox.control.revocations import depend_on_keys, depend_on_session
@@ -110,6 +111,7 @@ class Sessions:
                     now,
                     sealed_env=sealed_env,
                 )
+                quotas.check_record(tx, organization_id, len(str(target)) + len(sealed_env))
                 sessions.insert(tx, session)
                 idempotency.remember(tx, once, session.id)
                 _record(tx, sandbox, _ACTIONS[kind], session)

@@ -46,7 +46,7 @@ class Snapshots:
                 message = f"the organization has its limit of {most} snapshots (max_snapshots)"
                 raise FailedPreconditionError(message, resource="snapshot")
             if kind == "manual":
-                quotas.check_snapshot(tx, organization_id)
+                quotas.check_storage(tx, organization_id)
             return enqueue(
                 tx,
                 organization_id,

@@ -1,8 +1,9 @@
-"""An organization's templates, their tags, and the collection of what none of them needs."""
+"""An organization's templates, their tags, and the collection of what was deleted."""
 
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -10,16 +11,17 @@ from spacebox.control import releases
 from spacebox.control.audit import outline
 from spacebox.control.policies import Policies
 from spacebox.control.pools import Pools
+from spacebox.control.storage_meter import StorageMeter
 from spacebox.model import built_in
 from spacebox.model.builds import LATEST, Release, TemplateReference
-from spacebox.model.errors import ConflictError, FailedPreconditionError
+from spacebox.model.errors import ConflictError, FailedPreconditionError, SpaceboxError
 from spacebox.model.ids import new_id
 from spacebox.model.lifetime import IdlePolicy
 from spacebox.model.node import Node
 from spacebox.model.policy import NetworkPolicy
 from spacebox.model.records import Template, TemplateRelease
 from spacebox.model.settings import Settings
-from spacebox.store import audit, builds, templates
+from spacebox.store import audit, builds, deletions, templates
 from spacebox.store.database import Database, Transaction
 
 T = TypeVar("T")
@@ -43,6 +45,10 @@ class Templates:
     policies: Policies
     pools: Pools
     _collecting: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def meter(self) -> StorageMeter:
+        return StorageMeter(self.database, self.node.builder)
 
     async def put(
         self,
@@ -125,6 +131,8 @@ class Templates:
             audit.record(tx, organization_id, "template.delete", reference)
 
         await self._change(reference, change)
+        with suppress(SpaceboxError):  # Its image may be in the build cache, and counts there now.
+            await self.meter.measure(organization_id)
 
     async def prune(self, organization_id: str) -> tuple[int, int]:
         """Delete untagged releases and the build cache. Returns how many, and the cache's bytes."""
@@ -143,16 +151,32 @@ class Templates:
             audit.record(tx, organization_id, "template.prune", releases=len(untagged))
             return len(untagged)
 
-        return await self._change("", change), await self.node.builder.clear_cache(organization_id)
+        count = await self._change("", change)
+        freed = await self.node.builder.clear_cache(organization_id)
+        await self.meter.measure(organization_id)
+        return count, freed
 
     async def collect(self) -> None:
-        def needed(tx: Transaction) -> tuple[set[str], list[str]]:
-            digests = templates.needed_digests(tx) | builds.needed_digests(tx)
-            return digests, [each.id for each in builds.unfinished(tx)]
+        """Remove the files of what is recorded as deleted, once nothing is about to use them."""
+
+        def read(tx: Transaction) -> tuple[set[str], set[str], list[str]]:
+            if not (pending := deletions.pending(tx)):
+                return set(), set(), []
+            unused = pending - templates.needed_digests(tx) - builds.needed_digests(tx)
+            # Another template has it, whose own delete will be recorded.
+            shared = pending & templates.released_digests(tx)
+            return unused, shared, [each.id for each in builds.unfinished(tx)]
 
         async with self._collecting:  # Or an older list could outlast a newer one.
             await self.pools.apply()
-            await self.node.builder.keep_only(*await self.database.read(needed))
+            unused, shared, building = await self.database.read(read)
+            removed = await self.node.builder.delete(unused, building) if unused else []
+
+            def finish(tx: Transaction) -> None:
+                deletions.finish(tx, {*removed, *read(tx)[1]})
+
+            if removed or shared:
+                await self.database.write_unsynced(finish)
 
     async def _change(self, reference: str, change: Callable[[Transaction], T]) -> T:
         self._refuse_built_in(reference)

@@ -6,6 +6,7 @@ import json
 import os
 import time
 import uuid
+from collections import Counter
 from collections.abc import AsyncIterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -110,6 +111,18 @@ def _touch(path: Path) -> bool:
     except FileNotFoundError:
         return False
     return True
+
+
+def own_bytes(directories: list[Path]) -> int:
+    """What deleting them would free. So a file counts once, and not if it has a name elsewhere."""
+    names, found = Counter[int](), {}
+    for folder, _, entries in (step for each in directories for step in os.walk(each)):
+        for entry in entries:
+            with suppress(OSError):  # A build is at work there.
+                status = Path(folder, entry).lstat()
+                names[status.st_ino] += 1
+                found[status.st_ino] = status
+    return sum(s.st_blocks * 512 for inode, s in found.items() if names[inode] >= s.st_nlink)
 
 
 def trim(directories: list[Path], limit_bytes: int, *, at_once: bool = False) -> int:

@@ -1,5 +1,6 @@
 """What control asks of a node to have a template built, and what comes of it."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -12,6 +13,9 @@ LATEST = "latest"
 SERVICE_ID = "proc_00000000-0000-0000-0000-000000000000"
 # Datasets are kept beside releases, under keys that start so.
 DATASET = "dataset:"
+
+# Is told a release's digest before that is stored, so that no stored release is without a record.
+Announce = Callable[[str], Awaitable[None]]
 
 
 def is_stored(key: str) -> bool:
@@ -50,6 +54,11 @@ class BuildSpec:
     force: bool = False
     # A user and a password, by registry.
     logins: dict[str, tuple[str, str]] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class Announcement:
+    coming_digest: str
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """What the API and the nodes of a cluster say to each other, beyond the Node protocol."""
 
+import hashlib
+import json
 from collections.abc import AsyncGenerator, AsyncIterable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from spacebox.model.audit import CredentialUse
-from spacebox.model.builds import BuildSpec, Release
+from spacebox.model.builds import Announcement, BuildSpec, Release
 from spacebox.model.values import NodeInfo, PoolSpec, SandboxReport, SandboxSpec
 
 # Who asked for a node to be emptied. One that asked itself is over when it joins again.
@@ -14,6 +16,10 @@ GuestService = Literal["processes", "files", "interpreter"]
 
 # The kinds of bundle in storage.
 SNAPSHOTS, TEMPLATES, UPLOADS = "snapshots/", "templates/", "uploads/"
+
+
+def compatibility_key(traits: dict[str, str]) -> str:
+    return hashlib.sha256(json.dumps(traits, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -143,5 +149,5 @@ class Bridge(Protocol):
     ) -> AsyncGenerator[bytes, None]:
         """An empty piece says that it has connected, and a second that the guest has finished."""
 
-    def build(self, spec: BuildSpec) -> AsyncGenerator[str | Release, None]:
-        """Its log, and then the release."""
+    def build(self, spec: BuildSpec) -> AsyncGenerator[str | Announcement | Release, None]:
+        """Its log, with the digest as soon as that is known, and then the release."""

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callab
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from spacebox.model.builds import BuildSpec, Release
+from spacebox.model.builds import Announce, BuildSpec, Release
 from spacebox.model.code import CodeContext, CodeEvent, CodeRun
 from spacebox.model.readings import Reading
 from spacebox.model.rules import Grant
@@ -149,7 +149,7 @@ class Catalogue(Protocol):
         """Returns its digest, which must be `sha256` if that is given."""
 
     async def put_dataset(self, key: str, tar: AsyncIterable[bytes]) -> int:
-        """Returns its size. It lasts for as long as `keep_only` is given its key."""
+        """Returns its size."""
 
     async def ensure(self, name: str) -> None:
         """Make a built-in template and its default base snapshot, unless they exist.
@@ -160,18 +160,23 @@ class Catalogue(Protocol):
     async def describe(self, key: str) -> Release | None:
         """`key` is a digest, or a built-in template's name. None if that is not built yet."""
 
+    async def cache_bytes(self, owner: str) -> int:
+        """Of its blobs, cached steps and builds under way, less what a release shares."""
+
     async def clear_cache(self, owner: str) -> int:
         """Returns the bytes freed."""
 
 
 class Builder(Catalogue, Protocol):
-    async def build(self, spec: BuildSpec, log: Callable[[str], None]) -> Release:
+    async def build(
+        self, spec: BuildSpec, log: Callable[[str], None], announce: Announce
+    ) -> Release:
         """It may be repeated after a crash, and then goes on from its last finished step."""
 
-    async def keep_only(self, digests: Collection[str], builds: Collection[str]) -> None:
-        """Delete every release but these, and those that these builds have made.
+    async def delete(self, keys: Collection[str], builds: Collection[str]) -> list[str]:
+        """Delete these releases and datasets, but for those that these builds have made.
 
-        Sandboxes and snapshots hold what they need themselves.
+        Returns those that are gone. Sandboxes and snapshots hold what they need themselves.
         """
 
 

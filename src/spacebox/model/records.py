@@ -230,6 +230,7 @@ class TemplateRelease:
     start_command: list[str] | None
     built_at: float
     tags: list[str] = field(default_factory=list)
+    size_bytes: int | None = None
 
 
 @dataclass(frozen=True)

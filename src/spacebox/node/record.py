@@ -35,6 +35,8 @@ class Record(BaseModel, frozen=True):
     # "live" covers running and paused. Only the VMM knows which.
     state: Literal["live", "suspended", "stopped", "failed"] = "live"
     failure: str | None = None
+    # Whether its base memory is a fork's, which its organization wrote, and not a template's.
+    forked: bool = False
 
     def full_env(self, vault: EnvVault) -> dict[str, str]:
         return self.env | vault.open(self.sealed_env)

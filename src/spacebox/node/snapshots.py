@@ -55,14 +55,17 @@ class Snapshots:
                         files.unlink(partial / name)
                     if shared and (partial / PAGES).exists():
                         await asyncio.to_thread(saved.flatten, partial)
+                        record = record.model_copy(update={"forked": True})
                     await asyncio.to_thread(saved.seal, partial, record, resync=resync)
                 partial.rename(folder)
                 await asyncio.to_thread(files.sync, self._directory)
             finally:
                 await asyncio.to_thread(files.remove_tree, partial)
-        own = [path for name in (PAGES, DEVICES, DISK) if (path := folder / name).exists()]
+        manifest = Manifest.read(folder)
+        names = PAGES, DEVICES, DISK, *[MEMORY] * manifest.record.forked
+        own = [path for name in names if (path := folder / name).exists()]
         size = sum(path.stat().st_blocks * 512 for path in own)
-        return SnapshotInfo(Manifest.read(folder).has_memory, size)
+        return SnapshotInfo(manifest.has_memory, size)
 
     async def delete(self, snapshot_id: str) -> None:
         await asyncio.to_thread(files.remove_tree, self.folder(snapshot_id))

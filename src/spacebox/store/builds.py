@@ -42,6 +42,11 @@ def needed_digests(tx: Transaction) -> set[str]:
     return {digest for bases in found for digest in bases}
 
 
+def add_needed(tx: Transaction, build_id: str, digest: str) -> None:
+    bases = tx.scalar(sa.select(builds.c.bases).filter_by(id=build_id)) or []
+    tx.execute(builds.update().filter_by(id=build_id).values(bases=[*bases, digest]))
+
+
 def claim(tx: Transaction, build_id: str) -> bytes | None:
     """Its request, unless it has ended."""
     update = builds.update().filter_by(id=build_id).where(_UNFINISHED).values(state="running")
@@ -62,7 +67,8 @@ def finish(tx: Transaction, /, build_id: str, state: BuildState, **outcome: str)
 
 
 def append_log(tx: Transaction, build_id: str, text: str) -> None:
-    if get(tx, build_id):
+    grown = builds.update().values(log_size=builds.c.log_size + len(text.encode()))
+    if tx.execute(grown.filter_by(id=build_id)).rowcount:
         last = sa.select(sa.func.max(build_logs.c.sequence)).filter_by(build_id=build_id)
         row = {"build_id": build_id, "sequence": (tx.scalar(last) or 0) + 1, "text": text}
         tx.execute(build_logs.insert(), row | {"created_at": time.time()})

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from spacebox.model.lifecycle import State
 from spacebox.model.records import Dataset
-from spacebox.store import pruning
+from spacebox.store import deletions, pruning
 from spacebox.store.database import Transaction
 from spacebox.store.tables import datasets, sandboxes
 
@@ -18,10 +18,15 @@ def insert(tx: Transaction, dataset: Dataset) -> None:
 
 
 def delete(tx: Transaction, key: str) -> None:
-    tx.execute(datasets.delete().filter_by(key=key))
+    _delete(tx, datasets.delete().filter_by(key=key))
 
 
-def delete_draft(tx: Transaction, key: str) -> bool:
+def delete_draft(tx: Transaction, key: str) -> None:
+    _delete(tx, datasets.delete().filter_by(key=key).where(~_IS_READY))
+
+
+def take_draft(tx: Transaction, key: str) -> bool:
+    """Remove its row alone, for the finished dataset's to take its place."""
     return bool(tx.execute(datasets.delete().filter_by(key=key).where(~_IS_READY)).rowcount)
 
 
@@ -38,4 +43,11 @@ def needed_keys(tx: Transaction) -> set[str]:
 
 def prune(tx: Transaction, before: float) -> int:
     """Uploads whose server died."""
-    return pruning.delete_batch(tx, datasets, ~_IS_READY, datasets.c.created_at < before)
+    return _delete(tx, pruning.batch_of(datasets, ~_IS_READY, datasets.c.created_at < before))
+
+
+def _delete(tx: Transaction, statement: sa.Delete) -> int:
+    rows = tx.execute(statement.returning(datasets)).all()
+    for row in rows:
+        deletions.record(tx, row.organization_id, row.key, row.size_bytes)
+    return len(rows)

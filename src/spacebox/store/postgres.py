@@ -37,6 +37,14 @@ def opened(url: str) -> Iterator[Database]:
         yield database
 
 
+def revision(url: str) -> str | None:
+    """Without migrating it."""
+    with closing(Session(postgres_driver.conninfo(url), None)) as session:
+        found: list[str | None] = []
+        session.run_patiently(lambda tx: found.append(schema.revision_of(tx)))
+    return found[0]
+
+
 def _migrate(tx: Transaction) -> None:
     tx.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
     if schema.is_outdated(schema.revision_of(tx), "the database"):

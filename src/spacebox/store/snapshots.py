@@ -58,6 +58,14 @@ def doom_periodic(tx: Transaction, sandbox_id: str, keep: int) -> None:
             change(tx, snapshot_id, state="deleting")
 
 
+def replaced_bytes(tx: Transaction, sandbox_id: str, keep: int) -> int:
+    """The size of the periodic ones that the next will take the place of."""
+    query = sa.select(snapshots.c.size_bytes).filter_by(
+        sandbox_id=sandbox_id, kind="periodic", state="ready"
+    )
+    return sum(tx.scalars(query.order_by(snapshots.c.id.desc())).all()[keep - 1 :])
+
+
 def doom_rests(tx: Transaction, sandbox_id: str, but: str = "") -> None:
     update = snapshots.update().filter_by(sandbox_id=sandbox_id, kind="rest")
     tx.execute(update.where(snapshots.c.id != but).values(state="deleting"))
@@ -66,7 +74,8 @@ def doom_rests(tx: Transaction, sandbox_id: str, but: str = "") -> None:
 def unwanted(tx: Transaction, ids: Collection[str]) -> list[str]:
     """Those of which a node need keep no copy."""
     query = sa.select(snapshots.c.id).where(among(tx, snapshots.c.id, ids))
-    return list(set(ids) - set(tx.scalars(query.where(snapshots.c.state != "deleting"))))
+    wanted = query.where(snapshots.c.state.in_(["creating", "ready"]))
+    return list(set(ids) - set(tx.scalars(wanted)))
 
 
 def doomed(tx: Transaction) -> list[str]:

@@ -226,6 +226,8 @@ snapshots = sa.Table(
     sa.Column("size_bytes", sa.BigInteger),
     sa.Column("failure", sa.Text),
     sa.Column("heritage", sa.JSON),
+    # The keys of those that it holds on to.
+    sa.Column("datasets", sa.JSON),
     # In a cluster, that of the nodes that can restore its memory.
     sa.Column("compatibility", sa.Text),
     sa.Index(None, "organization_id", "id"),
@@ -276,6 +278,7 @@ template_releases = sa.Table(
     sa.Column("shape", sa.JSON, nullable=False),
     sa.Column("start_command", sa.JSON),
     sa.Column("built_at", sa.Double, nullable=False),
+    sa.Column("size_bytes", sa.BigInteger),
     sa.PrimaryKeyConstraint("template_id", "digest"),
 )
 
@@ -296,8 +299,9 @@ builds = sa.Table(
     sa.Column("state", sa.Text, nullable=False),
     # Sealed, since it holds logins and arguments, and null once the build has ended.
     sa.Column("request", sa.LargeBinary),
-    # The releases that it starts from.
+    # The releases that it starts from, and the one that it is storing.
     sa.Column("bases", sa.JSON, nullable=False),
+    sa.Column("log_size", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("digest", sa.Text),
     sa.Column("error", sa.Text),
     sa.Column("created_at", sa.Double, nullable=False),
@@ -314,6 +318,28 @@ build_logs = sa.Table(
     sa.Column("text", sa.Text, nullable=False),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.PrimaryKeyConstraint("build_id", "sequence"),
+)
+
+# `store/deletions.py` explains these.
+deletions = sa.Table(
+    "deletions",
+    metadata,
+    _child_of("organization_id", "organizations.id"),
+    sa.Column("key", sa.Text, nullable=False),
+    sa.Column("size_bytes", sa.BigInteger, nullable=False),
+    sa.Column("done", sa.Boolean, nullable=False),
+    sa.PrimaryKeyConstraint("organization_id", "key"),
+)
+
+# Of the storage that no other row describes.
+measurements = sa.Table(
+    "measurements",
+    metadata,
+    _child_of("organization_id", "organizations.id"),
+    sa.Column("kind", sa.Text, nullable=False),
+    sa.Column("size_bytes", sa.BigInteger, nullable=False),
+    sa.Column("measured_at", sa.Double, nullable=False),
+    sa.PrimaryKeyConstraint("organization_id", "kind"),
 )
 
 # The names by which E2B's API knows some credentials.

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from spacebox.model.lifecycle import State
 from spacebox.model.records import Template, TemplateRelease
-from spacebox.store import datasets
+from spacebox.store import datasets, deletions
 from spacebox.store.database import Transaction
 from spacebox.store.tables import sandboxes, template_releases, template_tags, templates
 
@@ -31,6 +31,8 @@ def find(tx: Transaction, /, **equal: Any) -> list[Template]:
 
 
 def delete(tx: Transaction, template_id: str) -> None:
+    for release in releases(tx, template_id):
+        delete_release(tx, release)
     tx.execute(templates.delete().filter_by(id=template_id))
 
 
@@ -62,8 +64,24 @@ def untag(tx: Transaction, template_id: str, tags: Iterable[str]) -> None:
 
 
 def delete_release(tx: Transaction, release: TemplateRelease) -> None:
+    owner = tx.execute(sa.select(templates.c.organization_id).filter_by(id=release.template_id))
+    deletions.record(tx, owner.scalar_one(), release.digest, release.size_bytes)
     for table in (template_tags, template_releases):
         tx.execute(table.delete().filter_by(template_id=release.template_id, digest=release.digest))
+
+
+def released_digests(tx: Transaction, /, **equal: Any) -> set[str]:
+    query = sa.select(template_releases.c.digest).join(templates).filter_by(**equal)
+    return set(tx.scalars(query))
+
+
+def unsized_digests(tx: Transaction) -> set[str]:
+    """Revision 0008 stored no sizes."""
+    return set(tx.scalars(sa.select(template_releases.c.digest).filter_by(size_bytes=None)))
+
+
+def set_size(tx: Transaction, digest: str, size_bytes: int) -> None:
+    tx.execute(template_releases.update().filter_by(digest=digest).values(size_bytes=size_bytes))
 
 
 def needed_digests(tx: Transaction) -> set[str]:

@@ -97,7 +97,7 @@ async def upload_files(
         key_ids = await tokens.accept(subject, signature)
     if expiry < time.time() or not key_ids:
         raise UnauthorizedError("the upload's URL is wrong or has expired, or its key was revoked")
-    digest = await call.services.node.builder.put_blob(owner, None, call.request.stream())
+    digest = await call.services.templates.meter.put_blob(owner, None, call.request.stream())
     await _notes(call).put(owner, f"files/{files}", {"digest": digest})
 
 

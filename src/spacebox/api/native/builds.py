@@ -78,7 +78,9 @@ async def get_blob(sha256: Digest, call: Context) -> Blob:
 @router.put("/blobs/{sha256}", operation_id="putBlob")
 async def put_blob(sha256: Digest, call: Context) -> Blob:
     """The body is a file or an archive for a recipe to name. It is kept for at least an hour."""
-    await call.services.node.builder.put_blob(call.organization_id, sha256, call.request.stream())
+    await call.services.templates.meter.put_blob(
+        call.organization_id, sha256, call.request.stream()
+    )
     return Blob(sha256=sha256)
 
 

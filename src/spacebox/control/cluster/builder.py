@@ -8,7 +8,7 @@ from contextlib import aclosing
 
 from spacebox.blobs.catalog import Catalog
 from spacebox.control.cluster.fleet import Fleet
-from spacebox.model.builds import DATASET, BuildSpec, Release
+from spacebox.model.builds import Announce, BuildSpec, Release
 from spacebox.model.cluster import TEMPLATES, UPLOADS, Bridge
 from spacebox.model.errors import CapacityError, OutageError
 from spacebox.model.node import Catalogue
@@ -17,7 +17,6 @@ from spacebox.rpc.services import BRIDGE, CATALOGUE
 
 # A client that is told we have an upload must have time to use it before it is collected.
 _UPLOAD_FRESH_SECONDS = 24 * 3600
-_DATASET_FRESH_SECONDS = 3600
 _UPLOAD_KEPT_SECONDS = 3 * 24 * 3600
 
 
@@ -29,6 +28,8 @@ class ClusterBuilder:
         self._collecting = asyncio.Lock()
         # By build, the releases that the database may not know of yet.
         self._made: dict[str, str] = {}
+        # By owner and name. An upload is named by its content, so its size never changes.
+        self._upload_sizes: dict[str, dict[str, int]] = {}
 
     async def has_blob(self, owner: str, sha256: str) -> bool:
         name = f"{UPLOADS}{owner}/{sha256}"
@@ -53,32 +54,42 @@ class ClusterBuilder:
             await self._catalog.delete(name)
         return sum(await self._fleet.ask_all(lambda peer: peer.stub(CATALOGUE).clear_cache(owner)))
 
-    async def build(self, spec: BuildSpec, log: Callable[[str], None]) -> Release:
+    async def cache_bytes(self, owner: str) -> int:
+        """A blob is in storage and as a rule on a node too, so the larger of the two counts."""
+        known = self._upload_sizes.get(owner, {})
+        self._upload_sizes[owner] = sizes = {
+            name: known.get(name) or await self._catalog.size(name)
+            for name in await self._catalog.names(f"{UPLOADS}{owner}/")
+        }
+        on_nodes = await self._fleet.ask_all(lambda peer: peer.stub(CATALOGUE).cache_bytes(owner))
+        return max(sum(sizes.values()), int(sum(on_nodes)))
+
+    async def build(
+        self, spec: BuildSpec, log: Callable[[str], None], announce: Announce
+    ) -> Release:
         bridge: Bridge = (await self._peer_for(spec.owner)).stub(BRIDGE)
         async with aclosing(bridge.build(spec)) as progress:
-            while isinstance(item := await anext(progress), str):
-                log(item)
+            while not isinstance(item := await anext(progress), Release):
+                if isinstance(item, str):
+                    log(item)
+                else:
+                    await announce(item.coming_digest)
         async with self._collecting:
             self._made[spec.id] = item.digest
             if not await self._catalog.exists(TEMPLATES + item.digest):
                 raise OutageError("the release was collected just as it was built again")
         return item
 
-    async def keep_only(self, digests: Collection[str], builds: Collection[str]) -> None:
+    async def delete(self, keys: Collection[str], builds: Collection[str]) -> list[str]:
         """Only the leader builds, so only it knows what is safe to delete."""
-        if not self._is_leading():
-            return
         self._made = {build: made for build, made in self._made.items() if build in builds}
+        deleted = []
         async with self._collecting:
-            kept = {TEMPLATES + digest for digest in (*digests, *self._made.values())}
-            stored = await self._catalog.names(TEMPLATES)
-            for name in stored.keys() - kept:
-                # Any replica takes datasets, so a new one may be younger than `digests`.
-                is_new = stored[name] > time.time() - _DATASET_FRESH_SECONDS
-                if is_new and name.startswith(TEMPLATES + DATASET):
-                    continue
-                if self._is_leading():  # The listing may have taken longer than a lease.
-                    await self._catalog.delete(name)
+            for key in keys:
+                if key not in self._made.values() and self._is_leading():
+                    await self._catalog.delete(TEMPLATES + key)
+                    deleted.append(key)
+        return deleted
 
     async def collect_uploads(self) -> None:
         for name, published in (await self._catalog.names(UPLOADS)).items():

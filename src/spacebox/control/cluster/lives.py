@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import structlog
 
+from spacebox.control import quotas
 from spacebox.control.cluster import losses
 from spacebox.control.cluster.fleet import Fleet, locate
 from spacebox.control.cluster.placement import Placement, compatibility_of, node_lost
@@ -107,6 +108,8 @@ class Lives:
 
         def note(tx: Transaction) -> None:
             self._check_turn(tx, sandbox_id)
+            if snapshot := snapshots.get(tx, snapshot_id):  # Before a recovery can depend on it.
+                quotas.check_snapshot(tx, snapshot, taken.size_bytes)
             snapshots.change(tx, snapshot_id, compatibility=compatibility_of(tx, turn.sandbox))
             snapshots.change(tx, snapshot_id, **vars(taken))
             if not turn.sandbox.where.at_rest:

@@ -17,6 +17,7 @@ from spacebox.control.cluster.placement import Placement
 from spacebox.control.cluster.registry import NodeRegistry
 from spacebox.control.cluster.relay import Outbox, Relay
 from spacebox.control.cluster.steward import Steward
+from spacebox.control.cluster.storage import StorageKeeper
 from spacebox.control.nodes import NODES
 from spacebox.control.services import Services, lead, running, wire
 from spacebox.model.errors import SpaceboxError
@@ -59,7 +60,7 @@ async def open_replica(
             group.create_task(_every(settings.lease_seconds, services.holds.expect_all))
             for chore in (services.snapshots.captures.sweep, services.templates.collect):
                 group.create_task(_every(_COLLECT_SECONDS, chore))
-            for chore in (catalog.collect, builder.collect_uploads):
+            for chore in (StorageKeeper(database, catalog).collect, builder.collect_uploads):
                 group.create_task(_every(_SWEEP_SECONDS, chore))
 
     async def follow_nodes() -> None:

@@ -18,7 +18,7 @@ from spacebox.host.shelf import Shelf
 from spacebox.images import cache
 from spacebox.images.oci.convert import Converter
 from spacebox.images.templates import IMAGE, Config, Manifest
-from spacebox.model.builds import BuildSpec, Release, is_stored
+from spacebox.model.builds import Announce, BuildSpec, Release, is_stored
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.paths import Paths
 from spacebox.model.values import MIB
@@ -50,8 +50,11 @@ class LocalBuilder:
         async with self._workplace("the upload") as directory:
             return await self.cache_of(owner).receive(data, directory, sha256)
 
-    async def build(self, spec: BuildSpec, log: Callable[[str], None]) -> Release:
-        async with self._workplace("the build") as directory:
+    async def build(
+        self, spec: BuildSpec, log: Callable[[str], None], announce: Announce
+    ) -> Release:
+        prefix = f"{self.cache_of(spec.owner).directory.name}-"  # So that it counts as its owner's.
+        async with self._workplace("the build", prefix) as directory:
             site = Site(spec, directory, self.cache_of(spec.owner), self._converter, log)
             for digest in spec.recipe.blobs:
                 await site.blob(digest)
@@ -63,6 +66,7 @@ class LocalBuilder:
             owner = spec.owner if config.service else None
             digest = f"sha256:{cache.key_of(image.name, asdict(config), owner)}"
             self._made[spec.id] = digest
+            await announce(digest)
             await asyncio.to_thread(self._shelve, digest, image, config)
             site.say(
                 "==> taking the base snapshot" + (", once it is ready" if config.service else "")
@@ -117,11 +121,12 @@ class LocalBuilder:
             base_snapshots=self._equipment.bases.shapes(key),
         )
 
-    async def keep_only(self, digests: Collection[str], builds: Collection[str]) -> None:
+    async def delete(self, keys: Collection[str], builds: Collection[str]) -> list[str]:
         self._made = {build: made for build, made in self._made.items() if build in builds}
-        for folder in self._releases.folders():
-            if folder.name not in digests:
-                await self.remove(folder.name)
+        self._releases.directory.mkdir(mode=0o700, exist_ok=True)
+        for key in keys:
+            await self.remove(key)
+        return [key for key in keys if not self._releases.holds(key)]
 
     async def remove(self, digest: str) -> None:
         """With its base snapshots, unless a build has just made it."""
@@ -132,6 +137,11 @@ class LocalBuilder:
 
     def disown(self, build_id: str) -> None:
         self._made.pop(build_id, None)
+
+    async def cache_bytes(self, owner: str) -> int:
+        directory = self.cache_of(owner).directory
+        building = self._paths.builds.glob(f"{directory.name}-*")
+        return await asyncio.to_thread(cache.own_bytes, [directory, *building])
 
     async def clear_cache(self, owner: str) -> int:
         return await asyncio.to_thread(
@@ -152,10 +162,10 @@ class LocalBuilder:
         self._releases.get(digest, fill)
 
     @asynccontextmanager
-    async def _workplace(self, purpose: str) -> AsyncIterator[Path]:
+    async def _workplace(self, purpose: str, prefix: str | None = None) -> AsyncIterator[Path]:
         space.check_usable(self._paths.builds)
         self._paths.builds.mkdir(mode=0o700, exist_ok=True)
-        directory = Path(tempfile.mkdtemp(dir=self._paths.builds))
+        directory = Path(tempfile.mkdtemp(prefix=prefix, dir=self._paths.builds))
         try:
             async with space.watched(directory, purpose):
                 yield directory

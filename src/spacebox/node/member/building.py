@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from spacebox.host import files
-from spacebox.model.builds import BuildSpec, Release
+from spacebox.model.builds import Announcement, BuildSpec, Release
 from spacebox.model.cluster import TEMPLATES, UPLOADS
 from spacebox.model.errors import NotFoundError
 from spacebox.model.paths import Paths
@@ -19,6 +19,7 @@ from spacebox.node.member.depot import Depot
 
 _DESCRIPTION = "release.json"
 _RELEASE = TypeAdapter(Release)
+_Progress = asyncio.Queue[str | Announcement | None]
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,9 @@ class SharedBuilder:
 
     async def ensure(self, name: str) -> None:
         await self.node.builder.ensure(name)
+
+    async def cache_bytes(self, owner: str) -> int:
+        return await self.node.builder.cache_bytes(owner)
 
     async def clear_cache(self, owner: str) -> int:
         return await self.node.builder.clear_cache(owner)
@@ -59,8 +63,8 @@ class SharedBuilder:
             await self.depot.publish(key)
         return size
 
-    async def build(self, spec: BuildSpec) -> AsyncGenerator[str | Release, None]:
-        progress: asyncio.Queue[str | None] = asyncio.Queue()
+    async def build(self, spec: BuildSpec) -> AsyncGenerator[str | Announcement | Release, None]:
+        progress: _Progress = asyncio.Queue()
         task = asyncio.create_task(self._build(spec, progress))
         task.add_done_callback(lambda _: progress.put_nowait(None))
         try:
@@ -71,7 +75,10 @@ class SharedBuilder:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
 
-    async def _build(self, spec: BuildSpec, progress: asyncio.Queue[str | None]) -> Release:
+    async def _build(self, spec: BuildSpec, progress: _Progress) -> Release:
+        async def announce(digest: str) -> None:
+            await progress.put(Announcement(digest))
+
         await self.node.check_room(spec.build_shape)
         async with AsyncExitStack() as stack:
             for stage in spec.recipe.all_stages:
@@ -80,7 +87,7 @@ class SharedBuilder:
             for digest in spec.recipe.blobs:
                 await self._fetch_blob(spec.owner, digest)
             stack.callback(self.node.builder.disown, spec.id)
-            release = await self.node.builder.build(spec, progress.put_nowait)
+            release = await self.node.builder.build(spec, progress.put_nowait, announce)
             progress.put_nowait("==> storing the release\n")
             if not (described := self.paths.templates / release.digest / _DESCRIPTION).exists():
                 files.write_atomic(described, _RELEASE.dump_json(release))

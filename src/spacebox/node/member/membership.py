@@ -1,9 +1,7 @@
 """A node's life in its cluster: join, serve while the lease holds, and join again."""
 
 import asyncio
-import hashlib
 import itertools
-import json
 import os
 import socket
 from collections.abc import Awaitable, Callable
@@ -17,7 +15,7 @@ from spacebox.blobs.transfers import Transfers
 from spacebox.host import files
 from spacebox.model import names
 from spacebox.model.audit import CredentialUse
-from spacebox.model.cluster import Admission, NodeProfile, Registry
+from spacebox.model.cluster import Admission, NodeProfile, Registry, compatibility_key
 from spacebox.model.errors import HostError, SpaceboxError, UnavailableError
 from spacebox.model.ids import new_id
 from spacebox.model.paths import Paths
@@ -194,12 +192,11 @@ def _profile(paths: Paths, settings: Settings, equipment: Equipment) -> NodeProf
     info = replace(describe(equipment, settings), id=paths.node_id.read_text().strip())
     host, port = names.split_endpoint(settings.cluster_listen)
     host = socket.gethostname() if host in ("0.0.0.0", "::") else host
-    traits = json.dumps(equipment.runtime.compatibility, sort_keys=True)
     return NodeProfile(
         info=info,
         name=settings.node_name or socket.gethostname(),
         address=settings.cluster_advertise or names.join_authority(host, port),
         arch=equipment.arch.name,
         vcpu=len(os.sched_getaffinity(0)),
-        compatibility=hashlib.sha256(traits.encode()).hexdigest()[:16],
+        compatibility=compatibility_key(equipment.runtime.compatibility),
     )

@@ -1,5 +1,6 @@
 """Safe defaults: nothing is deleted unasked, access can be revoked, and `env` is sealed."""
 
+from collections import defaultdict
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,6 +12,9 @@ down_revision = "0008"
 
 def upgrade() -> None:
     _sealed_env()
+    _first_start()
+    _storage_use()
+    _recorded_deletions()
     _lifetimes()
     _halts()
     _revocable_access()
@@ -87,3 +91,76 @@ def _halts() -> None:
         )
         if connection.scalar(query.order_by(event.id.desc()).limit(1)) in halting:
             connection.execute(sandboxes.update().filter_by(id=sandbox_id).values(halted_by="user"))
+
+
+def _first_start() -> None:
+    """A database with no organization has had no server. `store/inventory.py` asks."""
+    op.execute(
+        "INSERT INTO upgrade_steps (name) SELECT 'first_start'"
+        " WHERE NOT EXISTS (SELECT 1 FROM organizations)"
+    )
+
+
+def _storage_use() -> None:
+    op.add_column("template_releases", sa.Column("size_bytes", sa.BigInteger()))
+    op.add_column("snapshots", sa.Column("datasets", sa.JSON()))
+    op.add_column(
+        "builds", sa.Column("log_size", sa.BigInteger(), nullable=False, server_default="0")
+    )
+    op.execute(
+        "UPDATE builds SET log_size ="
+        " (SELECT coalesce(sum(length(text)), 0) FROM build_logs WHERE build_id = builds.id)"
+    )
+    _organization_table(
+        "measurements", "kind", sa.Column("measured_at", sa.Double(), nullable=False)
+    )
+
+
+def _recorded_deletions() -> None:
+    """With those that the audit trail proves: it has the digest of each release that was built,
+    and the size of each dataset that a sandbox has mounted."""
+    deletions = _organization_table(
+        "deletions", "key", sa.Column("done", sa.Boolean(), nullable=False)
+    )
+    tx, found = op.get_bind(), {}
+    live = set(
+        tx.scalars(sa.text("SELECT digest FROM template_releases UNION SELECT key FROM datasets"))
+    )
+    events = (
+        "SELECT organization_id, target, time, details FROM audit_events WHERE action = :action"
+    )
+    trail = sa.text(f"{events} ORDER BY id").columns(details=sa.JSON)
+    for event in tx.execute(trail, {"action": "template.build_end"}):
+        if digest := event.details.get("digest"):
+            found[event.organization_id, digest] = 0
+    uploads = defaultdict(list)
+    for event in tx.execute(trail, {"action": "dataset.put"}):
+        uploads[event.organization_id, event.target].append(event)
+    mounts = sa.text("SELECT organization_id, created_at, datasets FROM sandboxes")
+    for owner, created_at, mounted in tx.execute(mounts.columns(datasets=sa.JSON)):
+        for mount in mounted or ():
+            earlier = [each for each in uploads[owner, mount["dataset"]] if each.time <= created_at]
+            found[owner, mount["key"]] = earlier[-1].details["bytes"] if earlier else 0
+    rows = [
+        {"organization_id": owner, "key": key, "size_bytes": size, "done": False}
+        for (owner, key), size in found.items()
+        if key not in live
+    ]
+    op.bulk_insert(deletions, rows)
+
+
+def _organization_table(name: str, key: str, column: sa.Column[Any]) -> sa.Table:
+    return op.create_table(
+        name,
+        sa.Column("organization_id", sa.Text(), nullable=False),
+        sa.Column(key, sa.Text(), nullable=False),
+        sa.Column("size_bytes", sa.BigInteger(), nullable=False),
+        column,
+        sa.ForeignKeyConstraint(
+            ["organization_id"],
+            ["organizations.id"],
+            name=f"fk_{name}_organization_id",
+            ondelete="CASCADE",
+        ),
+        sa.PrimaryKeyConstraint("organization_id", key, name=f"pk_{name}"),
+    )

@@ -1,0 +1,38 @@
+"""Compares a cluster's storage with its database."""
+
+from dataclasses import dataclass
+
+import structlog
+
+from spacebox.blobs.catalog import Catalog
+from spacebox.model.cluster import SNAPSHOTS, TEMPLATES
+from spacebox.store import inventory
+from spacebox.store.database import Database
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class StorageKeeper:
+    database: Database
+    catalog: Catalog
+
+    async def orphans(self) -> dict[str, float]:
+        """The bundles that the database does not know, each with when it was stored."""
+        stored = await self.bundles()
+        known = await self.database.read(inventory.known)
+        unknown = [name for name in stored if name.partition("/")[2] not in known]
+        # A row comes before its bundle and goes after it, so one that is being deleted is gone.
+        return {name: stored[name] for name in unknown if await self.catalog.exists(name)}
+
+    async def bundles(self) -> dict[str, float]:
+        return await self.catalog.names(SNAPSHOTS) | await self.catalog.names(TEMPLATES)
+
+    async def collect(self) -> None:
+        await self.catalog.collect(await self.database.read(inventory.finished_bundles))
+        if found := await self.orphans():
+            log.warning(
+                "kept bundles that the database does not know; see `spacebox orphans ls`",
+                count=len(found),
+                bundles=sorted(found)[:20],
+            )

@@ -1,0 +1,40 @@
+"""Refuses to put a new database in the place of one that was lost or misnamed."""
+
+from spacebox.model.errors import HostError
+from spacebox.model.paths import Paths
+from spacebox.model.settings import Settings
+from spacebox.store import inventory
+from spacebox.store.database import Database
+
+FIX = (
+    "Put the database back, correct database_url, or restore a backup into a new home. To go on "
+    "with a new one, start once with SPACEBOX_ALLOW_NEW_DATABASE=true: nothing is deleted, and "
+    "`spacebox orphans` then recovers what is there"
+)
+
+
+def home_is_used(paths: Paths) -> bool:
+    """Only a server's first start writes the home's API key."""
+    folders = paths.sandboxes, paths.snapshots, paths.templates
+    return paths.api_key.exists() or any(any(each.glob("[!.]*")) for each in folders)
+
+
+def file_is_missing(paths: Paths, settings: Settings) -> bool:
+    file = paths.database
+    return not (settings.database_url or (file.exists() and file.stat().st_size))
+
+
+def check_file(paths: Paths, settings: Settings) -> None:
+    """Before SQLite opens it, which would make a new one and delete the old one's log."""
+    if file_is_missing(paths, settings) and home_is_used(paths) and not settings.allow_new_database:
+        raise HostError(
+            f"{paths.home} has been used, but {paths.database} is missing or empty. {FIX}"
+        )
+
+
+async def admit(database: Database, settings: Settings, used: str | None) -> None:
+    """As a server starts. `used` names the home or the storage, if that holds anything."""
+    if await database.read(inventory.is_new):
+        if used and not settings.allow_new_database:
+            raise HostError(f"{used} has been used, but its database is new. {FIX}")
+        await database.write(inventory.note_start)

@@ -1,0 +1,58 @@
+"""Makes a sandbox's `sandbox.json` anew, from whatever else is known of it."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from spacebox.host.jail import Jail
+from spacebox.images.templates import Config
+from spacebox.model.builds import TemplateReference
+from spacebox.model.errors import FailedPreconditionError, SpaceboxError
+from spacebox.model.paths import Paths
+from spacebox.model.records import Sandbox
+from spacebox.model.settings import Settings
+from spacebox.model.values import MIB, Boot, Shape
+from spacebox.node import saved
+from spacebox.node.equipment import Equipment, Workshop
+from spacebox.node.record import Record
+from spacebox.node.trust import GUEST_ENVIRONMENT
+from spacebox.vmm.runtime import DISK
+
+
+def rebuild(place: Path, row: Sandbox | None, paths: Paths, settings: Settings) -> Record:
+    """A VM that still runs is kept, and so is saved memory."""
+    if not (place / DISK).exists():
+        raise FailedPreconditionError(f"{place} has no disk, so there is nothing to recover")
+    has_vm = Jail.find(place) is not None
+    with suppress(FailedPreconditionError):
+        record = saved.Manifest.read(place / saved.SUSPENDED).record
+        return record.model_copy(update={"state": "live" if has_vm else "suspended"})
+    equipment = Workshop(paths, settings).equip()
+    runtime, config = equipment.runtime, _config(equipment, row)
+    disk_mib = (place / DISK).stat().st_size // MIB
+    guessed = Shape(settings.default_vcpu, settings.default_memory_mib, disk_mib)
+    return Record(
+        shape=row.spec.shape if row else guessed,
+        user=config.user,
+        env=GUEST_ENVIRONMENT | config.env,
+        sealed_env=row.spec.sealed_env if row else "",
+        workdir=config.workdir,
+        service=config.service,
+        interpreter=config.interpreter,
+        hardware_only=row.spec.hardware_only if row else False,
+        boot=(row and row.boot) or Boot(runtime.name, runtime.accelerator, "cold", ""),
+        compatibility=runtime.compatibility,
+        # A VM's memory can't be saved by a guess at its size.
+        state="live" if has_vm and row else "stopped",
+    )
+
+
+def _config(equipment: Equipment, row: Sandbox | None) -> Config:
+    """Its template's, if that is still here. Every image has root."""
+    if row:
+        digest = row.boot.template_digest if row.boot else row.spec.release
+        for key in filter(None, (digest, TemplateReference.parse(row.spec.template).name)):
+            with suppress(SpaceboxError, ValidationError, OSError):
+                return equipment.assets.manifest(key)
+    return Config(user="root", env={})

@@ -1,0 +1,82 @@
+"""The orphans of a home and, in a cluster, of its storage."""
+
+import asyncio
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+from spacebox.host import files
+from spacebox.host.shelf import Shelf
+from spacebox.model.errors import ConflictError, HostError, NotFoundError
+from spacebox.model.paths import Paths
+from spacebox.model.settings import Settings
+from spacebox.node import residents
+from spacebox.orphans import finding, new_database
+from spacebox.orphans.finding import Orphan
+from spacebox.orphans.recovering import Recovery
+from spacebox.store.database import Database
+
+if TYPE_CHECKING:
+    from spacebox.orphans.bundles import Bundles
+
+
+@dataclass(frozen=True)
+class Orphans:
+    paths: Paths
+    settings: Settings
+    # A node has none, unless its operator gives this command one.
+    database: Database | None
+
+    @classmethod
+    @contextmanager
+    def open(cls, paths: Paths, settings: Settings) -> Iterator[Self]:
+        if new_database.file_is_missing(paths, settings) or (
+            paths.node_id.exists() and not settings.database_url
+        ):
+            yield cls(paths, settings, None)
+        else:
+            with Database.open(settings.database_url or paths.database) as database:
+                yield cls(paths, settings, database)
+
+    async def all(self) -> list[Orphan]:
+        found = await finding.in_home(self.paths, self.database)
+        if self.settings.storage_url and self.database:
+            found += await self._bundles.orphans(self.database)
+        return found
+
+    async def recover(self, orphan_id: str, organization: str, name: str | None) -> str:
+        [orphan] = await self._find([orphan_id])
+        if self.database is None:
+            new_database.check_file(self.paths, self.settings)
+            raise HostError("it needs the database: set SPACEBOX_DATABASE_URL, or start a server")
+        recovery = Recovery(self.paths, self.settings, self.database, organization, name)
+        if orphan.path:
+            return await recovery.recover(orphan, orphan.path)
+        async with self._bundles.description(orphan) as folder:
+            return await recovery.recover(orphan, folder)
+
+    async def remove(self, orphan_ids: Collection[str]) -> None:
+        for orphan in await self._find(orphan_ids):
+            if orphan.listed:
+                raise ConflictError(f"the API still shows it, so use `{orphan.remove_command}`")
+            if orphan.path is None:
+                await self._bundles.remove(orphan)
+            elif orphan.kind == "sandbox":
+                await residents.erase(orphan.path)
+            elif orphan.kind == "snapshot":
+                await asyncio.to_thread(files.remove_tree, orphan.path)
+            else:
+                await asyncio.to_thread(Shelf(self.paths.templates).remove, [orphan.path])
+
+    async def _find(self, orphan_ids: Collection[str]) -> list[Orphan]:
+        found = {each.id: each for each in await self.all()}
+        if others := [each for each in orphan_ids if each not in found]:
+            raise NotFoundError(f"{others[0]} is not an orphan; `spacebox orphans ls` lists them")
+        return [found[each] for each in dict.fromkeys(orphan_ids)]
+
+    @property
+    def _bundles(self) -> "Bundles":
+        from spacebox.orphans.bundles import Bundles  # It needs the extra [cluster].
+
+        return Bundles(str(self.settings.storage_url))

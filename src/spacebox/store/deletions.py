@@ -1,0 +1,64 @@
+"""The releases and datasets that were deleted, or were begun and may never be finished.
+
+Their files are removed only on a row here. The row then stays for as long as a sandbox or a
+snapshot holds on to the file, so that it still counts towards the organization's storage.
+"""
+
+from collections.abc import Collection
+
+import sqlalchemy as sa
+
+from spacebox.store import pruning
+from spacebox.store.database import Transaction, among
+from spacebox.store.tables import deletions, sandboxes, snapshots
+
+
+def record(tx: Transaction, organization_id: str, key: str, size_bytes: int | None) -> None:
+    this = {"organization_id": organization_id, "key": key}
+    known = tx.scalar(deletions.delete().filter_by(**this).returning(deletions.c.size_bytes))
+    tx.execute(deletions.insert(), this | {"size_bytes": size_bytes or known or 0, "done": False})
+
+
+def pending(tx: Transaction) -> set[str]:
+    return set(tx.scalars(sa.select(deletions.c.key).where(~deletions.c.done)))
+
+
+def finish(tx: Transaction, keys: Collection[str]) -> None:
+    tx.execute(deletions.update().where(among(tx, deletions.c.key, keys)).values(done=True))
+
+
+def repeat_all(tx: Transaction) -> None:
+    """For files that were copied before the database was."""
+    tx.execute(deletions.update().values(done=False))
+
+
+def still_held(tx: Transaction, organization_id: str) -> dict[str, int]:
+    """The sizes of those that the organization's sandboxes and snapshots hold on to."""
+    query = sa.select(deletions).filter_by(organization_id=organization_id)
+    sizes = {row.key: row.size_bytes for row in tx.execute(query.where(deletions.c.size_bytes > 0))}
+    held = in_use(tx, organization_id) if sizes else set()
+    return {key: size for key, size in sizes.items() if key in held}
+
+
+def in_use(tx: Transaction, organization_id: str) -> set[str]:
+    """The digests and keys of all that its sandboxes and snapshots were made from."""
+    box, snap, keys = sandboxes.c, snapshots.c, set()
+    query = sa.select(box.release, box.template_digest, box.datasets)
+    for row in tx.execute(query.filter_by(organization_id=organization_id)):
+        keys |= {row.release, row.template_digest, *(each["key"] for each in row.datasets or ())}
+    taken = sa.select(snap.template_digest, snap.datasets).where(snap.state != "failed")
+    for digest, mounted in tx.execute(taken.filter_by(organization_id=organization_id)):
+        keys |= {digest, *(mounted or ())}
+    return keys - {None}
+
+
+def prune(tx: Transaction) -> int:
+    count, done = 0, deletions.c.done
+    for owner in tx.scalars(sa.select(deletions.c.organization_id).where(done).distinct()).all():
+        unused = ~among(tx, deletions.c.key, still_held(tx, owner).keys())
+        count += pruning.delete_batch(
+            tx, deletions, done, deletions.c.organization_id == owner, unused
+        )
+        if count >= pruning.BATCH:
+            break
+    return count

@@ -1,0 +1,40 @@
+"""What the database knows of, to compare with what a home or a cluster's storage holds."""
+
+import sqlalchemy as sa
+
+from spacebox.model.cluster import SNAPSHOTS, TEMPLATES
+from spacebox.store import builds, deletions, templates
+from spacebox.store.database import Transaction
+from spacebox.store.tables import (
+    datasets,
+    organizations,
+    snapshots,
+    template_releases,
+    upgrade_steps,
+)
+
+_FIRST_START = "first_start"
+
+
+def is_new(tx: Transaction) -> bool:
+    """Whether no server has started on it. It may have been given keys already."""
+    waiting = tx.execute(sa.select(upgrade_steps).filter_by(name=_FIRST_START)).first()
+    return bool(waiting) or not tx.execute(sa.select(organizations.c.id).limit(1)).first()
+
+
+def note_start(tx: Transaction) -> None:
+    tx.execute(upgrade_steps.delete().filter_by(name=_FIRST_START))
+
+
+def known(tx: Transaction) -> set[str]:
+    """The ids of snapshots, digests of releases and keys of datasets, in any state."""
+    keys = templates.needed_digests(tx) | builds.needed_digests(tx) | deletions.pending(tx)
+    return keys | set(tx.scalars(sa.select(snapshots.c.id)))
+
+
+def finished_bundles(tx: Transaction) -> set[str]:
+    """The names of those that storage must have."""
+    ready = sa.select(snapshots.c.id).filter_by(state="ready")
+    uploaded = sa.select(datasets.c.key).where(datasets.c.size_bytes.is_not(None))
+    keys = tx.scalars(sa.union(sa.select(template_releases.c.digest), uploaded))
+    return {SNAPSHOTS + each for each in tx.scalars(ready)} | {TEMPLATES + each for each in keys}
