@@ -15,9 +15,9 @@ from tests.support import WAIT, eventually
 
 @pytest.fixture(scope="module")
 def shared_home(tmp_path_factory):
-    cache = host.make_cache(tmp_path_factory.mktemp("cache"))
     with mounted(tmp_path_factory.mktemp("small"), 400) as disk:
-        yield from serving(HomeOnDisk(disk, cache))
+        (cache := disk.path / "cache").mkdir()
+        yield from serving(HomeOnDisk(disk, host.make_cache(cache)))
 
 
 @pytest.fixture
@@ -68,12 +68,29 @@ def test_no_upload_takes_the_margin(home, path):
     assert list(home.paths.builds.iterdir()) == []
 
 
+def test_no_base_snapshot_takes_the_margin(home):
+    home.disk.leave(MARGIN_MIB + 10)
+    with home.disk.never_below(MARGIN_MIB), pytest.raises(CapacityError, match="a base snapshot"):
+        home.create(memory_mib=384)
+
+
+def test_a_periodic_snapshot_that_is_refused_replaces_none(home):
+    box = home.create()
+    box.enable_snapshots(interval=1, keep=1)
+    eventually(lambda: any(each.state == "ready" for each in box.snapshots()))
+    home.disk.leave(MARGIN_MIB - 1)
+    eventually(lambda: sorted(each.state for each in box.snapshots()) == ["failed", "ready"])
+    assert box.refresh().state == "running"
+
+
 def test_an_idle_sandbox_that_cannot_be_suspended_says_why(home):
     box = home.create()
     home.disk.leave(MARGIN_MIB - 1)
     box.set_timeout(1)
     why = eventually(lambda: box.refresh().failure_message)
     assert (box.info.state, "can't be suspended" in why, "no room" in why) == ("paused", True, True)
+    box.set_timeout(600)
+    assert box.run("echo woken").stdout == "woken\n"
 
 
 def test_a_vm_that_cannot_stop_itself_is_paused_ahead_of_time(home):

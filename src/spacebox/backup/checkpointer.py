@@ -22,7 +22,6 @@ from spacebox.host import files, sockets
 from spacebox.host.disk import space
 from spacebox.model.errors import HostError, NotFoundError, SpaceboxError
 from spacebox.model.ids import check_id, new_id
-from spacebox.model.lifecycle import State
 from spacebox.model.paths import Paths
 from spacebox.model.redaction import loggable
 from spacebox.model.settings import Settings
@@ -128,11 +127,7 @@ async def _adopted(
         except (SpaceboxError, OSError) as error:  # The group would wrap it.
             problem = error
         finally:
-            # The checkpoint froze the guest's commands, and no server would thaw them.
-            if sandbox.state is State.RUNNING:
-                with suppress(SpaceboxError, TimeoutError):
-                    async with asyncio.timeout(settings.agent_timeout_seconds):
-                        await (await sandbox.agent()).renewed()
+            await sandbox.wait_until_thawed()
             await sandbox.let_go(HostError("the backup is done with it"))
     if problem:
         raise problem

@@ -68,6 +68,8 @@ async def suspend_all(directory: Path, settings: Settings, *, force: bool) -> li
                             await sandbox.stop(flush=True)
                         except CapacityError:
                             await sandbox.stop(flush=False)
+                else:
+                    await sandbox.wait_until_thawed()
 
     async with adopted(directory, settings, Network(None, None)) as (residents, _):
         live = [sandbox for sandbox in residents.values() if sandbox.record.state == "live"]

@@ -286,6 +286,13 @@ class HostedSandbox:
                 elif self.record.state != "suspended":
                     await self.let_go(not_running(self.id, self.state, self._why))
 
+    async def wait_until_thawed(self) -> None:
+        """A capture freezes the guest's commands. Call this before leaving it with no server."""
+        if self.state is State.RUNNING:
+            with suppress(SpaceboxError, TimeoutError):
+                async with asyncio.timeout(self._surroundings.settings.agent_timeout_seconds):
+                    await self._while_it_has_room(lambda: self._ask(Agent.renewed))
+
     async def let_go(self, why: SpaceboxError) -> None:
         await self._tether.let_go(why)
 
