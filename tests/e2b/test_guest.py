@@ -103,8 +103,8 @@ def test_a_polled_watch_outlasts_a_pause(create):
 def test_a_watch_that_may_have_missed_changes_says_so(create):
     sandbox = create()
     polled = sandbox.files.watch_dir("/tmp")
-    # Each open for writing is an event, and the two names keep them from being merged.
-    sandbox.commands.run("cd /tmp; for n in $(seq 9000); do echo > a; echo > b; done", timeout=0)
+    # Writes to two files in turn are never merged into one event.
+    sandbox.commands.run("seq 9000 | sed -nu -e 'w /tmp/a' -e 'w /tmp/b'", timeout=0)
     with pytest.raises(SandboxException, match="may have missed changes"):
         list(iter(polled.get_new_events, []))
 
