@@ -15,8 +15,10 @@ from spacebox import (
     Template,
     UnavailableError,
 )
+from spacebox.host.checksums import folders
 from tests import oci
 from tests.cluster.network import LEASE_SECONDS, Cluster
+from tests.integrity.helpers import flip
 from tests.sessions.helpers import serve, visit
 from tests.sessions.holder import Holder
 from tests.support import EVENTS, WAIT, cpu_ticks, events, eventually, output, status
@@ -256,6 +258,37 @@ def test_a_template_is_built_on_one_node_and_served_from_the_other(cluster, tmp_
     assert box.run(["busybox", "echo", "hi"]).stdout == "hi\n"
     Template.delete("small", url=second.url, token=cluster.token)
     eventually(lambda: not any(any(n.paths.templates.glob("sha256:*")) for n in cluster.nodes))
+
+
+def test_a_node_s_damaged_copies_are_fetched_again(cluster, tmp_path):
+    first, _ = cluster.replicas
+    archive = oci.oci_archive(tmp_path / "image.tar", oci.Image([oci.busybox_layer()]))
+    access = {"url": first.url, "token": cluster.token}
+    Template.build("spoilt", archive=archive, memory_mib=192, disk_mib=64, **access)
+    box = first.create(template="spoilt")
+    box.run(["sh", "-c", "echo kept > /dev/shm/file"]).check()
+    node, other = cluster.node_of(box)
+    first.cli("node", "drain", other.id)
+    directory = node.paths.sandboxes / box.id
+
+    for wake, names in (
+        (box.wake, ["template", "suspended/pages", "disk"]),
+        (box.boot, ["suspended/manifest"]),
+    ):
+        box.suspend()
+        for name in names:
+            flip(directory / name, keep_times=True)
+        wake()
+        assert box.run(["cat", "/dev/shm/file"]).stdout == "kept\n"
+
+    snapshot = box.checkpoint()
+    flip(node.paths.snapshots / snapshot.id / "pages")
+    box.rollback(snapshot)
+    (image,) = node.paths.templates.glob("sha256:*/template")
+    assert folders.faults(image.parent)
+    assert first.create(template="spoilt").run(["busybox", "echo", "hi"]).stdout == "hi\n"
+    assert not folders.faults(image.parent, reread=True)
+    Template.delete("spoilt", **access)
 
 
 def test_a_key_that_is_revoked_through_one_replica_loses_everything_on_the_other(cluster):

@@ -1,14 +1,17 @@
 """Ways to damage a file. It must be a test's own: the cache's files are shared by hard links."""
 
+import json
 import os
 
 import pytest
 
+from spacebox.host import files
 from spacebox.host.checksums import notes
+from tests.observability.reading import metrics
 from tests.support import CACHE
 
 
-def flip(path, offset=100, *, keep_times=False):
+def flip(path, offset=1, *, keep_times=False):
     before = _own(path)
     with path.open("r+b", 0) as file:
         (byte,) = os.pread(file.fileno(), 1, offset)
@@ -40,3 +43,29 @@ def _own(path):
     before = path.stat()
     path.chmod(0o600)
     return before
+
+
+def bytes_read(home):
+    return metrics(home)("checksum_read_bytes_total")
+
+
+def doctor(home):
+    """What it says of checksums, if that is a failure."""
+    result = home.cli("doctor", "--json", check=False)
+    checks = [each for each in json.loads(result.stdout) if each["name"] == "checksums"]
+    failures = [f"{each['detail']} ({each['fix']})" for each in checks if each["status"] == "fail"]
+    assert checks
+    assert result.returncode == 1 or not failures
+    return "\n".join(failures)
+
+
+def one(directory, pattern):
+    (found,) = directory.glob(pattern)
+    return found
+
+
+def damage_only_here(path):
+    """Its other names keep the sound file."""
+    files.copy_sparse(path, copy := path.with_name("copy"))
+    copy.replace(path)
+    flip(path)

@@ -1,11 +1,14 @@
 import asyncio
 import errno
 import hashlib
+import json
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from prometheus_client import REGISTRY
@@ -13,6 +16,7 @@ from prometheus_client import REGISTRY
 from spacebox.host import files
 from spacebox.host.checksums import folders, hashing, notes, verifying
 from spacebox.host.shelf import Shelf
+from spacebox.images.cache import Cache
 from tests.integrity.helpers import flip, rot, truncate
 
 SIZE = 2**20
@@ -197,3 +201,22 @@ def test_an_image_of_the_first_release_is_held_to_its_build_id(tmp_path, damaged
         flip(folder / "kernel")
     assert bool(folders.faults(folder)) == damaged
     assert (folder / folders.FILE).exists() != damaged
+
+
+def test_the_build_cache_drops_a_damaged_file_or_note_and_rereads_no_sound_one(image, tmp_path):
+    cache, before = Cache(tmp_path / "build-cache", 10), bytes_read()
+    note = cache.remember("step", digest := cache.add(image), user="root")
+
+    def recall():
+        return asyncio.run(cache.recall("step", Path(tempfile.mkdtemp(dir=tmp_path))))
+
+    assert [recall(), recall()] == [note, note]
+    assert bytes_read() - before == SIZE
+    text = (stored := cache.directory / "step.json").read_text()
+    stored.write_text(text.replace("root", "boot"))
+    assert recall() is None
+    stored.write_text(json.dumps(note))  # As the first release wrote it.
+    assert recall() == note
+    flip(cache.directory / digest)
+    assert (recall(), asyncio.run(cache.has(digest))) == (None, False)
+    assert not (cache.directory / digest).exists()

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -95,22 +94,3 @@ def test_down_stops_the_vms_of_a_killed_server(home):
     home.kill()
     home.cli("down")
     eventually(lambda: not vmm.exists())
-
-
-@pytest.mark.slow
-def test_a_damaged_base_falls_back_to_a_cold_boot_and_is_rebuilt(server, make_home, tmp_path):
-    shutil.copytree(server.paths.home / "images", tmp_path / "cache/images")
-    home = make_home(cache=tmp_path / "cache", accelerator="tcg").start()
-    home.create()
-    (devices,) = home.paths.home.glob("bases/*/devices")
-    devices.unlink()
-    devices.write_bytes(b"damaged")
-    cold = home.create()
-    assert (cold.info.boot_mode, cold.run("echo hi").stdout) == ("cold", "hi\n")
-    assert home.create().info.boot_mode == "snapshot"
-
-    # And the home needs nothing from the cache.
-    home.kill()
-    shutil.rmtree(tmp_path / "cache")
-    assert home.start().create().info.boot_mode == "snapshot"
-    assert not (tmp_path / "cache/images").exists()
