@@ -45,7 +45,15 @@ def archive_with_links(directory):
     return archive.getvalue()
 
 
-@pytest.mark.parametrize("below", [DEEP, LONG], ids=["deep", "long"])
+def test_a_tree_of_1100_levels_is_made_and_removed(box, top):
+    box.files.write(f"{top}/{DEEP}file", "deep")
+    box.files.remove(f"{top}/d", recursive=True)
+    assert box.files.list(top) == []
+
+
+@pytest.mark.parametrize(
+    "below", [pytest.param(DEEP, marks=pytest.mark.slow), LONG], ids=["deep", "long"]
+)
 def test_a_tree_is_unpacked_listed_watched_moved_and_packed(api, box, top, below):
     url, elsewhere = f"/v1/sandboxes/{box.id}/files", top.replace("/tmp", "/dev/shm")
     query = {"path": f"{top}/tree", "format": "tar"}

@@ -84,6 +84,15 @@ def test_a_guest_that_refuses_a_queued_identity_is_given_up():
     assert "refused its new identity" in str(served)
 
 
+def test_an_older_agents_failure_in_a_deep_tree_says_what_to_do():
+    message = "the guest agent failed: RecursionError('maximum recursion depth exceeded')"
+    failure = reply({"error": {"code": "internal", "message": message, "details": {}}})
+    error, _ = converse(
+        failure, lambda a: GuestFiles(a, "u").remove("d", None, None, recursive=True)
+    )
+    assert (error.status, "rm -r" in error.message) == (412, True)
+
+
 def test_a_flood_in_place_of_a_greeting_is_cut_off():
     with pytest.raises(AgentFaultError, match="flood"):
         converse(reply({}), ping, stale=bytes(40 * 2**20))

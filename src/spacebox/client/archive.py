@@ -21,7 +21,7 @@ from spacebox.model.errors import ConflictError
 def pack(directory: Path, archive: IO[bytes], *, gitignore: bool = False) -> None:
     wanted = Unignored(directory, trusted=True) if gitignore else None
     with tarfile.open(fileobj=archive, mode="w", encoding="utf-8") as tar:
-        for name in _walk(directory, wanted):
+        for name in walk(directory, wanted):
             tar.add(directory / name, name, recursive=False)
 
 
@@ -45,7 +45,7 @@ def unpack(
             stage.mkdir()
             directories = untar.extract(archive, stage, limits or DownloadLimits())
             wanted = Unignored(stage, trusted=False) if gitignore else None
-            names = list(_walk(stage, wanted))
+            names = list(walk(stage, wanted))
             _check_for_clashes(stage, root, names)
             _move_in(stage, root, names, directories)
     except BaseException:
@@ -55,7 +55,7 @@ def unpack(
         raise
 
 
-def _walk(root: Path, wanted: Container[str] | None) -> Iterator[str]:
+def walk(root: Path, wanted: Container[str] | None = None) -> Iterator[str]:
     """Relative paths, each directory before what it holds. No link is followed."""
     pending = sorted(os.listdir(root), reverse=True)
     while pending:

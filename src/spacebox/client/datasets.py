@@ -71,11 +71,14 @@ def _path(name: str) -> str:
 def _pack(source: Path, file: IO[bytes]) -> None:
     import tarfile
 
-    entries = sorted(source.iterdir()) if source.is_dir() else [source]
+    from spacebox.client.archive import walk
+
     with tarfile.open(fileobj=file, mode="w") as tar:
-        for entry in entries:
-            real = entry.resolve() if entry is source else entry
-            tar.add(real, entry.name, filter=_for_everyone)
+        if not source.is_dir():
+            tar.add(source.resolve(), source.name, filter=_for_everyone)
+            return
+        for name in walk(source):
+            tar.add(source / name, name, recursive=False, filter=_for_everyone)
 
 
 def _for_everyone(entry: "TarInfo") -> "TarInfo":

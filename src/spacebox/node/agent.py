@@ -13,7 +13,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from spacebox.gateway.certificates import LINK_NAME
 from spacebox.guest import wire
-from spacebox.model.errors import LinkResetError, SpaceboxError, UnavailableError, error_for
+from spacebox.model.errors import (
+    FailedPreconditionError,
+    LinkResetError,
+    SpaceboxError,
+    UnavailableError,
+    error_for,
+)
 from spacebox.model.settings import Settings
 from spacebox.model.tasks import in_time
 from spacebox.model.values import MIB
@@ -22,6 +28,11 @@ from spacebox.node.link import AgentLink
 
 _POUR_BYTES = 256 * 1024
 _KILLS_REMEMBERED = 1024
+# The first release's agent walks trees by recursion.
+_TOO_DEEP = (
+    "the tree is too deep for this sandbox's agent, which is from an earlier release; "
+    "run `rm -r`, `mkdir -p` or `tar` in it instead, or create a new sandbox"
+)
 # A long poll that comes back empty sooner than this is padded, or a guest could make us spin.
 _MIN_IDLE_SECONDS = 0.2
 _DRAIN_SECONDS = 2
@@ -105,6 +116,8 @@ class Agent:
         frame = await asyncio.shield(reply)
         if "error" in frame.header:
             refusal = self.parse(_Refusal, frame.header["error"])
+            if refusal.code == "internal" and "RecursionError" in refusal.message:
+                raise FailedPreconditionError(_TOO_DEEP, field="path")
             details = {str(key): value for key, value in refusal.details.items()}
             raise error_for(refusal.code, refusal.message[:5000], details)
         return frame

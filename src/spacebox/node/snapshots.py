@@ -17,6 +17,7 @@ from spacebox.model.values import SnapshotInfo
 from spacebox.node import saved
 from spacebox.node.guest import link_files
 from spacebox.node.integrity import links
+from spacebox.node.network import STAND_INS
 from spacebox.node.record import Record
 from spacebox.node.sandbox import NETWORK_FILES, HostedSandbox
 from spacebox.node.saved import MANIFEST, MEMORY_FILES, SUSPENDED, Manifest
@@ -101,6 +102,8 @@ class Snapshots:
                 links.replace(folder / name, directory / name)
             else:
                 files.link_or_copy(folder / name, directory / name)
+        if (folder / STAND_INS).exists():  # Its own may have forgotten names that the guest knows.
+            files.unlink(directory / STAND_INS)
         _copy_network_files(folder, directory)
         files.remove_tree(suspended := directory / SUSPENDED)
         files.unlink(directory / MEMORY)
@@ -143,8 +146,10 @@ async def _gather(sandbox: HostedSandbox, folder: Path) -> tuple[Record, bool]:
 
 
 def _copy_network_files(source: Path, target: Path) -> None:
-    """A sandbox that is rolled back keeps its own, which hold all that the older ones did."""
+    """A sandbox that is rolled back keeps its own authority, which never changes."""
     for name in NETWORK_FILES:
         if not (target / name).exists():
             with suppress(FileNotFoundError):
                 shutil.copy(source / name, target / name)
+                if name == STAND_INS and (target / name).stat().st_size:
+                    files.sync(target / name)

@@ -1,0 +1,30 @@
+"""Synthetic addresses go wherever the guest's memory goes."""
+
+import os
+from contextlib import contextmanager
+from ipaddress import IPv4Network
+
+import pytest
+
+from spacebox.gateway.stand_ins import StandIns
+
+POOL = IPv4Network("198.18.0.0/15")
+
+
+@contextmanager
+def stand_ins_of(server, box):
+    fd = os.open(server.paths.sandboxes / box.id / "names", os.O_RDWR | os.O_CREAT)
+    yield StandIns(fd)
+    os.close(fd)
+
+
+@pytest.mark.in_memory
+def test_a_rollback_brings_back_a_name_that_was_forgotten_since(server, fresh):
+    with stand_ins_of(server, fresh) as stand_ins:
+        address = stand_ins.address_for("old.test", POOL, 1)
+        snapshot = fresh.checkpoint()
+        stand_ins.address_for("new.test", POOL, 1)
+        assert stand_ins.name_at(address) is None
+    fresh.rollback(snapshot)
+    with stand_ins_of(server, fresh) as stand_ins:
+        assert stand_ins.name_at(address) == "old.test"

@@ -1,0 +1,106 @@
+"""The agent's walks of deep trees, on the host's filesystem, where they take a moment."""
+
+import io
+import os
+import tarfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from spacebox.client import archive, datasets
+from spacebox.guest import archives, copies, files, trees
+from spacebox.guest.layers import Layers
+from spacebox.guest.watches import Tree
+
+# Past the recursion limit, and past PATH_MAX.
+DEEP = "dir/" * 1100
+
+
+@pytest.fixture
+def top(tmp_path):
+    """pytest could not remove what these tests make."""
+    (top := tmp_path / "top").mkdir()
+    before = len(os.listdir("/proc/self/fd"))
+    yield str(top)
+    trees.remove(str(top))
+    assert len(os.listdir("/proc/self/fd")) <= before
+
+
+def plant(root):
+    trees.make_directories(f"{root}/{DEEP}")
+    with trees.Shortener() as shorten, open(shorten(f"{root}/{DEEP}file"), "w") as file:
+        file.write("deep")
+
+
+def packed(packing):
+    with closing(packing):
+        return b"".join(iter(lambda: packing.read(2**20), b""))
+
+
+def unpack(unpacking, archive):
+    unpacking.write(archive)
+    archives.Unpacking.commit(unpacking)  # Without the sync of every disk.
+
+
+def content(root):
+    with trees.Shortener() as shorten, open(shorten(f"{root}/{DEEP}file")) as file:
+        return file.read()
+
+
+def test_a_deep_tree_is_packed_unpacked_and_moved(top):
+    plant(f"{top}/a")
+    unpack(archives.upload_directory(f"{top}/b"), packed(archives.download_directory(f"{top}/a")))
+    trees.move(f"{top}/b", f"{top}/c")
+    assert (sorted(os.listdir(top)), content(f"{top}/c")) == (["a", "c"], "deep")
+
+
+def test_a_deep_tree_is_listed_and_watched_to_its_bottom(top):
+    plant(top)
+    listing = files.list_directory(top, {"depth": 5000, "detailed": True})
+    assert (len(listing["entries"]), listing["entries"][-1][0]) == (1101, f"{top}/{DEEP}file")
+    with closing(Tree(top, recursive=True)) as tree:
+        tree.begin()
+        plant(top)
+        assert tree.take()["events"] == [(f"{top}/{DEEP}file", "modified")]
+
+
+def test_a_build_copies_a_deep_tree_between_stages(top):
+    plant(f"{top}/a")
+    archive = packed(archives.Packing(lambda packer: copies.gather([f"{top}/a"], packer)))
+    args = {"owner": f"{os.getuid()}:{os.getgid()}", "single_file": False, "mode": None}
+    unpack(copies.placing(f"{top}/b/", args), archive)
+    assert content(f"{top}/b") == "deep"
+
+
+def test_a_layer_sees_a_change_at_the_bottom_of_a_deep_tree(top):
+    os.mkdir(f"{top}/scratch")
+    scratch = os.open(f"{top}/scratch", os.O_DIRECTORY)
+    trees.make_directories(f"{top}/upper{top}/root/{DEEP}")
+    (layers := Layers(scratch)).mark()
+    for root in (f"{top}/root", f"{top}/upper{top}/root"):  # As an overlay would show it.
+        plant(root)
+    with tarfile.open(fileobj=io.BytesIO(packed(archives.Packing(layers.pack)))) as layer:
+        assert layer.extractfile(f"{top[1:]}/root/{DEEP}file").read() == b"deep"
+    os.close(scratch)
+
+
+def test_removal_has_no_limit_of_depth(top):
+    fd = os.open(top, os.O_DIRECTORY)
+    for _ in range(trees.MAX_DEPTH + 1):
+        os.mkdir("d", dir_fd=fd)
+        above, fd = fd, os.open("d", os.O_DIRECTORY, dir_fd=fd)
+        os.close(above)
+    os.close(fd)
+    with pytest.raises(OSError, match="4096 levels"):
+        archives.download_directory(top)
+    files.remove(f"{top}/d", {"recursive": True})
+    assert os.listdir(top) == []
+
+
+def test_the_sdk_packs_a_deep_directory(top):
+    trees.make_directories(f"{top}/{'d/' * 1100}")
+    for pack in (archive.pack, datasets._pack):
+        pack(Path(top), file := io.BytesIO())
+        with tarfile.open(fileobj=io.BytesIO(file.getvalue())) as tar:
+            assert len(tar.getnames()) == 1100
