@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +24,7 @@ from spacebox.vmm.runtime import DISK, MEMORY
 _SHELVES = ("images", "programs", "bases")
 _BUILD_CACHE = "build-cache"
 _ATTEMPTS = 3
+_FOLDERS_AT_ONCE = 4
 # A folder that stays as it is for this long is not in the middle of an operation.
 _SETTLE_SECONDS = 0.2
 
@@ -52,7 +53,7 @@ class Damage:
             return f"{again} again and delete the old one, or {put_back}"
         if self.folder.parent.name != "sandboxes":
             return f"{put_back}, or `spacebox snapshot rm {self.folder.name}`"
-        if self.name == DISK:
+        if Path(self.name).name == DISK:
             return f"roll {self.folder.name} back to a snapshot, or {put_back}"
         if self.name in CONTENT_FILES:
             return (
@@ -84,7 +85,8 @@ class Scanner:
 
     def scan(self, wanted: Iterable[Path]) -> list[Damage]:
         """Blocks. Each is a folder such as `all_folders` lists."""
-        found = {folder: self._inspect(folder) for folder in wanted}
+        with ThreadPoolExecutor(_FOLDERS_AT_ONCE) as threads:
+            found = dict(threads.map(lambda folder: (folder, self._inspect(folder)), wanted))
         suspects = [folder for folder in found if found[folder][1]]
         for _ in range(_ATTEMPTS):
             if suspects:
