@@ -1,5 +1,6 @@
 """`storage_mib` counts all that an organization can make the host store."""
 
+import gzip
 import hashlib
 import os
 import threading
@@ -92,6 +93,24 @@ def test_a_deleted_dataset_counts_while_a_sandbox_or_a_snapshot_has_it(tenant, t
     assert parts(tenant)["deleted_but_in_use"] == 4
     Sandbox.delete_snapshot(snapshot, **tenant.where)
     assert parts(tenant) == {}
+
+
+def test_a_small_archive_cannot_unpack_to_more_than_the_quota(tenant):
+    tenant.limit(storage_mib=4)
+    packed = gzip.compress(oci.layer(oci.file("big", b"x" * 8 * MIB)))
+    refused = tenant.api.put("/v1/datasets/d", content=packed)
+    assert (refused.status_code, detail(refused, "quota"), parts(tenant)) == (
+        429,
+        "storage_mib",
+        {},
+    )
+
+
+def test_a_snapshot_of_a_fork_counts_the_memory_that_it_inherited(server, tenant):
+    [child] = create(tenant).fork()
+    folder = server.paths.snapshots / (snapshot := child.checkpoint()).id
+    held = [(folder / name).stat().st_blocks * 512 for name in ("memory", "pages", "disk")]
+    assert snapshot.size_bytes >= sum(held) >= held[0] > 0
 
 
 def test_no_snapshot_is_kept_that_does_not_fit(server, tenant):

@@ -175,6 +175,7 @@ class BuildRunner:
         spec = BuildSpec(
             build.id, owner, request.recipe, *shapes, grant, request.force, request.logins
         )
+        spec = replace(spec, quota_mib=await service.meter.quota_mib(owner))
         seconds = service.settings.build_timeout_seconds
 
         async def announce(digest: str) -> None:

@@ -34,8 +34,9 @@ class Datasets:
         self._uploading[organization_id] += 1
         try:
             freed = await database.write(_begin, draft)
-            async with self.templates.meter.upload(organization_id, tar, freed) as counted:
-                size = await self.templates.node.builder.put_dataset(draft.key, counted)
+            quota = await (meter := self.templates.meter).quota_mib(organization_id)
+            async with meter.upload(organization_id, tar, freed) as counted:
+                size = await self.templates.node.builder.put_dataset(draft.key, counted, quota)
             await database.write(_finish, whole := replace(draft, size_bytes=size))
         finally:
             self._uploading.subtract([organization_id])

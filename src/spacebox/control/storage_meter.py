@@ -56,7 +56,7 @@ class StorageMeter:
                 await asyncio.sleep(_RENEW_SECONDS)
                 self.database.write_soon(usage.note, owner, name, reserved, time.time())
 
-        if await self._has_limit(owner):
+        if await self.quota_mib(owner) is not None:
             await self.measure(owner)  # Some of its cache may have been evicted.
         try:
             async with alongside(keep_reserved()):
@@ -75,7 +75,7 @@ class StorageMeter:
                 await self.measure(owner)
                 await self.database.read(quotas.check_storage, owner, 0)
 
-        if await self._has_limit(owner):
+        if await self.quota_mib(owner) is not None:
             await self.measure(owner)
             await self.database.read(quotas.check_storage, owner)
             async with alongside(watch()):
@@ -112,5 +112,5 @@ class StorageMeter:
                         templates.set_size, digest, release.size_bytes
                     )
 
-    async def _has_limit(self, owner: str) -> bool:
-        return (await self.database.read(accounts.limits, owner)).storage_mib is not None
+    async def quota_mib(self, owner: str) -> int | None:
+        return (await self.database.read(accounts.limits, owner)).storage_mib

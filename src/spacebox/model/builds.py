@@ -54,6 +54,8 @@ class BuildSpec:
     force: bool = False
     # A user and a password, by registry.
     logins: dict[str, tuple[str, str]] = field(default_factory=dict, repr=False)
+    # Its owner's `storage_mib`. No image may be larger, unpacked.
+    quota_mib: int | None = None
 
 
 @dataclass(frozen=True)

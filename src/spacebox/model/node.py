@@ -148,8 +148,8 @@ class Catalogue(Protocol):
     async def put_blob(self, owner: str, sha256: str | None, data: AsyncIterable[bytes]) -> str:
         """Returns its digest, which must be `sha256` if that is given."""
 
-    async def put_dataset(self, key: str, tar: AsyncIterable[bytes]) -> int:
-        """Returns its size."""
+    async def put_dataset(self, key: str, tar: AsyncIterable[bytes], quota_mib: int | None) -> int:
+        """Returns its size. Unpacked, it may be no larger than its organization's quota."""
 
     async def ensure(self, name: str) -> None:
         """Make a built-in template and its default base snapshot, unless they exist.

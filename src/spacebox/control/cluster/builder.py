@@ -39,8 +39,8 @@ class ClusterBuilder:
     async def put_blob(self, owner: str, sha256: str | None, data: AsyncIterable[bytes]) -> str:
         return await (await self._catalogue(owner)).put_blob(owner, sha256, data)
 
-    async def put_dataset(self, key: str, tar: AsyncIterable[bytes]) -> int:
-        return await (await self._catalogue(key)).put_dataset(key, tar)
+    async def put_dataset(self, key: str, tar: AsyncIterable[bytes], quota_mib: int | None) -> int:
+        return await (await self._catalogue(key)).put_dataset(key, tar, quota_mib)
 
     async def ensure(self, name: str) -> None:
         """Each node builds its own, so any that is left out builds it at its first create."""

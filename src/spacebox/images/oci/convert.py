@@ -24,6 +24,7 @@ from spacebox.model.errors import (
     FailedPreconditionError,
     HostError,
     InvalidRequestError,
+    QuotaExceededError,
 )
 from spacebox.model.settings import Settings
 from spacebox.model.values import MIB
@@ -41,6 +42,8 @@ class Converter:
     jailer: Jailer
     arch: Arch
     settings: Settings
+    # The storage quota of the organization that it works for. All is spooled unpacked.
+    quota_mib: int | None = None
 
     async def flatten(
         self, base: Path | None, layers: Sequence[Path], work: Path, target: Path
@@ -67,7 +70,8 @@ class Converter:
         return await self._convert(job, None, offered, work, target)
 
     def _job(self, source: Any, **more: Any) -> Job:
-        limits = self.settings.max_image_mib, self.settings.max_image_entries
+        most = self.settings.max_image_mib
+        limits = min(most, self.quota_mib or most), self.settings.max_image_entries
         return Job(source, self.arch.debian, *limits, **more)
 
     async def _convert(
@@ -84,8 +88,14 @@ class Converter:
                 os.chown(target, 0, os.getegid())
             packing.clear_root_time(target)
             target.chmod(0o444)
-        except BaseException:
+        except BaseException as error:
             await errands.uninterrupted(asyncio.to_thread(target.unlink, missing_ok=True))
+            limit = error.details.get("limit") if isinstance(error, InvalidRequestError) else None
+            if limit == "max_image_mib" and (quota := job.max_mib) < self.settings.max_image_mib:
+                message = (
+                    f"unpacked, it is larger than the organization's quota `storage_mib`, {quota}"
+                )
+                raise QuotaExceededError(message, quota="storage_mib", limit=str(quota)) from None
             raise
         return config
 

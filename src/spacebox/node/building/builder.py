@@ -34,12 +34,10 @@ class LocalBuilder:
     def __init__(self, paths: Paths, launcher: Launcher, roots: str) -> None:
         self._paths = paths
         self._launcher = launcher
-        self._settings = settings = launcher.settings
-        self._equipment = equipment = launcher.equipment
+        self._settings = launcher.settings
+        self._equipment = launcher.equipment
         self._releases = Shelf(paths.templates)
-        jailer, arch = equipment.jailer, equipment.arch
-        self._converter = Converter(jailer, arch, settings)
-        self._puller = Puller(self._converter, jailer, launcher.network, arch, settings, roots)
+        self._roots = roots
         # By build, the releases that control may not know of yet.
         self._made: dict[str, str] = {}
 
@@ -55,10 +53,14 @@ class LocalBuilder:
     ) -> Release:
         prefix = f"{self.cache_of(spec.owner).directory.name}-"  # So that it counts as its owner's.
         async with self._workplace("the build", prefix) as directory:
-            site = Site(spec, directory, self.cache_of(spec.owner), self._converter, log)
+            converter, network = self._converter(spec.quota_mib), self._launcher.network
+            site = Site(spec, directory, self.cache_of(spec.owner), converter, log)
             for digest in spec.recipe.blobs:
                 await site.blob(digest)
-            origins = Origins(site, self._equipment, self._puller)
+            puller = Puller(
+                converter, converter.jailer, network, converter.arch, self._settings, self._roots
+            )
+            origins = Origins(site, self._equipment, puller)
             root, config = await stages.build(site, self._launcher, origins)
             site.say("==> writing the image")
             image = await site.image(root)
@@ -79,7 +81,7 @@ class LocalBuilder:
         assert release
         return release
 
-    async def put_dataset(self, key: str, tar: AsyncIterable[bytes]) -> int:
+    async def put_dataset(self, key: str, tar: AsyncIterable[bytes], quota_mib: int | None) -> int:
         async with self._workplace("the dataset") as directory:
             # A cache that ends with the workplace, since the archive is never needed again.
             inbox = cache.Cache(directory / "inbox", self._settings.max_image_mib)
@@ -87,7 +89,7 @@ class LocalBuilder:
             if not archive.stat().st_size:
                 raise InvalidRequestError("the body is empty; a dataset is sent as a tar")
             (work := directory / "work").mkdir()
-            await self._converter.from_plain_tar(archive, work, image)
+            await self._converter(quota_mib).from_plain_tar(archive, work, image)
             if (size := image.stat().st_size) > datasets.MAX_BYTES:
                 raise InvalidRequestError(f"a dataset may hold {datasets.MAX_BYTES >> 30} GiB")
             await asyncio.to_thread(
@@ -151,6 +153,9 @@ class LocalBuilder:
     def cache_of(self, owner: str) -> cache.Cache:
         name = hashlib.sha256(owner.encode()).hexdigest()[:32]
         return cache.Cache(self._paths.build_cache / name, self._settings.max_image_mib)
+
+    def _converter(self, quota_mib: int | None) -> Converter:
+        return Converter(self._equipment.jailer, self._equipment.arch, self._settings, quota_mib)
 
     def _shelve(self, digest: str, image: Path, config: Config) -> None:
         def fill(folder: Path) -> None:

@@ -57,9 +57,9 @@ class SharedBuilder:
             await self.depot.transfers.publish(f"{UPLOADS}{owner}/{digest}", Path(scratch))
         return digest
 
-    async def put_dataset(self, key: str, tar: AsyncIterable[bytes]) -> int:
+    async def put_dataset(self, key: str, tar: AsyncIterable[bytes], quota_mib: int | None) -> int:
         with self.depot.keeping(key):
-            size = await self.node.builder.put_dataset(key, tar)
+            size = await self.node.builder.put_dataset(key, tar, quota_mib)
             await self.depot.publish(key)
         return size
 
