@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# In the order given. xdist would leave the files with few tests for last, and those are the long ones.
+TWO_WORKERS := --numprocesses 2 --dist loadfile --no-loadscope-reorder
+NETWORK_TESTS := tests/verify tests/contract/egress tests/gateway
 
-.PHONY: demo test test-kvm test-firecracker test-slow test-crashes test-upgrade test-cluster test-schema fuzz soak lint bench setup templates
+.PHONY: demo test test-network test-kvm test-firecracker test-slow test-crashes test-upgrade test-cluster test-schema fuzz soak lint bench setup templates
 
 demo: setup
 	$(BIN)/python examples/demo.py
 
 test: templates
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest $(TWO_WORKERS) $(NETWORK_TESTS:%=--ignore=%)
+
+test-network: templates
+	$(BIN)/pytest $(TWO_WORKERS) $(NETWORK_TESTS)
 
 test-kvm: setup
 	$(BIN)/python -m tests.nested qemu $(ONLY)
@@ -25,8 +31,8 @@ test-upgrade: templates
 	$(BIN)/pytest -m upgrade tests/upgrade
 
 test-cluster: setup
-	$(BIN)/pytest -m cluster --numprocesses 2 --dist loadfile tests/cluster
-	$(BIN)/pytest --remote-node --numprocesses 2 --dist loadfile tests/contract
+	$(BIN)/pytest -m cluster $(TWO_WORKERS) tests/cluster
+	$(BIN)/pytest --remote-node $(TWO_WORKERS) tests/contract
 	$(BIN)/pytest -m cluster tests/upgrade
 	$(BIN)/pytest -m cluster tests/kubernetes
 
