@@ -201,10 +201,10 @@ WEAKENINGS = [
     ),
     weaken(
         "a suspend saves the secrets", "credentials.snapshot", "no secret is in the other files",
-        SANDBOX, "        saved.seal(folder, self.record,",
+        SANDBOX, "        manifest = saved.seal(folder, self.record,",
         "        grant = self._surroundings.network._grants[self.id]\n"
         "        (folder / 'grant').write_text(repr(grant.secrets))\n"
-        "        saved.seal(folder, self.record,",
+        "        manifest = saved.seal(folder, self.record,",
     ),
     weaken(
         "secrets are logged", "credentials.logs", "no secret is in the server's log",
