@@ -7,9 +7,11 @@ import pytest
 
 from spacebox.cli import config
 from spacebox.host import files, sockets
+from spacebox.host.disk import space
 from spacebox.host.jail import Jail
 from spacebox.images.disk import format_disk
 from spacebox.model.arch import ARCHES
+from spacebox.model.errors import CapacityError
 from spacebox.model.settings import Settings
 from spacebox.model.values import MIB, Shape
 from spacebox.node import saved
@@ -18,7 +20,17 @@ from spacebox.node.guest import link_files
 from spacebox.vmm.firecracker import Firecracker
 from spacebox.vmm.firecracker_api import dial_guest
 from spacebox.vmm.firecracker_binary import Binary
-from spacebox.vmm.runtime import BOOT_FILES, DEVICES, DISK, MEMORY, PAGES, VmError, VmSpec
+from spacebox.vmm.runtime import (
+    BOOT_FILES,
+    DEVICES,
+    DIRTY,
+    DISK,
+    MEMORY,
+    MERGED,
+    PAGES,
+    VmError,
+    VmSpec,
+)
 from tests.firecracker.stand_in import StandInJailer
 
 SHAPE = Shape(vcpu=1, memory_mib=192, disk_mib=16)
@@ -123,6 +135,26 @@ def test_boot_pause_save_and_restore(rig):
             await machine.wait_for_guest()
         finally:
             await machine.jail.destroy()
+
+    asyncio.run(main())
+
+
+def test_it_writes_no_memory_that_does_not_fit(stand_in):
+    async def main():
+        vm = stand_in.vm("vm")
+        machine = await stand_in.runtime.boot(vm)
+        await machine.pause()
+        (folder := vm.directory / "saved").mkdir()
+        (folder / PAGES).write_bytes(b"pages")
+        files.create_sparse(vm.directory / MEMORY, size := SHAPE.memory_mib * MIB)
+        with space.keeping_free([vm.directory], 2**60):
+            with pytest.raises(CapacityError, match="no room for the sandbox's memory"):
+                await machine.capture(size)
+            assert space.allocated(vm.directory / DIRTY) == 0
+            await machine.jail.destroy()
+            with pytest.raises(CapacityError, match="no room for a copy"):
+                await stand_in.runtime.load(vm, folder)
+        assert not (vm.directory / MERGED).exists()
 
     asyncio.run(main())
 

@@ -115,6 +115,8 @@ class FirecrackerMachine:
         paths = {"snapshot_path": f"/vm/{STATE}", "mem_file_path": f"/vm/{DIRTY}"}
         dirty = self.jail.directory / DIRTY
         size = min(self._touched_bytes(), memory_bytes) if exact else memory_bytes
+        # DIRTY stays until the VM ends, so it is written only if the packed pages fit too.
+        space.check(dirty, 2 * size, "the sandbox's memory")
         with space.reserved(dirty, size, "the sandbox's memory"):
             await self.api.call(
                 "PUT", "/snapshot/create", {"snapshot_type": "Diff" if exact else "Full", **paths}
@@ -201,6 +203,14 @@ class Firecracker:
             return machine
 
     async def load(self, vm: VmSpec, saved: Path) -> FirecrackerMachine:
+        try:
+            return await self._load(vm, saved)
+        except BaseException:
+            for name in (MERGED, DIRTY):
+                (vm.directory / name).unlink(missing_ok=True)
+            raise
+
+    async def _load(self, vm: VmSpec, saved: Path) -> FirecrackerMachine:
         sources = {DEVICES: saved / DEVICES, MEMORY: vm.directory / MEMORY}
         if (saved / PAGES).stat().st_size:
             # It reads the guest's memory as it loads, so that must be whole beforehand.
