@@ -105,6 +105,17 @@ def test_an_upgrade_deletes_nothing_and_later_crashes_count(make_home):
     assert (crashed.refresh().state, crashed.info.deletes_at) == ("failed", None)
 
 
+def test_a_restore_deletes_nothing(make_home, tmp_path):
+    home, twin = make_home().start(), make_home()
+    box = home.create(**DOOMED | {"max_lifetime": 600})
+    crash(home, box)
+    reaches(box, "failed")
+    home.cli("backup", tmp_path / "backup")
+    twin.cli("restore", tmp_path / "backup")
+    [restored] = twin.start().sandboxes()
+    assert (restored.state, restored.deletes_at) == ("failed", None)
+
+
 def test_an_option_that_would_do_nothing_is_refused(make_home):
     home = make_home(default_max_lifetime_seconds=0).start()
     with pytest.raises(InvalidRequestError, match="needs a max_lifetime"):

@@ -105,6 +105,8 @@ def _settle_sandboxes(tx: Transaction, outcomes: dict[str, _Outcome]) -> None:
             audit.record(tx, *what, sandbox_id=sandbox_id, state=outcome.state)
         # Or the first server would delete an old backup's sandboxes as expired.
         sandboxes.set_clocks(tx, sandbox_id, now)
+        if sandbox.halted_by != "user":  # No lifetime deletes it before it has run again.
+            sandboxes.set_halted_by(tx, sandbox_id, "shutdown")
 
 
 def _forget_what_has_no_files(tx: Transaction, index: Index) -> None:

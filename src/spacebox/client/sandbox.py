@@ -111,7 +111,8 @@ class AsyncSandbox:
         With a `snapshot` in place of a template, it carries on from there.
 
         After `idle_timeout` seconds of no use it is suspended, and wakes when it is next used.
-        After `max_lifetime` it is, however busy.
+        After `max_lifetime` it is, however busy. It is deleted only if an action is "delete", or
+        after `suspended_expiry`; `info.deletes_at` then says when.
 
         On a full host it waits for room: for `wait_for_capacity` seconds, or by default for as long
         as the queue moves. `reuse` is for `get_or_create`.
