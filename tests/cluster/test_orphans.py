@@ -1,14 +1,21 @@
-"""A cluster whose database is older than its nodes and its storage, or new."""
+"""What a cluster keeps, counts and collects, also when its database is new or too old."""
 
+import asyncio
 import json
+import os
 from contextlib import closing
 
 import psycopg
 import pytest
 
 from spacebox import Dataset, Template
+from spacebox.blobs.catalog import Catalog
+from spacebox.blobs.storage import Storage
+from spacebox.model.values import MIB
+from tests.api.tenants import Tenant
+from tests.api.test_storage_quota import parts, put_blob
 from tests.cluster.remote import RemoteHome, Services
-from tests.recovery.test_orphans import fixes, remembering, remembers
+from tests.recovery.test_orphans import build, fixes
 from tests.support import eventually
 
 pytestmark = pytest.mark.cluster
@@ -38,7 +45,7 @@ def test_nothing_is_erased_that_the_database_has_forgotten(home, tmp_path):
     home.kill()
     older = copy_of_database(home)
     box = home.start().create()
-    process = remembering(box)
+    box.files.write("file", "on disk")
     snapshot = box.checkpoint()
     for name in ("one", "two"):
         (tmp_path / name).write_text(name)
@@ -69,9 +76,26 @@ def test_nothing_is_erased_that_the_database_has_forgotten(home, tmp_path):
     orphans("recover", box.id)
     assert json.loads(orphans("ls", "--json")) == []
     home.cli("start", box.id)
-    assert remembers(home, box.id, process)
+    assert (box.refresh().state, box.info.boot_mode) == ("running", "snapshot")
+    assert box.files.read_text("file") == "on disk"
     box.delete()
     with home.create(snapshot=snapshot.id) as copy:
         assert copy.files.read_text("file") == "on disk"
     with home.create(datasets={"/data": "back"}) as reader:
         assert reader.files.read_text("/data/one") == "one"
+
+
+def test_storage_is_counted_and_what_is_deleted_is_collected(home, tmp_path):
+    def bundles():
+        return asyncio.run(Catalog(Storage.open(url, home.backing.s3.env)).names("templates/"))
+
+    url = home.backing.storage_url
+    with closing(Tenant(home, storage_mib=8)) as tenant:
+        statuses = [put_blob(tenant, os.urandom(3 * MIB)).status_code for _ in range(3)]
+        assert (statuses, parts(tenant)) == ([200, 200, 429], {"build_cache": 6})
+        tenant.call("POST", "/admin/api/v1/templates:prune")
+        assert parts(tenant) == {}
+    digest = build(home, "own", tmp_path)
+    assert bundles().keys() == {f"templates/{digest}"}
+    Template.delete("own", url=home.url, token=home.token)
+    eventually(lambda: not bundles())

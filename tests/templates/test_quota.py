@@ -1,25 +1,26 @@
 """A build's VM writes within its organization's storage quota."""
 
+import hashlib
 from contextlib import closing
 
 import pytest
 
 from spacebox import BuildError, Template
 from tests import oci
-from tests.api.tenants import Tenant
+from tests.api.tenants import ADMIN, Tenant
 from tests.templates.helpers import recipe
 
 
 def test_a_step_that_writes_past_the_quota_is_ended(shop, tmp_path):
-    with closing(Tenant(shop, storage_mib=48)) as tenant:
+    with closing(Tenant(shop, storage_mib=32)) as tenant:
         where = {"url": shop.url, "token": tenant.key}
-        image = oci.Image([oci.busybox_layer()], {"Env": ["PATH=/bin"]})
-        archive = oci.docker_archive(tmp_path / "busybox.tar", image)
-        Template.build("busybox", archive=archive, **where)
-        filling = recipe("busybox yes | busybox head -c 80000000 > /big; busybox sync; sleep 600")
+        archive = oci.docker_archive(tmp_path / "image.tar", oci.Image([oci.busybox_layer()], {}))
+        digest = hashlib.sha256(data := archive.read_bytes()).hexdigest()
+        tenant.api.put(f"{ADMIN}/blobs/{digest}", content=data).raise_for_status()
+        filling = recipe("yes | head -c 40000000 > /big; sync; sleep 600")
+        filling["origin"] = {"from_archive": {"blob_sha256": digest}}
         with pytest.raises(BuildError, match=r"storage_mib.*build cache"):
-            Template.build("filler", recipe=filling, **where)
+            Template.build("filler", recipe=filling, on_log=(log := []).append, **where)
+        assert "/big" in "".join(log)
         Template.prune(**where)
-        assert set(tenant.call("GET", "/v1/organization")["usage"]["storage_bytes"]) == {
-            "templates"
-        }
+        assert tenant.call("GET", "/v1/organization")["usage"]["storage_mib"] == 0
