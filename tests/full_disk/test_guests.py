@@ -112,12 +112,13 @@ def test_no_write_fails_when_another_program_fills_the_disk(home):
 
 @pytest.mark.slow
 def test_a_build_that_would_fill_the_disk_fails(home, tmp_path):
-    step = "RUN dd if=/dev/zero of=/large bs=1M count=500 conv=fsync"
+    step = "RUN dd if=/dev/zero of=/home/user/large bs=1M count=500 conv=fsync"
     (tmp_path / "Dockerfile").write_text(f"FROM seed\n{step}\n")
     home.disk.leave(MARGIN_MIB + 100)
     with home.disk.never_below(MARGIN_MIB // 2):
         failed = home.cli(
             "template", "build", "large", "-f", tmp_path / "Dockerfile", tmp_path, check=False
         )
-    assert (failed.returncode, b"no room for the build" in failed.stderr) == (1, True)
+    assert failed.returncode == 1
+    assert "no room for the build" in failed.stderr.decode()
     assert list(home.paths.builds.iterdir()) == []
