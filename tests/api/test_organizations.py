@@ -84,6 +84,7 @@ def test_the_commands_work_on_the_database(server):
         assert client.get(KEYS).json()["data"][0]["id"] == listed["id"]
 
 
+@pytest.mark.in_memory
 def test_each_quota_refuses_by_name_on_both_apis(server, tenant):
     for quota in ("sandboxes", "vcpu", "memory_mib", "storage_mib"):
         tenant.limit(**{quota: 0})
@@ -97,6 +98,7 @@ def test_each_quota_refuses_by_name_on_both_apis(server, tenant):
     assert not any(tenant.call("GET", "/v1/organization")["usage"].values())
 
 
+@pytest.mark.in_memory
 def test_a_quota_holds_for_racing_creates_and_forks_wakes_and_snapshots(tenant):
     def post(path):
         return tenant.api.post(f"/v1/sandboxes{path}", json={}, headers=WAIT)
@@ -152,6 +154,7 @@ def test_a_bucket_refills_up_to_its_burst():
     assert list(waits(3)) == [None, None, 4]
 
 
+@pytest.mark.in_memory
 def test_one_rate_limit_covers_both_apis_and_tokens(api, tenant):
     session, spare = tenant.process, tenant.key_id
     guest = {"e2b-sandbox-id": tenant.sandbox_id, "x-access-token": tenant.sandbox_token}
@@ -175,6 +178,7 @@ def test_one_rate_limit_covers_both_apis_and_tokens(api, tenant):
     eventually(lambda: tenant.api.get("/health", headers=guest).status_code == 204)
 
 
+@pytest.mark.in_memory
 def test_the_sdk_waits_as_long_as_it_is_told(server, tenant, monkeypatch):
     box = Sandbox.connect(tenant.sandbox_id, url=server.url, token=tenant.key)
     path, refusals, after = tenant.written, [], Backoff.after
