@@ -120,6 +120,19 @@ def test_a_node_erases_only_the_copies_that_were_deleted_or_have_moved(play):
     play(scene)
 
 
+def test_a_returning_node_keeps_a_disk_that_is_later_than_what_replaced_it(play):
+    async def scene(stage):
+        await stage.node("a")
+        asleep = await stage.create(Action.SUSPEND)
+        worked = await stage.create(Action.SUSPEND, Action.WAKE)
+        await stage.database.write(losses.give_up, "a")
+        profile = (await stage.database.read(nodes.get, "a")).profile
+        admission = await stage.registry.join(profile, {asleep: 0, worked: 0})
+        assert (admission.strays, admission.orphans) == ([asleep, worked], [worked])
+
+    play(scene)
+
+
 def test_one_that_cannot_wake_elsewhere_is_not_tried_for_ever(play):
     async def scene(stage):
         await stage.node("a")

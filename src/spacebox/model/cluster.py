@@ -93,6 +93,8 @@ class Admission:
     strays: list[str]
     # Opens sandboxes' `env`. A node keeps it in memory alone.
     env_key: str
+    # The strays that were replaced by an older snapshot, so that their disks hold later work.
+    orphans: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

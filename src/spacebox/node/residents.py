@@ -103,7 +103,7 @@ def must_keep(place: Path) -> bool:
 async def set_aside(place: Path, orphans: Path) -> None:
     if not place.exists():
         return
-    if jail := Jail.find(place):  # It has no record, so it could not be suspended.
+    if jail := Jail.find(place):  # It has no record, or may not run even to be suspended.
         await jail.destroy()
     orphans.mkdir(mode=0o700, exist_ok=True)
     if (target := orphans / place.name).exists():

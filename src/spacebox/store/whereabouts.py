@@ -55,6 +55,12 @@ def generations(tx: Transaction, sandbox_ids: Collection[str]) -> dict[str, int]
     return {row.id: row.generation for row in rows}
 
 
+def set_back(tx: Transaction, sandbox_ids: Collection[str]) -> set[str]:
+    """Those that came back from a snapshot, without their work since."""
+    query = sa.select(sandboxes.c.id).where(sandboxes.c.recovered_from.is_not(None))
+    return set(tx.scalars(query.where(among(tx, sandboxes.c.id, sandbox_ids))))
+
+
 def asked_to_delete(tx: Transaction, sandbox_ids: Collection[str]) -> set[str]:
     """By their operations, or by the audit trail, which as a rule outlasts those."""
     asked = sa.select(operations.c.sandbox_id).filter_by(action=Action.DELETE)

@@ -74,7 +74,8 @@ class NodeRegistry:
         self.services.sandboxes.changes.announce(NODES)
         _, port = self.services.sandboxes.settings.address
         env_key = self.services.vault.env.key.hex()
-        return Admission(self._seconds, self.api_certificate, port, strays, env_key)
+        orphans = sorted(await self.database.read(whereabouts.set_back, strays))
+        return Admission(self._seconds, self.api_certificate, port, strays, env_key, orphans)
 
     async def renew(self, node_id: str) -> bool:
         def extend(tx: Transaction) -> bool:

@@ -126,7 +126,8 @@ class Membership:
                     log.warning("waiting to join the cluster", why=error.message, **error.details)
                 await asyncio.sleep(_RETRY_SECONDS)
         for sandbox_id in admission.strays:  # Before anything is thawed.
-            if residents.must_keep(place := self._paths.sandboxes / sandbox_id):
+            place = self._paths.sandboxes / sandbox_id
+            if sandbox_id in admission.orphans or residents.must_keep(place):
                 await residents.set_aside(place, self._paths.orphans)
             else:
                 await residents.delete(place)
