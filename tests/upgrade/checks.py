@@ -28,6 +28,8 @@ def files_holding(home, text):
     """But for guests' own memory and disks, and the images that they boot from."""
     guests = {DISK, MEMORY, PAGES, *SCRATCH, *boot_files(home)}
     paths = (path for path in home.rglob("*") if path.name not in guests and path.is_file())
+    # A node's cache has the same files again, named by their digests.
+    paths = (path for path in paths if path.parent != home / "shared")
     return [str(path.relative_to(home)) for path in paths if text.encode() in path.read_bytes()]
 
 
