@@ -2,7 +2,7 @@
 
 import pytest
 
-from spacebox import CapacityError
+from spacebox import CapacityError, NotRunningError
 from tests.full_disk.small_disk import MARGIN_MIB, HomeOnDisk, mounted, serving
 from tests.support import eventually
 
@@ -65,11 +65,13 @@ def test_memory_that_does_not_fit_is_not_saved_and_nobody_is_harmed(home):
 
 
 def test_a_guest_that_keeps_writing_is_paused_until_there_is_room(home):
-    writer, bystander = home.create(), home.create()
+    writer, bystander = home.create(idle_timeout=600), home.create()
     home.disk.leave(MARGIN_MIB - 1)
     process = writer.start("dd if=/dev/zero of=fill bs=1M count=100 oflag=direct")
     becomes(writer, "paused")
     assert "host's disk was nearly full" in writer.info.failure_message
+    with pytest.raises(NotRunningError, match="nearly full"):  # Despite its wake policy.
+        writer.run("true")
     assert bystander.run("echo fine > file; sync").exit_code == 0
     home.disk.empty()
     becomes(writer, "running")
