@@ -26,4 +26,4 @@ def test_a_stream_ends_at_its_timeout_while_its_sandbox_sleeps(server, fresh):
         pieces = reply.iter_bytes()
         assert b"pid" in next(pieces)
         fresh.pause()
-        assert b"is paused" in b"".join(pieces)
+        assert b"deadline_exceeded" in b"".join(pieces)

@@ -16,9 +16,15 @@ from spacebox.api.e2b.guest import Camel, Guest, GuestCall, from_home, rpc_frame
 from spacebox.api.native import fields
 from spacebox.api.native.commands import Size
 from spacebox.control.cursors import Cursor
-from spacebox.control.streams import Attachment, Exited, OutputEvent
-from spacebox.model.errors import InvalidRequestError, NotFoundError, OutputLostError, SpaceboxError
-from spacebox.model.lifecycle import State, not_running
+from spacebox.control.streams import Attachment, Event, Exited, OutputEvent
+from spacebox.model.errors import (
+    InvalidRequestError,
+    NotFoundError,
+    NotRunningError,
+    OutputLostError,
+    SpaceboxError,
+)
+from spacebox.model.lifecycle import ASLEEP, State, not_running
 from spacebox.model.node import Processes
 from spacebox.model.values import Command, Exit
 
@@ -200,7 +206,7 @@ async def _find(guest: GuestCall, selector: Selector) -> tuple[Processes, str]:
 async def _events(attachment: Attachment, after: int | None) -> AsyncGenerator[Message, None]:
     yield {"event": {"start": {"pid": attachment.status.pid}}}
     on_terminal = attachment.handle.session.command.pty
-    async with aclosing(attachment.events(after)) as events:
+    async with aclosing(_timing_out_in_sleep(attachment, after)) as events:
         async for event in events:
             if isinstance(event, OutputEvent):
                 stream = "pty" if on_terminal else event.chunk.stream
@@ -212,6 +218,20 @@ async def _events(attachment: Attachment, after: int | None) -> AsyncGenerator[M
                 raise SpaceboxError("the command timed out", connect_code="deadline_exceeded")
             else:
                 yield {"event": {"end": _end(event.exit)}}
+
+
+async def _timing_out_in_sleep(
+    attachment: Attachment, after: int | None
+) -> AsyncGenerator[Event, None]:
+    try:
+        async with aclosing(attachment.events(after)) as events:
+            async for event in events:
+                yield event
+    except NotRunningError as error:
+        if attachment.deadline is None or error.details["state"] not in ASLEEP:
+            raise
+        message = f"the command's timeout is up, and {error.message}"
+        raise SpaceboxError(message, connect_code="deadline_exceeded") from None
 
 
 def _end(end: Exit) -> Message:
