@@ -15,7 +15,7 @@ import pytest
 from examples.with_private_git import private_git
 from tests import oci
 from tests.sessions.helpers import serve
-from tests.support import eventually
+from tests.support import SPACEBOX, eventually
 from tests.upgrade.checks import DAY, PORT, files_holding, listing, states
 from tests.upgrade.installations import Cluster, SingleHost
 from tests.upgrade.releases import COMMITS, Release
@@ -68,6 +68,9 @@ def _upgraded(kind, release, scratch):
             assert site.canary.encode() in site.database_text()
             assert files_holding(site.host.paths.home, site.canary)
 
+            if kind is Cluster:
+                command, env = [*SPACEBOX, "migrate"], site.server.env | site.server.role_env
+                site.early_migration = subprocess.run(command, env=env, capture_output=True)
             site.stop()
             site.turn_clocks_back(31 * DAY, "state IN ('suspended', 'stopped', 'failed')")
             site.upgrade()

@@ -6,6 +6,7 @@ Each test has sandboxes of its own among those that the release made.
 import time
 
 import e2b
+import pytest
 
 from spacebox import Credential, Template
 from tests.sessions.helpers import serve, visit
@@ -141,3 +142,9 @@ def test_env_is_in_no_database_record_or_log(upgraded):
     assert upgraded.canary.encode() not in upgraded.database_text()
     for home in upgraded.homes:
         assert files_holding(home.paths.home, upgraded.canary) == []
+
+
+@pytest.mark.cluster
+def test_a_cluster_that_still_runs_is_not_migrated(cluster):
+    assert cluster.early_migration.returncode
+    assert b"Stop every replica first" in cluster.early_migration.stderr

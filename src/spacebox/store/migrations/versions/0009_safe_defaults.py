@@ -1,16 +1,20 @@
 """Safe defaults: nothing is deleted unasked, access can be revoked, and `env` is sealed."""
 
+import time
 from collections import defaultdict
 from typing import Any
 
 import sqlalchemy as sa
 from alembic import op
 
+from spacebox.model.errors import HostError
+
 revision = "0009"
 down_revision = "0008"
 
 
 def upgrade() -> None:
+    _refuse_running_cluster()
     _sealed_env()
     _first_start()
     _storage_use()
@@ -18,6 +22,17 @@ def upgrade() -> None:
     _lifetimes()
     _halts()
     _revocable_access()
+
+
+def _refuse_running_cluster() -> None:
+    """Its nodes could not be drained by newer replicas, so replacing their pods would end VMs."""
+    leading = sa.text("SELECT 1 FROM leases WHERE name = 'leader' AND expires_at > :now")
+    if op.get_bind().scalar(leading, {"now": time.time()}):
+        raise HostError(
+            "a replica of the first release is using this database, and can't run beside this "
+            "version, so nothing was changed. Stop every replica first; on Kubernetes, drain "
+            "every node before that. CHANGELOG.md has the steps"
+        )
 
 
 def _revocable_access() -> None:
