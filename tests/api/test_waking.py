@@ -1,6 +1,7 @@
 """Which use wakes a sleeping sandbox, and use that races a suspend."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -9,7 +10,7 @@ import pytest
 from spacebox import NotRunningError
 from tests.api.test_lifetimes import actions, reaches, stages
 from tests.sessions.helpers import serve, visit
-from tests.support import detail, eventually
+from tests.support import EVENTS, detail, events, eventually
 
 in_memory = pytest.mark.in_memory
 
@@ -86,15 +87,40 @@ def test_a_wake_policy_that_was_chosen_holds(server):
 @in_memory
 def test_a_command_that_starts_just_as_a_suspend_is_asked_for_still_ends(server):
     box = server.create(idle_timeout=600)
-    started = threading.Event()
-    with ThreadPoolExecutor() as pool:
+
+    def races():
+        """False if this machine was too slow to ask for the suspend within the second."""
+        began, started = time.time(), threading.Event()
         run = pool.submit(box.run, "echo a; sleep 2; echo b", on_stdout=lambda _: started.set())
         assert started.wait(30)
         box.suspend()
+        [(asked,)] = server.query(
+            "SELECT max(created_at) FROM operations WHERE sandbox_id = ? AND action = 'suspend'",
+            box.id,
+        )
+        if late := asked > began + 1:
+            box.wake()
+        assert run.result(30).stdout == "a\nb\n"
+        return not late
+
+    with ThreadPoolExecutor() as pool:
         try:
-            assert run.result(30).stdout == "a\nb\n"
+            eventually(races)
         finally:
             box.delete()
+
+
+@in_memory
+def test_a_reader_of_a_background_command_does_not_undo_the_suspend_that_follows(server, api):
+    box = server.create(idle_timeout=600)
+    body = {"command": ["sh", "-c", "echo a; sleep 600"]}
+    route = f"/v1/sandboxes/{box.id}/commands"
+    with api.stream("POST", route, json=body, headers=EVENTS | {"prefer": "deadline=2"}) as reply:
+        stream = events(reply)
+        next(each for each in stream if each["type"] == "stdout")
+        box.suspend()
+        assert next(stream)["type"] == "error"
+    assert actions(server, box) == ["create", "suspend"]
 
 
 @in_memory

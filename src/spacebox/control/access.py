@@ -24,7 +24,7 @@ READY_WAIT_SECONDS = 45
 PREFERS_WAKE = ContextVar("prefers_wake", default=False)
 # How often one use may find that the sandbox has gone to sleep again.
 _ATTEMPTS = 5
-# A command that began this soon before a suspend was asked for has raced it.
+# A call that waits for its command, and began this soon before a suspend, has raced it.
 _RACE_SECONDS = 1
 
 
@@ -60,26 +60,31 @@ class Access:
         if will_wake(sandbox, use, PREFERS_WAKE.get()):
             await self.sandboxes.act_unasked(sandbox, Action.WAKE, "use")
 
-    def reconnector(self, sandbox: Sandbox, use: Use) -> Callable[[], Awaitable[Processes]]:
-        """As `once_awake`, for a stream that opens now. If that races a suspend, it wakes it."""
-        opened = time.time()
+    def reconnector(
+        self, sandbox: Sandbox, use: Use, *, blocking: bool
+    ) -> Callable[[], Awaitable[Processes]]:
+        """As `once_awake`, for a stream that opens now. If that races a suspend, it wakes it.
+
+        Unless its caller is `blocking` on it, a later suspend is that caller's next step.
+        """
+        opened, grace = time.time(), _RACE_SECONDS if blocking else 0
 
         async def way_in(sandbox_id: str) -> Processes:
             try:
                 return await self.sandboxes.node.processes(sandbox_id)
             except NotRunningError:
-                if await self._raced(now := await self._reader(sandbox)(), opened):
+                if await self._raced(now := await self._reader(sandbox)(), opened, grace):
                     await self.wake_for(now, use)
                 raise
 
         return partial(self.once_awake, sandbox, way_in)
 
-    async def _raced(self, sandbox: Sandbox, used: float) -> bool:
+    async def _raced(self, sandbox: Sandbox, used: float, grace: float) -> bool:
         last = await self.sandboxes.database.read(operations.latest, sandbox.id, Action.SUSPEND)
         if last is None or (last.completed_at or used) < used or sandbox.halted_by == "shutdown":
             return False
         end = sandbox.lifetime.end(sandbox.clocks)
-        return last.created_at <= used + (0 if end and end <= last.created_at else _RACE_SECONDS)
+        return last.created_at <= used + (0 if end and end <= last.created_at else grace)
 
     async def once_awake(self, sandbox: Sandbox, way_in: Callable[[str], Awaitable[T]]) -> T:
         """For a stream that is open already. It sleeps with the sandbox, and does not wake it."""

@@ -25,7 +25,9 @@ class Commands:
     sessions: Sessions
     access: Access
 
-    async def attach(self, handle: Handle, *, writable: bool, reading: bool = True) -> Attachment:
+    async def attach(
+        self, handle: Handle, *, writable: bool, reading: bool = True, blocking: bool = False
+    ) -> Attachment:
         """Start the process if this is the first attach. Unless `writable`, its input is empty."""
         session, command, service = handle.session, handle.session.command, self.access.sandboxes
         self.sessions.check_attachable(session)
@@ -35,7 +37,7 @@ class Commands:
             )
         use: Use = "access" if session.started else "command"
         processes = await self.access.processes(handle.sandbox, use)
-        reconnect = self.access.reconnector(handle.sandbox, use)
+        reconnect = self.access.reconnector(handle.sandbox, use, blocking=blocking)
         if session.started:
             status = await processes.status(session.id)
         else:

@@ -17,7 +17,7 @@ from spacebox.model.errors import (
     ConflictError,
     FailedPreconditionError,
     NotFoundError,
-    NotRunningError,
+    SpaceboxError,
 )
 from spacebox.model.node import Tunnel
 from spacebox.model.records import Exposure, Sandbox
@@ -76,7 +76,7 @@ class Ports:
         if narrowed:
             self.access.sandboxes.changes.announce(_key(sandbox_id, port.number))
         if PREFERS_WAKE.get():  # A browser that follows the link would not wake it.
-            with suppress(NotRunningError):
+            with suppress(SpaceboxError):  # The port is open, whether or not it wakes.
                 await self.access.ports(
                     await self.access.sandboxes.get(organization_id, sandbox_id)
                 )

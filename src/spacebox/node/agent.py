@@ -96,8 +96,8 @@ class Agent:
         with nullcontext() if is_long_poll else self._counted():
             return await self.outcome(self.link.send(op, data, **args))
 
-    async def _drain(self) -> None:
-        """Let what has only just begun end, or a use that races a suspend would be cut off."""
+    async def drain(self) -> None:
+        """Let what has only just begun end, or a use that races us would be held up."""
         deadline = time.monotonic() + _DRAIN_SECONDS
         while self._under_way:
             if time.monotonic() >= min(deadline, self._under_way[-1] + _DRAIN_SECONDS):
@@ -206,7 +206,7 @@ class Agent:
 
         Returns whether the agent has taken all that was sent. A guest can't hold up its own saving.
         """
-        await self._drain()
+        await self.drain()
         with suppress(SpaceboxError, TimeoutError):
             reply = self.link.send("freeze")
             self.link.seal(LinkResetError())

@@ -148,7 +148,7 @@ class HostedSandbox:
         async with self._pausing:
             if self.state is not State.PAUSED:
                 with suppress(CapacityError):  # Then it is paused already.
-                    await self._while_it_has_room(self.agent)
+                    await self._while_it_has_room(lambda: self._ask(Agent.drain))
                 await self.machine.pause()
                 self._tether.note_paused(True)
             self._stop_waiting()

@@ -180,7 +180,7 @@ async def create_command(sandbox_id: str, body: CreateCommand, call: Context) ->
     if not (body.start or call.wants_events):
         return view
     attachment = await call.services.commands.attach(
-        handle, writable=body.start, reading=call.wants_events
+        handle, writable=body.start, reading=call.wants_events, blocking=call.lossless
     )
     if not call.wants_events:
         return view

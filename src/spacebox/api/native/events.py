@@ -93,7 +93,7 @@ def _ending(problem: SpaceboxError | None) -> list[WireEvent]:
 async def session_stream(call: Call, handle: Handle, *, background: bool = False) -> Response:
     if handle.session.kind == "file_watch":
         return EventStream(_as_sse(await watch_events(call.services, handle, call.last_event_id)))
-    attachment = await call.services.commands.attach(handle, writable=False)
+    attachment = await call.services.commands.attach(handle, writable=False, blocking=call.lossless)
     attachment.background = background
     return await event_stream(call, attachment)
 
