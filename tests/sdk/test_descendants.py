@@ -38,6 +38,11 @@ def test_a_child_that_is_never_idle_holds_the_result_for_a_while_only(box):
     assert box.run(f"kill {result.stdout}").exit_code == 0
 
 
+def test_the_cpu_that_a_child_uses_during_that_wait_changes_no_verdict(box):
+    result = box.run("(while :; do :; done) & echo ok", limits=Limits(cpu_time=1))
+    assert (result.reason, result.exit_code, result.stdout) == ("exited", 0, "ok\n")
+
+
 def test_what_background_children_write_later_is_in_the_logs_but_not_the_result(server, box):
     box.run("mkfifo /tmp/go-on").check()
     process = box.start("(cat /tmp/go-on; echo later >&2) & echo hi")

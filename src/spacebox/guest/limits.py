@@ -49,8 +49,8 @@ class Meter:
     def seconds(self) -> float:
         return round(time.monotonic() - self._started, 6)
 
-    def read(self, usage: resource.struct_rusage, wall_seconds: float) -> Header:
-        """At the command's end."""
+    def read(self, usage: resource.struct_rusage) -> Header:
+        """When its first process has ended."""
         self._loop.cancel(self._poll)
         cpu, peak, refused = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, False
         if self._limits is not None:
@@ -60,7 +60,7 @@ class Meter:
                 self.passed = self.passed or "cpu_limit"
         return {
             "cpu_seconds": round(cpu, 6),
-            "wall_seconds": wall_seconds,
+            "wall_seconds": self.seconds(),
             "peak_memory_bytes": peak,
             "hit_process_limit": refused,
         }

@@ -139,10 +139,11 @@ class Process:
         self._reaped = True
         self._loop.cancel(self._deadline)
         self.stdin.close()
-        seconds, give_up_at = self._meter.seconds(), time.monotonic() + _DESCENDANTS_SECONDS
+        # Now, or the CPU that descendants use during our wait would change the verdict.
+        used, give_up_at = self._meter.read(usage), time.monotonic() + _DESCENDANTS_SECONDS
 
         def end() -> None:
-            self._announce_exit(wait_status, usage, seconds)
+            self._announce_exit(wait_status, used)
             done()
 
         def poll(cpu_before: float) -> None:
@@ -177,12 +178,11 @@ class Process:
             while budget > 0 and (size := self._take(fd)):
                 budget -= size
 
-    def _announce_exit(self, wait_status: int, usage: struct_rusage, seconds: float) -> None:
+    def _announce_exit(self, wait_status: int, used: Header) -> None:
         self._meter.end_leftovers()
         self.hang_up()
         code = os.waitstatus_to_exitcode(wait_status)
         killed = self._timed_out and code == -signal.SIGKILL
-        used = self._meter.read(usage, seconds)
         if limit := None if killed else self._meter.passed:
             code = -signal.SIGKILL  # The same, whether or not it ended before we could kill it.
         self.exit = {
