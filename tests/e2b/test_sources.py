@@ -50,3 +50,11 @@ def test_a_template_s_policy_holds_and_its_tags_filter_a_list(server, api, tmp_p
         assert listed("tagged:absent") == set()
     finally:
         Template.delete("tagged", **access)
+
+
+def test_a_create_is_replayed_after_its_snapshot_is_deleted(server, api, fresh):
+    snapshot = fresh.checkpoint().id
+    request = {"json": {"templateID": snapshot}, "headers": {"idempotency-key": "the same"}}
+    first = api.post("/sandboxes", **request).raise_for_status().json()
+    api.delete(f"/v1/snapshots/{snapshot}").raise_for_status()
+    assert api.post("/sandboxes", **request).json()["sandboxID"] == first["sandboxID"]

@@ -63,14 +63,15 @@ class AsyncContexts:
         return pick(CodeContext, made)
 
     async def list(self) -> builtins.list[CodeContext]:
-        return [pick(CodeContext, each) for each in await self._api.all(self._path)]
+        page = await self._api.call("GET", self._path, query={"limit": 1000}, slow=True)
+        return [pick(CodeContext, each) for each in page["data"]]
 
     async def restart(self, context: str | CodeContext) -> None:
         """Its state is lost."""
-        await self._api.call("POST", f"{self._path}/{segment(id_of(context))}:restart")
+        await self._api.call("POST", f"{self._path}/{segment(id_of(context))}:restart", slow=True)
 
     async def delete(self, context: str | CodeContext) -> None:
-        await self._api.call("DELETE", f"{self._path}/{segment(id_of(context))}")
+        await self._api.call("DELETE", f"{self._path}/{segment(id_of(context))}", slow=True)
 
 
 def id_of(context: str | CodeContext) -> str:

@@ -94,6 +94,10 @@ class Creation:
     waiting: WaitingRoom
     vault: Vault
 
+    async def replay(self, once: Once | None) -> Operation | None:
+        """Ask this first: its snapshot, its template or a limit may have changed meanwhile."""
+        return await self.service.database.read(replayed, once) if once else None
+
     async def create(
         self,
         organization_id: str,
@@ -101,8 +105,7 @@ class Creation:
         once: Once | None,
         patience: Patience | None = None,
     ) -> Operation:
-        # First, since its snapshot, template or the server's limits may have changed meanwhile.
-        if once and (earlier := await self.service.database.read(replayed, once)):
+        if earlier := await self.replay(once):
             return earlier
         attempt = partial(self._create, organization_id, new, once)
         if patience is None:

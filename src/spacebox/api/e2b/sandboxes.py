@@ -63,7 +63,25 @@ async def _end_in(call: Call, sandbox_id: str, seconds: int, **changes: Any) -> 
 @router.post("/sandboxes", status_code=201)
 @router.post("/v2/sandboxes", status_code=201)
 async def create(body: requests.Create, call: Context) -> Message:
-    service, owner = call.services.sandboxes, call.organization_id
+    service, creation, owner = call.services.sandboxes, call.services.creation, call.organization_id
+    # Keyed, since it may hold secrets, which no stored fingerprint may help to guess.
+    once = call.once(call.services.vault.fingerprint((await call.request.body()).hex()))
+    operation = await creation.replay(once) or await creation.create(
+        owner, await _new_sandbox(body, call), once
+    )
+    try:
+        await service.outcome(operation)
+    except SpaceboxError:
+        with suppress(SpaceboxError):  # Our caller gets no id by which to delete it.
+            await service.act(owner, operation.sandbox_id, Action.DELETE)
+        raise
+    sandbox = await service.get(owner, operation.sandbox_id)
+    if sandbox.lifetime.max_lifetime != body.timeout:
+        await _end_in(call, sandbox.id, body.timeout)
+    return await views.access(call, sandbox)
+
+
+async def _new_sandbox(body: requests.Create, call: Context) -> NewSandbox:
     ingress, snapshot = (body.network or requests.Network.model_validate({})).ingress(), None
     try:
         template = await sources.reference_for(call, body.template_id)
@@ -73,9 +91,9 @@ async def create(body: requests.Create, call: Context) -> Message:
             raise
         template = snapshot.template
     policy = await network.policy_for(
-        call.services, owner, body.network, body.allow_internet_access
+        call.services, call.organization_id, body.network, body.allow_internet_access
     )
-    new = NewSandbox(
+    return NewSandbox(
         template=template,
         name=None,
         env=body.env_vars or {},
@@ -89,19 +107,6 @@ async def create(body: requests.Create, call: Context) -> Message:
         snapshot_id=snapshot.id if snapshot else None,
         ingress=ingress,
     )
-    # Keyed, since it may hold secrets, which no stored fingerprint may help to guess.
-    fingerprint = call.services.vault.fingerprint((await call.request.body()).hex())
-    operation = await call.services.creation.create(owner, new, call.once(fingerprint))
-    try:
-        await service.outcome(operation)
-    except SpaceboxError:
-        with suppress(SpaceboxError):  # Our caller gets no id by which to delete it.
-            await service.act(owner, operation.sandbox_id, Action.DELETE)
-        raise
-    sandbox = await service.get(owner, operation.sandbox_id)
-    if sandbox.lifetime.max_lifetime != body.timeout:
-        await _end_in(call, sandbox.id, body.timeout)
-    return await views.access(call, sandbox)
 
 
 @router.post(f"{_ONE}/connect")
