@@ -2,13 +2,22 @@
 
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 from spacebox import NotRunningError
 from spacebox.control.referee import GRACE_SECONDS
 from tests.support import EVENTS, WAIT, events, eventually
+
+
+def ignoring_its_timeout(server, box, seconds):
+    """The host holds it to a timeout that the guest knows nothing of."""
+    process = box.start("while true; do echo tick; sleep 0.5; done", timeout=999)
+    eventually(lambda: server.query("SELECT 1 FROM sessions WHERE id = ? AND started", process.id))
+    change = f"json_set(target, '$.timeout', {seconds})"
+    server.query(f"UPDATE sessions SET target = {change} WHERE id = ?", process.id)
+    return process
 
 
 def test_a_stall_of_the_server_does_not_turn_a_success_into_a_timeout(server, box):
@@ -25,12 +34,26 @@ def test_a_stall_of_the_server_does_not_turn_a_success_into_a_timeout(server, bo
 
 
 @pytest.mark.in_memory
+def test_a_suspend_does_not_put_off_the_hosts_deadline(server, fresh):
+    process = ignoring_its_timeout(server, fresh, 3)
+
+    def has_ended_after_a_sleep():
+        fresh.suspend()
+        fresh.wake()
+        return wait([result], timeout=2).done
+
+    with ThreadPoolExecutor() as pool:
+        result = pool.submit(process.wait)
+        try:
+            eventually(has_ended_after_a_sleep, 40)
+        finally:
+            fresh.delete()
+    assert result.result().reason == "timeout"
+
+
+@pytest.mark.in_memory
 def test_neither_a_reconnect_nor_a_patch_puts_off_the_hosts_deadline(server, api, fresh):
-    process = fresh.start("while true; do echo tick; sleep 0.5; done", timeout=999)
-    # The host now holds it to a timeout that the guest knows nothing of, as if it ignored it.
-    eventually(lambda: server.query("SELECT 1 FROM sessions WHERE id = ? AND started", process.id))
-    change = "json_set(target, '$.timeout', 0.1)"
-    server.query(f"UPDATE sessions SET target = {change} WHERE id = ?", process.id)
+    process = ignoring_its_timeout(server, fresh, 0.1)
     path = f"/v1/sandboxes/{fresh.id}"
 
     def listen_for_a_moment():

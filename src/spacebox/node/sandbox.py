@@ -373,6 +373,7 @@ class HostedSandbox:
 
     async def _end(self, state: Literal["stopped", "failed"], problem: str | None = None) -> None:
         """Free the VM, drop its memory and keep its disk."""
+        self._tether.clock.forget_starts()
         self.record = self.record.model_copy(update={"state": state, "failure": problem})
         if (jail := await self._free_vm()) and problem:
             failure = launch.with_console(problem, jail)

@@ -38,7 +38,7 @@ class Tether:
         self._settled = asyncio.Event()  # The agent can be reached, or is known not to be.
         self._settled.set()
         self._ending = asyncio.Lock()
-        self._clock = CommandClock()
+        self.clock = CommandClock()
 
     @property
     def paused(self) -> bool:
@@ -46,7 +46,7 @@ class Tether:
 
     def note_paused(self, paused: bool) -> None:
         (self._unpaused.clear if paused else self._unpaused.set)()
-        self._clock.set_running(not paused)
+        self.clock.set_running(not paused)
         if paused:
             self._pauses.set()
         if self._agent:
@@ -65,7 +65,7 @@ class Tether:
         """With no `agent`, it is greeted as soon as the VM runs."""
         self.machine, self._agent = machine, agent
         if agent:
-            agent.clock = self._clock
+            agent.clock = self.clock
         self._watcher = self._tasks.create_task(self._watch(machine, resync))
         self._settled.set()
         self.note_paused(paused)
@@ -81,8 +81,6 @@ class Tether:
                 watcher.cancel()
                 await asyncio.wait([watcher])
             self._disconnect(why)
-            if for_good:
-                self._clock.forget_starts()
             (self._settled.set if for_good else self._settled.clear)()
 
     async def _watch(self, machine: Machine, resync: bool) -> None:
@@ -100,7 +98,7 @@ class Tether:
     async def _serve(self, machine: Machine, resync: bool) -> None:
         if self._agent is None:
             self._agent = await self._greet(machine, resync)
-            self._agent.clock = self._clock
+            self._agent.clock = self.clock
             # It may be a clone, or have been left frozen. What is asked next queues behind this.
             self._agent.renew(self._sandbox_id, self._settings)
             self._agent.link.paused = self.paused
@@ -123,5 +121,5 @@ class Tether:
     def _disconnect(self, why: SpaceboxError) -> None:
         if self._agent:
             self._agent.link.close(why)
-        self._clock.set_running(False)
+        self.clock.set_running(False)
         self.machine = self._agent = self._watcher = None
