@@ -64,6 +64,21 @@ def test_all_that_is_missing_or_damaged_is_named(server, file, twin, tmp_path):
 
 
 @pytest.mark.in_memory
+def test_a_sandbox_whose_folder_is_gone_fails_it_and_doctor(make_home, file, tmp_path):
+    home = make_home().start()
+    (box := home.create()).stop()
+    home.kill()
+    (home.paths.sandboxes / box.id).rename(tmp_path / "unmounted")
+    home.start()
+    assert box.refresh().state == "failed"
+    file.write_bytes(EARLIER)
+    with pytest.raises(HostError, match=f"{box.id}.*NOT in the backup"):
+        back_up(home.paths.home, file)
+    assert file.read_bytes() == EARLIER
+    assert f"{box.id} is missing".encode() in home.cli("doctor", check=False).stdout
+
+
+@pytest.mark.in_memory
 def test_damaged_memory_and_images_fail_it(make_home, file):
     home = make_home().start()
     home.create().suspend()

@@ -138,14 +138,14 @@ def _fates(gathering: Gathering, paths: Paths, copied: Survey, now: Survey) -> I
     held = gathering.ids(SANDBOXES)
     sound = {name for (_, name), copy in gathering.held.items() if not copy.damage}
     last = {row.sandbox_id: each for each, row in copied.snapshots.items() if each in sound}
-    for each, (name, state) in sorted(copied.sandboxes.items()):
+    for each, (name, state, has_booted) in sorted(copied.sandboxes.items()):
         if checkpoint := gathering.checkpoints.get(each):
             yield Fate(id=each, name=name, source="checkpoint", snapshot_id=checkpoint)
         elif each in held:
             yield Fate(id=each, name=name, source="itself")
         elif each in now.sandboxes:  # Or it has been deleted since.
             creating, snapshot_id = state is State.CREATING, last.get(each)
-            diskless = state is State.FAILED and not (paths.sandboxes / each).exists()
+            diskless = not has_booted and not (paths.sandboxes / each).exists()
             yield Fate(
                 id=each,
                 name=name,

@@ -30,6 +30,7 @@ def run(paths: Paths, settings: Settings) -> Iterator[Finding]:
             return
         with Orphans.open(paths, settings) as service:
             is_lost, found = asyncio.run(_is_lost(service)), asyncio.run(service.all())
+            missing = asyncio.run(service.missing_folders())
     except SpaceboxError as error:
         yield "database", "fail", error.message, None
         return
@@ -40,6 +41,9 @@ def run(paths: Paths, settings: Settings) -> Iterator[Finding]:
             "the home has been used, but its database is missing or new",
             new_database.FIX,
         )
+    for folder in missing[:_LISTED]:
+        fix = "mount or copy it back, restore a backup, or delete what it belonged to"
+        yield "files", "fail", f"{folder} is missing", fix
     needs = " (with SPACEBOX_DATABASE_URL set)" if paths.node_id.exists() else ""
     for each in found[:_LISTED]:
         detail = f"the {each.kind} {each.id} ({-(-each.size_bytes // MIB)} MiB) is kept: {each.why}"

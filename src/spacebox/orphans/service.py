@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from spacebox.host import files
@@ -15,6 +16,7 @@ from spacebox.node import residents
 from spacebox.orphans import finding, new_database
 from spacebox.orphans.finding import Orphan
 from spacebox.orphans.recovering import Recovery
+from spacebox.store import inventory
 from spacebox.store.database import Database
 
 if TYPE_CHECKING:
@@ -44,6 +46,16 @@ class Orphans:
         if self.settings.storage_url and self.database:
             found += await self._bundles.orphans(self.database)
         return found
+
+    async def missing_folders(self) -> list[Path]:
+        """The reverse of an orphan: the database knows it, and its files are gone."""
+        if self.database is None or self.settings.storage_url or self.paths.node_id.exists():
+            return []
+        known = await self.database.read(inventory.folders)
+        gone = {name for name in known if not (self.paths.home / name).exists()}
+        # Read again, since some may have been deleted meanwhile.
+        gone &= await self.database.read(inventory.folders)
+        return [self.paths.home / name for name in sorted(gone)]
 
     async def recover(self, orphan_id: str, organization: str, name: str | None) -> str:
         [orphan] = await self._find([orphan_id])

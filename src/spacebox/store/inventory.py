@@ -3,11 +3,13 @@
 import sqlalchemy as sa
 
 from spacebox.model.cluster import SNAPSHOTS, TEMPLATES
+from spacebox.model.lifecycle import State
 from spacebox.store import builds, deletions, templates
 from spacebox.store.database import Transaction
 from spacebox.store.tables import (
     datasets,
     organizations,
+    sandboxes,
     snapshots,
     template_releases,
     upgrade_steps,
@@ -38,3 +40,10 @@ def finished_bundles(tx: Transaction) -> set[str]:
     uploaded = sa.select(datasets.c.key).where(datasets.c.size_bytes.is_not(None))
     keys = tx.scalars(sa.union(sa.select(template_releases.c.digest), uploaded))
     return {SNAPSHOTS + each for each in tx.scalars(ready)} | {TEMPLATES + each for each in keys}
+
+
+def folders(tx: Transaction) -> set[str]:
+    """Those that a single server's home must have."""
+    booted = sandboxes.c.runtime.is_not(None), sandboxes.c.state != State.DELETING
+    ids = tx.scalars(sa.select(sandboxes.c.id).where(*booted))
+    return finished_bundles(tx) | {f"sandboxes/{each}" for each in ids}

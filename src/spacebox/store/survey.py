@@ -29,6 +29,7 @@ from spacebox.store.tables import (
 class SandboxRow(NamedTuple):
     name: str | None
     state: State
+    has_booted: bool
 
 
 class SnapshotRow(NamedTuple):
@@ -61,7 +62,7 @@ def of(path: Path, *, in_use: bool = True) -> Survey:
         leaving = sa.select(operations.c.sandbox_id).filter_by(
             action=Action.DELETE, completed_at=None
         )
-        staying = sa.select(box.id, box.name, box.state).where(
+        staying = sa.select(box.id, box.name, box.state, box.runtime).where(
             ~box.ephemeral, box.id.not_in(leaving)
         )
         ready = sa.select(snap.id, snap.sandbox_id, snap.created_at).where(
@@ -70,7 +71,10 @@ def of(path: Path, *, in_use: bool = True) -> Survey:
         sealed = sa.select(secret.id, secret.sealed).where(secret.sealed.is_not(None))
         return Survey(
             revision,
-            {row.id: SandboxRow(row.name, State(row.state)) for row in tx.execute(staying)},
+            {
+                row.id: SandboxRow(row.name, State(row.state), bool(row.runtime))
+                for row in tx.execute(staying)
+            },
             {row.id: SnapshotRow(*row[1:]) for row in tx.execute(ready.order_by(snap.id))},
             _images(tx),
             {row.id: row.sealed for row in tx.execute(sealed)},
