@@ -121,6 +121,22 @@ def test_what_is_newer_than_a_restored_database_is_kept(make_home):
 
 
 @pytest.mark.in_memory
+def test_a_sandbox_with_neither_row_nor_record_comes_back_with_its_disk(make_home):
+    home = make_home(allow_new_database=True).start()
+    (box := home.create()).files.write("/file", "on disk", user="root")
+    box.stop()
+    home.kill()
+    lose_database(home)
+    (home.paths.sandboxes / box.id / "sandbox.json").unlink()
+    home.start().cli(*fixes(home)[box.id][0])
+    home.kill()
+    home.start().cli("start", box.id)
+    (box := home.connect(box.id)).suspend()
+    box.wake()
+    assert box.files.read_text("/file") == "on disk"
+
+
+@pytest.mark.in_memory
 @pytest.mark.parametrize("text", [None, "{"], ids=["missing", "damaged"])
 def test_a_sandbox_that_lost_its_record_keeps_its_disk_and_memory(make_home, text):
     home = make_home().start()

@@ -15,6 +15,7 @@ from spacebox.model.settings import Settings
 from spacebox.model.values import MIB, Boot, Shape
 from spacebox.node import saved
 from spacebox.node.equipment import Equipment, Workshop
+from spacebox.node.integrity import unrecorded
 from spacebox.node.record import Record
 from spacebox.node.trust import GUEST_ENVIRONMENT
 from spacebox.vmm.runtime import DISK
@@ -32,7 +33,7 @@ def rebuild(place: Path, row: Sandbox | None, paths: Paths, settings: Settings) 
     runtime, config = equipment.runtime, _config(equipment, row)
     disk_mib = (place / DISK).stat().st_size // MIB
     guessed = Shape(settings.default_vcpu, settings.default_memory_mib, disk_mib)
-    return Record(
+    record = Record(
         shape=row.spec.shape if row else guessed,
         user=config.user,
         env=GUEST_ENVIRONMENT | config.env,
@@ -46,6 +47,7 @@ def rebuild(place: Path, row: Sandbox | None, paths: Paths, settings: Settings) 
         # A VM's memory can't be saved by a guess at its size.
         state="live" if has_vm and row else "stopped",
     )
+    return record.model_copy(update={"checksums": unrecorded.as_found(paths, place, record)})
 
 
 def _config(equipment: Equipment, row: Sandbox | None) -> Config:

@@ -49,21 +49,31 @@ def record_snapshot(paths: Paths, folder: Path) -> None:
 
 def of_links(shelves: list[Path], directory: Path, record: Record) -> Checksums:
     """Blocks. From what the first release did record, or else from the files as they are now."""
-    names = (*SYSTEM_FILES, IMAGE, *DATASET_DRIVES[: len(record.boot.datasets)])
-    checksums = {name: _of_link(shelves, directory / name) for name in names}
-    if (
-        record.workdir is None
-    ):  # Only built-in templates have none, and their digest is the image's.
-        checksums[IMAGE] = record.boot.template_digest
+    return _of_all_links(shelves, directory, record) | _of_built_in_template(record)
+
+
+def as_found(paths: Paths, directory: Path, record: Record) -> Checksums:
+    """Blocks. For a record whose digest can't be relied on, since it has been made anew."""
+    shelves = [paths.templates, paths.home / "images", paths.cache / "images"]
+    checksums = _of_all_links(shelves, directory, record)
+    if (directory / MEMORY).exists():
+        checksums[MEMORY] = _of_memory(directory)
     return checksums
 
 
 def _with_checksums(paths: Paths, directory: Path, record: Record) -> Record:
-    shelves = [paths.templates, paths.home / "images", paths.cache / "images"]
-    checksums = of_links(shelves, directory, record)
-    if (directory / MEMORY).exists():
-        checksums[MEMORY] = _of_memory(directory)
+    checksums = as_found(paths, directory, record) | _of_built_in_template(record)
     return record.model_copy(update={"checksums": checksums})
+
+
+def _of_all_links(shelves: list[Path], directory: Path, record: Record) -> Checksums:
+    names = (*SYSTEM_FILES, IMAGE, *DATASET_DRIVES[: len(record.boot.datasets)])
+    return {name: _of_link(shelves, directory / name) for name in names}
+
+
+def _of_built_in_template(record: Record) -> Checksums:
+    """Only those have no `workdir`, and their digest is the image's."""
+    return {IMAGE: record.boot.template_digest} if record.workdir is None else {}
 
 
 def _of_memory(directory: Path) -> str:
