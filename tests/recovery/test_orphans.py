@@ -121,6 +121,19 @@ def test_what_is_newer_than_a_restored_database_is_kept(make_home):
 
 
 @pytest.mark.in_memory
+def test_a_used_home_gets_no_new_secret_key_unasked(make_home, tmp_path):
+    home = make_home().start()
+    box = home.create(env={"A": "b"})
+    home.kill()
+    home.paths.secret_key.rename(tmp_path / "key")
+    assert b"secret-key is missing" in home.cli("ls", check=False).stderr
+    assert not home.paths.secret_key.exists()
+    (tmp_path / "key").rename(home.paths.secret_key)
+    home.start()
+    assert box.run("printenv A").stdout == "b\n"
+
+
+@pytest.mark.in_memory
 def test_a_sandbox_with_neither_row_nor_record_comes_back_with_its_disk(make_home):
     home = make_home(allow_new_database=True).start()
     (box := home.create()).files.write("/file", "on disk", user="root")

@@ -68,9 +68,9 @@ def _upgraded(kind, release, scratch):
             assert site.canary.encode() in site.database_text()
             assert files_holding(site.host.paths.home, site.canary)
 
-            if kind is Cluster:
-                command, env = [*SPACEBOX, "migrate"], site.server.env | site.server.role_env
-                site.early_migration = subprocess.run(command, env=env, capture_output=True)
+            env = site.server.env | (site.server.role_env if kind is Cluster else {})
+            early = [*SPACEBOX, "orgs", "ls"]
+            site.early_command = subprocess.run(early, env=env, capture_output=True)
             site.stop()
             site.turn_clocks_back(31 * DAY, "state IN ('suspended', 'stopped', 'failed')")
             site.upgrade()

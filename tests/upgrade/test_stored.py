@@ -3,10 +3,10 @@
 Each test has sandboxes of its own among those that the release made.
 """
 
+import re
 import time
 
 import e2b
-import pytest
 
 from spacebox import Credential, Template
 from tests.sessions.helpers import serve, visit
@@ -144,7 +144,6 @@ def test_env_is_in_no_database_record_or_log(upgraded):
         assert files_holding(home.paths.home, upgraded.canary) == []
 
 
-@pytest.mark.cluster
-def test_a_cluster_that_still_runs_is_not_migrated(cluster):
-    assert cluster.early_migration.returncode
-    assert b"Stop every replica first" in cluster.early_migration.stderr
+def test_no_command_migrates_the_database_under_a_server_that_still_runs(upgraded):
+    assert upgraded.early_command.returncode
+    assert re.search(b"restart it|Stop every replica first", upgraded.early_command.stderr)

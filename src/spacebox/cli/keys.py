@@ -81,7 +81,7 @@ def with_database(work: "Callable[[Database], Coroutine[Any, Any, T]]") -> T:
     require_linux()
     import asyncio
 
-    from spacebox.cli import config
+    from spacebox.cli import config, migrating
     from spacebox.model.audit import ACTOR, Actor
     from spacebox.orphans import new_database
     from spacebox.store.database import Database
@@ -91,5 +91,6 @@ def with_database(work: "Callable[[Database], Coroutine[Any, Any, T]]") -> T:
     if not settings.database_url:  # A pod's home may be read-only.
         paths.make_home()
     new_database.check_file(paths, settings)
+    migrating.refuse_under_older_server(paths, settings)
     with Database.open(settings.database_url or paths.database) as database:
         return asyncio.run(work(database))

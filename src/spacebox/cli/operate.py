@@ -128,7 +128,7 @@ def _serve_in_a_cluster(paths: Paths, settings: "Settings") -> None:
 def migrate() -> None:
     """Create the database's tables, or bring them up to date. A server does so too as it starts."""
     local.require_linux()
-    from spacebox.cli import config
+    from spacebox.cli import config, migrating
     from spacebox.orphans import new_database
     from spacebox.store.database import Database
 
@@ -136,6 +136,7 @@ def migrate() -> None:
     if not settings.database_url:
         paths.make_home()
     new_database.check_file(paths, settings)
+    migrating.refuse_under_older_server(paths, settings)
     with Database.open(settings.database_url or paths.database):
         say("the database is up to date")
 

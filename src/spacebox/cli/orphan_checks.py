@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import Iterator
 from typing import Literal
 
+from spacebox.cli import migrating
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.paths import Paths
 from spacebox.model.settings import Settings
 from spacebox.model.values import MIB
 from spacebox.orphans import new_database
 from spacebox.orphans.service import Orphans
-from spacebox.store import inventory, schema, survey
+from spacebox.store import inventory
 
 _LISTED = 20
 
@@ -20,7 +21,7 @@ Finding = tuple[str, Literal["ok", "warn", "fail"], str, str | None]
 
 def run(paths: Paths, settings: Settings) -> Iterator[Finding]:
     try:
-        if _is_outdated(paths, settings):  # An older server may be using it.
+        if migrating.is_due(paths, settings):  # An older server may be using it.
             yield (
                 "orphans",
                 "warn",
@@ -59,15 +60,3 @@ async def _is_lost(service: Orphans) -> bool:
     if service.paths.node_id.exists() or not new_database.home_is_used(service.paths):
         return False
     return service.database is None or await service.database.read(inventory.is_new)
-
-
-def _is_outdated(paths: Paths, settings: Settings) -> bool:
-    if settings.database_url:
-        from spacebox.store import postgres  # It needs the extra [cluster].
-
-        revision = postgres.revision(settings.database_url)
-    elif new_database.file_is_missing(paths, settings):
-        return False
-    else:
-        revision = survey.of(paths.database).revision
-    return schema.is_outdated(revision, "the database")

@@ -60,10 +60,12 @@ def _run(work: "Callable[[Orphans], Coroutine[Any, Any, T]]") -> T:
     require_linux()
     import asyncio
 
-    from spacebox.cli import config
+    from spacebox.cli import config, migrating
     from spacebox.model.audit import ACTOR, Actor
     from spacebox.orphans.service import Orphans
 
     ACTOR.set(Actor("host"))
-    with Orphans.open(*config.load()) as service:
+    paths, settings = config.load()
+    migrating.refuse_under_older_server(paths, settings)
+    with Orphans.open(paths, settings) as service:
         return asyncio.run(work(service))

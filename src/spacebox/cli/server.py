@@ -127,6 +127,12 @@ async def _ensure_first_key(paths: Paths, services: Services) -> None:
 def _secret_key(paths: Paths, settings: Settings) -> bytes:
     """Made at the first start. A file that the operator has named must be there already."""
     if not settings.secret_key_file and not paths.secret_key.exists():
+        if new_database.home_is_used(paths):
+            raise HostError(
+                f"{paths.secret_key} is missing, and this home's secrets and `env` need their key. "
+                "Put it back, or set secret_key_file. If it is gone for good, make a new one: "
+                f"openssl rand -hex {KEY_BYTES} > {paths.secret_key}"
+            )
         files.write_atomic(paths.secret_key, f"{secrets.token_hex(KEY_BYTES)}\n".encode())
     return starting.read_key(settings.secret_key_file or paths.secret_key)
 

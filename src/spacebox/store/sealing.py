@@ -1,18 +1,26 @@
 """Seals the `env` that revision 0008 stored as plain text. A migration has no key to do it."""
 
 import sqlalchemy as sa
+import structlog
 
+from spacebox.model.errors import OutageError
 from spacebox.model.vault import Vault
 from spacebox.store.database import Database, Transaction
 from spacebox.store.tables import idempotency_keys, sandboxes, sessions, upgrade_steps
+
+log = structlog.get_logger()
 
 
 async def seal_plain_env(database: Database, vault: Vault) -> None:
     """Each step is recorded as done only once it is, so a crash repeats it."""
     if await database.read(_is_pending, "erase_plain_env"):
         await database.write(_seal, vault)
-        await database.erase_plain_env()
-        await database.write(_finish, "erase_plain_env")
+        try:
+            await database.erase_plain_env()
+        except OutageError as error:  # It needs room for a copy, and only a server can make room.
+            log.warning("plain env is left in the database until the next start", why=error.message)
+        else:
+            await database.write(_finish, "erase_plain_env")
 
 
 def _seal(tx: Transaction, vault: Vault) -> None:

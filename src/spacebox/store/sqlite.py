@@ -88,7 +88,10 @@ class _Sqlite(Database):
         self._transact("durable", schema.migrate)
 
     async def erase_plain_env(self) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._erase_plain_env))
+        try:
+            await asyncio.wrap_future(self._thread.submit(self._erase_plain_env))
+        except sqlite3.OperationalError as error:
+            raise OutageError(f"the server's database failed: {error}") from error
 
     async def notify(self, words: Collection[str]) -> None:
         pass
