@@ -90,6 +90,17 @@ def test_a_lifetime_holds_after_a_reboot_and_spares_what_down_suspended(make_hom
     assert (suspended.refresh().state, suspended.info.deletes_at) == ("suspended", None)
 
 
+def test_a_lifetime_spares_what_down_had_to_stop(make_home):
+    home = make_home().start()
+    box = home.create(**DOOMED | {"max_lifetime": 600})
+    (home.paths.sandboxes / box.id / "template").unlink()  # So that its memory can't be saved.
+    home.cli("down", "--force")
+    home.process.wait()
+    home.start()
+    assert (box.refresh().state, box.info.deletes_at) == ("stopped", None)
+    assert "down --force" in box.info.failure_message
+
+
 def test_an_upgrade_deletes_nothing_and_later_crashes_count(make_home):
     """The rows are as the migration leaves them."""
     home = make_home().start()

@@ -375,6 +375,8 @@ def _reconcile(
         return
     report = report or SandboxReport(sandbox_id, State.FAILED, if_missing)
     if _differs(report, sandbox):
+        if report.failure == lifecycle.STOPPED_BY_DOWN and sandbox.halted_by != "user":
+            sandboxes.set_halted_by(tx, sandbox_id, "shutdown")
         sandboxes.set_state(tx, sandbox_id, report.state, failure=report.failure)
         what = sandbox.organization_id, "sandbox.found"
         audit.record(tx, *what, sandbox_id=sandbox_id, state=report.state)

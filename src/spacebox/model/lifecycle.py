@@ -85,6 +85,9 @@ TRANSITIONS: dict[Action, dict[State, Step]] = {
     Action.DELETE: {state: DELETE for state in State if state is not State.DELETED},
 }
 
+# The `failure` of a sandbox that `spacebox down --force` has stopped.
+STOPPED_BY_DOWN = "`spacebox down --force` could not suspend it; `spacebox start` boots its disk"
+
 ON_THE_WAY_UP = frozenset({State.CREATING, State.STARTING, State.RESUMING, State.RESTORING})
 ASLEEP = frozenset({State.PAUSING, State.PAUSED, State.SUSPENDING, State.SUSPENDED})
 WITHOUT_VM = frozenset({State.SUSPENDED, State.STOPPED, State.FAILED, State.DELETED})

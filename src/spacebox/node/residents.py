@@ -12,6 +12,7 @@ from spacebox.host import files
 from spacebox.host.jail import Jail
 from spacebox.model.errors import CapacityError, SpaceboxError, UnavailableError
 from spacebox.model.ids import is_id, new_uuid
+from spacebox.model.lifecycle import STOPPED_BY_DOWN
 from spacebox.model.settings import Settings
 from spacebox.node import unfinished
 from spacebox.node.network import Network
@@ -68,6 +69,8 @@ async def suspend_all(directory: Path, settings: Settings, *, force: bool) -> li
                             await sandbox.stop(flush=True)
                         except CapacityError:
                             await sandbox.stop(flush=False)
+                        why = {"failure": STOPPED_BY_DOWN}
+                        await sandbox.note(sandbox.record.model_copy(update=why))
                 else:
                     await sandbox.wait_until_thawed()
 

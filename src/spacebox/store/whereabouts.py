@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from spacebox.model.lifecycle import Action, State
+from spacebox.model.lifetime import HaltedBy
 from spacebox.store import nodes, snapshots
 from spacebox.store.database import Transaction, among
 from spacebox.store.tables import audit_events, operations, sandboxes
@@ -23,6 +24,7 @@ class Resident(NamedTuple):
     state: State
     generation: int
     at_rest: bool
+    halted_by: HaltedBy | None
     # Whether it has an unfinished operation.
     busy: bool
 

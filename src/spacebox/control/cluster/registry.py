@@ -21,7 +21,7 @@ from spacebox.model.errors import FailedPreconditionError, OutageError, Spacebox
 from spacebox.model.lifecycle import WITHOUT_VM, Action, State
 from spacebox.model.tasks import in_time
 from spacebox.rpc.services import OVERSIGHT
-from spacebox.store import builds, leases, nodes, snapshots, templates, whereabouts
+from spacebox.store import builds, leases, nodes, sandboxes, snapshots, templates, whereabouts
 from spacebox.store.database import Database, Transaction
 
 log = structlog.get_logger()
@@ -163,6 +163,9 @@ def _judge(tx: Transaction, node_id: str, inventory: Inventory) -> tuple[Verdict
         else:
             residents.append(each)
     states = {report.id: report.state for report in inventory.reports}
+    for each in residents:
+        if each.halted_by and each.state is State.RUNNING is states.get(each.id):
+            sandboxes.set_halted_by(tx, each.id, None)  # It ran on through an upgrade.
     doubtful = [
         each.id
         for each in residents
