@@ -24,3 +24,11 @@ def test_a_step_that_writes_past_the_quota_is_ended(shop, tmp_path):
         assert "/big" in "".join(log)
         Template.prune(**where)
         assert tenant.call("GET", "/v1/organization")["usage"]["storage_mib"] == 0
+
+
+def test_a_start_command_gets_no_more_room_than_the_quota(shop, tmp_path):
+    archive = oci.docker_archive(tmp_path / "image.tar", oci.Image([oci.busybox_layer()], {}))
+    with closing(Tenant(shop, storage_mib=32)) as tenant:
+        where = {"url": shop.url, "token": tenant.key}
+        with pytest.raises(BuildError, match="must fit in the organization's quota"):
+            Template.build("served", archive=archive, start="yes > /big", **where)

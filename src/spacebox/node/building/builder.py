@@ -19,7 +19,7 @@ from spacebox.images import cache
 from spacebox.images.oci.convert import Converter
 from spacebox.images.templates import IMAGE, Config, Manifest
 from spacebox.model.builds import Announce, BuildSpec, Release, is_stored
-from spacebox.model.errors import InvalidRequestError
+from spacebox.model.errors import InvalidRequestError, QuotaExceededError
 from spacebox.model.paths import Paths
 from spacebox.model.values import MIB
 from spacebox.node import datasets
@@ -62,6 +62,8 @@ class LocalBuilder:
             )
             origins = Origins(site, self._equipment, puller)
             root, config = await stages.build(site, self._launcher, origins)
+            if config.service:
+                _check_base_fits(spec)
             site.say("==> writing the image")
             image = await site.image(root)
             # What a service holds in memory is cloned with it, so no other owner may share that.
@@ -186,3 +188,15 @@ async def sweep(directory: Path) -> None:
         if place.is_dir() and (jail := Jail.find(place)):
             await jail.destroy()
     await asyncio.to_thread(files.remove_tree, directory)
+
+
+def _check_base_fits(spec: BuildSpec) -> None:
+    """A start command may fill the memory and the disk that its base snapshot keeps."""
+    most = spec.shape.disk_mib + spec.shape.memory_mib
+    if spec.quota_mib is not None and most > spec.quota_mib:
+        raise QuotaExceededError(
+            f"with a start command, the template's disk and memory ({most} MiB) must fit in the "
+            f"organization's quota `storage_mib`, {spec.quota_mib}; choose a smaller shape",
+            quota="storage_mib",
+            limit=str(spec.quota_mib),
+        )
