@@ -197,6 +197,7 @@ class Home:
         """The commands of the server's children that no jail on record accounts for."""
         found = children(self.process.pid)
         places = [*self.paths.sandboxes.glob("*"), *self.paths.pool.glob("*"), self.paths.gateway]
+        places += self.paths.cache.glob("workbench/[!.]*")  # A pool may need a new base snapshot.
         jails = filter(None, map(Jail.find, places))
         known = {each for jail in jails for each in (jail.monitor, jail.console)}
         commands = []

@@ -185,6 +185,7 @@ def _process(t):
 # What a route needs beside its path, by a pattern for "METHOD path". The rest get an empty object.
 _CONTENT = {
     r"POST .*/(commands|process-sessions)": lambda t: _json(command=["true"]),
+    r"POST .*/commands:cancel": lambda t: {"headers": {"idempotency-key": unique("key")}},
     r"POST .*:signal": lambda t: _json(signal=18),
     r"POST .*:resize": lambda t: _json(cols=80, rows=24),
     r"POST .*:rollback": lambda t: _json(snapshot_name=t.snapshot_id),

@@ -140,12 +140,15 @@ def test_no_route_shows_a_sandbox_to_another_organization_or_to_nobody(server, a
         if "{sandbox_id}" in path or "{operation_id}" in path
     ]
     assert len(routes) > 25
+    once = {"idempotency-key": "for the routes that need one"}
     with server.http(key) as rival, server.http("sbk_wrong") as nobody:
         assert rival.get("/v1/sandboxes").json()["data"] == []
         for method, path in routes:
             for client, status in ((rival, 404), (nobody, 401)):
                 sent = strict.get(path.rpartition("/")[2], body)
-                response = client.request(method, path, json=sent, params={"path": "x"})
+                response = client.request(
+                    method, path, json=sent, params={"path": "x"}, headers=once
+                )
                 assert response.status_code == status, (method, path)
                 assert status == 401 or detail(response, "resource") in (
                     "sandbox",

@@ -70,6 +70,7 @@ def test_a_thousand_jobs_at_once_on_a_host_that_fits_a_few(make_home):
     assert asyncio.run(batch()) == list(range(1000))
 
 
+@pytest.mark.slow
 def test_a_csv_is_analysed_and_a_chart_saved(server, tmp_path):
     said = example(server, "data_analysis.py", tmp_path / "chart.png")
     assert "{'north': 440, 'south': 260}" in said
