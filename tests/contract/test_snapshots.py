@@ -184,7 +184,9 @@ def test_a_snapshot_leaves_a_sandbox_in_the_state_that_it_was_in(server, fresh):
         assert (fresh.info.boot_mode, fresh.files.read_text("file")) == (mode, "kept\n")
 
 
-def test_a_damaged_snapshot_is_named_and_the_disk_still_starts(server):
+def test_a_damaged_snapshot_is_named_and_the_disk_still_starts(server, request):
+    if request.config.getoption("remote_node"):
+        pytest.skip("a node fetches a sound copy instead, as tests/cluster/test_faults.py shows")
     passes(recovery.damaged_snapshot, server)
 
 
