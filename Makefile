@@ -3,17 +3,21 @@ BIN := .venv/bin
 # In the order given. xdist would leave the files with few tests for last, and those are the long ones.
 TWO_WORKERS := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 NETWORK_TESTS := tests/verify tests/contract/egress tests/gateway
+STORAGE_TESTS := tests/templates tests/recovery tests/backup tests/full_disk tests/integrity
 
-.PHONY: demo test test-network test-kvm test-firecracker test-slow test-crashes test-upgrade test-cluster test-schema fuzz soak lint bench setup templates
+.PHONY: demo test test-network test-storage test-kvm test-firecracker test-slow test-crashes test-upgrade test-cluster test-schema fuzz soak lint bench setup templates
 
 demo: setup
 	$(BIN)/python examples/demo.py
 
 test: templates
-	$(BIN)/pytest $(TWO_WORKERS) $(NETWORK_TESTS:%=--ignore=%)
+	$(BIN)/pytest $(TWO_WORKERS) $(addprefix --ignore=,$(NETWORK_TESTS) $(STORAGE_TESTS))
 
 test-network: templates
 	$(BIN)/pytest $(TWO_WORKERS) $(NETWORK_TESTS)
+
+test-storage: templates
+	$(BIN)/pytest $(TWO_WORKERS) $(STORAGE_TESTS)
 
 test-kvm: setup
 	$(BIN)/python -m tests.nested qemu $(ONLY)

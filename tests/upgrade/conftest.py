@@ -68,7 +68,9 @@ def _upgraded(kind, release, scratch):
             assert site.canary.encode() in site.database_text()
             assert files_holding(site.host.paths.home, site.canary)
 
-            env = site.server.env | (site.server.role_env if kind is Cluster else {})
+            env = site.server.env
+            if kind is Cluster:
+                env = env | site.server.role_env | {"SPACEBOX_ROLE": "api"}
             early = [*SPACEBOX, "orgs", "ls"]
             site.early_command = subprocess.run(early, env=env, capture_output=True)
             site.stop()
