@@ -70,7 +70,9 @@ class SmallDisk:
 @contextmanager
 def mounted(directory, size_mib):
     if os.geteuid() != 0 or not Path("/dev/loop-control").exists():
-        pytest.skip("mounts a small disk, so it needs root and loop devices: sudo make test")
+        pytest.skip(
+            "mounts a small disk, so it needs root and loop devices: sudo make test-storage"
+        )
     image, path = directory / "ext4", directory / "disk"
     path.mkdir()
     files.create_sparse(image, size_mib * MIB)

@@ -85,7 +85,7 @@ def test_memory_from_another_vmm_is_refused_by_name_and_the_disk_starts(server, 
 
 
 @pytest.mark.skipif(
-    os.geteuid() != 0, reason="mounts a small disk, so it needs root: sudo make test"
+    os.geteuid() != 0, reason="mounts a small disk, so it needs root: sudo make test-storage"
 )
 def test_a_suspend_or_a_fork_on_a_full_disk_leaves_it_running(make_home):
     home = make_home(min_free_disk_mib=0)

@@ -23,7 +23,9 @@ def test_a_create_takes_a_pooled_vm_and_the_pool_fills_again(server):
     assert len({jail.program for jail in full_pool(server)} - waiting) == 1
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="mounts a disk, so it needs root: sudo make test")
+@pytest.mark.skipif(
+    os.geteuid() != 0, reason="mounts a disk, so it needs root: sudo make test-storage"
+)
 def test_a_create_works_where_the_sandboxes_have_a_filesystem_of_their_own(make_home):
     home = make_home()
     home.paths.sandboxes.mkdir(parents=True)
