@@ -179,7 +179,7 @@ def test_a_template_counts_until_nothing_uses_it(server, tenant, tmp_path):
     tenant.limit(storage_mib=6)  # For the archive, and not for its image too.
     with pytest.raises(BuildError, match="storage_mib"):
         build("refused")
-    assert not list(server.paths.templates.glob("sha256:*"))
+    eventually(lambda: not any(server.paths.templates.glob("sha256:*")))
     tenant.call("POST", f"{ADMIN}/templates:prune")
     tenant.limit(storage_mib=None)
     build("own")
