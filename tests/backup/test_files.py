@@ -291,9 +291,9 @@ def test_postgresql_and_clusters_are_told_what_to_use(home, file, new):
 def test_a_key_that_is_kept_elsewhere_stays_out_and_is_asked_for(home, tmp_path, new):
     (key := tmp_path / "key").write_text(secret := os.urandom(32).hex())
     (home / "spacebox.toml").write_text(f'secret_key_file = "{key}"')
-    said = Home(home).cli("backup", tmp_path / "backup").stderr.decode()
+    said = Home(home, max_sandboxes=3).cli("backup", tmp_path / "backup").stderr.decode()
     assert f"the key in {key} (secret_key_file) is not in the backup" in said
-    assert "variables are not in the backup: " in said
+    assert "variables are not in the backup: SPACEBOX_MAX_SANDBOXES" in said
     assert secret.encode() not in (tmp_path / "backup").read_bytes()
     key.unlink()
     said = Home(new).cli("restore", tmp_path / "backup").stderr.decode()
