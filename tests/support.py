@@ -29,7 +29,7 @@ CACHE = Paths.from_environment(os.environ).cache
 SPACEBOX = [sys.executable, "-m", "spacebox"]
 _MAIN = "spacebox.cli.main"
 # The settings that describe this host, rather than a server on it.
-HOST = re.compile(r"SPACEBOX_(RUNTIME|FIRECRACKER\w*|DEBIAN_SUITE|\w+_TIMEOUT_SECONDS)")
+HOST = re.compile(r"SPACEBOX_(RUNTIME|ACCELERATOR|FIRECRACKER\w*|DEBIAN_SUITE|\w+_TIMEOUT_SECONDS)")
 _WARMING_SECONDS = 240
 WAIT = {"prefer": "wait=300"}
 EVENTS = {"accept": "text/event-stream"}

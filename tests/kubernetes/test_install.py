@@ -41,6 +41,7 @@ class Release:
         repository, tag = SPACEBOX.split(":")
         self._values = {
             "image": {"repository": repository, "tag": tag},
+            "settings": {"accelerator": os.environ.get("SPACEBOX_ACCELERATOR", "auto")},
             "storage": {
                 "url": f"{seaweed.new_bucket()}/a",
                 "endpoint": storage["AWS_ENDPOINT_URL"],

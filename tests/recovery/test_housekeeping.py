@@ -1,8 +1,8 @@
 import asyncio
 import time
 
+from spacebox.cli.config import read_settings
 from spacebox.control import housekeeping
-from spacebox.model.settings import Settings
 from spacebox.model.vault import EnvVault
 from spacebox.node.equipment import Workshop
 from spacebox.node.local import LocalNode
@@ -21,13 +21,13 @@ def test_pruning_forgets_old_commands_but_not_running_ones(make_home):
     for table, column in (("sessions", "updated_at"), ("idempotency_keys", "created_at")):
         home.query(f"UPDATE {table} SET {column} = {column} - 8 * 86400")
 
+    settings = read_settings(home.paths.settings, home.env, {})
+
     async def prune(equipment, database):
-        async with LocalNode.open(
-            home.paths, equipment, Settings(), 1, EnvVault(bytes(32))
-        ) as node:
+        async with LocalNode.open(home.paths, equipment, settings, 1, EnvVault(bytes(32))) as node:
             await housekeeping.prune(database, node, time.time())
 
     with Database.open(home.paths.database) as database:
-        asyncio.run(prune(Workshop(home.paths, Settings()).equip(), database))
+        asyncio.run(prune(Workshop(home.paths, settings).equip(), database))
     assert home.query("SELECT id FROM sessions ORDER BY id") == [(running.id,), (waiting.id,)]
     assert home.query("SELECT * FROM idempotency_keys") == []
