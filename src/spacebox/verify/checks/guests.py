@@ -8,8 +8,8 @@ from spacebox.client.sync import Sandbox
 from spacebox.verify.bench import Bench, check
 from spacebox.verify.checks import fixes
 
-# virtio's numbers for a network card, a disk, a serial port and vsock.
-_EXPECTED_DEVICES = {"0x0001", "0x0002", "0x0003", "0x0013"}
+# virtio's numbers for a network card, a disk, a serial port, a source of entropy and vsock.
+_EXPECTED_DEVICES = {"0x0001", "0x0002", "0x0003", "0x0004", "0x0013"}
 _SHARED_FILESYSTEMS = {"9p", "virtiofs", "nfs", "nfs4", "cifs"}
 _DISKS = 3  # The tools, the template, and its own.
 _PLACES = ("/", "/tmp/", "/dev/shm/")
