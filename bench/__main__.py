@@ -9,10 +9,8 @@ import traceback
 from pathlib import Path
 
 from bench import report
-from spacebox.model.paths import Paths
-from spacebox.model.settings import Settings
-from spacebox.node.equipment import Workshop
-from tests.support import CACHE, Home
+from bench.floor import workshop_of
+from tests.support import Home
 
 PARTS = (
     *("commands", "transfers", "crowds", "startup", "lasting"),
@@ -28,7 +26,7 @@ if os.geteuid() != 0:
 os.environ["SPACEBOX_RUNTIME"] = "qemu"  # The floor knows how to start only that bare.
 Home.default_settings = {"warm_pool_size": 0}  # The rows that measure a pool make their own.
 with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
-    runtime = Workshop(Paths(Path(scratch), CACHE), Settings(runtime="qemu")).equip().runtime
+    runtime = workshop_of(Home(Path(scratch, "home"))).equip().runtime
 failed = []
 for name in options.only or PARTS:
     try:

@@ -10,10 +10,10 @@ import time
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
+from spacebox.cli.config import read_settings
 from spacebox.guest import wire
 from spacebox.host import files
 from spacebox.model.ids import new_id
-from spacebox.model.settings import Settings
 from spacebox.node.equipment import Workshop
 from spacebox.verify.lab.namespaces import Namespace
 from spacebox.vmm.qemu_command import AGENT_FD, MONITOR_FD
@@ -73,10 +73,15 @@ def _first_command(connection, argv):
             connection.sendall(wire.encode(2, output))
 
 
+def workshop_of(home):
+    """With its server's settings, so that both sides of a row run on one accelerator."""
+    return Workshop(home.paths, read_settings(home.paths.settings, home.env, {}))
+
+
 class Floor:
     def __init__(self, home, directory):
-        settings = Settings(runtime="qemu")
-        equipment, shape = Workshop(home.paths, settings).equip(), settings.default_shape
+        workshop = workshop_of(home)
+        equipment, shape = workshop.equip(), workshop.settings.default_shape
         self._equipment, self._shape, self._directory = equipment, shape, directory
         self._base = asyncio.run(equipment.bases.get("seed", shape))
         files.copy_sparse(self._base / "memory", directory / "memory")
@@ -97,7 +102,7 @@ class Floor:
 @asynccontextmanager
 async def bare_agent(home):
     """A jailed guest, and the link to it with nothing in front."""
-    workshop = Workshop(home.paths, Settings(runtime="qemu"))
+    workshop = workshop_of(home)
     equipment = await asyncio.to_thread(workshop.equip)
     images, shape = equipment.assets.files("seed"), workshop.settings.default_shape
     async with workshop.bench.guest(equipment.runtime, images, shape, 180) as (machine, agent):
