@@ -74,7 +74,7 @@ def _first_command(connection, argv):
 
 
 def workshop_of(home):
-    """With its server's settings, so that both sides of a row run on one accelerator."""
+    """Uses the settings of the home's server, so that the floor runs on the same accelerator."""
     return Workshop(home.paths, read_settings(home.paths.settings, home.env, {}))
 
 
