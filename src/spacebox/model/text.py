@@ -1,14 +1,20 @@
 """Files that people write."""
 
-import codecs
 import re
 import unicodedata
+
+import webencodings
+
+
+def decode(raw: bytes) -> str:
+    """Decode UTF-8, or the UTF-16 that a byte order mark announces."""
+    text: str = webencodings.decode(raw, "utf-8", errors="strict")[0]
+    return text
 
 
 def as_saved(raw: bytes) -> str:
     """The text, whichever byte order mark and line ends its editor chose."""
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return "\n".join(raw.decode("utf-16" if utf16 else "utf-8-sig").splitlines())
+    return "\n".join(decode(raw).splitlines())
 
 
 def syntax_problem(error: Exception, text: str) -> str:

@@ -1,12 +1,12 @@
 """A Dockerfile or an ignore file as numbered lines, and errors that name one of them."""
 
-import codecs
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from spacebox.client.dockerfile.limits import MAX_FILE_BYTES
 from spacebox.model.errors import InvalidRequestError
+from spacebox.model.text import decode
 
 
 class Source:
@@ -14,13 +14,11 @@ class Source:
         self.name = name
         if len(raw) > MAX_FILE_BYTES:
             raise InvalidRequestError(f"{name} is larger than {MAX_FILE_BYTES} bytes")
-        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        encoding = "utf-16" if utf16 else "utf-8-sig"
         try:
-            text = raw.decode(encoding)
+            text = decode(raw)
         except UnicodeDecodeError as error:
-            before = error.object[: error.start].decode(encoding, "replace")
-            raise self.error(before.count("\n") + 1, "save the file as UTF-8") from None
+            number = error.object.count(b"\n", 0, error.start) + 1
+            raise self.error(number, "save the file as UTF-8") from None
         # Not splitlines, which would also cut a command at a form feed or at U+2028.
         self.lines = [line.rstrip("\r") for line in text.split("\n" if "\n" in text else "\r")]
         for number, line in enumerate(self.lines, 1):
