@@ -64,7 +64,7 @@ def test_down_suspends_despite_a_typo_in_the_settings(make_home):
     home.paths.settings.write_text("max_vcpus = 2")
     said = home.cli("down").stderr.decode()
     home.paths.settings.unlink()
-    assert "line 1: there is no setting 'max_vcpus'" in said
+    assert "spacebox.toml: there is no setting 'max_vcpus'" in said
     assert home.process.wait() == 0
     assert [info.state for info in home.start().sandboxes()] == ["suspended"]
 

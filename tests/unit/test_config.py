@@ -67,20 +67,44 @@ def test_variables_are_read_likewise_and_those_of_others_are_left_alone(file):
 
 
 @pytest.mark.parametrize("name", ["secret_key_file", "cluster_key_file"])
-def test_a_key_is_in_the_home_unless_the_working_directory_has_it(file, name, monkeypatch, capsys):
-    def found():
-        return getattr(read_settings(file, {}, {}), name), capsys.readouterr().err
-
+def test_a_relative_key_starts_at_the_home(file, name, monkeypatch):
     file.write_text(f'{name} = "key"')
     (ours := file.with_name("key")).touch()
     (elsewhere := file.with_name("elsewhere")).mkdir()
     for directory in (file.parent, elsewhere):
         monkeypatch.chdir(directory)
-        assert found() == (str(ours), "")
-    (elsewhere / "key").touch()
-    path, said = found()
-    assert path == str(elsewhere / "key")
-    assert f"write it as {path}" in said
+        assert getattr(read_settings(file, {}, {}), name) == str(ours)
+
+
+@pytest.mark.parametrize("name", ["secret_key_file", "cluster_key_file"])
+@pytest.mark.parametrize("home_has_one", [False, True])
+def test_a_key_in_the_working_directory_is_refused(file, name, home_has_one, monkeypatch):
+    file.write_text(f'{name} = "key"')
+    if home_has_one:
+        file.with_name("key").touch()
+    (elsewhere := file.with_name("elsewhere")).mkdir()
+    (key := elsewhere / "key").touch()
+    monkeypatch.chdir(elsewhere)
+    with pytest.raises(HostError, match=f"toml: {name}: .* set it to {re.escape(str(key))}$"):
+        read_settings(file, {}, {})
+    assert file.with_name("key").exists() is home_has_one
+    settings = read_settings(file, {f"SPACEBOX_{name.upper()}": str(key)}, {})
+    assert getattr(settings, name) == str(key)
+
+
+def test_a_variable_replaces_a_whole_table_and_a_blank_one_is_unset(file, monkeypatch):
+    monkeypatch.setenv("SPACEBOX_MAX_BUILDS", "9")
+    file.write_text('max_vcpu = 2\n[egress_hosts]\n"a.test" = "192.0.2.1"')
+    environ = {"SPACEBOX_EGRESS_HOSTS": '{"b.test": "192.0.2.2"}', "SPACEBOX_MAX_VCPU": " "}
+    settings = read_settings(file, environ, {})
+    assert (list(settings.egress_hosts), settings.max_vcpu) == (["b.test"], 2)
+    assert settings.model_fields_set == {"egress_hosts", "max_vcpu"}
+
+
+def test_a_directory_in_place_of_the_file_is_refused(file):
+    file.mkdir()
+    with pytest.raises(HostError, match="not a regular file"):
+        read_settings(file, {}, {})
 
 
 @pytest.mark.parametrize(
@@ -114,31 +138,35 @@ def test_a_byte_that_is_not_utf_8_has_its_line_named(file):
 @pytest.mark.parametrize(
     ("text", "environ", "message"),
     [
-        ("\nmax_vcpus = 2", {}, "line 2: there is no setting 'max_vcpus'; did you mean max_vcpu"),
-        ("# max_vcpu = 0\r\nMax_Vcpu = 0", {}, "spacebox.toml, line 2: Max_Vcpu: "),
-        ("max_vcpu = 2\nMAX-VCPU = 3", {}, "line 2: MAX-VCPU is given twice"),
-        ("max_vcpu = true", {}, "line 1: max_vcpu: it is not a switch"),
-        ("[server]\nmax_vcpu = 2", {}, "line 1: .* in no table"),
+        (
+            "\nmax_vcpus = 2",
+            {},
+            "toml: there is no setting 'max_vcpus'; did you mean max_vcpu",
+        ),
+        ("# max_vcpu = 0\r\nMax_Vcpu = 0", {}, "spacebox.toml: max_vcpu: "),
+        ("max_vcpu = 2\nMAX-VCPU = 3", {}, "toml: MAX-VCPU is given twice"),
+        ("max_vcpu = true", {}, "toml: max_vcpu: it is not a switch"),
+        ("[server]\nmax_vcpu = 2", {}, "toml: .* in no table"),
         ('home = "/tmp"', {}, "only be set by SPACEBOX_HOME"),
         ("a = 1\nlisten = 127.0.0.1:80", {}, "line 2"),
         ("\nmax_memory_mib = 2GiB", {}, "line 2.*quotes"),
         ("\nmax_vcpu =\u00a02", {}, "line 2.*that is a no-break space"),
-        ('max_memory_mib = "2,5G"', {}, "line 1: max_memory_mib: '2,5G' is not a size"),
+        ('max_memory_mib = "2,5G"', {}, "toml: max_memory_mib: '2,5G' is not a size"),
         ('max_memory_mib = "100k"', {}, "not a whole number of MiB"),
-        ("\nmax_memory_mib = 256", {}, "line 2: .*default_memory_mib is above max_memory_mib"),
+        ("\nmax_memory_mib = 256", {}, "toml: .*default_memory_mib is above max_memory_mib"),
         (
             'egress_mirrors = [\n"example.com",\n# "example.com/a",\n"example.com/a"]',
             {},
-            r"line 4: egress_mirrors\[1\]: ",
+            r"toml: egress_mirrors\[1\]: ",
         ),
-        ('[egress_hosts]\na = "192.0.2.1"\nb = "nowhere"', {}, r"line 3: egress_hosts\[b\]"),
-        ('listen = "https://localhost:1"', {}, "line 1: listen: https needs tls_cert_file"),
-        ('listen = "::1"', {}, "line 1: listen: .*in brackets"),
-        ('cluster_join = ["2001:db8::7"]', {}, "line 1: cluster_join.*in brackets"),
-        ("jail_uid_base = 65535", {}, "line 1: jail_uid_base: .* 65536"),
-        ("jail_uid_base = 4290772991", {}, "line 1: jail_uid_base: .* 4290772990"),
-        ('debian_suite = "noble"', {}, "line 1: debian_suite: must be a release of Debian"),
-        ('tls_key_file = "key"', {}, "line 1: .*needs tls_cert_file"),
+        ('[egress_hosts]\na = "192.0.2.1"\nb = "nowhere"', {}, r"toml: egress_hosts\[b\]"),
+        ('listen = "https://localhost:1"', {}, "toml: listen: https needs tls_cert_file"),
+        ('listen = "::1"', {}, "toml: listen: .*in brackets"),
+        ('cluster_join = ["2001:db8::7"]', {}, "toml: cluster_join.*in brackets"),
+        ("jail_uid_base = 65535", {}, "toml: jail_uid_base: .* 65536"),
+        ("jail_uid_base = 4290772991", {}, "toml: jail_uid_base: .* 4290772990"),
+        ('debian_suite = "noble"', {}, "toml: debian_suite: must be a release of Debian"),
+        ('tls_key_file = "key"', {}, "toml: .*needs tls_cert_file"),
         ("", {"SPACEBOX_LISTEN": "8080"}, "SPACEBOX_LISTEN: must be HOST:PORT"),
         ("", {"SPACEBOX_ALLOW_EMULATON": "1"}, "did you mean SPACEBOX_ALLOW_EMULATION"),
         ("", {"SPACEBOX_TLS_CERT": "a"}, "did you mean SPACEBOX_TLS_CERT_FILE"),

@@ -51,25 +51,28 @@ def test_header_names_and_prefixes_are_not_tidied_away(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('[egress]\n# alow\nAlow = ["a"]', r"line 3: egress.alow: .*did you mean allow\?"),
-        ('\nallow = ["example.com"]', r"line 2: allow: it belongs in \[egress\]"),
-        ('[egress]\ntls_interception = "on"', "line 2: .* belongs at the top"),
-        ('[egress]\ndeny = ["a"]\nDeny = ["b"]', "line 3: egress.Deny: it is given twice"),
-        ('[egress]\nallow = ["*",\n "a.com",\n "a.com, b.com"]', r"line 4: egress.allow\[2\]: "),
-        ('[egress]\nallow = ["a..com"]\ndeny = ["a..com"]', r"line 2: egress.allow\[0\]"),
-        ('[egress]\nallow = ["a.com.."]\n', "line 2: .* must be a host name"),
-        ("[egress]\n\ndeny = [443]", "line 3: .* must be a destination"),
-        ('egress = "open"', "line 1: egress: it must be a table"),
+        ('[egress]\n# alow\nAlow = ["a"]', r"policy: egress.alow: .*did you mean allow\?"),
+        ('\nallow = ["example.com"]', r"policy: allow: it belongs in \[egress\]"),
+        (
+            '[egress]\ntls_interception = "on"',
+            "policy: egress.tls_interception: .* at the top",
+        ),
+        ('[egress]\ndeny = ["a"]\nDeny = ["b"]', "policy: egress.Deny: it is given twice"),
+        ('[egress]\nallow = ["*",\n "a.com",\n "a.com, b.com"]', r"policy: egress.allow\[2\]: "),
+        ('[egress]\nallow = ["a..com"]\ndeny = ["a..com"]', r"policy: egress.allow\[0\]"),
+        ('[egress]\nallow = ["a.com.."]\n', r"policy: egress.allow\[0\].* must be a host name"),
+        ("[egress]\n\ndeny = [443]", r"policy: egress.deny\[0\]: it must be a destination"),
+        ('egress = "open"', "policy: egress: it must be a table"),
         ("[egress]\nallow = [example.com]", "line 2"),
         (
             '[[egress.deny]]\ndomain = "a.com"\n[[egress.deny]]\ndomain = "https://a.com/admin"',
-            r"line 4: egress.deny\[1\].domain: .* no scheme, port or path",
+            r"policy: egress.deny\[1\].domain: .* no scheme, port or path",
         ),
-        ('{"egress": {"allow": [\n{"ip": "192.0.2.1"},\n{"ip": "a"}]}}', r"line 3: .*\[1\].ip"),
+        ('{"egress": {"allow": [\n{"ip": "192.0.2.1"},\n{"ip": "a"}]}}', r"policy: .*\[1\].ip"),
         ('{"egress": {"deny": [],\n"deny": []}}', "the same key twice: 'deny'"),
     ],
 )
-def test_a_mistake_has_its_line_named(tmp_path, text, message):
+def test_a_mistake_has_its_key_named(tmp_path, text, message):
     (tmp_path / "policy").write_text(text, newline="\r\n")
     with pytest.raises(InvalidRequestError, match=message):
         policies.read(tmp_path / "policy")

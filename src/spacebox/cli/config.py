@@ -1,23 +1,29 @@
 """Reads the settings: flags over SPACEBOX_* variables over spacebox.toml over the defaults."""
 
 import difflib
+import json
 import os
 import re
 import tomllib
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections import Counter
+from collections.abc import Collection, Mapping
+from importlib.resources.abc import Traversable
 from pathlib import Path
+from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
+from pydantic_settings import (
+    BaseSettings,
+    EnvSettingsSource,
+    SettingsConfigDict,
+    TomlConfigSettingsSource,
+)
 
-from spacebox.cli import repeats
 from spacebox.cli.output import say
-from spacebox.model import lines, tidying
+from spacebox.model import tidying
 from spacebox.model.errors import HostError
-from spacebox.model.lines import Location
 from spacebox.model.paths import Paths
-from spacebox.model.settings import Settings
+from spacebox.model.settings import Host, Settings
 from spacebox.model.text import as_saved, syntax_problem
 
 _PREFIX = "SPACEBOX_"
@@ -30,11 +36,44 @@ _TABLES = ("egress_hosts", "egress_profiles")
 _UNITS = re.compile(r"_(mib|seconds|file)$")
 
 
-@dataclass(frozen=True)
-class _Given:
-    value: object
-    # Says where it was given, or the part of it at a location.
-    place: Callable[[Location], str]
+class _Schema(BaseSettings, Settings):
+    """Tells the sources what to read. `Settings` itself never reads the environment."""
+
+    # Settings decodes lists and tables itself, since a list may be written with commas.
+    model_config = SettingsConfigDict(env_prefix=_PREFIX, enable_decoding=False, defer_build=True)
+
+
+class _FileSource(TomlConfigSettingsSource):
+    """Also accepts byte order marks, and keys with dashes or the variables' prefix."""
+
+    def _read_file(self, file: Path | Traversable) -> dict[str, Any]:
+        text = ""
+        try:
+            document = tomllib.loads(text := as_saved(file.read_bytes()) + "\n")
+        except ValueError as error:
+            raise HostError(f"{file} is not valid TOML: {syntax_problem(error, text)}") from None
+        values = {}
+        for key, value in document.items():
+            name = tidying.key(key).removeprefix(_PREFIX.lower())
+            if name in _NOT_SETTINGS:
+                raise HostError(f"{file}: {key} can only be set by {_PREFIX}{name.upper()}")
+            if name not in Settings.model_fields:
+                raise HostError(f"{file}: there is no setting {key!r}; {_advice(name, value)}")
+            if name in values:
+                raise HostError(f"{file}: {key} is given twice; remove one")
+            values[name] = value
+        return values
+
+
+class _VariableSource(EnvSettingsSource):
+    """Reads the given environment, and treats a blank variable as unset."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        super().__init__(_Schema)
+        ours = {k: v.strip() for k, v in environ.items() if k.startswith(_PREFIX) and v.strip()}
+        for variable in ours:
+            _reject_misspelt(variable)
+        self.env_vars = {variable.lower(): text for variable, text in ours.items()}
 
 
 def load(flags: Mapping[str, object] | None = None) -> tuple[Paths, Settings]:
@@ -53,14 +92,24 @@ def load_despite_mistakes() -> tuple[Paths, Settings]:
 
 
 def read_settings(file: Path, environ: Mapping[str, str], flags: Mapping[str, object]) -> Settings:
-    found = _from_file(file) | dict(_from_variables(environ))
-    found |= {
-        name: _named(value, f"--{name}") for name, value in flags.items() if value is not None
-    }
-    values = {name: given.value for name, given in found.items()}
+    if file.is_dir() or file.is_fifo():  # The source would skip it silently.
+        raise HostError(f"{file} is not a regular file; replace it with one, or remove it")
+    from_file = _FileSource(_Schema, file)()
+    from_variables = _VariableSource(environ)()
+    from_flags = {name: value for name, value in flags.items() if value is not None}
+    values = from_file | from_variables | from_flags
+
+    def origin(name: str) -> str:
+        if name in from_flags:
+            return f"--{name}"
+        return f"{_PREFIX}{name.upper()}" if name in from_variables else f"{file}: {name}"
+
     for key in (*_TLS_FILES, *_KEY_FILES):  # A detached server has another directory.
-        if isinstance(path := values.get(key), str) and path.strip():
-            values[key] = _anchored(key, os.path.expanduser(path.strip()), file.parent)
+        if isinstance(written := values.get(key), str) and written.strip():
+            path = Path(os.path.expanduser(written.strip()))
+            values[key] = str(file.parent / path)
+            if key in _KEY_FILES:
+                _reject_key_in_working_directory(origin(key), path, file.parent)
     try:
         settings = Settings.model_validate(values)
     except ValidationError as error:
@@ -68,76 +117,52 @@ def read_settings(file: Path, environ: Mapping[str, str], flags: Mapping[str, ob
         message = problem["msg"].removeprefix("Value error, ")
         # A rule between settings has no location, but names them.
         name, *inner = problem["loc"] or [
-            next((word for word in re.findall(r"\w+", message) if word in found), "")
+            next((word for word in re.findall(r"\w+", message) if word in values), "")
         ]
-        inner = [part for part in inner if part != "[key]"]
-        where = found[str(name)].place(inner) if name else "settings"
-        raise HostError(f"{where}{''.join(f'[{part}]' for part in inner)}: {message}") from None
+        where = origin(str(name)) if name else "settings"
+        where += "".join(f"[{part}]" for part in inner if part != "[key]")
+        raise HostError(f"{where}: {message}") from None
     for table in _TABLES:
-        if given := found.get(table):
-            for key in repeats.overridden(table, given.value):
-                say(f"{given.place(())}: {key} is given twice, and only the last counts")
+        for key in _repeated_keys(table, values.get(table, {})):
+            say(f"{origin(table)}: {key} is given twice, and only the last counts")
     return settings
 
 
-def _anchored(name: str, path: str, home: Path) -> str:
-    anchored = str(home / path)
-    # A server may be using the key in its working directory, and no other would open its secrets.
-    if name in _KEY_FILES and os.path.isfile(path):
-        nearby = str(Path(path).absolute())
-        if os.path.realpath(nearby) != os.path.realpath(anchored):
-            say(f"{name} depends on the working directory; write it as {nearby}")
-            return nearby
-    return anchored
+def _reject_key_in_working_directory(origin: str, path: Path, home: Path) -> None:
+    """The first release used that file, and no other key would open what it sealed."""
+    if os.path.isfile(path) and os.path.realpath(path) != os.path.realpath(home / path):
+        raise HostError(
+            f"{origin}: a relative path starts at the home, {home}, but the working directory "
+            f"has a key at {path}. To keep using that key, set it to {path.absolute()}"
+        )
 
 
-def _from_file(file: Path) -> dict[str, _Given]:
-    text = ""
-    try:
-        document = tomllib.loads(text := as_saved(file.read_bytes()) + "\n")
-    except FileNotFoundError:
-        return {}
-    except ValueError as error:
-        raise HostError(f"{file} is not valid TOML: {syntax_problem(error, text)}") from None
-
-    def line(location: Location) -> str:
-        number = lines.line_of(text, tomllib.loads, tidying.as_written(document, location))
-        return f"{file}, line {number}" if number else str(file)
-
-    def place(key: str, inner: Location) -> str:
-        return f"{line([key, *inner])}: {key}"
-
-    found = {}
-    for key, value in document.items():
-        name = tidying.key(key).removeprefix(_PREFIX.lower())
-        if name in _NOT_SETTINGS:
-            raise HostError(f"{place(key, ())} can only be set by {_PREFIX}{name.upper()}")
-        if name not in Settings.model_fields:
-            hint = f"; did you mean {meant}?" if (meant := _meant(name, 0.6)) else ""
-            if isinstance(value, dict) and Settings.model_fields.keys() & map(tidying.key, value):
-                hint = "; settings stand at the top of the file, in no table"
-            raise HostError(f"{line([key])}: there is no setting {key!r}{hint}")
-        if name in found:
-            raise HostError(f"{place(key, ())} is given twice")
-        found[name] = _Given(value, partial(place, key))
-    return found
+def _repeated_keys(name: str, table: Any) -> list[str]:
+    """Find the keys that a later one overrides, in a valid table or in its JSON."""
+    objects: list[list[str]] = []
+    if isinstance(table, str):
+        json.loads(table.strip(), object_pairs_hook=lambda o: objects.append([k for k, _ in o]))
+    else:
+        objects.append(list(table))
+    *inner, outermost = objects
+    normalize = TypeAdapter(Host).validate_python if name == "egress_hosts" else str.strip
+    counts = [Counter(map(normalize, outermost)), *map(Counter, inner)]
+    return [key for count in counts for key in count if count[key] > 1]
 
 
-def _from_variables(environ: Mapping[str, str]) -> Iterator[tuple[str, _Given]]:
-    for variable, text in environ.items():
-        name = variable.removeprefix(_PREFIX).lower()
-        if not variable.startswith(_PREFIX) or name in _NOT_SETTINGS or not text.strip():
-            continue
-        if name in Settings.model_fields:
-            yield name, _named(text.strip(), variable)
-        # Other programs may share the prefix, so one that is like none of ours is left alone.
-        elif not _SERVICE_LINK.fullmatch(name) and (meant := _meant(name, 0.75, _NOT_SETTINGS)):
-            hint = f"did you mean {_PREFIX}{meant.upper()}?"
-            raise HostError(f"there is no setting {variable}; {hint}")
+def _reject_misspelt(variable: str) -> None:
+    name = variable.removeprefix(_PREFIX).lower()
+    if name in Settings.model_fields or name in _NOT_SETTINGS or _SERVICE_LINK.fullmatch(name):
+        return
+    # Other programs may share the prefix, so one that is like none of ours is left alone.
+    if meant := _meant(name, 0.75, _NOT_SETTINGS):
+        raise HostError(f"there is no setting {variable}; did you mean {_PREFIX}{meant.upper()}?")
 
 
-def _named(value: object, name: str) -> _Given:
-    return _Given(value, lambda _: name)
+def _advice(unknown: str, value: object) -> str:
+    if isinstance(value, dict) and Settings.model_fields.keys() & map(tidying.key, value):
+        return "settings stand at the top of the file, in no table"
+    return f"did you mean {meant}?" if (meant := _meant(unknown, 0.6)) else "remove it"
 
 
 def _meant(name: str, cutoff: float, also: Collection[str] = ()) -> str | None:

@@ -3,7 +3,6 @@
 import json
 import tomllib
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,18 +11,7 @@ from spacebox.model.errors import InvalidRequestError
 from spacebox.model.text import as_saved, syntax_problem
 
 
-@dataclass(frozen=True)
-class Document:
-    content: dict[str, Any]
-    text: str
-    parse: Callable[[str], Any]
-
-
 def read(path: Path, kind: str, field: str) -> dict[str, Any]:
-    return load(path, kind, field).content
-
-
-def load(path: Path, kind: str, field: str) -> Document:
     parse: Callable[[str], Any] = tomllib.loads
     text = ""
     try:
@@ -40,7 +28,7 @@ def load(path: Path, kind: str, field: str) -> Document:
         raise InvalidRequestError(message, field=field) from None
     if not isinstance(content, dict):
         raise InvalidRequestError(f"{path} must hold an object", field=field)
-    return Document(content, text, parse)
+    return content
 
 
 def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

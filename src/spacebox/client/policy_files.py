@@ -1,4 +1,4 @@
-"""Reads a network policy that a person wrote, and names the line of a mistake in it."""
+"""Reads a network policy that a person wrote, and names the key of a mistake in it."""
 
 import difflib
 from pathlib import Path
@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from spacebox.client import documents
-from spacebox.model import lines, policy, shorthand, tidying
+from spacebox.model import policy, shorthand, tidying
 from spacebox.model.errors import InvalidRequestError
-from spacebox.model.lines import Location
+from spacebox.model.tidying import Location
 
 _FIELD = "network_policy"
 _FIELDS = {
@@ -27,9 +27,9 @@ class _MistakeError(Exception):
 
 def read(path: Path) -> dict[str, Any]:
     """Its short forms stay short."""
-    document = documents.load(path, "policy", _FIELD)
+    document = documents.read(path, "policy", _FIELD)
     try:
-        tidy: dict[str, Any] = tidying.policy(document.content)
+        tidy: dict[str, Any] = tidying.policy(document)
         _check(tidy)
     except tidying.RepeatedKeyError as error:
         location, message = error.location, str(error)
@@ -37,10 +37,8 @@ def read(path: Path) -> dict[str, Any]:
         location, message = error.location, error.message
     else:
         return tidy
-    written = tidying.as_written(document.content, location)
-    line = lines.line_of(document.text, document.parse, written)
     field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
-    parts = (f"{path}, line {line}" if line else str(path), field.removeprefix("."), message)
+    parts = (str(path), field.removeprefix("."), message)
     raise InvalidRequestError(": ".join(filter(None, parts)), field=_FIELD)
 
 

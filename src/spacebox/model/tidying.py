@@ -1,10 +1,10 @@
 """Spellings in a settings or policy file that can mean only one thing, made into that thing."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from spacebox.model.lines import Location
+Location = Sequence[str | int]
 
 _URL = re.compile(r"(?:https?|wss?)://([^/?#@]+)/?", re.IGNORECASE)
 _HOSTS = ("domain", "wildcard_domain", "exact_host", "host", "ip")
@@ -37,7 +37,7 @@ def stripped(value: Any) -> Any:
 
 
 def policy(value: Any, at: Location = ()) -> Any:
-    """A policy, or any part of one. It keeps its shape, so a location in it fits the file too."""
+    """A policy, or any part of one."""
     field = at[-1] if at else None
     if isinstance(value, list):
         return [policy(each, [*at, index]) for index, each in enumerate(value)]
@@ -53,19 +53,3 @@ def policy(value: Any, at: Location = ()) -> Any:
         return value
     text = value.strip()
     return without_scheme(text) if field in _HOSTS else text.lower() if field in _KEYWORDS else text
-
-
-def as_written(document: Any, location: Location) -> Location:
-    """As much of a location as the untidy document has, in its own spelling."""
-    found: list[str | int] = []
-    for part in location:
-        if isinstance(document, dict) and isinstance(part, str):
-            spellings = [name for name in document if key(name) == key(part)]
-            if not spellings:
-                break
-            part = part if part in spellings else spellings[0]
-        elif not (isinstance(document, list) and isinstance(part, int) and part < len(document)):
-            break
-        found.append(part)
-        document = document[part]
-    return found
