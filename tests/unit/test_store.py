@@ -1,7 +1,6 @@
 """The store, on both databases. What PostgreSQL alone does is tested in tests/cluster."""
 
 import asyncio
-import json
 import sqlite3
 import subprocess
 import sys
@@ -151,9 +150,14 @@ def test_the_clock_stands_still_in_a_transaction(do):
     assert before <= first == second < do(now) <= time.time()
 
 
-def test_a_newer_database_is_refused(location, do):
-    do(lambda tx: tx.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'").close())
-    with pytest.raises(HostError, match="newer spacebox"), Database.open(location):
+@pytest.mark.parametrize(
+    ("revision", "message"),
+    [("9999", "newer spacebox"), ("0007", r"before the first release \(schema 0007\).*cbfa941")],
+)
+def test_a_database_that_cannot_be_migrated_is_refused(location, do, revision, message):
+    statement = f"UPDATE alembic_version SET version_num = '{revision}'"
+    do(lambda tx: tx.exec_driver_sql(statement).close())
+    with pytest.raises(HostError, match=message), Database.open(location):
         pass
 
 
@@ -296,9 +300,9 @@ def test_a_damaged_database_is_named(tmp_path):
 
 def test_an_older_database_is_backed_up_and_then_brought_up_to_date(tmp_path):
     with sa.create_engine(f"sqlite:///{tmp_path}/db", poolclass=sa.NullPool).begin() as tx:
-        migrate(tx, "0001")
-        tx.exec_driver_sql("INSERT INTO organizations VALUES ('o', 'org', 1)")
-        tx.exec_driver_sql("INSERT INTO api_keys VALUES ('k', 'o', 'older', 'hash', 1, NULL)")
+        migrate(tx, "0008")
+        tx.exec_driver_sql("INSERT INTO organizations VALUES ('o', 'org', 1, NULL)")
+        tx.exec_driver_sql("INSERT INTO api_keys VALUES ('k', 'o', 'older', 'hash', 1, NULL, 1)")
         row = dict.fromkeys(("vcpu", "memory_mib", "disk_mib", "created_at", "updated_at"), 1)
         row |= dict.fromkeys(("requested", "env", "labels"), "{}") | {
             "hardware_only": 0,
@@ -313,10 +317,10 @@ def test_an_older_database_is_backed_up_and_then_brought_up_to_date(tmp_path):
         tx.execute(sa.table("sandboxes", *map(sa.column, row)).insert(), row)
     with Database.open(tmp_path / "db") as database:
         assert asyncio.run(database.read(sandboxes.get, "s")).lifetime == Lifetime()
-    with closing(sqlite3.connect(tmp_path / "db.0001.backup")) as backup:
+    with closing(sqlite3.connect(tmp_path / "db.0008.backup")) as backup:
         assert backup.execute(
             "SELECT version_num, name FROM alembic_version, api_keys"
-        ).fetchall() == [("0001", "older")]
+        ).fetchall() == [("0008", "older")]
 
 
 def test_older_sandboxes_lose_the_default_expiry_and_learn_who_halted_them(location):
@@ -352,22 +356,3 @@ def test_older_sandboxes_lose_the_default_expiry_and_learn_who_halted_them(locat
     assert [each.deletes_at for each in found] == [None, 7 * day, None, None]
     assert [each.halted_by for each in found] == ["shutdown", "user", "shutdown", "shutdown"]
     assert [each.lifetime.idle.has_wake_policy for each in found] == [False, False, False, True]
-
-
-def test_older_sessions_and_their_copies_in_snapshots_are_still_commands(tmp_path):
-    def insert(table, row):
-        tx.execute(sa.table(table, *map(sa.column, row)).insert(), row)
-
-    times, command = {"created_at": 1, "updated_at": 1}, {"argv": ["sleep", "9"]}
-    session = {"id": "proc_1", "sandbox_id": "s", "started": True, **times}
-    heritage = {"network_policy": {}, "sessions": [session | {"command": command}]}
-    with sa.create_engine(f"sqlite:///{tmp_path}/db", poolclass=sa.NullPool).begin() as tx:
-        migrate(tx, "0003")
-        insert("sessions", session | {"command": json.dumps(command)})
-        texts = ("id", "organization_id", "sandbox_id", "kind", "template", "shape", "state")
-        row = dict.fromkeys(texts, "s") | {"created_at": 1, "has_memory": True}
-        insert("snapshots", row | {"heritage": json.dumps(heritage)})
-    with Database.open(tmp_path / "db") as database:
-        stored = asyncio.run(database.read(sessions.get, "s", "proc_1"))
-        assert asyncio.run(database.read(snapshots.heritage, "s")).sessions == [stored]
-    assert (stored.command.argv, stored.revoked) == (["sleep", "9"], False)

@@ -8,13 +8,20 @@ from alembic.script import ScriptDirectory
 from spacebox.model.errors import HostError
 from spacebox.store.transaction import Transaction
 
+_FIRST_RELEASE = "0008"
+
 
 def revision_of(tx: Transaction) -> str | None:
     return MigrationContext.configure(tx).get_current_revision()
 
 
 def is_outdated(revision: str | None, name: str) -> bool:
-    """`name` says which database, should it be ahead of this release."""
+    """Raises HostError, calling the database `name`, if its revision can't be migrated."""
+    if revision and revision < _FIRST_RELEASE:
+        raise HostError(
+            f"{name} is from before the first release (schema {revision}); "
+            "open it once with that release (commit cbfa941), and then upgrade"
+        )
     scripts = ScriptDirectory.from_config(_alembic())
     if revision and revision not in {each.revision for each in scripts.walk_revisions()}:
         raise HostError(f"{name} was written by a newer spacebox (schema {revision}); upgrade")
