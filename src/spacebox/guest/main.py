@@ -39,8 +39,6 @@ class Agent:
             "activity": processes.activity,
             "shutdown": self._shut_down,
             "start": processes.start,
-            # A name of its own, so that an older agent refuses limits rather than ignore them.
-            "start_limited": processes.start,
             "mount": datasets.mount_one,
             "status": processes.status,
             "running": processes.running,

@@ -160,9 +160,9 @@ class Exit:
     out_of_memory: bool
     ended_at: float
     limit: PassedLimit | None = None
-    # None from an older agent, or if the host had to end the command.
+    # None if the host had to end the command.
     usage: CommandUsage | None = None
-    # That of the last chunk before it. None from an older agent, which keeps no later ones.
+    # That of the last chunk before it. None from the first release's agent: it keeps no later ones.
     last_seq: int | None = None
 
     @property

@@ -9,7 +9,6 @@ from pydantic import Field
 
 from spacebox.guest import wire
 from spacebox.model.commands import StreamName
-from spacebox.model.errors import FailedPreconditionError
 from spacebox.model.values import (
     Chunk,
     Command,
@@ -55,10 +54,10 @@ class _Status(Reply):
     id: Short
     pid: Natural
     stdin_bytes: Natural
-    last_seq: _Seq = 0
+    last_seq: _Seq
     exit: _Exit | None
     whole: bool = False
-    # Since it started. An older agent does not say.
+    # Since it started. The first release's agent does not say.
     seconds: _Seconds = 0
 
 
@@ -106,8 +105,8 @@ class GuestProcesses:
     ) -> ProcessStatus:
         if process_id in self.agent.killed:
             return await self.status(process_id)
-        asking = self.agent.call(
-            "start_limited" if command.limits else "start",
+        frame = await self.agent.call(
+            "start",
             limits=vars(command.limits) if command.limits else None,
             process=process_id,
             argv=command.argv,
@@ -120,13 +119,6 @@ class GuestProcesses:
             linger=linger,
             service=service,
         )
-        try:
-            frame = await asking
-        except FailedPreconditionError as error:
-            if "start_limited" not in error.message:
-                raise
-            message = "this sandbox was created before commands had limits; create a new one"
-            raise FailedPreconditionError(message, field="limits") from None
         reply = self.agent.parse(_Status, frame.header)
         status = _status(reply)
         if command.timeout and not reply.exit:
@@ -140,11 +132,7 @@ class GuestProcesses:
         reply = await self.agent.ask(_Status, "status", process=process_id)
         if not reply.exit:  # It may have started before a wake, or under an earlier server.
             self.agent.clock.note_start(process_id, reply.seconds)
-        if "last_seq" in reply.model_fields_set:
-            return _status(reply)
-        # An older agent says how much output there is only when it is asked for some.
-        end = await self.agent.ask(_Output, "output", process=process_id, reader="", after=2**38)
-        return replace(_status(reply), last_seq=end.last_seq)
+        return _status(reply)
 
     async def seconds_run(self, process_id: str) -> float:
         return self.agent.clock.seconds_run(process_id)
