@@ -7,7 +7,7 @@ from typing import Any
 from spacebox.client.api import check_operation
 from spacebox.client.results import SandboxInfo, SnapshotInfo, sandbox_info
 from spacebox.model.commands import Limits
-from spacebox.model.errors import FailedPreconditionError, InvalidRequestError, NotFoundError
+from spacebox.model.errors import InvalidRequestError, NotFoundError
 
 
 def duration(field: str, seconds: float | None) -> str | None:
@@ -26,13 +26,6 @@ def filters(
         for key, value in (metadata or {}).items()
     ]
     return {"metadata": pairs, "state": [state] if isinstance(state, str) else list(state)}
-
-
-def require_a_current_server(info: SandboxInfo, field: str) -> None:
-    """An older one ignores what it does not know. The field `datasets` came with all of these."""
-    if info.datasets is None:
-        message = f"this server is too old for {field}; upgrade it, or restart it if you have"
-        raise FailedPreconditionError(message, field=field)
 
 
 def snapshot_id(snapshot: str | SnapshotInfo) -> str:
@@ -63,11 +56,10 @@ def outcome(accepted: Mapping[str, Any]) -> SandboxInfo:
     return sandbox_info(accepted["sandbox"])
 
 
-def limited_by(info: SandboxInfo, limits: Limits | None) -> dict[str, Any]:
+def limited_by(limits: Limits | None) -> dict[str, Any]:
     if limits is None:
         return {}
     if not isinstance(limits, Limits):
         raise InvalidRequestError("limits must be a spacebox.Limits", field="limits")
-    require_a_current_server(info, "limits")
     cpu_time = duration("limits.cpu_time", limits.cpu_time)
     return {"limits": vars(limits) | {"cpu_time": cpu_time}}

@@ -34,7 +34,7 @@ class SandboxInfo:
     # In a cluster: its node, and the time that it was set back to when it last lost one.
     node_id: str | None = None
     recovered_from: datetime | None = None
-    # Their names, by where they are mounted. None from a server that has no datasets.
+    # Their names, by where they are mounted.
     datasets: dict[str, str] | None = None
     # When it will be deleted if nobody uses it, if ever.
     deletes_at: datetime | None = None

@@ -150,8 +150,6 @@ class AsyncSandbox:
         is_new = accepted["operation"]["kind"] == "create_sandbox"
         try:
             sandbox = cls(api, asking.outcome(accepted))
-            if reuse or datasets:
-                asking.require_a_current_server(sandbox.info, "reuse" if reuse else "datasets")
         except SpaceboxError:
             if is_new:  # The caller gets no handle with which to delete it.
                 with suppress(SpaceboxError):
@@ -192,10 +190,7 @@ class AsyncSandbox:
     ) -> builtins.list[SandboxInfo]:
         """The organization's sandboxes with all of `metadata`, in any `state`; the newest first."""
         found = await Api(cls._io, url, token).all("/sandboxes", **asking.filters(metadata, state))
-        infos = [sandbox_info(each) for each in found]
-        if infos and (metadata or state):
-            asking.require_a_current_server(infos[0], "filters")
-        return infos
+        return [sandbox_info(each) for each in found]
 
     @classmethod
     async def delete_matching(
@@ -252,9 +247,7 @@ class AsyncSandbox:
         not an error: see `Result.check`. If this call is interrupted, the command is killed. If the
         sandbox is asleep when the `timeout` is up, and may not be woken, that is a NotRunningError.
         """
-        body = asking.command_body(command, env, cwd, user, timeout) | asking.limited_by(
-            self.info, limits
-        )
+        body = asking.command_body(command, env, cwd, user, timeout) | asking.limited_by(limits)
         if stdin is None:
             process = deferred_process(self._api, self._path, body)
         else:
@@ -304,9 +297,7 @@ class AsyncSandbox:
         limits: Limits | None = None,
     ) -> AsyncProcess:
         """Start a command in the background. With `stdin=True`, write its input yourself."""
-        body = asking.command_body(command, env, cwd, user, timeout) | asking.limited_by(
-            self.info, limits
-        )
+        body = asking.command_body(command, env, cwd, user, timeout) | asking.limited_by(limits)
         return await start_process(self._api, self._path, body, stdin)
 
     async def terminal(
