@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from contextlib import suppress
 
 import pytest
 
@@ -18,7 +19,7 @@ from spacebox.node import saved
 from spacebox.node.equipment import Workshop
 from spacebox.node.guest import link_files
 from spacebox.vmm.firecracker import Firecracker
-from spacebox.vmm.firecracker_api import dial_guest
+from spacebox.vmm.firecracker_api import API_SECONDS, dial_guest
 from spacebox.vmm.firecracker_binary import Binary
 from spacebox.vmm.runtime import (
     BOOT_FILES,
@@ -75,6 +76,15 @@ def rig(request):
     return request.getfixturevalue(request.param)
 
 
+async def wait_for_guest(machine):
+    async with asyncio.timeout(API_SECONDS):
+        while True:
+            with suppress(OSError):
+                (await machine.connect()).close()
+                return
+            await asyncio.sleep(0.002)
+
+
 def test_boot_pause_save_and_restore(rig):
     async def check_devices(machine):
         found = await machine.api.call("GET", "/vm/config")
@@ -96,7 +106,7 @@ def test_boot_pause_save_and_restore(rig):
         machine = await rig.runtime.boot(base, for_base=True)
         try:
             await check_devices(machine)
-            await machine.wait_for_guest()
+            await wait_for_guest(machine)
             vsock = await sockets.connect(machine.jail.reach("/vm/sockets/vsock"))
             with pytest.raises(ConnectionRefusedError):
                 await dial_guest(vsock, 9)
@@ -132,7 +142,7 @@ def test_boot_pause_save_and_restore(rig):
         try:
             assert await machine.is_paused()
             await machine.resume()
-            await machine.wait_for_guest()
+            await wait_for_guest(machine)
         finally:
             await machine.jail.destroy()
 

@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -136,16 +136,10 @@ class FirecrackerMachine:
         raise VmError("Firecracker has ended")
 
     async def wait_for_api(self) -> None:
-        await self._wait_until(partial(self._open, _API))
-
-    async def wait_for_guest(self) -> None:
-        await self._wait_until(self.connect)
-
-    async def _wait_until(self, connect: Callable[[], Awaitable[socket.socket]]) -> None:
         async def poll() -> None:
             while True:
                 with suppress(OSError):
-                    (await connect()).close()
+                    (await self._open(_API)).close()
                     return
                 await asyncio.sleep(0.002)
 
