@@ -287,7 +287,7 @@ def test_one_machine_needs_none_of_a_clusters_libraries(tmp_path):
         from spacebox.store.database import Database
         with Database.open(pathlib.Path("db")) as database:
             asyncio.run(database.notify(["word"]))
-        assert not database.shared and not {"psycopg", "obstore", "zstandard"} & set(sys.modules)
+        assert not database.shared and not {"psycopg", "obstore"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
 

@@ -49,7 +49,7 @@ def missing_to_build() -> list[str]:
 
 
 def missing_for_templates() -> list[str]:
-    """Likewise for making templates from container images. libzstd comes with the first."""
+    """Likewise for making templates from container images."""
     needs = {"mksquashfs": "squashfs-tools", "sqfs2tar": "squashfs-tools-ng", "skopeo": "skopeo"}
     return _missing(needs)
 

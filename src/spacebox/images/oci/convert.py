@@ -143,7 +143,7 @@ class Converter:
 
     def _flattener(self, work: Path, job: Job) -> JailSpec:
         place = errands.place(work, "flattener")
-        python = interpreter.jail_spec(*place, flattener.__name__, self._limits)
+        python = interpreter.jail_spec(*place, flattener.__name__, self._limits, ["zstandard"])
         return replace(python, contents={flattener.JOB: json.dumps(asdict(job)).encode()})
 
     def _tool(self, work: Path, name: str, *arguments: str) -> JailSpec:

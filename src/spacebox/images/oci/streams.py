@@ -2,18 +2,21 @@
 
 import gzip
 import hashlib
-import io
 import os
 import zlib
+from collections.abc import Iterator
 from typing import Protocol
 
-from spacebox.images.oci.zstd import Unzstd
+import zstandard
+
 from spacebox.model.errors import InvalidRequestError
 
 CHUNK = 256 * 1024
 
 _GZIP, _ZSTD = b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd"
 _ZSTD_SKIPPABLE = b"\x2a\x4d\x18"
+# Four bytes of zstd can stand for 128 KiB, so this much input gives about 16 MiB at most.
+_ZSTD_STEP = 512
 _UNSUPPORTED = {b"\xfd7zXZ\0": "xz", b"BZh91AY&SY": "bzip2"}
 
 
@@ -71,7 +74,39 @@ class _Gunzip:
             raise InvalidRequestError(f"the gzip data is damaged: {error}") from None
 
 
+def _unzstd(source: Stream) -> Iterator[bytes]:
+    """The library's own `stream_reader` would not report a frame that is cut short."""
+    decompressor = zstandard.ZstdDecompressor(max_window_size=128 * 1024 * 1024)
+    frame = None
+    while chunk := source.read(CHUNK):
+        for start in range(0, len(chunk), _ZSTD_STEP):
+            data = chunk[start : start + _ZSTD_STEP]
+            while data:
+                if frame is None or frame.eof:
+                    frame = decompressor.decompressobj()
+                yield frame.decompress(data)
+                data = frame.unused_data
+    if frame and not frame.eof:
+        raise InvalidRequestError("the zstd data is cut short")
+
+
+class _Unzstd:
+    def __init__(self, source: Stream) -> None:
+        self._pieces = _unzstd(source)
+        self._buffer = bytearray()
+
+    def read(self, size: int, /) -> bytes:
+        try:
+            while len(self._buffer) < size and (piece := next(self._pieces, None)) is not None:
+                self._buffer += piece
+        except zstandard.ZstdError as error:
+            raise InvalidRequestError(f"the zstd data can't be read: {error}") from None
+        data = bytes(self._buffer[:size])
+        del self._buffer[:size]
+        return data
+
+
 def decompressed(source: Stream, compression: str | None) -> Stream:
     if compression == "zstd":
-        return io.BufferedReader(Unzstd(lambda: source.read(CHUNK)), CHUNK)
+        return _Unzstd(source)
     return _Gunzip(source) if compression else source
