@@ -53,8 +53,12 @@ def add(tx, name):
     tx.execute(leases.insert(), {"name": name, "holder": "h", "expires_at": 0})
 
 
+def backend(tx):
+    return tx.scalar(sa.text("SELECT pg_backend_pid()"))
+
+
 def cut_off(tx, url):
-    pid = tx.scalar(sa.text("SELECT pg_backend_pid()"))
+    pid = backend(tx)
     with psycopg.connect(url) as admin:
         admin.execute("SELECT pg_terminate_backend(%s, 10000)", [pid])
 
@@ -198,6 +202,53 @@ def test_a_frozen_server_fails_a_whole_queue_soon(postgres, one, monkeypatch):
             assert (await again, await one.write(count)) == (None, 0)
 
     asyncio.run(main())
+
+
+def test_the_time_limit_is_for_each_statement(one, monkeypatch):
+    def slow(tx):
+        for _ in range(6):
+            tx.execute(sa.text("SELECT pg_sleep(0.4)"))
+        return backend(tx)
+
+    monkeypatch.setattr(postgres_driver, "ANSWER_SECONDS", 1.5)
+    reader, writer = asyncio.run(one.read(backend)), asyncio.run(one.write(backend))
+    assert asyncio.run(one.write(slow)) == writer
+    assert asyncio.run(one.read(backend)) == reader  # It was idle for longer than the limit.
+
+
+def test_a_commit_to_a_frozen_server_fails_and_is_not_repeated(postgres, one, monkeypatch):
+    def change(tx):
+        add(tx, "a")
+        attempts.append(postgres.signal(signal.SIGSTOP))
+
+    attempts = []
+    monkeypatch.setattr(postgres_driver, "ANSWER_SECONDS", 1)
+    try:
+        with pytest.raises(UnavailableError, match="no answer"):
+            asyncio.run(one.write(change))
+    finally:
+        postgres.signal(signal.SIGCONT)
+    assert len(attempts) == 1
+
+
+def test_a_writer_leaves_a_server_that_became_read_only(one):
+    asyncio.run(one.write(lambda tx: tx.execute(sa.text("SET default_transaction_read_only = on"))))
+    asyncio.run(one.write(add, "a"))
+    assert asyncio.run(one.read(count)) == 1
+
+
+def test_closing_ends_every_watchdog(url):
+    before = set(threading.enumerate())
+    with Database.open(url) as database:
+        asyncio.run(database.read(count))
+        with pytest.raises(UnavailableError):
+            asyncio.run(database.write(cut_off, url))
+        asyncio.run(database.write(count))
+        started = set(threading.enumerate()) - before
+    assert "database-watchdog" in {thread.name for thread in started}
+    for thread in started:
+        thread.join(5)
+        assert not thread.is_alive()
 
 
 def test_words_reach_the_others_alone_however_many(one, other):

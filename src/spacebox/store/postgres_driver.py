@@ -1,18 +1,22 @@
-"""Connections to PostgreSQL that fail soon and spend no round trip on BEGIN."""
+"""PostgreSQL connections: their settings and time limits."""
 
+import math
+import os
 import re
+import socket
+import threading
 import time
-from collections.abc import Generator
-from typing import Any, Self, TypeVar
+from contextlib import suppress
+from typing import Any
 
 import psycopg
+import sqlalchemy as sa
 from psycopg.abc import Buffer
 from psycopg.adapt import Loader
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from sqlalchemy.pool import ConnectionPoolEntry
 
 from spacebox.model.errors import HostError
-
-T = TypeVar("T")
 
 STATEMENT_SECONDS = 10
 # A frozen server's kernel still answers keepalives, and its own timeouts never fire.
@@ -28,7 +32,7 @@ _DEFAULTS = {
     "tcp_user_timeout": "5000",
     "target_session_attrs": "read-write",
 }
-# The server must drop a client that is cut off, or its locks would stop all the others.
+# The server must drop an unreachable client, or its locks would block all the others.
 _SETTINGS = f"""
     SET statement_timeout = '{STATEMENT_SECONDS}s';
     SET idle_in_transaction_session_timeout = '5s';
@@ -45,8 +49,8 @@ def conninfo(url: str) -> str:
     try:
         given = conninfo_to_dict(url) if url.startswith(("postgresql://", "postgres://")) else None
     except (psycopg.Error, UnicodeError):
-        given = None  # Its message quotes the URL.
-    # With a bare @ or / in it, part of a password is taken for a name, which errors would show.
+        given = None  # The error's message would show the password.
+    # An unescaped @ or / turns part of a password into a host, port or name, which errors show.
     if (
         given is None
         or "@" in f"{given.get('host')}{given.get('dbname')}"
@@ -59,77 +63,73 @@ def conninfo(url: str) -> str:
     return make_conninfo("", **(_DEFAULTS | given | {"client_encoding": "utf8"}))
 
 
-def connect(info: str, settings: str) -> "Connection":
-    connection = Connection.connect(info, autocommit=True, cursor_factory=_Cursor)
-    try:
-        connection.adapters.register_loader("numeric", _PlainNumbers)
-        connection.execute(_SETTINGS + settings)
-    except BaseException:
-        connection.close()
-        raise
-    return connection
+def create_engine(info: str, *, isolation: str, size: int = 1, settings: str = "") -> sa.Engine:
+    """Each connection has a `Watchdog` in `info["watchdog"]`, armed while it is checked out."""
+    engine = sa.create_engine(
+        "postgresql+psycopg://",
+        creator=lambda: psycopg.connect(info),
+        isolation_level=isolation,
+        pool_size=size,
+        pool_use_lifo=True,  # The connection used last has the warmest caches.
+        hide_parameters=True,
+        use_native_hstore=False,
+    )
+
+    @sa.event.listens_for(engine, "connect", insert=True)  # Before SQLAlchemy's own queries.
+    def set_up(driver: psycopg.Connection[Any], entry: ConnectionPoolEntry) -> None:
+        entry.info["watchdog"] = Watchdog(driver.fileno())
+        driver.adapters.register_loader("numeric", _NumericLoader)
+        driver.execute(_SETTINGS + settings)
+        driver.commit()
+
+    @sa.event.listens_for(engine, "checkin")
+    def disarm(driver: object, entry: ConnectionPoolEntry) -> None:
+        if driver is not None:  # It is None if the connection was lost or never made.
+            entry.info["watchdog"].disarm()
+
+    for event in ("before_cursor_execute", "after_cursor_execute"):
+        sa.event.listen(engine, event, lambda tx, *_: tx.info["watchdog"].arm())
+    sa.event.listen(engine, "checkout", lambda _, entry, __: entry.info["watchdog"].arm())
+    sa.event.listen(engine, "close", lambda _, entry: entry.info["watchdog"].stop())
+    return engine
 
 
-def explain(error: BaseException) -> str:
-    """The first line alone: the others can quote a row."""
+def error_summary(error: BaseException) -> str:
+    """Return only the first line, because the others can quote a row."""
     return str(error).strip().partition("\n")[0]
 
 
-class Connection(psycopg.Connection[Any]):
-    # Sent along with the next statement.
-    opening: str | None = None
-    # Whether an answer may take any time, as a migration's does.
-    patient = False
+class Watchdog:
+    """Shuts a socket down `ANSWER_SECONDS` after the last `arm`, which fails a blocked call."""
 
-    def wait(self, gen: Generator[Any, Any, T], *args: Any, **kwargs: Any) -> T:
-        return super().wait(gen if self.patient else self._limited(gen), *args, **kwargs)
+    def __init__(self, fd: int) -> None:
+        self.expired = False
+        self._stopped = threading.Event()
+        # A duplicate, because libpq may close its descriptor and the number may be reused.
+        self._socket = socket.socket(fileno=os.dup(fd))
+        self.arm()
+        threading.Thread(target=self._watch, name="database-watchdog", daemon=True).start()
 
-    def _limited(self, steps: Generator[Any, Any, T]) -> Generator[Any, Any, T]:
-        deadline, ready = time.monotonic() + ANSWER_SECONDS, None
-        try:
-            while True:
-                # The driver comes back here several times a second, ready or not.
-                ready = yield steps.send(ready)
-                if not ready and time.monotonic() > deadline:
-                    self.pgconn.finish()
-                    raise psycopg.OperationalError(f"no answer in {ANSWER_SECONDS} s")
-        except StopIteration as end:
-            result: T = end.value
-            return result
+    def arm(self) -> None:
+        self._deadline = time.monotonic() + ANSWER_SECONDS
 
+    def disarm(self) -> None:
+        self._deadline = math.inf
 
-class _Cursor(psycopg.Cursor[Any]):
-    def execute(self, *args: Any, **kwargs: Any) -> Self:
-        if (opening := self._take_opening()) is None:
-            return super().execute(*args, **kwargs)
-        failure = None
-        try:
-            with self.connection.pipeline():
-                try:
-                    self.connection.execute(opening)
-                    super().execute(*args, **kwargs)
-                except Exception as error:
-                    failure = error  # Kept from the pipeline, which would log what follows from it.
-        except psycopg.Error as error:
-            failure = failure or error
-        if failure:
-            raise failure
-        return self
+    def stop(self) -> None:
+        self._stopped.set()
 
-    def executemany(self, *args: Any, **kwargs: Any) -> None:
-        if opening := self._take_opening():
-            self.connection.execute(opening)
-        super().executemany(*args, **kwargs)
-
-    def _take_opening(self) -> str | None:
-        connection = self.connection
-        assert isinstance(connection, Connection)
-        opening, connection.opening = connection.opening, None
-        return opening
+    def _watch(self) -> None:
+        with self._socket, suppress(OSError):
+            while (remaining := self._deadline - time.monotonic()) > 0:
+                if self._stopped.wait(min(remaining, 1)):
+                    return
+            self.expired = True
+            self._socket.shutdown(socket.SHUT_RDWR)
 
 
-class _PlainNumbers(Loader):
-    """A sum of big integers is an int, as on SQLite, and not a Decimal."""
+class _NumericLoader(Loader):
+    """Loads NUMERIC (such as a sum) as int or float, as SQLite does, instead of Decimal."""
 
     def load(self, data: Buffer) -> int | float:
         text = bytes(data)

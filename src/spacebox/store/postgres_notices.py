@@ -1,4 +1,4 @@
-"""Words between servers, by NOTIFY and LISTEN. A payload is its sender and then the words."""
+"""NOTIFY and LISTEN between servers. A payload is the sender's id and words, space-separated."""
 
 import asyncio
 import random
@@ -12,10 +12,10 @@ import structlog
 from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGconn
 
-from spacebox.store.postgres_driver import explain
+from spacebox.store.postgres_driver import error_summary
 from spacebox.store.transaction import Transaction
 
-# After this long in silence we ask for a sign of life, and after as long again we give up.
+# After this long without data the listener pings the server. After as long again it reconnects.
 QUIET_SECONDS = 3.0
 _PAYLOAD_BYTES = 7900
 _WORD = re.compile(r"[!-~]{1,512}")
@@ -26,66 +26,66 @@ _log = structlog.get_logger()
 
 
 def payloads(sender: str, words: Collection[str]) -> list[str]:
-    found: list[str] = []
+    packed: list[str] = []
     for word in words:
         if not _WORD.fullmatch(word):
             raise ValueError(f"{word!r} is not a short ASCII word")
-        if not found or len(found[-1]) + len(word) >= _PAYLOAD_BYTES:
-            found.append(sender)
-        found[-1] += f" {word}"
-    return found
+        if not packed or len(packed[-1]) + len(word) >= _PAYLOAD_BYTES:
+            packed.append(sender)
+        packed[-1] += f" {word}"
+    return packed
 
 
 def send(tx: Transaction, payloads: list[str]) -> None:
     tx.execute(_NOTIFY, {"payloads": payloads}).close()
 
 
-async def listen(conninfo: str, own: str) -> AsyncGenerator[list[str] | None, None]:
-    complained = False
+async def listen(conninfo: str, own_id: str) -> AsyncGenerator[list[str] | None, None]:
+    warned = False
     while True:
         try:
             connection = await psycopg.AsyncConnection.connect(conninfo, autocommit=True)
-            async with aclosing(_hear(connection.pgconn, own)) as heard:
-                async for words in heard:
-                    complained = False
+            async with aclosing(_receive(connection.pgconn, own_id)) as batches:
+                async for words in batches:
+                    warned = False
                     yield words
         except (psycopg.Error, OSError) as error:
-            if not complained:
-                _log.warning("not listening to the database", reason=explain(error))
-            complained = True
+            if not warned:
+                _log.warning("not listening to the database", reason=error_summary(error))
+            warned = True
         await asyncio.sleep(random.uniform(0.1, 0.5))
 
 
-async def _hear(link: PGconn, own: str) -> AsyncGenerator[list[str] | None, None]:
-    """By libpq's own calls: psycopg's, when cancelled, wait for a server that may be dead."""
+async def _receive(pgconn: PGconn, own_id: str) -> AsyncGenerator[list[str] | None, None]:
+    """Uses libpq directly: a cancelled psycopg query waits up to 10 s for a frozen server."""
     try:
-        link.send_query(_LISTEN)
-        asking, announced = True, False
+        pgconn.send_query(_LISTEN)
+        query_pending, listening = True, False
         while True:
-            if not await _readable(link.socket):
-                if asking:
+            if not await _readable(pgconn.socket):
+                if query_pending:
                     raise TimeoutError("no answer")
-                link.send_query(_LISTEN)
-                asking = True
+                pgconn.send_query(_LISTEN)  # Repeating it is harmless, so it serves as the ping.
+                query_pending = True
                 continue
-            link.consume_input()
-            while asking and not link.is_busy():
-                if (result := link.get_result()) is None:
-                    asking = False
+            pgconn.consume_input()
+            while query_pending and not pgconn.is_busy():
+                if (result := pgconn.get_result()) is None:
+                    query_pending = False
                 elif result.status != ExecStatus.COMMAND_OK:
                     raise psycopg.OperationalError(result.error_message.decode(errors="replace"))
-            if not asking and not announced:
-                announced = True
+            if not query_pending and not listening:
+                listening = True
                 yield None
             words: list[str] = []
-            while notice := link.notifies():
-                sender, _, said = notice.extra.decode(errors="replace").partition(" ")
-                if sender != own:
-                    words += said.split()
+            while notification := pgconn.notifies():
+                sender, _, text = notification.extra.decode(errors="replace").partition(" ")
+                if sender != own_id:
+                    words += text.split()
             if words:
                 yield words
     finally:
-        link.finish()
+        pgconn.finish()
 
 
 async def _readable(fd: int) -> bool:

@@ -1,8 +1,8 @@
-"""One thread's connection to PostgreSQL, and what becomes of a transaction that fails on it."""
+"""Runs transactions on PostgreSQL, and retries those that are safe to retry."""
 
 import random
 import time
-from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
@@ -12,125 +12,104 @@ from psycopg import errors
 from psycopg.pq import TransactionStatus
 
 from spacebox.model.errors import InvalidRequestError, OutageError
-from spacebox.store import postgres_driver
-from spacebox.store.postgres_driver import Connection, explain
+from spacebox.store.postgres_driver import create_engine, error_summary
 from spacebox.store.transaction import Job, Transaction
 
 T = TypeVar("T")
 
 _CONTENTION_SECONDS = 10
-# A racing insert can show as a duplicate. The next attempt sees the row, and decides again.
+# A concurrent insert can appear as a duplicate key. The next attempt sees that row.
 _DUPLICATE_RETRIES = 3
 
 
-class Session:
-    def __init__(self, conninfo: str, begin: str | None, settings: str = "") -> None:
-        self._begin = begin
-        self._engine = sa.create_engine(
-            "postgresql+psycopg://",
-            creator=lambda: postgres_driver.connect(conninfo, settings),
-            poolclass=sa.NullPool,
-            hide_parameters=True,
-            use_native_hstore=False,
-        )
-        self._open: tuple[Transaction, Connection] | None = None
-        self._refusal = (float("-inf"), "")
+class TransactionRunner:
+    """A pool of threads, with one pooled connection for each."""
 
-    def run(self, job: Job[T], *, commit: bool = True) -> T:
-        """Unless `commit`, the transaction is left for `end`."""
-        deadline, pause = time.monotonic() + _CONTENTION_SECONDS, 0.002
-        duplicates, replaced = 0, False
-        while True:
-            tx, driver = self.connect(job.asked_at)
-            committing = False
+    def __init__(self, conninfo: str, *, isolation: str, size: int = 1, settings: str = "") -> None:
+        self._engine = create_engine(conninfo, isolation=isolation, size=size, settings=settings)
+        self._threads = ThreadPoolExecutor(size, "database")
+        self._connect_failure = (float("-inf"), "")
+
+    def write(self, job: Job[T]) -> Future[T]:
+        return self._threads.submit(self._run, job)
+
+    def read(self, job: Job[T]) -> Future[T]:
+        """Deliver the result before the COMMIT, which saves the caller a round trip."""
+        early_result: Future[T] = Future()
+
+        def run() -> None:
             try:
-                tx.begin()
-                driver.opening = self._begin
+                if early_result.set_running_or_notify_cancel():
+                    self._run(job, early_result)
+            except BaseException as error:
+                if not early_result.done():
+                    early_result.set_exception(error)
+
+        self._threads.submit(run)
+        return early_result
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        self._engine.dispose()
+
+    def _run(self, job: Job[T], early_result: Future[T] | None = None) -> T:
+        deadline, pause = time.monotonic() + _CONTENTION_SECONDS, 0.002
+        duplicates, reconnected = 0, False
+        while True:
+            tx, committing = self._connect(job.asked_at), False
+            watchdog = tx.info["watchdog"]
+            try:
                 result = job.attempt(tx)
-                if driver.pgconn.transaction_status == TransactionStatus.INERROR:
+                if tx.connection.pgconn.transaction_status == TransactionStatus.INERROR:
                     # COMMIT would roll back, and report success.
                     raise RuntimeError("a transaction carried on after a statement had failed")
-                if committing := commit:
-                    tx.commit()
+                if early_result:
+                    early_result.set_result(result)
+                committing = True
+                tx.commit()  # Reads too: a rollback drops the prepared statements.
+                job.committed()
+                return result
             except sa.exc.DBAPIError as error:
                 cause = error.orig or error
-                # After a failover, the server that we reached may be a standby.
-                demoted = commit and isinstance(cause, errors.ReadOnlySqlTransaction)
-                if driver.closed or demoted:
-                    self.close()
-                    if committing or replaced:  # A COMMIT with no answer may have happened.
-                        raise _unavailable(explain(cause)) from error
-                    replaced = True
-                    continue
-                self.end(commit=False)
-                if isinstance(cause, errors.SerializationFailure | errors.DeadlockDetected):
+                reason = "no answer in time" if watchdog.expired else error_summary(cause)
+                # After a failover, this connection's server may have become a standby.
+                demoted = not early_result and isinstance(cause, errors.ReadOnlySqlTransaction)
+                if error.connection_invalidated or demoted:
+                    tx.invalidate()
+                    if committing or reconnected:  # An unanswered COMMIT may have succeeded.
+                        raise outage(reason) from error
+                    reconnected = True
+                elif isinstance(cause, errors.SerializationFailure | errors.DeadlockDetected):
                     if time.monotonic() > deadline:
-                        raise _unavailable("too many changes conflict") from error
+                        raise outage("too many changes conflict") from error
                 elif isinstance(cause, errors.UniqueViolation) and duplicates < _DUPLICATE_RETRIES:
                     duplicates += 1
                 elif isinstance(cause, psycopg.DataError | errors.ProgramLimitExceeded):
-                    message = f"a value can't be stored or looked up: {explain(cause)}"
+                    message = f"a value can't be stored or looked up: {reason}"
                     raise InvalidRequestError(message) from error
                 elif isinstance(cause, psycopg.OperationalError):
-                    raise _unavailable(explain(cause)) from error
+                    raise outage(reason) from error
                 else:
                     raise
-                time.sleep(random.uniform(0, pause))
-                pause = min(2 * pause, 0.05)
-            except BaseException:
-                self.end(commit=False)
-                raise
-            else:
-                job.committed()
-                return result
+            finally:
+                with suppress(sa.exc.SQLAlchemyError):  # Don't hide the original error.
+                    tx.rollback()
+                tx.close()
+            time.sleep(random.uniform(0, pause))
+            pause = min(2 * pause, 0.05)
 
-    def run_patiently(self, work: Callable[[Transaction], None]) -> None:
-        """With no time limit and no retry. Each statement sees what was committed before it."""
-        tx, driver = self.connect(time.monotonic())
-        driver.patient = True
+    def _connect(self, asked_at: float) -> Transaction:
+        failed_at, reason = self._connect_failure
+        # Jobs queued behind a failed connect fail with it, instead of each waiting for a timeout.
+        if failed_at > asked_at:
+            raise outage(reason)
         try:
-            with tx.begin():
-                tx.exec_driver_sql(
-                    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = 0;"
-                    " SET LOCAL idle_in_transaction_session_timeout = '60s'"
-                )
-                work(tx)
-        except sa.exc.OperationalError as error:
-            raise _unavailable(explain(error.orig or error)) from error
-        finally:
-            driver.patient = False
-
-    def end(self, *, commit: bool) -> None:
-        if self._open is None:
-            return
-        tx, driver = self._open
-        driver.opening = None
-        with suppress(sa.exc.SQLAlchemyError):
-            tx.commit() if commit else tx.rollback()
-        if tx.in_transaction() or driver.pgconn.transaction_status != TransactionStatus.IDLE:
-            self.close()
-
-    def connect(self, asked_at: float) -> tuple[Transaction, Connection]:
-        if self._open is None:
-            refused_at, why = self._refusal
-            if refused_at > asked_at:  # Else a queue would wait out one timeout for each job.
-                raise _unavailable(why)
-            try:
-                tx = self._engine.connect()
-            except sa.exc.DBAPIError as error:
-                self._refusal = time.monotonic(), explain(error.orig or error)
-                raise _unavailable(self._refusal[1]) from None
-            driver = tx.connection.driver_connection
-            assert isinstance(driver, Connection)
-            self._open = tx, driver
-        return self._open
-
-    def close(self) -> None:
-        if self._open:
-            tx, self._open = self._open[0], None
-            tx.invalidate()  # With no ROLLBACK, which a dead server would make us wait for.
-            tx.close()
+            return self._engine.connect()
+        except sa.exc.DBAPIError as error:
+            reason = error_summary(error.orig or error)
+            self._connect_failure = time.monotonic(), reason
+            raise outage(reason) from None
 
 
-def _unavailable(why: str) -> OutageError:
-    return OutageError(f"the server's database failed: {why}")
+def outage(reason: str) -> OutageError:
+    return OutageError(f"the server's database failed: {reason}")
