@@ -9,16 +9,18 @@ import sqlalchemy as sa
 
 from bench.commands import in_turns
 from bench.report import adds_at_most, at_most, compare
+from spacebox.cli.bench.measurements import echo
 from spacebox.cli.bench.series import milliseconds
-from spacebox.cli.bench.works import echo
-from spacebox.control.cluster.lives import Lives
-from spacebox.control.cluster.placement import Placement
-from spacebox.control.hosting import admit
+from spacebox.config.settings import Settings
+from spacebox.control.cluster.remote_lifecycle import Lives
+from spacebox.control.cluster.scheduler import Placement
+from spacebox.control.sandboxes.placement import admit
 from spacebox.model.accounts import Limits
-from spacebox.model.policy import DENY_ALL
-from spacebox.model.settings import Settings
-from spacebox.store import accounts, nodes, sandboxes, tables
+from spacebox.model.network.policy import DENY_ALL
+from spacebox.store import tables
 from spacebox.store.database import Database
+from spacebox.store.queries import accounts, sandboxes
+from spacebox.store.queries.cluster import nodes
 from tests.cluster.remote import RemoteHome, Services
 from tests.cluster.simulated import add_node, new_sandbox
 from tests.support import Home

@@ -12,8 +12,8 @@ from bench.commands import first_command, in_turns
 from bench.floor import Floor
 from bench.report import alone, at_least, at_most, compare
 from spacebox import AsyncSandbox, Sandbox
+from spacebox.cli.bench.measurements import COMMAND, echo
 from spacebox.cli.bench.series import milliseconds
-from spacebox.cli.bench.works import COMMAND, echo
 from tests.support import Home, cpu_ticks
 
 FITS = 20

@@ -11,9 +11,9 @@ from contextlib import ExitStack, suppress
 from bench import origin, peers
 from bench.floor import bare_agent
 from bench.report import at_least, compare, gibibyte
-from spacebox.host import netns
-from spacebox.model.values import Command
-from spacebox.node.processes import GuestProcesses
+from spacebox.host.isolation import netns
+from spacebox.model.sandbox.commands import Command
+from spacebox.node.agent.processes import GuestProcesses
 from spacebox.verify.lab.namespaces import Namespace
 from tests.lab.world import Lab
 from tests.support import eventually

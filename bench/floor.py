@@ -10,13 +10,13 @@ import time
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
-from spacebox.cli.config import read_settings
+from spacebox.config.loader import read_settings
 from spacebox.guest import wire
 from spacebox.host import files
 from spacebox.model.ids import new_id
-from spacebox.node.equipment import Workshop
+from spacebox.node.host_assets import Workshop
+from spacebox.runtime.microvm.qemu_command import AGENT_FD, MONITOR_FD
 from spacebox.verify.lab.namespaces import Namespace
-from spacebox.vmm.qemu_command import AGENT_FD, MONITOR_FD
 
 
 def _restore(equipment, shape, base, place, stack):

@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 
 from spacebox.host import programs
-from spacebox.host.shelf import Shelf
+from spacebox.host.artifact_cache import Shelf
 from spacebox.images.debian import Debian
-from spacebox.node.equipment import host_arch
+from spacebox.node.host_assets import host_arch
 from tests.support import CACHE, children
 
 

@@ -8,11 +8,13 @@ from contextlib import closing
 
 from bench.floor import bare_agent
 from bench.report import at_least, compare, gibibyte
-from spacebox.cli.bench.works import mib_per_second, transfers
+from spacebox.cli.bench.measurements import mib_per_second, transfers
 from spacebox.model.ids import new_id
-from spacebox.model.values import MIB, Command, Download, Upload
-from spacebox.node.files import GuestFiles
-from spacebox.node.processes import GuestProcesses
+from spacebox.model.sandbox.commands import Command
+from spacebox.model.sandbox.files import Download, Upload
+from spacebox.model.sandbox.spec import MIB
+from spacebox.node.agent.files import GuestFiles
+from spacebox.node.agent.processes import GuestProcesses
 from tests.support import Home
 
 FILE = "/tmp/bench"

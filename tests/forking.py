@@ -143,7 +143,7 @@ def _reap(children):
 def _preload():
     from spacebox.store.database import Database
 
-    for name in ("cli.main", "cli.server", "cli.takeover", "cli.config", "client.public"):
+    for name in ("cli.main", "server.app", "server.takeover", "config.loader", "client.public"):
         importlib.import_module(f"spacebox.{name}")
     with tempfile.TemporaryDirectory() as directory, Database.open(Path(directory, "database")):
         pass  # For what a migration imports.

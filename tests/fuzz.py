@@ -19,24 +19,29 @@ with atheris.instrument_imports(include=["spacebox", "dns.message", "dns.name"])
     import dns.message
     import h11
 
-    from spacebox.client.dockerfile import translate
-    from spacebox.client.dockerfile.patterns import IgnoreRules
-    from spacebox.client.dockerfile.source import Source
-    from spacebox.gateway import certificates, credentials, journal, lookups, paths, screening
-    from spacebox.gateway.decisions import Target
-    from spacebox.gateway.dialler import Dialler
-    from spacebox.gateway.messages import Request
-    from spacebox.gateway.operator import Operator
-    from spacebox.gateway.refusals import RefusalError
-    from spacebox.gateway.scrubbing import Scrubber
-    from spacebox.gateway.stand_ins import StandIns
-    from spacebox.gateway.tenant import Tenant
+    from spacebox.client.builds.dockerfile import translate
+    from spacebox.client.builds.dockerfile.patterns import IgnoreRules
+    from spacebox.client.builds.dockerfile.source import Source
+    from spacebox.gateway.dns import dns_server
+    from spacebox.gateway.dns.synthetic_ips import StandIns
+    from spacebox.gateway.http import credentials, sanitize
+    from spacebox.gateway.http.messages import Request
+    from spacebox.gateway.http.redact import Scrubber
+    from spacebox.gateway.policy import paths
+    from spacebox.gateway.policy.decisions import Target
+    from spacebox.gateway.policy.operator import Operator
+    from spacebox.gateway.policy.refusals import RefusalError
+    from spacebox.gateway.records import journal
+    from spacebox.gateway.sandbox_state import Tenant
+    from spacebox.gateway.transport import certificates
+    from spacebox.gateway.transport.dialer import Dialler
     from spacebox.guest import wire
-    from spacebox.model import names, shorthand, words
     from spacebox.model.errors import InvalidRequestError
-    from spacebox.model.policy import DENY_ALL, Destination, NetworkPolicy
-    from spacebox.model.recipe import Recipe
-    from spacebox.model.rules import Grant, compile_policy, placeholder_for
+    from spacebox.model.network import hostnames, shorthand
+    from spacebox.model.network.policy import DENY_ALL, Destination, NetworkPolicy
+    from spacebox.model.network.rules import Grant, compile_policy, placeholder_for
+    from spacebox.model.templates.recipe import Recipe
+    from spacebox.util import shell_words
 
 SECRET, REFERENCE = "the-secret-value", "0" * 8 + "-0000" * 3 + "-" + "0" * 12
 RULE = {
@@ -57,9 +62,9 @@ TENANT = Tenant(GRANT, DIALLER, None, StandIns(SCRATCH[0]), journal.Journal(SCRA
 
 def authority(data):
     with suppress(ValueError):
-        host, port = names.split_authority(data.decode("latin-1"))
+        host, port = hostnames.split_authority(data.decode("latin-1"))
         assert re.fullmatch(r"[a-z0-9_.:-]+", host)
-        assert names.split_authority(names.join_authority(host, port)) == (host, port)
+        assert hostnames.split_authority(hostnames.join_authority(host, port)) == (host, port)
 
 
 def destination(data):
@@ -73,8 +78,8 @@ def request(data):
     headers = [line.partition(b":")[::2] for line in lines if b":" in line]
     hosts = [value for name, value in headers if name == b"host"]
     with suppress(RefusalError, h11.LocalProtocolError):
-        screened = screening.screen_request(Request(method, target, hosts, headers, False))
-        host = screening.authority_for(screened, Target("a.test", 443), secure=True)
+        screened = sanitize.screen_request(Request(method, target, hosts, headers, False))
+        host = sanitize.authority_for(screened, Target("a.test", 443), secure=True)
         injected = credentials.inject(
             GRANT, Target("a.test", 443), screened.verb, screened.request, secure=True
         )
@@ -107,14 +112,14 @@ def scrubbing(data):
 
 
 def lookup(data):
-    answer = LOOP.run_until_complete(lookups.respond(TENANT, data, datagram=True))
+    answer = LOOP.run_until_complete(dns_server.respond(TENANT, data, datagram=True))
     assert answer is None or len(answer) <= 1232
 
 
 def client_hello(data):
     with suppress(RefusalError):
         (reader := certificates.HelloReader()).feed(data)
-        assert reader.server_name is None or reader.server_name == names.canonical_host(
+        assert reader.server_name is None or reader.server_name == hostnames.canonical_host(
             reader.server_name
         )
 
@@ -128,9 +133,9 @@ def stored_files(data):
 
 def word(data):
     text, variables = data.decode("latin-1"), {"A": "a/b.c", "E": ""}
-    assert words.expand(words.quote(text), variables) == text
+    assert shell_words.expand(shell_words.quote(text), variables) == text
     with suppress(InvalidRequestError):
-        assert len(words.expand(text, variables)) <= words.MAX_LENGTH
+        assert len(shell_words.expand(text, variables)) <= shell_words.MAX_LENGTH
 
 
 def dockerfile(data):

@@ -17,7 +17,7 @@ from pathlib import Path
 import httpx
 
 from spacebox.host import programs
-from spacebox.model.arch import ARCHES
+from spacebox.host.arch import ARCHES
 from tests.support import eventually, installed
 
 ARCHITECTURE = ARCHES[platform.machine()].debian

@@ -17,11 +17,12 @@ from typing import ClassVar
 import httpx
 
 from spacebox import Sandbox
-from spacebox.client import local
-from spacebox.host import cgroups, programs
-from spacebox.host.jail import Jail
+from spacebox.client.transport import local
+from spacebox.config.paths import Paths
+from spacebox.host import programs
+from spacebox.host.isolation import cgroups
+from spacebox.host.isolation.jail import Jail
 from spacebox.host.processes import ProcessId
-from spacebox.model.paths import Paths
 from tests import forking
 
 REPOSITORY = Path(__file__).parent.parent

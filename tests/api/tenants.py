@@ -8,7 +8,7 @@ import tarfile
 import uuid
 from functools import cached_property
 
-from spacebox.api.e2b.connect import STREAM, frame
+from spacebox.api.e2b.envd.connect import STREAM, frame
 from tests.support import WAIT
 
 ADMIN = "/admin/api/v1"

@@ -3,8 +3,8 @@
 import pytest
 
 from spacebox import FailedPreconditionError, NotFoundError, NotRunningError
-from spacebox.model.lifecycle import Action, State
-from spacebox.model.lifetime import Clocks, IdlePolicy, Lifetime, Stage, schedule
+from spacebox.model.sandbox.lifecycle import Action, State
+from spacebox.model.sandbox.lifetime import Clocks, IdlePolicy, Lifetime, Stage, schedule
 from tests.lab.world import ALLOWED
 from tests.support import WAIT, detail, eventually
 

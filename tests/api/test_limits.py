@@ -16,7 +16,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from spacebox import FailedPreconditionError
-from spacebox.api.native.context import Call
+from spacebox.api.common.context import Call
 from tests.sessions.helpers import serve, session, socket_for, token_of
 from tests.support import Home, b64, detail, eventually, status
 

@@ -9,15 +9,15 @@ from contextlib import closing
 import pytest
 
 from spacebox import QuotaExceededError, RateLimitedError, Sandbox
-from spacebox.client.api import Backoff
-from spacebox.control import quotas
-from spacebox.control.organizations import Organizations
-from spacebox.control.rates import Rates
+from spacebox.client.transport.api import Backoff
+from spacebox.control.accounts import quotas
+from spacebox.control.accounts.organizations import Organizations
+from spacebox.control.accounts.rate_limits import Rates
 from spacebox.model.accounts import Limits
 from spacebox.model.records import Snapshot
-from spacebox.model.values import MIB, Shape
-from spacebox.store import snapshots
+from spacebox.model.sandbox.spec import MIB, Shape
 from spacebox.store.database import Database
+from spacebox.store.queries import snapshots
 from tests.api.tenants import ADMIN, Tenant, unique
 from tests.support import WAIT, detail, eventually
 
@@ -190,7 +190,7 @@ def test_the_sdk_waits_as_long_as_it_is_told(server, tenant, monkeypatch):
     assert len(refusals) <= 1
     assert time.monotonic() - started >= 2
     tenant.limit(requests_per_second=0.01)
-    monkeypatch.setattr("spacebox.client.api.RETRY_SECONDS", 0.5)
+    monkeypatch.setattr("spacebox.client.transport.api.RETRY_SECONDS", 0.5)
     with pytest.raises(RateLimitedError) as refusal:  # Too long to wait for.
         [box.files.stat(path) for _ in range(2)]
     assert refusal.value.retry_after >= 1

@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from spacebox import BuildError, Dataset, QuotaExceededError, Sandbox, Template
-from spacebox.model.values import MIB
+from spacebox.model.sandbox.spec import MIB
 from tests import oci
 from tests.api.tenants import ADMIN, Tenant
 from tests.support import detail, eventually

@@ -18,7 +18,7 @@ from websockets.sync.client import connect
 
 from spacebox import Sandbox
 from spacebox.api.e2b import app as e2b
-from spacebox.api.e2b.connect import STREAM
+from spacebox.api.e2b.envd.connect import STREAM
 from spacebox.api.native import app as native
 from tests.api.tenants import ADMIN, Tenant, request_for, rows_about
 from tests.support import WAIT

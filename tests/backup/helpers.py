@@ -1,8 +1,9 @@
 import os
 
-from spacebox.backup import restoring, taking
-from spacebox.model.paths import Paths
-from spacebox.model.settings import Settings
+from spacebox.backup import create
+from spacebox.backup import restore as restoring
+from spacebox.config.paths import Paths
+from spacebox.config.settings import Settings
 
 SETTINGS = Settings(min_free_disk_mib=0)
 WRITE = "echo {0} > file; echo {0} > /dev/shm/file"
@@ -14,7 +15,7 @@ def paths_of(home):
 
 
 def back_up(home, file, settings=SETTINGS, **options):
-    return taking.take(paths_of(home), settings, file, **options)
+    return create.take(paths_of(home), settings, file, **options)
 
 
 def restore(file, home, settings=SETTINGS):

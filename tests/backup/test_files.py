@@ -13,12 +13,13 @@ from pathlib import Path
 
 import pytest
 
-from spacebox.backup import archive, restoring
+from spacebox.backup import archive
+from spacebox.backup import restore as restoring
+from spacebox.config.settings import Settings
 from spacebox.host import files
 from spacebox.host.checksums import folders
 from spacebox.model.errors import HostError
-from spacebox.model.settings import Settings
-from spacebox.model.values import MIB
+from spacebox.model.sandbox.spec import MIB
 from spacebox.store.database import Database
 from tests.backup.helpers import allocated, back_up, flip, names_in, restore
 from tests.support import Home, eventually

@@ -9,8 +9,8 @@ import pytest
 from spacebox import Credential, Dataset
 from spacebox.backup import keys
 from spacebox.model.errors import HostError
-from spacebox.node import saved
-from spacebox.store import survey
+from spacebox.node.storage import snapshot_format
+from spacebox.store import inspection
 from tests.backup.helpers import SETTINGS, back_up, flip, paths_of, restore, states
 
 EARLIER = b"spacebox backup 2\nthe last whole one"
@@ -98,9 +98,9 @@ def test_a_key_that_does_not_open_env_or_secrets_is_noticed(server, file, tmp_pa
     box = server.create(env={"TOKEN": "hush"})
     box.stop()
     snapshot = box.checkpoint()
-    paths, before = paths_of(server.paths.home), survey.of(server.paths.database)
+    paths, before = paths_of(server.paths.home), inspection.of(server.paths.database)
     secret = Credential.create("hush", url=server.url, token=server.token)
-    found = survey.of(paths.database)
+    found = inspection.of(paths.database)
     secret.delete()
     assert (keys.missing(paths, SETTINGS, found), keys.lacking(paths, SETTINGS, found)) == (
         None,
@@ -127,7 +127,9 @@ def test_what_the_database_does_not_know_is_held_too(make_home, file, twin):
     back_up(home.paths.home, file)
     restore(file, twin.paths.home)
     for folder in (f"sandboxes/{box.id}", f"snapshots/{snapshot.id}"):
-        ours, theirs = (saved.checksum(each.paths.home / folder / "disk") for each in (home, twin))
+        ours, theirs = (
+            snapshot_format.checksum(each.paths.home / folder / "disk") for each in (home, twin)
+        )
         assert ours == theirs
 
     (home.paths.sandboxes / box.id / "sandbox.json").unlink()

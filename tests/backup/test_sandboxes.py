@@ -11,10 +11,11 @@ import pytest
 
 from spacebox import Credential, FailedPreconditionError, Sandbox
 from spacebox.backup import archive, keys
-from spacebox.node import saved, stranded
-from spacebox.node.record import Record
-from spacebox.node.saved import Manifest
-from spacebox.store import survey
+from spacebox.node.sandbox import unrestorable
+from spacebox.node.sandbox.state_file import Record
+from spacebox.node.storage import snapshot_format
+from spacebox.node.storage.snapshot_format import Manifest
+from spacebox.store import inspection
 from tests.backup.helpers import (
     READ,
     SETTINGS,
@@ -152,7 +153,7 @@ def test_work_under_way_is_ended(server, file, twin, monkeypatch):
     old, going = rolling.checkpoint(), rolling.checkpoint()
     rolling.suspend()
     leaving.suspend()
-    copy = survey.copy
+    copy = inspection.copy
 
     def copy_in_mid_flight(path, target):
         """The database as it would be if the copy came between an operation's start and end."""
@@ -167,7 +168,7 @@ def test_work_under_way_is_ended(server, file, twin, monkeypatch):
             )
         copied.query("UPDATE sandboxes SET state = 'restoring' WHERE id = ?", rolling.id)
 
-    monkeypatch.setattr(survey, "copy", copy_in_mid_flight)
+    monkeypatch.setattr(inspection, "copy", copy_in_mid_flight)
     trigger = server.paths.snapshots / going.id / "disk"
     after_storing(monkeypatch, trigger, lambda: Sandbox.delete_snapshot(going.id, **where))
     with server.create(ephemeral=True) as ephemeral:
@@ -222,7 +223,7 @@ def test_after_a_disaster_with_an_empty_cache_templates_secrets_and_disks_are_ba
         box.delete()
     assert twin.create(template="busybox").run("echo $FROM_BASE").stdout == "base\n"
 
-    paths, found = paths_of(twin.paths.home), survey.of(twin.paths.database)
+    paths, found = paths_of(twin.paths.home), inspection.of(twin.paths.database)
     assert keys.missing(paths, SETTINGS, found) is None
     paths.secret_key.write_text("another" * 10)
     assert "is not in the backup" in keys.missing(paths, SETTINGS, found)
@@ -233,8 +234,8 @@ def test_those_that_would_not_wake_are_found_as_a_wake_finds_them(server, fresh)
     fresh.suspend()
     sandboxes = server.paths.sandboxes
     here = Record.read(sandboxes / server.resident.id).compatibility
-    assert stranded.find(sandboxes, here) == {}
-    [(why, ids)] = stranded.find(sandboxes, here | {"VMM version": "99.0"}).items()
+    assert unrestorable.find(sandboxes, here) == {}
+    [(why, ids)] = unrestorable.find(sandboxes, here | {"VMM version": "99.0"}).items()
     assert (ids, why.endswith("here it is 99.0")) == ([fresh.id], True)
 
     manifest = sandboxes / fresh.id / "suspended/manifest"
@@ -244,7 +245,7 @@ def test_those_that_would_not_wake_are_found_as_a_wake_finds_them(server, fresh)
         manifest.write_text(written)
         with pytest.raises(FailedPreconditionError) as refusal:
             fresh.wake()
-        [(why, ids)] = stranded.find(sandboxes, here).items()
+        [(why, ids)] = unrestorable.find(sandboxes, here).items()
         assert (ids, why in str(refusal.value)) == ([fresh.id], True)
 
 
@@ -253,7 +254,7 @@ def test_doctor_lists_those_that_another_vmm_suspended(server, fresh):
     folder = server.paths.sandboxes / fresh.id / "suspended"
     record = Manifest.read(folder).record
     older = {"compatibility": record.compatibility | {"VMM version": "1.0"}}
-    saved.seal(folder, record.model_copy(update=older), resync=False)
+    snapshot_format.seal(folder, record.model_copy(update=older), resync=False)
     checks = json.loads(server.cli("doctor", "--json", check=False).stdout)
     [check] = [each for each in checks if each["name"] == "suspended"]
     assert check["status"] == "warn"

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from spacebox import SpaceboxError
-from spacebox.cli import cargo, copying
+from spacebox.cli.sandbox import cp, run_files
 
 BUILD = """#!/bin/sh -e
 mkdir dist
@@ -123,18 +123,18 @@ def test_cp_shows_progress_on_a_terminal_and_obeys_its_flags(server, box, projec
 @pytest.mark.parametrize(
     ("parse", "flag", "said"),
     [
-        (cargo.copies_from, ".", "write LOCAL:GUEST"),
-        (cargo.copies_from, ".:", "write LOCAL:GUEST"),
-        (cargo.copies_from, r"C:\src", "write LOCAL:GUEST"),
-        (cargo.copies_from, "gone:/app", "there is no gone here"),
-        (cargo.outs_from, "/app/dist", "write GUEST:LOCAL"),
-        (cargo.outs_from, r"C:\dist", "write GUEST:LOCAL"),
-        (cargo.outs_from, "/app/dist:build.sh/dist", "build.sh is not a directory"),
+        (run_files.copies_from, ".", "write LOCAL:GUEST"),
+        (run_files.copies_from, ".:", "write LOCAL:GUEST"),
+        (run_files.copies_from, r"C:\src", "write LOCAL:GUEST"),
+        (run_files.copies_from, "gone:/app", "there is no gone here"),
+        (run_files.outs_from, "/app/dist", "write GUEST:LOCAL"),
+        (run_files.outs_from, r"C:\dist", "write GUEST:LOCAL"),
+        (run_files.outs_from, "/app/dist:build.sh/dist", "build.sh is not a directory"),
     ],
 )
 def test_a_bad_flag_is_explained(project, monkeypatch, parse, flag, said):
     monkeypatch.chdir(project)
-    monkeypatch.setattr(copying, "_WINDOWS", True)
+    monkeypatch.setattr(cp, "_WINDOWS", True)
     with pytest.raises(SpaceboxError, match=said):
         parse([flag])
 
@@ -142,14 +142,14 @@ def test_a_bad_flag_is_explained(project, monkeypatch, parse, flag, said):
 def test_a_drive_letter_belongs_to_the_local_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / r"C:\src").mkdir()
-    assert copying.remote_sides("c:/src", "./a:b") == [("c", "/src"), None]
-    assert copying.remote_sides("12:30.log", "sbx_1:") == [None, ("sbx_1", ".")]
+    assert cp.remote_sides("c:/src", "./a:b") == [("c", "/src"), None]
+    assert cp.remote_sides("12:30.log", "sbx_1:") == [None, ("sbx_1", ".")]
     long_id = f"sbx-00000000-0000-7000-8000-000000000000-{'a' * 16}"
-    assert copying.remote_sides("12:30.log", f"{long_id}:") == [None, (long_id, ".")]
-    monkeypatch.setattr(copying, "_WINDOWS", True)
-    assert copying.remote_sides("c:/src", "mine:/app") == [None, ("mine", "/app")]
-    assert cargo.copies_from([r"C:\src:/app"])[0][:2] == (r"C:\src", "/app")
-    assert cargo.outs_from([r"/app:C:\src"])[0][:2] == (r"C:\src", "/app")
+    assert cp.remote_sides("12:30.log", f"{long_id}:") == [None, (long_id, ".")]
+    monkeypatch.setattr(cp, "_WINDOWS", True)
+    assert cp.remote_sides("c:/src", "mine:/app") == [None, ("mine", "/app")]
+    assert run_files.copies_from([r"C:\src:/app"])[0][:2] == (r"C:\src", "/app")
+    assert run_files.outs_from([r"/app:C:\src"])[0][:2] == (r"C:\src", "/app")
 
 
 def test_cp_takes_a_name(server, tmp_path):

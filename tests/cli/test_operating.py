@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from spacebox import FailedPreconditionError
-from spacebox.client import local
+from spacebox.client.transport import local
 from spacebox.host.processes import ProcessId
 from tests.support import eventually
 

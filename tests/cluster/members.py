@@ -7,7 +7,7 @@ import httpx
 import psycopg
 
 from spacebox.host import files
-from spacebox.host.jail import Jail
+from spacebox.host.isolation.jail import Jail
 from tests.cluster.services import free_ports
 from tests.support import Home, eventually
 

@@ -4,10 +4,10 @@ import time
 
 from spacebox.model.cluster import NodeProfile
 from spacebox.model.ids import new_id
-from spacebox.model.lifetime import Clocks, Lifetime
 from spacebox.model.records import Sandbox
-from spacebox.model.values import NodeInfo, SandboxSpec, Shape
-from spacebox.store import nodes
+from spacebox.model.sandbox.lifetime import Clocks, Lifetime
+from spacebox.model.sandbox.spec import NodeInfo, SandboxSpec, Shape
+from spacebox.store.queries.cluster import nodes
 
 
 def add_node(tx, name, memory_mib=4096, vcpu=4, kind="a", accelerator="tcg", obstacle=None):

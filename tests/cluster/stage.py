@@ -5,27 +5,27 @@ from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
-from spacebox.control.changes import Changes
-from spacebox.control.cluster.lives import Lives
+from spacebox.config.paths import Paths
+from spacebox.config.settings import Settings
 from spacebox.control.cluster.node import ClusterNode
-from spacebox.control.cluster.placement import Placement
+from spacebox.control.cluster.node_controller import Steward
 from spacebox.control.cluster.registry import NodeRegistry
-from spacebox.control.cluster.steward import Steward
-from spacebox.control.hosting import admit
+from spacebox.control.cluster.remote_lifecycle import Lives
+from spacebox.control.cluster.scheduler import Placement
+from spacebox.control.operations.notifier import Changes
+from spacebox.control.sandboxes.placement import admit
 from spacebox.control.services import wire
 from spacebox.model.accounts import Limits
 from spacebox.model.cluster import Inventory
 from spacebox.model.errors import SpaceboxError
-from spacebox.model.lifecycle import Action, State
-from spacebox.model.paths import Paths
-from spacebox.model.policy import DENY_ALL
-from spacebox.model.settings import Settings
-from spacebox.model.values import Boot, SandboxReport, SnapshotInfo
-from spacebox.model.vault import Vault
-from spacebox.node.member.generations import Generations
-from spacebox.node.member.lives import TicketedLifecycle, Turns
+from spacebox.model.network.policy import DENY_ALL
+from spacebox.model.sandbox.lifecycle import Action, State
+from spacebox.model.sandbox.spec import Boot, SandboxReport, SnapshotInfo
+from spacebox.node.cluster.fenced_lifecycle import TicketedLifecycle, Turns
+from spacebox.node.cluster.generations import Generations
 from spacebox.rpc.services import LIFECYCLE
-from spacebox.store import accounts, sandboxes
+from spacebox.store.queries import accounts, sandboxes
+from spacebox.util.vault import Vault
 from tests.cluster.simulated import add_node, new_sandbox
 
 

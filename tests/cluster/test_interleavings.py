@@ -6,15 +6,16 @@ import signal
 import pytest
 
 from spacebox import CapacityError, UnavailableError
-from spacebox.control.cluster import losses
+from spacebox.control.cluster import failover
 from spacebox.model.cluster import Inventory, Ticket
 from spacebox.model.errors import OutageError
-from spacebox.model.lifecycle import Action, State
-from spacebox.model.tasks import alongside
-from spacebox.model.values import SandboxReport
-from spacebox.node.member.lives import TicketedLifecycle
-from spacebox.store import leases, nodes, operations, whereabouts
+from spacebox.model.sandbox.lifecycle import Action, State
+from spacebox.model.sandbox.spec import SandboxReport
+from spacebox.node.cluster.fenced_lifecycle import TicketedLifecycle
 from spacebox.store.database import Database
+from spacebox.store.queries import operations
+from spacebox.store.queries.cluster import leases, nodes, placements
+from spacebox.util.tasks import alongside
 from tests.cluster.stage import nothing, staged
 
 pytestmark = pytest.mark.cluster
@@ -41,7 +42,7 @@ def test_a_returning_node_s_room_is_not_given_away(play):
     async def scene(stage):
         await stage.node("a", memory_mib=1024)
         held = [await stage.create(), await stage.create()]
-        await stage.database.write(losses.give_up, "a")
+        await stage.database.write(failover.give_up, "a")
         profile = (await stage.database.read(nodes.get, "a")).profile
         assert (await stage.registry.join(profile, dict.fromkeys(held, 0))).strays == []
         with pytest.raises(CapacityError):
@@ -109,8 +110,8 @@ def test_a_node_erases_only_the_copies_that_were_deleted_or_have_moved(play):
         await stage.node("a")
         deleted, moved = await stage.create(Action.DELETE), await stage.create(Action.SUSPEND)
         ahead, uncounted, own = [await stage.create() for _ in range(3)]
-        await stage.database.write(whereabouts.assign, moved, None)
-        await stage.database.write(whereabouts.change, uncounted, generation=3)
+        await stage.database.write(placements.assign, moved, None)
+        await stage.database.write(placements.change, uncounted, generation=3)
         held = {deleted: 0, moved: 0, own: 0, ahead: 2, uncounted: 0, "unknown": 0}
         reports = [SandboxReport(each, State.STOPPED, None, n) for each, n in held.items()]
         verdict = await stage.registry.audit("a", Inventory(reports, [], [], [], False, False))
@@ -125,7 +126,7 @@ def test_a_returning_node_keeps_a_disk_that_is_later_than_what_replaced_it(play)
         await stage.node("a")
         asleep = await stage.create(Action.SUSPEND)
         worked = await stage.create(Action.SUSPEND, Action.WAKE)
-        await stage.database.write(losses.give_up, "a")
+        await stage.database.write(failover.give_up, "a")
         profile = (await stage.database.read(nodes.get, "a")).profile
         admission = await stage.registry.join(profile, {asleep: 0, worked: 0})
         assert (admission.strays, admission.orphans) == ([asleep, worked], [worked])
@@ -138,7 +139,7 @@ def test_one_that_cannot_wake_elsewhere_is_not_tried_for_ever(play):
         await stage.node("a")
         sandbox = await stage.create(Action.SUSPEND, Action.WAKE)
         (await stage.node("b")).vms.cannot_wake = True
-        await stage.database.write(losses.give_up, "a")
+        await stage.database.write(failover.give_up, "a")
         assert (await stage.get(sandbox)).where.displaced
         await stage.steward._wake_displaced()
         await stage.settled()

@@ -11,7 +11,7 @@ import pytest
 from spacebox import Dataset, Template
 from spacebox.blobs.catalog import Catalog
 from spacebox.blobs.storage import Storage
-from spacebox.model.values import MIB
+from spacebox.model.sandbox.spec import MIB
 from tests.api.tenants import Tenant
 from tests.api.test_storage_quota import parts, put_blob
 from tests.cluster.remote import RemoteHome, Services

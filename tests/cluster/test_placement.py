@@ -7,18 +7,19 @@ from dataclasses import replace
 import pytest
 
 from spacebox import CapacityError, FailedPreconditionError
-from spacebox.control.cluster import losses
-from spacebox.control.cluster.lives import Lives
-from spacebox.control.cluster.placement import Placement
-from spacebox.control.hosting import admit, make_room
+from spacebox.config.settings import Settings
+from spacebox.control.cluster import failover
+from spacebox.control.cluster.remote_lifecycle import Lives
+from spacebox.control.cluster.scheduler import Placement
+from spacebox.control.sandboxes.placement import admit, make_room
 from spacebox.model.accounts import Limits
 from spacebox.model.errors import OutageError
-from spacebox.model.lifecycle import Action, State
-from spacebox.model.policy import DENY_ALL, NetworkPolicy
+from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
 from spacebox.model.records import Snapshot
-from spacebox.model.settings import Settings
-from spacebox.store import accounts, leases, nodes, operations, sandboxes, snapshots, whereabouts
+from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.store.database import Database
+from spacebox.store.queries import accounts, operations, sandboxes, snapshots
+from spacebox.store.queries.cluster import leases, nodes, placements
 from tests.cluster.simulated import add_node, new_sandbox
 
 OPEN = NetworkPolicy(egress={"default_action": "allow"})
@@ -46,7 +47,7 @@ class World:
     def suspend(self, sandbox, compatibility):
         what = (self.owner, sandbox.id, "rest", None, "seed", None, sandbox.spec.shape, 1, "ready")
         self.do(snapshots.insert, Snapshot("snap", *what, compatibility=compatibility))
-        self.do(whereabouts.set_durable, sandbox.id, "snap", at_rest=True)
+        self.do(placements.set_durable, sandbox.id, "snap", at_rest=True)
         self.do(sandboxes.set_state, sandbox.id, State.SUSPENDED)
 
     def wake(self, sandbox, **options):
@@ -77,7 +78,7 @@ def test_creates_at_once_on_four_replicas_never_pass_a_ratio(world, vcpu, fit):
             race([stack.enter_context(Database.open(world.url)) for _ in "1234"])
         )
     assert {type(each) for each in outcomes} == {type(None), CapacityError}
-    assert [len(world.do(whereabouts.residents, name)) for name in "abc"] == [fit] * 3
+    assert [len(world.do(placements.residents, name)) for name in "abc"] == [fit] * 3
 
 
 def test_the_emptiest_node_wins_unless_another_has_the_template(world):
@@ -129,10 +130,10 @@ def test_a_lost_node_s_operations_can_record_nothing_more(world):
         world.do(begin, saved, Action.WAKE),
     )
     world.do(leases.grant, ["a"], "a", 60)
-    assert (world.do(losses.overdue), world.do(losses.give_up, "a")) == ([], None)
+    assert (world.do(failover.overdue), world.do(failover.give_up, "a")) == ([], None)
     world.do(leases.give_up, "a")
-    assert world.do(losses.overdue) == ["a"]
-    world.do(losses.give_up, "a")
+    assert world.do(failover.overdue) == ["a"]
+    world.do(failover.give_up, "a")
 
     for operation in (suspending, waking):
         with pytest.raises(OutageError):

@@ -14,8 +14,9 @@ import pytest
 import sqlalchemy as sa
 
 from spacebox.model.errors import HostError, InvalidRequestError, UnavailableError
-from spacebox.store import postgres_driver, postgres_notices, sessions
+from spacebox.store.backends import postgres_engine, postgres_notifications
 from spacebox.store.database import Database, after_commit
+from spacebox.store.queries import sessions
 from spacebox.store.tables import leases
 from tests.cluster.services import Postgres
 
@@ -184,8 +185,8 @@ def test_a_crash_loses_no_write_and_a_listener_hears_of_the_gap(postgres, one, o
 
 
 def test_a_frozen_server_fails_a_whole_queue_soon(postgres, one, monkeypatch):
-    monkeypatch.setattr(postgres_driver, "ANSWER_SECONDS", 0.5)
-    monkeypatch.setattr(postgres_notices, "QUIET_SECONDS", 0.2)
+    monkeypatch.setattr(postgres_engine, "ANSWER_SECONDS", 0.5)
+    monkeypatch.setattr(postgres_notifications, "QUIET_SECONDS", 0.2)
 
     async def main():
         async with aclosing(one.listen()) as heard:
@@ -210,7 +211,7 @@ def test_the_time_limit_is_for_each_statement(one, monkeypatch):
             tx.execute(sa.text("SELECT pg_sleep(0.4)"))
         return backend(tx)
 
-    monkeypatch.setattr(postgres_driver, "ANSWER_SECONDS", 1.5)
+    monkeypatch.setattr(postgres_engine, "ANSWER_SECONDS", 1.5)
     reader, writer = asyncio.run(one.read(backend)), asyncio.run(one.write(backend))
     assert asyncio.run(one.write(slow)) == writer
     assert asyncio.run(one.read(backend)) == reader  # It was idle for longer than the limit.
@@ -222,7 +223,7 @@ def test_a_commit_to_a_frozen_server_fails_and_is_not_repeated(postgres, one, mo
         attempts.append(postgres.signal(signal.SIGSTOP))
 
     attempts = []
-    monkeypatch.setattr(postgres_driver, "ANSWER_SECONDS", 1)
+    monkeypatch.setattr(postgres_engine, "ANSWER_SECONDS", 1)
     try:
         with pytest.raises(UnavailableError, match="no answer"):
             asyncio.run(one.write(change))

@@ -8,10 +8,10 @@ from typing import Protocol
 import pytest
 
 from spacebox import NotRunningError
-from spacebox.model import code
 from spacebox.model.errors import LinkResetError, OutageError, SpaceboxError
-from spacebox.model.lifecycle import State, not_running
-from spacebox.model.values import Chunk
+from spacebox.model.sandbox import code
+from spacebox.model.sandbox.commands import Chunk
+from spacebox.model.sandbox.lifecycle import State, not_running
 from spacebox.rpc import server, services
 from spacebox.rpc.client import Peer
 from spacebox.rpc.methods import Service

@@ -5,10 +5,16 @@ import json
 
 import pytest
 
-from spacebox.model.code import MAX_EVENT_BYTES, CodeOutput, CodeResult, CodeRun, CodeStarted
 from spacebox.model.errors import InvalidRequestError, NotFoundError, UpstreamError
-from spacebox.node import interpreter
-from spacebox.node.interpreter_replies import MAX_CONTEXTS, MAX_VALUES
+from spacebox.model.sandbox.code import (
+    MAX_EVENT_BYTES,
+    CodeOutput,
+    CodeResult,
+    CodeRun,
+    CodeStarted,
+)
+from spacebox.node.agent import interpreter
+from spacebox.node.agent.interpreter_replies import MAX_CONTEXTS, MAX_VALUES
 
 STARTED, END = b'{"type": "started"}\n', b'{"type": "end"}\n'
 CONTEXT = {"id": "python", "language": "python", "cwd": "/"}

@@ -4,7 +4,7 @@ import pytest
 
 from spacebox import FailedPreconditionError, Template
 from spacebox.guest import trust_paths
-from spacebox.model.rules import placeholder_for
+from spacebox.model.network.rules import placeholder_for
 
 PROBE = """
 import numpy, os, random, ssl, tempfile

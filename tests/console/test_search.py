@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 
 from spacebox.model.accounts import Limits
-from spacebox.model.lifecycle import State
-from spacebox.model.search import Search
-from spacebox.store import accounts, sandboxes
+from spacebox.model.sandbox.lifecycle import State
+from spacebox.model.sandbox.search import Search
 from spacebox.store.database import Database
+from spacebox.store.queries import accounts, sandboxes
 from tests.cluster.services import Postgres
 from tests.cluster.simulated import new_sandbox
 from tests.console.helpers import without_a_vm

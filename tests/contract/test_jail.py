@@ -2,7 +2,7 @@
 
 import os
 
-from spacebox.host import cgroups
+from spacebox.host.isolation import cgroups
 from spacebox.verify import checks
 from tests.lab.checking import each_of, passes
 

@@ -2,7 +2,7 @@
 
 from e2b import Sandbox
 
-from spacebox.api.e2b import connect
+from spacebox.api.e2b.envd import connect
 
 
 def test_output_that_passes_through_a_descendant_arrives(sandbox):

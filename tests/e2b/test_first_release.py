@@ -6,7 +6,7 @@ from contextlib import closing
 import httpx
 
 from spacebox import Sandbox
-from spacebox.model.vault import Vault
+from spacebox.util.vault import Vault
 from tests.api.tenants import Tenant
 from tests.sessions.helpers import serve, session, token_of, visit
 

@@ -10,9 +10,10 @@ import httpx
 import pytest
 from e2b import Sandbox, SandboxException, SandboxQuery, Template
 
-from spacebox.api.e2b import bodies, requests, sandboxes
+from spacebox.api.e2b import bodies
+from spacebox.api.e2b.sandboxes import lifecycle, requests
 from spacebox.model.errors import InvalidRequestError, UnavailableError
-from spacebox.model.lifecycle import State
+from spacebox.model.sandbox.lifecycle import State
 
 
 @pytest.fixture
@@ -66,12 +67,12 @@ def test_a_snapshot_cannot_hide_behind_a_template(sandbox):
 
 def test_a_strict_pause_needs_a_guest_that_answers(create, monkeypatch):
     assert create().pause(strict=True)
-    monkeypatch.setattr(sandboxes, "_HEALTH_SECONDS", 0.01)
+    monkeypatch.setattr(lifecycle, "_HEALTH_SECONDS", 0.01)
     call = AsyncMock()
     call.services.sandboxes.get.return_value = SimpleNamespace(state=State.RUNNING)
     call.services.node.processes.return_value.running = asyncio.Event().wait
     with pytest.raises(UnavailableError):
-        asyncio.run(sandboxes.pause("id", call, requests.Pause(require_healthy_guest=True)))
+        asyncio.run(lifecycle.pause("id", call, requests.Pause(require_healthy_guest=True)))
     call.services.sandboxes.act.assert_not_called()
 
 

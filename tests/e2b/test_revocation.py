@@ -6,7 +6,7 @@ import httpx
 import pytest
 from e2b import AuthenticationException, Sandbox
 
-from spacebox.model.keys import PREFIX
+from spacebox.model.api_keys import PREFIX
 from tests.sessions.helpers import serve
 from tests.sessions.holder import REVOCATION_SECONDS, Holder
 

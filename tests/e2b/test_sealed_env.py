@@ -2,7 +2,7 @@
 
 import secrets
 
-from spacebox.vmm.runtime import DEVICES, DISK, MEMORY, PAGES, STATE
+from spacebox.runtime.base import DEVICES, DISK, MEMORY, PAGES, STATE
 from tests.support import WAIT, events, output
 
 # What a guest was told is in its own memory, and on its disk if it wrote it there.

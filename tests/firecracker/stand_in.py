@@ -14,7 +14,8 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
-from spacebox.host import plumber, sockets
+from spacebox.host import sockets
+from spacebox.host.isolation import netns_helper
 from spacebox.host.processes import ProcessId
 
 # For each route: its required fields, and its optional ones.
@@ -150,7 +151,7 @@ class StandIn:
     def _network_interfaces(self, body, path):
         require(path.endswith(f"/{body['iface_id']}"), "The id from the path does not match")
         reachable = self._spec.network == "tap" and Path("/dev/net/tun") in self._spec.devices
-        require(reachable and body["host_dev_name"] == plumber.TAP, "Open tap device failed")
+        require(reachable and body["host_dev_name"] == netns_helper.TAP, "Open tap device failed")
         self.config["network-interfaces"] = [body]
 
     def _vsock(self, body, _):

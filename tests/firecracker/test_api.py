@@ -6,22 +6,19 @@ from contextlib import suppress
 
 import pytest
 
-from spacebox.cli import config
+from spacebox.config import loader
+from spacebox.config.settings import Settings
 from spacebox.host import files, sockets
+from spacebox.host.arch import ARCHES
 from spacebox.host.disk import space
-from spacebox.host.jail import Jail
+from spacebox.host.isolation.jail import Jail
 from spacebox.images.disk import format_disk
-from spacebox.model.arch import ARCHES
 from spacebox.model.errors import CapacityError
-from spacebox.model.settings import Settings
-from spacebox.model.values import MIB, Shape
-from spacebox.node import saved
-from spacebox.node.equipment import Workshop
-from spacebox.node.guest import link_files
-from spacebox.vmm.firecracker import Firecracker
-from spacebox.vmm.firecracker_api import API_SECONDS, dial_guest
-from spacebox.vmm.firecracker_binary import Binary
-from spacebox.vmm.runtime import (
+from spacebox.model.sandbox.spec import MIB, Shape
+from spacebox.node.host_assets import Workshop
+from spacebox.node.sandbox.bring_up import link_files
+from spacebox.node.storage import snapshot_format
+from spacebox.runtime.base import (
     BOOT_FILES,
     DEVICES,
     DIRTY,
@@ -32,6 +29,9 @@ from spacebox.vmm.runtime import (
     VmError,
     VmSpec,
 )
+from spacebox.runtime.microvm.firecracker import Firecracker
+from spacebox.runtime.microvm.firecracker_api import API_SECONDS, dial_guest
+from spacebox.runtime.microvm.firecracker_binary import Binary
 from tests.firecracker.stand_in import StandInJailer
 
 SHAPE = Shape(vcpu=1, memory_mib=192, disk_mib=16)
@@ -65,7 +65,7 @@ def stand_in(tmp_path, monkeypatch):
 def real(request, tmp_path):
     if request.config.getoption("expect_runtime") != "firecracker/kvm":
         pytest.skip("needs Firecracker and KVM: make test-firecracker")
-    paths, settings = config.load()
+    paths, settings = loader.load()
     equipment = Workshop(paths, settings).equip()
     assert equipment.runtime.name == "firecracker", equipment.runtime_notes
     return Rig(equipment.runtime, equipment.assets.files("seed"), tmp_path)
@@ -132,7 +132,7 @@ def test_boot_pause_save_and_restore(rig):
             await machine.pause()
             (folder := clone.directory / "saved").mkdir()
             size = SHAPE.memory_mib * MIB
-            saved.store_memory(clone.directory, await machine.capture(size), size, folder)
+            snapshot_format.store_memory(clone.directory, await machine.capture(size), size, folder)
             (folder / DEVICES).chmod(0o444)
         finally:
             await machine.jail.destroy()

@@ -10,12 +10,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from spacebox import HostError
-from spacebox.host import hardening
-from spacebox.host.shelf import Shelf
-from spacebox.model.arch import ARCHES
-from spacebox.model.settings import Settings
-from spacebox.vmm import firecracker_binary
-from spacebox.vmm.firecracker_binary import download, find
+from spacebox.config.settings import Settings
+from spacebox.host.arch import ARCHES
+from spacebox.host.artifact_cache import Shelf
+from spacebox.host.setup import hardening
+from spacebox.runtime.microvm import firecracker_binary
+from spacebox.runtime.microvm.firecracker_binary import download, find
 
 ARCH = ARCHES["aarch64"]
 NAME = "firecracker-v1.15.1-aarch64"

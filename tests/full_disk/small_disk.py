@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from spacebox.host import files, programs
-from spacebox.model.values import MIB
+from spacebox.model.sandbox.spec import MIB
 from tests.in_memory import host
 from tests.support import REPOSITORY, SPACEBOX, Home
 

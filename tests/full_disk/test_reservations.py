@@ -11,8 +11,8 @@ from spacebox.blobs.transfers import Transfers
 from spacebox.host import files
 from spacebox.host.disk import space
 from spacebox.model.errors import CapacityError
-from spacebox.model.values import MIB
-from spacebox.vmm import pages
+from spacebox.model.sandbox.spec import MIB
+from spacebox.runtime.microvm import pages
 from tests.full_disk.small_disk import mounted
 
 

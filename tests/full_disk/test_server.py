@@ -7,7 +7,7 @@ import tarfile
 import pytest
 
 from spacebox import CapacityError
-from spacebox.model.values import MIB
+from spacebox.model.sandbox.spec import MIB
 from tests.full_disk.small_disk import MARGIN_MIB, HomeOnDisk, mounted, serving
 from tests.in_memory import host
 from tests.support import WAIT, eventually

@@ -6,7 +6,7 @@ from ipaddress import IPv4Network
 
 import pytest
 
-from spacebox.gateway.stand_ins import StandIns
+from spacebox.gateway.dns.synthetic_ips import StandIns
 
 POOL = IPv4Network("198.18.0.0/15")
 

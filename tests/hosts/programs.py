@@ -6,7 +6,7 @@ import pytest
 
 from spacebox.host import files, programs
 from spacebox.images.debian import Debian
-from spacebox.node.equipment import host_arch
+from spacebox.node.host_assets import host_arch
 from tests.support import CACHE
 
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from spacebox.client import local
+from spacebox.client.transport import local
 from spacebox.host import programs as host_programs
 from tests.hosts import programs
 from tests.support import REPOSITORY

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from spacebox.host import apparmor
+from spacebox.host.setup import apparmor
 from tests.hosts import programs
 from tests.support import REPOSITORY, SPACEBOX
 

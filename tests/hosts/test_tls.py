@@ -13,9 +13,9 @@ import httpx
 import pytest
 
 from spacebox import AsyncSandbox, HostError, InvalidRequestError, Sandbox, UnavailableError
-from spacebox.cli import tls
-from spacebox.client import local
-from spacebox.model.settings import Settings
+from spacebox.client.transport import local
+from spacebox.config.settings import Settings
+from spacebox.server import tls
 from spacebox.verify.lab.authority import Authority
 from tests.sessions.helpers import serve
 from tests.support import Home
@@ -63,7 +63,7 @@ def test_another_client_trusts_a_private_ca_only_when_told_to(home, authority, m
     def listed(url=home.named):
         return Sandbox.list(url=url, token=home.token)
 
-    monkeypatch.setattr("spacebox.client.api._FIRST_CONTACT_SECONDS", 0)
+    monkeypatch.setattr("spacebox.client.transport.api._FIRST_CONTACT_SECONDS", 0)
     with pytest.raises(UnavailableError, match=r"not trusted.*set SPACE_CA_FILE"):
         listed()
     with pytest.raises(UnavailableError, match="not trusted"):
@@ -160,7 +160,7 @@ def test_bad_files_are_named(authority, tmp_path):
     assert "no private key in PEM form; set tls_key_file" in fault(bare)
     assert f"tls_key_file: {tmp_path}: Is a directory" in fault(good, tmp_path)
     for days, message in ((9, "expired on"), (-9, "is not valid until")):
-        with mock.patch("spacebox.cli.tls.datetime") as clock:
+        with mock.patch("spacebox.server.tls.datetime") as clock:
             clock.now.return_value = datetime.now(UTC) + timedelta(days)
             assert message in fault(good)
 

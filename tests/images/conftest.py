@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from spacebox.host import cgroups
-from spacebox.host.jail import Jailer
-from spacebox.model.settings import Settings
+from spacebox.config.settings import Settings
+from spacebox.host.isolation import cgroups
+from spacebox.host.isolation.jail import Jailer
 from tests import oci
 from tests.support import open_files
 

@@ -8,11 +8,11 @@ from functools import partial
 
 import pytest
 
+from spacebox.config.settings import Settings
 from spacebox.images.oci.convert import Converter, ImageConfig
 from spacebox.model.errors import InvalidRequestError
-from spacebox.model.settings import Settings
-from spacebox.model.values import MIB
-from spacebox.node.equipment import host_arch
+from spacebox.model.sandbox.spec import MIB
+from spacebox.node.host_assets import host_arch
 from tests import oci
 from tests.images.reading import content, paths
 from tests.oci import ARCHITECTURE, FOREIGN, Image, Index, file, layer, symlink, whiteout

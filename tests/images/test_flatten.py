@@ -11,13 +11,13 @@ import time
 
 import pytest
 
-from spacebox.host.jail import Jail
+from spacebox.config.settings import Settings
+from spacebox.host.isolation.jail import Jail
 from spacebox.images.debian import squashfs_command
 from spacebox.images.oci.convert import Converter
 from spacebox.model.errors import HostError, InvalidRequestError
-from spacebox.model.settings import Settings
-from spacebox.model.values import MIB
-from spacebox.node.equipment import host_arch
+from spacebox.model.sandbox.spec import MIB
+from spacebox.node.host_assets import host_arch
 from tests.images.reading import content, extract, listing, paths
 from tests.oci import device, directory, entry, file, hard_link, layer, opaque, symlink, whiteout
 

@@ -13,12 +13,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from spacebox.gateway import decisions
-from spacebox.gateway.refusals import DeniedError
+from spacebox.config.settings import Settings
+from spacebox.gateway.policy import decisions
+from spacebox.gateway.policy.refusals import DeniedError
 from spacebox.host import programs
-from spacebox.host.jail import Jail
+from spacebox.host.isolation.jail import Jail
 from spacebox.images.oci.convert import Converter
-from spacebox.model import names
 from spacebox.model.errors import (
     FailedPreconditionError,
     ForbiddenError,
@@ -26,16 +26,16 @@ from spacebox.model.errors import (
     NotFoundError,
     UnavailableError,
 )
-from spacebox.model.policy import NetworkPolicy
-from spacebox.model.references import parse
-from spacebox.model.rules import compile_policy
-from spacebox.model.settings import Settings
-from spacebox.model.values import MIB
-from spacebox.node.equipment import host_arch
-from spacebox.node.gateway import GatewayProcess
-from spacebox.node.network import Network
-from spacebox.node.outside import operator_rules
-from spacebox.node.pulls import Puller
+from spacebox.model.network import hostnames
+from spacebox.model.network.policy import NetworkPolicy
+from spacebox.model.network.rules import compile_policy
+from spacebox.model.sandbox.spec import MIB
+from spacebox.model.templates.references import parse
+from spacebox.node.builds.pulls import Puller
+from spacebox.node.host_assets import host_arch
+from spacebox.node.network.gateway_process import GatewayProcess
+from spacebox.node.network.manager import Network
+from spacebox.node.network.upstream_config import operator_rules
 from tests import oci
 from tests.images.reading import paths
 from tests.lab.namespaces import INWARD, LISTED, PROXY, A
@@ -190,7 +190,12 @@ async def test_mirrors_pins_and_listed_names_are_reached(host, lab):
 def test_private_registries_open_nothing_to_sandboxes():
     operator = operator_rules(Settings(private_registries=[LISTED]), {}, API_PORT, "")
     ruleset = compile_policy(NetworkPolicy(egress={"default_action": "allow"}))
-    dial = operator, decisions.Target(LISTED, 443), None, decisions.Peer(names.as_address(LISTED))
+    dial = (
+        operator,
+        decisions.Target(LISTED, 443),
+        None,
+        decisions.Peer(hostnames.as_address(LISTED)),
+    )
     decisions.vet(replace(ruleset, registries=((LISTED, None),)), *dial)
     with pytest.raises(DeniedError):
         decisions.vet(ruleset, *dial)

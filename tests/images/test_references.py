@@ -1,7 +1,7 @@
 import pytest
 
 from spacebox.model.errors import InvalidRequestError
-from spacebox.model.references import Reference, parse
+from spacebox.model.templates.references import Reference, parse
 
 DIGEST = "sha256:" + "ab" * 32
 

@@ -10,7 +10,7 @@ import zstandard
 
 from spacebox.images.oci.streams import CHUNK, decompressed
 from spacebox.model.errors import InvalidRequestError
-from spacebox.model.values import MIB
+from spacebox.model.sandbox.spec import MIB
 
 SKIPPABLE = struct.pack("<II", 0x184D2A50, 1000) + bytes(1000)
 

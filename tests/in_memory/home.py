@@ -2,7 +2,7 @@
 
 import sys
 
-from spacebox.model.paths import Paths
+from spacebox.config.paths import Paths
 from tests import forking
 from tests.in_memory import host
 from tests.support import REPOSITORY, Home

@@ -3,12 +3,14 @@
 import os
 
 from spacebox.cli import main as cli
-from spacebox.host import netns, requirements
+from spacebox.config.paths import Paths
+from spacebox.host.isolation import netns
+from spacebox.host.setup import requirements
 from spacebox.images import templates
 from spacebox.images.assets import Recipes
-from spacebox.model.paths import Paths
-from spacebox.node import local, pools
-from spacebox.vmm.drivers import Drivers
+from spacebox.node import local
+from spacebox.node.sandbox import pools
+from spacebox.runtime.select import Drivers
 from tests.in_memory.runtime import NAME, InMemoryRuntime, link_program
 
 _OWNER = "owner"

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import spacebox
 from spacebox.host import files, sockets
-from spacebox.host.jail import Jail
+from spacebox.host.isolation.jail import Jail
 from spacebox.host.processes import spawn_detached
-from spacebox.model.values import MIB
-from spacebox.vmm import drivers, pages
-from spacebox.vmm.runtime import DEVICES, DIRTY, MEMORY, MERGED, PAGES, STATE, VmError
+from spacebox.model.sandbox.spec import MIB
+from spacebox.runtime import select
+from spacebox.runtime.base import DEVICES, DIRTY, MEMORY, MERGED, PAGES, STATE, VmError
+from spacebox.runtime.microvm import pages
 from tests.in_memory.guest.main import AGENT_FD, MONITOR_FD, OWNER_FD
 
 NAME = "in-memory"
@@ -143,4 +144,4 @@ def link_program(directory):
     return program
 
 
-drivers._MACHINES[NAME] = InMemoryMachine
+select._MACHINES[NAME] = InMemoryMachine

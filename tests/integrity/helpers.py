@@ -6,7 +6,7 @@ import os
 import pytest
 
 from spacebox.host import files
-from spacebox.host.checksums import notes
+from spacebox.host.checksums import checksum_cache
 from tests.observability.reading import metrics
 from tests.support import CACHE
 
@@ -33,8 +33,8 @@ def rot(path, cache):
     Nobody can set a ctime, so the note of the file's last reading is given the new one.
     """
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(notes, "directory", lambda: cache / "verified")
-        with notes.content_kept(path):
+        patch.setattr(checksum_cache, "directory", lambda: cache / "verified")
+        with checksum_cache.content_kept(path):
             flip(path, keep_times=True)
 
 

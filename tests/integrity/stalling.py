@@ -2,7 +2,7 @@
 
 import os
 
-from spacebox.model.paths import Paths
+from spacebox.config.paths import Paths
 from tests.in_memory import host
 from tests.in_memory.runtime import InMemoryRuntime
 

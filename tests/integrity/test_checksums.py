@@ -14,8 +14,8 @@ import pytest
 from prometheus_client import REGISTRY
 
 from spacebox.host import files
-from spacebox.host.checksums import folders, hashing, notes, verifying
-from spacebox.host.shelf import Shelf
+from spacebox.host.artifact_cache import Shelf
+from spacebox.host.checksums import checksum_cache, folders, hashing, verify
 from spacebox.images.cache import Cache
 from tests.integrity.helpers import flip, rot, truncate
 
@@ -24,7 +24,7 @@ SIZE = 2**20
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(notes, "directory", lambda: tmp_path / "cache/verified")
+    monkeypatch.setattr(checksum_cache, "directory", lambda: tmp_path / "cache/verified")
     return tmp_path / "cache"
 
 
@@ -71,7 +71,7 @@ for _ in range(200):
     assert (other.returncode, hashing.checksum(image)) == (0, expected)
     assert bytes_read() - before == SIZE
     files.unlink(image)
-    assert not list(notes.directory().iterdir())
+    assert not list(checksum_cache.directory().iterdir())
 
 
 def replace_with_the_same_times(path):
@@ -91,16 +91,16 @@ def test_a_change_is_noticed_even_if_links_come_and_go_after_it(image, tmp_path,
     damage(image)
     files.link_or_copy(image, tmp_path / "link")
     files.unlink(tmp_path / "link")
-    assert verifying.faults(tmp_path, expected) == {"image": verifying.MISMATCH}
+    assert verify.faults(tmp_path, expected) == {"image": verify.MISMATCH}
 
 
 def test_what_a_rereading_finds_is_known_to_everyone_from_then_on(image, tmp_path, cache):
     expected = {"image": hashing.checksum(image)}
     rot(image, cache)
-    assert not verifying.faults(tmp_path, expected)
-    assert verifying.faults(tmp_path, expected, reread=True)
+    assert not verify.faults(tmp_path, expected)
+    assert verify.faults(tmp_path, expected, reread=True)
     before = bytes_read()
-    assert verifying.faults(tmp_path, expected)
+    assert verify.faults(tmp_path, expected)
     assert bytes_read() == before
 
 
@@ -110,8 +110,8 @@ def test_a_write_during_the_reading_is_not_vouched_for(image):
         return "stale"
 
     with image.open("rb") as file:
-        notes.remember(file.fileno(), read, again=False)
-    assert notes.recall(image.stat()) is None
+        checksum_cache.remember(file.fileno(), read, again=False)
+    assert checksum_cache.recall(image.stat()) is None
 
 
 def test_holes_are_not_read(tmp_path):
@@ -129,9 +129,7 @@ def test_many_who_wait_share_one_reading_and_the_loop_runs_on(image, tmp_path, m
     monkeypatch.setattr(hashing, "_whole", lambda fd: go_on.wait(30) and whole(fd))
 
     async def scene():
-        waiters = [
-            asyncio.create_task(verifying.find_faults(tmp_path, expected)) for _ in range(50)
-        ]
+        waiters = [asyncio.create_task(verify.find_faults(tmp_path, expected)) for _ in range(50)]
         await asyncio.to_thread(int)
         assert not any(waiter.done() for waiter in waiters)
         waiters.pop(0).cancel()
@@ -144,7 +142,7 @@ def test_many_who_wait_share_one_reading_and_the_loop_runs_on(image, tmp_path, m
 
 def test_notes_that_are_damaged_or_cannot_be_written_only_cost_a_reading(image, cache):
     expected = hashing.checksum(image)
-    (note,) = notes.directory().iterdir()
+    (note,) = checksum_cache.directory().iterdir()
     flip(note, 100)
     assert hashing.checksum(image) == expected
     files.remove_tree(cache)
@@ -158,10 +156,10 @@ def test_only_the_files_own_errors_count_as_damage(image, tmp_path, monkeypatch)
 
     monkeypatch.setattr(hashing, "_whole", fail)
     number = errno.EIO
-    assert "can't be read" in verifying.faults(tmp_path, {"image": "sha256:0"})["image"]
+    assert "can't be read" in verify.faults(tmp_path, {"image": "sha256:0"})["image"]
     number = errno.ENOMEM
     with pytest.raises(OSError, match="memory"):
-        verifying.faults(tmp_path, {"image": "sha256:0"})
+        verify.faults(tmp_path, {"image": "sha256:0"})
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
+from spacebox.config.settings import Settings
 from spacebox.host import files
-from spacebox.host.shelf import Shelf
-from spacebox.model.settings import Settings
-from spacebox.node.equipment import Workshop
+from spacebox.host.artifact_cache import Shelf
+from spacebox.node.host_assets import Workshop
 from tests.integrity.helpers import bytes_read, doctor, flip, one, truncate
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from spacebox import Dataset, FailedPreconditionError, Template
 from spacebox.host import files
-from spacebox.node.record import Record
-from spacebox.node.saved import Manifest
+from spacebox.node.sandbox.state_file import Record
+from spacebox.node.storage.snapshot_format import Manifest
 from tests import oci
 from tests.integrity.helpers import damage_only_here, doctor, flip, one
 

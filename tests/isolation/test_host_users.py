@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from spacebox.host import files, seccomp
+from spacebox.host import files
+from spacebox.host.isolation import seccomp
 from tests.support import environment, view_for_a_plain_user
 
 root_only = pytest.mark.skipif(os.geteuid() != 0, reason="needs root: sudo make test")

@@ -10,7 +10,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from spacebox.host import cgroups
+from spacebox.host.isolation import cgroups
 from tests.kubernetes.images import PAUSE
 from tests.kubernetes.programs import run
 from tests.lab.namespaces import Namespace

@@ -5,9 +5,9 @@ import ssl
 import sys
 from pathlib import Path
 
-from spacebox.host.requirements import DEBIAN_KEYRING
+from spacebox.host.setup.requirements import DEBIAN_KEYRING
 from spacebox.images.debian import Debian, default_suite
-from spacebox.node.equipment import host_arch
+from spacebox.node.host_assets import host_arch
 from tests.kubernetes.programs import run
 from tests.support import REPOSITORY
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from spacebox.cli.config import read_settings
+from spacebox.config.loader import read_settings
 from tests.support import REPOSITORY
 
 pytestmark = pytest.mark.cluster

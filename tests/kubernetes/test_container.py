@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from spacebox.host import cgroups
+from spacebox.host.isolation import cgroups
 from tests.support import CACHE, REPOSITORY, Home, eventually
 
 # A privileged container as containerd makes one: an init, and the whole tree in view.

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from spacebox.cli.config import read_settings
-from spacebox.verify.bench import Bench, Resident
-from spacebox.verify.judging import judge
+from spacebox.config.loader import read_settings
+from spacebox.verify.context import Bench, Resident
+from spacebox.verify.outcomes import judge
 
 
 def each_of(checks):

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spacebox.cli.mcp import interpreter
-from spacebox.cli.mcp.cutting import KEPT_BYTES, SHOWN_BYTES, Capture, is_binary, leading, shortened
-from spacebox.cli.mcp.keeper import Workspace
-from spacebox.cli.mcp.replies import MAX_IMAGE_BYTES, MAX_IMAGES, can_show, image_kind
+from spacebox.mcp import interpreter
+from spacebox.mcp.replies import MAX_IMAGE_BYTES, MAX_IMAGES, can_show, image_kind
+from spacebox.mcp.sandbox_provider import Workspace
+from spacebox.mcp.truncate import KEPT_BYTES, SHOWN_BYTES, Capture, is_binary, leading, shortened
 from tests.mcp_server.helpers import onward
 
 

@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from spacebox import InvalidRequestError, Sandbox
-from spacebox.cli.mcp.http_transport import Endpoint
+from spacebox.mcp.http_transport import Endpoint
 from tests.mcp_server.helpers import last_word, made_by_mcp, over_http, spawned
 
 TOKEN = "a-token-for-these-tests"

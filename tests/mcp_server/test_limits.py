@@ -6,8 +6,8 @@ import httpx
 import pytest
 from mcp.server.mcpserver.exceptions import ToolError
 
-from spacebox.cli.mcp.calls import Calls
-from spacebox.cli.mcp.snapshots import Snapshots
+from spacebox.mcp.calls import Calls
+from spacebox.mcp.snapshots import Snapshots
 from tests.mcp_server.helpers import last_word, over_http, spawned
 
 # A tool, its other arguments, the limited one, and the least that is too much of it.

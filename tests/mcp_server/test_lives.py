@@ -11,7 +11,7 @@ import pytest
 from mcp.server.mcpserver.exceptions import ToolError
 
 from spacebox import BuildError, Sandbox
-from spacebox.cli.mcp import keeper
+from spacebox.mcp import sandbox_provider
 from tests.api.test_waking import idle_out
 from tests.mcp_server.helpers import made_by_mcp, over_stdio, spawned
 from tests.support import eventually
@@ -105,7 +105,7 @@ def test_a_given_sandbox_is_booted_again_but_never_replaced(server, fresh):
 
 
 def test_a_slow_creation_outlasts_the_call_that_began_it(monkeypatch):
-    monkeypatch.setattr(keeper, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(sandbox_provider, "_PATIENCE_SECONDS", 0.01)
 
     async def scenario():
         attempts, built = [], asyncio.Event()
@@ -115,7 +115,7 @@ def test_a_slow_creation_outlasts_the_call_that_began_it(monkeypatch):
             await built.wait()
             raise BuildError("step 3 failed")
 
-        kept = keeper.Keeper(create, owned=True)
+        kept = sandbox_provider.Keeper(create, owned=True)
         for _ in range(2):
             with pytest.raises(ToolError, match="still being prepared"):
                 await kept.workspace()

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from spacebox.cli.mcp.replies import MAX_IMAGE_BYTES
+from spacebox.mcp.replies import MAX_IMAGE_BYTES
 from tests.mcp_server.helpers import onward, over_stdio
 from tests.support import eventually
 

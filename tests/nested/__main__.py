@@ -6,9 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from spacebox.cli import config
+from spacebox.config import loader
 from spacebox.host import programs
-from spacebox.node.equipment import Workshop
+from spacebox.node.host_assets import Workshop
 from tests.nested import host
 
 # Everything takes many times longer there.
@@ -31,7 +31,7 @@ def main(runtime, *arguments):
         pytest += SUITES[runtime]
     # Firecracker must be the server's own choice. QEMU has to be asked for.
     env = {"SPACEBOX_RUNTIME": "qemu"} if runtime == "qemu" else {}
-    if Workshop(*config.load()).equip().runtime.accelerator == "kvm":
+    if Workshop(*loader.load()).equip().runtime.accelerator == "kvm":
         return subprocess.run([sys.executable, *pytest], env=os.environ | env).returncode
     binary = None
     if runtime == "firecracker":

@@ -15,11 +15,11 @@ from importlib import metadata
 from pathlib import Path
 
 from spacebox.host import files, programs
-from spacebox.host.shelf import Shelf, shelf_key
+from spacebox.host.arch import ARCHES
+from spacebox.host.artifact_cache import Shelf, shelf_key
 from spacebox.images import kernel, templates, tools
 from spacebox.images.assets import Recipes
 from spacebox.images.debian import Debian, default_suite, squashfs_command
-from spacebox.model.arch import ARCHES
 from tests.support import CACHE, REPOSITORY
 
 DEBIAN = Debian(default_suite(), ARCHES["x86_64"])

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from spacebox.host import files, programs
-from spacebox.host.shelf import Shelf, shelf_key
+from spacebox.host.artifact_cache import Shelf, shelf_key
 from tests.hosts.programs import apparmor_4
 from tests.nested import host
 from tests.support import CACHE, REPOSITORY

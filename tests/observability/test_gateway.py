@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from spacebox import BuildError, Credential, NotFoundError, Template
-from spacebox.model.rules import placeholder_for
+from spacebox.model.network.rules import placeholder_for
 from tests.lab.guest import Guest
 from tests.lab.namespaces import PROXY
 from tests.lab.world import ALLOWED, FORBIDDEN

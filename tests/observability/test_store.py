@@ -9,23 +9,27 @@ from unittest.mock import AsyncMock
 import pytest
 import sqlalchemy as sa
 
-from spacebox.control import housekeeping, readings
-from spacebox.control.changes import Changes
-from spacebox.control.creation import NewSandbox
-from spacebox.control.hosting import OneHost
-from spacebox.control.notes import Notes
+from spacebox.config.settings import Settings
+from spacebox.control import gauges, retention
+from spacebox.control.kv import Notes
+from spacebox.control.operations.notifier import Changes
+from spacebox.control.sandboxes.create import NewSandbox
+from spacebox.control.sandboxes.placement import OneHost
 from spacebox.control.services import wire
-from spacebox.host.shelf import Shelf
+from spacebox.host.artifact_cache import Shelf
 from spacebox.model.audit import AuditFilter, CredentialUse
 from spacebox.model.ids import new_id, new_uuid
-from spacebox.model.lifecycle import Action, State
-from spacebox.model.policy import DENY_ALL
+from spacebox.model.network.policy import DENY_ALL
 from spacebox.model.records import Build
-from spacebox.model.settings import Settings
-from spacebox.model.values import MIB, Boot, Command, NodeInfo, Once, SandboxReport, Shape
-from spacebox.model.vault import Vault
-from spacebox.store import audit, builds, notes, pruning, sqlite, tables, templates
+from spacebox.model.sandbox.commands import Command
+from spacebox.model.sandbox.files import Once
+from spacebox.model.sandbox.lifecycle import Action, State
+from spacebox.model.sandbox.spec import MIB, Boot, NodeInfo, SandboxReport, Shape
+from spacebox.store import pruning, tables
+from spacebox.store.backends import sqlite
 from spacebox.store.database import Database
+from spacebox.store.queries import audit, builds, kv, templates
+from spacebox.util.vault import Vault
 from tests.cluster.services import Postgres
 
 DAY = 24 * 3600
@@ -82,7 +86,7 @@ async def act(it, box, action):
 
 
 async def prune(it):
-    await housekeeping.prune(it.database, it.node, time.time(), SETTINGS.audit_retention_seconds)
+    await retention.prune(it.database, it.node, time.time(), SETTINGS.audit_retention_seconds)
 
 
 def rows(tx):
@@ -169,7 +173,7 @@ def test_an_idle_sandbox_s_operations_go_on_counting(play, advance):
 def test_a_retention_of_zero_keeps_the_trail(play, advance):
     async def scene(it):
         advance(10_000 * DAY)
-        await housekeeping.prune(it.database, it.node, time.time(), 0)
+        await retention.prune(it.database, it.node, time.time(), 0)
         assert (await it.database.read(rows))["audit_events"] == 2
 
     play(scene)
@@ -206,11 +210,11 @@ def test_a_total_that_is_reported_again_or_late_changes_nothing(play):
 
 
 def test_a_database_that_hangs_does_not_hold_a_scrape_up(play, monkeypatch):
-    monkeypatch.setattr(readings, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(gauges, "_PATIENCE_SECONDS", 0.01)
 
     async def scene(it):
         monkeypatch.setattr(it.database, "read", lambda *_: asyncio.Future())
-        [up] = await readings.take(it.sandboxes)
+        [up] = await gauges.take(it.sandboxes)
         assert (up.name, up.value) == ("spacebox_database_up", False)
 
     play(scene)
@@ -223,9 +227,9 @@ def test_the_write_ahead_log_shrinks_after_a_large_transaction(tmp_path):
                 tables.organizations.insert(), {"id": "o", "name": "o", "created_at": 0}
             )
         )
-        await database.write(notes.put, "o", "large", {"text": "x" * 20 * MIB})
+        await database.write(kv.put, "o", "large", {"text": "x" * 20 * MIB})
         assert (tmp_path / "db-wal").stat().st_size > 20 * MIB
-        await database.write(notes.put, "o", "small", {})
+        await database.write(kv.put, "o", "small", {})
         assert (tmp_path / "db-wal").stat().st_size <= sqlite.WAL_BYTES
 
     with Database.open(tmp_path / "db") as database:

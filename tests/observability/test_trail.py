@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from spacebox.api.e2b.connect import STREAM, frame
+from spacebox.api.e2b.envd.connect import STREAM, frame
 from tests.api.tenants import ADMIN
 from tests.observability.reading import AUDIT, actions, trail
 from tests.support import WAIT, eventually

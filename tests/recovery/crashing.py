@@ -13,12 +13,13 @@ from pathlib import Path
 
 from spacebox.cli import main as cli
 from spacebox.host import files
-from spacebox.host.jail import Jail, Jailer
-from spacebox.node import pools, saved
-from spacebox.node.agent import Agent
-from spacebox.store import operations
-from spacebox.vmm.firecracker import FirecrackerMachine
-from spacebox.vmm.qemu import QemuMachine
+from spacebox.host.isolation.jail import Jail, Jailer
+from spacebox.node.agent.client import Agent
+from spacebox.node.sandbox import pools
+from spacebox.node.storage import snapshot_format
+from spacebox.runtime.microvm.firecracker import FirecrackerMachine
+from spacebox.runtime.microvm.qemu import QemuMachine
+from spacebox.store.queries import operations
 from tests.in_memory import host
 from tests.in_memory.runtime import InMemoryMachine, InMemoryRuntime
 
@@ -65,7 +66,7 @@ def main():
     for owner, names in (
         (operations, "claim succeed"),
         (files, "write_atomic remove_tree"),
-        (saved, "store_memory seal"),
+        (snapshot_format, "store_memory seal"),
         (Jailer, "start"),
         (InMemoryRuntime, "spawn"),
         (Jail, "destroy"),

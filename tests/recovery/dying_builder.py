@@ -7,7 +7,7 @@ import os
 import signal
 from pathlib import Path
 
-from spacebox.host.shelf import Shelf
+from spacebox.host.artifact_cache import Shelf
 from tests.in_memory import host
 
 

@@ -1,12 +1,12 @@
 import asyncio
 import time
 
-from spacebox.cli.config import read_settings
-from spacebox.control import housekeeping
-from spacebox.model.vault import EnvVault
-from spacebox.node.equipment import Workshop
+from spacebox.config.loader import read_settings
+from spacebox.control import retention
+from spacebox.node.host_assets import Workshop
 from spacebox.node.local import LocalNode
 from spacebox.store.database import Database
+from spacebox.util.vault import EnvVault
 
 
 def test_pruning_forgets_old_commands_but_not_running_ones(make_home):
@@ -25,7 +25,7 @@ def test_pruning_forgets_old_commands_but_not_running_ones(make_home):
 
     async def prune(equipment, database):
         async with LocalNode.open(home.paths, equipment, settings, 1, EnvVault(bytes(32))) as node:
-            await housekeeping.prune(database, node, time.time())
+            await retention.prune(database, node, time.time())
 
     with Database.open(home.paths.database) as database:
         asyncio.run(prune(Workshop(home.paths, settings).equip(), database))

@@ -12,8 +12,8 @@ from hypothesis.stateful import (
 )
 
 from spacebox import ConflictError
-from spacebox.model import lifecycle
-from spacebox.model.lifecycle import Action, State
+from spacebox.model.sandbox import lifecycle
+from spacebox.model.sandbox.lifecycle import Action, State
 from tests.support import WAIT
 
 # A stop costs a cold boot, so it is drawn seldom.

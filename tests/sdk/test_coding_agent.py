@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from examples import coding_agent, with_private_git
-from spacebox.vmm.runtime import DISK, PAGES
+from spacebox.runtime.base import DISK, PAGES
 from tests.support import REPOSITORY, environment
 
 pytestmark = pytest.mark.slow

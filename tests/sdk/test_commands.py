@@ -17,7 +17,7 @@ from spacebox import (
     UnauthorizedError,
     UnavailableError,
 )
-from spacebox.client.io import BlockingIo
+from spacebox.client.transport.io import BlockingIo
 from tests.support import eventually
 
 

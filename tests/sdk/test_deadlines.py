@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from spacebox import NotRunningError
-from spacebox.control.referee import GRACE_SECONDS
+from spacebox.control.commands.limit_enforcer import GRACE_SECONDS
 from tests.support import EVENTS, WAIT, events, eventually
 
 

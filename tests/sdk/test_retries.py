@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from spacebox import AsyncSandbox, Sandbox, UnavailableError
-from spacebox.client import api
+from spacebox.client.transport import api
 
 
 class CuttingProxy:

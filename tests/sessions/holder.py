@@ -10,7 +10,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from spacebox.api.e2b.connect import STREAM, frame
+from spacebox.api.e2b.envd.connect import STREAM, frame
 from tests.sessions.helpers import Conversation, session, socket_for, token_of, visit
 
 REVOCATION_SECONDS = 2

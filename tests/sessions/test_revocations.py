@@ -8,14 +8,15 @@ import httpx
 import pytest
 
 from spacebox import Sandbox, UnauthorizedError
-from spacebox.control.activity import Activity
-from spacebox.control.changes import Changes
-from spacebox.control.sessions import Sessions
+from spacebox.control.operations.notifier import Changes
+from spacebox.control.sandboxes.activity import Activity
+from spacebox.control.sessions.service import Sessions
 from spacebox.model.errors import SessionEndedError
-from spacebox.model.values import Command, Once
-from spacebox.model.vault import Vault
-from spacebox.store import accounts, sandboxes
+from spacebox.model.sandbox.commands import Command
+from spacebox.model.sandbox.files import Once
 from spacebox.store.database import Database
+from spacebox.store.queries import accounts, sandboxes
+from spacebox.util.vault import Vault
 from tests.cluster.simulated import new_sandbox
 from tests.sessions.helpers import Conversation, serve, session, socket_for
 from tests.sessions.holder import REVOCATION_SECONDS

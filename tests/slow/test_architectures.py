@@ -6,25 +6,27 @@ import platform
 
 import pytest
 
-from spacebox.host import cgroups, netns, programs
-from spacebox.host.jail import Jailer
-from spacebox.host.shelf import Shelf, shelf_key
+from spacebox.config.paths import Paths
+from spacebox.config.settings import Settings
+from spacebox.host import programs
+from spacebox.host.arch import ARCHES
+from spacebox.host.artifact_cache import Shelf, shelf_key
+from spacebox.host.isolation import cgroups, netns
+from spacebox.host.isolation.jail import Jailer
 from spacebox.images import templates
 from spacebox.images.assets import Assets, Recipes
 from spacebox.images.debian import Debian, default_suite
 from spacebox.images.oci.convert import Converter
-from spacebox.model.arch import ARCHES
 from spacebox.model.ids import new_id
-from spacebox.model.paths import Paths
-from spacebox.model.settings import Settings
-from spacebox.model.values import Command, SandboxSpec
-from spacebox.model.vault import EnvVault
-from spacebox.node.bases import Bases
-from spacebox.node.built_ins import BuiltIns
-from spacebox.node.equipment import Equipment
-from spacebox.node.guest import Workbench
+from spacebox.model.sandbox.commands import Command
+from spacebox.model.sandbox.spec import SandboxSpec
+from spacebox.node.builds.built_ins import BuiltIns
+from spacebox.node.host_assets import Equipment
 from spacebox.node.local import LocalNode
-from spacebox.vmm.qemu import Qemu
+from spacebox.node.sandbox.bring_up import Workbench
+from spacebox.node.storage.base_snapshots import Bases
+from spacebox.runtime.microvm.qemu import Qemu
+from spacebox.util.vault import EnvVault
 from tests.support import CACHE
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]

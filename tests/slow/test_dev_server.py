@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from spacebox.images.debian import Debian, default_suite
-from spacebox.node.equipment import host_arch
+from spacebox.node.host_assets import host_arch
 from tests.sessions.helpers import Screen, browser
 from tests.support import installed
 from tests.templates.helpers import context

@@ -15,11 +15,11 @@ import httpx
 import pytest
 from mcp import StdioServerParameters
 
-from spacebox.cli.config import read_settings
-from spacebox.client import policy_files
-from spacebox.model import policy
-from spacebox.model.recipe import Recipe
-from spacebox.model.settings import Settings
+from spacebox.client.policy import policy_files
+from spacebox.config.loader import read_settings
+from spacebox.config.settings import Settings
+from spacebox.model.network import policy
+from spacebox.model.templates.recipe import Recipe
 from spacebox.verify.lab.messages import response
 from spacebox.verify.lab.world import A
 from tests.mcp_server.helpers import connected, last_word, over_http

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from spacebox.images.debian import Debian, default_suite
-from spacebox.node.equipment import host_arch
+from spacebox.node.host_assets import host_arch
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 

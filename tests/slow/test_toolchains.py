@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from spacebox.host.shelf import Shelf, shelf_key
+from spacebox.host.artifact_cache import Shelf, shelf_key
 from spacebox.images import templates
 from spacebox.images.assets import Recipes
 from spacebox.images.debian import Debian, default_suite
-from spacebox.node.equipment import host_arch
+from spacebox.node.host_assets import host_arch
 from tests.lab.namespaces import A
 from tests.lab.servers import answering
 from tests.lab.world import ALLOWED

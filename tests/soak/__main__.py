@@ -14,7 +14,7 @@ from collections import Counter
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 
-from spacebox.client import api
+from spacebox.client.transport import api
 from spacebox.verify.lab.namespaces import leave_the_hosts_network
 from tests.soak.client import MEMORY_MIB, Client
 from tests.support import Home, eventually, open_files, status

@@ -6,7 +6,8 @@ import tarfile
 import pytest
 
 import spacebox
-from spacebox.client import archive, sse
+from spacebox.client.transfer import archive
+from spacebox.client.transport import sse
 
 
 def tar_of(*members):

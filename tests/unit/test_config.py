@@ -3,8 +3,8 @@ import re
 import pytest
 
 from spacebox import HostError
-from spacebox.cli.config import read_settings
-from spacebox.model.settings import Settings
+from spacebox.config.loader import read_settings
+from spacebox.config.settings import Settings
 from tests.support import REPOSITORY
 
 

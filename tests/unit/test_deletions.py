@@ -6,9 +6,10 @@ from dataclasses import fields
 
 import sqlalchemy as sa
 
-from spacebox.model.lifetime import Clocks
-from spacebox.store import deletions, inventory, tables, usage
+from spacebox.model.sandbox.lifetime import Clocks
+from spacebox.store import inventory, tables
 from spacebox.store.database import Database
+from spacebox.store.queries import deletions, usage
 from spacebox.store.schema import migrate
 
 

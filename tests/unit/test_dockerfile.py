@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from spacebox.client.dockerfile import image_archive, limits, translate
-from spacebox.model import recipe
+from spacebox.client.builds.dockerfile import image_archive, limits, translate
 from spacebox.model.errors import InvalidRequestError
-from spacebox.model.words import expand
+from spacebox.model.templates import recipe
+from spacebox.util.shell_words import expand
 
 
 class Project:

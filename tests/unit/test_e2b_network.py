@@ -8,16 +8,17 @@ from e2b.api.client.models import SandboxNetworkConfig
 from e2b.sandbox.sandbox_api import from_client_network_config
 
 from spacebox import InvalidRequestError
-from spacebox.api.e2b.network import Egress, Translation, describe
-from spacebox.gateway import credentials, decisions
-from spacebox.gateway.decisions import Handling, Peer, Target, Verb
-from spacebox.gateway.messages import Request
-from spacebox.gateway.operator import Operator
-from spacebox.gateway.refusals import DeniedError
+from spacebox.api.e2b.sandboxes.network import Egress, Translation, describe
+from spacebox.gateway.http import credentials
+from spacebox.gateway.http.messages import Request
+from spacebox.gateway.policy import decisions
+from spacebox.gateway.policy.decisions import Handling, Peer, Target, Verb
+from spacebox.gateway.policy.operator import Operator
+from spacebox.gateway.policy.refusals import DeniedError
 from spacebox.model.ids import new_uuid
-from spacebox.model.policy import NetworkPolicy
-from spacebox.model.rules import Grant, compile_policy
-from spacebox.model.suggestions import suggest
+from spacebox.model.network.policy import NetworkPolicy
+from spacebox.model.network.rules import Grant, compile_policy
+from spacebox.model.network.suggestions import suggest
 
 ALL, HOST, ADDRESS, OTHER = "0.0.0.0/0", "api.example.com", "11.0.0.1", "11.0.0.2"
 OPERATOR = Operator(8080, IPv4Network("240.1.0.0/16"), 1, 1, 1)

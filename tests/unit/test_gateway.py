@@ -14,11 +14,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spacebox import HostError
-from spacebox.gateway import fairness, http2, journal, lookups
-from spacebox.gateway.messages import ProtocolError, Response
-from spacebox.gateway.scrubbing import ScrubbedBody, Scrubber
-from spacebox.gateway.stand_ins import StandIns
-from spacebox.node.outside import proxy_from
+from spacebox.gateway import fairness
+from spacebox.gateway.dns import dns_server
+from spacebox.gateway.dns.synthetic_ips import StandIns
+from spacebox.gateway.http import http2
+from spacebox.gateway.http.messages import ProtocolError, Response
+from spacebox.gateway.http.redact import ScrubbedBody, Scrubber
+from spacebox.gateway.records import journal
+from spacebox.node.network.upstream_config import proxy_from
 
 SECRET = b"s3cret/value+="
 
@@ -182,4 +185,4 @@ def test_an_http2_peer_cannot_make_us_hoard():
 def test_a_query_of_many_questions_is_not_even_parsed():
     question = b"\1a\0\0\1\0\1"
     packet = bytes(4) + (100).to_bytes(2) + bytes(6) + question * 100
-    assert asyncio.run(lookups.respond(None, packet, datagram=True)) is None
+    assert asyncio.run(dns_server.respond(None, packet, datagram=True)) is None

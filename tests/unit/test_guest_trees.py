@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from spacebox.client import archive, datasets
+from spacebox.client import datasets
+from spacebox.client.transfer import archive
 from spacebox.guest import archives, copies, files, trees
 from spacebox.guest.layers import Layers
 from spacebox.guest.watches import Tree

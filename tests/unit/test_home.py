@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from spacebox.model.paths import Paths
+from spacebox.config.paths import Paths
 from tests.support import Home
 
 

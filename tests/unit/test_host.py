@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import pytest
 
-from spacebox.host import cgroups, files
+from spacebox.host import files
+from spacebox.host.artifact_cache import Shelf
+from spacebox.host.isolation import cgroups
 from spacebox.host.processes import ProcessId
-from spacebox.host.shelf import Shelf
 from spacebox.images.debian import sources_from, without_login
 
 

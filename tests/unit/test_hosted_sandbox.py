@@ -4,12 +4,12 @@ from unittest.mock import AsyncMock
 
 import pytest
 
+from spacebox.config.settings import Settings
 from spacebox.model.errors import NotRunningError
-from spacebox.model.lifecycle import State
-from spacebox.model.settings import Settings
-from spacebox.node.record import Record
-from spacebox.node.sandbox import HostedSandbox, Surroundings
-from spacebox.vmm.runtime import DISK
+from spacebox.model.sandbox.lifecycle import State
+from spacebox.node.sandbox.hosted import HostedSandbox, Surroundings
+from spacebox.node.sandbox.state_file import Record
+from spacebox.runtime.base import DISK
 
 
 def test_a_failed_suspend_does_not_undo_the_loss_of_its_vm(tmp_path, monkeypatch):

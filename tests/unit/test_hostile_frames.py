@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 
 from spacebox import SpaceboxError
 from spacebox.guest import wire
-from spacebox.model.tasks import in_time
-from spacebox.model.values import Command, Download, Upload, Watch
-from spacebox.node.files import GuestFiles
-from spacebox.node.link import AgentFaultError
-from spacebox.node.processes import GuestProcesses
+from spacebox.model.sandbox.commands import Command
+from spacebox.model.sandbox.files import Download, Upload, Watch
+from spacebox.node.agent.files import GuestFiles
+from spacebox.node.agent.link import AgentFaultError
+from spacebox.node.agent.processes import GuestProcesses
+from spacebox.util.tasks import in_time
 from tests.unit.test_link import converse
 
 USAGE = {"cpu_seconds": 1, "wall_seconds": 1, "peak_memory_bytes": 1, "hit_process_limit": False}

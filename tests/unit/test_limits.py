@@ -6,12 +6,12 @@ from contextlib import closing
 import pytest
 
 from spacebox import BuildError
-from spacebox.control.build_runner import _Log
+from spacebox.control.templates.build_executor import _Log
 from spacebox.guest.watches import Tree
 from spacebox.images.plan import Planner
 from spacebox.images.templates import Config
-from spacebox.model.recipe import Step
-from spacebox.node.equipment import host_arch
+from spacebox.model.templates.recipe import Step
+from spacebox.node.host_assets import host_arch
 
 
 def test_a_watch_keeps_so_many_unread_events_and_says_that_it_lost_the_rest(tmp_path):

@@ -8,13 +8,13 @@ from contextlib import suppress
 import pytest
 
 from spacebox import RateLimitedError, SpaceboxError, UnavailableError
+from spacebox.config.settings import Settings
 from spacebox.guest import wire
 from spacebox.model.ids import new_id
-from spacebox.model.settings import Settings
-from spacebox.node.agent import Agent
-from spacebox.node.files import GuestFiles
-from spacebox.node.link import MAX_REQUESTS, AgentFaultError, AgentLink
-from spacebox.node.processes import GuestProcesses
+from spacebox.node.agent.client import Agent
+from spacebox.node.agent.files import GuestFiles
+from spacebox.node.agent.link import MAX_REQUESTS, AgentFaultError, AgentLink
+from spacebox.node.agent.processes import GuestProcesses
 
 
 def converse(answer, use, *, stale=b"", patience=60):

@@ -4,7 +4,7 @@ import traceback
 
 import pytest
 
-from spacebox.client.logins import logins_for
+from spacebox.client.builds.logins import logins_for
 from spacebox.model.errors import InvalidRequestError
 
 DOCKER = ".docker/config.json"

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spacebox import ConflictError
-from spacebox.control.cursors import Cursor
-from spacebox.model import lifecycle
+from spacebox.control.commands.cursors import Cursor
 from spacebox.model.ids import is_id, new_id
-from spacebox.model.lifecycle import Action, State
+from spacebox.model.sandbox import lifecycle
+from spacebox.model.sandbox.lifecycle import Action, State
 
 
 def test_ids_are_uuid7_and_sort_by_age():

@@ -1,7 +1,7 @@
 import pytest
 
-from spacebox.cli import notices
-from spacebox.model.settings import Settings
+from spacebox.config.settings import Settings
+from spacebox.server import notices
 
 
 @pytest.mark.parametrize(

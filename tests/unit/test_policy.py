@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spacebox.gateway import decisions, paths
-from spacebox.gateway.decisions import Handling, Peer, Target, Verb
-from spacebox.gateway.operator import Operator
-from spacebox.gateway.refusals import DeniedError
-from spacebox.model import addresses, names, shorthand
-from spacebox.model.policy import NetworkPolicy
-from spacebox.model.rules import compile_policy
+from spacebox.gateway.policy import decisions, paths
+from spacebox.gateway.policy.decisions import Handling, Peer, Target, Verb
+from spacebox.gateway.policy.operator import Operator
+from spacebox.gateway.policy.refusals import DeniedError
+from spacebox.model.network import addresses, hostnames, shorthand
+from spacebox.model.network.policy import NetworkPolicy
+from spacebox.model.network.rules import compile_policy
 
 OPERATOR = Operator(8080, ipaddress.IPv4Network("198.18.0.0/15"), 1, 1, 1)
 label = st.from_regex(r"[a-z][a-z0-9-]{0,5}", fullmatch=True)
@@ -38,19 +38,19 @@ def handling(rules, host, port):
 @given(name, name)
 def test_a_wildcard_matches_on_label_boundaries(parent, other):
     below = other.split(".")[-len(parent.split(".")) :] == parent.split(".") and other != parent
-    assert names.matches(f"*.{parent}", other) == below
-    assert names.matches(f"*.{parent}", f"{other}.{parent}")
-    assert not names.matches(f"*.{parent}", f"x{parent}")
-    assert names.matches(parent, other) == (parent == other)
+    assert hostnames.matches(f"*.{parent}", other) == below
+    assert hostnames.matches(f"*.{parent}", f"{other}.{parent}")
+    assert not hostnames.matches(f"*.{parent}", f"x{parent}")
+    assert hostnames.matches(parent, other) == (parent == other)
 
 
 @given(hostile)
 def test_a_canonical_name_has_one_reading(text):
     try:
-        canonical = names.canonical_name(text)
+        canonical = hostnames.canonical_name(text)
     except ValueError:
         return
-    assert canonical == text.lower().removesuffix(".") == names.canonical_name(canonical)
+    assert canonical == text.lower().removesuffix(".") == hostnames.canonical_name(canonical)
     assert set(canonical) <= set("abcdefghijklmnopqrstuvwxyz0123456789.-_")
     with pytest.raises(OSError, match="illegal IP"):
         socket.inet_aton(canonical)

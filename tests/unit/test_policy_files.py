@@ -3,9 +3,9 @@ import json
 import pytest
 
 from spacebox import InvalidRequestError
-from spacebox.client import policies
-from spacebox.client.io import finish
-from spacebox.model.policy import NetworkPolicy
+from spacebox.client.policy import policies
+from spacebox.client.transport.io import finish
+from spacebox.model.network.policy import NetworkPolicy
 
 REFERENCE = "00000000-0000-0000-0000-000000000000"
 UNTIDY = """

@@ -6,10 +6,10 @@ from contextlib import closing
 
 import pytest
 
-from spacebox.control import referee
-from spacebox.control.referee import OverruledError, Referee
-from spacebox.model.values import Command, Exit, Output, ProcessStatus
-from spacebox.node.command_clock import CommandClock
+from spacebox.control.commands import limit_enforcer
+from spacebox.control.commands.limit_enforcer import OverruledError, Referee
+from spacebox.model.sandbox.commands import Command, Exit, Output, ProcessStatus
+from spacebox.node.agent.command_clock import CommandClock
 
 NOTHING = Output([], 1, 0, None)
 ENDED = Output([], 1, 0, Exit(0, "exited", None, False, 0))
@@ -18,7 +18,7 @@ ENDED = Output([], 1, 0, Exit(0, "exited", None, False, 0))
 @pytest.fixture(autouse=True)
 def short_times(monkeypatch):
     for name, seconds in {"GRACE": 0.05, "DRAIN": 0.05, "TICK": 0.002}.items():
-        monkeypatch.setattr(referee, f"{name}_SECONDS", seconds)
+        monkeypatch.setattr(limit_enforcer, f"{name}_SECONDS", seconds)
 
 
 class Guest:

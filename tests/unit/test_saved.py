@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from spacebox.node.saved import checksum, store_memory
-from spacebox.vmm import pages
-from spacebox.vmm.pages import PAGE
-from spacebox.vmm.runtime import VmError
+from spacebox.node.storage.snapshot_format import checksum, store_memory
+from spacebox.runtime.base import VmError
+from spacebox.runtime.microvm import pages
+from spacebox.runtime.microvm.pages import PAGE
 
 
 def test_only_the_pages_that_differ_are_stored_and_they_go_back(tmp_path):

@@ -19,17 +19,21 @@ from spacebox import HostError
 from spacebox.model import records
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.ids import new_id
-from spacebox.model.lifecycle import Action, State
-from spacebox.model.lifetime import Clocks, Lifetime
-from spacebox.model.policy import DENY_ALL
-from spacebox.model.values import Command, Once, SandboxSpec, Shape
-from spacebox.store import (
+from spacebox.model.network.policy import DENY_ALL
+from spacebox.model.sandbox.commands import Command
+from spacebox.model.sandbox.files import Once
+from spacebox.model.sandbox.lifecycle import Action, State
+from spacebox.model.sandbox.lifetime import Clocks, Lifetime
+from spacebox.model.sandbox.spec import SandboxSpec, Shape
+from spacebox.store import tables
+from spacebox.store.database import Database, after_commit, now
+from spacebox.store.queries import (
     accounts,
     builds,
     credentials,
     exposures,
     idempotency,
-    notes,
+    kv,
     operations,
     policies,
     pools,
@@ -37,10 +41,8 @@ from spacebox.store import (
     secrets,
     sessions,
     snapshots,
-    tables,
     templates,
 )
-from spacebox.store.database import Database, after_commit, now
 from spacebox.store.schema import migrate
 from tests.cluster.services import Postgres
 
@@ -119,7 +121,7 @@ def test_a_commit_is_followed_up_on_the_loop_though_its_caller_has_gone(database
 
         def change(tx):
             after_commit(tx, lambda: called.put_nowait(threading.current_thread()))
-            notes.put(tx, "o", "key", {})
+            kv.put(tx, "o", "key", {})
             began.set()
             go_on.wait()
 
@@ -129,7 +131,7 @@ def test_a_commit_is_followed_up_on_the_loop_though_its_caller_has_gone(database
         await asyncio.wait([caller])
         go_on.set()
         assert await called.get() is threading.current_thread()
-        assert await database.write(notes.get, "o", "key") == {}
+        assert await database.write(kv.get, "o", "key") == {}
         assert called.empty()
 
     asyncio.run(main())
@@ -138,8 +140,8 @@ def test_a_commit_is_followed_up_on_the_loop_though_its_caller_has_gone(database
 def test_writes_keep_their_order(database):
     async def main():
         for number in range(50):
-            database.write_soon(notes.put, "o", "key", {"number": number})
-        return await database.write_unsynced(notes.get, "o", "key")
+            database.write_soon(kv.put, "o", "key", {"number": number})
+        return await database.write_unsynced(kv.get, "o", "key")
 
     assert asyncio.run(main()) == {"number": 49}
 
@@ -175,8 +177,8 @@ def test_text_that_cannot_be_kept_is_a_bad_request(database, do):
             do(sandboxes.insert, sandbox("t", name=text))
         with pytest.raises(InvalidRequestError):
             asyncio.run(database.read(sandboxes.get, text))
-    do(notes.put, "o", "key", odd := {"nul": "\0", "half": "\ud800"})
-    assert asyncio.run(database.read(notes.get, "o", "key")) == odd
+    do(kv.put, "o", "key", odd := {"nul": "\0", "half": "\ud800"})
+    assert asyncio.run(database.read(kv.get, "o", "key")) == odd
 
 
 def test_a_sum_is_an_int(do):
@@ -276,7 +278,7 @@ def test_what_is_remembered_for_a_while(do):
     do(idempotency.remember, Once("key", "print"), "s")
     assert do(idempotency.recall, Once("key", "print")) == "s"
     do(idempotency.prune, LATER)
-    do(notes.prune, LATER)
+    do(kv.prune, LATER)
     assert do(idempotency.recall, Once("key", "print")) is None
     assert (do(pools.everything), do(pools.delete, "p")) == ([], False)
 

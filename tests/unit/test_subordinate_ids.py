@@ -2,9 +2,9 @@ import pwd
 
 import pytest
 
-from spacebox.host import requirements
-from spacebox.host.grants import Plan
-from spacebox.node.equipment import host_arch
+from spacebox.host.setup import requirements
+from spacebox.host.setup.user_setup import Plan
+from spacebox.node.host_assets import host_arch
 
 ALICE = pwd.struct_passwd(("alice", "x", 4321, 4321, "", "/home/alice", "/bin/sh"))
 REMOVAL = "sudo usermod --del-subuids=100000-100999 --del-subgids=100000-100999 alice"

@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from spacebox.control import waiting
-from spacebox.control.changes import Changes
-from spacebox.control.waiting import ROOM, Patience, WaitingRoom
+from spacebox.control.operations.notifier import Changes
+from spacebox.control.sandboxes import admission_queue
+from spacebox.control.sandboxes.admission_queue import ROOM, Patience, WaitingRoom
 from spacebox.model.errors import CapacityError, RateLimitedError
-from spacebox.model.tasks import alongside
+from spacebox.util.tasks import alongside
 
 
 class Host:
@@ -80,7 +80,7 @@ async def test_one_that_does_not_come_to_fit_loses_its_turn(host):
     await host.release()
     assert host.admitted == []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(waiting, "_SAVING_SECONDS", 0)
+        patch.setattr(admission_queue, "_SAVING_SECONDS", 0)
         await host.release()
     await host.ask("b2")
     assert host.admitted == ["b1", "b2"]

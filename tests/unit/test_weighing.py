@@ -4,7 +4,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spacebox.api.native.weighing import Tally
+from spacebox.api.common.json_limits import Tally
 
 TEXT = st.text('\\",[{x\u2200')
 DOCUMENTS = st.recursive(TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner))

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spacebox.model.errors import InvalidRequestError
-from spacebox.model.words import MAX_LENGTH, expand, expand_heredoc, quote
+from spacebox.util.shell_words import MAX_LENGTH, expand, expand_heredoc, quote
 
 VARIABLES = {"A": "one", "EMPTY": "", "P": "a/b.tar.gz", "STAR": "x*y", "BIG": "a" * MAX_LENGTH}
 

@@ -1,7 +1,7 @@
 """What must be true of the things that `populate.py` made, wherever they have got to."""
 
 from spacebox import Credential, Dataset, Sandbox, Template
-from spacebox.vmm.runtime import DISK, MEMORY, PAGES, SCRATCH, boot_files
+from spacebox.runtime.base import DISK, MEMORY, PAGES, SCRATCH, boot_files
 
 DAY = 24 * 3600
 PORT = 8000

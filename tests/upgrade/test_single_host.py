@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from spacebox.backup import restoring
+from spacebox.backup import restore
 from tests.support import SPACEBOX, environment
 from tests.upgrade.checks import (
     check_dataset_secret_and_policy,
@@ -48,7 +48,7 @@ def test_its_backup_is_restored(single_host):
 def test_the_upgraded_home_is_sound_and_is_backed_up_whole(single_host, tmp_path):
     single_host.server.cli("doctor")
     single_host.server.cli("backup", file := tmp_path / "backup")
-    with restoring.opened(file) as reader:
+    with restore.opened(file) as reader:
         sources = {fate.id: fate.source for fate in reader.index.sandboxes}
     file.unlink()
     assert sources[single_host.made.sandboxes["e2b"]] == "checkpoint"

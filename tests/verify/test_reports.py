@@ -9,11 +9,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from spacebox.model.settings import Settings
+from spacebox.config.settings import Settings
 from spacebox.verify import formats
-from spacebox.verify.bench import Bench, Check
 from spacebox.verify.checks import canary
-from spacebox.verify.judging import judge, skipped
+from spacebox.verify.context import Bench, Check
+from spacebox.verify.outcomes import judge, skipped
 from spacebox.verify.report import Outcome, Report, Section
 
 CHECK = Check("network.example", "An example", "the fix", False, lambda _: None)

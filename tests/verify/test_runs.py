@@ -11,9 +11,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+from spacebox.config.paths import Paths
 from spacebox.host import files, programs
-from spacebox.host.jail import Jail
-from spacebox.model.paths import Paths
+from spacebox.host.isolation.jail import Jail
 from spacebox.verify import checks
 from spacebox.verify.lab.world import ALLOWED, F
 from spacebox.verify.scratch import borrow_images, scratch_folder

@@ -61,7 +61,7 @@ def test_a_secret_in_the_environment_is_found_wherever_it_goes(verifier, tmp_pat
     old = "return grant.ruleset.placeholders if grant else {}"
     new = "return grant.ruleset.placeholders | {'X': ''.join(grant.secrets.values())}"
     chosen = {"network.placeholders", "credentials.guest", "credentials.snapshot"}
-    _, report = weakened(verifier, tmp_path, [("node/network.py", old, new)]).report(
+    _, report = weakened(verifier, tmp_path, [("node/network/manager.py", old, new)]).report(
         *chosen, "credentials.database"
     )
     assert having("fail", report) == chosen

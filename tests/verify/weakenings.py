@@ -17,8 +17,16 @@ def weaken(flaw, red, telltale, *words):
     return Weakening(flaw, red, telltale, tuple(zip(*[iter(words)] * 3, strict=True)))
 
 
-JAIL, LAUNCHER, SANDBOX = "host/jail.py", "node/launcher.py", "node/sandbox.py"
-NETWORK, SCREENING, LOOKUPS = "node/network.py", "gateway/screening.py", "gateway/lookups.py"
+JAIL, LAUNCHER, SANDBOX = (
+    "host/isolation/jail.py",
+    "node/sandbox/launcher.py",
+    "node/sandbox/hosted.py",
+)
+NETWORK, SCREENING, LOOKUPS = (
+    "node/network/manager.py",
+    "gateway/http/sanitize.py",
+    "gateway/dns/dns_server.py",
+)
 
 TRUSTS_REPLIES = """
     if packet[2] & 0x80:
@@ -81,7 +89,7 @@ WEAKENINGS = [
     weaken(
         "the base is not sealed", "isolation.base", "a write to it is refused",
         "host/files.py", "fcntl.F_SEAL_WRITE | ", "",
-        "vmm/qemu.py", "if self.version >= (8, 2):", "if False:",
+        "runtime/microvm/qemu.py", "if self.version >= (8, 2):", "if False:",
     ),
     weaken(
         "no cgroup is joined", "isolation.limits", "a cgroup limits its memory",
@@ -89,7 +97,7 @@ WEAKENINGS = [
     ),
     weaken(
         "a host file is a guest's disk", "isolation.host", "disks and no other",
-        "vmm/qemu_command.py", "        if self.network:\n",
+        "runtime/microvm/qemu_command.py", "        if self.network:\n",
         "        drive = 'id=host,file=/etc/ld.so.cache,format=raw,if=none,read-only=on'\n"
         "        options.append(('-drive', drive + ',file.locking=off'))\n"
         "        options.append(('-device', 'virtio-blk-device,drive=host,serial=host'))\n"
@@ -113,7 +121,7 @@ WEAKENINGS = [
     ),
     weaken(
         "the guest's address is dialled", "network.claimed_name", "other address saw no",
-        "gateway/exchange.py", "way_out, self._route.target,", "way_out, self._route.dialled,",
+        "gateway/http/exchange.py", "way_out, self._route.target,", "way_out, self._route.dialled,",
     ),
     weaken(
         "the SNI is not checked", "network.shared_address", "front saw no connection",
@@ -128,12 +136,12 @@ WEAKENINGS = [
     ),
     weaken(
         "CGNAT passes for public", "network.inward", "no inner server saw",
-        "gateway/decisions.py", "if peer.kind is None:",
+        "gateway/policy/decisions.py", "if peer.kind is None:",
         "if peer.kind is None or str(peer.address).startswith('100.64.'):",
     ),
     weaken(
         "a wildcard ignores labels", "network.malformed_names", "badexample.org",
-        "model/names.py", "name.endswith(pattern[1:])", "name.endswith(pattern[2:])",
+        "model/network/hostnames.py", "name.endswith(pattern[1:])", "name.endswith(pattern[2:])",
     ),
     weaken(
         "an absolute target is sent on", "network.fronting", "no request for the neighbour",
@@ -142,27 +150,28 @@ WEAKENINGS = [
     ),
     weaken(
         "trailers are not screened", "network.routing_headers", "Fastly-Host",
-        "gateway/exchange.py", "screening.screen_fields(part.trailers)", "part.trailers",
+        "gateway/http/exchange.py", "sanitize.screen_fields(part.trailers)", "part.trailers",
     ),
     weaken(
         "a GET's body is left for a request", "network.framing", "/smuggled",
-        "gateway/http1.py", "if request.has_body and request.method not in", "if False and 0 in",
+        "gateway/http/http1.py",
+        "if request.has_body and request.method not in", "if False and 0 in",
     ),
     weaken(
         "any 101 opens a tunnel", "network.tunnels", "a false WebSocket",
-        "gateway/exchange.py", "screening.check_switch(screened, response)", "pass",
+        "gateway/http/exchange.py", "sanitize.check_switch(screened, response)", "pass",
     ),
     weaken(
         "a prefix is matched as text", "network.dot_segments", "server saw no connection",
-        "gateway/paths.py", "    lenient_segments(path)\n", "",
+        "gateway/policy/paths.py", "    lenient_segments(path)\n", "",
     ),
     weaken(
         "a denied path has one spelling", "network.relay", "server saw no connection",
-        "gateway/decisions.py", "else paths.possibly_under", "else paths.surely_under",
+        "gateway/policy/decisions.py", "else paths.possibly_under", "else paths.surely_under",
     ),
     weaken(
         "an empty list allows all", "network.empty_policy", "forbidden server saw no",
-        "model/rules.py", 'Rule(egress.default_action == "allow",',
+        "model/network/rules.py", 'Rule(egress.default_action == "allow",',
         'Rule(egress.default_action == "allow" or not egress.allow,',
     ),
     weaken(
@@ -171,28 +180,30 @@ WEAKENINGS = [
     ),
     weaken(
         "flows outlive their policy", "network.revocation", "no byte arrives after",
-        "gateway/door.py", "if flow.is_revoked()]", "if False]",
+        "gateway/listener.py", "if flow.is_revoked()]", "if False]",
     ),
     weaken(
         "an address opens every port", "network.address_rules", "no server saw a connection",
-        "model/rules.py", "or port in self.ports", "or port in self.ports or bool(self.network)",
+        "model/network/rules.py",
+        "or port in self.ports", "or port in self.ports or bool(self.network)",
     ),
     weaken(
         "headers are not scrubbed", "network.echoed_secret", "masked in a trailer",
-        "gateway/scrubbing.py", "(self.mask(name), self.mask(value))", "(name, value)",
+        "gateway/http/redact.py", "(self.mask(name), self.mask(value))", "(name, value)",
     ),
     weaken(
         "any name's certificate will do", "network.redirects", "no impostor saw a request",
-        "gateway/dialler.py", "            if self.operator.roots:",
+        "gateway/transport/dialer.py", "            if self.operator.roots:",
         "            context.check_hostname = False\n            if self.operator.roots:",
     ),
     weaken(
         "a placeholder is replaced anywhere", "network.placeholders", "it stays in metadata",
-        "gateway/credentials.py", "if _carries(held, n) else", "if True else",
+        "gateway/http/credentials.py", "if _carries(held, n) else", "if True else",
     ),
     weaken(
         "a foreign header is let by", "network.foreign_key", "server saw no connection",
-        "gateway/credentials.py", "if in_query or not all(map(is_ours, keys)):", "if in_query:",
+        "gateway/http/credentials.py",
+        "if in_query or not all(map(is_ours, keys)):", "if in_query:",
     ),
     weaken(
         "the guest is given its CA's key", "credentials.guest", "no secret is in the VMM's memory",
@@ -201,10 +212,10 @@ WEAKENINGS = [
     ),
     weaken(
         "a suspend saves the secrets", "credentials.snapshot", "no secret is in the other files",
-        SANDBOX, "        manifest = saved.seal(folder, self.record,",
+        SANDBOX, "        manifest = snapshot_format.seal(folder, self.record,",
         "        grant = self._surroundings.network._grants[self.id]\n"
         "        (folder / 'grant').write_text(repr(grant.secrets))\n"
-        "        manifest = saved.seal(folder, self.record,",
+        "        manifest = snapshot_format.seal(folder, self.record,",
     ),
     weaken(
         "secrets are logged", "credentials.logs", "no secret is in the server's log",
@@ -213,9 +224,9 @@ WEAKENINGS = [
     ),
     weaken(
         "secrets are only encoded", "credentials.database", "no secret is in the database",
-        "model/vault.py", "self._cipher.encrypt(nonce, secret.encode(), credential_id.encode())",
+        "util/vault.py", "self._cipher.encrypt(nonce, secret.encode(), credential_id.encode())",
         "__import__('base64').b64encode(secret.encode())",
-        "model/vault.py", "self._cipher.decrypt(nonce, content, credential_id.encode())",
+        "util/vault.py", "self._cipher.decrypt(nonce, content, credential_id.encode())",
         "__import__('base64').b64decode(content)",
     ),
     weaken(

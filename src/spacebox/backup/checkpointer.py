@@ -16,21 +16,21 @@ from pathlib import Path
 import structlog
 from pydantic import BaseModel
 
-from spacebox.client import local
+from spacebox.client.transport import local
+from spacebox.config.paths import Paths
+from spacebox.config.settings import Settings
 from spacebox.control.services import Services
 from spacebox.host import files, sockets
 from spacebox.host.disk import space
 from spacebox.model.errors import HostError, NotFoundError, SpaceboxError
 from spacebox.model.ids import check_id, new_id
-from spacebox.model.paths import Paths
-from spacebox.model.redaction import loggable
-from spacebox.model.settings import Settings
-from spacebox.model.tasks import alongside
-from spacebox.model.values import MIB
-from spacebox.node.network import Network
-from spacebox.node.record import Record
-from spacebox.node.sandbox import HostedSandbox, Surroundings
-from spacebox.node.snapshots import FOR_BACKUP, Snapshots
+from spacebox.model.sandbox.spec import MIB
+from spacebox.node.network.manager import Network
+from spacebox.node.sandbox.hosted import HostedSandbox, Surroundings
+from spacebox.node.sandbox.state_file import Record
+from spacebox.node.storage.snapshots import FOR_BACKUP, Snapshots
+from spacebox.util.redaction import loggable
+from spacebox.util.tasks import alongside
 
 log = structlog.get_logger()
 

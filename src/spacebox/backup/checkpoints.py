@@ -10,11 +10,11 @@ from pathlib import Path
 
 from spacebox.backup import checkpointer
 from spacebox.backup.folders import NotCopiedError
-from spacebox.client import local
+from spacebox.client.transport import local
+from spacebox.config.paths import Paths
+from spacebox.config.settings import Settings
 from spacebox.host import files, sockets
-from spacebox.model.paths import Paths
-from spacebox.model.settings import Settings
-from spacebox.node.snapshots import Snapshots
+from spacebox.node.storage.snapshots import Snapshots
 
 _LOCK = "backup.lock"
 

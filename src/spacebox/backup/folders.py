@@ -14,14 +14,14 @@ from pydantic import ValidationError
 
 from spacebox.backup.archive import Identity, Writer, identity
 from spacebox.backup.index import Content
-from spacebox.host.jail import JAIL_RECORD, Jail
+from spacebox.host.isolation.jail import JAIL_RECORD, Jail
 from spacebox.model.errors import HostError
 from spacebox.node.integrity.scan import Damage
-from spacebox.node.record import Record
-from spacebox.node.sandbox import SHOULD_PAUSE, SHOULD_RUN
-from spacebox.node.saved import SUSPENDED
-from spacebox.node.snapshots import INCOMING_DISK
-from spacebox.vmm.runtime import DEVICES, MEMORY, SCRATCH
+from spacebox.node.sandbox.hosted import SHOULD_PAUSE, SHOULD_RUN
+from spacebox.node.sandbox.state_file import Record
+from spacebox.node.storage.snapshot_format import SUSPENDED
+from spacebox.node.storage.snapshots import INCOMING_DISK
+from spacebox.runtime.base import DEVICES, MEMORY, SCRATCH
 
 _ATTEMPTS = 3
 # These belong to a VM or to an operation, and a restored sandbox has neither.

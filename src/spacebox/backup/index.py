@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from spacebox.host.jail import JAIL_RECORD
+from spacebox.config.paths import Paths
+from spacebox.host.isolation.jail import JAIL_RECORD
 from spacebox.model.ids import is_id
-from spacebox.model.paths import Paths
 
 _HOME = Paths(Path(), Path())
 

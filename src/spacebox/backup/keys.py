@@ -6,13 +6,13 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from spacebox.config.paths import Paths
+from spacebox.config.settings import Settings
 from spacebox.model.errors import FailedPreconditionError
-from spacebox.model.paths import Paths
-from spacebox.model.settings import Settings
-from spacebox.model.vault import Vault
-from spacebox.node.record import Record
-from spacebox.node.saved import Manifest
-from spacebox.store.survey import Survey
+from spacebox.node.sandbox.state_file import Record
+from spacebox.node.storage.snapshot_format import Manifest
+from spacebox.store.inspection import Survey
+from spacebox.util.vault import Vault
 
 _NAMED = 3
 

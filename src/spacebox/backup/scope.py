@@ -1,8 +1,8 @@
 """Which installs keep all their state in the home."""
 
+from spacebox.config.paths import Paths
+from spacebox.config.settings import Settings
 from spacebox.model.errors import HostError
-from spacebox.model.paths import Paths
-from spacebox.model.settings import Settings
 
 
 def require_one_host(paths: Paths, settings: Settings) -> None:

@@ -6,32 +6,15 @@ from typing import Annotated
 
 import typer
 
-from spacebox.cli import (
-    audit,
-    background,
-    backup,
-    copying,
-    datasets,
-    egress,
-    keys,
-    life,
-    nodes,
-    operate,
-    organizations,
-    orphans,
-    pools,
-    running,
-    sandboxes,
-    secrets,
-    snapshots,
-    templates,
-    verify,
-    workspace,
-)
+from spacebox.cli.admin import audit, backup, keys, nodes, organizations, orphans, verify
 from spacebox.cli.bench.command import bench
-from spacebox.cli.mcp.command import mcp
-from spacebox.cli.output import OUR_FAILURE, say
+from spacebox.cli.host import commands
+from spacebox.cli.mcp import mcp
+from spacebox.cli.output import OUR_FAILURE
+from spacebox.cli.resources import datasets, pools, secrets, templates
+from spacebox.cli.sandbox import background, cp, create, egress, lifecycle, run, sessions, snapshots
 from spacebox.model.errors import SpaceboxError
+from spacebox.util.terminal import say
 
 # As with docker exec: a failure of ours must not look like one of the command's.
 _RUN_FAILURES = {"executable_not_found": 127, "not_executable": 126}
@@ -45,33 +28,41 @@ app = typer.Typer(
 )
 # After the command's name, every word is the command's own.
 _VERBATIM = {"allow_interspersed_args": False}
-app.command()(operate.setup)
-app.command()(operate.doctor)
+app.command()(commands.setup)
+app.command()(commands.doctor)
 app.command()(verify.verify)
 app.command()(bench)
-app.command()(operate.serve)
-app.command()(operate.down)
-app.command()(operate.env)
-app.command()(operate.migrate)
+app.command()(commands.serve)
+app.command()(commands.down)
+app.command()(commands.env)
+app.command()(commands.migrate)
 app.command()(backup.backup)
 app.command()(backup.restore)
-app.command(context_settings=_VERBATIM)(running.run)
-app.command()(sandboxes.create)
-app.command()(sandboxes.ls)
-app.command("exec", context_settings=_VERBATIM)(running.execute)
-app.command()(copying.cp)
+app.command(context_settings=_VERBATIM)(run.run)
+app.command()(create.create)
+app.command()(create.ls)
+app.command("exec", context_settings=_VERBATIM)(run.execute)
+app.command()(cp.cp)
 app.command()(background.ps)
 app.command()(background.logs)
-for _command in (workspace.shell, workspace.port, workspace.preview, workspace.watch):
+for _command in (sessions.shell, sessions.port, sessions.preview, sessions.watch):
     app.command()(_command)
-for _action in (life.pause, life.suspend, life.wake, life.stop, life.start, life.fork, life.rm):
+for _action in (
+    lifecycle.pause,
+    lifecycle.suspend,
+    lifecycle.wake,
+    lifecycle.stop,
+    lifecycle.start,
+    lifecycle.fork,
+    lifecycle.rm,
+):
     app.command()(_action)
-app.command()(life.set_timeout)
-app.command()(life.stats)
+app.command()(lifecycle.set_timeout)
+app.command()(lifecycle.stats)
 app.command()(audit.audit)
 app.command()(mcp)
 app.add_typer(templates.app, name="template")
-app.add_typer(workspace.sessions, name="sessions")
+app.add_typer(sessions.sessions, name="sessions")
 app.add_typer(snapshots.app, name="snapshot")
 app.add_typer(datasets.app, name="dataset")
 app.add_typer(pools.app, name="pools")
@@ -105,7 +96,7 @@ def main() -> None:
     failure = OUR_FAILURE if runs_a_command else 1
     try:
         if sys.platform == "linux" and sys.argv[1:2] in _MAKE_JAILS:
-            from spacebox.host import entry
+            from spacebox.host.setup import entry
 
             entry.enter()
         app(prog_name="spacebox")

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from spacebox.cli.output import say
-from spacebox.model import units
+from spacebox.config import units
 from spacebox.model.errors import InvalidRequestError
+from spacebox.util.terminal import say
 
 if TYPE_CHECKING:
     from spacebox import Credential, Sandbox
@@ -94,8 +94,8 @@ def sandbox_class() -> "type[Sandbox]":
 
 def announce_local_server() -> None:
     """Start the local server here rather than in the SDK, so that a person learns of it."""
-    from spacebox.client import local
-    from spacebox.model.paths import Paths
+    from spacebox.client.transport import local
+    from spacebox.config.paths import Paths
 
     paths = Paths.from_environment(os.environ)
     if not os.environ.get("SPACE_API_URL") and sys.stderr.isatty() and not local.find(paths):

@@ -1,7 +1,6 @@
-"""Printing. Text from a user or a guest must not steer the terminal."""
+"""Prints tables and JSON."""
 
 import json
-import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import datetime
@@ -9,20 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
+from spacebox.util.terminal import printable
+
 # The exit code of a command that runs one of the guest's, when the failure is ours.
 OUR_FAILURE = 125
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def say(message: str) -> None:
-    """To stderr, which leaves stdout to what a pipeline wants."""
-    text = "\n".join(map(printable, message.split("\n")))
-    print(f"spacebox: {text}", file=sys.stderr, flush=True)
 
 
 def print_json(items: Sequence[Any]) -> None:

@@ -5,12 +5,12 @@ import builtins
 from dataclasses import dataclass, field
 from typing import Any
 
-from spacebox.client import sse
-from spacebox.client.api import Api, error_from, segment
 from spacebox.client.process import Callback, call_back
 from spacebox.client.results import pick
-from spacebox.model.code import CodeContext, CodeError
+from spacebox.client.transport import sse
+from spacebox.client.transport.api import Api, error_from, segment
 from spacebox.model.errors import UnavailableError
+from spacebox.model.sandbox.code import CodeContext, CodeError
 
 
 @dataclass(frozen=True)

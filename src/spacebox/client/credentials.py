@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, ClassVar, Self
 
-from spacebox.client.api import Api, segment
-from spacebox.client.io import AsyncIo, Io
+from spacebox.client.transport.api import Api, segment
+from spacebox.client.transport.io import AsyncIo, Io
 
 
 class AsyncCredential:

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, ClassVar
 
-from spacebox.client.api import Api, segment
-from spacebox.client.io import AsyncIo, Io
 from spacebox.client.results import DatasetInfo, pick
-from spacebox.client.sources import pieces_of
+from spacebox.client.transfer.sources import pieces_of
+from spacebox.client.transport.api import Api, segment
+from spacebox.client.transport.io import AsyncIo, Io
 from spacebox.model.errors import InvalidRequestError
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def _path(name: str) -> str:
 def _pack(source: Path, file: IO[bytes]) -> None:
     import tarfile
 
-    from spacebox.client.archive import walk
+    from spacebox.client.transfer.archive import walk
 
     with tarfile.open(fileobj=file, mode="w") as tar:
         if not source.is_dir():

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from spacebox.model.errors import InvalidRequestError
-from spacebox.model.text import as_saved, syntax_problem
+from spacebox.util.text import as_saved, syntax_problem
 
 
 def read(path: Path, kind: str, field: str) -> dict[str, Any]:

@@ -14,11 +14,11 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from spacebox.client.api import Api, idempotent
-from spacebox.client.download_limits import MAX_BYTES, MAX_ENTRIES, DownloadLimits
-from spacebox.client.meter import Meter, OnProgress
 from spacebox.client.results import FileInfo, file_info
-from spacebox.client.sources import Data, Source, pieces_of
+from spacebox.client.transfer.download_limits import MAX_BYTES, MAX_ENTRIES, DownloadLimits
+from spacebox.client.transfer.meter import Meter, OnProgress
+from spacebox.client.transfer.sources import Data, Source, pieces_of
+from spacebox.client.transport.api import Api, idempotent
 from spacebox.client.watch import AsyncWatch
 from spacebox.model.errors import ConflictError, NotFoundError, SpaceboxError
 
@@ -92,7 +92,7 @@ class AsyncFiles:
         All belongs to `user`, as do the directories that are made on the way, even /app.
         `gitignore` leaves out what git would. `on_progress` gets the bytes so far, and in all.
         """
-        from spacebox.client import archive, owning
+        from spacebox.client.transfer import archive, mkdir_as_user
 
         source = Path(local)
         if source.is_dir():
@@ -100,14 +100,14 @@ class AsyncFiles:
                 await self._api.io.blocking(partial(archive.pack, source, tar, gitignore=gitignore))
                 meter = Meter(on_progress, tar.tell())
                 tar.seek(0)
-                await owning.make_directory(self, path, user)
+                await mkdir_as_user.make_directory(self, path, user)
                 await self._put(tar, meter, path=path, user=user, format="tar")
             return
         with source.open("rb") as file:
             status = os.fstat(file.fileno())
             meter = Meter(on_progress, status.st_size if stat.S_ISREG(status.st_mode) else None)
             if posixpath.isabs(path):
-                await owning.make_directory(self, posixpath.dirname(path), user)
+                await mkdir_as_user.make_directory(self, posixpath.dirname(path), user)
             mode = f"{stat.S_IMODE(status.st_mode):03o}"
             await self._put(file, meter, path=path, user=user, mode=mode)
 
@@ -127,7 +127,7 @@ class AsyncFiles:
         `gitignore` leaves out what the directory's own .gitignore files name. `on_progress` gets
         the bytes so far, and in all, which for a directory is None until the last call.
         """
-        from spacebox.client import archive
+        from spacebox.client.transfer import archive
 
         target, limits = Path(local), DownloadLimits(max_bytes, max_entries)
         entry = await self._followed(path, user)

@@ -3,10 +3,11 @@
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from typing import Any
 
-from spacebox.client import policies, sse
-from spacebox.client.api import Api, Backoff, check_operation
-from spacebox.client.policies import Destinations, PolicySource, Secrets
+from spacebox.client.policy import policies
+from spacebox.client.policy.policies import Destinations, PolicySource, Secrets
 from spacebox.client.results import EgressDestination, EgressEvent, EgressSummary, pick
+from spacebox.client.transport import sse
+from spacebox.client.transport.api import Api, Backoff, check_operation
 from spacebox.model.errors import (
     FailedPreconditionError,
     InvalidRequestError,

@@ -3,9 +3,9 @@
 import builtins
 from typing import ClassVar
 
-from spacebox.client.api import Api, segment
-from spacebox.client.io import AsyncIo, Io
 from spacebox.client.results import PoolInfo, pick
+from spacebox.client.transport.api import Api, segment
+from spacebox.client.transport.io import AsyncIo, Io
 
 _POOLS = "/admin/api/v1/warm-pools"
 

@@ -2,8 +2,8 @@
 
 import builtins
 
-from spacebox.client.api import Api
 from spacebox.client.results import PortInfo, pick
+from spacebox.client.transport.api import Api
 
 
 class AsyncPorts:

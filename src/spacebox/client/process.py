@@ -9,11 +9,11 @@ from contextlib import aclosing, suppress
 from typing import Any
 from urllib.parse import quote
 
-from spacebox.client import sse
-from spacebox.client.api import Api, Backoff, error_from, idempotent
-from spacebox.client.io import Background
 from spacebox.client.results import Output, Result, pick
-from spacebox.client.sources import PIECE_BYTES, Data, Source, as_bytes, pieces_of
+from spacebox.client.transfer.sources import PIECE_BYTES, Data, Source, as_bytes, pieces_of
+from spacebox.client.transport import sse
+from spacebox.client.transport.api import Api, Backoff, error_from, idempotent
+from spacebox.client.transport.io import Background
 from spacebox.model.errors import (
     ConflictError,
     NotRunningError,

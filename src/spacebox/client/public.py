@@ -44,8 +44,6 @@ from spacebox.client.sync import (
 )
 from spacebox.client.templates import AsyncTemplate
 from spacebox.client.watch import AsyncWatch
-from spacebox.model.code import CodeContext, CodeError
-from spacebox.model.commands import Limits
 from spacebox.model.errors import (
     BuildError,
     CapacityError,
@@ -65,6 +63,8 @@ from spacebox.model.errors import (
     UnauthorizedError,
     UnavailableError,
 )
+from spacebox.model.sandbox.code import CodeContext, CodeError
+from spacebox.model.sandbox.command_limits import Limits
 
 __all__ = [
     "AsyncContexts",

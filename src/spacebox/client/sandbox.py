@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, Literal, Self
 
-from spacebox.client import asking, policies
-from spacebox.client.api import Api, Backoff, check_operation, segment
+from spacebox.client import arguments
 from spacebox.client.code import AsyncContexts, Execution, execute, id_of
-from spacebox.client.creating import ask_for_sandbox
+from spacebox.client.create_request import ask_for_sandbox
 from spacebox.client.files import AsyncFiles
-from spacebox.client.io import AsyncIo, Background, Io
 from spacebox.client.network import AsyncNetwork
-from spacebox.client.policies import Destinations, PolicySource, Secrets
+from spacebox.client.policy import policies
+from spacebox.client.policy.policies import Destinations, PolicySource, Secrets
 from spacebox.client.ports import AsyncPorts
 from spacebox.client.process import (
     AsyncProcess,
@@ -33,14 +32,16 @@ from spacebox.client.results import (
     pick,
     sandbox_info,
 )
-from spacebox.client.sources import Source
-from spacebox.model.code import CodeContext
-from spacebox.model.commands import Limits
+from spacebox.client.transfer.sources import Source
+from spacebox.client.transport.api import Api, Backoff, check_operation, segment
+from spacebox.client.transport.io import AsyncIo, Background, Io
 from spacebox.model.errors import (
     NotFoundError,
     OperationFailedError,
     SpaceboxError,
 )
+from spacebox.model.sandbox.code import CodeContext
+from spacebox.model.sandbox.command_limits import Limits
 
 
 class AsyncSandbox:
@@ -120,13 +121,13 @@ class AsyncSandbox:
         api = Api(cls._io, url, token)
         body: dict[str, Any] = {
             **({} if template is None else {"template": template}),
-            "snapshot_id": None if snapshot is None else asking.snapshot_id(snapshot),
-            "idle_timeout": asking.duration("idle_timeout", idle_timeout),
+            "snapshot_id": None if snapshot is None else arguments.snapshot_id(snapshot),
+            "idle_timeout": arguments.duration("idle_timeout", idle_timeout),
             "idle_action": idle_action,
             "auto_lifecycle": auto_lifecycle,
-            "max_lifetime": asking.duration("max_lifetime", max_lifetime),
+            "max_lifetime": arguments.duration("max_lifetime", max_lifetime),
             "max_lifetime_action": max_lifetime_action,
-            "suspended_expiry": asking.duration("suspended_expiry", suspended_expiry),
+            "suspended_expiry": arguments.duration("suspended_expiry", suspended_expiry),
             "name": name,
             "env": dict(env or {}),
             "metadata": dict(metadata or {}),
@@ -149,7 +150,7 @@ class AsyncSandbox:
         accepted = await ask_for_sandbox(api, with_policy, wait_for_capacity)
         is_new = accepted["operation"]["kind"] == "create_sandbox"
         try:
-            sandbox = cls(api, asking.outcome(accepted))
+            sandbox = cls(api, arguments.outcome(accepted))
         except SpaceboxError:
             if is_new:  # The caller gets no handle with which to delete it.
                 with suppress(SpaceboxError):
@@ -189,7 +190,9 @@ class AsyncSandbox:
         token: str | None = None,
     ) -> builtins.list[SandboxInfo]:
         """The organization's sandboxes with all of `metadata`, in any `state`; the newest first."""
-        found = await Api(cls._io, url, token).all("/sandboxes", **asking.filters(metadata, state))
+        found = await Api(cls._io, url, token).all(
+            "/sandboxes", **arguments.filters(metadata, state)
+        )
         return [sandbox_info(each) for each in found]
 
     @classmethod
@@ -203,7 +206,7 @@ class AsyncSandbox:
         token: str | None = None,
     ) -> builtins.list[str]:
         """Delete what `list` would give, and return the ids. With no filter it needs `all=True`."""
-        api, query = Api(cls._io, url, token), asking.filters(metadata, state)
+        api, query = Api(cls._io, url, token), arguments.filters(metadata, state)
         replies = await api.all("/sandboxes", "DELETE", all=all, **query)
         for reply in replies:
             check_operation({"operation": await api.outcome(reply["operation_id"])})
@@ -224,7 +227,7 @@ class AsyncSandbox:
     ) -> None:
         """Sandboxes that came from it are not affected."""
         await Api(cls._io, url, token).call(
-            "DELETE", f"/snapshots/{segment(asking.snapshot_id(snapshot))}"
+            "DELETE", f"/snapshots/{segment(arguments.snapshot_id(snapshot))}"
         )
 
     async def run(
@@ -247,7 +250,9 @@ class AsyncSandbox:
         not an error: see `Result.check`. If this call is interrupted, the command is killed. If the
         sandbox is asleep when the `timeout` is up, and may not be woken, that is a NotRunningError.
         """
-        body = asking.command_body(command, env, cwd, user, timeout) | asking.limited_by(limits)
+        body = arguments.command_body(command, env, cwd, user, timeout) | arguments.limited_by(
+            limits
+        )
         if stdin is None:
             process = deferred_process(self._api, self._path, body)
         else:
@@ -279,7 +284,7 @@ class AsyncSandbox:
             "language": language,
             "context_id": None if context is None else id_of(context),
             "env": dict(env or {}),
-            "timeout": asking.duration("timeout", timeout),
+            "timeout": arguments.duration("timeout", timeout),
         }
         return await execute(
             self._api, self._path, body, {"stdout": on_stdout, "stderr": on_stderr}
@@ -297,7 +302,9 @@ class AsyncSandbox:
         limits: Limits | None = None,
     ) -> AsyncProcess:
         """Start a command in the background. With `stdin=True`, write its input yourself."""
-        body = asking.command_body(command, env, cwd, user, timeout) | asking.limited_by(limits)
+        body = arguments.command_body(command, env, cwd, user, timeout) | arguments.limited_by(
+            limits
+        )
         return await start_process(self._api, self._path, body, stdin)
 
     async def terminal(
@@ -312,7 +319,7 @@ class AsyncSandbox:
         timeout: float | None = None,
     ) -> AsyncProcess:
         """Start a command on a terminal. Write keys to it; all that it prints is `stdout`."""
-        body = asking.command_body(command, env, cwd, user, timeout) | {
+        body = arguments.command_body(command, env, cwd, user, timeout) | {
             "size": {"cols": cols, "rows": rows}
         }
         return await start_terminal(self._api, self._path, body)
@@ -375,13 +382,13 @@ class AsyncSandbox:
     async def rollback(self, snapshot: str | SnapshotInfo, *, wake: bool = True) -> None:
         """Go back to one of its snapshots, by id or label. All that happened since is lost."""
         await self._act(
-            "rollback", {"snapshot_name": asking.snapshot_id(snapshot), "auto_restart": wake}
+            "rollback", {"snapshot_name": arguments.snapshot_id(snapshot), "auto_restart": wake}
         )
 
     async def enable_snapshots(self, interval: float = 900, keep: int = 4) -> None:
         """Take one every `interval` seconds while it runs, and keep the newest."""
         await self._act(
-            "enable_snapshots", {"interval": asking.duration("interval", interval), "keep": keep}
+            "enable_snapshots", {"interval": arguments.duration("interval", interval), "keep": keep}
         )
 
     async def disable_snapshots(self) -> None:
@@ -411,7 +418,7 @@ class AsyncSandbox:
 
     async def set_timeout(self, seconds: float) -> None:
         """Change its `idle_timeout`, and start that again."""
-        body = {"timeout": asking.duration("timeout", seconds)}
+        body = {"timeout": arguments.duration("timeout", seconds)}
         await self._api.call("POST", f"{self._path}:set_timeout", body=body)
         await self.refresh()
 
@@ -435,7 +442,7 @@ class AsyncSandbox:
 
     async def _act(self, verb: str, body: object = None) -> Any:
         accepted = await self._api.operate("POST", f"{self._path}:{verb}", body)
-        self.info = asking.outcome(accepted)
+        self.info = arguments.outcome(accepted)
         return accepted
 
     async def _start_holding(self) -> None:

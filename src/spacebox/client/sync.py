@@ -9,7 +9,6 @@ from spacebox.client.code import AsyncContexts
 from spacebox.client.credentials import AsyncCredential
 from spacebox.client.datasets import AsyncDataset
 from spacebox.client.files import AsyncFiles
-from spacebox.client.io import BlockingIo, finish, iterate
 from spacebox.client.network import AsyncNetwork
 from spacebox.client.pools import AsyncPools
 from spacebox.client.ports import AsyncPorts
@@ -17,6 +16,7 @@ from spacebox.client.process import AsyncProcess
 from spacebox.client.results import FileEvent, Output, SandboxInfo
 from spacebox.client.sandbox import AsyncSandbox
 from spacebox.client.templates import AsyncTemplate
+from spacebox.client.transport.io import BlockingIo, finish, iterate
 from spacebox.client.watch import AsyncWatch
 
 P = ParamSpec("P")

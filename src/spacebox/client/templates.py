@@ -9,13 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from spacebox.client import policies, sse
-from spacebox.client.api import Api, Backoff, idempotent, segment
-from spacebox.client.io import AsyncIo, Io
-from spacebox.client.policies import Destinations, PolicySource, Secrets
+from spacebox.client.policy import policies
+from spacebox.client.policy.policies import Destinations, PolicySource, Secrets
 from spacebox.client.process import Callback, call_back
 from spacebox.client.results import ReleaseInfo, TemplateInfo, template_info
-from spacebox.client.sources import pieces_of
+from spacebox.client.transfer.sources import pieces_of
+from spacebox.client.transport import sse
+from spacebox.client.transport.api import Api, Backoff, idempotent, segment
+from spacebox.client.transport.io import AsyncIo, Io
 from spacebox.model.errors import (
     BuildError,
     ConflictError,
@@ -72,7 +73,7 @@ class AsyncTemplate:
         running, and `ready` having succeeded; by default these are CMD and HEALTHCHECK.
         The network options are for the build's own steps. If interrupted, it cancels the build.
         """
-        from spacebox.client import recipes
+        from spacebox.client.builds import recipes
 
         api, (name, _, tag) = Api(cls._io, url, token), name.partition(":")
         source = recipes.Source(context, dockerfile, image, archive, recipe, build_args, target)

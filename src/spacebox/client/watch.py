@@ -4,9 +4,9 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 from typing import Any, Self
 
-from spacebox.client import sse
-from spacebox.client.api import Api, Backoff, error_from
 from spacebox.client.results import FileEvent
+from spacebox.client.transport import sse
+from spacebox.client.transport.api import Api, Backoff, error_from
 from spacebox.model.errors import SpaceboxError, UnavailableError
 
 

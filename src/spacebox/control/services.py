@@ -6,45 +6,46 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from spacebox.control.access import Access
-from spacebox.control.activity import Activity
-from spacebox.control.audit import Audit
-from spacebox.control.build_runner import BuildRunner
-from spacebox.control.builds import Builds
-from spacebox.control.captures import Captures
-from spacebox.control.changes import Changes
-from spacebox.control.code import Code
-from spacebox.control.commands import Commands
-from spacebox.control.creation import Creation
-from spacebox.control.credentials import Credentials
-from spacebox.control.datasets import Datasets
-from spacebox.control.egress import Egress
-from spacebox.control.holds import Holds
-from spacebox.control.hosting import Hosting, OneHost
-from spacebox.control.housekeeping import keep_house
-from spacebox.control.keys import Keys
-from spacebox.control.long_ids import LongIds
-from spacebox.control.nodes import Nodes
-from spacebox.control.passes import Passes
-from spacebox.control.policies import Policies
-from spacebox.control.pools import Pools
-from spacebox.control.ports import Ports
-from spacebox.control.runner import Runner
-from spacebox.control.sandboxes import Sandboxes
-from spacebox.control.sessions import Sessions
-from spacebox.control.snapshots import Snapshots
-from spacebox.control.templates import Templates
-from spacebox.control.timekeeper import Timekeeper
-from spacebox.control.tokens import Tokens
-from spacebox.control.waiting import WaitingRoom
-from spacebox.control.watches import Watches
+from spacebox.config.settings import Settings
+from spacebox.control.accounts.audit import Audit
+from spacebox.control.accounts.keys import Keys
+from spacebox.control.cluster.node_admin import Nodes
+from spacebox.control.commands.service import Commands
+from spacebox.control.network.credentials import Credentials
+from spacebox.control.network.egress import Egress
+from spacebox.control.network.policies import Policies
+from spacebox.control.operations.executor import Runner
+from spacebox.control.operations.notifier import Changes
+from spacebox.control.retention import keep_house
+from spacebox.control.sandboxes.access import Access
+from spacebox.control.sandboxes.activity import Activity
+from spacebox.control.sandboxes.admission_queue import WaitingRoom
+from spacebox.control.sandboxes.create import Creation
+from spacebox.control.sandboxes.keepalives import Holds
+from spacebox.control.sandboxes.lifetime_scheduler import Timekeeper
+from spacebox.control.sandboxes.long_ids import LongIds
+from spacebox.control.sandboxes.placement import Hosting, OneHost
+from spacebox.control.sandboxes.pools import Pools
+from spacebox.control.sandboxes.service import Sandboxes
+from spacebox.control.sessions.code import Code
+from spacebox.control.sessions.ports import Ports
+from spacebox.control.sessions.preview_tokens import Passes
+from spacebox.control.sessions.service import Sessions
+from spacebox.control.sessions.signed_tokens import Tokens
+from spacebox.control.sessions.watches import Watches
+from spacebox.control.snapshots.executor import Captures
+from spacebox.control.snapshots.service import Snapshots
+from spacebox.control.templates.build_executor import BuildRunner
+from spacebox.control.templates.builds import Builds
+from spacebox.control.templates.datasets import Datasets
+from spacebox.control.templates.service import Templates
 from spacebox.model.errors import CapacityError
 from spacebox.model.node import Node
 from spacebox.model.records import Sandbox
-from spacebox.model.settings import Settings
-from spacebox.model.vault import Vault
-from spacebox.store import sandboxes, sealing
+from spacebox.store import env_sealing
 from spacebox.store.database import Database
+from spacebox.store.queries import sandboxes
+from spacebox.util.vault import Vault
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,7 @@ async def open_services(
     database: Database, node: Node, settings: Settings, vault: Vault
 ) -> AsyncIterator[Services]:
     """For a single server, which picks up where the last one left off."""
-    await sealing.seal_plain_env(database, vault)
+    await env_sealing.seal_plain_env(database, vault)
     async with asyncio.TaskGroup() as tasks:
         hosting = OneHost(node.info, settings)
         services = wire(database, node, hosting, settings, vault, Changes(), tasks, "server")

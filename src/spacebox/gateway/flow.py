@@ -8,20 +8,26 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from ipaddress import IPv4Address
 
-from spacebox.gateway import decisions, lookups
-from spacebox.gateway.certificates import peek_server_name
-from spacebox.gateway.decisions import Handling, Peer, Target
-from spacebox.gateway.exchange import Exchange, Route
-from spacebox.gateway.http1 import GuestHttp1
-from spacebox.gateway.http2 import PREFACE, Http2, Http2Stream
-from spacebox.gateway.messages import Request
-from spacebox.gateway.refusals import DeniedError, MalformedError, RefusalError, internal_error
-from spacebox.gateway.relay import splice
-from spacebox.gateway.streams import Stream, TlsStream, Wire
-from spacebox.gateway.tenant import Conditions, Tenant
-from spacebox.gateway.upstream import Upstream
-from spacebox.model.policy import WEB_PORTS
-from spacebox.model.rules import Rule
+from spacebox.gateway.dns import dns_server
+from spacebox.gateway.http.exchange import Exchange, Route
+from spacebox.gateway.http.http1 import GuestHttp1
+from spacebox.gateway.http.http2 import PREFACE, Http2, Http2Stream
+from spacebox.gateway.http.messages import Request
+from spacebox.gateway.http.upstream import Upstream
+from spacebox.gateway.policy import decisions
+from spacebox.gateway.policy.decisions import Handling, Peer, Target
+from spacebox.gateway.policy.refusals import (
+    DeniedError,
+    MalformedError,
+    RefusalError,
+    internal_error,
+)
+from spacebox.gateway.sandbox_state import Conditions, Tenant
+from spacebox.gateway.transport.certificates import peek_server_name
+from spacebox.gateway.transport.relay import splice
+from spacebox.gateway.transport.streams import Stream, TlsStream, Wire
+from spacebox.model.network.policy import WEB_PORTS
+from spacebox.model.network.rules import Rule
 
 _DNS_PORT = 53
 _TLS_HANDSHAKE = b"\x16"
@@ -263,7 +269,9 @@ class Flow:
             received += data
             while len(received) >= (end := 2 + int.from_bytes(received[:2])):
                 query, received = received[2:end], received[end:]
-                if (answer := await lookups.respond(self._tenant, query, datagram=False)) is None:
+                if (
+                    answer := await dns_server.respond(self._tenant, query, datagram=False)
+                ) is None:
                     raise MalformedError("port 53 carries DNS queries alone")
                 self._wire.write(struct.pack(">H", len(answer)) + answer)
                 await self._wire.drain()

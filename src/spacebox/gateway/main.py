@@ -11,15 +11,16 @@ from contextlib import ExitStack, suppress
 
 import uvloop
 
-from spacebox.gateway import fairness, orders, refusals
-from spacebox.gateway.certificates import Authority
-from spacebox.gateway.dialler import Dialler
-from spacebox.gateway.door import Door
-from spacebox.gateway.journal import Journal
-from spacebox.gateway.stand_ins import StandIns
-from spacebox.gateway.tally import Tally
-from spacebox.gateway.tenant import Tenant
-from spacebox.model.tasks import in_time
+from spacebox.gateway import control_protocol, fairness
+from spacebox.gateway.dns.synthetic_ips import StandIns
+from spacebox.gateway.listener import Door
+from spacebox.gateway.policy import refusals
+from spacebox.gateway.records.journal import Journal
+from spacebox.gateway.records.usage_counters import Tally
+from spacebox.gateway.sandbox_state import Tenant
+from spacebox.gateway.transport.certificates import Authority
+from spacebox.gateway.transport.dialer import Dialler
+from spacebox.util.tasks import in_time
 
 _FIRST_SERVER_SECONDS = 60
 
@@ -32,34 +33,40 @@ class Gateway:
         self._decisions: Counter[str] = Counter()
         self.doors: dict[str, tuple[Door, asyncio.Task[None]]] = {}
 
-    async def obey(self, order: orders.Order, fds: Sequence[int]) -> orders.Reply:
+    async def obey(
+        self, order: control_protocol.Order, fds: Sequence[int]
+    ) -> control_protocol.Reply:
         match order:
-            case orders.Configure(operator):
+            case control_protocol.Configure(operator):
                 self._dialler = Dialler(operator)
                 for door, _ in self.doors.values():
                     door.tenant.dialler = self._dialler
                     door.tenant.throttle.bytes_per_second = operator.bytes_per_second
                     await door.enforce()
-            case orders.Attach():
+            case control_protocol.Attach():
                 try:
                     self._attach(order, fds)
                 except (OSError, ValueError) as error:
-                    return orders.Reply(problem=f"its files are damaged ({type(error).__name__})")
-            case orders.Update(key, grant):
+                    return control_protocol.Reply(
+                        problem=f"its files are damaged ({type(error).__name__})"
+                    )
+            case control_protocol.Update(key, grant):
                 door, _ = self.doors[key]
                 door.tenant.grant = grant
                 await door.enforce()
-            case orders.Detach(key):
+            case control_protocol.Detach(key):
                 _, task = self.doors.pop(key)
                 task.cancel()
                 await asyncio.wait([task])
-            case orders.Count(key):
-                return orders.Reply(counters=self.doors[key][0].counters())
-            case orders.Report():
-                return orders.Reply(keys=tuple(self.doors), decisions=dict(self._decisions))
-        return orders.Reply()
+            case control_protocol.Count(key):
+                return control_protocol.Reply(counters=self.doors[key][0].counters())
+            case control_protocol.Report():
+                return control_protocol.Reply(
+                    keys=tuple(self.doors), decisions=dict(self._decisions)
+                )
+        return control_protocol.Reply()
 
-    def _attach(self, order: orders.Attach, fds: Sequence[int]) -> None:
+    def _attach(self, order: control_protocol.Attach, fds: Sequence[int]) -> None:
         with ExitStack() as stack:
             listener, dns = (stack.enter_context(socket.socket(fileno=fd)) for fd in fds[:2])
             for fd in fds[2:]:
@@ -76,7 +83,7 @@ class Gateway:
 
 
 async def _serve(listener: socket.socket) -> None:
-    loop, version = asyncio.get_running_loop(), orders.code_version()
+    loop, version = asyncio.get_running_loop(), control_protocol.code_version()
     loop.set_task_factory(fairness.create_task)
     loop.set_exception_handler(lambda _, said: refusals.report(said.get("exception") or OSError()))
     listener.setblocking(False)
@@ -85,11 +92,11 @@ async def _serve(listener: socket.socket) -> None:
         server, _ = await in_time(loop.sock_accept(listener), _FIRST_SERVER_SECONDS)
         while True:
             with server, suppress(ConnectionError):
-                await orders.send(server, version)
+                await control_protocol.send(server, version)
                 while True:
-                    payload, fds = await orders.receive(server)
-                    reply = await gateway.obey(orders.ORDER.validate_json(payload), fds)
-                    await orders.send(server, orders.REPLY.dump_json(reply))
+                    payload, fds = await control_protocol.receive(server)
+                    reply = await gateway.obey(control_protocol.ORDER.validate_json(payload), fds)
+                    await control_protocol.send(server, control_protocol.REPLY.dump_json(reply))
             if not gateway.doors:
                 return
             server, _ = await loop.sock_accept(listener)
@@ -99,4 +106,4 @@ def main() -> None:
     sys.unraisablehook = lambda _: None  # Python reports each SNI that is not ASCII there.
     sys.excepthook = lambda _, error, __: refusals.report(error)
     gc.freeze()
-    uvloop.run(_serve(socket.socket(fileno=orders.LISTENER_FD)))
+    uvloop.run(_serve(socket.socket(fileno=control_protocol.LISTENER_FD)))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from spacebox.host.checksums import notes
+from spacebox.host.checksums import checksum_cache
 from spacebox.host.disk import space, spare
 
 _FICLONE = 0x4004_9409
@@ -110,7 +110,7 @@ def _share_blocks(source: Path, target_fd: int) -> bool:
 def link_or_copy(source: Path, target: Path) -> None:
     """Give an immutable file a second name that outlives the first."""
     try:
-        with notes.content_kept(source):
+        with checksum_cache.content_kept(source):
             os.link(source, target)
     except OSError as error:
         if error.errno not in (errno.EXDEV, errno.EPERM, errno.EMLINK):
@@ -121,13 +121,13 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 def unlink(path: Path) -> None:
     """Remove a name, if it is there, of a file that may have others."""
-    with notes.content_kept(path):
+    with checksum_cache.content_kept(path):
         path.unlink(missing_ok=True)
 
 
 def rename(source: Path, target: Path) -> None:
     """For a file that may have other names."""
-    with notes.content_kept(source):
+    with checksum_cache.content_kept(source):
         source.replace(target)
 
 

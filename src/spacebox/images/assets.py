@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from spacebox.host.artifact_cache import Shelf, shelf_key
 from spacebox.host.checksums import hashing
-from spacebox.host.shelf import Shelf, shelf_key
 from spacebox.images import code_interpreter, kernel, templates, tools
 from spacebox.images.debian import Debian, Progress
 from spacebox.images.templates import Manifest
-from spacebox.model.builds import is_stored
-from spacebox.model.built_in import BASE, CODE_INTERPRETER, ON_DEMAND, canonical
 from spacebox.model.errors import NotFoundError
+from spacebox.model.templates.builds import is_stored
+from spacebox.model.templates.built_in import BASE, CODE_INTERPRETER, ON_DEMAND, canonical
 
 # Called with the name of what is being built and the step that it has reached.
 BuildProgress = Callable[[str, str], None]

@@ -16,10 +16,10 @@ from typing import Any
 import structlog
 
 from spacebox.host import files
-from spacebox.host.checksums import hashing, notes, verifying
+from spacebox.host.checksums import checksum_cache, hashing, verify
 from spacebox.host.disk import space
 from spacebox.model.errors import InvalidRequestError
-from spacebox.model.values import MIB
+from spacebox.model.sandbox.spec import MIB
 
 log = structlog.get_logger()
 
@@ -43,7 +43,7 @@ class Cache:
     async def has(self, digest: str) -> bool:
         """A damaged file is dropped, and then uploaded or built again like an evicted one."""
         path = self.directory / digest
-        found = await verifying.find_faults(self.directory, {digest: hashing.SHA256 + digest})
+        found = await verify.find_faults(self.directory, {digest: hashing.SHA256 + digest})
         if found and path.exists():
             log.warning("a file in the build cache is damaged", path=str(path), why=found[digest])
             await asyncio.to_thread(files.unlink, path)
@@ -91,14 +91,14 @@ class Cache:
 
     def add(self, file: Path, digest: str | None = None) -> str:
         """Blocks. `file` stays in its directory, renamed to the digest."""
-        with notes.content_kept(file):  # It may be a link to a template's image.
+        with checksum_cache.content_kept(file):  # It may be a link to a template's image.
             file.chmod(0o444)
         digest = digest or hashing.checksum(file).removeprefix(hashing.SHA256)
         files.sync(file)
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if verifying.faults(self.directory, {digest: hashing.SHA256 + digest}):
+        if verify.faults(self.directory, {digest: hashing.SHA256 + digest}):
             files.unlink(self.directory / digest)
-            with suppress(FileExistsError), notes.content_kept(file):
+            with suppress(FileExistsError), checksum_cache.content_kept(file):
                 os.link(file, self.directory / digest)
         files.rename(file, file.with_name(digest))
         return digest
@@ -106,7 +106,7 @@ class Cache:
 
 def _touch(path: Path) -> bool:
     try:
-        with notes.content_kept(path, touching=True):
+        with checksum_cache.content_kept(path, touching=True):
             os.utime(path)
     except FileNotFoundError:
         return False

@@ -10,8 +10,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from spacebox.host import programs
-from spacebox.host.requirements import DEBIAN_KEYRING
-from spacebox.model.arch import Arch
+from spacebox.host.arch import Arch
+from spacebox.host.setup.requirements import DEBIAN_KEYRING
 from spacebox.model.errors import HostError
 
 Progress = Callable[[str], None]

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from spacebox.host import files, programs
-from spacebox.model.values import MIB
+from spacebox.model.sandbox.spec import MIB
 
 
 def format_disk(path: Path, size_mib: int) -> None:

@@ -5,11 +5,12 @@ import re
 from collections import ChainMap
 from dataclasses import dataclass, field, replace
 
+from spacebox.host.arch import Arch
 from spacebox.images.templates import Config, Service
-from spacebox.model import recipe, words
-from spacebox.model.arch import Arch
 from spacebox.model.errors import BuildError, InvalidRequestError
-from spacebox.model.values import Command
+from spacebox.model.sandbox.commands import Command
+from spacebox.model.templates import recipe
+from spacebox.util import shell_words
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MAX_VARIABLES, _MAX_ENV_BYTES = 2048, 256 * 1024
@@ -129,7 +130,9 @@ class Planner:
 
     def _word(self, word: str) -> str:
         return (
-            words.expand(word, ChainMap(self._variables, {"PATH": _PATH})) if self._docker else word
+            shell_words.expand(word, ChainMap(self._variables, {"PATH": _PATH}))
+            if self._docker
+            else word
         )
 
     def _path(self, word: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from spacebox.images.debian import Debian, Progress
-from spacebox.model.built_in import BASE, ON_DEMAND
+from spacebox.model.templates.built_in import BASE, ON_DEMAND
 
 IMAGE = "template"
 _FILE = "manifest.json"

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from spacebox.model.audit import CredentialUse
-from spacebox.model.builds import Announcement, BuildSpec, Release
-from spacebox.model.values import NodeInfo, PoolSpec, SandboxReport, SandboxSpec
+from spacebox.model.sandbox.spec import NodeInfo, PoolSpec, SandboxReport, SandboxSpec
+from spacebox.model.templates.builds import Announcement, BuildSpec, Release
 
 # Who asked for a node to be emptied. One that asked itself is over when it joins again.
 Drain = Literal["operator", "exit"]

@@ -4,33 +4,25 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callab
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from spacebox.model.builds import Announce, BuildSpec, Release
-from spacebox.model.code import CodeContext, CodeEvent, CodeRun
-from spacebox.model.readings import Reading
-from spacebox.model.rules import Grant
-from spacebox.model.traffic import Contacts, Counters, EgressEvent
-from spacebox.model.values import (
+from spacebox.model.gauges import Reading
+from spacebox.model.network.rules import Grant
+from spacebox.model.network.traffic import Contacts, Counters, EgressEvent
+from spacebox.model.sandbox.code import CodeContext, CodeEvent, CodeRun
+from spacebox.model.sandbox.commands import Command, Output, ProcessStatus, TerminalSize
+from spacebox.model.sandbox.files import Download, FileEntry, FileEvents, Once, Upload, Watch
+from spacebox.model.sandbox.spec import (
     Boot,
-    Command,
-    Download,
-    FileEntry,
-    FileEvents,
     GuestActivity,
     NodeInfo,
-    Once,
-    Output,
     PoolSpec,
-    ProcessStatus,
     SandboxReport,
     SandboxSpec,
     Shape,
     SnapshotInfo,
-    TerminalSize,
-    Upload,
     Usage,
     Vitals,
-    Watch,
 )
+from spacebox.model.templates.builds import Announce, BuildSpec, Release
 
 # The start of the name of a reader whose reading is no sign that the sandbox is in use.
 ONLOOKER = "onlooker-"

@@ -6,18 +6,18 @@ from typing import Any, Literal, NamedTuple
 from spacebox.model.cluster import Whereabouts
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.ids import check_id
-from spacebox.model.lifecycle import Action, State
-from spacebox.model.lifetime import Clocks, HaltedBy, IdlePolicy, Lifetime, deletion_time
-from spacebox.model.values import (
+from spacebox.model.sandbox.commands import Command
+from spacebox.model.sandbox.files import Watch
+from spacebox.model.sandbox.lifecycle import Action, State
+from spacebox.model.sandbox.lifetime import Clocks, HaltedBy, IdlePolicy, Lifetime, deletion_time
+from spacebox.model.sandbox.spec import (
     Boot,
-    Command,
     Metadata,
     PoolSpec,
     Port,
     PortProtocol,
     SandboxSpec,
     Shape,
-    Watch,
 )
 
 OperationState = Literal["queued", "running", "succeeded", "failed"]

@@ -12,24 +12,23 @@ from typing import Self
 
 import structlog
 
+from spacebox.config.paths import Paths
+from spacebox.config.settings import Settings
 from spacebox.host import memory
 from spacebox.host.disk import space, spare
-from spacebox.host.jail import Jail
+from spacebox.host.isolation.jail import Jail
 from spacebox.model.errors import (
     CapacityError,
     ConflictError,
     FailedPreconditionError,
     NotFoundError,
 )
+from spacebox.model.gauges import Reading
 from spacebox.model.ids import check_id
-from spacebox.model.lifecycle import State, not_running
-from spacebox.model.paths import Paths
-from spacebox.model.readings import Reading
-from spacebox.model.rules import Grant
-from spacebox.model.settings import Settings
-from spacebox.model.tasks import alongside
-from spacebox.model.traffic import Contacts, Counters, EgressEvent
-from spacebox.model.values import (
+from spacebox.model.network.rules import Grant
+from spacebox.model.network.traffic import Contacts, Counters, EgressEvent
+from spacebox.model.sandbox.lifecycle import State, not_running
+from spacebox.model.sandbox.spec import (
     MIB,
     Boot,
     GuestActivity,
@@ -41,33 +40,27 @@ from spacebox.model.values import (
     SnapshotInfo,
     Usage,
 )
-from spacebox.model.vault import EnvVault
-from spacebox.node import (
-    disk_guard,
-    metrics,
-    outside,
-    residents,
-    sealing,
-    traffic,
-    trust,
-    unfinished,
-    usage,
-)
-from spacebox.node.building import builder
-from spacebox.node.equipment import Equipment
-from spacebox.node.files import GuestFiles
-from spacebox.node.gateway import GatewayProcess
+from spacebox.node import metrics
+from spacebox.node.agent.files import GuestFiles
+from spacebox.node.agent.interpreter import GuestInterpreter
+from spacebox.node.agent.ports import GuestPorts
+from spacebox.node.agent.processes import GuestProcesses
+from spacebox.node.builds import builder
+from spacebox.node.host_assets import Equipment
 from spacebox.node.integrity import unrecorded
-from spacebox.node.interpreter import GuestInterpreter
-from spacebox.node.launcher import Launcher
-from spacebox.node.network import Network
-from spacebox.node.pools import Pools
-from spacebox.node.ports import GuestPorts
-from spacebox.node.processes import GuestProcesses
-from spacebox.node.residents import Residents
-from spacebox.node.sandbox import HostedSandbox, Surroundings
-from spacebox.node.snapshots import Snapshots
-from spacebox.node.tallies import Tallies
+from spacebox.node.network import traffic, trust, upstream_config
+from spacebox.node.network.credential_usage import Tallies
+from spacebox.node.network.gateway_process import GatewayProcess
+from spacebox.node.network.manager import Network
+from spacebox.node.sandbox import env_sealing, recovery, unfinished, usage
+from spacebox.node.sandbox.hosted import HostedSandbox, Surroundings
+from spacebox.node.sandbox.launcher import Launcher
+from spacebox.node.sandbox.pools import Pools
+from spacebox.node.sandbox.recovery import Residents
+from spacebox.node.storage import disk_guard
+from spacebox.node.storage.snapshots import Snapshots
+from spacebox.util.tasks import alongside
+from spacebox.util.vault import EnvVault
 
 log = structlog.get_logger()
 
@@ -107,7 +100,7 @@ class LocalNode:
         self._surroundings = surroundings
         self._sandboxes = found
         # Those whose record can't be read. They are kept until they are recovered or deleted.
-        self._unreadable = residents.ids_in(paths.sandboxes) - found.keys()
+        self._unreadable = recovery.ids_in(paths.sandboxes) - found.keys()
         self._orphans = paths.orphans
         self._interpreting: Counter[str] = Counter()
         self.info = describe(equipment, settings)
@@ -123,12 +116,14 @@ class LocalNode:
         if not equipment.network_obstacle:
             limits = settings.gateway_memory_mib, settings.agent_timeout_seconds
             process = GatewayProcess(paths.gateway, equipment.jailer, *limits)
-            operator = outside.operator_rules(settings, os.environ, api_port, roots.upstream)
+            operator = upstream_config.operator_rules(
+                settings, os.environ, api_port, roots.upstream
+            )
             network = Network(process, operator, Tallies(paths.tallies))
         launcher = Launcher(equipment, settings, network, roots.extra, vault)
         pools = Pools(paths.pool, launcher)
         await builder.sweep(paths.builds)
-        await asyncio.to_thread(sealing.seal_home, paths, vault)
+        await asyncio.to_thread(env_sealing.seal_home, paths, vault)
         await asyncio.to_thread(unrecorded.record_home, paths)
         stored_in = paths.home, directory, paths.snapshots
         with (
@@ -136,7 +131,7 @@ class LocalNode:
             space.keeping_free(stored_in, settings.min_free_disk_mib * MIB),
         ):
             async with (
-                residents.adopted(directory, settings, network) as (found, surroundings),
+                recovery.adopted(directory, settings, network) as (found, surroundings),
                 network.running(),
                 pools.running(),
                 alongside(disk_guard.guard(directory, found)),
@@ -156,12 +151,12 @@ class LocalNode:
                 directory = self._place(spec.id)
                 try:
                     if directory.exists():  # An earlier attempt was cut off.
-                        await residents.delete(directory)
+                        await recovery.delete(directory)
                         self._unreadable.discard(spec.id)
                     with unfinished.marked(directory):
                         self._sandboxes[spec.id] = await self._make(spec, directory)
                 except Exception:
-                    await residents.delete(directory)
+                    await recovery.delete(directory)
                     await self._network.unplug(spec.id)
                     raise
 
@@ -263,13 +258,13 @@ class LocalNode:
         if sandbox := self._sandboxes.pop(sandbox_id, None):
             await sandbox.let_go(not_running(sandbox_id, State.DELETING))
         await self._network.forget(sandbox_id)
-        await residents.delete(self._place(sandbox_id))
+        await recovery.delete(self._place(sandbox_id))
         self._unreadable.discard(sandbox_id)
         self._equipment.runtime.trim()
 
     async def evict(self, sandbox_id: str) -> None:
         """Delete a copy that has been replaced."""
-        keep = sandbox_id not in self._sandboxes and residents.must_keep(self._place(sandbox_id))
+        keep = sandbox_id not in self._sandboxes and recovery.must_keep(self._place(sandbox_id))
         await (self.set_aside if keep else self.delete)(sandbox_id)
 
     async def set_aside(self, sandbox_id: str) -> None:
@@ -278,7 +273,7 @@ class LocalNode:
             await sandbox.pause()  # So it stays if the suspend fails.
             await sandbox.suspend()
         await self._network.forget(sandbox_id)
-        await residents.set_aside(self._place(sandbox_id), self._orphans)
+        await recovery.set_aside(self._place(sandbox_id), self._orphans)
         self._sandboxes.pop(sandbox_id, None)
         self._unreadable.discard(sandbox_id)
 
@@ -301,7 +296,7 @@ class LocalNode:
         if sandbox := self._sandboxes.get(sandbox_id):
             return sandbox.report()
         if sandbox_id in self._unreadable:
-            return SandboxReport(sandbox_id, State.FAILED, residents.NO_RECORD)
+            return SandboxReport(sandbox_id, State.FAILED, recovery.NO_RECORD)
         return None
 
     async def changes(self) -> AsyncIterator[str]:
@@ -363,7 +358,7 @@ class LocalNode:
         """`spacebox orphans recover` works beside the server, which learns of it here."""
         if sandbox_id in self._sandboxes or not (place := self._place(sandbox_id)).exists():
             return
-        await residents.adopt(place, self._sandboxes, self._surroundings)
+        await recovery.adopt(place, self._sandboxes, self._surroundings)
         if sandbox := self._sandboxes.get(sandbox_id):
             self._unreadable.discard(sandbox_id)
             if sandbox.record.state == "live":
@@ -376,5 +371,5 @@ class LocalNode:
         if sandbox := self._sandboxes.get(sandbox_id):
             return sandbox
         if sandbox_id in self._unreadable:
-            raise FailedPreconditionError(residents.NO_RECORD, reason="record_unreadable")
+            raise FailedPreconditionError(recovery.NO_RECORD, reason="record_unreadable")
         raise NotFoundError("this host has no disk for the sandbox", resource="sandbox")

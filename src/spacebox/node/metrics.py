@@ -10,10 +10,10 @@ from typing import Literal, get_args
 from prometheus_client import Counter
 
 from spacebox.host import memory
-from spacebox.model.lifecycle import State
-from spacebox.model.readings import Reading
-from spacebox.model.traffic import TrafficKind, Verdict
-from spacebox.model.values import MIB, PoolSpec, SandboxReport
+from spacebox.model.gauges import Reading
+from spacebox.model.network.traffic import TrafficKind, Verdict
+from spacebox.model.sandbox.lifecycle import State
+from spacebox.model.sandbox.spec import MIB, PoolSpec, SandboxReport
 
 PoolResult = Literal["hit", "miss", "no_pool"]
 

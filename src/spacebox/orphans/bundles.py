@@ -11,8 +11,8 @@ from spacebox.blobs.storage import Storage
 from spacebox.blobs.transfers import Transfers
 from spacebox.control.cluster.storage import StorageKeeper
 from spacebox.model.cluster import SNAPSHOTS, TEMPLATES
-from spacebox.node.saved import MANIFEST
-from spacebox.orphans.finding import UNKNOWN, Orphan
+from spacebox.node.storage.snapshot_format import MANIFEST
+from spacebox.orphans.find import UNKNOWN, Orphan
 from spacebox.store.database import Database
 
 # The files that describe a snapshot and a release.

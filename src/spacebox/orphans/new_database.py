@@ -1,8 +1,8 @@
 """Refuses to put a new database in the place of one that was lost or misnamed."""
 
+from spacebox.config.paths import Paths
+from spacebox.config.settings import Settings
 from spacebox.model.errors import HostError
-from spacebox.model.paths import Paths
-from spacebox.model.settings import Settings
 from spacebox.store import inventory
 from spacebox.store.database import Database
 

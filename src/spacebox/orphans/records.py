@@ -5,20 +5,20 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from spacebox.host.jail import Jail
+from spacebox.config.paths import Paths
+from spacebox.config.settings import Settings
+from spacebox.host.isolation.jail import Jail
 from spacebox.images.templates import Config
-from spacebox.model.builds import TemplateReference
 from spacebox.model.errors import FailedPreconditionError, SpaceboxError
-from spacebox.model.paths import Paths
 from spacebox.model.records import Sandbox
-from spacebox.model.settings import Settings
-from spacebox.model.values import MIB, Boot, Shape
-from spacebox.node import saved
-from spacebox.node.equipment import Equipment, Workshop
+from spacebox.model.sandbox.spec import MIB, Boot, Shape
+from spacebox.model.templates.builds import TemplateReference
+from spacebox.node.host_assets import Equipment, Workshop
 from spacebox.node.integrity import unrecorded
-from spacebox.node.record import Record
-from spacebox.node.trust import GUEST_ENVIRONMENT
-from spacebox.vmm.runtime import DISK
+from spacebox.node.network.trust import GUEST_ENVIRONMENT
+from spacebox.node.sandbox.state_file import Record
+from spacebox.node.storage import snapshot_format
+from spacebox.runtime.base import DISK
 
 
 def rebuild(place: Path, row: Sandbox | None, paths: Paths, settings: Settings) -> Record:
@@ -27,7 +27,7 @@ def rebuild(place: Path, row: Sandbox | None, paths: Paths, settings: Settings) 
         raise FailedPreconditionError(f"{place} has no disk, so there is nothing to recover")
     has_vm = Jail.find(place) is not None
     with suppress(FailedPreconditionError):
-        record = saved.Manifest.read(place / saved.SUSPENDED).record
+        record = snapshot_format.Manifest.read(place / snapshot_format.SUSPENDED).record
         return record.model_copy(update={"state": "live" if has_vm else "suspended"})
     equipment = Workshop(paths, settings).equip()
     runtime, config = equipment.runtime, _config(equipment, row)

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from spacebox.config.paths import Paths
+from spacebox.config.settings import Settings
 from spacebox.host import files
-from spacebox.host.shelf import Shelf
+from spacebox.host.artifact_cache import Shelf
 from spacebox.model.errors import ConflictError, HostError, NotFoundError
-from spacebox.model.paths import Paths
-from spacebox.model.settings import Settings
-from spacebox.node import residents
-from spacebox.orphans import finding, new_database
-from spacebox.orphans.finding import Orphan
-from spacebox.orphans.recovering import Recovery
+from spacebox.node.sandbox import recovery
+from spacebox.orphans import find, new_database
+from spacebox.orphans.find import Orphan
+from spacebox.orphans.recover import Recovery
 from spacebox.store import inventory
 from spacebox.store.database import Database
 
@@ -42,7 +42,7 @@ class Orphans:
                 yield cls(paths, settings, database)
 
     async def all(self) -> list[Orphan]:
-        found = await finding.in_home(self.paths, self.database)
+        found = await find.in_home(self.paths, self.database)
         if self.settings.storage_url and self.database:
             found += await self._bundles.orphans(self.database)
         return found
@@ -75,7 +75,7 @@ class Orphans:
             if orphan.path is None:
                 await self._bundles.remove(orphan)
             elif orphan.kind == "sandbox":
-                await residents.erase(orphan.path)
+                await recovery.erase(orphan.path)
             elif orphan.kind == "snapshot":
                 await asyncio.to_thread(files.remove_tree, orphan.path)
             else:

@@ -34,11 +34,11 @@ class Database(ABC):
     ) -> AbstractContextManager["Database"]:
         """Open a SQLite file or a PostgreSQL URL, creating its tables or updating them."""
         if isinstance(path_or_url, Path):
-            from spacebox.store import sqlite
+            from spacebox.store.backends import sqlite
 
             return sqlite.opened(path_or_url, with_room)
         try:
-            from spacebox.store import postgres
+            from spacebox.store.backends import postgres
         except ImportError as error:
             raise HostError("PostgreSQL needs `pip install 'spacebox[cluster]'`") from error
         return postgres.opened(path_or_url)

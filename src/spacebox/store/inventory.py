@@ -3,9 +3,9 @@
 import sqlalchemy as sa
 
 from spacebox.model.cluster import SNAPSHOTS, TEMPLATES
-from spacebox.model.lifecycle import State
-from spacebox.store import builds, deletions, templates
+from spacebox.model.sandbox.lifecycle import State
 from spacebox.store.database import Transaction
+from spacebox.store.queries import builds, deletions, templates
 from spacebox.store.tables import (
     datasets,
     organizations,

@@ -4,7 +4,7 @@ from dataclasses import fields
 
 import sqlalchemy as sa
 
-from spacebox.model.lifetime import Clocks
+from spacebox.model.sandbox.lifetime import Clocks
 
 metadata = sa.MetaData(
     naming_convention={
@@ -320,7 +320,7 @@ build_logs = sa.Table(
     sa.PrimaryKeyConstraint("build_id", "sequence"),
 )
 
-# `store/deletions.py` explains these.
+# `store/queries/deletions.py` explains these.
 deletions = sa.Table(
     "deletions",
     metadata,

@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from spacebox.client import local
 from spacebox.client.sync import Sandbox
+from spacebox.client.transport import local
+from spacebox.config.paths import Paths
 from spacebox.host import programs
-from spacebox.host.jail import Jail
+from spacebox.host.isolation.jail import Jail
 from spacebox.model.errors import HostError
-from spacebox.model.paths import Paths
-from spacebox.verify.bench import wait_until
+from spacebox.verify.context import wait_until
 from spacebox.verify.interruptions import Interruptions
 
 START_SECONDS = 600

@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Mapping
 
-from spacebox.model.paths import Paths
-from spacebox.model.settings import Settings
+from spacebox.config.paths import Paths
+from spacebox.config.settings import Settings
 from spacebox.verify.lab.world import RESOLVER
 from spacebox.verify.report import Override
 

@@ -10,13 +10,15 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
-from spacebox.host import netns, programs, requirements
+from spacebox.config.paths import Paths
+from spacebox.config.settings import Settings
+from spacebox.host import programs
+from spacebox.host.isolation import netns
+from spacebox.host.setup import requirements
 from spacebox.model.errors import HostError
-from spacebox.model.paths import Paths
-from spacebox.model.settings import Settings
-from spacebox.node.equipment import Workshop, host_arch
-from spacebox.verify import checks, judging, overrides, scratch
-from spacebox.verify.bench import Bench, Check, Resident
+from spacebox.node.host_assets import Workshop, host_arch
+from spacebox.verify import checks, outcomes, overrides, scratch
+from spacebox.verify.context import Bench, Check, Resident
 from spacebox.verify.instance import START_SECONDS, Instance
 from spacebox.verify.interruptions import Interruptions, Overdue
 from spacebox.verify.lab import namespaces
@@ -111,12 +113,12 @@ class _Session:
             said = (
                 error.args if isinstance(error, _ObstacleError) else (why, "run `spacebox doctor`")
             )
-            yield from (judging.skipped(each, *said) for each in chosen)
+            yield from (outcomes.skipped(each, *said) for each in chosen)
             return
         resident = Resident(self.instance)
         for check in chosen:
             if check.needs_lab and isinstance(lab, tuple):
-                yield judging.skipped(check, *lab)
+                yield outcomes.skipped(check, *lab)
                 continue
             bench = Bench(
                 self.instance, self.settings, resident, lab if isinstance(lab, Lab) else None
@@ -161,7 +163,7 @@ class _Session:
             failure = TimeoutError(f"it took more than {seconds:g} s")
         except Exception as error:
             failure = error
-        return replace(judging.judge(check, bench, failure), seconds=time.monotonic() - started)
+        return replace(outcomes.judge(check, bench, failure), seconds=time.monotonic() - started)
 
     def _reset(self, bench: Bench) -> None:
         if not self.instance.running:

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from spacebox.config.paths import Paths
 from spacebox.host import files
-from spacebox.host.jail import Jail
-from spacebox.host.shelf import Shelf
-from spacebox.model import built_in
-from spacebox.model.paths import Paths
+from spacebox.host.artifact_cache import Shelf
+from spacebox.host.isolation.jail import Jail
+from spacebox.model.templates import built_in
 
 _PREFIX = "spacebox-verify-"
 # Made once its folder is locked. A folder without one is not ours to remove.

@@ -12,9 +12,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from cryptography import x509
 
-from spacebox.gateway.certificates import LINK_NAME
+from spacebox.gateway.transport.certificates import LINK_NAME
 from spacebox.guest import trust_paths
-from spacebox.model.rules import placeholder_for
+from spacebox.model.network.rules import placeholder_for
 from tests.lab.guest import Guest, Http2
 from tests.lab.namespaces import V6, A
 from tests.lab.servers import answering, chunk, response

@@ -12,16 +12,16 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from structlog.contextvars import bind_contextvars
 
+from spacebox.api.common import errors
 from spacebox.api.console import browser, routes
 from spacebox.api.console.assets import Assets
 from spacebox.api.console.sessions import Sessions
-from spacebox.api.native import errors
-from spacebox.control.keys import DEFAULT_ORGANIZATION, Keys
-from spacebox.control.notes import Notes
+from spacebox.control.accounts.keys import DEFAULT_ORGANIZATION, Keys
+from spacebox.control.kv import Notes
 from spacebox.model.accounts import Caller
+from spacebox.model.api_keys import from_e2b
 from spacebox.model.errors import InvalidRequestError, NotFoundError, SpaceboxError
-from spacebox.model.keys import from_e2b
-from spacebox.model.tasks import first
+from spacebox.util.tasks import first
 
 log = structlog.get_logger()
 

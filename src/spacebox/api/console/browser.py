@@ -4,7 +4,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 
 from spacebox.api.console.sessions import SESSION_SECONDS
-from spacebox.control.keys import hash_secret
+from spacebox.control.accounts.keys import hash_secret
 from spacebox.model.errors import ForbiddenError
 
 TOKEN_HEADER = "x-console-token"

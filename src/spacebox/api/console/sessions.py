@@ -14,10 +14,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from spacebox.control.keys import hash_secret
-from spacebox.control.notes import Notes
+from spacebox.control.accounts.keys import hash_secret
+from spacebox.control.kv import Notes
 from spacebox.model.errors import UnauthorizedError
-from spacebox.model.vault import KEY_BYTES, Vault
+from spacebox.util.vault import KEY_BYTES, Vault
 
 SESSION_SECONDS = 12 * 3600
 

@@ -3,22 +3,14 @@
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
-from spacebox.api.e2b import (
-    builds,
-    code,
-    filesystem,
-    processes,
-    sandboxes,
-    secrets,
-    snapshots,
-    templates,
-    transfers,
-    watches,
-)
-from spacebox.api.e2b.edge import E2bEdge
+from spacebox.api.common.errors import PASS_TO_THE_EDGE
+from spacebox.api.common.json_limits import Weighing
+from spacebox.api.e2b import secrets
+from spacebox.api.e2b.auth import E2bEdge
+from spacebox.api.e2b.envd import code, filesystem, processes, transfers, watches
 from spacebox.api.e2b.errors import GUEST_ROOTS, not_offered
-from spacebox.api.native.errors import PASS_TO_THE_EDGE
-from spacebox.api.native.weighing import Weighing
+from spacebox.api.e2b.sandboxes import lifecycle, snapshots
+from spacebox.api.e2b.templates import builds, templates
 from spacebox.control.services import Services
 
 _ROOTS = {
@@ -37,7 +29,7 @@ def create_app(services: Services) -> ASGIApp:
     app.state.services = services
     for module in (
         *(processes, filesystem, transfers, watches, code),
-        *(sandboxes, snapshots, secrets, builds, templates),
+        *(lifecycle, snapshots, secrets, builds, templates),
     ):
         app.include_router(module.router)
     app.add_api_route(

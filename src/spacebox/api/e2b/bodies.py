@@ -9,7 +9,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
 from spacebox.model.errors import InvalidRequestError
-from spacebox.model.values import MIB
+from spacebox.model.sandbox.spec import MIB
 
 _MAX_HEAD_BYTES = 16 * 1024
 _GZIP = 16 + zlib.MAX_WBITS

@@ -4,8 +4,8 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import Scope
 
-from spacebox.api.e2b import connect
-from spacebox.api.native.errors import retry_headers
+from spacebox.api.common.errors import retry_headers
+from spacebox.api.e2b.envd import connect
 from spacebox.model.errors import (
     InvalidRequestError,
     NotRunningError,

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Path, Query, Response
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from spacebox.api.native.context import Context, to_time
-from spacebox.control.secrets import ID_PREFIX, Secret, Secrets
+from spacebox.api.common.context import Context, to_time
+from spacebox.control.network.secrets import ID_PREFIX, Secret, Secrets
 from spacebox.model.errors import InvalidRequestError
-from spacebox.model.policy import SecretValue
+from spacebox.model.network.policy import SecretValue
 
 router = APIRouter(prefix="/secrets")
 

@@ -6,33 +6,23 @@ from typing import Any
 from fastapi import FastAPI
 from starlette.routing import Route, WebSocketRoute
 
-from spacebox.api.native import (
-    audit,
-    builds,
+from spacebox.api.common import errors
+from spacebox.api.common.json_limits import Weighing
+from spacebox.api.common.middleware import Edge
+from spacebox.api.native import credentials, meta
+from spacebox.api.native.admin import audit, nodes, organizations, pools
+from spacebox.api.native.commands import data_plane, processes, sessions, tails, websocket
+from spacebox.api.native.sandboxes import (
     code,
-    commands,
-    credentials,
-    data_plane,
-    datasets,
-    errors,
     files,
-    meta,
+    lifecycle,
     monitoring,
     network,
-    nodes,
     operations,
-    organizations,
-    pools,
     ports,
-    sandboxes,
-    sessions,
     snapshots,
-    tails,
-    templates,
-    websocket,
 )
-from spacebox.api.native.edge import Edge
-from spacebox.api.native.weighing import Weighing
+from spacebox.api.native.templates import builds, datasets, templates
 from spacebox.control.services import Services
 
 
@@ -47,7 +37,7 @@ def create_app(services: Services) -> FastAPI:
     app.state.services = services
     app.state.unauthenticated_sockets = set()
     for module in (
-        *(commands, snapshots, sandboxes, files, operations),
+        *(processes, snapshots, lifecycle, files, operations),
         *(templates, network, credentials, monitoring, tails, pools),
         *(sessions, ports, builds, code, nodes, organizations, audit, datasets),
     ):

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal, Self
 from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field
 
-from spacebox.api.native.context import Context, to_time
-from spacebox.api.native.fields import refuse
+from spacebox.api.common.context import Context, to_time
+from spacebox.api.common.fields import refuse
 from spacebox.api.native.paging import Page, Paging
 from spacebox.model import records
-from spacebox.model.policy import Pattern, SecretValue
+from spacebox.model.network.policy import Pattern, SecretValue
 
 router = APIRouter(prefix="/v1/credential-references", tags=["credentials"])
 

@@ -6,10 +6,10 @@ from typing import Any
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 
-from spacebox.api.native import scraping
-from spacebox.api.native.context import Context, operator_only
-from spacebox.api.native.errors import DATA_PLANE
-from spacebox.control import readings
+from spacebox.api.common import metrics as scraping
+from spacebox.api.common.context import Context, operator_only
+from spacebox.api.common.errors import DATA_PLANE
+from spacebox.control import gauges
 from spacebox.model.errors import NotFoundError
 
 router = APIRouter(include_in_schema=False)
@@ -65,7 +65,7 @@ async def metrics(call: Context) -> Response:
     """They tell of every organization's work."""
     if not call.request.scope["state"].get("scraper"):
         await operator_only(call)
-    return scraping.response(await readings.take(call.services.sandboxes))
+    return scraping.response(await gauges.take(call.services.sandboxes))
 
 
 @router.get("/llms.txt")

@@ -5,12 +5,12 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
-from spacebox.api.native.context import to_time
-from spacebox.api.native.errors import Detail
+from spacebox.api.common.context import to_time
+from spacebox.api.common.errors import Detail
 from spacebox.model import records
-from spacebox.model.lifecycle import WITHOUT_VM, Action, State
-from spacebox.model.lifetime import Lifetime, schedule
-from spacebox.model.values import Accelerator, BootMode, Metadata, Shape
+from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
+from spacebox.model.sandbox.lifetime import Lifetime, schedule
+from spacebox.model.sandbox.spec import Accelerator, BootMode, Metadata, Shape
 
 
 def omitted() -> Any:

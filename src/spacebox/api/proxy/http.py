@@ -9,9 +9,9 @@ from starlette.types import Receive, Scope, Send
 
 from spacebox.api.proxy.relay import Relayed, values, without
 from spacebox.model.errors import InvalidRequestError, UpstreamError
-from spacebox.model.http1 import BoundedConnection
 from spacebox.model.node import Tunnel
-from spacebox.model.tasks import first
+from spacebox.util.http1 import BoundedConnection
+from spacebox.util.tasks import first
 
 # One read can hold a hundred thousand tiny chunks, and other requests must not wait for them all.
 _EVENTS_PER_TURN = 64

@@ -6,13 +6,13 @@ from functools import partial
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from spacebox.api.proxy.asgi import serve
 from spacebox.api.proxy.relay import OUR_SECRET, Headers, Relayed, values, without
-from spacebox.api.proxy.serving import serve
-from spacebox.control.passes import PASS_SECONDS, PassKind
-from spacebox.control.ports import Passage
 from spacebox.control.services import Services
+from spacebox.control.sessions.ports import Passage
+from spacebox.control.sessions.preview_tokens import PASS_SECONDS, PassKind
+from spacebox.model.api_keys import from_e2b
 from spacebox.model.errors import ForbiddenError, NotFoundError, SpaceboxError, UnauthorizedError
-from spacebox.model.keys import from_e2b
 from spacebox.model.records import Exposure, Sandbox
 
 # The name of a link's parameter, and of the cookie that it is exchanged for.

@@ -17,8 +17,8 @@ from websockets.uri import parse_uri
 from spacebox.api.proxy.relay import OUR_SECRET, Relayed
 from spacebox.model.errors import InvalidRequestError, UpstreamError
 from spacebox.model.node import Tunnel
-from spacebox.model.tasks import first
-from spacebox.model.values import MIB
+from spacebox.model.sandbox.spec import MIB
+from spacebox.util.tasks import first
 
 MAX_MESSAGE_BYTES = 16 * MIB
 # One read can hold half a million tiny frames, and other requests must not wait for them all.

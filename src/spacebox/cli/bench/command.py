@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from spacebox.cli.options import Memory, Template, Vcpu, sandbox_class
-from spacebox.cli.output import JsonFlag, print_table, say
+from spacebox.cli.output import JsonFlag, print_table
+from spacebox.util.terminal import say
 
 _TRANSFER_ROUNDS = 3
 
@@ -21,16 +22,18 @@ def bench(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure how quick your server is, from here. It uses one sandbox at a time."""
-    from spacebox.cli.bench import works
+    from spacebox.cli.bench import measurements
     from spacebox.cli.bench.series import Series
 
     create = partial(sandbox_class().create, template, ephemeral=True, vcpu=vcpu, memory_mib=memory)
     with create() as box:  # The first, which may have to make a base snapshot, is not timed.
         info = box.info
         say(f"{info.runtime} on {info.accelerator}, {info.vcpu} vCPU and {info.memory_mib} MiB")
-        moving = works.transfers(box, mib)
-        rates = [[*map(works.mib_per_second, moving.values())] for _ in range(_TRANSFER_ROUNDS)]
-    found = list(works.lives(create, rounds))
+        moving = measurements.transfers(box, mib)
+        rates = [
+            [*map(measurements.mib_per_second, moving.values())] for _ in range(_TRANSFER_ROUNDS)
+        ]
+    found = list(measurements.lives(create, rounds))
     for name, samples in zip(moving, zip(*rates, strict=True), strict=True):
         found.append(Series(f"{name}, {mib} MiB", samples, "MiB/s"))
     if as_json:

@@ -7,11 +7,11 @@ from collections.abc import AsyncIterable, Callable, Collection
 from contextlib import aclosing
 
 from spacebox.blobs.catalog import Catalog
-from spacebox.control.cluster.fleet import Fleet
-from spacebox.model.builds import Announce, BuildSpec, Release
+from spacebox.control.cluster.node_clients import Fleet
 from spacebox.model.cluster import TEMPLATES, UPLOADS, Bridge
 from spacebox.model.errors import CapacityError, OutageError
 from spacebox.model.node import Catalogue
+from spacebox.model.templates.builds import Announce, BuildSpec, Release
 from spacebox.rpc.client import Peer
 from spacebox.rpc.services import BRIDGE, CATALOGUE
 

@@ -9,9 +9,9 @@ from typing import Any
 import structlog
 
 from spacebox.model.errors import SpaceboxError
-from spacebox.model.tasks import first
-from spacebox.store import leases
 from spacebox.store.database import Database, Transaction
+from spacebox.store.queries.cluster import leases
+from spacebox.util.tasks import first
 
 log = structlog.get_logger()
 

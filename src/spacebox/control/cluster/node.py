@@ -6,23 +6,30 @@ from collections.abc import AsyncIterator
 from typing import cast
 
 from spacebox.blobs.catalog import Catalog
-from spacebox.control.changes import Changes
 from spacebox.control.cluster.builder import ClusterBuilder
-from spacebox.control.cluster.fleet import Fleet, locate
-from spacebox.control.cluster.guests import Guests
-from spacebox.control.cluster.lives import Lives
-from spacebox.control.cluster.placement import node_lost
+from spacebox.control.cluster.node_clients import Fleet, locate
+from spacebox.control.cluster.remote_guests import Guests
+from spacebox.control.cluster.remote_lifecycle import Lives
+from spacebox.control.cluster.scheduler import node_lost
+from spacebox.control.operations.notifier import Changes
 from spacebox.model.cluster import SNAPSHOTS
 from spacebox.model.errors import NotFoundError
-from spacebox.model.lifecycle import State, not_running
+from spacebox.model.gauges import Reading
+from spacebox.model.network.rules import Grant
+from spacebox.model.network.traffic import Contacts, Counters, EgressEvent
 from spacebox.model.node import Files, Interpreter, Oversight, Processes
-from spacebox.model.readings import Reading
 from spacebox.model.records import Sandbox
-from spacebox.model.rules import Grant
-from spacebox.model.traffic import Contacts, Counters, EgressEvent
-from spacebox.model.values import GuestActivity, NodeInfo, PoolSpec, SandboxReport, Shape, Usage
+from spacebox.model.sandbox.lifecycle import State, not_running
+from spacebox.model.sandbox.spec import (
+    GuestActivity,
+    NodeInfo,
+    PoolSpec,
+    SandboxReport,
+    Shape,
+    Usage,
+)
 from spacebox.rpc.services import OVERSIGHT
-from spacebox.store import snapshots
+from spacebox.store.queries import snapshots
 
 
 class ClusterNode:

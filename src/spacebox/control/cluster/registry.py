@@ -8,21 +8,22 @@ from dataclasses import dataclass, replace
 import structlog
 
 from spacebox.blobs.catalog import Catalog
-from spacebox.control.audit import record_for_operator
-from spacebox.control.cluster import losses
-from spacebox.control.cluster.fleet import Fleet
-from spacebox.control.nodes import NODES
-from spacebox.control.sandboxes import enqueue
+from spacebox.control.accounts.audit import record_for_operator
+from spacebox.control.cluster import failover
+from spacebox.control.cluster.node_admin import NODES
+from spacebox.control.cluster.node_clients import Fleet
+from spacebox.control.sandboxes.service import enqueue
 from spacebox.control.services import Services
 from spacebox.model.audit import Actor, CredentialUse
-from spacebox.model.builds import is_stored
 from spacebox.model.cluster import SNAPSHOTS, Admission, Inventory, NodeProfile, Verdict
 from spacebox.model.errors import FailedPreconditionError, OutageError, SpaceboxError
-from spacebox.model.lifecycle import WITHOUT_VM, Action, State
-from spacebox.model.tasks import in_time
+from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
+from spacebox.model.templates.builds import is_stored
 from spacebox.rpc.services import OVERSIGHT
-from spacebox.store import builds, leases, nodes, sandboxes, snapshots, templates, whereabouts
 from spacebox.store.database import Database, Transaction
+from spacebox.store.queries import builds, sandboxes, snapshots, templates
+from spacebox.store.queries.cluster import leases, nodes, placements
+from spacebox.util.tasks import in_time
 
 log = structlog.get_logger()
 
@@ -63,18 +64,18 @@ class NodeRegistry:
                     raise FailedPreconditionError(message)
             nodes.put(tx, profile)
             record_for_operator(tx, "node.join", node_id, by=_A_NODE, name=profile.name)
-            losses.take_back(tx, node_id)
+            failover.take_back(tx, node_id)
             if before and before.drain == "exit":
                 nodes.change(tx, node_id, drain=None)
             leases.grant(tx, [node_id], node_id, self._seconds + FENCING_SECONDS)
-            return _sort_out(tx, whereabouts.residents(tx, node_id), generations)[0]
+            return _sort_out(tx, placements.residents(tx, node_id), generations)[0]
 
         strays = await self.database.write(admit)
         log.info("a node has joined", node=profile.name, address=profile.address)
         self.services.sandboxes.changes.announce(NODES)
         _, port = self.services.sandboxes.settings.address
         env_key = self.services.vault.env.key.hex()
-        orphans = sorted(await self.database.read(whereabouts.set_back, strays))
+        orphans = sorted(await self.database.read(placements.set_back, strays))
         return Admission(self._seconds, self.api_certificate, port, strays, env_key, orphans)
 
     async def renew(self, node_id: str) -> bool:
@@ -123,7 +124,7 @@ class NodeRegistry:
             if (node := nodes.get(tx, node_id)) and node.drain is None:
                 nodes.change(tx, node_id, drain="exit")
                 record_for_operator(tx, "node.drain", node_id, by=_A_NODE, name=node.profile.name)
-            return len(whereabouts.residents(tx, node_id))
+            return len(placements.residents(tx, node_id))
 
         remaining = await self.database.write(drain)
         self.services.sandboxes.changes.announce(NODES)
@@ -131,15 +132,15 @@ class NodeRegistry:
 
 
 def _sort_out(
-    tx: Transaction, residents: list[whereabouts.Resident], held: dict[str, int]
+    tx: Transaction, residents: list[placements.Resident], held: dict[str, int]
 ) -> tuple[list[str], list[str]]:
     """Of the copies that are not a node's own: those to erase, and those to keep aside."""
     own = {each.id: each for each in residents}
     others = [each for each in held if each not in own or own[each].generation != held[each]]
     if not others:
         return [], []
-    latest = whereabouts.generations(tx, others)
-    deleted = whereabouts.asked_to_delete(tx, [each for each in others if each not in latest])
+    latest = placements.generations(tx, others)
+    deleted = placements.asked_to_delete(tx, [each for each in others if each not in latest])
 
     def is_stale(sandbox_id: str) -> bool:
         if (resident := own.get(sandbox_id)) and not resident.at_rest:
@@ -157,9 +158,9 @@ def _judge(tx: Transaction, node_id: str, inventory: Inventory) -> tuple[Verdict
         nodes.change(tx, node_id, crowded=inventory.crowded)
     nodes.set_templates(tx, node_id, inventory.templates)
     residents, surplus = [], set(inventory.surplus)
-    for each in whereabouts.residents(tx, node_id):
+    for each in placements.residents(tx, node_id):
         if each.id in surplus and each.at_rest and not each.busy:
-            whereabouts.assign(tx, each.id, None)
+            placements.assign(tx, each.id, None)
         else:
             residents.append(each)
     states = {report.id: report.state for report in inventory.reports}
@@ -183,11 +184,11 @@ def _judge(tx: Transaction, node_id: str, inventory: Inventory) -> tuple[Verdict
     return verdict, doubtful, any(map(_is_unsaved, residents))
 
 
-def _is_unsaved(resident: whereabouts.Resident) -> bool:
+def _is_unsaved(resident: placements.Resident) -> bool:
     """It was stopped while storage was away, or by a reboot."""
     return resident.state is State.STOPPED and not (resident.at_rest or resident.busy)
 
 
 def _save(tx: Transaction, node_id: str) -> list[str]:
-    unsaved = filter(_is_unsaved, whereabouts.residents(tx, node_id))
+    unsaved = filter(_is_unsaved, placements.residents(tx, node_id))
     return [enqueue(tx, each.organization_id, each.id, Action.SAVE).sandbox_id for each in unsaved]

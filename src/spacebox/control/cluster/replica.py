@@ -7,29 +7,29 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 import structlog
 
 from spacebox.blobs.catalog import Catalog
-from spacebox.control.changes import Changes
+from spacebox.config.settings import Settings
 from spacebox.control.cluster.builder import ClusterBuilder
-from spacebox.control.cluster.fleet import Fleet
+from spacebox.control.cluster.event_bus import Outbox, Relay
 from spacebox.control.cluster.leadership import Leadership
-from spacebox.control.cluster.lives import Lives
 from spacebox.control.cluster.node import ClusterNode
-from spacebox.control.cluster.placement import Placement
+from spacebox.control.cluster.node_admin import NODES
+from spacebox.control.cluster.node_clients import Fleet
+from spacebox.control.cluster.node_controller import Steward
 from spacebox.control.cluster.registry import NodeRegistry
-from spacebox.control.cluster.relay import Outbox, Relay
-from spacebox.control.cluster.steward import Steward
+from spacebox.control.cluster.remote_lifecycle import Lives
+from spacebox.control.cluster.scheduler import Placement
 from spacebox.control.cluster.storage import StorageKeeper
-from spacebox.control.nodes import NODES
+from spacebox.control.operations.notifier import Changes
 from spacebox.control.services import Services, lead, running, wire
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.ids import new_id
-from spacebox.model.settings import Settings
-from spacebox.model.tasks import in_time
-from spacebox.model.vault import Vault
 from spacebox.rpc import server
 from spacebox.rpc.services import API, REGISTRY
 from spacebox.rpc.tls import Identity
-from spacebox.store import sealing
+from spacebox.store import env_sealing
 from spacebox.store.database import Database
+from spacebox.util.tasks import in_time
+from spacebox.util.vault import Vault
 
 log = structlog.get_logger()
 
@@ -71,7 +71,7 @@ async def open_replica(
             with suppress(TimeoutError):
                 await in_time(news.wait(), settings.lease_seconds)
 
-    await sealing.seal_plain_env(database, vault := Vault(secret_key))
+    await env_sealing.seal_plain_env(database, vault := Vault(secret_key))
     await leadership.renew()
     await fleet.refresh()
     async with AsyncExitStack() as stack:

@@ -6,7 +6,7 @@ import struct
 from pathlib import Path
 
 from spacebox.host.checksums.hashing import SHA256
-from spacebox.host.checksums.verifying import MISMATCH, MISSING, Checksums, Faults
+from spacebox.host.checksums.verify import MISMATCH, MISSING, Checksums, Faults
 
 _BUILD_ID, _IMAGE, _MANIFEST = "build-id", "template", "manifest.json"
 # A squashfs begins with its magic, and has its own length at byte 40.

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from spacebox.host import files
-from spacebox.host.checksums import first_release, hashing, verifying
-from spacebox.host.checksums.verifying import Checksums, Faults
+from spacebox.host.checksums import first_release, hashing, verify
+from spacebox.host.checksums.verify import Checksums, Faults
 
 FILE = "checksums.json"
 
@@ -18,7 +18,7 @@ _NAME = re.compile(r"\w[\w.-]*")
 
 class DamagedError(Exception):
     def __init__(self, faults: Faults) -> None:
-        super().__init__(verifying.describe(faults))
+        super().__init__(verify.describe(faults))
         self.faults = faults
 
 
@@ -34,7 +34,7 @@ def recorded(folder: Path) -> Checksums | None:
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise DamagedError({FILE: verifying.as_fault(error)}) from None
+        raise DamagedError({FILE: verify.as_fault(error)}) from None
     except ValueError:
         found = None
     if not isinstance(found, dict) or not all(
@@ -59,7 +59,7 @@ def inspect_unrecorded(folder: Path, *, reread: bool = False) -> Checksums:
         checksums = _compute(folder, reread=reread)
         found = first_release.faults(folder, checksums)
     except OSError as error:
-        found = {Path(error.filename or folder).name: verifying.as_fault(error)}
+        found = {Path(error.filename or folder).name: verify.as_fault(error)}
     if found:
         raise DamagedError(found)
     return checksums
@@ -68,7 +68,7 @@ def inspect_unrecorded(folder: Path, *, reread: bool = False) -> Checksums:
 def faults(folder: Path, *, reread: bool = False) -> Faults:
     """Blocks."""
     try:
-        return verifying.faults(folder, expected(folder), reread=reread)
+        return verify.faults(folder, expected(folder), reread=reread)
     except DamagedError as error:
         return error.faults
 
@@ -77,7 +77,7 @@ async def verified(folder: Path, *, reread: bool = False) -> Checksums:
     """Raises DamagedError."""
     if (checksums := recorded(folder)) is None:
         checksums = await asyncio.to_thread(expected, folder)
-    if found := await verifying.find_faults(folder, checksums, reread=reread):
+    if found := await verify.find_faults(folder, checksums, reread=reread):
         raise DamagedError(found)
     return checksums
 

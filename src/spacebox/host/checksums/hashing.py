@@ -14,7 +14,7 @@ from pathlib import Path
 from prometheus_client import Counter
 
 from spacebox.host import files
-from spacebox.host.checksums import notes
+from spacebox.host.checksums import checksum_cache
 
 SHA256 = "sha256:"
 
@@ -45,7 +45,7 @@ def start(path: Path, *, sparse: bool, reread: bool = False) -> Future[str]:
     except OSError as error:
         result.set_exception(error)
         return result
-    if not reread and (known := notes.recall(status)) and is_sparse(known) == sparse:
+    if not reread and (known := checksum_cache.recall(status)) and is_sparse(known) == sparse:
         result.set_result(known)
         return result
     key = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, sparse, reread)
@@ -80,8 +80,10 @@ def _read_and_note(fd: int, key: tuple[int, ...], sparse: bool, reread: bool) ->
         return _sparse(fd) if sparse else _whole(fd)
 
     try:
-        found = notes.remember(fd, read, again=reread)
-        return found if is_sparse(found) == sparse else notes.remember(fd, read, again=True)
+        found = checksum_cache.remember(fd, read, again=reread)
+        return (
+            found if is_sparse(found) == sparse else checksum_cache.remember(fd, read, again=True)
+        )
     finally:
         os.close(fd)
         with _starting:

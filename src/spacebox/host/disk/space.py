@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from spacebox.model.errors import CapacityError
-from spacebox.model.tasks import alongside
-from spacebox.model.values import MIB
+from spacebox.model.sandbox.spec import MIB
+from spacebox.util.tasks import alongside
 
 # For the database and the records, whatever the setting says.
 _LEAST_MARGIN = 8 * MIB

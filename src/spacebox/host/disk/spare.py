@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from spacebox.host.disk import space
 from spacebox.model.disk import MAY_USE_LAST_ROOM
-from spacebox.model.values import MIB
+from spacebox.model.sandbox.spec import MIB
 
 T = TypeVar("T")
 

@@ -11,14 +11,16 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-from spacebox.host import errands, interpreter, programs
-from spacebox.host.cgroups import Limits
-from spacebox.host.errands import Errand, Outcome
-from spacebox.host.jail import LIBRARIES, Jailer, JailSpec
-from spacebox.images.oci import budget, flattener, lending, manifests, packing
+from spacebox.config.settings import Settings
+from spacebox.host import programs
+from spacebox.host.arch import Arch
+from spacebox.host.isolation import oneshot_jail, python_jail
+from spacebox.host.isolation.cgroups import Limits
+from spacebox.host.isolation.jail import LIBRARIES, Jailer, JailSpec
+from spacebox.host.isolation.oneshot_jail import Errand, Outcome
+from spacebox.images.oci import budget, fd_passing, flattener, manifests, packing
 from spacebox.images.oci.config import ImageConfig
 from spacebox.images.oci.flattener import Job
-from spacebox.model.arch import Arch
 from spacebox.model.errors import (
     CapacityError,
     FailedPreconditionError,
@@ -26,8 +28,7 @@ from spacebox.model.errors import (
     InvalidRequestError,
     QuotaExceededError,
 )
-from spacebox.model.settings import Settings
-from spacebox.model.values import MIB
+from spacebox.model.sandbox.spec import MIB
 
 __all__ = ["Converter", "ImageConfig"]
 
@@ -89,7 +90,7 @@ class Converter:
             packing.clear_root_time(target)
             target.chmod(0o444)
         except BaseException as error:
-            await errands.uninterrupted(asyncio.to_thread(target.unlink, missing_ok=True))
+            await oneshot_jail.uninterrupted(asyncio.to_thread(target.unlink, missing_ok=True))
             limit = error.details.get("limit") if isinstance(error, InvalidRequestError) else None
             if limit == "max_image_mib" and (quota := job.max_mib) < self.settings.max_image_mib:
                 message = (
@@ -105,8 +106,8 @@ class Converter:
         async with AsyncExitStack() as stack:
             # Our copies of what the jails get. Each must see its neighbour's end close.
             theirs = stack.enter_context(ExitStack())
-            report = stack.enter_context(errands.nameless_file(work))
-            spool = theirs.enter_context(errands.nameless_file(work))
+            report = stack.enter_context(oneshot_jail.nameless_file(work))
+            spool = theirs.enter_context(oneshot_jail.nameless_file(work))
             lender, borrower = socket.socketpair(type=socket.SOCK_SEQPACKET)
             stack.enter_context(lender)
             theirs.enter_context(borrower)
@@ -126,10 +127,12 @@ class Converter:
                 specs["sqfs2tar"] = replace(unpacker, read_only={"/image": base}, fds={1: base_in})
             started: dict[str, Errand] = {}
             for name, spec in specs.items():
-                started[name] = await stack.enter_async_context(errands.running(self.jailer, spec))
+                started[name] = await stack.enter_async_context(
+                    oneshot_jail.running(self.jailer, spec)
+                )
             theirs.close()
 
-            await lending.lend(lender, offered)
+            await fd_passing.lend(lender, offered)
             lender.close()
             outcomes = {name: await errand.outcome() for name, errand in started.items()}
             return _verdict(report, outcomes)
@@ -142,13 +145,13 @@ class Converter:
         return Limits(_CPUS, _MEMORY_BYTES + _MEMORY_BYTES_PER_ENTRY * entries, 32, file_bytes, 64)
 
     def _flattener(self, work: Path, job: Job) -> JailSpec:
-        place = errands.place(work, "flattener")
-        python = interpreter.jail_spec(*place, flattener.__name__, self._limits, ["zstandard"])
+        place = oneshot_jail.place(work, "flattener")
+        python = python_jail.jail_spec(*place, flattener.__name__, self._limits, ["zstandard"])
         return replace(python, contents={flattener.JOB: json.dumps(asdict(job)).encode()})
 
     def _tool(self, work: Path, name: str, *arguments: str) -> JailSpec:
         return JailSpec(
-            *errands.place(work, name),
+            *oneshot_jail.place(work, name),
             [f"/{name}", *arguments],
             self._limits,
             copied={f"/{name}": Path(programs.require(name))},
@@ -173,11 +176,11 @@ def _verdict(report: IO[bytes], outcomes: Mapping[str, Outcome]) -> ImageConfig:
     if (base := outcomes.get("sqfs2tar")) and base.status == 1 and "Broken pipe" not in base.said:
         raise HostError(f"the image beneath could not be read by sqfs2tar: {base.said}")
     if refusal := manifests.member(said, "refusal", dict, {}):
-        message = errands.printable(manifests.member(refusal, "message", str)[:2000])
+        message = oneshot_jail.printable(manifests.member(refusal, "message", str)[:2000])
         limit = manifests.member(refusal, "limit", str, "")[:32]
         raise InvalidRequestError(message, **({"limit": limit} if limit else {}))
     for name, outcome in outcomes.items():
-        if outcome.status == errands.KILLED:
+        if outcome.status == oneshot_jail.KILLED:
             raise InvalidRequestError(
                 "the image needs more memory to convert than max_image_entries allows for"
             )

@@ -13,15 +13,15 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from spacebox.images.oci import entries, layouts, retar, streams
+from spacebox.images.oci import entries, layouts, streams, tar_writer
 from spacebox.images.oci.archive import Archive
 from spacebox.images.oci.budget import Budget
 from spacebox.images.oci.config import ImageConfig
 from spacebox.images.oci.layouts import Layer
 from spacebox.images.oci.spool import Spool
 from spacebox.images.oci.streams import Stream, Verified, Window
+from spacebox.images.oci.tar_reader import TarReader
 from spacebox.images.oci.tree import Tree
-from spacebox.images.oci.untar import TarReader
 from spacebox.model.errors import InvalidRequestError
 
 JOB = "/job.json"
@@ -85,7 +85,7 @@ class _Flattener:
                 raise InvalidRequestError(message, **error.details) from None
         # If the reader has gone, it says why.
         with suppress(BrokenPipeError), open(1, "wb", streams.CHUNK) as output:
-            retar.write(self._tree.walk(), self._spool.fd, output)
+            tar_writer.write(self._tree.walk(), self._spool.fd, output)
         return config
 
     def _find(self) -> tuple[ImageConfig, Sequence[Layer]]:

@@ -2,7 +2,7 @@
 
 import os
 
-from spacebox.images.oci.untar import Member, TarReader
+from spacebox.images.oci.tar_reader import Member, TarReader
 
 
 class Spool:

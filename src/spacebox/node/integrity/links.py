@@ -11,11 +11,11 @@ from pathlib import Path
 import structlog
 
 from spacebox.host import files
-from spacebox.host.checksums import folders, verifying
-from spacebox.host.checksums.verifying import Checksums, Faults
+from spacebox.host.checksums import folders, verify
+from spacebox.host.checksums.verify import Checksums, Faults
 from spacebox.model.errors import FailedPreconditionError
-from spacebox.node.record import Record
-from spacebox.vmm.runtime import DATASET_DRIVES, DISK, MEMORY
+from spacebox.node.sandbox.state_file import Record
+from spacebox.runtime.base import DATASET_DRIVES, DISK, MEMORY
 
 log = structlog.get_logger()
 
@@ -46,11 +46,11 @@ def copies_in(shelved: Iterable[Path]) -> Iterator[tuple[str, Path]]:
 
 async def repair(directory: Path, expected: Checksums, copies: Copies) -> Faults:
     """Replace damaged files where a sound copy has the same checksum. Returns what is left."""
-    if not (found := await verifying.find_faults(directory, expected)):
+    if not (found := await verify.find_faults(directory, expected)):
         return found
     for checksum, source in await asyncio.to_thread(list, copies):
         for name in [name for name in found if expected[name] == checksum]:
-            if not await verifying.find_faults(source.parent, {source.name: checksum}):
+            if not await verify.find_faults(source.parent, {source.name: checksum}):
                 await asyncio.to_thread(replace, source, directory / name)
                 log.warning("a damaged file was replaced", path=str(directory / name))
                 del found[name]
@@ -76,9 +76,9 @@ def replace(source: Path, target: Path) -> None:
 async def check_savable(directory: Path, record: Record) -> None:
     """Saved memory could never be restored over damaged files, and must not vouch for them."""
     needed = only(record.checksums, ("tools", MEMORY, *CONTENT_FILES))
-    if found := await verifying.find_faults(directory, needed):
+    if found := await verify.find_faults(directory, needed):
         raise FailedPreconditionError(
-            f"the sandbox's memory can't be saved: {verifying.describe(found)}. Copy out what you "
+            f"the sandbox's memory can't be saved: {verify.describe(found)}. Copy out what you "
             f"need; a stop keeps its disk. {_ASK_DOCTOR}",
             reason=IMAGE_DAMAGED,
         )
@@ -86,7 +86,7 @@ async def check_savable(directory: Path, record: Record) -> None:
 
 def cannot_boot(found: Faults) -> FailedPreconditionError:
     return FailedPreconditionError(
-        f"what the sandbox's disk was made on is damaged: {verifying.describe(found)}. "
+        f"what the sandbox's disk was made on is damaged: {verify.describe(found)}. "
         f"The disk is kept. {_ASK_DOCTOR}",
         reason=IMAGE_DAMAGED,
     )
@@ -94,7 +94,7 @@ def cannot_boot(found: Faults) -> FailedPreconditionError:
 
 def cannot_wake(found: Faults) -> FailedPreconditionError:
     return FailedPreconditionError(
-        f"the snapshot is damaged: {verifying.describe(found)}. "
+        f"the snapshot is damaged: {verify.describe(found)}. "
         "`spacebox start` boots a sandbox from its disk, without its memory",
         reason=SNAPSHOT_DAMAGED,
     )

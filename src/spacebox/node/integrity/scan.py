@@ -10,16 +10,16 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from spacebox.host.checksums import folders, hashing, verifying
-from spacebox.host.checksums.verifying import Checksums, Faults
-from spacebox.model.builds import DATASET
+from spacebox.config.paths import Paths
+from spacebox.host.checksums import folders, hashing, verify
+from spacebox.host.checksums.verify import Checksums, Faults
 from spacebox.model.errors import FailedPreconditionError
-from spacebox.model.paths import Paths
+from spacebox.model.templates.builds import DATASET
 from spacebox.node.integrity import links, unrecorded
 from spacebox.node.integrity.links import BOOT_ANYWAY, CONTENT_FILES, SYSTEM_FILES
-from spacebox.node.record import Record
-from spacebox.node.saved import MANIFEST, SUSPENDED, Manifest
-from spacebox.vmm.runtime import DISK, MEMORY
+from spacebox.node.sandbox.state_file import Record
+from spacebox.node.storage.snapshot_format import MANIFEST, SUSPENDED, Manifest
+from spacebox.runtime.base import DISK, MEMORY
 
 _SHELVES = ("images", "programs", "bases")
 _BUILD_CACHE = "build-cache"
@@ -111,7 +111,7 @@ class Scanner:
         if folder.parent.name == _BUILD_CACHE:
             names = [path.name for path in folder.glob("[0-9a-f]" * 64)]
             found = self._compare(folder, {name: hashing.SHA256 + name for name in names})
-            return version, {n: fault for n, fault in found.items() if fault != verifying.MISSING}
+            return version, {n: fault for n, fault in found.items() if fault != verify.MISSING}
         try:
             if (checksums := folders.recorded(folder)) is None:
                 folders.inspect_unrecorded(folder, reread=True)
@@ -128,7 +128,7 @@ class Scanner:
             return {}
         found = self._links(directory, record, (MEMORY,) if record.state == "live" else ())
         if not (directory / DISK).exists():
-            found[DISK] = verifying.MISSING
+            found[DISK] = verify.MISSING
         if record.state == "suspended":
             saved = self._saved(directory / SUSPENDED, with_links=False)
             found |= {f"{SUSPENDED}/{name}": fault for name, fault in saved.items()}
@@ -138,13 +138,11 @@ class Scanner:
         try:
             manifest = Manifest.read(folder)
         except OSError as error:
-            return {MANIFEST: verifying.as_fault(error)}
+            return {MANIFEST: verify.as_fault(error)}
         except FailedPreconditionError as error:
             if error.details["reason"] != links.SNAPSHOT_DAMAGED:  # A newer spacebox wrote it.
                 return {}
-            return {
-                MANIFEST: verifying.MISMATCH if (folder / MANIFEST).exists() else verifying.MISSING
-            }
+            return {MANIFEST: verify.MISMATCH if (folder / MANIFEST).exists() else verify.MISSING}
         found = self._compare(folder, manifest.checksums)
         return found | self._links(folder, manifest.record) if with_links else found
 
@@ -156,7 +154,7 @@ class Scanner:
 
     def _compare(self, folder: Path, expected: Checksums) -> Faults:
         readings = {name: self._read(folder / name, expected[name]) for name in expected}
-        return verifying.compare(readings, expected)
+        return verify.compare(readings, expected)
 
     def _read(self, path: Path, expected: str) -> Future[str]:
         sparse = hashing.is_sparse(expected)

@@ -6,15 +6,15 @@ from pathlib import Path
 import structlog
 from pydantic import ValidationError
 
+from spacebox.config.paths import Paths
 from spacebox.host.checksums import first_release, folders, hashing
-from spacebox.host.checksums.verifying import Checksums
+from spacebox.host.checksums.verify import Checksums
 from spacebox.images.templates import IMAGE
 from spacebox.model.errors import FailedPreconditionError
-from spacebox.model.paths import Paths
 from spacebox.node.integrity.links import SYSTEM_FILES
-from spacebox.node.record import Record
-from spacebox.node.saved import SUSPENDED, Manifest
-from spacebox.vmm.runtime import DATASET_DRIVES, MEMORY
+from spacebox.node.sandbox.state_file import Record
+from spacebox.node.storage.snapshot_format import SUSPENDED, Manifest
+from spacebox.runtime.base import DATASET_DRIVES, MEMORY
 
 log = structlog.get_logger()
 

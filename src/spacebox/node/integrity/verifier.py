@@ -8,16 +8,16 @@ from pathlib import Path
 
 import structlog
 
-from spacebox.host.checksums import folders, verifying
-from spacebox.host.checksums.verifying import Checksums, Faults
+from spacebox.host.checksums import folders, verify
+from spacebox.host.checksums.verify import Checksums, Faults
 from spacebox.images.templates import IMAGE
 from spacebox.model.errors import BuildError, FailedPreconditionError, NotFoundError
-from spacebox.node.datasets import Mounts
-from spacebox.node.equipment import Equipment
+from spacebox.node.host_assets import Equipment
 from spacebox.node.integrity import links
 from spacebox.node.integrity.links import BOOT_ANYWAY, CONTENT_FILES, SYSTEM_FILES
-from spacebox.node.record import Record
-from spacebox.vmm.runtime import DATASET_DRIVES
+from spacebox.node.sandbox.state_file import Record
+from spacebox.node.storage.datasets import Mounts
+from spacebox.runtime.base import DATASET_DRIVES
 
 log = structlog.get_logger()
 
@@ -52,7 +52,7 @@ class Verifier:
         """The sandbox's checksums, after any of its system files have had to be replaced."""
         await self.check_bootable(directory, record)
         checksums = links.only(record.checksums, (*SYSTEM_FILES, *CONTENT_FILES))
-        if await verifying.find_faults(directory, links.only(checksums, SYSTEM_FILES)):
+        if await verify.find_faults(directory, links.only(checksums, SYSTEM_FILES)):
             checksums |= await self.equipment.built_ins.ensure_system()
             current = self.equipment.assets.files_with(directory / IMAGE)
             for name in SYSTEM_FILES:  # All of them, since the initrd holds the kernel's modules.
@@ -62,7 +62,7 @@ class Verifier:
     async def check_wakeable(self, directory: Path, record: Record) -> None:
         """Its saved memory is the manifest's to verify."""
         await self.check_bootable(directory, record)
-        if await verifying.find_faults(directory, links.only(record.checksums, SYSTEM_FILES)):
+        if await verify.find_faults(directory, links.only(record.checksums, SYSTEM_FILES)):
             with suppress(BuildError):  # A kernel of the same version comes out the same.
                 await self.equipment.built_ins.ensure_system()
         if found := await self._repair(directory, record, (*SYSTEM_FILES, *CONTENT_FILES)):

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from spacebox.model.errors import InvalidRequestError
-from spacebox.verify.bench import Check
 from spacebox.verify.checks import (
     brokering,
     credentials,
@@ -14,6 +13,7 @@ from spacebox.verify.checks import (
     recovery,
     requests,
 )
+from spacebox.verify.context import Check
 
 ALL = [
     each

@@ -4,9 +4,9 @@ import gzip
 import socket
 import threading
 
-from spacebox.verify.bench import Bench, check
 from spacebox.verify.checks import fixes
 from spacebox.verify.checks.canary import BEARER, HELD, basic, new_canary, stored_rule
+from spacebox.verify.context import Bench, check
 from spacebox.verify.lab.http2 import Http2
 from spacebox.verify.lab.messages import Request, answering, chunk, response
 from spacebox.verify.lab.world import ALLOWED, FORBIDDEN

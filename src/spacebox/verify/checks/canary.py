@@ -10,8 +10,8 @@ from typing import Any
 
 from spacebox.client.sync import Credential
 from spacebox.host import files
-from spacebox.model.rules import placeholder_for
-from spacebox.verify.bench import Server
+from spacebox.model.network.rules import placeholder_for
+from spacebox.verify.context import Server
 from spacebox.verify.lab.world import ALLOWED
 
 # What the guest holds in its place.

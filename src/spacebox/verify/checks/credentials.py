@@ -8,13 +8,14 @@ from pathlib import Path
 import httpx
 
 from spacebox.client.sync import Sandbox
-from spacebox.node import saved, trust
-from spacebox.verify.bench import Bench, check, wait_until
+from spacebox.node.network import trust
+from spacebox.node.storage import snapshot_format
+from spacebox.runtime.base import BOOT_FILES, DISK, MEMORY, PAGES
 from spacebox.verify.checks import fixes
 from spacebox.verify.checks.canary import HELD, contents_of, forms, found_in, memory_of, new_canary
+from spacebox.verify.context import Bench, check, wait_until
 from spacebox.verify.lab.messages import answering
 from spacebox.verify.lab.world import ALLOWED
-from spacebox.vmm.runtime import BOOT_FILES, DISK, MEMORY, PAGES
 
 # Large, and made before the canary was.
 _IMAGES = (*BOOT_FILES, MEMORY)
@@ -36,7 +37,7 @@ def snapshot(bench: Bench) -> None:
     (box, needles), paths = _use_a_canary(bench), bench.server.paths
     taken = paths.snapshots / box.checkpoint().id
     box.suspend()
-    suspended = paths.sandboxes / box.id / saved.SUSPENDED
+    suspended = paths.sandboxes / box.id / snapshot_format.SUSPENDED
     for what, folder in (("a snapshot", taken), ("a suspended sandbox", suspended)):
         _search(bench, f"the memory of {what}", contents_of(folder / PAGES), needles, HELD)
         rest = [path for path in _files_in(folder) if path.name != PAGES]

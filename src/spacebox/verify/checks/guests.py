@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from spacebox.client.sync import Sandbox
-from spacebox.verify.bench import Bench, check
 from spacebox.verify.checks import fixes
+from spacebox.verify.context import Bench, check
 
 # virtio's numbers for a network card, a disk, a serial port, a source of entropy and vsock.
 _EXPECTED_DEVICES = {"0x0001", "0x0002", "0x0003", "0x0004", "0x0013"}

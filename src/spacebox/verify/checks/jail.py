@@ -6,10 +6,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from spacebox.host.cgroups import CONTROLLERS
-from spacebox.model.values import MIB
-from spacebox.verify.bench import Bench, check, error_of
+from spacebox.host.isolation.cgroups import CONTROLLERS
+from spacebox.model.sandbox.spec import MIB
 from spacebox.verify.checks import fixes
+from spacebox.verify.context import Bench, check, error_of
 
 _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
 _TOP_LEVEL = {"vm", "usr", "lib", "lib64", "etc", "dev", "proc", "sys"}

@@ -8,9 +8,9 @@ import dns.message
 import dns.name
 import dns.rrset
 
-from spacebox.host.plumber import GATEWAY_ADDRESS
-from spacebox.verify.bench import Bench, check
+from spacebox.host.isolation.netns_helper import GATEWAY_ADDRESS
 from spacebox.verify.checks import fixes
+from spacebox.verify.context import Bench, check
 from spacebox.verify.lab.world import (
     ALLOWED,
     FORBIDDEN,

@@ -6,10 +6,10 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from spacebox.host.plumber import TAP_MAC
+from spacebox.host.isolation.netns_helper import TAP_MAC
 from spacebox.model.errors import InvalidRequestError
-from spacebox.verify.bench import Bench, check, error_of, wait_until
 from spacebox.verify.checks import fixes
+from spacebox.verify.context import Bench, check, error_of, wait_until
 from spacebox.verify.lab.guest import Guest
 from spacebox.verify.lab.messages import Request, response
 from spacebox.verify.lab.namespaces import counter

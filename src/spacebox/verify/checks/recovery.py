@@ -5,12 +5,12 @@ import signal
 from pathlib import Path
 
 from spacebox.model.errors import SpaceboxError
-from spacebox.node import saved
-from spacebox.verify.bench import Bench, check, error_of, wait_until
+from spacebox.node.storage import snapshot_format
+from spacebox.runtime.base import DEVICES, DISK, PAGES
 from spacebox.verify.checks import fixes
 from spacebox.verify.checks.canary import BEARER, new_canary
+from spacebox.verify.context import Bench, check, error_of, wait_until
 from spacebox.verify.lab.world import ALLOWED, FORBIDDEN
-from spacebox.vmm.runtime import DEVICES, DISK, PAGES
 
 _LINES = 20_000
 _DAMAGED_BYTE = 100
@@ -94,8 +94,8 @@ def damaged_snapshot(bench: Bench) -> None:
     box.wake()
     bench.control("it wakes while it is whole", box.info.state, "running")
     box.suspend()
-    folder = bench.server.paths.sandboxes / box.id / saved.SUSPENDED
-    for name in (PAGES, DEVICES, saved.MANIFEST, DISK):
+    folder = bench.server.paths.sandboxes / box.id / snapshot_format.SUSPENDED
+    for name in (PAGES, DEVICES, snapshot_format.MANIFEST, DISK):
         _flip_a_bit(folder / name)
         error = error_of(box.wake, SpaceboxError)
         named = f"damaged: its file `{name}`" in str(error)

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from spacebox.verify.bench import Bench, check, error_of, wait_until
 from spacebox.verify.checks import fixes
 from spacebox.verify.checks.canary import new_canary, stored_rule
+from spacebox.verify.context import Bench, check, error_of, wait_until
 from spacebox.verify.lab.http2 import Http2
 from spacebox.verify.lab.messages import answering
 from spacebox.verify.lab.world import ALLOWED, FORBIDDEN, FRONTED, NEIGHBOUR

@@ -12,10 +12,10 @@ from typing import Any, Literal, Self, cast
 import dns.message
 import dns.name
 
-from spacebox.client.policies import Destinations, Secrets
+from spacebox.client.policy.policies import Destinations, Secrets
 from spacebox.client.results import Result
 from spacebox.client.sync import Sandbox
-from spacebox.host.plumber import GATEWAY_ADDRESS
+from spacebox.host.isolation.netns_helper import GATEWAY_ADDRESS
 
 
 @dataclass

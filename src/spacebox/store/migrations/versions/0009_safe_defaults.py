@@ -46,7 +46,7 @@ def _revocable_access() -> None:
 
 
 def _sealed_env() -> None:
-    """`store/sealing.py` does the rest, when a server starts."""
+    """`store/env_sealing.py` does the rest, when a server starts."""
     op.add_column("sessions", sa.Column("sealed_env", sa.Text(), nullable=False, server_default=""))
     steps = op.create_table(
         "upgrade_steps",

@@ -1,0 +1,1 @@
+"""What both APIs, the console and the proxy share."""

@@ -1,0 +1,43 @@
+"""Prometheus's side of things: who a scraper is, and the text that it gets."""
+
+import hmac
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from prometheus_client import disable_created_metrics, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+from starlette.responses import Response
+
+from spacebox.config.settings import Settings
+from spacebox.model.gauges import Reading
+
+PATH = "/metrics"
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+
+def is_scraper(settings: Settings, offered: str | None) -> bool:
+    token = settings.metrics_token
+    return bool(token and offered and hmac.compare_digest(offered.encode(), token.encode()))
+
+
+def response(readings: list[Reading]) -> Response:
+    """With all that this process has counted."""
+    text = generate_latest() + generate_latest(_Gauges(readings))
+    return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+@dataclass(frozen=True)
+class _Gauges(Collector):
+    readings: list[Reading]
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        for each in self.readings:
+            if isinstance(each.value, Mapping):
+                family = GaugeMetricFamily(each.name, each.help, labels=[each.label])
+                for label, value in each.value.items():
+                    family.add_metric([label], value)
+                yield family
+            else:
+                yield GaugeMetricFamily(each.name, each.help, float(each.value))

@@ -1,0 +1,43 @@
+"""Who may use which of E2B's routes."""
+
+import math
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Scope
+
+from spacebox.api.common.middleware import MAX_BODY_BYTES, MAX_WRITE_BODY_BYTES, Edge, bearer
+from spacebox.api.e2b import errors
+from spacebox.api.e2b.envd.context import check_token
+from spacebox.model.api_keys import from_e2b
+from spacebox.model.errors import SpaceboxError, UnauthorizedError
+
+# Its URL is signed.
+UPLOADS = "/templates/uploads/"
+
+
+class E2bEdge(Edge):
+    async def authenticate(self, scope: Scope, headers: Headers) -> None:
+        root = errors.root_of(scope)
+        if root == "files" or _is_upload(scope):  # These check a signature before they read.
+            return
+        if root in errors.GUEST_ROOTS:
+            # The SDKs send the routes for contexts only the token that is meant for ports.
+            await check_token(Request(scope), *(("sat", "trf") if root == "contexts" else ("sat",)))
+            return
+        if not (key := headers.get("x-api-key") or bearer(headers)):
+            raise UnauthorizedError("send an API key as X-API-Key")
+        await self.admit(scope, from_e2b(key.strip()))
+
+    def body_limit(self, scope: Scope) -> float:
+        if scope["path"] in ("/files", "/process.Process/StreamInput") or _is_upload(scope):
+            return math.inf
+        return MAX_WRITE_BODY_BYTES if scope["path"].endswith("/SendInput") else MAX_BODY_BYTES
+
+    def explain(self, error: SpaceboxError, scope: Scope) -> Response:
+        return errors.response_for(error, scope)
+
+
+def _is_upload(scope: Scope) -> bool:
+    return bool(scope["method"] == "PUT" and scope["path"].startswith(UPLOADS))

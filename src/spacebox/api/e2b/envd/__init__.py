@@ -1,0 +1,1 @@
+"""The routes of envd, the daemon that E2B runs in a guest."""

@@ -1,0 +1,128 @@
+"""What the routes into a guest take from a request: its sandbox, by that sandbox's token."""
+
+import base64
+import binascii
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends, Request, Response
+from pydantic import BaseModel, ConfigDict
+from pydantic.alias_generators import to_camel
+
+from spacebox.api.common.middleware import act_as
+from spacebox.api.common.streaming import KeptAlive
+from spacebox.api.e2b import errors
+from spacebox.api.e2b.envd import connect
+from spacebox.control.services import Services
+from spacebox.control.sessions.signed_tokens import TokenKind
+from spacebox.model.errors import InvalidRequestError, SpaceboxError, UnauthorizedError
+from spacebox.model.ids import without_suffixes
+from spacebox.model.node import Files, Processes
+from spacebox.model.records import Sandbox
+
+_HEADERS: dict[TokenKind, str] = {"sat": "x-access-token", "trf": "e2b-traffic-access-token"}
+# Of envd, and of the code interpreter.
+_OUR_PORTS = ("49983", "49999")
+
+
+class Camel(BaseModel):
+    # Only a string that has a limit is checked for being valid Unicode.
+    model_config = ConfigDict(
+        alias_generator=to_camel, populate_by_name=True, str_max_length=connect.MAX_MESSAGE_BYTES
+    )
+
+
+@dataclass(frozen=True)
+class GuestCall:
+    request: Request
+    services: Services
+    sandbox: Sandbox
+
+    @property
+    def user(self) -> str | None:
+        scheme, _, login = self.request.headers.get("authorization", "").partition(" ")
+        try:
+            name = base64.b64decode(login).decode() if scheme.lower() == "basic" else ""
+        except (binascii.Error, ValueError):
+            raise InvalidRequestError("Authorization must be Basic, with a user's name") from None
+        return name.partition(":")[0][:64] or None
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """Given with each command, so that a fork's are its own."""
+        return {
+            "E2B_SANDBOX": "true",
+            "E2B_SANDBOX_ID": self.services.long_ids.of(self.sandbox),
+            "E2B_TEMPLATE_ID": self.sandbox.spec.template,
+        }
+
+    async def files(self) -> Files:
+        return await self.services.access.files(self.sandbox.organization_id, self.sandbox.id)
+
+    async def processes(self) -> Processes:
+        return await self.services.access.processes(self.sandbox)
+
+
+def from_home(path: str) -> str:
+    """On this API a relative path starts at the user's home, whatever the working directory."""
+    return path if path.startswith(("/", "~/")) or path == "~" else f"~/{path}"
+
+
+async def accept_token(request: Request, sandbox_id: str, kind: TokenKind, token: str) -> bool:
+    """If the token is valid, the request is for that sandbox, on behalf of the token's key."""
+    services: Services = request.app.state.services
+    if key_ids := await services.tokens.accept_for_sandbox(sandbox_id, kind, token):
+        act_as("sandbox_token", key_ids[0] if len(key_ids) == 1 else None)
+        request.state.sandbox_id = sandbox_id
+    return bool(key_ids)
+
+
+async def check_token(request: Request, *kinds: TokenKind) -> None:
+    headers = request.headers
+    named = headers.get("e2b-sandbox-id", "")
+    for kind in kinds:
+        token = headers.get(_HEADERS[kind], "")
+        if await accept_token(request, without_suffixes(named), kind, token):
+            break
+    else:
+        raise UnauthorizedError(
+            "send E2b-Sandbox-Id, and that sandbox's token as X-Access-Token; "
+            "if the API key that got the token was revoked, connect again with another"
+        )
+    request.app.state.services.long_ids.plain(named)  # Raises if the suffix is wrong.
+    if headers.get("e2b-sandbox-port") not in (None, *_OUR_PORTS):
+        raise errors.not_offered("reaching a port by E2b-Sandbox-Port; use the port's own host")
+
+
+async def admit(request: Request) -> GuestCall:
+    """For a request whose token was accepted."""
+    services: Services = request.app.state.services
+    sandbox = await services.sandboxes.get_any(request.state.sandbox_id)
+    await services.keys.rates.count_keyless(sandbox.organization_id)
+    return GuestCall(request, services, sandbox)
+
+
+Guest = Annotated[GuestCall, Depends(admit)]
+
+
+async def rpc_frames(
+    messages: AsyncGenerator[connect.Message, None],
+) -> AsyncGenerator[bytes, None]:
+    try:
+        async with aclosing(messages):
+            async for message in messages:
+                yield connect.frame(message)
+    except SpaceboxError as error:
+        if errors.is_gone(error):
+            raise  # The connection is cut, which makes an SDK ask whether the sandbox lives.
+        yield connect.last_frame(errors.as_connect(error))
+    else:
+        yield connect.last_frame()
+
+
+def rpc_stream(
+    messages: AsyncGenerator[connect.Message, None], keepalive: connect.Message
+) -> Response:
+    return KeptAlive(rpc_frames(messages), connect.STREAM, connect.frame(keepalive))

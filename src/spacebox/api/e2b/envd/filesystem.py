@@ -1,0 +1,131 @@
+"""envd's Filesystem service, but for watching."""
+
+import posixpath
+import re
+import stat
+from contextlib import suppress
+from typing import Annotated
+
+from fastapi import APIRouter
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from spacebox.api.common import fields
+from spacebox.api.common.context import to_time
+from spacebox.api.e2b.envd.connect import Message
+from spacebox.api.e2b.envd.context import Camel, Guest, from_home
+from spacebox.model.errors import ConflictError, InvalidRequestError, NotFoundError
+from spacebox.model.node import Files
+from spacebox.model.sandbox.files import FileEntry
+
+router = APIRouter(prefix="/filesystem.Filesystem")
+
+# A file's metadata are its extended attributes that start with this.
+METADATA = "user.e2b."
+_TYPES = {
+    "file": "FILE_TYPE_FILE",
+    "directory": "FILE_TYPE_DIRECTORY",
+    "symlink": "FILE_TYPE_SYMLINK",
+}
+_MODE_BITS = {"file": stat.S_IFREG, "directory": stat.S_IFDIR, "symlink": stat.S_IFLNK}
+
+
+def _one_root(path: object) -> object:
+    """A program that joins "/" and "/tmp" means /tmp."""
+    return re.sub("^/+", "/", path) if isinstance(path, str) else path
+
+
+_Named = Annotated[fields.GuestPath, BeforeValidator(_one_root), AfterValidator(from_home)]
+Path = Annotated[_Named, BeforeValidator(lambda p: p or ".")]
+
+
+class Located(Camel):
+    path: Path = "~"
+
+
+class ListDir(Located):
+    depth: Annotated[int, Field(ge=0, lt=2**32)] = 1
+
+
+class Move(Camel):
+    source: _Named
+    destination: _Named
+
+
+class Remove(Camel):
+    # With a default, a path that is empty or misspelt would remove the whole home.
+    path: _Named
+
+
+def metadata_of(entry: FileEntry) -> dict[str, str]:
+    attributes = entry.details.attributes if entry.details else {}
+    return {k.removeprefix(METADATA): v for k, v in attributes.items() if k.startswith(METADATA)}
+
+
+def real_type(entry: FileEntry) -> str:
+    """Of what it leads to, if it is a link."""
+    return entry.details.real_type if entry.details else entry.file_type
+
+
+def entry_info(entry: FileEntry) -> Message:
+    details = entry.details
+    info: Message = {
+        "name": entry.name,
+        "path": entry.path,
+        "type": _TYPES.get(real_type(entry), "FILE_TYPE_UNSPECIFIED"),
+        "size": str(entry.size_bytes),
+        "mode": entry.mode & 0o777,
+        "permissions": stat.filemode(_MODE_BITS.get(entry.file_type, 0) | entry.mode & 0o7777),
+        "owner": details.owner if details else str(entry.owner_uid),
+        "group": details.group if details else str(entry.owner_gid),
+        "modifiedTime": to_time(entry.modified_at).isoformat().replace("+00:00", "Z"),
+        "metadata": metadata_of(entry),
+    }
+    if entry.symlink_target is not None:
+        info["symlinkTarget"] = details.real_path if details else entry.symlink_target
+    return info
+
+
+async def _described(files: Files, path: str, user: str | None) -> Message:
+    return {"entry": entry_info(await files.stat(path, user, detailed=True))}
+
+
+@router.post("/Stat")
+async def stat_path(body: Located, guest: Guest) -> Message:
+    return await _described(await guest.files(), body.path, guest.user)
+
+
+@router.post("/MakeDir")
+async def make_directory(body: Located, guest: Guest) -> Message:
+    files = await guest.files()
+    with suppress(NotFoundError):
+        if real_type(await files.stat(body.path, guest.user, detailed=True)) == "directory":
+            raise ConflictError(f"{body.path} exists already", connect_code="already_exists")
+        raise InvalidRequestError(f"{body.path} exists, and is not a directory")
+    await files.mkdir(body.path, guest.user, None, parents=True)
+    return await _described(files, body.path, guest.user)
+
+
+@router.post("/Move")
+async def move(body: Move, guest: Guest) -> Message:
+    files = await guest.files()
+    await files.stat(body.source, guest.user)
+    parent = posixpath.dirname(body.destination.rstrip("/")) or "/"
+    await files.mkdir(parent, guest.user, None, parents=True)
+    await files.rename(body.source, body.destination, guest.user, None)
+    return await _described(files, body.destination, guest.user)
+
+
+@router.post("/ListDir")
+async def list_directory(body: ListDir, guest: Guest) -> Message:
+    found = await (await guest.files()).entries(
+        body.path, guest.user, body.depth or 1, detailed=True
+    )
+    return {
+        "entries": [entry_info(each) for each in sorted(found, key=lambda e: e.path.split("/"))]
+    }
+
+
+@router.post("/Remove")
+async def remove(body: Remove, guest: Guest) -> Message:
+    await (await guest.files()).remove(body.path, guest.user, None, recursive=True)
+    return {}

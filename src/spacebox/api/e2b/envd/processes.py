@@ -1,0 +1,243 @@
+"""envd's Process service. A process is known here by its pid, and to control by its session."""
+
+import base64
+import signal
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from spacebox.api.common import fields
+from spacebox.api.e2b.envd import connect
+from spacebox.api.e2b.envd.connect import Message
+from spacebox.api.e2b.envd.context import Camel, Guest, GuestCall, from_home, rpc_frames, rpc_stream
+from spacebox.api.native.commands.processes import Size
+from spacebox.control.commands.cursors import Cursor
+from spacebox.control.commands.output import Attachment, Event, Exited, OutputEvent
+from spacebox.model.errors import (
+    InvalidRequestError,
+    NotFoundError,
+    NotRunningError,
+    OutputLostError,
+    SpaceboxError,
+)
+from spacebox.model.node import Processes
+from spacebox.model.sandbox.commands import Command, Exit
+from spacebox.model.sandbox.lifecycle import ASLEEP, State, not_running
+
+router = APIRouter()
+
+_SERVICE = "/process.Process"
+_KEEPALIVE: Message = {"event": {"keepalive": {}}}
+_SIGNALS = {"SIGNAL_SIGTERM": 15, "SIGNAL_SIGKILL": 9, 15: 15, 9: 9}
+
+
+class Pty(Camel):
+    size: Size = Size()
+
+
+class Config(Camel):
+    cmd: Annotated[fields.Argument, Field(min_length=1)]
+    args: Annotated[list[fields.Argument], Field(max_length=4095)] = []  # noqa: RUF012
+    envs: fields.SandboxEnv = Field(default_factory=dict)
+    cwd: fields.GuestPath | Literal[""] | None = None
+
+
+class Start(Camel):
+    process: Config
+    pty: Pty | None = None
+    tag: fields.Name | None = None
+    stdin: bool = True
+
+
+class Selector(Camel):
+    pid: int | None = None
+    tag: str | None = None
+
+
+class Selected(Camel):
+    process: Selector
+
+
+class Update(Selected):
+    pty: Pty | None = None
+
+
+class Input(Camel):
+    stdin: fields.Base64 = b""
+    pty: fields.Base64 = b""
+
+
+class Carrying(Camel):
+    input: Input
+
+
+class SendInput(Selected, Carrying):
+    pass
+
+
+class StreamInput(Camel):
+    start: Selected | None = None
+    data: Carrying | None = None
+
+
+class SendSignal(Selected):
+    signal: Literal["SIGNAL_SIGTERM", "SIGNAL_SIGKILL", 15, 9]
+
+
+@router.get("/health", status_code=204)
+async def health(guest: Guest) -> None:
+    if guest.sandbox.state is not State.RUNNING:
+        raise not_running(guest.sandbox.id, guest.sandbox.state)
+
+
+@router.post(f"{_SERVICE}/Start")
+async def start(guest: Guest) -> Response:
+    body = await connect.only_message(guest.request.stream(), Start)
+    config, sandbox = body.process, guest.sandbox
+    command = Command(
+        [config.cmd, *config.args],
+        from_home(config.cwd) if config.cwd else None,
+        guest.environment | config.envs,
+        guest.user,
+        _timeout(guest),
+        body.stdin,
+        body.pty.size.value if body.pty else None,
+        body.tag,
+    )
+    handle, _ = await guest.services.sessions.create(
+        sandbox.organization_id, sandbox.id, "terminal" if body.pty else "process", command, None
+    )
+    try:
+        attachment = await guest.services.commands.attach(handle, writable=True)
+    except NotFoundError as error:  # Of its program or its directory, and not of a process.
+        raise InvalidRequestError(error.message) from None
+    if command.timeout:
+        attachment.deadline = time.monotonic() + command.timeout
+    if attachment.status.output:  # It has ended already, so one write will do.
+        whole = [piece async for piece in rpc_frames(_events(attachment, None))]
+        return Response(b"".join(whole), media_type=connect.STREAM)
+    return rpc_stream(_events(attachment, None), _KEEPALIVE)
+
+
+@router.post(f"{_SERVICE}/Connect")
+async def connect_to_process(guest: Guest) -> Response:
+    """As in envd, it gets what the process prints from now on."""
+    body = await connect.only_message(guest.request.stream(), Selected)
+    _, process_id = await _find(guest, body.process)
+    sandbox = guest.sandbox
+    handle = await guest.services.sessions.by_id(sandbox.organization_id, sandbox.id, process_id)
+    attachment = await guest.services.commands.attach(handle, writable=False)
+    return rpc_stream(_events(attachment, Cursor().at(attachment.status.last_seq).id), _KEEPALIVE)
+
+
+@router.post(f"{_SERVICE}/List")
+async def list_processes(guest: Guest) -> Message:
+    running = await guest.services.commands.running(guest.sandbox.organization_id, guest.sandbox.id)
+    listed = []
+    for session, status in running:
+        (cmd, *args), cwd, tag = session.command.argv, session.command.cwd, session.command.tag
+        config = {"cmd": cmd, "args": args, "envs": {}} | ({"cwd": cwd} if cwd else {})
+        listed.append({"config": config, "pid": status.pid} | ({"tag": tag} if tag else {}))
+    return {"processes": listed}
+
+
+@router.post(f"{_SERVICE}/Update")
+async def update(body: Update, guest: Guest) -> Message:
+    processes, process_id = await _find(guest, body.process)
+    if body.pty:
+        await processes.resize(process_id, body.pty.size.value)
+    return {}
+
+
+@router.post(f"{_SERVICE}/SendInput")
+async def send_input(body: SendInput, guest: Guest) -> Message:
+    processes, process_id = await _find(guest, body.process)
+    await processes.write_stdin(process_id, body.input.stdin or body.input.pty, None)
+    return {}
+
+
+@router.post(f"{_SERVICE}/StreamInput")
+async def stream_input(guest: Guest) -> Response:
+    target = None
+    async for message in connect.messages(guest.request.stream(), StreamInput):
+        if message.start:
+            target = await _find(guest, message.start.process)
+        elif message.data:
+            if target is None:
+                raise InvalidRequestError("the first message must name a process")
+            data = message.data.input
+            await target[0].write_stdin(target[1], data.stdin or data.pty, None)
+    return Response(connect.frame({}) + connect.last_frame(), media_type=connect.STREAM)
+
+
+@router.post(f"{_SERVICE}/CloseStdin")
+async def close_stdin(body: Selected, guest: Guest) -> Message:
+    processes, process_id = await _find(guest, body.process)
+    await processes.close_stdin(process_id)
+    return {}
+
+
+@router.post(f"{_SERVICE}/SendSignal")
+async def send_signal(body: SendSignal, guest: Guest) -> Message:
+    processes, process_id = await _find(guest, body.process)
+    await processes.signal(process_id, _SIGNALS[body.signal], group=False)
+    return {}
+
+
+def _timeout(guest: GuestCall) -> float | None:
+    text = guest.request.headers.get("connect-timeout-ms", "0")
+    if not (text.isascii() and text.isdecimal() and len(text) <= 10):
+        raise InvalidRequestError("Connect-Timeout-Ms must be a number of at most 10 digits")
+    return int(text) / 1000 or None
+
+
+async def _find(guest: GuestCall, selector: Selector) -> tuple[Processes, str]:
+    running = await guest.services.commands.running(guest.sandbox.organization_id, guest.sandbox.id)
+    for session, status in running:
+        if status.pid == selector.pid or (selector.tag and session.command.tag == selector.tag):
+            return await guest.processes(), session.id
+    raise NotFoundError(f"no process with pid or tag {selector.pid or selector.tag} is running")
+
+
+async def _events(attachment: Attachment, after: int | None) -> AsyncGenerator[Message, None]:
+    yield {"event": {"start": {"pid": attachment.status.pid}}}
+    on_terminal = attachment.handle.session.command.pty
+    async with aclosing(_timing_out_in_sleep(attachment, after)) as events:
+        async for event in events:
+            if isinstance(event, OutputEvent):
+                stream = "pty" if on_terminal else event.chunk.stream
+                yield {"event": {"data": {stream: base64.b64encode(event.chunk.data).decode()}}}
+            elif not isinstance(event, Exited):
+                message = "some of the output was evicted before it was read"
+                raise OutputLostError(message, connect_code="data_loss")
+            elif event.exit.status == "timed_out":
+                raise SpaceboxError("the command timed out", connect_code="deadline_exceeded")
+            else:
+                yield {"event": {"end": _end(event.exit)}}
+
+
+async def _timing_out_in_sleep(
+    attachment: Attachment, after: int | None
+) -> AsyncGenerator[Event, None]:
+    try:
+        async with aclosing(attachment.events(after)) as events:
+            async for event in events:
+                yield event
+    except NotRunningError as error:
+        if attachment.deadline is None or error.details["state"] not in ASLEEP:
+            raise
+        message = f"the command's timeout is up, and {error.message}"
+        raise SpaceboxError(message, connect_code="deadline_exceeded") from None
+
+
+def _end(end: Exit) -> Message:
+    status = f"exit status {end.code}"
+    if end.signal:
+        status = f"signal: {str(signal.strsignal(end.signal)).lower()}"
+    error = {"error": status + " (out of memory)" * end.out_of_memory} if end.code else {}
+    code = -1 if end.signal else end.code
+    return {"exitCode": code, "exited": not end.signal, "status": status, **error}

@@ -1,0 +1,1 @@
+"""E2B's routes for sandboxes and snapshots."""

@@ -1,0 +1,1 @@
+"""E2B's routes for templates and builds."""

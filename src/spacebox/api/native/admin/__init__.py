@@ -1,0 +1,1 @@
+"""Routes for organizations, keys, the audit trail, nodes and pools."""

@@ -1,0 +1,1 @@
+"""Routes for commands and sessions, and their event streams."""

@@ -1,0 +1,1 @@
+"""Routes for sandboxes, and their snapshots, files, ports and network."""

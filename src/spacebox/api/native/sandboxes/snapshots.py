@@ -1,0 +1,172 @@
+"""Routes for snapshots, rollbacks and forks."""
+
+from dataclasses import replace
+from datetime import datetime
+from typing import Annotated, Any, Literal, Self
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+
+from spacebox.api.common import fields
+from spacebox.api.common.context import Call, Context, to_time
+from spacebox.api.native import views
+from spacebox.api.native.paging import Page, Paging, Window
+from spacebox.api.native.sandboxes.lifecycle import accepted
+from spacebox.model import records
+from spacebox.model.errors import InvalidRequestError, NotFoundError
+from spacebox.model.sandbox.lifecycle import Action
+from spacebox.model.sandbox.lifetime import Periodic
+from spacebox.model.sandbox.spec import Shape
+
+router = APIRouter(prefix="/v1", tags=["snapshots"])
+
+MAX_FORKS = 100
+_SANDBOX = "/sandboxes/{sandbox_id}"
+
+
+class Checkpoint(fields.Body):
+    label: fields.Name | None = None
+
+
+class Rollback(fields.Body):
+    snapshot_name: Annotated[fields.Name, Field(description="A snapshot's id or label.")]
+    auto_restart: bool = Field(default=False, description="Wake it afterwards.")
+
+
+class Fork(fields.Body):
+    count: Annotated[int, Field(ge=1, le=MAX_FORKS)] = 1
+
+
+class EnableSnapshots(fields.Body):
+    interval: fields.Duration = 900
+    keep: Annotated[int, Field(ge=1, le=100)] = 4
+
+
+class Snapshot(BaseModel):
+    id: str
+    sandbox_id: str
+    snapshot_type: Literal["disk", "full"]
+    state: str
+    label: str | None
+    retention_tier: Literal["periodic"] | None
+    size_bytes: int | None
+    resources: Shape
+    template: str
+    template_digest: str | None
+    failure_reason: str | None
+    created_at: datetime
+
+    @classmethod
+    def of(cls, snapshot: records.Snapshot) -> Self:
+        same: dict[str, Any] = vars(snapshot) | {"created_at": to_time(snapshot.created_at)}
+        return cls(
+            **same,
+            snapshot_type="full" if snapshot.has_memory else "disk",
+            retention_tier="periodic" if snapshot.kind == "periodic" else None,
+            resources=snapshot.shape,
+            failure_reason=snapshot.failure,
+        )
+
+
+@router.post(f"{_SANDBOX}:checkpoint", status_code=202, operation_id="checkpointSandbox")
+async def checkpoint_sandbox(
+    sandbox_id: str, call: Context, body: Checkpoint | None = None
+) -> views.Accepted:
+    label, service = body.label if body else None, call.services.snapshots
+    return await accepted(
+        call, await service.checkpoint(call.organization_id, sandbox_id, label, call.once(label))
+    )
+
+
+@router.post(f"{_SANDBOX}:rollback", status_code=202, operation_id="rollbackSandbox")
+async def roll_back_sandbox(sandbox_id: str, body: Rollback, call: Context) -> views.Accepted:
+    operation = await call.services.snapshots.roll_back(
+        call.organization_id,
+        sandbox_id,
+        body.snapshot_name,
+        call.once(body),
+        wake=body.auto_restart,
+    )
+    return await accepted(call, operation)
+
+
+@router.post(f"{_SANDBOX}:fork", status_code=202, operation_id="forkSandbox")
+async def fork_sandbox(sandbox_id: str, call: Context, body: Fork | None = None) -> views.Accepted:
+    count, services = body.count if body else 1, call.services
+    operation = await services.snapshots.fork(
+        call.organization_id, sandbox_id, count, call.once(count)
+    )
+    for child_id in operation.arguments["sandbox_ids"]:
+        services.holds.expect(child_id)  # It is ephemeral if its parent is.
+    return await accepted(call, operation)
+
+
+@router.post(f"{_SANDBOX}:enable_snapshots", status_code=202, operation_id="enableSandboxSnapshots")
+async def enable_snapshots(
+    sandbox_id: str, call: Context, body: EnableSnapshots | None = None
+) -> views.Accepted:
+    body = body or EnableSnapshots()
+    if body.interval < 1:
+        raise InvalidRequestError("interval must be at least 1s", field="interval")
+    return await _set_periodic(call, sandbox_id, Periodic(body.interval, body.keep))
+
+
+@router.post(
+    f"{_SANDBOX}:disable_snapshots", status_code=202, operation_id="disableSandboxSnapshots"
+)
+async def disable_snapshots(sandbox_id: str, call: Context) -> views.Accepted:
+    return await _set_periodic(call, sandbox_id, None)
+
+
+async def _set_periodic(call: Call, sandbox_id: str, periodic: Periodic | None) -> views.Accepted:
+    operation = await call.services.sandboxes.update(
+        call.organization_id,
+        sandbox_id,
+        call.once(repr(periodic)),
+        lifetime=lambda before: replace(before, snapshots=periodic),
+        action=Action.ENABLE_SNAPSHOTS if periodic else Action.DISABLE_SNAPSHOTS,
+    )
+    return await accepted(call, operation)
+
+
+@router.get(f"{_SANDBOX}/snapshots", operation_id="listSandboxSnapshots")
+async def list_sandbox_snapshots(sandbox_id: str, call: Context, window: Paging) -> Page[Snapshot]:
+    await call.services.sandboxes.get(call.organization_id, sandbox_id)
+    return await _page(call, sandbox_id, window)
+
+
+@router.get("/snapshots", operation_id="listSnapshots")
+async def list_snapshots(call: Context, window: Paging) -> Page[Snapshot]:
+    """Those of deleted sandboxes too."""
+    return await _page(call, None, window)
+
+
+async def _page(call: Call, sandbox_id: str | None, window: Window) -> Page[Snapshot]:
+    found = await call.services.snapshots.page(
+        call.organization_id, sandbox_id, window.after, window.limit + 1
+    )
+    return window.page(list(map(Snapshot.of, found)), lambda snapshot: snapshot.id)
+
+
+@router.get("/snapshots/{snapshot_id}", operation_id="getSnapshot")
+async def get_snapshot(snapshot_id: str, call: Context) -> Snapshot:
+    return Snapshot.of(await call.services.snapshots.get(call.organization_id, snapshot_id))
+
+
+@router.delete("/snapshots/{snapshot_id}", status_code=204, operation_id="deleteSnapshot")
+async def delete_snapshot(snapshot_id: str, call: Context) -> None:
+    await call.services.snapshots.delete(call.organization_id, snapshot_id)
+
+
+@router.get(f"{_SANDBOX}/snapshots/{{snapshot_id}}", operation_id="getSandboxSnapshot")
+async def get_sandbox_snapshot(sandbox_id: str, snapshot_id: str, call: Context) -> Snapshot:
+    if (snapshot := await get_snapshot(snapshot_id, call)).sandbox_id != sandbox_id:
+        raise NotFoundError("the sandbox has no such snapshot", resource="snapshot")
+    return snapshot
+
+
+@router.delete(
+    f"{_SANDBOX}/snapshots/{{snapshot_id}}", status_code=204, operation_id="deleteSandboxSnapshot"
+)
+async def delete_sandbox_snapshot(sandbox_id: str, snapshot_id: str, call: Context) -> None:
+    await delete_snapshot((await get_sandbox_snapshot(sandbox_id, snapshot_id, call)).id, call)

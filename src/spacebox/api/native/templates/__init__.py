@@ -1,0 +1,1 @@
+"""Routes for templates, builds and datasets."""

@@ -1,0 +1,1 @@
+"""Commands for keys, organizations, nodes, backups, orphans and the self-test."""

@@ -1,0 +1,110 @@
+"""`spacebox backup` and `spacebox restore`."""
+
+import os
+import signal
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from spacebox.client.transport import local
+from spacebox.model.errors import HostError
+from spacebox.util.terminal import say
+
+if TYPE_CHECKING:
+    from spacebox.backup.index import Index
+
+
+def backup(
+    file: Annotated[Path, typer.Argument(help="Where to write it. It will hold secrets.")],
+    allow_incomplete: Annotated[
+        bool,
+        typer.Option(
+            "--allow-incomplete", help="Write it even if some data is missing or damaged."
+        ),
+    ] = False,
+) -> None:
+    """Copy this host's database, keys, templates, snapshots and sandboxes to one file.
+
+    The server may be running. Each running sandbox stands still for a checkpoint.
+    """
+    local.require_linux()
+    from spacebox.backup import create
+    from spacebox.config import loader
+    from spacebox.config.settings import Settings
+
+    paths, settings = loader.load()
+    _clean_up_when_ended()
+    taken = create.take(paths, settings, _named(file), allow_incomplete=allow_incomplete)
+    _describe(taken.index, taken.warnings)
+    variables = (f"SPACEBOX_{name.upper()}" for name in Settings.model_fields)
+    if given := [name for name in variables if os.environ.get(name, "").strip()]:
+        say(f"settings in variables are not in the backup: {', '.join(given)}")
+    say(f"wrote {file}: {_summary(taken.index)}. It holds secrets")
+
+
+def restore(
+    file: Annotated[Path, typer.Argument(help="What `spacebox backup` wrote.")],
+    check: Annotated[
+        bool, typer.Option("--check", help="Only verify the file, and say what it holds.")
+    ] = False,
+) -> None:
+    """Fill a new home, SPACEBOX_HOME, from a backup."""
+    local.require_linux()
+    from spacebox.backup import keys
+    from spacebox.backup import restore as restoring
+    from spacebox.config import loader
+    from spacebox.store import inspection
+
+    with restoring.opened(_named(file)) as reader:
+        index = reader.index
+        if check:
+            reader.verify()
+            _describe(index, [])
+            say(f"{file} is undamaged: {_summary(index)}")
+            return
+        paths, settings = loader.load()
+        _clean_up_when_ended()
+        _describe(index, restoring.restore(reader, paths, settings))
+    try:  # Again, since the backup has brought its own settings.
+        if warning := keys.lacking(*loader.load(), inspection.of(paths.database)):
+            say(warning)
+    except HostError as error:
+        say(f"before the server can start: {error.message}")
+    say(f"restored {paths.home}: {_summary(index)}")
+
+
+def _named(file: Path) -> Path:
+    if str(file) == "-":
+        raise HostError("a backup is a file, and can't be a stream; name one")
+    return file
+
+
+def _clean_up_when_ended() -> None:
+    """As Ctrl-C does."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+
+
+def _describe(index: "Index", warnings: list[str]) -> None:
+    for line in (*index.shortfalls, *warnings):
+        say(line)
+
+
+def _summary(index: "Index") -> str:
+    from spacebox.backup.index import SNAPSHOTS, local_time
+    from spacebox.model.sandbox.spec import MIB
+
+    count = Counter[str](fate.source for fate in index.sandboxes)
+    snapshots = len(index.folders_in(SNAPSHOTS)) - count["checkpoint"]
+    sandboxes = [f"{count['itself'] + count['checkpoint']} whole"]
+    for source, how in (("snapshot", "from an earlier snapshot"), ("nothing", "with no disk")):
+        sandboxes += [f"{count[source]} {how}"] if count[source] else []
+    return (
+        f"{'INCOMPLETE; ' if index.shortfalls else ''}{index.stored_bytes / MIB:.0f} MiB; "
+        f"snapshots: {snapshots}; sandboxes: {', '.join(sandboxes)}; "
+        f"as of {local_time(index.created_at)}"
+    )

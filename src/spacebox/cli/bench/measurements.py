@@ -1,0 +1,63 @@
+"""What is measured. Each time is all that a caller of the SDK waits for."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from spacebox import Sandbox
+from spacebox.cli.bench.series import Series, milliseconds
+from spacebox.model.sandbox.spec import MIB
+
+COMMAND = ["sh", "-c", "echo hi"]
+# So that a warm pool can refill, as it would between a user's requests.
+_REST_SECONDS = 1
+_COMMANDS_PER_ROUND = 10
+_FILE = "/tmp/bench"
+
+
+def lives(create: Callable[[], Sandbox], rounds: int) -> Iterator[Series]:
+    times: dict[str, list[float]] = defaultdict(list)
+    for _ in range(rounds):
+        time.sleep(_REST_SECONDS)
+        started = time.perf_counter()
+        with create() as box:
+            times["Create, until it runs"].append((time.perf_counter() - started) * 1000)
+            echo(box)
+            times["Create and a first command"].append((time.perf_counter() - started) * 1000)
+            for _ in range(_COMMANDS_PER_ROUND):
+                times["A later command"].append(milliseconds(partial(echo, box)))
+            times["Suspend"].append(milliseconds(box.suspend))
+            times["Wake and a first command"].append(milliseconds(partial(wake_and_echo, box)))
+    return (Series(name, samples) for name, samples in times.items())
+
+
+def transfers(box: Sandbox, mib: int) -> dict[str, Callable[[], int]]:
+    """Each returns the bytes that it moved. They are run in this order."""
+    block, flood = os.urandom(MIB), ["head", "-c", str(mib * MIB), "/dev/zero"]
+
+    def output() -> int:
+        process = box.start(flood)
+        process.lossless = True
+        return sum(len(piece.data) for piece in process)
+
+    return {
+        "Upload": lambda: box.files.write(_FILE, (block for _ in range(mib))),
+        "Download": lambda: sum(map(len, box.files.stream(_FILE))),
+        "A command's output": output,
+    }
+
+
+def mib_per_second(work: Callable[[], int]) -> float:
+    started = time.perf_counter()
+    return work() / MIB / (time.perf_counter() - started)
+
+
+def echo(box: Sandbox) -> None:
+    box.run(COMMAND).check()
+
+
+def wake_and_echo(box: Sandbox) -> None:
+    box.wake()
+    echo(box)

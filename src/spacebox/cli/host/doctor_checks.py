@@ -1,0 +1,177 @@
+"""The checks of `spacebox doctor`."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Literal
+
+from spacebox.cli.host import orphan_checks
+from spacebox.client.transport import local
+from spacebox.config.paths import Paths
+from spacebox.config.settings import Settings
+from spacebox.host import programs
+from spacebox.host.isolation import cgroups
+from spacebox.host.setup import hardening, kvm, requirements
+from spacebox.model.errors import SpaceboxError
+from spacebox.model.sandbox.spec import MIB
+from spacebox.node.host_assets import Workshop
+from spacebox.node.integrity.scan import Damage
+from spacebox.node.sandbox import unrestorable
+from spacebox.server import damage, notices, preparation, tls
+
+_SETUP = "spacebox setup"
+_RENEW_WITHIN = timedelta(days=14)
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["ok", "warn", "fail"]
+    detail: str
+    fix: str | None = None
+
+
+def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
+    workshop = Workshop(paths, settings)
+    damaged = damage.find(paths)
+    foundations = [_packages(workshop), _jail(), _images(workshop, damaged)]
+    yield from foundations
+    yield from _checksums(damaged)
+    yield _cgroups()
+    yield _user()
+    if settings.accelerator != "tcg" and (refusal := kvm.refusal()):
+        yield Check("kvm", "warn", f"not permitted, so not tried: {refusal[0]}", refusal[1])
+    yield _network(workshop)
+    yield _templates()
+    if all(check.status == "ok" for check in foundations):
+        yield from _runtime(workshop)
+    for name, detail, fix in hardening.inspect():
+        yield Check(name, "warn" if fix else "ok", detail, fix)
+    yield _disk(paths, settings)
+    yield from (Check(*each) for each in orphan_checks.run(paths, settings))
+    yield from _tls(settings)
+    server = local.find(paths)
+    # One that runs may have been given --listen.
+    if notices.of_listener(settings) or (server and notices.UNENCRYPTED in server.notices):
+        yield Check("tls", "warn", notices.PLAIN_HTTP, notices.TLS_FIX)
+    yield Check("server", "ok", f"running at {server.url}" if server else "not running")
+
+
+def _packages(workshop: Workshop) -> Check:
+    if missing := preparation.missing_packages(workshop):
+        return Check("packages", "fail", f"missing: {', '.join(missing)}", _SETUP)
+    return Check("packages", "ok", "all installed")
+
+
+def _jail() -> Check:
+    if programs.find("bwrap") is None:
+        return Check("jail", "fail", "bubblewrap is not installed", _SETUP)
+    if obstacle := requirements.jail_obstacle():
+        return Check("jail", "fail", *obstacle)
+    return Check("jail", "ok", "bubblewrap can make its namespaces")
+
+
+def _images(workshop: Workshop, damaged: list[Damage]) -> Check:
+    missing = workshop.recipes.missing(workshop.images)
+    if "seed" in missing and (fix := requirements.subordinate_ids_fix()):
+        return Check("images", "fail", "this user lacks subordinate ids to build them with", fix)
+    if missing:
+        return Check("images", "fail", f"not built: {', '.join(missing)}", _SETUP)
+    folders = {each.folder.name for each in damaged}
+    if spoilt := [name for name, key in workshop.recipes.keys.items() if key in folders]:
+        return Check("images", "fail", f"damaged: {', '.join(spoilt)}", _SETUP)
+    return Check("images", "ok", "the kernel, the tools drive and the seed template are built")
+
+
+def _checksums(damaged: list[Damage]) -> Iterator[Check]:
+    for detail, fix in damage.by_fix(damaged):
+        yield Check("checksums", "fail", detail, fix)
+    if not damaged:
+        yield Check("checksums", "ok", "every image, dataset and snapshot was read, and is sound")
+
+
+def _cgroups() -> Check:
+    found = cgroups.discover()
+    if not found.missing and found.version == 1:
+        detail = (
+            "v1: CPU, memory and tasks are limited, but snapshots restore more slowly than on v2"
+        )
+        return Check("cgroups", "warn", detail, "boot with systemd.unified_cgroup_hierarchy=1")
+    if not found.missing:
+        return Check("cgroups", "ok", "v2: CPU, memory and tasks are limited")
+    detail = f"v{found.version}: no limits on {', '.join(found.missing)}, beyond each VM's own size"
+    fix = "run the server as root"
+    if found.version == 2 and os.geteuid() != 0:
+        fix = f"{requirements.setup_for_this_user()}, or {fix}"
+    return Check("cgroups", "warn", detail, fix)
+
+
+def _user() -> Check:
+    if os.geteuid() == 0:
+        return Check("user", "ok", "root: each VMM runs as an unprivileged uid of its own")
+    detail = "not root: VMMs share this user's uid, and only their jails keep them apart"
+    return Check("user", "warn", detail, "run the server as root")
+
+
+def _network(workshop: Workshop) -> Check:
+    if obstacle := workshop.network_obstacle:
+        return Check("network", "warn", f"guests have none, because {obstacle[0]}", obstacle[1])
+    return Check("network", "ok", "each guest gets a tap in a namespace with no route out")
+
+
+def _templates() -> Check:
+    if missing := requirements.missing_for_templates():
+        return Check("templates", "warn", f"building one needs {', '.join(missing)}", _SETUP)
+    return Check("templates", "ok", "images can be pulled and converted")
+
+
+def _runtime(workshop: Workshop) -> Iterator[Check]:
+    try:
+        equipment = workshop.equip()
+    except SpaceboxError as error:
+        yield Check("runtime", "fail", error.message)
+        return
+    runtime, caveats = equipment.runtime, notices.of_runtime(equipment)
+    # Nothing is remembered of a KVM that we may not use.
+    to_retry = caveats and not kvm.refusal()
+    fix = f"{_SETUP} --retry-kvm, once that is put right" if to_retry else None
+    detail = " ".join([f"{runtime.name} on {runtime.accelerator}" + ":" * bool(caveats), *caveats])
+    yield Check("runtime", "warn" if caveats else "ok", detail, fix)
+    if equipment.bases.exists("seed", workshop.settings.default_shape):
+        yield Check("snapshot", "ok", "the seed template has its base snapshot")
+    else:
+        yield Check("snapshot", "warn", "the first create will have to build one", _SETUP)
+    yield from _suspended(workshop.paths, runtime.compatibility)
+
+
+def _suspended(paths: Paths, compatibility: dict[str, str]) -> Iterator[Check]:
+    found = unrestorable.find(paths.sandboxes, compatibility)
+    for why, ids in found.items():
+        fix = "go back to what saved them, or `spacebox start ID`, which keeps only the disk"
+        yield Check("suspended", "warn", f"{', '.join(ids)} can't wake: {why}", fix)
+    if not found:
+        yield Check("suspended", "ok", "this host can restore the memory of each")
+
+
+def _tls(settings: Settings) -> Iterator[Check]:
+    try:
+        identity = tls.load(settings)
+    except SpaceboxError as error:
+        yield Check("tls", "fail", error.message)
+        return
+    if identity:
+        end = identity.certificate.not_valid_after_utc
+        soon = end - datetime.now(UTC) < _RENEW_WITHIN
+        fix = "renew it, and restart the server" if soon else None
+        yield Check("tls", "warn" if soon else "ok", f"the certificate ends on {end:%Y-%m-%d}", fix)
+
+
+def _disk(paths: Paths, settings: Settings) -> Check:
+    nearest = next(path for path in (paths.home, *paths.home.parents) if path.exists())
+    free = shutil.disk_usage(nearest).free // MIB
+    if free < settings.min_free_disk_mib:
+        fix = "free some space, or move SPACEBOX_HOME"
+        return Check("disk", "fail", f"only {free} MiB free in {paths.home}", fix)
+    return Check("disk", "ok", f"{free // 1024} GiB free in {paths.home}")

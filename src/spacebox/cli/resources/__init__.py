@@ -1,0 +1,1 @@
+"""Commands for templates, datasets, secrets and warm pools."""

@@ -1,0 +1,1 @@
+"""Commands that create, use and delete sandboxes."""

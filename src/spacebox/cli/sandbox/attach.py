@@ -1,0 +1,123 @@
+"""Joins a command in a sandbox to our own stdin, stdout, stderr and signals."""
+
+import os
+import select
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+from typing import TypeVar
+
+from spacebox import Process, SpaceboxError
+from spacebox.client.transfer.sources import PIECE_BYTES
+from spacebox.util.terminal import say
+
+T = TypeVar("T")
+
+# Linux's numbers, which are not every client's.
+_FORWARDED = {"SIGHUP": 1, "SIGINT": 2, "SIGTERM": 15}
+_BROKEN_PIPE = 128 + 13
+_EXPLANATIONS = {
+    "timeout": "the command timed out",
+    "cpu_limit": "the command used up its CPU time",
+    "oom": "the command ran out of memory",
+    "output_limit": "the command printed more than it may",
+}
+
+
+def join(process: Process, *, interactive: bool) -> int:
+    """Returns the exit code for this program."""
+    process.lossless = True
+    try:
+        with _forwarding_signals(process):
+            if interactive:
+                in_background(lambda: _pass_stdin(process))
+            for output in process:
+                write_all(1 if output.stream == "stdout" else 2, output.data)
+    except BaseException as error:
+        with suppress(SpaceboxError):
+            process.kill()
+        if isinstance(error, BrokenPipeError):  # As in `spacebox run -- yes | head`.
+            return _BROKEN_PIPE
+        raise
+    result = process.wait()
+    if result.reason in _EXPLANATIONS:
+        say(_EXPLANATIONS[result.reason])
+    if result.hit_process_limit:
+        say("the command was refused a process or a thread")
+    return result.exit_code
+
+
+def in_background(job: Callable[[], None]) -> None:
+    def quietly() -> None:
+        with suppress(SpaceboxError):  # The command has ended, or the output's reader will say why.
+            job()
+
+    threading.Thread(target=quietly, daemon=True).start()
+
+
+def read_stdin() -> Iterator[bytes]:
+    # Unbuffered: a thread that holds sys.stdin's lock would abort the interpreter's exit.
+    with suppress(OSError):
+        while piece := _when_ready(lambda: os.read(0, PIECE_BYTES), [0], []):
+            yield piece
+
+
+def _pass_stdin(process: Process) -> None:
+    for piece in read_stdin():
+        process.write(piece)
+    process.close_stdin()
+
+
+def write_all(fd: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[_when_ready(partial(os.write, fd, view), [], [fd]) :]
+
+
+def _when_ready(call: Callable[[], T], readable: list[int], writable: list[int]) -> T:
+    """Whoever shares our pipes may have made them non-blocking."""
+    while True:
+        try:
+            return call()
+        except BlockingIOError:
+            select.select(readable, writable, [])
+
+
+def exiting_on_signals() -> AbstractContextManager[None]:
+    """By an exception, so that a command that is being started gets killed."""
+
+    def leave(number: int, _: object) -> None:
+        raise SystemExit(128 + number)
+
+    return _handling_signals(leave)
+
+
+def _forwarding_signals(process: Process) -> AbstractContextManager[None]:
+    """The first signal goes to the command's process group. The second ends it, and us."""
+    signalled = False
+
+    def forward(number: int, _: object) -> None:
+        nonlocal signalled
+        if signalled:
+            raise SystemExit(128 + number)
+        signalled = True
+        # Not from here: we may have interrupted the HTTP client while it holds a lock.
+        in_background(lambda: process.signal(_FORWARDED[signal.Signals(number).name], group=True))
+
+    return _handling_signals(forward)
+
+
+@contextmanager
+def _handling_signals(handle: Callable[[int, object], None]) -> Iterator[None]:
+    numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
+    before = {number: signal.getsignal(number) for number in numbers}
+    for number, handler in before.items():
+        if handler is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,141 @@
+"""Copying files between this machine and a sandbox."""
+
+import os
+import posixpath
+import re
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+import typer
+
+from spacebox.cli.options import User, sandbox_class
+from spacebox.cli.sandbox import progress
+from spacebox.client.transfer.download_limits import MAX_BYTES, MAX_ENTRIES
+from spacebox.model.errors import InvalidRequestError, NotFoundError
+from spacebox.model.ids import without_suffixes
+
+if TYPE_CHECKING:
+    from spacebox import Sandbox
+
+_MIB = 2**20
+DEFAULT_MAX_MIB = MAX_BYTES // _MIB
+
+MaxSize = Annotated[
+    int, typer.Option(min=1, metavar="MIB", help="The most that one path may bring out.")
+]
+MaxEntries = Annotated[
+    int, typer.Option(min=1, metavar="N", help="The most files that one path may bring out.")
+]
+Gitignore = Annotated[bool, typer.Option("--gitignore", help="Leave out what git ignores.")]
+
+_REMOTE = re.compile(r"([^:/\\]+):(.*)", re.DOTALL)
+_WINDOWS = os.name == "nt"
+
+
+class Outward(NamedTuple):
+    """How to copy out."""
+
+    user: str | None
+    gitignore: bool
+    max_mib: int
+    max_entries: int
+
+
+def cp(
+    source: str,
+    destination: str,
+    user: User = None,
+    gitignore: Gitignore = False,
+    max_size: MaxSize = DEFAULT_MAX_MIB,
+    max_entries: MaxEntries = MAX_ENTRIES,
+) -> None:
+    """Copy a file or directory in or out. One side is SANDBOX:PATH.
+
+    As with cp, a destination that is a directory receives the source under its own name. To copy
+    only a directory's contents, end the source with /.
+    """
+    outward, inward = remote_sides(source, destination)
+    if outward and not inward:
+        box, how = (
+            sandbox_class().connect(outward[0]),
+            Outward(user, gitignore, max_size, max_entries),
+        )
+        copy_out(box, outward[1], destination, how, by_name=is_local_directory(destination))
+    elif inward and not outward:
+        box, path = sandbox_class().connect(inward[0]), inward[1]
+        copy_in(box, source, path, user, gitignore, by_name=is_directory(box, path, user))
+    else:
+        raise InvalidRequestError(
+            "exactly one of the two paths must be SANDBOX:PATH; "
+            "start a local path that has a colon with ./"
+        )
+
+
+def remote_sides(*texts: str) -> list[tuple[str, str] | None]:
+    """The sandbox and path of each, or None if it is local. Beside an id, a name is a file's."""
+    found = [None if has_drive(text) else _REMOTE.fullmatch(text) for text in texts]
+    ids = [
+        each if each and without_suffixes(each[1]).startswith("sbx_") else None for each in found
+    ]
+    found = ids if any(ids) else found
+    return [(each[1], each[2] or ".") if each else None for each in found]
+
+
+def has_drive(text: str) -> bool:
+    return _WINDOWS and re.match("[A-Za-z]:", text) is not None
+
+
+def copy_in(
+    box: "Sandbox", local: str, path: str, user: str | None, gitignore: bool, *, by_name: bool
+) -> None:
+    """`by_name` puts it inside `path`, under its own name."""
+    if by_name:
+        path = posixpath.join(path, _own_name(local.replace(os.sep, "/")))
+    with progress.showing(f"copying {local} in") as show:
+        box.files.upload(local, path, user=user, gitignore=gitignore, on_progress=show)
+
+
+def copy_out(box: "Sandbox", path: str, local: str, how: Outward, *, by_name: bool) -> None:
+    """`by_name` puts it inside `local`, under its own name."""
+    name = _own_name(path) if by_name else ""
+    target = Path(local, name)
+    if not (name and target.is_symlink()):
+        _download(box, path, target, how)
+        return
+    # Nobody named this link, and an earlier copy may have planted it: replace it, never follow.
+    with tempfile.TemporaryDirectory(prefix=".spacebox-", dir=local) as aside:
+        _download(box, path, Path(aside, name), how)
+        target.unlink()
+        Path(aside, name).rename(target)
+
+
+def is_local_directory(path: str) -> bool:
+    return path.endswith(("/", os.sep)) or os.path.isdir(path)
+
+
+def is_directory(box: "Sandbox", path: str, user: str | None) -> bool:
+    if path.endswith("/"):
+        return True
+    try:
+        return box.files.stat(f"{path}/", user=user).file_type == "directory"
+    except (NotFoundError, InvalidRequestError):
+        return False
+
+
+def _download(box: "Sandbox", path: str, target: Path, how: Outward) -> None:
+    with progress.showing(f"copying {path} out") as show:
+        box.files.download(
+            path,
+            target,
+            user=how.user,
+            gitignore=how.gitignore,
+            on_progress=show,
+            max_bytes=how.max_mib * _MIB,
+            max_entries=how.max_entries,
+        )
+
+
+def _own_name(path: str) -> str:
+    name = posixpath.basename(path.rstrip("/"))
+    return "" if name in (".", "..") else name

@@ -1,0 +1,95 @@
+"""Commands that take existing sandboxes through their lives."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from spacebox.cli.options import SandboxId, SandboxIds, sandbox_class, seconds
+from spacebox.cli.output import JsonFlag, print_table
+from spacebox.cli.sandbox.filters import InState, WithMetadata, metadata_from
+from spacebox.model.errors import InvalidRequestError, SpaceboxError
+from spacebox.util.terminal import say
+
+if TYPE_CHECKING:
+    from spacebox import Sandbox
+
+
+def pause(sandboxes: SandboxIds) -> None:
+    """Freeze sandboxes. They keep their memory, and use no CPU."""
+    _for_each(sandboxes, lambda box: box.pause())
+
+
+def suspend(sandboxes: SandboxIds) -> None:
+    """Save sandboxes to disk, processes and all, and free their VMs."""
+    _for_each(sandboxes, lambda box: box.suspend())
+
+
+def wake(sandboxes: SandboxIds) -> None:
+    """Carry on after a pause or a suspend, or boot stopped sandboxes from their disks."""
+    _for_each(sandboxes, lambda box: box.wake())
+
+
+def stop(
+    sandboxes: SandboxIds,
+    force: Annotated[bool, typer.Option("--force", help="Don't flush the disk first.")] = False,
+) -> None:
+    """End sandboxes' processes, and keep their disks."""
+    _for_each(sandboxes, lambda box: box.stop(force=force))
+
+
+def start(sandboxes: SandboxIds) -> None:
+    """Like wake, but from the disk alone if it has failed or its memory can't be restored."""
+    _for_each(sandboxes, lambda box: box.boot())
+
+
+def rm(
+    sandboxes: Annotated[list[str] | None, typer.Argument(metavar="[SANDBOX]...")] = None,
+    metadata: WithMetadata = None,
+    state: InState = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every sandbox.")] = False,
+) -> None:
+    """Delete sandboxes, with their disks: those named, or all that `ls` would list."""
+    if sum(map(bool, (sandboxes, metadata or state, everything))) != 1:
+        raise InvalidRequestError("give sandboxes, or --metadata and --state, or --all")
+    if sandboxes:
+        _for_each(sandboxes, lambda box: box.delete())
+    else:
+        sdk, pairs = sandbox_class(), metadata_from(metadata)
+        for each in sdk.delete_matching(metadata=pairs, state=state or (), all=everything):
+            print(each)
+
+
+def fork(sandbox: SandboxId, count: Annotated[int, typer.Option("--count", "-n")] = 1) -> None:
+    """Make copies that carry on from this instant, and print their ids."""
+    for child in sandbox_class().connect(sandbox).fork(count):
+        print(child.id)
+
+
+def set_timeout(sandbox: SandboxId, duration: str) -> None:
+    """Change a sandbox's idle timeout, and start it again."""
+    sandbox_class().connect(sandbox).set_timeout(seconds(duration) or 0)
+
+
+def stats(sandbox: SandboxId, as_json: JsonFlag = False) -> None:
+    """Show what a sandbox uses on its host."""
+    found = asdict(sandbox_class().connect(sandbox).stats())
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        print_table(("NAME", "VALUE"), list(found.items()))
+
+
+def _for_each(sandbox_ids: list[str], action: "Callable[[Sandbox], None]") -> None:
+    failed = False
+    for sandbox_id in sandbox_ids:
+        try:
+            action(sandbox_class().connect(sandbox_id))
+        except SpaceboxError as error:
+            say(f"{sandbox_id}: {error.message}")
+            if error.details.get("reason", "").startswith("snapshot_"):
+                say(f"`spacebox start {sandbox_id}` boots it from its disk alone")
+            failed = True
+    raise typer.Exit(failed)

@@ -1,0 +1,181 @@
+"""Commands that run a command in a sandbox."""
+
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from spacebox.cli.options import (
+    Allow,
+    Deny,
+    Disk,
+    Env,
+    Hardware,
+    Memory,
+    PolicyFile,
+    SandboxId,
+    Secret,
+    Snapshot,
+    Template,
+    User,
+    Vcpu,
+    Workdir,
+    sandbox_class,
+    secrets_from,
+    variables_from,
+)
+from spacebox.cli.output import OUR_FAILURE
+from spacebox.cli.resources.datasets import Mounted, mounts_from
+from spacebox.cli.sandbox import run_files
+from spacebox.cli.sandbox.cp import DEFAULT_MAX_MIB, MaxEntries, MaxSize, Outward
+from spacebox.cli.sandbox.egress import report_denials
+from spacebox.cli.sandbox.limits import CpuTime, MaxMemory, MaxOutput, MaxProcesses, limits_from
+from spacebox.client.transfer.download_limits import MAX_ENTRIES
+from spacebox.model.errors import InvalidRequestError, SpaceboxError
+from spacebox.model.sandbox.commands import Command
+
+if TYPE_CHECKING:
+    from spacebox import Sandbox
+
+Argv = Annotated[list[str], typer.Argument(metavar="COMMAND...", show_default=False)]
+Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="Kill it after this long.")]
+Interactive = Annotated[
+    bool | None,
+    typer.Option(
+        "--interactive/--no-stdin",
+        "-i/-n",
+        help="Pass stdin on, or don't. By default it is passed on unless it is a terminal.",
+        show_default=False,
+    ),
+]
+
+Tty = Annotated[bool, typer.Option("--tty", "-t", help="Run it on a terminal.")]
+
+
+def run(
+    command: Argv,
+    template: Template = None,
+    vcpu: Vcpu = None,
+    memory: Memory = None,
+    disk: Disk = None,
+    require_kvm: Hardware = False,
+    allow: Allow = None,
+    deny: Deny = None,
+    secret: Secret = None,
+    network_policy: PolicyFile = None,
+    snapshot: Snapshot = None,
+    dataset: Mounted = None,
+    copy: run_files.Copy = None,
+    out: run_files.Out = None,
+    gitignore: run_files.CopyGitignore = False,
+    out_gitignore: run_files.OutGitignore = False,
+    max_size: MaxSize = DEFAULT_MAX_MIB,
+    max_entries: MaxEntries = MAX_ENTRIES,
+    env: Env = None,
+    workdir: Workdir = None,
+    user: User = None,
+    timeout: Timeout = None,
+    cpu_time: CpuTime = None,
+    max_memory: MaxMemory = None,
+    max_processes: MaxProcesses = None,
+    max_output: MaxOutput = None,
+    interactive: Interactive = None,
+    tty: Tty = False,
+) -> None:
+    """Run one command in a fresh sandbox, and delete it afterwards."""
+    limits = limits_from(cpu_time, max_memory, max_processes, max_output)
+    wanted = Command(command, workdir, variables_from(env), user, timeout, limits=limits)
+    _check_terminal(wanted, interactive, tty)
+    copies, outs = run_files.copies_from(copy), run_files.outs_from(out)
+    with sandbox_class().create(
+        template,
+        vcpu=vcpu,
+        memory_mib=memory,
+        disk_mib=disk,
+        require_isolation="hardware" if require_kvm else None,
+        network_policy=network_policy,
+        allow=allow or (),
+        deny=deny or (),
+        secrets=secrets_from(secret),
+        snapshot=snapshot,
+        datasets=mounts_from(dataset),
+        ephemeral=True,
+    ) as box:
+        first_directory = run_files.load(box, copies, user, gitignore)
+        workdir = workdir or first_directory
+        try:
+            code = _attached(box, replace(wanted, cwd=workdir), interactive, tty)
+        except SystemExit as ending:  # A signal ended it. What it made is still wanted.
+            code = int(ending.code or 0)
+        if not run_files.unload(
+            box, outs, workdir, Outward(user, out_gitignore, max_size, max_entries)
+        ):
+            code = code or OUR_FAILURE
+        with suppress(SpaceboxError):  # The command's own exit code matters more.
+            report_denials(box.network.summary())
+    raise typer.Exit(code)
+
+
+def execute(
+    sandbox: SandboxId,
+    command: Argv,
+    env: Env = None,
+    workdir: Workdir = None,
+    user: User = None,
+    timeout: Timeout = None,
+    cpu_time: CpuTime = None,
+    max_memory: MaxMemory = None,
+    max_processes: MaxProcesses = None,
+    max_output: MaxOutput = None,
+    interactive: Interactive = None,
+    tty: Tty = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Start it, print its id, and leave it to run.")
+    ] = False,
+) -> None:
+    """Run a command in an existing sandbox. Options come before its id."""
+    argv = command[1:] if command[0] == "--" else command
+    if not argv or argv[0].startswith("-"):
+        raise InvalidRequestError("usage: spacebox exec [OPTIONS] SANDBOX [--] COMMAND...")
+    if detach and (interactive or tty):
+        raise InvalidRequestError("a detached command has no input, so -d excludes -i and -t")
+    limits = limits_from(cpu_time, max_memory, max_processes, max_output)
+    wanted = Command(argv, workdir, variables_from(env), user, timeout, limits=limits)
+    _check_terminal(wanted, interactive, tty)
+    box = sandbox_class().connect(sandbox)
+    if detach:
+        print(box.start(argv, limits=limits, **_options(wanted)).id)
+    else:
+        raise typer.Exit(_attached(box, wanted, interactive, tty))
+
+
+def _check_terminal(command: Command, interactive: bool | None, tty: bool) -> None:
+    if tty and interactive is False:
+        raise InvalidRequestError("a terminal always takes input, so -t and -n exclude each other")
+    if tty and command.limits:
+        raise InvalidRequestError("a command on a terminal takes no limit but --timeout")
+
+
+def _attached(box: "Sandbox", command: Command, interactive: bool | None, tty: bool) -> int:
+    from spacebox.cli.sandbox import attach, terminal
+    from spacebox.client.process import deadline_in
+
+    if interactive is None:
+        interactive = sys.stdin is not None and not sys.stdin.isatty()
+    options = _options(command)
+    with attach.exiting_on_signals():
+        if tty:
+            cols, rows = terminal.size()
+            process = box.terminal(command.argv, cols=cols, rows=rows, **options)
+        else:
+            process = box.start(command.argv, stdin=interactive, limits=command.limits, **options)
+        process.deadline = deadline_in(command.timeout)
+        if tty:
+            return terminal.join(box, process, detachable=False)
+        return attach.join(process, interactive=interactive)
+
+
+def _options(command: Command) -> dict[str, Any]:
+    return {name: getattr(command, name) for name in ("env", "cwd", "user", "timeout")}

@@ -1,0 +1,65 @@
+"""A sandbox's arguments as the API takes them, and what its replies must hold."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from spacebox.client.results import SandboxInfo, SnapshotInfo, sandbox_info
+from spacebox.client.transport.api import check_operation
+from spacebox.model.errors import InvalidRequestError, NotFoundError
+from spacebox.model.sandbox.command_limits import Limits
+
+
+def duration(field: str, seconds: float | None) -> str | None:
+    if seconds is not None and not 0 < seconds < 1e9:
+        raise InvalidRequestError(f"{field} must be a positive number of seconds", field=field)
+    return None if seconds is None else f"{max(seconds, 0.001):.3f}s"
+
+
+def filters(
+    metadata: Mapping[str, str | int | bool] | None, state: str | Sequence[str]
+) -> dict[str, Any]:
+    if any("=" in key for key in metadata or {}):
+        raise InvalidRequestError("a key with = in it can't be filtered by", field="metadata")
+    pairs = [
+        f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+        for key, value in (metadata or {}).items()
+    ]
+    return {"metadata": pairs, "state": [state] if isinstance(state, str) else list(state)}
+
+
+def snapshot_id(snapshot: str | SnapshotInfo) -> str:
+    return snapshot if isinstance(snapshot, str) else snapshot.id
+
+
+def command_body(
+    command: str | Sequence[str],
+    env: Mapping[str, str] | None,
+    cwd: str | None,
+    user: str | None,
+    timeout: float | None,
+) -> dict[str, Any]:
+    return {
+        "command": ["sh", "-c", command] if isinstance(command, str) else list(command),
+        "env": dict(env or {}),
+        "cwd": cwd,
+        "user": user,
+        "timeout": duration("timeout", timeout),
+        "start": True,
+    }
+
+
+def outcome(accepted: Mapping[str, Any]) -> SandboxInfo:
+    check_operation(accepted)
+    if "sandbox" not in accepted:
+        raise NotFoundError("the sandbox was deleted", resource="sandbox")
+    return sandbox_info(accepted["sandbox"])
+
+
+def limited_by(limits: Limits | None) -> dict[str, Any]:
+    if limits is None:
+        return {}
+    if not isinstance(limits, Limits):
+        raise InvalidRequestError("limits must be a spacebox.Limits", field="limits")
+    cpu_time = duration("limits.cpu_time", limits.cpu_time)
+    return {"limits": vars(limits) | {"cpu_time": cpu_time}}

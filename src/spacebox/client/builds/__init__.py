@@ -1,0 +1,1 @@
+"""Builds template recipes from Dockerfiles and images."""

@@ -1,0 +1,113 @@
+"""What runs: RUN during the build, and CMD, ENTRYPOINT and HEALTHCHECK in every sandbox."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from spacebox.client.builds.dockerfile import limits
+from spacebox.client.builds.dockerfile.syntax import Instruction, json_form
+from spacebox.model.errors import InvalidRequestError
+
+Note = Callable[[Instruction, str], None]
+
+_DEFAULT_SHELL = ("/bin/sh", "-c")
+# The kernel honours a #! line only in a file.
+_RUN_AS_FILE = (
+    'file=$(mktemp) && printf %s "$1" >"$file" && chmod 700 "$file" && "$file";'
+    ' status=$?; rm -f "$file"; exit $status'
+)
+
+
+def run_command(instruction: Instruction) -> str | list[str]:
+    text, heredocs = instruction.text, instruction.heredocs
+    if not heredocs:
+        return _required(text, "RUN")
+    if text != heredocs[0].opener:
+        text += "".join(f"\n{each.as_written}{each.name}" for each in heredocs)
+        return limits.checked_text(text, "a command")
+    script = limits.checked_text(heredocs[0].text or "\n", "a script")
+    return [*_DEFAULT_SHELL, _RUN_AS_FILE, "sh", script] if script.startswith("#!") else script
+
+
+def _command(text: str) -> str | list[str]:
+    argv = json_form(text)
+    return limits.checked_text(text, "a command") if argv is None else argv
+
+
+def _required(text: str, what: str) -> str | list[str]:
+    if not (command := _command(text)):
+        raise InvalidRequestError(f"{what} needs a command")
+    return command
+
+
+@dataclass(frozen=True)
+class _Setting:
+    instruction: Instruction
+    command: str | list[str]
+    # The one in force on its line.
+    shell: tuple[str, ...]
+    inherited: bool = False
+
+    @property
+    def argv(self) -> list[str]:
+        return [*self.shell, self.command] if isinstance(self.command, str) else self.command
+
+
+class Runtime:
+    """What a stage, and those that it starts from, say that a sandbox runs."""
+
+    def __init__(self, note: Note, parent: "Runtime | None" = None) -> None:
+        self._note = note
+        self._shell: tuple[str, ...] = parent._shell if parent else _DEFAULT_SHELL
+        self._settings: dict[str, _Setting] = {
+            keyword: replace(setting, inherited=True)
+            for keyword, setting in (parent._settings if parent else {}).items()
+        }
+
+    def set_shell(self, instruction: Instruction) -> list[str]:
+        if not (argv := json_form(instruction.text)):
+            raise InvalidRequestError('SHELL takes the JSON form, as in ["/bin/bash", "-c"]')
+        self._shell = tuple(argv)
+        return argv
+
+    def set(self, instruction: Instruction) -> None:
+        keyword = instruction.keyword
+        checks = keyword == "HEALTHCHECK"
+        command = self._health_command(instruction) if checks else _command(instruction.text)
+        if (earlier := self._settings.get(keyword)) and not earlier.inherited:
+            self._note(earlier.instruction, f"{keyword} is replaced on line {instruction.line}")
+        self._settings[keyword] = _Setting(instruction, command, self._shell)
+        if keyword == "ENTRYPOINT" and (cmd := self._settings.get("CMD")) and cmd.inherited:
+            del self._settings["CMD"]
+        limits.check_count(self._argv(), limits.MAX_ARGUMENTS, "arguments")
+
+    def final_step(self) -> tuple[Instruction, dict[str, Any]] | None:
+        entrypoint, cmd, check = map(self._settings.get, ("ENTRYPOINT", "CMD", "HEALTHCHECK"))
+        if cmd and cmd.command and entrypoint and isinstance(entrypoint.command, str):
+            self._note(cmd.instruction, "CMD has no effect with an ENTRYPOINT in shell form")
+        commands = {"command": self._argv(), "ready_command": check.command if check else None}
+        runtime: dict[str, Any] = {key: command for key, command in commands.items() if command}
+        if check and not check.command:
+            runtime["no_ready_check"] = True
+        named = entrypoint or cmd or check
+        if named and runtime:
+            return named.instruction, {"set_runtime": runtime}
+        if named and named is not check:  # An empty one undoes what the base would run.
+            return named.instruction, {"clear_runtime": {}}
+        return None
+
+    def _argv(self) -> list[str]:
+        entrypoint, cmd = map(self._settings.get, ("ENTRYPOINT", "CMD"))
+        if entrypoint and isinstance(entrypoint.command, str):
+            return entrypoint.argv
+        return [argument for each in (entrypoint, cmd) if each for argument in each.argv]
+
+    def _health_command(self, instruction: Instruction) -> str | list[str]:
+        for flag in instruction.flags:
+            self._note(instruction, f"HEALTHCHECK --{flag} has no effect here")
+        kind, *rest = instruction.text.split(maxsplit=1)
+        if kind.upper() == "NONE" and not rest:
+            return []
+        if kind.upper() != "CMD":
+            raise InvalidRequestError("HEALTHCHECK takes CMD and a command, or only NONE")
+        return _required("".join(rest), "HEALTHCHECK CMD")

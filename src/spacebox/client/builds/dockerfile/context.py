@@ -1,0 +1,102 @@
+"""The files that a Dockerfile may copy: those in its context that are not ignored."""
+
+import os
+import posixpath
+from collections.abc import Iterator
+from pathlib import Path
+
+from spacebox.client.builds.dockerfile.patterns import (
+    IgnoreRules,
+    Matches,
+    has_wildcards,
+    name_pattern,
+)
+from spacebox.client.builds.dockerfile.source import Source
+from spacebox.model.errors import InvalidRequestError
+
+
+class Context:
+    def __init__(self, directory: Path, dockerfile: Path, scratch: Path) -> None:
+        if not directory.is_dir():
+            raise InvalidRequestError(f"the context {directory} is not a directory")
+        self._root = directory.resolve()
+        self._scratch = scratch.resolve()
+        candidates = (Path(f"{dockerfile}.dockerignore"), directory / ".dockerignore")
+        chosen = next(filter(os.path.exists, candidates), None)
+        self._rules = IgnoreRules(Source.read(chosen) if chosen else Source("", b""))
+
+    def find(self, source: str) -> list[tuple[str, Path]]:
+        """The name and the real path of each match. Only a wildcard may have none."""
+        relative = posixpath.normpath(source.lstrip("/"))
+        if relative.split("/")[0] == "..":
+            raise InvalidRequestError(f"{source} is outside the context")
+        if has_wildcards(source):
+            return [(path.name, self._real(path)) for path in self._matching(relative)]
+        path = self._root / relative
+        real = self._real(path)
+        if not real.exists():
+            raise InvalidRequestError(f"{source} is not in the context {self._root}")
+        if not self._is_offered(path):
+            raise InvalidRequestError(f"{source} is excluded by {self._rules.name}")
+        return [(path.name, real)]
+
+    def below(self, directory: Path) -> Iterator[Path]:
+        """Parents come before their children, and no link is followed."""
+        # An ignored directory appears only to hold something that an exception brings back.
+        pending = [(directory, self._matches(directory), list[Path]())]
+        shown = set()
+        while pending:
+            parent, of_parent, ignored_parents = pending.pop()
+            for path in parent.iterdir():
+                if path == self._scratch:
+                    continue
+                relative = self._relative(path)
+                matches = self._rules.matches(relative, of_parent)
+                ignored = self._rules.ignores(matches)
+                if not ignored:
+                    yield from (each for each in ignored_parents if each not in shown)
+                    shown.update(ignored_parents)
+                    yield path
+                if not self._rules.ignores_all_below(relative, matches) and is_directory(path):
+                    pending.append((path, matches, [*ignored_parents, path] if ignored else []))
+
+    def _matching(self, relative: str) -> list[Path]:
+        paths = [self._root]
+        for pattern in map(name_pattern, relative.split("/")):
+            paths = [
+                path
+                for parent in map(self._real, filter(Path.is_dir, paths))
+                for path in sorted(parent.iterdir(), key=lambda path: path.name)
+                if pattern.fullmatch(path.name) and path != self._scratch and self._is_offered(path)
+            ]
+        return paths
+
+    def _real(self, path: Path) -> Path:
+        real = Path(os.path.realpath(path))
+        if not real.is_relative_to(self._root) or not path.is_relative_to(self._root):
+            raise InvalidRequestError(f"{path} leads outside the context")
+        if real != path and real.exists() and not self._is_offered(real):
+            raise InvalidRequestError(f"{path} leads to a path excluded by {self._rules.name}")
+        return real
+
+    def _is_offered(self, path: Path) -> bool:
+        matches = self._matches(path)
+        if not self._rules.ignores(matches):
+            return True
+        if self._rules.ignores_all_below(self._relative(path), matches):
+            return False
+        return is_directory(path) and any(self.below(path))
+
+    def _matches(self, path: Path) -> Matches:
+        matches: Matches = frozenset()
+        parts = path.relative_to(self._root).parts
+        for depth in range(len(parts)):
+            matches = self._rules.matches("/".join(parts[: depth + 1]), matches)
+        return matches
+
+    def _relative(self, path: Path) -> str:
+        return path.relative_to(self._root).as_posix()
+
+
+def is_directory(path: Path) -> bool:
+    return not path.is_symlink() and path.is_dir()

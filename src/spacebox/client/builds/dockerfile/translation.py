@@ -1,0 +1,135 @@
+"""Turns the stages that a target needs into a recipe."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from spacebox.client.builds.dockerfile import copies, limits
+from spacebox.client.builds.dockerfile.commands import Runtime, run_command
+from spacebox.client.builds.dockerfile.context import Context
+from spacebox.client.builds.dockerfile.source import Source
+from spacebox.client.builds.dockerfile.stages import Origin, Stage, Stages
+from spacebox.client.builds.dockerfile.syntax import Instruction, parse
+from spacebox.client.builds.dockerfile.variables import Scope, for_server
+
+
+@dataclass(frozen=True)
+class Translation:
+    recipe: dict[str, Any]
+    # The tars that the recipe names, by SHA-256.
+    blobs: dict[str, Path]
+    # What was accepted but has no effect, for the user to read.
+    notes: list[str]
+
+
+def translate(
+    dockerfile: Path,
+    context: Path,
+    scratch: Path,
+    *,
+    build_args: Mapping[str, str] = {},
+    target: str | None = None,
+) -> Translation:
+    """Writes the tars under `scratch`, which the caller removes once they are uploaded."""
+    source = Source.read(dockerfile)
+    return _Translator(source, Context(context, dockerfile, scratch), scratch, build_args).to(
+        target
+    )
+
+
+class _Translator:
+    def __init__(
+        self, source: Source, context: Context, scratch: Path, build_args: Mapping[str, str]
+    ) -> None:
+        self._source = source
+        self._outer = Scope.outermost(build_args)
+        self._stages = Stages(source, parse(source), self._outer)
+        self._copies = copies.LocalCopies(context, scratch, self._note)
+        self._notes: set[tuple[int, str]] = set()
+        self._emitted: list[dict[str, Any]] = []
+        self._indexes: dict[Origin, int] = {}
+        self._scopes: dict[Stage, Scope] = {}
+        self._runtimes: dict[Stage, Runtime] = {}
+
+    def to(self, target: str | None) -> Translation:
+        needed = self._stages.needed_for(target)
+        for stage in self._stages.all:
+            if stage in needed:
+                self._translate(stage)
+            else:
+                self._note(stage.opening, "the target does not need this stage, so it is skipped")
+        *earlier, last = self._emitted
+        if final := self._runtimes[needed[-1]].final_step():
+            instruction, step = final
+            self._append(last["steps"], instruction, [step])
+        notes = [f"line {line}: {text}" for line, text in sorted(self._notes)]
+        declared = self._outer.declared.union(*(scope.declared for scope in self._scopes.values()))
+        for name in sorted(self._outer.build_args.keys() - declared):
+            notes.append(f"the build argument {name} has no effect, since no ARG declares it")
+        recipe = {**last, "stages": earlier, "syntax": "dockerfile"}
+        return Translation(recipe, self._copies.blobs, notes)
+
+    def _translate(self, stage: Stage) -> None:
+        base = self._stages.base_of(stage)
+        if isinstance(base, Stage):
+            self._scopes[stage] = self._scopes[base].for_child_stage()
+            self._runtimes[stage] = Runtime(self._note, self._runtimes[base])
+        else:
+            self._scopes[stage] = self._outer.for_first_stage(has_base=base != "scratch")
+            self._runtimes[stage] = Runtime(self._note)
+        steps: list[dict[str, Any]] = []
+        for instruction in stage.body:
+            with self._source.blaming(instruction.line):
+                self._append(steps, instruction, self._steps(stage, instruction))
+        self._indexes[stage] = self._emit(base, stage.opening, steps)
+
+    def _steps(self, stage: Stage, instruction: Instruction) -> list[dict[str, Any]]:
+        scope, runtime = self._scopes[stage], self._runtimes[stage]
+        match keyword := instruction.keyword:
+            case "RUN":
+                return [{"run": {"command": run_command(instruction)}}]
+            case "ARG":
+                return scope.declare(instruction)
+            case "ENV":
+                return scope.assign(instruction)
+            case "WORKDIR" | "USER":
+                word = limits.checked_word(instruction.text, f"a {keyword}")
+                return [{keyword.lower(): for_server(word)}]
+            case "SHELL":
+                return [{"shell": runtime.set_shell(instruction)}]
+            case "COPY" if "from" in instruction.flags:
+                origin = self._stages.copied_from(stage, instruction)
+                if origin not in self._indexes:
+                    self._indexes[origin] = self._emit(origin, instruction, [])
+                return copies.from_stage(instruction, self._indexes[origin])
+            case "COPY" | "ADD":
+                return self._copies.steps(instruction, scope)
+            case "CMD" | "ENTRYPOINT" | "HEALTHCHECK":
+                runtime.set(instruction)
+            case _:
+                self._note(instruction, f"{keyword} has no effect here")
+        return []
+
+    def _append(
+        self, steps: list[dict[str, Any]], instruction: Instruction, more: list[dict[str, Any]]
+    ) -> None:
+        steps += [{"label": instruction.label, **step} for step in more]
+        with self._source.blaming(instruction.line):
+            limits.check_count(steps, limits.MAX_STEPS, "steps in a stage")
+
+    def _emit(self, base: Origin, instruction: Instruction, steps: list[dict[str, Any]]) -> int:
+        origin: dict[str, Any]
+        if isinstance(base, Stage):
+            origin = {"from_stage": {"index": self._indexes[base]}}
+        else:
+            origin = (
+                {"from_scratch": {}} if base == "scratch" else {"from_any": {"reference": base}}
+            )
+        self._emitted.append({"label": instruction.label, "origin": origin, "steps": steps})
+        with self._source.blaming(instruction.line):
+            limits.check_count(self._emitted, limits.MAX_STAGES, "stages in a build")
+        return len(self._emitted) - 1
+
+    def _note(self, instruction: Instruction, text: str) -> None:
+        self._notes.add((instruction.line, text))

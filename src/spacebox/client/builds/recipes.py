@@ -1,0 +1,97 @@
+"""Turns whatever a template is built from into a recipe, and the files that it needs."""
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from spacebox.client import documents
+from spacebox.client.builds import dockerfile
+from spacebox.client.builds.dockerfile import Translation
+from spacebox.client.builds.logins import logins_for
+from spacebox.model.errors import InvalidRequestError
+
+LocalPath = str | os.PathLike[str]
+Script = str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class Source:
+    context: LocalPath | None
+    dockerfile: LocalPath | None
+    image: str | None
+    archive: LocalPath | None
+    recipe: Mapping[str, Any] | LocalPath | None
+    build_args: Mapping[str, str] | None
+    target: str | None
+
+    def read(self, scratch: Path) -> Translation:
+        from_dockerfile = self.context or self.dockerfile
+        if sum(map(bool, (from_dockerfile, self.image, self.archive, self.recipe))) != 1:
+            message = "give one of a Dockerfile's context, an image, an archive and a recipe"
+            raise InvalidRequestError(message)
+        if from_dockerfile:
+            context = Path(self.context or Path(from_dockerfile).parent)
+            file = Path(self.dockerfile or context / "Dockerfile")
+            arguments = self.build_args or {}
+            return dockerfile.translate(
+                file, context, scratch, build_args=arguments, target=self.target
+            )
+        if self.build_args or self.target:
+            raise InvalidRequestError("build arguments and a target are for a Dockerfile")
+        if self.archive:
+            digest, file = dockerfile.image_archive(Path(self.archive), scratch)
+            origin = {"from_archive": {"blob_sha256": digest}}
+            return Translation(
+                {"origin": origin, "label": "unpacking the archive"}, {digest: file}, []
+            )
+        if self.image:
+            origin = {"from_image": {"reference": self.image}}
+            return Translation({"origin": origin, "label": self.image[:512]}, {}, [])
+        if isinstance(self.recipe, Mapping):
+            return Translation(dict(self.recipe), {}, [])
+        return Translation(documents.read(Path(self.recipe or ""), "recipe", "recipe"), {}, [])
+
+
+def adjusted(
+    recipe: dict[str, Any],
+    start: Script | bool,
+    ready: Script | None,
+    ready_timeout: float | None,
+    vcpu: int | None,
+    memory_mib: int | None,
+) -> dict[str, Any]:
+    recipe = copy.deepcopy(recipe)
+    if vcpu or memory_mib:
+        asked = {"vcpu": vcpu, "memory_bytes": memory_mib and memory_mib * 2**20}
+        recipe["build_config"] = {**recipe.get("build_config", {}), **_given(asked)}
+    changes = {
+        "command": None if isinstance(start, bool) else _plain(start),
+        "ready_command": _plain(ready) if ready else None,
+        "ready_timeout_seconds": ready_timeout,
+    }
+    more: list[dict[str, Any]] = [{"clear_runtime": {}}] if start is False else []
+    if more := more + ([{"set_runtime": _given(changes)}] if _given(changes) else []):
+        recipe["steps"] = [*recipe.get("steps", ()), *more]
+    return recipe
+
+
+def logins(recipe: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    """Ours, for the registries that it names."""
+    try:
+        origins = [stage["origin"] for stage in (*recipe.get("stages", ()), recipe)]
+        images = (origin.get("from_image") or origin.get("from_any") for origin in origins)
+        references = [str(each["reference"]) for each in images if each]
+    except (KeyError, TypeError, AttributeError):
+        return {}  # The server says what is wrong with it.
+    return logins_for(each for each in references if each != "seed")
+
+
+def _given(fields: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _plain(script: Script) -> str | list[str]:
+    return script if isinstance(script, str) else list(script)

@@ -1,6 +1,0 @@
-"""Translates a Dockerfile and its context into a recipe and the tars that it names."""
-
-from spacebox.client.dockerfile.images import image_archive
-from spacebox.client.dockerfile.translation import Translation, translate
-
-__all__ = ["Translation", "image_archive", "translate"]

@@ -1,0 +1,1 @@
+"""Builds network policies from files and short forms."""

@@ -1,0 +1,226 @@
+"""The only code that differs between the sync and the async SDK.
+
+The SDK is written once, as coroutines over an `Io`. With `AsyncIo` they run on the caller's event
+loop. With `BlockingIo` they never suspend, so `finish` runs one to its end on the caller's thread.
+"""
+
+import _thread
+import asyncio
+import gc
+import os
+import re
+import threading
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from typing import Any, ClassVar, Protocol, TypeVar
+
+import httpx
+
+from spacebox.client.transport import trust
+
+T = TypeVar("T")
+
+Job = Coroutine[Any, Any, None]
+Content = bytes | AsyncIterator[bytes] | None
+Exchange = tuple[httpx.Response, AsyncIterator[bytes]]
+_Kind = tuple[trust.Trust | None, bool]
+
+_DISTRUST = re.compile(r"certificate verify failed: (.*?)\.? \(_ssl")
+LOOPBACK = ("127.0.0.1", "::1", "localhost")
+# The server closes an idle connection after 75 s. Each stream takes one, so there is no cap.
+_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=60)
+
+
+class Background(Protocol):
+    async def join(self, seconds: float) -> None: ...
+
+    def cancel(self) -> None:
+        """Ask the job to stop. A thread can't be made to, so its job must also stop by itself."""
+
+
+class Io(Protocol):
+    def exchange(
+        self, method: str, url: httpx.URL, content: Content, **options: Any
+    ) -> AbstractAsyncContextManager[Exchange]: ...
+
+    async def sleep(self, seconds: float) -> None: ...
+
+    async def blocking(self, work: Callable[[], T]) -> T: ...
+
+    def spawn(self, job: Job) -> Background: ...
+
+
+def finish(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+    coroutine.close()
+    raise TypeError("something awaitable was passed to the sync SDK; use AsyncSandbox for that")
+
+
+def iterate(items: AsyncIterator[T]) -> Iterator[T]:
+    async def step() -> list[T]:
+        async for item in items:
+            return [item]
+        return []
+
+    async def close() -> None:
+        if isinstance(items, AsyncGenerator):
+            await items.aclose()
+
+    try:
+        while found := finish(step()):
+            yield found[0]
+    finally:
+        finish(close())
+
+
+def _client_kind(url: httpx.URL) -> _Kind:
+    return trust.trust_for(url), url.host in LOOPBACK
+
+
+def _client_options(kind: _Kind) -> dict[str, Any]:
+    trusted, local = kind
+    # Plain HTTP has no use for the CA bundle, whose loading takes longer than a command. And a
+    # proxy from the environment can't reach our loopback.
+    verify = trust.context(trusted) if trusted else False
+    return {"verify": verify, "trust_env": not local, "limits": _LIMITS}
+
+
+@contextmanager
+def _explaining_distrust() -> Iterator[None]:
+    try:
+        yield
+    except httpx.ConnectError as error:
+        if not (match := _DISTRUST.search(str(error))):
+            raise
+        hint = f"; for a private CA, set {trust.CA_VARIABLE}" * ("mismatch" not in match[1])
+        raise httpx.ConnectError(f"its certificate is not trusted ({match[1]}){hint}") from error
+
+
+class _ThreadJob:
+    def __init__(self, job: Job) -> None:
+        self._thread = threading.Thread(target=finish, args=(job,), daemon=True)
+        self._thread.start()
+
+    async def join(self, seconds: float) -> None:
+        self._thread.join(seconds)
+
+    def cancel(self) -> None:
+        pass
+
+
+# The garbage collector may finalise an abandoned stream at any point, even while this thread holds
+# httpx's lock, and closing it there would deadlock. So each is kept from it, and closed elsewhere.
+_open_responses: dict[httpx.Response, Iterator[bytes]] = {}
+_collecting = False
+
+
+def _note_collection(phase: str, _: object) -> None:
+    global _collecting
+    _collecting = phase == "start"
+
+
+gc.callbacks.append(_note_collection)
+
+
+def _close(response: httpx.Response) -> None:
+    response.close()
+    del _open_responses[response]
+
+
+class BlockingIo:
+    _clients: ClassVar[dict[tuple[int, _Kind], httpx.Client]] = {}
+
+    @asynccontextmanager
+    async def exchange(
+        self, method: str, url: httpx.URL, content: Content, **options: Any
+    ) -> AsyncIterator[Exchange]:
+        key = os.getpid(), _client_kind(url)  # A forked child must not share our connections.
+        if key not in self._clients:
+            self._clients[key] = httpx.Client(**_client_options(key[1]))
+        body = iterate(content) if isinstance(content, AsyncIterator) else content
+        client = self._clients[key]
+        with _explaining_distrust():
+            response = client.send(
+                client.build_request(method, url, content=body, **options), stream=True
+            )
+        source = _open_responses[response] = response.iter_bytes()
+
+        async def pieces() -> AsyncIterator[bytes]:
+            for piece in source:
+                yield piece
+
+        try:
+            yield response, pieces()
+        finally:
+            if _collecting:
+                with suppress(RuntimeError):  # The interpreter is on its way out.
+                    _thread.start_new_thread(_close, (response,))
+            else:
+                _close(response)
+
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    async def blocking(self, work: Callable[[], T]) -> T:
+        return work()
+
+    def spawn(self, job: Job) -> Background:
+        return _ThreadJob(job)
+
+
+class _TaskJob:
+    _running: ClassVar[set[asyncio.Task[None]]] = set()  # The loop keeps only weak references.
+
+    def __init__(self, job: Job) -> None:
+        self._task = asyncio.create_task(job)
+        self._running.add(self._task)
+        self._task.add_done_callback(self._running.discard)
+
+    async def join(self, seconds: float) -> None:
+        await asyncio.wait([self._task], timeout=seconds)
+
+    def cancel(self) -> None:
+        self._task.cancel()
+
+
+class AsyncIo:
+    _clients: ClassVar[dict[object, tuple[httpx.AsyncClient, AsyncGenerator[None, None]]]] = {}
+
+    @asynccontextmanager
+    async def exchange(
+        self, method: str, url: httpx.URL, content: Content, **options: Any
+    ) -> AsyncIterator[Exchange]:
+        client = await self._client(_client_kind(url))
+        with _explaining_distrust():
+            async with client.stream(method, url, content=content, **options) as response:
+                yield response, response.aiter_bytes()
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    async def blocking(self, work: Callable[[], T]) -> T:
+        return await asyncio.to_thread(work)
+
+    def spawn(self, job: Job) -> Background:
+        return _TaskJob(job)
+
+    async def _client(self, kind: _Kind) -> httpx.AsyncClient:
+        """One for each event loop, closed with it: a loop finalises the generators that it ran."""
+        key = asyncio.get_running_loop(), kind
+        if key not in self._clients:
+            client = httpx.AsyncClient(**_client_options(kind))
+
+            async def until_the_loop_ends() -> AsyncGenerator[None, None]:
+                try:
+                    yield
+                finally:
+                    del self._clients[key]
+                    await client.aclose()
+
+            self._clients[key] = client, until_the_loop_ends()
+            await anext(self._clients[key][1])
+        return self._clients[key][0]

@@ -1,0 +1,127 @@
+"""The home's own server: finding it, and starting one when none runs."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from spacebox.config.paths import Paths
+from spacebox.model.errors import HostError
+
+if sys.platform == "linux":
+    import fcntl
+
+ON_DEMAND = ("--listen", "127.0.0.1:0", "--on-demand")
+
+
+@dataclass(frozen=True)
+class LocalServer:
+    url: str
+    pid: int
+    # Started by a client, and so it exits when idle.
+    on_demand: bool
+    notices: list[str]
+    # With TLS: what it presents, in PEM, and its URL by a name that this is for.
+    certificate: str | None = None
+    named_url: str | None = None
+
+
+def require_linux() -> None:
+    if sys.platform != "linux":
+        raise HostError(
+            "sandboxes run on a Linux host, and this is not one. Run `spacebox serve` on a Linux "
+            "machine, then set SPACE_API_URL and SPACE_API_TOKEN here to what `spacebox env` "
+            "prints there."
+        )
+
+
+def find(paths: Paths) -> LocalServer | None:
+    """The lock, not the file, says that it lives: a stale port may be someone else's by now."""
+    require_linux()
+    try:
+        with paths.server_address.open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                record = json.load(file)
+                return LocalServer(*map(record.get, LocalServer.__annotations__))
+    except FileNotFoundError:
+        pass
+    return None
+
+
+def api_key(paths: Paths) -> str:
+    try:
+        return paths.api_key.read_text().strip()
+    except OSError as error:
+        raise HostError(f"{paths.api_key}: {error.strerror}; set SPACE_API_TOKEN") from error
+
+
+def ensure(paths: Paths, *, reconnecting: bool = False) -> LocalServer:
+    if server := find(paths):
+        return server
+    with turn_to_start(paths):
+        if server := settled(paths):
+            return server
+        if reconnecting and paths.down_marker.exists():
+            raise HostError("the local server was stopped by `spacebox down`")
+        return start(paths, ON_DEMAND)
+
+
+@contextmanager
+def turn_to_start(paths: Paths) -> Iterator[None]:
+    paths.make_home()
+    with paths.start_lock.open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def settled(paths: Paths) -> LocalServer | None:
+    """Wait out a server that is starting or stopping."""
+    with paths.server_lock.open("ab") as lock:
+        while (server := find(paths)) is None:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                return None
+            except BlockingIOError:
+                time.sleep(0.02)
+        return server
+
+
+def start(paths: Paths, options: Sequence[str]) -> LocalServer:
+    """Start a detached server, and wait until it answers. The caller has the turn to start."""
+    with paths.server_log.open("ab+") as log:
+        start_of_log = log.tell()
+        process = subprocess.Popen(
+            [sys.executable, "-m", "spacebox", "serve", "--spawned", *options],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd="/",
+            env=os.environ | {"SPACEBOX_HOME": str(paths.home), "SPACEBOX_CACHE": str(paths.cache)},
+            start_new_session=True,
+        )
+        while (server := find(paths)) is None:
+            if process.poll() is not None:
+                log.seek(start_of_log)
+                lines = log.read().decode(errors="replace").split("\n")
+                said = "".join(map(_for_people, lines)).strip()[-2000:]
+                raise HostError(f"the server did not start: {said.removeprefix('spacebox: ')}")
+            time.sleep(0.02)
+    threading.Thread(target=process.wait, daemon=True).start()  # Reaps it, if we outlive it.
+    return server
+
+
+def _for_people(line: str) -> str:
+    """Of a line of the log. A refusal to start is plain text already."""
+    try:
+        event = json.loads(line)
+        parts = (event[name] for name in ("event", "why", "exception") if name in event)
+        return "" if event["level"] == "info" else ": ".join(parts) + "\n"
+    except (ValueError, KeyError, TypeError):
+        return f"{line}\n"

@@ -1,0 +1,1 @@
+"""The server's settings and paths, and how they are loaded."""

@@ -1,0 +1,1 @@
+"""Organizations, API keys, quotas, rate limits and the audit trail."""

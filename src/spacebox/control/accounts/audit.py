@@ -1,0 +1,67 @@
+"""Shows an organization its audit trail, and takes the events that are no change of state."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from spacebox.control.accounts.keys import DEFAULT_ORGANIZATION
+from spacebox.model.audit import ACTOR, AuditEvent, AuditFilter, CredentialUse
+from spacebox.model.network.policy import Destination, NetworkPolicy
+from spacebox.model.records import Sandbox
+from spacebox.store.database import Database, Transaction
+from spacebox.store.queries import accounts, audit, sandboxes, token_holders
+
+
+@dataclass(frozen=True)
+class Audit:
+    database: Database
+
+    async def page(
+        self, organization_id: str, only: AuditFilter, before: str | None, limit: int
+    ) -> tuple[list[AuditEvent], str | None]:
+        return await self.database.read(audit.page, organization_id, only, before, limit)
+
+    async def note_uses(self, uses: list[CredentialUse]) -> None:
+        """Durably, since the node then forgets them."""
+
+        def store(tx: Transaction) -> None:
+            for each in uses:
+                audit.record_use(tx, each)
+
+        await self.database.write(store)
+
+    async def note_token_given(self, sandbox: Sandbox) -> None:
+        """Before the caller's key is given a token for the sandbox. Only the first time counts."""
+        key_id = ACTOR.get().key_id or "unknown"
+
+        def is_news(tx: Transaction) -> bool:
+            exists = sandboxes.state_of(tx, sandbox.id)
+            return bool(exists) and key_id not in token_holders.of(tx, sandbox.id)
+
+        def store(tx: Transaction) -> None:
+            if is_news(tx):
+                token_holders.add(tx, sandbox.id, key_id)
+                audit.record(tx, sandbox.organization_id, "token.issue", sandbox_id=sandbox.id)
+
+        if await self.database.read(is_news):
+            await self.database.write(store)
+
+
+def record_for_operator(tx: Transaction, action: str, target: str, /, **details: Any) -> None:
+    """For what is done to the whole server. A node may join before there is any organization."""
+    operator = accounts.ensure_organization(tx, DEFAULT_ORGANIZATION)
+    audit.record(tx, operator, action, target, **details)
+
+
+def outline(policy: NetworkPolicy) -> dict[str, Any]:
+    """Hosts and ids alone: a path, or a header's prefix, may be a secret."""
+
+    def hosts(destinations: list[Destination]) -> list[str]:
+        return [str(each.pattern or each.ip or each.cidr or "*") for each in destinations]
+
+    return {
+        "default_action": policy.egress.default_action,
+        "allow": hosts(policy.egress.allow),
+        "deny": hosts(policy.egress.deny),
+        "proxy": policy.egress_proxy.host if policy.egress_proxy else None,
+        "credentials": sorted(policy.reference_ids),
+    }

@@ -1,0 +1,59 @@
+"""API keys. They are long and random, so a plain hash is enough to keep them out of the store."""
+
+import hashlib
+import secrets
+
+from spacebox.control.accounts.organizations import check_name
+from spacebox.control.accounts.rate_limits import Rates
+from spacebox.control.sessions.revocations import Revocations, depend_on_keys
+from spacebox.model.accounts import ApiKey, Caller
+from spacebox.model.api_keys import PREFIX
+from spacebox.model.errors import NotFoundError, UnauthorizedError
+from spacebox.model.ids import check_id
+from spacebox.store.database import Database
+from spacebox.store.queries import accounts
+
+DEFAULT_ORGANIZATION = "default"
+
+
+def hash_secret(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+class Keys:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.rates = Rates(database)
+        self.revocations = Revocations(database)
+
+    async def identify(self, key: str) -> Caller:
+        """Never cached, so that a revocation holds at once on every replica."""
+        if caller := await self.database.read(accounts.caller, hash_secret(key)):
+            depend_on_keys([caller.key_id])
+            return caller
+        raise UnauthorizedError("the API key is wrong or revoked")
+
+    async def authenticate(self, key: str) -> str:
+        """The id of the key's organization."""
+        return (await self.identify(key)).organization.id
+
+    async def create(
+        self, organization: str, name: str, *, admin: bool = False
+    ) -> tuple[ApiKey, str]:
+        """Returns the secret too, which is never seen again."""
+        names = check_name(organization, "organization"), check_name(name, "name")
+        secret = f"{PREFIX}{secrets.token_hex(32)}"
+        return await self.database.write(
+            accounts.add_key, *names, hash_secret(secret), admin
+        ), secret
+
+    async def all(self, organization: str | None = None) -> list[ApiKey]:
+        if organization is not None:
+            check_name(organization, "organization")
+        return await self.database.read(accounts.keys, organization)
+
+    async def revoke(self, key_id: str, organization: str | None = None) -> None:
+        """Given an organization, only if the key is one of its own."""
+        check_id("key", key_id, "key_id")
+        if not await self.database.write(accounts.revoke_key, key_id, organization):
+            raise NotFoundError("there is no such key", resource="key")

@@ -1,0 +1,116 @@
+"""Counts the storage that no row describes: uploads under way, builds and the build cache."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+import structlog
+
+from spacebox.control.accounts import quotas
+from spacebox.model.errors import SpaceboxError
+from spacebox.model.ids import new_id
+from spacebox.model.node import Builder
+from spacebox.store.database import Database
+from spacebox.store.queries import accounts, templates, usage
+from spacebox.util.tasks import alongside
+
+log = structlog.get_logger()
+
+_BUILD_SECONDS = 0.5
+_RENEW_SECONDS = usage.UPLOAD_SILENCE_SECONDS / 5
+_EVERYONE_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class StorageMeter:
+    database: Database
+    builder: Builder
+
+    async def put_blob(self, owner: str, sha256: str | None, data: AsyncIterable[bytes]) -> str:
+        async with self.upload(owner, data) as counted:
+            digest = await self.builder.put_blob(owner, sha256, counted)
+            await self.measure(owner)  # While it is still reserved, so that it always counts.
+        return digest
+
+    @asynccontextmanager
+    async def upload(
+        self, owner: str, data: AsyncIterable[bytes], freed_bytes: int = 0
+    ) -> AsyncIterator[AsyncIterable[bytes]]:
+        """Each byte is reserved before it is passed on, and stays so while the body runs."""
+        name, reserved = new_id(usage.UPLOAD), 0
+
+        async def counted() -> AsyncIterator[bytes]:
+            nonlocal reserved
+            size = 0
+            async for piece in data:
+                if (size := size + len(piece)) > reserved:
+                    reserved = await self.database.write_unsynced(
+                        quotas.reserve, owner, name, size, freed_bytes
+                    )
+                yield piece
+
+        async def keep_reserved() -> None:
+            while True:
+                await asyncio.sleep(_RENEW_SECONDS)
+                self.database.write_soon(usage.note, owner, name, reserved, time.time())
+
+        if await self.quota_mib(owner) is not None:
+            await self.measure(owner)  # Some of its cache may have been evicted.
+        try:
+            async with alongside(keep_reserved()):
+                yield counted()
+        finally:
+            with suppress(SpaceboxError):  # Then it lapses.
+                await self.database.write_unsynced(usage.forget, owner, name)
+
+    @asynccontextmanager
+    async def build(self, owner: str) -> AsyncIterator[None]:
+        """The body is cancelled if what it writes takes the organization past its quota."""
+
+        async def watch() -> None:
+            while True:
+                await asyncio.sleep(_BUILD_SECONDS)
+                await self.measure(owner)
+                await self.database.read(quotas.check_storage, owner, 0)
+
+        if await self.quota_mib(owner) is not None:
+            await self.measure(owner)
+            await self.database.read(quotas.check_storage, owner)
+            async with alongside(watch()):
+                yield
+        else:
+            yield
+        await self.measure(owner)
+
+    async def measure(self, owner: str) -> None:
+        began, size = time.time(), await self.builder.cache_bytes(owner)
+        await self.database.write_unsynced(usage.note, owner, usage.BUILD_CACHE, size, began)
+
+    async def run(self) -> None:
+        """Catches up with evictions, and with what a server that died did not measure."""
+        while True:
+            try:
+                await self._measure_everyone()
+            except (SpaceboxError, OSError) as error:
+                log.warning("could not measure organizations' storage", why=str(error))
+            await asyncio.sleep(_EVERYONE_SECONDS)
+
+    async def _measure_everyone(self) -> None:
+        for each in await self.database.read(accounts.all_organizations):
+            await self.measure(each.id)
+            if each.limits.storage_mib is not None:  # It reads every command's row.
+                size = await self.database.read(usage.records_bytes, each.id)
+                await self.database.write_unsynced(
+                    usage.note, each.id, usage.RECORDS, size, time.time()
+                )
+        for digest in await self.database.read(templates.unsized_digests):
+            with suppress(SpaceboxError, OSError, ValueError):  # Damage is for `doctor` to report.
+                if release := await self.builder.describe(digest):
+                    await self.database.write_unsynced(
+                        templates.set_size, digest, release.size_bytes
+                    )
+
+    async def quota_mib(self, owner: str) -> int | None:
+        return (await self.database.read(accounts.limits, owner)).storage_mib

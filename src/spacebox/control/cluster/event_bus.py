@@ -1,0 +1,73 @@
+"""Keeps replicas in step on what each holds in memory: who waits for what, and what was used."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+
+from spacebox.control.operations.notifier import Changes
+from spacebox.control.sandboxes.activity import Activity
+from spacebox.model.errors import SpaceboxError
+from spacebox.model.sandbox.lifetime import Clocks
+from spacebox.store.database import Database, Transaction
+from spacebox.store.queries import sandboxes
+
+_GATHER_SECONDS = 0.02
+_RETRY_SECONDS = 1
+_CLOCKS_SECONDS = 0.5
+# Longer than replicas' clocks may disagree.
+_KEPT_SECONDS = 60
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self.words: set[str] = set()
+        self.any = asyncio.Event()
+
+    def add(self, words: Collection[str]) -> None:
+        self.words.update(words)
+        self.any.set()
+
+
+@dataclass(frozen=True)
+class Relay:
+    database: Database
+    outbox: Outbox
+    changes: Changes
+    activity: Activity
+    is_leading: Callable[[], bool]
+
+    async def send(self) -> None:
+        while await self.outbox.any.wait():
+            await asyncio.sleep(_GATHER_SECONDS)
+            self.outbox.any.clear()
+            words, self.outbox.words = self.outbox.words, set()
+            try:
+                await self.database.notify(words)
+            except SpaceboxError:
+                self.outbox.add(words)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def receive(self) -> None:
+        """Words can be lost. Those who wait look again, and `Revocations` polls for streams."""
+        async for words in self.database.listen():
+            self.changes.wake(words or ())
+            self.activity.note_changes(words or ())
+
+    async def store_clocks(self) -> None:
+        def store(tx: Transaction, noted: dict[str, Clocks]) -> None:
+            for sandbox_id, clocks in sorted(noted.items()):
+                sandboxes.set_clocks(tx, sandbox_id, clocks)
+
+        since = 0.0
+        while True:
+            await asyncio.sleep(_CLOCKS_SECONDS)
+            now = time.time()
+            with suppress(SpaceboxError):
+                if noted := self.activity.noted_since(since):
+                    await self.database.write(store, noted)
+                since = now
+                self.activity.forget_older(now - _KEPT_SECONDS)
+            if not self.is_leading():
+                self.activity.changed.clear()  # A new leader's timekeeper looks at everything.

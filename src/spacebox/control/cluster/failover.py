@@ -1,0 +1,91 @@
+"""What becomes of a lost node's sandboxes. Each function runs in its caller's transaction."""
+
+from spacebox.control.accounts.audit import record_for_operator
+from spacebox.control.cluster.scheduler import node_lost
+from spacebox.control.operations import outcomes
+from spacebox.model.errors import OperationFailedError
+from spacebox.model.records import Operation, Sandbox
+from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
+from spacebox.store.database import Transaction
+from spacebox.store.queries import audit, operations, sandboxes, snapshots
+from spacebox.store.queries.cluster import leases, nodes, placements
+
+# These mean the same on any node. The others were about a state that is gone.
+_STILL_GOOD = (
+    *(Action.CREATE, Action.DELETE, Action.WAKE, Action.RESTORE, Action.START),
+    *(Action.UPDATE, Action.ENABLE_SNAPSHOTS, Action.DISABLE_SNAPSHOTS),
+)
+_WAS_AWAKE = (State.RUNNING, State.RESUMING, State.RESTORING, State.STARTING)
+
+
+def overdue(tx: Transaction) -> list[str]:
+    ready = {node.id for node in nodes.everything(tx, state="ready")}
+    return sorted(ready - leases.held(tx, ready))
+
+
+def give_up(tx: Transaction, node_id: str) -> list[str] | None:
+    """Returns the ids of all that has changed, or None if the node has come back meanwhile."""
+    if leases.holder_of(tx, node_id):
+        return None
+    nodes.change(tx, node_id, state="lost")
+    record_for_operator(tx, "node.lose", node_id)
+    changed = []
+    for resident in placements.residents(tx, node_id):
+        sandbox = sandboxes.get(tx, resident.id)
+        assert sandbox
+        changed.append(sandbox.id)
+        for operation in operations.unfinished(tx, sandbox.id):
+            changed += [operation.id, *_interrupt(tx, operation)]
+        _rescue(tx, sandbox)
+    return changed
+
+
+def take_back(tx: Transaction, node_id: str) -> None:
+    """Its failed sandboxes are about to be thawed, so their room must not be given away."""
+    for resident in placements.residents(tx, node_id):
+        sandbox = sandboxes.get(tx, resident.id)
+        if sandbox and sandbox.failure == node_lost().message:
+            sandboxes.set_state(tx, sandbox.id, State.RESUMING)
+
+
+def fall_back(tx: Transaction, sandbox: Sandbox) -> None:
+    """What is in storage, if anything, is now all that there is of it."""
+    where = sandbox.where
+    if not where.at_rest:
+        durable = snapshots.get(tx, where.durable_id) if where.durable_id else None
+        when = durable.created_at if durable else None
+        placements.change(tx, sandbox.id, at_rest=True, recovered_from=when)
+
+
+def _interrupt(tx: Transaction, operation: Operation) -> list[str]:
+    if operation.action in _STILL_GOOD:
+        operations.release(tx, operation)
+        return []
+    why = "the sandbox's node was lost"
+    outcomes.fail(tx, operation, OperationFailedError(why, reason="node_lost"))
+    if operation.action not in (Action.CHECKPOINT, Action.FORK):
+        return []
+    snapshot = snapshots.get(tx, snapshot_id := operation.arguments["snapshot_id"])
+    if operation.action is Action.FORK:
+        snapshots.change(tx, snapshot_id, state="deleting")
+    elif snapshot and snapshot.state == "creating":
+        snapshots.change(tx, snapshot_id, state="failed", failure=why)
+    return [snapshot_id]
+
+
+def _rescue(tx: Transaction, sandbox: Sandbox) -> None:
+    where, state = sandbox.where, sandbox.state
+    durable = snapshots.get(tx, where.durable_id) if where.durable_id else None
+    audit.record(tx, sandbox.organization_id, "sandbox.lose_node", sandbox_id=sandbox.id)
+    if state in (State.CREATING, State.DELETING) or (where.at_rest and state in WITHOUT_VM):
+        placements.assign(tx, sandbox.id, None)
+    elif durable is None:
+        # It keeps its node, and carries on if that returns.
+        sandboxes.set_state(tx, sandbox.id, State.FAILED, failure=node_lost().message)
+    else:
+        placements.assign(tx, sandbox.id, None)
+        sandboxes.set_state(
+            tx, sandbox.id, State.SUSPENDED if durable.has_memory else State.STOPPED
+        )
+        fall_back(tx, sandbox)
+        placements.change(tx, sandbox.id, displaced=state in _WAS_AWAKE)

@@ -1,0 +1,214 @@
+"""Lifecycle calls: each goes to the sandbox's node with a ticket, and storage is kept in step."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import structlog
+
+from spacebox.control.accounts import quotas
+from spacebox.control.cluster import failover
+from spacebox.control.cluster.node_clients import Fleet, locate
+from spacebox.control.cluster.scheduler import Placement, compatibility_of, node_lost
+from spacebox.control.sandboxes.placement import make_room
+from spacebox.model.cluster import NodeRecord, Ticket
+from spacebox.model.errors import NotFoundError, OutageError, SpaceboxError, UnavailableError
+from spacebox.model.ids import new_id
+from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
+from spacebox.model.node import Lifecycle, Oversight
+from spacebox.model.records import Operation, Sandbox, Snapshot
+from spacebox.model.sandbox.spec import Boot, SandboxSpec, Shape, SnapshotInfo
+from spacebox.rpc.services import LIFECYCLE, OVERSIGHT
+from spacebox.store.database import Transaction
+from spacebox.store.queries import operations, sandboxes, snapshots
+from spacebox.store.queries.cluster import leases, placements
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class _Turn:
+    """This replica's turn at a sandbox."""
+
+    sandbox: Sandbox
+    operation: Operation
+    node: NodeRecord
+    lifecycle: Lifecycle
+    oversight: Oversight
+
+
+@dataclass(frozen=True)
+class Lives:
+    """It is both the Lifecycle and the Hosting of a cluster."""
+
+    fleet: Fleet
+    placement: Placement
+    server_id: str
+
+    def place(
+        self, tx: Transaction, sandbox: Sandbox, policy: NetworkPolicy, *, cold: bool = False
+    ) -> str:
+        return self.placement.choose(tx, sandbox, policy, cold=cold)
+
+    def check_could_fit(self, shape: Shape) -> None:
+        """`place` says so."""
+
+    def is_alive(self, tx: Transaction, server_id: str) -> bool:
+        return leases.holder_of(tx, server_id) is not None
+
+    async def create(self, spec: SandboxSpec) -> Boot:
+        boot = await (await self._turn(spec.id)).lifecycle.create(spec)
+        if spec.snapshot_id:
+            await self._note_durable(spec.id, spec.snapshot_id, at_rest=False)
+        return boot
+
+    async def start(self, sandbox_id: str) -> Boot:
+        return await (await self._turn(sandbox_id)).lifecycle.start(sandbox_id)
+
+    async def restore(self, sandbox_id: str) -> Boot:
+        return await (await self._turn(sandbox_id)).lifecycle.restore(sandbox_id)
+
+    async def pause(self, sandbox_id: str) -> None:
+        await (await self._turn(sandbox_id)).lifecycle.pause(sandbox_id)
+
+    async def resume(self, sandbox_id: str) -> None:
+        await (await self._turn(sandbox_id)).lifecycle.resume(sandbox_id)
+
+    async def suspend(self, sandbox_id: str) -> None:
+        turn = await self._turn(sandbox_id)
+        await turn.lifecycle.suspend(sandbox_id)
+        try:
+            await self._rest(turn)
+        except OutageError:
+            raise
+        except SpaceboxError as error:
+            await turn.lifecycle.restore(sandbox_id)
+            if turn.operation.arguments.get("was_paused"):
+                await turn.lifecycle.pause(sandbox_id)
+            raise UnavailableError(f"it could not be stored, so it runs on: {error}") from error
+
+    async def stop(self, sandbox_id: str, *, flush: bool) -> None:
+        """Unlike a suspend, it can't be undone. If storage is away, the disk stays on its node."""
+        turn = await self._turn(sandbox_id)
+        await turn.lifecycle.stop(sandbox_id, flush=flush)
+        await self.fleet.database.write(placements.change, sandbox_id, at_rest=False)
+        try:
+            await self.save(sandbox_id)
+        except OutageError:
+            raise
+        except SpaceboxError as error:
+            log.warning(
+                "a stopped sandbox is not in storage", sandbox_id=sandbox_id, why=str(error)
+            )
+
+    async def snapshot(
+        self, sandbox_id: str, snapshot_id: str, *, shared: bool, memory: bool
+    ) -> SnapshotInfo:
+        turn = await self._turn(sandbox_id)
+        taken = await turn.lifecycle.snapshot(sandbox_id, snapshot_id, shared=shared, memory=memory)
+
+        def note(tx: Transaction) -> None:
+            self._check_turn(tx, sandbox_id)
+            if snapshot := snapshots.get(tx, snapshot_id):  # Before a recovery can depend on it.
+                quotas.check_snapshot(tx, snapshot, taken.size_bytes)
+            snapshots.change(tx, snapshot_id, compatibility=compatibility_of(tx, turn.sandbox))
+            snapshots.change(tx, snapshot_id, **vars(taken))
+            if not turn.sandbox.where.at_rest:
+                placements.set_durable(tx, sandbox_id, snapshot_id, at_rest=False)
+
+        await self.fleet.database.write(note)
+        return taken
+
+    async def roll_back(self, sandbox_id: str, snapshot_id: str, *, must_wake: bool) -> None:
+        turn = await self._turn(sandbox_id)
+        await turn.lifecycle.roll_back(sandbox_id, snapshot_id, must_wake=must_wake)
+        await self._note_durable(sandbox_id, snapshot_id, at_rest=True)
+
+    async def delete(self, sandbox_id: str) -> None:
+        """A node that is lost erases its copy when it returns."""
+        _, node = await self.fleet.database.read(locate, sandbox_id)
+        if node and node.state == "ready":
+            await (await self._turn(sandbox_id, needs_copy=False)).lifecycle.delete(sandbox_id)
+
+    async def save(self, sandbox_id: str) -> None:
+        turn = await self._turn(sandbox_id)
+        if await turn.oversight.report(sandbox_id):
+            await self._rest(turn)
+        else:  # Its create failed, or its node has lost it.
+            await self.fleet.database.write(failover.fall_back, turn.sandbox)
+
+    async def vacate(self, sandbox_id: str) -> None:
+        if (await self._turn(sandbox_id)).node.drain is None:
+            return  # A replica died after it had chosen another.
+        await self.suspend(sandbox_id)
+
+        def reassign(tx: Transaction) -> None:
+            self._check_turn(tx, sandbox_id)
+            sandbox = sandboxes.get(tx, sandbox_id)
+            assert sandbox
+            make_room(tx, self, sandbox)
+
+        await self.fleet.database.write(placements.change, sandbox_id, displaced=True)
+        await self.fleet.database.write(reassign)
+
+    async def _rest(self, turn: _Turn) -> None:
+        """The row comes first, so that nothing is ever in storage that no row names."""
+        sandbox, spec, database = turn.sandbox, turn.sandbox.spec, self.fleet.database
+        what = (None, spec.template, None, spec.shape, time.time())
+        rest = Snapshot(new_id("snap"), sandbox.organization_id, sandbox.id, "rest", *what)
+        await database.write(snapshots.insert, rest)
+        try:
+            taken = await turn.lifecycle.snapshot(sandbox.id, rest.id, shared=False, memory=True)
+        except SpaceboxError as error:
+            if not isinstance(error, OutageError):  # Then the node may be storing it still.
+                await database.write(snapshots.change, rest.id, state="deleting")
+            raise
+
+        def note(tx: Transaction) -> None:
+            self._check_turn(tx, sandbox.id)
+            kin = compatibility_of(tx, sandbox)
+            snapshots.change(tx, rest.id, state="ready", compatibility=kin, **vars(taken))
+            placements.set_durable(tx, sandbox.id, rest.id, at_rest=True)
+
+        await database.write(note)
+        with suppress(SpaceboxError):  # The node has the sandbox itself, and needs no second copy.
+            await turn.oversight.delete_snapshot(rest.id)
+
+    async def _note_durable(self, sandbox_id: str, snapshot_id: str, *, at_rest: bool) -> None:
+        def note(tx: Transaction) -> None:
+            self._check_turn(tx, sandbox_id)
+            placements.set_durable(tx, sandbox_id, snapshot_id, at_rest=at_rest)
+
+        await self.fleet.database.write(note)
+
+    async def _turn(self, sandbox_id: str, *, needs_copy: bool = True) -> _Turn:
+        def read(tx: Transaction) -> tuple[Operation, Sandbox | None, NodeRecord | None]:
+            return self._check_turn(tx, sandbox_id), *locate(tx, sandbox_id)
+
+        def lodge(tx: Transaction) -> tuple[Operation, Sandbox | None, NodeRecord | None]:
+            _, sandbox, node = read(tx)
+            if sandbox and node is None:
+                chosen = self.placement.choose(tx, sandbox, DENY_ALL, vm=False)
+                placements.assign(tx, sandbox_id, chosen)
+            return read(tx)
+
+        operation, sandbox, node = await self.fleet.database.read(read)
+        if sandbox and node is None:
+            operation, sandbox, node = await self.fleet.database.write(lodge)
+        if sandbox is None:
+            raise NotFoundError("there is no such sandbox", resource="sandbox")
+        if node is None or node.state == "lost":
+            raise node_lost()
+        where, peer = sandbox.where, self.fleet.peer(node)
+        source = where.durable_id if where.at_rest and needs_copy else None
+        ticket = Ticket(
+            sandbox.spec, where.generation, operation.position, operation.attempt, source
+        )
+        return _Turn(sandbox, operation, node, peer.stub(LIFECYCLE, ticket), peer.stub(OVERSIGHT))
+
+    def _check_turn(self, tx: Transaction, sandbox_id: str) -> Operation:
+        """The operation that we are running, unless it was taken from us."""
+        queue = operations.unfinished(tx, sandbox_id)
+        if not queue or queue[0].runner != self.server_id:
+            raise OutageError("the operation was taken over")
+        return queue[0]

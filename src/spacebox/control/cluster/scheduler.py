@@ -1,0 +1,96 @@
+"""Chooses a node for a sandbox. Transactions are serializable, so no room is given twice."""
+
+from dataclasses import dataclass, replace
+
+from spacebox.config.settings import Settings
+from spacebox.model.errors import CapacityError, FailedPreconditionError
+from spacebox.model.network.policy import NetworkPolicy
+from spacebox.model.records import Sandbox
+from spacebox.model.sandbox.lifecycle import State
+from spacebox.model.templates.builds import TemplateReference
+from spacebox.model.templates.built_in import canonical
+from spacebox.store.database import Transaction
+from spacebox.store.queries import sandboxes, snapshots
+from spacebox.store.queries.cluster import nodes
+from spacebox.store.queries.cluster.nodes import Ceilings, Wish
+
+_NEVER = {"reason": "never_fits"}
+
+
+def compatibility_of(tx: Transaction, sandbox: Sandbox) -> str | None:
+    """That of the nodes that could restore its memory as it is now."""
+    where = sandbox.where
+    if where.at_rest and where.durable_id and (durable := snapshots.get(tx, where.durable_id)):
+        return durable.compatibility
+    node = nodes.get(tx, where.node_id)
+    return node.profile.compatibility if node else None
+
+
+@dataclass(frozen=True)
+class Placement:
+    settings: Settings
+
+    @property
+    def ceilings(self) -> Ceilings:
+        settings = self.settings
+        return Ceilings(settings.memory_overcommit, settings.cpu_overcommit, settings.max_sandboxes)
+
+    def choose(
+        self,
+        tx: Transaction,
+        sandbox: Sandbox,
+        policy: NetworkPolicy,
+        *,
+        cold: bool = False,
+        vm: bool = True,
+    ) -> str:
+        wish, shape = _wish(tx, sandbox, policy), sandbox.spec.shape
+        if vm:
+            wish = replace(wish, vcpu=shape.vcpu, memory_mib=shape.memory_mib, vms=1)
+        if (cold or not vm) and wish.compatibility and not nodes.any_would_do(tx, wish):
+            wish = replace(wish, compatibility=None)
+        if found := nodes.best(tx, wish, self.ceilings):
+            return found
+        if nodes.any_would_do(tx, wish):
+            whose = "its node, which has the only copy," if wish.pinned else "no node"
+            has = "has no" if wish.pinned else "has"
+            message = f"{whose} {has} room for {shape.vcpu} vCPUs and {shape.memory_mib} MiB"
+            hopeless = {} if nodes.any_is_large_enough(tx, wish, self.ceilings) else _NEVER
+            raise CapacityError(message, resource="memory", **hopeless)
+        if wish.pinned:
+            raise node_lost()
+        needs = {
+            "can restore its memory": wish.compatibility,
+            "has KVM": wish.hardware,
+            "gives guests a network": wish.network,
+        }
+        that = " and ".join(text for text, needed in needs.items() if needed)
+        raise CapacityError("no node is ready" + (f" that {that}" if that else ""), resource="node")
+
+
+def node_lost() -> FailedPreconditionError:
+    message = "its node was lost, and no snapshot of it is in storage"
+    return FailedPreconditionError(message, reason="node_lost")
+
+
+def _wish(tx: Transaction, sandbox: Sandbox, policy: NetworkPolicy) -> Wish:
+    spec, where = sandbox.spec, sandbox.where
+    wish = Wish(
+        hardware=spec.hardware_only,
+        network=policy.allows_anything,
+        template=spec.release or canonical(TemplateReference.parse(spec.template).name),
+        preferred=where.node_id,
+    )
+    if where.node_id and not where.at_rest:
+        return replace(wish, pinned=True, network=False)
+    source_id = spec.snapshot_id if sandbox.state is State.CREATING else where.durable_id
+    if sandbox.state is not State.CREATING and source_id is None:
+        raise node_lost()
+    if (source := snapshots.get(tx, source_id) if source_id else None) is None:
+        return wish
+    if source.kind != "rest" and (origin := sandboxes.get(tx, source.sandbox_id)):
+        # Its node has the snapshot at hand, or is about to take it.
+        wish = replace(wish, preferred=wish.preferred or origin.where.node_id)
+        if source.state == "creating":
+            return replace(wish, compatibility=compatibility_of(tx, origin))
+    return replace(wish, compatibility=source.compatibility if source.has_memory else None)

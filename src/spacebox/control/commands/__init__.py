@@ -1,0 +1,1 @@
+"""Runs commands in sandboxes, and streams their output."""

@@ -1,0 +1,20 @@
+"""What an API must remember between two requests of one client. A note lasts a day."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from spacebox.store.database import Database
+from spacebox.store.queries import kv
+
+NOTE_SECONDS = 24 * 3600
+
+
+@dataclass(frozen=True)
+class Notes:
+    database: Database
+
+    async def put(self, organization_id: str, key: str, value: dict[str, Any]) -> None:
+        await self.database.write(kv.put, organization_id, key, value)
+
+    async def get(self, organization_id: str, key: str) -> dict[str, Any] | None:
+        return await self.database.read(kv.get, organization_id, key)

@@ -1,0 +1,1 @@
+"""Network policies, and the secrets that they inject."""

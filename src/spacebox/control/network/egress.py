@@ -1,0 +1,48 @@
+"""Shows an organization what one of its sandboxes may reach, and what it did."""
+
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from spacebox.control.sandboxes.service import Sandboxes, owned
+from spacebox.model.errors import NotFoundError
+from spacebox.model.network.policy import NetworkPolicy
+from spacebox.model.network.traffic import Contacts, EgressEvent
+from spacebox.store.database import Transaction
+from spacebox.store.queries import policies
+
+_BATCH = 256
+_RECHECK_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Egress:
+    sandboxes: Sandboxes
+
+    async def policy(self, organization_id: str, sandbox_id: str) -> NetworkPolicy:
+        def read(tx: Transaction) -> NetworkPolicy:
+            return policies.get(tx, owned(tx, organization_id, sandbox_id).id)
+
+        return await self.sandboxes.database.read(read)
+
+    async def events(
+        self, organization_id: str, sandbox_id: str, after: int, limit: int, wait: float = 0
+    ) -> list[EgressEvent]:
+        await self.sandboxes.get(organization_id, sandbox_id)
+        return await self.sandboxes.node.egress_events(sandbox_id, after, limit, wait)
+
+    async def follow(
+        self, organization_id: str, sandbox_id: str, after: int
+    ) -> AsyncIterator[EgressEvent]:
+        """Until the sandbox is deleted."""
+        with suppress(NotFoundError):
+            while True:
+                for event in await self.events(
+                    organization_id, sandbox_id, after, _BATCH, _RECHECK_SECONDS
+                ):
+                    after = event.sequence
+                    yield event
+
+    async def contacts(self, organization_id: str, sandbox_id: str) -> Contacts:
+        await self.sandboxes.get(organization_id, sandbox_id)
+        return await self.sandboxes.node.contacts(sandbox_id)

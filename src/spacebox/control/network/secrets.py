@@ -1,0 +1,88 @@
+"""Credentials that go by a name. Where one is selected, `sec_` and its id will do as well."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from spacebox.control.network.credentials import Credentials, Draft
+from spacebox.control.sessions.revocations import finish_regardless
+from spacebox.model.errors import ConflictError, NotFoundError
+from spacebox.store.database import Transaction
+from spacebox.store.queries import audit, credentials, secrets
+from spacebox.store.queries.secrets import Secret
+
+__all__ = ["ID_PREFIX", "Secret", "Secrets"]
+
+ID_PREFIX = "sec_"
+
+
+@dataclass(frozen=True)
+class Secrets:
+    credentials: Credentials
+
+    async def create(
+        self, organization_id: str, name: str, value: str, labels: dict[str, str]
+    ) -> Secret:
+        def store(tx: Transaction) -> Secret:
+            if secrets.find(tx, organization_id, name):
+                raise ConflictError(f"there is a secret named {name} already", field="name")
+            draft = Draft(value)
+            self.credentials.add(tx, organization_id, [draft], ephemeral=False)
+            secrets.insert(tx, organization_id, draft.id, name, labels)
+            audit.record(tx, organization_id, "credential.name", draft.id, name=name)
+            return _selected(tx, organization_id, name)
+
+        return await self.credentials.database.write(store)
+
+    async def get(self, organization_id: str, selector: str) -> Secret:
+        return await self.credentials.database.read(_selected, organization_id, selector)
+
+    async def page(self, organization_id: str, after: str, limit: int) -> list[Secret]:
+        """In the order of their names."""
+        return await self.credentials.database.read(secrets.page, organization_id, after, limit)
+
+    async def credential_ids(self, organization_id: str, names: Collection[str]) -> dict[str, str]:
+        """By name, for those that exist."""
+
+        def look_up(tx: Transaction) -> dict[str, str]:
+            found = (secrets.find(tx, organization_id, name) for name in names)
+            return {each.name: each.credential_id for each in found if each}
+
+        return await self.credentials.database.read(look_up) if names else {}
+
+    async def update(
+        self, organization_id: str, selector: str, value: str, labels: dict[str, str] | None
+    ) -> Secret:
+        """Returns once no new request can carry the old value."""
+
+        def store(tx: Transaction) -> Secret:
+            credential_id = _selected(tx, organization_id, selector).credential_id
+            credentials.reseal(tx, credential_id, self.credentials.vault.seal(value, credential_id))
+            if labels is not None:
+                secrets.relabel(tx, credential_id, labels)
+            return _selected(tx, organization_id, selector)
+
+        finish_regardless()
+        updated = await self.credentials.database.write(store)
+        await self.credentials.enforce(updated.credential_id)
+        return updated
+
+    async def delete(self, organization_id: str, selector: str) -> None:
+        """Even if it is in use. The requests that would carry it are then denied."""
+
+        def erase(tx: Transaction) -> str:
+            credential_id = _selected(tx, organization_id, selector).credential_id
+            credentials.reseal(tx, credential_id, None)
+            return credential_id
+
+        finish_regardless()
+        await self.credentials.enforce(await self.credentials.database.write(erase))
+
+
+def _selected(tx: Transaction, organization_id: str, selector: str) -> Secret:
+    key = selector.lower()
+    found = secrets.find(
+        tx, organization_id, key.removeprefix(ID_PREFIX), by_id=key.startswith(ID_PREFIX)
+    )
+    if found is None:
+        raise NotFoundError("there is no such secret", resource="secret")
+    return found

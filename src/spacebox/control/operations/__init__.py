@@ -1,0 +1,1 @@
+"""Runs accepted operations on a node, and records how they ended."""

@@ -1,0 +1,394 @@
+"""Carries out operations: each sandbox's in order, different sandboxes' at once.
+
+An operation is in the database before it is acknowledged and stays unfinished until its outcome is
+there too. So after a crash the next server, or another replica, simply runs what is unfinished.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import Context
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+import structlog
+from structlog.contextvars import bind_contextvars
+
+from spacebox.control.accounts import quotas
+from spacebox.control.network.policies import Policies
+from spacebox.control.operations import outcomes
+from spacebox.control.operations.failures import explain
+from spacebox.control.operations.notifier import Changes, progress_of
+from spacebox.control.sandboxes import halts
+from spacebox.control.sandboxes.activity import Activity
+from spacebox.control.sandboxes.admission_queue import ROOM
+from spacebox.control.sandboxes.placement import Hosting, make_room
+from spacebox.control.snapshots.executor import Captures, inherit_sessions
+from spacebox.control.templates import releases
+from spacebox.model.errors import NotFoundError, OutageError, SpaceboxError
+from spacebox.model.node import Node
+from spacebox.model.records import Operation, Sandbox
+from spacebox.model.sandbox import lifecycle
+from spacebox.model.sandbox.lifecycle import Action, State, Step
+from spacebox.model.sandbox.spec import Boot, SandboxReport
+from spacebox.store.database import Database, Transaction
+from spacebox.store.queries import audit, operations, sandboxes, sessions
+from spacebox.store.queries.cluster import placements
+from spacebox.util.redaction import loggable
+from spacebox.util.text import storable
+
+log = structlog.get_logger()
+
+_RETRY_SECONDS = 2
+_WAKING = (lifecycle.RESTORE, lifecycle.START)
+
+
+@dataclass(frozen=True)
+class _Claim:
+    operation: Operation
+    # None if it changes no state, or if the operation ended as soon as it was looked at.
+    work: tuple[Sandbox, Step] | None = None
+    # It asks for a running sandbox, and the database says that there is one.
+    seems_met: bool = False
+
+
+class Runner:
+    def __init__(
+        self,
+        database: Database,
+        node: Node,
+        hosting: Hosting,
+        changes: Changes,
+        policies: Policies,
+        captures: Captures,
+        activity: Activity,
+        tasks: asyncio.TaskGroup,
+        server_id: str,
+    ) -> None:
+        self._database = database
+        self._node = node
+        self._hosting = hosting
+        self._server_id = server_id
+        self._changes = changes
+        self._policies = policies
+        self._captures = captures
+        self._activity = activity
+        self._tasks = tasks
+        self._lanes: dict[str, asyncio.Task[None]] = {}
+        self._nudged: set[str] = set()
+        self._turns = WeakValueDictionary[str, asyncio.Lock]()
+        self._cancelled = False
+
+    @property
+    def idle(self) -> bool:
+        return not self._lanes
+
+    def turn(self, sandbox_id: str) -> asyncio.Lock:
+        """While it is held, this server runs none of the sandbox's operations."""
+        return self._turns.setdefault(sandbox_id, asyncio.Lock())
+
+    def nudge(self, sandbox_id: str) -> None:
+        """Run the sandbox's unfinished operations, then bring its state in line with the node's."""
+        self._nudged.add(sandbox_id)
+        if sandbox_id not in self._lanes and not self._cancelled:
+            # It is the server's, and outlasts whichever request has caused it.
+            self._lanes[sandbox_id] = self._tasks.create_task(
+                self._lane(sandbox_id), context=Context()
+            )
+
+    async def recover(self) -> None:
+        states = await self._database.read(sandboxes.states)
+        busy = await self._database.read(operations.busy_sandboxes)
+        reports = {report.id: report for report in await self._node.reports()}
+        for sandbox_id in reports.keys() - states.keys():
+            if reports[sandbox_id].state not in lifecycle.WITHOUT_VM:
+                await self._put_away_unknown(sandbox_id)
+        for report in reports.values():
+            if report.state not in lifecycle.WITHOUT_VM:
+                await self._policies.enforce(report.id)
+            elif report.state is not states.get(report.id, report.state):
+                # It was put away while no server ran, which is no idleness of its own.
+                self._activity.note_use(report.id, "command")
+        for sandbox_id in states.keys() - busy:
+            await self._database.write_unsynced(_reconcile, sandbox_id, reports.get(sandbox_id))
+        for sandbox_id in busy:
+            self.nudge(sandbox_id)
+        await self._captures.collect()
+
+    async def _put_away_unknown(self, sandbox_id: str) -> None:
+        """All of it is kept: the database may be the one that is wrong."""
+        log.warning("suspending a sandbox that the database does not know", sandbox_id=sandbox_id)
+        try:
+            await self._node.suspend(sandbox_id)
+        except (SpaceboxError, OSError) as error:
+            log.warning("it is paused instead", sandbox_id=sandbox_id, why=loggable(error))
+            with suppress(SpaceboxError):
+                await self._node.pause(sandbox_id)
+
+    async def follow_node(self) -> None:
+        async for sandbox_id in self._node.changes():
+            self.nudge(sandbox_id)
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        for lane in self._lanes.values():
+            lane.cancel()
+
+    async def _lane(self, sandbox_id: str) -> None:
+        bind_contextvars(sandbox_id=sandbox_id)
+        try:
+            while sandbox_id in self._nudged:
+                self._nudged.remove(sandbox_id)
+                try:
+                    await self._catch_up(sandbox_id)
+                except Exception as error:  # The work is still queued in the database.
+                    tell = log.warning if isinstance(error, OutageError) else log.exception
+                    tell("operations are held up", sandbox_id=sandbox_id, why=loggable(error))
+                    self._nudged.add(sandbox_id)
+                    await asyncio.sleep(_RETRY_SECONDS)
+        finally:
+            del self._lanes[sandbox_id]
+
+    async def _catch_up(self, sandbox_id: str) -> None:
+        write = self._database.write_unsynced
+        while isinstance(claim := await write(self._claim_next, sandbox_id), _Claim):
+            self._changes.announce(sandbox_id, progress_of(claim.operation.id))
+            if claim.work:
+                async with self.turn(sandbox_id):
+                    await self._run(claim.operation, *claim.work)
+                if claim.work[1].after in (*lifecycle.WITHOUT_VM, State.DELETED):
+                    self._changes.announce(ROOM)
+                if claim.work[0].spec.snapshot_id or claim.work[1] is lifecycle.ROLL_BACK:
+                    await self._captures.collect()  # It may have been waiting for us.
+            elif claim.seems_met:
+                await self._confirm_running(claim.operation)
+            elif not claim.operation.done:
+                async with self.turn(sandbox_id):
+                    await self._run_in_place(claim.operation)
+            self._changes.announce(sandbox_id, claim.operation.id, progress_of(claim.operation.id))
+        if claim:
+            report = await self._node.report(sandbox_id)
+            if report is None or _differs(report, claim):
+                await write(_reconcile_unless_changed, claim, report)
+        self._changes.announce(sandbox_id)
+        self._activity.note_changes([sandbox_id])
+
+    def _claim_next(self, tx: Transaction, sandbox_id: str) -> _Claim | Sandbox | None:
+        """With nothing queued, the sandbox. None if another replica is at work on the queue."""
+        sandbox = sandboxes.get(tx, sandbox_id)
+        if not (queue := operations.unfinished(tx, sandbox_id)):
+            return sandbox
+        if (
+            (other := queue[0].runner)
+            and other != self._server_id
+            and self._hosting.is_alive(tx, other)
+        ):
+            return None
+        state = sandbox.state if sandbox else State.DELETED
+        noted = {"was_paused": True} if state is State.PAUSED else {}
+        operation = operations.claim(tx, queue[0], self._server_id, **noted)
+        if operation.action not in lifecycle.TRANSITIONS:
+            return _Claim(operation)
+        try:
+            if sandbox and "trigger" in operation.arguments:
+                halts.check_still_wanted(operation, self._activity.up_to_date(sandbox))
+            step = lifecycle.step(operation.action, state)
+            if step is None and operation.action is Action.PAUSE and sandbox and sandbox.failure:
+                step = lifecycle.PAUSE  # It was paused for room, and must not resume by itself now.
+            if sandbox:
+                halts.note(tx, operation, sandbox)
+            if sandbox and sandbox.where.displaced and step not in _WAKING:
+                placements.change(tx, sandbox_id, displaced=False)  # Its owner wants otherwise.
+            if step is None and state is State.RUNNING:
+                return _Claim(operation, seems_met=True)
+            if sandbox is None or step is None:
+                return _Claim(outcomes.succeed(tx, operation, state, changed=False))
+            needs_vm = step.after is State.RUNNING or operation.arguments.get("wake")
+            if needs_vm and state in lifecycle.WITHOUT_VM:
+                quotas.check_vm(tx, sandbox.organization_id, sandbox.spec.shape)
+                make_room(tx, self._hosting, sandbox, cold=step is lifecycle.START)
+            elif (
+                step is lifecycle.CREATE and sandbox.where.generation and not sandbox.where.node_id
+            ):
+                make_room(tx, self._hosting, sandbox)  # Its first node was lost.
+        except SpaceboxError as error:
+            return _Claim(_fail(tx, operation, error))
+        if state is not step.during:
+            sandboxes.set_state(tx, sandbox_id, step.during)
+        return _Claim(operation, (sandbox, step))
+
+    async def _run(self, operation: Operation, sandbox: Sandbox, step: Step) -> None:
+        try:
+            boot = await self._perform(operation, sandbox, step)
+            # A rollback ends in whichever state its snapshot was taken in.
+            ended = await self._node.report(sandbox.id) if step is lifecycle.ROLL_BACK else None
+            after = ended.state if ended else step.after
+        except OutageError:
+            raise
+        except Exception as cause:
+            error = explain(cause, operation.id)
+            report = await self._node.report(sandbox.id)
+
+            def fail(tx: Transaction) -> None:
+                _reconcile(tx, sandbox.id, report, error.message)
+                _fail(tx, operation, error)
+
+            await self._database.write(fail)
+        else:
+
+            def succeed(tx: Transaction) -> None:
+                created_from = sandbox.spec.snapshot_id if step is lifecycle.CREATE else None
+                if snapshot_id := operation.arguments.get("snapshot_id", created_from):
+                    inherit_sessions(tx, sandbox.id, snapshot_id)
+                if step is lifecycle.RESUME:
+                    halts.renew_ended_lifetime(tx, sandbox)
+                sandboxes.set_state(tx, sandbox.id, after, boot=boot)
+                outcomes.succeed(tx, operation, after, changed=True, boot=boot)
+
+            # If a power cut loses this, the operation runs again. Only a rollback would do harm so.
+            harmless = step is not lifecycle.ROLL_BACK
+            await (self._database.write_unsynced if harmless else self._database.write)(succeed)
+
+    async def _confirm_running(self, operation: Operation) -> None:
+        """Its VM may have died unnoticed. If so, the operation is claimed again from that state."""
+        sandbox_id = operation.sandbox_id
+        try:
+            await self._node.activity(sandbox_id)  # It returns only if the agent answers.
+        except OutageError:
+            raise
+        except SpaceboxError:
+            report = await self._node.report(sandbox_id)
+            if report is None or report.state is not State.RUNNING:
+                await self._database.write_unsynced(_reconcile, sandbox_id, report)
+                return
+        await self._database.write_unsynced(
+            lambda tx: outcomes.succeed(tx, operation, State.RUNNING, changed=False)
+        )
+
+    async def _run_in_place(self, operation: Operation) -> None:
+        result: dict[str, Any] = {}
+        try:
+            if operation.action is Action.CHECKPOINT:
+                result = await self._captures.checkpoint(operation)
+            elif operation.action is Action.FORK:
+                result = await self._captures.fork(operation)
+            elif operation.action is Action.SAVE:
+                await self._hosting.save(operation.sandbox_id)
+            else:
+                await self._policies.enforce(operation.sandbox_id)
+        except OutageError:
+            raise
+        except Exception as error:
+            await self._database.write(outcomes.fail, operation, explain(error, operation.id))
+        else:
+            await self._database.write_unsynced(_succeed_in_place, operation, result)
+
+    async def _perform(self, operation: Operation, sandbox: Sandbox, step: Step) -> Boot | None:
+        if operation.attempt > 1:  # Its node may have restarted, and a failed suspend wakes it.
+            await self._policies.enforce(sandbox.id)
+        match step:
+            case lifecycle.CREATE:
+                if sandbox.spec.snapshot_id:
+                    await self._captures.ready(sandbox.spec.snapshot_id)
+                else:
+                    await self._explain_unknown_template(sandbox)
+                await self._policies.enforce(sandbox.id)
+                return await self._node.create(sandbox.spec)
+            case lifecycle.START:
+                return await self._bring_up(sandbox, self._node.start)
+            case lifecycle.RESTORE if operation.action is Action.MOVE:
+                await self._hosting.vacate(sandbox.id)
+                await self._bring_up(sandbox, self._node.restore)  # Its lifetime runs on.
+            case lifecycle.RESTORE:
+                return await self._bring_up(sandbox, self._node.restore)
+            case lifecycle.ROLL_BACK:
+                if wake := operation.arguments["wake"]:
+                    await self._node.check_room(sandbox.spec.shape)
+                await self._node.roll_back(
+                    sandbox.id, operation.arguments["snapshot_id"], must_wake=wake
+                )
+                if wake:
+                    report = await self._node.report(sandbox.id)
+                    asleep = report and report.state is State.SUSPENDED
+                    return await self._bring_up(
+                        sandbox, self._node.restore if asleep else self._node.start
+                    )
+            case lifecycle.SUSPEND:
+                await self._node.suspend(sandbox.id)
+            case lifecycle.PAUSE:
+                await self._node.pause(sandbox.id)
+            case lifecycle.RESUME:
+                await self._node.resume(sandbox.id)
+                await self._hang_up_revoked(sandbox.id)
+            case lifecycle.STOP:
+                await self._node.stop(sandbox.id, flush=operation.action is Action.STOP)
+            case lifecycle.DELETE:
+                await self._node.delete(sandbox.id)
+                await self._captures.drop_periodic(sandbox.id)
+        return None
+
+    async def _explain_unknown_template(self, sandbox: Sandbox) -> None:
+        spec = sandbox.spec
+        if not (
+            spec.release or releases.is_built_in(spec.template, self._node.info.built_in_templates)
+        ):
+            await self._database.read(releases.resolve, sandbox.organization_id, spec.template)
+            raise NotFoundError("the template was not built yet", field="template")
+
+    async def _bring_up(self, sandbox: Sandbox, how: Callable[[str], Awaitable[Boot]]) -> Boot:
+        await self._node.check_room(sandbox.spec.shape)
+        await self._policies.enforce(sandbox.id)
+        boot = await how(sandbox.id)
+        await self._hang_up_revoked(sandbox.id)
+        return boot
+
+    async def _hang_up_revoked(self, sandbox_id: str) -> None:
+        """A terminal may have been revoked while its sandbox slept."""
+        for terminal in await self._database.read(sessions.revoked_terminals, sandbox_id):
+            with suppress(SpaceboxError):
+                await (await self._node.processes(sandbox_id)).hang_up(terminal)
+
+
+def _fail(tx: Transaction, operation: Operation, error: SpaceboxError) -> Operation:
+    if not error.retryable:  # To wake it unasked again would be no use.
+        placements.change(tx, operation.sandbox_id, displaced=False)
+    return outcomes.fail(tx, operation, error)
+
+
+def _succeed_in_place(tx: Transaction, operation: Operation, result: dict[str, Any]) -> None:
+    state = sandboxes.state_of(tx, operation.sandbox_id) or State.DELETED
+    outcomes.succeed(tx, operation, state, changed=True, **result)
+
+
+def _reconcile_unless_changed(tx: Transaction, seen: Sandbox, report: SandboxReport | None) -> None:
+    """The report may be older than an operation that another replica has run since."""
+    now = sandboxes.get(tx, seen.id)
+    if now and (now.updated_at, now.where) == (seen.updated_at, seen.where):
+        _reconcile(tx, seen.id, report)
+
+
+def _reconcile(
+    tx: Transaction,
+    sandbox_id: str,
+    report: SandboxReport | None,
+    if_missing: str = "its host has no disk for it",
+) -> None:
+    sandbox = sandboxes.get(tx, sandbox_id)
+    if sandbox is None or (report is None and sandbox.state is State.FAILED):
+        return
+    report = report or SandboxReport(sandbox_id, State.FAILED, if_missing)
+    if _differs(report, sandbox):
+        if report.failure == lifecycle.STOPPED_BY_DOWN and sandbox.halted_by != "user":
+            sandboxes.set_halted_by(tx, sandbox_id, "shutdown")
+        sandboxes.set_state(tx, sandbox_id, report.state, failure=report.failure)
+        what = sandbox.organization_id, "sandbox.found"
+        audit.record(tx, *what, sandbox_id=sandbox_id, state=report.state)
+    elif sandbox.halted_by and report.state is State.RUNNING:  # It ran on through an upgrade.
+        sandboxes.set_halted_by(tx, sandbox_id, None)
+
+
+def _differs(report: SandboxReport, sandbox: Sandbox) -> bool:
+    return report.state is not sandbox.state or storable(report.failure or "") != (
+        sandbox.failure or ""
+    )

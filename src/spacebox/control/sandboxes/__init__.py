@@ -1,0 +1,1 @@
+"""Accepts creates and other lifecycle requests, and applies lifetimes."""

@@ -1,0 +1,157 @@
+"""Which of a sandbox's ports can be reached from outside, by whom, and the way to one."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from spacebox.control.sandboxes.access import PREFERS_WAKE, Access
+from spacebox.control.sandboxes.service import owned
+from spacebox.control.sessions.revocations import depend_on_port, depend_on_session
+from spacebox.control.sessions.service import Handle, Sessions, Token, raise_once
+from spacebox.model.errors import (
+    ConflictError,
+    FailedPreconditionError,
+    NotFoundError,
+    SpaceboxError,
+)
+from spacebox.model.node import Tunnel
+from spacebox.model.records import Exposure, Sandbox
+from spacebox.model.sandbox.files import Once
+from spacebox.model.sandbox.spec import Port, PortProtocol
+from spacebox.store.database import Transaction
+from spacebox.store.queries import audit, exposures, sandboxes
+from spacebox.util.tasks import first
+
+MAX_OPEN = 128
+_MAX_CLOSED = 128
+# E2B's agent and the code interpreter, which no default may expose.
+_OURS = (49983, 49999)
+
+
+@dataclass(frozen=True)
+class Passage:
+    """Leave to use an open port, until any of `cuts` is set."""
+
+    access: Access
+    sandbox: Sandbox
+    exposure: Exposure
+    cuts: tuple[asyncio.Event, ...]
+
+    async def carry(self, job: Callable[[Tunnel], Coroutine[Any, Any, None]]) -> None:
+        async def connected() -> None:
+            async with (await self.access.ports(self.sandbox)).connect(
+                self.exposure.port
+            ) as tunnel:
+                await job(tunnel)
+
+        await first(*map(raise_once, self.cuts), connected())
+
+
+@dataclass(frozen=True)
+class Ports:
+    sessions: Sessions
+    access: Access
+
+    async def all(self, organization_id: str, sandbox_id: str) -> list[Exposure]:
+        return await self.access.sandboxes.database.read(
+            lambda tx: exposures.of(tx, owned(tx, organization_id, sandbox_id).id)
+        )
+
+    async def open(
+        self, organization_id: str, sandbox_id: str, port: Port, *, public: bool
+    ) -> Exposure:
+        def change(tx: Transaction) -> tuple[Exposure, bool]:
+            before = _opened(tx, owned(tx, organization_id, sandbox_id), port)
+            after = replace(before, public=public, protocol=port.protocol, updated_at=time.time())
+            exposures.put(tx, after)
+            what = organization_id, "port.open", str(port.number)
+            audit.record(tx, *what, sandbox_id=sandbox_id, public=public)
+            return after, before.public and not public
+
+        exposure, narrowed = await self.access.sandboxes.database.write(change)
+        if narrowed:
+            self.access.sandboxes.changes.announce(_key(sandbox_id, port.number))
+        if PREFERS_WAKE.get():  # A browser that follows the link would not wake it.
+            with suppress(SpaceboxError):  # The port is open, whether or not it wakes.
+                await self.access.ports(
+                    await self.access.sandboxes.get(organization_id, sandbox_id)
+                )
+        return exposure
+
+    async def close(self, organization_id: str, sandbox_id: str, port: int) -> Exposure:
+        """Its connections are cut, and its links and cookies are void for good."""
+
+        def change(tx: Transaction) -> Exposure:
+            sandbox = owned(tx, organization_id, sandbox_id)
+            before = exposures.get(tx, sandbox_id, port)
+            if before is None and sandbox.ingress:
+                before = _new(sandbox_id, Port(port, "http"), public=False)
+            if before is None:
+                raise NotFoundError(f"port {port} was never opened", resource="port")
+            after = replace(before, open=False, public=False, updated_at=time.time())
+            exposures.put(tx, after)
+            audit.record(tx, organization_id, "port.close", str(port), sandbox_id=sandbox_id)
+            if not sandbox.ingress:  # Otherwise a port with no row is open.
+                exposures.forget_closed(tx, sandbox_id, _MAX_CLOSED)
+            return after
+
+        exposure = await self.access.sandboxes.database.write(change)
+        self.access.sandboxes.changes.announce(_key(sandbox_id, port))
+        return exposure
+
+    async def create_session(
+        self, organization_id: str, sandbox_id: str, port: Port, once: Once | None
+    ) -> tuple[Handle, Token]:
+        opening = partial(_opened, port=port)
+        return await self.sessions.create(organization_id, sandbox_id, "port", port, once, opening)
+
+    async def by_session(self, handle: Handle, protocol: PortProtocol) -> Passage:
+        port = handle.session.port(protocol)
+        if (passage := await self.find(handle.sandbox.id, port.number)) is None:
+            raise ConflictError(f"port {port.number} has been closed", reason="port_not_open")
+        depend_on_session(handle.session, handle.revoked)
+        self.sessions.note_attach(handle.session)
+        return replace(passage, cuts=(*passage.cuts, handle.revoked))
+
+    async def find(self, sandbox_id: str, port: int) -> Passage | None:
+        """It is for the caller to check that whoever asks may use it."""
+        cut = self.access.sandboxes.changes.next(_key(sandbox_id, port))
+        sandbox, exposure = await self.access.sandboxes.database.read(
+            lambda tx: (sandboxes.get(tx, sandbox_id), exposures.get(tx, sandbox_id, port))
+        )
+        if sandbox and sandbox.ingress and not exposure and 0 < port < 65536 and port not in _OURS:
+            exposure = Exposure(
+                sandbox_id, port, "http", sandbox.ingress.public, True, sandbox_id, 0, 0
+            )
+        if sandbox and exposure and exposure.open:
+            depend_on_port(exposure, cut)
+            return Passage(self.access, sandbox, exposure, (cut,))
+        return None
+
+
+def _opened(tx: Transaction, sandbox: Sandbox, port: Port) -> Exposure:
+    """As public as it was: one that was closed becomes private."""
+    before, ingress = exposures.get(tx, sandbox.id, port.number), sandbox.ingress
+    if before and before.open:
+        return before
+    if exposures.count_open(tx, sandbox.id) >= MAX_OPEN:
+        raise FailedPreconditionError(
+            f"the sandbox already has {MAX_OPEN} open ports", field="port"
+        )
+    public = bool(not before and ingress and ingress.public and port.number not in _OURS)
+    exposures.put(tx, made := _new(sandbox.id, port, public=public))
+    return made
+
+
+def _new(sandbox_id: str, port: Port, *, public: bool) -> Exposure:
+    now, nonce = time.time(), secrets.token_hex(16)
+    return Exposure(sandbox_id, port.number, port.protocol, public, True, nonce, now, now)
+
+
+def _key(sandbox_id: str, port: int) -> str:
+    return f"{sandbox_id}:{port}"

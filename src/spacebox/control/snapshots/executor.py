@@ -1,0 +1,170 @@
+"""Carries out the operations that take snapshots, and collects those that are no longer wanted."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import structlog
+
+from spacebox.control.accounts import quotas
+from spacebox.control.operations.failures import explain
+from spacebox.control.operations.notifier import Changes
+from spacebox.model.errors import (
+    NotFoundError,
+    OperationFailedError,
+    OutageError,
+    QuotaExceededError,
+    SpaceboxError,
+    UnavailableError,
+)
+from spacebox.model.node import Node
+from spacebox.model.records import Heritage, Operation, Sandbox
+from spacebox.model.sandbox.lifecycle import State
+from spacebox.model.sandbox.spec import SnapshotInfo
+from spacebox.store.database import Database, Transaction
+from spacebox.store.queries import policies, sandboxes, sessions, snapshots
+from spacebox.util.text import storable
+
+log = structlog.get_logger()
+
+_RETRY_SECONDS = 2
+_SESSIONS_INHERITED = 1024
+
+
+@dataclass(frozen=True)
+class Captures:
+    database: Database
+    node: Node
+    changes: Changes
+    leader_sweeps: bool
+    _collecting: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def checkpoint(self, operation: Operation) -> dict[str, Any]:
+        try:
+            await self._take(operation, shared=False)
+        finally:
+            if keep := operation.arguments["keep"]:
+                await self.database.write_unsynced(
+                    snapshots.doom_periodic, operation.sandbox_id, keep
+                )
+                await self.collect()
+        return {"snapshot_id": operation.arguments["snapshot_id"]}
+
+    async def fork(self, operation: Operation) -> dict[str, Any]:
+        """The children's own creates are queued already, and wait for the snapshot."""
+        snapshot_id, problem = operation.arguments["snapshot_id"], None
+        try:
+            await self._take(operation, shared=True)
+        except OutageError:
+            raise
+        except SpaceboxError as error:
+            problem = error
+        results = []
+        for child_id in operation.arguments["sandbox_ids"]:
+            child = await self._created(child_id)
+            state, failure = (child.state, child.failure) if child else (State.DELETED, None)
+            results.append({"sandbox_id": child_id, "state": state, "error": failure})
+        await self._settle(
+            snapshot_id, lambda tx: snapshots.change(tx, snapshot_id, state="deleting")
+        )
+        await self.collect()
+        if problem:
+            raise problem
+        return {"results": results}
+
+    async def ready(self, snapshot_id: str) -> None:
+        read = partial(self.database.read, snapshots.get, snapshot_id)
+        snapshot = await self.changes.eventually(
+            snapshot_id, read, lambda s: not s or s.state != "creating"
+        )
+        if snapshot is None or (snapshot.state == "deleting" and snapshot.size_bytes is None):
+            raise NotFoundError("the snapshot was deleted", resource="snapshot")
+        if snapshot.state == "failed":
+            raise OperationFailedError(f"the snapshot could not be taken: {snapshot.failure}")
+
+    async def collect(self) -> None:
+        """In a cluster it is left to the leader, so that no operation waits on storage for it."""
+        if not self.leader_sweeps:
+            await self.sweep()
+
+    async def sweep(self) -> None:
+        async with self._collecting:
+            for snapshot_id in await self.database.read(snapshots.doomed):
+                try:
+                    await self.node.delete_snapshot(snapshot_id)
+                except OSError:  # It is tried again with the next.
+                    log.exception("could not delete a snapshot", snapshot=snapshot_id)
+                except UnavailableError as error:
+                    log.warning("could not delete snapshots", why=error.message)
+                    return
+                else:
+                    await self.database.write_unsynced(snapshots.forget, snapshot_id)
+
+    async def drop_periodic(self, sandbox_id: str) -> None:
+        await self.database.write_unsynced(snapshots.doom_periodic, sandbox_id, 0)
+        await self.collect()
+
+    async def _take(self, operation: Operation, *, shared: bool) -> None:
+        snapshot_id, sandbox_id = operation.arguments["snapshot_id"], operation.sandbox_id
+        snapshot = await self.database.read(snapshots.get, snapshot_id)
+        if snapshot is None or snapshot.state in ("ready", "deleting"):
+            return  # A server died after this step.
+        try:
+            await self.database.read(quotas.check_snapshot, snapshot)
+            taken = await self.node.snapshot(
+                sandbox_id,
+                snapshot_id,
+                shared=shared,
+                memory=operation.arguments.get("memory", True),
+            )
+            await self._settle(snapshot_id, partial(_note_taken, snapshot_id, taken))
+        except OutageError:
+            raise
+        except Exception as cause:
+            if isinstance(cause, QuotaExceededError):
+                with suppress(OSError, UnavailableError):  # Or its files go when its row does.
+                    await self.node.delete_snapshot(snapshot_id)
+            why = storable((error := explain(cause, operation.id)).message)
+            await self._settle(
+                snapshot_id,
+                lambda tx: snapshots.change(tx, snapshot_id, state="failed", failure=why),
+            )
+            raise error from None
+
+    async def _settle(self, snapshot_id: str, outcome: Callable[[Transaction], None]) -> None:
+        """Others wait for this, so it is tried until the database takes it."""
+        while True:
+            try:
+                await self.database.write(outcome)
+                break
+            except UnavailableError:
+                await asyncio.sleep(_RETRY_SECONDS)
+        self.changes.announce(snapshot_id)
+
+    async def _created(self, sandbox_id: str) -> Sandbox | None:
+        read = partial(self.database.read, sandboxes.get, sandbox_id)
+        return await self.changes.eventually(
+            sandbox_id, read, lambda s: not s or s.state is not State.CREATING
+        )
+
+
+def _note_taken(snapshot_id: str, taken: SnapshotInfo, tx: Transaction) -> None:
+    if (snapshot := snapshots.get(tx, snapshot_id)) is None:
+        return
+    quotas.check_snapshot(tx, snapshot, taken.size_bytes)
+    sandbox_id = snapshot.sandbox_id
+    started = sessions.latest_started(tx, sandbox_id, _SESSIONS_INHERITED)
+    heritage = Heritage(policies.get(tx, sandbox_id).as_json(), started)
+    sandbox = sandboxes.get(tx, sandbox_id)
+    mounted = [each.key for each in sandbox.spec.datasets] if sandbox else []
+    snapshots.change(tx, snapshot_id, heritage=heritage, datasets=mounted, **vars(taken))
+    snapshots.change(tx, snapshot_id, state="ready", failure=None)
+
+
+def inherit_sessions(tx: Transaction, sandbox_id: str, snapshot_id: str) -> None:
+    """The snapshot's processes run on under the same ids. No token of theirs is inherited."""
+    if heritage := snapshots.heritage(tx, snapshot_id):
+        sessions.inherit(tx, sandbox_id, heritage.sessions)

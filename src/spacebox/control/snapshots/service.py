@@ -1,0 +1,159 @@
+"""Accepts checkpoints, rollbacks and forks, and shows an organization its snapshots."""
+
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from spacebox.control.accounts import quotas
+from spacebox.control.network.policies import put_policy
+from spacebox.control.sandboxes.placement import admit
+from spacebox.control.sandboxes.service import Sandboxes, enqueue, owned, owned_snapshot
+from spacebox.control.snapshots.executor import Captures
+from spacebox.model.errors import ConflictError, FailedPreconditionError, NotFoundError
+from spacebox.model.ids import is_id, new_id
+from spacebox.model.records import Operation, Sandbox, Snapshot, SnapshotKind
+from spacebox.model.sandbox.files import Once
+from spacebox.model.sandbox.lifecycle import Action, State
+from spacebox.model.sandbox.lifetime import Clocks
+from spacebox.store.database import Transaction
+from spacebox.store.queries import audit, exposures, policies, snapshots
+
+
+@dataclass(frozen=True)
+class Snapshots:
+    sandboxes: Sandboxes
+    captures: Captures
+
+    async def checkpoint(
+        self,
+        organization_id: str,
+        sandbox_id: str,
+        label: str | None,
+        once: Once | None,
+        kind: SnapshotKind = "manual",
+        *,
+        memory: bool = True,
+    ) -> Operation:
+        def accept(tx: Transaction) -> Operation:
+            sandbox, most = (
+                owned(tx, organization_id, sandbox_id),
+                self.sandboxes.settings.max_snapshots,
+            )
+            periodic = sandbox.lifetime.snapshots
+            if kind == "periodic" and periodic is None:
+                raise ConflictError("periodic snapshots were turned off")
+            if kind == "manual" and snapshots.count(tx, organization_id) >= most:
+                message = f"the organization has its limit of {most} snapshots (max_snapshots)"
+                raise FailedPreconditionError(message, resource="snapshot")
+            if kind == "manual":
+                quotas.check_storage(tx, organization_id)
+            return enqueue(
+                tx,
+                organization_id,
+                sandbox_id,
+                Action.CHECKPOINT,
+                snapshot_id=_begin(tx, sandbox, kind, label),
+                memory=memory,
+                keep=periodic.keep if periodic else None,
+            )
+
+        return await self.sandboxes.accept(accept, once)
+
+    async def roll_back(
+        self, organization_id: str, sandbox_id: str, name: str, once: Once | None, *, wake: bool
+    ) -> Operation:
+        """`name` is a snapshot's id, or a label, which means the newest that has it."""
+
+        def accept(tx: Transaction) -> Operation:
+            owned(tx, organization_id, sandbox_id)
+            which = {"id" if is_id("snap", name) else "label": name, "sandbox_id": sandbox_id}
+            found = snapshots.page(tx, organization_id, None, 1000, **which)
+            if (snapshot := next((each for each in found if each.state != "failed"), None)) is None:
+                raise NotFoundError("the sandbox has no such snapshot", resource="snapshot")
+            return enqueue(
+                tx, organization_id, sandbox_id, Action.ROLLBACK, snapshot_id=snapshot.id, wake=wake
+            )
+
+        return await self.sandboxes.accept(accept, once)
+
+    async def fork(
+        self,
+        organization_id: str,
+        sandbox_id: str,
+        count: int,
+        once: Once | None,
+        max_lifetime: float | None = None,
+    ) -> Operation:
+        service = self.sandboxes
+
+        def accept(tx: Transaction) -> Operation:
+            parent, now = owned(tx, organization_id, sandbox_id), time.time()
+            snapshot_id, children = (
+                _begin(tx, parent, "fork", None),
+                [new_id("sbx") for _ in range(count)],
+            )
+            policy, life = policies.get(tx, sandbox_id), parent.lifetime
+            for child_id in children:
+                spec = replace(parent.spec, id=child_id, sealed_env="", snapshot_id=snapshot_id)
+                fresh: dict[str, Any] = {
+                    "created_at": now,
+                    "updated_at": now,
+                    "has_long_id": True,
+                    "clocks": Clocks(*[now] * 6),
+                    "lifetime": replace(
+                        life, until=None, max_lifetime=max_lifetime or life.max_lifetime
+                    ),
+                }
+                child = replace(parent, spec=spec, name=None, state=State.CREATING, **fresh)
+                admit(tx, service.hosting, child, policy)
+                enqueue(tx, organization_id, child_id, Action.CREATE)
+                put_policy(tx, organization_id, child_id, policy)
+                if parent.ingress:  # Its ports are open unless a row says otherwise.
+                    exposures.inherit_restrictions(tx, sandbox_id, child_id)
+            return enqueue(
+                tx,
+                organization_id,
+                sandbox_id,
+                Action.FORK,
+                snapshot_id=snapshot_id,
+                sandbox_ids=children,
+            )
+
+        return await service.accept(accept, once)
+
+    async def get(self, organization_id: str, snapshot_id: str) -> Snapshot:
+        return await self.sandboxes.database.read(owned_snapshot, organization_id, snapshot_id)
+
+    async def page(
+        self,
+        organization_id: str,
+        sandbox_id: str | None,
+        before: str | None,
+        limit: int,
+        **only: str,
+    ) -> list[Snapshot]:
+        only |= {"sandbox_id": sandbox_id} if sandbox_id else {}
+        return await self.sandboxes.database.read(
+            snapshots.page, organization_id, before, limit, **only
+        )
+
+    async def delete(self, organization_id: str, snapshot_id: str) -> None:
+        def doom(tx: Transaction) -> None:
+            snapshot = owned_snapshot(tx, organization_id, snapshot_id)
+            if snapshot.state == "creating":
+                raise ConflictError("the snapshot is still being taken")
+            snapshots.change(tx, snapshot_id, state="deleting")
+            what = organization_id, "snapshot.delete", snapshot_id
+            audit.record(tx, *what, sandbox_id=snapshot.sandbox_id)
+
+        await self.sandboxes.database.write(doom)
+        await self.captures.collect()
+
+
+def _begin(tx: Transaction, sandbox: Sandbox, kind: SnapshotKind, label: str | None) -> str:
+    digest, spec = sandbox.boot.template_digest if sandbox.boot else None, sandbox.spec
+    what = (kind, label, spec.template, digest, spec.shape, time.time())
+    snapshots.insert(
+        tx, snapshot := Snapshot(new_id("snap"), sandbox.organization_id, sandbox.id, *what)
+    )
+    return snapshot.id

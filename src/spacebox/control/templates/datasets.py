@@ -1,0 +1,88 @@
+"""An organization's datasets. A sandbox keeps the one that it was created with."""
+
+import secrets
+import time
+from collections import Counter
+from collections.abc import AsyncIterable
+from dataclasses import dataclass, field, replace
+
+from spacebox.control.accounts import quotas
+from spacebox.control.sandboxes.service import owned_dataset
+from spacebox.control.templates.service import Templates
+from spacebox.model.errors import FailedPreconditionError, RateLimitedError, UnavailableError
+from spacebox.model.records import Dataset
+from spacebox.model.templates.builds import DATASET
+from spacebox.store.database import Transaction
+from spacebox.store.queries import audit, datasets, deletions, usage
+
+MAX_DATASETS = 1000
+MAX_UPLOADS = 4
+
+
+@dataclass(frozen=True)
+class Datasets:
+    # Their files are stored and collected with templates' releases.
+    templates: Templates
+    _uploading: Counter[str] = field(default_factory=Counter)
+
+    async def put(self, organization_id: str, name: str, tar: AsyncIterable[bytes]) -> Dataset:
+        """It replaces the one of that name only once it is whole."""
+        if self._uploading[organization_id] >= MAX_UPLOADS:
+            raise RateLimitedError(f"{MAX_UPLOADS} datasets are being uploaded already")
+        database = self.templates.database
+        draft = Dataset(DATASET + secrets.token_hex(16), organization_id, name, time.time())
+        self._uploading[organization_id] += 1
+        try:
+            freed = await database.write(_begin, draft)
+            quota = await (meter := self.templates.meter).quota_mib(organization_id)
+            async with meter.upload(organization_id, tar, freed) as counted:
+                size = await self.templates.node.builder.put_dataset(draft.key, counted, quota)
+            await database.write(_finish, whole := replace(draft, size_bytes=size))
+        finally:
+            self._uploading.subtract([organization_id])
+            await database.write(datasets.delete_draft, draft.key)
+            await self.templates.collect()
+        return whole
+
+    async def give_up_uploads(self) -> None:
+        """As a single server starts, when none can be under way."""
+        for prune in (datasets.prune, usage.prune_uploads):
+            await self.templates.database.write_unsynced(prune, time.time())
+
+    async def get(self, organization_id: str, name: str) -> Dataset:
+        return await self.templates.database.read(owned_dataset, organization_id, name)
+
+    async def all(self, organization_id: str) -> list[Dataset]:
+        return await self.templates.database.read(datasets.ready, organization_id)
+
+    async def delete(self, organization_id: str, name: str) -> None:
+        def change(tx: Transaction) -> None:
+            datasets.delete(tx, owned_dataset(tx, organization_id, name).key)
+            audit.record(tx, organization_id, "dataset.delete", name)
+
+        await self.templates.database.write(change)
+        await self.templates.collect()
+
+
+def _begin(tx: Transaction, draft: Dataset) -> int:
+    """Returns the bytes that it will free, by taking another's place."""
+    owner = draft.organization_id
+    by_name = {each.name: each for each in datasets.ready(tx, owner)}
+    if (older := by_name.get(draft.name)) is None and len(by_name) >= MAX_DATASETS:
+        raise FailedPreconditionError(f"there are {MAX_DATASETS} datasets already")
+    freed = 0
+    if older and older.key not in deletions.in_use(tx, owner):
+        freed = older.size_bytes or 0
+    quotas.check_storage(tx, owner, freed_bytes=freed)
+    datasets.insert(tx, draft)
+    return freed
+
+
+def _finish(tx: Transaction, whole: Dataset) -> None:
+    if not datasets.take_draft(tx, whole.key):
+        raise UnavailableError("the upload took more than a day, and was given up")
+    for older in datasets.ready(tx, whole.organization_id, name=whole.name):
+        datasets.delete(tx, older.key)
+    quotas.check_storage(tx, whole.organization_id, whole.size_bytes or 0)
+    datasets.insert(tx, whole)
+    audit.record(tx, whole.organization_id, "dataset.put", whole.name, bytes=whole.size_bytes)

@@ -1,0 +1,1 @@
+"""Answers guests' DNS queries, and resolves allowed names."""

@@ -1,0 +1,116 @@
+"""Answers a guest's DNS. Its packets are never forwarded: a query that leaves is built afresh."""
+
+import dns.exception
+import dns.flags
+import dns.message
+import dns.opcode
+import dns.rcode
+import dns.rdataclass
+import dns.rrset
+from dns.rdatatype import RdataType, is_metatype, to_text
+
+from spacebox.gateway.policy import decisions
+from spacebox.gateway.policy.refusals import DeniedError, RefusalError, UpstreamError
+from spacebox.gateway.sandbox_state import Tenant
+from spacebox.model.network import addresses, hostnames
+
+_TTL = 60
+_PAYLOAD_BYTES = 1232
+_ONE_QUESTION = b"\0\1\0\0\0\0\0"
+# Under a restricting policy. A mail or database client finds its server by these.
+_STILL_FORWARDED = (RdataType.MX, RdataType.SRV, RdataType.TXT)
+# Denied names get an address too, so that the denial can be explained. They push out no others.
+_DENIED_SHARE = 4
+
+
+async def respond(tenant: Tenant, packet: bytes, *, datagram: bool) -> bytes | None:
+    # One question and at most an OPT record: parsing thousands would hold up every sandbox.
+    if len(packet) > _PAYLOAD_BYTES or packet[4:11] != _ONE_QUESTION or packet[11:12] > b"\1":
+        return None
+    try:
+        query = dns.message.from_wire(packet)
+    except dns.exception.DNSException:
+        return None
+    if query.flags & dns.flags.QR or not query.question:
+        return None
+    response = dns.message.make_response(
+        query, recursion_available=True, our_payload=_PAYLOAD_BYTES
+    )
+    question = query.question[0]
+    if (
+        query.opcode() != dns.opcode.QUERY
+        or question.rdclass != dns.rdataclass.IN
+        or is_metatype(question.rdtype)
+    ):
+        response.set_rcode(dns.rcode.NOTIMP)
+    else:
+        await _decide(tenant, question, response)
+    size = min(max(query.payload, 512), _PAYLOAD_BYTES) if datagram else 65535
+    return response.to_wire(max_size=size, prefer_truncation=True)
+
+
+async def _decide(tenant: Tenant, question: dns.rrset.RRset, response: dns.message.Message) -> None:
+    name, kind = question.name.to_text(omit_final_dot=True), question.rdtype
+    where = {"protocol": "dns", "host": name[:253], "method": to_text(kind)}
+    try:
+        where["host"] = name = hostnames.canonical_name(name)
+    except ValueError:
+        tenant.record_refusal(DeniedError("malformed", "this is not a host name"), **where)
+        response.set_rcode(dns.rcode.NXDOMAIN)
+        return
+    if kind == RdataType.AAAA and decisions.needs_stand_in(tenant.ruleset, tenant.operator, name):
+        return  # Guests have IPv4 alone. The query for A that comes with this one is recorded.
+    try:
+        rule = decisions.allow_lookup(tenant.ruleset, name)
+        await _answer(tenant, name, question, response)
+        tenant.journal.record(verdict="allowed", rule=rule.label, **where)
+    except RefusalError as refusal:
+        tenant.record_refusal(refusal, **where)
+        denied = isinstance(refusal, DeniedError)
+        room = tenant.stand_ins.has_room_for(name, tenant.operator.max_names // _DENIED_SHARE)
+        if not (denied and kind == RdataType.A and room and _stand_in(tenant, name, response)):
+            response.set_rcode(dns.rcode.REFUSED if denied else dns.rcode.SERVFAIL)
+
+
+async def _answer(
+    tenant: Tenant, name: str, question: dns.rrset.RRset, response: dns.message.Message
+) -> None:
+    kind, operator, resolver = question.rdtype, tenant.operator, tenant.dialler.resolver
+    restricting = tenant.ruleset.restricting
+    if kind == RdataType.A and await _must_stand_in(tenant, name):
+        if not _stand_in(tenant, name, response):
+            message = "the sandbox has used up its 134 million addresses; create a new one"
+            raise DeniedError("too_many_names", message)
+        return
+    if kind in (RdataType.A, RdataType.AAAA) and name in operator.pins:
+        for address in await resolver.addresses(name, 4 if kind == RdataType.A else 6):
+            response.answer.append(
+                dns.rrset.from_text(question.name, _TTL, "IN", kind, str(address))
+            )
+    elif not restricting or kind in _STILL_FORWARDED:
+        real = await resolver.query(name, kind)
+        response.set_rcode(real.rcode())
+        response.answer, response.authority = [*real.answer], [*real.authority]
+    for record in (r for each in response.answer if each.rdtype == RdataType.A for r in each):
+        tenant.label(record.address, name)
+
+
+async def _must_stand_in(tenant: Tenant, name: str) -> bool:
+    if decisions.needs_stand_in(tenant.ruleset, tenant.operator, name):
+        return True
+    resolver = tenant.dialler.resolver
+    if found := await resolver.addresses(name, 4):
+        # A pin to loopback, say, would lead the guest to itself instead of to an explanation.
+        return name in tenant.operator.pins and any(map(addresses.refused_kind, found))
+    try:
+        return bool(await resolver.addresses(name, 6))  # We can dial that, and the guest can't.
+    except UpstreamError:
+        return False
+
+
+def _stand_in(tenant: Tenant, name: str, response: dns.message.Message) -> bool:
+    operator = tenant.operator
+    if address := tenant.stand_ins.address_for(name, operator.synthetic_range, operator.max_names):
+        owner = response.question[0].name
+        response.answer.append(dns.rrset.from_text(owner, _TTL, "IN", "A", address))
+    return bool(address)

@@ -1,0 +1,58 @@
+"""Lookups on the host's side. Only a name that was allowed is ever passed to this."""
+
+import ipaddress
+import time
+
+import dns.asyncresolver
+import dns.exception
+import dns.message
+import dns.nameserver
+import dns.rdatatype
+import dns.resolver
+
+from spacebox.gateway.policy.operator import Operator
+from spacebox.gateway.policy.refusals import UpstreamError
+from spacebox.model.network.hostnames import Address
+
+_SECONDS = 8
+_CACHED_ANSWERS = 4096
+_PAYLOAD_BYTES = 1232
+_LONGEST_SECONDS, _LONGEST_ABSENCE_SECONDS = 300, 10
+
+
+class _Cache(dns.resolver.LRUCache):
+    """dnspython's own would keep an empty answer that has no SOA for ever, and one of any size."""
+
+    def put(self, key: dns.resolver.CacheKey, value: dns.resolver.Answer) -> None:
+        response = value.response
+        if (response.answer or response.authority) and len(response.wire or b"") <= _PAYLOAD_BYTES:
+            longest = _LONGEST_SECONDS if value.rrset else _LONGEST_ABSENCE_SECONDS
+            value.expiration = min(value.expiration, time.time() + longest)
+            super().put(key, value)
+
+
+class Resolver:
+    def __init__(self, operator: Operator) -> None:
+        self._pins = operator.pins
+        self._dns = dns.asyncresolver.Resolver(configure=False)
+        self._dns.nameservers = [dns.nameserver.Do53Nameserver(*at) for at in operator.resolvers]
+        self._dns.lifetime = _SECONDS
+        self._dns.cache = _Cache(_CACHED_ANSWERS)
+        self._dns.use_edns(0, payload=_PAYLOAD_BYTES)
+
+    async def query(self, name: str, kind: dns.rdatatype.RdataType) -> dns.message.Message:
+        """The server's response, which may be NXDOMAIN. No search domain is ever added."""
+        try:
+            return (await self._dns.resolve(f"{name}.", kind, raise_on_no_answer=False)).response
+        except dns.resolver.NXDOMAIN as error:
+            response: dns.message.Message = next(iter(error.responses().values()))  # type: ignore[no-untyped-call]
+            return response
+        except (dns.exception.DNSException, OSError) as error:
+            raise UpstreamError("dns_failed", f"the lookup of {name} failed") from error
+
+    async def addresses(self, name: str, version: int) -> list[Address]:
+        if name in self._pins:
+            return [address for address in self._pins[name] if address.version == version]
+        kind = dns.rdatatype.A if version == 4 else dns.rdatatype.AAAA
+        answer = (await self.query(name, kind)).answer
+        return [ipaddress.ip_address(r.address) for s in answer if s.rdtype == kind for r in s]

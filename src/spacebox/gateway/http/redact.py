@@ -1,0 +1,115 @@
+"""Masks secrets that a server echoes. Best effort: a server can always disguise one."""
+
+import base64
+import functools
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from urllib.parse import quote_from_bytes
+
+from spacebox.gateway.http.messages import Headers, ProtocolError, Response, tokens, values, without
+from spacebox.gateway.policy.refusals import UpstreamError
+
+# Masking anything shorter would damage more than it hides.
+MIN_SECRET_BYTES = 8
+_PIECE_BYTES = 256 * 1024
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+
+
+@functools.lru_cache(256)
+def spellings(secrets: tuple[bytes, ...]) -> list[bytes]:
+    """The ways in which a server is likely to write them, the longest first."""
+    found = set()
+    for whole in secrets:
+        secret = re.sub(rb"(?i)^(bearer|basic|token) +", b"", whole)
+        if len(secret) < MIN_SECRET_BYTES:
+            continue
+        escaped = json.dumps(secret.decode())[1:-1].encode()
+        found |= {secret, escaped, escaped.replace(b"/", b"\\/")}
+        found.add(quote_from_bytes(secret, "").encode())
+        for shift in range(3):  # In base64: the characters that depend on the secret alone.
+            stable = slice((shift * 8 + 5) // 6, (shift + len(secret)) * 8 // 6)
+            for encode in (base64.b64encode, base64.urlsafe_b64encode):
+                found.add(encode(bytes(shift) + secret)[stable])
+    return sorted(found, key=lambda each: (-len(each), each))
+
+
+class Scrubber:
+    """For a stream that comes in pieces. Lengths never change, so no framing is disturbed.
+
+    With `patient`, the end of a piece waits for the next if it could begin a secret. That goes by
+    the kind of its characters, never by the secret's: a delay would tell a guest that it had
+    guessed a prefix. Without it, only the later part of a split secret is masked.
+    """
+
+    def __init__(self, secrets: tuple[bytes, ...], *, patient: bool) -> None:
+        self._spellings = spellings(secrets)
+        self._reach = len(self._spellings[0]) - 1 if self._spellings else 0
+        lowest = 0x20 if any(b" " in each for each in self._spellings) else 0x21
+        self._could_begin = bytes(range(lowest, 0x7F)) if patient else b""
+        self._sent = self._held = b""
+
+    def mask(self, data: bytes) -> bytes:
+        for each in self._spellings:
+            data = data.replace(each, b"*" * len(each))
+        return data
+
+    def mask_headers(self, headers: Headers) -> Headers:
+        return [(self.mask(name), self.mask(value)) for name, value in headers]
+
+    def feed(self, data: bytes) -> bytes:
+        if not self._reach:
+            return data
+        pending = self._held + data
+        tail = pending[-self._reach :]
+        return self._release(pending, len(tail) - len(tail.rstrip(self._could_begin)))
+
+    def flush(self) -> bytes:
+        return self._release(self._held, 0)
+
+    def _release(self, pending: bytes, kept: int) -> bytes:
+        window, start = self._sent + pending, len(self._sent)
+        end = len(window) - kept
+        self._sent, self._held = window[max(0, end - self._reach) : end], window[end:]
+        return self.mask(window)[start:end]
+
+
+class ScrubbedBody:
+    """A response's body, unpacked if its server compressed it though we asked it not to."""
+
+    def __init__(self, response: Response, secrets: tuple[bytes, ...]) -> None:
+        # A gRPC peer may wait for an answer to its message, so none of it can be held back.
+        grpc = b"".join(values(response.headers, b"content-type")).startswith(b"application/grpc")
+        self.scrubber = Scrubber(secrets, patient=not grpc)
+        codings = [c for c in tokens(response.headers, b"content-encoding") if c != b"identity"]
+        self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if codings else None
+        self._begun = False
+        if codings not in ([], [b"gzip"], [b"x-gzip"], [b"deflate"]):
+            message = "the response is in an encoding that can't be searched for secrets"
+            raise UpstreamError("unscrubbable", message)
+        dropped = (b"content-encoding", b"content-length") if codings else ()
+        headers = self.scrubber.mask_headers(without(response.headers, *dropped))
+        reason = self.scrubber.mask(response.reason)
+        self.head = Response(response.status, headers, reason, response.has_body)
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        if self._inflater is None:
+            yield self.scrubber.feed(data)
+            return
+        self._begun, piece = True, b""
+        while data or (len(piece) == _PIECE_BYTES and not self._inflater.eof):
+            if self._inflater.eof:  # Another member follows.
+                self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+            try:
+                piece = self._inflater.decompress(data, _PIECE_BYTES)
+            except zlib.error:
+                raise ProtocolError("the response's compression is damaged") from None
+            inflater = self._inflater
+            data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+            yield self.scrubber.feed(piece)
+
+    def finish(self) -> bytes:
+        if self._inflater and self._begun and not self._inflater.eof:
+            raise ProtocolError("the response's compression is cut short")
+        return self.scrubber.flush()

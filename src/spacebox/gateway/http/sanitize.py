@@ -1,0 +1,156 @@
+"""Rebuilds each message from the parts that we understand, so that nobody reads it differently."""
+
+import base64
+import hashlib
+import re
+from dataclasses import dataclass
+
+from spacebox.gateway.http.messages import Headers, Request, Response, tokens, values, without
+from spacebox.gateway.policy.decisions import Target, Verb
+from spacebox.gateway.policy.refusals import DeniedError, MalformedError, UpstreamError
+from spacebox.model.network import hostnames
+from spacebox.model.network.policy import HOP_BY_HOP
+
+MAX_HEADERS = 256
+
+_METHOD = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]{1,32}")
+_ORIGIN_FORM = re.compile(rb"/[!\"$-~]*")
+_ABSOLUTE_FORM = re.compile(rb"https?://([^/?#]*)(.*)", re.IGNORECASE | re.DOTALL)
+_NOT_FORWARDED = {name.encode() for name in HOP_BY_HOP - {"trailer"}} | {b"host"}
+# Headers by which a CDN or a framework can be told to serve another site or path.
+_ROUTING = re.compile(
+    rb"forwarded|proxy|(x-)?(forwarded|original|rewrite|fastly|envoy|akamai|fly|middleware)-.*"
+    rb"|.*-(host|hostname|host-override|vhost|authority|original-url|deployment-url)"
+    rb"|cf-(connecting-ip|worker|resolve-override)|alt-used"
+)
+_ONLY_LOOKS_LIKE_ROUTING = re.compile(rb"fastly-key|x-(amz|goog|ms)-meta-.*")
+_METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
+_WEBSOCKET = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
+_WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+
+
+@dataclass(frozen=True)
+class Screened:
+    request: Request
+    verb: Verb
+    # The host that the request says that it is for, if it says.
+    claim: str | None
+    claimed_port: int | None
+    websocket: bool
+
+
+def screen_request(request: Request) -> Screened:
+    if not _METHOD.fullmatch(request.method):
+        raise MalformedError("the method is not a token")
+    if len(request.headers) > MAX_HEADERS:
+        raise MalformedError(f"the request has more than {MAX_HEADERS} headers")
+    if request.method.upper() == b"CONNECT":
+        raise DeniedError("tunnel", "CONNECT is refused, since a tunnel can't be checked")
+    path, authorities = request.target, [*request.authorities]
+    if absolute := _ABSOLUTE_FORM.fullmatch(path):
+        authorities.append(absolute[1])
+        path = absolute[2] if absolute[2].startswith(b"/") else b"/" + absolute[2]
+    if not _ORIGIN_FORM.fullmatch(path) and (request.method, path) != (b"OPTIONS", b"*"):
+        raise MalformedError("the request's target is not a path")
+    try:
+        claims = {hostnames.split_authority(each.decode("latin-1")) for each in authorities}
+    except ValueError:
+        raise MalformedError("the Host is not a well-formed name or address") from None
+    hosts, ports = {host for host, _ in claims}, {port for _, port in claims if port}
+    if len(hosts) > 1 or len(ports) > 1:
+        raise DeniedError("host_mismatch", "the request names two different hosts")
+    websocket = _is_websocket(request)
+    # Any other upgrade, h2c included, is declined by leaving it out.
+    headers = screen_fields(request.headers, next(iter(hosts), None)) + (
+        _WEBSOCKET if websocket else []
+    )
+    if b"trailers" in tokens(request.headers, b"te"):
+        headers.append((b"te", b"trailers"))
+    return Screened(
+        Request(request.method, path, [], headers, request.has_body),
+        Verb(request.method.decode(), path.partition(b"?")[0].decode()),
+        next(iter(hosts), None),
+        next(iter(ports), None),
+        websocket,
+    )
+
+
+def authority_for(screened: Screened, target: Target, *, secure: bool) -> bytes:
+    """The Host to send on, once the request is known to be for `target`."""
+    if screened.claim not in (None, target.host) or screened.claimed_port not in (
+        None,
+        target.port,
+    ):
+        claimed = hostnames.join_authority(screened.claim or "", screened.claimed_port)
+        message = f"the request is for {claimed}, but its connection is to {target}"
+        raise DeniedError("host_mismatch", message)
+    implied = screened.claim or target.port == (443 if secure else 80)
+    return hostnames.join_authority(
+        target.host, screened.claimed_port if implied else target.port
+    ).encode()
+
+
+def refuse_method_override(request: Request) -> None:
+    overridden = any(_folded(name) in _METHOD_OVERRIDES for name, _ in request.headers)
+    if overridden or re.search(rb"[?&;](_|%5f)method=", request.target, re.IGNORECASE):
+        raise DeniedError(
+            "ambiguous_method", "the request overrides its method, and a rule applies"
+        )
+
+
+def screen_fields(headers: Headers, host: str | None = None) -> Headers:
+    """A request's headers or trailers. One that names the request's own `host` does no harm."""
+    return [
+        (name, value)
+        for name, value in _end_to_end(headers)
+        if not _ROUTING.fullmatch(folded := _folded(name))
+        or _ONLY_LOOKS_LIKE_ROUTING.fullmatch(folded)
+        or (folded.endswith(b"-host") and value.decode("latin-1") == host)
+    ]
+
+
+def screen_response(response: Response) -> Response:
+    # Alt-Svc would send the client off to try UDP.
+    headers = without(_end_to_end(response.headers), b"alt-svc")
+    if values(response.headers, b"transfer-encoding"):
+        headers = without(headers, b"content-length")
+    if response.status == 101:
+        headers += _WEBSOCKET
+    return Response(response.status, headers, response.reason, response.has_body)
+
+
+def check_switch(screened: Screened, response: Response) -> None:
+    """A 101 opens a tunnel, so it must be the true answer to a WebSocket handshake."""
+    key = b"".join(values(screened.request.headers, b"sec-websocket-key"))
+    proof = base64.b64encode(hashlib.sha1(key + _WEBSOCKET_GUID).digest())
+    if not (
+        screened.websocket
+        and tokens(response.headers, b"upgrade") == [b"websocket"]
+        and values(response.headers, b"sec-websocket-accept") == [proof]
+    ):
+        raise UpstreamError("tunnel", "the server switched to a protocol that can't be checked")
+
+
+def _is_websocket(request: Request) -> bool:
+    return (
+        request.method == b"GET"
+        and not request.has_body
+        and b"websocket" in tokens(request.headers, b"upgrade")
+        and len(values(request.headers, b"sec-websocket-key")) == 1
+    )
+
+
+def _end_to_end(headers: Headers) -> Headers:
+    named = set(tokens(headers, b"connection")) - {b"content-length"}
+    return [
+        header
+        for header in headers
+        if (name := _folded(header[0])) not in _NOT_FORWARDED
+        and name not in named
+        and (name != b"content-length" or b"_" not in header[0])
+    ]
+
+
+def _folded(name: bytes) -> bytes:
+    """Some servers take _ for -."""
+    return name.lower().replace(b"_", b"-")

@@ -1,0 +1,111 @@
+"""Serves the two sockets that get all of one sandbox's traffic, and so say whose it is."""
+
+import asyncio
+import socket
+from typing import Any, cast
+
+from spacebox.gateway import fairness
+from spacebox.gateway.dns import dns_server
+from spacebox.gateway.flow import Flow
+from spacebox.gateway.policy.decisions import Target
+from spacebox.gateway.policy.refusals import internal_error
+from spacebox.gateway.sandbox_state import Tenant
+from spacebox.gateway.transport.streams import Wire
+from spacebox.model.network.traffic import Counters
+from spacebox.util.tasks import first
+
+_SO_ORIGINAL_DST = 80
+_LOOKUPS_AT_ONCE = 64
+
+
+class Door(asyncio.DatagramProtocol):
+    _datagrams: asyncio.DatagramTransport
+
+    def __init__(self, tenant: Tenant, listener: socket.socket, dns: socket.socket) -> None:
+        self.tenant = tenant
+        self._listener = listener
+        self._dns = dns
+        self._full = False
+        self._accepted = self._denied = 0
+        self._tasks = asyncio.TaskGroup()
+        self._flows: dict[Flow, asyncio.Task[Any]] = {}
+        self._queries: asyncio.Queue[tuple[bytes, Any]] = asyncio.Queue(_LOOKUPS_AT_ONCE)
+
+    async def serve(self) -> None:
+        """Until it is cancelled, which resets every connection."""
+        fairness.current_share.set(fairness.Share())
+        loop = asyncio.get_running_loop()
+        transport, _ = await loop.create_datagram_endpoint(lambda: self, sock=self._dns.dup())
+        try:
+            async with self._tasks:
+                await first(self._accept(), self._answer_queries())
+        finally:
+            transport.abort()
+
+    async def enforce(self) -> None:
+        """Returns once every connection that the tenant's rules now forbid is closed."""
+        revoked = [task for flow, task in list(self._flows.items()) if flow.is_revoked()]
+        for task in revoked:
+            task.cancel()
+        if revoked:
+            await asyncio.wait(revoked)
+
+    def counters(self) -> Counters:
+        return Counters(len(self._flows), self._accepted, self._denied, self.tenant.throttle.paid)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._datagrams = cast(asyncio.DatagramTransport, transport)
+
+    def pause_writing(self) -> None:
+        self._full = True
+
+    def resume_writing(self) -> None:
+        self._full = False
+
+    def datagram_received(self, data: bytes, addr: Any) -> None:
+        if not self._queries.full():  # The guest's resolver asks again.
+            self._queries.put_nowait((data, addr))
+
+    async def _accept(self) -> None:
+        self._listener.setblocking(False)
+        while True:
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+            except OSError:  # Out of descriptors, as a rule.
+                await asyncio.sleep(0.1)
+            else:
+                self._tasks.create_task(self._carry(connection))
+
+    async def _carry(self, connection: socket.socket) -> None:
+        try:
+            original = connection.getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16)
+            wire = await Wire.over(connection, self.tenant.throttle)
+        except OSError:
+            connection.close()
+            return
+        address, port = socket.inet_ntoa(original[4:8]), int.from_bytes(original[2:4])
+        flow = Flow(
+            self.tenant, wire, Target(self.tenant.stand_ins.name_at(address) or address, port)
+        )
+        self._flows[flow] = task = cast(asyncio.Task[Any], asyncio.current_task())
+        wire.on_reset = task.cancel
+        self._accepted += 1
+        try:
+            await flow.run()
+        finally:
+            del self._flows[flow]
+            self._denied += flow.denied
+
+    async def _answer_queries(self) -> None:
+        room = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
+        while await room.acquire():
+            task = self._tasks.create_task(self._answer(*await self._queries.get()))
+            task.add_done_callback(lambda _: room.release())
+
+    async def _answer(self, query: bytes, sender: Any) -> None:
+        try:
+            answer = await dns_server.respond(self.tenant, query, datagram=True)
+            if answer and not self._full:
+                self._datagrams.sendto(answer, sender)
+        except Exception as error:
+            self.tenant.record_refusal(internal_error(error), protocol="dns", host="")

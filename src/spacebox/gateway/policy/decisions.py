@@ -1,0 +1,235 @@
+"""What a guest may reach, as pure functions. Each returns its finding or raises DeniedError."""
+
+import ipaddress
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+from itertools import takewhile
+
+from spacebox.gateway.policy import paths
+from spacebox.gateway.policy.operator import Operator
+from spacebox.gateway.policy.refusals import DeniedError
+from spacebox.model.network import addresses, hostnames
+from spacebox.model.network.policy import WEB_PORTS
+from spacebox.model.network.rules import Rule, Ruleset
+
+_THIS_HOST = ("loopback", "unspecified")
+_NEVER_A_MIRROR = ("metadata", "link-local", "multicast", "unspecified")
+
+
+class Handling(IntEnum):
+    """How closely a connection is watched."""
+
+    RAW = 0
+    # Plain HTTP is checked request by request, and TLS by its SNI alone.
+    BY_NAME = 1
+    TERMINATED = 2
+
+
+@dataclass(frozen=True)
+class Target:
+    """`host` is a canonical name or address."""
+
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return hostnames.join_authority(self.host, self.port)
+
+    @cached_property
+    def address(self) -> hostnames.Address | None:
+        return hostnames.as_address(self.host)
+
+
+@dataclass(frozen=True)
+class Verb:
+    """What a request asks of its target."""
+
+    method: str
+    path: str
+
+
+@dataclass(frozen=True)
+class Peer:
+    """An address that a target leads to. `local` says that it is one of this host's own."""
+
+    address: hostnames.Address
+    local: bool = False
+    # Why the operator refuses it by default, if so.
+    kind: str | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        kind = addresses.refused_kind(self.address) or ("this host's own" if self.local else None)
+        object.__setattr__(self, "kind", kind)
+
+
+def allow_lookup(ruleset: Ruleset, name: str) -> Rule:
+    """A name may be looked up if anything at all may be asked of it."""
+    for rule in ruleset.rules:
+        if rule.covers_host(name, None) and (rule.allow or not (rule.ports or rule.conditional)):
+            return _unless_denied(rule, name)
+    raise AssertionError("the last rule covers everything")
+
+
+def needs_stand_in(ruleset: Ruleset, operator: Operator, name: str) -> bool:
+    """Whether the guest gets a synthetic address, so that we know the name when it connects."""
+    return (
+        ruleset.restricting
+        or operator.mirrors_name(name)
+        or any(name == registry for registry, _ in ruleset.registries)
+        or operator.proxy_for(name) is not None
+        or any(rule.pattern and rule.covers_host(name, None) for rule in ruleset.rules)
+        or any(rule.destination.exact_host == name for rule in ruleset.credentials)
+        or ruleset.header_rule_for(name) is not None
+    )
+
+
+def admit(ruleset: Ruleset, operator: Operator, target: Target) -> tuple[Rule, Handling]:
+    """For a connection, of which some requests may still be denied."""
+    per_request = any(
+        each.destination.exact_host == target.host
+        and (each.require_credential or each.destination.port == target.port)
+        for each in ruleset.credentials
+    )
+    per_request |= target.port == 443 and ruleset.header_rule_for(target.host) is not None
+    covering = _covering(ruleset, target)
+    rule = _unless_denied(next(r for r in covering if r.allow or not r.conditional), str(target))
+    # A denial by method or path does not turn an SSH port into a web one, unless it names it.
+    narrowing = covering[: covering.index(rule)]
+    per_request |= any(each.ports or target.port in WEB_PORTS for each in narrowing)
+    allowing = takewhile(lambda each: each.allow, covering[len(narrowing) :])
+    rule = next((each for each in allowing if each.protocol == "tcp"), rule)
+    if per_request or rule.conditional:
+        return rule, Handling.TERMINATED
+    if not ruleset.restricting:
+        return rule, _open_handling(operator, target, rule)
+    web = target.port in WEB_PORTS or operator.mirrors_port(target.host, target.port)
+    if rule.protocol == "tcp" or (rule.protocol is None and not web):
+        return rule, Handling.RAW
+    exempt = not ruleset.intercept or any(_covers(each, target) for each in ruleset.exemptions)
+    return rule, Handling.BY_NAME if exempt else Handling.TERMINATED
+
+
+def allow_request(ruleset: Ruleset, target: Target, verb: Verb) -> Rule:
+    rule = next(each for each in _covering(ruleset, target) if _applies(each, verb))
+    shown = verb.path if len(verb.path) <= 100 else f"{verb.path[:100]}..."
+    narrowed = not rule.allow and any(each.conditional for each in _covering(ruleset, target))
+    return _unless_denied(rule, f"{verb.method} {shown} on {target}" if narrowed else str(target))
+
+
+def limits_methods(ruleset: Ruleset, target: Target) -> bool:
+    return any(rule.methods and _covers(rule, target) for rule in ruleset.rules) or any(
+        rule.supported_http_methods and rule.destination.exact_host == target.host
+        for rule in ruleset.credentials
+    )
+
+
+def vet(
+    ruleset: Ruleset, operator: Operator, target: Target, verb: Verb | None, peer: Peer | None
+) -> None:
+    """Whether an allowed target may be dialled at this address, or at the proxy's choice."""
+    if peer is None:
+        _vet_unresolved(ruleset, operator, target)
+        return
+    forms = (peer.address, *addresses.embedded(peer.address))
+    for rule in ruleset.rules:
+        if not rule.allow and rule.network and rule.covers_port(target.port):
+            if target.address is None and any(form in rule.network for form in forms):
+                _unless_denied(rule, f"the address of {target}")
+        elif rule.allow and _lifts_denials(rule, target, verb, peer):
+            break
+    if peer.kind is None:
+        return
+    if target.port == operator.api_port and (peer.local or peer.kind in _THIS_HOST):
+        raise DeniedError("api_port", f"{target} is spacebox's own API, which no setting opens")
+    if _is_opened(ruleset, operator, target) and peer.kind not in _NEVER_A_MIRROR:
+        return
+    where = f"{target} leads to a refused address ({peer.kind})"
+    if not any(peer.address in each for each in operator.allow_ranges):
+        lift = "its range in SPACEBOX_EGRESS_ALLOW_RANGES"
+        lift += "" if target.address else ", or its name in SPACEBOX_EGRESS_MIRRORS"
+        raise DeniedError("refused_range", f"{where}; the operator would have to list {lift}")
+    allowing = (
+        r for r in _covering(ruleset, target) if r.allow and (not verb or _applies(r, verb))
+    )
+    if not any(_names_its_destination(rule, operator) for rule in allowing):
+        message = f"{where}; SPACEBOX_EGRESS_ALLOW_RANGES opens it only to a rule that names it"
+        raise DeniedError("unnamed_range", message)
+
+
+def vet_proxy(operator: Operator, proxy: Target, peer: Peer | None) -> None:
+    """A sandbox's own proxy may be wherever a rule that named it could lead."""
+    network = ipaddress.ip_network(proxy.address) if proxy.address else None
+    named = Rule(True, "egress_proxy", None if network else proxy.host, network)
+    vet(Ruleset((named,), restricting=True, intercept=False), operator, proxy, None, peer)
+
+
+def is_allowed_by_name(ruleset: Ruleset, target: Target) -> bool:
+    return any(rule.allow and rule.pattern for rule in _covering(ruleset, target))
+
+
+def _lifts_denials(rule: Rule, target: Target, verb: Verb | None, peer: Peer) -> bool:
+    """Those that come after it, which they do only where allow beats deny."""
+    by_address = rule.network and peer.address in rule.network and rule.covers_port(target.port)
+    applies = not rule.conditional or (verb and _applies(rule, verb))
+    return bool((by_address or _covers(rule, target)) and applies)
+
+
+def _vet_unresolved(ruleset: Ruleset, operator: Operator, target: Target) -> None:
+    if target.port == operator.api_port or target.host.rpartition(".")[2] == "localhost":
+        raise DeniedError("api_port", f"{target} can't be resolved here, and may be this host")
+    if not is_allowed_by_name(ruleset, target) and not _is_opened(ruleset, operator, target):
+        message = f"{target} can't be resolved here, so the proxy gets it only if a rule names it"
+        raise DeniedError("unnamed_range", message)
+
+
+def _is_opened(ruleset: Ruleset, operator: Operator, target: Target) -> bool:
+    """Whether the operator has listed it as a mirror, or as a registry for this tenant."""
+    where = target.host, target.port
+    return operator.mirrors_port(*where) or ruleset.opens_registry(*where)
+
+
+def _open_handling(operator: Operator, target: Target, rule: Rule) -> Handling:
+    # A mirror may share its private address with other sites. And proxies seldom tunnel to port 80.
+    by_name = (rule.pattern and rule.protocol == "http") or (
+        rule.protocol != "tcp"
+        and (
+            operator.mirrors_port(target.host, target.port)
+            or (target.port == 80 and operator.proxy_for(target.host))
+        )
+    )
+    return Handling.BY_NAME if by_name else Handling.RAW
+
+
+def _covers(rule: Rule, target: Target) -> bool:
+    return rule.covers_port(target.port) and rule.covers_host(target.host, target.address)
+
+
+def _covering(ruleset: Ruleset, target: Target) -> list[Rule]:
+    return [rule for rule in ruleset.rules if _covers(rule, target)]
+
+
+def _applies(rule: Rule, verb: Verb) -> bool:
+    under = paths.surely_under if rule.allow else paths.possibly_under
+    method = verb.method if rule.allow else verb.method.upper()
+    return (not rule.methods or method in rule.methods) and (
+        not rule.path_prefix or under(rule.path_prefix, verb.path)
+    )
+
+
+def _names_its_destination(rule: Rule, operator: Operator) -> bool:
+    """A range that also takes in the internet is an open policy by another name."""
+    if rule.network is None or rule.network.num_addresses == 1:
+        return bool(rule.pattern or rule.network)
+    outer = (*addresses.REFUSED, *(each for each in operator.allow_ranges if each.prefixlen))
+    return any(addresses.lies_within(rule.network, each) for each in outer)
+
+
+def _unless_denied(rule: Rule, what: str) -> Rule:
+    if rule.allow:
+        return rule
+    if rule.pattern or rule.network:
+        message = f"{what} is denied by the rule {rule.label} ({rule.pattern or rule.network})"
+        raise DeniedError("deny_rule", message, rule.label)
+    message = f"{what} is denied by {rule.label}: no rule of the sandbox's network policy allows it"
+    raise DeniedError("not_allowed", message, rule.label)

@@ -1,0 +1,38 @@
+"""Whether a request's path lies under a prefix, however its server may read it."""
+
+import functools
+import re
+import unicodedata
+from urllib.parse import unquote
+
+from spacebox.gateway.policy.refusals import DeniedError
+
+MAX_RULED_PATH = 8192
+_DECODINGS = 3
+_SUSPECT = re.compile(r"[\x00-\x1f\x7f\ufffd]|%[0-9A-Fa-f]{2}|%u")
+
+
+@functools.lru_cache(16)  # Each of a policy's rules may ask.
+def lenient_segments(path: str) -> list[str]:
+    """The path as the most forgiving server would see it. Denies one that could leave a prefix."""
+    if len(path) > MAX_RULED_PATH:
+        raise DeniedError("ambiguous_path", "the path is too long, and a path rule applies here")
+    for _ in range(_DECODINGS):
+        path = unicodedata.normalize("NFKC", unquote(path))
+    segments = [each.partition(";")[0].strip() for each in re.split(r"[/\\]", path.casefold())]
+    if _SUSPECT.search(path) or any(re.fullmatch(r"\.[. ]*([?#].*)?", each) for each in segments):
+        message = "the path has a dot segment or an odd encoding, and a path rule applies here"
+        raise DeniedError("ambiguous_path", message)
+    return [each.rstrip(". ") for each in segments if each]
+
+
+def surely_under(prefix: str, path: str) -> bool:
+    """For what a rule grants. /v1 covers /v1 and /v1/x, but not /v10."""
+    lenient_segments(path)
+    return path == prefix or path.startswith(prefix if prefix.endswith("/") else f"{prefix}/")
+
+
+def possibly_under(prefix: str, path: str) -> bool:
+    """For what a rule forbids."""
+    wanted = [each.rstrip(".") for each in prefix.casefold().split("/") if each]
+    return lenient_segments(path)[: len(wanted)] == wanted

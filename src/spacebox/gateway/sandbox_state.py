@@ -1,0 +1,104 @@
+"""All that the gateway holds for one sandbox."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from spacebox.gateway.dns.synthetic_ips import StandIns
+from spacebox.gateway.fairness import Throttle
+from spacebox.gateway.policy.operator import Operator
+from spacebox.gateway.policy.refusals import DeniedError, RefusalError
+from spacebox.gateway.records.journal import Journal
+from spacebox.gateway.records.usage_counters import Tally
+from spacebox.gateway.transport.certificates import Authority
+from spacebox.gateway.transport.dialer import Dialler
+from spacebox.gateway.transport.socks import SocksDialler
+from spacebox.model.network.rules import Grant, Ruleset
+
+_LABELS_KEPT = 4096
+
+
+class Tenant:
+    """`grant` and `dialler` are replaced when the policy or the settings change."""
+
+    def __init__(
+        self,
+        grant: Grant,
+        dialler: Dialler,
+        authority: Authority,
+        stand_ins: StandIns,
+        journal: Journal,
+        tally: Tally,
+    ) -> None:
+        self.grant = grant
+        self.dialler = dialler
+        self.authority = authority
+        self.stand_ins = stand_ins
+        self.journal = journal
+        self.tally = tally
+        self.throttle = Throttle(dialler.operator.bytes_per_second)
+        # The name that each real answer was last given for. For the log, never for a decision.
+        self.labels: dict[str, str] = {}
+        self._connections = 0
+
+    @property
+    def ruleset(self) -> Ruleset:
+        return self.grant.ruleset
+
+    @property
+    def operator(self) -> Operator:
+        return self.dialler.operator
+
+    @property
+    def way_out(self) -> Dialler | SocksDialler:
+        proxy = self.ruleset.proxy
+        return SocksDialler(self.dialler, self.grant, proxy, self.tally) if proxy else self.dialler
+
+    @property
+    def proxy_terms(self) -> object:
+        """No connection outlives a change in these: the proxy, and the ranges it was vetted by."""
+        proxy = self.ruleset.proxy
+        return proxy and (proxy.host, proxy.port, self.operator.allow_ranges)
+
+    def label(self, address: str, name: str) -> None:
+        self.labels.pop(address, None)
+        self.labels[address] = name
+        if len(self.labels) > _LABELS_KEPT:
+            del self.labels[next(iter(self.labels))]
+
+    def record_refusal(self, refusal: RefusalError, **where: Any) -> None:
+        why = {"reason": refusal.reason, "message": refusal.message, "rule": refusal.rule}
+        with suppress(OSError):  # A full disk must not turn a refusal into anything else.
+            self.journal.record(verdict=refusal.verdict, **why, **where)
+
+    @contextmanager
+    def connection(self) -> Iterator[None]:
+        """Counts a connection, or an HTTP/2 stream, against the cap."""
+        if self._connections >= (most := self.operator.max_connections):
+            message = f"the sandbox has its limit of {most} connections (egress_max_connections)"
+            raise DeniedError("too_many_connections", message)
+        self._connections += 1
+        try:
+            yield
+        finally:
+            self._connections -= 1
+
+
+class Conditions:
+    """The decisions that a connection is living by, kept so that they can be made again."""
+
+    def __init__(self) -> None:
+        self._checks: list[Callable[[], object]] = []
+
+    @contextmanager
+    def upheld(self, check: Callable[[], object]) -> Iterator[None]:
+        self._checks.append(check)
+        try:
+            yield
+        finally:
+            self._checks.remove(check)
+
+    def check(self) -> None:
+        """Raises DeniedError if one no longer holds."""
+        for check in self._checks:
+            check()

@@ -1,0 +1,1 @@
+"""TCP, TLS and SOCKS5 connections."""

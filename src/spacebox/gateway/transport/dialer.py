@@ -1,0 +1,151 @@
+"""Opens connections to the outside: resolves once, vets each answer, and dials that literal."""
+
+import asyncio
+import os
+import socket
+import ssl
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from spacebox.gateway.dns.resolver import Resolver
+from spacebox.gateway.http.http1 import ServerHttp1
+from spacebox.gateway.http.messages import Headers, Request, Response
+from spacebox.gateway.policy.decisions import Peer, Target
+from spacebox.gateway.policy.operator import Operator, Proxy
+from spacebox.gateway.policy.refusals import DeniedError, RefusalError, UpstreamError
+from spacebox.gateway.transport import routes
+from spacebox.gateway.transport.streams import Stream, TlsStream, Wire
+from spacebox.model.network.hostnames import Address
+
+_ADDRESSES_TRIED = 4
+_CONNECT_SECONDS = 10
+_HANDSHAKE_SECONDS = 30
+
+Approve = Callable[[Peer | None], None]
+
+
+@dataclass(frozen=True)
+class Line:
+    stream: Stream
+    # Where it may lead. Through a proxy, that is all that the name resolved to here, or None.
+    peers: Sequence[Peer | None]
+    # Set if it ends at a proxy, which takes whole requests with these headers.
+    to_proxy: Headers | None = None
+
+
+class Dialler:
+    def __init__(self, operator: Operator) -> None:
+        self.operator = operator
+        self.resolver = Resolver(operator)
+        self._contexts: dict[bool, ssl.SSLContext] = {}
+
+    async def dial(self, target: Target, approve: Approve, *, plain_http: bool = False) -> Line:
+        if proxy := self.operator.proxy_for(target.host):
+            return await self._through(proxy, target, approve, plain_http)
+        return await self._directly(target, approve)
+
+    async def secure(self, stream: Stream, target: Target, *, h2: bool) -> TlsStream:
+        """The certificate is always verified, for the name that was dialled."""
+        try:
+            async with asyncio.timeout(_HANDSHAKE_SECONDS):
+                return await TlsStream(stream, self._context(h2), target.host).handshake()
+        except BaseException as error:
+            stream.wire.abort()
+            if isinstance(error, ssl.SSLCertVerificationError):
+                message = f"the certificate of {target} is not trusted: {error.verify_message}"
+                raise UpstreamError("bad_certificate", message) from error
+            if isinstance(error, OSError):
+                raise UpstreamError("tls_failed", f"TLS with {target} failed") from error
+            raise
+
+    async def approve_all(self, target: Target, approve: Approve) -> Sequence[Peer | None]:
+        """For when a proxy chooses the address. If there is none here, that is None."""
+        found = [a for version in (4, 6) for a in await self._addresses(target, version, [])]
+        peers: Sequence[Peer | None] = [Peer(each, routes.is_local(each)) for each in found]
+        peers = peers or [None]
+        for peer in peers:
+            approve(peer)
+        return peers
+
+    async def _directly(self, target: Target, approve: Approve) -> Line:
+        problems: list[RefusalError] = []
+        for version in (4, 6):
+            for address in (await self._addresses(target, version, problems))[:_ADDRESSES_TRIED]:
+                peer = Peer(address, routes.is_local(address))
+                try:
+                    approve(peer)
+                    return Line(await _connect(address, target), [peer])
+                except (DeniedError, UpstreamError) as error:
+                    problems.append(error)
+        raise next(iter(problems), UpstreamError("no_such_host", f"{target.host} has no address"))
+
+    async def _through(self, proxy: Proxy, target: Target, approve: Approve, whole: bool) -> Line:
+        """The proxy is given the name, which it may filter by, and which we may fail to resolve."""
+        peers = await self.approve_all(target, approve)
+        at = Target(proxy.host, proxy.port)
+        stream = (await self._directly(at, lambda _: None)).stream
+        if proxy.tls:
+            stream = await self.secure(stream, at, h2=False)
+        login = (
+            [(b"Proxy-Authorization", proxy.authorization.encode())] if proxy.authorization else []
+        )
+        if peers[0] and target.host in self.operator.pins:
+            target = Target(str(peers[0].address), target.port)
+        elif whole:
+            return Line(stream, peers, login)
+        try:
+            return Line(await _tunnel(ServerHttp1(stream, to_proxy=login), target), peers)
+        except BaseException:
+            stream.wire.abort()
+            raise
+
+    async def _addresses(
+        self, target: Target, version: int, problems: list[RefusalError]
+    ) -> list[Address]:
+        if target.address:
+            return [target.address] if target.address.version == version else []
+        try:
+            return await self.resolver.addresses(target.host, version)
+        except UpstreamError as error:
+            problems.append(error)
+            return []
+
+    def _context(self, h2: bool) -> ssl.SSLContext:
+        if h2 not in self._contexts:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            if self.operator.roots:
+                context.load_verify_locations(cadata=self.operator.roots)
+            context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+            context.set_alpn_protocols(["h2", "http/1.1"] if h2 else ["http/1.1"])
+            self._contexts[h2] = context
+        return self._contexts[h2]
+
+
+async def _connect(address: Address, target: Target) -> Wire:
+    try:
+        with socket.socket(
+            socket.AF_INET if address.version == 4 else socket.AF_INET6
+        ) as connection:
+            connection.setblocking(False)
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                await asyncio.get_running_loop().sock_connect(
+                    connection, (str(address), target.port)
+                )
+            return await Wire.over(connection.dup())
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else "no answer"
+        raise UpstreamError("unreachable", f"connecting to {target} failed: {cause}") from error
+
+
+async def _tunnel(proxy: ServerHttp1, target: Target) -> Stream:
+    answer = "no answer"
+    with suppress(OSError):
+        async with asyncio.timeout(_HANDSHAKE_SECONDS):
+            where = str(target).encode()
+            await proxy.send(Request(b"CONNECT", where, [where], [], has_body=False))
+            if isinstance(response := await proxy.receive(), Response):
+                if 200 <= response.status < 300:
+                    return proxy.take_over()
+                answer = f"status {response.status}"
+    raise UpstreamError("proxy_refused", f"the operator's proxy gave {answer} for {target}")

@@ -1,0 +1,116 @@
+"""Dials through a sandbox's own SOCKS5 proxy (RFC 1928 and 1929), or not at all."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from spacebox.gateway.http import credentials
+from spacebox.gateway.policy import decisions
+from spacebox.gateway.policy.decisions import Target
+from spacebox.gateway.policy.refusals import DeniedError, RefusalError, UpstreamError
+from spacebox.gateway.records.usage_counters import Tally
+from spacebox.gateway.transport.dialer import Approve, Dialler, Line
+from spacebox.gateway.transport.streams import Stream
+from spacebox.model.network.policy import SocksProxy
+from spacebox.model.network.rules import Grant
+
+_SECONDS = 30
+_VERSION, _LOGIN_VERSION = b"\5", b"\1"
+_ANONYMOUS, _BY_PASSWORD = b"\0", b"\2"
+_CONNECT = b"\5\1\0"
+_IPV4, _NAME, _IPV6 = 1, 3, 4
+_FIELD_BYTES = 255
+
+
+class SocksDialler:
+    def __init__(self, dialler: Dialler, grant: Grant, proxy: SocksProxy, tally: Tally) -> None:
+        self._tally = tally
+        self._dialler = dialler
+        self._grant = grant
+        self._proxy = proxy
+        self._at = Target(proxy.host, proxy.port)
+        self.secure = dialler.secure
+
+    async def dial(self, target: Target, approve: Approve, *, plain_http: bool = False) -> Line:
+        """The proxy is reached as any host is, so through the operator's own if there is one."""
+        operator, login = self._dialler.operator, self._login()
+        peers = await self._dialler.approve_all(target, approve)
+        by_name = decisions.is_allowed_by_name(self._grant.ruleset, target)
+        # The proxy might resolve a name differently, so it gets only those that were allowed.
+        if peers[0] and (not by_name or target.host in operator.pins):
+            target = Target(str(peers[0].address), target.port)
+        try:
+            line = await self._dialler.dial(
+                self._at, partial(decisions.vet_proxy, operator, self._at)
+            )
+        except RefusalError as refusal:
+            message = f"the sandbox's proxy can't be used: {refusal.message}"
+            kind = DeniedError if isinstance(refusal, DeniedError) else UpstreamError
+            # No rule for the destination would lift it, so none must be suggested.
+            raise kind("proxy_unusable", message, "egress_proxy") from refusal
+        try:
+            async with asyncio.timeout(_SECONDS):
+                await _log_in(line.stream, login, self._count_login)
+                await _connect(line.stream, target)
+        except BaseException as error:
+            line.stream.wire.abort()
+            if isinstance(error, OSError):
+                message = f"the sandbox's proxy {self._at} failed: {str(error) or 'no answer'}"
+                raise UpstreamError("proxy_refused", message, "egress_proxy") from error
+            raise
+        return Line(line.stream, peers)
+
+    def _count_login(self) -> None:
+        self._tally.count((each, self._proxy.host) for each in self._proxy.reference_ids)
+
+    def _login(self) -> bytes | None:
+        ids = self._proxy.reference_ids
+        if not ids:
+            return None
+        fields = [credentials.reveal(self._grant, each, "egress_proxy") for each in ids]
+        if max(map(len, fields)) > _FIELD_BYTES:
+            message = f"the proxy's username and password may each have {_FIELD_BYTES} bytes"
+            raise DeniedError("credential_unavailable", message, "egress_proxy")
+        return _LOGIN_VERSION + b"".join(map(_counted, [*fields, b""][:2]))
+
+
+async def _log_in(stream: Stream, login: bytes | None, count: Callable[[], None]) -> None:
+    stream.write(_VERSION + _counted(_ANONYMOUS + _BY_PASSWORD if login else _ANONYMOUS))
+    choice = await _take(stream, 2)
+    if login and choice == _VERSION + _BY_PASSWORD:
+        count()
+        stream.write(login)
+        if (await _take(stream, 2))[1]:
+            raise ConnectionError("it refused the login")
+    elif choice != _VERSION + _ANONYMOUS:
+        speaks_socks = choice.startswith(_VERSION)
+        raise ConnectionError("it wants another login" if speaks_socks else "it is not SOCKS5")
+
+
+async def _connect(stream: Stream, target: Target) -> None:
+    if address := target.address:
+        where = bytes([_IPV4 if address.version == 4 else _IPV6]) + address.packed
+    else:
+        where = bytes([_NAME]) + _counted(target.host.encode())
+    stream.write(_CONNECT + where + target.port.to_bytes(2))
+    version, status, _, kind = await _take(stream, 4)
+    if version != _VERSION[0] or status or kind not in (_IPV4, _NAME, _IPV6):
+        raise ConnectionError(f"it gave reply {status} for {target}")
+    size = (await _take(stream, 1))[0] if kind == _NAME else 4 if kind == _IPV4 else 16
+    await _take(stream, size + 2)
+
+
+def _counted(field: bytes) -> bytes:
+    return bytes([len(field)]) + field
+
+
+async def _take(stream: Stream, size: int) -> bytes:
+    """What follows is left, since a server may speak first."""
+    await stream.wire.drain()
+    data = b""
+    while len(data) < size:
+        if not (more := await stream.read()):
+            raise ConnectionError("it hung up")
+        data += more
+    stream.unread(data[size:])
+    return data[:size]

@@ -1,0 +1,1 @@
+"""Jails: namespaces, cgroups and the system call filter."""

@@ -1,0 +1,272 @@
+"""Runs a program detached from us, with nothing but its own files, and finds it again later.
+
+A jail is three processes: bubblewrap, the program inside it, and a `tail` that holds the end of
+the program's output in bounded memory and writes it down when the program ends. They are recorded
+on disk before the program starts, so no crash of ours can leave one that nobody knows of.
+"""
+
+import json
+import os
+import resource
+import signal
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal, Self
+
+from spacebox.host import files, programs
+from spacebox.host.isolation import cgroups, netns, seccomp, staging
+from spacebox.host.isolation.cgroups import Cgroups, Limits
+from spacebox.host.processes import ProcessId, spawn_detached
+
+CONSOLE_BYTES = 64 * 1024
+LIBRARIES = tuple(map(Path, ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache")))
+JAIL_RECORD = "jail.json"
+_CONSOLE = "console.log"
+_SCRATCH_BYTES = 4096
+
+# Waits until we have recorded it, joins the cgroups named before "--", then becomes the rest.
+_LAUNCHER = """
+read -r _ || exit 1
+echo 500 > /proc/self/oom_score_adj
+while [ "$1" != -- ]; do echo 0 > "$1" || exit 1; shift; done
+shift
+exec "$@" {stdin}
+"""
+
+
+@dataclass(frozen=True)
+class JailSpec:
+    name: str
+    directory: Path
+    argv: Sequence[str]
+    limits: Limits
+    # Keyed by the path inside the jail.
+    read_only: Mapping[str, Path] = field(default_factory=dict)
+    writable: Mapping[str, Path] = field(default_factory=dict)
+    # Programs that get a private copy in memory, rather than a mount.
+    copied: Mapping[str, Path] = field(default_factory=dict)
+    # Files that exist only in the jail's memory, and so may hold secrets.
+    contents: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    # A small directory in memory, for sockets. `Jail.reach` leads there.
+    scratch: str | None = None
+    proc: bool = False
+    # Public files and directories, and devices, at their own paths.
+    system: Sequence[Path] = ()
+    devices: Sequence[Path] = ()
+    # Our descriptors, keyed by their number inside the jail.
+    fds: Mapping[int, int] = field(default_factory=dict)
+    # A namespace of its own: empty, holding one tap, or "gated", where the program's own
+    # connections go to the sockets of `netns.listen`. Or the host's.
+    network: Literal["none", "tap", "gated", "host"] = "none"
+    # Anyone on the host can read it.
+    environment: Mapping[str, str] = field(default_factory=dict)
+    # Its ids read as 0. It gains no privilege by that.
+    seems_root: bool = False
+    # System calls that it may make beyond the usual ones.
+    calls: tuple[str, ...] = ()
+    # Pipes of ours. A gated program starts once `hold` is closed; `status` gets bubblewrap's JSON.
+    hold: int | None = None
+    status: int | None = None
+
+
+@dataclass(frozen=True)
+class Jail:
+    directory: Path
+    monitor: ProcessId
+    console: ProcessId
+    groups: list[str]
+
+    @classmethod
+    def find(cls, directory: Path) -> Self | None:
+        try:
+            record = json.loads((directory / JAIL_RECORD).read_bytes())
+        except (FileNotFoundError, ValueError):  # Only a power cut tears it, and that ends the VM.
+            return None
+        monitor, console = ProcessId(**record["monitor"]), ProcessId(**record["console"])
+        return cls(directory, monitor, console, record["groups"])
+
+    def record(self) -> None:
+        record = {"monitor": asdict(self.monitor), "console": asdict(self.console)}
+        text = json.dumps(record | {"groups": self.groups})
+        files.write_atomic(self.directory / JAIL_RECORD, text.encode(), durable=False)
+
+    @property
+    def program(self) -> ProcessId | None:
+        return next(iter(self.monitor.children()), None)
+
+    def reach(self, path: str) -> Path:
+        """A path in the jail, as we can open it. The last part may be a link: don't follow it."""
+        if (program := self.program) is None:
+            raise FileNotFoundError("the jail holds no program")
+        return Path(f"/proc/{program.pid}/root{path}")
+
+    def program_filters_itself(self) -> bool:
+        """Whether the program has added a seccomp filter of its own to the jail's."""
+        program = self.program
+        return bool(program and _seccomp_filters(program.pid) > _seccomp_filters(os.getpid()) + 1)
+
+    async def wait(self) -> None:
+        await self.monitor.wait()
+
+    async def destroy(self) -> None:
+        """End the processes and free all that they held. Safe to repeat."""
+        if program := self.program:
+            # Killed alone, so that bubblewrap reaps it rather than leave an orphan.
+            program.send(signal.SIGKILL)
+            await self.monitor.wait()
+        elif self.monitor.exists() or self.console.exists():
+            # Not started yet, or its monitor is gone. It can't leave the monitor's group.
+            with suppress(ProcessLookupError):
+                os.killpg(self.monitor.pid, signal.SIGKILL)
+            await self.monitor.wait()
+        await self.console.wait()
+        for group in self.groups:
+            await cgroups.remove(Path(group))
+        (self.directory / JAIL_RECORD).unlink(missing_ok=True)
+
+    def console_tail(self) -> str:
+        """The end of what the program printed, once the jail is destroyed."""
+        try:
+            return (self.directory / _CONSOLE).read_bytes().decode(errors="replace")
+        except FileNotFoundError:
+            return ""
+
+
+@dataclass(frozen=True)
+class Jailer:
+    cgroups: Cgroups
+    uid_base: int
+
+    def start(self, spec: JailSpec) -> Jail:
+        """Blocks for a few milliseconds. On failure, destroy what `Jail.find` then returns."""
+        with ExitStack() as stack:
+            output_read, output = _pipe(stack)
+            gate_read, gate = _pipe(stack)
+            log = stack.enter_context((spec.directory / _CONSOLE).open("wb")).fileno()
+            tail = [programs.require("tail"), "-c", str(CONSOLE_BYTES)]
+            console = spawn_detached(tail, {0: output_read, 1: log, 2: log})
+
+            # Two nodes on one machine may each have a copy of a sandbox.
+            group = f"spacebox-{spec.name}-{console.pid}"
+            groups = [str(directory) for directory in self.cgroups.directories(group)]
+            Jail(spec.directory, console, console, groups).record()
+            joins = self.cgroups.create(group, spec.limits)
+
+            rules, rules_write = os.pipe()
+            stack.callback(os.close, rules)
+            with open(rules_write, "wb") as pipe:
+                online = spec.network in ("gated", "host")
+                pipe.write(seccomp.compiled_filter(online=online, also=spec.calls))
+            fds = {1: output, 2: output, **spec.fds, 0: gate_read}
+            stdin = "< /dev/null"
+            if 0 in spec.fds:  # First, since the shell can name no descriptor above 9.
+                stdin = "<&{0} {0}<&-".format(_pass_on(spec.fds[0], fds))
+            options = ["--seccomp", _pass_on(rules, fds)]
+            for target, source in spec.copied.items():
+                content = stack.enter_context(source.open("rb")).fileno()
+                options += ["--perms", "0555", "--file", _pass_on(content, fds), target]
+            for target, data in spec.contents.items():
+                options += ["--perms", "0444", "--file", _pass_on(_held(stack, data), fds), target]
+            if spec.status is not None:
+                options += ["--json-status-fd", _pass_on(spec.status, fds)]
+            if spec.network in ("tap", "gated"):
+                # bubblewrap says when its namespaces exist, and holds the program until we return.
+                ready_read, ready_write = os.pipe()
+                ready = stack.enter_context(open(ready_read, "rb"))
+                our_copy = stack.enter_context(open(ready_write, "wb"))
+                options += ["--info-fd", _pass_on(ready_write, fds)]
+                hold = _pipe(stack)[0] if spec.hold is None else spec.hold
+                options += ["--block-fd", _pass_on(hold, fds)]
+
+            def launch(prefix: list[str], sources: list[Path]) -> ProcessId:
+                bubblewrap = _bubblewrap(spec, sources, options)
+                script = _LAUNCHER.format(stdin=stdin)
+                argv = ["/bin/sh", "-c", script, "jail", *map(str, joins), "--"]
+                return spawn_detached([*argv, *prefix, *bubblewrap], fds)
+
+            sources = [*spec.read_only.values(), *spec.writable.values(), *spec.devices]
+            if os.geteuid() == 0:
+                # No other live process has the console's pid, so no other jail has this uid.
+                uid = self.uid_base + console.pid
+                for path in spec.writable.values():
+                    os.chown(path, uid, uid)
+                drop = [programs.require("setpriv"), f"--reuid={uid}", f"--regid={uid}"]
+                drop.append("--clear-groups")
+                monitor = staging.with_staged(sources, uid, lambda staged: launch(drop, staged))
+            else:
+                monitor = launch([], sources)
+
+            jail = Jail(spec.directory, monitor, console, groups)
+            jail.record()
+            _limit(monitor.pid, spec.limits)
+            os.write(gate, b"\n")
+            if spec.network in ("tap", "gated"):
+                our_copy.close()
+                if ready.read() and spec.network == "tap" and (program := jail.program):
+                    netns.add_tap(program)
+            return jail
+
+
+def _seccomp_filters(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/status").read_text().split("Seccomp_filters:")[1].split()[0])
+
+
+def _pipe(stack: ExitStack) -> tuple[int, int]:
+    ends = os.pipe()
+    for end in ends:
+        stack.callback(os.close, end)
+    return ends
+
+
+def _held(stack: ExitStack, data: bytes) -> int:
+    """A descriptor from which `data` can be read."""
+    fd = os.memfd_create("contents")
+    stack.callback(os.close, fd)
+    os.pwrite(fd, data, 0)
+    return fd
+
+
+def _pass_on(fd: int, fds: dict[int, int]) -> str:
+    """Add `fd` to those that the child gets, and return its number there."""
+    number = max(fds) + 1
+    fds[number] = fd
+    return str(number)
+
+
+def _limit(pid: int, limits: Limits) -> None:
+    for kind, value in (
+        (resource.RLIMIT_CORE, 0),
+        (resource.RLIMIT_NOFILE, limits.open_files),
+        (resource.RLIMIT_FSIZE, limits.file_bytes),
+    ):
+        resource.prlimit(pid, kind, (value, value))
+
+
+def _bubblewrap(spec: JailSpec, sources: list[Path], options: list[str]) -> list[str]:
+    argv = [programs.require("bwrap"), "--unshare-all", "--unshare-user", "--unshare-cgroup"]
+    argv += ["--as-pid-1", "--cap-drop", "ALL", "--hostname", "jail", *options]
+    if spec.network == "host":
+        argv.append("--share-net")
+    if spec.seems_root:
+        argv += ["--uid", "0", "--gid", "0"]
+    for name, value in spec.environment.items():
+        argv += ["--setenv", name, value]
+    for path in spec.system:
+        if path.is_symlink() and path.parent == Path("/"):
+            argv += ["--symlink", str(path.readlink()), str(path)]
+        elif path.exists():
+            argv += ["--ro-bind", str(path), str(path)]
+    targets = [
+        *(("--ro-bind", target) for target in spec.read_only),
+        *(("--bind", target) for target in spec.writable),
+        *(("--dev-bind", str(device)) for device in spec.devices),
+    ]
+    for (option, target), source in zip(targets, sources, strict=True):
+        argv += [option, str(source), target]
+    if spec.scratch:
+        argv += ["--size", str(_SCRATCH_BYTES), "--tmpfs", spec.scratch]
+    if spec.proc:
+        argv += ["--proc", "/proc"]
+    return [*argv, "--remount-ro", "/", "--chdir", "/", "--", *spec.argv]

@@ -1,0 +1,92 @@
+"""Jails that do one job and end, and that never outlive the task that wants it done."""
+
+import asyncio
+import json
+import os
+import secrets
+import tempfile
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+from spacebox.host import files
+from spacebox.host.isolation.jail import Jail, Jailer, JailSpec
+
+KILLED = 137
+_SAID_CHARACTERS = 2000
+
+
+@dataclass(frozen=True)
+class Outcome:
+    # None if the program never ran.
+    status: int | None
+    # The end of what it printed, on one line that is safe to show.
+    said: str
+
+
+@dataclass(frozen=True)
+class Errand:
+    jail: Jail
+    status_pipe: int
+
+    async def outcome(self) -> Outcome:
+        await self.jail.wait()
+        await self.jail.console.wait()
+        status = None
+        with suppress(BlockingIOError):
+            for line in os.read(self.status_pipe, 65536).splitlines():
+                status = json.loads(line).get("exit-code")
+        return Outcome(status, printable(self.jail.console_tail()[-_SAID_CHARACTERS:]))
+
+
+def printable(text: str) -> str:
+    return "".join(each if each.isprintable() else " " for each in text).strip()
+
+
+def place(work: Path, purpose: str) -> tuple[str, Path]:
+    """A name that no other jail on this host has, and the directory for its record."""
+    name = f"{purpose}-{secrets.token_hex(8)}"
+    return name, work / name
+
+
+def nameless_file(work: Path) -> IO[bytes]:
+    """For a jail to write to. No crash can leave it behind."""
+    return tempfile.TemporaryFile(dir=work, buffering=0)
+
+
+@asynccontextmanager
+async def running(jailer: Jailer, spec: JailSpec) -> AsyncIterator[Errand]:
+    """Makes the jail's directory. At the end, neither is left."""
+    spec.directory.mkdir(mode=0o700)
+    status, theirs = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    starting = asyncio.ensure_future(asyncio.to_thread(jailer.start, replace(spec, status=theirs)))
+
+    async def clear_away() -> None:
+        await asyncio.gather(starting, return_exceptions=True)
+        os.close(theirs)
+        try:
+            if jail := Jail.find(spec.directory):
+                await jail.destroy()
+        finally:
+            os.close(status)
+        files.remove_tree(spec.directory)
+
+    try:
+        yield Errand(await asyncio.shield(starting), status)
+    finally:
+        await uninterrupted(clear_away())
+
+
+async def uninterrupted(job: Coroutine[Any, Any, None]) -> None:
+    """A cancellation is put off until `job` has ended."""
+    task, cancelled = asyncio.create_task(job), None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    task.result()
+    if cancelled:
+        raise cancelled

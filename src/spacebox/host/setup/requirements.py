@@ -1,0 +1,145 @@
+"""What the host must have installed and allowed."""
+
+import ctypes.util
+import os
+import pwd
+import shlex
+import sys
+from itertools import takewhile
+from pathlib import Path
+
+from spacebox.host import programs
+from spacebox.host.arch import Arch
+from spacebox.host.setup import apparmor
+from spacebox.model.errors import HostError
+
+DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+SUBORDINATE_TABLES = {"uid": Path("/etc/subuid"), "gid": Path("/etc/subgid")}
+
+_NOBODY = 65534
+# Of a file in the built-in images: the guest's `user`.
+_HIGHEST_OWNER = 1000
+_USER_NAMESPACE_SWITCHES = {
+    "kernel.unprivileged_userns_clone": ("0", "1"),
+    "user.max_user_namespaces": ("0", "15000"),
+}
+
+
+def missing_to_run(arch: Arch) -> list[str]:
+    """Debian's names for the packages that a server lacks. libseccomp comes with QEMU."""
+    needs = {f"qemu-system-{arch.name}": arch.qemu_package, "bwrap": "bubblewrap"}
+    return _missing(needs | {"mke2fs": "e2fsprogs", "setpriv": "util-linux"})
+
+
+def missing_for_network() -> list[str]:
+    """Just the library: the `nftables` package would bring a firewall service to the host."""
+    return [] if ctypes.util.find_library("nftables") else ["libnftables1"]
+
+
+def missing_to_verify() -> list[str]:
+    return _missing({"ip": "iproute2"})
+
+
+def missing_to_build() -> list[str]:
+    """Likewise for building the guest's images."""
+    needs = {"mmdebstrap": "mmdebstrap", "mksquashfs": "squashfs-tools", "gpg": "gpg"}
+    needs |= {"lz4": "lz4", "zstd": "zstd", "mount": "mount"}
+    if os.geteuid() != 0:
+        needs["newuidmap"] = "uidmap"
+    return _missing(needs) + ([] if DEBIAN_KEYRING.exists() else ["debian-archive-keyring"])
+
+
+def missing_for_templates() -> list[str]:
+    """Likewise for making templates from container images."""
+    needs = {"mksquashfs": "squashfs-tools", "sqfs2tar": "squashfs-tools-ng", "skopeo": "skopeo"}
+    return _missing(needs)
+
+
+def missing_for_a_plain_user() -> list[str]:
+    return _missing({"newuidmap": "uidmap", "setfacl": "acl"})
+
+
+def setup_for(user: str) -> str:
+    """By its path, since sudo's PATH has no virtual environment."""
+    script = Path(sys.executable).with_name("spacebox")
+    return shlex.join(
+        ["sudo", str(script) if script.exists() else "spacebox", "setup", "--user", user]
+    )
+
+
+def setup_for_this_user() -> str:
+    return setup_for(_our_name())
+
+
+def subordinate_ranges(table: Path) -> list[tuple[str, range]]:
+    """Those in /etc/subuid or /etc/subgid, each with its owner."""
+    rows = [line.split(":") for line in table.read_text().split()] if table.exists() else []
+    sound = (row for row in rows if len(row) == 3 and row[1].isdecimal() and row[2].isdecimal())
+    return [(owner, range(int(first), int(first) + int(size))) for owner, first, size in sound]
+
+
+def ranges_of(name: str, uid: int, table: Path) -> list[range]:
+    return [ids for owner, ids in subordinate_ranges(table) if owner in (name, str(uid))]
+
+
+def is_too_small(ids: range) -> bool:
+    return len(ids) <= _HIGHEST_OWNER
+
+
+def removal_of_small_ranges(name: str, uid: int) -> str | None:
+    """mmdebstrap takes the first, so adding one is no cure. Files may use them: we never run it."""
+    options = [
+        f"--del-sub{kind}s={ids.start}-{ids.stop - 1}"
+        for kind, table in SUBORDINATE_TABLES.items()
+        for ids in takewhile(is_too_small, ranges_of(name, uid, table))
+    ]
+    return shlex.join(["sudo", "usermod", *options, name]) if options else None
+
+
+def subordinate_ids_fix() -> str | None:
+    """A plain user needs a range of ids to build an image whose files have several owners."""
+    if (uid := os.geteuid()) == 0:
+        return None
+    name = _our_name()
+    if removal := removal_of_small_ranges(name, uid):
+        return f"{removal} && {setup_for(name)}"
+    has_both = all(ranges_of(name, uid, table) for table in SUBORDINATE_TABLES.values())
+    return None if has_both else setup_for(name)
+
+
+def closed_user_namespace_switch() -> str | None:
+    """The command that opens it. An operator has closed it on purpose, so we never run that."""
+    for switch, (closed, opened) in _USER_NAMESPACE_SWITCHES.items():
+        path = Path("/proc/sys", *switch.split("."))
+        if path.exists() and path.read_text().strip() == closed:
+            return f"sudo sysctl {switch}={opened}"
+    return None
+
+
+def jail_obstacle() -> tuple[str, str] | None:
+    """Why bubblewrap can't make a jail here, and the fix."""
+    argv = [programs.require("bwrap"), "--unshare-all", "--unshare-user", "--ro-bind", "/", "/"]
+    argv += ["--proc", "/proc", "/bin/true"]
+    if os.geteuid() == 0:  # Root's jails are unprivileged too, and meet the same restrictions.
+        argv = ["setpriv", f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups", *argv]
+    try:
+        programs.run(*argv)
+    except HostError as error:
+        said = error.message.partition(" failed: ")[2] or error.message
+        if fix := closed_user_namespace_switch():
+            return said, fix
+        if apparmor.restricts():
+            return f"AppArmor restricts user namespaces: {said}", setup_for_this_user()
+        return said, "allow user namespaces; in a container, run it privileged"
+    return None
+
+
+def _our_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return str(os.geteuid())
+
+
+def _missing(packages: dict[str, str]) -> list[str]:
+    return [package for program, package in packages.items() if programs.find(program) is None]

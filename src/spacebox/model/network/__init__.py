@@ -1,0 +1,1 @@
+"""Network policies, the rules that they compile to, and records of traffic."""

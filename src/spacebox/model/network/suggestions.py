@@ -1,0 +1,63 @@
+"""The narrowest policy that covers what a sandbox did."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from spacebox.model.network import hostnames
+from spacebox.model.network.policy import (
+    MAX_DESTINATIONS,
+    WEB_PORTS,
+    Destination,
+    Egress,
+    NetworkPolicy,
+)
+from spacebox.model.network.traffic import Contact
+
+# The denials that one more rule in the policy would lift.
+LIFTED_BY_A_RULE = ("not_allowed", "not_http", "unnamed_range")
+
+
+def suggest(current: NetworkPolicy, contacts: Iterable[Contact], *, denied: bool) -> NetworkPolicy:
+    """With `denied`, it also covers what the sandbox only tried. Denials and credentials stay."""
+    found: list[Destination] = []
+    for contact in sorted(contacts, key=lambda each: (each.host, each.port or 0)):
+        wanted = contact.verdict != "denied" or (denied and contact.reason in LIFTED_BY_A_RULE)
+        if wanted and contact.port:
+            with suppress(ValueError):
+                if (destination := _covering(current, contact)) not in found:
+                    found.append(destination)
+    egress = Egress(
+        default_action="deny",
+        allow=found[:MAX_DESTINATIONS],
+        deny=current.egress.deny,
+        allow_beats_deny=current.egress.allow_beats_deny,
+    )
+    return current.model_copy(update={"egress": egress})
+
+
+def allow_flag(contact: Contact) -> str | None:
+    """The value of `--allow` that would lift this denial, if one would."""
+    if contact.reason not in LIFTED_BY_A_RULE:
+        return None
+    if contact.port is None or (contact.port in WEB_PORTS and not _is_raw(contact)):
+        return contact.host
+    return "tcp://" * _is_raw(contact) + hostnames.join_authority(contact.host, contact.port)
+
+
+def _is_raw(contact: Contact) -> bool:
+    """Nothing is known of an uninspected connection but its port."""
+    opaque = contact.protocol in ("tcp", "tls") and contact.port not in WEB_PORTS
+    return opaque or contact.reason == "not_http"
+
+
+def _covering(current: NetworkPolicy, contact: Contact) -> Destination:
+    where: dict[str, Any] = {"ip" if hostnames.as_address(contact.host) else "domain": contact.host}
+    plain = Destination(
+        **where, ports=[contact.port or 0], protocol="tcp" if _is_raw(contact) else None
+    )
+    exempt = any(map(plain.overlaps, current.tls_interception_exemptions))
+    if plain.protocol or exempt or current.tls_interception == "off":
+        return plain
+    methods = list(contact.methods) if contact.methods else None
+    return Destination(**where, ports=plain.ports, methods=methods, path_prefix=contact.path_prefix)

@@ -1,0 +1,1 @@
+"""A sandbox's configuration, states and lifetime, and its commands and files."""

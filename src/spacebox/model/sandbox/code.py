@@ -1,0 +1,95 @@
+"""Running code in a sandbox's interpreter: what is asked, and what comes back."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from spacebox.model.errors import InvalidRequestError
+from spacebox.model.sandbox.command_limits import StreamName
+
+Language = Literal["python", "bash"]
+Format = Literal[
+    "text",
+    "html",
+    "markdown",
+    "svg",
+    "png",
+    "jpeg",
+    "pdf",
+    "latex",
+    "json",
+    "javascript",
+    "data",
+    "chart",
+    "extra",
+]
+
+MAX_REQUEST_BYTES = 16 * 2**20
+MAX_EVENT_BYTES = 16 * 2**20
+
+
+def check_language(name: str | None) -> Language:
+    """None means Python."""
+    languages: tuple[Language, ...] = get_args(Language)
+    for language in languages:
+        if language == (name or "python").lower():
+            return language
+    message = f"there is no kernel for {str(name)[:40]!r}; there is for {' and '.join(languages)}"
+    raise InvalidRequestError(message, field="language", reason="unsupported_language")
+
+
+@dataclass(frozen=True)
+class CodeContext:
+    """A kernel with its own state."""
+
+    id: str
+    language: str
+    cwd: str
+
+
+@dataclass(frozen=True)
+class CodeRun:
+    """With no `context_id`, it runs in the language's default context."""
+
+    code: str
+    context_id: str | None = None
+    language: str | None = None
+    # For this execution alone.
+    env: dict[str, str] = field(default_factory=dict)
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class CodeStarted:
+    """Always first: the request is good, though the code may yet wait for its turn."""
+
+
+@dataclass(frozen=True)
+class CodeOutput:
+    stream: StreamName
+    text: str
+    # Seconds since the epoch.
+    timestamp: float
+
+
+@dataclass(frozen=True)
+class CodeResult:
+    """The value of the last expression if `is_main`, and otherwise something displayed."""
+
+    is_main: bool
+    # By Format. Those of png, jpeg and pdf are in base64.
+    formats: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class CodeError:
+    name: str
+    value: str
+    traceback: str
+
+
+@dataclass(frozen=True)
+class CodeCount:
+    execution_count: int
+
+
+CodeEvent = CodeStarted | CodeOutput | CodeResult | CodeError | CodeCount

@@ -1,0 +1,143 @@
+"""What a sandbox is created from, and what its node reports about it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from spacebox.model.sandbox.lifecycle import State
+
+MIB = 1024 * 1024
+MIN_MEMORY_MIB = 128
+MIN_DISK_MIB = 16
+MAX_MOUNTS = 4
+
+Accelerator = Literal["kvm", "tcg"]
+BootMode = Literal["snapshot", "cold"]
+Metadata = dict[str, str | int | bool]
+
+
+@dataclass(frozen=True)
+class Shape:
+    vcpu: int
+    memory_mib: int
+    disk_mib: int
+
+
+@dataclass(frozen=True)
+class Mount:
+    """A dataset in a sandbox. `key` names the upload that `dataset` led to."""
+
+    path: str
+    dataset: str
+    key: str
+
+
+@dataclass(frozen=True)
+class SandboxSpec:
+    id: str
+    template: str
+    shape: Shape
+    sealed_env: str = ""
+    hardware_only: bool = False
+    # To start from, in place of the template.
+    snapshot_id: str | None = None
+    # The digest that `template` led to, unless it is built in.
+    release: str | None = None
+    datasets: tuple[Mount, ...] = ()
+
+
+@dataclass(frozen=True)
+class Boot:
+    """What really ran."""
+
+    runtime: str
+    accelerator: Accelerator
+    boot_mode: BootMode
+    template_digest: str
+    datasets: tuple[Mount, ...] = ()
+
+
+@dataclass(frozen=True)
+class SandboxReport:
+    """A sandbox as its node sees it."""
+
+    id: str
+    state: State
+    failure: str | None = None
+    generation: int = 0
+
+
+@dataclass(frozen=True)
+class SnapshotInfo:
+    has_memory: bool
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class GuestActivity:
+    """If two of these are equal and nothing runs, the guest was idle in between."""
+
+    running: int
+    started: int
+    bytes_moved: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    cpu_max: str
+    cpu_usage_usec: int
+    memory_max: int
+    memory_current: int
+    pids_max: int
+    pids_current: int
+    network_tx_bytes: int
+    network_rx_bytes: int
+
+
+@dataclass(frozen=True)
+class PoolSpec:
+    """It holds as many VMs as were asked for in the last minute, from `least` to `most`."""
+
+    template: str
+    shape: Shape
+    least: int
+    most: int
+    per_tick: int = 1
+    warming_at_once: int = 1
+
+    @property
+    def key(self) -> tuple[str, Shape]:
+        return self.template, self.shape
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    id: str
+    runtime: str
+    accelerator: Accelerator
+    memory_mib: int
+    vm_overhead_mib: int
+    # Why its guests have no network, if so.
+    network_obstacle: str | None
+    # Their default shapes, by name and by alias.
+    built_in_templates: dict[str, Shape]
+
+
+@dataclass(frozen=True)
+class Vitals:
+    """As the guest sees itself. Sizes are in bytes."""
+
+    cpu_percent: float
+    memory_total: int
+    memory_used: int
+    memory_cached: int
+    disk_total: int
+    disk_used: int
+
+
+PortProtocol = Literal["http", "tcp"]
+
+
+@dataclass(frozen=True)
+class Port:
+    number: int
+    protocol: PortProtocol

@@ -1,0 +1,1 @@
+"""Templates: recipes, builds and image references."""

@@ -1,0 +1,74 @@
+"""What control asks of a node to have a template built, and what comes of it."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Self
+
+from spacebox.model.network.rules import Grant
+from spacebox.model.sandbox.spec import Shape
+from spacebox.model.templates.recipe import Recipe
+
+LATEST = "latest"
+# The process that a template's start command is, in each of its sandboxes.
+SERVICE_ID = "proc_00000000-0000-0000-0000-000000000000"
+# Datasets are kept beside releases, under keys that start so.
+DATASET = "dataset:"
+
+# Is told a release's digest before that is stored, so that no stored release is without a record.
+Announce = Callable[[str], Awaitable[None]]
+
+
+def is_stored(key: str) -> bool:
+    """Whether it is a release's digest or a dataset's key, rather than a built-in name."""
+    return key.startswith(("sha256:", DATASET))
+
+
+@dataclass(frozen=True)
+class TemplateReference:
+    """`name`, `name:tag`, or `name@` and the start of a digest."""
+
+    name: str
+    tag: str = LATEST
+    digest: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        tagged, _, digest = text.partition("@")
+        name, _, tag = tagged.partition(":")
+        return cls(name, tag or LATEST, digest)
+
+    def names(self, digest: str, tags: list[str]) -> bool:
+        return digest.startswith(self.digest) if self.digest else self.tag in tags
+
+
+@dataclass(frozen=True)
+class BuildSpec:
+    id: str
+    owner: str
+    # Each `from_template` in it holds a digest or a built-in name, and there is no `from_any`.
+    recipe: Recipe
+    build_shape: Shape
+    # The shape of the base snapshot to make.
+    shape: Shape
+    grant: Grant
+    force: bool = False
+    # A user and a password, by registry.
+    logins: dict[str, tuple[str, str]] = field(default_factory=dict, repr=False)
+    # Its owner's `storage_mib`. No image may be larger, unpacked.
+    quota_mib: int | None = None
+
+
+@dataclass(frozen=True)
+class Announcement:
+    coming_digest: str
+
+
+@dataclass(frozen=True)
+class Release:
+    digest: str
+    description: str
+    arch: str
+    size_bytes: int
+    built_at: float
+    start_command: list[str] | None
+    base_snapshots: dict[str, Shape]

@@ -1,0 +1,238 @@
+"""How to build a template: an origin and steps. A Dockerfile is translated into one of these."""
+
+import base64
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from spacebox.model.kernel import MAX_ARGUMENT_BYTES
+from spacebox.model.sandbox.spec import MIB, MIN_DISK_MIB, MIN_MEMORY_MIB
+
+MAX_STEPS = 1000
+MAX_STAGES = 100
+READY_SECONDS = 300
+# As a copy's owner, whoever the last `user` step named.
+CURRENT_USER = "."
+
+
+def _text(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("it must not hold a NUL")
+    return text
+
+
+def _base64(text: str) -> str:
+    try:
+        base64.b64decode(text, validate=True)
+    except ValueError:
+        raise ValueError("it must be standard, padded base64") from None
+    return text
+
+
+Text = Annotated[str, Field(max_length=MAX_ARGUMENT_BYTES), AfterValidator(_text)]
+Word = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_text)]
+Variable = Annotated[str, Field(pattern=r"^[^=\x00]{1,128}$")]
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Argv = Annotated[list[Text], Field(min_length=1, max_length=4096)]
+# Text goes to the shell; a list runs as it is.
+Script = Annotated[Text, Field(min_length=1)] | Argv
+StageIndex = Annotated[int, Field(ge=0, lt=MAX_STAGES)]
+_Package = Annotated[str, Field(pattern=r"^[^-\s\x00][^\x00\n]{0,511}$")]
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
+
+    def _require_one_of(self, *names: str) -> Self:
+        if sum(getattr(self, name) is not None for name in names) != 1:
+            raise ValueError(f"it must have exactly one of {', '.join(names)}")
+        return self
+
+
+class Nothing(_Part):
+    pass
+
+
+class FromTemplate(_Part):
+    base: Word
+
+
+class FromImage(_Part):
+    reference: Annotated[str, Field(min_length=1, max_length=512)]
+
+
+class FromArchive(_Part):
+    """An uploaded tar of an OCI layout, or what `docker save` writes."""
+
+    blob_sha256: Sha256
+
+
+class FromStage(_Part):
+    index: StageIndex
+
+
+class Origin(_Part):
+    from_template: FromTemplate | None = None
+    from_image: FromImage | None = None
+    # As FROM means it: a template if there is one of that name and tag, and otherwise an image.
+    from_any: FromImage | None = None
+    from_archive: FromArchive | None = None
+    from_stage: FromStage | None = None
+    from_scratch: Nothing | None = None
+
+    @model_validator(mode="after")
+    def _one(self) -> Self:
+        return self._require_one_of(*type(self).model_fields)
+
+
+class Run(_Part):
+    command: Script
+    user: Word | None = None
+
+
+class Env(_Part):
+    vars: Annotated[dict[Variable, Text], Field(max_length=256)]
+
+
+class Arg(_Part):
+    """A variable for the stage's later steps, and not for sandboxes."""
+
+    name: Variable
+    value: Text
+
+
+class Copy(_Part):
+    """One file's bytes, an uploaded tar, or paths of an earlier stage.
+
+    A tar's members are named relative to `dest`. If it is of a `single_file`, `dest` is that
+    file's new name, unless it is a directory or ends in a slash.
+    """
+
+    dest: Word
+    inline_bytes_base64: Annotated[str, AfterValidator(_base64)] | None = None
+    blob_sha256: Sha256 | None = None
+    archive_sha256: Sha256 | None = None
+    single_file: bool = False
+    # The file or directory in the tar that is copied, if not all of it.
+    below: Word | None = None
+    from_stage: StageIndex | None = None
+    sources: Annotated[list[Word], Field(max_length=256)] = []
+    # USER or USER:GROUP. Without one, files keep the owners that they come with.
+    owner: Word | None = None
+    # In octal.
+    mode: Word | None = None
+
+    @model_validator(mode="after")
+    def _one(self) -> Self:
+        if bool(self.sources) != (self.from_stage is not None):
+            raise ValueError("from_stage and sources go together")
+        return self._require_one_of(
+            "inline_bytes_base64", "blob_sha256", "archive_sha256", "from_stage"
+        )
+
+
+class PackageInstall(_Part):
+    manager: Literal["apt", "pip", "npm", "npm_global"]
+    packages: Annotated[list[_Package], Field(min_length=1, max_length=1000)]
+
+
+class PlaywrightInstall(_Part):
+    browsers: Annotated[list[_Package], Field(min_length=1, max_length=8)]
+
+
+class SetRuntime(_Part):
+    """What every sandbox is born running, and a command that succeeds once that is ready.
+
+    What is left out stays as it was.
+    """
+
+    command: Script | None = None
+    ready_command: Script | None = None
+    no_ready_check: bool = False
+    ready_timeout_seconds: Annotated[float, Field(gt=0, le=3600)] | None = None
+    user: Word | None = None
+
+
+class Step(_Part):
+    # Names the step in logs and errors.
+    label: Annotated[str, Field(max_length=512)] | None = None
+    run: Run | None = None
+    env: Env | None = None
+    arg: Arg | None = None
+    copy_files: Copy | None = Field(default=None, alias="copy")
+    workdir: Word | None = None
+    user: Word | None = None
+    shell: Argv | None = None
+    package_install: PackageInstall | None = None
+    playwright_install: PlaywrightInstall | None = None
+    set_runtime: SetRuntime | None = None
+    clear_runtime: Nothing | None = None
+
+    @model_validator(mode="after")
+    def _one(self) -> Self:
+        return self._require_one_of(*(name for name in type(self).model_fields if name != "label"))
+
+    def describe(self) -> str:
+        return self.label or json.dumps(self.model_dump(by_alias=True, exclude_defaults=True))[:200]
+
+
+class Stage(_Part):
+    origin: Origin
+    steps: Annotated[list[Step], Field(max_length=MAX_STEPS)] = []
+    # Names the origin in logs and errors.
+    label: Annotated[str, Field(max_length=512)] | None = None
+
+    @property
+    def needs(self) -> set[int]:
+        """The earlier stages that it starts or copies from."""
+        copied = (step.copy_files.from_stage for step in self.steps if step.copy_files)
+        parent = self.origin.from_stage.index if self.origin.from_stage else None
+        return {index for index in (parent, *copied) if index is not None}
+
+
+class Metadata(_Part):
+    description: Annotated[Text, Field(max_length=1024)] | None = None
+
+
+class BuildConfig(_Part):
+    vcpu: Annotated[int, Field(ge=1)] | None = None
+    memory_bytes: Annotated[int, Field(ge=MIN_MEMORY_MIB * MIB)] | None = None
+    disk_bytes: Annotated[int, Field(ge=MIN_DISK_MIB * MIB)] | None = None
+
+
+class Recipe(Stage):
+    """It is itself the last stage.
+
+    With the `syntax` "dockerfile", `run` is as the current user rather than root, and these are
+    words in which quotes and variables are yet to be read: the values of `env` and `arg`,
+    `workdir`, `user`, and a copy's `dest`, `sources`, `owner` and `mode`.
+    """
+
+    metadata: Metadata | None = None
+    build_config: BuildConfig | None = None
+    stages: Annotated[list[Stage], Field(max_length=MAX_STAGES)] = []
+    syntax: Literal["literal", "dockerfile"] = "literal"
+
+    @property
+    def all_stages(self) -> list[Stage]:
+        return [*self.stages, self]
+
+    @property
+    def blobs(self) -> set[str]:
+        found: set[str | None] = set()
+        for stage in self.all_stages:
+            found.add(stage.origin.from_archive.blob_sha256 if stage.origin.from_archive else None)
+            for copy in (step.copy_files for step in stage.steps if step.copy_files):
+                found |= {copy.blob_sha256, copy.archive_sha256}
+        return {each for each in found if each}
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        for index, stage in enumerate(self.all_stages):
+            if any(needed >= index for needed in stage.needs):
+                raise ValueError(f"stage {index} may use only the stages before it")
+        return self
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)

@@ -1,0 +1,80 @@
+"""The name of an image in a registry, read as Docker reads it."""
+
+import re
+from dataclasses import dataclass
+
+from spacebox.model.errors import InvalidRequestError
+from spacebox.model.network import hostnames
+
+DOCKER_HUB = "docker.io"
+DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
+
+_HUB_ALIASES = ("index.docker.io", "registry-1.docker.io")
+_PART = re.compile(r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*")
+_TAG = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
+_HOST = re.compile(r"[a-z0-9](?:[a-z0-9.-]*[a-z0-9])?")
+_MAX_NAME = 255
+_MAX_TEXT = 512
+
+
+@dataclass(frozen=True)
+class Reference:
+    # HOST or HOST:PORT.
+    registry: str
+    repository: str
+    # At least one is set. With both, the digest decides.
+    tag: str | None
+    digest: str | None
+
+    def __str__(self) -> str:
+        tag, digest = self.tag and f":{self.tag}", self.digest and f"@{self.digest}"
+        return f"{self.registry}/{self.repository}{tag or ''}{digest or ''}"
+
+
+def parse(text: str) -> Reference:
+    try:
+        if len(text) > _MAX_TEXT:
+            raise ValueError("it is too long")
+        return _parse(text.removeprefix("docker://"))
+    except ValueError as error:
+        raise InvalidRequestError(
+            f"{text[:200]!r} is not an image reference such as example.com/team/app:1.0: {error}"
+        ) from None
+
+
+def canonical_registry(text: str) -> str:
+    """The spelling that a `Reference` has. Raises ValueError."""
+    try:
+        host, port = hostnames.split_authority(text)
+    except ValueError:
+        host, port = "", None
+    if not _HOST.fullmatch(host):
+        raise ValueError("its registry must be a host name or IPv4 address, with or without a port")
+    registry = hostnames.join_authority(host, port)
+    return DOCKER_HUB if registry in _HUB_ALIASES else registry
+
+
+def _parse(text: str) -> Reference:
+    name, at, digest = text.partition("@")
+    if at and not DIGEST.fullmatch(digest):
+        raise ValueError("a digest is sha256: and 64 lower-case hexadecimal digits")
+    registry = DOCKER_HUB
+    head, slash, rest = name.partition("/")
+    if slash and _names_a_host(head):
+        registry, name = canonical_registry(head), rest
+        if not _names_a_host(registry):  # Written again, it would be read as a user of Docker Hub.
+            raise ValueError("its registry needs a dot or a port")
+    repository, colon, tag = name.partition(":")
+    if colon and not _TAG.fullmatch(tag):
+        raise ValueError("a tag is up to 128 letters, digits, dots, dashes and underscores")
+    if not all(map(_PART.fullmatch, repository.split("/"))):
+        raise ValueError("a repository is lower-case letters and digits, joined by . _ - or /")
+    if registry == DOCKER_HUB and "/" not in repository:
+        repository = f"library/{repository}"
+    if len(f"{registry}/{repository}") > _MAX_NAME:
+        raise ValueError(f"its name is over {_MAX_NAME} characters")
+    return Reference(registry, repository, tag or (None if at else "latest"), digest or None)
+
+
+def _names_a_host(text: str) -> bool:
+    return "." in text or ":" in text or text.lower() == "localhost"

@@ -1,0 +1,1 @@
+"""The host's client for the agent in a guest."""

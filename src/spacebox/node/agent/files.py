@@ -1,0 +1,160 @@
+"""A sandbox's files, through its agent. A path is only ever text here, never opened."""
+
+import hashlib
+import posixpath
+import time
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import asdict, dataclass
+from itertools import chain, repeat
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from spacebox.guest import wire
+from spacebox.model.errors import SpaceboxError
+from spacebox.model.sandbox.files import (
+    Download,
+    FileChange,
+    FileDetails,
+    FileEntry,
+    FileEvents,
+    Once,
+    Upload,
+    Watch,
+)
+from spacebox.node.agent.client import Agent, Count, Natural, Reply, Timestamp, pad
+
+_Path = Annotated[str, Field(max_length=65536)]
+_Kind = Literal["file", "directory", "symlink", "other"]
+_Entry = tuple[_Path, _Kind, Natural, Natural, Timestamp, Natural, Natural, _Path | None, Natural]
+
+
+class _Entries(Reply):
+    entries: Annotated[list[_Entry], Field(max_length=10_000)]
+    details: list[tuple[str, str, _Path, _Kind, dict[str, str]]] = []  # noqa: RUF012
+
+
+class _Changes(Reply):
+    events: list[tuple[_Path, FileChange]]
+    lost: bool
+    ended: bool
+
+
+def located(path: str, workdir: str | None) -> str:
+    """What is still relative, or starts with `~`, the guest takes from the user's home."""
+    return path if path[:2] in ("~", "~/") else posixpath.join(workdir or "", path)
+
+
+@dataclass(frozen=True)
+class GuestFiles:
+    agent: Agent
+    default_user: str
+    # Where relative paths start, if not at the user's home.
+    workdir: str | None = None
+
+    async def stat(self, path: str, user: str | None, *, detailed: bool = False) -> FileEntry:
+        entries = await self._entries("stat", path, user, detailed=detailed)
+        if len(entries) != 1:
+            raise self.agent.nonsense()
+        return entries[0]
+
+    async def entries(
+        self, path: str, user: str | None, depth: int, *, detailed: bool = False
+    ) -> list[FileEntry]:
+        return await self._entries("list", path, user, depth=depth, detailed=detailed)
+
+    async def mkdir(self, path: str, user: str | None, once: Once | None, *, parents: bool) -> None:
+        await self._call("mkdir", path, user, once=_once(once), parents=parents)
+
+    async def remove(
+        self, path: str, user: str | None, once: Once | None, *, recursive: bool
+    ) -> None:
+        await self._call("remove", path, user, once=_once(once), recursive=recursive)
+
+    async def rename(self, path: str, to: str, user: str | None, once: Once | None) -> None:
+        await self._call("rename", path, user, once=_once(once), to=located(to, self.workdir))
+
+    async def upload(self, upload: Upload, data: AsyncIterable[bytes], once: Once | None) -> int:
+        async with self._transfer(upload) as name:
+            gathered = bytearray()
+            writing = None  # One piece travels while the next is gathered.
+            content = hashlib.sha256()
+            async for piece in data:
+                content.update(piece)
+                gathered += piece
+                while len(gathered) >= wire.MAX_DATA:
+                    if writing:
+                        await self.agent.outcome(writing)
+                    full = bytes(gathered[: wire.MAX_DATA])
+                    del gathered[: wire.MAX_DATA]
+                    writing = self.agent.link.send("write", full, transfer=name)
+            if writing:
+                await self.agent.outcome(writing)
+            rest = bytes(gathered)
+            once = Once(once.key, once.fingerprint + content.hexdigest()) if once else None
+            reply = await self.agent.ask(Count, "commit", rest, transfer=name, once=_once(once))
+            return reply.count
+
+    async def download(self, download: Download) -> AsyncGenerator[bytes, None]:
+        left = float("inf") if download.length is None else download.length
+        async with self._transfer(download) as name:
+            size = int(min(left, wire.MAX_DATA))
+            reading = self.agent.link.send("read", transfer=name, size=size)
+            while piece := (await self.agent.outcome(reading)).data[:size]:
+                left -= len(piece)
+                # The guest reads the next piece while our caller sends this one.
+                size = int(min(left, wire.MAX_DATA))
+                reading = self.agent.link.send("read", transfer=name, size=size)
+                yield piece
+
+    async def watch(self, watch: Watch) -> AsyncGenerator[FileEvents, None]:
+        with self.agent.naming("watch_close", "name") as name:
+            await self._call("watch", name=name, **vars(watch))
+            yield FileEvents([])
+            ended = False
+            while not ended:
+                asked = time.monotonic()
+                reply = await self.agent.ask(_Changes, "watch_read", name=name)
+                if reply.events or reply.lost:
+                    yield FileEvents(reply.events, reply.lost)
+                if not (ended := reply.ended) and not reply.events:
+                    await pad(asked)
+
+    async def keep_watch(self, name: str, watch: Watch) -> None:
+        try:
+            await self._call("watch", name=name, kept=True, **vars(watch))
+        except SpaceboxError:
+            await self.drop_watch(name)
+            raise
+
+    async def poll_watch(self, name: str) -> FileEvents:
+        reply = await self.agent.ask(_Changes, "watch_read", name=name)
+        return FileEvents(reply.events, reply.lost)
+
+    async def drop_watch(self, name: str) -> None:
+        await self.agent.call("watch_close", name=name)
+
+    @asynccontextmanager
+    async def _transfer(self, request: Upload | Download) -> AsyncIterator[str]:
+        with self.agent.naming("close", "transfer") as name:
+            await self._call(
+                "open", transfer=name, upload=isinstance(request, Upload), **vars(request)
+            )
+            yield name
+
+    async def _call(self, op: str, path: str, user: str | None, **args: Any) -> wire.Frame:
+        user = user or self.default_user
+        return await self.agent.call(op, path=located(path, self.workdir), user=user, **args)
+
+    async def _entries(self, op: str, path: str, user: str | None, **args: Any) -> list[FileEntry]:
+        reply = self.agent.parse(_Entries, (await self._call(op, path, user, **args)).header)
+        details = chain((FileDetails(*each) for each in reply.details), repeat(None))
+        return [
+            FileEntry(row[0], posixpath.basename(row[0]), *row[1:], next(details))
+            for row in reply.entries
+        ]
+
+
+def _once(once: Once | None) -> dict[str, str] | None:
+    return asdict(once) if once else None

@@ -1,0 +1,202 @@
+"""The Builder protocol, for the host that we run on."""
+
+import asyncio
+import hashlib
+import tempfile
+import time
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from spacebox.config.paths import Paths
+from spacebox.host import files
+from spacebox.host.artifact_cache import Shelf
+from spacebox.host.disk import space
+from spacebox.host.isolation.jail import Jail
+from spacebox.images import cache
+from spacebox.images.oci.convert import Converter
+from spacebox.images.templates import IMAGE, Config, Manifest
+from spacebox.model.errors import InvalidRequestError, QuotaExceededError
+from spacebox.model.sandbox.spec import MIB
+from spacebox.model.templates.builds import Announce, BuildSpec, Release, is_stored
+from spacebox.node.builds import stages
+from spacebox.node.builds.origins import Origins
+from spacebox.node.builds.pulls import Puller
+from spacebox.node.builds.workspace import Site
+from spacebox.node.sandbox.launcher import Launcher
+from spacebox.node.storage import datasets
+
+
+class LocalBuilder:
+    def __init__(self, paths: Paths, launcher: Launcher, roots: str) -> None:
+        self._paths = paths
+        self._launcher = launcher
+        self._settings = launcher.settings
+        self._equipment = launcher.equipment
+        self._releases = Shelf(paths.templates)
+        self._roots = roots
+        # By build, the releases that control may not know of yet.
+        self._made: dict[str, str] = {}
+
+    async def has_blob(self, owner: str, sha256: str) -> bool:
+        return await self.cache_of(owner).has(sha256)
+
+    async def put_blob(self, owner: str, sha256: str | None, data: AsyncIterable[bytes]) -> str:
+        async with self._workplace("the upload") as directory:
+            return await self.cache_of(owner).receive(data, directory, sha256)
+
+    async def build(
+        self, spec: BuildSpec, log: Callable[[str], None], announce: Announce
+    ) -> Release:
+        prefix = f"{self.cache_of(spec.owner).directory.name}-"  # So that it counts as its owner's.
+        async with self._workplace("the build", prefix) as directory:
+            converter, network = self._converter(spec.quota_mib), self._launcher.network
+            site = Site(spec, directory, self.cache_of(spec.owner), converter, log)
+            for digest in spec.recipe.blobs:
+                await site.blob(digest)
+            puller = Puller(
+                converter, converter.jailer, network, converter.arch, self._settings, self._roots
+            )
+            origins = Origins(site, self._equipment, puller)
+            root, config = await stages.build(site, self._launcher, origins)
+            if config.service:
+                _check_base_fits(spec)
+            site.say("==> writing the image")
+            image = await site.image(root)
+            # What a service holds in memory is cloned with it, so no other owner may share that.
+            owner = spec.owner if config.service else None
+            digest = f"sha256:{cache.key_of(image.name, asdict(config), owner)}"
+            self._made[spec.id] = digest
+            await announce(digest)
+            await asyncio.to_thread(self._shelve, digest, image, config)
+            site.say(
+                "==> taking the base snapshot" + (", once it is ready" if config.service else "")
+            )
+            await self._equipment.built_ins.ensure_image(digest)
+            if spec.force:
+                await self._equipment.bases.discard(digest, spec.shape)
+            await self._equipment.bases.get(digest, spec.shape)
+        release = await self.describe(digest)
+        assert release
+        return release
+
+    async def put_dataset(self, key: str, tar: AsyncIterable[bytes], quota_mib: int | None) -> int:
+        async with self._workplace("the dataset") as directory:
+            # A cache that ends with the workplace, since the archive is never needed again.
+            inbox = cache.Cache(directory / "inbox", self._settings.max_image_mib)
+            archive, image = directory / await inbox.receive(tar, directory), directory / IMAGE
+            if not archive.stat().st_size:
+                raise InvalidRequestError("the body is empty; a dataset is sent as a tar")
+            (work := directory / "work").mkdir()
+            await self._converter(quota_mib).from_plain_tar(archive, work, image)
+            if (size := image.stat().st_size) > datasets.MAX_BYTES:
+                raise InvalidRequestError(f"a dataset may hold {datasets.MAX_BYTES >> 30} GiB")
+            await asyncio.to_thread(
+                self._releases.get, key, lambda folder: files.link_or_copy(image, folder / IMAGE)
+            )
+        return size
+
+    async def ensure(self, name: str) -> None:
+        await self._equipment.built_ins.ensure(name)
+
+    async def describe(self, key: str) -> Release | None:
+        if (folder := self._equipment.assets.template(key)) is None:
+            return None
+        try:
+            return self._describe(key, folder)
+        except (FileNotFoundError, ValidationError):  # It must not break the list of them all.
+            if not is_stored(key):  # Like one that has yet to be built.
+                return None
+            arch = self._equipment.arch.name
+            return Release(key, "damaged; build it again", arch, 0, 0, None, {})
+
+    def _describe(self, key: str, folder: Path) -> Release:
+        manifest = Manifest.read(folder)
+        return Release(
+            digest=manifest.digest,
+            description=manifest.description,
+            arch=self._equipment.arch.name,
+            size_bytes=(folder / IMAGE).stat().st_size,
+            built_at=manifest.built_at,
+            start_command=manifest.service.command if manifest.service else None,
+            base_snapshots=self._equipment.bases.shapes(key),
+        )
+
+    async def delete(self, keys: Collection[str], builds: Collection[str]) -> list[str]:
+        self._made = {build: made for build, made in self._made.items() if build in builds}
+        self._releases.directory.mkdir(mode=0o700, exist_ok=True)
+        for key in keys:
+            await self.remove(key)
+        return [key for key in keys if not self._releases.holds(key)]
+
+    async def remove(self, digest: str) -> None:
+        """With its base snapshots, unless a build has just made it."""
+        if digest not in self._made.values():
+            await self._equipment.bases.discard_all(digest)
+        if digest not in self._made.values():
+            await asyncio.to_thread(self._releases.remove, [self._releases.directory / digest])
+
+    def disown(self, build_id: str) -> None:
+        self._made.pop(build_id, None)
+
+    async def cache_bytes(self, owner: str) -> int:
+        directory = self.cache_of(owner).directory
+        building = self._paths.builds.glob(f"{directory.name}-*")
+        return await asyncio.to_thread(cache.own_bytes, [directory, *building])
+
+    async def clear_cache(self, owner: str) -> int:
+        return await asyncio.to_thread(
+            cache.trim, [self.cache_of(owner).directory], 0, at_once=True
+        )
+
+    def cache_of(self, owner: str) -> cache.Cache:
+        name = hashlib.sha256(owner.encode()).hexdigest()[:32]
+        return cache.Cache(self._paths.build_cache / name, self._settings.max_image_mib)
+
+    def _converter(self, quota_mib: int | None) -> Converter:
+        return Converter(self._equipment.jailer, self._equipment.arch, self._settings, quota_mib)
+
+    def _shelve(self, digest: str, image: Path, config: Config) -> None:
+        def fill(folder: Path) -> None:
+            files.link_or_copy(image, folder / IMAGE)
+            Manifest(description="", digest=digest, built_at=time.time(), **vars(config)).write(
+                folder
+            )
+
+        self._releases.get(digest, fill)
+
+    @asynccontextmanager
+    async def _workplace(self, purpose: str, prefix: str | None = None) -> AsyncIterator[Path]:
+        space.check_usable(self._paths.builds)
+        self._paths.builds.mkdir(mode=0o700, exist_ok=True)
+        directory = Path(tempfile.mkdtemp(prefix=prefix, dir=self._paths.builds))
+        try:
+            async with space.watched(directory, purpose):
+                yield directory
+        finally:
+            await sweep(directory)
+            caches = list(self._paths.build_cache.glob("*"))
+            await asyncio.to_thread(cache.trim, caches, self._settings.build_cache_mib * MIB)
+
+
+async def sweep(directory: Path) -> None:
+    """End every jail under `directory`, and delete it."""
+    for place in (directory, *directory.rglob("*/")):
+        if place.is_dir() and (jail := Jail.find(place)):
+            await jail.destroy()
+    await asyncio.to_thread(files.remove_tree, directory)
+
+
+def _check_base_fits(spec: BuildSpec) -> None:
+    """A start command may fill the memory and the disk that its base snapshot keeps."""
+    most = spec.shape.disk_mib + spec.shape.memory_mib
+    if spec.quota_mib is not None and most > spec.quota_mib:
+        raise QuotaExceededError(
+            f"with a start command, the template's disk and memory ({most} MiB) must fit in the "
+            f"organization's quota `storage_mib`, {spec.quota_mib}; choose a smaller shape",
+            quota="storage_mib",
+            limit=str(spec.quota_mib),
+        )

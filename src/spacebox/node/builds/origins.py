@@ -1,0 +1,64 @@
+"""Where a stage starts: a template, a registry's image, an archive, or nothing."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+from spacebox.host import files
+from spacebox.images.cache import key_of
+from spacebox.images.oci.convert import ImageConfig
+from spacebox.images.plan import ROOT
+from spacebox.images.templates import IMAGE, SEED_HOME, Config, Manifest
+from spacebox.model.errors import NotFoundError
+from spacebox.model.templates import references
+from spacebox.model.templates.recipe import Origin
+from spacebox.node.builds.pulls import Puller
+from spacebox.node.builds.workspace import Root, Site
+from spacebox.node.host_assets import Equipment
+
+Start = tuple[Root, Config]
+
+
+@dataclass(frozen=True)
+class Origins:
+    site: Site
+    equipment: Equipment
+    puller: Puller
+
+    async def get(self, origin: Origin) -> Start:
+        site = self.site
+        if origin.from_template:
+            await self.equipment.built_ins.ensure_image(origin.from_template.base)
+            return self._template(origin.from_template.base)
+        if origin.from_image:
+            reference = references.parse(origin.from_image.reference)
+            login = site.spec.logins.get(reference.registry)
+            # Asked every time: the tag may have moved, or the login may no longer be good.
+            digest = await self.puller.resolve(reference, login, site.scratch())
+            return await self._image(
+                key_of("pulled", digest),
+                lambda to: self.puller.pull(reference, digest, login, site.scratch(), to, site.say),
+            )
+        if origin.from_archive:
+            archive = await site.blob(origin.from_archive.blob_sha256)
+            return await self._image(
+                key_of("unpacked", archive.name),
+                lambda to: site.converter.from_archive(archive, site.scratch(), to),
+            )
+        return Root("scratch", None), Config(user=ROOT, env={}, workdir="/")
+
+    def _template(self, key: str) -> Start:
+        if (folder := self.equipment.assets.template(key)) is None:
+            raise NotFoundError("that template has been deleted")
+        manifest = Manifest.read(folder)
+        files.link_or_copy(folder / IMAGE, image := self.site.scratch() / IMAGE)
+        config = Config(**{each.name: getattr(manifest, each.name) for each in fields(Config)})
+        return Root(manifest.digest, image), replace(config, workdir=config.workdir or SEED_HOME)
+
+    async def _image(self, key: str, make: Callable[[Path], Awaitable[ImageConfig]]) -> Start:
+        if (note := await self.site.recall(key)) is None:
+            image = await make(target := self.site.directory / key)
+            config = vars(image) | {"user": image.user or ROOT, "workdir": image.workdir or "/"}
+            note = await self.site.keep(key, target, config=config)
+        self.site.cache.remember(key_of("image", note["digest"]), note["digest"])
+        return Root(note["digest"], self.site.file(note)), Config(**note["config"])

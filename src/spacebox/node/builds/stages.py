@@ -1,0 +1,111 @@
+"""Takes a recipe's stages from their origins to their last layers, from the cache where it can."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from spacebox.images.cache import Note, key_of
+from spacebox.images.plan import Gather, Place, Plan, Planner
+from spacebox.images.templates import Config
+from spacebox.model.errors import BuildError, SpaceboxError
+from spacebox.model.sandbox.commands import Command
+from spacebox.node.builds.guest import BuildGuest, booted
+from spacebox.node.builds.origins import Origins
+from spacebox.node.builds.workspace import Root, Site
+from spacebox.node.sandbox.launcher import Launcher
+
+
+async def build(site: Site, launcher: Launcher, origins: Origins) -> tuple[Root, Config]:
+    """All is planned first, so that a mistake in the last step costs no time."""
+    recipe, arch = site.spec.recipe, launcher.equipment.arch
+    plans: list[Plan] = []
+    starts: list[Root | int] = []
+    for stage in recipe.all_stages:
+        args: dict[str, str] = {}
+        start: Root | int
+        if parent := stage.origin.from_stage:
+            start, config, args = parent.index, plans[parent.index].config, plans[parent.index].args
+        else:
+            site.say(f"==> {(label := stage.label or 'the origin')}")
+            with _during(label):
+                start, config = await origins.get(stage.origin)
+        starts.append(start)
+        planner = Planner(config, args, arch, recipe.syntax)
+        plans.append(await asyncio.to_thread(planner.plan, stage.steps))
+
+    wanted = {
+        action.gather: label
+        for plan in plans
+        for label, action in plan.actions
+        if isinstance(action, Place) and action.gather
+    }
+    ends: list[Root] = []
+    gathered: dict[Gather, Note] = {}
+    for index, (start, plan) in enumerate(zip(starts, plans, strict=True)):
+        async with AsyncExitStack() as stack:
+            run = _Stage(site, launcher, stack, ends[start] if isinstance(start, int) else start)
+            for label, action in plan.actions:
+                with _during(label):
+                    await run.perform(label, _with_content(action, gathered))
+            for gather in (each for each in wanted if each.stage == index):
+                with _during(wanted[gather]):
+                    gathered[gather] = await run.gather(gather)
+        ends.append(run.root)
+    return ends[-1], plans[-1].config
+
+
+class _Stage:
+    """Its guest boots at the first step that the cache lacks, and serves all the rest."""
+
+    def __init__(self, site: Site, launcher: Launcher, stack: AsyncExitStack, root: Root) -> None:
+        self.root = root
+        self._site = site
+        self._launcher = launcher
+        self._stack = stack
+        self._guest: BuildGuest | None = None
+
+    async def perform(self, label: str, action: Command | Place) -> None:
+        site, key = self._site, key_of("step", self.root.key, asdict(action))
+        note = None if self._guest else await site.recall(key)
+        site.say(f"==> {label}" + (" (cached)" if note else ""))
+        if note is None:
+            guest = await self._booted()
+            await (guest.run(action) if isinstance(action, Command) else guest.place(action))
+            note = site.cache.remember(key, await site.cache.receive(guest.layer(), site.directory))
+        self.root = self.root.under(site.file(note))
+
+    async def gather(self, gather: Gather) -> Note:
+        site, key = self._site, key_of("gather", self.root.key, gather.sources)
+        if note := await site.recall(key):
+            return note
+        single_file, archive = await (await self._booted()).gather(gather.sources)
+        digest = await site.cache.receive(archive, site.directory)
+        return site.cache.remember(key, digest, single_file=single_file)
+
+    async def _booted(self) -> BuildGuest:
+        if self._guest is None:
+            root = self.root
+            image: Path = (
+                root.base if root.base and not root.layers else await self._site.image(root)
+            )
+            self._guest = await self._stack.enter_async_context(
+                booted(self._site, self._launcher, image)
+            )
+        return self._guest
+
+
+def _with_content(action: Command | Place, gathered: dict[Gather, Note]) -> Command | Place:
+    if isinstance(action, Place) and action.gather:
+        note = gathered[action.gather]
+        return replace(action, gather=None, archive=note["digest"], single_file=note["single_file"])
+    return action
+
+
+@contextmanager
+def _during(label: str) -> Iterator[None]:
+    try:
+        yield
+    except SpaceboxError as error:
+        raise BuildError(f"{label}: {error.message}") from error

@@ -1,0 +1,102 @@
+"""Tells the API what this node holds, and does what it answers."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import structlog
+
+from spacebox.config.settings import Settings
+from spacebox.model.cluster import Inventory, Verdict
+from spacebox.model.errors import CapacityError, SpaceboxError
+from spacebox.model.sandbox.lifecycle import State
+from spacebox.model.sandbox.spec import MIB, PoolSpec
+from spacebox.model.templates import built_in
+from spacebox.node.cluster.fenced_lifecycle import Turns
+from spacebox.node.cluster.rpc_handlers import Answers
+from spacebox.node.host_assets import Equipment
+from spacebox.util.tasks import in_time
+
+log = structlog.get_logger()
+
+_RETRY_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Auditor:
+    turns: Turns
+    answers: Answers
+    settings: Settings
+    equipment: Equipment
+    _pools: asyncio.Queue[list[PoolSpec]] = field(default_factory=lambda: asyncio.Queue(1))
+
+    async def run(self, submit: Callable[[Inventory], Awaitable[Verdict]], every: float) -> None:
+        """At once, too, when a sandbox's state changes unasked."""
+        due = asyncio.Event()
+
+        async def follow_changes() -> None:
+            async for _ in self.turns.node.changes():
+                due.set()
+
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(follow_changes())
+            tasks.create_task(self._keep_pools())
+            while True:
+                due.clear()
+                try:
+                    inventory = await self._inventory()
+                    await self._obey(inventory, await submit(inventory))
+                    self.answers.has_policies.set()
+                except (SpaceboxError, OSError) as error:
+                    log.warning("an audit is held up", why=str(error))
+                with suppress(TimeoutError):
+                    await in_time(due.wait(), _RETRY_SECONDS if self._is_fresh else every)
+
+    @property
+    def _is_fresh(self) -> bool:
+        return not self.answers.has_policies.is_set()
+
+    async def _inventory(self) -> Inventory:
+        node, depot, crowded = self.turns.node, self.turns.depot, False
+        try:
+            await node.check_room(self.settings.default_shape)
+        except CapacityError:
+            crowded = True
+        asleep = (State.SUSPENDED, State.STOPPED)
+        sleepers = {each.id for each in await node.reports() if each.state in asleep}
+        surplus = await depot.trim(self.settings.node_cache_mib * MIB, sleepers)
+        ours = [
+            n for n in (built_in.SEED, *built_in.ON_DEMAND) if self.equipment.assets.template(n)
+        ]
+        reports = await self.answers.reports()
+        return Inventory(
+            reports, depot.snapshots, ours + depot.releases, surplus, crowded, self._is_fresh
+        )
+
+    async def _obey(self, inventory: Inventory, verdict: Verdict) -> None:
+        for report in inventory.reports:
+            if report.id in verdict.strays:
+                await self.turns.evict(report.id, report.generation)
+            elif report.id in verdict.orphans:
+                try:
+                    await self.turns.set_aside(report.id, report.generation)
+                except (SpaceboxError, OSError) as error:  # The next audit tries again.
+                    log.warning(
+                        "could not set a sandbox aside", sandbox_id=report.id, why=str(error)
+                    )
+        await self.turns.forget_the_gone()
+        await self.turns.depot.drop(verdict.snapshots + verdict.templates)
+        with suppress(asyncio.QueueFull):
+            self._pools.put_nowait(verdict.pools)
+
+    async def _keep_pools(self) -> None:
+        """Apart from the audits, since a pool's release may take long to fetch."""
+        while True:
+            usable = []
+            for pool in await self._pools.get():
+                release = pool.template if pool.template.startswith("sha256:") else None
+                with suppress(SpaceboxError, OSError):
+                    async with self.turns.depot.holding(release):
+                        usable.append(pool)
+            await self.turns.node.set_pools(usable)

@@ -1,0 +1,204 @@
+"""A node's life in its cluster: join, serve while the lease holds, and join again."""
+
+import asyncio
+import itertools
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+from typing import TypeVar
+
+import structlog
+
+from spacebox.blobs.transfers import Transfers
+from spacebox.config.paths import Paths
+from spacebox.config.settings import Settings
+from spacebox.host import files
+from spacebox.model.audit import CredentialUse
+from spacebox.model.cluster import Admission, NodeProfile, Registry, compatibility_key
+from spacebox.model.errors import HostError, SpaceboxError, UnavailableError
+from spacebox.model.gauges import Reading
+from spacebox.model.ids import new_id
+from spacebox.model.network import hostnames
+from spacebox.node.cluster.builder import SharedBuilder
+from spacebox.node.cluster.fence import Fence, clock
+from spacebox.node.cluster.fenced_lifecycle import Turns
+from spacebox.node.cluster.generations import Generations
+from spacebox.node.cluster.heartbeat import Auditor
+from spacebox.node.cluster.rpc_handlers import Answers
+from spacebox.node.cluster.storage_cache import Depot
+from spacebox.node.host_assets import Equipment
+from spacebox.node.local import LocalNode, describe
+from spacebox.node.network import gateway_process
+from spacebox.node.network.credential_usage import Tallies
+from spacebox.node.sandbox import recovery
+from spacebox.rpc import server
+from spacebox.rpc.client import Peer
+from spacebox.rpc.services import API, REGISTRY
+from spacebox.rpc.tls import Identity
+from spacebox.util.tasks import first, in_time
+from spacebox.util.vault import EnvVault
+
+log = structlog.get_logger()
+
+T = TypeVar("T")
+
+_RETRY_SECONDS = 0.5
+_JOIN_SECONDS = 15
+_AUDIT_SECONDS = 60
+# We let go of the VMs this long before the fence freezes them, lest that look like their failure.
+_LETTING_GO_SECONDS = 0.5
+
+
+class Membership:
+    def __init__(
+        self,
+        paths: Paths,
+        settings: Settings,
+        equipment: Equipment,
+        transfers: Transfers,
+        key: bytes,
+    ) -> None:
+        self._answers: Answers | None = None
+        self._paths, self._settings, self._equipment = paths, settings, equipment
+        self._transfers, self._tallies = transfers, Tallies(paths.tallies)
+        self._identity = us = Identity.of(key, "cluster")
+        self._profile = _profile(paths, settings, equipment)
+        self._fence, self._generations = Fence(paths), Generations(paths)
+        self._apis = [Peer(API, f"the API at {a}", a, us, us.root) for a in settings.cluster_join]
+        self._rotation = itertools.cycle(self._apis)
+        self._api = next(self._rotation)
+
+    @property
+    def serving(self) -> bool:
+        return self._answers is not None and self._answers.has_policies.is_set()
+
+    async def run(self) -> None:
+        try:
+            with files.locked(self._paths.home / "member.lock"):
+                while True:
+                    admission = await self._join()
+                    tallying = self._tallies.keep_handing_over(self._note_uses)
+                    await first(self._renew(admission), self._serve(admission), tallying)
+                    log.warning("this node's lease has lapsed, so its VMs are frozen")
+        finally:
+            for api in self._apis:
+                await api.close()
+
+    async def drain(self) -> None:
+        """Until nothing here is the only copy of a sandbox, or the API has been away too long."""
+        node_id = self._profile.info.id
+        while self._fence.deadline > clock():
+            with suppress(SpaceboxError):
+                if not await self._ask(lambda api: api.leave(node_id), _JOIN_SECONDS):
+                    await self._tallies.hand_over(self._note_uses)
+                    return
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def readings(self) -> list[Reading]:
+        serving = Reading("spacebox_node_serving", "Whether it holds its lease.", self.serving)
+        return [serving, *(await self._answers.readings() if self._answers else ())]
+
+    async def _note_uses(self, uses: list[CredentialUse]) -> None:
+        await self._ask(lambda api: api.note_uses(uses), _JOIN_SECONDS)
+
+    async def _ask(self, ask: Callable[[Registry], Awaitable[T]], seconds: float) -> T:
+        api = self._api
+        try:
+            return await in_time(ask(api.stub(REGISTRY)), seconds)
+        except (TimeoutError, UnavailableError) as error:
+            if self._api is api:
+                self._api = next(self._rotation)
+            if isinstance(error, TimeoutError):
+                await api.reconnect()  # Behind one address, another replica may do better.
+                raise UnavailableError(f"{api.name} is too slow to answer") from None
+            raise
+
+    async def _join(self) -> Admission:
+        held = self._generations.on_disk()
+        for attempt in itertools.count():
+            asked = clock()
+            try:
+                admission = await self._ask(lambda a: a.join(self._profile, held), _JOIN_SECONDS)
+                break
+            except UnavailableError as error:
+                if attempt % 60 == 0:
+                    log.warning("waiting to join the cluster", why=error.message, **error.details)
+                await asyncio.sleep(_RETRY_SECONDS)
+        for sandbox_id in admission.strays:  # Before anything is thawed.
+            place = self._paths.sandboxes / sandbox_id
+            if sandbox_id in admission.orphans or recovery.must_keep(place):
+                await recovery.set_aside(place, self._paths.orphans)
+            else:
+                await recovery.delete(place)
+            self._generations.forget(sandbox_id)
+        if (
+            self._fence.deadline <= clock()
+        ):  # A new one lets nothing out before it has today's rules.
+            await gateway_process.stop(self._paths.gateway)
+        self._fence.extend(asked + admission.lease_seconds)
+        return admission
+
+    async def _renew(self, admission: Admission) -> None:
+        """Returns once the lease is lost. It runs from when we asked, not from the answer."""
+        seconds, node_id = admission.lease_seconds, self._profile.info.id
+        pause = seconds / 5
+        while (left := self._fence.deadline - _LETTING_GO_SECONDS - clock()) > 0:
+            await asyncio.sleep(min(pause, left))
+            asked, pause = clock(), min(_RETRY_SECONDS, seconds / 5)
+            if (left := self._fence.deadline - _LETTING_GO_SECONDS - asked) <= 0:
+                return
+            with suppress(SpaceboxError):
+                if not await self._ask(lambda api: api.renew(node_id), min(left, seconds / 3)):
+                    self._fence.extend(0)
+                    return
+                self._fence.extend(asked + seconds)
+                pause = seconds / 5
+
+    async def _serve(self, admission: Admission) -> None:
+        paths, settings, node_id = self._paths, self._settings, self._profile.info.id
+        vault = EnvVault(bytes.fromhex(admission.env_key))
+        async with AsyncExitStack() as stack:
+            node = await stack.enter_async_context(
+                LocalNode.open(paths, self._equipment, settings, admission.api_port, vault)
+            )
+            depot = Depot(paths, node, self._transfers)
+            turns = Turns(node, depot, self._generations)
+            answers = Answers(turns, SharedBuilder(paths, node, depot))
+            stack.push_async_callback(turns.abandon)
+            trust = admission.api_certificate.encode()
+            await stack.enter_async_context(
+                server.serving(
+                    node_id, settings.cluster_listen, self._identity, trust, answers.services
+                )
+            )
+            log.info("serving", node=self._profile.name, address=self._profile.address)
+            auditor = Auditor(turns, answers, settings, self._equipment)
+            self._answers = answers
+            try:
+                await auditor.run(
+                    lambda held: self._ask(lambda api: api.audit(node_id, held), _AUDIT_SECONDS),
+                    admission.lease_seconds / 3,
+                )
+            finally:
+                self._answers = None
+
+
+def _profile(paths: Paths, settings: Settings, equipment: Equipment) -> NodeProfile:
+    """The id lives and dies with the home: a machine that was wiped is a new node."""
+    if not paths.node_id.exists():
+        if any(paths.sandboxes.glob("*")):
+            raise HostError(f"{paths.home} holds a single server's sandboxes; use another home")
+        files.write_atomic(paths.node_id, new_id("node").encode())
+    info = replace(describe(equipment, settings), id=paths.node_id.read_text().strip())
+    host, port = hostnames.split_endpoint(settings.cluster_listen)
+    host = socket.gethostname() if host in ("0.0.0.0", "::") else host
+    return NodeProfile(
+        info=info,
+        name=settings.node_name or socket.gethostname(),
+        address=settings.cluster_advertise or hostnames.join_authority(host, port),
+        arch=equipment.arch.name,
+        vcpu=len(os.sched_getaffinity(0)),
+        compatibility=compatibility_key(equipment.runtime.compatibility),
+    )

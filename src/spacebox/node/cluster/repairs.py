@@ -1,0 +1,91 @@
+"""Repairs a sandbox's damaged files from the cluster's storage.
+
+A file is replaced only by one with the checksum that was recorded for it, so no work can be lost.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+
+from spacebox.host import files
+from spacebox.model.cluster import Ticket
+from spacebox.model.errors import FailedPreconditionError, NotFoundError
+from spacebox.model.sandbox.lifecycle import State
+from spacebox.model.sandbox.spec import Boot
+from spacebox.node.cluster.storage_cache import Depot
+from spacebox.node.integrity import links
+from spacebox.node.local import LocalNode
+from spacebox.node.sandbox.state_file import Record
+from spacebox.node.storage.snapshot_format import SUSPENDED, Manifest, checksum
+from spacebox.runtime.base import DISK, MEMORY, PAGES
+
+
+async def restore(node: LocalNode, depot: Depot, ticket: Ticket) -> Boot:
+    return await _repairing(node.restore, depot, ticket)
+
+
+async def start(node: LocalNode, depot: Depot, ticket: Ticket) -> Boot:
+    """The node alone would give up damaged memory, of which storage has a sound copy."""
+    if (report := await node.report(ticket.spec.id)) and report.state is State.SUSPENDED:
+        with suppress(FailedPreconditionError):
+            return await restore(node, depot, ticket)
+    return await _repairing(node.start, depot, ticket)
+
+
+async def _repairing(
+    method: Callable[[str], Awaitable[Boot]], depot: Depot, ticket: Ticket
+) -> Boot:
+    try:
+        return await method(ticket.spec.id)
+    except FailedPreconditionError as error:
+        if error.details.get("reason") not in links.DAMAGE_REASONS:
+            raise
+    await _repair(depot, ticket)
+    return await method(ticket.spec.id)
+
+
+async def _repair(depot: Depot, ticket: Ticket) -> None:
+    """As far as it can. The sandbox has no VM."""
+    spec = ticket.spec
+    if (record := Record.read(directory := depot.paths.sandboxes / spec.id)) is None:
+        return
+    linked = links.only(record.checksums, record.checksums.keys() - {MEMORY})
+    if ticket.durable_id:
+        with suppress(NotFoundError, FailedPreconditionError):
+            async with depot.holding(ticket.durable_id):
+                folder = depot.paths.snapshots / ticket.durable_id
+                stored = Manifest.read(folder)
+                checksums = stored.record.checksums | stored.checksums
+                copies = [(checksums[name], folder / name) for name in checksums]
+                await links.repair(directory, linked, copies)
+                if record.state == "suspended":
+                    await _repair_memory(directory, folder, copies)
+        return
+    for key in filter(None, [spec.release, *(each.key for each in record.boot.datasets)]):
+        with suppress(NotFoundError, FailedPreconditionError):
+            async with depot.holding(key):
+                await links.repair(
+                    directory, linked, links.copies_in([depot.paths.templates / key])
+                )
+
+
+async def _repair_memory(directory: Path, stored: Path, copies: links.Copies) -> None:
+    def link_disk() -> None:
+        if not (folder / DISK).samefile(directory / DISK):
+            files.unlink(incoming := directory / f"{DISK}.incoming")
+            files.link_or_copy(folder / DISK, incoming)
+            incoming.replace(directory / DISK)
+            files.sync(directory)
+
+    folder = directory / SUSPENDED
+    try:
+        manifest = Manifest.read(folder)
+    except FailedPreconditionError:  # Storage's is for the same instant if these are the same.
+        manifest = Manifest.read(stored)
+        for name in (DISK, PAGES):
+            if await asyncio.to_thread(checksum, folder / name) != manifest.checksums.get(name):
+                return
+        await asyncio.to_thread(manifest.write, folder)
+    if not await links.repair(folder, manifest.checksums, copies):
+        await asyncio.to_thread(link_disk)

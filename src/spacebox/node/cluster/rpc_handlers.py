@@ -1,0 +1,103 @@
+"""All that the API may ask of this node."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterable
+from dataclasses import replace
+from functools import partial
+
+from spacebox.model.cluster import GuestService, Ticket
+from spacebox.model.errors import LinkResetError, NotFoundError, NotRunningError, OutageError
+from spacebox.model.node import Lifecycle, Tunnel
+from spacebox.model.sandbox.lifecycle import ASLEEP
+from spacebox.model.sandbox.spec import SandboxReport
+from spacebox.node.cluster.builder import SharedBuilder
+from spacebox.node.cluster.fenced_lifecycle import TicketedLifecycle, Turns
+from spacebox.rpc import services
+from spacebox.rpc.methods import Service
+from spacebox.rpc.server import Resolve, always
+from spacebox.util.tasks import in_time
+
+_STARTING_SECONDS = 5
+
+
+class Answers:
+    """It is the Oversight and the Bridge. What needs no change is the node's own method."""
+
+    def __init__(self, turns: Turns, builder: SharedBuilder) -> None:
+        self._turns, self._builder = turns, builder
+        self._node = node = turns.node
+        # Until then, a command would start without its placeholders.
+        self.has_policies = asyncio.Event()
+        self.pools, self.activity, self.usage = node.pools, node.activity, node.usage
+        self.egress_events, self.contacts = node.egress_events, node.contacts
+        self.readings = node.readings
+        self.set_network, self.build = turns.set_network, builder.build
+
+    @property
+    def services(self) -> dict[Service, Resolve]:
+        return {
+            services.LIFECYCLE: self._lifecycle,
+            services.OVERSIGHT: always(self),
+            services.BRIDGE: always(self),
+            services.CATALOGUE: always(self._builder),
+            **{each: partial(self._guest, name) for name, each in services.GUEST.items()},
+        }
+
+    async def delete_snapshot(self, snapshot_id: str) -> None:
+        await self._turns.depot.drop([snapshot_id])
+
+    async def report(self, sandbox_id: str) -> SandboxReport | None:
+        report = await self._node.report(sandbox_id)
+        return self._dated(report) if report else None
+
+    async def reports(self) -> list[SandboxReport]:
+        return list(map(self._dated, await self._node.reports()))
+
+    async def reach(self, sandbox_id: str, service: GuestService) -> None:
+        await self._way_in(service, sandbox_id)
+
+    async def tunnel(
+        self, sandbox_id: str, port: int, data: AsyncIterable[bytes]
+    ) -> AsyncGenerator[bytes, None]:
+        async with (await self._node.ports(sandbox_id)).connect(port) as tunnel:
+            writing = asyncio.create_task(_pour(data, tunnel))
+            try:
+                yield b""
+                while piece := await tunnel.read():
+                    yield piece
+                yield b""
+                await writing  # Only now, so that an early answer gets through.
+            finally:
+                writing.cancel()
+                await asyncio.gather(writing, return_exceptions=True)
+
+    async def _way_in(self, service: str, sandbox_id: str) -> object:
+        if not self.has_policies.is_set():
+            try:
+                await in_time(self.has_policies.wait(), _STARTING_SECONDS)
+            except TimeoutError:
+                raise OutageError("the sandbox's node has only just started") from None
+        return await getattr(self._node, service)(sandbox_id)
+
+    def _dated(self, report: SandboxReport) -> SandboxReport:
+        return replace(report, generation=self._turns.generations.of(report.id))
+
+    async def _lifecycle(self, ticket: Ticket) -> Lifecycle:
+        return TicketedLifecycle(self._turns, ticket)
+
+    async def _guest(self, service: str, sandbox_id: str) -> object:
+        """Its caller has reached it before. If it has gone to sleep or moved, that is a reset."""
+        try:
+            return await self._way_in(service, sandbox_id)
+        except NotFoundError:
+            raise LinkResetError from None
+        except NotRunningError as error:
+            if error.details["state"] in ASLEEP:
+                raise LinkResetError from None
+            raise
+
+
+async def _pour(data: AsyncIterable[bytes], tunnel: Tunnel) -> None:
+    async for piece in data:
+        await tunnel.write(piece)
+    await tunnel.end_writing()

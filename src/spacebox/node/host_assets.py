@@ -1,0 +1,124 @@
+"""All that a host needs before its first sandbox: images, a runtime and base snapshots."""
+
+import asyncio
+import platform
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from spacebox.config.paths import Paths
+from spacebox.config.settings import Settings
+from spacebox.host.arch import ARCHES, Arch
+from spacebox.host.artifact_cache import Shelf
+from spacebox.host.checksums import checksum_cache
+from spacebox.host.isolation import cgroups, netns
+from spacebox.host.isolation.jail import Jailer
+from spacebox.images.assets import Assets, BuildProgress, Recipes
+from spacebox.images.debian import Debian, default_suite
+from spacebox.images.oci.convert import Converter
+from spacebox.model.errors import HostError
+from spacebox.model.templates import built_in
+from spacebox.node import runtime_probe
+from spacebox.node.builds.built_ins import BuiltIns
+from spacebox.node.sandbox.bring_up import Workbench
+from spacebox.node.storage.base_snapshots import Bases
+from spacebox.runtime.base import Runtime
+from spacebox.runtime.select import Drivers
+
+# Each new agent brings a new tools drive, and each new interpreter a new image.
+_CACHED_VERSIONS = {"tools-": 4, f"{built_in.CODE_INTERPRETER}-": 2}
+
+
+def host_arch() -> Arch:
+    if (machine := platform.machine()) not in ARCHES:
+        raise HostError(f"spacebox serves on x86_64 and aarch64, and this host is {machine}")
+    return ARCHES[machine]
+
+
+@dataclass(frozen=True)
+class Equipment:
+    arch: Arch
+    assets: Assets
+    runtime: Runtime
+    runtime_notes: list[str]
+    runtime_unfiltered: bool
+    bases: Bases
+    built_ins: BuiltIns
+    jailer: Jailer
+    # Why guests have no network here, and the fix.
+    network_obstacle: tuple[str, str] | None
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """Builds the equipment in the cache, and links it into the home."""
+
+    paths: Paths
+    settings: Settings
+    progress: BuildProgress = lambda _asset, _step: None
+
+    @property
+    def images(self) -> Shelf:
+        return Shelf(self.paths.home / "images", Shelf(self.paths.cache / "images"))
+
+    @property
+    def verdicts(self) -> Shelf:
+        return Shelf(self.paths.cache / "trials")
+
+    @property
+    def bench(self) -> Workbench:
+        return Workbench(self.paths.cache / "workbench", self.settings)
+
+    @property
+    def recipes(self) -> Recipes:
+        debian = Debian(self.settings.debian_suite or default_suite(), host_arch())
+        return Recipes(debian, Shelf(self.paths.cache / "images"), self.progress)
+
+    @cached_property
+    def network_obstacle(self) -> tuple[str, str] | None:
+        return netns.obstacle()
+
+    @property
+    def drivers(self) -> Drivers:
+        jailer = Jailer(cgroups.discover(), self.settings.jail_uid_base)
+        downloads = Shelf(self.paths.home / "programs", Shelf(self.paths.cache / "programs"))
+        return Drivers(host_arch(), jailer, self.settings, downloads, not self.network_obstacle)
+
+    def equip(self) -> Equipment:
+        """Blocks: for minutes on a new host, for milliseconds afterwards."""
+        self.paths.make_home()
+        asyncio.run(self.bench.sweep())
+        arch = host_arch()
+        recipes, settings = self.recipes, self.settings
+        assets = replace(recipes.assets(self.images), releases=Shelf(self.paths.templates))
+        drivers = self.drivers
+        choice = runtime_probe.choose(
+            drivers, assets, self.bench, self.verdicts, self.progress, self._verify_images
+        )
+        shelf = Shelf(self.paths.home / "bases", Shelf(self.paths.cache / "bases"))
+        bases = Bases(shelf, choice.runtime, assets, self.bench)
+        converter = Converter(drivers.jailer, arch, settings)
+        shapes = built_in.default_shapes(settings.default_shape, settings.max_memory_mib)
+        return Equipment(
+            arch,
+            assets,
+            choice.runtime,
+            choice.notes,
+            choice.unfiltered,
+            bases,
+            BuiltIns(recipes, self.images, converter, bases, shapes),
+            drivers.jailer,
+            self.network_obstacle,
+        )
+
+    def _verify_images(self) -> None:
+        for name in (recipes := self.recipes).keys:
+            recipes.get(self.images, name)
+
+    def drop_old_images(self, current: Assets) -> None:
+        """For the home's server alone to call. Each sandbox has its own links to what it needs."""
+        self.images.remove(set(self.images.folders()) - set(current.folders))
+        cached = Shelf(self.paths.cache / "images")
+        for prefix, kept in _CACHED_VERSIONS.items():
+            versions = [folder for folder in cached.folders() if folder.name.startswith(prefix)]
+            cached.remove(versions[:-kept])
+        checksum_cache.prune()

@@ -1,0 +1,1 @@
+"""Connects this host's sandboxes to the gateway, and reads what it recorded."""

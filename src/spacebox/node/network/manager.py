@@ -1,0 +1,268 @@
+"""Keeps a gateway running, and holding the sockets and the policy of each VM on this host."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import structlog
+
+from spacebox.gateway import control_protocol
+from spacebox.gateway.policy.operator import Operator
+from spacebox.host.isolation import netns
+from spacebox.host.isolation.jail import Jail
+from spacebox.model.errors import HostError, SpaceboxError, UnavailableError
+from spacebox.model.network.rules import Grant
+from spacebox.model.network.traffic import Counters
+from spacebox.node import metrics
+from spacebox.node.network import gateway_process, traffic, trust
+from spacebox.node.network.credential_usage import Tallies
+from spacebox.node.network.gateway_process import GatewayError, GatewayProcess, Link
+from spacebox.util.tasks import alongside, first, in_time
+
+log = structlog.get_logger()
+
+STAND_INS = "names"
+_CHECK_SECONDS = 15
+# One that fails sooner may well fail again, so nobody is made to wait for its successor.
+_SOUND_AFTER_SECONDS = 3
+_RESTART_SECONDS = 0.5
+_COUNTING_SECONDS = 2
+# Waits in line as a sandbox's id does, for the totals of them all.
+_ALL = "*"
+
+
+@dataclass
+class Sockets:
+    """Those of a VM's namespace, if they were opened ahead of need. They can be taken once."""
+
+    fds: list[int] = field(default_factory=list)
+
+    def take(self) -> list[int]:
+        taken, self.fds = self.fds, []
+        return taken
+
+    def close(self) -> None:
+        for fd in self.take():
+            os.close(fd)
+
+
+@dataclass(frozen=True)
+class _Plug:
+    directory: Path
+    jail: Jail
+    sockets: Sockets = field(default_factory=Sockets)
+
+    @property
+    def key(self) -> str:
+        return f"{self.directory.name}/{self.jail.monitor.pid}/{self.jail.monitor.started}"
+
+
+class Network:
+    """Callers say what should be. While `running` it is made so, again for each new gateway."""
+
+    def __init__(
+        self,
+        process: GatewayProcess | None,
+        operator: Operator | None,
+        tallies: Tallies | None = None,
+    ) -> None:
+        """With neither, this host has no network to give, and only the policies are kept."""
+        self._process = process
+        self._operator = operator
+        self._tallies = tallies
+        # The gateway's totals, as far as the metrics have them.
+        self._decisions: dict[str, int] = {}
+        self._grants: dict[str, Grant] = {}
+        self._plugs: dict[str, _Plug] = {}
+        # By sandbox, what the gateway has: the key, and the grant unless another server gave it.
+        self._attached: dict[str, tuple[str, Grant | None]] = {}
+        self._waiting: dict[str, list[asyncio.Future[str | None]]] = {}
+        self._wanted = asyncio.Event()
+        self._counters: dict[str, Counters | None] = {}
+        self._running = False
+
+    @property
+    def has_gateway(self) -> bool:
+        return self._running
+
+    def placeholders(self, sandbox_id: str) -> dict[str, str]:
+        grant = self._grants.get(sandbox_id)
+        return grant.ruleset.placeholders if grant else {}
+
+    async def grant(self, sandbox_id: str, grant: Grant) -> None:
+        self._grants[sandbox_id] = grant
+        if sandbox_id in self._plugs:
+            await self._settled(sandbox_id)  # Where that fails, nothing is connected.
+
+    def adopt(self, directory: Path, jail: Jail) -> None:
+        """Before `running`. A gateway that has outlived the last server goes on serving this VM."""
+        self._plugs[directory.name] = _Plug(directory, jail)
+
+    async def prepare(self, jail: Jail) -> Sockets:
+        """The slow part of `plug`, for a VM that waits in a pool."""
+        if self._process is None or (vmm := jail.program) is None:
+            return Sockets()
+        return Sockets(await asyncio.to_thread(netns.listen, vmm))
+
+    async def plug(self, directory: Path, jail: Jail, prepared: Sockets | None = None) -> None:
+        plug = self._plugs[directory.name] = _Plug(directory, jail, prepared or Sockets())
+        with closing(plug.sockets):
+            problem = await self._settled(directory.name)
+        if problem:
+            raise UnavailableError(f"the sandbox could not be given its network: {problem}")
+
+    async def unplug(self, sandbox_id: str) -> None:
+        if self._plugs.pop(sandbox_id, None):
+            await self._settled(sandbox_id)
+
+    async def forget(self, sandbox_id: str) -> None:
+        await self.unplug(sandbox_id)
+        self._grants.pop(sandbox_id, None)
+        self._counters.pop(sandbox_id, None)
+
+    async def counters(self, sandbox_id: str) -> Counters | None:
+        """None if no gateway serves it now."""
+        self._counters[sandbox_id] = None
+        await self._settled(sandbox_id)
+        return self._counters.get(sandbox_id)
+
+    async def count_decisions(self) -> bool:
+        """Bring the metrics up to date. False if the gateway does not answer in good time."""
+        with suppress(TimeoutError):
+            return self._running and not await in_time(self._settled(_ALL), _COUNTING_SECONDS)
+        return False
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """At the end the gateway serves on, unless it has nobody to serve."""
+        if self._process is None:
+            yield
+            return
+        self._running = True
+        try:
+            async with alongside(self._supervise(self._process)):
+                yield
+        finally:
+            self._running = False
+            self._release_all("the server is shutting down")
+            if not self._plugs:
+                await gateway_process.stop(self._process.directory)
+
+    async def _supervise(self, process: GatewayProcess) -> None:
+        while True:
+            link, began = None, time.monotonic()
+            try:
+                link = await process.link()
+                with closing(link.connection):
+                    await self._keep_in_step(link)
+            except (GatewayError, SpaceboxError, OSError) as error:
+                said = await gateway_process.stop(process.directory)
+                log.warning(
+                    "the gateway is down, so guests have no network", why=str(error), said=said
+                )
+                if link is None or time.monotonic() - began < _SOUND_AFTER_SECONDS:
+                    self._release_all(f"the gateway is down: {error}")
+                    await asyncio.sleep(_RESTART_SECONDS)
+
+    def _release_all(self, problem: str) -> None:
+        while self._waiting:
+            self._release(self._waiting.popitem()[1], problem)
+
+    async def _settled(self, sandbox_id: str) -> str | None:
+        """Wait until the gateway is in step for this sandbox, or known to be gone."""
+        if not self._running:
+            return None
+        done: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(sandbox_id, []).append(done)
+        self._wanted.set()
+        return await done
+
+    async def _keep_in_step(self, link: Link) -> None:
+        async def ended() -> bool:
+            await link.jail.wait()
+            raise GatewayError("it has ended")
+
+        assert self._operator
+        await link.order(control_protocol.Configure(self._operator))
+        report = await link.order(control_protocol.Report())
+        keys, self._decisions = report.keys, report.decisions
+        self._attached = {key.partition("/")[0]: (key, None) for key in keys}
+        for sandbox_id in (*self._attached, *self._plugs):
+            self._waiting.setdefault(sandbox_id, [])
+        while True:
+            while self._waiting:
+                sandbox_id = next(iter(self._waiting))
+                waiters = self._waiting.pop(sandbox_id)
+                try:
+                    problem = await self._reconcile(link, sandbox_id)
+                except BaseException:
+                    self._waiting.setdefault(sandbox_id, []).extend(waiters)
+                    raise
+                self._release(waiters, problem)
+            self._wanted.clear()
+            try:
+                await in_time(first(self._wanted.wait(), ended()), _CHECK_SECONDS)
+            except TimeoutError:
+                await self._count(link)
+
+    async def _count(self, link: Link) -> None:
+        before, self._decisions = (
+            self._decisions,
+            (await link.order(control_protocol.Report())).decisions,
+        )
+        metrics.count_decisions(before, self._decisions)
+
+    async def _reconcile(self, link: Link, sandbox_id: str) -> str | None:
+        if sandbox_id == _ALL:
+            await self._count(link)
+            return None
+        plug, grant = self._plugs.get(sandbox_id), self._grants.get(sandbox_id)
+        key, held = self._attached.get(sandbox_id, (None, None))
+        if key and (plug is None or plug.key != key):
+            await link.order(control_protocol.Detach(key))
+            del self._attached[sandbox_id]
+            key = held = None
+        if key and self._counters.get(sandbox_id, False) is None:
+            self._counters[sandbox_id] = (await link.order(control_protocol.Count(key))).counters
+        if plug is None or grant is None or grant == held:
+            return None
+        if key:
+            await link.order(control_protocol.Update(key, grant))
+        elif problem := await _attach(link, plug, grant, self._tallies):
+            log.warning("a sandbox has no network", sandbox_id=sandbox_id, why=problem)
+            return problem
+        self._attached[sandbox_id] = plug.key, grant
+        return None
+
+    @staticmethod
+    def _release(waiters: list[asyncio.Future[str | None]], problem: str | None) -> None:
+        for waiter in waiters:
+            with suppress(asyncio.InvalidStateError):
+                waiter.set_result(problem)
+
+
+async def _attach(link: Link, plug: _Plug, grant: Grant, tallies: Tallies | None) -> str | None:
+    """We keep no copy of the sockets, so they close when the gateway dies."""
+    with ExitStack() as stack:
+        try:
+            if (vmm := plug.jail.program) is None:
+                return "its VM has ended"
+            fds = plug.sockets.take() or await asyncio.to_thread(netns.listen, vmm)
+            for fd in fds:
+                stack.callback(os.close, fd)
+            for name in (STAND_INS, traffic.JOURNAL):
+                fds.append(os.open(plug.directory / name, os.O_RDWR | os.O_CREAT, 0o600))
+                stack.callback(os.close, fds[-1])
+            if tallies and grant.organization_id:
+                fds.append(tallies.begin(grant.organization_id, grant.user_id))
+            else:  # An image's pull, which has no credentials.
+                fds.append(os.open(os.devnull, os.O_WRONLY))
+            stack.callback(os.close, fds[-1])
+            authority = trust.authority_in(plug.directory)
+        except (HostError, OSError) as error:
+            return str(error)
+        return (await link.order(control_protocol.Attach(plug.key, grant, authority), fds)).problem

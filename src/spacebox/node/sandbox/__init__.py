@@ -1,0 +1,1 @@
+"""One sandbox on this host: starting it, its states, and recovery after a restart."""

@@ -1,0 +1,159 @@
+"""Reaching the agent of a VM, and VMs that exist for one job."""
+
+import asyncio
+import fcntl
+import itertools
+import os
+import tempfile
+from collections.abc import AsyncIterator, Mapping
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from spacebox.config.settings import Settings
+from spacebox.host import files
+from spacebox.host.disk import space
+from spacebox.host.isolation.jail import Jail
+from spacebox.images.disk import format_disk
+from spacebox.model.errors import UnavailableError
+from spacebox.model.sandbox.spec import MIB, Shape
+from spacebox.node.agent.client import Agent
+from spacebox.node.agent.link import AgentFaultError, AgentLink
+from spacebox.node.storage import datasets
+from spacebox.runtime.base import DISK, Machine, Runtime, VmError, VmSpec
+from spacebox.runtime.microvm import launch
+from spacebox.util.tasks import alongside, first, in_time
+
+# What a guest may still write once the host's disk is low.
+ALLOWANCE_BYTES = 16 * MIB
+_RECONNECT_SECONDS = 0.02
+_ASKING_SECONDS = 5
+# While the disk has room, a VMM is asked only at every so many checks.
+_CHECK_SECONDS, _CHECKS_PER_QUESTION = 0.1, 50
+
+
+def link_files(sources: Mapping[str, Path], directory: Path) -> None:
+    for name, source in sources.items():
+        files.link_or_copy(source, directory / name)
+
+
+async def vm_end(machine: Machine) -> NoReturn:
+    await machine.jail.wait()
+    raise ConnectionResetError
+
+
+async def has_stopped_itself(machine: Machine) -> bool:
+    with suppress(VmError, TimeoutError):
+        return await in_time(machine.is_out_of_room(), _ASKING_SECONDS)
+    return False
+
+
+async def out_of_room(machine: Machine) -> NoReturn:
+    """Raises CapacityError once the guest can't go on, or must not, for lack of disk space."""
+    disk = machine.jail.directory / DISK
+    allowed = space.allocated(disk) + ALLOWANCE_BYTES
+    for count in itertools.count(1):
+        await asyncio.sleep(_CHECK_SECONDS)
+        critical = space.is_critical(disk)
+        if critical and (space.allocated(disk) > allowed or not machine.stops_when_full):
+            break
+        if (critical or count % _CHECKS_PER_QUESTION == 0) and await has_stopped_itself(machine):
+            break
+    raise space.no_room("the sandbox's writes")
+
+
+def describe_loss(error: Exception) -> str:
+    return "the VM ended unexpectedly" if isinstance(error, ConnectionError) else str(error)
+
+
+async def greet(machine: Machine, settings: Settings, seconds: float, *, resync: bool) -> Agent:
+    """Wait for the agent's first answer. Raises AgentFaultError or ConnectionError."""
+
+    async def handshake() -> AgentLink:
+        while True:
+            with suppress(OSError):
+                patience = settings.agent_timeout_seconds
+                return await AgentLink.open(machine.connect, patience, resync=resync)
+            await asyncio.sleep(_RECONNECT_SECONDS)
+
+    try:
+        async with asyncio.timeout(seconds):
+            return Agent(await first(handshake(), vm_end(machine)))
+    except TimeoutError:
+        raise AgentFaultError(f"the agent did not answer within {seconds:g} s") from None
+
+
+@asynccontextmanager
+async def bringing_up(machine: Machine, settings: Settings, seconds: float) -> AsyncIterator[Agent]:
+    """Serve a new VM's link while the body runs. On failure, destroy the VM and raise VmError."""
+    agent = None
+    try:
+        async with alongside(out_of_room(machine)):
+            agent = await greet(machine, settings, seconds, resync=False)
+            async with alongside(agent.link.run()):
+                yield agent
+    except BaseException as error:
+        if agent:
+            agent.link.close(UnavailableError("the VM is gone"))
+        await machine.jail.destroy()
+        if isinstance(error, AgentFaultError | ConnectionError | VmError):
+            raise VmError(launch.with_console(describe_loss(error), machine.jail)) from error
+        raise
+
+
+@dataclass(frozen=True)
+class Workbench:
+    """A place for throwaway VMs. Each one's directory is locked for as long as its owner lives."""
+
+    directory: Path
+    settings: Settings
+
+    @asynccontextmanager
+    async def guest(
+        self,
+        runtime: Runtime,
+        boot_files: Mapping[str, Path],
+        shape: Shape,
+        seconds: float,
+        *,
+        for_base: bool = False,
+        dataset_drives: bool = False,
+    ) -> AsyncIterator[tuple[Machine, Agent]]:
+        with ExitStack() as stack:
+            self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with files.locked(self.directory / ".lock"):
+                place = Path(tempfile.mkdtemp(dir=self.directory))
+                _claim(place, stack)
+            stack.callback(files.remove_tree, place)
+            link_files(boot_files, place)
+            if dataset_drives:
+                datasets.lay_out_stand_ins(place)
+            await asyncio.to_thread(format_disk, place / DISK, shape.disk_mib)
+            machine = await runtime.boot(VmSpec(place.name, place, shape), for_base=for_base)
+            async with bringing_up(machine, self.settings, seconds) as agent:
+                yield machine, agent
+            agent.link.close(UnavailableError("the VM is gone"))
+            await machine.jail.destroy()
+
+    async def sweep(self) -> None:
+        """Destroy the VMs of owners that were killed."""
+        if not self.directory.is_dir():
+            return
+        with ExitStack() as stack:
+            abandoned = []
+            with files.locked(self.directory / ".lock"):
+                for place in self.directory.glob("[!.]*"):
+                    with suppress(BlockingIOError, FileNotFoundError):
+                        _claim(place, stack)
+                        abandoned.append(place)
+            for place in abandoned:
+                if jail := Jail.find(place):
+                    await jail.destroy()
+                files.remove_tree(place)
+
+
+def _claim(place: Path, stack: ExitStack) -> None:
+    fd = os.open(place, os.O_DIRECTORY)
+    stack.callback(os.close, fd)
+    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)

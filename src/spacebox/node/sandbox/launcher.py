@@ -1,0 +1,319 @@
+"""Brings a sandbox's VM up, as far as its first command."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import structlog
+
+from spacebox.config.settings import Settings
+from spacebox.gateway.transport import certificates
+from spacebox.host import files
+from spacebox.host.checksums import folders, verify
+from spacebox.host.checksums.verify import Checksums
+from spacebox.images.disk import format_disk
+from spacebox.images.templates import Config, Manifest
+from spacebox.model.errors import (
+    BuildError,
+    FailedPreconditionError,
+    ForbiddenError,
+    NotFoundError,
+    UnavailableError,
+)
+from spacebox.model.ids import new_id
+from spacebox.model.sandbox.commands import Command
+from spacebox.model.sandbox.spec import Boot, BootMode, SandboxSpec, Shape
+from spacebox.model.templates.builds import LATEST, TemplateReference
+from spacebox.model.templates.built_in import canonical
+from spacebox.node.agent.client import Agent
+from spacebox.node.agent.processes import GuestProcesses
+from spacebox.node.host_assets import Equipment
+from spacebox.node.integrity import links
+from spacebox.node.integrity.verifier import Verifier
+from spacebox.node.network import trust
+from spacebox.node.network.manager import Network, Sockets
+from spacebox.node.sandbox import start_command
+from spacebox.node.sandbox.bring_up import bringing_up, link_files
+from spacebox.node.sandbox.state_file import Record
+from spacebox.node.storage import datasets, snapshot_format
+from spacebox.node.storage.datasets import Mounts
+from spacebox.runtime import select
+from spacebox.runtime.base import DEVICES, DISK, MEMORY, Machine, VmError, VmSpec
+from spacebox.util.vault import EnvVault
+
+log = structlog.get_logger()
+
+_REHEARSALS = 3
+
+
+@dataclass(frozen=True)
+class Launched:
+    machine: Machine
+    agent: Agent
+    record: Record
+    # What it is to trust, if it has yet to be introduced.
+    certificates: str | None = None
+
+
+@dataclass(frozen=True)
+class Warm:
+    """A paused VM that has served nobody."""
+
+    machine: Machine
+    agent: Agent
+    # For the gateway. Until it has them, nothing accepts a connection there.
+    sockets: Sockets
+    checksums: Checksums
+
+    def abandon(self) -> None:
+        self.agent.link.close(UnavailableError("the VM is gone"))
+        self.sockets.close()
+
+
+Take = Callable[[str, Shape], Warm | None]
+
+
+@dataclass(frozen=True)
+class Launcher:
+    equipment: Equipment
+    settings: Settings
+    network: Network
+    extra_roots: str
+    vault: EnvVault
+
+    @property
+    def verifier(self) -> Verifier:
+        return Verifier(self.equipment)
+
+    async def create(self, spec: SandboxSpec, directory: Path, take: Take) -> Launched:
+        self.check_isolation(spec.hardware_only)
+        template, manifest, checksums = await self._resolve(spec)
+        vm, mounts = VmSpec(spec.id, directory, spec.shape), spec.datasets
+        mode: BootMode = "snapshot"
+        pooled, began = None, time.monotonic()
+        try:
+            warm = None if mounts else take(template, spec.shape)
+            pooled = await self._take_over(warm, vm, checksums)
+            machine, agent, checksums = pooled or await self._restore(
+                vm, template, checksums, mounts
+            )
+        except VmError as error:
+            log.warning(
+                "no usable base snapshot; booting cold", sandbox_id=spec.id, why=error.message
+            )
+            await asyncio.to_thread(self._lay_out, vm, template, None, mounts)
+            if found := await verify.find_faults(directory, checksums):
+                message = f"an image has just changed: {verify.describe(found)}; try again"
+                raise UnavailableError(message) from error
+            machine, agent = await self._boot(vm, manifest, mounts)
+            mode = "cold"
+            # The host can run a VM, so the snapshot may have been at fault.
+            await self.equipment.bases.note_failure(template, spec.shape, bool(mounts), began)
+        record = Record(
+            shape=spec.shape,
+            user=manifest.user,
+            env=trust.GUEST_ENVIRONMENT | manifest.env,
+            sealed_env=spec.sealed_env,
+            workdir=manifest.workdir,
+            service=manifest.service,
+            interpreter=manifest.interpreter,
+            hardware_only=spec.hardware_only,
+            boot=self._describe(mode, manifest.digest, mounts),
+            compatibility=self.equipment.runtime.compatibility,
+            checksums=checksums,
+        )
+        # A pooled VM answered the same just before its pause, so only its first command need wait.
+        return Launched(machine, agent, record, self.certificates(directory) if pooled else None)
+
+    async def start(self, sandbox_id: str, directory: Path, record: Record) -> Launched:
+        """Boot from the sandbox's own disk."""
+        self.check_isolation(record.hardware_only)
+        checksums = await self.verifier.for_boot(directory, record)
+        files.unlink(directory / MEMORY)  # A VM that boots has no base.
+        config = Config(
+            user=record.user,
+            env=record.full_env(self.vault),
+            workdir=record.workdir,
+            service=record.service,
+            interpreter=record.interpreter,
+        )
+        vm, mounts = VmSpec(sandbox_id, directory, record.shape), record.boot.datasets
+        machine, agent = await self._boot(vm, config, mounts)
+        boot = self._describe("cold", record.boot.template_digest, mounts)
+        changes: dict[str, object] = {"boot": boot, "state": "live", "failure": None}
+        changes |= {"compatibility": self.equipment.runtime.compatibility, "checksums": checksums}
+        (directory / links.BOOT_ANYWAY).unlink(missing_ok=True)
+        return Launched(machine, agent, record.model_copy(update=changes))
+
+    async def load(
+        self, sandbox_id: str, directory: Path
+    ) -> tuple[Machine, snapshot_format.Manifest]:
+        """A suspended sandbox's VM, paused. Nothing starts unless all of it is sound."""
+        folder, runtime = directory / snapshot_format.SUSPENDED, self.equipment.runtime
+        manifest = snapshot_format.Manifest.read(folder)
+        manifest.check_restorable(runtime.compatibility)
+        await asyncio.to_thread(manifest.verify, folder)
+        await self.verifier.check_wakeable(directory, Record.read(directory) or manifest.record)
+        # This is the name that a VMM opens.
+        await asyncio.to_thread(links.replace, folder / MEMORY, directory / MEMORY)
+        return await runtime.load(
+            VmSpec(sandbox_id, directory, manifest.record.shape), folder
+        ), manifest
+
+    async def warm(self, directory: Path, template: str, shape: Shape) -> Warm:
+        """The work that a create would do, once through, so that the real one finds it cached."""
+        vm = VmSpec(directory.name, directory, shape)
+        checksums = await self.verifier.for_create(template)
+        manifest = self.equipment.assets.manifest(template)
+        machine, checksums = await self._restore_base(vm, template, checksums)
+        async with bringing_up(
+            machine, self.settings, self.settings.agent_timeout_seconds
+        ) as agent:
+            processes = GuestProcesses(agent, manifest.user, trust.GUEST_ENVIRONMENT | manifest.env)
+            for name in (new_id("warm") for _ in range(_REHEARSALS)):
+                await agent.initialise(name, self.certificates(directory), self.settings)
+                with suppress(NotFoundError, ForbiddenError):
+                    await processes.run(name, Command(["sh", "-c", "echo"], timeout=60))
+            await agent.prepare_for_snapshot()
+            await machine.pause()
+            return Warm(machine, agent, await self.network.prepare(machine.jail), checksums)
+
+    def check_isolation(self, hardware_only: bool) -> None:
+        if hardware_only and self.equipment.runtime.accelerator != "kvm":
+            message = "this host can only emulate, and the sandbox requires hardware isolation"
+            raise FailedPreconditionError(message, field="require_isolation")
+
+    async def _resolve(self, spec: SandboxSpec) -> tuple[str, Manifest, Checksums]:
+        reference = TemplateReference.parse(spec.template)
+        key = spec.release or canonical(reference.name)
+        checksums = await self.verifier.for_create(key, spec.datasets)
+        manifest = self.equipment.assets.manifest(key)
+        if not spec.release and not reference.names(manifest.digest, [LATEST]):
+            message = f"template {reference.name} has no such release"
+            raise FailedPreconditionError(message, reason="template_release_not_found")
+        return key, manifest, checksums
+
+    def _describe(self, mode: BootMode, digest: str, mounts: Mounts) -> Boot:
+        runtime = self.equipment.runtime
+        return Boot(runtime.name, runtime.accelerator, mode, digest, mounts)
+
+    async def _take_over(
+        self, warm: Warm | None, vm: VmSpec, current: Checksums
+    ) -> tuple[Machine, Agent, Checksums] | None:
+        if warm is None:
+            return None
+        jail = replace(warm.machine.jail, directory=vm.directory)
+        machine = select.adopt(self.equipment.runtime.name, jail)
+        with ExitStack() as on_failure:
+            on_failure.callback(warm.abandon)
+            files.remove_tree(vm.directory)
+            try:
+                warm.machine.jail.directory.rename(vm.directory)
+            except OSError as error:  # As when the sandboxes have a filesystem of their own.
+                log.warning("a pooled VM could not be moved to the sandboxes", why=error.strerror)
+                await warm.machine.jail.destroy()
+                await asyncio.to_thread(files.remove_tree, warm.machine.jail.directory)
+                return None
+            try:
+                if not current.items() <= warm.checksums.items():
+                    raise VmError("its images have been replaced")
+                await _check_links(vm, warm.checksums)
+                async with self._plugged(vm, machine, warm.sockets):
+                    await machine.resume()
+            except (VmError, UnavailableError) as error:
+                log.warning("a pooled VM had failed", why=error.message)
+                await jail.destroy()
+                return None
+            on_failure.pop_all()
+        return machine, warm.agent, warm.checksums
+
+    async def _restore(
+        self, vm: VmSpec, template: str, checksums: Checksums, mounts: Mounts
+    ) -> tuple[Machine, Agent, Checksums]:
+        machine, checksums = await self._restore_base(vm, template, checksums, mounts)
+        seconds = self.settings.agent_timeout_seconds
+        agent = await self._initialise(machine, vm, seconds, mounts=mounts)
+        self.equipment.bases.note_success(template, vm.shape, bool(mounts))
+        return machine, agent, checksums
+
+    async def _restore_base(
+        self, vm: VmSpec, template: str, checksums: Checksums, mounts: Mounts = ()
+    ) -> tuple[Machine, Checksums]:
+        """The checksums gain that of the base's memory."""
+        base = await self.equipment.bases.get(template, vm.shape, bool(mounts))
+        try:
+            await asyncio.to_thread(self._lay_out, vm, template, base, mounts)
+            of_base = links.only(await folders.verified(base), (MEMORY, DEVICES))
+        except (FileNotFoundError, folders.DamagedError) as error:
+            raise VmError("the base snapshot was evicted or damaged") from error
+        await _check_links(vm, checksums | of_base)
+        return await self.equipment.runtime.restore(vm), checksums | {MEMORY: of_base[MEMORY]}
+
+    async def _boot(self, vm: VmSpec, config: Config, mounts: Mounts) -> tuple[Machine, Agent]:
+        machine, seconds = await self.equipment.runtime.boot(vm), self.settings.boot_timeout_seconds
+        return machine, await self._initialise(machine, vm, seconds, booted=config, mounts=mounts)
+
+    async def _initialise(
+        self,
+        machine: Machine,
+        vm: VmSpec,
+        seconds: float,
+        booted: Config | None = None,
+        mounts: Mounts = (),
+    ) -> Agent:
+        async with (
+            self._plugged(vm, machine) as plugging,
+            bringing_up(machine, self.settings, seconds) as agent,
+        ):
+            # One that has run before must boot, even if it has spoilt a mount point since.
+            has_run = bool(booted and Record.read(vm.directory))
+            await datasets.mount(agent, mounts, or_go_on=has_run)
+            await agent.initialise(vm.name, self.certificates(vm.directory), self.settings)
+            await plugging
+            if booted:
+                try:
+                    await start_command.settle_in(agent, booted)
+                except BuildError:  # Its owner needs the sandbox to find out why.
+                    log.warning("a template's service is not ready", sandbox_id=vm.name)
+                await start_command.start_interpreter(agent, booted)
+        return agent
+
+    @asynccontextmanager
+    async def _plugged(
+        self, vm: VmSpec, machine: Machine, sockets: Sockets | None = None
+    ) -> AsyncIterator[asyncio.Task[None]]:
+        """The gateway is told while the body wakes the guest."""
+        plugging = asyncio.create_task(self.network.plug(vm.directory, machine.jail, sockets))
+        try:
+            yield plugging
+            await plugging
+        except BaseException as error:
+            plugging.cancel()
+            await asyncio.gather(plugging, return_exceptions=True)
+            if isinstance(error, Exception):
+                await self.network.unplug(vm.name)
+            raise
+
+    def certificates(self, directory: Path) -> str:
+        return certificates.certificate_of(trust.authority_in(directory)) + self.extra_roots
+
+    def _lay_out(self, vm: VmSpec, template: str, base: Path | None, mounts: Mounts) -> None:
+        """The sandbox gets its own links, so that it outlives the images and base it came from."""
+        files.remove_tree(directory := vm.directory)
+        directory.mkdir(mode=0o700)
+        link_files(self.equipment.assets.files(template), directory)
+        datasets.lay_out(directory, mounts, self.equipment.assets)
+        if base:
+            link_files({name: base / name for name in (MEMORY, DEVICES)}, directory)
+            files.copy_sparse(base / DISK, directory / DISK)
+        else:
+            format_disk(directory / DISK, vm.shape.disk_mib)
+
+
+async def _check_links(vm: VmSpec, expected: Checksums) -> None:
+    """What they were made from may have been damaged or replaced since it was verified."""
+    if found := await verify.find_faults(vm.directory, expected):
+        raise VmError(verify.describe(found))

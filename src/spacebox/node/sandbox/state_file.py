@@ -1,0 +1,69 @@
+"""What a node writes down about a sandbox, so that the next server can take it over."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ValidationError
+
+from spacebox.host import files
+from spacebox.images.templates import Service
+from spacebox.model.sandbox.spec import Boot, Shape
+from spacebox.util.vault import EnvVault
+
+_FILE = "sandbox.json"
+
+
+class Record(BaseModel, frozen=True):
+    """Written once the sandbox is whole."""
+
+    # In format 1, `env` holds the user's variables too.
+    format: Literal[1, 2] = 2
+    shape: Shape
+    user: str
+    # Its template's variables, and its user's.
+    env: dict[str, str]
+    sealed_env: str = ""
+    workdir: str | None = None
+    service: Service | None = None
+    interpreter: list[str] | None = None
+    hardware_only: bool
+    boot: Boot
+    # What a host must have in common with the one that started the VM, to restore its memory.
+    compatibility: dict[str, str] = {}
+    # Of the read-only files that it links to, by name. The first release recorded none.
+    checksums: dict[str, str] = {}
+    # "live" covers running and paused. Only the VMM knows which.
+    state: Literal["live", "suspended", "stopped", "failed"] = "live"
+    failure: str | None = None
+    # Whether its base memory is a fork's, which its organization wrote, and not a template's.
+    forked: bool = False
+
+    def full_env(self, vault: EnvVault) -> dict[str, str]:
+        return self.env | vault.open(self.sealed_env)
+
+    def with_env(self, sealed_env: str, vault: EnvVault) -> Self:
+        """With these variables on top of its own."""
+        if self.sealed_env and sealed_env:
+            sealed_env = vault.seal(vault.open(self.sealed_env) | vault.open(sealed_env))
+        return self.model_copy(update={"sealed_env": sealed_env or self.sealed_env, "format": 2})
+
+    @classmethod
+    def read(cls, directory: Path) -> Self | None:
+        try:
+            return cls.model_validate_json((directory / _FILE).read_bytes())
+        except FileNotFoundError:
+            return None
+
+    @classmethod
+    def is_readable(cls, directory: Path) -> bool:
+        try:
+            return cls.read(directory) is not None
+        except (ValidationError, OSError):
+            return False
+
+    @staticmethod
+    def erase(directory: Path) -> None:
+        (directory / _FILE).unlink(missing_ok=True)
+
+    def write(self, directory: Path) -> None:
+        files.write_atomic(directory / _FILE, self.model_dump_json().encode())

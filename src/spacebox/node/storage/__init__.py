@@ -1,0 +1,1 @@
+"""Snapshots, datasets and disk space on this host."""

@@ -1,0 +1,175 @@
+"""Base snapshots: each template booted once per shape, for its sandboxes to restore."""
+
+import asyncio
+import json
+import os
+import time
+import uuid
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import structlog
+
+from spacebox.gateway.transport import certificates
+from spacebox.host import files
+from spacebox.host.artifact_cache import Shelf, shelf_key
+from spacebox.host.checksums import folders
+from spacebox.host.disk import space
+from spacebox.images.assets import Assets
+from spacebox.model.errors import ForbiddenError, NotFoundError
+from spacebox.model.sandbox.commands import Command
+from spacebox.model.sandbox.spec import Shape
+from spacebox.model.templates.builds import is_stored
+from spacebox.model.templates.built_in import canonical
+from spacebox.node.sandbox import start_command
+from spacebox.node.sandbox.bring_up import Workbench
+from spacebox.runtime.base import DATASET_DRIVES, DEVICES, DISK, MEMORY, Runtime
+
+log = structlog.get_logger()
+
+_SHAPE = "shape.json"
+_BUILDS_AT_ONCE = 4
+# A sound base is given up after this many restores have failed, one after another.
+_FAILURES_IN_A_ROW = 3
+# Run before the snapshot, so that every sandbox finds these programs in its page cache.
+_WARM_UP = (["sh", "-c", "echo"], ["bash", "-c", "ls / | cat"], ["python3", "-c", "print()"])
+
+_Build = Callable[[Path], Coroutine[Any, Any, None]]
+
+
+class Bases:
+    def __init__(self, shelf: Shelf, runtime: Runtime, assets: Assets, bench: Workbench) -> None:
+        self._shelf = shelf
+        self._runtime = runtime
+        self.assets = assets
+        self._bench = bench
+        self._builds = asyncio.Semaphore(_BUILDS_AT_ONCE)
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        # When each failure since the last success was noted.
+        self._failures: dict[tuple[str, Shape, bool], list[float]] = {}
+        # What an organization has built stays out of the cache, which other homes share.
+        self._own_shelf = Shelf(shelf.directory)
+
+    def exists(self, template: str, shape: Shape) -> bool:
+        return self._shelf.find(self._key(template, shape)) is not None
+
+    async def is_ready(self, template: str, shape: Shape) -> bool:
+        folder = self._shelf.find(self._key(template, shape))
+        return folder is not None and await folders.is_sound(folder)
+
+    def shapes(self, template: str, drives: bool = False) -> dict[str, Shape]:
+        """The bases that this runtime can restore, by name."""
+        found = {}
+        for folder in self._shelf.folders():
+            with suppress(FileNotFoundError, ValueError, TypeError):  # It is damaged, or gone.
+                shape = Shape(**json.loads((folder / _SHAPE).read_bytes()))
+                if folder.name == self._key(template, shape, drives):
+                    found[folder.name] = shape
+        return found
+
+    async def get(self, template: str, shape: Shape, drives: bool = False) -> Path:
+        """A folder that holds MEMORY, DEVICES and DISK, verified, and built now if need be.
+
+        With `drives`, its VM has those for datasets.
+        """
+        key = self._key(template, shape, drives)
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            if self._shelf.holds(key):
+                with suppress(FileNotFoundError):  # It has just been evicted.
+                    if await folders.is_sound(folder := self._shelf.directory / key):
+                        os.utime(folder)
+                        return folder
+                    log.warning("a base snapshot is damaged, and is built again", path=str(folder))
+            async with self._builds:
+                make = self._make_own if is_stored(template) else self._make_shared
+                folder = await make(key, partial(self._build_if_room, template, shape, drives))
+                limit = self._bench.settings.max_base_snapshots
+                await asyncio.to_thread(self._shelf.keep_newest, limit)
+                return folder
+
+    async def _make_shared(self, key: str, build: _Build) -> Path:
+        """On a thread, since it holds a lock that other processes wait for."""
+        return await asyncio.to_thread(
+            self._shelf.get, key, lambda folder: asyncio.run(build(folder))
+        )
+
+    async def _make_own(self, key: str, build: _Build) -> Path:
+        """On this loop, so that cancelling a build ends the VM that waits for its ready check."""
+        staging = self._own_shelf.directory / f".{key}.staging"
+
+        def move(folder: Path) -> None:
+            for file in staging.iterdir():
+                file.rename(folder / file.name)
+
+        files.remove_tree(staging)
+        staging.mkdir(mode=0o700, parents=True)
+        try:
+            await build(staging)
+            return await asyncio.to_thread(self._own_shelf.get, key, move)
+        finally:
+            files.remove_tree(staging)
+
+    def note_success(self, template: str, shape: Shape, drives: bool) -> None:
+        self._failures.pop((template, shape, drives), None)
+
+    async def note_failure(self, template: str, shape: Shape, drives: bool, began: float) -> None:
+        """Of a restore, which a busy host explains as well. Those that overlap count as one."""
+        failures = self._failures.setdefault((template, shape, drives), [])
+        if failures and began < failures[-1]:
+            return
+        failures.append(time.monotonic())
+        if len(failures) >= _FAILURES_IN_A_ROW:
+            del self._failures[template, shape, drives]
+            await self.discard(template, shape, drives)
+        elif folder := self._shelf.find(self._key(template, shape, drives)):
+            # A failing disk changes no times. What this finds, the next `get` acts on.
+            await folders.is_sound(folder, reread=True)
+
+    async def discard(self, template: str, shape: Shape, drives: bool = False) -> None:
+        await asyncio.to_thread(self._shelf.discard, self._key(template, shape, drives))
+
+    async def discard_all(self, template: str) -> None:
+        for drives in (False, True):
+            for shape in self.shapes(template, drives).values():
+                await self.discard(template, shape, drives)
+
+    def _key(self, template: str, shape: Shape, drives: bool = False) -> str:
+        inputs = [*self._runtime.fingerprint, *self.assets.fingerprint, _WARM_UP]
+        inputs += DATASET_DRIVES if drives else ()
+        digest = template if is_stored(template) else self.assets.manifest(template).digest
+        return shelf_key(canonical(template).partition(":")[0], inputs, digest, asdict(shape))
+
+    async def _build_if_room(self, template: str, shape: Shape, drives: bool, folder: Path) -> None:
+        async with space.watched(self._bench.directory, "a base snapshot"):
+            await self._build(template, shape, drives, folder)
+
+    async def _build(self, template: str, shape: Shape, drives: bool, folder: Path) -> None:
+        settings = self._bench.settings
+        manifest = self.assets.manifest(template)
+        async with self._bench.guest(
+            self._runtime,
+            self.assets.files(template),
+            shape,
+            settings.boot_timeout_seconds,
+            for_base=True,
+            dataset_drives=drives,
+        ) as (machine, agent):
+            # Nobody keeps this CA's key.
+            stand_in = certificates.certificate_of(certificates.new_authority())
+            await agent.initialise(str(uuid.UUID(int=0)), stand_in, settings)
+            processes = await start_command.settle_in(agent, manifest)
+            await start_command.warm_interpreter(processes, manifest)
+            for index, argv in enumerate(_WARM_UP):
+                with suppress(NotFoundError, ForbiddenError):  # It need not have the program.
+                    await processes.run(f"warm-up-{index}", Command(argv, timeout=60))
+            await agent.prepare_for_snapshot()
+            await machine.save_base()
+            for name in (MEMORY, DEVICES, DISK):
+                files.link_or_copy(machine.jail.directory / name, folder / name)
+                os.chown(folder / name, os.geteuid(), os.getegid())
+        (folder / _SHAPE).write_text(json.dumps(asdict(shape)))

@@ -1,0 +1,155 @@
+"""A host's snapshots: taking one, and making a sandbox's directory into what one holds.
+
+A snapshot is a saved instant (`saved.py`) with a copy of the disk, and links to all that the
+sandbox booted from. A sandbox that is given one is a suspended sandbox, and wakes like any other.
+"""
+
+import asyncio
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from spacebox.host import files
+from spacebox.host.disk import space
+from spacebox.model.ids import check_id, is_id
+from spacebox.model.sandbox.lifecycle import State
+from spacebox.model.sandbox.spec import SnapshotInfo
+from spacebox.node.integrity import links
+from spacebox.node.network.manager import STAND_INS
+from spacebox.node.sandbox.bring_up import link_files
+from spacebox.node.sandbox.hosted import NETWORK_FILES, HostedSandbox
+from spacebox.node.sandbox.state_file import Record
+from spacebox.node.storage import snapshot_format
+from spacebox.node.storage.snapshot_format import MANIFEST, MEMORY_FILES, SUSPENDED, Manifest
+from spacebox.runtime.base import DEVICES, DISK, MEMORY, PAGES, boot_files
+
+_COPIES_AT_ONCE = 2
+INCOMING_DISK = f"{DISK}.incoming"
+# The prefix of the id of a backup's own checkpoint.
+FOR_BACKUP = "backup"
+
+
+class Snapshots:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        # Few at a time, so that threads and the disk are left for other sandboxes.
+        self._turns = asyncio.Semaphore(_COPIES_AT_ONCE)
+        directory.mkdir(mode=0o700, exist_ok=True)
+        for unfinished in directory.glob(".*"):
+            files.remove_tree(unfinished)
+
+    async def take(
+        self, sandbox: HostedSandbox, snapshot_id: str, *, shared: bool, memory: bool
+    ) -> SnapshotInfo:
+        """With `shared`, its memory is one new base for many sandboxes, not a difference."""
+        folder = self.folder(snapshot_id)
+        if not folder.exists():
+            if memory and sandbox.record.state in ("live", "suspended"):
+                await links.check_savable(sandbox.directory, sandbox.record)
+            size = space.allocated(sandbox.directory / DISK)  # Checked early, to spare the guest.
+            space.check(self._directory, size, "a copy of the sandbox's disk")
+            (partial := folder.with_name(f".{folder.name}")).mkdir(mode=0o700)
+            try:
+                async with self._turns:
+                    record, resync = await _gather(sandbox, partial)
+                    for name in () if memory else MEMORY_FILES:
+                        files.unlink(partial / name)
+                    if shared and (partial / PAGES).exists():
+                        await asyncio.to_thread(snapshot_format.flatten, partial)
+                        record = record.model_copy(update={"forked": True})
+                    await asyncio.to_thread(snapshot_format.seal, partial, record, resync=resync)
+                partial.rename(folder)
+                await asyncio.to_thread(files.sync, self._directory)
+            finally:
+                await asyncio.to_thread(files.remove_tree, partial)
+        manifest = Manifest.read(folder)
+        names = PAGES, DEVICES, DISK, *[MEMORY] * manifest.record.forked
+        own = [path for name in names if (path := folder / name).exists()]
+        size = sum(path.stat().st_blocks * 512 for path in own)
+        return SnapshotInfo(manifest.has_memory, size)
+
+    async def delete(self, snapshot_id: str) -> None:
+        await asyncio.to_thread(files.remove_tree, self.folder(snapshot_id))
+
+    async def verified(self, snapshot_id: str) -> Manifest:
+        manifest = Manifest.read(folder := self.folder(snapshot_id))
+        async with self._turns:
+            await asyncio.to_thread(manifest.verify, folder)
+        return manifest
+
+    async def prepare(self, snapshot_id: str, directory: Path) -> Record:
+        """All that can fail for lack of room. It changes nothing that is in use."""
+        manifest = Manifest.read(folder := self.folder(snapshot_id))
+        if not manifest.has_memory:  # Otherwise it is verified as it wakes.
+            await self.verified(snapshot_id)
+        (incoming := directory / INCOMING_DISK).unlink(missing_ok=True)
+        try:
+            async with self._turns:
+                await asyncio.to_thread(files.copy_sparse, folder / DISK, incoming)
+                await asyncio.to_thread(files.sync, incoming)
+        except OSError:
+            incoming.unlink(missing_ok=True)
+            raise
+        state = "suspended" if manifest.has_memory else "stopped"
+        return manifest.record.model_copy(update={"state": state, "failure": None})
+
+    def install(self, snapshot_id: str, directory: Path) -> None:
+        """After `prepare`, into a directory that has no VM."""
+        folder = self.folder(snapshot_id)
+        (directory / INCOMING_DISK).replace(directory / DISK)
+        for name in boot_files(folder):  # Its own may have been replaced since, or be damaged.
+            if (directory / name).exists():
+                links.replace(folder / name, directory / name)
+            else:
+                files.link_or_copy(folder / name, directory / name)
+        if (folder / STAND_INS).exists():  # Its own may have forgotten names that the guest knows.
+            files.unlink(directory / STAND_INS)
+        _copy_network_files(folder, directory)
+        files.remove_tree(suspended := directory / SUSPENDED)
+        files.unlink(directory / MEMORY)
+        if (folder / PAGES).exists():
+            suspended.mkdir()
+            kept = {name: folder / name for name in (*MEMORY_FILES, MANIFEST)}
+            link_files(kept | {DISK: directory / DISK}, suspended)
+            link_files({MEMORY: folder / MEMORY}, directory)
+            files.sync(suspended)
+
+    @staticmethod
+    def folder_in(directory: Path, snapshot_id: str) -> Path:
+        if is_id(FOR_BACKUP, snapshot_id):  # Named as an unfinished one, so a start removes it.
+            return directory / f".{snapshot_id}"
+        return directory / check_id("snap", snapshot_id, "snapshot_id")
+
+    def folder(self, snapshot_id: str) -> Path:
+        return self.folder_in(self._directory, snapshot_id)
+
+
+async def _gather(sandbox: HostedSandbox, folder: Path) -> tuple[Record, bool]:
+    directory, record, resync = sandbox.directory, sandbox.record, False
+
+    def copy_disk() -> None:
+        files.copy_sparse(directory / DISK, folder / DISK)
+        _copy_network_files(directory, folder)
+
+    link_files({name: directory / name for name in boot_files(directory)}, folder)
+    if record.state == "live":
+        async with sandbox.captured(folder) as resync:
+            await asyncio.to_thread(copy_disk)
+        return record, resync
+    if sandbox.state is State.SUSPENDED:
+        manifest = Manifest.read(directory / SUSPENDED)
+        await asyncio.to_thread(manifest.verify, directory / SUSPENDED)
+        link_files({name: directory / SUSPENDED / name for name in MEMORY_FILES}, folder)
+        resync = manifest.resync
+    await asyncio.to_thread(copy_disk)
+    return record, resync
+
+
+def _copy_network_files(source: Path, target: Path) -> None:
+    """A sandbox that is rolled back keeps its own authority, which never changes."""
+    for name in NETWORK_FILES:
+        if not (target / name).exists():
+            with suppress(FileNotFoundError):
+                shutil.copy(source / name, target / name)
+                if name == STAND_INS and (target / name).stat().st_size:
+                    files.sync(target / name)

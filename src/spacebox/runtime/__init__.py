@@ -1,0 +1,1 @@
+"""The drivers that run sandboxes, behind one protocol."""

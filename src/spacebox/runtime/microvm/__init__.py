@@ -1,0 +1,1 @@
+"""The Firecracker and QEMU drivers, and what they share."""

@@ -1,0 +1,43 @@
+"""What `doctor` says of damaged files, and what `setup` does about them."""
+
+from collections.abc import Iterator
+
+from spacebox.config.paths import Paths
+from spacebox.host import files
+from spacebox.host.artifact_cache import Shelf
+from spacebox.model.templates import built_in
+from spacebox.node.host_assets import Workshop
+from spacebox.node.integrity import scan
+from spacebox.node.integrity.scan import Damage
+
+
+def find(paths: Paths) -> list[Damage]:
+    return scan.scan(scan.all_folders(paths))
+
+
+def by_fix(found: list[Damage]) -> Iterator[tuple[str, str]]:
+    """What is wrong and the fix, with one entry for all that share a fix."""
+    for fix in dict.fromkeys(each.fix for each in found):
+        yield "; ".join(str(each) for each in found if each.fix == fix), fix
+
+
+def prepare_repairs(workshop: Workshop, *, cache_only: bool) -> list[str]:
+    """Read all that can be rebuilt. Returns the on-demand templates that are damaged.
+
+    A current image stays until the rest of set-up has built its successor. Anything else that is
+    damaged is removed, and made again when it is needed.
+    """
+    paths, recipes = workshop.paths, workshop.recipes
+    current = {key: name for name, key in (recipes.keys | recipes.on_demand_keys).items()}
+    folders = scan.rebuildable_folders(paths)
+    wanted = []
+    for damage in scan.scan(f for f in folders if not cache_only or f.is_relative_to(paths.cache)):
+        folder = damage.folder
+        workshop.progress("damage", str(damage))
+        if folder.parent == paths.build_cache:
+            files.unlink(folder / damage.name)
+        elif folder.parent.name == "images" and folder.name in current:
+            wanted.append(current[folder.name])
+        else:
+            Shelf(folder.parent).remove([folder])
+    return [name for name in wanted if name in built_in.ON_DEMAND]

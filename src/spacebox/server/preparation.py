@@ -1,0 +1,122 @@
+"""Getting a host ready to serve."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from spacebox.config.paths import Paths
+from spacebox.config.settings import Settings
+from spacebox.host import files, programs
+from spacebox.host.artifact_cache import Shelf
+from spacebox.host.setup import requirements
+from spacebox.images.oci.convert import Converter
+from spacebox.model.errors import HostError, InvalidRequestError
+from spacebox.model.templates import built_in
+from spacebox.node.host_assets import Equipment, Workshop, host_arch
+from spacebox.runtime.microvm import firecracker_binary
+from spacebox.server import damage, notices
+from spacebox.util.terminal import say
+
+
+def set_up(
+    paths: Paths,
+    settings: Settings,
+    *,
+    retry_kvm: bool,
+    templates: Sequence[str] = (),
+    images_only: bool = False,
+) -> None:
+    wanted = dict.fromkeys([built_in.SEED, *map(built_in.canonical, templates)])
+    if unknown := wanted.keys() - {built_in.SEED, *built_in.ON_DEMAND}:
+        choices = " or ".join(built_in.ON_DEMAND)
+        raise InvalidRequestError(f"--with takes {choices}, not {', '.join(sorted(unknown))}")
+    started = time.monotonic()
+
+    def progress(subject: str, step: str) -> None:
+        say(f"[{time.monotonic() - started:4.0f} s] {subject}: {step}")
+
+    workshop = Workshop(paths, settings, progress)
+    paths.cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with files.locked(paths.cache / "packages.lock"):
+        extras = requirements.missing_for_network() + requirements.missing_for_templates()
+        extras += requirements.missing_to_verify()
+        extras += requirements.missing_to_build() if templates else []
+        if packages := list(dict.fromkeys(missing_packages(workshop) + extras)):
+            progress("system packages", f"installing {', '.join(packages)}")
+            programs.install(packages)
+    if retry_kvm:
+        workshop.verdicts.remove(workshop.verdicts.folders())
+    wanted |= dict.fromkeys(damage.prepare_repairs(workshop, cache_only=images_only))
+    if images_only:
+        _fill_cache(workshop, [name for name in wanted if name != built_in.SEED])
+        say(f"ready: the images are in {paths.cache}")
+        return
+    equipment = _equip_with_the_best(workshop)
+    for name in wanted:
+        asyncio.run(equipment.built_ins.ensure_image(name))
+        if not equipment.bases.exists(name, shape := equipment.built_ins.shapes[name]):
+            progress("base snapshot", f"booting the {name} template once")
+        asyncio.run(equipment.bases.get(name, shape))
+    for notice in notices.of_host(equipment):
+        say(notice)
+    say(f"ready: {equipment.runtime.name} on {equipment.runtime.accelerator}")
+
+
+def _fill_cache(workshop: Workshop, templates: Sequence[str]) -> None:
+    """With all that is the same on any host. No VM starts, and the home is left alone."""
+    recipes, settings, arch = workshop.recipes, workshop.settings, host_arch()
+
+    def flatten(base: Path, layers: list[Path], work: Path, target: Path) -> None:
+        converter = Converter(workshop.drivers.jailer, arch, settings)
+        asyncio.run(converter.flatten(base, layers, work, target))
+
+    _require_subordinate_ids(recipes.missing(recipes.cache))
+    for name in recipes.keys:
+        recipes.get(recipes.cache, name)
+    for name in templates:
+        recipes.on_demand(recipes.cache, name, flatten)
+    # Whether KVM works here says nothing about the hosts that will use this cache.
+    if settings.runtime != "qemu" and not settings.firecracker:
+        workshop.progress("runtime", f"fetching Firecracker {firecracker_binary.RELEASE}")
+        try:
+            firecracker_binary.download(arch, settings, Shelf(workshop.paths.cache / "programs"))
+        except HostError as error:
+            raise HostError(f"{error.message}; SPACEBOX_RUNTIME=qemu leaves it out") from error
+
+
+def _require_subordinate_ids(missing_images: list[str]) -> None:
+    if "seed" in missing_images and (fix := requirements.subordinate_ids_fix()):
+        raise HostError(f"this user lacks subordinate ids to build an image with; fix: {fix}")
+
+
+def _equip_with_the_best(workshop: Workshop) -> Equipment:
+    # Any runtime can show that KVM works, also where the settings insist on one that is missing.
+    lenient = replace(workshop, settings=workshop.settings.model_copy(update={"runtime": "auto"}))
+    current = equip(workshop if workshop.settings.runtime == "qemu" else lenient).runtime
+    try:
+        workshop.drivers.download_better(current, partial(workshop.progress, "runtime"))
+    except HostError as error:
+        if workshop.settings.runtime == "firecracker":
+            raise
+        say(f"{error.message}; carrying on with {current.name} on KVM")
+    return workshop.equip()
+
+
+def missing_packages(workshop: Workshop) -> list[str]:
+    building = workshop.recipes.missing(workshop.images)
+    return requirements.missing_to_run(host_arch()) + (
+        requirements.missing_to_build() if building else []
+    )
+
+
+def equip(workshop: Workshop) -> Equipment:
+    """Build what is missing, after naming whatever would make that fail."""
+    if packages := missing_packages(workshop):
+        raise HostError(f"this host lacks {', '.join(packages)}; run `spacebox setup`")
+    if obstacle := requirements.jail_obstacle():
+        raise HostError("VMs can't be jailed here ({}); fix: {}".format(*obstacle))
+    _require_subordinate_ids(workshop.recipes.missing(workshop.images))
+    return workshop.equip()

@@ -1,0 +1,119 @@
+"""Looks at a SQLite file that a server may be using, and copies it, without changing it.
+
+That server may be of an earlier release, so nothing is migrated, and few columns are asked for.
+"""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from spacebox.model.errors import HostError
+from spacebox.model.sandbox.lifecycle import Action, State
+from spacebox.store import schema
+from spacebox.store.tables import (
+    credentials,
+    datasets,
+    operations,
+    sandboxes,
+    snapshots,
+    template_releases,
+    templates,
+)
+
+
+class SandboxRow(NamedTuple):
+    name: str | None
+    state: State
+    has_booted: bool
+
+
+class SnapshotRow(NamedTuple):
+    sandbox_id: str
+    created_at: float
+
+
+@dataclass(frozen=True)
+class Survey:
+    revision: str
+    # Not those that are ephemeral or are being deleted.
+    sandboxes: dict[str, SandboxRow]
+    # Those that are ready and listed, the oldest first.
+    snapshots: dict[str, SnapshotRow]
+    # For each release's digest and each dataset's key, what a user calls it: "template web".
+    images: dict[str, str]
+    # Each secret's sealed value, by its id.
+    secrets: dict[str, bytes]
+    # The id of every sandbox and snapshot, in any state.
+    known: set[str]
+
+
+def of(path: Path, *, in_use: bool = True) -> Survey:
+    with _connected(path, "mode=rw" if in_use else "immutable=1") as tx:
+        tx.exec_driver_sql("BEGIN")
+        if (revision := schema.revision_of(tx)) is None:
+            raise HostError(f"{path} holds no tables")
+        schema.is_outdated(revision, str(path))  # It refuses a newer one.
+        box, snap, secret = sandboxes.c, snapshots.c, credentials.c
+        leaving = sa.select(operations.c.sandbox_id).filter_by(
+            action=Action.DELETE, completed_at=None
+        )
+        staying = sa.select(box.id, box.name, box.state, box.runtime).where(
+            ~box.ephemeral, box.id.not_in(leaving)
+        )
+        ready = sa.select(snap.id, snap.sandbox_id, snap.created_at).where(
+            snap.state == "ready", snap.kind.in_(["manual", "periodic"])
+        )
+        sealed = sa.select(secret.id, secret.sealed).where(secret.sealed.is_not(None))
+        return Survey(
+            revision,
+            {
+                row.id: SandboxRow(row.name, State(row.state), bool(row.runtime))
+                for row in tx.execute(staying)
+            },
+            {row.id: SnapshotRow(*row[1:]) for row in tx.execute(ready.order_by(snap.id))},
+            _images(tx),
+            {row.id: row.sealed for row in tx.execute(sealed)},
+            set(tx.scalars(sa.union(sa.select(box.id), sa.select(snap.id)))),
+        )
+
+
+def _images(tx: sa.Connection) -> dict[str, str]:
+    releases = sa.select(template_releases.c.digest, templates.c.name).join_from(
+        template_releases, templates
+    )
+    uploaded = sa.select(datasets.c.key, datasets.c.name).where(datasets.c.size_bytes.is_not(None))
+    found = {digest: f"template {name}" for digest, name in tx.execute(releases)}
+    return found | {key: f"dataset {name}" for key, name in tx.execute(uploaded)}
+
+
+def snapshots_with_files(tx: sa.Connection) -> set[str]:
+    """Or that are about to have them. A failed one is only a row."""
+    return set(tx.scalars(sa.select(snapshots.c.id).where(snapshots.c.state != "failed")))
+
+
+def copy(path: Path, target: Path) -> None:
+    """As of one instant, holding up no writer, and with no trace of what was deleted."""
+    target.touch(mode=0o600, exist_ok=False)
+    with _connected(path, "mode=rw") as tx:
+        # Nobody else knows of the target, and it may be on a network's disk that has no locks.
+        tx.exec_driver_sql("VACUUM INTO ?", (f"{target.absolute().as_uri()}?nolock=1",))
+
+
+@contextmanager
+def _connected(path: Path, options: str) -> Iterator[sa.Connection]:
+    uri = f"{path.absolute().as_uri()}?{options}"
+    engine = sa.create_engine(
+        "sqlite://",
+        creator=lambda: sqlite3.connect(uri, uri=True, timeout=30, isolation_level=None),
+        poolclass=sa.NullPool,
+    )
+    try:
+        with engine.connect() as connection:
+            yield connection
+    except sa.exc.DBAPIError as error:
+        raise HostError(f"{path} can't be read or copied: {error.orig}") from error

@@ -1,0 +1,1 @@
+"""Queries, by table. Each runs in its caller's transaction."""

@@ -1,0 +1,1 @@
+"""Queries for a cluster's nodes, leases and placements."""

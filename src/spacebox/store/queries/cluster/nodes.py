@@ -1,0 +1,158 @@
+"""A cluster's nodes, and the search for one with room."""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic import TypeAdapter
+
+from spacebox.model.cluster import NodeProfile, NodeRecord
+from spacebox.model.sandbox.lifecycle import WITHOUT_VM, State
+from spacebox.store.database import Transaction
+from spacebox.store.tables import node_templates, nodes, sandboxes
+
+_PROFILE = TypeAdapter(NodeProfile)
+# A node with the template wins against one whose memory is up to this much emptier.
+_TEMPLATE_BONUS = 0.25
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What a node must offer, and what would make it the best."""
+
+    vcpu: int = 0
+    memory_mib: int = 0
+    vms: int = 0
+    compatibility: str | None = None
+    hardware: bool = False
+    network: bool = False
+    template: str = ""
+    preferred: str | None = None
+    # Then `preferred` is the only choice, even if it is being drained.
+    pinned: bool = False
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    memory_ratio: float
+    cpu_ratio: float
+    sandboxes: int
+
+
+def _statements() -> tuple[sa.Select[Any], sa.Select[Any], sa.Update]:
+    """Built once: each create runs them, and building costs more than running."""
+    node, given = nodes.c, sa.bindparam
+    compatibility, pinned = given("compatibility", type_=sa.Text), given("pinned", type_=sa.Boolean)
+    vms, home = node.used_sandboxes + given("vms"), node.id == given("preferred")
+    suitable = sa.select(node.id).where(
+        node.state == "ready",
+        sa.or_(sa.and_(pinned, home), sa.and_(~pinned, node.drain.is_(None))),
+        node.compatibility == sa.func.coalesce(compatibility, node.compatibility),
+        sa.or_(~given("hardware", type_=sa.Boolean), node.accelerator == "kvm"),
+        sa.or_(~given("network", type_=sa.Boolean), node.networked),
+    )
+    limit = node.memory_mib * given("memory_ratio", type_=sa.Double)
+    memory = node.used_memory_mib + given("memory_mib") + vms * node.vm_overhead_mib
+    cached = sa.select(node_templates.c.node_id).filter_by(template=given("template"))
+    score = (
+        sa.case((home, 2.0), else_=0.0)
+        + sa.case((node.id.in_(cached), _TEMPLATE_BONUS), else_=0.0)
+        - memory / limit
+    )
+    roomy = (
+        ~node.crowded
+        & (memory <= limit)
+        & (node.used_vcpu + given("vcpu") <= node.vcpu * given("cpu_ratio", type_=sa.Double))
+        & (vms <= given("sandboxes"))
+    )
+    best = suitable.where(roomy | (given("vms") == 0)).order_by(score.desc(), node.id).limit(1)
+
+    has_vm = sandboxes.c.state.in_([sa.literal(s.value) for s in State if s not in WITHOUT_VM])
+
+    def total(of: Any) -> Any:
+        query = sa.select(sa.func.coalesce(of, 0))
+        return query.where(sandboxes.c.node_id == given("node"), has_vm).scalar_subquery()
+
+    counts = {
+        "used_sandboxes": total(sa.func.count()),
+        "used_vcpu": total(sa.func.sum(sandboxes.c.vcpu)),
+        "used_memory_mib": total(sa.func.sum(sandboxes.c.memory_mib)),
+    }
+    return suitable.limit(1), best, nodes.update().where(node.id == given("node")).values(counts)
+
+
+_SUITABLE, _BEST, _RECOUNT = _statements()
+_BY_ID = sa.select(nodes).where(nodes.c.id == sa.bindparam("id"))
+
+
+def best(tx: Transaction, wish: Wish, ceilings: Ceilings) -> str | None:
+    found: str | None = tx.scalar(_BEST, vars(wish) | vars(ceilings))
+    return found
+
+
+def any_would_do(tx: Transaction, wish: Wish) -> bool:
+    """If it had room."""
+    return tx.scalar(_SUITABLE, vars(wish)) is not None
+
+
+def any_is_large_enough(tx: Transaction, wish: Wish, ceilings: Ceilings) -> bool:
+    """If it were empty."""
+    node, given = nodes.c, sa.bindparam
+    memory = node.memory_mib * given("memory_ratio", type_=sa.Double) - node.vm_overhead_mib
+    vcpu = node.vcpu * given("cpu_ratio", type_=sa.Double)
+    query = _SUITABLE.where(memory >= given("memory_mib"), vcpu >= given("vcpu"))
+    return tx.scalar(query, vars(wish) | vars(ceilings)) is not None
+
+
+def recount(tx: Transaction, node_id: str | None) -> None:
+    """In each transaction that gives one of its sandboxes a VM, or takes one away."""
+    if node_id:
+        tx.execute(_RECOUNT, {"node": node_id})
+
+
+def put(tx: Transaction, profile: NodeProfile) -> None:
+    info = profile.info
+    row = {
+        "info": _PROFILE.dump_python(profile, mode="json"),
+        **{name: getattr(profile, name) for name in ("name", "vcpu", "compatibility")},
+        **{name: getattr(info, name) for name in ("accelerator", "memory_mib", "vm_overhead_mib")},
+        "networked": info.network_obstacle is None,
+        "state": "ready",
+        "joined_at": time.time(),
+    }
+    if not tx.execute(nodes.update().filter_by(id=info.id), row).rowcount:
+        unused = dict.fromkeys(("used_vcpu", "used_memory_mib", "used_sandboxes"), 0)
+        tx.execute(nodes.insert(), {"id": info.id, "crowded": False, **row, **unused})
+
+
+def get(tx: Transaction, node_id: str | None) -> NodeRecord | None:
+    row = tx.execute(_BY_ID, {"id": node_id}).first() if node_id else None
+    return _node(row) if row else None
+
+
+def everything(tx: Transaction, /, **equal: str) -> list[NodeRecord]:
+    return [_node(row) for row in tx.execute(sa.select(nodes).filter_by(**equal).order_by("id"))]
+
+
+def change(tx: Transaction, /, node_id: str, **changes: Any) -> None:
+    tx.execute(nodes.update().filter_by(id=node_id), changes)
+
+
+def forget(tx: Transaction, node_id: str) -> None:
+    tx.execute(nodes.delete().filter_by(id=node_id))
+
+
+def set_templates(tx: Transaction, node_id: str, keys: Collection[str]) -> None:
+    own = node_templates.c.node_id == node_id
+    if set(keys) != set(tx.scalars(sa.select(node_templates.c.template).where(own))):
+        tx.execute(node_templates.delete().where(own))
+        if rows := [{"node_id": node_id, "template": key} for key in set(keys)]:
+            tx.execute(node_templates.insert(), rows)
+
+
+def _node(row: Any) -> NodeRecord:
+    used = row.used_vcpu, row.used_memory_mib, row.used_sandboxes
+    profile = _PROFILE.validate_python(row.info)
+    return NodeRecord(profile, row.state, row.drain, row.crowded, *used, row.joined_at)

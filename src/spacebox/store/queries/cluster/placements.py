@@ -1,0 +1,84 @@
+"""Which node has each sandbox of a cluster, and what it would come back from."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from spacebox.model.sandbox.lifecycle import Action, State
+from spacebox.model.sandbox.lifetime import HaltedBy
+from spacebox.store.database import Transaction, among
+from spacebox.store.queries import snapshots
+from spacebox.store.queries.cluster import nodes
+from spacebox.store.tables import audit_events, operations, sandboxes
+
+_IS_BUSY = (
+    sa.exists()
+    .where(operations.c.sandbox_id == sandboxes.c.id, operations.c.completed_at.is_(None))
+    .label("busy")
+)
+
+
+class Resident(NamedTuple):
+    id: str
+    organization_id: str
+    state: State
+    generation: int
+    at_rest: bool
+    halted_by: HaltedBy | None
+    # Whether it has an unfinished operation.
+    busy: bool
+
+
+def change(tx: Transaction, /, sandbox_id: str, **changes: Any) -> None:
+    tx.execute(sandboxes.update().filter_by(id=sandbox_id), changes)
+
+
+def assign(tx: Transaction, sandbox_id: str, node_id: str | None) -> None:
+    """From now on, any copy that a node has is stale."""
+    before = tx.scalar(sa.select(sandboxes.c.node_id).filter_by(id=sandbox_id))
+    update = sandboxes.update().filter_by(id=sandbox_id)
+    tx.execute(update.values(node_id=node_id, generation=sandboxes.c.generation + 1))
+    for each in (before, node_id):
+        nodes.recount(tx, each)
+
+
+def set_durable(tx: Transaction, sandbox_id: str, snapshot_id: str, *, at_rest: bool) -> None:
+    change(tx, sandbox_id, durable_id=snapshot_id, at_rest=at_rest)
+    snapshots.doom_rests(tx, sandbox_id, but=snapshot_id)
+
+
+def residents(tx: Transaction, node_id: str) -> list[Resident]:
+    return _residents(tx, sandboxes.c.node_id == node_id)
+
+
+def generations(tx: Transaction, sandbox_ids: Collection[str]) -> dict[str, int]:
+    query = sa.select(sandboxes.c.id, sandboxes.c.generation)
+    rows = tx.execute(query.where(among(tx, sandboxes.c.id, sandbox_ids)))
+    return {row.id: row.generation for row in rows}
+
+
+def set_back(tx: Transaction, sandbox_ids: Collection[str]) -> set[str]:
+    """Those that came back from a snapshot, without their work since."""
+    query = sa.select(sandboxes.c.id).where(sandboxes.c.recovered_from.is_not(None))
+    return set(tx.scalars(query.where(among(tx, sandboxes.c.id, sandbox_ids))))
+
+
+def asked_to_delete(tx: Transaction, sandbox_ids: Collection[str]) -> set[str]:
+    """By their operations, or by the audit trail, which as a rule outlasts those."""
+    asked = sa.select(operations.c.sandbox_id).filter_by(action=Action.DELETE)
+    audited = sa.select(audit_events.c.sandbox_id).filter_by(action=f"sandbox.{Action.DELETE}")
+    return {
+        *tx.scalars(asked.where(among(tx, operations.c.sandbox_id, sandbox_ids))),
+        *tx.scalars(audited.where(among(tx, audit_events.c.sandbox_id, sandbox_ids))),
+    }
+
+
+def displaced(tx: Transaction) -> list[Resident]:
+    return _residents(tx, sandboxes.c.displaced == sa.true())
+
+
+def _residents(tx: Transaction, which: Any) -> list[Resident]:
+    columns = (sandboxes.c[name] for name in Resident._fields[:-1])
+    rows = tx.execute(sa.select(*columns, _IS_BUSY).where(which).order_by(sandboxes.c.id))
+    return [Resident._make(row)._replace(state=State(row.state)) for row in rows]

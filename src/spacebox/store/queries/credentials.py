@@ -1,0 +1,138 @@
+"""Stored secrets, which are only ever sealed here, and the sandboxes that use each."""
+
+import time
+from collections.abc import Collection
+from dataclasses import fields
+from typing import Any
+
+import sqlalchemy as sa
+
+from spacebox.model.audit import SERVER
+from spacebox.model.records import Credential
+from spacebox.store import pruning
+from spacebox.store.database import Transaction
+from spacebox.store.queries import audit
+from spacebox.store.tables import credential_uses, credentials, secret_names
+
+_DESCRIBED = sa.select(*(credentials.c[each.name] for each in fields(Credential)))
+_LIVE = credentials.c.sealed.is_not(None)
+_ABANDONED = (
+    credentials.c.ephemeral,
+    credentials.c.id.not_in(sa.select(credential_uses.c.credential_id)),
+)
+
+
+def insert(tx: Transaction, credential: Credential, fingerprint: str, sealed: bytes) -> None:
+    tx.execute(
+        credentials.insert(), vars(credential) | {"fingerprint": fingerprint, "sealed": sealed}
+    )
+    terms: dict[str, Any] = {"hosts": credential.hosts, "ephemeral": credential.ephemeral}
+    audit.record(tx, credential.organization_id, "credential.create", credential.id, **terms)
+
+
+def by_request(
+    tx: Transaction, organization_id: str, request_id: str
+) -> tuple[Credential, str] | None:
+    """With its fingerprint, and even if it was deleted."""
+    query = _DESCRIBED.add_columns(credentials.c.fingerprint).filter_by(
+        organization_id=organization_id, request_id=request_id
+    )
+    row = tx.execute(query).first()
+    return (Credential(*row[:-1]), row.fingerprint) if row else None
+
+
+def get(tx: Transaction, organization_id: str, credential_id: str) -> Credential | None:
+    query = _DESCRIBED.filter_by(organization_id=organization_id, id=credential_id).where(_LIVE)
+    row = tx.execute(query).first()
+    return Credential(*row) if row else None
+
+
+def page(tx: Transaction, organization_id: str, before: str | None, limit: int) -> list[Credential]:
+    query = _DESCRIBED.filter_by(organization_id=organization_id).where(_LIVE)
+    if before:
+        query = query.where(credentials.c.id < before)
+    rows = tx.execute(query.order_by(credentials.c.id.desc()).limit(limit))
+    return [Credential(*row) for row in rows]
+
+
+def count(tx: Transaction, organization_id: str) -> int:
+    owned = credentials.c.organization_id == organization_id
+    return tx.execute(sa.select(sa.func.count()).where(owned, _LIVE)).scalar_one()
+
+
+def reseal(tx: Transaction, credential_id: str, sealed: bytes | None) -> None:
+    update = credentials.update().where(credentials.c.id == credential_id)
+    tx.execute(update.values(sealed=sealed, updated_at=time.time()))
+    _record(tx, "credential.rotate" if sealed else "credential.delete", [credential_id])
+    named = secret_names.c.credential_id == credential_id
+    if sealed is None:
+        tx.execute(secret_names.delete().where(named))
+    else:
+        tx.execute(secret_names.update().where(named).values(version=secret_names.c.version + 1))
+
+
+def used_by(tx: Transaction, sandbox_id: str) -> dict[str, bytes]:
+    query = sa.select(credentials.c.id, credentials.c.sealed).join(credential_uses)
+    rows = tx.execute(query.where(credential_uses.c.sandbox_id == sandbox_id, _LIVE))
+    return {row.id: row.sealed for row in rows}
+
+
+def sealed(tx: Transaction, organization_id: str, ids: Collection[str]) -> dict[str, bytes]:
+    query = sa.select(credentials.c.id, credentials.c.sealed).where(
+        credentials.c.id.in_(ids), _LIVE
+    )
+    return {
+        row.id: row.sealed for row in tx.execute(query.filter_by(organization_id=organization_id))
+    }
+
+
+def users_of(tx: Transaction, credential_id: str) -> list[str]:
+    query = sa.select(credential_uses.c.sandbox_id)
+    return list(tx.scalars(query.where(credential_uses.c.credential_id == credential_id)))
+
+
+def set_uses(tx: Transaction, sandbox_id: str, credential_ids: Collection[str]) -> None:
+    """An ephemeral credential goes with its last use."""
+    own = credential_uses.delete().where(credential_uses.c.sandbox_id == sandbox_id)
+    before = list(tx.scalars(own.returning(credential_uses.c.credential_id)))
+    for each in credential_ids:
+        tx.execute(credential_uses.insert(), {"sandbox_id": sandbox_id, "credential_id": each})
+    _record(tx, "credential.bind", set(credential_ids).difference(before), sandbox_id)
+    _record(tx, "credential.unbind", set(before).difference(credential_ids), sandbox_id)
+    if before:
+        release(tx, before)
+
+
+def release(tx: Transaction, credential_ids: Collection[str]) -> None:
+    """Delete those that are ephemeral, unless a sandbox uses them."""
+    _abandon(tx, credentials.delete().where(credentials.c.id.in_(credential_ids), *_ABANDONED))
+
+
+def prune(tx: Transaction, before: float) -> int:
+    """Ephemeral ones that were never used."""
+    return _abandon(
+        tx, pruning.batch_of(credentials, credentials.c.created_at < before, *_ABANDONED)
+    )
+
+
+def prune_deleted(tx: Transaction, before: float) -> int:
+    return pruning.delete_batch(tx, credentials, ~_LIVE, credentials.c.updated_at < before)
+
+
+def _abandon(tx: Transaction, delete: sa.Delete) -> int:
+    gone = tx.execute(
+        delete.returning(credentials.c.organization_id, credentials.c.id, _LIVE)
+    ).all()
+    for owner, credential_id, was_live in gone:
+        if was_live:
+            audit.record(tx, owner, "credential.delete", credential_id, by=SERVER)
+    return len(gone)
+
+
+def _record(
+    tx: Transaction, action: str, ids: Collection[str], sandbox_id: str | None = None
+) -> None:
+    if ids:
+        query = sa.select(credentials.c.organization_id, credentials.c.id)
+        for owner, credential_id in tx.execute(query.where(credentials.c.id.in_(ids))).all():
+            audit.record(tx, owner, action, credential_id, sandbox_id=sandbox_id)

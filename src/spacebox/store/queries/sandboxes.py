@@ -1,0 +1,220 @@
+"""Sandbox rows."""
+
+import time
+from dataclasses import asdict, fields
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic import TypeAdapter
+
+from spacebox.model.cluster import Whereabouts
+from spacebox.model.records import Ingress, Sandbox
+from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
+from spacebox.model.sandbox.lifetime import Clocks, HaltedBy, Lifetime
+from spacebox.model.sandbox.search import Search
+from spacebox.model.sandbox.spec import Boot, Metadata, Mount, SandboxSpec, Shape
+from spacebox.store.database import Transaction
+from spacebox.store.queries import credentials, snapshots
+from spacebox.store.queries.cluster import nodes
+from spacebox.store.queries.search import conditions
+from spacebox.store.tables import operations, sandboxes
+from spacebox.util.text import storable
+
+_HAS_VM = sandboxes.c.state.in_([state for state in State if state not in WITHOUT_VM])
+_LIFETIME = TypeAdapter(Lifetime)
+# Built once: each create runs these, and building costs more than running.
+_THIS = sandboxes.c.id == sa.bindparam("this")
+_INSERT = sandboxes.insert()
+_BY_ID = sa.select(sandboxes).where(_THIS)
+_UPDATE = sandboxes.update().where(_THIS).returning(sandboxes.c.node_id)
+_DELETE = sandboxes.delete().where(_THIS).returning(sandboxes.c.node_id)
+# Unless an operation has said who halted it.
+_HALTED_UNASKED: dict[State, HaltedBy] = {
+    State.SUSPENDED: "shutdown",
+    State.STOPPED: "crash",
+    State.FAILED: "crash",
+}
+_IN_USE = sa.select(
+    sa.func.count(), sa.func.coalesce(sa.func.sum(sandboxes.c.memory_mib), 0)
+).where(_HAS_VM)
+
+
+def insert(tx: Transaction, sandbox: Sandbox) -> None:
+    spec = sandbox.spec
+    row = {
+        "id": spec.id,
+        "organization_id": sandbox.organization_id,
+        "name": sandbox.name,
+        "state": sandbox.state,
+        "template": spec.template,
+        "requested": sandbox.requested,
+        **vars(spec.shape),
+        "env": spec.sealed_env,
+        "labels": sandbox.metadata,
+        "hardware_only": spec.hardware_only,
+        "ephemeral": sandbox.ephemeral,
+        "created_at": sandbox.created_at,
+        "updated_at": sandbox.updated_at,
+        "snapshot_id": spec.snapshot_id,
+        "release": spec.release,
+        "ingress": vars(sandbox.ingress) if sandbox.ingress else None,
+        "has_long_id": sandbox.has_long_id,
+        "datasets": [vars(each) for each in spec.datasets],
+        "lifetime": _LIFETIME.dump_python(sandbox.lifetime, mode="json"),
+        **vars(sandbox.clocks),
+        **vars(sandbox.where),
+    }
+    tx.execute(_INSERT, row)
+    nodes.recount(tx, sandbox.where.node_id)
+
+
+def get(tx: Transaction, sandbox_id: str) -> Sandbox | None:
+    row = tx.execute(_BY_ID, {"this": sandbox_id}).first()
+    return _sandbox(row) if row else None
+
+
+def page(
+    tx: Transaction,
+    organization_id: str,
+    last: str | None,
+    limit: int,
+    *,
+    ascending: bool,
+    search: Search | None = None,
+) -> list[Sandbox]:
+    query, ids = sa.select(sandboxes).filter_by(organization_id=organization_id), sandboxes.c.id
+    if search:
+        query = query.where(*conditions(tx, search))
+    if last:
+        query = query.where(ids > last if ascending else ids < last)
+    query = query.order_by(ids if ascending else ids.desc()).limit(limit)
+    return [_sandbox(row) for row in tx.execute(query)]
+
+
+def named(tx: Transaction, organization_id: str, name: str, limit: int) -> list[str]:
+    """The ids of those that are not on their way out."""
+    deleting = operations.c.action == Action.DELETE, operations.c.completed_at.is_(None)
+    doomed = sa.exists().where(operations.c.sandbox_id == sandboxes.c.id, *deleting)
+    query = sa.select(sandboxes.c.id).filter_by(organization_id=organization_id, name=name)
+    return list(tx.scalars(query.where(~doomed).limit(limit)))
+
+
+def state_of(tx: Transaction, sandbox_id: str) -> State | None:
+    state = tx.scalar(sa.select(sandboxes.c.state).where(sandboxes.c.id == sandbox_id))
+    return State(state) if state else None
+
+
+def set_metadata(tx: Transaction, sandbox_id: str, metadata: Metadata) -> None:
+    update = sandboxes.update().where(sandboxes.c.id == sandbox_id)
+    tx.execute(update.values(labels=metadata, updated_at=time.time()))
+
+
+def set_lifetime(tx: Transaction, sandbox_id: str, lifetime: Lifetime) -> None:
+    update = sandboxes.update().where(sandboxes.c.id == sandbox_id)
+    tx.execute(update.values(lifetime=_LIFETIME.dump_python(lifetime, mode="json")))
+
+
+def set_halted_by(tx: Transaction, sandbox_id: str, who: HaltedBy | None) -> None:
+    tx.execute(sandboxes.update().where(sandboxes.c.id == sandbox_id).values(halted_by=who))
+
+
+def set_clocks(tx: Transaction, sandbox_id: str, clocks: Clocks) -> None:
+    """None ever goes back."""
+    later = {
+        name: sa.case((sandboxes.c[name] < when, when), else_=sandboxes.c[name])
+        for name, when in vars(clocks).items()
+    }
+    tx.execute(sandboxes.update().where(sandboxes.c.id == sandbox_id).values(later))
+
+
+def states(tx: Transaction) -> dict[str, State]:
+    rows = tx.execute(sa.select(sandboxes.c.id, sandboxes.c.state))
+    return {sandbox_id: State(state) for sandbox_id, state in rows}
+
+
+def count_by_state(tx: Transaction) -> dict[State, int]:
+    rows = tx.execute(sa.select(sandboxes.c.state, sa.func.count()).group_by(sandboxes.c.state))
+    return {State(state): count for state, count in rows}
+
+
+def newest_ids(tx: Transaction, limit: int) -> list[str]:
+    """Those that have a VM first."""
+    order = _HAS_VM.desc(), sandboxes.c.id.desc()
+    return list(tx.scalars(sa.select(sandboxes.c.id).order_by(*order).limit(limit)))
+
+
+def ephemeral_ids(tx: Transaction) -> list[str]:
+    return list(tx.scalars(sa.select(sandboxes.c.id).where(sandboxes.c.ephemeral)))
+
+
+def in_use(tx: Transaction) -> tuple[int, int]:
+    """How many sandboxes have or are getting a VM, and their memory in MiB."""
+    count, memory = tx.execute(_IN_USE).one()
+    return count, int(memory)
+
+
+def set_state(
+    tx: Transaction,
+    sandbox_id: str,
+    state: State,
+    *,
+    failure: str | None = None,
+    boot: Boot | None = None,
+) -> None:
+    this = {"this": sandbox_id}
+    if state is State.DELETED:
+        credentials.set_uses(tx, sandbox_id, ())
+        snapshots.doom_rests(tx, sandbox_id)
+        nodes.recount(tx, tx.scalar(_DELETE, this))
+        return
+    restarted = {State.RUNNING: ["accessed", "commanded"], State.SUSPENDED: ["slept"]}.get(
+        state, []
+    )
+    changes: dict[str, Any] = dict.fromkeys(
+        ["updated_at", *restarted, *["woke"] * bool(boot)], time.time()
+    )
+    changes |= {"state": state, "failure": failure and storable(failure)}
+    if state is State.RUNNING:
+        changes |= {"at_rest": False, "displaced": False, "halted_by": None}
+    elif who := _HALTED_UNASKED.get(state):
+        unexplained = sandboxes.update().filter_by(id=sandbox_id, halted_by=None)
+        tx.execute(unexplained.values(halted_by=who))
+    node_id = tx.scalar(_UPDATE, this | changes | (asdict(boot) if boot else {}))
+    if not boot:  # Its room was taken before it was brought up.
+        nodes.recount(tx, node_id)
+
+
+def _sandbox(row: Any) -> Sandbox:
+    shape = Shape(row.vcpu, row.memory_mib, row.disk_mib)
+    mounts = tuple(Mount(**each) for each in row.datasets or ())
+    boot = Boot(row.runtime, row.accelerator, row.boot_mode, row.template_digest, mounts)
+    return Sandbox(
+        spec=SandboxSpec(
+            row.id,
+            row.template,
+            shape,
+            row.env,
+            row.hardware_only,
+            row.snapshot_id,
+            row.release,
+            mounts,
+        ),
+        organization_id=row.organization_id,
+        name=row.name,
+        metadata=row.labels,
+        requested=row.requested,
+        ephemeral=row.ephemeral,
+        created_at=row.created_at,
+        updated_at=row.updated_at,
+        lifetime=_LIFETIME.validate_python(row.lifetime),
+        clocks=Clocks(
+            row.accessed, row.commanded, row.guest_active, row.woke, row.slept, row.snapshotted
+        ),
+        state=State(row.state),
+        failure=row.failure,
+        boot=boot if row.runtime else None,
+        ingress=Ingress(**row.ingress) if row.ingress else None,
+        has_long_id=row.has_long_id,
+        where=Whereabouts(*(getattr(row, each.name) for each in fields(Whereabouts))),
+        halted_by=row.halted_by,
+    )

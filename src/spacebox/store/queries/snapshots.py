@@ -1,0 +1,101 @@
+"""Snapshot rows. The files are a node's."""
+
+from collections.abc import Collection
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic import TypeAdapter
+
+from spacebox.model.records import Heritage, Snapshot
+from spacebox.model.sandbox.lifecycle import Action, State
+from spacebox.store.database import Transaction, among
+from spacebox.store.tables import operations, sandboxes, snapshots
+
+_SNAPSHOT, _HERITAGE = TypeAdapter(Snapshot), TypeAdapter(Heritage)
+_DESCRIBED = sa.select(*(column for column in snapshots.c if column.name != "heritage"))
+_LISTED = (snapshots.c.kind.in_(["manual", "periodic"]), snapshots.c.state != "deleting")
+
+
+def insert(tx: Transaction, snapshot: Snapshot) -> None:
+    tx.execute(snapshots.insert(), _SNAPSHOT.dump_python(snapshot, mode="json"))
+
+
+def get(tx: Transaction, snapshot_id: str) -> Snapshot | None:
+    return next(iter(_all(tx, _DESCRIBED.filter_by(id=snapshot_id))), None)
+
+
+def page(
+    tx: Transaction, /, organization_id: str, before: str | None, limit: int, **equal: str
+) -> list[Snapshot]:
+    query = _DESCRIBED.filter_by(organization_id=organization_id, **equal).where(*_LISTED)
+    if before:
+        query = query.where(snapshots.c.id < before)
+    return _all(tx, query.order_by(snapshots.c.id.desc()).limit(limit))
+
+
+def count(tx: Transaction, organization_id: str) -> int:
+    own = snapshots.c.organization_id == organization_id, snapshots.c.kind == "manual"
+    return tx.execute(sa.select(sa.func.count()).where(*own, *_LISTED)).scalar_one()
+
+
+def change(tx: Transaction, /, snapshot_id: str, **changes: Any) -> None:
+    if "heritage" in changes:
+        changes["heritage"] = _HERITAGE.dump_python(changes["heritage"], mode="json")
+    tx.execute(snapshots.update().where(snapshots.c.id == snapshot_id), changes)
+
+
+def heritage(tx: Transaction, snapshot_id: str) -> Heritage | None:
+    stored = tx.scalar(sa.select(snapshots.c.heritage).where(snapshots.c.id == snapshot_id))
+    return _HERITAGE.validate_python(stored) if stored else None
+
+
+def doom_periodic(tx: Transaction, sandbox_id: str, keep: int) -> None:
+    """All but the newest `keep` that are ready, and the newest that failed."""
+    own = snapshots.c.sandbox_id == sandbox_id, snapshots.c.kind == "periodic"
+    for state, kept in (("ready", keep), ("failed", min(keep, 1))):
+        query = sa.select(snapshots.c.id).where(*own, snapshots.c.state == state)
+        for snapshot_id in tx.scalars(query.order_by(snapshots.c.id.desc())).all()[kept:]:
+            change(tx, snapshot_id, state="deleting")
+
+
+def replaced_bytes(tx: Transaction, sandbox_id: str, keep: int) -> int:
+    """The size of the periodic ones that the next will take the place of."""
+    query = sa.select(snapshots.c.size_bytes).filter_by(
+        sandbox_id=sandbox_id, kind="periodic", state="ready"
+    )
+    return sum(tx.scalars(query.order_by(snapshots.c.id.desc())).all()[keep - 1 :])
+
+
+def doom_rests(tx: Transaction, sandbox_id: str, but: str = "") -> None:
+    update = snapshots.update().filter_by(sandbox_id=sandbox_id, kind="rest")
+    tx.execute(update.where(snapshots.c.id != but).values(state="deleting"))
+
+
+def unwanted(tx: Transaction, ids: Collection[str]) -> list[str]:
+    """Those of which a node need keep no copy."""
+    query = sa.select(snapshots.c.id).where(among(tx, snapshots.c.id, ids))
+    wanted = query.where(snapshots.c.state.in_(["creating", "ready"]))
+    return list(set(ids) - set(tx.scalars(wanted)))
+
+
+def doomed(tx: Transaction) -> list[str]:
+    """Those to delete now: not while a create, a rollback or a recovery could still need one."""
+    durable = sa.exists().where(sandboxes.c.durable_id == snapshots.c.id)
+    query = sa.select(snapshots.c.id).where(snapshots.c.state == "deleting", ~durable)
+    found = list(tx.scalars(query))
+    if not found:
+        return found
+    needed = set(tx.scalars(sa.select(sandboxes.c.snapshot_id).filter_by(state=State.CREATING)))
+    rollbacks = sa.select(operations.c.arguments).filter_by(
+        action=Action.ROLLBACK, completed_at=None
+    )
+    needed |= {arguments["snapshot_id"] for arguments in tx.scalars(rollbacks)}
+    return [each for each in found if each not in needed]
+
+
+def forget(tx: Transaction, snapshot_id: str) -> None:
+    tx.execute(snapshots.delete().where(snapshots.c.id == snapshot_id))
+
+
+def _all(tx: Transaction, query: sa.Select[Any]) -> list[Snapshot]:
+    return [_SNAPSHOT.validate_python(dict(row._mapping)) for row in tx.execute(query)]

@@ -1,0 +1,110 @@
+"""What an organization has now, counted from rows and measurements, so that no counter drifts."""
+
+import time
+from functools import partial
+
+import sqlalchemy as sa
+
+from spacebox.model.sandbox.lifecycle import WITHOUT_VM, State
+from spacebox.model.sandbox.spec import MIB
+from spacebox.store import pruning
+from spacebox.store.database import Transaction
+from spacebox.store.queries import deletions
+from spacebox.store.tables import (
+    builds,
+    credentials,
+    datasets,
+    measurements,
+    sandboxes,
+    sessions,
+    snapshots,
+    template_releases,
+    templates,
+)
+
+# Kinds of measurement. Each upload under way has one of its own, which starts with UPLOAD.
+BUILD_CACHE, RECORDS, UPLOAD = "build_cache", "records", "upload"
+UPLOAD_SILENCE_SECONDS = 300
+
+_HAS_SAVED_MEMORY = sandboxes.c.state.in_([State.SUSPENDING, State.SUSPENDED])
+_HAS_VM = sandboxes.c.state.in_([state for state in State if state not in WITHOUT_VM])
+
+
+def sandbox_count(tx: Transaction, organization_id: str) -> int:
+    own = sandboxes.c.organization_id == organization_id
+    return tx.execute(sa.select(sa.func.count()).where(own)).scalar_one()
+
+
+def vcpu(tx: Transaction, organization_id: str) -> int:
+    return _total(tx, organization_id, sandboxes.c.vcpu, _HAS_VM)
+
+
+def memory_mib(tx: Transaction, organization_id: str) -> int:
+    return _total(tx, organization_id, sandboxes.c.memory_mib, _HAS_VM)
+
+
+def storage_mib(tx: Transaction, organization_id: str) -> int:
+    return -(-sum(storage_bytes(tx, organization_id).values()) // MIB)
+
+
+def storage_bytes(tx: Transaction, organization_id: str) -> dict[str, int]:
+    """By kind, and only the kinds that it has."""
+    total = partial(_total, tx, organization_id)
+    own = templates.c.organization_id == organization_id
+    sizes = sa.select(template_releases.c.digest, template_releases.c.size_bytes)
+    releases = {row[0]: row[1] or 0 for row in tx.execute(sizes.join(templates).where(own))}
+    held = deletions.still_held(tx, organization_id)
+    logs = tx.scalar(sa.select(sa.func.sum(builds.c.log_size)).join(templates).where(own))
+    # A snapshot of kind "rest" is its sandbox. A deleted one stays while a sandbox rests on it.
+    is_durable = sa.exists().where(sandboxes.c.durable_id == snapshots.c.id)
+    kept = snapshots.c.kind != "rest", (snapshots.c.state != "deleting") | is_durable
+    kind, size = measurements.c.kind, measurements.c.size_bytes
+    is_recent = measurements.c.measured_at > time.time() - UPLOAD_SILENCE_SECONDS
+    found = {
+        "disks": total(sandboxes.c.disk_mib) * MIB,
+        "suspended_memory": total(sandboxes.c.memory_mib, _HAS_SAVED_MEMORY) * MIB,
+        "snapshots": total(snapshots.c.size_bytes, *kept),
+        "datasets": total(datasets.c.size_bytes),
+        "templates": sum(releases.values()),
+        "deleted_but_in_use": sum(held[key] for key in held.keys() - releases.keys()),
+        "build_cache": total(size, kind == BUILD_CACHE),
+        "uploads": total(size, kind.startswith(UPLOAD), is_recent),
+        # In whole MiB, so that a few rows don't cost a quota its last disk.
+        "records": (int(logs or 0) + total(size, kind == RECORDS)) // MIB * MIB,
+    }
+    return {name: count for name, count in found.items() if count}
+
+
+def records_bytes(tx: Transaction, organization_id: str) -> int:
+    """Of its commands and secrets. It reads them all, so it is measured now and then."""
+    commands = sa.select(sa.func.sum(sa.func.length(sa.cast(sessions.c.target, sa.Text))))
+    commands = commands.join(sandboxes).where(sandboxes.c.organization_id == organization_id)
+    secrets = sa.select(sa.func.sum(sa.func.length(credentials.c.sealed)))
+    secrets = secrets.where(credentials.c.organization_id == organization_id)
+    return int(tx.scalar(commands) or 0) + int(tx.scalar(secrets) or 0)
+
+
+def note(tx: Transaction, organization_id: str, kind: str, size_bytes: int, when: float) -> None:
+    """Unless a later measurement is there already."""
+    this = {"organization_id": organization_id, "kind": kind}
+    if (tx.scalar(sa.select(measurements.c.measured_at).filter_by(**this)) or 0) <= when:
+        forget(tx, organization_id, kind)
+        tx.execute(measurements.insert(), this | {"size_bytes": size_bytes, "measured_at": when})
+
+
+def forget(tx: Transaction, organization_id: str, kind: str) -> None:
+    tx.execute(measurements.delete().filter_by(organization_id=organization_id, kind=kind))
+
+
+def prune_uploads(tx: Transaction, before: float) -> int:
+    """Those whose server died."""
+    silent = measurements.c.kind.startswith(UPLOAD), measurements.c.measured_at < before
+    return pruning.delete_batch(tx, measurements, *silent)
+
+
+def _total(
+    tx: Transaction, organization_id: str, column: sa.Column[int], *where: sa.ColumnElement[bool]
+) -> int:
+    own = column.table.c.organization_id == organization_id
+    # PostgreSQL sums big integers to a decimal.
+    return int(tx.scalar(sa.select(sa.func.sum(column)).where(own, *where)) or 0)

@@ -1,1 +1,0 @@
-"""Virtual machine monitors behind one protocol."""
