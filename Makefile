@@ -2,8 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # In the order given. xdist would leave the files with few tests for last, and those are the long ones.
 TWO_WORKERS := --numprocesses 2 --dist loadfile --no-loadscope-reorder
-NETWORK_TESTS := tests/verify tests/contract/egress tests/gateway
-STORAGE_TESTS := tests/templates tests/recovery tests/backup tests/full_disk tests/integrity
+NETWORK_TESTS := tests/system/verify tests/contract/egress tests/integration/gateway
+STORAGE_TESTS := tests/integration/node/builds tests/system/recovery tests/integration/backup tests/system/full_disk tests/integration/node/integrity
 
 .PHONY: demo test test-network test-storage test-kvm test-firecracker test-slow test-crashes test-upgrade test-cluster test-schema fuzz soak lint bench setup templates
 
@@ -20,28 +20,28 @@ test-storage: templates
 	$(BIN)/pytest $(TWO_WORKERS) $(STORAGE_TESTS)
 
 test-kvm: setup
-	$(BIN)/python -m tests.nested qemu $(ONLY)
+	$(BIN)/python -m tests.support.nested qemu $(ONLY)
 
 test-firecracker: setup
-	$(BIN)/python -m tests.nested firecracker $(ONLY)
+	$(BIN)/python -m tests.support.nested firecracker $(ONLY)
 
 test-slow: templates
 	$(BIN)/pytest -m slow --numprocesses 2
 
 test-crashes: setup
-	$(BIN)/pytest -m crashes --numprocesses 2 tests/recovery
+	$(BIN)/pytest -m crashes --numprocesses 2 tests/system/recovery
 
 test-upgrade: templates
-	$(BIN)/pytest -m upgrade tests/upgrade
+	$(BIN)/pytest -m upgrade tests/system/upgrade
 
 test-cluster: setup
-	$(BIN)/pytest -m cluster $(TWO_WORKERS) tests/cluster
+	$(BIN)/pytest -m cluster $(TWO_WORKERS) tests/system/cluster
 	$(BIN)/pytest --remote-node $(TWO_WORKERS) tests/contract
-	$(BIN)/pytest -m cluster tests/upgrade
-	$(BIN)/pytest -m cluster tests/kubernetes
+	$(BIN)/pytest -m cluster tests/system/upgrade
+	$(BIN)/pytest -m cluster tests/system/kubernetes
 
 test-schema: setup
-	$(BIN)/pytest -m slow tests/api/test_schema.py
+	$(BIN)/pytest -m slow tests/integration/api/test_schema.py
 
 bench: templates
 	$(BIN)/python -m bench
@@ -51,7 +51,7 @@ fuzz: .venv/installed
 	$(BIN)/python -m tests.fuzz
 
 soak: setup
-	$(BIN)/python -m tests.soak $(SOAK)
+	$(BIN)/python -m tests.system.soak $(SOAK)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

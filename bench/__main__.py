@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bench import report
 from bench.floor import workshop_of
-from tests.support import Home
+from tests.support.home import Home
 
 PARTS = (
     *("commands", "transfers", "crowds", "startup", "lasting"),

@@ -21,9 +21,9 @@ from spacebox.store import tables
 from spacebox.store.database import Database
 from spacebox.store.queries import accounts, sandboxes
 from spacebox.store.queries.cluster import nodes
-from tests.cluster.remote import RemoteHome, Services
-from tests.cluster.simulated import add_node, new_sandbox
-from tests.support import Home
+from tests.support.cluster.remote import RemoteHome, Services
+from tests.support.cluster.simulated import add_node, new_sandbox
+from tests.support.home import Home
 
 SANDBOXES_PER_NODE = 200
 

@@ -3,7 +3,7 @@
 import time
 
 from bench.report import at_most, compare
-from tests.support import Home
+from tests.support.home import Home
 
 TEMPLATE = "code-interpreter"
 CASES = {

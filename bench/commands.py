@@ -10,8 +10,8 @@ from bench.report import adds_at_most, alone, at_most, compare, pss_mib
 from spacebox import Pools
 from spacebox.cli.bench.measurements import COMMAND, echo, wake_and_echo
 from spacebox.cli.bench.series import Series, milliseconds
-from tests.lab.namespaces import Namespace
-from tests.support import WAIT, Home, eventually
+from tests.support.home import WAIT, Home, eventually
+from tests.support.lab.namespaces import Namespace
 
 GUEST_SPAWN = f"""
 import subprocess, time

@@ -14,7 +14,7 @@ from bench.report import alone, at_least, at_most, compare
 from spacebox import AsyncSandbox, Sandbox
 from spacebox.cli.bench.measurements import COMMAND, echo
 from spacebox.cli.bench.series import milliseconds
-from tests.support import Home, cpu_ticks
+from tests.support.home import Home, cpu_ticks
 
 FITS = 20
 IDLE_SECONDS = 30

@@ -5,7 +5,7 @@ from e2b import Sandbox
 from bench.commands import in_turns
 from bench.report import at_most, compare
 from spacebox.cli.bench.series import milliseconds
-from tests.support import Home
+from tests.support.home import Home
 
 SCRIPT = "echo hi"
 AS_E2B_RUNS_IT = ["/bin/bash", "-l", "-c", SCRIPT]

@@ -15,8 +15,8 @@ from spacebox.host.isolation import netns
 from spacebox.model.sandbox.commands import Command
 from spacebox.node.agent.processes import GuestProcesses
 from spacebox.verify.lab.namespaces import Namespace
-from tests.lab.world import Lab
-from tests.support import eventually
+from tests.support.home import eventually
+from tests.support.lab.world import Lab
 
 NAME, ADDRESS = "bench.example.com", "11.22.33.99"
 ROUNDS = 7

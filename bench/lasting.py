@@ -6,7 +6,7 @@ from functools import partial
 from bench.commands import in_turns
 from bench.report import at_most, compare, pss_mib
 from spacebox.cli.bench.series import milliseconds
-from tests.support import Home
+from tests.support.home import Home
 
 
 def size_of_the_guest(home):

@@ -10,7 +10,7 @@ from spacebox.host import programs
 from spacebox.host.artifact_cache import Shelf
 from spacebox.images.debian import Debian
 from spacebox.node.host_assets import host_arch
-from tests.support import CACHE, children
+from tests.support.home import CACHE, children
 
 
 def from_debian(program, package):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from spacebox.cli.bench.series import Series, figure
-from tests.support import lines, status
+from tests.support.home import lines, status
 
 HEADER = ("Work", "Median", "p95", "n", "Beside", "Median", "p95", "n", "Result", "Target")
 rows = []

@@ -15,7 +15,7 @@ from spacebox.model.sandbox.files import Download, Upload
 from spacebox.model.sandbox.spec import MIB
 from spacebox.node.agent.files import GuestFiles
 from spacebox.node.agent.processes import GuestProcesses
-from tests.support import Home
+from tests.support.home import Home
 
 FILE = "/tmp/bench"
 PROXIED = "A download through a preview URL"

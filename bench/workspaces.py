@@ -7,7 +7,7 @@ from bench.commands import first_command, in_turns
 from bench.report import at_most, compare
 from spacebox import Template
 from spacebox.cli.bench.series import milliseconds
-from tests.support import Home
+from tests.support.home import Home
 
 DOCKERFILE = """FROM seed
 WORKDIR /app

@@ -6,10 +6,10 @@ import pytest
 
 from spacebox.host import files
 
-pytest.register_assert_rewrite("tests.support")
-pytest_plugins = ["tests.lab.fixtures"]
+pytest.register_assert_rewrite("tests.support.home")
+pytest_plugins = ["tests.support.lab.fixtures"]
 
-from tests.support import Home, eventually  # noqa: E402
+from tests.support.home import Home, eventually  # noqa: E402
 
 # A shell's background job ignores Ctrl-C, and the programs that we test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -35,7 +35,7 @@ def new_home(request, tmp_path_factory):
     if not request.config.getoption("remote_node"):
         yield Home
         return
-    from tests.cluster.remote import RemoteHome, Services
+    from tests.support.cluster.remote import RemoteHome, Services
 
     with closing(Services(tmp_path_factory.mktemp("services"))) as services:
         yield partial(RemoteHome, services)
@@ -43,8 +43,8 @@ def new_home(request, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def new_in_memory_home(tmp_path_factory):
-    from tests.in_memory import host
-    from tests.in_memory.home import InMemoryHome
+    from tests.support.in_memory import host
+    from tests.support.in_memory.home import InMemoryHome
 
     return partial(InMemoryHome, host.make_cache(tmp_path_factory.mktemp("in-memory-cache")))
 

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from spacebox import Dataset, InvalidRequestError, NotFoundError
-from tests.support import eventually
+from tests.support.home import eventually
 
 
 @pytest.fixture

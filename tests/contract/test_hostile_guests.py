@@ -7,7 +7,7 @@ import time
 import pytest
 
 from spacebox import NotRunningError
-from tests.support import eventually
+from tests.support.home import eventually
 
 # Root can take the agent's own descriptor and speak in its place.
 AS_THE_AGENT = """

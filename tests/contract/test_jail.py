@@ -4,7 +4,7 @@ import os
 
 from spacebox.host.isolation import cgroups
 from spacebox.verify import checks
-from tests.lab.checking import each_of, passes
+from tests.support.lab.checking import each_of, passes
 
 
 @each_of(checks.select(["isolation"]))

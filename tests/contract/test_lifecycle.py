@@ -5,7 +5,7 @@ import os
 
 from spacebox.guest import wire
 from spacebox.runtime import select
-from tests.support import act, cpu_ticks
+from tests.support.home import act, cpu_ticks
 
 
 def test_create_stream_move_files_pause_wake_and_delete(server, request):

@@ -8,10 +8,10 @@ import pytest
 from spacebox import ConflictError, NotFoundError, Pools, Sandbox
 from spacebox.guest import trust_paths
 from spacebox.verify.checks import recovery
-from tests.lab.checking import passes
-from tests.lab.guest import Guest
-from tests.lab.world import ALLOWED, FORBIDDEN
-from tests.support import cpu_ticks, eventually
+from tests.support.home import cpu_ticks, eventually
+from tests.support.lab.checking import passes
+from tests.support.lab.guest import Guest
+from tests.support.lab.world import ALLOWED, FORBIDDEN
 
 # Each line has its number, and bytes that are drawn afresh.
 COUNTING = """
@@ -186,7 +186,9 @@ def test_a_snapshot_leaves_a_sandbox_in_the_state_that_it_was_in(server, fresh):
 
 def test_a_damaged_snapshot_is_named_and_the_disk_still_starts(server, request):
     if request.config.getoption("remote_node"):
-        pytest.skip("a node fetches a sound copy instead, as tests/cluster/test_faults.py shows")
+        pytest.skip(
+            "a node fetches a sound copy instead, as tests/system/cluster/test_faults.py shows"
+        )
     passes(recovery.damaged_snapshot, server)
 
 

@@ -3,9 +3,9 @@
 import os
 
 from spacebox import Template
-from tests import oci
-from tests.sessions.helpers import serve, visit
-from tests.support import eventually
+from tests.integration.api.sessions.helpers import serve, visit
+from tests.support import oci
+from tests.support.home import eventually
 
 
 def test_a_terminal_a_port_and_a_watch_outlast_a_suspend(server, fresh):

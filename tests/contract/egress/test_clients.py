@@ -15,11 +15,11 @@ from cryptography import x509
 from spacebox.gateway.transport.certificates import LINK_NAME
 from spacebox.guest import trust_paths
 from spacebox.model.network.rules import placeholder_for
-from tests.lab.guest import Guest, Http2
-from tests.lab.namespaces import V6, A
-from tests.lab.servers import answering, chunk, response
-from tests.lab.world import ALLOWED, FORBIDDEN
-from tests.support import act, eventually
+from tests.support.home import act, eventually
+from tests.support.lab.guest import Guest, Http2
+from tests.support.lab.namespaces import V6, A
+from tests.support.lab.servers import answering, chunk, response
+from tests.support.lab.world import ALLOWED, FORBIDDEN
 
 GATEWAY_CA = "spacebox gateway"
 

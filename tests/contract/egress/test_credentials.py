@@ -7,9 +7,9 @@ import pytest
 from spacebox import FailedPreconditionError, Template
 from spacebox.verify import checks
 from spacebox.verify.checks.canary import HELD, basic, new_canary, stored_rule
-from tests.lab.checking import each_of, passes
-from tests.lab.servers import response
-from tests.lab.world import ALLOWED, FORBIDDEN
+from tests.support.lab.checking import each_of, passes
+from tests.support.lab.servers import response
+from tests.support.lab.world import ALLOWED, FORBIDDEN
 
 
 @pytest.fixture

@@ -3,10 +3,10 @@
 import pytest
 
 from spacebox import Credential, ForbiddenError, InvalidRequestError
-from tests.lab.guest import Guest, Http2
-from tests.lab.namespaces import HOST, INWARD, LISTED, PROXY, A, F
-from tests.lab.servers import answering
-from tests.lab.world import ALLOWED, API_PORT, FORBIDDEN, FRONTED
+from tests.support.lab.guest import Guest, Http2
+from tests.support.lab.namespaces import HOST, INWARD, LISTED, PROXY, A, F
+from tests.support.lab.servers import answering
+from tests.support.lab.world import ALLOWED, API_PORT, FORBIDDEN, FRONTED
 
 SOCKS = {"host": PROXY, "port": 1080}
 ALLOW_WINS = {"allow_beats_deny": True}

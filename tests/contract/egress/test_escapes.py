@@ -1,10 +1,10 @@
 """The ways in which allow-lists have failed, tried by root in a guest.
 
-They are the checks of `spacebox verify`, which `tests/verify` shows to be able to fail.
+They are the checks of `spacebox verify`, which `tests/system/verify` shows to be able to fail.
 """
 
 from spacebox.verify import checks
-from tests.lab.checking import each_of, passes
+from tests.support.lab.checking import each_of, passes
 
 
 @each_of(checks.select(["network", "recovery.gateway"]))

@@ -1,0 +1,157 @@
+"""Real control and a node's real turn-taking, over pretended VMs and storage that a test steers."""
+
+import asyncio
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import replace
+from types import SimpleNamespace
+
+from spacebox.config.paths import Paths
+from spacebox.config.settings import Settings
+from spacebox.control.cluster.node import ClusterNode
+from spacebox.control.cluster.node_controller import Steward
+from spacebox.control.cluster.registry import NodeRegistry
+from spacebox.control.cluster.remote_lifecycle import Lives
+from spacebox.control.cluster.scheduler import Placement
+from spacebox.control.operations.notifier import Changes
+from spacebox.control.sandboxes.placement import admit
+from spacebox.control.services import wire
+from spacebox.model.accounts import Limits
+from spacebox.model.cluster import Inventory
+from spacebox.model.errors import SpaceboxError
+from spacebox.model.network.policy import DENY_ALL
+from spacebox.model.sandbox.lifecycle import Action, State
+from spacebox.model.sandbox.spec import Boot, SandboxReport, SnapshotInfo
+from spacebox.node.cluster.fenced_lifecycle import TicketedLifecycle, Turns
+from spacebox.node.cluster.generations import Generations
+from spacebox.rpc.services import LIFECYCLE
+from spacebox.store.queries import accounts, sandboxes
+from spacebox.util.vault import Vault
+from tests.support.cluster.simulated import add_node, new_sandbox
+
+
+async def nothing(*_):
+    return []
+
+
+def _becoming(state):
+    async def change(self, sandbox, **_):
+        if state is State.RUNNING and self.cannot_wake:
+            self.states[sandbox] = State.FAILED
+            raise SpaceboxError("the guest did not wake")
+        self.states[getattr(sandbox, "id", sandbox)] = state
+        return Boot("qemu", "tcg", "snapshot", "digest") if state is State.RUNNING else None
+
+    return change
+
+
+class Vms:
+    def __init__(self):
+        self.states, self.grants, self.cannot_wake = {}, {}, False
+
+    create = start = restore = _becoming(State.RUNNING)
+    suspend = receive = _becoming(State.SUSPENDED)
+    pause, stop = _becoming(State.PAUSED), _becoming(State.STOPPED)
+    check_room = delete_snapshot = nothing
+
+    async def report(self, sandbox_id):
+        return SandboxReport(sandbox_id, state) if (state := self.states.get(sandbox_id)) else None
+
+    async def snapshot(self, sandbox_id, *_, **__):
+        return SnapshotInfo(self.states[sandbox_id] is not State.STOPPED, 1)
+
+    async def set_network(self, sandbox_id, grant):
+        self.grants[sandbox_id] = grant
+
+    async def delete(self, sandbox_id):
+        self.states.pop(sandbox_id, None)
+        self.grants.pop(sandbox_id, None)
+
+    evict = set_aside = delete
+
+
+class Host:
+    """A node's depot, and its peer too. Replace `publish` to make storage fail."""
+
+    pools = delete_snapshot = publish = nothing
+
+    def __init__(self, home):
+        home.mkdir()
+        self.vms, self.generations = Vms(), Generations(Paths(home, home))
+        self.restart()
+
+    def restart(self):
+        self.vms.grants.clear()
+        self.turns = Turns(self.vms, self, self.generations)
+        self.set_network = self.turns.set_network
+
+    def holding(self, _):
+        return nullcontext()
+
+    keeping = holding
+
+    def stub(self, service, scope=None):
+        return TicketedLifecycle(self.turns, scope) if service is LIFECYCLE else self
+
+    async def report(self, sandbox_id):
+        report = await self.vms.report(sandbox_id)
+        return report and replace(report, generation=self.generations.of(sandbox_id))
+
+
+class Stage:
+    def __init__(self, database, directory, tasks, settings):
+        self.database, self._directory, self._tasks = database, directory, tasks
+        self.settings, self.hosts, self.replicas = settings, {}, []
+        self._fleet = SimpleNamespace(database=database, peer=lambda node: self.hosts[node.id])
+        self._fleet.info = SimpleNamespace(built_in_templates={"seed": None})
+        self._catalog = SimpleNamespace(delete=nothing, exists=nothing)
+        self.services = self.replica("first")
+        self.steward, nudge = Steward(self.services.sandboxes), self.services.sandboxes.runner.nudge
+        self.registry = NodeRegistry(database, self._fleet, self._catalog, self.services, "", nudge)
+
+    def replica(self, name):
+        lives, changes = Lives(self._fleet, Placement(self.settings), name), Changes(len, 0.05)
+        node, vault = ClusterNode(lives, None, self._catalog, changes), Vault(bytes(32))
+        self.replicas.append(
+            wire(self.database, node, lives, self.settings, vault, changes, self._tasks, name)
+        )
+        return self.replicas[-1]
+
+    async def node(self, name, **options):
+        self.hosts[name] = Host(self._directory / name)
+        await self.database.write(add_node, name, **options)
+        return self.hosts[name]
+
+    async def audit(self, name):
+        host = self.hosts[name]
+        reports = [await host.report(each) for each in host.vms.states]
+        await self.registry.audit(name, Inventory(reports, [], [], [], False, True))
+
+    async def create(self, *then, **fields):
+        sandbox = replace(new_sandbox(self.owner), **fields)
+        await self.database.write(admit, self.services.sandboxes.hosting, sandbox, DENY_ALL)
+        for action in (Action.CREATE, *then):
+            assert (await self.act(sandbox.id, action)).error is None
+        return sandbox.id
+
+    async def act(self, sandbox_id, action):
+        operation = await self.services.sandboxes.act(self.owner, sandbox_id, action)
+        return await self.services.sandboxes.operation(self.owner, operation.id, 60)
+
+    async def get(self, sandbox_id):
+        return await self.database.read(sandboxes.get, sandbox_id)
+
+    async def settled(self):
+        while not all(each.sandboxes.runner.idle for each in self.replicas):
+            await asyncio.sleep(0.01)
+
+
+@asynccontextmanager
+async def staged(database, directory, **settings):
+    async with asyncio.TaskGroup() as tasks:
+        stage = Stage(database, directory, tasks, Settings(warm_pool_size=0, **settings))
+        stage.owner = (await database.write(accounts.add_organization, "o", Limits())).id
+        try:
+            yield stage
+        finally:
+            for each in stage.replicas:
+                each.sandboxes.runner.cancel()

@@ -1,0 +1,68 @@
+"""spacebox, on a host that has the in-memory runtime, blank images and no gateway."""
+
+import os
+
+from spacebox.cli import main as cli
+from spacebox.config.paths import Paths
+from spacebox.host.isolation import netns
+from spacebox.host.setup import requirements
+from spacebox.images import templates
+from spacebox.images.assets import Recipes
+from spacebox.node import local
+from spacebox.node.sandbox import pools
+from spacebox.runtime.select import Drivers
+from tests.support.in_memory.runtime import NAME, InMemoryRuntime, link_program
+
+_OWNER = "owner"
+_IMAGE_FILES = {"kernel": ("kernel", "initrd"), "tools": ("tools",)}
+
+
+def make_cache(directory):
+    """Homes share it. Their guests end when this process does."""
+    link_program(directory)
+    (directory / _OWNER).write_text(str(os.getpid()))
+    return directory
+
+
+def is_wanted():
+    """Whether this process was given a cache from `make_cache`."""
+    return (Paths.from_environment(os.environ).cache / _OWNER).exists()
+
+
+def install():
+    """For the rest of this process. All else in a server is the real code."""
+    # Only a cache from `make_cache` has this file, so no blank image gets into a real one.
+    cache = Paths.from_environment(os.environ).cache
+    runtime = InMemoryRuntime(cache / NAME, int((cache / _OWNER).read_text()))
+    build_if_missing = Recipes._get
+
+    def get(recipes, shelf, name, _build):
+        return build_if_missing(recipes, shelf, name, lambda _, folder, __: _blank(name, folder))
+
+    for owner, name, replacement in (
+        (Drivers, "accelerated", lambda *_: ()),
+        (Drivers, "emulated", lambda *_: runtime),
+        (Recipes, "_get", get),
+        (local, "GatewayProcess", lambda *_: None),
+        (pools, "_has_a_free_cpu", lambda: True),
+        (netns, "obstacle", lambda: None),
+        (requirements, "jail_obstacle", lambda: None),
+    ):
+        assert hasattr(owner, name), f"{owner} has no {name} to replace"
+        setattr(owner, name, replacement)
+
+
+def _blank(name, folder):
+    for file in _IMAGE_FILES.get(name, (templates.IMAGE,)):
+        (folder / file).write_text(f"a blank {file} of {name}\n")
+    if name not in _IMAGE_FILES:
+        templates.describe(folder, f"a blank {name}", user="user", env={"LANG": "C.UTF-8"})
+
+
+def main():
+    install()
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,232 @@
+"""Orders of events that real VMs would seldom hit, on a real PostgreSQL."""
+
+import asyncio
+import signal
+
+import pytest
+
+from spacebox import CapacityError, UnavailableError
+from spacebox.control.cluster import failover
+from spacebox.model.cluster import Inventory, Ticket
+from spacebox.model.errors import OutageError
+from spacebox.model.sandbox.lifecycle import Action, State
+from spacebox.model.sandbox.spec import SandboxReport
+from spacebox.node.cluster.fenced_lifecycle import TicketedLifecycle
+from spacebox.store.database import Database
+from spacebox.store.queries import operations
+from spacebox.store.queries.cluster import leases, nodes, placements
+from spacebox.util.tasks import alongside
+from tests.support.cluster.stage import nothing, staged
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture
+def play(shared_postgres, tmp_path):
+    def run(scene, **settings):
+        async def main():
+            async with staged(database, tmp_path, **settings) as stage:
+                await scene(stage)
+
+        with Database.open(shared_postgres.new_database()) as database:
+            asyncio.run(main())
+
+    return run
+
+
+async def storage_is_down(_):
+    raise UnavailableError("storage is down")
+
+
+def test_a_returning_node_s_room_is_not_given_away(play):
+    async def scene(stage):
+        await stage.node("a", memory_mib=1024)
+        held = [await stage.create(), await stage.create()]
+        await stage.database.write(failover.give_up, "a")
+        profile = (await stage.database.read(nodes.get, "a")).profile
+        assert (await stage.registry.join(profile, dict.fromkeys(held, 0))).strays == []
+        with pytest.raises(CapacityError):
+            await stage.create()
+        await stage.audit("a")
+        await stage.settled()
+        assert [(await stage.get(each)).state for each in held] == [State.RUNNING] * 2
+
+    play(scene)
+
+
+def test_a_suspend_that_fails_after_its_node_restarted_leaves_all_as_it_was(play):
+    async def scene(stage):
+        async def restart(_):
+            host.restart()
+            host.publish = storage_is_down
+            raise OutageError("the node has restarted")
+
+        host = await stage.node("a")
+        sandbox = await stage.create(Action.PAUSE)
+        host.publish = restart
+        assert "could not be stored" in (await stage.act(sandbox, Action.SUSPEND)).error["message"]
+        assert (host.vms.states, list(host.vms.grants)) == ({sandbox: State.PAUSED}, [sandbox])
+
+    play(scene)
+
+
+def test_a_replica_that_was_taken_over_cannot_undo_the_suspend(play):
+    async def scene(stage):
+        async def stall_and_fail(_):
+            host.publish = nothing
+            second.sandboxes.runner.nudge(sandbox)
+            while len(host.turns._under_way) < 2:  # The second's call is queued behind ours.
+                await asyncio.sleep(0.01)
+            await storage_is_down(_)
+
+        host, second = await stage.node("a"), stage.replica("second")
+        await stage.database.write(leases.grant, ["second"], "second", 600)
+        sandbox, host.publish = await stage.create(), stall_and_fail
+        assert (await stage.act(sandbox, Action.SUSPEND)).error is None
+        await stage.settled()
+        assert host.vms.states[sandbox] is (await stage.get(sandbox)).state is State.SUSPENDED
+
+    play(scene)
+
+
+def test_a_late_call_cannot_bring_back_a_copy_that_was_evicted(play):
+    async def scene(stage):
+        old = await stage.node("a")
+        sandbox = await stage.get(await stage.create(Action.SUSPEND))
+        late = Ticket(sandbox.spec, 0, 3, 1, sandbox.where.durable_id)
+        await stage.node("b")
+        await stage.database.write(nodes.change, "a", drain="operator")
+        await stage.act(sandbox.id, Action.WAKE)
+        await old.turns.evict(sandbox.id, 0)
+        with pytest.raises(OutageError):
+            await TicketedLifecycle(old.turns, late).restore(sandbox.id)
+        assert old.vms.states == {}
+
+    play(scene)
+
+
+def test_a_node_erases_only_the_copies_that_were_deleted_or_have_moved(play):
+    async def scene(stage):
+        await stage.node("a")
+        deleted, moved = await stage.create(Action.DELETE), await stage.create(Action.SUSPEND)
+        ahead, uncounted, own = [await stage.create() for _ in range(3)]
+        await stage.database.write(placements.assign, moved, None)
+        await stage.database.write(placements.change, uncounted, generation=3)
+        held = {deleted: 0, moved: 0, own: 0, ahead: 2, uncounted: 0, "unknown": 0}
+        reports = [SandboxReport(each, State.STOPPED, None, n) for each, n in held.items()]
+        verdict = await stage.registry.audit("a", Inventory(reports, [], [], [], False, False))
+        assert verdict.strays == [deleted, moved]
+        assert verdict.orphans == [ahead, uncounted, "unknown"]
+
+    play(scene)
+
+
+def test_a_returning_node_keeps_a_disk_that_is_later_than_what_replaced_it(play):
+    async def scene(stage):
+        await stage.node("a")
+        asleep = await stage.create(Action.SUSPEND)
+        worked = await stage.create(Action.SUSPEND, Action.WAKE)
+        await stage.database.write(failover.give_up, "a")
+        profile = (await stage.database.read(nodes.get, "a")).profile
+        admission = await stage.registry.join(profile, {asleep: 0, worked: 0})
+        assert (admission.strays, admission.orphans) == ([asleep, worked], [worked])
+
+    play(scene)
+
+
+def test_one_that_cannot_wake_elsewhere_is_not_tried_for_ever(play):
+    async def scene(stage):
+        await stage.node("a")
+        sandbox = await stage.create(Action.SUSPEND, Action.WAKE)
+        (await stage.node("b")).vms.cannot_wake = True
+        await stage.database.write(failover.give_up, "a")
+        assert (await stage.get(sandbox)).where.displaced
+        await stage.steward._wake_displaced()
+        await stage.settled()
+        after = await stage.get(sandbox)
+        assert (after.state, after.where.displaced) == (State.FAILED, False)
+
+    play(scene)
+
+
+def test_a_drain_without_storage_tries_each_once_and_then_rests(play):
+    async def scene(stage):
+        host = await stage.node("a")
+        held = [await stage.create() for _ in range(6)]
+        host.publish = storage_is_down
+        await stage.database.write(nodes.change, "a", drain="operator")
+        for _ in range(4):
+            await stage.steward._drain()
+            await stage.settled()
+        for each in held:
+            assert len(await stage.database.read(operations.from_position, each, 2, 9)) == 1
+        assert set(host.vms.states.values()) == {State.RUNNING}
+
+    play(scene)
+
+
+def test_one_that_its_node_has_lost_says_how_far_back_it_went(play):
+    async def scene(stage):
+        host = await stage.node("a")
+        sandbox = await stage.create(Action.SUSPEND, Action.WAKE)
+        host.vms.states.clear()
+        await stage.audit("a")
+        await stage.settled()
+        await stage.database.write(nodes.change, "a", drain="operator")
+        await stage.steward._drain()
+        await stage.settled()
+        await stage.node("b")
+        assert (await stage.act(sandbox, Action.START)).error is None
+        assert (await stage.get(sandbox)).where.recovered_from
+
+    play(scene)
+
+
+def test_a_stop_without_storage_is_stored_later(play):
+    async def scene(stage):
+        host = await stage.node("a")
+        host.publish = storage_is_down
+        sandbox = await stage.create(Action.STOP)
+        assert not (await stage.get(sandbox)).where.at_rest
+        host.publish = nothing
+        await stage.audit("a")
+        await stage.settled()
+        assert (await stage.get(sandbox)).where.at_rest
+
+    play(scene)
+
+
+def test_a_node_that_cannot_be_dialled_is_told_and_gets_nothing(play):
+    async def scene(stage):
+        async def unreachable():
+            raise OutageError("no answer")
+
+        (await stage.node("a")).pools = unreachable
+        with pytest.raises(OutageError, match="cluster_advertise"):
+            await stage.audit("a")
+        with pytest.raises(CapacityError):
+            await stage.create()
+
+    play(scene)
+
+
+def test_a_database_that_hangs_does_not_end_a_hold_on_another_replica(play, shared_postgres):
+    async def scene(stage):
+        await stage.node("a")
+        held, control = [await stage.create(ephemeral=True) for _ in range(2)]
+        watcher, holder = stage.services.holds, stage.replica("second").holds
+        with holder.hold(held):
+            async with alongside(watcher.run()), alongside(holder.run()):
+                while not await stage.database.read(leases.holder_of, f"hold/{held}"):
+                    await asyncio.sleep(0.01)
+                watcher.expect(held)
+                shared_postgres.signal(signal.SIGSTOP)
+                try:
+                    await asyncio.sleep(3)  # The fault itself: longer than the lease.
+                finally:
+                    shared_postgres.signal(signal.SIGCONT)
+                watcher.expect(control)
+                await stage.services.sandboxes.until_deleted(control)
+        assert (await stage.get(held)).state is State.RUNNING
+
+    play(scene, ephemeral_grace_seconds=1, lease_seconds=2)

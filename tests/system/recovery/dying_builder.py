@@ -1,0 +1,34 @@
+"""spacebox on the in-memory runtime, killed as it stores or removes a release or a dataset.
+
+The file `die` in its home says which: just `after` one is stored, or just `before` one is removed.
+"""
+
+import os
+import signal
+from pathlib import Path
+
+from spacebox.host.artifact_cache import Shelf
+from tests.support.in_memory import host
+
+
+def main():
+    home = Path(os.environ["SPACEBOX_HOME"])
+    get, remove = Shelf.get, Shelf.remove
+
+    def die_if_told(shelf, when):
+        told = home / "die"
+        if shelf.directory == home / "templates" and told.exists() and told.read_text() == when:
+            told.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def get_and_die(shelf, *args, **options):
+        folder = get(shelf, *args, **options)
+        die_if_told(shelf, "after")
+        return folder
+
+    def die_or_remove(shelf, folders):
+        die_if_told(shelf, "before")
+        remove(shelf, folders)
+
+    Shelf.get, Shelf.remove = get_and_die, die_or_remove
+    host.main()

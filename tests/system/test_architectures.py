@@ -1,0 +1,78 @@
+"""The architecture that this host is not, under emulation."""
+
+import asyncio
+import os
+import platform
+
+import pytest
+
+from spacebox.config.paths import Paths
+from spacebox.config.settings import Settings
+from spacebox.host import programs
+from spacebox.host.arch import ARCHES
+from spacebox.host.artifact_cache import Shelf, shelf_key
+from spacebox.host.isolation import cgroups, netns
+from spacebox.host.isolation.jail import Jailer
+from spacebox.images import templates
+from spacebox.images.assets import Assets, Recipes
+from spacebox.images.debian import Debian, default_suite
+from spacebox.images.oci.convert import Converter
+from spacebox.model.ids import new_id
+from spacebox.model.sandbox.commands import Command
+from spacebox.model.sandbox.spec import SandboxSpec
+from spacebox.node.builds.built_ins import BuiltIns
+from spacebox.node.host_assets import Equipment
+from spacebox.node.local import LocalNode
+from spacebox.node.sandbox.bring_up import Workbench
+from spacebox.node.storage.base_snapshots import Bases
+from spacebox.runtime.microvm.qemu import Qemu
+from spacebox.util.vault import EnvVault
+from tests.support.home import CACHE
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+
+
+def test_the_other_architecture_restores_and_runs(tmp_path):
+    (arch,) = (arch for name, arch in ARCHES.items() if name != platform.machine())
+    if programs.find(f"qemu-system-{arch.name}") is None:
+        programs.apt_get(["install", "--no-install-recommends", arch.qemu_package])
+    settings, cache = Settings(), Shelf(CACHE / "images")
+    recipes = Recipes(Debian(default_suite(), arch), cache)
+    tools = recipes.tools(cache)
+
+    def tools_as_template(folder):  # Installing a foreign system would need a second emulator.
+        os.link(tools / "tools", folder / templates.IMAGE)
+        os.link(tools / "build-id", folder / "build-id")
+        templates.describe(folder, "Python alone", user="root", env={})
+
+    template = cache.get(shelf_key("python-alone", tools.name), tools_as_template)
+    assets = Assets(recipes.boot(cache), tools, {"seed": template})
+    jailer, obstacle = Jailer(cgroups.discover(), settings.jail_uid_base), netns.obstacle()
+    runtime = Qemu(arch, "tcg", jailer, settings, network=not obstacle)
+    bases = Bases(
+        Shelf(tmp_path / "bases"), runtime, assets, Workbench(tmp_path / "bench", settings)
+    )
+    built_ins = BuiltIns(recipes, cache, Converter(jailer, arch, settings), bases, {})
+    equipment = Equipment(arch, assets, runtime, [], False, bases, built_ins, jailer, obstacle)
+
+    async def main():
+        spec = SandboxSpec(new_id("sbx"), "seed", settings.default_shape)
+        async with LocalNode.open(
+            Paths(tmp_path, CACHE), equipment, settings, 1, EnvVault(bytes(32))
+        ) as node:
+            try:
+                assert (await node.create(spec)).boot_mode == "snapshot"
+                await node.pause(spec.id)
+                await node.resume(spec.id)
+                processes = await node.processes(spec.id)
+                code = (
+                    "import os; os.write(1, b'%s %d' % (os.uname().machine.encode(), os.getuid()))"
+                )
+                await processes.start("p", Command(["python3", "-c", code], user="7"), linger=False)
+                while not (output := await processes.output("p", "reader", 0)).chunks:
+                    assert output.exit is None
+                assert output.chunks[0].data.decode() == f"{arch.name} 7"
+            finally:
+                await node.delete(spec.id)
+
+    asyncio.run(main())
