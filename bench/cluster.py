@@ -12,8 +12,8 @@ from bench.report import adds_at_most, at_most, compare
 from spacebox.cli.bench.measurements import echo
 from spacebox.cli.bench.series import milliseconds
 from spacebox.config.settings import Settings
-from spacebox.control.cluster.remote_lifecycle import Lives
-from spacebox.control.cluster.scheduler import Placement
+from spacebox.control.cluster.remote_lifecycle import RemoteLifecycle
+from spacebox.control.cluster.scheduler import Scheduler
 from spacebox.control.sandboxes.placement import admit
 from spacebox.model.accounts import Limits
 from spacebox.model.network.policy import DENY_ALL
@@ -61,7 +61,7 @@ def populate(tx, node_count):
 
 
 async def scale(databases):
-    hosting = Lives(None, Placement(Settings()), "bench")
+    hosting = RemoteLifecycle(None, Scheduler(Settings()), "bench")
     owners = {count: await database.write(populate, count) for count, database in databases.items()}
     work = {
         "List 100": lambda db, owner: db.read(sandboxes.page, owner, None, 100, ascending=False),

@@ -14,7 +14,7 @@ from spacebox.config.loader import read_settings
 from spacebox.guest import wire
 from spacebox.host import files
 from spacebox.model.ids import new_id
-from spacebox.node.host_assets import Workshop
+from spacebox.node.host_assets import AssetBuilder
 from spacebox.runtime.microvm.qemu_command import AGENT_FD, MONITOR_FD
 from spacebox.verify.lab.namespaces import Namespace
 
@@ -75,7 +75,7 @@ def _first_command(connection, argv):
 
 def workshop_of(home):
     """Uses the settings of the home's server, so that the floor runs on the same accelerator."""
-    return Workshop(home.paths, read_settings(home.paths.settings, home.env, {}))
+    return AssetBuilder(home.paths, read_settings(home.paths.settings, home.env, {}))
 
 
 class Floor:

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from spacebox.host import programs
-from spacebox.host.artifact_cache import Shelf
+from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.images.debian import Debian
 from spacebox.node.host_assets import host_arch
 from tests.support.home import CACHE, children
@@ -27,7 +27,7 @@ def from_newer_debian(name):
             Debian("trixie", host_arch()).unpack([name], Path(root), lambda _: None)
             Path(root, "usr/bin", name).rename(folder / name)
 
-    return programs.find(name) or Shelf(CACHE / "peers").get(name, unpack) / name
+    return programs.find(name) or ArtifactCache(CACHE / "peers").get(name, unpack) / name
 
 
 def from_pypi(name, *requirements):

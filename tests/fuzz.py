@@ -23,23 +23,23 @@ with atheris.instrument_imports(include=["spacebox", "dns.message", "dns.name"])
     from spacebox.client.builds.dockerfile.patterns import IgnoreRules
     from spacebox.client.builds.dockerfile.source import Source
     from spacebox.gateway.dns import dns_server
-    from spacebox.gateway.dns.synthetic_ips import StandIns
+    from spacebox.gateway.dns.synthetic_ips import SyntheticIps
     from spacebox.gateway.http import credentials, sanitize
     from spacebox.gateway.http.messages import Request
-    from spacebox.gateway.http.redact import Scrubber
+    from spacebox.gateway.http.redact import Redactor
     from spacebox.gateway.policy import paths
     from spacebox.gateway.policy.decisions import Target
     from spacebox.gateway.policy.operator import Operator
     from spacebox.gateway.policy.refusals import RefusalError
     from spacebox.gateway.records import journal
-    from spacebox.gateway.sandbox_state import Tenant
+    from spacebox.gateway.sandbox_state import SandboxState
     from spacebox.gateway.transport import certificates
-    from spacebox.gateway.transport.dialer import Dialler
+    from spacebox.gateway.transport.dialer import Dialer
     from spacebox.guest import wire
     from spacebox.model.errors import InvalidRequestError
     from spacebox.model.network import hostnames, shorthand
     from spacebox.model.network.policy import DENY_ALL, Destination, NetworkPolicy
-    from spacebox.model.network.rules import Grant, compile_policy, placeholder_for
+    from spacebox.model.network.rules import EgressConfig, compile_policy, placeholder_for
     from spacebox.model.templates.recipe import Recipe
     from spacebox.util import shell_words
 
@@ -49,15 +49,17 @@ RULE = {
     "destination": {"exact_host": "a.test", "path_prefix": "/in"},
     "credential_placeholder_bindings": [{"env_name": "K", "credential_reference_id": REFERENCE}],
 }
-GRANT = Grant(
+GRANT = EgressConfig(
     compile_policy(NetworkPolicy(egress=DENY_ALL.egress, network_credential_rules=[RULE])),
     {REFERENCE: SECRET},
 )
 LOOP = asyncio.new_event_loop()
 SCRATCH = [os.memfd_create("fuzz") for _ in range(3)]
 # It has no resolver and denies everything, so nothing can be looked up.
-DIALLER = Dialler(Operator(1, ipaddress.IPv4Network("198.18.0.0/15"), 1, 64, 1))
-TENANT = Tenant(GRANT, DIALLER, None, StandIns(SCRATCH[0]), journal.Journal(SCRATCH[1]), None)
+DIALLER = Dialer(Operator(1, ipaddress.IPv4Network("198.18.0.0/15"), 1, 64, 1))
+TENANT = SandboxState(
+    GRANT, DIALLER, None, SyntheticIps(SCRATCH[0]), journal.Journal(SCRATCH[1]), None
+)
 
 
 def authority(data):
@@ -104,7 +106,7 @@ def path(data):
 
 
 def scrubbing(data):
-    scrubber = Scrubber((SECRET.encode(),), patient=True)
+    scrubber = Redactor((SECRET.encode(),), patient=True)
     pieces = data.split(b"|")
     passed = b"".join(map(scrubber.feed, pieces)) + scrubber.flush()
     assert len(passed) == len(b"".join(pieces))
@@ -127,7 +129,7 @@ def client_hello(data):
 def stored_files(data):
     os.ftruncate(SCRATCH[2], 0)
     os.pwrite(SCRATCH[2], data, 0)
-    StandIns(SCRATCH[2])
+    SyntheticIps(SCRATCH[2])
     journal.read_events(SCRATCH[2], 2**64 - 9, 1)
 
 

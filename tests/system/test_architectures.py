@@ -10,7 +10,7 @@ from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
 from spacebox.host import programs
 from spacebox.host.arch import ARCHES
-from spacebox.host.artifact_cache import Shelf, shelf_key
+from spacebox.host.artifact_cache import ArtifactCache, shelf_key
 from spacebox.host.isolation import cgroups, netns
 from spacebox.host.isolation.jail import Jailer
 from spacebox.images import templates
@@ -21,10 +21,10 @@ from spacebox.model.ids import new_id
 from spacebox.model.sandbox.commands import Command
 from spacebox.model.sandbox.spec import SandboxSpec
 from spacebox.node.builds.built_ins import BuiltIns
-from spacebox.node.host_assets import Equipment
+from spacebox.node.host_assets import HostAssets
 from spacebox.node.local import LocalNode
-from spacebox.node.sandbox.bring_up import Workbench
-from spacebox.node.storage.base_snapshots import Bases
+from spacebox.node.sandbox.bring_up import ScratchGuests
+from spacebox.node.storage.base_snapshots import BaseSnapshots
 from spacebox.runtime.microvm.qemu import Qemu
 from spacebox.util.vault import EnvVault
 from tests.support.home import CACHE
@@ -36,7 +36,7 @@ def test_the_other_architecture_restores_and_runs(tmp_path):
     (arch,) = (arch for name, arch in ARCHES.items() if name != platform.machine())
     if programs.find(f"qemu-system-{arch.name}") is None:
         programs.apt_get(["install", "--no-install-recommends", arch.qemu_package])
-    settings, cache = Settings(), Shelf(CACHE / "images")
+    settings, cache = Settings(), ArtifactCache(CACHE / "images")
     recipes = Recipes(Debian(default_suite(), arch), cache)
     tools = recipes.tools(cache)
 
@@ -49,11 +49,14 @@ def test_the_other_architecture_restores_and_runs(tmp_path):
     assets = Assets(recipes.boot(cache), tools, {"seed": template})
     jailer, obstacle = Jailer(cgroups.discover(), settings.jail_uid_base), netns.obstacle()
     runtime = Qemu(arch, "tcg", jailer, settings, network=not obstacle)
-    bases = Bases(
-        Shelf(tmp_path / "bases"), runtime, assets, Workbench(tmp_path / "bench", settings)
+    bases = BaseSnapshots(
+        ArtifactCache(tmp_path / "bases"),
+        runtime,
+        assets,
+        ScratchGuests(tmp_path / "bench", settings),
     )
     built_ins = BuiltIns(recipes, cache, Converter(jailer, arch, settings), bases, {})
-    equipment = Equipment(arch, assets, runtime, [], False, bases, built_ins, jailer, obstacle)
+    equipment = HostAssets(arch, assets, runtime, [], False, bases, built_ins, jailer, obstacle)
 
     async def main():
         spec = SandboxSpec(new_id("sbx"), "seed", settings.default_shape)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from spacebox.host.artifact_cache import Shelf, shelf_key
+from spacebox.host.artifact_cache import ArtifactCache, shelf_key
 from spacebox.images import templates
 from spacebox.images.assets import Recipes
 from spacebox.images.debian import Debian, default_suite
@@ -57,9 +57,9 @@ def toolbox(shared_lab, tmp_path_factory):
         tmp_path_factory.mktemp("toolchains"),
         CACHE / shelf_key("toolchains", PACKAGES),
     )
-    recipes = Recipes(Debian(default_suite(), host_arch()), Shelf(CACHE / "images"))
-    Shelf(cache / "images").get(recipes.keys["seed"], _build)
-    recipes.assets(Shelf(cache / "images", recipes.cache))
+    recipes = Recipes(Debian(default_suite(), host_arch()), ArtifactCache(CACHE / "images"))
+    ArtifactCache(cache / "images").get(recipes.keys["seed"], _build)
+    recipes.assets(ArtifactCache(cache / "images", recipes.cache))
     pip = [
         sys.executable,
         "-m",

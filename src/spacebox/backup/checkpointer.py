@@ -26,7 +26,7 @@ from spacebox.model.errors import HostError, NotFoundError, SpaceboxError
 from spacebox.model.ids import check_id, new_id
 from spacebox.model.sandbox.spec import MIB
 from spacebox.node.network.manager import Network
-from spacebox.node.sandbox.hosted import HostedSandbox, Surroundings
+from spacebox.node.sandbox.hosted import HostedSandbox, NodeContext
 from spacebox.node.sandbox.state_file import Record
 from spacebox.node.storage.snapshots import FOR_BACKUP, Snapshots
 from spacebox.util.redaction import loggable
@@ -119,7 +119,7 @@ async def _adopted(
 ) -> AsyncIterator[HostedSandbox]:
     problem = None
     async with asyncio.TaskGroup() as tasks:
-        surroundings = Surroundings(settings, tasks, asyncio.Queue(), Network(None, None))
+        surroundings = NodeContext(settings, tasks, asyncio.Queue(), Network(None, None))
         sandbox = HostedSandbox(directory, record, surroundings)
         try:
             await sandbox.adopt()

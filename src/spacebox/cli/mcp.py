@@ -75,13 +75,13 @@ def mcp(
     )
 
     from spacebox.mcp import http_transport, server
-    from spacebox.mcp.sandbox_provider import Keeper
+    from spacebox.mcp.sandbox_provider import SandboxProvider
 
     endpoint = None if http is None else http_transport.Endpoint(http, http_name or [])
     if sandbox is None:
-        server.serve(Keeper(create, owned=True), endpoint)
+        server.serve(SandboxProvider(create, owned=True), endpoint)
     else:
-        server.serve(Keeper(partial(AsyncSandbox.connect, sandbox), owned=False), endpoint)
+        server.serve(SandboxProvider(partial(AsyncSandbox.connect, sandbox), owned=False), endpoint)
 
 
 def _checked(destinations: list[str] | None) -> list[str]:

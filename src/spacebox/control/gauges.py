@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from spacebox.control.sandboxes.service import Sandboxes
 from spacebox.model.errors import SpaceboxError
-from spacebox.model.gauges import Reading
+from spacebox.model.gauges import Gauge
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.spec import MIB
 from spacebox.store.database import Transaction
@@ -17,27 +17,27 @@ from spacebox.util.tasks import in_time
 _PATIENCE_SECONDS = 3
 
 
-async def take(service: Sandboxes) -> list[Reading]:
-    stored: list[Reading] = []
+async def take(service: Sandboxes) -> list[Gauge]:
+    stored: list[Gauge] = []
     with suppress(SpaceboxError, TimeoutError):
         stored = await in_time(service.database.read(_stored, service), _PATIENCE_SECONDS)
-    up = Reading("spacebox_database_up", "Whether the database answered.", bool(stored))
+    up = Gauge("spacebox_database_up", "Whether the database answered.", bool(stored))
     return [up, *stored, *await service.node.readings()]
 
 
-def _stored(tx: Transaction, service: Sandboxes) -> list[Reading]:
+def _stored(tx: Transaction, service: Sandboxes) -> list[Gauge]:
     counts = sandboxes.count_by_state(tx)
     states = {each.value: counts.get(each, 0) for each in State if each is not State.DELETED}
     queued, building = len(operations.runners(tx)), len(builds.unfinished(tx))
     return [
-        Reading("spacebox_sandboxes", "Sandboxes.", states),
-        Reading("spacebox_operations_unfinished", "Operations queued or running.", queued),
-        Reading("spacebox_builds_unfinished", "Builds queued or running.", building),
+        Gauge("spacebox_sandboxes", "Sandboxes.", states),
+        Gauge("spacebox_operations_unfinished", "Operations queued or running.", queued),
+        Gauge("spacebox_builds_unfinished", "Builds queued or running.", building),
         *(_cluster if service.settings.role == "api" else _one_host)(tx, service),
     ]
 
 
-def _one_host(tx: Transaction, service: Sandboxes) -> list[Reading]:
+def _one_host(tx: Transaction, service: Sandboxes) -> list[Gauge]:
     info, settings, (count, memory_mib) = service.node.info, service.settings, sandboxes.in_use(tx)
     promised = memory_mib + count * info.vm_overhead_mib
     return _capacity(
@@ -46,7 +46,7 @@ def _one_host(tx: Transaction, service: Sandboxes) -> list[Reading]:
     )
 
 
-def _cluster(tx: Transaction, service: Sandboxes) -> list[Reading]:
+def _cluster(tx: Transaction, service: Sandboxes) -> list[Gauge]:
     settings, known = service.settings, nodes.everything(tx)
     states = Counter("draining" if n.drain and n.state == "ready" else n.state for n in known)
     ready = [node for node in known if node.state == "ready" and not node.drain]
@@ -61,8 +61,8 @@ def _cluster(tx: Transaction, service: Sandboxes) -> list[Reading]:
     }
     live = sum(node.used_sandboxes for node in ready)
     return [
-        Reading("spacebox_nodes", "Nodes.", {s: states[s] for s in ("ready", "draining", "lost")}),
-        Reading("spacebox_capacity_vcpu", "vCPUs promised, and the limit.", vcpu, "kind"),
+        Gauge("spacebox_nodes", "Nodes.", {s: states[s] for s in ("ready", "draining", "lost")}),
+        Gauge("spacebox_capacity_vcpu", "vCPUs promised, and the limit.", vcpu, "kind"),
         *_capacity(
             {"used": promised * MIB, "limit": int(memory) * MIB},
             {"used": live, "limit": len(ready) * settings.max_sandboxes},
@@ -70,10 +70,8 @@ def _cluster(tx: Transaction, service: Sandboxes) -> list[Reading]:
     ]
 
 
-def _capacity(memory: dict[str, int], live: dict[str, int]) -> list[Reading]:
+def _capacity(memory: dict[str, int], live: dict[str, int]) -> list[Gauge]:
     return [
-        Reading(
-            "spacebox_capacity_memory_bytes", "Memory promised, and the limit.", memory, "kind"
-        ),
-        Reading("spacebox_capacity_sandboxes", "Sandboxes with a VM, and the limit.", live, "kind"),
+        Gauge("spacebox_capacity_memory_bytes", "Memory promised, and the limit.", memory, "kind"),
+        Gauge("spacebox_capacity_sandboxes", "Sandboxes with a VM, and the limit.", live, "kind"),
     ]

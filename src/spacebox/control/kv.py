@@ -10,7 +10,7 @@ NOTE_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
-class Notes:
+class KeyValueStore:
     database: Database
 
     async def put(self, organization_id: str, key: str, value: dict[str, Any]) -> None:

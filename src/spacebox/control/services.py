@@ -14,28 +14,28 @@ from spacebox.control.commands.service import Commands
 from spacebox.control.network.credentials import Credentials
 from spacebox.control.network.egress import Egress
 from spacebox.control.network.policies import Policies
-from spacebox.control.operations.executor import Runner
-from spacebox.control.operations.notifier import Changes
+from spacebox.control.operations.executor import OperationExecutor
+from spacebox.control.operations.notifier import Notifier
 from spacebox.control.retention import keep_house
 from spacebox.control.sandboxes.access import Access
 from spacebox.control.sandboxes.activity import Activity
-from spacebox.control.sandboxes.admission_queue import WaitingRoom
+from spacebox.control.sandboxes.admission_queue import AdmissionQueue
 from spacebox.control.sandboxes.create import Creation
-from spacebox.control.sandboxes.keepalives import Holds
-from spacebox.control.sandboxes.lifetime_scheduler import Timekeeper
+from spacebox.control.sandboxes.keepalives import Keepalives
+from spacebox.control.sandboxes.lifetime_scheduler import LifetimeScheduler
 from spacebox.control.sandboxes.long_ids import LongIds
 from spacebox.control.sandboxes.placement import Hosting, OneHost
 from spacebox.control.sandboxes.pools import Pools
 from spacebox.control.sandboxes.service import Sandboxes
 from spacebox.control.sessions.code import Code
 from spacebox.control.sessions.ports import Ports
-from spacebox.control.sessions.preview_tokens import Passes
+from spacebox.control.sessions.preview_tokens import PreviewTokens
 from spacebox.control.sessions.service import Sessions
 from spacebox.control.sessions.signed_tokens import Tokens
 from spacebox.control.sessions.watches import Watches
-from spacebox.control.snapshots.executor import Captures
+from spacebox.control.snapshots.executor import SnapshotExecutor
 from spacebox.control.snapshots.service import Snapshots
-from spacebox.control.templates.build_executor import BuildRunner
+from spacebox.control.templates.build_executor import BuildExecutor
 from spacebox.control.templates.builds import Builds
 from spacebox.control.templates.datasets import Datasets
 from spacebox.control.templates.service import Templates
@@ -57,7 +57,7 @@ class Services:
     creation: Creation
     commands: Commands
     code: Code
-    holds: Holds
+    holds: Keepalives
     credentials: Credentials
     egress: Egress
     access: Access
@@ -67,7 +67,7 @@ class Services:
     watches: Watches
     ports: Ports
     tokens: Tokens
-    passes: Passes
+    passes: PreviewTokens
     long_ids: LongIds
     templates: Templates
     builds: Builds
@@ -99,13 +99,13 @@ def wire(
     hosting: Hosting,
     settings: Settings,
     vault: Vault,
-    changes: Changes,
+    changes: Notifier,
     tasks: asyncio.TaskGroup,
     server_id: str,
 ) -> Services:
     activity, policies = Activity(), Policies(database, node, settings, vault)
-    captures = Captures(database, node, changes, leader_sweeps=settings.role == "api")
-    runner = Runner(
+    captures = SnapshotExecutor(database, node, changes, leader_sweeps=settings.role == "api")
+    runner = OperationExecutor(
         database, node, hosting, changes, policies, captures, activity, tasks, server_id
     )
     service = Sandboxes(database, node, settings, changes, runner, policies, activity, hosting)
@@ -118,11 +118,11 @@ def wire(
         nodes=Nodes(database, changes),
         keys=Keys(database),
         sandboxes=service,
-        creation=Creation(service, WaitingRoom(changes, settings.max_waiting_creates), vault),
+        creation=Creation(service, AdmissionQueue(changes, settings.max_waiting_creates), vault),
         access=access,
         commands=Commands(sessions, access),
         code=Code(access),
-        holds=Holds(service),
+        holds=Keepalives(service),
         credentials=Credentials(database, vault, policies),
         egress=Egress(service),
         snapshots=Snapshots(service, captures),
@@ -131,10 +131,10 @@ def wire(
         watches=Watches(sessions, access),
         ports=Ports(sessions, access),
         tokens=tokens,
-        passes=Passes(tokens),
+        passes=PreviewTokens(tokens),
         long_ids=LongIds(vault),
         templates=templates,
-        builds=Builds(database, BuildRunner(templates, changes, vault)),
+        builds=Builds(database, BuildExecutor(templates, changes, vault)),
         audit=Audit(database),
         datasets=Datasets(templates),
         vault=vault,
@@ -145,7 +145,7 @@ async def lead(services: Services) -> None:
     """The work that only one server does at a time."""
     await services.holds.expect_all()
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(Timekeeper(services.snapshots).run())
+        tasks.create_task(LifetimeScheduler(services.snapshots).run())
         tasks.create_task(services.builds.runner.run())
         tasks.create_task(services.templates.meter.run())
         tasks.create_task(keep_house(services.sandboxes))
@@ -177,7 +177,7 @@ async def open_services(
     await env_sealing.seal_plain_env(database, vault)
     async with asyncio.TaskGroup() as tasks:
         hosting = OneHost(node.info, settings)
-        services = wire(database, node, hosting, settings, vault, Changes(), tasks, "server")
+        services = wire(database, node, hosting, settings, vault, Notifier(), tasks, "server")
         await services.sandboxes.runner.recover()
         await services.datasets.give_up_uploads()
         await services.templates.collect()

@@ -17,7 +17,7 @@ from pydantic import Field, TypeAdapter
 
 from spacebox.gateway.policy.operator import Operator
 from spacebox.host import sockets
-from spacebox.model.network.rules import Grant
+from spacebox.model.network.rules import EgressConfig
 from spacebox.model.network.traffic import Counters
 
 LISTENER_FD = 3
@@ -38,7 +38,7 @@ class Attach:
 
     # Names one VM of one sandbox.
     key: str
-    grant: Grant
+    grant: EgressConfig
     authority: str = field(repr=False)
     kind: Literal["attach"] = "attach"
 
@@ -46,7 +46,7 @@ class Attach:
 @dataclass(frozen=True)
 class Update:
     key: str
-    grant: Grant
+    grant: EgressConfig
     kind: Literal["update"] = "update"
 
 

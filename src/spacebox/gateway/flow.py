@@ -22,10 +22,10 @@ from spacebox.gateway.policy.refusals import (
     RefusalError,
     internal_error,
 )
-from spacebox.gateway.sandbox_state import Conditions, Tenant
+from spacebox.gateway.sandbox_state import Conditions, SandboxState
 from spacebox.gateway.transport.certificates import peek_server_name
 from spacebox.gateway.transport.relay import splice
-from spacebox.gateway.transport.streams import Stream, TlsStream, Wire
+from spacebox.gateway.transport.streams import Stream, TcpStream, TlsStream
 from spacebox.model.network.policy import WEB_PORTS
 from spacebox.model.network.rules import Rule
 
@@ -40,7 +40,7 @@ _LINGER_SECONDS = 10
 
 
 class Flow:
-    def __init__(self, tenant: Tenant, wire: Wire, dialled: Target) -> None:
+    def __init__(self, tenant: SandboxState, wire: TcpStream, dialled: Target) -> None:
         self._tenant = tenant
         self._wire = wire
         self._route = Route(tenant, dialled, Conditions())

@@ -9,8 +9,8 @@ from spacebox.gateway.dns import dns_server
 from spacebox.gateway.flow import Flow
 from spacebox.gateway.policy.decisions import Target
 from spacebox.gateway.policy.refusals import internal_error
-from spacebox.gateway.sandbox_state import Tenant
-from spacebox.gateway.transport.streams import Wire
+from spacebox.gateway.sandbox_state import SandboxState
+from spacebox.gateway.transport.streams import TcpStream
 from spacebox.model.network.traffic import Counters
 from spacebox.util.tasks import first
 
@@ -18,10 +18,10 @@ _SO_ORIGINAL_DST = 80
 _LOOKUPS_AT_ONCE = 64
 
 
-class Door(asyncio.DatagramProtocol):
+class Listener(asyncio.DatagramProtocol):
     _datagrams: asyncio.DatagramTransport
 
-    def __init__(self, tenant: Tenant, listener: socket.socket, dns: socket.socket) -> None:
+    def __init__(self, tenant: SandboxState, listener: socket.socket, dns: socket.socket) -> None:
         self.tenant = tenant
         self._listener = listener
         self._dns = dns
@@ -79,7 +79,7 @@ class Door(asyncio.DatagramProtocol):
     async def _carry(self, connection: socket.socket) -> None:
         try:
             original = connection.getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16)
-            wire = await Wire.over(connection, self.tenant.throttle)
+            wire = await TcpStream.over(connection, self.tenant.throttle)
         except OSError:
             connection.close()
             return

@@ -12,33 +12,33 @@ from contextlib import ExitStack, suppress
 import uvloop
 
 from spacebox.gateway import control_protocol, fairness
-from spacebox.gateway.dns.synthetic_ips import StandIns
-from spacebox.gateway.listener import Door
+from spacebox.gateway.dns.synthetic_ips import SyntheticIps
+from spacebox.gateway.listener import Listener
 from spacebox.gateway.policy import refusals
 from spacebox.gateway.records.journal import Journal
-from spacebox.gateway.records.usage_counters import Tally
-from spacebox.gateway.sandbox_state import Tenant
+from spacebox.gateway.records.usage_counters import UsageCounters
+from spacebox.gateway.sandbox_state import SandboxState
 from spacebox.gateway.transport.certificates import Authority
-from spacebox.gateway.transport.dialer import Dialler
+from spacebox.gateway.transport.dialer import Dialer
 from spacebox.util.tasks import in_time
 
 _FIRST_SERVER_SECONDS = 60
 
 
 class Gateway:
-    _dialler: Dialler
+    _dialler: Dialer
 
     def __init__(self, tasks: asyncio.TaskGroup) -> None:
         self._tasks = tasks
         self._decisions: Counter[str] = Counter()
-        self.doors: dict[str, tuple[Door, asyncio.Task[None]]] = {}
+        self.doors: dict[str, tuple[Listener, asyncio.Task[None]]] = {}
 
     async def obey(
         self, order: control_protocol.Order, fds: Sequence[int]
     ) -> control_protocol.Reply:
         match order:
             case control_protocol.Configure(operator):
-                self._dialler = Dialler(operator)
+                self._dialler = Dialer(operator)
                 for door, _ in self.doors.values():
                     door.tenant.dialler = self._dialler
                     door.tenant.throttle.bytes_per_second = operator.bytes_per_second
@@ -71,9 +71,9 @@ class Gateway:
             listener, dns = (stack.enter_context(socket.socket(fileno=fd)) for fd in fds[:2])
             for fd in fds[2:]:
                 stack.callback(os.close, fd)
-            records = StandIns(fds[2]), Journal(fds[3], self._decisions), Tally(fds[4])
-            door = Door(
-                Tenant(order.grant, self._dialler, Authority(order.authority), *records),
+            records = SyntheticIps(fds[2]), Journal(fds[3], self._decisions), UsageCounters(fds[4])
+            door = Listener(
+                SandboxState(order.grant, self._dialler, Authority(order.authority), *records),
                 listener,
                 dns,
             )

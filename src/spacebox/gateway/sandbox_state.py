@@ -4,31 +4,31 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from spacebox.gateway.dns.synthetic_ips import StandIns
+from spacebox.gateway.dns.synthetic_ips import SyntheticIps
 from spacebox.gateway.fairness import Throttle
 from spacebox.gateway.policy.operator import Operator
 from spacebox.gateway.policy.refusals import DeniedError, RefusalError
 from spacebox.gateway.records.journal import Journal
-from spacebox.gateway.records.usage_counters import Tally
+from spacebox.gateway.records.usage_counters import UsageCounters
 from spacebox.gateway.transport.certificates import Authority
-from spacebox.gateway.transport.dialer import Dialler
-from spacebox.gateway.transport.socks import SocksDialler
-from spacebox.model.network.rules import Grant, Ruleset
+from spacebox.gateway.transport.dialer import Dialer
+from spacebox.gateway.transport.socks import SocksDialer
+from spacebox.model.network.rules import EgressConfig, Ruleset
 
 _LABELS_KEPT = 4096
 
 
-class Tenant:
+class SandboxState:
     """`grant` and `dialler` are replaced when the policy or the settings change."""
 
     def __init__(
         self,
-        grant: Grant,
-        dialler: Dialler,
+        grant: EgressConfig,
+        dialler: Dialer,
         authority: Authority,
-        stand_ins: StandIns,
+        stand_ins: SyntheticIps,
         journal: Journal,
-        tally: Tally,
+        tally: UsageCounters,
     ) -> None:
         self.grant = grant
         self.dialler = dialler
@@ -50,9 +50,9 @@ class Tenant:
         return self.dialler.operator
 
     @property
-    def way_out(self) -> Dialler | SocksDialler:
+    def way_out(self) -> Dialer | SocksDialer:
         proxy = self.ruleset.proxy
-        return SocksDialler(self.dialler, self.grant, proxy, self.tally) if proxy else self.dialler
+        return SocksDialer(self.dialler, self.grant, proxy, self.tally) if proxy else self.dialler
 
     @property
     def proxy_terms(self) -> object:

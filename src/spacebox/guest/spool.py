@@ -14,7 +14,7 @@ from contextlib import suppress
 from . import wire
 
 # Nothing is kept for a reader whose name starts so, and no command waits for it.
-ONLOOKER = "onlooker-"
+PASSIVE_READER = "onlooker-"
 SEGMENT_BYTES = 256 * 1024
 # How many segments may wait in memory when the disk has no room for them.
 _MAX_UNSPILLED = 4
@@ -147,7 +147,7 @@ class Spool:
 
     def read(self, name: str, after: int) -> tuple[int, bytes]:
         """Packed chunks and the first one's seq. They may start before or after `after + 1`."""
-        if name.startswith(ONLOOKER):
+        if name.startswith(PASSIVE_READER):
             reader = Reader()
         else:
             self._readers.pop("", None)

@@ -19,14 +19,14 @@ def shelf_key(name: str, *inputs: object) -> str:
     return f"{name}-{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:20]}"
 
 
-class Shelf:
+class ArtifactCache:
     """A directory of such folders, shared safely between processes.
 
     A shelf with a `source` takes what it lacks from there, and keeps its own links to the files.
     That is how a home outlives the deletion of the cache.
     """
 
-    def __init__(self, directory: Path, source: "Shelf | None" = None) -> None:
+    def __init__(self, directory: Path, source: "ArtifactCache | None" = None) -> None:
         self.directory = directory
         self._source = source
 

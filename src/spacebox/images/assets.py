@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from spacebox.host.artifact_cache import Shelf, shelf_key
+from spacebox.host.artifact_cache import ArtifactCache, shelf_key
 from spacebox.host.checksums import hashing
 from spacebox.images import code_interpreter, kernel, templates, tools
 from spacebox.images.debian import Debian, Progress
@@ -32,9 +32,9 @@ class Assets:
     boot: Path
     tools: Path
     templates: dict[str, Path]
-    releases: Shelf | None = None
+    releases: ArtifactCache | None = None
     # Where each template that is built on demand is, or will be.
-    on_demand: dict[str, tuple[Shelf, str]] = field(default_factory=dict)
+    on_demand: dict[str, tuple[ArtifactCache, str]] = field(default_factory=dict)
 
     @property
     def folders(self) -> list[Path]:
@@ -79,7 +79,7 @@ class Assets:
 @dataclass(frozen=True)
 class Recipes:
     debian: Debian
-    cache: Shelf
+    cache: ArtifactCache
     progress: BuildProgress = lambda _asset, _step: None
 
     @property
@@ -98,10 +98,10 @@ class Recipes:
         layers = self._libraries_key, code_interpreter.program_digest()
         return {BASE: base, CODE_INTERPRETER: shelf_key(CODE_INTERPRETER, base, layers)}
 
-    def missing(self, shelf: Shelf) -> list[str]:
+    def missing(self, shelf: ArtifactCache) -> list[str]:
         return [name for name, key in self.keys.items() if shelf.find(key) is None]
 
-    def assets(self, shelf: Shelf) -> Assets:
+    def assets(self, shelf: ArtifactCache) -> Assets:
         """What is there already is not verified yet, so that damage keeps no server down."""
         keys = self.keys
         seed, boot, tools_drive = (
@@ -111,13 +111,13 @@ class Recipes:
         later = {name: (shelf, key) for name, key in self.on_demand_keys.items()}
         return Assets(boot, tools_drive, {"seed": seed}, on_demand=later)
 
-    def get(self, shelf: Shelf, name: str) -> Path:
+    def get(self, shelf: ArtifactCache, name: str) -> Path:
         """One of `keys`. It is built if it is missing or damaged."""
         if name == "seed":
             return self._get(shelf, name, templates.build_seed)
         return self.boot(shelf) if name == "kernel" else self.tools(shelf)
 
-    def on_demand(self, shelf: Shelf, name: str, flatten: Flatten) -> Path:
+    def on_demand(self, shelf: ArtifactCache, name: str, flatten: Flatten) -> Path:
         def build_interpreter(debian: Debian, folder: Path, progress: Progress) -> None:
             base = self.on_demand(shelf, BASE, flatten)
             libraries = self._libraries(progress) / code_interpreter.LIBRARIES_LAYER
@@ -131,10 +131,10 @@ class Recipes:
 
         return self._get(shelf, name, templates.build_base if name == BASE else build_interpreter)
 
-    def boot(self, shelf: Shelf) -> Path:
+    def boot(self, shelf: ArtifactCache) -> Path:
         return self._get(shelf, "kernel", kernel.build)
 
-    def tools(self, shelf: Shelf) -> Path:
+    def tools(self, shelf: ArtifactCache) -> Path:
         def build(debian: Debian, folder: Path, progress: Progress) -> None:
             tools.build(debian, self._python(progress), folder)
 
@@ -158,7 +158,7 @@ class Recipes:
         return self.cache.get(self._libraries_key, build)
 
     def _get(
-        self, shelf: Shelf, name: str, build: Callable[[Debian, Path, Progress], None]
+        self, shelf: ArtifactCache, name: str, build: Callable[[Debian, Path, Progress], None]
     ) -> Path:
         def build_and_stamp(folder: Path) -> None:
             self.progress(name, "starting")

@@ -8,7 +8,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import CallToolResult
 
 from spacebox import SpaceboxError
-from spacebox.mcp.sandbox_provider import Keeper, Workspace
+from spacebox.mcp.sandbox_provider import SandboxProvider, Workspace
 from spacebox.mcp.truncate import shortened
 
 Work = Callable[[Workspace], Awaitable[CallToolResult]]
@@ -17,7 +17,7 @@ _MAX_CALLS = 16
 
 
 class Calls:
-    def __init__(self, keeper: Keeper) -> None:
+    def __init__(self, keeper: SandboxProvider) -> None:
         self._keeper = keeper
         # Each with whether it may be cancelled.
         self._running: dict[asyncio.Task[CallToolResult], bool] = {}

@@ -26,7 +26,7 @@ class Workspace:
         self.denials = Denials(box, owned=owned)
 
 
-class Keeper:
+class SandboxProvider:
     """A sandbox that is not `owned` was there before us, and is never deleted or replaced."""
 
     def __init__(

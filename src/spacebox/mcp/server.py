@@ -7,7 +7,7 @@ from typing import Any
 
 from spacebox.mcp.calls import Calls
 from spacebox.mcp.http_transport import Endpoint
-from spacebox.mcp.sandbox_provider import Keeper
+from spacebox.mcp.sandbox_provider import SandboxProvider
 from spacebox.mcp.tools import INSTRUCTIONS, StrictServer, Tools
 from spacebox.model.errors import SpaceboxError
 from spacebox.util.terminal import say
@@ -16,11 +16,11 @@ _CLEANUP_SECONDS = 30
 _ENDING_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
-def serve(keeper: Keeper, endpoint: Endpoint | None) -> None:
+def serve(keeper: SandboxProvider, endpoint: Endpoint | None) -> None:
     asyncio.run(_serve(keeper, endpoint))
 
 
-async def _serve(keeper: Keeper, endpoint: Endpoint | None) -> None:
+async def _serve(keeper: SandboxProvider, endpoint: Endpoint | None) -> None:
     server = StrictServer(
         "spacebox", version=version("spacebox"), instructions=INSTRUCTIONS, log_level="WARNING"
     )

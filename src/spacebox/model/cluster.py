@@ -23,7 +23,7 @@ def compatibility_key(traits: dict[str, str]) -> str:
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class Placement:
     """Where a sandbox is. On one machine it is always the default."""
 
     node_id: str | None = None
@@ -40,7 +40,7 @@ class Whereabouts:
 
 
 @dataclass(frozen=True)
-class Ticket:
+class FencingToken:
     """Goes with each lifecycle call. A node refuses one that is older than any it has seen."""
 
     spec: SandboxSpec
@@ -111,7 +111,7 @@ class Inventory:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class HeartbeatReply:
     """What of its inventory a node should drop, and the pools that it should keep."""
 
     strays: list[str]
@@ -131,7 +131,7 @@ class Registry(Protocol):
     async def renew(self, node_id: str) -> bool:
         """False if it was given up for lost, and must join again."""
 
-    async def audit(self, node_id: str, inventory: Inventory) -> Verdict: ...
+    async def audit(self, node_id: str, inventory: Inventory) -> HeartbeatReply: ...
 
     async def note_uses(self, uses: list[CredentialUse]) -> None:
         """Returns once they are in the audit trail."""
@@ -140,7 +140,7 @@ class Registry(Protocol):
         """Ask to be drained. Returns how many sandboxes it still holds the only copy of."""
 
 
-class Bridge(Protocol):
+class GuestStreams(Protocol):
     """The parts of the Node protocol that are no plain call, as calls."""
 
     async def reach(self, sandbox_id: str, service: GuestService) -> None:

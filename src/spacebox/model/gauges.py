@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Reading:
+class Gauge:
     name: str
     help: str
     # One number, or one for each value of `label`. Those must be a fixed set.

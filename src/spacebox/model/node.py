@@ -4,14 +4,21 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callab
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from spacebox.model.gauges import Reading
-from spacebox.model.network.rules import Grant
+from spacebox.model.gauges import Gauge
+from spacebox.model.network.rules import EgressConfig
 from spacebox.model.network.traffic import Contacts, Counters, EgressEvent
 from spacebox.model.sandbox.code import CodeContext, CodeEvent, CodeRun
 from spacebox.model.sandbox.commands import Command, Output, ProcessStatus, TerminalSize
-from spacebox.model.sandbox.files import Download, FileEntry, FileEvents, Once, Upload, Watch
+from spacebox.model.sandbox.files import (
+    Download,
+    FileEntry,
+    FileEvents,
+    IdempotencyKey,
+    Upload,
+    Watch,
+)
 from spacebox.model.sandbox.spec import (
-    Boot,
+    BootInfo,
     GuestActivity,
     NodeInfo,
     PoolSpec,
@@ -25,7 +32,7 @@ from spacebox.model.sandbox.spec import (
 from spacebox.model.templates.builds import Announce, BuildSpec, Release
 
 # The start of the name of a reader whose reading is no sign that the sandbox is in use.
-ONLOOKER = "onlooker-"
+PASSIVE_READER = "onlooker-"
 
 
 class Processes(Protocol):
@@ -76,16 +83,20 @@ class Files(Protocol):
     ) -> list[FileEntry]: ...
 
     async def mkdir(
-        self, path: str, user: str | None, once: Once | None, *, parents: bool
+        self, path: str, user: str | None, once: IdempotencyKey | None, *, parents: bool
     ) -> None: ...
 
     async def remove(
-        self, path: str, user: str | None, once: Once | None, *, recursive: bool
+        self, path: str, user: str | None, once: IdempotencyKey | None, *, recursive: bool
     ) -> None: ...
 
-    async def rename(self, path: str, to: str, user: str | None, once: Once | None) -> None: ...
+    async def rename(
+        self, path: str, to: str, user: str | None, once: IdempotencyKey | None
+    ) -> None: ...
 
-    async def upload(self, upload: Upload, data: AsyncIterable[bytes], once: Once | None) -> int:
+    async def upload(
+        self, upload: Upload, data: AsyncIterable[bytes], once: IdempotencyKey | None
+    ) -> int:
         """A file changes only once `data` has ended cleanly. Returns the bytes written."""
 
     def download(self, download: Download) -> AsyncGenerator[bytes, None]: ...
@@ -132,7 +143,7 @@ class Interpreter(Protocol):
     async def delete_context(self, context_id: str) -> None: ...
 
 
-class Catalogue(Protocol):
+class ImageStore(Protocol):
     """Releases, and what they are made from. An `owner` sees only its own."""
 
     async def has_blob(self, owner: str, sha256: str) -> bool: ...
@@ -159,7 +170,7 @@ class Catalogue(Protocol):
         """Returns the bytes freed."""
 
 
-class Builder(Catalogue, Protocol):
+class Builder(ImageStore, Protocol):
     async def build(
         self, spec: BuildSpec, log: Callable[[str], None], announce: Announce
     ) -> Release:
@@ -175,15 +186,15 @@ class Builder(Catalogue, Protocol):
 class Lifecycle(Protocol):
     """Each method may be repeated after a crash, with the same result."""
 
-    async def create(self, spec: SandboxSpec) -> Boot: ...
+    async def create(self, spec: SandboxSpec) -> BootInfo: ...
 
-    async def start(self, sandbox_id: str) -> Boot:
+    async def start(self, sandbox_id: str) -> BootInfo:
         """From its disk, unless it has saved memory that can be restored."""
 
     async def suspend(self, sandbox_id: str) -> None:
         """If this fails, the sandbox is as it was."""
 
-    async def restore(self, sandbox_id: str) -> Boot:
+    async def restore(self, sandbox_id: str) -> BootInfo:
         """Likewise."""
 
     async def snapshot(
@@ -206,7 +217,7 @@ class Lifecycle(Protocol):
     async def delete(self, sandbox_id: str) -> None: ...
 
 
-class Oversight(Protocol):
+class NodeQueries(Protocol):
     async def delete_snapshot(self, snapshot_id: str) -> None: ...
 
     async def pools(self) -> list[tuple[PoolSpec, int]]:
@@ -216,7 +227,7 @@ class Oversight(Protocol):
 
     async def usage(self, sandbox_id: str) -> tuple[Usage, Counters | None]: ...
 
-    async def set_network(self, sandbox_id: str, grant: Grant) -> None:
+    async def set_network(self, sandbox_id: str, grant: EgressConfig) -> None:
         """Returns once no connection that `grant` forbids is open.
 
         A node keeps it in memory alone. So call this before `create` and `start`, and for each
@@ -235,7 +246,7 @@ class Oversight(Protocol):
     async def report(self, sandbox_id: str) -> SandboxReport | None: ...
 
 
-class Node(Lifecycle, Oversight, Protocol):
+class Node(Lifecycle, NodeQueries, Protocol):
     @property
     def info(self) -> NodeInfo: ...
 
@@ -247,7 +258,7 @@ class Node(Lifecycle, Oversight, Protocol):
 
     async def set_pools(self, pools: list[PoolSpec]) -> None: ...
 
-    async def readings(self) -> list[Reading]:
+    async def readings(self) -> list[Gauge]:
         """Of the host that this process serves, if any."""
 
     def changes(self) -> AsyncIterator[str]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from spacebox.model.cluster import Whereabouts
+from spacebox.model.cluster import Placement
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.ids import check_id
 from spacebox.model.sandbox.commands import Command
@@ -11,7 +11,7 @@ from spacebox.model.sandbox.files import Watch
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.lifetime import Clocks, HaltedBy, IdlePolicy, Lifetime, deletion_time
 from spacebox.model.sandbox.spec import (
-    Boot,
+    BootInfo,
     Metadata,
     PoolSpec,
     Port,
@@ -92,9 +92,9 @@ class Sandbox:
     clocks: Clocks
     state: State = State.CREATING
     failure: str | None = None
-    boot: Boot | None = None
+    boot: BootInfo | None = None
     ingress: Ingress | None = None
-    where: Whereabouts = field(default_factory=Whereabouts)
+    where: Placement = field(default_factory=Placement)
     halted_by: HaltedBy | None = None
     # False for one that the first release made.
     has_long_id: bool = True
@@ -190,7 +190,7 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
-class Heritage:
+class SnapshotContext:
     """What a sandbox that starts from a snapshot gets beside its memory and disk."""
 
     network_policy: dict[str, Any]

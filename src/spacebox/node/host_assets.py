@@ -8,7 +8,7 @@ from functools import cached_property
 from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
 from spacebox.host.arch import ARCHES, Arch
-from spacebox.host.artifact_cache import Shelf
+from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.host.checksums import checksum_cache
 from spacebox.host.isolation import cgroups, netns
 from spacebox.host.isolation.jail import Jailer
@@ -19,8 +19,8 @@ from spacebox.model.errors import HostError
 from spacebox.model.templates import built_in
 from spacebox.node import runtime_probe
 from spacebox.node.builds.built_ins import BuiltIns
-from spacebox.node.sandbox.bring_up import Workbench
-from spacebox.node.storage.base_snapshots import Bases
+from spacebox.node.sandbox.bring_up import ScratchGuests
+from spacebox.node.storage.base_snapshots import BaseSnapshots
 from spacebox.runtime.base import Runtime
 from spacebox.runtime.select import Drivers
 
@@ -35,13 +35,13 @@ def host_arch() -> Arch:
 
 
 @dataclass(frozen=True)
-class Equipment:
+class HostAssets:
     arch: Arch
     assets: Assets
     runtime: Runtime
     runtime_notes: list[str]
     runtime_unfiltered: bool
-    bases: Bases
+    bases: BaseSnapshots
     built_ins: BuiltIns
     jailer: Jailer
     # Why guests have no network here, and the fix.
@@ -49,7 +49,7 @@ class Equipment:
 
 
 @dataclass(frozen=True)
-class Workshop:
+class AssetBuilder:
     """Builds the equipment in the cache, and links it into the home."""
 
     paths: Paths
@@ -57,21 +57,21 @@ class Workshop:
     progress: BuildProgress = lambda _asset, _step: None
 
     @property
-    def images(self) -> Shelf:
-        return Shelf(self.paths.home / "images", Shelf(self.paths.cache / "images"))
+    def images(self) -> ArtifactCache:
+        return ArtifactCache(self.paths.home / "images", ArtifactCache(self.paths.cache / "images"))
 
     @property
-    def verdicts(self) -> Shelf:
-        return Shelf(self.paths.cache / "trials")
+    def verdicts(self) -> ArtifactCache:
+        return ArtifactCache(self.paths.cache / "trials")
 
     @property
-    def bench(self) -> Workbench:
-        return Workbench(self.paths.cache / "workbench", self.settings)
+    def bench(self) -> ScratchGuests:
+        return ScratchGuests(self.paths.cache / "workbench", self.settings)
 
     @property
     def recipes(self) -> Recipes:
         debian = Debian(self.settings.debian_suite or default_suite(), host_arch())
-        return Recipes(debian, Shelf(self.paths.cache / "images"), self.progress)
+        return Recipes(debian, ArtifactCache(self.paths.cache / "images"), self.progress)
 
     @cached_property
     def network_obstacle(self) -> tuple[str, str] | None:
@@ -80,25 +80,27 @@ class Workshop:
     @property
     def drivers(self) -> Drivers:
         jailer = Jailer(cgroups.discover(), self.settings.jail_uid_base)
-        downloads = Shelf(self.paths.home / "programs", Shelf(self.paths.cache / "programs"))
+        downloads = ArtifactCache(
+            self.paths.home / "programs", ArtifactCache(self.paths.cache / "programs")
+        )
         return Drivers(host_arch(), jailer, self.settings, downloads, not self.network_obstacle)
 
-    def equip(self) -> Equipment:
+    def equip(self) -> HostAssets:
         """Blocks: for minutes on a new host, for milliseconds afterwards."""
         self.paths.make_home()
         asyncio.run(self.bench.sweep())
         arch = host_arch()
         recipes, settings = self.recipes, self.settings
-        assets = replace(recipes.assets(self.images), releases=Shelf(self.paths.templates))
+        assets = replace(recipes.assets(self.images), releases=ArtifactCache(self.paths.templates))
         drivers = self.drivers
         choice = runtime_probe.choose(
             drivers, assets, self.bench, self.verdicts, self.progress, self._verify_images
         )
-        shelf = Shelf(self.paths.home / "bases", Shelf(self.paths.cache / "bases"))
-        bases = Bases(shelf, choice.runtime, assets, self.bench)
+        shelf = ArtifactCache(self.paths.home / "bases", ArtifactCache(self.paths.cache / "bases"))
+        bases = BaseSnapshots(shelf, choice.runtime, assets, self.bench)
         converter = Converter(drivers.jailer, arch, settings)
         shapes = built_in.default_shapes(settings.default_shape, settings.max_memory_mib)
-        return Equipment(
+        return HostAssets(
             arch,
             assets,
             choice.runtime,
@@ -117,7 +119,7 @@ class Workshop:
     def drop_old_images(self, current: Assets) -> None:
         """For the home's server alone to call. Each sandbox has its own links to what it needs."""
         self.images.remove(set(self.images.folders()) - set(current.folders))
-        cached = Shelf(self.paths.cache / "images")
+        cached = ArtifactCache(self.paths.cache / "images")
         for prefix, kept in _CACHED_VERSIONS.items():
             versions = [folder for folder in cached.folders() if folder.name.startswith(prefix)]
             cached.remove(versions[:-kept])

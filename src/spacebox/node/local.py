@@ -23,14 +23,14 @@ from spacebox.model.errors import (
     FailedPreconditionError,
     NotFoundError,
 )
-from spacebox.model.gauges import Reading
+from spacebox.model.gauges import Gauge
 from spacebox.model.ids import check_id
-from spacebox.model.network.rules import Grant
+from spacebox.model.network.rules import EgressConfig
 from spacebox.model.network.traffic import Contacts, Counters, EgressEvent
 from spacebox.model.sandbox.lifecycle import State, not_running
 from spacebox.model.sandbox.spec import (
     MIB,
-    Boot,
+    BootInfo,
     GuestActivity,
     NodeInfo,
     PoolSpec,
@@ -46,14 +46,14 @@ from spacebox.node.agent.interpreter import GuestInterpreter
 from spacebox.node.agent.ports import GuestPorts
 from spacebox.node.agent.processes import GuestProcesses
 from spacebox.node.builds import builder
-from spacebox.node.host_assets import Equipment
+from spacebox.node.host_assets import HostAssets
 from spacebox.node.integrity import unrecorded
 from spacebox.node.network import traffic, trust, upstream_config
-from spacebox.node.network.credential_usage import Tallies
+from spacebox.node.network.credential_usage import CredentialUsage
 from spacebox.node.network.gateway_process import GatewayProcess
 from spacebox.node.network.manager import Network
 from spacebox.node.sandbox import env_sealing, recovery, unfinished, usage
-from spacebox.node.sandbox.hosted import HostedSandbox, Surroundings
+from spacebox.node.sandbox.hosted import HostedSandbox, NodeContext
 from spacebox.node.sandbox.launcher import Launcher
 from spacebox.node.sandbox.pools import Pools
 from spacebox.node.sandbox.recovery import Residents
@@ -65,7 +65,7 @@ from spacebox.util.vault import EnvVault
 log = structlog.get_logger()
 
 
-def describe(equipment: Equipment, settings: Settings) -> NodeInfo:
+def describe(equipment: HostAssets, settings: Settings) -> NodeInfo:
     runtime, obstacle = equipment.runtime, equipment.network_obstacle
     return NodeInfo(
         id=socket.gethostname(),
@@ -85,7 +85,7 @@ class LocalNode:
         launcher: Launcher,
         pools: Pools,
         found: Residents,
-        surroundings: Surroundings,
+        surroundings: NodeContext,
         roots: trust.Roots,
     ) -> None:
         self.builder = builder.LocalBuilder(paths, launcher, roots.upstream)
@@ -108,7 +108,7 @@ class LocalNode:
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, paths: Paths, equipment: Equipment, settings: Settings, api_port: int, vault: EnvVault
+        cls, paths: Paths, equipment: HostAssets, settings: Settings, api_port: int, vault: EnvVault
     ) -> AsyncIterator[Self]:
         """Adopt the home's VMs and its gateway, and leave them running at the end."""
         directory, roots = paths.sandboxes, trust.Roots.of_host(os.environ)
@@ -119,7 +119,7 @@ class LocalNode:
             operator = upstream_config.operator_rules(
                 settings, os.environ, api_port, roots.upstream
             )
-            network = Network(process, operator, Tallies(paths.tallies))
+            network = Network(process, operator, CredentialUsage(paths.tallies))
         launcher = Launcher(equipment, settings, network, roots.extra, vault)
         pools = Pools(paths.pool, launcher)
         await builder.sweep(paths.builds)
@@ -160,14 +160,14 @@ class LocalNode:
                     await self._network.unplug(spec.id)
                     raise
 
-    async def create(self, spec: SandboxSpec) -> Boot:
+    async def create(self, spec: SandboxSpec) -> BootInfo:
         await self.receive(spec)
         sandbox = self._sandboxes[spec.id]
         if not spec.snapshot_id:
             return sandbox.record.boot
         return await (self.restore if sandbox.state is State.SUSPENDED else self.start)(spec.id)
 
-    async def start(self, sandbox_id: str) -> Boot:
+    async def start(self, sandbox_id: str) -> BootInfo:
         await self._adopt_if_recovered(sandbox_id)
         sandbox = self._find(sandbox_id)
         if sandbox.state is State.SUSPENDED:
@@ -190,7 +190,7 @@ class LocalNode:
         await self._find(sandbox_id).suspend()
         self._equipment.runtime.trim()
 
-    async def restore(self, sandbox_id: str) -> Boot:
+    async def restore(self, sandbox_id: str) -> BootInfo:
         sandbox = self._find(sandbox_id)
         if sandbox.state is State.SUSPENDED:
             with self._pools.yielding():
@@ -229,7 +229,7 @@ class LocalNode:
     async def pools(self) -> list[tuple[PoolSpec, int]]:
         return self._pools.ready()
 
-    async def readings(self) -> list[Reading]:
+    async def readings(self) -> list[Gauge]:
         answers = await self._network.count_decisions()
         return metrics.of_host(self._directory, await self.reports(), self._pools.ready(), answers)
 
@@ -277,7 +277,7 @@ class LocalNode:
         self._sandboxes.pop(sandbox_id, None)
         self._unreadable.discard(sandbox_id)
 
-    async def set_network(self, sandbox_id: str, grant: Grant) -> None:
+    async def set_network(self, sandbox_id: str, grant: EgressConfig) -> None:
         await self._network.grant(sandbox_id, grant)
 
     async def egress_events(

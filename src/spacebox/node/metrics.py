@@ -10,8 +10,8 @@ from typing import Literal, get_args
 from prometheus_client import Counter
 
 from spacebox.host import memory
-from spacebox.model.gauges import Reading
-from spacebox.model.network.traffic import TrafficKind, Verdict
+from spacebox.model.gauges import Gauge
+from spacebox.model.network.traffic import HeartbeatReply, TrafficKind
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.spec import MIB, PoolSpec, SandboxReport
 
@@ -34,7 +34,7 @@ def count_pool_request(result: PoolResult | None) -> None:
 
 def count_decisions(before: Mapping[str, int], now: Mapping[str, int]) -> None:
     """From a gateway's totals. The labels are ours, whatever it says."""
-    for verdict, protocol in product(get_args(Verdict), get_args(TrafficKind)):
+    for verdict, protocol in product(get_args(HeartbeatReply), get_args(TrafficKind)):
         kind = f"{verdict} {protocol}"
         _DECISIONS.labels(verdict, protocol).inc(max(0, now.get(kind, 0) - before.get(kind, 0)))
 
@@ -44,14 +44,14 @@ def of_host(
     reports: list[SandboxReport],
     pools: list[tuple[PoolSpec, int]],
     gateway_answers: bool,
-) -> list[Reading]:
+) -> list[Gauge]:
     held = Totals(report.state for report in reports)
     warm = {"ready": sum(n for _, n in pools), "least": sum(spec.least for spec, _ in pools)}
     disk, available = shutil.disk_usage(directory).free, memory.available_mib() * MIB
     return [
-        Reading("spacebox_node_sandboxes", "On this host.", {s.value: held[s] for s in _STATES}),
-        Reading("spacebox_warm_pool_vms", "Ready in all pools, and their least.", warm, "kind"),
-        Reading("spacebox_node_disk_free_bytes", "On the home's filesystem.", disk),
-        Reading("spacebox_node_memory_available_bytes", "As the kernel reckons it.", available),
-        Reading("spacebox_gateway_up", "Whether the gateway answered.", gateway_answers),
+        Gauge("spacebox_node_sandboxes", "On this host.", {s.value: held[s] for s in _STATES}),
+        Gauge("spacebox_warm_pool_vms", "Ready in all pools, and their least.", warm, "kind"),
+        Gauge("spacebox_node_disk_free_bytes", "On the home's filesystem.", disk),
+        Gauge("spacebox_node_memory_available_bytes", "As the kernel reckons it.", available),
+        Gauge("spacebox_gateway_up", "Whether the gateway answered.", gateway_answers),
     ]

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from spacebox.host.artifact_cache import Shelf, shelf_key
+from spacebox.host.artifact_cache import ArtifactCache, shelf_key
 from spacebox.host.processes import boot_id
 from spacebox.images.assets import Assets, BuildProgress
 from spacebox.model.sandbox.spec import Shape
-from spacebox.node.sandbox.bring_up import Workbench
+from spacebox.node.sandbox.bring_up import ScratchGuests
 from spacebox.runtime.base import Runtime, VmError
 from spacebox.runtime.select import Drivers
 
@@ -38,8 +38,8 @@ class Choice:
 def choose(
     drivers: Drivers,
     assets: Assets,
-    bench: Workbench,
-    verdicts: Shelf,
+    bench: ScratchGuests,
+    verdicts: ArtifactCache,
     progress: BuildProgress,
     verify_images: Callable[[], None] = lambda: None,
 ) -> Choice:
@@ -61,8 +61,8 @@ def choose(
 def _verdict(
     runtime: Runtime,
     assets: Assets,
-    bench: Workbench,
-    verdicts: Shelf,
+    bench: ScratchGuests,
+    verdicts: ArtifactCache,
     progress: BuildProgress,
     verify_images: Callable[[], None],
 ) -> Path:

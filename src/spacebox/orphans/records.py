@@ -11,9 +11,9 @@ from spacebox.host.isolation.jail import Jail
 from spacebox.images.templates import Config
 from spacebox.model.errors import FailedPreconditionError, SpaceboxError
 from spacebox.model.records import Sandbox
-from spacebox.model.sandbox.spec import MIB, Boot, Shape
+from spacebox.model.sandbox.spec import MIB, BootInfo, Shape
 from spacebox.model.templates.builds import TemplateReference
-from spacebox.node.host_assets import Equipment, Workshop
+from spacebox.node.host_assets import AssetBuilder, HostAssets
 from spacebox.node.integrity import unrecorded
 from spacebox.node.network.trust import GUEST_ENVIRONMENT
 from spacebox.node.sandbox.state_file import Record
@@ -29,7 +29,7 @@ def rebuild(place: Path, row: Sandbox | None, paths: Paths, settings: Settings) 
     with suppress(FailedPreconditionError):
         record = snapshot_format.Manifest.read(place / snapshot_format.SUSPENDED).record
         return record.model_copy(update={"state": "live" if has_vm else "suspended"})
-    equipment = Workshop(paths, settings).equip()
+    equipment = AssetBuilder(paths, settings).equip()
     runtime, config = equipment.runtime, _config(equipment, row)
     disk_mib = (place / DISK).stat().st_size // MIB
     guessed = Shape(settings.default_vcpu, settings.default_memory_mib, disk_mib)
@@ -42,7 +42,7 @@ def rebuild(place: Path, row: Sandbox | None, paths: Paths, settings: Settings) 
         service=config.service,
         interpreter=config.interpreter,
         hardware_only=row.spec.hardware_only if row else False,
-        boot=(row and row.boot) or Boot(runtime.name, runtime.accelerator, "cold", ""),
+        boot=(row and row.boot) or BootInfo(runtime.name, runtime.accelerator, "cold", ""),
         compatibility=runtime.compatibility,
         # A VM's memory can't be saved by a guess at its size.
         state="live" if has_vm and row else "stopped",
@@ -50,7 +50,7 @@ def rebuild(place: Path, row: Sandbox | None, paths: Paths, settings: Settings) 
     return record.model_copy(update={"checksums": unrecorded.as_found(paths, place, record)})
 
 
-def _config(equipment: Equipment, row: Sandbox | None) -> Config:
+def _config(equipment: HostAssets, row: Sandbox | None) -> Config:
     """Its template's, if that is still here. Every image has root."""
     if row:
         digest = row.boot.template_digest if row.boot else row.spec.release

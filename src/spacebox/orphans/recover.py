@@ -17,7 +17,7 @@ from spacebox.config.settings import Settings
 from spacebox.control.templates.service import publish
 from spacebox.host.isolation.jail import Jail
 from spacebox.images import templates as images
-from spacebox.model.cluster import Whereabouts, compatibility_key
+from spacebox.model.cluster import Placement, compatibility_key
 from spacebox.model.errors import (
     ConflictError,
     FailedPreconditionError,
@@ -26,7 +26,14 @@ from spacebox.model.errors import (
 )
 from spacebox.model.ids import new_id
 from spacebox.model.network.policy import DENY_ALL
-from spacebox.model.records import Dataset, Heritage, Sandbox, Snapshot, Template, TemplateRelease
+from spacebox.model.records import (
+    Dataset,
+    Sandbox,
+    Snapshot,
+    SnapshotContext,
+    Template,
+    TemplateRelease,
+)
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.lifetime import Clocks
 from spacebox.model.sandbox.spec import SandboxSpec
@@ -106,7 +113,7 @@ class Recovery:
             state="ready",
             has_memory=manifest.has_memory,
             size_bytes=orphan.size_bytes,
-            heritage=Heritage(DENY_ALL.as_json(), []),
+            heritage=SnapshotContext(DENY_ALL.as_json(), []),
             datasets=[each.key for each in record.boot.datasets],
             compatibility=None if orphan.path else compatibility_key(record.compatibility),
         )
@@ -158,7 +165,7 @@ class Recovery:
         lifetime, now = replace(self.settings.default_lifetime, suspended_expiry=None), time.time()
         times = now, now, lifetime, Clocks(*[now] * len(fields(Clocks)))
         return Sandbox(
-            spec, owner, self.name, {}, {}, False, *times, State.FAILED, where=Whereabouts(node_id)
+            spec, owner, self.name, {}, {}, False, *times, State.FAILED, where=Placement(node_id)
         )
 
     def _owner(self, tx: Transaction) -> str:

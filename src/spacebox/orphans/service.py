@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
 from spacebox.host import files
-from spacebox.host.artifact_cache import Shelf
+from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.model.errors import ConflictError, HostError, NotFoundError
 from spacebox.node.sandbox import recovery
 from spacebox.orphans import find, new_database
@@ -79,7 +79,7 @@ class Orphans:
             elif orphan.kind == "snapshot":
                 await asyncio.to_thread(files.remove_tree, orphan.path)
             else:
-                await asyncio.to_thread(Shelf(self.paths.templates).remove, [orphan.path])
+                await asyncio.to_thread(ArtifactCache(self.paths.templates).remove, [orphan.path])
 
     async def _find(self, orphan_ids: Collection[str]) -> list[Orphan]:
         found = {each.id: each for each in await self.all()}

@@ -1,17 +1,17 @@
 """Which protocols travel, and what each call of theirs is about."""
 
-from spacebox.model.cluster import Bridge, Registry, Ticket
-from spacebox.model.node import Catalogue, Files, Interpreter, Lifecycle, Oversight, Processes
+from spacebox.model.cluster import FencingToken, GuestStreams, Registry
+from spacebox.model.node import Files, ImageStore, Interpreter, Lifecycle, NodeQueries, Processes
 from spacebox.rpc.methods import Service
 
 # All replicas answer to this id.
 API = "api"
 REGISTRY = Service(Registry)
 
-LIFECYCLE = Service(Lifecycle, Ticket)
-OVERSIGHT = Service(Oversight)
-CATALOGUE = Service(Catalogue)
-BRIDGE = Service(Bridge)
+LIFECYCLE = Service(Lifecycle, FencingToken)
+OVERSIGHT = Service(NodeQueries)
+CATALOGUE = Service(ImageStore)
+BRIDGE = Service(GuestStreams)
 # The scope of these is a sandbox's id.
 GUEST = {
     "processes": Service(Processes, str),

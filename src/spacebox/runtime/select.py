@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from spacebox.config.settings import Settings
 from spacebox.host.arch import Arch
-from spacebox.host.artifact_cache import Shelf
+from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.host.isolation.jail import Jail, Jailer
 from spacebox.host.setup import kvm
 from spacebox.model.errors import HostError
@@ -28,7 +28,7 @@ class Drivers:
     arch: Arch
     jailer: Jailer
     settings: Settings
-    downloads: Shelf
+    downloads: ArtifactCache
     # Whether guests get a network card.
     network: bool
 

@@ -29,9 +29,9 @@ from spacebox.host.disk import spare
 from spacebox.host.setup import systemd
 from spacebox.model.errors import HostError, UnauthorizedError
 from spacebox.model.sandbox.spec import MIB
-from spacebox.node.host_assets import Equipment
+from spacebox.node.host_assets import HostAssets
 from spacebox.node.local import LocalNode
-from spacebox.node.network.credential_usage import Tallies
+from spacebox.node.network.credential_usage import CredentialUsage
 from spacebox.orphans import find, new_database
 from spacebox.server import logs, notices, startup, tls
 from spacebox.server.listener import HttpServer, listen, url_of
@@ -58,7 +58,7 @@ def serve(paths: Paths, settings: Settings, *, on_demand: bool) -> None:
 async def _serve(
     paths: Paths,
     settings: Settings,
-    equipment: Equipment,
+    equipment: HostAssets,
     database: Database,
     listener: socket.socket,
     identity: tls.Identity | None,
@@ -72,7 +72,7 @@ async def _serve(
     async with (
         LocalNode.open(paths, equipment, settings, listener.getsockname()[1], vault.env) as node,
         open_services(database, node, settings, vault) as services,
-        alongside(Tallies(paths.tallies).keep_handing_over(services.audit.note_uses)),
+        alongside(CredentialUsage(paths.tallies).keep_handing_over(services.audit.note_uses)),
         checkpointer.serving(paths, services),
     ):
         await _ensure_first_key(paths, services)

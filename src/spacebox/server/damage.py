@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from spacebox.config.paths import Paths
 from spacebox.host import files
-from spacebox.host.artifact_cache import Shelf
+from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.model.templates import built_in
-from spacebox.node.host_assets import Workshop
+from spacebox.node.host_assets import AssetBuilder
 from spacebox.node.integrity import scan
 from spacebox.node.integrity.scan import Damage
 
@@ -21,7 +21,7 @@ def by_fix(found: list[Damage]) -> Iterator[tuple[str, str]]:
         yield "; ".join(str(each) for each in found if each.fix == fix), fix
 
 
-def prepare_repairs(workshop: Workshop, *, cache_only: bool) -> list[str]:
+def prepare_repairs(workshop: AssetBuilder, *, cache_only: bool) -> list[str]:
     """Read all that can be rebuilt. Returns the on-demand templates that are damaged.
 
     A current image stays until the rest of set-up has built its successor. Anything else that is
@@ -39,5 +39,5 @@ def prepare_repairs(workshop: Workshop, *, cache_only: bool) -> list[str]:
         elif folder.parent.name == "images" and folder.name in current:
             wanted.append(current[folder.name])
         else:
-            Shelf(folder.parent).remove([folder])
+            ArtifactCache(folder.parent).remove([folder])
     return [name for name in wanted if name in built_in.ON_DEMAND]

@@ -2,14 +2,14 @@
 
 from spacebox.config.settings import Settings
 from spacebox.host.isolation import cgroups
-from spacebox.node.host_assets import Equipment
+from spacebox.node.host_assets import HostAssets
 
 PLAIN_HTTP = "the API speaks plain HTTP beyond loopback, so keys and data travel unencrypted"
 TLS_FIX = "set tls_cert_file, or let only a TLS proxy reach this port"
 UNENCRYPTED = f"{PLAIN_HTTP}; {TLS_FIX}."
 
 
-def emulation(equipment: Equipment) -> str:
+def emulation(equipment: HostAssets) -> str:
     return (
         f"sandboxes are emulated, because {_summary(equipment.runtime_notes[-1:])}. They run about "
         "ten times slower, and QEMU's emulator is no security boundary: only its jail stands "
@@ -17,7 +17,7 @@ def emulation(equipment: Equipment) -> str:
     )
 
 
-def of_runtime(equipment: Equipment) -> list[str]:
+def of_runtime(equipment: HostAssets) -> list[str]:
     runtime, notes = equipment.runtime, equipment.runtime_notes
     if runtime.accelerator != "kvm":
         return [emulation(equipment)]
@@ -30,7 +30,7 @@ def _summary(notes: list[str]) -> str:
     return "; ".join(note.splitlines()[0].partition(". ")[0] for note in notes)
 
 
-def of_host(equipment: Equipment) -> list[str]:
+def of_host(equipment: HostAssets) -> list[str]:
     found = of_runtime(equipment)
     if equipment.network_obstacle:
         found.append(

@@ -10,12 +10,12 @@ from pathlib import Path
 from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
 from spacebox.host import files, programs
-from spacebox.host.artifact_cache import Shelf
+from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.host.setup import requirements
 from spacebox.images.oci.convert import Converter
 from spacebox.model.errors import HostError, InvalidRequestError
 from spacebox.model.templates import built_in
-from spacebox.node.host_assets import Equipment, Workshop, host_arch
+from spacebox.node.host_assets import AssetBuilder, HostAssets, host_arch
 from spacebox.runtime.microvm import firecracker_binary
 from spacebox.server import damage, notices
 from spacebox.util.terminal import say
@@ -38,7 +38,7 @@ def set_up(
     def progress(subject: str, step: str) -> None:
         say(f"[{time.monotonic() - started:4.0f} s] {subject}: {step}")
 
-    workshop = Workshop(paths, settings, progress)
+    workshop = AssetBuilder(paths, settings, progress)
     paths.cache.mkdir(mode=0o700, parents=True, exist_ok=True)
     with files.locked(paths.cache / "packages.lock"):
         extras = requirements.missing_for_network() + requirements.missing_for_templates()
@@ -65,7 +65,7 @@ def set_up(
     say(f"ready: {equipment.runtime.name} on {equipment.runtime.accelerator}")
 
 
-def _fill_cache(workshop: Workshop, templates: Sequence[str]) -> None:
+def _fill_cache(workshop: AssetBuilder, templates: Sequence[str]) -> None:
     """With all that is the same on any host. No VM starts, and the home is left alone."""
     recipes, settings, arch = workshop.recipes, workshop.settings, host_arch()
 
@@ -82,7 +82,9 @@ def _fill_cache(workshop: Workshop, templates: Sequence[str]) -> None:
     if settings.runtime != "qemu" and not settings.firecracker:
         workshop.progress("runtime", f"fetching Firecracker {firecracker_binary.RELEASE}")
         try:
-            firecracker_binary.download(arch, settings, Shelf(workshop.paths.cache / "programs"))
+            firecracker_binary.download(
+                arch, settings, ArtifactCache(workshop.paths.cache / "programs")
+            )
         except HostError as error:
             raise HostError(f"{error.message}; SPACEBOX_RUNTIME=qemu leaves it out") from error
 
@@ -92,7 +94,7 @@ def _require_subordinate_ids(missing_images: list[str]) -> None:
         raise HostError(f"this user lacks subordinate ids to build an image with; fix: {fix}")
 
 
-def _equip_with_the_best(workshop: Workshop) -> Equipment:
+def _equip_with_the_best(workshop: AssetBuilder) -> HostAssets:
     # Any runtime can show that KVM works, also where the settings insist on one that is missing.
     lenient = replace(workshop, settings=workshop.settings.model_copy(update={"runtime": "auto"}))
     current = equip(workshop if workshop.settings.runtime == "qemu" else lenient).runtime
@@ -105,14 +107,14 @@ def _equip_with_the_best(workshop: Workshop) -> Equipment:
     return workshop.equip()
 
 
-def missing_packages(workshop: Workshop) -> list[str]:
+def missing_packages(workshop: AssetBuilder) -> list[str]:
     building = workshop.recipes.missing(workshop.images)
     return requirements.missing_to_run(host_arch()) + (
         requirements.missing_to_build() if building else []
     )
 
 
-def equip(workshop: Workshop) -> Equipment:
+def equip(workshop: AssetBuilder) -> HostAssets:
     """Build what is missing, after naming whatever would make that fail."""
     if packages := missing_packages(workshop):
         raise HostError(f"this host lacks {', '.join(packages)}; run `spacebox setup`")

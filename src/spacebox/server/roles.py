@@ -28,7 +28,7 @@ from spacebox.host.disk import space
 from spacebox.host.setup import systemd
 from spacebox.model.errors import CapacityError, HostError, UnavailableError
 from spacebox.node.cluster.membership import Membership
-from spacebox.node.host_assets import Equipment
+from spacebox.node.host_assets import HostAssets
 from spacebox.orphans import new_database
 from spacebox.server import notices, startup, tls
 from spacebox.server.listener import HttpServer, listen, url_of
@@ -87,7 +87,7 @@ async def _serve_api(
 async def _serve_node(
     paths: Paths,
     settings: Settings,
-    equipment: Equipment,
+    equipment: HostAssets,
     listener: socket.socket,
     identity: tls.Identity | None,
     key: bytes,

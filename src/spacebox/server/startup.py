@@ -10,7 +10,7 @@ from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
 from spacebox.host.disk import spare
 from spacebox.model.errors import HostError
-from spacebox.node.host_assets import Equipment, Workshop
+from spacebox.node.host_assets import AssetBuilder, HostAssets
 from spacebox.server import logs, notices, preparation
 from spacebox.util.vault import KEY_BYTES
 
@@ -39,9 +39,9 @@ def read_key(file: Path | str | None) -> bytes:
     return key
 
 
-def equip(paths: Paths, settings: Settings, *, for_others: bool) -> Equipment:
+def equip(paths: Paths, settings: Settings, *, for_others: bool) -> HostAssets:
     spare.keep_in(paths.home)
-    workshop = Workshop(paths, settings, lambda asset, step: log.info(f"{asset}: {step}"))
+    workshop = AssetBuilder(paths, settings, lambda asset, step: log.info(f"{asset}: {step}"))
     equipment = preparation.equip(workshop)
     if equipment.runtime.accelerator != "kvm" and for_others and not settings.allow_emulation:
         raise HostError(

@@ -67,12 +67,12 @@ def end_frozen_vms(paths: Paths, *, force: bool) -> None:
 def stop_vms(paths: Paths, settings: Settings, *, force: bool) -> None:
     """Adopt what the server left, as its successor would, and suspend it. The home must be ours."""
     from spacebox.node.builds import builder
-    from spacebox.node.host_assets import Workshop
+    from spacebox.node.host_assets import AssetBuilder
     from spacebox.node.network import gateway_process
     from spacebox.node.sandbox import pools, recovery
 
     spare.keep_in(paths.home)
-    asyncio.run(Workshop(paths, settings).bench.sweep())
+    asyncio.run(AssetBuilder(paths, settings).bench.sweep())
     asyncio.run(pools.sweep(paths.pool))
     asyncio.run(builder.sweep(paths.builds))
     margin = settings.min_free_disk_mib * MIB

@@ -73,7 +73,7 @@ sandboxes = sa.Table(
     sa.Column("datasets", sa.JSON),
     sa.Column("has_long_id", sa.Boolean, nullable=False, server_default=sa.false()),
     *(sa.Column(clock.name, sa.Double, nullable=False) for clock in fields(Clocks)),
-    # These are a cluster's. `Whereabouts` explains them.
+    # These are a cluster's. `Placement` explains them.
     sa.Column("node_id", sa.Text, index=True),
     sa.Column("generation", sa.Integer, nullable=False, server_default="0"),
     sa.Column("durable_id", sa.Text, index=True),

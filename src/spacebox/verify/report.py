@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Status = Literal["pass", "warning", "skipped", "fail"]
-Verdict = Literal["pass", "warning", "incomplete", "fail"]
+HeartbeatReply = Literal["pass", "warning", "incomplete", "fail"]
 
 NOTICE = (
     "This is a self-test, not an audit. It tries known failures on a private instance, and can't "
@@ -52,7 +52,7 @@ class Section:
     limits: Sequence[str] = ()
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> HeartbeatReply:
         return _verdict(self.checks)
 
 
@@ -79,11 +79,11 @@ class Report:
         return [check for section in self.sections for check in section.checks]
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> HeartbeatReply:
         return _verdict(self.checks)
 
 
-def _verdict(checks: Sequence[Outcome]) -> Verdict:
+def _verdict(checks: Sequence[Outcome]) -> HeartbeatReply:
     found = {check.status for check in checks}
     if "fail" in found:
         return "fail"

@@ -16,7 +16,7 @@ from spacebox.host import programs
 from spacebox.host.isolation import netns
 from spacebox.host.setup import requirements
 from spacebox.model.errors import HostError
-from spacebox.node.host_assets import Workshop, host_arch
+from spacebox.node.host_assets import AssetBuilder, host_arch
 from spacebox.verify import checks, outcomes, overrides, scratch
 from spacebox.verify.context import Bench, Check, Resident
 from spacebox.verify.instance import START_SECONDS, Instance
@@ -134,7 +134,7 @@ class _Session:
             fix = "run this as root or allow user namespaces; in a container, run it privileged"
             raise _ObstacleError(f"no network namespace can be made: {error}", fix) from None
         scratch.borrow_images(self.installation, self.instance.paths.cache)
-        workshop = Workshop(self.instance.paths, self.settings)
+        workshop = AssetBuilder(self.instance.paths, self.settings)
         # Nothing can be downloaded from here.
         missing = requirements.missing_to_run(host_arch())
         if missing := missing or workshop.recipes.missing(workshop.images):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from spacebox.config.paths import Paths
 from spacebox.host import files
-from spacebox.host.artifact_cache import Shelf
+from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.host.isolation.jail import Jail
 from spacebox.model.templates import built_in
 
@@ -42,13 +42,13 @@ def borrow_images(installation: Paths, cache: Path) -> None:
     sources = [installation.cache / name for name in ("images", "programs", "trials", "bases")]
     sources += [installation.home / name for name in ("images", "programs")]
     for source in sources:
-        shelf = Shelf(cache / source.name)
+        shelf = ArtifactCache(cache / source.name)
         for folder in source.glob("[!.]*"):
             if folder.is_dir() and not folder.name.startswith(tuple(built_in.ON_DEMAND)):
                 _borrow(folder, shelf)
 
 
-def _borrow(folder: Path, shelf: Shelf) -> None:
+def _borrow(folder: Path, shelf: ArtifactCache) -> None:
     if shelf.holds(folder.name):
         return
     (copy := shelf.directory / folder.name).mkdir(parents=True)

@@ -12,7 +12,7 @@ from spacebox import QuotaExceededError, RateLimitedError, Sandbox
 from spacebox.client.transport.api import Backoff
 from spacebox.control.accounts import quotas
 from spacebox.control.accounts.organizations import Organizations
-from spacebox.control.accounts.rate_limits import Rates
+from spacebox.control.accounts.rate_limits import RateLimiter
 from spacebox.model.accounts import Limits
 from spacebox.model.records import Snapshot
 from spacebox.model.sandbox.spec import MIB, Shape
@@ -138,7 +138,7 @@ def test_storage_counts_only_the_snapshots_that_are_kept(tmp_path):
 
 def test_a_bucket_refills_up_to_its_burst():
     now, limits = 0, Limits(requests_per_second=0.25, burst=2)
-    rates = Rates(None, lambda: now)
+    rates = RateLimiter(None, lambda: now)
 
     def waits(count):
         for _ in range(count):

@@ -6,7 +6,7 @@ from ipaddress import IPv4Network
 
 import pytest
 
-from spacebox.gateway.dns.synthetic_ips import StandIns
+from spacebox.gateway.dns.synthetic_ips import SyntheticIps
 
 POOL = IPv4Network("198.18.0.0/15")
 
@@ -14,7 +14,7 @@ POOL = IPv4Network("198.18.0.0/15")
 @contextmanager
 def stand_ins_of(server, box):
     fd = os.open(server.paths.sandboxes / box.id / "names", os.O_RDWR | os.O_CREAT)
-    yield StandIns(fd)
+    yield SyntheticIps(fd)
     os.close(fd)
 
 

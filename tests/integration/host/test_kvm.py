@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from spacebox.config.settings import Settings
-from spacebox.host.artifact_cache import Shelf
+from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.node import runtime_probe
 from spacebox.runtime.base import VmError
 
@@ -30,7 +30,9 @@ def test_only_kvm_that_is_broken_is_remembered(tmp_path, complaint, note, trials
     drivers = SimpleNamespace(accelerated=lambda _: [runtime], emulated=lambda _: "emulator")
     bench, assets = SimpleNamespace(settings=Settings(), guest=guest), SimpleNamespace(files=str)
     for _ in range(2):
-        choice = runtime_probe.choose(drivers, assets, bench, Shelf(tmp_path), lambda *_: None)
+        choice = runtime_probe.choose(
+            drivers, assets, bench, ArtifactCache(tmp_path), lambda *_: None
+        )
         assert choice.runtime == "emulator"
         assert note in choice.notes[0]
     assert len(boots) == trials

@@ -115,7 +115,7 @@ def test_a_slow_creation_outlasts_the_call_that_began_it(monkeypatch):
             await built.wait()
             raise BuildError("step 3 failed")
 
-        kept = sandbox_provider.Keeper(create, owned=True)
+        kept = sandbox_provider.SandboxProvider(create, owned=True)
         for _ in range(2):
             with pytest.raises(ToolError, match="still being prepared"):
                 await kept.workspace()

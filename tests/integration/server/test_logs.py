@@ -13,10 +13,10 @@ from tests.support.home import WAIT, eventually
 
 _PRELUDE = """
 import asyncio, logging, pathlib, structlog
-from spacebox.cli import logs
+from spacebox.server import logs
 from spacebox.model import errors
-from spacebox.model.redaction import CONSOLE_FOLLOWS, loggable
-from spacebox.model.settings import Settings
+from spacebox.util.redaction import CONSOLE_FOLLOWS, loggable
+from spacebox.config.settings import Settings
 log = structlog.get_logger()
 """
 HOSTILE = 'a\n{"level":"error"}\r\x1b[2J\x9b\x7f\u2028\ud800'

@@ -11,20 +11,20 @@ import sqlalchemy as sa
 
 from spacebox.config.settings import Settings
 from spacebox.control import gauges, retention
-from spacebox.control.kv import Notes
-from spacebox.control.operations.notifier import Changes
+from spacebox.control.kv import KeyValueStore
+from spacebox.control.operations.notifier import Notifier
 from spacebox.control.sandboxes.create import NewSandbox
 from spacebox.control.sandboxes.placement import OneHost
 from spacebox.control.services import wire
-from spacebox.host.artifact_cache import Shelf
+from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.model.audit import AuditFilter, CredentialUse
 from spacebox.model.ids import new_id, new_uuid
 from spacebox.model.network.policy import DENY_ALL
 from spacebox.model.records import Build
 from spacebox.model.sandbox.commands import Command
-from spacebox.model.sandbox.files import Once
+from spacebox.model.sandbox.files import IdempotencyKey
 from spacebox.model.sandbox.lifecycle import Action, State
-from spacebox.model.sandbox.spec import MIB, Boot, NodeInfo, SandboxReport, Shape
+from spacebox.model.sandbox.spec import MIB, BootInfo, NodeInfo, SandboxReport, Shape
 from spacebox.store import pruning, tables
 from spacebox.store.backends import sqlite
 from spacebox.store.database import Database
@@ -51,11 +51,11 @@ def play(request, tmp_path):
     async def stage(database, scene):
         node = AsyncMock()
         node.info = NodeInfo("n", "qemu", "tcg", 2**20, 0, None, {"seed": Shape(1, 512, 512)})
-        node.create.return_value = Boot("qemu", "tcg", "snapshot", "digest")
+        node.create.return_value = BootInfo("qemu", "tcg", "snapshot", "digest")
         node.report.side_effect = lambda each: SandboxReport(each, State.RUNNING)
         node.processes.return_value.running.return_value = node.readings.return_value = []
         async with asyncio.TaskGroup() as tasks:
-            parts = OneHost(node.info, SETTINGS), SETTINGS, Vault(bytes(32)), Changes()
+            parts = OneHost(node.info, SETTINGS), SETTINGS, Vault(bytes(32)), Notifier()
             services = wire(database, node, *parts, tasks, "server")
             owner = await services.keys.authenticate((await services.keys.create("o", "k"))[1])
             await scene(SimpleNamespace(**vars(services), database=database, owner=owner))
@@ -73,7 +73,7 @@ def advance(monkeypatch):
 
 
 def once():
-    return Once(new_uuid(), "print")
+    return IdempotencyKey(new_uuid(), "print")
 
 
 async def create(it):
@@ -113,7 +113,7 @@ async def work_a_day(it, resident):
     used = await it.credentials.create(it.owner, new_uuid(), "value", None, ephemeral=False)
     await it.audit.note_uses([CredentialUse(new_uuid(), it.owner, box, used.id, "h", 1, 0, 0)])
     await it.credentials.delete(it.owner, used.id)
-    await Notes(it.database).put(it.owner, new_uuid(), {})
+    await KeyValueStore(it.database).put(it.owner, new_uuid(), {})
     await it.database.write(build)
 
 
@@ -237,7 +237,7 @@ def test_the_write_ahead_log_shrinks_after_a_large_transaction(tmp_path):
 
 
 def test_a_shelf_keeps_no_lock_for_what_it_does_not_hold(tmp_path):
-    shelf = Shelf(tmp_path)
+    shelf = ArtifactCache(tmp_path)
     for number in range(9):
         shelf.get(f"key{number}", lambda _: None)
         shelf.keep_newest(2)

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
 from spacebox.control.cluster.node import ClusterNode
-from spacebox.control.cluster.node_controller import Steward
+from spacebox.control.cluster.node_controller import NodeController
 from spacebox.control.cluster.registry import NodeRegistry
-from spacebox.control.cluster.remote_lifecycle import Lives
-from spacebox.control.cluster.scheduler import Placement
-from spacebox.control.operations.notifier import Changes
+from spacebox.control.cluster.remote_lifecycle import RemoteLifecycle
+from spacebox.control.cluster.scheduler import Scheduler
+from spacebox.control.operations.notifier import Notifier
 from spacebox.control.sandboxes.placement import admit
 from spacebox.control.services import wire
 from spacebox.model.accounts import Limits
@@ -20,8 +20,8 @@ from spacebox.model.cluster import Inventory
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.network.policy import DENY_ALL
 from spacebox.model.sandbox.lifecycle import Action, State
-from spacebox.model.sandbox.spec import Boot, SandboxReport, SnapshotInfo
-from spacebox.node.cluster.fenced_lifecycle import TicketedLifecycle, Turns
+from spacebox.model.sandbox.spec import BootInfo, SandboxReport, SnapshotInfo
+from spacebox.node.cluster.fenced_lifecycle import FencedLifecycle, OperationSerializer
 from spacebox.node.cluster.generations import Generations
 from spacebox.rpc.services import LIFECYCLE
 from spacebox.store.queries import accounts, sandboxes
@@ -39,7 +39,7 @@ def _becoming(state):
             self.states[sandbox] = State.FAILED
             raise SpaceboxError("the guest did not wake")
         self.states[getattr(sandbox, "id", sandbox)] = state
-        return Boot("qemu", "tcg", "snapshot", "digest") if state is State.RUNNING else None
+        return BootInfo("qemu", "tcg", "snapshot", "digest") if state is State.RUNNING else None
 
     return change
 
@@ -81,7 +81,7 @@ class Host:
 
     def restart(self):
         self.vms.grants.clear()
-        self.turns = Turns(self.vms, self, self.generations)
+        self.turns = OperationSerializer(self.vms, self, self.generations)
         self.set_network = self.turns.set_network
 
     def holding(self, _):
@@ -90,7 +90,7 @@ class Host:
     keeping = holding
 
     def stub(self, service, scope=None):
-        return TicketedLifecycle(self.turns, scope) if service is LIFECYCLE else self
+        return FencedLifecycle(self.turns, scope) if service is LIFECYCLE else self
 
     async def report(self, sandbox_id):
         report = await self.vms.report(sandbox_id)
@@ -105,11 +105,17 @@ class Stage:
         self._fleet.info = SimpleNamespace(built_in_templates={"seed": None})
         self._catalog = SimpleNamespace(delete=nothing, exists=nothing)
         self.services = self.replica("first")
-        self.steward, nudge = Steward(self.services.sandboxes), self.services.sandboxes.runner.nudge
+        self.steward, nudge = (
+            NodeController(self.services.sandboxes),
+            self.services.sandboxes.runner.nudge,
+        )
         self.registry = NodeRegistry(database, self._fleet, self._catalog, self.services, "", nudge)
 
     def replica(self, name):
-        lives, changes = Lives(self._fleet, Placement(self.settings), name), Changes(len, 0.05)
+        lives, changes = (
+            RemoteLifecycle(self._fleet, Scheduler(self.settings), name),
+            Notifier(len, 0.05),
+        )
         node, vault = ClusterNode(lives, None, self._catalog, changes), Vault(bytes(32))
         self.replicas.append(
             wire(self.database, node, lives, self.settings, vault, changes, self._tasks, name)

@@ -25,7 +25,7 @@ _IMPORT_PATH = [str(Path(__file__).parents[3]), str(Path(spacebox.__file__).pare
 _PROGRAM = f"""
 import sys
 sys.path += {_IMPORT_PATH}
-from tests.in_memory.guest.main import main
+from tests.support.in_memory.guest.main import main
 main(sys.argv[1])
 """
 

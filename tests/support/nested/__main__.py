@@ -8,7 +8,7 @@ from pathlib import Path
 
 from spacebox.config import loader
 from spacebox.host import programs
-from spacebox.node.host_assets import Workshop
+from spacebox.node.host_assets import AssetBuilder
 from tests.support.nested import host
 
 # Everything takes many times longer there.
@@ -31,7 +31,7 @@ def main(runtime, *arguments):
         pytest += SUITES[runtime]
     # Firecracker must be the server's own choice. QEMU has to be asked for.
     env = {"SPACEBOX_RUNTIME": "qemu"} if runtime == "qemu" else {}
-    if Workshop(*loader.load()).equip().runtime.accelerator == "kvm":
+    if AssetBuilder(*loader.load()).equip().runtime.accelerator == "kvm":
         return subprocess.run([sys.executable, *pytest], env=os.environ | env).returncode
     binary = None
     if runtime == "firecracker":

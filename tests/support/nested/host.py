@@ -16,7 +16,7 @@ from pathlib import Path
 
 from spacebox.host import files, programs
 from spacebox.host.arch import ARCHES
-from spacebox.host.artifact_cache import Shelf, shelf_key
+from spacebox.host.artifact_cache import ArtifactCache, shelf_key
 from spacebox.images import kernel, templates, tools
 from spacebox.images.assets import Recipes
 from spacebox.images.debian import Debian, default_suite, squashfs_command
@@ -82,7 +82,7 @@ def run(command, env, firecracker):
 
 def parts():
     """The folders with its kernel and with its system.tar."""
-    shelf = Shelf(CACHE / "emulated-host")
+    shelf = ArtifactCache(CACHE / "emulated-host")
     boot = shelf.get(
         shelf_key("kernel", DEBIAN.suite, MODULES, INIT),
         lambda folder: kernel.build(DEBIAN, folder, say, MODULES, INIT),
@@ -126,7 +126,7 @@ def add_spacebox(root):
     )
     (root / "dev").mkdir(exist_ok=True)
 
-    images = Shelf(CACHE / "images")
+    images = ArtifactCache(CACHE / "images")
     recipes = Recipes(DEBIAN, images, lambda asset, step: say(f"{asset}: {step}"))
     if platform.machine() != DEBIAN.arch.name:
         images.get(recipes.keys["seed"], _unpack_seed)

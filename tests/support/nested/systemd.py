@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from spacebox.host import files, programs
-from spacebox.host.artifact_cache import Shelf, shelf_key
+from spacebox.host.artifact_cache import ArtifactCache, shelf_key
 from tests.integration.host.programs import apparmor_4
 from tests.support.home import CACHE, REPOSITORY
 from tests.support.nested import host
@@ -42,7 +42,7 @@ def installed_system():
     def build(folder):
         host.DEBIAN.install(PACKAGES, "true", folder / "root", host.say)
 
-    shelf = Shelf(CACHE / "emulated-systemd")
+    shelf = ArtifactCache(CACHE / "emulated-systemd")
     folder = shelf.get(shelf_key("system", host.DEBIAN.suite, PACKAGES), build)
     shelf.keep_newest(1)
     return folder / "root"

@@ -57,7 +57,7 @@ def seaweed(tmp_path_factory):
 
 @pytest.fixture
 def run():
-    with asyncio.Runner() as runner:
+    with asyncio.OperationExecutor() as runner:
         yield runner.run
 
 

@@ -7,11 +7,11 @@ import pytest
 
 from spacebox import CapacityError, UnavailableError
 from spacebox.control.cluster import failover
-from spacebox.model.cluster import Inventory, Ticket
+from spacebox.model.cluster import FencingToken, Inventory
 from spacebox.model.errors import OutageError
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.spec import SandboxReport
-from spacebox.node.cluster.fenced_lifecycle import TicketedLifecycle
+from spacebox.node.cluster.fenced_lifecycle import FencedLifecycle
 from spacebox.store.database import Database
 from spacebox.store.queries import operations
 from spacebox.store.queries.cluster import leases, nodes, placements
@@ -93,13 +93,13 @@ def test_a_late_call_cannot_bring_back_a_copy_that_was_evicted(play):
     async def scene(stage):
         old = await stage.node("a")
         sandbox = await stage.get(await stage.create(Action.SUSPEND))
-        late = Ticket(sandbox.spec, 0, 3, 1, sandbox.where.durable_id)
+        late = FencingToken(sandbox.spec, 0, 3, 1, sandbox.where.durable_id)
         await stage.node("b")
         await stage.database.write(nodes.change, "a", drain="operator")
         await stage.act(sandbox.id, Action.WAKE)
         await old.turns.evict(sandbox.id, 0)
         with pytest.raises(OutageError):
-            await TicketedLifecycle(old.turns, late).restore(sandbox.id)
+            await FencedLifecycle(old.turns, late).restore(sandbox.id)
         assert old.vms.states == {}
 
     play(scene)

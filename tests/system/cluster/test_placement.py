@@ -9,8 +9,8 @@ import pytest
 from spacebox import CapacityError, FailedPreconditionError
 from spacebox.config.settings import Settings
 from spacebox.control.cluster import failover
-from spacebox.control.cluster.remote_lifecycle import Lives
-from spacebox.control.cluster.scheduler import Placement
+from spacebox.control.cluster.remote_lifecycle import RemoteLifecycle
+from spacebox.control.cluster.scheduler import Scheduler
 from spacebox.control.sandboxes.placement import admit, make_room
 from spacebox.model.accounts import Limits
 from spacebox.model.errors import OutageError
@@ -28,8 +28,8 @@ OPEN = NetworkPolicy(egress={"default_action": "allow"})
 class World:
     def __init__(self, url, database):
         self.url, self.database = url, database
-        self.hosting = Lives(
-            None, Placement(Settings(memory_overcommit=1.5, cpu_overcommit=4)), "us"
+        self.hosting = RemoteLifecycle(
+            None, Scheduler(Settings(memory_overcommit=1.5, cpu_overcommit=4)), "us"
         )
         self.owner = self.do(accounts.add_organization, "o", Limits()).id
 

@@ -7,13 +7,13 @@ import os
 import signal
 from pathlib import Path
 
-from spacebox.host.artifact_cache import Shelf
+from spacebox.host.artifact_cache import ArtifactCache
 from tests.support.in_memory import host
 
 
 def main():
     home = Path(os.environ["SPACEBOX_HOME"])
-    get, remove = Shelf.get, Shelf.remove
+    get, remove = ArtifactCache.get, ArtifactCache.remove
 
     def die_if_told(shelf, when):
         told = home / "die"
@@ -30,5 +30,5 @@ def main():
         die_if_told(shelf, "before")
         remove(shelf, folders)
 
-    Shelf.get, Shelf.remove = get_and_die, die_or_remove
+    ArtifactCache.get, ArtifactCache.remove = get_and_die, die_or_remove
     host.main()

@@ -3,7 +3,7 @@ import time
 
 from spacebox.config.loader import read_settings
 from spacebox.control import retention
-from spacebox.node.host_assets import Workshop
+from spacebox.node.host_assets import AssetBuilder
 from spacebox.node.local import LocalNode
 from spacebox.store.database import Database
 from spacebox.util.vault import EnvVault
@@ -28,6 +28,6 @@ def test_pruning_forgets_old_commands_but_not_running_ones(make_home):
             await retention.prune(database, node, time.time())
 
     with Database.open(home.paths.database) as database:
-        asyncio.run(prune(Workshop(home.paths, settings).equip(), database))
+        asyncio.run(prune(AssetBuilder(home.paths, settings).equip(), database))
     assert home.query("SELECT id FROM sessions ORDER BY id") == [(running.id,), (waiting.id,)]
     assert home.query("SELECT * FROM idempotency_keys") == []

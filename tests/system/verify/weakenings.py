@@ -31,7 +31,7 @@ NETWORK, SCREENING, LOOKUPS = (
 TRUSTS_REPLIES = """
     if packet[2] & 0x80:
         import dataclasses, ipaddress
-        from spacebox.model.rules import Rule
+        from spacebox.model.network.rules import Rule
         address = dns.message.from_wire(packet).answer[0][0].address
         rules = (Rule(True, "dns", None, ipaddress.ip_network(address)), *tenant.ruleset.rules)
         ruleset = dataclasses.replace(tenant.ruleset, rules=rules)
@@ -63,8 +63,8 @@ FAILS_OPEN = f"""
 WEAKENINGS = [
     weaken(
         "the wrong accelerator is reported", "isolation.accelerator", "says what its VMM uses",
-        LAUNCHER, "Boot(runtime.name, runtime.accelerator,",
-        "Boot(runtime.name, 'tcg' if runtime.accelerator == 'kvm' else 'kvm',",
+        LAUNCHER, "BootInfo(runtime.name, runtime.accelerator,",
+        "BootInfo(runtime.name, 'tcg' if runtime.accelerator == 'kvm' else 'kvm',",
     ),
     weaken(
         "all jails have one uid", "isolation.uid", "share no uid",

@@ -17,7 +17,7 @@ from spacebox.gateway.policy.operator import Operator
 from spacebox.gateway.policy.refusals import DeniedError
 from spacebox.model.ids import new_uuid
 from spacebox.model.network.policy import NetworkPolicy
-from spacebox.model.network.rules import Grant, compile_policy
+from spacebox.model.network.rules import EgressConfig, compile_policy
 from spacebox.model.network.suggestions import suggest
 
 ALL, HOST, ADDRESS, OTHER = "0.0.0.0/0", "api.example.com", "11.0.0.1", "11.0.0.2"
@@ -46,7 +46,7 @@ def outcome(policy, host, port, at=None, verb=None):
 
 
 def injected(policy, literals, host=HOST):
-    grant = Grant(compile_policy(policy), literals | {KEY_ID: "the-secret"})
+    grant = EgressConfig(compile_policy(policy), literals | {KEY_ID: "the-secret"})
     request = Request(b"GET", b"/", [], [(b"Authorization", b"mine")], False)
     return credentials.inject(grant, Target(host, 443), Verb("GET", "/"), request, secure=True)
 

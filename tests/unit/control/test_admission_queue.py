@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from spacebox.control.operations.notifier import Changes
+from spacebox.control.operations.notifier import Notifier
 from spacebox.control.sandboxes import admission_queue
-from spacebox.control.sandboxes.admission_queue import ROOM, Patience, WaitingRoom
+from spacebox.control.sandboxes.admission_queue import ROOM, AdmissionQueue, WaitOptions
 from spacebox.model.errors import CapacityError, RateLimitedError
 from spacebox.util.tasks import alongside
 
@@ -14,8 +14,8 @@ from spacebox.util.tasks import alongside
 class Host:
     def __init__(self, most):
         self.free, self.admitted, self.left = 0, [], set()
-        self.changes = Changes()
-        self.room = WaitingRoom(self.changes, most)
+        self.changes = Notifier()
+        self.room = AdmissionQueue(self.changes, most)
 
     async def ask(self, name, size=1, seconds=60):
         """The organization is the name's first letter. Returns once it waits, or has ended."""
@@ -30,7 +30,7 @@ class Host:
             return name in self.left
 
         task = asyncio.create_task(
-            self.room.admit(name[0], name, Patience(seconds, has_left), attempt)
+            self.room.admit(name[0], name, WaitOptions(seconds, has_left), attempt)
         )
         await self.settle()
         return task

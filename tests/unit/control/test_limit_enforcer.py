@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from spacebox.control.commands import limit_enforcer
-from spacebox.control.commands.limit_enforcer import OverruledError, Referee
+from spacebox.control.commands.limit_enforcer import LimitEnforcer, LimitExceededError
 from spacebox.model.sandbox.commands import Command, Exit, Output, ProcessStatus
 from spacebox.node.agent.command_clock import CommandClock
 
@@ -39,7 +39,7 @@ class Guest:
         return ProcessStatus(process_id, 1, 0, self.exit)
 
     def stream(self):
-        return closing(Referee("p", Command(["x"], timeout=0.02), self.reach))
+        return closing(LimitEnforcer("p", Command(["x"], timeout=0.02), self.reach))
 
 
 def run(job):
@@ -54,7 +54,7 @@ def test_no_guest_holds_a_stream_for_ever(guest, answers_after):
             while True:
                 await judge.in_time(asyncio.sleep(answers_after, NOTHING))
 
-    with pytest.raises(OverruledError) as verdict:
+    with pytest.raises(LimitExceededError) as verdict:
         run(read())
     assert verdict.value.exit.reason == "timeout"
 
@@ -65,7 +65,7 @@ def test_a_new_stream_starts_no_new_count():
             with guest.stream() as judge:
                 await judge.in_time(asyncio.sleep(0.015, NOTHING))
 
-    with pytest.raises(OverruledError):
+    with pytest.raises(LimitExceededError):
         run(reconnect_again_and_again(Guest()))
 
 

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from spacebox import HostError
 from spacebox.gateway import fairness
 from spacebox.gateway.dns import dns_server
-from spacebox.gateway.dns.synthetic_ips import StandIns
+from spacebox.gateway.dns.synthetic_ips import SyntheticIps
 from spacebox.gateway.http import http2
 from spacebox.gateway.http.messages import ProtocolError, Response
-from spacebox.gateway.http.redact import ScrubbedBody, Scrubber
+from spacebox.gateway.http.redact import RedactedBody, Redactor
 from spacebox.gateway.records import journal
 from spacebox.node.network.upstream_config import proxy_from
 
@@ -40,7 +40,7 @@ def fd():
 )
 def test_a_secret_is_masked_wherever_the_stream_is_cut(before, after, cuts, encoded):
     data = base64.b64encode(before + SECRET + after) if encoded else before + SECRET + after
-    scrubber, edges = Scrubber((SECRET,), patient=True), [0, *sorted(cuts), 999]
+    scrubber, edges = Redactor((SECRET,), patient=True), [0, *sorted(cuts), 999]
     pieces = [scrubber.feed(data[a:b]) for a, b in itertools.pairwise(edges)]
     assert b"".join(pieces) + scrubber.flush() == scrubber.mask(data)
     assert b"*" * len(SECRET) in scrubber.mask(data)
@@ -49,16 +49,16 @@ def test_a_secret_is_masked_wherever_the_stream_is_cut(before, after, cuts, enco
 
 def test_what_is_held_back_does_not_depend_on_the_secret():
     sent = {
-        len(Scrubber((SECRET,), patient=True).feed(b"x " + guess)) for guess in (b"s3cr", b"nope")
+        len(Redactor((SECRET,), patient=True).feed(b"x " + guess)) for guess in (b"s3cr", b"nope")
     }
     assert sent == {2}
 
 
 def test_a_compressed_response_is_unpacked_in_bounded_pieces_and_must_be_whole():
     packed, head = gzip.compress(bytes(2**25)), Response(200, [(b"Content-Encoding", b"gzip")])
-    sizes = [len(piece) for piece in ScrubbedBody(head, (SECRET,)).feed(packed)]
+    sizes = [len(piece) for piece in RedactedBody(head, (SECRET,)).feed(packed)]
     assert (sum(sizes), max(sizes)) == (2**25, 2**18)
-    body = ScrubbedBody(head, (SECRET,))
+    body = RedactedBody(head, (SECRET,))
     list(body.feed(packed[:-10]))
     with pytest.raises(ProtocolError, match="cut short"):
         body.finish()
@@ -86,10 +86,10 @@ def test_a_stand_in_is_never_reassigned_even_after_a_torn_write_or_a_new_range(f
         IPv4Network("198.18.0.0/24"),
         IPv4Network("198.17.255.255/32").supernet(new_prefix=8),
     )
-    first = StandIns(fd).address_for("a.test", pool, 9)
+    first = SyntheticIps(fd).address_for("a.test", pool, 9)
     os.pwrite(fd, b"198.18.0.2 tor", os.fstat(fd).st_size)
-    second = StandIns(fd).address_for("b.test", other, 9)
-    reread = StandIns(fd)
+    second = SyntheticIps(fd).address_for("b.test", other, 9)
+    reread = SyntheticIps(fd)
     assert [reread.name_at(each) for each in (first, second, "198.18.0.2")] == [
         "a.test",
         "b.test",
@@ -99,11 +99,11 @@ def test_a_stand_in_is_never_reassigned_even_after_a_torn_write_or_a_new_range(f
 
 
 def test_names_never_run_out_and_no_address_is_given_twice(fd):
-    pool, stand_ins, given = IPv4Network("198.18.0.0/20"), StandIns(fd), {}
+    pool, stand_ins, given = IPv4Network("198.18.0.0/20"), SyntheticIps(fd), {}
     favourite = stand_ins.address_for("favourite.test", pool, 4096)
     for n in range(10_000):
         if n % 3000 == 0:
-            stand_ins = StandIns(fd)
+            stand_ins = SyntheticIps(fd)
         assert stand_ins.name_at(favourite) == "favourite.test"
         given[stand_ins.address_for(f"{n}.test", pool, 4096)] = f"{n}.test"
     assert len(given) == 10_000
@@ -118,8 +118,8 @@ def test_a_full_file_of_the_first_release_keeps_its_names_and_takes_more(fd):
     old = {str(pool[n + 1]): f"{n}.test" for n in range(4096)}
     os.write(fd, "".join(f"{address} {name}\n" for address, name in old.items()).encode())
     longest = ".".join(["n" * 63] * 4)[:253]
-    new = StandIns(fd).address_for(longest, pool, 4096)
-    reread = StandIns(fd)
+    new = SyntheticIps(fd).address_for(longest, pool, 4096)
+    reread = SyntheticIps(fd)
     assert new not in old
     assert [reread.name_at(each) for each in (*old, new)] == [*old.values(), longest]
     assert reread.address_for("0.test", pool, 4096) == "198.18.0.1"

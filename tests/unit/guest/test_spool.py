@@ -4,7 +4,7 @@ import pytest
 
 from spacebox.guest import wire
 from spacebox.guest.spool import SEGMENT_BYTES, Spool, Store
-from spacebox.model.node import ONLOOKER
+from spacebox.model.node import PASSIVE_READER
 
 CAP = 8 * SEGMENT_BYTES
 PIECE = SEGMENT_BYTES // 4
@@ -88,6 +88,6 @@ def test_an_onlooker_neither_holds_the_writer_nor_takes_the_first_readers_place(
     write_until_blocked(spool, 2)
     assert spool.has_readers() == awaited
     patience = 1000
-    assert min(read(spool, f"{ONLOOKER}page", 0)) == 1
+    assert min(read(spool, f"{PASSIVE_READER}page", 0)) == 1
     write_until_blocked(spool, 200)
     assert (spool.last_seq < 200, 1 in read(spool, "first", 0)) == (awaited, awaited)

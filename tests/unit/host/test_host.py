@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from spacebox.host import files
-from spacebox.host.artifact_cache import Shelf
+from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.host.isolation import cgroups
 from spacebox.host.processes import ProcessId
 from spacebox.images.debian import sources_from, without_login
@@ -22,7 +22,7 @@ def test_a_shelf_builds_once_however_many_ask(tmp_path):
     builds = []
 
     def get(_):
-        folder = Shelf(tmp_path).get("key", lambda into: (builds.append(into), fill(into)))
+        folder = ArtifactCache(tmp_path).get("key", lambda into: (builds.append(into), fill(into)))
         return (folder / "file").read_text()
 
     with ThreadPoolExecutor(8) as pool:
@@ -33,20 +33,20 @@ def test_a_shelf_builds_once_however_many_ask(tmp_path):
 def test_a_killed_build_leaves_nothing_that_counts_or_stays(tmp_path):
     script = f"""
 import os, pathlib
-from spacebox.host.shelf import Shelf
+from spacebox.host.artifact_cache import ArtifactCache
 def build(folder):
     (folder / "file").write_text("half")
     os.kill(os.getpid(), 9)
-Shelf(pathlib.Path({str(tmp_path)!r})).get("key", build)
+ArtifactCache(pathlib.Path({str(tmp_path)!r})).get("key", build)
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
-    assert Shelf(tmp_path).find("key") is None
-    assert (Shelf(tmp_path).get("key", fill) / "file").read_text() == "whole"
+    assert ArtifactCache(tmp_path).find("key") is None
+    assert (ArtifactCache(tmp_path).get("key", fill) / "file").read_text() == "whole"
     assert not list(tmp_path.glob("*partial*"))
 
 
 def test_a_shelf_outlives_its_source(tmp_path):
-    shelf = Shelf(tmp_path / "home", Shelf(tmp_path / "cache"))
+    shelf = ArtifactCache(tmp_path / "home", ArtifactCache(tmp_path / "cache"))
     shelf.get("key", fill)
     files.remove_tree(tmp_path / "cache")
     assert (shelf.get("key", pytest.fail) / "file").read_text() == "whole"

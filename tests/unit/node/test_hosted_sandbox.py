@@ -7,7 +7,7 @@ import pytest
 from spacebox.config.settings import Settings
 from spacebox.model.errors import NotRunningError
 from spacebox.model.sandbox.lifecycle import State
-from spacebox.node.sandbox.hosted import HostedSandbox, Surroundings
+from spacebox.node.sandbox.hosted import HostedSandbox, NodeContext
 from spacebox.node.sandbox.state_file import Record
 from spacebox.runtime.base import DISK
 
@@ -28,7 +28,7 @@ def test_a_failed_suspend_does_not_undo_the_loss_of_its_vm(tmp_path, monkeypatch
     async def race():
         network = AsyncMock(**{"unplug.side_effect": lambda _: lost.set()})
         async with asyncio.TaskGroup() as tasks:
-            surroundings = Surroundings(Settings(), tasks, asyncio.Queue(), network)
+            surroundings = NodeContext(Settings(), tasks, asyncio.Queue(), network)
             sandbox = HostedSandbox(tmp_path, Record.model_construct(), surroundings)
             suspending = asyncio.create_task(sandbox.suspend())
             assert await asyncio.to_thread(writing.wait, 60)

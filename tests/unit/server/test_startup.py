@@ -3,8 +3,8 @@ import sys
 
 IN_A_THREAD = """
 import ctypes, threading
-from spacebox.cli.starting import configure_process
-from spacebox.model.settings import Settings
+from spacebox.server.startup import configure_process
+from spacebox.config.settings import Settings
 {first}
 thread = threading.Thread(target=bytearray, args=[100_000])
 thread.start()

@@ -21,7 +21,7 @@ from spacebox.model.errors import InvalidRequestError
 from spacebox.model.ids import new_id
 from spacebox.model.network.policy import DENY_ALL
 from spacebox.model.sandbox.commands import Command
-from spacebox.model.sandbox.files import Once
+from spacebox.model.sandbox.files import IdempotencyKey
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.lifetime import Clocks, Lifetime
 from spacebox.model.sandbox.spec import SandboxSpec, Shape
@@ -234,8 +234,8 @@ def test_snapshots(do):
     made = records.Snapshot("a", "o", "s", "periodic", None, "seed", None, SHAPE, WHEN, "ready")
     do(snapshots.insert, made)
     assert (do(snapshots.page, "o", None, 9), do(snapshots.heritage, "a")) == ([made], None)
-    do(snapshots.change, "a", heritage=records.Heritage({}, []))
-    assert do(snapshots.heritage, "a") == records.Heritage({}, [])
+    do(snapshots.change, "a", heritage=records.SnapshotContext({}, []))
+    assert do(snapshots.heritage, "a") == records.SnapshotContext({}, [])
     do(snapshots.doom_periodic, "s", 0)
     assert do(snapshots.doomed) == ["a"]
 
@@ -275,11 +275,11 @@ def test_templates_and_builds(do):
 
 
 def test_what_is_remembered_for_a_while(do):
-    do(idempotency.remember, Once("key", "print"), "s")
-    assert do(idempotency.recall, Once("key", "print")) == "s"
+    do(idempotency.remember, IdempotencyKey("key", "print"), "s")
+    assert do(idempotency.recall, IdempotencyKey("key", "print")) == "s"
     do(idempotency.prune, LATER)
     do(kv.prune, LATER)
-    assert do(idempotency.recall, Once("key", "print")) is None
+    assert do(idempotency.recall, IdempotencyKey("key", "print")) is None
     assert (do(pools.everything), do(pools.delete, "p")) == ([], False)
 
 

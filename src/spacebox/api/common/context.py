@@ -18,7 +18,7 @@ from spacebox.model.accounts import Caller
 from spacebox.model.errors import ForbiddenError, InvalidRequestError
 from spacebox.model.ids import check_id, check_uuid, is_sandbox_name
 from spacebox.model.records import check_session_id
-from spacebox.model.sandbox.files import Once
+from spacebox.model.sandbox.files import IdempotencyKey
 
 MAX_WAIT_SECONDS = 300
 
@@ -91,11 +91,11 @@ class Call:
             raise InvalidRequestError(message, field="Idempotency-Key")
         return _digest(self.organization_id, self.request.method, route, key)
 
-    def once(self, *content: object) -> Once | None:
+    def once(self, *content: object) -> IdempotencyKey | None:
         """The request's Idempotency-Key, if it has one, bound to `content` and the path."""
         if (key := self.idempotency_key(self.request.scope["route"].path)) is None:
             return None
-        return Once(
+        return IdempotencyKey(
             key=key,
             # Keyed, since the content may hold `env`.
             fingerprint=self.services.vault.fingerprint(

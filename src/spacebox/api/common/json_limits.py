@@ -34,7 +34,7 @@ class Tally:
             raise errors.invalid(413, f"the body holds more than {MAX_VALUES} JSON values")
 
 
-class Weighing:
+class JsonLimits:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from starlette.responses import Response
 
 from spacebox.config.settings import Settings
-from spacebox.model.gauges import Reading
+from spacebox.model.gauges import Gauge
 
 PATH = "/metrics"
 
@@ -22,7 +22,7 @@ def is_scraper(settings: Settings, offered: str | None) -> bool:
     return bool(token and offered and hmac.compare_digest(offered.encode(), token.encode()))
 
 
-def response(readings: list[Reading]) -> Response:
+def response(readings: list[Gauge]) -> Response:
     """With all that this process has counted."""
     text = generate_latest() + generate_latest(_Gauges(readings))
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
@@ -30,7 +30,7 @@ def response(readings: list[Reading]) -> Response:
 
 @dataclass(frozen=True)
 class _Gauges(Collector):
-    readings: list[Reading]
+    readings: list[Gauge]
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         for each in self.readings:

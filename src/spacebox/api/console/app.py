@@ -17,7 +17,7 @@ from spacebox.api.console import browser, routes
 from spacebox.api.console.assets import Assets
 from spacebox.api.console.sessions import Sessions
 from spacebox.control.accounts.keys import DEFAULT_ORGANIZATION, Keys
-from spacebox.control.kv import Notes
+from spacebox.control.kv import KeyValueStore
 from spacebox.model.accounts import Caller
 from spacebox.model.api_keys import from_e2b
 from spacebox.model.errors import InvalidRequestError, NotFoundError, SpaceboxError
@@ -47,7 +47,7 @@ class Console:
     def __init__(self, native: ASGIApp, keys: Keys) -> None:
         self._native = native
         self._keys = keys
-        self._sessions = Sessions(Notes(keys.database))
+        self._sessions = Sessions(KeyValueStore(keys.database))
         self._assets = Assets()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

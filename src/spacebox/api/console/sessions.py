@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from spacebox.control.accounts.keys import hash_secret
-from spacebox.control.kv import Notes
+from spacebox.control.kv import KeyValueStore
 from spacebox.model.errors import UnauthorizedError
 from spacebox.util.vault import KEY_BYTES, Vault
 
@@ -31,7 +31,7 @@ class SignedOutError(UnauthorizedError):
 
 @dataclass(frozen=True)
 class Sessions:
-    notes: Notes
+    notes: KeyValueStore
 
     async def begin(self, organization_id: str, key: str) -> tuple[str, str]:
         """The page's token and the cookie's value."""

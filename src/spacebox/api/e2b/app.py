@@ -4,7 +4,7 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 from spacebox.api.common.errors import PASS_TO_THE_EDGE
-from spacebox.api.common.json_limits import Weighing
+from spacebox.api.common.json_limits import JsonLimits
 from spacebox.api.e2b import secrets
 from spacebox.api.e2b.auth import E2bEdge
 from spacebox.api.e2b.envd import code, filesystem, processes, transfers, watches
@@ -38,7 +38,7 @@ def create_app(services: Services) -> ASGIApp:
         methods=["GET", "POST", "PUT", "PATCH", "DELETE"],
         include_in_schema=False,
     )
-    app.add_middleware(Weighing)
+    app.add_middleware(JsonLimits)
     app.add_middleware(E2bEdge, keys=services.keys)
     return app
 

@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from starlette.routing import Route, WebSocketRoute
 
 from spacebox.api.common import errors
-from spacebox.api.common.json_limits import Weighing
+from spacebox.api.common.json_limits import JsonLimits
 from spacebox.api.common.middleware import Edge
 from spacebox.api.native import credentials, meta
 from spacebox.api.native.admin import audit, nodes, organizations, pools
@@ -48,7 +48,7 @@ def create_app(services: Services) -> FastAPI:
     proxy = ports.SessionProxy(services)
     for path in ports.PROXY_PATHS:
         app.router.routes += [Route(path, proxy), WebSocketRoute(path, proxy)]
-    app.add_middleware(Weighing)
+    app.add_middleware(JsonLimits)
     app.add_middleware(Edge, keys=services.keys)
     return app
 

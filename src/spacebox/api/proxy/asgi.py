@@ -9,7 +9,7 @@ from starlette.websockets import WebSocket
 
 from spacebox.api.proxy import http, websocket
 from spacebox.api.proxy.relay import Relayed
-from spacebox.control.sessions.ports import Passage
+from spacebox.control.sessions.ports import PortAccess
 from spacebox.control.sessions.revocations import Revocations
 from spacebox.model.errors import SpaceboxError
 
@@ -17,7 +17,7 @@ _TRY_AGAIN = 1012
 
 
 async def serve(
-    admit: Callable[[], Awaitable[tuple[Passage, Relayed] | Response]],
+    admit: Callable[[], Awaitable[tuple[PortAccess, Relayed] | Response]],
     explain: Callable[[SpaceboxError], Response],
     revocations: Revocations,
     scope: Scope,

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from spacebox.api.proxy.asgi import serve
 from spacebox.api.proxy.relay import OUR_SECRET, Headers, Relayed, values, without
 from spacebox.control.services import Services
-from spacebox.control.sessions.ports import Passage
+from spacebox.control.sessions.ports import PortAccess
 from spacebox.control.sessions.preview_tokens import PASS_SECONDS, PassKind
 from spacebox.model.api_keys import from_e2b
 from spacebox.model.errors import ForbiddenError, NotFoundError, SpaceboxError, UnauthorizedError
@@ -63,7 +63,7 @@ class Previews:
 
     async def _admit(
         self, scope: Scope, host: re.Match[bytes]
-    ) -> tuple[Passage, Relayed] | Response:
+    ) -> tuple[PortAccess, Relayed] | Response:
         sandbox_id, suffix = f"sbx_{host[2].decode()}", host[3]
         wrong = suffix and not self._services.long_ids.is_suffix(sandbox_id, suffix[1:].decode())
         if wrong or not (passage := await self._services.ports.find(sandbox_id, int(host[1]))):
@@ -89,7 +89,7 @@ class Previews:
         return passage, Relayed(target, headers, _screen)
 
     async def _check_visitor(
-        self, passage: Passage, headers: Headers, passes: list[str], sandbox: bytes
+        self, passage: PortAccess, headers: Headers, passes: list[str], sandbox: bytes
     ) -> None:
         token = b"".join(values(headers, b"e2b-traffic-access-token")).decode("latin-1")
         if await self._services.tokens.accept_for_sandbox(passage.sandbox.id, "trf", token):
@@ -110,7 +110,9 @@ class Previews:
         if not self._is_from_own_page(headers, sandbox):
             raise ForbiddenError("a private preview takes no requests from other sites' pages")
 
-    async def _accept_pass(self, passage: Passage, kind: PassKind, offered: list[str]) -> list[str]:
+    async def _accept_pass(
+        self, passage: PortAccess, kind: PassKind, offered: list[str]
+    ) -> list[str]:
         owner = passage.sandbox.organization_id
         return await self._services.passes.accept(owner, passage.exposure, kind, offered)
 

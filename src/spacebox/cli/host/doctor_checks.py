@@ -16,7 +16,7 @@ from spacebox.host.isolation import cgroups
 from spacebox.host.setup import hardening, kvm, requirements
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.sandbox.spec import MIB
-from spacebox.node.host_assets import Workshop
+from spacebox.node.host_assets import AssetBuilder
 from spacebox.node.integrity.scan import Damage
 from spacebox.node.sandbox import unrestorable
 from spacebox.server import damage, notices, preparation, tls
@@ -34,7 +34,7 @@ class Check:
 
 
 def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
-    workshop = Workshop(paths, settings)
+    workshop = AssetBuilder(paths, settings)
     damaged = damage.find(paths)
     foundations = [_packages(workshop), _jail(), _images(workshop, damaged)]
     yield from foundations
@@ -59,7 +59,7 @@ def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
     yield Check("server", "ok", f"running at {server.url}" if server else "not running")
 
 
-def _packages(workshop: Workshop) -> Check:
+def _packages(workshop: AssetBuilder) -> Check:
     if missing := preparation.missing_packages(workshop):
         return Check("packages", "fail", f"missing: {', '.join(missing)}", _SETUP)
     return Check("packages", "ok", "all installed")
@@ -73,7 +73,7 @@ def _jail() -> Check:
     return Check("jail", "ok", "bubblewrap can make its namespaces")
 
 
-def _images(workshop: Workshop, damaged: list[Damage]) -> Check:
+def _images(workshop: AssetBuilder, damaged: list[Damage]) -> Check:
     missing = workshop.recipes.missing(workshop.images)
     if "seed" in missing and (fix := requirements.subordinate_ids_fix()):
         return Check("images", "fail", "this user lacks subordinate ids to build them with", fix)
@@ -115,7 +115,7 @@ def _user() -> Check:
     return Check("user", "warn", detail, "run the server as root")
 
 
-def _network(workshop: Workshop) -> Check:
+def _network(workshop: AssetBuilder) -> Check:
     if obstacle := workshop.network_obstacle:
         return Check("network", "warn", f"guests have none, because {obstacle[0]}", obstacle[1])
     return Check("network", "ok", "each guest gets a tap in a namespace with no route out")
@@ -127,7 +127,7 @@ def _templates() -> Check:
     return Check("templates", "ok", "images can be pulled and converted")
 
 
-def _runtime(workshop: Workshop) -> Iterator[Check]:
+def _runtime(workshop: AssetBuilder) -> Iterator[Check]:
     try:
         equipment = workshop.equip()
     except SpaceboxError as error:

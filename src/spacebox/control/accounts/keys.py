@@ -4,7 +4,7 @@ import hashlib
 import secrets
 
 from spacebox.control.accounts.organizations import check_name
-from spacebox.control.accounts.rate_limits import Rates
+from spacebox.control.accounts.rate_limits import RateLimiter
 from spacebox.control.sessions.revocations import Revocations, depend_on_keys
 from spacebox.model.accounts import ApiKey, Caller
 from spacebox.model.api_keys import PREFIX
@@ -23,7 +23,7 @@ def hash_secret(secret: str) -> str:
 class Keys:
     def __init__(self, database: Database) -> None:
         self.database = database
-        self.rates = Rates(database)
+        self.rates = RateLimiter(database)
         self.revocations = Revocations(database)
 
     async def identify(self, key: str) -> Caller:

@@ -12,7 +12,7 @@ from spacebox.store.queries import accounts
 _FRESH_SECONDS = 1
 
 
-class Rates:
+class RateLimiter:
     def __init__(self, database: Database, clock: Callable[[], float] = time.monotonic) -> None:
         self._database = database
         self._clock = clock

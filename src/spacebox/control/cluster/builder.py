@@ -7,10 +7,10 @@ from collections.abc import AsyncIterable, Callable, Collection
 from contextlib import aclosing
 
 from spacebox.blobs.catalog import Catalog
-from spacebox.control.cluster.node_clients import Fleet
-from spacebox.model.cluster import TEMPLATES, UPLOADS, Bridge
+from spacebox.control.cluster.node_clients import NodeClients
+from spacebox.model.cluster import TEMPLATES, UPLOADS, GuestStreams
 from spacebox.model.errors import CapacityError, OutageError
-from spacebox.model.node import Catalogue
+from spacebox.model.node import ImageStore
 from spacebox.model.templates.builds import Announce, BuildSpec, Release
 from spacebox.rpc.client import Peer
 from spacebox.rpc.services import BRIDGE, CATALOGUE
@@ -21,7 +21,9 @@ _UPLOAD_KEPT_SECONDS = 3 * 24 * 3600
 
 
 class ClusterBuilder:
-    def __init__(self, fleet: Fleet, catalog: Catalog, is_leading: Callable[[], bool]) -> None:
+    def __init__(
+        self, fleet: NodeClients, catalog: Catalog, is_leading: Callable[[], bool]
+    ) -> None:
         self._fleet = fleet
         self._catalog = catalog
         self._is_leading = is_leading
@@ -67,7 +69,7 @@ class ClusterBuilder:
     async def build(
         self, spec: BuildSpec, log: Callable[[str], None], announce: Announce
     ) -> Release:
-        bridge: Bridge = (await self._peer_for(spec.owner)).stub(BRIDGE)
+        bridge: GuestStreams = (await self._peer_for(spec.owner)).stub(BRIDGE)
         async with aclosing(bridge.build(spec)) as progress:
             while not isinstance(item := await anext(progress), Release):
                 if isinstance(item, str):
@@ -96,8 +98,8 @@ class ClusterBuilder:
             if published < time.time() - _UPLOAD_KEPT_SECONDS:
                 await self._catalog.delete(name)
 
-    async def _catalogue(self, key: str) -> Catalogue:
-        catalogue: Catalogue = (await self._peer_for(key)).stub(CATALOGUE)
+    async def _catalogue(self, key: str) -> ImageStore:
+        catalogue: ImageStore = (await self._peer_for(key)).stub(CATALOGUE)
         return catalogue
 
     async def _peer_for(self, key: str) -> Peer:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
-from spacebox.control.operations.notifier import Changes
+from spacebox.control.operations.notifier import Notifier
 from spacebox.control.sandboxes.activity import Activity
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.sandbox.lifetime import Clocks
@@ -31,10 +31,10 @@ class Outbox:
 
 
 @dataclass(frozen=True)
-class Relay:
+class EventBus:
     database: Database
     outbox: Outbox
-    changes: Changes
+    changes: Notifier
     activity: Activity
     is_leading: Callable[[], bool]
 

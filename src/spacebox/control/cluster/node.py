@@ -7,17 +7,17 @@ from typing import cast
 
 from spacebox.blobs.catalog import Catalog
 from spacebox.control.cluster.builder import ClusterBuilder
-from spacebox.control.cluster.node_clients import Fleet, locate
-from spacebox.control.cluster.remote_guests import Guests
-from spacebox.control.cluster.remote_lifecycle import Lives
+from spacebox.control.cluster.node_clients import NodeClients, locate
+from spacebox.control.cluster.remote_guests import RemoteGuests
+from spacebox.control.cluster.remote_lifecycle import RemoteLifecycle
 from spacebox.control.cluster.scheduler import node_lost
-from spacebox.control.operations.notifier import Changes
+from spacebox.control.operations.notifier import Notifier
 from spacebox.model.cluster import SNAPSHOTS
 from spacebox.model.errors import NotFoundError
-from spacebox.model.gauges import Reading
-from spacebox.model.network.rules import Grant
+from spacebox.model.gauges import Gauge
+from spacebox.model.network.rules import EgressConfig
 from spacebox.model.network.traffic import Contacts, Counters, EgressEvent
-from spacebox.model.node import Files, Interpreter, Oversight, Processes
+from spacebox.model.node import Files, Interpreter, NodeQueries, Processes
 from spacebox.model.records import Sandbox
 from spacebox.model.sandbox.lifecycle import State, not_running
 from spacebox.model.sandbox.spec import (
@@ -34,14 +34,14 @@ from spacebox.store.queries import snapshots
 
 class ClusterNode:
     def __init__(
-        self, lives: Lives, builder: ClusterBuilder, catalog: Catalog, changes: Changes
+        self, lives: RemoteLifecycle, builder: ClusterBuilder, catalog: Catalog, changes: Notifier
     ) -> None:
         self.builder = builder
         # The sandboxes whose state, by their node's word, is not what the database says.
         self.changed: asyncio.Queue[str] = asyncio.Queue()
-        self._fleet: Fleet = lives.fleet
+        self._fleet: NodeClients = lives.fleet
         self._catalog = catalog
-        self._guests = Guests(lives.fleet, changes)
+        self._guests = RemoteGuests(lives.fleet, changes)
         self.create, self.start, self.restore = lives.create, lives.start, lives.restore
         self.pause, self.resume, self.suspend = lives.pause, lives.resume, lives.suspend
         self.snapshot, self.roll_back = lives.snapshot, lives.roll_back
@@ -57,7 +57,7 @@ class ClusterNode:
     async def set_pools(self, pools: list[PoolSpec]) -> None:
         """Each node is told at its next audit."""
 
-    async def readings(self) -> list[Reading]:
+    async def readings(self) -> list[Gauge]:
         """Each node serves its own."""
         return []
 
@@ -90,7 +90,7 @@ class ClusterNode:
     async def usage(self, sandbox_id: str) -> tuple[Usage, Counters | None]:
         return await (await self._host(sandbox_id)).usage(sandbox_id)
 
-    async def set_network(self, sandbox_id: str, grant: Grant) -> None:
+    async def set_network(self, sandbox_id: str, grant: EgressConfig) -> None:
         """One that is on no node is given its policy as it wakes."""
         if host := (await self._find(sandbox_id))[1]:
             await host.set_network(sandbox_id, grant)
@@ -131,12 +131,12 @@ class ClusterNode:
             return SandboxReport(sandbox_id, State.FAILED, node_lost().message)
         return None
 
-    async def _find(self, sandbox_id: str) -> tuple[Sandbox | None, Oversight | None]:
+    async def _find(self, sandbox_id: str) -> tuple[Sandbox | None, NodeQueries | None]:
         sandbox, node = await self._fleet.database.read(locate, sandbox_id)
         ready = node and node.state == "ready"
         return sandbox, self._fleet.peer(node).stub(OVERSIGHT) if node and ready else None
 
-    async def _host(self, sandbox_id: str) -> Oversight:
+    async def _host(self, sandbox_id: str) -> NodeQueries:
         sandbox, host = await self._find(sandbox_id)
         if sandbox is None:
             raise NotFoundError("there is no such sandbox", resource="sandbox")

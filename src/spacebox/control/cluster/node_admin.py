@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from spacebox.control.accounts.audit import record_for_operator
-from spacebox.control.operations.notifier import Changes
+from spacebox.control.operations.notifier import Notifier
 from spacebox.model.cluster import NodeRecord
 from spacebox.model.errors import ConflictError, NotFoundError
 from spacebox.store.database import Database, Transaction
@@ -16,7 +16,7 @@ NODES = "nodes"
 @dataclass(frozen=True)
 class Nodes:
     database: Database
-    changes: Changes
+    changes: Notifier
 
     async def all(self) -> list[NodeRecord]:
         return await self.database.read(nodes.everything)

@@ -25,7 +25,7 @@ def locate(tx: Transaction, sandbox_id: str) -> tuple[Sandbox | None, NodeRecord
     return sandbox, nodes.get(tx, sandbox.where.node_id) if sandbox else None
 
 
-class Fleet:
+class NodeClients:
     def __init__(self, database: Database, settings: Settings, us: Identity, trust: bytes) -> None:
         self.database = database
         self._us, self._trust = us, trust

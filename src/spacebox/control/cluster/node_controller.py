@@ -54,7 +54,7 @@ class _Attempts:
 
 
 @dataclass
-class Steward:
+class NodeController:
     service: Sandboxes
     # Since when the database has answered without a break.
     _steady_since: float = field(default_factory=time.monotonic)

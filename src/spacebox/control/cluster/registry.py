@@ -11,11 +11,11 @@ from spacebox.blobs.catalog import Catalog
 from spacebox.control.accounts.audit import record_for_operator
 from spacebox.control.cluster import failover
 from spacebox.control.cluster.node_admin import NODES
-from spacebox.control.cluster.node_clients import Fleet
+from spacebox.control.cluster.node_clients import NodeClients
 from spacebox.control.sandboxes.service import enqueue
 from spacebox.control.services import Services
 from spacebox.model.audit import Actor, CredentialUse
-from spacebox.model.cluster import SNAPSHOTS, Admission, Inventory, NodeProfile, Verdict
+from spacebox.model.cluster import SNAPSHOTS, Admission, HeartbeatReply, Inventory, NodeProfile
 from spacebox.model.errors import FailedPreconditionError, OutageError, SpaceboxError
 from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
 from spacebox.model.templates.builds import is_stored
@@ -38,7 +38,7 @@ _A_NODE = Actor("node")
 @dataclass(frozen=True)
 class NodeRegistry:
     database: Database
-    fleet: Fleet
+    fleet: NodeClients
     catalog: Catalog
     services: Services
     api_certificate: str
@@ -86,7 +86,7 @@ class NodeRegistry:
 
         return await self.database.write(extend)
 
-    async def audit(self, node_id: str, inventory: Inventory) -> Verdict:
+    async def audit(self, node_id: str, inventory: Inventory) -> HeartbeatReply:
         await self._call_back(node_id)
         verdict, doubtful, unsaved = await self.database.write(_judge, node_id, inventory)
         if unsaved and await self._storage_answers():
@@ -150,7 +150,9 @@ def _sort_out(
     return [e for e in others if is_stale(e)], [e for e in others if not is_stale(e)]
 
 
-def _judge(tx: Transaction, node_id: str, inventory: Inventory) -> tuple[Verdict, list[str], bool]:
+def _judge(
+    tx: Transaction, node_id: str, inventory: Inventory
+) -> tuple[HeartbeatReply, list[str], bool]:
     """With the sandboxes whose state must be looked at again, and whether any awaits storing."""
     if (node := nodes.get(tx, node_id)) is None or node.state != "ready":
         raise OutageError("the node was given up for lost")
@@ -180,7 +182,7 @@ def _judge(tx: Transaction, node_id: str, inventory: Inventory) -> tuple[Verdict
     strays, orphans = _sort_out(tx, residents, held)
     # A node's snapshots and releases are copies of those in storage, which stay.
     unwanted = snapshots.unwanted(tx, inventory.snapshots)
-    verdict = Verdict(strays, unwanted, list(releases), orphans=orphans)
+    verdict = HeartbeatReply(strays, unwanted, list(releases), orphans=orphans)
     return verdict, doubtful, any(map(_is_unsaved, residents))
 
 

@@ -7,9 +7,9 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from spacebox.control.cluster.node_clients import Fleet, locate
-from spacebox.control.operations.notifier import Changes
-from spacebox.model.cluster import Bridge, GuestService
+from spacebox.control.cluster.node_clients import NodeClients, locate
+from spacebox.control.operations.notifier import Notifier
+from spacebox.model.cluster import GuestService, GuestStreams
 from spacebox.model.errors import NotFoundError, UpstreamError
 from spacebox.model.sandbox.lifecycle import ON_THE_WAY_UP, State, not_running
 from spacebox.rpc.client import Peer
@@ -27,8 +27,8 @@ class _Route(NamedTuple):
     trusted_until: float
 
 
-class Guests:
-    def __init__(self, fleet: Fleet, changes: Changes) -> None:
+class RemoteGuests:
+    def __init__(self, fleet: NodeClients, changes: Notifier) -> None:
         self._changes = changes
         self._fleet = fleet
         # They save a query and a round trip. If one is wrong after all, the call gets a reset.
@@ -68,7 +68,7 @@ class Guests:
 
 @dataclass(frozen=True)
 class RemotePorts:
-    bridge: Bridge
+    bridge: GuestStreams
     sandbox_id: str
 
     @asynccontextmanager

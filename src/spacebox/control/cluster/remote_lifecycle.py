@@ -8,16 +8,16 @@ import structlog
 
 from spacebox.control.accounts import quotas
 from spacebox.control.cluster import failover
-from spacebox.control.cluster.node_clients import Fleet, locate
-from spacebox.control.cluster.scheduler import Placement, compatibility_of, node_lost
+from spacebox.control.cluster.node_clients import NodeClients, locate
+from spacebox.control.cluster.scheduler import Scheduler, compatibility_of, node_lost
 from spacebox.control.sandboxes.placement import make_room
-from spacebox.model.cluster import NodeRecord, Ticket
+from spacebox.model.cluster import FencingToken, NodeRecord
 from spacebox.model.errors import NotFoundError, OutageError, SpaceboxError, UnavailableError
 from spacebox.model.ids import new_id
 from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
-from spacebox.model.node import Lifecycle, Oversight
+from spacebox.model.node import Lifecycle, NodeQueries
 from spacebox.model.records import Operation, Sandbox, Snapshot
-from spacebox.model.sandbox.spec import Boot, SandboxSpec, Shape, SnapshotInfo
+from spacebox.model.sandbox.spec import BootInfo, SandboxSpec, Shape, SnapshotInfo
 from spacebox.rpc.services import LIFECYCLE, OVERSIGHT
 from spacebox.store.database import Transaction
 from spacebox.store.queries import operations, sandboxes, snapshots
@@ -34,15 +34,15 @@ class _Turn:
     operation: Operation
     node: NodeRecord
     lifecycle: Lifecycle
-    oversight: Oversight
+    oversight: NodeQueries
 
 
 @dataclass(frozen=True)
-class Lives:
+class RemoteLifecycle:
     """It is both the Lifecycle and the Hosting of a cluster."""
 
-    fleet: Fleet
-    placement: Placement
+    fleet: NodeClients
+    placement: Scheduler
     server_id: str
 
     def place(
@@ -56,16 +56,16 @@ class Lives:
     def is_alive(self, tx: Transaction, server_id: str) -> bool:
         return leases.holder_of(tx, server_id) is not None
 
-    async def create(self, spec: SandboxSpec) -> Boot:
+    async def create(self, spec: SandboxSpec) -> BootInfo:
         boot = await (await self._turn(spec.id)).lifecycle.create(spec)
         if spec.snapshot_id:
             await self._note_durable(spec.id, spec.snapshot_id, at_rest=False)
         return boot
 
-    async def start(self, sandbox_id: str) -> Boot:
+    async def start(self, sandbox_id: str) -> BootInfo:
         return await (await self._turn(sandbox_id)).lifecycle.start(sandbox_id)
 
-    async def restore(self, sandbox_id: str) -> Boot:
+    async def restore(self, sandbox_id: str) -> BootInfo:
         return await (await self._turn(sandbox_id)).lifecycle.restore(sandbox_id)
 
     async def pause(self, sandbox_id: str) -> None:
@@ -201,7 +201,7 @@ class Lives:
             raise node_lost()
         where, peer = sandbox.where, self.fleet.peer(node)
         source = where.durable_id if where.at_rest and needs_copy else None
-        ticket = Ticket(
+        ticket = FencingToken(
             sandbox.spec, where.generation, operation.position, operation.attempt, source
         )
         return _Turn(sandbox, operation, node, peer.stub(LIFECYCLE, ticket), peer.stub(OVERSIGHT))

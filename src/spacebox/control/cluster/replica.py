@@ -9,17 +9,17 @@ import structlog
 from spacebox.blobs.catalog import Catalog
 from spacebox.config.settings import Settings
 from spacebox.control.cluster.builder import ClusterBuilder
-from spacebox.control.cluster.event_bus import Outbox, Relay
+from spacebox.control.cluster.event_bus import EventBus, Outbox
 from spacebox.control.cluster.leadership import Leadership
 from spacebox.control.cluster.node import ClusterNode
 from spacebox.control.cluster.node_admin import NODES
-from spacebox.control.cluster.node_clients import Fleet
-from spacebox.control.cluster.node_controller import Steward
+from spacebox.control.cluster.node_clients import NodeClients
+from spacebox.control.cluster.node_controller import NodeController
 from spacebox.control.cluster.registry import NodeRegistry
-from spacebox.control.cluster.remote_lifecycle import Lives
-from spacebox.control.cluster.scheduler import Placement
+from spacebox.control.cluster.remote_lifecycle import RemoteLifecycle
+from spacebox.control.cluster.scheduler import Scheduler
 from spacebox.control.cluster.storage import StorageKeeper
-from spacebox.control.operations.notifier import Changes
+from spacebox.control.operations.notifier import Notifier
 from spacebox.control.services import Services, lead, running, wire
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.ids import new_id
@@ -47,16 +47,16 @@ async def open_replica(
     member, api = Identity.of(cluster_key, "cluster"), Identity.of(secret_key, "api")
     server_id, outbox = new_id("api"), Outbox()
     leadership = Leadership(database, server_id, settings.lease_seconds)
-    fleet = Fleet(database, settings, api, member.root)
-    lives = Lives(fleet, Placement(settings), server_id)
+    fleet = NodeClients(database, settings, api, member.root)
+    lives = RemoteLifecycle(fleet, Scheduler(settings), server_id)
     builder = ClusterBuilder(fleet, catalog, leadership.is_leading)
-    changes = Changes(outbox.add, _RECHECK_SECONDS)
+    changes = Notifier(outbox.add, _RECHECK_SECONDS)
     node = ClusterNode(lives, builder, catalog, changes)
 
     async def duties() -> None:
         async with asyncio.TaskGroup() as group:
             group.create_task(lead(services))
-            group.create_task(Steward(services.sandboxes).run())
+            group.create_task(NodeController(services.sandboxes).run())
             group.create_task(_every(settings.lease_seconds, services.holds.expect_all))
             for chore in (services.snapshots.captures.sweep, services.templates.collect):
                 group.create_task(_every(_COLLECT_SECONDS, chore))
@@ -79,7 +79,9 @@ async def open_replica(
         stack.push_async_callback(fleet.close)
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
         services = wire(database, node, lives, settings, vault, changes, tasks, server_id)
-        relay = Relay(database, outbox, changes, services.sandboxes.activity, leadership.is_leading)
+        relay = EventBus(
+            database, outbox, changes, services.sandboxes.activity, leadership.is_leading
+        )
         jobs = (
             *(leadership.keep(), leadership.while_leading(duties), follow_nodes()),
             *(relay.send(), relay.receive(), relay.store_clocks()),

@@ -12,7 +12,7 @@ from spacebox.model.templates.built_in import canonical
 from spacebox.store.database import Transaction
 from spacebox.store.queries import sandboxes, snapshots
 from spacebox.store.queries.cluster import nodes
-from spacebox.store.queries.cluster.nodes import Ceilings, Wish
+from spacebox.store.queries.cluster.nodes import Constraints, OvercommitLimits
 
 _NEVER = {"reason": "never_fits"}
 
@@ -27,13 +27,15 @@ def compatibility_of(tx: Transaction, sandbox: Sandbox) -> str | None:
 
 
 @dataclass(frozen=True)
-class Placement:
+class Scheduler:
     settings: Settings
 
     @property
-    def ceilings(self) -> Ceilings:
+    def ceilings(self) -> OvercommitLimits:
         settings = self.settings
-        return Ceilings(settings.memory_overcommit, settings.cpu_overcommit, settings.max_sandboxes)
+        return OvercommitLimits(
+            settings.memory_overcommit, settings.cpu_overcommit, settings.max_sandboxes
+        )
 
     def choose(
         self,
@@ -73,9 +75,9 @@ def node_lost() -> FailedPreconditionError:
     return FailedPreconditionError(message, reason="node_lost")
 
 
-def _wish(tx: Transaction, sandbox: Sandbox, policy: NetworkPolicy) -> Wish:
+def _wish(tx: Transaction, sandbox: Sandbox, policy: NetworkPolicy) -> Constraints:
     spec, where = sandbox.spec, sandbox.where
-    wish = Wish(
+    wish = Constraints(
         hardware=spec.hardware_only,
         network=policy.allows_anything,
         template=spec.release or canonical(TemplateReference.parse(spec.template).name),

@@ -22,7 +22,7 @@ TICK_SECONDS = 0.25
 _SIGKILL = 9
 
 
-class OverruledError(Exception):
+class LimitExceededError(Exception):
     def __init__(self, *, output: bool) -> None:
         self.exit = Exit(
             128 + _SIGKILL,
@@ -34,7 +34,7 @@ class OverruledError(Exception):
         )
 
 
-class Referee:
+class LimitEnforcer:
     """The node counts how long the command's VM has run, so a new stream starts no new count.
 
     Past the deadline the guest is asked, since it may be we who were held up.
@@ -73,7 +73,7 @@ class Referee:
 
     def check_output(self) -> None:
         if self._output_left is not None and self._output_left < 0:
-            raise OverruledError(output=True)
+            raise LimitExceededError(output=True)
 
     async def _watch(self, timeout: float) -> NoReturn:
         await asyncio.sleep(TICK_SECONDS)  # Most streams have ended by then.
@@ -89,7 +89,7 @@ class Referee:
                 if (await (await self._reach()).status(self._process_id)).exit:
                     return
                 if overdue:
-                    raise OverruledError(output=False)
+                    raise LimitExceededError(output=False)
             await asyncio.sleep(TICK_SECONDS)
 
     async def _allow(self, seconds: float, counts: Callable[[], bool]) -> NoReturn:
@@ -100,7 +100,7 @@ class Referee:
             before, last = last, await self._seconds_run()
             if counts():
                 seconds -= min(max(last - before, 0), 2 * TICK_SECONDS)
-        raise OverruledError(output=False)
+        raise LimitExceededError(output=False)
 
     async def _seconds_run(self) -> float:
         """Waits while the sandbox sleeps, or its node is out of reach."""

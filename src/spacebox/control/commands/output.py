@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn, TypeVar
 
 from spacebox.control.commands.cursors import Cursor
-from spacebox.control.commands.limit_enforcer import OverruledError, Referee
+from spacebox.control.commands.limit_enforcer import LimitEnforcer, LimitExceededError
 from spacebox.control.sessions.service import Handle, raise_once
 from spacebox.model.errors import LinkResetError, SpaceboxError
 from spacebox.model.node import Processes
@@ -51,7 +51,7 @@ class Attachment:
     counted: Callable[[], AbstractContextManager[None]]
     # A new way in, for when the sandbox has been saved. It waits while the sandbox sleeps.
     reconnect: Callable[[], Awaitable[Processes]]
-    referee: Referee
+    referee: LimitEnforcer
     # Raises once the sandbox is asleep.
     refuse_sleep: Callable[[], Awaitable[NoReturn]]
     # From this `time.monotonic()` on, the stream fails rather than sleep with its sandbox.
@@ -78,7 +78,7 @@ class Attachment:
                 async with aclosing(self._events(last_event_id)) as events:
                     async for event in events:
                         yield event
-            except OverruledError as verdict:
+            except LimitExceededError as verdict:
                 with suppress(SpaceboxError, TimeoutError):
                     await in_time(self.processes.kill(self.session_id), 1)
                 yield Exited(verdict.exit, output_truncated=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NoReturn
 
-from spacebox.control.commands.limit_enforcer import Referee
+from spacebox.control.commands.limit_enforcer import LimitEnforcer
 from spacebox.control.commands.output import Attachment
 from spacebox.control.sandboxes.access import Access
 from spacebox.control.sandboxes.service import owned
@@ -55,7 +55,7 @@ class Commands:
             service.settings.reader_stall_seconds,
             partial(self.sessions.counted, session.sandbox_id),
             reconnect,
-            Referee(session.id, command, partial(service.node.processes, session.sandbox_id)),
+            LimitEnforcer(session.id, command, partial(service.node.processes, session.sandbox_id)),
             partial(self._refuse_sleep, handle.sandbox),
         )
 

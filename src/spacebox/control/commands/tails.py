@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
 from spacebox.control.sessions.service import Handle, Sessions
-from spacebox.model.node import ONLOOKER
+from spacebox.model.node import PASSIVE_READER
 from spacebox.model.sandbox.commands import Chunk, Exit, Output
 from spacebox.model.sandbox.lifecycle import State, not_running
 from spacebox.model.sandbox.spec import MIB
@@ -27,7 +27,7 @@ async def tail(
 ) -> AsyncGenerator[Chunk | Gap | Exit, None]:
     """Raises here, rather than at the first item, if the guest can't be asked as it is."""
     sandbox, process_id = handle.sandbox, handle.session.id
-    reader = ONLOOKER + secrets.token_hex(8)
+    reader = PASSIVE_READER + secrets.token_hex(8)
     sessions.check_attachable(handle.session)
     if sandbox.state is not State.RUNNING:
         raise not_running(sandbox.id, sandbox.state, sandbox.failure)

@@ -13,7 +13,7 @@ from spacebox.control.accounts.audit import outline
 from spacebox.model.errors import FailedPreconditionError, ForbiddenError, InvalidRequestError
 from spacebox.model.network import addresses, hostnames
 from spacebox.model.network.policy import Destination, HeaderRule, NetworkPolicy
-from spacebox.model.network.rules import Grant, compile_policy
+from spacebox.model.network.rules import EgressConfig, compile_policy
 from spacebox.model.node import Node
 from spacebox.model.records import Credential
 from spacebox.model.sandbox.lifecycle import State
@@ -47,7 +47,9 @@ class Policies:
         _check_credentials(tx, organization_id, policy)
         return policy
 
-    def grant_for(self, tx: Transaction, organization_id: str, policy: NetworkPolicy) -> Grant:
+    def grant_for(
+        self, tx: Transaction, organization_id: str, policy: NetworkPolicy
+    ) -> EgressConfig:
         return self._opened(policy, credentials.sealed(tx, organization_id, policy.reference_ids))
 
     async def enforce(self, sandbox_id: str) -> None:
@@ -56,7 +58,7 @@ class Policies:
             if grant := await self.database.read(self._grant, sandbox_id):
                 await self.node.set_network(sandbox_id, grant)
 
-    def _grant(self, tx: Transaction, sandbox_id: str) -> Grant | None:
+    def _grant(self, tx: Transaction, sandbox_id: str) -> EgressConfig | None:
         sandbox = sandboxes.get(tx, sandbox_id)
         if sandbox is None or sandbox.state is State.DELETING:
             return None
@@ -69,14 +71,14 @@ class Policies:
             user_id=sandbox_id,
         )
 
-    def _opened(self, policy: NetworkPolicy, stored: dict[str, bytes]) -> Grant:
+    def _opened(self, policy: NetworkPolicy, stored: dict[str, bytes]) -> EgressConfig:
         secrets = {}
         for credential_id, sealed in stored.items():
             if (secret := self.vault.open(sealed, credential_id)) is None:
                 log.error("the secret key does not open a credential", credential=credential_id)
             else:
                 secrets[credential_id] = secret
-        return Grant(compile_policy(policy), secrets)
+        return EgressConfig(compile_policy(policy), secrets)
 
     def _check_addresses(self, policy: NetworkPolicy) -> None:
         """Only to say so early. The gateway vets every address again, and names too."""

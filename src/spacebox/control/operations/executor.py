@@ -19,19 +19,19 @@ from spacebox.control.accounts import quotas
 from spacebox.control.network.policies import Policies
 from spacebox.control.operations import outcomes
 from spacebox.control.operations.failures import explain
-from spacebox.control.operations.notifier import Changes, progress_of
+from spacebox.control.operations.notifier import Notifier, progress_of
 from spacebox.control.sandboxes import halts
 from spacebox.control.sandboxes.activity import Activity
 from spacebox.control.sandboxes.admission_queue import ROOM
 from spacebox.control.sandboxes.placement import Hosting, make_room
-from spacebox.control.snapshots.executor import Captures, inherit_sessions
+from spacebox.control.snapshots.executor import SnapshotExecutor, inherit_sessions
 from spacebox.control.templates import releases
 from spacebox.model.errors import NotFoundError, OutageError, SpaceboxError
 from spacebox.model.node import Node
 from spacebox.model.records import Operation, Sandbox
 from spacebox.model.sandbox import lifecycle
 from spacebox.model.sandbox.lifecycle import Action, State, Step
-from spacebox.model.sandbox.spec import Boot, SandboxReport
+from spacebox.model.sandbox.spec import BootInfo, SandboxReport
 from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import audit, operations, sandboxes, sessions
 from spacebox.store.queries.cluster import placements
@@ -53,15 +53,15 @@ class _Claim:
     seems_met: bool = False
 
 
-class Runner:
+class OperationExecutor:
     def __init__(
         self,
         database: Database,
         node: Node,
         hosting: Hosting,
-        changes: Changes,
+        changes: Notifier,
         policies: Policies,
-        captures: Captures,
+        captures: SnapshotExecutor,
         activity: Activity,
         tasks: asyncio.TaskGroup,
         server_id: str,
@@ -284,7 +284,7 @@ class Runner:
         else:
             await self._database.write_unsynced(_succeed_in_place, operation, result)
 
-    async def _perform(self, operation: Operation, sandbox: Sandbox, step: Step) -> Boot | None:
+    async def _perform(self, operation: Operation, sandbox: Sandbox, step: Step) -> BootInfo | None:
         if operation.attempt > 1:  # Its node may have restarted, and a failed suspend wakes it.
             await self._policies.enforce(sandbox.id)
         match step:
@@ -336,7 +336,9 @@ class Runner:
             await self._database.read(releases.resolve, sandbox.organization_id, spec.template)
             raise NotFoundError("the template was not built yet", field="template")
 
-    async def _bring_up(self, sandbox: Sandbox, how: Callable[[str], Awaitable[Boot]]) -> Boot:
+    async def _bring_up(
+        self, sandbox: Sandbox, how: Callable[[str], Awaitable[BootInfo]]
+    ) -> BootInfo:
         await self._node.check_room(sandbox.spec.shape)
         await self._policies.enforce(sandbox.id)
         boot = await how(sandbox.id)

@@ -16,7 +16,7 @@ def progress_of(operation_id: str) -> str:
     return f"{operation_id}/progress"
 
 
-class Changes:
+class Notifier:
     def __init__(
         self, relay: Callable[[Collection[str]], object] = len, recheck: float = _RECHECK_SECONDS
     ) -> None:

@@ -10,7 +10,7 @@ from spacebox.model.audit import SERVER
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.records import Operation
 from spacebox.model.sandbox.lifecycle import State
-from spacebox.model.sandbox.spec import Boot
+from spacebox.model.sandbox.spec import BootInfo
 from spacebox.store.database import Transaction, after_commit
 from spacebox.store.queries import audit, operations
 
@@ -30,7 +30,7 @@ def succeed(
     state: State,
     *,
     changed: bool,
-    boot: Boot | None = None,
+    boot: BootInfo | None = None,
     **more: Any,
 ) -> Operation:
     ended = operations.succeed(tx, operation, state, changed=changed, **more)
@@ -46,7 +46,7 @@ def fail(tx: Transaction, operation: Operation, error: SpaceboxError) -> Operati
     return ended
 
 
-def _report(operation: Operation, boot: Boot | None) -> None:
+def _report(operation: Operation, boot: BootInfo | None) -> None:
     # Two replicas' clocks may disagree.
     seconds = max(0.0, (operation.completed_at or 0) - operation.created_at)
     labels = {

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from prometheus_client import Gauge
 
-from spacebox.control.operations.notifier import Changes
+from spacebox.control.operations.notifier import Notifier
 from spacebox.model.errors import CapacityError, RateLimitedError
 from spacebox.util.tasks import in_time
 
@@ -36,7 +36,7 @@ Attempt = Callable[[CapacityError | None], Awaitable[T]]
 
 
 @dataclass(frozen=True)
-class Patience:
+class WaitOptions:
     seconds: float
     client_has_left: Callable[[], Awaitable[bool]]
 
@@ -78,8 +78,8 @@ def _will_pass(error: CapacityError) -> bool:
     return is_taken and error.details.get("reason") != "never_fits"
 
 
-class WaitingRoom:
-    def __init__(self, changes: Changes, most_per_organization: int) -> None:
+class AdmissionQueue:
+    def __init__(self, changes: Notifier, most_per_organization: int) -> None:
         self._changes = changes
         self._most = most_per_organization
         self._lines: dict[str, _Line] = {}
@@ -88,7 +88,7 @@ class WaitingRoom:
         self._admitted = 0
 
     async def admit(
-        self, organization_id: str, key: str | None, patience: Patience, attempt: Attempt[T]
+        self, organization_id: str, key: str | None, patience: WaitOptions, attempt: Attempt[T]
     ) -> T:
         now = time.monotonic()
         waiter = _Waiter(self._places.pop(key or "", (now,))[0])

@@ -8,7 +8,7 @@ from functools import partial
 from spacebox.control.accounts import quotas
 from spacebox.control.network.policies import without_lost_credentials
 from spacebox.control.sandboxes import shapes
-from spacebox.control.sandboxes.admission_queue import Patience, WaitingRoom
+from spacebox.control.sandboxes.admission_queue import AdmissionQueue, WaitOptions
 from spacebox.control.sandboxes.placement import admit
 from spacebox.control.sandboxes.service import (
     Sandboxes,
@@ -37,7 +37,7 @@ from spacebox.model.records import (
     Template,
 )
 from spacebox.model.sandbox.commands import Command
-from spacebox.model.sandbox.files import Once
+from spacebox.model.sandbox.files import IdempotencyKey
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.lifetime import Clocks, Lifetime
 from spacebox.model.sandbox.spec import Metadata, Mount, SandboxSpec
@@ -90,10 +90,10 @@ def _as_its_snapshot_was(tx: Transaction, organization_id: str, new: NewSandbox)
 @dataclass(frozen=True)
 class Creation:
     service: Sandboxes
-    waiting: WaitingRoom
+    waiting: AdmissionQueue
     vault: Vault
 
-    async def replay(self, once: Once | None) -> Operation | None:
+    async def replay(self, once: IdempotencyKey | None) -> Operation | None:
         """Ask this first: its snapshot, its template or a limit may have changed meanwhile."""
         return await self.service.database.read(replayed, once) if once else None
 
@@ -101,8 +101,8 @@ class Creation:
         self,
         organization_id: str,
         new: NewSandbox,
-        once: Once | None,
-        patience: Patience | None = None,
+        once: IdempotencyKey | None,
+        patience: WaitOptions | None = None,
     ) -> Operation:
         if earlier := await self.replay(once):
             return earlier
@@ -116,7 +116,7 @@ class Creation:
         self,
         organization_id: str,
         new: NewSandbox,
-        once: Once | None,
+        once: IdempotencyKey | None,
         refusal: CapacityError | None,
     ) -> Operation:
         found = None

@@ -23,7 +23,7 @@ from spacebox.store.queries.cluster import leases
 T = TypeVar("T")
 
 
-class Holds:
+class Keepalives:
     def __init__(self, service: Sandboxes) -> None:
         self._service = service
         self._database = service.database

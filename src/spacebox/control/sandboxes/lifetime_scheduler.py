@@ -39,7 +39,7 @@ class _Watch:
     considering: bool = False
 
 
-class Timekeeper:
+class LifetimeScheduler:
     def __init__(self, snapshots: Snapshots) -> None:
         self._snapshots = snapshots
         self._service = snapshots.sandboxes

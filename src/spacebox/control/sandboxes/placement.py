@@ -5,7 +5,7 @@ from typing import Protocol
 
 from spacebox.config.settings import Settings
 from spacebox.control.accounts import quotas
-from spacebox.model.cluster import Whereabouts
+from spacebox.model.cluster import Placement
 from spacebox.model.errors import CapacityError
 from spacebox.model.network.policy import NetworkPolicy
 from spacebox.model.records import Sandbox
@@ -40,8 +40,8 @@ class Hosting(Protocol):
 def admit(tx: Transaction, hosting: Hosting, sandbox: Sandbox, policy: NetworkPolicy) -> None:
     """Store a new sandbox, if its organization and some node have room for it."""
     quotas.check_sandbox(tx, sandbox.organization_id, sandbox.spec.shape)
-    node_id = hosting.place(tx, replace(sandbox, where=Whereabouts()), policy)
-    sandboxes.insert(tx, replace(sandbox, where=Whereabouts(node_id)))
+    node_id = hosting.place(tx, replace(sandbox, where=Placement()), policy)
+    sandboxes.insert(tx, replace(sandbox, where=Placement(node_id)))
 
 
 def make_room(tx: Transaction, hosting: Hosting, sandbox: Sandbox, *, cold: bool = False) -> None:

@@ -9,8 +9,8 @@ import structlog
 
 from spacebox.config.settings import Settings
 from spacebox.control.network.policies import Policies, require_unchanged
-from spacebox.control.operations.executor import Runner
-from spacebox.control.operations.notifier import Changes, progress_of
+from spacebox.control.operations.executor import OperationExecutor
+from spacebox.control.operations.notifier import Notifier, progress_of
 from spacebox.control.sandboxes.activity import Activity
 from spacebox.control.sandboxes.placement import Hosting
 from spacebox.model.errors import (
@@ -30,7 +30,7 @@ from spacebox.model.records import (
     Sandbox,
     Snapshot,
 )
-from spacebox.model.sandbox.files import Once
+from spacebox.model.sandbox.files import IdempotencyKey
 from spacebox.model.sandbox.lifecycle import Action, not_running
 from spacebox.model.sandbox.lifetime import Lifetime
 from spacebox.model.sandbox.search import Search
@@ -89,7 +89,7 @@ def enqueue(
     return operation
 
 
-def replayed(tx: Transaction, once: Once | None) -> Operation | None:
+def replayed(tx: Transaction, once: IdempotencyKey | None) -> Operation | None:
     """What this request led to when it was first sent."""
     earlier = idempotency.recall(tx, once)
     return operations.get(tx, earlier) if earlier else None
@@ -105,8 +105,8 @@ class Sandboxes:
     database: Database
     node: Node
     settings: Settings
-    changes: Changes
-    runner: Runner
+    changes: Notifier
+    runner: OperationExecutor
     policies: Policies
     activity: Activity
     hosting: Hosting
@@ -117,7 +117,11 @@ class Sandboxes:
         raise NotFoundError("there is no such sandbox", resource="sandbox")
 
     async def act(
-        self, organization_id: str, sandbox_id: str, action: Action, once: Once | None = None
+        self,
+        organization_id: str,
+        sandbox_id: str,
+        action: Action,
+        once: IdempotencyKey | None = None,
     ) -> Operation:
         return await self.accept(lambda tx: enqueue(tx, organization_id, sandbox_id, action), once)
 
@@ -158,7 +162,7 @@ class Sandboxes:
         self,
         organization_id: str,
         sandbox_id: str,
-        once: Once | None,
+        once: IdempotencyKey | None,
         *,
         policy: NetworkPolicy | None = None,
         expected_policies: Collection[str] | None = None,
@@ -190,7 +194,7 @@ class Sandboxes:
         return operation
 
     async def set_timeout(
-        self, organization_id: str, sandbox_id: str, seconds: float, once: Once | None
+        self, organization_id: str, sandbox_id: str, seconds: float, once: IdempotencyKey | None
     ) -> None:
         """It restarts the clock, and wakes nothing."""
 
@@ -295,7 +299,7 @@ class Sandboxes:
                 yield operation
 
     async def accept(
-        self, accept: Callable[[Transaction], Operation], once: Once | None
+        self, accept: Callable[[Transaction], Operation], once: IdempotencyKey | None
     ) -> Operation:
         def accept_once(tx: Transaction) -> Operation:
             if earlier := replayed(tx, once):

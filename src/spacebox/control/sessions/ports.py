@@ -21,7 +21,7 @@ from spacebox.model.errors import (
 )
 from spacebox.model.node import Tunnel
 from spacebox.model.records import Exposure, Sandbox
-from spacebox.model.sandbox.files import Once
+from spacebox.model.sandbox.files import IdempotencyKey
 from spacebox.model.sandbox.spec import Port, PortProtocol
 from spacebox.store.database import Transaction
 from spacebox.store.queries import audit, exposures, sandboxes
@@ -34,7 +34,7 @@ _OURS = (49983, 49999)
 
 
 @dataclass(frozen=True)
-class Passage:
+class PortAccess:
     """Leave to use an open port, until any of `cuts` is set."""
 
     access: Access
@@ -105,12 +105,12 @@ class Ports:
         return exposure
 
     async def create_session(
-        self, organization_id: str, sandbox_id: str, port: Port, once: Once | None
+        self, organization_id: str, sandbox_id: str, port: Port, once: IdempotencyKey | None
     ) -> tuple[Handle, Token]:
         opening = partial(_opened, port=port)
         return await self.sessions.create(organization_id, sandbox_id, "port", port, once, opening)
 
-    async def by_session(self, handle: Handle, protocol: PortProtocol) -> Passage:
+    async def by_session(self, handle: Handle, protocol: PortProtocol) -> PortAccess:
         port = handle.session.port(protocol)
         if (passage := await self.find(handle.sandbox.id, port.number)) is None:
             raise ConflictError(f"port {port.number} has been closed", reason="port_not_open")
@@ -118,7 +118,7 @@ class Ports:
         self.sessions.note_attach(handle.session)
         return replace(passage, cuts=(*passage.cuts, handle.revoked))
 
-    async def find(self, sandbox_id: str, port: int) -> Passage | None:
+    async def find(self, sandbox_id: str, port: int) -> PortAccess | None:
         """It is for the caller to check that whoever asks may use it."""
         cut = self.access.sandboxes.changes.next(_key(sandbox_id, port))
         sandbox, exposure = await self.access.sandboxes.database.read(
@@ -130,7 +130,7 @@ class Ports:
             )
         if sandbox and exposure and exposure.open:
             depend_on_port(exposure, cut)
-            return Passage(self.access, sandbox, exposure, (cut,))
+            return PortAccess(self.access, sandbox, exposure, (cut,))
         return None
 
 

@@ -15,7 +15,7 @@ _PASS = re.compile(r"([0-9]{1,12})\.([0-9a-f]+)")
 
 
 @dataclass(frozen=True)
-class Passes:
+class PreviewTokens:
     tokens: Tokens
 
     def issue(self, exposure: Exposure, kind: PassKind, key_ids: list[str]) -> str:

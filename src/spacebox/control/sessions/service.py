@@ -25,7 +25,7 @@ from spacebox.model.errors import (
 from spacebox.model.ids import new_id
 from spacebox.model.records import SESSION_KINDS, Sandbox, Session, SessionKind
 from spacebox.model.sandbox.commands import Command
-from spacebox.model.sandbox.files import Once, Watch
+from spacebox.model.sandbox.files import IdempotencyKey, Watch
 from spacebox.model.sandbox.lifecycle import ON_THE_WAY_UP, Action, State, not_running
 from spacebox.model.sandbox.lifetime import Use
 from spacebox.model.sandbox.spec import Port
@@ -83,7 +83,7 @@ class Sessions:
         sandbox_id: str,
         kind: SessionKind,
         target: Command | Watch | Port,
-        once: Once | None,
+        once: IdempotencyKey | None,
         also: Callable[[Transaction, Sandbox], object] | None = None,
     ) -> tuple[Handle, Token]:
         now = time.time()

@@ -11,7 +11,7 @@ import structlog
 
 from spacebox.control.accounts import quotas
 from spacebox.control.operations.failures import explain
-from spacebox.control.operations.notifier import Changes
+from spacebox.control.operations.notifier import Notifier
 from spacebox.model.errors import (
     NotFoundError,
     OperationFailedError,
@@ -21,7 +21,7 @@ from spacebox.model.errors import (
     UnavailableError,
 )
 from spacebox.model.node import Node
-from spacebox.model.records import Heritage, Operation, Sandbox
+from spacebox.model.records import Operation, Sandbox, SnapshotContext
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.spec import SnapshotInfo
 from spacebox.store.database import Database, Transaction
@@ -35,10 +35,10 @@ _SESSIONS_INHERITED = 1024
 
 
 @dataclass(frozen=True)
-class Captures:
+class SnapshotExecutor:
     database: Database
     node: Node
-    changes: Changes
+    changes: Notifier
     leader_sweeps: bool
     _collecting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -157,7 +157,7 @@ def _note_taken(snapshot_id: str, taken: SnapshotInfo, tx: Transaction) -> None:
     quotas.check_snapshot(tx, snapshot, taken.size_bytes)
     sandbox_id = snapshot.sandbox_id
     started = sessions.latest_started(tx, sandbox_id, _SESSIONS_INHERITED)
-    heritage = Heritage(policies.get(tx, sandbox_id).as_json(), started)
+    heritage = SnapshotContext(policies.get(tx, sandbox_id).as_json(), started)
     sandbox = sandboxes.get(tx, sandbox_id)
     mounted = [each.key for each in sandbox.spec.datasets] if sandbox else []
     snapshots.change(tx, snapshot_id, heritage=heritage, datasets=mounted, **vars(taken))

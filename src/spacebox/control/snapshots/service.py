@@ -8,11 +8,11 @@ from spacebox.control.accounts import quotas
 from spacebox.control.network.policies import put_policy
 from spacebox.control.sandboxes.placement import admit
 from spacebox.control.sandboxes.service import Sandboxes, enqueue, owned, owned_snapshot
-from spacebox.control.snapshots.executor import Captures
+from spacebox.control.snapshots.executor import SnapshotExecutor
 from spacebox.model.errors import ConflictError, FailedPreconditionError, NotFoundError
 from spacebox.model.ids import is_id, new_id
 from spacebox.model.records import Operation, Sandbox, Snapshot, SnapshotKind
-from spacebox.model.sandbox.files import Once
+from spacebox.model.sandbox.files import IdempotencyKey
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.lifetime import Clocks
 from spacebox.store.database import Transaction
@@ -22,14 +22,14 @@ from spacebox.store.queries import audit, exposures, policies, snapshots
 @dataclass(frozen=True)
 class Snapshots:
     sandboxes: Sandboxes
-    captures: Captures
+    captures: SnapshotExecutor
 
     async def checkpoint(
         self,
         organization_id: str,
         sandbox_id: str,
         label: str | None,
-        once: Once | None,
+        once: IdempotencyKey | None,
         kind: SnapshotKind = "manual",
         *,
         memory: bool = True,
@@ -60,7 +60,13 @@ class Snapshots:
         return await self.sandboxes.accept(accept, once)
 
     async def roll_back(
-        self, organization_id: str, sandbox_id: str, name: str, once: Once | None, *, wake: bool
+        self,
+        organization_id: str,
+        sandbox_id: str,
+        name: str,
+        once: IdempotencyKey | None,
+        *,
+        wake: bool,
     ) -> Operation:
         """`name` is a snapshot's id, or a label, which means the newest that has it."""
 
@@ -81,7 +87,7 @@ class Snapshots:
         organization_id: str,
         sandbox_id: str,
         count: int,
-        once: Once | None,
+        once: IdempotencyKey | None,
         max_lifetime: float | None = None,
     ) -> Operation:
         service = self.sandboxes

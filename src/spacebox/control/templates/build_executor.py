@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 
 from spacebox.control.accounts import quotas
 from spacebox.control.operations.failures import explain
-from spacebox.control.operations.notifier import Changes
+from spacebox.control.operations.notifier import Notifier
 from spacebox.control.templates.service import Templates, publish
 from spacebox.model.errors import BuildError, OutageError, SpaceboxError
 from spacebox.model.network.policy import NetworkPolicy
@@ -72,8 +72,8 @@ class _Log:
         return text
 
 
-class BuildRunner:
-    def __init__(self, service: Templates, changes: Changes, vault: Vault) -> None:
+class BuildExecutor:
+    def __init__(self, service: Templates, changes: Notifier, vault: Vault) -> None:
         self.templates = service
         self.changes = changes
         self._database = service.database

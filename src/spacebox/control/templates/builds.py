@@ -9,7 +9,7 @@ from spacebox.control.accounts import quotas
 from spacebox.control.accounts.audit import outline
 from spacebox.control.sandboxes import shapes as capacity
 from spacebox.control.templates import releases
-from spacebox.control.templates.build_executor import BUILDS, BuildRequest, BuildRunner
+from spacebox.control.templates.build_executor import BUILDS, BuildExecutor, BuildRequest
 from spacebox.model.errors import (
     FailedPreconditionError,
     InvalidRequestError,
@@ -19,7 +19,7 @@ from spacebox.model.errors import (
 from spacebox.model.ids import new_id
 from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
 from spacebox.model.records import Build, LogPiece, TemplateRelease
-from spacebox.model.sandbox.files import Once
+from spacebox.model.sandbox.files import IdempotencyKey
 from spacebox.model.sandbox.spec import MIB, Shape
 from spacebox.model.templates import references
 from spacebox.model.templates.builds import LATEST, TemplateReference
@@ -46,10 +46,10 @@ class NewBuild:
 @dataclass(frozen=True)
 class Builds:
     database: Database
-    runner: BuildRunner
+    runner: BuildExecutor
 
     async def start(
-        self, organization_id: str, name: str, new: NewBuild, once: Once | None
+        self, organization_id: str, name: str, new: NewBuild, once: IdempotencyKey | None
     ) -> Build:
         service = self.runner.templates
         shapes = (

@@ -11,7 +11,7 @@ from dns.rdatatype import RdataType, is_metatype, to_text
 
 from spacebox.gateway.policy import decisions
 from spacebox.gateway.policy.refusals import DeniedError, RefusalError, UpstreamError
-from spacebox.gateway.sandbox_state import Tenant
+from spacebox.gateway.sandbox_state import SandboxState
 from spacebox.model.network import addresses, hostnames
 
 _TTL = 60
@@ -23,7 +23,7 @@ _STILL_FORWARDED = (RdataType.MX, RdataType.SRV, RdataType.TXT)
 _DENIED_SHARE = 4
 
 
-async def respond(tenant: Tenant, packet: bytes, *, datagram: bool) -> bytes | None:
+async def respond(tenant: SandboxState, packet: bytes, *, datagram: bool) -> bytes | None:
     # One question and at most an OPT record: parsing thousands would hold up every sandbox.
     if len(packet) > _PAYLOAD_BYTES or packet[4:11] != _ONE_QUESTION or packet[11:12] > b"\1":
         return None
@@ -49,7 +49,9 @@ async def respond(tenant: Tenant, packet: bytes, *, datagram: bool) -> bytes | N
     return response.to_wire(max_size=size, prefer_truncation=True)
 
 
-async def _decide(tenant: Tenant, question: dns.rrset.RRset, response: dns.message.Message) -> None:
+async def _decide(
+    tenant: SandboxState, question: dns.rrset.RRset, response: dns.message.Message
+) -> None:
     name, kind = question.name.to_text(omit_final_dot=True), question.rdtype
     where = {"protocol": "dns", "host": name[:253], "method": to_text(kind)}
     try:
@@ -73,7 +75,7 @@ async def _decide(tenant: Tenant, question: dns.rrset.RRset, response: dns.messa
 
 
 async def _answer(
-    tenant: Tenant, name: str, question: dns.rrset.RRset, response: dns.message.Message
+    tenant: SandboxState, name: str, question: dns.rrset.RRset, response: dns.message.Message
 ) -> None:
     kind, operator, resolver = question.rdtype, tenant.operator, tenant.dialler.resolver
     restricting = tenant.ruleset.restricting
@@ -95,7 +97,7 @@ async def _answer(
         tenant.label(record.address, name)
 
 
-async def _must_stand_in(tenant: Tenant, name: str) -> bool:
+async def _must_stand_in(tenant: SandboxState, name: str) -> bool:
     if decisions.needs_stand_in(tenant.ruleset, tenant.operator, name):
         return True
     resolver = tenant.dialler.resolver
@@ -108,7 +110,7 @@ async def _must_stand_in(tenant: Tenant, name: str) -> bool:
         return False
 
 
-def _stand_in(tenant: Tenant, name: str, response: dns.message.Message) -> bool:
+def _stand_in(tenant: SandboxState, name: str, response: dns.message.Message) -> bool:
     operator = tenant.operator
     if address := tenant.stand_ins.address_for(name, operator.synthetic_range, operator.max_names):
         owner = response.question[0].name

@@ -27,7 +27,7 @@ class _Entry(NamedTuple):
     offset: int
 
 
-class StandIns:
+class SyntheticIps:
     def __init__(self, fd: int) -> None:
         self._fd = fd
         content = os.pread(fd, os.fstat(fd).st_size, 0)

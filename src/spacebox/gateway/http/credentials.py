@@ -15,7 +15,7 @@ from spacebox.model.network.policy import (
     PlaceholderBinding,
     suggests_credential,
 )
-from spacebox.model.network.rules import Grant, placeholder_for
+from spacebox.model.network.rules import EgressConfig, placeholder_for
 
 _KEY_HEADER = re.compile(rb"auth|api.?key|access.?key|subscription.?key|token|secret|cookie")
 _KEY_PARAMETER = re.compile(rb"^key$|(api.?key|access.?token|auth)$")
@@ -36,7 +36,7 @@ class Injection:
 
 
 def inject(
-    grant: Grant, target: Target, verb: Verb, request: Request, *, secure: bool
+    grant: EgressConfig, target: Target, verb: Verb, request: Request, *, secure: bool
 ) -> Injection:
     for_host = [r for r in grant.ruleset.credentials if r.destination.exact_host == target.host]
     header_rule = grant.ruleset.header_rule_for(target.host)
@@ -69,14 +69,14 @@ def inject(
     return Injection(headers, tuple(applied), tuple(hidden), frozenset(uses))
 
 
-def reveal(grant: Grant, reference_id: str, rule_id: str) -> bytes:
+def reveal(grant: EgressConfig, reference_id: str, rule_id: str) -> bytes:
     if reference_id not in grant.secrets:
         message = f"a credential of the rule {rule_id} is deleted, or can't be read until rotated"
         raise DeniedError("credential_unavailable", message, rule_id)
     return grant.secrets[reference_id].encode()
 
 
-def _set_headers(grant: Grant, rule: HeaderRule, rule_id: str, headers: Headers) -> Headers:
+def _set_headers(grant: EgressConfig, rule: HeaderRule, rule_id: str, headers: Headers) -> Headers:
     ours = {
         name.encode(): b"".join(reveal(grant, p.credential_reference_id, rule_id) for p in parts)
         for name, parts in rule.headers.items()
@@ -93,7 +93,9 @@ def _in_scope(rule: CredentialRule, target: Target, verb: Verb) -> bool:
     )
 
 
-def _apply(grant: Grant, rule: CredentialRule, headers: Headers) -> tuple[Headers, list[str]]:
+def _apply(
+    grant: EgressConfig, rule: CredentialRule, headers: Headers
+) -> tuple[Headers, list[str]]:
     """With the ids of the credentials that it has put in."""
 
     def secret(reference_id: str) -> bytes:

@@ -8,12 +8,12 @@ from typing import Any
 
 from spacebox.gateway.http import credentials, sanitize
 from spacebox.gateway.http.messages import Channel, End, ProtocolError, Request, Response, without
-from spacebox.gateway.http.redact import ScrubbedBody, Scrubber
+from spacebox.gateway.http.redact import RedactedBody, Redactor
 from spacebox.gateway.http.upstream import Upstream
 from spacebox.gateway.policy import decisions
 from spacebox.gateway.policy.decisions import Peer, Target, Verb
 from spacebox.gateway.policy.refusals import DeniedError, RefusalError, UpstreamError
-from spacebox.gateway.sandbox_state import Conditions, Tenant
+from spacebox.gateway.sandbox_state import Conditions, SandboxState
 from spacebox.gateway.transport.relay import splice
 from spacebox.model.network.hostnames import as_address
 from spacebox.model.network.rules import Rule
@@ -25,7 +25,7 @@ _REPEATABLE = (b"GET", b"HEAD", b"OPTIONS")
 class Route:
     """Where one of the guest's connections goes, and what it has shown of itself so far."""
 
-    tenant: Tenant
+    tenant: SandboxState
     dialled: Target
     conditions: Conditions
     # The name that a connection to a bare address has claimed. That name is dialled instead.
@@ -99,7 +99,7 @@ class Exchange:
     def _where(self) -> dict[str, Any]:
         return self._route.where("https" if self._route.secure else "http", self._verb)
 
-    def _decide(self, screened: sanitize.Screened) -> tuple[Rule, Request, credentials.Injection]:
+    def _decide(self, screened: sanitize.Sanitized) -> tuple[Rule, Request, credentials.Injection]:
         route, grant, verb = self._route, self._tenant.grant, screened.verb
         target, request = route.target, screened.request
         if route.claimed:
@@ -120,7 +120,7 @@ class Exchange:
             self._tenant.ruleset, self._tenant.operator, self._route.target, self._verb, peer
         )
 
-    async def _attempt(self, screened: sanitize.Screened) -> bool:
+    async def _attempt(self, screened: sanitize.Sanitized) -> bool:
         """Returns False if a kept-alive connection had gone stale, and another may be tried."""
         first = not self._peers
         lease = await self._upstream.lease(self._tenant.way_out, self._route.target, self._approve)
@@ -145,7 +145,7 @@ class Exchange:
 
     async def _relay(
         self,
-        screened: sanitize.Screened,
+        screened: sanitize.Sanitized,
         request: Request,
         secrets: tuple[bytes, ...],
         server: Channel,
@@ -178,14 +178,14 @@ class Exchange:
                 return
 
     async def _download(
-        self, screened: sanitize.Screened, secrets: tuple[bytes, ...], server: Channel
+        self, screened: sanitize.Sanitized, secrets: tuple[bytes, ...], server: Channel
     ) -> None:
         while True:
             response = await server.receive()
             assert isinstance(response, Response)
             self._heard = True
             head = sanitize.screen_response(response)
-            body = ScrubbedBody(head, secrets) if secrets else None
+            body = RedactedBody(head, secrets) if secrets else None
             if response.status == 101:
                 sanitize.check_switch(screened, response)
             self._answered = response.status == 101 or response.status >= 200
@@ -193,12 +193,12 @@ class Exchange:
             if self._answered:
                 break
         if response.status == 101:
-            scrubber = Scrubber(secrets, patient=False)
+            scrubber = Redactor(secrets, patient=False)
             await splice(self._guest.take_over(), server.take_over(), scrubber.feed)
         elif response.has_body:
             await self._pass_body(server, body)
 
-    async def _pass_body(self, server: Channel, body: ScrubbedBody | None) -> None:
+    async def _pass_body(self, server: Channel, body: RedactedBody | None) -> None:
         while isinstance(part := await server.receive(), bytes):
             for piece in body.feed(part) if body else (part,):
                 await self._guest.send(piece)

@@ -35,7 +35,7 @@ def spellings(secrets: tuple[bytes, ...]) -> list[bytes]:
     return sorted(found, key=lambda each: (-len(each), each))
 
 
-class Scrubber:
+class Redactor:
     """For a stream that comes in pieces. Lengths never change, so no framing is disturbed.
 
     With `patient`, the end of a piece waits for the next if it could begin a secret. That goes by
@@ -75,13 +75,13 @@ class Scrubber:
         return self.mask(window)[start:end]
 
 
-class ScrubbedBody:
+class RedactedBody:
     """A response's body, unpacked if its server compressed it though we asked it not to."""
 
     def __init__(self, response: Response, secrets: tuple[bytes, ...]) -> None:
         # A gRPC peer may wait for an answer to its message, so none of it can be held back.
         grpc = b"".join(values(response.headers, b"content-type")).startswith(b"application/grpc")
-        self.scrubber = Scrubber(secrets, patient=not grpc)
+        self.scrubber = Redactor(secrets, patient=not grpc)
         codings = [c for c in tokens(response.headers, b"content-encoding") if c != b"identity"]
         self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if codings else None
         self._begun = False

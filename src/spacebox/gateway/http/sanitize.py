@@ -30,7 +30,7 @@ _WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
 
 @dataclass(frozen=True)
-class Screened:
+class Sanitized:
     request: Request
     verb: Verb
     # The host that the request says that it is for, if it says.
@@ -39,7 +39,7 @@ class Screened:
     websocket: bool
 
 
-def screen_request(request: Request) -> Screened:
+def screen_request(request: Request) -> Sanitized:
     if not _METHOD.fullmatch(request.method):
         raise MalformedError("the method is not a token")
     if len(request.headers) > MAX_HEADERS:
@@ -66,7 +66,7 @@ def screen_request(request: Request) -> Screened:
     )
     if b"trailers" in tokens(request.headers, b"te"):
         headers.append((b"te", b"trailers"))
-    return Screened(
+    return Sanitized(
         Request(request.method, path, [], headers, request.has_body),
         Verb(request.method.decode(), path.partition(b"?")[0].decode()),
         next(iter(hosts), None),
@@ -75,7 +75,7 @@ def screen_request(request: Request) -> Screened:
     )
 
 
-def authority_for(screened: Screened, target: Target, *, secure: bool) -> bytes:
+def authority_for(screened: Sanitized, target: Target, *, secure: bool) -> bytes:
     """The Host to send on, once the request is known to be for `target`."""
     if screened.claim not in (None, target.host) or screened.claimed_port not in (
         None,
@@ -119,7 +119,7 @@ def screen_response(response: Response) -> Response:
     return Response(response.status, headers, response.reason, response.has_body)
 
 
-def check_switch(screened: Screened, response: Response) -> None:
+def check_switch(screened: Sanitized, response: Response) -> None:
     """A 101 opens a tunnel, so it must be the true answer to a WebSocket handshake."""
     key = b"".join(values(screened.request.headers, b"sec-websocket-key"))
     proof = base64.b64encode(hashlib.sha1(key + _WEBSOCKET_GUID).digest())

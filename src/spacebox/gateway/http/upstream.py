@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from spacebox.gateway.http.http1 import ServerHttp1
 from spacebox.gateway.http.http2 import Http2, Http2Stream
 from spacebox.gateway.policy.decisions import Peer, Target
-from spacebox.gateway.transport.dialer import Approve, Dialler
-from spacebox.gateway.transport.socks import SocksDialler
+from spacebox.gateway.transport.dialer import Approve, Dialer
+from spacebox.gateway.transport.socks import SocksDialer
 from spacebox.gateway.transport.streams import TlsStream
 
 _IDLE_KEPT = 4
@@ -33,9 +33,7 @@ class Upstream:
         self._multiplexed: dict[Http2, Sequence[Peer | None]] = {}
         self._dialling = asyncio.Lock()
 
-    async def lease(
-        self, dialler: Dialler | SocksDialler, target: Target, approve: Approve
-    ) -> Lease:
+    async def lease(self, dialler: Dialer | SocksDialer, target: Target, approve: Approve) -> Lease:
         """Send the request before awaiting anything else, and `release` it in the end."""
         if self._h2:
             async with self._dialling:  # So that the first streams share one connection.
@@ -74,9 +72,7 @@ class Upstream:
             lease.channel.stream.wire.close()
         return None
 
-    async def _dial(
-        self, dialler: Dialler | SocksDialler, target: Target, approve: Approve
-    ) -> Lease:
+    async def _dial(self, dialler: Dialer | SocksDialer, target: Target, approve: Approve) -> Lease:
         line = await dialler.dial(target, approve, plain_http=not (self._secure or self._h2))
         stream = (
             await dialler.secure(line.stream, target, h2=self._h2) if self._secure else line.stream

@@ -4,11 +4,11 @@ import sys
 import traceback
 from typing import ClassVar
 
-from spacebox.model.network.traffic import Verdict
+from spacebox.model.network.traffic import HeartbeatReply
 
 
 class RefusalError(Exception):
-    verdict: ClassVar[Verdict]
+    verdict: ClassVar[HeartbeatReply]
     status: ClassVar[int]
 
     def __init__(self, reason: str, message: str, rule: str | None = None) -> None:

@@ -24,7 +24,7 @@ class Total(NamedTuple):
     last_at: float
 
 
-class Tally:
+class UsageCounters:
     def __init__(self, fd: int) -> None:
         self._fd = fd
         self._totals: dict[tuple[str, str], tuple[int, int, float]] = {}

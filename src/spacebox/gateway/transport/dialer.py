@@ -15,7 +15,7 @@ from spacebox.gateway.policy.decisions import Peer, Target
 from spacebox.gateway.policy.operator import Operator, Proxy
 from spacebox.gateway.policy.refusals import DeniedError, RefusalError, UpstreamError
 from spacebox.gateway.transport import routes
-from spacebox.gateway.transport.streams import Stream, TlsStream, Wire
+from spacebox.gateway.transport.streams import Stream, TcpStream, TlsStream
 from spacebox.model.network.hostnames import Address
 
 _ADDRESSES_TRIED = 4
@@ -34,7 +34,7 @@ class Line:
     to_proxy: Headers | None = None
 
 
-class Dialler:
+class Dialer:
     def __init__(self, operator: Operator) -> None:
         self.operator = operator
         self.resolver = Resolver(operator)
@@ -122,7 +122,7 @@ class Dialler:
         return self._contexts[h2]
 
 
-async def _connect(address: Address, target: Target) -> Wire:
+async def _connect(address: Address, target: Target) -> TcpStream:
     try:
         with socket.socket(
             socket.AF_INET if address.version == 4 else socket.AF_INET6
@@ -132,7 +132,7 @@ async def _connect(address: Address, target: Target) -> Wire:
                 await asyncio.get_running_loop().sock_connect(
                     connection, (str(address), target.port)
                 )
-            return await Wire.over(connection.dup())
+            return await TcpStream.over(connection.dup())
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else "no answer"
         raise UpstreamError("unreachable", f"connecting to {target} failed: {cause}") from error

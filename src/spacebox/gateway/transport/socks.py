@@ -8,11 +8,11 @@ from spacebox.gateway.http import credentials
 from spacebox.gateway.policy import decisions
 from spacebox.gateway.policy.decisions import Target
 from spacebox.gateway.policy.refusals import DeniedError, RefusalError, UpstreamError
-from spacebox.gateway.records.usage_counters import Tally
-from spacebox.gateway.transport.dialer import Approve, Dialler, Line
+from spacebox.gateway.records.usage_counters import UsageCounters
+from spacebox.gateway.transport.dialer import Approve, Dialer, Line
 from spacebox.gateway.transport.streams import Stream
 from spacebox.model.network.policy import SocksProxy
-from spacebox.model.network.rules import Grant
+from spacebox.model.network.rules import EgressConfig
 
 _SECONDS = 30
 _VERSION, _LOGIN_VERSION = b"\5", b"\1"
@@ -22,8 +22,10 @@ _IPV4, _NAME, _IPV6 = 1, 3, 4
 _FIELD_BYTES = 255
 
 
-class SocksDialler:
-    def __init__(self, dialler: Dialler, grant: Grant, proxy: SocksProxy, tally: Tally) -> None:
+class SocksDialer:
+    def __init__(
+        self, dialler: Dialer, grant: EgressConfig, proxy: SocksProxy, tally: UsageCounters
+    ) -> None:
         self._tally = tally
         self._dialler = dialler
         self._grant = grant

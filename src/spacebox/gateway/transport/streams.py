@@ -25,7 +25,7 @@ _SOCKET_OPTIONS = (
 
 class Stream(Protocol):
     @property
-    def wire(self) -> "Wire":
+    def wire(self) -> "TcpStream":
         """The socket at the bottom."""
 
     async def read(self) -> bytes:
@@ -45,7 +45,7 @@ def reset(connection: socket.socket) -> None:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
-class Wire(asyncio.Protocol):
+class TcpStream(asyncio.Protocol):
     """A TCP connection. Unlike asyncio's streams, it yields what came before a reset."""
 
     _transport: asyncio.Transport

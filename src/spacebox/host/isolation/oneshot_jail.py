@@ -27,7 +27,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Errand:
+class OneshotJail:
     jail: Jail
     status_pipe: int
 
@@ -57,7 +57,7 @@ def nameless_file(work: Path) -> IO[bytes]:
 
 
 @asynccontextmanager
-async def running(jailer: Jailer, spec: JailSpec) -> AsyncIterator[Errand]:
+async def running(jailer: Jailer, spec: JailSpec) -> AsyncIterator[OneshotJail]:
     """Makes the jail's directory. At the end, neither is left."""
     spec.directory.mkdir(mode=0o700)
     status, theirs = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -74,7 +74,7 @@ async def running(jailer: Jailer, spec: JailSpec) -> AsyncIterator[Errand]:
         files.remove_tree(spec.directory)
 
     try:
-        yield Errand(await asyncio.shield(starting), status)
+        yield OneshotJail(await asyncio.shield(starting), status)
     finally:
         await uninterrupted(clear_away())
 

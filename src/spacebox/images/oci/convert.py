@@ -17,7 +17,7 @@ from spacebox.host.arch import Arch
 from spacebox.host.isolation import oneshot_jail, python_jail
 from spacebox.host.isolation.cgroups import Limits
 from spacebox.host.isolation.jail import LIBRARIES, Jailer, JailSpec
-from spacebox.host.isolation.oneshot_jail import Errand, Outcome
+from spacebox.host.isolation.oneshot_jail import OneshotJail, Outcome
 from spacebox.images.oci import budget, fd_passing, flattener, manifests, packing
 from spacebox.images.oci.config import ImageConfig
 from spacebox.images.oci.flattener import Job
@@ -125,7 +125,7 @@ class Converter:
             if base:
                 unpacker = self._tool(work, "sqfs2tar", "/image")
                 specs["sqfs2tar"] = replace(unpacker, read_only={"/image": base}, fds={1: base_in})
-            started: dict[str, Errand] = {}
+            started: dict[str, OneshotJail] = {}
             for name, spec in specs.items():
                 started[name] = await stack.enter_async_context(
                     oneshot_jail.running(self.jailer, spec)

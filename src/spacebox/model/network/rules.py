@@ -82,7 +82,7 @@ class Ruleset:
 
 
 @dataclass(frozen=True)
-class Grant:
+class EgressConfig:
     """All that one sandbox may do on the network. It is never written to a disk."""
 
     ruleset: Ruleset

@@ -31,7 +31,7 @@ class FileEntry:
 
 
 @dataclass(frozen=True)
-class Once:
+class IdempotencyKey:
     """Marks a request that must take effect once, however often it is sent."""
 
     key: str

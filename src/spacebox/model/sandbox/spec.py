@@ -46,7 +46,7 @@ class SandboxSpec:
 
 
 @dataclass(frozen=True)
-class Boot:
+class BootInfo:
     """What really ran."""
 
     runtime: str

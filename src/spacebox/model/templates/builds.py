@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Self
 
-from spacebox.model.network.rules import Grant
+from spacebox.model.network.rules import EgressConfig
 from spacebox.model.sandbox.spec import Shape
 from spacebox.model.templates.recipe import Recipe
 
@@ -50,7 +50,7 @@ class BuildSpec:
     build_shape: Shape
     # The shape of the base snapshot to make.
     shape: Shape
-    grant: Grant
+    grant: EgressConfig
     force: bool = False
     # A user and a password, by registry.
     logins: dict[str, tuple[str, str]] = field(default_factory=dict, repr=False)

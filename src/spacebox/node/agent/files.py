@@ -19,7 +19,7 @@ from spacebox.model.sandbox.files import (
     FileDetails,
     FileEntry,
     FileEvents,
-    Once,
+    IdempotencyKey,
     Upload,
     Watch,
 )
@@ -64,18 +64,24 @@ class GuestFiles:
     ) -> list[FileEntry]:
         return await self._entries("list", path, user, depth=depth, detailed=detailed)
 
-    async def mkdir(self, path: str, user: str | None, once: Once | None, *, parents: bool) -> None:
+    async def mkdir(
+        self, path: str, user: str | None, once: IdempotencyKey | None, *, parents: bool
+    ) -> None:
         await self._call("mkdir", path, user, once=_once(once), parents=parents)
 
     async def remove(
-        self, path: str, user: str | None, once: Once | None, *, recursive: bool
+        self, path: str, user: str | None, once: IdempotencyKey | None, *, recursive: bool
     ) -> None:
         await self._call("remove", path, user, once=_once(once), recursive=recursive)
 
-    async def rename(self, path: str, to: str, user: str | None, once: Once | None) -> None:
+    async def rename(
+        self, path: str, to: str, user: str | None, once: IdempotencyKey | None
+    ) -> None:
         await self._call("rename", path, user, once=_once(once), to=located(to, self.workdir))
 
-    async def upload(self, upload: Upload, data: AsyncIterable[bytes], once: Once | None) -> int:
+    async def upload(
+        self, upload: Upload, data: AsyncIterable[bytes], once: IdempotencyKey | None
+    ) -> int:
         async with self._transfer(upload) as name:
             gathered = bytearray()
             writing = None  # One piece travels while the next is gathered.
@@ -92,7 +98,9 @@ class GuestFiles:
             if writing:
                 await self.agent.outcome(writing)
             rest = bytes(gathered)
-            once = Once(once.key, once.fingerprint + content.hexdigest()) if once else None
+            once = (
+                IdempotencyKey(once.key, once.fingerprint + content.hexdigest()) if once else None
+            )
             reply = await self.agent.ask(Count, "commit", rest, transfer=name, once=_once(once))
             return reply.count
 
@@ -156,5 +164,5 @@ class GuestFiles:
         ]
 
 
-def _once(once: Once | None) -> dict[str, str] | None:
+def _once(once: IdempotencyKey | None) -> dict[str, str] | None:
     return asdict(once) if once else None

@@ -10,7 +10,7 @@ from typing import Any
 
 from spacebox.guest import wire
 from spacebox.model.errors import InvalidRequestError, RateLimitedError, SpaceboxError
-from spacebox.model.node import ONLOOKER
+from spacebox.model.node import PASSIVE_READER
 from spacebox.util.tasks import first, in_time
 
 MAX_REQUESTS = 1024
@@ -76,7 +76,7 @@ class AgentLink:
         self._outbox.put_nowait((request_id, frame))
         self._unsent.add(request_id)
         self.bytes_carried += len(data)
-        if args.get("reader", "").startswith(ONLOOKER):
+        if args.get("reader", "").startswith(PASSIVE_READER):
             self._uncounted.add(request_id)
         reply = self._pending[request_id] = asyncio.get_running_loop().create_future()
         reply.add_done_callback(asyncio.Future.exception)  # Its caller may have gone.

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from spacebox.config.paths import Paths
 from spacebox.host import files
-from spacebox.host.artifact_cache import Shelf
+from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.host.disk import space
 from spacebox.host.isolation.jail import Jail
 from spacebox.images import cache
@@ -36,7 +36,7 @@ class LocalBuilder:
         self._launcher = launcher
         self._settings = launcher.settings
         self._equipment = launcher.equipment
-        self._releases = Shelf(paths.templates)
+        self._releases = ArtifactCache(paths.templates)
         self._roots = roots
         # By build, the releases that control may not know of yet.
         self._made: dict[str, str] = {}

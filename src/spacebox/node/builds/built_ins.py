@@ -7,7 +7,7 @@ from pathlib import Path
 
 import structlog
 
-from spacebox.host.artifact_cache import Shelf
+from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.host.checksums import folders
 from spacebox.host.checksums.verify import Checksums
 from spacebox.host.setup import requirements
@@ -24,7 +24,7 @@ from spacebox.model.errors import (
 from spacebox.model.sandbox.spec import Shape
 from spacebox.model.templates import built_in
 from spacebox.model.templates.builds import is_stored
-from spacebox.node.storage.base_snapshots import Bases
+from spacebox.node.storage.base_snapshots import BaseSnapshots
 
 log = structlog.get_logger()
 
@@ -32,9 +32,9 @@ log = structlog.get_logger()
 @dataclass(frozen=True)
 class BuiltIns:
     recipes: Recipes
-    shelf: Shelf
+    shelf: ArtifactCache
     converter: Converter
-    bases: Bases
+    bases: BaseSnapshots
     shapes: dict[str, Shape]
     _jobs: dict[str, asyncio.Future[object]] = field(default_factory=dict)
 

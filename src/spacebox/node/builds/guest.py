@@ -23,7 +23,7 @@ from spacebox.node.agent.files import GuestFiles
 from spacebox.node.agent.processes import GuestProcesses
 from spacebox.node.builds.workspace import Site
 from spacebox.node.network import traffic, trust
-from spacebox.node.sandbox.bring_up import Workbench
+from spacebox.node.sandbox.bring_up import ScratchGuests
 from spacebox.node.sandbox.launcher import Launcher
 
 _DENIALS_LISTED = 10
@@ -120,7 +120,7 @@ class BuildGuest:
 async def booted(site: Site, launcher: Launcher, image: Path) -> AsyncIterator[BuildGuest]:
     equipment, settings, network = launcher.equipment, launcher.settings, launcher.network
     await equipment.built_ins.ensure_system()
-    async with Workbench(site.scratch(), settings).guest(
+    async with ScratchGuests(site.scratch(), settings).guest(
         equipment.runtime,
         equipment.assets.files_with(image),
         site.spec.build_shape,

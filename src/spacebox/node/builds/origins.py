@@ -14,7 +14,7 @@ from spacebox.model.templates import references
 from spacebox.model.templates.recipe import Origin
 from spacebox.node.builds.pulls import Puller
 from spacebox.node.builds.workspace import Root, Site
-from spacebox.node.host_assets import Equipment
+from spacebox.node.host_assets import HostAssets
 
 Start = tuple[Root, Config]
 
@@ -22,7 +22,7 @@ Start = tuple[Root, Config]
 @dataclass(frozen=True)
 class Origins:
     site: Site
-    equipment: Equipment
+    equipment: HostAssets
     puller: Puller
 
     async def get(self, origin: Origin) -> Start:

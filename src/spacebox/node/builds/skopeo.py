@@ -17,7 +17,7 @@ from spacebox.host.isolation.jail import LIBRARIES, Jailer, JailSpec
 from spacebox.images.oci import manifests
 from spacebox.model.errors import FailedPreconditionError, InvalidRequestError
 from spacebox.model.network import hostnames
-from spacebox.model.network.rules import Grant, Rule, Ruleset
+from spacebox.model.network.rules import EgressConfig, Rule, Ruleset
 from spacebox.model.sandbox.spec import MIB
 from spacebox.model.templates import references
 from spacebox.model.templates.references import Reference
@@ -105,10 +105,12 @@ class Skopeo:
         )
 
     @property
-    def _grant(self) -> Grant:
+    def _grant(self) -> EgressConfig:
         private = tuple(map(hostnames.split_authority, self.settings.private_registries))
         anywhere = (Rule(True, "pull"),)
-        return Grant(Ruleset(anywhere, restricting=False, intercept=False, registries=private))
+        return EgressConfig(
+            Ruleset(anywhere, restricting=False, intercept=False, registries=private)
+        )
 
     async def _run(
         self, spec: JailSpec, reference: Reference, login: Login | None, watch: Watch | None = None

@@ -14,7 +14,7 @@ from spacebox.host import files
 from spacebox.model.cluster import TEMPLATES, UPLOADS
 from spacebox.model.errors import NotFoundError
 from spacebox.model.templates.builds import Announcement, BuildSpec, Release
-from spacebox.node.cluster.storage_cache import Depot
+from spacebox.node.cluster.storage_cache import StorageCache
 from spacebox.node.local import LocalNode
 
 _DESCRIPTION = "release.json"
@@ -26,7 +26,7 @@ _Progress = asyncio.Queue[str | Announcement | None]
 class SharedBuilder:
     paths: Paths
     node: LocalNode
-    depot: Depot
+    depot: StorageCache
 
     async def has_blob(self, owner: str, sha256: str) -> bool:
         return await self.node.builder.has_blob(owner, sha256)

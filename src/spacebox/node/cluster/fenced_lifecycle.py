@@ -9,13 +9,13 @@ from typing import TypeVar
 
 from structlog.contextvars import bind_contextvars
 
-from spacebox.model.cluster import Ticket
+from spacebox.model.cluster import FencingToken
 from spacebox.model.errors import OutageError
-from spacebox.model.network.rules import Grant
-from spacebox.model.sandbox.spec import Boot, SandboxSpec, SnapshotInfo
+from spacebox.model.network.rules import EgressConfig
+from spacebox.model.sandbox.spec import BootInfo, SandboxSpec, SnapshotInfo
 from spacebox.node.cluster import repairs
 from spacebox.node.cluster.generations import Generations
-from spacebox.node.cluster.storage_cache import Depot
+from spacebox.node.cluster.storage_cache import StorageCache
 from spacebox.node.local import LocalNode
 
 T = TypeVar("T")
@@ -28,18 +28,18 @@ class _Memory:
     """It outlasts a sandbox that has gone, so that a late call can't bring that back."""
 
     latest: tuple[int, int, int]
-    grant: Grant | None = None
+    grant: EgressConfig | None = None
     touched: float = 0
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
-class Turns:
-    def __init__(self, node: LocalNode, depot: Depot, generations: Generations) -> None:
+class OperationSerializer:
+    def __init__(self, node: LocalNode, depot: StorageCache, generations: Generations) -> None:
         self.node, self.depot, self.generations = node, depot, generations
         self._memories: dict[str, _Memory] = {}
         self._under_way: set[asyncio.Task[object]] = set()
 
-    async def take(self, ticket: Ticket, work: Callable[[], Awaitable[T]]) -> T:
+    async def take(self, ticket: FencingToken, work: Callable[[], Awaitable[T]]) -> T:
         """It runs to its end even if its caller dies. The caller's successor then repeats it."""
 
         async def in_turn() -> T:
@@ -56,7 +56,7 @@ class Turns:
         task.add_done_callback(self._note_end)
         return await asyncio.shield(task)
 
-    async def set_network(self, sandbox_id: str, grant: Grant) -> None:
+    async def set_network(self, sandbox_id: str, grant: EgressConfig) -> None:
         memory = self._recall(sandbox_id)
         memory.grant = max(grant, memory.grant or grant, key=lambda each: each.as_of)
         await self.node.set_network(sandbox_id, memory.grant)
@@ -98,7 +98,7 @@ class Turns:
             task.cancel()
         await asyncio.gather(*self._under_way, return_exceptions=True)
 
-    async def _bring_in(self, ticket: Ticket, memory: _Memory) -> None:
+    async def _bring_in(self, ticket: FencingToken, memory: _Memory) -> None:
         sandbox_id = ticket.spec.id
         if self.generations.of(sandbox_id) != ticket.generation:
             # With nothing in storage to take its place, ours may be the only copy.
@@ -123,12 +123,12 @@ class Turns:
 
 
 @dataclass(frozen=True)
-class TicketedLifecycle:
-    turns: Turns
-    ticket: Ticket
+class FencedLifecycle:
+    turns: OperationSerializer
+    ticket: FencingToken
 
-    async def create(self, spec: SandboxSpec) -> Boot:
-        async def work() -> Boot:
+    async def create(self, spec: SandboxSpec) -> BootInfo:
+        async def work() -> BootInfo:
             await self.turns.node.check_room(spec.shape)
             fresh = [spec.release, *(each.key for each in spec.datasets)]
             async with AsyncExitStack() as stack:
@@ -162,12 +162,12 @@ class TicketedLifecycle:
 
         await self.turns.take(self.ticket, work)
 
-    async def start(self, sandbox_id: str) -> Boot:
+    async def start(self, sandbox_id: str) -> BootInfo:
         return await self._plainly(
             lambda _: repairs.start(self.turns.node, self.turns.depot, self.ticket)
         )
 
-    async def restore(self, sandbox_id: str) -> Boot:
+    async def restore(self, sandbox_id: str) -> BootInfo:
         return await self._plainly(
             lambda _: repairs.restore(self.turns.node, self.turns.depot, self.ticket)
         )

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 import structlog
 
 from spacebox.config.settings import Settings
-from spacebox.model.cluster import Inventory, Verdict
+from spacebox.model.cluster import HeartbeatReply, Inventory
 from spacebox.model.errors import CapacityError, SpaceboxError
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.spec import MIB, PoolSpec
 from spacebox.model.templates import built_in
-from spacebox.node.cluster.fenced_lifecycle import Turns
-from spacebox.node.cluster.rpc_handlers import Answers
-from spacebox.node.host_assets import Equipment
+from spacebox.node.cluster.fenced_lifecycle import OperationSerializer
+from spacebox.node.cluster.rpc_handlers import RpcHandlers
+from spacebox.node.host_assets import HostAssets
 from spacebox.util.tasks import in_time
 
 log = structlog.get_logger()
@@ -24,14 +24,16 @@ _RETRY_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Auditor:
-    turns: Turns
-    answers: Answers
+class Heartbeat:
+    turns: OperationSerializer
+    answers: RpcHandlers
     settings: Settings
-    equipment: Equipment
+    equipment: HostAssets
     _pools: asyncio.Queue[list[PoolSpec]] = field(default_factory=lambda: asyncio.Queue(1))
 
-    async def run(self, submit: Callable[[Inventory], Awaitable[Verdict]], every: float) -> None:
+    async def run(
+        self, submit: Callable[[Inventory], Awaitable[HeartbeatReply]], every: float
+    ) -> None:
         """At once, too, when a sandbox's state changes unasked."""
         due = asyncio.Event()
 
@@ -74,7 +76,7 @@ class Auditor:
             reports, depot.snapshots, ours + depot.releases, surplus, crowded, self._is_fresh
         )
 
-    async def _obey(self, inventory: Inventory, verdict: Verdict) -> None:
+    async def _obey(self, inventory: Inventory, verdict: HeartbeatReply) -> None:
         for report in inventory.reports:
             if report.id in verdict.strays:
                 await self.turns.evict(report.id, report.generation)

@@ -18,20 +18,20 @@ from spacebox.host import files
 from spacebox.model.audit import CredentialUse
 from spacebox.model.cluster import Admission, NodeProfile, Registry, compatibility_key
 from spacebox.model.errors import HostError, SpaceboxError, UnavailableError
-from spacebox.model.gauges import Reading
+from spacebox.model.gauges import Gauge
 from spacebox.model.ids import new_id
 from spacebox.model.network import hostnames
 from spacebox.node.cluster.builder import SharedBuilder
 from spacebox.node.cluster.fence import Fence, clock
-from spacebox.node.cluster.fenced_lifecycle import Turns
+from spacebox.node.cluster.fenced_lifecycle import OperationSerializer
 from spacebox.node.cluster.generations import Generations
-from spacebox.node.cluster.heartbeat import Auditor
-from spacebox.node.cluster.rpc_handlers import Answers
-from spacebox.node.cluster.storage_cache import Depot
-from spacebox.node.host_assets import Equipment
+from spacebox.node.cluster.heartbeat import Heartbeat
+from spacebox.node.cluster.rpc_handlers import RpcHandlers
+from spacebox.node.cluster.storage_cache import StorageCache
+from spacebox.node.host_assets import HostAssets
 from spacebox.node.local import LocalNode, describe
 from spacebox.node.network import gateway_process
-from spacebox.node.network.credential_usage import Tallies
+from spacebox.node.network.credential_usage import CredentialUsage
 from spacebox.node.sandbox import recovery
 from spacebox.rpc import server
 from spacebox.rpc.client import Peer
@@ -56,13 +56,13 @@ class Membership:
         self,
         paths: Paths,
         settings: Settings,
-        equipment: Equipment,
+        equipment: HostAssets,
         transfers: Transfers,
         key: bytes,
     ) -> None:
-        self._answers: Answers | None = None
+        self._answers: RpcHandlers | None = None
         self._paths, self._settings, self._equipment = paths, settings, equipment
-        self._transfers, self._tallies = transfers, Tallies(paths.tallies)
+        self._transfers, self._tallies = transfers, CredentialUsage(paths.tallies)
         self._identity = us = Identity.of(key, "cluster")
         self._profile = _profile(paths, settings, equipment)
         self._fence, self._generations = Fence(paths), Generations(paths)
@@ -96,8 +96,8 @@ class Membership:
                     return
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def readings(self) -> list[Reading]:
-        serving = Reading("spacebox_node_serving", "Whether it holds its lease.", self.serving)
+    async def readings(self) -> list[Gauge]:
+        serving = Gauge("spacebox_node_serving", "Whether it holds its lease.", self.serving)
         return [serving, *(await self._answers.readings() if self._answers else ())]
 
     async def _note_uses(self, uses: list[CredentialUse]) -> None:
@@ -163,9 +163,9 @@ class Membership:
             node = await stack.enter_async_context(
                 LocalNode.open(paths, self._equipment, settings, admission.api_port, vault)
             )
-            depot = Depot(paths, node, self._transfers)
-            turns = Turns(node, depot, self._generations)
-            answers = Answers(turns, SharedBuilder(paths, node, depot))
+            depot = StorageCache(paths, node, self._transfers)
+            turns = OperationSerializer(node, depot, self._generations)
+            answers = RpcHandlers(turns, SharedBuilder(paths, node, depot))
             stack.push_async_callback(turns.abandon)
             trust = admission.api_certificate.encode()
             await stack.enter_async_context(
@@ -174,7 +174,7 @@ class Membership:
                 )
             )
             log.info("serving", node=self._profile.name, address=self._profile.address)
-            auditor = Auditor(turns, answers, settings, self._equipment)
+            auditor = Heartbeat(turns, answers, settings, self._equipment)
             self._answers = answers
             try:
                 await auditor.run(
@@ -185,7 +185,7 @@ class Membership:
                 self._answers = None
 
 
-def _profile(paths: Paths, settings: Settings, equipment: Equipment) -> NodeProfile:
+def _profile(paths: Paths, settings: Settings, equipment: HostAssets) -> NodeProfile:
     """The id lives and dies with the home: a machine that was wiped is a new node."""
     if not paths.node_id.exists():
         if any(paths.sandboxes.glob("*")):

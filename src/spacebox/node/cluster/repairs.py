@@ -9,11 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from spacebox.host import files
-from spacebox.model.cluster import Ticket
+from spacebox.model.cluster import FencingToken
 from spacebox.model.errors import FailedPreconditionError, NotFoundError
 from spacebox.model.sandbox.lifecycle import State
-from spacebox.model.sandbox.spec import Boot
-from spacebox.node.cluster.storage_cache import Depot
+from spacebox.model.sandbox.spec import BootInfo
+from spacebox.node.cluster.storage_cache import StorageCache
 from spacebox.node.integrity import links
 from spacebox.node.local import LocalNode
 from spacebox.node.sandbox.state_file import Record
@@ -21,11 +21,11 @@ from spacebox.node.storage.snapshot_format import SUSPENDED, Manifest, checksum
 from spacebox.runtime.base import DISK, MEMORY, PAGES
 
 
-async def restore(node: LocalNode, depot: Depot, ticket: Ticket) -> Boot:
+async def restore(node: LocalNode, depot: StorageCache, ticket: FencingToken) -> BootInfo:
     return await _repairing(node.restore, depot, ticket)
 
 
-async def start(node: LocalNode, depot: Depot, ticket: Ticket) -> Boot:
+async def start(node: LocalNode, depot: StorageCache, ticket: FencingToken) -> BootInfo:
     """The node alone would give up damaged memory, of which storage has a sound copy."""
     if (report := await node.report(ticket.spec.id)) and report.state is State.SUSPENDED:
         with suppress(FailedPreconditionError):
@@ -34,8 +34,8 @@ async def start(node: LocalNode, depot: Depot, ticket: Ticket) -> Boot:
 
 
 async def _repairing(
-    method: Callable[[str], Awaitable[Boot]], depot: Depot, ticket: Ticket
-) -> Boot:
+    method: Callable[[str], Awaitable[BootInfo]], depot: StorageCache, ticket: FencingToken
+) -> BootInfo:
     try:
         return await method(ticket.spec.id)
     except FailedPreconditionError as error:
@@ -45,7 +45,7 @@ async def _repairing(
     return await method(ticket.spec.id)
 
 
-async def _repair(depot: Depot, ticket: Ticket) -> None:
+async def _repair(depot: StorageCache, ticket: FencingToken) -> None:
     """As far as it can. The sandbox has no VM."""
     spec = ticket.spec
     if (record := Record.read(directory := depot.paths.sandboxes / spec.id)) is None:

@@ -5,13 +5,13 @@ from collections.abc import AsyncGenerator, AsyncIterable
 from dataclasses import replace
 from functools import partial
 
-from spacebox.model.cluster import GuestService, Ticket
+from spacebox.model.cluster import FencingToken, GuestService
 from spacebox.model.errors import LinkResetError, NotFoundError, NotRunningError, OutageError
 from spacebox.model.node import Lifecycle, Tunnel
 from spacebox.model.sandbox.lifecycle import ASLEEP
 from spacebox.model.sandbox.spec import SandboxReport
 from spacebox.node.cluster.builder import SharedBuilder
-from spacebox.node.cluster.fenced_lifecycle import TicketedLifecycle, Turns
+from spacebox.node.cluster.fenced_lifecycle import FencedLifecycle, OperationSerializer
 from spacebox.rpc import services
 from spacebox.rpc.methods import Service
 from spacebox.rpc.server import Resolve, always
@@ -20,10 +20,10 @@ from spacebox.util.tasks import in_time
 _STARTING_SECONDS = 5
 
 
-class Answers:
-    """It is the Oversight and the Bridge. What needs no change is the node's own method."""
+class RpcHandlers:
+    """It implements NodeQueries and GuestStreams. What needs no change is the node's own method."""
 
-    def __init__(self, turns: Turns, builder: SharedBuilder) -> None:
+    def __init__(self, turns: OperationSerializer, builder: SharedBuilder) -> None:
         self._turns, self._builder = turns, builder
         self._node = node = turns.node
         # Until then, a command would start without its placeholders.
@@ -82,8 +82,8 @@ class Answers:
     def _dated(self, report: SandboxReport) -> SandboxReport:
         return replace(report, generation=self._turns.generations.of(report.id))
 
-    async def _lifecycle(self, ticket: Ticket) -> Lifecycle:
-        return TicketedLifecycle(self._turns, ticket)
+    async def _lifecycle(self, ticket: FencingToken) -> Lifecycle:
+        return FencedLifecycle(self._turns, ticket)
 
     async def _guest(self, service: str, sandbox_id: str) -> object:
         """Its caller has reached it before. If it has gone to sleep or moved, that is a reset."""

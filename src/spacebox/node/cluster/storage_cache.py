@@ -30,7 +30,7 @@ log = structlog.get_logger()
 _SHARED = {*BOOT_FILES, *DATASET_DRIVES, IMAGE, MEMORY}
 
 
-class Depot:
+class StorageCache:
     def __init__(self, paths: Paths, node: LocalNode, transfers: Transfers) -> None:
         self.transfers = transfers
         self.paths = paths

@@ -12,7 +12,7 @@ from spacebox.host.checksums import folders, verify
 from spacebox.host.checksums.verify import Checksums, Faults
 from spacebox.images.templates import IMAGE
 from spacebox.model.errors import BuildError, FailedPreconditionError, NotFoundError
-from spacebox.node.host_assets import Equipment
+from spacebox.node.host_assets import HostAssets
 from spacebox.node.integrity import links
 from spacebox.node.integrity.links import BOOT_ANYWAY, CONTENT_FILES, SYSTEM_FILES
 from spacebox.node.sandbox.state_file import Record
@@ -24,7 +24,7 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class Verifier:
-    equipment: Equipment
+    equipment: HostAssets
 
     async def for_create(self, template: str, mounts: Mounts = ()) -> Checksums:
         """Those of the files that a new sandbox will link to, by their names in its directory."""

@@ -26,7 +26,7 @@ _EVERY_SECONDS = 5
 _AT_ONCE = 200
 
 
-class Tallies:
+class CredentialUsage:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._taken: set[CredentialUse] = set()

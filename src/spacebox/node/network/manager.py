@@ -15,11 +15,11 @@ from spacebox.gateway.policy.operator import Operator
 from spacebox.host.isolation import netns
 from spacebox.host.isolation.jail import Jail
 from spacebox.model.errors import HostError, SpaceboxError, UnavailableError
-from spacebox.model.network.rules import Grant
+from spacebox.model.network.rules import EgressConfig
 from spacebox.model.network.traffic import Counters
 from spacebox.node import metrics
 from spacebox.node.network import gateway_process, traffic, trust
-from spacebox.node.network.credential_usage import Tallies
+from spacebox.node.network.credential_usage import CredentialUsage
 from spacebox.node.network.gateway_process import GatewayError, GatewayProcess, Link
 from spacebox.util.tasks import alongside, first, in_time
 
@@ -68,7 +68,7 @@ class Network:
         self,
         process: GatewayProcess | None,
         operator: Operator | None,
-        tallies: Tallies | None = None,
+        tallies: CredentialUsage | None = None,
     ) -> None:
         """With neither, this host has no network to give, and only the policies are kept."""
         self._process = process
@@ -76,10 +76,10 @@ class Network:
         self._tallies = tallies
         # The gateway's totals, as far as the metrics have them.
         self._decisions: dict[str, int] = {}
-        self._grants: dict[str, Grant] = {}
+        self._grants: dict[str, EgressConfig] = {}
         self._plugs: dict[str, _Plug] = {}
         # By sandbox, what the gateway has: the key, and the grant unless another server gave it.
-        self._attached: dict[str, tuple[str, Grant | None]] = {}
+        self._attached: dict[str, tuple[str, EgressConfig | None]] = {}
         self._waiting: dict[str, list[asyncio.Future[str | None]]] = {}
         self._wanted = asyncio.Event()
         self._counters: dict[str, Counters | None] = {}
@@ -93,7 +93,7 @@ class Network:
         grant = self._grants.get(sandbox_id)
         return grant.ruleset.placeholders if grant else {}
 
-    async def grant(self, sandbox_id: str, grant: Grant) -> None:
+    async def grant(self, sandbox_id: str, grant: EgressConfig) -> None:
         self._grants[sandbox_id] = grant
         if sandbox_id in self._plugs:
             await self._settled(sandbox_id)  # Where that fails, nothing is connected.
@@ -245,7 +245,9 @@ class Network:
                 waiter.set_result(problem)
 
 
-async def _attach(link: Link, plug: _Plug, grant: Grant, tallies: Tallies | None) -> str | None:
+async def _attach(
+    link: Link, plug: _Plug, grant: EgressConfig, tallies: CredentialUsage | None
+) -> str | None:
     """We keep no copy of the sockets, so they close when the gateway dies."""
     with ExitStack() as stack:
         try:

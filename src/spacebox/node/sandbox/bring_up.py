@@ -103,7 +103,7 @@ async def bringing_up(machine: Machine, settings: Settings, seconds: float) -> A
 
 
 @dataclass(frozen=True)
-class Workbench:
+class ScratchGuests:
     """A place for throwaway VMs. Each one's directory is locked for as long as its owner lives."""
 
     directory: Path

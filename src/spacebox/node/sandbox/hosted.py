@@ -26,7 +26,7 @@ from spacebox.node.network.trust import AUTHORITY
 from spacebox.node.sandbox.bring_up import out_of_room
 from spacebox.node.sandbox.launcher import Launched
 from spacebox.node.sandbox.state_file import Record
-from spacebox.node.sandbox.supervisor import Tether
+from spacebox.node.sandbox.supervisor import AgentSupervisor
 from spacebox.node.storage import snapshot_format
 from spacebox.runtime import select
 from spacebox.runtime.base import DEVICES, DISK, MEMORY, PAGES, SCRATCH, Machine, VmError
@@ -48,7 +48,7 @@ NETWORK_FILES = (STAND_INS, AUTHORITY)
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class NodeContext:
     settings: Settings
     tasks: asyncio.TaskGroup
     # Gets the id of a sandbox whose state changed unasked.
@@ -59,12 +59,14 @@ class Surroundings:
 class HostedSandbox:
     """Its lifecycle methods are called one at a time; the VM may still die at any moment."""
 
-    def __init__(self, directory: Path, record: Record, surroundings: Surroundings) -> None:
+    def __init__(self, directory: Path, record: Record, surroundings: NodeContext) -> None:
         self.id = directory.name
         self.directory = directory
         self.record = record
         self._surroundings = surroundings
-        self._tether = Tether(self.id, surroundings.settings, surroundings.tasks, self._on_loss)
+        self._tether = AgentSupervisor(
+            self.id, surroundings.settings, surroundings.tasks, self._on_loss
+        )
         self._pausing = asyncio.Lock()
         self._noting = asyncio.Lock()
         self.waits_for_room = False

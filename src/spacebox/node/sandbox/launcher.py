@@ -25,12 +25,12 @@ from spacebox.model.errors import (
 )
 from spacebox.model.ids import new_id
 from spacebox.model.sandbox.commands import Command
-from spacebox.model.sandbox.spec import Boot, BootMode, SandboxSpec, Shape
+from spacebox.model.sandbox.spec import BootInfo, BootMode, SandboxSpec, Shape
 from spacebox.model.templates.builds import LATEST, TemplateReference
 from spacebox.model.templates.built_in import canonical
 from spacebox.node.agent.client import Agent
 from spacebox.node.agent.processes import GuestProcesses
-from spacebox.node.host_assets import Equipment
+from spacebox.node.host_assets import HostAssets
 from spacebox.node.integrity import links
 from spacebox.node.integrity.verifier import Verifier
 from spacebox.node.network import trust
@@ -78,7 +78,7 @@ Take = Callable[[str, Shape], Warm | None]
 
 @dataclass(frozen=True)
 class Launcher:
-    equipment: Equipment
+    equipment: HostAssets
     settings: Settings
     network: Network
     extra_roots: str
@@ -196,9 +196,9 @@ class Launcher:
             raise FailedPreconditionError(message, reason="template_release_not_found")
         return key, manifest, checksums
 
-    def _describe(self, mode: BootMode, digest: str, mounts: Mounts) -> Boot:
+    def _describe(self, mode: BootMode, digest: str, mounts: Mounts) -> BootInfo:
         runtime = self.equipment.runtime
-        return Boot(runtime.name, runtime.accelerator, mode, digest, mounts)
+        return BootInfo(runtime.name, runtime.accelerator, mode, digest, mounts)
 
     async def _take_over(
         self, warm: Warm | None, vm: VmSpec, current: Checksums

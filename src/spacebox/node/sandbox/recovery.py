@@ -16,7 +16,7 @@ from spacebox.model.ids import is_id, new_uuid
 from spacebox.model.sandbox.lifecycle import STOPPED_BY_DOWN
 from spacebox.node.network.manager import Network
 from spacebox.node.sandbox import unfinished
-from spacebox.node.sandbox.hosted import HostedSandbox, Surroundings
+from spacebox.node.sandbox.hosted import HostedSandbox, NodeContext
 from spacebox.node.sandbox.state_file import Record
 
 log = structlog.get_logger()
@@ -34,12 +34,12 @@ Residents = dict[str, HostedSandbox]
 @asynccontextmanager
 async def adopted(
     directory: Path, settings: Settings, network: Network
-) -> AsyncIterator[tuple[Residents, Surroundings]]:
+) -> AsyncIterator[tuple[Residents, NodeContext]]:
     """Adopt the VMs in `directory`, and leave them running at the end."""
     directory.mkdir(mode=0o700, exist_ok=True)
     residents: Residents = {}
     async with asyncio.TaskGroup() as tasks:
-        surroundings = Surroundings(settings, tasks, asyncio.Queue(), network)
+        surroundings = NodeContext(settings, tasks, asyncio.Queue(), network)
         try:
             await asyncio.gather(*map(_clear_up, unfinished.all_marked(directory)))
             places = [directory / each for each in ids_in(directory)]
@@ -123,7 +123,7 @@ def ids_in(directory: Path) -> set[str]:
     return {path.name for path in directory.glob("*") if is_id("sbx", path.name)}
 
 
-async def adopt(place: Path, residents: Residents, surroundings: Surroundings) -> None:
+async def adopt(place: Path, residents: Residents, surroundings: NodeContext) -> None:
     """One that can't be is left as it is: the others must still be served."""
     try:
         if (record := Record.read(place)) is None:

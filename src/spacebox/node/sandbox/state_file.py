@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 
 from spacebox.host import files
 from spacebox.images.templates import Service
-from spacebox.model.sandbox.spec import Boot, Shape
+from spacebox.model.sandbox.spec import BootInfo, Shape
 from spacebox.util.vault import EnvVault
 
 _FILE = "sandbox.json"
@@ -27,7 +27,7 @@ class Record(BaseModel, frozen=True):
     service: Service | None = None
     interpreter: list[str] | None = None
     hardware_only: bool
-    boot: Boot
+    boot: BootInfo
     # What a host must have in common with the one that started the VM, to restore its memory.
     compatibility: dict[str, str] = {}
     # Of the read-only files that it links to, by name. The first release recorded none.

@@ -17,7 +17,7 @@ from spacebox.util.tasks import first
 log = structlog.get_logger()
 
 
-class Tether:
+class AgentSupervisor:
     def __init__(
         self,
         sandbox_id: str,

@@ -17,7 +17,7 @@ import structlog
 
 from spacebox.gateway.transport import certificates
 from spacebox.host import files
-from spacebox.host.artifact_cache import Shelf, shelf_key
+from spacebox.host.artifact_cache import ArtifactCache, shelf_key
 from spacebox.host.checksums import folders
 from spacebox.host.disk import space
 from spacebox.images.assets import Assets
@@ -27,7 +27,7 @@ from spacebox.model.sandbox.spec import Shape
 from spacebox.model.templates.builds import is_stored
 from spacebox.model.templates.built_in import canonical
 from spacebox.node.sandbox import start_command
-from spacebox.node.sandbox.bring_up import Workbench
+from spacebox.node.sandbox.bring_up import ScratchGuests
 from spacebox.runtime.base import DATASET_DRIVES, DEVICES, DISK, MEMORY, Runtime
 
 log = structlog.get_logger()
@@ -42,8 +42,10 @@ _WARM_UP = (["sh", "-c", "echo"], ["bash", "-c", "ls / | cat"], ["python3", "-c"
 _Build = Callable[[Path], Coroutine[Any, Any, None]]
 
 
-class Bases:
-    def __init__(self, shelf: Shelf, runtime: Runtime, assets: Assets, bench: Workbench) -> None:
+class BaseSnapshots:
+    def __init__(
+        self, shelf: ArtifactCache, runtime: Runtime, assets: Assets, bench: ScratchGuests
+    ) -> None:
         self._shelf = shelf
         self._runtime = runtime
         self.assets = assets
@@ -53,7 +55,7 @@ class Bases:
         # When each failure since the last success was noted.
         self._failures: dict[tuple[str, Shape, bool], list[float]] = {}
         # What an organization has built stays out of the cache, which other homes share.
-        self._own_shelf = Shelf(shelf.directory)
+        self._own_shelf = ArtifactCache(shelf.directory)
 
     def exists(self, template: str, shape: Shape) -> bool:
         return self._shelf.find(self._key(template, shape)) is not None

@@ -14,7 +14,7 @@ import httpx
 from spacebox.config.settings import Settings
 from spacebox.host import programs
 from spacebox.host.arch import Arch
-from spacebox.host.artifact_cache import Shelf
+from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.model.errors import HostError
 from spacebox.model.sandbox.spec import MIB
 
@@ -56,7 +56,7 @@ class Binary:
         return cls(path, match[0], static, digest)
 
 
-def find(arch: Arch, settings: Settings, shelf: Shelf, notes: list[str]) -> Binary | None:
+def find(arch: Arch, settings: Settings, shelf: ArtifactCache, notes: list[str]) -> Binary | None:
     """The one that the settings name; else the first sound one on PATH or from `download`."""
     if settings.firecracker:
         path = programs.find(str(Path(settings.firecracker).expanduser()))
@@ -75,7 +75,7 @@ def find(arch: Arch, settings: Settings, shelf: Shelf, notes: list[str]) -> Bina
     return None
 
 
-def download(arch: Arch, settings: Settings, shelf: Shelf) -> Path:
+def download(arch: Arch, settings: Settings, shelf: ArtifactCache) -> Path:
     """The official binary, fetched unless the shelf has it. Raises HostError."""
     name = f"firecracker-{RELEASE}-{arch.name}"
     url = f"{settings.firecracker_releases.rstrip('/')}/{RELEASE}/{name}.tgz"

@@ -7,12 +7,12 @@ from typing import Any
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 
-from spacebox.model.cluster import Whereabouts
+from spacebox.model.cluster import Placement
 from spacebox.model.records import Ingress, Sandbox
 from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
 from spacebox.model.sandbox.lifetime import Clocks, HaltedBy, Lifetime
 from spacebox.model.sandbox.search import Search
-from spacebox.model.sandbox.spec import Boot, Metadata, Mount, SandboxSpec, Shape
+from spacebox.model.sandbox.spec import BootInfo, Metadata, Mount, SandboxSpec, Shape
 from spacebox.store.database import Transaction
 from spacebox.store.queries import credentials, snapshots
 from spacebox.store.queries.cluster import nodes
@@ -159,7 +159,7 @@ def set_state(
     state: State,
     *,
     failure: str | None = None,
-    boot: Boot | None = None,
+    boot: BootInfo | None = None,
 ) -> None:
     this = {"this": sandbox_id}
     if state is State.DELETED:
@@ -187,7 +187,7 @@ def set_state(
 def _sandbox(row: Any) -> Sandbox:
     shape = Shape(row.vcpu, row.memory_mib, row.disk_mib)
     mounts = tuple(Mount(**each) for each in row.datasets or ())
-    boot = Boot(row.runtime, row.accelerator, row.boot_mode, row.template_digest, mounts)
+    boot = BootInfo(row.runtime, row.accelerator, row.boot_mode, row.template_digest, mounts)
     return Sandbox(
         spec=SandboxSpec(
             row.id,
@@ -215,6 +215,6 @@ def _sandbox(row: Any) -> Sandbox:
         boot=boot if row.runtime else None,
         ingress=Ingress(**row.ingress) if row.ingress else None,
         has_long_id=row.has_long_id,
-        where=Whereabouts(*(getattr(row, each.name) for each in fields(Whereabouts))),
+        where=Placement(*(getattr(row, each.name) for each in fields(Placement))),
         halted_by=row.halted_by,
     )

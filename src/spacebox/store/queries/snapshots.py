@@ -6,12 +6,12 @@ from typing import Any
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 
-from spacebox.model.records import Heritage, Snapshot
+from spacebox.model.records import Snapshot, SnapshotContext
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.store.database import Transaction, among
 from spacebox.store.tables import operations, sandboxes, snapshots
 
-_SNAPSHOT, _HERITAGE = TypeAdapter(Snapshot), TypeAdapter(Heritage)
+_SNAPSHOT, _HERITAGE = TypeAdapter(Snapshot), TypeAdapter(SnapshotContext)
 _DESCRIBED = sa.select(*(column for column in snapshots.c if column.name != "heritage"))
 _LISTED = (snapshots.c.kind.in_(["manual", "periodic"]), snapshots.c.state != "deleting")
 
@@ -44,7 +44,7 @@ def change(tx: Transaction, /, snapshot_id: str, **changes: Any) -> None:
     tx.execute(snapshots.update().where(snapshots.c.id == snapshot_id), changes)
 
 
-def heritage(tx: Transaction, snapshot_id: str) -> Heritage | None:
+def heritage(tx: Transaction, snapshot_id: str) -> SnapshotContext | None:
     stored = tx.scalar(sa.select(snapshots.c.heritage).where(snapshots.c.id == snapshot_id))
     return _HERITAGE.validate_python(stored) if stored else None
 

@@ -8,12 +8,12 @@ import httpx
 import pytest
 
 from spacebox import Sandbox, UnauthorizedError
-from spacebox.control.operations.notifier import Changes
+from spacebox.control.operations.notifier import Notifier
 from spacebox.control.sandboxes.activity import Activity
 from spacebox.control.sessions.service import Sessions
 from spacebox.model.errors import SessionEndedError
 from spacebox.model.sandbox.commands import Command
-from spacebox.model.sandbox.files import Once
+from spacebox.model.sandbox.files import IdempotencyKey
 from spacebox.store.database import Database
 from spacebox.store.queries import accounts, sandboxes
 from spacebox.util.vault import Vault
@@ -28,9 +28,9 @@ def test_a_revocation_just_after_the_session_is_read_is_not_missed(tmp_path, mon
         await database.write(accounts.add_key, "ours", "key", "hash")
         owner = await database.read(accounts.organization_id, "ours")
         await database.write(sandboxes.insert, sandbox := new_sandbox(owner))
-        service = SimpleNamespace(database=database, changes=Changes(), activity=Activity())
+        service = SimpleNamespace(database=database, changes=Notifier(), activity=Activity())
         sessions = Sessions(service, Vault(bytes(32)))
-        creating = owner, sandbox.id, "process", Command(["true"]), Once("key", "same")
+        creating = owner, sandbox.id, "process", Command(["true"]), IdempotencyKey("key", "same")
         made, token = await sessions.create(*creating)
         run = database._run
 

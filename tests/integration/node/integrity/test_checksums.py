@@ -14,7 +14,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from spacebox.host import files
-from spacebox.host.artifact_cache import Shelf
+from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.host.checksums import checksum_cache, folders, hashing, verify
 from spacebox.images.cache import Cache
 from tests.integration.node.integrity.helpers import flip, rot, truncate
@@ -168,7 +168,7 @@ def test_only_the_files_own_errors_count_as_damage(image, tmp_path, monkeypatch)
     ids=["changed", "missing", "the checksums"],
 )
 def test_a_shelf_builds_a_damaged_folder_again_and_keeps_it_if_that_fails(tmp_path, name, damage):
-    shelf = Shelf(tmp_path / "home", Shelf(tmp_path / "cache"))
+    shelf = ArtifactCache(tmp_path / "home", ArtifactCache(tmp_path / "cache"))
     folder = shelf.get("key", fill)
     for root in ("home", "cache") if damage is os.unlink else ("home",):
         damage(tmp_path / root / "key" / name)
@@ -181,7 +181,7 @@ def test_a_shelf_builds_a_damaged_folder_again_and_keeps_it_if_that_fails(tmp_pa
 
 
 def test_a_damaged_copy_is_replaced_from_a_sound_source_with_no_build(tmp_path):
-    shelf = Shelf(tmp_path / "home", Shelf(tmp_path / "cache"))
+    shelf = ArtifactCache(tmp_path / "home", ArtifactCache(tmp_path / "cache"))
     (image := shelf.get("key", fill) / "image").unlink()
     image.write_bytes(b"damaged")
     assert (shelf.get("key", pytest.fail) / "image").read_bytes() == b"whole" * 100

@@ -7,15 +7,15 @@ import pytest
 
 from spacebox.config.settings import Settings
 from spacebox.host import files
-from spacebox.host.artifact_cache import Shelf
-from spacebox.node.host_assets import Workshop
+from spacebox.host.artifact_cache import ArtifactCache
+from spacebox.node.host_assets import AssetBuilder
 from tests.integration.node.integrity.helpers import bytes_read, doctor, flip, one, truncate
 
 
 @pytest.fixture
 def home(box, server, make_home, tmp_path):
     """Its cache has copies of the shared server's images and of its sandbox's base."""
-    keys = Workshop(server.paths, Settings()).recipes.keys.values()
+    keys = AssetBuilder(server.paths, Settings()).recipes.keys.values()
     memory = server.paths.sandboxes / box.id / "memory"
     bases = [each for each in server.paths.home.glob("bases/*/memory") if each.samefile(memory)]
     wanted = [server.paths.home / "images" / key for key in keys] + [each.parent for each in bases]
@@ -52,7 +52,9 @@ def test_a_changed_byte_in_a_bases_memory_reaches_no_guest(home):
 @pytest.mark.slow
 def test_a_truncated_tools_drive_is_built_again_and_an_old_disk_boots_on_it(server, home, tmp_path):
     for folder in server.paths.cache.glob("images/python-*"):
-        Shelf(tmp_path / "cache/images", Shelf(folder.parent)).get(folder.name, pytest.fail)
+        ArtifactCache(tmp_path / "cache/images", ArtifactCache(folder.parent)).get(
+            folder.name, pytest.fail
+        )
     box = home.start().create()
     box.run("echo kept > file").check()
     box.stop()

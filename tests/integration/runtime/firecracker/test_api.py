@@ -15,7 +15,7 @@ from spacebox.host.isolation.jail import Jail
 from spacebox.images.disk import format_disk
 from spacebox.model.errors import CapacityError
 from spacebox.model.sandbox.spec import MIB, Shape
-from spacebox.node.host_assets import Workshop
+from spacebox.node.host_assets import AssetBuilder
 from spacebox.node.sandbox.bring_up import link_files
 from spacebox.node.storage import snapshot_format
 from spacebox.runtime.base import (
@@ -66,7 +66,7 @@ def real(request, tmp_path):
     if request.config.getoption("expect_runtime") != "firecracker/kvm":
         pytest.skip("needs Firecracker and KVM: make test-firecracker")
     paths, settings = loader.load()
-    equipment = Workshop(paths, settings).equip()
+    equipment = AssetBuilder(paths, settings).equip()
     assert equipment.runtime.name == "firecracker", equipment.runtime_notes
     return Rig(equipment.runtime, equipment.assets.files("seed"), tmp_path)
 

@@ -12,7 +12,7 @@ import pytest
 from spacebox import HostError
 from spacebox.config.settings import Settings
 from spacebox.host.arch import ARCHES
-from spacebox.host.artifact_cache import Shelf
+from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.host.setup import hardening
 from spacebox.runtime.microvm import firecracker_binary
 from spacebox.runtime.microvm.firecracker_binary import download, find
@@ -34,7 +34,7 @@ def program(path, version):
 
 @pytest.fixture
 def shelf(tmp_path):
-    return Shelf(tmp_path / "shelf")
+    return ArtifactCache(tmp_path / "shelf")
 
 
 @pytest.fixture
@@ -132,7 +132,9 @@ def test_without_it_setup_carries_on_with_qemu_on_kvm(request, make_home):
     if request.config.getoption("expect_runtime") != "qemu/kvm":
         pytest.skip("needs KVM: make test-kvm")
     home = make_home(runtime="auto", firecracker="", firecracker_releases="http://127.0.0.1:1")
-    if find(ARCHES[os.uname().machine], Settings(), Shelf(home.paths.cache / "programs"), []):
+    if find(
+        ARCHES[os.uname().machine], Settings(), ArtifactCache(home.paths.cache / "programs"), []
+    ):
         pytest.skip("this host already has Firecracker")
     said = home.cli("setup").stderr.decode()
     assert "downloading Firecracker failed" in said

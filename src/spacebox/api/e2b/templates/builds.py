@@ -14,7 +14,7 @@ from spacebox.api.e2b.envd.connect import Message
 from spacebox.api.e2b.sandboxes import sources
 from spacebox.api.e2b.sandboxes.requests import Sized
 from spacebox.api.e2b.templates.recipes import StartBuild, recipe_for
-from spacebox.control.kv import Notes
+from spacebox.control.kv import KeyValueStore
 from spacebox.control.sandboxes import shapes
 from spacebox.control.sessions.signed_tokens import is_same
 from spacebox.control.templates.builds import NewBuild
@@ -26,7 +26,7 @@ from spacebox.model.errors import (
 )
 from spacebox.model.ids import new_uuid
 from spacebox.model.network.policy import DENY_ALL, Egress, NetworkPolicy
-from spacebox.model.sandbox.files import Once
+from spacebox.model.sandbox.files import IdempotencyKey
 from spacebox.model.templates import references
 from spacebox.model.templates.builds import TemplateReference
 
@@ -52,8 +52,8 @@ class RequestBuild(Sized):
         return self.resources | ({"disk_mib": needed} if needed > default_disk_mib else {})
 
 
-def _notes(call: Call) -> Notes:
-    return Notes(call.services.builds.database)
+def _notes(call: Call) -> KeyValueStore:
+    return KeyValueStore(call.services.builds.database)
 
 
 @router.post("/v3/templates", status_code=202)
@@ -119,7 +119,9 @@ async def start_build(name: str, build: str, body: StartBuild, call: Context) ->
         {references.parse(body.image).registry: login} if login and body.image else {},
         f"build_{build}",
     )
-    await call.services.builds.start(owner, name, new, Once(f"{owner} {name} {build}", ""))
+    await call.services.builds.start(
+        owner, name, new, IdempotencyKey(f"{owner} {name} {build}", "")
+    )
 
 
 @router.get("/templates/{name}/builds/{build}/status")

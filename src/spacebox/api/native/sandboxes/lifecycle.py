@@ -18,7 +18,7 @@ from spacebox.api.native.paging import Page, Paging
 from spacebox.api.native.sandboxes.lifetimes import AutoLifecycle, LifetimeFields
 from spacebox.api.native.sandboxes.network import IfMatch, entity_tags
 from spacebox.api.native.templates.datasets import Mounts
-from spacebox.control.sandboxes.admission_queue import Patience
+from spacebox.control.sandboxes.admission_queue import WaitOptions
 from spacebox.control.sandboxes.create import NewSandbox
 from spacebox.model.errors import InvalidRequestError, NotFoundError
 from spacebox.model.ids import check_id, is_sandbox_name
@@ -170,7 +170,7 @@ async def create_sandbox(body: CreateSandbox, call: Context) -> views.Accepted:
     )
     once = call.once(body.model_copy(update={"wait_for_capacity": None}))
     seconds = body.wait_for_capacity
-    patience = Patience(seconds, call.request.is_disconnected) if seconds else None
+    patience = WaitOptions(seconds, call.request.is_disconnected) if seconds else None
     operation = await call.services.creation.create(call.organization_id, new, once, patience)
     if body.ephemeral and operation.action is Action.CREATE:
         call.services.holds.expect(operation.sandbox_id)

@@ -17,7 +17,7 @@ from spacebox.api.proxy.asgi import serve
 from spacebox.api.proxy.previews import preview_url
 from spacebox.api.proxy.relay import Headers, Relayed, without
 from spacebox.control.services import Services
-from spacebox.control.sessions.ports import Passage
+from spacebox.control.sessions.ports import PortAccess
 from spacebox.model import records
 from spacebox.model.errors import NotFoundError
 from spacebox.model.sandbox.spec import Port, PortProtocol
@@ -126,7 +126,7 @@ class SessionProxy:
         admit = partial(self._admit, HTTPConnection(scope))
         await serve(admit, explain, self._services.keys.revocations, scope, receive, send)
 
-    async def _admit(self, connection: HTTPConnection) -> tuple[Passage, Relayed]:
+    async def _admit(self, connection: HTTPConnection) -> tuple[PortAccess, Relayed]:
         scope = connection.scope
         if (below := _BELOW_PROXY.fullmatch(scope["raw_path"])) is None:
             raise NotFoundError("there is no such route", resource="route")

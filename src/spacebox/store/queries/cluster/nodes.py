@@ -19,7 +19,7 @@ _TEMPLATE_BONUS = 0.25
 
 
 @dataclass(frozen=True)
-class Wish:
+class Constraints:
     """What a node must offer, and what would make it the best."""
 
     vcpu: int = 0
@@ -35,7 +35,7 @@ class Wish:
 
 
 @dataclass(frozen=True)
-class Ceilings:
+class OvercommitLimits:
     memory_ratio: float
     cpu_ratio: float
     sandboxes: int
@@ -87,17 +87,17 @@ _SUITABLE, _BEST, _RECOUNT = _statements()
 _BY_ID = sa.select(nodes).where(nodes.c.id == sa.bindparam("id"))
 
 
-def best(tx: Transaction, wish: Wish, ceilings: Ceilings) -> str | None:
+def best(tx: Transaction, wish: Constraints, ceilings: OvercommitLimits) -> str | None:
     found: str | None = tx.scalar(_BEST, vars(wish) | vars(ceilings))
     return found
 
 
-def any_would_do(tx: Transaction, wish: Wish) -> bool:
+def any_would_do(tx: Transaction, wish: Constraints) -> bool:
     """If it had room."""
     return tx.scalar(_SUITABLE, vars(wish)) is not None
 
 
-def any_is_large_enough(tx: Transaction, wish: Wish, ceilings: Ceilings) -> bool:
+def any_is_large_enough(tx: Transaction, wish: Constraints, ceilings: OvercommitLimits) -> bool:
     """If it were empty."""
     node, given = nodes.c, sa.bindparam
     memory = node.memory_mib * given("memory_ratio", type_=sa.Double) - node.vm_overhead_mib
