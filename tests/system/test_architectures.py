@@ -10,7 +10,7 @@ from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
 from spacebox.host import programs
 from spacebox.host.arch import ARCHES
-from spacebox.host.artifact_cache import ArtifactCache, shelf_key
+from spacebox.host.artifact_cache import ArtifactCache, cache_key
 from spacebox.host.isolation import cgroups, netns
 from spacebox.host.isolation.jail import Jailer
 from spacebox.images import templates
@@ -45,7 +45,7 @@ def test_the_other_architecture_restores_and_runs(tmp_path):
         os.link(tools / "build-id", folder / "build-id")
         templates.describe(folder, "Python alone", user="root", env={})
 
-    template = cache.get(shelf_key("python-alone", tools.name), tools_as_template)
+    template = cache.get(cache_key("python-alone", tools.name), tools_as_template)
     assets = Assets(recipes.boot(cache), tools, {"seed": template})
     jailer, obstacle = Jailer(cgroups.discover(), settings.jail_uid_base), netns.obstacle()
     runtime = Qemu(arch, "tcg", jailer, settings, network=not obstacle)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from spacebox.host.artifact_cache import ArtifactCache, shelf_key
+from spacebox.host.artifact_cache import ArtifactCache, cache_key
 from spacebox.images import templates
 from spacebox.images.assets import Recipes
 from spacebox.images.debian import Debian, default_suite
@@ -55,7 +55,7 @@ def _build(folder):
 def toolbox(shared_lab, tmp_path_factory):
     scratch, cache = (
         tmp_path_factory.mktemp("toolchains"),
-        CACHE / shelf_key("toolchains", PACKAGES),
+        CACHE / cache_key("toolchains", PACKAGES),
     )
     recipes = Recipes(Debian(default_suite(), host_arch()), ArtifactCache(CACHE / "images"))
     ArtifactCache(cache / "images").get(recipes.keys["seed"], _build)

@@ -30,7 +30,7 @@ from spacebox.node.sandbox.hosted import HostedSandbox, NodeContext
 from spacebox.node.sandbox.state_file import Record
 from spacebox.node.storage.snapshots import FOR_BACKUP, Snapshots
 from spacebox.util.redaction import loggable
-from spacebox.util.tasks import alongside
+from spacebox.util.tasks import background_task
 
 log = structlog.get_logger()
 
@@ -67,7 +67,7 @@ async def serving(paths: Paths, services: Services) -> AsyncIterator[None]:
         try:
             path.chmod(0o600)
             listener.setblocking(False)
-            async with alongside(accept(listener)):
+            async with background_task(accept(listener)):
                 yield
         finally:
             path.unlink(missing_ok=True)

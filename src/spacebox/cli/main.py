@@ -98,7 +98,7 @@ def main() -> None:
         if sys.platform == "linux" and sys.argv[1:2] in _MAKE_JAILS:
             from spacebox.host.setup import entry
 
-            entry.enter()
+            entry.reexec()
         app(prog_name="spacebox")
     except SpaceboxError as error:
         say(error.message)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from spacebox.model.errors import InvalidRequestError
-from spacebox.util.text import as_saved, syntax_problem
+from spacebox.util.text import decode_normalized, syntax_problem
 
 
 def read(path: Path, kind: str, field: str) -> dict[str, Any]:
@@ -16,7 +16,7 @@ def read(path: Path, kind: str, field: str) -> dict[str, Any]:
     text = ""
     try:
         # With a last line end, an error there has a line number too.
-        text = as_saved(path.expanduser().read_bytes()) + "\n"
+        text = decode_normalized(path.expanduser().read_bytes()) + "\n"
         if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
             parse = partial(json.loads, object_pairs_hook=_no_repeats)
         content = parse(text)

@@ -24,7 +24,7 @@ from spacebox.config.paths import Paths
 from spacebox.config.settings import Host, Settings
 from spacebox.model.errors import HostError
 from spacebox.util.terminal import say
-from spacebox.util.text import as_saved, syntax_problem
+from spacebox.util.text import decode_normalized, syntax_problem
 
 _PREFIX = "SPACEBOX_"
 _NOT_SETTINGS = ("home", "cache")
@@ -49,7 +49,7 @@ class _FileSource(TomlConfigSettingsSource):
     def _read_file(self, file: Path | Traversable) -> dict[str, Any]:
         text = ""
         try:
-            document = tomllib.loads(text := as_saved(file.read_bytes()) + "\n")
+            document = tomllib.loads(text := decode_normalized(file.read_bytes()) + "\n")
         except ValueError as error:
             raise HostError(f"{file} is not valid TOML: {syntax_problem(error, text)}") from None
         values = {}
@@ -81,7 +81,7 @@ def load(flags: Mapping[str, object] | None = None) -> tuple[Paths, Settings]:
     return paths, read_settings(paths.settings, os.environ, flags or {})
 
 
-def load_despite_mistakes() -> tuple[Paths, Settings]:
+def load_or_defaults() -> tuple[Paths, Settings]:
     """For work that a typo must not stop."""
     paths = Paths.from_environment(os.environ)
     try:

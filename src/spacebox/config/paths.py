@@ -95,7 +95,7 @@ class Paths:
         return self.home / "orphans"
 
     @property
-    def tallies(self) -> Path:
+    def credential_usage(self) -> Path:
         """Credentials' uses, on their way from the gateway to the audit trail."""
         return self.home / "tallies"
 

@@ -11,7 +11,7 @@ from spacebox.model.sandbox.spec import MIB
 from spacebox.store.database import Transaction
 from spacebox.store.queries import builds, operations, sandboxes
 from spacebox.store.queries.cluster import nodes
-from spacebox.util.tasks import in_time
+from spacebox.util.tasks import with_timeout
 
 # The other metrics matter most when the database hangs, so it must not hold a scrape up.
 _PATIENCE_SECONDS = 3
@@ -20,7 +20,7 @@ _PATIENCE_SECONDS = 3
 async def take(service: Sandboxes) -> list[Gauge]:
     stored: list[Gauge] = []
     with suppress(SpaceboxError, TimeoutError):
-        stored = await in_time(service.database.read(_stored, service), _PATIENCE_SECONDS)
+        stored = await with_timeout(service.database.read(_stored, service), _PATIENCE_SECONDS)
     up = Gauge("spacebox_database_up", "Whether the database answered.", bool(stored))
     return [up, *stored, *await service.node.readings()]
 

@@ -76,8 +76,10 @@ class Reply:
     counters: Counters | None = None
 
 
-Order = Configure | Attach | Update | Detach | Report | Count
-ORDER: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="kind")])
+ControlRequest = Configure | Attach | Update | Detach | Report | Count
+REQUEST: TypeAdapter[ControlRequest] = TypeAdapter(
+    Annotated[ControlRequest, Field(discriminator="kind")]
+)
 REPLY = TypeAdapter(Reply)
 
 

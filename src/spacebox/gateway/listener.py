@@ -12,7 +12,7 @@ from spacebox.gateway.policy.refusals import internal_error
 from spacebox.gateway.sandbox_state import SandboxState
 from spacebox.gateway.transport.streams import TcpStream
 from spacebox.model.network.traffic import Counters
-from spacebox.util.tasks import first
+from spacebox.util.tasks import first_completed
 
 _SO_ORIGINAL_DST = 80
 _LOOKUPS_AT_ONCE = 64
@@ -38,7 +38,7 @@ class Listener(asyncio.DatagramProtocol):
         transport, _ = await loop.create_datagram_endpoint(lambda: self, sock=self._dns.dup())
         try:
             async with self._tasks:
-                await first(self._accept(), self._answer_queries())
+                await first_completed(self._accept(), self._answer_queries())
         finally:
             transport.abort()
 

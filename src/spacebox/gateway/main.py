@@ -20,7 +20,7 @@ from spacebox.gateway.records.usage_counters import UsageCounters
 from spacebox.gateway.sandbox_state import SandboxState
 from spacebox.gateway.transport.certificates import Authority
 from spacebox.gateway.transport.dialer import Dialer
-from spacebox.util.tasks import in_time
+from spacebox.util.tasks import with_timeout
 
 _FIRST_SERVER_SECONDS = 60
 
@@ -34,7 +34,7 @@ class Gateway:
         self.doors: dict[str, tuple[Listener, asyncio.Task[None]]] = {}
 
     async def obey(
-        self, order: control_protocol.Order, fds: Sequence[int]
+        self, order: control_protocol.ControlRequest, fds: Sequence[int]
     ) -> control_protocol.Reply:
         match order:
             case control_protocol.Configure(operator):
@@ -89,13 +89,13 @@ async def _serve(listener: socket.socket) -> None:
     listener.setblocking(False)
     async with asyncio.TaskGroup() as tasks:
         gateway = Gateway(tasks)
-        server, _ = await in_time(loop.sock_accept(listener), _FIRST_SERVER_SECONDS)
+        server, _ = await with_timeout(loop.sock_accept(listener), _FIRST_SERVER_SECONDS)
         while True:
             with server, suppress(ConnectionError):
                 await control_protocol.send(server, version)
                 while True:
                     payload, fds = await control_protocol.receive(server)
-                    reply = await gateway.obey(control_protocol.ORDER.validate_json(payload), fds)
+                    reply = await gateway.obey(control_protocol.REQUEST.validate_json(payload), fds)
                     await control_protocol.send(server, control_protocol.REPLY.dump_json(reply))
             if not gateway.doors:
                 return

@@ -14,7 +14,7 @@ from spacebox.host import files
 from spacebox.host.checksums import folders as checked
 
 
-def shelf_key(name: str, *inputs: object) -> str:
+def cache_key(name: str, *inputs: object) -> str:
     """A folder name that changes whenever the inputs of a build do."""
     return f"{name}-{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:20]}"
 
@@ -30,7 +30,7 @@ class ArtifactCache:
         self.directory = directory
         self._source = source
 
-    def holds(self, key: str) -> bool:
+    def contains(self, key: str) -> bool:
         return (self.directory / key).is_dir()
 
     def find(self, key: str) -> Path | None:
@@ -94,7 +94,7 @@ class ArtifactCache:
                 try:
                     yield
                 finally:
-                    if not self.holds(key):
+                    if not self.contains(key):
                         path.unlink(missing_ok=True)
                 return
 

@@ -28,7 +28,7 @@ def write_atomic(path: Path, data: bytes, *, durable: bool = True) -> None:
 
     It always survives a killed process; `durable` makes it survive a power cut too.
     """
-    spare.with_room(lambda: _write_atomic(path, data, durable))
+    spare.retry_when_full(lambda: _write_atomic(path, data, durable))
 
 
 def _write_atomic(path: Path, data: bytes, durable: bool) -> None:
@@ -110,7 +110,7 @@ def _share_blocks(source: Path, target_fd: int) -> bool:
 def link_or_copy(source: Path, target: Path) -> None:
     """Give an immutable file a second name that outlives the first."""
     try:
-        with checksum_cache.content_kept(source):
+        with checksum_cache.metadata_change(source):
             os.link(source, target)
     except OSError as error:
         if error.errno not in (errno.EXDEV, errno.EPERM, errno.EMLINK):
@@ -121,13 +121,13 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 def unlink(path: Path) -> None:
     """Remove a name, if it is there, of a file that may have others."""
-    with checksum_cache.content_kept(path):
+    with checksum_cache.metadata_change(path):
         path.unlink(missing_ok=True)
 
 
 def rename(source: Path, target: Path) -> None:
     """For a file that may have other names."""
-    with checksum_cache.content_kept(source):
+    with checksum_cache.metadata_change(source):
         source.replace(target)
 
 

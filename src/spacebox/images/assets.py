@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from spacebox.host.artifact_cache import ArtifactCache, shelf_key
+from spacebox.host.artifact_cache import ArtifactCache, cache_key
 from spacebox.host.checksums import hashing
 from spacebox.images import code_interpreter, kernel, templates, tools
 from spacebox.images.debian import Debian, Progress
@@ -86,17 +86,17 @@ class Recipes:
     def keys(self) -> dict[str, str]:
         source = (self.debian.suite, self.debian.arch.name)
         return {
-            "kernel": shelf_key("kernel", source, kernel.MODULES, kernel.INIT),
-            "tools": shelf_key("tools", source, tools.PYTHON_PACKAGES, tools.agent_digest()),
-            "seed": shelf_key("seed", source, templates.SEED_PACKAGES, templates.SEED_SCRIPT),
+            "kernel": cache_key("kernel", source, kernel.MODULES, kernel.INIT),
+            "tools": cache_key("tools", source, tools.PYTHON_PACKAGES, tools.agent_digest()),
+            "seed": cache_key("seed", source, templates.SEED_PACKAGES, templates.SEED_SCRIPT),
         }
 
     @cached_property
     def on_demand_keys(self) -> dict[str, str]:
         source = (self.debian.suite, self.debian.arch.name)
-        base = shelf_key(BASE, source, templates.BASE_PACKAGES, templates.BASE_SCRIPT)
+        base = cache_key(BASE, source, templates.BASE_PACKAGES, templates.BASE_SCRIPT)
         layers = self._libraries_key, code_interpreter.program_digest()
-        return {BASE: base, CODE_INTERPRETER: shelf_key(CODE_INTERPRETER, base, layers)}
+        return {BASE: base, CODE_INTERPRETER: cache_key(CODE_INTERPRETER, base, layers)}
 
     def missing(self, shelf: ArtifactCache) -> list[str]:
         return [name for name, key in self.keys.items() if shelf.find(key) is None]
@@ -105,7 +105,7 @@ class Recipes:
         """What is there already is not verified yet, so that damage keeps no server down."""
         keys = self.keys
         seed, boot, tools_drive = (
-            shelf.directory / keys[name] if shelf.holds(keys[name]) else self.get(shelf, name)
+            shelf.directory / keys[name] if shelf.contains(keys[name]) else self.get(shelf, name)
             for name in ("seed", "kernel", "tools")
         )
         later = {name: (shelf, key) for name, key in self.on_demand_keys.items()}
@@ -141,13 +141,13 @@ class Recipes:
         return self._get(shelf, "tools", build)
 
     def _python(self, progress: Progress) -> Path:
-        key = shelf_key("python", self.debian.suite, self.debian.arch.name, tools.PYTHON_PACKAGES)
+        key = cache_key("python", self.debian.suite, self.debian.arch.name, tools.PYTHON_PACKAGES)
         return self.cache.get(key, lambda into: tools.build_python(self.debian, into, progress))
 
     @property
     def _libraries_key(self) -> str:
         source = (self.debian.suite, self.debian.arch.name)
-        return shelf_key("libraries", source, code_interpreter.LIBRARIES)
+        return cache_key("libraries", source, code_interpreter.LIBRARIES)
 
     def _libraries(self, progress: Progress) -> Path:
         """Kept apart from our own program, so that an upgrade of spacebox downloads nothing."""

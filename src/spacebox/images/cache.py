@@ -91,14 +91,14 @@ class Cache:
 
     def add(self, file: Path, digest: str | None = None) -> str:
         """Blocks. `file` stays in its directory, renamed to the digest."""
-        with checksum_cache.content_kept(file):  # It may be a link to a template's image.
+        with checksum_cache.metadata_change(file):  # It may be a link to a template's image.
             file.chmod(0o444)
         digest = digest or hashing.checksum(file).removeprefix(hashing.SHA256)
         files.sync(file)
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         if verify.faults(self.directory, {digest: hashing.SHA256 + digest}):
             files.unlink(self.directory / digest)
-            with suppress(FileExistsError), checksum_cache.content_kept(file):
+            with suppress(FileExistsError), checksum_cache.metadata_change(file):
                 os.link(file, self.directory / digest)
         files.rename(file, file.with_name(digest))
         return digest
@@ -106,7 +106,7 @@ class Cache:
 
 def _touch(path: Path) -> bool:
     try:
-        with checksum_cache.content_kept(path, touching=True):
+        with checksum_cache.metadata_change(path, sets_times=True):
             os.utime(path)
     except FileNotFoundError:
         return False

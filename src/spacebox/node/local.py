@@ -59,7 +59,7 @@ from spacebox.node.sandbox.pools import Pools
 from spacebox.node.sandbox.recovery import Residents
 from spacebox.node.storage import disk_guard
 from spacebox.node.storage.snapshots import Snapshots
-from spacebox.util.tasks import alongside
+from spacebox.util.tasks import background_task
 from spacebox.util.vault import EnvVault
 
 log = structlog.get_logger()
@@ -119,7 +119,7 @@ class LocalNode:
             operator = upstream_config.operator_rules(
                 settings, os.environ, api_port, roots.upstream
             )
-            network = Network(process, operator, CredentialUsage(paths.tallies))
+            network = Network(process, operator, CredentialUsage(paths.credential_usage))
         launcher = Launcher(equipment, settings, network, roots.extra, vault)
         pools = Pools(paths.pool, launcher)
         await builder.sweep(paths.builds)
@@ -134,8 +134,8 @@ class LocalNode:
                 recovery.adopted(directory, settings, network) as (found, surroundings),
                 network.running(),
                 pools.running(),
-                alongside(disk_guard.guard(directory, found)),
-                alongside(spare.keep_refilled()),
+                background_task(disk_guard.guard(directory, found)),
+                background_task(spare.keep_refilled()),
             ):
                 yield cls(paths, launcher, pools, found, surroundings, roots)
 

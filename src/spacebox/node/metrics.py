@@ -11,7 +11,7 @@ from prometheus_client import Counter
 
 from spacebox.host import memory
 from spacebox.model.gauges import Gauge
-from spacebox.model.network.traffic import HeartbeatReply, TrafficKind
+from spacebox.model.network.traffic import TrafficKind, Verdict
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.spec import MIB, PoolSpec, SandboxReport
 
@@ -34,7 +34,7 @@ def count_pool_request(result: PoolResult | None) -> None:
 
 def count_decisions(before: Mapping[str, int], now: Mapping[str, int]) -> None:
     """From a gateway's totals. The labels are ours, whatever it says."""
-    for verdict, protocol in product(get_args(HeartbeatReply), get_args(TrafficKind)):
+    for verdict, protocol in product(get_args(Verdict), get_args(TrafficKind)):
         kind = f"{verdict} {protocol}"
         _DECISIONS.labels(verdict, protocol).inc(max(0, now.get(kind, 0) - before.get(kind, 0)))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from spacebox.host.artifact_cache import ArtifactCache, shelf_key
+from spacebox.host.artifact_cache import ArtifactCache, cache_key
 from spacebox.host.processes import boot_id
 from spacebox.images.assets import Assets, BuildProgress
 from spacebox.model.sandbox.spec import Shape
@@ -84,7 +84,7 @@ def _verdict(
         progress("KVM", f"trial boot of {runtime.name}, for at most {seconds:g} s")
         asyncio.run(trial(folder))
 
-    key = shelf_key(runtime.name, list(runtime.fingerprint), boot_id(), seconds)
+    key = cache_key(runtime.name, list(runtime.fingerprint), boot_id(), seconds)
     verdict = verdicts.get(key, record)
     verdicts.keep_newest(_VERDICTS_KEPT)
     return verdict

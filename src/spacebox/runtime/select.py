@@ -39,7 +39,7 @@ class Drivers:
             notes.append("the setting `accelerator` asks for emulation")
         elif not launch.KVM.exists():
             notes.append(f"{launch.KVM} does not exist")
-        elif refusal := kvm.refusal(launch.KVM):
+        elif refusal := kvm.obstacle(launch.KVM):
             notes.append("KVM is not permitted: {} (fix: {})".format(*refusal))
         else:
             if settings.runtime != qemu.NAME and (binary := self._firecracker(notes)):

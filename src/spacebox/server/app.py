@@ -37,7 +37,7 @@ from spacebox.server import logs, notices, startup, tls
 from spacebox.server.listener import HttpServer, listen, url_of
 from spacebox.store.database import Database
 from spacebox.store.queries.cluster import nodes
-from spacebox.util.tasks import alongside
+from spacebox.util.tasks import background_task
 from spacebox.util.vault import KEY_BYTES, Vault
 
 log = structlog.get_logger()
@@ -51,7 +51,9 @@ def serve(paths: Paths, settings: Settings, *, on_demand: bool) -> None:
     identity = tls.load(settings)
     with listen(settings) as listener:
         equipment = startup.equip(paths, settings, for_others=not settings.listens_on_loopback)
-        with Database.open(settings.database_url or paths.database, spare.with_room) as database:
+        with Database.open(
+            settings.database_url or paths.database, spare.retry_when_full
+        ) as database:
             uvloop.run(_serve(paths, settings, equipment, database, listener, identity, on_demand))
 
 
@@ -72,7 +74,9 @@ async def _serve(
     async with (
         LocalNode.open(paths, equipment, settings, listener.getsockname()[1], vault.env) as node,
         open_services(database, node, settings, vault) as services,
-        alongside(CredentialUsage(paths.tallies).keep_handing_over(services.audit.note_uses)),
+        background_task(
+            CredentialUsage(paths.credential_usage).keep_handing_over(services.audit.note_uses)
+        ),
         checkpointer.serving(paths, services),
     ):
         await _ensure_first_key(paths, services)
@@ -92,7 +96,9 @@ async def _serve(
         if identity:
             us = replace(us, certificate=identity.pem, named_url=identity.url_by_name(listener))
         gc.freeze()  # A full collection of all that we have imported would stall requests.
-        async with alongside(_exit_when_idle(http, services, settings.idle_exit_seconds, pinned)):
+        async with background_task(
+            _exit_when_idle(http, services, settings.idle_exit_seconds, pinned)
+        ):
             with _published(paths, us):
                 # No sooner: whoever has started us reads a failure from the file that they opened.
                 logs.rotate(paths.server_log, int(settings.log_file_mib * MIB))

@@ -34,7 +34,7 @@ from spacebox.server import notices, startup, tls
 from spacebox.server.listener import HttpServer, listen, url_of
 from spacebox.store import inventory
 from spacebox.store.database import Database
-from spacebox.util.tasks import alongside
+from spacebox.util.tasks import background_task
 
 log = structlog.get_logger()
 
@@ -122,7 +122,7 @@ async def _serve_node(
     loop.add_signal_handler(signal.SIGTERM, leaving.set)
     loop.add_signal_handler(signal.SIGINT, http.stop)
     gc.freeze()
-    async with alongside(membership.run()), alongside(leave()):
+    async with background_task(membership.run()), background_task(leave()):
         systemd.notify_ready()
         await http.serve([listener])
 

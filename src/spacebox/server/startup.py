@@ -40,7 +40,7 @@ def read_key(file: Path | str | None) -> bytes:
 
 
 def equip(paths: Paths, settings: Settings, *, for_others: bool) -> HostAssets:
-    spare.keep_in(paths.home)
+    spare.allocate_in(paths.home)
     workshop = AssetBuilder(paths, settings, lambda asset, step: log.info(f"{asset}: {step}"))
     equipment = preparation.equip(workshop)
     if equipment.runtime.accelerator != "kvm" and for_others and not settings.allow_emulation:

@@ -13,7 +13,7 @@ from spacebox.host.disk import space, spare
 from spacebox.host.processes import ProcessId
 from spacebox.model.errors import HostError
 from spacebox.model.sandbox.spec import MIB
-from spacebox.util.tasks import in_time
+from spacebox.util.tasks import with_timeout
 from spacebox.util.terminal import say
 
 _EXIT_SECONDS = 30
@@ -42,7 +42,7 @@ def stop_server(server: local.LocalServer) -> None:
     async def stop(process: ProcessId) -> None:
         process.send(signal.SIGTERM)
         with suppress(TimeoutError):
-            await in_time(process.wait(), _EXIT_SECONDS)
+            await with_timeout(process.wait(), _EXIT_SECONDS)
         process.send(signal.SIGKILL)
         await process.wait()
 
@@ -71,7 +71,7 @@ def stop_vms(paths: Paths, settings: Settings, *, force: bool) -> None:
     from spacebox.node.network import gateway_process
     from spacebox.node.sandbox import pools, recovery
 
-    spare.keep_in(paths.home)
+    spare.allocate_in(paths.home)
     asyncio.run(AssetBuilder(paths, settings).bench.sweep())
     asyncio.run(pools.sweep(paths.pool))
     asyncio.run(builder.sweep(paths.builds))

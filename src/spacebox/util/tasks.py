@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-async def in_time(job: Awaitable[T], seconds: float) -> T:
+async def with_timeout(job: Awaitable[T], seconds: float) -> T:
     """Python 3.11's `wait_for` swallows a cancellation that comes just as its job ends."""
     async with asyncio.timeout(seconds):
         return await job
 
 
-async def first(*jobs: Coroutine[Any, Any, T]) -> T:
+async def first_completed(*jobs: Coroutine[Any, Any, T]) -> T:
     """The outcome of whichever job ends first. The others are cancelled and waited for."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
@@ -27,7 +27,7 @@ async def first(*jobs: Coroutine[Any, Any, T]) -> T:
 
 
 @asynccontextmanager
-async def alongside(job: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+async def background_task(job: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
     """Run `job` for as long as the body runs. An error in either is raised as it is."""
     try:
         async with asyncio.TaskGroup() as tasks:

@@ -12,13 +12,13 @@ def decode(raw: bytes) -> str:
     return text
 
 
-def as_saved(raw: bytes) -> str:
+def decode_normalized(raw: bytes) -> str:
     """The text, whichever byte order mark and line ends its editor chose."""
     return "\n".join(decode(raw).splitlines())
 
 
 def syntax_problem(error: Exception, text: str) -> str:
-    """Of `as_saved` or a parser, with its line. The line is not quoted: it may hold a secret."""
+    """Describe a decoding or parsing error. The line is not quoted: it may hold a secret."""
     if isinstance(error, UnicodeDecodeError):
         line = error.object.count(b"\n", 0, error.start) + 1
         return f"line {line} is not UTF-8; save the file as UTF-8"

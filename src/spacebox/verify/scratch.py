@@ -49,7 +49,7 @@ def borrow_images(installation: Paths, cache: Path) -> None:
 
 
 def _borrow(folder: Path, shelf: ArtifactCache) -> None:
-    if shelf.holds(folder.name):
+    if shelf.contains(folder.name):
         return
     (copy := shelf.directory / folder.name).mkdir(parents=True)
     try:

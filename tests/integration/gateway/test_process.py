@@ -35,7 +35,10 @@ def test_it_is_unprivileged_and_cannot_see_the_home(lab_server):
     assert {m[4] for m in mounts if m[5].startswith("rw")} <= {"/proc", "/dev/null", "/dev/urandom"}
     paths, held = lab_server.paths, map(Path, open_files(gateway.name))
     ours = [each for each in held if each.is_relative_to(paths.home)]
-    assert {each.name for each in ours if each.parent != paths.tallies} == {"names", "egress"}
+    assert {each.name for each in ours if each.parent != paths.credential_usage} == {
+        "names",
+        "egress",
+    }
 
 
 def test_it_outlives_the_server(lab, make_lab_home):

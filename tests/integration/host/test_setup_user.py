@@ -14,7 +14,7 @@ from tests.support.home import REPOSITORY, SPACEBOX
 
 root_only = pytest.mark.skipif(os.geteuid() != 0, reason="needs root: sudo make test")
 DEVICES = ("-w", "/dev/kvm", "-a", "-w", "/dev/net/tun")
-SHOW_REFUSAL = "from spacebox.host.setup import kvm; print(kvm.refusal())"
+SHOW_REFUSAL = "from spacebox.host.setup import kvm; print(kvm.obstacle())"
 
 
 class PrivateRoot:

@@ -89,7 +89,7 @@ def test_uses_are_counted_once_whatever_is_killed(make_lab_home):
     home.start()
     eventually(lambda: guest.box.run(fetch).exit_code == 0)
     guest.box.delete()
-    eventually(lambda: not any(home.paths.tallies.iterdir()))
+    eventually(lambda: not any(home.paths.credential_usage.iterdir()))
     assert uses(home.http()) == [(ALLOWED, 3), (ALLOWED, 1)]
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from spacebox.host import files, programs
 from spacebox.host.arch import ARCHES
-from spacebox.host.artifact_cache import ArtifactCache, shelf_key
+from spacebox.host.artifact_cache import ArtifactCache, cache_key
 from spacebox.images import kernel, templates, tools
 from spacebox.images.assets import Recipes
 from spacebox.images.debian import Debian, default_suite, squashfs_command
@@ -84,11 +84,11 @@ def parts():
     """The folders with its kernel and with its system.tar."""
     shelf = ArtifactCache(CACHE / "emulated-host")
     boot = shelf.get(
-        shelf_key("kernel", DEBIAN.suite, MODULES, INIT),
+        cache_key("kernel", DEBIAN.suite, MODULES, INIT),
         lambda folder: kernel.build(DEBIAN, folder, say, MODULES, INIT),
     )
     pins = (REPOSITORY / "constraints.txt").read_text()
-    system = shelf.get(shelf_key("system", DEBIAN.suite, PACKAGES, _needs(), pins), _build_system)
+    system = shelf.get(cache_key("system", DEBIAN.suite, PACKAGES, _needs(), pins), _build_system)
     shelf.keep_newest(4)
     return boot, system
 

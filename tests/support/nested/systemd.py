@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from spacebox.host import files, programs
-from spacebox.host.artifact_cache import ArtifactCache, shelf_key
+from spacebox.host.artifact_cache import ArtifactCache, cache_key
 from tests.integration.host.programs import apparmor_4
 from tests.support.home import CACHE, REPOSITORY
 from tests.support.nested import host
@@ -43,7 +43,7 @@ def installed_system():
         host.DEBIAN.install(PACKAGES, "true", folder / "root", host.say)
 
     shelf = ArtifactCache(CACHE / "emulated-systemd")
-    folder = shelf.get(shelf_key("system", host.DEBIAN.suite, PACKAGES), build)
+    folder = shelf.get(cache_key("system", host.DEBIAN.suite, PACKAGES), build)
     shelf.keep_newest(1)
     return folder / "root"
 

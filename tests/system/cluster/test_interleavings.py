@@ -15,7 +15,7 @@ from spacebox.node.cluster.fenced_lifecycle import FencedLifecycle
 from spacebox.store.database import Database
 from spacebox.store.queries import operations
 from spacebox.store.queries.cluster import leases, nodes, placements
-from spacebox.util.tasks import alongside
+from spacebox.util.tasks import background_task
 from tests.support.cluster.stage import nothing, staged
 
 pytestmark = pytest.mark.cluster
@@ -216,7 +216,7 @@ def test_a_database_that_hangs_does_not_end_a_hold_on_another_replica(play, shar
         held, control = [await stage.create(ephemeral=True) for _ in range(2)]
         watcher, holder = stage.services.holds, stage.replica("second").holds
         with holder.hold(held):
-            async with alongside(watcher.run()), alongside(holder.run()):
+            async with background_task(watcher.run()), background_task(holder.run()):
                 while not await stage.database.read(leases.holder_of, f"hold/{held}"):
                     await asyncio.sleep(0.01)
                 watcher.expect(held)

@@ -19,7 +19,7 @@ for start in first second; do python3 /tmp/probe.py; done
 """
 PROBE = """
 import cgroups
-(join,) = cgroups.discover().create("vm", cgroups.Limits(1, 2**28, 7, 0))
+(join,) = cgroups.discover().create("vm", cgroups.JailLimits(1, 2**28, 7, 0))
 join.write_text("0")
 print(open("/proc/self/cgroup").read().strip(), join.with_name("pids.max").read_text().strip())
 """

@@ -8,7 +8,7 @@ from spacebox.control.operations.notifier import Notifier
 from spacebox.control.sandboxes import admission_queue
 from spacebox.control.sandboxes.admission_queue import ROOM, AdmissionQueue, WaitOptions
 from spacebox.model.errors import CapacityError, RateLimitedError
-from spacebox.util.tasks import alongside
+from spacebox.util.tasks import background_task
 
 
 class Host:
@@ -49,7 +49,7 @@ class Host:
 def on_a_full_host(test):
     async def run():
         host = Host(most=4)
-        async with alongside(host.room.run()):
+        async with background_task(host.room.run()):
             await test(host)
 
     return lambda: asyncio.run(run())

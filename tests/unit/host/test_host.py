@@ -88,7 +88,7 @@ def test_cgroup_v2_limits_are_written(tmp_path):
     proc.mkdir()
     (proc / "cgroup").write_text("0::/user.slice\n")
     (proc / "mountinfo").write_text(f"1 1 0:1 / {mount} rw - cgroup2 cgroup2 rw\n")
-    joins = cgroups.discover(proc).create("vm", cgroups.Limits(1.5, 4096, 7, 0))
+    joins = cgroups.discover(proc).create("vm", cgroups.JailLimits(1.5, 4096, 7, 0))
     assert joins == [mount / "spacebox/vm/cgroup.procs"]
     written = {path.name: path.read_text() for path in joins[0].parent.iterdir()}
     assert written == {"cpu.max": "150000 100000", "memory.max": "4096", "pids.max": "7"}

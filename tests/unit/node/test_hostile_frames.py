@@ -13,7 +13,7 @@ from spacebox.model.sandbox.files import Download, Upload, Watch
 from spacebox.node.agent.files import GuestFiles
 from spacebox.node.agent.link import AgentFaultError
 from spacebox.node.agent.processes import GuestProcesses
-from spacebox.util.tasks import in_time
+from spacebox.util.tasks import with_timeout
 from tests.unit.node.test_link import converse
 
 USAGE = {"cpu_seconds": 1, "wall_seconds": 1, "peak_memory_bytes": 1, "hit_process_limit": False}
@@ -90,7 +90,7 @@ CHUNK = wire.pack_chunk(1, b"x")
 
 def outcome(call, answer):
     def use(agent):
-        return in_time(call(GuestProcesses(agent, "user", {}), GuestFiles(agent, "user")), 20)
+        return with_timeout(call(GuestProcesses(agent, "user", {}), GuestFiles(agent, "user")), 20)
 
     used, served = converse(answer, use, patience=0.2)
     assert served is None or isinstance(served, AgentFaultError | asyncio.CancelledError), served

@@ -9,7 +9,7 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from spacebox.util.tasks import first
+from spacebox.util.tasks import first_completed
 
 Meanwhile = Callable[[], Coroutine[Any, Any, None]]
 
@@ -54,7 +54,7 @@ class Stream(Response):
         start = {"status": self.status_code, "headers": self.raw_headers}
         async with aclosing(self._body):
             await send({"type": "http.response.start", **start})
-            await first(forward(), until_disconnect(), *self._companions(send))
+            await first_completed(forward(), until_disconnect(), *self._companions(send))
 
     def _companions(self, send: Send) -> list[Coroutine[Any, Any, None]]:
         return []

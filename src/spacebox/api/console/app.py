@@ -21,7 +21,7 @@ from spacebox.control.kv import KeyValueStore
 from spacebox.model.accounts import Caller
 from spacebox.model.api_keys import from_e2b
 from spacebox.model.errors import InvalidRequestError, NotFoundError, SpaceboxError
-from spacebox.util.tasks import first
+from spacebox.util.tasks import first_completed
 
 log = structlog.get_logger()
 
@@ -112,7 +112,7 @@ class Console:
             headers.append((b"authorization", f"Bearer {key}".encode()))
 
             async def receive_while_signed_in() -> Message:
-                return await first(_awaited(receive), self._session_end(token, cookies))
+                return await first_completed(_awaited(receive), self._session_end(token, cookies))
 
             # In place, so that the log and the metrics see which route it came to.
             scope.update(path=path, raw_path=path.encode(), headers=headers)

@@ -11,7 +11,7 @@ from spacebox.api.proxy.relay import Relayed, values, without
 from spacebox.model.errors import InvalidRequestError, UpstreamError
 from spacebox.model.node import Tunnel
 from spacebox.util.http1 import BoundedConnection
-from spacebox.util.tasks import first
+from spacebox.util.tasks import first_completed
 
 # One read can hold a hundred thousand tiny chunks, and other requests must not wait for them all.
 _EVENTS_PER_TURN = 64
@@ -46,7 +46,7 @@ async def relay(
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    await first(_download(tunnel, guest, relayed, send), upload())
+    await first_completed(_download(tunnel, guest, relayed, send), upload())
 
 
 async def _download(tunnel: Tunnel, guest: h11.Connection, relayed: Relayed, send: Send) -> None:

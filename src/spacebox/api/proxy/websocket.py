@@ -18,7 +18,7 @@ from spacebox.api.proxy.relay import OUR_SECRET, Relayed
 from spacebox.model.errors import InvalidRequestError, UpstreamError
 from spacebox.model.node import Tunnel
 from spacebox.model.sandbox.spec import MIB
-from spacebox.util.tasks import first
+from spacebox.util.tasks import first_completed
 
 MAX_MESSAGE_BYTES = 16 * MIB
 # One read can hold half a million tiny frames, and other requests must not wait for them all.
@@ -85,7 +85,7 @@ async def relay(
             ],
         }
     )
-    await first(_to_client(guest, events, send), _to_guest(guest, receive))
+    await first_completed(_to_client(guest, events, send), _to_guest(guest, receive))
 
 
 def _open(protocol: ClientProtocol, relayed: Relayed) -> None:

@@ -156,7 +156,7 @@ def down(
     from spacebox.config import loader
     from spacebox.server import takeover
 
-    paths, settings = loader.load_despite_mistakes()  # At a shutdown, nobody can mend one.
+    paths, settings = loader.load_or_defaults()  # At a shutdown, nobody can mend one.
     if paths.node_id.exists():
         with takeover.claim_home(paths):
             takeover.end_frozen_vms(paths, force=force)

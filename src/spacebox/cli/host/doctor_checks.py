@@ -41,7 +41,7 @@ def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
     yield from _checksums(damaged)
     yield _cgroups()
     yield _user()
-    if settings.accelerator != "tcg" and (refusal := kvm.refusal()):
+    if settings.accelerator != "tcg" and (refusal := kvm.obstacle()):
         yield Check("kvm", "warn", f"not permitted, so not tried: {refusal[0]}", refusal[1])
     yield _network(workshop)
     yield _templates()
@@ -135,7 +135,7 @@ def _runtime(workshop: AssetBuilder) -> Iterator[Check]:
         return
     runtime, caveats = equipment.runtime, notices.of_runtime(equipment)
     # Nothing is remembered of a KVM that we may not use.
-    to_retry = caveats and not kvm.refusal()
+    to_retry = caveats and not kvm.obstacle()
     fix = f"{_SETUP} --retry-kvm, once that is put right" if to_retry else None
     detail = " ".join([f"{runtime.name} on {runtime.accelerator}" + ":" * bool(caveats), *caveats])
     yield Check("runtime", "warn" if caveats else "ok", detail, fix)

@@ -15,7 +15,7 @@ from spacebox.client.transport import trust
 from spacebox.client.transport.api import Api, idempotent, segment
 from spacebox.client.transport.io import AsyncIo
 from spacebox.model.errors import SpaceboxError
-from spacebox.util.tasks import alongside
+from spacebox.util.tasks import background_task
 from spacebox.util.terminal import say
 
 _PIECE_BYTES = 256 * 1024
@@ -48,7 +48,7 @@ async def forward(sandbox_id: str, address: str, local_port: int, port: int) -> 
                         proxy=None if api.is_local else True,
                         ssl=trust.context(trusted) if trusted else None,
                     ) as socket,
-                    alongside(_send(reader, socket)),
+                    background_task(_send(reader, socket)),
                 ):
                     await _receive(socket, writer)
             except (SpaceboxError, WebSocketException) as error:

@@ -14,7 +14,7 @@ from typing import Any
 
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.templates.references import DOCKER_HUB, canonical_registry, parse
-from spacebox.util.text import as_saved
+from spacebox.util.text import decode_normalized
 
 Login = dict[str, str]
 
@@ -75,7 +75,7 @@ def _files() -> Iterator[Path]:
 
 def _login_in(path: Path, registry: str, repository: str) -> Login | None:
     try:
-        config = json.loads(as_saved(path.read_bytes()).strip() or "{}")
+        config = json.loads(decode_normalized(path.read_bytes()).strip() or "{}")
         if path.name == _LEGACY_FILE:
             config = {"auths": config}
         return _login_by(config, registry, repository)

@@ -14,7 +14,7 @@ from spacebox.model.ids import new_id
 from spacebox.model.node import Builder
 from spacebox.store.database import Database
 from spacebox.store.queries import accounts, templates, usage
-from spacebox.util.tasks import alongside
+from spacebox.util.tasks import background_task
 
 log = structlog.get_logger()
 
@@ -59,7 +59,7 @@ class StorageMeter:
         if await self.quota_mib(owner) is not None:
             await self.measure(owner)  # Some of its cache may have been evicted.
         try:
-            async with alongside(keep_reserved()):
+            async with background_task(keep_reserved()):
                 yield counted()
         finally:
             with suppress(SpaceboxError):  # Then it lapses.
@@ -78,7 +78,7 @@ class StorageMeter:
         if await self.quota_mib(owner) is not None:
             await self.measure(owner)
             await self.database.read(quotas.check_storage, owner)
-            async with alongside(watch()):
+            async with background_task(watch()):
                 yield
         else:
             yield

@@ -11,7 +11,7 @@ import structlog
 from spacebox.model.errors import SpaceboxError
 from spacebox.store.database import Database, Transaction
 from spacebox.store.queries.cluster import leases
-from spacebox.util.tasks import first
+from spacebox.util.tasks import first_completed
 
 log = structlog.get_logger()
 
@@ -59,7 +59,7 @@ class Leadership:
             if self.is_leading():
                 log.info("this replica leads")
                 try:
-                    await first(duties(), self._until_lapsed())
+                    await first_completed(duties(), self._until_lapsed())
                 except* SpaceboxError as errors:  # They begin again at the next renewal.
                     log.warning("the leader's work is held up", why=str(errors.exceptions[0]))
 

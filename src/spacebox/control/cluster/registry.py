@@ -23,7 +23,7 @@ from spacebox.rpc.services import OVERSIGHT
 from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import builds, sandboxes, snapshots, templates
 from spacebox.store.queries.cluster import leases, nodes, placements
-from spacebox.util.tasks import in_time
+from spacebox.util.tasks import with_timeout
 
 log = structlog.get_logger()
 
@@ -115,7 +115,7 @@ class NodeRegistry:
 
     async def _storage_answers(self) -> bool:
         with suppress(SpaceboxError, TimeoutError):
-            await in_time(self.catalog.exists(f"{SNAPSHOTS}probe"), _PROBE_SECONDS)
+            await with_timeout(self.catalog.exists(f"{SNAPSHOTS}probe"), _PROBE_SECONDS)
             return True
         return False
 

@@ -14,7 +14,7 @@ from spacebox.model.errors import NotFoundError, UpstreamError
 from spacebox.model.sandbox.lifecycle import ON_THE_WAY_UP, State, not_running
 from spacebox.rpc.client import Peer
 from spacebox.rpc.services import BRIDGE, GUEST
-from spacebox.util.tasks import first
+from spacebox.util.tasks import first_completed
 
 _ROUTES_REMEMBERED = 10_000
 # An announcement can be missed, so a sandbox is taken to be running for no longer than this.
@@ -100,14 +100,14 @@ class RemoteTunnel:
     async def read(self) -> bytes:
         if not self._received.empty():
             return self._received.get_nowait()
-        return await first(self._received.get(), self._ended())
+        return await first_completed(self._received.get(), self._ended())
 
     async def write(self, data: bytes) -> None:
         if data:
-            await first(self._closed(), self._outgoing.put(data))
+            await first_completed(self._closed(), self._outgoing.put(data))
 
     async def end_writing(self) -> None:
-        await first(self._outgoing.put(b""), self._closed())
+        await first_completed(self._outgoing.put(b""), self._closed())
 
     async def close(self) -> None:
         self._receiving.cancel()

@@ -28,7 +28,7 @@ from spacebox.rpc.services import API, REGISTRY
 from spacebox.rpc.tls import Identity
 from spacebox.store import env_sealing
 from spacebox.store.database import Database
-from spacebox.util.tasks import in_time
+from spacebox.util.tasks import with_timeout
 from spacebox.util.vault import Vault
 
 log = structlog.get_logger()
@@ -69,7 +69,7 @@ async def open_replica(
             with suppress(SpaceboxError):
                 await fleet.refresh()
             with suppress(TimeoutError):
-                await in_time(news.wait(), settings.lease_seconds)
+                await with_timeout(news.wait(), settings.lease_seconds)
 
     await env_sealing.seal_plain_env(database, vault := Vault(secret_key))
     await leadership.renew()

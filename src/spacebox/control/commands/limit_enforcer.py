@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.node import Processes
 from spacebox.model.sandbox.commands import Chunk, Command, Exit, Output
-from spacebox.util.tasks import first
+from spacebox.util.tasks import first_completed
 
 GRACE_SECONDS = 5
 # For the rest of its output, once the guest has said that it ended.
@@ -56,7 +56,7 @@ class LimitEnforcer:
         self._verdict = self._verdict or asyncio.create_task(self._watch(self._timeout))
         self._waiting_for_guest = True
         try:
-            return await first(_outcome(self._verdict), asking)
+            return await first_completed(_outcome(self._verdict), asking)
         finally:
             self._waiting_for_guest = False
 
@@ -79,7 +79,9 @@ class LimitEnforcer:
         await asyncio.sleep(TICK_SECONDS)  # Most streams have ended by then.
         while (left := timeout - await self._seconds_run()) > 0:
             await asyncio.sleep(max(left, TICK_SECONDS))
-        await first(self._ask_until_ended(timeout), self._allow(GRACE_SECONDS, lambda: True))
+        await first_completed(
+            self._ask_until_ended(timeout), self._allow(GRACE_SECONDS, lambda: True)
+        )
         await self._allow(DRAIN_SECONDS, lambda: self._waiting_for_guest)
 
     async def _ask_until_ended(self, timeout: float) -> None:

@@ -14,7 +14,7 @@ from spacebox.control.sessions.service import Handle, raise_once
 from spacebox.model.errors import LinkResetError, SpaceboxError
 from spacebox.model.node import Processes
 from spacebox.model.sandbox.commands import Chunk, Exit, Output, ProcessStatus
-from spacebox.util.tasks import first, in_time
+from spacebox.util.tasks import first_completed, with_timeout
 
 T = TypeVar("T")
 
@@ -80,7 +80,7 @@ class Attachment:
                         yield event
             except LimitExceededError as verdict:
                 with suppress(SpaceboxError, TimeoutError):
-                    await in_time(self.processes.kill(self.session_id), 1)
+                    await with_timeout(self.processes.kill(self.session_id), 1)
                 yield Exited(verdict.exit, output_truncated=True)
             finally:
                 self.referee.close()
@@ -92,7 +92,9 @@ class Attachment:
 
         if self.deadline is None:
             return await self.handle.unless_revoked(job)
-        return await first(raise_once(self.handle.revoked), job, asleep_after(self.deadline))
+        return await first_completed(
+            raise_once(self.handle.revoked), job, asleep_after(self.deadline)
+        )
 
     async def _output(self, after: int) -> Output:
         while True:

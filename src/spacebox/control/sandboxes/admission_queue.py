@@ -16,7 +16,7 @@ from prometheus_client import Gauge
 
 from spacebox.control.operations.notifier import Notifier
 from spacebox.model.errors import CapacityError, RateLimitedError
-from spacebox.util.tasks import in_time
+from spacebox.util.tasks import with_timeout
 
 T = TypeVar("T")
 
@@ -153,7 +153,7 @@ class AdmissionQueue:
     @staticmethod
     async def _is_called(waiter: _Waiter, deadline: float) -> bool:
         try:
-            return await in_time(waiter.called.wait(), deadline - time.monotonic())
+            return await with_timeout(waiter.called.wait(), deadline - time.monotonic())
         except TimeoutError:
             return False
 

@@ -18,7 +18,7 @@ from spacebox.model.sandbox.spec import GuestActivity
 from spacebox.store.database import Transaction
 from spacebox.store.queries import operations, sandboxes
 from spacebox.util.redaction import loggable
-from spacebox.util.tasks import in_time
+from spacebox.util.tasks import with_timeout
 
 log = structlog.get_logger()
 
@@ -65,7 +65,7 @@ class LifetimeScheduler:
                 soonest = min((watch.due for watch in self._watches.values()), default=math.inf)
                 with suppress(TimeoutError):
                     wait = min(soonest - now - _TICK_SECONDS, _LONGEST_GAP_SECONDS)
-                    await in_time(activity.any_changed.wait(), max(wait, 0))
+                    await with_timeout(activity.any_changed.wait(), max(wait, 0))
 
     async def _consider(self, sandbox_id: str, watch: _Watch) -> None:
         try:
@@ -141,7 +141,7 @@ class LifetimeScheduler:
         if now >= min(watch.sampled + gap, deadline):
             seen = GuestActivity(1, 0, 0)  # A guest that is slow to answer is busy.
             with suppress(SpaceboxError, TimeoutError):
-                seen = await in_time(self._service.node.activity(sandbox.id), _ASKING_SECONDS)
+                seen = await with_timeout(self._service.node.activity(sandbox.id), _ASKING_SECONDS)
             if seen.running or seen != watch.seen:
                 self._activity.note(sandbox.id, "guest_active")
             watch.seen, watch.sampled = seen, now

@@ -25,7 +25,7 @@ from spacebox.model.sandbox.files import IdempotencyKey
 from spacebox.model.sandbox.spec import Port, PortProtocol
 from spacebox.store.database import Transaction
 from spacebox.store.queries import audit, exposures, sandboxes
-from spacebox.util.tasks import first
+from spacebox.util.tasks import first_completed
 
 MAX_OPEN = 128
 _MAX_CLOSED = 128
@@ -49,7 +49,7 @@ class PortAccess:
             ) as tunnel:
                 await job(tunnel)
 
-        await first(*map(raise_once, self.cuts), connected())
+        await first_completed(*map(raise_once, self.cuts), connected())
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ from spacebox.model.sandbox.lifetime import Use
 from spacebox.model.sandbox.spec import Port
 from spacebox.store.database import Transaction
 from spacebox.store.queries import accounts, audit, idempotency, sandboxes, sessions
-from spacebox.util.tasks import first
+from spacebox.util.tasks import first_completed
 from spacebox.util.vault import Vault
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class Handle:
     revoked: asyncio.Event
 
     async def unless_revoked(self, job: Coroutine[Any, Any, T]) -> T:
-        return await first(raise_once(self.revoked), job)
+        return await first_completed(raise_once(self.revoked), job)
 
 
 @dataclass(frozen=True)

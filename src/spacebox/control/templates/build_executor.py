@@ -27,7 +27,7 @@ from spacebox.model.templates.recipe import Recipe
 from spacebox.store.database import Transaction
 from spacebox.store.queries import builds, credentials, deletions, templates
 from spacebox.util.redaction import loggable
-from spacebox.util.tasks import alongside
+from spacebox.util.tasks import background_task
 from spacebox.util.text import storable
 from spacebox.util.vault import Vault
 
@@ -155,7 +155,7 @@ class BuildExecutor:
             if (text := self._vault.open(sealed, build.id)) is None:
                 raise BuildError("the server's secret key has changed since the build was accepted")
             request = _REQUEST.validate_json(text)
-            async with alongside(keep_flushing()):
+            async with background_task(keep_flushing()):
                 release = await self._build(build, request, printed)
             await flush()
             await self._database.write(_succeed, build, request, release)

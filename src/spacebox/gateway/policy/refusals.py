@@ -4,11 +4,11 @@ import sys
 import traceback
 from typing import ClassVar
 
-from spacebox.model.network.traffic import HeartbeatReply
+from spacebox.model.network.traffic import Verdict
 
 
 class RefusalError(Exception):
-    verdict: ClassVar[HeartbeatReply]
+    verdict: ClassVar[Verdict]
     status: ClassVar[int]
 
     def __init__(self, reason: str, message: str, rule: str | None = None) -> None:

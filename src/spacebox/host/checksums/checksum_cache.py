@@ -1,7 +1,7 @@
 """What each file's checksum was when it was last read, shared by all who use one cache.
 
 A note holds while the file's inode, size, mtime and ctime stay as they were. But making or removing
-a hard link changes ctime too, and every create does that. So we do it inside `content_kept`, which
+a hard link changes ctime too, as every create does. So we do it inside `metadata_change`, which
 moves the note along. A change of ctime that anyone else causes has the file read again.
 
 Notes only save work: one that is missing, torn or can't be written costs a read.
@@ -41,7 +41,7 @@ def directory() -> Path:
     return Paths.from_environment(os.environ).cache / "verified"
 
 
-def recall(status: os.stat_result) -> str | None:
+def lookup(status: os.stat_result) -> str | None:
     """The checksum, if the file is as it was then. Never waits for a lock."""
     with suppress(OSError), open(_path(status), "rb", 0) as file:
         if (note := _read(file.fileno())) and note.fits(status) and note.checksum != _UNKNOWN:
@@ -49,8 +49,8 @@ def recall(status: os.stat_result) -> str | None:
     return None
 
 
-def remember(fd: int, read: Callable[[], str], *, again: bool) -> str:
-    """The checksum of an open file. Unless `again`, it calls `read` only if no note fits."""
+def get_or_compute(fd: int, read: Callable[[], str], *, reread: bool) -> str:
+    """The checksum of an open file. Unless `reread`, it calls `read` only if no note fits."""
     begun = None
     with suppress(OSError):
         directory().mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -61,7 +61,7 @@ def remember(fd: int, read: Callable[[], str], *, again: bool) -> str:
                 _write(
                     slot, note := _Note(status.st_size, status.st_mtime_ns, ctime, ctime, _UNKNOWN)
                 )
-            elif note.checksum != _UNKNOWN and not again:
+            elif note.checksum != _UNKNOWN and not reread:
                 return note.checksum
             begun = note.since
     checksum = read()  # With no lock, so that links come and go meanwhile.
@@ -72,8 +72,8 @@ def remember(fd: int, read: Callable[[], str], *, again: bool) -> str:
 
 
 @contextmanager
-def content_kept(path: Path, *, touching: bool = False) -> Iterator[None]:
-    """The body links, unlinks or renames the file; or if `touching`, sets its times."""
+def metadata_change(path: Path, *, sets_times: bool = False) -> Iterator[None]:
+    """The body links, unlinks or renames the file; or if `sets_times`, sets its times."""
     with ExitStack() as stack:
         slot = note = None
         with suppress(OSError):
@@ -89,7 +89,7 @@ def content_kept(path: Path, *, touching: bool = False) -> Iterator[None]:
             if not (status := os.fstat(fd)).st_nlink:
                 os.unlink(_path(status))
             elif note:
-                mtime = status.st_mtime_ns if touching else note.mtime
+                mtime = status.st_mtime_ns if sets_times else note.mtime
                 _write(slot, note._replace(mtime=mtime, ctime=status.st_ctime_ns))
 
 

@@ -82,7 +82,7 @@ async def verified(folder: Path, *, reread: bool = False) -> Checksums:
     return checksums
 
 
-async def is_sound(folder: Path, *, reread: bool = False) -> bool:
+async def is_intact(folder: Path, *, reread: bool = False) -> bool:
     try:
         await verified(folder, reread=reread)
     except DamagedError:

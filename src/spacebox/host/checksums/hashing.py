@@ -45,7 +45,7 @@ def start(path: Path, *, sparse: bool, reread: bool = False) -> Future[str]:
     except OSError as error:
         result.set_exception(error)
         return result
-    if not reread and (known := checksum_cache.recall(status)) and is_sparse(known) == sparse:
+    if not reread and (known := checksum_cache.lookup(status)) and is_sparse(known) == sparse:
         result.set_result(known)
         return result
     key = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, sparse, reread)
@@ -80,9 +80,11 @@ def _read_and_note(fd: int, key: tuple[int, ...], sparse: bool, reread: bool) ->
         return _sparse(fd) if sparse else _whole(fd)
 
     try:
-        found = checksum_cache.remember(fd, read, again=reread)
+        found = checksum_cache.get_or_compute(fd, read, reread=reread)
         return (
-            found if is_sparse(found) == sparse else checksum_cache.remember(fd, read, again=True)
+            found
+            if is_sparse(found) == sparse
+            else checksum_cache.get_or_compute(fd, read, reread=True)
         )
     finally:
         os.close(fd)

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from spacebox.model.errors import CapacityError
 from spacebox.model.sandbox.spec import MIB
-from spacebox.util.tasks import alongside
+from spacebox.util.tasks import background_task
 
 # For the database and the records, whatever the setting says.
 _LEAST_MARGIN = 8 * MIB
@@ -85,7 +85,7 @@ async def watched(directory: Path, purpose: str) -> AsyncIterator[None]:
 
     check(directory, _AHEAD_BYTES, purpose)
     with _explained(purpose):
-        async with alongside(watch()):
+        async with background_task(watch()):
             yield
 
 
@@ -117,7 +117,7 @@ def check_usable(path: Path) -> None:
     raise CapacityError(f"the host's disk {problem}", resource="disk")
 
 
-def no_room(purpose: str) -> CapacityError:
+def disk_full_error(purpose: str) -> CapacityError:
     message = f"the host's disk is nearly full, and has no room for {purpose}. {_NEXT_STEP}"
     return CapacityError(message, resource="disk")
 
@@ -166,7 +166,7 @@ def _explained(purpose: str) -> Iterator[None]:
         yield
     except OSError as error:
         if is_full_error(error):  # Another program has taken the room.
-            raise no_room(purpose) from error
+            raise disk_full_error(purpose) from error
         raise
 
 

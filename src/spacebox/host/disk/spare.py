@@ -26,7 +26,7 @@ _lock = threading.RLock()
 _file: Path | None = None
 
 
-def keep_in(home: Path) -> None:
+def allocate_in(home: Path) -> None:
     """For the process that owns the home. The file stays for the next one."""
     global _file
     _file = home / FILE
@@ -51,7 +51,7 @@ def _refill() -> None:
             os.posix_fallocate(f.fileno(), offset, min(_STEP, BYTES - offset))
 
 
-def with_room(
+def retry_when_full(
     write: Callable[[], T], is_full: Callable[[Exception], bool] = space.is_full_error
 ) -> T:
     """Repeat `write` with more of the spare room each time that it finds the disk full."""

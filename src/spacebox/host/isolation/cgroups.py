@@ -13,7 +13,7 @@ _ASIDE = "server"
 
 
 @dataclass(frozen=True)
-class Limits:
+class JailLimits:
     cpus: float
     memory_bytes: int
     tasks: int
@@ -35,7 +35,7 @@ class Cgroups:
     def directories(self, name: str) -> list[Path]:
         return sorted({parent / name for parent in self.parents.values()})
 
-    def create(self, name: str, limits: Limits) -> list[Path]:
+    def create(self, name: str, limits: JailLimits) -> list[Path]:
         """Make the group. A process joins it by writing 0 to each of the returned files."""
         for directory in self.directories(name):
             directory.mkdir(exist_ok=True)
@@ -48,7 +48,7 @@ class Cgroups:
         join = "tasks" if self.version == 1 else "cgroup.procs"
         return [directory / join for directory in self.directories(name)]
 
-    def _settings(self, limits: Limits) -> dict[str, dict[str, int | str]]:
+    def _settings(self, limits: JailLimits) -> dict[str, dict[str, int | str]]:
         quota = int(limits.cpus * _PERIOD_US)
         if self.version == 2:
             return {

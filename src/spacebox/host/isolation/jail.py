@@ -17,7 +17,7 @@ from typing import Literal, Self
 
 from spacebox.host import files, programs
 from spacebox.host.isolation import cgroups, netns, seccomp, staging
-from spacebox.host.isolation.cgroups import Cgroups, Limits
+from spacebox.host.isolation.cgroups import Cgroups, JailLimits
 from spacebox.host.processes import ProcessId, spawn_detached
 
 CONSOLE_BYTES = 64 * 1024
@@ -41,7 +41,7 @@ class JailSpec:
     name: str
     directory: Path
     argv: Sequence[str]
-    limits: Limits
+    limits: JailLimits
     # Keyed by the path inside the jail.
     read_only: Mapping[str, Path] = field(default_factory=dict)
     writable: Mapping[str, Path] = field(default_factory=dict)
@@ -63,7 +63,7 @@ class JailSpec:
     # Anyone on the host can read it.
     environment: Mapping[str, str] = field(default_factory=dict)
     # Its ids read as 0. It gains no privilege by that.
-    seems_root: bool = False
+    map_to_root: bool = False
     # System calls that it may make beyond the usual ones.
     calls: tuple[str, ...] = ()
     # Pipes of ours. A gated program starts once `hold` is closed; `status` gets bubblewrap's JSON.
@@ -235,7 +235,7 @@ def _pass_on(fd: int, fds: dict[int, int]) -> str:
     return str(number)
 
 
-def _limit(pid: int, limits: Limits) -> None:
+def _limit(pid: int, limits: JailLimits) -> None:
     for kind, value in (
         (resource.RLIMIT_CORE, 0),
         (resource.RLIMIT_NOFILE, limits.open_files),
@@ -249,7 +249,7 @@ def _bubblewrap(spec: JailSpec, sources: list[Path], options: list[str]) -> list
     argv += ["--as-pid-1", "--cap-drop", "ALL", "--hostname", "jail", *options]
     if spec.network == "host":
         argv.append("--share-net")
-    if spec.seems_root:
+    if spec.map_to_root:
         argv += ["--uid", "0", "--gid", "0"]
     for name, value in spec.environment.items():
         argv += ["--setenv", name, value]

@@ -67,7 +67,7 @@ def obstacle() -> tuple[str, str] | None:
             for fd in _plumber.ask("try", no_namespace.fileno()):
                 os.close(fd)
     except OSError as error:
-        if apparmor.restricts() and not apparmor.way_in():
+        if apparmor.restricts() and not apparmor.command_prefix():
             return str(error), requirements.setup_for_this_user()
         return str(error), "run `spacebox setup`, on a kernel that has nftables with NAT"
     return None

@@ -19,11 +19,11 @@ _SAID_CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JailResult:
     # None if the program never ran.
     status: int | None
     # The end of what it printed, on one line that is safe to show.
-    said: str
+    output: str
 
 
 @dataclass(frozen=True)
@@ -31,27 +31,27 @@ class OneshotJail:
     jail: Jail
     status_pipe: int
 
-    async def outcome(self) -> Outcome:
+    async def result(self) -> JailResult:
         await self.jail.wait()
         await self.jail.console.wait()
         status = None
         with suppress(BlockingIOError):
             for line in os.read(self.status_pipe, 65536).splitlines():
                 status = json.loads(line).get("exit-code")
-        return Outcome(status, printable(self.jail.console_tail()[-_SAID_CHARACTERS:]))
+        return JailResult(status, one_line(self.jail.console_tail()[-_SAID_CHARACTERS:]))
 
 
-def printable(text: str) -> str:
+def one_line(text: str) -> str:
     return "".join(each if each.isprintable() else " " for each in text).strip()
 
 
-def place(work: Path, purpose: str) -> tuple[str, Path]:
+def new_name_and_directory(work: Path, purpose: str) -> tuple[str, Path]:
     """A name that no other jail on this host has, and the directory for its record."""
     name = f"{purpose}-{secrets.token_hex(8)}"
     return name, work / name
 
 
-def nameless_file(work: Path) -> IO[bytes]:
+def anonymous_file(work: Path) -> IO[bytes]:
     """For a jail to write to. No crash can leave it behind."""
     return tempfile.TemporaryFile(dir=work, buffering=0)
 

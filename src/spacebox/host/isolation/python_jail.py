@@ -6,14 +6,14 @@ import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
-from spacebox.host.isolation.cgroups import Limits
+from spacebox.host.isolation.cgroups import JailLimits
 from spacebox.host.isolation.jail import LIBRARIES, JailSpec
 
 _START = "import sys; sys.path += sys.argv[1:]; from {module} import main; main()"
 
 
 def jail_spec(
-    name: str, directory: Path, module: str, limits: Limits, libraries: Sequence[str] = ()
+    name: str, directory: Path, module: str, limits: JailLimits, libraries: Sequence[str] = ()
 ) -> JailSpec:
     """For a jail that runs the `main` of `module`, which may import `libraries`."""
     python = Path(sys.executable).resolve()

@@ -37,7 +37,7 @@ def is_loaded() -> bool:
     return any(line.startswith(f"{NAME} (") for line in profiles)
 
 
-def way_in() -> list[str]:
+def command_prefix() -> list[str]:
     """What to put before a command so that it runs under the profile, if that is of any use."""
     return [str(LAUNCHER)] if restricts() and os.access(LAUNCHER, os.X_OK) else []
 

@@ -8,9 +8,9 @@ from spacebox.host.setup import apparmor, systemd
 _ENTERED = "_SPACEBOX_ENTERED"
 
 
-def enter() -> None:
+def reexec() -> None:
     """Start this command again under them, with the same pid. Elsewhere this does nothing."""
     if os.environ.pop(_ENTERED, None):
         return
-    if way := [*systemd.way_into_delegation(), *apparmor.way_in()]:
+    if way := [*systemd.delegation_prefix(), *apparmor.command_prefix()]:
         os.execve(way[0], [*way, sys.executable, *sys.orig_argv[1:]], os.environ | {_ENTERED: "1"})

@@ -12,7 +12,7 @@ from spacebox.host.setup import requirements
 DEVICE = Path("/dev/kvm")
 
 
-def refusal(device: Path = DEVICE) -> tuple[str, str] | None:
+def obstacle(device: Path = DEVICE) -> tuple[str, str] | None:
     """Why we are not permitted to open it, and the fix."""
     try:
         os.close(os.open(device, os.O_RDWR))

@@ -20,7 +20,7 @@ def delegation_file(uid: int) -> Path:
     return Path(f"/etc/systemd/system/user@{uid}.service.d/spacebox.conf")
 
 
-def way_into_delegation() -> list[str]:
+def delegation_prefix() -> list[str]:
     """What to put before a command so that it runs in the cgroups that setup gave this user.
 
     A login's own cgroup is root's, and only systemd can move a process out of it.

@@ -15,9 +15,9 @@ from spacebox.config.settings import Settings
 from spacebox.host import programs
 from spacebox.host.arch import Arch
 from spacebox.host.isolation import oneshot_jail, python_jail
-from spacebox.host.isolation.cgroups import Limits
+from spacebox.host.isolation.cgroups import JailLimits
 from spacebox.host.isolation.jail import LIBRARIES, Jailer, JailSpec
-from spacebox.host.isolation.oneshot_jail import OneshotJail, Outcome
+from spacebox.host.isolation.oneshot_jail import JailResult, OneshotJail
 from spacebox.images.oci import budget, fd_passing, flattener, manifests, packing
 from spacebox.images.oci.config import ImageConfig
 from spacebox.images.oci.flattener import Job
@@ -106,8 +106,8 @@ class Converter:
         async with AsyncExitStack() as stack:
             # Our copies of what the jails get. Each must see its neighbour's end close.
             theirs = stack.enter_context(ExitStack())
-            report = stack.enter_context(oneshot_jail.nameless_file(work))
-            spool = theirs.enter_context(oneshot_jail.nameless_file(work))
+            report = stack.enter_context(oneshot_jail.anonymous_file(work))
+            spool = theirs.enter_context(oneshot_jail.anonymous_file(work))
             lender, borrower = socket.socketpair(type=socket.SOCK_SEQPACKET)
             stack.enter_context(lender)
             theirs.enter_context(borrower)
@@ -119,7 +119,7 @@ class Converter:
             specs = {
                 "flattener": replace(self._flattener(work, job), fds=fds),
                 "mksquashfs": replace(
-                    packer, writable={"/image": target}, fds={0: tar_out}, seems_root=True
+                    packer, writable={"/image": target}, fds={0: tar_out}, map_to_root=True
                 ),
             }
             if base:
@@ -134,24 +134,26 @@ class Converter:
 
             await fd_passing.lend(lender, offered)
             lender.close()
-            outcomes = {name: await errand.outcome() for name, errand in started.items()}
+            outcomes = {name: await errand.result() for name, errand in started.items()}
             return _verdict(report, outcomes)
 
     @property
-    def _limits(self) -> Limits:
+    def _limits(self) -> JailLimits:
         entries = self.settings.max_image_entries
         # The spool may hold an archive as well as its layers' files, and a squashfs has tables.
         file_bytes = (2 * self.settings.max_image_mib + 32) * MIB + 512 * entries
-        return Limits(_CPUS, _MEMORY_BYTES + _MEMORY_BYTES_PER_ENTRY * entries, 32, file_bytes, 64)
+        return JailLimits(
+            _CPUS, _MEMORY_BYTES + _MEMORY_BYTES_PER_ENTRY * entries, 32, file_bytes, 64
+        )
 
     def _flattener(self, work: Path, job: Job) -> JailSpec:
-        place = oneshot_jail.place(work, "flattener")
+        place = oneshot_jail.new_name_and_directory(work, "flattener")
         python = python_jail.jail_spec(*place, flattener.__name__, self._limits, ["zstandard"])
         return replace(python, contents={flattener.JOB: json.dumps(asdict(job)).encode()})
 
     def _tool(self, work: Path, name: str, *arguments: str) -> JailSpec:
         return JailSpec(
-            *oneshot_jail.place(work, name),
+            *oneshot_jail.new_name_and_directory(work, name),
             [f"/{name}", *arguments],
             self._limits,
             copied={f"/{name}": Path(programs.require(name))},
@@ -168,15 +170,15 @@ def _pipe(stack: ExitStack) -> tuple[int, int]:
     return ends
 
 
-def _verdict(report: IO[bytes], outcomes: Mapping[str, Outcome]) -> ImageConfig:
+def _verdict(report: IO[bytes], outcomes: Mapping[str, JailResult]) -> ImageConfig:
     """The flattener has read a stranger's bytes, so its report is trusted no more than they are."""
     written = os.pread(report.fileno(), manifests.MAX_DOCUMENT_BYTES, 0)
     said = manifests.load(written) if outcomes["flattener"].status == 0 else {}
     # A base that can't be read is the host's fault, though the flattener sees only a short tar.
-    if (base := outcomes.get("sqfs2tar")) and base.status == 1 and "Broken pipe" not in base.said:
-        raise HostError(f"the image beneath could not be read by sqfs2tar: {base.said}")
+    if (base := outcomes.get("sqfs2tar")) and base.status == 1 and "Broken pipe" not in base.output:
+        raise HostError(f"the image beneath could not be read by sqfs2tar: {base.output}")
     if refusal := manifests.member(said, "refusal", dict, {}):
-        message = oneshot_jail.printable(manifests.member(refusal, "message", str)[:2000])
+        message = oneshot_jail.one_line(manifests.member(refusal, "message", str)[:2000])
         limit = manifests.member(refusal, "limit", str, "")[:32]
         raise InvalidRequestError(message, **({"limit": limit} if limit else {}))
     for name, outcome in outcomes.items():
@@ -184,8 +186,8 @@ def _verdict(report: IO[bytes], outcomes: Mapping[str, Outcome]) -> ImageConfig:
             raise InvalidRequestError(
                 "the image needs more memory to convert than max_image_entries allows for"
             )
-        if outcome.status != 0 and "No space left on device" in outcome.said:
+        if outcome.status != 0 and "No space left on device" in outcome.output:
             raise CapacityError("the host's disk filled up while the image was being converted")
         if outcome.status != 0:
-            raise HostError(f"converting the image failed in {name}: {outcome.said}")
+            raise HostError(f"converting the image failed in {name}: {outcome.output}")
     return ImageConfig.parse(manifests.member(said, "config", dict))

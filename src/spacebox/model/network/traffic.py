@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-HeartbeatReply = Literal["allowed", "denied", "failed"]
+Verdict = Literal["allowed", "denied", "failed"]
 # "tls" was passed through by its SNI, and "https" was terminated.
 TrafficKind = Literal["dns", "tcp", "tls", "http", "https"]
 
@@ -14,7 +14,7 @@ class EgressEvent:
 
     sequence: int
     time: float
-    verdict: HeartbeatReply
+    verdict: Verdict
     protocol: TrafficKind
     host: str
     port: int | None = None
@@ -31,7 +31,7 @@ class EgressEvent:
 class Contact:
     """All the events of one kind for one destination, which outlasts the events themselves."""
 
-    verdict: HeartbeatReply
+    verdict: Verdict
     protocol: TrafficKind
     host: str
     port: int | None

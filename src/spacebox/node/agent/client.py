@@ -24,7 +24,7 @@ from spacebox.model.errors import (
 from spacebox.model.sandbox.spec import MIB
 from spacebox.node.agent.command_clock import CommandClock
 from spacebox.node.agent.link import AgentLink
-from spacebox.util.tasks import in_time
+from spacebox.util.tasks import with_timeout
 
 _POUR_BYTES = 256 * 1024
 _KILLS_REMEMBERED = 1024
@@ -210,7 +210,7 @@ class Agent:
         with suppress(SpaceboxError, TimeoutError):
             reply = self.link.send("freeze")
             self.link.seal(LinkResetError())
-            await in_time(self.outcome(reply), seconds)
+            await with_timeout(self.outcome(reply), seconds)
             return True
         return False
 

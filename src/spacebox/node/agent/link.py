@@ -11,7 +11,7 @@ from typing import Any
 from spacebox.guest import wire
 from spacebox.model.errors import InvalidRequestError, RateLimitedError, SpaceboxError
 from spacebox.model.node import PASSIVE_READER
-from spacebox.util.tasks import first, in_time
+from spacebox.util.tasks import first_completed, with_timeout
 
 MAX_REQUESTS = 1024
 # Old replies that may precede the resync marker: all that the guest's and the host's buffers hold.
@@ -98,7 +98,7 @@ class AgentLink:
         async def condemned() -> None:
             raise AgentFaultError(await self._faults.get())
 
-        await first(self._read(), self._write(), self._watch(), condemned())
+        await first_completed(self._read(), self._write(), self._watch(), condemned())
 
     def close(self, why: SpaceboxError) -> None:
         """Call once `run` has ended. Every waiting and later request raises `why`."""
@@ -162,7 +162,7 @@ class AgentLink:
         ping: asyncio.Future[wire.Frame] | None = None
         while True:
             try:
-                await in_time(self._busy.wait(), self._patience)
+                await with_timeout(self._busy.wait(), self._patience)
             except TimeoutError:
                 if (
                     not self.paused and not self._closed

@@ -130,7 +130,7 @@ class LocalBuilder:
         self._releases.directory.mkdir(mode=0o700, exist_ok=True)
         for key in keys:
             await self.remove(key)
-        return [key for key in keys if not self._releases.holds(key)]
+        return [key for key in keys if not self._releases.contains(key)]
 
     async def remove(self, digest: str) -> None:
         """With its base snapshots, unless a build has just made it."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from spacebox.host.isolation.oneshot_jail import Outcome
+from spacebox.host.isolation.oneshot_jail import JailResult
 from spacebox.model.errors import (
     CapacityError,
     ForbiddenError,
@@ -34,14 +34,14 @@ def oversent(reference: Reference) -> InvalidRequestError:
 def explain(
     reference: Reference,
     login: tuple[str, str] | None,
-    outcome: Outcome,
+    outcome: JailResult,
     events: Sequence[EgressEvent],
 ) -> SpaceboxError:
     if outcome.status is None:
-        return HostError(f"skopeo's jail did not start: {outcome.said}")
+        return HostError(f"skopeo's jail did not start: {outcome.output}")
     if denial := next((e for e in events if e.verdict == "denied" and e.port), None):
         return ForbiddenError(f"{reference} can't be pulled: {_denied(denial)}")
-    said = match[1] if (match := _LAST_WORDS.match(outcome.said)) else outcome.said
+    said = match[1] if (match := _LAST_WORDS.match(outcome.output)) else outcome.output
     if login and login[1]:
         said = said.replace(login[1], "***")
     shown = said[-_SHOWN_CHARACTERS:]

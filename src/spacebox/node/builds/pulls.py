@@ -69,7 +69,7 @@ class Puller:
         if sum(sizes) > self._max_mib * MIB:
             raise budget.too_large(self._max_mib)
         log(f"pulling {reference}: {len(manifest.layers)} layers, {sum(sizes) / MIB:.1f} MiB")
-        _, download = oneshot_jail.place(work, "download")
+        _, download = oneshot_jail.new_name_and_directory(work, "download")
         download.mkdir(mode=0o700)
         try:
             watch = partial(_watch, reference, download, sum(sizes), log)

@@ -12,7 +12,7 @@ from spacebox.config.settings import Settings
 from spacebox.gateway.records import journal
 from spacebox.host import programs
 from spacebox.host.isolation import oneshot_jail
-from spacebox.host.isolation.cgroups import Limits
+from spacebox.host.isolation.cgroups import JailLimits
 from spacebox.host.isolation.jail import LIBRARIES, Jailer, JailSpec
 from spacebox.images.oci import manifests
 from spacebox.model.errors import FailedPreconditionError, InvalidRequestError
@@ -24,7 +24,7 @@ from spacebox.model.templates.references import Reference
 from spacebox.node.builds import pull_failures
 from spacebox.node.network import traffic
 from spacebox.node.network.manager import Network
-from spacebox.util.tasks import first
+from spacebox.util.tasks import first_completed
 
 Login = tuple[str, str]
 # Runs beside skopeo, and ends it by raising.
@@ -49,7 +49,7 @@ class Skopeo:
         arguments = ["inspect", "--raw", f"--tls-verify={self._verifies(reference)}"]
         arguments.append(_source(reference, digest))
         most = manifests.MAX_DOCUMENT_BYTES
-        with oneshot_jail.nameless_file(work) as output:
+        with oneshot_jail.anonymous_file(work) as output:
             spec = self._spec(reference, login, work, arguments, most)
             await self._run(replace(spec, fds={1: output.fileno()}), reference, login)
             return os.pread(output.fileno(), most, 0)
@@ -89,9 +89,9 @@ class Skopeo:
             )
         command, *rest = arguments
         return JailSpec(
-            *oneshot_jail.place(work, "pull"),
+            *oneshot_jail.new_name_and_directory(work, "pull"),
             ["/skopeo", "--insecure-policy", command, f"--authfile={_LOGINS}", *rest],
-            Limits(2, 1024 * MIB, 128, file_bytes),
+            JailLimits(2, 1024 * MIB, 128, file_bytes),
             read_only={"/skopeo": Path(program)},
             contents={
                 _LOGINS: _auth_file(reference, login),
@@ -123,7 +123,7 @@ class Skopeo:
                         await self.network.grant(spec.name, self._grant)
                         await self.network.plug(spec.directory, errand.jail)
                     hold.close()
-                    outcome = await first(errand.outcome(), *([watch()] if watch else []))
+                    outcome = await first_completed(errand.result(), *([watch()] if watch else []))
                 finally:
                     await oneshot_jail.uninterrupted(self.network.forget(spec.name))
                 if outcome.status != 0:

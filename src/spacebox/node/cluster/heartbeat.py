@@ -16,7 +16,7 @@ from spacebox.model.templates import built_in
 from spacebox.node.cluster.fenced_lifecycle import OperationSerializer
 from spacebox.node.cluster.rpc_handlers import RpcHandlers
 from spacebox.node.host_assets import HostAssets
-from spacebox.util.tasks import in_time
+from spacebox.util.tasks import with_timeout
 
 log = structlog.get_logger()
 
@@ -53,7 +53,7 @@ class Heartbeat:
                 except (SpaceboxError, OSError) as error:
                     log.warning("an audit is held up", why=str(error))
                 with suppress(TimeoutError):
-                    await in_time(due.wait(), _RETRY_SECONDS if self._is_fresh else every)
+                    await with_timeout(due.wait(), _RETRY_SECONDS if self._is_fresh else every)
 
     @property
     def _is_fresh(self) -> bool:

@@ -37,7 +37,7 @@ from spacebox.rpc import server
 from spacebox.rpc.client import Peer
 from spacebox.rpc.services import API, REGISTRY
 from spacebox.rpc.tls import Identity
-from spacebox.util.tasks import first, in_time
+from spacebox.util.tasks import first_completed, with_timeout
 from spacebox.util.vault import EnvVault
 
 log = structlog.get_logger()
@@ -62,7 +62,7 @@ class Membership:
     ) -> None:
         self._answers: RpcHandlers | None = None
         self._paths, self._settings, self._equipment = paths, settings, equipment
-        self._transfers, self._tallies = transfers, CredentialUsage(paths.tallies)
+        self._transfers, self._tallies = transfers, CredentialUsage(paths.credential_usage)
         self._identity = us = Identity.of(key, "cluster")
         self._profile = _profile(paths, settings, equipment)
         self._fence, self._generations = Fence(paths), Generations(paths)
@@ -80,7 +80,7 @@ class Membership:
                 while True:
                     admission = await self._join()
                     tallying = self._tallies.keep_handing_over(self._note_uses)
-                    await first(self._renew(admission), self._serve(admission), tallying)
+                    await first_completed(self._renew(admission), self._serve(admission), tallying)
                     log.warning("this node's lease has lapsed, so its VMs are frozen")
         finally:
             for api in self._apis:
@@ -106,7 +106,7 @@ class Membership:
     async def _ask(self, ask: Callable[[Registry], Awaitable[T]], seconds: float) -> T:
         api = self._api
         try:
-            return await in_time(ask(api.stub(REGISTRY)), seconds)
+            return await with_timeout(ask(api.stub(REGISTRY)), seconds)
         except (TimeoutError, UnavailableError) as error:
             if self._api is api:
                 self._api = next(self._rotation)

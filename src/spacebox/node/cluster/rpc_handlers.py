@@ -15,7 +15,7 @@ from spacebox.node.cluster.fenced_lifecycle import FencedLifecycle, OperationSer
 from spacebox.rpc import services
 from spacebox.rpc.methods import Service
 from spacebox.rpc.server import Resolve, always
-from spacebox.util.tasks import in_time
+from spacebox.util.tasks import with_timeout
 
 _STARTING_SECONDS = 5
 
@@ -74,7 +74,7 @@ class RpcHandlers:
     async def _way_in(self, service: str, sandbox_id: str) -> object:
         if not self.has_policies.is_set():
             try:
-                await in_time(self.has_policies.wait(), _STARTING_SECONDS)
+                await with_timeout(self.has_policies.wait(), _STARTING_SECONDS)
             except TimeoutError:
                 raise OutageError("the sandbox's node has only just started") from None
         return await getattr(self._node, service)(sandbox_id)

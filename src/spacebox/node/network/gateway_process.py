@@ -14,12 +14,12 @@ from spacebox.gateway import control_protocol
 from spacebox.gateway.records import journal
 from spacebox.host import sockets
 from spacebox.host.isolation import python_jail
-from spacebox.host.isolation.cgroups import Limits
+from spacebox.host.isolation.cgroups import JailLimits
 from spacebox.host.isolation.jail import Jail, Jailer, JailSpec
 from spacebox.model.sandbox.spec import MIB
 from spacebox.runtime.base import VmError
 from spacebox.runtime.microvm import launch
-from spacebox.util.tasks import in_time
+from spacebox.util.tasks import with_timeout
 
 _SOCKET = "orders.sock"
 _LIBRARIES = ("cryptography", "_cffi_backend", "dns", "h11", "h2", "hpack", "pydantic", "uvloop")
@@ -37,12 +37,12 @@ class Link:
     patience: float
 
     async def order(
-        self, order: control_protocol.Order, fds: Sequence[int] = ()
+        self, order: control_protocol.ControlRequest, fds: Sequence[int] = ()
     ) -> control_protocol.Reply:
         try:
             async with asyncio.timeout(self.patience):
                 await control_protocol.send(
-                    self.connection, control_protocol.ORDER.dump_json(order), fds
+                    self.connection, control_protocol.REQUEST.dump_json(order), fds
                 )
                 return control_protocol.REPLY.validate_json(await self.hear())
         except (OSError, ValueError) as error:
@@ -81,7 +81,10 @@ class GatewayProcess:
             raise GatewayError("it has ended") from error
         try:
             with suppress(OSError):
-                if await in_time(link.hear(), self.patience) == control_protocol.code_version():
+                if (
+                    await with_timeout(link.hear(), self.patience)
+                    == control_protocol.code_version()
+                ):
                     return link
             raise GatewayError("it did not start")
         except BaseException:
@@ -94,7 +97,7 @@ class GatewayProcess:
             f"gateway-{hashlib.sha256(bytes(self.directory)).hexdigest()[:16]}",
             self.directory,
             "spacebox.gateway.main",
-            Limits(2, self.memory_mib * MIB, 64, _MAX_FILE_BYTES, open_files),
+            JailLimits(2, self.memory_mib * MIB, 64, _MAX_FILE_BYTES, open_files),
             _LIBRARIES,
         )
         return replace(

@@ -21,7 +21,7 @@ from spacebox.node import metrics
 from spacebox.node.network import gateway_process, traffic, trust
 from spacebox.node.network.credential_usage import CredentialUsage
 from spacebox.node.network.gateway_process import GatewayError, GatewayProcess, Link
-from spacebox.util.tasks import alongside, first, in_time
+from spacebox.util.tasks import background_task, first_completed, with_timeout
 
 log = structlog.get_logger()
 
@@ -133,7 +133,7 @@ class Network:
     async def count_decisions(self) -> bool:
         """Bring the metrics up to date. False if the gateway does not answer in good time."""
         with suppress(TimeoutError):
-            return self._running and not await in_time(self._settled(_ALL), _COUNTING_SECONDS)
+            return self._running and not await with_timeout(self._settled(_ALL), _COUNTING_SECONDS)
         return False
 
     @asynccontextmanager
@@ -144,7 +144,7 @@ class Network:
             return
         self._running = True
         try:
-            async with alongside(self._supervise(self._process)):
+            async with background_task(self._supervise(self._process)):
                 yield
         finally:
             self._running = False
@@ -205,7 +205,7 @@ class Network:
                 self._release(waiters, problem)
             self._wanted.clear()
             try:
-                await in_time(first(self._wanted.wait(), ended()), _CHECK_SECONDS)
+                await with_timeout(first_completed(self._wanted.wait(), ended()), _CHECK_SECONDS)
             except TimeoutError:
                 await self._count(link)
 

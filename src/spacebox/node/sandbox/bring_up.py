@@ -23,7 +23,7 @@ from spacebox.node.agent.link import AgentFaultError, AgentLink
 from spacebox.node.storage import datasets
 from spacebox.runtime.base import DISK, Machine, Runtime, VmError, VmSpec
 from spacebox.runtime.microvm import launch
-from spacebox.util.tasks import alongside, first, in_time
+from spacebox.util.tasks import background_task, first_completed, with_timeout
 
 # What a guest may still write once the host's disk is low.
 ALLOWANCE_BYTES = 16 * MIB
@@ -45,7 +45,7 @@ async def vm_end(machine: Machine) -> NoReturn:
 
 async def has_stopped_itself(machine: Machine) -> bool:
     with suppress(VmError, TimeoutError):
-        return await in_time(machine.is_out_of_room(), _ASKING_SECONDS)
+        return await with_timeout(machine.is_out_of_room(), _ASKING_SECONDS)
     return False
 
 
@@ -60,7 +60,7 @@ async def out_of_room(machine: Machine) -> NoReturn:
             break
         if (critical or count % _CHECKS_PER_QUESTION == 0) and await has_stopped_itself(machine):
             break
-    raise space.no_room("the sandbox's writes")
+    raise space.disk_full_error("the sandbox's writes")
 
 
 def describe_loss(error: Exception) -> str:
@@ -79,7 +79,7 @@ async def greet(machine: Machine, settings: Settings, seconds: float, *, resync:
 
     try:
         async with asyncio.timeout(seconds):
-            return Agent(await first(handshake(), vm_end(machine)))
+            return Agent(await first_completed(handshake(), vm_end(machine)))
     except TimeoutError:
         raise AgentFaultError(f"the agent did not answer within {seconds:g} s") from None
 
@@ -89,9 +89,9 @@ async def bringing_up(machine: Machine, settings: Settings, seconds: float) -> A
     """Serve a new VM's link while the body runs. On failure, destroy the VM and raise VmError."""
     agent = None
     try:
-        async with alongside(out_of_room(machine)):
+        async with background_task(out_of_room(machine)):
             agent = await greet(machine, settings, seconds, resync=False)
-            async with alongside(agent.link.run()):
+            async with background_task(agent.link.run()):
                 yield agent
     except BaseException as error:
         if agent:

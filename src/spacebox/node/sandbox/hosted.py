@@ -31,7 +31,7 @@ from spacebox.node.storage import snapshot_format
 from spacebox.runtime import select
 from spacebox.runtime.base import DEVICES, DISK, MEMORY, PAGES, SCRATCH, Machine, VmError
 from spacebox.runtime.microvm import launch
-from spacebox.util.tasks import first
+from spacebox.util.tasks import first_completed
 
 log = structlog.get_logger()
 
@@ -309,7 +309,7 @@ class HostedSandbox:
         if (machine := self._tether.machine) is None:
             return await wait()
         try:
-            return await first(wait(), out_of_room(machine))
+            return await first_completed(wait(), out_of_room(machine))
         except CapacityError:
             await self._pause_for_room()
             raise
@@ -331,7 +331,7 @@ class HostedSandbox:
         machine, waited = self.machine, self.waits_for_room
         # Its owner may wake it early to delete files, but not so often that others are paused.
         if (waited or not machine.stops_when_full) and space.is_critical(self.directory, times=2):
-            raise space.no_room("the sandbox's writes")
+            raise space.disk_full_error("the sandbox's writes")
         await machine.resume()
         self._tether.note_paused(False)
         self._stop_waiting()

@@ -19,7 +19,7 @@ from spacebox.node import metrics
 from spacebox.node.sandbox import recovery
 from spacebox.node.sandbox.launcher import Launcher, Warm
 from spacebox.util.redaction import loggable
-from spacebox.util.tasks import alongside
+from spacebox.util.tasks import background_task
 
 log = structlog.get_logger()
 
@@ -61,7 +61,7 @@ class Pools:
         await sweep(self._directory)
         self._directory.mkdir(mode=0o700, exist_ok=True)
         try:
-            async with alongside(self._refill()):
+            async with background_task(self._refill()):
                 yield
         finally:
             self.configure([])

@@ -12,7 +12,7 @@ from spacebox.node.agent.command_clock import CommandClock
 from spacebox.node.agent.link import AgentFaultError
 from spacebox.node.sandbox.bring_up import describe_loss, greet, vm_end
 from spacebox.runtime.base import Machine
-from spacebox.util.tasks import first
+from spacebox.util.tasks import first_completed
 
 log = structlog.get_logger()
 
@@ -85,7 +85,7 @@ class AgentSupervisor:
 
     async def _watch(self, machine: Machine, resync: bool) -> None:
         try:
-            await first(self._serve(machine, resync), vm_end(machine))
+            await first_completed(self._serve(machine, resync), vm_end(machine))
         except (AgentFaultError, ConnectionError) as error:
             problem = describe_loss(error)
         except Exception:  # One sandbox's surprise must not end the server.
@@ -113,7 +113,7 @@ class AgentSupervisor:
                 await self._unpaused.wait()
             self._pauses.clear()
             greeting = greet(machine, settings, settings.agent_timeout_seconds, resync=resync)
-            outcome: object = await first(greeting, self._pauses.wait())
+            outcome: object = await first_completed(greeting, self._pauses.wait())
             if isinstance(outcome, Agent):
                 return outcome
             resync = True

@@ -17,7 +17,7 @@ import structlog
 
 from spacebox.gateway.transport import certificates
 from spacebox.host import files
-from spacebox.host.artifact_cache import ArtifactCache, shelf_key
+from spacebox.host.artifact_cache import ArtifactCache, cache_key
 from spacebox.host.checksums import folders
 from spacebox.host.disk import space
 from spacebox.images.assets import Assets
@@ -62,7 +62,7 @@ class BaseSnapshots:
 
     async def is_ready(self, template: str, shape: Shape) -> bool:
         folder = self._shelf.find(self._key(template, shape))
-        return folder is not None and await folders.is_sound(folder)
+        return folder is not None and await folders.is_intact(folder)
 
     def shapes(self, template: str, drives: bool = False) -> dict[str, Shape]:
         """The bases that this runtime can restore, by name."""
@@ -81,9 +81,9 @@ class BaseSnapshots:
         """
         key = self._key(template, shape, drives)
         async with self._locks.setdefault(key, asyncio.Lock()):
-            if self._shelf.holds(key):
+            if self._shelf.contains(key):
                 with suppress(FileNotFoundError):  # It has just been evicted.
-                    if await folders.is_sound(folder := self._shelf.directory / key):
+                    if await folders.is_intact(folder := self._shelf.directory / key):
                         os.utime(folder)
                         return folder
                     log.warning("a base snapshot is damaged, and is built again", path=str(folder))
@@ -130,7 +130,7 @@ class BaseSnapshots:
             await self.discard(template, shape, drives)
         elif folder := self._shelf.find(self._key(template, shape, drives)):
             # A failing disk changes no times. What this finds, the next `get` acts on.
-            await folders.is_sound(folder, reread=True)
+            await folders.is_intact(folder, reread=True)
 
     async def discard(self, template: str, shape: Shape, drives: bool = False) -> None:
         await asyncio.to_thread(self._shelf.discard, self._key(template, shape, drives))
@@ -144,7 +144,7 @@ class BaseSnapshots:
         inputs = [*self._runtime.fingerprint, *self.assets.fingerprint, _WARM_UP]
         inputs += DATASET_DRIVES if drives else ()
         digest = template if is_stored(template) else self.assets.manifest(template).digest
-        return shelf_key(canonical(template).partition(":")[0], inputs, digest, asdict(shape))
+        return cache_key(canonical(template).partition(":")[0], inputs, digest, asdict(shape))
 
     async def _build_if_room(self, template: str, shape: Shape, drives: bool, folder: Path) -> None:
         async with space.watched(self._bench.directory, "a base snapshot"):

@@ -33,7 +33,7 @@ from spacebox.runtime.base import (
 from spacebox.runtime.microvm import launch, pages
 from spacebox.runtime.microvm.firecracker_api import API_SECONDS, FirecrackerApi, dial_guest
 from spacebox.runtime.microvm.firecracker_binary import Binary
-from spacebox.util.tasks import first, in_time
+from spacebox.util.tasks import first_completed, with_timeout
 
 NAME = "firecracker"
 AGENT_PORT = 1024
@@ -149,7 +149,7 @@ class FirecrackerMachine:
             raise VmError("Firecracker ended as it started")
 
         try:
-            await in_time(first(poll(), ended()), API_SECONDS)
+            await with_timeout(first_completed(poll(), ended()), API_SECONDS)
         except TimeoutError:
             raise VmError("Firecracker did not come up") from None
 

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from spacebox.host.isolation import netns_helper
-from spacebox.host.isolation.cgroups import Limits
+from spacebox.host.isolation.cgroups import JailLimits
 from spacebox.host.isolation.jail import Jail, Jailer, JailSpec
 from spacebox.model.sandbox.spec import MIB, Shape
 from spacebox.runtime.base import DEVICE_LAYOUT, VmError, VmSpec
@@ -22,10 +22,10 @@ _TAIL_CHARACTERS = 4000
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def limits_for(shape: Shape, overhead_mib: int) -> Limits:
+def limits_for(shape: Shape, overhead_mib: int) -> JailLimits:
     # The host's page tables for the guest, and KVM's state for each vCPU, are charged to the VMM.
     kernel_mib = shape.memory_mib // 128 + 2 * shape.vcpu
-    return Limits(
+    return JailLimits(
         cpus=shape.vcpu + 0.5,  # The VMM's own threads do the guest's I/O.
         memory_bytes=(shape.memory_mib + overhead_mib + kernel_mib) * MIB,
         tasks=shape.vcpu + 256,

@@ -28,7 +28,7 @@ from spacebox.runtime.microvm.qemu_command import (
     MONITOR_FD,
     QemuCommand,
 )
-from spacebox.util.tasks import in_time
+from spacebox.util.tasks import with_timeout
 
 NAME = "qemu"
 OLDEST = (7, 2)
@@ -155,7 +155,7 @@ async def _migrate(
         await qmp.execute(command, {"uri": uri})
         while True:
             try:
-                event = await in_time(listener.get(), 0.5)
+                event = await with_timeout(listener.get(), 0.5)
             except TimeoutError:
                 await qmp.execute("query-status")  # Raises if QEMU has gone.
                 continue

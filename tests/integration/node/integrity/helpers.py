@@ -34,7 +34,7 @@ def rot(path, cache):
     """
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(checksum_cache, "directory", lambda: cache / "verified")
-        with checksum_cache.content_kept(path):
+        with checksum_cache.metadata_change(path):
             flip(path, keep_times=True)
 
 

@@ -110,8 +110,8 @@ def test_a_write_during_the_reading_is_not_vouched_for(image):
         return "stale"
 
     with image.open("rb") as file:
-        checksum_cache.remember(file.fileno(), read, again=False)
-    assert checksum_cache.recall(image.stat()) is None
+        checksum_cache.get_or_compute(file.fileno(), read, reread=False)
+    assert checksum_cache.lookup(image.stat()) is None
 
 
 def test_holes_are_not_read(tmp_path):

@@ -8,7 +8,7 @@ from spacebox.api.common.context import Call
 from spacebox.model.errors import FailedPreconditionError, NotFoundError, UnavailableError
 from spacebox.model.records import Snapshot
 from spacebox.model.templates.builds import LATEST, TemplateReference
-from spacebox.util.tasks import in_time
+from spacebox.util.tasks import with_timeout
 
 DEFAULT_TAG = "default"
 # The SDKs give up on a request after a minute.
@@ -67,7 +67,7 @@ async def ensure_built(call: Call, reference: str) -> None:
     node, name = call.services.node, TemplateReference.parse(reference).name
     if name in node.info.built_in_templates:
         try:
-            await in_time(node.builder.ensure(name), _BUILD_WAIT_SECONDS)
+            await with_timeout(node.builder.ensure(name), _BUILD_WAIT_SECONDS)
         except TimeoutError:
             message = (
                 f"the template {name} is being built for its first use, which takes some minutes; "

@@ -7,7 +7,7 @@ from starlette.websockets import WebSocket
 from spacebox.api.native.commands import frames
 from spacebox.api.native.commands.events import attached, wire_event
 from spacebox.model.node import Tunnel
-from spacebox.util.tasks import first
+from spacebox.util.tasks import first_completed
 
 
 async def converse(socket: WebSocket, session_id: str, node_id: str, tunnel: Tunnel) -> None:
@@ -37,4 +37,6 @@ async def converse(socket: WebSocket, session_id: str, node_id: str, tunnel: Tun
                     await frames.complain(socket, "input_not_supported", "send binary frames")
 
     await socket.send_text(attached(session_id, node_id).json)
-    await socket.send_text(wire_event("closed", reason=await first(to_client(), to_guest())).json)
+    await socket.send_text(
+        wire_event("closed", reason=await first_completed(to_client(), to_guest())).json
+    )

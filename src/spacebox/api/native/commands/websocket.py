@@ -20,7 +20,7 @@ from spacebox.control.sessions.service import Handle
 from spacebox.model.errors import InvalidRequestError, SessionEndedError, SpaceboxError
 from spacebox.model.records import check_session_id
 from spacebox.model.sandbox.commands import TerminalSize
-from spacebox.util.tasks import first, in_time
+from spacebox.util.tasks import first_completed, with_timeout
 
 router = APIRouter()
 
@@ -94,7 +94,7 @@ async def _authenticate(socket: WebSocket, services: Services, session_id: str) 
         raise FrameError("too_many_unauthenticated_sockets", "send the token with the handshake")
     waiting.add(id(socket))
     try:
-        frame = await in_time(frames.receive(socket), AUTHENTICATE_SECONDS)
+        frame = await with_timeout(frames.receive(socket), AUTHENTICATE_SECONDS)
     except TimeoutError:
         message = f"no attach frame came within {AUTHENTICATE_SECONDS} s"
         raise FrameError("attach_deadline_exceeded", message) from None
@@ -114,7 +114,7 @@ async def _send_watch(socket: WebSocket, events: AsyncGenerator[WireEvent, None]
                 await frames.complain(socket, "input_not_supported", "a watch takes no input")
         await frames.send(socket, "closed", reason="client_closed")
 
-    await first(_forward(socket, events), take_frames())
+    await first_completed(_forward(socket, events), take_frames())
 
 
 async def _forward(socket: WebSocket, events: AsyncGenerator[WireEvent, None]) -> None:
@@ -133,7 +133,9 @@ class _Conversation:
     )
 
     async def run(self, events: AsyncGenerator[WireEvent, None]) -> None:
-        await first(_forward(self.socket, events), self._take_frames(), self._feed_input())
+        await first_completed(
+            _forward(self.socket, events), self._take_frames(), self._feed_input()
+        )
 
     async def _take_frames(self) -> None:
         while True:

@@ -36,7 +36,7 @@ def entity_tags(if_match: str | None) -> list[str] | None:
 class EgressEvent(BaseModel):
     sequence: int
     event_type: str
-    verdict: traffic.HeartbeatReply
+    verdict: traffic.Verdict
     protocol: traffic.TrafficKind
     host: str
     port: int | None
@@ -56,7 +56,7 @@ class EgressEvent(BaseModel):
 
 
 class EgressDestination(BaseModel):
-    verdict: traffic.HeartbeatReply
+    verdict: traffic.Verdict
     protocol: traffic.TrafficKind
     host: str
     port: int | None
