@@ -1,4 +1,4 @@
-"""The command and its flags: all that the person decides, and the model can't."""
+"""The `mcp` command. The user configures the sandbox with its flags, and the model can't."""
 
 from functools import partial
 from pathlib import Path
@@ -7,24 +7,19 @@ from typing import Annotated, Any
 import typer
 
 from spacebox.cli import options
-from spacebox.cli.options import Hardware
+from spacebox.cli.options import CreateOptions, with_create_options
 from spacebox.model.errors import InvalidRequestError
 
 _DEFAULT_TEMPLATE = "code-interpreter"
 
 
+@with_create_options
 def mcp(
+    *,
     template: Annotated[
         str | None, typer.Option(help=f"The template to start from [default: {_DEFAULT_TEMPLATE}].")
     ] = None,
-    vcpu: options.Vcpu = None,
-    memory: options.Memory = None,
-    disk: options.Disk = None,
-    require_kvm: Hardware = False,
-    allow: options.Allow = None,
-    deny: options.Deny = None,
-    secret: options.Secret = None,
-    network_policy: options.PolicyFile = None,
+    create_options: CreateOptions,
     snapshot: options.Snapshot = None,
     env: options.Env = None,
     sandbox: Annotated[
@@ -44,8 +39,12 @@ def mcp(
     ] = None,
 ) -> None:
     """Give a model a sandbox, as an MCP server."""
-    shaping = (template, vcpu, memory, disk, allow, deny, secret, network_policy, snapshot, env)
-    if sandbox is not None and (require_kvm or any(each is not None for each in shaping)):
+    configured = create_options != CreateOptions() or (template, snapshot, env) != (
+        None,
+        None,
+        None,
+    )
+    if sandbox is not None and configured:
         raise InvalidRequestError(
             "--sandbox uses a sandbox as it is, so it takes no template, shape, --env or policy"
         )
@@ -56,6 +55,9 @@ def mcp(
 
     from spacebox import AsyncSandbox
 
+    _check_destinations([*(create_options.allow or ()), *(create_options.deny or ())])
+    arguments = create_options.sdk_arguments()
+    arguments["network_policy"] = _read_policy(create_options.network_policy)
     create = partial(
         AsyncSandbox.create,
         None if snapshot else template or _DEFAULT_TEMPLATE,
@@ -64,14 +66,7 @@ def mcp(
         wait_for_capacity=20,  # A client gives up on a tool after about a minute.
         snapshot=snapshot,
         env=options.variables_from(env),
-        require_isolation="hardware" if require_kvm else None,
-        vcpu=vcpu,
-        memory_mib=memory,
-        disk_mib=disk,
-        allow=_checked(allow),
-        deny=_checked(deny),
-        network_policy=_policy_in(network_policy),
-        secrets=options.secrets_from(secret),
+        **arguments,
     )
 
     from spacebox.mcp import http_transport, server
@@ -84,24 +79,23 @@ def mcp(
         server.serve(SandboxProvider(partial(AsyncSandbox.connect, sandbox), owned=False), endpoint)
 
 
-def _checked(destinations: list[str] | None) -> list[str]:
-    """A slip in a flag is for the person to see now, not for the model at its first call."""
+def _check_destinations(destinations: list[str]) -> None:
+    """Report a mistyped destination to the user now, not to the model at its first call."""
     from spacebox.model.network import shorthand
 
-    for each in destinations or []:
+    for each in destinations:
         try:
             if each != "*":
                 shorthand.destination(each)
         except ValueError as error:
             raise InvalidRequestError(str(error)) from None
-    return destinations or []
 
 
-def _policy_in(path: str | None) -> dict[str, Any] | None:
-    """Read once: the model may have other tools, which can edit that file."""
+def _read_policy(path: str | None) -> dict[str, Any] | None:
+    """Read the policy file once, at the start: the model may have other tools that can edit it."""
     from spacebox.client.policy import policies
 
     if path is None:
         return None
-    # Even an empty file stands in place of the template's own policy.
+    # Even an empty file replaces the template's policy.
     return {"egress": {}} | policies.read(Path(path))

@@ -1,8 +1,12 @@
 """What several commands share: options, and the way to the SDK."""
 
+import functools
+import inspect
 import os
 import sys
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -27,7 +31,6 @@ Template = Annotated[str | None, typer.Option(help="The template to start from [
 Snapshot = Annotated[
     str | None, typer.Option(metavar="ID", help="A snapshot to start from instead.")
 ]
-Hardware = Annotated[bool, typer.Option("--require-kvm", help="Fail rather than be emulated.")]
 Vcpu = Annotated[int | None, typer.Option(help="Virtual CPUs.")]
 Memory = Annotated[
     int | None,
@@ -64,6 +67,55 @@ Secret = Annotated[
 PolicyFile = Annotated[
     str | None, typer.Option(metavar="FILE", help="A network policy, in TOML or JSON.")
 ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CreateOptions:
+    """The sandbox options that `run`, `create` and `mcp` share. Each field is a flag."""
+
+    vcpu: Vcpu = None
+    memory: Memory = None
+    disk: Disk = None
+    require_kvm: Annotated[
+        bool, typer.Option("--require-kvm", help="Fail rather than be emulated.")
+    ] = False
+    allow: Allow = None
+    deny: Deny = None
+    secret: Secret = None
+    network_policy: PolicyFile = None
+
+    def sdk_arguments(self) -> dict[str, Any]:
+        """Return these options as keyword arguments for `Sandbox.create`."""
+        return {
+            "vcpu": self.vcpu,
+            "memory_mib": self.memory,
+            "disk_mib": self.disk,
+            "require_isolation": "hardware" if self.require_kvm else None,
+            "allow": self.allow or (),
+            "deny": self.deny or (),
+            "secrets": secrets_from(self.secret),
+            "network_policy": self.network_policy,
+        }
+
+
+def with_create_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Expand a command's `create_options` parameter into one flag for each field.
+
+    Typer has no option groups: it reads a command's flags from its signature.
+    """
+    flags = inspect.signature(CreateOptions).parameters
+    parameters: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        parameters += flags.values() if name == "create_options" else [parameter]
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        create_options = CreateOptions(**{name: arguments.pop(name) for name in flags})
+        command(create_options=create_options, **arguments)
+
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+    return wrapper
 
 
 def seconds(duration: str | None) -> float | None:

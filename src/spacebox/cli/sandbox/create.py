@@ -6,21 +6,14 @@ from typing import Annotated
 import typer
 
 from spacebox.cli.options import (
-    Allow,
-    Deny,
-    Disk,
+    CreateOptions,
     Env,
-    Hardware,
-    Memory,
-    PolicyFile,
-    Secret,
     Snapshot,
     Template,
-    Vcpu,
     sandbox_class,
     seconds,
-    secrets_from,
     variables_from,
+    with_create_options,
 )
 from spacebox.cli.output import JsonFlag, print_json, print_table
 from spacebox.cli.resources.datasets import Mounted, mounts_from
@@ -28,7 +21,9 @@ from spacebox.cli.sandbox.filters import InState, WithMetadata, metadata_from
 from spacebox.model.errors import InvalidRequestError
 
 
+@with_create_options
 def create(
+    *,
     template: Template = None,
     name: Annotated[str | None, typer.Option(help="It works wherever the id does.")] = None,
     reuse: Annotated[
@@ -38,14 +33,7 @@ def create(
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="A label to filter by.")
     ] = None,
     dataset: Mounted = None,
-    vcpu: Vcpu = None,
-    memory: Memory = None,
-    disk: Disk = None,
-    require_kvm: Hardware = False,
-    allow: Allow = None,
-    deny: Deny = None,
-    secret: Secret = None,
-    network_policy: PolicyFile = None,
+    create_options: CreateOptions,
     env: Env = None,
     snapshot: Snapshot = None,
     idle_timeout: Annotated[
@@ -87,14 +75,7 @@ def create(
         max_lifetime_action="delete" if delete and max_lifetime else "suspend",
         suspended_expiry=seconds(suspended_expiry),
         env=variables_from(env),
-        vcpu=vcpu,
-        memory_mib=memory,
-        disk_mib=disk,
-        require_isolation="hardware" if require_kvm else None,
-        network_policy=network_policy,
-        allow=allow or (),
-        deny=deny or (),
-        secrets=secrets_from(secret),
+        **create_options.sdk_arguments(),
     )
     print(box.id)
 

@@ -8,23 +8,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from spacebox.cli.options import (
-    Allow,
-    Deny,
-    Disk,
+    CreateOptions,
     Env,
-    Hardware,
-    Memory,
-    PolicyFile,
     SandboxId,
-    Secret,
     Snapshot,
     Template,
     User,
-    Vcpu,
     Workdir,
     sandbox_class,
-    secrets_from,
     variables_from,
+    with_create_options,
 )
 from spacebox.cli.output import OUR_FAILURE
 from spacebox.cli.resources.datasets import Mounted, mounts_from
@@ -54,17 +47,12 @@ Interactive = Annotated[
 Tty = Annotated[bool, typer.Option("--tty", "-t", help="Run it on a terminal.")]
 
 
+@with_create_options
 def run(
     command: Argv,
+    *,
     template: Template = None,
-    vcpu: Vcpu = None,
-    memory: Memory = None,
-    disk: Disk = None,
-    require_kvm: Hardware = False,
-    allow: Allow = None,
-    deny: Deny = None,
-    secret: Secret = None,
-    network_policy: PolicyFile = None,
+    create_options: CreateOptions,
     snapshot: Snapshot = None,
     dataset: Mounted = None,
     copy: run_files.Copy = None,
@@ -91,17 +79,10 @@ def run(
     copies, outs = run_files.copies_from(copy), run_files.outs_from(out)
     with sandbox_class().create(
         template,
-        vcpu=vcpu,
-        memory_mib=memory,
-        disk_mib=disk,
-        require_isolation="hardware" if require_kvm else None,
-        network_policy=network_policy,
-        allow=allow or (),
-        deny=deny or (),
-        secrets=secrets_from(secret),
         snapshot=snapshot,
         datasets=mounts_from(dataset),
         ephemeral=True,
+        **create_options.sdk_arguments(),
     ) as box:
         first_directory = run_files.load(box, copies, user, gitignore)
         workdir = workdir or first_directory
