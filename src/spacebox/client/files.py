@@ -11,7 +11,7 @@ import uuid
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing, suppress
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from spacebox.client.results import FileInfo, file_info
@@ -20,12 +20,13 @@ from spacebox.client.transfer.meter import Meter, OnProgress
 from spacebox.client.transfer.sources import Data, Source, pieces_of
 from spacebox.client.transport.api import Api, idempotent
 from spacebox.client.watch import AsyncWatch
-from spacebox.model.errors import ConflictError, NotFoundError, SpaceboxError
+from spacebox.model.errors import ConflictError, ForbiddenError, NotFoundError, SpaceboxError
 
 LocalPath = str | os.PathLike[str]
 
 _DOWNLOAD_ATTEMPTS = 5
 _MAX_LINKS = 40
+_ROOT = "0"
 _UNMETERED = Meter()
 
 
@@ -92,7 +93,7 @@ class AsyncFiles:
         All belongs to `user`, as do the directories that are made on the way, even /app.
         `gitignore` leaves out what git would. `on_progress` gets the bytes so far, and in all.
         """
-        from spacebox.client.transfer import archive, mkdir_as_user
+        from spacebox.client.transfer import archive
 
         source = Path(local)
         if source.is_dir():
@@ -100,14 +101,14 @@ class AsyncFiles:
                 await self._api.io.blocking(partial(archive.pack, source, tar, gitignore=gitignore))
                 meter = Meter(on_progress, tar.tell())
                 tar.seek(0)
-                await mkdir_as_user.make_directory(self, path, user)
+                await self._mkdir_as_user(path, user)
                 await self._put(tar, meter, path=path, user=user, format="tar")
             return
         with source.open("rb") as file:
             status = os.fstat(file.fileno())
             meter = Meter(on_progress, status.st_size if stat.S_ISREG(status.st_mode) else None)
             if posixpath.isabs(path):
-                await mkdir_as_user.make_directory(self, posixpath.dirname(path), user)
+                await self._mkdir_as_user(posixpath.dirname(path), user)
             mode = f"{stat.S_IMODE(status.st_mode):03o}"
             await self._put(file, meter, path=path, user=user, mode=mode)
 
@@ -190,6 +191,56 @@ class AsyncFiles:
                 path = posixpath.join(posixpath.dirname(path) or ".", entry.symlink_target)
                 entry = await self.stat(path, user=user)
         return entry
+
+    async def _mkdir_as_user(self, path: str, user: str | None) -> None:
+        """Create a directory that `user` owns, even where only root may write, such as /app."""
+        try:
+            await self.mkdir(path, user=user)
+        except ForbiddenError:
+            missing = await self._first_missing(PurePosixPath(path), user)
+            if missing is None:
+                raise
+            await self._mkdir_through_root(missing, user)
+            await self.mkdir(path, user=user)
+
+    async def _first_missing(self, path: PurePosixPath, user: str | None) -> PurePosixPath | None:
+        """Return the first missing directory of `path`, if only root can write to those above it.
+
+        If anyone else could, a planted symlink could redirect what we then do as root.
+        """
+        if not path.is_absolute() or ".." in path.parts:
+            return None
+        for ancestor in (*reversed(path.parents), path):
+            try:
+                entry = await self.stat(str(ancestor), user=user)
+            except NotFoundError:
+                return ancestor
+            if entry.file_type != "directory" or entry.owner_uid != 0 or entry.mode & 0o022:
+                break
+        return None
+
+    async def _mkdir_through_root(self, path: PurePosixPath, user: str | None) -> None:
+        """Create `path` as `user` in a writable staging directory, and move it in as root.
+
+        This needs no chown, which an image may lack.
+        """
+        import tarfile
+
+        staging = path.parent / f".spacebox-{uuid.uuid4().hex[:12]}"
+        entry = tarfile.TarInfo(staging.name)
+        entry.type, entry.mode = tarfile.DIRTYPE, 0o1733
+        archive = io.BytesIO()
+        with tarfile.open(fileobj=archive, mode="w") as tar:
+            tar.addfile(entry)
+        staged = str(staging / uuid.uuid4().hex)
+        await self._put(archive.getvalue(), path=str(path.parent), user=_ROOT, format="tar")
+        try:
+            await self.mkdir(staged, user=user)
+            with suppress(ConflictError):  # Another upload has created it meanwhile.
+                await self.rename(staged, str(path), user=_ROOT)
+        finally:
+            with suppress(SpaceboxError):
+                await self.remove(str(staging), recursive=True, user=_ROOT)
 
     async def _put(self, data: Source, meter: Meter = _UNMETERED, **query: Any) -> int:
         headers = idempotent()
