@@ -18,7 +18,7 @@ from spacebox.control.sandboxes.placement import admit
 from spacebox.model.accounts import Limits
 from spacebox.model.network.policy import DENY_ALL
 from spacebox.store import tables
-from spacebox.store.database import Database
+from spacebox.store.connect import open_database
 from spacebox.store.queries import accounts, sandboxes
 from spacebox.store.queries.cluster import nodes
 from tests.support.cluster.remote import RemoteHome, Services
@@ -90,4 +90,4 @@ def run(scratch, quick):
             overhead(homes.values())
         with ExitStack() as stack:
             urls = {count: services.here()[0].new_database() for count in (50, 500)}
-            asyncio.run(scale({n: stack.enter_context(Database.open(u)) for n, u in urls.items()}))
+            asyncio.run(scale({n: stack.enter_context(open_database(u)) for n, u in urls.items()}))

@@ -141,11 +141,11 @@ def _reap(children):
 
 
 def _preload():
-    from spacebox.store.database import Database
+    from spacebox.store.connect import open_database
 
     for name in ("cli.main", "server.app", "server.takeover", "config.loader", "client.public"):
         importlib.import_module(f"spacebox.{name}")
-    with tempfile.TemporaryDirectory() as directory, Database.open(Path(directory, "database")):
+    with tempfile.TemporaryDirectory() as directory, open_database(Path(directory, "database")):
         pass  # For what a migration imports.
     gc.freeze()
 

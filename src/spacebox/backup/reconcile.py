@@ -17,7 +17,8 @@ from spacebox.model.sandbox.lifetime import Clocks
 from spacebox.node.sandbox.state_file import Record
 from spacebox.node.storage.snapshots import Snapshots
 from spacebox.store import inspection
-from spacebox.store.database import Database, Transaction
+from spacebox.store.connect import open_database
+from spacebox.store.database import Transaction
 from spacebox.store.queries import (
     audit,
     builds,
@@ -53,7 +54,7 @@ async def settle(paths: Paths, index: Index) -> list[str]:
         if fate.source == "checkpoint" and fate.snapshot_id:
             await shelf.delete(fate.snapshot_id)
     ACTOR.set(Actor("host"))
-    with Database.open(paths.database) as database:
+    with open_database(paths.database) as database:
         await database.write(_end_work_under_way)
         await database.write(_settle_sandboxes, outcomes)
         await database.write(_forget_what_has_no_files, index)

@@ -17,6 +17,7 @@ from spacebox.orphans import find, new_database
 from spacebox.orphans.find import Orphan
 from spacebox.orphans.recover import Recovery
 from spacebox.store import inventory
+from spacebox.store.connect import open_database
 from spacebox.store.database import Database
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ class Orphans:
         ):
             yield cls(paths, settings, None)
         else:
-            with Database.open(settings.database_url or paths.database) as database:
+            with open_database(settings.database_url or paths.database) as database:
                 yield cls(paths, settings, database)
 
     async def all(self) -> list[Orphan]:

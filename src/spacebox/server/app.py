@@ -35,6 +35,7 @@ from spacebox.node.network.credential_usage import CredentialUsage
 from spacebox.orphans import find, new_database
 from spacebox.server import logs, notices, startup, tls
 from spacebox.server.listener import HttpServer, listen, url_of
+from spacebox.store.connect import open_database
 from spacebox.store.database import Database
 from spacebox.store.queries.cluster import nodes
 from spacebox.util.tasks import background_task
@@ -51,7 +52,7 @@ def serve(paths: Paths, settings: Settings, *, on_demand: bool) -> None:
     identity = tls.load(settings)
     with listen(settings) as listener:
         equipment = startup.equip(paths, settings, for_others=not settings.listens_on_loopback)
-        with Database.open(
+        with open_database(
             settings.database_url or paths.database, spare.retry_when_full
         ) as database:
             uvloop.run(_serve(paths, settings, equipment, database, listener, identity, on_demand))

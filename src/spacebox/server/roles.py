@@ -33,6 +33,7 @@ from spacebox.orphans import new_database
 from spacebox.server import notices, startup, tls
 from spacebox.server.listener import HttpServer, listen, url_of
 from spacebox.store import inventory
+from spacebox.store.connect import open_database
 from spacebox.store.database import Database
 from spacebox.util.tasks import background_task
 
@@ -45,7 +46,7 @@ def serve_api(settings: Settings) -> None:
     if keys[0] == keys[1]:
         raise HostError("the secret key must differ from the cluster key, which every node has")
     identity = tls.load(settings)
-    with listen(settings) as listener, Database.open(str(settings.database_url)) as database:
+    with listen(settings) as listener, open_database(str(settings.database_url)) as database:
         uvloop.run(_serve_api(settings, database, listener, identity, *keys))
 
 

@@ -5,43 +5,85 @@ transaction but through `after_commit`.
 """
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Collection
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import Concatenate, Literal, ParamSpec, TypeVar
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Concatenate, Generic, Literal, ParamSpec, TypeVar
 
-from spacebox.model.disk import WithRoom
-from spacebox.model.errors import HostError, InvalidRequestError
-from spacebox.store.transaction import Job, Transaction, after_commit, among, now
+import sqlalchemy as sa
 
-__all__ = ["Database", "Transaction", "after_commit", "among", "now"]
+from spacebox.model.audit import ACTOR, Actor
+from spacebox.model.errors import InvalidRequestError
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 Mode = Literal["read", "durable", "unsynced"]
+Transaction = sa.Connection
+
+_STARTED_AT = sa.text("SELECT date_part('epoch', transaction_timestamp())")
+
+
+@dataclass
+class _Attempt:
+    started_at: float | None
+    actor: Actor
+    callbacks: list[Callable[[], object]] = field(default_factory=list)
+
+
+class Job(Generic[T]):
+    """A transaction that was asked for. It may take several attempts, and the last one counts."""
+
+    def __init__(self, work: Callable[[Transaction], T]) -> None:
+        self.asked_at = time.monotonic()
+        self._work = work
+        self._loop = asyncio.get_running_loop()
+        self._attempt = _Attempt(None, ACTOR.get())
+
+    def attempt(self, tx: Transaction, started_at: float | None = None) -> T:
+        self._attempt = tx.info["attempt"] = _Attempt(started_at, self._attempt.actor)
+        return self._work(tx)
+
+    def committed(self) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            for callback in self._attempt.callbacks:
+                self._loop.call_soon_threadsafe(callback)
+
+
+def after_commit(tx: Transaction, callback: Callable[[], object]) -> None:
+    """Call it on the caller's event loop if this attempt commits, even if the caller has gone."""
+    tx.info["attempt"].callbacks.append(callback)
+
+
+def actor_of(tx: Transaction) -> Actor:
+    """On whose behalf it was asked for."""
+    attempt: _Attempt = tx.info["attempt"]
+    return attempt.actor
+
+
+def now(tx: Transaction) -> float:
+    """When the transaction began, by the database's clock, in seconds since the epoch."""
+    attempt: _Attempt = tx.info["attempt"]
+    if attempt.started_at is None:
+        attempt.started_at = float(tx.execute(_STARTED_AT).scalar_one())
+    return attempt.started_at
+
+
+def among(
+    tx: Transaction, column: sa.ColumnElement[str], values: Collection[str]
+) -> sa.ColumnElement[bool]:
+    """`IN`, for a list that grows with a cluster: PostgreSQL takes 65,535 parameters at most."""
+    if tx.dialect.name == "sqlite":
+        return column.in_(values)
+    return column.in_(sa.select(sa.func.unnest(sa.literal(list(values), sa.ARRAY(sa.Text)))))
 
 
 class Database(ABC):
     # Whether other servers may be using it too.
     shared: bool
-
-    @staticmethod
-    def open(
-        path_or_url: Path | str, with_room: WithRoom = lambda write, _: write()
-    ) -> AbstractContextManager["Database"]:
-        """Open a SQLite file or a PostgreSQL URL, creating its tables or updating them."""
-        if isinstance(path_or_url, Path):
-            from spacebox.store.backends import sqlite
-
-            return sqlite.opened(path_or_url, with_room)
-        try:
-            from spacebox.store.backends import postgres
-        except ImportError as error:
-            raise HostError("PostgreSQL needs `pip install 'spacebox[cluster]'`") from error
-        return postgres.opened(path_or_url)
 
     async def read(
         self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from spacebox.store.transaction import Transaction
+from spacebox.store.database import Transaction
 
 BATCH = 500
 

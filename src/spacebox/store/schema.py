@@ -6,7 +6,7 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from spacebox.model.errors import HostError
-from spacebox.store.transaction import Transaction
+from spacebox.store.database import Transaction
 
 _FIRST_RELEASE = "0008"
 

@@ -16,7 +16,7 @@ from spacebox.control.accounts.rate_limits import RateLimiter
 from spacebox.model.accounts import Limits
 from spacebox.model.records import Snapshot
 from spacebox.model.sandbox.spec import MIB, Shape
-from spacebox.store.database import Database
+from spacebox.store.connect import open_database
 from spacebox.store.queries import snapshots
 from tests.integration.api.tenants import ADMIN, Tenant, unique
 from tests.support.home import WAIT, detail, eventually
@@ -132,7 +132,7 @@ def test_storage_counts_only_the_snapshots_that_are_kept(tmp_path):
         with pytest.raises(QuotaExceededError, match="is 4, of which 3 is in use"):
             await database.write(quotas.check_sandbox, owner.id, Shape(1, 1, 2))
 
-    with Database.open(tmp_path / "db") as database:
+    with open_database(tmp_path / "db") as database:
         asyncio.run(check(database))
 
 

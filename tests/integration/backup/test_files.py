@@ -20,7 +20,7 @@ from spacebox.host import files
 from spacebox.host.checksums import folders
 from spacebox.model.errors import HostError
 from spacebox.model.sandbox.spec import MIB
-from spacebox.store.database import Database
+from spacebox.store.connect import open_database
 from tests.integration.backup.helpers import allocated, back_up, flip, names_in, restore
 from tests.support.home import Home, eventually
 
@@ -30,7 +30,7 @@ TRAILER = 8 + 32 + len(b"\nthe end of a spacebox backup\n")
 
 @pytest.fixture(scope="module")
 def empty_database(tmp_path_factory):
-    with Database.open(path := tmp_path_factory.mktemp("empty") / "spacebox.db"):
+    with open_database(path := tmp_path_factory.mktemp("empty") / "spacebox.db"):
         return path
 
 

@@ -27,7 +27,7 @@ from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.spec import MIB, BootInfo, NodeInfo, SandboxReport, Shape
 from spacebox.store import pruning, tables
 from spacebox.store.backends import sqlite
-from spacebox.store.database import Database
+from spacebox.store.connect import open_database
 from spacebox.store.queries import audit, builds, kv, templates
 from spacebox.util.vault import Vault
 from tests.support.cluster.services import Postgres
@@ -60,7 +60,7 @@ def play(request, tmp_path):
             owner = await services.keys.authenticate((await services.keys.create("o", "k"))[1])
             await scene(SimpleNamespace(**vars(services), database=database, owner=owner))
 
-    with Database.open(location) as database:
+    with open_database(location) as database:
         yield lambda scene: asyncio.run(stage(database, scene))
 
 
@@ -232,7 +232,7 @@ def test_the_write_ahead_log_shrinks_after_a_large_transaction(tmp_path):
         await database.write(kv.put, "o", "small", {})
         assert (tmp_path / "db-wal").stat().st_size <= sqlite.WAL_BYTES
 
-    with Database.open(tmp_path / "db") as database:
+    with open_database(tmp_path / "db") as database:
         asyncio.run(scene(database))
 
 

@@ -12,7 +12,7 @@ from spacebox.model.errors import OutageError
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.spec import SandboxReport
 from spacebox.node.cluster.fenced_lifecycle import FencedLifecycle
-from spacebox.store.database import Database
+from spacebox.store.connect import open_database
 from spacebox.store.queries import operations
 from spacebox.store.queries.cluster import leases, nodes, placements
 from spacebox.util.tasks import background_task
@@ -28,7 +28,7 @@ def play(shared_postgres, tmp_path):
             async with staged(database, tmp_path, **settings) as stage:
                 await scene(stage)
 
-        with Database.open(shared_postgres.new_database()) as database:
+        with open_database(shared_postgres.new_database()) as database:
             asyncio.run(main())
 
     return run

@@ -17,7 +17,7 @@ from spacebox.model.errors import OutageError
 from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
 from spacebox.model.records import Snapshot
 from spacebox.model.sandbox.lifecycle import Action, State
-from spacebox.store.database import Database
+from spacebox.store.connect import open_database
 from spacebox.store.queries import accounts, operations, sandboxes, snapshots
 from spacebox.store.queries.cluster import leases, nodes, placements
 from tests.support.cluster.simulated import add_node, new_sandbox
@@ -57,7 +57,7 @@ class World:
 
 @pytest.fixture
 def world(shared_postgres):
-    with Database.open(url := shared_postgres.new_database()) as database:
+    with open_database(url := shared_postgres.new_database()) as database:
         yield World(url, database)
 
 
@@ -75,7 +75,7 @@ def test_creates_at_once_on_four_replicas_never_pass_a_ratio(world, vcpu, fit):
 
     with ExitStack() as stack:
         outcomes = asyncio.run(
-            race([stack.enter_context(Database.open(world.url)) for _ in "1234"])
+            race([stack.enter_context(open_database(world.url)) for _ in "1234"])
         )
     assert {type(each) for each in outcomes} == {type(None), CapacityError}
     assert [len(world.do(placements.residents, name)) for name in "abc"] == [fit] * 3

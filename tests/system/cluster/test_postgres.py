@@ -15,7 +15,8 @@ import sqlalchemy as sa
 
 from spacebox.model.errors import HostError, InvalidRequestError, UnavailableError
 from spacebox.store.backends import postgres_engine, postgres_notifications
-from spacebox.store.database import Database, after_commit
+from spacebox.store.connect import open_database
+from spacebox.store.database import after_commit
 from spacebox.store.queries import sessions
 from spacebox.store.tables import leases
 from tests.support.cluster.services import Postgres
@@ -36,13 +37,13 @@ def url(postgres):
 
 @pytest.fixture
 def one(url):
-    with Database.open(url) as database:
+    with open_database(url) as database:
         yield database
 
 
 @pytest.fixture
 def other(url):
-    with Database.open(url) as database:
+    with open_database(url) as database:
         yield database
 
 
@@ -66,7 +67,7 @@ def cut_off(tx, url):
 
 def test_servers_that_start_together_migrate_once(url):
     def start(_):
-        with Database.open(url) as database:
+        with open_database(url) as database:
             return database.shared, asyncio.run(database.read(count))
 
     with ThreadPoolExecutor(4) as threads:
@@ -240,7 +241,7 @@ def test_a_writer_leaves_a_server_that_became_read_only(one):
 
 def test_closing_ends_every_watchdog(url):
     before = set(threading.enumerate())
-    with Database.open(url) as database:
+    with open_database(url) as database:
         asyncio.run(database.read(count))
         with pytest.raises(UnavailableError):
             asyncio.run(database.write(cut_off, url))
@@ -272,7 +273,7 @@ def test_words_reach_the_others_alone_however_many(one, other):
 @pytest.mark.parametrize("password", ["hunter%zz", "x@hunter", "hunter/2", "12/hunter", "hunter"])
 def test_no_error_shows_the_password(postgres, url, password):
     wrong = url.replace(postgres.password, password)
-    with pytest.raises((HostError, UnavailableError)) as failure, Database.open(wrong):
+    with pytest.raises((HostError, UnavailableError)) as failure, open_database(wrong):
         pass
     assert "hunter" not in failure.value.message
     assert failure.value.__cause__ is None
@@ -281,5 +282,5 @@ def test_no_error_shows_the_password(postgres, url, password):
 def test_a_server_that_never_answers_is_unavailable():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"postgres://user@127.0.0.1:{silent.getsockname()[1]}/db?connect_timeout=2"
-        with pytest.raises(UnavailableError, match="timeout"), Database.open(url):
+        with pytest.raises(UnavailableError, match="timeout"), open_database(url):
             pass

@@ -5,7 +5,7 @@ from spacebox.config.loader import read_settings
 from spacebox.control import retention
 from spacebox.node.host_assets import AssetBuilder
 from spacebox.node.local import LocalNode
-from spacebox.store.database import Database
+from spacebox.store.connect import open_database
 from spacebox.util.vault import EnvVault
 
 
@@ -27,7 +27,7 @@ def test_pruning_forgets_old_commands_but_not_running_ones(make_home):
         async with LocalNode.open(home.paths, equipment, settings, 1, EnvVault(bytes(32))) as node:
             await retention.prune(database, node, time.time())
 
-    with Database.open(home.paths.database) as database:
+    with open_database(home.paths.database) as database:
         asyncio.run(prune(AssetBuilder(home.paths, settings).equip(), database))
     assert home.query("SELECT id FROM sessions ORDER BY id") == [(running.id,), (waiting.id,)]
     assert home.query("SELECT * FROM idempotency_keys") == []

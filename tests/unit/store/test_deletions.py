@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from spacebox.model.sandbox.lifetime import Clocks
 from spacebox.store import inventory, tables
-from spacebox.store.database import Database
+from spacebox.store.connect import open_database
 from spacebox.store.queries import deletions, usage
 from spacebox.store.schema import migrate
 
@@ -62,5 +62,5 @@ def test_an_upgrade_records_the_deletions_that_the_first_release_s_trail_proves(
         tx.execute(tables.sandboxes.delete())
         assert deletions.prune(tx) == 1
 
-    with Database.open(tmp_path / "db") as database:
+    with open_database(tmp_path / "db") as database:
         asyncio.run(database.write(check))

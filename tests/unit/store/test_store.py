@@ -26,7 +26,8 @@ from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.lifetime import Clocks, Lifetime
 from spacebox.model.sandbox.spec import SandboxSpec, Shape
 from spacebox.store import tables
-from spacebox.store.database import Database, after_commit, now
+from spacebox.store.connect import open_database
+from spacebox.store.database import after_commit, now
 from spacebox.store.queries import (
     accounts,
     builds,
@@ -35,10 +36,8 @@ from spacebox.store.queries import (
     idempotency,
     kv,
     operations,
-    policies,
     pools,
     sandboxes,
-    secrets,
     sessions,
     snapshots,
     templates,
@@ -73,7 +72,7 @@ def database(location):
         tx.execute(tables.organizations.insert(), {"id": "o", "name": "o", "created_at": WHEN})
         sandboxes.insert(tx, sandbox("s"))
 
-    with Database.open(location) as opened:
+    with open_database(location) as opened:
         asyncio.run(opened.write(fill))
         yield opened
 
@@ -159,7 +158,7 @@ def test_the_clock_stands_still_in_a_transaction(do):
 def test_a_database_that_cannot_be_migrated_is_refused(location, do, revision, message):
     statement = f"UPDATE alembic_version SET version_num = '{revision}'"
     do(lambda tx: tx.exec_driver_sql(statement).close())
-    with pytest.raises(HostError, match=message), Database.open(location):
+    with pytest.raises(HostError, match=message), open_database(location):
         pass
 
 
@@ -201,8 +200,8 @@ def test_sandboxes_and_their_operations(do):
     done = do(operations.succeed, queued, State.RUNNING, changed=True)
     assert do(operations.get, queued.id) == done
     assert [each.sequence for each in do(operations.events, queued.id, 0)] == [1, 2]
-    do(policies.put, "s", DENY_ALL)
-    assert do(policies.get, "s") == DENY_ALL
+    do(sandboxes.set_policy, "s", DENY_ALL)
+    assert do(sandboxes.get_policy, "s") == DENY_ALL
     do(exposures.put, port := records.Exposure("s", 80, "http", True, True, "n", WHEN, WHEN))
     assert do(exposures.of, "s") == [port]
     do(sandboxes.set_state, "s", State.DELETED)
@@ -243,17 +242,17 @@ def test_snapshots(do):
 def test_credentials_and_secrets(do):
     made = records.Credential("c", "o", "r", None, True, WHEN, WHEN)
     do(credentials.insert, made, "print", b"\0\xff")
-    do(secrets.insert, "o", "c", "name", {})
+    do(credentials.add_name, "o", "c", "name", {})
     do(credentials.set_uses, "s", ["c"])
     assert do(credentials.by_request, "o", "r") == (made, "print")
     assert (do(credentials.page, "o", "d", 9), do(credentials.count, "o")) == ([made], 1)
     assert do(credentials.used_by, "s") == do(credentials.sealed, "o", ["c"]) == {"c": b"\0\xff"}
     do(credentials.reseal, "c", b"new")
-    assert [each.version for each in do(secrets.page, "o", "", 9)] == [2]
+    assert [each.version for each in do(credentials.page_named, "o", "", 9)] == [2]
     do(credentials.prune, LATER)
     assert do(credentials.users_of, "c") == ["s"]
     do(credentials.set_uses, "s", [])
-    assert (do(credentials.get, "o", "c"), do(secrets.find, "o", "name")) == (None, None)
+    assert (do(credentials.get, "o", "c"), do(credentials.find_named, "o", "name")) == (None, None)
 
 
 def test_templates_and_builds(do):
@@ -286,8 +285,9 @@ def test_what_is_remembered_for_a_while(do):
 def test_one_machine_needs_none_of_a_clusters_libraries(tmp_path):
     program = """if True:
         import asyncio, pathlib, sys
+        from spacebox.store.connect import open_database
         from spacebox.store.database import Database
-        with Database.open(pathlib.Path("db")) as database:
+        with open_database(pathlib.Path("db")) as database:
             asyncio.run(database.notify(["word"]))
         assert not database.shared and not {"psycopg", "obstore"} & set(sys.modules)
     """
@@ -296,7 +296,7 @@ def test_one_machine_needs_none_of_a_clusters_libraries(tmp_path):
 
 def test_a_damaged_database_is_named(tmp_path):
     (tmp_path / "db").write_bytes(b"not a database" * 100)
-    with pytest.raises(HostError, match="can't be opened"), Database.open(tmp_path / "db"):
+    with pytest.raises(HostError, match="can't be opened"), open_database(tmp_path / "db"):
         pass
 
 
@@ -317,7 +317,7 @@ def test_an_older_database_is_backed_up_and_then_brought_up_to_date(tmp_path):
             "template": "seed",
         }
         tx.execute(sa.table("sandboxes", *map(sa.column, row)).insert(), row)
-    with Database.open(tmp_path / "db") as database:
+    with open_database(tmp_path / "db") as database:
         assert asyncio.run(database.read(sandboxes.get, "s")).lifetime == Lifetime()
     with closing(sqlite3.connect(tmp_path / "db.0008.backup")) as backup:
         assert backup.execute(

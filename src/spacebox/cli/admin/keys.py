@@ -86,7 +86,7 @@ def with_database(work: "Callable[[Database], Coroutine[Any, Any, T]]") -> T:
     from spacebox.config import loader
     from spacebox.model.audit import ACTOR, Actor
     from spacebox.orphans import new_database
-    from spacebox.store.database import Database
+    from spacebox.store.connect import open_database
 
     ACTOR.set(Actor("host"))
     paths, settings = loader.load()
@@ -94,5 +94,5 @@ def with_database(work: "Callable[[Database], Coroutine[Any, Any, T]]") -> T:
         paths.make_home()
     new_database.check_file(paths, settings)
     local_database.refuse_under_older_server(paths, settings)
-    with Database.open(settings.database_url or paths.database) as database:
+    with open_database(settings.database_url or paths.database) as database:
         return asyncio.run(work(database))

@@ -135,14 +135,14 @@ def migrate() -> None:
     from spacebox.cli.admin import local_database
     from spacebox.config import loader
     from spacebox.orphans import new_database
-    from spacebox.store.database import Database
+    from spacebox.store.connect import open_database
 
     paths, settings = loader.load()
     if not settings.database_url:
         paths.make_home()
     new_database.check_file(paths, settings)
     local_database.refuse_under_older_server(paths, settings)
-    with Database.open(settings.database_url or paths.database):
+    with open_database(settings.database_url or paths.database):
         say("the database is up to date")
 
 

@@ -16,7 +16,7 @@ from spacebox.model.errors import CapacityError, OutageError, SpaceboxError
 from spacebox.model.records import Sandbox
 from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
 from spacebox.store.database import Transaction
-from spacebox.store.queries import operations, policies, sandboxes
+from spacebox.store.queries import operations, sandboxes
 from spacebox.store.queries.cluster import leases, nodes, placements
 from spacebox.store.queries.cluster.placements import Resident
 
@@ -119,7 +119,7 @@ class NodeController:
     async def _wake_displaced(self) -> None:
         def wake(tx: Transaction, sandbox: Sandbox) -> Action | None:
             with suppress(CapacityError):
-                self.service.hosting.place(tx, sandbox, policies.get(tx, sandbox.id))
+                self.service.hosting.place(tx, sandbox, sandboxes.get_policy(tx, sandbox.id))
                 return Action.WAKE if sandbox.where.displaced else None
             return None
 

@@ -9,7 +9,7 @@ from spacebox.model.errors import NotFoundError
 from spacebox.model.network.policy import NetworkPolicy
 from spacebox.model.network.traffic import Contacts, EgressEvent
 from spacebox.store.database import Transaction
-from spacebox.store.queries import policies
+from spacebox.store.queries import sandboxes
 
 _BATCH = 256
 _RECHECK_SECONDS = 1
@@ -21,7 +21,7 @@ class Egress:
 
     async def policy(self, organization_id: str, sandbox_id: str) -> NetworkPolicy:
         def read(tx: Transaction) -> NetworkPolicy:
-            return policies.get(tx, owned(tx, organization_id, sandbox_id).id)
+            return sandboxes.get_policy(tx, owned(tx, organization_id, sandbox_id).id)
 
         return await self.sandboxes.database.read(read)
 

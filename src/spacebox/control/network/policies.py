@@ -18,7 +18,7 @@ from spacebox.model.node import Node
 from spacebox.model.records import Credential
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.store.database import Database, Transaction, now
-from spacebox.store.queries import audit, credentials, policies, sandboxes
+from spacebox.store.queries import audit, credentials, sandboxes
 from spacebox.util.vault import Vault
 
 log = structlog.get_logger()
@@ -62,7 +62,7 @@ class Policies:
         sandbox = sandboxes.get(tx, sandbox_id)
         if sandbox is None or sandbox.state is State.DELETING:
             return None
-        policy = policies.get(tx, sandbox_id)
+        policy = sandboxes.get_policy(tx, sandbox_id)
         stored = credentials.used_by(tx, sandbox_id) if policy.reference_ids else {}
         return replace(
             self._opened(policy, stored),
@@ -129,11 +129,11 @@ def put_policy(
     tx: Transaction, organization_id: str, sandbox_id: str, vetted: NetworkPolicy
 ) -> None:
     audit.record(tx, organization_id, "policy.set", sandbox_id=sandbox_id, **outline(vetted))
-    policies.put(tx, sandbox_id, vetted)
+    sandboxes.set_policy(tx, sandbox_id, vetted)
 
 
 def require_unchanged(tx: Transaction, sandbox_id: str, digests: Collection[str]) -> None:
-    if policies.get(tx, sandbox_id).digest not in digests:
+    if sandboxes.get_policy(tx, sandbox_id).digest not in digests:
         raise FailedPreconditionError(
             "the network policy has changed since it was read; read it again, and retry",
             field="If-Match",

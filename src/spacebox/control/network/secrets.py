@@ -7,8 +7,8 @@ from spacebox.control.network.credentials import Credentials, Draft
 from spacebox.control.sessions.revocations import finish_regardless
 from spacebox.model.errors import ConflictError, NotFoundError
 from spacebox.store.database import Transaction
-from spacebox.store.queries import audit, credentials, secrets
-from spacebox.store.queries.secrets import Secret
+from spacebox.store.queries import audit, credentials
+from spacebox.store.queries.credentials import Secret
 
 __all__ = ["ID_PREFIX", "Secret", "Secrets"]
 
@@ -23,11 +23,11 @@ class Secrets:
         self, organization_id: str, name: str, value: str, labels: dict[str, str]
     ) -> Secret:
         def store(tx: Transaction) -> Secret:
-            if secrets.find(tx, organization_id, name):
+            if credentials.find_named(tx, organization_id, name):
                 raise ConflictError(f"there is a secret named {name} already", field="name")
             draft = Draft(value)
             self.credentials.add(tx, organization_id, [draft], ephemeral=False)
-            secrets.insert(tx, organization_id, draft.id, name, labels)
+            credentials.add_name(tx, organization_id, draft.id, name, labels)
             audit.record(tx, organization_id, "credential.name", draft.id, name=name)
             return _selected(tx, organization_id, name)
 
@@ -38,13 +38,15 @@ class Secrets:
 
     async def page(self, organization_id: str, after: str, limit: int) -> list[Secret]:
         """In the order of their names."""
-        return await self.credentials.database.read(secrets.page, organization_id, after, limit)
+        return await self.credentials.database.read(
+            credentials.page_named, organization_id, after, limit
+        )
 
     async def credential_ids(self, organization_id: str, names: Collection[str]) -> dict[str, str]:
         """By name, for those that exist."""
 
         def look_up(tx: Transaction) -> dict[str, str]:
-            found = (secrets.find(tx, organization_id, name) for name in names)
+            found = (credentials.find_named(tx, organization_id, name) for name in names)
             return {each.name: each.credential_id for each in found if each}
 
         return await self.credentials.database.read(look_up) if names else {}
@@ -58,7 +60,7 @@ class Secrets:
             credential_id = _selected(tx, organization_id, selector).credential_id
             credentials.reseal(tx, credential_id, self.credentials.vault.seal(value, credential_id))
             if labels is not None:
-                secrets.relabel(tx, credential_id, labels)
+                credentials.relabel(tx, credential_id, labels)
             return _selected(tx, organization_id, selector)
 
         finish_regardless()
@@ -80,7 +82,7 @@ class Secrets:
 
 def _selected(tx: Transaction, organization_id: str, selector: str) -> Secret:
     key = selector.lower()
-    found = secrets.find(
+    found = credentials.find_named(
         tx, organization_id, key.removeprefix(ID_PREFIX), by_id=key.startswith(ID_PREFIX)
     )
     if found is None:

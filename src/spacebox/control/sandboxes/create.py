@@ -43,8 +43,7 @@ from spacebox.model.sandbox.lifetime import Clocks, Lifetime
 from spacebox.model.sandbox.spec import Metadata, Mount, SandboxSpec
 from spacebox.model.templates.builds import SERVICE_ID, TemplateReference
 from spacebox.store.database import Transaction
-from spacebox.store.queries import operations, sessions, snapshots, templates
-from spacebox.store.queries import policies as stored_policies
+from spacebox.store.queries import operations, sandboxes, sessions, snapshots, templates
 from spacebox.util.vault import Vault
 
 
@@ -186,7 +185,7 @@ class Creation:
         if sandbox.state in (State.SUSPENDED, State.STOPPED):
             if refusal:
                 raise refusal
-            policy, cold = stored_policies.get(tx, sandbox.id), sandbox.state is State.STOPPED
+            policy, cold = sandboxes.get_policy(tx, sandbox.id), sandbox.state is State.STOPPED
             self.service.hosting.place(tx, sandbox, policy, cold=cold)
         return enqueue(tx, sandbox.organization_id, sandbox.id, Action.WAKE)
 

@@ -11,7 +11,7 @@ from spacebox.model.network.policy import NetworkPolicy
 from spacebox.model.records import Sandbox
 from spacebox.model.sandbox.spec import NodeInfo, Shape
 from spacebox.store.database import Transaction
-from spacebox.store.queries import policies, sandboxes
+from spacebox.store.queries import sandboxes
 from spacebox.store.queries.cluster import placements
 
 
@@ -46,7 +46,7 @@ def admit(tx: Transaction, hosting: Hosting, sandbox: Sandbox, policy: NetworkPo
 
 def make_room(tx: Transaction, hosting: Hosting, sandbox: Sandbox, *, cold: bool = False) -> None:
     """For the VM of a sandbox that has none."""
-    node_id = hosting.place(tx, sandbox, policies.get(tx, sandbox.id), cold=cold)
+    node_id = hosting.place(tx, sandbox, sandboxes.get_policy(tx, sandbox.id), cold=cold)
     if node_id != sandbox.where.node_id:
         placements.assign(tx, sandbox.id, node_id)
 

@@ -25,7 +25,7 @@ from spacebox.model.records import Operation, Sandbox, SnapshotContext
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.spec import SnapshotInfo
 from spacebox.store.database import Database, Transaction
-from spacebox.store.queries import policies, sandboxes, sessions, snapshots
+from spacebox.store.queries import sandboxes, sessions, snapshots
 from spacebox.util.text import storable
 
 log = structlog.get_logger()
@@ -157,7 +157,7 @@ def _note_taken(snapshot_id: str, taken: SnapshotInfo, tx: Transaction) -> None:
     quotas.check_snapshot(tx, snapshot, taken.size_bytes)
     sandbox_id = snapshot.sandbox_id
     started = sessions.latest_started(tx, sandbox_id, _SESSIONS_INHERITED)
-    heritage = SnapshotContext(policies.get(tx, sandbox_id).as_json(), started)
+    heritage = SnapshotContext(sandboxes.get_policy(tx, sandbox_id).as_json(), started)
     sandbox = sandboxes.get(tx, sandbox_id)
     mounted = [each.key for each in sandbox.spec.datasets] if sandbox else []
     snapshots.change(tx, snapshot_id, heritage=heritage, datasets=mounted, **vars(taken))

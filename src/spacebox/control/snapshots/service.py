@@ -16,7 +16,7 @@ from spacebox.model.sandbox.files import IdempotencyKey
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.lifetime import Clocks
 from spacebox.store.database import Transaction
-from spacebox.store.queries import audit, exposures, policies, snapshots
+from spacebox.store.queries import audit, exposures, sandboxes, snapshots
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Snapshots:
                 _begin(tx, parent, "fork", None),
                 [new_id("sbx") for _ in range(count)],
             )
-            policy, life = policies.get(tx, sandbox_id), parent.lifetime
+            policy, life = sandboxes.get_policy(tx, sandbox_id), parent.lifetime
             for child_id in children:
                 spec = replace(parent.spec, id=child_id, sealed_env="", snapshot_id=snapshot_id)
                 fresh: dict[str, Any] = {

@@ -14,8 +14,7 @@ from spacebox.store import schema
 from spacebox.store.backends import postgres_engine, postgres_notifications
 from spacebox.store.backends.postgres_engine import error_summary
 from spacebox.store.backends.postgres_transactions import TransactionRunner, outage
-from spacebox.store.database import Database, Mode
-from spacebox.store.transaction import Job, Transaction
+from spacebox.store.database import Database, Job, Mode, Transaction
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGconn
 
 from spacebox.store.backends.postgres_engine import error_summary
-from spacebox.store.transaction import Transaction
+from spacebox.store.database import Transaction
 
 # After this long without data the listener pings the server. After as long again it reconnects.
 QUIET_SECONDS = 3.0

@@ -13,7 +13,7 @@ from psycopg.pq import TransactionStatus
 
 from spacebox.model.errors import InvalidRequestError, OutageError
 from spacebox.store.backends.postgres_engine import create_engine, error_summary
-from spacebox.store.transaction import Job, Transaction
+from spacebox.store.database import Job, Transaction
 
 T = TypeVar("T")
 

@@ -8,15 +8,13 @@ from collections.abc import AsyncGenerator, Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import sqlalchemy as sa
 
-from spacebox.model.disk import WithRoom
 from spacebox.model.errors import HostError, OutageError
 from spacebox.store import schema
-from spacebox.store.database import Database, Mode
-from spacebox.store.transaction import Job, Transaction
+from spacebox.store.database import Database, Job, Mode, Transaction
 
 T = TypeVar("T")
 
@@ -39,8 +37,13 @@ _ERASE_ENV_OF_0008 = """
 """
 
 
+class RetryIfFull(Protocol):
+    def __call__(self, write: Callable[[], T], is_full: Callable[[Exception], bool], /) -> T:
+        """Run `write`. If the disk is full, free some reserved space and run it again."""
+
+
 @contextmanager
-def opened(path: Path, with_room: WithRoom) -> Iterator[Database]:
+def opened(path: Path, retry_if_full: RetryIfFull) -> Iterator[Database]:
     path.touch(mode=0o600)
     options = {"check_same_thread": False, "timeout": 30, "isolation_level": None}
     url = sa.URL.create("sqlite", database=str(path))
@@ -48,9 +51,9 @@ def opened(path: Path, with_room: WithRoom) -> Iterator[Database]:
         url, connect_args=options, poolclass=sa.NullPool, hide_parameters=True
     )
     with engine.connect() as connection, ThreadPoolExecutor(1, "database") as thread:
-        database = _Sqlite(path, connection, thread, with_room)
+        database = _Sqlite(path, connection, thread, retry_if_full)
         try:
-            with_room(database.prepare, _is_disk_full)
+            retry_if_full(database.prepare, _is_disk_full)
         except sqlite3.DatabaseError as error:
             raise HostError(f"{path} can't be opened: {error}") from error
         yield database
@@ -64,9 +67,13 @@ class _Sqlite(Database):
     shared = False
 
     def __init__(
-        self, path: Path, connection: sa.Connection, thread: ThreadPoolExecutor, with_room: WithRoom
+        self,
+        path: Path,
+        connection: sa.Connection,
+        thread: ThreadPoolExecutor,
+        retry_if_full: RetryIfFull,
     ) -> None:
-        self._with_room = with_room
+        self._retry_if_full = retry_if_full
         self._path = path
         self._connection = connection
         driver = connection.connection.driver_connection
@@ -118,7 +125,7 @@ class _Sqlite(Database):
             return self._transact(mode, lambda tx: job.attempt(tx, time.time()))
 
         try:
-            result = self._with_room(attempt, _is_disk_full)
+            result = self._retry_if_full(attempt, _is_disk_full)
         except (sa.exc.OperationalError, sqlite3.OperationalError) as error:
             cause = getattr(error, "orig", error)
             advice = _IF_FULL if _is_disk_full(error) else ""

@@ -1,4 +1,4 @@
-"""Alembic's entry point. `Database.open` passes the connection in."""
+"""Alembic's entry point. `open_database` passes the connection in."""
 
 import sqlalchemy as sa
 from alembic import context

@@ -9,9 +9,9 @@ import sqlalchemy as sa
 from spacebox.model.audit import Actor, AuditEvent, AuditFilter, CredentialUse
 from spacebox.model.ids import is_id, least_id_at, new_id
 from spacebox.store import pruning
+from spacebox.store.database import Transaction, actor_of
 from spacebox.store.queries import token_holders
 from spacebox.store.tables import audit_events, organizations
-from spacebox.store.transaction import Transaction, actor_of
 from spacebox.util.redaction import without_tokens
 from spacebox.util.text import storable
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 import sqlalchemy as sa
@@ -20,6 +20,20 @@ _ABANDONED = (
     credentials.c.ephemeral,
     credentials.c.id.not_in(sa.select(credential_uses.c.credential_id)),
 )
+_NAMED = sa.select(
+    *secret_names.c["credential_id", "name", "version", "labels"],
+    *credentials.c["created_at", "updated_at"],
+).join_from(secret_names, credentials)
+
+
+@dataclass(frozen=True)
+class Secret:
+    credential_id: str
+    name: str
+    version: int
+    labels: dict[str, str]
+    created_at: float
+    updated_at: float
 
 
 def insert(tx: Transaction, credential: Credential, fingerprint: str, sealed: bytes) -> None:
@@ -117,6 +131,34 @@ def prune(tx: Transaction, before: float) -> int:
 
 def prune_deleted(tx: Transaction, before: float) -> int:
     return pruning.delete_batch(tx, credentials, ~_LIVE, credentials.c.updated_at < before)
+
+
+def add_name(
+    tx: Transaction, organization_id: str, credential_id: str, name: str, labels: dict[str, str]
+) -> None:
+    row = {"credential_id": credential_id, "name": name, "version": 1, "labels": labels}
+    tx.execute(secret_names.insert(), row | {"organization_id": organization_id})
+
+
+def find_named(
+    tx: Transaction, organization_id: str, key: str, *, by_id: bool = False
+) -> Secret | None:
+    column = secret_names.c.credential_id if by_id else secret_names.c.name
+    query = _NAMED.where(secret_names.c.organization_id == organization_id, column == key)
+    row = tx.execute(query).first()
+    return Secret(*row) if row else None
+
+
+def page_named(tx: Transaction, organization_id: str, after: str, limit: int) -> list[Secret]:
+    query = _NAMED.where(
+        secret_names.c.organization_id == organization_id, secret_names.c.name > after
+    )
+    return [Secret(*row) for row in tx.execute(query.order_by(secret_names.c.name).limit(limit))]
+
+
+def relabel(tx: Transaction, credential_id: str, labels: dict[str, str]) -> None:
+    named = secret_names.c.credential_id == credential_id
+    tx.execute(secret_names.update().where(named).values(labels=labels))
 
 
 def _abandon(tx: Transaction, delete: sa.Delete) -> int:

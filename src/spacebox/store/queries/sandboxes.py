@@ -1,6 +1,7 @@
 """Sandbox rows."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -8,6 +9,7 @@ import sqlalchemy as sa
 from pydantic import TypeAdapter
 
 from spacebox.model.cluster import Placement
+from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
 from spacebox.model.records import Ingress, Sandbox
 from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
 from spacebox.model.sandbox.lifetime import Clocks, HaltedBy, Lifetime
@@ -16,8 +18,7 @@ from spacebox.model.sandbox.spec import BootInfo, Metadata, Mount, SandboxSpec, 
 from spacebox.store.database import Transaction
 from spacebox.store.queries import credentials, snapshots
 from spacebox.store.queries.cluster import nodes
-from spacebox.store.queries.search import conditions
-from spacebox.store.tables import operations, sandboxes
+from spacebox.store.tables import network_policies, operations, sandboxes
 from spacebox.util.text import storable
 
 _HAS_VM = sandboxes.c.state.in_([state for state in State if state not in WITHOUT_VM])
@@ -34,6 +35,9 @@ _HALTED_UNASKED: dict[State, HaltedBy] = {
     State.STOPPED: "crash",
     State.FAILED: "crash",
 }
+_POLICY = sa.select(network_policies.c.policy).where(
+    network_policies.c.sandbox_id == sa.bindparam("sandbox_id")
+)
 _IN_USE = sa.select(
     sa.func.count(), sa.func.coalesce(sa.func.sum(sandboxes.c.memory_mib), 0)
 ).where(_HAS_VM)
@@ -84,7 +88,7 @@ def page(
 ) -> list[Sandbox]:
     query, ids = sa.select(sandboxes).filter_by(organization_id=organization_id), sandboxes.c.id
     if search:
-        query = query.where(*conditions(tx, search))
+        query = query.where(*_conditions(tx, search))
     if last:
         query = query.where(ids > last if ascending else ids < last)
     query = query.order_by(ids if ascending else ids.desc()).limit(limit)
@@ -125,6 +129,17 @@ def set_clocks(tx: Transaction, sandbox_id: str, clocks: Clocks) -> None:
         for name, when in vars(clocks).items()
     }
     tx.execute(sandboxes.update().where(sandboxes.c.id == sandbox_id).values(later))
+
+
+def get_policy(tx: Transaction, sandbox_id: str) -> NetworkPolicy:
+    stored = tx.scalar(_POLICY, {"sandbox_id": sandbox_id})
+    return NetworkPolicy.model_validate(stored) if stored else DENY_ALL
+
+
+def set_policy(tx: Transaction, sandbox_id: str, policy: NetworkPolicy) -> None:
+    tx.execute(network_policies.delete().where(network_policies.c.sandbox_id == sandbox_id))
+    tx.execute(network_policies.insert(), {"sandbox_id": sandbox_id, "policy": policy.as_json()})
+    credentials.set_uses(tx, sandbox_id, policy.reference_ids)
 
 
 def states(tx: Transaction) -> dict[str, State]:
@@ -218,3 +233,28 @@ def _sandbox(row: Any) -> Sandbox:
         where=Placement(*(getattr(row, each.name) for each in fields(Placement))),
         halted_by=row.halted_by,
     )
+
+
+def _conditions(tx: Transaction, search: Search) -> Iterator[sa.ColumnElement[bool]]:
+    key, value = _metadata_entry(tx)
+    if search.states:
+        yield sandboxes.c.state.in_(search.states)
+    if search.text:
+        own = sandboxes.c.id, sandboxes.c.name, sandboxes.c.template
+        yield sa.or_(
+            *(each.icontains(search.text, autoescape=True) for each in own),
+            sa.exists().where(value.icontains(search.text, autoescape=True)).correlate(sandboxes),
+        )
+    for wanted_key, wanted_value in search.metadata:
+        yield sa.exists().where(key == wanted_key, value == wanted_value).correlate(sandboxes)
+
+
+def _metadata_entry(tx: Transaction) -> tuple[sa.ColumnElement[str], sa.ColumnElement[str]]:
+    """As rows, since SQLite's JSON paths can't name every key."""
+    key, value = sa.column("key", sa.Text), sa.column("value", sa.Text)
+    if tx.dialect.name == "postgresql":
+        entry = sa.func.json_each_text(sandboxes.c.labels).table_valued(key, value).c
+        return entry.key, entry.value
+    entry = sa.func.json_each(sandboxes.c.labels).table_valued(key, value, "type").c
+    is_boolean = entry.type.in_(["true", "false"])
+    return entry.key, sa.case((is_boolean, entry.type), else_=sa.cast(entry.value, sa.Text))

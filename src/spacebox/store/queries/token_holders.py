@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
+from spacebox.store.database import Transaction, among
 from spacebox.store.tables import token_holders
-from spacebox.store.transaction import Transaction, among
 
 _OF = (
     sa.select(token_holders.c.key_id)

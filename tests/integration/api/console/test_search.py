@@ -9,7 +9,7 @@ import pytest
 from spacebox.model.accounts import Limits
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.search import Search
-from spacebox.store.database import Database
+from spacebox.store.connect import open_database
 from spacebox.store.queries import accounts, sandboxes
 from tests.integration.api.console.helpers import without_a_vm
 from tests.support.cluster.services import Postgres
@@ -62,7 +62,7 @@ def test_a_search_finds_the_same_on_either_database(location):
                 )
         return {s: sandboxes.page(tx, owner, None, 9, ascending=False, search=s) for s in FOUND}
 
-    with Database.open(location) as database:
+    with open_database(location) as database:
         for search, found in asyncio.run(database.write(search_all)).items():
             assert ({each.name for each in found}, len(found)) == (
                 FOUND[search],

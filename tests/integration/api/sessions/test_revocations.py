@@ -14,7 +14,7 @@ from spacebox.control.sessions.service import Sessions
 from spacebox.model.errors import SessionEndedError
 from spacebox.model.sandbox.commands import Command
 from spacebox.model.sandbox.files import IdempotencyKey
-from spacebox.store.database import Database
+from spacebox.store.connect import open_database
 from spacebox.store.queries import accounts, sandboxes
 from spacebox.util.vault import Vault
 from tests.integration.api.sessions.helpers import Conversation, serve, session, socket_for
@@ -50,7 +50,7 @@ def test_a_revocation_just_after_the_session_is_read_is_not_missed(tmp_path, mon
         sessions.check_attachable(handle.session)
         await handle.unless_revoked(asyncio.sleep(5))
 
-    with Database.open(tmp_path / "db") as database, pytest.raises(SessionEndedError):
+    with open_database(tmp_path / "db") as database, pytest.raises(SessionEndedError):
         asyncio.run(scene(database))
 
 
