@@ -10,7 +10,7 @@ from spacebox.backup.index import SNAPSHOTS, TEMPLATES, Fate, Index
 from spacebox.config.paths import Paths
 from spacebox.control.snapshots.executor import inherit_sessions
 from spacebox.host import files
-from spacebox.model.audit import ACTOR, Actor
+from spacebox.model.audit import Actor
 from spacebox.model.errors import FailedPreconditionError, HostError, UnavailableError
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.lifetime import Clocks
@@ -29,6 +29,7 @@ from spacebox.store.queries import (
     snapshots,
     templates,
 )
+from spacebox.util.context import ACTOR
 
 _CUT_OFF = "it was under way when the backup was taken, and a restore does not resume it"
 

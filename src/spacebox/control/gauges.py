@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from spacebox.control.sandboxes.service import Sandboxes
 from spacebox.model.errors import SpaceboxError
-from spacebox.model.gauges import Gauge
+from spacebox.model.node import Gauge
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.spec import MIB
 from spacebox.store.database import Transaction

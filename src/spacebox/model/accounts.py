@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+KEY_PREFIX = "sbk_"
+_E2B_KEY_PREFIX = "e2b_"
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -40,3 +43,14 @@ class Caller:
     organization: Organization
     admin: bool
     key_id: str
+
+
+def key_for_e2b(key: str) -> str:
+    """Respell an API key with E2B's prefix, which some of its SDKs insist on."""
+    return _E2B_KEY_PREFIX + key.removeprefix(KEY_PREFIX)
+
+
+def key_from_e2b(key: str) -> str:
+    if key.startswith(_E2B_KEY_PREFIX):
+        return KEY_PREFIX + key.removeprefix(_E2B_KEY_PREFIX)
+    return key

@@ -1,6 +1,5 @@
 """The audit trail's values, and on whose behalf the code that is running acts."""
 
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,8 +17,6 @@ class Actor:
 
 
 SERVER = Actor("server")
-# Set where a request is authenticated. A transaction takes it from the task that asks for it.
-ACTOR = ContextVar("actor", default=SERVER)
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,23 @@
 """How control reaches VMs: serialisable values and byte streams, never paths or descriptors."""
 
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Collection
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Collection,
+    Mapping,
+)
 from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 from typing import Protocol
 
-from spacebox.model.gauges import Gauge
 from spacebox.model.network.rules import EgressConfig
 from spacebox.model.network.traffic import Contacts, Counters, EgressEvent
+from spacebox.model.operations import IdempotencyKey
 from spacebox.model.sandbox.code import CodeContext, CodeEvent, CodeRun
 from spacebox.model.sandbox.commands import Command, Output, ProcessStatus, TerminalSize
-from spacebox.model.sandbox.files import (
-    Download,
-    FileEntry,
-    FileEvents,
-    IdempotencyKey,
-    Upload,
-    Watch,
-)
+from spacebox.model.sandbox.files import Download, FileEntry, FileEvents, Upload, Watch
 from spacebox.model.sandbox.spec import (
     BootInfo,
     GuestActivity,
@@ -33,6 +34,17 @@ from spacebox.model.templates.builds import Announce, BuildSpec, Release
 
 # The start of the name of a reader whose reading is no sign that the sandbox is in use.
 PASSIVE_READER = "onlooker-"
+
+
+@dataclass(frozen=True)
+class Gauge:
+    """A metric that is read when it is scraped, so that it is never stale."""
+
+    name: str
+    help: str
+    # One number, or one for each value of `label`. The values must be a fixed set.
+    value: float | Mapping[str, float]
+    label: str = "state"
 
 
 class Processes(Protocol):

@@ -8,7 +8,7 @@ from spacebox.model.errors import InvalidRequestError
 from spacebox.model.ids import check_id
 from spacebox.model.sandbox.commands import Command
 from spacebox.model.sandbox.files import Watch
-from spacebox.model.sandbox.lifecycle import Action, State
+from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.lifetime import Clocks, HaltedBy, IdlePolicy, Lifetime, deletion_time
 from spacebox.model.sandbox.spec import (
     BootInfo,
@@ -20,7 +20,6 @@ from spacebox.model.sandbox.spec import (
     Shape,
 )
 
-OperationState = Literal["queued", "running", "succeeded", "failed"]
 # A "rest" is a cluster's copy in storage of a sandbox that is suspended or stopped.
 SnapshotKind = Literal["manual", "periodic", "fork", "rest"]
 SessionKind = Literal["process", "terminal", "file_watch", "port"]
@@ -36,36 +35,6 @@ SESSION_KINDS: dict[str, SessionKind] = {
 def check_session_id(text: str, field: str) -> str:
     prefix = text.partition("_")[0]
     return check_id(prefix if prefix in SESSION_KINDS else "proc", text, field)
-
-
-@dataclass(frozen=True)
-class Operation:
-    id: str
-    organization_id: str
-    sandbox_id: str
-    position: int
-    action: Action
-    state: OperationState
-    created_at: float
-    started_at: float | None = None
-    completed_at: float | None = None
-    result: dict[str, Any] | None = None
-    error: dict[str, Any] | None = None
-    arguments: dict[str, Any] = field(default_factory=dict)
-    runner: str | None = None
-    attempt: int = 0
-
-    @property
-    def done(self) -> bool:
-        return self.completed_at is not None
-
-
-@dataclass(frozen=True)
-class OperationEvent:
-    operation_id: str
-    sequence: int
-    type: str
-    created_at: float
 
 
 @dataclass(frozen=True)
@@ -111,6 +80,18 @@ class Sandbox:
     def needs_long_id(self) -> bool:
         """Whether only its long id opens its public ports."""
         return self.has_long_id and self.ingress is not None
+
+
+@dataclass(frozen=True)
+class Search:
+    """A sandbox must meet every part. An empty part asks nothing."""
+
+    # Any one of them.
+    states: tuple[State, ...] = ()
+    # A piece of its id, name or template, or of a value in its metadata.
+    text: str = ""
+    # Keys with their whole values. A number or a boolean is written as in JSON.
+    metadata: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)

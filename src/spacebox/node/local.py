@@ -23,10 +23,10 @@ from spacebox.model.errors import (
     FailedPreconditionError,
     NotFoundError,
 )
-from spacebox.model.gauges import Gauge
 from spacebox.model.ids import check_id
 from spacebox.model.network.rules import EgressConfig
 from spacebox.model.network.traffic import Contacts, Counters, EgressEvent
+from spacebox.model.node import Gauge
 from spacebox.model.sandbox.lifecycle import State, not_running
 from spacebox.model.sandbox.spec import (
     MIB,

@@ -10,8 +10,8 @@ from typing import Literal, get_args
 from prometheus_client import Counter
 
 from spacebox.host import memory
-from spacebox.model.gauges import Gauge
 from spacebox.model.network.traffic import TrafficKind, Verdict
+from spacebox.model.node import Gauge
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.spec import MIB, PoolSpec, SandboxReport
 

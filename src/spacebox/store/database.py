@@ -15,8 +15,9 @@ from typing import Concatenate, Generic, Literal, ParamSpec, TypeVar
 
 import sqlalchemy as sa
 
-from spacebox.model.audit import ACTOR, Actor
+from spacebox.model.audit import Actor
 from spacebox.model.errors import InvalidRequestError
+from spacebox.util.context import ACTOR
 
 P = ParamSpec("P")
 T = TypeVar("T")

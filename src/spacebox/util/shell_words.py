@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from spacebox.model.errors import InvalidRequestError
-from spacebox.model.kernel import MAX_ARGUMENT_BYTES
+from spacebox.model.sandbox.command_limits import MAX_ARGUMENT_BYTES
 
 MAX_LENGTH = MAX_ARGUMENT_BYTES
 MAX_DEPTH = 32

@@ -20,9 +20,9 @@ from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.model.audit import AuditFilter, CredentialUse
 from spacebox.model.ids import new_id, new_uuid
 from spacebox.model.network.policy import DENY_ALL
+from spacebox.model.operations import IdempotencyKey
 from spacebox.model.records import Build
 from spacebox.model.sandbox.commands import Command
-from spacebox.model.sandbox.files import IdempotencyKey
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.spec import MIB, BootInfo, NodeInfo, SandboxReport, Shape
 from spacebox.store import pruning, tables

@@ -20,8 +20,8 @@ from spacebox.model import records
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.ids import new_id
 from spacebox.model.network.policy import DENY_ALL
+from spacebox.model.operations import IdempotencyKey
 from spacebox.model.sandbox.commands import Command
-from spacebox.model.sandbox.files import IdempotencyKey
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.lifetime import Clocks, Lifetime
 from spacebox.model.sandbox.spec import SandboxSpec, Shape

@@ -7,7 +7,8 @@ from prometheus_client import Counter, Histogram
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from structlog.contextvars import clear_contextvars
 
-from spacebox.model.audit import ACTOR, Actor
+from spacebox.model.audit import Actor
+from spacebox.util.context import ACTOR
 
 log = structlog.get_logger()
 

@@ -17,8 +17,8 @@ from spacebox.control.services import Services
 from spacebox.model.accounts import Caller
 from spacebox.model.errors import ForbiddenError, InvalidRequestError
 from spacebox.model.ids import check_id, check_uuid, is_sandbox_name
+from spacebox.model.operations import IdempotencyKey
 from spacebox.model.records import check_session_id
-from spacebox.model.sandbox.files import IdempotencyKey
 
 MAX_WAIT_SECONDS = 300
 

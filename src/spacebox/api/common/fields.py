@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidato
 from pydantic_core import PydanticCustomError
 
 from spacebox.config import units
-from spacebox.model.kernel import MAX_ARGUMENT_BYTES
+from spacebox.model.sandbox.command_limits import MAX_ARGUMENT_BYTES
 from spacebox.model.sandbox.spec import MIB, Metadata
 
 MAX_INLINE_BYTES = 16 * MIB

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from starlette.responses import Response
 
 from spacebox.config.settings import Settings
-from spacebox.model.gauges import Gauge
+from spacebox.model.node import Gauge
 
 PATH = "/metrics"
 

@@ -18,8 +18,7 @@ from spacebox.api.common.long_ids import use_plain_ids
 from spacebox.control.accounts.keys import Keys
 from spacebox.control.sandboxes.access import PREFERS_WAKE
 from spacebox.control.sessions.revocations import KeyRevokedError
-from spacebox.model.audit import ACTOR, Actor, ActorKind
-from spacebox.model.disk import MAY_USE_LAST_ROOM
+from spacebox.model.audit import Actor, ActorKind
 from spacebox.model.errors import (
     SessionEndedError,
     SpaceboxError,
@@ -28,6 +27,7 @@ from spacebox.model.errors import (
 )
 from spacebox.model.ids import without_suffixes
 from spacebox.model.sandbox.spec import MIB
+from spacebox.util.context import ACTOR, MAY_USE_ALL_SPARE_SPACE
 
 log = structlog.get_logger()
 
@@ -91,7 +91,7 @@ class Edge:
         request_id = offered if _REQUEST_ID.fullmatch(offered) else f"req_{uuid.uuid4()}"
         scope["state"] = {"request_id": request_id}
         _introduce(scope, request_id, headers.get("e2b-sandbox-id", ""))
-        MAY_USE_LAST_ROOM.set(scope["method"] == "DELETE")
+        MAY_USE_ALL_SPARE_SPACE.set(scope["method"] == "DELETE")
         started = False
 
         async def send_with_headers(message: Message) -> None:

@@ -18,8 +18,7 @@ from spacebox.api.console.assets import Assets
 from spacebox.api.console.sessions import Sessions
 from spacebox.control.accounts.keys import DEFAULT_ORGANIZATION, Keys
 from spacebox.control.kv import KeyValueStore
-from spacebox.model.accounts import Caller
-from spacebox.model.api_keys import from_e2b
+from spacebox.model.accounts import Caller, key_from_e2b
 from spacebox.model.errors import InvalidRequestError, NotFoundError, SpaceboxError
 from spacebox.util.tasks import first_completed
 
@@ -90,7 +89,7 @@ class Console:
         return self._as_key(path, token, key)
 
     async def _sign_in(self, request: Request) -> Response:
-        key = from_e2b(await _offered_key(request))
+        key = key_from_e2b(await _offered_key(request))
         caller = await self._keys.identify(key)
         self._keys.rates.count(caller.organization.id, caller.organization.limits)
         token, cookie = await self._sessions.begin(caller.organization.id, key)

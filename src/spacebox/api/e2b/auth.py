@@ -10,7 +10,7 @@ from starlette.types import Scope
 from spacebox.api.common.middleware import MAX_BODY_BYTES, MAX_WRITE_BODY_BYTES, Edge, bearer
 from spacebox.api.e2b import errors
 from spacebox.api.e2b.envd.context import check_token
-from spacebox.model.api_keys import from_e2b
+from spacebox.model.accounts import key_from_e2b
 from spacebox.model.errors import SpaceboxError, UnauthorizedError
 
 # Its URL is signed.
@@ -28,7 +28,7 @@ class E2bEdge(Edge):
             return
         if not (key := headers.get("x-api-key") or bearer(headers)):
             raise UnauthorizedError("send an API key as X-API-Key")
-        await self.admit(scope, from_e2b(key.strip()))
+        await self.admit(scope, key_from_e2b(key.strip()))
 
     def body_limit(self, scope: Scope) -> float:
         if scope["path"] in ("/files", "/process.Process/StreamInput") or _is_upload(scope):

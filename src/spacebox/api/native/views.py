@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from spacebox.api.common.context import to_time
 from spacebox.api.common.errors import Detail
-from spacebox.model import records
+from spacebox.model import operations, records
 from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
 from spacebox.model.sandbox.lifetime import Lifetime, schedule
 from spacebox.model.sandbox.spec import Accelerator, BootMode, Metadata, Shape
@@ -157,7 +157,7 @@ class TerminalError(BaseModel):
     details: list[Detail]
 
 
-def _kind(operation: records.Operation) -> str:
+def _kind(operation: operations.Operation) -> str:
     verb, _, snapshots = operation.action.partition("_")
     return f"{verb}_sandbox_snapshots" if snapshots else f"{verb}_sandbox"
 
@@ -165,7 +165,7 @@ def _kind(operation: records.Operation) -> str:
 class Operation(BaseModel):
     id: str
     kind: str
-    state: records.OperationState
+    state: operations.OperationState
     target_type: Literal["sandbox"] = "sandbox"
     target_id: str
     progress_message: str
@@ -178,7 +178,7 @@ class Operation(BaseModel):
     updated_at: datetime
 
     @classmethod
-    def of(cls, operation: records.Operation) -> Self:
+    def of(cls, operation: operations.Operation) -> Self:
         kind, error = _kind(operation), None
         result: SandboxResult | ForkResult | None = None
         if cause := operation.error:
@@ -238,7 +238,7 @@ class OperationEvent(BaseModel):
     created_at: datetime
 
     @classmethod
-    def of(cls, operation: records.Operation, event: records.OperationEvent) -> Self:
+    def of(cls, operation: operations.Operation, event: operations.OperationEvent) -> Self:
         return cls(
             operation_id=operation.id,
             sequence=event.sequence,

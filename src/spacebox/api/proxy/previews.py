@@ -11,7 +11,7 @@ from spacebox.api.proxy.relay import OUR_SECRET, Headers, Relayed, values, witho
 from spacebox.control.services import Services
 from spacebox.control.sessions.ports import PortAccess
 from spacebox.control.sessions.preview_tokens import PASS_SECONDS, PassKind
-from spacebox.model.api_keys import from_e2b
+from spacebox.model.accounts import key_from_e2b
 from spacebox.model.errors import ForbiddenError, NotFoundError, SpaceboxError, UnauthorizedError
 from spacebox.model.records import Exposure, Sandbox
 
@@ -95,7 +95,7 @@ class Previews:
         if await self._services.tokens.accept_for_sandbox(passage.sandbox.id, "trf", token):
             return
         if key := OUR_SECRET.search(b" ".join(values(headers, b"authorization"))):
-            owner = await self._services.keys.authenticate(from_e2b(key[0].decode()))
+            owner = await self._services.keys.authenticate(key_from_e2b(key[0].decode()))
             if owner == passage.sandbox.organization_id:
                 return
         if not await self._accept_pass(passage, "cookie", passes):

@@ -84,9 +84,10 @@ def with_database(work: "Callable[[Database], Coroutine[Any, Any, T]]") -> T:
 
     from spacebox.cli.admin import local_database
     from spacebox.config import loader
-    from spacebox.model.audit import ACTOR, Actor
+    from spacebox.model.audit import Actor
     from spacebox.orphans import new_database
     from spacebox.store.connect import open_database
+    from spacebox.util.context import ACTOR
 
     ACTOR.set(Actor("host"))
     paths, settings = loader.load()

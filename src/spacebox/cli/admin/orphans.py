@@ -63,8 +63,9 @@ def _run(work: "Callable[[Orphans], Coroutine[Any, Any, T]]") -> T:
 
     from spacebox.cli.admin import local_database
     from spacebox.config import loader
-    from spacebox.model.audit import ACTOR, Actor
+    from spacebox.model.audit import Actor
     from spacebox.orphans.service import Orphans
+    from spacebox.util.context import ACTOR
 
     ACTOR.set(Actor("host"))
     paths, settings = loader.load()

@@ -10,7 +10,7 @@ import typer
 from spacebox.cli.output import JsonFlag, print_json
 from spacebox.client.transport import local
 from spacebox.config.paths import Paths
-from spacebox.model.api_keys import for_e2b
+from spacebox.model.accounts import key_for_e2b
 from spacebox.model.errors import HostError, InvalidRequestError
 from spacebox.util.terminal import say
 
@@ -184,7 +184,7 @@ def env() -> None:
         # Any URL that is left out would lead E2B's SDKs to E2B.
         **dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), url),
         "E2B_DOMAIN": "localhost",
-        "E2B_API_KEY": for_e2b(key),
+        "E2B_API_KEY": key_for_e2b(key),
     }
     for name, value in variables.items():
         print(f"export {name}={shlex.quote(value)}")

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from spacebox.control.accounts.keys import DEFAULT_ORGANIZATION
-from spacebox.model.audit import ACTOR, AuditEvent, AuditFilter, CredentialUse
+from spacebox.model.audit import AuditEvent, AuditFilter, CredentialUse
 from spacebox.model.network.policy import Destination, NetworkPolicy
 from spacebox.model.records import Sandbox
 from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import accounts, audit, sandboxes, token_holders
+from spacebox.util.context import ACTOR
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ import secrets
 from spacebox.control.accounts.organizations import check_name
 from spacebox.control.accounts.rate_limits import RateLimiter
 from spacebox.control.sessions.revocations import Revocations, depend_on_keys
-from spacebox.model.accounts import ApiKey, Caller
-from spacebox.model.api_keys import PREFIX
+from spacebox.model.accounts import KEY_PREFIX, ApiKey, Caller
 from spacebox.model.errors import NotFoundError, UnauthorizedError
 from spacebox.model.ids import check_id
 from spacebox.store.database import Database
@@ -42,7 +41,7 @@ class Keys:
     ) -> tuple[ApiKey, str]:
         """Returns the secret too, which is never seen again."""
         names = check_name(organization, "organization"), check_name(name, "name")
-        secret = f"{PREFIX}{secrets.token_hex(32)}"
+        secret = f"{KEY_PREFIX}{secrets.token_hex(32)}"
         return await self.database.write(
             accounts.add_key, *names, hash_secret(secret), admin
         ), secret

@@ -4,7 +4,8 @@ from spacebox.control.accounts.audit import record_for_operator
 from spacebox.control.cluster.scheduler import node_lost
 from spacebox.control.operations import outcomes
 from spacebox.model.errors import OperationFailedError
-from spacebox.model.records import Operation, Sandbox
+from spacebox.model.operations import Operation
+from spacebox.model.records import Sandbox
 from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
 from spacebox.store.database import Transaction
 from spacebox.store.queries import audit, operations, sandboxes, snapshots

@@ -14,10 +14,9 @@ from spacebox.control.cluster.scheduler import node_lost
 from spacebox.control.operations.notifier import Notifier
 from spacebox.model.cluster import SNAPSHOTS
 from spacebox.model.errors import NotFoundError
-from spacebox.model.gauges import Gauge
 from spacebox.model.network.rules import EgressConfig
 from spacebox.model.network.traffic import Contacts, Counters, EgressEvent
-from spacebox.model.node import Files, Interpreter, NodeQueries, Processes
+from spacebox.model.node import Files, Gauge, Interpreter, NodeQueries, Processes
 from spacebox.model.records import Sandbox
 from spacebox.model.sandbox.lifecycle import State, not_running
 from spacebox.model.sandbox.spec import (

@@ -16,7 +16,8 @@ from spacebox.model.errors import NotFoundError, OutageError, SpaceboxError, Una
 from spacebox.model.ids import new_id
 from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
 from spacebox.model.node import Lifecycle, NodeQueries
-from spacebox.model.records import Operation, Sandbox, Snapshot
+from spacebox.model.operations import Operation
+from spacebox.model.records import Sandbox, Snapshot
 from spacebox.model.sandbox.spec import BootInfo, SandboxSpec, Shape, SnapshotInfo
 from spacebox.rpc.services import LIFECYCLE, OVERSIGHT
 from spacebox.store.database import Transaction

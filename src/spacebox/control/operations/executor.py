@@ -28,7 +28,8 @@ from spacebox.control.snapshots.executor import SnapshotExecutor, inherit_sessio
 from spacebox.control.templates import releases
 from spacebox.model.errors import NotFoundError, OutageError, SpaceboxError
 from spacebox.model.node import Node
-from spacebox.model.records import Operation, Sandbox
+from spacebox.model.operations import Operation
+from spacebox.model.records import Sandbox
 from spacebox.model.sandbox import lifecycle
 from spacebox.model.sandbox.lifecycle import Action, State, Step
 from spacebox.model.sandbox.spec import BootInfo, SandboxReport

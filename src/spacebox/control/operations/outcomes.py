@@ -8,7 +8,7 @@ from prometheus_client import Histogram
 
 from spacebox.model.audit import SERVER
 from spacebox.model.errors import SpaceboxError
-from spacebox.model.records import Operation
+from spacebox.model.operations import Operation
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.spec import BootInfo
 from spacebox.store.database import Transaction, after_commit

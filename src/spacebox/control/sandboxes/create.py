@@ -29,15 +29,9 @@ from spacebox.model.errors import (
 )
 from spacebox.model.ids import new_id
 from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
-from spacebox.model.records import (
-    Ingress,
-    Operation,
-    Sandbox,
-    Session,
-    Template,
-)
+from spacebox.model.operations import IdempotencyKey, Operation
+from spacebox.model.records import Ingress, Sandbox, Session, Template
 from spacebox.model.sandbox.commands import Command
-from spacebox.model.sandbox.files import IdempotencyKey
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.lifetime import Clocks, Lifetime
 from spacebox.model.sandbox.spec import Metadata, Mount, SandboxSpec

@@ -7,10 +7,10 @@ An operation that no user asked for has a `trigger`:
 import time
 from dataclasses import replace
 
-from spacebox.model.disk import PAUSED_FOR_ROOM
 from spacebox.model.errors import ConflictError
-from spacebox.model.records import Operation, Sandbox
-from spacebox.model.sandbox.lifecycle import Action, State, not_running
+from spacebox.model.operations import Operation
+from spacebox.model.records import Sandbox
+from spacebox.model.sandbox.lifecycle import PAUSED_FOR_DISK_SPACE, Action, State, not_running
 from spacebox.model.sandbox.lifetime import schedule
 from spacebox.store.database import Transaction
 from spacebox.store.queries import sandboxes
@@ -21,7 +21,7 @@ _HALTING = (Action.PAUSE, Action.SUSPEND, Action.STOP, Action.KILL, Action.ROLLB
 
 def paused_by_host(sandbox: Sandbox) -> bool:
     """For lack of disk, which waking it would only make worse."""
-    return sandbox.state is State.PAUSED and sandbox.failure == PAUSED_FOR_ROOM
+    return sandbox.state is State.PAUSED and sandbox.failure == PAUSED_FOR_DISK_SPACE
 
 
 def check_still_wanted(operation: Operation, sandbox: Sandbox) -> None:

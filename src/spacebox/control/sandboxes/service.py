@@ -23,17 +23,10 @@ from spacebox.model.errors import (
 from spacebox.model.network.policy import NetworkPolicy
 from spacebox.model.network.traffic import Counters
 from spacebox.model.node import Node
-from spacebox.model.records import (
-    Dataset,
-    Operation,
-    OperationEvent,
-    Sandbox,
-    Snapshot,
-)
-from spacebox.model.sandbox.files import IdempotencyKey
+from spacebox.model.operations import IdempotencyKey, Operation, OperationEvent
+from spacebox.model.records import Dataset, Sandbox, Search, Snapshot
 from spacebox.model.sandbox.lifecycle import Action, not_running
 from spacebox.model.sandbox.lifetime import Lifetime
-from spacebox.model.sandbox.search import Search
 from spacebox.model.sandbox.spec import Metadata, Usage
 from spacebox.store.database import Database, Transaction, after_commit
 from spacebox.store.queries import audit, datasets, idempotency, operations, sandboxes, snapshots

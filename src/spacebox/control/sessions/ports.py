@@ -20,8 +20,8 @@ from spacebox.model.errors import (
     SpaceboxError,
 )
 from spacebox.model.node import Tunnel
+from spacebox.model.operations import IdempotencyKey
 from spacebox.model.records import Exposure, Sandbox
-from spacebox.model.sandbox.files import IdempotencyKey
 from spacebox.model.sandbox.spec import Port, PortProtocol
 from spacebox.store.database import Transaction
 from spacebox.store.queries import audit, exposures, sandboxes

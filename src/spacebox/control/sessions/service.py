@@ -14,7 +14,6 @@ from spacebox.control.accounts.keys import hash_secret
 from spacebox.control.sandboxes.access import PREFERS_WAKE, will_wake
 from spacebox.control.sandboxes.service import Sandboxes, owned
 from spacebox.control.sessions.revocations import depend_on_keys, depend_on_session
-from spacebox.model.audit import ACTOR
 from spacebox.model.errors import (
     NotFoundError,
     RateLimitedError,
@@ -23,14 +22,16 @@ from spacebox.model.errors import (
     UnauthorizedError,
 )
 from spacebox.model.ids import new_id
+from spacebox.model.operations import IdempotencyKey
 from spacebox.model.records import SESSION_KINDS, Sandbox, Session, SessionKind
 from spacebox.model.sandbox.commands import Command
-from spacebox.model.sandbox.files import IdempotencyKey, Watch
+from spacebox.model.sandbox.files import Watch
 from spacebox.model.sandbox.lifecycle import ON_THE_WAY_UP, Action, State, not_running
 from spacebox.model.sandbox.lifetime import Use
 from spacebox.model.sandbox.spec import Port
 from spacebox.store.database import Transaction
 from spacebox.store.queries import accounts, audit, idempotency, sandboxes, sessions
+from spacebox.util.context import ACTOR
 from spacebox.util.tasks import first_completed
 from spacebox.util.vault import Vault
 

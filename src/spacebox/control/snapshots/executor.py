@@ -21,7 +21,8 @@ from spacebox.model.errors import (
     UnavailableError,
 )
 from spacebox.model.node import Node
-from spacebox.model.records import Operation, Sandbox, SnapshotContext
+from spacebox.model.operations import Operation
+from spacebox.model.records import Sandbox, SnapshotContext
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.spec import SnapshotInfo
 from spacebox.store.database import Database, Transaction

@@ -11,8 +11,8 @@ from spacebox.control.sandboxes.service import Sandboxes, enqueue, owned, owned_
 from spacebox.control.snapshots.executor import SnapshotExecutor
 from spacebox.model.errors import ConflictError, FailedPreconditionError, NotFoundError
 from spacebox.model.ids import is_id, new_id
-from spacebox.model.records import Operation, Sandbox, Snapshot, SnapshotKind
-from spacebox.model.sandbox.files import IdempotencyKey
+from spacebox.model.operations import IdempotencyKey, Operation
+from spacebox.model.records import Sandbox, Snapshot, SnapshotKind
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.lifetime import Clocks
 from spacebox.store.database import Transaction

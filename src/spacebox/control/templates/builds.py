@@ -18,8 +18,8 @@ from spacebox.model.errors import (
 )
 from spacebox.model.ids import new_id
 from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
+from spacebox.model.operations import IdempotencyKey
 from spacebox.model.records import Build, LogPiece, TemplateRelease
-from spacebox.model.sandbox.files import IdempotencyKey
 from spacebox.model.sandbox.spec import MIB, Shape
 from spacebox.model.templates import references
 from spacebox.model.templates.builds import LATEST, TemplateReference

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from spacebox.host.disk import space
-from spacebox.model.disk import MAY_USE_LAST_ROOM
 from spacebox.model.sandbox.spec import MIB
+from spacebox.util.context import MAY_USE_ALL_SPARE_SPACE
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ def _lend(wanted: int) -> int:
     if _file is None:
         return 0
     with _lock, suppress(OSError):
-        size, kept = _size(_file), 0 if MAY_USE_LAST_ROOM.get() else BYTES // 2
+        size, kept = _size(_file), 0 if MAY_USE_ALL_SPARE_SPACE.get() else BYTES // 2
         if (amount := min(wanted, size - kept)) > 0:
             with _file.open("r+b") as file:
                 file.truncate(size - amount)

@@ -5,6 +5,9 @@ from typing import Literal
 
 StreamName = Literal["stdout", "stderr"]
 
+# The guest kernel's MAX_ARG_STRLEN, less the final NUL.
+MAX_ARGUMENT_BYTES = 131071
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:

@@ -31,14 +31,6 @@ class FileEntry:
 
 
 @dataclass(frozen=True)
-class IdempotencyKey:
-    """Marks a request that must take effect once, however often it is sent."""
-
-    key: str
-    fingerprint: str
-
-
-@dataclass(frozen=True)
 class Upload:
     path: str
     user: str | None = None

@@ -87,6 +87,10 @@ TRANSITIONS: dict[Action, dict[State, Step]] = {
 
 # The `failure` of a sandbox that `spacebox down --force` has stopped.
 STOPPED_BY_DOWN = "`spacebox down --force` could not suspend it; `spacebox start` boots its disk"
+# The `failure` of a sandbox that the node has paused, and will resume by itself.
+PAUSED_FOR_DISK_SPACE = (
+    "the host's disk was nearly full or refused a write; it resumes by itself once there is room"
+)
 
 ON_THE_WAY_UP = frozenset({State.CREATING, State.STARTING, State.RESUMING, State.RESTORING})
 ASLEEP = frozenset({State.PAUSING, State.PAUSED, State.SUSPENDING, State.SUSPENDED})

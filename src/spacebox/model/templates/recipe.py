@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from spacebox.model.kernel import MAX_ARGUMENT_BYTES
+from spacebox.model.sandbox.command_limits import MAX_ARGUMENT_BYTES
 from spacebox.model.sandbox.spec import MIB, MIN_DISK_MIB, MIN_MEMORY_MIB
 
 MAX_STEPS = 1000

@@ -13,13 +13,13 @@ from pydantic import Field
 
 from spacebox.guest import wire
 from spacebox.model.errors import SpaceboxError
+from spacebox.model.operations import IdempotencyKey
 from spacebox.model.sandbox.files import (
     Download,
     FileChange,
     FileDetails,
     FileEntry,
     FileEvents,
-    IdempotencyKey,
     Upload,
     Watch,
 )

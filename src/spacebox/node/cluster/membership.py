@@ -18,9 +18,9 @@ from spacebox.host import files
 from spacebox.model.audit import CredentialUse
 from spacebox.model.cluster import Admission, NodeProfile, Registry, compatibility_key
 from spacebox.model.errors import HostError, SpaceboxError, UnavailableError
-from spacebox.model.gauges import Gauge
 from spacebox.model.ids import new_id
 from spacebox.model.network import hostnames
+from spacebox.model.node import Gauge
 from spacebox.node.cluster.builder import SharedBuilder
 from spacebox.node.cluster.fence import Fence, clock
 from spacebox.node.cluster.fenced_lifecycle import OperationSerializer

@@ -15,9 +15,8 @@ from spacebox.host import files
 from spacebox.host.disk import space
 from spacebox.host.isolation.jail import Jail
 from spacebox.host.processes import boot_id
-from spacebox.model.disk import PAUSED_FOR_ROOM
 from spacebox.model.errors import CapacityError, LinkResetError, SpaceboxError, UnavailableError
-from spacebox.model.sandbox.lifecycle import State, not_running
+from spacebox.model.sandbox.lifecycle import PAUSED_FOR_DISK_SPACE, State, not_running
 from spacebox.model.sandbox.spec import MIB, SandboxReport
 from spacebox.node.agent.client import Agent
 from spacebox.node.integrity import links
@@ -90,7 +89,7 @@ class HostedSandbox:
     def _why(self) -> str | None:
         if self.state is not State.PAUSED:
             return self.record.failure
-        return PAUSED_FOR_ROOM if self.waits_for_room else self._paused_because
+        return PAUSED_FOR_DISK_SPACE if self.waits_for_room else self._paused_because
 
     def report(self) -> SandboxReport:
         return SandboxReport(self.id, self.state, self._why)
@@ -324,7 +323,7 @@ class HostedSandbox:
         await machine.pause()
         self.waits_for_room |= is_ours
         self._tether.note_paused(True)
-        log.warning("sandbox paused", sandbox_id=self.id, why=PAUSED_FOR_ROOM)
+        log.warning("sandbox paused", sandbox_id=self.id, why=PAUSED_FOR_DISK_SPACE)
         self._surroundings.changed.put_nowait(self.id)
 
     async def _resume(self) -> None:

@@ -5,7 +5,7 @@ import time
 import sqlalchemy as sa
 
 from spacebox.model.errors import IdempotencyConflictError
-from spacebox.model.sandbox.files import IdempotencyKey
+from spacebox.model.operations import IdempotencyKey
 from spacebox.store import pruning
 from spacebox.store.database import Transaction
 from spacebox.store.tables import idempotency_keys

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from spacebox.model.errors import OutageError, SpaceboxError
 from spacebox.model.ids import new_id
-from spacebox.model.records import Operation, OperationEvent
+from spacebox.model.operations import Operation, OperationEvent
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.store import pruning
 from spacebox.store.database import Transaction

@@ -10,10 +10,9 @@ from pydantic import TypeAdapter
 
 from spacebox.model.cluster import Placement
 from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
-from spacebox.model.records import Ingress, Sandbox
+from spacebox.model.records import Ingress, Sandbox, Search
 from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
 from spacebox.model.sandbox.lifetime import Clocks, HaltedBy, Lifetime
-from spacebox.model.sandbox.search import Search
 from spacebox.model.sandbox.spec import BootInfo, Metadata, Mount, SandboxSpec, Shape
 from spacebox.store.database import Transaction
 from spacebox.store.queries import credentials, snapshots

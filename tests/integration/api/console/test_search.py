@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from spacebox.model.accounts import Limits
+from spacebox.model.records import Search
 from spacebox.model.sandbox.lifecycle import State
-from spacebox.model.sandbox.search import Search
 from spacebox.store.connect import open_database
 from spacebox.store.queries import accounts, sandboxes
 from tests.integration.api.console.helpers import without_a_vm

@@ -6,7 +6,7 @@ import httpx
 import pytest
 from e2b import AuthenticationException, Sandbox
 
-from spacebox.model.api_keys import PREFIX
+from spacebox.model.accounts import KEY_PREFIX
 from tests.integration.api.sessions.helpers import serve
 from tests.integration.api.sessions.holder import REVOCATION_SECONDS, Holder
 
@@ -30,7 +30,7 @@ def test_revoking_a_key_ends_its_tokens_passes_and_streams(server, fresh):
 
 def test_the_sdk_loses_a_native_sandbox_with_its_key(api, box):
     key = api.post("/admin/api/v1/keys", json={}).json()
-    sandbox = Sandbox.connect(box.id, api_key=key["secret"].replace(PREFIX, "e2b_"))
+    sandbox = Sandbox.connect(box.id, api_key=key["secret"].replace(KEY_PREFIX, "e2b_"))
     signed = sandbox.download_url("/etc/passwd")
     assert httpx.get(signed).status_code == 200
     command = sandbox.commands.run("cat", user="root", background=True, stdin=True, timeout=20)

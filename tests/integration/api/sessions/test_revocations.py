@@ -12,8 +12,8 @@ from spacebox.control.operations.notifier import Notifier
 from spacebox.control.sandboxes.activity import Activity
 from spacebox.control.sessions.service import Sessions
 from spacebox.model.errors import SessionEndedError
+from spacebox.model.operations import IdempotencyKey
 from spacebox.model.sandbox.commands import Command
-from spacebox.model.sandbox.files import IdempotencyKey
 from spacebox.store.connect import open_database
 from spacebox.store.queries import accounts, sandboxes
 from spacebox.util.vault import Vault

@@ -25,7 +25,8 @@ from spacebox.model.errors import (
     SpaceboxError,
     UnavailableError,
 )
-from spacebox.model.records import Operation, Sandbox
+from spacebox.model.operations import Operation
+from spacebox.model.records import Sandbox
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.lifetime import Lifetime
 from spacebox.model.templates.builds import TemplateReference

@@ -26,7 +26,7 @@ from spacebox.model.errors import (
 )
 from spacebox.model.ids import new_uuid
 from spacebox.model.network.policy import DENY_ALL, Egress, NetworkPolicy
-from spacebox.model.sandbox.files import IdempotencyKey
+from spacebox.model.operations import IdempotencyKey
 from spacebox.model.templates import references
 from spacebox.model.templates.builds import TemplateReference
 

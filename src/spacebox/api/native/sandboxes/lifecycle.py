@@ -23,9 +23,9 @@ from spacebox.control.sandboxes.create import NewSandbox
 from spacebox.model.errors import InvalidRequestError, NotFoundError
 from spacebox.model.ids import check_id, is_sandbox_name
 from spacebox.model.network.policy import NetworkPolicy
-from spacebox.model.records import Operation
+from spacebox.model.operations import Operation
+from spacebox.model.records import Search
 from spacebox.model.sandbox.lifecycle import Action, State
-from spacebox.model.sandbox.search import Search
 from spacebox.model.sandbox.spec import MIN_DISK_MIB, MIN_MEMORY_MIB
 
 T = TypeVar("T")
