@@ -15,7 +15,7 @@ from spacebox.config.settings import Settings
 from spacebox.control.cluster.remote_lifecycle import RemoteLifecycle
 from spacebox.control.cluster.scheduler import Scheduler
 from spacebox.control.sandboxes.placement import admit
-from spacebox.model.accounts import Limits
+from spacebox.model.accounts import OrganizationLimits
 from spacebox.model.network.policy import DENY_ALL
 from spacebox.store import tables
 from spacebox.store.connect import open_database
@@ -45,7 +45,7 @@ def overhead(homes):
 
 def populate(tx, node_count):
     """All are one organization's, and running. Returns its id."""
-    owner = accounts.add_organization(tx, "large", Limits()).id
+    owner = accounts.add_organization(tx, "large", OrganizationLimits()).id
     sandboxes.insert(tx, model := new_sandbox(owner))
     template = dict(tx.execute(sa.select(tables.sandboxes)).one()._mapping) | {"state": "running"}
     for number in range(node_count):

@@ -14,7 +14,7 @@ from spacebox.model.errors import HostError
 from spacebox.model.ids import is_id, new_id
 from spacebox.node.integrity.scan import Damage, Scanner
 from spacebox.store import inspection
-from spacebox.store.inspection import Survey
+from spacebox.store.inspection import DatabaseContents
 
 _SHELVES = (TEMPLATES, *EQUIPMENT)
 _CHECKPOINT_ATTEMPTS = 2
@@ -34,7 +34,7 @@ class Gathering:
         # For each sandbox that is held as a checkpoint, the snapshot id that it is stored under.
         self.checkpoints: dict[str, str] = {}
 
-    def add_what_is_new(self, wanted: Survey) -> None:
+    def add_what_is_new(self, wanted: DatabaseContents) -> None:
         for shelf in _SHELVES:
             for path in sorted((self._paths.home / shelf).glob("[!.]*")):
                 try:
@@ -62,7 +62,7 @@ class Gathering:
             if is_id(prefix, path.name)
         ]
         # Read after the listing, since a row comes before its files and goes after them.
-        known, problems = inspection.of(self._paths.database).known, []
+        known, problems = inspection.read(self._paths.database).known, []
         for tree, name, look in found:
             try:
                 if name not in known:

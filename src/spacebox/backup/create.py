@@ -30,7 +30,7 @@ from spacebox.model.errors import HostError
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.spec import MIB
 from spacebox.store import inspection
-from spacebox.store.inspection import Survey
+from spacebox.store.inspection import DatabaseContents
 
 
 @dataclass(frozen=True)
@@ -91,12 +91,12 @@ def _is_replaceable(path: Path) -> bool:
 
 def _write(writer: Writer, paths: Paths, settings: Settings, database: Path) -> Index:
     gathering = Gathering(writer, paths, settings)
-    gathering.add_what_is_new(inspection.of(paths.database))
+    gathering.add_what_is_new(inspection.read(paths.database))
     early = gathering.ids(SNAPSHOTS)
     created_at = time.time()
     inspection.copy(paths.database, database)
-    gathering.add_what_is_new(copied := inspection.of(database, in_use=False))
-    now = inspection.of(paths.database)
+    gathering.add_what_is_new(copied := inspection.read(database, in_use=False))
+    now = inspection.read(paths.database)
     # A snapshot's files go one by one, after its row says so. It is whole if it was ready later.
     gathering.keep_only(SNAPSHOTS, copied.snapshots.keys() & (early | now.snapshots.keys()))
     gathering.keep_only(SANDBOXES, set(copied.sandboxes))
@@ -121,7 +121,9 @@ def _write(writer: Writer, paths: Paths, settings: Settings, database: Path) -> 
     return index
 
 
-def _problems(gathering: Gathering, copied: Survey, now: Survey) -> Iterator[str]:
+def _problems(
+    gathering: Gathering, copied: DatabaseContents, now: DatabaseContents
+) -> Iterator[str]:
     """What has been deleted since the database was copied is not missing."""
     for each in sorted(copied.snapshots.keys() & now.snapshots.keys() - gathering.ids(SNAPSHOTS)):
         yield f"{each} {gathering.missed[each]}, and is left out"
@@ -134,7 +136,9 @@ def _problems(gathering: Gathering, copied: Survey, now: Survey) -> Iterator[str
             yield f"{tree}/{name}{whose}: its file `{damage.name}` {damage.problem}{fix}"
 
 
-def _fates(gathering: Gathering, paths: Paths, copied: Survey, now: Survey) -> Iterator[Fate]:
+def _fates(
+    gathering: Gathering, paths: Paths, copied: DatabaseContents, now: DatabaseContents
+) -> Iterator[Fate]:
     held = gathering.ids(SANDBOXES)
     sound = {name for (_, name), copy in gathering.held.items() if not copy.damage}
     last = {row.sandbox_id: each for each, row in copied.snapshots.items() if each in sound}

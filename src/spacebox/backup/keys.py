@@ -11,7 +11,7 @@ from spacebox.config.settings import Settings
 from spacebox.model.errors import FailedPreconditionError
 from spacebox.node.sandbox.state_file import Record
 from spacebox.node.storage.snapshot_format import Manifest
-from spacebox.store.inspection import Survey
+from spacebox.store.inspection import DatabaseContents
 from spacebox.util.vault import Vault
 
 _NAMED = 3
@@ -24,7 +24,7 @@ def kept_apart(paths: Paths, settings: Settings) -> str | None:
     return None
 
 
-def missing(paths: Paths, settings: Settings, found: Survey) -> str | None:
+def missing(paths: Paths, settings: Settings, found: DatabaseContents) -> str | None:
     """The server may have settings that we don't, so the home's key is tried, not trusted."""
     if kept_apart(paths, settings) or not (what := _not_opened(paths.secret_key, paths, found)):
         return None
@@ -34,7 +34,7 @@ def missing(paths: Paths, settings: Settings, found: Survey) -> str | None:
     )
 
 
-def lacking(paths: Paths, settings: Settings, found: Survey) -> str | None:
+def lacking(paths: Paths, settings: Settings, found: DatabaseContents) -> str | None:
     file = _key_file(paths, settings)
     if settings.secret_key_file and not file.exists():
         return f"the server needs its key in {file} (secret_key_file); put it there"
@@ -50,7 +50,7 @@ def _key_file(paths: Paths, settings: Settings) -> Path:
     return Path(settings.secret_key_file or paths.secret_key).expanduser()
 
 
-def _not_opened(file: Path, paths: Paths, found: Survey) -> str:
+def _not_opened(file: Path, paths: Paths, found: DatabaseContents) -> str:
     """Names what the key in `file` does not open. Empty if it opens all."""
     try:
         vault = Vault(file.read_bytes().strip())
@@ -67,7 +67,7 @@ def _not_opened(file: Path, paths: Paths, found: Survey) -> str:
     return " and ".join(f"{what} {_some(ids)}" for what, ids in groups.items() if ids)
 
 
-def _records(paths: Paths, found: Survey) -> Iterator[tuple[str, Record]]:
+def _records(paths: Paths, found: DatabaseContents) -> Iterator[tuple[str, Record]]:
     """One that can't be read is reported by whatever copies it."""
     for each in found.sandboxes:
         with suppress(ValidationError):

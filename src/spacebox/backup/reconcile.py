@@ -96,7 +96,7 @@ def _settle_sandboxes(tx: Transaction, outcomes: dict[str, _Outcome]) -> None:
     for sandbox_id in sandboxes.states(tx):
         sandbox = sandboxes.get(tx, sandbox_id)
         if sandbox is None or (outcome := outcomes.get(sandbox_id)) is None:
-            snapshots.doom_periodic(tx, sandbox_id, 0)
+            snapshots.expire_periodic(tx, sandbox_id, 0)
             sandboxes.set_state(tx, sandbox_id, State.DELETED)
             continue
         if outcome.snapshot_id:
@@ -113,7 +113,7 @@ def _settle_sandboxes(tx: Transaction, outcomes: dict[str, _Outcome]) -> None:
 
 def _forget_what_has_no_files(tx: Transaction, index: Index) -> None:
     for snapshot_id in inspection.snapshots_with_files(tx) - index.folders_in(SNAPSHOTS):
-        snapshots.forget(tx, snapshot_id)
+        snapshots.delete(tx, snapshot_id)
     digests = index.folders_in(TEMPLATES)
     for template in templates.find(tx):
         for release in templates.releases(tx, template.id):
@@ -121,4 +121,4 @@ def _forget_what_has_no_files(tx: Transaction, index: Index) -> None:
                 templates.delete_release(tx, release)
     for key in datasets.needed_keys(tx) - digests:
         datasets.delete(tx, key)
-    deletions.repeat_all(tx)
+    deletions.reset_all(tx)

@@ -22,7 +22,7 @@ from spacebox.config import normalize, units
 from spacebox.model.network import hostnames, shorthand
 from spacebox.model.network.policy import Destination, Label, Name
 from spacebox.model.sandbox.lifecycle import Action
-from spacebox.model.sandbox.lifetime import IdlePolicy, Lifetime, Stage
+from spacebox.model.sandbox.lifetime import IdlePolicy, IdleStage, Lifetime
 from spacebox.model.sandbox.spec import MIN_DISK_MIB, MIN_MEMORY_MIB, Shape
 
 _NEEDED = {
@@ -260,7 +260,7 @@ class Settings(BaseModel):
     def default_lifetime(self) -> Lifetime:
         idle = self.default_idle_timeout_seconds
         return Lifetime(
-            IdlePolicy((Stage("access_idle", idle, Action.SUSPEND),) if idle else ()),
+            IdlePolicy((IdleStage("access_idle", idle, Action.SUSPEND),) if idle else ()),
             max_lifetime=self.default_max_lifetime_seconds or None,
             suspended_expiry=self.default_suspended_expiry_seconds or None,
         )

@@ -47,7 +47,7 @@ def _one_host(tx: Transaction, service: Sandboxes) -> list[Gauge]:
 
 
 def _cluster(tx: Transaction, service: Sandboxes) -> list[Gauge]:
-    settings, known = service.settings, nodes.everything(tx)
+    settings, known = service.settings, nodes.find(tx)
     states = Counter("draining" if n.drain and n.state == "ready" else n.state for n in known)
     ready = [node for node in known if node.state == "ready" and not node.drain]
     promised = sum(

@@ -76,7 +76,7 @@ class Services:
     vault: Vault
 
     def node_of(self, sandbox: Sandbox) -> str:
-        return sandbox.where.node_id or self.node.info.id
+        return sandbox.placement.node_id or self.node.info.id
 
     async def check_ready(self) -> None:
         """Raises UnavailableError unless the database answers and the disk has room."""

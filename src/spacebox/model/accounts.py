@@ -7,7 +7,7 @@ _E2B_KEY_PREFIX = "e2b_"
 
 
 @dataclass(frozen=True)
-class Limits:
+class OrganizationLimits:
     """None is no limit."""
 
     sandboxes: int | None = None
@@ -23,7 +23,7 @@ class Organization:
     id: str
     name: str
     created_at: float
-    limits: Limits
+    limits: OrganizationLimits
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class Placement:
     # The snapshot in storage that it would come back from.
     durable_id: str | None = None
     # Whether it has not run since that snapshot, and so may move at no loss.
-    at_rest: bool = False
+    fully_saved: bool = False
     # It was running when it lost its node, and wakes as soon as another has room.
     displaced: bool = False
     # When the snapshot was taken that it last came back from, if work since then was lost.

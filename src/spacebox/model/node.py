@@ -17,18 +17,18 @@ from spacebox.model.network.traffic import Contacts, Counters, EgressEvent
 from spacebox.model.operations import IdempotencyKey
 from spacebox.model.sandbox.code import CodeContext, CodeEvent, CodeRun
 from spacebox.model.sandbox.commands import Command, Output, ProcessStatus, TerminalSize
-from spacebox.model.sandbox.files import Download, FileEntry, FileEvents, Upload, Watch
+from spacebox.model.sandbox.files import Download, FileEntry, FileEvents, Upload, WatchTarget
 from spacebox.model.sandbox.spec import (
     BootInfo,
     GuestActivity,
+    GuestMetrics,
     NodeInfo,
     PoolSpec,
+    ResourceUsage,
     SandboxReport,
     SandboxSpec,
     Shape,
     SnapshotInfo,
-    Usage,
-    Vitals,
 )
 from spacebox.model.templates.builds import Announce, BuildSpec, Release
 
@@ -61,7 +61,7 @@ class Processes(Protocol):
 
     async def running(self) -> list[ProcessStatus]: ...
 
-    async def vitals(self) -> Vitals: ...
+    async def vitals(self) -> GuestMetrics: ...
 
     async def output(self, process_id: str, reader: str, after: int) -> Output:
         """Wait a few seconds for chunks after seq `after`.
@@ -113,10 +113,10 @@ class Files(Protocol):
 
     def download(self, download: Download) -> AsyncGenerator[bytes, None]: ...
 
-    def watch(self, watch: Watch) -> AsyncGenerator[FileEvents, None]:
+    def watch(self, watch: WatchTarget) -> AsyncGenerator[FileEvents, None]:
         """The first is empty, and says that watching has begun. It ends if the path goes."""
 
-    async def keep_watch(self, name: str, watch: Watch) -> None:
+    async def keep_watch(self, name: str, watch: WatchTarget) -> None:
         """One that gathers events in the guest until they are asked for, or it is dropped."""
 
     async def poll_watch(self, name: str) -> FileEvents: ...
@@ -237,7 +237,7 @@ class NodeQueries(Protocol):
 
     async def activity(self, sandbox_id: str) -> GuestActivity: ...
 
-    async def usage(self, sandbox_id: str) -> tuple[Usage, Counters | None]: ...
+    async def usage(self, sandbox_id: str) -> tuple[ResourceUsage, Counters | None]: ...
 
     async def set_network(self, sandbox_id: str, grant: EgressConfig) -> None:
         """Returns once no connection that `grant` forbids is open.

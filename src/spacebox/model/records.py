@@ -7,7 +7,7 @@ from spacebox.model.cluster import Placement
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.ids import check_id
 from spacebox.model.sandbox.commands import Command
-from spacebox.model.sandbox.files import Watch
+from spacebox.model.sandbox.files import WatchTarget
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.lifetime import Clocks, HaltedBy, IdlePolicy, Lifetime, deletion_time
 from spacebox.model.sandbox.spec import (
@@ -63,7 +63,7 @@ class Sandbox:
     failure: str | None = None
     boot: BootInfo | None = None
     ingress: Ingress | None = None
-    where: Placement = field(default_factory=Placement)
+    placement: Placement = field(default_factory=Placement)
     halted_by: HaltedBy | None = None
     # False for one that the first release made.
     has_long_id: bool = True
@@ -83,7 +83,7 @@ class Sandbox:
 
 
 @dataclass(frozen=True)
-class Search:
+class SandboxFilter:
     """A sandbox must meet every part. An empty part asks nothing."""
 
     # Any one of them.
@@ -98,7 +98,7 @@ class Search:
 class Session:
     id: str
     sandbox_id: str
-    target: Command | Watch | Port
+    target: Command | WatchTarget | Port
     started: bool
     created_at: float
     updated_at: float
@@ -243,7 +243,7 @@ class Build:
         return self.completed_at is not None
 
 
-class LogPiece(NamedTuple):
+class BuildLogEntry(NamedTuple):
     sequence: int
     text: str
     created_at: float

@@ -34,11 +34,11 @@ from spacebox.model.sandbox.spec import (
     GuestActivity,
     NodeInfo,
     PoolSpec,
+    ResourceUsage,
     SandboxReport,
     SandboxSpec,
     Shape,
     SnapshotInfo,
-    Usage,
 )
 from spacebox.node import metrics
 from spacebox.node.agent.files import GuestFiles
@@ -239,7 +239,7 @@ class LocalNode:
         moved = usage.of(sandbox.machine.jail).network_tx_bytes + agent.link.bytes_carried
         return GuestActivity(running + self._interpreting[sandbox_id], started, moved)
 
-    async def usage(self, sandbox_id: str) -> tuple[Usage, Counters | None]:
+    async def usage(self, sandbox_id: str) -> tuple[ResourceUsage, Counters | None]:
         sandbox = self._find(sandbox_id)
         if sandbox.record.state != "live" or (jail := Jail.find(sandbox.directory)) is None:
             raise not_running(sandbox_id, sandbox.state)

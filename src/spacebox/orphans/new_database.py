@@ -37,4 +37,4 @@ async def admit(database: Database, settings: Settings, used: str | None) -> Non
     if await database.read(inventory.is_new):
         if used and not settings.allow_new_database:
             raise HostError(f"{used} has been used, but its database is new. {FIX}")
-        await database.write(inventory.note_start)
+        await database.write(inventory.record_start)

@@ -113,7 +113,7 @@ class Recovery:
             state="ready",
             has_memory=manifest.has_memory,
             size_bytes=orphan.size_bytes,
-            heritage=SnapshotContext(DENY_ALL.as_json(), []),
+            context=SnapshotContext(DENY_ALL.as_json(), []),
             datasets=[each.key for each in record.boot.datasets],
             compatibility=None if orphan.path else compatibility_key(record.compatibility),
         )
@@ -131,7 +131,7 @@ class Recovery:
         assert record
         set_aside, sandbox_id = place.parent == paths.orphans, place.name
         if set_aside and row:
-            awaited = row.where.node_id == node_id and row.state is State.FAILED
+            awaited = row.placement.node_id == node_id and row.state is State.FAILED
             if not awaited or (paths.sandboxes / sandbox_id).exists():
                 sandbox_id = new_id("sbx")  # The sandbox has carried on from another copy.
         # Only a start makes the server look at a directory again.
@@ -143,9 +143,9 @@ class Recovery:
                 sandbox = self._row(self._owner(tx), sandbox_id, record, node_id)
                 sandboxes.insert(tx, sandbox)
             sandboxes.set_state(tx, sandbox_id, state, failure=why, boot=record.boot)
-            placements.change(tx, sandbox_id, at_rest=False)
+            placements.change(tx, sandbox_id, fully_saved=False)
             audit.record(tx, sandbox.organization_id, "sandbox.recover", sandbox_id=sandbox_id)
-            return sandbox.where.generation
+            return sandbox.placement.generation
 
         generation = await self.database.write(change)
         if set_aside:
@@ -165,7 +165,15 @@ class Recovery:
         lifetime, now = replace(self.settings.default_lifetime, suspended_expiry=None), time.time()
         times = now, now, lifetime, Clocks(*[now] * len(fields(Clocks)))
         return Sandbox(
-            spec, owner, self.name, {}, {}, False, *times, State.FAILED, where=Placement(node_id)
+            spec,
+            owner,
+            self.name,
+            {},
+            {},
+            False,
+            *times,
+            State.FAILED,
+            placement=Placement(node_id),
         )
 
     def _owner(self, tx: Transaction) -> str:

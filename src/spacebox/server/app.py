@@ -67,7 +67,7 @@ async def _serve(
     identity: tls.Identity | None,
     on_demand: bool,
 ) -> None:
-    if await database.read(nodes.everything):
+    if await database.read(nodes.find):
         raise HostError("this database is a cluster's; use --role api")
     used = str(paths.home) if new_database.home_is_used(paths) else None
     await new_database.admit(database, settings, used)

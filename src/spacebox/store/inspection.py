@@ -38,7 +38,7 @@ class SnapshotRow(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Survey:
+class DatabaseContents:
     revision: str
     # Not those that are ephemeral or are being deleted.
     sandboxes: dict[str, SandboxRow]
@@ -52,7 +52,7 @@ class Survey:
     known: set[str]
 
 
-def of(path: Path, *, in_use: bool = True) -> Survey:
+def read(path: Path, *, in_use: bool = True) -> DatabaseContents:
     with _connected(path, "mode=rw" if in_use else "immutable=1") as tx:
         tx.exec_driver_sql("BEGIN")
         if (revision := schema.revision_of(tx)) is None:
@@ -69,7 +69,7 @@ def of(path: Path, *, in_use: bool = True) -> Survey:
             snap.state == "ready", snap.kind.in_(["manual", "periodic"])
         )
         sealed = sa.select(secret.id, secret.sealed).where(secret.sealed.is_not(None))
-        return Survey(
+        return DatabaseContents(
             revision,
             {
                 row.id: SandboxRow(row.name, State(row.state), bool(row.runtime))

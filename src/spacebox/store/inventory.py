@@ -24,7 +24,7 @@ def is_new(tx: Transaction) -> bool:
     return bool(waiting) or not tx.execute(sa.select(organizations.c.id).limit(1)).first()
 
 
-def note_start(tx: Transaction) -> None:
+def record_start(tx: Transaction) -> None:
     tx.execute(upgrade_steps.delete().filter_by(name=_FIRST_START))
 
 

@@ -77,7 +77,7 @@ sandboxes = sa.Table(
     sa.Column("node_id", sa.Text, index=True),
     sa.Column("generation", sa.Integer, nullable=False, server_default="0"),
     sa.Column("durable_id", sa.Text, index=True),
-    sa.Column("at_rest", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("at_rest", sa.Boolean, key="fully_saved", nullable=False, server_default=sa.false()),
     sa.Column("displaced", sa.Boolean, nullable=False, server_default=sa.false(), index=True),
     sa.Column("recovered_from", sa.Double),
     sa.Index(None, "organization_id", "id"),
@@ -225,7 +225,7 @@ snapshots = sa.Table(
     sa.Column("has_memory", sa.Boolean, nullable=False),
     sa.Column("size_bytes", sa.BigInteger),
     sa.Column("failure", sa.Text),
-    sa.Column("heritage", sa.JSON),
+    sa.Column("heritage", sa.JSON, key="context"),
     # The keys of those that it holds on to.
     sa.Column("datasets", sa.JSON),
     # In a cluster, that of the nodes that can restore its memory.
@@ -356,7 +356,7 @@ secret_names = sa.Table(
 )
 
 # What an API must remember between two requests of one client, for a day.
-notes = sa.Table(
+kv_entries = sa.Table(
     "notes",
     metadata,
     _child_of("organization_id", "organizations.id"),

@@ -4,7 +4,7 @@ import pytest
 
 from spacebox import FailedPreconditionError, NotFoundError, NotRunningError
 from spacebox.model.sandbox.lifecycle import Action, State
-from spacebox.model.sandbox.lifetime import Clocks, IdlePolicy, Lifetime, Stage, schedule
+from spacebox.model.sandbox.lifetime import Clocks, IdlePolicy, IdleStage, Lifetime, schedule
 from tests.support.home import WAIT, detail, eventually
 from tests.support.lab.world import ALLOWED
 
@@ -87,7 +87,7 @@ def test_the_lifetime_holds_however_busy_and_then_the_expiry(server):
 
 
 def test_the_guests_own_activity_can_be_capped():
-    policy = IdlePolicy((Stage("command_idle", 10, Action.PAUSE),), guest_extension=5)
+    policy = IdlePolicy((IdleStage("command_idle", 10, Action.PAUSE),), guest_extension=5)
     clocks = Clocks(accessed=900, commanded=100, guest_active=900, woke=0, slept=0, snapshotted=0)
     assert schedule(Lifetime(policy), clocks, State.RUNNING) == [(115, Action.PAUSE)]
 

@@ -13,7 +13,7 @@ from spacebox.client.transport.api import Backoff
 from spacebox.control.accounts import quotas
 from spacebox.control.accounts.organizations import Organizations
 from spacebox.control.accounts.rate_limits import RateLimiter
-from spacebox.model.accounts import Limits
+from spacebox.model.accounts import OrganizationLimits
 from spacebox.model.records import Snapshot
 from spacebox.model.sandbox.spec import MIB, Shape
 from spacebox.store.connect import open_database
@@ -57,7 +57,11 @@ def test_only_an_admin_of_default_is_the_operator(server, api):
 def test_limits_change_one_by_one_and_bad_ones_are_refused(api, tenant):
     tenant.limit(vcpu=4, sandboxes=2, requests_per_second=100, burst=200)
     limits = tenant.limit(sandboxes=None, requests_per_second=None)["limits"]
-    assert limits == vars(Limits(vcpu=4)) == tenant.call("GET", "/v1/organization")["limits"]
+    assert (
+        limits
+        == vars(OrganizationLimits(vcpu=4))
+        == tenant.call("GET", "/v1/organization")["limits"]
+    )
     for field, value, status in (
         *(("vcpu", -1, 400), ("vcpu", 10**30, 400), ("vcpu", 1.5, 422), ("vcpus", 1, 422)),
         *(("requests_per_second", 0, 400), ("burst", 5, 400)),
@@ -137,7 +141,7 @@ def test_storage_counts_only_the_snapshots_that_are_kept(tmp_path):
 
 
 def test_a_bucket_refills_up_to_its_burst():
-    now, limits = 0, Limits(requests_per_second=0.25, burst=2)
+    now, limits = 0, OrganizationLimits(requests_per_second=0.25, burst=2)
     rates = RateLimiter(None, lambda: now)
 
     def waits(count):

@@ -98,9 +98,9 @@ def test_a_key_that_does_not_open_env_or_secrets_is_noticed(server, file, tmp_pa
     box = server.create(env={"TOKEN": "hush"})
     box.stop()
     snapshot = box.checkpoint()
-    paths, before = paths_of(server.paths.home), inspection.of(server.paths.database)
+    paths, before = paths_of(server.paths.home), inspection.read(server.paths.database)
     secret = Credential.create("hush", url=server.url, token=server.token)
-    found = inspection.of(paths.database)
+    found = inspection.read(paths.database)
     secret.delete()
     assert (keys.missing(paths, SETTINGS, found), keys.lacking(paths, SETTINGS, found)) == (
         None,

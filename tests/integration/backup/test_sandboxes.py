@@ -223,7 +223,7 @@ def test_after_a_disaster_with_an_empty_cache_templates_secrets_and_disks_are_ba
         box.delete()
     assert twin.create(template="busybox").run("echo $FROM_BASE").stdout == "base\n"
 
-    paths, found = paths_of(twin.paths.home), inspection.of(twin.paths.database)
+    paths, found = paths_of(twin.paths.home), inspection.read(twin.paths.database)
     assert keys.missing(paths, SETTINGS, found) is None
     paths.secret_key.write_text("another" * 10)
     assert "is not in the backup" in keys.missing(paths, SETTINGS, found)

@@ -1,7 +1,7 @@
 import pytest
 
 from spacebox.model.errors import InvalidRequestError
-from spacebox.model.templates.references import Reference, parse
+from spacebox.model.templates.references import ImageReference, parse
 
 DIGEST = "sha256:" + "ab" * 32
 
@@ -21,7 +21,7 @@ DIGEST = "sha256:" + "ab" * 32
     ],
 )
 def test_a_reference_gets_dockers_defaults(text, parts):
-    assert parse(text) == Reference(*parts) == parse(str(parse(text)))
+    assert parse(text) == ImageReference(*parts) == parse(str(parse(text)))
 
 
 @pytest.mark.parametrize(

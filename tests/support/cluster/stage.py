@@ -15,7 +15,7 @@ from spacebox.control.cluster.scheduler import Scheduler
 from spacebox.control.operations.notifier import Notifier
 from spacebox.control.sandboxes.placement import admit
 from spacebox.control.services import wire
-from spacebox.model.accounts import Limits
+from spacebox.model.accounts import OrganizationLimits
 from spacebox.model.cluster import Inventory
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.network.policy import DENY_ALL
@@ -155,7 +155,9 @@ class Stage:
 async def staged(database, directory, **settings):
     async with asyncio.TaskGroup() as tasks:
         stage = Stage(database, directory, tasks, Settings(warm_pool_size=0, **settings))
-        stage.owner = (await database.write(accounts.add_organization, "o", Limits())).id
+        stage.owner = (
+            await database.write(accounts.add_organization, "o", OrganizationLimits())
+        ).id
         try:
             yield stage
         finally:

@@ -93,7 +93,7 @@ def test_a_late_call_cannot_bring_back_a_copy_that_was_evicted(play):
     async def scene(stage):
         old = await stage.node("a")
         sandbox = await stage.get(await stage.create(Action.SUSPEND))
-        late = FencingToken(sandbox.spec, 0, 3, 1, sandbox.where.durable_id)
+        late = FencingToken(sandbox.spec, 0, 3, 1, sandbox.placement.durable_id)
         await stage.node("b")
         await stage.database.write(nodes.change, "a", drain="operator")
         await stage.act(sandbox.id, Action.WAKE)
@@ -140,11 +140,11 @@ def test_one_that_cannot_wake_elsewhere_is_not_tried_for_ever(play):
         sandbox = await stage.create(Action.SUSPEND, Action.WAKE)
         (await stage.node("b")).vms.cannot_wake = True
         await stage.database.write(failover.give_up, "a")
-        assert (await stage.get(sandbox)).where.displaced
+        assert (await stage.get(sandbox)).placement.displaced
         await stage.steward._wake_displaced()
         await stage.settled()
         after = await stage.get(sandbox)
-        assert (after.state, after.where.displaced) == (State.FAILED, False)
+        assert (after.state, after.placement.displaced) == (State.FAILED, False)
 
     play(scene)
 
@@ -177,7 +177,7 @@ def test_one_that_its_node_has_lost_says_how_far_back_it_went(play):
         await stage.settled()
         await stage.node("b")
         assert (await stage.act(sandbox, Action.START)).error is None
-        assert (await stage.get(sandbox)).where.recovered_from
+        assert (await stage.get(sandbox)).placement.recovered_from
 
     play(scene)
 
@@ -187,11 +187,11 @@ def test_a_stop_without_storage_is_stored_later(play):
         host = await stage.node("a")
         host.publish = storage_is_down
         sandbox = await stage.create(Action.STOP)
-        assert not (await stage.get(sandbox)).where.at_rest
+        assert not (await stage.get(sandbox)).placement.fully_saved
         host.publish = nothing
         await stage.audit("a")
         await stage.settled()
-        assert (await stage.get(sandbox)).where.at_rest
+        assert (await stage.get(sandbox)).placement.fully_saved
 
     play(scene)
 

@@ -12,7 +12,7 @@ from spacebox.control.cluster import failover
 from spacebox.control.cluster.remote_lifecycle import RemoteLifecycle
 from spacebox.control.cluster.scheduler import Scheduler
 from spacebox.control.sandboxes.placement import admit, make_room
-from spacebox.model.accounts import Limits
+from spacebox.model.accounts import OrganizationLimits
 from spacebox.model.errors import OutageError
 from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
 from spacebox.model.records import Snapshot
@@ -31,7 +31,7 @@ class World:
         self.hosting = RemoteLifecycle(
             None, Scheduler(Settings(memory_overcommit=1.5, cpu_overcommit=4)), "us"
         )
-        self.owner = self.do(accounts.add_organization, "o", Limits()).id
+        self.owner = self.do(accounts.add_organization, "o", OrganizationLimits()).id
 
     def do(self, change, *args, **options):
         return asyncio.run(self.database.write(change, *args, **options))
@@ -47,12 +47,12 @@ class World:
     def suspend(self, sandbox, compatibility):
         what = (self.owner, sandbox.id, "rest", None, "seed", None, sandbox.spec.shape, 1, "ready")
         self.do(snapshots.insert, Snapshot("snap", *what, compatibility=compatibility))
-        self.do(placements.set_durable, sandbox.id, "snap", at_rest=True)
+        self.do(placements.set_durable, sandbox.id, "snap", fully_saved=True)
         self.do(sandboxes.set_state, sandbox.id, State.SUSPENDED)
 
     def wake(self, sandbox, **options):
         self.do(make_room, self.hosting, self.get(sandbox), **options)
-        return self.get(sandbox).where.node_id
+        return self.get(sandbox).placement.node_id
 
 
 @pytest.fixture
@@ -78,15 +78,15 @@ def test_creates_at_once_on_four_replicas_never_pass_a_ratio(world, vcpu, fit):
             race([stack.enter_context(open_database(world.url)) for _ in "1234"])
         )
     assert {type(each) for each in outcomes} == {type(None), CapacityError}
-    assert [len(world.do(placements.residents, name)) for name in "abc"] == [fit] * 3
+    assert [len(world.do(placements.on_node, name)) for name in "abc"] == [fit] * 3
 
 
 def test_the_emptiest_node_wins_unless_another_has_the_template(world):
     for name in "ab":
         world.do(add_node, name)
-    assert [world.create().where.node_id for _ in range(4)] == ["a", "b", "a", "b"]
+    assert [world.create().placement.node_id for _ in range(4)] == ["a", "b", "a", "b"]
     world.do(nodes.set_templates, "b", ["seed"])
-    assert "".join(world.create().where.node_id for _ in range(6)).count("b") in (4, 5)
+    assert "".join(world.create().placement.node_id for _ in range(6)).count("b") in (4, 5)
 
 
 def test_a_node_must_offer_what_the_sandbox_needs(world):
@@ -96,7 +96,7 @@ def test_a_node_must_offer_what_the_sandbox_needs(world):
     with pytest.raises(CapacityError, match="that gives guests a network"):
         world.create(OPEN)
     world.do(add_node, "full", accelerator="kvm")
-    assert world.create(OPEN, hardware_only=True).where.node_id == "full"
+    assert world.create(OPEN, hardware_only=True).placement.node_id == "full"
     world.do(nodes.change, "full", crowded=True)
     with pytest.raises(CapacityError, match="no node has room"):
         world.create(OPEN)
@@ -131,7 +131,7 @@ def test_a_lost_node_s_operations_can_record_nothing_more(world):
     )
     world.do(leases.grant, ["a"], "a", 60)
     assert (world.do(failover.overdue), world.do(failover.give_up, "a")) == ([], None)
-    world.do(leases.give_up, "a")
+    world.do(leases.release_all, "a")
     assert world.do(failover.overdue) == ["a"]
     world.do(failover.give_up, "a")
 
@@ -140,6 +140,6 @@ def test_a_lost_node_s_operations_can_record_nothing_more(world):
             world.do(operations.succeed, operation, State.RUNNING, changed=True)
     assert world.do(operations.get, suspending.id).error["details"] == {"reason": "node_lost"}
     assert world.do(operations.get, waking.id) == replace(waking, runner=None)
-    assert (world.get(unsaved).state, world.get(saved).where.node_id) == (State.FAILED, None)
+    assert (world.get(unsaved).state, world.get(saved).placement.node_id) == (State.FAILED, None)
     with pytest.raises(FailedPreconditionError, match="its node was lost"):
         world.wake(unsaved, cold=True)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from spacebox import SpaceboxError
 from spacebox.guest import wire
 from spacebox.model.sandbox.commands import Command
-from spacebox.model.sandbox.files import Download, Upload, Watch
+from spacebox.model.sandbox.files import Download, Upload, WatchTarget
 from spacebox.node.agent.files import GuestFiles
 from spacebox.node.agent.link import AgentFaultError
 from spacebox.node.agent.processes import GuestProcesses
@@ -82,7 +82,7 @@ CALLS = [
     lambda _, files: files.entries("/", None, 1),
     lambda _, files: files.upload(Upload("/a"), one_piece(), None),
     lambda _, files: first_of(files.download(Download("/a"))),
-    lambda _, files: first_of(files.watch(Watch("/"))),
+    lambda _, files: first_of(files.watch(WatchTarget("/"))),
     lambda _, files: files.poll_watch("watch"),
 ]
 CHUNK = wire.pack_chunk(1, b"x")

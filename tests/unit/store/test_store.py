@@ -219,7 +219,7 @@ def test_sessions(do):
     assert do(sessions.by_token, "hash") == (old, "key", LATER)
     assert do(sessions.page, "s", ["proc", "term"], None, 9) == [new, old]
     assert do(sessions.page, "s", ["proc", "term"], new.id[-36:], 9) == [old]
-    do(sessions.note_attach, new)
+    do(sessions.record_attach, new)
     do(sessions.revoke, old)
     assert [each.id for each in do(sessions.latest_started, "s", 9)] == [new.id]
     assert (do(sessions.revoked_terminals, "s"), do(sessions.by_token, "hash")) == ([old.id], None)
@@ -232,11 +232,11 @@ def test_sessions(do):
 def test_snapshots(do):
     made = records.Snapshot("a", "o", "s", "periodic", None, "seed", None, SHAPE, WHEN, "ready")
     do(snapshots.insert, made)
-    assert (do(snapshots.page, "o", None, 9), do(snapshots.heritage, "a")) == ([made], None)
-    do(snapshots.change, "a", heritage=records.SnapshotContext({}, []))
-    assert do(snapshots.heritage, "a") == records.SnapshotContext({}, [])
-    do(snapshots.doom_periodic, "s", 0)
-    assert do(snapshots.doomed) == ["a"]
+    assert (do(snapshots.page, "o", None, 9), do(snapshots.context, "a")) == ([made], None)
+    do(snapshots.change, "a", context=records.SnapshotContext({}, []))
+    assert do(snapshots.context, "a") == records.SnapshotContext({}, [])
+    do(snapshots.expire_periodic, "s", 0)
+    assert do(snapshots.deletable) == ["a"]
 
 
 def test_credentials_and_secrets(do):
@@ -274,12 +274,12 @@ def test_templates_and_builds(do):
 
 
 def test_what_is_remembered_for_a_while(do):
-    do(idempotency.remember, IdempotencyKey("key", "print"), "s")
-    assert do(idempotency.recall, IdempotencyKey("key", "print")) == "s"
+    do(idempotency.record, IdempotencyKey("key", "print"), "s")
+    assert do(idempotency.lookup, IdempotencyKey("key", "print")) == "s"
     do(idempotency.prune, LATER)
     do(kv.prune, LATER)
-    assert do(idempotency.recall, IdempotencyKey("key", "print")) is None
-    assert (do(pools.everything), do(pools.delete, "p")) == ([], False)
+    assert do(idempotency.lookup, IdempotencyKey("key", "print")) is None
+    assert (do(pools.list_all), do(pools.delete, "p")) == ([], False)
 
 
 def test_one_machine_needs_none_of_a_clusters_libraries(tmp_path):

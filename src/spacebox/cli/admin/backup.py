@@ -69,7 +69,7 @@ def restore(
         _clean_up_when_ended()
         _describe(index, restoring.restore(reader, paths, settings))
     try:  # Again, since the backup has brought its own settings.
-        if warning := keys.lacking(*loader.load(), inspection.of(paths.database)):
+        if warning := keys.lacking(*loader.load(), inspection.read(paths.database)):
             say(warning)
     except HostError as error:
         say(f"before the server can start: {error.message}")

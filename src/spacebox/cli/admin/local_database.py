@@ -16,7 +16,7 @@ def is_due(paths: Paths, settings: Settings) -> bool:
     elif new_database.file_is_missing(paths, settings):
         return False
     else:
-        revision = inspection.of(paths.database).revision
+        revision = inspection.read(paths.database).revision
     return schema.is_outdated(revision, "the database")
 
 

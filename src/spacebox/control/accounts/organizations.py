@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from spacebox.control.accounts import quotas
-from spacebox.model.accounts import Limits, Organization
+from spacebox.model.accounts import Organization, OrganizationLimits
 from spacebox.model.errors import ConflictError, InvalidRequestError, NotFoundError
 from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import accounts, audit
@@ -32,7 +32,7 @@ class Organizations:
         def add(tx: Transaction) -> Organization:
             if accounts.organization_id(tx, check_name(name, "name")):
                 raise ConflictError("there is an organization of this name already", field="name")
-            return accounts.add_organization(tx, name, _changed(Limits(), limits))
+            return accounts.add_organization(tx, name, _changed(OrganizationLimits(), limits))
 
         return await self.database.write(add)
 
@@ -64,7 +64,7 @@ def _named(tx: Transaction, name: str) -> Organization:
     raise NotFoundError("there is no such organization", resource="organization")
 
 
-def _changed(before: Limits, changes: Mapping[str, Any]) -> Limits:
+def _changed(before: OrganizationLimits, changes: Mapping[str, Any]) -> OrganizationLimits:
     for name, value in changes.items():
         if value is not None and not (least := _LEAST.get(name, 0)) <= value <= _MOST:
             raise InvalidRequestError(f"{name} must be from {least} to 10^12", field=name)

@@ -95,10 +95,10 @@ def reserve(
     tx: Transaction, organization_id: str, upload: str, size_bytes: int, freed_bytes: int
 ) -> int:
     """Returns the bytes reserved: a little more than asked, so that it need not ask often."""
-    usage.forget(tx, organization_id, upload)
+    usage.delete_measurement(tx, organization_id, upload)
     left, spare = check_storage(tx, organization_id, size_bytes, freed_bytes), size_bytes // 8
     reserved = size_bytes + (spare if left is None else min(spare, left))
-    usage.note(tx, organization_id, upload, reserved, time.time())
+    usage.set_measurement(tx, organization_id, upload, reserved, time.time())
     return reserved
 
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
-from spacebox.model.accounts import Limits
+from spacebox.model.accounts import OrganizationLimits
 from spacebox.model.errors import RateLimitedError
 from spacebox.store.database import Database
 from spacebox.store.queries import accounts
@@ -18,9 +18,9 @@ class RateLimiter:
         self._clock = clock
         # Each by organization, with the time at which it was true.
         self._tokens: dict[str, tuple[float, float]] = {}
-        self._limits: dict[str, tuple[Limits, float]] = {}
+        self._limits: dict[str, tuple[OrganizationLimits, float]] = {}
 
-    def count(self, organization_id: str, limits: Limits) -> None:
+    def count(self, organization_id: str, limits: OrganizationLimits) -> None:
         """Count one request, or refuse it. One that is refused costs nothing."""
         if (rate := limits.requests_per_second) is None:
             return

@@ -54,7 +54,7 @@ class StorageMeter:
         async def keep_reserved() -> None:
             while True:
                 await asyncio.sleep(_RENEW_SECONDS)
-                self.database.write_soon(usage.note, owner, name, reserved, time.time())
+                self.database.write_soon(usage.set_measurement, owner, name, reserved, time.time())
 
         if await self.quota_mib(owner) is not None:
             await self.measure(owner)  # Some of its cache may have been evicted.
@@ -63,7 +63,7 @@ class StorageMeter:
                 yield counted()
         finally:
             with suppress(SpaceboxError):  # Then it lapses.
-                await self.database.write_unsynced(usage.forget, owner, name)
+                await self.database.write_unsynced(usage.delete_measurement, owner, name)
 
     @asynccontextmanager
     async def build(self, owner: str) -> AsyncIterator[None]:
@@ -86,7 +86,9 @@ class StorageMeter:
 
     async def measure(self, owner: str) -> None:
         began, size = time.time(), await self.builder.cache_bytes(owner)
-        await self.database.write_unsynced(usage.note, owner, usage.BUILD_CACHE, size, began)
+        await self.database.write_unsynced(
+            usage.set_measurement, owner, usage.BUILD_CACHE, size, began
+        )
 
     async def run(self) -> None:
         """Catches up with evictions, and with what a server that died did not measure."""
@@ -103,7 +105,7 @@ class StorageMeter:
             if each.limits.storage_mib is not None:  # It reads every command's row.
                 size = await self.database.read(usage.records_bytes, each.id)
                 await self.database.write_unsynced(
-                    usage.note, each.id, usage.RECORDS, size, time.time()
+                    usage.set_measurement, each.id, usage.RECORDS, size, time.time()
                 )
         for digest in await self.database.read(templates.unsized_digests):
             with suppress(SpaceboxError, OSError, ValueError):  # Damage is for `doctor` to report.

@@ -20,7 +20,7 @@ _WAS_AWAKE = (State.RUNNING, State.RESUMING, State.RESTORING, State.STARTING)
 
 
 def overdue(tx: Transaction) -> list[str]:
-    ready = {node.id for node in nodes.everything(tx, state="ready")}
+    ready = {node.id for node in nodes.find(tx, state="ready")}
     return sorted(ready - leases.held(tx, ready))
 
 
@@ -31,7 +31,7 @@ def give_up(tx: Transaction, node_id: str) -> list[str] | None:
     nodes.change(tx, node_id, state="lost")
     record_for_operator(tx, "node.lose", node_id)
     changed = []
-    for resident in placements.residents(tx, node_id):
+    for resident in placements.on_node(tx, node_id):
         sandbox = sandboxes.get(tx, resident.id)
         assert sandbox
         changed.append(sandbox.id)
@@ -43,7 +43,7 @@ def give_up(tx: Transaction, node_id: str) -> list[str] | None:
 
 def take_back(tx: Transaction, node_id: str) -> None:
     """Its failed sandboxes are about to be thawed, so their room must not be given away."""
-    for resident in placements.residents(tx, node_id):
+    for resident in placements.on_node(tx, node_id):
         sandbox = sandboxes.get(tx, resident.id)
         if sandbox and sandbox.failure == node_lost().message:
             sandboxes.set_state(tx, sandbox.id, State.RESUMING)
@@ -51,11 +51,11 @@ def take_back(tx: Transaction, node_id: str) -> None:
 
 def fall_back(tx: Transaction, sandbox: Sandbox) -> None:
     """What is in storage, if anything, is now all that there is of it."""
-    where = sandbox.where
-    if not where.at_rest:
+    where = sandbox.placement
+    if not where.fully_saved:
         durable = snapshots.get(tx, where.durable_id) if where.durable_id else None
         when = durable.created_at if durable else None
-        placements.change(tx, sandbox.id, at_rest=True, recovered_from=when)
+        placements.change(tx, sandbox.id, fully_saved=True, recovered_from=when)
 
 
 def _interrupt(tx: Transaction, operation: Operation) -> list[str]:
@@ -75,10 +75,10 @@ def _interrupt(tx: Transaction, operation: Operation) -> list[str]:
 
 
 def _rescue(tx: Transaction, sandbox: Sandbox) -> None:
-    where, state = sandbox.where, sandbox.state
+    where, state = sandbox.placement, sandbox.state
     durable = snapshots.get(tx, where.durable_id) if where.durable_id else None
     audit.record(tx, sandbox.organization_id, "sandbox.lose_node", sandbox_id=sandbox.id)
-    if state in (State.CREATING, State.DELETING) or (where.at_rest and state in WITHOUT_VM):
+    if state in (State.CREATING, State.DELETING) or (where.fully_saved and state in WITHOUT_VM):
         placements.assign(tx, sandbox.id, None)
     elif durable is None:
         # It keeps its node, and carries on if that returns.

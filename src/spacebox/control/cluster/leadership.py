@@ -34,7 +34,7 @@ class Leadership:
     async def renew(self) -> None:
         def take(tx: Transaction) -> bool:
             leases.grant(tx, [self._server_id], self._server_id, self._seconds)
-            return leases.take(tx, _LEADER, self._server_id, self._seconds)
+            return leases.acquire(tx, _LEADER, self._server_id, self._seconds)
 
         asked = time.monotonic()
         self._leading_until = asked + self._seconds if await self._database.write(take) else 0
@@ -50,7 +50,7 @@ class Leadership:
 
     async def resign(self) -> None:
         with suppress(SpaceboxError):
-            await self._database.write(leases.give_up, self._server_id)
+            await self._database.write(leases.release_all, self._server_id)
 
     async def while_leading(self, duties: Callable[[], Coroutine[Any, Any, None]]) -> None:
         while True:

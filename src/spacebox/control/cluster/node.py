@@ -23,9 +23,9 @@ from spacebox.model.sandbox.spec import (
     GuestActivity,
     NodeInfo,
     PoolSpec,
+    ResourceUsage,
     SandboxReport,
     Shape,
-    Usage,
 )
 from spacebox.rpc.services import OVERSIGHT
 from spacebox.store.queries import snapshots
@@ -86,7 +86,7 @@ class ClusterNode:
     async def activity(self, sandbox_id: str) -> GuestActivity:
         return await (await self._host(sandbox_id)).activity(sandbox_id)
 
-    async def usage(self, sandbox_id: str) -> tuple[Usage, Counters | None]:
+    async def usage(self, sandbox_id: str) -> tuple[ResourceUsage, Counters | None]:
         return await (await self._host(sandbox_id)).usage(sandbox_id)
 
     async def set_network(self, sandbox_id: str, grant: EgressConfig) -> None:
@@ -105,7 +105,7 @@ class ClusterNode:
     async def contacts(self, sandbox_id: str) -> Contacts:
         sandbox, host = await self._find(sandbox_id)
         found = await host.contacts(sandbox_id) if host else Contacts([], complete=False)
-        moved = sandbox is not None and sandbox.where.generation > 0
+        moved = sandbox is not None and sandbox.placement.generation > 0
         return Contacts(found.contacts, found.complete and not moved)
 
     async def reports(self) -> list[SandboxReport]:
@@ -116,13 +116,13 @@ class ClusterNode:
         sandbox, host = await self._find(sandbox_id)
         if sandbox is None:
             return None
-        where = sandbox.where
+        where = sandbox.placement
         report = await host.report(sandbox_id) if host else None
         if report and report.generation == where.generation:
             return report
         if sandbox.state is State.FAILED:
             return None
-        if where.at_rest and where.durable_id:
+        if where.fully_saved and where.durable_id:
             durable = await self._fleet.database.read(snapshots.get, where.durable_id)
             asleep = durable and durable.has_memory
             return SandboxReport(sandbox_id, State.SUSPENDED if asleep else State.STOPPED)

@@ -19,7 +19,7 @@ class Nodes:
     changes: Notifier
 
     async def all(self) -> list[NodeRecord]:
-        return await self.database.read(nodes.everything)
+        return await self.database.read(nodes.find)
 
     async def get(self, name: str) -> tuple[NodeRecord, int]:
         """With the number of sandboxes that it holds, in any state."""
@@ -41,21 +41,21 @@ class Nodes:
         def forget(tx: Transaction) -> None:
             if (node := _find(tx, name)).state != "lost":
                 raise ConflictError("the node still holds its lease; drain it and stop it first")
-            for each in placements.residents(tx, node.id):
+            for each in placements.on_node(tx, node.id):
                 placements.assign(tx, each.id, None)
-            nodes.forget(tx, node.id)
+            nodes.delete(tx, node.id)
             record_for_operator(tx, "node.remove", node.id, name=node.profile.name)
 
         await self.database.write(forget)
 
 
 def _with_count(tx: Transaction, name: str) -> tuple[NodeRecord, int]:
-    return (node := _find(tx, name)), len(placements.residents(tx, node.id))
+    return (node := _find(tx, name)), len(placements.on_node(tx, node.id))
 
 
 def _find(tx: Transaction, name: str) -> NodeRecord:
     """By id or by name. A machine that was wiped is a new node under its old name."""
-    found = nodes.everything(tx, id=name) or nodes.everything(tx, name=name)
+    found = nodes.find(tx, id=name) or nodes.find(tx, name=name)
     if not found:
         raise NotFoundError(f"there is no node {name}", resource="node")
     if len(found) > 1 and len(found := [n for n in found if n.state == "ready"]) != 1:

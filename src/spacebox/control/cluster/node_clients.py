@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 def locate(tx: Transaction, sandbox_id: str) -> tuple[Sandbox | None, NodeRecord | None]:
     sandbox = sandboxes.get(tx, sandbox_id)
-    return sandbox, nodes.get(tx, sandbox.where.node_id) if sandbox else None
+    return sandbox, nodes.get(tx, sandbox.placement.node_id) if sandbox else None
 
 
 class NodeClients:
@@ -42,7 +42,7 @@ class NodeClients:
         return self._peers[key]
 
     async def ready(self) -> list[NodeRecord]:
-        return await self.database.read(nodes.everything, state="ready")
+        return await self.database.read(nodes.find, state="ready")
 
     async def ask_all(self, ask: Callable[[Peer], Awaitable[T]]) -> list[T]:
         """Those that are away are left out."""

@@ -18,7 +18,7 @@ from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
 from spacebox.store.database import Transaction
 from spacebox.store.queries import operations, sandboxes
 from spacebox.store.queries.cluster import leases, nodes, placements
-from spacebox.store.queries.cluster.placements import Resident
+from spacebox.store.queries.cluster.placements import PlacedSandbox
 
 log = structlog.get_logger()
 
@@ -37,7 +37,7 @@ class _Attempts:
     def __init__(self) -> None:
         self._ended: dict[tuple[str, int], float] = {}
 
-    def due(self, residents: list[Resident]) -> list[Resident]:
+    def due(self, residents: list[PlacedSandbox]) -> list[PlacedSandbox]:
         now = time.monotonic()
         self._ended = {k: when for k, when in self._ended.items() if when > now - _FORGET_SECONDS}
         for each in residents:
@@ -46,10 +46,10 @@ class _Attempts:
         idle = (each for each in residents if not each.busy)
         return sorted((e for e in idle if self._last(e) < now - _RETRY_SECONDS), key=self._last)
 
-    def note(self, resident: Resident) -> None:
+    def note(self, resident: PlacedSandbox) -> None:
         self._ended[resident.id, resident.generation] = time.monotonic()
 
-    def _last(self, resident: Resident) -> float:
+    def _last(self, resident: PlacedSandbox) -> float:
         return self._ended.get((resident.id, resident.generation), -math.inf)
 
 
@@ -99,12 +99,12 @@ class NodeController:
 
     async def _drain(self) -> None:
         def draining(tx: Transaction) -> list[str]:
-            return [node.id for node in nodes.everything(tx, state="ready") if node.drain]
+            return [node.id for node in nodes.find(tx, state="ready") if node.drain]
 
-        def release_sleepers(tx: Transaction, node_id: str) -> list[Resident]:
+        def release_sleepers(tx: Transaction, node_id: str) -> list[PlacedSandbox]:
             staying = []
-            for each in placements.residents(tx, node_id):
-                if each.at_rest and not each.busy:
+            for each in placements.on_node(tx, node_id):
+                if each.fully_saved and not each.busy:
                     placements.assign(tx, each.id, None)
                 else:
                     staying.append(each)
@@ -120,7 +120,7 @@ class NodeController:
         def wake(tx: Transaction, sandbox: Sandbox) -> Action | None:
             with suppress(CapacityError):
                 self.service.hosting.place(tx, sandbox, sandboxes.get_policy(tx, sandbox.id))
-                return Action.WAKE if sandbox.where.displaced else None
+                return Action.WAKE if sandbox.placement.displaced else None
             return None
 
         for each in self._wakes.due(await self.service.database.read(placements.displaced)):
@@ -129,7 +129,7 @@ class NodeController:
     async def _begin(
         self,
         attempts: _Attempts,
-        resident: Resident,
+        resident: PlacedSandbox,
         choose: Callable[[Transaction, Sandbox], Action | None],
     ) -> None:
         def accept(tx: Transaction) -> bool:
@@ -164,5 +164,5 @@ class NodeController:
 
 def _evacuation(_: Transaction, sandbox: Sandbox) -> Action | None:
     if sandbox.state in WITHOUT_VM:
-        return None if sandbox.where.at_rest else Action.SAVE
+        return None if sandbox.placement.fully_saved else Action.SAVE
     return _EVACUATIONS.get(sandbox.state)

@@ -58,7 +58,7 @@ class NodeRegistry:
                     "removed on purpose, empty its home; otherwise check the database's URL. With "
                     "SPACEBOX_ALLOW_NEW_DATABASE=true on the replicas it joins, and keeps them"
                 )
-            for other in nodes.everything(tx, state="ready"):
+            for other in nodes.find(tx, state="ready"):
                 if other.profile.arch != profile.arch:
                     message = f"the cluster's nodes are {other.profile.arch}, not {profile.arch}"
                     raise FailedPreconditionError(message)
@@ -68,14 +68,14 @@ class NodeRegistry:
             if before and before.drain == "exit":
                 nodes.change(tx, node_id, drain=None)
             leases.grant(tx, [node_id], node_id, self._seconds + FENCING_SECONDS)
-            return _sort_out(tx, placements.residents(tx, node_id), generations)[0]
+            return _sort_out(tx, placements.on_node(tx, node_id), generations)[0]
 
         strays = await self.database.write(admit)
         log.info("a node has joined", node=profile.name, address=profile.address)
         self.services.sandboxes.changes.announce(NODES)
         _, port = self.services.sandboxes.settings.address
         env_key = self.services.vault.env.key.hex()
-        orphans = sorted(await self.database.read(placements.set_back, strays))
+        orphans = sorted(await self.database.read(placements.recovered_with_loss, strays))
         return Admission(self._seconds, self.api_certificate, port, strays, env_key, orphans)
 
     async def renew(self, node_id: str) -> bool:
@@ -124,7 +124,7 @@ class NodeRegistry:
             if (node := nodes.get(tx, node_id)) and node.drain is None:
                 nodes.change(tx, node_id, drain="exit")
                 record_for_operator(tx, "node.drain", node_id, by=_A_NODE, name=node.profile.name)
-            return len(placements.residents(tx, node_id))
+            return len(placements.on_node(tx, node_id))
 
         remaining = await self.database.write(drain)
         self.services.sandboxes.changes.announce(NODES)
@@ -132,7 +132,7 @@ class NodeRegistry:
 
 
 def _sort_out(
-    tx: Transaction, residents: list[placements.Resident], held: dict[str, int]
+    tx: Transaction, residents: list[placements.PlacedSandbox], held: dict[str, int]
 ) -> tuple[list[str], list[str]]:
     """Of the copies that are not a node's own: those to erase, and those to keep aside."""
     own = {each.id: each for each in residents}
@@ -143,7 +143,7 @@ def _sort_out(
     deleted = placements.asked_to_delete(tx, [each for each in others if each not in latest])
 
     def is_stale(sandbox_id: str) -> bool:
-        if (resident := own.get(sandbox_id)) and not resident.at_rest:
+        if (resident := own.get(sandbox_id)) and not resident.fully_saved:
             return False  # There is no other copy. The node may only have lost count.
         return sandbox_id in deleted or latest.get(sandbox_id, 0) > held[sandbox_id]
 
@@ -160,8 +160,8 @@ def _judge(
         nodes.change(tx, node_id, crowded=inventory.crowded)
     nodes.set_templates(tx, node_id, inventory.templates)
     residents, surplus = [], set(inventory.surplus)
-    for each in placements.residents(tx, node_id):
-        if each.id in surplus and each.at_rest and not each.busy:
+    for each in placements.on_node(tx, node_id):
+        if each.id in surplus and each.fully_saved and not each.busy:
             placements.assign(tx, each.id, None)
         else:
             residents.append(each)
@@ -186,11 +186,11 @@ def _judge(
     return verdict, doubtful, any(map(_is_unsaved, residents))
 
 
-def _is_unsaved(resident: placements.Resident) -> bool:
+def _is_unsaved(resident: placements.PlacedSandbox) -> bool:
     """It was stopped while storage was away, or by a reboot."""
-    return resident.state is State.STOPPED and not (resident.at_rest or resident.busy)
+    return resident.state is State.STOPPED and not (resident.fully_saved or resident.busy)
 
 
 def _save(tx: Transaction, node_id: str) -> list[str]:
-    unsaved = filter(_is_unsaved, placements.residents(tx, node_id))
+    unsaved = filter(_is_unsaved, placements.on_node(tx, node_id))
     return [enqueue(tx, each.organization_id, each.id, Action.SAVE).sandbox_id for each in unsaved]

@@ -11,7 +11,7 @@ from spacebox.control.cluster.node_clients import NodeClients, locate
 from spacebox.control.operations.notifier import Notifier
 from spacebox.model.cluster import GuestService, GuestStreams
 from spacebox.model.errors import NotFoundError, UpstreamError
-from spacebox.model.sandbox.lifecycle import ON_THE_WAY_UP, State, not_running
+from spacebox.model.sandbox.lifecycle import COMING_UP, State, not_running
 from spacebox.rpc.client import Peer
 from spacebox.rpc.services import BRIDGE, GUEST
 from spacebox.util.tasks import first_completed
@@ -55,7 +55,7 @@ class RemoteGuests:
                 if sandbox.state is State.RUNNING:
                     self._trust(sandbox_id, peer, changed)
                 return peer
-        arriving = sandbox.state in ON_THE_WAY_UP | {State.RUNNING}
+        arriving = sandbox.state in COMING_UP | {State.RUNNING}
         raise not_running(
             sandbox_id, State.SUSPENDED if arriving else sandbox.state, sandbox.failure
         )

@@ -60,7 +60,7 @@ class RemoteLifecycle:
     async def create(self, spec: SandboxSpec) -> BootInfo:
         boot = await (await self._turn(spec.id)).lifecycle.create(spec)
         if spec.snapshot_id:
-            await self._note_durable(spec.id, spec.snapshot_id, at_rest=False)
+            await self._note_durable(spec.id, spec.snapshot_id, fully_saved=False)
         return boot
 
     async def start(self, sandbox_id: str) -> BootInfo:
@@ -92,7 +92,7 @@ class RemoteLifecycle:
         """Unlike a suspend, it can't be undone. If storage is away, the disk stays on its node."""
         turn = await self._turn(sandbox_id)
         await turn.lifecycle.stop(sandbox_id, flush=flush)
-        await self.fleet.database.write(placements.change, sandbox_id, at_rest=False)
+        await self.fleet.database.write(placements.change, sandbox_id, fully_saved=False)
         try:
             await self.save(sandbox_id)
         except OutageError:
@@ -114,8 +114,8 @@ class RemoteLifecycle:
                 quotas.check_snapshot(tx, snapshot, taken.size_bytes)
             snapshots.change(tx, snapshot_id, compatibility=compatibility_of(tx, turn.sandbox))
             snapshots.change(tx, snapshot_id, **vars(taken))
-            if not turn.sandbox.where.at_rest:
-                placements.set_durable(tx, sandbox_id, snapshot_id, at_rest=False)
+            if not turn.sandbox.placement.fully_saved:
+                placements.set_durable(tx, sandbox_id, snapshot_id, fully_saved=False)
 
         await self.fleet.database.write(note)
         return taken
@@ -123,7 +123,7 @@ class RemoteLifecycle:
     async def roll_back(self, sandbox_id: str, snapshot_id: str, *, must_wake: bool) -> None:
         turn = await self._turn(sandbox_id)
         await turn.lifecycle.roll_back(sandbox_id, snapshot_id, must_wake=must_wake)
-        await self._note_durable(sandbox_id, snapshot_id, at_rest=True)
+        await self._note_durable(sandbox_id, snapshot_id, fully_saved=True)
 
     async def delete(self, sandbox_id: str) -> None:
         """A node that is lost erases its copy when it returns."""
@@ -169,16 +169,16 @@ class RemoteLifecycle:
             self._check_turn(tx, sandbox.id)
             kin = compatibility_of(tx, sandbox)
             snapshots.change(tx, rest.id, state="ready", compatibility=kin, **vars(taken))
-            placements.set_durable(tx, sandbox.id, rest.id, at_rest=True)
+            placements.set_durable(tx, sandbox.id, rest.id, fully_saved=True)
 
         await database.write(note)
         with suppress(SpaceboxError):  # The node has the sandbox itself, and needs no second copy.
             await turn.oversight.delete_snapshot(rest.id)
 
-    async def _note_durable(self, sandbox_id: str, snapshot_id: str, *, at_rest: bool) -> None:
+    async def _note_durable(self, sandbox_id: str, snapshot_id: str, *, fully_saved: bool) -> None:
         def note(tx: Transaction) -> None:
             self._check_turn(tx, sandbox_id)
-            placements.set_durable(tx, sandbox_id, snapshot_id, at_rest=at_rest)
+            placements.set_durable(tx, sandbox_id, snapshot_id, fully_saved=fully_saved)
 
         await self.fleet.database.write(note)
 
@@ -200,8 +200,8 @@ class RemoteLifecycle:
             raise NotFoundError("there is no such sandbox", resource="sandbox")
         if node is None or node.state == "lost":
             raise node_lost()
-        where, peer = sandbox.where, self.fleet.peer(node)
-        source = where.durable_id if where.at_rest and needs_copy else None
+        where, peer = sandbox.placement, self.fleet.peer(node)
+        source = where.durable_id if where.fully_saved and needs_copy else None
         ticket = FencingToken(
             sandbox.spec, where.generation, operation.position, operation.attempt, source
         )

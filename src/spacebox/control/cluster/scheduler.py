@@ -19,8 +19,8 @@ _NEVER = {"reason": "never_fits"}
 
 def compatibility_of(tx: Transaction, sandbox: Sandbox) -> str | None:
     """That of the nodes that could restore its memory as it is now."""
-    where = sandbox.where
-    if where.at_rest and where.durable_id and (durable := snapshots.get(tx, where.durable_id)):
+    where = sandbox.placement
+    if where.fully_saved and where.durable_id and (durable := snapshots.get(tx, where.durable_id)):
         return durable.compatibility
     node = nodes.get(tx, where.node_id)
     return node.profile.compatibility if node else None
@@ -49,11 +49,11 @@ class Scheduler:
         wish, shape = _wish(tx, sandbox, policy), sandbox.spec.shape
         if vm:
             wish = replace(wish, vcpu=shape.vcpu, memory_mib=shape.memory_mib, vms=1)
-        if (cold or not vm) and wish.compatibility and not nodes.any_would_do(tx, wish):
+        if (cold or not vm) and wish.compatibility and not nodes.any_suitable(tx, wish):
             wish = replace(wish, compatibility=None)
         if found := nodes.best(tx, wish, self.ceilings):
             return found
-        if nodes.any_would_do(tx, wish):
+        if nodes.any_suitable(tx, wish):
             whose = "its node, which has the only copy," if wish.pinned else "no node"
             has = "has no" if wish.pinned else "has"
             message = f"{whose} {has} room for {shape.vcpu} vCPUs and {shape.memory_mib} MiB"
@@ -63,7 +63,7 @@ class Scheduler:
             raise node_lost()
         needs = {
             "can restore its memory": wish.compatibility,
-            "has KVM": wish.hardware,
+            "has KVM": wish.hardware_only,
             "gives guests a network": wish.network,
         }
         that = " and ".join(text for text, needed in needs.items() if needed)
@@ -76,14 +76,14 @@ def node_lost() -> FailedPreconditionError:
 
 
 def _wish(tx: Transaction, sandbox: Sandbox, policy: NetworkPolicy) -> Constraints:
-    spec, where = sandbox.spec, sandbox.where
+    spec, where = sandbox.spec, sandbox.placement
     wish = Constraints(
-        hardware=spec.hardware_only,
+        hardware_only=spec.hardware_only,
         network=policy.allows_anything,
         template=spec.release or canonical(TemplateReference.parse(spec.template).name),
         preferred=where.node_id,
     )
-    if where.node_id and not where.at_rest:
+    if where.node_id and not where.fully_saved:
         return replace(wish, pinned=True, network=False)
     source_id = spec.snapshot_id if sandbox.state is State.CREATING else where.durable_id
     if sandbox.state is not State.CREATING and source_id is None:
@@ -92,7 +92,7 @@ def _wish(tx: Transaction, sandbox: Sandbox, policy: NetworkPolicy) -> Constrain
         return wish
     if source.kind != "rest" and (origin := sandboxes.get(tx, source.sandbox_id)):
         # Its node has the snapshot at hand, or is about to take it.
-        wish = replace(wish, preferred=wish.preferred or origin.where.node_id)
+        wish = replace(wish, preferred=wish.preferred or origin.placement.node_id)
         if source.state == "creating":
             return replace(wish, compatibility=compatibility_of(tx, origin))
     return replace(wish, compatibility=source.compatibility if source.has_memory else None)

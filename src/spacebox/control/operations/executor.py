@@ -199,7 +199,7 @@ class OperationExecutor:
                 step = lifecycle.PAUSE  # It was paused for room, and must not resume by itself now.
             if sandbox:
                 halts.note(tx, operation, sandbox)
-            if sandbox and sandbox.where.displaced and step not in _WAKING:
+            if sandbox and sandbox.placement.displaced and step not in _WAKING:
                 placements.change(tx, sandbox_id, displaced=False)  # Its owner wants otherwise.
             if step is None and state is State.RUNNING:
                 return _Claim(operation, seems_met=True)
@@ -210,7 +210,9 @@ class OperationExecutor:
                 quotas.check_vm(tx, sandbox.organization_id, sandbox.spec.shape)
                 make_room(tx, self._hosting, sandbox, cold=step is lifecycle.START)
             elif (
-                step is lifecycle.CREATE and sandbox.where.generation and not sandbox.where.node_id
+                step is lifecycle.CREATE
+                and sandbox.placement.generation
+                and not sandbox.placement.node_id
             ):
                 make_room(tx, self._hosting, sandbox)  # Its first node was lost.
         except SpaceboxError as error:
@@ -367,7 +369,7 @@ def _succeed_in_place(tx: Transaction, operation: Operation, result: dict[str, A
 def _reconcile_unless_changed(tx: Transaction, seen: Sandbox, report: SandboxReport | None) -> None:
     """The report may be older than an operation that another replica has run since."""
     now = sandboxes.get(tx, seen.id)
-    if now and (now.updated_at, now.where) == (seen.updated_at, seen.where):
+    if now and (now.updated_at, now.placement) == (seen.updated_at, seen.placement):
         _reconcile(tx, seen.id, report)
 
 

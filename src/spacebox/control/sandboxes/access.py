@@ -13,7 +13,7 @@ from spacebox.control.sandboxes.service import Sandboxes
 from spacebox.model.errors import NotRunningError, UnavailableError, error_for
 from spacebox.model.node import Files, Interpreter, Ports, Processes
 from spacebox.model.records import Sandbox
-from spacebox.model.sandbox.lifecycle import ASLEEP, ON_THE_WAY_UP, Action, State, not_running
+from spacebox.model.sandbox.lifecycle import ASLEEP, COMING_UP, Action, State, not_running
 from spacebox.model.sandbox.lifetime import Use
 from spacebox.store.queries import operations
 
@@ -32,7 +32,7 @@ def will_wake(sandbox: Sandbox, use: Use, prefers_wake: bool) -> bool:
     idle = sandbox.lifetime.idle
     if sandbox.state not in ASLEEP or paused_by_host(sandbox):
         return False
-    if idle.wakes_for(use) or sandbox.where.displaced:
+    if idle.wakes_for(use) or sandbox.placement.displaced:
         return True
     by_server = sandbox.halted_by in ("timer", "shutdown")
     return by_server and prefers_wake and not idle.has_wake_policy
@@ -97,7 +97,7 @@ class Access:
             await self.sandboxes.changes.eventually(
                 sandbox.id,
                 self._reader(sandbox),
-                lambda now: now.state not in ASLEEP | ON_THE_WAY_UP,
+                lambda now: now.state not in ASLEEP | COMING_UP,
             )
             await asyncio.sleep(0.01)  # The node may know of a change before the database does.
 
@@ -112,7 +112,7 @@ class Access:
                 sandbox = await self._reader(sandbox)()  # It fell asleep just now, or is moving.
                 woken_meanwhile = sandbox.state is State.RUNNING and attempt < _ATTEMPTS - 1
                 wakes = will_wake(sandbox, use, PREFERS_WAKE.get())
-                if not (wakes or woken_meanwhile or sandbox.state in ON_THE_WAY_UP):
+                if not (wakes or woken_meanwhile or sandbox.state in COMING_UP):
                     raise
         raise UnavailableError("the sandbox keeps going to sleep; try again", reason="not_ready")
 
@@ -128,10 +128,10 @@ class Access:
         sandbox = await service.changes.until(
             sandbox.id,
             self._reader(sandbox),
-            lambda now: now.state not in ON_THE_WAY_UP,
+            lambda now: now.state not in COMING_UP,
             READY_WAIT_SECONDS,
         )
-        if sandbox.state in ON_THE_WAY_UP:
+        if sandbox.state in COMING_UP:
             raise UnavailableError(f"the sandbox is still {sandbox.state}", reason="not_ready")
         if sandbox.state is not State.RUNNING:
             raise not_running(sandbox.id, sandbox.state, sandbox.failure)

@@ -65,7 +65,7 @@ class NewSandbox:
 
 def _as_its_snapshot_was(tx: Transaction, organization_id: str, new: NewSandbox) -> NewSandbox:
     snapshot = owned_snapshot(tx, organization_id, new.snapshot_id or "")
-    if (heritage := snapshots.heritage(tx, snapshot.id)) is None:
+    if (heritage := snapshots.context(tx, snapshot.id)) is None:
         raise ConflictError(f"the snapshot is {snapshot.state}", field="snapshot_id")
     for name, value in new.resources.items():
         if value != (fixed := getattr(snapshot.shape, name)):

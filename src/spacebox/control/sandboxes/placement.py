@@ -40,14 +40,14 @@ class Hosting(Protocol):
 def admit(tx: Transaction, hosting: Hosting, sandbox: Sandbox, policy: NetworkPolicy) -> None:
     """Store a new sandbox, if its organization and some node have room for it."""
     quotas.check_sandbox(tx, sandbox.organization_id, sandbox.spec.shape)
-    node_id = hosting.place(tx, replace(sandbox, where=Placement()), policy)
-    sandboxes.insert(tx, replace(sandbox, where=Placement(node_id)))
+    node_id = hosting.place(tx, replace(sandbox, placement=Placement()), policy)
+    sandboxes.insert(tx, replace(sandbox, placement=Placement(node_id)))
 
 
 def make_room(tx: Transaction, hosting: Hosting, sandbox: Sandbox, *, cold: bool = False) -> None:
     """For the VM of a sandbox that has none."""
     node_id = hosting.place(tx, sandbox, sandboxes.get_policy(tx, sandbox.id), cold=cold)
-    if node_id != sandbox.where.node_id:
+    if node_id != sandbox.placement.node_id:
         placements.assign(tx, sandbox.id, node_id)
 
 

@@ -55,7 +55,7 @@ class Pools:
             raise FailedPreconditionError("the template has no such release", field="content_hash")
 
         def store(tx: Transaction) -> Pool:
-            stored = pools.everything(tx)
+            stored = pools.list_all(tx)
             same = next((each for each in stored if each.spec.key == pool.spec.key), pool)
             if same is pool and len(stored) >= MAX_POOLS:
                 raise FailedPreconditionError(f"there are {MAX_POOLS} pools already")
@@ -89,7 +89,7 @@ class Pools:
         return list({spec.key: spec for pool, spec in found if spec and pool.enabled}.values())
 
     def _wanted(self, tx: Transaction) -> list[tuple[Pool, PoolSpec | None]]:
-        stored, size = pools.everything(tx), self.settings.warm_pool_size
+        stored, size = pools.list_all(tx), self.settings.warm_pool_size
         default = PoolSpec("seed", self.settings.default_shape, size, size)
         if size and not any(pool.spec.key == default.key for pool in stored):
             stored.append(Pool(DEFAULT, default))

@@ -24,10 +24,10 @@ from spacebox.model.network.policy import NetworkPolicy
 from spacebox.model.network.traffic import Counters
 from spacebox.model.node import Node
 from spacebox.model.operations import IdempotencyKey, Operation, OperationEvent
-from spacebox.model.records import Dataset, Sandbox, Search, Snapshot
+from spacebox.model.records import Dataset, Sandbox, SandboxFilter, Snapshot
 from spacebox.model.sandbox.lifecycle import Action, not_running
 from spacebox.model.sandbox.lifetime import Lifetime
-from spacebox.model.sandbox.spec import Metadata, Usage
+from spacebox.model.sandbox.spec import Metadata, ResourceUsage
 from spacebox.store.database import Database, Transaction, after_commit
 from spacebox.store.queries import audit, datasets, idempotency, operations, sandboxes, snapshots
 from spacebox.util.text import storable
@@ -84,7 +84,7 @@ def enqueue(
 
 def replayed(tx: Transaction, once: IdempotencyKey | None) -> Operation | None:
     """What this request led to when it was first sent."""
-    earlier = idempotency.recall(tx, once)
+    earlier = idempotency.lookup(tx, once)
     return operations.get(tx, earlier) if earlier else None
 
 
@@ -135,7 +135,7 @@ class Sandboxes:
         await self.database.write(change)
 
     async def delete_page(
-        self, organization_id: str, last: str | None, limit: int, search: Search
+        self, organization_id: str, last: str | None, limit: int, search: SandboxFilter
     ) -> tuple[list[Operation], str | None]:
         """Also returns the last id that it came to, if there are more."""
 
@@ -201,7 +201,9 @@ class Sandboxes:
         self.activity.note_use((await self.get(organization_id, sandbox_id)).id, "access")
         await self.update(organization_id, sandbox_id, once, lifetime=change)
 
-    async def usage(self, organization_id: str, sandbox_id: str) -> tuple[Usage, Counters | None]:
+    async def usage(
+        self, organization_id: str, sandbox_id: str
+    ) -> tuple[ResourceUsage, Counters | None]:
         sandbox = await self.get(organization_id, sandbox_id)
         if sandbox.boot is None:
             raise not_running(sandbox_id, sandbox.state)
@@ -229,7 +231,7 @@ class Sandboxes:
         limit: int,
         *,
         ascending: bool = False,
-        search: Search | None = None,
+        search: SandboxFilter | None = None,
     ) -> list[Sandbox]:
         found = await self.database.read(
             sandboxes.page, organization_id, last, limit, ascending=ascending, search=search
@@ -298,7 +300,7 @@ class Sandboxes:
             if earlier := replayed(tx, once):
                 return earlier
             operation = accept(tx)
-            idempotency.remember(tx, once, operation.id)
+            idempotency.record(tx, once, operation.id)
             for each in (operation.sandbox_id, *operation.arguments.get("sandbox_ids", ())):
                 after_commit(tx, partial(self.runner.nudge, each))
             return operation

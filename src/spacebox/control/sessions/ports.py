@@ -97,7 +97,7 @@ class Ports:
             exposures.put(tx, after)
             audit.record(tx, organization_id, "port.close", str(port), sandbox_id=sandbox_id)
             if not sandbox.ingress:  # Otherwise a port with no row is open.
-                exposures.forget_closed(tx, sandbox_id, _MAX_CLOSED)
+                exposures.delete_closed(tx, sandbox_id, _MAX_CLOSED)
             return after
 
         exposure = await self.access.sandboxes.database.write(change)

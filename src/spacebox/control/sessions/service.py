@@ -25,8 +25,8 @@ from spacebox.model.ids import new_id
 from spacebox.model.operations import IdempotencyKey
 from spacebox.model.records import SESSION_KINDS, Sandbox, Session, SessionKind
 from spacebox.model.sandbox.commands import Command
-from spacebox.model.sandbox.files import Watch
-from spacebox.model.sandbox.lifecycle import ON_THE_WAY_UP, Action, State, not_running
+from spacebox.model.sandbox.files import WatchTarget
+from spacebox.model.sandbox.lifecycle import COMING_UP, Action, State, not_running
 from spacebox.model.sandbox.lifetime import Use
 from spacebox.model.sandbox.spec import Port
 from spacebox.store.database import Transaction
@@ -83,7 +83,7 @@ class Sessions:
         organization_id: str,
         sandbox_id: str,
         kind: SessionKind,
-        target: Command | Watch | Port,
+        target: Command | WatchTarget | Port,
         once: IdempotencyKey | None,
         also: Callable[[Transaction, Sandbox], object] | None = None,
     ) -> tuple[Handle, Token]:
@@ -97,12 +97,12 @@ class Sessions:
 
         def accept(tx: Transaction) -> tuple[Sandbox, Session]:
             sandbox = owned(tx, organization_id, sandbox_id)
-            if earlier := idempotency.recall(tx, once):
+            if earlier := idempotency.lookup(tx, once):
                 if (session := sessions.get(tx, sandbox_id, earlier)) is None or session.revoked:
                     raise SessionEndedError
             elif (
                 sandbox.state is State.RUNNING
-                or sandbox.state in ON_THE_WAY_UP
+                or sandbox.state in COMING_UP
                 or will_wake(sandbox, use, prefers_wake)
             ):
                 session = Session(
@@ -116,7 +116,7 @@ class Sessions:
                 )
                 quotas.check_record(tx, organization_id, len(str(target)) + len(sealed_env))
                 sessions.insert(tx, session)
-                idempotency.remember(tx, once, session.id)
+                idempotency.record(tx, once, session.id)
                 _record(tx, sandbox, _ACTIONS[kind], session)
                 if also:
                     also(tx, sandbox)
@@ -209,7 +209,7 @@ class Sessions:
             raise RateLimitedError(f"the sandbox already has {MAX_STREAMS} open streams")
 
     def note_attach(self, session: Session) -> None:
-        self.sandboxes.database.write_soon(sessions.note_attach, session)
+        self.sandboxes.database.write_soon(sessions.record_attach, session)
 
     @contextmanager
     def counted(self, sandbox_id: str) -> Iterator[None]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from spacebox.control.sandboxes.access import Access
 from spacebox.control.sessions.service import Handle, Sessions
 from spacebox.model.errors import LinkResetError
-from spacebox.model.sandbox.files import FileEvents, Watch
+from spacebox.model.sandbox.files import FileEvents, WatchTarget
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Watches:
     async def follow(self, handle: Handle) -> AsyncGenerator[FileEvents, None]:
         """The first is empty, and says that watching has begun. It sleeps with the sandbox."""
         sandbox, watch = handle.sandbox, handle.session.target
-        assert isinstance(watch, Watch)
+        assert isinstance(watch, WatchTarget)
         self.sessions.check_attachable(handle.session)
         files = await self.access.files(sandbox.organization_id, sandbox.id)
         self.sessions.note_attach(handle.session)

@@ -49,7 +49,7 @@ class SnapshotExecutor:
         finally:
             if keep := operation.arguments["keep"]:
                 await self.database.write_unsynced(
-                    snapshots.doom_periodic, operation.sandbox_id, keep
+                    snapshots.expire_periodic, operation.sandbox_id, keep
                 )
                 await self.collect()
         return {"snapshot_id": operation.arguments["snapshot_id"]}
@@ -93,7 +93,7 @@ class SnapshotExecutor:
 
     async def sweep(self) -> None:
         async with self._collecting:
-            for snapshot_id in await self.database.read(snapshots.doomed):
+            for snapshot_id in await self.database.read(snapshots.deletable):
                 try:
                     await self.node.delete_snapshot(snapshot_id)
                 except OSError:  # It is tried again with the next.
@@ -102,10 +102,10 @@ class SnapshotExecutor:
                     log.warning("could not delete snapshots", why=error.message)
                     return
                 else:
-                    await self.database.write_unsynced(snapshots.forget, snapshot_id)
+                    await self.database.write_unsynced(snapshots.delete, snapshot_id)
 
     async def drop_periodic(self, sandbox_id: str) -> None:
-        await self.database.write_unsynced(snapshots.doom_periodic, sandbox_id, 0)
+        await self.database.write_unsynced(snapshots.expire_periodic, sandbox_id, 0)
         await self.collect()
 
     async def _take(self, operation: Operation, *, shared: bool) -> None:
@@ -161,11 +161,11 @@ def _note_taken(snapshot_id: str, taken: SnapshotInfo, tx: Transaction) -> None:
     heritage = SnapshotContext(sandboxes.get_policy(tx, sandbox_id).as_json(), started)
     sandbox = sandboxes.get(tx, sandbox_id)
     mounted = [each.key for each in sandbox.spec.datasets] if sandbox else []
-    snapshots.change(tx, snapshot_id, heritage=heritage, datasets=mounted, **vars(taken))
+    snapshots.change(tx, snapshot_id, context=heritage, datasets=mounted, **vars(taken))
     snapshots.change(tx, snapshot_id, state="ready", failure=None)
 
 
 def inherit_sessions(tx: Transaction, sandbox_id: str, snapshot_id: str) -> None:
     """The snapshot's processes run on under the same ids. No token of theirs is inherited."""
-    if heritage := snapshots.heritage(tx, snapshot_id):
+    if heritage := snapshots.context(tx, snapshot_id):
         sessions.inherit(tx, sandbox_id, heritage.sessions)

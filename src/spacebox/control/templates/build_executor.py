@@ -200,7 +200,7 @@ def _succeed(tx: Transaction, build: Build, request: BuildRequest, release: Rele
     credentials.release(tx, request.network_policy.reference_ids)
     now, start, owner = time.time(), release.start_command, request.organization_id
     counted = templates.released_digests(tx, organization_id=owner)
-    if release.digest not in counted | deletions.still_held(tx, owner).keys():
+    if release.digest not in counted | deletions.sizes_in_use(tx, owner).keys():
         quotas.check_storage(tx, owner, release.size_bytes)
     publish(
         tx,

@@ -19,7 +19,7 @@ from spacebox.model.errors import (
 from spacebox.model.ids import new_id
 from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
 from spacebox.model.operations import IdempotencyKey
-from spacebox.model.records import Build, LogPiece, TemplateRelease
+from spacebox.model.records import Build, BuildLogEntry, TemplateRelease
 from spacebox.model.sandbox.spec import MIB, Shape
 from spacebox.model.templates import references
 from spacebox.model.templates.builds import LATEST, TemplateReference
@@ -62,7 +62,7 @@ class Builds:
 
         def accept(tx: Transaction) -> Build:
             template = releases.owned_template(tx, organization_id, name)
-            if (earlier := idempotency.recall(tx, once)) and (build := builds.get(tx, earlier)):
+            if (earlier := idempotency.lookup(tx, once)) and (build := builds.get(tx, earlier)):
                 return build
             if len(builds.unfinished(tx, organization_id)) >= MAX_UNFINISHED:
                 raise RateLimitedError(f"{MAX_UNFINISHED} builds are already waiting")
@@ -86,7 +86,7 @@ class Builds:
             build = Build(new.id or new_id("build"), template.id, "queued", time.time())
             sealed = self.runner.seal(request, build.id)
             builds.insert(tx, build, sealed, [each.base for each in origins if each])
-            idempotency.remember(tx, None if earlier else once, build.id)
+            idempotency.record(tx, None if earlier else once, build.id)
             audit.record(
                 tx, organization_id, "template.build", name, build_id=build.id, **outline(policy)
             )
@@ -117,8 +117,8 @@ class Builds:
 
         return await self.database.read(read)
 
-    async def log(self, build: Build, after: int, *, follow: bool) -> AsyncIterator[LogPiece]:
-        def read(tx: Transaction) -> tuple[list[LogPiece], bool]:
+    async def log(self, build: Build, after: int, *, follow: bool) -> AsyncIterator[BuildLogEntry]:
+        def read(tx: Transaction) -> tuple[list[BuildLogEntry], bool]:
             now = builds.get(tx, build.id)
             return builds.log(tx, build.id, after, _LOG_BATCH), not follow or not now or now.done
 

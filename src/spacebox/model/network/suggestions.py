@@ -15,14 +15,14 @@ from spacebox.model.network.policy import (
 from spacebox.model.network.traffic import Contact
 
 # The denials that one more rule in the policy would lift.
-LIFTED_BY_A_RULE = ("not_allowed", "not_http", "unnamed_range")
+FIXABLE_DENIALS = ("not_allowed", "not_http", "unnamed_range")
 
 
 def suggest(current: NetworkPolicy, contacts: Iterable[Contact], *, denied: bool) -> NetworkPolicy:
     """With `denied`, it also covers what the sandbox only tried. Denials and credentials stay."""
     found: list[Destination] = []
     for contact in sorted(contacts, key=lambda each: (each.host, each.port or 0)):
-        wanted = contact.verdict != "denied" or (denied and contact.reason in LIFTED_BY_A_RULE)
+        wanted = contact.verdict != "denied" or (denied and contact.reason in FIXABLE_DENIALS)
         if wanted and contact.port:
             with suppress(ValueError):
                 if (destination := _covering(current, contact)) not in found:
@@ -38,7 +38,7 @@ def suggest(current: NetworkPolicy, contacts: Iterable[Contact], *, denied: bool
 
 def allow_flag(contact: Contact) -> str | None:
     """The value of `--allow` that would lift this denial, if one would."""
-    if contact.reason not in LIFTED_BY_A_RULE:
+    if contact.reason not in FIXABLE_DENIALS:
         return None
     if contact.port is None or (contact.port in WEB_PORTS and not _is_raw(contact)):
         return contact.host

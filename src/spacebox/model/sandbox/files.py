@@ -52,7 +52,7 @@ class Download:
 
 
 @dataclass(frozen=True)
-class Watch:
+class WatchTarget:
     path: str
     recursive: bool = False
     user: str | None = None

@@ -92,7 +92,7 @@ PAUSED_FOR_DISK_SPACE = (
     "the host's disk was nearly full or refused a write; it resumes by itself once there is room"
 )
 
-ON_THE_WAY_UP = frozenset({State.CREATING, State.STARTING, State.RESUMING, State.RESTORING})
+COMING_UP = frozenset({State.CREATING, State.STARTING, State.RESUMING, State.RESTORING})
 ASLEEP = frozenset({State.PAUSING, State.PAUSED, State.SUSPENDING, State.SUSPENDED})
 WITHOUT_VM = frozenset({State.SUSPENDED, State.STOPPED, State.FAILED, State.DELETED})
 

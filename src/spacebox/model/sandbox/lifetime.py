@@ -21,7 +21,7 @@ _APPLIES_TO = {
 
 
 @dataclass(frozen=True)
-class Stage:
+class IdleStage:
     condition: Condition
     after: float
     action: Action
@@ -29,7 +29,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class IdlePolicy:
-    stages: tuple[Stage, ...] = ()
+    stages: tuple[IdleStage, ...] = ()
     wake_on: tuple[Use, ...] = ()
     # How long the guest's own activity may put the stages off, beyond the last use.
     guest_extension: float | None = None
@@ -41,10 +41,10 @@ class IdlePolicy:
         return bool(self.wake_on) or self.wake_chosen
 
     @property
-    def timeout(self) -> Stage | None:
+    def timeout(self) -> IdleStage | None:
         """Its one stage, if it is as simple as `idle_timeout` can say."""
         match self.stages:
-            case [Stage("access_idle", _, Action.SUSPEND | Action.DELETE) as only]:
+            case [IdleStage("access_idle", _, Action.SUSPEND | Action.DELETE) as only]:
                 return only
         return None
 
@@ -53,7 +53,7 @@ class IdlePolicy:
 
 
 @dataclass(frozen=True)
-class Periodic:
+class SnapshotSchedule:
     interval: float
     keep: int
 
@@ -65,7 +65,7 @@ class Lifetime:
     max_lifetime: float | None = None
     max_lifetime_action: Action = Action.SUSPEND
     suspended_expiry: float | None = None
-    snapshots: Periodic | None = None
+    snapshots: SnapshotSchedule | None = None
     # A time that takes the place of `max_lifetime`, for the run in which it was set.
     until: float | None = None
 
@@ -87,7 +87,7 @@ class Clocks:
     snapshotted: float
 
 
-def idle_deadline(policy: IdlePolicy, stage: Stage, clocks: Clocks) -> float:
+def idle_deadline(policy: IdlePolicy, stage: IdleStage, clocks: Clocks) -> float:
     used = clocks.commanded if stage.condition == "command_idle" else clocks.accessed
     active = clocks.guest_active
     if policy.guest_extension is not None:

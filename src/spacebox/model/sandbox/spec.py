@@ -82,7 +82,7 @@ class GuestActivity:
 
 
 @dataclass(frozen=True)
-class Usage:
+class ResourceUsage:
     cpu_max: str
     cpu_usage_usec: int
     memory_max: int
@@ -123,7 +123,7 @@ class NodeInfo:
 
 
 @dataclass(frozen=True)
-class Vitals:
+class GuestMetrics:
     """As the guest sees itself. Sizes are in bytes."""
 
     cpu_percent: float

@@ -50,7 +50,7 @@ class BuildSpec:
     build_shape: Shape
     # The shape of the base snapshot to make.
     shape: Shape
-    grant: EgressConfig
+    egress: EgressConfig
     force: bool = False
     # A user and a password, by registry.
     logins: dict[str, tuple[str, str]] = field(default_factory=dict, repr=False)

@@ -18,7 +18,7 @@ _MAX_TEXT = 512
 
 
 @dataclass(frozen=True)
-class Reference:
+class ImageReference:
     # HOST or HOST:PORT.
     registry: str
     repository: str
@@ -31,7 +31,7 @@ class Reference:
         return f"{self.registry}/{self.repository}{tag or ''}{digest or ''}"
 
 
-def parse(text: str) -> Reference:
+def parse(text: str) -> ImageReference:
     try:
         if len(text) > _MAX_TEXT:
             raise ValueError("it is too long")
@@ -43,7 +43,7 @@ def parse(text: str) -> Reference:
 
 
 def canonical_registry(text: str) -> str:
-    """The spelling that a `Reference` has. Raises ValueError."""
+    """The spelling that a `ImageReference` has. Raises ValueError."""
     try:
         host, port = hostnames.split_authority(text)
     except ValueError:
@@ -54,7 +54,7 @@ def canonical_registry(text: str) -> str:
     return DOCKER_HUB if registry in _HUB_ALIASES else registry
 
 
-def _parse(text: str) -> Reference:
+def _parse(text: str) -> ImageReference:
     name, at, digest = text.partition("@")
     if at and not DIGEST.fullmatch(digest):
         raise ValueError("a digest is sha256: and 64 lower-case hexadecimal digits")
@@ -73,7 +73,7 @@ def _parse(text: str) -> Reference:
         repository = f"library/{repository}"
     if len(f"{registry}/{repository}") > _MAX_NAME:
         raise ValueError(f"its name is over {_MAX_NAME} characters")
-    return Reference(registry, repository, tag or (None if at else "latest"), digest or None)
+    return ImageReference(registry, repository, tag or (None if at else "latest"), digest or None)
 
 
 def _names_a_host(text: str) -> bool:

@@ -21,7 +21,7 @@ from spacebox.model.sandbox.files import (
     FileEntry,
     FileEvents,
     Upload,
-    Watch,
+    WatchTarget,
 )
 from spacebox.node.agent.client import Agent, Count, Natural, Reply, Timestamp, pad
 
@@ -116,7 +116,7 @@ class GuestFiles:
                 reading = self.agent.link.send("read", transfer=name, size=size)
                 yield piece
 
-    async def watch(self, watch: Watch) -> AsyncGenerator[FileEvents, None]:
+    async def watch(self, watch: WatchTarget) -> AsyncGenerator[FileEvents, None]:
         with self.agent.naming("watch_close", "name") as name:
             await self._call("watch", name=name, **vars(watch))
             yield FileEvents([])
@@ -129,7 +129,7 @@ class GuestFiles:
                 if not (ended := reply.ended) and not reply.events:
                     await pad(asked)
 
-    async def keep_watch(self, name: str, watch: Watch) -> None:
+    async def keep_watch(self, name: str, watch: WatchTarget) -> None:
         try:
             await self._call("watch", name=name, kept=True, **vars(watch))
         except SpaceboxError:

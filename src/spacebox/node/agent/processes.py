@@ -20,7 +20,7 @@ from spacebox.model.sandbox.commands import (
     ProcessStatus,
     TerminalSize,
 )
-from spacebox.model.sandbox.spec import Vitals
+from spacebox.model.sandbox.spec import GuestMetrics
 from spacebox.node.agent.client import Agent, Natural, Reply, Short, Timestamp, pad
 from spacebox.node.agent.files import located
 
@@ -140,8 +140,8 @@ class GuestProcesses:
     async def running(self) -> list[ProcessStatus]:
         return [_status(each) for each in (await self.agent.ask(_Running, "running")).processes]
 
-    async def vitals(self) -> Vitals:
-        return Vitals(**vars(await self.agent.ask(_Vitals, "vitals")))
+    async def vitals(self) -> GuestMetrics:
+        return GuestMetrics(**vars(await self.agent.ask(_Vitals, "vitals")))
 
     async def output(self, process_id: str, reader: str, after: int) -> Output:
         asked = time.monotonic()

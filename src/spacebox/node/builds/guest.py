@@ -54,7 +54,7 @@ class BuildGuest:
     directory: Path
 
     async def run(self, command: Command) -> None:
-        env = trust.GUEST_ENVIRONMENT | self.site.spec.grant.ruleset.placeholders
+        env = trust.GUEST_ENVIRONMENT | self.site.spec.egress.ruleset.placeholders
         processes, name = GuestProcesses(self.agent, ROOT, env), new_id("step")
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         end = await processes.run(name, command, lambda data: self.site.log(decoder.decode(data)))
@@ -128,7 +128,7 @@ async def booted(site: Site, launcher: Launcher, image: Path) -> AsyncIterator[B
     ) as (machine, agent):
         directory = machine.jail.directory
         try:
-            await network.grant(directory.name, site.spec.grant)
+            await network.grant(directory.name, site.spec.egress)
             await network.plug(directory, machine.jail)
             await agent.initialise(site.spec.id, launcher.certificates(directory), settings)
             await agent.call("mark")

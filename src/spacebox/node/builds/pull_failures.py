@@ -15,7 +15,7 @@ from spacebox.model.errors import (
 )
 from spacebox.model.network import hostnames
 from spacebox.model.network.traffic import EgressEvent
-from spacebox.model.templates.references import Reference
+from spacebox.model.templates.references import ImageReference
 
 _SHOWN_CHARACTERS = 400
 _LAST_WORDS = re.compile(r'.*level=fatal msg="(.*)"')
@@ -27,12 +27,12 @@ _NO_ENTRY = re.compile(
 _UNVERIFIED = re.compile(r"x509:|HTTP response to HTTPS client")
 
 
-def oversent(reference: Reference) -> InvalidRequestError:
+def oversent(reference: ImageReference) -> InvalidRequestError:
     return InvalidRequestError(f"{reference.registry} sent more than the image's manifest declares")
 
 
 def explain(
-    reference: Reference,
+    reference: ImageReference,
     login: tuple[str, str] | None,
     outcome: JailResult,
     events: Sequence[EgressEvent],

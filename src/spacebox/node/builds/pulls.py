@@ -20,7 +20,7 @@ from spacebox.images.oci.convert import Converter, ImageConfig
 from spacebox.images.oci.manifests import Manifest
 from spacebox.model.errors import InvalidRequestError, UnavailableError
 from spacebox.model.sandbox.spec import MIB
-from spacebox.model.templates.references import Reference
+from spacebox.model.templates.references import ImageReference
 from spacebox.node.builds import pull_failures
 from spacebox.node.builds.skopeo import Login, Skopeo
 from spacebox.node.network.manager import Network
@@ -50,13 +50,13 @@ class Puller:
         self._architecture = arch.debian
         self._max_mib = settings.max_image_mib
 
-    async def resolve(self, reference: Reference, login: Login | None, work: Path) -> str:
+    async def resolve(self, reference: ImageReference, login: Login | None, work: Path) -> str:
         """Even for a digest the registry is asked, since that proves a right to the image."""
         return _digest_of(await self._manifest(reference, reference.digest, login, work))
 
     async def pull(
         self,
-        reference: Reference,
+        reference: ImageReference,
         digest: str,
         login: Login | None,
         work: Path,
@@ -80,7 +80,7 @@ class Puller:
             await oneshot_jail.uninterrupted(asyncio.to_thread(files.remove_tree, download))
 
     async def _for_this_host(
-        self, reference: Reference, digest: str, login: Login | None, work: Path
+        self, reference: ImageReference, digest: str, login: Login | None, work: Path
     ) -> tuple[str, bytes]:
         """The digest and text of the manifest that `digest` names, or that its index leads to."""
         for _ in range(manifests.MAX_INDEX_DEPTH):
@@ -92,7 +92,7 @@ class Puller:
         raise InvalidRequestError(f"the indexes of {reference} are nested too deeply")
 
     async def _manifest(
-        self, reference: Reference, digest: str | None, login: Login | None, work: Path
+        self, reference: ImageReference, digest: str | None, login: Login | None, work: Path
     ) -> bytes:
         try:
             async with asyncio.timeout(_MANIFEST_SECONDS):
@@ -105,7 +105,7 @@ class Puller:
 
 
 async def _watch(
-    reference: Reference, download: Path, declared: int, log: Callable[[str], None]
+    reference: ImageReference, download: Path, declared: int, log: Callable[[str], None]
 ) -> NoReturn:
     """The kernel limits each file to the largest that is declared, and this limits their sum."""
     before, changed = 0, time.monotonic()
@@ -133,7 +133,7 @@ def _size_of(directory: Path) -> int:
     return sum(sizes.values())
 
 
-def _stalled(reference: Reference, seconds: int) -> UnavailableError:
+def _stalled(reference: ImageReference, seconds: int) -> UnavailableError:
     return UnavailableError(f"{reference.registry} gave no answer for {seconds} s; try again")
 
 

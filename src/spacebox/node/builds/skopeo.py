@@ -20,7 +20,7 @@ from spacebox.model.network import hostnames
 from spacebox.model.network.rules import EgressConfig, Rule, Ruleset
 from spacebox.model.sandbox.spec import MIB
 from spacebox.model.templates import references
-from spacebox.model.templates.references import Reference
+from spacebox.model.templates.references import ImageReference
 from spacebox.node.builds import pull_failures
 from spacebox.node.network import traffic
 from spacebox.node.network.manager import Network
@@ -43,7 +43,7 @@ class Skopeo:
     roots: str
 
     async def manifest(
-        self, reference: Reference, digest: str | None, login: Login | None, work: Path
+        self, reference: ImageReference, digest: str | None, login: Login | None, work: Path
     ) -> bytes:
         """With no `digest`, that of the reference's tag."""
         arguments = ["inspect", "--raw", f"--tls-verify={self._verifies(reference)}"]
@@ -56,7 +56,7 @@ class Skopeo:
 
     async def copy(
         self,
-        reference: Reference,
+        reference: ImageReference,
         digest: str,
         login: Login | None,
         work: Path,
@@ -70,12 +70,12 @@ class Skopeo:
         spec = self._spec(reference, login, work, arguments, largest_file)
         await self._run(replace(spec, writable={_DOWNLOAD: download}), reference, login, watch)
 
-    def _verifies(self, reference: Reference) -> bool:
+    def _verifies(self, reference: ImageReference) -> bool:
         return reference.registry not in self.settings.insecure_registries
 
     def _spec(
         self,
-        reference: Reference,
+        reference: ImageReference,
         login: Login | None,
         work: Path,
         arguments: list[str],
@@ -113,7 +113,11 @@ class Skopeo:
         )
 
     async def _run(
-        self, spec: JailSpec, reference: Reference, login: Login | None, watch: Watch | None = None
+        self,
+        spec: JailSpec,
+        reference: ImageReference,
+        login: Login | None,
+        watch: Watch | None = None,
     ) -> None:
         held, holder = os.pipe()
         with open(held, "rb"), open(holder, "wb") as hold:
@@ -131,13 +135,13 @@ class Skopeo:
                     raise pull_failures.explain(reference, login, outcome, events)
 
 
-def _source(reference: Reference, digest: str | None) -> str:
+def _source(reference: ImageReference, digest: str | None) -> str:
     """Parsed again, since nothing else may reach skopeo's command line."""
     exact = replace(reference, tag=None, digest=digest) if digest else reference
     return f"docker://{references.parse(str(exact))}"
 
 
-def _auth_file(reference: Reference, login: Login | None) -> bytes:
+def _auth_file(reference: ImageReference, login: Login | None) -> bytes:
     if login is None:
         return b'{"auths": {}}'
     if ":" in login[0]:

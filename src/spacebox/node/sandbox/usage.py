@@ -7,12 +7,12 @@ from pathlib import Path
 from spacebox.host.isolation import netns_helper
 from spacebox.host.isolation.jail import Jail
 from spacebox.model.errors import UnavailableError
-from spacebox.model.sandbox.spec import Usage
+from spacebox.model.sandbox.spec import ResourceUsage
 
 _MICROSECONDS_PER_TICK = 1_000_000 // os.sysconf("SC_CLK_TCK")
 
 
-def of(jail: Jail) -> Usage:
+def of(jail: Jail) -> ResourceUsage:
     try:
         if (program := jail.program) is None:
             raise ProcessLookupError
@@ -25,7 +25,7 @@ def of(jail: Jail) -> Usage:
         raise UnavailableError("the VM has just ended") from None
     quota, period = _limit(jail, "cpu.cfs_quota_us"), _limit(jail, "cpu.cfs_period_us")
     memory, tasks = _limit(jail, "memory.max", "memory.limit_in_bytes"), _limit(jail, "pids.max")
-    return Usage(
+    return ResourceUsage(
         cpu_max=_limit(jail, "cpu.max") or (f"{quota} {period}" if quota else "max"),
         cpu_usage_usec=(int(stat[11]) + int(stat[12])) * _MICROSECONDS_PER_TICK,
         memory_max=int(memory or 0),

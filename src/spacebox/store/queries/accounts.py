@@ -7,14 +7,14 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from spacebox.model.accounts import ApiKey, Caller, Limits, Organization
+from spacebox.model.accounts import ApiKey, Caller, Organization, OrganizationLimits
 from spacebox.model.ids import new_id
 from spacebox.store import pruning
 from spacebox.store.database import Transaction, among
 from spacebox.store.queries import audit
 from spacebox.store.tables import api_keys, organizations
 
-_LIMIT_NAMES = [each.name for each in fields(Limits)]
+_LIMIT_NAMES = [each.name for each in fields(OrganizationLimits)]
 # Built once: each request runs them, and building costs more than running.
 _CALLER = (
     sa.select(organizations, api_keys.c.admin, api_keys.c.id.label("key_id"))
@@ -32,7 +32,7 @@ def caller(tx: Transaction, key_hash: str) -> Caller | None:
     return Caller(_organization(row), row.admin, row.key_id) if row else None
 
 
-def limits(tx: Transaction, organization_id: str) -> Limits:
+def limits(tx: Transaction, organization_id: str) -> OrganizationLimits:
     return _limits(tx.scalar(_LIMITS, {"id": organization_id}))
 
 
@@ -51,7 +51,7 @@ def all_organizations(tx: Transaction) -> list[Organization]:
     return [_organization(row) for row in rows]
 
 
-def add_organization(tx: Transaction, name: str, limits: Limits) -> Organization:
+def add_organization(tx: Transaction, name: str, limits: OrganizationLimits) -> Organization:
     new = Organization(new_id("org"), name, time.time(), limits)
     tx.execute(organizations.insert(), vars(new) | {"limits": vars(limits)})
     audit.record(tx, new.id, "organization.create", name, **vars(limits))
@@ -59,10 +59,10 @@ def add_organization(tx: Transaction, name: str, limits: Limits) -> Organization
 
 
 def ensure_organization(tx: Transaction, name: str) -> str:
-    return organization_id(tx, name) or add_organization(tx, name, Limits()).id
+    return organization_id(tx, name) or add_organization(tx, name, OrganizationLimits()).id
 
 
-def set_limits(tx: Transaction, organization_id: str, limits: Limits) -> None:
+def set_limits(tx: Transaction, organization_id: str, limits: OrganizationLimits) -> None:
     tx.execute(organizations.update().filter_by(id=organization_id).values(limits=vars(limits)))
 
 
@@ -126,6 +126,6 @@ def _organization(row: Any) -> Organization:
     return Organization(row.id, row.name, row.created_at, _limits(row.limits))
 
 
-def _limits(stored: Mapping[str, Any] | None) -> Limits:
+def _limits(stored: Mapping[str, Any] | None) -> OrganizationLimits:
     """During an upgrade, a newer replica may have stored limits that this one doesn't know."""
-    return Limits(*map((stored or {}).get, _LIMIT_NAMES))
+    return OrganizationLimits(*map((stored or {}).get, _LIMIT_NAMES))

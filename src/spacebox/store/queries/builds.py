@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from spacebox.model.records import Build, BuildState, LogPiece
+from spacebox.model.records import Build, BuildLogEntry, BuildState
 from spacebox.store import pruning
 from spacebox.store.database import Transaction
 from spacebox.store.queries import audit
@@ -75,13 +75,13 @@ def append_log(tx: Transaction, build_id: str, text: str) -> None:
         tx.execute(build_logs.insert(), row | {"created_at": time.time()})
 
 
-def log(tx: Transaction, build_id: str, after: int, limit: int) -> list[LogPiece]:
+def log(tx: Transaction, build_id: str, after: int, limit: int) -> list[BuildLogEntry]:
     query = sa.select(build_logs.c.sequence, build_logs.c.text, build_logs.c.created_at).filter_by(
         build_id=build_id
     )
     later = build_logs.c.sequence > sa.literal(after, sa.BigInteger)
     query = query.where(later).order_by(build_logs.c.sequence)
-    return [LogPiece(*row) for row in tx.execute(query.limit(limit))]
+    return [BuildLogEntry(*row) for row in tx.execute(query.limit(limit))]
 
 
 def prune(tx: Transaction, before: float) -> int:

@@ -27,12 +27,12 @@ def finish(tx: Transaction, keys: Collection[str]) -> None:
     tx.execute(deletions.update().where(among(tx, deletions.c.key, keys)).values(done=True))
 
 
-def repeat_all(tx: Transaction) -> None:
+def reset_all(tx: Transaction) -> None:
     """For files that were copied before the database was."""
     tx.execute(deletions.update().values(done=False))
 
 
-def still_held(tx: Transaction, organization_id: str) -> dict[str, int]:
+def sizes_in_use(tx: Transaction, organization_id: str) -> dict[str, int]:
     """The sizes of those that the organization's sandboxes and snapshots hold on to."""
     query = sa.select(deletions).filter_by(organization_id=organization_id)
     sizes = {row.key: row.size_bytes for row in tx.execute(query.where(deletions.c.size_bytes > 0))}
@@ -55,7 +55,7 @@ def in_use(tx: Transaction, organization_id: str) -> set[str]:
 def prune(tx: Transaction) -> int:
     count, done = 0, deletions.c.done
     for owner in tx.scalars(sa.select(deletions.c.organization_id).where(done).distinct()).all():
-        unused = ~among(tx, deletions.c.key, still_held(tx, owner).keys())
+        unused = ~among(tx, deletions.c.key, sizes_in_use(tx, owner).keys())
         count += pruning.delete_batch(
             tx, deletions, done, deletions.c.organization_id == owner, unused
         )

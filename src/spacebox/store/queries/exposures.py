@@ -44,11 +44,11 @@ def get_many(
 
 
 def put(tx: Transaction, exposure: Exposure) -> None:
-    forget(tx, exposure)
+    delete(tx, exposure)
     tx.execute(exposures.insert(), vars(exposure))
 
 
-def forget_closed(tx: Transaction, sandbox_id: str, kept: int) -> None:
+def delete_closed(tx: Transaction, sandbox_id: str, kept: int) -> None:
     """All but the latest."""
     closed = exposures.c.sandbox_id == sandbox_id, ~exposures.c.open
     latest = sa.select(exposures.c.port).where(*closed).order_by(exposures.c.updated_at.desc())
@@ -56,5 +56,5 @@ def forget_closed(tx: Transaction, sandbox_id: str, kept: int) -> None:
     tx.execute(exposures.delete().where(*closed, exposures.c.port.not_in(ports)))
 
 
-def forget(tx: Transaction, exposure: Exposure) -> None:
+def delete(tx: Transaction, exposure: Exposure) -> None:
     tx.execute(exposures.delete().filter_by(sandbox_id=exposure.sandbox_id, port=exposure.port))

@@ -15,7 +15,7 @@ _INSERT = idempotency_keys.insert()
 _BY_KEY = sa.select(idempotency_keys).where(idempotency_keys.c.key == sa.bindparam("key"))
 
 
-def recall(tx: Transaction, once: IdempotencyKey | None) -> str | None:
+def lookup(tx: Transaction, once: IdempotencyKey | None) -> str | None:
     """The id of what this request made the first time."""
     row = tx.execute(_BY_KEY, {"key": once.key}).first() if once else None
     if once is None or row is None:
@@ -27,7 +27,7 @@ def recall(tx: Transaction, once: IdempotencyKey | None) -> str | None:
     return str(row.result_id)
 
 
-def remember(tx: Transaction, once: IdempotencyKey | None, result_id: str) -> None:
+def record(tx: Transaction, once: IdempotencyKey | None, result_id: str) -> None:
     if once:
         tx.execute(_INSERT, vars(once) | {"result_id": result_id, "created_at": time.time()})
 
@@ -35,7 +35,7 @@ def remember(tx: Transaction, once: IdempotencyKey | None, result_id: str) -> No
 def cancel(tx: Transaction, key: str) -> str | None:
     """The id of what the key made. If it has made nothing, it never will."""
     if (row := tx.execute(_BY_KEY, {"key": key}).first()) is None:
-        remember(tx, IdempotencyKey(key, _CANCELLED), "")
+        record(tx, IdempotencyKey(key, _CANCELLED), "")
         return None
     return str(row.result_id) or None
 

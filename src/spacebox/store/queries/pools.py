@@ -10,7 +10,7 @@ from spacebox.store.tables import warm_pools
 _POOL = TypeAdapter(Pool)
 
 
-def everything(tx: Transaction) -> list[Pool]:
+def list_all(tx: Transaction) -> list[Pool]:
     stored = tx.scalars(sa.select(warm_pools.c.pool).order_by(warm_pools.c.id))
     return [_POOL.validate_python(each) for each in stored]
 

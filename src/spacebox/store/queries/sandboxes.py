@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from spacebox.model.cluster import Placement
 from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
-from spacebox.model.records import Ingress, Sandbox, Search
+from spacebox.model.records import Ingress, Sandbox, SandboxFilter
 from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
 from spacebox.model.sandbox.lifetime import Clocks, HaltedBy, Lifetime
 from spacebox.model.sandbox.spec import BootInfo, Metadata, Mount, SandboxSpec, Shape
@@ -65,10 +65,10 @@ def insert(tx: Transaction, sandbox: Sandbox) -> None:
         "datasets": [vars(each) for each in spec.datasets],
         "lifetime": _LIFETIME.dump_python(sandbox.lifetime, mode="json"),
         **vars(sandbox.clocks),
-        **vars(sandbox.where),
+        **vars(sandbox.placement),
     }
     tx.execute(_INSERT, row)
-    nodes.recount(tx, sandbox.where.node_id)
+    nodes.recount(tx, sandbox.placement.node_id)
 
 
 def get(tx: Transaction, sandbox_id: str) -> Sandbox | None:
@@ -83,7 +83,7 @@ def page(
     limit: int,
     *,
     ascending: bool,
-    search: Search | None = None,
+    search: SandboxFilter | None = None,
 ) -> list[Sandbox]:
     query, ids = sa.select(sandboxes).filter_by(organization_id=organization_id), sandboxes.c.id
     if search:
@@ -178,7 +178,7 @@ def set_state(
     this = {"this": sandbox_id}
     if state is State.DELETED:
         credentials.set_uses(tx, sandbox_id, ())
-        snapshots.doom_rests(tx, sandbox_id)
+        snapshots.expire_automatic_saves(tx, sandbox_id)
         nodes.recount(tx, tx.scalar(_DELETE, this))
         return
     restarted = {State.RUNNING: ["accessed", "commanded"], State.SUSPENDED: ["slept"]}.get(
@@ -189,7 +189,7 @@ def set_state(
     )
     changes |= {"state": state, "failure": failure and storable(failure)}
     if state is State.RUNNING:
-        changes |= {"at_rest": False, "displaced": False, "halted_by": None}
+        changes |= {"fully_saved": False, "displaced": False, "halted_by": None}
     elif who := _HALTED_UNASKED.get(state):
         unexplained = sandboxes.update().filter_by(id=sandbox_id, halted_by=None)
         tx.execute(unexplained.values(halted_by=who))
@@ -229,12 +229,12 @@ def _sandbox(row: Any) -> Sandbox:
         boot=boot if row.runtime else None,
         ingress=Ingress(**row.ingress) if row.ingress else None,
         has_long_id=row.has_long_id,
-        where=Placement(*(getattr(row, each.name) for each in fields(Placement))),
+        placement=Placement(*(getattr(row, each.name) for each in fields(Placement))),
         halted_by=row.halted_by,
     )
 
 
-def _conditions(tx: Transaction, search: Search) -> Iterator[sa.ColumnElement[bool]]:
+def _conditions(tx: Transaction, search: SandboxFilter) -> Iterator[sa.ColumnElement[bool]]:
     key, value = _metadata_entry(tx)
     if search.states:
         yield sandboxes.c.state.in_(search.states)

@@ -10,13 +10,13 @@ from pydantic import TypeAdapter
 
 from spacebox.model.records import Session
 from spacebox.model.sandbox.commands import Command
-from spacebox.model.sandbox.files import Watch
+from spacebox.model.sandbox.files import WatchTarget
 from spacebox.model.sandbox.spec import Port
 from spacebox.store import pruning
 from spacebox.store.database import Transaction, among
 from spacebox.store.tables import session_tokens, sessions
 
-_TARGET: TypeAdapter[Command | Watch | Port] = TypeAdapter(Command | Watch | Port)
+_TARGET: TypeAdapter[Command | WatchTarget | Port] = TypeAdapter(Command | WatchTarget | Port)
 _COLUMNS = sessions.c.keys()
 # Built once: each command runs these, and building costs more than running.
 _INSERT = sessions.insert()
@@ -80,7 +80,7 @@ def page(
     ]
 
 
-def note_attach(tx: Transaction, session: Session) -> None:
+def record_attach(tx: Transaction, session: Session) -> None:
     """A command's environment may hold secrets, and is not needed again."""
     changes: dict[str, Any] = {"started": True, "updated_at": time.time(), "sealed_env": ""}
     changes["reconnects"] = session.reconnects + session.started

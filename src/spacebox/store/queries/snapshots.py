@@ -11,8 +11,8 @@ from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.store.database import Transaction, among
 from spacebox.store.tables import operations, sandboxes, snapshots
 
-_SNAPSHOT, _HERITAGE = TypeAdapter(Snapshot), TypeAdapter(SnapshotContext)
-_DESCRIBED = sa.select(*(column for column in snapshots.c if column.name != "heritage"))
+_SNAPSHOT, _CONTEXT = TypeAdapter(Snapshot), TypeAdapter(SnapshotContext)
+_DESCRIBED = sa.select(*(column for column in snapshots.c if column.key != "context"))
 _LISTED = (snapshots.c.kind.in_(["manual", "periodic"]), snapshots.c.state != "deleting")
 
 
@@ -39,17 +39,17 @@ def count(tx: Transaction, organization_id: str) -> int:
 
 
 def change(tx: Transaction, /, snapshot_id: str, **changes: Any) -> None:
-    if "heritage" in changes:
-        changes["heritage"] = _HERITAGE.dump_python(changes["heritage"], mode="json")
+    if "context" in changes:
+        changes["context"] = _CONTEXT.dump_python(changes["context"], mode="json")
     tx.execute(snapshots.update().where(snapshots.c.id == snapshot_id), changes)
 
 
-def heritage(tx: Transaction, snapshot_id: str) -> SnapshotContext | None:
-    stored = tx.scalar(sa.select(snapshots.c.heritage).where(snapshots.c.id == snapshot_id))
-    return _HERITAGE.validate_python(stored) if stored else None
+def context(tx: Transaction, snapshot_id: str) -> SnapshotContext | None:
+    stored = tx.scalar(sa.select(snapshots.c.context).where(snapshots.c.id == snapshot_id))
+    return _CONTEXT.validate_python(stored) if stored else None
 
 
-def doom_periodic(tx: Transaction, sandbox_id: str, keep: int) -> None:
+def expire_periodic(tx: Transaction, sandbox_id: str, keep: int) -> None:
     """All but the newest `keep` that are ready, and the newest that failed."""
     own = snapshots.c.sandbox_id == sandbox_id, snapshots.c.kind == "periodic"
     for state, kept in (("ready", keep), ("failed", min(keep, 1))):
@@ -66,7 +66,7 @@ def replaced_bytes(tx: Transaction, sandbox_id: str, keep: int) -> int:
     return sum(tx.scalars(query.order_by(snapshots.c.id.desc())).all()[keep - 1 :])
 
 
-def doom_rests(tx: Transaction, sandbox_id: str, but: str = "") -> None:
+def expire_automatic_saves(tx: Transaction, sandbox_id: str, but: str = "") -> None:
     update = snapshots.update().filter_by(sandbox_id=sandbox_id, kind="rest")
     tx.execute(update.where(snapshots.c.id != but).values(state="deleting"))
 
@@ -78,7 +78,7 @@ def unwanted(tx: Transaction, ids: Collection[str]) -> list[str]:
     return list(set(ids) - set(tx.scalars(wanted)))
 
 
-def doomed(tx: Transaction) -> list[str]:
+def deletable(tx: Transaction) -> list[str]:
     """Those to delete now: not while a create, a rollback or a recovery could still need one."""
     durable = sa.exists().where(sandboxes.c.durable_id == snapshots.c.id)
     query = sa.select(snapshots.c.id).where(snapshots.c.state == "deleting", ~durable)
@@ -93,7 +93,7 @@ def doomed(tx: Transaction) -> list[str]:
     return [each for each in found if each not in needed]
 
 
-def forget(tx: Transaction, snapshot_id: str) -> None:
+def delete(tx: Transaction, snapshot_id: str) -> None:
     tx.execute(snapshots.delete().where(snapshots.c.id == snapshot_id))
 
 

@@ -53,7 +53,7 @@ def storage_bytes(tx: Transaction, organization_id: str) -> dict[str, int]:
     own = templates.c.organization_id == organization_id
     sizes = sa.select(template_releases.c.digest, template_releases.c.size_bytes)
     releases = {row[0]: row[1] or 0 for row in tx.execute(sizes.join(templates).where(own))}
-    held = deletions.still_held(tx, organization_id)
+    held = deletions.sizes_in_use(tx, organization_id)
     logs = tx.scalar(sa.select(sa.func.sum(builds.c.log_size)).join(templates).where(own))
     # A snapshot of kind "rest" is its sandbox. A deleted one stays while a sandbox rests on it.
     is_durable = sa.exists().where(sandboxes.c.durable_id == snapshots.c.id)
@@ -84,15 +84,17 @@ def records_bytes(tx: Transaction, organization_id: str) -> int:
     return int(tx.scalar(commands) or 0) + int(tx.scalar(secrets) or 0)
 
 
-def note(tx: Transaction, organization_id: str, kind: str, size_bytes: int, when: float) -> None:
+def set_measurement(
+    tx: Transaction, organization_id: str, kind: str, size_bytes: int, when: float
+) -> None:
     """Unless a later measurement is there already."""
     this = {"organization_id": organization_id, "kind": kind}
     if (tx.scalar(sa.select(measurements.c.measured_at).filter_by(**this)) or 0) <= when:
-        forget(tx, organization_id, kind)
+        delete_measurement(tx, organization_id, kind)
         tx.execute(measurements.insert(), this | {"size_bytes": size_bytes, "measured_at": when})
 
 
-def forget(tx: Transaction, organization_id: str, kind: str) -> None:
+def delete_measurement(tx: Transaction, organization_id: str, kind: str) -> None:
     tx.execute(measurements.delete().filter_by(organization_id=organization_id, kind=kind))
 
 

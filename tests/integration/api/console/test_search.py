@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from spacebox.model.accounts import Limits
-from spacebox.model.records import Search
+from spacebox.model.accounts import OrganizationLimits
+from spacebox.model.records import SandboxFilter
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.store.connect import open_database
 from spacebox.store.queries import accounts, sandboxes
@@ -17,27 +17,27 @@ from tests.support.cluster.simulated import new_sandbox
 
 ROWS = {
     "Web_1": (State.RUNNING, {"team": "search", "run": 7, "ci": True}),
-    "web 100%": (State.PAUSED, {"team": "Search-2", "run": "7", "ci": 1}),
+    "web 100%": (State.PAUSED, {"team": "SandboxFilter-2", "run": "7", "ci": 1}),
     None: (State.FAILED, {'a."b"': "é=\\", "ci": False}),
 }
 FOUND = {
-    Search(): set(ROWS),
-    Search(states=(State.PAUSED, State.FAILED)): {"web 100%", None},
-    Search(text="WEB"): {"Web_1", "web 100%"},
-    Search(text="b_1"): {"Web_1"},
-    Search(text="%"): {"web 100%"},
-    Search(text="search-"): {"web 100%"},
-    Search(text="\\"): {None},
-    Search(text="seed"): set(ROWS),
-    Search(text="sbx_"): set(ROWS),
-    Search(text="team"): set(),
-    Search(metadata=(("team", "search"),)): {"Web_1"},
-    Search(metadata=(("run", "7"),)): {"Web_1", "web 100%"},
-    Search(metadata=(("run", "7"), ("ci", "true"))): {"Web_1"},
-    Search(metadata=(("ci", "1"),)): {"web 100%"},
-    Search(metadata=(("team", "7"),)): set(),
-    Search(metadata=(('a."b"', "é=\\"),)): {None},
-    Search((State.RUNNING,), "100"): set(),
+    SandboxFilter(): set(ROWS),
+    SandboxFilter(states=(State.PAUSED, State.FAILED)): {"web 100%", None},
+    SandboxFilter(text="WEB"): {"Web_1", "web 100%"},
+    SandboxFilter(text="b_1"): {"Web_1"},
+    SandboxFilter(text="%"): {"web 100%"},
+    SandboxFilter(text="search-"): {"web 100%"},
+    SandboxFilter(text="\\"): {None},
+    SandboxFilter(text="seed"): set(ROWS),
+    SandboxFilter(text="sbx_"): set(ROWS),
+    SandboxFilter(text="team"): set(),
+    SandboxFilter(metadata=(("team", "search"),)): {"Web_1"},
+    SandboxFilter(metadata=(("run", "7"),)): {"Web_1", "web 100%"},
+    SandboxFilter(metadata=(("run", "7"), ("ci", "true"))): {"Web_1"},
+    SandboxFilter(metadata=(("ci", "1"),)): {"web 100%"},
+    SandboxFilter(metadata=(("team", "7"),)): set(),
+    SandboxFilter(metadata=(('a."b"', "é=\\"),)): {None},
+    SandboxFilter((State.RUNNING,), "100"): set(),
 }
 
 
@@ -53,7 +53,7 @@ def location(request, tmp_path):
 def test_a_search_finds_the_same_on_either_database(location):
     def search_all(tx):
         for organization in ("theirs", "ours"):
-            owner = accounts.add_organization(tx, organization, Limits()).id
+            owner = accounts.add_organization(tx, organization, OrganizationLimits()).id
             for number, (name, (state, metadata)) in enumerate(ROWS.items()):
                 new = new_sandbox(owner)
                 spec = replace(new.spec, id=f"sbx_{organization}{number}")

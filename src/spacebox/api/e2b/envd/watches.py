@@ -16,7 +16,7 @@ from spacebox.api.e2b.envd.connect import Message
 from spacebox.api.e2b.envd.context import Camel, Guest, GuestCall, rpc_stream
 from spacebox.api.e2b.envd.filesystem import Located, entry_info, real_type
 from spacebox.model.errors import ConflictError, ForbiddenError, InvalidRequestError, NotFoundError
-from spacebox.model.sandbox.files import FileEvents, Watch
+from spacebox.model.sandbox.files import FileEvents, WatchTarget
 
 router = APIRouter(prefix="/filesystem.Filesystem")
 
@@ -47,7 +47,7 @@ class _Watcher(BaseModel):
     include_entry: bool
 
 
-async def _prepare(guest: GuestCall, body: WatchDir) -> tuple[_Watcher, Watch]:
+async def _prepare(guest: GuestCall, body: WatchDir) -> tuple[_Watcher, WatchTarget]:
     entry = await (await guest.files()).stat(body.path, guest.user, detailed=True)
     if real_type(entry) != "directory":
         raise InvalidRequestError(f"{entry.path} is not a directory")
@@ -57,7 +57,7 @@ async def _prepare(guest: GuestCall, body: WatchDir) -> tuple[_Watcher, Watch]:
         user=guest.user,
         include_entry=body.include_entry,
     )
-    return watcher, Watch(entry.path, body.recursive, guest.user)
+    return watcher, WatchTarget(entry.path, body.recursive, guest.user)
 
 
 async def _events(guest: GuestCall, watcher: _Watcher, batch: FileEvents) -> list[Message]:

@@ -17,7 +17,7 @@ from spacebox.model import records
 from spacebox.model.errors import NotFoundError
 from spacebox.model.records import SessionKind
 from spacebox.model.sandbox.commands import Command
-from spacebox.model.sandbox.files import Watch
+from spacebox.model.sandbox.files import WatchTarget
 from spacebox.model.sandbox.spec import Port, PortProtocol
 
 router = APIRouter(prefix="/v1/sandboxes/{sandbox_id}", tags=["sessions"])
@@ -84,7 +84,7 @@ class Session(BaseModel):
             command=target.argv if isinstance(target, Command) else None,
             target_port=target.number if isinstance(target, Port) else None,
             target_protocol=target.protocol if isinstance(target, Port) else None,
-            target_path=target.path if isinstance(target, Watch) else None,
+            target_path=target.path if isinstance(target, WatchTarget) else None,
             attach=Attach.of(session, token) if token else None,
             created_at=to_time(session.created_at),
             updated_at=to_time(session.updated_at),
@@ -117,7 +117,7 @@ async def create_terminal_session(sandbox_id: str, body: CreateTerminal, call: C
 
 @router.post("/file-watch-sessions", status_code=201, operation_id="createFileWatchSession")
 async def create_file_watch_session(sandbox_id: str, body: CreateWatch, call: Context) -> Session:
-    watch = Watch(body.path, body.recursive, body.user)
+    watch = WatchTarget(body.path, body.recursive, body.user)
     handle, token = await call.services.sessions.create(
         call.organization_id, sandbox_id, "file_watch", watch, call.once(body)
     )

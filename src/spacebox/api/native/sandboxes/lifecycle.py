@@ -24,7 +24,7 @@ from spacebox.model.errors import InvalidRequestError, NotFoundError
 from spacebox.model.ids import check_id, is_sandbox_name
 from spacebox.model.network.policy import NetworkPolicy
 from spacebox.model.operations import Operation
-from spacebox.model.records import Search
+from spacebox.model.records import SandboxFilter
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.spec import MIN_DISK_MIB, MIN_MEMORY_MIB
 
@@ -113,9 +113,9 @@ class Filters(BaseModel):
     )
 
     @property
-    def value(self) -> Search:
+    def value(self) -> SandboxFilter:
         pairs = (each.partition("=") for each in self.metadata)
-        return Search(tuple(self.state), self.search, tuple((k, v) for k, _, v in pairs))
+        return SandboxFilter(tuple(self.state), self.search, tuple((k, v) for k, _, v in pairs))
 
 
 class Selection(Filters):
@@ -195,7 +195,7 @@ async def delete_sandboxes(
     for name in call.request.query_params:
         if name not in (*Selection.model_fields, "cursor", "limit"):  # It would delete too much.
             raise InvalidRequestError("there is no such filter", field=name[:64])
-    if selection.value == Search() and not selection.all:
+    if selection.value == SandboxFilter() and not selection.all:
         raise InvalidRequestError("give a filter, or all=true to delete every sandbox", field="all")
     operations, last = await call.services.sandboxes.delete_page(
         call.organization_id, window.after, window.limit, selection.value

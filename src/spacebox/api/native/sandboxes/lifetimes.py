@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from spacebox.api.common import fields
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.sandbox.lifecycle import Action
-from spacebox.model.sandbox.lifetime import Condition, IdlePolicy, Lifetime, Stage, Use
+from spacebox.model.sandbox.lifetime import Condition, IdlePolicy, IdleStage, Lifetime, Use
 
 _ACTIONS = ("none", "pause", "suspend", "stop", "delete")
 _KINDS = {
@@ -63,7 +63,7 @@ class AutoLifecycle(fields.Body):
         acting = [each for each in self.stages if each.action != "none"]
         guest = self.condition_sets.get("guest_activity")
         return IdlePolicy(
-            tuple(Stage(each.condition_set, each.at, Action(each.action)) for each in acting),
+            tuple(IdleStage(each.condition_set, each.at, Action(each.action)) for each in acting),
             tuple(self.wake.on) if self.wake else (),
             guest.max_guest_idle_extension if guest else None,
             wake_chosen=self.wake is not None,
@@ -86,7 +86,9 @@ class LifetimeFields(fields.Body):
                 raise InvalidRequestError(message, field="auto_lifecycle")
             idle = self.auto_lifecycle.as_policy()
         elif self.idle_timeout:
-            stage = Stage("access_idle", self.idle_timeout, Action(self.idle_action or "suspend"))
+            stage = IdleStage(
+                "access_idle", self.idle_timeout, Action(self.idle_action or "suspend")
+            )
             idle = IdlePolicy((stage,), ("access",) if stage.action is Action.SUSPEND else ())
         elif self.idle_action:
             raise InvalidRequestError("idle_action needs an idle_timeout", field="idle_action")

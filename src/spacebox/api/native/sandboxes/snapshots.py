@@ -15,7 +15,7 @@ from spacebox.api.native.sandboxes.lifecycle import accepted
 from spacebox.model import records
 from spacebox.model.errors import InvalidRequestError, NotFoundError
 from spacebox.model.sandbox.lifecycle import Action
-from spacebox.model.sandbox.lifetime import Periodic
+from spacebox.model.sandbox.lifetime import SnapshotSchedule
 from spacebox.model.sandbox.spec import Shape
 
 router = APIRouter(prefix="/v1", tags=["snapshots"])
@@ -108,7 +108,7 @@ async def enable_snapshots(
     body = body or EnableSnapshots()
     if body.interval < 1:
         raise InvalidRequestError("interval must be at least 1s", field="interval")
-    return await _set_periodic(call, sandbox_id, Periodic(body.interval, body.keep))
+    return await _set_periodic(call, sandbox_id, SnapshotSchedule(body.interval, body.keep))
 
 
 @router.post(
@@ -118,7 +118,9 @@ async def disable_snapshots(sandbox_id: str, call: Context) -> views.Accepted:
     return await _set_periodic(call, sandbox_id, None)
 
 
-async def _set_periodic(call: Call, sandbox_id: str, periodic: Periodic | None) -> views.Accepted:
+async def _set_periodic(
+    call: Call, sandbox_id: str, periodic: SnapshotSchedule | None
+) -> views.Accepted:
     operation = await call.services.sandboxes.update(
         call.organization_id,
         sandbox_id,

@@ -9,7 +9,7 @@ from spacebox.store.database import Transaction, among, now
 from spacebox.store.tables import leases
 
 
-def take(tx: Transaction, name: str, holder: str, seconds: float) -> bool:
+def acquire(tx: Transaction, name: str, holder: str, seconds: float) -> bool:
     """Or renew it. False if another holds it."""
     if holder_of(tx, name) not in (None, holder):
         return False
@@ -38,7 +38,7 @@ def held(tx: Transaction, names: Collection[str]) -> set[str]:
     return set(tx.scalars(query))
 
 
-def give_up(tx: Transaction, holder: str) -> None:
+def release_all(tx: Transaction, holder: str) -> None:
     tx.execute(leases.delete().where(leases.c.holder == holder))
 
 

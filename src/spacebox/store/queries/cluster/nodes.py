@@ -26,7 +26,7 @@ class Constraints:
     memory_mib: int = 0
     vms: int = 0
     compatibility: str | None = None
-    hardware: bool = False
+    hardware_only: bool = False
     network: bool = False
     template: str = ""
     preferred: str | None = None
@@ -50,7 +50,7 @@ def _statements() -> tuple[sa.Select[Any], sa.Select[Any], sa.Update]:
         node.state == "ready",
         sa.or_(sa.and_(pinned, home), sa.and_(~pinned, node.drain.is_(None))),
         node.compatibility == sa.func.coalesce(compatibility, node.compatibility),
-        sa.or_(~given("hardware", type_=sa.Boolean), node.accelerator == "kvm"),
+        sa.or_(~given("hardware_only", type_=sa.Boolean), node.accelerator == "kvm"),
         sa.or_(~given("network", type_=sa.Boolean), node.networked),
     )
     limit = node.memory_mib * given("memory_ratio", type_=sa.Double)
@@ -92,7 +92,7 @@ def best(tx: Transaction, wish: Constraints, ceilings: OvercommitLimits) -> str 
     return found
 
 
-def any_would_do(tx: Transaction, wish: Constraints) -> bool:
+def any_suitable(tx: Transaction, wish: Constraints) -> bool:
     """If it had room."""
     return tx.scalar(_SUITABLE, vars(wish)) is not None
 
@@ -132,7 +132,7 @@ def get(tx: Transaction, node_id: str | None) -> NodeRecord | None:
     return _node(row) if row else None
 
 
-def everything(tx: Transaction, /, **equal: str) -> list[NodeRecord]:
+def find(tx: Transaction, /, **equal: str) -> list[NodeRecord]:
     return [_node(row) for row in tx.execute(sa.select(nodes).filter_by(**equal).order_by("id"))]
 
 
@@ -140,7 +140,7 @@ def change(tx: Transaction, /, node_id: str, **changes: Any) -> None:
     tx.execute(nodes.update().filter_by(id=node_id), changes)
 
 
-def forget(tx: Transaction, node_id: str) -> None:
+def delete(tx: Transaction, node_id: str) -> None:
     tx.execute(nodes.delete().filter_by(id=node_id))
 
 

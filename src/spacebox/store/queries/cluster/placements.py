@@ -19,12 +19,12 @@ _IS_BUSY = (
 )
 
 
-class Resident(NamedTuple):
+class PlacedSandbox(NamedTuple):
     id: str
     organization_id: str
     state: State
     generation: int
-    at_rest: bool
+    fully_saved: bool
     halted_by: HaltedBy | None
     # Whether it has an unfinished operation.
     busy: bool
@@ -43,13 +43,13 @@ def assign(tx: Transaction, sandbox_id: str, node_id: str | None) -> None:
         nodes.recount(tx, each)
 
 
-def set_durable(tx: Transaction, sandbox_id: str, snapshot_id: str, *, at_rest: bool) -> None:
-    change(tx, sandbox_id, durable_id=snapshot_id, at_rest=at_rest)
-    snapshots.doom_rests(tx, sandbox_id, but=snapshot_id)
+def set_durable(tx: Transaction, sandbox_id: str, snapshot_id: str, *, fully_saved: bool) -> None:
+    change(tx, sandbox_id, durable_id=snapshot_id, fully_saved=fully_saved)
+    snapshots.expire_automatic_saves(tx, sandbox_id, but=snapshot_id)
 
 
-def residents(tx: Transaction, node_id: str) -> list[Resident]:
-    return _residents(tx, sandboxes.c.node_id == node_id)
+def on_node(tx: Transaction, node_id: str) -> list[PlacedSandbox]:
+    return _placed(tx, sandboxes.c.node_id == node_id)
 
 
 def generations(tx: Transaction, sandbox_ids: Collection[str]) -> dict[str, int]:
@@ -58,7 +58,7 @@ def generations(tx: Transaction, sandbox_ids: Collection[str]) -> dict[str, int]
     return {row.id: row.generation for row in rows}
 
 
-def set_back(tx: Transaction, sandbox_ids: Collection[str]) -> set[str]:
+def recovered_with_loss(tx: Transaction, sandbox_ids: Collection[str]) -> set[str]:
     """Those that came back from a snapshot, without their work since."""
     query = sa.select(sandboxes.c.id).where(sandboxes.c.recovered_from.is_not(None))
     return set(tx.scalars(query.where(among(tx, sandboxes.c.id, sandbox_ids))))
@@ -74,11 +74,11 @@ def asked_to_delete(tx: Transaction, sandbox_ids: Collection[str]) -> set[str]:
     }
 
 
-def displaced(tx: Transaction) -> list[Resident]:
-    return _residents(tx, sandboxes.c.displaced == sa.true())
+def displaced(tx: Transaction) -> list[PlacedSandbox]:
+    return _placed(tx, sandboxes.c.displaced == sa.true())
 
 
-def _residents(tx: Transaction, which: Any) -> list[Resident]:
-    columns = (sandboxes.c[name] for name in Resident._fields[:-1])
+def _placed(tx: Transaction, which: Any) -> list[PlacedSandbox]:
+    columns = (sandboxes.c[name] for name in PlacedSandbox._fields[:-1])
     rows = tx.execute(sa.select(*columns, _IS_BUSY).where(which).order_by(sandboxes.c.id))
-    return [Resident._make(row)._replace(state=State(row.state)) for row in rows]
+    return [PlacedSandbox._make(row)._replace(state=State(row.state)) for row in rows]
