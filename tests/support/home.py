@@ -205,8 +205,8 @@ class Home:
         for child in set(found) - known:
             with suppress(OSError):
                 commands.append(Path(f"/proc/{child.pid}/cmdline").read_bytes())
-        if plumbers := [each for each in commands if each.endswith(b"plumber.py\0")]:
-            commands.remove(plumbers[0])
+        if helpers := [each for each in commands if each.endswith(b"netns_helper.py\0")]:
+            commands.remove(helpers[0])
         return commands
 
     def delete_all_and_check(self, *, but=()):

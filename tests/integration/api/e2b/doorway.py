@@ -20,7 +20,7 @@ def _pour(source, target):
 def doorway(namespace, port):
     """Yields the URL that leads there."""
 
-    class EventBus(socketserver.BaseRequestHandler):
+    class Relay(socketserver.BaseRequestHandler):
         def handle(self):
             with namespace.entered():
                 inside = socket.create_connection(("127.0.0.1", port))
@@ -28,7 +28,7 @@ def doorway(namespace, port):
                 threading.Thread(target=_pour, args=(self.request, inside), daemon=True).start()
                 _pour(inside, self.request)
 
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), EventBus) as server:
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as server:
         server.daemon_threads = True
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_address[1]}"
