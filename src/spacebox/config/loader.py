@@ -1,4 +1,4 @@
-"""Reads the settings: flags over SPACEBOX_* variables over spacebox.toml over the defaults."""
+"""Loads the settings. Flags override SPACEBOX_* variables, which override spacebox.toml."""
 
 import difflib
 import json
@@ -28,7 +28,7 @@ from spacebox.util.text import decode_normalized, syntax_problem
 
 _PREFIX = "SPACEBOX_"
 _NOT_SETTINGS = ("home", "cache")
-# Kubernetes makes these for a Service whose name starts with spacebox.
+# Kubernetes sets these variables for any Service whose name starts with spacebox.
 _SERVICE_LINK = re.compile(r"(.*_)?(port|service_host)(_.*)?")
 _TLS_FILES = ("tls_cert_file", "tls_key_file")
 _KEY_FILES = ("secret_key_file", "cluster_key_file")
@@ -82,7 +82,7 @@ def load(flags: Mapping[str, object] | None = None) -> tuple[Paths, Settings]:
 
 
 def load_or_defaults() -> tuple[Paths, Settings]:
-    """For work that a typo must not stop."""
+    """Like `load`, but warn and use the defaults if the settings are invalid."""
     paths = Paths.from_environment(os.environ)
     try:
         return paths, read_settings(paths.settings, os.environ, {})
@@ -104,7 +104,7 @@ def read_settings(file: Path, environ: Mapping[str, str], flags: Mapping[str, ob
             return f"--{name}"
         return f"{_PREFIX}{name.upper()}" if name in from_variables else f"{file}: {name}"
 
-    for key in (*_TLS_FILES, *_KEY_FILES):  # A detached server has another directory.
+    for key in (*_TLS_FILES, *_KEY_FILES):  # A detached server runs in another directory.
         if isinstance(written := values.get(key), str) and written.strip():
             path = Path(os.path.expanduser(written.strip()))
             values[key] = str(file.parent / path)
@@ -115,7 +115,7 @@ def read_settings(file: Path, environ: Mapping[str, str], flags: Mapping[str, ob
     except ValidationError as error:
         problem = error.errors()[0]
         message = problem["msg"].removeprefix("Value error, ")
-        # A rule between settings has no location, but names them.
+        # An error from a cross-field check has no location, so look for a name in its message.
         name, *inner = problem["loc"] or [
             next((word for word in re.findall(r"\w+", message) if word in values), "")
         ]
@@ -129,7 +129,7 @@ def read_settings(file: Path, environ: Mapping[str, str], flags: Mapping[str, ob
 
 
 def _reject_key_in_working_directory(origin: str, path: Path, home: Path) -> None:
-    """The first release used that file, and no other key would open what it sealed."""
+    """The first release read the key from there, and no other key opens the secrets it sealed."""
     if os.path.isfile(path) and os.path.realpath(path) != os.path.realpath(home / path):
         raise HostError(
             f"{origin}: a relative path starts at the home, {home}, but the working directory "
@@ -154,7 +154,7 @@ def _reject_misspelt(variable: str) -> None:
     name = variable.removeprefix(_PREFIX).lower()
     if name in Settings.model_fields or name in _NOT_SETTINGS or _SERVICE_LINK.fullmatch(name):
         return
-    # Other programs may share the prefix, so one that is like none of ours is left alone.
+    # Other programs may share the prefix, so ignore a name that resembles none of ours.
     if meant := _meant(name, 0.75, _NOT_SETTINGS):
         raise HostError(f"there is no setting {variable}; did you mean {_PREFIX}{meant.upper()}?")
 
@@ -166,7 +166,7 @@ def _advice(unknown: str, value: object) -> str:
 
 
 def _meant(name: str, cutoff: float, also: Collection[str] = ()) -> str | None:
-    """A setting's unit is easily left out, and must not count against the likeness."""
+    """Find the setting with the most similar name, with or without its unit suffix."""
     known = {_UNITS.sub("", each): each for each in Settings.model_fields}
     known |= {each: each for each in (*Settings.model_fields, *also)}
     close = difflib.get_close_matches(name, known, 1, cutoff)

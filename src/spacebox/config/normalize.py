@@ -1,4 +1,4 @@
-"""Spellings in a settings or policy file that can mean only one thing, made into that thing."""
+"""Normalizes unambiguous variations of spelling in settings and policy files."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ def key(text: str) -> str:
 
 
 def without_scheme(text: str) -> str:
-    """Only of a URL that says no more than a host and a port: a path is never dropped."""
+    """Reduce a URL to its host and port. A URL with a path is returned unchanged."""
     return match[1] if (match := _URL.fullmatch(text)) else text
 
 
@@ -37,7 +37,7 @@ def stripped(value: Any) -> Any:
 
 
 def policy(value: Any, at: Location = ()) -> Any:
-    """A policy, or any part of one."""
+    """Normalize a policy, or the part of one at the location `at`."""
     field = at[-1] if at else None
     if isinstance(value, list):
         return [policy(each, [*at, index]) for index, each in enumerate(value)]

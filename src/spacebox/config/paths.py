@@ -1,4 +1,4 @@
-"""Where spacebox keeps things. The server and its local clients must agree on this."""
+"""The paths of spacebox's files. The server and its local clients must agree on them."""
 
 import os
 import stat
@@ -12,7 +12,7 @@ from typing import Self
 
 @dataclass(frozen=True)
 class Paths:
-    """`home` is state. `cache` holds only what can be built again, and homes may share one."""
+    """`home` holds state. `cache` holds only what can be rebuilt, and homes may share it."""
 
     home: Path
     cache: Path
@@ -29,11 +29,11 @@ class Paths:
         )
 
     def make_home(self) -> None:
-        """Private, even if it was there already. Another's, such as a pod's volume, stays as is."""
+        """Create the home or make it private, unless another user owns it (a pod's volume)."""
         self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
         if sys.platform != "win32":
             found = self.home.stat()
-            # Root owns /tmp and / too, and closing either would break the host.
+            # Root also owns /tmp and /, and making either private would break the host.
             everybodys = found.st_mode & stat.S_ISVTX or self.home.samefile("/")
             if found.st_uid == os.geteuid() and found.st_mode & 0o077 and not everybodys:
                 with suppress(OSError):  # It may be read-only, or on a filesystem without modes.
@@ -57,7 +57,7 @@ class Paths:
 
     @property
     def node_id(self) -> Path:
-        """Only the home of a cluster's node has it."""
+        """Exists only on a cluster's node."""
         return self.home / "node-id"
 
     @property
@@ -78,7 +78,7 @@ class Paths:
 
     @property
     def builds(self) -> Path:
-        """For those under way."""
+        """Working directories of the builds in progress."""
         return self.home / "builds"
 
     @property
@@ -96,7 +96,7 @@ class Paths:
 
     @property
     def credential_usage(self) -> Path:
-        """Credentials' uses, on their way from the gateway to the audit trail."""
+        """Counts of credential use, until they are moved to the audit trail."""
         return self.home / "tallies"
 
     @property
@@ -105,12 +105,12 @@ class Paths:
 
     @property
     def server_lock(self) -> Path:
-        """Held by the home's server for its whole life."""
+        """Locked for as long as the home's server runs."""
         return self.home / "server.lock"
 
     @property
     def server_address(self) -> Path:
-        """Holds the server's URL and pid, and is locked by it while it answers there."""
+        """Holds the server's URL and pid. The server locks it while it accepts requests."""
         return self.home / "server.json"
 
     @property
@@ -119,5 +119,5 @@ class Paths:
 
     @property
     def down_marker(self) -> Path:
-        """Tells clients that were attached that the server was stopped on purpose."""
+        """Tells connected clients that the server was stopped on purpose."""
         return self.home / "down"

@@ -104,7 +104,7 @@ def _host(value: object) -> object:
 
 
 def _collection(value: object, *, is_list: bool) -> object:
-    """In a variable it is JSON, and a list may also be its items with commas between."""
+    """Parse a list or table given as text: JSON, or for a list, comma-separated items."""
     if not isinstance(value, str):
         return value
     if is_list and not value.startswith(("[", "{")):
@@ -183,7 +183,7 @@ class Settings(BaseModel):
     log_file_mib: Annotated[float, Field(ge=0.01, le=1e6)] = 16
     audit_retention_seconds: SecondsOrNever = 90 * 24 * 3600
 
-    # A VMM's uid is this plus a pid of up to 2**22. It must be no account's, and below 2**32 - 1.
+    # A VMM's uid is this plus a pid (up to 2**22). It must be unused, and below 2**32 - 1.
     jail_uid_base: Annotated[int, Field(ge=2**16, le=2**32 - 2**22 - 2)] = 0x7000_0000
 
     egress_allow_ranges: list[IPvAnyNetwork] = []
@@ -219,7 +219,7 @@ class Settings(BaseModel):
         kind = cls.model_fields[name].annotation
         if get_origin(kind) in (list, dict):
             return _collection(value, is_list=get_origin(kind) is list)
-        if isinstance(value, bool) and kind is not bool:  # It would pass for 1 or 0.
+        if isinstance(value, bool) and kind is not bool:  # Pydantic would read it as 1 or 0.
             raise ValueError("it is not a switch, so it can't be true or false")
         if not isinstance(value, str) or _NUMBER.fullmatch(value):
             return value

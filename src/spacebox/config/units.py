@@ -1,4 +1,4 @@
-"""Sizes and durations as people write them."""
+"""Parses sizes such as 2GiB and durations such as 15m."""
 
 import re
 

@@ -1,1 +1,1 @@
-"""The egress gateway: a process of its own, through which all of every guest's traffic passes."""
+"""The egress gateway: a separate process that carries all network traffic of every guest."""

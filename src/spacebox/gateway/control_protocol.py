@@ -1,6 +1,6 @@
-"""What a server tells its gateway, over a Unix socket: one order at a time, and one reply to each.
+"""The protocol between a server and its gateway: requests and replies on a Unix socket.
 
-A frame is a length, which carries any descriptors, and then JSON.
+One request is sent at a time. A frame is a length, sent with any descriptors, and then JSON.
 """
 
 import asyncio
@@ -34,9 +34,9 @@ class Configure:
 
 @dataclass(frozen=True)
 class Attach:
-    """Comes with the TCP listener, the DNS socket, and three files: stand-ins, journal, tally."""
+    """Sent with five descriptors: TCP listener, DNS socket, synthetic IPs, journal, usage."""
 
-    # Names one VM of one sandbox.
+    # Identifies one VM of one sandbox.
     key: str
     grant: EgressConfig
     authority: str = field(repr=False)
@@ -69,7 +69,7 @@ class Count:
 
 @dataclass(frozen=True)
 class Reply:
-    # Only for a Report.
+    # `keys` and `decisions` are set only in the reply to a Report.
     keys: tuple[str, ...] = ()
     decisions: dict[str, int] = field(default_factory=dict)
     problem: str | None = None
@@ -84,7 +84,7 @@ REPLY = TypeAdapter(Reply)
 
 
 def code_version() -> bytes:
-    """A gateway first sends its own. One that is not the server's is replaced."""
+    """Hash the gateway's source. A server replaces a gateway that reports a different hash."""
     package, digest = Path(__file__).parent.parent, hashlib.sha256()
     for name in ("gateway", "model", "util"):
         for path in sorted((package / name).rglob("*.py")):
@@ -93,13 +93,13 @@ def code_version() -> bytes:
 
 
 async def send(connection: socket.socket, payload: bytes, fds: Sequence[int] = ()) -> None:
-    # The peer has read all that came before, so there is room for this.
+    # The peer has read every earlier frame, so this send can't block.
     socket.send_fds(connection, [_LENGTH.pack(len(payload))], fds)
     await asyncio.get_running_loop().sock_sendall(connection, payload)
 
 
 async def receive(connection: socket.socket) -> tuple[bytes, list[int]]:
-    """Raises ConnectionError once the peer has gone."""
+    """Receive a frame and its descriptors. Raises ConnectionError if the peer has gone."""
     loop, readable = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(connection.fileno(), readable.set)
     try:

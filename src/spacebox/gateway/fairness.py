@@ -1,4 +1,4 @@
-"""One event loop serves every sandbox. This keeps each to its share of the loop and of the wire."""
+"""Limits each sandbox to its share of the gateway's one event loop, and to its bandwidth."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ _QUANTUM_SECONDS = 0.002
 
 
 class Share:
-    """Deficit round robin: each turn of the loop, a sandbox's tasks share one quantum."""
+    """Deficit round robin: in each turn of the loop, a sandbox's tasks share one quantum."""
 
     def __init__(self) -> None:
         self.spent = 0.0
@@ -27,7 +27,7 @@ class Share:
             asyncio.get_running_loop().call_soon(self._next_turn)
 
 
-# Tasks that are started while this is set, and all that they start, are charged to it.
+# Tasks started while this is set, and their child tasks, are charged to this share.
 current_share: ContextVar[Share | None] = ContextVar("current_share", default=None)
 
 
@@ -59,20 +59,20 @@ class _Metered(Coroutine[Any, Any, Any]):
 
 
 def create_task(loop: asyncio.AbstractEventLoop, job: Any, **options: Any) -> asyncio.Task[Any]:
-    """A task factory."""
+    """A task factory that charges each task to the current share."""
     share = current_share.get()
     return asyncio.Task(_Metered(job, share) if share else job, loop=loop, **options)
 
 
 async def checkpoint() -> None:
-    """For loops that might never have to wait."""
+    """Yield if this step has used up its quantum. Call it in loops that might never block."""
     share = current_share.get()
     if share and time.perf_counter() - share.step_began > _QUANTUM_SECONDS:
         await asyncio.sleep(0)
 
 
 class Throttle:
-    """A token bucket for bytes, which holds a quarter of a second's worth."""
+    """A token bucket for bytes, with a burst of a quarter of a second."""
 
     def __init__(self, bytes_per_second: int) -> None:
         self.bytes_per_second = bytes_per_second

@@ -1,4 +1,4 @@
-"""One TCP connection from a guest, from its first byte to its last."""
+"""Handles one TCP connection from a guest."""
 
 import asyncio
 import re
@@ -33,7 +33,7 @@ _DNS_PORT = 53
 _TLS_HANDSHAKE = b"\x16"
 _METHOD_SO_FAR = re.compile(rb"[A-Za-z_-]{1,32}")
 _FIRST_BYTES_SECONDS = 120
-# A denied client gets a moment to show that it speaks HTTP, unless its server would speak first.
+# How long a denied client gets to start speaking HTTP, so that we can send it the reason.
 _DENIED_SECONDS = 3
 _SERVER_SPEAKS_FIRST = (21, 22, 23, 25, 110, 143, 587, 3306)
 _LINGER_SECONDS = 10
@@ -52,7 +52,7 @@ class Flow:
         return isinstance(self._route.refusal, DeniedError)
 
     def is_revoked(self) -> bool:
-        """Call after a change of policy. If so, the guest has been cut off already."""
+        """Check the connection against a changed policy, and abort it if it is now denied."""
         try:
             self._route.conditions.check()
         except RefusalError as refusal:
@@ -63,7 +63,7 @@ class Flow:
         return False
 
     async def run(self) -> None:
-        """Whatever is not finished cleanly is reset, so that the guest can't take it for whole."""
+        """Serve the connection. An unclean end resets it, so the guest can detect truncation."""
         try:
             with self._tenant.connection():
                 await self._carry()
@@ -107,7 +107,7 @@ class Flow:
         return rule, handling
 
     def _check_address_is_current(self) -> None:
-        """A synthetic address that still had a name was dialled as that name."""
+        """Deny an expired synthetic IP. A current one would have been replaced by its name."""
         address, operator = self._route.dialled.address, self._tenant.operator
         if isinstance(address, IPv4Address) and self._tenant.stand_ins.was_given_out(
             address, operator.synthetic_range
@@ -207,7 +207,7 @@ class Flow:
         )
 
     async def _serve_http(self, stream: Stream, start: bytes) -> None:
-        """The version is told from the bytes: some clients offer h2 and then speak HTTP/1.1."""
+        """Serve HTTP. The bytes decide the version: some clients offer h2, then speak HTTP/1.1."""
         method, space, _ = start.lstrip(b"\r\n").partition(b" ")
         if not (space and _METHOD_SO_FAR.fullmatch(method)):
             raise self._not_http()
@@ -221,7 +221,7 @@ class Flow:
             while isinstance(error := errors.exceptions[0], ExceptionGroup):
                 errors = error
             raise error from None
-        # Closing with input unread would reset the connection, and could destroy our answer.
+        # Closing with unread input would reset the connection, and could discard our response.
         stream.write_eof()
         with suppress(TimeoutError):
             async with asyncio.timeout(_LINGER_SECONDS):
@@ -278,7 +278,7 @@ class Flow:
 
 
 async def _peek(stream: Stream) -> bytes:
-    """Enough of the first bytes to tell the protocol by. Nothing is consumed."""
+    """Return enough of the first bytes to identify the protocol, without consuming them."""
     start = await stream.read()
     while _METHOD_SO_FAR.fullmatch(start) and (more := await stream.read()):
         start += more

@@ -1,4 +1,4 @@
-"""Serves the two sockets that get all of one sandbox's traffic, and so say whose it is."""
+"""Serves one sandbox's TCP and DNS sockets. The socket identifies the sandbox."""
 
 import asyncio
 import socket
@@ -32,7 +32,7 @@ class Listener(asyncio.DatagramProtocol):
         self._queries: asyncio.Queue[tuple[bytes, Any]] = asyncio.Queue(_LOOKUPS_AT_ONCE)
 
     async def serve(self) -> None:
-        """Until it is cancelled, which resets every connection."""
+        """Serve until cancelled. Cancelling resets every connection."""
         fairness.current_share.set(fairness.Share())
         loop = asyncio.get_running_loop()
         transport, _ = await loop.create_datagram_endpoint(lambda: self, sock=self._dns.dup())
@@ -43,7 +43,7 @@ class Listener(asyncio.DatagramProtocol):
             transport.abort()
 
     async def enforce(self) -> None:
-        """Returns once every connection that the tenant's rules now forbid is closed."""
+        """Close every connection that the sandbox's rules now forbid, and wait until they end."""
         revoked = [task for flow, task in list(self._flows.items()) if flow.is_revoked()]
         for task in revoked:
             task.cancel()
@@ -63,7 +63,7 @@ class Listener(asyncio.DatagramProtocol):
         self._full = False
 
     def datagram_received(self, data: bytes, addr: Any) -> None:
-        if not self._queries.full():  # The guest's resolver asks again.
+        if not self._queries.full():  # Otherwise drop it: the guest will retry.
             self._queries.put_nowait((data, addr))
 
     async def _accept(self) -> None:
@@ -71,7 +71,7 @@ class Listener(asyncio.DatagramProtocol):
         while True:
             try:
                 connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
-            except OSError:  # Out of descriptors, as a rule.
+            except OSError:  # Usually we are out of descriptors.
                 await asyncio.sleep(0.1)
             else:
                 self._tasks.create_task(self._carry(connection))

@@ -1,4 +1,4 @@
-"""The gateway's process. It takes orders from one server after another, and serves on between."""
+"""The gateway's entry point. The process keeps serving sandboxes across server restarts."""
 
 import asyncio
 import gc
@@ -103,7 +103,7 @@ async def _serve(listener: socket.socket) -> None:
 
 
 def main() -> None:
-    sys.unraisablehook = lambda _: None  # Python reports each SNI that is not ASCII there.
+    sys.unraisablehook = lambda _: None  # Python reports every non-ASCII SNI through this hook.
     sys.excepthook = lambda _, error, __: refusals.report(error)
     gc.freeze()
     uvloop.run(_serve(socket.socket(fileno=control_protocol.LISTENER_FD)))

@@ -1,4 +1,4 @@
-"""All that the gateway holds for one sandbox."""
+"""The gateway's state for one sandbox."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,7 +19,7 @@ _LABELS_KEPT = 4096
 
 
 class SandboxState:
-    """`grant` and `dialler` are replaced when the policy or the settings change."""
+    """The egress config and the dialer are replaced when the policy or the settings change."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class SandboxState:
         self.journal = journal
         self.tally = tally
         self.throttle = Throttle(dialler.operator.bytes_per_second)
-        # The name that each real answer was last given for. For the log, never for a decision.
+        # Maps each real address to the name last resolved to it. Used for the journal only.
         self.labels: dict[str, str] = {}
         self._connections = 0
 
@@ -56,7 +56,7 @@ class SandboxState:
 
     @property
     def proxy_terms(self) -> object:
-        """No connection outlives a change in these: the proxy, and the ranges it was vetted by."""
+        """The proxy and the ranges it was checked against. A change in them closes connections."""
         proxy = self.ruleset.proxy
         return proxy and (proxy.host, proxy.port, self.operator.allow_ranges)
 
@@ -68,12 +68,12 @@ class SandboxState:
 
     def record_refusal(self, refusal: RefusalError, **where: Any) -> None:
         why = {"reason": refusal.reason, "message": refusal.message, "rule": refusal.rule}
-        with suppress(OSError):  # A full disk must not turn a refusal into anything else.
+        with suppress(OSError):  # A full disk must not change the outcome.
             self.journal.record(verdict=refusal.verdict, **why, **where)
 
     @contextmanager
     def connection(self) -> Iterator[None]:
-        """Counts a connection, or an HTTP/2 stream, against the cap."""
+        """Count a connection, or an HTTP/2 stream, against the sandbox's limit."""
         if self._connections >= (most := self.operator.max_connections):
             message = f"the sandbox has its limit of {most} connections (egress_max_connections)"
             raise DeniedError("too_many_connections", message)
@@ -85,7 +85,7 @@ class SandboxState:
 
 
 class Conditions:
-    """The decisions that a connection is living by, kept so that they can be made again."""
+    """The checks that allowed a connection, kept so that a policy change can repeat them."""
 
     def __init__(self) -> None:
         self._checks: list[Callable[[], object]] = []
@@ -99,6 +99,6 @@ class Conditions:
             self._checks.remove(check)
 
     def check(self) -> None:
-        """Raises DeniedError if one no longer holds."""
+        """Repeat the checks. Raises DeniedError if one now fails."""
         for check in self._checks:
             check()

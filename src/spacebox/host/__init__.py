@@ -1,1 +1,1 @@
-"""Linux plumbing, each hazard solved once."""
+"""Access to the Linux host: files, processes, disk space, isolation and setup."""

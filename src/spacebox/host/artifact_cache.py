@@ -1,4 +1,4 @@
-"""Built things: immutable folders that are either whole or absent, and hold their checksums."""
+"""A cache of build results: immutable folders, added atomically, with their checksums."""
 
 import fcntl
 import hashlib
@@ -15,15 +15,15 @@ from spacebox.host.checksums import folders as checked
 
 
 def cache_key(name: str, *inputs: object) -> str:
-    """A folder name that changes whenever the inputs of a build do."""
+    """Return a folder name that changes whenever the build's inputs do."""
     return f"{name}-{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:20]}"
 
 
 class ArtifactCache:
-    """A directory of such folders, shared safely between processes.
+    """A directory of cached folders that several processes can share safely.
 
-    A shelf with a `source` takes what it lacks from there, and keeps its own links to the files.
-    That is how a home outlives the deletion of the cache.
+    A cache with a `source` gets missing folders from there and keeps its own links to the files,
+    so a home still works after the shared cache is deleted.
     """
 
     def __init__(self, directory: Path, source: "ArtifactCache | None" = None) -> None:
@@ -40,13 +40,13 @@ class ArtifactCache:
         return self._source.find(key) if self._source else None
 
     def folders(self) -> list[Path]:
-        """The least recently used first."""
+        """List the folders, least recently used first."""
         return sorted(self.directory.glob("[!.]*"), key=lambda folder: folder.stat().st_mtime)
 
     def get(self, key: str, build: Callable[[Path], None]) -> Path:
-        """The folder for `key`, verified. Failing that, `build` fills one, while others wait.
+        """Return the verified folder for `key`. If needed, `build` fills it while others wait.
 
-        A damaged folder stays until the new one is whole.
+        A damaged folder stays in place until its replacement is complete.
         """
         folder = self.directory / key
         if self._is_sound(folder):
@@ -62,7 +62,7 @@ class ArtifactCache:
         for folder in folders:
             with self._locked(folder.name):
                 if folder.is_dir():
-                    # Not onto a new directory, which a full disk has no room for.
+                    # Avoid `_scratch` here: a full disk has no space for a new directory.
                     folder.rename(self.directory / f".{folder.name}.partial-{uuid.uuid4()}")
                 self._sweep(folder.name)
 
@@ -84,7 +84,7 @@ class ArtifactCache:
 
     @contextmanager
     def _locked(self, key: str) -> Iterator[None]:
-        """A lock's file goes with its folder, so one who has waited for it looks again."""
+        """Lock a key. Lock files are deleted with their folders, so retry if ours was."""
         path = self.directory / f".{key}.lock"
         while True:
             with path.open("ab") as file:

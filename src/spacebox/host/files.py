@@ -24,9 +24,9 @@ def sync(path: Path) -> None:
 
 
 def write_atomic(path: Path, data: bytes, *, durable: bool = True) -> None:
-    """Replace `path` with a file that only its owner can read.
+    """Replace `path` atomically with a file that only its owner can read.
 
-    It always survives a killed process; `durable` makes it survive a power cut too.
+    The result always survives a killed process. With `durable`, it survives a power cut too.
     """
     spare.retry_when_full(lambda: _write_atomic(path, data, durable))
 
@@ -53,7 +53,7 @@ def create_sparse(path: Path, size: int) -> None:
 
 
 def extents(fd: int) -> Iterator[tuple[int, int]]:
-    """The start and end of each part of a file that is not a hole."""
+    """Yield the start and end of each part of a file that is not a hole."""
     end = 0
     while True:
         try:
@@ -78,7 +78,7 @@ def copy_extents(source: Path, target_fd: int) -> None:
 
 
 def keeps_exact_holes(directory: Path, page: int) -> bool:
-    """Whether a page of zeros that was written there can be told from one that was not."""
+    """Whether this filesystem reports a written page of zeros as data, and the rest as holes."""
     with tempfile.TemporaryFile(dir=directory, buffering=0) as file:
         file.truncate(64 * page)
         os.pwrite(file.fileno(), bytes(page), page)
@@ -87,7 +87,7 @@ def keeps_exact_holes(directory: Path, page: int) -> bool:
 
 
 def copy_sparse(source: Path, target: Path) -> None:
-    """Raises CapacityError if the disk has no room for it. A failed copy is removed."""
+    """Copy a file with its holes, or raise CapacityError. A failed copy is removed."""
     with target.open("xb") as file:
         try:
             if not _share_blocks(source, file.fileno()):
@@ -100,7 +100,7 @@ def copy_sparse(source: Path, target: Path) -> None:
 
 
 def _share_blocks(source: Path, target_fd: int) -> bool:
-    """Where the filesystem can, there is nothing to copy."""
+    """Try to clone the file with a reflink, which copies no data."""
     with source.open("rb") as file, suppress(OSError):
         fcntl.ioctl(target_fd, _FICLONE, file.fileno())
         return True
@@ -108,7 +108,7 @@ def _share_blocks(source: Path, target_fd: int) -> bool:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """Give an immutable file a second name that outlives the first."""
+    """Hard-link an immutable file, or copy it where that is not possible."""
     try:
         with checksum_cache.metadata_change(source):
             os.link(source, target)
@@ -120,19 +120,19 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def unlink(path: Path) -> None:
-    """Remove a name, if it is there, of a file that may have others."""
+    """Unlink `path` if it exists. The file's other links keep their cached checksum."""
     with checksum_cache.metadata_change(path):
         path.unlink(missing_ok=True)
 
 
 def rename(source: Path, target: Path) -> None:
-    """For a file that may have other names."""
+    """Rename a file, keeping its cached checksum."""
     with checksum_cache.metadata_change(source):
         source.replace(target)
 
 
 def remove_tree(path: Path) -> None:
-    with suppress(OSError):  # Whatever is wrong, the second step meets it too.
+    with suppress(OSError):  # rmtree will run into the same error, and raise it.
         for parent, _, names in () if path.is_symlink() else os.walk(path):
             for name in names:
                 unlink(Path(parent, name))
@@ -142,14 +142,14 @@ def remove_tree(path: Path) -> None:
 
 @contextmanager
 def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
-    """Hold a lock that the kernel frees if we die. Raises BlockingIOError unless `wait`."""
+    """Hold a lock that the kernel frees if we die. Without `wait`, may raise BlockingIOError."""
     with path.open("ab") as file:
         fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         yield
 
 
 def sealed_memory(source: Path) -> int:
-    """A descriptor of a copy of `source` in RAM that nobody can change, however it is opened."""
+    """Copy `source` into a sealed memfd, which nobody can change, and return its descriptor."""
     fd = os.memfd_create(source.name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     try:
         copy_extents(source, fd)

@@ -1,4 +1,4 @@
-"""Processes that outlive us, and that a later server can find again without mistaking them."""
+"""Starts detached processes, and identifies them reliably after a server restart."""
 
 import asyncio
 import fcntl
@@ -19,7 +19,7 @@ def boot_id() -> str:
 
 @dataclass(frozen=True)
 class ProcessId:
-    """A pid is reused; together with its start time and the boot, it is not."""
+    """Identifies a process. Pids are reused, so it includes the start time and the boot id."""
 
     pid: int
     started: int
@@ -83,7 +83,7 @@ def spawn_detached(argv: Sequence[str], fds: Mapping[int, int]) -> ProcessId:
     with ExitStack() as stack:
         actions = []
         for target, source in fds.items():
-            # Moved out of the way first, or one dup2 could overwrite the source of the next.
+            # Duplicate it above all targets, or one dup2 could overwrite the source of the next.
             lifted = fcntl.fcntl(source, fcntl.F_DUPFD_CLOEXEC, max(fds) + 1)
             stack.callback(os.close, lifted)
             actions.append((os.POSIX_SPAWN_DUP2, lifted, target))

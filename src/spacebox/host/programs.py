@@ -1,4 +1,4 @@
-"""Finding, running and installing the host's programs."""
+"""Finds, runs and installs the host's programs."""
 
 import os
 import shutil
@@ -37,7 +37,7 @@ def run(name: str, *args: str | Path, stdin: bytes = b"") -> bytes:
 def install(packages: Sequence[str]) -> None:
     if find("apt-get") is None:
         raise HostError(f"install these and run this again: {', '.join(packages)}")
-    apt_get(["update"], may_fail=True)  # Some unrelated source often does.
+    apt_get(["update"], may_fail=True)  # It often fails because of an unrelated source.
     apt_get(["install", "--no-install-recommends", *packages])
 
 

@@ -1,4 +1,4 @@
-"""Unix sockets: at paths of any length, in others' directories, and carrying descriptors."""
+"""Unix socket helpers: paths of any length, untrusted directories and descriptor passing."""
 
 import array
 import asyncio
@@ -24,7 +24,7 @@ def listen(path: Path) -> socket.socket:
 
 
 async def connect(path: Path) -> socket.socket:
-    """Connect to the socket at `path` itself, never to where a link there points."""
+    """Connect to the socket at `path`, without following a symlink there."""
     fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     try:
@@ -40,7 +40,7 @@ async def connect(path: Path) -> socket.socket:
 
 
 def receive_with_fds(connection: socket.socket, size: int) -> tuple[bytes, list[int]]:
-    """Unlike `socket.recv_fds`, this keeps the descriptors from the programs that we start."""
+    """Like `socket.recv_fds`, but the descriptors are close-on-exec."""
     fds = array.array("i")
     room = socket.CMSG_SPACE(8 * fds.itemsize)
     data, ancillary, _, _ = connection.recvmsg(size, room, socket.MSG_CMSG_CLOEXEC)

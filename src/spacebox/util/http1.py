@@ -1,4 +1,4 @@
-"""An HTTP/1.1 parser for a peer that is not trusted."""
+"""Helpers for HTTP headers, and an HTTP/1.1 parser for untrusted peers."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ _FRAMING_BYTES = len("HTTP/1.1 200 \r\n\r\n")
 
 
 class BoundedConnection(h11.Connection):
-    """h11's own limit is only for a head that has yet to arrive whole."""
+    """Limits the size of every message head. h11 itself limits only an incomplete one."""
 
     def __init__(self, role: Any) -> None:
         super().__init__(role, max_incomplete_event_size=MAX_HEAD_BYTES)

@@ -1,4 +1,4 @@
-"""Reads the quotes and variables in a Dockerfile's words, within bounds that suit any input."""
+"""Expands quotes and variables in a Dockerfile's words, with limits for untrusted input."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from spacebox.model.sandbox.command_limits import MAX_ARGUMENT_BYTES
 
 MAX_LENGTH = MAX_ARGUMENT_BYTES
 MAX_DEPTH = 32
-# In characters copied or compared. It keeps any one word to a fraction of a second.
+# Counted in characters copied or compared. It limits one word to a fraction of a second.
 _MAX_WORK = 1 << 24
 _COMPILING_WORK = 256
 
@@ -19,17 +19,17 @@ _PATTERN_TOKEN = re.compile(r"\\?.", re.DOTALL)
 
 
 def expand(word: str, variables: Mapping[str, str]) -> str:
-    """A variable that is not set is empty."""
+    """Expand quotes and variables. An unset variable is empty."""
     return _Reader(word, variables, quotes=True).until("")
 
 
 def expand_heredoc(text: str, variables: Mapping[str, str]) -> str:
-    """As `expand`, but quotes are ordinary characters."""
+    """Like `expand`, but quotes are ordinary characters."""
     return _Reader(text, variables, quotes=False).until("")
 
 
 def quote(text: str) -> str:
-    """The word that expands to `text`, whatever the variables."""
+    """Escape `text` so that it expands to itself."""
     return re.sub(r"""[$'"\\]""", r"\\\g<0>", text)
 
 
@@ -39,7 +39,7 @@ class _Reader:
         self._variables = variables
         self._quotes = quotes
         self._at = self._depth = self._work = 0
-        if len(word) > 2 * MAX_LENGTH:  # `quote` may double a text.
+        if len(word) > 2 * MAX_LENGTH:  # `quote` may double the length.
             raise self._error("it is too long")
 
     def until(self, closer: str, *, keep_escapes: bool = False) -> str:
@@ -122,7 +122,7 @@ class _Reader:
             self._spend(16 * len(kept))
             self._check_length(sum(map(len, kept)) + len(replacement) * (len(kept) - 1))
             return replacement.join(kept)
-        # A star takes all that it can, which leaves nothing for a second match.
+        # A star is greedy, so a pattern that has one can't match twice.
         head = first.search(value)
         end = _end_of(rest, value, head.end(), longest=True) if head else None
         if head is None or end is None:
@@ -162,7 +162,7 @@ class _Reader:
 
 
 def _pieces(tokens: list[str]) -> list[re.Pattern[str]]:
-    """What lies between a pattern's stars. Each has a fixed width, so none backtracks."""
+    """Split a pattern at its stars. Each piece has a fixed width, so none backtracks."""
     pieces = [""]
     for token in tokens:
         if token == "*":
@@ -173,7 +173,7 @@ def _pieces(tokens: list[str]) -> list[re.Pattern[str]]:
 
 
 def _end_of(pieces: list[re.Pattern[str]], value: str, at: int, *, longest: bool) -> int | None:
-    """Where a match from `at` ends, with a star before each of the pieces."""
+    """Match the pieces from `at`, each preceded by a star, and return where the match ends."""
     for index, piece in enumerate(pieces, 1):
         if longest and index == len(pieces):
             found = re.compile(f".*{piece.pattern}", re.DOTALL).match(value, at)

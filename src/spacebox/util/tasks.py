@@ -1,4 +1,4 @@
-"""Shapes of concurrency that asyncio lacks."""
+"""Concurrency helpers that asyncio lacks."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Coroutine
@@ -9,13 +9,13 @@ T = TypeVar("T")
 
 
 async def with_timeout(job: Awaitable[T], seconds: float) -> T:
-    """Python 3.11's `wait_for` swallows a cancellation that comes just as its job ends."""
+    """Like `asyncio.wait_for`, which in Python 3.11 can swallow a cancellation."""
     async with asyncio.timeout(seconds):
         return await job
 
 
 async def first_completed(*jobs: Coroutine[Any, Any, T]) -> T:
-    """The outcome of whichever job ends first. The others are cancelled and waited for."""
+    """Return the result of the job that ends first, after cancelling and awaiting the others."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -28,7 +28,7 @@ async def first_completed(*jobs: Coroutine[Any, Any, T]) -> T:
 
 @asynccontextmanager
 async def background_task(job: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    """Run `job` for as long as the body runs. An error in either is raised as it is."""
+    """Run `job` while the body runs. An error in either is raised without an ExceptionGroup."""
     try:
         async with asyncio.TaskGroup() as tasks:
             task = tasks.create_task(job)

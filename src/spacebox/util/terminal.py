@@ -1,4 +1,4 @@
-"""Messages for a terminal. Text from a user or a guest must not control it."""
+"""Prints messages, escaping control characters that a user or a guest may have supplied."""
 
 import sys
 
@@ -8,6 +8,6 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
-    """To stderr, which leaves stdout to what a pipeline wants."""
+    """Print to stderr, so that stdout stays clean for pipelines."""
     text = "\n".join(map(printable, message.split("\n")))
     print(f"spacebox: {text}", file=sys.stderr, flush=True)

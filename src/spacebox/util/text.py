@@ -1,4 +1,4 @@
-"""Files that people write."""
+"""Decodes text files that people edit, and explains their syntax errors."""
 
 import re
 import unicodedata
@@ -13,7 +13,7 @@ def decode(raw: bytes) -> str:
 
 
 def decode_normalized(raw: bytes) -> str:
-    """The text, whichever byte order mark and line ends its editor chose."""
+    """Decode the text, without a byte order mark and with Unix line endings."""
     return "\n".join(decode(raw).splitlines())
 
 
@@ -24,12 +24,12 @@ def syntax_problem(error: Exception, text: str) -> str:
         return f"line {line} is not UTF-8; save the file as UTF-8"
     if place := re.search(r"line (\d+),? column (\d+)", str(error)):
         culprit = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
-        if not culprit.isascii():  # It looks like what was meant.
+        if not culprit.isascii():  # It may look like an ASCII character, so name it.
             return f"{error}; that is a {unicodedata.name(culprit, 'hidden character').lower()}"
     unquoted = str(error).startswith(("Invalid value", "Expected newline"))
     return f"{error}" + '; text needs quotes, as in "2GiB"' * unquoted
 
 
 def storable(text: str) -> str:
-    """A guest may say anything, and PostgreSQL's text holds no NUL."""
+    """Replace NUL, which a guest may send and PostgreSQL can't store in text."""
     return text.replace("\0", "\ufffd")

@@ -1,4 +1,4 @@
-"""Seals secrets with a key that is kept apart from the database."""
+"""Encrypts (seals) secrets with a key that is kept outside the database."""
 
 import hmac
 import json
@@ -28,14 +28,14 @@ class Vault:
         return EnvVault(self._env_key)
 
     def seal(self, secret: str, credential_id: str) -> bytes:
-        """It opens only as that credential, so rows can't be swapped."""
+        """Encrypt a secret, bound to its credential's id so that rows can't be swapped."""
         nonce = os.urandom(_NONCE_BYTES)
         return (
             _FORMAT + nonce + self._cipher.encrypt(nonce, secret.encode(), credential_id.encode())
         )
 
     def open(self, sealed: bytes, credential_id: str) -> str | None:
-        """None if it is damaged, or was sealed with another key."""
+        """Decrypt a secret. Returns None if it is damaged or was sealed with another key."""
         nonce, content = sealed[1 : 1 + _NONCE_BYTES], sealed[1 + _NONCE_BYTES :]
         try:
             return self._cipher.decrypt(nonce, content, credential_id.encode()).decode()
@@ -43,7 +43,7 @@ class Vault:
             return None
 
     def fingerprint(self, text: str) -> str:
-        """Keyed, so that a stolen database offers no way to test guesses."""
+        """Hash with a key, so that a stolen database can't be used to test guesses."""
         return hmac.digest(self._fingerprint_key, text.encode(), "sha256").hex()
 
 
@@ -55,7 +55,7 @@ class EnvVault:
         self._vault = Vault(key)
 
     def seal(self, env: dict[str, str]) -> str:
-        """Empty for no variables, so that a sandbox without any never depends on the key."""
+        """Encrypt `env`. An empty one becomes "", so that it never depends on the key."""
         return b64encode(self._vault.seal(json.dumps(env), "env")).decode() if env else ""
 
     def open(self, sealed: str) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Answers a guest's DNS. Its packets are never forwarded: a query that leaves is built afresh."""
+"""Answers a guest's DNS queries. Its packets are never forwarded: upstream queries are rebuilt."""
 
 import dns.exception
 import dns.flags
@@ -17,9 +17,10 @@ from spacebox.model.network import addresses, hostnames
 _TTL = 60
 _PAYLOAD_BYTES = 1232
 _ONE_QUESTION = b"\0\1\0\0\0\0\0"
-# Under a restricting policy. A mail or database client finds its server by these.
+# Forwarded even under a restricting policy: mail and database clients find their servers by these.
 _STILL_FORWARDED = (RdataType.MX, RdataType.SRV, RdataType.TXT)
-# Denied names get an address too, so that the denial can be explained. They push out no others.
+# Denied names also get an address, so the denial can be explained, but only while fewer than
+# max_names / 4 names are stored. That way they never evict other names.
 _DENIED_SHARE = 4
 
 
@@ -61,7 +62,7 @@ async def _decide(
         response.set_rcode(dns.rcode.NXDOMAIN)
         return
     if kind == RdataType.AAAA and decisions.needs_stand_in(tenant.ruleset, tenant.operator, name):
-        return  # Guests have IPv4 alone. The query for A that comes with this one is recorded.
+        return  # Guests have only IPv4. The accompanying A query is the one recorded.
     try:
         rule = decisions.allow_lookup(tenant.ruleset, name)
         await _answer(tenant, name, question, response)
@@ -102,10 +103,10 @@ async def _must_stand_in(tenant: SandboxState, name: str) -> bool:
         return True
     resolver = tenant.dialler.resolver
     if found := await resolver.addresses(name, 4):
-        # A pin to loopback, say, would lead the guest to itself instead of to an explanation.
+        # With a pin to loopback, say, the guest would connect to itself and get no explanation.
         return name in tenant.operator.pins and any(map(addresses.refused_kind, found))
     try:
-        return bool(await resolver.addresses(name, 6))  # We can dial that, and the guest can't.
+        return bool(await resolver.addresses(name, 6))  # We can reach IPv6; the guest can't.
     except UpstreamError:
         return False
 

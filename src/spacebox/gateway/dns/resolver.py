@@ -1,4 +1,4 @@
-"""Lookups on the host's side. Only a name that was allowed is ever passed to this."""
+"""Resolves names on the host. Only allowed names are ever passed to it."""
 
 import ipaddress
 import time
@@ -21,7 +21,7 @@ _LONGEST_SECONDS, _LONGEST_ABSENCE_SECONDS = 300, 10
 
 
 class _Cache(dns.resolver.LRUCache):
-    """dnspython's own would keep an empty answer that has no SOA for ever, and one of any size."""
+    """Limits answers' size and lifetime. dnspython keeps an empty one without an SOA for ever."""
 
     def put(self, key: dns.resolver.CacheKey, value: dns.resolver.Answer) -> None:
         response = value.response
@@ -41,7 +41,7 @@ class Resolver:
         self._dns.use_edns(0, payload=_PAYLOAD_BYTES)
 
     async def query(self, name: str, kind: dns.rdatatype.RdataType) -> dns.message.Message:
-        """The server's response, which may be NXDOMAIN. No search domain is ever added."""
+        """Return the server's response, which may be NXDOMAIN. No search domain is added."""
         try:
             return (await self._dns.resolve(f"{name}.", kind, raise_on_no_answer=False)).response
         except dns.resolver.NXDOMAIN as error:

@@ -1,11 +1,11 @@
-"""The synthetic addresses that stand for names in one sandbox.
+"""Assigns synthetic IPs to the names that one sandbox looks up.
 
-Clients keep an address past its TTL, so none is ever given to a second name. At the limit, the name
-that was used longest ago is forgotten, and its address leads nowhere from then on.
+Clients keep an address past its TTL, so an address is never reused for another name. At the limit,
+the least recently used name is dropped, and connections to its address are denied.
 
-Each is written to a file before the guest hears of it, and so outlasts the gateway and the server.
-The file is made of fixed slots, which are reused. The first release wrote lines of an address and a
-name instead; those stay before the slots, and their names are never forgotten.
+Each assignment is written to a file before the guest learns of it, so it survives restarts. The
+file consists of fixed-size slots, which are reused. The first release wrote lines of an address
+and a name instead. Those stay in front of the slots, and their names are never dropped.
 """
 
 import os
@@ -15,10 +15,10 @@ from collections import OrderedDict
 from ipaddress import IPv4Address, IPv4Network
 from typing import Any, NamedTuple
 
-# A zero, which no line holds; how many addresses were given out up to this one; it; its name.
+# A zero byte (no old-format line has one), the address's sequence number, the address, the name.
 _SLOT = struct.Struct("<xI4s255p")
 _SLOT_BYTES = _SLOT.size + 4  # And a CRC.
-# For when the operator's range is used up. No host on the internet has these.
+# Used once the operator's range runs out. No host on the internet has these addresses.
 _SPARE_RANGES = (IPv4Network("248.0.0.0/6"), IPv4Network("244.0.0.0/6"))
 
 
@@ -50,7 +50,7 @@ class SyntheticIps:
             self._given = max(self._given, number)
 
     def has_room_for(self, name: str, most: int) -> bool:
-        """Whether it has an address, or fewer than `most` names do."""
+        """Whether the name already has an address, or fewer than `limit` names do."""
         return name in self._permanent or name in self._recent or len(self._names) < most
 
     def name_at(self, address: str) -> str | None:
@@ -67,7 +67,7 @@ class SyntheticIps:
         return False
 
     def address_for(self, name: str, pool: IPv4Network, most: int) -> str | None:
-        """Keeps `most` names. None once every address has been given out."""
+        """Return the name's address, keeping at most `limit` names. None if addresses ran out."""
         if name in self._permanent:
             return self._permanent[name]
         if name in self._recent:

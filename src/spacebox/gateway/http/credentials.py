@@ -1,4 +1,4 @@
-"""Puts secrets into a request that is about to go over verified TLS. No I/O here."""
+"""Injects secrets into requests that will be sent over verified TLS. It does no I/O."""
 
 import base64
 import re
@@ -20,7 +20,7 @@ from spacebox.model.network.rules import EgressConfig, placeholder_for
 _KEY_HEADER = re.compile(rb"auth|api.?key|access.?key|subscription.?key|token|secret|cookie")
 _KEY_PARAMETER = re.compile(rb"^key$|(api.?key|access.?token|auth)$")
 _SCHEME = re.compile(rb"^(bearer|token|bot|key|api-?key) +", re.IGNORECASE)
-# Some servers take the user for the key and ignore the password, so no other may stand beside ours.
+# Some servers read the key from the user name and ignore the password, so allow only these names.
 _PLAIN_USERS = (b"", b"git", b"token", b"x-access-token", b"x-token-auth", b"oauth2", b"__token__")
 _BASIC = re.compile(rb"basic +([A-Za-z0-9+/]+=*)", re.IGNORECASE)
 
@@ -29,9 +29,9 @@ _BASIC = re.compile(rb"basic +([A-Za-z0-9+/]+=*)", re.IGNORECASE)
 class Injection:
     headers: Headers = field(repr=False)
     rule_ids: tuple[str, ...] = ()
-    # What must not come back. A server may echo a secret long after it was sent.
+    # Secrets to mask in the response. A server may echo one long after it was sent.
     secrets: tuple[bytes, ...] = field(default=(), repr=False)
-    # The credentials that are in `headers`, each with its rule's host.
+    # The (credential id, host of its rule) of each credential in `headers`.
     uses: frozenset[tuple[str, str]] = frozenset()
 
 
@@ -60,7 +60,7 @@ def inject(
         ids |= {part.credential_reference_id for part in header_rule.parts if part.masked}
     if not ids:
         return Injection(headers, tuple(applied), uses=frozenset(uses))
-    # So that the response can be searched.
+    # Ask for an uncompressed response, so that it can be searched for secrets.
     headers = without(
         headers, b"accept-encoding", b"sec-websocket-extensions", b"grpc-accept-encoding"
     )
@@ -96,7 +96,7 @@ def _in_scope(rule: CredentialRule, target: Target, verb: Verb) -> bool:
 def _apply(
     grant: EgressConfig, rule: CredentialRule, headers: Headers
 ) -> tuple[Headers, list[str]]:
-    """With the ids of the credentials that it has put in."""
+    """Apply a rule. Returns the new headers, and the ids of the credentials it injected."""
 
     def secret(reference_id: str) -> bytes:
         return reveal(grant, reference_id, rule.rule_id)
@@ -138,7 +138,7 @@ def _basic_login(value: bytes) -> bytes | None:
 def _refuse_foreign_keys(
     required: CredentialRule, in_scope: list[CredentialRule], request: Request
 ) -> None:
-    """Otherwise the guest could upload to an account of its own, on a host that it is allowed."""
+    """Deny other keys, which would let the guest upload to its own account on an allowed host."""
     placeholders = {
         placeholder_for(binding.env_name).encode()
         for rule in in_scope

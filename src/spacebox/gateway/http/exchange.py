@@ -1,4 +1,4 @@
-"""One request and its response: decided, rebuilt, carried and scrubbed."""
+"""Handles one HTTP exchange: checks, sanitizes and forwards the request, and redacts the reply."""
 
 import asyncio
 from collections.abc import Sequence
@@ -23,15 +23,15 @@ _REPEATABLE = (b"GET", b"HEAD", b"OPTIONS")
 
 @dataclass
 class Route:
-    """Where one of the guest's connections goes, and what it has shown of itself so far."""
+    """The destination of one guest connection, and what we have learnt about it so far."""
 
     tenant: SandboxState
     dialled: Target
     conditions: Conditions
-    # The name that a connection to a bare address has claimed. That name is dialled instead.
+    # The name that a connection to a bare address asked for. We dial that name instead.
     claimed: Target | None = None
     secure: bool = False
-    # Found before the first request, and told in answer to each.
+    # An error found before the first request. Every request gets it as its response.
     refusal: RefusalError | None = None
     told: bool = False
     _settled: bool = False
@@ -41,13 +41,13 @@ class Route:
         return self.claimed or self.dialled
 
     def claim(self, host: str | None) -> None:
-        """Only the first claim counts, so every request on a connection goes to one place."""
+        """Record the host that the guest asks for. Only the first claim on a connection counts."""
         if not self._settled and host and self.dialled.address and not as_address(host):
             self.claimed = Target(host, self.dialled.port)
         self._settled = True
 
     def where(self, protocol: str, verb: Verb | None = None) -> dict[str, Any]:
-        """For the journal."""
+        """Return the journal fields that describe the destination."""
         host = self.tenant.labels.get(self.target.host, self.target.host)
         found = {"protocol": protocol, "host": host, "port": self.target.port}
         return found | (vars(verb) if verb else {})
@@ -65,7 +65,7 @@ class Exchange:
         self._heard = self._answered = False
 
     async def run(self, request: Request) -> None:
-        """Raises OSError if it broke off when the guest already had part of a response."""
+        """Serve one request. Raises OSError if it fails after the response has started."""
         try:
             screened = sanitize.screen_request(request)
             self._verb = screened.verb
@@ -84,7 +84,7 @@ class Exchange:
         self._tenant.record_refusal(refusal, **self._where())
         if self._answered:
             raise ProtocolError(refusal.message)
-        # Many clients show only the status line.
+        # The message goes in the status line too, because many clients show only that.
         text = f"spacebox: {refusal.message}".encode(errors="replace")
         headers = [
             (b"Content-Type", b"text/plain; charset=utf-8"),
@@ -121,12 +121,12 @@ class Exchange:
         )
 
     async def _attempt(self, screened: sanitize.Sanitized) -> bool:
-        """Returns False if a kept-alive connection had gone stale, and another may be tried."""
+        """Forward the request. Returns False if a reused connection was stale: retry then."""
         first = not self._peers
         lease = await self._upstream.lease(self._tenant.way_out, self._route.target, self._approve)
         try:
             self._peers = lease.peers
-            rule, request, injection = self._decide(screened)  # Under the policy of this moment.
+            rule, request, injection = self._decide(screened)  # The policy may have changed.
             self._used = set(injection.rule_ids)
             allowed = {"verdict": "allowed", "rule": rule.label, "credentials": injection.rule_ids}
             self._tenant.journal.record(**allowed, **self._where())
@@ -172,7 +172,7 @@ class Exchange:
             try:
                 await server.send(part)
             except OSError:
-                return  # A server may answer early and stop reading. The download will tell.
+                return  # The server may have responded early. `_download` reports any error.
             if isinstance(part, End):
                 self._guest.on_hang_up(server.hang_up)
                 return
@@ -206,5 +206,5 @@ class Exchange:
         if body:
             await self._guest.send(body.finish())
             part = End(body.scrubber.mask_headers(part.trailers))
-        with suppress(ConnectionResetError):  # It had all the body, and did not wait for this.
+        with suppress(ConnectionResetError):  # The guest may close once it has the whole body.
             await self._guest.send(part)

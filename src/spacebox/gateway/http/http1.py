@@ -1,4 +1,4 @@
-"""HTTP/1.1, by h11, towards the guest or towards a server."""
+"""HTTP/1.1 connections to a guest or to a server, built on h11."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +22,7 @@ from spacebox.util.http1 import BoundedConnection
 
 
 class Http1:
-    """A connection, which is the Channel of one exchange after another."""
+    """A connection that serves as the Channel of one exchange at a time."""
 
     def __init__(self, stream: Stream, role: Any) -> None:
         self.stream = stream
@@ -30,7 +30,7 @@ class Http1:
         self._chunked = False
 
     def start_next(self) -> bool:
-        """Returns whether the last exchange ended so that another can follow."""
+        """Prepare for the next exchange. Returns False if the connection can't be reused."""
         if finished := self._h11.our_state is self._h11.their_state is h11.DONE:
             self._h11.start_next_cycle()
         return finished
@@ -56,7 +56,7 @@ class Http1:
         try:
             return await self._next_event()
         except h11.RemoteProtocolError as error:
-            # h11's own words may quote the peer's bytes, and those may hold a secret.
+            # Don't pass on h11's message: it may quote bytes that hold a secret.
             raise ProtocolError("the HTTP/1.1 message is malformed or cut short") from error
 
     async def _send_events(self, *events: h11.Event) -> None:
@@ -124,13 +124,13 @@ class GuestHttp1(Http1):
 
 class ServerHttp1(Http1):
     def __init__(self, stream: Stream, *, to_proxy: Headers | None = None) -> None:
-        """With `to_proxy`, the stream leads to a proxy, and those headers are for it."""
+        """If `to_proxy` is set, the stream leads to a proxy, and those headers are added for it."""
         super().__init__(stream, h11.CLIENT)
         self._to_proxy = to_proxy
 
     @property
     def idle(self) -> bool:
-        """Bytes between two exchanges would be taken for the next response."""
+        """Whether nothing is unread. Stray bytes would be mistaken for the next response."""
         return self.stream.wire.quiet and not self._h11.trailing_data[0]
 
     async def receive(self) -> Part:
@@ -150,7 +150,7 @@ class ServerHttp1(Http1):
         self._chunked = request.has_body and not values(headers, b"content-length")
         if self._chunked:
             headers.append((b"Transfer-Encoding", b"chunked"))
-        # A server that ignores this body would read it as another request, which we never saw.
+        # A server that ignores this body would parse it as another, unchecked request.
         if request.has_body and request.method not in (b"POST", b"PUT", b"PATCH"):
             headers.append((b"Connection", b"close"))
         if tokens(headers, b"te"):

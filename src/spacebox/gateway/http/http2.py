@@ -1,7 +1,7 @@
-"""HTTP/2, by h2, towards the guest or towards a server.
+"""HTTP/2 connections to a guest or to a server, built on h2.
 
-Only streams have windows that matter, and one opens only as its data is passed on. So a stalled
-stream holds a bounded amount and blocks no other.
+Flow control is per stream, and a stream's window opens only as its data is forwarded. So a stalled
+stream buffers a bounded amount and blocks no other.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ from spacebox.gateway.transport.streams import Stream
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 MAX_STREAMS = 128
 
-# A guest is close by, so it needs less than a server does.
+# A guest has low latency, so it needs a smaller window than a server.
 _GUEST_WINDOW, _SERVER_WINDOW = 128 * 1024, 512 * 1024
 _CONNECTION_CREDIT = 2**29
 _FRAME_BYTES = 64 * 1024
@@ -41,29 +41,29 @@ _MAX_INTERIM_RESPONSES = 8
 
 
 class _Connection(H2Connection):
-    """Mends what h2 offers no public way to: mostly, how much a peer can make it hold."""
+    """Overrides h2's private parts, mostly to limit how much a peer can make it buffer."""
 
     MAX_CLOSED_STREAMS = 4 * MAX_STREAMS
 
     @property
     def missing_bytes(self) -> int:
-        """Of the frame that has begun to arrive."""
+        """How many bytes of a partly received frame are still to come."""
         begun = self.incoming_buffer._data
         return 9 + int.from_bytes(begun[:3]) - len(begun) if len(begun) >= 3 else 0
 
     def _receive_settings_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
-        """h2 would keep every unknown setting, and walk them all for each frame."""
+        """Drop unknown settings. h2 would store them all, and iterate over them for each frame."""
         frame.settings = {code: value for code, value in frame.settings.items() if code < 16}
         return super()._receive_settings_frame(frame)
 
     def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
-        """h2 would refuse the rest of every response that is under way."""
+        """Keep the connection open. h2 would reject the rest of every response in progress."""
         event = events.ConnectionTerminated()
         event.last_stream_id = frame.last_stream_id
         return [], [event]
 
     def receive_data(self, data: Any) -> list[events.Event]:
-        """h2 would gather a frame of 16 MiB, or 4 MiB of headers, before it refused them."""
+        """Reject oversized input early. h2 would buffer a 16 MiB frame, or 4 MiB of headers."""
         found = super().receive_data(data)
         headers = sum(len(frame.data) for frame in self.incoming_buffer._headers_buffer)
         if self.missing_bytes > _FRAME_BYTES + 9 or headers > self.DEFAULT_MAX_HEADER_LIST_SIZE:
@@ -72,7 +72,7 @@ class _Connection(H2Connection):
 
 
 class Http2:
-    """A connection. With `on_request` we are its server, and otherwise its client."""
+    """An HTTP/2 connection. We are the server if `on_request` is given, or else the client."""
 
     def __init__(
         self,
@@ -120,11 +120,11 @@ class Http2:
             self.stream.write(self.h2.data_to_send())
 
     async def run(self) -> None:
-        """Until the peer closes. Raises OSError if it breaks."""
+        """Process frames until the peer closes. Raises OSError if the connection breaks."""
         try:
             while data := await self.stream.read():
                 start = 0
-                while start < len(data):  # A few frames at a time, since any may be costly.
+                while start < len(data):  # Take a few frames at a time: any may be costly.
                     end = start + min(self.h2.missing_bytes, _FRAME_BYTES) + _SLICE_BYTES
                     self._feed(data[start:end])
                     start = end
@@ -157,7 +157,7 @@ class Http2:
 
 
 class Http2Stream:
-    """A Channel. A client's gets its id when it sends the request."""
+    """The Channel of one stream. A client stream gets its id when it sends the request."""
 
     def __init__(self, connection: Http2, stream_id: int = 0) -> None:
         self.on_failure: Callable[[], object] | None = None
@@ -197,13 +197,13 @@ class Http2Stream:
             self.on_failure()
 
     def refuse(self) -> None:
-        """The client may send it again later."""
+        """Reset the stream with REFUSED_STREAM, which lets the client retry."""
         del self._connection.streams[self._id]
         with suppress(OSError), self._connection.sending() as h2:
             h2.reset_stream(self._id, ErrorCodes.REFUSED_STREAM)
 
     def close(self) -> None:
-        """The peer sees a reset unless both sides had finished."""
+        """Close the stream, and reset it unless both sides had finished."""
         connection, self.on_failure = self._connection, None
         if connection.streams.pop(self._id, None) and not (self._sent_all and self._end):
             code = ErrorCodes.NO_ERROR if self._sent_all else ErrorCodes.INTERNAL_ERROR
@@ -240,10 +240,10 @@ class Http2Stream:
         await self._connection.stream.wire.drain()
 
     def on_hang_up(self, callback: Callable[[], None] | None) -> None:
-        """A client that has lost interest resets the stream instead."""
+        """Do nothing: an HTTP/2 client resets the stream instead."""
 
     def hang_up(self) -> None:
-        """The request's own end has said so."""
+        """Do nothing: the end of the request has already half-closed the stream."""
 
     def take_over(self) -> Stream:
         raise ProtocolError("HTTP/2 has no upgrades")
@@ -258,7 +258,7 @@ class Http2Stream:
     async def _send_data(self, data: memoryview) -> None:
         connection = self._connection
         while data:
-            await connection.stream.wire.drain()  # First, since other streams write here too.
+            await connection.stream.wire.drain()  # Other streams write here too.
             if self._problem:
                 raise ProtocolError(self._problem)
             with connection.sending() as h2:

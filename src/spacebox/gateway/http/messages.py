@@ -1,4 +1,4 @@
-"""One HTTP exchange, whichever version carries each of its two legs."""
+"""HTTP messages and channels, independent of the HTTP version."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ Headers = list[tuple[bytes, bytes]]
 
 
 class ProtocolError(ConnectionError):
-    """The peer broke the protocol, or gave up on this exchange."""
+    """The peer violated the protocol, or abandoned the exchange."""
 
 
 @dataclass
@@ -42,20 +42,20 @@ Part = Request | Response | bytes | End
 
 
 class Channel(Protocol):
-    """One leg. Its calls raise OSError if it breaks."""
+    """One side of an exchange: the guest's or the server's. Raises OSError if it breaks."""
 
     async def receive(self) -> Part: ...
 
     async def send(self, part: Part) -> None:
-        """Returns once the peer has room for more."""
+        """Send a part, and wait until the peer can take more."""
 
     def on_hang_up(self, callback: Callable[[], None] | None) -> None:
-        """Call this when the peer has closed its sending half, and may or may not be reading."""
+        """Set a callback for when the peer stops sending. It may still be reading."""
 
     def hang_up(self) -> None: ...
 
     def take_over(self) -> Stream:
-        """The bare connection, after a 101."""
+        """Return the underlying stream, after a 101 response."""
 
 
 def values(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> list[bytes]:
@@ -63,7 +63,7 @@ def values(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> list[bytes]:
 
 
 def tokens(headers: Headers, name: bytes) -> list[bytes]:
-    """The items of a comma-separated header, in lower case."""
+    """Return the items of a comma-separated header, in lower case."""
     items = (item.strip() for value in values(headers, name) for item in value.lower().split(b","))
     return [item for item in items if item]
 

@@ -11,7 +11,7 @@ from urllib.parse import quote_from_bytes
 from spacebox.gateway.http.messages import Headers, ProtocolError, Response, tokens, values, without
 from spacebox.gateway.policy.refusals import UpstreamError
 
-# Masking anything shorter would damage more than it hides.
+# Masking shorter secrets would corrupt too much unrelated data.
 MIN_SECRET_BYTES = 8
 _PIECE_BYTES = 256 * 1024
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -19,7 +19,7 @@ _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 @functools.lru_cache(256)
 def spellings(secrets: tuple[bytes, ...]) -> list[bytes]:
-    """The ways in which a server is likely to write them, the longest first."""
+    """List the forms in which a server is likely to echo the secrets, longest first."""
     found = set()
     for whole in secrets:
         secret = re.sub(rb"(?i)^(bearer|basic|token) +", b"", whole)
@@ -28,7 +28,7 @@ def spellings(secrets: tuple[bytes, ...]) -> list[bytes]:
         escaped = json.dumps(secret.decode())[1:-1].encode()
         found |= {secret, escaped, escaped.replace(b"/", b"\\/")}
         found.add(quote_from_bytes(secret, "").encode())
-        for shift in range(3):  # In base64: the characters that depend on the secret alone.
+        for shift in range(3):  # In base64, match the characters that depend only on the secret.
             stable = slice((shift * 8 + 5) // 6, (shift + len(secret)) * 8 // 6)
             for encode in (base64.b64encode, base64.urlsafe_b64encode):
                 found.add(encode(bytes(shift) + secret)[stable])
@@ -36,11 +36,11 @@ def spellings(secrets: tuple[bytes, ...]) -> list[bytes]:
 
 
 class Redactor:
-    """For a stream that comes in pieces. Lengths never change, so no framing is disturbed.
+    """Masks secrets in a stream of chunks. Lengths never change, so framing stays valid.
 
-    With `patient`, the end of a piece waits for the next if it could begin a secret. That goes by
-    the kind of its characters, never by the secret's: a delay would tell a guest that it had
-    guessed a prefix. Without it, only the later part of a split secret is masked.
+    With `hold_back`, the end of a chunk is delayed if it could start a secret. The test is by
+    character class, not by the secret itself: a delay would confirm a guessed prefix to the guest.
+    Without `hold_back`, only the later part of a split secret is masked.
     """
 
     def __init__(self, secrets: tuple[bytes, ...], *, patient: bool) -> None:
@@ -76,10 +76,10 @@ class Redactor:
 
 
 class RedactedBody:
-    """A response's body, unpacked if its server compressed it though we asked it not to."""
+    """Redacts a response, decompressing it if the server ignored our Accept-Encoding."""
 
     def __init__(self, response: Response, secrets: tuple[bytes, ...]) -> None:
-        # A gRPC peer may wait for an answer to its message, so none of it can be held back.
+        # A gRPC peer may be waiting for a reply to its message, so hold none of it back.
         grpc = b"".join(values(response.headers, b"content-type")).startswith(b"application/grpc")
         self.scrubber = Redactor(secrets, patient=not grpc)
         codings = [c for c in tokens(response.headers, b"content-encoding") if c != b"identity"]
@@ -99,7 +99,7 @@ class RedactedBody:
             return
         self._begun, piece = True, b""
         while data or (len(piece) == _PIECE_BYTES and not self._inflater.eof):
-            if self._inflater.eof:  # Another member follows.
+            if self._inflater.eof:  # Another gzip member follows.
                 self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
             try:
                 piece = self._inflater.decompress(data, _PIECE_BYTES)

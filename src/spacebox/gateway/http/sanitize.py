@@ -1,4 +1,4 @@
-"""Rebuilds each message from the parts that we understand, so that nobody reads it differently."""
+"""Rebuilds each message from the parts we understand, so that no server parses it differently."""
 
 import base64
 import hashlib
@@ -17,7 +17,7 @@ _METHOD = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]{1,32}")
 _ORIGIN_FORM = re.compile(rb"/[!\"$-~]*")
 _ABSOLUTE_FORM = re.compile(rb"https?://([^/?#]*)(.*)", re.IGNORECASE | re.DOTALL)
 _NOT_FORWARDED = {name.encode() for name in HOP_BY_HOP - {"trailer"}} | {b"host"}
-# Headers by which a CDN or a framework can be told to serve another site or path.
+# Headers that can make a CDN or a framework serve another site or path.
 _ROUTING = re.compile(
     rb"forwarded|proxy|(x-)?(forwarded|original|rewrite|fastly|envoy|akamai|fly|middleware)-.*"
     rb"|.*-(host|hostname|host-override|vhost|authority|original-url|deployment-url)"
@@ -33,7 +33,7 @@ _WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 class Sanitized:
     request: Request
     verb: Verb
-    # The host that the request says that it is for, if it says.
+    # The host that the request names, if any.
     claim: str | None
     claimed_port: int | None
     websocket: bool
@@ -60,7 +60,7 @@ def screen_request(request: Request) -> Sanitized:
     if len(hosts) > 1 or len(ports) > 1:
         raise DeniedError("host_mismatch", "the request names two different hosts")
     websocket = _is_websocket(request)
-    # Any other upgrade, h2c included, is declined by leaving it out.
+    # Any other upgrade, including h2c, is declined by dropping its headers.
     headers = screen_fields(request.headers, next(iter(hosts), None)) + (
         _WEBSOCKET if websocket else []
     )
@@ -76,7 +76,7 @@ def screen_request(request: Request) -> Sanitized:
 
 
 def authority_for(screened: Sanitized, target: Target, *, secure: bool) -> bytes:
-    """The Host to send on, once the request is known to be for `target`."""
+    """Check that the request is for `target`, and return the Host header to send."""
     if screened.claim not in (None, target.host) or screened.claimed_port not in (
         None,
         target.port,
@@ -99,7 +99,7 @@ def refuse_method_override(request: Request) -> None:
 
 
 def screen_fields(headers: Headers, host: str | None = None) -> Headers:
-    """A request's headers or trailers. One that names the request's own `host` does no harm."""
+    """Drop hop-by-hop and routing fields, except those that name the request's own `host`."""
     return [
         (name, value)
         for name, value in _end_to_end(headers)
@@ -110,7 +110,7 @@ def screen_fields(headers: Headers, host: str | None = None) -> Headers:
 
 
 def screen_response(response: Response) -> Response:
-    # Alt-Svc would send the client off to try UDP.
+    # Alt-Svc would make the client try HTTP/3 over UDP.
     headers = without(_end_to_end(response.headers), b"alt-svc")
     if values(response.headers, b"transfer-encoding"):
         headers = without(headers, b"content-length")
@@ -120,7 +120,7 @@ def screen_response(response: Response) -> Response:
 
 
 def check_switch(screened: Sanitized, response: Response) -> None:
-    """A 101 opens a tunnel, so it must be the true answer to a WebSocket handshake."""
+    """Deny a 101 unless it correctly answers a WebSocket handshake, since it opens a tunnel."""
     key = b"".join(values(screened.request.headers, b"sec-websocket-key"))
     proof = base64.b64encode(hashlib.sha1(key + _WEBSOCKET_GUID).digest())
     if not (
@@ -152,5 +152,5 @@ def _end_to_end(headers: Headers) -> Headers:
 
 
 def _folded(name: bytes) -> bytes:
-    """Some servers take _ for -."""
+    """Normalize a header name. Some servers treat _ as -."""
     return name.lower().replace(b"_", b"-")

@@ -1,4 +1,4 @@
-"""The connections to its server that one of the guest's connections uses. None is ever shared."""
+"""The pool of upstream connections for one guest connection. Pools are never shared."""
 
 import asyncio
 from collections.abc import Sequence
@@ -19,13 +19,13 @@ _IDLE_KEPT = 4
 class Lease:
     channel: ServerHttp1 | Http2Stream
     peers: Sequence[Peer | None]
-    # If so, the server may have been closing it just as we sent.
+    # The server may close a reused connection just as we send.
     reused: bool
 
 
 class Upstream:
     def __init__(self, tasks: asyncio.TaskGroup, *, secure: bool, h2: bool) -> None:
-        """`secure` and `h2` are as on the guest's leg. The server may still choose HTTP/1.1."""
+        """`secure` and `h2` mirror the guest's side. The server may still choose HTTP/1.1."""
         self._tasks = tasks
         self._secure = secure
         self._h2 = h2
@@ -34,7 +34,7 @@ class Upstream:
         self._dialling = asyncio.Lock()
 
     async def lease(self, dialler: Dialer | SocksDialer, target: Target, approve: Approve) -> Lease:
-        """Send the request before awaiting anything else, and `release` it in the end."""
+        """Get a channel. Send the request before awaiting anything else, and `release` it after."""
         if self._h2:
             async with self._dialling:  # So that the first streams share one connection.
                 if self._h2:
@@ -88,7 +88,7 @@ class Upstream:
 
     async def _serve(self, connection: Http2) -> None:
         try:
-            with suppress(OSError):  # Each of its streams raises it.
+            with suppress(OSError):  # Each of its streams raises the error itself.
                 await connection.run()
         finally:
             del self._multiplexed[connection]

@@ -1,4 +1,4 @@
-"""What a guest may reach, as pure functions. Each returns its finding or raises DeniedError."""
+"""Pure functions that decide what a guest may reach. They raise DeniedError to deny."""
 
 import ipaddress
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ _NEVER_A_MIRROR = ("metadata", "link-local", "multicast", "unspecified")
 
 
 class Handling(IntEnum):
-    """How closely a connection is watched."""
+    """How closely a connection is inspected."""
 
     RAW = 0
     # Plain HTTP is checked request by request, and TLS by its SNI alone.
@@ -43,7 +43,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Verb:
-    """What a request asks of its target."""
+    """The method and path of a request."""
 
     method: str
     path: str
@@ -51,11 +51,11 @@ class Verb:
 
 @dataclass(frozen=True)
 class Peer:
-    """An address that a target leads to. `local` says that it is one of this host's own."""
+    """An address that a target resolves to. `local` means that it belongs to this host."""
 
     address: hostnames.Address
     local: bool = False
-    # Why the operator refuses it by default, if so.
+    # The kind of refused range that it is in, if any.
     kind: str | None = field(init=False)
 
     def __post_init__(self) -> None:
@@ -64,7 +64,7 @@ class Peer:
 
 
 def allow_lookup(ruleset: Ruleset, name: str) -> Rule:
-    """A name may be looked up if anything at all may be asked of it."""
+    """Allow the lookup of a name if the policy allows any connection to it."""
     for rule in ruleset.rules:
         if rule.covers_host(name, None) and (rule.allow or not (rule.ports or rule.conditional)):
             return _unless_denied(rule, name)
@@ -85,7 +85,7 @@ def needs_stand_in(ruleset: Ruleset, operator: Operator, name: str) -> bool:
 
 
 def admit(ruleset: Ruleset, operator: Operator, target: Target) -> tuple[Rule, Handling]:
-    """For a connection, of which some requests may still be denied."""
+    """Decide on a connection. Individual requests on it may still be denied."""
     per_request = any(
         each.destination.exact_host == target.host
         and (each.require_credential or each.destination.port == target.port)
@@ -94,7 +94,7 @@ def admit(ruleset: Ruleset, operator: Operator, target: Target) -> tuple[Rule, H
     per_request |= target.port == 443 and ruleset.header_rule_for(target.host) is not None
     covering = _covering(ruleset, target)
     rule = _unless_denied(next(r for r in covering if r.allow or not r.conditional), str(target))
-    # A denial by method or path does not turn an SSH port into a web one, unless it names it.
+    # A denial by method or path forces inspection only on web ports, or on ports that it names.
     narrowing = covering[: covering.index(rule)]
     per_request |= any(each.ports or target.port in WEB_PORTS for each in narrowing)
     allowing = takewhile(lambda each: each.allow, covering[len(narrowing) :])
@@ -127,7 +127,7 @@ def limits_methods(ruleset: Ruleset, target: Target) -> bool:
 def vet(
     ruleset: Ruleset, operator: Operator, target: Target, verb: Verb | None, peer: Peer | None
 ) -> None:
-    """Whether an allowed target may be dialled at this address, or at the proxy's choice."""
+    """Check an address of an allowed target. `peer` is None if only a proxy can resolve it."""
     if peer is None:
         _vet_unresolved(ruleset, operator, target)
         return
@@ -158,7 +158,7 @@ def vet(
 
 
 def vet_proxy(operator: Operator, proxy: Target, peer: Peer | None) -> None:
-    """A sandbox's own proxy may be wherever a rule that named it could lead."""
+    """Check the address of a sandbox's own proxy, as if an allow rule named the proxy."""
     network = ipaddress.ip_network(proxy.address) if proxy.address else None
     named = Rule(True, "egress_proxy", None if network else proxy.host, network)
     vet(Ruleset((named,), restricting=True, intercept=False), operator, proxy, None, peer)
@@ -169,7 +169,7 @@ def is_allowed_by_name(ruleset: Ruleset, target: Target) -> bool:
 
 
 def _lifts_denials(rule: Rule, target: Target, verb: Verb | None, peer: Peer) -> bool:
-    """Those that come after it, which they do only where allow beats deny."""
+    """Whether this allow rule overrides later deny rules, as it does where allow beats deny."""
     by_address = rule.network and peer.address in rule.network and rule.covers_port(target.port)
     applies = not rule.conditional or (verb and _applies(rule, verb))
     return bool((by_address or _covers(rule, target)) and applies)
@@ -184,13 +184,13 @@ def _vet_unresolved(ruleset: Ruleset, operator: Operator, target: Target) -> Non
 
 
 def _is_opened(ruleset: Ruleset, operator: Operator, target: Target) -> bool:
-    """Whether the operator has listed it as a mirror, or as a registry for this tenant."""
+    """Whether the operator lists the target as a mirror, or as a registry for this sandbox."""
     where = target.host, target.port
     return operator.mirrors_port(*where) or ruleset.opens_registry(*where)
 
 
 def _open_handling(operator: Operator, target: Target, rule: Rule) -> Handling:
-    # A mirror may share its private address with other sites. And proxies seldom tunnel to port 80.
+    # A mirror may share its private address with other sites, and few proxies tunnel to port 80.
     by_name = (rule.pattern and rule.protocol == "http") or (
         rule.protocol != "tcp"
         and (
@@ -218,7 +218,7 @@ def _applies(rule: Rule, verb: Verb) -> bool:
 
 
 def _names_its_destination(rule: Rule, operator: Operator) -> bool:
-    """A range that also takes in the internet is an open policy by another name."""
+    """Whether the rule is specific. A range that includes public addresses is an open policy."""
     if rule.network is None or rule.network.num_addresses == 1:
         return bool(rule.pattern or rule.network)
     outer = (*addresses.REFUSED, *(each for each in operator.allow_ranges if each.prefixlen))

@@ -1,4 +1,4 @@
-"""The operator's part of the rules, which stands above every sandbox's policy."""
+"""The operator's egress settings, which override every sandbox's policy."""
 
 from dataclasses import dataclass, field
 from ipaddress import IPv4Network
@@ -10,13 +10,13 @@ from spacebox.model.network.policy import WEB_PORTS
 
 @dataclass(frozen=True)
 class Proxy:
-    """Every connection goes through it, but those to `bypassed` hosts."""
+    """The operator's HTTP proxy, used for all hosts except the bypassed ones."""
 
     host: str
     port: int
     tls: bool = False
     authorization: str | None = field(default=None, repr=False)
-    # Names with all below them, ranges, or "*".
+    # A name also covers its subdomains, and "*" covers every host.
     bypassed_names: tuple[str, ...] = ()
     bypassed_ranges: tuple[Network, ...] = ()
 
@@ -37,10 +37,10 @@ class Operator:
     bytes_per_second: int
     allow_ranges: tuple[Network, ...] = ()
     pins: dict[str, tuple[hostnames.Address, ...]] = field(default_factory=dict)
-    # Each is a name and a port, or None for the web's.
+    # Pairs of a name and a port. None means the web ports.
     mirrors: tuple[tuple[str, int | None], ...] = ()
     resolvers: tuple[tuple[str, int], ...] = ()
-    # The certificates, as PEM, that a server's must lead to.
+    # The trusted root certificates, as PEM.
     roots: str = field(default="", repr=False)
     proxy: Proxy | None = None
 

@@ -1,4 +1,4 @@
-"""Whether a request's path lies under a prefix, however its server may read it."""
+"""Decides whether a request's path is under a prefix, however the server may interpret it."""
 
 import functools
 import re
@@ -12,9 +12,9 @@ _DECODINGS = 3
 _SUSPECT = re.compile(r"[\x00-\x1f\x7f\ufffd]|%[0-9A-Fa-f]{2}|%u")
 
 
-@functools.lru_cache(16)  # Each of a policy's rules may ask.
+@functools.lru_cache(16)  # Each rule of a policy may call this for the same path.
 def lenient_segments(path: str) -> list[str]:
-    """The path as the most forgiving server would see it. Denies one that could leave a prefix."""
+    """Split the path as the most lenient server would. Denies a path that could escape a prefix."""
     if len(path) > MAX_RULED_PATH:
         raise DeniedError("ambiguous_path", "the path is too long, and a path rule applies here")
     for _ in range(_DECODINGS):
@@ -27,12 +27,12 @@ def lenient_segments(path: str) -> list[str]:
 
 
 def surely_under(prefix: str, path: str) -> bool:
-    """For what a rule grants. /v1 covers /v1 and /v1/x, but not /v10."""
+    """Match strictly, for allow rules. /v1 covers /v1 and /v1/x, but not /v10."""
     lenient_segments(path)
     return path == prefix or path.startswith(prefix if prefix.endswith("/") else f"{prefix}/")
 
 
 def possibly_under(prefix: str, path: str) -> bool:
-    """For what a rule forbids."""
+    """Match leniently, for deny rules."""
     wanted = [each.rstrip(".") for each in prefix.casefold().split("/") if each]
     return lenient_segments(path)[: len(wanted)] == wanted

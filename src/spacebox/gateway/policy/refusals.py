@@ -1,4 +1,4 @@
-"""Why the gateway did not carry something. The guest and the log both get the message."""
+"""The errors that stop a guest's traffic. The guest and the journal both get their messages."""
 
 import sys
 import traceback
@@ -19,14 +19,14 @@ class RefusalError(Exception):
 
 
 class DeniedError(RefusalError):
-    """The policy, the operator or a limit forbids it."""
+    """The policy, the operator or a limit forbids the traffic."""
 
     verdict = "denied"
     status = 403
 
 
 class MalformedError(DeniedError):
-    """Two programs might read the request differently."""
+    """The request is invalid, or two programs might parse it differently."""
 
     status = 400
 
@@ -35,14 +35,14 @@ class MalformedError(DeniedError):
 
 
 class UpstreamError(RefusalError):
-    """It was allowed, but the destination failed."""
+    """The traffic was allowed, but the destination failed."""
 
     verdict = "failed"
     status = 502
 
 
 def report(error: BaseException) -> None:
-    """Prints where it happened, but not the error's text, which might hold a secret."""
+    """Print the traceback without the error's message, which might hold a secret."""
     frames, kind = "".join(traceback.format_tb(error.__traceback__)), type(error).__name__
     print(f"Traceback (most recent call last):\n{frames}{kind}", file=sys.stderr, flush=True)
     for inner in error.exceptions if isinstance(error, BaseExceptionGroup) else ():

@@ -1,8 +1,8 @@
-"""A sandbox's record of decisions: one file of fixed size, written here and read by the node.
+"""A sandbox's journal of decisions: a fixed-size file that the gateway writes and the node reads.
 
     header | a ring of EVENTS events | up to CONTACTS contacts
 
-Each is JSON in a slot of its own, so a reader needs no lock and a torn write spoils one slot.
+Each entry is JSON in its own slot, so readers need no lock and a torn write damages one slot.
 """
 
 import json
@@ -38,7 +38,7 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 class Journal:
     def __init__(self, fd: int, totals: Counter[str] | None = None) -> None:
-        """`totals` counts decisions by verdict and protocol, for many journals together."""
+        """`totals` counts decisions by verdict and protocol, and may be shared by journals."""
         self._fd = fd
         self._totals = Counter() if totals is None else totals
         self._sequence, self._count, self._incomplete = _header(fd)
@@ -46,7 +46,7 @@ class Journal:
         self._contacts = {_key(contact): (index, contact) for index, contact in slots}
 
     def record(self, **fields: Any) -> None:
-        """Takes the fields of an EgressEvent."""
+        """Append an EgressEvent with these fields."""
         event = EgressEvent(self._sequence + 1, time.time(), **fields)
         self._totals[f"{event.verdict} {event.protocol}"] += 1
         if event.path and len(event.path) > _MAX_PATH:
@@ -109,7 +109,7 @@ def _key(each: EgressEvent | Contact) -> tuple[object, ...]:
 
 
 def _widened(known: Contact | None, event: EgressEvent) -> Contact:
-    """The narrowest contact that covers both. It is `known` itself if that does."""
+    """Return the narrowest contact that covers both: `known` itself, if it already does."""
     method = event.method if event.path else None
     if known is None:
         where = (event.verdict, event.protocol, event.host, event.port, event.reason)
@@ -128,7 +128,7 @@ def _widened(known: Contact | None, event: EgressEvent) -> Contact:
 
 
 def _as_prefix(path: str) -> str | None:
-    """As much of a path as a policy can hold."""
+    """Return the longest prefix of the path that is valid in a policy."""
     while path and (path.endswith("/") or not is_path_prefix(path)):
         path = path.rpartition("/")[0]
     return path or None

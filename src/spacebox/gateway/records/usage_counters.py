@@ -1,6 +1,6 @@
-"""How often each credential went to each host, in one run of one VM. The node reads it.
+"""Counts how often each credential was sent to each host, in one run of one VM.
 
-A total is written before its request leaves, so a gateway that is killed has missed none.
+The node reads the file. A count is written before its request is sent, so a crash loses none.
 """
 
 import os
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 _TOTAL = struct.Struct("<36s256sQdd")
-# A reader takes no lock, and so may see half of a write.
+# Readers take no lock, so they need a checksum to detect a partial write.
 _CHECKSUM = struct.Struct("<I")
 _SLOT = _TOTAL.size + _CHECKSUM.size
 
@@ -30,7 +30,7 @@ class UsageCounters:
         self._totals: dict[tuple[str, str], tuple[int, int, float]] = {}
 
     def count(self, uses: Iterable[tuple[str, str]]) -> None:
-        """Each is a credential's id and a host. Raises OSError, and then none must be sent."""
+        """Count each (credential id, host). If this raises OSError, don't send the request."""
         for credential_id, host in uses:
             now = time.time()
             unseen = len(self._totals), 0, now

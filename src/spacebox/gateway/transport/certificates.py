@@ -1,4 +1,4 @@
-"""Each sandbox's certificate authority, and the TLS that the gateway speaks to a guest."""
+"""Each sandbox's certificate authority, and the gateway's side of TLS with a guest."""
 
 import functools
 import hashlib
@@ -18,7 +18,7 @@ from spacebox.gateway.transport.streams import Stream
 from spacebox.model.network import hostnames
 
 _ISSUER = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "spacebox gateway")])
-# OpenSSL's name for it in a directory. It hashes the name in lower case, without the outer header.
+# The CA's file name in an OpenSSL directory: a hash of the lower-case issuer, minus its header.
 LINK_NAME = f"{hashlib.sha1(_ISSUER.public_bytes()[2:]).digest()[3::-1].hex()}.0"
 
 _PEM = serialization.Encoding.PEM
@@ -29,7 +29,7 @@ _MAX_HELLO_BYTES = 64 * 1024
 
 
 def new_authority() -> str:
-    """A certificate and then its key, as PEM."""
+    """Create a CA, and return its certificate followed by its key, as PEM."""
     key = ec.generate_private_key(ec.SECP256R1())
     certificate = (
         _builder(_ISSUER, key, key, timedelta(days=20 * 365))
@@ -41,7 +41,7 @@ def new_authority() -> str:
 
 
 def certificate_of(authority: str) -> str:
-    """The part that a guest may have. Raises ValueError if it is damaged."""
+    """Return the CA's certificate without its key. Raises ValueError if the CA is damaged."""
     if not authority.endswith("-----END PRIVATE KEY-----\n"):
         raise ValueError("the key is missing")
     return x509.load_pem_x509_certificate(authority.encode()).public_bytes(_PEM).decode()
@@ -85,7 +85,7 @@ class Authority:
 
 
 async def peek_server_name(stream: Stream) -> str | None:
-    """The SNI of the ClientHello that is coming, in however many pieces. Nothing is consumed."""
+    """Return the SNI of the incoming ClientHello, without consuming any bytes."""
     reader, seen = HelloReader(), bytearray()
     while not reader.done:
         if not (data := await stream.read()):
@@ -99,7 +99,7 @@ async def peek_server_name(stream: Stream) -> str | None:
 
 
 class HelloReader:
-    """OpenSSL does the parsing, in a handshake that we abandon as soon as it has the name."""
+    """Parses a ClientHello with OpenSSL, by starting a handshake and aborting it at the SNI."""
 
     def __init__(self) -> None:
         self._incoming = ssl.MemoryBIO()
@@ -139,7 +139,7 @@ def _builder(
     issuer_key: ec.EllipticCurvePrivateKey,
     lifetime: timedelta,
 ) -> x509.CertificateBuilder:
-    """With the key identifiers that strict verifiers, such as Python 3.13, insist on."""
+    """Start a certificate, with the key identifiers that strict verifiers (Python 3.13) need."""
     now = datetime.now(UTC)
     issuer_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(issuer_key.public_key())
     return (

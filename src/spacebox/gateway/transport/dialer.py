@@ -1,4 +1,4 @@
-"""Opens connections to the outside: resolves once, vets each answer, and dials that literal."""
+"""Opens outbound connections: resolves once, checks each address, and dials that same address."""
 
 import asyncio
 import os
@@ -28,9 +28,9 @@ Approve = Callable[[Peer | None], None]
 @dataclass(frozen=True)
 class Line:
     stream: Stream
-    # Where it may lead. Through a proxy, that is all that the name resolved to here, or None.
+    # The addresses it may reach. Through a proxy: all that the name resolved to here, or [None].
     peers: Sequence[Peer | None]
-    # Set if it ends at a proxy, which takes whole requests with these headers.
+    # Set if the stream ends at a proxy that takes whole requests. These headers are for the proxy.
     to_proxy: Headers | None = None
 
 
@@ -46,7 +46,7 @@ class Dialer:
         return await self._directly(target, approve)
 
     async def secure(self, stream: Stream, target: Target, *, h2: bool) -> TlsStream:
-        """The certificate is always verified, for the name that was dialled."""
+        """Start TLS. The certificate is always verified against the name that was dialled."""
         try:
             async with asyncio.timeout(_HANDSHAKE_SECONDS):
                 return await TlsStream(stream, self._context(h2), target.host).handshake()
@@ -60,7 +60,7 @@ class Dialer:
             raise
 
     async def approve_all(self, target: Target, approve: Approve) -> Sequence[Peer | None]:
-        """For when a proxy chooses the address. If there is none here, that is None."""
+        """Check every address of the target, since a proxy may use any. [None] if it has none."""
         found = [a for version in (4, 6) for a in await self._addresses(target, version, [])]
         peers: Sequence[Peer | None] = [Peer(each, routes.is_local(each)) for each in found]
         peers = peers or [None]
@@ -81,7 +81,7 @@ class Dialer:
         raise next(iter(problems), UpstreamError("no_such_host", f"{target.host} has no address"))
 
     async def _through(self, proxy: Proxy, target: Target, approve: Approve, whole: bool) -> Line:
-        """The proxy is given the name, which it may filter by, and which we may fail to resolve."""
+        """Dial through the operator's proxy. It gets the name: it may filter or resolve names."""
         peers = await self.approve_all(target, approve)
         at = Target(proxy.host, proxy.port)
         stream = (await self._directly(at, lambda _: None)).stream

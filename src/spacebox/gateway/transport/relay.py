@@ -19,7 +19,7 @@ async def splice(
         sink.write_eof()
 
     async def outward() -> None:
-        # A server that has stopped reading may still have something to say.
+        # A server that has stopped reading may still be sending.
         with suppress(OSError):
             await copy(guest, server, lambda data: data)
 

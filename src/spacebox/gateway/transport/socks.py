@@ -1,4 +1,4 @@
-"""Dials through a sandbox's own SOCKS5 proxy (RFC 1928 and 1929), or not at all."""
+"""Dials through a sandbox's own SOCKS5 proxy (RFC 1928 and 1929), with no direct fallback."""
 
 import asyncio
 from collections.abc import Callable
@@ -34,11 +34,11 @@ class SocksDialer:
         self.secure = dialler.secure
 
     async def dial(self, target: Target, approve: Approve, *, plain_http: bool = False) -> Line:
-        """The proxy is reached as any host is, so through the operator's own if there is one."""
+        """Dial the target. The SOCKS proxy itself is reached through any operator's proxy."""
         operator, login = self._dialler.operator, self._login()
         peers = await self._dialler.approve_all(target, approve)
         by_name = decisions.is_allowed_by_name(self._grant.ruleset, target)
-        # The proxy might resolve a name differently, so it gets only those that were allowed.
+        # The proxy might resolve a name differently, so send it only names that a rule allows.
         if peers[0] and (not by_name or target.host in operator.pins):
             target = Target(str(peers[0].address), target.port)
         try:
@@ -48,7 +48,7 @@ class SocksDialer:
         except RefusalError as refusal:
             message = f"the sandbox's proxy can't be used: {refusal.message}"
             kind = DeniedError if isinstance(refusal, DeniedError) else UpstreamError
-            # No rule for the destination would lift it, so none must be suggested.
+            # Use a separate reason, so that no allow rule for the destination is suggested.
             raise kind("proxy_unusable", message, "egress_proxy") from refusal
         try:
             async with asyncio.timeout(_SECONDS):
@@ -107,7 +107,7 @@ def _counted(field: bytes) -> bytes:
 
 
 async def _take(stream: Stream, size: int) -> bytes:
-    """What follows is left, since a server may speak first."""
+    """Read exactly `size` bytes and leave the rest, since the server may speak first."""
     await stream.wire.drain()
     data = b""
     while len(data) < size:

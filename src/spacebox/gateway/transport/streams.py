@@ -15,7 +15,7 @@ _RECORD_BYTES = 16 * 1024
 _SOCKET_OPTIONS = (
     (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
     (socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _BUFFER_BYTES),
-    # No connection has a time limit, but one whose peer has vanished ends after 11 minutes.
+    # Connections have no time limit, but keepalive ends one 11 minutes after its peer vanishes.
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
     (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60),
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 30),
@@ -26,27 +26,27 @@ _SOCKET_OPTIONS = (
 class Stream(Protocol):
     @property
     def wire(self) -> "TcpStream":
-        """The socket at the bottom."""
+        """The underlying TCP connection."""
 
     async def read(self) -> bytes:
-        """Nothing means that the peer has finished sending."""
+        """Read some bytes. An empty result means that the peer has finished sending."""
 
     def unread(self, data: bytes) -> None: ...
 
     def write(self, data: bytes) -> None:
-        """Follow it with `wire.drain`."""
+        """Buffer data for sending. Follow it with `tcp.drain`."""
 
     def write_eof(self) -> None: ...
 
 
 def reset(connection: socket.socket) -> None:
-    """Make the coming close discard what is unsent, and tell the peer so."""
+    """Make the next close discard unsent data and send a reset."""
     with suppress(OSError):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 class TcpStream(asyncio.Protocol):
-    """A TCP connection. Unlike asyncio's streams, it yields what came before a reset."""
+    """A TCP connection. Unlike asyncio's streams, it delivers data received before a reset."""
 
     _transport: asyncio.Transport
 
@@ -79,11 +79,11 @@ class TcpStream(asyncio.Protocol):
 
     @property
     def quiet(self) -> bool:
-        """Open both ways, with nothing to read."""
+        """Whether the connection is open both ways, with nothing to read."""
         return not (self._received or self.hung_up or self._lost or self._sent_eof)
 
     async def read(self) -> bytes:
-        # A peer that sends what must be answered, and never reads, would make us hoard answers.
+        # Otherwise a peer that sends requests and never reads would make us buffer without limit.
         if not self._lost and self._transport.get_write_buffer_size() > 4 * _BUFFER_BYTES:
             await self.drain()
         while not self._received:
@@ -128,14 +128,14 @@ class TcpStream(asyncio.Protocol):
             self._transport.write_eof()
 
     async def finish(self) -> None:
-        """Close, once all that was written has left us."""
+        """Close the connection once all written data has been sent."""
         self._transport.close()
         while not self._lost:
             self._writable.clear()
             await self._writable.wait()
 
     def close(self) -> None:
-        """For a connection that owes its peer nothing more."""
+        """Close at once, for a connection that has nothing more to send."""
         self._transport.abort()
 
     def abort(self) -> None:
@@ -179,7 +179,7 @@ class TcpStream(asyncio.Protocol):
 
 class TlsStream:
     def __init__(self, inner: Stream, context: ssl.SSLContext, server_name: str | None) -> None:
-        """We are the client of `server_name`, or without one, the server."""
+        """Act as a client of `server_name`, or as the server if that is None."""
         self.wire = inner.wire
         self._inner = inner
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
@@ -226,7 +226,7 @@ class TlsStream:
             self._flush()
 
     def write_eof(self) -> None:
-        with suppress(ssl.SSLError):  # It would like to hear the peer's close_notify too.
+        with suppress(ssl.SSLError):  # unwrap also wants the peer's close_notify.
             self._tls.unwrap()
         self._flush()
         self._inner.write_eof()

@@ -1,1 +1,1 @@
-"""Checksums of files that never change, and remembering which have been read."""
+"""Computes, caches and verifies the checksums of immutable files."""

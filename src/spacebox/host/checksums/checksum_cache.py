@@ -1,10 +1,10 @@
-"""What each file's checksum was when it was last read, shared by all who use one cache.
+"""Caches files' checksums on disk, for all processes that share a cache directory.
 
-A note holds while the file's inode, size, mtime and ctime stay as they were. But making or removing
-a hard link changes ctime too, as every create does. So we do it inside `metadata_change`, which
-moves the note along. A change of ctime that anyone else causes has the file read again.
+An entry is valid while the file's inode, size, mtime and ctime are unchanged. Adding or removing a
+hard link also changes ctime, and every create does that, so we do it inside `metadata_change`,
+which updates the entry. Any other change of ctime causes the file to be read again.
 
-Notes only save work: one that is missing, torn or can't be written costs a read.
+Entries only save work: one that is missing, torn or unwritable just costs a read.
 """
 
 import fcntl
@@ -28,7 +28,7 @@ class _Note(NamedTuple):
     size: int
     mtime: int
     ctime: int
-    # The ctime at which the reading began. Every change since then was ours.
+    # The ctime when hashing began. Every change since then was ours.
     since: int
     checksum: str
 
@@ -42,7 +42,7 @@ def directory() -> Path:
 
 
 def lookup(status: os.stat_result) -> str | None:
-    """The checksum, if the file is as it was then. Never waits for a lock."""
+    """Return the cached checksum if the file is unchanged. Never waits for a lock."""
     with suppress(OSError), open(_path(status), "rb", 0) as file:
         if (note := _read(file.fileno())) and note.fits(status) and note.checksum != _UNKNOWN:
             return note.checksum
@@ -50,7 +50,7 @@ def lookup(status: os.stat_result) -> str | None:
 
 
 def get_or_compute(fd: int, read: Callable[[], str], *, reread: bool) -> str:
-    """The checksum of an open file. Unless `reread`, it calls `read` only if no note fits."""
+    """Return an open file's checksum, calling `read` if none is cached or `reread` is set."""
     begun = None
     with suppress(OSError):
         directory().mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -64,7 +64,7 @@ def get_or_compute(fd: int, read: Callable[[], str], *, reread: bool) -> str:
             elif note.checksum != _UNKNOWN and not reread:
                 return note.checksum
             begun = note.since
-    checksum = read()  # With no lock, so that links come and go meanwhile.
+    checksum = read()  # The lock is released, so links can change meanwhile.
     with suppress(OSError), _locked(os.fstat(fd)) as slot:
         if (note := _read(slot)) and note.since == begun and note.fits(os.fstat(fd)):
             _write(slot, note._replace(checksum=checksum))
@@ -73,11 +73,11 @@ def get_or_compute(fd: int, read: Callable[[], str], *, reread: bool) -> str:
 
 @contextmanager
 def metadata_change(path: Path, *, sets_times: bool = False) -> Iterator[None]:
-    """The body links, unlinks or renames the file; or if `sets_times`, sets its times."""
+    """Keep the entry valid while the body links, unlinks or renames the file, or `sets_times`."""
     with ExitStack() as stack:
         slot = note = None
         with suppress(OSError):
-            # It follows the file through a rename, and frees its blocks only after the unlock.
+            # The descriptor follows a rename, and delays freeing the blocks until after the unlock.
             stack.callback(os.close, fd := os.open(path, os.O_PATH | os.O_NOFOLLOW))
             slot = stack.enter_context(_locked(os.fstat(fd)))
             if (found := _read(slot)) and found.fits(os.fstat(fd)):
@@ -94,7 +94,7 @@ def metadata_change(path: Path, *, sets_times: bool = False) -> Iterator[None]:
 
 
 def prune() -> None:
-    """Drop those that have long been unused: their files may have been removed by hand."""
+    """Delete long-unused entries, whose files may have been removed by hand."""
     for note in directory().glob("*"):
         with suppress(OSError):
             if note.stat().st_mtime < time.time() - _KEPT_SECONDS:
@@ -127,6 +127,6 @@ def _read(slot: int) -> _Note | None:
 
 
 def _write(slot: int, note: _Note) -> None:
-    """In place, so that it needs no room on a full disk."""
+    """Overwrite the entry in place, which works even on a full disk."""
     text = " ".join(map(str, note)).encode()
     os.pwrite(slot, (b"%d %b" % (zlib.crc32(text), text)).ljust(_NOTE_BYTES), 0)

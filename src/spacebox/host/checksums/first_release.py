@@ -1,4 +1,4 @@
-"""What can be checked of the files that the first release stored, which lists no checksums."""
+"""Checks folders from the first release, which recorded no checksums, as far as possible."""
 
 import hashlib
 import json
@@ -9,14 +9,14 @@ from spacebox.host.checksums.hashing import SHA256
 from spacebox.host.checksums.verify import MISMATCH, MISSING, Checksums, Faults
 
 _BUILD_ID, _IMAGE, _MANIFEST = "build-id", "template", "manifest.json"
-# A squashfs begins with its magic, and has its own length at byte 40.
+# A squashfs starts with its magic number, and stores its length at byte 40.
 _SUPERBLOCK = struct.Struct("<4s36xQ")
 
 
 def faults(folder: Path, checksums: Checksums) -> Faults:
-    """`checksums` are those that the folder's files have now."""
+    """Find damage in a folder, given the current `checksums` of its files."""
     plain = {name: checksum.removeprefix(SHA256) for name, checksum in checksums.items()}
-    if plain.pop(_BUILD_ID, None):  # A built-in image. This is a hash of the others' hashes.
+    if plain.pop(_BUILD_ID, None):  # In a built-in image, it hashes the other hashes.
         digest = hashlib.sha256(bytes.fromhex("".join(plain[name] for name in sorted(plain))))
         if (folder / _BUILD_ID).read_bytes() != digest.hexdigest().encode():
             return {_BUILD_ID: "does not match the other files"}
@@ -39,7 +39,7 @@ def squashfs_fault(image: Path) -> str | None:
 
 
 def _release_faults(folder: Path, image_sha256: str) -> Faults:
-    """Its name is a hash of its image and its configuration; with a service, of its owner too."""
+    """Check the folder's name: a hash of the image, the configuration and any service's owner."""
     try:
         config = json.loads((folder / _MANIFEST).read_bytes())
         for name in ("description", "digest", "built_at"):

@@ -1,4 +1,4 @@
-"""A folder that never changes, with a file in it that holds the checksums of the others."""
+"""Immutable folders that list the checksums of their files in checksums.json."""
 
 import asyncio
 import json
@@ -23,12 +23,12 @@ class DamagedError(Exception):
 
 
 def record(folder: Path) -> None:
-    """Blocks."""
+    """Compute and write the folder's checksums. Blocks."""
     _write(folder, _compute(folder))
 
 
 def recorded(folder: Path) -> Checksums | None:
-    """None if nothing was recorded. Raises DamagedError if the record itself is damaged."""
+    """Read the recorded checksums, if any. Raises DamagedError if their file is damaged."""
     try:
         found = json.loads((folder / FILE).read_bytes())
     except FileNotFoundError:
@@ -45,7 +45,7 @@ def recorded(folder: Path) -> Checksums | None:
 
 
 def expected(folder: Path) -> Checksums:
-    """Blocks. If none are recorded, the folder is checked as far as it can be, and they are."""
+    """Return the recorded checksums. If there are none, check and record the folder. Blocks."""
     if (checksums := recorded(folder)) is None:
         checksums = inspect_unrecorded(folder)
         with suppress(OSError):  # The disk may be full, or the cache read-only.
@@ -54,7 +54,7 @@ def expected(folder: Path) -> Checksums:
 
 
 def inspect_unrecorded(folder: Path, *, reread: bool = False) -> Checksums:
-    """Blocks. Raises DamagedError."""
+    """Compute a first-release folder's checksums, or raise DamagedError. Blocks."""
     try:
         checksums = _compute(folder, reread=reread)
         found = first_release.faults(folder, checksums)
@@ -66,7 +66,7 @@ def inspect_unrecorded(folder: Path, *, reread: bool = False) -> Checksums:
 
 
 def faults(folder: Path, *, reread: bool = False) -> Faults:
-    """Blocks."""
+    """Find the folder's damaged files. Blocks."""
     try:
         return verify.faults(folder, expected(folder), reread=reread)
     except DamagedError as error:
@@ -74,7 +74,7 @@ def faults(folder: Path, *, reread: bool = False) -> Faults:
 
 
 async def verified(folder: Path, *, reread: bool = False) -> Checksums:
-    """Raises DamagedError."""
+    """Verify the folder and return its checksums, or raise DamagedError."""
     if (checksums := recorded(folder)) is None:
         checksums = await asyncio.to_thread(expected, folder)
     if found := await verify.find_faults(folder, checksums, reread=reread):

@@ -1,7 +1,7 @@
-"""A file's checksum. There are two kinds, and a file is always given the same one.
+"""Computes file checksums. There are two kinds, and a given file always gets the same kind.
 
-An image has its SHA-256, as `sha256:HEX`. Memory and disks are mostly holes, so theirs covers only
-the blocks that are not zeros, with their offsets; it is bare hex.
+An image gets its SHA-256, written `sha256:HEX`. Memory and disk files are mostly holes, so their
+checksum covers only the non-zero blocks and their offsets, and is written as bare hex.
 """
 
 import hashlib
@@ -20,11 +20,11 @@ SHA256 = "sha256:"
 
 _BLOCK = 64 * 1024
 _ZEROS = bytes(_BLOCK)
-# Files' times move in steps of up to this much.
+# The coarsest granularity of file timestamps.
 _TICK_SECONDS = 0.01
 
 _BYTES_READ = Counter("spacebox_checksum_read_bytes", "Read to make or verify files' checksums.")
-# Threads of their own, so that a large dataset holds up no other work.
+# A dedicated pool, so that hashing a large dataset delays no other work.
 _readers = ThreadPoolExecutor(4, "checksum")
 _under_way: dict[tuple[int, ...], Future[str]] = {}
 _starting = threading.RLock()
@@ -35,9 +35,9 @@ def is_sparse(checksum: str) -> bool:
 
 
 def start(path: Path, *, sparse: bool, reread: bool = False) -> Future[str]:
-    """Done at once if the file has not changed since it was last read, unless `reread`.
+    """Start hashing a file. A cached checksum is returned at once, unless `reread` is set.
 
-    All who ask while it is being read share that reading, so none may cancel it.
+    Concurrent callers share one future, so none of them may cancel it.
     """
     result: Future[str] = Future()
     try:
@@ -51,7 +51,7 @@ def start(path: Path, *, sparse: bool, reread: bool = False) -> Future[str]:
     key = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, sparse, reread)
     with _starting:
         if (reading := _under_way.get(key)) is None:
-            try:  # Now, since this name may be gone before the others have had their answer.
+            try:  # Open it now: this path may be removed while other callers still wait.
                 fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             except OSError as error:
                 result.set_exception(error)
@@ -61,21 +61,21 @@ def start(path: Path, *, sparse: bool, reread: bool = False) -> Future[str]:
 
 
 def checksum(path: Path, *, sparse: bool = False, reread: bool = False) -> str:
-    """Blocks. For a file that should never change."""
+    """Return the checksum of an immutable file. Blocks."""
     return start(path, sparse=sparse, reread=reread).result()
 
 
 def read_sparse(path: Path) -> str:
-    """Blocks, and remembers nothing. For a file that is read once, or that changes."""
+    """Return the sparse checksum without caching it, for a file that may change. Blocks."""
     with path.open("rb", 0) as file:
         return _sparse(file.fileno())
 
 
 def _read_and_note(fd: int, key: tuple[int, ...], sparse: bool, reread: bool) -> str:
     def read() -> str:
-        # Or a write that came just after ours could leave the times as they are.
+        # Wait out the timestamp's tick, or a later write could leave the mtime unchanged.
         time.sleep(min(max(os.fstat(fd).st_mtime + _TICK_SECONDS - time.time(), 0), _TICK_SECONDS))
-        if reread:  # From the disk itself, as far as nothing has the file mapped.
+        if reread:  # Drop cached pages, so that all but mapped ones come from the disk.
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
         return _sparse(fd) if sparse else _whole(fd)
 
@@ -100,7 +100,7 @@ def _whole(fd: int) -> str:
 
 
 def _sparse(fd: int) -> str:
-    """It is the same however a copy lays out its holes, and costs nothing for them."""
+    """Hash the non-zero blocks. Holes are skipped, and their layout doesn't affect the result."""
     digest, done = hashlib.sha256(b"%d" % os.fstat(fd).st_size), 0
     for start, end in files.extents(fd):
         for offset in range(max(start // _BLOCK * _BLOCK, done), end, _BLOCK):

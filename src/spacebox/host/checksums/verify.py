@@ -13,19 +13,18 @@ MISSING = "is missing"
 # Other errors, such as too many open files, say nothing about the file.
 _UNREADABLE = (errno.EIO, errno.EBADMSG, errno.EUCLEAN, errno.EISDIR)
 
-# By a file's name.
+# Both are keyed by file name. A fault is worded to follow that name in a sentence.
 Checksums = dict[str, str]
-# What is wrong, by a file's name. Each text follows that name in a sentence.
 Faults = dict[str, str]
 
 
 def faults(folder: Path, expected: Mapping[str, str], *, reread: bool = False) -> Faults:
-    """Blocks."""
+    """Find the files that don't match their checksums. Blocks."""
     return compare(start(folder, expected, reread=reread), expected)
 
 
 async def find_faults(folder: Path, expected: Mapping[str, str], *, reread: bool = False) -> Faults:
-    """It needs no thread, and only `stat`, while the files stay as they are."""
+    """Like `faults`, but async. For unchanged files it only calls `stat`, and uses no thread."""
     readings = start(folder, expected, reread=reread)
     if pending := [asyncio.wrap_future(each) for each in readings.values() if not each.done()]:
         await asyncio.shield(asyncio.gather(*pending, return_exceptions=True))
@@ -51,7 +50,7 @@ def compare(readings: Mapping[str, Future[str]], expected: Mapping[str, str]) ->
 
 
 def as_fault(error: OSError) -> str:
-    """Raises it again if the file is not to blame."""
+    """Describe an error as a fault of the file, or re-raise it if it has another cause."""
     if isinstance(error, FileNotFoundError):
         return MISSING
     if error.errno in _UNREADABLE:

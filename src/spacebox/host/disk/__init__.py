@@ -1,1 +1,1 @@
-"""Keeping the host's disk from filling, and working on when it is full."""
+"""Keeps the host's disk from filling up, and keeps the server working when it does."""

@@ -1,6 +1,6 @@
-"""The account of disk space: what is free, less what is reserved for writes under way.
+"""Tracks free disk space, minus what is reserved for writes in progress.
 
-There is one for the process, shared by its threads, so no two writes count the same free bytes.
+All threads of the process share this state, so no two writes count on the same free bytes.
 """
 
 import asyncio
@@ -18,10 +18,10 @@ from spacebox.model.errors import CapacityError
 from spacebox.model.sandbox.spec import MIB
 from spacebox.util.tasks import background_task
 
-# For the database and the records, whatever the setting says.
+# Always left for the database and state files, whatever min_free_disk_mib says.
 _LEAST_MARGIN = 8 * MIB
 _MOST_CRITICAL = 512 * MIB
-# A write of unknown size is checked this often, and must have this much room ahead of it.
+# A write of unknown size is checked this often, and needs this much space each time.
 _CHECK_SECONDS, _AHEAD_BYTES = 0.05, 32 * MIB
 _NEXT_STEP = (
     "Delete sandboxes, snapshots, templates or datasets, or free space on the host, and try again"
@@ -41,13 +41,13 @@ class _Reservation:
 
 _lock = threading.RLock()
 _reservations: set[_Reservation] = set()
-# A device, and the bytes that no reservation may take from it.
+# Pairs of a device and the number of bytes that must stay free on it.
 _margins: list[tuple[int, int]] = []
 
 
 @contextmanager
 def keeping_free(directories: Iterable[Path], size: int) -> Iterator[None]:
-    """No reservation may leave less than `size` bytes on the filesystems of these."""
+    """Keep `size` bytes out of reach of reservations, on the filesystem of each directory."""
     margins = [(_device(directory), max(size, _LEAST_MARGIN)) for directory in directories]
     with _lock:
         _margins.extend(margins)
@@ -61,7 +61,7 @@ def keeping_free(directories: Iterable[Path], size: int) -> Iterator[None]:
 
 @contextmanager
 def reserved(file: Path, size: int, purpose: str) -> Iterator[None]:
-    """Room for `file` to grow by `size`. Raises CapacityError: "no room for `purpose`"."""
+    """Reserve space for `file` to grow by `size`, or raise a CapacityError that names `purpose`."""
     reservation = _Reservation(_device(file), file, allocated(file) + size)
     with _lock:
         check(file, size, purpose)
@@ -76,7 +76,7 @@ def reserved(file: Path, size: int, purpose: str) -> Iterator[None]:
 
 @asynccontextmanager
 async def watched(directory: Path, purpose: str) -> AsyncIterator[None]:
-    """For writes whose size nobody knows. The body is cancelled before they reach the margin."""
+    """Guard writes of unknown size: cancel the body before they use up the free margin."""
 
     async def watch() -> None:
         while True:
@@ -90,7 +90,7 @@ async def watched(directory: Path, purpose: str) -> AsyncIterator[None]:
 
 
 def check(path: Path, size: int, purpose: str) -> None:
-    """Raise CapacityError if that could not be reserved now."""
+    """Raise CapacityError if `size` bytes could not be reserved now."""
     if (missing := size - available(path)) > 0:
         raise CapacityError(
             f"the host's disk has no room for {purpose}: it lacks at least "
@@ -101,7 +101,7 @@ def check(path: Path, size: int, purpose: str) -> None:
 
 
 def check_usable(path: Path) -> None:
-    """Raise CapacityError if nothing new may be stored there."""
+    """Raise CapacityError if the filesystem is read-only, out of inodes or low on space."""
     status = os.statvfs(_nearest(path))
     if status.f_flag & os.ST_RDONLY:
         problem = "is read-only. Repair its filesystem, and mount it again"
@@ -123,7 +123,7 @@ def disk_full_error(purpose: str) -> CapacityError:
 
 
 def free(path: Path) -> int:
-    """The bytes that are neither used nor reserved."""
+    """Return the bytes that are neither used nor reserved."""
     device = _device(path)
     with _lock:
         unwritten = sum(each.unwritten for each in _reservations if each.device == device)
@@ -131,7 +131,7 @@ def free(path: Path) -> int:
 
 
 def available(path: Path) -> int:
-    """The bytes that could be reserved. Negative if the disk is low."""
+    """Return the bytes that could be reserved. The result is negative if the disk is low."""
     return free(path) - _margin(path)
 
 
@@ -140,7 +140,7 @@ def is_low(path: Path) -> bool:
 
 
 def critical_level(margin: int) -> int:
-    """With less than this free, any write may soon fail."""
+    """Return the amount of free space below which any write may soon fail."""
     return min(margin // 4, _MOST_CRITICAL)
 
 
@@ -149,7 +149,7 @@ def is_critical(path: Path, *, times: int = 1) -> bool:
 
 
 def allocated(file: Path) -> int:
-    """What a sparse copy of the file takes. 0 if there is none."""
+    """Return the disk space that the file occupies, or 0 if it doesn't exist."""
     try:
         return file.stat().st_blocks * 512
     except FileNotFoundError:
@@ -165,7 +165,7 @@ def _explained(purpose: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if is_full_error(error):  # Another program has taken the room.
+        if is_full_error(error):  # Another program used up the space.
             raise disk_full_error(purpose) from error
         raise
 

@@ -1,4 +1,4 @@
-"""A file of allocated blocks, which is lent to small writes when the disk is full.
+"""A preallocated file that is shrunk to make space for small writes when the disk is full.
 
 A delete has to be recorded before it frees anything, and a server has to write to start.
 """
@@ -27,11 +27,11 @@ _file: Path | None = None
 
 
 def allocate_in(home: Path) -> None:
-    """For the process that owns the home. The file stays for the next one."""
+    """Allocate the spare file. Only the home's owner calls this, and the file outlives it."""
     global _file
     _file = home / FILE
     _refill()
-    if space.free(home) < BYTES // 4:  # Other programs write too as a server starts.
+    if space.free(home) < BYTES // 4:  # Other programs also write as a server starts.
         _lend(BYTES // 4)
 
 
@@ -43,7 +43,7 @@ async def keep_refilled() -> None:
 
 
 def _refill() -> None:
-    """As far as there is room."""
+    """Grow the file back to its full size, or as far as the disk allows."""
     if _file is None:
         return
     with _lock, suppress(OSError), open(os.open(_file, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as f:
@@ -54,13 +54,13 @@ def _refill() -> None:
 def retry_when_full(
     write: Callable[[], T], is_full: Callable[[Exception], bool] = space.is_full_error
 ) -> T:
-    """Repeat `write` with more of the spare room each time that it finds the disk full."""
+    """Call `write`. Each time it finds the disk full, release more spare space and retry."""
     lent = 0
     while True:
         try:
             return write()
         except Exception as error:
-            # Little at first, since whatever has filled the disk may take it.
+            # Release little at first: whatever filled the disk may take it.
             if not (is_full(error) and (more := _lend(max(lent, _STEP)))):
                 raise
             lent += more

@@ -23,7 +23,7 @@ class JailLimits:
 
 @dataclass(frozen=True)
 class Cgroups:
-    """Where this server may make groups: a parent directory for each controller that it has."""
+    """The parent directory, for each available controller, where this server creates groups."""
 
     version: int
     parents: dict[str, Path]
@@ -44,7 +44,7 @@ class Cgroups:
                 path = parent / name / file
                 if "sw" not in file or path.exists():  # Swap accounting is optional.
                     path.write_text(str(value))
-        # On v1 a thread that moves itself skips a global lock that costs tens of milliseconds.
+        # On v1, a thread that moves itself avoids a global lock that takes tens of milliseconds.
         join = "tasks" if self.version == 1 else "cgroup.procs"
         return [directory / join for directory in self.directories(name)]
 
@@ -66,7 +66,7 @@ class Cgroups:
         }
 
     def _v1_quota(self, quota: int) -> int:
-        """v1 refuses a quota above an ancestor's, where v2 just applies the lower one."""
+        """Cap the quota at the ancestors' quotas. v1 refuses a higher one, unlike v2."""
         if parent := self.parents.get("cpu"):
             for group in (parent, *parent.parents):
                 with suppress(FileNotFoundError):
@@ -78,7 +78,7 @@ class Cgroups:
 
 
 async def remove(directory: Path) -> None:
-    """Remove a group whose processes were killed; the last may still be on its way out."""
+    """Remove a group whose processes were killed, waiting for the last one to exit."""
     async with asyncio.timeout(60):
         while True:
             try:
@@ -103,7 +103,7 @@ def discover(proc: Path = Path("/proc/self")) -> Cgroups:
 
 
 def _shares_group_with_init(proc: Path) -> bool:
-    """As in a container, where no VM can outlive the group."""
+    """Whether we share PID 1's cgroup, as in a container. No VM can then outlive that group."""
     try:
         return (proc.parent / "1/cgroup").read_text() == (proc / "cgroup").read_text()
     except OSError:
@@ -111,7 +111,7 @@ def _shares_group_with_init(proc: Path) -> bool:
 
 
 def _own_groups(proc: Path) -> dict[str, tuple[Path, Path]]:
-    """Each controller's mount point and our group under it; v2 has the empty name."""
+    """Map each controller to its mount point and our group there. v2's name is empty."""
     membership = {}
     for line in (proc / "cgroup").read_text().splitlines():
         _, names, group = line.split(":", 2)
@@ -128,10 +128,10 @@ def _own_groups(proc: Path) -> dict[str, tuple[Path, Path]]:
 
 
 def _claim_v2(mount: Path, own: Path, *, contained: bool) -> dict[str, Path]:
-    """Make a `spacebox` group as high up as we may write, so that VMs outlive our own group.
+    """Create a `spacebox` group as high up as we may write, so that VMs outlive our own group.
 
-    A privileged container may write the host's whole tree. Its VMs stay in its own group, where
-    they count towards it and are cleared away with it.
+    A privileged container can write the host's whole tree, but its VMs stay in its own group, so
+    that they count towards its limits and are removed with it.
     """
     ancestors = [group for group in (own, *own.parents) if group.is_relative_to(mount)]
     if contained:
@@ -143,7 +143,7 @@ def _claim_v2(mount: Path, own: Path, *, contained: bool) -> dict[str, Path]:
     enable = " ".join(f"+{name}" for name in names)
     try:
         if top == own and (top / "cgroup.type").exists():
-            # Only the root may both hold processes and pass controllers down, so step aside.
+            # Only the root group may have both processes and child controllers, so move out.
             (top / _ASIDE).mkdir(exist_ok=True)
             for pid in (top / "cgroup.procs").read_text().split() if contained else ["0"]:
                 with suppress(ProcessLookupError):

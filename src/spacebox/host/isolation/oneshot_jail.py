@@ -1,4 +1,4 @@
-"""Jails that do one job and end, and that never outlive the task that wants it done."""
+"""Jails that run one job and never outlive the task that started them."""
 
 import asyncio
 import json
@@ -22,7 +22,7 @@ _SAID_CHARACTERS = 2000
 class JailResult:
     # None if the program never ran.
     status: int | None
-    # The end of what it printed, on one line that is safe to show.
+    # The end of the program's output, as one printable line.
     output: str
 
 
@@ -46,19 +46,19 @@ def one_line(text: str) -> str:
 
 
 def new_name_and_directory(work: Path, purpose: str) -> tuple[str, Path]:
-    """A name that no other jail on this host has, and the directory for its record."""
+    """Return a unique name for a jail, and a directory for its state."""
     name = f"{purpose}-{secrets.token_hex(8)}"
     return name, work / name
 
 
 def anonymous_file(work: Path) -> IO[bytes]:
-    """For a jail to write to. No crash can leave it behind."""
+    """Open a temporary file for a jail to write to. It has no name, so a crash can't leak it."""
     return tempfile.TemporaryFile(dir=work, buffering=0)
 
 
 @asynccontextmanager
 async def running(jailer: Jailer, spec: JailSpec) -> AsyncIterator[OneshotJail]:
-    """Makes the jail's directory. At the end, neither is left."""
+    """Create the jail and its directory, and remove both on exit."""
     spec.directory.mkdir(mode=0o700)
     status, theirs = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     starting = asyncio.ensure_future(asyncio.to_thread(jailer.start, replace(spec, status=theirs)))
@@ -80,7 +80,7 @@ async def running(jailer: Jailer, spec: JailSpec) -> AsyncIterator[OneshotJail]:
 
 
 async def uninterrupted(job: Coroutine[Any, Any, None]) -> None:
-    """A cancellation is put off until `job` has ended."""
+    """Run `job` to its end, deferring any cancellation until then."""
     task, cancelled = asyncio.create_task(job), None
     while not task.done():
         try:

@@ -1,4 +1,4 @@
-"""Our own Python in a jail. It sees its libraries and spacebox's code, and nothing of the home."""
+"""Runs our own Python in a jail that sees its libraries and spacebox's code, but not the home."""
 
 import importlib.util
 import sys
@@ -15,7 +15,7 @@ _START = "import sys; sys.path += sys.argv[1:]; from {module} import main; main(
 def jail_spec(
     name: str, directory: Path, module: str, limits: JailLimits, libraries: Sequence[str] = ()
 ) -> JailSpec:
-    """For a jail that runs the `main` of `module`, which may import `libraries`."""
+    """Describe a jail that runs `main` of `module`, which may import `libraries`."""
     python = Path(sys.executable).resolve()
     own = [python, Path(sysconfig.get_path("stdlib")), Path(sys.base_prefix, "lib")]
     private = [path for path in own if not any(map(path.is_relative_to, LIBRARIES))]

@@ -37,17 +37,17 @@ _CLONE_ANY_NAMESPACE = 0x7E02_0000
 
 _WHOLE = 0xFFFF_FFFF
 
-# A call, and a test that it must pass: that this argument, under this mask, has this value.
+# A system call, and its conditions as (argument index, mask, required value).
 _Rule = tuple[str, list[tuple[int, int, int]]]
 
 
 def _rules(online: bool) -> list[_Rule]:
     rules: list[_Rule] = [(name, []) for name in _ALLOWED.split()]
-    # Threads, but no processes.
+    # Allow new threads, but not new processes.
     rules.append(("clone", [(0, _CLONE_THREAD | _CLONE_ANY_NAMESPACE, _CLONE_THREAD)]))
     if not online:
         return [*rules, ("socket", [(0, _WHOLE, socket.AF_UNIX)])]
-    # No Unix sockets here: the host's abstract ones belong to its network namespace.
+    # No Unix sockets: a jail on the host's network could reach the host's abstract sockets.
     rules += [("socket", [(0, _WHOLE, family)]) for family in (socket.AF_INET, socket.AF_INET6)]
     rules.append(("socket", [(0, _WHOLE, socket.AF_NETLINK), (2, _WHOLE, socket.NETLINK_ROUTE)]))
     return rules + [(name, []) for name in _ALLOWED_ONLINE.split()]
@@ -64,7 +64,7 @@ class _Comparison(ctypes.Structure):
 
 @functools.cache
 def compiled_filter(*, online: bool = False, also: tuple[str, ...] = ()) -> bytes:
-    """`online` is for a program that has a network. `also` names more calls to allow."""
+    """Compile the filter. `online` allows network sockets, and `also` names extra calls."""
     try:
         lib = ctypes.CDLL("libseccomp.so.2")
     except OSError as error:

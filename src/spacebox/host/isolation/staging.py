@@ -33,7 +33,7 @@ def with_staged(sources: Sequence[Path], uid: int, launch: Callable[[list[Path]]
         except BaseException as error:
             result.set_exception(error)
 
-    # A thread that ends here, so that the namespace never reaches other work.
+    # Use a throwaway thread, so that no other work ever runs in the new namespace.
     threading.Thread(target=run, name="staging").start()
     return result.result()
 
@@ -43,7 +43,7 @@ def _stage(sources: Sequence[Path], uid: int) -> list[Path]:
     _mount("none", Path("/"), flags=_MS_SLAVE_RECURSIVE)
     fds = []
     try:
-        for source in sources:  # Opened first: the stage may cover some of them.
+        for source in sources:  # Open them first: the new mount may hide some.
             fds.append(os.open(source, os.O_PATH))
         _mount("stage", _STAGE, filesystem=b"tmpfs", options=b"mode=755,size=64k")
         return [_place(fd, _STAGE / str(index), uid) for index, fd in enumerate(fds)]
@@ -55,7 +55,7 @@ def _stage(sources: Sequence[Path], uid: int) -> list[Path]:
 def _place(fd: int, target: Path, uid: int) -> Path:
     status = os.fstat(fd)
     if stat.S_ISCHR(status.st_mode):
-        # A node of its own, so that the uid needs no membership of the device's group.
+        # Make a separate device node, so that the uid needn't be in the device's group.
         os.mknod(target, stat.S_IFCHR | 0o600, status.st_rdev)
         os.chown(target, uid, uid)
     elif stat.S_ISDIR(status.st_mode):

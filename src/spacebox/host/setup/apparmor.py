@@ -1,8 +1,8 @@
-"""User namespaces where AppArmor restricts them, as on Ubuntu since 24.04.
+"""Allows user namespaces where AppArmor restricts them, as on Ubuntu since 24.04.
 
-bubblewrap, mmdebstrap and our own Python each make some. A profile for those programs would lift
-the restriction for everybody. So ours attaches to a launcher that only chosen users may run, and
-all that is started through it inherits the profile.
+bubblewrap, mmdebstrap and our own Python all create them. A profile for those programs would lift
+the restriction for every user. So our profile attaches to a launcher that only chosen users may
+run, and every program started through it inherits the profile.
 """
 
 import os
@@ -32,13 +32,13 @@ def restricts() -> bool:
 
 
 def is_loaded() -> bool:
-    """Only root can tell."""
+    """Whether our profile is loaded. Only root can read the list."""
     profiles = _read(Path("/sys/kernel/security/apparmor/profiles")).splitlines()
     return any(line.startswith(f"{NAME} (") for line in profiles)
 
 
 def command_prefix() -> list[str]:
-    """What to put before a command so that it runs under the profile, if that is of any use."""
+    """Return the prefix that runs a command under our profile, if that is needed and allowed."""
     return [str(LAUNCHER)] if restricts() and os.access(LAUNCHER, os.X_OK) else []
 
 

@@ -27,7 +27,7 @@ class Write:
         for folder in reversed(self.path.parents):
             if not folder.exists():
                 folder.mkdir()
-                folder.chmod(0o755)  # Whatever the umask that sudo passed on.
+                folder.chmod(0o755)  # Override the umask that sudo passed on.
         files.write_atomic(self.path, self.text.encode())
         self.path.chmod(self.mode)
 
@@ -67,7 +67,7 @@ class Change:
         return "\n".join([f"{self.purpose}:", *(f"    {line}".rstrip() for line in lines)])
 
     def apply(self) -> None:
-        """A failure takes new files away again, or the next run would take this for done."""
+        """Apply the steps. On failure, remove new files, or the next run would skip the change."""
         with ExitStack() as undo:
             for step in self.steps:
                 if isinstance(step, Write) and not step.path.exists():

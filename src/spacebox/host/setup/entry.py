@@ -1,4 +1,4 @@
-"""Takes up what `setup --user` has granted: the AppArmor profile and the delegated cgroups."""
+"""Enters the AppArmor profile and the delegated cgroups that `setup --user` prepared."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ _ENTERED = "_SPACEBOX_ENTERED"
 
 
 def reexec() -> None:
-    """Start this command again under them, with the same pid. Elsewhere this does nothing."""
+    """Re-execute this command inside them, with the same pid. Does nothing if there are none."""
     if os.environ.pop(_ENTERED, None):
         return
     if way := [*systemd.delegation_prefix(), *apparmor.command_prefix()]:

@@ -1,4 +1,4 @@
-"""Host settings that matter when tenants share a machine, after Firecracker's production guide."""
+"""Checks the host settings that Firecracker's production guide recommends for shared hosts."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +11,7 @@ class Finding(NamedTuple):
 
 
 def inspect(root: Path = Path("/")) -> list[Finding]:
-    """A finding with a `fix` is a weakness."""
+    """Report on SMT, KSM and swap. A finding that has a `fix` is a weakness."""
 
     def read(path: str) -> str:
         try:

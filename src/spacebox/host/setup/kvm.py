@@ -1,4 +1,4 @@
-"""Whether this process may use KVM, which is another matter than whether KVM works."""
+"""Checks whether this process may open /dev/kvm. It does not check that KVM works."""
 
 import errno
 import grp
@@ -13,11 +13,11 @@ DEVICE = Path("/dev/kvm")
 
 
 def obstacle(device: Path = DEVICE) -> tuple[str, str] | None:
-    """Why we are not permitted to open it, and the fix."""
+    """Return why we may not open the device, and the fix."""
     try:
         os.close(os.open(device, os.O_RDWR))
     except OSError as error:
-        if error.errno == errno.EPERM:  # The device cgroup's answer, whatever the file's mode.
+        if error.errno == errno.EPERM:  # The device cgroup denies it, whatever its mode.
             return f"this container or service may not open {device}", "allow it that device"
         if error.errno == errno.EACCES:
             fix = requirements.setup_for_this_user()

@@ -1,4 +1,4 @@
-"""What the host must have installed and allowed."""
+"""Checks that the host has the packages and permissions that spacebox needs."""
 
 import ctypes.util
 import os
@@ -17,7 +17,7 @@ DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 SUBORDINATE_TABLES = {"uid": Path("/etc/subuid"), "gid": Path("/etc/subgid")}
 
 _NOBODY = 65534
-# Of a file in the built-in images: the guest's `user`.
+# The highest uid that owns a file in the built-in images: the guest's `user`.
 _HIGHEST_OWNER = 1000
 _USER_NAMESPACE_SWITCHES = {
     "kernel.unprivileged_userns_clone": ("0", "1"),
@@ -26,13 +26,13 @@ _USER_NAMESPACE_SWITCHES = {
 
 
 def missing_to_run(arch: Arch) -> list[str]:
-    """Debian's names for the packages that a server lacks. libseccomp comes with QEMU."""
+    """List the Debian packages that a server lacks. libseccomp comes with QEMU."""
     needs = {f"qemu-system-{arch.name}": arch.qemu_package, "bwrap": "bubblewrap"}
     return _missing(needs | {"mke2fs": "e2fsprogs", "setpriv": "util-linux"})
 
 
 def missing_for_network() -> list[str]:
-    """Just the library: the `nftables` package would bring a firewall service to the host."""
+    """Only the library is needed. The `nftables` package would also install a firewall service."""
     return [] if ctypes.util.find_library("nftables") else ["libnftables1"]
 
 
@@ -41,7 +41,7 @@ def missing_to_verify() -> list[str]:
 
 
 def missing_to_build() -> list[str]:
-    """Likewise for building the guest's images."""
+    """List the packages that are missing for building the guest's images."""
     needs = {"mmdebstrap": "mmdebstrap", "mksquashfs": "squashfs-tools", "gpg": "gpg"}
     needs |= {"lz4": "lz4", "zstd": "zstd", "mount": "mount"}
     if os.geteuid() != 0:
@@ -50,7 +50,7 @@ def missing_to_build() -> list[str]:
 
 
 def missing_for_templates() -> list[str]:
-    """Likewise for making templates from container images."""
+    """List the packages that are missing for making templates from container images."""
     needs = {"mksquashfs": "squashfs-tools", "sqfs2tar": "squashfs-tools-ng", "skopeo": "skopeo"}
     return _missing(needs)
 
@@ -60,7 +60,7 @@ def missing_for_a_plain_user() -> list[str]:
 
 
 def setup_for(user: str) -> str:
-    """By its path, since sudo's PATH has no virtual environment."""
+    """Return the setup command for `user`, by full path: sudo's PATH has no virtual environment."""
     script = Path(sys.executable).with_name("spacebox")
     return shlex.join(
         ["sudo", str(script) if script.exists() else "spacebox", "setup", "--user", user]
@@ -72,7 +72,7 @@ def setup_for_this_user() -> str:
 
 
 def subordinate_ranges(table: Path) -> list[tuple[str, range]]:
-    """Those in /etc/subuid or /etc/subgid, each with its owner."""
+    """Read the owners and ranges in /etc/subuid or /etc/subgid."""
     rows = [line.split(":") for line in table.read_text().split()] if table.exists() else []
     sound = (row for row in rows if len(row) == 3 and row[1].isdecimal() and row[2].isdecimal())
     return [(owner, range(int(first), int(first) + int(size))) for owner, first, size in sound]
@@ -87,7 +87,7 @@ def is_too_small(ids: range) -> bool:
 
 
 def removal_of_small_ranges(name: str, uid: int) -> str | None:
-    """mmdebstrap takes the first, so adding one is no cure. Files may use them: we never run it."""
+    """Return a command for the user to run: mmdebstrap uses the first range, and files may too."""
     options = [
         f"--del-sub{kind}s={ids.start}-{ids.stop - 1}"
         for kind, table in SUBORDINATE_TABLES.items()
@@ -97,7 +97,7 @@ def removal_of_small_ranges(name: str, uid: int) -> str | None:
 
 
 def subordinate_ids_fix() -> str | None:
-    """A plain user needs a range of ids to build an image whose files have several owners."""
+    """Return the command that gives this user the subordinate ids for image builds, if needed."""
     if (uid := os.geteuid()) == 0:
         return None
     name = _our_name()
@@ -108,7 +108,7 @@ def subordinate_ids_fix() -> str | None:
 
 
 def closed_user_namespace_switch() -> str | None:
-    """The command that opens it. An operator has closed it on purpose, so we never run that."""
+    """Return the command that enables user namespaces, if disabled. Only the operator runs it."""
     for switch, (closed, opened) in _USER_NAMESPACE_SWITCHES.items():
         path = Path("/proc/sys", *switch.split("."))
         if path.exists() and path.read_text().strip() == closed:
@@ -117,10 +117,10 @@ def closed_user_namespace_switch() -> str | None:
 
 
 def jail_obstacle() -> tuple[str, str] | None:
-    """Why bubblewrap can't make a jail here, and the fix."""
+    """Return why bubblewrap can't make a jail here, and the fix."""
     argv = [programs.require("bwrap"), "--unshare-all", "--unshare-user", "--ro-bind", "/", "/"]
     argv += ["--proc", "/proc", "/bin/true"]
-    if os.geteuid() == 0:  # Root's jails are unprivileged too, and meet the same restrictions.
+    if os.geteuid() == 0:  # Root's jails also run unprivileged, so test that way.
         argv = ["setpriv", f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups", *argv]
     try:
         programs.run(*argv)

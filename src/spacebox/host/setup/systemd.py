@@ -1,4 +1,4 @@
-"""What we ask of systemd and tell it, where it runs the host."""
+"""Integration with systemd: cgroup delegation and readiness notification."""
 
 import os
 import socket
@@ -12,7 +12,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def can_delegate() -> bool:
-    """It hands no cgroup v1 to a plain user."""
+    """Whether systemd runs with cgroup v2. It doesn't delegate v1 to unprivileged users."""
     return Path("/run/systemd/system").is_dir() and (_CGROUPS / "cgroup.controllers").exists()
 
 
@@ -21,9 +21,9 @@ def delegation_file(uid: int) -> Path:
 
 
 def delegation_prefix() -> list[str]:
-    """What to put before a command so that it runs in the cgroups that setup gave this user.
+    """Return the prefix that runs a command in the cgroups that setup delegated to this user.
 
-    A login's own cgroup is root's, and only systemd can move a process out of it.
+    A login's own cgroup belongs to root, and only systemd can move a process out of it.
     """
     uid = os.geteuid()
     is_a_service = os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid())
@@ -31,7 +31,7 @@ def delegation_prefix() -> list[str]:
         return []
     if f"/user@{uid}.service/" in Path("/proc/self/cgroup").read_text():
         return []
-    # Neither sudo nor a CI's runner sets the variable.
+    # sudo and CI runners don't set this variable.
     way = [programs.require("env"), f"XDG_RUNTIME_DIR=/run/user/{uid}"]
     way += ["systemd-run", "--user", "--scope", "--quiet", "--collect", "--"]
     tried = subprocess.run([*way, "true"], stdin=subprocess.DEVNULL, capture_output=True)
@@ -39,7 +39,7 @@ def delegation_prefix() -> list[str]:
 
 
 def notify_ready() -> None:
-    """Lets `systemctl start` return only once the server answers."""
+    """Tell systemd that the server is ready, which lets `systemctl start` return."""
     if address := os.environ.pop("NOTIFY_SOCKET", None):
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager, suppress(OSError):
             manager.sendto(b"READY=1", "\0" + address[1:] if address[0] == "@" else address)

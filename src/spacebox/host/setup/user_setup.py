@@ -1,4 +1,4 @@
-"""What root must change so that a given user can serve. Planning it changes nothing."""
+"""Plans the changes that root must make so that a given user can run a server."""
 
 import grp
 import os
@@ -18,14 +18,14 @@ from spacebox.host.setup.changes import Change, Install, Run, Step, Write
 _RULES = Path("/etc/udev/rules.d")
 _KVM_GROUP = "kvm"
 _KVM_RULE = f'KERNEL=="kvm", GROUP="{_KVM_GROUP}", MODE="0660"\n'
-# systemd's own default. Making an interface still takes privilege over the network namespace.
+# This is systemd's default. Creating an interface still needs privilege in the network namespace.
 _TUN_RULE = 'KERNEL=="tun", MODE="0666", OPTIONS+="static_node=net/tun"\n'
 _DELEGATION = f"[Service]\nDelegate={' '.join(cgroups.CONTROLLERS)}\n"
 _FIRST_SUBORDINATE_ID, _SUBORDINATE_IDS = 100_000, 65_536
 
 
 class Plan:
-    """`changes` holds only what is still to do, and `limits` what no change can give."""
+    """The `changes` still to make, and the `limits` that will remain. Planning changes nothing."""
 
     def __init__(self, user: pwd.struct_passwd, arch: Arch) -> None:
         self._user, self._name, self._arch = user, user.pw_name, arch
@@ -64,7 +64,7 @@ class Plan:
         if not device.exists():
             yield Write(Path("/etc/modules-load.d/spacebox.conf"), "tun\n")
             yield Run("modprobe", "tun")
-        # Even root's VMMs are no reason to open it: each gets a device node of its own.
+        # Root doesn't need this: each of its VMMs gets a device node of its own.
         if self._user.pw_uid and not (device.exists() and _allows(device, stat.S_IRWXO)):
             yield from self._udev_rule("tun", _TUN_RULE)
             yield Run("chmod", "0666", device)
@@ -86,7 +86,7 @@ class Plan:
             yield Run("chmod", "0660", kvm.DEVICE)
         if gid not in self._groups():
             yield Run("usermod", "--append", "--groups", _KVM_GROUP, self._name)
-            # The group counts from the next login. This serves the sessions that are open now.
+            # The group applies from the next login. The ACL covers sessions that are already open.
             yield Run("setfacl", "-m", f"user:{self._name}:rw", kvm.DEVICE)
 
     def _udev_rule(self, device: str, text: str) -> Iterator[Step]:
@@ -125,7 +125,7 @@ class Plan:
         if not (drop_in := Write(systemd.delegation_file(self._user.pw_uid), _DELEGATION)).is_done:
             yield drop_in
             yield Run("systemctl", "daemon-reload")
-        # Or those cgroups would end at the last logout, with every VM in them.
+        # Without lingering, the last logout would remove those cgroups and kill their VMs.
         if not Path("/var/lib/systemd/linger", self._name).exists():
             yield Run("loginctl", "enable-linger", self._name)
 
