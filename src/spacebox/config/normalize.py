@@ -52,4 +52,6 @@ def policy(value: Any, at: Location = ()) -> Any:
     if not isinstance(value, str) or field in _VERBATIM:
         return value
     text = value.strip()
-    return without_scheme(text) if field in _HOSTS else text.lower() if field in _KEYWORDS else text
+    if field in _HOSTS:
+        return without_scheme(text)
+    return text.lower() if field in _KEYWORDS else text

@@ -108,7 +108,10 @@ async def receive(connection: socket.socket) -> tuple[bytes, list[int]]:
         loop.remove_reader(connection.fileno())
     head, fds = sockets.receive_with_fds(connection, _LENGTH.size)
     try:
-        if len(head) < _LENGTH.size or (size := _LENGTH.unpack(head)[0]) > _MAX_FRAME_BYTES:
+        if len(head) < _LENGTH.size:
+            raise ConnectionResetError
+        (size,) = _LENGTH.unpack(head)
+        if size > _MAX_FRAME_BYTES:
             raise ConnectionResetError
         payload = bytearray()
         while len(payload) < size:

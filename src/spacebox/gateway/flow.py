@@ -164,11 +164,9 @@ class Flow:
         port = self._route.dialled.port
         if port in _SERVER_SPEAKS_FIRST:
             return 0 if self._route.refusal else _DENIED_SECONDS
-        return (
-            _DENIED_SECONDS
-            if self._route.refusal and port not in WEB_PORTS
-            else _FIRST_BYTES_SECONDS
-        )
+        if self._route.refusal and port not in WEB_PORTS:
+            return _DENIED_SECONDS
+        return _FIRST_BYTES_SECONDS
 
     async def _inspect_tls(self) -> None:
         route, self._protocol = self._route, "tls"
@@ -218,8 +216,9 @@ class Flow:
                 with closing(Upstream(tasks, secure=secure, h2=h2)) as upstream:
                     await (self._serve_http2 if h2 else self._serve_http1)(stream, upstream)
         except ExceptionGroup as errors:
-            while isinstance(error := errors.exceptions[0], ExceptionGroup):
-                errors = error
+            error: Exception = errors
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
             raise error from None
         # Closing with unread input would reset the connection, and could discard our response.
         stream.write_eof()
@@ -269,9 +268,8 @@ class Flow:
             received += data
             while len(received) >= (end := 2 + int.from_bytes(received[:2])):
                 query, received = received[2:end], received[end:]
-                if (
-                    answer := await dns_server.respond(self._tenant, query, datagram=False)
-                ) is None:
+                answer = await dns_server.respond(self._tenant, query, datagram=False)
+                if answer is None:
                     raise MalformedError("port 53 carries DNS queries alone")
                 self._wire.write(struct.pack(">H", len(answer)) + answer)
                 await self._wire.drain()

@@ -51,7 +51,12 @@ class Listener(asyncio.DatagramProtocol):
             await asyncio.wait(revoked)
 
     def counters(self) -> Counters:
-        return Counters(len(self._flows), self._accepted, self._denied, self.tenant.throttle.paid)
+        return Counters(
+            tcp_active_connections=len(self._flows),
+            tcp_total_connections=self._accepted,
+            tcp_denied_connections=self._denied,
+            bytes_forwarded=self.tenant.throttle.paid,
+        )
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._datagrams = cast(asyncio.DatagramTransport, transport)
@@ -84,9 +89,8 @@ class Listener(asyncio.DatagramProtocol):
             connection.close()
             return
         address, port = socket.inet_ntoa(original[4:8]), int.from_bytes(original[2:4])
-        flow = Flow(
-            self.tenant, wire, Target(self.tenant.stand_ins.name_at(address) or address, port)
-        )
+        target = Target(self.tenant.stand_ins.name_at(address) or address, port)
+        flow = Flow(self.tenant, wire, target)
         self._flows[flow] = task = cast(asyncio.Task[Any], asyncio.current_task())
         wire.on_reset = task.cancel
         self._accepted += 1

@@ -26,8 +26,9 @@ def syntax_problem(error: Exception, text: str) -> str:
         culprit = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
         if not culprit.isascii():  # It may look like an ASCII character, so name it.
             return f"{error}; that is a {unicodedata.name(culprit, 'hidden character').lower()}"
-    unquoted = str(error).startswith(("Invalid value", "Expected newline"))
-    return f"{error}" + '; text needs quotes, as in "2GiB"' * unquoted
+    if str(error).startswith(("Invalid value", "Expected newline")):
+        return f'{error}; text needs quotes, as in "2GiB"'
+    return str(error)
 
 
 def storable(text: str) -> str:

@@ -70,8 +70,9 @@ async def _decide(
     except RefusalError as refusal:
         tenant.record_refusal(refusal, **where)
         denied = isinstance(refusal, DeniedError)
-        room = tenant.stand_ins.has_room_for(name, tenant.operator.max_names // _DENIED_SHARE)
-        if not (denied and kind == RdataType.A and room and _stand_in(tenant, name, response)):
+        most = tenant.operator.max_names // _DENIED_SHARE
+        explain = denied and kind == RdataType.A and tenant.stand_ins.has_room_for(name, most)
+        if not (explain and _stand_in(tenant, name, response)):
             response.set_rcode(dns.rcode.REFUSED if denied else dns.rcode.SERVFAIL)
 
 
@@ -94,8 +95,10 @@ async def _answer(
         real = await resolver.query(name, kind)
         response.set_rcode(real.rcode())
         response.answer, response.authority = [*real.answer], [*real.authority]
-    for record in (r for each in response.answer if each.rdtype == RdataType.A for r in each):
-        tenant.label(record.address, name)
+    for rrset in response.answer:
+        if rrset.rdtype == RdataType.A:
+            for record in rrset:
+                tenant.label(record.address, name)
 
 
 async def _must_stand_in(tenant: SandboxState, name: str) -> bool:

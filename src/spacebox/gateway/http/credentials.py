@@ -149,11 +149,9 @@ def _refuse_foreign_keys(
     def is_ours(value: bytes) -> bool:
         if (login := _basic_login(value)) is not None:
             user, _, password = login.partition(b":")
-            return (
-                user in _PLAIN_USERS and password in placeholders
-                if password
-                else user in placeholders
-            )
+            if password:
+                return user in _PLAIN_USERS and password in placeholders
+            return user in placeholders
         return _SCHEME.sub(b"", value) in placeholders
 
     keys = [v for n, v in request.headers if _KEY_HEADER.search(n.lower()) or n.lower() in bound]

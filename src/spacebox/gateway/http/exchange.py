@@ -50,7 +50,7 @@ class Route:
         """Return the journal fields that describe the destination."""
         host = self.tenant.labels.get(self.target.host, self.target.host)
         found = {"protocol": protocol, "host": host, "port": self.target.port}
-        return found | (vars(verb) if verb else {})
+        return found | {"method": verb.method, "path": verb.path} if verb else found
 
 
 class Exchange:

@@ -65,7 +65,8 @@ class Http1:
 
     async def _send_body(self, part: Part) -> None:
         if isinstance(part, End):
-            await self._send_events(h11.EndOfMessage(headers=part.trailers * self._chunked))
+            trailers = part.trailers if self._chunked else []
+            await self._send_events(h11.EndOfMessage(headers=trailers))
         elif isinstance(part, bytes) and part:
             await self._send_events(h11.Data(data=part))
 

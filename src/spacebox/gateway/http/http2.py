@@ -263,7 +263,8 @@ class Http2Stream:
                 raise ProtocolError(self._problem)
             with connection.sending() as h2:
                 room = max(0, min(h2.local_flow_control_window(self._id), len(data)))
-                for start in range(0, room, step := h2.max_outbound_frame_size):
+                step = h2.max_outbound_frame_size
+                for start in range(0, room, step):
                     h2.send_data(self._id, data[start : min(start + step, room)])
             data = data[room:]
             if not room:

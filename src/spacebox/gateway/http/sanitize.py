@@ -61,33 +61,32 @@ def screen_request(request: Request) -> Sanitized:
         raise DeniedError("host_mismatch", "the request names two different hosts")
     websocket = _is_websocket(request)
     # Any other upgrade, including h2c, is declined by dropping its headers.
-    headers = screen_fields(request.headers, next(iter(hosts), None)) + (
-        _WEBSOCKET if websocket else []
-    )
+    host = next(iter(hosts), None)
+    headers = screen_fields(request.headers, host)
+    if websocket:
+        headers += _WEBSOCKET
     if b"trailers" in tokens(request.headers, b"te"):
         headers.append((b"te", b"trailers"))
     return Sanitized(
-        Request(request.method, path, [], headers, request.has_body),
-        Verb(request.method.decode(), path.partition(b"?")[0].decode()),
-        next(iter(hosts), None),
-        next(iter(ports), None),
-        websocket,
+        request=Request(request.method, path, [], headers, request.has_body),
+        verb=Verb(request.method.decode(), path.partition(b"?")[0].decode()),
+        claim=host,
+        claimed_port=next(iter(ports), None),
+        websocket=websocket,
     )
 
 
 def authority_for(screened: Sanitized, target: Target, *, secure: bool) -> bytes:
     """Check that the request is for `target`, and return the Host header to send."""
-    if screened.claim not in (None, target.host) or screened.claimed_port not in (
-        None,
-        target.port,
-    ):
+    other_host = screened.claim not in (None, target.host)
+    other_port = screened.claimed_port not in (None, target.port)
+    if other_host or other_port:
         claimed = hostnames.join_authority(screened.claim or "", screened.claimed_port)
         message = f"the request is for {claimed}, but its connection is to {target}"
         raise DeniedError("host_mismatch", message)
     implied = screened.claim or target.port == (443 if secure else 80)
-    return hostnames.join_authority(
-        target.host, screened.claimed_port if implied else target.port
-    ).encode()
+    port = screened.claimed_port if implied else target.port
+    return hostnames.join_authority(target.host, port).encode()
 
 
 def refuse_method_override(request: Request) -> None:

@@ -74,9 +74,9 @@ class Upstream:
 
     async def _dial(self, dialler: Dialer | SocksDialer, target: Target, approve: Approve) -> Lease:
         line = await dialler.dial(target, approve, plain_http=not (self._secure or self._h2))
-        stream = (
-            await dialler.secure(line.stream, target, h2=self._h2) if self._secure else line.stream
-        )
+        stream = line.stream
+        if self._secure:
+            stream = await dialler.secure(stream, target, h2=self._h2)
         if isinstance(stream, TlsStream) and self._secure:
             self._h2 = stream.protocol == "h2"
         if not self._h2:

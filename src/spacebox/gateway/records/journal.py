@@ -59,7 +59,8 @@ class Journal:
 
     def _note_contact(self, event: EgressEvent) -> None:
         index, known = self._contacts.get(_key(event), (self._count, None))
-        if known is None and self._count >= CONTACTS // (1 if event.verdict == "allowed" else 2):
+        limit = CONTACTS if event.verdict == "allowed" else CONTACTS // 2
+        if known is None and self._count >= limit:
             self._incomplete = True
         elif (contact := _widened(known, event)) is not known:
             self._write(1 + EVENTS + index, vars(contact))
@@ -112,9 +113,16 @@ def _widened(known: Contact | None, event: EgressEvent) -> Contact:
     """Return the narrowest contact that covers both: `known` itself, if it already does."""
     method = event.method if event.path else None
     if known is None:
-        where = (event.verdict, event.protocol, event.host, event.port, event.reason)
-        only = (method,) if method else None
-        return Contact(*where, only, _as_prefix(event.path or "/"), event.message)
+        return Contact(
+            verdict=event.verdict,
+            protocol=event.protocol,
+            host=event.host,
+            port=event.port,
+            reason=event.reason,
+            methods=(method,) if method else None,
+            path_prefix=_as_prefix(event.path or "/"),
+            message=event.message,
+        )
     methods, prefix = known.methods, known.path_prefix
     if methods and method not in methods:
         methods = (

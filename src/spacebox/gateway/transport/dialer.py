@@ -87,9 +87,9 @@ class Dialer:
         stream = (await self._directly(at, lambda _: None)).stream
         if proxy.tls:
             stream = await self.secure(stream, at, h2=False)
-        login = (
-            [(b"Proxy-Authorization", proxy.authorization.encode())] if proxy.authorization else []
-        )
+        login: Headers = []
+        if proxy.authorization:
+            login.append((b"Proxy-Authorization", proxy.authorization.encode()))
         if peers[0] and target.host in self.operator.pins:
             target = Target(str(peers[0].address), target.port)
         elif whole:
@@ -123,15 +123,13 @@ class Dialer:
 
 
 async def _connect(address: Address, target: Target) -> TcpStream:
+    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+    loop = asyncio.get_running_loop()
     try:
-        with socket.socket(
-            socket.AF_INET if address.version == 4 else socket.AF_INET6
-        ) as connection:
+        with socket.socket(family) as connection:
             connection.setblocking(False)
             async with asyncio.timeout(_CONNECT_SECONDS):
-                await asyncio.get_running_loop().sock_connect(
-                    connection, (str(address), target.port)
-                )
+                await loop.sock_connect(connection, (str(address), target.port))
             return await TcpStream.over(connection.dup())
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else "no answer"

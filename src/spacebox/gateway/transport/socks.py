@@ -73,7 +73,8 @@ class SocksDialer:
         if max(map(len, fields)) > _FIELD_BYTES:
             message = f"the proxy's username and password may each have {_FIELD_BYTES} bytes"
             raise DeniedError("credential_unavailable", message, "egress_proxy")
-        return _LOGIN_VERSION + b"".join(map(_counted, [*fields, b""][:2]))
+        username, password = fields[0], fields[1] if len(fields) > 1 else b""
+        return _LOGIN_VERSION + _counted(username) + _counted(password)
 
 
 async def _log_in(stream: Stream, login: bytes | None, count: Callable[[], None]) -> None:

@@ -94,7 +94,8 @@ class TcpStream(asyncio.Protocol):
             self._readable.clear()
             await self._readable.wait()
         if self._throttle:
-            await self._throttle.pay(paid := len(self._received))
+            paid = len(self._received)
+            await self._throttle.pay(paid)
             self._unpaid += len(self._received) - paid
         data, self._received = bytes(self._received), bytearray()
         if len(data) >= _BUFFER_BYTES and not self._lost and not self.hung_up:

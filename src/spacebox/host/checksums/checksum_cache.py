@@ -33,7 +33,11 @@ class _Note(NamedTuple):
     checksum: str
 
     def fits(self, status: os.stat_result) -> bool:
-        return self[:3] == (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return (
+            self.size == status.st_size
+            and self.mtime == status.st_mtime_ns
+            and self.ctime == status.st_ctime_ns
+        )
 
 
 @cache
@@ -58,9 +62,8 @@ def get_or_compute(fd: int, read: Callable[[], str], *, reread: bool) -> str:
             note, status = _read(slot), os.fstat(fd)
             if note is None or not note.fits(status):
                 ctime = status.st_ctime_ns
-                _write(
-                    slot, note := _Note(status.st_size, status.st_mtime_ns, ctime, ctime, _UNKNOWN)
-                )
+                note = _Note(status.st_size, status.st_mtime_ns, ctime, ctime, _UNKNOWN)
+                _write(slot, note)
             elif note.checksum != _UNKNOWN and not reread:
                 return note.checksum
             begun = note.since
@@ -78,7 +81,8 @@ def metadata_change(path: Path, *, sets_times: bool = False) -> Iterator[None]:
         slot = note = None
         with suppress(OSError):
             # The descriptor follows a rename, and delays freeing the blocks until after the unlock.
-            stack.callback(os.close, fd := os.open(path, os.O_PATH | os.O_NOFOLLOW))
+            fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+            stack.callback(os.close, fd)
             slot = stack.enter_context(_locked(os.fstat(fd)))
             if (found := _read(slot)) and found.fits(os.fstat(fd)):
                 note = found

@@ -81,11 +81,9 @@ def _read_and_note(fd: int, key: tuple[int, ...], sparse: bool, reread: bool) ->
 
     try:
         found = checksum_cache.get_or_compute(fd, read, reread=reread)
-        return (
-            found
-            if is_sparse(found) == sparse
-            else checksum_cache.get_or_compute(fd, read, reread=True)
-        )
+        if is_sparse(found) != sparse:
+            found = checksum_cache.get_or_compute(fd, read, reread=True)
+        return found
     finally:
         os.close(fd)
         with _starting:
@@ -104,7 +102,8 @@ def _sparse(fd: int) -> str:
     digest, done = hashlib.sha256(b"%d" % os.fstat(fd).st_size), 0
     for start, end in files.extents(fd):
         for offset in range(max(start // _BLOCK * _BLOCK, done), end, _BLOCK):
-            if not _ZEROS.startswith(block := os.pread(fd, _BLOCK, offset)):
+            block = os.pread(fd, _BLOCK, offset)
+            if not _ZEROS.startswith(block):
                 digest.update(offset.to_bytes(8))
                 digest.update(block)
             done = offset + _BLOCK

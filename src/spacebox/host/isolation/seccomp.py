@@ -76,8 +76,8 @@ def compiled_filter(*, online: bool = False, also: tuple[str, ...] = ()) -> byte
             number = lib.seccomp_syscall_resolve_name(name.encode())
             if number < 0:  # This architecture has no such call.
                 continue
-            tests = [(argument, _MASKED_EQUAL, *masked) for argument, *masked in conditions]
-            array = (_Comparison * len(tests))(*(_Comparison(*test) for test in tests))
+            tests = [_Comparison(index, _MASKED_EQUAL, *masked) for index, *masked in conditions]
+            array = (_Comparison * len(tests))(*tests)
             _check(lib.seccomp_rule_add_array(context, _ALLOW, number, len(tests), array))
         with open(os.memfd_create("seccomp"), "rb") as program:
             _check(lib.seccomp_export_bpf(context, program.fileno()))
