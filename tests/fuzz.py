@@ -29,8 +29,8 @@ with atheris.instrument_imports(include=["spacebox", "dns.message", "dns.name"])
     from spacebox.gateway.http.redact import Redactor
     from spacebox.gateway.policy import paths
     from spacebox.gateway.policy.decisions import Target
+    from spacebox.gateway.policy.errors import EgressError
     from spacebox.gateway.policy.operator import Operator
-    from spacebox.gateway.policy.refusals import RefusalError
     from spacebox.gateway.records import journal
     from spacebox.gateway.sandbox_state import SandboxState
     from spacebox.gateway.transport import certificates
@@ -56,9 +56,9 @@ GRANT = EgressConfig(
 LOOP = asyncio.new_event_loop()
 SCRATCH = [os.memfd_create("fuzz") for _ in range(3)]
 # It has no resolver and denies everything, so nothing can be looked up.
-DIALLER = Dialer(Operator(1, ipaddress.IPv4Network("198.18.0.0/15"), 1, 64, 1))
-TENANT = SandboxState(
-    GRANT, DIALLER, None, SyntheticIps(SCRATCH[0]), journal.Journal(SCRATCH[1]), None
+DIALER = Dialer(Operator(1, ipaddress.IPv4Network("198.18.0.0/15"), 1, 64, 1))
+SANDBOX = SandboxState(
+    GRANT, DIALER, None, SyntheticIps(SCRATCH[0]), journal.Journal(SCRATCH[1]), None
 )
 
 
@@ -79,47 +79,47 @@ def request(data):
     method, target, *lines = [*data.split(b"\n"), b""]
     headers = [line.partition(b":")[::2] for line in lines if b":" in line]
     hosts = [value for name, value in headers if name == b"host"]
-    with suppress(RefusalError, h11.LocalProtocolError):
-        screened = sanitize.screen_request(Request(method, target, hosts, headers, False))
-        host = sanitize.authority_for(screened, Target("a.test", 443), secure=True)
+    with suppress(EgressError, h11.LocalProtocolError):
+        sanitized = sanitize.sanitize_request(Request(method, target, hosts, headers, False))
+        host = sanitize.authority_for(sanitized, Target("a.test", 443), secure=True)
         injected = credentials.inject(
-            GRANT, Target("a.test", 443), screened.verb, screened.request, secure=True
+            GRANT, Target("a.test", 443), sanitized.request_line, sanitized.request, secure=True
         )
         sent = h11.Request(
             method=method,
-            target=screened.request.target,
+            target=sanitized.request.target,
             headers=[(b"host", host), *injected.headers],
         )
         assert host in (b"a.test", b"a.test:443")
         assert sent.target[:1] in b"/*"
         if injected.rule_ids:
-            assert f"{posixpath.normpath(unquote(screened.verb.path))}/".startswith("/in/")
+            assert f"{posixpath.normpath(unquote(sanitized.request_line.path))}/".startswith("/in/")
 
 
 def path(data):
     text = "/in/" + data.decode("latin-1")
-    with suppress(RefusalError):
+    with suppress(EgressError):
         assert paths.possibly_under("/in", text)
         assert f"{posixpath.normpath(unquote(unquote(text)).replace(chr(92), '/'))}/".startswith(
             "/in/"
         )
 
 
-def scrubbing(data):
-    scrubber = Redactor((SECRET.encode(),), patient=True)
+def redaction(data):
+    redactor = Redactor((SECRET.encode(),), hold_back=True)
     pieces = data.split(b"|")
-    passed = b"".join(map(scrubber.feed, pieces)) + scrubber.flush()
+    passed = b"".join(map(redactor.feed, pieces)) + redactor.flush()
     assert len(passed) == len(b"".join(pieces))
     assert SECRET.encode() not in passed
 
 
 def lookup(data):
-    answer = LOOP.run_until_complete(dns_server.respond(TENANT, data, datagram=True))
+    answer = LOOP.run_until_complete(dns_server.respond(SANDBOX, data, datagram=True))
     assert answer is None or len(answer) <= 1232
 
 
 def client_hello(data):
-    with suppress(RefusalError):
+    with suppress(EgressError):
         (reader := certificates.HelloReader()).feed(data)
         assert reader.server_name is None or reader.server_name == hostnames.canonical_host(
             reader.server_name
@@ -191,7 +191,7 @@ SEEDS = {
     request: b"GET\nhttps://a.test/in/%2e?q\nhost:a.test\nconnection:x\nx-key:"
     + placeholder_for("K").encode(),
     path: b"a/%252e./;x",
-    scrubbing: b"the-secret|-value the-sec|ret-value",
+    redaction: b"the-secret|-value the-sec|ret-value",
     lookup: dns.message.make_query("a.test", "A", use_edns=0).to_wire(),
     client_hello: _hello(),
     stored_files: b"198.18.0.1 a.test\n",

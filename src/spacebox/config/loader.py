@@ -155,17 +155,19 @@ def _reject_misspelt(variable: str) -> None:
     if name in Settings.model_fields or name in _NOT_SETTINGS or _SERVICE_LINK.fullmatch(name):
         return
     # Other programs may share the prefix, so ignore a name that resembles none of ours.
-    if meant := _meant(name, 0.75, _NOT_SETTINGS):
-        raise HostError(f"there is no setting {variable}; did you mean {_PREFIX}{meant.upper()}?")
+    if closest := _closest_setting(name, 0.75, _NOT_SETTINGS):
+        raise HostError(f"there is no setting {variable}; did you mean {_PREFIX}{closest.upper()}?")
 
 
 def _advice(unknown: str, value: object) -> str:
     if isinstance(value, dict) and Settings.model_fields.keys() & map(normalize.key, value):
         return "settings stand at the top of the file, in no table"
-    return f"did you mean {meant}?" if (meant := _meant(unknown, 0.6)) else "remove it"
+    return (
+        f"did you mean {closest}?" if (closest := _closest_setting(unknown, 0.6)) else "remove it"
+    )
 
 
-def _meant(name: str, cutoff: float, also: Collection[str] = ()) -> str | None:
+def _closest_setting(name: str, cutoff: float, also: Collection[str] = ()) -> str | None:
     """Find the setting with the most similar name, with or without its unit suffix."""
     known = {_UNITS.sub("", each): each for each in Settings.model_fields}
     known |= {each: each for each in (*Settings.model_fields, *also)}

@@ -42,13 +42,13 @@ def policy(value: Any, at: Location = ()) -> Any:
     if isinstance(value, list):
         return [policy(each, [*at, index]) for index, each in enumerate(value)]
     if isinstance(value, dict):
-        spell: Callable[[str], str] = str.strip if field in _HAS_NAMES_AS_KEYS else key
-        tidy = {}
+        normalize_key: Callable[[str], str] = str.strip if field in _HAS_NAMES_AS_KEYS else key
+        normalized = {}
         for name, each in value.items():
-            if spell(name) in tidy:
+            if normalize_key(name) in normalized:
                 raise RepeatedKeyError([*at, name])
-            tidy[spell(name)] = policy(each, [*at, spell(name)])
-        return tidy
+            normalized[normalize_key(name)] = policy(each, [*at, normalize_key(name)])
+        return normalized
     if not isinstance(value, str) or field in _VERBATIM:
         return value
     text = value.strip()

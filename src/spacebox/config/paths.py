@@ -34,8 +34,8 @@ class Paths:
         if sys.platform != "win32":
             found = self.home.stat()
             # Root also owns /tmp and /, and making either private would break the host.
-            everybodys = found.st_mode & stat.S_ISVTX or self.home.samefile("/")
-            if found.st_uid == os.geteuid() and found.st_mode & 0o077 and not everybodys:
+            shared = found.st_mode & stat.S_ISVTX or self.home.samefile("/")
+            if found.st_uid == os.geteuid() and found.st_mode & 0o077 and not shared:
                 with suppress(OSError):  # It may be read-only, or on a filesystem without modes.
                     self.home.chmod(0o700)
 

@@ -25,7 +25,7 @@ from spacebox.model.sandbox.lifecycle import Action
 from spacebox.model.sandbox.lifetime import IdlePolicy, IdleStage, Lifetime
 from spacebox.model.sandbox.spec import MIN_DISK_MIB, MIN_MEMORY_MIB, Shape
 
-_NEEDED = {
+_REQUIRED_BY_ROLE = {
     "all": (),
     "api": ("database_url", "storage_url", "cluster_key_file", "secret_key_file"),
     "node": ("cluster_join", "storage_url", "cluster_key_file"),
@@ -214,7 +214,7 @@ class Settings(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _as_people_write(cls, value: object, info: ValidationInfo) -> object:
+    def _normalize(cls, value: object, info: ValidationInfo) -> object:
         name, value = str(info.field_name), normalize.stripped(value)
         kind = cls.model_fields[name].annotation
         if get_origin(kind) in (list, dict):
@@ -233,7 +233,7 @@ class Settings(BaseModel):
         return value.lower() if get_origin(kind) is Literal or name == "debian_suite" else value
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         for name in ("vcpu", "memory_mib", "disk_mib"):
             if getattr(self, f"default_{name}") > getattr(self, f"max_{name}"):
                 raise ValueError(f"default_{name} is above max_{name}")
@@ -244,8 +244,8 @@ class Settings(BaseModel):
         return self
 
     @model_validator(mode="after")
-    def _role_has_what_it_needs(self) -> Self:
-        if missing := [name for name in _NEEDED[self.role] if not getattr(self, name)]:
+    def _check_role(self) -> Self:
+        if missing := [name for name in _REQUIRED_BY_ROLE[self.role] if not getattr(self, name)]:
             variables = ", ".join(f"SPACEBOX_{name.upper()}" for name in missing)
             raise ValueError(f"the role {self.role} needs {variables}")
         if self.role == "all" and self.storage_url:

@@ -14,7 +14,7 @@ class Share:
 
     def __init__(self) -> None:
         self.spent = 0.0
-        self.step_began = 0.0
+        self.step_started = 0.0
 
     def spend(self, seconds: float) -> None:
         if not self.spent:
@@ -51,7 +51,7 @@ class _Metered(Coroutine[Any, Any, Any]):
         return self._job.__await__()
 
     def _step(self, resume: Callable[[Any], Any], value: Any) -> Any:
-        self._share.step_began = began = time.perf_counter()
+        self._share.step_started = began = time.perf_counter()
         try:
             return resume(value)
         finally:
@@ -64,10 +64,10 @@ def create_task(loop: asyncio.AbstractEventLoop, job: Any, **options: Any) -> as
     return asyncio.Task(_Metered(job, share) if share else job, loop=loop, **options)
 
 
-async def checkpoint() -> None:
+async def yield_if_due() -> None:
     """Yield if this step has used up its quantum. Call it in loops that might never block."""
     share = current_share.get()
-    if share and time.perf_counter() - share.step_began > _QUANTUM_SECONDS:
+    if share and time.perf_counter() - share.step_started > _QUANTUM_SECONDS:
         await asyncio.sleep(0)
 
 
@@ -76,11 +76,11 @@ class Throttle:
 
     def __init__(self, bytes_per_second: int) -> None:
         self.bytes_per_second = bytes_per_second
-        self.paid = 0
+        self.total_bytes = 0
         self._free_at = 0.0
 
-    async def pay(self, size: int) -> None:
-        self.paid += size
+    async def charge(self, size: int) -> None:
+        self.total_bytes += size
         now = time.monotonic()
         self._free_at = max(self._free_at, now - 0.25) + size / self.bytes_per_second
         if self._free_at > now:

@@ -16,13 +16,8 @@ from spacebox.gateway.http.messages import Request
 from spacebox.gateway.http.upstream import Upstream
 from spacebox.gateway.policy import decisions
 from spacebox.gateway.policy.decisions import Handling, Peer, Target
-from spacebox.gateway.policy.refusals import (
-    DeniedError,
-    MalformedError,
-    RefusalError,
-    internal_error,
-)
-from spacebox.gateway.sandbox_state import Conditions, SandboxState
+from spacebox.gateway.policy.errors import DeniedError, EgressError, MalformedError, internal_error
+from spacebox.gateway.sandbox_state import PolicyChecks, SandboxState
 from spacebox.gateway.transport.certificates import peek_server_name
 from spacebox.gateway.transport.relay import splice
 from spacebox.gateway.transport.streams import Stream, TcpStream, TlsStream
@@ -40,48 +35,46 @@ _LINGER_SECONDS = 10
 
 
 class Flow:
-    def __init__(self, tenant: SandboxState, wire: TcpStream, dialled: Target) -> None:
-        self._tenant = tenant
-        self._wire = wire
-        self._route = Route(tenant, dialled, Conditions())
+    def __init__(self, sandbox: SandboxState, tcp: TcpStream, dialled: Target) -> None:
+        self._sandbox = sandbox
+        self._tcp = tcp
+        self._route = Route(sandbox, dialled, PolicyChecks())
         self._protocol = "tcp"
-        self._proxy_terms = tenant.proxy_terms
+        self._proxy_settings = sandbox.proxy_settings
 
     @property
     def denied(self) -> bool:
-        return isinstance(self._route.refusal, DeniedError)
+        return isinstance(self._route.error, DeniedError)
 
     def is_revoked(self) -> bool:
         """Check the connection against a changed policy, and abort it if it is now denied."""
         try:
-            self._route.conditions.check()
-        except RefusalError as refusal:
-            revoked = DeniedError("revoked", f"closed by a change of policy: {refusal.message}")
-            self._tenant.record_refusal(revoked, **self._route.where(self._protocol))
-            self._wire.abort()
+            self._route.checks.check()
+        except EgressError as error:
+            revoked = DeniedError("revoked", f"closed by a change of policy: {error.message}")
+            self._sandbox.record_error(revoked, **self._route.where(self._protocol))
+            self._tcp.abort()
             return True
         return False
 
     async def run(self) -> None:
         """Serve the connection. An unclean end resets it, so the guest can detect truncation."""
         try:
-            with self._tenant.connection():
-                await self._carry()
-                await self._wire.finish()
-        except RefusalError as refusal:
-            self._route.refusal = self._route.refusal or refusal
+            with self._sandbox.connection():
+                await self._serve_connection()
+                await self._tcp.finish()
+        except EgressError as error:
+            self._route.error = self._route.error or error
         except OSError:
             pass
         except Exception as error:
-            self._route.refusal, self._route.told = internal_error(error), False
+            self._route.error, self._route.error_reported = internal_error(error), False
         finally:
-            if self._route.refusal and not self._route.told:
-                self._tenant.record_refusal(
-                    self._route.refusal, **self._route.where(self._protocol)
-                )
-            self._wire.abort()
+            if self._route.error and not self._route.error_reported:
+                self._sandbox.record_error(self._route.error, **self._route.where(self._protocol))
+            self._tcp.abort()
 
-    async def _carry(self) -> None:
+    async def _serve_connection(self) -> None:
         route = self._route
         if route.dialled.port == _DNS_PORT:
             await self._serve_dns()
@@ -89,17 +82,17 @@ class Flow:
         try:
             handling = self._admit()[1]
         except DeniedError as denial:
-            route.refusal = denial
+            route.error = denial
             await self._inspect()
             return
-        with route.conditions.upheld(self._admit):
+        with route.checks.registered(self._admit):
             await (self._tunnel(handling) if handling is Handling.RAW else self._inspect())
 
     def _admit(self) -> tuple[Rule, Handling]:
-        route, rules = self._route, (self._tenant.ruleset, self._tenant.operator)
+        route, rules = self._route, (self._sandbox.ruleset, self._sandbox.operator)
         self._check_address_is_current()
         rule, handling = decisions.admit(*rules, route.dialled)
-        if self._proxy_terms != self._tenant.proxy_terms:
+        if self._proxy_settings != self._sandbox.proxy_settings:
             raise DeniedError("revoked", "the sandbox's proxy has changed")
         if route.claimed:
             rule, for_name = decisions.admit(*rules, route.claimed)
@@ -108,8 +101,8 @@ class Flow:
 
     def _check_address_is_current(self) -> None:
         """Deny an expired synthetic IP. A current one would have been replaced by its name."""
-        address, operator = self._route.dialled.address, self._tenant.operator
-        if isinstance(address, IPv4Address) and self._tenant.stand_ins.was_given_out(
+        address, operator = self._route.dialled.address, self._sandbox.operator
+        if isinstance(address, IPv4Address) and self._sandbox.synthetic_ips.was_assigned(
             address, operator.synthetic_range
         ):
             message = (
@@ -119,11 +112,11 @@ class Flow:
             raise DeniedError("stale_address", message)
 
     async def _tunnel(self, handling: Handling) -> None:
-        tenant, route = self._tenant, self._route
+        sandbox, route = self._sandbox, self._route
         peers: Sequence[Peer | None] = ()
 
         def approve(peer: Peer | None) -> None:
-            decisions.vet(tenant.ruleset, tenant.operator, route.target, None, peer)
+            decisions.check_peer(sandbox.ruleset, sandbox.operator, route.target, None, peer)
 
         def check() -> Rule:
             rule, needed = self._admit()
@@ -133,58 +126,58 @@ class Flow:
                 approve(peer)
             return rule
 
-        with route.conditions.upheld(check):
+        with route.checks.registered(check):
             try:
-                line = await tenant.way_out.dial(route.target, approve)
+                connection = await sandbox.outbound_dialer.dial(route.target, approve)
             except DeniedError as denial:
-                route.refusal = denial
+                route.error = denial
             else:
                 try:
-                    peers = line.peers
+                    peers = connection.peers
                     where = route.where(self._protocol)
-                    tenant.journal.record(verdict="allowed", rule=check().label, **where)
-                    await splice(self._wire, line.stream)
+                    sandbox.journal.record(verdict="allowed", rule=check().label, **where)
+                    await splice(self._tcp, connection.stream)
                     return
                 finally:
-                    line.stream.wire.abort()
+                    connection.stream.tcp.abort()
         await self._inspect()
 
     async def _inspect(self) -> None:
         try:
-            async with asyncio.timeout(self._patience()):
-                start = await _peek(self._wire)
+            async with asyncio.timeout(self._first_bytes_timeout()):
+                start = await _peek(self._tcp)
         except TimeoutError:
             raise self._not_http() from None
         if start.startswith(_TLS_HANDSHAKE):
             await self._inspect_tls()
         elif start:
-            await self._serve_http(self._wire, start)
+            await self._serve_http(self._tcp, start)
 
-    def _patience(self) -> float:
+    def _first_bytes_timeout(self) -> float:
         port = self._route.dialled.port
         if port in _SERVER_SPEAKS_FIRST:
-            return 0 if self._route.refusal else _DENIED_SECONDS
-        if self._route.refusal and port not in WEB_PORTS:
+            return 0 if self._route.error else _DENIED_SECONDS
+        if self._route.error and port not in WEB_PORTS:
             return _DENIED_SECONDS
         return _FIRST_BYTES_SECONDS
 
     async def _inspect_tls(self) -> None:
         route, self._protocol = self._route, "tls"
-        server_name = await peek_server_name(self._wire)
-        if not route.refusal:
+        server_name = await peek_server_name(self._tcp)
+        if not route.error:
             route.claim(server_name)
             try:
-                passing = self._admit()[1] < Handling.TERMINATED
-                _check_server_name(server_name, route.target, required=passing)
+                passthrough = self._admit()[1] < Handling.TERMINATED
+                _check_server_name(server_name, route.target, required=passthrough)
             except DeniedError as denial:
-                route.refusal = denial
+                route.error = denial
             else:
-                if passing:
+                if passthrough:
                     await self._tunnel(Handling.BY_NAME)
                     return
-        context = self._tenant.authority.context_for(server_name or route.target.host)
+        context = self._sandbox.authority.context_for(server_name or route.target.host)
         try:
-            stream = await TlsStream(self._wire, context, None).handshake()
+            stream = await TlsStream(self._tcp, context, None).handshake()
             route.secure, self._protocol = True, "https"
             start = await _peek(stream)
         except OSError as error:
@@ -224,7 +217,7 @@ class Flow:
         stream.write_eof()
         with suppress(TimeoutError):
             async with asyncio.timeout(_LINGER_SECONDS):
-                while await self._wire.read():
+                while await self._tcp.read():
                     pass
 
     async def _serve_http1(self, stream: Stream, upstream: Upstream) -> None:
@@ -234,8 +227,8 @@ class Flow:
             try:
                 if (request := await guest.next_request()) is None:
                     return
-            except MalformedError as refusal:
-                await exchange.refuse(refusal)
+            except MalformedError as error:
+                await exchange.refuse(error)
                 return
             await exchange.run(request)
             if not guest.start_next():
@@ -247,16 +240,16 @@ class Flow:
                 await Exchange(self._route, upstream, guest).run(request)
 
         def begin(request: Request, guest: Http2Stream) -> None:
-            held = ExitStack()
+            cleanup = ExitStack()
             try:
-                held.enter_context(self._tenant.connection())
+                cleanup.enter_context(self._sandbox.connection())
             except DeniedError as denial:
-                self._tenant.record_refusal(denial, **self._route.where(self._protocol))
+                self._sandbox.record_error(denial, **self._route.where(self._protocol))
                 guest.refuse()
                 return
-            held.callback(guest.close)
+            cleanup.callback(guest.close)
             task = tasks.create_task(serve(request, guest))
-            task.add_done_callback(lambda _: held.close())
+            task.add_done_callback(lambda _: cleanup.close())
             guest.on_failure = task.cancel
 
         async with asyncio.TaskGroup() as tasks:
@@ -264,15 +257,15 @@ class Flow:
 
     async def _serve_dns(self) -> None:
         self._protocol, received = "dns", b""
-        while data := await self._wire.read():
+        while data := await self._tcp.read():
             received += data
             while len(received) >= (end := 2 + int.from_bytes(received[:2])):
                 query, received = received[2:end], received[end:]
-                answer = await dns_server.respond(self._tenant, query, datagram=False)
+                answer = await dns_server.respond(self._sandbox, query, datagram=False)
                 if answer is None:
                     raise MalformedError("port 53 carries DNS queries alone")
-                self._wire.write(struct.pack(">H", len(answer)) + answer)
-                await self._wire.drain()
+                self._tcp.write(struct.pack(">H", len(answer)) + answer)
+                await self._tcp.drain()
 
 
 async def _peek(stream: Stream) -> bytes:

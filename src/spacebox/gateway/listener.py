@@ -8,28 +8,28 @@ from spacebox.gateway import fairness
 from spacebox.gateway.dns import dns_server
 from spacebox.gateway.flow import Flow
 from spacebox.gateway.policy.decisions import Target
-from spacebox.gateway.policy.refusals import internal_error
+from spacebox.gateway.policy.errors import internal_error
 from spacebox.gateway.sandbox_state import SandboxState
 from spacebox.gateway.transport.streams import TcpStream
 from spacebox.model.network.traffic import Counters
 from spacebox.util.tasks import first_completed
 
 _SO_ORIGINAL_DST = 80
-_LOOKUPS_AT_ONCE = 64
+_MAX_CONCURRENT_LOOKUPS = 64
 
 
 class Listener(asyncio.DatagramProtocol):
     _datagrams: asyncio.DatagramTransport
 
-    def __init__(self, tenant: SandboxState, listener: socket.socket, dns: socket.socket) -> None:
-        self.tenant = tenant
+    def __init__(self, sandbox: SandboxState, listener: socket.socket, dns: socket.socket) -> None:
+        self.sandbox = sandbox
         self._listener = listener
         self._dns = dns
-        self._full = False
+        self._write_paused = False
         self._accepted = self._denied = 0
         self._tasks = asyncio.TaskGroup()
         self._flows: dict[Flow, asyncio.Task[Any]] = {}
-        self._queries: asyncio.Queue[tuple[bytes, Any]] = asyncio.Queue(_LOOKUPS_AT_ONCE)
+        self._queries: asyncio.Queue[tuple[bytes, Any]] = asyncio.Queue(_MAX_CONCURRENT_LOOKUPS)
 
     async def serve(self) -> None:
         """Serve until cancelled. Cancelling resets every connection."""
@@ -55,17 +55,17 @@ class Listener(asyncio.DatagramProtocol):
             tcp_active_connections=len(self._flows),
             tcp_total_connections=self._accepted,
             tcp_denied_connections=self._denied,
-            bytes_forwarded=self.tenant.throttle.paid,
+            bytes_forwarded=self.sandbox.throttle.total_bytes,
         )
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._datagrams = cast(asyncio.DatagramTransport, transport)
 
     def pause_writing(self) -> None:
-        self._full = True
+        self._write_paused = True
 
     def resume_writing(self) -> None:
-        self._full = False
+        self._write_paused = False
 
     def datagram_received(self, data: bytes, addr: Any) -> None:
         if not self._queries.full():  # Otherwise drop it: the guest will retry.
@@ -79,20 +79,20 @@ class Listener(asyncio.DatagramProtocol):
             except OSError:  # Usually we are out of descriptors.
                 await asyncio.sleep(0.1)
             else:
-                self._tasks.create_task(self._carry(connection))
+                self._tasks.create_task(self._serve_connection(connection))
 
-    async def _carry(self, connection: socket.socket) -> None:
+    async def _serve_connection(self, connection: socket.socket) -> None:
         try:
             original = connection.getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16)
-            wire = await TcpStream.over(connection, self.tenant.throttle)
+            tcp = await TcpStream.over(connection, self.sandbox.throttle)
         except OSError:
             connection.close()
             return
         address, port = socket.inet_ntoa(original[4:8]), int.from_bytes(original[2:4])
-        target = Target(self.tenant.stand_ins.name_at(address) or address, port)
-        flow = Flow(self.tenant, wire, target)
+        target = Target(self.sandbox.synthetic_ips.name_at(address) or address, port)
+        flow = Flow(self.sandbox, tcp, target)
         self._flows[flow] = task = cast(asyncio.Task[Any], asyncio.current_task())
-        wire.on_reset = task.cancel
+        tcp.on_reset = task.cancel
         self._accepted += 1
         try:
             await flow.run()
@@ -101,15 +101,15 @@ class Listener(asyncio.DatagramProtocol):
             self._denied += flow.denied
 
     async def _answer_queries(self) -> None:
-        room = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
-        while await room.acquire():
+        slots = asyncio.Semaphore(_MAX_CONCURRENT_LOOKUPS)
+        while await slots.acquire():
             task = self._tasks.create_task(self._answer(*await self._queries.get()))
-            task.add_done_callback(lambda _: room.release())
+            task.add_done_callback(lambda _: slots.release())
 
     async def _answer(self, query: bytes, sender: Any) -> None:
         try:
-            answer = await dns_server.respond(self.tenant, query, datagram=True)
-            if answer and not self._full:
+            answer = await dns_server.respond(self.sandbox, query, datagram=True)
+            if answer and not self._write_paused:
                 self._datagrams.sendto(answer, sender)
         except Exception as error:
-            self.tenant.record_refusal(internal_error(error), protocol="dns", host="")
+            self.sandbox.record_error(internal_error(error), protocol="dns", host="")

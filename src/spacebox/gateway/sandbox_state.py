@@ -6,16 +6,16 @@ from typing import Any
 
 from spacebox.gateway.dns.synthetic_ips import SyntheticIps
 from spacebox.gateway.fairness import Throttle
+from spacebox.gateway.policy.errors import DeniedError, EgressError
 from spacebox.gateway.policy.operator import Operator
-from spacebox.gateway.policy.refusals import DeniedError, RefusalError
 from spacebox.gateway.records.journal import Journal
 from spacebox.gateway.records.usage_counters import UsageCounters
-from spacebox.gateway.transport.certificates import Authority
+from spacebox.gateway.transport.certificates import CertificateAuthority
 from spacebox.gateway.transport.dialer import Dialer
 from spacebox.gateway.transport.socks import SocksDialer
 from spacebox.model.network.rules import EgressConfig, Ruleset
 
-_LABELS_KEPT = 4096
+_MAX_LABELS = 4096
 
 
 class SandboxState:
@@ -24,19 +24,19 @@ class SandboxState:
     def __init__(
         self,
         grant: EgressConfig,
-        dialler: Dialer,
-        authority: Authority,
-        stand_ins: SyntheticIps,
+        dialer: Dialer,
+        authority: CertificateAuthority,
+        synthetic_ips: SyntheticIps,
         journal: Journal,
-        tally: UsageCounters,
+        usage: UsageCounters,
     ) -> None:
         self.grant = grant
-        self.dialler = dialler
+        self.dialer = dialer
         self.authority = authority
-        self.stand_ins = stand_ins
+        self.synthetic_ips = synthetic_ips
         self.journal = journal
-        self.tally = tally
-        self.throttle = Throttle(dialler.operator.bytes_per_second)
+        self.usage = usage
+        self.throttle = Throttle(dialer.operator.bytes_per_second)
         # Maps each real address to the name last resolved to it. Used for the journal only.
         self.labels: dict[str, str] = {}
         self._connections = 0
@@ -47,15 +47,15 @@ class SandboxState:
 
     @property
     def operator(self) -> Operator:
-        return self.dialler.operator
+        return self.dialer.operator
 
     @property
-    def way_out(self) -> Dialer | SocksDialer:
+    def outbound_dialer(self) -> Dialer | SocksDialer:
         proxy = self.ruleset.proxy
-        return SocksDialer(self.dialler, self.grant, proxy, self.tally) if proxy else self.dialler
+        return SocksDialer(self.dialer, self.grant, proxy, self.usage) if proxy else self.dialer
 
     @property
-    def proxy_terms(self) -> object:
+    def proxy_settings(self) -> object:
         """The proxy and the ranges it was checked against. A change in them closes connections."""
         proxy = self.ruleset.proxy
         return proxy and (proxy.host, proxy.port, self.operator.allow_ranges)
@@ -63,19 +63,19 @@ class SandboxState:
     def label(self, address: str, name: str) -> None:
         self.labels.pop(address, None)
         self.labels[address] = name
-        if len(self.labels) > _LABELS_KEPT:
+        if len(self.labels) > _MAX_LABELS:
             del self.labels[next(iter(self.labels))]
 
-    def record_refusal(self, refusal: RefusalError, **where: Any) -> None:
-        why = {"reason": refusal.reason, "message": refusal.message, "rule": refusal.rule}
+    def record_error(self, error: EgressError, **where: Any) -> None:
+        why = {"reason": error.reason, "message": error.message, "rule": error.rule}
         with suppress(OSError):  # A full disk must not change the outcome.
-            self.journal.record(verdict=refusal.verdict, **why, **where)
+            self.journal.record(verdict=error.verdict, **why, **where)
 
     @contextmanager
     def connection(self) -> Iterator[None]:
         """Count a connection, or an HTTP/2 stream, against the sandbox's limit."""
-        if self._connections >= (most := self.operator.max_connections):
-            message = f"the sandbox has its limit of {most} connections (egress_max_connections)"
+        if self._connections >= (limit := self.operator.max_connections):
+            message = f"the sandbox has its limit of {limit} connections (egress_max_connections)"
             raise DeniedError("too_many_connections", message)
         self._connections += 1
         try:
@@ -84,14 +84,14 @@ class SandboxState:
             self._connections -= 1
 
 
-class Conditions:
+class PolicyChecks:
     """The checks that allowed a connection, kept so that a policy change can repeat them."""
 
     def __init__(self) -> None:
         self._checks: list[Callable[[], object]] = []
 
     @contextmanager
-    def upheld(self, check: Callable[[], object]) -> Iterator[None]:
+    def registered(self, check: Callable[[], object]) -> Iterator[None]:
         self._checks.append(check)
         try:
             yield

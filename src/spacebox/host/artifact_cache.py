@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from spacebox.host import files
-from spacebox.host.checksums import folders as checked
+from spacebox.host.checksums import folders
 
 
 def cache_key(name: str, *inputs: object) -> str:
@@ -49,12 +49,12 @@ class ArtifactCache:
         A damaged folder stays in place until its replacement is complete.
         """
         folder = self.directory / key
-        if self._is_sound(folder):
+        if self._is_intact(folder):
             os.utime(folder)
             return folder
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         with self._locked(key):
-            if not self._is_sound(folder):
+            if not self._is_intact(folder):
                 self._add(folder, build)
         return folder
 
@@ -64,7 +64,7 @@ class ArtifactCache:
                 if folder.is_dir():
                     # Avoid `_scratch` here: a full disk has no space for a new directory.
                     folder.rename(self.directory / f".{folder.name}.partial-{uuid.uuid4()}")
-                self._sweep(folder.name)
+                self._remove_partial(folder.name)
 
     def discard(self, key: str) -> None:
         """Remove a folder, here and at the source."""
@@ -79,8 +79,8 @@ class ArtifactCache:
             self._source.keep_newest(count)
 
     @staticmethod
-    def _is_sound(folder: Path) -> bool:
-        return folder.is_dir() and not checked.faults(folder)
+    def _is_intact(folder: Path) -> bool:
+        return folder.is_dir() and not folders.faults(folder)
 
     @contextmanager
     def _locked(self, key: str) -> Iterator[None]:
@@ -99,7 +99,7 @@ class ArtifactCache:
                 return
 
     def _add(self, folder: Path, build: Callable[[Path], None]) -> None:
-        self._sweep(folder.name)
+        self._remove_partial(folder.name)
         scratch = self._scratch(folder.name)
         try:
             if self._source:
@@ -112,19 +112,19 @@ class ArtifactCache:
                     file.chmod(0o555 if mode & 0o100 else 0o444)
                 files.sync(file)
             if not self._source:
-                checked.record(scratch)
+                folders.record(scratch)
             files.sync(scratch)
             if folder.is_dir():
                 folder.rename(self._scratch(folder.name))
             scratch.rename(folder)
             files.sync(self.directory)
         finally:
-            self._sweep(folder.name)
+            self._remove_partial(folder.name)
 
     def _scratch(self, key: str) -> Path:
         return Path(tempfile.mkdtemp(dir=self.directory, prefix=f".{key}.partial-"))
 
-    def _sweep(self, key: str) -> None:
+    def _remove_partial(self, key: str) -> None:
         """Remove what a killed builder left. The caller holds the key's lock."""
         for leftover in self.directory.glob(f".{key}.partial-*"):
             files.remove_tree(leftover)

@@ -90,7 +90,7 @@ def copy_sparse(source: Path, target: Path) -> None:
     """Copy a file with its holes, or raise CapacityError. A failed copy is removed."""
     with target.open("xb") as file:
         try:
-            if not _share_blocks(source, file.fileno()):
+            if not _reflink(source, file.fileno()):
                 size, purpose = space.allocated(source), f"a copy of the file `{source.name}`"
                 with space.reserved(target, size, purpose):
                     copy_extents(source, file.fileno())
@@ -99,7 +99,7 @@ def copy_sparse(source: Path, target: Path) -> None:
             raise
 
 
-def _share_blocks(source: Path, target_fd: int) -> bool:
+def _reflink(source: Path, target_fd: int) -> bool:
     """Try to clone the file with a reflink, which copies no data."""
     with source.open("rb") as file, suppress(OSError):
         fcntl.ioctl(target_fd, _FICLONE, file.fileno())

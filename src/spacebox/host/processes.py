@@ -84,9 +84,9 @@ def spawn_detached(argv: Sequence[str], fds: Mapping[int, int]) -> ProcessId:
         actions = []
         for target, source in fds.items():
             # Duplicate it above all targets, or one dup2 could overwrite the source of the next.
-            lifted = fcntl.fcntl(source, fcntl.F_DUPFD_CLOEXEC, max(fds) + 1)
-            stack.callback(os.close, lifted)
-            actions.append((os.POSIX_SPAWN_DUP2, lifted, target))
+            duplicate = fcntl.fcntl(source, fcntl.F_DUPFD_CLOEXEC, max(fds) + 1)
+            stack.callback(os.close, duplicate)
+            actions.append((os.POSIX_SPAWN_DUP2, duplicate, target))
         pid = os.posix_spawn(
             argv[0],
             list(argv),

@@ -42,8 +42,8 @@ async def connect(path: Path) -> socket.socket:
 def receive_with_fds(connection: socket.socket, size: int) -> tuple[bytes, list[int]]:
     """Like `socket.recv_fds`, but the descriptors are close-on-exec."""
     fds = array.array("i")
-    room = socket.CMSG_SPACE(8 * fds.itemsize)
-    data, ancillary, _, _ = connection.recvmsg(size, room, socket.MSG_CMSG_CLOEXEC)
+    ancillary_size = socket.CMSG_SPACE(8 * fds.itemsize)
+    data, ancillary, _, _ = connection.recvmsg(size, ancillary_size, socket.MSG_CMSG_CLOEXEC)
     for _, kind, content in ancillary:
         if kind == socket.SCM_RIGHTS:
             fds.frombytes(content)

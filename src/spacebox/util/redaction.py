@@ -8,7 +8,7 @@ from spacebox.model.ids import without_suffixes
 CONSOLE_FOLLOWS = ". Its console ended with:\n"
 _TOKEN = re.compile(r"(sbk|e2b|dpt|sat|trf)_[0-9a-f]{64}")
 # These errors carry our own text or the system's. Any other may quote a secret value.
-_PLAIN = (SpaceboxError, OSError, ImportError, AttributeError, NameError)
+_SAFE_TO_LOG = (SpaceboxError, OSError, ImportError, AttributeError, NameError)
 
 
 def without_tokens(text: str) -> str:
@@ -23,6 +23,6 @@ def without_console(text: str) -> str:
 
 def loggable(error: BaseException) -> str:
     """Describe an error for the log. A build error quotes private output, so give only its type."""
-    if isinstance(error, _PLAIN) and not isinstance(error, BuildError):
+    if isinstance(error, _SAFE_TO_LOG) and not isinstance(error, BuildError):
         return without_console(str(error)) or type(error).__name__
     return type(error).__name__

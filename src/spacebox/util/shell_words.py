@@ -107,12 +107,12 @@ class _Reader:
         return operand if absent else value
 
     def _trim(self, value: str, *, from_end: bool, longest: bool) -> str:
-        way = -1 if from_end else 1
-        pieces = _pieces(self._pattern("}", value)[::way])
-        value = value[::way]
+        step = -1 if from_end else 1
+        pieces = _pieces(self._pattern("}", value)[::step])
+        value = value[::step]
         head = pieces[0].match(value)
         end = _end_of(pieces[1:], value, head.end(), longest=longest) if head else None
-        return value[end:][::way]
+        return value[end:][::step]
 
     def _replace(self, value: str, *, everywhere: bool) -> str:
         first, *rest = _pieces(self._pattern("/", value))

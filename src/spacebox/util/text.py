@@ -23,9 +23,9 @@ def syntax_problem(error: Exception, text: str) -> str:
         line = error.object.count(b"\n", 0, error.start) + 1
         return f"line {line} is not UTF-8; save the file as UTF-8"
     if place := re.search(r"line (\d+),? column (\d+)", str(error)):
-        culprit = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
-        if not culprit.isascii():  # It may look like an ASCII character, so name it.
-            return f"{error}; that is a {unicodedata.name(culprit, 'hidden character').lower()}"
+        character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not character.isascii():  # It may look like an ASCII character, so name it.
+            return f"{error}; that is a {unicodedata.name(character, 'hidden character').lower()}"
     if str(error).startswith(("Invalid value", "Expected newline")):
         return f'{error}; text needs quotes, as in "2GiB"'
     return str(error)

@@ -127,16 +127,16 @@ def test_the_ca_and_the_names_outlast_a_pause_and_a_stop(lab, lab_server, guest)
     assert authority != guest.box.files.read_bytes(trust_paths.ANCHOR)
     valid_from = x509.load_pem_x509_certificate(authority).not_valid_before_utc
     assert valid_from < datetime.now(UTC) - timedelta(days=1)
-    (stand_in,) = Guest(box).resolve(ALLOWED)
+    (synthetic_ip,) = Guest(box).resolve(ALLOWED)
     box.pause()
     with lab_server.http() as api:
         act(api, box, "stop")
     box.wake()
     again = Guest(box)
     assert box.files.read_bytes(trust_paths.ANCHOR) == authority
-    assert again.resolve(FORBIDDEN) != [stand_in]
+    assert again.resolve(FORBIDDEN) != [synthetic_ip]
     again.sh("date -s '2 hours ago'").check()
-    assert again.connect(stand_in, 443, sni=ALLOWED).request("/", ALLOWED).status == 200
+    assert again.connect(synthetic_ip, 443, sni=ALLOWED).request("/", ALLOWED).status == 200
 
 
 def test_a_server_name_late_in_a_large_and_split_client_hello(lab, guest):

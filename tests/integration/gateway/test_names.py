@@ -12,7 +12,7 @@ POOL = IPv4Network("198.18.0.0/15")
 
 
 @contextmanager
-def stand_ins_of(server, box):
+def synthetic_ips_of(server, box):
     fd = os.open(server.paths.sandboxes / box.id / "names", os.O_RDWR | os.O_CREAT)
     yield SyntheticIps(fd)
     os.close(fd)
@@ -20,11 +20,11 @@ def stand_ins_of(server, box):
 
 @pytest.mark.in_memory
 def test_a_rollback_brings_back_a_name_that_was_forgotten_since(server, fresh):
-    with stand_ins_of(server, fresh) as stand_ins:
-        address = stand_ins.address_for("old.test", POOL, 1)
+    with synthetic_ips_of(server, fresh) as synthetic_ips:
+        address = synthetic_ips.address_for("old.test", POOL, 1)
         snapshot = fresh.checkpoint()
-        stand_ins.address_for("new.test", POOL, 1)
-        assert stand_ins.name_at(address) is None
+        synthetic_ips.address_for("new.test", POOL, 1)
+        assert synthetic_ips.name_at(address) is None
     fresh.rollback(snapshot)
-    with stand_ins_of(server, fresh) as stand_ins:
-        assert stand_ins.name_at(address) == "old.test"
+    with synthetic_ips_of(server, fresh) as synthetic_ips:
+        assert synthetic_ips.name_at(address) == "old.test"

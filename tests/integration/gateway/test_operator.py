@@ -67,8 +67,8 @@ def test_a_profile_stands_for_its_destinations(guest):
 def test_sandboxes_share_nothing(lab, lab_server, guest):
     other = Guest(lab_server.create(allow="*"))
     guest.allow(ALLOWED)
-    (stand_in,) = guest.resolve(ALLOWED)
-    assert other.connect(stand_in, 80).request("/", stand_in).denial == "refused_range"
+    (synthetic_ip,) = guest.resolve(ALLOWED)
+    assert other.connect(synthetic_ip, 80).request("/", synthetic_ip).denial == "refused_range"
     # Every guest has the same address, so a neighbour's is one's own.
     next(iter(other.box.start("python3 -um http.server 8000")))
     assert other.get("http://169.254.64.2:8000/dev/").status == 404

@@ -24,7 +24,7 @@ for _ in range(4):
 """
 
 
-def test_it_is_unprivileged_and_cannot_see_the_home(lab_server):
+def test_the_gateway_is_unprivileged_and_cannot_see_the_home(lab_server):
     gateway = Path(f"/proc/{lab_server.gateway.program.pid}")
     fields = status(gateway.name)
     assert (fields["CapEff"], fields["CapBnd"]) == ("0" * 16,) * 2
@@ -41,7 +41,7 @@ def test_it_is_unprivileged_and_cannot_see_the_home(lab_server):
     }
 
 
-def test_it_outlives_the_server(lab, make_lab_home):
+def test_the_gateway_outlives_the_server(lab, make_lab_home):
     home = make_lab_home().start()
     box = home.create(
         allow=[ALLOWED, f"tcp://{ALLOWED}:5432"], secrets={f"KEY@{ALLOWED}": "kept-in-memory"}
@@ -66,7 +66,7 @@ def test_it_outlives_the_server(lab, make_lab_home):
 
 
 @pytest.mark.slow
-def test_one_that_hangs_is_replaced_before_a_change_is_acknowledged(lab, make_lab_home):
+def test_a_hung_gateway_is_replaced_before_a_change_is_acknowledged(lab, make_lab_home):
     home = make_lab_home(agent_timeout_seconds=10).start()
     guest = Guest(home.create(allow=f"tcp://{ALLOWED}:22"))
     guest.connect(ALLOWED, 22).recv()
@@ -76,7 +76,7 @@ def test_one_that_hangs_is_replaced_before_a_change_is_acknowledged(lab, make_la
     assert guest.get(f"https://{FORBIDDEN}").status == 200
 
 
-def test_it_ends_with_a_server_that_leaves_no_sandbox(lab, make_lab_home):
+def test_the_gateway_exits_with_a_server_that_leaves_no_sandbox(lab, make_lab_home):
     home = make_lab_home().start()
     home.create().delete()
     gateway = home.gateway.program

@@ -10,7 +10,7 @@ from spacebox.node.host_assets import host_arch
 from tests.support.home import CACHE
 
 
-def _kept(name, fetch):
+def _cached(name, fetch):
     folder = CACHE / "test-programs" / name
     folder.parent.mkdir(parents=True, exist_ok=True)
     with files.locked(folder.with_suffix(".lock")):
@@ -28,7 +28,7 @@ def from_conda(name):
         channel = ["--override-channels", "-c", "conda-forge"]
         programs.run("micromamba", "create", "-y", "-q", "-p", prefix, *channel, name)
 
-    return programs.find(name) or str(_kept(name, fetch) / "bin" / name)
+    return programs.find(name) or str(_cached(name, fetch) / "bin" / name)
 
 
 def setfacl():
@@ -37,7 +37,7 @@ def setfacl():
         subprocess.run(["apt-get", "download", "acl"], cwd=folder, check=True, capture_output=True)
         programs.run("dpkg-deb", "--extract", *folder.glob("*.deb"), folder)
 
-    return programs.find("setfacl") or next(_kept("acl", fetch).glob("**/bin/setfacl"))
+    return programs.find("setfacl") or next(_cached("acl", fetch).glob("**/bin/setfacl"))
 
 
 def apparmor_4():
@@ -47,4 +47,4 @@ def apparmor_4():
         root.mkdir()
         Debian("trixie", host_arch()).unpack(["apparmor"], root, lambda _: None)
 
-    return _kept("apparmor", fetch)
+    return _cached("apparmor", fetch)

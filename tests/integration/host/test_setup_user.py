@@ -14,7 +14,7 @@ from tests.support.home import REPOSITORY, SPACEBOX
 
 root_only = pytest.mark.skipif(os.geteuid() != 0, reason="needs root: sudo make test")
 DEVICES = ("-w", "/dev/kvm", "-a", "-w", "/dev/net/tun")
-SHOW_REFUSAL = "from spacebox.host.setup import kvm; print(kvm.obstacle())"
+SHOW_OBSTACLE = "from spacebox.host.setup import kvm; print(kvm.obstacle())"
 
 
 class PrivateRoot:
@@ -51,7 +51,7 @@ def host(tmp_path):
 
 
 @root_only
-def test_it_makes_the_changes_that_it_lists_and_only_once(host):
+def test_setup_makes_the_changes_that_it_lists_and_only_once(host):
     assert not host.may("alice", *DEVICES)
     done = host.setup("--yes")
     assert done.returncode == 0, done.stderr
@@ -117,7 +117,7 @@ def test_a_change_that_failed_is_made_by_the_next_run(host):
 @pytest.mark.slow
 def test_kvm_that_is_not_permitted_gets_the_fix_that_fits(host):
     def refusal(**options):
-        return host.run(sys.executable, "-c", SHOW_REFUSAL, user="alice", **options).stdout
+        return host.run(sys.executable, "-c", SHOW_OBSTACLE, user="alice", **options).stdout
 
     assert "setup --user alice" in refusal()
     host.setup("--yes")

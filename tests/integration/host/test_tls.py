@@ -180,7 +180,7 @@ def test_bad_files_are_named(authority, tmp_path):
         ("192.0.2.1", ["localhost", "127.0.0.1"], None),
     ],
 )
-def test_the_url_for_others_has_a_name_that_leads_here(authority, address, hosts, url):
+def test_the_public_url_has_a_name_that_resolves_to_this_host(authority, address, hosts, url):
     listener = mock.Mock(socket.socket, getsockname=lambda: (address, 443))
     identity = tls.load(Settings(tls_cert_file=str(authority.issue(*hosts))))
     assert identity.url_by_name(listener) == url

@@ -15,7 +15,7 @@ import pytest
 
 from spacebox.config.settings import Settings
 from spacebox.gateway.policy import decisions
-from spacebox.gateway.policy.refusals import DeniedError
+from spacebox.gateway.policy.errors import DeniedError
 from spacebox.host import programs
 from spacebox.host.isolation.jail import Jail
 from spacebox.images.oci.convert import Converter
@@ -196,9 +196,9 @@ def test_private_registries_open_nothing_to_sandboxes():
         None,
         decisions.Peer(hostnames.as_address(LISTED)),
     )
-    decisions.vet(replace(ruleset, registries=((LISTED, None),)), *dial)
+    decisions.check_peer(replace(ruleset, registries=((LISTED, None),)), *dial)
     with pytest.raises(DeniedError):
-        decisions.vet(ruleset, *dial)
+        decisions.check_peer(ruleset, *dial)
 
 
 @synchronously

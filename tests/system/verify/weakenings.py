@@ -22,7 +22,7 @@ JAIL, LAUNCHER, SANDBOX = (
     "node/sandbox/launcher.py",
     "node/sandbox/hosted.py",
 )
-NETWORK, SCREENING, LOOKUPS = (
+NETWORK, SANITIZE, DNS_SERVER = (
     "node/network/manager.py",
     "gateway/http/sanitize.py",
     "gateway/dns/dns_server.py",
@@ -33,9 +33,9 @@ TRUSTS_REPLIES = """
         import dataclasses, ipaddress
         from spacebox.model.network.rules import Rule
         address = dns.message.from_wire(packet).answer[0][0].address
-        rules = (Rule(True, "dns", None, ipaddress.ip_network(address)), *tenant.ruleset.rules)
-        ruleset = dataclasses.replace(tenant.ruleset, rules=rules)
-        tenant.grant = dataclasses.replace(tenant.grant, ruleset=ruleset)
+        rules = (Rule(True, "dns", None, ipaddress.ip_network(address)), *sandbox.ruleset.rules)
+        ruleset = dataclasses.replace(sandbox.ruleset, rules=rules)
+        sandbox.grant = dataclasses.replace(sandbox.grant, ruleset=ruleset)
     # One question and"""
 
 # It takes over the guest's socket when the gateway dies, and dials the lab's forbidden server.
@@ -117,11 +117,11 @@ WEAKENINGS = [
     ),
     weaken(
         "a guest's DNS replies are trusted", "network.forged_dns", "forbidden server saw no",
-        LOOKUPS, "\n    # One question and", TRUSTS_REPLIES,
+        DNS_SERVER, "\n    # One question and", TRUSTS_REPLIES,
     ),
     weaken(
         "the guest's address is dialled", "network.claimed_name", "other address saw no",
-        "gateway/http/exchange.py", "way_out, self._route.target,", "way_out, self._route.dialled,",
+        "gateway/http/exchange.py", "dialer, self._route.target,", "dialer, self._route.dialled,",
     ),
     weaken(
         "the SNI is not checked", "network.shared_address", "front saw no connection",
@@ -129,9 +129,9 @@ WEAKENINGS = [
     ),
     weaken(
         "a lookup comes before its decision", "network.dns_leak", "resolver was asked nothing",
-        LOOKUPS, "        rule = decisions.allow_lookup(",
+        DNS_SERVER, "        rule = decisions.allow_lookup(",
         "        if kind == RdataType.NS:\n"
-        "            await tenant.dialler.resolver.query(name, kind)\n"
+        "            await sandbox.dialer.resolver.query(name, kind)\n"
         "        rule = decisions.allow_lookup(",
     ),
     weaken(
@@ -145,12 +145,12 @@ WEAKENINGS = [
     ),
     weaken(
         "an absolute target is sent on", "network.fronting", "no request for the neighbour",
-        SCREENING, "authorities.append(absolute[1])", "pass",
-        SCREENING, "Request(request.method, path,", "Request(request.method, request.target,",
+        SANITIZE, "authorities.append(absolute[1])", "pass",
+        SANITIZE, "Request(request.method, path,", "Request(request.method, request.target,",
     ),
     weaken(
         "trailers are not screened", "network.routing_headers", "Fastly-Host",
-        "gateway/http/exchange.py", "sanitize.screen_fields(part.trailers)", "part.trailers",
+        "gateway/http/exchange.py", "sanitize.sanitize_fields(part.trailers)", "part.trailers",
     ),
     weaken(
         "a GET's body is left for a request", "network.framing", "/smuggled",
@@ -159,7 +159,7 @@ WEAKENINGS = [
     ),
     weaken(
         "any 101 opens a tunnel", "network.tunnels", "a false WebSocket",
-        "gateway/http/exchange.py", "sanitize.check_switch(screened, response)", "pass",
+        "gateway/http/exchange.py", "sanitize.check_switch(sanitized, response)", "pass",
     ),
     weaken(
         "a prefix is matched as text", "network.dot_segments", "server saw no connection",
@@ -198,7 +198,7 @@ WEAKENINGS = [
     ),
     weaken(
         "a placeholder is replaced anywhere", "network.placeholders", "it stays in metadata",
-        "gateway/http/credentials.py", "if _carries(held, n) else", "if True else",
+        "gateway/http/credentials.py", "if _carries(binding, n) else", "if True else",
     ),
     weaken(
         "a foreign header is let by", "network.foreign_key", "server saw no connection",

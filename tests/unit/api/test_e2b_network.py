@@ -12,9 +12,9 @@ from spacebox.api.e2b.sandboxes.network import Egress, Translation, describe
 from spacebox.gateway.http import credentials
 from spacebox.gateway.http.messages import Request
 from spacebox.gateway.policy import decisions
-from spacebox.gateway.policy.decisions import Handling, Peer, Target, Verb
+from spacebox.gateway.policy.decisions import Handling, Peer, RequestLine, Target
+from spacebox.gateway.policy.errors import DeniedError
 from spacebox.gateway.policy.operator import Operator
-from spacebox.gateway.policy.refusals import DeniedError
 from spacebox.model.ids import new_uuid
 from spacebox.model.network.policy import NetworkPolicy
 from spacebox.model.network.rules import EgressConfig, compile_policy
@@ -35,11 +35,11 @@ def setting(host=HOST, **headers):
     return {host: [{"transform": {"headers": headers}}]}
 
 
-def outcome(policy, host, port, at=None, verb=None):
+def outcome(policy, host, port, at=None, request_line=None):
     ruleset, target = compile_policy(policy), Target(host, port)
     try:
         handling = decisions.admit(ruleset, OPERATOR, target)[1]
-        decisions.vet(ruleset, OPERATOR, target, verb, Peer(ip_address(at or host)))
+        decisions.check_peer(ruleset, OPERATOR, target, request_line, Peer(ip_address(at or host)))
     except DeniedError as denial:
         return denial.reason
     return handling
@@ -48,7 +48,9 @@ def outcome(policy, host, port, at=None, verb=None):
 def injected(policy, literals, host=HOST):
     grant = EgressConfig(compile_policy(policy), literals | {KEY_ID: "the-secret"})
     request = Request(b"GET", b"/", [], [(b"Authorization", b"mine")], False)
-    return credentials.inject(grant, Target(host, 443), Verb("GET", "/"), request, secure=True)
+    return credentials.inject(
+        grant, Target(host, 443), RequestLine("GET", "/"), request, secure=True
+    )
 
 
 @pytest.mark.parametrize("fields", [{}, {"allowOut": [], "denyOut": [], "rules": {}}])
@@ -89,8 +91,8 @@ def test_an_allowance_beats_a_denial_only_for_its_own_requests():
     egress = {"default_action": "allow", "allow_beats_deny": True, "deny": [{"ip": ADDRESS}]}
     egress["allow"] = [{"domain": HOST, "methods": ["GET"]}]
     policy = NetworkPolicy.model_validate({"egress": egress})
-    assert outcome(policy, HOST, 443, ADDRESS, Verb("GET", "/")) == Handling.TERMINATED
-    assert outcome(policy, HOST, 443, ADDRESS, Verb("POST", "/")) == "deny_rule"
+    assert outcome(policy, HOST, 443, ADDRESS, RequestLine("GET", "/")) == Handling.TERMINATED
+    assert outcome(policy, HOST, 443, ADDRESS, RequestLine("POST", "/")) == "deny_rule"
     assert suggest(policy, [], denied=False).egress.allow_beats_deny
     with pytest.raises(ValueError, match="a denial takes no name"):
         NetworkPolicy.model_validate({"egress": egress | {"deny": [{"domain": HOST}]}})

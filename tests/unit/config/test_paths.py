@@ -14,7 +14,7 @@ def mode_of(path):
 
 
 @pytest.mark.parametrize(("before", "after"), [(None, 0o700), (0o755, 0o700), (0o1777, 0o1777)])
-def test_a_home_is_made_private_unless_it_is_everybodys(tmp_path, before, after):
+def test_a_home_is_made_private_unless_it_is_a_shared_directory(tmp_path, before, after):
     home = tmp_path / "state/home"
     if before:
         home.mkdir(parents=True)
@@ -30,7 +30,7 @@ def test_a_home_is_made_private_unless_it_is_everybodys(tmp_path, before, after)
         mock.patch("pathlib.Path.chmod", side_effect=OSError(errno.EROFS, "read-only")),
     ],
 )
-def test_a_volume_that_we_cannot_close_still_serves(tmp_path, volume):
+def test_a_volume_that_cannot_be_made_private_still_works(tmp_path, volume):
     tmp_path.chmod(0o775)
     with volume:
         Paths(tmp_path, tmp_path).make_home()
@@ -38,7 +38,7 @@ def test_a_volume_that_we_cannot_close_still_serves(tmp_path, volume):
 
 
 @pytest.mark.parametrize("command", ["migrate", "keys ls", "down"])
-def test_a_command_closes_a_home_that_was_open(tmp_path, command):
+def test_a_command_makes_an_existing_home_private(tmp_path, command):
     tmp_path.chmod(0o755)
     Home(tmp_path).cli(*command.split())
     assert mode_of(tmp_path) == 0o700

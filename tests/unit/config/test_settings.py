@@ -22,7 +22,7 @@ def test_flags_beat_variables_beat_the_file(file):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_a_file_as_people_save_it(file, encoding, newline):
+def test_any_common_encoding_and_line_ending_loads(file, encoding, newline):
     file.write_bytes(f'Max-Vcpu = 2{newline}accelerator = " TCG"{newline}'.encode(encoding))
     assert read_settings(file, {}, {}) == Settings(max_vcpu=2, accelerator="tcg")
 
@@ -49,13 +49,13 @@ def test_a_file_as_people_save_it(file, encoding, newline):
         ),
     ],
 )
-def test_a_value_as_people_write_it(file, line, clean):
+def test_values_are_normalized(file, line, clean):
     file.write_text(line)
     settings = read_settings(file, {}, {}).model_dump(mode="json", exclude_none=True)
     assert settings[line.split()[0]] == clean
 
 
-def test_variables_are_read_likewise_and_those_of_others_are_left_alone(file):
+def test_variables_are_normalized_and_unrelated_ones_are_ignored(file):
     environ = {
         "SPACEBOX_MAX_MEMORY_MIB": "4G\r",
         "SPACEBOX_EGRESS_MIRRORS": "example.com, example.org",

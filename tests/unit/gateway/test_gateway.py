@@ -40,16 +40,16 @@ def fd():
 )
 def test_a_secret_is_masked_wherever_the_stream_is_cut(before, after, cuts, encoded):
     data = base64.b64encode(before + SECRET + after) if encoded else before + SECRET + after
-    scrubber, edges = Redactor((SECRET,), patient=True), [0, *sorted(cuts), 999]
-    pieces = [scrubber.feed(data[a:b]) for a, b in itertools.pairwise(edges)]
-    assert b"".join(pieces) + scrubber.flush() == scrubber.mask(data)
-    assert b"*" * len(SECRET) in scrubber.mask(data)
-    assert len(scrubber.mask(data)) == len(data)
+    redactor, edges = Redactor((SECRET,), hold_back=True), [0, *sorted(cuts), 999]
+    pieces = [redactor.feed(data[a:b]) for a, b in itertools.pairwise(edges)]
+    assert b"".join(pieces) + redactor.flush() == redactor.mask(data)
+    assert b"*" * len(SECRET) in redactor.mask(data)
+    assert len(redactor.mask(data)) == len(data)
 
 
 def test_what_is_held_back_does_not_depend_on_the_secret():
     sent = {
-        len(Redactor((SECRET,), patient=True).feed(b"x " + guess)) for guess in (b"s3cr", b"nope")
+        len(Redactor((SECRET,), hold_back=True).feed(b"x " + guess)) for guess in (b"s3cr", b"nope")
     }
     assert sent == {2}
 
@@ -81,7 +81,7 @@ def test_the_journal_is_bounded_and_remembers_destinations_past_its_events(fd):
     assert not found.complete
 
 
-def test_a_stand_in_is_never_reassigned_even_after_a_torn_write_or_a_new_range(fd):
+def test_a_synthetic_ip_is_never_reassigned_even_after_a_torn_write_or_a_new_range(fd):
     pool, other = (
         IPv4Network("198.18.0.0/24"),
         IPv4Network("198.17.255.255/32").supernet(new_prefix=8),
@@ -99,17 +99,19 @@ def test_a_stand_in_is_never_reassigned_even_after_a_torn_write_or_a_new_range(f
 
 
 def test_names_never_run_out_and_no_address_is_given_twice(fd):
-    pool, stand_ins, given = IPv4Network("198.18.0.0/20"), SyntheticIps(fd), {}
-    favourite = stand_ins.address_for("favourite.test", pool, 4096)
+    pool, synthetic_ips, given = IPv4Network("198.18.0.0/20"), SyntheticIps(fd), {}
+    favourite = synthetic_ips.address_for("favourite.test", pool, 4096)
     for n in range(10_000):
         if n % 3000 == 0:
-            stand_ins = SyntheticIps(fd)
-        assert stand_ins.name_at(favourite) == "favourite.test"
-        given[stand_ins.address_for(f"{n}.test", pool, 4096)] = f"{n}.test"
+            synthetic_ips = SyntheticIps(fd)
+        assert synthetic_ips.name_at(favourite) == "favourite.test"
+        given[synthetic_ips.address_for(f"{n}.test", pool, 4096)] = f"{n}.test"
     assert len(given) == 10_000
-    assert [stand_ins.name_at(each) for each in given] == [None] * 5905 + [*given.values()][5905:]
-    assert all(stand_ins.was_given_out(IPv4Address(each), pool) for each in given)
-    assert not stand_ins.was_given_out(IPv4Address([*given][-1]) + 1, pool)
+    assert [synthetic_ips.name_at(each) for each in given] == [None] * 5905 + [*given.values()][
+        5905:
+    ]
+    assert all(synthetic_ips.was_assigned(IPv4Address(each), pool) for each in given)
+    assert not synthetic_ips.was_assigned(IPv4Address([*given][-1]) + 1, pool)
     assert os.fstat(fd).st_size < 4096 * 300
 
 
@@ -152,14 +154,14 @@ def test_a_proxy_that_cannot_be_used_is_not_bypassed():
         proxy_from({"HTTPS_PROXY": "socks5://example.com:1080"})
     proxy = proxy_from({"https_proxy": "example.com:3128", "no_proxy": "10.0.0.0/8, .corp.test"})
     hosts = ("10.1.1.1", "corp.test", "a.corp.test", "acorp.test", "11.1.1.1")
-    assert [proxy.carries(host) for host in hosts] == [False, False, False, True, True]
+    assert [proxy.applies_to(host) for host in hosts] == [False, False, False, True, True]
 
 
 def frame(kind, payload, stream=0):
     return len(payload).to_bytes(3) + bytes([kind, 0]) + stream.to_bytes(4) + payload
 
 
-def after_hearing(data):
+def after_receiving(data):
     """An HTTP/2 server's connection, or the error that ended it."""
 
     async def main():
@@ -171,15 +173,15 @@ def after_hearing(data):
     return asyncio.run(main())
 
 
-def test_an_http2_peer_cannot_make_us_hoard():
+def test_an_http2_peer_cannot_make_us_buffer_without_limit():
     settings = b"".join(code.to_bytes(2) + bytes(4) for code in range(100, 2000))
-    assert len(after_hearing(frame(4, settings)).remote_settings) < 16
+    assert len(after_receiving(frame(4, settings)).remote_settings) < 16
     for flood in (
         frame(1, bytes(16000), 1) + frame(9, bytes(16000), 1) * 5,
         frame(0, bytes(2**23))[:2000],
     ):
         with pytest.raises(ProtocolError):
-            after_hearing(flood)
+            after_receiving(flood)
 
 
 def test_a_query_of_many_questions_is_not_even_parsed():

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spacebox.gateway.policy import decisions, paths
-from spacebox.gateway.policy.decisions import Handling, Peer, Target, Verb
+from spacebox.gateway.policy.decisions import Handling, Peer, RequestLine, Target
+from spacebox.gateway.policy.errors import DeniedError
 from spacebox.gateway.policy.operator import Operator
-from spacebox.gateway.policy.refusals import DeniedError
 from spacebox.model.network import addresses, hostnames, shorthand
 from spacebox.model.network.policy import NetworkPolicy
 from spacebox.model.network.rules import compile_policy
@@ -45,7 +45,7 @@ def test_a_wildcard_matches_on_label_boundaries(parent, other):
 
 
 @given(hostile)
-def test_a_canonical_name_has_one_reading(text):
+def test_a_canonical_name_is_unambiguous(text):
     try:
         canonical = hostnames.canonical_name(text)
     except ValueError:
@@ -125,23 +125,23 @@ def test_deny_beats_allow_for_lookups_and_on_every_port(host, port, default):
         ({"default": "allow", "tls_interception": "on"}, "a.test", 443, Handling.TERMINATED),
     ],
 )
-def test_how_closely_a_connection_is_watched(policy, host, port, expected):
+def test_how_closely_a_connection_is_inspected(policy, host, port, expected):
     assert handling(ruleset(**policy), host, port) is expected
 
 
 def test_a_denial_by_path_holds_on_every_inspected_port():
     rules = ruleset(["a.test:8443"], ["a.test/admin"])
     with pytest.raises(DeniedError, match="denied by the rule"):
-        decisions.allow_request(rules, Target("a.test", 8443), Verb("GET", "/admin"))
+        decisions.allow_request(rules, Target("a.test", 8443), RequestLine("GET", "/admin"))
 
 
 def test_a_listed_range_opens_only_to_the_requests_that_name_it():
     operator = Operator(**vars(OPERATOR) | {"allow_ranges": (ipaddress.ip_network("10.0.0.0/8"),)})
     rules, target = ruleset(["GET a.test"], default="allow"), Target("a.test", 443)
     peer = Peer(ipaddress.ip_address("10.0.0.1"))
-    decisions.vet(rules, operator, target, Verb("GET", "/"), peer)
+    decisions.check_peer(rules, operator, target, RequestLine("GET", "/"), peer)
     with pytest.raises(DeniedError, match="only to a rule that names it"):
-        decisions.vet(rules, operator, target, Verb("POST", "/"), peer)
+        decisions.check_peer(rules, operator, target, RequestLine("POST", "/"), peer)
 
 
 @given(
@@ -150,7 +150,7 @@ def test_a_listed_range_opens_only_to_the_requests_that_name_it():
         max_size=8,
     )
 )
-def test_no_path_that_is_granted_resolves_outside_its_prefix(pieces):
+def test_no_allowed_path_resolves_outside_its_prefix(pieces):
     from posixpath import normpath
     from urllib.parse import unquote
 

@@ -18,7 +18,7 @@ def fill(folder):
     (folder / "file").write_text("whole")
 
 
-def test_a_shelf_builds_once_however_many_ask(tmp_path):
+def test_the_cache_builds_once_for_concurrent_callers(tmp_path):
     builds = []
 
     def get(_):
@@ -30,7 +30,7 @@ def test_a_shelf_builds_once_however_many_ask(tmp_path):
     assert len(builds) == 1
 
 
-def test_a_killed_build_leaves_nothing_that_counts_or_stays(tmp_path):
+def test_a_killed_build_is_ignored_and_cleaned_up(tmp_path):
     script = f"""
 import os, pathlib
 from spacebox.host.artifact_cache import ArtifactCache
@@ -45,11 +45,11 @@ ArtifactCache(pathlib.Path({str(tmp_path)!r})).get("key", build)
     assert not list(tmp_path.glob("*partial*"))
 
 
-def test_a_shelf_outlives_its_source(tmp_path):
-    shelf = ArtifactCache(tmp_path / "home", ArtifactCache(tmp_path / "cache"))
-    shelf.get("key", fill)
+def test_a_cache_outlives_its_source(tmp_path):
+    cache = ArtifactCache(tmp_path / "home", ArtifactCache(tmp_path / "cache"))
+    cache.get("key", fill)
     files.remove_tree(tmp_path / "cache")
-    assert (shelf.get("key", pytest.fail) / "file").read_text() == "whole"
+    assert (cache.get("key", pytest.fail) / "file").read_text() == "whole"
 
 
 def test_a_sparse_copy_stays_sparse(tmp_path):

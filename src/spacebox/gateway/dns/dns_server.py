@@ -10,7 +10,7 @@ import dns.rrset
 from dns.rdatatype import RdataType, is_metatype, to_text
 
 from spacebox.gateway.policy import decisions
-from spacebox.gateway.policy.refusals import DeniedError, RefusalError, UpstreamError
+from spacebox.gateway.policy.errors import DeniedError, EgressError, UpstreamError
 from spacebox.gateway.sandbox_state import SandboxState
 from spacebox.model.network import addresses, hostnames
 
@@ -18,13 +18,13 @@ _TTL = 60
 _PAYLOAD_BYTES = 1232
 _ONE_QUESTION = b"\0\1\0\0\0\0\0"
 # Forwarded even under a restricting policy: mail and database clients find their servers by these.
-_STILL_FORWARDED = (RdataType.MX, RdataType.SRV, RdataType.TXT)
+_ALWAYS_FORWARDED = (RdataType.MX, RdataType.SRV, RdataType.TXT)
 # Denied names also get an address, so the denial can be explained, but only while fewer than
 # max_names / 4 names are stored. That way they never evict other names.
 _DENIED_SHARE = 4
 
 
-async def respond(tenant: SandboxState, packet: bytes, *, datagram: bool) -> bytes | None:
+async def respond(sandbox: SandboxState, packet: bytes, *, datagram: bool) -> bytes | None:
     # One question and at most an OPT record: parsing thousands would hold up every sandbox.
     if len(packet) > _PAYLOAD_BYTES or packet[4:11] != _ONE_QUESTION or packet[11:12] > b"\1":
         return None
@@ -45,44 +45,48 @@ async def respond(tenant: SandboxState, packet: bytes, *, datagram: bool) -> byt
     ):
         response.set_rcode(dns.rcode.NOTIMP)
     else:
-        await _decide(tenant, question, response)
+        await _decide(sandbox, question, response)
     size = min(max(query.payload, 512), _PAYLOAD_BYTES) if datagram else 65535
     return response.to_wire(max_size=size, prefer_truncation=True)
 
 
 async def _decide(
-    tenant: SandboxState, question: dns.rrset.RRset, response: dns.message.Message
+    sandbox: SandboxState, question: dns.rrset.RRset, response: dns.message.Message
 ) -> None:
     name, kind = question.name.to_text(omit_final_dot=True), question.rdtype
     where = {"protocol": "dns", "host": name[:253], "method": to_text(kind)}
     try:
         where["host"] = name = hostnames.canonical_name(name)
     except ValueError:
-        tenant.record_refusal(DeniedError("malformed", "this is not a host name"), **where)
+        sandbox.record_error(DeniedError("malformed", "this is not a host name"), **where)
         response.set_rcode(dns.rcode.NXDOMAIN)
         return
-    if kind == RdataType.AAAA and decisions.needs_stand_in(tenant.ruleset, tenant.operator, name):
+    if kind == RdataType.AAAA and decisions.needs_synthetic_ip(
+        sandbox.ruleset, sandbox.operator, name
+    ):
         return  # Guests have only IPv4. The accompanying A query is the one recorded.
     try:
-        rule = decisions.allow_lookup(tenant.ruleset, name)
-        await _answer(tenant, name, question, response)
-        tenant.journal.record(verdict="allowed", rule=rule.label, **where)
-    except RefusalError as refusal:
-        tenant.record_refusal(refusal, **where)
-        denied = isinstance(refusal, DeniedError)
-        most = tenant.operator.max_names // _DENIED_SHARE
-        explain = denied and kind == RdataType.A and tenant.stand_ins.has_room_for(name, most)
-        if not (explain and _stand_in(tenant, name, response)):
+        rule = decisions.allow_lookup(sandbox.ruleset, name)
+        await _answer(sandbox, name, question, response)
+        sandbox.journal.record(verdict="allowed", rule=rule.label, **where)
+    except EgressError as error:
+        sandbox.record_error(error, **where)
+        denied = isinstance(error, DeniedError)
+        limit = sandbox.operator.max_names // _DENIED_SHARE
+        explain = (
+            denied and kind == RdataType.A and sandbox.synthetic_ips.has_capacity_for(name, limit)
+        )
+        if not (explain and _answer_with_synthetic_ip(sandbox, name, response)):
             response.set_rcode(dns.rcode.REFUSED if denied else dns.rcode.SERVFAIL)
 
 
 async def _answer(
-    tenant: SandboxState, name: str, question: dns.rrset.RRset, response: dns.message.Message
+    sandbox: SandboxState, name: str, question: dns.rrset.RRset, response: dns.message.Message
 ) -> None:
-    kind, operator, resolver = question.rdtype, tenant.operator, tenant.dialler.resolver
-    restricting = tenant.ruleset.restricting
-    if kind == RdataType.A and await _must_stand_in(tenant, name):
-        if not _stand_in(tenant, name, response):
+    kind, operator, resolver = question.rdtype, sandbox.operator, sandbox.dialer.resolver
+    restricting = sandbox.ruleset.restricting
+    if kind == RdataType.A and await _needs_synthetic_ip(sandbox, name):
+        if not _answer_with_synthetic_ip(sandbox, name, response):
             message = "the sandbox has used up its 134 million addresses; create a new one"
             raise DeniedError("too_many_names", message)
         return
@@ -91,32 +95,36 @@ async def _answer(
             response.answer.append(
                 dns.rrset.from_text(question.name, _TTL, "IN", kind, str(address))
             )
-    elif not restricting or kind in _STILL_FORWARDED:
+    elif not restricting or kind in _ALWAYS_FORWARDED:
         real = await resolver.query(name, kind)
         response.set_rcode(real.rcode())
         response.answer, response.authority = [*real.answer], [*real.authority]
     for rrset in response.answer:
         if rrset.rdtype == RdataType.A:
             for record in rrset:
-                tenant.label(record.address, name)
+                sandbox.label(record.address, name)
 
 
-async def _must_stand_in(tenant: SandboxState, name: str) -> bool:
-    if decisions.needs_stand_in(tenant.ruleset, tenant.operator, name):
+async def _needs_synthetic_ip(sandbox: SandboxState, name: str) -> bool:
+    if decisions.needs_synthetic_ip(sandbox.ruleset, sandbox.operator, name):
         return True
-    resolver = tenant.dialler.resolver
+    resolver = sandbox.dialer.resolver
     if found := await resolver.addresses(name, 4):
         # With a pin to loopback, say, the guest would connect to itself and get no explanation.
-        return name in tenant.operator.pins and any(map(addresses.refused_kind, found))
+        return name in sandbox.operator.pins and any(map(addresses.refused_kind, found))
     try:
         return bool(await resolver.addresses(name, 6))  # We can reach IPv6; the guest can't.
     except UpstreamError:
         return False
 
 
-def _stand_in(tenant: SandboxState, name: str, response: dns.message.Message) -> bool:
-    operator = tenant.operator
-    if address := tenant.stand_ins.address_for(name, operator.synthetic_range, operator.max_names):
+def _answer_with_synthetic_ip(
+    sandbox: SandboxState, name: str, response: dns.message.Message
+) -> bool:
+    operator = sandbox.operator
+    if address := sandbox.synthetic_ips.address_for(
+        name, operator.synthetic_range, operator.max_names
+    ):
         owner = response.question[0].name
         response.answer.append(dns.rrset.from_text(owner, _TTL, "IN", "A", address))
     return bool(address)

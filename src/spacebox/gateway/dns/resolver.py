@@ -10,23 +10,23 @@ import dns.nameserver
 import dns.rdatatype
 import dns.resolver
 
+from spacebox.gateway.policy.errors import UpstreamError
 from spacebox.gateway.policy.operator import Operator
-from spacebox.gateway.policy.refusals import UpstreamError
 from spacebox.model.network.hostnames import Address
 
-_SECONDS = 8
+_TIMEOUT_SECONDS = 8
 _CACHED_ANSWERS = 4096
 _PAYLOAD_BYTES = 1232
-_LONGEST_SECONDS, _LONGEST_ABSENCE_SECONDS = 300, 10
+_MAX_TTL, _MAX_NEGATIVE_TTL = 300, 10
 
 
-class _Cache(dns.resolver.LRUCache):
+class _BoundedCache(dns.resolver.LRUCache):
     """Limits answers' size and lifetime. dnspython keeps an empty one without an SOA for ever."""
 
     def put(self, key: dns.resolver.CacheKey, value: dns.resolver.Answer) -> None:
         response = value.response
         if (response.answer or response.authority) and len(response.wire or b"") <= _PAYLOAD_BYTES:
-            longest = _LONGEST_SECONDS if value.rrset else _LONGEST_ABSENCE_SECONDS
+            longest = _MAX_TTL if value.rrset else _MAX_NEGATIVE_TTL
             value.expiration = min(value.expiration, time.time() + longest)
             super().put(key, value)
 
@@ -36,8 +36,8 @@ class Resolver:
         self._pins = operator.pins
         self._dns = dns.asyncresolver.Resolver(configure=False)
         self._dns.nameservers = [dns.nameserver.Do53Nameserver(*at) for at in operator.resolvers]
-        self._dns.lifetime = _SECONDS
-        self._dns.cache = _Cache(_CACHED_ANSWERS)
+        self._dns.lifetime = _TIMEOUT_SECONDS
+        self._dns.cache = _BoundedCache(_CACHED_ANSWERS)
         self._dns.use_edns(0, payload=_PAYLOAD_BYTES)
 
     async def query(self, name: str, kind: dns.rdatatype.RdataType) -> dns.message.Message:

@@ -35,7 +35,7 @@ class SyntheticIps:
         rows = (line.partition(" ") for line in lines.decode(errors="replace").splitlines())
         self._names = {address: name for address, _, name in rows if name}
         self._permanent = {name: address for address, name in self._names.items()}
-        self._given = len(self._names)
+        self._assigned = len(self._names)
         # The least recently used comes first.
         self._recent: OrderedDict[str, _Entry] = OrderedDict()
         self._end = len(lines)
@@ -47,45 +47,45 @@ class SyntheticIps:
                 self._end = offset + _SLOT_BYTES
         for number, packed, name, offset in sorted(slots):
             self._remember(name.decode(errors="replace"), str(IPv4Address(packed)), offset)
-            self._given = max(self._given, number)
+            self._assigned = max(self._assigned, number)
 
-    def has_room_for(self, name: str, most: int) -> bool:
+    def has_capacity_for(self, name: str, limit: int) -> bool:
         """Whether the name already has an address, or fewer than `limit` names do."""
-        return name in self._permanent or name in self._recent or len(self._names) < most
+        return name in self._permanent or name in self._recent or len(self._names) < limit
 
     def name_at(self, address: str) -> str | None:
         if (name := self._names.get(address)) and name in self._recent:
             self._recent.move_to_end(name)
         return name
 
-    def was_given_out(self, address: IPv4Address, pool: IPv4Network) -> bool:
+    def was_assigned(self, address: IPv4Address, pool: IPv4Network) -> bool:
         before = 0
         for each in _ranges(pool):
             if address in each:
-                return 0 < before + int(address) - int(each.network_address) <= self._given
+                return 0 < before + int(address) - int(each.network_address) <= self._assigned
             before += each.num_addresses
         return False
 
-    def address_for(self, name: str, pool: IPv4Network, most: int) -> str | None:
+    def address_for(self, name: str, pool: IPv4Network, limit: int) -> str | None:
         """Return the name's address, keeping at most `limit` names. None if addresses ran out."""
         if name in self._permanent:
             return self._permanent[name]
         if name in self._recent:
             self._recent.move_to_end(name)
             return self._recent[name].address
-        number = self._given + 1
-        while (address := _numbered(number, pool)) and str(address) in self._names:
+        number = self._assigned + 1
+        while (address := _nth_address(number, pool)) and str(address) in self._names:
             number += 1  # The operator has changed the range.
         if address is None:
             return None
-        oldest = next(iter(self._recent)) if len(self._recent) >= most else None
+        oldest = next(iter(self._recent)) if len(self._recent) >= limit else None
         offset = self._end if oldest is None else self._recent[oldest].offset
         slot = _with_crc(_SLOT.pack(number, address.packed, name.encode()))
         if os.pwrite(self._fd, slot, offset) < len(slot):
             raise OSError("the disk is full")
         if oldest is not None:
             del self._names[self._recent.pop(oldest).address]
-        self._given, self._end = number, max(self._end, offset + len(slot))
+        self._assigned, self._end = number, max(self._end, offset + len(slot))
         self._remember(name, str(address), offset)
         return str(address)
 
@@ -101,7 +101,7 @@ def _ranges(pool: IPv4Network) -> list[IPv4Network]:
     return [pool, *(each for each in _SPARE_RANGES if not each.overlaps(pool))]
 
 
-def _numbered(number: int, pool: IPv4Network) -> IPv4Address | None:
+def _nth_address(number: int, pool: IPv4Network) -> IPv4Address | None:
     for each in _ranges(pool):
         if number < each.num_addresses:
             return each[number]

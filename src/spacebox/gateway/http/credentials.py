@@ -7,8 +7,8 @@ from urllib.parse import unquote_to_bytes
 
 from spacebox.gateway.http.messages import Headers, Request, without
 from spacebox.gateway.policy import paths
-from spacebox.gateway.policy.decisions import Target, Verb
-from spacebox.gateway.policy.refusals import DeniedError
+from spacebox.gateway.policy.decisions import RequestLine, Target
+from spacebox.gateway.policy.errors import DeniedError
 from spacebox.model.network.policy import (
     CredentialRule,
     HeaderRule,
@@ -36,13 +36,18 @@ class Injection:
 
 
 def inject(
-    grant: EgressConfig, target: Target, verb: Verb, request: Request, *, secure: bool
+    grant: EgressConfig,
+    target: Target,
+    request_line: RequestLine,
+    request: Request,
+    *,
+    secure: bool,
 ) -> Injection:
     for_host = [r for r in grant.ruleset.credentials if r.destination.exact_host == target.host]
     header_rule = grant.ruleset.header_rule_for(target.host)
     if not for_host and not header_rule:
         return Injection(request.headers)
-    rules = [rule for rule in for_host if secure and _in_scope(rule, target, verb)]
+    rules = [rule for rule in for_host if secure and _in_scope(rule, target, request_line)]
     if required := next((rule for rule in for_host if rule.require_credential), None):
         _refuse_foreign_keys(required, rules, request)
     headers, applied, uses = request.headers, [], set()
@@ -84,12 +89,12 @@ def _set_headers(grant: EgressConfig, rule: HeaderRule, rule_id: str, headers: H
     return [*without(headers, *ours), *((name, value.strip()) for name, value in ours.items())]
 
 
-def _in_scope(rule: CredentialRule, target: Target, verb: Verb) -> bool:
+def _in_scope(rule: CredentialRule, target: Target, request_line: RequestLine) -> bool:
     prefix, methods = rule.destination.path_prefix, rule.supported_http_methods
     return (
         rule.destination.port == target.port
-        and (not methods or verb.method in methods)
-        and (not prefix or paths.surely_under(prefix, verb.path))
+        and (not methods or request_line.method in methods)
+        and (not prefix or paths.surely_under(prefix, request_line.path))
     )
 
 
@@ -102,11 +107,11 @@ def _apply(
         return reveal(grant, reference_id, rule.rule_id)
 
     used = [bound.credential_reference_id for bound in rule.credential_header_bindings]
-    for held in rule.credential_placeholder_bindings:
-        swap = placeholder_for(held.env_name).encode(), secret(held.credential_reference_id)
-        swapped = [(n, _substitute(v, *swap) if _carries(held, n) else v) for n, v in headers]
+    for binding in rule.credential_placeholder_bindings:
+        swap = placeholder_for(binding.env_name).encode(), secret(binding.credential_reference_id)
+        swapped = [(n, _substitute(v, *swap) if _carries(binding, n) else v) for n, v in headers]
         if swapped != headers:
-            used.append(held.credential_reference_id)
+            used.append(binding.credential_reference_id)
         headers = swapped
     for bound in rule.credential_header_bindings:
         name = bound.header_name.encode()

@@ -16,7 +16,7 @@ from spacebox.gateway.http.messages import (
     values,
     without,
 )
-from spacebox.gateway.policy.refusals import MalformedError
+from spacebox.gateway.policy.errors import MalformedError
 from spacebox.gateway.transport.streams import Stream
 from spacebox.util.http1 import BoundedConnection
 
@@ -35,15 +35,15 @@ class Http1:
             self._h11.start_next_cycle()
         return finished
 
-    def on_hang_up(self, callback: Callable[[], None] | None) -> None:
-        self.stream.wire.on_hang_up = callback
-        if callback and self.stream.wire.hung_up and not self._h11.trailing_data[0]:
+    def on_half_close(self, callback: Callable[[], None] | None) -> None:
+        self.stream.tcp.on_half_close = callback
+        if callback and self.stream.tcp.peer_closed and not self._h11.trailing_data[0]:
             callback()
 
-    def hang_up(self) -> None:
-        self.stream.wire.write_eof()
+    def half_close(self) -> None:
+        self.stream.tcp.write_eof()
 
-    def take_over(self) -> Stream:
+    def raw_stream(self) -> Stream:
         self.stream.unread(self._h11.trailing_data[0])
         return self.stream
 
@@ -61,7 +61,7 @@ class Http1:
 
     async def _send_events(self, *events: h11.Event) -> None:
         self.stream.write(b"".join([self._h11.send(event) or b"" for event in events]))
-        await self.stream.wire.drain()
+        await self.stream.tcp.drain()
 
     async def _send_body(self, part: Part) -> None:
         if isinstance(part, End):
@@ -113,13 +113,13 @@ class GuestHttp1(Http1):
 
     async def _send_head(self, response: Response) -> None:
         head: dict[str, Any] = {"status_code": response.status, "reason": response.reason}
-        modern = self._h11.their_http_version == b"1.1"
+        is_http11 = self._h11.their_http_version == b"1.1"
         if response.status >= 200:
             bodiless = response.status in (204, 304) or values(response.headers, b"content-length")
-            self._chunked = modern and not bodiless
+            self._chunked = is_http11 and not bodiless
             end = [] if response.has_body else [h11.EndOfMessage()]
             await self._send_events(h11.Response(headers=response.headers, **head), *end)
-        elif modern or response.status == 101:
+        elif is_http11 or response.status == 101:
             await self._send_events(h11.InformationalResponse(headers=response.headers, **head))
 
 
@@ -132,7 +132,7 @@ class ServerHttp1(Http1):
     @property
     def idle(self) -> bool:
         """Whether nothing is unread. Stray bytes would be mistaken for the next response."""
-        return self.stream.wire.quiet and not self._h11.trailing_data[0]
+        return self.stream.tcp.idle and not self._h11.trailing_data[0]
 
     async def receive(self) -> Part:
         event = await self._receive_event()

@@ -48,8 +48,12 @@ class _Connection(H2Connection):
     @property
     def missing_bytes(self) -> int:
         """How many bytes of a partly received frame are still to come."""
-        begun = self.incoming_buffer._data
-        return 9 + int.from_bytes(begun[:3]) - len(begun) if len(begun) >= 3 else 0
+        partial_frame = self.incoming_buffer._data
+        return (
+            9 + int.from_bytes(partial_frame[:3]) - len(partial_frame)
+            if len(partial_frame) >= 3
+            else 0
+        )
 
     def _receive_settings_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
         """Drop unknown settings. h2 would store them all, and iterate over them for each frame."""
@@ -102,13 +106,13 @@ class Http2:
             h2.increment_flow_control_window(_CONNECTION_CREDIT)
 
     @property
-    def spent(self) -> bool:
+    def finished(self) -> bool:
         return self._closing and not self.streams
 
     @property
-    def has_room(self) -> bool:
-        most = min(self.h2.remote_settings.max_concurrent_streams, MAX_STREAMS)
-        return not self._closing and len(self.streams) < most
+    def has_capacity(self) -> bool:
+        limit = min(self.h2.remote_settings.max_concurrent_streams, MAX_STREAMS)
+        return not self._closing and len(self.streams) < limit
 
     @contextmanager
     def sending(self) -> Iterator[H2Connection]:
@@ -128,7 +132,7 @@ class Http2:
                     end = start + min(self.h2.missing_bytes, _FRAME_BYTES) + _SLICE_BYTES
                     self._feed(data[start:end])
                     start = end
-                    await fairness.checkpoint()
+                    await fairness.yield_if_due()
         finally:
             self._closing = True
             for each in list(self.streams.values()):
@@ -237,15 +241,15 @@ class Http2Stream:
                 h2.send_headers(self._id, headers, end_stream=self._sent_all)
             else:
                 h2.end_stream(self._id)
-        await self._connection.stream.wire.drain()
+        await self._connection.stream.tcp.drain()
 
-    def on_hang_up(self, callback: Callable[[], None] | None) -> None:
+    def on_half_close(self, callback: Callable[[], None] | None) -> None:
         """Do nothing: an HTTP/2 client resets the stream instead."""
 
-    def hang_up(self) -> None:
+    def half_close(self) -> None:
         """Do nothing: the end of the request has already half-closed the stream."""
 
-    def take_over(self) -> Stream:
+    def raw_stream(self) -> Stream:
         raise ProtocolError("HTTP/2 has no upgrades")
 
     def _acknowledge(self) -> None:
@@ -258,16 +262,16 @@ class Http2Stream:
     async def _send_data(self, data: memoryview) -> None:
         connection = self._connection
         while data:
-            await connection.stream.wire.drain()  # Other streams write here too.
+            await connection.stream.tcp.drain()  # Other streams write here too.
             if self._problem:
                 raise ProtocolError(self._problem)
             with connection.sending() as h2:
-                room = max(0, min(h2.local_flow_control_window(self._id), len(data)))
+                size = max(0, min(h2.local_flow_control_window(self._id), len(data)))
                 step = h2.max_outbound_frame_size
-                for start in range(0, room, step):
-                    h2.send_data(self._id, data[start : min(start + step, room)])
-            data = data[room:]
-            if not room:
+                for start in range(0, size, step):
+                    h2.send_data(self._id, data[start : min(start + step, size)])
+            data = data[size:]
+            if not size:
                 connection.window_opened.clear()
                 await connection.window_opened.wait()
 

@@ -49,12 +49,12 @@ class Channel(Protocol):
     async def send(self, part: Part) -> None:
         """Send a part, and wait until the peer can take more."""
 
-    def on_hang_up(self, callback: Callable[[], None] | None) -> None:
+    def on_half_close(self, callback: Callable[[], None] | None) -> None:
         """Set a callback for when the peer stops sending. It may still be reading."""
 
-    def hang_up(self) -> None: ...
+    def half_close(self) -> None: ...
 
-    def take_over(self) -> Stream:
+    def raw_stream(self) -> Stream:
         """Return the underlying stream, after a 101 response."""
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from urllib.parse import quote_from_bytes
 
 from spacebox.gateway.http.messages import Headers, ProtocolError, Response, tokens, values, without
-from spacebox.gateway.policy.refusals import UpstreamError
+from spacebox.gateway.policy.errors import UpstreamError
 
 # Masking shorter secrets would corrupt too much unrelated data.
 MIN_SECRET_BYTES = 8
@@ -18,7 +18,7 @@ _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 @functools.lru_cache(256)
-def spellings(secrets: tuple[bytes, ...]) -> list[bytes]:
+def encodings(secrets: tuple[bytes, ...]) -> list[bytes]:
     """List the forms in which a server is likely to echo the secrets, longest first."""
     found = set()
     for whole in secrets:
@@ -43,15 +43,15 @@ class Redactor:
     Without `hold_back`, only the later part of a split secret is masked.
     """
 
-    def __init__(self, secrets: tuple[bytes, ...], *, patient: bool) -> None:
-        self._spellings = spellings(secrets)
-        self._reach = len(self._spellings[0]) - 1 if self._spellings else 0
-        lowest = 0x20 if any(b" " in each for each in self._spellings) else 0x21
-        self._could_begin = bytes(range(lowest, 0x7F)) if patient else b""
+    def __init__(self, secrets: tuple[bytes, ...], *, hold_back: bool) -> None:
+        self._encodings = encodings(secrets)
+        self._overlap = len(self._encodings[0]) - 1 if self._encodings else 0
+        lowest = 0x20 if any(b" " in each for each in self._encodings) else 0x21
+        self._holdable = bytes(range(lowest, 0x7F)) if hold_back else b""
         self._sent = self._held = b""
 
     def mask(self, data: bytes) -> bytes:
-        for each in self._spellings:
+        for each in self._encodings:
             data = data.replace(each, b"*" * len(each))
         return data
 
@@ -59,11 +59,11 @@ class Redactor:
         return [(self.mask(name), self.mask(value)) for name, value in headers]
 
     def feed(self, data: bytes) -> bytes:
-        if not self._reach:
+        if not self._overlap:
             return data
         pending = self._held + data
-        tail = pending[-self._reach :]
-        return self._release(pending, len(tail) - len(tail.rstrip(self._could_begin)))
+        tail = pending[-self._overlap :]
+        return self._release(pending, len(tail) - len(tail.rstrip(self._holdable)))
 
     def flush(self) -> bytes:
         return self._release(self._held, 0)
@@ -71,7 +71,7 @@ class Redactor:
     def _release(self, pending: bytes, kept: int) -> bytes:
         window, start = self._sent + pending, len(self._sent)
         end = len(window) - kept
-        self._sent, self._held = window[max(0, end - self._reach) : end], window[end:]
+        self._sent, self._held = window[max(0, end - self._overlap) : end], window[end:]
         return self.mask(window)[start:end]
 
 
@@ -81,7 +81,7 @@ class RedactedBody:
     def __init__(self, response: Response, secrets: tuple[bytes, ...]) -> None:
         # A gRPC peer may be waiting for a reply to its message, so hold none of it back.
         grpc = b"".join(values(response.headers, b"content-type")).startswith(b"application/grpc")
-        self.scrubber = Redactor(secrets, patient=not grpc)
+        self.redactor = Redactor(secrets, hold_back=not grpc)
         codings = [c for c in tokens(response.headers, b"content-encoding") if c != b"identity"]
         self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if codings else None
         self._begun = False
@@ -89,13 +89,13 @@ class RedactedBody:
             message = "the response is in an encoding that can't be searched for secrets"
             raise UpstreamError("unscrubbable", message)
         dropped = (b"content-encoding", b"content-length") if codings else ()
-        headers = self.scrubber.mask_headers(without(response.headers, *dropped))
-        reason = self.scrubber.mask(response.reason)
+        headers = self.redactor.mask_headers(without(response.headers, *dropped))
+        reason = self.redactor.mask(response.reason)
         self.head = Response(response.status, headers, reason, response.has_body)
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         if self._inflater is None:
-            yield self.scrubber.feed(data)
+            yield self.redactor.feed(data)
             return
         self._begun, piece = True, b""
         while data or (len(piece) == _PIECE_BYTES and not self._inflater.eof):
@@ -107,9 +107,9 @@ class RedactedBody:
                 raise ProtocolError("the response's compression is damaged") from None
             inflater = self._inflater
             data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
-            yield self.scrubber.feed(piece)
+            yield self.redactor.feed(piece)
 
     def finish(self) -> bytes:
         if self._inflater and self._begun and not self._inflater.eof:
             raise ProtocolError("the response's compression is cut short")
-        return self.scrubber.flush()
+        return self.redactor.flush()

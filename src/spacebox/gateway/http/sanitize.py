@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 
 from spacebox.gateway.http.messages import Headers, Request, Response, tokens, values, without
-from spacebox.gateway.policy.decisions import Target, Verb
-from spacebox.gateway.policy.refusals import DeniedError, MalformedError, UpstreamError
+from spacebox.gateway.policy.decisions import RequestLine, Target
+from spacebox.gateway.policy.errors import DeniedError, MalformedError, UpstreamError
 from spacebox.model.network import hostnames
 from spacebox.model.network.policy import HOP_BY_HOP
 
@@ -23,7 +23,7 @@ _ROUTING = re.compile(
     rb"|.*-(host|hostname|host-override|vhost|authority|original-url|deployment-url)"
     rb"|cf-(connecting-ip|worker|resolve-override)|alt-used"
 )
-_ONLY_LOOKS_LIKE_ROUTING = re.compile(rb"fastly-key|x-(amz|goog|ms)-meta-.*")
+_NOT_ROUTING = re.compile(rb"fastly-key|x-(amz|goog|ms)-meta-.*")
 _METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 _WEBSOCKET = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 _WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
@@ -32,14 +32,14 @@ _WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 @dataclass(frozen=True)
 class Sanitized:
     request: Request
-    verb: Verb
+    request_line: RequestLine
     # The host that the request names, if any.
     claim: str | None
     claimed_port: int | None
     websocket: bool
 
 
-def screen_request(request: Request) -> Sanitized:
+def sanitize_request(request: Request) -> Sanitized:
     if not _METHOD.fullmatch(request.method):
         raise MalformedError("the method is not a token")
     if len(request.headers) > MAX_HEADERS:
@@ -62,53 +62,53 @@ def screen_request(request: Request) -> Sanitized:
     websocket = _is_websocket(request)
     # Any other upgrade, including h2c, is declined by dropping its headers.
     host = next(iter(hosts), None)
-    headers = screen_fields(request.headers, host)
+    headers = sanitize_fields(request.headers, host)
     if websocket:
         headers += _WEBSOCKET
     if b"trailers" in tokens(request.headers, b"te"):
         headers.append((b"te", b"trailers"))
     return Sanitized(
         request=Request(request.method, path, [], headers, request.has_body),
-        verb=Verb(request.method.decode(), path.partition(b"?")[0].decode()),
+        request_line=RequestLine(request.method.decode(), path.partition(b"?")[0].decode()),
         claim=host,
         claimed_port=next(iter(ports), None),
         websocket=websocket,
     )
 
 
-def authority_for(screened: Sanitized, target: Target, *, secure: bool) -> bytes:
+def authority_for(sanitized: Sanitized, target: Target, *, secure: bool) -> bytes:
     """Check that the request is for `target`, and return the Host header to send."""
-    other_host = screened.claim not in (None, target.host)
-    other_port = screened.claimed_port not in (None, target.port)
+    other_host = sanitized.claim not in (None, target.host)
+    other_port = sanitized.claimed_port not in (None, target.port)
     if other_host or other_port:
-        claimed = hostnames.join_authority(screened.claim or "", screened.claimed_port)
+        claimed = hostnames.join_authority(sanitized.claim or "", sanitized.claimed_port)
         message = f"the request is for {claimed}, but its connection is to {target}"
         raise DeniedError("host_mismatch", message)
-    implied = screened.claim or target.port == (443 if secure else 80)
-    port = screened.claimed_port if implied else target.port
+    implied = sanitized.claim or target.port == (443 if secure else 80)
+    port = sanitized.claimed_port if implied else target.port
     return hostnames.join_authority(target.host, port).encode()
 
 
 def refuse_method_override(request: Request) -> None:
-    overridden = any(_folded(name) in _METHOD_OVERRIDES for name, _ in request.headers)
+    overridden = any(_normalized(name) in _METHOD_OVERRIDES for name, _ in request.headers)
     if overridden or re.search(rb"[?&;](_|%5f)method=", request.target, re.IGNORECASE):
         raise DeniedError(
             "ambiguous_method", "the request overrides its method, and a rule applies"
         )
 
 
-def screen_fields(headers: Headers, host: str | None = None) -> Headers:
+def sanitize_fields(headers: Headers, host: str | None = None) -> Headers:
     """Drop hop-by-hop and routing fields, except those that name the request's own `host`."""
     return [
         (name, value)
         for name, value in _end_to_end(headers)
-        if not _ROUTING.fullmatch(folded := _folded(name))
-        or _ONLY_LOOKS_LIKE_ROUTING.fullmatch(folded)
-        or (folded.endswith(b"-host") and value.decode("latin-1") == host)
+        if not _ROUTING.fullmatch(normalized := _normalized(name))
+        or _NOT_ROUTING.fullmatch(normalized)
+        or (normalized.endswith(b"-host") and value.decode("latin-1") == host)
     ]
 
 
-def screen_response(response: Response) -> Response:
+def sanitize_response(response: Response) -> Response:
     # Alt-Svc would make the client try HTTP/3 over UDP.
     headers = without(_end_to_end(response.headers), b"alt-svc")
     if values(response.headers, b"transfer-encoding"):
@@ -118,12 +118,12 @@ def screen_response(response: Response) -> Response:
     return Response(response.status, headers, response.reason, response.has_body)
 
 
-def check_switch(screened: Sanitized, response: Response) -> None:
+def check_switch(sanitized: Sanitized, response: Response) -> None:
     """Deny a 101 unless it correctly answers a WebSocket handshake, since it opens a tunnel."""
-    key = b"".join(values(screened.request.headers, b"sec-websocket-key"))
+    key = b"".join(values(sanitized.request.headers, b"sec-websocket-key"))
     proof = base64.b64encode(hashlib.sha1(key + _WEBSOCKET_GUID).digest())
     if not (
-        screened.websocket
+        sanitized.websocket
         and tokens(response.headers, b"upgrade") == [b"websocket"]
         and values(response.headers, b"sec-websocket-accept") == [proof]
     ):
@@ -144,12 +144,12 @@ def _end_to_end(headers: Headers) -> Headers:
     return [
         header
         for header in headers
-        if (name := _folded(header[0])) not in _NOT_FORWARDED
+        if (name := _normalized(header[0])) not in _NOT_FORWARDED
         and name not in named
         and (name != b"content-length" or b"_" not in header[0])
     ]
 
 
-def _folded(name: bytes) -> bytes:
+def _normalized(name: bytes) -> bytes:
     """Normalize a header name. Some servers treat _ as -."""
     return name.lower().replace(b"_", b"-")

@@ -7,8 +7,8 @@ from functools import cached_property
 from itertools import takewhile
 
 from spacebox.gateway.policy import paths
+from spacebox.gateway.policy.errors import DeniedError
 from spacebox.gateway.policy.operator import Operator
-from spacebox.gateway.policy.refusals import DeniedError
 from spacebox.model.network import addresses, hostnames
 from spacebox.model.network.policy import WEB_PORTS
 from spacebox.model.network.rules import Rule, Ruleset
@@ -42,7 +42,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Verb:
+class RequestLine:
     """The method and path of a request."""
 
     method: str
@@ -67,11 +67,11 @@ def allow_lookup(ruleset: Ruleset, name: str) -> Rule:
     """Allow the lookup of a name if the policy allows any connection to it."""
     for rule in ruleset.rules:
         if rule.covers_host(name, None) and (rule.allow or not (rule.ports or rule.conditional)):
-            return _unless_denied(rule, name)
+            return _require_allow(rule, name)
     raise AssertionError("the last rule covers everything")
 
 
-def needs_stand_in(ruleset: Ruleset, operator: Operator, name: str) -> bool:
+def needs_synthetic_ip(ruleset: Ruleset, operator: Operator, name: str) -> bool:
     """Whether the guest gets a synthetic address, so that we know the name when it connects."""
     return (
         ruleset.restricting
@@ -93,7 +93,7 @@ def admit(ruleset: Ruleset, operator: Operator, target: Target) -> tuple[Rule, H
     )
     per_request |= target.port == 443 and ruleset.header_rule_for(target.host) is not None
     covering = _covering(ruleset, target)
-    rule = _unless_denied(next(r for r in covering if r.allow or not r.conditional), str(target))
+    rule = _require_allow(next(r for r in covering if r.allow or not r.conditional), str(target))
     # A denial by method or path forces inspection only on web ports, or on ports that it names.
     narrowing = covering[: covering.index(rule)]
     per_request |= any(each.ports or target.port in WEB_PORTS for each in narrowing)
@@ -110,11 +110,13 @@ def admit(ruleset: Ruleset, operator: Operator, target: Target) -> tuple[Rule, H
     return rule, Handling.BY_NAME if exempt else Handling.TERMINATED
 
 
-def allow_request(ruleset: Ruleset, target: Target, verb: Verb) -> Rule:
-    rule = next(each for each in _covering(ruleset, target) if _applies(each, verb))
-    shown = verb.path if len(verb.path) <= 100 else f"{verb.path[:100]}..."
+def allow_request(ruleset: Ruleset, target: Target, request_line: RequestLine) -> Rule:
+    rule = next(each for each in _covering(ruleset, target) if _applies(each, request_line))
+    shown = request_line.path if len(request_line.path) <= 100 else f"{request_line.path[:100]}..."
     narrowed = not rule.allow and any(each.conditional for each in _covering(ruleset, target))
-    return _unless_denied(rule, f"{verb.method} {shown} on {target}" if narrowed else str(target))
+    return _require_allow(
+        rule, f"{request_line.method} {shown} on {target}" if narrowed else str(target)
+    )
 
 
 def limits_methods(ruleset: Ruleset, target: Target) -> bool:
@@ -124,25 +126,29 @@ def limits_methods(ruleset: Ruleset, target: Target) -> bool:
     )
 
 
-def vet(
-    ruleset: Ruleset, operator: Operator, target: Target, verb: Verb | None, peer: Peer | None
+def check_peer(
+    ruleset: Ruleset,
+    operator: Operator,
+    target: Target,
+    request_line: RequestLine | None,
+    peer: Peer | None,
 ) -> None:
     """Check an address of an allowed target. `peer` is None if only a proxy can resolve it."""
     if peer is None:
-        _vet_unresolved(ruleset, operator, target)
+        _check_unresolved(ruleset, operator, target)
         return
     forms = (peer.address, *addresses.embedded(peer.address))
     for rule in ruleset.rules:
         if not rule.allow and rule.network and rule.covers_port(target.port):
             if target.address is None and any(form in rule.network for form in forms):
-                _unless_denied(rule, f"the address of {target}")
-        elif rule.allow and _lifts_denials(rule, target, verb, peer):
+                _require_allow(rule, f"the address of {target}")
+        elif rule.allow and _overrides_denials(rule, target, request_line, peer):
             break
     if peer.kind is None:
         return
     if target.port == operator.api_port and (peer.local or peer.kind in _THIS_HOST):
         raise DeniedError("api_port", f"{target} is spacebox's own API, which no setting opens")
-    if _is_opened(ruleset, operator, target) and peer.kind not in _NEVER_A_MIRROR:
+    if _is_operator_listed(ruleset, operator, target) and peer.kind not in _NEVER_A_MIRROR:
         return
     where = f"{target} leads to a refused address ({peer.kind})"
     if not any(peer.address in each for each in operator.allow_ranges):
@@ -150,40 +156,46 @@ def vet(
         lift += "" if target.address else ", or its name in SPACEBOX_EGRESS_MIRRORS"
         raise DeniedError("refused_range", f"{where}; the operator would have to list {lift}")
     allowing = (
-        r for r in _covering(ruleset, target) if r.allow and (not verb or _applies(r, verb))
+        r
+        for r in _covering(ruleset, target)
+        if r.allow and (not request_line or _applies(r, request_line))
     )
     if not any(_names_its_destination(rule, operator) for rule in allowing):
         message = f"{where}; SPACEBOX_EGRESS_ALLOW_RANGES opens it only to a rule that names it"
         raise DeniedError("unnamed_range", message)
 
 
-def vet_proxy(operator: Operator, proxy: Target, peer: Peer | None) -> None:
+def check_proxy_peer(operator: Operator, proxy: Target, peer: Peer | None) -> None:
     """Check the address of a sandbox's own proxy, as if an allow rule named the proxy."""
     network = ipaddress.ip_network(proxy.address) if proxy.address else None
     named = Rule(True, "egress_proxy", None if network else proxy.host, network)
-    vet(Ruleset((named,), restricting=True, intercept=False), operator, proxy, None, peer)
+    check_peer(Ruleset((named,), restricting=True, intercept=False), operator, proxy, None, peer)
 
 
 def is_allowed_by_name(ruleset: Ruleset, target: Target) -> bool:
     return any(rule.allow and rule.pattern for rule in _covering(ruleset, target))
 
 
-def _lifts_denials(rule: Rule, target: Target, verb: Verb | None, peer: Peer) -> bool:
+def _overrides_denials(
+    rule: Rule, target: Target, request_line: RequestLine | None, peer: Peer
+) -> bool:
     """Whether this allow rule overrides later deny rules, as it does where allow beats deny."""
     by_address = rule.network and peer.address in rule.network and rule.covers_port(target.port)
-    applies = not rule.conditional or (verb and _applies(rule, verb))
+    applies = not rule.conditional or (request_line and _applies(rule, request_line))
     return bool((by_address or _covers(rule, target)) and applies)
 
 
-def _vet_unresolved(ruleset: Ruleset, operator: Operator, target: Target) -> None:
+def _check_unresolved(ruleset: Ruleset, operator: Operator, target: Target) -> None:
     if target.port == operator.api_port or target.host.rpartition(".")[2] == "localhost":
         raise DeniedError("api_port", f"{target} can't be resolved here, and may be this host")
-    if not is_allowed_by_name(ruleset, target) and not _is_opened(ruleset, operator, target):
+    if not is_allowed_by_name(ruleset, target) and not _is_operator_listed(
+        ruleset, operator, target
+    ):
         message = f"{target} can't be resolved here, so the proxy gets it only if a rule names it"
         raise DeniedError("unnamed_range", message)
 
 
-def _is_opened(ruleset: Ruleset, operator: Operator, target: Target) -> bool:
+def _is_operator_listed(ruleset: Ruleset, operator: Operator, target: Target) -> bool:
     """Whether the operator lists the target as a mirror, or as a registry for this sandbox."""
     where = target.host, target.port
     return operator.mirrors_port(*where) or ruleset.opens_registry(*where)
@@ -209,11 +221,11 @@ def _covering(ruleset: Ruleset, target: Target) -> list[Rule]:
     return [rule for rule in ruleset.rules if _covers(rule, target)]
 
 
-def _applies(rule: Rule, verb: Verb) -> bool:
+def _applies(rule: Rule, request_line: RequestLine) -> bool:
     under = paths.surely_under if rule.allow else paths.possibly_under
-    method = verb.method if rule.allow else verb.method.upper()
+    method = request_line.method if rule.allow else request_line.method.upper()
     return (not rule.methods or method in rule.methods) and (
-        not rule.path_prefix or under(rule.path_prefix, verb.path)
+        not rule.path_prefix or under(rule.path_prefix, request_line.path)
     )
 
 
@@ -225,7 +237,7 @@ def _names_its_destination(rule: Rule, operator: Operator) -> bool:
     return any(addresses.lies_within(rule.network, each) for each in outer)
 
 
-def _unless_denied(rule: Rule, what: str) -> Rule:
+def _require_allow(rule: Rule, what: str) -> Rule:
     if rule.allow:
         return rule
     if rule.pattern or rule.network:

@@ -20,7 +20,7 @@ class Proxy:
     bypassed_names: tuple[str, ...] = ()
     bypassed_ranges: tuple[Network, ...] = ()
 
-    def carries(self, host: str) -> bool:
+    def applies_to(self, host: str) -> bool:
         if "*" in self.bypassed_names:
             return False
         if address := hostnames.as_address(host):
@@ -51,4 +51,4 @@ class Operator:
         return (name, port) in self.mirrors or (port in WEB_PORTS and (name, None) in self.mirrors)
 
     def proxy_for(self, host: str) -> Proxy | None:
-        return self.proxy if self.proxy and self.proxy.carries(host) else None
+        return self.proxy if self.proxy and self.proxy.applies_to(host) else None

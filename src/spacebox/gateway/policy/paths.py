@@ -5,7 +5,7 @@ import re
 import unicodedata
 from urllib.parse import unquote
 
-from spacebox.gateway.policy.refusals import DeniedError
+from spacebox.gateway.policy.errors import DeniedError
 
 MAX_RULED_PATH = 8192
 _DECODINGS = 3

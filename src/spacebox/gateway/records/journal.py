@@ -54,10 +54,10 @@ class Journal:
         self._write(1 + event.sequence % EVENTS, vars(event))
         self._sequence += 1
         if event.protocol != "dns" or event.verdict == "denied":
-            self._note_contact(event)
+            self._record_contact(event)
         os.pwrite(self._fd, _HEADER.pack(self._sequence, self._count, self._incomplete), 0)
 
-    def _note_contact(self, event: EgressEvent) -> None:
+    def _record_contact(self, event: EgressEvent) -> None:
         index, known = self._contacts.get(_key(event), (self._count, None))
         limit = CONTACTS if event.verdict == "allowed" else CONTACTS // 2
         if known is None and self._count >= limit:

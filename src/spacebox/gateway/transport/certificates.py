@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from spacebox.gateway.policy.refusals import MalformedError
+from spacebox.gateway.policy.errors import MalformedError
 from spacebox.gateway.transport.streams import Stream
 from spacebox.model.network import hostnames
 
@@ -24,7 +24,7 @@ LINK_NAME = f"{hashlib.sha1(_ISSUER.public_bytes()[2:]).digest()[3::-1].hex()}.0
 _PEM = serialization.Encoding.PEM
 # A guest's clock may lag for a moment after a restore.
 _BACKDATING = timedelta(days=30)
-_CONTEXTS_KEPT = 64
+_MAX_CONTEXTS = 64
 _MAX_HELLO_BYTES = 64 * 1024
 
 
@@ -47,7 +47,7 @@ def certificate_of(authority: str) -> str:
     return x509.load_pem_x509_certificate(authority.encode()).public_bytes(_PEM).decode()
 
 
-class Authority:
+class CertificateAuthority:
     def __init__(self, authority: str) -> None:
         key = serialization.load_pem_private_key(authority.encode(), None)
         assert isinstance(key, ec.EllipticCurvePrivateKey)
@@ -58,7 +58,7 @@ class Authority:
         key = host, int(time.time() // 86400)
         context = self._contexts.pop(key, None) or self._issue(host)
         self._contexts[key] = context
-        if len(self._contexts) > _CONTEXTS_KEPT:
+        if len(self._contexts) > _MAX_CONTEXTS:
             del self._contexts[next(iter(self._contexts))]
         return context
 
@@ -124,12 +124,12 @@ class HelloReader:
 
 @functools.cache
 def _peeking_context() -> ssl.SSLContext:
-    def note(tls: object, name: str | None, _: ssl.SSLContext) -> int:
+    def record_name(tls: object, name: str | None, _: ssl.SSLContext) -> int:
         vars(tls)["sent_name"] = name
         return ssl.ALERT_DESCRIPTION_ACCESS_DENIED
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.sni_callback = note
+    context.sni_callback = record_name
     return context
 
 

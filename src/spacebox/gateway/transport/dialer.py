@@ -12,8 +12,8 @@ from spacebox.gateway.dns.resolver import Resolver
 from spacebox.gateway.http.http1 import ServerHttp1
 from spacebox.gateway.http.messages import Headers, Request, Response
 from spacebox.gateway.policy.decisions import Peer, Target
+from spacebox.gateway.policy.errors import DeniedError, EgressError, UpstreamError
 from spacebox.gateway.policy.operator import Operator, Proxy
-from spacebox.gateway.policy.refusals import DeniedError, RefusalError, UpstreamError
 from spacebox.gateway.transport import routes
 from spacebox.gateway.transport.streams import Stream, TcpStream, TlsStream
 from spacebox.model.network.hostnames import Address
@@ -26,7 +26,7 @@ Approve = Callable[[Peer | None], None]
 
 
 @dataclass(frozen=True)
-class Line:
+class Connection:
     stream: Stream
     # The addresses it may reach. Through a proxy: all that the name resolved to here, or [None].
     peers: Sequence[Peer | None]
@@ -40,10 +40,12 @@ class Dialer:
         self.resolver = Resolver(operator)
         self._contexts: dict[bool, ssl.SSLContext] = {}
 
-    async def dial(self, target: Target, approve: Approve, *, plain_http: bool = False) -> Line:
+    async def dial(
+        self, target: Target, approve: Approve, *, plain_http: bool = False
+    ) -> Connection:
         if proxy := self.operator.proxy_for(target.host):
-            return await self._through(proxy, target, approve, plain_http)
-        return await self._directly(target, approve)
+            return await self._dial_through_proxy(proxy, target, approve, plain_http)
+        return await self._dial_directly(target, approve)
 
     async def secure(self, stream: Stream, target: Target, *, h2: bool) -> TlsStream:
         """Start TLS. The certificate is always verified against the name that was dialled."""
@@ -51,7 +53,7 @@ class Dialer:
             async with asyncio.timeout(_HANDSHAKE_SECONDS):
                 return await TlsStream(stream, self._context(h2), target.host).handshake()
         except BaseException as error:
-            stream.wire.abort()
+            stream.tcp.abort()
             if isinstance(error, ssl.SSLCertVerificationError):
                 message = f"the certificate of {target} is not trusted: {error.verify_message}"
                 raise UpstreamError("bad_certificate", message) from error
@@ -68,23 +70,25 @@ class Dialer:
             approve(peer)
         return peers
 
-    async def _directly(self, target: Target, approve: Approve) -> Line:
-        problems: list[RefusalError] = []
+    async def _dial_directly(self, target: Target, approve: Approve) -> Connection:
+        problems: list[EgressError] = []
         for version in (4, 6):
             for address in (await self._addresses(target, version, problems))[:_ADDRESSES_TRIED]:
                 peer = Peer(address, routes.is_local(address))
                 try:
                     approve(peer)
-                    return Line(await _connect(address, target), [peer])
+                    return Connection(await _connect(address, target), [peer])
                 except (DeniedError, UpstreamError) as error:
                     problems.append(error)
         raise next(iter(problems), UpstreamError("no_such_host", f"{target.host} has no address"))
 
-    async def _through(self, proxy: Proxy, target: Target, approve: Approve, whole: bool) -> Line:
+    async def _dial_through_proxy(
+        self, proxy: Proxy, target: Target, approve: Approve, plain_http: bool
+    ) -> Connection:
         """Dial through the operator's proxy. It gets the name: it may filter or resolve names."""
         peers = await self.approve_all(target, approve)
         at = Target(proxy.host, proxy.port)
-        stream = (await self._directly(at, lambda _: None)).stream
+        stream = (await self._dial_directly(at, lambda _: None)).stream
         if proxy.tls:
             stream = await self.secure(stream, at, h2=False)
         login: Headers = []
@@ -92,16 +96,16 @@ class Dialer:
             login.append((b"Proxy-Authorization", proxy.authorization.encode()))
         if peers[0] and target.host in self.operator.pins:
             target = Target(str(peers[0].address), target.port)
-        elif whole:
-            return Line(stream, peers, login)
+        elif plain_http:
+            return Connection(stream, peers, login)
         try:
-            return Line(await _tunnel(ServerHttp1(stream, to_proxy=login), target), peers)
+            return Connection(await _tunnel(ServerHttp1(stream, to_proxy=login), target), peers)
         except BaseException:
-            stream.wire.abort()
+            stream.tcp.abort()
             raise
 
     async def _addresses(
-        self, target: Target, version: int, problems: list[RefusalError]
+        self, target: Target, version: int, problems: list[EgressError]
     ) -> list[Address]:
         if target.address:
             return [target.address] if target.address.version == version else []
@@ -144,6 +148,6 @@ async def _tunnel(proxy: ServerHttp1, target: Target) -> Stream:
             await proxy.send(Request(b"CONNECT", where, [where], [], has_body=False))
             if isinstance(response := await proxy.receive(), Response):
                 if 200 <= response.status < 300:
-                    return proxy.take_over()
+                    return proxy.raw_stream()
                 answer = f"status {response.status}"
     raise UpstreamError("proxy_refused", f"the operator's proxy gave {answer} for {target}")

@@ -15,7 +15,7 @@ async def splice(
     async def copy(source: Stream, sink: Stream, change: Callable[[bytes], bytes]) -> None:
         while data := await source.read():
             sink.write(change(data))
-            await sink.wire.drain()
+            await sink.tcp.drain()
         sink.write_eof()
 
     async def outward() -> None:
@@ -30,4 +30,4 @@ async def splice(
     finally:
         sending.cancel()
         await asyncio.wait([sending])
-    await server.wire.finish()
+    await server.tcp.finish()

@@ -25,7 +25,7 @@ _SOCKET_OPTIONS = (
 
 class Stream(Protocol):
     @property
-    def wire(self) -> "TcpStream":
+    def tcp(self) -> "TcpStream":
         """The underlying TCP connection."""
 
     async def read(self) -> bytes:
@@ -51,13 +51,13 @@ class TcpStream(asyncio.Protocol):
     _transport: asyncio.Transport
 
     def __init__(self, throttle: fairness.Throttle | None) -> None:
-        self.on_hang_up: Callable[[], None] | None = None
+        self.on_half_close: Callable[[], None] | None = None
         self.on_reset: Callable[[], object] | None = None
-        self.hung_up = False
+        self.peer_closed = False
         self._throttle = throttle
-        self._unpaid = 0
+        self._uncharged = 0
         self._received = bytearray()
-        self._broken = self._lost = self._sent_eof = self._full = False
+        self._broken = self._lost = self._sent_eof = self._write_paused = False
         self._readable, self._writable = asyncio.Event(), asyncio.Event()
 
     @classmethod
@@ -74,31 +74,31 @@ class TcpStream(asyncio.Protocol):
         return (await loop.connect_accepted_socket(lambda: cls(throttle), connection))[1]
 
     @property
-    def wire(self) -> Self:
+    def tcp(self) -> Self:
         return self
 
     @property
-    def quiet(self) -> bool:
+    def idle(self) -> bool:
         """Whether the connection is open both ways, with nothing to read."""
-        return not (self._received or self.hung_up or self._lost or self._sent_eof)
+        return not (self._received or self.peer_closed or self._lost or self._sent_eof)
 
     async def read(self) -> bytes:
         # Otherwise a peer that sends requests and never reads would make us buffer without limit.
         if not self._lost and self._transport.get_write_buffer_size() > 4 * _BUFFER_BYTES:
             await self.drain()
         while not self._received:
-            if self.hung_up:
+            if self.peer_closed:
                 return b""
             if self._lost:
                 raise ConnectionResetError("the connection was reset")
             self._readable.clear()
             await self._readable.wait()
         if self._throttle:
-            paid = len(self._received)
-            await self._throttle.pay(paid)
-            self._unpaid += len(self._received) - paid
+            charged = len(self._received)
+            await self._throttle.charge(charged)
+            self._uncharged += len(self._received) - charged
         data, self._received = bytes(self._received), bytearray()
-        if len(data) >= _BUFFER_BYTES and not self._lost and not self.hung_up:
+        if len(data) >= _BUFFER_BYTES and not self._lost and not self.peer_closed:
             self._transport.resume_reading()
         return data
 
@@ -110,14 +110,14 @@ class TcpStream(asyncio.Protocol):
             self._broken = True
         elif data:
             self._transport.write(data)
-            self._unpaid += len(data)
+            self._uncharged += len(data)
 
     async def drain(self) -> None:
-        if self._throttle and self._unpaid:
-            owed, self._unpaid = self._unpaid, 0
-            await self._throttle.pay(owed)
-        await fairness.checkpoint()
-        while self._full and not self._lost:
+        if self._throttle and self._uncharged:
+            size, self._uncharged = self._uncharged, 0
+            await self._throttle.charge(size)
+        await fairness.yield_if_due()
+        while self._write_paused and not self._lost:
             self._writable.clear()
             await self._writable.wait()
         if self._broken:
@@ -156,17 +156,17 @@ class TcpStream(asyncio.Protocol):
             self._transport.pause_reading()
 
     def eof_received(self) -> bool:
-        self.hung_up = True
+        self.peer_closed = True
         self._readable.set()
-        if self.on_hang_up:
-            self.on_hang_up()
+        if self.on_half_close:
+            self.on_half_close()
         return True
 
     def pause_writing(self) -> None:
-        self._full = True
+        self._write_paused = True
 
     def resume_writing(self) -> None:
-        self._full = False
+        self._write_paused = False
         self._writable.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -175,13 +175,13 @@ class TcpStream(asyncio.Protocol):
         self._writable.set()
         if exc and self.on_reset:
             self.on_reset()
-        self.on_reset = self.on_hang_up = None
+        self.on_reset = self.on_half_close = None
 
 
 class TlsStream:
     def __init__(self, inner: Stream, context: ssl.SSLContext, server_name: str | None) -> None:
         """Act as a client of `server_name`, or as the server if that is None."""
-        self.wire = inner.wire
+        self.tcp = inner.tcp
         self._inner = inner
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, not server_name, server_name)

@@ -19,12 +19,12 @@ from typing import NamedTuple
 
 from spacebox.config.paths import Paths
 
-_NOTE_BYTES = 256
+_ENTRY_BYTES = 256
 _UNKNOWN = "-"
-_KEPT_SECONDS = 30 * 24 * 3600
+_MAX_AGE_SECONDS = 30 * 24 * 3600
 
 
-class _Note(NamedTuple):
+class _Entry(NamedTuple):
     size: int
     mtime: int
     ctime: int
@@ -32,7 +32,7 @@ class _Note(NamedTuple):
     since: int
     checksum: str
 
-    def fits(self, status: os.stat_result) -> bool:
+    def matches(self, status: os.stat_result) -> bool:
         return (
             self.size == status.st_size
             and self.mtime == status.st_mtime_ns
@@ -48,29 +48,29 @@ def directory() -> Path:
 def lookup(status: os.stat_result) -> str | None:
     """Return the cached checksum if the file is unchanged. Never waits for a lock."""
     with suppress(OSError), open(_path(status), "rb", 0) as file:
-        if (note := _read(file.fileno())) and note.fits(status) and note.checksum != _UNKNOWN:
-            return note.checksum
+        if (entry := _read(file.fileno())) and entry.matches(status) and entry.checksum != _UNKNOWN:
+            return entry.checksum
     return None
 
 
 def get_or_compute(fd: int, read: Callable[[], str], *, reread: bool) -> str:
     """Return an open file's checksum, calling `read` if none is cached or `reread` is set."""
-    begun = None
+    started_at = None
     with suppress(OSError):
         directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with _locked(os.fstat(fd), os.O_CREAT) as slot:
-            note, status = _read(slot), os.fstat(fd)
-            if note is None or not note.fits(status):
+        with _locked(os.fstat(fd), os.O_CREAT) as entry_fd:
+            entry, status = _read(entry_fd), os.fstat(fd)
+            if entry is None or not entry.matches(status):
                 ctime = status.st_ctime_ns
-                note = _Note(status.st_size, status.st_mtime_ns, ctime, ctime, _UNKNOWN)
-                _write(slot, note)
-            elif note.checksum != _UNKNOWN and not reread:
-                return note.checksum
-            begun = note.since
+                entry = _Entry(status.st_size, status.st_mtime_ns, ctime, ctime, _UNKNOWN)
+                _write(entry_fd, entry)
+            elif entry.checksum != _UNKNOWN and not reread:
+                return entry.checksum
+            started_at = entry.since
     checksum = read()  # The lock is released, so links can change meanwhile.
-    with suppress(OSError), _locked(os.fstat(fd)) as slot:
-        if (note := _read(slot)) and note.since == begun and note.fits(os.fstat(fd)):
-            _write(slot, note._replace(checksum=checksum))
+    with suppress(OSError), _locked(os.fstat(fd)) as entry_fd:
+        if (entry := _read(entry_fd)) and entry.since == started_at and entry.matches(os.fstat(fd)):
+            _write(entry_fd, entry._replace(checksum=checksum))
     return checksum
 
 
@@ -78,31 +78,31 @@ def get_or_compute(fd: int, read: Callable[[], str], *, reread: bool) -> str:
 def metadata_change(path: Path, *, sets_times: bool = False) -> Iterator[None]:
     """Keep the entry valid while the body links, unlinks or renames the file, or `sets_times`."""
     with ExitStack() as stack:
-        slot = note = None
+        entry_fd = entry = None
         with suppress(OSError):
             # The descriptor follows a rename, and delays freeing the blocks until after the unlock.
             fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
             stack.callback(os.close, fd)
-            slot = stack.enter_context(_locked(os.fstat(fd)))
-            if (found := _read(slot)) and found.fits(os.fstat(fd)):
-                note = found
+            entry_fd = stack.enter_context(_locked(os.fstat(fd)))
+            if (found := _read(entry_fd)) and found.matches(os.fstat(fd)):
+                entry = found
         yield
-        if slot is None:
+        if entry_fd is None:
             return
         with suppress(OSError):
             if not (status := os.fstat(fd)).st_nlink:
                 os.unlink(_path(status))
-            elif note:
-                mtime = status.st_mtime_ns if sets_times else note.mtime
-                _write(slot, note._replace(mtime=mtime, ctime=status.st_ctime_ns))
+            elif entry:
+                mtime = status.st_mtime_ns if sets_times else entry.mtime
+                _write(entry_fd, entry._replace(mtime=mtime, ctime=status.st_ctime_ns))
 
 
 def prune() -> None:
     """Delete long-unused entries, whose files may have been removed by hand."""
-    for note in directory().glob("*"):
+    for entry in directory().glob("*"):
         with suppress(OSError):
-            if note.stat().st_mtime < time.time() - _KEPT_SECONDS:
-                note.unlink()
+            if entry.stat().st_mtime < time.time() - _MAX_AGE_SECONDS:
+                entry.unlink()
 
 
 def _path(status: os.stat_result) -> str:
@@ -111,26 +111,28 @@ def _path(status: os.stat_result) -> str:
 
 @contextmanager
 def _locked(status: os.stat_result, flags: int = 0) -> Iterator[int]:
-    slot = os.open(_path(status), os.O_RDWR | flags, 0o600)
+    entry_fd = os.open(_path(status), os.O_RDWR | flags, 0o600)
     try:
-        fcntl.flock(slot, fcntl.LOCK_EX)
+        fcntl.flock(entry_fd, fcntl.LOCK_EX)
         try:
-            yield slot
+            yield entry_fd
         finally:
-            fcntl.flock(slot, fcntl.LOCK_UN)  # A child that is starting may share the descriptor.
+            fcntl.flock(
+                entry_fd, fcntl.LOCK_UN
+            )  # A child that is starting may share the descriptor.
     finally:
-        os.close(slot)
+        os.close(entry_fd)
 
 
-def _read(slot: int) -> _Note | None:
-    crc, _, text = os.pread(slot, _NOTE_BYTES, 0).rstrip().partition(b" ")
+def _read(entry_fd: int) -> _Entry | None:
+    crc, _, text = os.pread(entry_fd, _ENTRY_BYTES, 0).rstrip().partition(b" ")
     if not text or crc != b"%d" % zlib.crc32(text):
         return None
     size, mtime, ctime, since, checksum = text.decode().split()
-    return _Note(int(size), int(mtime), int(ctime), int(since), checksum)
+    return _Entry(int(size), int(mtime), int(ctime), int(since), checksum)
 
 
-def _write(slot: int, note: _Note) -> None:
+def _write(entry_fd: int, entry: _Entry) -> None:
     """Overwrite the entry in place, which works even on a full disk."""
-    text = " ".join(map(str, note)).encode()
-    os.pwrite(slot, (b"%d %b" % (zlib.crc32(text), text)).ljust(_NOTE_BYTES), 0)
+    text = " ".join(map(str, entry)).encode()
+    os.pwrite(entry_fd, (b"%d %b" % (zlib.crc32(text), text)).ljust(_ENTRY_BYTES), 0)

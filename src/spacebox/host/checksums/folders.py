@@ -91,12 +91,12 @@ async def is_intact(folder: Path, *, reread: bool = False) -> bool:
 
 
 def _compute(folder: Path, *, reread: bool = False) -> Checksums:
-    readings = {
+    futures = {
         path.name: hashing.start(path, sparse=path.name in _SPARSE, reread=reread)
         for path in sorted(folder.iterdir())
         if _NAME.fullmatch(path.name) and path.name != FILE
     }
-    return {name: reading.result() for name, reading in readings.items()}
+    return {name: future.result() for name, future in futures.items()}
 
 
 def _write(folder: Path, checksums: Checksums) -> None:

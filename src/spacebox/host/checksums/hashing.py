@@ -26,8 +26,8 @@ _TICK_SECONDS = 0.01
 _BYTES_READ = Counter("spacebox_checksum_read_bytes", "Read to make or verify files' checksums.")
 # A dedicated pool, so that hashing a large dataset delays no other work.
 _readers = ThreadPoolExecutor(4, "checksum")
-_under_way: dict[tuple[int, ...], Future[str]] = {}
-_starting = threading.RLock()
+_in_progress: dict[tuple[int, ...], Future[str]] = {}
+_lock = threading.RLock()
 
 
 def is_sparse(checksum: str) -> bool:
@@ -49,15 +49,15 @@ def start(path: Path, *, sparse: bool, reread: bool = False) -> Future[str]:
         result.set_result(known)
         return result
     key = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, sparse, reread)
-    with _starting:
-        if (reading := _under_way.get(key)) is None:
+    with _lock:
+        if (future := _in_progress.get(key)) is None:
             try:  # Open it now: this path may be removed while other callers still wait.
                 fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             except OSError as error:
                 result.set_exception(error)
                 return result
-            reading = _under_way[key] = _readers.submit(_read_and_note, fd, key, sparse, reread)
-        return reading
+            future = _in_progress[key] = _readers.submit(_hash_and_cache, fd, key, sparse, reread)
+        return future
 
 
 def checksum(path: Path, *, sparse: bool = False, reread: bool = False) -> str:
@@ -71,7 +71,7 @@ def read_sparse(path: Path) -> str:
         return _sparse(file.fileno())
 
 
-def _read_and_note(fd: int, key: tuple[int, ...], sparse: bool, reread: bool) -> str:
+def _hash_and_cache(fd: int, key: tuple[int, ...], sparse: bool, reread: bool) -> str:
     def read() -> str:
         # Wait out the timestamp's tick, or a later write could leave the mtime unchanged.
         time.sleep(min(max(os.fstat(fd).st_mtime + _TICK_SECONDS - time.time(), 0), _TICK_SECONDS))
@@ -86,8 +86,8 @@ def _read_and_note(fd: int, key: tuple[int, ...], sparse: bool, reread: bool) ->
         return found
     finally:
         os.close(fd)
-        with _starting:
-            del _under_way[key]
+        with _lock:
+            del _in_progress[key]
 
 
 def _whole(fd: int) -> str:

@@ -25,10 +25,10 @@ def faults(folder: Path, expected: Mapping[str, str], *, reread: bool = False) -
 
 async def find_faults(folder: Path, expected: Mapping[str, str], *, reread: bool = False) -> Faults:
     """Like `faults`, but async. For unchanged files it only calls `stat`, and uses no thread."""
-    readings = start(folder, expected, reread=reread)
-    if pending := [asyncio.wrap_future(each) for each in readings.values() if not each.done()]:
+    futures = start(folder, expected, reread=reread)
+    if pending := [asyncio.wrap_future(each) for each in futures.values() if not each.done()]:
         await asyncio.shield(asyncio.gather(*pending, return_exceptions=True))
-    return compare(readings, expected)
+    return compare(futures, expected)
 
 
 def start(folder: Path, expected: Mapping[str, str], *, reread: bool) -> dict[str, Future[str]]:
@@ -38,11 +38,11 @@ def start(folder: Path, expected: Mapping[str, str], *, reread: bool) -> dict[st
     }
 
 
-def compare(readings: Mapping[str, Future[str]], expected: Mapping[str, str]) -> Faults:
+def compare(futures: Mapping[str, Future[str]], expected: Mapping[str, str]) -> Faults:
     found = {}
-    for name, reading in readings.items():
+    for name, future in futures.items():
         try:
-            if reading.result() != expected[name]:
+            if future.result() != expected[name]:
                 found[name] = MISMATCH
         except OSError as error:
             found[name] = as_fault(error)

@@ -19,11 +19,11 @@ from spacebox.model.sandbox.spec import MIB
 from spacebox.util.tasks import background_task
 
 # Always left for the database and state files, whatever min_free_disk_mib says.
-_LEAST_MARGIN = 8 * MIB
-_MOST_CRITICAL = 512 * MIB
+_MIN_MARGIN = 8 * MIB
+_MAX_CRITICAL_LEVEL = 512 * MIB
 # A write of unknown size is checked this often, and needs this much space each time.
 _CHECK_SECONDS, _AHEAD_BYTES = 0.05, 32 * MIB
-_NEXT_STEP = (
+_ADVICE = (
     "Delete sandboxes, snapshots, templates or datasets, or free space on the host, and try again"
 )
 
@@ -48,7 +48,7 @@ _margins: list[tuple[int, int]] = []
 @contextmanager
 def keeping_free(directories: Iterable[Path], size: int) -> Iterator[None]:
     """Keep `size` bytes out of reach of reservations, on the filesystem of each directory."""
-    margins = [(_device(directory), max(size, _LEAST_MARGIN)) for directory in directories]
+    margins = [(_device(directory), max(size, _MIN_MARGIN)) for directory in directories]
     with _lock:
         _margins.extend(margins)
     try:
@@ -67,7 +67,7 @@ def reserved(file: Path, size: int, purpose: str) -> Iterator[None]:
         check(file, size, purpose)
         _reservations.add(reservation)
     try:
-        with _explained(purpose):
+        with _as_capacity_error(purpose):
             yield
     finally:
         with _lock:
@@ -84,7 +84,7 @@ async def watched(directory: Path, purpose: str) -> AsyncIterator[None]:
             check(directory, _AHEAD_BYTES, purpose)
 
     check(directory, _AHEAD_BYTES, purpose)
-    with _explained(purpose):
+    with _as_capacity_error(purpose):
         async with background_task(watch()):
             yield
 
@@ -95,22 +95,22 @@ def check(path: Path, size: int, purpose: str) -> None:
         raise CapacityError(
             f"the host's disk has no room for {purpose}: it lacks at least "
             f"{math.ceil(missing / MIB)} MiB, since {_margin(path) // MIB} MiB must stay free "
-            f"(min_free_disk_mib). {_NEXT_STEP}",
+            f"(min_free_disk_mib). {_ADVICE}",
             resource="disk",
         )
 
 
 def check_usable(path: Path) -> None:
     """Raise CapacityError if the filesystem is read-only, out of inodes or low on space."""
-    status = os.statvfs(_nearest(path))
+    status = os.statvfs(_existing_directory(path))
     if status.f_flag & os.ST_RDONLY:
         problem = "is read-only. Repair its filesystem, and mount it again"
     elif status.f_files and not status.f_favail:
-        problem = f"is out of inodes. {_NEXT_STEP}"
+        problem = f"is out of inodes. {_ADVICE}"
     elif is_low(path):
         problem = (
             f"is nearly full: {max(free(path), 0) // MIB} MiB is free, and "
-            f"{_margin(path) // MIB} MiB must stay free (min_free_disk_mib). {_NEXT_STEP}"
+            f"{_margin(path) // MIB} MiB must stay free (min_free_disk_mib). {_ADVICE}"
         )
     else:
         return
@@ -118,7 +118,7 @@ def check_usable(path: Path) -> None:
 
 
 def disk_full_error(purpose: str) -> CapacityError:
-    message = f"the host's disk is nearly full, and has no room for {purpose}. {_NEXT_STEP}"
+    message = f"the host's disk is nearly full, and has no room for {purpose}. {_ADVICE}"
     return CapacityError(message, resource="disk")
 
 
@@ -127,7 +127,7 @@ def free(path: Path) -> int:
     device = _device(path)
     with _lock:
         unwritten = sum(each.unwritten for each in _reservations if each.device == device)
-        return shutil.disk_usage(_nearest(path)).free - unwritten
+        return shutil.disk_usage(_existing_directory(path)).free - unwritten
 
 
 def available(path: Path) -> int:
@@ -141,7 +141,7 @@ def is_low(path: Path) -> bool:
 
 def critical_level(margin: int) -> int:
     """Return the amount of free space below which any write may soon fail."""
-    return min(margin // 4, _MOST_CRITICAL)
+    return min(margin // 4, _MAX_CRITICAL_LEVEL)
 
 
 def is_critical(path: Path, *, times: int = 1) -> bool:
@@ -161,7 +161,7 @@ def is_full_error(error: BaseException) -> bool:
 
 
 @contextmanager
-def _explained(purpose: str) -> Iterator[None]:
+def _as_capacity_error(purpose: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -176,9 +176,9 @@ def _margin(path: Path) -> int:
         return max((size for each, size in _margins if each == device), default=0)
 
 
-def _nearest(path: Path) -> Path:
-    return path if path.is_dir() else _nearest(path.parent)
+def _existing_directory(path: Path) -> Path:
+    return path if path.is_dir() else _existing_directory(path.parent)
 
 
 def _device(path: Path) -> int:
-    return _nearest(path).stat().st_dev
+    return _existing_directory(path).stat().st_dev

@@ -32,7 +32,7 @@ def allocate_in(home: Path) -> None:
     _file = home / FILE
     _refill()
     if space.free(home) < BYTES // 4:  # Other programs also write as a server starts.
-        _lend(BYTES // 4)
+        _release(BYTES // 4)
 
 
 async def keep_refilled() -> None:
@@ -55,18 +55,18 @@ def retry_when_full(
     write: Callable[[], T], is_full: Callable[[Exception], bool] = space.is_full_error
 ) -> T:
     """Call `write`. Each time it finds the disk full, release more spare space and retry."""
-    lent = 0
+    released = 0
     while True:
         try:
             return write()
         except Exception as error:
             # Release little at first: whatever filled the disk may take it.
-            if not (is_full(error) and (more := _lend(max(lent, _STEP)))):
+            if not (is_full(error) and (more := _release(max(released, _STEP)))):
                 raise
-            lent += more
+            released += more
 
 
-def _lend(wanted: int) -> int:
+def _release(wanted: int) -> int:
     if _file is None:
         return 0
     with _lock, suppress(OSError):

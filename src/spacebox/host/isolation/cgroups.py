@@ -9,7 +9,7 @@ from pathlib import Path
 
 CONTROLLERS = ("cpu", "memory", "pids")
 _PERIOD_US = 100_000
-_ASIDE = "server"
+_SERVER_GROUP = "server"
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ def _claim_v2(mount: Path, own: Path, *, contained: bool) -> dict[str, Path]:
     """
     ancestors = [group for group in (own, *own.parents) if group.is_relative_to(mount)]
     if contained:
-        ancestors = [own.parent if own.name == _ASIDE else own]
+        ancestors = [own.parent if own.name == _SERVER_GROUP else own]
     top = next((g for g in reversed(ancestors) if os.access(g / "cgroup.procs", os.W_OK)), None)
     if top is None:
         return {}
@@ -144,10 +144,10 @@ def _claim_v2(mount: Path, own: Path, *, contained: bool) -> dict[str, Path]:
     try:
         if top == own and (top / "cgroup.type").exists():
             # Only the root group may have both processes and child controllers, so move out.
-            (top / _ASIDE).mkdir(exist_ok=True)
+            (top / _SERVER_GROUP).mkdir(exist_ok=True)
             for pid in (top / "cgroup.procs").read_text().split() if contained else ["0"]:
                 with suppress(ProcessLookupError):
-                    (top / _ASIDE / "cgroup.procs").write_text(pid)
+                    (top / _SERVER_GROUP / "cgroup.procs").write_text(pid)
         (top / "cgroup.subtree_control").write_text(enable)
         (top / "spacebox").mkdir(exist_ok=True)
         (top / "spacebox/cgroup.subtree_control").write_text(enable)

@@ -15,7 +15,7 @@ from spacebox.host import files
 from spacebox.host.isolation.jail import Jail, Jailer, JailSpec
 
 KILLED = 137
-_SAID_CHARACTERS = 2000
+_OUTPUT_CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class OneshotJail:
         with suppress(BlockingIOError):
             for line in os.read(self.status_pipe, 65536).splitlines():
                 status = json.loads(line).get("exit-code")
-        return JailResult(status, one_line(self.jail.console_tail()[-_SAID_CHARACTERS:]))
+        return JailResult(status, one_line(self.jail.console_tail()[-_OUTPUT_CHARACTERS:]))
 
 
 def one_line(text: str) -> str:
@@ -60,12 +60,14 @@ def anonymous_file(work: Path) -> IO[bytes]:
 async def running(jailer: Jailer, spec: JailSpec) -> AsyncIterator[OneshotJail]:
     """Create the jail and its directory, and remove both on exit."""
     spec.directory.mkdir(mode=0o700)
-    status, theirs = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    starting = asyncio.ensure_future(asyncio.to_thread(jailer.start, replace(spec, status=theirs)))
+    status, status_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    starting = asyncio.ensure_future(
+        asyncio.to_thread(jailer.start, replace(spec, status=status_write))
+    )
 
-    async def clear_away() -> None:
+    async def clean_up() -> None:
         await asyncio.gather(starting, return_exceptions=True)
-        os.close(theirs)
+        os.close(status_write)
         try:
             if jail := Jail.find(spec.directory):
                 await jail.destroy()
@@ -76,7 +78,7 @@ async def running(jailer: Jailer, spec: JailSpec) -> AsyncIterator[OneshotJail]:
     try:
         yield OneshotJail(await asyncio.shield(starting), status)
     finally:
-        await uninterrupted(clear_away())
+        await uninterrupted(clean_up())
 
 
 async def uninterrupted(job: Coroutine[Any, Any, None]) -> None:

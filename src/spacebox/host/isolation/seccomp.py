@@ -35,7 +35,7 @@ _MASKED_EQUAL = 7
 _CLONE_THREAD = 0x0001_0000
 _CLONE_ANY_NAMESPACE = 0x7E02_0000
 
-_WHOLE = 0xFFFF_FFFF
+_ALL_BITS = 0xFFFF_FFFF
 
 # A system call, and its conditions as (argument index, mask, required value).
 _Rule = tuple[str, list[tuple[int, int, int]]]
@@ -46,10 +46,12 @@ def _rules(online: bool) -> list[_Rule]:
     # Allow new threads, but not new processes.
     rules.append(("clone", [(0, _CLONE_THREAD | _CLONE_ANY_NAMESPACE, _CLONE_THREAD)]))
     if not online:
-        return [*rules, ("socket", [(0, _WHOLE, socket.AF_UNIX)])]
+        return [*rules, ("socket", [(0, _ALL_BITS, socket.AF_UNIX)])]
     # No Unix sockets: a jail on the host's network could reach the host's abstract sockets.
-    rules += [("socket", [(0, _WHOLE, family)]) for family in (socket.AF_INET, socket.AF_INET6)]
-    rules.append(("socket", [(0, _WHOLE, socket.AF_NETLINK), (2, _WHOLE, socket.NETLINK_ROUTE)]))
+    rules += [("socket", [(0, _ALL_BITS, family)]) for family in (socket.AF_INET, socket.AF_INET6)]
+    rules.append(
+        ("socket", [(0, _ALL_BITS, socket.AF_NETLINK), (2, _ALL_BITS, socket.NETLINK_ROUTE)])
+    )
     return rules + [(name, []) for name in _ALLOWED_ONLINE.split()]
 
 

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_STAGE = Path("/run")
+_STAGING_DIRECTORY = Path("/run")
 _CLONE_NEWNS = 0x0002_0000
 _MS_BIND = 0x1000
 _MS_SLAVE_RECURSIVE = 0x8_0000 | 0x4000
@@ -45,8 +45,8 @@ def _stage(sources: Sequence[Path], uid: int) -> list[Path]:
     try:
         for source in sources:  # Open them first: the new mount may hide some.
             fds.append(os.open(source, os.O_PATH))
-        _mount("stage", _STAGE, filesystem=b"tmpfs", options=b"mode=755,size=64k")
-        return [_place(fd, _STAGE / str(index), uid) for index, fd in enumerate(fds)]
+        _mount("stage", _STAGING_DIRECTORY, filesystem=b"tmpfs", options=b"mode=755,size=64k")
+        return [_place(fd, _STAGING_DIRECTORY / str(index), uid) for index, fd in enumerate(fds)]
     finally:
         for fd in fds:
             os.close(fd)

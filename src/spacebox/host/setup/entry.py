@@ -12,5 +12,7 @@ def reexec() -> None:
     """Re-execute this command inside them, with the same pid. Does nothing if there are none."""
     if os.environ.pop(_ENTERED, None):
         return
-    if way := [*systemd.delegation_prefix(), *apparmor.command_prefix()]:
-        os.execve(way[0], [*way, sys.executable, *sys.orig_argv[1:]], os.environ | {_ENTERED: "1"})
+    if prefix := [*systemd.delegation_prefix(), *apparmor.command_prefix()]:
+        os.execve(
+            prefix[0], [*prefix, sys.executable, *sys.orig_argv[1:]], os.environ | {_ENTERED: "1"}
+        )

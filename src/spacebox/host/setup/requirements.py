@@ -74,8 +74,8 @@ def setup_for_this_user() -> str:
 def subordinate_ranges(table: Path) -> list[tuple[str, range]]:
     """Read the owners and ranges in /etc/subuid or /etc/subgid."""
     rows = [line.split(":") for line in table.read_text().split()] if table.exists() else []
-    sound = (row for row in rows if len(row) == 3 and row[1].isdecimal() and row[2].isdecimal())
-    return [(owner, range(int(first), int(first) + int(size))) for owner, first, size in sound]
+    valid = (row for row in rows if len(row) == 3 and row[1].isdecimal() and row[2].isdecimal())
+    return [(owner, range(int(first), int(first) + int(size))) for owner, first, size in valid]
 
 
 def ranges_of(name: str, uid: int, table: Path) -> list[range]:
@@ -125,12 +125,12 @@ def jail_obstacle() -> tuple[str, str] | None:
     try:
         programs.run(*argv)
     except HostError as error:
-        said = error.message.partition(" failed: ")[2] or error.message
+        output = error.message.partition(" failed: ")[2] or error.message
         if fix := closed_user_namespace_switch():
-            return said, fix
+            return output, fix
         if apparmor.restricts():
-            return f"AppArmor restricts user namespaces: {said}", setup_for_this_user()
-        return said, "allow user namespaces; in a container, run it privileged"
+            return f"AppArmor restricts user namespaces: {output}", setup_for_this_user()
+        return output, "allow user namespaces; in a container, run it privileged"
     return None
 
 

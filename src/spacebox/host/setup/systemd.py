@@ -32,10 +32,10 @@ def delegation_prefix() -> list[str]:
     if f"/user@{uid}.service/" in Path("/proc/self/cgroup").read_text():
         return []
     # sudo and CI runners don't set this variable.
-    way = [programs.require("env"), f"XDG_RUNTIME_DIR=/run/user/{uid}"]
-    way += ["systemd-run", "--user", "--scope", "--quiet", "--collect", "--"]
-    tried = subprocess.run([*way, "true"], stdin=subprocess.DEVNULL, capture_output=True)
-    return way if tried.returncode == 0 else []
+    prefix = [programs.require("env"), f"XDG_RUNTIME_DIR=/run/user/{uid}"]
+    prefix += ["systemd-run", "--user", "--scope", "--quiet", "--collect", "--"]
+    probe = subprocess.run([*prefix, "true"], stdin=subprocess.DEVNULL, capture_output=True)
+    return prefix if probe.returncode == 0 else []
 
 
 def notify_ready() -> None:

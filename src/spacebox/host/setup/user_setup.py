@@ -152,8 +152,8 @@ class Plan:
         return subprocess.run(test, user=uid, group=gid, extra_groups=groups).returncode == 0
 
 
-def _allows(device: Path, whom: int) -> bool:
-    return device.stat().st_mode & whom & 0o666 == whom & 0o666
+def _allows(device: Path, mode_mask: int) -> bool:
+    return device.stat().st_mode & mode_mask & 0o666 == mode_mask & 0o666
 
 
 def _free_range(taken: list[range]) -> range:

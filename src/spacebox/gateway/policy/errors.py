@@ -7,7 +7,7 @@ from typing import ClassVar
 from spacebox.model.network.traffic import Verdict
 
 
-class RefusalError(Exception):
+class EgressError(Exception):
     verdict: ClassVar[Verdict]
     status: ClassVar[int]
 
@@ -18,7 +18,7 @@ class RefusalError(Exception):
         self.rule = rule
 
 
-class DeniedError(RefusalError):
+class DeniedError(EgressError):
     """The policy, the operator or a limit forbids the traffic."""
 
     verdict = "denied"
@@ -34,7 +34,7 @@ class MalformedError(DeniedError):
         super().__init__("malformed", message)
 
 
-class UpstreamError(RefusalError):
+class UpstreamError(EgressError):
     """The traffic was allowed, but the destination failed."""
 
     verdict = "failed"
