@@ -19,8 +19,7 @@ from spacebox.gateway.policy.decisions import Handling, Peer, Target
 from spacebox.gateway.policy.errors import DeniedError, EgressError, MalformedError, internal_error
 from spacebox.gateway.sandbox_state import PolicyChecks, SandboxState
 from spacebox.gateway.transport.certificates import peek_server_name
-from spacebox.gateway.transport.relay import splice
-from spacebox.gateway.transport.streams import Stream, TcpStream, TlsStream
+from spacebox.gateway.transport.streams import Stream, TcpStream, TlsStream, splice
 from spacebox.model.network.policy import WEB_PORTS
 from spacebox.model.network.rules import Rule
 

@@ -14,7 +14,7 @@ from spacebox.gateway.policy import decisions
 from spacebox.gateway.policy.decisions import Peer, RequestLine, Target
 from spacebox.gateway.policy.errors import DeniedError, EgressError, UpstreamError
 from spacebox.gateway.sandbox_state import PolicyChecks, SandboxState
-from spacebox.gateway.transport.relay import splice
+from spacebox.gateway.transport.streams import splice
 from spacebox.model.network.hostnames import as_address
 from spacebox.model.network.rules import Rule
 

@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 import ssl
+import struct
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,13 +15,17 @@ from spacebox.gateway.http.messages import Headers, Request, Response
 from spacebox.gateway.policy.decisions import Peer, Target
 from spacebox.gateway.policy.errors import DeniedError, EgressError, UpstreamError
 from spacebox.gateway.policy.operator import Operator, Proxy
-from spacebox.gateway.transport import routes
 from spacebox.gateway.transport.streams import Stream, TcpStream, TlsStream
+from spacebox.model.network import addresses
 from spacebox.model.network.hostnames import Address
 
 _ADDRESSES_TRIED = 4
 _CONNECT_SECONDS = 10
 _HANDSHAKE_SECONDS = 30
+# From linux/rtnetlink.h.
+_RTM_NEWROUTE, _RTM_GETROUTE, _NLM_F_REQUEST, _RTA_DST = 24, 26, 1, 1
+_LOCAL, _BROADCAST, _ANYCAST = 2, 3, 4
+_TYPE_OFFSET = 23
 
 Approve = Callable[[Peer | None], None]
 
@@ -64,7 +69,7 @@ class Dialer:
     async def approve_all(self, target: Target, approve: Approve) -> Sequence[Peer | None]:
         """Check every address of the target, since a proxy may use any. [None] if it has none."""
         found = [a for version in (4, 6) for a in await self._addresses(target, version, [])]
-        peers: Sequence[Peer | None] = [Peer(each, routes.is_local(each)) for each in found]
+        peers: Sequence[Peer | None] = [Peer(each, _is_local(each)) for each in found]
         peers = peers or [None]
         for peer in peers:
             approve(peer)
@@ -74,7 +79,7 @@ class Dialer:
         problems: list[EgressError] = []
         for version in (4, 6):
             for address in (await self._addresses(target, version, problems))[:_ADDRESSES_TRIED]:
-                peer = Peer(address, routes.is_local(address))
+                peer = Peer(address, _is_local(address))
                 try:
                     approve(peer)
                     return Connection(await _connect(address, target), [peer])
@@ -151,3 +156,18 @@ async def _tunnel(proxy: ServerHttp1, target: Target) -> Stream:
                     return proxy.raw_stream()
                 answer = f"status {response.status}"
     raise UpstreamError("proxy_refused", f"the operator's proxy gave {answer} for {target}")
+
+
+def _is_local(address: Address) -> bool:
+    """Ask the kernel whether an address belongs to this host. No packet is sent."""
+    return any(map(_routes_to_us, (address, *addresses.embedded(address))))
+
+
+def _routes_to_us(address: Address) -> bool:
+    family, size = socket.AF_INET if address.version == 4 else socket.AF_INET6, len(address.packed)
+    body = struct.pack("BB10xHH", family, size * 8, 4 + size, _RTA_DST) + address.packed
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, socket.NETLINK_ROUTE) as kernel:
+        kernel.send(struct.pack("IHH8x", 16 + len(body), _RTM_GETROUTE, _NLM_F_REQUEST) + body)
+        reply = kernel.recv(4096)
+    routed = struct.unpack_from("4xH", reply)[0] == _RTM_NEWROUTE
+    return routed and reply[_TYPE_OFFSET] in (_LOCAL, _BROADCAST, _ANYCAST)

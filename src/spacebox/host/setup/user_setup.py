@@ -1,19 +1,21 @@
-"""Plans the changes that root must make so that a given user can run a server."""
+"""Plans and applies the changes that root must make so that a user can run a server."""
 
 import grp
 import os
 import pwd
+import shlex
 import stat
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from spacebox.host import programs
+from spacebox.host import files, programs
 from spacebox.host.arch import Arch
 from spacebox.host.isolation import cgroups, netns_helper
 from spacebox.host.setup import apparmor, kvm, requirements, systemd
-from spacebox.host.setup.changes import Change, Install, Run, Step, Write
 
 _RULES = Path("/etc/udev/rules.d")
 _KVM_GROUP = "kvm"
@@ -22,6 +24,75 @@ _KVM_RULE = f'KERNEL=="kvm", GROUP="{_KVM_GROUP}", MODE="0660"\n'
 _TUN_RULE = 'KERNEL=="tun", MODE="0666", OPTIONS+="static_node=net/tun"\n'
 _DELEGATION = f"[Service]\nDelegate={' '.join(cgroups.CONTROLLERS)}\n"
 _FIRST_SUBORDINATE_ID, _SUBORDINATE_IDS = 100_000, 65_536
+
+
+@dataclass(frozen=True)
+class Write:
+    path: Path
+    text: str
+    mode: int = 0o644
+
+    def __str__(self) -> str:
+        lines = (f"    {line}".rstrip() for line in self.text.splitlines())
+        return "\n".join([f"write {self.path}", *lines])
+
+    @property
+    def is_done(self) -> bool:
+        return self.path.is_file() and self.path.read_bytes() == self.text.encode()
+
+    def apply(self) -> None:
+        for folder in reversed(self.path.parents):
+            if not folder.exists():
+                folder.mkdir()
+                folder.chmod(0o755)  # Override the umask that sudo passed on.
+        files.write_atomic(self.path, self.text.encode())
+        self.path.chmod(self.mode)
+
+
+class Run:
+    def __init__(self, *argv: str | Path) -> None:
+        self._argv = list(map(str, argv))
+
+    def __str__(self) -> str:
+        return shlex.join(self._argv)
+
+    def apply(self) -> None:
+        programs.run(*self._argv)
+
+
+@dataclass(frozen=True)
+class Install:
+    packages: Sequence[str]
+
+    def __str__(self) -> str:
+        return f"apt-get install {' '.join(self.packages)}"
+
+    def apply(self) -> None:
+        programs.install(self.packages)
+
+
+Step = Write | Run | Install
+
+
+@dataclass(frozen=True)
+class Change:
+    """A change to the host, which can be shown before it is applied."""
+
+    purpose: str
+    steps: Sequence[Step]
+
+    def __str__(self) -> str:
+        lines = (line for step in self.steps for line in str(step).splitlines())
+        return "\n".join([f"{self.purpose}:", *(f"    {line}".rstrip() for line in lines)])
+
+    def apply(self) -> None:
+        """Apply the steps. On failure, remove new files, or the next run would skip the change."""
+        with ExitStack() as undo:
+            for step in self.steps:
+                if isinstance(step, Write) and not step.path.exists():
+                    undo.callback(step.path.unlink, missing_ok=True)
+                step.apply()
+            undo.pop_all()
 
 
 class Plan:
