@@ -1,8 +1,12 @@
 """Helpers for HTTP headers, and an HTTP/1.1 parser for untrusted peers."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import h11
+
+# Names keep their original case. The functions below take the name to look for in lower case.
+Headers = list[tuple[bytes, bytes]]
 
 MAX_HEAD_BYTES = 64 * 1024
 _FRAMING_BYTES = len("HTTP/1.1 200 \r\n\r\n")
@@ -22,3 +26,17 @@ class BoundedConnection(h11.Connection):
             if _FRAMING_BYTES + len(line) + fields > MAX_HEAD_BYTES:
                 raise h11.RemoteProtocolError("the head is too large", 431)
         return event
+
+
+def values(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> list[bytes]:
+    return [value for each, value in headers if each.lower() == name]
+
+
+def tokens(headers: Headers, name: bytes) -> list[bytes]:
+    """Return the items of a comma-separated header, in lower case."""
+    items = (item.strip() for value in values(headers, name) for item in value.lower().split(b","))
+    return [item for item in items if item]
+
+
+def without(headers: Headers, *names: bytes) -> Headers:
+    return [header for header in headers if header[0].lower() not in names]

@@ -7,10 +7,10 @@ from contextlib import suppress
 import h11
 from starlette.types import Receive, Scope, Send
 
-from spacebox.api.proxy.relay import Relayed, values, without
+from spacebox.api.proxy.relay import Relayed
 from spacebox.model.errors import InvalidRequestError, UpstreamError
 from spacebox.model.node import Tunnel
-from spacebox.util.http1 import BoundedConnection
+from spacebox.util.http1 import BoundedConnection, values, without
 from spacebox.util.tasks import first_completed
 
 # One read can hold a hundred thousand tiny chunks, and other requests must not wait for them all.

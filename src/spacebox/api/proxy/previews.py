@@ -7,13 +7,14 @@ from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from spacebox.api.proxy.asgi import serve
-from spacebox.api.proxy.relay import OUR_SECRET, Headers, Relayed, values, without
+from spacebox.api.proxy.relay import OUR_SECRET, Relayed
 from spacebox.control.services import Services
 from spacebox.control.sessions.ports import PortAccess
 from spacebox.control.sessions.preview_tokens import PASS_SECONDS, PassKind
 from spacebox.model.accounts import key_from_e2b
 from spacebox.model.errors import ForbiddenError, NotFoundError, SpaceboxError, UnauthorizedError
 from spacebox.model.records import Exposure, Sandbox
+from spacebox.util.http1 import Headers, values, without
 
 # The name of a link's parameter, and of the cookie that it is exchanged for.
 _PASS = "spacebox_preview"

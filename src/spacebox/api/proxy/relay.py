@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-Headers = list[tuple[bytes, bytes]]
+from spacebox.util.http1 import Headers, values, without
 
 _HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"proxy-connection", b"te", b"trailer", b"transfer-encoding"),
@@ -30,14 +30,6 @@ class Relayed:
     def response_headers(self, headers: Iterable[tuple[bytes, bytes]]) -> Headers:
         sound = [(k.lower(), value) for k, value in headers if not _CONTROL.search(value)]
         return self.screen(without(_end_to_end(sound), b"date"))  # Our server adds its own.
-
-
-def without(headers: Headers, *names: bytes) -> Headers:
-    return [each for each in headers if each[0] not in names]
-
-
-def values(headers: Headers, name: bytes) -> list[bytes]:
-    return [value for key, value in headers if key == name]
 
 
 def _end_to_end(headers: Headers) -> Headers:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from urllib.parse import unquote_to_bytes
 
-from spacebox.gateway.http.messages import Headers, Request, without
+from spacebox.gateway.http.messages import Request
 from spacebox.gateway.policy import paths
 from spacebox.gateway.policy.decisions import RequestLine, Target
 from spacebox.gateway.policy.errors import DeniedError
@@ -16,6 +16,7 @@ from spacebox.model.network.policy import (
     suggests_credential,
 )
 from spacebox.model.network.rules import EgressConfig, placeholder_for
+from spacebox.util.http1 import Headers, without
 
 _KEY_HEADER = re.compile(rb"auth|api.?key|access.?key|subscription.?key|token|secret|cookie")
 _KEY_PARAMETER = re.compile(rb"^key$|(api.?key|access.?token|auth)$")

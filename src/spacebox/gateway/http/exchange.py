@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from spacebox.gateway.http import credentials, sanitize
-from spacebox.gateway.http.messages import Channel, End, ProtocolError, Request, Response, without
+from spacebox.gateway.http.messages import Channel, End, ProtocolError, Request, Response
 from spacebox.gateway.http.redact import RedactedBody, Redactor
 from spacebox.gateway.http.upstream import Upstream
 from spacebox.gateway.policy import decisions
@@ -17,6 +17,7 @@ from spacebox.gateway.sandbox_state import PolicyChecks, SandboxState
 from spacebox.gateway.transport.streams import splice
 from spacebox.model.network.hostnames import as_address
 from spacebox.model.network.rules import Rule
+from spacebox.util.http1 import without
 
 _RETRYABLE_METHODS = (b"GET", b"HEAD", b"OPTIONS")
 

@@ -5,20 +5,10 @@ from typing import Any
 
 import h11
 
-from spacebox.gateway.http.messages import (
-    End,
-    Headers,
-    Part,
-    ProtocolError,
-    Request,
-    Response,
-    tokens,
-    values,
-    without,
-)
+from spacebox.gateway.http.messages import End, Part, ProtocolError, Request, Response
 from spacebox.gateway.policy.errors import MalformedError
 from spacebox.gateway.transport.streams import Stream
-from spacebox.util.http1 import BoundedConnection
+from spacebox.util.http1 import BoundedConnection, Headers, tokens, values, without
 
 
 class Http1:

@@ -18,16 +18,9 @@ from h2.exceptions import H2Error
 from h2.settings import SettingCodes, Settings
 
 from spacebox.gateway import fairness
-from spacebox.gateway.http.messages import (
-    End,
-    Headers,
-    Part,
-    ProtocolError,
-    Request,
-    Response,
-    values,
-)
+from spacebox.gateway.http.messages import End, Part, ProtocolError, Request, Response
 from spacebox.gateway.transport.streams import Stream
+from spacebox.util.http1 import Headers, values
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 MAX_STREAMS = 128

@@ -1,13 +1,11 @@
 """HTTP messages and channels, independent of the HTTP version."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from spacebox.gateway.transport.streams import Stream
-
-# Names keep the case that they came in.
-Headers = list[tuple[bytes, bytes]]
+from spacebox.util.http1 import Headers
 
 
 class ProtocolError(ConnectionError):
@@ -56,17 +54,3 @@ class Channel(Protocol):
 
     def raw_stream(self) -> Stream:
         """Return the underlying stream, after a 101 response."""
-
-
-def values(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> list[bytes]:
-    return [value for each, value in headers if each.lower() == name]
-
-
-def tokens(headers: Headers, name: bytes) -> list[bytes]:
-    """Return the items of a comma-separated header, in lower case."""
-    items = (item.strip() for value in values(headers, name) for item in value.lower().split(b","))
-    return [item for item in items if item]
-
-
-def without(headers: Headers, *names: bytes) -> Headers:
-    return [header for header in headers if header[0].lower() not in names]

@@ -8,8 +8,9 @@ import zlib
 from collections.abc import Iterator
 from urllib.parse import quote_from_bytes
 
-from spacebox.gateway.http.messages import Headers, ProtocolError, Response, tokens, values, without
+from spacebox.gateway.http.messages import ProtocolError, Response
 from spacebox.gateway.policy.errors import UpstreamError
+from spacebox.util.http1 import Headers, tokens, values, without
 
 # Masking shorter secrets would corrupt too much unrelated data.
 MIN_SECRET_BYTES = 8

@@ -5,11 +5,12 @@ import hashlib
 import re
 from dataclasses import dataclass
 
-from spacebox.gateway.http.messages import Headers, Request, Response, tokens, values, without
+from spacebox.gateway.http.messages import Request, Response
 from spacebox.gateway.policy.decisions import RequestLine, Target
 from spacebox.gateway.policy.errors import DeniedError, MalformedError, UpstreamError
 from spacebox.model.network import hostnames
 from spacebox.model.network.policy import HOP_BY_HOP
+from spacebox.util.http1 import Headers, tokens, values, without
 
 MAX_HEADERS = 256
 

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 
 from spacebox.gateway.dns.resolver import Resolver
 from spacebox.gateway.http.http1 import ServerHttp1
-from spacebox.gateway.http.messages import Headers, Request, Response
+from spacebox.gateway.http.messages import Request, Response
 from spacebox.gateway.policy.decisions import Peer, Target
 from spacebox.gateway.policy.errors import DeniedError, EgressError, UpstreamError
 from spacebox.gateway.policy.operator import Operator, Proxy
 from spacebox.gateway.transport.streams import Stream, TcpStream, TlsStream
 from spacebox.model.network import addresses
 from spacebox.model.network.hostnames import Address
+from spacebox.util.http1 import Headers
 
 _ADDRESSES_TRIED = 4
 _CONNECT_SECONDS = 10

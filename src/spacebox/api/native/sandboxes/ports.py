@@ -15,12 +15,13 @@ from spacebox.api.common.context import Call, Context, to_time
 from spacebox.api.native.commands.tokens import handshake_token, session_for
 from spacebox.api.proxy.asgi import serve
 from spacebox.api.proxy.previews import preview_url
-from spacebox.api.proxy.relay import Headers, Relayed, without
+from spacebox.api.proxy.relay import Relayed
 from spacebox.control.services import Services
 from spacebox.control.sessions.ports import PortAccess
 from spacebox.model import records
 from spacebox.model.errors import NotFoundError
 from spacebox.model.sandbox.spec import Port, PortProtocol
+from spacebox.util.http1 import Headers, without
 
 router = APIRouter(prefix="/v1/sandboxes/{sandbox_id}/ports", tags=["ports"])
 
