@@ -44,7 +44,12 @@ class _Schema(BaseSettings, Settings):
 
 
 class _FileSource(TomlConfigSettingsSource):
-    """Also accepts byte order marks, and keys with dashes or the variables' prefix."""
+    """Also accepts a named pipe, byte order marks, and keys with dashes or the prefix."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(_Schema, file)
+        if file.is_fifo():  # The base class reads only regular files.
+            self.init_kwargs = self._read_file(file)
 
     def _read_file(self, file: Path | Traversable) -> dict[str, Any]:
         text = ""
@@ -92,9 +97,9 @@ def load_or_defaults() -> tuple[Paths, Settings]:
 
 
 def read_settings(file: Path, environ: Mapping[str, str], flags: Mapping[str, object]) -> Settings:
-    if file.is_dir() or file.is_fifo():  # The source would skip it silently.
+    if file.is_dir():  # The source would skip it silently.
         raise HostError(f"{file} is not a regular file; replace it with one, or remove it")
-    from_file = _FileSource(_Schema, file)()
+    from_file = _FileSource(file)()
     from_variables = _VariableSource(environ)()
     from_flags = {name: value for name, value in flags.items() if value is not None}
     values = from_file | from_variables | from_flags

@@ -1,4 +1,6 @@
+import os
 import re
+from threading import Thread
 
 import pytest
 
@@ -99,6 +101,12 @@ def test_a_variable_replaces_a_whole_table_and_a_blank_one_is_unset(file, monkey
     settings = read_settings(file, environ, {})
     assert (list(settings.egress_hosts), settings.max_vcpu) == (["b.test"], 2)
     assert settings.model_fields_set == {"egress_hosts", "max_vcpu"}
+
+
+def test_a_named_pipe_is_read_like_a_file(file):
+    os.mkfifo(file)
+    Thread(target=file.write_text, args=["max_vcpu = 2"], daemon=True).start()
+    assert read_settings(file, {}, {}).max_vcpu == 2
 
 
 def test_a_directory_in_place_of_the_file_is_refused(file):
