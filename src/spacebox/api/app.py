@@ -11,7 +11,7 @@ from spacebox.control.services import Services
 
 def create_app(services: Services) -> ASGIApp:
     ours, theirs = native.create_app(services), e2b.create_app(services)
-    pages = console.Console(ours, services.keys)
+    pages = console.Console(ours, services)
 
     async def choose(scope: Scope, receive: Receive, send: Send) -> None:
         app: ASGIApp = ours

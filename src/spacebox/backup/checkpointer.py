@@ -19,11 +19,12 @@ from pydantic import BaseModel
 from spacebox.client.transport import local
 from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
-from spacebox.control.services import Services
+from spacebox.control.operations.executor import OperationExecutor
 from spacebox.host import files, sockets
 from spacebox.host.disk import space
 from spacebox.model.errors import HostError, NotFoundError, SpaceboxError
 from spacebox.model.ids import check_id, new_id
+from spacebox.model.node import Node
 from spacebox.model.sandbox.spec import MIB
 from spacebox.node.network.manager import Network
 from spacebox.node.sandbox.hosted import HostedSandbox, NodeContext
@@ -45,12 +46,12 @@ class Reply(BaseModel, frozen=True):
 
 
 @asynccontextmanager
-async def serving(paths: Paths, services: Services) -> AsyncIterator[None]:
+async def serving(paths: Paths, node: Node, executor: OperationExecutor) -> AsyncIterator[None]:
     """Answer backups for as long as the body runs."""
 
     async def take(sandbox_id: str, snapshot_id: str) -> None:
-        async with services.sandboxes.runner.turn(sandbox_id):
-            await services.node.snapshot(sandbox_id, snapshot_id, shared=False, memory=True)
+        async with executor.turn(sandbox_id):
+            await node.snapshot(sandbox_id, snapshot_id, shared=False, memory=True)
 
     async def accept(listener: socket.socket) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -61,7 +62,7 @@ async def serving(paths: Paths, services: Services) -> AsyncIterator[None]:
                     log.warning("could not accept a backup's connection", why=loggable(error))
                     await asyncio.sleep(_RETRY_SECONDS)
                 else:
-                    tasks.create_task(_answer(connection, take, services.node.delete_snapshot))
+                    tasks.create_task(_answer(connection, take, node.delete_snapshot))
 
     with sockets.listen(path := paths.home / SOCKET) as listener:
         try:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection
 import structlog
 from prometheus_client import Counter
 
+from spacebox.config.settings import Settings
 from spacebox.control.kv import NOTE_SECONDS
-from spacebox.control.sandboxes.service import Sandboxes
 from spacebox.control.sessions.preview_tokens import PASS_SECONDS
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.node import Node
@@ -45,16 +45,11 @@ _ASKED_AT_ONCE = 16
 _PRUNED = Counter("spacebox_pruned_rows", "Rows that have outlived their retention.", ("kind",))
 
 
-async def keep_house(service: Sandboxes) -> None:
+async def run(database: Database, node: Node, settings: Settings) -> None:
     await asyncio.sleep(_FIRST_SECONDS)
     while True:
         try:
-            await prune(
-                service.database,
-                service.node,
-                time.time(),
-                service.settings.audit_retention_seconds,
-            )
+            await prune(database, node, time.time(), settings.audit_retention_seconds)
         except SpaceboxError as error:
             log.warning("could not prune the database", why=error.message)
         await asyncio.sleep(_EVERY_SECONDS)

@@ -23,7 +23,7 @@ from spacebox.client.transport.local import LocalServer
 from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
 from spacebox.control.accounts.keys import DEFAULT_ORGANIZATION
-from spacebox.control.services import Services, open_services
+from spacebox.control.services import Control, Services, open_control
 from spacebox.host import files
 from spacebox.host.disk import spare
 from spacebox.host.setup import systemd
@@ -74,15 +74,17 @@ async def _serve(
     vault = Vault(_secret_key(paths, settings))
     async with (
         LocalNode.open(paths, equipment, settings, listener.getsockname()[1], vault.env) as node,
-        open_services(database, node, settings, vault) as services,
+        open_control(database, node, settings, vault) as control,
         background_task(
-            CredentialUsage(paths.credential_usage).keep_handing_over(services.audit.note_uses)
+            CredentialUsage(paths.credential_usage).keep_handing_over(
+                control.services.audit.note_uses
+            )
         ),
-        checkpointer.serving(paths, services),
+        checkpointer.serving(paths, node, control.executor),
     ):
-        await _ensure_first_key(paths, services)
+        await _ensure_first_key(paths, control.services)
         await find.log_all(paths, database)
-        http = HttpServer(Observed(create_app(services)), identity)
+        http = HttpServer(Observed(create_app(control.services)), identity)
         pinned = asyncio.Event()
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGUSR1, pinned.set)
@@ -98,7 +100,7 @@ async def _serve(
             us = replace(us, certificate=identity.pem, named_url=identity.url_by_name(listener))
         gc.freeze()  # A full collection of all that we have imported would stall requests.
         async with background_task(
-            _exit_when_idle(http, services, settings.idle_exit_seconds, pinned)
+            _exit_when_idle(http, control, settings.idle_exit_seconds, pinned)
         ):
             with _published(paths, us):
                 # No sooner: whoever has started us reads a failure from the file that they opened.
@@ -109,12 +111,12 @@ async def _serve(
 
 
 async def _exit_when_idle(
-    http: HttpServer, services: Services, seconds: float, pinned: asyncio.Event
+    http: HttpServer, control: Control, seconds: float, pinned: asyncio.Event
 ) -> None:
     requests, busy_at = -1, 0.0
     while not pinned.is_set():
         state = http.server_state
-        if state.tasks or state.total_requests != requests or await services.has_work():
+        if state.tasks or state.total_requests != requests or await control.has_work():
             requests, busy_at = state.total_requests, time.monotonic()
         elif time.monotonic() - busy_at >= seconds:
             log.info("exiting, since nothing has needed this server for a while")

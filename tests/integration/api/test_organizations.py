@@ -127,7 +127,7 @@ def test_a_quota_holds_for_racing_creates_and_forks_wakes_and_snapshots(tenant):
 
 def test_storage_counts_only_the_snapshots_that_are_kept(tmp_path):
     async def check(database):
-        owner = await Organizations(database).create("own", {"storage_mib": 4})
+        owner = await Organizations(database=database).create("own", {"storage_mib": 4})
         for kind, state in (("manual", "ready"), ("rest", "ready"), ("manual", "deleting")):
             row = (unique("snap"), owner.id, "sbx", kind, None, "seed", None, Shape(1, 1, 1), 0)
             await database.write(snapshots.insert, Snapshot(*row, state, size_bytes=2 * MIB + 1))

@@ -10,12 +10,11 @@ import pytest
 import sqlalchemy as sa
 
 from spacebox.config.settings import Settings
-from spacebox.control import gauges, retention
-from spacebox.control.kv import KeyValueStore
+from spacebox.control import health, retention
 from spacebox.control.operations.notifier import Notifier
 from spacebox.control.sandboxes.create import NewSandbox
 from spacebox.control.sandboxes.placement import OneHost
-from spacebox.control.services import wire
+from spacebox.control.services import Control
 from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.model.audit import AuditFilter, CredentialUse
 from spacebox.model.ids import new_id, new_uuid
@@ -55,10 +54,27 @@ def play(request, tmp_path):
         node.report.side_effect = lambda each: SandboxReport(each, State.RUNNING)
         node.processes.return_value.running.return_value = node.readings.return_value = []
         async with asyncio.TaskGroup() as tasks:
-            parts = OneHost(node.info, SETTINGS), SETTINGS, Vault(bytes(32)), Notifier()
-            services = wire(database, node, *parts, tasks, "server")
+            control = Control(
+                database=database,
+                node=node,
+                hosting=OneHost(node.info, SETTINGS),
+                settings=SETTINGS,
+                vault=Vault(bytes(32)),
+                notifier=Notifier(),
+                tasks=tasks,
+                server_id="server",
+            )
+            services = control.services
             owner = await services.keys.authenticate((await services.keys.create("o", "k"))[1])
-            await scene(SimpleNamespace(**vars(services), database=database, owner=owner))
+            await scene(
+                SimpleNamespace(
+                    **vars(services),
+                    database=database,
+                    node=node,
+                    executor=control.executor,
+                    owner=owner,
+                )
+            )
 
     with open_database(location) as database:
         yield lambda scene: asyncio.run(stage(database, scene))
@@ -78,11 +94,11 @@ def once():
 
 async def create(it):
     new = NewSandbox("seed", None, {}, {}, {}, False, False, DENY_ALL, lambda same: same)
-    return (await it.sandboxes.outcome(await it.creation.create(it.owner, new, once()))).sandbox_id
+    return (await it.operations.outcome(await it.creator.create(it.owner, new, once()))).sandbox_id
 
 
 async def act(it, box, action):
-    return await it.sandboxes.outcome(await it.sandboxes.act(it.owner, box, action, once()))
+    return await it.operations.outcome(await it.sandboxes.act(it.owner, box, action, once()))
 
 
 async def prune(it):
@@ -113,7 +129,7 @@ async def work_a_day(it, resident):
     used = await it.credentials.create(it.owner, new_uuid(), "value", None, ephemeral=False)
     await it.audit.note_uses([CredentialUse(new_uuid(), it.owner, box, used.id, "h", 1, 0, 0)])
     await it.credentials.delete(it.owner, used.id)
-    await KeyValueStore(it.database).put(it.owner, new_uuid(), {})
+    await it.kv.put(it.owner, new_uuid(), {})
     await it.database.write(build)
 
 
@@ -146,7 +162,7 @@ def test_steady_load_leaves_every_table_and_the_file_flat(play, advance, monkeyp
 def test_a_command_is_one_transaction_with_its_event(play, monkeypatch):
     async def scene(it):
         box, modes, submit = await create(it), [], it.database._submit
-        while not it.sandboxes.runner.idle:
+        while not it.executor.idle:
             await it.database.read(rows)
         monkeypatch.setattr(it.database, "_submit", lambda m, j: modes.append(m) or submit(m, j))
         handle, _ = await it.sessions.create(it.owner, box, "process", Command(["true"]), once())
@@ -210,11 +226,11 @@ def test_a_total_that_is_reported_again_or_late_changes_nothing(play):
 
 
 def test_a_database_that_hangs_does_not_hold_a_scrape_up(play, monkeypatch):
-    monkeypatch.setattr(gauges, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(health, "_PATIENCE_SECONDS", 0.01)
 
     async def scene(it):
         monkeypatch.setattr(it.database, "read", lambda *_: asyncio.Future())
-        [up] = await gauges.take(it.sandboxes)
+        [up] = await it.health.gauges()
         assert (up.name, up.value) == ("spacebox_database_up", False)
 
     play(scene)

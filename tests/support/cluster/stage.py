@@ -14,7 +14,7 @@ from spacebox.control.cluster.remote_lifecycle import RemoteLifecycle
 from spacebox.control.cluster.scheduler import Scheduler
 from spacebox.control.operations.notifier import Notifier
 from spacebox.control.sandboxes.placement import admit
-from spacebox.control.services import wire
+from spacebox.control.services import Control
 from spacebox.model.accounts import OrganizationLimits
 from spacebox.model.cluster import Inventory
 from spacebox.model.errors import SpaceboxError
@@ -104,21 +104,46 @@ class Stage:
         self._fleet = SimpleNamespace(database=database, peer=lambda node: self.hosts[node.id])
         self._fleet.info = SimpleNamespace(built_in_templates={"seed": None})
         self._catalog = SimpleNamespace(delete=nothing, exists=nothing)
-        self.services = self.replica("first")
-        self.steward, nudge = (
-            NodeController(self.services.sandboxes),
-            self.services.sandboxes.runner.nudge,
+        self._notifier, self._vault = Notifier(recheck=0.05), Vault(bytes(32))
+        self._hosting = RemoteLifecycle(self._fleet, Scheduler(settings), "first")
+        control = self._control("first", self._hosting, self._notifier)
+        self.services = control.services
+        self.steward = NodeController(
+            database=database,
+            settings=settings,
+            notifier=self._notifier,
+            hosting=self._hosting,
+            activity=control.activity,
+            executor=control.executor,
         )
-        self.registry = NodeRegistry(database, self._fleet, self._catalog, self.services, "", nudge)
+        self.registry = NodeRegistry(
+            database,
+            self._fleet,
+            self._catalog,
+            self.services,
+            self._notifier,
+            self._vault,
+            "",
+            control.executor.nudge,
+        )
 
     def replica(self, name):
-        lives, changes = (
-            RemoteLifecycle(self._fleet, Scheduler(self.settings), name),
-            Notifier(len, 0.05),
-        )
-        node, vault = ClusterNode(lives, None, self._catalog, changes), Vault(bytes(32))
+        hosting = RemoteLifecycle(self._fleet, Scheduler(self.settings), name)
+        return self._control(name, hosting, Notifier(recheck=0.05)).services
+
+    def _control(self, name, hosting, notifier):
+        node = ClusterNode(hosting, None, self._catalog, notifier)
         self.replicas.append(
-            wire(self.database, node, lives, self.settings, vault, changes, self._tasks, name)
+            Control(
+                database=self.database,
+                node=node,
+                hosting=hosting,
+                settings=self.settings,
+                vault=self._vault,
+                notifier=notifier,
+                tasks=self._tasks,
+                server_id=name,
+            )
         )
         return self.replicas[-1]
 
@@ -134,20 +159,20 @@ class Stage:
 
     async def create(self, *then, **fields):
         sandbox = replace(new_sandbox(self.owner), **fields)
-        await self.database.write(admit, self.services.sandboxes.hosting, sandbox, DENY_ALL)
+        await self.database.write(admit, self._hosting, sandbox, DENY_ALL)
         for action in (Action.CREATE, *then):
             assert (await self.act(sandbox.id, action)).error is None
         return sandbox.id
 
     async def act(self, sandbox_id, action):
         operation = await self.services.sandboxes.act(self.owner, sandbox_id, action)
-        return await self.services.sandboxes.operation(self.owner, operation.id, 60)
+        return await self.services.operations.get(self.owner, operation.id, 60)
 
     async def get(self, sandbox_id):
         return await self.database.read(sandboxes.get, sandbox_id)
 
     async def settled(self):
-        while not all(each.sandboxes.runner.idle for each in self.replicas):
+        while not all(each.executor.idle for each in self.replicas):
             await asyncio.sleep(0.01)
 
 
@@ -162,4 +187,4 @@ async def staged(database, directory, **settings):
             yield stage
         finally:
             for each in stage.replicas:
-                each.sandboxes.runner.cancel()
+                each.executor.cancel()

@@ -74,12 +74,13 @@ def test_a_replica_that_was_taken_over_cannot_undo_the_suspend(play):
     async def scene(stage):
         async def stall_and_fail(_):
             host.publish = nothing
-            second.sandboxes.runner.nudge(sandbox)
+            stage.replicas[-1].executor.nudge(sandbox)
             while len(host.turns._under_way) < 2:  # The second's call is queued behind ours.
                 await asyncio.sleep(0.01)
             await storage_is_down(_)
 
-        host, second = await stage.node("a"), stage.replica("second")
+        host = await stage.node("a")
+        stage.replica("second")
         await stage.database.write(leases.grant, ["second"], "second", 600)
         sandbox, host.publish = await stage.create(), stall_and_fail
         assert (await stage.act(sandbox, Action.SUSPEND)).error is None
@@ -214,7 +215,7 @@ def test_a_database_that_hangs_does_not_end_a_hold_on_another_replica(play, shar
     async def scene(stage):
         await stage.node("a")
         held, control = [await stage.create(ephemeral=True) for _ in range(2)]
-        watcher, holder = stage.services.holds, stage.replica("second").holds
+        watcher, holder = stage.services.keepalives, stage.replica("second").keepalives
         with holder.hold(held):
             async with background_task(watcher.run()), background_task(holder.run()):
                 while not await stage.database.read(leases.holder_of, f"hold/{held}"):

@@ -98,7 +98,7 @@ class Call:
         return IdempotencyKey(
             key=key,
             # Keyed, since the content may hold `env`.
-            fingerprint=self.services.vault.fingerprint(
+            fingerprint=self.services.tokens.fingerprint(
                 _digest(self.request.path_params, *content)
             ),
         )

@@ -10,6 +10,7 @@ from pydantic_core import PydanticCustomError
 
 from spacebox.config import units
 from spacebox.model.sandbox.command_limits import MAX_ARGUMENT_BYTES
+from spacebox.model.sandbox.commands import TerminalSize
 from spacebox.model.sandbox.spec import MIB, Metadata
 
 MAX_INLINE_BYTES = 16 * MIB
@@ -173,3 +174,12 @@ WholeSeconds = Annotated[Duration, AfterValidator(_whole)]
 Base64 = Annotated[bytes, PlainValidator(_decoded, json_schema_input_type=str)]
 Offset = Annotated[int, Field(ge=0, le=2**63 - 1)]
 SignalNumber = Annotated[int, Field(ge=1, le=64)]
+
+
+class Size(Body):
+    cols: Annotated[int, Field(ge=1, le=65535)] = 80
+    rows: Annotated[int, Field(ge=1, le=65535)] = 24
+
+    @property
+    def value(self) -> TerminalSize:
+        return TerminalSize(self.cols, self.rows)

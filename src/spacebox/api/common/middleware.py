@@ -15,8 +15,8 @@ from structlog.contextvars import bind_contextvars
 
 from spacebox.api.common import errors, metrics
 from spacebox.api.common.long_ids import use_plain_ids
-from spacebox.control.accounts.keys import Keys
 from spacebox.control.sandboxes.access import PREFERS_WAKE
+from spacebox.control.services import Services
 from spacebox.control.sessions.revocations import KeyRevokedError
 from spacebox.model.audit import Actor, ActorKind
 from spacebox.model.errors import (
@@ -76,9 +76,9 @@ def _introduce(scope: Scope, request_id: str, sandbox_header: str) -> None:
 
 
 class Edge:
-    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+    def __init__(self, app: ASGIApp, services: Services) -> None:
         self._app = app
-        self.keys = keys
+        self._services = services
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -103,9 +103,9 @@ class Edge:
             await send(message)
 
         try:
-            async with self.keys.revocations.enforced():
+            async with self._services.revocations.enforced():
                 await self.authenticate(scope, headers)
-                use_plain_ids(scope, scope["app"].state.services.long_ids)
+                use_plain_ids(scope, self._services.long_ids)
                 await self._app(
                     scope, _limited(self.body_limit(scope), headers, receive), send_with_headers
                 )
@@ -125,7 +125,7 @@ class Edge:
         """Each WebSocket route authenticates by a session token."""
         _introduce(scope, f"req_{uuid.uuid4()}", "")
         try:
-            async with self.keys.revocations.enforced():
+            async with self._services.revocations.enforced():
                 await self._app(scope, receive, send)
         except (KeyRevokedError, SessionEndedError) as error:
             close = {"type": "websocket.close", "code": _POLICY_VIOLATION, "reason": error.message}
@@ -137,9 +137,7 @@ class Edge:
         if scope["path"] in _PUBLIC or scope["path"].startswith(errors.DATA_PLANE):
             return
         key = bearer(headers)
-        if scope["path"] == metrics.PATH and metrics.is_scraper(
-            scope["app"].state.services.sandboxes.settings, key
-        ):
+        if scope["path"] == metrics.PATH and metrics.is_scraper(self._services.settings, key):
             scope["state"]["scraper"] = True  # With no need of the database, which may be down.
             return
         if not key:
@@ -147,13 +145,13 @@ class Edge:
         await self.admit(scope, key)
 
     async def admit(self, scope: Scope, key: str) -> None:
-        caller = await self.keys.identify(key)
+        caller = await self._services.keys.identify(key)
         organization, route = caller.organization, f"{scope['method']} {scope['path']}"
         scope["state"] |= {"caller": caller, "organization_id": organization.id}
         act_as("key", caller.key_id)
         bind_contextvars(organization_id=organization.id, key_id=caller.key_id)
         if not (_HOLDING.fullmatch(route) or (caller.admin and _REVOKING.fullmatch(route))):
-            self.keys.rates.count(organization.id, organization.limits)
+            self._services.rate_limiter.count(organization.id, organization.limits)
 
     def body_limit(self, scope: Scope) -> float:
         route = f"{scope['method']} {scope['path']}"

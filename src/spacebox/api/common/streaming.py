@@ -9,6 +9,8 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from spacebox.control.sessions.files import SandboxFiles
+from spacebox.model.sandbox.files import Download
 from spacebox.util.tasks import first_completed
 
 Meanwhile = Callable[[], Coroutine[Any, Any, None]]
@@ -96,3 +98,17 @@ class EventStream(KeptAlive):
 
 async def _send(send: Send, piece: bytes) -> None:
     await send({"type": "http.response.body", "body": piece, "more_body": True})
+
+
+async def download_response(files: SandboxFiles, download: Download) -> Response:
+    pieces = files.download(download)
+    head = await anext(pieces, b"")  # So that a missing file is a 404, not a broken stream.
+
+    async def body() -> AsyncGenerator[bytes, None]:
+        async with aclosing(pieces):
+            yield head
+            async for piece in pieces:
+                yield piece
+
+    media_type = "application/x-tar" if download.tar else "application/octet-stream"
+    return Stream(body(), media_type, {"content-disposition": "attachment"})

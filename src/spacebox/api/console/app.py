@@ -16,8 +16,8 @@ from spacebox.api.common import errors
 from spacebox.api.console import browser, routes
 from spacebox.api.console.assets import Assets
 from spacebox.api.console.sessions import Sessions
-from spacebox.control.accounts.keys import DEFAULT_ORGANIZATION, Keys
-from spacebox.control.kv import KeyValueStore
+from spacebox.control.accounts.keys import DEFAULT_ORGANIZATION
+from spacebox.control.services import Services
 from spacebox.model.accounts import Caller, key_from_e2b
 from spacebox.model.errors import InvalidRequestError, NotFoundError, SpaceboxError
 from spacebox.util.tasks import first_completed
@@ -43,10 +43,11 @@ def serves(path: str) -> bool:
 
 
 class Console:
-    def __init__(self, native: ASGIApp, keys: Keys) -> None:
+    def __init__(self, native: ASGIApp, services: Services) -> None:
         self._native = native
-        self._keys = keys
-        self._sessions = Sessions(KeyValueStore(keys.database))
+        self._keys = services.keys
+        self._rate_limiter = services.rate_limiter
+        self._sessions = Sessions(services.kv)
         self._assets = Assets()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -91,7 +92,7 @@ class Console:
     async def _sign_in(self, request: Request) -> Response:
         key = key_from_e2b(await _offered_key(request))
         caller = await self._keys.identify(key)
-        self._keys.rates.count(caller.organization.id, caller.organization.limits)
+        self._rate_limiter.count(caller.organization.id, caller.organization.limits)
         token, cookie = await self._sessions.begin(caller.organization.id, key)
         log.info("signed in to the console", key_id=caller.key_id)
         response = JSONResponse({"token": token, **_describe(caller)}, 201)

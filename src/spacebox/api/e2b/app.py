@@ -39,7 +39,7 @@ def create_app(services: Services) -> ASGIApp:
         include_in_schema=False,
     )
     app.add_middleware(JsonLimits)
-    app.add_middleware(E2bEdge, keys=services.keys)
+    app.add_middleware(E2bEdge, services=services)
     return app
 
 

@@ -49,7 +49,7 @@ class NewSecret(SecretUpdate):
 
 
 async def _secrets(call: Context) -> Secrets:
-    return Secrets(call.services.credentials)
+    return call.services.secrets
 
 
 Service = Annotated[Secrets, Depends(_secrets)]

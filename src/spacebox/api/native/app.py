@@ -49,7 +49,7 @@ def create_app(services: Services) -> FastAPI:
     for path in ports.PROXY_PATHS:
         app.router.routes += [Route(path, proxy), WebSocketRoute(path, proxy)]
     app.add_middleware(JsonLimits)
-    app.add_middleware(Edge, keys=services.keys)
+    app.add_middleware(Edge, services=services)
     return app
 
 

@@ -9,7 +9,6 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from spacebox.api.common import metrics as scraping
 from spacebox.api.common.context import Context, operator_only
 from spacebox.api.common.errors import DATA_PLANE
-from spacebox.control import gauges
 from spacebox.model.errors import NotFoundError
 
 router = APIRouter(include_in_schema=False)
@@ -56,7 +55,7 @@ async def health() -> PlainTextResponse:
 
 @router.get("/readyz")
 async def readiness(call: Context) -> PlainTextResponse:
-    await call.services.check_ready()
+    await call.services.health.check_ready()
     return PlainTextResponse("ok")
 
 
@@ -65,7 +64,7 @@ async def metrics(call: Context) -> Response:
     """They tell of every organization's work."""
     if not call.request.scope["state"].get("scraper"):
         await operator_only(call)
-    return scraping.response(await gauges.take(call.services.sandboxes))
+    return scraping.response(await call.services.health.gauges())
 
 
 @router.get("/llms.txt")

@@ -28,7 +28,7 @@ def preview_url(
     services: Services, sandbox: Sandbox, exposure: Exposure, key_id: str, api_port: int | None
 ) -> str:
     """A private port's has a pass in it. `api_port` is the one that the caller reached us on."""
-    settings = services.sandboxes.settings
+    settings = services.settings
     # A private link has the plain id, since the long one would open the sandbox's public ports.
     long = exposure.public and sandbox.needs_long_id
     named = services.long_ids.of(sandbox) if long else sandbox.id
@@ -37,7 +37,7 @@ def preview_url(
     origin = f"{settings.preview_scheme}://{host}"
     query = ""
     if not exposure.public:
-        query = f"?{_PASS}={services.passes.issue(exposure, 'link', [key_id])}"
+        query = f"?{_PASS}={services.preview_tokens.issue(exposure, 'link', [key_id])}"
     return f"{origin}{f':{api_port}' if api_port else ''}/{query}"
 
 
@@ -47,7 +47,7 @@ class Previews:
     def __init__(self, app: ASGIApp, services: Services) -> None:
         self._app = app
         self._services = services
-        settings = services.sandboxes.settings
+        settings = services.settings
         self._scheme = settings.preview_scheme
         self._host = re.compile(
             r"([0-9]{1,5})-sbx[-_]([0-9a-f-]{36})(-[0-9a-z-]*)?"
@@ -57,7 +57,7 @@ class Previews:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         host = b"".join(values(scope["headers"], b"host")[:1]).lower()
         if match := self._host.fullmatch(host):
-            admit, revocations = partial(self._admit, scope, match), self._services.keys.revocations
+            admit, revocations = partial(self._admit, scope, match), self._services.revocations
             await serve(admit, _page, revocations, scope, receive, send)
         else:
             await self._app(scope, receive, send)
@@ -115,7 +115,7 @@ class Previews:
         self, passage: PortAccess, kind: PassKind, offered: list[str]
     ) -> list[str]:
         owner = passage.sandbox.organization_id
-        return await self._services.passes.accept(owner, passage.exposure, kind, offered)
+        return await self._services.preview_tokens.accept(owner, passage.exposure, kind, offered)
 
     def _is_from_own_page(self, headers: Headers, sandbox: bytes) -> bool:
         """Another sandbox's page is the same site as this one, so its requests carry our cookie."""
@@ -135,7 +135,7 @@ class Previews:
         response = RedirectResponse(f"{self._scheme}://{address.decode('latin-1')}", 303)
         response.headers["cache-control"] = "no-store"
         if key_ids:
-            cookie = self._services.passes.issue(exposure, "cookie", key_ids)
+            cookie = self._services.preview_tokens.issue(exposure, "cookie", key_ids)
             secure = self._scheme != "http"
             response.set_cookie(_PASS, cookie, PASS_SECONDS["cookie"], secure=secure, httponly=True)
         return response

@@ -71,7 +71,7 @@ def _with_keys(work: "Callable[[Keys], Coroutine[Any, Any, T]]") -> T:
     async def run(database: "Database") -> T:
         from spacebox.control.accounts.keys import Keys
 
-        return await work(Keys(database))
+        return await work(Keys(database=database))
 
     return with_database(run)
 

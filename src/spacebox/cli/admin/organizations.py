@@ -108,4 +108,4 @@ def _parse(*texts: str | None) -> dict[str, float | None]:
 def _service(database: "Database") -> "Organizations":
     from spacebox.control.accounts.organizations import Organizations
 
-    return Organizations(database)
+    return Organizations(database=database)

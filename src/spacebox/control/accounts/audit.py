@@ -1,7 +1,8 @@
 """Shows an organization its audit trail, and takes the events that are no change of state."""
 
-from dataclasses import dataclass
 from typing import Any
+
+import attrs
 
 from spacebox.control.accounts.keys import DEFAULT_ORGANIZATION
 from spacebox.model.audit import AuditEvent, AuditFilter, CredentialUse
@@ -12,14 +13,14 @@ from spacebox.store.queries import accounts, audit, sandboxes, token_holders
 from spacebox.util.context import ACTOR
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class Audit:
-    database: Database
+    _database: Database
 
     async def page(
         self, organization_id: str, only: AuditFilter, before: str | None, limit: int
     ) -> tuple[list[AuditEvent], str | None]:
-        return await self.database.read(audit.page, organization_id, only, before, limit)
+        return await self._database.read(audit.page, organization_id, only, before, limit)
 
     async def note_uses(self, uses: list[CredentialUse]) -> None:
         """Durably, since the node then forgets them."""
@@ -28,7 +29,7 @@ class Audit:
             for each in uses:
                 audit.record_use(tx, each)
 
-        await self.database.write(store)
+        await self._database.write(store)
 
     async def note_token_given(self, sandbox: Sandbox) -> None:
         """Before the caller's key is given a token for the sandbox. Only the first time counts."""
@@ -43,8 +44,8 @@ class Audit:
                 token_holders.add(tx, sandbox.id, key_id)
                 audit.record(tx, sandbox.organization_id, "token.issue", sandbox_id=sandbox.id)
 
-        if await self.database.read(is_news):
-            await self.database.write(store)
+        if await self._database.read(is_news):
+            await self._database.write(store)
 
 
 def record_for_operator(tx: Transaction, action: str, target: str, /, **details: Any) -> None:

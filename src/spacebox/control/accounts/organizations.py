@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
+
+import attrs
 
 from spacebox.control.accounts import quotas
 from spacebox.model.accounts import Organization, OrganizationLimits
@@ -24,9 +26,9 @@ def check_name(text: str, field: str) -> str:
     return text
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class Organizations:
-    database: Database
+    _database: Database
 
     async def create(self, name: str, limits: Mapping[str, Any]) -> Organization:
         def add(tx: Transaction) -> Organization:
@@ -34,16 +36,16 @@ class Organizations:
                 raise ConflictError("there is an organization of this name already", field="name")
             return accounts.add_organization(tx, name, _changed(OrganizationLimits(), limits))
 
-        return await self.database.write(add)
+        return await self._database.write(add)
 
     async def get(self, name: str) -> Organization:
-        return await self.database.read(_named, name)
+        return await self._database.read(_named, name)
 
     async def all(self) -> list[Organization]:
-        return await self.database.read(accounts.all_organizations)
+        return await self._database.read(accounts.all_organizations)
 
     async def usage(self, organization: Organization) -> quotas.Usage:
-        return await self.database.read(quotas.usage_of, organization.id)
+        return await self._database.read(quotas.usage_of, organization.id)
 
     async def set_limits(self, name: str, changes: Mapping[str, Any]) -> Organization:
         """Those not named stay. What is already over a new quota is left alone."""
@@ -55,7 +57,7 @@ class Organizations:
             audit.record(tx, organization.id, "organization.set_limits", name, **vars(limits))
             return replace(organization, limits=limits)
 
-        return await self.database.write(change)
+        return await self._database.write(change)
 
 
 def _named(tx: Transaction, name: str) -> Organization:

@@ -4,8 +4,8 @@ import asyncio
 import time
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 
+import attrs
 import structlog
 
 from spacebox.control.accounts import quotas
@@ -23,16 +23,10 @@ _RENEW_SECONDS = usage.UPLOAD_SILENCE_SECONDS / 5
 _EVERYONE_SECONDS = 600
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class StorageMeter:
-    database: Database
-    builder: Builder
-
-    async def put_blob(self, owner: str, sha256: str | None, data: AsyncIterable[bytes]) -> str:
-        async with self.upload(owner, data) as counted:
-            digest = await self.builder.put_blob(owner, sha256, counted)
-            await self.measure(owner)  # While it is still reserved, so that it always counts.
-        return digest
+    _database: Database
+    _builder: Builder
 
     @asynccontextmanager
     async def upload(
@@ -46,7 +40,7 @@ class StorageMeter:
             size = 0
             async for piece in data:
                 if (size := size + len(piece)) > reserved:
-                    reserved = await self.database.write_unsynced(
+                    reserved = await self._database.write_unsynced(
                         quotas.reserve, owner, name, size, freed_bytes
                     )
                 yield piece
@@ -54,7 +48,7 @@ class StorageMeter:
         async def keep_reserved() -> None:
             while True:
                 await asyncio.sleep(_RENEW_SECONDS)
-                self.database.write_soon(usage.set_measurement, owner, name, reserved, time.time())
+                self._database.write_soon(usage.set_measurement, owner, name, reserved, time.time())
 
         if await self.quota_mib(owner) is not None:
             await self.measure(owner)  # Some of its cache may have been evicted.
@@ -63,7 +57,7 @@ class StorageMeter:
                 yield counted()
         finally:
             with suppress(SpaceboxError):  # Then it lapses.
-                await self.database.write_unsynced(usage.delete_measurement, owner, name)
+                await self._database.write_unsynced(usage.delete_measurement, owner, name)
 
     @asynccontextmanager
     async def build(self, owner: str) -> AsyncIterator[None]:
@@ -73,11 +67,11 @@ class StorageMeter:
             while True:
                 await asyncio.sleep(_BUILD_SECONDS)
                 await self.measure(owner)
-                await self.database.read(quotas.check_storage, owner, 0)
+                await self._database.read(quotas.check_storage, owner, 0)
 
         if await self.quota_mib(owner) is not None:
             await self.measure(owner)
-            await self.database.read(quotas.check_storage, owner)
+            await self._database.read(quotas.check_storage, owner)
             async with background_task(watch()):
                 yield
         else:
@@ -85,8 +79,8 @@ class StorageMeter:
         await self.measure(owner)
 
     async def measure(self, owner: str) -> None:
-        began, size = time.time(), await self.builder.cache_bytes(owner)
-        await self.database.write_unsynced(
+        began, size = time.time(), await self._builder.cache_bytes(owner)
+        await self._database.write_unsynced(
             usage.set_measurement, owner, usage.BUILD_CACHE, size, began
         )
 
@@ -100,19 +94,19 @@ class StorageMeter:
             await asyncio.sleep(_EVERYONE_SECONDS)
 
     async def _measure_everyone(self) -> None:
-        for each in await self.database.read(accounts.all_organizations):
+        for each in await self._database.read(accounts.all_organizations):
             await self.measure(each.id)
             if each.limits.storage_mib is not None:  # It reads every command's row.
-                size = await self.database.read(usage.records_bytes, each.id)
-                await self.database.write_unsynced(
+                size = await self._database.read(usage.records_bytes, each.id)
+                await self._database.write_unsynced(
                     usage.set_measurement, each.id, usage.RECORDS, size, time.time()
                 )
-        for digest in await self.database.read(templates.unsized_digests):
+        for digest in await self._database.read(templates.unsized_digests):
             with suppress(SpaceboxError, OSError, ValueError):  # Damage is for `doctor` to report.
-                if release := await self.builder.describe(digest):
-                    await self.database.write_unsynced(
+                if release := await self._builder.describe(digest):
+                    await self._database.write_unsynced(
                         templates.set_size, digest, release.size_bytes
                     )
 
     async def quota_mib(self, owner: str) -> int | None:
-        return (await self.database.read(accounts.limits, owner)).storage_mib
+        return (await self._database.read(accounts.limits, owner)).storage_mib

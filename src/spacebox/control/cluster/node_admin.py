@@ -1,6 +1,6 @@
 """A cluster's nodes, for its operator."""
 
-from dataclasses import dataclass
+import attrs
 
 from spacebox.control.accounts.audit import record_for_operator
 from spacebox.control.operations.notifier import Notifier
@@ -13,17 +13,17 @@ from spacebox.store.queries.cluster import nodes, placements
 NODES = "nodes"
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class Nodes:
-    database: Database
-    changes: Notifier
+    _database: Database
+    _notifier: Notifier
 
     async def all(self) -> list[NodeRecord]:
-        return await self.database.read(nodes.find)
+        return await self._database.read(nodes.find)
 
     async def get(self, name: str) -> tuple[NodeRecord, int]:
         """With the number of sandboxes that it holds, in any state."""
-        return await self.database.read(_with_count, name)
+        return await self._database.read(_with_count, name)
 
     async def set_draining(self, name: str, draining: bool) -> None:
         def change(tx: Transaction) -> None:
@@ -32,8 +32,8 @@ class Nodes:
             action = "node.drain" if draining else "node.resume"
             record_for_operator(tx, action, node.id, name=node.profile.name)
 
-        await self.database.write(change)
-        self.changes.announce(NODES)
+        await self._database.write(change)
+        self._notifier.announce(NODES)
 
     async def remove(self, name: str) -> None:
         """Its failed sandboxes stay failed for good."""
@@ -46,7 +46,7 @@ class Nodes:
             nodes.delete(tx, node.id)
             record_for_operator(tx, "node.remove", node.id, name=node.profile.name)
 
-        await self.database.write(forget)
+        await self._database.write(forget)
 
 
 def _with_count(tx: Transaction, name: str) -> tuple[NodeRecord, int]:

@@ -8,14 +8,19 @@ from dataclasses import dataclass, field
 
 import structlog
 
+from spacebox.config.settings import Settings
 from spacebox.control.cluster import failover
 from spacebox.control.cluster.node_admin import NODES
 from spacebox.control.cluster.registry import FENCING_SECONDS
-from spacebox.control.sandboxes.service import Sandboxes, enqueue
+from spacebox.control.operations.executor import OperationExecutor
+from spacebox.control.operations.notifier import Notifier
+from spacebox.control.operations.queue import enqueue_operation
+from spacebox.control.sandboxes.activity import Activity
+from spacebox.control.sandboxes.placement import Hosting
 from spacebox.model.errors import CapacityError, OutageError, SpaceboxError
 from spacebox.model.records import Sandbox
 from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
-from spacebox.store.database import Transaction
+from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import operations, sandboxes
 from spacebox.store.queries.cluster import leases, nodes, placements
 from spacebox.store.queries.cluster.placements import PlacedSandbox
@@ -55,7 +60,12 @@ class _Attempts:
 
 @dataclass
 class NodeController:
-    service: Sandboxes
+    database: Database
+    settings: Settings
+    notifier: Notifier
+    hosting: Hosting
+    activity: Activity
+    executor: OperationExecutor
     # Since when the database has answered without a break.
     _steady_since: float = field(default_factory=time.monotonic)
     _answered_at: float = field(default_factory=time.monotonic)
@@ -66,10 +76,10 @@ class NodeController:
     async def run(self) -> None:
         duties = self._give_up_on_nodes, self._drain, self._wake_displaced, self._adopt_orphans
         while True:
-            news = self.service.changes.next(NODES)
+            news = self.notifier.next(NODES)
             for duty in duties:
                 await self._attempt(duty)
-            await self.service.changes.wait(news, _ROUND_SECONDS)
+            await self.notifier.wait(news, _ROUND_SECONDS)
 
     async def _attempt(self, duty: Callable[[], Awaitable[None]]) -> None:
         try:
@@ -80,22 +90,18 @@ class NodeController:
                 self._steady_since = time.monotonic()
 
     async def _give_up_on_nodes(self) -> None:
-        service = self.service
-        overdue = await service.database.read(failover.overdue)
-        if (
-            time.monotonic() - self._answered_at
-            > _ROUND_SECONDS + service.settings.lease_seconds / 2
-        ):
+        overdue = await self.database.read(failover.overdue)
+        if time.monotonic() - self._answered_at > _ROUND_SECONDS + self.settings.lease_seconds / 2:
             self._steady_since = time.monotonic()  # It hung.
         self._answered_at = time.monotonic()
         # After an outage of our own, every lease has lapsed through no fault of its node's.
-        if time.monotonic() - self._steady_since < service.settings.lease_seconds + FENCING_SECONDS:
+        if time.monotonic() - self._steady_since < self.settings.lease_seconds + FENCING_SECONDS:
             return
         for node_id in overdue:
-            if (changed := await service.database.write(failover.give_up, node_id)) is not None:
+            if (changed := await self.database.write(failover.give_up, node_id)) is not None:
                 log.warning("a node is lost", node=node_id)
-                service.changes.announce(NODES, *changed)
-                service.activity.note_changes(changed)
+                self.notifier.announce(NODES, *changed)
+                self.activity.note_changes(changed)
 
     async def _drain(self) -> None:
         def draining(tx: Transaction) -> list[str]:
@@ -110,8 +116,8 @@ class NodeController:
                     staying.append(each)
             return staying
 
-        for node_id in await self.service.database.read(draining):
-            staying = await self.service.database.write(release_sleepers, node_id)
+        for node_id in await self.database.read(draining):
+            staying = await self.database.write(release_sleepers, node_id)
             room = max(0, _MOVES_PER_NODE - sum(each.busy for each in staying))
             for each in self._moves.due(staying)[:room]:
                 await self._begin(self._moves, each, _evacuation)
@@ -119,11 +125,11 @@ class NodeController:
     async def _wake_displaced(self) -> None:
         def wake(tx: Transaction, sandbox: Sandbox) -> Action | None:
             with suppress(CapacityError):
-                self.service.hosting.place(tx, sandbox, sandboxes.get_policy(tx, sandbox.id))
+                self.hosting.place(tx, sandbox, sandboxes.get_policy(tx, sandbox.id))
                 return Action.WAKE if sandbox.placement.displaced else None
             return None
 
-        for each in self._wakes.due(await self.service.database.read(placements.displaced)):
+        for each in self._wakes.due(await self.database.read(placements.displaced)):
             await self._begin(self._wakes, each, wake)
 
     async def _begin(
@@ -137,12 +143,12 @@ class NodeController:
             if sandbox is None or operations.unfinished(tx, sandbox.id):
                 return False
             if action := choose(tx, sandbox):
-                enqueue(tx, sandbox.organization_id, sandbox.id, action, trigger="drain")
+                enqueue_operation(tx, sandbox.organization_id, sandbox.id, action, trigger="drain")
             return action is not None
 
-        if await self.service.database.write(accept):
+        if await self.database.write(accept):
             attempts.note(resident)
-            self.service.runner.nudge(resident.id)
+            self.executor.nudge(resident.id)
 
     async def _adopt_orphans(self) -> None:
         """Also tells the timekeeper of changes that a replica died before announcing."""
@@ -155,11 +161,11 @@ class NodeController:
             return {sandbox_id for sandbox_id, _ in claims} - tended, changed
 
         now = time.time()
-        orphans, changed = await self.service.database.read(read)
+        orphans, changed = await self.database.read(read)
         self._looked_at = now
-        self.service.activity.note_changes(changed)
+        self.activity.note_changes(changed)
         for sandbox_id in orphans:
-            self.service.runner.nudge(sandbox_id)
+            self.executor.nudge(sandbox_id)
 
 
 def _evacuation(_: Transaction, sandbox: Sandbox) -> Action | None:

@@ -12,7 +12,8 @@ from spacebox.control.accounts.audit import record_for_operator
 from spacebox.control.cluster import failover
 from spacebox.control.cluster.node_admin import NODES
 from spacebox.control.cluster.node_clients import NodeClients
-from spacebox.control.sandboxes.service import enqueue
+from spacebox.control.operations.notifier import Notifier
+from spacebox.control.operations.queue import enqueue_operation
 from spacebox.control.services import Services
 from spacebox.model.audit import Actor, CredentialUse
 from spacebox.model.cluster import SNAPSHOTS, Admission, HeartbeatReply, Inventory, NodeProfile
@@ -24,6 +25,7 @@ from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import builds, sandboxes, snapshots, templates
 from spacebox.store.queries.cluster import leases, nodes, placements
 from spacebox.util.tasks import with_timeout
+from spacebox.util.vault import Vault
 
 log = structlog.get_logger()
 
@@ -41,15 +43,17 @@ class NodeRegistry:
     fleet: NodeClients
     catalog: Catalog
     services: Services
+    notifier: Notifier
+    vault: Vault
     api_certificate: str
     nudge: Callable[[str], None]
 
     @property
     def _seconds(self) -> float:
-        return self.services.sandboxes.settings.lease_seconds
+        return self.services.settings.lease_seconds
 
     async def join(self, profile: NodeProfile, generations: dict[str, int]) -> Admission:
-        node_id, allowed = profile.info.id, self.services.sandboxes.settings.allow_new_database
+        node_id, allowed = profile.info.id, self.services.settings.allow_new_database
 
         def admit(tx: Transaction) -> list[str]:
             if (before := nodes.get(tx, node_id)) is None and generations and not allowed:
@@ -72,9 +76,9 @@ class NodeRegistry:
 
         strays = await self.database.write(admit)
         log.info("a node has joined", node=profile.name, address=profile.address)
-        self.services.sandboxes.changes.announce(NODES)
-        _, port = self.services.sandboxes.settings.address
-        env_key = self.services.vault.env.key.hex()
+        self.notifier.announce(NODES)
+        _, port = self.services.settings.address
+        env_key = self.vault.env.key.hex()
         orphans = sorted(await self.database.read(placements.recovered_with_loss, strays))
         return Admission(self._seconds, self.api_certificate, port, strays, env_key, orphans)
 
@@ -93,7 +97,7 @@ class NodeRegistry:
             doubtful += await self.database.write(_save, node_id)
         if inventory.fresh:
             live = (each.id for each in inventory.reports if each.state not in WITHOUT_VM)
-            await asyncio.gather(*map(self.services.sandboxes.policies.enforce, live))
+            await asyncio.gather(*map(self.services.policies.enforce, live))
         for sandbox_id in doubtful:
             self.nudge(sandbox_id)
         return replace(verdict, pools=await self.services.pools.wanted())
@@ -127,7 +131,7 @@ class NodeRegistry:
             return len(placements.on_node(tx, node_id))
 
         remaining = await self.database.write(drain)
-        self.services.sandboxes.changes.announce(NODES)
+        self.notifier.announce(NODES)
         return remaining
 
 
@@ -193,4 +197,7 @@ def _is_unsaved(resident: placements.PlacedSandbox) -> bool:
 
 def _save(tx: Transaction, node_id: str) -> list[str]:
     unsaved = filter(_is_unsaved, placements.on_node(tx, node_id))
-    return [enqueue(tx, each.organization_id, each.id, Action.SAVE).sandbox_id for each in unsaved]
+    return [
+        enqueue_operation(tx, each.organization_id, each.id, Action.SAVE).sandbox_id
+        for each in unsaved
+    ]

@@ -20,7 +20,7 @@ from spacebox.control.cluster.remote_lifecycle import RemoteLifecycle
 from spacebox.control.cluster.scheduler import Scheduler
 from spacebox.control.cluster.storage import StorageKeeper
 from spacebox.control.operations.notifier import Notifier
-from spacebox.control.services import Services, lead, running, wire
+from spacebox.control.services import Control, Services
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.ids import new_id
 from spacebox.rpc import server
@@ -54,11 +54,19 @@ async def open_replica(
     node = ClusterNode(lives, builder, catalog, changes)
 
     async def duties() -> None:
+        controller = NodeController(
+            database=database,
+            settings=settings,
+            notifier=changes,
+            hosting=lives,
+            activity=control.activity,
+            executor=control.executor,
+        )
         async with asyncio.TaskGroup() as group:
-            group.create_task(lead(services))
-            group.create_task(NodeController(services.sandboxes).run())
-            group.create_task(_every(settings.lease_seconds, services.holds.expect_all))
-            for chore in (services.snapshots.captures.sweep, services.templates.collect):
+            group.create_task(control.lead())
+            group.create_task(controller.run())
+            group.create_task(_every(settings.lease_seconds, services.keepalives.expect_all))
+            for chore in (control.snapshot_executor.sweep, services.templates.collect):
                 group.create_task(_every(_COLLECT_SECONDS, chore))
             for chore in (StorageKeeper(database, catalog).collect, builder.collect_uploads):
                 group.create_task(_every(_SWEEP_SECONDS, chore))
@@ -78,17 +86,32 @@ async def open_replica(
         stack.push_async_callback(leadership.resign)
         stack.push_async_callback(fleet.close)
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
-        services = wire(database, node, lives, settings, vault, changes, tasks, server_id)
-        relay = EventBus(
-            database, outbox, changes, services.sandboxes.activity, leadership.is_leading
+        control = Control(
+            database=database,
+            node=node,
+            hosting=lives,
+            settings=settings,
+            vault=vault,
+            notifier=changes,
+            tasks=tasks,
+            server_id=server_id,
         )
+        services = control.services
+        relay = EventBus(database, outbox, changes, control.activity, leadership.is_leading)
         jobs = (
             *(leadership.keep(), leadership.while_leading(duties), follow_nodes()),
             *(relay.send(), relay.receive(), relay.store_clocks()),
         )
-        stack.enter_context(running(services, tasks, *jobs))
+        stack.enter_context(control.running(*jobs))
         registry = NodeRegistry(
-            database, fleet, catalog, services, api.root.decode(), node.changed.put_nowait
+            database,
+            fleet,
+            catalog,
+            services,
+            changes,
+            vault,
+            api.root.decode(),
+            node.changed.put_nowait,
         )
         answers = {REGISTRY: server.always(registry)}
         await stack.enter_async_context(

@@ -6,9 +6,8 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
 from spacebox.control.sessions.service import Handle, Sessions
-from spacebox.model.node import PASSIVE_READER
+from spacebox.model.node import PASSIVE_READER, Processes
 from spacebox.model.sandbox.commands import Chunk, Exit, Output
-from spacebox.model.sandbox.lifecycle import State, not_running
 from spacebox.model.sandbox.spec import MIB
 
 _MOST_BEHIND_BYTES = MIB // 2
@@ -22,39 +21,27 @@ class Gap:
     """Output was passed over here."""
 
 
-async def tail(
-    sessions: Sessions, handle: Handle, after: int
+async def follow_tail(
+    processes: Processes, sessions: Sessions, handle: Handle, after: int
 ) -> AsyncGenerator[Chunk | Gap | Exit, None]:
-    """Raises here, rather than at the first item, if the guest can't be asked as it is."""
-    sandbox, process_id = handle.sandbox, handle.session.id
-    reader = PASSIVE_READER + secrets.token_hex(8)
-    sessions.check_attachable(handle.session)
-    if sandbox.state is not State.RUNNING:
-        raise not_running(sandbox.id, sandbox.state, sandbox.failure)
-    processes = await sessions.sandboxes.node.processes(sandbox.id)
-    status = await processes.status(process_id)
-
-    async def follow(shown: int) -> AsyncGenerator[Chunk | Gap | Exit, None]:
-        cursor = shown
-        with sessions.counted(sandbox.id):
-            while True:
-                output = await handle.unless_revoked(processes.output(process_id, reader, cursor))
-                for chunk in output.chunks:
-                    if chunk.seq != shown + 1:
-                        yield Gap()
-                    shown = chunk.seq
-                    yield chunk
-                if output.exit and output.next_seq > output.last_seq:
-                    if shown < output.last_seq:
-                        yield Gap()
-                    yield output.exit
-                    return
-                cost = sum(len(chunk.data) + _CHUNK_COST_BYTES for chunk in output.chunks)
-                cursor = _next_cursor(output, cost)
-                await asyncio.sleep(cost / _BYTES_PER_SECOND)
-
-    # A rollback can take a command back to before what its onlooker has seen.
-    return follow(after if after <= status.last_seq else 0)
+    process_id, reader = handle.session.id, PASSIVE_READER + secrets.token_hex(8)
+    cursor = shown = after
+    with sessions.counted(handle.sandbox.id):
+        while True:
+            output = await handle.unless_revoked(processes.output(process_id, reader, cursor))
+            for chunk in output.chunks:
+                if chunk.seq != shown + 1:
+                    yield Gap()
+                shown = chunk.seq
+                yield chunk
+            if output.exit and output.next_seq > output.last_seq:
+                if shown < output.last_seq:
+                    yield Gap()
+                yield output.exit
+                return
+            cost = sum(len(chunk.data) + _CHUNK_COST_BYTES for chunk in output.chunks)
+            cursor = _next_cursor(output, cost)
+            await asyncio.sleep(cost / _BYTES_PER_SECOND)
 
 
 def _next_cursor(output: Output, cost: int) -> int:

@@ -5,6 +5,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import attrs
+
 from spacebox.control.accounts import quotas
 from spacebox.control.network.policies import Policies
 from spacebox.control.sessions.revocations import finish_regardless
@@ -32,11 +34,11 @@ class Draft:
     id: str = field(default_factory=new_uuid)
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class Credentials:
-    database: Database
-    vault: Vault
-    policies: Policies
+    _database: Database
+    _vault: Vault
+    _policies: Policies
 
     async def create(
         self,
@@ -49,7 +51,7 @@ class Credentials:
     ) -> Credential:
         now = time.time()
         new = Credential(new_uuid(), organization_id, request_id, hosts, ephemeral, now, now)
-        fingerprint = self.vault.fingerprint(
+        fingerprint = self._vault.fingerprint(
             json.dumps([organization_id, request_id, value, hosts, ephemeral])
         )
 
@@ -61,10 +63,10 @@ class Credentials:
                 return earlier[0]
             _check_room(tx, organization_id, 1)
             quotas.check_record(tx, organization_id, len(value))
-            credentials.insert(tx, new, fingerprint, self.vault.seal(value, new.id))
+            credentials.insert(tx, new, fingerprint, self._vault.seal(value, new.id))
             return new
 
-        return await self.database.write(store)
+        return await self._database.write(store)
 
     def add(
         self, tx: Transaction, organization_id: str, drafts: Sequence[Draft], *, ephemeral: bool
@@ -74,39 +76,39 @@ class Credentials:
         now = time.time()
         for each in drafts:
             new = Credential(each.id, organization_id, each.id, each.hosts, ephemeral, now, now)
-            credentials.insert(tx, new, "", self.vault.seal(each.value, each.id))
+            credentials.insert(tx, new, "", self._vault.seal(each.value, each.id))
 
     async def keep_while_used(self, organization_id: str, drafts: Sequence[Draft]) -> None:
         if drafts:
-            await self.database.write(
+            await self._database.write(
                 lambda tx: self.add(tx, organization_id, drafts, ephemeral=True)
             )
 
     async def get(self, organization_id: str, credential_id: str) -> Credential:
-        return await self.database.read(_owned, organization_id, credential_id)
+        return await self._database.read(_owned, organization_id, credential_id)
 
     async def page(self, organization_id: str, before: str | None, limit: int) -> list[Credential]:
-        return await self.database.read(credentials.page, organization_id, before, limit)
+        return await self._database.read(credentials.page, organization_id, before, limit)
 
     async def rotate(self, organization_id: str, credential_id: str, value: str) -> Credential:
         """Returns once no new request can carry the old value."""
 
         def store(tx: Transaction) -> Credential:
             _owned(tx, organization_id, credential_id)
-            credentials.reseal(tx, credential_id, self.vault.seal(value, credential_id))
+            credentials.reseal(tx, credential_id, self._vault.seal(value, credential_id))
             return _owned(tx, organization_id, credential_id)
 
         finish_regardless()
-        rotated = await self.database.write(store)
+        rotated = await self._database.write(store)
         await self.enforce(credential_id)
         return rotated
 
     async def enforce(self, credential_id: str) -> None:
         """Give what is stored now to each sandbox that uses it."""
         outage = None
-        for sandbox_id in await self.database.read(credentials.users_of, credential_id):
+        for sandbox_id in await self._database.read(credentials.users_of, credential_id):
             try:
-                await self.policies.enforce(sandbox_id)
+                await self._policies.enforce(sandbox_id)
             except OutageError as error:  # One node that is away must not keep it from the others.
                 outage = error
         if outage:
@@ -120,7 +122,7 @@ class Credentials:
                 raise FailedPreconditionError(message, reason="credential_in_use")
             credentials.reseal(tx, credential_id, None)
 
-        await self.database.write(erase)
+        await self._database.write(erase)
 
 
 def _check_room(tx: Transaction, organization_id: str, wanted: int) -> None:

@@ -2,34 +2,37 @@
 
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from dataclasses import dataclass
 
-from spacebox.control.sandboxes.service import Sandboxes, owned
+import attrs
+
+from spacebox.control.ownership import owned_sandbox
 from spacebox.model.errors import NotFoundError
 from spacebox.model.network.policy import NetworkPolicy
 from spacebox.model.network.traffic import Contacts, EgressEvent
-from spacebox.store.database import Transaction
+from spacebox.model.node import Node
+from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import sandboxes
 
 _BATCH = 256
 _RECHECK_SECONDS = 1
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class Egress:
-    sandboxes: Sandboxes
+    _database: Database
+    _node: Node
 
     async def policy(self, organization_id: str, sandbox_id: str) -> NetworkPolicy:
         def read(tx: Transaction) -> NetworkPolicy:
-            return sandboxes.get_policy(tx, owned(tx, organization_id, sandbox_id).id)
+            return sandboxes.get_policy(tx, owned_sandbox(tx, organization_id, sandbox_id).id)
 
-        return await self.sandboxes.database.read(read)
+        return await self._database.read(read)
 
     async def events(
         self, organization_id: str, sandbox_id: str, after: int, limit: int, wait: float = 0
     ) -> list[EgressEvent]:
-        await self.sandboxes.get(organization_id, sandbox_id)
-        return await self.sandboxes.node.egress_events(sandbox_id, after, limit, wait)
+        await self._database.read(owned_sandbox, organization_id, sandbox_id)
+        return await self._node.egress_events(sandbox_id, after, limit, wait)
 
     async def follow(
         self, organization_id: str, sandbox_id: str, after: int
@@ -44,5 +47,5 @@ class Egress:
                     yield event
 
     async def contacts(self, organization_id: str, sandbox_id: str) -> Contacts:
-        await self.sandboxes.get(organization_id, sandbox_id)
-        return await self.sandboxes.node.contacts(sandbox_id)
+        await self._database.read(owned_sandbox, organization_id, sandbox_id)
+        return await self._node.contacts(sandbox_id)

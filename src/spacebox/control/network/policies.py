@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from weakref import WeakValueDictionary
 
+import attrs
 import structlog
 from pydantic import ValidationError
 
@@ -24,13 +25,19 @@ from spacebox.util.vault import Vault
 log = structlog.get_logger()
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class Policies:
-    database: Database
-    node: Node
-    settings: Settings
-    vault: Vault
-    _turns: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
+    _database: Database
+    _node: Node
+    _settings: Settings
+    _vault: Vault
+    _turns: WeakValueDictionary[str, asyncio.Lock] = attrs.field(
+        init=False, factory=WeakValueDictionary
+    )
+
+    @property
+    def guests_have_network(self) -> bool:
+        return not self._node.info.network_obstacle
 
     def store(
         self, tx: Transaction, organization_id: str, sandbox_id: str, policy: NetworkPolicy
@@ -40,7 +47,7 @@ class Policies:
     def vet(self, tx: Transaction, organization_id: str, policy: NetworkPolicy) -> NetworkPolicy:
         """Profiles are expanded now, so a later change to one never widens a running sandbox."""
         policy = self._expanded(policy)
-        if policy.allows_anything and (obstacle := self.node.info.network_obstacle):
+        if policy.allows_anything and (obstacle := self._node.info.network_obstacle):
             message = f"guests on this host have no network, because {obstacle}"
             raise FailedPreconditionError(message, field="network_policy")
         self._check_addresses(policy)
@@ -55,8 +62,8 @@ class Policies:
     async def enforce(self, sandbox_id: str) -> None:
         """Read in turn, so that an older policy can never arrive after a newer one."""
         async with self._turns.setdefault(sandbox_id, asyncio.Lock()):
-            if grant := await self.database.read(self._grant, sandbox_id):
-                await self.node.set_network(sandbox_id, grant)
+            if grant := await self._database.read(self._grant, sandbox_id):
+                await self._node.set_network(sandbox_id, grant)
 
     def _grant(self, tx: Transaction, sandbox_id: str) -> EgressConfig | None:
         sandbox = sandboxes.get(tx, sandbox_id)
@@ -74,7 +81,7 @@ class Policies:
     def _opened(self, policy: NetworkPolicy, stored: dict[str, bytes]) -> EgressConfig:
         secrets = {}
         for credential_id, sealed in stored.items():
-            if (secret := self.vault.open(sealed, credential_id)) is None:
+            if (secret := self._vault.open(sealed, credential_id)) is None:
                 log.error("the secret key does not open a credential", credential=credential_id)
             else:
                 secrets[credential_id] = secret
@@ -89,7 +96,7 @@ class Policies:
 
     def check_reachable(self, host: str, place: str) -> None:
         address = hostnames.as_address(host)
-        if address is None or any(address in each for each in self.settings.egress_allow_ranges):
+        if address is None or any(address in each for each in self._settings.egress_allow_ranges):
             return
         if kind := addresses.refused_kind(address):
             message = (
@@ -99,7 +106,7 @@ class Policies:
             raise InvalidRequestError(message, field=place)
 
     def _expanded(self, policy: NetworkPolicy) -> NetworkPolicy:
-        profiles = self.settings.egress_profiles
+        profiles = self._settings.egress_profiles
 
         def expand(place: str, destinations: list[Destination]) -> list[Destination]:
             for index, each in enumerate(destinations):

@@ -1,23 +1,27 @@
 """Credentials that go by a name. Where one is selected, `sec_` and its id will do as well."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+
+import attrs
 
 from spacebox.control.network.credentials import Credentials, Draft
 from spacebox.control.sessions.revocations import finish_regardless
 from spacebox.model.errors import ConflictError, NotFoundError
-from spacebox.store.database import Transaction
+from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import audit, credentials
 from spacebox.store.queries.credentials import Secret
+from spacebox.util.vault import Vault
 
 __all__ = ["ID_PREFIX", "Secret", "Secrets"]
 
 ID_PREFIX = "sec_"
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class Secrets:
-    credentials: Credentials
+    _database: Database
+    _vault: Vault
+    _credentials: Credentials
 
     async def create(
         self, organization_id: str, name: str, value: str, labels: dict[str, str]
@@ -26,21 +30,19 @@ class Secrets:
             if credentials.find_named(tx, organization_id, name):
                 raise ConflictError(f"there is a secret named {name} already", field="name")
             draft = Draft(value)
-            self.credentials.add(tx, organization_id, [draft], ephemeral=False)
+            self._credentials.add(tx, organization_id, [draft], ephemeral=False)
             credentials.add_name(tx, organization_id, draft.id, name, labels)
             audit.record(tx, organization_id, "credential.name", draft.id, name=name)
             return _selected(tx, organization_id, name)
 
-        return await self.credentials.database.write(store)
+        return await self._database.write(store)
 
     async def get(self, organization_id: str, selector: str) -> Secret:
-        return await self.credentials.database.read(_selected, organization_id, selector)
+        return await self._database.read(_selected, organization_id, selector)
 
     async def page(self, organization_id: str, after: str, limit: int) -> list[Secret]:
         """In the order of their names."""
-        return await self.credentials.database.read(
-            credentials.page_named, organization_id, after, limit
-        )
+        return await self._database.read(credentials.page_named, organization_id, after, limit)
 
     async def credential_ids(self, organization_id: str, names: Collection[str]) -> dict[str, str]:
         """By name, for those that exist."""
@@ -49,7 +51,7 @@ class Secrets:
             found = (credentials.find_named(tx, organization_id, name) for name in names)
             return {each.name: each.credential_id for each in found if each}
 
-        return await self.credentials.database.read(look_up) if names else {}
+        return await self._database.read(look_up) if names else {}
 
     async def update(
         self, organization_id: str, selector: str, value: str, labels: dict[str, str] | None
@@ -58,14 +60,14 @@ class Secrets:
 
         def store(tx: Transaction) -> Secret:
             credential_id = _selected(tx, organization_id, selector).credential_id
-            credentials.reseal(tx, credential_id, self.credentials.vault.seal(value, credential_id))
+            credentials.reseal(tx, credential_id, self._vault.seal(value, credential_id))
             if labels is not None:
                 credentials.relabel(tx, credential_id, labels)
             return _selected(tx, organization_id, selector)
 
         finish_regardless()
-        updated = await self.credentials.database.write(store)
-        await self.credentials.enforce(updated.credential_id)
+        updated = await self._database.write(store)
+        await self._credentials.enforce(updated.credential_id)
         return updated
 
     async def delete(self, organization_id: str, selector: str) -> None:
@@ -77,7 +79,7 @@ class Secrets:
             return credential_id
 
         finish_regardless()
-        await self.credentials.enforce(await self.credentials.database.write(erase))
+        await self._credentials.enforce(await self._database.write(erase))
 
 
 def _selected(tx: Transaction, organization_id: str, selector: str) -> Secret:

@@ -57,12 +57,13 @@ class _Claim:
 class OperationExecutor:
     def __init__(
         self,
+        *,
         database: Database,
         node: Node,
         hosting: Hosting,
-        changes: Notifier,
+        notifier: Notifier,
         policies: Policies,
-        captures: SnapshotExecutor,
+        snapshot_executor: SnapshotExecutor,
         activity: Activity,
         tasks: asyncio.TaskGroup,
         server_id: str,
@@ -71,9 +72,9 @@ class OperationExecutor:
         self._node = node
         self._hosting = hosting
         self._server_id = server_id
-        self._changes = changes
+        self._notifier = notifier
         self._policies = policies
-        self._captures = captures
+        self._snapshot_executor = snapshot_executor
         self._activity = activity
         self._tasks = tasks
         self._lanes: dict[str, asyncio.Task[None]] = {}
@@ -115,7 +116,7 @@ class OperationExecutor:
             await self._database.write_unsynced(_reconcile, sandbox_id, reports.get(sandbox_id))
         for sandbox_id in busy:
             self.nudge(sandbox_id)
-        await self._captures.collect()
+        await self._snapshot_executor.collect()
 
     async def _put_away_unknown(self, sandbox_id: str) -> None:
         """All of it is kept: the database may be the one that is wrong."""
@@ -154,25 +155,25 @@ class OperationExecutor:
     async def _catch_up(self, sandbox_id: str) -> None:
         write = self._database.write_unsynced
         while isinstance(claim := await write(self._claim_next, sandbox_id), _Claim):
-            self._changes.announce(sandbox_id, progress_of(claim.operation.id))
+            self._notifier.announce(sandbox_id, progress_of(claim.operation.id))
             if claim.work:
                 async with self.turn(sandbox_id):
                     await self._run(claim.operation, *claim.work)
                 if claim.work[1].after in (*lifecycle.WITHOUT_VM, State.DELETED):
-                    self._changes.announce(ROOM)
+                    self._notifier.announce(ROOM)
                 if claim.work[0].spec.snapshot_id or claim.work[1] is lifecycle.ROLL_BACK:
-                    await self._captures.collect()  # It may have been waiting for us.
+                    await self._snapshot_executor.collect()  # It may have been waiting for us.
             elif claim.seems_met:
                 await self._confirm_running(claim.operation)
             elif not claim.operation.done:
                 async with self.turn(sandbox_id):
                     await self._run_in_place(claim.operation)
-            self._changes.announce(sandbox_id, claim.operation.id, progress_of(claim.operation.id))
+            self._notifier.announce(sandbox_id, claim.operation.id, progress_of(claim.operation.id))
         if claim:
             report = await self._node.report(sandbox_id)
             if report is None or _differs(report, claim):
                 await write(_reconcile_unless_changed, claim, report)
-        self._changes.announce(sandbox_id)
+        self._notifier.announce(sandbox_id)
         self._activity.note_changes([sandbox_id])
 
     def _claim_next(self, tx: Transaction, sandbox_id: str) -> _Claim | Sandbox | None:
@@ -273,9 +274,9 @@ class OperationExecutor:
         result: dict[str, Any] = {}
         try:
             if operation.action is Action.CHECKPOINT:
-                result = await self._captures.checkpoint(operation)
+                result = await self._snapshot_executor.checkpoint(operation)
             elif operation.action is Action.FORK:
-                result = await self._captures.fork(operation)
+                result = await self._snapshot_executor.fork(operation)
             elif operation.action is Action.SAVE:
                 await self._hosting.save(operation.sandbox_id)
             else:
@@ -293,7 +294,7 @@ class OperationExecutor:
         match step:
             case lifecycle.CREATE:
                 if sandbox.spec.snapshot_id:
-                    await self._captures.ready(sandbox.spec.snapshot_id)
+                    await self._snapshot_executor.ready(sandbox.spec.snapshot_id)
                 else:
                     await self._explain_unknown_template(sandbox)
                 await self._policies.enforce(sandbox.id)
@@ -328,7 +329,7 @@ class OperationExecutor:
                 await self._node.stop(sandbox.id, flush=operation.action is Action.STOP)
             case lifecycle.DELETE:
                 await self._node.delete(sandbox.id)
-                await self._captures.drop_periodic(sandbox.id)
+                await self._snapshot_executor.drop_periodic(sandbox.id)
         return None
 
     async def _explain_unknown_template(self, sandbox: Sandbox) -> None:

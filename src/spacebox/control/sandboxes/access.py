@@ -4,17 +4,22 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+import attrs
+
+from spacebox.control.operations.notifier import Notifier
+from spacebox.control.operations.queue import OperationQueue
+from spacebox.control.sandboxes.activity import Activity
 from spacebox.control.sandboxes.halts import paused_by_host
 from spacebox.control.sandboxes.service import Sandboxes
 from spacebox.model.errors import NotRunningError, UnavailableError, error_for
-from spacebox.model.node import Files, Interpreter, Ports, Processes
+from spacebox.model.node import Files, Interpreter, Node, Ports, Processes
 from spacebox.model.records import Sandbox
 from spacebox.model.sandbox.lifecycle import ASLEEP, COMING_UP, Action, State, not_running
 from spacebox.model.sandbox.lifetime import Use
+from spacebox.store.database import Database
 from spacebox.store.queries import operations
 
 T = TypeVar("T")
@@ -38,27 +43,32 @@ def will_wake(sandbox: Sandbox, use: Use, prefers_wake: bool) -> bool:
     return by_server and prefers_wake and not idle.has_wake_policy
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class Access:
-    sandboxes: Sandboxes
+    _database: Database
+    _node: Node
+    _notifier: Notifier
+    _activity: Activity
+    _sandboxes: Sandboxes
+    _operations: OperationQueue
 
     async def files(self, organization_id: str, sandbox_id: str) -> Files:
-        sandbox = await self.sandboxes.get(organization_id, sandbox_id)
-        return await self._reach(sandbox, "access", self.sandboxes.node.files)
+        sandbox = await self._sandboxes.get(organization_id, sandbox_id)
+        return await self._reach(sandbox, "access", self._node.files)
 
     async def processes(self, sandbox: Sandbox, use: Use = "access") -> Processes:
-        return await self._reach(sandbox, use, self.sandboxes.node.processes)
+        return await self._reach(sandbox, use, self._node.processes)
 
     async def ports(self, sandbox: Sandbox) -> Ports:
-        return await self._reach(sandbox, "access", self.sandboxes.node.ports)
+        return await self._reach(sandbox, "access", self._node.ports)
 
     async def interpreter(self, sandbox: Sandbox, use: Use) -> Interpreter:
-        return await self._reach(sandbox, use, self.sandboxes.node.interpreter)
+        return await self._reach(sandbox, use, self._node.interpreter)
 
     async def wake_for(self, sandbox: Sandbox, use: Use) -> None:
         """Begin to wake it, if this use may."""
         if will_wake(sandbox, use, PREFERS_WAKE.get()):
-            await self.sandboxes.act_unasked(sandbox, Action.WAKE, "use")
+            await self._sandboxes.act_unasked(sandbox, Action.WAKE, "use")
 
     def reconnector(
         self, sandbox: Sandbox, use: Use, *, blocking: bool
@@ -71,7 +81,7 @@ class Access:
 
         async def way_in(sandbox_id: str) -> Processes:
             try:
-                return await self.sandboxes.node.processes(sandbox_id)
+                return await self._node.processes(sandbox_id)
             except NotRunningError:
                 if await self._raced(now := await self._reader(sandbox)(), opened, grace):
                     await self.wake_for(now, use)
@@ -80,7 +90,7 @@ class Access:
         return partial(self.once_awake, sandbox, way_in)
 
     async def _raced(self, sandbox: Sandbox, used: float, grace: float) -> bool:
-        last = await self.sandboxes.database.read(operations.latest, sandbox.id, Action.SUSPEND)
+        last = await self._database.read(operations.latest, sandbox.id, Action.SUSPEND)
         if last is None or (last.completed_at or used) < used or sandbox.halted_by == "shutdown":
             return False
         end = sandbox.lifetime.end(sandbox.clocks)
@@ -94,7 +104,7 @@ class Access:
             except NotRunningError as error:
                 if error.details["state"] not in ASLEEP:
                     raise
-            await self.sandboxes.changes.eventually(
+            await self._notifier.eventually(
                 sandbox.id,
                 self._reader(sandbox),
                 lambda now: now.state not in ASLEEP | COMING_UP,
@@ -102,7 +112,7 @@ class Access:
             await asyncio.sleep(0.01)  # The node may know of a change before the database does.
 
     async def _reach(self, sandbox: Sandbox, use: Use, way_in: Callable[[str], Awaitable[T]]) -> T:
-        self.sandboxes.activity.note_use(sandbox.id, use)
+        self._activity.note_use(sandbox.id, use)
         for attempt in range(_ATTEMPTS):
             try:
                 if sandbox.state is not State.RUNNING:
@@ -117,15 +127,15 @@ class Access:
         raise UnavailableError("the sandbox keeps going to sleep; try again", reason="not_ready")
 
     async def _until_running(self, sandbox: Sandbox, use: Use) -> None:
-        service, owner = self.sandboxes, sandbox.organization_id
+        owner = sandbox.organization_id
         if will_wake(sandbox, use, PREFERS_WAKE.get()):
-            waking = await service.act_unasked(sandbox, Action.WAKE, "use")
-            waking = await service.operation(owner, waking.id, READY_WAIT_SECONDS)
+            waking = await self._sandboxes.act_unasked(sandbox, Action.WAKE, "use")
+            waking = await self._operations.get(owner, waking.id, READY_WAIT_SECONDS)
             if cause := waking.error:
                 raise error_for(cause["code"], cause["message"], cause["details"])
             if not waking.done:
                 raise UnavailableError("the sandbox is still waking", reason="not_ready")
-        sandbox = await service.changes.until(
+        sandbox = await self._notifier.until(
             sandbox.id,
             self._reader(sandbox),
             lambda now: now.state not in COMING_UP,
@@ -137,4 +147,4 @@ class Access:
             raise not_running(sandbox.id, sandbox.state, sandbox.failure)
 
     def _reader(self, sandbox: Sandbox) -> Callable[[], Awaitable[Sandbox]]:
-        return partial(self.sandboxes.get, sandbox.organization_id, sandbox.id)
+        return partial(self._sandboxes.get, sandbox.organization_id, sandbox.id)

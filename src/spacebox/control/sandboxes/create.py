@@ -5,21 +5,27 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+import attrs
+
+from spacebox.config.settings import Settings
 from spacebox.control.accounts import quotas
-from spacebox.control.network.policies import without_lost_credentials
+from spacebox.control.network.policies import Policies, without_lost_credentials
+from spacebox.control.operations.queue import (
+    OperationQueue,
+    audit_operation,
+    enqueue_operation,
+    replayed_operation,
+)
+from spacebox.control.ownership import (
+    owned_dataset,
+    owned_sandbox,
+    owned_snapshot,
+    sandbox_id_by_name,
+)
 from spacebox.control.sandboxes import shapes
 from spacebox.control.sandboxes.admission_queue import AdmissionQueue, WaitOptions
-from spacebox.control.sandboxes.placement import admit
-from spacebox.control.sandboxes.service import (
-    Sandboxes,
-    enqueue,
-    named,
-    owned,
-    owned_dataset,
-    owned_snapshot,
-    record,
-    replayed,
-)
+from spacebox.control.sandboxes.keepalives import Keepalives
+from spacebox.control.sandboxes.placement import Hosting, admit
 from spacebox.control.templates import releases
 from spacebox.model.errors import (
     CapacityError,
@@ -29,6 +35,7 @@ from spacebox.model.errors import (
 )
 from spacebox.model.ids import new_id
 from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
+from spacebox.model.node import Node
 from spacebox.model.operations import IdempotencyKey, Operation
 from spacebox.model.records import Ingress, Sandbox, Session, Template
 from spacebox.model.sandbox.commands import Command
@@ -36,7 +43,7 @@ from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.lifetime import Clocks, Lifetime
 from spacebox.model.sandbox.spec import Metadata, Mount, SandboxSpec
 from spacebox.model.templates.builds import SERVICE_ID, TemplateReference
-from spacebox.store.database import Transaction
+from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import operations, sandboxes, sessions, snapshots, templates
 from spacebox.util.vault import Vault
 
@@ -80,15 +87,21 @@ def _as_its_snapshot_was(tx: Transaction, organization_id: str, new: NewSandbox)
     )
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class Creation:
-    service: Sandboxes
-    waiting: AdmissionQueue
-    vault: Vault
+    _database: Database
+    _node: Node
+    _settings: Settings
+    _vault: Vault
+    _hosting: Hosting
+    _policies: Policies
+    _operations: OperationQueue
+    _admission: AdmissionQueue
+    _keepalives: Keepalives
 
     async def replay(self, once: IdempotencyKey | None) -> Operation | None:
         """Ask this first: its snapshot, its template or a limit may have changed meanwhile."""
-        return await self.service.database.read(replayed, once) if once else None
+        return await self._database.read(replayed_operation, once) if once else None
 
     async def create(
         self,
@@ -97,13 +110,17 @@ class Creation:
         once: IdempotencyKey | None,
         patience: WaitOptions | None = None,
     ) -> Operation:
-        if earlier := await self.replay(once):
-            return earlier
-        attempt = partial(self._create, organization_id, new, once)
-        if patience is None:
-            return await attempt(None)
-        key = once.key if once else None
-        return await self.waiting.admit(organization_id, key, patience, attempt)
+        operation = await self.replay(once)
+        if operation is None:
+            attempt = partial(self._create, organization_id, new, once)
+            if patience is None:
+                operation = await attempt(None)
+            else:
+                key = once.key if once else None
+                operation = await self._admission.admit(organization_id, key, patience, attempt)
+        if new.ephemeral and operation.action is Action.CREATE:
+            self._keepalives.expect(operation.sandbox_id)
+        return operation
 
     async def _create(
         self,
@@ -114,36 +131,36 @@ class Creation:
     ) -> Operation:
         found = None
         if new.snapshot_id:
-            new = await self.service.database.read(_as_its_snapshot_was, organization_id, new)
-        elif not releases.is_built_in(new.template, self.service.node.info.built_in_templates):
+            new = await self._database.read(_as_its_snapshot_was, organization_id, new)
+        elif not releases.is_built_in(new.template, self._node.info.built_in_templates):
             # If there is none, the create is accepted all the same, and fails.
-            found = await self.service.database.read(releases.find, organization_id, new.template)
+            found = await self._database.read(releases.find, organization_id, new.template)
         template, release = found or (None, None)
         policy, lifetime = self._defaults_of(template)
         policy = new.network_policy or policy or new.default_policy
         lifetime = new.lifetime(lifetime)
-        built_in = self.service.node.info.built_in_templates.get(
+        built_in = self._node.info.built_in_templates.get(
             TemplateReference.parse(new.template).name
         )
         default = release.shape if release else built_in
-        shape = shapes.resolve_shape(new.resources, self.service.settings, default)
-        if new.hardware_only and self.service.node.info.accelerator != "kvm":
+        shape = shapes.resolve_shape(new.resources, self._settings, default)
+        if new.hardware_only and self._node.info.accelerator != "kvm":
             message = "hardware isolation is required, but this server has no working KVM"
             raise FailedPreconditionError(message, field="require_isolation")
         try:
-            self.service.hosting.check_could_fit(shape)
-            await self.service.node.check_room(shape)
+            self._hosting.check_could_fit(shape)
+            await self._node.check_room(shape)
         except CapacityError as error:
             refusal = error  # Held back, because a replay needs no room.
 
         def accept(tx: Transaction) -> Operation:
-            if new.reuse and (existing := named(tx, organization_id, new.name or "")):
-                return self._wake_by_name(tx, owned(tx, organization_id, existing), refusal)
+            if new.reuse and (existing := sandbox_id_by_name(tx, organization_id, new.name or "")):
+                return self._wake_by_name(tx, owned_sandbox(tx, organization_id, existing), refusal)
             spec = SandboxSpec(
                 new_id("sbx"),
                 new.template,
                 shape,
-                self.vault.env.seal(new.env),
+                self._vault.env.seal(new.env),
                 new.hardware_only,
                 new.snapshot_id,
                 release.digest if release else None,
@@ -154,23 +171,25 @@ class Creation:
             )
             if refusal:  # What no wait would mend is told first.
                 quotas.check_sandbox(tx, organization_id, shape)
-                self.service.policies.vet(tx, organization_id, policy or DENY_ALL)
+                self._policies.vet(tx, organization_id, policy or DENY_ALL)
                 raise refusal
             now = time.time()
             labels = (new.name, new.metadata, new.resources, new.ephemeral)
             times = (now, now, lifetime, Clocks(*[now] * 6))
             sandbox = Sandbox(spec, organization_id, *labels, *times, ingress=new.ingress)
-            admit(tx, self.service.hosting, sandbox, policy or DENY_ALL)
+            admit(tx, self._hosting, sandbox, policy or DENY_ALL)
             operation = operations.enqueue(tx, organization_id, spec.id, Action.CREATE, {})
-            record(tx, operation, template=new.template, snapshot_id=new.snapshot_id, **vars(shape))
+            audit_operation(
+                tx, operation, template=new.template, snapshot_id=new.snapshot_id, **vars(shape)
+            )
             if policy:
-                self.service.policies.store(tx, organization_id, spec.id, policy)
+                self._policies.store(tx, organization_id, spec.id, policy)
             if release and release.start_command:
                 service = Command(release.start_command)
                 sessions.insert(tx, Session(SERVICE_ID, spec.id, service, True, now, now))
             return operation
 
-        return await self.service.accept(accept, once)
+        return await self._operations.accept(accept, once)
 
     def _wake_by_name(
         self, tx: Transaction, sandbox: Sandbox, refusal: CapacityError | None
@@ -180,8 +199,8 @@ class Creation:
             if refusal:
                 raise refusal
             policy, cold = sandboxes.get_policy(tx, sandbox.id), sandbox.state is State.STOPPED
-            self.service.hosting.place(tx, sandbox, policy, cold=cold)
-        return enqueue(tx, sandbox.organization_id, sandbox.id, Action.WAKE)
+            self._hosting.place(tx, sandbox, policy, cold=cold)
+        return enqueue_operation(tx, sandbox.organization_id, sandbox.id, Action.WAKE)
 
     async def defaults(
         self, organization_id: str, sandbox_id: str
@@ -190,17 +209,15 @@ class Creation:
 
         def read(tx: Transaction) -> list[Template]:
             reference = TemplateReference.parse(
-                owned(tx, organization_id, sandbox_id).spec.template
+                owned_sandbox(tx, organization_id, sandbox_id).spec.template
             )
             return templates.find(tx, organization_id=organization_id, name=reference.name)
 
-        policy, lifetime = self._defaults_of(
-            next(iter(await self.service.database.read(read)), None)
-        )
+        policy, lifetime = self._defaults_of(next(iter(await self._database.read(read)), None))
         return policy or DENY_ALL, lifetime
 
     def _defaults_of(self, template: Template | None) -> tuple[NetworkPolicy | None, Lifetime]:
-        lifetime = self.service.settings.default_lifetime
+        lifetime = self._settings.default_lifetime
         if template is None:
             return None, lifetime
         policy = NetworkPolicy(**template.network_policy) if template.network_policy else None

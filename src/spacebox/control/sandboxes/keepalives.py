@@ -11,12 +11,13 @@ from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
+from spacebox.config.settings import Settings
 from spacebox.control.sandboxes.service import Sandboxes
 from spacebox.model.errors import NotFoundError, RateLimitedError, SpaceboxError
 from spacebox.model.ids import new_id
 from spacebox.model.records import Sandbox
 from spacebox.model.sandbox.lifecycle import Action, State
-from spacebox.store.database import Transaction
+from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import sandboxes, snapshots
 from spacebox.store.queries.cluster import leases
 
@@ -24,16 +25,16 @@ T = TypeVar("T")
 
 
 class Keepalives:
-    def __init__(self, service: Sandboxes) -> None:
-        self._service = service
-        self._database = service.database
-        self._grace = service.settings.ephemeral_grace_seconds
+    def __init__(self, *, database: Database, settings: Settings, sandboxes: Sandboxes) -> None:
+        self._database = database
+        self._sandboxes = sandboxes
+        self._grace = settings.ephemeral_grace_seconds
         self._holders: Counter[str] = Counter()
         self._unheld_since: dict[str, float] = {}
         self._any = asyncio.Event()
         self._id = new_id("holds")
         # Long, so that a replica that is slow to renew it does not cost a client its sandbox.
-        self._lease_seconds = max(self._grace, service.settings.lease_seconds)
+        self._lease_seconds = max(self._grace, settings.lease_seconds)
 
     def expect(self, sandbox_id: str) -> None:
         """Start the clock on an ephemeral sandbox."""
@@ -102,7 +103,7 @@ class Keepalives:
         elif sandbox.state is State.CREATING or excused:
             self.expect(sandbox_id)
         elif time.monotonic() - self._unheld_since[sandbox_id] > self._grace:
-            await self._service.act(sandbox.organization_id, sandbox_id, Action.DELETE)
+            await self._sandboxes.act(sandbox.organization_id, sandbox_id, Action.DELETE)
 
 
 def _lease(sandbox_id: str) -> str:

@@ -6,16 +6,21 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+import attrs
 import structlog
 
+from spacebox.control.operations.queue import OperationQueue
+from spacebox.control.sandboxes.activity import Activity
 from spacebox.control.sandboxes.halts import NOT_DUE
+from spacebox.control.sandboxes.service import Sandboxes
 from spacebox.control.snapshots.service import Snapshots
 from spacebox.model.errors import SpaceboxError
+from spacebox.model.node import Node
 from spacebox.model.records import Sandbox
 from spacebox.model.sandbox import lifetime
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.spec import GuestActivity
-from spacebox.store.database import Transaction
+from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import operations, sandboxes
 from spacebox.util.redaction import loggable
 from spacebox.util.tasks import with_timeout
@@ -39,18 +44,21 @@ class _Watch:
     considering: bool = False
 
 
+@attrs.frozen(kw_only=True)
 class LifetimeScheduler:
-    def __init__(self, snapshots: Snapshots) -> None:
-        self._snapshots = snapshots
-        self._service = snapshots.sandboxes
-        self._activity = self._service.activity
-        self._watches: dict[str, _Watch] = {}
-        # So that a start with many sandboxes leaves the database to requests too.
-        self._reading = asyncio.Semaphore(2)
+    _database: Database
+    _node: Node
+    _activity: Activity
+    _sandboxes: Sandboxes
+    _operations: OperationQueue
+    _snapshots: Snapshots
+    _watches: dict[str, _Watch] = attrs.field(init=False, factory=dict)
+    # So that a start with many sandboxes leaves the database to requests too.
+    _reading: asyncio.Semaphore = attrs.field(init=False, factory=lambda: asyncio.Semaphore(2))
 
     async def run(self) -> None:
         activity = self._activity
-        activity.changed.update(await self._service.database.read(sandboxes.states))
+        activity.changed.update(await self._database.read(sandboxes.states))
         async with asyncio.TaskGroup() as tasks:
             while True:
                 await asyncio.sleep(_TICK_SECONDS)  # Also keeps this out of a first command's way.
@@ -83,7 +91,7 @@ class LifetimeScheduler:
             return sandboxes.get(tx, sandbox_id), bool(operations.unfinished(tx, sandbox_id))
 
         async with self._reading:
-            stored, busy = await self._service.database.read(read)
+            stored, busy = await self._database.read(read)
         if stored is None:
             self._watches.pop(sandbox_id, None)
             self._activity.forget(sandbox_id)
@@ -101,7 +109,7 @@ class LifetimeScheduler:
         next_sample = await self._sample(stored, watch)
         sandbox, now = self._activity.up_to_date(stored), time.time()
         if sandbox is not stored:
-            self._service.database.write_soon(sandboxes.set_clocks, sandbox_id, sandbox.clocks)
+            self._database.write_soon(sandboxes.set_clocks, sandbox_id, sandbox.clocks)
         planned = lifetime.schedule(
             sandbox.lifetime, sandbox.clocks, sandbox.state, sandbox.halted_by
         )
@@ -121,13 +129,13 @@ class LifetimeScheduler:
         return max(watch.resting_until, now)
 
     async def _carry_out(self, sandbox: Sandbox, action: Action, watch: _Watch) -> None:
-        service, owner = self._service, sandbox.organization_id
-        operation = await service.act_unasked(sandbox, action, "timer")
-        error = (await service.operation(owner, operation.id, _RETRY_SECONDS)).error
+        owner = sandbox.organization_id
+        operation = await self._sandboxes.act_unasked(sandbox, action, "timer")
+        error = (await self._operations.get(owner, operation.id, _RETRY_SECONDS)).error
         if error and error["details"].get("reason") != NOT_DUE:
             watch.resting_until = time.time() + _RETRY_SECONDS
             if action is Action.SUSPEND:  # For lack of disk, as a rule. It must still not run on.
-                await service.act_unasked(sandbox, Action.PAUSE, "failed_suspend")
+                await self._sandboxes.act_unasked(sandbox, Action.PAUSE, "failed_suspend")
 
     async def _sample(self, sandbox: Sandbox, watch: _Watch) -> float:
         """Ask what the guest has been doing, if it is time to. Returns when to ask next."""
@@ -141,7 +149,7 @@ class LifetimeScheduler:
         if now >= min(watch.sampled + gap, deadline):
             seen = GuestActivity(1, 0, 0)  # A guest that is slow to answer is busy.
             with suppress(SpaceboxError, TimeoutError):
-                seen = await with_timeout(self._service.node.activity(sandbox.id), _ASKING_SECONDS)
+                seen = await with_timeout(self._node.activity(sandbox.id), _ASKING_SECONDS)
             if seen.running or seen != watch.seen:
                 self._activity.note(sandbox.id, "guest_active")
             watch.seen, watch.sampled = seen, now

@@ -4,7 +4,8 @@ Its suffix is derived from the secret key, so it is stored nowhere and differs f
 """
 
 import base64
-from dataclasses import dataclass
+
+import attrs
 
 from spacebox.control.sessions.signed_tokens import is_same
 from spacebox.model.errors import NotFoundError
@@ -16,9 +17,9 @@ from spacebox.util.vault import Vault
 _SUFFIX_BYTES = 10
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class LongIds:
-    vault: Vault
+    _vault: Vault
 
     def of(self, sandbox: Sandbox) -> str:
         """The plain id, for a sandbox of the first release, whose URLs must not change."""
@@ -36,5 +37,5 @@ class LongIds:
         return is_same(offered, self._long(sandbox_id).rpartition("-")[2])
 
     def _long(self, sandbox_id: str) -> str:
-        secret = bytes.fromhex(self.vault.fingerprint(f"long id {sandbox_id}"))[:_SUFFIX_BYTES]
+        secret = bytes.fromhex(self._vault.fingerprint(f"long id {sandbox_id}"))[:_SUFFIX_BYTES]
         return f"{sandbox_id.replace('_', '-')}-{base64.b32encode(secret).decode().lower()}"

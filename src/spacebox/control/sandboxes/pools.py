@@ -1,7 +1,9 @@
 """Which warm pools there should be."""
 
 import asyncio
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+
+import attrs
 
 from spacebox.config.settings import Settings
 from spacebox.control.accounts.audit import record_for_operator
@@ -20,35 +22,35 @@ DEFAULT = "default"
 MAX_POOLS = 100
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class Pools:
-    database: Database
-    node: Node
-    settings: Settings
-    _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _database: Database
+    _node: Node
+    _settings: Settings
+    _turn: asyncio.Lock = attrs.field(init=False, factory=asyncio.Lock)
 
     async def all(self) -> list[tuple[Pool, int]]:
         """Each with the number of its VMs that are ready."""
-        ready = {spec.key: count for spec, count in await self.node.pools()}
+        ready = {spec.key: count for spec, count in await self._node.pools()}
         return [
             (pool, ready.get(spec.key, 0) if spec else 0)
-            for pool, spec in await self.database.read(self._wanted)
+            for pool, spec in await self._database.read(self._wanted)
         ]
 
     async def shape_for(self, template: str, asked: dict[str, int]) -> Shape:
-        release = await self.database.read(_release, template)
-        default = release.shape if release else self.node.info.built_in_templates.get(template)
-        return shapes.resolve_shape(asked, self.settings, default)
+        release = await self._database.read(_release, template)
+        default = release.shape if release else self._node.info.built_in_templates.get(template)
+        return shapes.resolve_shape(asked, self._settings, default)
 
     async def put(self, pool: Pool) -> Pool:
         """It takes the place of any pool of the same template and shape, and that one's id."""
         name, wanted = pool.spec.template, pool.content_hash
-        if name in self.node.info.built_in_templates:
-            release = await self.node.builder.describe(name)
+        if name in self._node.info.built_in_templates:
+            release = await self._node.builder.describe(name)
             exists = wanted in (None, release and release.digest)
             pool = replace(pool, spec=replace(pool.spec, template=canonical(name)))
-        elif await self.database.read(_release, name):
-            exists = await self.database.read(self._for_node, pool) is not None
+        elif await self._database.read(_release, name):
+            exists = await self._database.read(self._for_node, pool) is not None
         else:
             raise InvalidRequestError("there is no such template", field="template_name")
         if not exists:
@@ -64,7 +66,7 @@ class Pools:
             record_for_operator(tx, "pool.put", kept.id, template=name, **terms)
             return kept
 
-        kept = await self.database.write(store)
+        kept = await self._database.write(store)
         await self.apply()
         return kept
 
@@ -77,27 +79,27 @@ class Pools:
                 raise NotFoundError("there is no such pool", resource="pool")
             record_for_operator(tx, "pool.delete", pool_id)
 
-        await self.database.write(erase)
+        await self._database.write(erase)
         await self.apply()
 
     async def apply(self) -> None:
         async with self._turn:
-            await self.node.set_pools(await self.wanted())
+            await self._node.set_pools(await self.wanted())
 
     async def wanted(self) -> list[PoolSpec]:
-        found = await self.database.read(self._wanted)
+        found = await self._database.read(self._wanted)
         return list({spec.key: spec for pool, spec in found if spec and pool.enabled}.values())
 
     def _wanted(self, tx: Transaction) -> list[tuple[Pool, PoolSpec | None]]:
-        stored, size = pools.list_all(tx), self.settings.warm_pool_size
-        default = PoolSpec("seed", self.settings.default_shape, size, size)
+        stored, size = pools.list_all(tx), self._settings.warm_pool_size
+        default = PoolSpec("seed", self._settings.default_shape, size, size)
         if size and not any(pool.spec.key == default.key for pool in stored):
             stored.append(Pool(DEFAULT, default))
         return [(pool, self._for_node(tx, pool)) for pool in stored]
 
     def _for_node(self, tx: Transaction, pool: Pool) -> PoolSpec | None:
         """A node knows a release by its digest. None if it has been deleted."""
-        if (name := pool.spec.template) in self.node.info.built_in_templates:
+        if (name := pool.spec.template) in self._node.info.built_in_templates:
             return pool.spec
         release = _release(tx, f"{name}@{pool.content_hash}" if pool.content_hash else name)
         return replace(pool.spec, template=release.digest) if release else None

@@ -2,28 +2,32 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+import attrs
 
 from spacebox.control.sandboxes.access import Access
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.records import Sandbox
 from spacebox.model.sandbox.code import CodeContext, CodeEvent, CodeRun, check_language
+from spacebox.store.database import Database
 from spacebox.store.queries import audit
 
 _MAX_PATH = 4096
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class Code:
-    access: Access
+    _database: Database
+    _access: Access
 
     async def execute(self, sandbox: Sandbox, run: CodeRun) -> AsyncGenerator[CodeEvent, None]:
         """Closing it interrupts the code, and keeps the context's state."""
         _check(run)
         if not run.context_id:
             run = replace(run, context_id=None, language=check_language(run.language))
-        interpreter = await self.access.interpreter(sandbox, "command")
-        await self.access.sandboxes.database.write_unsynced(
+        interpreter = await self._access.interpreter(sandbox, "command")
+        await self._database.write_unsynced(
             lambda tx: audit.record(
                 tx,
                 sandbox.organization_id,
@@ -37,7 +41,7 @@ class Code:
                 yield event
 
     async def contexts(self, sandbox: Sandbox) -> list[CodeContext]:
-        return await (await self.access.interpreter(sandbox, "access")).contexts()
+        return await (await self._access.interpreter(sandbox, "access")).contexts()
 
     async def create_context(
         self, sandbox: Sandbox, language: str | None, cwd: str | None
@@ -45,14 +49,14 @@ class Code:
         language = check_language(language)
         if cwd and (len(cwd) > _MAX_PATH or "\0" in cwd):
             raise InvalidRequestError("cwd is not a path", field="cwd")
-        interpreter = await self.access.interpreter(sandbox, "command")
+        interpreter = await self._access.interpreter(sandbox, "command")
         return await interpreter.create_context(language, cwd)
 
     async def restart_context(self, sandbox: Sandbox, context_id: str) -> None:
-        await (await self.access.interpreter(sandbox, "command")).restart_context(context_id)
+        await (await self._access.interpreter(sandbox, "command")).restart_context(context_id)
 
     async def delete_context(self, sandbox: Sandbox, context_id: str) -> None:
-        await (await self.access.interpreter(sandbox, "access")).delete_context(context_id)
+        await (await self._access.interpreter(sandbox, "access")).delete_context(context_id)
 
 
 def _check(run: CodeRun) -> None:

@@ -5,12 +5,16 @@ import secrets
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import attrs
+
+from spacebox.control.operations.notifier import Notifier
+from spacebox.control.ownership import owned_sandbox
 from spacebox.control.sandboxes.access import PREFERS_WAKE, Access
-from spacebox.control.sandboxes.service import owned
+from spacebox.control.sandboxes.service import Sandboxes
 from spacebox.control.sessions.revocations import depend_on_port, depend_on_session
 from spacebox.control.sessions.service import Handle, Sessions, Token, raise_once
 from spacebox.model.errors import (
@@ -23,7 +27,7 @@ from spacebox.model.node import Tunnel
 from spacebox.model.operations import IdempotencyKey
 from spacebox.model.records import Exposure, Sandbox
 from spacebox.model.sandbox.spec import Port, PortProtocol
-from spacebox.store.database import Transaction
+from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import audit, exposures, sandboxes
 from spacebox.util.tasks import first_completed
 
@@ -33,18 +37,18 @@ _MAX_CLOSED = 128
 _OURS = (49983, 49999)
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class PortAccess:
     """Leave to use an open port, until any of `cuts` is set."""
 
-    access: Access
+    _access: Access
     sandbox: Sandbox
     exposure: Exposure
     cuts: tuple[asyncio.Event, ...]
 
     async def carry(self, job: Callable[[Tunnel], Coroutine[Any, Any, None]]) -> None:
         async def connected() -> None:
-            async with (await self.access.ports(self.sandbox)).connect(
+            async with (await self._access.ports(self.sandbox)).connect(
                 self.exposure.port
             ) as tunnel:
                 await job(tunnel)
@@ -52,42 +56,43 @@ class PortAccess:
         await first_completed(*map(raise_once, self.cuts), connected())
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class Ports:
-    sessions: Sessions
-    access: Access
+    _database: Database
+    _notifier: Notifier
+    _sandboxes: Sandboxes
+    _sessions: Sessions
+    _access: Access
 
     async def all(self, organization_id: str, sandbox_id: str) -> list[Exposure]:
-        return await self.access.sandboxes.database.read(
-            lambda tx: exposures.of(tx, owned(tx, organization_id, sandbox_id).id)
+        return await self._database.read(
+            lambda tx: exposures.of(tx, owned_sandbox(tx, organization_id, sandbox_id).id)
         )
 
     async def open(
         self, organization_id: str, sandbox_id: str, port: Port, *, public: bool
     ) -> Exposure:
         def change(tx: Transaction) -> tuple[Exposure, bool]:
-            before = _opened(tx, owned(tx, organization_id, sandbox_id), port)
+            before = _opened(tx, owned_sandbox(tx, organization_id, sandbox_id), port)
             after = replace(before, public=public, protocol=port.protocol, updated_at=time.time())
             exposures.put(tx, after)
             what = organization_id, "port.open", str(port.number)
             audit.record(tx, *what, sandbox_id=sandbox_id, public=public)
             return after, before.public and not public
 
-        exposure, narrowed = await self.access.sandboxes.database.write(change)
+        exposure, narrowed = await self._database.write(change)
         if narrowed:
-            self.access.sandboxes.changes.announce(_key(sandbox_id, port.number))
+            self._notifier.announce(_key(sandbox_id, port.number))
         if PREFERS_WAKE.get():  # A browser that follows the link would not wake it.
             with suppress(SpaceboxError):  # The port is open, whether or not it wakes.
-                await self.access.ports(
-                    await self.access.sandboxes.get(organization_id, sandbox_id)
-                )
+                await self._access.ports(await self._sandboxes.get(organization_id, sandbox_id))
         return exposure
 
     async def close(self, organization_id: str, sandbox_id: str, port: int) -> Exposure:
         """Its connections are cut, and its links and cookies are void for good."""
 
         def change(tx: Transaction) -> Exposure:
-            sandbox = owned(tx, organization_id, sandbox_id)
+            sandbox = owned_sandbox(tx, organization_id, sandbox_id)
             before = exposures.get(tx, sandbox_id, port)
             if before is None and sandbox.ingress:
                 before = _new(sandbox_id, Port(port, "http"), public=False)
@@ -100,28 +105,28 @@ class Ports:
                 exposures.delete_closed(tx, sandbox_id, _MAX_CLOSED)
             return after
 
-        exposure = await self.access.sandboxes.database.write(change)
-        self.access.sandboxes.changes.announce(_key(sandbox_id, port))
+        exposure = await self._database.write(change)
+        self._notifier.announce(_key(sandbox_id, port))
         return exposure
 
     async def create_session(
         self, organization_id: str, sandbox_id: str, port: Port, once: IdempotencyKey | None
     ) -> tuple[Handle, Token]:
         opening = partial(_opened, port=port)
-        return await self.sessions.create(organization_id, sandbox_id, "port", port, once, opening)
+        return await self._sessions.create(organization_id, sandbox_id, "port", port, once, opening)
 
     async def by_session(self, handle: Handle, protocol: PortProtocol) -> PortAccess:
         port = handle.session.port(protocol)
         if (passage := await self.find(handle.sandbox.id, port.number)) is None:
             raise ConflictError(f"port {port.number} has been closed", reason="port_not_open")
         depend_on_session(handle.session, handle.revoked)
-        self.sessions.note_attach(handle.session)
-        return replace(passage, cuts=(*passage.cuts, handle.revoked))
+        self._sessions.note_attach(handle.session)
+        return attrs.evolve(passage, cuts=(*passage.cuts, handle.revoked))
 
     async def find(self, sandbox_id: str, port: int) -> PortAccess | None:
         """It is for the caller to check that whoever asks may use it."""
-        cut = self.access.sandboxes.changes.next(_key(sandbox_id, port))
-        sandbox, exposure = await self.access.sandboxes.database.read(
+        cut = self._notifier.next(_key(sandbox_id, port))
+        sandbox, exposure = await self._database.read(
             lambda tx: (sandboxes.get(tx, sandbox_id), exposures.get(tx, sandbox_id, port))
         )
         if sandbox and sandbox.ingress and not exposure and 0 < port < 65536 and port not in _OURS:
@@ -130,7 +135,7 @@ class Ports:
             )
         if sandbox and exposure and exposure.open:
             depend_on_port(exposure, cut)
-            return PortAccess(self.access, sandbox, exposure, (cut,))
+            return PortAccess(access=self._access, sandbox=sandbox, exposure=exposure, cuts=(cut,))
         return None
 
 

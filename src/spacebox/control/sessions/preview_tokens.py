@@ -2,8 +2,9 @@
 
 import re
 import time
-from dataclasses import dataclass
 from typing import Literal
+
+import attrs
 
 from spacebox.control.sessions.signed_tokens import Tokens, is_same
 from spacebox.model.records import Exposure
@@ -14,16 +15,16 @@ PASS_SECONDS: dict[PassKind, int] = {"link": 3600, "cookie": 24 * 3600}
 _PASS = re.compile(r"([0-9]{1,12})\.([0-9a-f]+)")
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class PreviewTokens:
-    tokens: Tokens
+    _tokens: Tokens
 
     def issue(self, exposure: Exposure, kind: PassKind, key_ids: list[str]) -> str:
         """It can name only one key. Several come from a link of the first release."""
         expiry = int(time.time()) + PASS_SECONDS[kind]
         subject = _subject(exposure, kind, expiry)
         if len(key_ids) == 1:
-            return f"{expiry}.{self.tokens.sign(subject, key_ids[0])}"
+            return f"{expiry}.{self._tokens.sign(subject, key_ids[0])}"
         return f"{expiry}.{self._unnamed(subject)}"
 
     async def accept(
@@ -37,15 +38,15 @@ class PreviewTokens:
             if is_same(signature, self._unnamed(subject := _subject(exposure, kind, expiry))):
                 issued = expiry - PASS_SECONDS[kind]
                 start = issued - (PASS_SECONDS["link"] if kind == "cookie" else 0)
-                key_ids = await self.tokens.accept_unnamed(organization_id, start, issued + 1)
+                key_ids = await self._tokens.accept_unnamed(organization_id, start, issued + 1)
             else:
-                key_ids = await self.tokens.accept(subject, signature)
+                key_ids = await self._tokens.accept(subject, signature)
             if key_ids:
                 return key_ids
         return []
 
     def _unnamed(self, subject: str) -> str:
-        return self.tokens.vault.fingerprint(subject)[:40]
+        return self._tokens.fingerprint(subject)[:40]
 
 
 def _subject(exposure: Exposure, kind: PassKind, expiry: int) -> str:

@@ -6,13 +6,17 @@ import time
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, TypeVar
+
+import attrs
 
 from spacebox.control.accounts import quotas
 from spacebox.control.accounts.keys import hash_secret
-from spacebox.control.sandboxes.access import PREFERS_WAKE, will_wake
-from spacebox.control.sandboxes.service import Sandboxes, owned
+from spacebox.control.operations.notifier import Notifier
+from spacebox.control.ownership import owned_sandbox
+from spacebox.control.sandboxes.access import PREFERS_WAKE, Access, will_wake
+from spacebox.control.sandboxes.activity import Activity
 from spacebox.control.sessions.revocations import depend_on_keys, depend_on_session
 from spacebox.model.errors import (
     NotFoundError,
@@ -22,14 +26,15 @@ from spacebox.model.errors import (
     UnauthorizedError,
 )
 from spacebox.model.ids import new_id
+from spacebox.model.node import Node
 from spacebox.model.operations import IdempotencyKey
 from spacebox.model.records import SESSION_KINDS, Sandbox, Session, SessionKind
 from spacebox.model.sandbox.commands import Command
 from spacebox.model.sandbox.files import WatchTarget
-from spacebox.model.sandbox.lifecycle import COMING_UP, Action, State, not_running
+from spacebox.model.sandbox.lifecycle import COMING_UP, State, not_running
 from spacebox.model.sandbox.lifetime import Use
 from spacebox.model.sandbox.spec import Port
-from spacebox.store.database import Transaction
+from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import accounts, audit, idempotency, sandboxes, sessions
 from spacebox.util.context import ACTOR
 from spacebox.util.tasks import first_completed
@@ -72,11 +77,15 @@ class Token:
     expires_at: float
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class Sessions:
-    sandboxes: Sandboxes
-    vault: Vault
-    _streams: Counter[str] = field(default_factory=Counter)
+    _database: Database
+    _node: Node
+    _vault: Vault
+    _notifier: Notifier
+    _activity: Activity
+    _access: Access
+    _streams: Counter[str] = attrs.field(init=False, factory=Counter)
 
     async def create(
         self,
@@ -93,10 +102,10 @@ class Sessions:
         prefers_wake = PREFERS_WAKE.get()
         session_id, key_id, sealed_env = new_id(_PREFIXES[kind]), ACTOR.get().key_id, ""
         if isinstance(target, Command):
-            sealed_env, target = self.vault.env.seal(target.env), replace(target, env={})
+            sealed_env, target = self._vault.env.seal(target.env), replace(target, env={})
 
         def accept(tx: Transaction) -> tuple[Sandbox, Session]:
-            sandbox = owned(tx, organization_id, sandbox_id)
+            sandbox = owned_sandbox(tx, organization_id, sandbox_id)
             if earlier := idempotency.lookup(tx, once):
                 if (session := sessions.get(tx, sandbox_id, earlier)) is None or session.revoked:
                     raise SessionEndedError
@@ -126,12 +135,12 @@ class Sessions:
             return sandbox, session
 
         revoked = self._subscribe(sandbox_id, session_id)
-        handle = Handle(*await self.sandboxes.database.write_unsynced(accept), revoked)
+        handle = Handle(*await self._database.write_unsynced(accept), revoked)
         if handle.session.id != session_id:  # A replay, so we subscribed to the wrong id.
             handle = await self.by_id(organization_id, sandbox_id, handle.session.id)
-        self.sandboxes.activity.note_use(sandbox_id, use)
-        if will_wake(handle.sandbox, use, prefers_wake) and not handle.session.started:
-            await self.sandboxes.act_unasked(handle.sandbox, Action.WAKE, "use")
+        self._activity.note_use(sandbox_id, use)
+        if not handle.session.started:
+            await self._access.wake_for(handle.sandbox, use)
         return handle, token
 
     async def by_token(self, session_id: str, token: str) -> Handle:
@@ -147,7 +156,7 @@ class Sessions:
                 raise NotFoundError("there is no such session", resource="session")
             raise UnauthorizedError("the session token is wrong, has expired or was revoked")
 
-        sandbox, key_ids = await self.sandboxes.database.read(find)
+        sandbox, key_ids = await self._database.read(find)
         depend_on_keys(key_ids)
         # Only the token says which sandbox to subscribe to, so the session is read again.
         handle = await self.by_id(sandbox.organization_id, sandbox.id, session_id)
@@ -159,28 +168,26 @@ class Sessions:
         self, organization_id: str, sandbox_id: str, session_id: str, what: str = "session"
     ) -> Handle:
         def find(tx: Transaction) -> tuple[Sandbox, Session]:
-            sandbox = owned(tx, organization_id, sandbox_id)
+            sandbox = owned_sandbox(tx, organization_id, sandbox_id)
             if (session := sessions.get(tx, sandbox_id, session_id)) is None:
                 raise NotFoundError(f"the sandbox has no such {what}", resource=what)
             return sandbox, session
 
         revoked = self._subscribe(sandbox_id, session_id)
-        return Handle(*await self.sandboxes.database.read(find), revoked)
+        return Handle(*await self._database.read(find), revoked)
 
     async def page(
         self, sandbox: Sandbox, kind: SessionKind | None, before: str | None, limit: int
     ) -> list[Session]:
         prefixes = [_PREFIXES[kind]] if kind else list(SESSION_KINDS)
-        return await self.sandboxes.database.read(
-            sessions.page, sandbox.id, prefixes, before, limit
-        )
+        return await self._database.read(sessions.page, sandbox.id, prefixes, before, limit)
 
     async def live_processes(self, sandbox: Sandbox) -> set[str] | None:
         """None if the guest can't be asked without waking it."""
         if sandbox.state in (State.STOPPED, State.FAILED):
             return set()
         with suppress(SpaceboxError):
-            processes = await self.sandboxes.node.processes(sandbox.id)
+            processes = await self._node.processes(sandbox.id)
             return {each.id for each in await processes.running()}
         return None
 
@@ -192,11 +199,11 @@ class Sessions:
             sessions.revoke(tx, session)
             _record(tx, handle.sandbox, "session.revoke", session)
 
-        await self.sandboxes.database.write(store)
-        self.sandboxes.changes.announce(_key(session.sandbox_id, session.id))
+        await self._database.write(store)
+        self._notifier.announce(_key(session.sandbox_id, session.id))
         if session.kind == "terminal":
             with suppress(SpaceboxError):
-                processes = await self.sandboxes.node.processes(session.sandbox_id)
+                processes = await self._node.processes(session.sandbox_id)
                 await processes.hang_up(session.id)
         return replace(session, revoked=True)
 
@@ -209,7 +216,7 @@ class Sessions:
             raise RateLimitedError(f"the sandbox already has {MAX_STREAMS} open streams")
 
     def note_attach(self, session: Session) -> None:
-        self.sandboxes.database.write_soon(sessions.record_attach, session)
+        self._database.write_soon(sessions.record_attach, session)
 
     @contextmanager
     def counted(self, sandbox_id: str) -> Iterator[None]:
@@ -223,7 +230,7 @@ class Sessions:
 
     def _subscribe(self, sandbox_id: str, session_id: str) -> asyncio.Event:
         """Before the session is read, or a revocation in between would be missed."""
-        return self.sandboxes.changes.next(_key(sandbox_id, session_id))
+        return self._notifier.next(_key(sandbox_id, session_id))
 
 
 def _valid_keys(

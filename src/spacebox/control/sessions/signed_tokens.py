@@ -8,8 +8,9 @@ import hmac
 import re
 import uuid
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Literal
+
+import attrs
 
 from spacebox.control.sessions.revocations import depend_on_keys
 from spacebox.model.errors import NotFoundError
@@ -24,17 +25,21 @@ TokenKind = Literal["sat", "trf"]
 _SIGNATURE = re.compile(r"[0-9a-f]{64}")
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class Tokens:
     """An `accept` method returns the keys that the request then depends on, or none to refuse."""
 
-    database: Database
-    vault: Vault
+    _database: Database
+    _vault: Vault
+
+    def fingerprint(self, text: str) -> str:
+        """Hash with the server's secret key, so that nobody can guess the text from the result."""
+        return self._vault.fingerprint(text)
 
     def sign(self, text: str, key_id: str) -> str:
         """64 hex digits: the key's UUID, and 128 bits that only this server can compute."""
         key = uuid.UUID(key_id.removeprefix("key_")).hex
-        return key + self.vault.fingerprint(f"{key_id} {text}")[:32]
+        return key + self._vault.fingerprint(f"{key_id} {text}")[:32]
 
     async def accept(self, text: str, signature: str) -> list[str]:
         if not _SIGNATURE.fullmatch(signature):
@@ -42,12 +47,12 @@ class Tokens:
         key_id = f"key_{uuid.UUID(signature[:32])}"
         if not is_same(signature, self.sign(text, key_id)):
             return []
-        return _accepted(await self.database.read(accounts.if_all_valid, [key_id]))
+        return _accepted(await self._database.read(accounts.if_all_valid, [key_id]))
 
     async def accept_unnamed(self, organization_id: str, start: float, end: float) -> list[str]:
         """For a sound signature that some key of the organization got between those times."""
         return _accepted(
-            await self.database.read(accounts.if_none_revoked_since, organization_id, start, end)
+            await self._database.read(accounts.if_none_revoked_since, organization_id, start, end)
         )
 
     def for_sandbox(self, sandbox_id: str, kind: TokenKind, key_id: str) -> str:
@@ -62,12 +67,12 @@ class Tokens:
         if not token.startswith(f"{kind}_"):
             return []
         if is_same(token, self._shared(sandbox_id, kind)):
-            return _accepted(await self.database.read(sharers))
+            return _accepted(await self._database.read(sharers))
         return await self.accept(_subject(sandbox_id, kind), token.removeprefix(f"{kind}_"))
 
     async def issued(self, sandbox_ids: Collection[str]) -> list[tuple[str, str]]:
         """Each access token that was given out for these sandboxes, after its sandbox's id."""
-        holders = await self.database.read(token_holders.of_many, sandbox_ids)
+        holders = await self._database.read(token_holders.of_many, sandbox_ids)
         named = [(box, key_id) for box, key_id, _ in holders if is_id("key", key_id)]
         own = [(box, self.for_sandbox(box, "sat", key_id)) for box, key_id in named]
         shared = {box for box, _, is_shared in holders if is_shared}
@@ -75,7 +80,7 @@ class Tokens:
 
     def _shared(self, sandbox_id: str, kind: TokenKind) -> str:
         """The one token that the first release gave to every key."""
-        return f"{kind}_{self.vault.fingerprint(_subject(sandbox_id, kind))}"
+        return f"{kind}_{self._vault.fingerprint(_subject(sandbox_id, kind))}"
 
 
 def is_same(offered: str, expected: str) -> bool:

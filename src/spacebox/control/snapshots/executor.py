@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import attrs
 import structlog
 
 from spacebox.control.accounts import quotas
@@ -35,20 +35,20 @@ _RETRY_SECONDS = 2
 _SESSIONS_INHERITED = 1024
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class SnapshotExecutor:
-    database: Database
-    node: Node
-    changes: Notifier
-    leader_sweeps: bool
-    _collecting: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _database: Database
+    _node: Node
+    _notifier: Notifier
+    _leader_sweeps: bool
+    _collecting: asyncio.Lock = attrs.field(init=False, factory=asyncio.Lock)
 
     async def checkpoint(self, operation: Operation) -> dict[str, Any]:
         try:
             await self._take(operation, shared=False)
         finally:
             if keep := operation.arguments["keep"]:
-                await self.database.write_unsynced(
+                await self._database.write_unsynced(
                     snapshots.expire_periodic, operation.sandbox_id, keep
                 )
                 await self.collect()
@@ -77,8 +77,8 @@ class SnapshotExecutor:
         return {"results": results}
 
     async def ready(self, snapshot_id: str) -> None:
-        read = partial(self.database.read, snapshots.get, snapshot_id)
-        snapshot = await self.changes.eventually(
+        read = partial(self._database.read, snapshots.get, snapshot_id)
+        snapshot = await self._notifier.eventually(
             snapshot_id, read, lambda s: not s or s.state != "creating"
         )
         if snapshot is None or (snapshot.state == "deleting" and snapshot.size_bytes is None):
@@ -88,34 +88,34 @@ class SnapshotExecutor:
 
     async def collect(self) -> None:
         """In a cluster it is left to the leader, so that no operation waits on storage for it."""
-        if not self.leader_sweeps:
+        if not self._leader_sweeps:
             await self.sweep()
 
     async def sweep(self) -> None:
         async with self._collecting:
-            for snapshot_id in await self.database.read(snapshots.deletable):
+            for snapshot_id in await self._database.read(snapshots.deletable):
                 try:
-                    await self.node.delete_snapshot(snapshot_id)
+                    await self._node.delete_snapshot(snapshot_id)
                 except OSError:  # It is tried again with the next.
                     log.exception("could not delete a snapshot", snapshot=snapshot_id)
                 except UnavailableError as error:
                     log.warning("could not delete snapshots", why=error.message)
                     return
                 else:
-                    await self.database.write_unsynced(snapshots.delete, snapshot_id)
+                    await self._database.write_unsynced(snapshots.delete, snapshot_id)
 
     async def drop_periodic(self, sandbox_id: str) -> None:
-        await self.database.write_unsynced(snapshots.expire_periodic, sandbox_id, 0)
+        await self._database.write_unsynced(snapshots.expire_periodic, sandbox_id, 0)
         await self.collect()
 
     async def _take(self, operation: Operation, *, shared: bool) -> None:
         snapshot_id, sandbox_id = operation.arguments["snapshot_id"], operation.sandbox_id
-        snapshot = await self.database.read(snapshots.get, snapshot_id)
+        snapshot = await self._database.read(snapshots.get, snapshot_id)
         if snapshot is None or snapshot.state in ("ready", "deleting"):
             return  # A server died after this step.
         try:
-            await self.database.read(quotas.check_snapshot, snapshot)
-            taken = await self.node.snapshot(
+            await self._database.read(quotas.check_snapshot, snapshot)
+            taken = await self._node.snapshot(
                 sandbox_id,
                 snapshot_id,
                 shared=shared,
@@ -127,7 +127,7 @@ class SnapshotExecutor:
         except Exception as cause:
             if isinstance(cause, QuotaExceededError):
                 with suppress(OSError, UnavailableError):  # Or its files go when its row does.
-                    await self.node.delete_snapshot(snapshot_id)
+                    await self._node.delete_snapshot(snapshot_id)
             why = storable((error := explain(cause, operation.id)).message)
             await self._settle(
                 snapshot_id,
@@ -139,15 +139,15 @@ class SnapshotExecutor:
         """Others wait for this, so it is tried until the database takes it."""
         while True:
             try:
-                await self.database.write(outcome)
+                await self._database.write(outcome)
                 break
             except UnavailableError:
                 await asyncio.sleep(_RETRY_SECONDS)
-        self.changes.announce(snapshot_id)
+        self._notifier.announce(snapshot_id)
 
     async def _created(self, sandbox_id: str) -> Sandbox | None:
-        read = partial(self.database.read, sandboxes.get, sandbox_id)
-        return await self.changes.eventually(
+        read = partial(self._database.read, sandboxes.get, sandbox_id)
+        return await self._notifier.eventually(
             sandbox_id, read, lambda s: not s or s.state is not State.CREATING
         )
 

@@ -1,13 +1,18 @@
 """Accepts checkpoints, rollbacks and forks, and shows an organization its snapshots."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+import attrs
+
+from spacebox.config.settings import Settings
 from spacebox.control.accounts import quotas
 from spacebox.control.network.policies import put_policy
-from spacebox.control.sandboxes.placement import admit
-from spacebox.control.sandboxes.service import Sandboxes, enqueue, owned, owned_snapshot
+from spacebox.control.operations.queue import OperationQueue, enqueue_operation
+from spacebox.control.ownership import owned_sandbox, owned_snapshot
+from spacebox.control.sandboxes.keepalives import Keepalives
+from spacebox.control.sandboxes.placement import Hosting, admit
 from spacebox.control.snapshots.executor import SnapshotExecutor
 from spacebox.model.errors import ConflictError, FailedPreconditionError, NotFoundError
 from spacebox.model.ids import is_id, new_id
@@ -15,14 +20,18 @@ from spacebox.model.operations import IdempotencyKey, Operation
 from spacebox.model.records import Sandbox, Snapshot, SnapshotKind
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.lifetime import Clocks
-from spacebox.store.database import Transaction
+from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import audit, exposures, sandboxes, snapshots
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class Snapshots:
-    sandboxes: Sandboxes
-    captures: SnapshotExecutor
+    _database: Database
+    _settings: Settings
+    _hosting: Hosting
+    _operations: OperationQueue
+    _keepalives: Keepalives
+    _snapshot_executor: SnapshotExecutor
 
     async def checkpoint(
         self,
@@ -36,8 +45,8 @@ class Snapshots:
     ) -> Operation:
         def accept(tx: Transaction) -> Operation:
             sandbox, most = (
-                owned(tx, organization_id, sandbox_id),
-                self.sandboxes.settings.max_snapshots,
+                owned_sandbox(tx, organization_id, sandbox_id),
+                self._settings.max_snapshots,
             )
             periodic = sandbox.lifetime.snapshots
             if kind == "periodic" and periodic is None:
@@ -47,7 +56,7 @@ class Snapshots:
                 raise FailedPreconditionError(message, resource="snapshot")
             if kind == "manual":
                 quotas.check_storage(tx, organization_id)
-            return enqueue(
+            return enqueue_operation(
                 tx,
                 organization_id,
                 sandbox_id,
@@ -57,7 +66,7 @@ class Snapshots:
                 keep=periodic.keep if periodic else None,
             )
 
-        return await self.sandboxes.accept(accept, once)
+        return await self._operations.accept(accept, once)
 
     async def roll_back(
         self,
@@ -71,16 +80,16 @@ class Snapshots:
         """`name` is a snapshot's id, or a label, which means the newest that has it."""
 
         def accept(tx: Transaction) -> Operation:
-            owned(tx, organization_id, sandbox_id)
+            owned_sandbox(tx, organization_id, sandbox_id)
             which = {"id" if is_id("snap", name) else "label": name, "sandbox_id": sandbox_id}
             found = snapshots.page(tx, organization_id, None, 1000, **which)
             if (snapshot := next((each for each in found if each.state != "failed"), None)) is None:
                 raise NotFoundError("the sandbox has no such snapshot", resource="snapshot")
-            return enqueue(
+            return enqueue_operation(
                 tx, organization_id, sandbox_id, Action.ROLLBACK, snapshot_id=snapshot.id, wake=wake
             )
 
-        return await self.sandboxes.accept(accept, once)
+        return await self._operations.accept(accept, once)
 
     async def fork(
         self,
@@ -90,10 +99,8 @@ class Snapshots:
         once: IdempotencyKey | None,
         max_lifetime: float | None = None,
     ) -> Operation:
-        service = self.sandboxes
-
         def accept(tx: Transaction) -> Operation:
-            parent, now = owned(tx, organization_id, sandbox_id), time.time()
+            parent, now = owned_sandbox(tx, organization_id, sandbox_id), time.time()
             snapshot_id, children = (
                 _begin(tx, parent, "fork", None),
                 [new_id("sbx") for _ in range(count)],
@@ -111,12 +118,12 @@ class Snapshots:
                     ),
                 }
                 child = replace(parent, spec=spec, name=None, state=State.CREATING, **fresh)
-                admit(tx, service.hosting, child, policy)
-                enqueue(tx, organization_id, child_id, Action.CREATE)
+                admit(tx, self._hosting, child, policy)
+                enqueue_operation(tx, organization_id, child_id, Action.CREATE)
                 put_policy(tx, organization_id, child_id, policy)
                 if parent.ingress:  # Its ports are open unless a row says otherwise.
                     exposures.inherit_restrictions(tx, sandbox_id, child_id)
-            return enqueue(
+            return enqueue_operation(
                 tx,
                 organization_id,
                 sandbox_id,
@@ -125,10 +132,13 @@ class Snapshots:
                 sandbox_ids=children,
             )
 
-        return await service.accept(accept, once)
+        operation = await self._operations.accept(accept, once)
+        for child_id in operation.arguments["sandbox_ids"]:
+            self._keepalives.expect(child_id)  # A child is ephemeral if its parent is.
+        return operation
 
     async def get(self, organization_id: str, snapshot_id: str) -> Snapshot:
-        return await self.sandboxes.database.read(owned_snapshot, organization_id, snapshot_id)
+        return await self._database.read(owned_snapshot, organization_id, snapshot_id)
 
     async def page(
         self,
@@ -139,9 +149,7 @@ class Snapshots:
         **only: str,
     ) -> list[Snapshot]:
         only |= {"sandbox_id": sandbox_id} if sandbox_id else {}
-        return await self.sandboxes.database.read(
-            snapshots.page, organization_id, before, limit, **only
-        )
+        return await self._database.read(snapshots.page, organization_id, before, limit, **only)
 
     async def delete(self, organization_id: str, snapshot_id: str) -> None:
         def doom(tx: Transaction) -> None:
@@ -152,8 +160,8 @@ class Snapshots:
             what = organization_id, "snapshot.delete", snapshot_id
             audit.record(tx, *what, sandbox_id=snapshot.sandbox_id)
 
-        await self.sandboxes.database.write(doom)
-        await self.captures.collect()
+        await self._database.write(doom)
+        await self._snapshot_executor.collect()
 
 
 def _begin(tx: Transaction, sandbox: Sandbox, kind: SnapshotKind, label: str | None) -> str:

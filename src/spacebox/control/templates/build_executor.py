@@ -11,20 +11,25 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from weakref import WeakValueDictionary
 
+import attrs
 import structlog
 from pydantic import TypeAdapter
 
+from spacebox.config.settings import Settings
 from spacebox.control.accounts import quotas
+from spacebox.control.accounts.storage_meter import StorageMeter
+from spacebox.control.network.policies import Policies
 from spacebox.control.operations.failures import explain
 from spacebox.control.operations.notifier import Notifier
 from spacebox.control.templates.service import Templates, publish
 from spacebox.model.errors import BuildError, OutageError, SpaceboxError
 from spacebox.model.network.policy import NetworkPolicy
+from spacebox.model.node import Node
 from spacebox.model.records import Build, TemplateRelease
 from spacebox.model.sandbox.spec import MIB, Shape
 from spacebox.model.templates.builds import BuildSpec, Release
 from spacebox.model.templates.recipe import Recipe
-from spacebox.store.database import Transaction
+from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import builds, credentials, deletions, templates
 from spacebox.util.redaction import loggable
 from spacebox.util.tasks import background_task
@@ -72,15 +77,20 @@ class _Log:
         return text
 
 
+@attrs.frozen(kw_only=True)
 class BuildExecutor:
-    def __init__(self, service: Templates, changes: Notifier, vault: Vault) -> None:
-        self.templates = service
-        self.changes = changes
-        self._database = service.database
-        self._vault = vault
-        self._running: dict[str, asyncio.Task[None]] = {}
-        self._slots = asyncio.Semaphore(service.settings.max_builds)
-        self._lanes: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+    _database: Database
+    _node: Node
+    _settings: Settings
+    _vault: Vault
+    _notifier: Notifier
+    _policies: Policies
+    _meter: StorageMeter
+    _templates: Templates
+    _running: dict[str, asyncio.Task[None]] = attrs.field(init=False, factory=dict)
+    _lanes: WeakValueDictionary[str, asyncio.Lock] = attrs.field(
+        init=False, factory=WeakValueDictionary
+    )
 
     @property
     def idle(self) -> bool:
@@ -98,31 +108,32 @@ class BuildExecutor:
             ended = (builds.get(tx, each) for each in running - {each.id for each in unfinished})
             return unfinished, [each.id for each in ended if each and each.state == "canceled"]
 
+        slots = asyncio.Semaphore(self._settings.max_builds)
         async with asyncio.TaskGroup() as tasks:
             while True:
-                news = self.changes.next(BUILDS)
+                news = self._notifier.next(BUILDS)
                 with suppress(SpaceboxError):
                     unfinished, canceled = await self._database.read(read, set(self._running))
                     for build in (each for each in unfinished if each.id not in self._running):
-                        self._running[build.id] = tasks.create_task(self._run(build))
+                        self._running[build.id] = tasks.create_task(self._run(build, slots))
                         self._running[build.id].add_done_callback(partial(self._forget, build.id))
                     for task in filter(None, map(self._running.get, canceled)):
                         if not task.cancelling():
                             task.cancel()
-                await self.changes.wait(news)
+                await self._notifier.wait(news)
 
     async def cancel(self, build_id: str) -> None:
         if await self._database.write(builds.finish, build_id, "canceled", error="it was canceled"):
-            self.changes.announce(BUILDS)
+            self._notifier.announce(BUILDS)
             if task := self._running.get(build_id):
                 await asyncio.wait([task])
-            self.changes.announce(build_id)
+            self._notifier.announce(build_id)
 
     def _forget(self, build_id: str, _: object) -> None:
         del self._running[build_id]
 
-    async def _run(self, build: Build) -> None:
-        async with self._lanes.setdefault(build.template_id, asyncio.Lock()), self._slots:
+    async def _run(self, build: Build, slots: asyncio.Semaphore) -> None:
+        async with self._lanes.setdefault(build.template_id, asyncio.Lock()), slots:
             while True:
                 try:
                     await self._attempt(build)
@@ -131,10 +142,10 @@ class BuildExecutor:
                     log.warning("a build is held up", build_id=build.id, why=loggable(error))
                     await asyncio.sleep(_RETRY_SECONDS)
         with suppress(SpaceboxError, OSError):  # The next collection makes up for it.
-            await self.templates.collect()
+            await self._templates.collect()
             for template in await self._database.read(templates.find, id=build.template_id):
-                await self.templates.meter.measure(template.organization_id)
-        self.changes.announce(build.id)
+                await self._meter.measure(template.organization_id)
+        self._notifier.announce(build.id)
 
     async def _attempt(self, build: Build) -> None:
         if (sealed := await self._database.write_unsynced(builds.claim, build.id)) is None:
@@ -144,7 +155,7 @@ class BuildExecutor:
         async def flush() -> None:
             if text := printed.take():
                 await self._database.write_unsynced(builds.append_log, build.id, text)
-                self.changes.announce(build.id)
+                self._notifier.announce(build.id)
 
         async def keep_flushing() -> None:
             while True:
@@ -167,23 +178,23 @@ class BuildExecutor:
             await self._database.write(builds.finish, build.id, "failed", error=why)
 
     async def _build(self, build: Build, request: BuildRequest, printed: _Log) -> Release:
-        service, owner = self.templates, request.organization_id
-        grant = await self._database.read(service.policies.grant_for, owner, request.network_policy)
+        owner = request.organization_id
+        grant = await self._database.read(self._policies.grant_for, owner, request.network_policy)
         grant = replace(grant, organization_id=owner, user_id=build.id)
-        await service.node.check_room(request.build_shape)
+        await self._node.check_room(request.build_shape)
         shapes = request.build_shape, request.shape
         spec = BuildSpec(
             build.id, owner, request.recipe, *shapes, grant, request.force, request.logins
         )
-        spec = replace(spec, quota_mib=await service.meter.quota_mib(owner))
-        seconds = service.settings.build_timeout_seconds
+        spec = replace(spec, quota_mib=await self._meter.quota_mib(owner))
+        seconds = self._settings.build_timeout_seconds
 
         async def announce(digest: str) -> None:
             await self._database.write(_expect, build.id, owner, digest)
 
         try:
-            async with service.meter.build(owner), asyncio.timeout(seconds):
-                return await service.node.builder.build(spec, printed.add, announce)
+            async with self._meter.build(owner), asyncio.timeout(seconds):
+                return await self._node.builder.build(spec, printed.add, announce)
         except TimeoutError:
             raise BuildError(f"it took more than build_timeout_seconds, {seconds:g} s") from None
 

@@ -1,12 +1,18 @@
 """Accepts builds, and shows an organization how each is going."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import dataclass, replace
 from functools import partial
 
+import attrs
+
+from spacebox.config.settings import Settings
 from spacebox.control.accounts import quotas
 from spacebox.control.accounts.audit import outline
+from spacebox.control.accounts.storage_meter import StorageMeter
+from spacebox.control.network.policies import Policies
+from spacebox.control.operations.notifier import Notifier
 from spacebox.control.sandboxes import shapes as capacity
 from spacebox.control.templates import releases
 from spacebox.control.templates.build_executor import BUILDS, BuildExecutor, BuildRequest
@@ -18,6 +24,7 @@ from spacebox.model.errors import (
 )
 from spacebox.model.ids import new_id
 from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
+from spacebox.model.node import Node
 from spacebox.model.operations import IdempotencyKey
 from spacebox.model.records import Build, BuildLogEntry, TemplateRelease
 from spacebox.model.sandbox.spec import MIB, Shape
@@ -43,21 +50,35 @@ class NewBuild:
     id: str | None = None
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class Builds:
-    database: Database
-    runner: BuildExecutor
+    _database: Database
+    _node: Node
+    _settings: Settings
+    _notifier: Notifier
+    _policies: Policies
+    _meter: StorageMeter
+    _build_executor: BuildExecutor
+
+    async def has_blob(self, organization_id: str, sha256: str) -> bool:
+        return await self._node.builder.has_blob(organization_id, sha256)
+
+    async def put_blob(self, owner: str, sha256: str | None, data: AsyncIterable[bytes]) -> str:
+        async with self._meter.upload(owner, data) as counted:
+            digest = await self._node.builder.put_blob(owner, sha256, counted)
+            # Measure before the reservation ends, so that the blob always counts.
+            await self._meter.measure(owner)
+        return digest
 
     async def start(
         self, organization_id: str, name: str, new: NewBuild, once: IdempotencyKey | None
     ) -> Build:
-        service = self.runner.templates
         shapes = (
             self._build_shape(new.recipe),
-            capacity.resolve_shape(new.resources, service.settings),
+            capacity.resolve_shape(new.resources, self._settings),
         )
         for digest in new.recipe.blobs:
-            if not await service.node.builder.has_blob(organization_id, digest):
+            if not await self.has_blob(organization_id, digest):
                 raise FailedPreconditionError(f"the blob {digest} was not uploaded", field="recipe")
 
         def accept(tx: Transaction) -> Build:
@@ -71,7 +92,7 @@ class Builds:
             quotas.check_storage(tx, organization_id)
             stored = template.network_policy
             policy = new.network_policy or (NetworkPolicy(**stored) if stored else DENY_ALL)
-            policy = service.policies.vet(tx, organization_id, policy)
+            policy = self._policies.vet(tx, organization_id, policy)
             recipe = self._pinned(tx, organization_id, name, new)
             request = BuildRequest(
                 organization_id,
@@ -84,16 +105,16 @@ class Builds:
             )
             origins = (stage.origin.from_template for stage in recipe.all_stages)
             build = Build(new.id or new_id("build"), template.id, "queued", time.time())
-            sealed = self.runner.seal(request, build.id)
+            sealed = self._build_executor.seal(request, build.id)
             builds.insert(tx, build, sealed, [each.base for each in origins if each])
             idempotency.record(tx, None if earlier else once, build.id)
             audit.record(
                 tx, organization_id, "template.build", name, build_id=build.id, **outline(policy)
             )
-            after_commit(tx, partial(self.runner.changes.announce, BUILDS))
+            after_commit(tx, partial(self._notifier.announce, BUILDS))
             return build
 
-        return await self.database.write(accept)
+        return await self._database.write(accept)
 
     async def get(self, organization_id: str, name: str, build_id: str, wait: float = 0) -> Build:
         def read(tx: Transaction) -> Build:
@@ -102,11 +123,15 @@ class Builds:
                 return build
             raise NotFoundError("there is no such build", resource="build")
 
-        reader = partial(self.database.read, read)
-        return await self.runner.changes.until(build_id, reader, lambda found: found.done, wait)
+        reader = partial(self._database.read, read)
+        return await self._notifier.until(build_id, reader, lambda found: found.done, wait)
+
+    async def cancel(self, organization_id: str, name: str, build_id: str) -> Build:
+        await self._build_executor.cancel((await self.get(organization_id, name, build_id)).id)
+        return await self.get(organization_id, name, build_id)
 
     async def release(self, organization_id: str, reference: str) -> TemplateRelease:
-        return (await self.database.read(releases.resolve, organization_id, reference))[1]
+        return (await self._database.read(releases.resolve, organization_id, reference))[1]
 
     async def page(
         self, organization_id: str, name: str, before: str | None, limit: int
@@ -115,21 +140,21 @@ class Builds:
             template = releases.owned_template(tx, organization_id, name)
             return builds.page(tx, template.id, before, limit)
 
-        return await self.database.read(read)
+        return await self._database.read(read)
 
     async def log(self, build: Build, after: int, *, follow: bool) -> AsyncIterator[BuildLogEntry]:
         def read(tx: Transaction) -> tuple[list[BuildLogEntry], bool]:
             now = builds.get(tx, build.id)
             return builds.log(tx, build.id, after, _LOG_BATCH), not follow or not now or now.done
 
-        reader = partial(self.database.read, read)
-        while pieces := (await self.runner.changes.eventually(build.id, reader, any))[0]:
+        reader = partial(self._database.read, read)
+        while pieces := (await self._notifier.eventually(build.id, reader, any))[0]:
             after = pieces[-1].sequence
             for piece in pieces:
                 yield piece
 
     def _build_shape(self, recipe: Recipe) -> Shape:
-        settings, config = self.runner.templates.settings, recipe.build_config or BuildConfig()
+        settings, config = self._settings, recipe.build_config or BuildConfig()
         default = Shape(settings.build_vcpu, settings.build_memory_mib, settings.build_disk_mib)
         asked = {
             "vcpu": config.vcpu,
@@ -141,7 +166,7 @@ class Builds:
 
     def _pinned(self, tx: Transaction, organization_id: str, name: str, new: NewBuild) -> Recipe:
         """So that a tag that moves while the build waits changes nothing."""
-        recipe, built_in = new.recipe, self.runner.templates.node.info.built_in_templates
+        recipe, built_in = new.recipe, self._node.info.built_in_templates
 
         def pin(origin: Origin, label: str | None) -> Origin:
             if either := origin.from_any:

@@ -4,64 +4,70 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import AsyncIterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+
+import attrs
 
 from spacebox.control.accounts import quotas
-from spacebox.control.sandboxes.service import owned_dataset
+from spacebox.control.accounts.storage_meter import StorageMeter
+from spacebox.control.ownership import owned_dataset
 from spacebox.control.templates.service import Templates
 from spacebox.model.errors import FailedPreconditionError, RateLimitedError, UnavailableError
+from spacebox.model.node import Builder
 from spacebox.model.records import Dataset
 from spacebox.model.templates.builds import DATASET
-from spacebox.store.database import Transaction
+from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import audit, datasets, deletions, usage
 
 MAX_DATASETS = 1000
 MAX_UPLOADS = 4
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class Datasets:
-    # Their files are stored and collected with templates' releases.
-    templates: Templates
-    _uploading: Counter[str] = field(default_factory=Counter)
+    _database: Database
+    _builder: Builder
+    _meter: StorageMeter
+    # It stores and collects datasets' files along with templates' releases.
+    _templates: Templates
+    _uploading: Counter[str] = attrs.field(init=False, factory=Counter)
 
     async def put(self, organization_id: str, name: str, tar: AsyncIterable[bytes]) -> Dataset:
         """It replaces the one of that name only once it is whole."""
         if self._uploading[organization_id] >= MAX_UPLOADS:
             raise RateLimitedError(f"{MAX_UPLOADS} datasets are being uploaded already")
-        database = self.templates.database
         draft = Dataset(DATASET + secrets.token_hex(16), organization_id, name, time.time())
         self._uploading[organization_id] += 1
         try:
-            freed = await database.write(_begin, draft)
-            quota = await (meter := self.templates.meter).quota_mib(organization_id)
-            async with meter.upload(organization_id, tar, freed) as counted:
-                size = await self.templates.node.builder.put_dataset(draft.key, counted, quota)
-            await database.write(_finish, whole := replace(draft, size_bytes=size))
+            freed = await self._database.write(_begin, draft)
+            quota = await self._meter.quota_mib(organization_id)
+            async with self._meter.upload(organization_id, tar, freed) as counted:
+                size = await self._builder.put_dataset(draft.key, counted, quota)
+            await self._database.write(_finish, whole := replace(draft, size_bytes=size))
         finally:
             self._uploading.subtract([organization_id])
-            await database.write(datasets.delete_draft, draft.key)
-            await self.templates.collect()
+            await self._database.write(datasets.delete_draft, draft.key)
+            await self._templates.collect()
         return whole
 
     async def give_up_uploads(self) -> None:
         """As a single server starts, when none can be under way."""
         for prune in (datasets.prune, usage.prune_uploads):
-            await self.templates.database.write_unsynced(prune, time.time())
+            await self._database.write_unsynced(prune, time.time())
 
     async def get(self, organization_id: str, name: str) -> Dataset:
-        return await self.templates.database.read(owned_dataset, organization_id, name)
+        return await self._database.read(owned_dataset, organization_id, name)
 
     async def all(self, organization_id: str) -> list[Dataset]:
-        return await self.templates.database.read(datasets.ready, organization_id)
+        return await self._database.read(datasets.ready, organization_id)
 
     async def delete(self, organization_id: str, name: str) -> None:
         def change(tx: Transaction) -> None:
             datasets.delete(tx, owned_dataset(tx, organization_id, name).key)
             audit.record(tx, organization_id, "dataset.delete", name)
 
-        await self.templates.database.write(change)
-        await self.templates.collect()
+        await self._database.write(change)
+        await self._templates.collect()
 
 
 def _begin(tx: Transaction, draft: Dataset) -> int:

@@ -4,10 +4,11 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from spacebox.config.settings import Settings
+import attrs
+
 from spacebox.control.accounts.audit import outline
 from spacebox.control.accounts.storage_meter import StorageMeter
 from spacebox.control.network.policies import Policies
@@ -37,18 +38,26 @@ class Listing:
     releases: list[tuple[TemplateRelease, Release]]
 
 
-@dataclass(frozen=True)
+@attrs.frozen(kw_only=True)
 class Templates:
-    database: Database
-    node: Node
-    settings: Settings
-    policies: Policies
-    pools: Pools
-    _collecting: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _database: Database
+    _node: Node
+    _policies: Policies
+    _pools: Pools
+    _meter: StorageMeter
+    _collecting: asyncio.Lock = attrs.field(init=False, factory=asyncio.Lock)
+
+    def is_built_in(self, name: str) -> bool:
+        return name in self._node.info.built_in_templates
+
+    async def ensure_built_in(self, name: str) -> None:
+        """Build a built-in template, unless that has been done."""
+        await self._node.builder.ensure(name)
 
     @property
-    def meter(self) -> StorageMeter:
-        return StorageMeter(self.database, self.node.builder)
+    def runtime(self) -> str:
+        """The name of the runtime that releases run on."""
+        return self._node.info.runtime
 
     async def put(
         self,
@@ -61,7 +70,7 @@ class Templates:
         replacing: bool,
     ) -> None:
         def store(tx: Transaction) -> None:
-            vetted = self.policies.vet(tx, organization_id, policy).as_json() if policy else None
+            vetted = self._policies.vet(tx, organization_id, policy).as_json() if policy else None
             now = time.time()
             new = Template(
                 new_id("tpl"), organization_id, name, description, vetted, idle, now, now
@@ -79,16 +88,16 @@ class Templates:
             audit.record(tx, organization_id, action, name, **outline(policy) if policy else {})
 
         self._refuse_built_in(name)
-        await self.database.write(store)
+        await self._database.write(store)
 
     async def names(self, organization_id: str) -> list[str]:
-        own = await self.database.read(templates.find, organization_id=organization_id)
-        ours = self.node.info.built_in_templates.keys() - built_in.ALIASES.keys()
+        own = await self._database.read(templates.find, organization_id=organization_id)
+        ours = self._node.info.built_in_templates.keys() - built_in.ALIASES.keys()
         return sorted(ours | {each.name for each in own})
 
     async def get(self, organization_id: str, name: str) -> Listing:
-        if shape := self.node.info.built_in_templates.get(name):
-            if (release := await self.node.builder.describe(name)) is None:  # Not needed so far.
+        if shape := self._node.info.built_in_templates.get(name):
+            if (release := await self._node.builder.describe(name)) is None:  # Not needed so far.
                 description = built_in.ON_DEMAND.get(built_in.canonical(name))
                 return Listing(Template("", "", name, description, None, None, 0, 0), [])
             built = release.built_at
@@ -100,8 +109,8 @@ class Templates:
             template = releases.owned_template(tx, organization_id, name)
             return template, templates.releases(tx, template.id)
 
-        template, rows = await self.database.read(read)
-        described = [(row, await self.node.builder.describe(row.digest)) for row in rows]
+        template, rows = await self._database.read(read)
+        described = [(row, await self._node.builder.describe(row.digest)) for row in rows]
         return Listing(template, [(row, release) for row, release in described if release])
 
     async def tag(self, organization_id: str, reference: str, tag: str) -> None:
@@ -132,7 +141,7 @@ class Templates:
 
         await self._change(reference, change)
         with suppress(SpaceboxError):  # Its image may be in the build cache, and counts there now.
-            await self.meter.measure(organization_id)
+            await self._meter.measure(organization_id)
 
     async def prune(self, organization_id: str) -> tuple[int, int]:
         """Delete untagged releases and the build cache. Returns how many, and the cache's bytes."""
@@ -152,8 +161,8 @@ class Templates:
             return len(untagged)
 
         count = await self._change("", change)
-        freed = await self.node.builder.clear_cache(organization_id)
-        await self.meter.measure(organization_id)
+        freed = await self._node.builder.clear_cache(organization_id)
+        await self._meter.measure(organization_id)
         return count, freed
 
     async def collect(self) -> None:
@@ -168,24 +177,24 @@ class Templates:
             return unused, shared, [each.id for each in builds.unfinished(tx)]
 
         async with self._collecting:  # Or an older list could outlast a newer one.
-            await self.pools.apply()
-            unused, shared, building = await self.database.read(read)
-            removed = await self.node.builder.delete(unused, building) if unused else []
+            await self._pools.apply()
+            unused, shared, building = await self._database.read(read)
+            removed = await self._node.builder.delete(unused, building) if unused else []
 
             def finish(tx: Transaction) -> None:
                 deletions.finish(tx, {*removed, *read(tx)[1]})
 
             if removed or shared:
-                await self.database.write_unsynced(finish)
+                await self._database.write_unsynced(finish)
 
     async def _change(self, reference: str, change: Callable[[Transaction], T]) -> T:
         self._refuse_built_in(reference)
-        result = await self.database.write(change)
+        result = await self._database.write(change)
         await self.collect()
         return result
 
     def _refuse_built_in(self, reference: str) -> None:
-        if releases.is_built_in(reference, self.node.info.built_in_templates):
+        if releases.is_built_in(reference, self._node.info.built_in_templates):
             raise ConflictError(f"{reference} is built in, and can't be changed", reason="built_in")
 
 

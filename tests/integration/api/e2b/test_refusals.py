@@ -70,7 +70,7 @@ def test_a_strict_pause_needs_a_guest_that_answers(create, monkeypatch):
     monkeypatch.setattr(lifecycle, "_HEALTH_SECONDS", 0.01)
     call = AsyncMock()
     call.services.sandboxes.get.return_value = SimpleNamespace(state=State.RUNNING)
-    call.services.node.processes.return_value.running = asyncio.Event().wait
+    call.services.sandboxes.ping = lambda _: asyncio.Event().wait()
     with pytest.raises(UnavailableError):
         asyncio.run(lifecycle.pause("id", call, requests.Pause(require_healthy_guest=True)))
     call.services.sandboxes.act.assert_not_called()

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import httpx
 import pytest
@@ -28,8 +28,14 @@ def test_a_revocation_just_after_the_session_is_read_is_not_missed(tmp_path, mon
         await database.write(accounts.add_key, "ours", "key", "hash")
         owner = await database.read(accounts.organization_id, "ours")
         await database.write(sandboxes.insert, sandbox := new_sandbox(owner))
-        service = SimpleNamespace(database=database, changes=Notifier(), activity=Activity())
-        sessions = Sessions(service, Vault(bytes(32)))
+        sessions = Sessions(
+            database=database,
+            node=None,
+            vault=Vault(bytes(32)),
+            notifier=Notifier(),
+            activity=Activity(),
+            access=AsyncMock(),
+        )
         creating = owner, sandbox.id, "process", Command(["true"]), IdempotencyKey("key", "same")
         made, token = await sessions.create(*creating)
         run = database._run

@@ -16,10 +16,10 @@ from spacebox.api.common.streaming import KeptAlive
 from spacebox.api.e2b import errors
 from spacebox.api.e2b.envd import connect
 from spacebox.control.services import Services
+from spacebox.control.sessions.files import SandboxFiles
 from spacebox.control.sessions.signed_tokens import TokenKind
 from spacebox.model.errors import InvalidRequestError, SpaceboxError, UnauthorizedError
 from spacebox.model.ids import without_suffixes
-from spacebox.model.node import Files, Processes
 from spacebox.model.records import Sandbox
 
 _HEADERS: dict[TokenKind, str] = {"sat": "x-access-token", "trf": "e2b-traffic-access-token"}
@@ -58,11 +58,8 @@ class GuestCall:
             "E2B_TEMPLATE_ID": self.sandbox.spec.template,
         }
 
-    async def files(self) -> Files:
-        return await self.services.access.files(self.sandbox.organization_id, self.sandbox.id)
-
-    async def processes(self) -> Processes:
-        return await self.services.access.processes(self.sandbox)
+    async def files(self) -> SandboxFiles:
+        return await self.services.files.open(self.sandbox.organization_id, self.sandbox.id)
 
 
 def from_home(path: str) -> str:
@@ -100,7 +97,7 @@ async def admit(request: Request) -> GuestCall:
     """For a request whose token was accepted."""
     services: Services = request.app.state.services
     sandbox = await services.sandboxes.get_any(request.state.sandbox_id)
-    await services.keys.rates.count_keyless(sandbox.organization_id)
+    await services.rate_limiter.count_keyless(sandbox.organization_id)
     return GuestCall(request, services, sandbox)
 
 

@@ -13,8 +13,8 @@ from spacebox.api.common import fields
 from spacebox.api.common.context import to_time
 from spacebox.api.e2b.envd.connect import Message
 from spacebox.api.e2b.envd.context import Camel, Guest, from_home
+from spacebox.control.sessions.files import SandboxFiles
 from spacebox.model.errors import ConflictError, InvalidRequestError, NotFoundError
-from spacebox.model.node import Files
 from spacebox.model.sandbox.files import FileEntry
 
 router = APIRouter(prefix="/filesystem.Filesystem")
@@ -85,7 +85,7 @@ def entry_info(entry: FileEntry) -> Message:
     return info
 
 
-async def _described(files: Files, path: str, user: str | None) -> Message:
+async def _described(files: SandboxFiles, path: str, user: str | None) -> Message:
     return {"entry": entry_info(await files.stat(path, user, detailed=True))}
 
 

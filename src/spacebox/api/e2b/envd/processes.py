@@ -11,12 +11,13 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from spacebox.api.common import fields
+from spacebox.api.common.fields import Size
 from spacebox.api.e2b.envd import connect
 from spacebox.api.e2b.envd.connect import Message
 from spacebox.api.e2b.envd.context import Camel, Guest, GuestCall, from_home, rpc_frames, rpc_stream
-from spacebox.api.native.commands.processes import Size
 from spacebox.control.commands.cursors import Cursor
-from spacebox.control.commands.output import Attachment, Event, Exited, OutputEvent
+from spacebox.control.commands.streams import Attachment, Event, Exited, OutputEvent
+from spacebox.control.sessions.service import Handle
 from spacebox.model.errors import (
     InvalidRequestError,
     NotFoundError,
@@ -24,7 +25,7 @@ from spacebox.model.errors import (
     OutputLostError,
     SpaceboxError,
 )
-from spacebox.model.node import Processes
+from spacebox.model.records import SessionKind
 from spacebox.model.sandbox.commands import Command, Exit
 from spacebox.model.sandbox.lifecycle import ASLEEP, State, not_running
 
@@ -108,13 +109,15 @@ async def start(guest: Guest) -> Response:
         body.pty.size.value if body.pty else None,
         body.tag,
     )
-    handle, _ = await guest.services.sessions.create(
-        sandbox.organization_id, sandbox.id, "terminal" if body.pty else "process", command, None
-    )
+    kind: SessionKind = "terminal" if body.pty else "process"
     try:
-        attachment = await guest.services.commands.attach(handle, writable=True)
-    except NotFoundError as error:  # Of its program or its directory, and not of a process.
-        raise InvalidRequestError(error.message) from None
+        attachment, _ = await guest.services.commands.run(
+            sandbox.organization_id, sandbox.id, command, None, kind=kind
+        )
+    except NotFoundError as error:
+        if error.details.get("resource") == "sandbox":
+            raise
+        raise InvalidRequestError(error.message) from None  # Its program or directory is missing.
     if command.timeout:
         attachment.deadline = time.monotonic() + command.timeout
     if attachment.status.output:  # It has ended already, so one write will do.
@@ -127,9 +130,7 @@ async def start(guest: Guest) -> Response:
 async def connect_to_process(guest: Guest) -> Response:
     """As in envd, it gets what the process prints from now on."""
     body = await connect.only_message(guest.request.stream(), Selected)
-    _, process_id = await _find(guest, body.process)
-    sandbox = guest.sandbox
-    handle = await guest.services.sessions.by_id(sandbox.organization_id, sandbox.id, process_id)
+    handle = await _find(guest, body.process)
     attachment = await guest.services.commands.attach(handle, writable=False)
     return rpc_stream(_events(attachment, Cursor().at(attachment.status.last_seq).id), _KEEPALIVE)
 
@@ -147,16 +148,16 @@ async def list_processes(guest: Guest) -> Message:
 
 @router.post(f"{_SERVICE}/Update")
 async def update(body: Update, guest: Guest) -> Message:
-    processes, process_id = await _find(guest, body.process)
+    process = guest.services.commands.input(await _find(guest, body.process))
     if body.pty:
-        await processes.resize(process_id, body.pty.size.value)
+        await process.resize(body.pty.size.value)
     return {}
 
 
 @router.post(f"{_SERVICE}/SendInput")
 async def send_input(body: SendInput, guest: Guest) -> Message:
-    processes, process_id = await _find(guest, body.process)
-    await processes.write_stdin(process_id, body.input.stdin or body.input.pty, None)
+    process = guest.services.commands.input(await _find(guest, body.process))
+    await process.write(body.input.stdin or body.input.pty)
     return {}
 
 
@@ -165,26 +166,26 @@ async def stream_input(guest: Guest) -> Response:
     target = None
     async for message in connect.messages(guest.request.stream(), StreamInput):
         if message.start:
-            target = await _find(guest, message.start.process)
+            target = guest.services.commands.input(await _find(guest, message.start.process))
         elif message.data:
             if target is None:
                 raise InvalidRequestError("the first message must name a process")
             data = message.data.input
-            await target[0].write_stdin(target[1], data.stdin or data.pty, None)
+            await target.write(data.stdin or data.pty)
     return Response(connect.frame({}) + connect.last_frame(), media_type=connect.STREAM)
 
 
 @router.post(f"{_SERVICE}/CloseStdin")
 async def close_stdin(body: Selected, guest: Guest) -> Message:
-    processes, process_id = await _find(guest, body.process)
-    await processes.close_stdin(process_id)
+    process = guest.services.commands.input(await _find(guest, body.process))
+    await process.close()
     return {}
 
 
 @router.post(f"{_SERVICE}/SendSignal")
 async def send_signal(body: SendSignal, guest: Guest) -> Message:
-    processes, process_id = await _find(guest, body.process)
-    await processes.signal(process_id, _SIGNALS[body.signal], group=False)
+    process = guest.services.commands.input(await _find(guest, body.process))
+    await process.signal(_SIGNALS[body.signal])
     return {}
 
 
@@ -195,11 +196,11 @@ def _timeout(guest: GuestCall) -> float | None:
     return int(text) / 1000 or None
 
 
-async def _find(guest: GuestCall, selector: Selector) -> tuple[Processes, str]:
-    running = await guest.services.commands.running(guest.sandbox.organization_id, guest.sandbox.id)
-    for session, status in running:
+async def _find(guest: GuestCall, selector: Selector) -> Handle:
+    owner, sandbox_id = guest.sandbox.organization_id, guest.sandbox.id
+    for session, status in await guest.services.commands.running(owner, sandbox_id):
         if status.pid == selector.pid or (selector.tag and session.command.tag == selector.tag):
-            return await guest.processes(), session.id
+            return await guest.services.sessions.by_id(owner, sandbox_id, session.id)
     raise NotFoundError(f"no process with pid or tag {selector.pid or selector.tag} is running")
 
 

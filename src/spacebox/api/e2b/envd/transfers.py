@@ -11,11 +11,11 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from spacebox.api.common import fields
+from spacebox.api.common.streaming import download_response
 from spacebox.api.e2b.bodies import Form, gunzipped
 from spacebox.api.e2b.envd.connect import Message
 from spacebox.api.e2b.envd.context import GuestCall, accept_token, admit, check_token
 from spacebox.api.e2b.envd.filesystem import METADATA, Path, metadata_of
-from spacebox.api.native.sandboxes.files import download_response
 from spacebox.control.services import Services
 from spacebox.control.sessions.revocations import KeyRevokedError
 from spacebox.model.errors import InvalidRequestError, UnauthorizedError

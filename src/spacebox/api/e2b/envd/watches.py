@@ -93,7 +93,7 @@ async def watch_directory(guest: Guest) -> Response:
     handle, _ = await guest.services.sessions.create(
         sandbox.organization_id, sandbox.id, "file_watch", watch, None
     )
-    await anext(batches := guest.services.watches.follow(handle))
+    await anext(batches := guest.services.files.watch(handle))
 
     async def messages() -> AsyncGenerator[Message, None]:
         async with aclosing(batches):

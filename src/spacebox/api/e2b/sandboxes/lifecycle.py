@@ -48,8 +48,8 @@ async def known(call: Call, sandbox_id: str, *, running: bool = False) -> Sandbo
 
 
 async def _act(call: Call, sandbox_id: str, action: Action) -> Operation:
-    service = call.services.sandboxes
-    return await service.outcome(await service.act(call.organization_id, sandbox_id, action))
+    operation = await call.services.sandboxes.act(call.organization_id, sandbox_id, action)
+    return await call.services.operations.outcome(operation)
 
 
 async def _change(call: Call, sandbox_id: str, change: Callable[[Lifetime], Lifetime]) -> None:
@@ -64,14 +64,14 @@ async def _end_in(call: Call, sandbox_id: str, seconds: int, **changes: Any) -> 
 @router.post("/sandboxes", status_code=201)
 @router.post("/v2/sandboxes", status_code=201)
 async def create(body: requests.Create, call: Context) -> Message:
-    service, creation, owner = call.services.sandboxes, call.services.creation, call.organization_id
+    service, creation, owner = call.services.sandboxes, call.services.creator, call.organization_id
     # Keyed, since it may hold secrets, which no stored fingerprint may help to guess.
-    once = call.once(call.services.vault.fingerprint((await call.request.body()).hex()))
+    once = call.once(call.services.tokens.fingerprint((await call.request.body()).hex()))
     operation = await creation.replay(once) or await creation.create(
         owner, await _new_sandbox(body, call), once
     )
     try:
-        await service.outcome(operation)
+        await call.services.operations.outcome(operation)
     except SpaceboxError:
         with suppress(SpaceboxError):  # Our caller gets no id by which to delete it.
             await service.act(owner, operation.sandbox_id, Action.DELETE)
@@ -227,14 +227,14 @@ async def pause(named: str, call: Context, body: requests.Pause | None = None) -
         await call.services.sandboxes.keep_halted(sandbox)
         raise ConflictError("the sandbox is paused already")
     if body and body.require_healthy_guest:
-        await _check_guest_answers(call, named)
+        await _check_guest_answers(call, sandbox)
     await _act(call, named, Action.STOP if body and body.memory is False else Action.SUSPEND)
 
 
-async def _check_guest_answers(call: Call, sandbox_id: str) -> None:
+async def _check_guest_answers(call: Call, sandbox: Sandbox) -> None:
     try:
         async with asyncio.timeout(_HEALTH_SECONDS):
-            await (await call.services.node.processes(sandbox_id)).running()
+            await call.services.sandboxes.ping(sandbox)
     except (TimeoutError, SpaceboxError):
         raise UnavailableError("the guest does not answer, so it was not paused") from None
 
@@ -261,7 +261,7 @@ async def metrics(
     if start >= now + _METRIC_SECONDS or (end is not None and end < now):
         return []
     try:
-        vitals = await (await call.services.node.processes(named)).vitals()
+        vitals = await call.services.sandboxes.vitals(sandbox)
     except NotRunningError:
         return []
     sample = {
@@ -287,7 +287,7 @@ async def fork(named: str, call: Context, body: requests.Fork | None = None) -> 
         owner, named, body.count, call.once(body), max_lifetime=timeout
     )
     try:
-        await service.outcome(operation)
+        await call.services.operations.outcome(operation)
     finally:
         for child in operation.arguments["sandbox_ids"]:
             try:

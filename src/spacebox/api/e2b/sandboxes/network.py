@@ -10,7 +10,6 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from spacebox.api.e2b.secrets import NAME
 from spacebox.control.network.credentials import Draft
-from spacebox.control.network.secrets import Secrets
 from spacebox.control.services import Services
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.network import hostnames
@@ -76,19 +75,19 @@ async def policy_for(
     allow_internet_access: bool | None,
 ) -> NetworkPolicy:
     """Header values and the proxy's login become credentials, which go with their last use."""
-    egress, credentials = egress or Egress.model_validate({}), services.credentials
+    egress = egress or Egress.model_validate({})
     values = [v for rules in (egress.rules or {}).values() for v in _headers(rules).values()]
     wanted = {name.lower() for value in values for name in _PLACEHOLDER.findall(value)}
     if len(wanted) > native.MAX_HEADER_PARTS:
         message = f"rules may name {native.MAX_HEADER_PARTS} secrets"
         raise InvalidRequestError(message, field="rules")
-    translation = Translation(await Secrets(credentials).credential_ids(organization_id, wanted))
+    translation = Translation(await services.secrets.credential_ids(organization_id, wanted))
     policy = translation.policy(egress, allow_internet_access)
     for server in policy.egress.name_servers or ():
-        credentials.policies.check_reachable(server, "dnsServers")
+        services.policies.check_reachable(server, "dnsServers")
     if policy.egress_proxy:
-        credentials.policies.check_reachable(policy.egress_proxy.host, "egressProxy.address")
-    await credentials.keep_while_used(organization_id, translation.literals)
+        services.policies.check_reachable(policy.egress_proxy.host, "egressProxy.address")
+    await services.credentials.keep_while_used(organization_id, translation.literals)
     return policy
 
 

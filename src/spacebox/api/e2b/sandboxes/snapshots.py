@@ -44,7 +44,7 @@ async def create_snapshot(named: str, call: Context, body: NewSnapshot | None = 
     operation = await service.checkpoint(
         owner, named, _label(body.name), call.once(body), memory=body.memory is not False
     )
-    await call.services.sandboxes.outcome(operation)
+    await call.services.operations.outcome(operation)
     return _view(await service.get(owner, operation.arguments["snapshot_id"]))
 
 

@@ -32,7 +32,7 @@ def release_id(digest: str) -> str:
 async def reference_for(call: Call, text: str) -> str:
     """Ours, for a release that exists."""
     wanted, owner = TemplateReference.parse(text), call.organization_id
-    if wanted.name in call.services.node.info.built_in_templates:
+    if call.services.templates.is_built_in(wanted.name):
         if our_tag(wanted.tag) != LATEST:
             message = f"{wanted.name} is built in, and has no tag but {DEFAULT_TAG}"
             raise NotFoundError(message, resource="template")
@@ -64,10 +64,10 @@ async def snapshot_for(call: Call, text: str) -> Snapshot | None:
 
 
 async def ensure_built(call: Call, reference: str) -> None:
-    node, name = call.services.node, TemplateReference.parse(reference).name
-    if name in node.info.built_in_templates:
+    templates, name = call.services.templates, TemplateReference.parse(reference).name
+    if templates.is_built_in(name):
         try:
-            await with_timeout(node.builder.ensure(name), _BUILD_WAIT_SECONDS)
+            await with_timeout(templates.ensure_built_in(name), _BUILD_WAIT_SECONDS)
         except TimeoutError:
             message = (
                 f"the template {name} is being built for its first use, which takes some minutes; "

@@ -40,7 +40,7 @@ async def access(call: Call, sandbox: Sandbox) -> Message:
     """All that a client needs to use it."""
     await call.services.audit.note_token_given(sandbox)
     tokens, port = call.services.tokens, call.request.url.port
-    domain = call.services.sandboxes.settings.preview_domain
+    domain = call.services.settings.preview_domain
     return _identity(call, sandbox) | {
         "envdAccessToken": tokens.for_sandbox(sandbox.id, "sat", call.caller.key_id),
         "trafficAccessToken": tokens.for_sandbox(sandbox.id, "trf", call.caller.key_id),

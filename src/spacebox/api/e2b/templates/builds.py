@@ -14,7 +14,6 @@ from spacebox.api.e2b.envd.connect import Message
 from spacebox.api.e2b.sandboxes import sources
 from spacebox.api.e2b.sandboxes.requests import Sized
 from spacebox.api.e2b.templates.recipes import StartBuild, recipe_for
-from spacebox.control.kv import KeyValueStore
 from spacebox.control.sandboxes import shapes
 from spacebox.control.sessions.signed_tokens import is_same
 from spacebox.control.templates.builds import NewBuild
@@ -52,24 +51,20 @@ class RequestBuild(Sized):
         return self.resources | ({"disk_mib": needed} if needed > default_disk_mib else {})
 
 
-def _notes(call: Call) -> KeyValueStore:
-    return KeyValueStore(call.services.builds.database)
-
-
 @router.post("/v3/templates", status_code=202)
 async def request_build(body: RequestBuild, call: Context) -> Message:
     if not (text := body.name or body.alias) or "@" in text:
         raise InvalidRequestError("a template needs a name, with or without a tag", field="name")
     name, owner, build_id = TemplateReference.parse(text).name, call.organization_id, new_uuid()
     tags = [*text.split(":")[1:], *(body.tags or ())] or [sources.DEFAULT_TAG]
-    settings = call.services.sandboxes.settings
+    settings = call.services.settings
     shapes.resolve_shape(shape := body.shape(settings.default_disk_mib), settings)
     try:
         await call.services.templates.put(owner, name, None, None, None, replacing=False)
     except ConflictError as error:
         if error.details.get("reason") == "built_in":
             raise
-    await _notes(call).put(owner, f"build/{name}/{build_id}", {"tags": tags, "shape": shape})
+    await call.services.kv.put(owner, f"build/{name}/{build_id}", {"tags": tags, "shape": shape})
     names = {"names": [name], "aliases": [name], "tags": tags}
     return {"templateID": name, "buildID": build_id, "public": False, **names}
 
@@ -80,7 +75,7 @@ async def find_files(name: str, files: FilesHash, call: Context) -> Message:
     signature = call.services.tokens.sign(_subject(owner, files, expiry), call.caller.key_id)
     path = f"{UPLOADS}{owner}/{files}/{expiry}/{signature}"
     url = call.request.url.replace(path=path, query="")
-    if call.services.sandboxes.settings.preview_https:
+    if call.services.settings.preview_https:
         url = url.replace(scheme="https")
     return {"present": await _blob(call, files) is not None, "url": str(url)}
 
@@ -90,15 +85,15 @@ async def upload_files(
     owner: str, files: FilesHash, expiry: int, signature: str, call: Context
 ) -> None:
     tokens, subject = call.services.tokens, _subject(owner, files, expiry)
-    if is_same(signature, tokens.vault.fingerprint(subject)):  # The first release named no key.
+    if is_same(signature, tokens.fingerprint(subject)):  # The first release named no key.
         issued = expiry - _UPLOAD_SECONDS
         key_ids = await tokens.accept_unnamed(owner, issued, issued + 1)
     else:
         key_ids = await tokens.accept(subject, signature)
     if expiry < time.time() or not key_ids:
         raise UnauthorizedError("the upload's URL is wrong or has expired, or its key was revoked")
-    digest = await call.services.templates.meter.put_blob(owner, None, call.request.stream())
-    await _notes(call).put(owner, f"files/{files}", {"digest": digest})
+    digest = await call.services.builds.put_blob(owner, None, call.request.stream())
+    await call.services.kv.put(owner, f"files/{files}", {"digest": digest})
 
 
 @router.post("/v2/templates/{name}/builds/{build}", status_code=202)
@@ -114,7 +109,7 @@ async def start_build(name: str, build: str, body: StartBuild, call: Context) ->
         recipe_for(body, template, blobs),
         body.force or any(step.force for step in body.steps),
         [sources.our_tag(tag) for tag in asked["tags"]],
-        DENY_ALL if call.services.node.info.network_obstacle else _OPEN,
+        _OPEN if call.services.policies.guests_have_network else DENY_ALL,
         asked["shape"],
         {references.parse(body.image).registry: login} if login and body.image else {},
         f"build_{build}",
@@ -150,14 +145,14 @@ async def build_status(
 
 
 async def _requested(call: Call, name: str, build: str) -> Message:
-    if asked := await _notes(call).get(call.organization_id, f"build/{name}/{build}"):
+    if asked := await call.services.kv.get(call.organization_id, f"build/{name}/{build}"):
         return asked
     raise NotFoundError("there is no such build", resource="build")
 
 
 async def _blob(call: Call, files: str) -> str | None:
-    note = await _notes(call).get(call.organization_id, f"files/{files}")
-    kept = note and await call.services.node.builder.has_blob(call.organization_id, note["digest"])
+    note = await call.services.kv.get(call.organization_id, f"files/{files}")
+    kept = note and await call.services.builds.has_blob(call.organization_id, note["digest"])
     return str(note["digest"]) if note and kept else None
 
 

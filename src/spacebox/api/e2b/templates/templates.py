@@ -36,7 +36,7 @@ async def find_alias(name: str, call: Context) -> Message:
         if snapshot := await sources.snapshot_for(call, name):
             return {"templateID": snapshot.id, "public": False}
         raise
-    return {"templateID": bare, "public": bare in call.services.node.info.built_in_templates}
+    return {"templateID": bare, "public": call.services.templates.is_built_in(bare)}
 
 
 @router.post("/templates/tags", status_code=201)
@@ -67,7 +67,7 @@ async def list_tags(name: str, call: Context) -> list[Message]:
 @router.get("/v2/templates/{name}")
 async def get_template(name: str, call: Context) -> Message:
     listing = await call.services.templates.get(call.organization_id, name)
-    template, built_in = listing.template, name in call.services.node.info.built_in_templates
+    template, built_in = listing.template, call.services.templates.is_built_in(name)
     return {
         "templateID": name,
         "names": [name],

@@ -9,7 +9,6 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 from spacebox.api.common import fields
 from spacebox.api.common.context import Call, Context, admin_only, operator_only, to_time
 from spacebox.api.native.paging import Page, window_of
-from spacebox.control.accounts.organizations import Organizations
 from spacebox.model import audit
 from spacebox.model.ids import is_sandbox_name
 
@@ -85,5 +84,5 @@ async def list_audit_trail(call: Context, only: Filtered) -> Page[AuditEvent]:
 async def list_organization_audit_trail(
     organization: str, call: Context, only: Filtered
 ) -> Page[AuditEvent]:
-    found = await Organizations(call.services.keys.database).get(organization)
+    found = await call.services.organizations.get(organization)
     return await _page(call, found.id, only)

@@ -8,7 +8,6 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from spacebox.api.common.context import Call, Context, admin_only, operator_only, to_time
 from spacebox.api.native.paging import Page, Paging, Window
-from spacebox.control.accounts.organizations import Organizations
 from spacebox.control.accounts.quotas import Usage
 from spacebox.model import accounts
 
@@ -73,17 +72,13 @@ class NewKey(Key):
     secret: str = Field(description="Shown only this once.")
 
 
-def _service(call: Call) -> Organizations:
-    return Organizations(call.services.keys.database)
-
-
 async def _view(call: Call, organization: accounts.Organization) -> Organization:
     return Organization(
         id=organization.id,
         name=organization.name,
         created_at=to_time(organization.created_at),
         limits=Limits(**vars(organization.limits)),
-        usage=await _service(call).usage(organization),
+        usage=await call.services.organizations.usage(organization),
     )
 
 
@@ -123,30 +118,32 @@ async def revoke_key(key_id: str, call: Context) -> None:
 
 @router.get(_ALL, dependencies=_OPERATOR, operation_id="listOrganizations")
 async def list_organizations(call: Context, window: Paging) -> Page[Organization]:
-    page = window.page_of_all(await _service(call).all(), lambda each: each.id)
+    page = window.page_of_all(await call.services.organizations.all(), lambda each: each.id)
     return Page(data=[await _view(call, each) for each in page.data], next_cursor=page.next_cursor)
 
 
 @router.post(_ALL, dependencies=_OPERATOR, status_code=201, operation_id="createOrganization")
 async def create_organization(body: CreateOrganization, call: Context) -> Organization:
-    return await _view(call, await _service(call).create(body.name, body.limits.model_dump()))
+    return await _view(
+        call, await call.services.organizations.create(body.name, body.limits.model_dump())
+    )
 
 
 @router.get(_ONE, dependencies=_OPERATOR, operation_id="getOrganization")
 async def get_organization(organization: str, call: Context) -> Organization:
-    return await _view(call, await _service(call).get(organization))
+    return await _view(call, await call.services.organizations.get(organization))
 
 
 @router.patch(_ONE + "/limits", dependencies=_OPERATOR, operation_id="setOrganizationLimits")
 async def set_limits(organization: str, body: Limits, call: Context) -> Organization:
     """A limit that is left out stays as it is, and null lifts it."""
     changes = body.model_dump(exclude_unset=True)
-    return await _view(call, await _service(call).set_limits(organization, changes))
+    return await _view(call, await call.services.organizations.set_limits(organization, changes))
 
 
 @router.get(_ONE + "/keys", dependencies=_OPERATOR, operation_id="listOrganizationKeys")
 async def list_organization_keys(organization: str, call: Context, window: Paging) -> Page[Key]:
-    return await _keys(call, await _service(call).get(organization), window)
+    return await _keys(call, await call.services.organizations.get(organization), window)
 
 
 @router.post(
@@ -155,7 +152,7 @@ async def list_organization_keys(organization: str, call: Context, window: Pagin
 async def create_organization_key(
     organization: str, body: CreateKey, call: Context, response: Response
 ) -> NewKey:
-    return await _new_key(call, await _service(call).get(organization), body, response)
+    return await _new_key(call, await call.services.organizations.get(organization), body, response)
 
 
 @router.delete(
@@ -165,4 +162,6 @@ async def create_organization_key(
     operation_id="revokeOrganizationKey",
 )
 async def revoke_organization_key(organization: str, key_id: str, call: Context) -> None:
-    await call.services.keys.revoke(key_id, (await _service(call).get(organization)).name)
+    await call.services.keys.revoke(
+        key_id, (await call.services.organizations.get(organization)).name
+    )

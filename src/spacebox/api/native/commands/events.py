@@ -12,7 +12,7 @@ from starlette.responses import Response
 from spacebox.api.common.context import Call
 from spacebox.api.common.errors import data_plane_body
 from spacebox.api.common.streaming import EVENT_HEADERS, EventStream, sse
-from spacebox.control.commands.output import Attachment, Event, Exited, OutputEvent, Resync
+from spacebox.control.commands.streams import Attachment, Event, Exited, OutputEvent, Resync
 from spacebox.control.services import Services
 from spacebox.control.sessions.service import Handle
 from spacebox.model.errors import SessionEndedError, SpaceboxError
@@ -55,14 +55,14 @@ async def watch_events(
     services: Services, handle: Handle, last_event_id: int | None
 ) -> AsyncGenerator[WireEvent, None]:
     """Watching has begun by the time that this returns, so a missing path is a 404."""
-    batches, ids = services.watches.follow(handle), itertools.count((last_event_id or 0) + 1)
+    batches, ids = services.files.watch(handle), itertools.count((last_event_id or 0) + 1)
     await anext(batches)
 
     async def events() -> AsyncGenerator[WireEvent, None]:
         problem, seqs = None, itertools.count(1)
         try:
             async with aclosing(batches):
-                yield attached(handle.session.id, services.node_of(handle.sandbox))
+                yield attached(handle.session.id, services.sandboxes.node_of(handle.sandbox))
                 if last_event_id is not None:
                     yield wire_event(
                         "resync_required", next(ids), reason="cursor_replay_unavailable"
@@ -111,7 +111,7 @@ async def _as_sse(
 async def event_stream(
     call: Call, attachment: Attachment, lead: WireEvent | None = None, status_code: int = 200
 ) -> Response:
-    node_id = call.services.node_of(attachment.handle.sandbox)
+    node_id = call.services.sandboxes.node_of(attachment.handle.sandbox)
     attachment.deadline = call.deadline
     body = _as_sse(wire_events(attachment, node_id, call.last_event_id), lead)
     if attachment.status.output:  # It has ended already, so one write will do.

@@ -9,29 +9,21 @@ from pydantic import BaseModel, Field
 from spacebox.api.common import fields
 from spacebox.api.common.context import Call, Context, to_time
 from spacebox.api.common.errors import DATA_PLANE
+from spacebox.api.common.fields import Size
 from spacebox.api.common.streaming import EVENT_STREAM
 from spacebox.api.native import views
 from spacebox.api.native.commands.events import event_stream, session_stream, wire_event
 from spacebox.api.native.paging import Page, Paging
 from spacebox.api.native.views import omitted
+from spacebox.control.commands.streams import ProcessInput
 from spacebox.control.sessions.service import SESSION_SECONDS, Handle, Token
-from spacebox.model.errors import InvalidRequestError, SessionEndedError
-from spacebox.model.node import Processes
+from spacebox.model.errors import InvalidRequestError
 from spacebox.model.records import Session
 from spacebox.model.sandbox import command_limits, commands, spec
 
 router = APIRouter(prefix="/v1/sandboxes/{sandbox_id}", tags=["commands"])
 
 _STARTING_ROUTES = ("/commands", "/process-sessions", "/terminal-sessions")
-
-
-class Size(fields.Body):
-    cols: Annotated[int, Field(ge=1, le=65535)] = 80
-    rows: Annotated[int, Field(ge=1, le=65535)] = 24
-
-    @property
-    def value(self) -> commands.TerminalSize:
-        return commands.TerminalSize(self.cols, self.rows)
 
 
 class Limits(fields.StrictBody):
@@ -53,6 +45,19 @@ class CreateCommand(fields.Body):
     start: bool = Field(default=False, description="Start now, rather than at the first attach.")
     pty: Size | None = None
     limits: Limits | None = None
+
+    @property
+    def value(self) -> commands.Command:
+        return commands.Command(
+            argv=self.command,
+            cwd=self.cwd,
+            env=self.env,
+            user=self.user,
+            timeout=self.timeout,
+            stdin=bool(self.stdin),
+            pty=self.pty.value if self.pty else None,
+            limits=command_limits.Limits(**vars(self.limits)) if self.limits else None,
+        )
 
 
 class Signal(fields.Body):
@@ -145,24 +150,6 @@ class Process(BaseModel):
         return process
 
 
-async def create_process(call: Call, sandbox_id: str, body: CreateCommand) -> tuple[Handle, Token]:
-    pty = body.pty.value if body.pty else None
-    limits = command_limits.Limits(**vars(body.limits)) if body.limits else None
-    command = commands.Command(
-        body.command,
-        body.cwd,
-        body.env,
-        body.user,
-        body.timeout,
-        bool(body.stdin),
-        pty,
-        limits=limits,
-    )
-    return await call.services.sessions.create(
-        call.organization_id, sandbox_id, "process", command, call.once(body)
-    )
-
-
 @router.post(
     "/commands",
     status_code=201,
@@ -176,13 +163,22 @@ async def create_command(sandbox_id: str, body: CreateCommand, call: Context) ->
         raise InvalidRequestError(
             "a terminal is started by a WebSocket, or by `start`", field="pty"
         )
-    handle, token = await create_process(call, sandbox_id, body)
-    view = Command.of(handle.session, token, started=body.start)
+    owner, once = call.organization_id, call.once(body)
     if not (body.start or call.wants_events):
-        return view
-    attachment = await call.services.commands.attach(
-        handle, writable=body.start, reading=call.wants_events, blocking=call.lossless
+        handle, token = await call.services.sessions.create(
+            owner, sandbox_id, "process", body.value, once
+        )
+        return Command.of(handle.session, token, started=False)
+    attachment, token = await call.services.commands.run(
+        owner,
+        sandbox_id,
+        body.value,
+        once,
+        writable=body.start,
+        reading=call.wants_events,
+        blocking=call.lossless,
     )
+    view = Command.of(attachment.handle.session, token, started=body.start)
     if not call.wants_events:
         return view
     lead = wire_event("command", command=view.model_dump(mode="json"))
@@ -223,15 +219,14 @@ async def _handle(call: Call, sandbox_id: str, process_id: str) -> Handle:
     )
 
 
-async def _find(call: Call, sandbox_id: str, process_id: str) -> tuple[Session, Processes]:
-    handle = await _handle(call, sandbox_id, process_id)
-    return handle.session, await call.services.access.processes(handle.sandbox)
+async def _input(call: Call, sandbox_id: str, process_id: str) -> ProcessInput:
+    return call.services.commands.input(await _handle(call, sandbox_id, process_id))
 
 
 @router.get("/processes/{process_id}", operation_id="getProcess")
 async def get_process(sandbox_id: str, process_id: str, call: Context) -> Process:
-    session, processes = await _find(call, sandbox_id, process_id)
-    return Process.of(session, await processes.status(process_id))
+    handle = await _handle(call, sandbox_id, process_id)
+    return Process.of(handle.session, await call.services.commands.status(handle))
 
 
 @router.post("/processes/{process_id}:kill", operation_id="killProcess")
@@ -243,15 +238,13 @@ async def kill_process(sandbox_id: str, process_id: str, call: Context) -> views
 
 @router.post("/processes/{process_id}:signal", operation_id="signalProcess")
 async def signal_process(sandbox_id: str, process_id: str, body: Signal, call: Context) -> views.Ok:
-    _, processes = await _find(call, sandbox_id, process_id)
-    await processes.signal(process_id, body.signal, group=body.group)
+    await (await _input(call, sandbox_id, process_id)).signal(body.signal, group=body.group)
     return views.Ok()
 
 
 @router.post("/processes/{process_id}:resize", operation_id="resizeProcess")
 async def resize_process(sandbox_id: str, process_id: str, body: Size, call: Context) -> views.Ok:
-    _, processes = await _find(call, sandbox_id, process_id)
-    await processes.resize(process_id, body.value)
+    await (await _input(call, sandbox_id, process_id)).resize(body.value)
     return views.Ok()
 
 
@@ -265,12 +258,10 @@ async def write_process_input(
 ) -> views.Ok:
     """The body is raw bytes. With the `offset` at which they belong, a retry repeats none."""
     data = await call.request.body()  # First, since the session may be revoked while it arrives.
-    session, processes = await _find(call, sandbox_id, process_id)
-    if session.revoked:
-        raise SessionEndedError
-    await processes.write_stdin(process_id, data, offset)
+    stdin = await _input(call, sandbox_id, process_id)
+    await stdin.write(data, offset)
     if close:
-        await processes.close_stdin(process_id)
+        await stdin.close()
     return views.Ok()
 
 

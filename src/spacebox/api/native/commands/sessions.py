@@ -8,11 +8,12 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from spacebox.api.common import fields
 from spacebox.api.common.context import Call, Context, to_time
+from spacebox.api.common.fields import Size
 from spacebox.api.common.streaming import EVENT_STREAM
 from spacebox.api.native.commands.events import session_stream
-from spacebox.api.native.commands.processes import Attach, CreateCommand, Size, create_process
+from spacebox.api.native.commands.processes import Attach, CreateCommand
 from spacebox.api.native.paging import Page, Paging
-from spacebox.control.sessions.service import SESSION_SECONDS, Handle, Token
+from spacebox.control.sessions.service import SESSION_SECONDS, Token
 from spacebox.model import records
 from spacebox.model.errors import NotFoundError
 from spacebox.model.records import SessionKind
@@ -92,27 +93,35 @@ class Session(BaseModel):
         )
 
 
-async def _started(call: Call, handle: Handle, token: Token, *, start: bool) -> Session:
-    view = Session.of(handle.session, token)
-    if start:
-        await call.services.commands.attach(handle, writable=True, reading=False)
-        view.state = "open"
+async def _create(
+    call: Call,
+    sandbox_id: str,
+    kind: SessionKind,
+    command: Command,
+    body: CreateCommand | CreateTerminal,
+) -> Session:
+    owner, once = call.organization_id, call.once(body)
+    if not body.start:
+        handle, token = await call.services.sessions.create(owner, sandbox_id, kind, command, once)
+        return Session.of(handle.session, token)
+    attachment, token = await call.services.commands.run(
+        owner, sandbox_id, command, once, kind=kind, reading=False
+    )
+    view = Session.of(attachment.handle.session, token)
+    view.state = "open"
     return view
 
 
 @router.post("/process-sessions", status_code=201, operation_id="createProcessSession")
 async def create_process_session(sandbox_id: str, body: CreateCommand, call: Context) -> Session:
-    return await _started(call, *await create_process(call, sandbox_id, body), start=body.start)
+    return await _create(call, sandbox_id, "process", body.value, body)
 
 
 @router.post("/terminal-sessions", status_code=201, operation_id="createTerminalSession")
 async def create_terminal_session(sandbox_id: str, body: CreateTerminal, call: Context) -> Session:
     argv, size = body.command or ["/bin/sh"], (body.size or Size()).value
     command = Command(argv, body.cwd, body.env, body.user, body.timeout, stdin=True, pty=size)
-    created = await call.services.sessions.create(
-        call.organization_id, sandbox_id, "terminal", command, call.once(body)
-    )
-    return await _started(call, *created, start=body.start)
+    return await _create(call, sandbox_id, "terminal", command, body)
 
 
 @router.post("/file-watch-sessions", status_code=201, operation_id="createFileWatchSession")

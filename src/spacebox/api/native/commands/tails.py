@@ -9,7 +9,7 @@ from fastapi import APIRouter, Response
 from spacebox.api.common.context import Context
 from spacebox.api.common.streaming import EVENT_STREAM, EventStream, sse
 from spacebox.api.native.commands.events import WireEvent, wire_event
-from spacebox.control.commands.tails import Gap, tail
+from spacebox.control.commands.tails import Gap
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.sandbox.commands import Chunk, Exit
 
@@ -25,7 +25,7 @@ async def tail_process(sandbox_id: str, process_id: str, call: Context) -> Respo
     """
     sessions = call.services.sessions
     handle = await sessions.by_id(call.organization_id, sandbox_id, process_id, "process")
-    items = await tail(sessions, handle, call.last_event_id or 0)
+    items = await call.services.commands.tail(handle, call.last_event_id or 0)
 
     async def events() -> AsyncGenerator[bytes, None]:
         with suppress(SpaceboxError):  # Asking again says why.

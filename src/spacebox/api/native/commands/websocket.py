@@ -14,7 +14,7 @@ from spacebox.api.native.commands.events import WireEvent, watch_events, wire_ev
 from spacebox.api.native.commands.frames import FrameError
 from spacebox.api.native.commands.tokens import handshake_token, session_for, subprotocol_token
 from spacebox.control.commands.cursors import Cursor
-from spacebox.control.commands.output import Attachment
+from spacebox.control.commands.streams import Attachment
 from spacebox.control.services import Services
 from spacebox.control.sessions.service import Handle
 from spacebox.model.errors import InvalidRequestError, SessionEndedError, SpaceboxError
@@ -77,7 +77,7 @@ def _resume_from(socket: WebSocket) -> int | None:
 async def _converse(
     socket: WebSocket, services: Services, handle: Handle, last_event_id: int | None
 ) -> None:
-    node_id = services.node_of(handle.sandbox)
+    node_id = services.sandboxes.node_of(handle.sandbox)
     if handle.session.kind == "port":
         passage = await services.ports.by_session(handle, "tcp")
         await passage.carry(partial(tunnel.converse, socket, handle.session.id, node_id))
@@ -146,8 +146,7 @@ class _Conversation:
                     await self.inputs.put(frame)
                 case frames.Signal():
                     await frames.send(self.socket, "control_accepted", seq=frame.seq)
-                    processes = await self.attachment.reconnect()
-                    await processes.signal(self.attachment.session_id, frame.signal, group=False)
+                    await self.attachment.input.signal(frame.signal)
                 case frames.Control():
                     await frames.send(self.socket, "control_accepted", seq=frame.seq)
                 case frames.Resize():
@@ -175,13 +174,11 @@ class _Conversation:
                 self.socket, "invalid_resize", "cols and rows must be from 1 to 65535"
             )
         else:
-            await (await self.attachment.reconnect()).resize(self.attachment.session_id, size)
+            await self.attachment.input.resize(size)
 
     async def _feed_input(self) -> None:
-        session_id = self.attachment.session_id
         while True:
             frame = await self.inputs.get()
-            processes = await self.attachment.reconnect()
             self._check_not_revoked()
             if isinstance(frame, frames.Control) and self.attachment.handle.session.command.pty:
                 await frames.complain(
@@ -190,10 +187,10 @@ class _Conversation:
                 continue
             if isinstance(frame, frames.Control):
                 await frames.send(self.socket, "control_accepted", seq=frame.seq)
-                await processes.close_stdin(session_id)
+                await self.attachment.input.close()
                 continue
             try:
-                await processes.write_stdin(session_id, frame.data_base64, None)
+                await self.attachment.input.write(frame.data_base64)
             except SpaceboxError as error:
                 if error.details.get("reason") != "stdin_closed":
                     raise

@@ -1,7 +1,6 @@
 """Routes for a sandbox's files."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
@@ -12,10 +11,10 @@ from pydantic import BaseModel, Field
 from spacebox.api.common import fields
 from spacebox.api.common.context import Call, Context, to_time
 from spacebox.api.common.fields import MAX_INLINE_BYTES, Base64, GuestPath, Offset
-from spacebox.api.common.streaming import Stream
+from spacebox.api.common.streaming import download_response
 from spacebox.api.native import views
+from spacebox.control.sessions.files import SandboxFiles
 from spacebox.model.errors import InvalidRequestError
-from spacebox.model.node import Files
 from spacebox.model.sandbox.files import Download, FileEntry, Upload
 from spacebox.model.sandbox.spec import MIB
 
@@ -23,7 +22,6 @@ router = APIRouter(prefix="/v1/sandboxes/{sandbox_id}/files", tags=["files"])
 
 _MAX_BATCH_BYTES = 3 * MIB
 _BYTES = "application/octet-stream"
-_TAR = "application/x-tar"
 _BINARY: dict[str, Any] = {"content": {_BYTES: {"schema": {"type": "string", "format": "binary"}}}}
 
 
@@ -121,25 +119,12 @@ class FilesWritten(BaseModel):
     files_written: int
 
 
-async def _files(call: Call, sandbox_id: str) -> Files:
-    return await call.services.access.files(call.organization_id, sandbox_id)
+async def _files(call: Call, sandbox_id: str) -> SandboxFiles:
+    return await call.services.files.open(call.organization_id, sandbox_id)
 
 
 async def _whole(data: bytes) -> AsyncIterator[bytes]:
     yield data
-
-
-async def download_response(files: Files, download: Download) -> Response:
-    pieces = files.download(download)
-    head = await anext(pieces, b"")  # So that a missing file is a 404, not a broken stream.
-
-    async def body() -> AsyncGenerator[bytes, None]:
-        async with aclosing(pieces):
-            yield head
-            async for piece in pieces:
-                yield piece
-
-    return Stream(body(), _TAR if download.tar else _BYTES, {"content-disposition": "attachment"})
 
 
 @router.post(":stat", operation_id="statFile")

@@ -129,7 +129,9 @@ class SetTimeout(fields.Body):
 async def accepted(call: Call, operation: Operation) -> views.Accepted:
     service = call.services.sandboxes
     if call.wait and not operation.done:
-        operation = await service.operation(call.organization_id, operation.id, call.wait)
+        operation = await call.services.operations.get(
+            call.organization_id, operation.id, call.wait
+        )
     reply = views.Accepted(operation_id=operation.id, sandbox_id=operation.sandbox_id)
     reply.sandbox_ids = operation.arguments.get("sandbox_ids")
     if operation.action is Action.CHECKPOINT:
@@ -171,9 +173,7 @@ async def create_sandbox(body: CreateSandbox, call: Context) -> views.Accepted:
     once = call.once(body.model_copy(update={"wait_for_capacity": None}))
     seconds = body.wait_for_capacity
     patience = WaitOptions(seconds, call.request.is_disconnected) if seconds else None
-    operation = await call.services.creation.create(call.organization_id, new, once, patience)
-    if body.ephemeral and operation.action is Action.CREATE:
-        call.services.holds.expect(operation.sandbox_id)
+    operation = await call.services.creator.create(call.organization_id, new, once, patience)
     return await accepted(call, operation)
 
 
@@ -215,7 +215,7 @@ async def update_sandbox(
 ) -> views.Accepted:
     """A new network policy is in force, for open connections too, before this is answered."""
     service, change = call.services.sandboxes, body.auto_lifecycle
-    default_policy, default_lifetime = await call.services.creation.defaults(
+    default_policy, default_lifetime = await call.services.creator.defaults(
         call.organization_id, sandbox_id
     )
     policy = (body.network_policy.policy or default_policy) if body.network_policy else None
@@ -248,7 +248,7 @@ async def hold_sandbox(sandbox_id: str, call: Context) -> Response:
     await call.services.sandboxes.get(call.organization_id, sandbox_id)
 
     async def events() -> AsyncGenerator[bytes, None]:
-        with call.services.holds.hold(sandbox_id):
+        with call.services.keepalives.hold(sandbox_id):
             yield typed_event({"type": "held"})
             await call.services.sandboxes.until_deleted(sandbox_id)
 

@@ -67,8 +67,8 @@ async def stream_metrics(sandbox_id: str, call: Context) -> Response:
 @router.get("/lifecycle-events", operation_id="streamLifecycleEvents", responses=EVENT_STREAM)
 async def stream_lifecycle_events(sandbox_id: str, call: Context) -> Response:
     """The events of each of the sandbox's operations in turn, until it is deleted."""
-    service = call.services.sandboxes
-    await service.get(call.organization_id, sandbox_id)
+    service = call.services.operations
+    await call.services.sandboxes.get(call.organization_id, sandbox_id)
 
     async def events() -> AsyncGenerator[bytes, None]:
         position, after = divmod(call.last_event_id or 0, 2**20)

@@ -14,10 +14,8 @@ router = APIRouter(prefix="/v1/operations/{operation_id}", tags=["operations"])
 
 @router.get("", operation_id="getOperation")
 async def get_operation(operation_id: str, call: Context) -> views.Operation:
-    service = call.services.sandboxes
-    return views.Operation.of(
-        await service.operation(call.organization_id, operation_id, call.wait)
-    )
+    service = call.services.operations
+    return views.Operation.of(await service.get(call.organization_id, operation_id, call.wait))
 
 
 @router.get(
@@ -29,8 +27,8 @@ async def get_operation(operation_id: str, call: Context) -> views.Operation:
 async def list_operation_events(
     operation_id: str, call: Context, window: Paging
 ) -> Page[views.OperationEvent] | Response:
-    service = call.services.sandboxes
-    operation = await service.operation(call.organization_id, operation_id, 0)
+    service = call.services.operations
+    operation = await service.get(call.organization_id, operation_id, 0)
     if not call.wants_events:
         events = [views.OperationEvent.of(operation, e) for e in await service.events(operation, 0)]
         return window.page_of_all(events, lambda event: f"{event.sequence:09}")

@@ -125,7 +125,7 @@ class SessionProxy:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         explain = partial(errors.response_for, scope=scope)
         admit = partial(self._admit, HTTPConnection(scope))
-        await serve(admit, explain, self._services.keys.revocations, scope, receive, send)
+        await serve(admit, explain, self._services.revocations, scope, receive, send)
 
     async def _admit(self, connection: HTTPConnection) -> tuple[PortAccess, Relayed]:
         scope = connection.scope

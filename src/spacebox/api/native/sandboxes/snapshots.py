@@ -92,12 +92,10 @@ async def roll_back_sandbox(sandbox_id: str, body: Rollback, call: Context) -> v
 
 @router.post(f"{_SANDBOX}:fork", status_code=202, operation_id="forkSandbox")
 async def fork_sandbox(sandbox_id: str, call: Context, body: Fork | None = None) -> views.Accepted:
-    count, services = body.count if body else 1, call.services
-    operation = await services.snapshots.fork(
+    count = body.count if body else 1
+    operation = await call.services.snapshots.fork(
         call.organization_id, sandbox_id, count, call.once(count)
     )
-    for child_id in operation.arguments["sandbox_ids"]:
-        services.holds.expect(child_id)  # It is ephemeral if its parent is.
     return await accepted(call, operation)
 
 

@@ -70,7 +70,7 @@ class Blob(BaseModel):
 
 @router.get("/blobs/{sha256}", operation_id="getBlob")
 async def get_blob(sha256: Digest, call: Context) -> Blob:
-    if not await call.services.node.builder.has_blob(call.organization_id, sha256):
+    if not await call.services.builds.has_blob(call.organization_id, sha256):
         raise NotFoundError("there is no such blob", resource="blob")
     return Blob(sha256=sha256)
 
@@ -78,9 +78,7 @@ async def get_blob(sha256: Digest, call: Context) -> Blob:
 @router.put("/blobs/{sha256}", operation_id="putBlob")
 async def put_blob(sha256: Digest, call: Context) -> Blob:
     """The body is a file or an archive for a recipe to name. It is kept for at least an hour."""
-    await call.services.templates.meter.put_blob(
-        call.organization_id, sha256, call.request.stream()
-    )
+    await call.services.builds.put_blob(call.organization_id, sha256, call.request.stream())
     return Blob(sha256=sha256)
 
 
@@ -117,9 +115,7 @@ async def get_build(name: str, job_id: str, call: Context) -> Build:
 
 @router.post("/templates/{name}/builds/{job_id}:cancel", operation_id="cancelBuild")
 async def cancel_build(name: str, job_id: str, call: Context) -> Build:
-    service = call.services.builds
-    await service.runner.cancel((await service.get(call.organization_id, name, job_id)).id)
-    return Build.of(await service.get(call.organization_id, name, job_id), name)
+    return Build.of(await call.services.builds.cancel(call.organization_id, name, job_id), name)
 
 
 @router.get(

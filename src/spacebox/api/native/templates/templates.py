@@ -103,7 +103,7 @@ class Template(BaseModel):
 
 async def _view(call: Call, name: str) -> Template:
     listing = await call.services.templates.get(call.organization_id, name)
-    return Template.of(listing, call.services.node.info.runtime)
+    return Template.of(listing, call.services.templates.runtime)
 
 
 async def _put(call: Call, name: str, body: Defaults, *, replacing: bool) -> Template:

@@ -1,14 +1,16 @@
-"""What the database says of the whole installation. Every replica reads the same."""
+"""Reports whether the server is ready, and the gauges of the whole installation."""
 
 from collections import Counter
 from contextlib import suppress
 
-from spacebox.control.sandboxes.service import Sandboxes
-from spacebox.model.errors import SpaceboxError
-from spacebox.model.node import Gauge
+import attrs
+
+from spacebox.config.settings import Settings
+from spacebox.model.errors import CapacityError, SpaceboxError
+from spacebox.model.node import Gauge, Node
 from spacebox.model.sandbox.lifecycle import State
-from spacebox.model.sandbox.spec import MIB
-from spacebox.store.database import Transaction
+from spacebox.model.sandbox.spec import MIB, NodeInfo
+from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import builds, operations, sandboxes
 from spacebox.store.queries.cluster import nodes
 from spacebox.util.tasks import with_timeout
@@ -17,15 +19,31 @@ from spacebox.util.tasks import with_timeout
 _PATIENCE_SECONDS = 3
 
 
-async def take(service: Sandboxes) -> list[Gauge]:
-    stored: list[Gauge] = []
-    with suppress(SpaceboxError, TimeoutError):
-        stored = await with_timeout(service.database.read(_stored, service), _PATIENCE_SECONDS)
-    up = Gauge("spacebox_database_up", "Whether the database answered.", bool(stored))
-    return [up, *stored, *await service.node.readings()]
+@attrs.frozen(kw_only=True)
+class Health:
+    _database: Database
+    _node: Node
+    _settings: Settings
+
+    async def check_ready(self) -> None:
+        """Raise UnavailableError unless the database answers and the disk has space."""
+        await self._database.read(sandboxes.state_of, "")
+        try:
+            await self._node.check_room(self._settings.default_shape)
+        except CapacityError as error:
+            if error.details.get("resource") == "disk":  # Creates can wait for memory.
+                raise
+
+    async def gauges(self) -> list[Gauge]:
+        stored: list[Gauge] = []
+        with suppress(SpaceboxError, TimeoutError):
+            reading = self._database.read(_stored, self._node, self._settings)
+            stored = await with_timeout(reading, _PATIENCE_SECONDS)
+        up = Gauge("spacebox_database_up", "Whether the database answered.", bool(stored))
+        return [up, *stored, *await self._node.readings()]
 
 
-def _stored(tx: Transaction, service: Sandboxes) -> list[Gauge]:
+def _stored(tx: Transaction, node: Node, settings: Settings) -> list[Gauge]:
     counts = sandboxes.count_by_state(tx)
     states = {each.value: counts.get(each, 0) for each in State if each is not State.DELETED}
     queued, building = len(operations.runners(tx)), len(builds.unfinished(tx))
@@ -33,12 +51,12 @@ def _stored(tx: Transaction, service: Sandboxes) -> list[Gauge]:
         Gauge("spacebox_sandboxes", "Sandboxes.", states),
         Gauge("spacebox_operations_unfinished", "Operations queued or running.", queued),
         Gauge("spacebox_builds_unfinished", "Builds queued or running.", building),
-        *(_cluster if service.settings.role == "api" else _one_host)(tx, service),
+        *(_cluster(tx, settings) if settings.role == "api" else _one_host(tx, node.info, settings)),
     ]
 
 
-def _one_host(tx: Transaction, service: Sandboxes) -> list[Gauge]:
-    info, settings, (count, memory_mib) = service.node.info, service.settings, sandboxes.in_use(tx)
+def _one_host(tx: Transaction, info: NodeInfo, settings: Settings) -> list[Gauge]:
+    count, memory_mib = sandboxes.in_use(tx)
     promised = memory_mib + count * info.vm_overhead_mib
     return _capacity(
         {"used": promised * MIB, "limit": int(info.memory_mib * settings.memory_overcommit) * MIB},
@@ -46,8 +64,8 @@ def _one_host(tx: Transaction, service: Sandboxes) -> list[Gauge]:
     )
 
 
-def _cluster(tx: Transaction, service: Sandboxes) -> list[Gauge]:
-    settings, known = service.settings, nodes.find(tx)
+def _cluster(tx: Transaction, settings: Settings) -> list[Gauge]:
+    known = nodes.find(tx)
     states = Counter("draining" if n.drain and n.state == "ready" else n.state for n in known)
     ready = [node for node in known if node.state == "ready" and not node.drain]
     promised = sum(

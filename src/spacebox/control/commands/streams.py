@@ -1,19 +1,22 @@
-"""One reader's view of a command's output."""
+"""Streams a running command's output, and sends it input."""
 
 import asyncio
 import secrets
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
-from contextlib import AbstractContextManager, aclosing, suppress
-from dataclasses import dataclass, field
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from signal import SIGKILL
 from typing import Any, Literal, NoReturn, TypeVar
+
+import attrs
 
 from spacebox.control.commands.cursors import Cursor
 from spacebox.control.commands.limit_enforcer import LimitEnforcer, LimitExceededError
-from spacebox.control.sessions.service import Handle, raise_once
-from spacebox.model.errors import LinkResetError, SpaceboxError
+from spacebox.control.sessions.service import Handle, Sessions, raise_once
+from spacebox.model.errors import LinkResetError, SessionEndedError, SpaceboxError
 from spacebox.model.node import Processes
-from spacebox.model.sandbox.commands import Chunk, Exit, Output, ProcessStatus
+from spacebox.model.sandbox.commands import Chunk, Exit, Output, ProcessStatus, TerminalSize
 from spacebox.util.tasks import first_completed, with_timeout
 
 T = TypeVar("T")
@@ -40,25 +43,57 @@ class Exited:
 Event = OutputEvent | Resync | Exited
 
 
-@dataclass
-class Attachment:
-    """A started process, and the way to it."""
+@attrs.frozen(kw_only=True)
+class ProcessInput:
+    """Sends input, signals and terminal sizes to a process, unless its session is revoked."""
 
-    processes: Processes
+    _handle: Handle
+    _connect: Callable[[], Awaitable[Processes]]
+
+    async def write(self, data: bytes, offset: int | None = None) -> None:
+        await (await self._processes()).write_stdin(self._handle.session.id, data, offset)
+
+    async def close(self) -> None:
+        await (await self._processes()).close_stdin(self._handle.session.id)
+
+    async def resize(self, size: TerminalSize) -> None:
+        await (await self._processes()).resize(self._handle.session.id, size)
+
+    async def signal(self, number: int, *, group: bool = False) -> None:
+        # A process outlives its revoked session, so its owner must still be able to kill it.
+        processes = await (self._connect() if number == SIGKILL else self._processes())
+        await processes.signal(self._handle.session.id, number, group=group)
+
+    async def _processes(self) -> Processes:
+        processes = await self._connect()  # The session may be revoked during this wait.
+        if self._handle.session.revoked or self._handle.revoked.is_set():
+            raise SessionEndedError
+        return processes
+
+
+@attrs.define(kw_only=True)
+class Attachment:
+    """One reader's connection to a started process."""
+
     handle: Handle
     status: ProcessStatus
-    stall_seconds: float
-    counted: Callable[[], AbstractContextManager[None]]
-    # A new way in, for when the sandbox has been saved. It waits while the sandbox sleeps.
-    reconnect: Callable[[], Awaitable[Processes]]
-    referee: LimitEnforcer
-    # Raises once the sandbox is asleep.
-    refuse_sleep: Callable[[], Awaitable[NoReturn]]
-    # From this `time.monotonic()` on, the stream fails rather than sleep with its sandbox.
+    _processes: Processes
+    _sessions: Sessions
+    _enforcer: LimitEnforcer
+    _stall_seconds: float
+    # Connects again after the sandbox was saved. It waits while the sandbox sleeps.
+    _reconnect: Callable[[], Awaitable[Processes]]
+    _raise_when_asleep: Callable[[], Awaitable[NoReturn]]
+    # After this `time.monotonic()`, the stream fails if its sandbox sleeps, instead of waiting.
     deadline: float | None = None
     # Whether to go on past the exit, with what background children have written since.
     background: bool = False
-    reader: str = field(default_factory=lambda: secrets.token_hex(8))
+    _reader: str = attrs.field(init=False, factory=lambda: secrets.token_hex(8))
+
+    @property
+    def input(self) -> ProcessInput:
+        """Input sent this way waits while the sandbox sleeps, and does not wake it."""
+        return ProcessInput(handle=self.handle, connect=self._reconnect)
 
     @property
     def session_id(self) -> str:
@@ -67,28 +102,28 @@ class Attachment:
     async def keep_place(self) -> None:
         """Run beside `events`, this makes the command wait even for a reader that has stalled."""
         while True:
-            await asyncio.sleep(self.stall_seconds / 4)
+            await asyncio.sleep(self._stall_seconds / 4)
             with suppress(SpaceboxError):  # `events` reports it.
-                await (await self.reconnect()).keep_reading(self.session_id, self.reader)
+                await (await self._reconnect()).keep_reading(self.session_id, self._reader)
 
     async def events(self, last_event_id: int | None) -> AsyncGenerator[Event, None]:
         """The guest is asked for more only once all that it sent has been taken from here."""
-        with self.counted():
+        with self._sessions.counted(self.handle.sandbox.id):
             try:
                 async with aclosing(self._events(last_event_id)) as events:
                     async for event in events:
                         yield event
             except LimitExceededError as verdict:
                 with suppress(SpaceboxError, TimeoutError):
-                    await with_timeout(self.processes.kill(self.session_id), 1)
+                    await with_timeout(self._processes.kill(self.session_id), 1)
                 yield Exited(verdict.exit, output_truncated=True)
             finally:
-                self.referee.close()
+                self._enforcer.close()
 
     async def _unless_cut_off(self, job: Coroutine[Any, Any, T]) -> T:
         async def asleep_after(deadline: float) -> NoReturn:
             await asyncio.sleep(deadline - time.monotonic())
-            await self.refuse_sleep()
+            await self._raise_when_asleep()
 
         if self.deadline is None:
             return await self.handle.unless_revoked(job)
@@ -99,10 +134,10 @@ class Attachment:
     async def _output(self, after: int) -> Output:
         while True:
             try:
-                asking = self.processes.output(self.session_id, self.reader, after)
-                return await self.referee.in_time(asking)
+                asking = self._processes.output(self.session_id, self._reader, after)
+                return await self._enforcer.in_time(asking)
             except LinkResetError:
-                self.processes = await self.reconnect()
+                self._processes = await self._reconnect()
 
     async def _events(self, last_event_id: int | None) -> AsyncGenerator[Event, None]:
         cursor = Cursor() if last_event_id is None else Cursor.parse(last_event_id)
@@ -128,11 +163,11 @@ class Attachment:
                 truncated = True
                 yield Resync(cursor.at(first_seq - 1).resync_id, "cursor_out_of_window")
             for chunk in output.chunks:
-                yield OutputEvent(cursor.at(chunk.seq).id, self.referee.admit(chunk))
-                self.referee.check_output()
-                if time.monotonic() - renewed > self.stall_seconds / 10:  # Slow, but not stalled.
+                yield OutputEvent(cursor.at(chunk.seq).id, self._enforcer.admit(chunk))
+                self._enforcer.check_output()
+                if time.monotonic() - renewed > self._stall_seconds / 10:  # Slow, but not stalled.
                     with suppress(LinkResetError):
-                        renewal = self.processes.keep_reading(self.session_id, self.reader)
+                        renewal = self._processes.keep_reading(self.session_id, self._reader)
                         await self._unless_cut_off(renewal)
                     renewed = time.monotonic()
             cursor = cursor.at(output.next_seq - 1)

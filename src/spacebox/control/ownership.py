@@ -1,0 +1,37 @@
+"""Looks up what an organization owns, in the caller's transaction."""
+
+from spacebox.model.errors import (
+    ConflictError,
+    NotFoundError,
+)
+from spacebox.model.records import Dataset, Sandbox, Snapshot
+from spacebox.store.database import Transaction
+from spacebox.store.queries import datasets, sandboxes, snapshots
+from spacebox.util.text import storable
+
+
+def owned_sandbox(tx: Transaction, organization_id: str, sandbox_id: str) -> Sandbox:
+    sandbox = sandboxes.get(tx, sandbox_id)
+    if sandbox is None or sandbox.organization_id != organization_id:
+        raise NotFoundError("there is no such sandbox", resource="sandbox")
+    return sandbox
+
+
+def sandbox_id_by_name(tx: Transaction, organization_id: str, name: str) -> str | None:
+    found = sandboxes.named(tx, organization_id, name, 5) if storable(name) == name else []
+    if len(found) > 1:
+        message = f"several sandboxes have that name, so use an id: {', '.join(sorted(found))}"
+        raise ConflictError(message, reason="ambiguous_name")
+    return next(iter(found), None)
+
+
+def owned_snapshot(tx: Transaction, organization_id: str, snapshot_id: str) -> Snapshot:
+    for snapshot in snapshots.page(tx, organization_id, None, 1, id=snapshot_id):
+        return snapshot
+    raise NotFoundError("there is no such snapshot", resource="snapshot")
+
+
+def owned_dataset(tx: Transaction, organization_id: str, name: str) -> Dataset:
+    for dataset in datasets.ready(tx, organization_id, name=name):
+        return dataset
+    raise NotFoundError(f"there is no dataset {name}", resource="dataset")
