@@ -8,7 +8,7 @@ _E2B_KEY_PREFIX = "e2b_"
 
 @dataclass(frozen=True)
 class OrganizationLimits:
-    """None is no limit."""
+    """An organization's quotas and rate limit. None means no limit."""
 
     sandboxes: int | None = None
     vcpu: int | None = None
@@ -38,7 +38,7 @@ class ApiKey:
 
 @dataclass(frozen=True)
 class Caller:
-    """Whose a key is, and what it may do."""
+    """The organization and the permissions behind an API key."""
 
     organization: Organization
     admin: bool

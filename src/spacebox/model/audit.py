@@ -1,4 +1,4 @@
-"""The audit trail's values, and on whose behalf the code that is running acts."""
+"""Audit events, and the actors that cause them."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -29,14 +29,14 @@ class AuditEvent:
     key_id: str | None
     request_id: str | None
     sandbox_id: str | None
-    # The id or the name of what it was done to, or of what it made.
+    # The id or name of the resource that was changed or created.
     target: str | None
     details: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class AuditFilter:
-    # An action, or the part before its dot.
+    # A whole action such as "sandbox.create", or its prefix "sandbox".
     action: str | None = None
     actor: ActorKind | None = None
     key_id: str | None = None
@@ -48,15 +48,15 @@ class AuditFilter:
 
 @dataclass(frozen=True)
 class CredentialUse:
-    """A running total, so reporting it again changes nothing."""
+    """A running total of requests that used a credential. Reporting it twice is harmless."""
 
-    # Names one run of one VM.
+    # Identifies the counter. Each run of a sandbox has its own.
     tally: str
     organization_id: str
     # A sandbox's id, or a build's.
     user_id: str
     credential_id: str
-    # As the policy has it, never as the guest spelt it.
+    # The host as the policy spells it, never as the guest did.
     host: str
     requests: int
     first_at: float

@@ -10,7 +10,7 @@ class SpaceboxError(Exception):
     code: ClassVar[str] = "internal"
     retryable: ClassVar[bool] = False
     status: int = 500
-    # Seconds, where it is known how long trying again is of no use.
+    # Seconds to wait before a retry, if that is known.
     retry_after: int | None = None
 
     def __init__(self, message: str, /, **details: str) -> None:
@@ -108,14 +108,14 @@ class UpstreamError(SpaceboxError):
 
 
 class LinkResetError(UnavailableError):
-    """The link to the guest was dropped to save its memory. The guest is none the worse."""
+    """The link to the guest was closed for a checkpoint. The guest is unharmed."""
 
     def __init__(self) -> None:
         super().__init__("the sandbox was being saved; try again", reason="link_reset")
 
 
 class OutageError(UnavailableError):
-    """The database or a node is away. An operation that meets this waits, and is tried again."""
+    """The database or a node is unreachable. An operation that fails with this is retried."""
 
 
 class CapacityError(UnavailableError):
@@ -166,7 +166,7 @@ _BY_CODE: dict[str, type[SpaceboxError]] = {
 
 
 def error_for(code: str, message: str, details: Mapping[str, str]) -> SpaceboxError:
-    """Rebuild an error that travelled as text."""
+    """Rebuild an error from its serialized form."""
     if details.get("reason") == "sandbox_not_running":
         return NotRunningError(message, **details)
     return _BY_CODE.get(code, SpaceboxError)(message, **details)

@@ -26,7 +26,7 @@ def new_uuid() -> str:
 
 
 def least_id_at(prefix: str, seconds: float) -> str:
-    """It sorts after the ids that were made before that millisecond, and before the others."""
+    """Return an id that sorts after all ids made before that millisecond, and before the rest."""
     millis = min(max(int(seconds * 1000), 0), 2**48 - 1)
     return f"{prefix}_{uuid.UUID(int=millis << 80)}"
 
@@ -37,14 +37,14 @@ def is_id(prefix: str, text: str) -> bool:
 
 
 def is_sandbox_name(text: str) -> bool:
-    """Whether it can stand for an id. What looks like a mistyped id can't, so it is told as one."""
+    """Whether it may be a name. Text that looks like a mistyped id is not, so it fails as an id."""
     if LONG_ID.fullmatch(text):
         return False
     return not (text.startswith("sbx_") or "/" in text or _UUID.fullmatch(text.rpartition("_")[2]))
 
 
 def without_suffixes(text: str) -> str:
-    """Each long id of a sandbox in it becomes the plain one. The suffixes are not checked."""
+    """Replace each long sandbox id in the text by the plain id, without checking its suffix."""
     return LONG_ID.sub(r"sbx_\1", text)
 
 

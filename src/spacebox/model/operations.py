@@ -10,7 +10,7 @@ OperationState = Literal["queued", "running", "succeeded", "failed"]
 
 @dataclass(frozen=True)
 class IdempotencyKey:
-    """Marks a request that must take effect once, however often it is sent."""
+    """Identifies a request that must take effect only once, however often it is sent."""
 
     key: str
     fingerprint: str

@@ -1,4 +1,4 @@
-"""What control remembers, as the store returns it. Times are seconds since the epoch."""
+"""The records that the store returns. Times are seconds since the epoch."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -20,10 +20,10 @@ from spacebox.model.sandbox.spec import (
     Shape,
 )
 
-# A "rest" is a cluster's copy in storage of a sandbox that is suspended or stopped.
+# A "rest" is the copy that a cluster saves automatically of a suspended or stopped sandbox.
 SnapshotKind = Literal["manual", "periodic", "fork", "rest"]
 SessionKind = Literal["process", "terminal", "file_watch", "port"]
-# By the prefix of its id.
+# A session's kind, by the prefix of its id.
 SESSION_KINDS: dict[str, SessionKind] = {
     "proc": "process",
     "term": "terminal",
@@ -39,10 +39,10 @@ def check_session_id(text: str, field: str) -> str:
 
 @dataclass(frozen=True)
 class Ingress:
-    """For a sandbox whose ports are all open, unless one is closed."""
+    """Opens every port of a sandbox, except those that are closed one by one."""
 
     public: bool
-    # The Host that the guest is told, in which ${PORT} is the port.
+    # The Host header that the guest receives. ${PORT} is replaced by the port.
     host_mask: str | None = None
 
 
@@ -84,11 +84,11 @@ class Sandbox:
 
 @dataclass(frozen=True)
 class SandboxFilter:
-    """A sandbox must meet every part. An empty part asks nothing."""
+    """Narrows a listing. A sandbox must match every field that is not empty."""
 
-    # Any one of them.
+    # It must be in one of these.
     states: tuple[State, ...] = ()
-    # A piece of its id, name or template, or of a value in its metadata.
+    # A substring of its id, name or template, or of a value in its metadata.
     text: str = ""
     # Keys with their whole values. A number or a boolean is written as in JSON.
     metadata: tuple[tuple[str, str], ...] = ()
@@ -133,7 +133,7 @@ class Exposure:
     protocol: PortProtocol
     public: bool
     open: bool
-    # Part of what its preview links sign. It is replaced when the port closes, which ends them.
+    # Preview links sign this. Closing the port replaces it, which invalidates them.
     nonce: str
     created_at: float
     updated_at: float
@@ -141,7 +141,7 @@ class Exposure:
 
 @dataclass(frozen=True)
 class Credential:
-    """All of a stored secret but its value."""
+    """A stored secret, without its value."""
 
     id: str
     organization_id: str
@@ -172,7 +172,7 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class SnapshotContext:
-    """What a sandbox that starts from a snapshot gets beside its memory and disk."""
+    """What a sandbox inherits from a snapshot, besides its memory and disk."""
 
     network_policy: dict[str, Any]
     sessions: list[Session]
@@ -183,9 +183,9 @@ class Pool:
     id: str
     spec: PoolSpec
     enabled: bool = True
-    # Set for one that follows demand.
+    # Set if the pool's size follows demand.
     retain_releases: int | None = None
-    # Set for one that stays with a release, rather than follow the tag `latest`.
+    # Set if the pool is pinned to a release, instead of following the tag `latest`.
     content_hash: str | None = None
 
 
@@ -195,7 +195,7 @@ class Template:
     organization_id: str
     name: str
     description: str | None
-    # What its sandboxes get unless they say otherwise.
+    # Defaults for its sandboxes.
     network_policy: dict[str, Any] | None
     idle: IdlePolicy | None
     created_at: float
@@ -206,7 +206,7 @@ class Template:
 class TemplateRelease:
     template_id: str
     digest: str
-    # Its sandboxes' shape, unless they ask for another.
+    # The default shape of its sandboxes.
     shape: Shape
     start_command: list[str] | None
     built_at: float
@@ -216,7 +216,7 @@ class TemplateRelease:
 
 @dataclass(frozen=True)
 class Dataset:
-    # Names this upload. Another under the same name has another key.
+    # Identifies this upload. A later upload under the same name gets a new key.
     key: str
     organization_id: str
     name: str

@@ -1,1 +1,1 @@
-"""Tables and migrations."""
+"""The database: its tables, migrations, backends and queries."""

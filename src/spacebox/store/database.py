@@ -1,7 +1,7 @@
-"""The database: SQLite for one machine, PostgreSQL for many.
+"""The interface to the database: SQLite on one machine, PostgreSQL in a cluster.
 
-On PostgreSQL a query or a change may run more than once, so it must have no effect outside its
-transaction but through `after_commit`.
+PostgreSQL may run a transaction's function more than once, so the function must have no effect
+outside the transaction except through `after_commit`.
 """
 
 import asyncio
@@ -36,7 +36,7 @@ class _Attempt:
 
 
 class Job(Generic[T]):
-    """A transaction that was asked for. It may take several attempts, and the last one counts."""
+    """A submitted transaction. It may be attempted several times, and only the last one counts."""
 
     def __init__(self, work: Callable[[Transaction], T]) -> None:
         self.asked_at = time.monotonic()
@@ -55,18 +55,18 @@ class Job(Generic[T]):
 
 
 def after_commit(tx: Transaction, callback: Callable[[], object]) -> None:
-    """Call it on the caller's event loop if this attempt commits, even if the caller has gone."""
+    """Run `callback` on the caller's event loop after the commit, even if the caller has gone."""
     tx.info["attempt"].callbacks.append(callback)
 
 
 def actor_of(tx: Transaction) -> Actor:
-    """On whose behalf it was asked for."""
+    """Return the actor that started the transaction."""
     attempt: _Attempt = tx.info["attempt"]
     return attempt.actor
 
 
 def now(tx: Transaction) -> float:
-    """When the transaction began, by the database's clock, in seconds since the epoch."""
+    """Return when the transaction began, by the database's clock, in seconds since the epoch."""
     attempt: _Attempt = tx.info["attempt"]
     if attempt.started_at is None:
         attempt.started_at = float(tx.execute(_STARTED_AT).scalar_one())
@@ -76,7 +76,7 @@ def now(tx: Transaction) -> float:
 def among(
     tx: Transaction, column: sa.ColumnElement[str], values: Collection[str]
 ) -> sa.ColumnElement[bool]:
-    """`IN`, for a list that grows with a cluster: PostgreSQL takes 65,535 parameters at most."""
+    """Build an `IN` for a list of any length. PostgreSQL takes at most 65,535 parameters."""
     if tx.dialect.name == "sqlite":
         return column.in_(values)
     return column.in_(sa.select(sa.func.unnest(sa.literal(list(values), sa.ARRAY(sa.Text)))))
@@ -94,35 +94,35 @@ class Database(ABC):
     async def write(
         self, change: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Returns once the change would survive a power cut."""
+        """Commit a change, and return once it would survive a power cut."""
         return await self._run("durable", lambda tx: change(tx, *args, **kwargs))
 
     async def write_unsynced(
         self, change: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Survives a killed server. For what a power cut would end anyway, such as a command."""
+        """Commit without an fsync, for what a power cut would end anyway, such as a command."""
         return await self._run("unsynced", lambda tx: change(tx, *args, **kwargs))
 
     def write_soon(
         self, change: Callable[Concatenate[Transaction, P], None], *args: P.args, **kwargs: P.kwargs
     ) -> None:
-        """For a change that may be lost. It still comes before any write asked for later here.
+        """Queue a change that may be lost, without waiting for it.
 
-        On SQLite it comes before any later read too.
+        It runs before this server's later writes, and on SQLite before its later reads too.
         """
         self._submit("unsynced", Job(lambda tx: change(tx, *args, **kwargs)))
 
     @abstractmethod
     async def erase_plain_env(self) -> None:
-        """From wherever it outlasts its rows: free pages, logs and our own copies."""
+        """Erase what remains of unsealed `env` values in free pages, logs and backup copies."""
 
     @abstractmethod
     async def notify(self, words: Collection[str]) -> None:
-        """Tell the other servers that are listening. A word is short ASCII with no spaces."""
+        """Send short ASCII words, with no spaces, to the other servers that are listening."""
 
     @abstractmethod
     def listen(self) -> AsyncGenerator[list[str] | None, None]:
-        """The other servers' words. None, on each connection, means that some may be missed."""
+        """Yield the other servers' words, and None on each connect, since some may be missed."""
 
     @abstractmethod
     def _submit(self, mode: Mode, job: Job[T]) -> Future[T]: ...

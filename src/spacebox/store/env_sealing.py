@@ -12,12 +12,12 @@ log = structlog.get_logger()
 
 
 async def seal_plain_env(database: Database, vault: Vault) -> None:
-    """Each step is recorded as done only once it is, so a crash repeats it."""
+    """Seal and then erase. A step is marked as done only afterwards, so a crash repeats it."""
     if await database.read(_is_pending, "erase_plain_env"):
         await database.write(_seal, vault)
         try:
             await database.erase_plain_env()
-        except OutageError as error:  # It needs room for a copy, and only a server can make room.
+        except OutageError as error:  # It needs disk space, which only a running server can free.
             log.warning("plain env is left in the database until the next start", why=error.message)
         else:
             await database.write(_finish, "erase_plain_env")

@@ -1,6 +1,7 @@
-"""Looks at a SQLite file that a server may be using, and copies it, without changing it.
+"""Reads and copies a SQLite database that a server may be using, without changing it.
 
-That server may be of an earlier release, so nothing is migrated, and few columns are asked for.
+That server may be of an earlier release, so this never migrates, and selects only columns that
+every release has.
 """
 
 import sqlite3
@@ -40,11 +41,11 @@ class SnapshotRow(NamedTuple):
 @dataclass(frozen=True)
 class DatabaseContents:
     revision: str
-    # Not those that are ephemeral or are being deleted.
+    # Excludes sandboxes that are ephemeral or are being deleted.
     sandboxes: dict[str, SandboxRow]
-    # Those that are ready and listed, the oldest first.
+    # The ready manual and periodic snapshots, oldest first.
     snapshots: dict[str, SnapshotRow]
-    # For each release's digest and each dataset's key, what a user calls it: "template web".
+    # A description such as "template web", by release digest or dataset key.
     images: dict[str, str]
     # Each secret's sealed value, by its id.
     secrets: dict[str, bytes]
@@ -57,13 +58,13 @@ def read(path: Path, *, in_use: bool = True) -> DatabaseContents:
         tx.exec_driver_sql("BEGIN")
         if (revision := schema.revision_of(tx)) is None:
             raise HostError(f"{path} holds no tables")
-        schema.is_outdated(revision, str(path))  # It refuses a newer one.
+        schema.is_outdated(revision, str(path))  # Raises if the revision is unknown.
         box, snap, secret = sandboxes.c, snapshots.c, credentials.c
-        leaving = sa.select(operations.c.sandbox_id).filter_by(
+        deleting = sa.select(operations.c.sandbox_id).filter_by(
             action=Action.DELETE, completed_at=None
         )
-        staying = sa.select(box.id, box.name, box.state, box.runtime).where(
-            ~box.ephemeral, box.id.not_in(leaving)
+        kept = sa.select(box.id, box.name, box.state, box.runtime).where(
+            ~box.ephemeral, box.id.not_in(deleting)
         )
         ready = sa.select(snap.id, snap.sandbox_id, snap.created_at).where(
             snap.state == "ready", snap.kind.in_(["manual", "periodic"])
@@ -73,9 +74,12 @@ def read(path: Path, *, in_use: bool = True) -> DatabaseContents:
             revision,
             {
                 row.id: SandboxRow(row.name, State(row.state), bool(row.runtime))
-                for row in tx.execute(staying)
+                for row in tx.execute(kept)
             },
-            {row.id: SnapshotRow(*row[1:]) for row in tx.execute(ready.order_by(snap.id))},
+            {
+                row.id: SnapshotRow(row.sandbox_id, row.created_at)
+                for row in tx.execute(ready.order_by(snap.id))
+            },
             _images(tx),
             {row.id: row.sealed for row in tx.execute(sealed)},
             set(tx.scalars(sa.union(sa.select(box.id), sa.select(snap.id)))),
@@ -92,15 +96,15 @@ def _images(tx: sa.Connection) -> dict[str, str]:
 
 
 def snapshots_with_files(tx: sa.Connection) -> set[str]:
-    """Or that are about to have them. A failed one is only a row."""
+    """Return the snapshots that have files or soon will. A failed snapshot has only a row."""
     return set(tx.scalars(sa.select(snapshots.c.id).where(snapshots.c.state != "failed")))
 
 
 def copy(path: Path, target: Path) -> None:
-    """As of one instant, holding up no writer, and with no trace of what was deleted."""
+    """Make a consistent copy that holds no deleted data, without blocking writers."""
     target.touch(mode=0o600, exist_ok=False)
     with _connected(path, "mode=rw") as tx:
-        # Nobody else knows of the target, and it may be on a network's disk that has no locks.
+        # The target needs no lock, and it may be on a network filesystem that has none.
         tx.exec_driver_sql("VACUUM INTO ?", (f"{target.absolute().as_uri()}?nolock=1",))
 
 

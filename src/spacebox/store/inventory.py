@@ -1,4 +1,4 @@
-"""What the database knows of, to compare with what a home or a cluster's storage holds."""
+"""Lists what the database refers to, for comparison with the files in a home or in storage."""
 
 import sqlalchemy as sa
 
@@ -19,7 +19,7 @@ _FIRST_START = "first_start"
 
 
 def is_new(tx: Transaction) -> bool:
-    """Whether no server has started on it. It may have been given keys already."""
+    """Whether no server has ever started on this database. It may already hold API keys."""
     waiting = tx.execute(sa.select(upgrade_steps).filter_by(name=_FIRST_START)).first()
     return bool(waiting) or not tx.execute(sa.select(organizations.c.id).limit(1)).first()
 
@@ -29,13 +29,13 @@ def record_start(tx: Transaction) -> None:
 
 
 def known(tx: Transaction) -> set[str]:
-    """The ids of snapshots, digests of releases and keys of datasets, in any state."""
+    """Return all snapshot ids, release digests and dataset keys, in any state."""
     keys = templates.needed_digests(tx) | builds.needed_digests(tx) | deletions.pending(tx)
     return keys | set(tx.scalars(sa.select(snapshots.c.id)))
 
 
 def finished_bundles(tx: Transaction) -> set[str]:
-    """The names of those that storage must have."""
+    """Return the names of the bundles that storage must have."""
     ready = sa.select(snapshots.c.id).filter_by(state="ready")
     uploaded = sa.select(datasets.c.key).where(datasets.c.size_bytes.is_not(None))
     keys = tx.scalars(sa.union(sa.select(template_releases.c.digest), uploaded))
@@ -43,7 +43,7 @@ def finished_bundles(tx: Transaction) -> set[str]:
 
 
 def folders(tx: Transaction) -> set[str]:
-    """Those that a single server's home must have."""
+    """Return the folders that a single server's home must have."""
     booted = sandboxes.c.runtime.is_not(None), sandboxes.c.state != State.DELETING
     ids = tx.scalars(sa.select(sandboxes.c.id).where(*booted))
     return finished_bundles(tx) | {f"sandboxes/{each}" for each in ids}

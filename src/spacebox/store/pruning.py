@@ -14,5 +14,5 @@ def batch_of(table: sa.Table, *conditions: sa.ColumnElement[bool]) -> sa.Delete:
 
 
 def delete_batch(tx: Transaction, table: sa.Table, *conditions: sa.ColumnElement[bool]) -> int:
-    """Returns how many rows went. Fewer than BATCH means that none is left."""
+    """Return how many rows were deleted. Fewer than BATCH means that none is left."""
     return tx.execute(batch_of(table, *conditions)).rowcount

@@ -16,7 +16,7 @@ def revision_of(tx: Transaction) -> str | None:
 
 
 def is_outdated(revision: str | None, name: str) -> bool:
-    """Raises HostError, calling the database `name`, if its revision can't be migrated."""
+    """Whether it needs migrating. Raises HostError, naming the database, if that can't be done."""
     if revision and revision < _FIRST_RELEASE:
         raise HostError(
             f"{name} is from before the first release (schema {revision}); "

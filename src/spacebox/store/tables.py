@@ -73,7 +73,7 @@ sandboxes = sa.Table(
     sa.Column("datasets", sa.JSON),
     sa.Column("has_long_id", sa.Boolean, nullable=False, server_default=sa.false()),
     *(sa.Column(clock.name, sa.Double, nullable=False) for clock in fields(Clocks)),
-    # These are a cluster's. `Placement` explains them.
+    # Only a cluster uses these. See `Placement`.
     sa.Column("node_id", sa.Text, index=True),
     sa.Column("generation", sa.Integer, nullable=False, server_default="0"),
     sa.Column("durable_id", sa.Text, index=True),
@@ -192,7 +192,7 @@ credentials = sa.Table(
     sa.Column("fingerprint", sa.Text, nullable=False),
     sa.Column("hosts", sa.JSON),
     sa.Column("ephemeral", sa.Boolean, nullable=False),
-    # Null once it is deleted. The row stays, so that its request can't make it again.
+    # Null once it is deleted. The row stays, so that a replayed request can't create it again.
     sa.Column("sealed", sa.LargeBinary),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("updated_at", sa.Double, nullable=False),
@@ -226,9 +226,9 @@ snapshots = sa.Table(
     sa.Column("size_bytes", sa.BigInteger),
     sa.Column("failure", sa.Text),
     sa.Column("heritage", sa.JSON, key="context"),
-    # The keys of those that it holds on to.
+    # The keys of the datasets that it keeps in use.
     sa.Column("datasets", sa.JSON),
-    # In a cluster, that of the nodes that can restore its memory.
+    # In a cluster, the compatibility key of the nodes that can restore its memory.
     sa.Column("compatibility", sa.Text),
     sa.Index(None, "organization_id", "id"),
     sa.Index(None, "sandbox_id"),
@@ -331,7 +331,7 @@ deletions = sa.Table(
     sa.PrimaryKeyConstraint("organization_id", "key"),
 )
 
-# Of the storage that no other row describes.
+# Measured sizes of storage that no other row accounts for.
 measurements = sa.Table(
     "measurements",
     metadata,
@@ -366,7 +366,7 @@ kv_entries = sa.Table(
     sa.PrimaryKeyConstraint("organization_id", "key"),
 )
 
-# `info` holds all that a node says of itself. The columns repeat what placement searches by.
+# `info` holds the node's whole profile. Other columns repeat the parts that placement searches.
 nodes = sa.Table(
     "nodes",
     metadata,
@@ -388,7 +388,7 @@ nodes = sa.Table(
     sa.Column("joined_at", sa.Double, nullable=False),
 )
 
-# Those that a node has on its disk.
+# The templates that each node has on its disk.
 node_templates = sa.Table(
     "node_templates",
     metadata,
@@ -397,14 +397,14 @@ node_templates = sa.Table(
     sa.PrimaryKeyConstraint("template", "node_id"),
 )
 
-# What a migration has left for a server to do, since it takes the secret key.
+# Steps that a migration leaves for a server, because they need the secret key.
 upgrade_steps = sa.Table(
     "upgrade_steps",
     metadata,
     sa.Column("name", sa.Text, primary_key=True),
 )
 
-# They expire by the database's clock, so no two machines need agree on the time.
+# Leases expire by the database's clock, so machines need not agree on the time.
 leases = sa.Table(
     "leases",
     metadata,
@@ -413,7 +413,7 @@ leases = sa.Table(
     sa.Column("expires_at", sa.Double, nullable=False),
 )
 
-# An event outlives what it tells of, so only its organization is a foreign key.
+# An event outlives its subject, so only its organization is a foreign key.
 audit_events = sa.Table(
     "audit_events",
     metadata,
@@ -427,7 +427,7 @@ audit_events = sa.Table(
     sa.Column("sandbox_id", sa.Text),
     sa.Column("target", sa.Text),
     sa.Column("details", sa.JSON, nullable=False),
-    # Set for an event that is a running total, which is found again by it.
+    # Identifies an event that is a running total, so that it can be updated.
     sa.Column("tally", sa.Text),
     sa.Index(None, "organization_id", "id"),
     sa.Index(None, "sandbox_id", "organization_id", "id"),

@@ -6,7 +6,7 @@ from spacebox.model.network.hostnames import Address
 
 Network = IPv4Network | IPv6Network
 
-# The first match names the kind. Spelt out, because `is_global` differs between Pythons.
+# The first match gives the kind. They are listed because `is_global` differs between Pythons.
 _KINDS = {
     "metadata": "169.254.169.254 169.254.170.2 100.100.100.200 168.63.129.16 192.0.0.192 "
     "fd00:ec2::/32 fd20:ce::254",
@@ -31,17 +31,19 @@ _ISATAP = (0x0000_5EFE, 0x0200_5EFE)
 
 
 def embedded(address: Address) -> list[IPv4Address]:
-    """The IPv4 addresses that a packet for this IPv6 one may end up at."""
+    """Return the IPv4 addresses that a packet to this IPv6 address may be delivered to."""
     if not isinstance(address, IPv6Address) or int(address) <= 1:
         return []
-    found = [*(address.teredo or ()), *([address.sixtofour] if address.sixtofour else [])]
+    found = list(address.teredo or ())
+    if address.sixtofour:
+        found.append(address.sixtofour)
     if any(address in net for net in _ENDS_IN_IPV4) or int(address) >> 32 & 0xFFFF_FFFF in _ISATAP:
         found.append(IPv4Address(int(address) & 0xFFFF_FFFF))
     return found
 
 
 def refused_kind(address: Address) -> str | None:
-    """None for an ordinary public address."""
+    """Return the kind of a refused address, or None for an ordinary public one."""
     for each in (*embedded(address), address):
         for network, kind in REFUSED.items():
             if each in network:

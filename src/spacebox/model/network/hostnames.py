@@ -1,4 +1,4 @@
-"""Host names, in the one spelling that the matcher and the dialler both use."""
+"""Parses host names into one canonical form, which policy matching and dialing both use."""
 
 import ipaddress
 import re
@@ -13,7 +13,7 @@ _AUTHORITY = re.compile(r"(?:\[([0-9A-Fa-f.]*:[0-9A-Fa-f:.]*)\]|([^:\[\]]+))(?::
 
 
 def canonical_name(text: str) -> str:
-    """Lower-case ASCII with no final dot, which nothing can take for an address."""
+    """Return the name in lower case with no final dot. Reject what could be read as an address."""
     if not text.isascii():
         raise ValueError("a host name must be ASCII; write an international one as xn--...")
     name = text.lower().removesuffix(".")
@@ -23,7 +23,7 @@ def canonical_name(text: str) -> str:
 
 
 def canonical_pattern(text: str) -> str:
-    """A name, or `*.name` for everything below it."""
+    """Normalize a name, or a pattern `*.name` that matches every name below it."""
     return f"*.{canonical_name(text[2:])}" if text.startswith("*.") else canonical_name(text)
 
 
@@ -32,7 +32,7 @@ def matches(pattern: str, name: str) -> bool:
 
 
 def as_address(host: str) -> Address | None:
-    if ":" not in host and not host[-1:].isdigit():  # Spares most names an exception.
+    if ":" not in host and not host[-1:].isdigit():  # Avoids a slow exception for most names.
         return None
     try:
         return ipaddress.ip_address(host)
@@ -41,13 +41,13 @@ def as_address(host: str) -> Address | None:
 
 
 def canonical_host(text: str) -> str:
-    """A name or an address."""
+    """Normalize a name or an address."""
     address = None if "%" in text else as_address(text)
     return str(address) if address else canonical_name(text)
 
 
 def split_authority(text: str) -> tuple[str, int | None]:
-    """`HOST` or `HOST:PORT`, with an IPv6 address in brackets."""
+    """Parse `HOST` or `HOST:PORT`, with an IPv6 address in brackets."""
     match = _AUTHORITY.fullmatch(text)
     if match is None or (match[3] and not 0 < int(match[3]) < 65536):
         raise ValueError("it must be HOST or HOST:PORT")
@@ -60,7 +60,7 @@ def join_authority(host: str, port: int | None) -> str:
 
 
 def split_endpoint(text: str) -> tuple[str, int]:
-    """`HOST:PORT` for a socket, which also takes port 0 and hosts such as `0` or `127.1`."""
+    """Parse a socket's `HOST:PORT`, which may have port 0 or a host such as `0` or `127.1`."""
     host, _, port = text.rpartition(":")
     host = host.strip("[]")
     if ":" in host and not as_address(host):

@@ -18,17 +18,17 @@ MAX_HEADER_RULES = 100
 MAX_HEADER_PARTS = 256
 MAX_NAME_SERVERS = 10
 WEB_PORTS = (80, 443)
-HOP_BY_HOP = frozenset(
-    {
-        *("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "te"),
-        *("proxy-connection", "trailer", "transfer-encoding", "upgrade", "http2-settings"),
-    }
-)
+HOP_BY_HOP = frozenset({
+    "connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "te",
+    "proxy-connection", "trailer", "transfer-encoding", "upgrade", "http2-settings",
+})  # fmt: skip
 
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]{1,128}")
 _UNSAFE_IN_PREFIX = re.compile(r"[^!-~]|[\\?#%;*]|//|/\.\.?(/|$)")
-# Servers store and show other headers.
-_CARRIER = re.compile(r"(?!.*-meta-|idempotency).*(auth|key|token|secret|cookie|pass|credential)")
+# Headers that usually carry credentials. Servers may store or display any other header.
+_CREDENTIAL_HEADER = re.compile(
+    r"(?!.*-meta-|idempotency).*(auth|key|token|secret|cookie|pass|credential)"
+)
 
 
 def _token(fold: Callable[[str], str]) -> AfterValidator:
@@ -41,17 +41,17 @@ def _token(fold: Callable[[str], str]) -> AfterValidator:
 
 
 def _header_name(name: str) -> str:
-    ours = name in ("host", "content-length", "space-credential") or name.startswith("x-space-")
-    if ours or name in HOP_BY_HOP:
+    reserved = name in ("host", "content-length", "space-credential") or name.startswith("x-space-")
+    if reserved or name in HOP_BY_HOP:
         raise ValueError("this header can't carry a credential")
     return name
 
 
 def suggests_credential(header_name: str) -> bool:
-    return bool(_CARRIER.match(header_name.lower()[:128]))
+    return bool(_CREDENTIAL_HEADER.match(header_name.lower()[:128]))
 
 
-def _fits_a_header(value: str) -> str:
+def _header_value(value: str) -> str:
     if not re.fullmatch(r"[!-~]([ -~]{0,8190}[!-~])?", value):
         raise ValueError("it must be 1 to 8192 printable ASCII characters, with no space at an end")
     return value
@@ -102,16 +102,16 @@ Port = Annotated[int, Field(ge=1, le=65535)]
 Methods = Annotated[list[Annotated[str, _token(str.upper)]], Field(min_length=1, max_length=32)]
 PathPrefix = Annotated[str, AfterValidator(_path_prefix)]
 Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:@-]{0,127}$")]
-SecretValue = Annotated[str, AfterValidator(_fits_a_header), Field(repr=False)]
+SecretValue = Annotated[str, AfterValidator(_header_value), Field(repr=False)]
 ReferenceId = Annotated[str, Field(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")]
 
 
-class _Part(BaseModel):
+class _StrictModel(BaseModel):
     # A misspelt field in a policy must never pass for an absent one.
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
 
 
-class Destination(_Part):
+class Destination(_StrictModel):
     ip: Ip | None = None
     cidr: Annotated[str, AfterValidator(_cidr)] | None = None
     domain: Name | None = None
@@ -143,7 +143,7 @@ class Destination(_Part):
 
     @property
     def conditional(self) -> bool:
-        """Whether it takes a look at each request to apply it."""
+        """Whether applying it requires inspecting each request."""
         return bool(self.methods or self.path_prefix)
 
     def overlaps(self, other: "Destination") -> bool:
@@ -159,7 +159,7 @@ class Destination(_Part):
 Destinations = Annotated[list[Destination], Field(max_length=MAX_DESTINATIONS)]
 
 
-class Egress(_Part):
+class Egress(_StrictModel):
     default_action: Literal["allow", "deny"]
     allow: Destinations = []
     deny: Destinations = []
@@ -178,7 +178,7 @@ class Egress(_Part):
         return any(each.pattern for each in self.allow)
 
 
-class CredentialDestination(_Part):
+class CredentialDestination(_StrictModel):
     exact_host: Name
     port: Port = 443
     path_prefix: PathPrefix | None = None
@@ -187,20 +187,20 @@ class CredentialDestination(_Part):
 HeaderName = Annotated[str, _token(str.lower), AfterValidator(_header_name)]
 
 
-class HeaderBinding(_Part):
+class HeaderBinding(_StrictModel):
     header_name: HeaderName
     credential_reference_id: ReferenceId
     value_prefix: Annotated[str, Field(pattern=r"^[!-~][ -~]{0,63}$")] | None = None
 
 
-class PlaceholderBinding(_Part):
+class PlaceholderBinding(_StrictModel):
     env_name: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,127}$")]
     credential_reference_id: ReferenceId
     # Unset, it is replaced in the headers whose names suggest a credential.
     header_names: Annotated[list[HeaderName], Field(min_length=1, max_length=16)] | None = None
 
 
-class CredentialRule(_Part):
+class CredentialRule(_StrictModel):
     rule_id: Label
     destination: CredentialDestination
     credential_header_bindings: Annotated[list[HeaderBinding], Field(max_length=16)] = []
@@ -226,13 +226,14 @@ class CredentialRule(_Part):
         return [binding.credential_reference_id for each in bindings for binding in each]
 
 
-class HeaderPart(_Part):
+class HeaderPart(_StrictModel):
     credential_reference_id: ReferenceId
-    # Whether responses are searched for it. That would damage them, for `application/json`, say.
+    # Whether it is masked in responses. Masking a value such as `application/json` would damage
+    # them.
     masked: bool = True
 
 
-class HeaderRule(_Part):
+class HeaderRule(_StrictModel):
     """Sets headers in HTTPS requests to port 443. Each value is its parts, joined."""
 
     host: Pattern
@@ -253,7 +254,7 @@ class HeaderRule(_Part):
         return [part.credential_reference_id for part in self.parts]
 
 
-class SocksProxy(_Part):
+class SocksProxy(_StrictModel):
     host: Annotated[str, AfterValidator(hostnames.canonical_host)]
     port: Port
     username_reference_id: ReferenceId | None = None
@@ -270,7 +271,7 @@ class SocksProxy(_Part):
         return [each for each in (self.username_reference_id, self.password_reference_id) if each]
 
 
-class NetworkPolicy(_Part):
+class NetworkPolicy(_StrictModel):
     version: Literal["v1"] = "v1"
     egress: Egress
     # Unset, TLS is terminated where the policy restricts names or injects credentials.
@@ -294,9 +295,9 @@ class NetworkPolicy(_Part):
         exemptions = self.tls_interception_exemptions
         if any(each.conditional for each in exemptions):
             raise ValueError("tls_interception_exemptions take no methods or path_prefix")
-        for place, needy in self._needing_interception().items():
-            if self.tls_interception == "off" or any(map(needy.overlaps, exemptions)):
-                raise ValueError(f"{place} needs TLS interception, which is off for its host")
+        for field, destination in self._needing_interception().items():
+            if self.tls_interception == "off" or any(map(destination.overlaps, exemptions)):
+                raise ValueError(f"{field} needs TLS interception, which is off for its host")
         return self
 
     def _needing_interception(self) -> dict[str, Destination]:
@@ -327,12 +328,12 @@ class NetworkPolicy(_Part):
         return found.union(self.egress_proxy.reference_ids if self.egress_proxy else ())
 
     def as_json(self) -> dict[str, Any]:
-        """With what SPACE always shows, and otherwise only what was said."""
-        said = self.model_dump(exclude_defaults=True)
-        said["egress"] = {"default_action": "", "allow": [], "deny": []} | said["egress"]
-        for rule in said.get("network_credential_rules", []):
+        """Return the fields that were set, and those that SPACE's API always includes."""
+        fields = self.model_dump(exclude_defaults=True)
+        fields["egress"] = {"default_action": "", "allow": [], "deny": []} | fields["egress"]
+        for rule in fields.get("network_credential_rules", []):
             rule["destination"].setdefault("port", 443)
-        return {"version": self.version, **said}
+        return {"version": self.version, **fields}
 
     @property
     def digest(self) -> str:

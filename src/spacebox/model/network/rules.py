@@ -46,22 +46,22 @@ class Rule:
 
 @dataclass(frozen=True)
 class Ruleset:
-    # The last covers everything.
+    # The last rule matches everything.
     rules: tuple[Rule, ...]
     # Whether names matter. If not, the guest gets real DNS answers and untouched connections.
     restricting: bool
     intercept: bool
     exemptions: tuple[Rule, ...] = ()
     credentials: tuple[CredentialRule, ...] = ()
-    # The most exact first.
+    # The most specific host comes first.
     header_rules: tuple[HeaderRule, ...] = ()
     proxy: SocksProxy | None = None
-    # For pulls alone, and no policy can set it: hosts that may be at refused addresses. Each has
-    # a port, or None for the web's.
+    # Registry hosts that an image pull may reach even at refused addresses. No policy can set this.
+    # A port of None means the web's ports.
     registries: tuple[tuple[str, int | None], ...] = ()
 
     def header_rule_for(self, host: str) -> HeaderRule | None:
-        """Only the closest counts, even if it sets nothing."""
+        """Return the most specific matching rule. One with no headers still hides the others."""
         closest = next(
             (each for each in self.header_rules if hostnames.matches(each.host, host)), None
         )
@@ -87,20 +87,20 @@ class EgressConfig:
 
     ruleset: Ruleset
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
-    # When it was read, by the database's clock. Of two that race to a node, the later holds.
+    # When it was read, by the database's clock. If two race to a node, the later one wins.
     as_of: float = field(default=0, compare=False)
-    # For the audit trail: whose the secrets are, and the sandbox or the build that uses them.
+    # For the audit trail: the secrets' owner, and the sandbox or build that uses them.
     organization_id: str = ""
     user_id: str = ""
 
 
 def placeholder_for(env_name: str) -> str:
-    """No secret, and fixed by the name, so running programs outlast any change of credential."""
+    """Derive a placeholder from the name alone, so that rotating a secret needs no restart."""
     return f"spacebox-placeholder-{hashlib.sha256(env_name.encode()).hexdigest()[:24]}"
 
 
 def compile_policy(policy: NetworkPolicy) -> Ruleset:
-    """The policy's profiles must have been expanded."""
+    """Compile a policy whose profiles have already been expanded."""
     egress = policy.egress
     denials = [_rule(False, f"egress.deny[{n}]", each) for n, each in enumerate(egress.deny)]
     allowances = [_rule(True, f"egress.allow[{n}]", each) for n, each in enumerate(egress.allow)]

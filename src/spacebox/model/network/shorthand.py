@@ -19,14 +19,15 @@ _DEFAULT_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
 
 
 def destination(short: str | Mapping[str, Any]) -> dict[str, Any]:
-    """The long form. Raises ValueError."""
+    """Expand a destination to its long form. Raises ValueError."""
     if not isinstance(short, str):
         return dict(short)
     text = short.strip()
     if text.startswith("@"):
         return {"profile": text[1:]}
-    if "domain" not in (bare := _host(text)) and "wildcard_domain" not in bare:
-        return bare
+    address = _host(text)
+    if "ip" in address or "cidr" in address:
+        return address
     match = _FORM.fullmatch(text)
     scheme = (match["scheme"] or "").lower() if match else ""
     if match is None or scheme not in ("", "tcp", *_DEFAULT_PORTS):

@@ -1,4 +1,4 @@
-"""The narrowest policy that covers what a sandbox did."""
+"""Suggests the narrowest policy that allows a sandbox's recorded traffic."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,12 +14,12 @@ from spacebox.model.network.policy import (
 )
 from spacebox.model.network.traffic import Contact
 
-# The denials that one more rule in the policy would lift.
+# The denials that one more allow rule would fix.
 FIXABLE_DENIALS = ("not_allowed", "not_http", "unnamed_range")
 
 
 def suggest(current: NetworkPolicy, contacts: Iterable[Contact], *, denied: bool) -> NetworkPolicy:
-    """With `denied`, it also covers what the sandbox only tried. Denials and credentials stay."""
+    """Keep the denials and credentials of `current`. With `denied`, allow denied traffic too."""
     found: list[Destination] = []
     for contact in sorted(contacts, key=lambda each: (each.host, each.port or 0)):
         wanted = contact.verdict != "denied" or (denied and contact.reason in FIXABLE_DENIALS)
@@ -37,27 +37,28 @@ def suggest(current: NetworkPolicy, contacts: Iterable[Contact], *, denied: bool
 
 
 def allow_flag(contact: Contact) -> str | None:
-    """The value of `--allow` that would lift this denial, if one would."""
+    """Return the value of `--allow` that would fix this denial, if there is one."""
     if contact.reason not in FIXABLE_DENIALS:
         return None
     if contact.port is None or (contact.port in WEB_PORTS and not _is_raw(contact)):
         return contact.host
-    return "tcp://" * _is_raw(contact) + hostnames.join_authority(contact.host, contact.port)
+    scheme = "tcp://" if _is_raw(contact) else ""
+    return scheme + hostnames.join_authority(contact.host, contact.port)
 
 
 def _is_raw(contact: Contact) -> bool:
-    """Nothing is known of an uninspected connection but its port."""
+    """Whether it was not HTTP. For an uninspected connection, only the port can tell."""
     opaque = contact.protocol in ("tcp", "tls") and contact.port not in WEB_PORTS
     return opaque or contact.reason == "not_http"
 
 
 def _covering(current: NetworkPolicy, contact: Contact) -> Destination:
-    where: dict[str, Any] = {"ip" if hostnames.as_address(contact.host) else "domain": contact.host}
+    host: dict[str, Any] = {"ip" if hostnames.as_address(contact.host) else "domain": contact.host}
     plain = Destination(
-        **where, ports=[contact.port or 0], protocol="tcp" if _is_raw(contact) else None
+        **host, ports=[contact.port or 0], protocol="tcp" if _is_raw(contact) else None
     )
     exempt = any(map(plain.overlaps, current.tls_interception_exemptions))
     if plain.protocol or exempt or current.tls_interception == "off":
         return plain
     methods = list(contact.methods) if contact.methods else None
-    return Destination(**where, ports=plain.ports, methods=methods, path_prefix=contact.path_prefix)
+    return Destination(**host, ports=plain.ports, methods=methods, path_prefix=contact.path_prefix)

@@ -29,14 +29,14 @@ class EgressEvent:
 
 @dataclass(frozen=True)
 class Contact:
-    """All the events of one kind for one destination, which outlasts the events themselves."""
+    """A summary of the events of one kind for one destination. It is kept longer than they are."""
 
     verdict: Verdict
     protocol: TrafficKind
     host: str
     port: int | None
     reason: str | None
-    # What covers every request. None means that nothing narrower than "any" does.
+    # The narrowest methods and prefix that match every request. None means any.
     methods: tuple[str, ...] | None
     path_prefix: str | None
     message: str | None
@@ -51,7 +51,7 @@ class Contacts:
 
 @dataclass
 class Counters:
-    """Since the VM, or the gateway, last started."""
+    """Totals since the sandbox or the gateway last started."""
 
     tcp_active_connections: int = 0
     tcp_total_connections: int = 0

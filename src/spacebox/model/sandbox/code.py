@@ -1,4 +1,4 @@
-"""Running code in a sandbox's interpreter: what is asked, and what comes back."""
+"""Requests to run code in a sandbox's interpreter, and the events that they produce."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
@@ -28,7 +28,7 @@ MAX_EVENT_BYTES = 16 * 2**20
 
 
 def check_language(name: str | None) -> Language:
-    """None means Python."""
+    """Validate a language's name. None means Python."""
     languages: tuple[Language, ...] = get_args(Language)
     for language in languages:
         if language == (name or "python").lower():
@@ -53,14 +53,14 @@ class CodeRun:
     code: str
     context_id: str | None = None
     language: str | None = None
-    # For this execution alone.
+    # These variables apply to this execution only.
     env: dict[str, str] = field(default_factory=dict)
     timeout: float | None = None
 
 
 @dataclass(frozen=True)
 class CodeStarted:
-    """Always first: the request is good, though the code may yet wait for its turn."""
+    """The first event: the request is valid, though the code may still be queued."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class CodeResult:
     """The value of the last expression if `is_main`, and otherwise something displayed."""
 
     is_main: bool
-    # By Format. Those of png, jpeg and pdf are in base64.
+    # Keyed by Format. The values of png, jpeg and pdf are in base64.
     formats: dict[str, Any]
 
 

@@ -1,4 +1,4 @@
-"""Commands in a sandbox: what is asked, their status and their output."""
+"""Commands in a sandbox, with their status and their output."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -25,7 +25,7 @@ class Command:
     timeout: float | None = None
     stdin: bool = False
     pty: TerminalSize | None = None
-    # A name that its starter gave it.
+    # A name chosen by the caller.
     tag: str | None = None
     limits: Limits | None = None
 
@@ -48,7 +48,8 @@ class Exit:
     limit: PassedLimit | None = None
     # None if the host had to end the command.
     usage: CommandUsage | None = None
-    # That of the last chunk before it. None from the first release's agent: it keeps no later ones.
+    # The last chunk written before the exit. The first release's agent keeps no later chunks, and
+    # reports None.
     last_seq: int | None = None
 
     @property
@@ -66,7 +67,7 @@ class ProcessStatus:
     pid: int
     stdin_bytes: int
     exit: Exit | None
-    # All that it wrote, if it ended while `start` lingered.
+    # Its whole output, if it exited while `start` was still waiting.
     output: "Output | None" = None
     last_seq: int = 0
 
@@ -80,7 +81,7 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Output:
-    """Chunks after a cursor. They start later than asked if some were evicted."""
+    """The chunks after a cursor. There is a gap before the first if some were evicted."""
 
     chunks: list[Chunk]
     next_seq: int
@@ -92,7 +93,7 @@ class Output:
         return Output(chunks, min(self.next_seq, seq + 1), min(self.last_seq, seq), self.exit)
 
     def until_exit(self, after: int) -> "Output":
-        """Without what background children wrote later. `after` is the cursor that was asked."""
+        """Drop what background children wrote after the exit. `after` is the requested cursor."""
         if self.exit is None or self.exit.last_seq is None:
             return self
         return self.up_to(max(after, self.exit.last_seq))

@@ -8,7 +8,7 @@ from typing import Literal
 class FileDetails:
     owner: str
     group: str
-    # Where it leads, if it is a link, and what is there.
+    # The path and type after following symbolic links.
     real_path: str
     real_type: str
     # Its extended attributes that start with `user.`.
@@ -63,7 +63,7 @@ FileChange = Literal["created", "modified", "removed", "renamed", "chmod", "unkn
 
 @dataclass(frozen=True)
 class FileEvents:
-    """Each is a path and what happened to it. With `lost`, others came too fast to keep."""
+    """Changes to watched paths. `lost` means that more arrived than could be kept."""
 
     events: list[tuple[str, FileChange]]
     lost: bool = False

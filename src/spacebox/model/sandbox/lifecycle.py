@@ -1,8 +1,8 @@
-"""A sandbox's life as one table.
+"""A sandbox's states, and the table of transitions between them.
 
-An action that is accepted becomes an operation. When its turn comes, `step` finds what to do from
-the state of that moment: the sandbox shows the step's `during` state while the node works, and
-`after` once it is done. Any live state can also end in FAILED, when the VM dies.
+An accepted action becomes an operation. When the operation runs, `step` looks up the transition
+from the current state. The sandbox shows the step's `during` state while the node works, and
+`after` once it is done. Any live state can also become FAILED, if the instance dies.
 """
 
 from enum import StrEnum
@@ -40,7 +40,7 @@ class Action(StrEnum):
     SUSPEND = "suspend"
     RESTORE = "restore"
     ROLLBACK = "rollback"
-    # A cluster's own: off a node that is being drained.
+    # Only in a cluster: moves a sandbox off a node that is being drained.
     MOVE = "move"
     # These leave the state as it is, so they are not in the table.
     UPDATE = "update"
@@ -61,7 +61,7 @@ PAUSE = Step(State.PAUSING, State.PAUSED)
 RESUME = Step(State.RESUMING, State.RUNNING)
 SUSPEND = Step(State.SUSPENDING, State.SUSPENDED)
 RESTORE = Step(State.RESTORING, State.RUNNING)
-# It may end stopped instead, or go on to wake.
+# A rollback may end in STOPPED instead, or continue to RUNNING.
 ROLL_BACK = Step(State.RESTORING, State.SUSPENDED)
 STOP = Step(State.STOPPING, State.STOPPED)
 START = Step(State.STARTING, State.RUNNING)
@@ -98,14 +98,14 @@ WITHOUT_VM = frozenset({State.SUSPENDED, State.STOPPED, State.FAILED, State.DELE
 
 
 def step(action: Action, state: State) -> Step | None:
-    """The step that `action` takes from `state`, or None if its goal already holds."""
+    """Return the step that `action` takes from `state`, or None if there is nothing to do."""
     steps = TRANSITIONS[action]
     if state in steps:
         return steps[state]
     for candidate in steps.values():
         if state is candidate.after:
             return None
-        if state is candidate.during:  # A server died half-way; the node's steps can be repeated.
+        if state is candidate.during:  # A server died mid-step. Steps are safe to repeat.
             return candidate
     raise ConflictError(f"cannot {action} a sandbox that is {state}", state=state)
 

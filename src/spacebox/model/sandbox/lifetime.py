@@ -1,6 +1,6 @@
-"""What happens to a sandbox unasked, and when. Durations and times are in seconds."""
+"""A sandbox's idle policy and lifetime, and the actions that they schedule. All in seconds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from spacebox.model.sandbox.lifecycle import Action, State
@@ -31,9 +31,9 @@ class IdleStage:
 class IdlePolicy:
     stages: tuple[IdleStage, ...] = ()
     wake_on: tuple[Use, ...] = ()
-    # How long the guest's own activity may put the stages off, beyond the last use.
+    # How long after the last use the guest's own activity may postpone the stages.
     guest_extension: float | None = None
-    # Whether an empty `wake_on` was asked for, or is only the default.
+    # Whether an empty `wake_on` was requested, as opposed to being the default.
     wake_chosen: bool = False
 
     @property
@@ -42,7 +42,7 @@ class IdlePolicy:
 
     @property
     def timeout(self) -> IdleStage | None:
-        """Its one stage, if it is as simple as `idle_timeout` can say."""
+        """The only stage, if the policy is simple enough to show as `idle_timeout`."""
         match self.stages:
             case [IdleStage("access_idle", _, Action.SUSPEND | Action.DELETE) as only]:
                 return only
@@ -61,12 +61,12 @@ class SnapshotSchedule:
 @dataclass(frozen=True)
 class Lifetime:
     idle: IdlePolicy = IdlePolicy()
-    # Counted from each start of a VM, however busy it is.
+    # Counted from each boot or restore, however busy the sandbox is.
     max_lifetime: float | None = None
     max_lifetime_action: Action = Action.SUSPEND
     suspended_expiry: float | None = None
     snapshots: SnapshotSchedule | None = None
-    # A time that takes the place of `max_lifetime`, for the run in which it was set.
+    # A deadline that replaces `max_lifetime` until the next boot or restore.
     until: float | None = None
 
     def end(self, clocks: "Clocks") -> float | None:
@@ -77,7 +77,7 @@ class Lifetime:
 
 @dataclass(frozen=True)
 class Clocks:
-    """When each thing last happened."""
+    """When each event that a timer counts from last happened. The fields are column names."""
 
     accessed: float
     commanded: float
@@ -85,6 +85,10 @@ class Clocks:
     woke: float
     slept: float
     snapshotted: float
+
+    @classmethod
+    def all_at(cls, when: float) -> "Clocks":
+        return cls(**{clock.name: when for clock in fields(cls)})
 
 
 def idle_deadline(policy: IdlePolicy, stage: IdleStage, clocks: Clocks) -> float:
@@ -104,7 +108,7 @@ def _end_applies(action: Action, state: State, halted_by: HaltedBy | None) -> bo
 def schedule(
     lifetime: Lifetime, clocks: Clocks, state: State, halted_by: HaltedBy | None = None
 ) -> list[tuple[float, Action]]:
-    """All that will be done to a sandbox that stays as it is, and when."""
+    """List the actions, with their times, that are due if the sandbox's state stays the same."""
     planned = [(idle_deadline(lifetime.idle, s, clocks), s.action) for s in lifetime.idle.stages]
     end = lifetime.end(clocks)
     if end and _end_applies(lifetime.max_lifetime_action, state, halted_by):
@@ -121,7 +125,7 @@ def schedule(
 def deletion_time(
     lifetime: Lifetime, clocks: Clocks, state: State, halted_by: HaltedBy | None
 ) -> float | None:
-    """When a sandbox that nobody uses will be deleted, if ever."""
+    """Return when the sandbox will be deleted if nobody uses it, or None for never."""
     planned = schedule(lifetime, clocks, state, halted_by)
     times = [when for when, action in planned if action is Action.DELETE]
     if expiry := lifetime.suspended_expiry:
@@ -130,4 +134,5 @@ def deletion_time(
 
 
 def severity(action: Action) -> int:
+    """Rank a scheduled action, from a checkpoint (lowest) to a delete."""
     return [Action.CHECKPOINT, *_APPLIES_TO].index(action)

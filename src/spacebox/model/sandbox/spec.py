@@ -24,7 +24,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Mount:
-    """A dataset in a sandbox. `key` names the upload that `dataset` led to."""
+    """A dataset in a sandbox. `key` identifies the upload that the name `dataset` resolved to."""
 
     path: str
     dataset: str
@@ -47,7 +47,7 @@ class SandboxSpec:
 
 @dataclass(frozen=True)
 class BootInfo:
-    """What really ran."""
+    """How a sandbox was actually started."""
 
     runtime: str
     accelerator: Accelerator
@@ -74,7 +74,7 @@ class SnapshotInfo:
 
 @dataclass(frozen=True)
 class GuestActivity:
-    """If two of these are equal and nothing runs, the guest was idle in between."""
+    """Activity counters. If two readings are equal and nothing runs, the guest was idle between."""
 
     running: int
     started: int
@@ -95,7 +95,7 @@ class ResourceUsage:
 
 @dataclass(frozen=True)
 class PoolSpec:
-    """It holds as many VMs as were asked for in the last minute, from `least` to `most`."""
+    """A warm pool. Its size is the last minute's demand, kept between `least` and `most`."""
 
     template: str
     shape: Shape
@@ -116,15 +116,15 @@ class NodeInfo:
     accelerator: Accelerator
     memory_mib: int
     vm_overhead_mib: int
-    # Why its guests have no network, if so.
+    # Why its guests have no network, or None if they have one.
     network_obstacle: str | None
-    # Their default shapes, by name and by alias.
+    # Each built-in template's default shape, by name and by alias.
     built_in_templates: dict[str, Shape]
 
 
 @dataclass(frozen=True)
 class GuestMetrics:
-    """As the guest sees itself. Sizes are in bytes."""
+    """Resource use as the guest measures it. Sizes are in bytes."""
 
     cpu_percent: float
     memory_total: int

@@ -1,4 +1,4 @@
-"""What control asks of a node to have a template built, and what comes of it."""
+"""A request to a node to build a template, and the release that results."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -9,12 +9,12 @@ from spacebox.model.sandbox.spec import Shape
 from spacebox.model.templates.recipe import Recipe
 
 LATEST = "latest"
-# The process that a template's start command is, in each of its sandboxes.
+# The id of the process that runs a template's start command, in each of its sandboxes.
 SERVICE_ID = "proc_00000000-0000-0000-0000-000000000000"
-# Datasets are kept beside releases, under keys that start so.
+# The prefix of datasets' keys. Datasets are stored beside releases.
 DATASET = "dataset:"
 
-# Is told a release's digest before that is stored, so that no stored release is without a record.
+# Called with a release's digest before it is stored, so that every stored release has a record.
 Announce = Callable[[str], Awaitable[None]]
 
 
@@ -54,7 +54,7 @@ class BuildSpec:
     force: bool = False
     # A user and a password, by registry.
     logins: dict[str, tuple[str, str]] = field(default_factory=dict, repr=False)
-    # Its owner's `storage_mib`. No image may be larger, unpacked.
+    # The owner's storage quota. No unpacked image may be larger.
     quota_mib: int | None = None
 
 

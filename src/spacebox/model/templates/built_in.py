@@ -20,7 +20,7 @@ def canonical(name: str) -> str:
 
 
 def default_shapes(default: Shape, max_memory_mib: int) -> dict[str, Shape]:
-    """By name, aliases included."""
+    """Return each built-in template's default shape, by name and by alias."""
     memory_mib = max(default.memory_mib, min(_INTERPRETER_MEMORY_MIB, max_memory_mib))
     shapes = dict.fromkeys((SEED, BASE), default)
     shapes[CODE_INTERPRETER] = replace(default, memory_mib=memory_mib)

@@ -41,7 +41,7 @@ StageIndex = Annotated[int, Field(ge=0, lt=MAX_STAGES)]
 _Package = Annotated[str, Field(pattern=r"^[^-\s\x00][^\x00\n]{0,511}$")]
 
 
-class _Part(BaseModel):
+class _StrictModel(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
 
     def _require_one_of(self, *names: str) -> Self:
@@ -50,29 +50,29 @@ class _Part(BaseModel):
         return self
 
 
-class Nothing(_Part):
+class Nothing(_StrictModel):
     pass
 
 
-class FromTemplate(_Part):
+class FromTemplate(_StrictModel):
     base: Word
 
 
-class FromImage(_Part):
+class FromImage(_StrictModel):
     reference: Annotated[str, Field(min_length=1, max_length=512)]
 
 
-class FromArchive(_Part):
+class FromArchive(_StrictModel):
     """An uploaded tar of an OCI layout, or what `docker save` writes."""
 
     blob_sha256: Sha256
 
 
-class FromStage(_Part):
+class FromStage(_StrictModel):
     index: StageIndex
 
 
-class Origin(_Part):
+class Origin(_StrictModel):
     from_template: FromTemplate | None = None
     from_image: FromImage | None = None
     # As FROM means it: a template if there is one of that name and tag, and otherwise an image.
@@ -82,27 +82,27 @@ class Origin(_Part):
     from_scratch: Nothing | None = None
 
     @model_validator(mode="after")
-    def _one(self) -> Self:
+    def _exactly_one(self) -> Self:
         return self._require_one_of(*type(self).model_fields)
 
 
-class Run(_Part):
+class Run(_StrictModel):
     command: Script
     user: Word | None = None
 
 
-class Env(_Part):
+class Env(_StrictModel):
     vars: Annotated[dict[Variable, Text], Field(max_length=256)]
 
 
-class Arg(_Part):
+class Arg(_StrictModel):
     """A variable for the stage's later steps, and not for sandboxes."""
 
     name: Variable
     value: Text
 
 
-class Copy(_Part):
+class Copy(_StrictModel):
     """One file's bytes, an uploaded tar, or paths of an earlier stage.
 
     A tar's members are named relative to `dest`. If it is of a `single_file`, `dest` is that
@@ -124,7 +124,7 @@ class Copy(_Part):
     mode: Word | None = None
 
     @model_validator(mode="after")
-    def _one(self) -> Self:
+    def _exactly_one(self) -> Self:
         if bool(self.sources) != (self.from_stage is not None):
             raise ValueError("from_stage and sources go together")
         return self._require_one_of(
@@ -132,16 +132,16 @@ class Copy(_Part):
         )
 
 
-class PackageInstall(_Part):
+class PackageInstall(_StrictModel):
     manager: Literal["apt", "pip", "npm", "npm_global"]
     packages: Annotated[list[_Package], Field(min_length=1, max_length=1000)]
 
 
-class PlaywrightInstall(_Part):
+class PlaywrightInstall(_StrictModel):
     browsers: Annotated[list[_Package], Field(min_length=1, max_length=8)]
 
 
-class SetRuntime(_Part):
+class SetRuntime(_StrictModel):
     """What every sandbox is born running, and a command that succeeds once that is ready.
 
     What is left out stays as it was.
@@ -154,7 +154,7 @@ class SetRuntime(_Part):
     user: Word | None = None
 
 
-class Step(_Part):
+class Step(_StrictModel):
     # Names the step in logs and errors.
     label: Annotated[str, Field(max_length=512)] | None = None
     run: Run | None = None
@@ -170,14 +170,14 @@ class Step(_Part):
     clear_runtime: Nothing | None = None
 
     @model_validator(mode="after")
-    def _one(self) -> Self:
+    def _exactly_one(self) -> Self:
         return self._require_one_of(*(name for name in type(self).model_fields if name != "label"))
 
     def describe(self) -> str:
         return self.label or json.dumps(self.model_dump(by_alias=True, exclude_defaults=True))[:200]
 
 
-class Stage(_Part):
+class Stage(_StrictModel):
     origin: Origin
     steps: Annotated[list[Step], Field(max_length=MAX_STEPS)] = []
     # Names the origin in logs and errors.
@@ -191,11 +191,11 @@ class Stage(_Part):
         return {index for index in (parent, *copied) if index is not None}
 
 
-class Metadata(_Part):
+class Metadata(_StrictModel):
     description: Annotated[Text, Field(max_length=1024)] | None = None
 
 
-class BuildConfig(_Part):
+class BuildConfig(_StrictModel):
     vcpu: Annotated[int, Field(ge=1)] | None = None
     memory_bytes: Annotated[int, Field(ge=MIN_MEMORY_MIB * MIB)] | None = None
     disk_bytes: Annotated[int, Field(ge=MIN_DISK_MIB * MIB)] | None = None

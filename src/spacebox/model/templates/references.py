@@ -1,4 +1,4 @@
-"""The name of an image in a registry, read as Docker reads it."""
+"""Parses the name of an image in a registry, as Docker does."""
 
 import re
 from dataclasses import dataclass
@@ -27,8 +27,9 @@ class ImageReference:
     digest: str | None
 
     def __str__(self) -> str:
-        tag, digest = self.tag and f":{self.tag}", self.digest and f"@{self.digest}"
-        return f"{self.registry}/{self.repository}{tag or ''}{digest or ''}"
+        tag = f":{self.tag}" if self.tag else ""
+        digest = f"@{self.digest}" if self.digest else ""
+        return f"{self.registry}/{self.repository}{tag}{digest}"
 
 
 def parse(text: str) -> ImageReference:
@@ -43,7 +44,7 @@ def parse(text: str) -> ImageReference:
 
 
 def canonical_registry(text: str) -> str:
-    """The spelling that a `ImageReference` has. Raises ValueError."""
+    """Normalize a registry's host and port. Raises ValueError."""
     try:
         host, port = hostnames.split_authority(text)
     except ValueError:
@@ -62,7 +63,7 @@ def _parse(text: str) -> ImageReference:
     head, slash, rest = name.partition("/")
     if slash and _names_a_host(head):
         registry, name = canonical_registry(head), rest
-        if not _names_a_host(registry):  # Written again, it would be read as a user of Docker Hub.
+        if not _names_a_host(registry):  # It would be parsed again as a Docker Hub user.
             raise ValueError("its registry needs a dot or a port")
     repository, colon, tag = name.partition(":")
     if colon and not _TAG.fullmatch(tag):

@@ -26,9 +26,11 @@ _BEGIN: dict[Mode, tuple[str, ...]] = {
     "durable": ("PRAGMA synchronous=FULL", "BEGIN IMMEDIATE"),
     "unsynced": ("PRAGMA synchronous=NORMAL", "BEGIN IMMEDIATE"),
 }
-# SQLite reports a quota, and no room for its index, as errors of I/O.
+# SQLite reports an exceeded quota, and a lack of space for its WAL index, as I/O errors.
 _DISK_FULL = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "SQLITE_IOERR_SHMOPEN")
-_IF_FULL = ". Delete sandboxes, snapshots, templates or datasets, or free space on the host"
+_FULL_DISK_ADVICE = (
+    ". Delete sandboxes, snapshots, templates or datasets, or free space on the host"
+)
 _ERASE_ENV_OF_0008 = """
     UPDATE sandboxes SET env = '{}';
     UPDATE sessions SET target = json_remove(target, '$.env');
@@ -83,13 +85,14 @@ class _Sqlite(Database):
 
     def prepare(self) -> None:
         self._sqlite.executescript("PRAGMA journal_mode=WAL; PRAGMA foreign_keys=1")
-        # Or the log would stay as large as its largest transaction made it.
+        # Without a limit, the log stays as large as the largest transaction made it.
         self._sqlite.execute(f"PRAGMA journal_size_limit={WAL_BYTES}")
         revision = self._transact("read", schema.revision_of)
         if not schema.is_outdated(revision, str(self._path)):
             return
         if revision:
-            (backup := self._copy_at(revision)).touch(mode=0o600)
+            backup = self._backup_path(revision)
+            backup.touch(mode=0o600)
             with closing(sqlite3.connect(backup)) as copy:
                 self._sqlite.backup(copy)
         self._transact("durable", schema.migrate)
@@ -104,23 +107,23 @@ class _Sqlite(Database):
         pass
 
     async def listen(self) -> AsyncGenerator[list[str] | None, None]:
-        await asyncio.Future()  # For ever: there is no other server.
+        await asyncio.Future()  # Wait forever: there is no other server.
         yield None
 
     def _erase_plain_env(self) -> None:
         self._sqlite.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
-        if (backup := self._copy_at("0008")).exists():
+        if (backup := self._backup_path("0008")).exists():
             with closing(sqlite3.connect(backup)) as copy:
                 copy.executescript(_ERASE_ENV_OF_0008)
 
-    def _copy_at(self, revision: str) -> Path:
-        """Where the database is copied before it is migrated from that revision."""
+    def _backup_path(self, revision: str) -> Path:
+        """Return the path of the backup that is made before migrating from that revision."""
         return self._path.with_name(f"{self._path.name}.{revision}.backup")
 
     def _submit(self, mode: Mode, job: Job[T]) -> Future[T]:
-        return self._thread.submit(contextvars.copy_context().run, self._do, mode, job)
+        return self._thread.submit(contextvars.copy_context().run, self._execute, mode, job)
 
-    def _do(self, mode: Mode, job: Job[T]) -> T:
+    def _execute(self, mode: Mode, job: Job[T]) -> T:
         def attempt() -> T:
             return self._transact(mode, lambda tx: job.attempt(tx, time.time()))
 
@@ -128,7 +131,7 @@ class _Sqlite(Database):
             result = self._retry_if_full(attempt, _is_disk_full)
         except (sa.exc.OperationalError, sqlite3.OperationalError) as error:
             cause = getattr(error, "orig", error)
-            advice = _IF_FULL if _is_disk_full(error) else ""
+            advice = _FULL_DISK_ADVICE if _is_disk_full(error) else ""
             raise OutageError(f"the server's database failed: {cause}{advice}") from error
         job.committed()
         return result

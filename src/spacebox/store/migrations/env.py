@@ -12,7 +12,7 @@ _COLLATED_BY_LOCALE = sa.text(
 
 
 def _sort_text_bytewise(tx: sa.Connection) -> None:
-    """As SQLite and Python do. A locale would put ids and page cursors in another order."""
+    """Sort text as SQLite and Python do. A locale would reorder ids and page cursors."""
     for table, column in tx.execute(_COLLATED_BY_LOCALE).all():
         if table in metadata.tables:
             tx.exec_driver_sql(f'ALTER TABLE "{table}" ALTER "{column}" TYPE text COLLATE "C"')

@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import fields
 from typing import Any
 
 import sqlalchemy as sa
+from pydantic import TypeAdapter
 
 from spacebox.model.accounts import ApiKey, Caller, Organization, OrganizationLimits
 from spacebox.model.ids import new_id
@@ -14,8 +14,8 @@ from spacebox.store.database import Transaction, among
 from spacebox.store.queries import audit
 from spacebox.store.tables import api_keys, organizations
 
-_LIMIT_NAMES = [each.name for each in fields(OrganizationLimits)]
-# Built once: each request runs them, and building costs more than running.
+_LIMITS_JSON = TypeAdapter(OrganizationLimits)
+# Built once, because each request runs them and building costs more than running.
 _CALLER = (
     sa.select(organizations, api_keys.c.admin, api_keys.c.id.label("key_id"))
     .join(api_keys)
@@ -53,8 +53,10 @@ def all_organizations(tx: Transaction) -> list[Organization]:
 
 def add_organization(tx: Transaction, name: str, limits: OrganizationLimits) -> Organization:
     new = Organization(new_id("org"), name, time.time(), limits)
-    tx.execute(organizations.insert(), vars(new) | {"limits": vars(limits)})
-    audit.record(tx, new.id, "organization.create", name, **vars(limits))
+    stored = _LIMITS_JSON.dump_python(limits)
+    row = {"id": new.id, "name": name, "created_at": new.created_at, "limits": stored}
+    tx.execute(organizations.insert(), row)
+    audit.record(tx, new.id, "organization.create", name, **stored)
     return new
 
 
@@ -63,13 +65,14 @@ def ensure_organization(tx: Transaction, name: str) -> str:
 
 
 def set_limits(tx: Transaction, organization_id: str, limits: OrganizationLimits) -> None:
-    tx.execute(organizations.update().filter_by(id=organization_id).values(limits=vars(limits)))
+    update = organizations.update().filter_by(id=organization_id)
+    tx.execute(update.values(limits=_LIMITS_JSON.dump_python(limits)))
 
 
 def add_key(
     tx: Transaction, organization: str, name: str, key_hash: str, admin: bool = False
 ) -> ApiKey:
-    """The organization is created if it is new."""
+    """Add a key, creating its organization if that is new."""
     owner = ensure_organization(tx, organization)
     key = ApiKey(new_id("key"), organization, name, admin, time.time(), None)
     row = {"id": key.id, "organization_id": owner, "name": name, "hash": key_hash, "admin": admin}
@@ -79,18 +82,20 @@ def add_key(
 
 
 def keys(tx: Transaction, organization: str | None = None) -> list[ApiKey]:
-    key, owner = api_keys.c, organizations.c.name
+    key, owner = api_keys.c, organizations.c.name.label("organization")
     query = sa.select(key.id, owner, key.name, key.admin, key.created_at, key.revoked_at)
     if organization is not None:
         query = query.where(owner == organization)
-    return [ApiKey(*row) for row in tx.execute(query.join(organizations).order_by(key.id))]
+    rows = tx.execute(query.join(organizations).order_by(key.id))
+    return [ApiKey(**row._mapping) for row in rows]
 
 
 def revoke_key(tx: Transaction, key_id: str, organization: str | None = None) -> bool:
     query = sa.select(api_keys).filter_by(id=key_id)
     if organization is not None:
         query = query.filter_by(organization_id=organization_id(tx, organization))
-    if (key := tx.execute(query).first()) and key.revoked_at is None:
+    key = tx.execute(query).first()
+    if key and key.revoked_at is None:
         tx.execute(api_keys.update().filter_by(id=key_id).values(revoked_at=time.time()))
         audit.record(tx, key.organization_id, "key.revoke", key_id, name=key.name)
     return key is not None
@@ -103,14 +108,14 @@ def revoked_among(tx: Transaction, key_ids: Collection[str]) -> set[str]:
 
 
 def if_all_valid(tx: Transaction, key_ids: list[str]) -> list[str]:
-    """The same keys, or none if any of them is revoked."""
+    """Return the same keys, or no keys if any of them is revoked."""
     return key_ids if all(tx.scalar(_IS_VALID, {"id": each}) for each in key_ids) else []
 
 
 def if_none_revoked_since(
     tx: Transaction, organization_id: str, start: float, end: float
 ) -> list[str]:
-    """The keys that were valid at some time from `start` to `end`, or none if any is revoked."""
+    """Return the keys that were valid between `start` and `end`, or no keys if any is revoked."""
     key = api_keys.c
     in_time = key.created_at <= end, sa.or_(key.revoked_at.is_(None), key.revoked_at >= start)
     query = sa.select(key.id, key.revoked_at).where(key.organization_id == organization_id)
@@ -127,5 +132,5 @@ def _organization(row: Any) -> Organization:
 
 
 def _limits(stored: Mapping[str, Any] | None) -> OrganizationLimits:
-    """During an upgrade, a newer replica may have stored limits that this one doesn't know."""
-    return OrganizationLimits(*map((stored or {}).get, _LIMIT_NAMES))
+    """Ignore unknown limits, which a newer replica may have stored during an upgrade."""
+    return _LIMITS_JSON.validate_python(stored or {})

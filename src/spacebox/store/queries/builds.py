@@ -17,7 +17,9 @@ _UNFINISHED = builds.c.completed_at.is_(None)
 
 
 def insert(tx: Transaction, build: Build, request: bytes, bases: list[str]) -> None:
-    tx.execute(builds.insert(), vars(build) | {"request": request, "bases": bases})
+    row: dict[str, Any] = {"id": build.id, "template_id": build.template_id, "state": build.state}
+    row |= {"created_at": build.created_at, "request": request, "bases": bases}
+    tx.execute(builds.insert(), row)
 
 
 def get(tx: Transaction, build_id: str) -> Build | None:
@@ -49,14 +51,14 @@ def add_needed(tx: Transaction, build_id: str, digest: str) -> None:
 
 
 def claim(tx: Transaction, build_id: str) -> bytes | None:
-    """Its request, unless it has ended."""
+    """Mark the build as running and return its sealed request, or None if it has ended."""
     update = builds.update().filter_by(id=build_id).where(_UNFINISHED).values(state="running")
     request: bytes | None = tx.scalar(update.returning(builds.c.request))
     return request
 
 
 def finish(tx: Transaction, /, build_id: str, state: BuildState, **outcome: str) -> bool:
-    """False if it had ended already."""
+    """Record the outcome. Return False if the build had already ended."""
     update = builds.update().filter_by(id=build_id).where(_UNFINISHED)
     values = update.values(state=state, request=None, completed_at=time.time(), **outcome)
     if (template_id := tx.scalar(values.returning(builds.c.template_id))) is None:
@@ -81,14 +83,14 @@ def log(tx: Transaction, build_id: str, after: int, limit: int) -> list[BuildLog
     )
     later = build_logs.c.sequence > sa.literal(after, sa.BigInteger)
     query = query.where(later).order_by(build_logs.c.sequence)
-    return [BuildLogEntry(*row) for row in tx.execute(query.limit(limit))]
+    return [BuildLogEntry(**row._mapping) for row in tx.execute(query.limit(limit))]
 
 
 def prune(tx: Transaction, before: float) -> int:
-    """The logs go first, since one build's may be many batches."""
+    """Delete the logs first, because one build's log may take many batches."""
     old = builds.c.completed_at < before
-    theirs = build_logs.c.build_id.in_(sa.select(builds.c.id).where(old))
-    count = pruning.delete_batch(tx, build_logs, theirs)
+    old_logs = build_logs.c.build_id.in_(sa.select(builds.c.id).where(old))
+    count = pruning.delete_batch(tx, build_logs, old_logs)
     return count if count == pruning.BATCH else count + pruning.delete_batch(tx, builds, old)
 
 

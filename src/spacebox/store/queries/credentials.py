@@ -1,4 +1,4 @@
-"""Stored secrets, which are only ever sealed here, and the sandboxes that use each."""
+"""Stored secrets (always sealed), their names, and the sandboxes that use them."""
 
 import time
 from collections.abc import Collection
@@ -16,7 +16,7 @@ from spacebox.store.tables import credential_uses, credentials, secret_names
 
 _DESCRIBED = sa.select(*(credentials.c[each.name] for each in fields(Credential)))
 _LIVE = credentials.c.sealed.is_not(None)
-_ABANDONED = (
+_UNUSED_EPHEMERAL = (
     credentials.c.ephemeral,
     credentials.c.id.not_in(sa.select(credential_uses.c.credential_id)),
 )
@@ -37,28 +37,40 @@ class Secret:
 
 
 def insert(tx: Transaction, credential: Credential, fingerprint: str, sealed: bytes) -> None:
-    tx.execute(
-        credentials.insert(), vars(credential) | {"fingerprint": fingerprint, "sealed": sealed}
-    )
-    terms: dict[str, Any] = {"hosts": credential.hosts, "ephemeral": credential.ephemeral}
-    audit.record(tx, credential.organization_id, "credential.create", credential.id, **terms)
+    row = {
+        "id": credential.id,
+        "organization_id": credential.organization_id,
+        "request_id": credential.request_id,
+        "hosts": credential.hosts,
+        "ephemeral": credential.ephemeral,
+        "created_at": credential.created_at,
+        "updated_at": credential.updated_at,
+        "fingerprint": fingerprint,
+        "sealed": sealed,
+    }
+    tx.execute(credentials.insert(), row)
+    details: dict[str, Any] = {"hosts": credential.hosts, "ephemeral": credential.ephemeral}
+    audit.record(tx, credential.organization_id, "credential.create", credential.id, **details)
 
 
 def by_request(
     tx: Transaction, organization_id: str, request_id: str
 ) -> tuple[Credential, str] | None:
-    """With its fingerprint, and even if it was deleted."""
+    """Return the credential and its fingerprint, even if it was deleted."""
     query = _DESCRIBED.add_columns(credentials.c.fingerprint).filter_by(
         organization_id=organization_id, request_id=request_id
     )
-    row = tx.execute(query).first()
-    return (Credential(*row[:-1]), row.fingerprint) if row else None
+    if row := tx.execute(query).first():
+        columns = dict(row._mapping)
+        fingerprint = columns.pop("fingerprint")
+        return Credential(**columns), fingerprint
+    return None
 
 
 def get(tx: Transaction, organization_id: str, credential_id: str) -> Credential | None:
     query = _DESCRIBED.filter_by(organization_id=organization_id, id=credential_id).where(_LIVE)
     row = tx.execute(query).first()
-    return Credential(*row) if row else None
+    return Credential(**row._mapping) if row else None
 
 
 def page(tx: Transaction, organization_id: str, before: str | None, limit: int) -> list[Credential]:
@@ -66,7 +78,7 @@ def page(tx: Transaction, organization_id: str, before: str | None, limit: int) 
     if before:
         query = query.where(credentials.c.id < before)
     rows = tx.execute(query.order_by(credentials.c.id.desc()).limit(limit))
-    return [Credential(*row) for row in rows]
+    return [Credential(**row._mapping) for row in rows]
 
 
 def count(tx: Transaction, organization_id: str) -> int:
@@ -77,7 +89,7 @@ def count(tx: Transaction, organization_id: str) -> int:
 def reseal(tx: Transaction, credential_id: str, sealed: bytes | None) -> None:
     update = credentials.update().where(credentials.c.id == credential_id)
     tx.execute(update.values(sealed=sealed, updated_at=time.time()))
-    _record(tx, "credential.rotate" if sealed else "credential.delete", [credential_id])
+    _audit(tx, "credential.rotate" if sealed else "credential.delete", [credential_id])
     named = secret_names.c.credential_id == credential_id
     if sealed is None:
         tx.execute(secret_names.delete().where(named))
@@ -106,26 +118,28 @@ def users_of(tx: Transaction, credential_id: str) -> list[str]:
 
 
 def set_uses(tx: Transaction, sandbox_id: str, credential_ids: Collection[str]) -> None:
-    """An ephemeral credential goes with its last use."""
+    """Replace a sandbox's credentials. An ephemeral one is deleted when its last use ends."""
     own = credential_uses.delete().where(credential_uses.c.sandbox_id == sandbox_id)
     before = list(tx.scalars(own.returning(credential_uses.c.credential_id)))
     for each in credential_ids:
         tx.execute(credential_uses.insert(), {"sandbox_id": sandbox_id, "credential_id": each})
-    _record(tx, "credential.bind", set(credential_ids).difference(before), sandbox_id)
-    _record(tx, "credential.unbind", set(before).difference(credential_ids), sandbox_id)
+    _audit(tx, "credential.bind", set(credential_ids).difference(before), sandbox_id)
+    _audit(tx, "credential.unbind", set(before).difference(credential_ids), sandbox_id)
     if before:
         release(tx, before)
 
 
 def release(tx: Transaction, credential_ids: Collection[str]) -> None:
-    """Delete those that are ephemeral, unless a sandbox uses them."""
-    _abandon(tx, credentials.delete().where(credentials.c.id.in_(credential_ids), *_ABANDONED))
+    """Delete the ephemeral credentials among these that no sandbox uses."""
+    _delete_unused(
+        tx, credentials.delete().where(credentials.c.id.in_(credential_ids), *_UNUSED_EPHEMERAL)
+    )
 
 
 def prune(tx: Transaction, before: float) -> int:
-    """Ephemeral ones that were never used."""
-    return _abandon(
-        tx, pruning.batch_of(credentials, credentials.c.created_at < before, *_ABANDONED)
+    """Delete old ephemeral credentials that were never used."""
+    return _delete_unused(
+        tx, pruning.batch_of(credentials, credentials.c.created_at < before, *_UNUSED_EPHEMERAL)
     )
 
 
@@ -146,14 +160,17 @@ def find_named(
     column = secret_names.c.credential_id if by_id else secret_names.c.name
     query = _NAMED.where(secret_names.c.organization_id == organization_id, column == key)
     row = tx.execute(query).first()
-    return Secret(*row) if row else None
+    return Secret(**row._mapping) if row else None
 
 
 def page_named(tx: Transaction, organization_id: str, after: str, limit: int) -> list[Secret]:
     query = _NAMED.where(
         secret_names.c.organization_id == organization_id, secret_names.c.name > after
     )
-    return [Secret(*row) for row in tx.execute(query.order_by(secret_names.c.name).limit(limit))]
+    return [
+        Secret(**row._mapping)
+        for row in tx.execute(query.order_by(secret_names.c.name).limit(limit))
+    ]
 
 
 def relabel(tx: Transaction, credential_id: str, labels: dict[str, str]) -> None:
@@ -161,7 +178,7 @@ def relabel(tx: Transaction, credential_id: str, labels: dict[str, str]) -> None
     tx.execute(secret_names.update().where(named).values(labels=labels))
 
 
-def _abandon(tx: Transaction, delete: sa.Delete) -> int:
+def _delete_unused(tx: Transaction, delete: sa.Delete) -> int:
     gone = tx.execute(
         delete.returning(credentials.c.organization_id, credentials.c.id, _LIVE)
     ).all()
@@ -171,7 +188,7 @@ def _abandon(tx: Transaction, delete: sa.Delete) -> int:
     return len(gone)
 
 
-def _record(
+def _audit(
     tx: Transaction, action: str, ids: Collection[str], sandbox_id: str | None = None
 ) -> None:
     if ids:

@@ -1,4 +1,4 @@
-"""Datasets. The files are a node's."""
+"""Dataset rows. Nodes hold the files."""
 
 from typing import Any
 
@@ -15,7 +15,14 @@ _IS_READY = datasets.c.size_bytes.is_not(None)
 
 
 def insert(tx: Transaction, dataset: Dataset) -> None:
-    tx.execute(datasets.insert(), vars(dataset))
+    row = {
+        "key": dataset.key,
+        "organization_id": dataset.organization_id,
+        "name": dataset.name,
+        "created_at": dataset.created_at,
+        "size_bytes": dataset.size_bytes,
+    }
+    tx.execute(datasets.insert(), row)
 
 
 def delete(tx: Transaction, key: str) -> None:
@@ -27,7 +34,7 @@ def delete_draft(tx: Transaction, key: str) -> None:
 
 
 def take_draft(tx: Transaction, key: str) -> bool:
-    """Remove its row alone, for the finished dataset's to take its place."""
+    """Remove a draft's row but keep its file, so that the finished dataset can replace it."""
     return bool(tx.execute(datasets.delete().filter_by(key=key).where(~_IS_READY)).rowcount)
 
 
@@ -43,7 +50,7 @@ def needed_keys(tx: Transaction) -> set[str]:
 
 
 def prune(tx: Transaction, before: float) -> int:
-    """Uploads whose server died."""
+    """Delete drafts whose server died during the upload."""
     return _delete(tx, pruning.batch_of(datasets, ~_IS_READY, datasets.c.created_at < before))
 
 

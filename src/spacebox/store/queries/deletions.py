@@ -1,7 +1,7 @@
-"""The releases and datasets that were deleted, or were begun and may never be finished.
+"""Records of releases and datasets that were deleted, or were begun and may never be finished.
 
-Their files are removed only on a row here. The row then stays for as long as a sandbox or a
-snapshot holds on to the file, so that it still counts towards the organization's storage.
+A file is removed only if it has a row here. The row stays while a sandbox or a snapshot still uses
+the file, so that the file counts towards the organization's storage.
 """
 
 from collections.abc import Collection
@@ -28,12 +28,12 @@ def finish(tx: Transaction, keys: Collection[str]) -> None:
 
 
 def reset_all(tx: Transaction) -> None:
-    """For files that were copied before the database was."""
+    """Mark every deletion as pending. A backup copies files before it copies the database."""
     tx.execute(deletions.update().values(done=False))
 
 
 def sizes_in_use(tx: Transaction, organization_id: str) -> dict[str, int]:
-    """The sizes of those that the organization's sandboxes and snapshots hold on to."""
+    """Return the sizes of the deleted files that the organization still uses."""
     query = sa.select(deletions).filter_by(organization_id=organization_id)
     sizes = {row.key: row.size_bytes for row in tx.execute(query.where(deletions.c.size_bytes > 0))}
     held = in_use(tx, organization_id) if sizes else set()
@@ -41,7 +41,7 @@ def sizes_in_use(tx: Transaction, organization_id: str) -> dict[str, int]:
 
 
 def in_use(tx: Transaction, organization_id: str) -> set[str]:
-    """The digests and keys of all that its sandboxes and snapshots were made from."""
+    """Return the digests and keys that the organization's sandboxes and snapshots use."""
     box, snap, keys = sandboxes.c, snapshots.c, set()
     query = sa.select(box.release, box.template_digest, box.datasets)
     for row in tx.execute(query.filter_by(organization_id=organization_id)):

@@ -20,7 +20,7 @@ def count_open(tx: Transaction, sandbox_id: str) -> int:
 
 
 def inherit_restrictions(tx: Transaction, parent_id: str, child_id: str) -> None:
-    """The parent's closed and private ports are the child's too, under nonces of its own."""
+    """Copy the parent's closed and private ports to the child, with new nonces."""
     nonce = sa.literal(f"{child_id}:") + sa.cast(exposures.c.port, sa.Text)
     own = {"sandbox_id": sa.literal(child_id), "nonce": nonce}
     columns = [own.get(column.name, column) for column in exposures.c]
@@ -36,7 +36,7 @@ def get(tx: Transaction, sandbox_id: str, port: int) -> Exposure | None:
 def get_many(
     tx: Transaction, ports: Collection[tuple[str, int]]
 ) -> dict[tuple[str, int], Exposure]:
-    """By sandbox id and port. It may hold others too."""
+    """Return exposures by sandbox id and port. The result may include more than were asked for."""
     of_sandboxes = among(tx, exposures.c.sandbox_id, {sandbox_id for sandbox_id, _ in ports})
     numbers = among(tx, sa.cast(exposures.c.port, sa.Text), {str(port) for _, port in ports})
     rows = tx.execute(sa.select(exposures).where(of_sandboxes, numbers))
@@ -45,11 +45,21 @@ def get_many(
 
 def put(tx: Transaction, exposure: Exposure) -> None:
     delete(tx, exposure)
-    tx.execute(exposures.insert(), vars(exposure))
+    row = {
+        "sandbox_id": exposure.sandbox_id,
+        "port": exposure.port,
+        "protocol": exposure.protocol,
+        "public": exposure.public,
+        "open": exposure.open,
+        "nonce": exposure.nonce,
+        "created_at": exposure.created_at,
+        "updated_at": exposure.updated_at,
+    }
+    tx.execute(exposures.insert(), row)
 
 
 def delete_closed(tx: Transaction, sandbox_id: str, kept: int) -> None:
-    """All but the latest."""
+    """Delete the rows of closed ports, except the latest `kept`."""
     closed = exposures.c.sandbox_id == sandbox_id, ~exposures.c.open
     latest = sa.select(exposures.c.port).where(*closed).order_by(exposures.c.updated_at.desc())
     ports = list(tx.scalars(latest.limit(kept)))

@@ -15,25 +15,26 @@ _INSERT = idempotency_keys.insert()
 _BY_KEY = sa.select(idempotency_keys).where(idempotency_keys.c.key == sa.bindparam("key"))
 
 
-def lookup(tx: Transaction, once: IdempotencyKey | None) -> str | None:
-    """The id of what this request made the first time."""
-    row = tx.execute(_BY_KEY, {"key": once.key}).first() if once else None
-    if once is None or row is None:
+def lookup(tx: Transaction, request: IdempotencyKey | None) -> str | None:
+    """Return the id of what this request created, if it was already handled."""
+    row = tx.execute(_BY_KEY, {"key": request.key}).first() if request else None
+    if request is None or row is None:
         return None
     if row.fingerprint == _CANCELLED:
         raise IdempotencyConflictError("the request with this idempotency key was cancelled")
-    if row.fingerprint != once.fingerprint:
+    if row.fingerprint != request.fingerprint:
         raise IdempotencyConflictError("the idempotency key was used for a different request")
     return str(row.result_id)
 
 
-def record(tx: Transaction, once: IdempotencyKey | None, result_id: str) -> None:
-    if once:
-        tx.execute(_INSERT, vars(once) | {"result_id": result_id, "created_at": time.time()})
+def record(tx: Transaction, request: IdempotencyKey | None, result_id: str) -> None:
+    if request:
+        row = {"key": request.key, "fingerprint": request.fingerprint}
+        tx.execute(_INSERT, row | {"result_id": result_id, "created_at": time.time()})
 
 
 def cancel(tx: Transaction, key: str) -> str | None:
-    """The id of what the key made. If it has made nothing, it never will."""
+    """Return the id of what the key created. If it created nothing, block it from doing so."""
     if (row := tx.execute(_BY_KEY, {"key": key}).first()) is None:
         record(tx, IdempotencyKey(key, _CANCELLED), "")
         return None

@@ -1,4 +1,4 @@
-"""Short-lived kv_entries, by organization and key."""
+"""Short-lived values, by organization and key."""
 
 import time
 from typing import Any

@@ -15,7 +15,7 @@ from spacebox.store.database import Transaction
 from spacebox.store.tables import operation_events, operations, sandboxes
 
 _UNFINISHED = operations.c.completed_at.is_(None)
-# Built once: each operation runs these, and building costs more than running.
+# Built once, because each operation runs them and building costs more than running.
 _OF_SANDBOX = operations.c.sandbox_id == sa.bindparam("sandbox")
 _INSERT = operations.insert()
 _BY_ID = sa.select(operations).where(operations.c.id == sa.bindparam("this"))
@@ -26,7 +26,7 @@ _CHANGE = operations.update().where(
     operations.c.runner.is_not_distinct_from(sa.bindparam("held_by")),
     _UNFINISHED,
 )
-_NOTE = (
+_ADD_EVENT = (
     operation_events.insert()
     .values(
         sequence=sa.select(sa.func.count() + 1)
@@ -56,7 +56,7 @@ def enqueue(
         arguments=arguments,
     )
     tx.execute(_INSERT, vars(operation))
-    _note(tx, operation.id, "created")
+    _add_event(tx, operation.id, "created")
     return operation
 
 
@@ -89,7 +89,7 @@ def busy_sandboxes(tx: Transaction) -> set[str]:
 
 
 def runners(tx: Transaction) -> list[tuple[str, str | None]]:
-    """Each unfinished operation's sandbox, and whoever has claimed it."""
+    """Return each unfinished operation's sandbox id and runner."""
     query = sa.select(operations.c.sandbox_id, operations.c.runner).where(_UNFINISHED)
     return [(sandbox_id, runner) for sandbox_id, runner in tx.execute(query)]
 
@@ -101,8 +101,8 @@ def sandboxes_changed_since(tx: Transaction, when: float) -> set[str]:
 
 def claim(tx: Transaction, operation: Operation, runner: str, **noted: Any) -> Operation:
     """`noted` joins its arguments, for later attempts to find."""
-    if operation.state == "running":  # Its server died, or it was held up.
-        _note(tx, operation.id, "requeued")
+    if operation.state == "running":  # An earlier attempt died or was interrupted by an outage.
+        _add_event(tx, operation.id, "requeued")
     return _change(
         tx,
         operation,
@@ -116,7 +116,7 @@ def claim(tx: Transaction, operation: Operation, runner: str, **noted: Any) -> O
 
 
 def release(tx: Transaction, operation: Operation) -> None:
-    """Whoever is running it can no longer record an outcome."""
+    """Take the operation from its runner, which can then no longer record an outcome."""
     tx.execute(operations.update().filter_by(id=operation.id).values(runner=None))
 
 
@@ -140,11 +140,11 @@ def events(tx: Transaction, operation_id: str, after: int) -> list[OperationEven
     rows = tx.execute(
         query.where(event.sequence > sa.literal(after, sa.BigInteger)).order_by(event.sequence)
     )
-    return [OperationEvent(*row) for row in rows]
+    return [OperationEvent(**row._mapping) for row in rows]
 
 
 def prune(tx: Transaction, before: float) -> int:
-    """A sandbox keeps its last. Its node would refuse the next if positions began again."""
+    """Keep each sandbox's last operation: its node would reject positions that restart at 1."""
     this, other = operations.c, operations.alias().c
     superseded = sa.exists().where(
         other.sandbox_id == this.sandbox_id, other.position > this.position
@@ -157,13 +157,13 @@ def _change(tx: Transaction, operation: Operation, event: str, **changes: Any) -
     which = {"this": operation.id, "held_by": operation.runner}
     if not tx.execute(_CHANGE, changes | which).rowcount:
         raise OutageError("the operation was taken over")
-    _note(tx, operation.id, event)
+    _add_event(tx, operation.id, event)
     return replace(operation, **changes)
 
 
-def _note(tx: Transaction, operation_id: str, event: str) -> None:
+def _add_event(tx: Transaction, operation_id: str, event: str) -> None:
     row = {"operation_id": operation_id, "type": f"operation.{event}", "created_at": time.time()}
-    tx.execute(_NOTE, row | {"this": operation_id})
+    tx.execute(_ADD_EVENT, row | {"this": operation_id})
 
 
 def _operation(row: Any) -> Operation:

@@ -1,4 +1,4 @@
-"""Sandbox rows."""
+"""Sandboxes and their network policies."""
 
 import time
 from collections.abc import Iterator
@@ -22,14 +22,14 @@ from spacebox.util.text import storable
 
 _HAS_VM = sandboxes.c.state.in_([state for state in State if state not in WITHOUT_VM])
 _LIFETIME = TypeAdapter(Lifetime)
-# Built once: each create runs these, and building costs more than running.
+# Built once, because each create runs them and building costs more than running.
 _THIS = sandboxes.c.id == sa.bindparam("this")
 _INSERT = sandboxes.insert()
 _BY_ID = sa.select(sandboxes).where(_THIS)
 _UPDATE = sandboxes.update().where(_THIS).returning(sandboxes.c.node_id)
 _DELETE = sandboxes.delete().where(_THIS).returning(sandboxes.c.node_id)
-# Unless an operation has said who halted it.
-_HALTED_UNASKED: dict[State, HaltedBy] = {
+# The cause to assume when no operation has recorded one.
+_DEFAULT_HALTED_BY: dict[State, HaltedBy] = {
     State.SUSPENDED: "shutdown",
     State.STOPPED: "crash",
     State.FAILED: "crash",
@@ -95,11 +95,11 @@ def page(
 
 
 def named(tx: Transaction, organization_id: str, name: str, limit: int) -> list[str]:
-    """The ids of those that are not on their way out."""
+    """Return the ids of the sandboxes with this name that are not being deleted."""
     deleting = operations.c.action == Action.DELETE, operations.c.completed_at.is_(None)
-    doomed = sa.exists().where(operations.c.sandbox_id == sandboxes.c.id, *deleting)
+    has_pending_delete = sa.exists().where(operations.c.sandbox_id == sandboxes.c.id, *deleting)
     query = sa.select(sandboxes.c.id).filter_by(organization_id=organization_id, name=name)
-    return list(tx.scalars(query.where(~doomed).limit(limit)))
+    return list(tx.scalars(query.where(~has_pending_delete).limit(limit)))
 
 
 def state_of(tx: Transaction, sandbox_id: str) -> State | None:
@@ -122,7 +122,7 @@ def set_halted_by(tx: Transaction, sandbox_id: str, who: HaltedBy | None) -> Non
 
 
 def set_clocks(tx: Transaction, sandbox_id: str, clocks: Clocks) -> None:
-    """None ever goes back."""
+    """Advance the clocks. A stored clock that is already later is kept."""
     later = {
         name: sa.case((sandboxes.c[name] < when, when), else_=sandboxes.c[name])
         for name, when in vars(clocks).items()
@@ -152,7 +152,7 @@ def count_by_state(tx: Transaction) -> dict[State, int]:
 
 
 def newest_ids(tx: Transaction, limit: int) -> list[str]:
-    """Those that have a VM first."""
+    """Return the newest ids, listing sandboxes that have a VM first."""
     order = _HAS_VM.desc(), sandboxes.c.id.desc()
     return list(tx.scalars(sa.select(sandboxes.c.id).order_by(*order).limit(limit)))
 
@@ -162,7 +162,7 @@ def ephemeral_ids(tx: Transaction) -> list[str]:
 
 
 def in_use(tx: Transaction) -> tuple[int, int]:
-    """How many sandboxes have or are getting a VM, and their memory in MiB."""
+    """Count the sandboxes that have or are getting a VM, and sum their memory in MiB."""
     count, memory = tx.execute(_IN_USE).one()
     return count, int(memory)
 
@@ -190,7 +190,7 @@ def set_state(
     changes |= {"state": state, "failure": failure and storable(failure)}
     if state is State.RUNNING:
         changes |= {"fully_saved": False, "displaced": False, "halted_by": None}
-    elif who := _HALTED_UNASKED.get(state):
+    elif who := _DEFAULT_HALTED_BY.get(state):
         unexplained = sandboxes.update().filter_by(id=sandbox_id, halted_by=None)
         tx.execute(unexplained.values(halted_by=who))
     node_id = tx.scalar(_UPDATE, this | changes | (asdict(boot) if boot else {}))
@@ -249,7 +249,7 @@ def _conditions(tx: Transaction, search: SandboxFilter) -> Iterator[sa.ColumnEle
 
 
 def _metadata_entry(tx: Transaction) -> tuple[sa.ColumnElement[str], sa.ColumnElement[str]]:
-    """As rows, since SQLite's JSON paths can't name every key."""
+    """Expand the metadata into rows, because SQLite's JSON paths can't express every key."""
     key, value = sa.column("key", sa.Text), sa.column("value", sa.Text)
     if tx.dialect.name == "postgresql":
         entry = sa.func.json_each_text(sandboxes.c.labels).table_valued(key, value).c

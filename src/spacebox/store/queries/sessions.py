@@ -18,7 +18,7 @@ from spacebox.store.tables import session_tokens, sessions
 
 _TARGET: TypeAdapter[Command | WatchTarget | Port] = TypeAdapter(Command | WatchTarget | Port)
 _COLUMNS = sessions.c.keys()
-# Built once: each command runs these, and building costs more than running.
+# Built once, because each command runs them and building costs more than running.
 _INSERT = sessions.insert()
 _INSERT_TOKEN = session_tokens.insert()
 _THIS = sessions.c.id == sa.bindparam("this"), sessions.c.sandbox_id == sa.bindparam("of")
@@ -35,11 +35,23 @@ _BY_TOKEN = (
 
 
 def insert(tx: Transaction, session: Session) -> None:
-    tx.execute(_INSERT, vars(session) | {"target": _TARGET.dump_python(session.target)})
+    row = {
+        "id": session.id,
+        "sandbox_id": session.sandbox_id,
+        "target": _TARGET.dump_python(session.target),
+        "started": session.started,
+        "revoked": session.revoked,
+        "reconnects": session.reconnects,
+        "created_at": session.created_at,
+        "updated_at": session.updated_at,
+        "sealed_env": session.sealed_env,
+    }
+    tx.execute(_INSERT, row)
 
 
 def get(tx: Transaction, sandbox_id: str, session_id: str) -> Session | None:
-    return _session(tx.execute(_BY_ID, {"this": session_id, "of": sandbox_id}).first())
+    row = tx.execute(_BY_ID, {"this": session_id, "of": sandbox_id}).first()
+    return _session(row) if row else None
 
 
 def exists(tx: Transaction, session_id: str) -> bool:
@@ -47,10 +59,10 @@ def exists(tx: Transaction, session_id: str) -> bool:
 
 
 def latest_started(tx: Transaction, sandbox_id: str, limit: int) -> list[Session]:
-    """Those of processes, which alone travel with a snapshot."""
+    """Return the latest process and terminal sessions. A snapshot carries no other kind."""
     query = _of(sandbox_id, "proc", "term").where(sessions.c.started)
     rows = tx.execute(query.order_by(sessions.c.updated_at.desc()).limit(limit))
-    return [session for row in rows if (session := _session(row))]
+    return [_session(row) for row in rows]
 
 
 def revoked_terminals(tx: Transaction, sandbox_id: str) -> list[str]:
@@ -66,24 +78,24 @@ def inherit(tx: Transaction, sandbox_id: str, inherited: list[Session]) -> None:
 
 def get_many(tx: Transaction, sandbox_id: str, ids: Collection[str]) -> list[Session]:
     query = sa.select(sessions).where(sessions.c.sandbox_id == sandbox_id, sessions.c.id.in_(ids))
-    return [s for row in tx.execute(query.order_by(sessions.c.id)) if (s := _session(row))]
+    return [_session(row) for row in tx.execute(query.order_by(sessions.c.id))]
 
 
 def page(
     tx: Transaction, sandbox_id: str, prefixes: list[str], before: str | None, limit: int
 ) -> list[Session]:
-    """The newest first. `before` is the UUID of an id, since that is what sorts by age."""
+    """List sessions, newest first. `before` is the UUID part of an id, which sorts by age."""
     age = sa.func.substr(sessions.c.id, sa.func.length(sessions.c.id) - 35)
-    query = _of(sandbox_id, *prefixes).where(*[age < before] if before else [])
-    return [
-        s for row in tx.execute(query.order_by(age.desc()).limit(limit)) if (s := _session(row))
-    ]
+    query = _of(sandbox_id, *prefixes)
+    if before:
+        query = query.where(age < before)
+    return [_session(row) for row in tx.execute(query.order_by(age.desc()).limit(limit))]
 
 
 def record_attach(tx: Transaction, session: Session) -> None:
-    """A command's environment may hold secrets, and is not needed again."""
+    """Mark the session as started, and drop its `env`, which may hold secrets."""
     changes: dict[str, Any] = {"started": True, "updated_at": time.time(), "sealed_env": ""}
-    changes["reconnects"] = session.reconnects + session.started
+    changes["reconnects"] = session.reconnects + (1 if session.started else 0)
     tx.execute(_UPDATE, changes | {"this": session.id, "of": session.sandbox_id})
 
 
@@ -108,13 +120,13 @@ def add_token(
 
 
 def by_token(tx: Transaction, token_hash: str) -> tuple[Session, str | None, float] | None:
-    """Its session, the key that obtained it, and when it expires."""
+    """Return a token's session, the key that obtained it, and its expiry."""
     row = tx.execute(_BY_TOKEN, {"hash": token_hash, "now": time.time()}).first()
-    return (session, row.key_id, row.expires_at) if row and (session := _session(row)) else None
+    return (_session(row), row.key_id, row.expires_at) if row else None
 
 
 def revoked_among(tx: Transaction, ids: Collection[str]) -> list[tuple[str, str]]:
-    """Each after its sandbox's id."""
+    """Return the sandbox id and session id of each revoked session among these."""
     query = sa.select(sessions.c.sandbox_id, sessions.c.id).where(sessions.c.revoked)
     rows = tx.execute(query.where(among(tx, sessions.c.id, ids)))
     return [(row.sandbox_id, row.id) for row in rows]
@@ -134,9 +146,7 @@ def prune_tokens(tx: Transaction, now: float) -> int:
     return pruning.delete_batch(tx, session_tokens, session_tokens.c.expires_at < now)
 
 
-def _session(row: Any) -> Session | None:
-    if row is None:
-        return None
+def _session(row: Any) -> Session:
     own: dict[str, Any] = {name: getattr(row, name) for name in _COLUMNS}
     own["target"] = _TARGET.validate_python(row.target)
     return Session(**own)

@@ -1,4 +1,4 @@
-"""Snapshot rows. The files are a node's."""
+"""Snapshot rows. Nodes hold the files."""
 
 from collections.abc import Collection
 from typing import Any
@@ -50,7 +50,7 @@ def context(tx: Transaction, snapshot_id: str) -> SnapshotContext | None:
 
 
 def expire_periodic(tx: Transaction, sandbox_id: str, keep: int) -> None:
-    """All but the newest `keep` that are ready, and the newest that failed."""
+    """Mark periodic snapshots for deletion, except the newest `keep` and the newest failure."""
     own = snapshots.c.sandbox_id == sandbox_id, snapshots.c.kind == "periodic"
     for state, kept in (("ready", keep), ("failed", min(keep, 1))):
         query = sa.select(snapshots.c.id).where(*own, snapshots.c.state == state)
@@ -59,7 +59,7 @@ def expire_periodic(tx: Transaction, sandbox_id: str, keep: int) -> None:
 
 
 def replaced_bytes(tx: Transaction, sandbox_id: str, keep: int) -> int:
-    """The size of the periodic ones that the next will take the place of."""
+    """Sum the sizes of the periodic snapshots that the next one will replace."""
     query = sa.select(snapshots.c.size_bytes).filter_by(
         sandbox_id=sandbox_id, kind="periodic", state="ready"
     )
@@ -72,14 +72,14 @@ def expire_automatic_saves(tx: Transaction, sandbox_id: str, but: str = "") -> N
 
 
 def unwanted(tx: Transaction, ids: Collection[str]) -> list[str]:
-    """Those of which a node need keep no copy."""
+    """Return the snapshots among these that a node no longer needs to keep."""
     query = sa.select(snapshots.c.id).where(among(tx, snapshots.c.id, ids))
     wanted = query.where(snapshots.c.state.in_(["creating", "ready"]))
     return list(set(ids) - set(tx.scalars(wanted)))
 
 
 def deletable(tx: Transaction) -> list[str]:
-    """Those to delete now: not while a create, a rollback or a recovery could still need one."""
+    """Return the snapshots marked for deletion that no create, rollback or recovery needs."""
     durable = sa.exists().where(sandboxes.c.durable_id == snapshots.c.id)
     query = sa.select(snapshots.c.id).where(snapshots.c.state == "deleting", ~durable)
     found = list(tx.scalars(query))

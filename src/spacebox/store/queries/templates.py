@@ -1,4 +1,4 @@
-"""Templates, their releases and their tags. The files are a node's."""
+"""Templates, their releases and their tags. Nodes hold the files."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -37,7 +37,7 @@ def delete(tx: Transaction, template_id: str) -> None:
 
 
 def releases(tx: Transaction, template_id: str) -> list[TemplateRelease]:
-    """The newest first."""
+    """List a template's releases, newest first."""
     tags = defaultdict(list)
     for row in tx.execute(sa.select(template_tags).filter_by(template_id=template_id)):
         tags[row.digest].append(row.tag)
@@ -49,7 +49,7 @@ def releases(tx: Transaction, template_id: str) -> list[TemplateRelease]:
 
 
 def put_release(tx: Transaction, release: TemplateRelease) -> None:
-    """It keeps the tags that it has, and takes its own from any other release."""
+    """Store a release. It keeps its existing tags, and takes `release.tags` from other releases."""
     this = {"template_id": release.template_id, "digest": release.digest}
     tx.execute(template_releases.delete().filter_by(**this))
     tx.execute(template_releases.insert(), _RELEASE.dump_python(release, exclude={"tags"}))
@@ -76,7 +76,7 @@ def released_digests(tx: Transaction, /, **equal: Any) -> set[str]:
 
 
 def unsized_digests(tx: Transaction) -> set[str]:
-    """Revision 0008 stored no sizes."""
+    """Return the releases with no size, which revision 0008 did not store."""
     return set(tx.scalars(sa.select(template_releases.c.digest).filter_by(size_bytes=None)))
 
 
@@ -85,7 +85,7 @@ def set_size(tx: Transaction, digest: str, size_bytes: int) -> None:
 
 
 def needed_digests(tx: Transaction) -> set[str]:
-    """With the keys of datasets. A create that was accepted needs its own until it has run."""
+    """Return the release digests and dataset keys to keep, including those of pending creates."""
     creating = sa.select(sandboxes.c.release).filter_by(state=State.CREATING)
     digests = tx.scalars(sa.union(sa.select(template_releases.c.digest), creating))
-    return set(filter(None, digests)) | datasets.needed_keys(tx)
+    return {digest for digest in digests if digest} | datasets.needed_keys(tx)

@@ -1,4 +1,4 @@
-"""Which keys were given a token for each sandbox, by which E2B's SDKs run commands."""
+"""Which API keys were given each sandbox's access token, which E2B's SDKs run commands with."""
 
 from collections.abc import Collection
 
@@ -19,7 +19,7 @@ def of(tx: Transaction, sandbox_id: str) -> list[str]:
 
 
 def sharing(tx: Transaction, sandbox_id: str) -> list[str]:
-    """Those that got the one token that the first release gave to every key."""
+    """Return the keys that hold the single token that the first release gave to every key."""
     return list(tx.scalars(_OF.where(token_holders.c.shared), {"sandbox_id": sandbox_id}))
 
 

@@ -1,5 +1,6 @@
-"""What an organization has now, counted from rows and measurements, so that no counter drifts."""
+"""An organization's current usage, computed from rows so that there is no counter to drift."""
 
+import math
 import time
 from functools import partial
 
@@ -44,18 +45,19 @@ def memory_mib(tx: Transaction, organization_id: str) -> int:
 
 
 def storage_mib(tx: Transaction, organization_id: str) -> int:
-    return -(-sum(storage_bytes(tx, organization_id).values()) // MIB)
+    return math.ceil(sum(storage_bytes(tx, organization_id).values()) / MIB)
 
 
 def storage_bytes(tx: Transaction, organization_id: str) -> dict[str, int]:
-    """By kind, and only the kinds that it has."""
+    """Return the bytes used by each kind of storage, omitting the kinds that use none."""
     total = partial(_total, tx, organization_id)
     own = templates.c.organization_id == organization_id
     sizes = sa.select(template_releases.c.digest, template_releases.c.size_bytes)
     releases = {row[0]: row[1] or 0 for row in tx.execute(sizes.join(templates).where(own))}
     held = deletions.sizes_in_use(tx, organization_id)
     logs = tx.scalar(sa.select(sa.func.sum(builds.c.log_size)).join(templates).where(own))
-    # A snapshot of kind "rest" is its sandbox. A deleted one stays while a sandbox rests on it.
+    # A "rest" snapshot is already counted as its sandbox. A deleted snapshot still counts while a
+    # sandbox would be recovered from it.
     is_durable = sa.exists().where(sandboxes.c.durable_id == snapshots.c.id)
     kept = snapshots.c.kind != "rest", (snapshots.c.state != "deleting") | is_durable
     kind, size = measurements.c.kind, measurements.c.size_bytes
@@ -69,14 +71,14 @@ def storage_bytes(tx: Transaction, organization_id: str) -> dict[str, int]:
         "deleted_but_in_use": sum(held[key] for key in held.keys() - releases.keys()),
         "build_cache": total(size, kind == BUILD_CACHE),
         "uploads": total(size, kind.startswith(UPLOAD), is_recent),
-        # In whole MiB, so that a few rows don't cost a quota its last disk.
+        # Rounded down to MiB, so that a few rows don't stop the last disk from fitting the quota.
         "records": (int(logs or 0) + total(size, kind == RECORDS)) // MIB * MIB,
     }
     return {name: count for name, count in found.items() if count}
 
 
 def records_bytes(tx: Transaction, organization_id: str) -> int:
-    """Of its commands and secrets. It reads them all, so it is measured now and then."""
+    """Measure the stored commands and secrets. This reads them all, so call it rarely."""
     commands = sa.select(sa.func.sum(sa.func.length(sa.cast(sessions.c.target, sa.Text))))
     commands = commands.join(sandboxes).where(sandboxes.c.organization_id == organization_id)
     secrets = sa.select(sa.func.sum(sa.func.length(credentials.c.sealed)))
@@ -87,7 +89,7 @@ def records_bytes(tx: Transaction, organization_id: str) -> int:
 def set_measurement(
     tx: Transaction, organization_id: str, kind: str, size_bytes: int, when: float
 ) -> None:
-    """Unless a later measurement is there already."""
+    """Store a measurement, unless a later one is already stored."""
     this = {"organization_id": organization_id, "kind": kind}
     if (tx.scalar(sa.select(measurements.c.measured_at).filter_by(**this)) or 0) <= when:
         delete_measurement(tx, organization_id, kind)
@@ -99,7 +101,7 @@ def delete_measurement(tx: Transaction, organization_id: str, kind: str) -> None
 
 
 def prune_uploads(tx: Transaction, before: float) -> int:
-    """Those whose server died."""
+    """Delete the measurements of uploads whose server died."""
     silent = measurements.c.kind.startswith(UPLOAD), measurements.c.measured_at < before
     return pruning.delete_batch(tx, measurements, *silent)
 

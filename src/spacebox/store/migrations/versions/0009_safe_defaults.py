@@ -25,7 +25,7 @@ def upgrade() -> None:
 
 
 def _refuse_running_cluster() -> None:
-    """Its nodes could not be drained by newer replicas, so replacing their pods would end VMs."""
+    """Newer replicas can't drain the first release's nodes, so replacing their pods ends VMs."""
     leading = sa.text("SELECT 1 FROM leases WHERE name = 'leader' AND expires_at > :now")
     if op.get_bind().scalar(leading, {"now": time.time()}):
         raise HostError(
@@ -73,7 +73,7 @@ def _lifetimes() -> None:
 
 
 def _with_wake_choice(idle: dict[str, Any]) -> dict[str, Any]:
-    """Stages that only `auto_lifecycle` can give may have come with an empty `wake.on`."""
+    """Mark `wake.on` as chosen if the stages came from `auto_lifecycle`, which can set it."""
     stages = [(each["condition"], each["action"]) for each in idle.get("stages", ())]
     if stages in ([], [("access_idle", "suspend")], [("access_idle", "delete")]):
         return idle
@@ -81,9 +81,10 @@ def _with_wake_choice(idle: dict[str, Any]) -> dict[str, Any]:
 
 
 def _halts() -> None:
-    """No lifetime deletes what a "shutdown" halted, so the upgrade deletes nothing.
+    """Record who halted each sandbox.
 
-    That covers a running sandbox too, until the server has seen that its VM is still there.
+    The default is "shutdown", which no lifetime deletes, so the upgrade deletes nothing. Running
+    sandboxes get it too, until the server has seen that they are still running.
     """
     op.add_column("sandboxes", sa.Column("halted_by", sa.Text(), nullable=True))
     sandboxes = sa.table(
@@ -109,7 +110,7 @@ def _halts() -> None:
 
 
 def _first_start() -> None:
-    """A database with no organization has had no server. `store/inventory.py` asks."""
+    """Mark a database with no organization as new, for `store/inventory.py`."""
     op.execute(
         "INSERT INTO upgrade_steps (name) SELECT 'first_start'"
         " WHERE NOT EXISTS (SELECT 1 FROM organizations)"
@@ -132,8 +133,10 @@ def _storage_use() -> None:
 
 
 def _recorded_deletions() -> None:
-    """With those that the audit trail proves: it has the digest of each release that was built,
-    and the size of each dataset that a sandbox has mounted."""
+    """Create the table, with the deletions that the audit trail proves.
+
+    The trail has the digest of each built release, and the size of each mounted dataset.
+    """
     deletions = _organization_table(
         "deletions", "key", sa.Column("done", sa.Boolean(), nullable=False)
     )

@@ -1,4 +1,4 @@
-"""Leases: a name that one holder has for a time."""
+"""Leases: names that are held by one holder until they expire."""
 
 from collections.abc import Collection
 
@@ -10,7 +10,7 @@ from spacebox.store.tables import leases
 
 
 def acquire(tx: Transaction, name: str, holder: str, seconds: float) -> bool:
-    """Or renew it. False if another holds it."""
+    """Acquire or renew a lease. Return False if another holder has it."""
     if holder_of(tx, name) not in (None, holder):
         return False
     grant(tx, [name], holder, seconds)
@@ -18,11 +18,11 @@ def acquire(tx: Transaction, name: str, holder: str, seconds: float) -> bool:
 
 
 def grant(tx: Transaction, names: Collection[str], holder: str, seconds: float) -> None:
-    """Whoever held them."""
-    terms = {"holder": holder, "expires_at": now(tx) + seconds}
-    update = leases.update().where(among(tx, leases.c.name, names)).values(terms)
+    """Give the leases to `holder`, even if another holder has them."""
+    row = {"holder": holder, "expires_at": now(tx) + seconds}
+    update = leases.update().where(among(tx, leases.c.name, names)).values(row)
     if new := set(names) - set(tx.scalars(update.returning(leases.c.name))):
-        tx.execute(leases.insert(), [{"name": name, **terms} for name in new])
+        tx.execute(leases.insert(), [{"name": name, **row} for name in new])
 
 
 def holder_of(tx: Transaction, name: str) -> str | None:

@@ -1,4 +1,4 @@
-"""A cluster's nodes, and the search for one with room."""
+"""A cluster's nodes, and the search for one with capacity."""
 
 import time
 from collections.abc import Collection
@@ -20,7 +20,7 @@ _TEMPLATE_BONUS = 0.25
 
 @dataclass(frozen=True)
 class Constraints:
-    """What a node must offer, and what would make it the best."""
+    """What a node must offer, and what makes it preferable. The fields are SQL parameters."""
 
     vcpu: int = 0
     memory_mib: int = 0
@@ -30,7 +30,7 @@ class Constraints:
     network: bool = False
     template: str = ""
     preferred: str | None = None
-    # Then `preferred` is the only choice, even if it is being drained.
+    # If set, `preferred` is the only choice, even if it is being drained.
     pinned: bool = False
 
 
@@ -42,72 +42,76 @@ class OvercommitLimits:
 
 
 def _statements() -> tuple[sa.Select[Any], sa.Select[Any], sa.Update]:
-    """Built once: each create runs them, and building costs more than running."""
-    node, given = nodes.c, sa.bindparam
-    compatibility, pinned = given("compatibility", type_=sa.Text), given("pinned", type_=sa.Boolean)
-    vms, home = node.used_sandboxes + given("vms"), node.id == given("preferred")
+    """Build the statements once: each create runs them, and building costs more than running."""
+    node, param = nodes.c, sa.bindparam
+    compatibility, pinned = param("compatibility", type_=sa.Text), param("pinned", type_=sa.Boolean)
+    vms, is_preferred = node.used_sandboxes + param("vms"), node.id == param("preferred")
     suitable = sa.select(node.id).where(
         node.state == "ready",
-        sa.or_(sa.and_(pinned, home), sa.and_(~pinned, node.drain.is_(None))),
+        sa.or_(sa.and_(pinned, is_preferred), sa.and_(~pinned, node.drain.is_(None))),
         node.compatibility == sa.func.coalesce(compatibility, node.compatibility),
-        sa.or_(~given("hardware_only", type_=sa.Boolean), node.accelerator == "kvm"),
-        sa.or_(~given("network", type_=sa.Boolean), node.networked),
+        sa.or_(~param("hardware_only", type_=sa.Boolean), node.accelerator == "kvm"),
+        sa.or_(~param("network", type_=sa.Boolean), node.networked),
     )
-    limit = node.memory_mib * given("memory_ratio", type_=sa.Double)
-    memory = node.used_memory_mib + given("memory_mib") + vms * node.vm_overhead_mib
-    cached = sa.select(node_templates.c.node_id).filter_by(template=given("template"))
+    limit = node.memory_mib * param("memory_ratio", type_=sa.Double)
+    memory = node.used_memory_mib + param("memory_mib") + vms * node.vm_overhead_mib
+    cached = sa.select(node_templates.c.node_id).filter_by(template=param("template"))
     score = (
-        sa.case((home, 2.0), else_=0.0)
+        sa.case((is_preferred, 2.0), else_=0.0)
         + sa.case((node.id.in_(cached), _TEMPLATE_BONUS), else_=0.0)
         - memory / limit
     )
-    roomy = (
+    has_capacity = (
         ~node.crowded
         & (memory <= limit)
-        & (node.used_vcpu + given("vcpu") <= node.vcpu * given("cpu_ratio", type_=sa.Double))
-        & (vms <= given("sandboxes"))
+        & (node.used_vcpu + param("vcpu") <= node.vcpu * param("cpu_ratio", type_=sa.Double))
+        & (vms <= param("sandboxes"))
     )
-    best = suitable.where(roomy | (given("vms") == 0)).order_by(score.desc(), node.id).limit(1)
+    best = (
+        suitable.where(has_capacity | (param("vms") == 0)).order_by(score.desc(), node.id).limit(1)
+    )
 
     has_vm = sandboxes.c.state.in_([sa.literal(s.value) for s in State if s not in WITHOUT_VM])
 
     def total(of: Any) -> Any:
         query = sa.select(sa.func.coalesce(of, 0))
-        return query.where(sandboxes.c.node_id == given("node"), has_vm).scalar_subquery()
+        return query.where(sandboxes.c.node_id == param("node"), has_vm).scalar_subquery()
 
     counts = {
         "used_sandboxes": total(sa.func.count()),
         "used_vcpu": total(sa.func.sum(sandboxes.c.vcpu)),
         "used_memory_mib": total(sa.func.sum(sandboxes.c.memory_mib)),
     }
-    return suitable.limit(1), best, nodes.update().where(node.id == given("node")).values(counts)
+    return suitable.limit(1), best, nodes.update().where(node.id == param("node")).values(counts)
 
 
 _SUITABLE, _BEST, _RECOUNT = _statements()
 _BY_ID = sa.select(nodes).where(nodes.c.id == sa.bindparam("id"))
 
 
-def best(tx: Transaction, wish: Constraints, ceilings: OvercommitLimits) -> str | None:
-    found: str | None = tx.scalar(_BEST, vars(wish) | vars(ceilings))
+def best(tx: Transaction, constraints: Constraints, limits: OvercommitLimits) -> str | None:
+    found: str | None = tx.scalar(_BEST, vars(constraints) | vars(limits))
     return found
 
 
-def any_suitable(tx: Transaction, wish: Constraints) -> bool:
-    """If it had room."""
-    return tx.scalar(_SUITABLE, vars(wish)) is not None
+def any_suitable(tx: Transaction, constraints: Constraints) -> bool:
+    """Whether any node meets the constraints, ignoring capacity."""
+    return tx.scalar(_SUITABLE, vars(constraints)) is not None
 
 
-def any_is_large_enough(tx: Transaction, wish: Constraints, ceilings: OvercommitLimits) -> bool:
-    """If it were empty."""
-    node, given = nodes.c, sa.bindparam
-    memory = node.memory_mib * given("memory_ratio", type_=sa.Double) - node.vm_overhead_mib
-    vcpu = node.vcpu * given("cpu_ratio", type_=sa.Double)
-    query = _SUITABLE.where(memory >= given("memory_mib"), vcpu >= given("vcpu"))
-    return tx.scalar(query, vars(wish) | vars(ceilings)) is not None
+def any_is_large_enough(
+    tx: Transaction, constraints: Constraints, limits: OvercommitLimits
+) -> bool:
+    """Whether any suitable node would have the capacity if it were empty."""
+    node, param = nodes.c, sa.bindparam
+    memory = node.memory_mib * param("memory_ratio", type_=sa.Double) - node.vm_overhead_mib
+    vcpu = node.vcpu * param("cpu_ratio", type_=sa.Double)
+    query = _SUITABLE.where(memory >= param("memory_mib"), vcpu >= param("vcpu"))
+    return tx.scalar(query, vars(constraints) | vars(limits)) is not None
 
 
 def recount(tx: Transaction, node_id: str | None) -> None:
-    """In each transaction that gives one of its sandboxes a VM, or takes one away."""
+    """Recompute a node's usage. Call this whenever one of its sandboxes gains or loses a VM."""
     if node_id:
         tx.execute(_RECOUNT, {"node": node_id})
 
@@ -116,8 +120,12 @@ def put(tx: Transaction, profile: NodeProfile) -> None:
     info = profile.info
     row = {
         "info": _PROFILE.dump_python(profile, mode="json"),
-        **{name: getattr(profile, name) for name in ("name", "vcpu", "compatibility")},
-        **{name: getattr(info, name) for name in ("accelerator", "memory_mib", "vm_overhead_mib")},
+        "name": profile.name,
+        "vcpu": profile.vcpu,
+        "compatibility": profile.compatibility,
+        "accelerator": info.accelerator,
+        "memory_mib": info.memory_mib,
+        "vm_overhead_mib": info.vm_overhead_mib,
         "networked": info.network_obstacle is None,
         "state": "ready",
         "joined_at": time.time(),
@@ -153,6 +161,13 @@ def set_templates(tx: Transaction, node_id: str, keys: Collection[str]) -> None:
 
 
 def _node(row: Any) -> NodeRecord:
-    used = row.used_vcpu, row.used_memory_mib, row.used_sandboxes
-    profile = _PROFILE.validate_python(row.info)
-    return NodeRecord(profile, row.state, row.drain, row.crowded, *used, row.joined_at)
+    return NodeRecord(
+        profile=_PROFILE.validate_python(row.info),
+        state=row.state,
+        drain=row.drain,
+        crowded=row.crowded,
+        used_vcpu=row.used_vcpu,
+        used_memory_mib=row.used_memory_mib,
+        used_sandboxes=row.used_sandboxes,
+        joined_at=row.joined_at,
+    )

@@ -1,4 +1,4 @@
-"""Which node has each sandbox of a cluster, and what it would come back from."""
+"""Which node holds each sandbox of a cluster, and which snapshot it would be recovered from."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -35,7 +35,7 @@ def change(tx: Transaction, /, sandbox_id: str, **changes: Any) -> None:
 
 
 def assign(tx: Transaction, sandbox_id: str, node_id: str | None) -> None:
-    """From now on, any copy that a node has is stale."""
+    """Assign the sandbox to a node, or to none. Every existing copy on a node becomes stale."""
     before = tx.scalar(sa.select(sandboxes.c.node_id).filter_by(id=sandbox_id))
     update = sandboxes.update().filter_by(id=sandbox_id)
     tx.execute(update.values(node_id=node_id, generation=sandboxes.c.generation + 1))
@@ -59,13 +59,13 @@ def generations(tx: Transaction, sandbox_ids: Collection[str]) -> dict[str, int]
 
 
 def recovered_with_loss(tx: Transaction, sandbox_ids: Collection[str]) -> set[str]:
-    """Those that came back from a snapshot, without their work since."""
+    """Return the sandboxes that were recovered from a snapshot, and lost their later work."""
     query = sa.select(sandboxes.c.id).where(sandboxes.c.recovered_from.is_not(None))
     return set(tx.scalars(query.where(among(tx, sandboxes.c.id, sandbox_ids))))
 
 
 def asked_to_delete(tx: Transaction, sandbox_ids: Collection[str]) -> set[str]:
-    """By their operations, or by the audit trail, which as a rule outlasts those."""
+    """Return the sandboxes with a delete in their operations or in the longer-lived audit trail."""
     asked = sa.select(operations.c.sandbox_id).filter_by(action=Action.DELETE)
     audited = sa.select(audit_events.c.sandbox_id).filter_by(action=f"sandbox.{Action.DELETE}")
     return {
