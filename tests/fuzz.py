@@ -21,7 +21,7 @@ with atheris.instrument_imports(include=["spacebox", "dns.message", "dns.name"])
 
     from spacebox.client.builds.dockerfile import translate
     from spacebox.client.builds.dockerfile.patterns import IgnoreRules
-    from spacebox.client.builds.dockerfile.source import Source
+    from spacebox.client.builds.dockerfile.source import SourceFile
     from spacebox.gateway.dns import dns_server
     from spacebox.gateway.dns.synthetic_ips import SyntheticIps
     from spacebox.gateway.http import credentials, sanitize
@@ -151,7 +151,7 @@ def dockerfile(data):
 def dockerignore(data):
     """No directory is passed over that holds something to copy."""
     with suppress(InvalidRequestError):
-        rules, matches, passed_over = IgnoreRules(Source("", data)), frozenset(), False
+        rules, matches, passed_over = IgnoreRules(SourceFile("", data)), frozenset(), False
         for each in ("a", "a/b", "a/b/c.d"):
             matches = rules.matches(each, matches)
             assert rules.ignores(matches) or not passed_over

@@ -102,8 +102,8 @@ async def _take_without_server(
     paths: Paths, settings: Settings, sandbox_id: str, snapshot_id: str
 ) -> None:
     """A server that starts meanwhile waits for this."""
-    with local.turn_to_start(paths):
-        if local.settled(paths):
+    with local.start_lock(paths):
+        if local.find_when_stable(paths):
             raise HostError("a server has just started")
         with files.locked(paths.server_lock):
             if (record := Record.read(directory := paths.sandboxes / sandbox_id)) is None:

@@ -5,8 +5,8 @@ import builtins
 from dataclasses import dataclass, field
 from typing import Any
 
-from spacebox.client.process import Callback, call_back
-from spacebox.client.results import pick
+from spacebox.client.process import Callback, run_callback
+from spacebox.client.results import from_json
 from spacebox.client.transport import sse
 from spacebox.client.transport.api import Api, error_from, segment
 from spacebox.model.errors import UnavailableError
@@ -60,11 +60,11 @@ class AsyncContexts:
     async def create(self, language: str = "python", *, cwd: str | None = None) -> CodeContext:
         body = {"language": language, "cwd": cwd}
         made = await self._api.call_once("POST", self._path, body=body, slow=True)
-        return pick(CodeContext, made)
+        return from_json(CodeContext, made)
 
     async def list(self) -> builtins.list[CodeContext]:
         page = await self._api.call("GET", self._path, query={"limit": 1000}, slow=True)
-        return [pick(CodeContext, each) for each in page["data"]]
+        return [from_json(CodeContext, each) for each in page["data"]]
 
     async def restart(self, context: str | CodeContext) -> None:
         """Its state is lost."""
@@ -85,18 +85,18 @@ async def execute(
     results, error, count = list[Display](), None, None
     printed: dict[str, list[str]] = {"stdout": [], "stderr": []}
     parser, path = sse.Parser(), f"{sandbox_path}/code/executions"
-    async with api.open("POST", path, body=body, events=True) as pieces:
-        async for piece in pieces:
-            for _, event in parser.feed(piece):
+    async with api.open("POST", path, body=body, events=True) as chunks:
+        async for chunk in chunks:
+            for _, event in parser.feed(chunk):
                 match event["type"]:
                     case "output":
                         printed[event["stream"]].append(event["text"])
                         if callback := callbacks[event["stream"]]:
-                            await call_back(callback, event["text"])
+                            await run_callback(callback, event["text"])
                     case "result":
                         results.append(_display(event["is_main"], event["formats"]))
                     case "exception":
-                        error = pick(CodeError, event)
+                        error = from_json(CodeError, event)
                     case "count":
                         count = event["execution_count"]
                     case "error":

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
 
-from spacebox.client.transport.api import Api, idempotent
+from spacebox.client.transport.api import Api, idempotency_header
 from spacebox.client.transport.io import AsyncIo
 from spacebox.model.errors import CapacityError, InvalidRequestError
 
@@ -53,7 +53,7 @@ async def ask_for_sandbox(
             return max(started, batch.moved_at) + STANDSTILL_SECONDS - time.monotonic()
         return started + patience - time.monotonic()
 
-    once, seconds = idempotent(), _FIRST_SECONDS
+    once, seconds = idempotency_header(), _FIRST_SECONDS
     async with turn:
         body = await describe()
         while True:

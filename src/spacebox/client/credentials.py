@@ -49,7 +49,7 @@ class AsyncCredential:
     @classmethod
     async def list(cls, *, url: str | None = None, token: str | None = None) -> builtins.list[Self]:
         api = Api(cls._io, url, token)
-        return [cls(api, each) for each in await api.all("/credential-references")]
+        return [cls(api, each) for each in await api.list_all("/credential-references")]
 
     async def rotate(self, value: str) -> None:
         """Running sandboxes use the new value from their next request."""

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, ClassVar
 
-from spacebox.client.results import DatasetInfo, pick
-from spacebox.client.transfer.sources import pieces_of
+from spacebox.client.results import DatasetInfo, from_json
+from spacebox.client.transfer.sources import chunks_of
 from spacebox.client.transport.api import Api, segment
 from spacebox.client.transport.io import AsyncIo, Io
 from spacebox.model.errors import InvalidRequestError
@@ -41,22 +41,25 @@ class AsyncDataset:
 
             async def send() -> Any:
                 tar.seek(0)
-                content = pieces_of(tar, api.io)
+                content = chunks_of(tar, api.io)
                 return await api.call_once("PUT", _path(name), content=content, slow=True)
 
-            return pick(DatasetInfo, await api.retrying(send))
+            return from_json(DatasetInfo, await api.retrying(send))
 
     @classmethod
     async def get(
         cls, name: str, *, url: str | None = None, token: str | None = None
     ) -> DatasetInfo:
-        return pick(DatasetInfo, await Api(cls._io, url, token).call("GET", _path(name)))
+        return from_json(DatasetInfo, await Api(cls._io, url, token).call("GET", _path(name)))
 
     @classmethod
     async def list(
         cls, *, url: str | None = None, token: str | None = None
     ) -> builtins.list[DatasetInfo]:
-        return [pick(DatasetInfo, each) for each in await Api(cls._io, url, token).all("/datasets")]
+        return [
+            from_json(DatasetInfo, each)
+            for each in await Api(cls._io, url, token).list_all("/datasets")
+        ]
 
     @classmethod
     async def delete(cls, name: str, *, url: str | None = None, token: str | None = None) -> None:

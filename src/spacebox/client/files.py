@@ -17,8 +17,8 @@ from typing import IO, Any
 from spacebox.client.results import FileInfo, file_info
 from spacebox.client.transfer.download_limits import MAX_BYTES, MAX_ENTRIES, DownloadLimits
 from spacebox.client.transfer.meter import Meter, OnProgress
-from spacebox.client.transfer.sources import Data, Source, pieces_of
-from spacebox.client.transport.api import Api, idempotent
+from spacebox.client.transfer.sources import Data, DataSource, chunks_of
+from spacebox.client.transport.api import Api, idempotency_header
 from spacebox.client.watch import AsyncWatch
 from spacebox.model.errors import ConflictError, ForbiddenError, NotFoundError, SpaceboxError
 
@@ -52,21 +52,21 @@ class AsyncFiles:
         return (await self.read_bytes(path, user=user)).decode(encoding)
 
     async def stream(self, path: str, *, user: str | None = None) -> AsyncGenerator[bytes, None]:
-        """The file's content in pieces, in flat memory."""
+        """The file's content in chunks, in flat memory."""
         query = {"path": path, "user": user, "format": "file"}
         async with AsyncExitStack() as stack:
-            pieces = await self._api.retrying(
+            chunks = await self._api.retrying(
                 lambda: stack.enter_async_context(
                     self._api.open("GET", self._path, query=query, slow=True)
                 )
             )
-            async for piece in pieces:
-                yield piece
+            async for chunk in chunks:
+                yield chunk
 
     async def write(
         self,
         path: str,
-        data: Source,
+        data: DataSource,
         *,
         append: bool = False,
         mode: int | None = None,
@@ -171,7 +171,7 @@ class AsyncFiles:
         """Every change from the moment that this returns. Close it when you are done."""
         body, sandbox = {"path": path, "recursive": recursive, "user": user}, self._sandbox_path
         made = await self._api.call(
-            "POST", f"{sandbox}/file-watch-sessions", body=body, headers=idempotent()
+            "POST", f"{sandbox}/file-watch-sessions", body=body, headers=idempotency_header()
         )
         watch = AsyncWatch(self._api, f"{sandbox}/sessions/{made['id']}", path)
         await watch._begin()
@@ -179,7 +179,9 @@ class AsyncFiles:
 
     async def _verb(self, verb: str, **body: Any) -> Any:
         path = f"{self._path}:{verb}"
-        return await self._api.call("POST", path, body=body, headers=idempotent(), slow=True)
+        return await self._api.call(
+            "POST", path, body=body, headers=idempotency_header(), slow=True
+        )
 
     async def _followed(self, path: str, user: str | None) -> FileInfo:
         """What a link leads to, or the link where that has no name, as in /proc."""
@@ -242,14 +244,14 @@ class AsyncFiles:
             with suppress(SpaceboxError):
                 await self.remove(str(staging), recursive=True, user=_ROOT)
 
-    async def _put(self, data: Source, meter: Meter = _UNMETERED, **query: Any) -> int:
-        headers = idempotent()
+    async def _put(self, data: DataSource, meter: Meter = _UNMETERED, **query: Any) -> int:
+        headers = idempotency_header()
         start = data.tell() if isinstance(data, io.IOBase) and data.seekable() else None
 
         async def attempt() -> int:
             if isinstance(data, io.IOBase) and start is not None:
                 data.seek(start)
-            content = meter.over(pieces_of(data, self._api.io))
+            content = meter.over(chunks_of(data, self._api.io))
             options = {"content": content, "query": query, "headers": headers, "slow": True}
             return int((await self._api.call_once("PUT", self._path, **options))["bytes_written"])
 
@@ -265,10 +267,10 @@ class AsyncFiles:
                 raise SpaceboxError(f"the download of {query['path']} broke off {begun} times")
             sink.seek(0)  # From the start: the file may have changed meanwhile.
             sink.truncate()
-            async with self._api.open("GET", self._path, query=query, slow=True) as pieces:
+            async with self._api.open("GET", self._path, query=query, slow=True) as chunks:
                 begun += 1
-                async for piece in meter.over(pieces):
-                    sink.write(piece)
+                async for chunk in meter.over(chunks):
+                    sink.write(chunk)
 
         await self._api.retrying(attempt)
 
@@ -277,9 +279,9 @@ class AsyncFiles:
     ) -> None:
         if target.exists() and not target.is_file():  # A device or a pipe is written through.
             with target.open("wb") as file:
-                async with aclosing(self.stream(path, user=user)) as pieces:
-                    async for piece in meter.over(pieces):
-                        file.write(piece)
+                async with aclosing(self.stream(path, user=user)) as chunks:
+                    async for chunk in meter.over(chunks):
+                        file.write(chunk)
             return
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.is_symlink():  # So is a link, but only once all has come.

@@ -5,7 +5,7 @@ from typing import Any
 
 from spacebox.client.policy import policies
 from spacebox.client.policy.policies import Destinations, PolicySource, Secrets
-from spacebox.client.results import EgressDestination, EgressEvent, EgressSummary, pick
+from spacebox.client.results import EgressDestination, EgressEvent, EgressSummary, from_json
 from spacebox.client.transport import sse
 from spacebox.client.transport.api import Api, Backoff, check_operation
 from spacebox.model.errors import (
@@ -62,13 +62,13 @@ class AsyncNetwork:
     async def summary(self) -> EgressSummary:
         """Each destination once, however long ago it was tried."""
         body = await self._api.call("GET", f"{self._path}/egress-summary")
-        found = [pick(EgressDestination, each) for each in body["destinations"]]
+        found = [from_json(EgressDestination, each) for each in body["destinations"]]
         return EgressSummary(found, body["complete"])
 
     async def events(self, *, after: int = 0) -> list[EgressEvent]:
         """The latest decisions, the oldest first. `after` is an event's `sequence`."""
-        found = await self._api.all(f"{self._path}/egress-events", after=after)
-        return [pick(EgressEvent, each) for each in found]
+        found = await self._api.list_all(f"{self._path}/egress-events", after=after)
+        return [from_json(EgressEvent, each) for each in found]
 
     async def follow(self, *, after: int = 0) -> AsyncGenerator[EgressEvent, None]:
         """Those, and then each new one, until the sandbox is deleted."""
@@ -78,13 +78,13 @@ class AsyncNetwork:
             try:
                 async with self._api.open(
                     "GET", path, query={"after": after}, events=True
-                ) as pieces:
+                ) as chunks:
                     found = True
                     backoff.reset()
-                    async for piece in pieces:
-                        for event in parser.feed(piece):
+                    async for chunk in chunks:
+                        for event in parser.feed(chunk):
                             after = event.data["sequence"]
-                            yield pick(EgressEvent, event.data)
+                            yield from_json(EgressEvent, event.data)
             except SpaceboxError as error:
                 if found and isinstance(error, NotFoundError):
                     return

@@ -3,7 +3,7 @@
 import builtins
 from typing import ClassVar
 
-from spacebox.client.results import PoolInfo, pick
+from spacebox.client.results import PoolInfo, from_json
 from spacebox.client.transport.api import Api, segment
 from spacebox.client.transport.io import AsyncIo, Io
 
@@ -39,13 +39,17 @@ class AsyncPools:
         if max_size is not None:
             path = "/admin/api/v1/warm-pool-policies"
             sizes = {"min_ready_slots": size, "max_ready_slots": max_size}
-        return pick(PoolInfo, await Api(cls._io, url, token).call("PUT", path, body=body | sizes))
+        return from_json(
+            PoolInfo, await Api(cls._io, url, token).call("PUT", path, body=body | sizes)
+        )
 
     @classmethod
     async def list(
         cls, *, url: str | None = None, token: str | None = None
     ) -> builtins.list[PoolInfo]:
-        return [pick(PoolInfo, each) for each in await Api(cls._io, url, token).all(_POOLS)]
+        return [
+            from_json(PoolInfo, each) for each in await Api(cls._io, url, token).list_all(_POOLS)
+        ]
 
     @classmethod
     async def delete(

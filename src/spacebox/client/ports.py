@@ -2,7 +2,7 @@
 
 import builtins
 
-from spacebox.client.results import PortInfo, pick
+from spacebox.client.results import PortInfo, from_json
 from spacebox.client.transport.api import Api
 
 
@@ -17,7 +17,7 @@ class AsyncPorts:
         """A private port's `preview_url` holds a pass that is good for an hour."""
         body = {"protocol": "http", "visibility": "public" if public else "private"}
         opened = await self._api.call("POST", f"{self._path}/{int(port)}/open", body=body)
-        return pick(PortInfo, opened["exposure"])
+        return from_json(PortInfo, opened["exposure"])
 
     async def close(self, port: int) -> None:
         """Cut its connections, and void its links."""
@@ -26,4 +26,4 @@ class AsyncPorts:
     async def list(self) -> builtins.list[PortInfo]:
         """The open ones."""
         found = (await self._api.call("GET", self._path))["exposures"]
-        return [pick(PortInfo, each) for each in found if each["desired_state"] == "open"]
+        return [from_json(PortInfo, each) for each in found if each["desired_state"] == "open"]

@@ -9,10 +9,10 @@ from contextlib import aclosing, suppress
 from typing import Any
 from urllib.parse import quote
 
-from spacebox.client.results import Output, Result, pick
-from spacebox.client.transfer.sources import PIECE_BYTES, Data, Source, as_bytes, pieces_of
+from spacebox.client.results import Output, Result, from_json
+from spacebox.client.transfer.sources import CHUNK_BYTES, Data, DataSource, as_bytes, chunks_of
 from spacebox.client.transport import sse
-from spacebox.client.transport.api import Api, Backoff, error_from, idempotent
+from spacebox.client.transport.api import Api, Backoff, error_from, idempotency_header
 from spacebox.client.transport.io import Background
 from spacebox.model.errors import (
     ConflictError,
@@ -33,7 +33,7 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 class AsyncProcess:
     """Iterate over it for live output, or `wait` for its result.
 
-    Each piece of output is delivered once: to whichever of the two comes for it first.
+    Each chunk of output is delivered once: to whichever of the two comes for it first.
 
     A reader that stalls is left behind, once the server's cap of output has built up. Set
     `lossless` before reading to make the command wait for this reader instead, as on a pipe.
@@ -117,28 +117,28 @@ class AsyncProcess:
                         if capture:
                             captured[output.stream].append(output.data)
                         if output.text and (callback := callbacks[output.stream]):
-                            await call_back(callback, output.text)
+                            await run_callback(callback, output.text)
         if self._feeder:
             await self._feeder.join(1)  # For the write that may be on its way back.
             self._feeder.cancel()
         if self._feed_error:
             raise self._feed_error
-        stdout, stderr = (b"".join(pieces) for pieces in captured.values())
+        stdout, stderr = (b"".join(chunks) for chunks in captured.values())
         ending = {"exit_code": self._exit["exit_code"], "reason": self._exit["reason"]}
         streams = {"stdout_bytes": stdout, "stderr_bytes": stderr, "stdin_truncated": not self._fed}
-        self._result = pick(Result, (self._exit.get("usage") or {}) | ending | streams)
+        self._result = from_json(Result, (self._exit.get("usage") or {}) | ending | streams)
         return self._result
 
     async def write(self, data: Data) -> None:
         """Write to a process started with `stdin=True`. ConflictError: it reads no more."""
         whole = as_bytes(data)
-        for start in range(0, len(whole), PIECE_BYTES):
-            piece = whole[start : start + PIECE_BYTES]
+        for start in range(0, len(whole), CHUNK_BYTES):
+            chunk = whole[start : start + CHUNK_BYTES]
             if self.id.startswith("term_"):  # Others may type too, so no offset can guard a retry.
-                await self._post("/stdin", content=piece, once=True)
+                await self._post("/stdin", content=chunk, once=True)
             else:
-                await self._post("/stdin", content=piece, query={"offset": self._written})
-            self._written += len(piece)
+                await self._post("/stdin", content=chunk, query={"offset": self._written})
+            self._written += len(chunk)
 
     async def close_stdin(self) -> None:
         await self._post("/stdin", query={"close": True})
@@ -207,11 +207,11 @@ class AsyncProcess:
             raise error
         await self._api.io.sleep(_PAUSED_POLL_SECONDS)
 
-    def _feed(self, source: Source) -> None:
+    def _feed(self, source: DataSource) -> None:
         async def feed() -> None:
             try:
-                async for piece in pieces_of(source, self._api.io):
-                    await self.write(piece)
+                async for chunk in chunks_of(source, self._api.io):
+                    await self.write(chunk)
                 self._fed = True
                 await self.close_stdin()
             except Exception as error:
@@ -262,9 +262,9 @@ class AsyncProcess:
             opening = self._api.open("GET", path, events=True, query=query, headers=headers)
         parser = sse.Parser()
         opened = time.monotonic()
-        async with opening as pieces:
-            async for piece in pieces:
-                for event_id, event in parser.feed(piece):
+        async with opening as chunks:
+            async for chunk in chunks:
+                for event_id, event in parser.feed(chunk):
                     self._note(event)
                     self._last_event_id = event_id or self._last_event_id
                     yield event
@@ -286,7 +286,7 @@ class AsyncProcess:
 
 
 async def start_process(
-    api: Api, sandbox_path: str, body: dict[str, Any], stdin: Source | bool | None
+    api: Api, sandbox_path: str, body: dict[str, Any], stdin: DataSource | bool | None
 ) -> AsyncProcess:
     body = body | {"stdin": stdin is not None and stdin is not False}
     process = deferred_process(api, sandbox_path, body)
@@ -309,10 +309,10 @@ def deadline_in(seconds: float | None) -> float | None:
 def deferred_process(api: Api, sandbox_path: str, body: dict[str, Any]) -> AsyncProcess:
     """A process that starts when it is first read, so that one request does both."""
     process = AsyncProcess(api, sandbox_path, "")
-    process._creation = {"body": body, "headers": idempotent()}
+    process._creation = {"body": body, "headers": idempotency_header()}
     return process
 
 
-async def call_back(callback: Callback, text: str) -> None:
+async def run_callback(callback: Callback, text: str) -> None:
     if inspect.isawaitable(outcome := callback(text)):
         await outcome

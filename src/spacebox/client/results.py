@@ -216,7 +216,7 @@ class EgressSummary:
 
 @dataclass(frozen=True)
 class Output:
-    """A piece of a command's output. `text` never holds half a character."""
+    """A chunk of a command's output. `text` never holds half a character."""
 
     stream: Literal["stdout", "stderr"]
     data: bytes
@@ -272,19 +272,19 @@ class CommandError(SpaceboxError):
 
 
 def sandbox_info(body: Mapping[str, Any]) -> SandboxInfo:
-    return pick(SandboxInfo, {**body, **body["resolved_resources"]})
+    return from_json(SandboxInfo, {**body, **body["resolved_resources"]})
 
 
 def template_info(body: Mapping[str, Any]) -> TemplateInfo:
-    releases = [pick(ReleaseInfo, each | each["resources"]) for each in body["variants"]]
-    return pick(TemplateInfo, {**body, "releases": releases})
+    releases = [from_json(ReleaseInfo, each | each["resources"]) for each in body["variants"]]
+    return from_json(TemplateInfo, {**body, "releases": releases})
 
 
 def file_info(body: Mapping[str, Any]) -> FileInfo:
-    return pick(FileInfo, body)
+    return from_json(FileInfo, body)
 
 
-def pick(kind: "type[T]", body: Mapping[str, Any]) -> T:
+def from_json(kind: "type[T]", body: Mapping[str, Any]) -> T:
     """A newer server may send more than we know."""
     known = (each.name for each in fields(kind) if each.name in body or each.default is MISSING)
     picked = {name: body[name] for name in known}

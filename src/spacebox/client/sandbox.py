@@ -29,10 +29,10 @@ from spacebox.client.results import (
     SessionInfo,
     SnapshotInfo,
     Stats,
-    pick,
+    from_json,
     sandbox_info,
 )
-from spacebox.client.transfer.sources import Source
+from spacebox.client.transfer.sources import DataSource
 from spacebox.client.transport.api import Api, Backoff, check_operation, segment
 from spacebox.client.transport.io import AsyncIo, Background, Io
 from spacebox.model.errors import (
@@ -190,7 +190,7 @@ class AsyncSandbox:
         token: str | None = None,
     ) -> builtins.list[SandboxInfo]:
         """The organization's sandboxes with all of `metadata`, in any `state`; the newest first."""
-        found = await Api(cls._io, url, token).all(
+        found = await Api(cls._io, url, token).list_all(
             "/sandboxes", **arguments.filters(metadata, state)
         )
         return [sandbox_info(each) for each in found]
@@ -207,9 +207,9 @@ class AsyncSandbox:
     ) -> builtins.list[str]:
         """Delete what `list` would give, and return the ids. With no filter it needs `all=True`."""
         api, query = Api(cls._io, url, token), arguments.filters(metadata, state)
-        replies = await api.all("/sandboxes", "DELETE", all=all, **query)
+        replies = await api.list_all("/sandboxes", "DELETE", all=all, **query)
         for reply in replies:
-            check_operation({"operation": await api.outcome(reply["operation_id"])})
+            check_operation({"operation": await api.wait_for_operation(reply["operation_id"])})
         return [reply["sandbox_id"] for reply in replies]
 
     @classmethod
@@ -218,7 +218,8 @@ class AsyncSandbox:
     ) -> builtins.list[SnapshotInfo]:
         """All of the organization's, the newest first, even if their sandboxes are gone."""
         return [
-            pick(SnapshotInfo, each) for each in await Api(cls._io, url, token).all("/snapshots")
+            from_json(SnapshotInfo, each)
+            for each in await Api(cls._io, url, token).list_all("/snapshots")
         ]
 
     @classmethod
@@ -234,7 +235,7 @@ class AsyncSandbox:
         self,
         command: str | Sequence[str],
         *,
-        stdin: Source | None = None,
+        stdin: DataSource | None = None,
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
         user: str | None = None,
@@ -294,7 +295,7 @@ class AsyncSandbox:
         self,
         command: str | Sequence[str],
         *,
-        stdin: Source | bool | None = None,
+        stdin: DataSource | bool | None = None,
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
         user: str | None = None,
@@ -326,7 +327,10 @@ class AsyncSandbox:
 
     async def sessions(self) -> builtins.list[SessionInfo]:
         """Its commands, terminals, watches and port sessions of the last week, the newest first."""
-        return [pick(SessionInfo, each) for each in await self._api.all(f"{self._path}/sessions")]
+        return [
+            from_json(SessionInfo, each)
+            for each in await self._api.list_all(f"{self._path}/sessions")
+        ]
 
     async def revoke_session(self, session_id: str) -> None:
         """Void its tokens and close its streams. A command runs on; a terminal is hung up."""
@@ -340,8 +344,8 @@ class AsyncSandbox:
 
     async def processes(self, *, ended: bool = False) -> builtins.list[ProcessInfo]:
         """Its running commands, the oldest first. With `ended`, those of the last week too."""
-        found = await self._api.all(f"{self._path}/processes", ended=ended)
-        infos = (pick(ProcessInfo, each | {"id": each["process_id"]}) for each in found)
+        found = await self._api.list_all(f"{self._path}/processes", ended=ended)
+        infos = (from_json(ProcessInfo, each | {"id": each["process_id"]}) for each in found)
         return sorted(infos, key=lambda each: each.created_at)
 
     async def refresh(self) -> SandboxInfo:
@@ -372,12 +376,15 @@ class AsyncSandbox:
     async def checkpoint(self, label: str | None = None) -> SnapshotInfo:
         """Take a snapshot while it runs on."""
         accepted = await self._act("checkpoint", {"label": label})
-        return pick(
+        return from_json(
             SnapshotInfo, await self._api.call("GET", f"/snapshots/{accepted['snapshot_id']}")
         )
 
     async def snapshots(self) -> builtins.list[SnapshotInfo]:
-        return [pick(SnapshotInfo, each) for each in await self._api.all(f"{self._path}/snapshots")]
+        return [
+            from_json(SnapshotInfo, each)
+            for each in await self._api.list_all(f"{self._path}/snapshots")
+        ]
 
     async def rollback(self, snapshot: str | SnapshotInfo, *, wake: bool = True) -> None:
         """Go back to one of its snapshots, by id or label. All that happened since is lost."""
@@ -423,7 +430,7 @@ class AsyncSandbox:
         await self.refresh()
 
     async def stats(self) -> Stats:
-        return pick(Stats, await self._api.call("GET", f"{self._path}/stats"))
+        return from_json(Stats, await self._api.call("GET", f"{self._path}/stats"))
 
     async def delete(self) -> None:
         """Destroy the VM and its disk. It is no error if that has happened already."""
@@ -455,8 +462,8 @@ class AsyncSandbox:
         try:
             while True:
                 try:
-                    async with self._api.open("GET", f"{self._path}/hold", events=True) as pieces:
-                        async for _ in pieces:
+                    async with self._api.open("GET", f"{self._path}/hold", events=True) as chunks:
+                        async for _ in chunks:
                             self._awaiting_hold = False
                             backoff.reset()
                     return

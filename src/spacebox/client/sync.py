@@ -16,7 +16,7 @@ from spacebox.client.process import AsyncProcess
 from spacebox.client.results import FileEvent, Output, SandboxInfo
 from spacebox.client.sandbox import AsyncSandbox
 from spacebox.client.templates import AsyncTemplate
-from spacebox.client.transport.io import BlockingIo, finish, iterate
+from spacebox.client.transport.io import BlockingIo, iterate_sync, run_sync
 from spacebox.client.watch import AsyncWatch
 
 P = ParamSpec("P")
@@ -36,16 +36,16 @@ def _converted(method: Method[P, T], convert: Callable[[T], R]) -> Method[P, R]:
 
 
 def _blocking(method: Method[P, Pending[T]]) -> Method[P, T]:
-    return _converted(method, finish)
+    return _converted(method, run_sync)
 
 
 def _iterating(method: Method[P, AsyncIterator[T]]) -> Method[P, Iterator[T]]:
-    return _converted(method, iterate)
+    return _converted(method, iterate_sync)
 
 
 def _static(function: Callable[P, Pending[T]], convert: Callable[[T], R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        return convert(finish(function(*args, **kwargs)))
+        return convert(run_sync(function(*args, **kwargs)))
 
     functools.update_wrapper(call, function)
     return call
@@ -62,7 +62,7 @@ class Watch:
 
     def __next__(self) -> FileEvent:
         try:
-            return finish(self._inner.__anext__())
+            return run_sync(self._inner.__anext__())
         except StopAsyncIteration:
             raise StopIteration from None
 
@@ -76,7 +76,7 @@ class Watch:
 
 
 def _watch(pending: Pending[AsyncWatch]) -> Watch:
-    return Watch(finish(pending))
+    return Watch(run_sync(pending))
 
 
 class Ports:
@@ -200,7 +200,7 @@ class Process:
         self._inner.deadline = value
 
     def __iter__(self) -> Iterator[Output]:
-        return iterate(aiter(self._inner))
+        return iterate_sync(aiter(self._inner))
 
     so_far = _iterating(AsyncProcess.so_far)
     wait = _blocking(AsyncProcess.wait)
@@ -220,11 +220,11 @@ def _sandbox(inner: AsyncSandbox) -> "Sandbox":
 
 
 def _sandboxes(pending: Pending[list[AsyncSandbox]]) -> "list[Sandbox]":
-    return [Sandbox(each) for each in finish(pending)]
+    return [Sandbox(each) for each in run_sync(pending)]
 
 
 def _process(pending: Pending[AsyncProcess]) -> Process:
-    return Process(finish(pending))
+    return Process(run_sync(pending))
 
 
 class Sandbox:
@@ -245,7 +245,7 @@ class Sandbox:
         return self
 
     def __exit__(self, *_: object) -> None:
-        finish(self._inner.__aexit__())
+        run_sync(self._inner.__aexit__())
 
     @property
     def info(self) -> SandboxInfo:

@@ -11,11 +11,11 @@ from typing import Any, ClassVar
 
 from spacebox.client.policy import policies
 from spacebox.client.policy.policies import Destinations, PolicySource, Secrets
-from spacebox.client.process import Callback, call_back
+from spacebox.client.process import Callback, run_callback
 from spacebox.client.results import ReleaseInfo, TemplateInfo, template_info
-from spacebox.client.transfer.sources import pieces_of
+from spacebox.client.transfer.sources import chunks_of
 from spacebox.client.transport import sse
-from spacebox.client.transport.api import Api, Backoff, idempotent, segment
+from spacebox.client.transport.api import Api, Backoff, idempotency_header, segment
 from spacebox.client.transport.io import AsyncIo, Io
 from spacebox.model.errors import (
     BuildError,
@@ -76,12 +76,14 @@ class AsyncTemplate:
         from spacebox.client.builds import recipes
 
         api, (name, _, tag) = Api(cls._io, url, token), name.partition(":")
-        source = recipes.Source(context, dockerfile, image, archive, recipe, build_args, target)
+        source = recipes.BuildSource(
+            context, dockerfile, image, archive, recipe, build_args, target
+        )
         with tempfile.TemporaryDirectory() as scratch:
             read = await api.io.blocking(partial(source.read, Path(scratch)))
             for note in read.notes if on_log else ():
                 assert on_log
-                await call_back(on_log, f"note: {note}\n")
+                await run_callback(on_log, f"note: {note}\n")
             body = {
                 "recipe": recipes.adjusted(
                     read.recipe, start, ready, ready_timeout, build_vcpu, build_memory_mib
@@ -118,7 +120,9 @@ class AsyncTemplate:
     async def list(
         cls, *, url: str | None = None, token: str | None = None
     ) -> builtins.list[TemplateInfo]:
-        return [template_info(each) for each in await Api(cls._io, url, token).all("/templates")]
+        return [
+            template_info(each) for each in await Api(cls._io, url, token).list_all("/templates")
+        ]
 
     @classmethod
     async def tag(
@@ -147,7 +151,7 @@ async def _upload(api: Api, digest: str, path: Path) -> None:
         await api.call_once("GET", f"{_ADMIN}/blobs/{digest}")
     except NotFoundError:
         with path.open("rb") as file:
-            content = pieces_of(file, api.io)
+            content = chunks_of(file, api.io)
             await api.call_once("PUT", f"{_ADMIN}/blobs/{digest}", content=content, slow=True)
 
 
@@ -161,7 +165,9 @@ async def _start(api: Api, name: str, body: object) -> str:
             raise
         is_new = False
     try:
-        build = await api.call("POST", f"{template}/builds", body=body, headers=idempotent())
+        build = await api.call(
+            "POST", f"{template}/builds", body=body, headers=idempotency_header()
+        )
     except InvalidRequestError:
         if is_new:
             with suppress(SpaceboxError):
@@ -188,14 +194,14 @@ async def _follow(api: Api, path: str, on_log: Callback | None) -> Any:
     while True:
         parser, headers = sse.Parser(), {"last-event-id": last}
         try:
-            async with api.open("GET", f"{path}/logs", events=True, headers=headers) as pieces:
-                async for piece in pieces:
+            async with api.open("GET", f"{path}/logs", events=True, headers=headers) as chunks:
+                async for chunk in chunks:
                     backoff.reset()
-                    for event_id, event in parser.feed(piece):
+                    for event_id, event in parser.feed(chunk):
                         if event["type"] == "finished":
                             return event["build"]
                         if on_log and event["type"] == "log":
-                            await call_back(on_log, event["text"])
+                            await run_callback(on_log, event["text"])
                         last = event_id or last
             raise UnavailableError("the log ended before the build did")
         except SpaceboxError as error:

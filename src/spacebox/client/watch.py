@@ -50,11 +50,11 @@ class AsyncWatch:
         while True:
             parser, path = sse.Parser(), f"{self._session_path}/events"
             try:
-                async with self._api.open("GET", path, events=True, headers=headers) as pieces:
+                async with self._api.open("GET", path, events=True, headers=headers) as chunks:
                     headers = {"last-event-id": "0"}  # Next time, we are told of the gap.
-                    async for piece in pieces:
+                    async for chunk in chunks:
                         backoff.reset()
-                        for _, event in parser.feed(piece):
+                        for _, event in parser.feed(chunk):
                             if event["type"] == "error":
                                 raise error_from(event)
                             if event["type"] == "closed":

@@ -17,8 +17,8 @@ _MAX_CALLS = 16
 
 
 class Calls:
-    def __init__(self, keeper: SandboxProvider) -> None:
-        self._keeper = keeper
+    def __init__(self, provider: SandboxProvider) -> None:
+        self._provider = provider
         # Each with whether it may be cancelled.
         self._running: dict[asyncio.Task[CallToolResult], bool] = {}
         self._closed = False
@@ -51,7 +51,7 @@ class Calls:
     async def _carry_out(self, work: Work, seconds: float) -> CallToolResult:
         workspace = None
         try:
-            workspace = await self._keeper.workspace()
+            workspace = await self._provider.workspace()
             async with asyncio.timeout(seconds):
                 return await work(workspace)
         except TimeoutError:
@@ -59,5 +59,5 @@ class Calls:
         except SpaceboxError as error:
             if workspace:
                 with suppress(SpaceboxError):  # If it is lost, that is the better explanation.
-                    await self._keeper.check_alive(workspace)
+                    await self._provider.check_alive(workspace)
             raise ToolError(shortened(error.message)) from error

@@ -70,10 +70,10 @@ def _line(entry: FileInfo) -> str:
 
 async def _window(box: AsyncSandbox, path: str, offset: int, length: int) -> bytes:
     window, position = bytearray(), 0
-    async with aclosing(box.files.stream(path)) as pieces:
-        async for piece in pieces:
-            window += piece[max(offset - position, 0) :]
-            position += len(piece)
+    async with aclosing(box.files.stream(path)) as chunks:
+        async for chunk in chunks:
+            window += chunk[max(offset - position, 0) :]
+            position += len(chunk)
             if len(window) >= length:
                 break
     return bytes(window[:length])

@@ -13,7 +13,7 @@ from spacebox.mcp.saved_output import SavedOutput
 from spacebox.mcp.snapshots import Snapshots
 
 # Many clients give up on a call after a minute, and a template's first build takes longer.
-_PATIENCE_SECONDS = 45
+_CREATE_WAIT_SECONDS = 45
 
 
 class Workspace:
@@ -94,7 +94,7 @@ class SandboxProvider:
         if self._arriving is None or (self._arriving.done() and not self._arriving.exception()):
             self._arriving = asyncio.create_task(self._arrive())
         arriving = self._arriving
-        await asyncio.wait([arriving], timeout=_PATIENCE_SECONDS)
+        await asyncio.wait([arriving], timeout=_CREATE_WAIT_SECONDS)
         if not arriving.done():
             raise ToolError(
                 "The sandbox is still being prepared: a template's first use takes minutes. "

@@ -16,15 +16,15 @@ _CLEANUP_SECONDS = 30
 _ENDING_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
-def serve(keeper: SandboxProvider, endpoint: Endpoint | None) -> None:
-    asyncio.run(_serve(keeper, endpoint))
+def serve(provider: SandboxProvider, endpoint: Endpoint | None) -> None:
+    asyncio.run(_serve(provider, endpoint))
 
 
-async def _serve(keeper: SandboxProvider, endpoint: Endpoint | None) -> None:
+async def _serve(provider: SandboxProvider, endpoint: Endpoint | None) -> None:
     server = StrictServer(
         "spacebox", version=version("spacebox"), instructions=INSTRUCTIONS, log_level="WARNING"
     )
-    calls = Calls(keeper)
+    calls = Calls(provider)
     Tools(calls).add_to(server)
     signalled = _first_signal()
     transport = asyncio.create_task(
@@ -35,7 +35,7 @@ async def _serve(keeper: SandboxProvider, endpoint: Endpoint | None) -> None:
     try:
         async with asyncio.timeout(_CLEANUP_SECONDS):
             await calls.close()
-            await keeper.close()
+            await provider.close()
     except (SpaceboxError, TimeoutError) as error:
         say(f"snapshots may be left; see `spacebox snapshot ls`: {str(error) or 'no answer'}")
     if signalled.done():

@@ -174,7 +174,7 @@ class Tools:
             await workspace.snapshots.take(name)
             return reply(f"Saved as {name!r}. {workspace.snapshots.listing}")
 
-        # The server would finish a cancelled one, and we would not know to delete it.
+        # The server would run_sync a cancelled one, and we would not know to delete it.
         return await self._calls.make(take, _SNAPSHOT_SECONDS, cancellable=False)
 
     async def rollback(self, name: SnapshotName) -> CallToolResult:

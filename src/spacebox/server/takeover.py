@@ -32,7 +32,7 @@ def claim_home(paths: Paths) -> BinaryIO:
 
 def displace_on_demand_server(paths: Paths) -> None:
     """One that a client started makes way for one that an operator asks for."""
-    if running := local.settled(paths):
+    if running := local.find_when_stable(paths):
         if not running.on_demand:
             raise HostError(f"this home's server already runs at {running.url} (pid {running.pid})")
         stop_server(running)

@@ -105,7 +105,7 @@ def test_a_given_sandbox_is_booted_again_but_never_replaced(server, fresh):
 
 
 def test_a_slow_creation_outlasts_the_call_that_began_it(monkeypatch):
-    monkeypatch.setattr(sandbox_provider, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(sandbox_provider, "_CREATE_WAIT_SECONDS", 0.01)
 
     async def scenario():
         attempts, built = [], asyncio.Event()

@@ -4,7 +4,7 @@ import pytest
 
 from spacebox import InvalidRequestError
 from spacebox.client.policy import policies
-from spacebox.client.transport.io import finish
+from spacebox.client.transport.io import run_sync
 from spacebox.model.network.policy import NetworkPolicy
 
 REFERENCE = "00000000-0000-0000-0000-000000000000"
@@ -18,7 +18,9 @@ deny = "Admin.example.com."
 
 
 def enforced(file):
-    return NetworkPolicy.model_validate(finish(policies.build(None, file, (), (), None))).as_json()
+    return NetworkPolicy.model_validate(
+        run_sync(policies.build(None, file, (), (), None))
+    ).as_json()
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\n")])

@@ -49,12 +49,12 @@ def audit(
 
 def _events(org: str | None, query: dict[str, Any], size: int) -> Iterator[dict[str, Any]]:
     from spacebox.client.transport.api import Api, segment
-    from spacebox.client.transport.io import BlockingIo, finish
+    from spacebox.client.transport.io import BlockingIo, run_sync
 
     api, cursor = Api(BlockingIo(), None, None), None
     path = f"/admin/api/v1/organizations/{segment(org)}/audit" if org else "/admin/api/v1/audit"
     while True:
-        page = finish(api.call("GET", path, query=query | {"limit": size, "cursor": cursor}))
+        page = run_sync(api.call("GET", path, query=query | {"limit": size, "cursor": cursor}))
         yield from page["data"]
         if not (cursor := page["next_cursor"]):
             return

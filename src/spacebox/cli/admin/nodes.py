@@ -20,9 +20,9 @@ _NODES = "/admin/api/v1/nodes"
 def list_nodes(as_json: JsonFlag = False) -> None:
     """List nodes."""
     from spacebox.client.transport.api import Api
-    from spacebox.client.transport.io import BlockingIo, finish
+    from spacebox.client.transport.io import BlockingIo, run_sync
 
-    found = finish(Api(BlockingIo(), None, None).all(_NODES))
+    found = run_sync(Api(BlockingIo(), None, None).list_all(_NODES))
     if as_json:
         print_json(found)
         return
@@ -66,6 +66,6 @@ def rm(name: Name) -> None:
 
 def _call(method: str, name: str, verb: str = "") -> Any:
     from spacebox.client.transport.api import Api, segment
-    from spacebox.client.transport.io import BlockingIo, finish
+    from spacebox.client.transport.io import BlockingIo, run_sync
 
-    return finish(Api(BlockingIo(), None, None).call(method, f"{_NODES}/{segment(name)}{verb}"))
+    return run_sync(Api(BlockingIo(), None, None).call(method, f"{_NODES}/{segment(name)}{verb}"))

@@ -40,7 +40,7 @@ def transfers(box: Sandbox, mib: int) -> dict[str, Callable[[], int]]:
     def output() -> int:
         process = box.start(flood)
         process.lossless = True
-        return sum(len(piece.data) for piece in process)
+        return sum(len(chunk.data) for chunk in process)
 
     return {
         "Upload": lambda: box.files.write(_FILE, (block for _ in range(mib))),

@@ -101,7 +101,7 @@ def serve(
     if spawned:  # By a process that has the turn to start, and waits for us.
         lock = takeover.claim_home(paths)
     else:
-        with local.turn_to_start(paths):
+        with local.start_lock(paths):
             takeover.displace_on_demand_server(paths)
             if detach:
                 started = local.start(paths, ["--listen", settings.listen])
@@ -162,8 +162,8 @@ def down(
             takeover.end_frozen_vms(paths, force=force)
             takeover.stop_vms(paths, settings, force=force)
         return
-    with local.turn_to_start(paths):
-        running = local.settled(paths)
+    with local.start_lock(paths):
+        running = local.find_when_stable(paths)
         paths.down_marker.touch()
         if running:
             takeover.stop_server(running)

@@ -34,19 +34,19 @@ class Check:
 
 
 def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
-    workshop = AssetBuilder(paths, settings)
+    builder = AssetBuilder(paths, settings)
     damaged = damage.find(paths)
-    foundations = [_packages(workshop), _jail(), _images(workshop, damaged)]
+    foundations = [_packages(builder), _jail(), _images(builder, damaged)]
     yield from foundations
     yield from _checksums(damaged)
     yield _cgroups()
     yield _user()
     if settings.accelerator != "tcg" and (refusal := kvm.obstacle()):
         yield Check("kvm", "warn", f"not permitted, so not tried: {refusal[0]}", refusal[1])
-    yield _network(workshop)
+    yield _network(builder)
     yield _templates()
     if all(check.status == "ok" for check in foundations):
-        yield from _runtime(workshop)
+        yield from _runtime(builder)
     for name, detail, fix in hardening.inspect():
         yield Check(name, "warn" if fix else "ok", detail, fix)
     yield _disk(paths, settings)
@@ -59,8 +59,8 @@ def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
     yield Check("server", "ok", f"running at {server.url}" if server else "not running")
 
 
-def _packages(workshop: AssetBuilder) -> Check:
-    if missing := preparation.missing_packages(workshop):
+def _packages(builder: AssetBuilder) -> Check:
+    if missing := preparation.missing_packages(builder):
         return Check("packages", "fail", f"missing: {', '.join(missing)}", _SETUP)
     return Check("packages", "ok", "all installed")
 
@@ -73,14 +73,14 @@ def _jail() -> Check:
     return Check("jail", "ok", "bubblewrap can make its namespaces")
 
 
-def _images(workshop: AssetBuilder, damaged: list[Damage]) -> Check:
-    missing = workshop.recipes.missing(workshop.images)
+def _images(builder: AssetBuilder, damaged: list[Damage]) -> Check:
+    missing = builder.recipes.missing(builder.images)
     if "seed" in missing and (fix := requirements.subordinate_ids_fix()):
         return Check("images", "fail", "this user lacks subordinate ids to build them with", fix)
     if missing:
         return Check("images", "fail", f"not built: {', '.join(missing)}", _SETUP)
     folders = {each.folder.name for each in damaged}
-    if spoilt := [name for name, key in workshop.recipes.keys.items() if key in folders]:
+    if spoilt := [name for name, key in builder.recipes.keys.items() if key in folders]:
         return Check("images", "fail", f"damaged: {', '.join(spoilt)}", _SETUP)
     return Check("images", "ok", "the kernel, the tools drive and the seed template are built")
 
@@ -115,8 +115,8 @@ def _user() -> Check:
     return Check("user", "warn", detail, "run the server as root")
 
 
-def _network(workshop: AssetBuilder) -> Check:
-    if obstacle := workshop.network_obstacle:
+def _network(builder: AssetBuilder) -> Check:
+    if obstacle := builder.network_obstacle:
         return Check("network", "warn", f"guests have none, because {obstacle[0]}", obstacle[1])
     return Check("network", "ok", "each guest gets a tap in a namespace with no route out")
 
@@ -127,9 +127,9 @@ def _templates() -> Check:
     return Check("templates", "ok", "images can be pulled and converted")
 
 
-def _runtime(workshop: AssetBuilder) -> Iterator[Check]:
+def _runtime(builder: AssetBuilder) -> Iterator[Check]:
     try:
-        equipment = workshop.equip()
+        equipment = builder.equip()
     except SpaceboxError as error:
         yield Check("runtime", "fail", error.message)
         return
@@ -139,11 +139,11 @@ def _runtime(workshop: AssetBuilder) -> Iterator[Check]:
     fix = f"{_SETUP} --retry-kvm, once that is put right" if to_retry else None
     detail = " ".join([f"{runtime.name} on {runtime.accelerator}" + ":" * bool(caveats), *caveats])
     yield Check("runtime", "warn" if caveats else "ok", detail, fix)
-    if equipment.bases.exists("seed", workshop.settings.default_shape):
+    if equipment.bases.exists("seed", builder.settings.default_shape):
         yield Check("snapshot", "ok", "the seed template has its base snapshot")
     else:
         yield Check("snapshot", "warn", "the first create will have to build one", _SETUP)
-    yield from _suspended(workshop.paths, runtime.compatibility)
+    yield from _suspended(builder.paths, runtime.compatibility)
 
 
 def _suspended(paths: Paths, compatibility: dict[str, str]) -> Iterator[Check]:

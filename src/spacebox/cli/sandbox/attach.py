@@ -10,7 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from spacebox import Process, SpaceboxError
-from spacebox.client.transfer.sources import PIECE_BYTES
+from spacebox.client.transfer.sources import CHUNK_BYTES
 from spacebox.util.terminal import say
 
 T = TypeVar("T")
@@ -60,13 +60,13 @@ def in_background(job: Callable[[], None]) -> None:
 def read_stdin() -> Iterator[bytes]:
     # Unbuffered: a thread that holds sys.stdin's lock would abort the interpreter's exit.
     with suppress(OSError):
-        while piece := _when_ready(lambda: os.read(0, PIECE_BYTES), [0], []):
-            yield piece
+        while chunk := _when_ready(lambda: os.read(0, CHUNK_BYTES), [0], []):
+            yield chunk
 
 
 def _pass_stdin(process: Process) -> None:
-    for piece in read_stdin():
-        process.write(piece)
+    for chunk in read_stdin():
+        process.write(chunk)
     process.close_stdin()
 
 

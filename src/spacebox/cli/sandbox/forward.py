@@ -12,17 +12,21 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
 from spacebox.client.transport import trust
-from spacebox.client.transport.api import Api, idempotent, segment
+from spacebox.client.transport.api import Api, idempotency_header, segment
 from spacebox.client.transport.io import AsyncIo
 from spacebox.model.errors import SpaceboxError
 from spacebox.util.tasks import background_task
 from spacebox.util.terminal import say
 
-_PIECE_BYTES = 256 * 1024
+_CHUNK_BYTES = 256 * 1024
 
 
 async def forward(sandbox_id: str, address: str, local_port: int, port: int) -> None:
-    api, path, key = Api(AsyncIo(), None, None), f"/sandboxes/{segment(sandbox_id)}", idempotent()
+    api, path, key = (
+        Api(AsyncIo(), None, None),
+        f"/sandboxes/{segment(sandbox_id)}",
+        idempotency_header(),
+    )
 
     async def session() -> dict[str, str]:
         """The same one each time, with a fresh token."""
@@ -70,7 +74,7 @@ async def forward(sandbox_id: str, address: str, local_port: int, port: int) -> 
 
 async def _send(reader: asyncio.StreamReader, socket: ClientConnection) -> None:
     with suppress(WebSocketException):  # The other direction tells of it.
-        while data := await reader.read(_PIECE_BYTES):
+        while data := await reader.read(_CHUNK_BYTES):
             await socket.send(data)
         await socket.send(json.dumps({"type": "close_stdin", "seq": 1}))
 

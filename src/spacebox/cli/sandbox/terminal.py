@@ -60,9 +60,9 @@ def _show(process: Process) -> None:
 def _pass_keys(process: Process, *, detachable: bool) -> None:
     """As in ssh, `~.` at the start of a line detaches, and `~~` there is one tilde."""
     at_line_start, escaped = True, False
-    for piece in read_stdin():
+    for chunk in read_stdin():
         keys = bytearray()
-        for key in piece:
+        for key in chunk:
             if escaped and key == ord("."):
                 process.write(bytes(keys))
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)

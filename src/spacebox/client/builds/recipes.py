@@ -18,7 +18,7 @@ Script = str | Sequence[str]
 
 
 @dataclass(frozen=True)
-class Source:
+class BuildSource:
     context: LocalPath | None
     dockerfile: LocalPath | None
     image: str | None

@@ -16,15 +16,15 @@ class Meter:
     total: int | None = None
     limits: DownloadLimits | None = None
 
-    async def over(self, pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    async def over(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         """Each attempt starts at 0, and one that gets through ends with two equal numbers."""
         done = 0
         await self._report(done, self.total)
-        async for piece in pieces:
-            done += len(piece)
+        async for chunk in chunks:
+            done += len(chunk)
             if self.limits:
                 self.limits.check_bytes(done)
-            yield piece
+            yield chunk
             if done != self.total:
                 await self._report(done, self.total if done < (self.total or 0) else None)
         await self._report(done, done)

@@ -45,7 +45,7 @@ _BY_STATUS: dict[int, type[SpaceboxError]] = {
 }
 
 
-def idempotent() -> dict[str, str]:
+def idempotency_header() -> dict[str, str]:
     return {"idempotency-key": str(uuid.uuid4())}
 
 
@@ -111,14 +111,14 @@ class Api:
         return await self.retrying(lambda: self.call_once(method, path, **options))
 
     async def call_once(self, method: str, path: str, **options: Any) -> Any:
-        async with self.open(method, path, **options) as pieces:
-            body = b"".join([piece async for piece in pieces])
+        async with self.open(method, path, **options) as chunks:
+            body = b"".join([chunk async for chunk in chunks])
         try:
             return json.loads(body) if body or method != "DELETE" else None
         except ValueError:
             raise SpaceboxError(f"{self._url} does not answer as a spacebox server") from None
 
-    async def all(self, path: str, method: str = "GET", /, **query: Any) -> list[Any]:
+    async def list_all(self, path: str, method: str = "GET", /, **query: Any) -> list[Any]:
         """Every page of a collection."""
         items, cursor = [], None
         while True:
@@ -131,13 +131,13 @@ class Api:
         self, method: str, path: str, body: object = None, headers: dict[str, str] | None = None
     ) -> Any:
         """Ask for a lifecycle operation, and wait for its end. Returns the last reply."""
-        headers = idempotent() | (headers or {}) | _WAIT
+        headers = idempotency_header() | (headers or {}) | _WAIT
         while True:  # The same key leads to the same operation.
             accepted = await self.call(method, path, body=body, headers=headers)
             if "operation" in accepted:
                 return accepted
 
-    async def outcome(self, operation_id: str) -> Any:
+    async def wait_for_operation(self, operation_id: str) -> Any:
         """An operation, once it has ended."""
         while True:
             operation = await self.call("GET", f"/operations/{operation_id}", headers=_WAIT)
@@ -148,13 +148,13 @@ class Api:
     async def open(
         self, method: str, path: str, *, content: Content = None, **options: Any
     ) -> AsyncIterator[AsyncIterator[bytes]]:
-        """Yields the pieces of a successful reply. The server acts on it at most once."""
+        """Yields the chunks of a successful reply. The server acts on it at most once."""
         backoff = Backoff(self)
         async with AsyncExitStack() as stack:
             while True:
                 try:
                     attempt = self._attempt(method, path, content=content, **options)
-                    pieces = await stack.enter_async_context(attempt)
+                    chunks = await stack.enter_async_context(attempt)
                     break
                 except RateLimitedError as error:
                     # The rate limit refuses before anything is done, so any request may go again.
@@ -162,7 +162,7 @@ class Api:
                     if not repeatable or error.details.get("reason") != "request_rate":
                         raise
                     await backoff.after(error)
-            yield pieces
+            yield chunks
 
     @asynccontextmanager
     async def _attempt(
@@ -199,14 +199,14 @@ class Api:
         timeout = httpx.Timeout(silence, connect=_CONNECT_SECONDS)
         try:
             exchange = self.io.exchange(method, url, content, headers=sent, timeout=timeout)
-            async with exchange as (response, pieces):
+            async with exchange as (response, chunks):
                 self.has_answered = True
                 _answered.add(base)
                 if not response.is_success:
-                    raise _refusal(response, b"".join([piece async for piece in pieces]))
+                    raise _refusal(response, b"".join([chunk async for chunk in chunks]))
                 if on_headers:
                     on_headers(response.headers)
-                yield pieces
+                yield chunks
         except (httpx.ReadTimeout, httpx.WriteTimeout) as error:
             message = f"no answer from {base} for {silence:g} s; check the server and its log"
             raise UnavailableError(message, reason="no_answer") from error

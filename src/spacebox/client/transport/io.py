@@ -1,7 +1,7 @@
 """The only code that differs between the sync and the async SDK.
 
 The SDK is written once, as coroutines over an `Io`. With `AsyncIo` they run on the caller's event
-loop. With `BlockingIo` they never suspend, so `finish` runs one to its end on the caller's thread.
+loop. With `BlockingIo` they never suspend, so `run_sync` runs one to its end on the caller's thread.
 """
 
 import _thread
@@ -51,7 +51,7 @@ class Io(Protocol):
     def spawn(self, job: Job) -> Background: ...
 
 
-def finish(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         coroutine.send(None)
     except StopIteration as done:
@@ -60,7 +60,7 @@ def finish(coroutine: Coroutine[Any, Any, T]) -> T:
     raise TypeError("something awaitable was passed to the sync SDK; use AsyncSandbox for that")
 
 
-def iterate(items: AsyncIterator[T]) -> Iterator[T]:
+def iterate_sync(items: AsyncIterator[T]) -> Iterator[T]:
     async def step() -> list[T]:
         async for item in items:
             return [item]
@@ -71,10 +71,10 @@ def iterate(items: AsyncIterator[T]) -> Iterator[T]:
             await items.aclose()
 
     try:
-        while found := finish(step()):
+        while found := run_sync(step()):
             yield found[0]
     finally:
-        finish(close())
+        run_sync(close())
 
 
 def _client_kind(url: httpx.URL) -> _Kind:
@@ -102,7 +102,7 @@ def _explaining_distrust() -> Iterator[None]:
 
 class _ThreadJob:
     def __init__(self, job: Job) -> None:
-        self._thread = threading.Thread(target=finish, args=(job,), daemon=True)
+        self._thread = threading.Thread(target=run_sync, args=(job,), daemon=True)
         self._thread.start()
 
     async def join(self, seconds: float) -> None:
@@ -141,7 +141,7 @@ class BlockingIo:
         key = os.getpid(), _client_kind(url)  # A forked child must not share our connections.
         if key not in self._clients:
             self._clients[key] = httpx.Client(**_client_options(key[1]))
-        body = iterate(content) if isinstance(content, AsyncIterator) else content
+        body = iterate_sync(content) if isinstance(content, AsyncIterator) else content
         client = self._clients[key]
         with _explaining_distrust():
             response = client.send(
@@ -149,12 +149,12 @@ class BlockingIo:
             )
         source = _open_responses[response] = response.iter_bytes()
 
-        async def pieces() -> AsyncIterator[bytes]:
-            for piece in source:
-                yield piece
+        async def chunks() -> AsyncIterator[bytes]:
+            for chunk in source:
+                yield chunk
 
         try:
-            yield response, pieces()
+            yield response, chunks()
         finally:
             if _collecting:
                 with suppress(RuntimeError):  # The interpreter is on its way out.

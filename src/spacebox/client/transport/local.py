@@ -65,8 +65,8 @@ def api_key(paths: Paths) -> str:
 def ensure(paths: Paths, *, reconnecting: bool = False) -> LocalServer:
     if server := find(paths):
         return server
-    with turn_to_start(paths):
-        if server := settled(paths):
+    with start_lock(paths):
+        if server := find_when_stable(paths):
             return server
         if reconnecting and paths.down_marker.exists():
             raise HostError("the local server was stopped by `spacebox down`")
@@ -74,14 +74,14 @@ def ensure(paths: Paths, *, reconnecting: bool = False) -> LocalServer:
 
 
 @contextmanager
-def turn_to_start(paths: Paths) -> Iterator[None]:
+def start_lock(paths: Paths) -> Iterator[None]:
     paths.make_home()
     with paths.start_lock.open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 
-def settled(paths: Paths) -> LocalServer | None:
+def find_when_stable(paths: Paths) -> LocalServer | None:
     """Wait out a server that is starting or stopping."""
     with paths.server_lock.open("ab") as lock:
         while (server := find(paths)) is None:

@@ -15,10 +15,10 @@ class Parser:
         self._id: str | None = None
         self._data: list[bytes] = []
 
-    def feed(self, piece: bytes) -> list[Event]:
-        """The events that `piece` completes. Half an event is never returned."""
-        self._partial.append(piece)
-        if b"\n" not in piece:  # Joining at each piece would make a long line quadratic.
+    def feed(self, chunk: bytes) -> list[Event]:
+        """The events that `chunk` completes. Half an event is never returned."""
+        self._partial.append(chunk)
+        if b"\n" not in chunk:  # Joining at each chunk would make a long line quadratic.
             return []
         *lines, rest = b"".join(self._partial).split(b"\n")
         self._partial = [rest]

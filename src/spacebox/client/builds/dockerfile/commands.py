@@ -8,7 +8,7 @@ from spacebox.client.builds.dockerfile import limits
 from spacebox.client.builds.dockerfile.syntax import Instruction, json_form
 from spacebox.model.errors import InvalidRequestError
 
-Note = Callable[[Instruction, str], None]
+AddNote = Callable[[Instruction, str], None]
 
 _DEFAULT_SHELL = ("/bin/sh", "-c")
 # The kernel honours a #! line only in a file.
@@ -53,10 +53,10 @@ class _Setting:
         return [*self.shell, self.command] if isinstance(self.command, str) else self.command
 
 
-class Runtime:
+class StartCommand:
     """What a stage, and those that it starts from, say that a sandbox runs."""
 
-    def __init__(self, note: Note, parent: "Runtime | None" = None) -> None:
+    def __init__(self, note: AddNote, parent: "StartCommand | None" = None) -> None:
         self._note = note
         self._shell: tuple[str, ...] = parent._shell if parent else _DEFAULT_SHELL
         self._settings: dict[str, _Setting] = {

@@ -11,11 +11,11 @@ from spacebox.client.builds.dockerfile.patterns import (
     has_wildcards,
     name_pattern,
 )
-from spacebox.client.builds.dockerfile.source import Source
+from spacebox.client.builds.dockerfile.source import SourceFile
 from spacebox.model.errors import InvalidRequestError
 
 
-class Context:
+class BuildContext:
     def __init__(self, directory: Path, dockerfile: Path, scratch: Path) -> None:
         if not directory.is_dir():
             raise InvalidRequestError(f"the context {directory} is not a directory")
@@ -23,7 +23,7 @@ class Context:
         self._scratch = scratch.resolve()
         candidates = (Path(f"{dockerfile}.dockerignore"), directory / ".dockerignore")
         chosen = next(filter(os.path.exists, candidates), None)
-        self._rules = IgnoreRules(Source.read(chosen) if chosen else Source("", b""))
+        self._rules = IgnoreRules(SourceFile.read(chosen) if chosen else SourceFile("", b""))
 
     def find(self, source: str) -> list[tuple[str, Path]]:
         """The name and the real path of each match. Only a wildcard may have none."""

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from spacebox.client.builds.dockerfile import limits, tars
-from spacebox.client.builds.dockerfile.commands import Note
-from spacebox.client.builds.dockerfile.context import Context, is_directory
+from spacebox.client.builds.dockerfile.commands import AddNote
+from spacebox.client.builds.dockerfile.context import BuildContext, is_directory
 from spacebox.client.builds.dockerfile.syntax import Heredoc, Instruction, json_form
-from spacebox.client.builds.dockerfile.variables import Scope, for_server
+from spacebox.client.builds.dockerfile.variables import Scope, checked_syntax
 from spacebox.model.errors import InvalidRequestError
 from spacebox.util.shell_words import expand, expand_heredoc
 
@@ -32,9 +32,9 @@ def from_stage(instruction: Instruction, index: int) -> list[dict[str, Any]]:
 
 @dataclass
 class LocalCopies:
-    context: Context
+    context: BuildContext
     scratch: Path
-    note: Note
+    note: AddNote
     blobs: dict[str, Path] = field(default_factory=dict)
 
     def steps(self, instruction: Instruction, scope: Scope) -> list[dict[str, Any]]:
@@ -106,13 +106,13 @@ def _arguments(instruction: Instruction) -> tuple[list[str], dict[str, Any]]:
     words = instruction.words if words is None else words
     if len(words) < 2:
         raise InvalidRequestError(f"{instruction.keyword} needs a source and a destination")
-    *sources, dest = (for_server(limits.checked_word(word, "a path")) for word in words)
+    *sources, dest = (checked_syntax(limits.checked_word(word, "a path")) for word in words)
     if any(dest == heredoc.opener for heredoc in instruction.heredocs):
         raise InvalidRequestError("a heredoc can't be the destination")
     placement = {"dest": dest}
     for key, flag in (("owner", "chown"), ("mode", "chmod")):
         if word := instruction.flags.get(flag):
-            placement[key] = for_server(limits.checked_word(word, f"--{flag}"))
+            placement[key] = checked_syntax(limits.checked_word(word, f"--{flag}"))
     mode = placement.get("mode")
     if mode and "$" not in mode and not _OCTAL_MODE.fullmatch(expand(mode, {})):
         raise InvalidRequestError(f"--chmod={mode} is not supported; give it in octal, as in 755")

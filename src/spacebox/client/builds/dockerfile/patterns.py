@@ -4,7 +4,7 @@ import posixpath
 import re
 from dataclasses import dataclass
 
-from spacebox.client.builds.dockerfile.source import Source
+from spacebox.client.builds.dockerfile.source import SourceFile
 from spacebox.model.errors import InvalidRequestError
 
 _TOKEN = re.compile(r"\*\*/?|\[(?:\\.|[^\]\\])*\]|\\.|.", re.DOTALL)
@@ -83,12 +83,12 @@ Matches = frozenset[int]
 
 
 class IgnoreRules:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SourceFile) -> None:
         self.name = source.name
         self._rules: list[_Rule] = []
         for number, line in enumerate(source.lines, 1):
             if line.strip() and not line.startswith("#"):
-                with source.blaming(number):
+                with source.errors_at(number):
                     self._rules.append(_rule(line.strip()))
 
     def matches(self, path: str, of_parent: Matches) -> Matches:

@@ -9,7 +9,7 @@ from spacebox.model.errors import InvalidRequestError
 from spacebox.util.text import decode
 
 
-class Source:
+class SourceFile:
     def __init__(self, name: str, raw: bytes) -> None:
         self.name = name
         if len(raw) > MAX_FILE_BYTES:
@@ -26,7 +26,7 @@ class Source:
                 raise self.error(number, "it holds a NUL; save the file as UTF-8")
 
     @classmethod
-    def read(cls, path: Path) -> "Source":
+    def read(cls, path: Path) -> "SourceFile":
         try:
             with path.open("rb") as file:
                 return cls(path.name, file.read(MAX_FILE_BYTES + 1))
@@ -37,7 +37,7 @@ class Source:
         return InvalidRequestError(f"{self.name} line {line}: {reason}", line=str(line))
 
     @contextmanager
-    def blaming(self, line: int) -> Iterator[None]:
+    def errors_at(self, line: int) -> Iterator[None]:
         try:
             yield
         except InvalidRequestError as error:

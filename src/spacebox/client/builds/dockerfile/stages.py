@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from spacebox.client.builds.dockerfile import limits
-from spacebox.client.builds.dockerfile.source import Source
+from spacebox.client.builds.dockerfile.source import SourceFile
 from spacebox.client.builds.dockerfile.syntax import Instruction
 from spacebox.client.builds.dockerfile.variables import Scope
 from spacebox.model.errors import InvalidRequestError
@@ -15,25 +15,25 @@ _OWN_PLATFORMS = ("$BUILDPLATFORM", "${BUILDPLATFORM}", "$TARGETPLATFORM", "${TA
 
 
 @dataclass(eq=False)
-class Stage:
+class DockerfileStage:
     index: int
     opening: Instruction
     body: list[Instruction] = field(default_factory=list)
 
 
 # Text names an image or a template, or is "scratch".
-Origin = Stage | str
+Origin = DockerfileStage | str
 
 
 class Stages:
-    def __init__(self, source: Source, instructions: list[Instruction], outer: Scope) -> None:
+    def __init__(self, source: SourceFile, instructions: list[Instruction], outer: Scope) -> None:
         """Declares in `outer` the ARGs that come before the first FROM."""
-        self.all: list[Stage] = []
+        self.all: list[DockerfileStage] = []
         self._source = source
         self._outer = outer
-        self._by_name: dict[str, Stage] = {}
+        self._by_name: dict[str, DockerfileStage] = {}
         for instruction in instructions:
-            with source.blaming(instruction.line):
+            with source.errors_at(instruction.line):
                 if instruction.keyword == "FROM":
                     self._open(instruction)
                 elif self.all:
@@ -45,7 +45,7 @@ class Stages:
         if not self.all:
             raise InvalidRequestError(f"{source.name} has no FROM")
 
-    def needed_for(self, target: str | None) -> list[Stage]:
+    def needed_for(self, target: str | None) -> list[DockerfileStage]:
         """In order, so that the target is the last."""
         last = self._by_name.get(target.lower()) if target else self.all[-1]
         if last is None:
@@ -60,14 +60,14 @@ class Stages:
                 needed.update(self.copied_from(stage, each) for each in copies)
         return [stage for stage in self.all if stage in needed]
 
-    def base_of(self, stage: Stage) -> Origin:
-        with self._source.blaming(stage.opening.line):
+    def base_of(self, stage: DockerfileStage) -> Origin:
+        with self._source.errors_at(stage.opening.line):
             reference = _checked(expand(stage.opening.words[0], self._outer))
         earlier = self._by_name.get(reference.lower())
         return earlier if earlier and earlier.index < stage.index else reference
 
-    def copied_from(self, stage: Stage, copy: Instruction) -> Origin:
-        with self._source.blaming(copy.line):
+    def copied_from(self, stage: DockerfileStage, copy: Instruction) -> Origin:
+        with self._source.errors_at(copy.line):
             if "$" in copy.flags["from"]:
                 raise InvalidRequestError(
                     "--from takes no variables; name a stage with FROM ... AS"
@@ -91,11 +91,11 @@ class Stages:
             )
         match [word.lower() for word in opening.words[1:]]:
             case []:
-                self.all.append(Stage(len(self.all), opening))
+                self.all.append(DockerfileStage(len(self.all), opening))
             case ["as", name] if name in self._by_name:
                 raise InvalidRequestError(f"there is already a stage {name}")
             case ["as", name] if _STAGE_NAME.fullmatch(name):
-                self._by_name[name] = Stage(len(self.all), opening)
+                self._by_name[name] = DockerfileStage(len(self.all), opening)
                 self.all.append(self._by_name[name])
             case ["as", name]:
                 raise InvalidRequestError(f"{name} can't name a stage")

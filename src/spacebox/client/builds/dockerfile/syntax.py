@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from dockerfile_parse import DockerfileParser
 
 from spacebox.client.builds.dockerfile import limits
-from spacebox.client.builds.dockerfile.source import Source
+from spacebox.client.builds.dockerfile.source import SourceFile
 from spacebox.model.errors import InvalidRequestError
 
 _FLAGS: dict[str, tuple[str, ...]] = {
@@ -66,13 +66,13 @@ class Instruction:
         return (_WORD_OR_OPENER if self.heredocs else _WORD).findall(self.text)
 
 
-def parse(source: Source) -> list[Instruction]:
+def parse(source: SourceFile) -> list[Instruction]:
     _check_directives(source)
     instructions = []
     lines = enumerate(source.lines, 1)
     for number, line in lines:
         if _says_something(line):
-            with source.blaming(number):
+            with source.errors_at(number):
                 instruction = _instruction(number, *_joined(line, lines))
                 instructions.append(replace(instruction, heredocs=_heredocs(instruction, lines)))
     return instructions
@@ -92,7 +92,7 @@ def json_form(text: str) -> list[str] | None:
     return [limits.checked_text(item, "an argument") for item in items]
 
 
-def _check_directives(source: Source) -> None:
+def _check_directives(source: SourceFile) -> None:
     for number, line in enumerate(source.lines, 1):
         if not (directive := _DIRECTIVE.fullmatch(line.strip())):
             return

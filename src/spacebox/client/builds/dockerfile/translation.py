@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from spacebox.client.builds.dockerfile import copies, limits
-from spacebox.client.builds.dockerfile.commands import Runtime, run_command
-from spacebox.client.builds.dockerfile.context import Context
-from spacebox.client.builds.dockerfile.source import Source
-from spacebox.client.builds.dockerfile.stages import Origin, Stage, Stages
+from spacebox.client.builds.dockerfile.commands import StartCommand, run_command
+from spacebox.client.builds.dockerfile.context import BuildContext
+from spacebox.client.builds.dockerfile.source import SourceFile
+from spacebox.client.builds.dockerfile.stages import DockerfileStage, Origin, Stages
 from spacebox.client.builds.dockerfile.syntax import Instruction, parse
-from spacebox.client.builds.dockerfile.variables import Scope, for_server
+from spacebox.client.builds.dockerfile.variables import Scope, checked_syntax
 
 
 @dataclass(frozen=True)
@@ -32,15 +32,19 @@ def translate(
     target: str | None = None,
 ) -> Translation:
     """Writes the tars under `scratch`, which the caller removes once they are uploaded."""
-    source = Source.read(dockerfile)
-    return _Translator(source, Context(context, dockerfile, scratch), scratch, build_args).to(
+    source = SourceFile.read(dockerfile)
+    return _Translator(source, BuildContext(context, dockerfile, scratch), scratch, build_args).to(
         target
     )
 
 
 class _Translator:
     def __init__(
-        self, source: Source, context: Context, scratch: Path, build_args: Mapping[str, str]
+        self,
+        source: SourceFile,
+        context: BuildContext,
+        scratch: Path,
+        build_args: Mapping[str, str],
     ) -> None:
         self._source = source
         self._outer = Scope.outermost(build_args)
@@ -49,8 +53,8 @@ class _Translator:
         self._notes: set[tuple[int, str]] = set()
         self._emitted: list[dict[str, Any]] = []
         self._indexes: dict[Origin, int] = {}
-        self._scopes: dict[Stage, Scope] = {}
-        self._runtimes: dict[Stage, Runtime] = {}
+        self._scopes: dict[DockerfileStage, Scope] = {}
+        self._start_commands: dict[DockerfileStage, StartCommand] = {}
 
     def to(self, target: str | None) -> Translation:
         needed = self._stages.needed_for(target)
@@ -60,7 +64,7 @@ class _Translator:
             else:
                 self._note(stage.opening, "the target does not need this stage, so it is skipped")
         *earlier, last = self._emitted
-        if final := self._runtimes[needed[-1]].final_step():
+        if final := self._start_commands[needed[-1]].final_step():
             instruction, step = final
             self._append(last["steps"], instruction, [step])
         notes = [f"line {line}: {text}" for line, text in sorted(self._notes)]
@@ -70,22 +74,22 @@ class _Translator:
         recipe = {**last, "stages": earlier, "syntax": "dockerfile"}
         return Translation(recipe, self._copies.blobs, notes)
 
-    def _translate(self, stage: Stage) -> None:
+    def _translate(self, stage: DockerfileStage) -> None:
         base = self._stages.base_of(stage)
-        if isinstance(base, Stage):
+        if isinstance(base, DockerfileStage):
             self._scopes[stage] = self._scopes[base].for_child_stage()
-            self._runtimes[stage] = Runtime(self._note, self._runtimes[base])
+            self._start_commands[stage] = StartCommand(self._note, self._start_commands[base])
         else:
             self._scopes[stage] = self._outer.for_first_stage(has_base=base != "scratch")
-            self._runtimes[stage] = Runtime(self._note)
+            self._start_commands[stage] = StartCommand(self._note)
         steps: list[dict[str, Any]] = []
         for instruction in stage.body:
-            with self._source.blaming(instruction.line):
+            with self._source.errors_at(instruction.line):
                 self._append(steps, instruction, self._steps(stage, instruction))
         self._indexes[stage] = self._emit(base, stage.opening, steps)
 
-    def _steps(self, stage: Stage, instruction: Instruction) -> list[dict[str, Any]]:
-        scope, runtime = self._scopes[stage], self._runtimes[stage]
+    def _steps(self, stage: DockerfileStage, instruction: Instruction) -> list[dict[str, Any]]:
+        scope, runtime = self._scopes[stage], self._start_commands[stage]
         match keyword := instruction.keyword:
             case "RUN":
                 return [{"run": {"command": run_command(instruction)}}]
@@ -95,7 +99,7 @@ class _Translator:
                 return scope.assign(instruction)
             case "WORKDIR" | "USER":
                 word = limits.checked_word(instruction.text, f"a {keyword}")
-                return [{keyword.lower(): for_server(word)}]
+                return [{keyword.lower(): checked_syntax(word)}]
             case "SHELL":
                 return [{"shell": runtime.set_shell(instruction)}]
             case "COPY" if "from" in instruction.flags:
@@ -115,19 +119,19 @@ class _Translator:
         self, steps: list[dict[str, Any]], instruction: Instruction, more: list[dict[str, Any]]
     ) -> None:
         steps += [{"label": instruction.label, **step} for step in more]
-        with self._source.blaming(instruction.line):
+        with self._source.errors_at(instruction.line):
             limits.check_count(steps, limits.MAX_STEPS, "steps in a stage")
 
     def _emit(self, base: Origin, instruction: Instruction, steps: list[dict[str, Any]]) -> int:
         origin: dict[str, Any]
-        if isinstance(base, Stage):
+        if isinstance(base, DockerfileStage):
             origin = {"from_stage": {"index": self._indexes[base]}}
         else:
             origin = (
                 {"from_scratch": {}} if base == "scratch" else {"from_any": {"reference": base}}
             )
         self._emitted.append({"label": instruction.label, "origin": origin, "steps": steps})
-        with self._source.blaming(instruction.line):
+        with self._source.errors_at(instruction.line):
             limits.check_count(self._emitted, limits.MAX_STAGES, "stages in a build")
         return len(self._emitted) - 1
 

@@ -23,7 +23,7 @@ class _Anything(UserDict[str, str]):
         return "x"
 
 
-def for_server(word: str) -> str:
+def checked_syntax(word: str) -> str:
     """The word as it is, once its quotes and braces are known to be in order."""
     shell_words.expand(word, _Anything())
     return word
@@ -88,7 +88,7 @@ class Scope(Mapping[str, str]):
             name = shell_words.expand(key, self)
             if "=" in limits.checked_word(name, "an ENV's name", limits.MAX_NAME_BYTES):
                 raise InvalidRequestError(f"{name} can't name a variable")
-            assigned[name] = for_server(limits.checked_text(word, f"the value of {name}"))
+            assigned[name] = checked_syntax(limits.checked_text(word, f"the value of {name}"))
         limits.check_count(assigned, limits.MAX_VARIABLES, "variables in one ENV")
         self.env |= {name: self._if_known(word) for name, word in assigned.items()}
         return [{"env": {"vars": assigned}}]
@@ -102,7 +102,7 @@ class Scope(Mapping[str, str]):
             word = shell_words.quote(self.outer[name])
         else:
             return None
-        return for_server(limits.checked_text(word, f"the value of {name}"))
+        return checked_syntax(limits.checked_text(word, f"the value of {name}"))
 
     def _has_own(self, name: str) -> bool:
         """Whether an ARG has a value other than the one that the server predefines."""
