@@ -9,8 +9,7 @@ import sqlalchemy as sa
 
 from bench.commands import in_turns
 from bench.report import adds_at_most, at_most, compare
-from spacebox.cli.bench.measurements import echo
-from spacebox.cli.bench.series import milliseconds
+from spacebox.cli.bench.measurements import echo, milliseconds
 from spacebox.config.settings import Settings
 from spacebox.control.cluster.remote_lifecycle import RemoteLifecycle
 from spacebox.control.cluster.scheduler import Scheduler

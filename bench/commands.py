@@ -8,8 +8,7 @@ from bench import peers
 from bench.floor import Floor
 from bench.report import adds_at_most, alone, at_most, compare, pss_mib
 from spacebox import Pools
-from spacebox.cli.bench.measurements import COMMAND, echo, wake_and_echo
-from spacebox.cli.bench.series import Series, milliseconds
+from spacebox.cli.bench.measurements import COMMAND, Series, echo, milliseconds, wake_and_echo
 from tests.support.home import WAIT, Home, eventually
 from tests.support.lab.namespaces import Namespace
 

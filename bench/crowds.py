@@ -12,8 +12,7 @@ from bench.commands import first_command, in_turns
 from bench.floor import Floor
 from bench.report import alone, at_least, at_most, compare
 from spacebox import AsyncSandbox, Sandbox
-from spacebox.cli.bench.measurements import COMMAND, echo
-from spacebox.cli.bench.series import milliseconds
+from spacebox.cli.bench.measurements import COMMAND, echo, milliseconds
 from tests.support.home import Home, cpu_ticks
 
 FITS = 20

@@ -4,7 +4,7 @@ from e2b import Sandbox
 
 from bench.commands import in_turns
 from bench.report import at_most, compare
-from spacebox.cli.bench.series import milliseconds
+from spacebox.cli.bench.measurements import milliseconds
 from tests.support.home import Home
 
 SCRIPT = "echo hi"

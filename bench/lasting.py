@@ -5,7 +5,7 @@ from functools import partial
 
 from bench.commands import in_turns
 from bench.report import at_most, compare, pss_mib
-from spacebox.cli.bench.series import milliseconds
+from spacebox.cli.bench.measurements import milliseconds
 from tests.support.home import Home
 
 

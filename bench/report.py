@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from spacebox.cli.bench.series import Series, figure
+from spacebox.cli.bench.measurements import Series, figure
 from tests.support.home import lines, status
 
 HEADER = ("Work", "Median", "p95", "n", "Beside", "Median", "p95", "n", "Result", "Target")

@@ -7,7 +7,7 @@ from functools import partial
 
 from bench.commands import in_turns
 from bench.report import at_most, compare
-from spacebox.cli.bench.series import milliseconds
+from spacebox.cli.bench.measurements import milliseconds
 
 PROGRAMS = (
     ["-c", "import httpx"],

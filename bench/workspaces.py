@@ -6,7 +6,7 @@ from functools import partial
 from bench.commands import first_command, in_turns
 from bench.report import at_most, compare
 from spacebox import Template
-from spacebox.cli.bench.series import milliseconds
+from spacebox.cli.bench.measurements import milliseconds
 from tests.support.home import Home
 
 DOCKERFILE = """FROM seed

@@ -64,6 +64,10 @@ Secret = Annotated[
         "secret ID, in requests to HOST.",
     ),
 ]
+WithMetadata = Annotated[
+    list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only those with all of these.")
+]
+InState = Annotated[list[str] | None, typer.Option(help="Only those in any of these states.")]
 PolicyFile = Annotated[
     str | None, typer.Option(metavar="FILE", help="A network policy, in TOML or JSON.")
 ]
@@ -116,6 +120,16 @@ def with_create_options(command: Callable[..., None]) -> Callable[..., None]:
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
     return wrapper
+
+
+def metadata_from(flags: list[str] | None) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for flag in flags or []:
+        key, equals, value = flag.partition("=")
+        if not (key and equals) or key in pairs:
+            raise InvalidRequestError(f"--metadata {flag}: write KEY=VALUE, once for each key")
+        pairs[key] = value
+    return pairs
 
 
 def seconds(duration: str | None) -> float | None:

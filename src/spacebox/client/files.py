@@ -16,8 +16,7 @@ from typing import IO, Any
 
 from spacebox.client.results import FileInfo, file_info
 from spacebox.client.transfer.download_limits import MAX_BYTES, MAX_ENTRIES, DownloadLimits
-from spacebox.client.transfer.meter import Meter, OnProgress
-from spacebox.client.transfer.sources import Data, DataSource, chunks_of
+from spacebox.client.transfer.sources import Data, DataSource, Meter, OnProgress, chunks_of
 from spacebox.client.transport.api import Api, idempotency_header
 from spacebox.client.watch import AsyncWatch
 from spacebox.model.errors import ConflictError, ForbiddenError, NotFoundError, SpaceboxError

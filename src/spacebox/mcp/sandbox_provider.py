@@ -9,8 +9,8 @@ from mcp.server.mcpserver.exceptions import ToolError
 
 from spacebox import AsyncSandbox, NotFoundError, SpaceboxError
 from spacebox.mcp.denials import Denials
-from spacebox.mcp.saved_output import SavedOutput
 from spacebox.mcp.snapshots import Snapshots
+from spacebox.mcp.truncate import SavedOutput
 
 # Many clients give up on a call after a minute, and a template's first build takes longer.
 _CREATE_WAIT_SECONDS = 45

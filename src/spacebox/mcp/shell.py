@@ -10,8 +10,7 @@ from spacebox import AsyncProcess, OutputLostError, SpaceboxError
 from spacebox.client.process import deadline_in
 from spacebox.mcp.replies import labelled, reply
 from spacebox.mcp.sandbox_provider import Workspace
-from spacebox.mcp.saved_output import new_path
-from spacebox.mcp.truncate import Capture
+from spacebox.mcp.truncate import Capture, new_path
 
 _KILL_SECONDS = 5
 # Models write bash, but an image need not have it.

@@ -1,7 +1,14 @@
 """Cuts output to a size that a model can use. Every size and offset is in bytes of UTF-8."""
 
+import secrets
+from collections import deque
+from contextlib import suppress
+
+from spacebox import AsyncSandbox, SpaceboxError
+
 SHOWN_BYTES = 12_000
 KEPT_BYTES = 8 * 1024 * 1024
+_MAX_FILES = 32
 _MESSAGE_CHARACTERS = 2_000
 _LONGEST_CHARACTER = 4
 
@@ -51,6 +58,35 @@ class Capture:
                 "again with its output sent to a file."
             )
         return f"All of it is saved in {path}, which you can grep."
+
+
+def new_path(suffix: str) -> str:
+    return f"/tmp/mcp-{secrets.token_hex(4)}.{suffix}"
+
+
+class SavedOutput:
+    def __init__(self, box: AsyncSandbox) -> None:
+        self._box = box
+        self._paths: deque[str] = deque()
+
+    async def cut(self, capture: Capture) -> str:
+        return capture.shown(None if capture.fits else await self.save(bytes(capture.kept), "txt"))
+
+    async def cut_text(self, text: str) -> str:
+        return await self.cut(Capture(text.encode(errors="replace")))
+
+    async def save(self, data: bytes, suffix: str) -> str | None:
+        """Its path; None if it can't be written, which must not cost the model its reply."""
+        if len(self._paths) >= _MAX_FILES:
+            with suppress(SpaceboxError):
+                await self._box.files.remove(self._paths.popleft())
+        path = new_path(suffix)
+        try:
+            await self._box.files.write(path, data)
+        except SpaceboxError:
+            return None
+        self._paths.append(path)
+        return path
 
 
 def leading(data: bytes, limit: int) -> bytes:

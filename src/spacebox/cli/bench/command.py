@@ -23,7 +23,7 @@ def bench(
 ) -> None:
     """Measure how quick your server is, from here. It uses one sandbox at a time."""
     from spacebox.cli.bench import measurements
-    from spacebox.cli.bench.series import Series
+    from spacebox.cli.bench.measurements import Series
 
     create = partial(sandbox_class().create, template, ephemeral=True, vcpu=vcpu, memory_mib=memory)
     with create() as box:  # The first, which may have to make a base snapshot, is not timed.

@@ -1,13 +1,14 @@
 """What is measured. Each time is all that a caller of the SDK waits for."""
 
 import os
+import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from spacebox import Sandbox
-from spacebox.cli.bench.series import Series, milliseconds
 from spacebox.model.sandbox.spec import MIB
 
 COMMAND = ["sh", "-c", "echo hi"]
@@ -15,6 +16,38 @@ COMMAND = ["sh", "-c", "echo hi"]
 _REST_SECONDS = 1
 _COMMANDS_PER_ROUND = 10
 _FILE = "/tmp/bench"
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    samples: Sequence[float]
+    unit: str = "ms"
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def p95(self) -> float:
+        """One sample in twenty is worse. For a rate, worse is lower."""
+        if len(self.samples) == 1:
+            return self.samples[0]
+        cuts = statistics.quantiles(self.samples, n=20, method="inclusive")
+        return cuts[0] if self.unit.endswith("/s") else cuts[-1]
+
+    def cells(self) -> tuple[str, str, str]:
+        return f"{figure(self.median)} {self.unit}", figure(self.p95), str(len(self.samples))
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+
+
+def milliseconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return (time.perf_counter() - started) * 1000
 
 
 def lives(create: Callable[[], Sandbox], rounds: int) -> Iterator[Series]:

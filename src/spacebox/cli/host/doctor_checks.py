@@ -1,5 +1,7 @@
 """The checks of `spacebox doctor`."""
 
+import asyncio
+import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -7,7 +9,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from spacebox.cli.host import orphan_checks
+from spacebox.cli.admin import local_database
 from spacebox.client.transport import local
 from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
@@ -19,9 +21,13 @@ from spacebox.model.sandbox.spec import MIB
 from spacebox.node.host_assets import AssetBuilder
 from spacebox.node.integrity.scan import Damage
 from spacebox.node.sandbox import unrestorable
+from spacebox.orphans import new_database
+from spacebox.orphans.service import Orphans
 from spacebox.server import damage, notices, preparation, tls
+from spacebox.store import inventory
 
 _SETUP = "spacebox setup"
+_MAX_LISTED = 20
 _RENEW_WITHIN = timedelta(days=14)
 
 
@@ -50,7 +56,7 @@ def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
     for name, detail, fix in hardening.inspect():
         yield Check(name, "warn" if fix else "ok", detail, fix)
     yield _disk(paths, settings)
-    yield from (Check(*each) for each in orphan_checks.run(paths, settings))
+    yield from _orphans(paths, settings)
     yield from _tls(settings)
     server = local.find(paths)
     # One that runs may have been given --listen.
@@ -175,3 +181,41 @@ def _disk(paths: Paths, settings: Settings) -> Check:
         fix = "free some space, or move SPACEBOX_HOME"
         return Check("disk", "fail", f"only {free} MiB free in {paths.home}", fix)
     return Check("disk", "ok", f"{free // 1024} GiB free in {paths.home}")
+
+
+def _orphans(paths: Paths, settings: Settings) -> Iterator[Check]:
+    try:
+        if local_database.is_due(paths, settings):  # An older server may be using it.
+            detail = "not looked for until the database is migrated"
+            yield Check("orphans", "warn", detail, "spacebox serve")
+            return
+        with Orphans.open(paths, settings) as service:
+            is_lost, found = asyncio.run(_is_lost(service)), asyncio.run(service.all())
+            missing = asyncio.run(service.missing_folders())
+    except SpaceboxError as error:
+        yield Check("database", "fail", error.message)
+        return
+    if is_lost:
+        detail = "the home has been used, but its database is missing or new"
+        yield Check("database", "fail", detail, new_database.FIX)
+    for folder in missing[:_MAX_LISTED]:
+        fix = "mount or copy it back, restore a backup, or delete what it belonged to"
+        yield Check("files", "fail", f"{folder} is missing", fix)
+    needs = " (with SPACEBOX_DATABASE_URL set)" if paths.node_id.exists() else ""
+    for each in found[:_MAX_LISTED]:
+        size_mib = math.ceil(each.size_bytes / MIB)
+        detail = f"the {each.kind} {each.id} ({size_mib} MiB) is kept: {each.why}"
+        fix = f"`spacebox orphans recover {each.id}`{needs}, or `{each.remove_command}`"
+        yield Check("orphans", "warn", detail, fix)
+    if len(found) > _MAX_LISTED:
+        yield Check(
+            "orphans", "warn", f"and {len(found) - _MAX_LISTED} more", "spacebox orphans ls"
+        )
+    if not found:
+        yield Check("orphans", "ok", "all that is stored has its record")
+
+
+async def _is_lost(service: Orphans) -> bool:
+    if service.paths.node_id.exists() or not new_database.home_is_used(service.paths):
+        return False
+    return service.database is None or await service.database.read(inventory.is_new)

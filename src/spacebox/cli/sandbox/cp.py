@@ -3,22 +3,27 @@
 import os
 import posixpath
 import re
+import sys
 import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
 from spacebox.cli.options import User, sandbox_class
-from spacebox.cli.sandbox import progress
 from spacebox.client.transfer.download_limits import MAX_BYTES, MAX_ENTRIES
 from spacebox.model.errors import InvalidRequestError, NotFoundError
 from spacebox.model.ids import without_suffixes
+from spacebox.util.terminal import printable
 
 if TYPE_CHECKING:
     from spacebox import Sandbox
 
 _MIB = 2**20
+_REDRAW_SECONDS = 0.1
 DEFAULT_MAX_MIB = MAX_BYTES // _MIB
 
 MaxSize = Annotated[
@@ -92,7 +97,7 @@ def copy_in(
     """`by_name` puts it inside `path`, under its own name."""
     if by_name:
         path = posixpath.join(path, _own_name(local.replace(os.sep, "/")))
-    with progress.showing(f"copying {local} in") as show:
+    with _progress_line(f"copying {local} in") as show:
         box.files.upload(local, path, user=user, gitignore=gitignore, on_progress=show)
 
 
@@ -124,7 +129,7 @@ def is_directory(box: "Sandbox", path: str, user: str | None) -> bool:
 
 
 def _download(box: "Sandbox", path: str, target: Path, how: Outward) -> None:
-    with progress.showing(f"copying {path} out") as show:
+    with _progress_line(f"copying {path} out") as show:
         box.files.download(
             path,
             target,
@@ -139,3 +144,32 @@ def _download(box: "Sandbox", path: str, target: Path, how: Outward) -> None:
 def _own_name(path: str) -> str:
     name = posixpath.basename(path.rstrip("/"))
     return "" if name in (".", "..") else name
+
+
+@contextmanager
+def _progress_line(label: str) -> Iterator[Callable[[int, int | None], None] | None]:
+    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+        yield None
+        return
+    drawn_at, width = 0.0, 0
+
+    def draw(text: str) -> None:
+        nonlocal width
+        with suppress(OSError):  # A terminal that has gone must not fail the transfer.
+            columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+            text = text[-max(columns - 1, 1) :]  # A line that wraps can't be drawn over.
+            print(f"\r{text:<{width}}\r", end="", file=sys.stderr, flush=True)
+            width = len(text)
+
+    def update(done: int, total: int | None) -> None:
+        nonlocal drawn_at
+        if done == total or time.monotonic() - drawn_at >= _REDRAW_SECONDS:
+            drawn_at = time.monotonic()
+            share = f" of {total / 2**20:.1f} MiB ({100 * done // total}%)" if total else " MiB"
+            draw(f"{printable(label)}: {done / 2**20:.1f}{share}")
+
+    draw(printable(label))
+    try:
+        yield update
+    finally:
+        draw("")

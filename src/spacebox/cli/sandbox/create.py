@@ -8,8 +8,11 @@ import typer
 from spacebox.cli.options import (
     CreateOptions,
     Env,
+    InState,
     Snapshot,
     Template,
+    WithMetadata,
+    metadata_from,
     sandbox_class,
     seconds,
     variables_from,
@@ -17,7 +20,6 @@ from spacebox.cli.options import (
 )
 from spacebox.cli.output import JsonFlag, print_json, print_table
 from spacebox.cli.resources.datasets import Mounted, mounts_from
-from spacebox.cli.sandbox.filters import InState, WithMetadata, metadata_from
 from spacebox.model.errors import InvalidRequestError
 
 

@@ -7,9 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from spacebox.cli.options import SandboxId, SandboxIds, sandbox_class, seconds
+from spacebox.cli.options import (
+    InState,
+    SandboxId,
+    SandboxIds,
+    WithMetadata,
+    metadata_from,
+    sandbox_class,
+    seconds,
+)
 from spacebox.cli.output import JsonFlag, print_table
-from spacebox.cli.sandbox.filters import InState, WithMetadata, metadata_from
 from spacebox.model.errors import InvalidRequestError, SpaceboxError
 from spacebox.util.terminal import say
 

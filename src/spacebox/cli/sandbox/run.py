@@ -15,6 +15,7 @@ from spacebox.cli.options import (
     Template,
     User,
     Workdir,
+    mebibytes,
     sandbox_class,
     variables_from,
     with_create_options,
@@ -24,13 +25,12 @@ from spacebox.cli.resources.datasets import Mounted, mounts_from
 from spacebox.cli.sandbox import run_files
 from spacebox.cli.sandbox.cp import DEFAULT_MAX_MIB, MaxEntries, MaxSize, Outward
 from spacebox.cli.sandbox.egress import report_denials
-from spacebox.cli.sandbox.limits import CpuTime, MaxMemory, MaxOutput, MaxProcesses, limits_from
 from spacebox.client.transfer.download_limits import MAX_ENTRIES
 from spacebox.model.errors import InvalidRequestError, SpaceboxError
 from spacebox.model.sandbox.commands import Command
 
 if TYPE_CHECKING:
-    from spacebox import Sandbox
+    from spacebox import Limits, Sandbox
 
 Argv = Annotated[list[str], typer.Argument(metavar="COMMAND...", show_default=False)]
 Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="Kill it after this long.")]
@@ -45,6 +45,34 @@ Interactive = Annotated[
 ]
 
 Tty = Annotated[bool, typer.Option("--tty", "-t", help="Run it on a terminal.")]
+
+
+CpuTime = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="Kill it after this much CPU time.")
+]
+MaxMemory = Annotated[
+    int | None,
+    typer.Option(
+        metavar="SIZE", parser=mebibytes, help="Kill it if it needs more memory than this."
+    ),
+]
+MaxProcesses = Annotated[
+    int | None, typer.Option(metavar="COUNT", help="Refuse it more processes and threads.")
+]
+MaxOutput = Annotated[
+    int | None, typer.Option(metavar="BYTES", help="Kill it if it prints more than this.")
+]
+
+
+def limits_from(
+    cpu_time: float | None, memory_mib: int | None, processes: int | None, output_bytes: int | None
+) -> "Limits | None":
+    from spacebox import Limits
+
+    limits = Limits(
+        cpu_time=cpu_time, memory_mib=memory_mib, processes=processes, output_bytes=output_bytes
+    )
+    return None if limits == Limits() else limits
 
 
 @with_create_options

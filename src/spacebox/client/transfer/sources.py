@@ -1,9 +1,12 @@
 """The many forms in which a caller can hand us bytes."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Iterable
+import inspect
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import IO
 
+from spacebox.client.transfer.download_limits import DownloadLimits
 from spacebox.client.transport.io import Io
 
 CHUNK_BYTES = 1024 * 1024
@@ -33,3 +36,31 @@ async def chunks_of(source: DataSource, io: Io) -> AsyncIterator[bytes]:
         items = iter(source)
         while (following := await io.blocking(partial(next, items, None))) is not None:
             yield as_bytes(following)
+
+
+# Gets the bytes so far, and in all if that is known. In the async SDK it may be a coroutine.
+OnProgress = Callable[[int, int | None], object]
+
+
+@dataclass(frozen=True)
+class Meter:
+    on_progress: OnProgress | None = None
+    total: int | None = None
+    limits: DownloadLimits | None = None
+
+    async def over(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        """Each attempt starts at 0, and one that gets through ends with two equal numbers."""
+        done = 0
+        await self._report(done, self.total)
+        async for chunk in chunks:
+            done += len(chunk)
+            if self.limits:
+                self.limits.check_bytes(done)
+            yield chunk
+            if done != self.total:
+                await self._report(done, self.total if done < (self.total or 0) else None)
+        await self._report(done, done)
+
+    async def _report(self, done: int, total: int | None) -> None:
+        if self.on_progress and inspect.isawaitable(outcome := self.on_progress(done, total)):
+            await outcome

@@ -26,6 +26,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Path, str], Any]] = {
     b"BZh": bz2.open,
     b"\xfd7zXZ\0": lzma.open,
 }
+_LAYOUT_FILES = ("oci-layout", "index.json")
 _ZSTD = b"\x28\xb5\x2f\xfd"
 _CORRUPT = (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError)
 
@@ -47,6 +48,23 @@ def pack(members: Mapping[str, Member], scratch: Path) -> tuple[str, Path]:
         for name in sorted(members, key=lambda name: name.split("/")):
             _add(tar, name, members[name])
     return _named_by_digest(Path(file.name))
+
+
+def image_archive(path: Path, scratch: Path) -> tuple[str, Path]:
+    """The SHA-256 and the file: an archive as it is, or a tar of an OCI layout directory."""
+    try:
+        if not path.is_dir():
+            return sha256_of(path), path
+        if not all((path / name).is_file() for name in _LAYOUT_FILES):
+            raise InvalidRequestError(
+                f"{path} is no OCI layout: it needs oci-layout and index.json"
+            )
+        files = [*(path / name for name in _LAYOUT_FILES), *path.glob("blobs/*/*")]
+        # Layouts may share their blobs through links.
+        members = {file.relative_to(path).as_posix(): file.resolve() for file in files}
+        return pack(members, scratch)
+    except OSError as error:
+        raise InvalidRequestError(f"{error.filename or path}: {error.strerror}") from None
 
 
 def is_archive(path: Path) -> bool:
