@@ -1,7 +1,8 @@
-"""A sandbox's arguments as the API takes them, and what its replies must hold."""
+"""Converts the arguments of a sandbox's methods to the API's JSON."""
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from spacebox.client.results import SandboxInfo, SnapshotInfo, sandbox_info
@@ -34,12 +35,14 @@ def snapshot_id(snapshot: str | SnapshotInfo) -> str:
 
 def command_body(
     command: str | Sequence[str],
+    *,
     env: Mapping[str, str] | None,
     cwd: str | None,
     user: str | None,
     timeout: float | None,
+    limits: Limits | None = None,
 ) -> dict[str, Any]:
-    return {
+    body: dict[str, Any] = {
         "command": ["sh", "-c", command] if isinstance(command, str) else list(command),
         "env": dict(env or {}),
         "cwd": cwd,
@@ -47,19 +50,16 @@ def command_body(
         "timeout": duration("timeout", timeout),
         "start": True,
     }
+    if limits is not None:
+        if not isinstance(limits, Limits):
+            raise InvalidRequestError("limits must be a spacebox.Limits", field="limits")
+        body["limits"] = asdict(limits) | {"cpu_time": duration("limits.cpu_time", limits.cpu_time)}
+    return body
 
 
-def outcome(accepted: Mapping[str, Any]) -> SandboxInfo:
+def sandbox_after(accepted: Mapping[str, Any]) -> SandboxInfo:
+    """Return the sandbox from a finished operation's reply, or raise the operation's error."""
     check_operation(accepted)
     if "sandbox" not in accepted:
         raise NotFoundError("the sandbox was deleted", resource="sandbox")
     return sandbox_info(accepted["sandbox"])
-
-
-def limited_by(limits: Limits | None) -> dict[str, Any]:
-    if limits is None:
-        return {}
-    if not isinstance(limits, Limits):
-        raise InvalidRequestError("limits must be a spacebox.Limits", field="limits")
-    cpu_time = duration("limits.cpu_time", limits.cpu_time)
-    return {"limits": vars(limits) | {"cpu_time": cpu_time}}

@@ -1,4 +1,4 @@
-"""Running code in a sandbox's interpreter."""
+"""Runs code in a sandbox's interpreter."""
 
 import base64
 import builtins
@@ -15,7 +15,7 @@ from spacebox.model.sandbox.code import CodeContext, CodeError
 
 @dataclass(frozen=True)
 class Display:
-    """One value in all its formats: the last expression's if `is_main`, or one that was shown."""
+    """A value in each of its formats. `is_main` marks the value of the last expression."""
 
     is_main: bool
     text: str | None = None
@@ -38,6 +38,8 @@ class Display:
 
 @dataclass(frozen=True)
 class Execution:
+    """The results, output and error of one `run_code` call."""
+
     results: list[Display]
     stdout: str
     stderr: str
@@ -46,43 +48,49 @@ class Execution:
 
     @property
     def text(self) -> str | None:
-        """Of the last expression."""
+        """The value of the last expression, as plain text."""
         return next((each.text for each in self.results if each.is_main), None)
 
 
 class AsyncContexts:
-    """A sandbox's kernels, each with its own state."""
+    """A sandbox's interpreter contexts. Each is a kernel with its own variables."""
 
     def __init__(self, api: Api, sandbox_path: str) -> None:
         self._api = api
         self._path = f"{sandbox_path}/code/contexts"
 
     async def create(self, language: str = "python", *, cwd: str | None = None) -> CodeContext:
+        """Start a new context, which `run_code(context=...)` can use."""
         body = {"language": language, "cwd": cwd}
-        made = await self._api.call_once("POST", self._path, body=body, slow=True)
-        return from_json(CodeContext, made)
+        created = await self._api.call_once("POST", self._path, body=body, slow=True)
+        return from_json(CodeContext, created)
 
     async def list(self) -> builtins.list[CodeContext]:
+        """List the sandbox's contexts."""
         page = await self._api.call("GET", self._path, query={"limit": 1000}, slow=True)
         return [from_json(CodeContext, each) for each in page["data"]]
 
     async def restart(self, context: str | CodeContext) -> None:
-        """Its state is lost."""
-        await self._api.call("POST", f"{self._path}/{segment(id_of(context))}:restart", slow=True)
+        """Restart a context's kernel, which loses its variables."""
+        await self._api.call(
+            "POST", f"{self._path}/{segment(context_id(context))}:restart", slow=True
+        )
 
     async def delete(self, context: str | CodeContext) -> None:
-        await self._api.call("DELETE", f"{self._path}/{segment(id_of(context))}", slow=True)
+        """Stop a context's kernel and delete the context."""
+        await self._api.call("DELETE", f"{self._path}/{segment(context_id(context))}", slow=True)
 
 
-def id_of(context: str | CodeContext) -> str:
+def context_id(context: str | CodeContext) -> str:
     return context if isinstance(context, str) else context.id
 
 
 async def execute(
     api: Api, sandbox_path: str, body: dict[str, Any], callbacks: dict[str, Callback | None]
 ) -> Execution:
-    """It is never sent twice, since the first may have run."""
-    results, error, count = list[Display](), None, None
+    """Run code and collect its events. There is no retry: the code may have run already."""
+    results: list[Display] = []
+    error, count = None, None
     printed: dict[str, list[str]] = {"stdout": [], "stderr": []}
     parser, path = sse.Parser(), f"{sandbox_path}/code/executions"
     async with api.open("POST", path, body=body, events=True) as chunks:
@@ -102,8 +110,13 @@ async def execute(
                     case "error":
                         raise error_from(event)
                     case "end":
-                        stdout, stderr = map("".join, printed.values())
-                        return Execution(results, stdout, stderr, error, count)
+                        return Execution(
+                            results=results,
+                            stdout="".join(printed["stdout"]),
+                            stderr="".join(printed["stderr"]),
+                            error=error,
+                            execution_count=count,
+                        )
     raise UnavailableError("the connection ended before the code did, which interrupts it")
 
 

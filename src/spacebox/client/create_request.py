@@ -1,4 +1,4 @@
-"""Asks for a sandbox, and waits for a full host to have room for it."""
+"""Sends a create request, and repeats it while the host has no capacity."""
 
 import asyncio
 import logging
@@ -13,64 +13,66 @@ from spacebox.client.transport.api import Api, idempotency_header
 from spacebox.client.transport.io import AsyncIo
 from spacebox.model.errors import CapacityError, InvalidRequestError
 
-# Unless told otherwise, a create waits until the queue has stood still for this long.
-STANDSTILL_SECONDS = 600
-# Each request is short enough for any proxy, and the first for a person to be told soon.
-_FIRST_SECONDS, _LATER_SECONDS = 3, 25
-# The rest of an event loop's creates wait here, where they need no connection each.
-_ASKING_AT_ONCE = 32
+# By default, a create gives up when the server's queue has not moved for this long.
+STALL_SECONDS = 600
+# Each request is short enough for any proxy. The first is shorter, to warn the user early.
+_FIRST_WAIT_SECONDS, _LATER_WAIT_SECONDS = 3, 25
+# An event loop's further creates wait in the client, where they use no connection.
+_MAX_CONCURRENT_CREATES = 32
 
 
 @dataclass
 class _Batch:
-    """The creates that one event loop has under way with one server and key."""
+    """The creates that one event loop has in progress with one server and API key."""
 
-    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_ASKING_AT_ONCE))
-    moved_at: float = field(default_factory=time.monotonic)
-    has_said_so: bool = False
+    slots: asyncio.Semaphore = field(
+        default_factory=lambda: asyncio.Semaphore(_MAX_CONCURRENT_CREATES)
+    )
+    progressed_at: float = field(default_factory=time.monotonic)
+    has_warned: bool = False
 
 
 _batches: WeakValueDictionary[tuple[object, ...], _Batch] = WeakValueDictionary()
 
 
-async def ask_for_sandbox(
-    api: Api, describe: Callable[[], Awaitable[dict[str, Any]]], patience: float | None
+async def create_sandbox(
+    api: Api, build_body: Callable[[], Awaitable[dict[str, Any]]], wait_for_capacity: float | None
 ) -> Any:
-    """Returns the reply with the finished operation. `describe` may make requests of its own."""
-    if patience == 0:
-        return await api.operate("POST", "/sandboxes", await describe())
-    if patience is not None and not patience > 0:
+    """Return the reply that holds the finished operation. `build_body` may make requests."""
+    if wait_for_capacity == 0:
+        return await api.operate("POST", "/sandboxes", await build_body())
+    if wait_for_capacity is not None and not wait_for_capacity > 0:
         message = "wait_for_capacity must be a number of seconds, or 0"
         raise InvalidRequestError(message, field="wait_for_capacity")
     started, batch = time.monotonic(), _Batch()
-    turn: AbstractAsyncContextManager[None] = nullcontext()
-    if patience is None and isinstance(api.io, AsyncIo):
+    slot: AbstractAsyncContextManager[None] = nullcontext()
+    if wait_for_capacity is None and isinstance(api.io, AsyncIo):
         batch = _batches.setdefault((asyncio.get_running_loop(), *api.identity), batch)
-        turn = batch.turns
+        slot = batch.slots
 
     def seconds_left() -> float:
-        if patience is None:
-            return max(started, batch.moved_at) + STANDSTILL_SECONDS - time.monotonic()
-        return started + patience - time.monotonic()
+        if wait_for_capacity is None:
+            return max(started, batch.progressed_at) + STALL_SECONDS - time.monotonic()
+        return started + wait_for_capacity - time.monotonic()
 
-    once, seconds = idempotency_header(), _FIRST_SECONDS
-    async with turn:
-        body = await describe()
+    headers, seconds = idempotency_header(), _FIRST_WAIT_SECONDS
+    async with slot:
+        body = await build_body()
         while True:
             wait = {"wait_for_capacity": f"{max(min(seconds, seconds_left()), 0.001):.3f}s"}
             try:
-                accepted = await api.operate("POST", "/sandboxes", body | wait, once)
+                accepted = await api.operate("POST", "/sandboxes", body | wait, headers)
             except CapacityError as error:
                 if (reason := error.details.get("reason")) == "queue_moving":
-                    batch.moved_at = time.monotonic()
+                    batch.progressed_at = time.monotonic()
                 elif reason != "queue_still":
                     raise
                 if seconds_left() <= 0:
                     raise
-                if reason == "queue_still" and not batch.has_said_so:
-                    batch.has_said_so = True
+                if reason == "queue_still" and not batch.has_warned:
+                    batch.has_warned = True
                     logging.getLogger("spacebox").warning("spacebox: waiting for room: %s", error)
-                seconds = _LATER_SECONDS
+                seconds = _LATER_WAIT_SECONDS
             else:
-                batch.moved_at = time.monotonic()
+                batch.progressed_at = time.monotonic()
                 return accepted

@@ -35,7 +35,7 @@ class AsyncCredential:
         url: str | None = None,
         token: str | None = None,
     ) -> Self:
-        """With `hosts` (names, or *.name), no policy can send it anywhere else."""
+        """Store a secret. With `hosts` (names, or *.name), no policy can send it elsewhere."""
         api = Api(cls._io, url, token)
         return cls(api, await store(api, value, hosts, ephemeral=False))
 
@@ -43,30 +43,34 @@ class AsyncCredential:
     async def connect(
         cls, credential_id: str, *, url: str | None = None, token: str | None = None
     ) -> Self:
+        """Get a stored secret by its id."""
         api = Api(cls._io, url, token)
         return cls(api, await api.call("GET", f"/credential-references/{segment(credential_id)}"))
 
     @classmethod
     async def list(cls, *, url: str | None = None, token: str | None = None) -> builtins.list[Self]:
+        """List the organization's stored secrets."""
         api = Api(cls._io, url, token)
         return [cls(api, each) for each in await api.list_all("/credential-references")]
 
     async def rotate(self, value: str) -> None:
-        """Running sandboxes use the new value from their next request."""
+        """Replace the secret's value. Running sandboxes use it from their next request."""
         rotated = await self._api.call("PUT", self._path, body={"value": value})
         self.updated_at = datetime.fromisoformat(rotated["updated_at"])
 
     async def delete(self) -> None:
-        """Refused while a sandbox's policy uses it."""
+        """Delete the secret. This fails while a sandbox's policy uses it."""
         await self._api.call("DELETE", self._path)
 
 
 async def store(api: Api, value: str, hosts: Sequence[str] | None, *, ephemeral: bool) -> Any:
+    if isinstance(hosts, str):
+        hosts = [hosts]
     body = {
         "provider": "stored",
         "request_id": str(uuid.uuid4()),
         "value": value,
-        "hosts": [hosts] if isinstance(hosts, str) else None if hosts is None else list(hosts),
+        "hosts": None if hosts is None else list(hosts),
         "ephemeral": ephemeral,
     }
     return await api.call("POST", "/credential-references", body=body)

@@ -31,9 +31,9 @@ class AsyncDataset:
         url: str | None = None,
         token: str | None = None,
     ) -> DatasetInfo:
-        """A file, or a directory's contents, readable by every user of a guest.
+        """Upload a file, or a directory's contents, as a dataset that every guest user can read.
 
-        It replaces the dataset of that name for sandboxes that are created from now on.
+        It replaces any dataset of that name for sandboxes that are created from now on.
         """
         api = Api(cls._io, url, token)
         with tempfile.TemporaryFile() as tar:
@@ -50,12 +50,14 @@ class AsyncDataset:
     async def get(
         cls, name: str, *, url: str | None = None, token: str | None = None
     ) -> DatasetInfo:
+        """Get a dataset by its name."""
         return from_json(DatasetInfo, await Api(cls._io, url, token).call("GET", _path(name)))
 
     @classmethod
     async def list(
         cls, *, url: str | None = None, token: str | None = None
     ) -> builtins.list[DatasetInfo]:
+        """List the organization's datasets."""
         return [
             from_json(DatasetInfo, each)
             for each in await Api(cls._io, url, token).list_all("/datasets")
@@ -63,7 +65,7 @@ class AsyncDataset:
 
     @classmethod
     async def delete(cls, name: str, *, url: str | None = None, token: str | None = None) -> None:
-        """Sandboxes and snapshots that have it keep it."""
+        """Delete a dataset. Sandboxes and snapshots that already use it keep it."""
         await Api(cls._io, url, token).call("DELETE", _path(name))
 
 
@@ -78,13 +80,13 @@ def _pack(source: Path, file: IO[bytes]) -> None:
 
     with tarfile.open(fileobj=file, mode="w") as tar:
         if not source.is_dir():
-            tar.add(source.resolve(), source.name, filter=_for_everyone)
+            tar.add(source.resolve(), source.name, filter=_world_readable)
             return
         for name in walk(source):
-            tar.add(source / name, name, recursive=False, filter=_for_everyone)
+            tar.add(source / name, name, recursive=False, filter=_world_readable)
 
 
-def _for_everyone(entry: "TarInfo") -> "TarInfo":
+def _world_readable(entry: "TarInfo") -> "TarInfo":
     if entry.isdev():
         raise InvalidRequestError(f"{entry.name} is a device or a pipe, which no dataset holds")
     entry.mode = 0o755 if entry.isdir() or entry.mode & 0o100 else 0o644

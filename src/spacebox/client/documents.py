@@ -15,12 +15,12 @@ def read(path: Path, kind: str, field: str) -> dict[str, Any]:
     parse: Callable[[str], Any] = tomllib.loads
     text = ""
     try:
-        # With a last line end, an error there has a line number too.
+        # The added newline gives an error on the last line a line number too.
         text = decode_normalized(path.expanduser().read_bytes()) + "\n"
         if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
-            parse = partial(json.loads, object_pairs_hook=_no_repeats)
+            parse = partial(json.loads, object_pairs_hook=_reject_duplicate_keys)
         content = parse(text)
-        json.dumps(content)  # TOML has dates, and our documents have none.
+        json.dumps(content)  # Reject TOML's dates, which JSON lacks.
     except OSError as error:
         raise InvalidRequestError(f"{path}: {error.strerror}", field=field) from None
     except (ValueError, TypeError, RecursionError) as error:
@@ -31,9 +31,10 @@ def read(path: Path, kind: str, field: str) -> dict[str, Any]:
     return content
 
 
-def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A second `deny` would silently replace the first."""
-    if len(found := dict(pairs)) < len(pairs):
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Raise on a duplicate key: a second `deny` would silently replace the first."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
         keys = [key for key, _ in pairs]
         raise ValueError(f"an object has the same key twice: {max(keys, key=keys.count)!r}")
     return found

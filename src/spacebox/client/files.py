@@ -1,4 +1,4 @@
-"""A sandbox's files."""
+"""Reads, writes and transfers a sandbox's files."""
 
 import builtins
 import io
@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from spacebox.client.results import FileInfo, file_info
+from spacebox.client.results import FileInfo, from_json
 from spacebox.client.transfer.download_limits import MAX_BYTES, MAX_ENTRIES, DownloadLimits
 from spacebox.client.transfer.sources import Data, DataSource, Meter, OnProgress, chunks_of
 from spacebox.client.transport.api import Api, idempotency_header
@@ -30,9 +30,9 @@ _UNMETERED = Meter()
 
 
 class AsyncFiles:
-    """A relative path starts at the template's WORKDIR, or else at the user's home.
+    """A sandbox's files. `user` defaults to the sandbox's user.
 
-    `user` defaults to the sandbox's.
+    A relative path starts at the template's WORKDIR, or else at the user's home.
     """
 
     def __init__(self, api: Api, sandbox_path: str) -> None:
@@ -41,6 +41,7 @@ class AsyncFiles:
         self._path = f"{sandbox_path}/files"
 
     async def read_bytes(self, path: str, *, user: str | None = None) -> bytes:
+        """Read a whole file as bytes."""
         buffer = io.BytesIO()
         await self._get(buffer, path=path, user=user, format="file")
         return buffer.getvalue()
@@ -48,10 +49,11 @@ class AsyncFiles:
     async def read_text(
         self, path: str, *, encoding: str = "utf-8", user: str | None = None
     ) -> str:
+        """Read a whole file as text."""
         return (await self.read_bytes(path, user=user)).decode(encoding)
 
     async def stream(self, path: str, *, user: str | None = None) -> AsyncGenerator[bytes, None]:
-        """The file's content in chunks, in flat memory."""
+        """Read a file in chunks, without holding all of it in memory."""
         query = {"path": path, "user": user, "format": "file"}
         async with AsyncExitStack() as stack:
             chunks = await self._api.retrying(
@@ -71,7 +73,7 @@ class AsyncFiles:
         mode: int | None = None,
         user: str | None = None,
     ) -> int:
-        """Write text, bytes, an open file or an iterable, creating the directories on the way.
+        """Write text, bytes, an open file or an iterable to a file, creating its parents.
 
         The file changes only if all of `data` arrives. Returns the number of bytes.
         """
@@ -89,8 +91,8 @@ class AsyncFiles:
     ) -> None:
         """Copy a local file to `path`, or a local directory's contents into `path`.
 
-        All belongs to `user`, as do the directories that are made on the way, even /app.
-        `gitignore` leaves out what git would. `on_progress` gets the bytes so far, and in all.
+        `user` owns the files and any directories that are created, even one such as /app.
+        `gitignore` skips what git ignores. `on_progress` gets the bytes so far and the total.
         """
         from spacebox.client.transfer import archive
 
@@ -124,66 +126,70 @@ class AsyncFiles:
     ) -> None:
         """Copy a file to `local`, or a directory's contents into `local`, and never outside it.
 
-        `gitignore` leaves out what the directory's own .gitignore files name. `on_progress` gets
-        the bytes so far, and in all, which for a directory is None until the last call.
+        `gitignore` skips what the directory's own .gitignore files name. `on_progress` gets the
+        bytes so far and the total, which for a directory is None until the last call.
         """
         from spacebox.client.transfer import archive
 
         target, limits = Path(local), DownloadLimits(max_bytes, max_entries)
-        entry = await self._followed(path, user)
+        entry = await self._stat_target(path, user)
         if entry.file_type != "directory":
-            meter = Meter(on_progress, entry.size_bytes or None, limits)
+            meter = Meter(on_progress, total=entry.size_bytes or None, limits=limits)
             mode = entry.mode & 0o777 if entry.file_type == "file" else 0o600
             await self._download_file(path, target, user, mode, meter)
             return
         if target.exists() and not target.is_dir():
             raise ConflictError(f"{path} is a directory, but {target} is not")
         with tempfile.TemporaryFile() as tar:
-            meter = Meter(on_progress, None, limits)
+            meter = Meter(on_progress, limits=limits)
             await self._get(tar, meter, path=path, user=user, format="tar")
             tar.seek(0)
             unpack = partial(archive.unpack, tar, target, limits, gitignore=gitignore)
             await self._api.io.blocking(unpack)
 
     async def stat(self, path: str, *, user: str | None = None) -> FileInfo:
-        """A symbolic link is described, not followed."""
-        return file_info((await self._verb("stat", path=path, user=user))["entry"])
+        """Describe a file or directory. A symbolic link is not followed."""
+        return from_json(FileInfo, (await self._call("stat", path=path, user=user))["entry"])
 
     async def list(
         self, path: str = ".", *, depth: int = 1, user: str | None = None
     ) -> builtins.list[FileInfo]:
-        listing = await self._verb("list", path=path, depth=depth, user=user)
-        return [file_info(entry) for entry in listing["entries"]]
+        """List a directory's entries, down to `depth` levels."""
+        listing = await self._call("list", path=path, depth=depth, user=user)
+        return [from_json(FileInfo, entry) for entry in listing["entries"]]
 
     async def mkdir(self, path: str, *, parents: bool = True, user: str | None = None) -> None:
-        await self._verb("mkdir", path=path, parents=parents, user=user)
+        """Create a directory, and by default its missing parents."""
+        await self._call("mkdir", path=path, parents=parents, user=user)
 
     async def remove(self, path: str, *, recursive: bool = False, user: str | None = None) -> None:
-        await self._verb("remove", path=path, recursive=recursive, user=user)
+        """Remove a file or an empty directory, or with `recursive` a whole tree."""
+        await self._call("remove", path=path, recursive=recursive, user=user)
 
     async def rename(self, old_path: str, new_path: str, *, user: str | None = None) -> None:
-        await self._verb("rename", old_path=old_path, new_path=new_path, user=user)
+        """Rename or move a file or directory."""
+        await self._call("rename", old_path=old_path, new_path=new_path, user=user)
 
     async def watch(
         self, path: str = ".", *, recursive: bool = False, user: str | None = None
     ) -> AsyncWatch:
-        """Every change from the moment that this returns. Close it when you are done."""
+        """Watch a path for every change after this returns. Close the watch when you are done."""
         body, sandbox = {"path": path, "recursive": recursive, "user": user}, self._sandbox_path
-        made = await self._api.call(
+        session = await self._api.call(
             "POST", f"{sandbox}/file-watch-sessions", body=body, headers=idempotency_header()
         )
-        watch = AsyncWatch(self._api, f"{sandbox}/sessions/{made['id']}", path)
-        await watch._begin()
+        watch = AsyncWatch(self._api, f"{sandbox}/sessions/{session['id']}", path)
+        await watch._connect()
         return watch
 
-    async def _verb(self, verb: str, **body: Any) -> Any:
+    async def _call(self, verb: str, **body: Any) -> Any:
         path = f"{self._path}:{verb}"
         return await self._api.call(
             "POST", path, body=body, headers=idempotency_header(), slow=True
         )
 
-    async def _followed(self, path: str, user: str | None) -> FileInfo:
-        """What a link leads to, or the link where that has no name, as in /proc."""
+    async def _stat_target(self, path: str, user: str | None) -> FileInfo:
+        """Follow symlinks and describe the target, or the last link if it dangles, as in /proc."""
         entry = await self.stat(path, user=user)
         with suppress(NotFoundError):
             for _ in range(_MAX_LINKS):
@@ -250,7 +256,7 @@ class AsyncFiles:
         async def attempt() -> int:
             if isinstance(data, io.IOBase) and start is not None:
                 data.seek(start)
-            content = meter.over(chunks_of(data, self._api.io))
+            content = meter.count(chunks_of(data, self._api.io))
             options = {"content": content, "query": query, "headers": headers, "slow": True}
             return int((await self._api.call_once("PUT", self._path, **options))["bytes_written"])
 
@@ -258,17 +264,17 @@ class AsyncFiles:
         return await (self._api.retrying(attempt) if repeatable else attempt())
 
     async def _get(self, sink: IO[bytes], meter: Meter = _UNMETERED, **query: Any) -> None:
-        begun = 0
+        attempts = 0
 
         async def attempt() -> None:
-            nonlocal begun
-            if begun == _DOWNLOAD_ATTEMPTS:
-                raise SpaceboxError(f"the download of {query['path']} broke off {begun} times")
-            sink.seek(0)  # From the start: the file may have changed meanwhile.
+            nonlocal attempts
+            if attempts == _DOWNLOAD_ATTEMPTS:
+                raise SpaceboxError(f"the download of {query['path']} broke off {attempts} times")
+            sink.seek(0)  # Start again, since the file may have changed.
             sink.truncate()
             async with self._api.open("GET", self._path, query=query, slow=True) as chunks:
-                begun += 1
-                async for chunk in meter.over(chunks):
+                attempts += 1
+                async for chunk in meter.count(chunks):
                     sink.write(chunk)
 
         await self._api.retrying(attempt)
@@ -276,28 +282,28 @@ class AsyncFiles:
     async def _download_file(
         self, path: str, target: Path, user: str | None, mode: int, meter: Meter
     ) -> None:
-        if target.exists() and not target.is_file():  # A device or a pipe is written through.
+        if target.exists() and not target.is_file():  # Write directly into a device or a pipe.
             with target.open("wb") as file:
                 async with aclosing(self.stream(path, user=user)) as chunks:
-                    async for chunk in meter.over(chunks):
+                    async for chunk in meter.count(chunks):
                         file.write(chunk)
             return
         target.parent.mkdir(parents=True, exist_ok=True)
-        if target.is_symlink():  # So is a link, but only once all has come.
-            with tempfile.TemporaryFile() as whole:
-                await self._get(whole, meter, path=path, user=user, format="file")
-                whole.seek(0)
+        if target.is_symlink():  # Write through a symlink, once the whole file has arrived.
+            with tempfile.TemporaryFile() as buffered:
+                await self._get(buffered, meter, path=path, user=user, format="file")
+                buffered.seek(0)
                 with open(target, "wb", opener=partial(os.open, mode=mode)) as file:
-                    await self._api.io.blocking(partial(shutil.copyfileobj, whole, file))
+                    await self._api.io.blocking(partial(shutil.copyfileobj, buffered, file))
             return
-        draft = target.with_name(f".spacebox-{uuid.uuid4().hex[:12]}")
+        partial_file = target.with_name(f".spacebox-{uuid.uuid4().hex[:12]}")
         try:
-            with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
+            with open(partial_file, "xb", opener=partial(os.open, mode=0o600)) as file:
                 await self._get(file, meter, path=path, user=user, format="file")
-            if target.exists():  # Who may read and write it stays; readers may run a program.
+            if target.exists():  # Keep the read and write bits, and let only readers execute it.
                 old = target.stat().st_mode
-                mode = old & 0o666 | mode & (old & 0o444) >> 2
-            draft.chmod(mode)
-            draft.replace(target)
+                mode = (old & 0o666) | (mode & ((old & 0o444) >> 2))
+            partial_file.chmod(mode)
+            partial_file.replace(target)
         finally:
-            draft.unlink(missing_ok=True)
+            partial_file.unlink(missing_ok=True)

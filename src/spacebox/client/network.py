@@ -38,11 +38,11 @@ class AsyncNetwork:
     async def add(
         self, *, allow: Destinations = (), deny: Destinations = (), secrets: Secrets | None = None
     ) -> None:
-        """Add to the policy. What others change at the same time is kept."""
+        """Add rules to the policy, without losing changes that others make at the same time."""
         await self._update(lambda policy: policies.build(self._api, policy, allow, deny, secrets))
 
     async def update(self, change: Callable[[dict[str, Any]], Mapping[str, Any]]) -> None:
-        """Replace the policy by `change(policy)`, which is called again if another came first."""
+        """Replace the policy by `change(policy)`. A concurrent change makes it run again."""
 
         async def changed(policy: dict[str, Any]) -> dict[str, Any]:
             if not isinstance(new := change(policy), Mapping):
@@ -52,41 +52,43 @@ class AsyncNetwork:
         await self._update(changed)
 
     async def policy(self) -> dict[str, Any]:
+        """Get the current policy."""
         return dict(await self._api.call("GET", f"{self._path}/network-policy"))
 
     async def suggest(self, *, denied: bool = False) -> dict[str, Any]:
-        """The narrowest policy that covers what the sandbox did; with `denied`, or tried to."""
+        """Suggest the narrowest policy for the traffic so far, with `denied` traffic if asked."""
         path = f"{self._path}/suggested-network-policy"
         return dict(await self._api.call("GET", path, query={"denied": denied}))
 
     async def summary(self) -> EgressSummary:
-        """Each destination once, however long ago it was tried."""
+        """List each destination that the sandbox has tried, once, with its verdict."""
         body = await self._api.call("GET", f"{self._path}/egress-summary")
         found = [from_json(EgressDestination, each) for each in body["destinations"]]
         return EgressSummary(found, body["complete"])
 
     async def events(self, *, after: int = 0) -> list[EgressEvent]:
-        """The latest decisions, the oldest first. `after` is an event's `sequence`."""
+        """List the gateway's latest decisions, oldest first. `after` is an event's `sequence`."""
         found = await self._api.list_all(f"{self._path}/egress-events", after=after)
         return [from_json(EgressEvent, each) for each in found]
 
     async def follow(self, *, after: int = 0) -> AsyncGenerator[EgressEvent, None]:
-        """Those, and then each new one, until the sandbox is deleted."""
-        backoff, path, found = Backoff(self._api), f"{self._path}/egress-events", False
+        """Yield the latest decisions and then each new one, until the sandbox is deleted."""
+        backoff, path = Backoff(self._api), f"{self._path}/egress-events"
+        has_connected = False
         while True:
             parser = sse.Parser()
             try:
                 async with self._api.open(
                     "GET", path, query={"after": after}, events=True
                 ) as chunks:
-                    found = True
+                    has_connected = True
                     backoff.reset()
                     async for chunk in chunks:
                         for event in parser.feed(chunk):
                             after = event.data["sequence"]
                             yield from_json(EgressEvent, event.data)
             except SpaceboxError as error:
-                if found and isinstance(error, NotFoundError):
+                if has_connected and isinstance(error, NotFoundError):
                     return
                 await backoff.after(error)
 

@@ -11,7 +11,7 @@ _POOLS = "/admin/api/v1/warm-pools"
 
 
 class AsyncPools:
-    """VMs that wait, warm and paused, for creates of their template and shape."""
+    """Pools of booted, paused VMs that make creates of one template and shape quick."""
 
     _io: ClassVar[Io] = AsyncIo()
 
@@ -28,7 +28,7 @@ class AsyncPools:
         url: str | None = None,
         token: str | None = None,
     ) -> PoolInfo:
-        """With a `max_size`, the pool grows with demand."""
+        """Create or resize a pool. With `max_size`, it grows with demand up to that size."""
         body = {
             "template_name": template,
             "vcpu": vcpu,
@@ -47,6 +47,7 @@ class AsyncPools:
     async def list(
         cls, *, url: str | None = None, token: str | None = None
     ) -> builtins.list[PoolInfo]:
+        """List the server's pools."""
         return [
             from_json(PoolInfo, each) for each in await Api(cls._io, url, token).list_all(_POOLS)
         ]
@@ -55,4 +56,5 @@ class AsyncPools:
     async def delete(
         cls, pool_id: str, *, url: str | None = None, token: str | None = None
     ) -> None:
+        """Delete a pool and the VMs that wait in it."""
         await Api(cls._io, url, token).call("DELETE", f"{_POOLS}/{segment(pool_id)}")

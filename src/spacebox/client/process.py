@@ -1,4 +1,4 @@
-"""A command in a sandbox."""
+"""Starts a command in a sandbox, streams its output and writes its input."""
 
 import base64
 import codecs
@@ -31,15 +31,15 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class AsyncProcess:
-    """Iterate over it for live output, or `wait` for its result.
+    """A command in a sandbox. Iterate over it for live output, or `wait` for its result.
 
-    Each chunk of output is delivered once: to whichever of the two comes for it first.
+    Each chunk of output is delivered once, to the iterator or to `wait`, whichever reads first.
 
-    A reader that stalls is left behind, once the server's cap of output has built up. Set
-    `lossless` before reading to make the command wait for this reader instead, as on a pipe.
+    A slow reader misses output once the server's buffer is full. Set `lossless` before reading to
+    make the command wait for this reader instead, as on a pipe.
 
-    A reader waits while the sandbox sleeps. Set `deadline` to a `time.monotonic()` from which that
-    raises NotRunningError instead.
+    A reader waits while the sandbox is paused or suspended. Set `deadline` to a `time.monotonic()`
+    value after which it raises NotRunningError instead.
     """
 
     deadline: float | None = None
@@ -49,8 +49,8 @@ class AsyncProcess:
         self.lossless = False
         self._api = api
         self._sandbox_path = sandbox_path
-        # The request that will create the command, until it has been answered.
-        self._creation: dict[str, Any] | None = None
+        # The request that starts the command. None once the server has answered it.
+        self._start_request: dict[str, Any] | None = None
         self._last_event_id: str | None = None
         self._decoders = {"stdout": _Decoder("replace"), "stderr": _Decoder("replace")}
         self._exit: dict[str, Any] | None = None
@@ -58,15 +58,15 @@ class AsyncProcess:
         self._written = 0
         self._seq = 0
         self._with_background = False
-        self._feeder: Background | None = None
-        self._feed_error: Exception | None = None
-        self._fed = True
+        self._stdin_job: Background | None = None
+        self._stdin_error: Exception | None = None
+        self._stdin_complete = True
 
     def __repr__(self) -> str:
         return f"<Process {self.id}>"
 
     async def __aiter__(self) -> AsyncGenerator[Output, None]:
-        """Raises OutputLostError at a gap. Iterating again goes on after it."""
+        """Yield the output. A gap raises OutputLostError, and iterating again resumes after it."""
         async with aclosing(self._events()) as events:
             async for event in events:
                 kind = event["type"]
@@ -80,7 +80,7 @@ class AsyncProcess:
                 yield Output(stream, b"", rest)
 
     async def so_far(self) -> AsyncGenerator[Output, None]:
-        """As iterating does, but it ends at what had been written when it was called.
+        """Yield the output that has been written so far, without waiting for more.
 
         That includes what the command's background children have written since it ended.
         """
@@ -104,56 +104,67 @@ class AsyncProcess:
         on_stderr: Callback | None = None,
         capture: bool = True,
     ) -> Result:
-        """Wait for the end. Without `capture`, no output is kept, and memory stays flat."""
+        """Wait for the command to end. With `capture=False`, its output is not kept in memory."""
         if self._result:
             return self._result
         captured: dict[str, list[bytes]] = {"stdout": [], "stderr": []}
         callbacks = {"stdout": on_stdout, "stderr": on_stderr}
         while self._exit is None:
-            # A gap matters only to someone who wants the output.
-            with suppress(*[] if capture or on_stdout or on_stderr else [OutputLostError]):
+            try:
                 async with aclosing(aiter(self)) as outputs:
                     async for output in outputs:
                         if capture:
                             captured[output.stream].append(output.data)
                         if output.text and (callback := callbacks[output.stream]):
                             await run_callback(callback, output.text)
-        if self._feeder:
-            await self._feeder.join(1)  # For the write that may be on its way back.
-            self._feeder.cancel()
-        if self._feed_error:
-            raise self._feed_error
-        stdout, stderr = (b"".join(chunks) for chunks in captured.values())
-        ending = {"exit_code": self._exit["exit_code"], "reason": self._exit["reason"]}
-        streams = {"stdout_bytes": stdout, "stderr_bytes": stderr, "stdin_truncated": not self._fed}
-        self._result = from_json(Result, (self._exit.get("usage") or {}) | ending | streams)
+            except OutputLostError:
+                if capture or on_stdout or on_stderr:  # Otherwise nobody misses the output.
+                    raise
+        if self._stdin_job:
+            await self._stdin_job.join(1)  # Its last write may still await a reply.
+            self._stdin_job.cancel()
+        if self._stdin_error:
+            raise self._stdin_error
+        self._result = from_json(
+            Result,
+            {
+                **(self._exit.get("usage") or {}),
+                "exit_code": self._exit["exit_code"],
+                "reason": self._exit["reason"],
+                "stdout_bytes": b"".join(captured["stdout"]),
+                "stderr_bytes": b"".join(captured["stderr"]),
+                "stdin_truncated": not self._stdin_complete,
+            },
+        )
         return self._result
 
     async def write(self, data: Data) -> None:
-        """Write to a process started with `stdin=True`. ConflictError: it reads no more."""
+        """Write to a process started with `stdin=True`. Raises ConflictError if stdin is closed."""
         whole = as_bytes(data)
         for start in range(0, len(whole), CHUNK_BYTES):
             chunk = whole[start : start + CHUNK_BYTES]
-            if self.id.startswith("term_"):  # Others may type too, so no offset can guard a retry.
-                await self._post("/stdin", content=chunk, once=True)
+            # Others may type too, so an offset can't make a retry safe.
+            if self.id.startswith("term_"):
+                await self._post("/stdin", content=chunk, no_retry=True)
             else:
                 await self._post("/stdin", content=chunk, query={"offset": self._written})
             self._written += len(chunk)
 
     async def close_stdin(self) -> None:
+        """Close the process's stdin, so that it reads an end of file."""
         await self._post("/stdin", query={"close": True})
 
     async def resize(self, cols: int, rows: int) -> None:
-        """For a terminal."""
+        """Change the size of the process's terminal."""
         await self._post(":resize", body={"cols": cols, "rows": rows})
 
     async def signal(self, number: int, *, group: bool = False) -> None:
-        """Sent once, with no retry: a second signal could mean something else."""
+        """Send a signal to the process, or to its `group`. It is never retried, or sent twice."""
         body = {"signal": int(number), "group": group}
         await self._api.call_once("POST", f"{self._path}:signal", body=body)
 
     async def kill(self) -> None:
-        """End the process and all its descendants."""
+        """Kill the process and all its descendants."""
         await self._api.call("POST", f"{self._path}:kill")
 
     @property
@@ -161,58 +172,60 @@ class AsyncProcess:
         return f"{self._sandbox_path}/processes/{quote(self.id, safe='')}"
 
     async def _create(self, route: str) -> None:
-        assert self._creation
+        assert self._start_request
         try:
-            made = await self._api.call("POST", self._sandbox_path + route, **self._creation)
+            created = await self._api.call(
+                "POST", self._sandbox_path + route, **self._start_request
+            )
         except BaseException as error:
             await self._abandon(error)
             raise
-        self.id, self._creation = made.get("process_id") or made["id"], None
+        self.id, self._start_request = created.get("process_id") or created["id"], None
 
-    async def _abandon(self, why: BaseException) -> None:
-        """Kill a command that nobody will wait for. One try: the caller is on its way out."""
-        if self._feeder:
-            self._feeder.cancel()
+    async def _abandon(self, cause: BaseException) -> None:
+        """Kill a command that nobody will wait for. Try only once, since the caller is failing."""
+        if self._stdin_job:
+            self._stdin_job.cancel()
         path, headers = f"{self._path}:kill", {}
-        if self._creation:  # We have no id, and the request may still be on its way.
-            if isinstance(why, SpaceboxError) and not isinstance(why, UnavailableError):
-                return  # It was refused.
-            path, headers = f"{self._sandbox_path}/commands:cancel", self._creation["headers"]
+        if self._start_request:  # There is no id yet, and the request may still be in flight.
+            if isinstance(cause, SpaceboxError) and not isinstance(cause, UnavailableError):
+                return  # The server rejected the command, so nothing runs.
+            path, headers = f"{self._sandbox_path}/commands:cancel", self._start_request["headers"]
 
         async def kill() -> None:
             with suppress(SpaceboxError):
                 await self._api.call_once("POST", path, headers=headers)
 
-        if self._exit is None:  # In a job of its own, which a second cancellation spares.
+        if self._exit is None:  # A separate job survives a second cancellation.
             await self._api.io.spawn(kill()).join(_ABANDON_SECONDS)
 
-    async def _post(self, suffix: str, *, once: bool = False, **options: Any) -> None:
-        call = self._api.call_once if once else self._api.call
+    async def _post(self, suffix: str, *, no_retry: bool = False, **options: Any) -> None:
+        call = self._api.call_once if no_retry else self._api.call
         while True:
             try:
-                await call("POST", self._path + suffix, slow=once, **options)
+                await call("POST", self._path + suffix, slow=no_retry, **options)
                 return
             except NotRunningError as error:
-                await self._wait_out_pause(error)
+                await self._wait_while_asleep(error)
             except UnavailableError as error:
-                if once or error.details.get("reason") != "no_answer":
+                if no_retry or error.details.get("reason") != "no_answer":
                     raise
-                # A command may leave its input unread for any time. This fails if the server hangs.
+                # The command may just not be reading. Check that the server still answers.
                 await self._api.call("GET", self._path)
 
-    async def _wait_out_pause(self, error: NotRunningError, *, may_wake: bool = False) -> None:
+    async def _wait_while_asleep(self, error: NotRunningError, *, may_wake: bool = False) -> None:
         if error.details.get("state") not in ("paused", "pausing", "suspended", "suspending"):
             raise error
         if self.deadline is not None and time.monotonic() >= self.deadline and not may_wake:
             raise error
         await self._api.io.sleep(_PAUSED_POLL_SECONDS)
 
-    def _feed(self, source: DataSource) -> None:
-        async def feed() -> None:
+    def _send_stdin(self, source: DataSource) -> None:
+        async def send() -> None:
             try:
                 async for chunk in chunks_of(source, self._api.io):
                     await self.write(chunk)
-                self._fed = True
+                self._stdin_complete = True
                 await self.close_stdin()
             except Exception as error:
                 if (
@@ -220,52 +233,52 @@ class AsyncProcess:
                     and error.details.get("reason") == "stdin_closed"
                 ):
                     return
-                # Half an input must not pass for a whole one.
-                self._feed_error = None if self._fed and self._exit else error
+                # Kill the command, so that it doesn't take partial input for the whole.
+                self._stdin_error = None if self._stdin_complete and self._exit else error
                 with suppress(SpaceboxError):
                     await self.kill()
 
-        self._fed = False
-        self._feeder = self._api.io.spawn(feed())
+        self._stdin_complete = False
+        self._stdin_job = self._api.io.spawn(send())
 
     async def _events(self) -> AsyncGenerator[dict[str, Any], None]:
-        """Every event once, across any number of connections."""
+        """Yield each event once, reconnecting as needed."""
         backoff = Backoff(self._api)
         while self._exit is None:
             was_open = False
             try:
-                async with aclosing(self._connection(backoff)) as events:
+                async with aclosing(self._stream_events(backoff)) as events:
                     async for event in events:
                         was_open = True
                         yield event
             except NotRunningError as error:
-                if self._creation:
+                if self._start_request:
                     raise
-                # An open stream wakes no sandbox, but a new request may.
-                await self._wait_out_pause(error, may_wake=was_open)
+                # An open stream doesn't wake a sandbox, but a new request may.
+                await self._wait_while_asleep(error, may_wake=was_open)
             except SpaceboxError as error:
                 if self._exit is None:
                     await backoff.after(error)
 
-    async def _connection(self, backoff: Backoff) -> AsyncGenerator[dict[str, Any], None]:
-        wishes = ["lossless"] if self.lossless else []
+    async def _stream_events(self, backoff: Backoff) -> AsyncGenerator[dict[str, Any], None]:
+        preferences = ["lossless"] if self.lossless else []
         if self.deadline is not None:
-            wishes.append(f"deadline={min(max(self.deadline - time.monotonic(), 0), 1e8):.3f}")
-        headers = {"prefer": ", ".join(wishes)}
-        if self._creation:
-            path, body = f"{self._sandbox_path}/commands", self._creation["body"]
-            headers |= self._creation["headers"]
-            opening = self._api.open("POST", path, events=True, body=body, headers=headers)
+            preferences.append(f"deadline={min(max(self.deadline - time.monotonic(), 0), 1e8):.3f}")
+        headers = {"prefer": ", ".join(preferences)}
+        if self._start_request:
+            path, body = f"{self._sandbox_path}/commands", self._start_request["body"]
+            headers |= self._start_request["headers"]
+            request = self._api.open("POST", path, events=True, body=body, headers=headers)
         else:
             headers |= {"last-event-id": self._last_event_id} if self._last_event_id else {}
             path, query = f"{self._path}/events", {"background": self._with_background or None}
-            opening = self._api.open("GET", path, events=True, query=query, headers=headers)
+            request = self._api.open("GET", path, events=True, query=query, headers=headers)
         parser = sse.Parser()
         opened = time.monotonic()
-        async with opening as chunks:
+        async with request as chunks:
             async for chunk in chunks:
-                for event_id, event in parser.feed(chunk):
-                    self._note(event)
+                for event_id, event in parser.send(chunk):
+                    self._apply(event)
                     self._last_event_id = event_id or self._last_event_id
                     yield event
                 if time.monotonic() - opened > 1:
@@ -273,10 +286,10 @@ class AsyncProcess:
         if self._exit is None:
             raise UnavailableError("the stream ended before the command did")
 
-    def _note(self, event: dict[str, Any]) -> None:
+    def _apply(self, event: dict[str, Any]) -> None:
         match event["type"]:
             case "command":
-                self.id, self._creation = event["command"]["process_id"], None
+                self.id, self._start_request = event["command"]["process_id"], None
             case "stdout" | "stderr":
                 self._seq = event["seq"]
             case "process_exited":
@@ -292,7 +305,7 @@ async def start_process(
     process = deferred_process(api, sandbox_path, body)
     await process._create("/commands")
     if stdin is not None and not isinstance(stdin, bool):
-        process._feed(stdin)
+        process._send_stdin(stdin)
     return process
 
 
@@ -307,12 +320,13 @@ def deadline_in(seconds: float | None) -> float | None:
 
 
 def deferred_process(api: Api, sandbox_path: str, body: dict[str, Any]) -> AsyncProcess:
-    """A process that starts when it is first read, so that one request does both."""
+    """Return a process that starts when it is first read, so that one request does both."""
     process = AsyncProcess(api, sandbox_path, "")
-    process._creation = {"body": body, "headers": idempotency_header()}
+    process._start_request = {"body": body, "headers": idempotency_header()}
     return process
 
 
 async def run_callback(callback: Callback, text: str) -> None:
-    if inspect.isawaitable(outcome := callback(text)):
+    outcome = callback(text)
+    if inspect.isawaitable(outcome):
         await outcome

@@ -29,12 +29,12 @@ class SandboxInfo:
     metadata: dict[str, str | int | bool]
     failure_message: str | None
     created_at: datetime
-    # `deletes_at`, or else when its idle policy acts, unless it is used before.
+    # `deletes_at` if that is set, or else when the idle action runs if the sandbox stays unused.
     expires_at: datetime | None
-    # In a cluster: its node, and the time that it was set back to when it last lost one.
+    # In a cluster: its node, and the time of the state it was recovered to after losing a node.
     node_id: str | None = None
     recovered_from: datetime | None = None
-    # Their names, by where they are mounted.
+    # Dataset names, by mount path.
     datasets: dict[str, str] | None = None
     # When it will be deleted if nobody uses it, if ever.
     deletes_at: datetime | None = None
@@ -42,7 +42,7 @@ class SandboxInfo:
 
 @dataclass(frozen=True)
 class DatasetInfo:
-    """`size_bytes` is what it takes on disk, compressed."""
+    """A dataset. `size_bytes` is its compressed size on disk."""
 
     name: str
     size_bytes: int
@@ -51,7 +51,7 @@ class DatasetInfo:
 
 @dataclass(frozen=True)
 class ProcessInfo:
-    """`exit_code`, `reason` and `ended_at` are None while it runs."""
+    """A command. `exit_code`, `reason` and `ended_at` are None while it runs."""
 
     id: str
     pid: int
@@ -64,7 +64,7 @@ class ProcessInfo:
 
 @dataclass(frozen=True)
 class SnapshotInfo:
-    """`snapshot_type` is "full", or "disk" for one of a stopped sandbox."""
+    """A snapshot. `snapshot_type` is "full", or "disk" for one of a stopped sandbox."""
 
     id: str
     sandbox_id: str
@@ -79,7 +79,7 @@ class SnapshotInfo:
 
 @dataclass(frozen=True)
 class Stats:
-    """CPU, memory and tasks are the VMM's, on the host. A limit of 0 means none."""
+    """What a sandbox uses. CPU, memory and tasks are measured on the host. A limit of 0 is none."""
 
     cpu_usage_usec: int
     memory_current: int
@@ -109,7 +109,7 @@ class PoolInfo:
 
 @dataclass(frozen=True)
 class ReleaseInfo:
-    """`content_hash` is its digest. The shape is its sandboxes' default."""
+    """A template's release. `content_hash` is its digest, and its sizes are sandbox defaults."""
 
     reference: str
     content_hash: str
@@ -139,7 +139,7 @@ class PortInfo:
 
 @dataclass(frozen=True)
 class SessionInfo:
-    """`kind` is "process", "terminal", "file_watch" or "port"."""
+    """A session. `kind` is "process", "terminal", "file_watch" or "port"."""
 
     id: str
     kind: str
@@ -152,9 +152,9 @@ class SessionInfo:
 
 @dataclass(frozen=True)
 class FileEvent:
-    """`kind` is "created", "modified", "removed", "renamed" (away from `path`) or "chmod".
+    """A change. `kind` is "created", "modified", "removed", "renamed" (from `path`) or "chmod".
 
-    "resync" says that changes may have been missed, so look at the files again.
+    The kind "resync" means that changes may have been missed, so look at the files again.
     """
 
     path: str
@@ -176,7 +176,7 @@ class FileInfo:
 
 @dataclass(frozen=True)
 class EgressEvent:
-    """One decision of the gateway's. `verdict` is "allowed", "denied" or "failed"."""
+    """A decision of the gateway. `verdict` is "allowed", "denied" or "failed"."""
 
     sequence: int
     verdict: str
@@ -194,7 +194,7 @@ class EgressEvent:
 
 @dataclass(frozen=True)
 class EgressDestination:
-    """`allow` is the destination that would lift this denial, if any would."""
+    """A destination that was tried. If it was denied, `allow` is the rule to permit it, if any."""
 
     verdict: str
     protocol: str
@@ -210,7 +210,7 @@ class EgressDestination:
 @dataclass(frozen=True)
 class EgressSummary:
     destinations: list[EgressDestination]
-    # False if the sandbox tried more than are kept.
+    # False if the sandbox tried more destinations than the server keeps.
     complete: bool
 
 
@@ -227,15 +227,15 @@ class Output:
 class Result:
     """A finished command.
 
-    `reason` is "exited", "signaled", "timeout", "cpu_limit", "oom" or "output_limit". What it used
-    is None if the guest did not say.
+    `reason` is "exited", "signaled", "timeout", "cpu_limit", "oom" or "output_limit". The usage
+    fields are None if the guest did not report them.
     """
 
     exit_code: int
     reason: str
     stdout_bytes: bytes = b""
     stderr_bytes: bytes = b""
-    # The command ended, or closed its input, before all of `stdin` was handed over.
+    # The command ended, or closed its input, before all of `stdin` was sent.
     stdin_truncated: bool = False
     cpu_seconds: float | None = field(default=None, compare=False)
     wall_seconds: float | None = field(default=None, compare=False)
@@ -252,14 +252,14 @@ class Result:
         return self.stderr_bytes.decode(errors="replace")
 
     def check(self) -> Self:
-        """Raise CommandError unless the command succeeded."""
+        """Return this result if the command succeeded, and raise CommandError otherwise."""
         if self.exit_code != 0:
             raise CommandError(self)
         return self
 
 
 class CommandError(SpaceboxError):
-    """A command that was checked did not succeed."""
+    """Raised by `Result.check` for a command that failed."""
 
     def __init__(self, result: Result) -> None:
         summary = f"the command ended with code {result.exit_code} ({result.reason})"
@@ -280,14 +280,12 @@ def template_info(body: Mapping[str, Any]) -> TemplateInfo:
     return from_json(TemplateInfo, {**body, "releases": releases})
 
 
-def file_info(body: Mapping[str, Any]) -> FileInfo:
-    return from_json(FileInfo, body)
-
-
 def from_json(kind: "type[T]", body: Mapping[str, Any]) -> T:
-    """A newer server may send more than we know."""
-    known = (each.name for each in fields(kind) if each.name in body or each.default is MISSING)
-    picked = {name: body[name] for name in known}
-    dated = (name for name in picked if name.endswith(("_at", "recovered_from")) and picked[name])
-    times = {name: datetime.fromisoformat(picked[name]) for name in dated}
-    return kind(**picked | times)
+    """Build a dataclass from a reply, ignoring the fields that a newer server has added."""
+    values = {}
+    for each in fields(kind):
+        if each.name in body or each.default is MISSING:
+            value = body[each.name]
+            is_time = each.type in (datetime, datetime | None)
+            values[each.name] = datetime.fromisoformat(value) if is_time and value else value
+    return kind(**values)

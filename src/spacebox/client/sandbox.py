@@ -1,4 +1,4 @@
-"""A sandbox."""
+"""AsyncSandbox, the entry point of the SDK."""
 
 import builtins
 from collections.abc import Mapping, Sequence
@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any, ClassVar, Literal, Self
 
 from spacebox.client import arguments
-from spacebox.client.code import AsyncContexts, Execution, execute, id_of
-from spacebox.client.create_request import ask_for_sandbox
+from spacebox.client.code import AsyncContexts, Execution, context_id, execute
+from spacebox.client.create_request import create_sandbox
 from spacebox.client.files import AsyncFiles
 from spacebox.client.network import AsyncNetwork
 from spacebox.client.policy import policies
@@ -48,7 +48,7 @@ class AsyncSandbox:
     """A microVM. Get one from `create` or `connect`; leaving its `with` block deletes it.
 
     `url` and `token` default to SPACE_API_URL and SPACE_API_TOKEN. With no URL, the server of
-    this user's spacebox home is used, and started if need be.
+    this user's spacebox home is used, and is started if it isn't running.
     """
 
     _io: ClassVar[Io] = AsyncIo()
@@ -64,7 +64,7 @@ class AsyncSandbox:
         self.contexts = AsyncContexts(api, self._path)
         self._hold: Background | None = None
         self._awaiting_hold = True
-        self._outlives_its_block = False
+        self._keep_on_exit = False
 
     def __repr__(self) -> str:
         return f"<Sandbox {self.id}>"
@@ -103,24 +103,24 @@ class AsyncSandbox:
 
         An `ephemeral` one is deleted a few seconds after this program ends, however it ends.
 
-        It reaches only what `allow` lists. `secrets` maps "NAME@HOST" to a value or a Credential:
+        It can reach only what `allow` lists. `secrets` maps "NAME@HOST" to a value or a Credential:
         the guest gets a placeholder in NAME, which the gateway replaces in requests to HOST.
-        `network_policy` is a whole policy, or the path of a file with one, to which those add.
+        `network_policy` is a whole policy or a policy file, which `allow`, `deny` and `secrets`
+        extend.
 
         `datasets` maps paths in the guest to datasets, which are mounted there read-only.
 
-        With a `snapshot` in place of a template, it carries on from there.
+        With a `snapshot` in place of a template, it resumes from that snapshot.
 
-        After `idle_timeout` seconds of no use it is suspended, and wakes when it is next used.
-        After `max_lifetime` it is, however busy. It is deleted only if an action is "delete", or
-        after `suspended_expiry`; `info.deletes_at` then says when.
+        It is suspended after `idle_timeout` seconds unused, or after `max_lifetime` seconds even
+        if busy, and wakes when it is next used. It is deleted only if one of those actions is
+        "delete", or after `suspended_expiry` seconds suspended. `info.deletes_at` says when.
 
-        On a full host it waits for room: for `wait_for_capacity` seconds, or by default for as long
-        as the queue moves. `reuse` is for `get_or_create`.
+        If the host is full, this waits for `wait_for_capacity` seconds, or by default for as long
+        as the server's queue moves. For `reuse`, see `get_or_create`.
         """
         api = Api(cls._io, url, token)
         body: dict[str, Any] = {
-            **({} if template is None else {"template": template}),
             "snapshot_id": None if snapshot is None else arguments.snapshot_id(snapshot),
             "idle_timeout": arguments.duration("idle_timeout", idle_timeout),
             "idle_action": idle_action,
@@ -140,6 +140,8 @@ class AsyncSandbox:
                 for path, each in (datasets or {}).items()
             },
         }
+        if template is not None:
+            body["template"] = template
 
         async def with_policy() -> dict[str, Any]:
             if not (allow or deny or secrets or network_policy):
@@ -147,27 +149,27 @@ class AsyncSandbox:
             policy = await policies.build(api, network_policy, allow, deny, secrets)
             return body | {"network_policy": policy}
 
-        accepted = await ask_for_sandbox(api, with_policy, wait_for_capacity)
+        accepted = await create_sandbox(api, with_policy, wait_for_capacity)
         is_new = accepted["operation"]["kind"] == "create_sandbox"
         try:
-            sandbox = cls(api, arguments.outcome(accepted))
+            sandbox = cls(api, arguments.sandbox_after(accepted))
         except SpaceboxError:
             if is_new:  # The caller gets no handle with which to delete it.
                 with suppress(SpaceboxError):
                     await api.operate("DELETE", f"/sandboxes/{accepted['sandbox_id']}")
             raise
         if accepted["sandbox"]["ephemeral"]:
-            await sandbox._start_holding()
+            await sandbox._start_hold()
         else:
-            sandbox._outlives_its_block = reuse
+            sandbox._keep_on_exit = reuse
         return sandbox
 
     @classmethod
     async def get_or_create(cls, name: str, template: str | None = None, **options: Any) -> Self:
-        """The sandbox with this name, woken if need be, or else a new one.
+        """Get the sandbox with this name and wake it, or create it if there is none.
 
-        `options` are those of `create`, and change nothing about a sandbox that exists. It is meant
-        to be found again, so leaving a `with` block does not delete it.
+        `options` are those of `create`, and don't change a sandbox that exists. Leaving a `with`
+        block does not delete it, so that it can be found again.
         """
         return await cls.create(template, name=name, reuse=True, **options)
 
@@ -189,7 +191,7 @@ class AsyncSandbox:
         url: str | None = None,
         token: str | None = None,
     ) -> builtins.list[SandboxInfo]:
-        """The organization's sandboxes with all of `metadata`, in any `state`; the newest first."""
+        """List the sandboxes that have all of `metadata` and any of `state`, newest first."""
         found = await Api(cls._io, url, token).list_all(
             "/sandboxes", **arguments.filters(metadata, state)
         )
@@ -205,7 +207,7 @@ class AsyncSandbox:
         url: str | None = None,
         token: str | None = None,
     ) -> builtins.list[str]:
-        """Delete what `list` would give, and return the ids. With no filter it needs `all=True`."""
+        """Delete the sandboxes that `list` finds, and return their ids. `all=True` deletes all."""
         api, query = Api(cls._io, url, token), arguments.filters(metadata, state)
         replies = await api.list_all("/sandboxes", "DELETE", all=all, **query)
         for reply in replies:
@@ -216,7 +218,7 @@ class AsyncSandbox:
     async def list_snapshots(
         cls, *, url: str | None = None, token: str | None = None
     ) -> builtins.list[SnapshotInfo]:
-        """All of the organization's, the newest first, even if their sandboxes are gone."""
+        """List the organization's snapshots, newest first, including those of deleted sandboxes."""
         return [
             from_json(SnapshotInfo, each)
             for each in await Api(cls._io, url, token).list_all("/snapshots")
@@ -226,7 +228,7 @@ class AsyncSandbox:
     async def delete_snapshot(
         cls, snapshot: str | SnapshotInfo, *, url: str | None = None, token: str | None = None
     ) -> None:
-        """Sandboxes that came from it are not affected."""
+        """Delete a snapshot. Sandboxes that were created from it are not affected."""
         await Api(cls._io, url, token).call(
             "DELETE", f"/snapshots/{segment(arguments.snapshot_id(snapshot))}"
         )
@@ -245,14 +247,14 @@ class AsyncSandbox:
         on_stderr: Callback | None = None,
         capture: bool = True,
     ) -> Result:
-        """Run a command to its end. A string is run by `sh -c`; a list is run as it is.
+        """Run a command and wait for its result. A string is run by `sh -c`, and a list directly.
 
-        A command that fails, or passes its `timeout` in seconds or its `limits`, is a result and
-        not an error: see `Result.check`. If this call is interrupted, the command is killed. If the
-        sandbox is asleep when the `timeout` is up, and may not be woken, that is a NotRunningError.
+        A command that fails, or exceeds its `timeout` in seconds or its `limits`, raises nothing:
+        see `Result.check`. If this call is interrupted, the command is killed. If the sandbox is
+        asleep when the `timeout` ends, and may not be woken, this raises NotRunningError.
         """
-        body = arguments.command_body(command, env, cwd, user, timeout) | arguments.limited_by(
-            limits
+        body = arguments.command_body(
+            command, env=env, cwd=cwd, user=user, timeout=timeout, limits=limits
         )
         if stdin is None:
             process = deferred_process(self._api, self._path, body)
@@ -276,14 +278,15 @@ class AsyncSandbox:
         on_stdout: Callback | None = None,
         on_stderr: Callback | None = None,
     ) -> Execution:
-        """Run Python or Bash in a kernel that keeps its state. It needs `code-interpreter`.
+        """Run Python or Bash in a kernel that keeps its variables between calls.
 
-        An exception in the code is in `Execution.error`. So is a `timeout`, which interrupts it.
+        This needs the template `code-interpreter`. An exception in the code is returned in
+        `Execution.error`, as is a `timeout`, which interrupts the code.
         """
         body = {
             "code": code,
             "language": language,
-            "context_id": None if context is None else id_of(context),
+            "context_id": None if context is None else context_id(context),
             "env": dict(env or {}),
             "timeout": arguments.duration("timeout", timeout),
         }
@@ -303,8 +306,8 @@ class AsyncSandbox:
         limits: Limits | None = None,
     ) -> AsyncProcess:
         """Start a command in the background. With `stdin=True`, write its input yourself."""
-        body = arguments.command_body(command, env, cwd, user, timeout) | arguments.limited_by(
-            limits
+        body = arguments.command_body(
+            command, env=env, cwd=cwd, user=user, timeout=timeout, limits=limits
         )
         return await start_process(self._api, self._path, body, stdin)
 
@@ -319,31 +322,30 @@ class AsyncSandbox:
         user: str | None = None,
         timeout: float | None = None,
     ) -> AsyncProcess:
-        """Start a command on a terminal. Write keys to it; all that it prints is `stdout`."""
-        body = arguments.command_body(command, env, cwd, user, timeout) | {
-            "size": {"cols": cols, "rows": rows}
-        }
+        """Start a command on a terminal. Write keys to it, and read all its output as `stdout`."""
+        body = arguments.command_body(command, env=env, cwd=cwd, user=user, timeout=timeout)
+        body["size"] = {"cols": cols, "rows": rows}
         return await start_terminal(self._api, self._path, body)
 
     async def sessions(self) -> builtins.list[SessionInfo]:
-        """Its commands, terminals, watches and port sessions of the last week, the newest first."""
+        """List the last week's commands, terminals, watches and port sessions, newest first."""
         return [
             from_json(SessionInfo, each)
             for each in await self._api.list_all(f"{self._path}/sessions")
         ]
 
     async def revoke_session(self, session_id: str) -> None:
-        """Void its tokens and close its streams. A command runs on; a terminal is hung up."""
+        """Revoke a session's tokens and close its streams. A terminal ends; a command runs on."""
         await self._api.call("DELETE", f"{self._path}/sessions/{segment(session_id)}")
 
     async def process(self, process_id: str) -> AsyncProcess:
-        """A command that was started earlier, by anyone. Its output is read from the start."""
+        """Get a command that any client started earlier. Its output is read from the start."""
         process = AsyncProcess(self._api, self._path, process_id)
         process._written = (await self._api.call("GET", process._path))["stdin_bytes"]
         return process
 
     async def processes(self, *, ended: bool = False) -> builtins.list[ProcessInfo]:
-        """Its running commands, the oldest first. With `ended`, those of the last week too."""
+        """List the running commands, oldest first. `ended` adds those of the last week."""
         found = await self._api.list_all(f"{self._path}/processes", ended=ended)
         infos = (from_json(ProcessInfo, each | {"id": each["process_id"]}) for each in found)
         return sorted(infos, key=lambda each: each.created_at)
@@ -355,54 +357,56 @@ class AsyncSandbox:
 
     async def pause(self) -> None:
         """Freeze the VM. It keeps its memory, and uses no CPU."""
-        await self._act("pause")
+        await self._operate("pause")
 
     async def wake(self) -> None:
-        """Carry on after a pause or a suspend, or boot a stopped sandbox from its disk."""
-        await self._act("wake")
+        """Resume a paused or suspended sandbox, or boot a stopped one from its disk."""
+        await self._operate("wake")
 
     async def suspend(self) -> None:
-        """Save its memory, processes and disk, and free the VM."""
-        await self._act("suspend")
+        """Save the sandbox's memory, processes and disk, and free its VM."""
+        await self._operate("suspend")
 
     async def stop(self, *, force: bool = False) -> None:
-        """End its processes and keep its disk. With `force`, unsynced writes are lost."""
-        await self._act("kill" if force else "stop")
+        """End the sandbox's processes and keep its disk. With `force`, unsynced writes are lost."""
+        await self._operate("kill" if force else "stop")
 
     async def boot(self) -> None:
-        """As `wake`, but from its disk alone if it has failed or its memory can't be restored."""
-        await self._act("start")
+        """Wake the sandbox, or boot it from disk if it failed or its memory can't be restored."""
+        await self._operate("start")
 
     async def checkpoint(self, label: str | None = None) -> SnapshotInfo:
-        """Take a snapshot while it runs on."""
-        accepted = await self._act("checkpoint", {"label": label})
+        """Take a snapshot. The sandbox keeps running."""
+        accepted = await self._operate("checkpoint", {"label": label})
         return from_json(
             SnapshotInfo, await self._api.call("GET", f"/snapshots/{accepted['snapshot_id']}")
         )
 
     async def snapshots(self) -> builtins.list[SnapshotInfo]:
+        """List this sandbox's snapshots."""
         return [
             from_json(SnapshotInfo, each)
             for each in await self._api.list_all(f"{self._path}/snapshots")
         ]
 
     async def rollback(self, snapshot: str | SnapshotInfo, *, wake: bool = True) -> None:
-        """Go back to one of its snapshots, by id or label. All that happened since is lost."""
-        await self._act(
+        """Restore one of this sandbox's snapshots, by id or label. Later changes are lost."""
+        await self._operate(
             "rollback", {"snapshot_name": arguments.snapshot_id(snapshot), "auto_restart": wake}
         )
 
     async def enable_snapshots(self, interval: float = 900, keep: int = 4) -> None:
-        """Take one every `interval` seconds while it runs, and keep the newest."""
-        await self._act(
+        """Take a snapshot every `interval` seconds while running, and keep the newest `keep`."""
+        await self._operate(
             "enable_snapshots", {"interval": arguments.duration("interval", interval), "keep": keep}
         )
 
     async def disable_snapshots(self) -> None:
-        await self._act("disable_snapshots")
+        """Stop taking periodic snapshots. Those already taken are kept."""
+        await self._operate("disable_snapshots")
 
     async def fork(self, count: int = 1) -> builtins.list[Self]:
-        """Copies that carry on from this instant, each by itself. If any fails, none is kept."""
+        """Create `count` independent copies that resume from now. If any fails, none is kept."""
         accepted = await self._api.operate("POST", f"{self._path}:fork", {"count": count})
         paths = [f"/sandboxes/{each}" for each in accepted["sandbox_ids"]]
         try:
@@ -418,22 +422,24 @@ class AsyncSandbox:
         children = []
         for path in paths:
             body = await self._api.call("GET", path)
-            children.append(child := type(self)(self._api, sandbox_info(body)))
+            child = type(self)(self._api, sandbox_info(body))
+            children.append(child)
             if body["ephemeral"]:
-                await child._start_holding()
+                await child._start_hold()
         return children
 
     async def set_timeout(self, seconds: float) -> None:
-        """Change its `idle_timeout`, and start that again."""
+        """Change the sandbox's `idle_timeout`, and restart its countdown."""
         body = {"timeout": arguments.duration("timeout", seconds)}
         await self._api.call("POST", f"{self._path}:set_timeout", body=body)
         await self.refresh()
 
     async def stats(self) -> Stats:
+        """Get the sandbox's use of CPU, memory and network."""
         return from_json(Stats, await self._api.call("GET", f"{self._path}/stats"))
 
     async def delete(self) -> None:
-        """Destroy the VM and its disk. It is no error if that has happened already."""
+        """Delete the sandbox and its disk. It is not an error if it is already deleted."""
         with suppress(NotFoundError):
             check_operation(await self._api.operate("DELETE", self._path))
         if hold := self._hold:
@@ -444,20 +450,21 @@ class AsyncSandbox:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if not self._outlives_its_block:
+        if not self._keep_on_exit:
             await self.delete()
 
-    async def _act(self, verb: str, body: object = None) -> Any:
+    async def _operate(self, verb: str, body: object = None) -> Any:
         accepted = await self._api.operate("POST", f"{self._path}:{verb}", body)
-        self.info = arguments.outcome(accepted)
+        self.info = arguments.sandbox_after(accepted)
         return accepted
 
-    async def _start_holding(self) -> None:
-        self._hold = hold = self._api.io.spawn(self._keep_held())
-        while self._awaiting_hold:  # Our caller may not let its event loop run for a while.
+    async def _start_hold(self) -> None:
+        """Open the request that keeps an ephemeral sandbox alive while this program runs."""
+        self._hold = hold = self._api.io.spawn(self._hold_open())
+        while self._awaiting_hold:  # Wait, since the caller may block its event loop next.
             await hold.join(0.002)
 
-    async def _keep_held(self) -> None:
+    async def _hold_open(self) -> None:
         backoff = Backoff(self._api)
         try:
             while True:
@@ -470,6 +477,6 @@ class AsyncSandbox:
                 except SpaceboxError as error:
                     await backoff.after(error)
         except SpaceboxError:
-            return  # Deleted, or the server is gone for good.
+            return  # The sandbox was deleted, or the server has stayed unreachable.
         finally:
             self._awaiting_hold = False

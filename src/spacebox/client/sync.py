@@ -1,4 +1,10 @@
-"""The sync SDK: the async one's own methods, run to their end over blocking I/O."""
+"""The sync SDK. Each class wraps its async counterpart, and has no logic of its own.
+
+A wrapper calls the async method and drives the coroutine with `run_sync`. That needs no event loop,
+because the wrapped object uses `BlockingIo`, which blocks where `AsyncIo` would suspend (see
+transport/io.py). The `_Blocking...` subclasses select it for class methods such as `create`.
+Wrappers keep the async method's signature and docstring, so a parameter is declared only once.
+"""
 
 import functools
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
@@ -28,6 +34,8 @@ Pending = Coroutine[Any, Any, T]
 
 
 def _converted(method: Method[P, T], convert: Callable[[T], R]) -> Method[P, R]:
+    """Wrap an async class's method: call it on `self._inner`, and `convert` what it returns."""
+
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return convert(method(self._inner, *args, **kwargs))
 
@@ -44,6 +52,8 @@ def _iterating(method: Method[P, AsyncIterator[T]]) -> Method[P, Iterator[T]]:
 
 
 def _static(function: Callable[P, Pending[T]], convert: Callable[[T], R]) -> Callable[P, R]:
+    """Wrap an async class method: run it to completion, and `convert` its result."""
+
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         return convert(run_sync(function(*args, **kwargs)))
 
@@ -249,7 +259,7 @@ class Sandbox:
 
     @property
     def info(self) -> SandboxInfo:
-        """As of the last `refresh`, or the last call that changed its state."""
+        """The sandbox as of the last `refresh`, or the last call that changed its state."""
         return self._inner.info
 
     create = staticmethod(_static(_BlockingSandbox.create, _sandbox))

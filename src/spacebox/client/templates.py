@@ -1,4 +1,4 @@
-"""Templates: building one, and looking after its releases."""
+"""Builds templates and manages their releases."""
 
 import builtins
 import os
@@ -32,7 +32,7 @@ _ADMIN = "/admin/api/v1"
 
 
 class AsyncTemplate:
-    """What sandboxes start from. A reference to one is `name`, `name:tag` or `name@sha256:...`."""
+    """Templates, which sandboxes start from. Name one as `name`, `name:tag` or `name@sha256:...`."""
 
     _io: ClassVar[Io] = AsyncIo()
 
@@ -68,10 +68,10 @@ class AsyncTemplate:
     ) -> ReleaseInfo:
         """Build a release, tagged `latest` unless `name` or `tags` has a tag. Raises BuildError.
 
-        It comes from a Dockerfile and its `context`, a registry's `image`, an `archive` (an OCI
-        layout, or what `docker save` writes), or a `recipe`. Sandboxes are born with `start`
-        running, and `ready` having succeeded; by default these are CMD and HEALTHCHECK.
-        The network options are for the build's own steps. If interrupted, it cancels the build.
+        The source is a Dockerfile and its `context`, a registry's `image`, an `archive` (an OCI
+        layout, or what `docker save` writes), or a `recipe`. New sandboxes have `start` running and
+        `ready` passed; these default to CMD and HEALTHCHECK. The network options apply to the
+        build's steps. If this call is interrupted, the build is cancelled.
         """
         from spacebox.client.builds import recipes
 
@@ -80,29 +80,33 @@ class AsyncTemplate:
             context, dockerfile, image, archive, recipe, build_args, target
         )
         with tempfile.TemporaryDirectory() as scratch:
-            read = await api.io.blocking(partial(source.read, Path(scratch)))
-            for note in read.notes if on_log else ():
-                assert on_log
-                await run_callback(on_log, f"note: {note}\n")
+            translation = await api.io.blocking(partial(source.read, Path(scratch)))
+            if on_log:
+                for note in translation.notes:
+                    await run_callback(on_log, f"note: {note}\n")
             body = {
-                "recipe": recipes.adjusted(
-                    read.recipe, start, ready, ready_timeout, build_vcpu, build_memory_mib
+                "recipe": recipes.with_overrides(
+                    translation.recipe,
+                    start=start,
+                    ready=ready,
+                    ready_timeout=ready_timeout,
+                    vcpu=build_vcpu,
+                    memory_mib=build_memory_mib,
                 ),
                 "force": force,
-                "publish_tags": [
-                    *filter(None, [tag]),
-                    *([tags] if isinstance(tags, str) else tags),
-                ],
+                "publish_tags": [tag, *tags] if tag else list(tags),
                 "resources": {"vcpu": vcpu, "memory_mib": memory_mib, "disk_mib": disk_mib},
-                "registry_logins": await api.io.blocking(partial(recipes.logins, read.recipe)),
+                "registry_logins": await api.io.blocking(
+                    partial(recipes.logins, translation.recipe)
+                ),
             }
             if allow or deny or secrets or network_policy:
                 body["network_policy"] = await policies.build(
                     api, network_policy, allow, deny, secrets
                 )
-            for digest, file in read.blobs.items():
+            for digest, file in translation.blobs.items():
                 await api.retrying(partial(_upload, api, digest, file))
-        digest = await _run(api, await _start(api, name, body), on_log)
+        digest = await _wait_for_build(api, await _start_build(api, name, body), on_log)
         releases = template_info(await api.call("GET", f"/templates/{segment(name)}")).releases
         for release in releases:
             if release.content_hash == digest:
@@ -113,6 +117,7 @@ class AsyncTemplate:
     async def get(
         cls, name: str, *, url: str | None = None, token: str | None = None
     ) -> TemplateInfo:
+        """Get a template and its releases."""
         api = Api(cls._io, url, token)
         return template_info(await api.call("GET", f"/templates/{segment(name)}"))
 
@@ -120,6 +125,7 @@ class AsyncTemplate:
     async def list(
         cls, *, url: str | None = None, token: str | None = None
     ) -> builtins.list[TemplateInfo]:
+        """List the templates and their releases."""
         return [
             template_info(each) for each in await Api(cls._io, url, token).list_all("/templates")
         ]
@@ -128,7 +134,7 @@ class AsyncTemplate:
     async def tag(
         cls, reference: str, tag: str, *, url: str | None = None, token: str | None = None
     ) -> None:
-        """The tag moves to that release."""
+        """Point `tag` at the release that `reference` names."""
         path = f"{_ADMIN}/templates/{segment(reference)}/tags"
         await Api(cls._io, url, token).call("POST", path, body={"tag": tag})
 
@@ -136,12 +142,12 @@ class AsyncTemplate:
     async def delete(
         cls, reference: str, *, url: str | None = None, token: str | None = None
     ) -> None:
-        """A whole template, a tag, or a release. Sandboxes that came from it are not affected."""
+        """Delete a template, a tag or a release. Sandboxes created from it are not affected."""
         await Api(cls._io, url, token).call("DELETE", f"{_ADMIN}/templates/{segment(reference)}")
 
     @classmethod
     async def prune(cls, *, url: str | None = None, token: str | None = None) -> int:
-        """Delete the build cache and the untagged releases. Returns how many those were."""
+        """Delete the build cache and the untagged releases, and return the number of releases."""
         pruned = await Api(cls._io, url, token).call("POST", f"{_ADMIN}/templates:prune")
         return int(pruned["releases_deleted"])
 
@@ -155,8 +161,8 @@ async def _upload(api: Api, digest: str, path: Path) -> None:
             await api.call_once("PUT", f"{_ADMIN}/blobs/{digest}", content=content, slow=True)
 
 
-async def _start(api: Api, name: str, body: object) -> str:
-    """Returns the build's path."""
+async def _start_build(api: Api, name: str, body: object) -> str:
+    """Create the template if it is new, start a build, and return the build's API path."""
     template, is_new = f"{_ADMIN}/templates/{segment(name)}", True
     try:
         await api.call("POST", f"{_ADMIN}/templates", body={"name": name})
@@ -176,11 +182,11 @@ async def _start(api: Api, name: str, body: object) -> str:
     return f"{template}/builds/{build['job_id']}"
 
 
-async def _run(api: Api, path: str, on_log: Callback | None) -> str:
+async def _wait_for_build(api: Api, path: str, on_log: Callback | None) -> str:
     try:
-        build = await _follow(api, path, on_log)
+        build = await _follow_log(api, path, on_log)
     except BaseException as error:
-        if not isinstance(error, UnavailableError):  # The next server goes on with it.
+        if not isinstance(error, UnavailableError):  # A restarted server resumes the build.
             with suppress(SpaceboxError):
                 await api.call_once("POST", f"{path}:cancel")
         raise
@@ -189,7 +195,7 @@ async def _run(api: Api, path: str, on_log: Callback | None) -> str:
     return str(build["content_hash"])
 
 
-async def _follow(api: Api, path: str, on_log: Callback | None) -> Any:
+async def _follow_log(api: Api, path: str, on_log: Callback | None) -> Any:
     backoff, last = Backoff(api), "0"
     while True:
         parser, headers = sse.Parser(), {"last-event-id": last}

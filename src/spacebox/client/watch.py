@@ -1,4 +1,4 @@
-"""Changes to a sandbox's files, as they happen."""
+"""Streams the changes to a sandbox's files."""
 
 from collections.abc import AsyncGenerator
 from contextlib import suppress
@@ -11,13 +11,13 @@ from spacebox.model.errors import SpaceboxError, UnavailableError
 
 
 class AsyncWatch:
-    """Iterate over it. It ends when the path is removed, or it is closed."""
+    """An iterator of file changes. It ends when the path is removed or the watch is closed."""
 
     def __init__(self, api: Api, session_path: str, path: str) -> None:
         self._api = api
         self._session_path = session_path
         self._path = path
-        self._events = self._connections()
+        self._events = self._stream_events()
 
     def __aiter__(self) -> Self:
         return self
@@ -31,9 +31,10 @@ class AsyncWatch:
         raise StopAsyncIteration
 
     async def close(self) -> None:
+        """Stop watching, and end the iteration."""
         with suppress(SpaceboxError):
             await self._api.call_once("DELETE", self._session_path)
-        with suppress(RuntimeError):  # Someone is reading, and is told of the end by the server.
+        with suppress(RuntimeError):  # Another task is reading, and the server ends its stream.
             await self._events.aclose()
 
     async def __aenter__(self) -> Self:
@@ -42,16 +43,17 @@ class AsyncWatch:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _begin(self) -> None:
+    async def _connect(self) -> None:
         await anext(self._events)
 
-    async def _connections(self) -> AsyncGenerator[dict[str, Any], None]:
+    async def _stream_events(self) -> AsyncGenerator[dict[str, Any], None]:
         backoff, headers = Backoff(self._api), dict[str, str]()
         while True:
             parser, path = sse.Parser(), f"{self._session_path}/events"
             try:
                 async with self._api.open("GET", path, events=True, headers=headers) as chunks:
-                    headers = {"last-event-id": "0"}  # Next time, we are told of the gap.
+                    # After a reconnect, the server reports the gap.
+                    headers = {"last-event-id": "0"}
                     async for chunk in chunks:
                         backoff.reset()
                         for _, event in parser.feed(chunk):

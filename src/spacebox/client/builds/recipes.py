@@ -45,18 +45,19 @@ class BuildSource:
             digest, file = dockerfile.image_archive(Path(self.archive), scratch)
             origin = {"from_archive": {"blob_sha256": digest}}
             return Translation(
-                {"origin": origin, "label": "unpacking the archive"}, {digest: file}, []
+                {"origin": origin, "label": "unpacking the archive"}, blobs={digest: file}
             )
         if self.image:
             origin = {"from_image": {"reference": self.image}}
-            return Translation({"origin": origin, "label": self.image[:512]}, {}, [])
+            return Translation({"origin": origin, "label": self.image[:512]})
         if isinstance(self.recipe, Mapping):
-            return Translation(dict(self.recipe), {}, [])
-        return Translation(documents.read(Path(self.recipe or ""), "recipe", "recipe"), {}, [])
+            return Translation(dict(self.recipe))
+        return Translation(documents.read(Path(self.recipe or ""), "recipe", "recipe"))
 
 
-def adjusted(
+def with_overrides(
     recipe: dict[str, Any],
+    *,
     start: Script | bool,
     ready: Script | None,
     ready_timeout: float | None,
@@ -65,33 +66,35 @@ def adjusted(
 ) -> dict[str, Any]:
     recipe = copy.deepcopy(recipe)
     if vcpu or memory_mib:
-        asked = {"vcpu": vcpu, "memory_bytes": memory_mib and memory_mib * 2**20}
-        recipe["build_config"] = {**recipe.get("build_config", {}), **_given(asked)}
+        config = {"vcpu": vcpu, "memory_bytes": memory_mib and memory_mib * 2**20}
+        recipe["build_config"] = {**recipe.get("build_config", {}), **_without_none(config)}
     changes = {
-        "command": None if isinstance(start, bool) else _plain(start),
-        "ready_command": _plain(ready) if ready else None,
+        "command": None if isinstance(start, bool) else _json_script(start),
+        "ready_command": _json_script(ready) if ready else None,
         "ready_timeout_seconds": ready_timeout,
     }
-    more: list[dict[str, Any]] = [{"clear_runtime": {}}] if start is False else []
-    if more := more + ([{"set_runtime": _given(changes)}] if _given(changes) else []):
-        recipe["steps"] = [*recipe.get("steps", ()), *more]
+    steps: list[dict[str, Any]] = [{"clear_runtime": {}}] if start is False else []
+    if _without_none(changes):
+        steps.append({"set_runtime": _without_none(changes)})
+    if steps:
+        recipe["steps"] = [*recipe.get("steps", ()), *steps]
     return recipe
 
 
 def logins(recipe: Mapping[str, Any]) -> dict[str, dict[str, str]]:
-    """Ours, for the registries that it names."""
+    """Return the user's logins for the registries that the recipe names."""
     try:
         origins = [stage["origin"] for stage in (*recipe.get("stages", ()), recipe)]
         images = (origin.get("from_image") or origin.get("from_any") for origin in origins)
         references = [str(each["reference"]) for each in images if each]
     except (KeyError, TypeError, AttributeError):
-        return {}  # The server says what is wrong with it.
+        return {}  # The server will report the invalid recipe.
     return logins_for(each for each in references if each != "seed")
 
 
-def _given(fields: Mapping[str, object]) -> dict[str, object]:
+def _without_none(fields: Mapping[str, object]) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _plain(script: Script) -> str | list[str]:
+def _json_script(script: Script) -> str | list[str]:
     return script if isinstance(script, str) else list(script)

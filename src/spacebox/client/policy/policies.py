@@ -11,13 +11,13 @@ from spacebox.model.errors import InvalidRequestError
 from spacebox.model.network import shorthand
 
 
-class _Stored(Protocol):
+class _StoredSecret(Protocol):
     @property
     def id(self) -> str: ...
 
 
 Destinations = str | Sequence[str | Mapping[str, Any]]
-Secrets = Mapping[str, str | _Stored]
+Secrets = Mapping[str, str | _StoredSecret]
 PolicySource = Mapping[str, Any] | str | os.PathLike[str]
 
 _EVERYTHING = "*"
@@ -30,19 +30,22 @@ async def build(
     deny: Destinations,
     secrets: Secrets | None,
 ) -> dict[str, Any]:
-    """The other three add to `source`."""
-    policy = dict(source) if isinstance(source, Mapping) else read(Path(source)) if source else {}
+    """Return the policy in `source`, with `allow`, `deny` and `secrets` added to it."""
+    if isinstance(source, Mapping):
+        policy = dict(source)
+    else:
+        policy = read(Path(source)) if source else {}
     try:
         egress = policy["egress"] = {"default_action": "deny", **policy.get("egress", {})}
-        allowed = [*_listed(egress.get("allow", ())), *_listed(allow)]
+        allowed = [*_as_list(egress.get("allow", ())), *_as_list(allow)]
         if _EVERYTHING in allowed:
             egress["default_action"] = "allow"
-        egress["allow"] = _long([each for each in allowed if each != _EVERYTHING])
-        egress["deny"] = _long([*_listed(egress.get("deny", ())), *_listed(deny)])
+        egress["allow"] = _expanded([each for each in allowed if each != _EVERYTHING])
+        egress["deny"] = _expanded([*_as_list(egress.get("deny", ())), *_as_list(deny)])
         if "tls_interception_exemptions" in policy:
-            policy["tls_interception_exemptions"] = _long(policy["tls_interception_exemptions"])
+            policy["tls_interception_exemptions"] = _expanded(policy["tls_interception_exemptions"])
         rules = [*policy.get("network_credential_rules", ())]
-        scopes = {key: _scope(key) for key in secrets or {}}
+        scopes = {key: _secret_scope(key) for key in secrets or {}}
     except ValueError as error:
         raise InvalidRequestError(str(error), field="network_policy") from None
     except TypeError:
@@ -51,7 +54,7 @@ async def build(
     for key, secret in (secrets or {}).items():
         name, rule = scopes[key]
         host = rule["destination"]["exact_host"]
-        reference = await _reference(api, key, secret, host)
+        reference = await _credential_id(api, key, secret, host)
         binding = {"env_name": name, "credential_reference_id": reference}
         rule_id = f"{name.lstrip('_')}@{host}"[:120] + f":{len(rules)}"
         rules.append(rule | {"rule_id": rule_id, "credential_placeholder_bindings": [binding]})
@@ -64,29 +67,35 @@ def read(path: Path) -> dict[str, Any]:
     return policy_files.read(path)
 
 
-def _listed(destinations: Destinations) -> list[str | Mapping[str, Any]]:
+def _as_list(destinations: Destinations) -> list[str | Mapping[str, Any]]:
     return [destinations] if isinstance(destinations, str | Mapping) else list(destinations)
 
 
-def _long(destinations: Destinations) -> list[dict[str, Any]]:
-    return [shorthand.destination(each) for each in _listed(destinations)]
+def _expanded(destinations: Destinations) -> list[dict[str, Any]]:
+    return [shorthand.destination(each) for each in _as_list(destinations)]
 
 
-def _scope(key: str) -> tuple[str, dict[str, Any]]:
+def _secret_scope(key: str) -> tuple[str, dict[str, Any]]:
+    """Parse NAME@HOST into the variable's name and the rule for where its secret may be sent."""
     name, _, where = key.partition("@")
-    long = shorthand.destination(where) if name and where else {}
-    ports = long.get("ports", [443])
-    if "domain" not in long or "protocol" in long or len(ports) > 1 or where.startswith("http:"):
+    expanded = shorthand.destination(where) if name and where else {}
+    ports = expanded.get("ports", [443])
+    if (
+        "domain" not in expanded
+        or "protocol" in expanded
+        or len(ports) > 1
+        or where.startswith("http:")
+    ):
         raise ValueError("a secret is NAME@HOST, with one exact host that is reached over HTTPS")
     destination = {
-        "exact_host": long["domain"],
+        "exact_host": expanded["domain"],
         "port": ports[0],
-        "path_prefix": long.get("path_prefix"),
+        "path_prefix": expanded.get("path_prefix"),
     }
-    return name, {"destination": destination, "supported_http_methods": long.get("methods")}
+    return name, {"destination": destination, "supported_http_methods": expanded.get("methods")}
 
 
-async def _reference(api: Api, key: str, secret: str | _Stored, host: str) -> str:
+async def _credential_id(api: Api, key: str, secret: str | _StoredSecret, host: str) -> str:
     if not isinstance(secret, str):
         return secret.id
     try:

@@ -1,4 +1,4 @@
-"""Reads a network policy that a person wrote, and names the key of a mistake in it."""
+"""Reads and validates a network policy file. An error names the key at fault."""
 
 import difflib
 from pathlib import Path
@@ -21,61 +21,61 @@ _FIELDS = {
 }
 
 
-class _MistakeError(Exception):
+class _PolicyError(Exception):
     def __init__(self, location: Location, message: str) -> None:
         self.location, self.message = location, message
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Its short forms stay short."""
+    """Return the file's policy, validated but with its short forms unexpanded."""
     document = documents.read(path, "policy", _FIELD)
     try:
-        tidy: dict[str, Any] = normalize.policy(document)
-        _check(tidy)
+        normalized: dict[str, Any] = normalize.policy(document)
+        _validate(normalized)
     except normalize.RepeatedKeyError as error:
         location, message = error.location, str(error)
-    except _MistakeError as error:
+    except _PolicyError as error:
         location, message = error.location, error.message
     else:
-        return tidy
+        return normalized
     field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
     parts = (str(path), field.removeprefix("."), message)
     raise InvalidRequestError(": ".join(filter(None, parts)), field=_FIELD)
 
 
-def _check(tidy: dict[str, Any]) -> None:
-    if not isinstance(egress := tidy.get("egress", {}), dict):
-        raise _MistakeError(["egress"], "it must be a table, with lists named allow and deny")
-    sides = {side: _long(egress, ["egress", side]) for side in ("allow", "deny")}
-    whole = tidy | {"egress": {"default_action": "deny"} | egress | sides}
-    whole["tls_interception_exemptions"] = _long(tidy, ["tls_interception_exemptions"])
+def _validate(normalized: dict[str, Any]) -> None:
+    if not isinstance(egress := normalized.get("egress", {}), dict):
+        raise _PolicyError(["egress"], "it must be a table, with lists named allow and deny")
+    sides = {side: _expanded(egress, ["egress", side]) for side in ("allow", "deny")}
+    whole = normalized | {"egress": {"default_action": "deny"} | egress | sides}
+    whole["tls_interception_exemptions"] = _expanded(normalized, ["tls_interception_exemptions"])
     try:
         policy.NetworkPolicy.model_validate(whole)
     except ValidationError as error:
-        # A misspelt field is also a missing one, and the spelling is the cause.
+        # A misspelt field is also reported as missing. Report the misspelling.
         problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
         location, message = problem["loc"], problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
-            message = _unknown(str(location[-1]))
-        raise _MistakeError(location, message) from None
+            message = _unknown_field_message(str(location[-1]))
+        raise _PolicyError(location, message) from None
 
 
-def _long(holder: dict[str, Any], location: list[str]) -> list[dict[str, Any]]:
-    entries = holder.get(location[-1], [])
+def _expanded(table: dict[str, Any], location: list[str]) -> list[dict[str, Any]]:
+    entries = table.get(location[-1], [])
     found = []
     for index, entry in enumerate(entries if isinstance(entries, list) else [entries]):
         if not isinstance(entry, str | dict):
-            raise _MistakeError([*location, index], "it must be a destination, such as example.com")
+            raise _PolicyError([*location, index], "it must be a destination, such as example.com")
         try:
-            # The whole internet is no destination. Something takes its place, to keep the count.
+            # "*" is not a destination. Substitute one, so that later indexes stay right.
             everything = entry == "*" and location[-1] == "allow"
             found.append(shorthand.destination("0.0.0.0/0" if everything else entry))
         except ValueError as error:
-            raise _MistakeError([*location, index], str(error)) from None
+            raise _PolicyError([*location, index], str(error)) from None
     return found
 
 
-def _unknown(name: str) -> str:
+def _unknown_field_message(name: str) -> str:
     if name in policy.Egress.model_fields:
         return "it belongs in [egress]"
     if name in policy.NetworkPolicy.model_fields:

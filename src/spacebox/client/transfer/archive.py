@@ -1,4 +1,4 @@
-"""Local directories to and from tar. What comes out of a guest never writes outside its target."""
+"""Packs and unpacks local directories. A guest's archive never writes outside its target."""
 
 import errno
 import os
@@ -32,22 +32,23 @@ def unpack(
     *,
     gitignore: bool = False,
 ) -> None:
-    """Keeps links, times and permissions; drops owners, setuid bits and devices.
+    """Unpack links, times and permissions, but not owners, setuid bits or devices.
 
-    All is unpacked aside and then moved in, so an archive that is refused changes nothing.
+    It unpacks into a staging directory first, so an archive that is rejected changes nothing.
     """
     is_new = not directory.exists()
     directory.mkdir(parents=True, exist_ok=True)
     root = directory.resolve()
     try:
-        with tempfile.TemporaryDirectory(prefix=".spacebox-", dir=root) as aside:
-            stage = Path(aside, "tree")  # One down, where the archive has no say in the mode.
-            stage.mkdir()
-            directories = untar.extract(archive, stage, limits or DownloadLimits())
-            wanted = Unignored(stage, trusted=False) if gitignore else None
-            names = list(walk(stage, wanted))
-            _check_for_clashes(stage, root, names)
-            _move_in(stage, root, names, directories)
+        with tempfile.TemporaryDirectory(prefix=".spacebox-", dir=root) as temporary:
+            # Use a subdirectory, since the archive can set the mode of its root.
+            staging = Path(temporary, "tree")
+            staging.mkdir()
+            directories = untar.extract(archive, staging, limits or DownloadLimits())
+            wanted = Unignored(staging, trusted=False) if gitignore else None
+            names = list(walk(staging, wanted))
+            _check_for_conflicts(staging, root, names)
+            _move_in(staging, root, names, directories)
     except BaseException:
         if is_new:
             with suppress(OSError):
@@ -56,7 +57,7 @@ def unpack(
 
 
 def walk(root: Path, wanted: Container[str] | None = None) -> Iterator[str]:
-    """Relative paths, each directory before what it holds. No link is followed."""
+    """Yield relative paths, each directory before its contents, without following symlinks."""
     pending = sorted(os.listdir(root), reverse=True)
     while pending:
         name = pending.pop()
@@ -66,28 +67,29 @@ def walk(root: Path, wanted: Container[str] | None = None) -> Iterator[str]:
                 pending += sorted((f"{name}/{x}" for x in os.listdir(root / name)), reverse=True)
 
 
-def _check_for_clashes(stage: Path, root: Path, names: list[str]) -> None:
-    """A directory is never given up for a file or a link: it may hold anything."""
+def _check_for_conflicts(staging: Path, root: Path, names: list[str]) -> None:
+    """Refuse to replace a local directory, which may hold anything, by a file or a symlink."""
     shared = {""}
     for name in names:
         if name.rpartition("/")[0] in shared and is_real_directory(root / name):
-            if not is_real_directory(stage / name):
+            if not is_real_directory(staging / name):
                 raise ConflictError(f"{root / name} is a directory here, but not in the sandbox")
             shared.add(name)
 
 
-def _move_in(stage: Path, root: Path, names: list[str], directories: untar.Directories) -> None:
+def _move_in(staging: Path, root: Path, names: list[str], directories: untar.Directories) -> None:
     entered = []
     for name in names:
-        source, target = stage / name, root / name
+        source, target = staging / name, root / name
         if not is_real_directory(source):
             _replace(source, target)
             continue
         if not is_real_directory(target):
-            target.unlink(missing_ok=True)  # A link that was here is replaced, not followed.
+            target.unlink(missing_ok=True)  # Replace an existing symlink rather than follow it.
             target.mkdir()
         if source in directories:
-            # As closed as it will end up, but to us: an earlier download may have locked us out.
+            # Apply its final mode now, but keep our own access, which an earlier download may have
+            # removed.
             with suppress(PermissionError):
                 target.chmod(directories[source][0] | stat.S_IRWXU)
                 entered.append((target, *directories[source]))
@@ -102,5 +104,5 @@ def _replace(source: Path, target: Path) -> None:
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise OSError(error.errno, error.strerror, str(target)) from None
-        target.unlink(missing_ok=True)  # Below a mount point.
+        target.unlink(missing_ok=True)  # The target is on another filesystem.
         shutil.copy2(source, target, follow_symlinks=False)

@@ -1,6 +1,6 @@
-"""How much one download may bring, since a guest can send without end."""
+"""Limits on a download's size, since a guest can send data without end."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from spacebox.model.errors import ForbiddenError, InvalidRequestError
 
@@ -14,7 +14,7 @@ class DownloadLimits:
     max_entries: int = MAX_ENTRIES
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
+        for name, value in asdict(self).items():
             if value < 1:
                 raise InvalidRequestError(f"{name} must be at least 1", field=name)
 

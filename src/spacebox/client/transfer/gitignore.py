@@ -1,4 +1,4 @@
-"""What .gitignore leaves of a directory. Git itself is asked, so that the two never disagree."""
+"""Finds the files that .gitignore does not exclude. It asks git, so the two never disagree."""
 
 import os
 import subprocess
@@ -10,12 +10,12 @@ from spacebox.model.errors import FailedPreconditionError
 
 _GIT_SECONDS = 300
 _LIST = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
-# Set inside a hook, where they would point git at another repository.
-_LOCATORS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
+# Git sets these in hooks, where they would point it at another repository.
+_REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 
 
 class Unignored:
-    """Holds relative paths, with slashes. As for git, a directory with no file is not among them.
+    """The relative paths that git does not ignore. As in git, empty directories are left out.
 
     A repository that a guest wrote is not `trusted`: its settings can name programs to run.
     """
@@ -33,8 +33,8 @@ class Unignored:
 
 
 def _names(directory: Path, trusted: bool) -> Iterator[str]:
-    in_repository = trusted and _is_governed(directory)
-    listing = _git(directory, *_LIST) if in_repository else _list_alone(directory)
+    in_repository = trusted and _is_in_repository(directory)
+    listing = _git(directory, *_LIST) if in_repository else _list_without_repository(directory)
     for name in filter(None, (each.rstrip("/") for each in listing.split("\0"))):
         yield name
         inner = directory / name
@@ -43,17 +43,19 @@ def _names(directory: Path, trusted: bool) -> Iterator[str]:
             yield from (f"{name}/{each}" for each in _names(inner, trusted))
 
 
-def _is_governed(directory: Path) -> bool:
-    """Whether it is in a repository that does not ignore it. Naming it outweighs such a rule."""
+def _is_in_repository(directory: Path) -> bool:
+    """Return whether a repository holds it and doesn't ignore it. If ignored, it stands alone."""
     places = (directory, *directory.parents)
     top = next((each for each in places if os.path.lexists(each / ".git")), None)
     if top is None or top == directory:
         return top is not None
-    return not _git(top, "check-ignore", f"./{directory.relative_to(top).as_posix()}", fine=(0, 1))
+    return not _git(
+        top, "check-ignore", f"./{directory.relative_to(top).as_posix()}", ok_codes=(0, 1)
+    )
 
 
-def _list_alone(directory: Path) -> str:
-    """By the rules inside it, through an empty repository of our own."""
+def _list_without_repository(directory: Path) -> str:
+    """List files by the directory's own ignore rules, using an empty temporary repository."""
     with tempfile.TemporaryDirectory() as empty:
         _git(Path(empty), "init", "--quiet", "--bare", "--template=")
         rules = directory / ".git/info/exclude"
@@ -61,10 +63,10 @@ def _list_alone(directory: Path) -> str:
         return _git(directory, f"--git-dir={empty}", "--work-tree=.", *_LIST, *more)
 
 
-def _git(directory: Path, *args: str, fine: tuple[int, ...] = (0,)) -> str:
-    # The monitor is the one setting by which a listing runs a program.
+def _git(directory: Path, *args: str, ok_codes: tuple[int, ...] = (0,)) -> str:
+    # core.fsmonitor is the only setting that makes a listing run a program.
     command = ["git", "-C", str(directory), "-c", "core.fsmonitor=", *args]
-    env = {name: value for name, value in os.environ.items() if name not in _LOCATORS}
+    env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
     try:
         done = subprocess.run(
             command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_GIT_SECONDS
@@ -74,7 +76,7 @@ def _git(directory: Path, *args: str, fine: tuple[int, ...] = (0,)) -> str:
     except subprocess.TimeoutExpired:
         problem = f"git took more than {_GIT_SECONDS} s"
     else:
-        if done.returncode in fine:
+        if done.returncode in ok_codes:
             return os.fsdecode(done.stdout)
         problem = done.stderr.decode(errors="replace").strip()
     raise FailedPreconditionError(f"can't honour .gitignore: {problem}", field="gitignore")

@@ -1,4 +1,4 @@
-"""The many forms in which a caller can hand us bytes."""
+"""Turns a caller's data into chunks of bytes, and counts them for progress and limits."""
 
 import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
@@ -38,7 +38,7 @@ async def chunks_of(source: DataSource, io: Io) -> AsyncIterator[bytes]:
             yield as_bytes(following)
 
 
-# Gets the bytes so far, and in all if that is known. In the async SDK it may be a coroutine.
+# Gets the bytes so far, and the total if it is known. In the async SDK it may be a coroutine.
 OnProgress = Callable[[int, int | None], object]
 
 
@@ -48,8 +48,8 @@ class Meter:
     total: int | None = None
     limits: DownloadLimits | None = None
 
-    async def over(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        """Each attempt starts at 0, and one that gets through ends with two equal numbers."""
+    async def count(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        """Pass chunks through and report progress: first 0, and last a count equal to the total."""
         done = 0
         await self._report(done, self.total)
         async for chunk in chunks:
@@ -62,5 +62,6 @@ class Meter:
         await self._report(done, done)
 
     async def _report(self, done: int, total: int | None) -> None:
-        if self.on_progress and inspect.isawaitable(outcome := self.on_progress(done, total)):
+        outcome = self.on_progress(done, total) if self.on_progress else None
+        if inspect.isawaitable(outcome):
             await outcome

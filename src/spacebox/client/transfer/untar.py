@@ -1,4 +1,4 @@
-"""Unpacks a guest's tar into an empty directory, believing none of it.
+"""Unpacks a guest's untrusted tar into an empty directory.
 
 tarfile's own filters are missing from some of the Pythons that we support.
 """
@@ -20,7 +20,8 @@ MAX_DEPTH = 128
 MAX_HEADER_BYTES = 32 * 1024
 
 _WINDOWS = os.name == "nt"
-# Separators, drives, streams and devices; and endings that it strips, which makes ".. " a parent.
+# Names that Windows treats specially: separators, drives, streams and devices. It also strips
+# trailing dots and spaces, which turns ".. " into the parent directory.
 _NOT_ON_WINDOWS = re.compile(
     r'[\\:*?"<>|\x00-\x1f]|[. ]$|^(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\.|$)',
     re.IGNORECASE,
@@ -41,41 +42,42 @@ def extract(archive: IO[bytes], root: Path, limits: DownloadLimits) -> Directori
 
 
 def is_real_directory(path: Path) -> bool:
-    """Not a link to one, nor a junction on Windows."""
+    """Return whether it is a directory, and not a symlink or a Windows junction."""
     try:
         status = path.lstat()
     except FileNotFoundError:
         return False
-    stands_for_another = getattr(status, "st_reparse_tag", 0) & 0x20000000
-    return stat.S_ISDIR(status.st_mode) and not stands_for_another
+    is_name_surrogate = getattr(status, "st_reparse_tag", 0) & 0x20000000
+    return stat.S_ISDIR(status.st_mode) and not is_name_surrogate
 
 
-class _Rationed:
-    """tarfile holds a header in memory, at whatever size the header claims."""
+class _LimitedReader:
+    """Limits reads, since tarfile loads a header into memory at whatever size it claims."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self.seek, self.tell = file.seek, file.tell
-        self.left: float = MAX_HEADER_BYTES
+        self.remaining: float = MAX_HEADER_BYTES
 
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= self.left:
+        if not 0 <= size <= self.remaining:
             raise ValueError(f"a header is larger than {MAX_HEADER_BYTES} bytes")
-        self.left -= size
+        self.remaining -= size
         return self._file.read(size)
 
 
 def _members(archive: IO[bytes]) -> Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]:
-    source = _Rationed(archive)
+    source = _LimitedReader(archive)
     with tarfile.TarFile(fileobj=cast(io.BytesIO, source), encoding="utf-8") as tar:
         while member := tar.next():
             if member.size < 0 or member.issparse() or tar.pax_headers:
                 raise ValueError(f"{member.name!r} has a header that no sandbox's agent writes")
-            source.left = float("inf")
+            source.remaining = float("inf")
             yield member, tar.extractfile(member) if member.isreg() else None
-            source.left = MAX_HEADER_BYTES
-            vars(tar)["members"].clear()  # It would remember them all.
-        archive.seek(tar.offset)  # tarfile takes a damaged header for the end. Only zeros are.
+            source.remaining = MAX_HEADER_BYTES
+            vars(tar)["members"].clear()  # Otherwise tarfile keeps every header in memory.
+        # tarfile takes a damaged header for the end, but a real end is a block of zeros.
+        archive.seek(tar.offset)
         if archive.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise ValueError("it is damaged or cut short")
 
@@ -116,7 +118,7 @@ class _Extraction:
         self._limits.check_bytes(self._bytes)
 
     def _locate(self, name: str) -> Path:
-        """Makes the directories on the way. The filesystem is asked, as it may ignore case."""
+        """Return an entry's path and create its parents, checking each on disk: case may fold."""
         parts = [part for part in name.split("/") if part not in ("", ".")]
         if name.startswith("/") or ".." in parts:
             raise ForbiddenError(f"the archive's {name!r} leads outside the destination")
@@ -127,19 +129,20 @@ class _Extraction:
                 f"the archive's {name[:80]!r}... is over {MAX_DEPTH} levels deep; "
                 "pack it with tar in the sandbox, and download that file"
             )
-        place = self._root
+        directory = self._root
         for part in parts[:-1]:
-            if is_real_directory(place := place / part):
+            directory /= part
+            if is_real_directory(directory):
                 continue
-            if os.path.lexists(place):
+            if os.path.lexists(directory):
                 raise ForbiddenError(f"the archive's {name!r} leads through a link or a file")
             self._count(0)
-            place.mkdir()
-        return place.joinpath(*parts[-1:])
+            directory.mkdir()
+        return directory.joinpath(*parts[-1:])
 
     def _link(self, member: tarfile.TarInfo, target: Path) -> None:
         source = self._locate(member.linkname)
-        if source.is_symlink():  # Some systems would link to what it points at.
+        if source.is_symlink():  # On some systems, os.link would follow the symlink.
             target.symlink_to(os.readlink(source))
         elif source.is_file():
             os.link(source, target)

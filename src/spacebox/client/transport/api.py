@@ -1,4 +1,4 @@
-"""Requests to a server: where it is, what its errors mean, and when to try again."""
+"""Makes requests to a server: finds it, turns its errors into exceptions, and retries."""
 
 import json
 import os
@@ -28,16 +28,16 @@ from spacebox.model.errors import (
 
 T = TypeVar("T")
 
-# Long enough for a server to restart. An address that has never answered is likelier a mistake.
+# Long enough for a server to restart. An address that never answered is probably wrong.
 RETRY_SECONDS = 60
 _FIRST_CONTACT_SECONDS = 2
-# To any call of this program: a create or a connect starts with a new `Api`.
+# The servers that have answered this process. It is global because each create has its own `Api`.
 _answered: set[str] = set()
 _WAIT = {"prefer": "wait=30"}
 _CONNECT_SECONDS = 10
 # How long a server may stay silent. It sends keep-alives on streams, and ends long polls sooner.
 SILENCE_SECONDS = 90
-# The same for a reply that waits for work of any size, such as removing a large tree.
+# The limit for a reply that waits on work of any size, such as removing a large tree.
 SLOW_SILENCE_SECONDS = 900
 _BY_STATUS: dict[int, type[SpaceboxError]] = {
     429: RateLimitedError,
@@ -63,13 +63,13 @@ class Backoff:
     async def after(self, error: SpaceboxError) -> None:
         self._since = self._since or time.monotonic()
         is_known = self._api.has_answered or self._api.base in _answered
-        patience = RETRY_SECONDS if is_known else _FIRST_CONTACT_SECONDS
-        # A full host is for the caller to decide about.
-        hopeless = not error.retryable or isinstance(error, CapacityError)
-        asked = error.retry_after or 0
-        if hopeless or time.monotonic() + asked - self._since > patience:
+        limit = RETRY_SECONDS if is_known else _FIRST_CONTACT_SECONDS
+        # The caller decides whether to wait for capacity.
+        is_final = not error.retryable or isinstance(error, CapacityError)
+        retry_after = error.retry_after or 0
+        if is_final or time.monotonic() + retry_after - self._since > limit:
             raise error
-        await self._api.io.sleep(asked + self._pause * random.uniform(0.5, 1))
+        await self._api.io.sleep(retry_after + self._pause * random.uniform(0.5, 1))
         self._pause = min(self._pause * 2, 1)
 
 
@@ -79,7 +79,7 @@ class Api:
         self.has_answered = False
         self._url = url or os.environ.get("SPACE_API_URL")
         self._token = (token or os.environ.get("SPACE_API_TOKEN") or "").strip()
-        # Equal for all that reach the same server as the same caller.
+        # Identifies the server and the caller.
         self.identity = self._url, self._token
         self._home = None if self._url else Paths.from_environment(os.environ)
         if self._url and not self._url.lower().startswith(("http://", "https://")):
@@ -91,7 +91,7 @@ class Api:
 
     @property
     def base(self) -> str:
-        """Known once a request has been made."""
+        """The server's URL. For a local server it is known only after the first request."""
         return str(self._url).rstrip("/").removesuffix("/v1")
 
     @property
@@ -107,7 +107,7 @@ class Api:
                 await backoff.after(error)
 
     async def call(self, method: str, path: str, **options: Any) -> Any:
-        """For requests that are safe to repeat."""
+        """Make a request that is safe to repeat, with retries, and return its JSON."""
         return await self.retrying(lambda: self.call_once(method, path, **options))
 
     async def call_once(self, method: str, path: str, **options: Any) -> Any:
@@ -119,7 +119,7 @@ class Api:
             raise SpaceboxError(f"{self._url} does not answer as a spacebox server") from None
 
     async def list_all(self, path: str, method: str = "GET", /, **query: Any) -> list[Any]:
-        """Every page of a collection."""
+        """Return the items of every page of a collection."""
         items, cursor = [], None
         while True:
             page = await self.call(method, path, query={**query, "limit": 1000, "cursor": cursor})
@@ -130,15 +130,14 @@ class Api:
     async def operate(
         self, method: str, path: str, body: object = None, headers: dict[str, str] | None = None
     ) -> Any:
-        """Ask for a lifecycle operation, and wait for its end. Returns the last reply."""
+        """Request a lifecycle operation, wait for it to end, and return the last reply."""
         headers = idempotency_header() | (headers or {}) | _WAIT
-        while True:  # The same key leads to the same operation.
+        while True:  # Repeating the idempotency key waits on the same operation.
             accepted = await self.call(method, path, body=body, headers=headers)
             if "operation" in accepted:
                 return accepted
 
     async def wait_for_operation(self, operation_id: str) -> Any:
-        """An operation, once it has ended."""
         while True:
             operation = await self.call("GET", f"/operations/{operation_id}", headers=_WAIT)
             if operation["completed_at"]:
@@ -148,7 +147,7 @@ class Api:
     async def open(
         self, method: str, path: str, *, content: Content = None, **options: Any
     ) -> AsyncIterator[AsyncIterator[bytes]]:
-        """Yields the chunks of a successful reply. The server acts on it at most once."""
+        """Yield the chunks of a successful reply. The server acts on the request at most once."""
         backoff = Backoff(self)
         async with AsyncExitStack() as stack:
             while True:
@@ -157,7 +156,7 @@ class Api:
                     chunks = await stack.enter_async_context(attempt)
                     break
                 except RateLimitedError as error:
-                    # The rate limit refuses before anything is done, so any request may go again.
+                    # A rate-limited request had no effect, so it is safe to repeat.
                     repeatable = content is None or isinstance(content, bytes)
                     if not repeatable or error.details.get("reason") != "request_rate":
                         raise
@@ -181,7 +180,7 @@ class Api:
         if self._url is None:
             await self.io.blocking(self._find_local_server)
         sent = {"authorization": f"Bearer {self._token}", **(headers or {})}
-        # Any use then wakes a sandbox that the server put to sleep by itself.
+        # Let any request wake a sandbox that the server itself put to sleep.
         sent["prefer"] = ", ".join(filter(None, [sent.get("prefer"), "wake"]))
         if body is not None:
             content, sent["content-type"] = json.dumps(body).encode(), "application/json"
@@ -203,7 +202,9 @@ class Api:
                 self.has_answered = True
                 _answered.add(base)
                 if not response.is_success:
-                    raise _refusal(response, b"".join([chunk async for chunk in chunks]))
+                    raise _error_from_response(
+                        response, b"".join([chunk async for chunk in chunks])
+                    )
                 if on_headers:
                     on_headers(response.headers)
                 yield chunks
@@ -212,7 +213,7 @@ class Api:
             raise UnavailableError(message, reason="no_answer") from error
         except httpx.TransportError as error:
             if self._home:
-                self._url = None  # Its successor may be on another port.
+                self._url = None  # A restarted local server may use another port.
             problem = str(error) or type(error).__name__
             raise UnavailableError(f"no answer from {base}: {problem}") from error
 
@@ -224,7 +225,7 @@ class Api:
 
 
 def segment(text: str) -> str:
-    """An id from our caller, as one part of a path."""
+    """Quote a caller's id as one segment of a URL path."""
     return quote(text or " ", safe="").replace(".", "%2E")
 
 
@@ -241,16 +242,15 @@ def error_from(body: Mapping[str, Any]) -> SpaceboxError:
     return error
 
 
-def _refusal(response: httpx.Response, body: bytes) -> SpaceboxError:
+def _error_from_response(response: httpx.Response, body: bytes) -> SpaceboxError:
     try:
         error = error_from(json.loads(body))
-    except (ValueError, KeyError, TypeError, AttributeError):  # A proxy's own page, as a rule.
+    except (ValueError, KeyError, TypeError, AttributeError):  # Usually a proxy's error page.
         kind = _BY_STATUS.get(response.status_code, SpaceboxError)
         error = kind(f"the server answered {response.status_code} {response.reason_phrase}")
     error.status = response.status_code
-    # A 503's is only a guess, and most of those pass within milliseconds.
-    if error.status == 429 and re.fullmatch(
-        "[0-9]{1,9}", text := response.headers.get("retry-after", "")
-    ):
-        error.retry_after = int(text)
+    # Ignore a 503's Retry-After: it is a guess, and most 503s pass within milliseconds.
+    retry_after = response.headers.get("retry-after", "")
+    if error.status == 429 and re.fullmatch("[0-9]{1,9}", retry_after):
+        error.retry_after = int(retry_after)
     return error

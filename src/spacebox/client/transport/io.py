@@ -1,7 +1,8 @@
-"""The only code that differs between the sync and the async SDK.
+"""The I/O layer, which is the only code that differs between the sync and the async SDK.
 
-The SDK is written once, as coroutines over an `Io`. With `AsyncIo` they run on the caller's event
-loop. With `BlockingIo` they never suspend, so `run_sync` runs one to its end on the caller's thread.
+The SDK is written once, as coroutines that do all their I/O through an `Io`. With `AsyncIo` they
+run on the caller's event loop. `BlockingIo` has the same async methods, but they block and never
+suspend. So `run_sync` can run a coroutine to its end with one `send`, and no event loop.
 """
 
 import _thread
@@ -24,9 +25,9 @@ T = TypeVar("T")
 Job = Coroutine[Any, Any, None]
 Content = bytes | AsyncIterator[bytes] | None
 Exchange = tuple[httpx.Response, AsyncIterator[bytes]]
-_Kind = tuple[trust.Trust | None, bool]
+_ClientKind = tuple[trust.Trust | None, bool]
 
-_DISTRUST = re.compile(r"certificate verify failed: (.*?)\.? \(_ssl")
+_CERTIFICATE_ERROR = re.compile(r"certificate verify failed: (.*?)\.? \(_ssl")
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
 # The server closes an idle connection after 75 s. Each stream takes one, so there is no cap.
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=60)
@@ -52,6 +53,7 @@ class Io(Protocol):
 
 
 def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine that never suspends, and return its result."""
     try:
         coroutine.send(None)
     except StopIteration as done:
@@ -61,6 +63,8 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 def iterate_sync(items: AsyncIterator[T]) -> Iterator[T]:
+    """Iterate over an async iterator that never suspends."""
+
     async def step() -> list[T]:
         async for item in items:
             return [item]
@@ -77,26 +81,26 @@ def iterate_sync(items: AsyncIterator[T]) -> Iterator[T]:
         run_sync(close())
 
 
-def _client_kind(url: httpx.URL) -> _Kind:
+def _client_kind(url: httpx.URL) -> _ClientKind:
     return trust.trust_for(url), url.host in LOOPBACK
 
 
-def _client_options(kind: _Kind) -> dict[str, Any]:
+def _client_options(kind: _ClientKind) -> dict[str, Any]:
     trusted, local = kind
-    # Plain HTTP has no use for the CA bundle, whose loading takes longer than a command. And a
-    # proxy from the environment can't reach our loopback.
+    # Plain HTTP skips the CA bundle, which takes longer to load than a command takes to run.
+    # Loopback skips the environment's proxy, which couldn't reach it.
     verify = trust.context(trusted) if trusted else False
     return {"verify": verify, "trust_env": not local, "limits": _LIMITS}
 
 
 @contextmanager
-def _explaining_distrust() -> Iterator[None]:
+def _explain_certificate_errors() -> Iterator[None]:
     try:
         yield
     except httpx.ConnectError as error:
-        if not (match := _DISTRUST.search(str(error))):
+        if not (match := _CERTIFICATE_ERROR.search(str(error))):
             raise
-        hint = f"; for a private CA, set {trust.CA_VARIABLE}" * ("mismatch" not in match[1])
+        hint = "" if "mismatch" in match[1] else f"; for a private CA, set {trust.CA_VARIABLE}"
         raise httpx.ConnectError(f"its certificate is not trusted ({match[1]}){hint}") from error
 
 
@@ -112,18 +116,19 @@ class _ThreadJob:
         pass
 
 
-# The garbage collector may finalise an abandoned stream at any point, even while this thread holds
-# httpx's lock, and closing it there would deadlock. So each is kept from it, and closed elsewhere.
+# The garbage collector may finalise an abandoned stream while this thread holds httpx's lock, and
+# closing it then would deadlock. So we keep each response alive, and close it on another thread if
+# a collection is running.
 _open_responses: dict[httpx.Response, Iterator[bytes]] = {}
 _collecting = False
 
 
-def _note_collection(phase: str, _: object) -> None:
+def _track_collection(phase: str, _: object) -> None:
     global _collecting
     _collecting = phase == "start"
 
 
-gc.callbacks.append(_note_collection)
+gc.callbacks.append(_track_collection)
 
 
 def _close(response: httpx.Response) -> None:
@@ -132,7 +137,7 @@ def _close(response: httpx.Response) -> None:
 
 
 class BlockingIo:
-    _clients: ClassVar[dict[tuple[int, _Kind], httpx.Client]] = {}
+    _clients: ClassVar[dict[tuple[int, _ClientKind], httpx.Client]] = {}
 
     @asynccontextmanager
     async def exchange(
@@ -143,7 +148,7 @@ class BlockingIo:
             self._clients[key] = httpx.Client(**_client_options(key[1]))
         body = iterate_sync(content) if isinstance(content, AsyncIterator) else content
         client = self._clients[key]
-        with _explaining_distrust():
+        with _explain_certificate_errors():
             response = client.send(
                 client.build_request(method, url, content=body, **options), stream=True
             )
@@ -157,7 +162,7 @@ class BlockingIo:
             yield response, chunks()
         finally:
             if _collecting:
-                with suppress(RuntimeError):  # The interpreter is on its way out.
+                with suppress(RuntimeError):  # The interpreter is exiting.
                     _thread.start_new_thread(_close, (response,))
             else:
                 _close(response)
@@ -195,7 +200,7 @@ class AsyncIo:
         self, method: str, url: httpx.URL, content: Content, **options: Any
     ) -> AsyncIterator[Exchange]:
         client = await self._client(_client_kind(url))
-        with _explaining_distrust():
+        with _explain_certificate_errors():
             async with client.stream(method, url, content=content, **options) as response:
                 yield response, response.aiter_bytes()
 
@@ -208,19 +213,19 @@ class AsyncIo:
     def spawn(self, job: Job) -> Background:
         return _TaskJob(job)
 
-    async def _client(self, kind: _Kind) -> httpx.AsyncClient:
-        """One for each event loop, closed with it: a loop finalises the generators that it ran."""
+    async def _client(self, kind: _ClientKind) -> httpx.AsyncClient:
+        """Return this event loop's client. An async generator closes it when the loop shuts down."""
         key = asyncio.get_running_loop(), kind
         if key not in self._clients:
             client = httpx.AsyncClient(**_client_options(kind))
 
-            async def until_the_loop_ends() -> AsyncGenerator[None, None]:
+            async def close_with_loop() -> AsyncGenerator[None, None]:
                 try:
                     yield
                 finally:
                     del self._clients[key]
                     await client.aclose()
 
-            self._clients[key] = client, until_the_loop_ends()
+            self._clients[key] = client, close_with_loop()
             await anext(self._clients[key][1])
         return self._clients[key][0]

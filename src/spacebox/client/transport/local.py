@@ -1,4 +1,4 @@
-"""The home's own server: finding it, and starting one when none runs."""
+"""Finds the local server of a spacebox home, and starts one if none is running."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from spacebox.config.paths import Paths
 from spacebox.model.errors import HostError
@@ -23,10 +23,10 @@ ON_DEMAND = ("--listen", "127.0.0.1:0", "--on-demand")
 class LocalServer:
     url: str
     pid: int
-    # Started by a client, and so it exits when idle.
+    # A client started it, so it exits when idle.
     on_demand: bool
     notices: list[str]
-    # With TLS: what it presents, in PEM, and its URL by a name that this is for.
+    # With TLS: its certificate in PEM, and its URL with a name that the certificate covers.
     certificate: str | None = None
     named_url: str | None = None
 
@@ -41,7 +41,7 @@ def require_linux() -> None:
 
 
 def find(paths: Paths) -> LocalServer | None:
-    """The lock, not the file, says that it lives: a stale port may be someone else's by now."""
+    """Return the running server. Its file counts only while locked: a stale port may be reused."""
     require_linux()
     try:
         with paths.server_address.open("rb") as file:
@@ -49,7 +49,8 @@ def find(paths: Paths) -> LocalServer | None:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
                 record = json.load(file)
-                return LocalServer(*map(record.get, LocalServer.__annotations__))
+                known = (each.name for each in fields(LocalServer))
+                return LocalServer(**{name: record.get(name) for name in known})
     except FileNotFoundError:
         pass
     return None
@@ -82,7 +83,7 @@ def start_lock(paths: Paths) -> Iterator[None]:
 
 
 def find_when_stable(paths: Paths) -> LocalServer | None:
-    """Wait out a server that is starting or stopping."""
+    """Wait until no server is starting or stopping, and return the running one, if any."""
     with paths.server_lock.open("ab") as lock:
         while (server := find(paths)) is None:
             try:
@@ -94,7 +95,7 @@ def find_when_stable(paths: Paths) -> LocalServer | None:
 
 
 def start(paths: Paths, options: Sequence[str]) -> LocalServer:
-    """Start a detached server, and wait until it answers. The caller has the turn to start."""
+    """Start a detached server, and wait until it answers. The caller holds `start_lock`."""
     with paths.server_log.open("ab+") as log:
         start_of_log = log.tell()
         process = subprocess.Popen(
@@ -110,15 +111,15 @@ def start(paths: Paths, options: Sequence[str]) -> LocalServer:
             if process.poll() is not None:
                 log.seek(start_of_log)
                 lines = log.read().decode(errors="replace").split("\n")
-                said = "".join(map(_for_people, lines)).strip()[-2000:]
-                raise HostError(f"the server did not start: {said.removeprefix('spacebox: ')}")
+                problem = "".join(map(_readable, lines)).strip()[-2000:]
+                raise HostError(f"the server did not start: {problem.removeprefix('spacebox: ')}")
             time.sleep(0.02)
     threading.Thread(target=process.wait, daemon=True).start()  # Reaps it, if we outlive it.
     return server
 
 
-def _for_people(line: str) -> str:
-    """Of a line of the log. A refusal to start is plain text already."""
+def _readable(line: str) -> str:
+    """Turn a JSON log line into text, dropping info events. Other lines are text already."""
     try:
         event = json.loads(line)
         parts = (event[name] for name in ("event", "why", "exception") if name in event)

@@ -1,4 +1,4 @@
-"""Server-sent events. No I/O here: bytes in, events out."""
+"""Parses server-sent events from bytes. It does no I/O."""
 
 import json
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ class Parser:
         self._data: list[bytes] = []
 
     def feed(self, chunk: bytes) -> list[Event]:
-        """The events that `chunk` completes. Half an event is never returned."""
+        """Return the events that `chunk` completes."""
         self._partial.append(chunk)
         if b"\n" not in chunk:  # Joining at each chunk would make a long line quadratic.
             return []

@@ -1,4 +1,4 @@
-"""Whose certificate a client accepts from a server."""
+"""Decides which TLS certificates the client accepts from a server."""
 
 import functools
 import os
@@ -19,19 +19,19 @@ CA_VARIABLE = "SPACE_CA_FILE"
 
 @dataclass(frozen=True)
 class Trust:
-    """With neither field, the usual public authorities."""
+    """What to trust. With neither field set, that is the public certificate authorities."""
 
-    # The home's own server is known by its very certificate, whatever names that is for.
+    # The local server's exact certificate, accepted whatever names it covers.
     pinned: str | None = None
     ca_file: str | None = None
 
 
 def trust_for(url: httpx.URL) -> Trust | None:
-    """None for plain HTTP."""
+    """Return what to trust for a URL, or None for plain HTTP."""
     if url.scheme != "https":
         return None
     if sys.platform == "linux":
-        with suppress(OSError, RuntimeError):  # A client needs no home of its own.
+        with suppress(OSError, RuntimeError):  # A client may have no home directory.
             server = local.find(Paths.from_environment(os.environ))
             if server and server.certificate:
                 ours = (httpx.URL(each) for each in (server.url, server.named_url) if each)
@@ -44,16 +44,17 @@ def trust_for(url: httpx.URL) -> Trust | None:
 def context(trust: Trust) -> ssl.SSLContext:
     if not (trust.pinned or trust.ca_file):
         return httpx.create_ssl_context()
-    made = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    made.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # What we trust need not be a root.
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    # The trusted certificate need not be a root.
+    tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     if trust.pinned:
-        made.check_hostname = False
-        made.load_verify_locations(cadata=trust.pinned)
-        return made
+        tls.check_hostname = False
+        tls.load_verify_locations(cadata=trust.pinned)
+        return tls
     try:
-        made.load_verify_locations(Path(str(trust.ca_file)).expanduser())
+        tls.load_verify_locations(Path(str(trust.ca_file)).expanduser())
     except OSError as error:
         why = "it holds no certificate in PEM form"
         why = why if isinstance(error, ssl.SSLError) else str(error.strerror)
         raise InvalidRequestError(f"{CA_VARIABLE}: {trust.ca_file}: {why}") from None
-    return made
+    return tls

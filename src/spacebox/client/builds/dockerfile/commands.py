@@ -1,4 +1,4 @@
-"""What runs: RUN during the build, and CMD, ENTRYPOINT and HEALTHCHECK in every sandbox."""
+"""Translates RUN, which runs in the build, and CMD, ENTRYPOINT and HEALTHCHECK."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -44,7 +44,7 @@ def _required(text: str, what: str) -> str | list[str]:
 class _Setting:
     instruction: Instruction
     command: str | list[str]
-    # The one in force on its line.
+    # The SHELL in effect at this instruction.
     shell: tuple[str, ...]
     inherited: bool = False
 
@@ -54,7 +54,7 @@ class _Setting:
 
 
 class StartCommand:
-    """What a stage, and those that it starts from, say that a sandbox runs."""
+    """The start command and health check that a stage sets or inherits."""
 
     def __init__(self, note: AddNote, parent: "StartCommand | None" = None) -> None:
         self._note = note
@@ -72,8 +72,10 @@ class StartCommand:
 
     def set(self, instruction: Instruction) -> None:
         keyword = instruction.keyword
-        checks = keyword == "HEALTHCHECK"
-        command = self._health_command(instruction) if checks else _command(instruction.text)
+        is_health_check = keyword == "HEALTHCHECK"
+        command = (
+            self._health_command(instruction) if is_health_check else _command(instruction.text)
+        )
         if (earlier := self._settings.get(keyword)) and not earlier.inherited:
             self._note(earlier.instruction, f"{keyword} is replaced on line {instruction.line}")
         self._settings[keyword] = _Setting(instruction, command, self._shell)
@@ -89,11 +91,12 @@ class StartCommand:
         runtime: dict[str, Any] = {key: command for key, command in commands.items() if command}
         if check and not check.command:
             runtime["no_ready_check"] = True
-        named = entrypoint or cmd or check
-        if named and runtime:
-            return named.instruction, {"set_runtime": runtime}
-        if named and named is not check:  # An empty one undoes what the base would run.
-            return named.instruction, {"clear_runtime": {}}
+        setting_in_effect = entrypoint or cmd or check
+        if setting_in_effect and runtime:
+            return setting_in_effect.instruction, {"set_runtime": runtime}
+        # An empty CMD or ENTRYPOINT clears the base's command.
+        if setting_in_effect and setting_in_effect is not check:
+            return setting_in_effect.instruction, {"clear_runtime": {}}
         return None
 
     def _argv(self) -> list[str]:

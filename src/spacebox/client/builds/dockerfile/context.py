@@ -26,7 +26,7 @@ class BuildContext:
         self._rules = IgnoreRules(SourceFile.read(chosen) if chosen else SourceFile("", b""))
 
     def find(self, source: str) -> list[tuple[str, Path]]:
-        """The name and the real path of each match. Only a wildcard may have none."""
+        """Return the name and real path of each match. Only a wildcard may match nothing."""
         relative = posixpath.normpath(source.lstrip("/"))
         if relative.split("/")[0] == "..":
             raise InvalidRequestError(f"{source} is outside the context")
@@ -36,26 +36,26 @@ class BuildContext:
         real = self._real(path)
         if not real.exists():
             raise InvalidRequestError(f"{source} is not in the context {self._root}")
-        if not self._is_offered(path):
+        if not self._is_included(path):
             raise InvalidRequestError(f"{source} is excluded by {self._rules.name}")
         return [(path.name, real)]
 
     def below(self, directory: Path) -> Iterator[Path]:
-        """Parents come before their children, and no link is followed."""
-        # An ignored directory appears only to hold something that an exception brings back.
+        """Yield the paths that aren't ignored, parents first, without following symlinks."""
+        # An ignored directory is yielded only if a ! rule includes something inside it.
         pending = [(directory, self._matches(directory), list[Path]())]
-        shown = set()
+        yielded = set()
         while pending:
-            parent, of_parent, ignored_parents = pending.pop()
+            parent, parent_matches, ignored_parents = pending.pop()
             for path in parent.iterdir():
                 if path == self._scratch:
                     continue
                 relative = self._relative(path)
-                matches = self._rules.matches(relative, of_parent)
+                matches = self._rules.matches(relative, parent_matches)
                 ignored = self._rules.ignores(matches)
                 if not ignored:
-                    yield from (each for each in ignored_parents if each not in shown)
-                    shown.update(ignored_parents)
+                    yield from (each for each in ignored_parents if each not in yielded)
+                    yielded.update(ignored_parents)
                     yield path
                 if not self._rules.ignores_all_below(relative, matches) and is_directory(path):
                     pending.append((path, matches, [*ignored_parents, path] if ignored else []))
@@ -67,7 +67,9 @@ class BuildContext:
                 path
                 for parent in map(self._real, filter(Path.is_dir, paths))
                 for path in sorted(parent.iterdir(), key=lambda path: path.name)
-                if pattern.fullmatch(path.name) and path != self._scratch and self._is_offered(path)
+                if pattern.fullmatch(path.name)
+                and path != self._scratch
+                and self._is_included(path)
             ]
         return paths
 
@@ -75,11 +77,11 @@ class BuildContext:
         real = Path(os.path.realpath(path))
         if not real.is_relative_to(self._root) or not path.is_relative_to(self._root):
             raise InvalidRequestError(f"{path} leads outside the context")
-        if real != path and real.exists() and not self._is_offered(real):
+        if real != path and real.exists() and not self._is_included(real):
             raise InvalidRequestError(f"{path} leads to a path excluded by {self._rules.name}")
         return real
 
-    def _is_offered(self, path: Path) -> bool:
+    def _is_included(self, path: Path) -> bool:
         matches = self._matches(path)
         if not self._rules.ignores(matches):
             return True

@@ -1,4 +1,4 @@
-"""COPY and ADD."""
+"""Translates COPY and ADD."""
 
 import posixpath
 import re
@@ -25,9 +25,9 @@ _Match = tuple[str, tars.Member]
 def from_stage(instruction: Instruction, index: int) -> list[dict[str, Any]]:
     if instruction.heredocs:
         raise InvalidRequestError("a heredoc can't be copied --from anywhere")
-    sources, placement = _arguments(instruction)
+    sources, destination = _arguments(instruction)
     limits.check_count(sources, limits.MAX_STAGE_SOURCES, "sources in a COPY --from")
-    return [{"copy": {**placement, "from_stage": index, "sources": sources}}]
+    return [{"copy": {**destination, "from_stage": index, "sources": sources}}]
 
 
 @dataclass
@@ -38,17 +38,17 @@ class LocalCopies:
     blobs: dict[str, Path] = field(default_factory=dict)
 
     def steps(self, instruction: Instruction, scope: Scope) -> list[dict[str, Any]]:
-        sources, placement = _arguments(instruction)
+        sources, destination = _arguments(instruction)
         matches = list(self._matches(instruction, sources, scope))
         single_file = len(matches) == 1 and not _is_directory(matches[0][1])
         copies = []
         for unpacks, group in groupby(matches, lambda match: _unpacks(instruction, match[1])):
             if unpacks:
                 archives = [member for _, member in group if isinstance(member, Path)]
-                copies += [self._unpacking(instruction, each, placement) for each in archives]
+                copies += [self._unpack_step(instruction, each, destination) for each in archives]
             else:
-                digest = self._keep(*tars.pack(self._members(instruction, group), self.scratch))
-                copies.append({**placement, "archive_sha256": digest, "single_file": single_file})
+                digest = self._add_blob(*tars.pack(self._members(instruction, group), self.scratch))
+                copies.append({**destination, "archive_sha256": digest, "single_file": single_file})
         return [{"copy": copy} for copy in copies]
 
     def _matches(
@@ -71,8 +71,8 @@ class LocalCopies:
     def _members(self, instruction: Instruction, group: Iterator[_Match]) -> dict[str, tars.Member]:
         members: dict[str, tars.Member] = {}
         for match in group:
-            for name, member in self._laid_out(*match):
-                if isinstance(member, Path) and not tars.can_hold(member):
+            for name, member in self._entries(*match):
+                if isinstance(member, Path) and not tars.can_pack(member):
                     self.note(instruction, f"{name} is a socket, pipe or device, and is left out")
                 elif name in members and _is_directory(members[name]) != _is_directory(member):
                     raise InvalidRequestError(f"{name} is a directory in only some of the sources")
@@ -80,28 +80,31 @@ class LocalCopies:
                     members[name] = member
         return members
 
-    def _laid_out(self, name: str, member: tars.Member) -> Iterator[_Match]:
+    def _entries(self, name: str, member: tars.Member) -> Iterator[_Match]:
         if isinstance(member, Path) and member.is_dir():
             for path in self.context.below(member):
                 yield path.relative_to(member).as_posix(), path
         else:
             yield name, member
 
-    def _unpacking(
-        self, instruction: Instruction, archive: Path, placement: dict[str, Any]
+    def _unpack_step(
+        self, instruction: Instruction, archive: Path, destination: dict[str, Any]
     ) -> dict[str, Any]:
-        copy = {**placement, "archive_sha256": self._keep(*tars.decompress(archive, self.scratch))}
+        copy = {
+            **destination,
+            "archive_sha256": self._add_blob(*tars.decompress(archive, self.scratch)),
+        }
         if copy.pop("mode", None):
             self.note(instruction, f"--chmod has no effect on what is unpacked from {archive.name}")
         return copy
 
-    def _keep(self, digest: str, tar: Path) -> str:
+    def _add_blob(self, digest: str, tar: Path) -> str:
         self.blobs[digest] = tar
         return digest
 
 
 def _arguments(instruction: Instruction) -> tuple[list[str], dict[str, Any]]:
-    """The sources, and the part of a step that says where and how they are placed."""
+    """Return the sources, and the step's fields for the destination, owner and mode."""
     words = json_form(instruction.text)
     words = instruction.words if words is None else words
     if len(words) < 2:
@@ -109,14 +112,14 @@ def _arguments(instruction: Instruction) -> tuple[list[str], dict[str, Any]]:
     *sources, dest = (checked_syntax(limits.checked_word(word, "a path")) for word in words)
     if any(dest == heredoc.opener for heredoc in instruction.heredocs):
         raise InvalidRequestError("a heredoc can't be the destination")
-    placement = {"dest": dest}
+    destination = {"dest": dest}
     for key, flag in (("owner", "chown"), ("mode", "chmod")):
         if word := instruction.flags.get(flag):
-            placement[key] = checked_syntax(limits.checked_word(word, f"--{flag}"))
-    mode = placement.get("mode")
+            destination[key] = checked_syntax(limits.checked_word(word, f"--{flag}"))
+    mode = destination.get("mode")
     if mode and "$" not in mode and not _OCTAL_MODE.fullmatch(expand(mode, {})):
         raise InvalidRequestError(f"--chmod={mode} is not supported; give it in octal, as in 755")
-    return sources, placement
+    return sources, destination
 
 
 def _heredoc_file(heredoc: Heredoc, scope: Scope) -> _Match:

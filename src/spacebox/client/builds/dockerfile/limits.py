@@ -1,11 +1,11 @@
-"""The server's limits on a recipe, checked here too so that a refusal can name its line."""
+"""The server's limits on a recipe, checked here too so that an error can name its line."""
 
 from collections.abc import Sized
 
 from spacebox.model.errors import InvalidRequestError
 from spacebox.util.shell_words import MAX_LENGTH
 
-# Of a Dockerfile or an ignore file.
+# The largest Dockerfile or ignore file.
 MAX_FILE_BYTES = 1024 * 1024
 MAX_STAGES = 100
 MAX_STEPS = 1000

@@ -16,7 +16,7 @@ def has_wildcards(text: str) -> bool:
 
 
 def name_pattern(pattern: str) -> re.Pattern[str]:
-    """For one part of a path, where two stars mean no more than one."""
+    """Compile a pattern for one component of a path, in which ** is the same as *."""
     tokens = _TOKEN.findall(pattern)
     return re.compile("".join(_regex("*" if each == "**" else each) for each in tokens), re.DOTALL)
 
@@ -26,7 +26,7 @@ def _path_pattern(pattern: str) -> re.Pattern[str]:
     parts = [_regex(token) for token in tokens]
     if tokens[-1].startswith("**"):
         parts[-1] = ".*"
-    # Docker takes `**name` as any path that ends so, but only if the rest is plain.
+    # Docker matches `**name` to any path that ends in `name`, if `name` has no wildcards.
     if tokens[0] == "**" and not has_wildcards(pattern[2:]) and "\\" not in pattern:
         parts[0] = ".*"
     return re.compile("".join(parts), re.DOTALL)
@@ -55,7 +55,7 @@ def _character_class(token: str) -> str:
 class _Rule:
     pattern: re.Pattern[str]
     is_exception: bool
-    # For its leading parts, up to the first that might match across a slash.
+    # Patterns for its leading components, up to the first that could match across a slash.
     leading: list[re.Pattern[str]]
     any_depth: bool
 
@@ -75,7 +75,12 @@ def _rule(line: str) -> _Rule:
         if any(sign in part for sign in ("**", "[", "\\")):
             break
         leading.append(name_pattern(part))
-    return _Rule(pattern, line.startswith("!"), leading, len(leading) < len(parts))
+    return _Rule(
+        pattern=pattern,
+        is_exception=line.startswith("!"),
+        leading=leading,
+        any_depth=len(leading) < len(parts),
+    )
 
 
 # The indexes of the rules that matched a path or a directory above it.
@@ -91,9 +96,9 @@ class IgnoreRules:
                 with source.errors_at(number):
                     self._rules.append(_rule(line.strip()))
 
-    def matches(self, path: str, of_parent: Matches) -> Matches:
-        """As in BuildKit, a rule that would not change the verdict is not tried or handed down."""
-        found, ignored = set(of_parent), False
+    def matches(self, path: str, parent_matches: Matches) -> Matches:
+        """Return the matching rules. As in BuildKit, skip those that can't change the verdict."""
+        found, ignored = set(parent_matches), False
         for index, rule in enumerate(self._rules):
             if index in found or (rule.is_exception == ignored and rule.pattern.fullmatch(path)):
                 found.add(index)

@@ -1,4 +1,4 @@
-"""A Dockerfile or an ignore file as numbered lines, and errors that name one of them."""
+"""Reads a Dockerfile or an ignore file as lines, and adds line numbers to errors."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ class SourceFile:
         except UnicodeDecodeError as error:
             number = error.object.count(b"\n", 0, error.start) + 1
             raise self.error(number, "save the file as UTF-8") from None
-        # Not splitlines, which would also cut a command at a form feed or at U+2028.
+        # splitlines() would also split a command at a form feed or at U+2028.
         self.lines = [line.rstrip("\r") for line in text.split("\n" if "\n" in text else "\r")]
         for number, line in enumerate(self.lines, 1):
             if "\0" in line:

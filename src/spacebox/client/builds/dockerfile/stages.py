@@ -11,7 +11,7 @@ from spacebox.model.errors import InvalidRequestError
 from spacebox.util.shell_words import expand
 
 _STAGE_NAME = re.compile(r"[a-z][a-z0-9_.-]*")
-_OWN_PLATFORMS = ("$BUILDPLATFORM", "${BUILDPLATFORM}", "$TARGETPLATFORM", "${TARGETPLATFORM}")
+_NATIVE_PLATFORMS = ("$BUILDPLATFORM", "${BUILDPLATFORM}", "$TARGETPLATFORM", "${TARGETPLATFORM}")
 
 
 @dataclass(eq=False)
@@ -21,13 +21,13 @@ class DockerfileStage:
     body: list[Instruction] = field(default_factory=list)
 
 
-# Text names an image or a template, or is "scratch".
+# A string names an image or a template, or is "scratch".
 Origin = DockerfileStage | str
 
 
 class Stages:
     def __init__(self, source: SourceFile, instructions: list[Instruction], outer: Scope) -> None:
-        """Declares in `outer` the ARGs that come before the first FROM."""
+        """Group instructions into stages, and declare the ARGs before the first FROM in `outer`."""
         self.all: list[DockerfileStage] = []
         self._source = source
         self._outer = outer
@@ -35,7 +35,7 @@ class Stages:
         for instruction in instructions:
             with source.errors_at(instruction.line):
                 if instruction.keyword == "FROM":
-                    self._open(instruction)
+                    self._add_stage(instruction)
                 elif self.all:
                     self.all[-1].body.append(instruction)
                 elif instruction.keyword == "ARG":
@@ -46,7 +46,7 @@ class Stages:
             raise InvalidRequestError(f"{source.name} has no FROM")
 
     def needed_for(self, target: str | None) -> list[DockerfileStage]:
-        """In order, so that the target is the last."""
+        """Return the stages that `target` depends on, in order, ending with the target."""
         last = self._by_name.get(target.lower()) if target else self.all[-1]
         if last is None:
             names = ", ".join(self._by_name) or "none"
@@ -83,9 +83,9 @@ class Stages:
                 raise InvalidRequestError(f"--from={reference} must be an earlier stage")
             return self.all[index]
 
-    def _open(self, opening: Instruction) -> None:
+    def _add_stage(self, opening: Instruction) -> None:
         platform = opening.flags.get("platform")
-        if platform and platform.strip('"') not in _OWN_PLATFORMS:
+        if platform and platform.strip('"') not in _NATIVE_PLATFORMS:
             raise InvalidRequestError(
                 f"FROM --platform={platform} is not supported; a template is for the server's own"
             )

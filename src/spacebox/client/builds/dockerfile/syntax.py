@@ -1,7 +1,7 @@
-"""Cuts a Dockerfile into instructions.
+"""Splits a Dockerfile into instructions.
 
-dockerfile-parse knows no heredocs, and would read their lines as instructions. So it is given one
-instruction at a time, and the heredocs which that opens are lifted out before the next.
+dockerfile-parse doesn't support heredocs, and would read their lines as instructions. So it gets
+one instruction at a time, and we consume that instruction's heredocs before the next.
 """
 
 import io
@@ -31,7 +31,7 @@ _WORD_PART = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|\S"""
 _WORD = re.compile(rf"(?:{_WORD_PART})+")
 _WORD_OR_OPENER = re.compile(rf"(?:<<[ \t]*|{_WORD_PART})+")
 _OPENER = re.compile(r"\d*<<(-?)\s*([^<\s][^<]*)")
-# Closes an instruction for the library, which would drop one that ends in a backslash.
+# Appended to each instruction, since the library would drop one that ends in a backslash.
 _END = "\0"
 
 _Lines = Iterator[tuple[int, str]]
@@ -62,7 +62,7 @@ class Instruction:
 
     @property
     def words(self) -> list[str]:
-        """With their quotes still on."""
+        """The words of `text`, with their quotes."""
         return (_WORD_OR_OPENER if self.heredocs else _WORD).findall(self.text)
 
 
@@ -71,15 +71,15 @@ def parse(source: SourceFile) -> list[Instruction]:
     instructions = []
     lines = enumerate(source.lines, 1)
     for number, line in lines:
-        if _says_something(line):
+        if _has_content(line):
             with source.errors_at(number):
-                instruction = _instruction(number, *_joined(line, lines))
+                instruction = _instruction(number, *_join_continuations(line, lines))
                 instructions.append(replace(instruction, heredocs=_heredocs(instruction, lines)))
     return instructions
 
 
 def json_form(text: str) -> list[str] | None:
-    """None if it is not a JSON array, as with the shell's `[ -f x ]`."""
+    """Parse a JSON array, or return None for other text, such as the shell's `[ -f x ]`."""
     try:
         items = json.loads(text) if text.startswith("[") else None
     except (ValueError, RecursionError):
@@ -100,7 +100,7 @@ def _check_directives(source: SourceFile) -> None:
             raise source.error(number, "only a backslash is supported as the escape character")
 
 
-def _says_something(line: str) -> bool:
+def _has_content(line: str) -> bool:
     return line.lstrip()[:1] not in ("", "#")
 
 
@@ -109,15 +109,15 @@ def _continues(line: str) -> bool:
     return line.endswith("\\") and not line.endswith("\\\\")
 
 
-def _joined(first: str, lines: _Lines) -> tuple[str, str]:
-    own = [first]
-    while _continues(own[-1]):
-        following = next((line for _, line in lines if _says_something(line)), "")
-        if len(own[0].split(maxsplit=1)) == 1:  # The library would keep this backslash.
-            own[0] = own[0].rstrip()[:-1] + following
+def _join_continuations(first: str, lines: _Lines) -> tuple[str, str]:
+    parts = [first]
+    while _continues(parts[-1]):
+        following = next((line for _, line in lines if _has_content(line)), "")
+        if len(parts[0].split(maxsplit=1)) == 1:  # The library would keep this backslash.
+            parts[0] = parts[0].rstrip()[:-1] + following
         else:
-            own.append(following)
-    text = "\n".join(own) + f" {_END}"
+            parts.append(following)
+    text = "\n".join(parts) + f" {_END}"
     found = DockerfileParser(fileobj=io.BytesIO(text.encode()), env_replace=False).structure
     if not found:
         raise InvalidRequestError("a backslash continues nothing")
@@ -146,7 +146,7 @@ def _instruction(line: int, keyword: str, text: str) -> Instruction:
         flags[name] = value
     if not text:
         raise InvalidRequestError(f"{keyword} needs an argument")
-    return Instruction(line, label, keyword, flags, text)
+    return Instruction(line=line, label=label, keyword=keyword, flags=flags, text=text)
 
 
 def _heredocs(instruction: Instruction, lines: _Lines) -> tuple[Heredoc, ...]:
@@ -166,6 +166,12 @@ def _heredoc(opener: re.Match[str], lines: _Lines) -> Heredoc:
     for _, line in lines:
         if (line.lstrip("\t") if strips_tabs else line) == name:
             quoted = "'" in delimiter or '"' in delimiter
-            return Heredoc(opener[0], name, "".join(body), quoted, strips_tabs)
+            return Heredoc(
+                opener=opener[0],
+                name=name,
+                as_written="".join(body),
+                quoted=quoted,
+                strips_tabs=strips_tabs,
+            )
         body.append(f"{line}\n")
     raise InvalidRequestError(f"the heredoc has no end: no later line is exactly {name}")

@@ -1,4 +1,4 @@
-"""Writes tars that depend on nothing but their content, each named by its digest."""
+"""Writes reproducible tars, each named by its digest."""
 
 import bz2
 import gzip
@@ -18,7 +18,7 @@ from typing import IO, Any
 
 from spacebox.model.errors import InvalidRequestError
 
-# 2000-01-01. A file that was only touched must not miss the cache, and zip can't hold 1970.
+# 2000-01-01. A fixed time keeps touched files in the build cache, and zip can't store 1970.
 MTIME = 946684800
 
 _DECOMPRESSORS: dict[bytes, Callable[[Path, str], Any]] = {
@@ -39,7 +39,7 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def can_hold(path: Path) -> bool:
+def can_pack(path: Path) -> bool:
     return stat.S_IFMT(path.lstat().st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
 
 
@@ -51,7 +51,7 @@ def pack(members: Mapping[str, Member], scratch: Path) -> tuple[str, Path]:
 
 
 def image_archive(path: Path, scratch: Path) -> tuple[str, Path]:
-    """The SHA-256 and the file: an archive as it is, or a tar of an OCI layout directory."""
+    """Return the SHA-256 and path of an image archive. An OCI layout directory is packed first."""
     try:
         if not path.is_dir():
             return sha256_of(path), path
@@ -68,7 +68,7 @@ def image_archive(path: Path, scratch: Path) -> tuple[str, Path]:
 
 
 def is_archive(path: Path) -> bool:
-    """By its content, whatever its name."""
+    """Return whether a file is a tar, by its content and not its name."""
     if _magic(path).startswith(_ZSTD):
         raise InvalidRequestError(f"{path.name} is in zstd, which ADD can't unpack; use COPY")
     try:
@@ -84,7 +84,7 @@ def decompress(archive: Path, scratch: Path) -> tuple[str, Path]:
         with _new_file(scratch) as file, _decompressed(archive) as stream:
             shutil.copyfileobj(stream, file)
         with tarfile.open(file.name, "r:") as tar:
-            tar.getmembers()  # Finds out whether it was cut short.
+            tar.getmembers()  # Raises if the archive is truncated.
     except _CORRUPT as error:
         raise InvalidRequestError(f"{archive.name} can't be unpacked: {error}") from None
     return _named_by_digest(Path(file.name))

@@ -1,7 +1,7 @@
 """Turns the stages that a target needs into a recipe."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,9 @@ from spacebox.client.builds.dockerfile.variables import Scope, checked_syntax
 class Translation:
     recipe: dict[str, Any]
     # The tars that the recipe names, by SHA-256.
-    blobs: dict[str, Path]
+    blobs: dict[str, Path] = field(default_factory=dict)
     # What was accepted but has no effect, for the user to read.
-    notes: list[str]
+    notes: list[str] = field(default_factory=list)
 
 
 def translate(
@@ -31,11 +31,12 @@ def translate(
     build_args: Mapping[str, str] = {},
     target: str | None = None,
 ) -> Translation:
-    """Writes the tars under `scratch`, which the caller removes once they are uploaded."""
+    """Translate a Dockerfile. Its tars go in `scratch`, which the caller removes after upload."""
     source = SourceFile.read(dockerfile)
-    return _Translator(source, BuildContext(context, dockerfile, scratch), scratch, build_args).to(
-        target
+    translator = _Translator(
+        source, BuildContext(context, dockerfile, scratch), scratch, build_args
     )
+    return translator.translate(target)
 
 
 class _Translator:
@@ -47,8 +48,8 @@ class _Translator:
         build_args: Mapping[str, str],
     ) -> None:
         self._source = source
-        self._outer = Scope.outermost(build_args)
-        self._stages = Stages(source, parse(source), self._outer)
+        self._global_scope = Scope.outermost(build_args)
+        self._stages = Stages(source, parse(source), self._global_scope)
         self._copies = copies.LocalCopies(context, scratch, self._note)
         self._notes: set[tuple[int, str]] = set()
         self._emitted: list[dict[str, Any]] = []
@@ -56,11 +57,11 @@ class _Translator:
         self._scopes: dict[DockerfileStage, Scope] = {}
         self._start_commands: dict[DockerfileStage, StartCommand] = {}
 
-    def to(self, target: str | None) -> Translation:
+    def translate(self, target: str | None) -> Translation:
         needed = self._stages.needed_for(target)
         for stage in self._stages.all:
             if stage in needed:
-                self._translate(stage)
+                self._translate_stage(stage)
             else:
                 self._note(stage.opening, "the target does not need this stage, so it is skipped")
         *earlier, last = self._emitted
@@ -68,19 +69,21 @@ class _Translator:
             instruction, step = final
             self._append(last["steps"], instruction, [step])
         notes = [f"line {line}: {text}" for line, text in sorted(self._notes)]
-        declared = self._outer.declared.union(*(scope.declared for scope in self._scopes.values()))
-        for name in sorted(self._outer.build_args.keys() - declared):
+        declared = self._global_scope.declared.union(
+            *(scope.declared for scope in self._scopes.values())
+        )
+        for name in sorted(self._global_scope.build_args.keys() - declared):
             notes.append(f"the build argument {name} has no effect, since no ARG declares it")
         recipe = {**last, "stages": earlier, "syntax": "dockerfile"}
-        return Translation(recipe, self._copies.blobs, notes)
+        return Translation(recipe, blobs=self._copies.blobs, notes=notes)
 
-    def _translate(self, stage: DockerfileStage) -> None:
+    def _translate_stage(self, stage: DockerfileStage) -> None:
         base = self._stages.base_of(stage)
         if isinstance(base, DockerfileStage):
             self._scopes[stage] = self._scopes[base].for_child_stage()
             self._start_commands[stage] = StartCommand(self._note, self._start_commands[base])
         else:
-            self._scopes[stage] = self._outer.for_first_stage(has_base=base != "scratch")
+            self._scopes[stage] = self._global_scope.for_first_stage(has_base=base != "scratch")
             self._start_commands[stage] = StartCommand(self._note)
         steps: list[dict[str, Any]] = []
         for instruction in stage.body:
@@ -89,7 +92,7 @@ class _Translator:
         self._indexes[stage] = self._emit(base, stage.opening, steps)
 
     def _steps(self, stage: DockerfileStage, instruction: Instruction) -> list[dict[str, Any]]:
-        scope, runtime = self._scopes[stage], self._start_commands[stage]
+        scope, start_command = self._scopes[stage], self._start_commands[stage]
         match keyword := instruction.keyword:
             case "RUN":
                 return [{"run": {"command": run_command(instruction)}}]
@@ -101,7 +104,7 @@ class _Translator:
                 word = limits.checked_word(instruction.text, f"a {keyword}")
                 return [{keyword.lower(): checked_syntax(word)}]
             case "SHELL":
-                return [{"shell": runtime.set_shell(instruction)}]
+                return [{"shell": start_command.set_shell(instruction)}]
             case "COPY" if "from" in instruction.flags:
                 origin = self._stages.copied_from(stage, instruction)
                 if origin not in self._indexes:
@@ -110,7 +113,7 @@ class _Translator:
             case "COPY" | "ADD":
                 return self._copies.steps(instruction, scope)
             case "CMD" | "ENTRYPOINT" | "HEALTHCHECK":
-                runtime.set(instruction)
+                start_command.set(instruction)
             case _:
                 self._note(instruction, f"{keyword} has no effect here")
         return []
@@ -126,10 +129,10 @@ class _Translator:
         origin: dict[str, Any]
         if isinstance(base, DockerfileStage):
             origin = {"from_stage": {"index": self._indexes[base]}}
+        elif base == "scratch":
+            origin = {"from_scratch": {}}
         else:
-            origin = (
-                {"from_scratch": {}} if base == "scratch" else {"from_any": {"reference": base}}
-            )
+            origin = {"from_any": {"reference": base}}
         self._emitted.append({"label": instruction.label, "origin": origin, "steps": steps})
         with self._source.errors_at(instruction.line):
             limits.check_count(self._emitted, limits.MAX_STAGES, "stages in a build")

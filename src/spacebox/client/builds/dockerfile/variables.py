@@ -1,8 +1,8 @@
-"""ARG and ENV, and what can be known of their values without the base image."""
+"""Translates ARG and ENV, and tracks which values are known without the base image."""
 
 from collections import UserDict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from spacebox.client.builds.dockerfile import limits
@@ -18,14 +18,14 @@ _PLATFORM: dict[str, str | None] = {
 }
 
 
-class _Anything(UserDict[str, str]):
+class _AnyVariable(UserDict[str, str]):
     def get(self, key: str, default: Any = None) -> str:
         return "x"
 
 
 def checked_syntax(word: str) -> str:
-    """The word as it is, once its quotes and braces are known to be in order."""
-    shell_words.expand(word, _Anything())
+    """Check a word's quotes and braces, and return it unexpanded for the server to expand."""
+    shell_words.expand(word, _AnyVariable())
     return word
 
 
@@ -43,7 +43,7 @@ class Scope(Mapping[str, str]):
 
     @classmethod
     def outermost(cls, build_args: Mapping[str, str]) -> "Scope":
-        """A FROM may use the platform's variables with no ARG."""
+        """Return the scope before the first FROM, where the platform's variables need no ARG."""
         given = {name: build_args[name] for name in _PLATFORM if name in build_args}
         return cls(build_args, args=_PLATFORM | given, declared=set(given))
 
@@ -64,11 +64,10 @@ class Scope(Mapping[str, str]):
         return len(self.args | self.env)
 
     def for_first_stage(self, *, has_base: bool) -> "Scope":
-        return Scope(self.build_args, self, has_base, env={"PATH": None})
+        return Scope(self.build_args, outer=self, has_base=has_base, env={"PATH": None})
 
     def for_child_stage(self) -> "Scope":
-        copies = dict(self.args), dict(self.env), set(self.declared)
-        return Scope(self.build_args, self.outer, self.has_base, *copies)
+        return replace(self, args=dict(self.args), env=dict(self.env), declared=set(self.declared))
 
     def declare(self, instruction: Instruction) -> list[dict[str, Any]]:
         steps = []
@@ -98,14 +97,14 @@ class Scope(Mapping[str, str]):
             word = shell_words.quote(self.build_args[name])
         elif default is not None:
             word = default
-        elif self.outer is not None and self.outer._has_own(name):
+        elif self.outer is not None and self.outer._is_overridden(name):
             word = shell_words.quote(self.outer[name])
         else:
             return None
         return checked_syntax(limits.checked_text(word, f"the value of {name}"))
 
-    def _has_own(self, name: str) -> bool:
-        """Whether an ARG has a value other than the one that the server predefines."""
+    def _is_overridden(self, name: str) -> bool:
+        """Return whether an ARG has a value other than the one that the server predefines."""
         return name in self.args and (name, self.args[name]) not in _PLATFORM.items()
 
     def _if_known(self, word: str) -> str | None:
