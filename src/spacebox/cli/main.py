@@ -10,15 +10,15 @@ from spacebox.cli.admin import audit, backup, keys, nodes, organizations, orphan
 from spacebox.cli.bench.command import bench
 from spacebox.cli.host import commands
 from spacebox.cli.mcp import mcp
-from spacebox.cli.output import OUR_FAILURE
+from spacebox.cli.output import SPACEBOX_FAILURE
 from spacebox.cli.resources import datasets, pools, secrets, templates
 from spacebox.cli.sandbox import background, cp, create, egress, lifecycle, run, sessions, snapshots
 from spacebox.model.errors import SpaceboxError
 from spacebox.util.terminal import say
 
-# As with docker exec: a failure of ours must not look like one of the command's.
+# The exit codes of docker exec, which tell our failures from the command's.
 _RUN_FAILURES = {"executable_not_found": 127, "not_executable": 126}
-_MAKE_JAILS = (["setup"], ["doctor"], ["verify"], ["serve"])
+_JAIL_COMMANDS = (["setup"], ["doctor"], ["verify"], ["serve"])
 
 app = typer.Typer(
     help="Give an AI agent's code its own microVM.",
@@ -26,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-# After the command's name, every word is the command's own.
+# Arguments after the guest command's name belong to that command, not to us.
 _VERBATIM = {"allow_interspersed_args": False}
 app.command()(commands.setup)
 app.command()(commands.doctor)
@@ -45,18 +45,17 @@ app.command("exec", context_settings=_VERBATIM)(run.execute)
 app.command()(cp.cp)
 app.command()(background.ps)
 app.command()(background.logs)
-for _command in (sessions.shell, sessions.port, sessions.preview, sessions.watch):
-    app.command()(_command)
-for _action in (
-    lifecycle.pause,
-    lifecycle.suspend,
-    lifecycle.wake,
-    lifecycle.stop,
-    lifecycle.start,
-    lifecycle.fork,
-    lifecycle.rm,
-):
-    app.command()(_action)
+app.command()(sessions.shell)
+app.command()(sessions.port)
+app.command()(sessions.preview)
+app.command()(sessions.watch)
+app.command()(lifecycle.pause)
+app.command()(lifecycle.suspend)
+app.command()(lifecycle.wake)
+app.command()(lifecycle.stop)
+app.command()(lifecycle.start)
+app.command()(lifecycle.fork)
+app.command()(lifecycle.rm)
 app.command()(lifecycle.set_timeout)
 app.command()(lifecycle.stats)
 app.command()(audit.audit)
@@ -93,9 +92,9 @@ def _options(
 
 def main() -> None:
     runs_a_command = sys.argv[1:2] in (["run"], ["exec"], ["shell"])
-    failure = OUR_FAILURE if runs_a_command else 1
+    failure = SPACEBOX_FAILURE if runs_a_command else 1
     try:
-        if sys.platform == "linux" and sys.argv[1:2] in _MAKE_JAILS:
+        if sys.platform == "linux" and sys.argv[1:2] in _JAIL_COMMANDS:
             from spacebox.host.setup import entry
 
             entry.reexec()

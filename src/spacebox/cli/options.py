@@ -1,4 +1,4 @@
-"""What several commands share: options, and the way to the SDK."""
+"""The options that several commands share, and their access to the SDK."""
 
 import functools
 import inspect
@@ -159,7 +159,7 @@ def sandbox_class() -> "type[Sandbox]":
 
 
 def announce_local_server() -> None:
-    """Start the local server here rather than in the SDK, so that a person learns of it."""
+    """Start the local server here rather than in the SDK, so that the user is told."""
     from spacebox.client.transport import local
     from spacebox.config.paths import Paths
 
@@ -177,7 +177,7 @@ def secrets_from(flags: list[str] | None) -> "dict[str, str | Credential]":
     for flag in flags or []:
         key, _, stored = flag.partition("=")
         name, at, _ = key.partition("@")
-        if not at:  # What follows an = here may be the secret itself, so it is not repeated.
+        if not at:  # Don't echo the flag: what follows its = may be the secret itself.
             raise InvalidRequestError(
                 "--secret takes NAME@HOST, with the value in the variable NAME"
             )

@@ -10,8 +10,8 @@ import typer
 
 from spacebox.util.terminal import printable
 
-# The exit code of a command that runs one of the guest's, when the failure is ours.
-OUR_FAILURE = 125
+# The exit code of `run`, `exec` and `shell` when spacebox fails, and not the guest's command.
+SPACEBOX_FAILURE = 125
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

@@ -277,7 +277,7 @@ class AsyncProcess:
         opened = time.monotonic()
         async with request as chunks:
             async for chunk in chunks:
-                for event_id, event in parser.send(chunk):
+                for event_id, event in parser.feed(chunk):
                     self._apply(event)
                     self._last_event_id = event_id or self._last_event_id
                     yield event

@@ -32,7 +32,7 @@ _ADMIN = "/admin/api/v1"
 
 
 class AsyncTemplate:
-    """Templates, which sandboxes start from. Name one as `name`, `name:tag` or `name@sha256:...`."""
+    """The images that sandboxes start from, named `name`, `name:tag` or `name@sha256:...`."""
 
     _io: ClassVar[Io] = AsyncIo()
 
@@ -75,9 +75,17 @@ class AsyncTemplate:
         """
         from spacebox.client.builds import recipes
 
-        api, (name, _, tag) = Api(cls._io, url, token), name.partition(":")
+        api = Api(cls._io, url, token)
+        name, _, tag = name.partition(":")
+        tags = [tags] if isinstance(tags, str) else tags
         source = recipes.BuildSource(
-            context, dockerfile, image, archive, recipe, build_args, target
+            context=context,
+            dockerfile=dockerfile,
+            image=image,
+            archive=archive,
+            recipe=recipe,
+            build_args=build_args,
+            target=target,
         )
         with tempfile.TemporaryDirectory() as scratch:
             translation = await api.io.blocking(partial(source.read, Path(scratch)))

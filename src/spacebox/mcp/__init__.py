@@ -1,1 +1,1 @@
-"""`spacebox mcp`: one sandbox, as tools for a model. A client of the SDK, like any other."""
+"""The MCP server, which offers one sandbox to a model as tools. It is built on the SDK."""

@@ -1,4 +1,4 @@
-"""What every tool call has: a sandbox, a deadline, a clean cancellation and readable errors."""
+"""Runs each tool call with a sandbox, a deadline, clean cancellation and readable errors."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -19,7 +19,7 @@ _MAX_CALLS = 16
 class Calls:
     def __init__(self, provider: SandboxProvider) -> None:
         self._provider = provider
-        # Each with whether it may be cancelled.
+        # Maps each running call to whether it may be cancelled.
         self._running: dict[asyncio.Task[CallToolResult], bool] = {}
         self._closed = False
 
@@ -30,7 +30,7 @@ class Calls:
             raise ToolError(f"{_MAX_CALLS} calls are under way already. Wait for one to end.")
         # The MCP SDK cancels every await of a cancelled call. A task of our own is cancelled just
         # once, and so can still kill its command.
-        task = asyncio.create_task(self._carry_out(work, seconds))
+        task = asyncio.create_task(self._run(work, seconds))
         self._running[task] = cancellable
         task.add_done_callback(self._running.pop)
         try:
@@ -48,7 +48,7 @@ class Calls:
         if self._running.get(task) and not task.cancelling():
             task.cancel()
 
-    async def _carry_out(self, work: Work, seconds: float) -> CallToolResult:
+    async def _run(self, work: Work, seconds: float) -> CallToolResult:
         workspace = None
         try:
             workspace = await self._provider.workspace()
@@ -58,6 +58,6 @@ class Calls:
             raise ToolError(f"The sandbox gave no answer within {seconds:g} s.") from None
         except SpaceboxError as error:
             if workspace:
-                with suppress(SpaceboxError):  # If it is lost, that is the better explanation.
+                with suppress(SpaceboxError):  # A lost sandbox is the better explanation.
                     await self._provider.check_alive(workspace)
             raise ToolError(shortened(error.message)) from error

@@ -15,24 +15,24 @@ PAGE_BYTES = 24_000
 
 async def read(box: AsyncSandbox, path: str, offset: int, limit: int) -> CallToolResult:
     try:
-        # More than `limit`, to learn whether the file goes on, and what kind it is.
-        data = await _window(box, path, offset, PAGE_BYTES + 1)
+        # Read more than `limit`, to learn the file's kind and whether it continues.
+        data = await _read_range(box, path, offset, PAGE_BYTES + 1)
     except InvalidRequestError as error:
         if error.details.get("reason") == "is_directory":
             raise ToolError(f"{path} is a directory: use list_files.") from error
         raise
     if offset == 0 and (kind := image_kind(data)):
         if len(data) > PAGE_BYTES:
-            data = await _window(box, path, 0, MAX_IMAGE_BYTES + 1)
+            data = await _read_range(box, path, 0, MAX_IMAGE_BYTES + 1)
         if not can_show(data):
             raise ToolError(
-                f"{path} is a {kind} picture{await _size(box, path)}, too large to show. Make a "
+                f"{path} is a {kind} picture{await _of_size(box, path)}, too large to show. Make a "
                 f"copy of at most {MAX_IMAGE_BYTES} bytes and {MAX_IMAGE_SIDE} pixels a side."
             )
         return reply(f"{path} is a {kind} picture of {len(data)} bytes.", images=[data])
     if is_binary(data):
         return reply(
-            f"[{path} is a binary file{await _size(box, path)}. Examine it with run_command or "
+            f"[{path} is a binary file{await _of_size(box, path)}. Examine it with run_command or "
             f"run_code. The first bytes here are {data[:16].hex(' ')}]"
         )
     if not data:
@@ -43,7 +43,7 @@ async def read(box: AsyncSandbox, path: str, offset: int, limit: int) -> CallToo
     end = offset + len(page)
     return reply(
         page.decode(errors="replace"),
-        f"[Bytes {offset} to {end} of a file{await _size(box, path)}. "
+        f"[Bytes {offset} to {end} of a file{await _of_size(box, path)}. "
         f"To go on: read_file(path={path!r}, offset={end})]",
     )
 
@@ -56,7 +56,7 @@ async def listing(workspace: Workspace, path: str, depth: int) -> CallToolResult
             f"{error.message}\nGive a directory, with less depth if it is large, or use find."
         ) from error
     text = "\n".join(map(_line, entries))
-    return reply(await workspace.saved.cut_text(text) or "[Empty directory.]")
+    return reply(await workspace.saved.truncate_text(text) or "[Empty directory.]")
 
 
 def _line(entry: FileInfo) -> str:
@@ -68,7 +68,7 @@ def _line(entry: FileInfo) -> str:
     return entry.path + endings.get(entry.file_type, "  (special)")
 
 
-async def _window(box: AsyncSandbox, path: str, offset: int, length: int) -> bytes:
+async def _read_range(box: AsyncSandbox, path: str, offset: int, length: int) -> bytes:
     window, position = bytearray(), 0
     async with aclosing(box.files.stream(path)) as chunks:
         async for chunk in chunks:
@@ -79,7 +79,7 @@ async def _window(box: AsyncSandbox, path: str, offset: int, length: int) -> byt
     return bytes(window[:length])
 
 
-async def _size(box: AsyncSandbox, path: str) -> str:
-    """Empty for a link, or a file of /proc, whose stated size is not that of its content."""
+async def _of_size(box: AsyncSandbox, path: str) -> str:
+    """Return " of N bytes", or "" for a symlink or a /proc file, whose size is misleading."""
     entry = await box.files.stat(path)
     return f" of {entry.size_bytes} bytes" if entry.file_type == "file" and entry.size_bytes else ""

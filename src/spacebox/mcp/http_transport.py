@@ -1,4 +1,4 @@
-"""Streamable HTTP, behind a bearer token and a check of the Host and the Origin."""
+"""Serves MCP over streamable HTTP, checking a bearer token, the Host and the Origin."""
 
 import hmac
 import os
@@ -58,7 +58,7 @@ class Endpoint:
         if not hostnames.is_loopback(self._listener.getsockname()[0]):
             say("this is plain HTTP, so put TLS in front of it, and give its name in --http-name")
         config = uvicorn.Config(
-            _requiring(token, app), log_config=None, access_log=False, ws="none", lifespan="on"
+            _require_token(token, app), log_config=None, access_log=False, ws="none", lifespan="on"
         )
         await _Server(config).serve([self._listener])
 
@@ -66,19 +66,19 @@ class Endpoint:
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """They are ours: uvicorn would wait for open streams before the sandbox could go."""
+        """Leave signals to us: uvicorn would wait for open streams before we could clean up."""
         yield
 
 
-def _requiring(token: str, app: ASGIApp) -> ASGIApp:
-    # The SDK's own check announces OAuth, and would send clients off to look for its issuer.
+def _require_token(token: str, app: ASGIApp) -> ASGIApp:
+    # The MCP SDK's own check announces OAuth, which sends clients looking for an issuer.
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan":
             scheme, _, sent = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
             if scheme.lower() != b"bearer" or not hmac.compare_digest(sent, token.encode()):
                 message = "send this server's token, as Authorization: Bearer TOKEN\n"
-                refusal = PlainTextResponse(message, 401, {"www-authenticate": "Bearer"})
-                return await refusal(scope, receive, send)
+                response = PlainTextResponse(message, 401, {"www-authenticate": "Bearer"})
+                return await response(scope, receive, send)
         return await app(scope, receive, send)
 
     return guarded

@@ -1,4 +1,4 @@
-"""Runs code in the sandbox's interpreter, and puts its results as a model can use them."""
+"""Runs code in the sandbox's interpreter, and formats its results for a model."""
 
 import re
 from functools import partial
@@ -14,8 +14,8 @@ from spacebox.mcp.truncate import KEPT_BYTES, Capture
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
-class _FloodError(Exception):
-    """The SDK keeps all that is printed. Raising this hangs up, which interrupts the code."""
+class _TooMuchOutputError(Exception):
+    """Raised to close the stream, which interrupts the code. The SDK would keep all its output."""
 
 
 async def run(workspace: Workspace, code: str, language: str, timeout: float) -> CallToolResult:
@@ -25,13 +25,16 @@ async def run(workspace: Workspace, code: str, language: str, timeout: float) ->
             code,
             language=language,
             timeout=timeout,
-            on_stdout=partial(_take, streams["stdout"]),
-            on_stderr=partial(_take, streams["stderr"]),
+            on_stdout=partial(_capture, streams["stdout"]),
+            on_stderr=partial(_capture, streams["stderr"]),
         )
-    except _FloodError:
+    except _TooMuchOutputError:
         return reply(
             f"It was interrupted, having printed over {KEPT_BYTES} bytes. Write to a file instead.",
-            *[labelled(name, await workspace.saved.cut(each)) for name, each in streams.items()],
+            *[
+                labelled(name, await workspace.saved.truncate(each))
+                for name, each in streams.items()
+            ],
             failed=True,
         )
     except FailedPreconditionError as error:
@@ -43,7 +46,7 @@ async def run(workspace: Workspace, code: str, language: str, timeout: float) ->
     for result in execution.results:
         if picture := result.png or result.jpeg:
             pictures.append(picture)
-        # The plain form of a mere display object is its class's name.
+        # The plain text of a display object is only its class's name.
         opaque = not result.text or result.text.startswith("<IPython.")
         rich = result.markdown or result.latex or result.html or result.svg
         texts.append((rich if opaque and not picture else None) or result.text or "")
@@ -58,30 +61,35 @@ async def run(workspace: Workspace, code: str, language: str, timeout: float) ->
         "result": "\n".join(filter(None, texts)),
         "error": failure,
     }
-    parts = [labelled(name, await workspace.saved.cut_text(t)) for name, t in sections.items()]
-    shown, notes = await _sort_out(workspace, pictures)
+    parts = [labelled(name, await workspace.saved.truncate_text(t)) for name, t in sections.items()]
+    shown, notes = await _select_pictures(workspace, pictures)
     parts += [*notes, await workspace.denials.report()]
     if not any(parts):
         parts = ["It ran, with no output."]
     return reply(*parts, images=shown, failed=problem is not None)
 
 
-def _take(capture: Capture, text: str) -> None:
+def _capture(capture: Capture, text: str) -> None:
     capture.add(text.encode(errors="replace"))
     if capture.size > KEPT_BYTES:
-        raise _FloodError
+        raise _TooMuchOutputError
 
 
-async def _sort_out(workspace: Workspace, pictures: list[bytes]) -> tuple[list[bytes], list[str]]:
-    """Those that fit in the reply, and what became of the others."""
+async def _select_pictures(
+    workspace: Workspace, pictures: list[bytes]
+) -> tuple[list[bytes], list[str]]:
+    """Return the pictures that fit in the reply, and a note on where the others are saved."""
     shown: list[bytes] = []
-    left: list[bytes] = []
+    rest: list[bytes] = []
     for picture in pictures:
-        (shown if can_show(picture, shown) else left).append(picture)
-    if not left:
+        if can_show(picture, shown):
+            shown.append(picture)
+        else:
+            rest.append(picture)
+    if not rest:
         return shown, []
-    paths = [await workspace.saved.save(p, image_kind(p) or "bin") for p in left[:MAX_IMAGES]]
+    paths = [await workspace.saved.save(p, image_kind(p) or "bin") for p in rest[:MAX_IMAGES]]
     return shown, [
-        f"[Pictures that this reply has no room for: {len(left)}. Draw fewer or smaller ones, or "
+        f"[Pictures that this reply has no room for: {len(rest)}. Draw fewer or smaller ones, or "
         f"use read_file on those that are saved: {', '.join(filter(None, paths)) or 'none'}]"
     ]

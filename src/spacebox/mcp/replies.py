@@ -1,4 +1,4 @@
-"""A tool's reply: text, and pictures that a model's API will accept."""
+"""Builds a tool's reply from text, and from pictures that a model's API will accept."""
 
 import base64
 import re
@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from mcp.types import CallToolResult, ImageContent, TextContent
 
-# Of all the pictures in a reply. In base64 and with its text, a reply stays under the 1 MiB at
-# which common clients refuse it.
+# The total for a reply's pictures. With base64 and text, that stays under the 1 MiB that common
+# clients accept.
 MAX_IMAGE_BYTES = 700_000
 MAX_IMAGES = 8
 MAX_IMAGE_SIDE = 8_000
@@ -36,13 +36,13 @@ def labelled(label: str, text: str) -> str:
 
 
 def image_kind(data: bytes) -> str | None:
-    """By its content: a model's API refuses a picture whose stated type is wrong."""
+    """Detect a picture's type from its content: a model's API rejects a wrong stated type."""
     return next((kind for kind, start in _SIGNATURES.items() if re.match(start, data, re.S)), None)
 
 
 def can_show(image: bytes, beside: Sequence[bytes] = ()) -> bool:
     kind = image_kind(image)
-    # These two pack a vast, plain picture into few bytes.
+    # A PNG or a GIF can be huge in pixels yet small in bytes, so check its sides too.
     sides = {"png": (">II", 16), "gif": ("<HH", 6)}.get(kind or "")
     return (
         kind is not None

@@ -1,4 +1,4 @@
-"""The one sandbox that the tools reach: made when first needed, and replaced when lost."""
+"""Provides the tools' one sandbox: creates it when first needed, and replaces it when lost."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -17,7 +17,7 @@ _CREATE_WAIT_SECONDS = 45
 
 
 class Workspace:
-    """A sandbox, and all that we remember of it."""
+    """A sandbox, and the state that the tools keep about it."""
 
     def __init__(self, box: AsyncSandbox, *, owned: bool) -> None:
         self.box = box
@@ -27,20 +27,20 @@ class Workspace:
 
 
 class SandboxProvider:
-    """A sandbox that is not `owned` was there before us, and is never deleted or replaced."""
+    """Provides the sandbox. One that is not `owned` existed before, and is never deleted."""
 
     def __init__(
         self, obtain: Callable[[], Coroutine[Any, Any, AsyncSandbox]], *, owned: bool
     ) -> None:
         self._obtain = obtain
         self._owned = owned
-        self._arriving: asyncio.Task[None] | None = None
+        self._acquiring: asyncio.Task[None] | None = None
         self._current: Workspace | None = None
 
     async def workspace(self) -> Workspace:
-        """With its sandbox running. Raises ToolError if the model must learn something first."""
+        """Return a usable workspace, or raise ToolError if the model must be told something."""
         if self._current is None:
-            await self._await_arrival()
+            await self._wait_for_sandbox()
         if (workspace := self._current) is None:
             raise ToolError("The sandbox was lost as it started. Call again for a new one.")
         await self.check_alive(workspace)
@@ -51,8 +51,8 @@ class SandboxProvider:
                 "The sandbox had stopped, and has been started again. Its files are there, but its "
                 "processes and variables are gone. This call was not carried out: make it again."
             )
-        # The call itself wakes what the server put to sleep. Only a sandbox of our own is woken
-        # whoever did that, and not if it was paused for a full disk.
+        # Any request wakes a sandbox that the server put to sleep. If a user did, wake it only if
+        # we own it, and not if it was paused for a full disk.
         if state != "running" and self._owned and not workspace.box.info.failure_message:
             await workspace.box.wake()
         return workspace
@@ -63,14 +63,14 @@ class SandboxProvider:
         except NotFoundError:
             state = "deleted"
         if state in ("deleting", "deleted"):
-            fate = "was deleted"
+            event = "was deleted"
         elif state == "failed" and self._owned:
-            fate = "has died"
+            event = "has died"
         else:
             return
         if not self._owned:
             raise ToolError(
-                f"The sandbox {fate}. Only the person who started this server can give you "
+                f"The sandbox {event}. Only the person who started this server can give you "
                 "another, by starting it with a different --sandbox, or with none."
             )
         if self._current is workspace:
@@ -79,38 +79,38 @@ class SandboxProvider:
             if self._current is workspace:  # Another call may have replaced it meanwhile.
                 self._current = None
         raise ToolError(
-            f"The sandbox {fate}, and its files, processes, variables and snapshots are gone. "
+            f"The sandbox {event}, and its files, processes, variables and snapshots are gone. "
             "This call was not completed. Your next call gets a new, empty sandbox."
         )
 
     async def close(self) -> None:
-        if self._arriving:
-            self._arriving.cancel()  # Nobody will hold what it makes, so the server deletes that.
+        if self._acquiring:
+            self._acquiring.cancel()  # The sandbox is ephemeral, so the server deletes it.
         if self._current:
             await self._discard(self._current)
 
-    async def _await_arrival(self) -> None:
-        # A task of its own, which goes on when a caller gives up.
-        if self._arriving is None or (self._arriving.done() and not self._arriving.exception()):
-            self._arriving = asyncio.create_task(self._arrive())
-        arriving = self._arriving
-        await asyncio.wait([arriving], timeout=_CREATE_WAIT_SECONDS)
-        if not arriving.done():
+    async def _wait_for_sandbox(self) -> None:
+        # A separate task keeps creating the sandbox when a caller gives up.
+        if self._acquiring is None or (self._acquiring.done() and not self._acquiring.exception()):
+            self._acquiring = asyncio.create_task(self._acquire())
+        acquiring = self._acquiring
+        await asyncio.wait([acquiring], timeout=_CREATE_WAIT_SECONDS)
+        if not acquiring.done():
             raise ToolError(
                 "The sandbox is still being prepared: a template's first use takes minutes. "
                 "This call was not carried out. Make it again to go on waiting."
             )
-        if self._arriving is arriving:
-            self._arriving = None
+        if self._acquiring is acquiring:
+            self._acquiring = None
         try:
-            arriving.result()
+            acquiring.result()
         except SpaceboxError as error:
             raise ToolError(
                 f"There is no sandbox: {error.message}\nNo argument of yours causes this. If it "
                 "happens again, tell the person who started this server."
             ) from error
 
-    async def _arrive(self) -> None:
+    async def _acquire(self) -> None:
         workspace = Workspace(await self._obtain(), owned=self._owned)
         if not self._owned:
             await workspace.denials.skip_earlier()
@@ -118,7 +118,7 @@ class SandboxProvider:
 
     async def _discard(self, workspace: Workspace) -> None:
         try:
-            # First, in case we are killed: an ephemeral sandbox goes by itself, and they don't.
+            # Snapshots go first: if we are killed, only the ephemeral sandbox is cleaned up.
             await workspace.snapshots.delete_all()
         finally:
             if self._owned:

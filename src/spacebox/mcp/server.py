@@ -1,4 +1,4 @@
-"""The server's life: from the first message until its sandbox is gone."""
+"""Runs the MCP server until it is disconnected or signalled, and then cleans up."""
 
 import asyncio
 import signal
@@ -13,7 +13,7 @@ from spacebox.model.errors import SpaceboxError
 from spacebox.util.terminal import say
 
 _CLEANUP_SECONDS = 30
-_ENDING_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+_EXIT_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 def serve(provider: SandboxProvider, endpoint: Endpoint | None) -> None:
@@ -49,15 +49,15 @@ def _first_signal() -> asyncio.Future[int]:
     loop = asyncio.get_running_loop()
     first: asyncio.Future[int] = loop.create_future()
 
-    def note(number: int) -> None:
+    def on_signal(number: int) -> None:
         if not first.done():
             first.set_result(number)
 
-    for each in _ENDING_SIGNALS:
-        if signal.getsignal(each) is signal.SIG_IGN:  # As under nohup.
+    for each in _EXIT_SIGNALS:
+        if signal.getsignal(each) is signal.SIG_IGN:  # Respect nohup.
             continue
         try:
-            loop.add_signal_handler(each, note, each)
+            loop.add_signal_handler(each, on_signal, each)
         except NotImplementedError:  # Windows.
-            signal.signal(each, lambda number, _: loop.call_soon_threadsafe(note, number))
+            signal.signal(each, lambda number, _: loop.call_soon_threadsafe(on_signal, number))
     return first

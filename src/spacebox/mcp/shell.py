@@ -14,8 +14,8 @@ from spacebox.mcp.truncate import Capture, new_path
 
 _KILL_SECONDS = 5
 # Models write bash, but an image need not have it.
-_IN_BEST_SHELL = 'command -v bash >/dev/null && exec bash -c "$1"; exec sh -c "$1"'
-_IN_BACKGROUND = f'{{ echo $$ >&3; exec 3>&-; {_IN_BEST_SHELL}; }} 3>&1 >"$2" 2>&1'
+_RUN_IN_BASH_OR_SH = 'command -v bash >/dev/null && exec bash -c "$1"; exec sh -c "$1"'
+_IN_BACKGROUND = f'{{ echo $$ >&3; exec 3>&-; {_RUN_IN_BASH_OR_SH}; }} 3>&1 >"$2" 2>&1'
 _ENDINGS = {
     "timeout": "It was killed after {timeout:g} s. Give it a longer timeout, or set background.",
     "oom": "It was killed because the sandbox ran out of memory. Use less: only the person who "
@@ -27,19 +27,18 @@ _ENDINGS = {
 async def run(
     workspace: Workspace, command: str, cwd: str | None, timeout: float
 ) -> CallToolResult:
-    argv = ["sh", "-c", _IN_BEST_SHELL, "sh", command]
+    argv = ["sh", "-c", _RUN_IN_BASH_OR_SH, "sh", command]
     streams = {"stdout": Capture(), "stderr": Capture()}
     process = await workspace.box.start(argv, cwd=cwd, timeout=timeout)
     process.deadline = deadline_in(timeout)
     async with _killed_if_cancelled(process):
         complete = await _collect(process, streams)
         result = await process.wait()
+    ending = _ENDINGS.get(result.reason, "").format(timeout=timeout)
     return reply(
-        f"Exit code {result.exit_code}. {_ENDINGS.get(result.reason, '')}".strip().format(
-            timeout=timeout
-        ),
+        f"Exit code {result.exit_code}. {ending}".strip(),
         "" if complete else "Part of the output was lost before it could be read.",
-        *[labelled(name, await workspace.saved.cut(each)) for name, each in streams.items()],
+        *[labelled(name, await workspace.saved.truncate(each)) for name, each in streams.items()],
         await workspace.denials.report(),
         failed=result.exit_code != 0,
     )
@@ -50,12 +49,16 @@ async def start(workspace: Workspace, command: str, cwd: str | None) -> CallTool
     process = await workspace.box.start(["sh", "-c", _IN_BACKGROUND, "sh", command, log], cwd=cwd)
     async with _killed_if_cancelled(process), aclosing(aiter(process)) as outputs:
         first = await anext(outputs, None)
-    said = first.text.strip() if first else ""
-    if not said.isdigit():
-        return reply("It could not be started.", await workspace.saved.cut_text(said), failed=True)
+    first_output = first.text.strip() if first else ""
+    if not first_output.isdigit():
+        return reply(
+            "It could not be started.",
+            await workspace.saved.truncate_text(first_output),
+            failed=True,
+        )
     return reply(
         f"Started in the background. Its output goes to {log}: read that to see whether it is up. "
-        f"To stop it, run: kill -- -{said}"
+        f"To stop it, run: kill -- -{first_output}"
     )
 
 
@@ -71,7 +74,7 @@ async def _killed_if_cancelled(process: AsyncProcess) -> AsyncIterator[None]:
 
 
 async def _collect(process: AsyncProcess, streams: dict[str, Capture]) -> bool:
-    """Whether there was no gap."""
+    """Capture the process's output, and return whether all of it was received."""
     process.lossless, complete = True, True
     while True:
         try:

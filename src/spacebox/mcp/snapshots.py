@@ -1,4 +1,4 @@
-"""The snapshots that the model took, by its own names. It can reach no others."""
+"""Tracks the snapshots that the model took, by its names for them. It can reach no others."""
 
 import asyncio
 from contextlib import suppress
@@ -14,14 +14,14 @@ class Snapshots:
     def __init__(self, box: AsyncSandbox) -> None:
         self._box = box
         self._ids: dict[str, str] = {}
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     @property
     def listing(self) -> str:
         return f"Your snapshots: {', '.join(self._ids) or 'none'}."
 
     async def take(self, name: str) -> None:
-        async with self._turn:
+        async with self._lock:
             if name not in self._ids and len(self._ids) >= MAX_SNAPSHOTS:
                 raise ToolError(
                     f"There may be {MAX_SNAPSHOTS} snapshots. Use the name of one that you no "
@@ -33,7 +33,7 @@ class Snapshots:
                 await _delete(replaced)
 
     async def roll_back(self, name: str) -> None:
-        async with self._turn:
+        async with self._lock:
             if name not in self._ids:
                 raise ToolError(f"There is no snapshot {name!r}. {self.listing}")
             await self._box.rollback(self._ids[name])

@@ -20,9 +20,9 @@ INSTRUCTIONS = (
     "It reaches only the hosts that the person who started this server allows, which may be none."
 )
 
-# Under the minute after which many clients give up on a call.
+# Many clients give up on a call after a minute.
 _DEFAULT_SECONDS = 50
-# Beyond a command's own timeout: for ending it, and saving its output.
+# Extra time after a command's own timeout, to kill it and save its output.
 _GRACE_SECONDS = 60
 _SNAPSHOT_SECONDS = 600
 _MAX_WRITE_CHARACTERS = 2_000_000
@@ -42,7 +42,7 @@ SnapshotName = Annotated[
 
 
 class StrictServer(MCPServer):
-    """The SDK drops unknown arguments, so a write with mode="append" would replace the file."""
+    """Rejects unknown arguments. If ignored, a write with mode="append" would replace the file."""
 
     async def list_tools(self) -> list[Tool]:
         tools = await super().list_tools()
@@ -174,7 +174,7 @@ class Tools:
             await workspace.snapshots.take(name)
             return reply(f"Saved as {name!r}. {workspace.snapshots.listing}")
 
-        # The server would run_sync a cancelled one, and we would not know to delete it.
+        # The server would finish a cancelled snapshot, and we would not know to delete it.
         return await self._calls.make(take, _SNAPSHOT_SECONDS, cancellable=False)
 
     async def rollback(self, name: SnapshotName) -> CallToolResult:

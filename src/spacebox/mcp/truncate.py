@@ -1,4 +1,4 @@
-"""Cuts output to a size that a model can use. Every size and offset is in bytes of UTF-8."""
+"""Truncates output for a model, and saves the rest in the sandbox. Sizes are in UTF-8 bytes."""
 
 import secrets
 from collections import deque
@@ -32,7 +32,7 @@ class Capture:
         return self.size <= SHOWN_BYTES and not self._is_binary
 
     def shown(self, path: str | None = None) -> str:
-        """`path` is the file that holds `kept`, if one does."""
+        """Return the text for the model. `path` is the file where `kept` is saved, if it is."""
         if self.fits:
             return self.kept.decode(errors="replace")
         if self._is_binary:
@@ -40,8 +40,10 @@ class Capture:
         head = leading(bytes(self.kept[:SHOWN_BYTES]), SHOWN_BYTES // 2)
         tail = _trailing(self._last, SHOWN_BYTES // 2)
         omitted = self.size - len(head) - len(tail)
-        onward = f" To go on from here: read_file(path={path!r}, offset={len(head)})"
-        note = f"[{omitted} of {self.size} bytes omitted. {self._where(path)}{onward * bool(path)}]"
+        onward = (
+            f" To go on from here: read_file(path={path!r}, offset={len(head)})" if path else ""
+        )
+        note = f"[{omitted} of {self.size} bytes omitted. {self._where(path)}{onward}]"
         parts = (head.decode(errors="replace").removesuffix("\n"), tail.decode(errors="replace"))
         return f"\n{note}\n".join(parts)
 
@@ -65,18 +67,20 @@ def new_path(suffix: str) -> str:
 
 
 class SavedOutput:
+    """Saves the output that doesn't fit in a reply, in files of the sandbox."""
+
     def __init__(self, box: AsyncSandbox) -> None:
         self._box = box
         self._paths: deque[str] = deque()
 
-    async def cut(self, capture: Capture) -> str:
+    async def truncate(self, capture: Capture) -> str:
         return capture.shown(None if capture.fits else await self.save(bytes(capture.kept), "txt"))
 
-    async def cut_text(self, text: str) -> str:
-        return await self.cut(Capture(text.encode(errors="replace")))
+    async def truncate_text(self, text: str) -> str:
+        return await self.truncate(Capture(text.encode(errors="replace")))
 
     async def save(self, data: bytes, suffix: str) -> str | None:
-        """Its path; None if it can't be written, which must not cost the model its reply."""
+        """Save data and return its path, or None if that fails, so the reply is still sent."""
         if len(self._paths) >= _MAX_FILES:
             with suppress(SpaceboxError):
                 await self._box.files.remove(self._paths.popleft())
@@ -90,35 +94,37 @@ class SavedOutput:
 
 
 def leading(data: bytes, limit: int) -> bytes:
-    """At most `limit` bytes: whole lines if that costs under half, and else whole characters."""
+    """Return up to `limit` bytes, cut at a line's end in the second half, or else a character's."""
     if len(data) <= limit:
         return data
     if (newline := data.rfind(b"\n", limit // 2, limit)) >= 0:
         return data[: newline + 1]
     starts = range(limit, max(limit - _LONGEST_CHARACTER, 0), -1)
-    return data[: next((at for at in starts if not _continues(data[at])), limit)]
+    return data[: next((at for at in starts if not _is_continuation_byte(data[at])), limit)]
 
 
 def _trailing(data: bytes, limit: int) -> bytes:
     tail = data[-limit:]
     if (newline := tail.find(b"\n", 0, limit // 2)) >= 0:
         return tail[newline + 1 :]
-    return tail[next((at for at in range(_LONGEST_CHARACTER) if not _continues(tail[at])), 0) :]
+    return tail[
+        next((at for at in range(_LONGEST_CHARACTER) if not _is_continuation_byte(tail[at])), 0) :
+    ]
 
 
-def _continues(byte: int) -> bool:
+def _is_continuation_byte(byte: int) -> bool:
     return byte & 0xC0 == 0x80
 
 
 def is_binary(data: bytes) -> bool:
-    """Text in Latin-1, or with a few stray bytes or NULs, is still worth reading."""
+    """Return whether data is binary. Latin-1, or a few stray bytes or NULs, counts as text."""
     text = data.decode(errors="replace")
     nuls, undecodable = text.count("\0"), text.count("\ufffd")
     return nuls * 50 > len(text) or undecodable > max(len(text) // 5, _LONGEST_CHARACTER)
 
 
 def shortened(message: str) -> str:
-    """For errors and names, which may quote what the model or the guest wrote."""
+    """Shorten an error or a name, which may quote what the model or the guest wrote."""
     if len(message) <= _MESSAGE_CHARACTERS:
         return message
     half = _MESSAGE_CHARACTERS // 2

@@ -13,7 +13,7 @@ from spacebox.cli.output import JsonFlag, print_json, print_table
 from spacebox.model.errors import InvalidRequestError
 from spacebox.util.terminal import say
 
-_PAGE = 1000
+_PAGE_SIZE = 1000
 _WHEN = "A duration ago, such as 6h, or a time, such as 2030-01-31T09:00."
 
 
@@ -35,8 +35,8 @@ def audit(
 ) -> None:
     """Show who did what, the newest first. This needs an admin key."""
     query = {"action": action, "actor": actor, "key_id": key, "sandbox_id": sandbox}
-    query |= {"target": target, "since": _moment(since), "until": _moment(until)}
-    events = _events(org, query, min(limit + 1, _PAGE) if limit else _PAGE)
+    query |= {"target": target, "since": _parse_time(since), "until": _parse_time(until)}
+    events = _events(org, query, min(limit + 1, _PAGE_SIZE) if limit else _PAGE_SIZE)
     found = list(islice(events, limit or None))
     if as_json:
         print_json(found)
@@ -60,8 +60,8 @@ def _events(org: str | None, query: dict[str, Any], size: int) -> Iterator[dict[
             return
 
 
-def _moment(text: str | None) -> str | None:
-    """A time with no zone is local, as those that are printed are."""
+def _parse_time(text: str | None) -> str | None:
+    """Parse a time or a duration ago. A time with no zone is local, like those we print."""
     if text is None:
         return None
     try:

@@ -36,9 +36,9 @@ def backup(
     from spacebox.config.settings import Settings
 
     paths, settings = loader.load()
-    _clean_up_when_ended()
-    taken = create.take(paths, settings, _named(file), allow_incomplete=allow_incomplete)
-    _describe(taken.index, taken.warnings)
+    _exit_on_signals()
+    taken = create.take(paths, settings, _require_file(file), allow_incomplete=allow_incomplete)
+    _print_warnings(taken.index, taken.warnings)
     variables = (f"SPACEBOX_{name.upper()}" for name in Settings.model_fields)
     if given := [name for name in variables if os.environ.get(name, "").strip()]:
         say(f"settings in variables are not in the backup: {', '.join(given)}")
@@ -58,17 +58,17 @@ def restore(
     from spacebox.config import loader
     from spacebox.store import inspection
 
-    with restoring.opened(_named(file)) as reader:
+    with restoring.opened(_require_file(file)) as reader:
         index = reader.index
         if check:
             reader.verify()
-            _describe(index, [])
+            _print_warnings(index, [])
             say(f"{file} is undamaged: {_summary(index)}")
             return
         paths, settings = loader.load()
-        _clean_up_when_ended()
-        _describe(index, restoring.restore(reader, paths, settings))
-    try:  # Again, since the backup has brought its own settings.
+        _exit_on_signals()
+        _print_warnings(index, restoring.restore(reader, paths, settings))
+    try:  # Load the settings again, since the backup has brought its own.
         if warning := keys.lacking(*loader.load(), inspection.read(paths.database)):
             say(warning)
     except HostError as error:
@@ -76,20 +76,20 @@ def restore(
     say(f"restored {paths.home}: {_summary(index)}")
 
 
-def _named(file: Path) -> Path:
+def _require_file(file: Path) -> Path:
     if str(file) == "-":
         raise HostError("a backup is a file, and can't be a stream; name one")
     return file
 
 
-def _clean_up_when_ended() -> None:
-    """As Ctrl-C does."""
+def _exit_on_signals() -> None:
+    """Raise SystemExit on SIGTERM and SIGHUP, so that cleanup runs as it does after Ctrl-C."""
     for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+        if signal.getsignal(number) is not signal.SIG_IGN:  # Respect nohup.
             signal.signal(number, lambda number, _: sys.exit(128 + number))
 
 
-def _describe(index: "Index", warnings: list[str]) -> None:
+def _print_warnings(index: "Index", warnings: list[str]) -> None:
     for line in (*index.shortfalls, *warnings):
         say(line)
 
@@ -102,7 +102,8 @@ def _summary(index: "Index") -> str:
     snapshots = len(index.folders_in(SNAPSHOTS)) - count["checkpoint"]
     sandboxes = [f"{count['itself'] + count['checkpoint']} whole"]
     for source, how in (("snapshot", "from an earlier snapshot"), ("nothing", "with no disk")):
-        sandboxes += [f"{count[source]} {how}"] if count[source] else []
+        if count[source]:
+            sandboxes.append(f"{count[source]} {how}")
     return (
         f"{'INCOMPLETE; ' if index.shortfalls else ''}{index.stored_bytes / MIB:.0f} MiB; "
         f"snapshots: {snapshots}; sandboxes: {', '.join(sandboxes)}; "

@@ -1,4 +1,4 @@
-"""API keys. These commands work straight on the database, whether or not a server runs."""
+"""Commands for API keys. They use the database directly, whether or not a server runs."""
 
 from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime
@@ -83,17 +83,9 @@ def with_database(work: "Callable[[Database], Coroutine[Any, Any, T]]") -> T:
     import asyncio
 
     from spacebox.cli.admin import local_database
-    from spacebox.config import loader
     from spacebox.model.audit import Actor
-    from spacebox.orphans import new_database
-    from spacebox.store.connect import open_database
     from spacebox.util.context import ACTOR
 
     ACTOR.set(Actor("host"))
-    paths, settings = loader.load()
-    if not settings.database_url:  # A pod's home may be read-only.
-        paths.make_home()
-    new_database.check_file(paths, settings)
-    local_database.refuse_under_older_server(paths, settings)
-    with open_database(settings.database_url or paths.database) as database:
+    with local_database.open_configured() as database:
         return asyncio.run(work(database))

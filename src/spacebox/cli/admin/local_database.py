@@ -1,14 +1,28 @@
-"""For commands that open the database themselves, which migrates it."""
+"""Opens the database for the commands that use it directly. Opening it migrates it."""
+
+from contextlib import AbstractContextManager
 
 from spacebox.client.transport import local
+from spacebox.config import loader
 from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
 from spacebox.model.errors import HostError
 from spacebox.orphans import new_database
 from spacebox.store import inspection, schema
+from spacebox.store.connect import open_database
+from spacebox.store.database import Database
 
 
-def is_due(paths: Paths, settings: Settings) -> bool:
+def open_configured() -> AbstractContextManager[Database]:
+    paths, settings = loader.load()
+    if not settings.database_url:  # A pod's home may be read-only.
+        paths.make_home()
+    new_database.check_file(paths, settings)
+    refuse_under_older_server(paths, settings)
+    return open_database(settings.database_url or paths.database)
+
+
+def needs_migration(paths: Paths, settings: Settings) -> bool:
     if settings.database_url:
         from spacebox.store.backends import postgres  # It needs the extra [cluster].
 
@@ -21,6 +35,6 @@ def is_due(paths: Paths, settings: Settings) -> bool:
 
 
 def refuse_under_older_server(paths: Paths, settings: Settings) -> None:
-    """It would go on writing rows that the migration has not seen."""
-    if local.find(paths) and is_due(paths, settings):
+    """Refuse to migrate under an older server, which would keep writing rows in the old form."""
+    if local.find(paths) and needs_migration(paths, settings):
         raise HostError("this home's server is of an earlier release; restart it, and try again")

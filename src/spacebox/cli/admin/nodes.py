@@ -28,9 +28,13 @@ def list_nodes(as_json: JsonFlag = False) -> None:
         return
     rows = [
         (
-            *(node["id"], node["name"], node["state"], "{runtime}/{accelerator}".format(**node)),
-            *(node["live_sandboxes"], "{used_vcpu}/{vcpu}".format(**node)),
-            "{used_memory_mib}/{memory_mib}".format(**node),
+            node["id"],
+            node["name"],
+            node["state"],
+            f"{node['runtime']}/{node['accelerator']}",
+            node["live_sandboxes"],
+            f"{node['used_vcpu']}/{node['vcpu']}",
+            f"{node['used_memory_mib']}/{node['memory_mib']}",
         )
         for node in found
     ]
@@ -42,12 +46,13 @@ def drain(
     name: Name, wait: Annotated[bool, typer.Option(help="Wait until it is empty.")] = True
 ) -> None:
     """Move every sandbox off a node, and place no more there until `resume`."""
-    node, said = _call("POST", name, ":drain"), None
+    node, reported = _call("POST", name, ":drain"), None
     while wait and (held := node["held_sandboxes"]):
         if node["state"] != "draining":
             raise ConflictError(f"the node is {node['state']}, and still holds {held} sandboxes")
-        if held != said:
-            say(f"{(said := held)} to go")
+        if held != reported:
+            say(f"{held} to go")
+            reported = held
         time.sleep(0.5)
         node = _call("GET", node["id"])
 

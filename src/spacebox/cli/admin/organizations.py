@@ -1,4 +1,4 @@
-"""Organizations and their limits. Like `keys`, these commands work straight on the database."""
+"""Commands for organizations and their limits. They use the database directly."""
 
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
@@ -44,7 +44,7 @@ def create(
     burst: Burst = None,
 ) -> None:
     """Create an organization. It has only the limits that are given."""
-    limits = _parse(sandboxes, vcpu, memory_mib, storage_mib, requests_per_second, burst)
+    limits = _parse_limits(sandboxes, vcpu, memory_mib, storage_mib, requests_per_second, burst)
     with_database(lambda database: _service(database).create(name, limits))
     say(f"created {name}; for its first key: spacebox keys create --admin --org {name}")
 
@@ -60,7 +60,7 @@ def set_limits(
     burst: Burst = None,
 ) -> None:
     """Change the limits that are given; `none` lifts one."""
-    limits = _parse(sandboxes, vcpu, memory_mib, storage_mib, requests_per_second, burst)
+    limits = _parse_limits(sandboxes, vcpu, memory_mib, storage_mib, requests_per_second, burst)
     if not limits:
         raise InvalidRequestError("give at least one limit; --help lists them")
     with_database(lambda database: _service(database).set_limits(name, limits))
@@ -90,7 +90,8 @@ def _row(name: str, usage: dict[str, int], limits: dict[str, Any]) -> list[objec
     return [name, *used, limits["requests_per_second"], limits["burst"]]
 
 
-def _parse(*texts: str | None) -> dict[str, float | None]:
+def _parse_limits(*texts: str | None) -> dict[str, float | None]:
+    """Parse the limit flags, given in the order in which the commands declare them."""
     limits: dict[str, float | None] = {}
     for name, text in zip((*_QUOTAS, "requests_per_second", "burst"), texts, strict=True):
         if text is None:

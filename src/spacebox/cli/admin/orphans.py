@@ -1,4 +1,4 @@
-"""What was kept because it has no record. These commands work straight on the home and database."""
+"""Commands for stored data that has no database record. They need no running server."""
 
 from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime
@@ -46,9 +46,10 @@ def recover(
     name: Annotated[str | None, typer.Option(help="Its name, or a snapshot's label.")] = None,
 ) -> None:
     """Give it a record again, and print what it is called now."""
-    print(called := _run(lambda service: service.recover(orphan, org, name)))
-    if called.startswith("sbx_"):
-        say(f"`spacebox start {called}` brings it up, with its memory if that was kept")
+    recovered = _run(lambda service: service.recover(orphan, org, name))
+    print(recovered)
+    if recovered.startswith("sbx_"):
+        say(f"`spacebox start {recovered}` brings it up, with its memory if that was kept")
 
 
 @app.command("rm")

@@ -1,4 +1,4 @@
-"""`spacebox verify`."""
+"""The `verify` command, which runs the host's self-test."""
 
 import os
 import tempfile
@@ -12,7 +12,7 @@ from spacebox.cli.output import JsonFlag, print_json, print_table
 from spacebox.client.transport import local
 from spacebox.util.terminal import say
 
-# 2 is a mistake in the command line.
+# Exit code 2 is taken: it means a usage error.
 _EXIT_CODES = {"pass": 0, "warning": 0, "fail": 1, "incomplete": 3}
 
 
@@ -58,7 +58,7 @@ def verify(
             print_table(["CHECK", "CLAIM"], [[each.name, each.title] for each in chosen])
         return
     paths, settings = loader.load()
-    if scratch is None:  # Beside the images, they can be linked rather than copied.
+    if scratch is None:  # In the cache, images can be hard-linked rather than copied.
         scratch = paths.cache if os.access(paths.cache, os.W_OK) else Path(tempfile.gettempdir())
     order = [each.name for each in chosen]
 
@@ -66,7 +66,7 @@ def verify(
         say(f"[{order.index(outcome.name) + 1}/{len(order)}] {outcome.name}: {outcome.status}")
 
     with ExitStack() as stack:
-        # Opened first: a bad path shows at once, and no earlier report can pass for this one.
+        # Open it first, so that a bad path fails at once and no stale report is left.
         junit_file = stack.enter_context(junit.open("w")) if junit else None
         try:
             report = runner.run(paths, settings, chosen, scratch.resolve(), progress)

@@ -1,1 +1,1 @@
-"""`spacebox bench`: how quick an installation is, through its public API."""
+"""`spacebox bench`, which measures a server through its public API."""

@@ -1,6 +1,7 @@
-"""The command."""
+"""The `bench` command."""
 
 import json
+from dataclasses import asdict
 from functools import partial
 from typing import Annotated
 
@@ -23,24 +24,23 @@ def bench(
 ) -> None:
     """Measure how quick your server is, from here. It uses one sandbox at a time."""
     from spacebox.cli.bench import measurements
-    from spacebox.cli.bench.measurements import Series
 
     create = partial(sandbox_class().create, template, ephemeral=True, vcpu=vcpu, memory_mib=memory)
-    with create() as box:  # The first, which may have to make a base snapshot, is not timed.
+    with create() as box:  # This first create isn't timed: it may have to build a base snapshot.
         info = box.info
         say(f"{info.runtime} on {info.accelerator}, {info.vcpu} vCPU and {info.memory_mib} MiB")
-        moving = measurements.transfers(box, mib)
+        transfers = measurements.transfers(box, mib)
         rates = [
-            [*map(measurements.mib_per_second, moving.values())] for _ in range(_TRANSFER_ROUNDS)
+            [*map(measurements.mib_per_second, transfers.values())] for _ in range(_TRANSFER_ROUNDS)
         ]
-    found = list(measurements.lives(create, rounds))
-    for name, samples in zip(moving, zip(*rates, strict=True), strict=True):
-        found.append(Series(f"{name}, {mib} MiB", samples, "MiB/s"))
+    found = list(measurements.lifecycle_times(create, rounds))
+    for name, samples in zip(transfers, zip(*rates, strict=True), strict=True):
+        found.append(measurements.Series(f"{name}, {mib} MiB", samples, "MiB/s"))
     if as_json:
         ran_on = {
             name: getattr(info, name) for name in ("runtime", "accelerator", "vcpu", "memory_mib")
         }
-        results = [vars(each) | {"median": each.median, "p95": each.p95} for each in found]
+        results = [asdict(each) | {"median": each.median, "p95": each.p95} for each in found]
         print(json.dumps({**ran_on, "template": template, "results": results}, indent=2))
     else:
         print_table(("WORK", "MEDIAN", "P95", "N"), [(each.name, *each.cells()) for each in found])

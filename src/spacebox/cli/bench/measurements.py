@@ -1,4 +1,4 @@
-"""What is measured. Each time is all that a caller of the SDK waits for."""
+"""The benchmark's measurements and statistics. Each time is what an SDK caller waits for."""
 
 import os
 import statistics
@@ -12,7 +12,7 @@ from spacebox import Sandbox
 from spacebox.model.sandbox.spec import MIB
 
 COMMAND = ["sh", "-c", "echo hi"]
-# So that a warm pool can refill, as it would between a user's requests.
+# Lets a warm pool refill, as it would between a user's requests.
 _REST_SECONDS = 1
 _COMMANDS_PER_ROUND = 10
 _FILE = "/tmp/bench"
@@ -30,7 +30,7 @@ class Series:
 
     @property
     def p95(self) -> float:
-        """One sample in twenty is worse. For a rate, worse is lower."""
+        """The value that one sample in twenty is worse than. For a rate, worse is lower."""
         if len(self.samples) == 1:
             return self.samples[0]
         cuts = statistics.quantiles(self.samples, n=20, method="inclusive")
@@ -50,7 +50,7 @@ def milliseconds(work: Callable[[], object]) -> float:
     return (time.perf_counter() - started) * 1000
 
 
-def lives(create: Callable[[], Sandbox], rounds: int) -> Iterator[Series]:
+def lifecycle_times(create: Callable[[], Sandbox], rounds: int) -> Iterator[Series]:
     times: dict[str, list[float]] = defaultdict(list)
     for _ in range(rounds):
         time.sleep(_REST_SECONDS)
@@ -67,7 +67,7 @@ def lives(create: Callable[[], Sandbox], rounds: int) -> Iterator[Series]:
 
 
 def transfers(box: Sandbox, mib: int) -> dict[str, Callable[[], int]]:
-    """Each returns the bytes that it moved. They are run in this order."""
+    """Return the transfers to time, in the order to run them. Each returns its bytes moved."""
     block, flood = os.urandom(MIB), ["head", "-c", str(mib * MIB), "/dev/zero"]
 
     def output() -> int:

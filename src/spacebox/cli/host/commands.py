@@ -1,4 +1,4 @@
-"""Commands that look after this host and its server. They need Linux, and say so first."""
+"""Commands that set up this host and run its server. Each first checks that this is Linux."""
 
 import os
 import shlex
@@ -96,9 +96,9 @@ def serve(
         return
     if on_demand and "warm_pool_size" not in settings.model_fields_set:
         settings = settings.model_copy(update={"warm_pool_size": 0})
-    if on_demand:  # It has a port of its own on loopback, which no certificate is for.
+    if on_demand:  # It listens on loopback, which the configured certificate doesn't cover.
         settings = settings.model_copy(update={"tls_cert_file": None, "tls_key_file": None})
-    if spawned:  # By a process that has the turn to start, and waits for us.
+    if spawned:  # Our parent holds the start lock, and waits for us.
         lock = takeover.claim_home(paths)
     else:
         with local.start_lock(paths):
@@ -133,16 +133,8 @@ def migrate() -> None:
     """Create the database's tables, or bring them up to date. A server does so too as it starts."""
     local.require_linux()
     from spacebox.cli.admin import local_database
-    from spacebox.config import loader
-    from spacebox.orphans import new_database
-    from spacebox.store.connect import open_database
 
-    paths, settings = loader.load()
-    if not settings.database_url:
-        paths.make_home()
-    new_database.check_file(paths, settings)
-    local_database.refuse_under_older_server(paths, settings)
-    with open_database(settings.database_url or paths.database):
+    with local_database.open_configured():
         say("the database is up to date")
 
 
@@ -156,7 +148,7 @@ def down(
     from spacebox.config import loader
     from spacebox.server import takeover
 
-    paths, settings = loader.load_or_defaults()  # At a shutdown, nobody can mend one.
+    paths, settings = loader.load_or_defaults()  # At a shutdown, nobody can fix a setting.
     if paths.node_id.exists():
         with takeover.claim_home(paths):
             takeover.end_frozen_vms(paths, force=force)
@@ -176,12 +168,14 @@ def env() -> None:
     paths = Paths.from_environment(os.environ)
     server = local.ensure(paths)
     if server.on_demand:
-        os.kill(server.pid, signal.SIGUSR1)  # These variables are no use once it has exited.
+        # Keep it from exiting when idle, which would void these variables.
+        os.kill(server.pid, signal.SIGUSR1)
+    url, key = server.named_url or server.url, local.api_key(paths)
     variables = {
-        "SPACE_API_URL": (url := server.named_url or server.url),
+        "SPACE_API_URL": url,
         "SPACE_DATA_PLANE_URL": url,
-        "SPACE_API_TOKEN": (key := local.api_key(paths)),
-        # Any URL that is left out would lead E2B's SDKs to E2B.
+        "SPACE_API_TOKEN": key,
+        # E2B's SDKs would contact E2B for any URL that is left unset.
         **dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), url),
         "E2B_DOMAIN": "localhost",
         "E2B_API_KEY": key_for_e2b(key),

@@ -42,8 +42,8 @@ class Check:
 def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
     builder = AssetBuilder(paths, settings)
     damaged = damage.find(paths)
-    foundations = [_packages(builder), _jail(), _images(builder, damaged)]
-    yield from foundations
+    prerequisites = [_packages(builder), _jail(), _images(builder, damaged)]
+    yield from prerequisites
     yield from _checksums(damaged)
     yield _cgroups()
     yield _user()
@@ -51,7 +51,7 @@ def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
         yield Check("kvm", "warn", f"not permitted, so not tried: {refusal[0]}", refusal[1])
     yield _network(builder)
     yield _templates()
-    if all(check.status == "ok" for check in foundations):
+    if all(check.status == "ok" for check in prerequisites):
         yield from _runtime(builder)
     for name, detail, fix in hardening.inspect():
         yield Check(name, "warn" if fix else "ok", detail, fix)
@@ -59,7 +59,7 @@ def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
     yield from _orphans(paths, settings)
     yield from _tls(settings)
     server = local.find(paths)
-    # One that runs may have been given --listen.
+    # A running server may have been given a different --listen.
     if notices.of_listener(settings) or (server and notices.UNENCRYPTED in server.notices):
         yield Check("tls", "warn", notices.PLAIN_HTTP, notices.TLS_FIX)
     yield Check("server", "ok", f"running at {server.url}" if server else "not running")
@@ -86,8 +86,8 @@ def _images(builder: AssetBuilder, damaged: list[Damage]) -> Check:
     if missing:
         return Check("images", "fail", f"not built: {', '.join(missing)}", _SETUP)
     folders = {each.folder.name for each in damaged}
-    if spoilt := [name for name, key in builder.recipes.keys.items() if key in folders]:
-        return Check("images", "fail", f"damaged: {', '.join(spoilt)}", _SETUP)
+    if corrupt := [name for name, key in builder.recipes.keys.items() if key in folders]:
+        return Check("images", "fail", f"damaged: {', '.join(corrupt)}", _SETUP)
     return Check("images", "ok", "the kernel, the tools drive and the seed template are built")
 
 
@@ -140,10 +140,12 @@ def _runtime(builder: AssetBuilder) -> Iterator[Check]:
         yield Check("runtime", "fail", error.message)
         return
     runtime, caveats = equipment.runtime, notices.of_runtime(equipment)
-    # Nothing is remembered of a KVM that we may not use.
-    to_retry = caveats and not kvm.obstacle()
-    fix = f"{_SETUP} --retry-kvm, once that is put right" if to_retry else None
-    detail = " ".join([f"{runtime.name} on {runtime.accelerator}" + ":" * bool(caveats), *caveats])
+    # Without permission to use KVM there was no trial boot, so there is none to repeat.
+    can_retry = caveats and not kvm.obstacle()
+    fix = f"{_SETUP} --retry-kvm, once that is put right" if can_retry else None
+    detail = f"{runtime.name} on {runtime.accelerator}"
+    if caveats:
+        detail += f": {' '.join(caveats)}"
     yield Check("runtime", "warn" if caveats else "ok", detail, fix)
     if equipment.bases.exists("seed", builder.settings.default_shape):
         yield Check("snapshot", "ok", "the seed template has its base snapshot")
@@ -185,7 +187,7 @@ def _disk(paths: Paths, settings: Settings) -> Check:
 
 def _orphans(paths: Paths, settings: Settings) -> Iterator[Check]:
     try:
-        if local_database.is_due(paths, settings):  # An older server may be using it.
+        if local_database.needs_migration(paths, settings):  # An older server may be using it.
             detail = "not looked for until the database is migrated"
             yield Check("orphans", "warn", detail, "spacebox serve")
             return

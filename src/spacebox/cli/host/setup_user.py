@@ -1,4 +1,4 @@
-"""`spacebox setup --user`: says what root would change, asks, and changes it."""
+"""`spacebox setup --user`: lists the changes that need root, asks, and applies them."""
 
 import os
 import pwd

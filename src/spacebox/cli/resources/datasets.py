@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Upload files once, for many sandboxes to read.", no_args_is_help=True)
 
-Mounted = Annotated[
+DatasetMounts = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME[:PATH]", help="Mount it read-only, by default at /data/NAME."),
 ]

@@ -25,11 +25,9 @@ def set_pool(
     disk: Disk = None,
 ) -> None:
     """Set the pool for a template and a shape, and print its id."""
-    print(
-        _pools()
-        .set(size, template, max_size=max_size, vcpu=vcpu, memory_mib=memory, disk_mib=disk)
-        .id
-    )
+    sdk = _pools()
+    pool = sdk.set(size, template, max_size=max_size, vcpu=vcpu, memory_mib=memory, disk_mib=disk)
+    print(pool.id)
 
 
 @app.command("ls")

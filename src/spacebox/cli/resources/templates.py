@@ -101,7 +101,7 @@ def build(
         secrets=secrets_from(secret),
         network_policy=network_policy,
         force=no_cache,
-        on_log=None if quiet else _show,
+        on_log=None if quiet else _print_log,
     )
     print(f"{name.partition(':')[0]}@{release.content_hash}")
 
@@ -144,8 +144,8 @@ def prune() -> None:
     say(f"deleted the build cache and {_templates().prune()} untagged releases")
 
 
-def _show(text: str) -> None:
-    """A step's output may not steer the terminal."""
+def _print_log(text: str) -> None:
+    """Print a build's output without control characters, which could manipulate the terminal."""
     lines = text.replace("\r\n", "\n").replace("\r", "\n").expandtabs().split("\n")
     print("\n".join(map(printable, lines)), end="", file=sys.stderr, flush=True)
 

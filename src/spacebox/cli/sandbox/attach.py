@@ -1,4 +1,4 @@
-"""Joins a command in a sandbox to our own stdin, stdout, stderr and signals."""
+"""Connects a command in a sandbox to our stdin, stdout, stderr and signals."""
 
 import os
 import select
@@ -15,7 +15,7 @@ from spacebox.util.terminal import say
 
 T = TypeVar("T")
 
-# Linux's numbers, which are not every client's.
+# The guest is Linux, and the client's own signal numbers may differ.
 _FORWARDED = {"SIGHUP": 1, "SIGINT": 2, "SIGTERM": 15}
 _BROKEN_PIPE = 128 + 13
 _EXPLANATIONS = {
@@ -26,8 +26,8 @@ _EXPLANATIONS = {
 }
 
 
-def join(process: Process, *, interactive: bool) -> int:
-    """Returns the exit code for this program."""
+def connect(process: Process, *, interactive: bool) -> int:
+    """Relay the command's input and output until it ends, and return our exit code."""
     process.lossless = True
     try:
         with _forwarding_signals(process):
@@ -50,17 +50,17 @@ def join(process: Process, *, interactive: bool) -> int:
 
 
 def in_background(job: Callable[[], None]) -> None:
-    def quietly() -> None:
-        with suppress(SpaceboxError):  # The command has ended, or the output's reader will say why.
+    def run() -> None:
+        with suppress(SpaceboxError):  # The command has ended, or the output's reader reports it.
             job()
 
-    threading.Thread(target=quietly, daemon=True).start()
+    threading.Thread(target=run, daemon=True).start()
 
 
 def read_stdin() -> Iterator[bytes]:
-    # Unbuffered: a thread that holds sys.stdin's lock would abort the interpreter's exit.
+    # Bypass sys.stdin: a thread that holds its lock would abort the interpreter's exit.
     with suppress(OSError):
-        while chunk := _when_ready(lambda: os.read(0, CHUNK_BYTES), [0], []):
+        while chunk := _retry_when_ready(lambda: os.read(0, CHUNK_BYTES), [0], []):
             yield chunk
 
 
@@ -73,11 +73,11 @@ def _pass_stdin(process: Process) -> None:
 def write_all(fd: int, data: bytes) -> None:
     view = memoryview(data)
     while view:
-        view = view[_when_ready(partial(os.write, fd, view), [], [fd]) :]
+        view = view[_retry_when_ready(partial(os.write, fd, view), [], [fd]) :]
 
 
-def _when_ready(call: Callable[[], T], readable: list[int], writable: list[int]) -> T:
-    """Whoever shares our pipes may have made them non-blocking."""
+def _retry_when_ready(call: Callable[[], T], readable: list[int], writable: list[int]) -> T:
+    """Retry a call that would block: another process may have made our pipes non-blocking."""
     while True:
         try:
             return call()
@@ -86,16 +86,16 @@ def _when_ready(call: Callable[[], T], readable: list[int], writable: list[int])
 
 
 def exiting_on_signals() -> AbstractContextManager[None]:
-    """By an exception, so that a command that is being started gets killed."""
+    """Raise SystemExit on a signal, so that a command that is being started gets killed."""
 
-    def leave(number: int, _: object) -> None:
+    def exit_now(number: int, _: object) -> None:
         raise SystemExit(128 + number)
 
-    return _handling_signals(leave)
+    return _handling_signals(exit_now)
 
 
 def _forwarding_signals(process: Process) -> AbstractContextManager[None]:
-    """The first signal goes to the command's process group. The second ends it, and us."""
+    """Forward the first signal to the command's process group. The second kills it and exits."""
     signalled = False
 
     def forward(number: int, _: object) -> None:
@@ -103,7 +103,7 @@ def _forwarding_signals(process: Process) -> AbstractContextManager[None]:
         if signalled:
             raise SystemExit(128 + number)
         signalled = True
-        # Not from here: we may have interrupted the HTTP client while it holds a lock.
+        # Use a thread: this handler may have interrupted the HTTP client while it holds a lock.
         in_background(lambda: process.signal(_FORWARDED[signal.Signals(number).name], group=True))
 
     return _handling_signals(forward)
@@ -112,12 +112,12 @@ def _forwarding_signals(process: Process) -> AbstractContextManager[None]:
 @contextmanager
 def _handling_signals(handle: Callable[[int, object], None]) -> Iterator[None]:
     numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
-    before = {number: signal.getsignal(number) for number in numbers}
-    for number, handler in before.items():
-        if handler is not signal.SIG_IGN:  # As under nohup.
+    previous = {number: signal.getsignal(number) for number in numbers}
+    for number, handler in previous.items():
+        if handler is not signal.SIG_IGN:  # Leave ignored signals ignored, as nohup expects.
             signal.signal(number, handle)
     try:
         yield
     finally:
-        for number, handler in before.items():
+        for number, handler in previous.items():
             signal.signal(number, handler)

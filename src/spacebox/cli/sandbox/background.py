@@ -27,9 +27,10 @@ def ps(
     as_json: JsonFlag = False,
 ) -> None:
     """List the commands of a sandbox, or of all that are running."""
-    sdk, found = sandbox_class(), list[tuple["Sandbox", "ProcessInfo"]]()
+    sdk = sandbox_class()
+    found: list[tuple[Sandbox, ProcessInfo]] = []
     if sandbox:
-        box = _awake(sandbox)
+        box = _connect_and_wake(sandbox)
         found += [(box, each) for each in box.processes(ended=ended)]
     else:
         for info in sdk.list(state="running"):
@@ -42,7 +43,7 @@ def ps(
         print_json([{"sandbox_id": box.id, **asdict(each)} for box, each in found])
         return
     rows = [
-        (box.info.name or box.id, each.id, _state(each), each.created_at, _words(each))
+        (box.info.name or box.id, each.id, _state(each), each.created_at, _command_line(each))
         for box, each in found
     ]
     print_table(("SANDBOX", "ID", "STATE", "STARTED", "COMMAND"), rows)
@@ -58,7 +59,7 @@ def logs(
     It includes what its background children have written since it ended. Ctrl-C ends this,
     and not the command.
     """
-    box = _awake(sandbox)
+    box = _connect_and_wake(sandbox)
     if process is None:
         if not (known := box.processes() or box.processes(ended=True)):
             raise NotFoundError("the sandbox has run no command since it last booted")
@@ -73,13 +74,13 @@ def logs(
             return
         except OutputLostError:
             say("some output is missing here: the sandbox keeps only the newest")
-        except BrokenPipeError:  # As with `| head`. The exit's own flush must not fail too.
+        except BrokenPipeError:  # As with `| head`. Keep the flush at exit from failing too.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return
 
 
-def _awake(sandbox: str) -> "Sandbox":
-    """Its commands and their output are in its memory, and by the next day it sleeps."""
+def _connect_and_wake(sandbox: str) -> "Sandbox":
+    """Connect to a sandbox and wake it, since its commands' output is in its memory."""
     box = sandbox_class().connect(sandbox)
     if box.info.state in ("suspended", "paused") and not box.info.failure_message:
         say(f"waking {sandbox}, which is {box.info.state}")
@@ -91,6 +92,6 @@ def _state(process: "ProcessInfo") -> str:
     return f"{process.reason} ({process.exit_code})" if process.reason else "running"
 
 
-def _words(process: "ProcessInfo") -> str:
+def _command_line(process: "ProcessInfo") -> str:
     line = shlex.join(process.command)
     return line if len(line) <= _COMMAND_COLUMNS else f"{line[: _COMMAND_COLUMNS - 3]}..."

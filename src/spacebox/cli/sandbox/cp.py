@@ -1,4 +1,4 @@
-"""Copying files between this machine and a sandbox."""
+"""The `cp` command, which copies files between this machine and a sandbox."""
 
 import os
 import posixpath
@@ -38,9 +38,7 @@ _REMOTE = re.compile(r"([^:/\\]+):(.*)", re.DOTALL)
 _WINDOWS = os.name == "nt"
 
 
-class Outward(NamedTuple):
-    """How to copy out."""
-
+class DownloadOptions(NamedTuple):
     user: str | None
     gitignore: bool
     max_mib: int
@@ -60,16 +58,18 @@ def cp(
     As with cp, a destination that is a directory receives the source under its own name. To copy
     only a directory's contents, end the source with /.
     """
-    outward, inward = remote_sides(source, destination)
-    if outward and not inward:
-        box, how = (
-            sandbox_class().connect(outward[0]),
-            Outward(user, gitignore, max_size, max_entries),
+    remote_source, remote_destination = remote_sides(source, destination)
+    if remote_source and not remote_destination:
+        sandbox, path = remote_source
+        box = sandbox_class().connect(sandbox)
+        options = DownloadOptions(
+            user=user, gitignore=gitignore, max_mib=max_size, max_entries=max_entries
         )
-        copy_out(box, outward[1], destination, how, by_name=is_local_directory(destination))
-    elif inward and not outward:
-        box, path = sandbox_class().connect(inward[0]), inward[1]
-        copy_in(box, source, path, user, gitignore, by_name=is_directory(box, path, user))
+        copy_out(box, path, destination, options, into_directory=is_local_directory(destination))
+    elif remote_destination and not remote_source:
+        sandbox, path = remote_destination
+        box = sandbox_class().connect(sandbox)
+        copy_in(box, source, path, user, gitignore, into_directory=is_directory(box, path, user))
     else:
         raise InvalidRequestError(
             "exactly one of the two paths must be SANDBOX:PATH; "
@@ -78,7 +78,10 @@ def cp(
 
 
 def remote_sides(*texts: str) -> list[tuple[str, str] | None]:
-    """The sandbox and path of each, or None if it is local. Beside an id, a name is a file's."""
+    """Split each SANDBOX:PATH, or give None for a local path.
+
+    If one side has a sandbox's id, a colon in the other is part of a local file's name.
+    """
     found = [None if has_drive(text) else _REMOTE.fullmatch(text) for text in texts]
     ids = [
         each if each and without_suffixes(each[1]).startswith("sbx_") else None for each in found
@@ -92,27 +95,35 @@ def has_drive(text: str) -> bool:
 
 
 def copy_in(
-    box: "Sandbox", local: str, path: str, user: str | None, gitignore: bool, *, by_name: bool
+    box: "Sandbox",
+    local: str,
+    path: str,
+    user: str | None,
+    gitignore: bool,
+    *,
+    into_directory: bool,
 ) -> None:
-    """`by_name` puts it inside `path`, under its own name."""
-    if by_name:
-        path = posixpath.join(path, _own_name(local.replace(os.sep, "/")))
+    """Upload to `path`, or with `into_directory` to the source's name inside `path`."""
+    if into_directory:
+        path = posixpath.join(path, _base_name(local.replace(os.sep, "/")))
     with _progress_line(f"copying {local} in") as show:
         box.files.upload(local, path, user=user, gitignore=gitignore, on_progress=show)
 
 
-def copy_out(box: "Sandbox", path: str, local: str, how: Outward, *, by_name: bool) -> None:
-    """`by_name` puts it inside `local`, under its own name."""
-    name = _own_name(path) if by_name else ""
+def copy_out(
+    box: "Sandbox", path: str, local: str, options: DownloadOptions, *, into_directory: bool
+) -> None:
+    """Download to `local`, or with `into_directory` to the source's name inside `local`."""
+    name = _base_name(path) if into_directory else ""
     target = Path(local, name)
     if not (name and target.is_symlink()):
-        _download(box, path, target, how)
+        _download(box, path, target, options)
         return
-    # Nobody named this link, and an earlier copy may have planted it: replace it, never follow.
-    with tempfile.TemporaryDirectory(prefix=".spacebox-", dir=local) as aside:
-        _download(box, path, Path(aside, name), how)
+    # The user didn't name this symlink, and an earlier copy may have planted it, so replace it.
+    with tempfile.TemporaryDirectory(prefix=".spacebox-", dir=local) as staging:
+        _download(box, path, Path(staging, name), options)
         target.unlink()
-        Path(aside, name).rename(target)
+        Path(staging, name).rename(target)
 
 
 def is_local_directory(path: str) -> bool:
@@ -128,26 +139,27 @@ def is_directory(box: "Sandbox", path: str, user: str | None) -> bool:
         return False
 
 
-def _download(box: "Sandbox", path: str, target: Path, how: Outward) -> None:
+def _download(box: "Sandbox", path: str, target: Path, options: DownloadOptions) -> None:
     with _progress_line(f"copying {path} out") as show:
         box.files.download(
             path,
             target,
-            user=how.user,
-            gitignore=how.gitignore,
+            user=options.user,
+            gitignore=options.gitignore,
             on_progress=show,
-            max_bytes=how.max_mib * _MIB,
-            max_entries=how.max_entries,
+            max_bytes=options.max_mib * _MIB,
+            max_entries=options.max_entries,
         )
 
 
-def _own_name(path: str) -> str:
+def _base_name(path: str) -> str:
     name = posixpath.basename(path.rstrip("/"))
     return "" if name in (".", "..") else name
 
 
 @contextmanager
 def _progress_line(label: str) -> Iterator[Callable[[int, int | None], None] | None]:
+    """Show a transfer's progress on one line of stderr, if that is a terminal."""
     if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
         yield None
         return
@@ -155,7 +167,7 @@ def _progress_line(label: str) -> Iterator[Callable[[int, int | None], None] | N
 
     def draw(text: str) -> None:
         nonlocal width
-        with suppress(OSError):  # A terminal that has gone must not fail the transfer.
+        with suppress(OSError):  # A closed terminal must not fail the transfer.
             columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
             text = text[-max(columns - 1, 1) :]  # A line that wraps can't be drawn over.
             print(f"\r{text:<{width}}\r", end="", file=sys.stderr, flush=True)

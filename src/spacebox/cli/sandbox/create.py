@@ -19,7 +19,7 @@ from spacebox.cli.options import (
     with_create_options,
 )
 from spacebox.cli.output import JsonFlag, print_json, print_table
-from spacebox.cli.resources.datasets import Mounted, mounts_from
+from spacebox.cli.resources.datasets import DatasetMounts, mounts_from
 from spacebox.model.errors import InvalidRequestError
 
 
@@ -34,7 +34,7 @@ def create(
     metadata: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="A label to filter by.")
     ] = None,
-    dataset: Mounted = None,
+    dataset: DatasetMounts = None,
     create_options: CreateOptions,
     env: Env = None,
     snapshot: Snapshot = None,

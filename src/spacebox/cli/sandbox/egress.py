@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="See and change what a sandbox may reach.", no_args_is_help=True)
 
-_LISTED = 20
+_MAX_LISTED = 20
 
 
 @app.command()
@@ -78,27 +78,27 @@ def suggest(
     network = sandbox_class().connect(sandbox).network
     print(json.dumps(network.suggest(denied=denied), indent=2))
     summary = network.summary()
-    if not denied and (left_out := _flags(summary)):
-        say(f"--denied would add what the sandbox only tried: {' '.join(left_out[:_LISTED])}")
+    if not denied and (left_out := _allow_rules(summary)):
+        say(f"--denied would add what the sandbox only tried: {' '.join(left_out[:_MAX_LISTED])}")
     if not summary.complete:
         say("the sandbox tried more destinations than are kept, so some are missing")
 
 
 def report_denials(summary: "EgressSummary") -> None:
     denied = [each for each in summary.destinations if each.verdict == "denied"]
-    # A lookup that led to a connection is told of by that.
+    # Skip a DNS lookup if the connection that followed it is reported.
     connected = {each.host for each in denied if each.port}
     denied = [each for each in denied if each.port or (each.allow and each.host not in connected)]
     lines = list(dict.fromkeys(each.message or each.host for each in denied))
-    for line in lines[:_LISTED]:
+    for line in lines[:_MAX_LISTED]:
         say(line)
-    if len(lines) > _LISTED:
-        say(f"and {len(lines) - _LISTED} more were denied")
-    if flags := _flags(summary):
-        say("to allow: " + " ".join(f"--allow {shlex.quote(each)}" for each in flags[:_LISTED]))
+    if len(lines) > _MAX_LISTED:
+        say(f"and {len(lines) - _MAX_LISTED} more were denied")
+    if rules := _allow_rules(summary):
+        say("to allow: " + " ".join(f"--allow {shlex.quote(each)}" for each in rules[:_MAX_LISTED]))
 
 
-def _flags(summary: "EgressSummary") -> list[str]:
+def _allow_rules(summary: "EgressSummary") -> list[str]:
     connected = {each.host for each in summary.destinations if each.port}
     wanted = (d.allow for d in summary.destinations if d.port or d.host not in connected)
     return list(dict.fromkeys(filter(None, wanted)))

@@ -22,17 +22,14 @@ _CHUNK_BYTES = 256 * 1024
 
 
 async def forward(sandbox_id: str, address: str, local_port: int, port: int) -> None:
-    api, path, key = (
-        Api(AsyncIo(), None, None),
-        f"/sandboxes/{segment(sandbox_id)}",
-        idempotency_header(),
-    )
+    api, path = Api(AsyncIo(), None, None), f"/sandboxes/{segment(sandbox_id)}"
+    key = idempotency_header()
 
     async def session() -> dict[str, str]:
-        """The same one each time, with a fresh token."""
+        """Return the port session with a fresh token. The idempotency key keeps it the same one."""
         body = {"port": port, "protocol": "tcp"}
-        made = await api.call("POST", f"{path}/port-sessions", body=body, headers=key)
-        return {"id": made["id"], **made["attach"]}
+        created = await api.call("POST", f"{path}/port-sessions", body=body, headers=key)
+        return {"id": created["id"], **created["attach"]}
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(ConnectionError, asyncio.CancelledError):
@@ -57,7 +54,7 @@ async def forward(sandbox_id: str, address: str, local_port: int, port: int) -> 
                     await _receive(socket, writer)
             except (SpaceboxError, WebSocketException) as error:
                 say(str(error))
-                # A reset, so that a stream that was cut does not pass for a whole one.
+                # Reset the connection, so that the peer doesn't take a cut stream as complete.
                 reset = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
                 writer.get_extra_info("socket").setsockopt(SOL_SOCKET, SO_LINGER, reset)
 
@@ -73,7 +70,7 @@ async def forward(sandbox_id: str, address: str, local_port: int, port: int) -> 
 
 
 async def _send(reader: asyncio.StreamReader, socket: ClientConnection) -> None:
-    with suppress(WebSocketException):  # The other direction tells of it.
+    with suppress(WebSocketException):  # `_receive` reports the error.
         while data := await reader.read(_CHUNK_BYTES):
             await socket.send(data)
         await socket.send(json.dumps({"type": "close_stdin", "seq": 1}))

@@ -1,4 +1,4 @@
-"""Commands that take existing sandboxes through their lives."""
+"""Commands that pause, suspend, wake, stop, fork and delete sandboxes."""
 
 import json
 from collections.abc import Callable

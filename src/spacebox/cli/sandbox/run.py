@@ -20,10 +20,10 @@ from spacebox.cli.options import (
     variables_from,
     with_create_options,
 )
-from spacebox.cli.output import OUR_FAILURE
-from spacebox.cli.resources.datasets import Mounted, mounts_from
+from spacebox.cli.output import SPACEBOX_FAILURE
+from spacebox.cli.resources.datasets import DatasetMounts, mounts_from
 from spacebox.cli.sandbox import run_files
-from spacebox.cli.sandbox.cp import DEFAULT_MAX_MIB, MaxEntries, MaxSize, Outward
+from spacebox.cli.sandbox.cp import DEFAULT_MAX_MIB, DownloadOptions, MaxEntries, MaxSize
 from spacebox.cli.sandbox.egress import report_denials
 from spacebox.client.transfer.download_limits import MAX_ENTRIES
 from spacebox.model.errors import InvalidRequestError, SpaceboxError
@@ -82,7 +82,7 @@ def run(
     template: Template = None,
     create_options: CreateOptions,
     snapshot: Snapshot = None,
-    dataset: Mounted = None,
+    dataset: DatasetMounts = None,
     copy: run_files.Copy = None,
     out: run_files.Out = None,
     gitignore: run_files.CopyGitignore = False,
@@ -102,8 +102,10 @@ def run(
 ) -> None:
     """Run one command in a fresh sandbox, and delete it afterwards."""
     limits = limits_from(cpu_time, max_memory, max_processes, max_output)
-    wanted = Command(command, workdir, variables_from(env), user, timeout, limits=limits)
-    _check_terminal(wanted, interactive, tty)
+    guest_command = Command(
+        command, cwd=workdir, env=variables_from(env), user=user, timeout=timeout, limits=limits
+    )
+    _check_terminal(guest_command, interactive, tty)
     copies, outs = run_files.copies_from(copy), run_files.outs_from(out)
     with sandbox_class().create(
         template,
@@ -112,16 +114,17 @@ def run(
         ephemeral=True,
         **create_options.sdk_arguments(),
     ) as box:
-        first_directory = run_files.load(box, copies, user, gitignore)
+        first_directory = run_files.upload_all(box, copies, user, gitignore)
         workdir = workdir or first_directory
         try:
-            code = _attached(box, replace(wanted, cwd=workdir), interactive, tty)
-        except SystemExit as ending:  # A signal ended it. What it made is still wanted.
-            code = int(ending.code or 0)
-        if not run_files.unload(
-            box, outs, workdir, Outward(user, out_gitignore, max_size, max_entries)
-        ):
-            code = code or OUR_FAILURE
+            code = _run_attached(box, replace(guest_command, cwd=workdir), interactive, tty)
+        except SystemExit as exit_request:  # A signal ended the command. Still copy its files out.
+            code = int(exit_request.code or 0)
+        options = DownloadOptions(
+            user=user, gitignore=out_gitignore, max_mib=max_size, max_entries=max_entries
+        )
+        if not run_files.download_all(box, outs, workdir, options):
+            code = code or SPACEBOX_FAILURE
         with suppress(SpaceboxError):  # The command's own exit code matters more.
             report_denials(box.network.summary())
     raise typer.Exit(code)
@@ -151,13 +154,15 @@ def execute(
     if detach and (interactive or tty):
         raise InvalidRequestError("a detached command has no input, so -d excludes -i and -t")
     limits = limits_from(cpu_time, max_memory, max_processes, max_output)
-    wanted = Command(argv, workdir, variables_from(env), user, timeout, limits=limits)
-    _check_terminal(wanted, interactive, tty)
+    guest_command = Command(
+        argv, cwd=workdir, env=variables_from(env), user=user, timeout=timeout, limits=limits
+    )
+    _check_terminal(guest_command, interactive, tty)
     box = sandbox_class().connect(sandbox)
     if detach:
-        print(box.start(argv, limits=limits, **_options(wanted)).id)
+        print(box.start(argv, limits=limits, **_start_arguments(guest_command)).id)
     else:
-        raise typer.Exit(_attached(box, wanted, interactive, tty))
+        raise typer.Exit(_run_attached(box, guest_command, interactive, tty))
 
 
 def _check_terminal(command: Command, interactive: bool | None, tty: bool) -> None:
@@ -167,13 +172,13 @@ def _check_terminal(command: Command, interactive: bool | None, tty: bool) -> No
         raise InvalidRequestError("a command on a terminal takes no limit but --timeout")
 
 
-def _attached(box: "Sandbox", command: Command, interactive: bool | None, tty: bool) -> int:
+def _run_attached(box: "Sandbox", command: Command, interactive: bool | None, tty: bool) -> int:
     from spacebox.cli.sandbox import attach, terminal
     from spacebox.client.process import deadline_in
 
     if interactive is None:
         interactive = sys.stdin is not None and not sys.stdin.isatty()
-    options = _options(command)
+    options = _start_arguments(command)
     with attach.exiting_on_signals():
         if tty:
             cols, rows = terminal.size()
@@ -182,9 +187,14 @@ def _attached(box: "Sandbox", command: Command, interactive: bool | None, tty: b
             process = box.start(command.argv, stdin=interactive, limits=command.limits, **options)
         process.deadline = deadline_in(command.timeout)
         if tty:
-            return terminal.join(box, process, detachable=False)
-        return attach.join(process, interactive=interactive)
+            return terminal.connect(box, process, detachable=False)
+        return attach.connect(process, interactive=interactive)
 
 
-def _options(command: Command) -> dict[str, Any]:
-    return {name: getattr(command, name) for name in ("env", "cwd", "user", "timeout")}
+def _start_arguments(command: Command) -> dict[str, Any]:
+    return {
+        "env": command.env,
+        "cwd": command.cwd,
+        "user": command.user,
+        "timeout": command.timeout,
+    }

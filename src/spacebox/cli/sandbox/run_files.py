@@ -1,4 +1,4 @@
-"""What `spacebox run` takes into its sandbox before the command, and out of it afterwards."""
+"""Copies files into the sandbox of `spacebox run` before its command, and out afterwards."""
 
 import os
 import posixpath
@@ -37,94 +37,102 @@ OutGitignore = Annotated[
 ]
 
 
-class Route(NamedTuple):
+class PathPair(NamedTuple):
     local: str
     guest: str
-    # Where `local` led before the guest had any say.
+    # `local` with its symlinks resolved, before the guest could plant any.
     real: Path
 
 
-def copies_from(flags: list[str] | None) -> list[Route]:
-    routes = []
+def copies_from(flags: list[str] | None) -> list[PathPair]:
+    pairs = []
     for flag in flags or []:
         local, _, guest = flag.rpartition(":")  # The local side keeps its colons, as in C:\src.
         if not local or not guest or (len(local) == 1 and cp.has_drive(flag)):
             raise InvalidRequestError(f"--copy {flag}: write LOCAL:GUEST, as in .:/app")
-        routes.append(route := _route(local, guest))
-        if not os.path.exists(route.local):
+        pair = _path_pair(local, guest)
+        pairs.append(pair)
+        if not os.path.exists(pair.local):
             raise InvalidRequestError(f"--copy {flag}: there is no {local} here")
-    return routes
+    return pairs
 
 
-def outs_from(flags: list[str] | None) -> list[Route]:
-    """A destination that can't be written is refused now, before there is any work to lose."""
-    routes = []
+def outs_from(flags: list[str] | None) -> list[PathPair]:
+    """Parse the --out flags. Reject an unwritable destination now, before any work can be lost."""
+    pairs = []
     for flag in flags or []:
         guest, _, local = flag.partition(":")
         if not local or not guest or cp.has_drive(flag):
             raise InvalidRequestError(f"--out {flag}: write GUEST:LOCAL, as in /app/dist:dist")
-        routes.append(route := _route(local, guest))
-        path = Path(route.local).absolute()
+        pair = _path_pair(local, guest)
+        pairs.append(pair)
+        path = Path(pair.local).absolute()
         nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
         if nearest != path and not nearest.is_dir():
             raise InvalidRequestError(f"--out {flag}: {nearest} is not a directory")
         if not os.access(nearest, os.W_OK):
             raise InvalidRequestError(f"--out {flag}: {nearest} is not writable")
-    for route in routes:
-        _check_for_planted_links(route, routes)
-    return routes
+    for pair in pairs:
+        _check_for_planted_links(pair, pairs)
+    return pairs
 
 
-def load(box: "Sandbox", copies: list[Route], user: str | None, gitignore: bool) -> str | None:
-    """Returns where the first directory went."""
+def upload_all(
+    box: "Sandbox", copies: list[PathPair], user: str | None, gitignore: bool
+) -> str | None:
+    """Upload each --copy, and return the guest path of the first directory."""
     for local, guest, _ in copies:
-        by_name = not os.path.isdir(local) and cp.is_directory(box, guest, user)
-        cp.copy_in(box, local, guest, user, gitignore, by_name=by_name)
+        into_directory = not os.path.isdir(local) and cp.is_directory(box, guest, user)
+        cp.copy_in(box, local, guest, user, gitignore, into_directory=into_directory)
     return next((each.guest for each in copies if os.path.isdir(each.local)), None)
 
 
-def unload(box: "Sandbox", outs: list[Route], workdir: str | None, how: cp.Outward) -> bool:
-    """Returns whether all came. One that fails is reported, and does not hold up the rest."""
-    whole = True
-    for route in outs:
-        local, guest, _ = route
+def download_all(
+    box: "Sandbox", outs: list[PathPair], workdir: str | None, options: cp.DownloadOptions
+) -> bool:
+    """Download each --out, going on after a failure. Return whether all succeeded."""
+    succeeded = True
+    for pair in outs:
+        local, guest, _ = pair
         path = guest if guest[:2] in ("~", "~/") else posixpath.join(workdir or "", guest)
         try:
-            _check_for_planted_links(route, outs)
-            _bring_out(box, path, local, how)
+            _check_for_planted_links(pair, outs)
+            _download(box, path, local, options)
         except (SpaceboxError, OSError) as error:
             say(f"--out {guest}:{local}: {error}")
-            whole = False
-    return whole
+            succeeded = False
+    return succeeded
 
 
-def _bring_out(box: "Sandbox", path: str, local: str, how: cp.Outward) -> None:
-    """The flag's spelling says what goes where. If the guest could, it would make a file that was
-    asked for into a directory, whose contents would overwrite that file's neighbours.
+def _download(box: "Sandbox", path: str, local: str, options: cp.DownloadOptions) -> None:
+    """Download one --out, letting the flag's spelling decide where files go.
+
+    If the guest decided, it could turn a requested file into a directory, whose contents would
+    overwrite that file's neighbours.
     """
     if os.path.basename(local) in ("", ".", "..") or Path(local) == Path.home():
-        cp.copy_out(box, path, local, how, by_name=not path.endswith("/"))
-    elif os.path.isdir(local) and not cp.is_directory(box, path, how.user):
-        cp.copy_out(box, path, local, how, by_name=True)
+        cp.copy_out(box, path, local, options, into_directory=not path.endswith("/"))
+    elif os.path.isdir(local) and not cp.is_directory(box, path, options.user):
+        cp.copy_out(box, path, local, options, into_directory=True)
         message = f"it is a file, and is now in {local}; to ask for that safely, write {local}/"
         raise InvalidRequestError(message)
     else:
-        cp.copy_out(box, path, local, how, by_name=False)
+        cp.copy_out(box, path, local, options, into_directory=False)
 
 
-def _route(local: str, guest: str) -> Route:
-    local = os.path.expanduser(local)  # A shell leaves a ~ after a colon alone.
-    return Route(local, guest, Path(os.path.realpath(local)))
+def _path_pair(local: str, guest: str) -> PathPair:
+    local = os.path.expanduser(local)  # A shell doesn't expand a ~ after a colon.
+    return PathPair(local, guest, Path(os.path.realpath(local)))
 
 
-def _check_for_planted_links(route: Route, outs: list[Route]) -> None:
-    """A link within another --out's destination may be a guest's, from this run or an earlier."""
-    path = Path(route.local).absolute()
+def _check_for_planted_links(pair: PathPair, outs: list[PathPair]) -> None:
+    """Reject a path through a symlink in any --out's destination: a guest may have made it."""
+    path = Path(pair.local).absolute()
     planted = any(
         Path(os.path.realpath(step.parent)).is_relative_to(other.real)
         for step in (path, *path.parents)
         if step.is_symlink()
         for other in outs
     )
-    if planted or Path(os.path.realpath(path)) != route.real:
-        raise ForbiddenError(f"{route.local} leads through a link that a sandbox may have made")
+    if planted or Path(os.path.realpath(path)) != pair.real:
+        raise ForbiddenError(f"{pair.local} leads through a link that a sandbox may have made")

@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -41,8 +42,8 @@ def shell(
     if (sandbox and template) or (attach and (not sandbox or env or workdir or user)):
         raise InvalidRequestError("usage: spacebox shell [SANDBOX [--attach ID] | --template NAME]")
     columns, rows = terminal.size()
-    variables, kind = variables_from(env), sandbox_class()
-    box = kind.connect(sandbox) if sandbox else kind.create(template or "seed", ephemeral=True)
+    variables, sdk = variables_from(env), sandbox_class()
+    box = sdk.connect(sandbox) if sandbox else sdk.create(template or "seed", ephemeral=True)
     try:
         if attach:
             process = box.process(attach)
@@ -50,7 +51,7 @@ def shell(
             process = box.terminal(
                 terminal.SHELL, cols=columns, rows=rows, env=variables, cwd=workdir, user=user
             )
-        raise typer.Exit(terminal.join(box, process, detachable=bool(sandbox)))
+        raise typer.Exit(terminal.connect(box, process, detachable=bool(sandbox)))
     finally:
         if not sandbox:
             box.delete()
@@ -105,7 +106,7 @@ def watch(
     with suppress(KeyboardInterrupt), files.watch(path, recursive=recursive, user=user) as events:
         for event in events:
             line = printable(f"{event.kind:<9}{event.path}")
-            print(json.dumps(vars(event)) if as_json else line, flush=True)
+            print(json.dumps(asdict(event)) if as_json else line, flush=True)
 
 
 @sessions.command()
@@ -115,15 +116,10 @@ def ls(sandbox: SandboxId, as_json: JsonFlag = False) -> None:
     if as_json:
         print_json(found)
         return
-    rows = [
-        (
-            s.id,
-            s.state,
-            s.created_at,
-            s.target_port or s.target_path or " ".join(s.command or ())[:60],
-        )
-        for s in found
-    ]
+    rows = []
+    for each in found:
+        target = each.target_port or each.target_path or " ".join(each.command or ())[:60]
+        rows.append((each.id, each.state, each.created_at, target))
     print_table(("ID", "STATE", "CREATED", "TARGET"), rows)
 
 

@@ -1,4 +1,4 @@
-"""Joins a terminal in a sandbox to our own."""
+"""Connects a terminal in a sandbox to the local terminal."""
 
 import os
 import signal
@@ -32,11 +32,11 @@ def size() -> tuple[int, int]:
     return 80, 24
 
 
-def join(box: Sandbox, process: Process, *, detachable: bool) -> int:
-    """Returns the exit code for this program. Unless it was detached, the terminal is gone."""
+def connect(box: Sandbox, process: Process, *, detachable: bool) -> int:
+    """Relay the terminal until it ends or the user detaches, and return our exit code."""
     process.lossless = True
     try:
-        with _raw(), _handling_signals(process):
+        with _raw_mode(), _handling_signals(process):
             in_background(lambda: _pass_keys(process, detachable=detachable and os.isatty(0)))
             _show(process)
     except _Detached:
@@ -51,14 +51,14 @@ def join(box: Sandbox, process: Process, *, detachable: bool) -> int:
 
 def _show(process: Process) -> None:
     while True:
-        with suppress(OutputLostError):  # A long-lived terminal's oldest output.
+        with suppress(OutputLostError):  # A long-lived terminal has dropped its oldest output.
             for output in process:
                 write_all(1, output.data)
             return
 
 
 def _pass_keys(process: Process, *, detachable: bool) -> None:
-    """As in ssh, `~.` at the start of a line detaches, and `~~` there is one tilde."""
+    """Forward keys. As in ssh, `~.` at the start of a line detaches, and `~~` sends one tilde."""
     at_line_start, escaped = True, False
     for chunk in read_stdin():
         keys = bytearray()
@@ -79,28 +79,28 @@ def _pass_keys(process: Process, *, detachable: bool) -> None:
 
 
 @contextmanager
-def _raw() -> Iterator[None]:
+def _raw_mode() -> Iterator[None]:
     import termios
     import tty
 
     if not os.isatty(0):
         yield
         return
-    before = termios.tcgetattr(0)
+    previous = termios.tcgetattr(0)
     tty.setraw(0, termios.TCSANOW)
     try:
         yield
     finally:
-        with suppress(termios.error):  # It has been hung up.
-            termios.tcsetattr(0, termios.TCSADRAIN, before)
+        with suppress(termios.error):  # The terminal has been hung up.
+            termios.tcsetattr(0, termios.TCSADRAIN, previous)
 
 
 @contextmanager
 def _handling_signals(process: Process) -> Iterator[None]:
-    turn = threading.Lock()
+    resizing = threading.Lock()
 
     def resize() -> None:
-        with turn:  # So that an older size never arrives after a newer one.
+        with resizing:  # An older size must not arrive after a newer one.
             process.resize(*size())
 
     def handle(number: int, _: FrameType | None) -> None:
@@ -109,10 +109,10 @@ def _handling_signals(process: Process) -> Iterator[None]:
         in_background(resize)
 
     numbers = (signal.SIGWINCH, signal.SIGUSR1, signal.SIGHUP, signal.SIGTERM)
-    before = {number: signal.signal(number, handle) for number in numbers}
+    previous = {number: signal.signal(number, handle) for number in numbers}
     in_background(resize)
     try:
         yield
     finally:
-        for number, handler in before.items():
+        for number, handler in previous.items():
             signal.signal(number, handler)

@@ -11,13 +11,13 @@ from spacebox.model.errors import InvalidRequestError
 from spacebox.model.network import shorthand
 
 
-class _StoredSecret(Protocol):
+class _Stored(Protocol):
     @property
     def id(self) -> str: ...
 
 
 Destinations = str | Sequence[str | Mapping[str, Any]]
-Secrets = Mapping[str, str | _StoredSecret]
+Secrets = Mapping[str, str | _Stored]
 PolicySource = Mapping[str, Any] | str | os.PathLike[str]
 
 _EVERYTHING = "*"
@@ -31,10 +31,9 @@ async def build(
     secrets: Secrets | None,
 ) -> dict[str, Any]:
     """Return the policy in `source`, with `allow`, `deny` and `secrets` added to it."""
-    if isinstance(source, Mapping):
-        policy = dict(source)
-    else:
-        policy = read(Path(source)) if source else {}
+    if source and not isinstance(source, Mapping):
+        source = read(Path(source))
+    policy: dict[str, Any] = dict(source) if isinstance(source, Mapping) else {}
     try:
         egress = policy["egress"] = {"default_action": "deny", **policy.get("egress", {})}
         allowed = [*_as_list(egress.get("allow", ())), *_as_list(allow)]
@@ -95,7 +94,7 @@ def _secret_scope(key: str) -> tuple[str, dict[str, Any]]:
     return name, {"destination": destination, "supported_http_methods": expanded.get("methods")}
 
 
-async def _credential_id(api: Api, key: str, secret: str | _StoredSecret, host: str) -> str:
+async def _credential_id(api: Api, key: str, secret: str | _Stored, host: str) -> str:
     if not isinstance(secret, str):
         return secret.id
     try:

@@ -214,7 +214,7 @@ class AsyncIo:
         return _TaskJob(job)
 
     async def _client(self, kind: _ClientKind) -> httpx.AsyncClient:
-        """Return this event loop's client. An async generator closes it when the loop shuts down."""
+        """Return this event loop's client. An async generator closes it at the loop's shutdown."""
         key = asyncio.get_running_loop(), kind
         if key not in self._clients:
             client = httpx.AsyncClient(**_client_options(kind))
