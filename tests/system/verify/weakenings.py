@@ -76,7 +76,7 @@ WEAKENINGS = [
     ),
     weaken(
         "the jail has no filter", "isolation.seccomp", "the jail's filter",
-        JAIL, '["--seccomp", _pass_on(rules, fds)]', "[]",
+        JAIL, '["--seccomp", _pass_fd(filter_read, fds)]', "[]",
     ),
     weaken(
         "IPC is shared", "isolation.namespaces", "saw ['ipc']",

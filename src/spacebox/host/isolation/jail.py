@@ -1,8 +1,8 @@
-"""Runs a program detached from us, with nothing but its own files, and finds it again later.
+"""Runs a program in a detached jail that sees only its own files, and finds it again later.
 
-A jail is three processes: bubblewrap, the program inside it, and a `tail` that holds the end of
-the program's output in bounded memory and writes it down when the program ends. They are recorded
-on disk before the program starts, so no crash of ours can leave one that nobody knows of.
+A jail is three processes: bubblewrap, the program inside it, and a `tail` that keeps the end of the
+program's output in bounded memory and writes it to a file on exit. They are recorded on disk before
+the program starts, so a crash of the server can't leave an untracked process.
 """
 
 import json
@@ -26,7 +26,7 @@ JAIL_RECORD = "jail.json"
 _CONSOLE = "console.log"
 _SCRATCH_BYTES = 4096
 
-# Waits until we have recorded it, joins the cgroups named before "--", then becomes the rest.
+# Waits until we have recorded it, joins the cgroups named before "--", then executes the rest.
 _LAUNCHER = """
 read -r _ || exit 1
 echo 500 > /proc/self/oom_score_adj
@@ -49,26 +49,25 @@ class JailSpec:
     copied: Mapping[str, Path] = field(default_factory=dict)
     # Files that exist only in the jail's memory, and so may hold secrets.
     contents: Mapping[str, bytes] = field(default_factory=dict, repr=False)
-    # A small directory in memory, for sockets. `Jail.reach` leads there.
+    # A small tmpfs, for sockets. We open its files through `Jail.reach`.
     scratch: str | None = None
     proc: bool = False
-    # Public files and directories, and devices, at their own paths.
+    # Public files, directories and devices, mounted at the same paths as on the host.
     system: Sequence[Path] = ()
     devices: Sequence[Path] = ()
     # Our descriptors, keyed by their number inside the jail.
     fds: Mapping[int, int] = field(default_factory=dict)
-    # A namespace of its own: empty, holding one tap, or "gated", where the program's own
-    # connections go to the sockets of `netns.listen`. Or the host's.
+    # "none", "tap" and "gated" get their own namespace: empty, with one tap, or with the program's
+    # connections redirected to the sockets of `netns.listen`. "host" shares the host's.
     network: Literal["none", "tap", "gated", "host"] = "none"
-    # Anyone on the host can read it.
+    # No secrets here: anyone on the host can read it.
     environment: Mapping[str, str] = field(default_factory=dict)
-    # Its ids read as 0. It gains no privilege by that.
+    # Its uid and gid appear as 0, which gives it no privilege.
     map_to_root: bool = False
-    # System calls that it may make beyond the usual ones.
-    calls: tuple[str, ...] = ()
-    # Pipes of ours. A gated program starts once `hold` is closed; `status` gets bubblewrap's JSON.
-    hold: int | None = None
-    status: int | None = None
+    extra_syscalls: tuple[str, ...] = ()
+    # Pipes. A gated program starts when `block_fd`'s is closed. `status_fd` gets bubblewrap's JSON.
+    block_fd: int | None = None
+    status_fd: int | None = None
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,7 @@ class Jail:
         return next(iter(self.monitor.children()), None)
 
     def reach(self, path: str) -> Path:
-        """A path in the jail, as we can open it. The last part may be a link: don't follow it."""
+        """Return our path to a jail's file. Don't follow its last part: it may be a symlink."""
         if (program := self.program) is None:
             raise FileNotFoundError("the jail holds no program")
         return Path(f"/proc/{program.pid}/root{path}")
@@ -111,13 +110,13 @@ class Jail:
         await self.monitor.wait()
 
     async def destroy(self) -> None:
-        """End the processes and free all that they held. Safe to repeat."""
+        """Kill the processes and free their resources. Safe to repeat."""
         if program := self.program:
-            # Killed alone, so that bubblewrap reaps it rather than leave an orphan.
+            # Kill only the program, so that bubblewrap reaps it and leaves no orphan.
             program.send(signal.SIGKILL)
             await self.monitor.wait()
         elif self.monitor.exists() or self.console.exists():
-            # Not started yet, or its monitor is gone. It can't leave the monitor's group.
+            # The program hasn't started, or the monitor is gone. It can't leave the process group.
             with suppress(ProcessLookupError):
                 os.killpg(self.monitor.pid, signal.SIGKILL)
             await self.monitor.wait()
@@ -127,7 +126,7 @@ class Jail:
         (self.directory / JAIL_RECORD).unlink(missing_ok=True)
 
     def console_tail(self) -> str:
-        """The end of what the program printed, once the jail is destroyed."""
+        """Return the end of the program's output. It is available once the jail is destroyed."""
         try:
             return (self.directory / _CONSOLE).read_bytes().decode(errors="replace")
         except FileNotFoundError:
@@ -140,7 +139,7 @@ class Jailer:
     uid_base: int
 
     def start(self, spec: JailSpec) -> Jail:
-        """Blocks for a few milliseconds. On failure, destroy what `Jail.find` then returns."""
+        """Start a jail, blocking briefly. On failure, destroy what `Jail.find` then returns."""
         with ExitStack() as stack:
             output_read, output = _pipe(stack)
             gate_read, gate = _pipe(stack)
@@ -154,31 +153,32 @@ class Jailer:
             Jail(spec.directory, console, console, groups).record()
             joins = self.cgroups.create(group, spec.limits)
 
-            rules, rules_write = os.pipe()
-            stack.callback(os.close, rules)
-            with open(rules_write, "wb") as pipe:
+            filter_read, filter_write = os.pipe()
+            stack.callback(os.close, filter_read)
+            with open(filter_write, "wb") as pipe:
                 online = spec.network in ("gated", "host")
-                pipe.write(seccomp.compiled_filter(online=online, also=spec.calls))
+                pipe.write(seccomp.compiled_filter(online=online, also=spec.extra_syscalls))
             fds = {1: output, 2: output, **spec.fds, 0: gate_read}
             stdin = "< /dev/null"
-            if 0 in spec.fds:  # First, since the shell can name no descriptor above 9.
-                stdin = "<&{0} {0}<&-".format(_pass_on(spec.fds[0], fds))
-            options = ["--seccomp", _pass_on(rules, fds)]
+            if 0 in spec.fds:  # Pass it first: the shell can't name a descriptor above 9.
+                stdin = "<&{0} {0}<&-".format(_pass_fd(spec.fds[0], fds))
+            options = ["--seccomp", _pass_fd(filter_read, fds)]
             for target, source in spec.copied.items():
                 content = stack.enter_context(source.open("rb")).fileno()
-                options += ["--perms", "0555", "--file", _pass_on(content, fds), target]
+                options += ["--perms", "0555", "--file", _pass_fd(content, fds), target]
             for target, data in spec.contents.items():
-                options += ["--perms", "0444", "--file", _pass_on(_held(stack, data), fds), target]
-            if spec.status is not None:
-                options += ["--json-status-fd", _pass_on(spec.status, fds)]
+                content = _memfd_with(stack, data)
+                options += ["--perms", "0444", "--file", _pass_fd(content, fds), target]
+            if spec.status_fd is not None:
+                options += ["--json-status-fd", _pass_fd(spec.status_fd, fds)]
             if spec.network in ("tap", "gated"):
-                # bubblewrap says when its namespaces exist, and holds the program until we return.
+                # bubblewrap reports when its namespaces exist, and blocks until we return.
                 ready_read, ready_write = os.pipe()
                 ready = stack.enter_context(open(ready_read, "rb"))
                 our_copy = stack.enter_context(open(ready_write, "wb"))
-                options += ["--info-fd", _pass_on(ready_write, fds)]
-                hold = _pipe(stack)[0] if spec.hold is None else spec.hold
-                options += ["--block-fd", _pass_on(hold, fds)]
+                options += ["--info-fd", _pass_fd(ready_write, fds)]
+                block_fd = _pipe(stack)[0] if spec.block_fd is None else spec.block_fd
+                options += ["--block-fd", _pass_fd(block_fd, fds)]
 
             def launch(prefix: list[str], sources: list[Path]) -> ProcessId:
                 bubblewrap = _bubblewrap(spec, sources, options)
@@ -200,7 +200,7 @@ class Jailer:
 
             jail = Jail(spec.directory, monitor, console, groups)
             jail.record()
-            _limit(monitor.pid, spec.limits)
+            _set_rlimits(monitor.pid, spec.limits)
             os.write(gate, b"\n")
             if spec.network in ("tap", "gated"):
                 our_copy.close()
@@ -220,22 +220,22 @@ def _pipe(stack: ExitStack) -> tuple[int, int]:
     return ends
 
 
-def _held(stack: ExitStack, data: bytes) -> int:
-    """A descriptor from which `data` can be read."""
+def _memfd_with(stack: ExitStack, data: bytes) -> int:
+    """Return a descriptor from which `data` can be read."""
     fd = os.memfd_create("contents")
     stack.callback(os.close, fd)
     os.pwrite(fd, data, 0)
     return fd
 
 
-def _pass_on(fd: int, fds: dict[int, int]) -> str:
+def _pass_fd(fd: int, fds: dict[int, int]) -> str:
     """Add `fd` to those that the child gets, and return its number there."""
     number = max(fds) + 1
     fds[number] = fd
     return str(number)
 
 
-def _limit(pid: int, limits: JailLimits) -> None:
+def _set_rlimits(pid: int, limits: JailLimits) -> None:
     for kind, value in (
         (resource.RLIMIT_CORE, 0),
         (resource.RLIMIT_NOFILE, limits.open_files),

@@ -1,4 +1,4 @@
-"""A jail's network namespace: no route out, and all its traffic sent to two sockets."""
+"""Sets up a jail's network namespace: it has no route out, and all traffic goes to two sockets."""
 
 import os
 import socket
@@ -13,22 +13,22 @@ from spacebox.host.processes import ProcessId
 from spacebox.host.setup import apparmor, requirements
 from spacebox.model.errors import HostError
 
-_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
-class _Plumber:
-    """Our one `plumber.py`, started when needed. It ends when we do."""
+class _Helper:
+    """The netns_helper process. It is started on first use, and exits when we do."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
-    def ask(self, verb: str, namespace: int) -> list[int]:
+    def request(self, verb: str, namespace: int) -> list[int]:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with ours:
             with theirs, self._lock:
                 socket.send_fds(self._requests(), [verb.encode()], [namespace, theirs.fileno()])
-            ours.settimeout(_SECONDS)
+            ours.settimeout(_TIMEOUT_SECONDS)
             reply, fds = sockets.receive_with_fds(ours, 1024)
         if reply != b"ok":
             raise OSError(reply.decode(errors="replace") or "the kernel may lack nftables")
@@ -53,18 +53,18 @@ class _Plumber:
         return self._running[1]
 
 
-_plumber = _Plumber()
+_helper = _Helper()
 
 
 def obstacle() -> tuple[str, str] | None:
-    """Why guests can have no network here, and the fix."""
+    """Return why guests can't have a network here, and the fix."""
     if not os.path.exists(netns_helper.TUN):
         return f"{netns_helper.TUN} does not exist", "sudo modprobe tun"
     if not os.access(netns_helper.TUN, os.R_OK | os.W_OK):
         return f"this user may not open {netns_helper.TUN}", requirements.setup_for_this_user()
     try:
         with open(os.devnull, "rb") as no_namespace:
-            for fd in _plumber.ask("try", no_namespace.fileno()):
+            for fd in _helper.request("try", no_namespace.fileno()):
                 os.close(fd)
     except OSError as error:
         if apparmor.restricts() and not apparmor.command_prefix():
@@ -74,23 +74,23 @@ def obstacle() -> tuple[str, str] | None:
 
 
 def add_tap(process: ProcessId) -> None:
-    """Blocks for a moment, as `listen` does."""
-    _inside(process, "tap")
+    """Create the tap in the process's namespace. Blocks briefly."""
+    _run_in_namespace(process, "tap")
 
 
 def listen(process: ProcessId) -> list[int]:
-    """New sockets that get all of the guest's TCP and DNS, or with no tap, the jailed program's.
+    """Open sockets that get all TCP and DNS traffic of the guest, or without a tap, of the program.
 
-    Any earlier ones must be closed.
+    Any earlier sockets must be closed first. Blocks briefly.
     """
-    return _inside(process, "listen")
+    return _run_in_namespace(process, "listen")
 
 
-def _inside(process: ProcessId, verb: str) -> list[int]:
+def _run_in_namespace(process: ProcessId, verb: str) -> list[int]:
     try:
         with suppress(FileNotFoundError), open(f"/proc/{process.pid}/ns/net", "rb") as namespace:
-            if process.exists():  # So the pid was still its own when we opened that.
-                return _plumber.ask(verb, namespace.fileno())
+            if process.exists():  # Confirms that the pid wasn't reused before the open.
+                return _helper.request(verb, namespace.fileno())
         raise OSError("its VMM has ended")
     except OSError as error:
         raise HostError(f"the VM's network could not be set up: {error}") from error

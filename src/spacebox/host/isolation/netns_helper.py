@@ -1,10 +1,10 @@
-"""A small program that works inside other processes' network namespaces.
+"""A helper program that configures other processes' network namespaces, without privileges.
 
-Only a process with one thread may enter a user namespace, and libnftables exits on errors, so the
-server can't do this itself. Each request on standard input is a verb with two descriptors: a
-namespace, and a socket for the reply. It is served by a fork, and needs no privilege.
+The server can't do this itself: only a single-threaded process may enter a user namespace, and
+libnftables exits on errors. Each request on stdin is a verb with two descriptors: a namespace, and
+a socket for the reply. A forked child serves it.
 
-This file is run by its path, and imports nothing of spacebox.
+This file is run by its path, and imports nothing from spacebox.
 """
 
 import ctypes
@@ -51,8 +51,8 @@ table inet spacebox {{
     }}
 }}
 """
-# For a namespace with no tap. Even what its programs send to loopback goes to the sockets.
-_OWN_RULES = f"""
+# For a namespace without a tap. Even traffic to loopback is redirected to the sockets.
+_RULES_WITHOUT_TAP = f"""
 table ip spacebox
 delete table ip spacebox
 table ip spacebox {{
@@ -63,7 +63,7 @@ table ip spacebox {{
     }}
 }}
 """
-# These are the namespace's own. Short timeouts keep its tracked connections few.
+# These apply only to the namespace. Short timeouts keep its conntrack table small.
 _TIMEOUTS = ("tcp_timeout_time_wait", "tcp_timeout_syn_sent", "tcp_timeout_syn_recv", "udp_timeout")
 _SYSCTLS = {f"netfilter/nf_conntrack_{name}": "15" for name in _TIMEOUTS}
 
@@ -76,7 +76,7 @@ _SIOCADDRT, _SIOCGIFFLAGS = 0x890B, 0x8913
 _RTF_UP = 0x1
 
 
-class _Plumber:
+class _Helper:
     def __init__(self) -> None:
         self._libc = ctypes.CDLL(None, use_errno=True)
         self._nftables = None
@@ -100,7 +100,7 @@ class _Plumber:
             self._load_rules(_RULES)
         else:
             _route_to_loopback()
-            self._load_rules(_OWN_RULES)
+            self._load_rules(_RULES_WITHOUT_TAP)
         return _listen()
 
     def _load_rules(self, rules: str) -> None:
@@ -111,10 +111,10 @@ class _Plumber:
         context = ctypes.c_void_p(library.nft_ctx_new(0))
         library.nft_ctx_buffer_error(context)
         if library.nft_run_cmd_from_buffer(context, rules.encode()) != 0:
-            complaint = library.nft_ctx_get_error_buffer(context).decode().partition("\n")[0]
-            raise OSError(f"the kernel refused the nftables rules: {complaint}")
+            message = library.nft_ctx_get_error_buffer(context).decode().partition("\n")[0]
+            raise OSError(f"the kernel refused the nftables rules: {message}")
         for name, value in _SYSCTLS.items():
-            _tune(name, value)
+            _set_sysctl(name, value)
 
     def _check(self, result: int) -> None:
         if result != 0:
@@ -122,7 +122,7 @@ class _Plumber:
 
 
 def _only_uid() -> int:
-    """That of the jail that we are in. bubblewrap maps it a moment after making the namespace."""
+    """Wait for bubblewrap to map the jail's only uid, and return it."""
     for _ in range(30_000):
         with open("/proc/self/uid_map") as file:
             if mapping := file.read().split():
@@ -132,12 +132,12 @@ def _only_uid() -> int:
 
 
 def _add_tap(owner: int | None) -> None:
-    """Its owner may open it by name."""
+    """Create the tap, which `owner` may then open by name."""
 
     def request(value: bytes) -> bytes:
         return struct.pack("16s24s", TAP.encode(), value)
 
-    _tune("ipv6/conf/default/disable_ipv6", "1")
+    _set_sysctl("ipv6/conf/default/disable_ipv6", "1")
     with open(TUN, "r+b", buffering=0) as tun, socket.socket() as any_socket:
         fcntl.ioctl(tun, _TUNSETIFF, request(struct.pack("H", _IFF_TAP_NO_PI)))
         fcntl.ioctl(tun, _TUNSETPERSIST, 1)
@@ -153,13 +153,13 @@ def _add_tap(owner: int | None) -> None:
 
 
 def _route_to_loopback() -> None:
-    """A connection needs a route and a source address before any rule can redirect it."""
+    """Add a route and a source address. A connection needs both before a rule can redirect it."""
 
     def address(text: str) -> bytes:
         return struct.pack("H2x4s8x", socket.AF_INET, socket.inet_aton(text))
 
     with socket.socket() as any_socket:
-        # bubblewrap brings it up a moment after making the namespace, and fails if we came first.
+        # Wait for bubblewrap to bring loopback up. It would fail if we configured it first.
         for _ in range(30_000):
             reply = fcntl.ioctl(any_socket, _SIOCGIFFLAGS, struct.pack("40s", b"lo"))
             if struct.unpack_from("16xH", reply)[0] & _IFF_UP:
@@ -171,7 +171,7 @@ def _route_to_loopback() -> None:
         fcntl.ioctl(any_socket, _SIOCSIFADDR, alias)
         device, anywhere = ctypes.create_string_buffer(b"lo"), address("0.0.0.0")
         route = struct.pack("8x48sH30xP24x", anywhere * 3, _RTF_UP, ctypes.addressof(device))
-        with suppress(FileExistsError):  # From the time of an earlier gateway.
+        with suppress(FileExistsError):  # An earlier gateway's setup added it.
             fcntl.ioctl(any_socket, _SIOCADDRT, route)
 
 
@@ -181,7 +181,7 @@ def _listen() -> list[socket.socket]:
     return [socket.create_server(("", _TCP_PORT), backlog=512), datagrams]
 
 
-def _tune(name: str, value: str) -> None:
+def _set_sysctl(name: str, value: str) -> None:
     # In a container /proc/sys may be read-only.
     with suppress(OSError), open(f"/proc/sys/net/{name}", "w") as file:
         file.write(value)
@@ -189,15 +189,15 @@ def _tune(name: str, value: str) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    plumber, requests = _Plumber(), socket.socket(fileno=0)
+    helper, requests = _Helper(), socket.socket(fileno=0)
     while (message := socket.recv_fds(requests, 16, 2))[0]:
         verb, (namespace, reply), *_ = message
         if os.fork() == 0:
             with socket.socket(fileno=reply) as client:
                 try:
-                    made = plumber.serve(verb, namespace)
-                    socket.send_fds(client, [b"ok"], [each.fileno() for each in made])
-                    for each in made:  # Our exit waits on the kernel, and must not hold the ports.
+                    opened = helper.serve(verb, namespace)
+                    socket.send_fds(client, [b"ok"], [each.fileno() for each in opened])
+                    for each in opened:  # Free the ports now: our exit can be slow.
                         each.close()
                 except OSError as error:
                     client.send(str(error).encode())

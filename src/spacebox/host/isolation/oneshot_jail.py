@@ -62,7 +62,7 @@ async def running(jailer: Jailer, spec: JailSpec) -> AsyncIterator[OneshotJail]:
     spec.directory.mkdir(mode=0o700)
     status, status_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     starting = asyncio.ensure_future(
-        asyncio.to_thread(jailer.start, replace(spec, status=status_write))
+        asyncio.to_thread(jailer.start, replace(spec, status_fd=status_write))
     )
 
     async def clean_up() -> None:

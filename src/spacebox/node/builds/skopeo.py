@@ -101,7 +101,7 @@ class Skopeo:
             system=LIBRARIES,
             network="gated",
             environment=_ENVIRONMENT,
-            calls=_CALLS,
+            extra_syscalls=_CALLS,
         )
 
     @property
@@ -121,7 +121,7 @@ class Skopeo:
     ) -> None:
         held, holder = os.pipe()
         with open(held, "rb"), open(holder, "wb") as hold:
-            async with oneshot_jail.running(self.jailer, replace(spec, hold=held)) as errand:
+            async with oneshot_jail.running(self.jailer, replace(spec, block_fd=held)) as errand:
                 try:
                     if errand.jail.program:  # Otherwise its outcome says why not.
                         await self.network.grant(spec.name, self._grant)
