@@ -121,9 +121,8 @@ def read_settings(file: Path, environ: Mapping[str, str], flags: Mapping[str, ob
         problem = error.errors()[0]
         message = problem["msg"].removeprefix("Value error, ")
         # An error from a cross-field check has no location, so look for a name in its message.
-        name, *inner = problem["loc"] or [
-            next((word for word in re.findall(r"\w+", message) if word in values), "")
-        ]
+        mentioned = next((word for word in re.findall(r"\w+", message) if word in values), "")
+        name, *inner = problem["loc"] or [mentioned]
         where = origin(str(name)) if name else "settings"
         where += "".join(f"[{part}]" for part in inner if part != "[key]")
         raise HostError(f"{where}: {message}") from None
@@ -150,8 +149,8 @@ def _repeated_keys(name: str, table: Any) -> list[str]:
     else:
         objects.append(list(table))
     *inner, outermost = objects
-    normalize = TypeAdapter(Host).validate_python if name == "egress_hosts" else str.strip
-    counts = [Counter(map(normalize, outermost)), *map(Counter, inner)]
+    canonical = TypeAdapter(Host).validate_python if name == "egress_hosts" else str.strip
+    counts = [Counter(map(canonical, outermost)), *map(Counter, inner)]
     return [key for count in counts for key in count if count[key] > 1]
 
 

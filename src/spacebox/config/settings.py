@@ -32,10 +32,8 @@ _REQUIRED_BY_ROLE = {
 }
 
 # Images are built from Debian's archive and checked with its keys, so no other name can work.
-_DEBIAN_SUITES = (
-    *("bullseye", "bookworm", "trixie", "forky", "duke", "sid"),
-    *("oldoldstable", "oldstable", "stable", "testing", "unstable"),
-)
+_DEBIAN_RELEASES = ("bullseye", "bookworm", "trixie", "forky", "duke", "sid")
+_DEBIAN_ALIASES = ("oldoldstable", "oldstable", "stable", "testing", "unstable")
 
 _NUMBER = re.compile(r"[-+]?[0-9._]+(e[-+]?[0-9]+)?", re.IGNORECASE)
 
@@ -48,10 +46,6 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _from_commas(value: object) -> object:
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
-
-
 def _endpoint(text: str) -> str:
     text = normalize.without_scheme(text).lower()
     hostnames.split_endpoint(text)
@@ -62,12 +56,11 @@ Endpoint = Annotated[str, AfterValidator(_endpoint)]
 
 
 def _profile_entry(value: object) -> object:
-    entry = (
-        shorthand.destination(normalize.policy(value)) if isinstance(value, str | dict) else value
-    )
-    if isinstance(entry, dict) and "profile" in entry:
+    if isinstance(value, str | dict):
+        value = shorthand.destination(normalize.policy(value))
+    if isinstance(value, dict) and "profile" in value:
         raise ValueError("a profile can't name another")
-    return entry
+    return value
 
 
 def _token(text: str | None) -> str | None:
@@ -77,7 +70,7 @@ def _token(text: str | None) -> str | None:
 
 
 def _suite(text: str) -> str:
-    if text not in _DEBIAN_SUITES:
+    if text not in _DEBIAN_RELEASES + _DEBIAN_ALIASES:
         raise ValueError("must be a release of Debian, such as bookworm or trixie, on any host")
     return text
 
@@ -108,7 +101,7 @@ def _collection(value: object, *, is_list: bool) -> object:
     if not isinstance(value, str):
         return value
     if is_list and not value.startswith(("[", "{")):
-        return _from_commas(value) if value else []
+        return [part.strip() for part in value.split(",")] if value else []
     try:
         return normalize.stripped(json.loads(value))
     except ValueError:

@@ -29,6 +29,7 @@ _METHOD_SO_FAR = re.compile(rb"[A-Za-z_-]{1,32}")
 _FIRST_BYTES_SECONDS = 120
 # How long a denied client gets to start speaking HTTP, so that we can send it the reason.
 _DENIED_SECONDS = 3
+# On these ports the client waits for a greeting, so there is no point in waiting for it.
 _SERVER_SPEAKS_FIRST = (21, 22, 23, 25, 110, 143, 587, 3306)
 _LINGER_SECONDS = 10
 
@@ -179,22 +180,18 @@ class Flow:
             stream = await TlsStream(self._tcp, context, None).handshake()
             route.secure, self._protocol = True, "https"
             start = await _peek(stream)
-        except OSError as error:
-            if isinstance(error, ssl.SSLError):
-                message = (
-                    f"the client refused the gateway's certificate for {route.target}; if it pins "
-                    "one, list the host in tls_interception_exemptions"
-                )
-                raise DeniedError("untrusted_gateway", message) from error
-            raise
+        except ssl.SSLError as error:
+            message = (
+                f"the client refused the gateway's certificate for {route.target}; if it pins "
+                "one, list the host in tls_interception_exemptions"
+            )
+            raise DeniedError("untrusted_gateway", message) from error
         if start:
             await self._serve_http(stream, start)
 
     def _not_http(self) -> DeniedError:
-        target = self._route.target
-        return DeniedError(
-            "not_http", f'{target} is allowed for HTTP alone; this needs protocol "tcp"'
-        )
+        message = f'{self._route.target} is allowed for HTTP alone; this needs protocol "tcp"'
+        return DeniedError("not_http", message)
 
     async def _serve_http(self, stream: Stream, start: bytes) -> None:
         """Serve HTTP. The bytes decide the version: some clients offer h2, then speak HTTP/1.1."""

@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 import uvloop
 
 from spacebox.gateway import control_protocol, fairness
+from spacebox.gateway.control_protocol import REPLY, REQUEST, ControlRequest, Reply
 from spacebox.gateway.dns.synthetic_ips import SyntheticIps
 from spacebox.gateway.listener import Listener
 from spacebox.gateway.policy import errors
@@ -33,9 +34,7 @@ class Gateway:
         self._decisions: Counter[str] = Counter()
         self.listeners: dict[str, tuple[Listener, asyncio.Task[None]]] = {}
 
-    async def handle(
-        self, request: control_protocol.ControlRequest, fds: Sequence[int]
-    ) -> control_protocol.Reply:
+    async def handle(self, request: ControlRequest, fds: Sequence[int]) -> Reply:
         match request:
             case control_protocol.Configure(operator):
                 self._dialer = Dialer(operator)
@@ -47,9 +46,7 @@ class Gateway:
                 try:
                     self._attach(request, fds)
                 except (OSError, ValueError) as error:
-                    return control_protocol.Reply(
-                        problem=f"its files are damaged ({type(error).__name__})"
-                    )
+                    return Reply(problem=f"its files are damaged ({type(error).__name__})")
             case control_protocol.Update(key, grant):
                 listener, _ = self.listeners[key]
                 listener.sandbox.grant = grant
@@ -59,12 +56,10 @@ class Gateway:
                 task.cancel()
                 await asyncio.wait([task])
             case control_protocol.Count(key):
-                return control_protocol.Reply(counters=self.listeners[key][0].counters())
+                return Reply(counters=self.listeners[key][0].counters())
             case control_protocol.Report():
-                return control_protocol.Reply(
-                    keys=tuple(self.listeners), decisions=dict(self._decisions)
-                )
-        return control_protocol.Reply()
+                return Reply(keys=tuple(self.listeners), decisions=dict(self._decisions))
+        return Reply()
 
     def _attach(self, request: control_protocol.Attach, fds: Sequence[int]) -> None:
         with ExitStack() as stack:
@@ -99,10 +94,8 @@ async def _serve(server_socket: socket.socket) -> None:
                 await control_protocol.send(server, version)
                 while True:
                     payload, fds = await control_protocol.receive(server)
-                    reply = await gateway.handle(
-                        control_protocol.REQUEST.validate_json(payload), fds
-                    )
-                    await control_protocol.send(server, control_protocol.REPLY.dump_json(reply))
+                    reply = await gateway.handle(REQUEST.validate_json(payload), fds)
+                    await control_protocol.send(server, REPLY.dump_json(reply))
             if not gateway.listeners:
                 return
             server, _ = await loop.sock_accept(server_socket)

@@ -133,9 +133,10 @@ def rename(source: Path, target: Path) -> None:
 
 def remove_tree(path: Path) -> None:
     with suppress(OSError):  # rmtree will run into the same error, and raise it.
-        for parent, _, names in () if path.is_symlink() else os.walk(path):
-            for name in names:
-                unlink(Path(parent, name))
+        if not path.is_symlink():
+            for parent, _, names in os.walk(path):
+                for name in names:
+                    unlink(Path(parent, name))
     with suppress(FileNotFoundError):
         shutil.rmtree(path)
 

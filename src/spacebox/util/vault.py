@@ -30,9 +30,8 @@ class Vault:
     def seal(self, secret: str, credential_id: str) -> bytes:
         """Encrypt a secret, bound to its credential's id so that rows can't be swapped."""
         nonce = os.urandom(_NONCE_BYTES)
-        return (
-            _FORMAT + nonce + self._cipher.encrypt(nonce, secret.encode(), credential_id.encode())
-        )
+        ciphertext = self._cipher.encrypt(nonce, secret.encode(), credential_id.encode())
+        return _FORMAT + nonce + ciphertext
 
     def open(self, sealed: bytes, credential_id: str) -> str | None:
         """Decrypt a secret. Returns None if it is damaged or was sealed with another key."""

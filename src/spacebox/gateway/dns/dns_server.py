@@ -18,7 +18,7 @@ _TTL = 60
 _PAYLOAD_BYTES = 1232
 _ONE_QUESTION = b"\0\1\0\0\0\0\0"
 # Forwarded even under a restricting policy: mail and database clients find their servers by these.
-_ALWAYS_FORWARDED = (RdataType.MX, RdataType.SRV, RdataType.TXT)
+_FORWARDED_TYPES = (RdataType.MX, RdataType.SRV, RdataType.TXT)
 # Denied names also get an address, so the denial can be explained, but only while fewer than
 # max_names / 4 names are stored. That way they never evict other names.
 _DENIED_SHARE = 4
@@ -61,22 +61,21 @@ async def _decide(
         sandbox.record_error(DeniedError("malformed", "this is not a host name"), **where)
         response.set_rcode(dns.rcode.NXDOMAIN)
         return
-    if kind == RdataType.AAAA and decisions.needs_synthetic_ip(
-        sandbox.ruleset, sandbox.operator, name
-    ):
+    ruleset, operator = sandbox.ruleset, sandbox.operator
+    if kind == RdataType.AAAA and decisions.needs_synthetic_ip(ruleset, operator, name):
         return  # Guests have only IPv4. The accompanying A query is the one recorded.
     try:
-        rule = decisions.allow_lookup(sandbox.ruleset, name)
+        rule = decisions.allow_lookup(ruleset, name)
         await _answer(sandbox, name, question, response)
         sandbox.journal.record(verdict="allowed", rule=rule.label, **where)
     except EgressError as error:
         sandbox.record_error(error, **where)
         denied = isinstance(error, DeniedError)
         limit = sandbox.operator.max_names // _DENIED_SHARE
-        explain = (
-            denied and kind == RdataType.A and sandbox.synthetic_ips.has_capacity_for(name, limit)
-        )
-        if not (explain and _answer_with_synthetic_ip(sandbox, name, response)):
+        fits = sandbox.synthetic_ips.has_capacity_for(name, limit)
+        if not (
+            denied and kind == RdataType.A and fits and _add_synthetic_ip(sandbox, name, response)
+        ):
             response.set_rcode(dns.rcode.REFUSED if denied else dns.rcode.SERVFAIL)
 
 
@@ -84,18 +83,16 @@ async def _answer(
     sandbox: SandboxState, name: str, question: dns.rrset.RRset, response: dns.message.Message
 ) -> None:
     kind, operator, resolver = question.rdtype, sandbox.operator, sandbox.dialer.resolver
-    restricting = sandbox.ruleset.restricting
     if kind == RdataType.A and await _needs_synthetic_ip(sandbox, name):
-        if not _answer_with_synthetic_ip(sandbox, name, response):
+        if not _add_synthetic_ip(sandbox, name, response):
             message = "the sandbox has used up its 134 million addresses; create a new one"
             raise DeniedError("too_many_names", message)
         return
     if kind in (RdataType.A, RdataType.AAAA) and name in operator.pins:
         for address in await resolver.addresses(name, 4 if kind == RdataType.A else 6):
-            response.answer.append(
-                dns.rrset.from_text(question.name, _TTL, "IN", kind, str(address))
-            )
-    elif not restricting or kind in _ALWAYS_FORWARDED:
+            rrset = dns.rrset.from_text(question.name, _TTL, "IN", kind, str(address))
+            response.answer.append(rrset)
+    elif not sandbox.ruleset.restricting or kind in _FORWARDED_TYPES:
         real = await resolver.query(name, kind)
         response.set_rcode(real.rcode())
         response.answer, response.authority = [*real.answer], [*real.authority]
@@ -118,13 +115,9 @@ async def _needs_synthetic_ip(sandbox: SandboxState, name: str) -> bool:
         return False
 
 
-def _answer_with_synthetic_ip(
-    sandbox: SandboxState, name: str, response: dns.message.Message
-) -> bool:
-    operator = sandbox.operator
-    if address := sandbox.synthetic_ips.address_for(
-        name, operator.synthetic_range, operator.max_names
-    ):
+def _add_synthetic_ip(sandbox: SandboxState, name: str, response: dns.message.Message) -> bool:
+    pool, limit = sandbox.operator.synthetic_range, sandbox.operator.max_names
+    if address := sandbox.synthetic_ips.address_for(name, pool, limit):
         owner = response.question[0].name
         response.answer.append(dns.rrset.from_text(owner, _TTL, "IN", "A", address))
     return bool(address)

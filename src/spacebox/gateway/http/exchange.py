@@ -19,7 +19,7 @@ from spacebox.model.network.hostnames import as_address
 from spacebox.model.network.rules import Rule
 from spacebox.util.http1 import without
 
-_RETRYABLE_METHODS = (b"GET", b"HEAD", b"OPTIONS")
+_SAFE_METHODS = (b"GET", b"HEAD", b"OPTIONS")
 
 
 @dataclass
@@ -51,11 +51,9 @@ class Route:
         """Return the journal fields that describe the destination."""
         host = self.sandbox.labels.get(self.target.host, self.target.host)
         found = {"protocol": protocol, "host": host, "port": self.target.port}
-        return (
-            found | {"method": request_line.method, "path": request_line.path}
-            if request_line
-            else found
-        )
+        if request_line:
+            found |= {"method": request_line.method, "path": request_line.path}
+        return found
 
 
 class Exchange:
@@ -121,20 +119,14 @@ class Exchange:
         return rule, replace(request, authorities=[authority], headers=injection.headers), injection
 
     def _approve(self, peer: Peer | None) -> None:
-        decisions.check_peer(
-            self._sandbox.ruleset,
-            self._sandbox.operator,
-            self._route.target,
-            self._request_line,
-            peer,
-        )
+        ruleset, operator = self._sandbox.ruleset, self._sandbox.operator
+        decisions.check_peer(ruleset, operator, self._route.target, self._request_line, peer)
 
     async def _attempt(self, sanitized: sanitize.Sanitized) -> bool:
         """Forward the request. Returns False if a reused connection was stale: retry then."""
         first = not self._peers
-        lease = await self._upstream.lease(
-            self._sandbox.outbound_dialer, self._route.target, self._approve
-        )
+        dialer = self._sandbox.outbound_dialer
+        lease = await self._upstream.lease(dialer, self._route.target, self._approve)
         try:
             self._peers = lease.peers
             rule, request, injection = self._decide(sanitized)  # The policy may have changed.
@@ -144,9 +136,7 @@ class Exchange:
             self._sandbox.usage.count(injection.uses)
             await self._relay(sanitized, request, injection.secrets, lease.channel)
         except OSError as error:
-            retryable = (
-                sanitized.request.method in _RETRYABLE_METHODS and not sanitized.request.has_body
-            )
+            retryable = sanitized.request.method in _SAFE_METHODS and not sanitized.request.has_body
             if first and lease.reused and retryable and not self._server_responded:
                 return False
             message = f"the exchange with {self._route.target} broke off: {error}"

@@ -93,9 +93,8 @@ def authority_for(sanitized: Sanitized, target: Target, *, secure: bool) -> byte
 def refuse_method_override(request: Request) -> None:
     overridden = any(_normalized(name) in _METHOD_OVERRIDES for name, _ in request.headers)
     if overridden or re.search(rb"[?&;](_|%5f)method=", request.target, re.IGNORECASE):
-        raise DeniedError(
-            "ambiguous_method", "the request overrides its method, and a rule applies"
-        )
+        message = "the request overrides its method, and a rule applies"
+        raise DeniedError("ambiguous_method", message)
 
 
 def sanitize_fields(headers: Headers, host: str | None = None) -> Headers:

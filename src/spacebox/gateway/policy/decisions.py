@@ -110,13 +110,11 @@ def admit(ruleset: Ruleset, operator: Operator, target: Target) -> tuple[Rule, H
     return rule, Handling.BY_NAME if exempt else Handling.TERMINATED
 
 
-def allow_request(ruleset: Ruleset, target: Target, request_line: RequestLine) -> Rule:
-    rule = next(each for each in _covering(ruleset, target) if _applies(each, request_line))
-    shown = request_line.path if len(request_line.path) <= 100 else f"{request_line.path[:100]}..."
+def allow_request(ruleset: Ruleset, target: Target, line: RequestLine) -> Rule:
+    rule = next(each for each in _covering(ruleset, target) if _applies(each, line))
+    shown = line.path if len(line.path) <= 100 else f"{line.path[:100]}..."
     narrowed = not rule.allow and any(each.conditional for each in _covering(ruleset, target))
-    return _require_allow(
-        rule, f"{request_line.method} {shown} on {target}" if narrowed else str(target)
-    )
+    return _require_allow(rule, f"{line.method} {shown} on {target}" if narrowed else str(target))
 
 
 def limits_methods(ruleset: Ruleset, target: Target) -> bool:
@@ -130,7 +128,7 @@ def check_peer(
     ruleset: Ruleset,
     operator: Operator,
     target: Target,
-    request_line: RequestLine | None,
+    line: RequestLine | None,
     peer: Peer | None,
 ) -> None:
     """Check an address of an allowed target. `peer` is None if only a proxy can resolve it."""
@@ -142,13 +140,13 @@ def check_peer(
         if not rule.allow and rule.network and rule.covers_port(target.port):
             if target.address is None and any(form in rule.network for form in forms):
                 _require_allow(rule, f"the address of {target}")
-        elif rule.allow and _overrides_denials(rule, target, request_line, peer):
+        elif rule.allow and _overrides_denials(rule, target, line, peer):
             break
     if peer.kind is None:
         return
     if target.port == operator.api_port and (peer.local or peer.kind in _THIS_HOST):
         raise DeniedError("api_port", f"{target} is spacebox's own API, which no setting opens")
-    if _is_operator_listed(ruleset, operator, target) and peer.kind not in _NEVER_A_MIRROR:
+    if _is_listed(ruleset, operator, target) and peer.kind not in _NEVER_A_MIRROR:
         return
     where = f"{target} leads to a refused address ({peer.kind})"
     if not any(peer.address in each for each in operator.allow_ranges):
@@ -156,9 +154,7 @@ def check_peer(
         lift += "" if target.address else ", or its name in SPACEBOX_EGRESS_MIRRORS"
         raise DeniedError("refused_range", f"{where}; the operator would have to list {lift}")
     allowing = (
-        r
-        for r in _covering(ruleset, target)
-        if r.allow and (not request_line or _applies(r, request_line))
+        r for r in _covering(ruleset, target) if r.allow and (not line or _applies(r, line))
     )
     if not any(_names_its_destination(rule, operator) for rule in allowing):
         message = f"{where}; SPACEBOX_EGRESS_ALLOW_RANGES opens it only to a rule that names it"
@@ -176,26 +172,22 @@ def is_allowed_by_name(ruleset: Ruleset, target: Target) -> bool:
     return any(rule.allow and rule.pattern for rule in _covering(ruleset, target))
 
 
-def _overrides_denials(
-    rule: Rule, target: Target, request_line: RequestLine | None, peer: Peer
-) -> bool:
+def _overrides_denials(rule: Rule, target: Target, line: RequestLine | None, peer: Peer) -> bool:
     """Whether this allow rule overrides later deny rules, as it does where allow beats deny."""
     by_address = rule.network and peer.address in rule.network and rule.covers_port(target.port)
-    applies = not rule.conditional or (request_line and _applies(rule, request_line))
+    applies = not rule.conditional or (line and _applies(rule, line))
     return bool((by_address or _covers(rule, target)) and applies)
 
 
 def _check_unresolved(ruleset: Ruleset, operator: Operator, target: Target) -> None:
     if target.port == operator.api_port or target.host.rpartition(".")[2] == "localhost":
         raise DeniedError("api_port", f"{target} can't be resolved here, and may be this host")
-    if not is_allowed_by_name(ruleset, target) and not _is_operator_listed(
-        ruleset, operator, target
-    ):
+    if not is_allowed_by_name(ruleset, target) and not _is_listed(ruleset, operator, target):
         message = f"{target} can't be resolved here, so the proxy gets it only if a rule names it"
         raise DeniedError("unnamed_range", message)
 
 
-def _is_operator_listed(ruleset: Ruleset, operator: Operator, target: Target) -> bool:
+def _is_listed(ruleset: Ruleset, operator: Operator, target: Target) -> bool:
     """Whether the operator lists the target as a mirror, or as a registry for this sandbox."""
     where = target.host, target.port
     return operator.mirrors_port(*where) or ruleset.opens_registry(*where)
@@ -221,11 +213,11 @@ def _covering(ruleset: Ruleset, target: Target) -> list[Rule]:
     return [rule for rule in ruleset.rules if _covers(rule, target)]
 
 
-def _applies(rule: Rule, request_line: RequestLine) -> bool:
+def _applies(rule: Rule, line: RequestLine) -> bool:
     under = paths.surely_under if rule.allow else paths.possibly_under
-    method = request_line.method if rule.allow else request_line.method.upper()
+    method = line.method if rule.allow else line.method.upper()
     return (not rule.methods or method in rule.methods) and (
-        not rule.path_prefix or under(rule.path_prefix, request_line.path)
+        not rule.path_prefix or under(rule.path_prefix, line.path)
     )
 
 

@@ -93,9 +93,8 @@ def read_contacts(fd: int) -> Contacts:
 
 
 def _header(fd: int) -> tuple[int, int, bool]:
-    sequence, count, incomplete = _HEADER.unpack(
-        os.pread(fd, _HEADER.size, 0).ljust(_HEADER.size, b"\0")
-    )
+    data = os.pread(fd, _HEADER.size, 0).ljust(_HEADER.size, b"\0")
+    sequence, count, incomplete = _HEADER.unpack(data)
     return sequence, min(count, CONTACTS), incomplete
 
 
@@ -125,9 +124,8 @@ def _widened(known: Contact | None, event: EgressEvent) -> Contact:
         )
     methods, prefix = known.methods, known.path_prefix
     if methods and method not in methods:
-        methods = (
-            tuple(sorted((*methods, method))) if method and len(methods) < _MAX_METHODS else None
-        )
+        fits = len(methods) < _MAX_METHODS
+        methods = tuple(sorted((*methods, method))) if method and fits else None
     if prefix and not f"{event.path}/".startswith(f"{prefix}/"):
         prefix = _as_prefix(posixpath.commonpath([prefix, _as_prefix(event.path or "/") or "/"]))
     if (methods, prefix) == (known.methods, known.path_prefix):

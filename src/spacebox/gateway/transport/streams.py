@@ -12,6 +12,7 @@ from spacebox.gateway import fairness
 
 _BUFFER_BYTES = 256 * 1024
 _RECORD_BYTES = 16 * 1024
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _SOCKET_OPTIONS = (
     (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
     (socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _BUFFER_BYTES),
@@ -37,12 +38,6 @@ class Stream(Protocol):
         """Buffer data for sending. Follow it with `tcp.drain`."""
 
     def write_eof(self) -> None: ...
-
-
-def reset(connection: socket.socket) -> None:
-    """Make the next close discard unsent data and send a reset."""
-    with suppress(OSError):
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 class TcpStream(asyncio.Protocol):
@@ -140,9 +135,11 @@ class TcpStream(asyncio.Protocol):
         self._transport.abort()
 
     def abort(self) -> None:
+        """Discard unsent data, and reset the connection."""
         if not self._lost:
             if connection := self._transport.get_extra_info("socket"):
-                reset(connection)
+                with suppress(OSError):
+                    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
             self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

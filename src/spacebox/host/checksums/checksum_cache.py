@@ -33,11 +33,8 @@ class _Entry(NamedTuple):
     checksum: str
 
     def matches(self, status: os.stat_result) -> bool:
-        return (
-            self.size == status.st_size
-            and self.mtime == status.st_mtime_ns
-            and self.ctime == status.st_ctime_ns
-        )
+        current = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return (self.size, self.mtime, self.ctime) == current
 
 
 @cache

@@ -58,12 +58,12 @@ def _place(fd: int, target: Path, uid: int) -> Path:
         # Make a separate device node, so that the uid needn't be in the device's group.
         os.mknod(target, stat.S_IFCHR | 0o600, status.st_rdev)
         os.chown(target, uid, uid)
-    elif stat.S_ISDIR(status.st_mode):
+        return target
+    if stat.S_ISDIR(status.st_mode):
         target.mkdir()
-        _mount(f"/proc/thread-self/fd/{fd}", target, flags=_MS_BIND)
     else:
         target.touch()
-        _mount(f"/proc/thread-self/fd/{fd}", target, flags=_MS_BIND)
+    _mount(f"/proc/thread-self/fd/{fd}", target, flags=_MS_BIND)
     return target
 
 

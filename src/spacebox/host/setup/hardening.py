@@ -19,18 +19,14 @@ def inspect(root: Path = Path("/")) -> list[Finding]:
         except OSError:  # The kernel was built without the feature.
             return ""
 
-    findings = {
-        "smt": Finding("smt", "off"),
-        "ksm": Finding("ksm", "off"),
-        "swap": Finding("swap", "none"),
-    }
+    smt, ksm, swap = Finding("smt", "off"), Finding("ksm", "off"), Finding("swap", "none")
     if read("sys/devices/system/cpu/smt/active") == "1":
         detail = "on: guests on sibling threads can observe each other"
-        findings["smt"] = Finding("smt", detail, "boot the host with nosmt")
+        smt = Finding("smt", detail, "boot the host with nosmt")
     if read("sys/kernel/mm/ksm/run") == "1":
         detail = "on: merged pages can reveal what another guest holds"
-        findings["ksm"] = Finding("ksm", detail, "echo 2 | sudo tee /sys/kernel/mm/ksm/run")
+        ksm = Finding("ksm", detail, "echo 2 | sudo tee /sys/kernel/mm/ksm/run")
     if len(read("proc/swaps").splitlines()) > 1:
         detail = "in use: a guest's memory may be left on the host's disk"
-        findings["swap"] = Finding("swap", detail, "sudo swapoff -a, or encrypt the swap")
-    return list(findings.values())
+        swap = Finding("swap", detail, "sudo swapoff -a, or encrypt the swap")
+    return [smt, ksm, swap]

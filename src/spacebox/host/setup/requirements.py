@@ -62,9 +62,8 @@ def missing_for_a_plain_user() -> list[str]:
 def setup_for(user: str) -> str:
     """Return the setup command for `user`, by full path: sudo's PATH has no virtual environment."""
     script = Path(sys.executable).with_name("spacebox")
-    return shlex.join(
-        ["sudo", str(script) if script.exists() else "spacebox", "setup", "--user", user]
-    )
+    program = str(script) if script.exists() else "spacebox"
+    return shlex.join(["sudo", program, "setup", "--user", user])
 
 
 def setup_for_this_user() -> str:
@@ -87,7 +86,11 @@ def is_too_small(ids: range) -> bool:
 
 
 def removal_of_small_ranges(name: str, uid: int) -> str | None:
-    """Return a command for the user to run: mmdebstrap uses the first range, and files may too."""
+    """Return the command that removes leading ranges that are too small, if there are any.
+
+    mmdebstrap uses the first range, so adding one wouldn't help. We never run the command
+    ourselves, because existing files may have those ids.
+    """
     options = [
         f"--del-sub{kind}s={ids.start}-{ids.stop - 1}"
         for kind, table in SUBORDINATE_TABLES.items()
