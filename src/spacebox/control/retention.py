@@ -30,6 +30,7 @@ from spacebox.store.queries import (
     usage,
 )
 from spacebox.store.queries.cluster import leases
+from spacebox.util.tasks import periodic
 
 log = structlog.get_logger()
 
@@ -46,13 +47,12 @@ _PRUNED = Counter("spacebox_pruned_rows", "Rows that have outlived their retenti
 
 
 async def run(database: Database, node: Node, settings: Settings) -> None:
-    await asyncio.sleep(_FIRST_SECONDS)
-    while True:
-        try:
-            await prune(database, node, time.time(), settings.audit_retention_seconds)
-        except SpaceboxError as error:
-            log.warning("could not prune the database", why=error.message)
-        await asyncio.sleep(_EVERY_SECONDS)
+    await periodic(
+        _EVERY_SECONDS,
+        lambda: prune(database, node, time.time(), settings.audit_retention_seconds),
+        first=_FIRST_SECONDS,
+        warning="could not prune the database",
+    )
 
 
 async def prune(database: Database, node: Node, now: float, audit_seconds: float = 0) -> None:

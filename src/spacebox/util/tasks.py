@@ -1,9 +1,12 @@
 """Concurrency helpers that asyncio lacks."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
+
+from spacebox.model.errors import SpaceboxError
+from spacebox.util.redaction import loggable
 
 T = TypeVar("T")
 
@@ -24,6 +27,31 @@ async def first_completed(*jobs: Coroutine[Any, Any, T]) -> T:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
     return next(task for task in tasks if task in done).result()
+
+
+async def periodic(
+    seconds: float,
+    job: Callable[[], Awaitable[object]],
+    *,
+    first: float | None = None,
+    warning: str | None = None,
+) -> NoReturn:
+    """Run `job` for ever, with a pause before each run. `first` sets the length of the first pause.
+
+    An error ends the loop. With `warning`, a SpaceboxError or an OSError is logged under that
+    message instead, since outages and full disks pass. Any other error is a bug, and is raised.
+    """
+    await asyncio.sleep(seconds if first is None else first)
+    while True:
+        try:
+            await job()
+        except (SpaceboxError, OSError) as error:
+            if warning is None:
+                raise
+            import structlog  # Not at the top: the gateway uses this module, and must start fast.
+
+            structlog.get_logger().warning(warning, why=loggable(error))
+        await asyncio.sleep(seconds)
 
 
 @asynccontextmanager

@@ -1,6 +1,5 @@
 """Responses that stream, with back-pressure, and that stop when their client goes."""
 
-import asyncio
 import json
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from contextlib import aclosing
@@ -11,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from spacebox.control.sessions.files import SandboxFiles
 from spacebox.model.sandbox.files import Download
-from spacebox.util.tasks import first_completed
+from spacebox.util.tasks import first_completed, periodic
 
 Meanwhile = Callable[[], Coroutine[Any, Any, None]]
 
@@ -81,9 +80,7 @@ class KeptAlive(Stream):
         return [self._keep_alive(send), *([self._meanwhile()] if self._meanwhile else [])]
 
     async def _keep_alive(self, send: Send) -> None:
-        while True:
-            await asyncio.sleep(KEEP_ALIVE_SECONDS)
-            await _send(send, self._ping)
+        await periodic(KEEP_ALIVE_SECONDS, lambda: _send(send, self._ping))
 
 
 class EventStream(KeptAlive):

@@ -1,12 +1,10 @@
 """Counts the storage that no row describes: uploads under way, builds and the build cache."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 import attrs
-import structlog
 
 from spacebox.control.accounts import quotas
 from spacebox.model.errors import SpaceboxError
@@ -14,9 +12,7 @@ from spacebox.model.ids import new_id
 from spacebox.model.node import Builder
 from spacebox.store.database import Database
 from spacebox.store.queries import accounts, templates, usage
-from spacebox.util.tasks import background_task
-
-log = structlog.get_logger()
+from spacebox.util.tasks import background_task, periodic
 
 _BUILD_SECONDS = 0.5
 _RENEW_SECONDS = usage.UPLOAD_SILENCE_SECONDS / 5
@@ -45,15 +41,13 @@ class StorageMeter:
                     )
                 yield piece
 
-        async def keep_reserved() -> None:
-            while True:
-                await asyncio.sleep(_RENEW_SECONDS)
-                self._database.write_soon(usage.set_measurement, owner, name, reserved, time.time())
+        async def renew() -> None:
+            self._database.write_soon(usage.set_measurement, owner, name, reserved, time.time())
 
         if await self.quota_mib(owner) is not None:
             await self.measure(owner)  # Some of its cache may have been evicted.
         try:
-            async with background_task(keep_reserved()):
+            async with background_task(periodic(_RENEW_SECONDS, renew)):
                 yield counted()
         finally:
             with suppress(SpaceboxError):  # Then it lapses.
@@ -63,16 +57,14 @@ class StorageMeter:
     async def build(self, owner: str) -> AsyncIterator[None]:
         """The body is cancelled if what it writes takes the organization past its quota."""
 
-        async def watch() -> None:
-            while True:
-                await asyncio.sleep(_BUILD_SECONDS)
-                await self.measure(owner)
-                await self._database.read(quotas.check_storage, owner, 0)
+        async def check() -> None:
+            await self.measure(owner)
+            await self._database.read(quotas.check_storage, owner, 0)
 
         if await self.quota_mib(owner) is not None:
             await self.measure(owner)
             await self._database.read(quotas.check_storage, owner)
-            async with background_task(watch()):
+            async with background_task(periodic(_BUILD_SECONDS, check)):
                 yield
         else:
             yield
@@ -86,12 +78,8 @@ class StorageMeter:
 
     async def run(self) -> None:
         """Catches up with evictions, and with what a server that died did not measure."""
-        while True:
-            try:
-                await self._measure_everyone()
-            except (SpaceboxError, OSError) as error:
-                log.warning("could not measure organizations' storage", why=str(error))
-            await asyncio.sleep(_EVERYONE_SECONDS)
+        warning = "could not measure organizations' storage"
+        await periodic(_EVERYONE_SECONDS, self._measure_everyone, first=0, warning=warning)
 
     async def _measure_everyone(self) -> None:
         for each in await self._database.read(accounts.all_organizations):

@@ -11,7 +11,7 @@ import structlog
 from spacebox.model.errors import SpaceboxError
 from spacebox.store.database import Database, Transaction
 from spacebox.store.queries.cluster import leases
-from spacebox.util.tasks import first_completed
+from spacebox.util.tasks import first_completed, periodic
 
 log = structlog.get_logger()
 
@@ -41,12 +41,9 @@ class Leadership:
         self._renewed.set()
 
     async def keep(self) -> None:
-        while True:
-            await asyncio.sleep(self._seconds / 4)
-            try:
-                await self.renew()
-            except SpaceboxError as error:
-                log.warning("could not renew this replica's lease", why=error.message)
+        await periodic(
+            self._seconds / 4, self.renew, warning="could not renew this replica's lease"
+        )
 
     async def resign(self) -> None:
         with suppress(SpaceboxError):

@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
-import structlog
-
 from spacebox.blobs.catalog import Catalog
 from spacebox.config.settings import Settings
 from spacebox.control.cluster.builder import ClusterBuilder
@@ -28,10 +26,8 @@ from spacebox.rpc.services import API, REGISTRY
 from spacebox.rpc.tls import Identity
 from spacebox.store import env_sealing
 from spacebox.store.database import Database
-from spacebox.util.tasks import with_timeout
+from spacebox.util.tasks import periodic, with_timeout
 from spacebox.util.vault import Vault
-
-log = structlog.get_logger()
 
 # A replica can die between a commit and its announcement.
 _RECHECK_SECONDS = 3
@@ -121,10 +117,5 @@ async def open_replica(
 
 
 async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
-    await asyncio.sleep(min(seconds, _FIRST_SECONDS))
-    while True:
-        try:
-            await chore()
-        except SpaceboxError as error:
-            log.warning("a chore is held up", chore=chore.__qualname__, why=error.message)
-        await asyncio.sleep(seconds)
+    first = min(seconds, _FIRST_SECONDS)
+    await periodic(seconds, chore, first=first, warning=f"{chore.__qualname__} is held up")

@@ -32,7 +32,7 @@ from spacebox.model.templates.recipe import Recipe
 from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import builds, credentials, deletions, templates
 from spacebox.util.redaction import loggable
-from spacebox.util.tasks import background_task
+from spacebox.util.tasks import background_task, periodic
 from spacebox.util.text import storable
 from spacebox.util.vault import Vault
 
@@ -157,16 +157,11 @@ class BuildExecutor:
                 await self._database.write_unsynced(builds.append_log, build.id, text)
                 self._notifier.announce(build.id)
 
-        async def keep_flushing() -> None:
-            while True:
-                await asyncio.sleep(_FLUSH_SECONDS)
-                await flush()
-
         try:
             if (text := self._vault.open(sealed, build.id)) is None:
                 raise BuildError("the server's secret key has changed since the build was accepted")
             request = _REQUEST.validate_json(text)
-            async with background_task(keep_flushing()):
+            async with background_task(periodic(_FLUSH_SECONDS, flush)):
                 release = await self._build(build, request, printed)
             await flush()
             await self._database.write(_succeed, build, request, release)

@@ -4,7 +4,6 @@ They are kept apart from the sandboxes, so that they outlast a deletion, a move 
 file is locked for as long as a gateway may write to it, and goes once its last totals are taken.
 """
 
-import asyncio
 import fcntl
 import math
 import os
@@ -17,6 +16,7 @@ from spacebox.gateway.records import usage_counters
 from spacebox.model.audit import CredentialUse
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.ids import new_uuid
+from spacebox.util.tasks import periodic
 
 log = structlog.get_logger()
 
@@ -40,9 +40,7 @@ class CredentialUsage:
         return fd
 
     async def keep_handing_over(self, submit: Submit) -> None:
-        while True:
-            await self.hand_over(submit)
-            await asyncio.sleep(_EVERY_SECONDS)
+        await periodic(_EVERY_SECONDS, lambda: self.hand_over(submit), first=0)
 
     async def hand_over(self, submit: Submit) -> None:
         """What fails is kept for the next time."""
