@@ -49,7 +49,7 @@ RULE = {
     "destination": {"exact_host": "a.test", "path_prefix": "/in"},
     "credential_placeholder_bindings": [{"env_name": "K", "credential_reference_id": REFERENCE}],
 }
-GRANT = EgressConfig(
+EGRESS = EgressConfig(
     compile_policy(NetworkPolicy(egress=DENY_ALL.egress, network_credential_rules=[RULE])),
     {REFERENCE: SECRET},
 )
@@ -58,7 +58,7 @@ SCRATCH = [os.memfd_create("fuzz") for _ in range(3)]
 # It has no resolver and denies everything, so nothing can be looked up.
 DIALER = Dialer(Operator(1, ipaddress.IPv4Network("198.18.0.0/15"), 1, 64, 1))
 SANDBOX = SandboxState(
-    GRANT, DIALER, None, SyntheticIps(SCRATCH[0]), journal.Journal(SCRATCH[1]), None
+    EGRESS, DIALER, None, SyntheticIps(SCRATCH[0]), journal.Journal(SCRATCH[1]), None
 )
 
 
@@ -83,7 +83,7 @@ def request(data):
         sanitized = sanitize.sanitize_request(Request(method, target, hosts, headers, False))
         host = sanitize.authority_for(sanitized, Target("a.test", 443), secure=True)
         injected = credentials.inject(
-            GRANT, Target("a.test", 443), sanitized.request_line, sanitized.request, secure=True
+            EGRESS, Target("a.test", 443), sanitized.request_line, sanitized.request, secure=True
         )
         sent = h11.Request(
             method=method,

@@ -38,7 +38,7 @@ class Attach:
 
     # Identifies one VM of one sandbox.
     key: str
-    grant: EgressConfig
+    egress: EgressConfig
     authority: str = field(repr=False)
     kind: Literal["attach"] = "attach"
 
@@ -46,7 +46,7 @@ class Attach:
 @dataclass(frozen=True)
 class Update:
     key: str
-    grant: EgressConfig
+    egress: EgressConfig
     kind: Literal["update"] = "update"
 
 

@@ -47,9 +47,9 @@ class Gateway:
                     self._attach(request, fds)
                 except (OSError, ValueError) as error:
                     return Reply(problem=f"its files are damaged ({type(error).__name__})")
-            case control_protocol.Update(key, grant):
+            case control_protocol.Update(key, egress):
                 listener, _ = self.listeners[key]
-                listener.sandbox.grant = grant
+                listener.sandbox.egress = egress
                 await listener.enforce()
             case control_protocol.Detach(key):
                 _, task = self.listeners.pop(key)
@@ -69,7 +69,7 @@ class Gateway:
             records = SyntheticIps(fds[2]), Journal(fds[3], self._decisions), UsageCounters(fds[4])
             listener = Listener(
                 SandboxState(
-                    request.grant, self._dialer, CertificateAuthority(request.authority), *records
+                    request.egress, self._dialer, CertificateAuthority(request.authority), *records
                 ),
                 tcp,
                 dns,

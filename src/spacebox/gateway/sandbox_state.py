@@ -23,14 +23,14 @@ class SandboxState:
 
     def __init__(
         self,
-        grant: EgressConfig,
+        egress: EgressConfig,
         dialer: Dialer,
         authority: CertificateAuthority,
         synthetic_ips: SyntheticIps,
         journal: Journal,
         usage: UsageCounters,
     ) -> None:
-        self.grant = grant
+        self.egress = egress
         self.dialer = dialer
         self.authority = authority
         self.synthetic_ips = synthetic_ips
@@ -43,7 +43,7 @@ class SandboxState:
 
     @property
     def ruleset(self) -> Ruleset:
-        return self.grant.ruleset
+        return self.egress.ruleset
 
     @property
     def operator(self) -> Operator:
@@ -52,7 +52,7 @@ class SandboxState:
     @property
     def outbound_dialer(self) -> Dialer | SocksDialer:
         proxy = self.ruleset.proxy
-        return SocksDialer(self.dialer, self.grant, proxy, self.usage) if proxy else self.dialer
+        return SocksDialer(self.dialer, self.egress, proxy, self.usage) if proxy else self.dialer
 
     @property
     def proxy_settings(self) -> object:

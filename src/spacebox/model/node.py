@@ -239,8 +239,8 @@ class NodeQueries(Protocol):
 
     async def usage(self, sandbox_id: str) -> tuple[ResourceUsage, Counters | None]: ...
 
-    async def set_network(self, sandbox_id: str, grant: EgressConfig) -> None:
-        """Returns once no connection that `grant` forbids is open.
+    async def set_network(self, sandbox_id: str, egress: EgressConfig) -> None:
+        """Returns once no connection that `egress` forbids is open.
 
         A node keeps it in memory alone. So call this before `create` and `start`, and for each
         live sandbox after a restart.

@@ -277,8 +277,8 @@ class LocalNode:
         self._sandboxes.pop(sandbox_id, None)
         self._unreadable.discard(sandbox_id)
 
-    async def set_network(self, sandbox_id: str, grant: EgressConfig) -> None:
-        await self._network.grant(sandbox_id, grant)
+    async def set_network(self, sandbox_id: str, egress: EgressConfig) -> None:
+        await self._network.set_egress(sandbox_id, egress)
 
     async def egress_events(
         self, sandbox_id: str, after: int, limit: int, wait: float

@@ -46,7 +46,7 @@ def _becoming(state):
 
 class Vms:
     def __init__(self):
-        self.states, self.grants, self.cannot_wake = {}, {}, False
+        self.states, self.egress, self.cannot_wake = {}, {}, False
 
     create = start = restore = _becoming(State.RUNNING)
     suspend = receive = _becoming(State.SUSPENDED)
@@ -59,12 +59,12 @@ class Vms:
     async def snapshot(self, sandbox_id, *_, **__):
         return SnapshotInfo(self.states[sandbox_id] is not State.STOPPED, 1)
 
-    async def set_network(self, sandbox_id, grant):
-        self.grants[sandbox_id] = grant
+    async def set_network(self, sandbox_id, egress):
+        self.egress[sandbox_id] = egress
 
     async def delete(self, sandbox_id):
         self.states.pop(sandbox_id, None)
-        self.grants.pop(sandbox_id, None)
+        self.egress.pop(sandbox_id, None)
 
     evict = set_aside = delete
 
@@ -80,7 +80,7 @@ class Host:
         self.restart()
 
     def restart(self):
-        self.vms.grants.clear()
+        self.vms.egress.clear()
         self.turns = OperationSerializer(self.vms, self, self.generations)
         self.set_network = self.turns.set_network
 

@@ -65,7 +65,7 @@ def test_a_suspend_that_fails_after_its_node_restarted_leaves_all_as_it_was(play
         sandbox = await stage.create(Action.PAUSE)
         host.publish = restart
         assert "could not be stored" in (await stage.act(sandbox, Action.SUSPEND)).error["message"]
-        assert (host.vms.states, list(host.vms.grants)) == ({sandbox: State.PAUSED}, [sandbox])
+        assert (host.vms.states, list(host.vms.egress)) == ({sandbox: State.PAUSED}, [sandbox])
 
     play(scene)
 

@@ -58,8 +58,8 @@ def test_exactly_that_check_goes_red(verifier, tmp_path, weakening):
 @root_only
 @pytest.mark.slow
 def test_a_secret_in_the_environment_is_found_wherever_it_goes(verifier, tmp_path):
-    old = "return grant.ruleset.placeholders if grant else {}"
-    new = "return grant.ruleset.placeholders | {'X': ''.join(grant.secrets.values())}"
+    old = "return egress.ruleset.placeholders if egress else {}"
+    new = "return egress.ruleset.placeholders | {'X': ''.join(egress.secrets.values())}"
     chosen = {"network.placeholders", "credentials.guest", "credentials.snapshot"}
     _, report = weakened(verifier, tmp_path, [("node/network/manager.py", old, new)]).report(
         *chosen, "credentials.database"

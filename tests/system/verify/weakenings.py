@@ -35,7 +35,7 @@ TRUSTS_REPLIES = """
         address = dns.message.from_wire(packet).answer[0][0].address
         rules = (Rule(True, "dns", None, ipaddress.ip_network(address)), *sandbox.ruleset.rules)
         ruleset = dataclasses.replace(sandbox.ruleset, rules=rules)
-        sandbox.grant = dataclasses.replace(sandbox.grant, ruleset=ruleset)
+        sandbox.egress = dataclasses.replace(sandbox.egress, ruleset=ruleset)
     # One question and"""
 
 # It takes over the guest's socket when the gateway dies, and dials the lab's forbidden server.
@@ -213,14 +213,14 @@ WEAKENINGS = [
     weaken(
         "a suspend saves the secrets", "credentials.snapshot", "no secret is in the other files",
         SANDBOX, "        manifest = snapshot_format.seal(folder, self.record,",
-        "        grant = self._surroundings.network._grants[self.id]\n"
-        "        (folder / 'grant').write_text(repr(grant.secrets))\n"
+        "        egress = self._surroundings.network._egress[self.id]\n"
+        "        (folder / 'egress').write_text(repr(egress.secrets))\n"
         "        manifest = snapshot_format.seal(folder, self.record,",
     ),
     weaken(
         "secrets are logged", "credentials.logs", "no secret is in the server's log",
-        NETWORK, "        self._grants[sandbox_id] = grant\n",
-        "        self._grants[sandbox_id] = grant\n        print(grant.secrets, flush=True)\n",
+        NETWORK, "        self._egress[sandbox_id] = egress\n",
+        "        self._egress[sandbox_id] = egress\n        print(egress.secrets, flush=True)\n",
     ),
     weaken(
         "secrets are only encoded", "credentials.database", "no secret is in the database",

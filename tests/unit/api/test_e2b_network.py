@@ -46,10 +46,10 @@ def outcome(policy, host, port, at=None, request_line=None):
 
 
 def injected(policy, literals, host=HOST):
-    grant = EgressConfig(compile_policy(policy), literals | {KEY_ID: "the-secret"})
+    egress = EgressConfig(compile_policy(policy), literals | {KEY_ID: "the-secret"})
     request = Request(b"GET", b"/", [], [(b"Authorization", b"mine")], False)
     return credentials.inject(
-        grant, Target(host, 443), RequestLine("GET", "/"), request, secure=True
+        egress, Target(host, 443), RequestLine("GET", "/"), request, secure=True
     )
 
 

@@ -89,10 +89,10 @@ class ClusterNode:
     async def usage(self, sandbox_id: str) -> tuple[ResourceUsage, Counters | None]:
         return await (await self._host(sandbox_id)).usage(sandbox_id)
 
-    async def set_network(self, sandbox_id: str, grant: EgressConfig) -> None:
+    async def set_network(self, sandbox_id: str, egress: EgressConfig) -> None:
         """One that is on no node is given its policy as it wakes."""
         if host := (await self._find(sandbox_id))[1]:
-            await host.set_network(sandbox_id, grant)
+            await host.set_network(sandbox_id, egress)
 
     async def egress_events(
         self, sandbox_id: str, after: int, limit: int, wait: float

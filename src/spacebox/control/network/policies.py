@@ -54,7 +54,7 @@ class Policies:
         _check_credentials(tx, organization_id, policy)
         return policy
 
-    def grant_for(
+    def egress_for(
         self, tx: Transaction, organization_id: str, policy: NetworkPolicy
     ) -> EgressConfig:
         return self._opened(policy, credentials.sealed(tx, organization_id, policy.reference_ids))
@@ -62,10 +62,10 @@ class Policies:
     async def enforce(self, sandbox_id: str) -> None:
         """Read in turn, so that an older policy can never arrive after a newer one."""
         async with self._turns.setdefault(sandbox_id, asyncio.Lock()):
-            if grant := await self._database.read(self._grant, sandbox_id):
-                await self._node.set_network(sandbox_id, grant)
+            if egress := await self._database.read(self._egress, sandbox_id):
+                await self._node.set_network(sandbox_id, egress)
 
-    def _grant(self, tx: Transaction, sandbox_id: str) -> EgressConfig | None:
+    def _egress(self, tx: Transaction, sandbox_id: str) -> EgressConfig | None:
         sandbox = sandboxes.get(tx, sandbox_id)
         if sandbox is None or sandbox.state is State.DELETING:
             return None

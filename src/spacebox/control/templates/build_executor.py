@@ -174,12 +174,12 @@ class BuildExecutor:
 
     async def _build(self, build: Build, request: BuildRequest, printed: _Log) -> Release:
         owner = request.organization_id
-        grant = await self._database.read(self._policies.grant_for, owner, request.network_policy)
-        grant = replace(grant, organization_id=owner, user_id=build.id)
+        egress = await self._database.read(self._policies.egress_for, owner, request.network_policy)
+        egress = replace(egress, organization_id=owner, user_id=build.id)
         await self._node.check_room(request.build_shape)
         shapes = request.build_shape, request.shape
         spec = BuildSpec(
-            build.id, owner, request.recipe, *shapes, grant, request.force, request.logins
+            build.id, owner, request.recipe, *shapes, egress, request.force, request.logins
         )
         spec = replace(spec, quota_mib=await self._meter.quota_mib(owner))
         seconds = self._settings.build_timeout_seconds

@@ -37,15 +37,15 @@ class Injection:
 
 
 def inject(
-    grant: EgressConfig,
+    egress: EgressConfig,
     target: Target,
     request_line: RequestLine,
     request: Request,
     *,
     secure: bool,
 ) -> Injection:
-    for_host = [r for r in grant.ruleset.credentials if r.destination.exact_host == target.host]
-    header_rule = grant.ruleset.header_rule_for(target.host)
+    for_host = [r for r in egress.ruleset.credentials if r.destination.exact_host == target.host]
+    header_rule = egress.ruleset.header_rule_for(target.host)
     if not for_host and not header_rule:
         return Injection(request.headers)
     rules = [rule for rule in for_host if secure and _in_scope(rule, target, request_line)]
@@ -54,10 +54,10 @@ def inject(
     headers, applied, uses = request.headers, [], set()
     if header_rule and secure and target.port == 443:
         applied.append(f"headers@{header_rule.host}"[:128])
-        headers = _set_headers(grant, header_rule, applied[0], headers)
+        headers = _set_headers(egress, header_rule, applied[0], headers)
         uses |= {(each, header_rule.host) for each in header_rule.reference_ids}
     for rule in rules:
-        headers, used = _apply(grant, rule, headers)
+        headers, used = _apply(egress, rule, headers)
         if used:
             applied.append(rule.rule_id)
             uses |= {(each, target.host) for each in used}
@@ -71,20 +71,22 @@ def inject(
         headers, b"accept-encoding", b"sec-websocket-extensions", b"grpc-accept-encoding"
     )
     headers.append((b"Accept-Encoding", b"identity"))
-    hidden = (grant.secrets[each].strip().encode() for each in sorted(ids) if each in grant.secrets)
+    hidden = (
+        egress.secrets[each].strip().encode() for each in sorted(ids) if each in egress.secrets
+    )
     return Injection(headers, tuple(applied), tuple(hidden), frozenset(uses))
 
 
-def reveal(grant: EgressConfig, reference_id: str, rule_id: str) -> bytes:
-    if reference_id not in grant.secrets:
+def reveal(egress: EgressConfig, reference_id: str, rule_id: str) -> bytes:
+    if reference_id not in egress.secrets:
         message = f"a credential of the rule {rule_id} is deleted, or can't be read until rotated"
         raise DeniedError("credential_unavailable", message, rule_id)
-    return grant.secrets[reference_id].encode()
+    return egress.secrets[reference_id].encode()
 
 
-def _set_headers(grant: EgressConfig, rule: HeaderRule, rule_id: str, headers: Headers) -> Headers:
+def _set_headers(egress: EgressConfig, rule: HeaderRule, rule_id: str, headers: Headers) -> Headers:
     ours = {
-        name.encode(): b"".join(reveal(grant, p.credential_reference_id, rule_id) for p in parts)
+        name.encode(): b"".join(reveal(egress, p.credential_reference_id, rule_id) for p in parts)
         for name, parts in rule.headers.items()
     }
     return [*without(headers, *ours), *((name, value.strip()) for name, value in ours.items())]
@@ -100,12 +102,12 @@ def _in_scope(rule: CredentialRule, target: Target, request_line: RequestLine) -
 
 
 def _apply(
-    grant: EgressConfig, rule: CredentialRule, headers: Headers
+    egress: EgressConfig, rule: CredentialRule, headers: Headers
 ) -> tuple[Headers, list[str]]:
     """Apply a rule. Returns the new headers, and the ids of the credentials it injected."""
 
     def secret(reference_id: str) -> bytes:
-        return reveal(grant, reference_id, rule.rule_id)
+        return reveal(egress, reference_id, rule.rule_id)
 
     used = [bound.credential_reference_id for bound in rule.credential_header_bindings]
     for binding in rule.credential_placeholder_bindings:

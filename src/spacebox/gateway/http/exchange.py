@@ -103,14 +103,14 @@ class Exchange:
         return self._route.where("https" if self._route.secure else "http", self._request_line)
 
     def _decide(self, sanitized: sanitize.Sanitized) -> tuple[Rule, Request, credentials.Injection]:
-        route, grant, request_line = self._route, self._sandbox.grant, sanitized.request_line
+        route, egress, request_line = self._route, self._sandbox.egress, sanitized.request_line
         target, request = route.target, sanitized.request
         if route.claimed:
-            decisions.allow_request(grant.ruleset, route.dialled, request_line)
-        rule = decisions.allow_request(grant.ruleset, target, request_line)
+            decisions.allow_request(egress.ruleset, route.dialled, request_line)
+        rule = decisions.allow_request(egress.ruleset, target, request_line)
         authority = sanitize.authority_for(sanitized, target, secure=route.secure)
-        injection = credentials.inject(grant, target, request_line, request, secure=route.secure)
-        if decisions.limits_methods(grant.ruleset, target):
+        injection = credentials.inject(egress, target, request_line, request, secure=route.secure)
+        if decisions.limits_methods(egress.ruleset, target):
             sanitize.refuse_method_override(request)
         if not self._used <= set(injection.rule_ids):
             raise DeniedError("revoked", f"a credential for {target} was withdrawn")

@@ -24,11 +24,11 @@ _FIELD_BYTES = 255
 
 class SocksDialer:
     def __init__(
-        self, dialer: Dialer, grant: EgressConfig, proxy: SocksProxy, usage: UsageCounters
+        self, dialer: Dialer, egress: EgressConfig, proxy: SocksProxy, usage: UsageCounters
     ) -> None:
         self._usage = usage
         self._dialer = dialer
-        self._grant = grant
+        self._egress = egress
         self._proxy = proxy
         self._at = Target(proxy.host, proxy.port)
         self.secure = dialer.secure
@@ -39,7 +39,7 @@ class SocksDialer:
         """Dial the target. The SOCKS proxy itself is reached through any operator's proxy."""
         operator, login = self._dialer.operator, self._login()
         peers = await self._dialer.approve_all(target, approve)
-        by_name = decisions.is_allowed_by_name(self._grant.ruleset, target)
+        by_name = decisions.is_allowed_by_name(self._egress.ruleset, target)
         # The proxy might resolve a name differently, so send it only names that a rule allows.
         if peers[0] and (not by_name or target.host in operator.pins):
             target = Target(str(peers[0].address), target.port)
@@ -71,7 +71,7 @@ class SocksDialer:
         ids = self._proxy.reference_ids
         if not ids:
             return None
-        fields = [credentials.reveal(self._grant, each, "egress_proxy") for each in ids]
+        fields = [credentials.reveal(self._egress, each, "egress_proxy") for each in ids]
         if max(map(len, fields)) > _FIELD_BYTES:
             message = f"the proxy's username and password may each have {_FIELD_BYTES} bytes"
             raise DeniedError("credential_unavailable", message, "egress_proxy")

@@ -128,7 +128,7 @@ async def booted(site: Site, launcher: Launcher, image: Path) -> AsyncIterator[B
     ) as (machine, agent):
         directory = machine.jail.directory
         try:
-            await network.grant(directory.name, site.spec.egress)
+            await network.set_egress(directory.name, site.spec.egress)
             await network.plug(directory, machine.jail)
             await agent.initialise(site.spec.id, launcher.certificates(directory), settings)
             await agent.call("mark")

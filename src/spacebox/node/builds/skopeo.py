@@ -105,7 +105,7 @@ class Skopeo:
         )
 
     @property
-    def _grant(self) -> EgressConfig:
+    def _egress(self) -> EgressConfig:
         private = tuple(map(hostnames.split_authority, self.settings.private_registries))
         anywhere = (Rule(True, "pull"),)
         return EgressConfig(
@@ -124,7 +124,7 @@ class Skopeo:
             async with oneshot_jail.running(self.jailer, replace(spec, block_fd=held)) as errand:
                 try:
                     if errand.jail.program:  # Otherwise its outcome says why not.
-                        await self.network.grant(spec.name, self._grant)
+                        await self.network.set_egress(spec.name, self._egress)
                         await self.network.plug(spec.directory, errand.jail)
                     hold.close()
                     outcome = await first_completed(errand.result(), *([watch()] if watch else []))

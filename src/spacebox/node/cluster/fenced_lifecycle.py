@@ -28,7 +28,7 @@ class _Memory:
     """It outlasts a sandbox that has gone, so that a late call can't bring that back."""
 
     latest: tuple[int, int, int]
-    grant: EgressConfig | None = None
+    egress: EgressConfig | None = None
     touched: float = 0
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -56,13 +56,13 @@ class OperationSerializer:
         task.add_done_callback(self._note_end)
         return await asyncio.shield(task)
 
-    async def set_network(self, sandbox_id: str, grant: EgressConfig) -> None:
+    async def set_network(self, sandbox_id: str, egress: EgressConfig) -> None:
         memory = self._recall(sandbox_id)
-        memory.grant = max(grant, memory.grant or grant, key=lambda each: each.as_of)
-        await self.node.set_network(sandbox_id, memory.grant)
+        memory.egress = max(egress, memory.egress or egress, key=lambda each: each.as_of)
+        await self.node.set_network(sandbox_id, memory.egress)
 
     async def evict(self, sandbox_id: str, generation: int) -> None:
-        """Unless a later generation has come. One that is coming has sent its grant ahead."""
+        """Unless a later generation has come. One that is coming has sent its egress ahead."""
         async with (memory := self._recall(sandbox_id)).lock:
             if self.generations.of(sandbox_id) == generation:
                 memory.latest = max(memory.latest, (generation + 1, 0, 0))
@@ -80,7 +80,7 @@ class OperationSerializer:
     async def erase(self, sandbox_id: str) -> None:
         await self.node.delete(sandbox_id)
         self.generations.forget(sandbox_id)
-        self._recall(sandbox_id).grant = None
+        self._recall(sandbox_id).egress = None
 
     async def forget_the_gone(self) -> None:
         here = {report.id for report in await self.node.reports()}
@@ -104,8 +104,8 @@ class OperationSerializer:
             # With nothing in storage to take its place, ours may be the only copy.
             await (self.node.evict if ticket.durable_id else self.node.set_aside)(sandbox_id)
             await asyncio.to_thread(self.generations.set, sandbox_id, ticket.generation)
-            if memory.grant:  # Deleting a stale copy takes its grant along.
-                await self.node.set_network(sandbox_id, memory.grant)
+            if memory.egress:  # Deleting a stale copy takes its egress along.
+                await self.node.set_network(sandbox_id, memory.egress)
         if ticket.durable_id and await self.node.report(sandbox_id) is None:
             async with self.depot.holding(ticket.durable_id):
                 await self.node.receive(replace(ticket.spec, snapshot_id=ticket.durable_id))

@@ -76,9 +76,9 @@ class Network:
         self._tallies = tallies
         # The gateway's totals, as far as the metrics have them.
         self._decisions: dict[str, int] = {}
-        self._grants: dict[str, EgressConfig] = {}
+        self._egress: dict[str, EgressConfig] = {}
         self._plugs: dict[str, _Plug] = {}
-        # By sandbox, what the gateway has: the key, and the grant unless another server gave it.
+        # By sandbox, what the gateway has: the key, and the egress unless another server gave it.
         self._attached: dict[str, tuple[str, EgressConfig | None]] = {}
         self._waiting: dict[str, list[asyncio.Future[str | None]]] = {}
         self._wanted = asyncio.Event()
@@ -90,11 +90,11 @@ class Network:
         return self._running
 
     def placeholders(self, sandbox_id: str) -> dict[str, str]:
-        grant = self._grants.get(sandbox_id)
-        return grant.ruleset.placeholders if grant else {}
+        egress = self._egress.get(sandbox_id)
+        return egress.ruleset.placeholders if egress else {}
 
-    async def grant(self, sandbox_id: str, grant: EgressConfig) -> None:
-        self._grants[sandbox_id] = grant
+    async def set_egress(self, sandbox_id: str, egress: EgressConfig) -> None:
+        self._egress[sandbox_id] = egress
         if sandbox_id in self._plugs:
             await self._settled(sandbox_id)  # Where that fails, nothing is connected.
 
@@ -121,7 +121,7 @@ class Network:
 
     async def forget(self, sandbox_id: str) -> None:
         await self.unplug(sandbox_id)
-        self._grants.pop(sandbox_id, None)
+        self._egress.pop(sandbox_id, None)
         self._counters.pop(sandbox_id, None)
 
     async def counters(self, sandbox_id: str) -> Counters | None:
@@ -220,7 +220,7 @@ class Network:
         if sandbox_id == _ALL:
             await self._count(link)
             return None
-        plug, grant = self._plugs.get(sandbox_id), self._grants.get(sandbox_id)
+        plug, egress = self._plugs.get(sandbox_id), self._egress.get(sandbox_id)
         key, held = self._attached.get(sandbox_id, (None, None))
         if key and (plug is None or plug.key != key):
             await link.order(control_protocol.Detach(key))
@@ -228,14 +228,14 @@ class Network:
             key = held = None
         if key and self._counters.get(sandbox_id, False) is None:
             self._counters[sandbox_id] = (await link.order(control_protocol.Count(key))).counters
-        if plug is None or grant is None or grant == held:
+        if plug is None or egress is None or egress == held:
             return None
         if key:
-            await link.order(control_protocol.Update(key, grant))
-        elif problem := await _attach(link, plug, grant, self._tallies):
+            await link.order(control_protocol.Update(key, egress))
+        elif problem := await _attach(link, plug, egress, self._tallies):
             log.warning("a sandbox has no network", sandbox_id=sandbox_id, why=problem)
             return problem
-        self._attached[sandbox_id] = plug.key, grant
+        self._attached[sandbox_id] = plug.key, egress
         return None
 
     @staticmethod
@@ -246,7 +246,7 @@ class Network:
 
 
 async def _attach(
-    link: Link, plug: _Plug, grant: EgressConfig, tallies: CredentialUsage | None
+    link: Link, plug: _Plug, egress: EgressConfig, tallies: CredentialUsage | None
 ) -> str | None:
     """We keep no copy of the sockets, so they close when the gateway dies."""
     with ExitStack() as stack:
@@ -259,12 +259,12 @@ async def _attach(
             for name in (STAND_INS, traffic.JOURNAL):
                 fds.append(os.open(plug.directory / name, os.O_RDWR | os.O_CREAT, 0o600))
                 stack.callback(os.close, fds[-1])
-            if tallies and grant.organization_id:
-                fds.append(tallies.begin(grant.organization_id, grant.user_id))
+            if tallies and egress.organization_id:
+                fds.append(tallies.begin(egress.organization_id, egress.user_id))
             else:  # An image's pull, which has no credentials.
                 fds.append(os.open(os.devnull, os.O_WRONLY))
             stack.callback(os.close, fds[-1])
             authority = trust.authority_in(plug.directory)
         except (HostError, OSError) as error:
             return str(error)
-        return (await link.order(control_protocol.Attach(plug.key, grant, authority), fds)).problem
+        return (await link.order(control_protocol.Attach(plug.key, egress, authority), fds)).problem
