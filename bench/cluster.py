@@ -60,7 +60,7 @@ def populate(tx, node_count):
 
 
 async def scale(databases):
-    hosting = RemoteLifecycle(None, Scheduler(Settings()), "bench")
+    hosting = RemoteLifecycle(None, Scheduler(Settings()), "bench", None)
     owners = {count: await database.write(populate, count) for count, database in databases.items()}
     work = {
         "List 100": lambda db, owner: db.read(sandboxes.page, owner, None, 100, ascending=False),

@@ -18,6 +18,8 @@ from spacebox.images.assets import Assets, Recipes
 from spacebox.images.debian import Debian, default_suite
 from spacebox.images.oci.convert import Converter
 from spacebox.model.ids import new_id
+from spacebox.model.network.policy import DENY_ALL
+from spacebox.model.network.rules import EgressConfig, compile_policy
 from spacebox.model.sandbox.commands import Command
 from spacebox.model.sandbox.spec import SandboxSpec
 from spacebox.node.builds.built_ins import BuiltIns
@@ -64,7 +66,8 @@ def test_the_other_architecture_restores_and_runs(tmp_path):
             Paths(tmp_path, CACHE), equipment, settings, 1, EnvVault(bytes(32))
         ) as node:
             try:
-                assert (await node.create(spec)).boot_mode == "snapshot"
+                egress = EgressConfig(compile_policy(DENY_ALL))
+                assert (await node.create(spec, egress)).boot_mode == "snapshot"
                 await node.pause(spec.id)
                 await node.resume(spec.id)
                 processes = await node.processes(spec.id)

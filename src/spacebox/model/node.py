@@ -198,15 +198,15 @@ class Builder(ImageStore, Protocol):
 class Lifecycle(Protocol):
     """Each method may be repeated after a crash, with the same result."""
 
-    async def create(self, spec: SandboxSpec) -> BootInfo: ...
+    async def create(self, spec: SandboxSpec, egress: EgressConfig) -> BootInfo: ...
 
-    async def start(self, sandbox_id: str) -> BootInfo:
+    async def start(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
         """From its disk, unless it has saved memory that can be restored."""
 
     async def suspend(self, sandbox_id: str) -> None:
         """If this fails, the sandbox is as it was."""
 
-    async def restore(self, sandbox_id: str) -> BootInfo:
+    async def restore(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
         """Likewise."""
 
     async def snapshot(
@@ -240,10 +240,11 @@ class NodeQueries(Protocol):
     async def usage(self, sandbox_id: str) -> tuple[ResourceUsage, Counters | None]: ...
 
     async def set_network(self, sandbox_id: str, egress: EgressConfig) -> None:
-        """Returns once no connection that `egress` forbids is open.
+        """Apply a changed policy or secret. Returns once no connection that it forbids is open.
 
-        A node keeps it in memory alone. So call this before `create` and `start`, and for each
-        live sandbox after a restart.
+        Of the configs given here and to `create`, `start` and `restore`, the one with the latest
+        `as_of` applies, in whatever order they arrive. A node keeps it only in memory, so call
+        this for each live sandbox after a restart.
         """
 
     async def egress_events(

@@ -160,21 +160,24 @@ class LocalNode:
                     await self._network.unplug(spec.id)
                     raise
 
-    async def create(self, spec: SandboxSpec) -> BootInfo:
+    async def create(self, spec: SandboxSpec, egress: EgressConfig) -> BootInfo:
+        await self.set_network(spec.id, egress)
         await self.receive(spec)
         sandbox = self._sandboxes[spec.id]
         if not spec.snapshot_id:
             return sandbox.record.boot
-        return await (self.restore if sandbox.state is State.SUSPENDED else self.start)(spec.id)
+        bring_up = self.restore if sandbox.state is State.SUSPENDED else self.start
+        return await bring_up(spec.id, egress)
 
-    async def start(self, sandbox_id: str) -> BootInfo:
+    async def start(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
+        await self.set_network(sandbox_id, egress)
         await self._adopt_if_recovered(sandbox_id)
         sandbox = self._find(sandbox_id)
         if sandbox.state is State.SUSPENDED:
             # Before its memory is given up for a boot that can't succeed either.
             await self._launcher.verifier.check_bootable(sandbox.directory, sandbox.record)
             try:
-                return await self.restore(sandbox_id)
+                return await self.restore(sandbox_id, egress)
             except FailedPreconditionError as error:  # It is damaged, or for another host.
                 log.warning("booting without its memory", sandbox_id=sandbox_id, why=error.message)
                 await sandbox.stop(flush=False)
@@ -190,7 +193,8 @@ class LocalNode:
         await self._find(sandbox_id).suspend()
         self._equipment.runtime.trim()
 
-    async def restore(self, sandbox_id: str) -> BootInfo:
+    async def restore(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
+        await self.set_network(sandbox_id, egress)
         sandbox = self._find(sandbox_id)
         if sandbox.state is State.SUSPENDED:
             with self._pools.yielding():
@@ -255,24 +259,28 @@ class LocalNode:
         await self._find(sandbox_id).stop(flush=flush)
 
     async def delete(self, sandbox_id: str) -> None:
+        await self._delete_copy(sandbox_id)
+        await self._network.forget(sandbox_id)
+
+    async def _delete_copy(self, sandbox_id: str) -> None:
         if sandbox := self._sandboxes.pop(sandbox_id, None):
             await sandbox.let_go(not_running(sandbox_id, State.DELETING))
-        await self._network.forget(sandbox_id)
+        await self._network.unplug(sandbox_id)
         await recovery.delete(self._place(sandbox_id))
         self._unreadable.discard(sandbox_id)
         self._equipment.runtime.trim()
 
     async def evict(self, sandbox_id: str) -> None:
-        """Delete a copy that has been replaced."""
+        """Delete a copy that has been replaced. Its egress config stays, for the next copy."""
         keep = sandbox_id not in self._sandboxes and recovery.must_keep(self._place(sandbox_id))
-        await (self.set_aside if keep else self.delete)(sandbox_id)
+        await (self.set_aside if keep else self._delete_copy)(sandbox_id)
 
     async def set_aside(self, sandbox_id: str) -> None:
         """Suspend it, and move it to where only `spacebox orphans` touches it."""
         if (sandbox := self._sandboxes.get(sandbox_id)) and sandbox.record.state == "live":
             await sandbox.pause()  # So it stays if the suspend fails.
             await sandbox.suspend()
-        await self._network.forget(sandbox_id)
+        await self._network.unplug(sandbox_id)
         await recovery.set_aside(self._place(sandbox_id), self._orphans)
         self._sandboxes.pop(sandbox_id, None)
         self._unreadable.discard(sandbox_id)

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 from spacebox.config.paths import Paths
@@ -12,6 +13,7 @@ from spacebox.control.cluster.node_controller import NodeController
 from spacebox.control.cluster.registry import NodeRegistry
 from spacebox.control.cluster.remote_lifecycle import RemoteLifecycle
 from spacebox.control.cluster.scheduler import Scheduler
+from spacebox.control.network.policies import read_egress
 from spacebox.control.operations.notifier import Notifier
 from spacebox.control.sandboxes.placement import admit
 from spacebox.control.services import Control
@@ -23,6 +25,7 @@ from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.spec import BootInfo, SandboxReport, SnapshotInfo
 from spacebox.node.cluster.fenced_lifecycle import FencedLifecycle, OperationSerializer
 from spacebox.node.cluster.generations import Generations
+from spacebox.node.network.manager import Network
 from spacebox.rpc.services import LIFECYCLE
 from spacebox.store.queries import accounts, sandboxes
 from spacebox.util.vault import Vault
@@ -34,11 +37,15 @@ async def nothing(*_):
 
 
 def _becoming(state):
-    async def change(self, sandbox, **_):
+    async def change(self, sandbox, egress=None, **_):
+        sandbox_id = getattr(sandbox, "id", sandbox)
+        if egress:
+            await self.before_boot(sandbox_id)
+            await self.set_network(sandbox_id, egress)
         if state is State.RUNNING and self.cannot_wake:
-            self.states[sandbox] = State.FAILED
+            self.states[sandbox_id] = State.FAILED
             raise SpaceboxError("the guest did not wake")
-        self.states[getattr(sandbox, "id", sandbox)] = state
+        self.states[sandbox_id] = state
         return BootInfo("qemu", "tcg", "snapshot", "digest") if state is State.RUNNING else None
 
     return change
@@ -46,12 +53,17 @@ def _becoming(state):
 
 class Vms:
     def __init__(self):
-        self.states, self.egress, self.cannot_wake = {}, {}, False
+        self.states, self.cannot_wake = {}, False
+        self.network = Network(None, None)
+
+    @property
+    def egress(self):
+        return self.network._egress
 
     create = start = restore = _becoming(State.RUNNING)
     suspend = receive = _becoming(State.SUSPENDED)
     pause, stop = _becoming(State.PAUSED), _becoming(State.STOPPED)
-    check_room = delete_snapshot = nothing
+    check_room = delete_snapshot = before_boot = nothing
 
     async def report(self, sandbox_id):
         return SandboxReport(sandbox_id, state) if (state := self.states.get(sandbox_id)) else None
@@ -60,13 +72,16 @@ class Vms:
         return SnapshotInfo(self.states[sandbox_id] is not State.STOPPED, 1)
 
     async def set_network(self, sandbox_id, egress):
-        self.egress[sandbox_id] = egress
+        await self.network.set_egress(sandbox_id, egress)
+
+    async def evict(self, sandbox_id):
+        self.states.pop(sandbox_id, None)
+
+    set_aside = evict
 
     async def delete(self, sandbox_id):
-        self.states.pop(sandbox_id, None)
-        self.egress.pop(sandbox_id, None)
-
-    evict = set_aside = delete
+        await self.evict(sandbox_id)
+        await self.network.forget(sandbox_id)
 
 
 class Host:
@@ -102,10 +117,11 @@ class Stage:
         self.database, self._directory, self._tasks = database, directory, tasks
         self.settings, self.hosts, self.replicas = settings, {}, []
         self._fleet = SimpleNamespace(database=database, peer=lambda node: self.hosts[node.id])
-        self._fleet.info = SimpleNamespace(built_in_templates={"seed": None})
+        self._fleet.info = SimpleNamespace(built_in_templates={"seed": None}, network_obstacle=None)
         self._catalog = SimpleNamespace(delete=nothing, exists=nothing)
         self._notifier, self._vault = Notifier(recheck=0.05), Vault(bytes(32))
-        self._hosting = RemoteLifecycle(self._fleet, Scheduler(settings), "first")
+        self._egress_of = partial(read_egress, database, settings, self._vault)
+        self._hosting = RemoteLifecycle(self._fleet, Scheduler(settings), "first", self._egress_of)
         control = self._control("first", self._hosting, self._notifier)
         self.services = control.services
         self.steward = NodeController(
@@ -128,7 +144,7 @@ class Stage:
         )
 
     def replica(self, name):
-        hosting = RemoteLifecycle(self._fleet, Scheduler(self.settings), name)
+        hosting = RemoteLifecycle(self._fleet, Scheduler(self.settings), name, self._egress_of)
         return self._control(name, hosting, Notifier(recheck=0.05)).services
 
     def _control(self, name, hosting, notifier):
@@ -157,9 +173,10 @@ class Stage:
         reports = [await host.report(each) for each in host.vms.states]
         await self.registry.audit(name, Inventory(reports, [], [], [], False, True))
 
-    async def create(self, *then, **fields):
+    async def create(self, *then, policy=DENY_ALL, **fields):
         sandbox = replace(new_sandbox(self.owner), **fields)
-        await self.database.write(admit, self._hosting, sandbox, DENY_ALL)
+        await self.database.write(admit, self._hosting, sandbox, policy)
+        await self.database.write(sandboxes.set_policy, sandbox.id, policy)
         for action in (Action.CREATE, *then):
             assert (await self.act(sandbox.id, action)).error is None
         return sandbox.id
@@ -177,9 +194,10 @@ class Stage:
 
 
 @asynccontextmanager
-async def staged(database, directory, **settings):
+async def staged(database, directory, role="api", **settings):
     async with asyncio.TaskGroup() as tasks:
-        stage = Stage(database, directory, tasks, Settings(warm_pool_size=0, **settings))
+        settings = Settings(warm_pool_size=0, **settings).model_copy(update={"role": role})
+        stage = Stage(database, directory, tasks, settings)
         stage.owner = (
             await database.write(accounts.add_organization, "o", OrganizationLimits())
         ).id

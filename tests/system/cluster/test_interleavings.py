@@ -9,11 +9,13 @@ from spacebox import CapacityError, UnavailableError
 from spacebox.control.cluster import failover
 from spacebox.model.cluster import FencingToken, Inventory
 from spacebox.model.errors import OutageError
+from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
+from spacebox.model.network.rules import compile_policy
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.spec import SandboxReport
 from spacebox.node.cluster.fenced_lifecycle import FencedLifecycle
 from spacebox.store.connect import open_database
-from spacebox.store.queries import operations
+from spacebox.store.queries import credentials, operations
 from spacebox.store.queries.cluster import leases, nodes, placements
 from spacebox.util.tasks import background_task
 from tests.support.cluster.stage import nothing, staged
@@ -70,6 +72,57 @@ def test_a_suspend_that_fails_after_its_node_restarted_leaves_all_as_it_was(play
     play(scene)
 
 
+@pytest.mark.parametrize("role", ["api", "all"])
+@pytest.mark.parametrize("change", ["policy", "rotation", "deletion"])
+@pytest.mark.parametrize("call", ["create", "restore", "start"])
+def test_a_change_that_overtakes_a_create_or_a_wake_is_kept(play, call, change, role):
+    async def scene(stage):
+        async def overtake(sandbox_id):
+            """The call has left control with the old config, and has not reached the network."""
+            other = stage.replica("second")
+            if change == "policy":
+                await other.sandboxes.update(stage.owner, sandbox_id, None, policy=DENY_ALL)
+            elif change == "rotation":
+                await other.credentials.rotate(stage.owner, secret.id, "new")
+            else:
+                await stage.database.write(credentials.reseal, secret.id, None)
+                await other.credentials.enforce(secret.id)
+
+        host = await stage.node("a")
+        await stage.database.write(leases.grant, ["first"], "first", 600)
+        secret = await stage.services.credentials.create(
+            stage.owner, "request", "old", None, ephemeral=False
+        )
+        policy = policy_with_credential(secret.id)
+        if call == "create":
+            host.vms.before_boot = overtake
+            sandbox = await stage.create(policy=policy)
+        else:
+            asleep = Action.SUSPEND if call == "restore" else Action.STOP
+            sandbox = await stage.create(asleep, policy=policy)
+            assert host.vms.egress[sandbox].secrets == {secret.id: "old"}
+            host.vms.before_boot = overtake
+            wake = Action.WAKE if call == "restore" else Action.START
+            assert (await stage.act(sandbox, wake)).error is None
+        egress = host.vms.egress[sandbox]
+        assert egress.ruleset == compile_policy(DENY_ALL if change == "policy" else policy)
+        assert egress.secrets == ({secret.id: "new"} if change == "rotation" else {})
+
+    play(scene, role=role)
+
+
+def policy_with_credential(credential_id):
+    rule = {
+        "rule_id": "rule",
+        "destination": {"exact_host": "a.test"},
+        "credential_placeholder_bindings": [
+            {"env_name": "TOKEN", "credential_reference_id": credential_id}
+        ],
+    }
+    egress = {"default_action": "allow"}
+    return NetworkPolicy.model_validate({"egress": egress, "network_credential_rules": [rule]})
+
+
 def test_a_replica_that_was_taken_over_cannot_undo_the_suspend(play):
     async def scene(stage):
         async def stall_and_fail(_):
@@ -100,7 +153,7 @@ def test_a_late_call_cannot_bring_back_a_copy_that_was_evicted(play):
         await stage.act(sandbox.id, Action.WAKE)
         await old.turns.evict(sandbox.id, 0)
         with pytest.raises(OutageError):
-            await FencedLifecycle(old.turns, late).restore(sandbox.id)
+            await FencedLifecycle(old.turns, late).restore(sandbox.id, None)
         assert old.vms.states == {}
 
     play(scene)

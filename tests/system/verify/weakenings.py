@@ -219,8 +219,8 @@ WEAKENINGS = [
     ),
     weaken(
         "secrets are logged", "credentials.logs", "no secret is in the server's log",
-        NETWORK, "        self._egress[sandbox_id] = egress\n",
-        "        self._egress[sandbox_id] = egress\n        print(egress.secrets, flush=True)\n",
+        NETWORK, "self._egress[sandbox_id] = egress\n",
+        "self._egress[sandbox_id] = egress\n        print(egress.secrets, flush=True)\n",
     ),
     weaken(
         "secrets are only encoded", "credentials.database", "no secret is in the database",
@@ -234,7 +234,7 @@ WEAKENINGS = [
         "node/local.py", "await sandbox.wake(machine, resync=manifest.resync)\n",
         "await sandbox.wake(machine, resync=manifest.resync)\n"
         "            await sandbox.stop(flush=True)\n"
-        "            await self.start(sandbox_id)\n",
+        "            await self.start(sandbox_id, egress)\n",
     ),
     weaken(
         "no VM is adopted", "recovery.server", "finds it running",

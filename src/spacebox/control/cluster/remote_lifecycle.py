@@ -1,6 +1,7 @@
 """Lifecycle calls: each goes to the sandbox's node with a ticket, and storage is kept in step."""
 
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from spacebox.model.cluster import FencingToken, NodeRecord
 from spacebox.model.errors import NotFoundError, OutageError, SpaceboxError, UnavailableError
 from spacebox.model.ids import new_id
 from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
+from spacebox.model.network.rules import EgressConfig
 from spacebox.model.node import Lifecycle, NodeQueries
 from spacebox.model.operations import Operation
 from spacebox.model.records import Sandbox, Snapshot
@@ -45,6 +47,7 @@ class RemoteLifecycle:
     fleet: NodeClients
     placement: Scheduler
     server_id: str
+    read_egress: Callable[[Sandbox], Awaitable[EgressConfig]]
 
     def place(
         self, tx: Transaction, sandbox: Sandbox, policy: NetworkPolicy, *, cold: bool = False
@@ -57,17 +60,17 @@ class RemoteLifecycle:
     def is_alive(self, tx: Transaction, server_id: str) -> bool:
         return leases.holder_of(tx, server_id) is not None
 
-    async def create(self, spec: SandboxSpec) -> BootInfo:
-        boot = await (await self._turn(spec.id)).lifecycle.create(spec)
+    async def create(self, spec: SandboxSpec, egress: EgressConfig) -> BootInfo:
+        boot = await (await self._turn(spec.id)).lifecycle.create(spec, egress)
         if spec.snapshot_id:
             await self._note_durable(spec.id, spec.snapshot_id, fully_saved=False)
         return boot
 
-    async def start(self, sandbox_id: str) -> BootInfo:
-        return await (await self._turn(sandbox_id)).lifecycle.start(sandbox_id)
+    async def start(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
+        return await (await self._turn(sandbox_id)).lifecycle.start(sandbox_id, egress)
 
-    async def restore(self, sandbox_id: str) -> BootInfo:
-        return await (await self._turn(sandbox_id)).lifecycle.restore(sandbox_id)
+    async def restore(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
+        return await (await self._turn(sandbox_id)).lifecycle.restore(sandbox_id, egress)
 
     async def pause(self, sandbox_id: str) -> None:
         await (await self._turn(sandbox_id)).lifecycle.pause(sandbox_id)
@@ -83,7 +86,7 @@ class RemoteLifecycle:
         except OutageError:
             raise
         except SpaceboxError as error:
-            await turn.lifecycle.restore(sandbox_id)
+            await turn.lifecycle.restore(sandbox_id, await self.read_egress(turn.sandbox))
             if turn.operation.arguments.get("was_paused"):
                 await turn.lifecycle.pause(sandbox_id)
             raise UnavailableError(f"it could not be stored, so it runs on: {error}") from error

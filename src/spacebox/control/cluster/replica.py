@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 
 from spacebox.blobs.catalog import Catalog
 from spacebox.config.settings import Settings
@@ -17,6 +18,7 @@ from spacebox.control.cluster.registry import NodeRegistry
 from spacebox.control.cluster.remote_lifecycle import RemoteLifecycle
 from spacebox.control.cluster.scheduler import Scheduler
 from spacebox.control.cluster.storage import StorageKeeper
+from spacebox.control.network.policies import read_egress
 from spacebox.control.operations.notifier import Notifier
 from spacebox.control.services import Control, Services
 from spacebox.model.errors import SpaceboxError
@@ -44,7 +46,9 @@ async def open_replica(
     server_id, outbox = new_id("api"), Outbox()
     leadership = Leadership(database, server_id, settings.lease_seconds)
     fleet = NodeClients(database, settings, api, member.root)
-    lives = RemoteLifecycle(fleet, Scheduler(settings), server_id)
+    vault = Vault(secret_key)
+    egress_of = partial(read_egress, database, settings, vault)
+    lives = RemoteLifecycle(fleet, Scheduler(settings), server_id, egress_of)
     builder = ClusterBuilder(fleet, catalog, leadership.is_leading)
     changes = Notifier(outbox.add, _RECHECK_SECONDS)
     node = ClusterNode(lives, builder, catalog, changes)
@@ -75,7 +79,7 @@ async def open_replica(
             with suppress(TimeoutError):
                 await with_timeout(news.wait(), settings.lease_seconds)
 
-    await env_sealing.seal_plain_env(database, vault := Vault(secret_key))
+    await env_sealing.seal_plain_env(database, vault)
     await leadership.renew()
     await fleet.refresh()
     async with AsyncExitStack() as stack:

@@ -1,9 +1,8 @@
 """Network policies: accepting one, and having the node enforce the one that is stored."""
 
-import asyncio
+import time
 from collections.abc import Collection
 from dataclasses import replace
-from weakref import WeakValueDictionary
 
 import attrs
 import structlog
@@ -16,7 +15,7 @@ from spacebox.model.network import addresses, hostnames
 from spacebox.model.network.policy import Destination, HeaderRule, NetworkPolicy
 from spacebox.model.network.rules import EgressConfig, compile_policy
 from spacebox.model.node import Node
-from spacebox.model.records import Credential
+from spacebox.model.records import Credential, Sandbox
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.store.database import Database, Transaction, now
 from spacebox.store.queries import audit, credentials, sandboxes
@@ -31,9 +30,6 @@ class Policies:
     _node: Node
     _settings: Settings
     _vault: Vault
-    _turns: WeakValueDictionary[str, asyncio.Lock] = attrs.field(
-        init=False, factory=WeakValueDictionary
-    )
 
     @property
     def guests_have_network(self) -> bool:
@@ -57,35 +53,18 @@ class Policies:
     def egress_for(
         self, tx: Transaction, organization_id: str, policy: NetworkPolicy
     ) -> EgressConfig:
-        return self._opened(policy, credentials.sealed(tx, organization_id, policy.reference_ids))
-
-    async def enforce(self, sandbox_id: str) -> None:
-        """Read in turn, so that an older policy can never arrive after a newer one."""
-        async with self._turns.setdefault(sandbox_id, asyncio.Lock()):
-            if egress := await self._database.read(self._egress, sandbox_id):
-                await self._node.set_network(sandbox_id, egress)
-
-    def _egress(self, tx: Transaction, sandbox_id: str) -> EgressConfig | None:
-        sandbox = sandboxes.get(tx, sandbox_id)
-        if sandbox is None or sandbox.state is State.DELETING:
-            return None
-        policy = sandboxes.get_policy(tx, sandbox_id)
-        stored = credentials.used_by(tx, sandbox_id) if policy.reference_ids else {}
-        return replace(
-            self._opened(policy, stored),
-            as_of=now(tx),
-            organization_id=sandbox.organization_id,
-            user_id=sandbox_id,
+        return _egress_config(
+            self._vault, policy, credentials.sealed(tx, organization_id, policy.reference_ids)
         )
 
-    def _opened(self, policy: NetworkPolicy, stored: dict[str, bytes]) -> EgressConfig:
-        secrets = {}
-        for credential_id, sealed in stored.items():
-            if (secret := self._vault.open(sealed, credential_id)) is None:
-                log.error("the secret key does not open a credential", credential=credential_id)
-            else:
-                secrets[credential_id] = secret
-        return EgressConfig(compile_policy(policy), secrets)
+    async def egress_of(self, sandbox: Sandbox) -> EgressConfig:
+        return await read_egress(self._database, self._settings, self._vault, sandbox)
+
+    async def enforce(self, sandbox_id: str) -> None:
+        """Send the stored policy and secrets to the sandbox's node."""
+        sandbox = await self._database.read(sandboxes.get, sandbox_id)
+        if sandbox and sandbox.state is not State.DELETING:
+            await self._node.set_network(sandbox_id, await self.egress_of(sandbox))
 
     def _check_addresses(self, policy: NetworkPolicy) -> None:
         """Only to say so early. The gateway vets every address again, and names too."""
@@ -130,6 +109,41 @@ class Policies:
             problem = error.errors()[0]["msg"].removeprefix("Value error, ")
             message = f"network_policy, with its profiles expanded: {problem}"
             raise InvalidRequestError(message, field="network_policy") from None
+
+
+async def read_egress(
+    database: Database, settings: Settings, vault: Vault, sandbox: Sandbox
+) -> EgressConfig:
+    """Read the sandbox's policy and secrets.
+
+    `as_of` is from before the read, so a config that lacks a change is older than any config that
+    is read after the change.
+    """
+
+    def read(tx: Transaction) -> EgressConfig:
+        # Replicas must share a clock. A single server uses one that never steps back.
+        as_of = now(tx) if settings.role == "api" else started
+        policy = sandboxes.get_policy(tx, sandbox.id)
+        stored = credentials.used_by(tx, sandbox.id) if policy.reference_ids else {}
+        return replace(
+            _egress_config(vault, policy, stored),
+            as_of=as_of,
+            organization_id=sandbox.organization_id,
+            user_id=sandbox.id,
+        )
+
+    started = time.monotonic()
+    return await database.read(read)
+
+
+def _egress_config(vault: Vault, policy: NetworkPolicy, stored: dict[str, bytes]) -> EgressConfig:
+    secrets = {}
+    for credential_id, sealed in stored.items():
+        if (secret := vault.open(sealed, credential_id)) is None:
+            log.error("the secret key does not open a credential", credential=credential_id)
+        else:
+            secrets[credential_id] = secret
+    return EgressConfig(compile_policy(policy), secrets)
 
 
 def put_policy(

@@ -27,6 +27,7 @@ from spacebox.control.sandboxes.placement import Hosting, make_room
 from spacebox.control.snapshots.executor import SnapshotExecutor, inherit_sessions
 from spacebox.control.templates import releases
 from spacebox.model.errors import NotFoundError, OutageError, SpaceboxError
+from spacebox.model.network.rules import EgressConfig
 from spacebox.model.node import Node
 from spacebox.model.operations import Operation
 from spacebox.model.records import Sandbox
@@ -289,16 +290,14 @@ class OperationExecutor:
             await self._database.write_unsynced(_succeed_in_place, operation, result)
 
     async def _perform(self, operation: Operation, sandbox: Sandbox, step: Step) -> BootInfo | None:
-        if operation.attempt > 1:  # Its node may have restarted, and a failed suspend wakes it.
-            await self._policies.enforce(sandbox.id)
         match step:
             case lifecycle.CREATE:
                 if sandbox.spec.snapshot_id:
                     await self._snapshot_executor.ready(sandbox.spec.snapshot_id)
                 else:
                     await self._explain_unknown_template(sandbox)
-                await self._policies.enforce(sandbox.id)
-                return await self._node.create(sandbox.spec)
+                egress = await self._policies.egress_of(sandbox)
+                return await self._node.create(sandbox.spec, egress)
             case lifecycle.START:
                 return await self._bring_up(sandbox, self._node.start)
             case lifecycle.RESTORE if operation.action is Action.MOVE:
@@ -341,11 +340,10 @@ class OperationExecutor:
             raise NotFoundError("the template was not built yet", field="template")
 
     async def _bring_up(
-        self, sandbox: Sandbox, how: Callable[[str], Awaitable[BootInfo]]
+        self, sandbox: Sandbox, how: Callable[[str, EgressConfig], Awaitable[BootInfo]]
     ) -> BootInfo:
         await self._node.check_room(sandbox.spec.shape)
-        await self._policies.enforce(sandbox.id)
-        boot = await how(sandbox.id)
+        boot = await how(sandbox.id, await self._policies.egress_of(sandbox))
         await self._hang_up_revoked(sandbox.id)
         return boot
 

@@ -87,7 +87,7 @@ class EgressConfig:
 
     ruleset: Ruleset
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
-    # When it was read, by the database's clock. If two race to a node, the later one wins.
+    # When it was read from the database. If two race to a node, the later one wins.
     as_of: float = field(default=0, compare=False)
     # For the audit trail: the secrets' owner, and the sandbox or build that uses them.
     organization_id: str = ""

@@ -28,7 +28,6 @@ class _Memory:
     """It outlasts a sandbox that has gone, so that a late call can't bring that back."""
 
     latest: tuple[int, int, int]
-    egress: EgressConfig | None = None
     touched: float = 0
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -48,7 +47,7 @@ class OperationSerializer:
                 if ticket.order < memory.latest:
                     raise OutageError("the operation was taken over")
                 memory.latest = ticket.order
-                await self._bring_in(ticket, memory)
+                await self._bring_in(ticket)
                 return await work()
 
         task = asyncio.create_task(in_turn())
@@ -57,12 +56,11 @@ class OperationSerializer:
         return await asyncio.shield(task)
 
     async def set_network(self, sandbox_id: str, egress: EgressConfig) -> None:
-        memory = self._recall(sandbox_id)
-        memory.egress = max(egress, memory.egress or egress, key=lambda each: each.as_of)
-        await self.node.set_network(sandbox_id, memory.egress)
+        self._recall(sandbox_id)  # So that the config is dropped if the sandbox never comes.
+        await self.node.set_network(sandbox_id, egress)
 
     async def evict(self, sandbox_id: str, generation: int) -> None:
-        """Unless a later generation has come. One that is coming has sent its egress ahead."""
+        """Unless a later generation has come."""
         async with (memory := self._recall(sandbox_id)).lock:
             if self.generations.of(sandbox_id) == generation:
                 memory.latest = max(memory.latest, (generation + 1, 0, 0))
@@ -80,7 +78,6 @@ class OperationSerializer:
     async def erase(self, sandbox_id: str) -> None:
         await self.node.delete(sandbox_id)
         self.generations.forget(sandbox_id)
-        self._recall(sandbox_id).egress = None
 
     async def forget_the_gone(self) -> None:
         here = {report.id for report in await self.node.reports()}
@@ -98,14 +95,12 @@ class OperationSerializer:
             task.cancel()
         await asyncio.gather(*self._under_way, return_exceptions=True)
 
-    async def _bring_in(self, ticket: FencingToken, memory: _Memory) -> None:
+    async def _bring_in(self, ticket: FencingToken) -> None:
         sandbox_id = ticket.spec.id
         if self.generations.of(sandbox_id) != ticket.generation:
             # With nothing in storage to take its place, ours may be the only copy.
             await (self.node.evict if ticket.durable_id else self.node.set_aside)(sandbox_id)
             await asyncio.to_thread(self.generations.set, sandbox_id, ticket.generation)
-            if memory.egress:  # Deleting a stale copy takes its egress along.
-                await self.node.set_network(sandbox_id, memory.egress)
         if ticket.durable_id and await self.node.report(sandbox_id) is None:
             async with self.depot.holding(ticket.durable_id):
                 await self.node.receive(replace(ticket.spec, snapshot_id=ticket.durable_id))
@@ -127,14 +122,14 @@ class FencedLifecycle:
     turns: OperationSerializer
     ticket: FencingToken
 
-    async def create(self, spec: SandboxSpec) -> BootInfo:
+    async def create(self, spec: SandboxSpec, egress: EgressConfig) -> BootInfo:
         async def work() -> BootInfo:
             await self.turns.node.check_room(spec.shape)
             fresh = [spec.release, *(each.key for each in spec.datasets)]
             async with AsyncExitStack() as stack:
                 for key in [spec.snapshot_id] if spec.snapshot_id else fresh:
                     await stack.enter_async_context(self.turns.depot.holding(key))
-                return await self.turns.node.create(spec)
+                return await self.turns.node.create(spec, egress)
 
         return await self.turns.take(self.ticket, work)
 
@@ -162,14 +157,14 @@ class FencedLifecycle:
 
         await self.turns.take(self.ticket, work)
 
-    async def start(self, sandbox_id: str) -> BootInfo:
+    async def start(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
         return await self._plainly(
-            lambda _: repairs.start(self.turns.node, self.turns.depot, self.ticket)
+            lambda _: repairs.start(self.turns.node, self.turns.depot, self.ticket, egress)
         )
 
-    async def restore(self, sandbox_id: str) -> BootInfo:
+    async def restore(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
         return await self._plainly(
-            lambda _: repairs.restore(self.turns.node, self.turns.depot, self.ticket)
+            lambda _: repairs.restore(self.turns.node, self.turns.depot, self.ticket, egress)
         )
 
     async def suspend(self, sandbox_id: str) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from spacebox.host import files
 from spacebox.model.cluster import FencingToken
 from spacebox.model.errors import FailedPreconditionError, NotFoundError
+from spacebox.model.network.rules import EgressConfig
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.spec import BootInfo
 from spacebox.node.cluster.storage_cache import StorageCache
@@ -21,28 +22,32 @@ from spacebox.node.storage.snapshot_format import SUSPENDED, Manifest, checksum
 from spacebox.runtime.base import DISK, MEMORY, PAGES
 
 
-async def restore(node: LocalNode, depot: StorageCache, ticket: FencingToken) -> BootInfo:
-    return await _repairing(node.restore, depot, ticket)
+async def restore(
+    node: LocalNode, depot: StorageCache, ticket: FencingToken, egress: EgressConfig
+) -> BootInfo:
+    return await _repairing(lambda: node.restore(ticket.spec.id, egress), depot, ticket)
 
 
-async def start(node: LocalNode, depot: StorageCache, ticket: FencingToken) -> BootInfo:
+async def start(
+    node: LocalNode, depot: StorageCache, ticket: FencingToken, egress: EgressConfig
+) -> BootInfo:
     """The node alone would give up damaged memory, of which storage has a sound copy."""
     if (report := await node.report(ticket.spec.id)) and report.state is State.SUSPENDED:
         with suppress(FailedPreconditionError):
-            return await restore(node, depot, ticket)
-    return await _repairing(node.start, depot, ticket)
+            return await restore(node, depot, ticket, egress)
+    return await _repairing(lambda: node.start(ticket.spec.id, egress), depot, ticket)
 
 
 async def _repairing(
-    method: Callable[[str], Awaitable[BootInfo]], depot: StorageCache, ticket: FencingToken
+    method: Callable[[], Awaitable[BootInfo]], depot: StorageCache, ticket: FencingToken
 ) -> BootInfo:
     try:
-        return await method(ticket.spec.id)
+        return await method()
     except FailedPreconditionError as error:
         if error.details.get("reason") not in links.DAMAGE_REASONS:
             raise
     await _repair(depot, ticket)
-    return await method(ticket.spec.id)
+    return await method()
 
 
 async def _repair(depot: StorageCache, ticket: FencingToken) -> None:

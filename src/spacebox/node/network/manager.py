@@ -78,7 +78,7 @@ class Network:
         self._decisions: dict[str, int] = {}
         self._egress: dict[str, EgressConfig] = {}
         self._plugs: dict[str, _Plug] = {}
-        # By sandbox, what the gateway has: the key, and the egress unless another server gave it.
+        # By sandbox, what the gateway has: the key, and the config unless another server gave it.
         self._attached: dict[str, tuple[str, EgressConfig | None]] = {}
         self._waiting: dict[str, list[asyncio.Future[str | None]]] = {}
         self._wanted = asyncio.Event()
@@ -94,7 +94,9 @@ class Network:
         return egress.ruleset.placeholders if egress else {}
 
     async def set_egress(self, sandbox_id: str, egress: EgressConfig) -> None:
-        self._egress[sandbox_id] = egress
+        """Apply `egress`, unless a config that was read later has arrived before it."""
+        if egress.as_of >= self._egress.get(sandbox_id, egress).as_of:
+            self._egress[sandbox_id] = egress
         if sandbox_id in self._plugs:
             await self._settled(sandbox_id)  # Where that fails, nothing is connected.
 
