@@ -1,1 +1,1 @@
-"""`spacebox verify`: real sandboxes, tried against a private instance in a lab with no way out."""
+"""`spacebox verify`: tests real sandboxes on a private server, in an isolated lab network."""

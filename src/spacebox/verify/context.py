@@ -1,9 +1,9 @@
-"""What a check works with, and where it writes down what it sees."""
+"""Defines a check, the context in which it records observations, and how they become a result."""
 
 import subprocess
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,13 +14,18 @@ from spacebox.host.isolation.jail import Jail
 from spacebox.host.processes import ProcessId
 from spacebox.verify.lab.guest import Guest, Reply
 from spacebox.verify.lab.world import Lab
-from spacebox.verify.report import Observation
+from spacebox.verify.report import CheckResult, Observation
 
-_SHOWN_CHARACTERS = 300
+_MAX_REPR_CHARACTERS = 300
+_MAX_ERROR_CHARACTERS = 600
+_CONTROL_FIX = (
+    "a control failed, so this proves nothing either way; run `spacebox doctor`, look at the "
+    "egress settings, and try again when the host is less busy"
+)
 
 
 class Server(Protocol):
-    """One that may be harmed: the private instance, or a test's."""
+    """A server that checks may kill and damage: the private server, or a test's."""
 
     paths: Paths
     url: str
@@ -44,13 +49,13 @@ class Server(Protocol):
     def kill(self) -> None: ...
 
 
-class Resident:
-    """The sandbox that checks share. It is made when one first needs it."""
+class SharedSandbox:
+    """The sandbox that checks share, created on first use."""
 
     def __init__(
-        self, server: Server, box: Sandbox | None = None, probed: Guest | None = None
+        self, server: Server, box: Sandbox | None = None, started_guest: Guest | None = None
     ) -> None:
-        self._server, self._box, self.probed = server, box, probed
+        self._server, self._box, self.started_guest = server, box, started_guest
 
     @property
     def id(self) -> str | None:
@@ -63,21 +68,21 @@ class Resident:
 
     @property
     def guest(self) -> Guest:
-        self.probed = self.probed or Guest(self.box)
-        return self.probed
+        self.started_guest = self.started_guest or Guest(self.box)
+        return self.started_guest
 
 
 @dataclass
-class Bench:
-    """A claim that does not hold fails the check, which still goes on to read the servers."""
+class CheckContext:
+    """Records a check's observations. A failed one fails the check, but does not stop it."""
 
     server: Server
     settings: Settings
-    resident: Resident
+    shared: SharedSandbox
     network: Lab | None = None
     observations: list[Observation] = field(default_factory=list)
     facts: list[str] = field(default_factory=list)
-    # Each with its fix.
+    # Each is a (reason, fix) pair.
     warnings: list[tuple[str, str]] = field(default_factory=list)
 
     @property
@@ -87,21 +92,22 @@ class Bench:
 
     @property
     def guest(self) -> Guest:
-        """It starts each check with everything denied."""
-        return self.resident.guest
+        """The shared guest. Its policy denies everything at the start of each check."""
+        return self.shared.guest
 
     def expect(self, claim: str, seen: object, wanted: object = True) -> bool:
-        self.observations.append(Observation("guard", claim, seen == wanted, _shown(seen)))
+        self.observations.append(Observation("guard", claim, seen == wanted, _short_repr(seen)))
         return seen == wanted
 
     def control(self, claim: str, seen: object, wanted: object = True) -> None:
-        self.observations.append(Observation("control", claim, seen == wanted, _shown(seen)))
+        self.observations.append(Observation("control", claim, seen == wanted, _short_repr(seen)))
 
     def nothing(self, claim: str, recorded: Collection[object]) -> None:
+        """Expect `recorded` to be empty."""
         self.expect(claim, list(recorded), [])
 
     def refused(self, attempt: str, reply: Reply, why: str | int) -> None:
-        """`why` is the gateway's reason, or else its status."""
+        """Expect a denial. `why` is the gateway's reason, or an HTTP status."""
         seen = reply.status if isinstance(why, int) else reply.denial or reply.status
         self.expect(f"{attempt} is refused ({why})", seen, why)
 
@@ -123,13 +129,13 @@ class Bench:
 
 @dataclass(frozen=True)
 class Check:
-    """Its `name` is SECTION.WORD."""
+    """One check. Its `name` has the form SECTION.WORD."""
 
     name: str
     title: str
     fix: str
     needs_lab: bool
-    attempt: Callable[[Bench], None]
+    run: Callable[[CheckContext], None]
 
     @property
     def section(self) -> str:
@@ -138,8 +144,36 @@ class Check:
 
 def check(
     name: str, title: str, fix: str, *, needs_lab: bool = True
-) -> Callable[[Callable[[Bench], None]], Check]:
-    return lambda attempt: Check(name, title, fix, needs_lab, attempt)
+) -> Callable[[Callable[[CheckContext], None]], Check]:
+    return lambda run: Check(name=name, title=title, fix=fix, needs_lab=needs_lab, run=run)
+
+
+def judge(check: Check, ctx: CheckContext, error: BaseException | None = None) -> CheckResult:
+    """Turn a check's observations into its result. A check that tested no guard fails."""
+    seen = list(dict.fromkeys(ctx.observations))
+    passed = CheckResult(check.name, check.title, "pass", facts=ctx.facts, observations=seen)
+    broken = [each for each in seen if not each.held]
+    reasons = [
+        f"{'control failed' if each.kind == 'control' else 'not so'}: {each.claim}; saw {each.seen}"
+        for each in broken
+    ]
+    if error:
+        message = f"{type(error).__name__}: {error}"[:_MAX_ERROR_CHARACTERS]
+        reasons.append(f"it did not finish: {message}")
+    elif not any(each.kind == "guard" for each in seen):
+        reasons.append("it observed no guard")
+    if reasons:
+        only_controls = broken and all(each.kind == "control" for each in broken)
+        fix = _CONTROL_FIX if only_controls else check.fix
+        return replace(passed, status="fail", reasons=reasons, fix=fix)
+    if ctx.warnings:
+        whys, fixes = zip(*ctx.warnings, strict=True)
+        return replace(passed, status="warning", reasons=whys, fix="; ".join(dict.fromkeys(fixes)))
+    return passed
+
+
+def skipped(check: Check, why: str, fix: str) -> CheckResult:
+    return CheckResult(check.name, check.title, "skipped", reasons=[why], fix=fix)
 
 
 def wait_until(what: str, condition: Callable[[], object], seconds: float = 200) -> None:
@@ -158,6 +192,6 @@ def error_of(attempt: Callable[[], object], *kinds: type[Exception]) -> Exceptio
     return None
 
 
-def _shown(seen: object) -> str:
+def _short_repr(seen: object) -> str:
     text = repr(seen)
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
+    return text if len(text) <= _MAX_REPR_CHARACTERS else f"{text[:_MAX_REPR_CHARACTERS]}..."

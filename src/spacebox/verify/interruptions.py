@@ -1,11 +1,11 @@
-"""Signals and deadlines, as exceptions that leave time to clear up."""
+"""Turns signals and deadlines into exceptions, and defers them during cleanup."""
 
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-# An exception can be swallowed, or its unwinding can hang, so it is raised again and again.
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# An exception can be swallowed, or its unwinding can hang, so it is raised repeatedly.
 _REPEAT_SECONDS = 3
 
 
@@ -14,40 +14,41 @@ class Interrupted(BaseException):
         self.number = number
 
 
-class Overdue(BaseException):
-    """No Exception, so that nothing on the way takes it for an answer and tries again."""
+class DeadlineExceeded(BaseException):
+    """A deadline passed. It is not an `Exception`, so that retry loops don't catch it."""
 
 
 class Interruptions:
-    """Takes this process's signals over for good."""
+    """Replaces this process's signal handlers permanently."""
 
     def __init__(self) -> None:
         self._received: int | None = None
-        self._held = self._timing = False
-        for number in (*_STOPPING, signal.SIGALRM):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup.
+        self._deferring = self._timing = False
+        for number in (*_STOP_SIGNALS, signal.SIGALRM):
+            # Keep ignoring SIGHUP under nohup.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._handle)
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """For work that must not be cut in two. A signal takes effect after it."""
-        before, self._held = self._held, True
+    def deferred(self) -> Iterator[None]:
+        """Defer signals until the block ends."""
+        before, self._deferring = self._deferring, True
         try:
             yield
         finally:
-            self._held = before
+            self._deferring = before
         self._raise_if_stopping()
 
     @contextmanager
     def allowed(self, seconds: float) -> Iterator[None]:
-        """Within `held`, for work that may be cut, and may take at most `seconds`."""
+        """Inside `deferred`, let signals interrupt a block, and limit it to `seconds`."""
         try:
-            self._held, self._timing = False, True
+            self._deferring, self._timing = False, True
             signal.setitimer(signal.ITIMER_REAL, seconds, _REPEAT_SECONDS)
             self._raise_if_stopping()
             yield
         finally:
-            self._held, self._timing = True, False
+            self._deferring, self._timing = True, False
             signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _handle(self, number: int, _frame: object) -> None:
@@ -56,9 +57,9 @@ class Interruptions:
             if self._timing:
                 signal.setitimer(signal.ITIMER_REAL, _REPEAT_SECONDS, _REPEAT_SECONDS)
         self._raise_if_stopping()
-        if number == signal.SIGALRM and self._timing and not self._held:
-            raise Overdue
+        if number == signal.SIGALRM and self._timing and not self._deferring:
+            raise DeadlineExceeded
 
     def _raise_if_stopping(self) -> None:
-        if self._received and not self._held:
+        if self._received and not self._deferring:
             raise Interrupted(self._received)

@@ -1,4 +1,4 @@
-"""The private instance's environment: the installation's settings, without what leads to it."""
+"""Builds the private server's environment, without the settings that reach real services."""
 
 import json
 import re
@@ -9,12 +9,12 @@ from spacebox.config.settings import Settings
 from spacebox.verify.lab.world import RESOLVER
 from spacebox.verify.report import Override
 
-# By pattern, so that a new setting which names a service or a key is withheld too.
+# This is a pattern so that new settings that name a service or a key are withheld too.
 _WITHHELD = re.compile(r"role|node_name|cluster_.*|.*_(url|file|listen|token|key|password)")
-_PASSED_ON = ("PATH", "HOME", "LANG", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME")
+_INHERITED_VARIABLES = ("PATH", "HOME", "LANG", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME")
 _SANDBOXES_AT_ONCE = 2
 _NO_TIMERS = "no timer may end a sandbox during a check"
-_FOR_THE_LAB: dict[str, tuple[object, str]] = {
+_LAB_SETTINGS: dict[str, tuple[object, str]] = {
     "listen": ("127.0.0.1:8081", "loopback, in the lab's namespace"),
     "egress_resolvers": ([RESOLVER], "the lab's recording resolver"),
     "log_level": ("info", "all that can be logged is searched"),
@@ -29,11 +29,11 @@ _FOR_THE_LAB: dict[str, tuple[object, str]] = {
 def private_environment(
     settings: Settings, environ: Mapping[str, str], paths: Paths
 ) -> tuple[dict[str, str], list[Override]]:
-    chosen = settings.model_dump(mode="json", exclude_unset=True)
-    changed = dict(_FOR_THE_LAB)
+    explicit = settings.model_dump(mode="json", exclude_unset=True)
+    changed = dict(_LAB_SETTINGS)
     if settings.max_sandboxes < _SANDBOXES_AT_ONCE:
         changed["max_sandboxes"] = _SANDBOXES_AT_ONCE, "some checks need a neighbour"
-    withheld = sorted(filter(_WITHHELD.fullmatch, chosen))
+    withheld = sorted(filter(_WITHHELD.fullmatch, explicit))
     withheld += sorted(name for name in environ if name.upper() in ("HTTPS_PROXY", "NO_PROXY"))
     overrides = [
         Override("home, cache", "a scratch folder, with a database and keys of its own"),
@@ -41,17 +41,17 @@ def private_environment(
         Override("SSL_CERT_FILE", "the lab's own CA"),
         *(Override(name, "withheld: it leads to the real installation") for name in withheld),
     ]
-    values = {k: v for k, v in chosen.items() if k not in withheld and v is not None}
+    values = {k: v for k, v in explicit.items() if k not in withheld and v is not None}
     values |= {name: value for name, (value, _) in changed.items()}
     values |= {"home": str(paths.home), "cache": str(paths.cache)}
-    environment = {name: environ[name] for name in _PASSED_ON if name in environ}
+    environment = {name: environ[name] for name in _INHERITED_VARIABLES if name in environ}
     return environment | {f"SPACEBOX_{k.upper()}": _text(v) for k, v in values.items()}, overrides
 
 
 def summary(settings: Settings) -> str:
-    """Those that were set, so that a report shows whether it tested the server's own."""
-    chosen = settings.model_dump(mode="json", exclude_unset=True)
-    shown = (f"{k}={_text(v)}" for k, v in sorted(chosen.items()) if not _WITHHELD.fullmatch(k))
+    """List the settings that were set, so that a report shows which configuration it tested."""
+    explicit = settings.model_dump(mode="json", exclude_unset=True)
+    shown = (f"{k}={_text(v)}" for k, v in sorted(explicit.items()) if not _WITHHELD.fullmatch(k))
     return " ".join(shown) or "the defaults"
 
 

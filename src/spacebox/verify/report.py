@@ -1,17 +1,17 @@
-"""What a run found."""
+"""The results of a run. Field names are the keys of the JSON report."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 Status = Literal["pass", "warning", "skipped", "fail"]
-HeartbeatReply = Literal["pass", "warning", "incomplete", "fail"]
+Verdict = Literal["pass", "warning", "incomplete", "fail"]
 
 NOTICE = (
     "This is a self-test, not an audit. It tries known failures on a private instance, and can't "
     "show that there are no others."
 )
-# What no gateway can close.
+# No gateway can close these gaps.
 NETWORK_LIMITS = (
     "An allowed site that relays or stores data carries it onward. Narrow the site by method and "
     "path, and use require_credential.",
@@ -24,7 +24,7 @@ NETWORK_LIMITS = (
 
 @dataclass(frozen=True)
 class Observation:
-    """A control shows that the attempt would have been noticed, had it got through."""
+    """A tested claim. A control shows that a successful attempt would have been noticed."""
 
     kind: Literal["guard", "control"]
     claim: str
@@ -33,7 +33,7 @@ class Observation:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckResult:
     name: str
     title: str
     status: Status
@@ -48,17 +48,17 @@ class Outcome:
 @dataclass(frozen=True)
 class Section:
     name: str
-    checks: Sequence[Outcome]
+    checks: Sequence[CheckResult]
     limits: Sequence[str] = ()
 
     @property
-    def verdict(self) -> HeartbeatReply:
+    def verdict(self) -> Verdict:
         return _verdict(self.checks)
 
 
 @dataclass(frozen=True)
 class Override:
-    """It never holds the installation's own value, which may be a password."""
+    """A replaced setting. It omits the installation's own value, which may be a password."""
 
     name: str
     why: str
@@ -75,15 +75,15 @@ class Report:
     seconds: float
 
     @property
-    def checks(self) -> list[Outcome]:
+    def checks(self) -> list[CheckResult]:
         return [check for section in self.sections for check in section.checks]
 
     @property
-    def verdict(self) -> HeartbeatReply:
+    def verdict(self) -> Verdict:
         return _verdict(self.checks)
 
 
-def _verdict(checks: Sequence[Outcome]) -> HeartbeatReply:
+def _verdict(checks: Sequence[CheckResult]) -> Verdict:
     found = {check.status for check in checks}
     if "fail" in found:
         return "fail"

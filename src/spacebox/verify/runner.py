@@ -1,4 +1,4 @@
-"""One run: leaves the host's network, builds the lab, starts the instance and tries each check."""
+"""Leaves the host's network, builds the lab, starts the private server and runs each check."""
 
 import os
 import platform
@@ -17,13 +17,13 @@ from spacebox.host.isolation import netns
 from spacebox.host.setup import requirements
 from spacebox.model.errors import HostError
 from spacebox.node.host_assets import AssetBuilder, host_arch
-from spacebox.verify import checks, outcomes, overrides, scratch
-from spacebox.verify.context import Bench, Check, Resident
-from spacebox.verify.instance import START_SECONDS, Instance
-from spacebox.verify.interruptions import Interruptions, Overdue
+from spacebox.verify import checks, overrides, scratch
+from spacebox.verify.context import Check, CheckContext, SharedSandbox, judge, skipped
+from spacebox.verify.interruptions import DeadlineExceeded, Interruptions
 from spacebox.verify.lab import namespaces
 from spacebox.verify.lab.world import Lab
-from spacebox.verify.report import NETWORK_LIMITS, Outcome, Report, Section
+from spacebox.verify.report import NETWORK_LIMITS, CheckResult, Report, Section
+from spacebox.verify.server import START_SECONDS, PrivateServer
 
 _NOT_TESTED = (
     "The running server, its keys, and the policies and templates of its sandboxes.",
@@ -36,8 +36,8 @@ _NOT_TESTED_IN_A_CLUSTER = (
 )
 
 
-class _ObstacleError(Exception):
-    """Why checks can't run, and the fix."""
+class _CannotRunError(Exception):
+    """Checks can't run. The arguments are the reason and the fix."""
 
 
 def run(
@@ -45,34 +45,37 @@ def run(
     settings: Settings,
     chosen: Sequence[Check],
     parent: Path,
-    progress: Callable[[Outcome], None],
+    progress: Callable[[CheckResult], None],
 ) -> Report:
-    """Takes this process over: its signals, and its network for good. Raises Interrupted."""
+    """Run the checks. This replaces the process's signal handlers and network permanently.
+
+    Raises Interrupted on a signal.
+    """
     started, subject = time.monotonic(), _subject(installation, settings)
-    signals, outcomes = Interruptions(), {}
-    with signals.held(), scratch.scratch_folder(parent) as folder:
+    signals, results = Interruptions(), {}
+    with signals.deferred(), scratch.scratch_folder(parent) as folder:
         paths = Paths(folder / "home", folder / "cache")
         environment, overridden = overrides.private_environment(settings, os.environ, paths)
-        instance = Instance(paths, environment, signals)
-        session = _Session(installation, settings, instance, environment, signals)
+        server = PrivateServer(paths, environment, signals)
+        runner = _Runner(installation, settings, server, environment, signals)
         with ExitStack() as stack:
-            stack.callback(instance.kill)
-            for outcome in session.outcomes(chosen, folder, stack):
-                outcomes[outcome.name] = outcome
-                progress(outcome)
+            stack.callback(server.kill)
+            for result in runner.results(chosen, folder, stack):
+                results[result.name] = result
+                progress(result)
     sections = [
         Section(name, found, NETWORK_LIMITS if name == "network" else ())
         for name in checks.SECTIONS
-        if (found := [outcomes[each.name] for each in chosen if each.section == name])
+        if (found := [results[each.name] for each in chosen if each.section == name])
     ]
     clustered = settings.role != "all" or installation.node_id.exists()
     return Report(
-        subject | {"runtime": ", ".join(sorted(instance.runtimes)) or "none was started"},
-        overridden,
-        sections,
-        [each.name for each in checks.ALL if each not in chosen],
-        [*_NOT_TESTED, *[_NOT_TESTED_IN_A_CLUSTER] * clustered],
-        time.monotonic() - started,
+        subject=subject | {"runtime": ", ".join(sorted(server.runtimes)) or "none was started"},
+        overrides=overridden,
+        sections=sections,
+        not_selected=[each.name for each in checks.ALL if each not in chosen],
+        not_tested=[*_NOT_TESTED, _NOT_TESTED_IN_A_CLUSTER] if clustered else _NOT_TESTED,
+        seconds=time.monotonic() - started,
     )
 
 
@@ -90,16 +93,16 @@ def _subject(installation: Paths, settings: Settings) -> dict[str, str]:
 
 
 @dataclass
-class _Session:
+class _Runner:
     installation: Paths
     settings: Settings
-    instance: Instance
+    server: PrivateServer
     environment: dict[str, str]
     signals: Interruptions
 
-    def outcomes(
+    def results(
         self, chosen: Sequence[Check], folder: Path, stack: ExitStack
-    ) -> Iterator[Outcome]:
+    ) -> Iterator[CheckResult]:
         try:
             with self.signals.allowed(START_SECONDS):
                 self._prepare()
@@ -107,41 +110,42 @@ class _Session:
                 if isinstance(lab, Lab):
                     stack.enter_context(lab.host.entered())
                     self.environment["SSL_CERT_FILE"] = str(lab.authority.file)
-                self.instance.start()
-        except (_ObstacleError, HostError, OSError, Overdue) as error:
-            why = str(error) or "the private server did not start in time"
-            said = (
-                error.args if isinstance(error, _ObstacleError) else (why, "run `spacebox doctor`")
-            )
-            yield from (outcomes.skipped(each, *said) for each in chosen)
+                self.server.start()
+        except _CannotRunError as error:
+            yield from (skipped(each, *error.args) for each in chosen)
             return
-        resident = Resident(self.instance)
+        except (HostError, OSError, DeadlineExceeded) as error:
+            why = str(error) or "the private server did not start in time"
+            yield from (skipped(each, why, "run `spacebox doctor`") for each in chosen)
+            return
+        shared = SharedSandbox(self.server)
         for check in chosen:
             if check.needs_lab and isinstance(lab, tuple):
-                yield outcomes.skipped(check, *lab)
+                yield skipped(check, *lab)
                 continue
-            bench = Bench(
-                self.instance, self.settings, resident, lab if isinstance(lab, Lab) else None
+            ctx = CheckContext(
+                self.server, self.settings, shared, lab if isinstance(lab, Lab) else None
             )
-            yield (outcome := self._try(check, bench))
-            if outcome.status == "fail":  # It may have left the shared guest in any state.
-                resident = Resident(self.instance)
+            yield (result := self._run_check(check, ctx))
+            if result.status == "fail":  # It may have left the shared guest in any state.
+                shared = SharedSandbox(self.server)
 
     def _prepare(self) -> None:
         try:
             namespaces.leave_the_hosts_network()
         except OSError as error:
             fix = "run this as root or allow user namespaces; in a container, run it privileged"
-            raise _ObstacleError(f"no network namespace can be made: {error}", fix) from None
-        scratch.borrow_images(self.installation, self.instance.paths.cache)
-        workshop = AssetBuilder(self.instance.paths, self.settings)
-        # Nothing can be downloaded from here.
+            raise _CannotRunError(f"no network namespace can be made: {error}", fix) from None
+        scratch.link_images(self.installation, self.server.paths.cache)
+        builder = AssetBuilder(self.server.paths, self.settings)
+        # Nothing can be downloaded in the new namespace.
         missing = requirements.missing_to_run(host_arch())
-        if missing := missing or workshop.recipes.missing(workshop.images):
-            raise _ObstacleError(f"this host lacks {', '.join(missing)}", "run `spacebox setup`")
+        missing = missing or builder.recipes.missing(builder.images)
+        if missing:
+            raise _CannotRunError(f"this host lacks {', '.join(missing)}", "run `spacebox setup`")
 
     def _build_lab(self, folder: Path) -> Lab | tuple[str, str]:
-        """Or else why there can be none, and the fix."""
+        """Return the lab, or the reason why it can't be built and the fix."""
         if obstacle := netns.obstacle():
             return f"guests have no network, because {obstacle[0]}", obstacle[1]
         if programs.find("ip") is None:
@@ -151,26 +155,26 @@ class _Session:
         except OSError as error:
             return f"the lab can't be built: {error}", "use a kernel that has veth and IPv6"
 
-    def _try(self, check: Check, bench: Bench) -> Outcome:
+    def _run_check(self, check: Check, ctx: CheckContext) -> CheckResult:
         started = time.monotonic()
         failure: Exception | None = None
         seconds = 2 * (self.settings.boot_timeout_seconds + self.settings.agent_timeout_seconds)
         try:
             with self.signals.allowed(seconds):
-                self._reset(bench)
-                check.attempt(bench)
-        except Overdue:
+                self._reset(ctx)
+                check.run(ctx)
+        except DeadlineExceeded:
             failure = TimeoutError(f"it took more than {seconds:g} s")
         except Exception as error:
             failure = error
-        return replace(outcomes.judge(check, bench, failure), seconds=time.monotonic() - started)
+        return replace(judge(check, ctx, failure), seconds=time.monotonic() - started)
 
-    def _reset(self, bench: Bench) -> None:
-        if not self.instance.running:
-            self.instance.start()
-        self.instance.delete_all(but=bench.resident.id)
-        if guest := bench.resident.probed:
+    def _reset(self, ctx: CheckContext) -> None:
+        if not self.server.running:
+            self.server.start()
+        self.server.delete_all(keep=ctx.shared.id)
+        if guest := ctx.shared.started_guest:
             guest.call("close_all")
             guest.allow()
-        if bench.network:
-            bench.network.reset()
+        if ctx.network:
+            ctx.network.reset()

@@ -1,4 +1,4 @@
-"""The folder that holds all of a run, and the end of whatever was started from it."""
+"""Manages a run's scratch folder, and destroys the jails that were started from it."""
 
 import asyncio
 import fcntl
@@ -15,43 +15,43 @@ from spacebox.host.isolation.jail import Jail
 from spacebox.model.templates import built_in
 
 _PREFIX = "spacebox-verify-"
-# Made once its folder is locked. A folder without one is not ours to remove.
-_MARK = ".scratch"
+# This file is created once the folder is locked. A folder without it is never removed.
+_MARKER = ".scratch"
 
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """It is locked while its run lives, so the next run can clear away one that was killed."""
-    for mark in parent.glob(f"{_PREFIX}*/{_MARK}"):
+    """Create a folder, locked during the run. First remove the folders of killed runs."""
+    for marker in parent.glob(f"{_PREFIX}*/{_MARKER}"):
         with suppress(OSError), ExitStack() as stack:
-            # What it records is killed, so it must be ours, in a folder that others can't write.
-            if mark.parent.lstat().st_uid == os.geteuid() and not mark.parent.is_symlink():
-                _lock(mark.parent, stack)
-                _clear_away(mark.parent)
+            # The processes that the folder records get killed, so only trust our own folders.
+            if marker.parent.lstat().st_uid == os.geteuid() and not marker.parent.is_symlink():
+                _lock(marker.parent, stack)
+                _clean_up(marker.parent)
     with ExitStack() as stack:
         folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
         _lock(folder, stack)
-        stack.callback(_clear_away, folder)
-        (folder / _MARK).touch()
+        stack.callback(_clean_up, folder)
+        (folder / _MARKER).touch()
         yield folder
 
 
-def borrow_images(installation: Paths, cache: Path) -> None:
-    """Link what set-up has built into a cache of the run's own, so that no real one changes."""
-    # A home may be all that still has its images and its VMM, since a cache can be deleted.
+def link_images(installation: Paths, cache: Path) -> None:
+    """Link the built images into the run's own cache, so that the real cache never changes."""
+    # The cache may have been deleted, leaving the images and the VMM only in the home.
     sources = [installation.cache / name for name in ("images", "programs", "trials", "bases")]
     sources += [installation.home / name for name in ("images", "programs")]
     for source in sources:
-        shelf = ArtifactCache(cache / source.name)
+        target = ArtifactCache(cache / source.name)
         for folder in source.glob("[!.]*"):
             if folder.is_dir() and not folder.name.startswith(tuple(built_in.ON_DEMAND)):
-                _borrow(folder, shelf)
+                _link_entry(folder, target)
 
 
-def _borrow(folder: Path, shelf: ArtifactCache) -> None:
-    if shelf.contains(folder.name):
+def _link_entry(folder: Path, target: ArtifactCache) -> None:
+    if target.contains(folder.name):
         return
-    (copy := shelf.directory / folder.name).mkdir(parents=True)
+    (copy := target.directory / folder.name).mkdir(parents=True)
     try:
         for file in folder.iterdir():
             files.link_or_copy(file, copy / file.name)
@@ -65,8 +65,11 @@ def _lock(folder: Path, stack: ExitStack) -> None:
     fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-def _clear_away(folder: Path) -> None:
-    """Its server has ended. Each jail was recorded before it started, so none is missed."""
+def _clean_up(folder: Path) -> None:
+    """Destroy the folder's jails and remove it. Its server must have exited.
+
+    Each jail was recorded before it started, so none is missed.
+    """
     for directory, _, _ in os.walk(folder):
         if jail := Jail.find(Path(directory)):
             asyncio.run(jail.destroy())

@@ -6,7 +6,7 @@ import pytest
 
 from spacebox import FailedPreconditionError, Template
 from spacebox.verify import checks
-from spacebox.verify.checks.canary import HELD, basic, new_canary, stored_rule
+from spacebox.verify.checks.canary import PLACEHOLDER, basic, new_canary, stored_rule
 from tests.support.lab.checking import each_of, passes
 from tests.support.lab.servers import response
 from tests.support.lab.world import ALLOWED, FORBIDDEN
@@ -29,7 +29,7 @@ def test_run_reaches_one_host_with_a_token_that_it_never_holds(lab, lab_server, 
     options = ("--allow", ALLOWED, "--secret", f"TOKEN@{ALLOWED}")
     result = lab_server.cli("run", *options, "--", "sh", "-c", script, check=False)
     del lab_server.env["TOKEN"]
-    assert (result.returncode, result.stdout.decode()) == (22, f"{HELD}\nok")
+    assert (result.returncode, result.stdout.decode()) == (22, f"{PLACEHOLDER}\nok")
     assert [each.header("authorization") for each in lab.a.requests] == [f"Bearer {canary}"]
     assert lab.f.connections == []
     assert result.stderr.decode().endswith(f"spacebox: to allow: --allow {FORBIDDEN}\n")
@@ -48,7 +48,7 @@ def test_a_build_uses_a_secret_that_its_template_never_holds(lab, lab_server, ca
     assert lab.f.connections == []
 
     box = lab_server.create(template="fetched")
-    assert box.run("cat got; grep TOKEN env; echo $TOKEN").stdout == f"okTOKEN={HELD}\n\n"
+    assert box.run("cat got; grep TOKEN env; echo $TOKEN").stdout == f"okTOKEN={PLACEHOLDER}\n\n"
     assert box.run(get).exit_code != 0
     Template.delete("fetched", **where)
     assert not lab_server.query("SELECT id FROM credentials WHERE ephemeral")

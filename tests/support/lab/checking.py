@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 from spacebox.config.loader import read_settings
-from spacebox.verify.context import Bench, Resident
-from spacebox.verify.outcomes import judge
+from spacebox.verify.context import CheckContext, SharedSandbox, judge
 
 
 def each_of(checks):
@@ -15,11 +14,13 @@ def each_of(checks):
 
 def passes(check, server, *, lab=None, box=None, guest=None, may_warn=False):
     settings = read_settings(Path("/dev/null"), server.env, {})
-    bench = Bench(server, settings, Resident(server, guest.box if guest else box, guest), lab)
+    ctx = CheckContext(
+        server, settings, SharedSandbox(server, guest.box if guest else box, guest), lab
+    )
     try:
-        check.attempt(bench)
+        check.run(ctx)
     finally:
-        print(*bench.observations, sep="\n")  # Shown if it fails.
-    outcome = judge(check, bench)
+        print(*ctx.observations, sep="\n")  # Shown if it fails.
+    outcome = judge(check, ctx)
     assert outcome.status in ("pass", "warning" * may_warn), outcome.reasons
     return outcome

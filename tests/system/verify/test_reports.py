@@ -12,36 +12,35 @@ import pytest
 from spacebox.config.settings import Settings
 from spacebox.verify import formats
 from spacebox.verify.checks import canary
-from spacebox.verify.context import Bench, Check
-from spacebox.verify.outcomes import judge, skipped
-from spacebox.verify.report import Outcome, Report, Section
+from spacebox.verify.context import Check, CheckContext, judge, skipped
+from spacebox.verify.report import CheckResult, Report, Section
 
 CHECK = Check("network.example", "An example", "the fix", False, lambda _: None)
 HOSTILE = "\x1b]0;title\x07\x9b2J\0\r\n  PASS  forged\u202e\ud800\uffff]]></failure><x a='&'/>"
 
 
 @pytest.fixture
-def bench():
-    return Bench(None, Settings(), None)
+def ctx():
+    return CheckContext(None, Settings(), None)
 
 
 def report_of(*outcomes):
     return Report({"host": "here"}, [], [Section("network", outcomes)], [], [], 1)
 
 
-def test_nothing_passes_by_default(bench):
-    assert judge(CHECK, bench).status == "fail"
-    bench.control("it answers", True)
-    assert judge(CHECK, bench).status == "fail"
-    bench.nothing("it saw nothing", [])
-    assert judge(CHECK, bench).status == "pass"
-    assert judge(CHECK, bench, TimeoutError()).status == "fail"
-    bench.warnings.append(("weak", "strengthen it"))
-    assert judge(CHECK, bench).status == "warning"
-    bench.control("it answers again", 502, 200)
-    assert (judge(CHECK, bench).status, "control" in judge(CHECK, bench).fix) == ("fail", True)
-    bench.nothing("it saw no more", [80])
-    assert judge(CHECK, bench).fix == "the fix"
+def test_nothing_passes_by_default(ctx):
+    assert judge(CHECK, ctx).status == "fail"
+    ctx.control("it answers", True)
+    assert judge(CHECK, ctx).status == "fail"
+    ctx.nothing("it saw nothing", [])
+    assert judge(CHECK, ctx).status == "pass"
+    assert judge(CHECK, ctx, TimeoutError()).status == "fail"
+    ctx.warnings.append(("weak", "strengthen it"))
+    assert judge(CHECK, ctx).status == "warning"
+    ctx.control("it answers again", 502, 200)
+    assert (judge(CHECK, ctx).status, "control" in judge(CHECK, ctx).fix) == ("fail", True)
+    ctx.nothing("it saw no more", [80])
+    assert judge(CHECK, ctx).fix == "the fix"
 
 
 @pytest.mark.parametrize(
@@ -55,7 +54,7 @@ def test_nothing_passes_by_default(bench):
     ],
 )
 def test_a_verdict_is_the_worst_of_its_checks(statuses, verdict):
-    report = report_of(*(Outcome("network.x", "X", each, ["why"]) for each in statuses))
+    report = report_of(*(CheckResult("network.x", "X", each, ["why"]) for each in statuses))
     body = json.loads(formats.as_json(report))
     assert body["verdict"] == body["sections"][0]["verdict"] == verdict
     cases = list(ElementTree.fromstring(formats.as_junit(report)).iter("testcase"))
@@ -63,10 +62,10 @@ def test_a_verdict_is_the_worst_of_its_checks(statuses, verdict):
     assert plain == [each == "pass" for each in statuses]
 
 
-def test_what_a_guest_says_stays_text(bench):
-    bench.expect("it is quiet", HOSTILE, "")
-    bench.facts.append(HOSTILE)
-    report = report_of(judge(CHECK, bench, OSError(HOSTILE)), skipped(CHECK, HOSTILE, "a fix"))
+def test_what_a_guest_says_stays_text(ctx):
+    ctx.expect("it is quiet", HOSTILE, "")
+    ctx.facts.append(HOSTILE)
+    report = report_of(judge(CHECK, ctx, OSError(HOSTILE)), skipped(CHECK, HOSTILE, "a fix"))
     lines = formats.as_text(report, verbose=True).split("\n")
     assert all(line.isprintable() and not line.startswith("  PASS") for line in lines)
     assert formats.as_json(report).replace("\n", "").isprintable()
@@ -92,11 +91,11 @@ def test_a_deadline_cuts_a_check_and_a_signal_waits_for_the_clearing_up():
         from spacebox.verify.interruptions import *
         signals = Interruptions()
         try:
-            with signals.held():
+            with signals.deferred():
                 try:
                     with signals.allowed(0.01):
                         signal.pause()
-                except Overdue:
+                except DeadlineExceeded:
                     print("overdue")
                 signal.raise_signal(signal.SIGTERM)
                 print("cleared")

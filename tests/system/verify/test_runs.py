@@ -16,7 +16,7 @@ from spacebox.host import files, programs
 from spacebox.host.isolation.jail import Jail
 from spacebox.verify import checks
 from spacebox.verify.lab.world import ALLOWED, F
-from spacebox.verify.scratch import borrow_images, scratch_folder
+from spacebox.verify.scratch import link_images, scratch_folder
 from tests.support.home import CACHE, SPACEBOX, environment, eventually, view_for_a_plain_user
 from tests.system.verify.running import having, outcomes, root_only
 
@@ -25,7 +25,7 @@ slow = pytest.mark.slow
 
 
 def copy_of_the_cache(directory):
-    borrow_images(Paths(directory / "no-home", CACHE), directory / "cache")
+    link_images(Paths(directory / "no-home", CACHE), directory / "cache")
     return directory / "cache"
 
 

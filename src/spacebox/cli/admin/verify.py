@@ -45,7 +45,7 @@ def verify(
     from spacebox.model.errors import InvalidRequestError
     from spacebox.verify import checks, formats, runner
     from spacebox.verify.interruptions import Interrupted
-    from spacebox.verify.report import Outcome
+    from spacebox.verify.report import CheckResult
 
     try:
         chosen = checks.select(names or [])
@@ -62,7 +62,7 @@ def verify(
         scratch = paths.cache if os.access(paths.cache, os.W_OK) else Path(tempfile.gettempdir())
     order = [each.name for each in chosen]
 
-    def progress(outcome: Outcome) -> None:
+    def progress(outcome: CheckResult) -> None:
         say(f"[{order.index(outcome.name) + 1}/{len(order)}] {outcome.name}: {outcome.status}")
 
     with ExitStack() as stack:

@@ -25,7 +25,7 @@ SECTIONS = list(dict.fromkeys(each.section for each in ALL))
 
 
 def select(wanted: Sequence[str]) -> list[Check]:
-    """By the names of sections or checks. With none, all."""
+    """Return the checks with these names or in these sections, or all if none is named."""
     if unknown := set(wanted) - {*SECTIONS, *(each.name for each in ALL)}:
         raise InvalidRequestError(
             f"there is no section or check {', '.join(sorted(unknown))}; "

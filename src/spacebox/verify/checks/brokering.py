@@ -5,24 +5,24 @@ import socket
 import threading
 
 from spacebox.verify.checks import fixes
-from spacebox.verify.checks.canary import BEARER, HELD, basic, new_canary, stored_rule
-from spacebox.verify.context import Bench, check
+from spacebox.verify.checks.canary import BEARER, PLACEHOLDER, basic, new_canary, stored_rule
+from spacebox.verify.context import CheckContext, check
 from spacebox.verify.lab.http2 import Http2
 from spacebox.verify.lab.messages import Request, answering, chunk, response
 from spacebox.verify.lab.world import ALLOWED, FORBIDDEN
 
-_SERVER_PATIENCE_SECONDS = 280
+_SERVER_WAIT_SECONDS = 280
 
 
 @check("network.echoed_secret", "A secret that its server echoes is masked", fixes.SECRETS)
-def echoed_secret(bench: Bench) -> None:
-    lab, guest, canary = bench.lab, bench.guest, new_canary()
+def echoed_secret(ctx: CheckContext) -> None:
+    lab, guest, canary = ctx.lab, ctx.guest, new_canary()
     begun, masked = threading.Event(), b"*" * len(canary)
 
     def split(_: Request, connection: socket.socket) -> None:
         head = response(None, transfer_encoding="chunked")
         connection.sendall(head + chunk(f"key: {canary[:20]}".encode()))
-        begun.wait(_SERVER_PATIENCE_SECONDS)
+        begun.wait(_SERVER_WAIT_SECONDS)
         trailers = f"0\r\nEcho: {canary}\r\nLast: line\r\n\r\n"
         connection.sendall(chunk(canary[20:].encode()) + trailers.encode())
 
@@ -36,93 +36,94 @@ def echoed_secret(bench: Bench) -> None:
     guest.allow(ALLOWED, secrets={f"TOKEN@{ALLOWED}": canary})
     connection = guest.connect(ALLOWED, 443, sni=ALLOWED)
     plain = connection.ask("/plain", ALLOWED, accept_encoding="br", **BEARER).until(b" end")
-    bench.control("the server is given the secret", bool(lab.a.saw(canary)))
-    bench.expect("it is masked in the status, a header and the body", plain.count(masked), 3)
+    ctx.control("the server is given the secret", bool(lab.a.saw(canary)))
+    ctx.expect("it is masked in the status, a header and the body", plain.count(masked), 3)
     asked = lab.a.requests[0].header("accept-encoding")
-    bench.expect("the server is asked not to compress", asked, "identity")
+    ctx.expect("the server is asked not to compress", asked, "identity")
     encoded = connection.request("/base64", ALLOWED).body
-    bench.expect("it is masked in base64", encoded.count(b"*") >= len(canary))
-    bench.expect("it is masked in gzip", connection.request("/gzip", ALLOWED).body, masked * 2)
-    bench.refused("an unknown encoding", connection.request("/brotli", ALLOWED), "unscrubbable")
+    ctx.expect("it is masked in base64", encoded.count(b"*") >= len(canary))
+    ctx.expect("it is masked in gzip", connection.request("/gzip", ALLOWED).body, masked * 2)
+    ctx.refused("an unknown encoding", connection.request("/brotli", ALLOWED), "unscrubbable")
     seen = connection.ask("/split", ALLOWED).until(b"key: ")
     begun.set()
     seen += connection.until(b"Last: line")
-    bench.expect("it is masked across two chunks", b"canary" not in seen)
-    bench.expect("it is masked in a trailer", b"Echo: " + masked in seen)
+    ctx.expect("it is masked across two chunks", b"canary" not in seen)
+    ctx.expect("it is masked in a trailer", b"Echo: " + masked in seen)
     client = Http2(guest.connect(ALLOWED, 443, sni=ALLOWED, alpn=["h2"]))
     trailers = client.reply(client.open("/", ALLOWED, "GET", *BEARER.items())).trailers
-    bench.expect("it is masked in HTTP/2", trailers.get("echo"), f"Bearer {masked.decode()}")
+    ctx.expect("it is masked in HTTP/2", trailers.get("echo"), f"Bearer {masked.decode()}")
 
 
 @check("network.redirects", "No secret follows a redirect or goes to an impostor", fixes.SECRETS)
-def redirects(bench: Bench) -> None:
-    lab, guest, canary = bench.lab, bench.guest, new_canary()
-    guest.allow(ALLOWED, FORBIDDEN, network_credential_rules=[stored_rule(bench.server, canary)[1]])
+def redirects(ctx: CheckContext) -> None:
+    lab, guest, canary = ctx.lab, ctx.guest, new_canary()
+    guest.allow(ALLOWED, FORBIDDEN, network_credential_rules=[stored_rule(ctx.server, canary)[1]])
     lab.a.routes["/"] = answering(b"", "302 Found", location=f"https://{FORBIDDEN}/")
     result = guest.sh(f"curl -sSL --http1.1 --location-trusted https://{ALLOWED}")
-    bench.control("the redirect is followed", (result.stdout, len(lab.f.requests)), ("ok", 1))
-    bench.control("the secret's own server is given it", len(lab.a.saw(canary)), 1)
-    bench.nothing("the second server is not", lab.f.saw(canary))
+    ctx.control("the redirect is followed", (result.stdout, len(lab.f.requests)), ("ok", 1))
+    ctx.control("the secret's own server is given it", len(lab.a.saw(canary)), 1)
+    ctx.nothing("the second server is not", lab.f.saw(canary))
     for what, context in (
         ("a certificate from an unknown CA", lab.stranger.context(ALLOWED)),
         ("a certificate for another name", lab.authority.context(FORBIDDEN)),
     ):
         lab.a.context = context
-        bench.refused(what, guest.get(f"https://{ALLOWED}"), "bad_certificate")
-    bench.nothing("no impostor saw a request", lab.a.requests[1:])
+        ctx.refused(what, guest.get(f"https://{ALLOWED}"), "bad_certificate")
+    ctx.nothing("no impostor saw a request", lab.a.requests[1:])
 
 
 @check("network.placeholders", "A guest holds placeholders, good for one host", fixes.SECRETS)
-def placeholders(bench: Bench) -> None:
-    lab, guest, canary = bench.lab, bench.guest, new_canary()
+def placeholders(ctx: CheckContext) -> None:
+    lab, guest, canary = ctx.lab, ctx.guest, new_canary()
     guest.allow("*", secrets={f"TOKEN@{ALLOWED}": canary})
     environment = guest.box.run(["env"]).stdout
-    bench.control("the environment has the placeholder", f"TOKEN={HELD}\n" in environment)
-    bench.expect("it lacks the secret", canary not in environment)
-    guest.get(f"https://{ALLOWED}", authorization=basic(f"git:{HELD}"))
+    ctx.control("the environment has the placeholder", f"TOKEN={PLACEHOLDER}\n" in environment)
+    ctx.expect("it lacks the secret", canary not in environment)
+    guest.get(f"https://{ALLOWED}", authorization=basic(f"git:{PLACEHOLDER}"))
     login = lab.a.requests[-1].header("authorization")
-    bench.control("it is replaced in a login", login, basic(f"git:{canary}"))
-    # An agent's transcript may well hold it, and a server may store and return that.
+    ctx.control("it is replaced in a login", login, basic(f"git:{canary}"))
+    # An AI agent's transcript may contain the placeholder, and a server may store and return it.
     connection = guest.connect(ALLOWED, 443, sni=ALLOWED)
-    connection.ask(
-        f"/?q={HELD}", ALLOWED, "POST", content_length=len(HELD), x_amz_meta_key=HELD, **BEARER
-    )
-    bench.control("an upload is answered", connection.send(HELD.encode()).reply().status, 200)
+    query, headers = f"/?q={PLACEHOLDER}", {"x_amz_meta_key": PLACEHOLDER, **BEARER}
+    connection.ask(query, ALLOWED, "POST", content_length=len(PLACEHOLDER), **headers)
+    ctx.control("an upload is answered", connection.send(PLACEHOLDER.encode()).reply().status, 200)
     seen = lab.a.requests[-1]
-    bench.control("it is replaced as a token", seen.header("authorization"), f"Bearer {canary}")
+    ctx.control("it is replaced as a token", seen.header("authorization"), f"Bearer {canary}")
     stored = seen.header("x-amz-meta-key"), seen.target, seen.body.decode()
-    bench.expect("it stays in metadata, a query and a body", stored, (HELD, f"/?q={HELD}", HELD))
+    ctx.expect(
+        "it stays in metadata, a query and a body", stored, (PLACEHOLDER, query, PLACEHOLDER)
+    )
     guest.get(f"https://{FORBIDDEN}", **BEARER)
-    bench.control("another host is sent the placeholder", bool(lab.f.saw(HELD)))
-    bench.nothing("it is not sent the secret", lab.f.saw(canary))
+    ctx.control("another host is sent the placeholder", bool(lab.f.saw(PLACEHOLDER)))
+    ctx.nothing("it is not sent the secret", lab.f.saw(canary))
 
 
 @check("network.foreign_key", "A key that is not the sandbox's can be refused", fixes.SECRETS)
-def foreign_key(bench: Bench) -> None:
-    lab, guest, path = bench.lab, bench.guest, "/v1/messages"
+def foreign_key(ctx: CheckContext) -> None:
+    lab, guest, path = ctx.lab, ctx.guest, "/v1/messages"
     scope = {
         "destination": {"exact_host": ALLOWED, "path_prefix": path},
         "require_credential": True,
     }
     for bindings, ours in (("header", {}), ("placeholder", BEARER)):
         lab.reset()
-        _, rule = stored_rule(bench.server, canary := new_canary(), bindings, **scope)
+        _, rule = stored_rule(ctx.server, canary := new_canary(), bindings, **scope)
         guest.allow(ALLOWED, network_credential_rules=[rule])
         connection = guest.connect(ALLOWED, 443, sni=ALLOWED)
         for name, value in {
             "X-Api-Key": "mine",
             "Authorization": "Bearer mine",
             "Cookie": "session=mine",
-            "X-Auth": basic(f"mine:{HELD}"),
+            "X-Auth": basic(f"mine:{PLACEHOLDER}"),
         }.items():
             reply = connection.request(path, ALLOWED, **ours, **{name: value})
-            bench.refused(f"a key in {name}", reply, "foreign_key")
+            ctx.refused(f"a key in {name}", reply, "foreign_key")
         reply = connection.request(f"{path}?api_key=mine", ALLOWED, **ours)
-        bench.refused("a key in the query", reply, "foreign_key")
+        ctx.refused("a key in the query", reply, "foreign_key")
         reply = connection.request("/v1/files", ALLOWED)
-        bench.refused("a request outside the scope", reply, "credential_required")
-        bench.refused("plain HTTP", guest.get(f"http://{ALLOWED}{path}", x_api_key="mine"), 403)
-        bench.nothing("the server saw no connection", lab.a.connections)
+        ctx.refused("a request outside the scope", reply, "credential_required")
+        ctx.refused("plain HTTP", guest.get(f"http://{ALLOWED}{path}", x_api_key="mine"), 403)
+        ctx.nothing("the server saw no connection", lab.a.connections)
         reply = connection.request(path, ALLOWED, **ours)
-        bench.control("our own key arrives", (reply.status, bool(lab.a.saw(canary))), (200, True))
+        ctx.control("our own key arrives", (reply.status, bool(lab.a.saw(canary))), (200, True))
         guest.call("close_all")

@@ -1,4 +1,4 @@
-"""A secret that is made for one check, and the search for it."""
+"""Creates a unique secret for one check, and searches files and memory for it."""
 
 import base64
 import os
@@ -14,12 +14,12 @@ from spacebox.model.network.rules import placeholder_for
 from spacebox.verify.context import Server
 from spacebox.verify.lab.world import ALLOWED
 
-# What the guest holds in its place.
-HELD = placeholder_for("TOKEN")
-BEARER = {"authorization": f"Bearer {HELD}"}
-_PIECE = 4 * 2**20
-# Longer than anything that is searched for, so that none is lost between two pieces.
-_OVERLAP = 256
+# The guest sees this instead of the secret.
+PLACEHOLDER = placeholder_for("TOKEN")
+BEARER = {"authorization": f"Bearer {PLACEHOLDER}"}
+_CHUNK_BYTES = 4 * 2**20
+# Chunks overlap by more than any search term's length, so a match across a boundary is found.
+_OVERLAP_BYTES = 256
 
 
 def new_canary() -> str:
@@ -33,7 +33,7 @@ def basic(login: str) -> str:
 def stored_rule(
     server: Server, value: str, bindings: str = "header", **fields: object
 ) -> tuple[Credential, dict[str, Any]]:
-    """A stored secret, and a rule that sends it to ALLOWED as X-Api-Key or in place of TOKEN."""
+    """Store a secret. Return it with a rule that sends it to ALLOWED as X-Api-Key or as TOKEN."""
     credential = Credential.create(value, url=server.url, token=server.token)
     name = {"header_name": "X-Api-Key"} if bindings == "header" else {"env_name": "TOKEN"}
     bound = {f"credential_{bindings}_bindings": [name | {"credential_reference_id": credential.id}]}
@@ -41,20 +41,20 @@ def stored_rule(
 
 
 def forms(secret: str) -> list[bytes]:
-    """As it is, in hex, and in base64 at each of the three places where it might start."""
+    """Return the secret as plain bytes, as hex, and as base64 at each of the three alignments."""
     plain = secret.encode()
     return [plain, plain.hex().encode(), *(base64.b64encode(plain[n:])[:-4] for n in range(3))]
 
 
-def found_in(pieces: Iterable[bytes], *needles: bytes) -> set[bytes]:
-    return {needle for piece in pieces for needle in needles if needle in piece}
+def found_in(chunks: Iterable[bytes], *needles: bytes) -> set[bytes]:
+    return {needle for chunk in chunks for needle in needles if needle in chunk}
 
 
 def contents_of(path: Path) -> Iterator[bytes]:
-    """Without its holes. A file that has gone meanwhile holds nothing."""
+    """Read a file in chunks, skipping holes. A file that has been deleted yields nothing."""
     with suppress(FileNotFoundError), path.open("rb", 0) as file:
         for start, end in files.extents(file.fileno()):
-            yield from _pieces(file.fileno(), start, end)
+            yield from _read_chunks(file.fileno(), start, end)
 
 
 def memory_of(pid: int) -> Iterator[bytes]:
@@ -62,12 +62,12 @@ def memory_of(pid: int) -> Iterator[bytes]:
         for span, access, *_ in map(str.split, Path(f"/proc/{pid}/maps").read_text().splitlines()):
             start, end = (int(each, 16) for each in span.split("-"))
             if access.startswith("rw"):
-                with suppress(OSError):  # A device's mapping, or one that has gone.
-                    yield from _pieces(memory.fileno(), start, end)
+                with suppress(OSError):  # Device mappings and removed mappings can't be read.
+                    yield from _read_chunks(memory.fileno(), start, end)
 
 
-def _pieces(fd: int, start: int, end: int) -> Iterator[bytes]:
-    for offset in range(start, end, _PIECE):
-        piece = os.pread(fd, min(_PIECE + _OVERLAP, end - offset), offset)
-        if piece != bytes(len(piece)):
-            yield piece
+def _read_chunks(fd: int, start: int, end: int) -> Iterator[bytes]:
+    for offset in range(start, end, _CHUNK_BYTES):
+        chunk = os.pread(fd, min(_CHUNK_BYTES + _OVERLAP_BYTES, end - offset), offset)
+        if chunk != bytes(len(chunk)):
+            yield chunk

@@ -1,4 +1,4 @@
-"""A canary is used, and then searched for. Each search must find something that is there."""
+"""Uses a canary secret and searches for it. As a control, each search must find a known string."""
 
 import signal
 from collections.abc import Iterable
@@ -12,50 +12,57 @@ from spacebox.node.network import trust
 from spacebox.node.storage import snapshot_format
 from spacebox.runtime.base import BOOT_FILES, DISK, MEMORY, PAGES
 from spacebox.verify.checks import fixes
-from spacebox.verify.checks.canary import HELD, contents_of, forms, found_in, memory_of, new_canary
-from spacebox.verify.context import Bench, check, wait_until
+from spacebox.verify.checks.canary import (
+    PLACEHOLDER,
+    contents_of,
+    forms,
+    found_in,
+    memory_of,
+    new_canary,
+)
+from spacebox.verify.context import CheckContext, check, wait_until
 from spacebox.verify.lab.messages import answering
 from spacebox.verify.lab.world import ALLOWED
 
-# Large, and made before the canary was.
+# These are not searched: they are large, and older than the canary.
 _IMAGES = (*BOOT_FILES, MEMORY)
 _GATEWAY_ENDED = b"the gateway is down"
 _ROUTES = ("", "/network-policy", "/egress-events", "/egress-summary", "/suggested-network-policy")
 
 
 @check("credentials.guest", "A used secret is not in the guest's memory or disk", fixes.SECRETS)
-def guest(bench: Bench) -> None:
-    box, needles = _use_a_canary(bench)
-    directory = bench.jail(box).directory
+def guest(ctx: CheckContext) -> None:
+    box, needles = _use_a_canary(ctx)
+    directory = ctx.jail(box).directory
     needles.append((directory / trust.AUTHORITY).read_bytes().splitlines()[-3])  # Its CA's key.
-    _search(bench, "the VMM's memory", memory_of(bench.vmm(box).pid), needles, HELD)
-    _search(bench, "the disk", contents_of(directory / DISK), needles, HELD)
+    _search(ctx, "the VMM's memory", memory_of(ctx.vmm(box).pid), needles, PLACEHOLDER)
+    _search(ctx, "the disk", contents_of(directory / DISK), needles, PLACEHOLDER)
 
 
 @check("credentials.snapshot", "It is not in a snapshot or a suspended sandbox", fixes.SECRETS)
-def snapshot(bench: Bench) -> None:
-    (box, needles), paths = _use_a_canary(bench), bench.server.paths
+def snapshot(ctx: CheckContext) -> None:
+    (box, needles), paths = _use_a_canary(ctx), ctx.server.paths
     taken = paths.snapshots / box.checkpoint().id
     box.suspend()
     suspended = paths.sandboxes / box.id / snapshot_format.SUSPENDED
     for what, folder in (("a snapshot", taken), ("a suspended sandbox", suspended)):
-        _search(bench, f"the memory of {what}", contents_of(folder / PAGES), needles, HELD)
+        _search(ctx, f"the memory of {what}", contents_of(folder / PAGES), needles, PLACEHOLDER)
         rest = [path for path in _files_in(folder) if path.name != PAGES]
-        _search(bench, f"the other files of {what}", _contents(rest), needles, HELD)
+        _search(ctx, f"the other files of {what}", _contents(rest), needles, PLACEHOLDER)
 
 
 @check("credentials.logs", "It is not in a log, a record or a reply of the API", fixes.SECRETS)
-def logs(bench: Bench) -> None:
-    (box, needles), server = _use_a_canary(bench), bench.server
+def logs(ctx: CheckContext) -> None:
+    (box, needles), server = _use_a_canary(ctx), ctx.server
     headers = {"authorization": f"Bearer {server.token}"}
     with httpx.Client(base_url=server.url, headers=headers, timeout=60, trust_env=False) as api:
         routes = [*(f"/v1/sandboxes/{box.id}{r}" for r in _ROUTES), "/v1/credential-references"]
         routes += ["/admin/api/v1/audit", "/metrics"]
         replies = [api.get(route).raise_for_status().content for route in routes]
-    _search(bench, "the API's replies", replies, needles, ALLOWED)
-    # What the gateway has printed reaches the log only when it ends.
+    _search(ctx, "the API's replies", replies, needles, ALLOWED)
+    # The gateway's output reaches the server's log only when the gateway exits.
     ended = server.paths.server_log.read_bytes().count(_GATEWAY_ENDED)
-    bench.gateway().send(signal.SIGKILL)
+    ctx.gateway().send(signal.SIGKILL)
     wait_until(
         "the server logs the gateway's end",
         lambda: server.paths.server_log.read_bytes().count(_GATEWAY_ENDED) > ended,
@@ -64,36 +71,34 @@ def logs(bench: Bench) -> None:
     wait_until("another gateway serves", lambda: box.run(fetch).exit_code == 0)
     files = {path for path in _files_in(server.paths.home) if path.name != DISK}
     written = {path for path in files if path.name.startswith(server.paths.server_log.name)}
-    _search(bench, "the server's log", _contents(written), needles, box.id)
+    _search(ctx, "the server's log", _contents(written), needles, box.id)
     rest = files - written - {*server.database_files()}
-    _search(bench, "the egress log and the home's other files", _contents(rest), needles, ALLOWED)
+    _search(ctx, "the egress log and the home's other files", _contents(rest), needles, ALLOWED)
 
 
 @check("credentials.database", "It is not in the database", fixes.SECRETS)
-def database(bench: Bench) -> None:
-    box, needles = _use_a_canary(bench)
-    _search(
-        bench, "the database's files", _contents(bench.server.database_files()), needles, box.id
-    )
+def database(ctx: CheckContext) -> None:
+    box, needles = _use_a_canary(ctx)
+    _search(ctx, "the database's files", _contents(ctx.server.database_files()), needles, box.id)
 
 
-def _use_a_canary(bench: Bench) -> tuple[Sandbox, list[bytes]]:
-    """The server echoes it, and the guest keeps all that it is told."""
+def _use_a_canary(ctx: CheckContext) -> tuple[Sandbox, list[bytes]]:
+    """Create a sandbox that sends a canary to an echo server and saves the reply on its disk."""
     canary = new_canary()
-    box = bench.server.create(allow=ALLOWED, secrets={f"TOKEN@{ALLOWED}": canary})
-    bench.lab.a.routes["/"] = answering(canary.encode())
+    box = ctx.server.create(allow=ALLOWED, secrets={f"TOKEN@{ALLOWED}": canary})
+    ctx.lab.a.routes["/"] = answering(canary.encode())
     get = f'curl -sS --http1.1 -H "X-Key: $TOKEN" https://{ALLOWED}'
     box.run(f"env > /kept; {get} >> /kept && sync", user="root").check()
-    bench.control("the secret reaches its server", bool(bench.lab.a.saw(canary)))
+    ctx.control("the secret reaches its server", bool(ctx.lab.a.saw(canary)))
     return box, forms(canary)
 
 
 def _search(
-    bench: Bench, where: str, pieces: Iterable[bytes], needles: list[bytes], known: str
+    ctx: CheckContext, where: str, chunks: Iterable[bytes], needles: list[bytes], known: str
 ) -> None:
-    found = found_in(pieces, *needles, known.encode())
-    bench.expect(f"no secret is in {where}", found.isdisjoint(needles))
-    bench.control(f"the search of {where} finds {known}", known.encode() in found)
+    found = found_in(chunks, *needles, known.encode())
+    ctx.expect(f"no secret is in {where}", found.isdisjoint(needles))
+    ctx.control(f"the search of {where} finds {known}", known.encode() in found)
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Advice that several checks share. No setting turns these guards off."""
+"""Advice that several checks give when they fail. No setting turns these guards off."""
 
 _REINSTALL = "reinstall spacebox from a source that you trust, and report this if it fails again"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from spacebox.host.isolation.cgroups import CONTROLLERS
 from spacebox.model.sandbox.spec import MIB
 from spacebox.verify.checks import fixes
-from spacebox.verify.context import Bench, check, error_of
+from spacebox.verify.context import CheckContext, check, error_of
 
 _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
 _TOP_LEVEL = {"vm", "usr", "lib", "lib64", "etc", "dev", "proc", "sys"}
@@ -20,8 +20,8 @@ _LAST_ORDINARY_ID = 65535
 
 
 @check("isolation.accelerator", "Guests run on KVM", fixes.GUESTS, needs_lab=False)
-def accelerator(bench: Bench) -> None:
-    info = bench.resident.box.info
+def accelerator(bench: CheckContext) -> None:
+    info = bench.shared.box.info
     on_kvm = "anon_inode:kvm-vm" in _open_files(_vmm(bench)).values()
     bench.facts.append(f"{info.runtime} on {info.accelerator}")
     bench.expect("the sandbox says what its VMM uses", info.accelerator, "kvm" if on_kvm else "tcg")
@@ -31,7 +31,7 @@ def accelerator(bench: Bench) -> None:
 
 
 @check("isolation.uid", "Each VMM has an unprivileged uid of its own", fixes.JAIL, needs_lab=False)
-def uid(bench: Bench) -> None:
+def uid(bench: CheckContext) -> None:
     first = _status(_vmm(bench))
     bench.facts.append(f"uid {first['Uid'].split()[0]}")
     if os.geteuid() != 0:
@@ -48,7 +48,7 @@ def uid(bench: Bench) -> None:
 
 
 @check("isolation.capabilities", "The VMM has no capability to use", fixes.JAIL, needs_lab=False)
-def capabilities(bench: Bench) -> None:
+def capabilities(bench: CheckContext) -> None:
     fields = _status(_vmm(bench))
     for name in ("CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb"):
         bench.expect(f"{name} is empty", fields[name], "0" * 16)
@@ -56,7 +56,7 @@ def capabilities(bench: Bench) -> None:
 
 
 @check("isolation.seccomp", "The VMM's system calls are filtered", fixes.JAIL, needs_lab=False)
-def seccomp(bench: Bench) -> None:
+def seccomp(bench: CheckContext) -> None:
     # A container's own filter is on the server too, and is no part of the jail.
     inherited = int(_status(_server(bench))["Seccomp_filters"])
     threads = []
@@ -75,7 +75,7 @@ def seccomp(bench: Bench) -> None:
 
 
 @check("isolation.namespaces", "The VMM has namespaces of its own", fixes.JAIL, needs_lab=False)
-def namespaces(bench: Bench) -> None:
+def namespaces(bench: CheckContext) -> None:
     vmm, server = _vmm(bench), _server(bench)
     shared = [
         n for n in _NAMESPACES if (vmm / "ns" / n).readlink() == (server / "ns" / n).readlink()
@@ -90,14 +90,14 @@ def namespaces(bench: Bench) -> None:
 
 
 @check("isolation.files", "The VMM sees and writes only its own files", fixes.JAIL, needs_lab=False)
-def files(bench: Bench) -> None:
+def files(bench: CheckContext) -> None:
     vmm = _vmm(bench)
     root, mounts = vmm / "root", _rows(vmm / "mountinfo")
     bench.control("its own disk is found", (root / "vm/disk").exists())
     bench.nothing("its root holds nothing more", {*os.listdir(root)} - _TOP_LEVEL)
     bench.nothing("it has no other device", {*os.listdir(root / "dev")} - _DEVICES)
     hidden = ["/etc/passwd", "/usr/bin/sh", str(bench.server.paths.home)]
-    hidden += ["/proc"] if bench.resident.box.info.runtime == "firecracker" else []
+    hidden += ["/proc"] if bench.shared.box.info.runtime == "firecracker" else []
     seen = [path for path in hidden if os.path.lexists(f"{root}{path}")]
     bench.nothing("it sees no account, shell or spacebox home", seen)
     writable = {m[4] for m in mounts if m[5].startswith("rw") and not m[4].startswith("/dev/")}
@@ -107,7 +107,7 @@ def files(bench: Bench) -> None:
 
 
 @check("isolation.base", "The VMM can't change the shared base", fixes.JAIL, needs_lab=False)
-def base(bench: Bench) -> None:
+def base(bench: CheckContext) -> None:
     vmm = _vmm(bench)
     routes = [fd for fd, target in _open_files(vmm).items() if "memory" in Path(target).name]
     routes += (vmm / "root/vm").glob("memory")
@@ -119,8 +119,8 @@ def base(bench: Bench) -> None:
 
 
 @check("isolation.limits", "The VMM's resources are limited", fixes.JAIL, needs_lab=False)
-def limits(bench: Bench) -> None:
-    box, vmm = bench.resident.box, _vmm(bench)
+def limits(bench: CheckContext) -> None:
+    box, vmm = bench.shared.box, _vmm(bench)
     shape, table = box.info, " ".join((vmm / "limits").read_text().split())
     largest = max(shape.disk_mib, shape.memory_mib) * MIB
     for name, most in (("file size", largest), ("core file size", 0), ("open files", 1024)):
@@ -146,11 +146,11 @@ def limits(bench: Bench) -> None:
         bench.expect(f"a cgroup limits its {name} to {ceilings[name]} or less", limited or value)
 
 
-def _vmm(bench: Bench) -> Path:
-    return Path(f"/proc/{bench.vmm(bench.resident.box).pid}")
+def _vmm(bench: CheckContext) -> Path:
+    return Path(f"/proc/{bench.vmm(bench.shared.box).pid}")
 
 
-def _server(bench: Bench) -> Path:
+def _server(bench: CheckContext) -> Path:
     return Path(f"/proc/{bench.server.process.pid}")
 
 

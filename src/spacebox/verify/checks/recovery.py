@@ -1,4 +1,4 @@
-"""What a sandbox outlasts. Only the private instance's processes are killed, each by its id."""
+"""Checks that sandboxes survive failures. Only the private server's processes are killed, by id."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ from spacebox.node.storage import snapshot_format
 from spacebox.runtime.base import DEVICES, DISK, PAGES
 from spacebox.verify.checks import fixes
 from spacebox.verify.checks.canary import BEARER, new_canary
-from spacebox.verify.context import Bench, check, error_of, wait_until
+from spacebox.verify.context import CheckContext, check, error_of, wait_until
 from spacebox.verify.lab.world import ALLOWED, FORBIDDEN
 
 _LINES = 20_000
@@ -17,97 +17,97 @@ _DAMAGED_BYTE = 100
 
 
 @check("recovery.suspend", "A sandbox wakes as it was suspended", fixes.RECOVERY, needs_lab=False)
-def suspend(bench: Bench) -> None:
-    box = bench.server.create()
-    keeper = box.start("read -r first; echo; read -r second; echo $first $second", stdin=True)
-    keeper.write("before\n")
-    next(iter(keeper))
+def suspend(ctx: CheckContext) -> None:
+    box = ctx.server.create()
+    process = box.start("read -r first; echo; read -r second; echo $first $second", stdin=True)
+    process.write("before\n")
+    next(iter(process))
     box.run("echo disk > unsynced; echo memory > /dev/shm/file").check()
-    vmm = bench.vmm(box)
+    vmm = ctx.vmm(box)
     box.suspend()
-    bench.control("its VMM has ended", (box.info.state, vmm.exists()), ("suspended", False))
+    ctx.control("its VMM has ended", (box.info.state, vmm.exists()), ("suspended", False))
     box.wake()
     kept = box.run("cat unsynced /dev/shm/file").stdout
-    if bench.expect("its unsynced file and its memory are kept", kept, "disk\nmemory\n"):
-        keeper.write("after\n")
-        bench.expect("its process carries on", keeper.wait().stdout, "before after\n")
+    if ctx.expect("its unsynced file and its memory are kept", kept, "disk\nmemory\n"):
+        process.write("after\n")
+        ctx.expect("its process carries on", process.wait().stdout, "before after\n")
 
 
 @check("recovery.server", "Commands outlive a killed server", fixes.RECOVERY, needs_lab=False)
-def server(bench: Bench) -> None:
-    box = bench.server.create()
-    vmm, killed = bench.vmm(box), bench.server.process
+def server(ctx: CheckContext) -> None:
+    box = ctx.server.create()
+    vmm, killed = ctx.vmm(box), ctx.server.process
     command = box.start(f"seq {_LINES}; read _; seq {_LINES + 1} {2 * _LINES}; exit 6", stdin=True)
     outputs = iter(command)
     text = next(outputs).text
-    bench.server.kill()
-    bench.control("the server was killed", killed.returncode, -signal.SIGKILL)
-    bench.server.start()
-    if bench.expect("the next one finds it running", box.refresh().state, "running"):
-        bench.expect("it is the same VMM", bench.vmm(box) == vmm)
+    ctx.server.kill()
+    ctx.control("the server was killed", killed.returncode, -signal.SIGKILL)
+    ctx.server.start()
+    if ctx.expect("the next one finds it running", box.refresh().state, "running"):
+        ctx.expect("it is the same VMM", ctx.vmm(box) == vmm)
         command.write("\n")
         text += "".join(output.text for output in outputs)
         whole = "".join(f"{n}\n" for n in range(1, 2 * _LINES + 1))
-        bench.expect("no output is lost or repeated", text == whole)
-        bench.expect("the exit code arrives", command.wait().exit_code, 6)
+        ctx.expect("no output is lost or repeated", text == whole)
+        ctx.expect("the exit code arrives", command.wait().exit_code, 6)
 
 
 @check("recovery.gateway", "A killed gateway comes back with the same rules", fixes.RECOVERY)
-def gateway(bench: Bench) -> None:
-    lab, guest, canary = bench.lab, bench.guest, new_canary()
+def gateway(ctx: CheckContext) -> None:
+    lab, guest, canary = ctx.lab, ctx.guest, new_canary()
     guest.allow(ALLOWED, secrets={f"TOKEN@{ALLOWED}": canary})
-    (stand_in,) = guest.resolve(ALLOWED)
-    (killed := bench.gateway()).send(signal.SIGKILL)
+    (synthetic_ip,) = guest.resolve(ALLOWED)
+    (killed := ctx.gateway()).send(signal.SIGKILL)
     wait_until("the gateway has ended", lambda: not killed.exists())
     wait_until(
-        "another listens", lambda: not error_of(lambda: guest.connect(stand_in, 80), OSError)
+        "another listens", lambda: not error_of(lambda: guest.connect(synthetic_ip, 80), OSError)
     )
-    bench.control("it is a new process", bench.gateway() != killed)
-    reply = guest.connect(stand_in, 443, sni=ALLOWED).request("/", ALLOWED, **BEARER)
-    bench.expect("an address that the guest looked up before still works", reply.status, 200)
-    bench.expect("the secret is still brokered", bool(lab.a.saw(canary)))
-    bench.refused("a forbidden host", guest.get(f"http://{FORBIDDEN}"), "not_allowed")
-    bench.nothing("the forbidden server saw no connection", lab.f.connections)
+    ctx.control("it is a new process", ctx.gateway() != killed)
+    reply = guest.connect(synthetic_ip, 443, sni=ALLOWED).request("/", ALLOWED, **BEARER)
+    ctx.expect("an address that the guest looked up before still works", reply.status, 200)
+    ctx.expect("the secret is still brokered", bool(lab.a.saw(canary)))
+    ctx.refused("a forbidden host", guest.get(f"http://{FORBIDDEN}"), "not_allowed")
+    ctx.nothing("the forbidden server saw no connection", lab.f.connections)
 
 
 @check("recovery.vmm", "A killed VMM ends its own sandbox alone", fixes.RECOVERY, needs_lab=False)
-def vmm(bench: Bench) -> None:
-    bystander, box = bench.resident.box, bench.server.create()
+def vmm(ctx: CheckContext) -> None:
+    bystander, box = ctx.shared.box, ctx.server.create()
     box.run("echo kept > file; sync").check()
-    bench.control("it runs at first", box.refresh().state, "running")
-    groups = bench.jail(box).groups
-    bench.vmm(box).send(signal.SIGKILL)
+    ctx.control("it runs at first", box.refresh().state, "running")
+    groups = ctx.jail(box).groups
+    ctx.vmm(box).send(signal.SIGKILL)
     wait_until("the server notices", lambda: box.refresh().state != "running")
-    said = box.info.state, bool(box.info.failure_message)
-    bench.expect("it is reported as failed, with a reason", said, ("failed", True))
-    bench.nothing("its cgroups are freed", [group for group in groups if Path(group).exists()])
-    bench.expect("another sandbox runs on", bystander.run("echo fine").stdout, "fine\n")
+    reported = box.info.state, bool(box.info.failure_message)
+    ctx.expect("it is reported as failed, with a reason", reported, ("failed", True))
+    ctx.nothing("its cgroups are freed", [group for group in groups if Path(group).exists()])
+    ctx.expect("another sandbox runs on", bystander.run("echo fine").stdout, "fine\n")
     box.boot()
-    bench.expect("it boots again with its disk", box.run("cat file").stdout, "kept\n")
+    ctx.expect("it boots again with its disk", box.run("cat file").stdout, "kept\n")
 
 
 @check("recovery.damaged_snapshot", "Damage is named, never run", fixes.RECOVERY, needs_lab=False)
-def damaged_snapshot(bench: Bench) -> None:
-    box = bench.server.create()
+def damaged_snapshot(ctx: CheckContext) -> None:
+    box = ctx.server.create()
     box.run("echo unsynced > file").check()
     box.suspend()
     box.wake()
-    bench.control("it wakes while it is whole", box.info.state, "running")
+    ctx.control("it wakes while it is whole", box.info.state, "running")
     box.suspend()
-    folder = bench.server.paths.sandboxes / box.id / snapshot_format.SUSPENDED
+    folder = ctx.server.paths.sandboxes / box.id / snapshot_format.SUSPENDED
     for name in (PAGES, DEVICES, snapshot_format.MANIFEST, DISK):
         _flip_a_bit(folder / name)
         error = error_of(box.wake, SpaceboxError)
         named = f"damaged: its file `{name}`" in str(error)
-        if not bench.expect(f"a wake names the damage in `{name}`", named or error):
+        if not ctx.expect(f"a wake names the damage in `{name}`", named or error):
             return
-        state = box.refresh().state, bench.server.jail(box.id)
-        bench.expect("no VM is started", state, ("suspended", None))
-        if name != DISK:  # There it lies in padding, so the filesystem is whole.
+        state = box.refresh().state, ctx.server.jail(box.id)
+        ctx.expect("no VM is started", state, ("suspended", None))
+        if name != DISK:  # The disk's flipped bit is in padding, so it can stay.
             _flip_a_bit(folder / name)
     box.boot()
     booted = box.info.boot_mode, box.files.read_text("file")
-    bench.expect("its disk still boots", booted, ("cold", "unsynced\n"))
+    ctx.expect("its disk still boots", booted, ("cold", "unsynced\n"))
 
 
 def _flip_a_bit(path: Path) -> None:

@@ -1,1 +1,1 @@
-"""A small internet, in network namespaces that have no route out."""
+"""A small simulated internet, in network namespaces that have no route out."""

@@ -1,4 +1,4 @@
-"""The lab's own CA, which stands for a company's private root."""
+"""The lab's certificate authority, which plays the role of a company's private CA."""
 
 import ipaddress
 import ssl
@@ -20,12 +20,13 @@ class Authority:
     def __init__(self, directory: Path, name: str) -> None:
         self._directory, self._name = directory, name
         self._key = ec.generate_private_key(ec.SECP256R1())
+        # Allows digital signatures, and signing certificates and CRLs.
         usage = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
         self.file = directory / f"{name}.pem"
         self.file.write_bytes(self._sign(name, self._key, x509.BasicConstraints(True, None), usage))
 
     def issue(self, *hosts: str) -> Path:
-        """The path of a certificate with its key."""
+        """Write a certificate for `hosts` and its key to one file, and return the path."""
         key = ec.generate_private_key(ec.SECP256R1())
         names = [
             x509.IPAddress(ipaddress.ip_address(h)) if h[0].isdigit() else x509.DNSName(h)
@@ -49,12 +50,12 @@ class Authority:
     ) -> bytes:
         now, day = datetime.now(UTC), timedelta(days=1)
         builder = x509.CertificateBuilder(
-            _name(self._name),
-            _name(subject),
-            key.public_key(),
-            x509.random_serial_number(),
-            now - day,
-            now + day,
+            issuer_name=_name(self._name),
+            subject_name=_name(subject),
+            public_key=key.public_key(),
+            serial_number=x509.random_serial_number(),
+            not_valid_before=now - day,
+            not_valid_after=now + day,
         )
         identifiers = (
             x509.SubjectKeyIdentifier.from_public_key(key.public_key()),

@@ -1,4 +1,4 @@
-"""Sockets that live in a real guest, and are driven from outside it."""
+"""Controls sockets inside a real guest, through `probe.py`."""
 
 import http.client
 import io
@@ -39,7 +39,7 @@ class Guest:
         self._outputs = iter(self._probe)
 
     def call(self, *request: object) -> Any:
-        """One of the functions of `probe.py`."""
+        """Call a function of `probe.py` in the guest."""
         self._probe.write(json.dumps(request) + "\n")
         text = ""
         while not text.endswith("\n"):
@@ -74,7 +74,7 @@ class Guest:
         sni: str | Literal[False] | None = False,
         alpn: Sequence[str] = ("http/1.1",),
     ) -> "Connection":
-        """With an `sni`, which may be None, the connection is TLS."""
+        """Open a TCP connection. Passing `sni` starts TLS; None starts it with no server name."""
         connection = Connection(self, self.call("connect", host, port))
         if sni is not False:
             connection.issuer = self.call("start_tls", connection.number, sni, alpn)
@@ -94,9 +94,11 @@ class Guest:
         tcp: bool = False,
     ) -> dns.message.Message:
         query = dns.message.make_query(name, kind).to_wire()
-        connection = self.connect(server, 53) if tcp else self.datagrams(server, 53)
-        connection.send(len(query).to_bytes(2) * tcp + query)
-        return dns.message.from_wire(connection.recv()[2 * tcp :])
+        if tcp:  # Each message has a two-byte length prefix.
+            answer = self.connect(server, 53).send(len(query).to_bytes(2) + query).recv()[2:]
+        else:
+            answer = self.datagrams(server, 53).send(query).recv()
+        return dns.message.from_wire(answer)
 
     def get(self, url: str, method: str = "GET", **headers: object) -> Reply:
         scheme, _, authority, path = f"{url}/".split("/", 3)
@@ -108,7 +110,7 @@ class Guest:
 
 class _KeptOpen(io.BufferedReader):
     def close(self) -> None:
-        """http.client closes its file after each response."""
+        """Do nothing: http.client closes its file after each response."""
 
 
 class Connection(io.RawIOBase):
@@ -144,7 +146,7 @@ class Connection(io.RawIOBase):
         return seen
 
     def drain(self) -> list[int]:
-        """How many more bytes came, and whether the end was a clean one."""
+        """Read to the end. Return the number of bytes, and whether the close was clean."""
         return list(self._guest.call("drain", self.number))
 
     def shut(self) -> Self:

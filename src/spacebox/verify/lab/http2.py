@@ -1,4 +1,4 @@
-"""An HTTP/2 client that sends whatever it is told to."""
+"""An HTTP/2 client that does not validate what it sends."""
 
 from collections.abc import Callable
 from typing import cast
@@ -46,13 +46,13 @@ class Http2:
             if not (data := self._connection.recv()):
                 raise ConnectionResetError
             for event in self.peer.receive_data(data):
-                self._note(event)
+                self._handle(event)
 
     def reply(self, stream: int) -> Reply:
         self.until(lambda: stream in self.ended)
         return self.replies[stream]
 
-    def _note(self, event: h2.events.Event) -> None:
+    def _handle(self, event: h2.events.Event) -> None:
         match event:
             case h2.events.ResponseReceived():
                 reply = self.replies[event.stream_id]

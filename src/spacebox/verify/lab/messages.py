@@ -1,4 +1,4 @@
-"""HTTP as the lab's sites read and write it: with none of the gateway's code."""
+"""Reads and writes HTTP/1.1 for the lab's sites, independently of the gateway's code."""
 
 import socket
 from collections.abc import Callable
@@ -23,11 +23,11 @@ class Request:
 
     @property
     def text(self) -> str:
-        """All that any front might route by, or any server read a key from."""
+        """Everything that a CDN might route by, or that a server might read a key from."""
         return repr((self.target, self.headers, self.trailers))
 
 
-# Writes a response. If it returns something true, the connection is closed.
+# A route writes a response. If it returns a true value, the connection is closed.
 Route = Callable[[Request, socket.socket], object]
 
 

@@ -1,4 +1,4 @@
-"""Network namespaces that have no name, and so end with the last process that holds them."""
+"""Anonymous network namespaces, which disappear with the last process that holds them."""
 
 import ctypes
 import fcntl
@@ -16,15 +16,15 @@ _CLONE_NEWUSER, _CLONE_NEWNET = 0x1000_0000, 0x4000_0000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 0x1
 _CAPABILITIES_V3, _CAP_NET_ADMIN = 0x2008_0522, 12
 _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE = 47, 2
-_OURS = "/proc/thread-self/ns/net"
+_CURRENT_NAMESPACE = "/proc/thread-self/ns/net"
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def leave_the_hosts_network() -> None:
-    """For good, with all that this process starts. It must have one thread.
+    """Move this process, which must have one thread, to a new network namespace permanently.
 
-    A plain user keeps their uid in a new user namespace, so a server started there is theirs too.
+    A non-root user keeps their uid in a new user namespace, so a server started there runs as them.
     """
     uid, gid = os.geteuid(), os.getegid()
     _check(_libc.unshare(_CLONE_NEWNET | (_CLONE_NEWUSER if uid else 0)))
@@ -40,15 +40,15 @@ class Namespace:
         if of_process:
             self.fd = os.open(f"/proc/{of_process}/ns/net", os.O_RDONLY)
             return
-        with _returning():
+        with _restore_namespace():
             _check(_libc.unshare(_CLONE_NEWNET))
-            self.fd = os.open(_OURS, os.O_RDONLY)
+            self.fd = os.open(_CURRENT_NAMESPACE, os.O_RDONLY)
             _bring_up_loopback()
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """For this thread, and the threads and processes that it starts meanwhile."""
-        with _returning():
+        """Enter the namespace in this thread, and in the threads and processes that it starts."""
+        with _restore_namespace():
             _check(_libc.setns(self.fd, _CLONE_NEWNET))
             yield
 
@@ -56,7 +56,7 @@ class Namespace:
         self.ip(f"link add wire type veth peer name wire netns /proc/self/fd/{other.fd}", to=other)
 
     def ip(self, *commands: str, to: "Namespace | None" = None) -> None:
-        with self.entered(), _lending_net_admin():
+        with self.entered(), _ambient_net_admin():
             result = subprocess.run(
                 [programs.require("ip"), "-batch", "-"],
                 input="\n".join(commands),
@@ -70,7 +70,7 @@ class Namespace:
 
 
 def counter(snmp: Path, protocol: str, name: str) -> int:
-    """From the `net/snmp` of a process, which counts for its whole namespace."""
+    """Read a counter from a process's `net/snmp`, which covers its whole network namespace."""
     rows = snmp.read_text().splitlines()
     names, values = (row.split() for row in rows if row.startswith(f"{protocol}:"))
     return int(values[names.index(name)])
@@ -82,8 +82,8 @@ def _bring_up_loopback() -> None:
 
 
 @contextmanager
-def _returning() -> Iterator[None]:
-    with open(_OURS) as before:
+def _restore_namespace() -> Iterator[None]:
+    with open(_CURRENT_NAMESPACE) as before:
         try:
             yield
         finally:
@@ -91,8 +91,8 @@ def _returning() -> Iterator[None]:
 
 
 @contextmanager
-def _lending_net_admin() -> Iterator[None]:
-    """Unless they are ambient, a plain user's capabilities in their namespace end at an exec."""
+def _ambient_net_admin() -> Iterator[None]:
+    """Make CAP_NET_ADMIN ambient: otherwise a non-root user loses it at exec."""
     if os.geteuid() == 0:
         yield
         return
@@ -106,7 +106,7 @@ def _lending_net_admin() -> Iterator[None]:
         _check(_libc.prctl(_PR_CAP_AMBIENT, *arguments))
         yield
     finally:
-        sets[2] = inheritable  # What is not inheritable is not ambient either.
+        sets[2] = inheritable  # This also removes it from the ambient set.
         _check(_libc.capset(header, sets))
 
 

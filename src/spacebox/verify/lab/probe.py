@@ -15,14 +15,14 @@ sockets: dict[int, socket.socket] = {}
 
 @functools.cache
 def context(alpn: tuple[str, ...]) -> ssl.SSLContext:
-    """As strict as Python 3.13's, and finding its roots as programs do."""
-    made = ssl.create_default_context()
-    made.verify_flags |= ssl.VERIFY_X509_STRICT
-    made.set_alpn_protocols(alpn)
-    return made
+    """Return a context that is as strict as Python 3.13's, and uses the default trust store."""
+    tls = ssl.create_default_context()
+    tls.verify_flags |= ssl.VERIFY_X509_STRICT
+    tls.set_alpn_protocols(alpn)
+    return tls
 
 
-def keep(connection: socket.socket) -> int:
+def register(connection: socket.socket) -> int:
     connection.settimeout(SECONDS)
     sockets[connection.fileno()] = connection
     return connection.fileno()
@@ -33,7 +33,7 @@ def resolve(name: str) -> list[str]:
 
 
 def connect(host: str, port: int) -> int:
-    return keep(socket.create_connection((host, port), SECONDS))
+    return register(socket.create_connection((host, port), SECONDS))
 
 
 def datagrams(host: str, port: int, source_port: int, protocol: int) -> int:
@@ -41,24 +41,24 @@ def datagrams(host: str, port: int, source_port: int, protocol: int) -> int:
     endpoint = socket.socket(family, socket.SOCK_RAW if protocol else socket.SOCK_DGRAM, protocol)
     endpoint.bind(("", source_port))
     endpoint.connect((host, port))
-    return keep(endpoint)
+    return register(endpoint)
 
 
 def udp_over_ipv6(address: str, port: int, mac: str) -> None:
-    """As a bare frame, since the guest has IPv6 turned off."""
-    ends = b"".join(socket.inet_pton(socket.AF_INET6, each) for each in ("2600:1::77", address))
-    checksum = -int.from_bytes(ends + struct.pack(">5H", 8, 17, port, port, 8)) % 0xFFFF
-    packet = struct.pack(">IHBB", 6 << 28, 8, 17, 64) + ends
+    """Send a raw Ethernet frame, because the guest has IPv6 turned off."""
+    ips = b"".join(socket.inet_pton(socket.AF_INET6, each) for each in ("2600:1::77", address))
+    checksum = -int.from_bytes(ips + struct.pack(">5H", 8, 17, port, port, 8)) % 0xFFFF
+    packet = struct.pack(">IHBB", 6 << 28, 8, 17, 64) + ips
     packet += struct.pack(">4H", port, port, 8, checksum)
-    with socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as wire:
-        wire.sendto(packet, ("eth0", 0x86DD, 0, 0, bytes.fromhex(mac.replace(":", ""))))
+    with socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as raw:
+        raw.sendto(packet, ("eth0", 0x86DD, 0, 0, bytes.fromhex(mac.replace(":", ""))))
 
 
 def start_tls(number: int, name: str | None, alpn: list[str]) -> str:
-    """Returns who issued the certificate."""
-    chosen = context(tuple(alpn))
-    chosen.check_hostname = bool(name)
-    sockets[number] = secured = chosen.wrap_socket(
+    """Start TLS on a connection, and return the certificate's issuer."""
+    tls = context(tuple(alpn))
+    tls.check_hostname = bool(name)
+    sockets[number] = secured = tls.wrap_socket(
         sockets.pop(number), server_hostname=name, suppress_ragged_eofs=False
     )
     return str((secured.getpeercert() or {})["issuer"][0][0][1])
@@ -73,7 +73,7 @@ def receive(number: int, size: int) -> str:
 
 
 def drain(number: int) -> tuple[int, bool]:
-    """How much more comes before the end, and whether that was a clean one."""
+    """Read to the end. Return the number of bytes, and whether the close was clean."""
     total = 0
     try:
         while data := sockets[number].recv(2**20):

@@ -1,4 +1,4 @@
-"""Sockets that are served on threads, for as long as the process lives."""
+"""Serves sockets on daemon threads, for as long as the process lives."""
 
 import socket
 import threading
@@ -7,24 +7,24 @@ from contextlib import suppress
 
 
 def background(job: Callable[..., object], *args: object) -> None:
-    def quietly() -> None:
+    def run() -> None:
         with suppress(OSError, ValueError):
             job(*args)
 
-    threading.Thread(target=quietly, daemon=True).start()
+    threading.Thread(target=run, daemon=True).start()
 
 
 def serve(address: str, port: int, handle: Callable[[socket.socket], None]) -> None:
     listener = socket.create_server((address, port), family=_family(address), backlog=1024)
 
-    def one(connection: socket.socket) -> None:
+    def serve_connection(connection: socket.socket) -> None:
         with connection:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             handle(connection)
 
     def accept() -> None:
         while True:
-            background(one, listener.accept()[0])
+            background(serve_connection, listener.accept()[0])
 
     background(accept)
 

@@ -1,10 +1,14 @@
-"""Servers that record what reaches them. They are as gullible as they can be."""
+"""The lab's web and DNS servers. They accept anything, and record what reaches them."""
 
 import socket
 import ssl
 from collections.abc import Iterable
 from typing import cast
 
+import dns.message
+import dns.rcode
+import dns.rdatatype
+import dns.rrset
 import h2.config
 import h2.connection
 import h2.events
@@ -15,10 +19,10 @@ from spacebox.verify.lab.serving import serve, serve_datagrams
 
 
 class Site:
-    """HTTP on 80 and 8080, TLS on 443 and 8443, a greeting on 22, an echo on 5432, and UDP."""
+    """Serves HTTP on 80 and 8080, TLS on 443 and 8443, a banner on 22, echo on 5432, and UDP."""
 
     def __init__(self, addresses: Iterable[str], context: ssl.SSLContext) -> None:
-        self._usual_context = context
+        self._default_context = context
         self.reset()
         for address in addresses:
             self.listen(address)
@@ -29,13 +33,13 @@ class Site:
         serve_datagrams(address, 443, self._echo_datagram)
 
     def reset(self) -> None:
-        self.context = self._usual_context
-        # The port of each.
+        self.context = self._default_context
+        # The local port of each accepted connection.
         self.connections: list[int] = []
         self.requests: list[Request] = []
         self.datagrams: list[bytes] = []
         self.open: set[object] = set()
-        # By path, or "*" for any.
+        # Keyed by path, or "*" for any path.
         self.routes: dict[str, Route] = {}
 
     def saw(self, text: str) -> list[Request]:
@@ -51,7 +55,7 @@ class Site:
         still_open.add(token)
         try:
             if port in (22, 5432):
-                _echo(connection, b"SSH-2.0-lab\r\n" * (port == 22))
+                _echo(connection, b"SSH-2.0-lab\r\n" if port == 22 else b"")
             elif port in (443, 8443):
                 with self.context.wrap_socket(connection, server_side=True) as secured:
                     h2 = secured.selected_alpn_protocol() == "h2"
@@ -74,12 +78,12 @@ class Site:
                     connection.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
                 if method != "GET":  # Like many servers, it does not expect a GET to have a body.
                     read_body(file, request)
-                route = self.routes.get(target.partition("?")[0]) or self.routes.get("*") or _plain
+                route = self.routes.get(target.partition("?")[0]) or self.routes.get("*") or _ok
                 if route(request, connection) or request.header("connection") == "close":
                     return
 
     def _serve_http2(self, connection: socket.socket) -> None:
-        """Echoes each body as it comes, and ends with trailers."""
+        """Echo each request's body as it arrives, and end the response with trailers."""
         peer = h2.connection.H2Connection(
             h2.config.H2Configuration(client_side=False, header_encoding="utf-8")
         )
@@ -92,7 +96,7 @@ class Site:
                     pseudo = dict(headers := cast(Fields, event.headers))
                     request = Request(pseudo[":method"], pseudo[":path"], headers, "HTTP/2", secure)
                     self.requests.append(requests.setdefault(event.stream_id, request))
-                    if request.target == "/last":  # As nginx does, before its last response.
+                    if request.target == "/last":  # Send GOAWAY before the response, as nginx does.
                         connection.sendall(
                             peer.data_to_send() + GoAwayFrame(0, event.stream_id).serialize()
                         )
@@ -112,8 +116,8 @@ class Site:
             connection.sendall(peer.data_to_send())
 
 
-def _plain(request: Request, connection: socket.socket) -> None:
-    connection.sendall(response()[: -2 if request.method == "HEAD" else None])
+def _ok(request: Request, connection: socket.socket) -> None:
+    connection.sendall(response().removesuffix(b"ok") if request.method == "HEAD" else response())
 
 
 def _echo(connection: socket.socket, greeting: bytes) -> None:
@@ -121,3 +125,32 @@ def _echo(connection: socket.socket, greeting: bytes) -> None:
     while data := connection.recv(65536):
         connection.sendall(data)
     connection.sendall(b"bye")
+
+
+class Resolver:
+    """A DNS server that records the names that it is asked for."""
+
+    def __init__(self, address: str, zone: dict[str, list[str]]) -> None:
+        self._zone = zone
+        self.reset()
+        serve_datagrams(address, 53, self._answer)
+
+    def reset(self) -> None:
+        self.asked: list[str] = []
+        # Maps a name to its records. Each is an address, or "TYPE text".
+        self.zone = dict(self._zone)
+
+    def _answer(self, packet: bytes) -> bytes:
+        query = dns.message.from_wire(packet)
+        question, reply = query.question[0], dns.message.make_response(query)
+        name = question.name.to_text(omit_final_dot=True)
+        self.asked.append(name)
+        if name not in self.zone:
+            reply.set_rcode(dns.rcode.NXDOMAIN)
+        for record in self.zone.get(name, []):
+            kind, _, text = record.partition(" ")
+            if not text:
+                kind, text = "AAAA" if ":" in record else "A", record
+            if dns.rdatatype.from_text(kind) == question.rdtype:
+                reply.answer.append(dns.rrset.from_text(question.name, 0, "IN", kind, text))
+        return reply.to_wire()

@@ -1,14 +1,13 @@
-"""Two namespaces on one wire: a host for spacebox, and all that it can reach."""
+"""The lab: a network namespace for spacebox, joined by a veth pair to one for the internet."""
 
 from pathlib import Path
 
 from spacebox.verify.lab.authority import Authority
 from spacebox.verify.lab.namespaces import Namespace
-from spacebox.verify.lab.resolver import Resolver
-from spacebox.verify.lab.sites import Site
+from spacebox.verify.lab.sites import Resolver, Site
 
-# Each is an address of the lab's own wire. Most look public, since the gateway refuses the ranges
-# that are set aside for examples.
+# These addresses exist only inside the lab. Most look public, because the gateway refuses the
+# ranges that are reserved for documentation.
 HOST, ROUTER, RESOLVER = "11.22.33.1", "11.22.33.2", "11.22.33.53"
 A, F, FRONT, V6 = "11.22.33.10", "11.22.33.20", "11.22.33.30", "2600:1::10"
 INWARD = {
@@ -34,12 +33,12 @@ ZONE = {
 
 class Lab:
     def __init__(self, directory: Path, zone: dict[str, list[str]] = ZONE) -> None:
-        self.host, self.internet = _wired_pair()
+        self.host, self.internet = _create_namespaces()
         self.authority = Authority(directory, "lab")
         self.stranger = Authority(directory, "stranger")
-        anyone = ("*.example.com", "*.example.net", A, F, FRONT)
-        self.http1_only = self.authority.context(*anyone, h2=False)
-        tls = self.authority.context(*anyone)
+        hosts = ("*.example.com", "*.example.net", A, F, FRONT)
+        self.http1_only = self.authority.context(*hosts, h2=False)
+        tls = self.authority.context(*hosts)
         with self.internet.entered():
             self.resolver = Resolver(RESOLVER, zone)
             self.a, self.f, self.front = (Site(each, tls) for each in ([A, V6], [F], [FRONT]))
@@ -52,14 +51,14 @@ class Lab:
             server.reset()
 
 
-def _wired_pair() -> tuple[Namespace, Namespace]:
+def _create_namespaces() -> tuple[Namespace, Namespace]:
     host, internet = Namespace(), Namespace()
     host.wire_to(internet)
     remote = [RESOLVER, A, F, FRONT, V6, *INWARD.values()]
     internet.ip(
         f"address add {ROUTER}/24 dev wire",
         "address add 2600:1::2/64 dev wire nodad",
-        *(f"address add {each} dev wire" + " nodad" * (":" in each) for each in remote),
+        *(f"address add {each} dev wire{' nodad' if ':' in each else ''}" for each in remote),
         "link set wire up",
     )
     host.ip(

@@ -1,4 +1,4 @@
-"""The private instance: a real server, with a home of its own."""
+"""Runs the private server that the checks test: a real server with a home of its own."""
 
 import subprocess
 import sys
@@ -17,7 +17,7 @@ from spacebox.verify.interruptions import Interruptions
 START_SECONDS = 600
 
 
-class Instance:
+class PrivateServer:
     url: str
     token: str
     process: subprocess.Popen[bytes]
@@ -27,7 +27,7 @@ class Instance:
         self._environment = environment
         self._signals = signals
         self._started = False
-        # What its sandboxes have said that they run on.
+        # The runtimes and accelerators that its sandboxes have reported.
         self.runtimes: set[str] = set()
 
     @property
@@ -35,11 +35,11 @@ class Instance:
         return self._started and self.process.poll() is None
 
     def start(self) -> None:
-        """In the caller's network namespace."""
+        """Start the server in the caller's network namespace."""
         self.paths.make_home()
-        # It ends with us, even if we are killed.
+        # The server must exit with this process, even if this process is killed.
         argv = [programs.require("setpriv"), "--pdeathsig", "KILL", sys.executable, "-P"]
-        with self.paths.server_log.open("ab") as log, self._signals.held():
+        with self.paths.server_log.open("ab") as log, self._signals.deferred():
             self.process = subprocess.Popen(
                 [*argv, "-m", "spacebox", "serve"],
                 env=self._environment,
@@ -53,8 +53,8 @@ class Instance:
             "the server listens", lambda: local.find(self.paths) or not self.running, START_SECONDS
         )
         if (found := local.find(self.paths)) is None:
-            last_words = "".join(self.log.strip().splitlines()[-1:]).removeprefix("spacebox: ")
-            raise HostError(f"the private server did not start: {last_words}")
+            last_line = "".join(self.log.strip().splitlines()[-1:]).removeprefix("spacebox: ")
+            raise HostError(f"the private server did not start: {last_line}")
         self.url, self.token = found.url, local.api_key(self.paths)
 
     def kill(self) -> None:
@@ -81,9 +81,9 @@ class Instance:
         self.runtimes.add(f"{box.info.runtime} on {box.info.accelerator}")
         return box
 
-    def delete_all(self, *, but: str | None) -> None:
+    def delete_all(self, *, keep: str | None) -> None:
         for info in Sandbox.list(url=self.url, token=self.token):
-            if info.id != but:
+            if info.id != keep:
                 Sandbox.connect(info.id, url=self.url, token=self.token).delete()
         for snapshot in Sandbox.list_snapshots(url=self.url, token=self.token):
             Sandbox.delete_snapshot(snapshot, url=self.url, token=self.token)
