@@ -9,7 +9,7 @@ from prometheus_client import Counter
 
 from spacebox.config.settings import Settings
 from spacebox.control.kv import NOTE_SECONDS
-from spacebox.control.sessions.preview_tokens import PASS_SECONDS
+from spacebox.control.network.preview_tokens import PASS_SECONDS
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.node import Node
 from spacebox.model.sandbox.lifecycle import WITHOUT_VM, State

@@ -15,9 +15,9 @@ from structlog.contextvars import bind_contextvars
 
 from spacebox.api.common import errors, metrics
 from spacebox.api.common.long_ids import use_plain_ids
+from spacebox.control.accounts.revocations import KeyRevokedError
 from spacebox.control.sandboxes.access import PREFERS_WAKE
 from spacebox.control.services import Services
-from spacebox.control.sessions.revocations import KeyRevokedError
 from spacebox.model.audit import Actor, ActorKind
 from spacebox.model.errors import (
     SessionEndedError,

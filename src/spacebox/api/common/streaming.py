@@ -8,7 +8,7 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from spacebox.control.sessions.files import SandboxFiles
+from spacebox.control.files import SandboxFiles
 from spacebox.model.sandbox.files import Download
 from spacebox.util.tasks import first_completed, periodic
 

@@ -9,8 +9,8 @@ from starlette.websockets import WebSocket
 
 from spacebox.api.proxy import http, websocket
 from spacebox.api.proxy.relay import Relayed
-from spacebox.control.sessions.ports import PortAccess
-from spacebox.control.sessions.revocations import Revocations
+from spacebox.control.accounts.revocations import Revocations
+from spacebox.control.network.ports import PortAccess
 from spacebox.model.errors import SpaceboxError
 
 _TRY_AGAIN = 1012

@@ -8,9 +8,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from spacebox.api.proxy.asgi import serve
 from spacebox.api.proxy.relay import OUR_SECRET, Relayed
+from spacebox.control.network.ports import PortAccess
+from spacebox.control.network.preview_tokens import PASS_SECONDS, PassKind
 from spacebox.control.services import Services
-from spacebox.control.sessions.ports import PortAccess
-from spacebox.control.sessions.preview_tokens import PASS_SECONDS, PassKind
 from spacebox.model.accounts import key_from_e2b
 from spacebox.model.errors import ForbiddenError, NotFoundError, SpaceboxError, UnauthorizedError
 from spacebox.model.records import Exposure, Sandbox

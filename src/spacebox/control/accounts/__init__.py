@@ -1,1 +1,1 @@
-"""Organizations, API keys, quotas, rate limits and the audit trail."""
+"""Organizations, API keys and tokens, quotas, rate limits and the audit trail."""

@@ -6,7 +6,7 @@ import secrets
 import attrs
 
 from spacebox.control.accounts.organizations import check_name
-from spacebox.control.sessions.revocations import depend_on_keys
+from spacebox.control.accounts.revocations import depend_on_keys
 from spacebox.model.accounts import KEY_PREFIX, ApiKey, Caller
 from spacebox.model.errors import NotFoundError, UnauthorizedError
 from spacebox.model.ids import check_id

@@ -1,1 +1,1 @@
-"""Runs commands in sandboxes, and streams their output."""
+"""Runs commands and code in sandboxes, and streams their output."""

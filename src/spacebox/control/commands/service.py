@@ -16,7 +16,7 @@ from spacebox.control.operations.notifier import Notifier
 from spacebox.control.ownership import owned_sandbox
 from spacebox.control.sandboxes.access import Access
 from spacebox.control.sandboxes.service import Sandboxes
-from spacebox.control.sessions.service import Handle, Sessions, Token
+from spacebox.control.sessions import Handle, Sessions, Token
 from spacebox.model.errors import InvalidRequestError, NotFoundError, NotRunningError
 from spacebox.model.node import Node
 from spacebox.model.operations import IdempotencyKey

@@ -13,7 +13,7 @@ import attrs
 
 from spacebox.control.commands.cursors import Cursor
 from spacebox.control.commands.limit_enforcer import LimitEnforcer, LimitExceededError
-from spacebox.control.sessions.service import Handle, Sessions, raise_once
+from spacebox.control.sessions import Handle, Sessions, raise_once
 from spacebox.model.errors import LinkResetError, SessionEndedError, SpaceboxError
 from spacebox.model.node import Processes
 from spacebox.model.sandbox.commands import Chunk, Exit, Output, ProcessStatus, TerminalSize

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
-from spacebox.control.sessions.service import Handle, Sessions
+from spacebox.control.sessions import Handle, Sessions
 from spacebox.model.node import PASSIVE_READER, Processes
 from spacebox.model.sandbox.commands import Chunk, Exit, Output
 from spacebox.model.sandbox.spec import MIB

@@ -1,1 +1,1 @@
-"""Network policies, and the secrets that they inject."""
+"""Network access: egress policies, the secrets that they inject, and open ports."""

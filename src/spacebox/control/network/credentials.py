@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import attrs
 
 from spacebox.control.accounts import quotas
+from spacebox.control.accounts.revocations import finish_regardless
 from spacebox.control.network.policies import Policies
-from spacebox.control.sessions.revocations import finish_regardless
 from spacebox.model.errors import (
     FailedPreconditionError,
     IdempotencyConflictError,

@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 import attrs
 
+from spacebox.control.accounts.revocations import finish_regardless
 from spacebox.control.network.credentials import Credentials, Draft
-from spacebox.control.sessions.revocations import finish_regardless
 from spacebox.model.errors import ConflictError, NotFoundError
 from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import audit, credentials

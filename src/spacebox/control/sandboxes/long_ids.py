@@ -7,7 +7,7 @@ import base64
 
 import attrs
 
-from spacebox.control.sessions.signed_tokens import is_same
+from spacebox.control.accounts.signed_tokens import is_same
 from spacebox.model.errors import NotFoundError
 from spacebox.model.ids import LONG_ID
 from spacebox.model.records import Sandbox

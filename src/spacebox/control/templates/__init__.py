@@ -1,1 +1,1 @@
-"""Templates, their builds, and datasets."""
+"""Templates, their releases and their builds."""

@@ -10,7 +10,7 @@ import pytest
 from spacebox import Sandbox, UnauthorizedError
 from spacebox.control.operations.notifier import Notifier
 from spacebox.control.sandboxes.activity import Activity
-from spacebox.control.sessions.service import Sessions
+from spacebox.control.sessions import Sessions
 from spacebox.model.errors import SessionEndedError
 from spacebox.model.operations import IdempotencyKey
 from spacebox.model.sandbox.commands import Command

@@ -15,9 +15,9 @@ from spacebox.api.common.middleware import act_as
 from spacebox.api.common.streaming import KeptAlive
 from spacebox.api.e2b import errors
 from spacebox.api.e2b.envd import connect
+from spacebox.control.accounts.signed_tokens import TokenKind
+from spacebox.control.files import SandboxFiles
 from spacebox.control.services import Services
-from spacebox.control.sessions.files import SandboxFiles
-from spacebox.control.sessions.signed_tokens import TokenKind
 from spacebox.model.errors import InvalidRequestError, SpaceboxError, UnauthorizedError
 from spacebox.model.ids import without_suffixes
 from spacebox.model.records import Sandbox

@@ -17,7 +17,7 @@ from spacebox.api.e2b.envd.connect import Message
 from spacebox.api.e2b.envd.context import Camel, Guest, GuestCall, from_home, rpc_frames, rpc_stream
 from spacebox.control.commands.cursors import Cursor
 from spacebox.control.commands.streams import Attachment, Event, Exited, OutputEvent
-from spacebox.control.sessions.service import Handle
+from spacebox.control.sessions import Handle
 from spacebox.model.errors import (
     InvalidRequestError,
     NotFoundError,

@@ -16,8 +16,8 @@ from spacebox.api.e2b.bodies import Form, gunzipped
 from spacebox.api.e2b.envd.connect import Message
 from spacebox.api.e2b.envd.context import GuestCall, accept_token, admit, check_token
 from spacebox.api.e2b.envd.filesystem import METADATA, Path, metadata_of
+from spacebox.control.accounts.revocations import KeyRevokedError
 from spacebox.control.services import Services
-from spacebox.control.sessions.revocations import KeyRevokedError
 from spacebox.model.errors import InvalidRequestError, UnauthorizedError
 from spacebox.model.sandbox.files import Download, Upload
 

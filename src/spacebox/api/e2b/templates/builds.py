@@ -14,8 +14,8 @@ from spacebox.api.e2b.envd.connect import Message
 from spacebox.api.e2b.sandboxes import sources
 from spacebox.api.e2b.sandboxes.requests import Sized
 from spacebox.api.e2b.templates.recipes import StartBuild, recipe_for
+from spacebox.control.accounts.signed_tokens import is_same
 from spacebox.control.sandboxes import shapes
-from spacebox.control.sessions.signed_tokens import is_same
 from spacebox.control.templates.builds import NewBuild
 from spacebox.model.errors import (
     ConflictError,

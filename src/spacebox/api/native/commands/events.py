@@ -14,7 +14,7 @@ from spacebox.api.common.errors import data_plane_body
 from spacebox.api.common.streaming import EVENT_HEADERS, EventStream, sse
 from spacebox.control.commands.streams import Attachment, Event, Exited, OutputEvent, Resync
 from spacebox.control.services import Services
-from spacebox.control.sessions.service import Handle
+from spacebox.control.sessions import Handle
 from spacebox.model.errors import SessionEndedError, SpaceboxError
 
 

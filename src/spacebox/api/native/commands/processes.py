@@ -16,7 +16,7 @@ from spacebox.api.native.commands.events import event_stream, session_stream, wi
 from spacebox.api.native.paging import Page, Paging
 from spacebox.api.native.views import omitted
 from spacebox.control.commands.streams import ProcessInput
-from spacebox.control.sessions.service import SESSION_SECONDS, Handle, Token
+from spacebox.control.sessions import SESSION_SECONDS, Handle, Token
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.records import Session
 from spacebox.model.sandbox import command_limits, commands, spec

@@ -13,7 +13,7 @@ from spacebox.api.common.streaming import EVENT_STREAM
 from spacebox.api.native.commands.events import session_stream
 from spacebox.api.native.commands.processes import Attach, CreateCommand
 from spacebox.api.native.paging import Page, Paging
-from spacebox.control.sessions.service import SESSION_SECONDS, Token
+from spacebox.control.sessions import SESSION_SECONDS, Token
 from spacebox.model import records
 from spacebox.model.errors import NotFoundError
 from spacebox.model.records import SessionKind

@@ -7,7 +7,7 @@ from structlog.contextvars import bind_contextvars
 
 from spacebox.api.common.middleware import act_as, bearer
 from spacebox.control.services import Services
-from spacebox.control.sessions.service import Handle
+from spacebox.control.sessions import Handle
 from spacebox.model.errors import InvalidRequestError, UnauthorizedError
 from spacebox.model.records import check_session_id
 

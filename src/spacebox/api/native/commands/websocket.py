@@ -16,7 +16,7 @@ from spacebox.api.native.commands.tokens import handshake_token, session_for, su
 from spacebox.control.commands.cursors import Cursor
 from spacebox.control.commands.streams import Attachment
 from spacebox.control.services import Services
-from spacebox.control.sessions.service import Handle
+from spacebox.control.sessions import Handle
 from spacebox.model.errors import InvalidRequestError, SessionEndedError, SpaceboxError
 from spacebox.model.records import check_session_id
 from spacebox.model.sandbox.commands import TerminalSize

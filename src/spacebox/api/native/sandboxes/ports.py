@@ -16,8 +16,8 @@ from spacebox.api.native.commands.tokens import handshake_token, session_for
 from spacebox.api.proxy.asgi import serve
 from spacebox.api.proxy.previews import preview_url
 from spacebox.api.proxy.relay import Relayed
+from spacebox.control.network.ports import PortAccess
 from spacebox.control.services import Services
-from spacebox.control.sessions.ports import PortAccess
 from spacebox.model import records
 from spacebox.model.errors import NotFoundError
 from spacebox.model.sandbox.spec import Port, PortProtocol

@@ -11,12 +11,12 @@ from typing import Any
 
 import attrs
 
+from spacebox.control.accounts.revocations import depend_on_port, depend_on_session
 from spacebox.control.operations.notifier import Notifier
 from spacebox.control.ownership import owned_sandbox
 from spacebox.control.sandboxes.access import PREFERS_WAKE, Access
 from spacebox.control.sandboxes.service import Sandboxes
-from spacebox.control.sessions.revocations import depend_on_port, depend_on_session
-from spacebox.control.sessions.service import Handle, Sessions, Token, raise_once
+from spacebox.control.sessions import Handle, Sessions, Token, raise_once
 from spacebox.model.errors import (
     ConflictError,
     FailedPreconditionError,

@@ -12,7 +12,7 @@ from typing import Literal
 
 import attrs
 
-from spacebox.control.sessions.revocations import depend_on_keys
+from spacebox.control.accounts.revocations import depend_on_keys
 from spacebox.model.errors import NotFoundError
 from spacebox.model.ids import is_id
 from spacebox.store.database import Database, Transaction

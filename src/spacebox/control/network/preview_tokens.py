@@ -6,7 +6,7 @@ from typing import Literal
 
 import attrs
 
-from spacebox.control.sessions.signed_tokens import Tokens, is_same
+from spacebox.control.accounts.signed_tokens import Tokens, is_same
 from spacebox.model.records import Exposure
 
 PassKind = Literal["link", "cookie"]

@@ -13,11 +13,11 @@ import attrs
 
 from spacebox.control.accounts import quotas
 from spacebox.control.accounts.keys import hash_secret
+from spacebox.control.accounts.revocations import depend_on_keys, depend_on_session
 from spacebox.control.operations.notifier import Notifier
 from spacebox.control.ownership import owned_sandbox
 from spacebox.control.sandboxes.access import PREFERS_WAKE, Access, will_wake
 from spacebox.control.sandboxes.activity import Activity
-from spacebox.control.sessions.revocations import depend_on_keys, depend_on_session
 from spacebox.model.errors import (
     NotFoundError,
     RateLimitedError,

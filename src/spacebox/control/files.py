@@ -7,7 +7,7 @@ from dataclasses import replace
 import attrs
 
 from spacebox.control.sandboxes.access import Access
-from spacebox.control.sessions.service import Handle, Sessions
+from spacebox.control.sessions import Handle, Sessions
 from spacebox.model.errors import LinkResetError
 from spacebox.model.node import Files, Node
 from spacebox.model.sandbox.files import FileEvents, WatchTarget
