@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from spacebox.backup import checkpoints, folders
+from spacebox.backup import checkpoint_client, folders
 from spacebox.backup.archive import Writer
 from spacebox.backup.folders import Copy, GoneError, Listing, NotAtRestError, NotCopiedError
 from spacebox.backup.index import EQUIPMENT, SANDBOXES, SNAPSHOTS, TEMPLATES
@@ -97,7 +97,7 @@ class Gathering:
     def _add_checkpoint(self, sandbox_id: str) -> None:
         snapshot_id = new_id("snap")
         name = f"{SNAPSHOTS}/{snapshot_id}"
-        with checkpoints.taken(self._paths, self._settings, sandbox_id) as folder:
+        with checkpoint_client.taken(self._paths, self._settings, sandbox_id) as folder:
             copy = folders.copy(self._writer, folder, name, folders.everything, self._check)
         self.held[SANDBOXES, sandbox_id] = copy
         self.checkpoints[sandbox_id] = snapshot_id

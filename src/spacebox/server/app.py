@@ -18,7 +18,7 @@ import uvloop
 
 from spacebox.api.app import create_app
 from spacebox.api.common.access_log import Observed
-from spacebox.backup import checkpointer
+from spacebox.backup import checkpoint_server
 from spacebox.client.transport.local import LocalServer
 from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
@@ -80,7 +80,7 @@ async def _serve(
                 control.services.audit.note_uses
             )
         ),
-        checkpointer.serving(paths, node, control.executor),
+        checkpoint_server.serving(paths, node, control.executor),
     ):
         await _ensure_first_key(paths, control.services)
         await find.log_all(paths, database)

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from spacebox import QuotaExceededError, Sandbox
-from spacebox.backup import checkpointer
+from spacebox.backup import checkpoint_server
 from spacebox.model.errors import HostError
 from tests.integration.api.tenants import Tenant
 from tests.integration.backup.helpers import READ, WRITE, back_up, restore, states
@@ -55,7 +55,7 @@ def test_a_killed_backup_leaves_no_checkpoint(server, box, file):
 
 
 def test_a_backup_that_gets_no_checkpoint_fails(server, box, file, monkeypatch):
-    monkeypatch.setattr(checkpointer, "SOCKET", "none")  # As with the first release's server.
+    monkeypatch.setattr(checkpoint_server, "SOCKET", "none")  # As with the first release's server.
     with pytest.raises(HostError, match=f"(?s){box.id} was running.*restart it.*NOT in the backup"):
         back_up(server.paths.home, file)
     assert not file.exists()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from spacebox.backup import checkpointer
+from spacebox.backup import checkpoint_server
 from spacebox.backup.folders import NotCopiedError
 from spacebox.client.transport import local
 from spacebox.config.paths import Paths
@@ -35,7 +35,7 @@ def taken(paths: Paths, settings: Settings, sandbox_id: str) -> Iterator[Path]:
             line = replies.readline()
         if not line.endswith(b"\n"):
             raise _failure("the process that was taking it ended")
-        reply = checkpointer.Reply.model_validate_json(line)
+        reply = checkpoint_server.Reply.model_validate_json(line)
         if reply.snapshot_id is None:
             raise _failure(str(reply.error))
         folder = Snapshots.folder_in(paths.snapshots, reply.snapshot_id)
@@ -45,7 +45,7 @@ def taken(paths: Paths, settings: Settings, sandbox_id: str) -> Iterator[Path]:
 
 def _connect_to_server(paths: Paths) -> socket.socket:
     try:
-        connection = asyncio.run(sockets.connect(paths.home / checkpointer.SOCKET))
+        connection = asyncio.run(sockets.connect(paths.home / checkpoint_server.SOCKET))
     except OSError:
         raise _failure("the server is stopping, or is of an earlier release; restart it") from None
     connection.setblocking(True)
@@ -59,7 +59,7 @@ def _start_checkpointer(paths: Paths, settings: Settings) -> Iterator[socket.soc
     arguments = [str(paths.home), str(paths.cache), str(theirs.fileno())]
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-m", checkpointer.__name__, *arguments],
+            [sys.executable, "-m", checkpoint_server.__name__, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
