@@ -50,7 +50,7 @@ class Datasets:
             await self._templates.collect()
         return whole
 
-    async def give_up_uploads(self) -> None:
+    async def discard_unfinished_uploads(self) -> None:
         """As a single server starts, when none can be under way."""
         for prune in (datasets.prune, usage.prune_uploads):
             await self._database.write_unsynced(prune, time.time())

@@ -9,27 +9,8 @@ import attrs
 from spacebox.control.sandboxes.access import Access
 from spacebox.control.sessions import Handle, Sessions
 from spacebox.model.errors import LinkResetError
-from spacebox.model.node import Files, Node
-from spacebox.model.sandbox.files import FileEvents, WatchTarget
-
-
-class SandboxFiles:
-    """The file operations that a request may call on one sandbox.
-
-    `watch` is left out: a stream must go through a session, which limits it and can revoke it.
-    """
-
-    def __init__(self, files: Files) -> None:
-        self.stat = files.stat
-        self.entries = files.entries
-        self.mkdir = files.mkdir
-        self.remove = files.remove
-        self.rename = files.rename
-        self.upload = files.upload
-        self.download = files.download
-        self.keep_watch = files.keep_watch
-        self.poll_watch = files.poll_watch
-        self.drop_watch = files.drop_watch
+from spacebox.model.node import Node
+from spacebox.model.sandbox.files import FileEvents, SandboxFiles, WatchTarget
 
 
 @attrs.frozen(kw_only=True)
@@ -39,7 +20,7 @@ class FileService:
     _access: Access
 
     async def open(self, organization_id: str, sandbox_id: str) -> SandboxFiles:
-        return SandboxFiles(await self._access.files(organization_id, sandbox_id))
+        return await self._access.files(organization_id, sandbox_id)
 
     async def watch(self, handle: Handle) -> AsyncGenerator[FileEvents, None]:
         """The first is empty, and says that watching has begun. It sleeps with the sandbox."""
@@ -47,9 +28,9 @@ class FileService:
         assert isinstance(watch, WatchTarget)
         self._sessions.check_attachable(handle.session)
         files = await self._access.files(sandbox.organization_id, sandbox.id)
-        self._sessions.note_attach(handle.session)
+        self._sessions.record_attach(handle.session)
         interrupted = False
-        with self._sessions.counted(sandbox.id):
+        with self._sessions.count_stream(sandbox.id):
             while True:
                 with suppress(LinkResetError):
                     async with aclosing(files.watch(watch)) as batches:

@@ -9,7 +9,7 @@ from prometheus_client import Counter
 
 from spacebox.config.settings import Settings
 from spacebox.control.kv import NOTE_SECONDS
-from spacebox.control.network.preview_tokens import PASS_SECONDS
+from spacebox.control.network.preview_tokens import PREVIEW_TOKEN_SECONDS
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.node import Node
 from spacebox.model.sandbox.lifecycle import WITHOUT_VM, State
@@ -82,7 +82,7 @@ async def forget(
     audited_since = now - audit_seconds if audit_seconds else 0
     idle_since = now - KEPT_SESSION_SECONDS - _EVERY_SECONDS
     # A pass that names no key is refused only while the revoked key's row is there.
-    passes_since = now - sum(PASS_SECONDS.values())
+    passes_since = now - sum(PREVIEW_TOKEN_SECONDS.values())
     chores: dict[str, Callable[[Transaction], int]] = {
         "session_tokens": lambda tx: sessions.prune_tokens(tx, now),
         "sessions": lambda tx: sessions.prune(tx, idle_since, spared_sandboxes),

@@ -303,7 +303,7 @@ async def open_control(
             server_id="server",
         )
         await control.executor.recover()
-        await control.services.datasets.give_up_uploads()
+        await control.services.datasets.discard_unfinished_uploads()
         await control.services.templates.collect()
         with control.running(control.lead()):
             yield control

@@ -54,7 +54,7 @@ _ACTIONS: dict[SessionKind, str] = {
 }
 
 
-async def raise_once(cut: asyncio.Event) -> NoReturn:
+async def raise_when_revoked(cut: asyncio.Event) -> NoReturn:
     await cut.wait()
     raise SessionEndedError
 
@@ -68,7 +68,7 @@ class Handle:
     revoked: asyncio.Event
 
     async def unless_revoked(self, job: Coroutine[Any, Any, T]) -> T:
-        return await first_completed(raise_once(self.revoked), job)
+        return await first_completed(raise_when_revoked(self.revoked), job)
 
 
 @dataclass(frozen=True)
@@ -215,11 +215,11 @@ class Sessions:
         if self._streams[session.sandbox_id] >= MAX_STREAMS:
             raise RateLimitedError(f"the sandbox already has {MAX_STREAMS} open streams")
 
-    def note_attach(self, session: Session) -> None:
+    def record_attach(self, session: Session) -> None:
         self._database.write_soon(sessions.record_attach, session)
 
     @contextmanager
-    def counted(self, sandbox_id: str) -> Iterator[None]:
+    def count_stream(self, sandbox_id: str) -> Iterator[None]:
         self._streams[sandbox_id] += 1
         try:
             yield

@@ -14,10 +14,13 @@ from typing import Protocol
 
 from spacebox.model.network.rules import EgressConfig
 from spacebox.model.network.traffic import Contacts, Counters, EgressEvent
-from spacebox.model.operations import IdempotencyKey
 from spacebox.model.sandbox.code import CodeContext, CodeEvent, CodeRun
 from spacebox.model.sandbox.commands import Command, Output, ProcessStatus, TerminalSize
-from spacebox.model.sandbox.files import Download, FileEntry, FileEvents, Upload, WatchTarget
+from spacebox.model.sandbox.files import (
+    FileEvents,
+    SandboxFiles,
+    WatchTarget,
+)
 from spacebox.model.sandbox.spec import (
     BootInfo,
     GuestActivity,
@@ -87,41 +90,9 @@ class Processes(Protocol):
         """End the process and all its descendants. A `start` that comes later starts nothing."""
 
 
-class Files(Protocol):
-    async def stat(self, path: str, user: str | None, *, detailed: bool = False) -> FileEntry: ...
-
-    async def entries(
-        self, path: str, user: str | None, depth: int, *, detailed: bool = False
-    ) -> list[FileEntry]: ...
-
-    async def mkdir(
-        self, path: str, user: str | None, once: IdempotencyKey | None, *, parents: bool
-    ) -> None: ...
-
-    async def remove(
-        self, path: str, user: str | None, once: IdempotencyKey | None, *, recursive: bool
-    ) -> None: ...
-
-    async def rename(
-        self, path: str, to: str, user: str | None, once: IdempotencyKey | None
-    ) -> None: ...
-
-    async def upload(
-        self, upload: Upload, data: AsyncIterable[bytes], once: IdempotencyKey | None
-    ) -> int:
-        """A file changes only once `data` has ended cleanly. Returns the bytes written."""
-
-    def download(self, download: Download) -> AsyncGenerator[bytes, None]: ...
-
+class Files(SandboxFiles, Protocol):
     def watch(self, watch: WatchTarget) -> AsyncGenerator[FileEvents, None]:
         """The first is empty, and says that watching has begun. It ends if the path goes."""
-
-    async def keep_watch(self, name: str, watch: WatchTarget) -> None:
-        """One that gathers events in the guest until they are asked for, or it is dropped."""
-
-    async def poll_watch(self, name: str) -> FileEvents: ...
-
-    async def drop_watch(self, name: str) -> None: ...
 
 
 class Tunnel(Protocol):

@@ -77,7 +77,7 @@ async def _serve(
         open_control(database, node, settings, vault) as control,
         background_task(
             CredentialUsage(paths.credential_usage).keep_handing_over(
-                control.services.audit.note_uses
+                control.services.audit.record_credential_uses
             )
         ),
         checkpoint_server.serving(paths, node, control.executor),
@@ -128,7 +128,7 @@ async def _exit_when_idle(
 async def _ensure_first_key(paths: Paths, services: Services) -> None:
     """The home's own key, for local clients. Replaced if it was revoked or its file is gone."""
     try:
-        await services.keys.authenticate(paths.api_key.read_text().strip())
+        await services.keys.identify(paths.api_key.read_text().strip())
     except (FileNotFoundError, UnauthorizedError):
         _, secret = await services.keys.create(DEFAULT_ORGANIZATION, "local", admin=True)
         files.write_atomic(paths.api_key, f"{secret}\n".encode())

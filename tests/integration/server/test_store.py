@@ -65,7 +65,8 @@ def play(request, tmp_path):
                 server_id="server",
             )
             services = control.services
-            owner = await services.keys.authenticate((await services.keys.create("o", "k"))[1])
+            _, key = await services.keys.create("o", "k")
+            owner = (await services.keys.identify(key)).organization.id
             await scene(
                 SimpleNamespace(
                     **vars(services),
@@ -119,7 +120,7 @@ async def work_a_day(it, resident):
         builds.finish(tx, build_id, "failed", error="no")
 
     box = await create(it)
-    await it.audit.note_token_given(await it.sandboxes.get(it.owner, box))
+    await it.audit.record_token_issue(await it.sandboxes.get(it.owner, box))
     for each in (box, resident) * 10:
         await it.sessions.create(it.owner, each, "process", Command(["true"] * 50), once())
     await act(it, resident, Action.WAKE)
@@ -127,7 +128,9 @@ async def work_a_day(it, resident):
     await it.keys.revoke((await it.keys.create("o", "daily"))[0].id)
     await it.credentials.create(it.owner, new_uuid(), "never used", None, ephemeral=True)
     used = await it.credentials.create(it.owner, new_uuid(), "value", None, ephemeral=False)
-    await it.audit.note_uses([CredentialUse(new_uuid(), it.owner, box, used.id, "h", 1, 0, 0)])
+    await it.audit.record_credential_uses(
+        [CredentialUse(new_uuid(), it.owner, box, used.id, "h", 1, 0, 0)]
+    )
     await it.credentials.delete(it.owner, used.id)
     await it.kv.put(it.owner, new_uuid(), {})
     await it.database.write(build)
@@ -218,7 +221,7 @@ def test_a_total_that_is_reported_again_or_late_changes_nothing(play):
     async def scene(it):
         for owner, requests in ((it.owner, 2), (it.owner, 5), (it.owner, 3), ("unknown", 9)):
             use = CredentialUse(f"of {owner}", owner, new_id("sbx"), "c", "h", requests, 1, 2)
-            await it.audit.note_uses([use, use])
+            await it.audit.record_credential_uses([use, use])
         [event], _ = await it.audit.page(it.owner, AuditFilter("credential"), None, 9)
         assert event.details["requests"] == 5
 

@@ -8,8 +8,7 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from spacebox.control.files import SandboxFiles
-from spacebox.model.sandbox.files import Download
+from spacebox.model.sandbox.files import Download, SandboxFiles
 from spacebox.util.tasks import first_completed, periodic
 
 Meanwhile = Callable[[], Coroutine[Any, Any, None]]

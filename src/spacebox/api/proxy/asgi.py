@@ -37,7 +37,7 @@ async def serve(
                 passage, relayed = outcome
                 relay = http.relay if is_http else websocket.relay
                 with suppress(OSError):  # The client has gone.
-                    await passage.carry(lambda to: relay(to, relayed, scope, receive, sending))
+                    await passage.connect(lambda to: relay(to, relayed, scope, receive, sending))
                 return
     except SpaceboxError as error:
         outcome = explain(error)

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from spacebox.api.proxy.asgi import serve
 from spacebox.api.proxy.relay import OUR_SECRET, Relayed
 from spacebox.control.network.ports import PortAccess
-from spacebox.control.network.preview_tokens import PASS_SECONDS, PassKind
+from spacebox.control.network.preview_tokens import PREVIEW_TOKEN_SECONDS, PreviewTokenKind
 from spacebox.control.services import Services
 from spacebox.model.accounts import key_from_e2b
 from spacebox.model.errors import ForbiddenError, NotFoundError, SpaceboxError, UnauthorizedError
@@ -96,8 +96,8 @@ class Previews:
         if await self._services.tokens.accept_for_sandbox(passage.sandbox.id, "trf", token):
             return
         if key := OUR_SECRET.search(b" ".join(values(headers, b"authorization"))):
-            owner = await self._services.keys.authenticate(key_from_e2b(key[0].decode()))
-            if owner == passage.sandbox.organization_id:
+            caller = await self._services.keys.identify(key_from_e2b(key[0].decode()))
+            if caller.organization.id == passage.sandbox.organization_id:
                 return
         if not await self._accept_pass(passage, "cookie", passes):
             if passage.exposure.public:
@@ -112,7 +112,7 @@ class Previews:
             raise ForbiddenError("a private preview takes no requests from other sites' pages")
 
     async def _accept_pass(
-        self, passage: PortAccess, kind: PassKind, offered: list[str]
+        self, passage: PortAccess, kind: PreviewTokenKind, offered: list[str]
     ) -> list[str]:
         owner = passage.sandbox.organization_id
         return await self._services.preview_tokens.accept(owner, passage.exposure, kind, offered)
@@ -137,7 +137,9 @@ class Previews:
         if key_ids:
             cookie = self._services.preview_tokens.issue(exposure, "cookie", key_ids)
             secure = self._scheme != "http"
-            response.set_cookie(_PASS, cookie, PASS_SECONDS["cookie"], secure=secure, httponly=True)
+            response.set_cookie(
+                _PASS, cookie, PREVIEW_TOKEN_SECONDS["cookie"], secure=secure, httponly=True
+            )
         return response
 
 

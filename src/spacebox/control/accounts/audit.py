@@ -22,7 +22,7 @@ class Audit:
     ) -> tuple[list[AuditEvent], str | None]:
         return await self._database.read(audit.page, organization_id, only, before, limit)
 
-    async def note_uses(self, uses: list[CredentialUse]) -> None:
+    async def record_credential_uses(self, uses: list[CredentialUse]) -> None:
         """Durably, since the node then forgets them."""
 
         def store(tx: Transaction) -> None:
@@ -31,7 +31,7 @@ class Audit:
 
         await self._database.write(store)
 
-    async def note_token_given(self, sandbox: Sandbox) -> None:
+    async def record_token_issue(self, sandbox: Sandbox) -> None:
         """Before the caller's key is given a token for the sandbox. Only the first time counts."""
         key_id = ACTOR.get().key_id or "unknown"
 
@@ -54,7 +54,7 @@ def record_for_operator(tx: Transaction, action: str, target: str, /, **details:
     audit.record(tx, operator, action, target, **details)
 
 
-def outline(policy: NetworkPolicy) -> dict[str, Any]:
+def policy_summary(policy: NetworkPolicy) -> dict[str, Any]:
     """Hosts and ids alone: a path, or a header's prefix, may be a secret."""
 
     def hosts(destinations: list[Destination]) -> list[str]:

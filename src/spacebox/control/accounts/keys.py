@@ -31,10 +31,6 @@ class Keys:
             return caller
         raise UnauthorizedError("the API key is wrong or revoked")
 
-    async def authenticate(self, key: str) -> str:
-        """The id of the key's organization."""
-        return (await self.identify(key)).organization.id
-
     async def create(
         self, organization: str, name: str, *, admin: bool = False
     ) -> tuple[ApiKey, str]:

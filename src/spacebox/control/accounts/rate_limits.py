@@ -35,7 +35,7 @@ class RateLimiter:
             raise error
         self._tokens[organization_id] = tokens - 1, now
 
-    async def count_keyless(self, organization_id: str) -> None:
+    async def count_without_key(self, organization_id: str) -> None:
         """A token brings no limits along as a key does, so they are read, at most once a second."""
         known = self._limits.get(organization_id)
         if known is None or self._clock() - known[1] >= _FRESH_SECONDS:

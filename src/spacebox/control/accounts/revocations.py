@@ -61,7 +61,7 @@ def depend_on_port(exposure: Exposure, cut: asyncio.Event) -> None:
     _depend_on(exposure, cut)
 
 
-def finish_regardless() -> None:
+def shield_from_revocation() -> None:
     """For a request that must not stop between storing a change and enforcing it."""
     if (request := _REQUEST.get()) and not request.deadline.expired():
         request.grants.clear()

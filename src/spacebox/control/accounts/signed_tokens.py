@@ -49,7 +49,7 @@ class Tokens:
             return []
         return _accepted(await self._database.read(accounts.if_all_valid, [key_id]))
 
-    async def accept_unnamed(self, organization_id: str, start: float, end: float) -> list[str]:
+    async def accept_legacy(self, organization_id: str, start: float, end: float) -> list[str]:
         """For a sound signature that some key of the organization got between those times."""
         return _accepted(
             await self._database.read(accounts.if_none_revoked_since, organization_id, start, end)

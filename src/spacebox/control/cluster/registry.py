@@ -103,7 +103,7 @@ class NodeRegistry:
         return replace(verdict, pools=await self.services.pools.wanted())
 
     async def note_uses(self, uses: list[CredentialUse]) -> None:
-        await self.services.audit.note_uses(uses)
+        await self.services.audit.record_credential_uses(uses)
 
     async def _call_back(self, node_id: str) -> None:
         """One that reaches us while we can't reach it must get no sandbox, and must be told."""

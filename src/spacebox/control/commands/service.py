@@ -83,7 +83,7 @@ class Commands:
             linger = reading and not (command.stdin or command.pty)
             status = await processes.start(session.id, command, linger=linger)
         # Nobody need wait for this: it only matters once the agent has forgotten the id.
-        self._sessions.note_attach(session)
+        self._sessions.record_attach(session)
         connect = partial(self._node.processes, session.sandbox_id)
         return Attachment(
             handle=handle,

@@ -13,7 +13,7 @@ import attrs
 
 from spacebox.control.commands.cursors import Cursor
 from spacebox.control.commands.limit_enforcer import LimitEnforcer, LimitExceededError
-from spacebox.control.sessions import Handle, Sessions, raise_once
+from spacebox.control.sessions import Handle, Sessions, raise_when_revoked
 from spacebox.model.errors import LinkResetError, SessionEndedError, SpaceboxError
 from spacebox.model.node import Processes
 from spacebox.model.sandbox.commands import Chunk, Exit, Output, ProcessStatus, TerminalSize
@@ -99,7 +99,7 @@ class Attachment:
     def session_id(self) -> str:
         return self.handle.session.id
 
-    async def keep_place(self) -> None:
+    async def keep_reading(self) -> None:
         """Run beside `events`, this makes the command wait even for a reader that has stalled."""
         while True:
             await asyncio.sleep(self._stall_seconds / 4)
@@ -108,7 +108,7 @@ class Attachment:
 
     async def events(self, last_event_id: int | None) -> AsyncGenerator[Event, None]:
         """The guest is asked for more only once all that it sent has been taken from here."""
-        with self._sessions.counted(self.handle.sandbox.id):
+        with self._sessions.count_stream(self.handle.sandbox.id):
             try:
                 async with aclosing(self._events(last_event_id)) as events:
                     async for event in events:
@@ -128,7 +128,7 @@ class Attachment:
         if self.deadline is None:
             return await self.handle.unless_revoked(job)
         return await first_completed(
-            raise_once(self.handle.revoked), job, asleep_after(self.deadline)
+            raise_when_revoked(self.handle.revoked), job, asleep_after(self.deadline)
         )
 
     async def _output(self, after: int) -> Output:

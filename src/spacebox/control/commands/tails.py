@@ -26,7 +26,7 @@ async def follow_tail(
 ) -> AsyncGenerator[Chunk | Gap | Exit, None]:
     process_id, reader = handle.session.id, PASSIVE_READER + secrets.token_hex(8)
     cursor = shown = after
-    with sessions.counted(handle.sandbox.id):
+    with sessions.count_stream(handle.sandbox.id):
         while True:
             output = await handle.unless_revoked(processes.output(process_id, reader, cursor))
             for chunk in output.chunks:

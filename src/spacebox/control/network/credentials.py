@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import attrs
 
 from spacebox.control.accounts import quotas
-from spacebox.control.accounts.revocations import finish_regardless
+from spacebox.control.accounts.revocations import shield_from_revocation
 from spacebox.control.network.policies import Policies
 from spacebox.model.errors import (
     FailedPreconditionError,
@@ -78,7 +78,7 @@ class Credentials:
             new = Credential(each.id, organization_id, each.id, each.hosts, ephemeral, now, now)
             credentials.insert(tx, new, "", self._vault.seal(each.value, each.id))
 
-    async def keep_while_used(self, organization_id: str, drafts: Sequence[Draft]) -> None:
+    async def add_ephemeral(self, organization_id: str, drafts: Sequence[Draft]) -> None:
         if drafts:
             await self._database.write(
                 lambda tx: self.add(tx, organization_id, drafts, ephemeral=True)
@@ -98,7 +98,7 @@ class Credentials:
             credentials.reseal(tx, credential_id, self._vault.seal(value, credential_id))
             return _owned(tx, organization_id, credential_id)
 
-        finish_regardless()
+        shield_from_revocation()
         rotated = await self._database.write(store)
         await self.enforce(credential_id)
         return rotated

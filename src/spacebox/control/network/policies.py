@@ -9,7 +9,7 @@ import structlog
 from pydantic import ValidationError
 
 from spacebox.config.settings import Settings
-from spacebox.control.accounts.audit import outline
+from spacebox.control.accounts.audit import policy_summary
 from spacebox.model.errors import FailedPreconditionError, ForbiddenError, InvalidRequestError
 from spacebox.model.network import addresses, hostnames
 from spacebox.model.network.policy import Destination, HeaderRule, NetworkPolicy
@@ -38,9 +38,11 @@ class Policies:
     def store(
         self, tx: Transaction, organization_id: str, sandbox_id: str, policy: NetworkPolicy
     ) -> None:
-        put_policy(tx, organization_id, sandbox_id, self.vet(tx, organization_id, policy))
+        put_policy(tx, organization_id, sandbox_id, self.validate(tx, organization_id, policy))
 
-    def vet(self, tx: Transaction, organization_id: str, policy: NetworkPolicy) -> NetworkPolicy:
+    def validate(
+        self, tx: Transaction, organization_id: str, policy: NetworkPolicy
+    ) -> NetworkPolicy:
         """Profiles are expanded now, so a later change to one never widens a running sandbox."""
         policy = self._expanded(policy)
         if policy.allows_anything and (obstacle := self._node.info.network_obstacle):
@@ -149,7 +151,7 @@ def _egress_config(vault: Vault, policy: NetworkPolicy, stored: dict[str, bytes]
 def put_policy(
     tx: Transaction, organization_id: str, sandbox_id: str, vetted: NetworkPolicy
 ) -> None:
-    audit.record(tx, organization_id, "policy.set", sandbox_id=sandbox_id, **outline(vetted))
+    audit.record(tx, organization_id, "policy.set", sandbox_id=sandbox_id, **policy_summary(vetted))
     sandboxes.set_policy(tx, sandbox_id, vetted)
 
 

@@ -16,7 +16,7 @@ from spacebox.control.operations.notifier import Notifier
 from spacebox.control.ownership import owned_sandbox
 from spacebox.control.sandboxes.access import PREFERS_WAKE, Access
 from spacebox.control.sandboxes.service import Sandboxes
-from spacebox.control.sessions import Handle, Sessions, Token, raise_once
+from spacebox.control.sessions import Handle, Sessions, Token, raise_when_revoked
 from spacebox.model.errors import (
     ConflictError,
     FailedPreconditionError,
@@ -46,14 +46,14 @@ class PortAccess:
     exposure: Exposure
     cuts: tuple[asyncio.Event, ...]
 
-    async def carry(self, job: Callable[[Tunnel], Coroutine[Any, Any, None]]) -> None:
+    async def connect(self, job: Callable[[Tunnel], Coroutine[Any, Any, None]]) -> None:
         async def connected() -> None:
             async with (await self._access.ports(self.sandbox)).connect(
                 self.exposure.port
             ) as tunnel:
                 await job(tunnel)
 
-        await first_completed(*map(raise_once, self.cuts), connected())
+        await first_completed(*map(raise_when_revoked, self.cuts), connected())
 
 
 @attrs.frozen(kw_only=True)
@@ -120,7 +120,7 @@ class Ports:
         if (passage := await self.find(handle.sandbox.id, port.number)) is None:
             raise ConflictError(f"port {port.number} has been closed", reason="port_not_open")
         depend_on_session(handle.session, handle.revoked)
-        self._sessions.note_attach(handle.session)
+        self._sessions.record_attach(handle.session)
         return attrs.evolve(passage, cuts=(*passage.cuts, handle.revoked))
 
     async def find(self, sandbox_id: str, port: int) -> PortAccess | None:

@@ -9,8 +9,8 @@ import attrs
 from spacebox.control.accounts.signed_tokens import Tokens, is_same
 from spacebox.model.records import Exposure
 
-PassKind = Literal["link", "cookie"]
-PASS_SECONDS: dict[PassKind, int] = {"link": 3600, "cookie": 24 * 3600}
+PreviewTokenKind = Literal["link", "cookie"]
+PREVIEW_TOKEN_SECONDS: dict[PreviewTokenKind, int] = {"link": 3600, "cookie": 24 * 3600}
 
 _PASS = re.compile(r"([0-9]{1,12})\.([0-9a-f]+)")
 
@@ -19,16 +19,16 @@ _PASS = re.compile(r"([0-9]{1,12})\.([0-9a-f]+)")
 class PreviewTokens:
     _tokens: Tokens
 
-    def issue(self, exposure: Exposure, kind: PassKind, key_ids: list[str]) -> str:
+    def issue(self, exposure: Exposure, kind: PreviewTokenKind, key_ids: list[str]) -> str:
         """It can name only one key. Several come from a link of the first release."""
-        expiry = int(time.time()) + PASS_SECONDS[kind]
+        expiry = int(time.time()) + PREVIEW_TOKEN_SECONDS[kind]
         subject = _subject(exposure, kind, expiry)
         if len(key_ids) == 1:
             return f"{expiry}.{self._tokens.sign(subject, key_ids[0])}"
         return f"{expiry}.{self._unnamed(subject)}"
 
     async def accept(
-        self, organization_id: str, exposure: Exposure, kind: PassKind, offered: list[str]
+        self, organization_id: str, exposure: Exposure, kind: PreviewTokenKind, offered: list[str]
     ) -> list[str]:
         """The keys behind the first valid pass, which the request then depends on."""
         for match in filter(None, map(_PASS.fullmatch, dict.fromkeys(offered))):
@@ -36,9 +36,9 @@ class PreviewTokens:
             if expiry < time.time():
                 continue
             if is_same(signature, self._unnamed(subject := _subject(exposure, kind, expiry))):
-                issued = expiry - PASS_SECONDS[kind]
-                start = issued - (PASS_SECONDS["link"] if kind == "cookie" else 0)
-                key_ids = await self._tokens.accept_unnamed(organization_id, start, issued + 1)
+                issued = expiry - PREVIEW_TOKEN_SECONDS[kind]
+                start = issued - (PREVIEW_TOKEN_SECONDS["link"] if kind == "cookie" else 0)
+                key_ids = await self._tokens.accept_legacy(organization_id, start, issued + 1)
             else:
                 key_ids = await self._tokens.accept(subject, signature)
             if key_ids:
@@ -49,5 +49,5 @@ class PreviewTokens:
         return self._tokens.fingerprint(subject)[:40]
 
 
-def _subject(exposure: Exposure, kind: PassKind, expiry: int) -> str:
+def _subject(exposure: Exposure, kind: PreviewTokenKind, expiry: int) -> str:
     return f"preview {kind} {exposure.nonce} {expiry}"

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import attrs
 
-from spacebox.control.accounts.revocations import finish_regardless
+from spacebox.control.accounts.revocations import shield_from_revocation
 from spacebox.control.network.credentials import Credentials, Draft
 from spacebox.model.errors import ConflictError, NotFoundError
 from spacebox.store.database import Database, Transaction
@@ -65,7 +65,7 @@ class Secrets:
                 credentials.relabel(tx, credential_id, labels)
             return _selected(tx, organization_id, selector)
 
-        finish_regardless()
+        shield_from_revocation()
         updated = await self._database.write(store)
         await self._credentials.enforce(updated.credential_id)
         return updated
@@ -78,7 +78,7 @@ class Secrets:
             credentials.reseal(tx, credential_id, None)
             return credential_id
 
-        finish_regardless()
+        shield_from_revocation()
         await self._credentials.enforce(await self._database.write(erase))
 
 

@@ -171,7 +171,7 @@ class Creation:
             )
             if refusal:  # What no wait would mend is told first.
                 quotas.check_sandbox(tx, organization_id, shape)
-                self._policies.vet(tx, organization_id, policy or DENY_ALL)
+                self._policies.validate(tx, organization_id, policy or DENY_ALL)
                 raise refusal
             now = time.time()
             labels = (new.name, new.metadata, new.resources, new.ephemeral)

@@ -9,7 +9,7 @@ import attrs
 
 from spacebox.config.settings import Settings
 from spacebox.control.accounts import quotas
-from spacebox.control.accounts.audit import outline
+from spacebox.control.accounts.audit import policy_summary
 from spacebox.control.accounts.storage_meter import StorageMeter
 from spacebox.control.network.policies import Policies
 from spacebox.control.operations.notifier import Notifier
@@ -92,7 +92,7 @@ class Builds:
             quotas.check_storage(tx, organization_id)
             stored = template.network_policy
             policy = new.network_policy or (NetworkPolicy(**stored) if stored else DENY_ALL)
-            policy = self._policies.vet(tx, organization_id, policy)
+            policy = self._policies.validate(tx, organization_id, policy)
             recipe = self._pinned(tx, organization_id, name, new)
             request = BuildRequest(
                 organization_id,
@@ -109,7 +109,12 @@ class Builds:
             builds.insert(tx, build, sealed, [each.base for each in origins if each])
             idempotency.record(tx, None if earlier else once, build.id)
             audit.record(
-                tx, organization_id, "template.build", name, build_id=build.id, **outline(policy)
+                tx,
+                organization_id,
+                "template.build",
+                name,
+                build_id=build.id,
+                **policy_summary(policy),
             )
             after_commit(tx, partial(self._notifier.announce, BUILDS))
             return build

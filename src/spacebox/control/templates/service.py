@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import attrs
 
-from spacebox.control.accounts.audit import outline
+from spacebox.control.accounts.audit import policy_summary
 from spacebox.control.accounts.storage_meter import StorageMeter
 from spacebox.control.network.policies import Policies
 from spacebox.control.sandboxes.pools import Pools
@@ -70,7 +70,9 @@ class Templates:
         replacing: bool,
     ) -> None:
         def store(tx: Transaction) -> None:
-            vetted = self._policies.vet(tx, organization_id, policy).as_json() if policy else None
+            vetted = (
+                self._policies.validate(tx, organization_id, policy).as_json() if policy else None
+            )
             now = time.time()
             new = Template(
                 new_id("tpl"), organization_id, name, description, vetted, idle, now, now
@@ -85,7 +87,9 @@ class Templates:
             else:
                 templates.insert(tx, new)
             action = "template.update" if old else "template.create"
-            audit.record(tx, organization_id, action, name, **outline(policy) if policy else {})
+            audit.record(
+                tx, organization_id, action, name, **policy_summary(policy) if policy else {}
+            )
 
         self._refuse_built_in(name)
         await self._database.write(store)

@@ -1,7 +1,10 @@
 """Requests for a sandbox's files, and their results."""
 
+from collections.abc import AsyncGenerator, AsyncIterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
+
+from spacebox.model.operations import IdempotencyKey
 
 
 @dataclass(frozen=True)
@@ -67,3 +70,42 @@ class FileEvents:
 
     events: list[tuple[str, FileChange]]
     lost: bool = False
+
+
+class SandboxFiles(Protocol):
+    """The file operations that a request may call on one sandbox.
+
+    `watch` is left out: a stream must go through a session, which limits it and can revoke it.
+    """
+
+    async def stat(self, path: str, user: str | None, *, detailed: bool = False) -> FileEntry: ...
+
+    async def entries(
+        self, path: str, user: str | None, depth: int, *, detailed: bool = False
+    ) -> list[FileEntry]: ...
+
+    async def mkdir(
+        self, path: str, user: str | None, once: IdempotencyKey | None, *, parents: bool
+    ) -> None: ...
+
+    async def remove(
+        self, path: str, user: str | None, once: IdempotencyKey | None, *, recursive: bool
+    ) -> None: ...
+
+    async def rename(
+        self, path: str, to: str, user: str | None, once: IdempotencyKey | None
+    ) -> None: ...
+
+    async def upload(
+        self, upload: Upload, data: AsyncIterable[bytes], once: IdempotencyKey | None
+    ) -> int:
+        """A file changes only once `data` has ended cleanly. Returns the bytes written."""
+
+    def download(self, download: Download) -> AsyncGenerator[bytes, None]: ...
+
+    async def keep_watch(self, name: str, watch: WatchTarget) -> None:
+        """One that gathers events in the guest until they are asked for, or it is dropped."""
+
+    async def poll_watch(self, name: str) -> FileEvents: ...
+
+    async def drop_watch(self, name: str) -> None: ...

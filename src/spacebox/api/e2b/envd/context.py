@@ -16,11 +16,11 @@ from spacebox.api.common.streaming import KeptAlive
 from spacebox.api.e2b import errors
 from spacebox.api.e2b.envd import connect
 from spacebox.control.accounts.signed_tokens import TokenKind
-from spacebox.control.files import SandboxFiles
 from spacebox.control.services import Services
 from spacebox.model.errors import InvalidRequestError, SpaceboxError, UnauthorizedError
 from spacebox.model.ids import without_suffixes
 from spacebox.model.records import Sandbox
+from spacebox.model.sandbox.files import SandboxFiles
 
 _HEADERS: dict[TokenKind, str] = {"sat": "x-access-token", "trf": "e2b-traffic-access-token"}
 # Of envd, and of the code interpreter.
@@ -97,7 +97,7 @@ async def admit(request: Request) -> GuestCall:
     """For a request whose token was accepted."""
     services: Services = request.app.state.services
     sandbox = await services.sandboxes.get_any(request.state.sandbox_id)
-    await services.rate_limiter.count_keyless(sandbox.organization_id)
+    await services.rate_limiter.count_without_key(sandbox.organization_id)
     return GuestCall(request, services, sandbox)
 
 

@@ -13,9 +13,8 @@ from spacebox.api.common import fields
 from spacebox.api.common.context import to_time
 from spacebox.api.e2b.envd.connect import Message
 from spacebox.api.e2b.envd.context import Camel, Guest, from_home
-from spacebox.control.files import SandboxFiles
 from spacebox.model.errors import ConflictError, InvalidRequestError, NotFoundError
-from spacebox.model.sandbox.files import FileEntry
+from spacebox.model.sandbox.files import FileEntry, SandboxFiles
 
 router = APIRouter(prefix="/filesystem.Filesystem")
 

@@ -87,7 +87,7 @@ async def policy_for(
         services.policies.check_reachable(server, "dnsServers")
     if policy.egress_proxy:
         services.policies.check_reachable(policy.egress_proxy.host, "egressProxy.address")
-    await services.credentials.keep_while_used(organization_id, translation.literals)
+    await services.credentials.add_ephemeral(organization_id, translation.literals)
     return policy
 
 

@@ -38,7 +38,7 @@ def _identity(call: Call, sandbox: Sandbox) -> Message:
 
 async def access(call: Call, sandbox: Sandbox) -> Message:
     """All that a client needs to use it."""
-    await call.services.audit.note_token_given(sandbox)
+    await call.services.audit.record_token_issue(sandbox)
     tokens, port = call.services.tokens, call.request.url.port
     domain = call.services.settings.preview_domain
     return _identity(call, sandbox) | {

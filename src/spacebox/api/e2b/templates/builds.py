@@ -87,7 +87,7 @@ async def upload_files(
     tokens, subject = call.services.tokens, _subject(owner, files, expiry)
     if is_same(signature, tokens.fingerprint(subject)):  # The first release named no key.
         issued = expiry - _UPLOAD_SECONDS
-        key_ids = await tokens.accept_unnamed(owner, issued, issued + 1)
+        key_ids = await tokens.accept_legacy(owner, issued, issued + 1)
     else:
         key_ids = await tokens.accept(subject, signature)
     if expiry < time.time() or not key_ids:

@@ -117,7 +117,7 @@ async def event_stream(
     if attachment.status.output:  # It has ended already, so one write will do.
         whole = b"".join([piece async for piece in body])
         return Response(whole, status_code, EVENT_HEADERS, "text/event-stream")
-    return EventStream(body, status_code, attachment.keep_place if call.lossless else None)
+    return EventStream(body, status_code, attachment.keep_reading if call.lossless else None)
 
 
 def _encode(event: Event, process_id: str) -> WireEvent:

@@ -36,5 +36,5 @@ async def session_for(services: Services, session_id: str, token: str | None) ->
     handle = await services.sessions.by_token(session_id, token)
     act_as("session_token")
     bind_contextvars(organization_id=handle.sandbox.organization_id, sandbox_id=handle.sandbox.id)
-    await services.rate_limiter.count_keyless(handle.sandbox.organization_id)
+    await services.rate_limiter.count_without_key(handle.sandbox.organization_id)
     return handle

@@ -80,7 +80,7 @@ async def _converse(
     node_id = services.sandboxes.node_of(handle.sandbox)
     if handle.session.kind == "port":
         passage = await services.ports.by_session(handle, "tcp")
-        await passage.carry(partial(tunnel.converse, socket, handle.session.id, node_id))
+        await passage.connect(partial(tunnel.converse, socket, handle.session.id, node_id))
     elif handle.session.kind == "file_watch":
         await _send_watch(socket, await watch_events(services, handle, None))
     else:

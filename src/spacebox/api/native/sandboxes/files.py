@@ -13,9 +13,8 @@ from spacebox.api.common.context import Call, Context, to_time
 from spacebox.api.common.fields import MAX_INLINE_BYTES, Base64, GuestPath, Offset
 from spacebox.api.common.streaming import download_response
 from spacebox.api.native import views
-from spacebox.control.files import SandboxFiles
 from spacebox.model.errors import InvalidRequestError
-from spacebox.model.sandbox.files import Download, FileEntry, Upload
+from spacebox.model.sandbox.files import Download, FileEntry, SandboxFiles, Upload
 from spacebox.model.sandbox.spec import MIB
 
 router = APIRouter(prefix="/v1/sandboxes/{sandbox_id}/files", tags=["files"])
