@@ -20,6 +20,7 @@ from spacebox.util.vault import Vault
 from tests.integration.api.sessions.helpers import Conversation, serve, session, socket_for
 from tests.integration.api.sessions.holder import REVOCATION_SECONDS
 from tests.support.cluster.simulated import new_sandbox
+from tests.support.home import detail, eventually
 
 
 @pytest.mark.parametrize("way", ["by_id", "by_token", "replay"])
@@ -88,3 +89,19 @@ def test_the_sdk_says_why_its_stream_ended_and_the_command_runs_on(server, api, 
     with pytest.raises(UnauthorizedError, match="revoked"):
         next(output)
     assert api.get(f"/v1/sandboxes/{fresh.id}/sessions/{process.id}").json()["state"] == "open"
+
+
+@pytest.mark.in_memory
+def test_a_revoked_process_takes_no_input_or_signal_but_can_be_killed(api, fresh):
+    made = session(api, fresh, "process", command=["sleep", "600"], stdin=True, start=True)
+    fresh.revoke_session(made["id"])
+    path = f"/v1/sandboxes/{fresh.id}/processes/{made['id']}"
+    for refused in (
+        api.post(f"{path}/stdin", content=b"text"),
+        api.post(f"{path}:resize", json={"cols": 10, "rows": 10}),
+        api.post(f"{path}:signal", json={"signal": 15}),
+    ):
+        assert detail(refused, "reason") == "session_ended"
+    assert api.get(path).json()["state"] == "running"
+    api.post(f"{path}:signal", json={"signal": 9}).raise_for_status()
+    eventually(lambda: api.get(path).json()["state"] != "running")
