@@ -1,6 +1,6 @@
 """This machine's shared files, as hard links. Every method blocks.
 
-Beside each is a note of what it holds. The note's time is when it was last used: the file's own
+Beside each is a sidecar of what it holds. The sidecar's time is when it was last used: the file's own
 must not change, since that is how a file that was written to is told from one that was not.
 """
 
@@ -17,11 +17,11 @@ from spacebox.host import files
 
 Identity = tuple[int, int, int, int]
 
-_NOTE = ".json"
-_REMEMBERED = 4096
+_SIDECAR = ".json"
+_MAX_INDEXED = 4096
 
 
-class _Note(BaseModel):
+class _Sidecar(BaseModel):
     identity: Identity
     content: Content
 
@@ -40,7 +40,7 @@ class Cache:
     def content_of(self, path: Path) -> Content | None:
         """If it was read or fetched before, under any name."""
         with self._lock:
-            return self._remembered().get(identity(path))
+            return self._index().get(identity(path))
 
     def keep(self, path: Path, content: Content) -> None:
         files.sync(path)
@@ -51,9 +51,9 @@ class Cache:
                 _remove(kept)
                 files.link_or_copy(path, kept)
                 files.sync(kept)
-                note = _Note(identity=identity(kept), content=content).model_dump_json()
-                files.write_atomic(kept.with_suffix(_NOTE), note.encode(), durable=False)
-            self._remembered()[identity(path)] = content
+                sidecar = _Sidecar(identity=identity(kept), content=content).model_dump_json()
+                files.write_atomic(kept.with_suffix(_SIDECAR), sidecar.encode(), durable=False)
+            self._index()[identity(path)] = content
 
     def link(self, content: Content, mode: int, target: Path) -> bool:
         """False if it is not here."""
@@ -67,7 +67,7 @@ class Cache:
     def forget(self, path: Path) -> None:
         """It is damaged, though its times may not show that."""
         with self._lock, suppress(FileNotFoundError):
-            if content := self._remembered().pop(identity(path), None):
+            if content := self._index().pop(identity(path), None):
                 for kept in self._directory.glob(f"{content.digest}-???"):
                     _remove(kept)
 
@@ -75,44 +75,44 @@ class Cache:
         with self._lock:
             spare = []
             for path in self._directory.glob("*"):
-                if path.suffix:  # A note, or half of one.
+                if path.suffix:  # A sidecar, or half of one.
                     if not path.with_suffix("").exists():
                         path.unlink(missing_ok=True)
                 elif (status := path.stat()).st_nlink == 1:
                     used = 0
                     with suppress(FileNotFoundError):
-                        used = path.with_suffix(_NOTE).stat().st_mtime_ns
+                        used = path.with_suffix(_SIDECAR).stat().st_mtime_ns
                     spare.append((used, path, status.st_blocks * 512))
             for _, path, size in sorted(spare, reverse=True):
                 if (limit_bytes := limit_bytes - size) < 0:
                     _remove(path)
 
-    def _remembered(self) -> dict[Identity, Content]:
-        if not 0 < len(self._known) < _REMEMBERED:
-            notes = filter(None, map(_read, self._directory.glob(f"*{_NOTE}")))
-            self._known = {note.identity: note.content for note in notes}
+    def _index(self) -> dict[Identity, Content]:
+        if not 0 < len(self._known) < _MAX_INDEXED:
+            sidecars = filter(None, map(_read, self._directory.glob(f"*{_SIDECAR}")))
+            self._known = {sidecar.identity: sidecar.content for sidecar in sidecars}
         return self._known
 
     def _path(self, content: Content, mode: int) -> Path:
         return self._directory / f"{content.digest}-{mode:03o}"  # Links have one mode.
 
     def _use(self, kept: Path) -> bool:
-        note = _read(kept.with_suffix(_NOTE))
+        sidecar = _read(kept.with_suffix(_SIDECAR))
         # Not the device's number, which may change at a reboot.
-        if note is None or not kept.exists() or note.identity[1:] != identity(kept)[1:]:
+        if sidecar is None or not kept.exists() or sidecar.identity[1:] != identity(kept)[1:]:
             return False
         now = time.time_ns()
-        os.utime(kept.with_suffix(_NOTE), ns=(now, now))
+        os.utime(kept.with_suffix(_SIDECAR), ns=(now, now))
         return True
 
 
-def _read(note: Path) -> _Note | None:
+def _read(sidecar: Path) -> _Sidecar | None:
     try:
-        return _Note.model_validate_json(note.read_bytes())
+        return _Sidecar.model_validate_json(sidecar.read_bytes())
     except (FileNotFoundError, ValidationError):
         return None
 
 
 def _remove(kept: Path) -> None:
-    kept.with_suffix(_NOTE).unlink(missing_ok=True)
+    kept.with_suffix(_SIDECAR).unlink(missing_ok=True)
     files.unlink(kept)

@@ -13,7 +13,7 @@ from spacebox.model.errors import FailedPreconditionError
 
 log = structlog.get_logger()
 
-_AT_ONCE = 8
+_CONCURRENCY = 8
 _PIECE = re.compile(rf"(.+/_?({layout.COPY}))/[^/]+")
 _NAMED = re.compile(rf'"({layout.COPY})"'.encode())
 
@@ -79,7 +79,7 @@ class Catalog:
         if not idle:
             return
         async for page in self._storage.pages(layout.MANIFESTS):
-            await tasks.for_each(page, _AT_ONCE, spare)
+            await tasks.for_each(page, _CONCURRENCY, spare)
         places = list(idle.values())
         if unreadable:
             log.warning(
@@ -88,7 +88,7 @@ class Catalog:
             )
             kept = (f"{layout.SHARED}/", *(f"{layout.BUNDLES}/{each}/" for each in unreadable))
             places = [place for place in places if not place.startswith(kept)]
-        await tasks.for_each(places, _AT_ONCE, remove)
+        await tasks.for_each(places, _CONCURRENCY, remove)
 
     async def _idle_copies(self, cutoff: float) -> dict[str, str]:
         """The place of each in which nothing was written since, by its id."""

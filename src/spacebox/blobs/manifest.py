@@ -39,7 +39,7 @@ class Entry(BaseModel, frozen=True):
     shared: bool
     copy_id: Annotated[str, Field(pattern=f"^{layout.COPY}$")]
 
-    def place(self, bundle: str) -> str:
+    def prefix(self, bundle: str) -> str:
         if self.shared:
             return f"{layout.shared(self.content.digest)}/{self.copy_id}"
         return layout.own_copy(bundle, self.copy_id)

@@ -11,11 +11,11 @@ from pathlib import Path
 from spacebox.blobs import pieces
 from spacebox.blobs.manifest import Content, Entry
 from spacebox.blobs.storage import Storage
-from spacebox.blobs.tasks import for_each, in_thread, together
+from spacebox.blobs.tasks import for_each, in_thread, run_workers
 from spacebox.host.disk import space
 
 # A piece in flight takes up to 6 MiB: itself, packed, and in the HTTP client.
-AT_ONCE = 3
+CONCURRENCY = 3
 
 
 class Mover:
@@ -23,7 +23,7 @@ class Mover:
         """`slots` are for the pieces of all transfers, so a small one never waits out a big one."""
         self._storage = storage
         self._slots = slots
-        self._own_slots = asyncio.Semaphore(AT_ONCE)
+        self._own_slots = asyncio.Semaphore(CONCURRENCY)
         self._began = time.monotonic()
 
     async def read(self, path: Path, *, upload_to: str | None = None) -> Content:
@@ -53,7 +53,7 @@ class Mover:
 
         with path.open("rb", 0) as file:
             source, size = pieces.cut(file.fileno()), os.fstat(file.fileno()).st_size
-            await together(AT_ONCE, worker)
+            await run_workers(CONCURRENCY, worker)
         return Content(size=size, pieces=tuple(checksums[each] for each in sorted(checksums)))
 
     async def download(self, place: str, entry: Entry, path: Path) -> None:
@@ -72,7 +72,7 @@ class Mover:
             path.open("xb", 0) as file,
         ):
             await in_thread(os.ftruncate, fd := file.fileno(), content.size)
-            await for_each(range(len(content.pieces)), AT_ONCE, one)
+            await for_each(range(len(content.pieces)), CONCURRENCY, one)
             os.fchmod(fd, entry.mode)
             await in_thread(os.fsync, fd)
 

@@ -17,7 +17,7 @@ from spacebox.model.errors import HostError, UnavailableError
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 18.0
+RETRY_SECONDS = 18.0
 
 
 class Storage:
@@ -73,54 +73,54 @@ class Storage:
 
     async def pages(self, folder: str) -> AsyncIterator[dict[str, float]]:
         """After a failure it starts over, so a key may come twice."""
-        patience, furthest = _Patience(), 0
+        budget, furthest = _RetryBudget(), 0
         while True:
             try:
                 async with aclosing(self._backend.pages(folder)) as pages:
                     count = 0
-                    while (page := await patience.limit(anext(pages, None))) is not None:
+                    while (page := await budget.limit(anext(pages, None))) is not None:
                         yield page
                         if (count := count + 1) > furthest:
-                            patience, furthest = _Patience(), count
+                            budget, furthest = _RetryBudget(), count
                 return
             except (TransientError, RefusedError) as error:
-                await self._pause(patience, error)
+                await self._pause(budget, error)
 
     def fail_if_down_since(self, when: float) -> None:
         """For work that waited its turn, lest a queue sit out one deadline after another."""
         gave_up_at, why = self._gave_up
         # One object that can't be read is no outage, if others could be meanwhile.
-        if gave_up_at > max(when, self._answered_at + PATIENCE_SECONDS / 2):
+        if gave_up_at > max(when, self._answered_at + RETRY_SECONDS / 2):
             raise _unavailable(why)
 
     async def _retried(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        patience = _Patience()
+        budget = _RetryBudget()
         while True:
             try:
-                result = await patience.limit(attempt())
+                result = await budget.limit(attempt())
             except (TransientError, RefusedError) as error:
-                await self._pause(patience, error)
+                await self._pause(budget, error)
             else:
                 self._answered_at = time.monotonic()
                 return result
 
-    async def _pause(self, patience: "_Patience", error: Exception) -> None:
+    async def _pause(self, budget: "_RetryBudget", error: Exception) -> None:
         if isinstance(error, RefusedError):
             raise _unavailable(str(error)) from error
-        if not await patience.pause():
+        if not await budget.pause():
             self._gave_up = time.monotonic(), str(error)
             raise _unavailable(str(error)) from error
 
 
-class _Patience:
+class _RetryBudget:
     """Counts the time that failed attempts, and the pauses between them, have taken."""
 
     def __init__(self) -> None:
-        self._left, self._pause = PATIENCE_SECONDS, 0.05
+        self._left, self._pause = RETRY_SECONDS, 0.05
 
     async def limit(self, attempt: Awaitable[T]) -> T:
         # Half, so that one connection that hangs leaves time for another.
-        seconds, began = min(self._left, PATIENCE_SECONDS / 2), time.monotonic()
+        seconds, began = min(self._left, RETRY_SECONDS / 2), time.monotonic()
         try:
             async with asyncio.timeout(seconds):
                 return await attempt
@@ -132,7 +132,7 @@ class _Patience:
         """False if there is no time for another attempt."""
         seconds = random.uniform(0.5, 1) * self._pause
         self._left, self._pause = self._left - seconds, min(2 * self._pause, 2)
-        if self._left < PATIENCE_SECONDS / 20:
+        if self._left < RETRY_SECONDS / 20:
             return False
         await asyncio.sleep(seconds)
         return True

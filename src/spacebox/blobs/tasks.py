@@ -8,7 +8,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-async def together(count: int, worker: Callable[[], Coroutine[Any, Any, None]]) -> None:
+async def run_workers(count: int, worker: Callable[[], Coroutine[Any, Any, None]]) -> None:
     """The first failure ends the others, and is raised as itself."""
     try:
         async with asyncio.TaskGroup() as group:
@@ -28,7 +28,7 @@ async def for_each(items: Iterable[T], count: int, work: Callable[[T], Awaitable
         for item in remaining:
             await work(item)
 
-    await together(count, worker)
+    await run_workers(count, worker)
 
 
 async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

@@ -15,14 +15,14 @@ from weakref import WeakValueDictionary
 from spacebox.blobs import layout, manifest
 from spacebox.blobs.cache import Cache, identity
 from spacebox.blobs.manifest import Content, Entry, Manifest, damaged
-from spacebox.blobs.mover import AT_ONCE, Mover
+from spacebox.blobs.mover import CONCURRENCY, Mover
 from spacebox.blobs.pieces import DamagedError
 from spacebox.blobs.storage import Storage
 from spacebox.blobs.tasks import for_each, in_thread
 from spacebox.host import files
 from spacebox.model.errors import FailedPreconditionError, NotFoundError, UnavailableError
 
-_PIECES_IN_ALL = 8
+_MAX_PIECES_IN_FLIGHT = 8
 _STAGING = ".fetching-"
 _THIS_PROCESS = f"{_STAGING}{uuid.uuid4().hex}-"
 
@@ -31,7 +31,7 @@ class Transfers:
     def __init__(self, storage: Storage, cache: Path) -> None:
         self._storage = storage
         self._cache = Cache(cache)
-        self._slots = asyncio.Semaphore(_PIECES_IN_ALL)
+        self._slots = asyncio.Semaphore(_MAX_PIECES_IN_FLIGHT)
         self._locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
     async def publish(self, name: str, folder: Path, shared: Collection[str] = ()) -> None:
@@ -41,7 +41,7 @@ class Transfers:
             # A delete of this name takes the pieces of a publish that is under way too.
             stored = await self._storage.listing(layout.own(name))
             own = (entry for entry in published.files.values() if not entry.shared)
-            if all(_is_whole(entry.place(name), entry.content, stored) for entry in own):
+            if all(_is_complete(entry.prefix(name), entry.content, stored) for entry in own):
                 return
             await self._storage.delete([layout.manifest(name)])
         raise UnavailableError(f"{name} was deleted while it was being stored")
@@ -58,11 +58,11 @@ class Transfers:
                 await self._manifest(name)  # It may only have been deleted meanwhile.
                 raise damaged(name, f"its file `{file}` {error}") from None
 
-        await in_thread(_make_room, target)
+        await in_thread(_prepare_target, target)
         staging = Path(tempfile.mkdtemp(prefix=_THIS_PROCESS, dir=target.parent))
         try:
-            await for_each(wanted, AT_ONCE, one)
-            await in_thread(_reveal, staging, bundle.mode, target)
+            await for_each(wanted, CONCURRENCY, one)
+            await in_thread(_move_into_place, staging, bundle.mode, target)
         finally:
             await in_thread(files.remove_tree, staging)
 
@@ -103,7 +103,7 @@ class Transfers:
             mode = modes[file]
             entries[file] = Entry(content=content, mode=mode, shared=file in shared, copy_id=copy)
 
-        await for_each(modes, AT_ONCE, one)
+        await for_each(modes, CONCURRENCY, one)
         published = Manifest(mode=folder.stat().st_mode & 0o777, files=entries)
         await self._storage.put(layout.manifest(name), published.encode())
         return published
@@ -131,7 +131,7 @@ class Transfers:
             for key in sorted(stored, key=stored.__getitem__, reverse=True):
                 place, _, last = key.rpartition("/")
                 marked = last == layout.MARKER and stored[key] > recent
-                if marked and _is_whole(place, content, stored):
+                if marked and _is_complete(place, content, stored):
                     break
             else:
                 place = f"{folder}/{uuid.uuid4().hex}"
@@ -141,7 +141,7 @@ class Transfers:
         return place.rpartition("/")[2]
 
     async def _fetch_file(self, mover: Mover, name: str, entry: Entry, path: Path) -> None:
-        place = entry.place(name)
+        place = entry.prefix(name)
         if not entry.shared:
             await mover.download(place, entry, path)
             return
@@ -165,7 +165,7 @@ class Transfers:
         return self._locks.setdefault(key, asyncio.Lock())
 
 
-def _is_whole(place: str, content: Content, stored: Collection[str]) -> bool:
+def _is_complete(place: str, content: Content, stored: Collection[str]) -> bool:
     return all(f"{place}/{number}" in stored for number in range(len(content.pieces)))
 
 
@@ -176,7 +176,7 @@ def _modes(folder: Path) -> dict[str, int]:
     return {file: mode & 0o777 for file, mode in modes.items()}
 
 
-def _make_room(target: Path) -> None:
+def _prepare_target(target: Path) -> None:
     if target.exists() and any(target.iterdir()):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(target))
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -185,7 +185,7 @@ def _make_room(target: Path) -> None:
             files.remove_tree(left)
 
 
-def _reveal(staging: Path, mode: int, target: Path) -> None:
+def _move_into_place(staging: Path, mode: int, target: Path) -> None:
     staging.chmod(mode | 0o700)
     files.sync(staging)
     try:

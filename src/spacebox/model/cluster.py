@@ -131,7 +131,7 @@ class Registry(Protocol):
     async def renew(self, node_id: str) -> bool:
         """False if it was given up for lost, and must join again."""
 
-    async def audit(self, node_id: str, inventory: Inventory) -> HeartbeatReply: ...
+    async def heartbeat(self, node_id: str, inventory: Inventory) -> HeartbeatReply: ...
 
     async def note_uses(self, uses: list[CredentialUse]) -> None:
         """Returns once they are in the audit trail."""

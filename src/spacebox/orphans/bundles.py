@@ -9,7 +9,7 @@ from pathlib import Path
 from spacebox.blobs.catalog import Catalog
 from spacebox.blobs.storage import Storage
 from spacebox.blobs.transfers import Transfers
-from spacebox.control.cluster.storage import StorageKeeper
+from spacebox.control.cluster.storage import StorageCollector
 from spacebox.model.cluster import SNAPSHOTS, TEMPLATES
 from spacebox.node.storage.snapshot_format import MANIFEST
 from spacebox.orphans.find import UNKNOWN, Orphan
@@ -25,7 +25,7 @@ class Bundles:
         self._catalog = Catalog(self._storage)
 
     async def orphans(self, database: Database) -> list[Orphan]:
-        found = await StorageKeeper(database, self._catalog).orphans()
+        found = await StorageCollector(database, self._catalog).orphans()
         return [
             Orphan(name.partition("/")[2], UNKNOWN, await self._catalog.size(name), when, None)
             for name, when in sorted(found.items())

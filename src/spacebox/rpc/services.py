@@ -9,9 +9,9 @@ API = "api"
 REGISTRY = Service(Registry)
 
 LIFECYCLE = Service(Lifecycle, FencingToken)
-OVERSIGHT = Service(NodeQueries)
-CATALOGUE = Service(ImageStore)
-BRIDGE = Service(GuestStreams)
+QUERIES = Service(NodeQueries)
+IMAGES = Service(ImageStore)
+STREAMS = Service(GuestStreams)
 # The scope of these is a sandbox's id.
 GUEST = {
     "processes": Service(Processes, str),

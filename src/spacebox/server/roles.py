@@ -23,7 +23,7 @@ from spacebox.blobs.transfers import Transfers
 from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
 from spacebox.control.cluster.replica import open_replica
-from spacebox.control.cluster.storage import StorageKeeper
+from spacebox.control.cluster.storage import StorageCollector
 from spacebox.host.disk import space
 from spacebox.host.setup import systemd
 from spacebox.model.errors import CapacityError, HostError, UnavailableError
@@ -71,7 +71,7 @@ async def _serve_api(
     # If storage is away we start all the same, which deletes nothing, and the next start asks.
     with suppress(UnavailableError):
         if await database.read(inventory.is_new):
-            used = await StorageKeeper(database, catalog).orphans()
+            used = await StorageCollector(database, catalog).orphans()
             await new_database.admit(database, settings, settings.storage_url if used else None)
     async with open_replica(database, catalog, settings, secret, cluster) as services:
         http = HttpServer(Observed(create_app(services)), identity)

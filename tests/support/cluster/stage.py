@@ -85,7 +85,7 @@ class Vms:
 
 
 class Host:
-    """A node's depot, and its peer too. Replace `publish` to make storage fail."""
+    """A node's cache, and its peer too. Replace `publish` to make storage fail."""
 
     pools = delete_snapshot = publish = nothing
 
@@ -99,10 +99,10 @@ class Host:
         self.turns = OperationSerializer(self.vms, self, self.generations)
         self.set_network = self.turns.set_network
 
-    def holding(self, _):
+    def fetched(self, _):
         return nullcontext()
 
-    keeping = holding
+    pinned = fetched
 
     def stub(self, service, scope=None):
         return FencedLifecycle(self.turns, scope) if service is LIFECYCLE else self
@@ -116,15 +116,19 @@ class Stage:
     def __init__(self, database, directory, tasks, settings):
         self.database, self._directory, self._tasks = database, directory, tasks
         self.settings, self.hosts, self.replicas = settings, {}, []
-        self._fleet = SimpleNamespace(database=database, peer=lambda node: self.hosts[node.id])
-        self._fleet.info = SimpleNamespace(built_in_templates={"seed": None}, network_obstacle=None)
+        self._clients = SimpleNamespace(database=database, peer=lambda node: self.hosts[node.id])
+        self._clients.info = SimpleNamespace(
+            built_in_templates={"seed": None}, network_obstacle=None
+        )
         self._catalog = SimpleNamespace(delete=nothing, exists=nothing)
         self._notifier, self._vault = Notifier(recheck=0.05), Vault(bytes(32))
         self._egress_of = partial(read_egress, database, settings, self._vault)
-        self._hosting = RemoteLifecycle(self._fleet, Scheduler(settings), "first", self._egress_of)
+        self._hosting = RemoteLifecycle(
+            self._clients, Scheduler(settings), "first", self._egress_of
+        )
         control = self._control("first", self._hosting, self._notifier)
         self.services = control.services
-        self.steward = NodeController(
+        self.controller = NodeController(
             database=database,
             settings=settings,
             notifier=self._notifier,
@@ -134,7 +138,7 @@ class Stage:
         )
         self.registry = NodeRegistry(
             database,
-            self._fleet,
+            self._clients,
             self._catalog,
             self.services,
             self._notifier,
@@ -144,7 +148,7 @@ class Stage:
         )
 
     def replica(self, name):
-        hosting = RemoteLifecycle(self._fleet, Scheduler(self.settings), name, self._egress_of)
+        hosting = RemoteLifecycle(self._clients, Scheduler(self.settings), name, self._egress_of)
         return self._control(name, hosting, Notifier(recheck=0.05)).services
 
     def _control(self, name, hosting, notifier):
@@ -168,10 +172,10 @@ class Stage:
         await self.database.write(add_node, name, **options)
         return self.hosts[name]
 
-    async def audit(self, name):
+    async def heartbeat(self, name):
         host = self.hosts[name]
         reports = [await host.report(each) for each in host.vms.states]
-        await self.registry.audit(name, Inventory(reports, [], [], [], False, True))
+        await self.registry.heartbeat(name, Inventory(reports, [], [], [], False, True))
 
     async def create(self, *then, policy=DENY_ALL, **fields):
         sandbox = replace(new_sandbox(self.owner), **fields)

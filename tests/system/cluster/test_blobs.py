@@ -417,7 +417,7 @@ def test_memory_does_not_grow_with_a_file(seaweed, tmp_path):
 
 
 def test_when_s3_hangs_a_whole_queue_fails_soon(s3, seaweed, run, monkeypatch):
-    monkeypatch.setattr(storage_module, "PATIENCE_SECONDS", 3)
+    monkeypatch.setattr(storage_module, "RETRY_SECONDS", 3)
     source, count = s3.folder(), 40
 
     async def main():
@@ -441,7 +441,7 @@ def test_a_bundle_outlives_an_outage(s3, seaweed, run, monkeypatch):
     seaweed.stop()
     try:
         with monkeypatch.context() as patch:
-            patch.setattr(storage_module, "PATIENCE_SECONDS", 0.5)
+            patch.setattr(storage_module, "RETRY_SECONDS", 0.5)
             for work in (s3.there.fetch(NAME, s3.target), s3.catalog.names("")):
                 with pytest.raises(UnavailableError):
                     run(work)
@@ -459,7 +459,7 @@ def test_a_check_names_the_cause(seaweed, run, tmp_path, monkeypatch):
         run(wrong.check())
     with pytest.raises(UnavailableError, match="NoSuchBucket"):
         run(Catalog(Storage.open("s3://no-such-bucket", seaweed.env)).exists(NAME))
-    monkeypatch.setattr(storage_module, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(storage_module, "RETRY_SECONDS", 0.5)
     (tmp_path / "file").touch()
     with pytest.raises(HostError, match="Not a directory"):
         run(Storage.open((tmp_path / "file/folder").as_uri(), {}).check())
@@ -505,7 +505,7 @@ def test_a_web_identity_is_traded_for_keys(seaweed, run, tmp_path, monkeypatch):
         }
         try:
             run(Storage.open(url := seaweed.new_bucket(), environ).check())
-            monkeypatch.setattr(storage_module, "PATIENCE_SECONDS", 2)
+            monkeypatch.setattr(storage_module, "RETRY_SECONDS", 2)
             with pytest.raises(HostError, match="AccessDenied") as failure:
                 run(Storage.open(url, environ | {"AWS_ROLE_ARN": "other"}).check())
             assert "hunter" not in failure.value.message

@@ -44,12 +44,12 @@ def test_a_returning_node_s_room_is_not_given_away(play):
     async def scene(stage):
         await stage.node("a", memory_mib=1024)
         held = [await stage.create(), await stage.create()]
-        await stage.database.write(failover.give_up, "a")
+        await stage.database.write(failover.mark_lost, "a")
         profile = (await stage.database.read(nodes.get, "a")).profile
         assert (await stage.registry.join(profile, dict.fromkeys(held, 0))).strays == []
         with pytest.raises(CapacityError):
             await stage.create()
-        await stage.audit("a")
+        await stage.heartbeat("a")
         await stage.settled()
         assert [(await stage.get(each)).state for each in held] == [State.RUNNING] * 2
 
@@ -168,9 +168,9 @@ def test_a_node_erases_only_the_copies_that_were_deleted_or_have_moved(play):
         await stage.database.write(placements.change, uncounted, generation=3)
         held = {deleted: 0, moved: 0, own: 0, ahead: 2, uncounted: 0, "unknown": 0}
         reports = [SandboxReport(each, State.STOPPED, None, n) for each, n in held.items()]
-        verdict = await stage.registry.audit("a", Inventory(reports, [], [], [], False, False))
-        assert verdict.strays == [deleted, moved]
-        assert verdict.orphans == [ahead, uncounted, "unknown"]
+        reply = await stage.registry.heartbeat("a", Inventory(reports, [], [], [], False, False))
+        assert reply.strays == [deleted, moved]
+        assert reply.orphans == [ahead, uncounted, "unknown"]
 
     play(scene)
 
@@ -180,7 +180,7 @@ def test_a_returning_node_keeps_a_disk_that_is_later_than_what_replaced_it(play)
         await stage.node("a")
         asleep = await stage.create(Action.SUSPEND)
         worked = await stage.create(Action.SUSPEND, Action.WAKE)
-        await stage.database.write(failover.give_up, "a")
+        await stage.database.write(failover.mark_lost, "a")
         profile = (await stage.database.read(nodes.get, "a")).profile
         admission = await stage.registry.join(profile, {asleep: 0, worked: 0})
         assert (admission.strays, admission.orphans) == ([asleep, worked], [worked])
@@ -193,9 +193,9 @@ def test_one_that_cannot_wake_elsewhere_is_not_tried_for_ever(play):
         await stage.node("a")
         sandbox = await stage.create(Action.SUSPEND, Action.WAKE)
         (await stage.node("b")).vms.cannot_wake = True
-        await stage.database.write(failover.give_up, "a")
+        await stage.database.write(failover.mark_lost, "a")
         assert (await stage.get(sandbox)).placement.displaced
-        await stage.steward._wake_displaced()
+        await stage.controller._wake_displaced()
         await stage.settled()
         after = await stage.get(sandbox)
         assert (after.state, after.placement.displaced) == (State.FAILED, False)
@@ -210,7 +210,7 @@ def test_a_drain_without_storage_tries_each_once_and_then_rests(play):
         host.publish = storage_is_down
         await stage.database.write(nodes.change, "a", drain="operator")
         for _ in range(4):
-            await stage.steward._drain()
+            await stage.controller._drain()
             await stage.settled()
         for each in held:
             assert len(await stage.database.read(operations.from_position, each, 2, 9)) == 1
@@ -224,10 +224,10 @@ def test_one_that_its_node_has_lost_says_how_far_back_it_went(play):
         host = await stage.node("a")
         sandbox = await stage.create(Action.SUSPEND, Action.WAKE)
         host.vms.states.clear()
-        await stage.audit("a")
+        await stage.heartbeat("a")
         await stage.settled()
         await stage.database.write(nodes.change, "a", drain="operator")
-        await stage.steward._drain()
+        await stage.controller._drain()
         await stage.settled()
         await stage.node("b")
         assert (await stage.act(sandbox, Action.START)).error is None
@@ -243,7 +243,7 @@ def test_a_stop_without_storage_is_stored_later(play):
         sandbox = await stage.create(Action.STOP)
         assert not (await stage.get(sandbox)).placement.fully_saved
         host.publish = nothing
-        await stage.audit("a")
+        await stage.heartbeat("a")
         await stage.settled()
         assert (await stage.get(sandbox)).placement.fully_saved
 
@@ -257,7 +257,7 @@ def test_a_node_that_cannot_be_dialled_is_told_and_gets_nothing(play):
 
         (await stage.node("a")).pools = unreachable
         with pytest.raises(OutageError, match="cluster_advertise"):
-            await stage.audit("a")
+            await stage.heartbeat("a")
         with pytest.raises(CapacityError):
             await stage.create()
 

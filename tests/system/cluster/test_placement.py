@@ -29,7 +29,7 @@ class World:
     def __init__(self, url, database):
         self.url, self.database = url, database
         self.hosting = RemoteLifecycle(
-            None, Scheduler(Settings(memory_overcommit=1.5, cpu_overcommit=4)), "us"
+            None, Scheduler(Settings(memory_overcommit=1.5, cpu_overcommit=4)), "us", None
         )
         self.owner = self.do(accounts.add_organization, "o", OrganizationLimits()).id
 
@@ -130,10 +130,10 @@ def test_a_lost_node_s_operations_can_record_nothing_more(world):
         world.do(begin, saved, Action.WAKE),
     )
     world.do(leases.grant, ["a"], "a", 60)
-    assert (world.do(failover.overdue), world.do(failover.give_up, "a")) == ([], None)
+    assert (world.do(failover.overdue), world.do(failover.mark_lost, "a")) == ([], None)
     world.do(leases.release_all, "a")
     assert world.do(failover.overdue) == ["a"]
-    world.do(failover.give_up, "a")
+    world.do(failover.mark_lost, "a")
 
     for operation in (suspending, waking):
         with pytest.raises(OutageError):

@@ -13,7 +13,7 @@ from spacebox.model.errors import CapacityError, OutageError
 from spacebox.model.node import ImageStore
 from spacebox.model.templates.builds import Announce, BuildSpec, Release
 from spacebox.rpc.client import Peer
-from spacebox.rpc.services import BRIDGE, CATALOGUE
+from spacebox.rpc.services import IMAGES, STREAMS
 
 # A client that is told we have an upload must have time to use it before it is collected.
 _UPLOAD_FRESH_SECONDS = 24 * 3600
@@ -22,9 +22,9 @@ _UPLOAD_KEPT_SECONDS = 3 * 24 * 3600
 
 class ClusterBuilder:
     def __init__(
-        self, fleet: NodeClients, catalog: Catalog, is_leading: Callable[[], bool]
+        self, clients: NodeClients, catalog: Catalog, is_leading: Callable[[], bool]
     ) -> None:
-        self._fleet = fleet
+        self._clients = clients
         self._catalog = catalog
         self._is_leading = is_leading
         self._collecting = asyncio.Lock()
@@ -39,22 +39,22 @@ class ClusterBuilder:
         return published > time.time() - _UPLOAD_FRESH_SECONDS
 
     async def put_blob(self, owner: str, sha256: str | None, data: AsyncIterable[bytes]) -> str:
-        return await (await self._catalogue(owner)).put_blob(owner, sha256, data)
+        return await (await self._image_store(owner)).put_blob(owner, sha256, data)
 
     async def put_dataset(self, key: str, tar: AsyncIterable[bytes], quota_mib: int | None) -> int:
-        return await (await self._catalogue(key)).put_dataset(key, tar, quota_mib)
+        return await (await self._image_store(key)).put_dataset(key, tar, quota_mib)
 
     async def ensure(self, name: str) -> None:
         """Each node builds its own, so any that is left out builds it at its first create."""
-        await self._fleet.ask_all(lambda peer: peer.stub(CATALOGUE).ensure(name))
+        await self._clients.ask_all(lambda peer: peer.stub(IMAGES).ensure(name))
 
     async def describe(self, key: str) -> Release | None:
-        return await (await self._catalogue(key)).describe(key)
+        return await (await self._image_store(key)).describe(key)
 
     async def clear_cache(self, owner: str) -> int:
         for name in await self._catalog.names(f"{UPLOADS}{owner}/"):
             await self._catalog.delete(name)
-        return sum(await self._fleet.ask_all(lambda peer: peer.stub(CATALOGUE).clear_cache(owner)))
+        return sum(await self._clients.ask_all(lambda peer: peer.stub(IMAGES).clear_cache(owner)))
 
     async def cache_bytes(self, owner: str) -> int:
         """A blob is in storage and as a rule on a node too, so the larger of the two counts."""
@@ -63,14 +63,14 @@ class ClusterBuilder:
             name: known.get(name) or await self._catalog.size(name)
             for name in await self._catalog.names(f"{UPLOADS}{owner}/")
         }
-        on_nodes = await self._fleet.ask_all(lambda peer: peer.stub(CATALOGUE).cache_bytes(owner))
+        on_nodes = await self._clients.ask_all(lambda peer: peer.stub(IMAGES).cache_bytes(owner))
         return max(sum(sizes.values()), int(sum(on_nodes)))
 
     async def build(
         self, spec: BuildSpec, log: Callable[[str], None], announce: Announce
     ) -> Release:
-        bridge: GuestStreams = (await self._peer_for(spec.owner)).stub(BRIDGE)
-        async with aclosing(bridge.build(spec)) as progress:
+        streams: GuestStreams = (await self._peer_for(spec.owner)).stub(STREAMS)
+        async with aclosing(streams.build(spec)) as progress:
             while not isinstance(item := await anext(progress), Release):
                 if isinstance(item, str):
                     log(item)
@@ -98,13 +98,13 @@ class ClusterBuilder:
             if published < time.time() - _UPLOAD_KEPT_SECONDS:
                 await self._catalog.delete(name)
 
-    async def _catalogue(self, key: str) -> ImageStore:
-        catalogue: ImageStore = (await self._peer_for(key)).stub(CATALOGUE)
-        return catalogue
+    async def _image_store(self, key: str) -> ImageStore:
+        image_store: ImageStore = (await self._peer_for(key)).stub(IMAGES)
+        return image_store
 
     async def _peer_for(self, key: str) -> Peer:
         """The same node each time while it lasts, since it has the cached steps."""
-        if not (ready := await self._fleet.ready()):
+        if not (ready := await self._clients.ready()):
             raise CapacityError("no node is ready", resource="node")
         chosen = min(
             ready,
@@ -113,4 +113,4 @@ class ClusterBuilder:
                 hashlib.sha256(f"{key} {node.id}".encode()).digest(),
             ),
         )
-        return self._fleet.peer(chosen)
+        return self._clients.peer(chosen)

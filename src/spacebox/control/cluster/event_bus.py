@@ -22,11 +22,11 @@ _KEPT_SECONDS = 60
 
 class Outbox:
     def __init__(self) -> None:
-        self.words: set[str] = set()
+        self.topics: set[str] = set()
         self.any = asyncio.Event()
 
-    def add(self, words: Collection[str]) -> None:
-        self.words.update(words)
+    def add(self, topics: Collection[str]) -> None:
+        self.topics.update(topics)
         self.any.set()
 
 
@@ -34,7 +34,7 @@ class Outbox:
 class EventBus:
     database: Database
     outbox: Outbox
-    changes: Notifier
+    notifier: Notifier
     activity: Activity
     is_leading: Callable[[], bool]
 
@@ -42,18 +42,18 @@ class EventBus:
         while await self.outbox.any.wait():
             await asyncio.sleep(_GATHER_SECONDS)
             self.outbox.any.clear()
-            words, self.outbox.words = self.outbox.words, set()
+            topics, self.outbox.topics = self.outbox.topics, set()
             try:
-                await self.database.notify(words)
+                await self.database.notify(topics)
             except SpaceboxError:
-                self.outbox.add(words)
+                self.outbox.add(topics)
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def receive(self) -> None:
         """Words can be lost. Those who wait look again, and `Revocations` polls for streams."""
-        async for words in self.database.listen():
-            self.changes.wake(words or ())
-            self.activity.note_changes(words or ())
+        async for topics in self.database.listen():
+            self.notifier.wake(topics or ())
+            self.activity.note_changes(topics or ())
 
     async def store_clocks(self) -> None:
         def store(tx: Transaction, noted: dict[str, Clocks]) -> None:

@@ -24,15 +24,15 @@ def overdue(tx: Transaction) -> list[str]:
     return sorted(ready - leases.held(tx, ready))
 
 
-def give_up(tx: Transaction, node_id: str) -> list[str] | None:
+def mark_lost(tx: Transaction, node_id: str) -> list[str] | None:
     """Returns the ids of all that has changed, or None if the node has come back meanwhile."""
     if leases.holder_of(tx, node_id):
         return None
     nodes.change(tx, node_id, state="lost")
     record_for_operator(tx, "node.lose", node_id)
     changed = []
-    for resident in placements.on_node(tx, node_id):
-        sandbox = sandboxes.get(tx, resident.id)
+    for placed in placements.on_node(tx, node_id):
+        sandbox = sandboxes.get(tx, placed.id)
         assert sandbox
         changed.append(sandbox.id)
         for operation in operations.unfinished(tx, sandbox.id):
@@ -41,10 +41,10 @@ def give_up(tx: Transaction, node_id: str) -> list[str] | None:
     return changed
 
 
-def take_back(tx: Transaction, node_id: str) -> None:
+def reserve_for_rejoin(tx: Transaction, node_id: str) -> None:
     """Its failed sandboxes are about to be thawed, so their room must not be given away."""
-    for resident in placements.on_node(tx, node_id):
-        sandbox = sandboxes.get(tx, resident.id)
+    for placed in placements.on_node(tx, node_id):
+        sandbox = sandboxes.get(tx, placed.id)
         if sandbox and sandbox.failure == node_lost().message:
             sandboxes.set_state(tx, sandbox.id, State.RESUMING)
 

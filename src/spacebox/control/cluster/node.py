@@ -27,28 +27,32 @@ from spacebox.model.sandbox.spec import (
     SandboxReport,
     Shape,
 )
-from spacebox.rpc.services import OVERSIGHT
+from spacebox.rpc.services import QUERIES
 from spacebox.store.queries import snapshots
 
 
 class ClusterNode:
     def __init__(
-        self, lives: RemoteLifecycle, builder: ClusterBuilder, catalog: Catalog, changes: Notifier
+        self,
+        lifecycle: RemoteLifecycle,
+        builder: ClusterBuilder,
+        catalog: Catalog,
+        notifier: Notifier,
     ) -> None:
         self.builder = builder
         # The sandboxes whose state, by their node's word, is not what the database says.
         self.changed: asyncio.Queue[str] = asyncio.Queue()
-        self._fleet: NodeClients = lives.fleet
+        self._clients: NodeClients = lifecycle.clients
         self._catalog = catalog
-        self._guests = RemoteGuests(lives.fleet, changes)
-        self.create, self.start, self.restore = lives.create, lives.start, lives.restore
-        self.pause, self.resume, self.suspend = lives.pause, lives.resume, lives.suspend
-        self.snapshot, self.roll_back = lives.snapshot, lives.roll_back
-        self.stop, self.delete, self.ports = lives.stop, lives.delete, self._guests.ports
+        self._guests = RemoteGuests(lifecycle.clients, notifier)
+        self.create, self.start, self.restore = lifecycle.create, lifecycle.start, lifecycle.restore
+        self.pause, self.resume, self.suspend = lifecycle.pause, lifecycle.resume, lifecycle.suspend
+        self.snapshot, self.roll_back = lifecycle.snapshot, lifecycle.roll_back
+        self.stop, self.delete, self.ports = lifecycle.stop, lifecycle.delete, self._guests.ports
 
     @property
     def info(self) -> NodeInfo:
-        return self._fleet.info
+        return self._clients.info
 
     async def check_room(self, shape: Shape) -> None:
         """Placement passes over a node that says it is crowded."""
@@ -62,7 +66,7 @@ class ClusterNode:
 
     async def pools(self) -> list[tuple[PoolSpec, int]]:
         ready: Counter[PoolSpec] = Counter()
-        for found in await self._fleet.ask_all(lambda peer: peer.stub(OVERSIGHT).pools()):
+        for found in await self._clients.ask_all(lambda peer: peer.stub(QUERIES).pools()):
             ready.update(dict(found))
         return list(ready.items())
 
@@ -109,7 +113,7 @@ class ClusterNode:
         return Contacts(found.contacts, found.complete and not moved)
 
     async def reports(self) -> list[SandboxReport]:
-        found = await self._fleet.ask_all(lambda peer: peer.stub(OVERSIGHT).reports())
+        found = await self._clients.ask_all(lambda peer: peer.stub(QUERIES).reports())
         return [report for reports in found for report in reports]
 
     async def report(self, sandbox_id: str) -> SandboxReport | None:
@@ -123,7 +127,7 @@ class ClusterNode:
         if sandbox.state is State.FAILED:
             return None
         if where.fully_saved and where.durable_id:
-            durable = await self._fleet.database.read(snapshots.get, where.durable_id)
+            durable = await self._clients.database.read(snapshots.get, where.durable_id)
             asleep = durable and durable.has_memory
             return SandboxReport(sandbox_id, State.SUSPENDED if asleep else State.STOPPED)
         if where.node_id and not host:
@@ -131,9 +135,9 @@ class ClusterNode:
         return None
 
     async def _find(self, sandbox_id: str) -> tuple[Sandbox | None, NodeQueries | None]:
-        sandbox, node = await self._fleet.database.read(locate, sandbox_id)
+        sandbox, node = await self._clients.database.read(locate, sandbox_id)
         ready = node and node.state == "ready"
-        return sandbox, self._fleet.peer(node).stub(OVERSIGHT) if node and ready else None
+        return sandbox, self._clients.peer(node).stub(QUERIES) if node and ready else None
 
     async def _host(self, sandbox_id: str) -> NodeQueries:
         sandbox, host = await self._find(sandbox_id)

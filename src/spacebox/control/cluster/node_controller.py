@@ -42,20 +42,20 @@ class _Attempts:
     def __init__(self) -> None:
         self._ended: dict[tuple[str, int], float] = {}
 
-    def due(self, residents: list[PlacedSandbox]) -> list[PlacedSandbox]:
+    def due(self, hosted: list[PlacedSandbox]) -> list[PlacedSandbox]:
         now = time.monotonic()
         self._ended = {k: when for k, when in self._ended.items() if when > now - _FORGET_SECONDS}
-        for each in residents:
+        for each in hosted:
             if each.busy and (each.id, each.generation) in self._ended:
                 self.note(each)  # It has not ended yet.
-        idle = (each for each in residents if not each.busy)
+        idle = (each for each in hosted if not each.busy)
         return sorted((e for e in idle if self._last(e) < now - _RETRY_SECONDS), key=self._last)
 
-    def note(self, resident: PlacedSandbox) -> None:
-        self._ended[resident.id, resident.generation] = time.monotonic()
+    def note(self, placed: PlacedSandbox) -> None:
+        self._ended[placed.id, placed.generation] = time.monotonic()
 
-    def _last(self, resident: PlacedSandbox) -> float:
-        return self._ended.get((resident.id, resident.generation), -math.inf)
+    def _last(self, placed: PlacedSandbox) -> float:
+        return self._ended.get((placed.id, placed.generation), -math.inf)
 
 
 @dataclass
@@ -74,7 +74,7 @@ class NodeController:
     _wakes: _Attempts = field(default_factory=_Attempts)
 
     async def run(self) -> None:
-        duties = self._give_up_on_nodes, self._drain, self._wake_displaced, self._adopt_orphans
+        duties = self._mark_lost_nodes, self._drain, self._wake_displaced, self._adopt_orphans
         while True:
             news = self.notifier.next(NODES)
             for duty in duties:
@@ -89,7 +89,7 @@ class NodeController:
             if isinstance(error, OutageError):
                 self._steady_since = time.monotonic()
 
-    async def _give_up_on_nodes(self) -> None:
+    async def _mark_lost_nodes(self) -> None:
         overdue = await self.database.read(failover.overdue)
         if time.monotonic() - self._answered_at > _ROUND_SECONDS + self.settings.lease_seconds / 2:
             self._steady_since = time.monotonic()  # It hung.
@@ -98,7 +98,7 @@ class NodeController:
         if time.monotonic() - self._steady_since < self.settings.lease_seconds + FENCING_SECONDS:
             return
         for node_id in overdue:
-            if (changed := await self.database.write(failover.give_up, node_id)) is not None:
+            if (changed := await self.database.write(failover.mark_lost, node_id)) is not None:
                 log.warning("a node is lost", node=node_id)
                 self.notifier.announce(NODES, *changed)
                 self.activity.note_changes(changed)
@@ -135,11 +135,11 @@ class NodeController:
     async def _begin(
         self,
         attempts: _Attempts,
-        resident: PlacedSandbox,
+        placed: PlacedSandbox,
         choose: Callable[[Transaction, Sandbox], Action | None],
     ) -> None:
         def accept(tx: Transaction) -> bool:
-            sandbox = sandboxes.get(tx, resident.id)
+            sandbox = sandboxes.get(tx, placed.id)
             if sandbox is None or operations.unfinished(tx, sandbox.id):
                 return False
             if action := choose(tx, sandbox):
@@ -147,8 +147,8 @@ class NodeController:
             return action is not None
 
         if await self.database.write(accept):
-            attempts.note(resident)
-            self.executor.nudge(resident.id)
+            attempts.note(placed)
+            self.executor.nudge(placed.id)
 
     async def _adopt_orphans(self) -> None:
         """Also tells the timekeeper of changes that a replica died before announcing."""

@@ -20,7 +20,7 @@ from spacebox.model.cluster import SNAPSHOTS, Admission, HeartbeatReply, Invento
 from spacebox.model.errors import FailedPreconditionError, OutageError, SpaceboxError
 from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
 from spacebox.model.templates.builds import is_stored
-from spacebox.rpc.services import OVERSIGHT
+from spacebox.rpc.services import QUERIES
 from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import builds, sandboxes, snapshots, templates
 from spacebox.store.queries.cluster import leases, nodes, placements
@@ -40,7 +40,7 @@ _A_NODE = Actor("node")
 @dataclass(frozen=True)
 class NodeRegistry:
     database: Database
-    fleet: NodeClients
+    clients: NodeClients
     catalog: Catalog
     services: Services
     notifier: Notifier
@@ -68,7 +68,7 @@ class NodeRegistry:
                     raise FailedPreconditionError(message)
             nodes.put(tx, profile)
             record_for_operator(tx, "node.join", node_id, by=_A_NODE, name=profile.name)
-            failover.take_back(tx, node_id)
+            failover.reserve_for_rejoin(tx, node_id)
             if before and before.drain == "exit":
                 nodes.change(tx, node_id, drain=None)
             leases.grant(tx, [node_id], node_id, self._seconds + FENCING_SECONDS)
@@ -90,9 +90,9 @@ class NodeRegistry:
 
         return await self.database.write(extend)
 
-    async def audit(self, node_id: str, inventory: Inventory) -> HeartbeatReply:
+    async def heartbeat(self, node_id: str, inventory: Inventory) -> HeartbeatReply:
         await self._call_back(node_id)
-        verdict, doubtful, unsaved = await self.database.write(_judge, node_id, inventory)
+        reply, doubtful, unsaved = await self.database.write(_judge, node_id, inventory)
         if unsaved and await self._storage_answers():
             doubtful += await self.database.write(_save, node_id)
         if inventory.fresh:
@@ -100,7 +100,7 @@ class NodeRegistry:
             await asyncio.gather(*map(self.services.policies.enforce, live))
         for sandbox_id in doubtful:
             self.nudge(sandbox_id)
-        return replace(verdict, pools=await self.services.pools.wanted())
+        return replace(reply, pools=await self.services.pools.wanted())
 
     async def note_uses(self, uses: list[CredentialUse]) -> None:
         await self.services.audit.record_credential_uses(uses)
@@ -111,7 +111,7 @@ class NodeRegistry:
             return
         for _ in range(_CALLS_BACK):
             with suppress(OutageError):
-                await self.fleet.peer(node).stub(OVERSIGHT).pools()
+                await self.clients.peer(node).stub(QUERIES).pools()
                 return
             await asyncio.sleep(_CALL_BACK_SECONDS)
         await self.database.write(nodes.change, node_id, crowded=True)
@@ -136,10 +136,10 @@ class NodeRegistry:
 
 
 def _sort_out(
-    tx: Transaction, residents: list[placements.PlacedSandbox], held: dict[str, int]
+    tx: Transaction, hosted: list[placements.PlacedSandbox], held: dict[str, int]
 ) -> tuple[list[str], list[str]]:
     """Of the copies that are not a node's own: those to erase, and those to keep aside."""
-    own = {each.id: each for each in residents}
+    own = {each.id: each for each in hosted}
     others = [each for each in held if each not in own or own[each].generation != held[each]]
     if not others:
         return [], []
@@ -147,7 +147,7 @@ def _sort_out(
     deleted = placements.asked_to_delete(tx, [each for each in others if each not in latest])
 
     def is_stale(sandbox_id: str) -> bool:
-        if (resident := own.get(sandbox_id)) and not resident.fully_saved:
+        if (placed := own.get(sandbox_id)) and not placed.fully_saved:
             return False  # There is no other copy. The node may only have lost count.
         return sandbox_id in deleted or latest.get(sandbox_id, 0) > held[sandbox_id]
 
@@ -163,19 +163,19 @@ def _judge(
     if node.crowded != inventory.crowded:
         nodes.change(tx, node_id, crowded=inventory.crowded)
     nodes.set_templates(tx, node_id, inventory.templates)
-    residents, surplus = [], set(inventory.surplus)
+    hosted, surplus = [], set(inventory.surplus)
     for each in placements.on_node(tx, node_id):
         if each.id in surplus and each.fully_saved and not each.busy:
             placements.assign(tx, each.id, None)
         else:
-            residents.append(each)
+            hosted.append(each)
     states = {report.id: report.state for report in inventory.reports}
-    for each in residents:
+    for each in hosted:
         if each.halted_by and each.state is State.RUNNING is states.get(each.id):
             sandboxes.set_halted_by(tx, each.id, None)  # It ran on through an upgrade.
     doubtful = [
         each.id
-        for each in residents
+        for each in hosted
         if not each.busy
         and each.state is not states.get(each.id, each.state if each.state in WITHOUT_VM else None)
     ]
@@ -183,16 +183,16 @@ def _judge(
     if releases:
         releases -= templates.needed_digests(tx) | builds.needed_digests(tx)
     held = {report.id: report.generation for report in inventory.reports}
-    strays, orphans = _sort_out(tx, residents, held)
+    strays, orphans = _sort_out(tx, hosted, held)
     # A node's snapshots and releases are copies of those in storage, which stay.
     unwanted = snapshots.unwanted(tx, inventory.snapshots)
-    verdict = HeartbeatReply(strays, unwanted, list(releases), orphans=orphans)
-    return verdict, doubtful, any(map(_is_unsaved, residents))
+    reply = HeartbeatReply(strays, unwanted, list(releases), orphans=orphans)
+    return reply, doubtful, any(map(_is_unsaved, hosted))
 
 
-def _is_unsaved(resident: placements.PlacedSandbox) -> bool:
+def _is_unsaved(placed: placements.PlacedSandbox) -> bool:
     """It was stopped while storage was away, or by a reboot."""
-    return resident.state is State.STOPPED and not (resident.fully_saved or resident.busy)
+    return placed.state is State.STOPPED and not (placed.fully_saved or placed.busy)
 
 
 def _save(tx: Transaction, node_id: str) -> list[str]:

@@ -13,7 +13,7 @@ from spacebox.model.cluster import GuestService, GuestStreams
 from spacebox.model.errors import NotFoundError, UpstreamError
 from spacebox.model.sandbox.lifecycle import COMING_UP, State, not_running
 from spacebox.rpc.client import Peer
-from spacebox.rpc.services import BRIDGE, GUEST
+from spacebox.rpc.services import GUEST, STREAMS
 from spacebox.util.tasks import first_completed
 
 _ROUTES_REMEMBERED = 10_000
@@ -28,9 +28,9 @@ class _Route(NamedTuple):
 
 
 class RemoteGuests:
-    def __init__(self, fleet: NodeClients, changes: Notifier) -> None:
-        self._changes = changes
-        self._fleet = fleet
+    def __init__(self, clients: NodeClients, notifier: Notifier) -> None:
+        self._notifier = notifier
+        self._clients = clients
         # They save a query and a round trip. If one is wrong after all, the call gets a reset.
         self._routes: dict[str, _Route] = {}
 
@@ -38,20 +38,20 @@ class RemoteGuests:
         return (await self._reach(sandbox_id, name)).stub(GUEST[name], sandbox_id)
 
     async def ports(self, sandbox_id: str) -> "RemotePorts":
-        return RemotePorts((await self._reach(sandbox_id, "files")).stub(BRIDGE), sandbox_id)
+        return RemotePorts((await self._reach(sandbox_id, "files")).stub(STREAMS), sandbox_id)
 
     async def _reach(self, sandbox_id: str, name: GuestService) -> Peer:
         route = self._routes.get(sandbox_id)
         if route and not route.changed.is_set() and time.monotonic() < route.trusted_until:
             return route.peer
-        changed = self._changes.next(sandbox_id)
+        changed = self._notifier.next(sandbox_id)
         self._routes.pop(sandbox_id, None)
-        sandbox, node = await self._fleet.database.read(locate, sandbox_id)
+        sandbox, node = await self._clients.database.read(locate, sandbox_id)
         if sandbox is None:
             raise NotFoundError("there is no such sandbox", resource="sandbox")
         if node and node.state == "ready":
             with suppress(NotFoundError):
-                await (peer := self._fleet.peer(node)).stub(BRIDGE).reach(sandbox_id, name)
+                await (peer := self._clients.peer(node)).stub(STREAMS).reach(sandbox_id, name)
                 if sandbox.state is State.RUNNING:
                     self._trust(sandbox_id, peer, changed)
                 return peer
@@ -68,7 +68,7 @@ class RemoteGuests:
 
 @dataclass(frozen=True)
 class RemotePorts:
-    bridge: GuestStreams
+    streams: GuestStreams
     sandbox_id: str
 
     @asynccontextmanager
@@ -79,7 +79,7 @@ class RemotePorts:
             while piece := await outgoing.get():
                 yield piece
 
-        async with aclosing(self.bridge.tunnel(self.sandbox_id, port, data())) as incoming:
+        async with aclosing(self.streams.tunnel(self.sandbox_id, port, data())) as incoming:
             await anext(incoming)
             tunnel = RemoteTunnel(incoming, outgoing)
             try:

@@ -1,4 +1,4 @@
-"""Lifecycle calls: each goes to the sandbox's node with a ticket, and storage is kept in step."""
+"""Lifecycle calls: each goes to the sandbox's node with a token, and storage is kept in step."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -21,7 +21,7 @@ from spacebox.model.node import Lifecycle, NodeQueries
 from spacebox.model.operations import Operation
 from spacebox.model.records import Sandbox, Snapshot
 from spacebox.model.sandbox.spec import BootInfo, SandboxSpec, Shape, SnapshotInfo
-from spacebox.rpc.services import LIFECYCLE, OVERSIGHT
+from spacebox.rpc.services import LIFECYCLE, QUERIES
 from spacebox.store.database import Transaction
 from spacebox.store.queries import operations, sandboxes, snapshots
 from spacebox.store.queries.cluster import leases, placements
@@ -37,14 +37,14 @@ class _Turn:
     operation: Operation
     node: NodeRecord
     lifecycle: Lifecycle
-    oversight: NodeQueries
+    queries: NodeQueries
 
 
 @dataclass(frozen=True)
 class RemoteLifecycle:
     """It is both the Lifecycle and the Hosting of a cluster."""
 
-    fleet: NodeClients
+    clients: NodeClients
     placement: Scheduler
     server_id: str
     read_egress: Callable[[Sandbox], Awaitable[EgressConfig]]
@@ -82,7 +82,7 @@ class RemoteLifecycle:
         turn = await self._turn(sandbox_id)
         await turn.lifecycle.suspend(sandbox_id)
         try:
-            await self._rest(turn)
+            await self._store(turn)
         except OutageError:
             raise
         except SpaceboxError as error:
@@ -95,7 +95,7 @@ class RemoteLifecycle:
         """Unlike a suspend, it can't be undone. If storage is away, the disk stays on its node."""
         turn = await self._turn(sandbox_id)
         await turn.lifecycle.stop(sandbox_id, flush=flush)
-        await self.fleet.database.write(placements.change, sandbox_id, fully_saved=False)
+        await self.clients.database.write(placements.change, sandbox_id, fully_saved=False)
         try:
             await self.save(sandbox_id)
         except OutageError:
@@ -120,7 +120,7 @@ class RemoteLifecycle:
             if not turn.sandbox.placement.fully_saved:
                 placements.set_durable(tx, sandbox_id, snapshot_id, fully_saved=False)
 
-        await self.fleet.database.write(note)
+        await self.clients.database.write(note)
         return taken
 
     async def roll_back(self, sandbox_id: str, snapshot_id: str, *, must_wake: bool) -> None:
@@ -130,16 +130,16 @@ class RemoteLifecycle:
 
     async def delete(self, sandbox_id: str) -> None:
         """A node that is lost erases its copy when it returns."""
-        _, node = await self.fleet.database.read(locate, sandbox_id)
+        _, node = await self.clients.database.read(locate, sandbox_id)
         if node and node.state == "ready":
             await (await self._turn(sandbox_id, needs_copy=False)).lifecycle.delete(sandbox_id)
 
     async def save(self, sandbox_id: str) -> None:
         turn = await self._turn(sandbox_id)
-        if await turn.oversight.report(sandbox_id):
-            await self._rest(turn)
+        if await turn.queries.report(sandbox_id):
+            await self._store(turn)
         else:  # Its create failed, or its node has lost it.
-            await self.fleet.database.write(failover.fall_back, turn.sandbox)
+            await self.clients.database.write(failover.fall_back, turn.sandbox)
 
     async def vacate(self, sandbox_id: str) -> None:
         if (await self._turn(sandbox_id)).node.drain is None:
@@ -152,12 +152,12 @@ class RemoteLifecycle:
             assert sandbox
             make_room(tx, self, sandbox)
 
-        await self.fleet.database.write(placements.change, sandbox_id, displaced=True)
-        await self.fleet.database.write(reassign)
+        await self.clients.database.write(placements.change, sandbox_id, displaced=True)
+        await self.clients.database.write(reassign)
 
-    async def _rest(self, turn: _Turn) -> None:
+    async def _store(self, turn: _Turn) -> None:
         """The row comes first, so that nothing is ever in storage that no row names."""
-        sandbox, spec, database = turn.sandbox, turn.sandbox.spec, self.fleet.database
+        sandbox, spec, database = turn.sandbox, turn.sandbox.spec, self.clients.database
         what = (None, spec.template, None, spec.shape, time.time())
         rest = Snapshot(new_id("snap"), sandbox.organization_id, sandbox.id, "rest", *what)
         await database.write(snapshots.insert, rest)
@@ -176,14 +176,14 @@ class RemoteLifecycle:
 
         await database.write(note)
         with suppress(SpaceboxError):  # The node has the sandbox itself, and needs no second copy.
-            await turn.oversight.delete_snapshot(rest.id)
+            await turn.queries.delete_snapshot(rest.id)
 
     async def _note_durable(self, sandbox_id: str, snapshot_id: str, *, fully_saved: bool) -> None:
         def note(tx: Transaction) -> None:
             self._check_turn(tx, sandbox_id)
             placements.set_durable(tx, sandbox_id, snapshot_id, fully_saved=fully_saved)
 
-        await self.fleet.database.write(note)
+        await self.clients.database.write(note)
 
     async def _turn(self, sandbox_id: str, *, needs_copy: bool = True) -> _Turn:
         def read(tx: Transaction) -> tuple[Operation, Sandbox | None, NodeRecord | None]:
@@ -196,19 +196,19 @@ class RemoteLifecycle:
                 placements.assign(tx, sandbox_id, chosen)
             return read(tx)
 
-        operation, sandbox, node = await self.fleet.database.read(read)
+        operation, sandbox, node = await self.clients.database.read(read)
         if sandbox and node is None:
-            operation, sandbox, node = await self.fleet.database.write(lodge)
+            operation, sandbox, node = await self.clients.database.write(lodge)
         if sandbox is None:
             raise NotFoundError("there is no such sandbox", resource="sandbox")
         if node is None or node.state == "lost":
             raise node_lost()
-        where, peer = sandbox.placement, self.fleet.peer(node)
+        where, peer = sandbox.placement, self.clients.peer(node)
         source = where.durable_id if where.fully_saved and needs_copy else None
-        ticket = FencingToken(
+        token = FencingToken(
             sandbox.spec, where.generation, operation.position, operation.attempt, source
         )
-        return _Turn(sandbox, operation, node, peer.stub(LIFECYCLE, ticket), peer.stub(OVERSIGHT))
+        return _Turn(sandbox, operation, node, peer.stub(LIFECYCLE, token), peer.stub(QUERIES))
 
     def _check_turn(self, tx: Transaction, sandbox_id: str) -> Operation:
         """The operation that we are running, unless it was taken from us."""

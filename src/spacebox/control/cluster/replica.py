@@ -17,7 +17,7 @@ from spacebox.control.cluster.node_controller import NodeController
 from spacebox.control.cluster.registry import NodeRegistry
 from spacebox.control.cluster.remote_lifecycle import RemoteLifecycle
 from spacebox.control.cluster.scheduler import Scheduler
-from spacebox.control.cluster.storage import StorageKeeper
+from spacebox.control.cluster.storage import StorageCollector
 from spacebox.control.network.policies import read_egress
 from spacebox.control.operations.notifier import Notifier
 from spacebox.control.services import Control, Services
@@ -45,20 +45,20 @@ async def open_replica(
     member, api = Identity.of(cluster_key, "cluster"), Identity.of(secret_key, "api")
     server_id, outbox = new_id("api"), Outbox()
     leadership = Leadership(database, server_id, settings.lease_seconds)
-    fleet = NodeClients(database, settings, api, member.root)
+    clients = NodeClients(database, settings, api, member.root)
     vault = Vault(secret_key)
     egress_of = partial(read_egress, database, settings, vault)
-    lives = RemoteLifecycle(fleet, Scheduler(settings), server_id, egress_of)
-    builder = ClusterBuilder(fleet, catalog, leadership.is_leading)
-    changes = Notifier(outbox.add, _RECHECK_SECONDS)
-    node = ClusterNode(lives, builder, catalog, changes)
+    lifecycle = RemoteLifecycle(clients, Scheduler(settings), server_id, egress_of)
+    builder = ClusterBuilder(clients, catalog, leadership.is_leading)
+    notifier = Notifier(outbox.add, _RECHECK_SECONDS)
+    node = ClusterNode(lifecycle, builder, catalog, notifier)
 
     async def duties() -> None:
         controller = NodeController(
             database=database,
             settings=settings,
-            notifier=changes,
-            hosting=lives,
+            notifier=notifier,
+            hosting=lifecycle,
             activity=control.activity,
             executor=control.executor,
         )
@@ -68,36 +68,36 @@ async def open_replica(
             group.create_task(_every(settings.lease_seconds, services.keepalives.expect_all))
             for chore in (control.snapshot_executor.sweep, services.templates.collect):
                 group.create_task(_every(_COLLECT_SECONDS, chore))
-            for chore in (StorageKeeper(database, catalog).collect, builder.collect_uploads):
+            for chore in (StorageCollector(database, catalog).collect, builder.collect_uploads):
                 group.create_task(_every(_SWEEP_SECONDS, chore))
 
     async def follow_nodes() -> None:
         while True:
-            news = changes.next(NODES)
+            news = notifier.next(NODES)
             with suppress(SpaceboxError):
-                await fleet.refresh()
+                await clients.refresh()
             with suppress(TimeoutError):
                 await with_timeout(news.wait(), settings.lease_seconds)
 
     await env_sealing.seal_plain_env(database, vault)
     await leadership.renew()
-    await fleet.refresh()
+    await clients.refresh()
     async with AsyncExitStack() as stack:
         stack.push_async_callback(leadership.resign)
-        stack.push_async_callback(fleet.close)
+        stack.push_async_callback(clients.close)
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
         control = Control(
             database=database,
             node=node,
-            hosting=lives,
+            hosting=lifecycle,
             settings=settings,
             vault=vault,
-            notifier=changes,
+            notifier=notifier,
             tasks=tasks,
             server_id=server_id,
         )
         services = control.services
-        relay = EventBus(database, outbox, changes, control.activity, leadership.is_leading)
+        relay = EventBus(database, outbox, notifier, control.activity, leadership.is_leading)
         jobs = (
             *(leadership.keep(), leadership.while_leading(duties), follow_nodes()),
             *(relay.send(), relay.receive(), relay.store_clocks()),
@@ -105,15 +105,15 @@ async def open_replica(
         stack.enter_context(control.running(*jobs))
         registry = NodeRegistry(
             database,
-            fleet,
+            clients,
             catalog,
             services,
-            changes,
+            notifier,
             vault,
             api.root.decode(),
             node.changed.put_nowait,
         )
-        answers = {REGISTRY: server.always(registry)}
+        handlers = {REGISTRY: server.always(registry)}
         await stack.enter_async_context(
             server.serving(API, settings.cluster_listen, member, member.root, answers)
         )

@@ -31,7 +31,7 @@ class Scheduler:
     settings: Settings
 
     @property
-    def ceilings(self) -> OvercommitLimits:
+    def limits(self) -> OvercommitLimits:
         settings = self.settings
         return OvercommitLimits(
             settings.memory_overcommit, settings.cpu_overcommit, settings.max_sandboxes
@@ -46,25 +46,29 @@ class Scheduler:
         cold: bool = False,
         vm: bool = True,
     ) -> str:
-        wish, shape = _wish(tx, sandbox, policy), sandbox.spec.shape
+        constraints, shape = _constraints(tx, sandbox, policy), sandbox.spec.shape
         if vm:
-            wish = replace(wish, vcpu=shape.vcpu, memory_mib=shape.memory_mib, vms=1)
-        if (cold or not vm) and wish.compatibility and not nodes.any_suitable(tx, wish):
-            wish = replace(wish, compatibility=None)
-        if found := nodes.best(tx, wish, self.ceilings):
+            constraints = replace(constraints, vcpu=shape.vcpu, memory_mib=shape.memory_mib, vms=1)
+        if (
+            (cold or not vm)
+            and constraints.compatibility
+            and not nodes.any_suitable(tx, constraints)
+        ):
+            constraints = replace(constraints, compatibility=None)
+        if found := nodes.best(tx, constraints, self.limits):
             return found
-        if nodes.any_suitable(tx, wish):
-            whose = "its node, which has the only copy," if wish.pinned else "no node"
-            has = "has no" if wish.pinned else "has"
+        if nodes.any_suitable(tx, constraints):
+            whose = "its node, which has the only copy," if constraints.pinned else "no node"
+            has = "has no" if constraints.pinned else "has"
             message = f"{whose} {has} room for {shape.vcpu} vCPUs and {shape.memory_mib} MiB"
-            hopeless = {} if nodes.any_is_large_enough(tx, wish, self.ceilings) else _NEVER
+            hopeless = {} if nodes.any_is_large_enough(tx, constraints, self.limits) else _NEVER
             raise CapacityError(message, resource="memory", **hopeless)
-        if wish.pinned:
+        if constraints.pinned:
             raise node_lost()
         needs = {
-            "can restore its memory": wish.compatibility,
-            "has KVM": wish.hardware_only,
-            "gives guests a network": wish.network,
+            "can restore its memory": constraints.compatibility,
+            "has KVM": constraints.hardware_only,
+            "gives guests a network": constraints.network,
         }
         that = " and ".join(text for text, needed in needs.items() if needed)
         raise CapacityError("no node is ready" + (f" that {that}" if that else ""), resource="node")
@@ -75,24 +79,26 @@ def node_lost() -> FailedPreconditionError:
     return FailedPreconditionError(message, reason="node_lost")
 
 
-def _wish(tx: Transaction, sandbox: Sandbox, policy: NetworkPolicy) -> Constraints:
+def _constraints(tx: Transaction, sandbox: Sandbox, policy: NetworkPolicy) -> Constraints:
     spec, where = sandbox.spec, sandbox.placement
-    wish = Constraints(
+    constraints = Constraints(
         hardware_only=spec.hardware_only,
         network=policy.allows_anything,
         template=spec.release or canonical(TemplateReference.parse(spec.template).name),
         preferred=where.node_id,
     )
     if where.node_id and not where.fully_saved:
-        return replace(wish, pinned=True, network=False)
+        return replace(constraints, pinned=True, network=False)
     source_id = spec.snapshot_id if sandbox.state is State.CREATING else where.durable_id
     if sandbox.state is not State.CREATING and source_id is None:
         raise node_lost()
     if (source := snapshots.get(tx, source_id) if source_id else None) is None:
-        return wish
+        return constraints
     if source.kind != "rest" and (origin := sandboxes.get(tx, source.sandbox_id)):
         # Its node has the snapshot at hand, or is about to take it.
-        wish = replace(wish, preferred=wish.preferred or origin.placement.node_id)
+        constraints = replace(
+            constraints, preferred=constraints.preferred or origin.placement.node_id
+        )
         if source.state == "creating":
-            return replace(wish, compatibility=compatibility_of(tx, origin))
-    return replace(wish, compatibility=source.compatibility if source.has_memory else None)
+            return replace(constraints, compatibility=compatibility_of(tx, origin))
+    return replace(constraints, compatibility=source.compatibility if source.has_memory else None)

@@ -13,7 +13,7 @@ log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class StorageKeeper:
+class StorageCollector:
     database: Database
     catalog: Catalog
 

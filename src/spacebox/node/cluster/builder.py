@@ -26,7 +26,7 @@ _Progress = asyncio.Queue[str | Announcement | None]
 class SharedBuilder:
     paths: Paths
     node: LocalNode
-    depot: StorageCache
+    cache: StorageCache
 
     async def has_blob(self, owner: str, sha256: str) -> bool:
         return await self.node.builder.has_blob(owner, sha256)
@@ -46,7 +46,7 @@ class SharedBuilder:
             return here
         with suppress(NotFoundError), self._scratch() as scratch:
             folder = Path(scratch, "release")
-            await self.depot.transfers.fetch(TEMPLATES + key, folder, only=[_DESCRIPTION])
+            await self.cache.transfers.fetch(TEMPLATES + key, folder, only=[_DESCRIPTION])
             return _RELEASE.validate_json((folder / _DESCRIPTION).read_bytes())
         return None
 
@@ -54,13 +54,13 @@ class SharedBuilder:
         digest = await self.node.builder.put_blob(owner, sha256, data)
         with self._scratch() as scratch:
             await self.node.builder.cache_of(owner).borrow(digest, Path(scratch))
-            await self.depot.transfers.publish(f"{UPLOADS}{owner}/{digest}", Path(scratch))
+            await self.cache.transfers.publish(f"{UPLOADS}{owner}/{digest}", Path(scratch))
         return digest
 
     async def put_dataset(self, key: str, tar: AsyncIterable[bytes], quota_mib: int | None) -> int:
-        with self.depot.keeping(key):
+        with self.cache.pinned(key):
             size = await self.node.builder.put_dataset(key, tar, quota_mib)
-            await self.depot.publish(key)
+            await self.cache.publish(key)
         return size
 
     async def build(self, spec: BuildSpec) -> AsyncGenerator[str | Announcement | Release, None]:
@@ -83,7 +83,7 @@ class SharedBuilder:
         async with AsyncExitStack() as stack:
             for stage in spec.recipe.all_stages:
                 if origin := stage.origin.from_template:
-                    await stack.enter_async_context(self.depot.holding(_as_release(origin.base)))
+                    await stack.enter_async_context(self.cache.fetched(_as_release(origin.base)))
             for digest in spec.recipe.blobs:
                 await self._fetch_blob(spec.owner, digest)
             stack.callback(self.node.builder.disown, spec.id)
@@ -91,15 +91,15 @@ class SharedBuilder:
             progress.put_nowait("==> storing the release\n")
             if not (described := self.paths.templates / release.digest / _DESCRIPTION).exists():
                 files.write_atomic(described, _RELEASE.dump_json(release))
-            await self.depot.publish(release.digest)
+            await self.cache.publish(release.digest)
         return release
 
     async def _fetch_blob(self, owner: str, digest: str) -> None:
-        if not await (cache := self.node.builder.cache_of(owner)).has(digest):
+        if not await (blobs := self.node.builder.cache_of(owner)).has(digest):
             with self._scratch() as scratch:
                 folder = Path(scratch, "upload")
-                await self.depot.transfers.fetch(f"{UPLOADS}{owner}/{digest}", folder)
-                await asyncio.to_thread(cache.add, folder / digest)
+                await self.cache.transfers.fetch(f"{UPLOADS}{owner}/{digest}", folder)
+                await asyncio.to_thread(blobs.add, folder / digest)
 
     def _scratch(self) -> tempfile.TemporaryDirectory[str]:
         self.paths.builds.mkdir(mode=0o700, exist_ok=True)

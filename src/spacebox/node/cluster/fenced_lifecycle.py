@@ -33,21 +33,21 @@ class _Memory:
 
 
 class OperationSerializer:
-    def __init__(self, node: LocalNode, depot: StorageCache, generations: Generations) -> None:
-        self.node, self.depot, self.generations = node, depot, generations
+    def __init__(self, node: LocalNode, cache: StorageCache, generations: Generations) -> None:
+        self.node, self.cache, self.generations = node, cache, generations
         self._memories: dict[str, _Memory] = {}
         self._under_way: set[asyncio.Task[object]] = set()
 
-    async def take(self, ticket: FencingToken, work: Callable[[], Awaitable[T]]) -> T:
+    async def take(self, token: FencingToken, work: Callable[[], Awaitable[T]]) -> T:
         """It runs to its end even if its caller dies. The caller's successor then repeats it."""
 
         async def in_turn() -> T:
-            bind_contextvars(sandbox_id=ticket.spec.id)
-            async with (memory := self._recall(ticket.spec.id)).lock:
-                if ticket.order < memory.latest:
+            bind_contextvars(sandbox_id=token.spec.id)
+            async with (memory := self._recall(token.spec.id)).lock:
+                if token.order < memory.latest:
                     raise OutageError("the operation was taken over")
-                memory.latest = ticket.order
-                await self._bring_in(ticket)
+                memory.latest = token.order
+                await self._bring_in(token)
                 return await work()
 
         task = asyncio.create_task(in_turn())
@@ -95,15 +95,15 @@ class OperationSerializer:
             task.cancel()
         await asyncio.gather(*self._under_way, return_exceptions=True)
 
-    async def _bring_in(self, ticket: FencingToken) -> None:
-        sandbox_id = ticket.spec.id
-        if self.generations.of(sandbox_id) != ticket.generation:
+    async def _bring_in(self, token: FencingToken) -> None:
+        sandbox_id = token.spec.id
+        if self.generations.of(sandbox_id) != token.generation:
             # With nothing in storage to take its place, ours may be the only copy.
-            await (self.node.evict if ticket.durable_id else self.node.set_aside)(sandbox_id)
-            await asyncio.to_thread(self.generations.set, sandbox_id, ticket.generation)
-        if ticket.durable_id and await self.node.report(sandbox_id) is None:
-            async with self.depot.holding(ticket.durable_id):
-                await self.node.receive(replace(ticket.spec, snapshot_id=ticket.durable_id))
+            await (self.node.evict if token.durable_id else self.node.set_aside)(sandbox_id)
+            await asyncio.to_thread(self.generations.set, sandbox_id, token.generation)
+        if token.durable_id and await self.node.report(sandbox_id) is None:
+            async with self.cache.fetched(token.durable_id):
+                await self.node.receive(replace(token.spec, snapshot_id=token.durable_id))
 
     def _recall(self, sandbox_id: str) -> _Memory:
         if sandbox_id not in self._memories:
@@ -120,7 +120,7 @@ class OperationSerializer:
 @dataclass(frozen=True)
 class FencedLifecycle:
     turns: OperationSerializer
-    ticket: FencingToken
+    token: FencingToken
 
     async def create(self, spec: SandboxSpec, egress: EgressConfig) -> BootInfo:
         async def work() -> BootInfo:
@@ -128,43 +128,43 @@ class FencedLifecycle:
             fresh = [spec.release, *(each.key for each in spec.datasets)]
             async with AsyncExitStack() as stack:
                 for key in [spec.snapshot_id] if spec.snapshot_id else fresh:
-                    await stack.enter_async_context(self.turns.depot.holding(key))
+                    await stack.enter_async_context(self.turns.cache.fetched(key))
                 return await self.turns.node.create(spec, egress)
 
-        return await self.turns.take(self.ticket, work)
+        return await self.turns.take(self.token, work)
 
     async def snapshot(
         self, sandbox_id: str, snapshot_id: str, *, shared: bool, memory: bool
     ) -> SnapshotInfo:
-        node, depot = self.turns.node, self.turns.depot
+        node, cache = self.turns.node, self.turns.cache
 
         async def work() -> SnapshotInfo:
-            with depot.keeping(snapshot_id):
+            with cache.pinned(snapshot_id):
                 taken = await node.snapshot(sandbox_id, snapshot_id, shared=shared, memory=memory)
                 try:
-                    await depot.publish(snapshot_id)
+                    await cache.publish(snapshot_id)
                 except Exception:
                     await node.delete_snapshot(snapshot_id)
                     raise
             return taken
 
-        return await self.turns.take(self.ticket, work)
+        return await self.turns.take(self.token, work)
 
     async def roll_back(self, sandbox_id: str, snapshot_id: str, *, must_wake: bool) -> None:
         async def work() -> None:
-            async with self.turns.depot.holding(snapshot_id):
+            async with self.turns.cache.fetched(snapshot_id):
                 await self.turns.node.roll_back(sandbox_id, snapshot_id, must_wake=must_wake)
 
-        await self.turns.take(self.ticket, work)
+        await self.turns.take(self.token, work)
 
     async def start(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
         return await self._plainly(
-            lambda _: repairs.start(self.turns.node, self.turns.depot, self.ticket, egress)
+            lambda _: repairs.start(self.turns.node, self.turns.cache, self.token, egress)
         )
 
     async def restore(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
         return await self._plainly(
-            lambda _: repairs.restore(self.turns.node, self.turns.depot, self.ticket, egress)
+            lambda _: repairs.restore(self.turns.node, self.turns.cache, self.token, egress)
         )
 
     async def suspend(self, sandbox_id: str) -> None:
@@ -183,4 +183,4 @@ class FencedLifecycle:
         await self._plainly(self.turns.erase)
 
     async def _plainly(self, method: Callable[[str], Awaitable[T]]) -> T:
-        return await self.turns.take(self.ticket, lambda: method(self.ticket.spec.id))
+        return await self.turns.take(self.token, lambda: method(self.token.spec.id))

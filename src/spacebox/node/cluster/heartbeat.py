@@ -1,4 +1,4 @@
-"""Tells the API what this node holds, and does what it answers."""
+"""Tells the API what this node holds, and does what it handlers."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -26,9 +26,9 @@ _RETRY_SECONDS = 0.5
 @dataclass(frozen=True)
 class Heartbeat:
     turns: OperationSerializer
-    answers: RpcHandlers
+    handlers: RpcHandlers
     settings: Settings
-    equipment: HostAssets
+    host_assets: HostAssets
     _pools: asyncio.Queue[list[PoolSpec]] = field(default_factory=lambda: asyncio.Queue(1))
 
     async def run(
@@ -49,7 +49,7 @@ class Heartbeat:
                 try:
                     inventory = await self._inventory()
                     await self._obey(inventory, await submit(inventory))
-                    self.answers.has_policies.set()
+                    self.handlers.has_policies.set()
                 except (SpaceboxError, OSError) as error:
                     log.warning("an audit is held up", why=str(error))
                 with suppress(TimeoutError):
@@ -57,30 +57,30 @@ class Heartbeat:
 
     @property
     def _is_fresh(self) -> bool:
-        return not self.answers.has_policies.is_set()
+        return not self.handlers.has_policies.is_set()
 
     async def _inventory(self) -> Inventory:
-        node, depot, crowded = self.turns.node, self.turns.depot, False
+        node, cache, crowded = self.turns.node, self.turns.cache, False
         try:
             await node.check_room(self.settings.default_shape)
         except CapacityError:
             crowded = True
         asleep = (State.SUSPENDED, State.STOPPED)
-        sleepers = {each.id for each in await node.reports() if each.state in asleep}
-        surplus = await depot.trim(self.settings.node_cache_mib * MIB, sleepers)
+        sleeping = {each.id for each in await node.reports() if each.state in asleep}
+        surplus = await cache.trim(self.settings.node_cache_mib * MIB, sleeping)
         ours = [
-            n for n in (built_in.SEED, *built_in.ON_DEMAND) if self.equipment.assets.template(n)
+            n for n in (built_in.SEED, *built_in.ON_DEMAND) if self.host_assets.assets.template(n)
         ]
-        reports = await self.answers.reports()
+        reports = await self.handlers.reports()
         return Inventory(
-            reports, depot.snapshots, ours + depot.releases, surplus, crowded, self._is_fresh
+            reports, cache.snapshots, ours + cache.releases, surplus, crowded, self._is_fresh
         )
 
-    async def _obey(self, inventory: Inventory, verdict: HeartbeatReply) -> None:
+    async def _obey(self, inventory: Inventory, reply: HeartbeatReply) -> None:
         for report in inventory.reports:
-            if report.id in verdict.strays:
+            if report.id in reply.strays:
                 await self.turns.evict(report.id, report.generation)
-            elif report.id in verdict.orphans:
+            elif report.id in reply.orphans:
                 try:
                     await self.turns.set_aside(report.id, report.generation)
                 except (SpaceboxError, OSError) as error:  # The next audit tries again.
@@ -88,9 +88,9 @@ class Heartbeat:
                         "could not set a sandbox aside", sandbox_id=report.id, why=str(error)
                     )
         await self.turns.forget_the_gone()
-        await self.turns.depot.drop(verdict.snapshots + verdict.templates)
+        await self.turns.cache.drop(reply.snapshots + reply.templates)
         with suppress(asyncio.QueueFull):
-            self._pools.put_nowait(verdict.pools)
+            self._pools.put_nowait(reply.pools)
 
     async def _keep_pools(self) -> None:
         """Apart from the audits, since a pool's release may take long to fetch."""
@@ -99,6 +99,6 @@ class Heartbeat:
             for pool in await self._pools.get():
                 release = pool.template if pool.template.startswith("sha256:") else None
                 with suppress(SpaceboxError, OSError):
-                    async with self.turns.depot.holding(release):
+                    async with self.turns.cache.fetched(release):
                         usable.append(pool)
             await self.turns.node.set_pools(usable)

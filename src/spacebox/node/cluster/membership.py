@@ -46,9 +46,9 @@ T = TypeVar("T")
 
 _RETRY_SECONDS = 0.5
 _JOIN_SECONDS = 15
-_AUDIT_SECONDS = 60
+_HEARTBEAT_SECONDS = 60
 # We let go of the VMs this long before the fence freezes them, lest that look like their failure.
-_LETTING_GO_SECONDS = 0.5
+_DETACH_SECONDS = 0.5
 
 
 class Membership:
@@ -56,15 +56,15 @@ class Membership:
         self,
         paths: Paths,
         settings: Settings,
-        equipment: HostAssets,
+        host_assets: HostAssets,
         transfers: Transfers,
         key: bytes,
     ) -> None:
-        self._answers: RpcHandlers | None = None
-        self._paths, self._settings, self._equipment = paths, settings, equipment
-        self._transfers, self._tallies = transfers, CredentialUsage(paths.credential_usage)
+        self._handlers: RpcHandlers | None = None
+        self._paths, self._settings, self._host_assets = paths, settings, host_assets
+        self._transfers, self._credential_usage = transfers, CredentialUsage(paths.credential_usage)
         self._identity = us = Identity.of(key, "cluster")
-        self._profile = _profile(paths, settings, equipment)
+        self._profile = _profile(paths, settings, host_assets)
         self._fence, self._generations = Fence(paths), Generations(paths)
         self._apis = [Peer(API, f"the API at {a}", a, us, us.root) for a in settings.cluster_join]
         self._rotation = itertools.cycle(self._apis)
@@ -72,14 +72,14 @@ class Membership:
 
     @property
     def serving(self) -> bool:
-        return self._answers is not None and self._answers.has_policies.is_set()
+        return self._handlers is not None and self._handlers.has_policies.is_set()
 
     async def run(self) -> None:
         try:
             with files.locked(self._paths.home / "member.lock"):
                 while True:
                     admission = await self._join()
-                    tallying = self._tallies.keep_handing_over(self._note_uses)
+                    tallying = self._credential_usage.keep_handing_over(self._note_uses)
                     await first_completed(self._renew(admission), self._serve(admission), tallying)
                     log.warning("this node's lease has lapsed, so its VMs are frozen")
         finally:
@@ -92,13 +92,13 @@ class Membership:
         while self._fence.deadline > clock():
             with suppress(SpaceboxError):
                 if not await self._ask(lambda api: api.leave(node_id), _JOIN_SECONDS):
-                    await self._tallies.hand_over(self._note_uses)
+                    await self._credential_usage.hand_over(self._note_uses)
                     return
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def readings(self) -> list[Gauge]:
         serving = Gauge("spacebox_node_serving", "Whether it holds its lease.", self.serving)
-        return [serving, *(await self._answers.readings() if self._answers else ())]
+        return [serving, *(await self._handlers.readings() if self._handlers else ())]
 
     async def _note_uses(self, uses: list[CredentialUse]) -> None:
         await self._ask(lambda api: api.note_uses(uses), _JOIN_SECONDS)
@@ -144,10 +144,10 @@ class Membership:
         """Returns once the lease is lost. It runs from when we asked, not from the answer."""
         seconds, node_id = admission.lease_seconds, self._profile.info.id
         pause = seconds / 5
-        while (left := self._fence.deadline - _LETTING_GO_SECONDS - clock()) > 0:
+        while (left := self._fence.deadline - _DETACH_SECONDS - clock()) > 0:
             await asyncio.sleep(min(pause, left))
             asked, pause = clock(), min(_RETRY_SECONDS, seconds / 5)
-            if (left := self._fence.deadline - _LETTING_GO_SECONDS - asked) <= 0:
+            if (left := self._fence.deadline - _DETACH_SECONDS - asked) <= 0:
                 return
             with suppress(SpaceboxError):
                 if not await self._ask(lambda api: api.renew(node_id), min(left, seconds / 3)):
@@ -161,44 +161,46 @@ class Membership:
         vault = EnvVault(bytes.fromhex(admission.env_key))
         async with AsyncExitStack() as stack:
             node = await stack.enter_async_context(
-                LocalNode.open(paths, self._equipment, settings, admission.api_port, vault)
+                LocalNode.open(paths, self._host_assets, settings, admission.api_port, vault)
             )
-            depot = StorageCache(paths, node, self._transfers)
-            turns = OperationSerializer(node, depot, self._generations)
-            answers = RpcHandlers(turns, SharedBuilder(paths, node, depot))
+            cache = StorageCache(paths, node, self._transfers)
+            turns = OperationSerializer(node, cache, self._generations)
+            handlers = RpcHandlers(turns, SharedBuilder(paths, node, cache))
             stack.push_async_callback(turns.abandon)
             trust = admission.api_certificate.encode()
             await stack.enter_async_context(
                 server.serving(
-                    node_id, settings.cluster_listen, self._identity, trust, answers.services
+                    node_id, settings.cluster_listen, self._identity, trust, handlers.services
                 )
             )
             log.info("serving", node=self._profile.name, address=self._profile.address)
-            auditor = Heartbeat(turns, answers, settings, self._equipment)
-            self._answers = answers
+            auditor = Heartbeat(turns, handlers, settings, self._host_assets)
+            self._handlers = handlers
             try:
                 await auditor.run(
-                    lambda held: self._ask(lambda api: api.audit(node_id, held), _AUDIT_SECONDS),
+                    lambda held: self._ask(
+                        lambda api: api.heartbeat(node_id, held), _HEARTBEAT_SECONDS
+                    ),
                     admission.lease_seconds / 3,
                 )
             finally:
-                self._answers = None
+                self._handlers = None
 
 
-def _profile(paths: Paths, settings: Settings, equipment: HostAssets) -> NodeProfile:
+def _profile(paths: Paths, settings: Settings, host_assets: HostAssets) -> NodeProfile:
     """The id lives and dies with the home: a machine that was wiped is a new node."""
     if not paths.node_id.exists():
         if any(paths.sandboxes.glob("*")):
             raise HostError(f"{paths.home} holds a single server's sandboxes; use another home")
         files.write_atomic(paths.node_id, new_id("node").encode())
-    info = replace(describe(equipment, settings), id=paths.node_id.read_text().strip())
+    info = replace(describe(host_assets, settings), id=paths.node_id.read_text().strip())
     host, port = hostnames.split_endpoint(settings.cluster_listen)
     host = socket.gethostname() if host in ("0.0.0.0", "::") else host
     return NodeProfile(
         info=info,
         name=settings.node_name or socket.gethostname(),
         address=settings.cluster_advertise or hostnames.join_authority(host, port),
-        arch=equipment.arch.name,
+        arch=host_assets.arch.name,
         vcpu=len(os.sched_getaffinity(0)),
-        compatibility=compatibility_key(equipment.runtime.compatibility),
+        compatibility=compatibility_key(host_assets.runtime.compatibility),
     )

@@ -23,43 +23,43 @@ from spacebox.runtime.base import DISK, MEMORY, PAGES
 
 
 async def restore(
-    node: LocalNode, depot: StorageCache, ticket: FencingToken, egress: EgressConfig
+    node: LocalNode, cache: StorageCache, token: FencingToken, egress: EgressConfig
 ) -> BootInfo:
-    return await _repairing(lambda: node.restore(ticket.spec.id, egress), depot, ticket)
+    return await _repairing(lambda: node.restore(token.spec.id, egress), cache, token)
 
 
 async def start(
-    node: LocalNode, depot: StorageCache, ticket: FencingToken, egress: EgressConfig
+    node: LocalNode, cache: StorageCache, token: FencingToken, egress: EgressConfig
 ) -> BootInfo:
     """The node alone would give up damaged memory, of which storage has a sound copy."""
-    if (report := await node.report(ticket.spec.id)) and report.state is State.SUSPENDED:
+    if (report := await node.report(token.spec.id)) and report.state is State.SUSPENDED:
         with suppress(FailedPreconditionError):
-            return await restore(node, depot, ticket, egress)
-    return await _repairing(lambda: node.start(ticket.spec.id, egress), depot, ticket)
+            return await restore(node, cache, token, egress)
+    return await _repairing(lambda: node.start(token.spec.id, egress), cache, token)
 
 
 async def _repairing(
-    method: Callable[[], Awaitable[BootInfo]], depot: StorageCache, ticket: FencingToken
+    method: Callable[[], Awaitable[BootInfo]], cache: StorageCache, token: FencingToken
 ) -> BootInfo:
     try:
         return await method()
     except FailedPreconditionError as error:
         if error.details.get("reason") not in links.DAMAGE_REASONS:
             raise
-    await _repair(depot, ticket)
+    await _repair(cache, token)
     return await method()
 
 
-async def _repair(depot: StorageCache, ticket: FencingToken) -> None:
+async def _repair(cache: StorageCache, token: FencingToken) -> None:
     """As far as it can. The sandbox has no VM."""
-    spec = ticket.spec
-    if (record := Record.read(directory := depot.paths.sandboxes / spec.id)) is None:
+    spec = token.spec
+    if (record := Record.read(directory := cache.paths.sandboxes / spec.id)) is None:
         return
     linked = links.only(record.checksums, record.checksums.keys() - {MEMORY})
-    if ticket.durable_id:
+    if token.durable_id:
         with suppress(NotFoundError, FailedPreconditionError):
-            async with depot.holding(ticket.durable_id):
-                folder = depot.paths.snapshots / ticket.durable_id
+            async with cache.fetched(token.durable_id):
+                folder = cache.paths.snapshots / token.durable_id
                 stored = Manifest.read(folder)
                 checksums = stored.record.checksums | stored.checksums
                 copies = [(checksums[name], folder / name) for name in checksums]
@@ -69,9 +69,9 @@ async def _repair(depot: StorageCache, ticket: FencingToken) -> None:
         return
     for key in filter(None, [spec.release, *(each.key for each in record.boot.datasets)]):
         with suppress(NotFoundError, FailedPreconditionError):
-            async with depot.holding(key):
+            async with cache.fetched(key):
                 await links.repair(
-                    directory, linked, links.copies_in([depot.paths.templates / key])
+                    directory, linked, links.copies_in([cache.paths.templates / key])
                 )
 
 

@@ -37,14 +37,14 @@ class RpcHandlers:
     def services(self) -> dict[Service, Resolve]:
         return {
             services.LIFECYCLE: self._lifecycle,
-            services.OVERSIGHT: always(self),
-            services.BRIDGE: always(self),
-            services.CATALOGUE: always(self._builder),
+            services.QUERIES: always(self),
+            services.STREAMS: always(self),
+            services.IMAGES: always(self._builder),
             **{each: partial(self._guest, name) for name, each in services.GUEST.items()},
         }
 
     async def delete_snapshot(self, snapshot_id: str) -> None:
-        await self._turns.depot.drop([snapshot_id])
+        await self._turns.cache.drop([snapshot_id])
 
     async def report(self, sandbox_id: str) -> SandboxReport | None:
         report = await self._node.report(sandbox_id)
@@ -82,8 +82,8 @@ class RpcHandlers:
     def _dated(self, report: SandboxReport) -> SandboxReport:
         return replace(report, generation=self._turns.generations.of(report.id))
 
-    async def _lifecycle(self, ticket: FencingToken) -> Lifecycle:
-        return FencedLifecycle(self._turns, ticket)
+    async def _lifecycle(self, token: FencingToken) -> Lifecycle:
+        return FencedLifecycle(self._turns, token)
 
     async def _guest(self, service: str, sandbox_id: str) -> object:
         """Its caller has reached it before. If it has gone to sleep or moved, that is a reset."""

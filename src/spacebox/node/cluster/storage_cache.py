@@ -48,7 +48,7 @@ class StorageCache:
         return [folder.name for folder in self.paths.templates.glob("[!.]*")]
 
     @contextmanager
-    def keeping(self, key: str) -> Iterator[None]:
+    def pinned(self, key: str) -> Iterator[None]:
         self._in_use[key] += 1
         try:
             yield
@@ -56,12 +56,12 @@ class StorageCache:
             self._in_use -= Counter([key])
 
     @asynccontextmanager
-    async def holding(self, key: str | None) -> AsyncIterator[None]:
+    async def fetched(self, key: str | None) -> AsyncIterator[None]:
         """A snapshot, a release or a dataset. It is here for as long as the body runs."""
         if key is None:
             yield
             return
-        with self.keeping(key):
+        with self.pinned(key):
             name, folder = self._place(key)
             async with self._turns.setdefault(key, asyncio.Lock()):
                 if is_new := not folder.exists():
@@ -85,14 +85,14 @@ class StorageCache:
                 else:
                     await self._node.delete_snapshot(key)
 
-    async def trim(self, limit_bytes: int, sleepers: Collection[str]) -> list[str]:
-        """Drop the least recently used. Returns those of the `sleepers` that should go too."""
+    async def trim(self, limit_bytes: int, sleeping: Collection[str]) -> list[str]:
+        """Drop the least recently used. Returns those of the `sleeping` that should go too."""
         folders = [self._place(key)[1] for key in (*self.snapshots, *self.releases)]
-        folders += [self.paths.sandboxes / each for each in sleepers]
+        folders += [self.paths.sandboxes / each for each in sleeping]
         surplus, held = await asyncio.to_thread(_beyond, folders, limit_bytes)
-        await self.drop([name for name in surplus if name not in sleepers])
+        await self.drop([name for name in surplus if name not in sleeping])
         await asyncio.to_thread(self.transfers.trim, limit_bytes - held)
-        return [name for name in surplus if name in sleepers]
+        return [name for name in surplus if name in sleeping]
 
     async def _mend(self, name: str, folder: Path, *, is_new: bool) -> None:
         """Twice, since the first fault may be in the file that lists the others' checksums."""
