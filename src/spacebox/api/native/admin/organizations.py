@@ -24,7 +24,7 @@ class _Strict(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
 
-class Limits(_Strict):
+class OrganizationLimits(_Strict):
     """Null is no limit."""
 
     sandboxes: int | None = None
@@ -37,7 +37,7 @@ class Limits(_Strict):
 
 class CreateOrganization(_Strict):
     name: str
-    limits: Limits = Field(default_factory=Limits)
+    limits: OrganizationLimits = Field(default_factory=OrganizationLimits)
 
 
 class CreateKey(_Strict):
@@ -49,7 +49,7 @@ class Organization(BaseModel):
     id: str
     name: str
     created_at: datetime
-    limits: Limits
+    limits: OrganizationLimits
     usage: Usage
 
 
@@ -77,7 +77,7 @@ async def _view(call: Call, organization: accounts.Organization) -> Organization
         id=organization.id,
         name=organization.name,
         created_at=to_time(organization.created_at),
-        limits=Limits(**vars(organization.limits)),
+        limits=OrganizationLimits(**vars(organization.limits)),
         usage=await call.services.organizations.usage(organization),
     )
 
@@ -135,7 +135,7 @@ async def get_organization(organization: str, call: Context) -> Organization:
 
 
 @router.patch(_ONE + "/limits", dependencies=_OPERATOR, operation_id="setOrganizationLimits")
-async def set_limits(organization: str, body: Limits, call: Context) -> Organization:
+async def set_limits(organization: str, body: OrganizationLimits, call: Context) -> Organization:
     """A limit that is left out stays as it is, and null lifts it."""
     changes = body.model_dump(exclude_unset=True)
     return await _view(call, await call.services.organizations.set_limits(organization, changes))

@@ -26,7 +26,7 @@ router = APIRouter(prefix="/v1/sandboxes/{sandbox_id}", tags=["commands"])
 _STARTING_ROUTES = ("/commands", "/process-sessions", "/terminal-sessions")
 
 
-class Limits(fields.StrictBody):
+class CommandLimits(fields.StrictBody):
     """For a command and all its descendants, which end when it does."""
 
     cpu_time: fields.Duration | None = None
@@ -44,7 +44,7 @@ class CreateCommand(fields.Body):
     stdin: bool | None = None
     start: bool = Field(default=False, description="Start now, rather than at the first attach.")
     pty: Size | None = None
-    limits: Limits | None = None
+    limits: CommandLimits | None = None
 
     @property
     def value(self) -> commands.Command:
