@@ -119,10 +119,14 @@ async def disable_snapshots(sandbox_id: str, call: Context) -> views.Accepted:
 async def _set_periodic(
     call: Call, sandbox_id: str, periodic: SnapshotSchedule | None
 ) -> views.Accepted:
+    # Fingerprints of this text are stored, so it must not follow a rename of the class.
+    content = "None"
+    if periodic:
+        content = f"Periodic(interval={periodic.interval}, keep={periodic.keep})"
     operation = await call.services.sandboxes.update(
         call.organization_id,
         sandbox_id,
-        call.once(repr(periodic)),
+        call.once(content),
         lifetime=lambda before: replace(before, snapshots=periodic),
         action=Action.ENABLE_SNAPSHOTS if periodic else Action.DISABLE_SNAPSHOTS,
     )
