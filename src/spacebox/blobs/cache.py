@@ -1,7 +1,7 @@
 """This machine's shared files, as hard links. Every method blocks.
 
-Beside each is a sidecar of what it holds. The sidecar's time is when it was last used: the file's own
-must not change, since that is how a file that was written to is told from one that was not.
+Each has a sidecar file that describes it. The sidecar's mtime records the last use. The file's own
+mtime must stay as it is, because a change there means that the file was written to.
 """
 
 import os

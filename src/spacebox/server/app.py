@@ -17,7 +17,7 @@ import structlog
 import uvloop
 
 from spacebox.api.app import create_app
-from spacebox.api.common.access_log import Observed
+from spacebox.api.common.access_log import AccessLog
 from spacebox.backup import checkpoint_server
 from spacebox.client.transport.local import LocalServer
 from spacebox.config.paths import Paths
@@ -84,7 +84,7 @@ async def _serve(
     ):
         await _ensure_first_key(paths, control.services)
         await find.log_all(paths, database)
-        http = HttpServer(Observed(create_app(control.services)), identity)
+        http = HttpServer(AccessLog(create_app(control.services)), identity)
         pinned = asyncio.Event()
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGUSR1, pinned.set)

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from spacebox.api.app import create_app
 from spacebox.api.common import metrics
-from spacebox.api.common.access_log import Observed
+from spacebox.api.common.access_log import AccessLog
 from spacebox.api.common.middleware import bearer
 from spacebox.blobs.catalog import Catalog
 from spacebox.blobs.storage import Storage
@@ -74,7 +74,7 @@ async def _serve_api(
             used = await StorageCollector(database, catalog).orphans()
             await new_database.admit(database, settings, settings.storage_url if used else None)
     async with open_replica(database, catalog, settings, secret, cluster) as services:
-        http = HttpServer(Observed(create_app(services)), identity)
+        http = HttpServer(AccessLog(create_app(services)), identity)
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, http.stop)
         for notice in notices.of_listener(settings):

@@ -8,7 +8,7 @@ from e2b.api.client.models import SandboxNetworkConfig
 from e2b.sandbox.sandbox_api import from_client_network_config
 
 from spacebox import InvalidRequestError
-from spacebox.api.e2b.sandboxes.network import Egress, Translation, describe
+from spacebox.api.e2b.sandboxes.network import EgressFields, PolicyTranslator, describe
 from spacebox.gateway.http import credentials
 from spacebox.gateway.http.messages import Request
 from spacebox.gateway.policy import decisions
@@ -26,9 +26,9 @@ KEY_ID = new_uuid()
 
 
 def translate(internet=None, **fields):
-    translation = Translation({"key": KEY_ID})
-    policy = translation.policy(Egress.model_validate(fields), internet)
-    return policy, {each.id: each.value for each in translation.literals}
+    translator = PolicyTranslator({"key": KEY_ID})
+    policy = translator.policy(EgressFields.model_validate(fields), internet)
+    return policy, {each.id: each.value for each in translator.credentials}
 
 
 def setting(host=HOST, **headers):

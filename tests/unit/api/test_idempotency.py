@@ -18,4 +18,4 @@ def test_a_snapshot_schedule_has_the_first_releases_fingerprint(monkeypatch, fie
     monkeypatch.setattr(snapshots, "accepted", AsyncMock())
     call = Mock(services=AsyncMock())
     asyncio.run(snapshots.enable_snapshots("id", call, snapshots.EnableSnapshots(**fields)))
-    call.once.assert_called_once_with(text)
+    call.idempotency_key.assert_called_once_with(text)

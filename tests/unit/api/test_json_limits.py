@@ -4,7 +4,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spacebox.api.common.json_limits import Tally
+from spacebox.api.common.json_limits import ValueCounter
 
 TEXT = st.text('\\",[{x\u2200')
 DOCUMENTS = st.recursive(TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner))
@@ -20,12 +20,12 @@ def values_in(document):
 
 @given(DOCUMENTS, st.lists(st.integers(0, 60)))
 def test_values_are_counted_and_text_is_not_wherever_the_body_is_cut(document, cuts):
-    body, tally = json.dumps(document, ensure_ascii=False).encode(), Tally()
+    body, counter = json.dumps(document, ensure_ascii=False).encode(), ValueCounter()
     for start, end in itertools.pairwise([0, *sorted(cuts), None]):
-        tally.add(body[start:end])
-    assert tally.values == values_in(document)
+        counter.add(body[start:end])
+    assert counter.values == values_in(document)
 
 
 def test_a_wide_encoding_hides_no_value():
-    (tally := Tally()).add('["\u2200",1,2]'.encode("utf-16"))
-    assert tally.values == 3
+    (counter := ValueCounter()).add('["\u2200",1,2]'.encode("utf-16"))
+    assert counter.values == 3

@@ -22,40 +22,42 @@ _SECONDS = Histogram(
 _METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "WEBSOCKET"}
 _PROBES = {"/healthz", "/readyz", "/metrics"}
 # A handshake that is closed before it is accepted gets a 403.
-_STATUSES = {"websocket.accept": 101, "websocket.close": 403}
-_HUNG_UP = 499
-_ANYONE = Actor("visitor")
+_WEBSOCKET_STATUSES = {"websocket.accept": 101, "websocket.close": 403}
+_CLIENT_CLOSED_REQUEST = 499
+_ANONYMOUS = Actor("visitor")
 
 
-class Observed:
+class AccessLog:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A request may inherit the context of the one before it on its connection.
         clear_contextvars()
-        ACTOR.set(_ANYONE)
-        began, answered = time.monotonic(), False
+        ACTOR.set(_ANONYMOUS)
+        started_at, answered = time.monotonic(), False
 
-        async def sending(message: Message) -> None:
+        async def tracking_send(message: Message) -> None:
             nonlocal answered
             if not answered:
                 answered = True
-                _report(scope, message.get("status") or _STATUSES[message["type"]], began)
+                _record(
+                    scope, message.get("status") or _WEBSOCKET_STATUSES[message["type"]], started_at
+                )
             await send(message)
 
         try:
-            await self._app(scope, receive, sending)
+            await self._app(scope, receive, tracking_send)
         except Exception:
             log.exception("request failed")
             raise
         finally:
             if not answered:
-                _report(scope, _HUNG_UP, began)
+                _record(scope, _CLIENT_CLOSED_REQUEST, started_at)
 
 
-def _report(scope: Scope, status: int, began: float) -> None:
-    seconds, method = time.monotonic() - began, scope.get("method", "WEBSOCKET")
+def _record(scope: Scope, status: int, started_at: float) -> None:
+    seconds, method = time.monotonic() - started_at, scope.get("method", "WEBSOCKET")
     method = method if method in _METHODS else "other"
     # A preview has none, nor has a request that was refused before it was routed.
     route = getattr(scope.get("route"), "path", None) or "other"

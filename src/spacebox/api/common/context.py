@@ -81,7 +81,7 @@ class Call:
         bind_contextvars(sandbox_id=sandbox_id)
         return sandbox_id
 
-    def idempotency_key(self, route: str) -> str | None:
+    def stored_key(self, route: str) -> str | None:
         """The request's Idempotency-Key, as it is stored for a request to `route`."""
         key = self.request.headers.get("idempotency-key")
         if key is None:
@@ -91,9 +91,9 @@ class Call:
             raise InvalidRequestError(message, field="Idempotency-Key")
         return _digest(self.organization_id, self.request.method, route, key)
 
-    def once(self, *content: object) -> IdempotencyKey | None:
+    def idempotency_key(self, *content: object) -> IdempotencyKey | None:
         """The request's Idempotency-Key, if it has one, bound to `content` and the path."""
-        if (key := self.idempotency_key(self.request.scope["route"].path)) is None:
+        if (key := self.stored_key(self.request.scope["route"].path)) is None:
             return None
         return IdempotencyKey(
             key=key,

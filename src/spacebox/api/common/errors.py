@@ -71,12 +71,12 @@ def translate(error: Exception) -> SpaceboxError | None:
     return None
 
 
-async def _pass_on(_: Request, error: Exception) -> NoReturn:
+async def _reraise(_: Request, error: Exception) -> NoReturn:
     raise error
 
 
 # In place of FastAPI's own handlers: the edge gives every error the same envelope.
-PASS_TO_THE_EDGE: dict[Any, Any] = {HTTPException: _pass_on, RequestValidationError: _pass_on}
+RERAISE_HANDLERS: dict[Any, Any] = {HTTPException: _reraise, RequestValidationError: _reraise}
 
 
 def details_of(error: SpaceboxError) -> list[dict[str, str]]:

@@ -18,7 +18,7 @@ MAX_INLINE_BYTES = 16 * MIB
 _DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?)[smhd]")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
-_FOREIGN_PATH = re.compile(r"[A-Za-z]:[\\/]|\\\\|//")
+_WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/]|\\\\|//")
 _TAG = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 _TEMPLATE_NAME = re.compile(r"(?!\.\.?(?:[:@]|$))[A-Za-z0-9._-]{1,255}")
 _TEMPLATE = re.compile(rf"{_TEMPLATE_NAME.pattern}(:{_TAG}|@(sha256|blake3):[0-9a-f]{{12,64}})?")
@@ -50,7 +50,9 @@ def _bytes_between(low: int, high: int, what: str = "it") -> Callable[[str], str
     return check
 
 
-def _pairs(count: int, value_bytes: int, total: int) -> Callable[[dict[str, Any]], dict[str, Any]]:
+def _dict_within(
+    count: int, value_bytes: int, total: int
+) -> Callable[[dict[str, Any]], dict[str, Any]]:
     def check(pairs: dict[str, Any]) -> dict[str, Any]:
         if len(pairs) > count:
             raise ValueError(f"it may have at most {count} entries")
@@ -64,7 +66,7 @@ def _pairs(count: int, value_bytes: int, total: int) -> Callable[[dict[str, Any]
     return check
 
 
-def _variables(env: dict[str, str]) -> dict[str, str]:
+def _variable_names(env: dict[str, str]) -> dict[str, str]:
     if not all(map(_VARIABLE.fullmatch, env)):
         raise ValueError(f"each key must match {_VARIABLE.pattern}")
     return env
@@ -89,7 +91,7 @@ def _scalars(value: object) -> Metadata:
 def _path(text: str) -> str:
     if _CONTROL.search(text):
         raise ValueError("it must not hold control characters")
-    if _FOREIGN_PATH.match(text):
+    if _WINDOWS_PATH.match(text):
         raise ValueError("it must be a Linux path, with no drive letter and no leading //")
     return text
 
@@ -122,7 +124,7 @@ def _seconds(value: object) -> float:
     return units.seconds(match[0])
 
 
-def _whole(seconds: float) -> float:
+def _whole_seconds(seconds: float) -> float:
     if abs(seconds - round(seconds)) > 1e-6:
         raise ValueError("it must be a whole number of seconds")
     return round(seconds)
@@ -151,7 +153,7 @@ def refuse(why: str, unless: Callable[[Any], bool] = lambda _: False) -> AfterVa
     return AfterValidator(check)
 
 
-_ENV_LIMITS = AfterValidator(_pairs(256, 8192, 65536))
+_ENV_LIMITS = AfterValidator(_dict_within(256, 8192, 65536))
 
 Name = Annotated[str, AfterValidator(_bytes_between(0, 256))]
 User = Annotated[str, AfterValidator(_bytes_between(1, 64))]
@@ -161,16 +163,16 @@ TemplateName = Annotated[str, AfterValidator(_template_name)]
 Tag = Annotated[str, Field(pattern=f"^{_TAG}$")]
 Text = Annotated[str, AfterValidator(_bytes_between(0, 65536))]
 SandboxEnv = Annotated[dict[str, str], _ENV_LIMITS, AfterValidator(_without_equals)]
-CommandEnv = Annotated[dict[str, str], _ENV_LIMITS, AfterValidator(_variables)]
+CommandEnv = Annotated[dict[str, str], _ENV_LIMITS, AfterValidator(_variable_names)]
 Labels = Annotated[
     Metadata,
     PlainValidator(_scalars, json_schema_input_type=Metadata),
-    AfterValidator(_pairs(64, 1024, 16384)),
+    AfterValidator(_dict_within(64, 1024, 16384)),
 ]
 Argument = Annotated[str, AfterValidator(_bytes_between(0, MAX_ARGUMENT_BYTES))]
 Argv = Annotated[list[Argument], Field(min_length=1, max_length=4096), AfterValidator(_argv)]
 Duration = Annotated[float, PlainValidator(_seconds, json_schema_input_type=str)]
-WholeSeconds = Annotated[Duration, AfterValidator(_whole)]
+WholeSeconds = Annotated[Duration, AfterValidator(_whole_seconds)]
 Base64 = Annotated[bytes, PlainValidator(_decoded, json_schema_input_type=str)]
 Offset = Annotated[int, Field(ge=0, le=2**63 - 1)]
 SignalNumber = Annotated[int, Field(ge=1, le=64)]

@@ -10,7 +10,7 @@ from spacebox.api.common import errors
 MAX_VALUES = 50_000
 
 
-class Tally:
+class ValueCounter:
     """Counts the commas and opening brackets outside strings, wherever the text is cut."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Tally:
             self._in_string ^= len(parts) % 2 == 0
         self.values += sum(map(piece.count, (b",", b"[", b"{")))
 
-    def admit(self, piece: bytes) -> None:
+    def add_within_limit(self, piece: bytes) -> None:
         self.add(piece)
         if self.values > MAX_VALUES:
             raise errors.invalid(413, f"the body holds more than {MAX_VALUES} JSON values")
@@ -39,13 +39,13 @@ class JsonLimits:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        tally = Tally()
+        counter = ValueCounter()
 
         async def receive_within_limit() -> Message:
             message = await receive()
             # The route is known by the time that it reads. Those that stream have no such field.
             if getattr(scope.get("route"), "body_field", None):
-                tally.admit(message.get("body", b""))
+                counter.add_within_limit(message.get("body", b""))
             return message
 
         await self._app(scope, receive_within_limit, send)

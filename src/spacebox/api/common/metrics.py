@@ -22,18 +22,18 @@ def is_scraper(settings: Settings, offered: str | None) -> bool:
     return bool(token and offered and hmac.compare_digest(offered.encode(), token.encode()))
 
 
-def response(readings: list[Gauge]) -> Response:
+def response(gauges: list[Gauge]) -> Response:
     """With all that this process has counted."""
-    text = generate_latest() + generate_latest(_Gauges(readings))
+    text = generate_latest() + generate_latest(_Gauges(gauges))
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
 @dataclass(frozen=True)
 class _Gauges(Collector):
-    readings: list[Gauge]
+    gauges: list[Gauge]
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        for each in self.readings:
+        for each in self.gauges:
             if isinstance(each.value, Mapping):
                 family = GaugeMetricFamily(each.name, each.help, labels=[each.label])
                 for label, value in each.value.items():

@@ -37,24 +37,27 @@ MAX_WRITE_BODY_BYTES = 24 * MIB
 BODY_IDLE_SECONDS = 300
 _POLICY_VIOLATION = 1008
 
-_PUBLIC = {"/healthz", "/readyz", "/openapi.json", "/openapi-m1.json", "/llms.txt"}
+_PUBLIC_PATHS = {"/healthz", "/readyz", "/openapi.json", "/openapi-m1.json", "/llms.txt"}
 _WAKE = re.compile(r"(?:^|,)\s*wake\s*(?:$|[,;])", re.IGNORECASE)
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 _SANDBOX_ID = re.compile(r"sbx_[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_UNLIMITED = re.compile(
+_UNLIMITED_BODY_ROUTES = re.compile(
     r"PUT (/v1/sandboxes/[^/]+/files|/v1/datasets/[^/]+|/admin/api/v1/blobs/.*)"
     r"|\S+ /v1/sessions/[^/]+/proxy.*"
 )
-_LARGE = re.compile(
+_LARGE_BODY_ROUTES = re.compile(
     r"POST /v1/sandboxes/[^/]+/(files:write(_batch)?|code/executions)"
     r"|POST /admin/api/v1/templates/[^/]+/builds"
 )
 # The rate limit spares these. A sandbox whose hold is refused for long is deleted, and a leaked
 # key that uses up the limit must not be able to keep itself from being revoked.
-_HOLDING = re.compile(r"GET /v1/sandboxes/[^/]+/hold")
-_REVOKING = re.compile(r"GET /admin/api/v1/keys|DELETE /admin/api/v1/keys/[^/]+")
+_HOLD_ROUTE = re.compile(r"GET /v1/sandboxes/[^/]+/hold")
+_REVOKE_ROUTES = re.compile(r"GET /admin/api/v1/keys|DELETE /admin/api/v1/keys/[^/]+")
 # Any reply may hold a guest's bytes, and none may run as a page on the API's origin.
-_SAFETY = [(b"x-content-type-options", b"nosniff"), (b"content-security-policy", b"sandbox")]
+_SECURITY_HEADERS = [
+    (b"x-content-type-options", b"nosniff"),
+    (b"content-security-policy", b"sandbox"),
+]
 
 
 def bearer(headers: Headers) -> str | None:
@@ -62,20 +65,20 @@ def bearer(headers: Headers) -> str | None:
     return credential.strip() if scheme.lower() == "bearer" else None
 
 
-def act_as(kind: ActorKind, key_id: str | None = None) -> None:
+def set_actor(kind: ActorKind, key_id: str | None = None) -> None:
     """The audit trail puts the rest of this request down to them."""
     ACTOR.set(Actor(kind, key_id, ACTOR.get().request_id))
 
 
-def _introduce(scope: Scope, request_id: str, sandbox_header: str) -> None:
+def _bind_request_context(scope: Scope, request_id: str, sandbox_header: str) -> None:
     ACTOR.set(Actor("visitor", None, request_id))
     PREFERS_WAKE.set(any(map(_WAKE.search, Headers(scope=scope).getlist("prefer"))))
     path, header = without_suffixes(scope["path"]), without_suffixes(sandbox_header)
-    named = _SANDBOX_ID.search(path) or _SANDBOX_ID.fullmatch(header)
-    bind_contextvars(request_id=request_id, sandbox_id=named and named[0])
+    sandbox_id = _SANDBOX_ID.search(path) or _SANDBOX_ID.fullmatch(header)
+    bind_contextvars(request_id=request_id, sandbox_id=sandbox_id and sandbox_id[0])
 
 
-class Edge:
+class RequestMiddleware:
     def __init__(self, app: ASGIApp, services: Services) -> None:
         self._app = app
         self._services = services
@@ -90,7 +93,7 @@ class Edge:
         offered = headers.get("x-request-id") or headers.get("x-correlation-id") or ""
         request_id = offered if _REQUEST_ID.fullmatch(offered) else f"req_{uuid.uuid4()}"
         scope["state"] = {"request_id": request_id}
-        _introduce(scope, request_id, headers.get("e2b-sandbox-id", ""))
+        _bind_request_context(scope, request_id, headers.get("e2b-sandbox-id", ""))
         MAY_USE_ALL_SPARE_SPACE.set(scope["method"] == "DELETE")
         started = False
 
@@ -98,8 +101,8 @@ class Edge:
             nonlocal started
             if message["type"] == "http.response.start":
                 started = True
-                ours = [(b"x-request-id", request_id.encode()), *_SAFETY]
-                message["headers"] = [*message["headers"], *ours]
+                added = [(b"x-request-id", request_id.encode()), *_SECURITY_HEADERS]
+                message["headers"] = [*message["headers"], *added]
             await send(message)
 
         try:
@@ -107,7 +110,7 @@ class Edge:
                 await self.authenticate(scope, headers)
                 use_plain_ids(scope, self._services.long_ids)
                 await self._app(
-                    scope, _limited(self.body_limit(scope), headers, receive), send_with_headers
+                    scope, _limit_body(self.body_limit(scope), headers, receive), send_with_headers
                 )
             return
         except ClientDisconnect:
@@ -119,11 +122,11 @@ class Edge:
                 log.exception("request failed")
             error = known or SpaceboxError("the server failed; its log says why, by request id")
         if not started:  # Otherwise the connection is cut, which no client takes for success.
-            await self.explain(error, scope)(scope, receive, send_with_headers)
+            await self.error_response(error, scope)(scope, receive, send_with_headers)
 
     async def _serve_socket(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Each WebSocket route authenticates by a session token."""
-        _introduce(scope, f"req_{uuid.uuid4()}", "")
+        _bind_request_context(scope, f"req_{uuid.uuid4()}", "")
         try:
             async with self._services.revocations.enforced():
                 await self._app(scope, receive, send)
@@ -134,7 +137,7 @@ class Edge:
 
     async def authenticate(self, scope: Scope, headers: Headers) -> None:
         """Every route needs an API key unless it is listed here."""
-        if scope["path"] in _PUBLIC or scope["path"].startswith(errors.DATA_PLANE):
+        if scope["path"] in _PUBLIC_PATHS or scope["path"].startswith(errors.DATA_PLANE):
             return
         key = bearer(headers)
         if scope["path"] == metrics.PATH and metrics.is_scraper(self._services.settings, key):
@@ -142,28 +145,28 @@ class Edge:
             return
         if not key:
             raise UnauthorizedError("send an API key as Authorization: Bearer <key>")
-        await self.admit(scope, key)
+        await self.authenticate_key(scope, key)
 
-    async def admit(self, scope: Scope, key: str) -> None:
+    async def authenticate_key(self, scope: Scope, key: str) -> None:
         caller = await self._services.keys.identify(key)
         organization, route = caller.organization, f"{scope['method']} {scope['path']}"
         scope["state"] |= {"caller": caller, "organization_id": organization.id}
-        act_as("key", caller.key_id)
+        set_actor("key", caller.key_id)
         bind_contextvars(organization_id=organization.id, key_id=caller.key_id)
-        if not (_HOLDING.fullmatch(route) or (caller.admin and _REVOKING.fullmatch(route))):
+        if not (_HOLD_ROUTE.fullmatch(route) or (caller.admin and _REVOKE_ROUTES.fullmatch(route))):
             self._services.rate_limiter.count(organization.id, organization.limits)
 
     def body_limit(self, scope: Scope) -> float:
         route = f"{scope['method']} {scope['path']}"
-        if _UNLIMITED.fullmatch(route):
+        if _UNLIMITED_BODY_ROUTES.fullmatch(route):
             return math.inf
-        return MAX_WRITE_BODY_BYTES if _LARGE.fullmatch(route) else MAX_BODY_BYTES
+        return MAX_WRITE_BODY_BYTES if _LARGE_BODY_ROUTES.fullmatch(route) else MAX_BODY_BYTES
 
-    def explain(self, error: SpaceboxError, scope: Scope) -> Response:
+    def error_response(self, error: SpaceboxError, scope: Scope) -> Response:
         return errors.response_for(error, scope)
 
 
-def _limited(limit: float, headers: Headers, receive: Receive) -> Receive:
+def _limit_body(limit: float, headers: Headers, receive: Receive) -> Receive:
     received, complete = 0, False
 
     def check(size: int) -> None:

@@ -60,7 +60,7 @@ class Stream(Response):
         return []
 
 
-class KeptAlive(Stream):
+class KeepAliveStream(Stream):
     """It sends `ping` now and then, and runs `meanwhile` for as long as it lasts."""
 
     def __init__(
@@ -82,7 +82,7 @@ class KeptAlive(Stream):
         await periodic(KEEP_ALIVE_SECONDS, lambda: _send(send, self._ping))
 
 
-class EventStream(KeptAlive):
+class EventStream(KeepAliveStream):
     def __init__(
         self,
         body: AsyncGenerator[bytes, None],

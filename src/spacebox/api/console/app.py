@@ -29,7 +29,7 @@ RECHECK_SECONDS = 1
 
 _MAX_SIGN_IN_BYTES = 1024
 _SIGN_IN_SECONDS = 30
-_NOT_PASSED_ON = (b"authorization", b"cookie", browser.TOKEN_HEADER.encode())
+_STRIPPED_HEADERS = (b"authorization", b"cookie", browser.TOKEN_HEADER.encode())
 _API_HEADERS = {
     "cache-control": "no-store",
     "content-security-policy": "sandbox; default-src 'none'; frame-ancestors 'none'",
@@ -57,26 +57,26 @@ class Console:
             await asset(scope, receive, send)
             return
 
-        async def send_guarded(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message).update(_API_HEADERS)
             await send(message)
 
         try:
-            answer = await self._route(request)
+            response = await self._route(request)
         except ClientDisconnect:
             return
         except SpaceboxError as error:
             state = {"request_id": f"req_{uuid.uuid4()}"}
             bind_contextvars(**state)
-            answer = errors.response_for(error, {**scope, "state": state})
-        await answer(scope, receive, send_guarded)
+            response = errors.response_for(error, {**scope, "state": state})
+        await response(scope, receive, send_with_headers)
 
     async def _route(self, request: Request) -> ASGIApp:
         path, headers = request.scope["path"], request.headers
         if not path.startswith(f"{API}/"):
             raise NotFoundError("the console has no such file", resource="route")
-        path, token = path.removeprefix(API), browser.own_pages_token(headers)
+        path, token = path.removeprefix(API), browser.session_token(headers)
         match request.method, path:
             case "POST", "/session":
                 return await self._sign_in(request)
@@ -87,10 +87,10 @@ class Console:
             return JSONResponse(_describe(await self._keys.identify(key)))
         if not routes.is_offered(request.method, path):
             raise NotFoundError("the console does not offer this route", resource="route")
-        return self._as_key(path, token, key)
+        return self._forward_with_key(path, token, key)
 
     async def _sign_in(self, request: Request) -> Response:
-        key = key_from_e2b(await _offered_key(request))
+        key = key_from_e2b(await _read_key(request))
         caller = await self._keys.identify(key)
         self._rate_limiter.count(caller.organization.id, caller.organization.limits)
         token, cookie = await self._sessions.begin(caller.organization.id, key)
@@ -105,22 +105,24 @@ class Console:
         browser.set_cookie(response, headers, token, None)
         return response
 
-    def _as_key(self, path: str, token: str, key: str) -> ASGIApp:
-        async def hand_over(scope: Scope, receive: Receive, send: Send) -> None:
+    def _forward_with_key(self, path: str, token: str, key: str) -> ASGIApp:
+        async def forward(scope: Scope, receive: Receive, send: Send) -> None:
             cookies = browser.cookies(Headers(scope=scope), token)
-            headers = [each for each in scope["headers"] if each[0] not in _NOT_PASSED_ON]
+            headers = [each for each in scope["headers"] if each[0] not in _STRIPPED_HEADERS]
             headers.append((b"authorization", f"Bearer {key}".encode()))
 
             async def receive_while_signed_in() -> Message:
-                return await first_completed(_awaited(receive), self._session_end(token, cookies))
+                return await first_completed(
+                    _awaited(receive), self._until_session_ends(token, cookies)
+                )
 
             # In place, so that the log and the metrics see which route it came to.
             scope.update(path=path, raw_path=path.encode(), headers=headers)
             await self._native(scope, receive_while_signed_in, send)
 
-        return hand_over
+        return forward
 
-    async def _session_end(self, token: str, cookies: list[str]) -> Message:
+    async def _until_session_ends(self, token: str, cookies: list[str]) -> Message:
         """To a stream, a sign-out or a revocation is its client's leaving."""
         with suppress(SpaceboxError):
             while True:
@@ -133,7 +135,7 @@ async def _awaited(receive: Receive) -> Message:
     return await receive()
 
 
-async def _offered_key(request: Request) -> str:
+async def _read_key(request: Request) -> str:
     body = b""
     with suppress(TimeoutError, ValueError, RecursionError):
         async with asyncio.timeout(_SIGN_IN_SECONDS):

@@ -39,7 +39,7 @@ class Assets:
         if path not in self._files:
             return None
         content, media_type = self._files[path]
-        ours = _HEADERS | {"etag": f'"{hashlib.sha256(content).hexdigest()[:32]}"'}
-        if headers.get("if-none-match") == ours["etag"]:
-            return Response(status_code=304, headers=ours)
-        return Response(content, headers=ours, media_type=media_type)
+        reply_headers = _HEADERS | {"etag": f'"{hashlib.sha256(content).hexdigest()[:32]}"'}
+        if headers.get("if-none-match") == reply_headers["etag"]:
+            return Response(status_code=304, headers=reply_headers)
+        return Response(content, headers=reply_headers, media_type=media_type)

@@ -31,20 +31,20 @@ class SignedOutError(UnauthorizedError):
 
 @dataclass(frozen=True)
 class Sessions:
-    notes: KeyValueStore
+    kv: KeyValueStore
 
     async def begin(self, organization_id: str, key: str) -> tuple[str, str]:
         """The page's token and the cookie's value."""
-        token, seal = f"{organization_id}.{secrets.token_hex(32)}", secrets.token_bytes(KEY_BYTES)
-        note = {"seal": seal.hex(), "expires_at": time.time() + SESSION_SECONDS}
-        await self.notes.put(*_place(token), note)
-        return token, base64.b16encode(Vault(seal).seal(key, token)).decode()
+        token, secret = f"{organization_id}.{secrets.token_hex(32)}", secrets.token_bytes(KEY_BYTES)
+        record = {"seal": secret.hex(), "expires_at": time.time() + SESSION_SECONDS}
+        await self.kv.put(*_record_key(token), record)
+        return token, base64.b16encode(Vault(secret).seal(key, token)).decode()
 
     async def key(self, token: str, cookies: Iterable[str]) -> str:
         """Any of `cookies` may have been planted, so each is tried."""
-        note = await self.notes.get(*_place(token))
-        if note and note["expires_at"] > time.time():
-            vault = Vault(bytes.fromhex(note["seal"]))
+        record = await self.kv.get(*_record_key(token))
+        if record and record["expires_at"] > time.time():
+            vault = Vault(bytes.fromhex(record["seal"]))
             for cookie in cookies:
                 with suppress(ValueError):
                     if key := vault.open(base64.b16decode(cookie), token):
@@ -52,11 +52,11 @@ class Sessions:
         raise SignedOutError
 
     async def end(self, token: str) -> None:
-        if await self.notes.get(*_place(token)):
-            await self.notes.put(*_place(token), {})
+        if await self.kv.get(*_record_key(token)):
+            await self.kv.put(*_record_key(token), {})
 
 
-def _place(token: str) -> tuple[str, str]:
+def _record_key(token: str) -> tuple[str, str]:
     if (match := _TOKEN.fullmatch(token)) is None:
         raise SignedOutError
     return match[1], f"console {hash_secret(token)}"

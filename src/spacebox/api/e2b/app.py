@@ -3,12 +3,12 @@
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
-from spacebox.api.common.errors import PASS_TO_THE_EDGE
+from spacebox.api.common.errors import RERAISE_HANDLERS
 from spacebox.api.common.json_limits import JsonLimits
 from spacebox.api.e2b import secrets
-from spacebox.api.e2b.auth import E2bEdge
 from spacebox.api.e2b.envd import code, filesystem, processes, transfers, watches
 from spacebox.api.e2b.errors import GUEST_ROOTS, not_offered
+from spacebox.api.e2b.middleware import E2bMiddleware
 from spacebox.api.e2b.sandboxes import lifecycle, snapshots
 from spacebox.api.e2b.templates import builds, templates
 from spacebox.control.services import Services
@@ -25,7 +25,7 @@ def serves(path: str) -> bool:
 
 
 def create_app(services: Services) -> ASGIApp:
-    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers=PASS_TO_THE_EDGE)
+    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers=RERAISE_HANDLERS)
     app.state.services = services
     for module in (
         *(processes, filesystem, transfers, watches, code),
@@ -39,7 +39,7 @@ def create_app(services: Services) -> ASGIApp:
         include_in_schema=False,
     )
     app.add_middleware(JsonLimits)
-    app.add_middleware(E2bEdge, services=services)
+    app.add_middleware(E2bMiddleware, services=services)
     return app
 
 

@@ -42,14 +42,14 @@ def is_gone(error: SpaceboxError) -> bool:
 
 
 def as_connect(error: SpaceboxError) -> dict[str, str]:
-    status, message = _in_guest(error)
+    status, message = _envd_status(error)
     code = _CONNECT_CODES.get(status, "invalid_argument")
     return {"code": error.details.get("connect_code", code), "message": message}
 
 
 def response_for(error: SpaceboxError, scope: Scope) -> Response:
     root = root_of(scope)
-    status, message = _in_guest(error) if root in GUEST_ROOTS else (error.status, error.message)
+    status, message = _envd_status(error) if root in GUEST_ROOTS else (error.status, error.message)
     headers = retry_headers(error)
     if isinstance(error, QuotaExceededError):  # The SDKs would try any 429 again.
         headers["should-retry"] = "false"
@@ -62,7 +62,7 @@ def response_for(error: SpaceboxError, scope: Scope) -> Response:
     return JSONResponse({"code": code, "message": message}, status, headers)
 
 
-def _in_guest(error: SpaceboxError) -> tuple[int, str]:
+def _envd_status(error: SpaceboxError) -> tuple[int, str]:
     if is_gone(error):  # The SDKs look for these words.
         return 502, f"The sandbox was not found: {error.message}"
     return 507 if error.details.get("reason") == "disk_full" else error.status, error.message

@@ -25,7 +25,7 @@ def _name(text: str) -> str:
     return text.lower()
 
 
-def _bounded(labels: dict[str, str]) -> dict[str, str]:
+def _check_labels(labels: dict[str, str]) -> dict[str, str]:
     sizes = [(len(key.encode()), len(value.encode())) for key, value in labels.items()]
     oversize = any(key > _KEY_BYTES or value > _LABEL_BYTES for key, value in sizes)
     if oversize or len(sizes) > _LABELS or sum(map(sum, sizes)) > _ALL_LABEL_BYTES:
@@ -40,7 +40,7 @@ class SecretUpdate(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
     value: SecretValue
-    metadata: Annotated[dict[str, str], AfterValidator(_bounded)] | None = None
+    metadata: Annotated[dict[str, str], AfterValidator(_check_labels)] | None = None
 
 
 class NewSecret(SecretUpdate):
@@ -56,7 +56,7 @@ Service = Annotated[Secrets, Depends(_secrets)]
 Selector = Annotated[str, Path(pattern=r"^[ -~]{1,256}$")]
 
 
-def _shown(secret: Secret, *, placeholder: bool = True) -> dict[str, Any]:
+def _view(secret: Secret, *, placeholder: bool = True) -> dict[str, Any]:
     return {
         "secretID": ID_PREFIX + secret.credential_id,
         "name": secret.name,
@@ -74,7 +74,7 @@ async def create_secret(body: NewSecret, call: Context, secrets: Service) -> dic
         message = "randomizedPlaceholder is not offered; refer to the secret by its name"
         raise InvalidRequestError(message, field="randomizedPlaceholder")
     labels = body.metadata or {}
-    return _shown(await secrets.create(call.organization_id, body.name, body.value, labels))
+    return _view(await secrets.create(call.organization_id, body.name, body.value, labels))
 
 
 @router.get("")
@@ -88,7 +88,7 @@ async def list_secrets(
     found = await secrets.page(call.organization_id, after, limit + 1)
     if len(found) > limit:
         response.headers["X-Next-Token"] = found[limit - 1].name
-    return [_shown(each) for each in found[:limit]]
+    return [_view(each) for each in found[:limit]]
 
 
 @router.get("/{selector}")
@@ -98,7 +98,7 @@ async def get_secret(
     secrets: Service,
     placeholder: Annotated[bool, Query(alias="includePlaceholder")] = True,
 ) -> dict[str, Any]:
-    return _shown(await secrets.get(call.organization_id, selector), placeholder=placeholder)
+    return _view(await secrets.get(call.organization_id, selector), placeholder=placeholder)
 
 
 @router.post("/{selector}")
@@ -106,7 +106,7 @@ async def update_secret(
     selector: Selector, body: SecretUpdate, call: Context, secrets: Service
 ) -> dict[str, Any]:
     updated = await secrets.update(call.organization_id, selector, body.value, body.metadata)
-    return _shown(updated, placeholder=False)
+    return _view(updated, placeholder=False)
 
 
 @router.delete("/{selector}", status_code=204)

@@ -8,7 +8,7 @@ from starlette.routing import Route, WebSocketRoute
 
 from spacebox.api.common import errors
 from spacebox.api.common.json_limits import JsonLimits
-from spacebox.api.common.middleware import Edge
+from spacebox.api.common.middleware import RequestMiddleware
 from spacebox.api.native import credentials, meta
 from spacebox.api.native.admin import audit, nodes, organizations, pools
 from spacebox.api.native.commands import data_plane, processes, sessions, tails, websocket
@@ -32,7 +32,7 @@ def create_app(services: Services) -> FastAPI:
         version=version("spacebox"),
         openapi_url=None,
         redirect_slashes=False,
-        exception_handlers=errors.PASS_TO_THE_EDGE,
+        exception_handlers=errors.RERAISE_HANDLERS,
     )
     app.state.services = services
     app.state.unauthenticated_sockets = set()
@@ -49,7 +49,7 @@ def create_app(services: Services) -> FastAPI:
     for path in ports.PROXY_PATHS:
         app.router.routes += [Route(path, proxy), WebSocketRoute(path, proxy)]
     app.add_middleware(JsonLimits)
-    app.add_middleware(Edge, services=services)
+    app.add_middleware(RequestMiddleware, services=services)
     return app
 
 

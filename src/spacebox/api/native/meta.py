@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 
-from spacebox.api.common import metrics as scraping
+from spacebox.api.common import metrics
 from spacebox.api.common.context import Context, operator_only
 from spacebox.api.common.errors import DATA_PLANE
 from spacebox.model.errors import NotFoundError
@@ -59,12 +59,12 @@ async def readiness(call: Context) -> PlainTextResponse:
     return PlainTextResponse("ok")
 
 
-@router.get(scraping.PATH)
-async def metrics(call: Context) -> Response:
+@router.get(metrics.PATH)
+async def get_metrics(call: Context) -> Response:
     """They tell of every organization's work."""
     if not call.request.scope["state"].get("scraper"):
         await operator_only(call)
-    return scraping.response(await call.services.health.gauges())
+    return metrics.response(await call.services.health.gauges())
 
 
 @router.get("/llms.txt")

@@ -84,18 +84,20 @@ class Sandbox(BaseModel):
             reason="gateway",
             message="the guest reaches what its network policy allows",
         )
-        life, timeout = sandbox.lifetime, sandbox.lifetime.idle.timeout
-        idling = schedule(Lifetime(life.idle), sandbox.clocks, state)
+        lifetime, timeout = sandbox.lifetime, sandbox.lifetime.idle.timeout
+        idle_actions = schedule(Lifetime(lifetime.idle), sandbox.clocks, state)
         deletes_at = to_time(when) if (when := sandbox.deletes_at) else None
         return cls(
-            expires_at=deletes_at or (to_time(min(idling)[0]) if idling else None),
+            expires_at=deletes_at or (to_time(min(idle_actions)[0]) if idle_actions else None),
             deletes_at=deletes_at,
             idle_timeout=_duration(timeout.after if timeout else None),
             idle_action=timeout.action if timeout else None,
-            max_lifetime=_duration(life.max_lifetime),
-            max_lifetime_action=life.max_lifetime_action,
-            suspended_expiry=_duration(life.suspended_expiry),
-            snapshot_interval=_duration(life.snapshots.interval if life.snapshots else None),
+            max_lifetime=_duration(lifetime.max_lifetime),
+            max_lifetime_action=lifetime.max_lifetime_action,
+            suspended_expiry=_duration(lifetime.suspended_expiry),
+            snapshot_interval=_duration(
+                lifetime.snapshots.interval if lifetime.snapshots else None
+            ),
             node_id=sandbox.placement.node_id,
             recovered_from=to_time(when) if (when := sandbox.placement.recovered_from) else None,
             id=sandbox.id,

@@ -8,7 +8,7 @@ from starlette.types import Message, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from spacebox.api.proxy import http, websocket
-from spacebox.api.proxy.relay import Relayed
+from spacebox.api.proxy.request import ProxiedRequest
 from spacebox.control.accounts.revocations import Revocations
 from spacebox.control.network.ports import PortAccess
 from spacebox.model.errors import SpaceboxError
@@ -17,8 +17,8 @@ _TRY_AGAIN = 1012
 
 
 async def serve(
-    admit: Callable[[], Awaitable[tuple[PortAccess, Relayed] | Response]],
-    explain: Callable[[SpaceboxError], Response],
+    authorize: Callable[[], Awaitable[tuple[PortAccess, ProxiedRequest] | Response]],
+    error_response: Callable[[SpaceboxError], Response],
     revocations: Revocations,
     scope: Scope,
     receive: Receive,
@@ -26,21 +26,21 @@ async def serve(
 ) -> None:
     is_http, answered = scope["type"] == "http", False
 
-    async def sending(message: Message) -> None:
+    async def relay_send(message: Message) -> None:
         nonlocal answered
         answered = True
         await send(message)
 
     try:
         async with revocations.enforced():
-            if not isinstance(outcome := await admit(), Response):
-                passage, relayed = outcome
+            if not isinstance(outcome := await authorize(), Response):
+                access, request = outcome
                 relay = http.relay if is_http else websocket.relay
                 with suppress(OSError):  # The client has gone.
-                    await passage.connect(lambda to: relay(to, relayed, scope, receive, sending))
+                    await access.connect(lambda to: relay(to, request, scope, receive, relay_send))
                 return
     except SpaceboxError as error:
-        outcome = explain(error)
+        outcome = error_response(error)
     if is_http and not answered:  # Otherwise it is cut, which no client takes for success.
         await outcome(scope, receive, send)
     elif not answered:

@@ -7,7 +7,7 @@ from contextlib import suppress
 import h11
 from starlette.types import Receive, Scope, Send
 
-from spacebox.api.proxy.relay import Relayed
+from spacebox.api.proxy.request import ProxiedRequest
 from spacebox.model.errors import InvalidRequestError, UpstreamError
 from spacebox.model.node import Tunnel
 from spacebox.util.http1 import BoundedConnection, values, without
@@ -18,15 +18,15 @@ _EVENTS_PER_TURN = 64
 
 
 async def relay(
-    tunnel: Tunnel, relayed: Relayed, scope: Scope, receive: Receive, send: Send
+    tunnel: Tunnel, request: ProxiedRequest, scope: Scope, receive: Receive, send: Send
 ) -> None:
     guest = BoundedConnection(h11.CLIENT)
-    headers = [*relayed.request_headers, (b"connection", b"close")]
+    headers = [*request.request_headers, (b"connection", b"close")]
     if values(scope["headers"], b"transfer-encoding"):
         headers.append((b"transfer-encoding", b"chunked"))
     try:
         head = guest.send(
-            h11.Request(method=scope["method"], target=relayed.target, headers=headers)
+            h11.Request(method=scope["method"], target=request.target, headers=headers)
         )
     except h11.LocalProtocolError as error:
         raise InvalidRequestError(f"the request can't be passed on: {error}") from None
@@ -46,10 +46,12 @@ async def relay(
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    await first_completed(_download(tunnel, guest, relayed, send), upload())
+    await first_completed(_download(tunnel, guest, request, send), upload())
 
 
-async def _download(tunnel: Tunnel, guest: h11.Connection, relayed: Relayed, send: Send) -> None:
+async def _download(
+    tunnel: Tunnel, guest: h11.Connection, request: ProxiedRequest, send: Send
+) -> None:
     for count in itertools.count(1):
         if count % _EVENTS_PER_TURN == 0:
             await asyncio.sleep(0)
@@ -60,7 +62,7 @@ async def _download(tunnel: Tunnel, guest: h11.Connection, relayed: Relayed, sen
         if event is h11.NEED_DATA:
             guest.receive_data(await tunnel.read())
         elif isinstance(event, h11.Response) and event.status_code < 600:
-            headers = relayed.response_headers(event.headers)
+            headers = request.response_headers(event.headers)
             if event.status_code in (204, 304) or values(list(event.headers), b"transfer-encoding"):
                 headers = without(headers, b"content-length")
             start = {"status": event.status_code, "headers": headers}

@@ -7,7 +7,7 @@ from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from spacebox.api.proxy.asgi import serve
-from spacebox.api.proxy.relay import OUR_SECRET, Relayed
+from spacebox.api.proxy.request import OUR_SECRET, ProxiedRequest
 from spacebox.control.network.ports import PortAccess
 from spacebox.control.network.preview_tokens import PREVIEW_TOKEN_SECONDS, PreviewTokenKind
 from spacebox.control.services import Services
@@ -17,8 +17,8 @@ from spacebox.model.records import Exposure, Sandbox
 from spacebox.util.http1 import Headers, values, without
 
 # The name of a link's parameter, and of the cookie that it is exchanged for.
-_PASS = "spacebox_preview"
-_OUR_PAIR = f"{_PASS}=".encode()
+_TOKEN_NAME = "spacebox_preview"
+_TOKEN_PREFIX = f"{_TOKEN_NAME}=".encode()
 _COOKIE_DOMAIN = re.compile(rb";\s*domain\s*=[^;]*", re.IGNORECASE)
 # These would reach beyond the one origin.
 _SITE_WIDE = (b"clear-site-data", b"strict-transport-security", b"alt-svc")
@@ -31,13 +31,13 @@ def preview_url(
     settings = services.settings
     # A private link has the plain id, since the long one would open the sandbox's public ports.
     long = exposure.public and sandbox.needs_long_id
-    named = services.long_ids.of(sandbox) if long else sandbox.id
+    sandbox_id = services.long_ids.of(sandbox) if long else sandbox.id
     # Certificates don't match a name with an underscore.
-    host = f"{exposure.port}-{named.replace('_', '-')}.{settings.preview_domain}"
+    host = f"{exposure.port}-{sandbox_id.replace('_', '-')}.{settings.preview_domain}"
     origin = f"{settings.preview_scheme}://{host}"
     query = ""
     if not exposure.public:
-        query = f"?{_PASS}={services.preview_tokens.issue(exposure, 'link', [key_id])}"
+        query = f"?{_TOKEN_NAME}={services.preview_tokens.issue(exposure, 'link', [key_id])}"
     return f"{origin}{f':{api_port}' if api_port else ''}/{query}"
 
 
@@ -57,65 +57,70 @@ class Previews:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         host = b"".join(values(scope["headers"], b"host")[:1]).lower()
         if match := self._host.fullmatch(host):
-            admit, revocations = partial(self._admit, scope, match), self._services.revocations
-            await serve(admit, _page, revocations, scope, receive, send)
+            authorize, revocations = (
+                partial(self._authorize, scope, match),
+                self._services.revocations,
+            )
+            await serve(authorize, _error_page, revocations, scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
-    async def _admit(
+    async def _authorize(
         self, scope: Scope, host: re.Match[bytes]
-    ) -> tuple[PortAccess, Relayed] | Response:
+    ) -> tuple[PortAccess, ProxiedRequest] | Response:
         sandbox_id, suffix = f"sbx_{host[2].decode()}", host[3]
         wrong = suffix and not self._services.long_ids.is_suffix(sandbox_id, suffix[1:].decode())
-        if wrong or not (passage := await self._services.ports.find(sandbox_id, int(host[1]))):
+        if wrong or not (access := await self._services.ports.find(sandbox_id, int(host[1]))):
             raise NotFoundError(
                 "there is no such preview: the sandbox is gone or its port is closed"
             )
-        links, query = _split(scope["query_string"].split(b"&"))
-        passes, cookies = _split(b";".join(values(scope["headers"], b"cookie")).split(b";"))
+        link_tokens, query = _extract_tokens(scope["query_string"].split(b"&"))
+        cookie_tokens, cookies = _extract_tokens(
+            b";".join(values(scope["headers"], b"cookie")).split(b";")
+        )
         target = scope["raw_path"] + (b"?" + b"&".join(query) if query else b"")
-        public = passage.exposure.public and (suffix or not passage.sandbox.needs_long_id)
-        linked = await self._accept_pass(passage, "link", links)
-        if not (linked or public):
-            await self._check_visitor(passage, scope["headers"], passes, host[2])
-        if links and _wants_a_page(scope["headers"]) and scope.get("method") == "GET":
-            return self._exchange(passage.exposure, linked, host[0] + target)
+        public = access.exposure.public and (suffix or not access.sandbox.needs_long_id)
+        key_ids = await self._accept_tokens(access, "link", link_tokens)
+        if not (key_ids or public):
+            await self._check_visitor(access, scope["headers"], cookie_tokens, host[2])
+        if link_tokens and _wants_a_page(scope["headers"]) and scope.get("method") == "GET":
+            return self._redirect_with_cookie(access.exposure, key_ids, host[0] + target)
         headers = without(scope["headers"], b"cookie", b"forwarded", *_FORWARDED)
         headers += [(b"cookie", b"; ".join(cookies))] if cookies else []
         client = (scope.get("client") or [""])[0]
         headers += zip(_FORWARDED, (host[0], self._scheme.encode(), client.encode()), strict=True)
-        if (ingress := passage.sandbox.ingress) and ingress.host_mask:
-            masked = ingress.host_mask.replace("${PORT}", str(passage.exposure.port)).encode()
+        if (ingress := access.sandbox.ingress) and ingress.host_mask:
+            masked = ingress.host_mask.replace("${PORT}", str(access.exposure.port)).encode()
             headers = [(b"host", masked), *without(headers, b"host")]
-        return passage, Relayed(target, headers, _screen)
+        return access, ProxiedRequest(target, headers, _filter_response)
 
     async def _check_visitor(
-        self, passage: PortAccess, headers: Headers, passes: list[str], sandbox: bytes
+        self, access: PortAccess, headers: Headers, cookie_tokens: list[str], sandbox: bytes
     ) -> None:
         token = b"".join(values(headers, b"e2b-traffic-access-token")).decode("latin-1")
-        if await self._services.tokens.accept_for_sandbox(passage.sandbox.id, "trf", token):
+        if await self._services.tokens.accept_for_sandbox(access.sandbox.id, "trf", token):
             return
         if key := OUR_SECRET.search(b" ".join(values(headers, b"authorization"))):
             caller = await self._services.keys.identify(key_from_e2b(key[0].decode()))
-            if caller.organization.id == passage.sandbox.organization_id:
+            if caller.organization.id == access.sandbox.organization_id:
                 return
-        if not await self._accept_pass(passage, "cookie", passes):
-            if passage.exposure.public:
+        if not await self._accept_tokens(access, "cookie", cookie_tokens):
+            if access.exposure.public:
                 raise ForbiddenError(
                     "this host has the sandbox's plain id: use the one from get_host() or "
                     "preview_url, or send E2B-Traffic-Access-Token"
                 )
-            if passage.sandbox.ingress:
+            if access.sandbox.ingress:
                 raise ForbiddenError("this port is private: send E2B-Traffic-Access-Token")
             raise UnauthorizedError("this preview is private: open it by a new link from its owner")
         if not self._is_from_own_page(headers, sandbox):
             raise ForbiddenError("a private preview takes no requests from other sites' pages")
 
-    async def _accept_pass(
-        self, passage: PortAccess, kind: PreviewTokenKind, offered: list[str]
+    async def _accept_tokens(
+        self, access: PortAccess, kind: PreviewTokenKind, offered: list[str]
     ) -> list[str]:
-        owner = passage.sandbox.organization_id
-        return await self._services.preview_tokens.accept(owner, passage.exposure, kind, offered)
+        owner = access.sandbox.organization_id
+        return await self._services.preview_tokens.accept(owner, access.exposure, kind, offered)
 
     def _is_from_own_page(self, headers: Headers, sandbox: bytes) -> bool:
         """Another sandbox's page is the same site as this one, so its requests carry our cookie."""
@@ -130,7 +135,9 @@ class Previews:
         follows_link = dest == b"document" if site else _wants_a_page(headers) or not referer
         return follows_link and not origin
 
-    def _exchange(self, exposure: Exposure, key_ids: list[str], address: bytes) -> Response:
+    def _redirect_with_cookie(
+        self, exposure: Exposure, key_ids: list[str], address: bytes
+    ) -> Response:
         """The pass leaves the address bar before any of the guest's code runs."""
         response = RedirectResponse(f"{self._scheme}://{address.decode('latin-1')}", 303)
         response.headers["cache-control"] = "no-store"
@@ -138,7 +145,7 @@ class Previews:
             cookie = self._services.preview_tokens.issue(exposure, "cookie", key_ids)
             secure = self._scheme != "http"
             response.set_cookie(
-                _PASS, cookie, PREVIEW_TOKEN_SECONDS["cookie"], secure=secure, httponly=True
+                _TOKEN_NAME, cookie, PREVIEW_TOKEN_SECONDS["cookie"], secure=secure, httponly=True
             )
         return response
 
@@ -146,26 +153,26 @@ class Previews:
 _FORWARDED = (b"x-forwarded-host", b"x-forwarded-proto", b"x-forwarded-for")
 
 
-def _split(pairs: list[bytes]) -> tuple[list[str], list[bytes]]:
+def _extract_tokens(pairs: list[bytes]) -> tuple[list[str], list[bytes]]:
     """The values of ours, and the others whole."""
     pairs = [pair.strip() for pair in pairs if pair.strip()]
-    ours = [pair for pair in pairs if pair.startswith(_OUR_PAIR)]
-    others = [pair for pair in pairs if not pair.startswith(_OUR_PAIR)]
-    return [pair.removeprefix(_OUR_PAIR).decode("latin-1") for pair in ours], others
+    tokens = [pair for pair in pairs if pair.startswith(_TOKEN_PREFIX)]
+    others = [pair for pair in pairs if not pair.startswith(_TOKEN_PREFIX)]
+    return [pair.removeprefix(_TOKEN_PREFIX).decode("latin-1") for pair in tokens], others
 
 
 def _wants_a_page(headers: Headers) -> bool:
     return b"text/html" in b"".join(values(headers, b"accept"))
 
 
-def _screen(headers: Headers) -> Headers:
+def _filter_response(headers: Headers) -> Headers:
     return [
         (name, _COOKIE_DOMAIN.sub(b"", value) if name == b"set-cookie" else value)
         for name, value in without(headers, *_SITE_WIDE)
-        if not (name == b"set-cookie" and value.lstrip().startswith(_PASS.encode()))
+        if not (name == b"set-cookie" and value.lstrip().startswith(_TOKEN_NAME.encode()))
     ]
 
 
-def _page(error: SpaceboxError) -> Response:
+def _error_page(error: SpaceboxError) -> Response:
     headers = {"x-content-type-options": "nosniff", "cache-control": "no-store"}
     return PlainTextResponse(f"spacebox: {error.message}\n", error.status, headers)

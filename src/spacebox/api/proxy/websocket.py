@@ -14,7 +14,7 @@ from websockets.protocol import State
 from websockets.typing import Subprotocol
 from websockets.uri import parse_uri
 
-from spacebox.api.proxy.relay import OUR_SECRET, Relayed
+from spacebox.api.proxy.request import OUR_SECRET, ProxiedRequest
 from spacebox.model.errors import InvalidRequestError, UpstreamError
 from spacebox.model.node import Tunnel
 from spacebox.model.sandbox.spec import MIB
@@ -55,13 +55,13 @@ class _Guest:
 
 
 async def relay(
-    tunnel: Tunnel, relayed: Relayed, scope: Scope, receive: Receive, send: Send
+    tunnel: Tunnel, request: ProxiedRequest, scope: Scope, receive: Receive, send: Send
 ) -> None:
     offered = [each.strip() for text in scope["subprotocols"] for each in text.split(",")]
     tokens = [each for each in offered if OUR_SECRET.search(each.encode())]
     guest = _Guest(tunnel, [Subprotocol(each) for each in offered if each not in tokens])
     try:
-        _open(guest.protocol, relayed)
+        _send_handshake(guest.protocol, request)
     except (ValueError, exceptions.WebSocketException) as error:
         raise InvalidRequestError("the request can't be passed on") from error
     await guest.flush()
@@ -81,23 +81,23 @@ async def relay(
             # A browser insists that one of those that it offered is chosen.
             "subprotocol": guest.protocol.subprotocol or next(iter(tokens), None),
             "headers": [
-                each for each in relayed.response_headers(pairs) if each[0] == b"set-cookie"
+                each for each in request.response_headers(pairs) if each[0] == b"set-cookie"
             ],
         }
     )
     await first_completed(_to_client(guest, events, send), _to_guest(guest, receive))
 
 
-def _open(protocol: ClientProtocol, relayed: Relayed) -> None:
-    ours = protocol.connect()
+def _send_handshake(protocol: ClientProtocol, request: ProxiedRequest) -> None:
+    handshake = protocol.connect()
     passed = [
         (name.decode(), value.decode(errors="surrogateescape"))
-        for name, value in relayed.request_headers
+        for name, value in request.request_headers
         if not name.startswith(b"sec-websocket-")
     ]
-    del ours.headers["Host"]
-    headers = datastructures.Headers([*passed, *ours.headers.raw_items()])
-    protocol.send_request(replace(ours, path=relayed.target.decode(), headers=headers))
+    del handshake.headers["Host"]
+    headers = datastructures.Headers([*passed, *handshake.headers.raw_items()])
+    protocol.send_request(replace(handshake, path=request.target.decode(), headers=headers))
 
 
 async def _to_client(guest: _Guest, events: AsyncIterator[Frame | Response], send: Send) -> None:
@@ -116,7 +116,7 @@ async def _to_client(guest: _Guest, events: AsyncIterator[Frame | Response], sen
                 await send({"type": "websocket.send", **content})
                 message.clear()
     close = guest.protocol.close_rcvd
-    code, reason = (_sendable(close.code, 1000), close.reason) if close else (_FAILED, "")
+    code, reason = (_valid_close_code(close.code, 1000), close.reason) if close else (_FAILED, "")
     await send({"type": "websocket.close", "code": code, "reason": reason})
 
 
@@ -132,10 +132,10 @@ async def _to_guest(guest: _Guest, receive: Receive) -> None:
                 await guest.flush()
     if protocol.state is State.OPEN:
         protocol.send_close(
-            _sendable(message.get("code", 0), _GOING_AWAY), message.get("reason") or ""
+            _valid_close_code(message.get("code", 0), _GOING_AWAY), message.get("reason") or ""
         )
         await guest.flush()
 
 
-def _sendable(code: int, otherwise: int) -> int:
+def _valid_close_code(code: int, otherwise: int) -> int:
     return code if code in EXTERNAL_CLOSE_CODES or 3000 <= code < 5000 else otherwise

@@ -115,7 +115,7 @@ async def open_replica(
         )
         handlers = {REGISTRY: server.always(registry)}
         await stack.enter_async_context(
-            server.serving(API, settings.cluster_listen, member, member.root, answers)
+            server.serving(API, settings.cluster_listen, member, member.root, handlers)
         )
         yield services
 

@@ -1,7 +1,7 @@
 // Requests to the server. The token names the session, and is of no use without the cookie.
 
 export const TOKEN = "spacebox.session";
-const PATIENCE_MS = 60_000;
+const TIMEOUT_MS = 60_000;
 
 export class ApiError extends Error {
   constructor(status, message, retryAfter = 0) {
@@ -50,7 +50,7 @@ export async function request(method, path, { body, headers, signal } = {}) {
 }
 
 export async function call(method, path, options = {}) {
-  const signals = [AbortSignal.timeout(PATIENCE_MS), options.signal].filter(Boolean);
+  const signals = [AbortSignal.timeout(TIMEOUT_MS), options.signal].filter(Boolean);
   const response = await request(method, path, { ...options, signal: AbortSignal.any(signals) });
   return response.status === 204 ? null : response.json();
 }

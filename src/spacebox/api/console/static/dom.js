@@ -1,11 +1,11 @@
 // The one way in which anything gets onto the page. A string is only ever text.
 
 // Controls, and the characters that reorder text or hide in it. Tabs and newlines are harmless.
-const UNSEEN =
+const INVISIBLE =
   /[\0-\x08\x0b-\x1f\x7f-\x9f\xad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff]/g;
 
 export function visible(text) {
-  return text.replace(UNSEEN, (character) => {
+  return text.replace(INVISIBLE, (character) => {
     const code = character.charCodeAt(0);
     if (code < 0x20) return String.fromCharCode(0x2400 + code);
     return `\\u${code.toString(16).padStart(4, "0")}`;
@@ -27,7 +27,7 @@ export function fill(element, ...children) {
   return element;
 }
 
-function equip(element, attributes, children) {
+function configure(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else if (isPresent(value))
@@ -39,7 +39,7 @@ function equip(element, attributes, children) {
 /** `h("p.quiet", { title }, "text")`. */
 export function h(selector, attributes = {}, ...children) {
   const [tag, ...classes] = selector.split(".");
-  return equip(
+  return configure(
     document.createElement(tag),
     { class: classes.join(" ") || null, ...attributes },
     children,
@@ -47,5 +47,6 @@ export function h(selector, attributes = {}, ...children) {
 }
 
 export function svg(tag, attributes = {}, ...children) {
-  return equip(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  return configure(element, attributes, children);
 }

@@ -2,7 +2,7 @@
 // page has one stream at most, and a tab that is hidden does neither.
 
 import { ApiError, request } from "./api.js";
-import { reportTrouble } from "./parts/notices.js";
+import { reportPollError } from "./parts/notices.js";
 
 const RETRY_SECONDS = 1;
 
@@ -22,7 +22,7 @@ function pause(seconds, signal, target, event) {
   });
 }
 
-async function isWanted(signal) {
+async function waitUntilVisible(signal) {
   while (document.hidden && !signal.aborted) {
     await pause(Infinity, signal, document, "visibilitychange");
   }
@@ -31,35 +31,35 @@ async function isWanted(signal) {
 
 /** Calls `update` every so often until `signal`. Returns a way to have it called at once. */
 export function poll(seconds, signal, update) {
-  const nudges = new EventTarget();
-  let nudged = false;
-  signal.addEventListener("abort", () => reportTrouble(nudges, null));
+  const refreshes = new EventTarget();
+  let refreshRequested = false;
+  signal.addEventListener("abort", () => reportPollError(refreshes, null));
   (async () => {
-    while (await isWanted(signal)) {
-      nudged = false;
+    while (await waitUntilVisible(signal)) {
+      refreshRequested = false;
       try {
         await update();
-        reportTrouble(nudges, null);
+        reportPollError(refreshes, null);
       } catch (error) {
         if (signal.aborted) return;
         if (!(error instanceof ApiError)) reportError(error);
-        reportTrouble(nudges, error.message);
+        reportPollError(refreshes, error.message);
         // Leave most of a rate limit to the organization's programs.
         if (error.status === 429) await pause(5 * (error.retryAfter || 1), signal);
       }
-      if (!nudged) await pause(seconds, signal, nudges, "nudge");
+      if (!refreshRequested) await pause(seconds, signal, refreshes, "refresh");
     }
   })();
   return () => {
-    nudged = true;
-    nudges.dispatchEvent(new Event("nudge"));
+    refreshRequested = true;
+    refreshes.dispatchEvent(new Event("refresh"));
   };
 }
 
 /** Follows server-sent events, across breaks, until `signal` or until `onEvent` returns true. */
 export async function follow(path, signal, onEvent, onRefusal) {
   const headers = { accept: "text/event-stream" };
-  while (await isWanted(signal)) {
+  while (await waitUntilVisible(signal)) {
     const attempt = new AbortController();
     let wait = RETRY_SECONDS;
     document.addEventListener("visibilitychange", () => attempt.abort(), {

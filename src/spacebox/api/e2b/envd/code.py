@@ -8,7 +8,7 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel
 
 from spacebox.api.common import fields
-from spacebox.api.common.streaming import KeptAlive
+from spacebox.api.common.streaming import KeepAliveStream
 from spacebox.api.e2b import errors
 from spacebox.api.e2b.envd.connect import Message
 from spacebox.api.e2b.envd.context import Guest
@@ -47,7 +47,7 @@ async def execute(body: Execute, guest: Guest) -> Response:
             yield _line(_message(code.CodeError(type(error).__name__, error.message, "")))
         yield _line({"type": "end_of_execution"})
 
-    return KeptAlive(lines(), "application/x-ndjson", _line({"type": "keepalive"}))
+    return KeepAliveStream(lines(), "application/x-ndjson", _line({"type": "keepalive"}))
 
 
 @router.post("/contexts")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 
-from spacebox.api.common.json_limits import Tally
+from spacebox.api.common.json_limits import ValueCounter
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.sandbox.spec import MIB
 
@@ -18,7 +18,7 @@ Message = dict[str, Any]
 STREAM = "application/connect+json"
 MAX_MESSAGE_BYTES = 2 * MIB
 _PREFIX = struct.Struct(">BI")
-_END = 2
+_END_OF_STREAM = 2
 
 
 def frame(message: Message, flags: int = 0) -> bytes:
@@ -27,10 +27,10 @@ def frame(message: Message, flags: int = 0) -> bytes:
 
 
 def last_frame(error: dict[str, str] | None = None) -> bytes:
-    return frame({"error": error} if error else {}, _END)
+    return frame({"error": error} if error else {}, _END_OF_STREAM)
 
 
-async def messages(body: AsyncIterable[bytes], shape: type[M]) -> AsyncIterator[M]:
+async def messages(body: AsyncIterable[bytes], model: type[M]) -> AsyncIterator[M]:
     buffer = bytearray()
     async for piece in body:
         buffer += piece
@@ -40,9 +40,9 @@ async def messages(body: AsyncIterable[bytes], shape: type[M]) -> AsyncIterator[
                 raise InvalidRequestError("a message must be uncompressed JSON of at most 2 MiB")
             if len(buffer) < (end := _PREFIX.size + size):
                 break
-            Tally().admit(text := bytes(buffer[_PREFIX.size : end]))
+            ValueCounter().add_within_limit(text := bytes(buffer[_PREFIX.size : end]))
             try:
-                yield shape.model_validate_json(text)
+                yield model.model_validate_json(text)
             except ValidationError as error:
                 first = error.errors()[0]
                 problem = {**first, "loc": ("body", *first["loc"])}
@@ -52,8 +52,8 @@ async def messages(body: AsyncIterable[bytes], shape: type[M]) -> AsyncIterator[
         raise InvalidRequestError("the request ends in the middle of a message")
 
 
-async def only_message(body: AsyncIterable[bytes], shape: type[M]) -> M:
-    found = [each async for each in messages(body, shape)]
+async def only_message(body: AsyncIterable[bytes], model: type[M]) -> M:
+    found = [each async for each in messages(body, model)]
     if len(found) != 1:
         raise InvalidRequestError("the request must hold exactly one message")
     return found[0]

@@ -11,8 +11,8 @@ from fastapi import Depends, Request, Response
 from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 
-from spacebox.api.common.middleware import act_as
-from spacebox.api.common.streaming import KeptAlive
+from spacebox.api.common.middleware import set_actor
+from spacebox.api.common.streaming import KeepAliveStream
 from spacebox.api.e2b import errors
 from spacebox.api.e2b.envd import connect
 from spacebox.control.accounts.signed_tokens import TokenKind
@@ -22,12 +22,12 @@ from spacebox.model.ids import without_suffixes
 from spacebox.model.records import Sandbox
 from spacebox.model.sandbox.files import SandboxFiles
 
-_HEADERS: dict[TokenKind, str] = {"sat": "x-access-token", "trf": "e2b-traffic-access-token"}
+_TOKEN_HEADERS: dict[TokenKind, str] = {"sat": "x-access-token", "trf": "e2b-traffic-access-token"}
 # Of envd, and of the code interpreter.
-_OUR_PORTS = ("49983", "49999")
+_SERVED_PORTS = ("49983", "49999")
 
 
-class Camel(BaseModel):
+class CamelModel(BaseModel):
     # Only a string that has a limit is checked for being valid Unicode.
     model_config = ConfigDict(
         alias_generator=to_camel, populate_by_name=True, str_max_length=connect.MAX_MESSAGE_BYTES
@@ -71,29 +71,29 @@ async def accept_token(request: Request, sandbox_id: str, kind: TokenKind, token
     """If the token is valid, the request is for that sandbox, on behalf of the token's key."""
     services: Services = request.app.state.services
     if key_ids := await services.tokens.accept_for_sandbox(sandbox_id, kind, token):
-        act_as("sandbox_token", key_ids[0] if len(key_ids) == 1 else None)
+        set_actor("sandbox_token", key_ids[0] if len(key_ids) == 1 else None)
         request.state.sandbox_id = sandbox_id
     return bool(key_ids)
 
 
 async def check_token(request: Request, *kinds: TokenKind) -> None:
     headers = request.headers
-    named = headers.get("e2b-sandbox-id", "")
+    sandbox_id = headers.get("e2b-sandbox-id", "")
     for kind in kinds:
-        token = headers.get(_HEADERS[kind], "")
-        if await accept_token(request, without_suffixes(named), kind, token):
+        token = headers.get(_TOKEN_HEADERS[kind], "")
+        if await accept_token(request, without_suffixes(sandbox_id), kind, token):
             break
     else:
         raise UnauthorizedError(
             "send E2b-Sandbox-Id, and that sandbox's token as X-Access-Token; "
             "if the API key that got the token was revoked, connect again with another"
         )
-    request.app.state.services.long_ids.plain(named)  # Raises if the suffix is wrong.
-    if headers.get("e2b-sandbox-port") not in (None, *_OUR_PORTS):
+    request.app.state.services.long_ids.plain(sandbox_id)  # Raises if the suffix is wrong.
+    if headers.get("e2b-sandbox-port") not in (None, *_SERVED_PORTS):
         raise errors.not_offered("reaching a port by E2b-Sandbox-Port; use the port's own host")
 
 
-async def admit(request: Request) -> GuestCall:
+async def guest_call(request: Request) -> GuestCall:
     """For a request whose token was accepted."""
     services: Services = request.app.state.services
     sandbox = await services.sandboxes.get_any(request.state.sandbox_id)
@@ -101,7 +101,7 @@ async def admit(request: Request) -> GuestCall:
     return GuestCall(request, services, sandbox)
 
 
-Guest = Annotated[GuestCall, Depends(admit)]
+Guest = Annotated[GuestCall, Depends(guest_call)]
 
 
 async def rpc_frames(
@@ -122,4 +122,4 @@ async def rpc_frames(
 def rpc_stream(
     messages: AsyncGenerator[connect.Message, None], keepalive: connect.Message
 ) -> Response:
-    return KeptAlive(rpc_frames(messages), connect.STREAM, connect.frame(keepalive))
+    return KeepAliveStream(rpc_frames(messages), connect.STREAM, connect.frame(keepalive))

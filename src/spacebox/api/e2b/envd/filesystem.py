@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from spacebox.api.common import fields
 from spacebox.api.common.context import to_time
 from spacebox.api.e2b.envd.connect import Message
-from spacebox.api.e2b.envd.context import Camel, Guest, from_home
+from spacebox.api.e2b.envd.context import CamelModel, Guest, from_home
 from spacebox.model.errors import ConflictError, InvalidRequestError, NotFoundError
 from spacebox.model.sandbox.files import FileEntry, SandboxFiles
 
@@ -28,31 +28,33 @@ _TYPES = {
 _MODE_BITS = {"file": stat.S_IFREG, "directory": stat.S_IFDIR, "symlink": stat.S_IFLNK}
 
 
-def _one_root(path: object) -> object:
+def _single_leading_slash(path: object) -> object:
     """A program that joins "/" and "/tmp" means /tmp."""
     return re.sub("^/+", "/", path) if isinstance(path, str) else path
 
 
-_Named = Annotated[fields.GuestPath, BeforeValidator(_one_root), AfterValidator(from_home)]
-Path = Annotated[_Named, BeforeValidator(lambda p: p or ".")]
+_NonEmptyPath = Annotated[
+    fields.GuestPath, BeforeValidator(_single_leading_slash), AfterValidator(from_home)
+]
+Path = Annotated[_NonEmptyPath, BeforeValidator(lambda p: p or ".")]
 
 
-class Located(Camel):
+class PathRequest(CamelModel):
     path: Path = "~"
 
 
-class ListDir(Located):
+class ListDir(PathRequest):
     depth: Annotated[int, Field(ge=0, lt=2**32)] = 1
 
 
-class Move(Camel):
-    source: _Named
-    destination: _Named
+class Move(CamelModel):
+    source: _NonEmptyPath
+    destination: _NonEmptyPath
 
 
-class Remove(Camel):
+class Remove(CamelModel):
     # With a default, a path that is empty or misspelt would remove the whole home.
-    path: _Named
+    path: _NonEmptyPath
 
 
 def metadata_of(entry: FileEntry) -> dict[str, str]:
@@ -84,24 +86,24 @@ def entry_info(entry: FileEntry) -> Message:
     return info
 
 
-async def _described(files: SandboxFiles, path: str, user: str | None) -> Message:
+async def _stat_reply(files: SandboxFiles, path: str, user: str | None) -> Message:
     return {"entry": entry_info(await files.stat(path, user, detailed=True))}
 
 
 @router.post("/Stat")
-async def stat_path(body: Located, guest: Guest) -> Message:
-    return await _described(await guest.files(), body.path, guest.user)
+async def stat_path(body: PathRequest, guest: Guest) -> Message:
+    return await _stat_reply(await guest.files(), body.path, guest.user)
 
 
 @router.post("/MakeDir")
-async def make_directory(body: Located, guest: Guest) -> Message:
+async def make_directory(body: PathRequest, guest: Guest) -> Message:
     files = await guest.files()
     with suppress(NotFoundError):
         if real_type(await files.stat(body.path, guest.user, detailed=True)) == "directory":
             raise ConflictError(f"{body.path} exists already", connect_code="already_exists")
         raise InvalidRequestError(f"{body.path} exists, and is not a directory")
     await files.mkdir(body.path, guest.user, None, parents=True)
-    return await _described(files, body.path, guest.user)
+    return await _stat_reply(files, body.path, guest.user)
 
 
 @router.post("/Move")
@@ -111,7 +113,7 @@ async def move(body: Move, guest: Guest) -> Message:
     parent = posixpath.dirname(body.destination.rstrip("/")) or "/"
     await files.mkdir(parent, guest.user, None, parents=True)
     await files.rename(body.source, body.destination, guest.user, None)
-    return await _described(files, body.destination, guest.user)
+    return await _stat_reply(files, body.destination, guest.user)
 
 
 @router.post("/ListDir")

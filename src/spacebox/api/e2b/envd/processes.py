@@ -14,7 +14,14 @@ from spacebox.api.common import fields
 from spacebox.api.common.fields import Size
 from spacebox.api.e2b.envd import connect
 from spacebox.api.e2b.envd.connect import Message
-from spacebox.api.e2b.envd.context import Camel, Guest, GuestCall, from_home, rpc_frames, rpc_stream
+from spacebox.api.e2b.envd.context import (
+    CamelModel,
+    Guest,
+    GuestCall,
+    from_home,
+    rpc_frames,
+    rpc_stream,
+)
 from spacebox.control.commands.cursors import Cursor
 from spacebox.control.commands.streams import Attachment, Event, Exited, OutputEvent
 from spacebox.control.sessions import Handle
@@ -36,56 +43,56 @@ _KEEPALIVE: Message = {"event": {"keepalive": {}}}
 _SIGNALS = {"SIGNAL_SIGTERM": 15, "SIGNAL_SIGKILL": 9, 15: 15, 9: 9}
 
 
-class Pty(Camel):
+class Pty(CamelModel):
     size: Size = Size()
 
 
-class Config(Camel):
+class Config(CamelModel):
     cmd: Annotated[fields.Argument, Field(min_length=1)]
     args: Annotated[list[fields.Argument], Field(max_length=4095)] = []  # noqa: RUF012
     envs: fields.SandboxEnv = Field(default_factory=dict)
     cwd: fields.GuestPath | Literal[""] | None = None
 
 
-class Start(Camel):
+class Start(CamelModel):
     process: Config
     pty: Pty | None = None
     tag: fields.Name | None = None
     stdin: bool = True
 
 
-class Selector(Camel):
+class Selector(CamelModel):
     pid: int | None = None
     tag: str | None = None
 
 
-class Selected(Camel):
+class ProcessRequest(CamelModel):
     process: Selector
 
 
-class Update(Selected):
+class Update(ProcessRequest):
     pty: Pty | None = None
 
 
-class Input(Camel):
+class Input(CamelModel):
     stdin: fields.Base64 = b""
     pty: fields.Base64 = b""
 
 
-class Carrying(Camel):
+class InputData(CamelModel):
     input: Input
 
 
-class SendInput(Selected, Carrying):
+class SendInput(ProcessRequest, InputData):
     pass
 
 
-class StreamInput(Camel):
-    start: Selected | None = None
-    data: Carrying | None = None
+class StreamInput(CamelModel):
+    start: ProcessRequest | None = None
+    data: InputData | None = None
 
 
-class SendSignal(Selected):
+class SendSignal(ProcessRequest):
     signal: Literal["SIGNAL_SIGTERM", "SIGNAL_SIGKILL", 15, 9]
 
 
@@ -129,7 +136,7 @@ async def start(guest: Guest) -> Response:
 @router.post(f"{_SERVICE}/Connect")
 async def connect_to_process(guest: Guest) -> Response:
     """As in envd, it gets what the process prints from now on."""
-    body = await connect.only_message(guest.request.stream(), Selected)
+    body = await connect.only_message(guest.request.stream(), ProcessRequest)
     handle = await _find(guest, body.process)
     attachment = await guest.services.commands.attach(handle, writable=False)
     return rpc_stream(_events(attachment, Cursor().at(attachment.status.last_seq).id), _KEEPALIVE)
@@ -176,7 +183,7 @@ async def stream_input(guest: Guest) -> Response:
 
 
 @router.post(f"{_SERVICE}/CloseStdin")
-async def close_stdin(body: Selected, guest: Guest) -> Message:
+async def close_stdin(body: ProcessRequest, guest: Guest) -> Message:
     process = guest.services.commands.input(await _find(guest, body.process))
     await process.close()
     return {}
@@ -207,7 +214,7 @@ async def _find(guest: GuestCall, selector: Selector) -> Handle:
 async def _events(attachment: Attachment, after: int | None) -> AsyncGenerator[Message, None]:
     yield {"event": {"start": {"pid": attachment.status.pid}}}
     on_terminal = attachment.handle.session.command.pty
-    async with aclosing(_timing_out_in_sleep(attachment, after)) as events:
+    async with aclosing(_events_until_deadline(attachment, after)) as events:
         async for event in events:
             if isinstance(event, OutputEvent):
                 stream = "pty" if on_terminal else event.chunk.stream
@@ -218,10 +225,10 @@ async def _events(attachment: Attachment, after: int | None) -> AsyncGenerator[M
             elif event.exit.status == "timed_out":
                 raise SpaceboxError("the command timed out", connect_code="deadline_exceeded")
             else:
-                yield {"event": {"end": _end(event.exit)}}
+                yield {"event": {"end": _end_event(event.exit)}}
 
 
-async def _timing_out_in_sleep(
+async def _events_until_deadline(
     attachment: Attachment, after: int | None
 ) -> AsyncGenerator[Event, None]:
     try:
@@ -235,7 +242,7 @@ async def _timing_out_in_sleep(
         raise SpaceboxError(message, connect_code="deadline_exceeded") from None
 
 
-def _end(end: Exit) -> Message:
+def _end_event(end: Exit) -> Message:
     status = f"exit status {end.code}"
     if end.signal:
         status = f"signal: {str(signal.strsignal(end.signal)).lower()}"

@@ -14,7 +14,7 @@ from spacebox.api.common import fields
 from spacebox.api.common.streaming import download_response
 from spacebox.api.e2b.bodies import Form, gunzipped
 from spacebox.api.e2b.envd.connect import Message
-from spacebox.api.e2b.envd.context import GuestCall, accept_token, admit, check_token
+from spacebox.api.e2b.envd.context import GuestCall, accept_token, check_token, guest_call
 from spacebox.api.e2b.envd.filesystem import METADATA, Path, metadata_of
 from spacebox.control.accounts.revocations import KeyRevokedError
 from spacebox.control.services import Services
@@ -29,7 +29,7 @@ _METADATA_HEADER = "x-metadata-"
 _PATH: TypeAdapter[str] = TypeAdapter(Path)
 
 
-class Where(BaseModel):
+class FileQuery(BaseModel):
     # Bounded here, since it is hashed for each sandbox before anyone is authenticated.
     path: Annotated[str, Field(max_length=4096)] = ""
     username: fields.User | None = None
@@ -37,41 +37,40 @@ class Where(BaseModel):
     signature_expiration: int | None = None
 
 
-Located = Annotated[Where, Query()]
-
-
-async def _by_token_or_signature(request: Request, where: Located) -> tuple[GuestCall, Where]:
-    if where.signature is None:
+async def _authenticate(
+    request: Request, query: Annotated[FileQuery, Query()]
+) -> tuple[GuestCall, FileQuery]:
+    if query.signature is None:
         await check_token(request, "sat")
-        return await admit(request), where
+        return await guest_call(request), query
     services: Services = request.app.state.services
-    operation, expiry = "read" if request.method == "GET" else "write", where.signature_expiration
+    operation, expiry = "read" if request.method == "GET" else "write", query.signature_expiration
     # Nothing else in the request says which sandbox it is for.
     for sandbox_id, token in await services.tokens.issued(await services.sandboxes.reachable_ids()):
-        parts = [where.path, operation, where.username or "", token]
+        parts = [query.path, operation, query.username or "", token]
         text = ":".join(parts + ([] if expiry is None else [str(expiry)]))
         expected = b"v1_" + base64.b64encode(hashlib.sha256(text.encode()).digest()).rstrip(b"=")
-        if hmac.compare_digest(expected, where.signature.encode()):
+        if hmac.compare_digest(expected, query.signature.encode()):
             if expiry is not None and expiry < time.time():
                 raise UnauthorizedError("signature is already expired")
             if not await accept_token(request, sandbox_id, "sat", token):
                 raise KeyRevokedError
-            return GuestCall(request, services, await services.sandboxes.get_any(sandbox_id)), where
+            return GuestCall(request, services, await services.sandboxes.get_any(sandbox_id)), query
     raise UnauthorizedError("the signature is wrong, or its sandbox is gone")
 
 
-Admitted = Annotated[tuple[GuestCall, Where], Depends(_by_token_or_signature)]
+Authenticated = Annotated[tuple[GuestCall, FileQuery], Depends(_authenticate)]
 
 
 @router.get("")
-async def download(admitted: Admitted) -> Response:
-    guest, where = admitted
-    return await download_response(await guest.files(), Download(_path(where.path), where.username))
+async def download(authenticated: Authenticated) -> Response:
+    guest, query = authenticated
+    return await download_response(await guest.files(), Download(_path(query.path), query.username))
 
 
 @router.post("")
-async def upload(admitted: Admitted) -> list[Message]:
-    guest, where = admitted
+async def upload(authenticated: Authenticated) -> list[Message]:
+    guest, query = authenticated
     files, headers = await guest.files(), guest.request.headers
     attributes = {
         METADATA + name.removeprefix(_METADATA_HEADER): value
@@ -82,9 +81,9 @@ async def upload(admitted: Admitted) -> list[Message]:
         raise InvalidRequestError(f"a file's metadata may take at most {MAX_METADATA_BYTES} bytes")
 
     async def write(path: str, content: AsyncIterable[bytes]) -> Message:
-        target = Upload(_path(path), where.username, parents=True, attributes=attributes)
+        target = Upload(_path(path), query.username, parents=True, attributes=attributes)
         await files.upload(target, content, None)
-        entry = await files.stat(target.path, where.username, detailed=True)
+        entry = await files.stat(target.path, query.username, detailed=True)
         labels = {"metadata": found} if (found := metadata_of(entry)) else {}
         return {"name": entry.name, "type": "file", "path": entry.path, **labels}
 
@@ -94,14 +93,14 @@ async def upload(admitted: Admitted) -> list[Message]:
     elif encoding != "identity":
         raise InvalidRequestError("Content-Encoding may only be gzip")
     if not (kind := headers.get("content-type", "")).lower().startswith("multipart/"):
-        return [await write(where.path, body)]
+        return [await write(query.path, body)]
     form, written = Form(body, kind), list[Message]()
     while (name := await form.next_file()) is not None:
-        if len(written) == (1 if where.path else MAX_FILES):
+        if len(written) == (1 if query.path else MAX_FILES):
             raise InvalidRequestError(
                 f"a request takes one file with a path, or {MAX_FILES} without"
             )
-        written.append(await write(where.path or name, form.content()))
+        written.append(await write(query.path or name, form.content()))
     if not written:
         raise InvalidRequestError("the form has no part named file")
     return written

@@ -13,8 +13,8 @@ from pydantic import BaseModel, Field
 from spacebox.api.common import fields
 from spacebox.api.e2b.envd import connect
 from spacebox.api.e2b.envd.connect import Message
-from spacebox.api.e2b.envd.context import Camel, Guest, GuestCall, rpc_stream
-from spacebox.api.e2b.envd.filesystem import Located, entry_info, real_type
+from spacebox.api.e2b.envd.context import CamelModel, Guest, GuestCall, rpc_stream
+from spacebox.api.e2b.envd.filesystem import PathRequest, entry_info, real_type
 from spacebox.model.errors import ConflictError, ForbiddenError, InvalidRequestError, NotFoundError
 from spacebox.model.sandbox.files import FileEvents, WatchTarget
 
@@ -29,12 +29,12 @@ _TYPES = {
 }
 
 
-class WatchDir(Located):
+class WatchDir(PathRequest):
     recursive: bool = False
     include_entry: bool = False
 
 
-class Polled(Camel):
+class WatcherRequest(CamelModel):
     watcher_id: str
 
 
@@ -113,13 +113,13 @@ async def create_watcher(body: WatchDir, guest: Guest) -> Message:
 
 
 @router.post("/GetWatcherEvents")
-async def get_watcher_events(body: Polled, guest: Guest) -> Message:
+async def get_watcher_events(body: WatcherRequest, guest: Guest) -> Message:
     watcher = _decode(body.watcher_id)
     batch = await (await guest.files()).poll_watch(watcher.name)
     return {"events": await _events(guest, watcher, batch)}
 
 
 @router.post("/RemoveWatcher")
-async def remove_watcher(body: Polled, guest: Guest) -> Message:
+async def remove_watcher(body: WatcherRequest, guest: Guest) -> Message:
     await (await guest.files()).drop_watch(_decode(body.watcher_id).name)
     return {}

@@ -34,12 +34,12 @@ from spacebox.model.templates.builds import TemplateReference
 router = APIRouter()
 
 _ONE = "/sandboxes/{named}"
-_SCAN = 500
+_SCAN_PAGE_SIZE = 500
 _METRIC_SECONDS = 5
 _HEALTH_SECONDS = 5
 
 
-async def known(call: Call, sandbox_id: str, *, running: bool = False) -> Sandbox:
+async def visible_sandbox(call: Call, sandbox_id: str, *, running: bool = False) -> Sandbox:
     sandbox = await call.services.sandboxes.get(call.organization_id, sandbox_id)
     if views.state_of(sandbox) not in (("running",) if running else ("running", "paused")):
         why = f": {sandbox.failure}" if sandbox.failure else ""
@@ -52,13 +52,17 @@ async def _act(call: Call, sandbox_id: str, action: Action) -> Operation:
     return await call.services.operations.outcome(operation)
 
 
-async def _change(call: Call, sandbox_id: str, change: Callable[[Lifetime], Lifetime]) -> None:
+async def _change_lifetime(
+    call: Call, sandbox_id: str, change: Callable[[Lifetime], Lifetime]
+) -> None:
     await call.services.sandboxes.update(call.organization_id, sandbox_id, None, lifetime=change)
 
 
-async def _end_in(call: Call, sandbox_id: str, seconds: int, **changes: Any) -> None:
+async def _set_timeout(call: Call, sandbox_id: str, seconds: int, **changes: Any) -> None:
     until = time.time() + seconds
-    await _change(call, sandbox_id, lambda life: replace(life, until=until, **changes))
+    await _change_lifetime(
+        call, sandbox_id, lambda lifetime: replace(lifetime, until=until, **changes)
+    )
 
 
 @router.post("/sandboxes", status_code=201)
@@ -66,9 +70,9 @@ async def _end_in(call: Call, sandbox_id: str, seconds: int, **changes: Any) -> 
 async def create(body: requests.Create, call: Context) -> Message:
     service, creation, owner = call.services.sandboxes, call.services.creator, call.organization_id
     # Keyed, since it may hold secrets, which no stored fingerprint may help to guess.
-    once = call.once(call.services.tokens.fingerprint((await call.request.body()).hex()))
-    operation = await creation.replay(once) or await creation.create(
-        owner, await _new_sandbox(body, call), once
+    key = call.idempotency_key(call.services.tokens.fingerprint((await call.request.body()).hex()))
+    operation = await creation.replay(key) or await creation.create(
+        owner, await _new_sandbox(body, call), key
     )
     try:
         await call.services.operations.outcome(operation)
@@ -78,8 +82,8 @@ async def create(body: requests.Create, call: Context) -> Message:
         raise
     sandbox = await service.get(owner, operation.sandbox_id)
     if sandbox.lifetime.max_lifetime != body.timeout:
-        await _end_in(call, sandbox.id, body.timeout)
-    return await views.access(call, sandbox)
+        await _set_timeout(call, sandbox.id, body.timeout)
+    return await views.with_tokens(call, sandbox)
 
 
 async def _new_sandbox(body: requests.Create, call: Context) -> NewSandbox:
@@ -116,7 +120,7 @@ async def _new_sandbox(body: requests.Create, call: Context) -> NewSandbox:
 async def connect(
     named: str, call: Context, response: Response, body: requests.Connect | None = None
 ) -> Message:
-    body, sandbox = body or requests.Connect(), await known(call, named)
+    body, sandbox = body or requests.Connect(), await visible_sandbox(call, named)
     if any(getattr(sandbox.spec.shape, name) != value for name, value in body.resources.items()):
         raise not_offered("resizing a sandbox")
     timeout = DEFAULT_TIMEOUT if body.timeout is None else body.timeout
@@ -131,15 +135,15 @@ async def connect(
         if body.memory is False and not crashed:
             await _act(call, named, Action.STOP)
         await _act(call, named, Action.START if crashed else Action.WAKE)
-        await _end_in(call, named, timeout, **changes)
+        await _set_timeout(call, named, timeout, **changes)
         response.status_code = 201
     elif call.request.url.path.endswith("/resume"):
         raise ConflictError("the sandbox is running already")
     elif (end := sandbox.lifetime.end(sandbox.clocks)) and end < time.time() + timeout:
-        await _end_in(call, named, timeout, **changes)
+        await _set_timeout(call, named, timeout, **changes)
     elif changes:
-        await _change(call, named, lambda life: replace(life, **changes))
-    return await views.access(call, sandbox)
+        await _change_lifetime(call, named, lambda lifetime: replace(lifetime, **changes))
+    return await views.with_tokens(call, sandbox)
 
 
 @router.get("/sandboxes")
@@ -170,7 +174,9 @@ async def list_sandboxes(
         with suppress(NotFoundError):
             reference = TemplateReference.parse(await sources.reference_for(call, f"{name}:{tag}"))
     found, service = list[Message](), call.services.sandboxes
-    while page := await service.page(call.organization_id, after, _SCAN, ascending=order == "asc"):
+    while page := await service.page(
+        call.organization_id, after, _SCAN_PAGE_SIZE, ascending=order == "asc"
+    ):
         after = page[-1].id
         for sandbox in page:
             view = views.listed(call, sandbox)
@@ -190,17 +196,19 @@ async def list_sandboxes(
 
 @router.get(_ONE)
 async def get_sandbox(named: str, call: Context) -> Message:
-    sandbox = await known(call, named)
+    sandbox = await visible_sandbox(call, named)
     policy, ingress = (
         await call.services.egress.policy(call.organization_id, named),
         sandbox.ingress,
     )
-    reach = network.describe(policy) | {"allowPublicTraffic": bool(ingress and ingress.public)}
+    network_view = network.describe(policy) | {
+        "allowPublicTraffic": bool(ingress and ingress.public)
+    }
     if ingress and ingress.host_mask:
-        reach["maskRequestHost"] = ingress.host_mask
-    more: Message = {"network": reach, "lifecycle": views.lifecycle(sandbox)}
+        network_view["maskRequestHost"] = ingress.host_mask
+    more: Message = {"network": network_view, "lifecycle": views.lifecycle(sandbox)}
     more |= {"allowInternetAccess": policy.egress.default_action == "allow"}
-    return await views.access(call, sandbox) | views.listed(call, sandbox) | more
+    return await views.with_tokens(call, sandbox) | views.listed(call, sandbox) | more
 
 
 @router.delete(_ONE, status_code=204)
@@ -210,19 +218,22 @@ async def kill(named: str, call: Context) -> None:
 
 @router.post(f"{_ONE}/timeout", status_code=204)
 async def set_timeout(named: str, body: requests.Timeout, call: Context) -> None:
-    await _end_in(call, (await known(call, named, running=True)).id, body.timeout)
+    await _set_timeout(call, (await visible_sandbox(call, named, running=True)).id, body.timeout)
 
 
 @router.post(f"{_ONE}/refreshes", status_code=204)
 async def refresh(named: str, call: Context, body: requests.Refresh | None = None) -> None:
-    sandbox, seconds = await known(call, named, running=True), (body or requests.Refresh()).duration
+    sandbox, seconds = (
+        await visible_sandbox(call, named, running=True),
+        (body or requests.Refresh()).duration,
+    )
     if (end := sandbox.lifetime.end(sandbox.clocks)) and end < time.time() + seconds:
-        await _end_in(call, named, seconds)
+        await _set_timeout(call, named, seconds)
 
 
 @router.post(f"{_ONE}/pause", status_code=204)
 async def pause(named: str, call: Context, body: requests.Pause | None = None) -> None:
-    if views.state_of(sandbox := await known(call, named)) == "paused":
+    if views.state_of(sandbox := await visible_sandbox(call, named)) == "paused":
         # If the server did that, its user now asks for it too, so no timeout may delete it.
         await call.services.sandboxes.keep_halted(sandbox)
         raise ConflictError("the sandbox is paused already")
@@ -242,12 +253,14 @@ async def _check_guest_answers(call: Call, sandbox: Sandbox) -> None:
 @router.put(f"{_ONE}/paused-retention", status_code=204)
 async def set_retention(named: str, body: requests.Retention, call: Context) -> None:
     seconds = body.paused_retention_seconds
-    await _change(call, named, lambda life: replace(life, suspended_expiry=seconds))
+    await _change_lifetime(
+        call, named, lambda lifetime: replace(lifetime, suspended_expiry=seconds)
+    )
 
 
 @router.put(f"{_ONE}/network", status_code=204)
 async def update_network(named: str, body: requests.UpdateNetwork, call: Context) -> None:
-    owner = (await known(call, named)).organization_id
+    owner = (await visible_sandbox(call, named)).organization_id
     policy = await network.policy_for(call.services, owner, body, body.allow_internet_access)
     await call.services.sandboxes.update(owner, named, None, policy=policy)
 
@@ -257,7 +270,10 @@ async def metrics(
     named: str, call: Context, start: int = 0, end: int | None = None
 ) -> list[Message]:
     """No history is kept, so there is at most the one sample of now."""
-    sandbox, now = await known(call, named), int(time.time()) // _METRIC_SECONDS * _METRIC_SECONDS
+    sandbox, now = (
+        await visible_sandbox(call, named),
+        int(time.time()) // _METRIC_SECONDS * _METRIC_SECONDS,
+    )
     if start >= now + _METRIC_SECONDS or (end is not None and end < now):
         return []
     try:
@@ -280,18 +296,20 @@ async def metrics(
 
 @router.post(f"{_ONE}/fork", status_code=201)
 async def fork(named: str, call: Context, body: requests.Fork | None = None) -> list[Message]:
-    body, owner = body or requests.Fork(), (await known(call, named)).organization_id
+    body, owner = body or requests.Fork(), (await visible_sandbox(call, named)).organization_id
     service, results = call.services.sandboxes, list[Message]()
     timeout = max(DEFAULT_TIMEOUT if body.timeout is None else body.timeout, 1)
     operation = await call.services.snapshots.fork(
-        owner, named, body.count, call.once(body), max_lifetime=timeout
+        owner, named, body.count, call.idempotency_key(body), max_lifetime=timeout
     )
     try:
         await call.services.operations.outcome(operation)
     finally:
         for child in operation.arguments["sandbox_ids"]:
             try:
-                results.append({"sandbox": await views.access(call, await known(call, child))})
+                results.append(
+                    {"sandbox": await views.with_tokens(call, await visible_sandbox(call, child))}
+                )
             except NotFoundError as error:
                 results.append({"error": {"code": 500, "message": error.message}})
                 with suppress(SpaceboxError):

@@ -13,13 +13,18 @@ from spacebox.control.network.credentials import Draft
 from spacebox.control.services import Services
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.network import hostnames
-from spacebox.model.network import policy as native
 from spacebox.model.network.policy import (
+    MAX_DESTINATIONS,
+    MAX_HEADER_PARTS,
+    MAX_HEADER_RULES,
+    MAX_NAME_SERVERS,
     Destination,
+    Egress,
     HeaderPart,
     HeaderRule,
     NetworkPolicy,
     SocksProxy,
+    suggests_credential,
 )
 
 _EVERYTHING = "0.0.0.0/0"
@@ -33,7 +38,7 @@ _NOT_OFFERED = {
     "${e2b.": "it has a placeholder that is not ${e2b.secrets.NAME}",
 }
 
-_Entries = Annotated[list[str], Field(max_length=native.MAX_DESTINATIONS)]
+_Entries = Annotated[list[str], Field(max_length=MAX_DESTINATIONS)]
 
 
 class _Fields(BaseModel):
@@ -56,38 +61,36 @@ class EgressProxy(_Fields):
     tls: dict[str, Any] | None = None
 
 
-class Egress(_Fields):
+class EgressFields(_Fields):
     allow_out: _Entries | None = Field(None, alias="allowOut")
     deny_out: _Entries | None = Field(None, alias="denyOut")
-    dns_servers: list[str] | None = Field(
-        None, alias="dnsServers", max_length=native.MAX_NAME_SERVERS
-    )
+    dns_servers: list[str] | None = Field(None, alias="dnsServers", max_length=MAX_NAME_SERVERS)
     egress_proxy: EgressProxy | None = Field(None, alias="egressProxy")
     rules: dict[str, Annotated[list[Rule], Field(max_length=16)]] | None = Field(
-        None, max_length=native.MAX_HEADER_RULES
+        None, max_length=MAX_HEADER_RULES
     )
 
 
 async def policy_for(
     services: Services,
     organization_id: str,
-    egress: Egress | None,
+    egress: EgressFields | None,
     allow_internet_access: bool | None,
 ) -> NetworkPolicy:
     """Header values and the proxy's login become credentials, which go with their last use."""
-    egress = egress or Egress.model_validate({})
+    egress = egress or EgressFields.model_validate({})
     values = [v for rules in (egress.rules or {}).values() for v in _headers(rules).values()]
     wanted = {name.lower() for value in values for name in _PLACEHOLDER.findall(value)}
-    if len(wanted) > native.MAX_HEADER_PARTS:
-        message = f"rules may name {native.MAX_HEADER_PARTS} secrets"
+    if len(wanted) > MAX_HEADER_PARTS:
+        message = f"rules may name {MAX_HEADER_PARTS} secrets"
         raise InvalidRequestError(message, field="rules")
-    translation = Translation(await services.secrets.credential_ids(organization_id, wanted))
-    policy = translation.policy(egress, allow_internet_access)
+    translator = PolicyTranslator(await services.secrets.credential_ids(organization_id, wanted))
+    policy = translator.policy(egress, allow_internet_access)
     for server in policy.egress.name_servers or ():
         services.policies.check_reachable(server, "dnsServers")
     if policy.egress_proxy:
         services.policies.check_reachable(policy.egress_proxy.host, "egressProxy.address")
-    await services.credentials.add_ephemeral(organization_id, translation.literals)
+    await services.credentials.add_ephemeral(organization_id, translator.credentials)
     return policy
 
 
@@ -113,28 +116,28 @@ def describe(policy: NetworkPolicy) -> dict[str, Any]:
     return found
 
 
-class Translation:
+class PolicyTranslator:
     def __init__(self, secret_ids: Mapping[str, str]) -> None:
         self._secret_ids = secret_ids
         # What the policy needs stored.
-        self.literals: list[Draft] = []
+        self.credentials: list[Draft] = []
 
-    def policy(self, egress: Egress, allow_internet_access: bool | None) -> NetworkPolicy:
-        reach = _reach(egress, offline=allow_internet_access is False)
+    def policy(self, egress: EgressFields, allow_internet_access: bool | None) -> NetworkPolicy:
+        native_egress = _native_egress(egress, offline=allow_internet_access is False)
         proxy = self._proxy(egress.egress_proxy) if egress.egress_proxy else None
         rules = [self._header_rule(*each) for each in (egress.rules or {}).items()]
-        with _blaming("rules"):
-            return NetworkPolicy(egress=reach, header_rules=rules, egress_proxy=proxy)
+        with _errors_for_field("rules"):
+            return NetworkPolicy(egress=native_egress, header_rules=rules, egress_proxy=proxy)
 
     def _header_rule(self, host: str, rules: list[Rule]) -> HeaderRule:
-        place, headers = f"rules[{host[:255]!r}]", {}
-        with _blaming(place):
+        field, headers = f"rules[{host[:255]!r}]", {}
+        with _errors_for_field(field):
             host = hostnames.canonical_pattern(host)
         for name, value in _headers(rules).items():
-            with _blaming(f"{place}, header {name[:128]!r}"):
+            with _errors_for_field(f"{field}, header {name[:128]!r}"):
                 headers[name] = list(self._parts(host, name, value))
                 HeaderRule(host=host, headers={name: []})  # So that the error names it.
-        with _blaming(place):
+        with _errors_for_field(field):
             return HeaderRule(host=host, headers=headers)
 
     def _parts(self, host: str, header: str, value: str) -> Iterator[HeaderPart]:
@@ -148,34 +151,34 @@ class Translation:
             elif why := next((why for text, why in _NOT_OFFERED.items() if text in piece), None):
                 raise ValueError(why)
             elif piece:
-                masked = native.suggests_credential(header)
-                kept = self._keep(piece, [host] if masked else None)
-                yield HeaderPart(credential_reference_id=kept, masked=masked)
+                masked = suggests_credential(header)
+                credential_id = self._add_credential(piece, [host] if masked else None)
+                yield HeaderPart(credential_reference_id=credential_id, masked=masked)
 
     def _proxy(self, proxy: EgressProxy) -> SocksProxy:
         if proxy.tls not in (None, {"enabled": False}):
             message = "egressProxy.tls is not offered; the proxy must speak plain SOCKS5"
             raise InvalidRequestError(message, field="egressProxy.tls")
-        with _blaming("egressProxy.address"):
+        with _errors_for_field("egressProxy.address"):
             host, port = hostnames.split_authority(proxy.address)
             if port is None:
                 raise ValueError("it must be HOST:PORT")
-        with _blaming("egressProxy"):
+        with _errors_for_field("egressProxy"):
             login = [proxy.username or "", proxy.password or ""]
             if any(len(each.encode(errors="replace")) > _LOGIN_BYTES for each in login):
                 raise ValueError(f"username and password may each have {_LOGIN_BYTES} bytes")
-            username, password = (self._keep(each) if each else None for each in login)
+            username, password = (self._add_credential(each) if each else None for each in login)
             return SocksProxy(
                 host=host, port=port, username_reference_id=username, password_reference_id=password
             )
 
-    def _keep(self, literal: str, hosts: list[str] | None = None) -> str:
-        if len(self.literals) >= native.MAX_HEADER_PARTS:
-            raise ValueError(f"a sandbox's rules may hold {native.MAX_HEADER_PARTS} values in all")
+    def _add_credential(self, literal: str, hosts: list[str] | None = None) -> str:
+        if len(self.credentials) >= MAX_HEADER_PARTS:
+            raise ValueError(f"a sandbox's rules may hold {MAX_HEADER_PARTS} values in all")
         if re.search("[\ud800-\udfff]", literal):
             raise ValueError("it is not valid Unicode")
-        self.literals.append(Draft(literal, hosts))
-        return self.literals[-1].id
+        self.credentials.append(Draft(literal, hosts))
+        return self.credentials[-1].id
 
 
 def _headers(rules: list[Rule]) -> dict[str, str]:
@@ -184,22 +187,22 @@ def _headers(rules: list[Rule]) -> dict[str, str]:
     return {name.lower(): value for headers in each_set for name, value in headers.items()}
 
 
-def _reach(egress: Egress, *, offline: bool) -> native.Egress:
+def _native_egress(egress: EgressFields, *, offline: bool) -> Egress:
     allow = _destinations("allowOut", egress.allow_out)
     deny = _destinations("denyOut", egress.deny_out)
-    closed, servers = offline or _cover_everything(deny), egress.dns_servers
+    denies_all, servers = offline or _cover_everything(deny), egress.dns_servers
     if any(each.pattern for each in allow):
-        if not closed:  # It would look like a restriction, and be none.
+        if not denies_all:  # It would look like a restriction, and be none.
             message = f"with a name in allowOut, denyOut must hold ALL_TRAFFIC ({_EVERYTHING})"
             raise InvalidRequestError(message, field="denyOut")
         servers = _DEFAULT_DNS_SERVERS if servers is None else servers
-    with _blaming("dnsServers"):
+    with _errors_for_field("dnsServers"):
         if not all(
             isinstance(hostnames.as_address(s), ipaddress.IPv4Address) for s in servers or ()
         ):
             raise ValueError("each must be an IPv4 address")
-        return native.Egress(
-            default_action="deny" if closed and not _cover_everything(allow) else "allow",
+        return Egress(
+            default_action="deny" if denies_all and not _cover_everything(allow) else "allow",
             allow=allow,
             deny=deny,
             allow_beats_deny=bool(allow and deny),
@@ -207,11 +210,11 @@ def _reach(egress: Egress, *, offline: bool) -> native.Egress:
         )
 
 
-def _destinations(side: str, entries: list[str] | None) -> list[Destination]:
+def _destinations(field: str, entries: list[str] | None) -> list[Destination]:
     found = []
     for index, entry in enumerate(entries or ()):
-        with _blaming(f"{side}[{index}]"):
-            found.append(_destination(entry, allowed=side == "allowOut"))
+        with _errors_for_field(f"{field}[{index}]"):
+            found.append(_destination(entry, allowed=field == "allowOut"))
     return found
 
 
@@ -239,11 +242,11 @@ def _entries(destinations: list[Destination]) -> list[str]:
 
 
 @contextmanager
-def _blaming(place: str) -> Iterator[None]:
+def _errors_for_field(field: str) -> Iterator[None]:
     """Gives the reason alone. Pydantic's whole message would quote the input."""
     try:
         yield
     except ValueError as error:
         reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
-        message = f"{place}: {reason.removeprefix('Value error, ')}"
-        raise InvalidRequestError(message, field=place) from None
+        message = f"{field}: {reason.removeprefix('Value error, ')}"
+        raise InvalidRequestError(message, field=field) from None

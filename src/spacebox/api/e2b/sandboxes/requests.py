@@ -5,9 +5,9 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from spacebox.api.common import fields
-from spacebox.api.e2b.envd.context import Camel
+from spacebox.api.e2b.envd.context import CamelModel
 from spacebox.api.e2b.errors import not_offered
-from spacebox.api.e2b.sandboxes.network import Egress
+from spacebox.api.e2b.sandboxes.network import EgressFields
 from spacebox.model.records import Ingress
 from spacebox.model.sandbox.lifecycle import Action
 from spacebox.model.sandbox.lifetime import IdlePolicy, Lifetime
@@ -19,7 +19,7 @@ Memory = Annotated[int | None, Field(alias="memoryMB", ge=MIN_MEMORY_MIB)]
 Cpus = Annotated[int | None, Field(ge=1)]
 
 
-class Network(Egress):
+class Network(EgressFields):
     allow_public_traffic: bool | None = Field(default=None, alias="allowPublicTraffic")
     expose_localhost_ports: bool | None = Field(default=None, alias="exposeLocalhostPorts")
     https_ports: list[int] | None = Field(default=None, alias="httpsPorts")
@@ -33,11 +33,11 @@ class Network(Egress):
         return Ingress(self.allow_public_traffic is not False, self.host_mask)
 
 
-class UpdateNetwork(Egress):
+class UpdateNetwork(EgressFields):
     allow_internet_access: bool | None = Field(default=None, alias="allow_internet_access")
 
 
-class Sized(Camel):
+class ResourceFields(CamelModel):
     cpu_count: Cpus = None
     memory_mb: Memory = None
 
@@ -47,15 +47,15 @@ class Sized(Camel):
         return {name: value for name, value in asked.items() if value}
 
 
-class AutoResume(Camel):
+class AutoResume(CamelModel):
     enabled: bool = False
 
 
-class Retention(Camel):
+class Retention(CamelModel):
     paused_retention_seconds: Annotated[Seconds, Field(ge=1)] | None = None
 
 
-class Create(Sized, Retention):
+class Create(ResourceFields, Retention):
     template_id: Annotated[str, Field(alias="templateID", max_length=512)] = "base"
     timeout: Seconds = DEFAULT_TIMEOUT
     metadata: fields.Labels | None = None
@@ -70,7 +70,7 @@ class Create(Sized, Retention):
     volume_mounts: Any = None
 
     @model_validator(mode="after")
-    def _can_be_honoured(self) -> Self:
+    def _check_supported(self) -> Self:
         if self.mcp is not None:
             raise not_offered("it; see `spacebox mcp`", "Failed to start MCP gateway: ")
         if self.iam:
@@ -84,7 +84,7 @@ class Create(Sized, Retention):
     @property
     def sets_egress(self) -> bool:
         """The SDKs send `allow_internet_access: true` unasked, so that says nothing."""
-        given = (getattr(self.network, name, None) for name in Egress.model_fields)
+        given = (getattr(self.network, name, None) for name in EgressFields.model_fields)
         return self.allow_internet_access is False or any(each is not None for each in given)
 
     @property
@@ -106,25 +106,25 @@ class Create(Sized, Retention):
         )
 
 
-class Connect(Sized):
+class Connect(ResourceFields):
     timeout: Seconds | None = None
     memory: bool | None = None
     auto_pause: bool | None = None
 
 
-class Timeout(Camel):
+class Timeout(CamelModel):
     timeout: Seconds
 
 
-class Refresh(Camel):
+class Refresh(CamelModel):
     duration: Seconds = 15
 
 
-class Pause(Camel):
+class Pause(CamelModel):
     memory: bool | None = None
     require_healthy_guest: bool | None = None
 
 
-class Fork(Camel):
+class Fork(CamelModel):
     count: Annotated[int, Field(ge=1, le=100)] = 1
     timeout: Seconds | None = None

@@ -8,8 +8,8 @@ from fastapi import APIRouter, Query, Response
 from spacebox.api.common import fields
 from spacebox.api.common.context import Context
 from spacebox.api.e2b.envd.connect import Message
-from spacebox.api.e2b.envd.context import Camel
-from spacebox.api.e2b.sandboxes.lifecycle import known
+from spacebox.api.e2b.envd.context import CamelModel
+from spacebox.api.e2b.sandboxes.lifecycle import visible_sandbox
 from spacebox.api.e2b.sandboxes.sources import DEFAULT_TAG, reference_for
 from spacebox.model.errors import ConflictError, NotFoundError
 from spacebox.model.records import Snapshot
@@ -17,7 +17,7 @@ from spacebox.model.records import Snapshot
 router = APIRouter()
 
 
-class NewSnapshot(Camel):
+class NewSnapshot(CamelModel):
     name: fields.Name | None = None
     memory: bool | None = None
 
@@ -34,7 +34,7 @@ def _label(name: str | None) -> str | None:
 
 @router.post("/sandboxes/{named}/snapshots", status_code=201)
 async def create_snapshot(named: str, call: Context, body: NewSnapshot | None = None) -> Message:
-    body, owner = body or NewSnapshot(), (await known(call, named)).organization_id
+    body, owner = body or NewSnapshot(), (await visible_sandbox(call, named)).organization_id
     if body.name:
         with suppress(NotFoundError):
             await reference_for(call, body.name)
@@ -42,7 +42,7 @@ async def create_snapshot(named: str, call: Context, body: NewSnapshot | None = 
             raise ConflictError(f"{body.name} is a template; give the snapshot another name")
     service = call.services.snapshots
     operation = await service.checkpoint(
-        owner, named, _label(body.name), call.once(body), memory=body.memory is not False
+        owner, named, _label(body.name), call.idempotency_key(body), memory=body.memory is not False
     )
     await call.services.operations.outcome(operation)
     return _view(await service.get(owner, operation.arguments["snapshot_id"]))
@@ -52,13 +52,15 @@ async def create_snapshot(named: str, call: Context, body: NewSnapshot | None = 
 async def list_snapshots(
     call: Context,
     response: Response,
-    of: Annotated[str | None, Query(alias="sandboxID")] = None,
+    sandbox_id: Annotated[str | None, Query(alias="sandboxID")] = None,
     name: str | None = None,
     after: Annotated[str | None, Query(alias="nextToken")] = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> list[Message]:
     only = {"state": "ready"} | ({"label": label} if (label := _label(name)) else {})
-    found = await call.services.snapshots.page(call.organization_id, of, after, limit + 1, **only)
+    found = await call.services.snapshots.page(
+        call.organization_id, sandbox_id, after, limit + 1, **only
+    )
     if len(found) > limit:
         response.headers["x-next-token"] = found[limit - 1].id
     return [_view(each) for each in found[:limit]]

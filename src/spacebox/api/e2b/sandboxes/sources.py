@@ -16,11 +16,11 @@ _BUILD_WAIT_SECONDS = 50
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
-def our_tag(tag: str) -> str:
+def native_tag(tag: str) -> str:
     return LATEST if tag == DEFAULT_TAG else tag
 
 
-def their_tag(tag: str) -> str:
+def e2b_tag(tag: str) -> str:
     return DEFAULT_TAG if tag == LATEST else tag
 
 
@@ -33,7 +33,7 @@ async def reference_for(call: Call, text: str) -> str:
     """Ours, for a release that exists."""
     wanted, owner = TemplateReference.parse(text), call.organization_id
     if call.services.templates.is_built_in(wanted.name):
-        if our_tag(wanted.tag) != LATEST:
+        if native_tag(wanted.tag) != LATEST:
             message = f"{wanted.name} is built in, and has no tag but {DEFAULT_TAG}"
             raise NotFoundError(message, resource="template")
         return text if wanted.digest else wanted.name
@@ -43,7 +43,7 @@ async def reference_for(call: Call, text: str) -> str:
         with suppress(NotFoundError):
             build = await call.services.builds.get(owner, wanted.name, f"build_{wanted.tag}")
             digest = build.digest or digest
-    reference = f"{wanted.name}@{digest}" if digest else f"{wanted.name}:{our_tag(wanted.tag)}"
+    reference = f"{wanted.name}@{digest}" if digest else f"{wanted.name}:{native_tag(wanted.tag)}"
     try:
         await call.services.builds.release(owner, reference)
     except FailedPreconditionError as error:

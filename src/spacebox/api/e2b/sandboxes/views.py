@@ -36,7 +36,7 @@ def _identity(call: Call, sandbox: Sandbox) -> Message:
     }
 
 
-async def access(call: Call, sandbox: Sandbox) -> Message:
+async def with_tokens(call: Call, sandbox: Sandbox) -> Message:
     """All that a client needs to use it."""
     await call.services.audit.record_token_issue(sandbox)
     tokens, port = call.services.tokens, call.request.url.port
@@ -49,13 +49,13 @@ async def access(call: Call, sandbox: Sandbox) -> Message:
 
 
 def listed(call: Call, sandbox: Sandbox) -> Message:
-    life, clocks = sandbox.lifetime, sandbox.clocks
-    retention = life.suspended_expiry
+    lifetime, clocks = sandbox.lifetime, sandbox.clocks
+    retention = lifetime.suspended_expiry
     expiry = sandbox.deletes_at if sandbox.state in _PAUSED else None
     return _identity(call, sandbox) | {
         "state": state_of(sandbox),
         "startedAt": to_time(clocks.woke),
-        "endAt": to_time(life.end(clocks) or float("inf")),
+        "endAt": to_time(lifetime.end(clocks) or float("inf")),
         "diskSizeMB": sandbox.spec.shape.disk_mib,
         "metadata": {name: str(value) for name, value in sandbox.metadata.items()},
         "pausedRetentionSeconds": int(retention) if retention else None,
@@ -64,6 +64,6 @@ def listed(call: Call, sandbox: Sandbox) -> Message:
 
 
 def lifecycle(sandbox: Sandbox) -> Message:
-    life = sandbox.lifetime
-    on_timeout = "kill" if life.max_lifetime_action is Action.DELETE else "pause"
-    return {"autoResume": life.idle.wakes_for("access"), "onTimeout": on_timeout}
+    lifetime = sandbox.lifetime
+    on_timeout = "kill" if lifetime.max_lifetime_action is Action.DELETE else "pause"
+    return {"autoResume": lifetime.idle.wakes_for("access"), "onTimeout": on_timeout}

@@ -9,10 +9,10 @@ from pydantic import Field
 
 from spacebox.api.common import fields
 from spacebox.api.common.context import Call, Context, to_time
-from spacebox.api.e2b.auth import UPLOADS
 from spacebox.api.e2b.envd.connect import Message
+from spacebox.api.e2b.middleware import UPLOADS
 from spacebox.api.e2b.sandboxes import sources
-from spacebox.api.e2b.sandboxes.requests import Sized
+from spacebox.api.e2b.sandboxes.requests import ResourceFields
 from spacebox.api.e2b.templates.recipes import StartBuild, recipe_for
 from spacebox.control.accounts.signed_tokens import is_same
 from spacebox.control.sandboxes import shapes
@@ -34,12 +34,12 @@ router = APIRouter()
 _UPLOAD_SECONDS = 3600
 _LOG_PAGE = 100
 _STATUSES = {"succeeded": "ready", "failed": "error", "canceled": "error"}
-_OPEN = NetworkPolicy(egress=Egress(default_action="allow"))
+_ALLOW_ALL = NetworkPolicy(egress=Egress(default_action="allow"))
 
 FilesHash = Annotated[str, Path(pattern=r"^[\w-]{1,128}$")]
 
 
-class RequestBuild(Sized):
+class RequestBuild(ResourceFields):
     name: fields.TemplateReference | None = None
     alias: fields.TemplateReference | None = None
     tags: Annotated[list[fields.Tag] | None, Field(max_length=64)] = None
@@ -98,7 +98,7 @@ async def upload_files(
 
 @router.post("/v2/templates/{name}/builds/{build}", status_code=202)
 async def start_build(name: str, build: str, body: StartBuild, call: Context) -> None:
-    owner, asked = call.organization_id, await _requested(call, name, build)
+    owner, requested = call.organization_id, await _requested(call, name, build)
     template = (
         None if body.image else await sources.reference_for(call, body.from_template or "base")
     )
@@ -108,9 +108,9 @@ async def start_build(name: str, build: str, body: StartBuild, call: Context) ->
     new = NewBuild(
         recipe_for(body, template, blobs),
         body.force or any(step.force for step in body.steps),
-        [sources.our_tag(tag) for tag in asked["tags"]],
-        _OPEN if call.services.policies.guests_have_network else DENY_ALL,
-        asked["shape"],
+        [sources.native_tag(tag) for tag in requested["tags"]],
+        _ALLOW_ALL if call.services.policies.guests_have_network else DENY_ALL,
+        requested["shape"],
         {references.parse(body.image).registry: login} if login and body.image else {},
         f"build_{build}",
     )
@@ -145,15 +145,15 @@ async def build_status(
 
 
 async def _requested(call: Call, name: str, build: str) -> Message:
-    if asked := await call.services.kv.get(call.organization_id, f"build/{name}/{build}"):
-        return asked
+    if requested := await call.services.kv.get(call.organization_id, f"build/{name}/{build}"):
+        return requested
     raise NotFoundError("there is no such build", resource="build")
 
 
 async def _blob(call: Call, files: str) -> str | None:
-    note = await call.services.kv.get(call.organization_id, f"files/{files}")
-    kept = note and await call.services.builds.has_blob(call.organization_id, note["digest"])
-    return str(note["digest"]) if note and kept else None
+    record = await call.services.kv.get(call.organization_id, f"files/{files}")
+    kept = record and await call.services.builds.has_blob(call.organization_id, record["digest"])
+    return str(record["digest"]) if record and kept else None
 
 
 def _subject(owner: str, files: str, expiry: int) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
 
-from spacebox.api.e2b.envd.context import Camel
+from spacebox.api.e2b.envd.context import CamelModel
 from spacebox.api.e2b.errors import not_offered
 from spacebox.model.errors import FailedPreconditionError, InvalidRequestError
 from spacebox.model.templates.recipe import CURRENT_USER, MAX_STEPS, Recipe
@@ -40,20 +40,20 @@ chmod 440 /etc/sudoers.d/user
 _SHELL = ["/bin/sh", "-c", 'command -v bash > /dev/null && exec bash -c "$0"; exec sh -c "$0"']
 
 
-class Step(Camel):
+class Step(CamelModel):
     type: str
     args: list[str] = Field(default_factory=list)
     files_hash: str | None = None
     force: bool = False
 
 
-class Registry(Camel):
+class Registry(CamelModel):
     type: str
     username: str = ""
     password: str = ""
 
 
-class StartBuild(Camel):
+class StartBuild(CamelModel):
     from_image: str | None = None
     from_template: str | None = None
     from_image_registry: Registry | None = None
@@ -109,7 +109,7 @@ def _translate(step: Step, blobs: dict[str, str]) -> dict[str, Any]:
             return {"run": {"command": args[0], "user": [*args, None][1] or None}}
         case "ENV":
             pairs = zip(args[::2], args[1::2], strict=True)
-            return {"env": {"vars": {name: _expanding(value) for name, value in pairs}}}
+            return {"env": {"vars": {name: _double_quoted(value) for name, value in pairs}}}
         case "WORKDIR" | "USER":
             return {step.type.lower(): quote(args[0])}
         case "COPY":
@@ -127,6 +127,6 @@ def _translate(step: Step, blobs: dict[str, str]) -> dict[str, Any]:
     raise not_offered(f"the build step {step.type[:32]}")
 
 
-def _expanding(value: str) -> str:
+def _double_quoted(value: str) -> str:
     """A word in which only variables are special."""
     return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'

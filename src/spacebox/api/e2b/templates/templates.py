@@ -8,7 +8,7 @@ from pydantic import Field
 from spacebox.api.common import fields
 from spacebox.api.common.context import Call, Context, to_time
 from spacebox.api.e2b.envd.connect import Message
-from spacebox.api.e2b.envd.context import Camel
+from spacebox.api.e2b.envd.context import CamelModel
 from spacebox.api.e2b.sandboxes import sources
 from spacebox.model.errors import FailedPreconditionError, NotFoundError
 
@@ -17,12 +17,12 @@ router = APIRouter()
 Tags = Annotated[list[fields.Tag], Field(max_length=64)]
 
 
-class Assign(Camel):
+class Assign(CamelModel):
     target: str
     tags: Tags
 
 
-class Unassign(Camel):
+class Unassign(CamelModel):
     name: fields.TemplateName
     tags: Tags
 
@@ -43,7 +43,7 @@ async def find_alias(name: str, call: Context) -> Message:
 async def assign_tags(body: Assign, call: Context) -> Message:
     owner, reference = call.organization_id, await sources.reference_for(call, body.target)
     for tag in body.tags:
-        await call.services.templates.tag(owner, reference, sources.our_tag(tag))
+        await call.services.templates.tag(owner, reference, sources.native_tag(tag))
     release = await call.services.builds.release(owner, reference)
     return {"tags": body.tags, "buildID": sources.release_id(release.digest)}
 
@@ -51,7 +51,7 @@ async def assign_tags(body: Assign, call: Context) -> Message:
 @router.delete("/templates/tags", status_code=204)
 async def remove_tags(body: Unassign, call: Context) -> None:
     # As tags alone: a build's id would resolve to its release, and delete that.
-    references = dict.fromkeys(f"{body.name}:{sources.our_tag(tag)}" for tag in body.tags)
+    references = dict.fromkeys(f"{body.name}:{sources.native_tag(tag)}" for tag in body.tags)
     try:
         for reference in references:
             await call.services.templates.delete(call.organization_id, reference)
@@ -100,7 +100,7 @@ async def _releases(call: Call, name: str) -> list[Message]:
     listing = await call.services.templates.get(call.organization_id, name)
     return [
         {
-            "tag": sources.their_tag(tag),
+            "tag": sources.e2b_tag(tag),
             "buildID": sources.release_id(row.digest),
             "createdAt": to_time(row.built_at),
         }

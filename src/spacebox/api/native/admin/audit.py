@@ -17,7 +17,7 @@ router = APIRouter(prefix="/admin/api/v1", tags=["audit"])
 _Word = Annotated[str, Field(pattern=r"^[!-~]{1,300}$")]
 
 
-class Filter(BaseModel):
+class AuditQuery(BaseModel):
     """A misspelt filter must not pass for none."""
 
     model_config = ConfigDict(extra="forbid")
@@ -40,7 +40,7 @@ class Filter(BaseModel):
         )
 
 
-Filtered = Annotated[Filter, Query()]
+Filtered = Annotated[AuditQuery, Query()]
 
 
 class AuditEvent(BaseModel):
@@ -60,20 +60,20 @@ class AuditEvent(BaseModel):
         return cls.model_validate(vars(event) | {"time": to_time(event.time), "details": details})
 
 
-async def _page(call: Call, organization_id: str, only: Filter) -> Page[AuditEvent]:
-    window = await window_of(call.request, only.cursor, only.limit)
-    if only.sandbox_id and is_sandbox_name(only.sandbox_id):
-        only.sandbox_id = await call.services.sandboxes.id_of(organization_id, only.sandbox_id)
+async def _page(call: Call, organization_id: str, query: AuditQuery) -> Page[AuditEvent]:
+    window = await window_of(call.request, query.cursor, query.limit)
+    if query.sandbox_id and is_sandbox_name(query.sandbox_id):
+        query.sandbox_id = await call.services.sandboxes.id_of(organization_id, query.sandbox_id)
     found, last = await call.services.audit.page(
-        organization_id, only.value, window.after, window.limit
+        organization_id, query.value, window.after, window.limit
     )
     return window.page_up_to(list(map(AuditEvent.of, found)), last)
 
 
 @router.get("/audit", dependencies=[Depends(admin_only)], operation_id="listAuditTrail")
-async def list_audit_trail(call: Context, only: Filtered) -> Page[AuditEvent]:
+async def list_audit_trail(call: Context, query: Filtered) -> Page[AuditEvent]:
     """The newest first. A page may be short, or empty, and still have a `next_cursor`."""
-    return await _page(call, call.organization_id, only)
+    return await _page(call, call.organization_id, query)
 
 
 @router.get(
@@ -82,7 +82,7 @@ async def list_audit_trail(call: Context, only: Filtered) -> Page[AuditEvent]:
     operation_id="listOrganizationAuditTrail",
 )
 async def list_organization_audit_trail(
-    organization: str, call: Context, only: Filtered
+    organization: str, call: Context, query: Filtered
 ) -> Page[AuditEvent]:
     found = await call.services.organizations.get(organization)
-    return await _page(call, found.id, only)
+    return await _page(call, found.id, query)

@@ -40,14 +40,14 @@ async def wire_events(
     session_id = attachment.session_id
     yield attached(session_id, node_id)
     yield wire_event("process_started", process_id=session_id, pid=attachment.status.pid)
-    problem = None
+    failure = None
     try:
         async with aclosing(attachment.events(last_event_id)) as events:
             async for event in events:
                 yield _encode(event, session_id)
     except SpaceboxError as error:
-        problem = error
-    for last in _ending(problem):
+        failure = error
+    for last in _closing_events(failure):
         yield last
 
 
@@ -59,7 +59,7 @@ async def watch_events(
     await anext(batches)
 
     async def events() -> AsyncGenerator[WireEvent, None]:
-        problem, seqs = None, itertools.count(1)
+        failure, seqs = None, itertools.count(1)
         try:
             async with aclosing(batches):
                 yield attached(handle.session.id, services.sandboxes.node_of(handle.sandbox))
@@ -77,17 +77,17 @@ async def watch_events(
                             "file_event", next(ids), seq=next(seqs), path=path, kind=kind
                         )
         except SpaceboxError as error:
-            problem = error
-        for last in _ending(problem):
+            failure = error
+        for last in _closing_events(failure):
             yield last._replace(id=next(ids))
 
     return events()
 
 
-def _ending(problem: SpaceboxError | None) -> list[WireEvent]:
-    if problem is None or isinstance(problem, SessionEndedError):
-        return [wire_event("closed", reason="revoked" if problem else "backend_closed")]
-    return [wire_event("error", **data_plane_body(problem)), wire_event("closed", reason="error")]
+def _closing_events(failure: SpaceboxError | None) -> list[WireEvent]:
+    if failure is None or isinstance(failure, SessionEndedError):
+        return [wire_event("closed", reason="revoked" if failure else "backend_closed")]
+    return [wire_event("error", **data_plane_body(failure)), wire_event("closed", reason="error")]
 
 
 async def session_stream(call: Call, handle: Handle, *, background: bool = False) -> Response:
@@ -99,21 +99,21 @@ async def session_stream(call: Call, handle: Handle, *, background: bool = False
 
 
 async def _as_sse(
-    events: AsyncGenerator[WireEvent, None], lead: WireEvent | None = None
+    events: AsyncGenerator[WireEvent, None], first: WireEvent | None = None
 ) -> AsyncGenerator[bytes, None]:
     async with aclosing(events):
-        if lead:
-            yield sse(*lead)
+        if first:
+            yield sse(*first)
         async for event in events:
             yield sse(*event)
 
 
 async def event_stream(
-    call: Call, attachment: Attachment, lead: WireEvent | None = None, status_code: int = 200
+    call: Call, attachment: Attachment, first: WireEvent | None = None, status_code: int = 200
 ) -> Response:
     node_id = call.services.sandboxes.node_of(attachment.handle.sandbox)
     attachment.deadline = call.deadline
-    body = _as_sse(wire_events(attachment, node_id, call.last_event_id), lead)
+    body = _as_sse(wire_events(attachment, node_id, call.last_event_id), first)
     if attachment.status.output:  # It has ended already, so one write will do.
         whole = b"".join([piece async for piece in body])
         return Response(whole, status_code, EVENT_HEADERS, "text/event-stream")

@@ -6,7 +6,7 @@ from fastapi import WebSocket, WebSocketDisconnect
 from pydantic import Field, TypeAdapter, ValidationError
 
 from spacebox.api.common import fields
-from spacebox.api.common.json_limits import MAX_VALUES, Tally
+from spacebox.api.common.json_limits import MAX_VALUES, ValueCounter
 from spacebox.api.native.commands.events import wire_event
 
 
@@ -65,8 +65,8 @@ async def receive_any(socket: WebSocket) -> Frame | bytes:
         raise WebSocketDisconnect
     if message.get("text") is None:
         return bytes(message["bytes"])
-    (tally := Tally()).add(message["text"].encode())
-    if tally.values > MAX_VALUES:
+    (counter := ValueCounter()).add(message["text"].encode())
+    if counter.values > MAX_VALUES:
         raise FrameError("attach_frame_invalid", f"the frame has over {MAX_VALUES} JSON values")
     try:
         return _FRAMES.validate_json(message["text"])
@@ -80,5 +80,5 @@ async def send(socket: WebSocket, kind: str, **content: object) -> None:
     await socket.send_text(wire_event(kind, **content).json)
 
 
-async def complain(socket: WebSocket, code: str, message: str) -> None:
+async def send_error(socket: WebSocket, code: str, message: str) -> None:
     await send(socket, "error", code=code, message=message, retryable=False)

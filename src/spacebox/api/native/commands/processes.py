@@ -163,17 +163,17 @@ async def create_command(sandbox_id: str, body: CreateCommand, call: Context) ->
         raise InvalidRequestError(
             "a terminal is started by a WebSocket, or by `start`", field="pty"
         )
-    owner, once = call.organization_id, call.once(body)
+    owner, key = call.organization_id, call.idempotency_key(body)
     if not (body.start or call.wants_events):
         handle, token = await call.services.sessions.create(
-            owner, sandbox_id, "process", body.value, once
+            owner, sandbox_id, "process", body.value, key
         )
         return Command.of(handle.session, token, started=False)
     attachment, token = await call.services.commands.run(
         owner,
         sandbox_id,
         body.value,
-        once,
+        key,
         writable=body.start,
         reading=call.wants_events,
         blocking=call.lossless,
@@ -181,8 +181,8 @@ async def create_command(sandbox_id: str, body: CreateCommand, call: Context) ->
     view = Command.of(attachment.handle.session, token, started=body.start)
     if not call.wants_events:
         return view
-    lead = wire_event("command", command=view.model_dump(mode="json"))
-    return await event_stream(call, attachment, lead, status_code=201)
+    first = wire_event("command", command=view.model_dump(mode="json"))
+    return await event_stream(call, attachment, first, status_code=201)
 
 
 @router.post("/commands:cancel", operation_id="cancelCommand")
@@ -191,7 +191,7 @@ async def cancel_command(sandbox_id: str, call: Context) -> views.Ok:
 
     If that request has yet to arrive, it will be refused.
     """
-    keys = [call.idempotency_key(router.prefix + route) for route in _STARTING_ROUTES]
+    keys = [call.stored_key(router.prefix + route) for route in _STARTING_ROUTES]
     if None in keys:
         message = "send the Idempotency-Key of the request that is to be cancelled"
         raise InvalidRequestError(message, field="Idempotency-Key")

@@ -100,12 +100,12 @@ async def _create(
     command: Command,
     body: CreateCommand | CreateTerminal,
 ) -> Session:
-    owner, once = call.organization_id, call.once(body)
+    owner, key = call.organization_id, call.idempotency_key(body)
     if not body.start:
-        handle, token = await call.services.sessions.create(owner, sandbox_id, kind, command, once)
+        handle, token = await call.services.sessions.create(owner, sandbox_id, kind, command, key)
         return Session.of(handle.session, token)
     attachment, token = await call.services.commands.run(
-        owner, sandbox_id, command, once, kind=kind, reading=False
+        owner, sandbox_id, command, key, kind=kind, reading=False
     )
     view = Session.of(attachment.handle.session, token)
     view.state = "open"
@@ -128,7 +128,7 @@ async def create_terminal_session(sandbox_id: str, body: CreateTerminal, call: C
 async def create_file_watch_session(sandbox_id: str, body: CreateWatch, call: Context) -> Session:
     watch = WatchTarget(body.path, body.recursive, body.user)
     handle, token = await call.services.sessions.create(
-        call.organization_id, sandbox_id, "file_watch", watch, call.once(body)
+        call.organization_id, sandbox_id, "file_watch", watch, call.idempotency_key(body)
     )
     return Session.of(handle.session, token)
 
@@ -136,7 +136,7 @@ async def create_file_watch_session(sandbox_id: str, body: CreateWatch, call: Co
 @router.post("/port-sessions", status_code=201, operation_id="createPortSession")
 async def create_port_session(sandbox_id: str, body: CreatePortSession, call: Context) -> Session:
     handle, token = await call.services.ports.create_session(
-        call.organization_id, sandbox_id, Port(body.port, body.protocol), call.once(body)
+        call.organization_id, sandbox_id, Port(body.port, body.protocol), call.idempotency_key(body)
     )
     return Session.of(handle.session, token)
 

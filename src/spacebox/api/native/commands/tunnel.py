@@ -10,7 +10,7 @@ from spacebox.model.node import Tunnel
 from spacebox.util.tasks import first_completed
 
 
-async def converse(socket: WebSocket, session_id: str, node_id: str, tunnel: Tunnel) -> None:
+async def relay(socket: WebSocket, session_id: str, node_id: str, tunnel: Tunnel) -> None:
     client_ended = asyncio.Event()
 
     async def to_client() -> str:
@@ -34,7 +34,7 @@ async def converse(socket: WebSocket, session_id: str, node_id: str, tunnel: Tun
                 case frames.Close():
                     return "client_closed"
                 case _:
-                    await frames.complain(socket, "input_not_supported", "send binary frames")
+                    await frames.send_error(socket, "input_not_supported", "send binary frames")
 
     await socket.send_text(attached(session_id, node_id).json)
     await socket.send_text(

@@ -51,7 +51,7 @@ async def attach(socket: WebSocket, session_id: str) -> None:
     with suppress(WebSocketDisconnect, RuntimeError):  # Starlette's word for a send after a close.
         try:
             handle = handle or await _authenticate(socket, services, session_id)
-            await _converse(socket, services, handle, last_event_id)
+            await _serve_session(socket, services, handle, last_event_id)
         except FrameError as error:
             await socket.send_json({"type": "error", **error.body})
         except SessionEndedError:
@@ -74,18 +74,20 @@ def _resume_from(socket: WebSocket) -> int | None:
     return Cursor().at(int(text)).id if int(text) else None
 
 
-async def _converse(
+async def _serve_session(
     socket: WebSocket, services: Services, handle: Handle, last_event_id: int | None
 ) -> None:
     node_id = services.sandboxes.node_of(handle.sandbox)
     if handle.session.kind == "port":
-        passage = await services.ports.by_session(handle, "tcp")
-        await passage.connect(partial(tunnel.converse, socket, handle.session.id, node_id))
+        access = await services.ports.by_session(handle, "tcp")
+        await access.connect(partial(tunnel.relay, socket, handle.session.id, node_id))
     elif handle.session.kind == "file_watch":
         await _send_watch(socket, await watch_events(services, handle, None))
     else:
         attachment = await services.commands.attach(handle, writable=True)
-        await _Conversation(socket, attachment).run(wire_events(attachment, node_id, last_event_id))
+        await _ProcessSocket(socket, attachment).run(
+            wire_events(attachment, node_id, last_event_id)
+        )
 
 
 async def _authenticate(socket: WebSocket, services: Services, session_id: str) -> Handle:
@@ -106,15 +108,15 @@ async def _authenticate(socket: WebSocket, services: Services, session_id: str) 
 
 
 async def _send_watch(socket: WebSocket, events: AsyncGenerator[WireEvent, None]) -> None:
-    async def take_frames() -> None:
+    async def read_frames() -> None:
         while not isinstance(frame := await frames.receive(socket), frames.Close):
             if isinstance(frame, frames.Control) and frame.type == "heartbeat":
                 await frames.send(socket, "control_accepted", seq=frame.seq)
             else:
-                await frames.complain(socket, "input_not_supported", "a watch takes no input")
+                await frames.send_error(socket, "input_not_supported", "a watch takes no input")
         await frames.send(socket, "closed", reason="client_closed")
 
-    await first_completed(_forward(socket, events), take_frames())
+    await first_completed(_forward(socket, events), read_frames())
 
 
 async def _forward(socket: WebSocket, events: AsyncGenerator[WireEvent, None]) -> None:
@@ -124,7 +126,7 @@ async def _forward(socket: WebSocket, events: AsyncGenerator[WireEvent, None]) -
 
 
 @dataclass(frozen=True)
-class _Conversation:
+class _ProcessSocket:
     socket: WebSocket
     attachment: Attachment
     # Input waits here, so that a signal can overtake what a full pipe holds up.
@@ -134,10 +136,10 @@ class _Conversation:
 
     async def run(self, events: AsyncGenerator[WireEvent, None]) -> None:
         await first_completed(
-            _forward(self.socket, events), self._take_frames(), self._feed_input()
+            _forward(self.socket, events), self._read_frames(), self._write_input()
         )
 
-    async def _take_frames(self) -> None:
+    async def _read_frames(self) -> None:
         while True:
             frame = await frames.receive(self.socket)
             self._check_not_revoked()
@@ -152,7 +154,7 @@ class _Conversation:
                 case frames.Resize():
                     await self._resize(TerminalSize(frame.cols, frame.rows))
                 case frames.Attach():
-                    await frames.complain(
+                    await frames.send_error(
                         self.socket, "already_attached", "this socket is already attached"
                     )
                 case _:
@@ -166,22 +168,22 @@ class _Conversation:
 
     async def _resize(self, size: TerminalSize) -> None:
         if not self.attachment.handle.session.command.pty:
-            await frames.complain(
+            await frames.send_error(
                 self.socket, "resize_not_supported", "the process has no terminal"
             )
         elif not (0 < size.cols < 65536 and 0 < size.rows < 65536):
-            await frames.complain(
+            await frames.send_error(
                 self.socket, "invalid_resize", "cols and rows must be from 1 to 65535"
             )
         else:
             await self.attachment.input.resize(size)
 
-    async def _feed_input(self) -> None:
+    async def _write_input(self) -> None:
         while True:
             frame = await self.inputs.get()
             self._check_not_revoked()
             if isinstance(frame, frames.Control) and self.attachment.handle.session.command.pty:
-                await frames.complain(
+                await frames.send_error(
                     self.socket, "input_not_supported", "a terminal's input can't be closed"
                 )
                 continue
@@ -194,6 +196,6 @@ class _Conversation:
             except SpaceboxError as error:
                 if error.details.get("reason") != "stdin_closed":
                     raise
-                await frames.complain(self.socket, "input_not_supported", error.message)
+                await frames.send_error(self.socket, "input_not_supported", error.message)
             else:
                 await frames.send(self.socket, "input_accepted", seq=frame.seq)

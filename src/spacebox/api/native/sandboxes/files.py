@@ -69,19 +69,19 @@ class Rename(AsUser):
     new_path: GuestPath
 
 
-class Located(BaseModel):
+class FileQuery(BaseModel):
     path: GuestPath
     user: fields.User | None = None
     format: Literal["file", "tar"] | None = None
 
 
-class PutQuery(Located):
+class PutQuery(FileQuery):
     append: bool = False
     parents: bool = True
     mode: Annotated[str, Field(pattern=r"^[0-7]{3,4}$", description="In octal.")] | None = None
 
 
-class GetQuery(Located):
+class GetQuery(FileQuery):
     offset: Offset = 0
 
 
@@ -122,7 +122,7 @@ async def _files(call: Call, sandbox_id: str) -> SandboxFiles:
     return await call.services.files.open(call.organization_id, sandbox_id)
 
 
-async def _whole(data: bytes) -> AsyncIterator[bytes]:
+async def _as_stream(data: bytes) -> AsyncIterator[bytes]:
     yield data
 
 
@@ -148,7 +148,7 @@ async def read_file(sandbox_id: str, body: Read, call: Context) -> Response:
 async def write_file(sandbox_id: str, body: Write, call: Context) -> BytesWritten:
     files = await _files(call, sandbox_id)
     upload = Upload(body.path, body.user, body.append, body.parents)
-    count = await files.upload(upload, _whole(body.data_base64), call.once(body))
+    count = await files.upload(upload, _as_stream(body.data_base64), call.idempotency_key(body))
     return BytesWritten(bytes_written=count)
 
 
@@ -156,32 +156,32 @@ async def write_file(sandbox_id: str, body: Write, call: Context) -> BytesWritte
 async def write_files(sandbox_id: str, body: WriteBatch, call: Context) -> FilesWritten:
     if sum(len(e.data_base64) + len(e.path.encode()) for e in body.entries) > _MAX_BATCH_BYTES:
         raise InvalidRequestError("entries may hold at most 3 MiB in all", field="entries")
-    files, once = await _files(call, sandbox_id), call.once(body)
+    files, key = await _files(call, sandbox_id), call.idempotency_key(body)
     for index, entry in enumerate(body.entries):
         upload = Upload(entry.path, body.user, entry.append, body.parents)
-        part = replace(once, key=f"{once.key}/{index}") if once else None
-        await files.upload(upload, _whole(entry.data_base64), part)
+        part = replace(key, key=f"{key.key}/{index}") if key else None
+        await files.upload(upload, _as_stream(entry.data_base64), part)
     return FilesWritten(files_written=len(body.entries))
 
 
 @router.post(":mkdir", operation_id="makeDirectory")
 async def make_directory(sandbox_id: str, body: Mkdir, call: Context) -> views.Ok:
     files = await _files(call, sandbox_id)
-    await files.mkdir(body.path, body.user, call.once(body), parents=body.parents)
+    await files.mkdir(body.path, body.user, call.idempotency_key(body), parents=body.parents)
     return views.Ok()
 
 
 @router.post(":remove", operation_id="removeFile")
 async def remove_file(sandbox_id: str, body: Remove, call: Context) -> views.Ok:
     files = await _files(call, sandbox_id)
-    await files.remove(body.path, body.user, call.once(body), recursive=body.recursive)
+    await files.remove(body.path, body.user, call.idempotency_key(body), recursive=body.recursive)
     return views.Ok()
 
 
 @router.post(":rename", operation_id="renameFile")
 async def rename_file(sandbox_id: str, body: Rename, call: Context) -> views.Ok:
     files = await _files(call, sandbox_id)
-    await files.rename(body.old_path, body.new_path, body.user, call.once(body))
+    await files.rename(body.old_path, body.new_path, body.user, call.idempotency_key(body))
     return views.Ok()
 
 
@@ -202,7 +202,7 @@ async def upload_file(
     mode = int(query.mode, 8) if query.mode else None
     upload = Upload(query.path, query.user, query.append, query.parents, mode, tar)
     files = await _files(call, sandbox_id)
-    count = await files.upload(upload, call.request.stream(), call.once(query))
+    count = await files.upload(upload, call.request.stream(), call.idempotency_key(query))
     return BytesWritten(bytes_written=count)
 
 

@@ -38,7 +38,7 @@ _VERBS = (
 )
 
 
-def _short_enough(seconds: float) -> float:
+def _check_wait(seconds: float) -> float:
     if seconds > MAX_WAIT_SECONDS:
         raise ValueError(f"it must be at most {MAX_WAIT_SECONDS}s; to wait longer, ask again")
     return seconds
@@ -71,7 +71,7 @@ class CreateSandbox(LifetimeFields):
     reuse: bool = Field(
         default=False, description="If a sandbox has this name, wake it instead, as it is."
     )
-    wait_for_capacity: Annotated[fields.Duration, AfterValidator(_short_enough)] | None = Field(
+    wait_for_capacity: Annotated[fields.Duration, AfterValidator(_check_wait)] | None = Field(
         default=None,
         description="On a full host, hold the request for up to this long. If it is sent again "
         "with the same Idempotency-Key, it keeps its place in the queue.",
@@ -170,10 +170,10 @@ async def create_sandbox(body: CreateSandbox, call: Context) -> views.Accepted:
         if body.snapshot_id is None
         else check_id("snap", body.snapshot_id, "snapshot_id"),
     )
-    once = call.once(body.model_copy(update={"wait_for_capacity": None}))
+    key = call.idempotency_key(body.model_copy(update={"wait_for_capacity": None}))
     seconds = body.wait_for_capacity
-    patience = WaitOptions(seconds, call.request.is_disconnected) if seconds else None
-    operation = await call.services.creator.create(call.organization_id, new, once, patience)
+    wait = WaitOptions(seconds, call.request.is_disconnected) if seconds else None
+    operation = await call.services.creator.create(call.organization_id, new, key, wait)
     return await accepted(call, operation)
 
 
@@ -223,7 +223,7 @@ async def update_sandbox(
     operation = await service.update(
         call.organization_id,
         sandbox_id,
-        call.once(body),
+        call.idempotency_key(body),
         policy=policy,
         expected_policies=entity_tags(if_match),
         metadata=body.metadata,
@@ -235,7 +235,9 @@ async def update_sandbox(
 @router.post("/{sandbox_id}:set_timeout", operation_id="setSandboxTimeout")
 async def set_sandbox_timeout(sandbox_id: str, body: SetTimeout, call: Context) -> views.Timeout:
     service = call.services.sandboxes
-    await service.set_timeout(call.organization_id, sandbox_id, body.timeout, call.once(body))
+    await service.set_timeout(
+        call.organization_id, sandbox_id, body.timeout, call.idempotency_key(body)
+    )
     view = views.Sandbox.of(await service.get(call.organization_id, sandbox_id))
     return views.Timeout(
         sandbox_id=sandbox_id, idle_timeout=view.idle_timeout, expires_at=view.expires_at
@@ -258,7 +260,9 @@ async def hold_sandbox(sandbox_id: str, call: Context) -> Response:
 def _action(action: Action) -> Callable[[str, Call], Awaitable[views.Accepted]]:
     async def act(sandbox_id: str, call: Context) -> views.Accepted:
         service = call.services.sandboxes
-        operation = await service.act(call.organization_id, sandbox_id, action, call.once())
+        operation = await service.act(
+            call.organization_id, sandbox_id, action, call.idempotency_key()
+        )
         return await accepted(call, operation)
 
     return act

@@ -15,7 +15,7 @@ from spacebox.api.common.context import Call, Context, to_time
 from spacebox.api.native.commands.tokens import handshake_token, session_for
 from spacebox.api.proxy.asgi import serve
 from spacebox.api.proxy.previews import preview_url
-from spacebox.api.proxy.relay import Relayed
+from spacebox.api.proxy.request import ProxiedRequest
 from spacebox.control.network.ports import PortAccess
 from spacebox.control.services import Services
 from spacebox.model import records
@@ -123,23 +123,23 @@ class SessionProxy:
         self._services = services
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        explain = partial(errors.response_for, scope=scope)
-        admit = partial(self._admit, HTTPConnection(scope))
-        await serve(admit, explain, self._services.revocations, scope, receive, send)
+        error_response = partial(errors.response_for, scope=scope)
+        authorize = partial(self._authorize, HTTPConnection(scope))
+        await serve(authorize, error_response, self._services.revocations, scope, receive, send)
 
-    async def _admit(self, connection: HTTPConnection) -> tuple[PortAccess, Relayed]:
+    async def _authorize(self, connection: HTTPConnection) -> tuple[PortAccess, ProxiedRequest]:
         scope = connection.scope
         if (below := _BELOW_PROXY.fullmatch(scope["raw_path"])) is None:
             raise NotFoundError("there is no such route", resource="route")
         # The query is the guest's own, so a `token` in it is refused only if it is one of ours.
-        token = handshake_token(connection, guests_query=True)
+        token = handshake_token(connection, query_is_forwarded=True)
         handle = await session_for(self._services, connection.path_params["session_id"], token)
-        passage = await self._services.ports.by_session(handle, "http")
+        access = await self._services.ports.by_session(handle, "http")
         target = (below[1] or b"/") + (b"?" + scope["query_string"]).rstrip(b"?")
         headers = without(scope["headers"], b"host", b"cookie")
-        host = (b"host", b"localhost:%d" % passage.exposure.port)
-        return passage, Relayed(target, [host, *headers], _screen)
+        host = (b"host", b"localhost:%d" % access.exposure.port)
+        return access, ProxiedRequest(target, [host, *headers], _filter_response)
 
 
-def _screen(headers: Headers) -> Headers:
+def _filter_response(headers: Headers) -> Headers:
     return without(headers, *_ORIGIN_WIDE)

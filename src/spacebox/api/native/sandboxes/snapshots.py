@@ -74,7 +74,10 @@ async def checkpoint_sandbox(
 ) -> views.Accepted:
     label, service = body.label if body else None, call.services.snapshots
     return await accepted(
-        call, await service.checkpoint(call.organization_id, sandbox_id, label, call.once(label))
+        call,
+        await service.checkpoint(
+            call.organization_id, sandbox_id, label, call.idempotency_key(label)
+        ),
     )
 
 
@@ -84,7 +87,7 @@ async def roll_back_sandbox(sandbox_id: str, body: Rollback, call: Context) -> v
         call.organization_id,
         sandbox_id,
         body.snapshot_name,
-        call.once(body),
+        call.idempotency_key(body),
         wake=body.auto_restart,
     )
     return await accepted(call, operation)
@@ -94,7 +97,7 @@ async def roll_back_sandbox(sandbox_id: str, body: Rollback, call: Context) -> v
 async def fork_sandbox(sandbox_id: str, call: Context, body: Fork | None = None) -> views.Accepted:
     count = body.count if body else 1
     operation = await call.services.snapshots.fork(
-        call.organization_id, sandbox_id, count, call.once(count)
+        call.organization_id, sandbox_id, count, call.idempotency_key(count)
     )
     return await accepted(call, operation)
 
@@ -126,7 +129,7 @@ async def _set_periodic(
     operation = await call.services.sandboxes.update(
         call.organization_id,
         sandbox_id,
-        call.once(content),
+        call.idempotency_key(content),
         lifetime=lambda before: replace(before, snapshots=periodic),
         action=Action.ENABLE_SNAPSHOTS if periodic else Action.DISABLE_SNAPSHOTS,
     )

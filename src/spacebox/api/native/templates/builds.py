@@ -93,9 +93,9 @@ async def start_build(name: str, body: StartBuild, call: Context) -> Build:
         {host: (each.username, each.password) for host, each in body.registry_logins.items()},
     )
     # A stored fingerprint must offer no way to test guesses at a password.
-    once = call.once(body.model_copy(update={"registry_logins": {}}))
+    key = call.idempotency_key(body.model_copy(update={"registry_logins": {}}))
     service = call.services.builds
-    build = await service.start(call.organization_id, name, new, once)
+    build = await service.start(call.organization_id, name, new, key)
     return Build.of(await service.get(call.organization_id, name, build.id, call.wait), name)
 
 

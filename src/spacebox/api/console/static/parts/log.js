@@ -3,7 +3,7 @@
 import { h } from "../dom.js";
 
 // Text is kept in blocks, and only those in view are laid out: for binary junk that is slow.
-const MOST_BLOCKS = 50;
+const MAX_BLOCKS = 50;
 const BLOCK_CHARACTERS = 2000;
 const BLOCK_LINES = 40;
 // A long one is taken in parts.
@@ -31,7 +31,7 @@ export function log(label) {
   function add(kind, text) {
     for (const [line] of text.matchAll(LINE)) {
       if (isFull(blocks.at(-1))) blocks.push(newBlock());
-      if (blocks.length > MOST_BLOCKS) {
+      if (blocks.length > MAX_BLOCKS) {
         blocks.shift();
         hasDropped = true;
       }

@@ -3,8 +3,8 @@
 import { fill, h } from "../dom.js";
 
 const NOTICE_MS = 6000;
-const MOST_NOTICES = 4;
-const troubles = new Map();
+const MAX_NOTICES = 4;
+const pollErrors = new Map();
 
 /** A failure stays until it is dismissed. */
 export function notify(text, { failed = false } = {}) {
@@ -17,13 +17,13 @@ export function notify(text, { failed = false } = {}) {
   );
   const all = document.getElementById("notices");
   all.append(notice);
-  if (all.children.length > MOST_NOTICES) all.firstChild.remove();
+  if (all.children.length > MAX_NOTICES) all.firstChild.remove();
   if (!failed) setTimeout(dismiss, NOTICE_MS);
 }
 
-export function reportTrouble(source, message) {
-  if (message) troubles.set(source, message);
-  else troubles.delete(source);
-  const [first] = troubles.values();
+export function reportPollError(source, message) {
+  if (message) pollErrors.set(source, message);
+  else pollErrors.delete(source);
+  const [first] = pollErrors.values();
   fill(document.getElementById("trouble"), first && `Not up to date: ${first}. Trying again.`);
 }

@@ -8,7 +8,7 @@ import { pager } from "../../parts/pager.js";
 import { table } from "../../parts/table.js";
 import { outputView } from "./output.js";
 
-const LONGEST_SHOWN = 2000;
+const MAX_COMMAND_LENGTH = 2000;
 const WAKE = { prefer: "wake" };
 
 export function commandsCard(box) {
@@ -41,7 +41,7 @@ export function commandsCard(box) {
   }
 
   function picker(each) {
-    const text = commandLine(each.command).slice(0, LONGEST_SHOWN);
+    const text = commandLine(each.command).slice(0, MAX_COMMAND_LENGTH);
     return h(
       "button.pick.clip",
       { title: text, "data-id": each.id, onclick: () => pick(each) },
@@ -88,7 +88,7 @@ export function commandsCard(box) {
     if (!hasChanged) return;
     // A rollback can bring a command back to life.
     if (box.latest.state === "running") exits.clear();
-    output.show(current(), { afresh: true });
+    output.show(current(), { reload: true });
     refresh();
   }
 

@@ -3,7 +3,7 @@ import { MIB, bytes, duration, relative, shape } from "../../format.js";
 import { card, chips, pairs, runtime } from "../../parts/blocks.js";
 
 // With a deletion ahead, `expires_at` is its time rather than the idle deadline.
-const idling = ({ idle_timeout: after, idle_action: action, expires_at: when, deletes_at: end }) =>
+const ifIdle = ({ idle_timeout: after, idle_action: action, expires_at: when, deletes_at: end }) =>
   (when && !end && [`${action ?? "next stage"} `, relative(when)]) ||
   (after && `${action} after ${duration(parseFloat(after))}`);
 
@@ -15,7 +15,7 @@ const FACTS = [
   ["Node", (each) => each.node_id],
   ["Created", (each) => [relative(each.created_at), each.ephemeral && " · ephemeral"]],
   ["Recovered", (each) => each.recovered_from && ["as it was ", relative(each.recovered_from)]],
-  ["If idle", idling],
+  ["If idle", ifIdle],
   ["Deletes", (each) => each.deletes_at && relative(each.deletes_at)],
   ["Metadata", ({ metadata }) => pairs(metadata).length > 0 && chips(pairs(metadata))],
 ];

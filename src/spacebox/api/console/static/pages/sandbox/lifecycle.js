@@ -2,7 +2,7 @@ import { operate } from "../../api.js";
 import { fill, h } from "../../dom.js";
 import { button, confirmed, enable } from "../../parts/actions.js";
 
-const WAYS_UP = { paused: "Resume", suspended: "Wake", stopped: "Start", failed: "Start" };
+const WAKE_LABELS = { paused: "Resume", suspended: "Wake", stopped: "Start", failed: "Start" };
 
 export function lifecycleButtons(box) {
   async function act(verb) {
@@ -28,9 +28,9 @@ export function lifecycleButtons(box) {
     if (location.hash.includes(box.latest.id)) location.hash = "#/sandboxes";
   }
 
-  const up = button("Wake", () => act(box.latest.state === "failed" ? "start" : "wake"));
+  const wake = button("Wake", () => act(box.latest.state === "failed" ? "start" : "wake"));
   const offered = [
-    [up, Object.keys(WAYS_UP)],
+    [wake, Object.keys(WAKE_LABELS)],
     [button("Pause", () => act("pause"), { title: "Freeze it in memory" }), ["running"]],
     [
       button("Suspend", () => act("suspend"), { title: "Save it to disk, with its processes" }),
@@ -47,7 +47,7 @@ export function lifecycleButtons(box) {
       button("Delete", deleteIfSure, { class: "danger" }),
     ),
     update() {
-      fill(up, WAYS_UP[box.latest.state] ?? "Wake");
+      fill(wake, WAKE_LABELS[box.latest.state] ?? "Wake");
       for (const [each, states] of offered) enable(each, states.includes(box.latest.state));
     },
   };

@@ -4,11 +4,11 @@ import { clock } from "../../format.js";
 import { poll } from "../../live.js";
 import { badge, card, chips, clipped } from "../../parts/blocks.js";
 import { table } from "../../parts/table.js";
-import { deniedHosts } from "./allowing.js";
+import { deniedHosts } from "./denied-hosts.js";
 
-const MOST_SHOWN = 200;
+const MAX_SHOWN = 200;
 // The gateway keeps 4,096 decisions, so this many pages reach its latest.
-const MOST_PAGES = 5;
+const MAX_PAGES = 5;
 
 function destination({ method, protocol, host, port, path }) {
   const where = `${port && host.includes(":") ? `[${host}]` : host}${port ? `:${port}` : ""}${path ?? ""}`;
@@ -43,7 +43,7 @@ function policyLine({ default_action: otherwise, allow, deny }) {
 
 export function networkCard(box) {
   let events = [];
-  let hasRead = false;
+  let summaryIsCurrent = false;
   const policy = h("div.policy");
   const decisions = table("Decisions", COLUMNS, (each) => each.sequence);
   const denied = deniedHosts(box, () => refreshPolicy());
@@ -55,18 +55,18 @@ export function networkCard(box) {
   });
 
   poll(2, box.signal, async () => {
-    for (let turn = 0, more = true; more && turn < MOST_PAGES; turn++) {
+    for (let turn = 0, more = true; more && turn < MAX_PAGES; turn++) {
       const page = await get(
         `${box.path}/egress-events?limit=1000&after=${events[0]?.sequence ?? 0}`,
         box.signal,
       );
-      events = [...page.data.reverse(), ...events].slice(0, MOST_SHOWN);
-      hasRead &&= !page.data.some((each) => each.verdict === "denied");
+      events = [...page.data.reverse(), ...events].slice(0, MAX_SHOWN);
+      summaryIsCurrent &&= !page.data.some((each) => each.verdict === "denied");
       more = page.next_cursor !== null;
     }
     decisions.show(events, "It has not tried to reach anything.");
-    if (!hasRead) denied.setSummary(await get(`${box.path}/egress-summary`, box.signal));
-    hasRead = true;
+    if (!summaryIsCurrent) denied.setSummary(await get(`${box.path}/egress-summary`, box.signal));
+    summaryIsCurrent = true;
   });
 
   decisions.element.classList.add("tall");

@@ -12,7 +12,7 @@ function decoded(base64) {
 }
 
 /** Why the output can't be read now, if it can't. */
-function obstacle(command, state) {
+function whyUnreadable(command, state) {
   if (!command) return null;
   if (command.state === "pending") return "This command starts when its client attaches.";
   if (command.state === "revoked") return "This command's session was revoked.";
@@ -57,9 +57,9 @@ export function outputView(box, onExit) {
     );
   }
 
-  function show(command, { afresh = false } = {}) {
-    const why = obstacle(command, box.latest.state);
-    if (afresh || why || command?.id !== shownId) {
+  function show(command, { reload = false } = {}) {
+    const why = whyUnreadable(command, box.latest.state);
+    if (reload || why || command?.id !== shownId) {
       reading?.abort();
       reading = null;
     }

@@ -7,7 +7,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Scope
 
-from spacebox.api.common.middleware import MAX_BODY_BYTES, MAX_WRITE_BODY_BYTES, Edge, bearer
+from spacebox.api.common.middleware import (
+    MAX_BODY_BYTES,
+    MAX_WRITE_BODY_BYTES,
+    RequestMiddleware,
+    bearer,
+)
 from spacebox.api.e2b import errors
 from spacebox.api.e2b.envd.context import check_token
 from spacebox.model.accounts import key_from_e2b
@@ -17,7 +22,7 @@ from spacebox.model.errors import SpaceboxError, UnauthorizedError
 UPLOADS = "/templates/uploads/"
 
 
-class E2bEdge(Edge):
+class E2bMiddleware(RequestMiddleware):
     async def authenticate(self, scope: Scope, headers: Headers) -> None:
         root = errors.root_of(scope)
         if root == "files" or _is_upload(scope):  # These check a signature before they read.
@@ -28,14 +33,14 @@ class E2bEdge(Edge):
             return
         if not (key := headers.get("x-api-key") or bearer(headers)):
             raise UnauthorizedError("send an API key as X-API-Key")
-        await self.admit(scope, key_from_e2b(key.strip()))
+        await self.authenticate_key(scope, key_from_e2b(key.strip()))
 
     def body_limit(self, scope: Scope) -> float:
         if scope["path"] in ("/files", "/process.Process/StreamInput") or _is_upload(scope):
             return math.inf
         return MAX_WRITE_BODY_BYTES if scope["path"].endswith("/SendInput") else MAX_BODY_BYTES
 
-    def explain(self, error: SpaceboxError, scope: Scope) -> Response:
+    def error_response(self, error: SpaceboxError, scope: Scope) -> Response:
         return errors.response_for(error, scope)
 
 

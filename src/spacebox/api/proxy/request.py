@@ -16,20 +16,22 @@ _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 @dataclass(frozen=True)
-class Relayed:
+class ProxiedRequest:
     target: bytes
     # With lower-case names.
     headers: Headers
     # Makes the guest's response headers fit for the origin that they are served on.
-    screen: Callable[[Headers], Headers]
+    filter_response: Callable[[Headers], Headers]
 
     @property
     def request_headers(self) -> Headers:
         return [each for each in _end_to_end(self.headers) if not OUR_SECRET.search(each[1])]
 
     def response_headers(self, headers: Iterable[tuple[bytes, bytes]]) -> Headers:
-        sound = [(k.lower(), value) for k, value in headers if not _CONTROL.search(value)]
-        return self.screen(without(_end_to_end(sound), b"date"))  # Our server adds its own.
+        valid = [(k.lower(), value) for k, value in headers if not _CONTROL.search(value)]
+        return self.filter_response(
+            without(_end_to_end(valid), b"date")
+        )  # Our server adds its own.
 
 
 def _end_to_end(headers: Headers) -> Headers:

@@ -7,8 +7,8 @@ import { badge, clipped } from "../../parts/blocks.js";
 import { notify } from "../../parts/notices.js";
 import { table } from "../../parts/table.js";
 
-const MOST_SHOWN = 100;
-const MOST_ATTEMPTS = 10;
+const MAX_SHOWN = 100;
+const MAX_ATTEMPTS = 10;
 
 /** The guest chose the host, so it is only ever one exact name or address, and never a pattern. */
 function ruleFor({ host, port, allow }) {
@@ -33,7 +33,7 @@ async function addRule(box, rule) {
     try {
       return await operate("PATCH", box.path, body, { "if-match": response.headers.get("etag") });
     } catch (error) {
-      if (error.status !== 412 || attempt === MOST_ATTEMPTS) throw error;
+      if (error.status !== 412 || attempt === MAX_ATTEMPTS) throw error;
     }
   }
 }
@@ -58,7 +58,7 @@ export function deniedHosts(box, onChange) {
     onChange();
   }
 
-  function tool(denial) {
+  function allowButton(denial) {
     if (rules.has(canonical(ruleFor(denial)))) return badge("allowed");
     return button("Allow this host", () => allow(denial), {
       class: "small",
@@ -68,7 +68,7 @@ export function deniedHosts(box, onChange) {
 
   const columns = [
     ["Was denied", (each) => clipped(each.allow, "code"), "fill"],
-    ["", tool, "end"],
+    ["", allowButton, "end"],
   ];
   const list = table("Denied hosts", columns, (each) => canonical(ruleFor(each)));
   list.element.classList.add("short");
@@ -88,12 +88,12 @@ export function deniedHosts(box, onChange) {
     setSummary({ destinations }) {
       // A lookup that led to a connection is told of by that.
       const connected = new Set(destinations.filter((each) => each.port).map((each) => each.host));
-      const liftable = destinations.filter(
+      const allowable = destinations.filter(
         (each) => each.allow && (each.port || !connected.has(each.host)),
       );
       // Oldest first, so that a new denial moves no button from under the pointer.
       denials = [
-        ...new Map(liftable.map((each) => [canonical(ruleFor(each)), each])).values(),
+        ...new Map(allowable.map((each) => [canonical(ruleFor(each)), each])).values(),
       ].slice(-MOST_SHOWN);
       draw();
     },
