@@ -3,7 +3,6 @@
 import hashlib
 import platform
 import tempfile
-from importlib import resources
 from pathlib import Path
 
 from spacebox.host import programs
@@ -11,6 +10,7 @@ from spacebox.images.debian import Debian, Progress, squashfs_command
 
 PYTHON_PACKAGES = ("python3-minimal", "libpython3-stdlib")
 
+_AGENT = Path(__file__).parents[1] / "guest"
 _START = """import sys
 sys.path.insert(0, "/agent")
 from guest.main import main
@@ -19,12 +19,20 @@ main()
 
 
 def agent_sources() -> dict[str, bytes]:
-    package = resources.files("spacebox") / "guest"
-    return {item.name: item.read_bytes() for item in package.iterdir() if item.name.endswith(".py")}
+    """Return every module of the agent, subpackages included, by its path in the package."""
+    return {str(path.relative_to(_AGENT)): path.read_bytes() for path in _AGENT.rglob("*.py")}
 
 
 def agent_digest() -> str:
     return hashlib.sha256(repr((_START, sorted(agent_sources().items()))).encode()).hexdigest()
+
+
+def write_agent(directory: Path) -> None:
+    for name, source in agent_sources().items():
+        path = directory / "guest" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(source)
+    (directory / "start.py").write_text(_START)
 
 
 def build_python(debian: Debian, folder: Path, progress: Progress) -> None:
@@ -42,11 +50,9 @@ def build(debian: Debian, python: Path, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         root = Path(scratch)
         programs.run("tar", "-xf", python / "python.tar", "--no-same-owner", "-C", root)
-        for directory in ("dev", "mnt", "agent/guest"):
-            (root / directory).mkdir(parents=True)
-        (root / "agent/start.py").write_text(_START)
-        for name, source in agent_sources().items():
-            (root / "agent/guest" / name).write_bytes(source)
+        for directory in ("dev", "mnt"):
+            (root / directory).mkdir()
+        write_agent(root / "agent")
         compile_bytecode(debian, root, root / "agent")
         _, *arguments = squashfs_command(root, folder / "tools")
         programs.run("mksquashfs", *arguments, "-all-root")
