@@ -6,7 +6,7 @@ import time
 import pytest
 
 from spacebox import ConflictError, NotFoundError, Pools, Sandbox
-from spacebox.guest import trust_paths
+from spacebox.guest.net import trust_paths
 from spacebox.verify.checks import recovery
 from tests.support.home import cpu_ticks, eventually
 from tests.support.lab.checking import passes

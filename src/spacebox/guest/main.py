@@ -5,16 +5,17 @@ import os
 import signal
 import sys
 
-from . import boot, connections, datasets, identity, network
-from .filesystem import Filesystem, Handler
+from .files.handlers import Filesystem, Handler
+from .files.watches import Watches
 from .link import Link
 from .loop import Loop
-from .processes import Processes
+from .net import hostname, stale_connections
+from .net.trust import Trust
+from .net.tunnels import Tunnels
+from .platform import datasets, microvm, network
+from .process.table import Processes
 from .requests import RefusalError, Request
-from .trust import Trust
-from .tunnels import Tunnels
-from .vitals import Vitals
-from .watches import Watches
+from .usage import Vitals
 
 # So that the first command after a wake does not wait for it.
 _PROBE_AFTER_SECONDS = 0.5
@@ -26,7 +27,7 @@ class Agent:
         self.link = Link(loop, self._dispatch, self._on_epoch)
         self._processes = processes = Processes(loop, scratch, lambda: self.link.connected)
         self._filesystem = Filesystem(loop, scratch)
-        self._tunnels = Tunnels(loop, boot.setting("network"))
+        self._tunnels = Tunnels(loop, microvm.setting("network"))
         self._watches = Watches(loop)
         self._trust = Trust()
         self._machine_id = ""
@@ -74,16 +75,16 @@ class Agent:
     def _init(self, request: Request) -> None:
         args = request.args
         try:
-            identity.set_clock(args["now"])
-            identity.reseed(request.data)
+            hostname.set_clock(args["now"])
+            hostname.reseed(request.data)
             if args["machine_id"] != self._machine_id:
-                identity.assume(args["hostname"], args["machine_id"])
+                hostname.assume(args["hostname"], args["machine_id"])
                 self._machine_id = args["machine_id"]
             self._processes.configure(args["output_cap"], args["stall_seconds"])
             if "certificates" in args:
                 self._trust.install(args["certificates"], args["certificate_link"])
             else:
-                self._loop.later(_PROBE_AFTER_SECONDS, connections.probe_all)
+                self._loop.later(_PROBE_AFTER_SECONDS, stale_connections.probe_all)
         finally:
             self._processes.freeze(False)
         request.reply()
@@ -93,7 +94,7 @@ class Agent:
         self._loop.offload(request, os.sync)
 
     def _clock(self, request: Request) -> None:
-        identity.set_clock(request.args["now"])
+        hostname.set_clock(request.args["now"])
         self._processes.renew_readers()
         request.reply()
 
@@ -110,10 +111,10 @@ class Agent:
 def main() -> None:
     # The kernel drops every signal that PID 1 has no handler for.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    scratch = boot.enter_root()
+    scratch = microvm.enter_root()
     sys.path.clear()  # The same paths now lead into the image, whose Python is not ours.
-    network.bring_up(boot.setting("network"))
+    network.bring_up(microvm.setting("network"))
     loop = Loop()
-    Agent(loop, scratch).link.open(boot.setting("link"))
+    Agent(loop, scratch).link.open(microvm.setting("link"))
     gc.freeze()  # So that a collection doesn't dirty the pages that clones share.
     loop.run()

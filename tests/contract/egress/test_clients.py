@@ -13,7 +13,7 @@ import pytest
 from cryptography import x509
 
 from spacebox.gateway.transport.certificates import LINK_NAME
-from spacebox.guest import trust_paths
+from spacebox.guest.net import trust_paths
 from spacebox.model.network.rules import placeholder_for
 from tests.support.home import act, eventually
 from tests.support.lab.guest import Guest, Http2

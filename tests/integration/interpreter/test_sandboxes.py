@@ -3,7 +3,7 @@
 import pytest
 
 from spacebox import FailedPreconditionError, Template
-from spacebox.guest import trust_paths
+from spacebox.guest.net import trust_paths
 from spacebox.model.network.rules import placeholder_for
 
 PROBE = """

@@ -7,7 +7,7 @@ import pytest
 
 from spacebox import BuildError
 from spacebox.control.templates.build_executor import _Log
-from spacebox.guest.watches import Tree
+from spacebox.guest.files.watches import Tree
 from spacebox.images.plan import Planner
 from spacebox.images.templates import Config
 from spacebox.model.templates.recipe import Step

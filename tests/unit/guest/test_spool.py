@@ -3,7 +3,7 @@ import os
 import pytest
 
 from spacebox.guest import wire
-from spacebox.guest.spool import SEGMENT_BYTES, Spool, Store
+from spacebox.guest.process.spool import SEGMENT_BYTES, Spool, Store
 from spacebox.model.node import PASSIVE_READER
 
 CAP = 8 * SEGMENT_BYTES

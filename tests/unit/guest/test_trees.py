@@ -10,9 +10,9 @@ import pytest
 
 from spacebox.client import datasets
 from spacebox.client.transfer import archive
-from spacebox.guest import archives, copies, files, trees
-from spacebox.guest.layers import Layers
-from spacebox.guest.watches import Tree
+from spacebox.guest.files import archives, build_copy, operations, trees
+from spacebox.guest.files.build_layers import Layers
+from spacebox.guest.files.watches import Tree
 
 # Past the recursion limit, and past PATH_MAX.
 DEEP = "dir/" * 1100
@@ -58,7 +58,7 @@ def test_a_deep_tree_is_packed_unpacked_and_moved(top):
 
 def test_a_deep_tree_is_listed_and_watched_to_its_bottom(top):
     plant(top)
-    listing = files.list_directory(top, {"depth": 5000, "detailed": True})
+    listing = operations.list_directory(top, {"depth": 5000, "detailed": True})
     assert (len(listing["entries"]), listing["entries"][-1][0]) == (1101, f"{top}/{DEEP}file")
     with closing(Tree(top, recursive=True)) as tree:
         tree.begin()
@@ -68,9 +68,9 @@ def test_a_deep_tree_is_listed_and_watched_to_its_bottom(top):
 
 def test_a_build_copies_a_deep_tree_between_stages(top):
     plant(f"{top}/a")
-    archive = packed(archives.Packing(lambda packer: copies.gather([f"{top}/a"], packer)))
+    archive = packed(archives.Packing(lambda packer: build_copy.gather([f"{top}/a"], packer)))
     args = {"owner": f"{os.getuid()}:{os.getgid()}", "single_file": False, "mode": None}
-    unpack(copies.placing(f"{top}/b/", args), archive)
+    unpack(build_copy.placing(f"{top}/b/", args), archive)
     assert content(f"{top}/b") == "deep"
 
 
@@ -95,7 +95,7 @@ def test_removal_has_no_limit_of_depth(top):
     os.close(fd)
     with pytest.raises(OSError, match="4096 levels"):
         archives.download_directory(top)
-    files.remove(f"{top}/d", {"recursive": True})
+    operations.remove(f"{top}/d", {"recursive": True})
     assert os.listdir(top) == []
 
 

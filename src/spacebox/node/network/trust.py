@@ -12,7 +12,7 @@ from typing import Self
 import certifi
 
 from spacebox.gateway.transport import certificates
-from spacebox.guest import trust_paths
+from spacebox.guest.net import trust_paths
 from spacebox.host import files
 from spacebox.model.errors import HostError
 

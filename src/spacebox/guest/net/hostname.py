@@ -7,7 +7,7 @@ import struct
 import time
 from contextlib import suppress
 
-from .small_files import overwrite, read
+from ..small_files import overwrite, read
 
 _RNDADDENTROPY = 0x4008_5203
 _RNDRESEEDCRNG = 0x5207

@@ -10,8 +10,8 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
 
+from ..requests import RefusalError
 from . import trees
-from .requests import RefusalError
 from .transfers import Transfer
 
 # Names would be looked up through the image's NSS modules, which our C library can't load.

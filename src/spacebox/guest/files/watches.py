@@ -9,9 +9,10 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from . import linux, trees, users, wire
-from .loop import Loop, Timer, Work
-from .requests import Header, RefusalError, Request, refusal_for
+from .. import linux, users, wire
+from ..loop import Loop, Timer, Work
+from ..requests import Header, RefusalError, Request, refusal_for
+from . import trees
 from .transfers import is_draft, replaces_a_file
 
 MAX_WATCHES = 64

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
-from . import users
-from .cgroups import Group, Groups
-from .inlet import Inlet
-from .loop import Loop, Timer
+from .. import users
+from ..input_writer import Inlet
+from ..loop import Loop, Timer
+from ..platform.cgroups import Group, Groups
+from ..requests import RefusalError, Request
 from .process import Process
-from .requests import RefusalError, Request
 from .spawn import spawn
 from .spool import Spool, Store
 from .terminals import Terminal

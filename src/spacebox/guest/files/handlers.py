@@ -4,12 +4,13 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from . import archives, copies, files, users
+from .. import users
+from ..idempotency import Once
+from ..loop import Loop, Work
+from ..requests import Header, RefusalError, Request
+from . import archives, build_copy, operations
+from .build_layers import Layers
 from .durability import sync_entry
-from .layers import Layers
-from .loop import Loop, Work
-from .once import Once
-from .requests import Header, RefusalError, Request
 from .transfers import FileDownload, Transfer, open_upload
 
 MAX_TRANSFERS = 256
@@ -32,11 +33,13 @@ class Filesystem:
             return partial(self._once.run, handle=handle, replay=replay)
 
         return {
-            "stat": partial(self._on_path, files.stat_path),
-            "list": partial(self._on_path, files.list_directory),
-            "mkdir": once(partial(self._on_path, _lasting(files.make_directory)), replay=False),
-            "remove": once(partial(self._on_path, _lasting(files.remove)), replay=False),
-            "rename": once(partial(self._on_path, _lasting(files.rename)), replay=True),
+            "stat": partial(self._on_path, operations.stat_path),
+            "list": partial(self._on_path, operations.list_directory),
+            "mkdir": once(
+                partial(self._on_path, _lasting(operations.make_directory)), replay=False
+            ),
+            "remove": once(partial(self._on_path, _lasting(operations.remove)), replay=False),
+            "rename": once(partial(self._on_path, _lasting(operations.rename)), replay=True),
             "open": self._open,
             "read": partial(self._on_transfer, _read),
             "write": partial(self._on_transfer, _write),
@@ -44,7 +47,7 @@ class Filesystem:
             "close": self._close,
             "mark": lambda request: self._loop.offload(request, self._layers.mark),
             "match": lambda request: self._loop.offload(
-                request, partial(copies.match, request.args)
+                request, partial(build_copy.match, request.args)
             ),
         }
 
@@ -88,9 +91,9 @@ class Filesystem:
             case "layer":
                 return archives.Packing(self._layers.pack)
             case "gather":
-                return archives.Packing(partial(copies.gather, args["sources"]))
+                return archives.Packing(partial(build_copy.gather, args["sources"]))
             case "place":
-                return copies.placing(path, args)
+                return build_copy.placing(path, args)
         if args["tar"]:
             opener = archives.upload_directory if args["upload"] else archives.download_directory
             return opener(path)

@@ -6,7 +6,7 @@ import socket
 import struct
 from contextlib import suppress
 
-from .small_files import overwrite
+from ..small_files import overwrite
 
 _SIOCADDRT, _SIOCSIFFLAGS, _SIOCSIFADDR, _SIOCSIFNETMASK = 0x890B, 0x8914, 0x8916, 0x891C
 _IFF_UP = 1

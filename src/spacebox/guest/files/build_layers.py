@@ -6,9 +6,9 @@ import tarfile
 from contextlib import suppress
 from typing import NamedTuple
 
+from ..net.trust_paths import ANCHOR, JAVA_TRUSTSTORE
 from . import trees
 from .archives import Packer
-from .trust_paths import ANCHOR, JAVA_TRUSTSTORE
 
 # The kernel's, and those that each sandbox is given its own of.
 _NOT_KEPT = frozenset(

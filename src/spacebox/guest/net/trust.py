@@ -11,7 +11,7 @@ from _sha1 import sha1  # type: ignore[import-not-found]  # hashlib would load O
 from contextlib import suppress
 from typing import Any
 
-from .small_files import Stamp, overwrite, read, stamp
+from ..small_files import Stamp, overwrite, read, stamp
 from .trust_paths import ANCHOR, BUNDLE, JAVA_TRUSTSTORE
 
 _OTHER_BUNDLES = ("/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem")

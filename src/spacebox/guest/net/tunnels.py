@@ -7,10 +7,10 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
-from . import wire
-from .inlet import Inlet
-from .loop import Loop, Timer
-from .requests import RefusalError, Request
+from .. import wire
+from ..input_writer import Inlet
+from ..loop import Loop, Timer
+from ..requests import RefusalError, Request
 
 MAX_TUNNELS = 256
 _SO_RCVBUFFORCE = 33

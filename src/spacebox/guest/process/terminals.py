@@ -5,7 +5,7 @@ import os
 import struct
 import termios
 
-from .users import User
+from ..users import User
 
 _TIOCGPTN = 0x8004_5430
 _IUTF8 = 0x4000

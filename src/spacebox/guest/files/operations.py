@@ -7,8 +7,9 @@ import stat
 from contextlib import suppress
 from typing import Any
 
-from . import trees, users
-from .requests import Header, RefusalError
+from .. import users
+from ..requests import Header, RefusalError
+from . import trees
 
 MAX_ENTRIES = 10_000
 

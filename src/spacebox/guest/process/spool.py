@@ -11,7 +11,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import suppress
 
-from . import wire
+from .. import wire
 
 # Nothing is kept for a reader whose name starts so, and no command waits for it.
 PASSIVE_READER = "onlooker-"

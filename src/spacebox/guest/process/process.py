@@ -11,12 +11,12 @@ from contextlib import suppress
 from functools import partial
 from resource import struct_rusage
 
-from . import wire
-from .cgroups import Group
-from .inlet import Inlet
+from .. import wire
+from ..input_writer import Inlet
+from ..loop import Loop, Timer
+from ..platform.cgroups import Group
+from ..requests import Header, Request
 from .limits import Meter
-from .loop import Loop, Timer
-from .requests import Header, Request
 from .spool import SEGMENT_BYTES, Spool
 from .terminals import Terminal
 

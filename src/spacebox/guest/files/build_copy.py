@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from . import trees, users
+from .. import users
+from ..requests import Header, RefusalError
+from . import trees
 from .archives import XATTR, Extractor, Packer, Unpacking
-from .requests import Header, RefusalError
 
 _KERNELS = frozenset({"/dev", "/proc", "/sys"})
 

@@ -5,7 +5,7 @@ import resource
 import shutil
 from contextlib import suppress
 
-from .linux import MS_MOVE, MS_NOATIME, MS_NODEV, MS_NOSUID, MS_RDONLY, mount
+from ..linux import MS_MOVE, MS_NOATIME, MS_NODEV, MS_NOSUID, MS_RDONLY, mount
 
 
 def setting(name: str) -> str:

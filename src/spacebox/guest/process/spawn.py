@@ -5,9 +5,9 @@ import os
 import signal
 from typing import Any
 
-from .cgroups import Group
-from .requests import RefusalError
-from .users import User, acting_as
+from ..platform.cgroups import Group
+from ..requests import RefusalError
+from ..users import User, acting_as
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 

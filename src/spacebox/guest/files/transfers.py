@@ -7,9 +7,10 @@ import stat
 import threading
 from contextlib import suppress
 
-from . import linux, trees
+from .. import linux
+from ..requests import Header, RefusalError
+from . import trees
 from .durability import sync_entry, sync_file
-from .requests import Header, RefusalError
 
 _KERNEL_FILES = ("/proc/", "/sys/")
 _DRAFT, _REPLACING = ".spacebox-", "~"

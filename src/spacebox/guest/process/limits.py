@@ -5,9 +5,9 @@ import resource
 import time
 from collections.abc import Callable
 
-from .cgroups import Group
-from .loop import Loop, Timer
-from .requests import Header
+from ..loop import Loop, Timer
+from ..platform.cgroups import Group
+from ..requests import Header
 
 _LEAST_POLL_SECONDS = 0.01
 

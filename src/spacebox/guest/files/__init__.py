@@ -1,0 +1,1 @@
+"""File operations, transfers and watches, and the file steps of template builds."""

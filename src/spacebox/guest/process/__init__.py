@@ -1,0 +1,1 @@
+"""Commands: starting them, limiting them and keeping their output."""
