@@ -1,9 +1,7 @@
-"""The agent's end of the byte stream to the host: a virtio serial port, or vsock."""
+"""The agent's end of the byte stream to the host: reads requests, and sends their replies."""
 
 import os
 import select
-import socket
-import time
 from collections import deque
 from collections.abc import Callable
 
@@ -11,9 +9,10 @@ from . import wire
 from .loop import Loop
 from .requests import Header, RefusalError, Request
 
-# A port that nobody is connected to reports a hang-up for ever, so only changes may wake us.
+# Edge-triggered, because a stream with no peer may report a hang-up for ever.
 _EDGES = select.EPOLLIN | select.EPOLLOUT | select.EPOLLET
 _PAGE = 4096
+_NO_FD = -1
 
 
 class Link:
@@ -24,44 +23,26 @@ class Link:
         self._loop = loop
         self._on_request = on_request
         self._on_epoch = on_epoch
-        self._fd: int | None = None
+        self._read_fd = self._write_fd = _NO_FD
         self._epoch = 0
         self._decoder = wire.Decoder(padded=True)
         self._unsent: deque[memoryview] = deque()
-        # The serial driver gives a page at a time; with a vector, one call takes many.
+        # A driver may fill only one page of each buffer, so give it many buffers at once.
         self._inbox = memoryview(bytearray(32 * _PAGE))
         self._pages = [self._inbox[at : at + _PAGE] for at in range(0, len(self._inbox), _PAGE)]
 
-    def open(self, transport: str) -> None:
-        """`transport` is "serial" or "vsock:PORT"."""
-        kind, _, port = transport.partition(":")
-        if kind == "vsock":
-            listener = socket.socket(socket.AF_VSOCK)
-            listener.bind((socket.VMADDR_CID_ANY, int(port)))
-            listener.listen()
-            self._loop.watch(listener.fileno(), select.EPOLLIN, lambda: self._accept(listener))
-        else:
-            # The host announces the port some time after the driver loads.
-            while not (ports := [name for name in os.listdir("/dev") if name.startswith("vport")]):
-                time.sleep(0.005)
-            self._use(os.open(f"/dev/{ports[0]}", os.O_RDWR))
-
-    def _accept(self, listener: socket.socket) -> None:
-        connection, (peer, _) = listener.accept()
-        with connection:
-            if peer == socket.VMADDR_CID_HOST:
-                self._use(connection.detach())
-
-    def _use(self, fd: int) -> None:
-        if self._fd is not None:
-            self._loop.unwatch(self._fd)
-            os.close(self._fd)
-        self._fd = fd
+    def connect(self, read_fd: int, write_fd: int) -> None:
+        """Use a new stream, and close the previous one."""
+        for fd in {self._read_fd, self._write_fd} - {_NO_FD}:
+            self._loop.unwatch(fd)
+            os.close(fd)
+        self._read_fd, self._write_fd = read_fd, write_fd
         self._epoch += 1
         self._decoder.clear()
         self._unsent.clear()
-        os.set_blocking(fd, False)
-        self._loop.watch(fd, _EDGES, self._pump)
+        for fd in {read_fd, write_fd}:
+            os.set_blocking(fd, False)
+            self._loop.watch(fd, _EDGES, self._pump)
 
     def _pump(self) -> None:
         self._flush()
@@ -75,9 +56,8 @@ class Link:
                 self._decoder.clear()
 
     def _read(self, pages: list[memoryview]) -> int:
-        assert self._fd is not None
         try:
-            size = os.readv(self._fd, pages)
+            size = os.readv(self._read_fd, pages)
         except BlockingIOError:
             return 0
         except OSError:
@@ -111,10 +91,9 @@ class Link:
         self._flush()
 
     def _flush(self) -> None:
-        assert self._fd is not None
         while self._unsent:
             try:
-                sent = os.write(self._fd, self._unsent[0])
+                sent = os.write(self._write_fd, self._unsent[0])
             except OSError:  # Full or disconnected. An edge or a hello comes next.
                 return
             rest = self._unsent.popleft()[sent:]

@@ -9,12 +9,6 @@ _SETGROUPS, _SETRESUID, _SETRESGID = {"x86_64": (116, 117, 119), "aarch64": (159
     os.uname().machine
 ]
 
-MS_RDONLY = 1
-MS_NOSUID = 2
-MS_NODEV = 4
-MS_NOATIME = 1024
-MS_MOVE = 8192
-
 
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
     os.makedirs(target, exist_ok=True)

@@ -12,7 +12,7 @@ from .loop import Loop
 from .net import hostname, stale_connections
 from .net.trust import Trust
 from .net.tunnels import Tunnels
-from .platform import datasets, microvm, network
+from .platform import Network, Platform, microvm
 from .process.table import Processes
 from .requests import RefusalError, Request
 from .usage import Vitals
@@ -22,12 +22,16 @@ _PROBE_AFTER_SECONDS = 0.5
 
 
 class Agent:
-    def __init__(self, loop: Loop, scratch: int) -> None:
+    def __init__(self, loop: Loop, platform: Platform, network: Network | None) -> None:
         self._loop = loop
+        self._root = platform.root
+        self._identity = platform.identity
         self.link = Link(loop, self._dispatch, self._on_epoch)
-        self._processes = processes = Processes(loop, scratch, lambda: self.link.connected)
-        self._filesystem = Filesystem(loop, scratch)
-        self._tunnels = Tunnels(loop, microvm.setting("network"))
+        self._processes = Processes(
+            loop, platform.groups, self._root.scratch, lambda: self.link.connected
+        )
+        self._filesystem = Filesystem(loop, self._root)
+        self._tunnels = Tunnels(loop, network.address if network else None)
         self._watches = Watches(loop)
         self._trust = Trust()
         self._machine_id = ""
@@ -37,21 +41,10 @@ class Agent:
             "clock": self._clock,
             "quiesce": self._quiesce,
             "freeze": self._freeze,
-            "activity": processes.activity,
             "shutdown": self._shut_down,
-            "start": processes.start,
-            "mount": datasets.mount_one,
-            "status": processes.status,
-            "running": processes.running,
-            "output": processes.output,
-            "keep_reading": processes.keep_reading,
-            "stdin": processes.write_stdin,
-            "close_stdin": processes.close_stdin,
-            "signal": processes.send_signal,
-            "kill": processes.kill,
+            "mount": self._mount,
             "vitals": Vitals().report,
-            "resize": processes.resize,
-            "hang_up": processes.hang_up,
+            **self._processes.handlers(),
             **self._filesystem.handlers(),
             **self._tunnels.handlers(),
             **self._watches.handlers(),
@@ -75,8 +68,8 @@ class Agent:
     def _init(self, request: Request) -> None:
         args = request.args
         try:
-            hostname.set_clock(args["now"])
-            hostname.reseed(request.data)
+            self._identity.set_clock(args["now"])
+            self._identity.reseed(request.data)
             if args["machine_id"] != self._machine_id:
                 hostname.assume(args["hostname"], args["machine_id"])
                 self._machine_id = args["machine_id"]
@@ -89,12 +82,16 @@ class Agent:
             self._processes.freeze(False)
         request.reply()
 
+    def _mount(self, request: Request) -> None:
+        self._root.mount_dataset(request.args["drive"], request.args["path"])
+        request.reply()
+
     def _freeze(self, request: Request) -> None:
         self._processes.freeze(True)
         self._loop.offload(request, os.sync)
 
     def _clock(self, request: Request) -> None:
-        hostname.set_clock(request.args["now"])
+        self._identity.set_clock(request.args["now"])
         self._processes.renew_readers()
         request.reply()
 
@@ -108,13 +105,21 @@ class Agent:
         self._loop.offload(request, os.sync)
 
 
+def run(platform: Platform) -> None:
+    # The tools drive is now out of reach, so no command can break the agent by deleting files, and
+    # nothing more can be imported: the same paths lead into the template, and to another Python.
+    sys.path.clear()
+    network = platform.identity.set_up_network()
+    if network:
+        hostname.set_resolver(network.gateway)
+    loop = Loop()
+    agent = Agent(loop, platform, network)
+    platform.transport.open(loop, agent.link.connect)
+    gc.freeze()  # A collection would write to the memory pages that clones share.
+    loop.run()
+
+
 def main() -> None:
     # The kernel drops every signal that PID 1 has no handler for.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    scratch = microvm.enter_root()
-    sys.path.clear()  # The same paths now lead into the image, whose Python is not ours.
-    network.bring_up(microvm.setting("network"))
-    loop = Loop()
-    Agent(loop, scratch).link.open(microvm.setting("link"))
-    gc.freeze()  # So that a collection doesn't dirty the pages that clones share.
-    loop.run()
+    run(microvm.start())

@@ -75,15 +75,12 @@ def test_a_build_copies_a_deep_tree_between_stages(top):
 
 
 def test_a_layer_sees_a_change_at_the_bottom_of_a_deep_tree(top):
-    os.mkdir(f"{top}/scratch")
-    scratch = os.open(f"{top}/scratch", os.O_DIRECTORY)
     trees.make_directories(f"{top}/upper{top}/root/{DEEP}")
-    (layers := Layers(scratch)).mark()
+    (layers := Layers(lambda: f"{top}/upper")).mark()
     for root in (f"{top}/root", f"{top}/upper{top}/root"):  # As an overlay would show it.
         plant(root)
     with tarfile.open(fileobj=io.BytesIO(packed(archives.Packing(layers.pack)))) as layer:
         assert layer.extractfile(f"{top[1:]}/root/{DEEP}file").read() == b"deep"
-    os.close(scratch)
 
 
 def test_removal_has_no_limit_of_depth(top):

@@ -3,6 +3,7 @@
 import os
 import stat
 import tarfile
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -28,8 +29,8 @@ _WHITEOUT = _Entry(0, (0, 0, 0))
 
 
 class Layers:
-    def __init__(self, scratch: int) -> None:
-        self._upper = f"/proc/self/fd/{scratch}/../upper"
+    def __init__(self, upper_directory: Callable[[], str]) -> None:
+        self._upper_directory = upper_directory
         self._seen: dict[str, _Entry] = {}
 
     def mark(self) -> None:
@@ -60,11 +61,11 @@ class Layers:
                 done = "\0" if now.kind == stat.S_IFDIR else done
 
     def _scan(self) -> dict[str, _Entry]:
-        found, pending = {}, [""]
+        upper, found, pending = self._upper_directory(), {}, [""]
         with trees.Shortener() as shorten:
             while pending:
                 directory = pending.pop()
-                for item in list(os.scandir(shorten(self._upper + directory))):
+                for item in list(os.scandir(shorten(upper + directory))):
                     if (path := f"{directory}/{item.name}") not in _NOT_KEPT:
                         with suppress(FileNotFoundError):
                             found[path] = entry = _describe(item)

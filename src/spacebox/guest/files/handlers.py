@@ -7,6 +7,7 @@ from functools import partial
 from .. import users
 from ..idempotency import Once
 from ..loop import Loop, Work
+from ..platform import Root
 from ..requests import Header, RefusalError, Request
 from . import archives, build_copy, operations
 from .build_layers import Layers
@@ -19,12 +20,12 @@ Handler = Callable[[Request], None]
 
 
 class Filesystem:
-    def __init__(self, loop: Loop, scratch: int) -> None:
+    def __init__(self, loop: Loop, root: Root) -> None:
         self._loop = loop
-        self._scratch = scratch
-        os.fchmod(scratch, 0o733)  # Uploads are gathered here; no path leads to it.
+        self._scratch = root.scratch
+        os.fchmod(root.scratch, 0o733)  # Uploads are gathered here; no path leads to it.
         self._once = Once()
-        self._layers = Layers(scratch)
+        self._layers = Layers(root.upper_directory)
         # The host names transfers, so that it can close one whose opening it never heard of.
         self._transfers: dict[str, tuple[users.User, Transfer | None]] = {}
 

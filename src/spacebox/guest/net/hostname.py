@@ -1,29 +1,17 @@
-"""What must differ between clones of one snapshot: randomness, the clock and the name."""
+"""Sets the guest's hostname and DNS resolver, and the files in /etc that hold them."""
 
-import fcntl
 import os
 import socket
-import struct
-import time
 from contextlib import suppress
 
 from ..small_files import overwrite, read
 
-_RNDADDENTROPY = 0x4008_5203
-_RNDRESEEDCRNG = 0x5207
 
-
-def reseed(entropy: bytes) -> None:
-    fd = os.open("/dev/urandom", os.O_WRONLY)
-    try:
-        fcntl.ioctl(fd, _RNDADDENTROPY, struct.pack("ii", len(entropy) * 8, len(entropy)) + entropy)
-        fcntl.ioctl(fd, _RNDRESEEDCRNG)
-    finally:
-        os.close(fd)
-
-
-def set_clock(now: float) -> None:
-    time.clock_settime(time.CLOCK_REALTIME, now)
+def set_resolver(address: str) -> None:
+    with suppress(OSError):  # A full disk must not keep the sandbox from starting.
+        if os.path.islink("/etc/resolv.conf"):
+            os.unlink("/etc/resolv.conf")
+        overwrite("/etc/resolv.conf", f"nameserver {address}\n".encode())
 
 
 def assume(hostname: str, machine_id: str) -> None:

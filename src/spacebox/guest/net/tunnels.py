@@ -139,13 +139,13 @@ class Tunnel:
 
 
 class Tunnels:
-    def __init__(self, loop: Loop, network: str) -> None:
+    def __init__(self, loop: Loop, address: str | None) -> None:
         self._loop = loop
         # The host names them, so that it can close one whose opening it never heard of.
         self._open: dict[str, Tunnel] = {}
         self._addresses: list[Address] = [(socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")]
-        if network != "none":
-            self._addresses.append((socket.AF_INET, network.partition(",")[0]))
+        if address:
+            self._addresses.append((socket.AF_INET, address))
 
     def handlers(self) -> dict[str, Callable[[Request], None]]:
         return {

@@ -1,1 +1,85 @@
-"""What differs between runtimes."""
+"""What the agent needs from its runtime. Only this package knows how a runtime provides it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+from ..loop import Loop
+
+# Called with the descriptor to read from and the one to write to, which may be the same.
+OnConnect = Callable[[int, int], None]
+
+
+class Root(Protocol):
+    """The sandbox's root filesystem, which the agent has already entered."""
+
+    # An open directory on the writable disk, outside the root, for the agent's own files.
+    scratch: int
+
+    def upper_directory(self) -> str:
+        """Return a path to the overlay's writable layer. Only template builds need it."""
+
+    def mount_dataset(self, drive: str, path: str) -> None: ...
+
+
+class Transport(Protocol):
+    """Carries the link, the byte stream to the host."""
+
+    def open(self, loop: Loop, on_connect: OnConnect) -> None:
+        """Call `on_connect` for each new stream. The callee then owns its descriptors."""
+
+
+class Network(NamedTuple):
+    address: str
+    gateway: str
+
+
+class Identity(Protocol):
+    """The guest's network, and the kernel state that a restored guest must refresh."""
+
+    def set_up_network(self) -> Network | None:
+        """Bring the interfaces up. Return None if there is only loopback."""
+
+    def set_clock(self, now: float) -> None: ...
+    def reseed(self, entropy: bytes) -> None: ...
+
+
+class ProcessGroup(Protocol):
+    """One command and all its descendants. None of them can leave it by forking or `setsid`."""
+
+    def entered(self) -> AbstractContextManager[None]:
+        """Processes that are spawned in this context belong to the group from their start."""
+
+    def is_asleep(self) -> bool:
+        """Whether no thread runs or waits for a CPU or the disk. A frozen group is not asleep."""
+
+    def limit(self, memory_mib: int | None, tasks: int | None) -> None: ...
+    def freeze(self, frozen: bool) -> None: ...
+    def kill(self) -> None: ...
+    def is_empty(self) -> bool: ...
+    def cpu_seconds(self) -> float: ...
+    def peak_memory(self) -> int: ...
+    def ran_out_of_memory(self) -> bool: ...
+    def hit_process_limit(self) -> bool: ...
+
+
+class ProcessGroups(Protocol):
+    def acquire(self, *, fresh: bool) -> ProcessGroup:
+        """Return an empty group. Only a `fresh` one is sure to have its counters at zero."""
+
+    def release(self, group: ProcessGroup, *, reusable: bool) -> bool:
+        """Return whether the group will be reused. If not, background children may stay in it."""
+
+    def sweep(self) -> None:
+        """Remove the released groups that have become empty."""
+
+    def freeze_all(self, frozen: bool) -> None: ...
+    def kill_all(self) -> None: ...
+    def any_process(self) -> bool: ...
+
+
+class Platform(NamedTuple):
+    root: Root
+    transport: Transport
+    identity: Identity
+    groups: ProcessGroups

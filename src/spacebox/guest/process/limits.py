@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from ..loop import Loop, Timer
-from ..platform.cgroups import Group
+from ..platform import ProcessGroup
 from ..requests import Header
 
 _LEAST_POLL_SECONDS = 0.01
@@ -16,7 +16,7 @@ class Meter:
     """`limits` is None for a command that has none. Its group is reused, so says nothing of it."""
 
     def __init__(
-        self, loop: Loop, group: Group, limits: Header | None, kill: Callable[[], None]
+        self, loop: Loop, group: ProcessGroup, limits: Header | None, kill: Callable[[], None]
     ) -> None:
         self._loop = loop
         self._group = group
@@ -55,7 +55,7 @@ class Meter:
         cpu, peak, refused = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, False
         if self._limits is not None:
             group = self._group
-            cpu, peak, refused = group.cpu_seconds(), group.peak_memory(), group.refused_a_fork()
+            cpu, peak, refused = group.cpu_seconds(), group.peak_memory(), group.hit_process_limit()
             if self._cpu_allowed and cpu >= self._cpu_allowed:
                 self.passed = self.passed or "cpu_limit"
         return {

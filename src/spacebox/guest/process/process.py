@@ -14,7 +14,7 @@ from resource import struct_rusage
 from .. import wire
 from ..input_writer import Inlet
 from ..loop import Loop, Timer
-from ..platform.cgroups import Group
+from ..platform import ProcessGroup
 from ..requests import Header, Request
 from .limits import Meter
 from .spool import SEGMENT_BYTES, Spool
@@ -37,7 +37,7 @@ class Process:
         args: Header,
         uid: int,
         pid: int,
-        group: Group,
+        group: ProcessGroup,
         spool: Spool,
         stdin: Inlet,
         pipes: dict[int, int],

@@ -1,11 +1,11 @@
-"""Starts one program as a user, in a cgroup."""
+"""Starts one program as a user, in a process group."""
 
 import errno
 import os
 import signal
 from typing import Any
 
-from ..platform.cgroups import Group
+from ..platform import ProcessGroup
 from ..requests import RefusalError
 from ..users import User, acting_as
 
@@ -17,7 +17,7 @@ def spawn(
     cwd: str | None,
     env: dict[str, str],
     user: User,
-    group: Group,
+    group: ProcessGroup,
     streams: list[int] | str,
 ) -> int:
     """`streams` are the program's stdin, stdout and stderr, or the path of its terminal.

@@ -11,7 +11,7 @@ from functools import partial
 from .. import users
 from ..input_writer import Inlet
 from ..loop import Loop, Timer
-from ..platform.cgroups import Group, Groups
+from ..platform import ProcessGroup, ProcessGroups
 from ..requests import RefusalError, Request
 from .process import Process
 from .spawn import spawn
@@ -28,10 +28,12 @@ _DISCONNECTED_PATIENCE_SECONDS = 120
 
 
 class Processes:
-    def __init__(self, loop: Loop, scratch: int, is_connected: Callable[[], bool]) -> None:
+    def __init__(
+        self, loop: Loop, groups: ProcessGroups, scratch: int, is_connected: Callable[[], bool]
+    ) -> None:
         self._loop = loop
         self._is_connected = is_connected
-        self._groups = Groups()
+        self._groups = groups
         disk = os.fstatvfs(scratch)
         self._store = Store(scratch, disk.f_blocks * disk.f_frsize // 4, self._evict_finished)
         self._by_id: dict[str, Process] = {}
@@ -50,6 +52,22 @@ class Processes:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         loop.watch(self._signals, select.EPOLLIN, self._reap)
 
+    def handlers(self) -> dict[str, Callable[[Request], None]]:
+        return {
+            "start": self._start,
+            "status": lambda request: request.reply(self._find(request).status()),
+            "running": self._list_running,
+            "activity": self._activity,
+            "output": lambda request: self._find(request).output(request),
+            "keep_reading": self._keep_reading,
+            "stdin": lambda request: self._find(request).stdin.write(request),
+            "close_stdin": self._close_stdin,
+            "resize": self._resize,
+            "hang_up": self._hang_up,
+            "signal": self._signal,
+            "kill": self._kill,
+        }
+
     def configure(self, output_cap: int, stall_seconds: float) -> None:
         self._output_cap, self._stall_seconds = output_cap, stall_seconds
 
@@ -60,11 +78,7 @@ class Processes:
     def freeze(self, frozen: bool) -> None:
         if frozen != self._frozen:
             self._frozen = frozen
-            self._groups.freeze(frozen)
-
-    def activity(self, request: Request) -> None:
-        running = sum(not process.is_service for process in self._running.values())
-        request.reply({"running": running, "started": self._started})
+            self._groups.freeze_all(frozen)
 
     def kill_all(self) -> None:
         self._groups.kill_all()
@@ -79,50 +93,45 @@ class Processes:
         """So that none runs in a clone before that has fresh randomness and the time."""
         self.freeze(self._groups.any_process())
 
-    def start(self, request: Request) -> None:
+    def _activity(self, request: Request) -> None:
+        running = sum(not process.is_service for process in self._running.values())
+        request.reply({"running": running, "started": self._started})
+
+    def _start(self, request: Request) -> None:
         if process := self._by_id.get(request.args["process"]):
             request.reply(process.status())
         else:
             self._spawn(request).begin(request)
 
-    def status(self, request: Request) -> None:
-        request.reply(self._find(request).status())
-
-    def running(self, request: Request) -> None:
+    def _list_running(self, request: Request) -> None:
         request.reply({"processes": [process.status() for process in self._running.values()]})
 
-    def output(self, request: Request) -> None:
-        self._find(request).output(request)
-
-    def keep_reading(self, request: Request) -> None:
+    def _keep_reading(self, request: Request) -> None:
         self._find(request).spool.renew(request.args["reader"])
         request.reply()
 
-    def write_stdin(self, request: Request) -> None:
-        self._find(request).stdin.write(request)
-
-    def close_stdin(self, request: Request) -> None:
+    def _close_stdin(self, request: Request) -> None:
         if (process := self._find(request)).terminal:
             raise RefusalError("invalid_request", "a terminal's input can't be closed; send Ctrl-D")
         process.stdin.close()
         request.reply()
 
-    def resize(self, request: Request) -> None:
+    def _resize(self, request: Request) -> None:
         if (process := self._find(request)).terminal:
             process.terminal.resize(request.args["size"])
         elif process.exit is None:
             raise RefusalError("invalid_request", "the process has no terminal", reason="no_pty")
         request.reply()
 
-    def hang_up(self, request: Request) -> None:
+    def _hang_up(self, request: Request) -> None:
         self._find(request).hang_up()
         request.reply()
 
-    def send_signal(self, request: Request) -> None:
+    def _signal(self, request: Request) -> None:
         self._find(request).send_signal(request.args["number"], group=request.args["group"])
         request.reply()
 
-    def kill(self, request: Request) -> None:
+    def _kill(self, request: Request) -> None:
         self._find(request).kill()
         request.reply()
 
@@ -160,7 +169,7 @@ class Processes:
                 inlet, pipes = Inlet(self._loop, ours), {stdout: 1, stderr: 2}
                 streams = [child_in, child_out, child_err]
             limits = args.get("limits")
-            group = self._groups.take(unused=limits is not None)
+            group = self._groups.acquire(fresh=limits is not None)
             on_failure.callback(self._give_back, group, reusable=limits is None)
             if limits is not None:
                 group.limit(limits["memory_mib"], limits["processes"])
@@ -203,10 +212,10 @@ class Processes:
         reusable = not (process.is_limited or process.group.ran_out_of_memory())
         process.owns_group = not self._give_back(process.group, reusable=reusable)
 
-    def _give_back(self, group: Group, *, reusable: bool) -> bool:
+    def _give_back(self, group: ProcessGroup, *, reusable: bool) -> bool:
         if self._tidying is None or self._tidying.due > time.monotonic() + 1:
             self._tidy_in(1)
-        return self._groups.give_back(group, reusable=reusable)
+        return self._groups.release(group, reusable=reusable)
 
     def _tidy_in(self, seconds: float) -> None:
         self._loop.cancel(self._tidying)
