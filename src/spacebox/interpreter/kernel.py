@@ -9,13 +9,13 @@ import tempfile
 import threading
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import zmq
 from jupyter_client.connect import write_connection_file
 from jupyter_client.session import Session
 
-from . import memory
 from .wire import Json, RefusalError
 
 _START_SECONDS = 300
@@ -30,7 +30,7 @@ class Kernel:
         self.turn = threading.Lock()
         self.dismissed = False
         self._ready = False
-        self._kills_before = memory.kills()
+        self._kills_before = _oom_kills()
         self._directory = tempfile.mkdtemp(prefix="kernel-", dir="/run")
         self._session = Session(key=os.urandom(16).hex().encode())
         file, place = write_connection_file(
@@ -49,7 +49,8 @@ class Kernel:
             stdout=subprocess.DEVNULL,
             start_new_session=True,
         )
-        memory.offer_first(self._process.pid)
+        with suppress(OSError):  # When memory runs out, a kernel should be killed before we are.
+            Path(f"/proc/{self._process.pid}/oom_score_adj").write_text("100")
         self.ended_fd = os.pidfd_open(self._process.pid)
         self.shell = _connect(zmq.DEALER, f"ipc://{place['ip']}-{place['shell_port']}")
         self.iopub = _connect(zmq.SUB, f"ipc://{place['ip']}-{place['iopub_port']}")
@@ -64,7 +65,7 @@ class Kernel:
         code = self._process.wait()
         if self.dismissed:
             return "KernelRestartedError", "the context was restarted or deleted"
-        if code == -signal.SIGKILL and memory.kills() > self._kills_before:
+        if code == -signal.SIGKILL and _oom_kills() > self._kills_before:
             return "OutOfMemoryError", "the kernel ran out of memory"
         how = f"exited with code {code}" if code >= 0 else f"was killed by signal {-code}"
         return "KernelDiedError", f"the kernel {how}"
@@ -81,7 +82,7 @@ class Kernel:
                     raise RefusalError("upstream_error", f"the kernel did not start: {why}")
             self.receive(self.shell)
             self._ready = bool(self.iopub.poll(200))
-        self._kills_before = memory.kills()
+        self._kills_before = _oom_kills()
 
     def send(self, kind: str, content: Json, metadata: Json | None = None) -> str:
         message = self._session.msg(kind, content, metadata=metadata)
@@ -113,3 +114,23 @@ def _connect(kind: int, address: str) -> "zmq.Socket[bytes]":
     socket.linger, socket.rcvhwm = 0, _QUEUED_MESSAGES
     socket.connect(address)
     return socket
+
+
+@cache
+def _cgroup() -> Path:
+    return Path(
+        "/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip()
+    )
+
+
+def disable_group_oom_kill() -> None:
+    """The agent has a command's processes die together."""
+    with suppress(OSError):
+        (_cgroup() / "memory.oom.group").write_text("0")
+
+
+def _oom_kills() -> int:
+    try:
+        return int((_cgroup() / "memory.events").read_text().split("\noom_kill ")[1].split()[0])
+    except OSError:
+        return 0

@@ -3,8 +3,6 @@
 import socket
 import threading
 
-from . import memory
-
 PORT = 49999
 
 
@@ -12,9 +10,10 @@ def main() -> None:
     # Before the slow imports: callers then queue here, and a second copy of us fails at once.
     listener = socket.create_server(("127.0.0.1", PORT), backlog=256)
     from .contexts import Contexts
+    from .kernel import disable_group_oom_kill
     from .requests import serve
 
-    memory.spare_the_group()
+    disable_group_oom_kill()
     contexts = Contexts()
     contexts.default("python")
     while True:

@@ -5,14 +5,12 @@ from collections.abc import Callable
 from functools import partial
 
 from .. import users
-from ..idempotency import Once
 from ..loop import Loop, Work
 from ..platform import Root
-from ..requests import Header, RefusalError, Request
+from ..requests import Header, Once, RefusalError, Request
 from . import archives, build_copy, operations
 from .build_layers import Layers
-from .durability import sync_entry
-from .transfers import FileDownload, Transfer, open_upload
+from .transfers import FileDownload, Transfer, open_upload, sync_entry
 
 MAX_TRANSFERS = 256
 

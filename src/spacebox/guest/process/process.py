@@ -17,8 +17,8 @@ from ..loop import Loop, Timer
 from ..platform import ProcessGroup
 from ..requests import Header, Request
 from .limits import Meter
+from .spawn import Terminal
 from .spool import SEGMENT_BYTES, Spool
-from .terminals import Terminal
 
 _READ_BYTES = 64 * 1024
 _TERMINAL_READ_BYTES = 4095

@@ -1,8 +1,11 @@
 """Starts one program as a user, in a process group."""
 
 import errno
+import fcntl
 import os
 import signal
+import struct
+import termios
 from typing import Any
 
 from ..platform import ProcessGroup
@@ -10,6 +13,34 @@ from ..requests import RefusalError
 from ..users import User, acting_as
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_TIOCGPTN = 0x8004_5430
+_IUTF8 = 0x4000
+_TTY_GROUP = 5
+
+
+class Terminal:
+    """We hold the program's side open too, or reads would fail whenever no program does."""
+
+    def __init__(self, user: User, size: dict[str, int]) -> None:
+        self.master, self._slave = os.openpty()
+        os.set_blocking(self.master, False)
+        self.path = (
+            f"/dev/pts/{struct.unpack('I', fcntl.ioctl(self.master, _TIOCGPTN, bytes(4)))[0]}"
+        )
+        os.fchown(self._slave, user.uid, _TTY_GROUP)
+        modes = termios.tcgetattr(self._slave)
+        modes[0] |= _IUTF8  # So that backspace erases a whole character.
+        termios.tcsetattr(self._slave, termios.TCSANOW, modes)
+        self.resize(size)
+
+    def resize(self, size: dict[str, int]) -> None:
+        fcntl.ioctl(
+            self.master, termios.TIOCSWINSZ, struct.pack("HH4x", size["rows"], size["cols"])
+        )
+
+    def close(self) -> None:
+        os.close(self._slave)
+        os.close(self.master)
 
 
 def spawn(

@@ -14,9 +14,8 @@ from ..loop import Loop, Timer
 from ..platform import ProcessGroup, ProcessGroups
 from ..requests import RefusalError, Request
 from .process import Process
-from .spawn import spawn
+from .spawn import Terminal, spawn
 from .spool import Spool, Store
-from .terminals import Terminal
 
 MAX_RUNNING = 256
 MAX_FINISHED = 4096

@@ -5,7 +5,7 @@ import pickle
 import struct
 
 from spacebox.guest import wire
-from spacebox.guest.idempotency import Once
+from spacebox.guest.requests import Once
 from tests.support.in_memory.guest.filesystem import Filesystem
 
 DISK = "disk"
