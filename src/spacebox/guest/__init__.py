@@ -1,1 +1,1 @@
-"""The agent that runs as PID 1 inside each VM. Standard library only."""
+"""The agent, which runs as PID 1 in each sandbox. It uses only the standard library."""

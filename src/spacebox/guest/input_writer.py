@@ -1,15 +1,15 @@
-"""Bytes from the host into a pipe, a terminal or a socket."""
+"""Writes bytes from the host into a pipe, a terminal or a socket."""
 
 import os
 import select
 
 from . import wire
 from .loop import Loop, Timer
-from .requests import RefusalError, Request
+from .requests import Request, RequestError
 
 
-class Inlet:
-    """Nothing is buffered here. A write reports how much the pipe took; the host sends the rest."""
+class InputWriter:
+    """Buffers nothing. Each reply says how much was written, and the host resends the rest."""
 
     def __init__(self, loop: Loop, fd: int | None) -> None:
         self._loop = loop
@@ -23,8 +23,8 @@ class Inlet:
         start = self.written if offset is None else offset
         if start > self.written:
             message = f"the offset is past the {self.written} bytes written so far"
-            raise RefusalError("conflict", message, field="offset")
-        self._pending = request, start, self._loop.later(wire.LONG_POLL_SECONDS, self._answer)
+            raise RequestError("conflict", message, field="offset")
+        self._pending = request, start, self._loop.call_later(wire.LONG_POLL_SECONDS, self._answer)
         self._push()
 
     def close(self) -> None:
@@ -46,18 +46,18 @@ class Inlet:
             self._loop.watch(self._fd, select.EPOLLOUT, self._push)
         except OSError:
             message = f"the input is closed, after {self.written} bytes"
-            self._answer(RefusalError("conflict", message, reason="stdin_closed"))
+            self._answer(RequestError("conflict", message, reason="stdin_closed"))
         else:
             self._answer()
 
-    def _answer(self, refusal: RefusalError | None = None) -> None:
+    def _answer(self, error: RequestError | None = None) -> None:
         if self._pending is None:
             return
         (request, start, timer), self._pending = self._pending, None
         self._loop.cancel(timer)
         if self._fd is not None:
             self._loop.unwatch(self._fd)
-        if refusal:
-            request.fail(refusal)
+        if error:
+            request.fail(error)
         else:
             request.reply({"count": min(self.written - start, len(request.data))})

@@ -7,15 +7,15 @@ from collections.abc import Callable
 
 from . import wire
 from .loop import Loop
-from .requests import Header, RefusalError, Request
+from .requests import Header, Request, RequestError
 
 # Edge-triggered, because a stream with no peer may report a hang-up for ever.
-_EDGES = select.EPOLLIN | select.EPOLLOUT | select.EPOLLET
+_EVENTS = select.EPOLLIN | select.EPOLLOUT | select.EPOLLET
 _PAGE = 4096
 _NO_FD = -1
 
 
-class Link:
+class HostLink:
     def __init__(
         self, loop: Loop, on_request: Callable[[Request], None], on_epoch: Callable[[], None]
     ) -> None:
@@ -42,9 +42,9 @@ class Link:
         self._unsent.clear()
         for fd in {read_fd, write_fd}:
             os.set_blocking(fd, False)
-            self._loop.watch(fd, _EDGES, self._pump)
+            self._loop.watch(fd, _EVENTS, self._on_ready)
 
-    def _pump(self) -> None:
+    def _on_ready(self) -> None:
         self._flush()
         size = 0
         while size := self._read(self._pages if size >= _PAGE else self._pages[:1]):
@@ -81,8 +81,8 @@ class Link:
             try:
                 self._send(wire.encode(request_id, header, data))
             except wire.WireError as error:
-                refusal = RefusalError("invalid_request", f"the answer is too large: {error}")
-                self._send(wire.encode(request_id, refusal.header))
+                too_large = RequestError("invalid_request", f"the answer is too large: {error}")
+                self._send(wire.encode(request_id, too_large.header))
 
         self._on_request(Request(frame.header, frame.data, respond))
 
@@ -94,7 +94,7 @@ class Link:
         while self._unsent:
             try:
                 sent = os.write(self._write_fd, self._unsent[0])
-            except OSError:  # Full or disconnected. An edge or a hello comes next.
+            except OSError:  # Full or disconnected. An epoll event or a hello will follow.
                 return
             rest = self._unsent.popleft()[sent:]
             if rest:

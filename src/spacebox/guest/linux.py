@@ -16,10 +16,10 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
     _check(_libc.mount(*arguments), target)
 
 
-def become(uid: int, gid: int, groups: list[int]) -> None:
-    """Change the credentials of this thread alone, with a way back to root.
+def set_thread_credentials(uid: int, gid: int, groups: list[int]) -> None:
+    """Change the user and groups of this thread only, keeping root as its saved uid.
 
-    The C library's calls would change every thread's. An exec closes the way back.
+    The C library's wrappers would change every thread. An exec drops the saved uid.
     """
     _check(_libc.syscall(_SETRESUID, 0, 0, 0))
     _check(_libc.syscall(_SETGROUPS, len(groups), (ctypes.c_uint * len(groups))(*groups)))
@@ -27,8 +27,8 @@ def become(uid: int, gid: int, groups: list[int]) -> None:
     _check(_libc.syscall(_SETRESUID, uid, uid, 0))
 
 
-def reserve(fd: int, offset: int, length: int) -> None:
-    """Allocate blocks without changing the file's size, where its filesystem can."""
+def preallocate(fd: int, offset: int, length: int) -> None:
+    """Allocate blocks without changing the file's size, if its filesystem supports that."""
     keep_size = 1
     result = _libc.fallocate(fd, keep_size, ctypes.c_long(offset), ctypes.c_long(length))
     if ctypes.get_errno() != errno.EOPNOTSUPP:

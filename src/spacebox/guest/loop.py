@@ -35,9 +35,9 @@ class Loop:
         self._timers: set[Timer] = set()
         self._finished: deque[Callback] = deque()
         self._jobs: queue.SimpleQueue[Callback] = queue.SimpleQueue()
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self.watch(self._bell, select.EPOLLIN, self._collect)
-        # Started now: later, a fork bomb may have left no room for a thread.
+        self._wakeup = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self.watch(self._wakeup, select.EPOLLIN, self._run_finished)
+        # Start the workers now: later, a fork bomb may have used up all the threads.
         for _ in range(_WORKERS):
             threading.Thread(target=self._work, daemon=True).start()
 
@@ -50,7 +50,7 @@ class Loop:
         if self._handlers.pop(fd, None):
             self._epoll.unregister(fd)
 
-    def later(self, seconds: float, callback: Callback) -> Timer:
+    def call_later(self, seconds: float, callback: Callback) -> Timer:
         timer = Timer(time.monotonic() + seconds, callback)
         self._timers.add(timer)
         return timer
@@ -59,8 +59,8 @@ class Loop:
         if timer:
             self._timers.discard(timer)
 
-    def offload(self, request: Request, work: Work) -> None:
-        """Answer `request` with the outcome of blocking `work`."""
+    def run_in_thread(self, request: Request, work: Work) -> None:
+        """Run blocking `work` on a worker, and answer `request` with its result or its error."""
 
         def job() -> None:
             try:
@@ -71,7 +71,7 @@ class Loop:
             else:
                 header, data = (None, result) if isinstance(result, bytes) else (result, b"")
                 self._finished.append(lambda: request.reply(header, data))
-            os.eventfd_write(self._bell, 1)
+            os.eventfd_write(self._wakeup, 1)
 
         self._jobs.put(job)
 
@@ -81,25 +81,25 @@ class Loop:
             timeout = -1 if due is None else min(3600, max(0, due - time.monotonic()))
             for fd, _ in self._epoll.poll(timeout):
                 if handler := self._handlers.get(fd):
-                    _survive(handler)
+                    _call_logging_errors(handler)
             if due is not None and due <= (now := time.monotonic()):
                 for timer in [timer for timer in self._timers if timer.due <= now]:
                     if timer in self._timers:
                         self._timers.remove(timer)
-                        _survive(timer.callback)
+                        _call_logging_errors(timer.callback)
 
     def _work(self) -> None:
         while True:
             self._jobs.get()()
 
-    def _collect(self) -> None:
-        os.eventfd_read(self._bell)
+    def _run_finished(self) -> None:
+        os.eventfd_read(self._wakeup)
         while self._finished:
-            _survive(self._finished.popleft())
+            _call_logging_errors(self._finished.popleft())
 
 
-def _survive(callback: Callback) -> None:
-    """If PID 1 exits the kernel panics, and one fault would take every command with it."""
+def _call_logging_errors(callback: Callback) -> None:
+    """Never raise: if PID 1 exits, the whole sandbox ends."""
     try:
         callback()
     except Exception:

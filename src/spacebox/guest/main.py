@@ -5,19 +5,19 @@ import os
 import signal
 import sys
 
-from .files.handlers import Filesystem, Handler
-from .files.watches import Watches
-from .link import Link
+from .files.handlers import FileHandlers, Handler
+from .files.watches import FileWatches
+from .link import HostLink
 from .loop import Loop
 from .net import hostname, stale_connections
-from .net.trust import Trust
+from .net.trust import TrustInstaller
 from .net.tunnels import Tunnels
 from .platform import Network, Platform, microvm
-from .process.table import Processes
-from .requests import RefusalError, Request
-from .usage import Vitals
+from .process.table import ProcessTable
+from .requests import Request, RequestError
+from .usage import UsageReporter
 
-# So that the first command after a wake does not wait for it.
+# The probe is delayed so that the first command after a wake does not wait for it.
 _PROBE_AFTER_SECONDS = 0.5
 
 
@@ -26,26 +26,26 @@ class Agent:
         self._loop = loop
         self._root = platform.root
         self._identity = platform.identity
-        self.link = Link(loop, self._dispatch, self._on_epoch)
-        self._processes = Processes(
+        self.link = HostLink(loop, self._dispatch, self._on_epoch)
+        self._processes = ProcessTable(
             loop, platform.groups, self._root.scratch, lambda: self.link.connected
         )
-        self._filesystem = Filesystem(loop, self._root)
+        self._files = FileHandlers(loop, self._root)
         self._tunnels = Tunnels(loop, network.address if network else None)
-        self._watches = Watches(loop)
-        self._trust = Trust()
+        self._watches = FileWatches(loop)
+        self._trust = TrustInstaller()
         self._machine_id = ""
         self._handlers: dict[str, Handler] = {
             "ping": Request.reply,
             "init": self._init,
-            "clock": self._clock,
+            "clock": self._set_clock,
             "quiesce": self._quiesce,
             "freeze": self._freeze,
             "shutdown": self._shut_down,
             "mount": self._mount,
-            "vitals": Vitals().report,
+            "vitals": UsageReporter().report,
             **self._processes.handlers(),
-            **self._filesystem.handlers(),
+            **self._files.handlers(),
             **self._tunnels.handlers(),
             **self._watches.handlers(),
         }
@@ -54,15 +54,16 @@ class Agent:
         try:
             operation = str(request.args.get("op"))
             if operation not in self._handlers:
-                raise RefusalError("failed_precondition", f"this agent has no {operation!r}")
+                raise RequestError("failed_precondition", f"this agent has no {operation!r}")
             self._handlers[operation](request)
         except Exception as error:
             request.fail(error)
 
     def _on_epoch(self) -> None:
-        self._filesystem.abandon_transfers()
-        self._tunnels.abandon()
-        self._watches.abandon()
+        """Drop what belonged to the host's previous connection."""
+        self._files.close_transfers()
+        self._tunnels.close_all()
+        self._watches.close_streamed()
         self._processes.renew_readers()
 
     def _init(self, request: Request) -> None:
@@ -71,13 +72,13 @@ class Agent:
             self._identity.set_clock(args["now"])
             self._identity.reseed(request.data)
             if args["machine_id"] != self._machine_id:
-                hostname.assume(args["hostname"], args["machine_id"])
+                hostname.set_hostname(args["hostname"], args["machine_id"])
                 self._machine_id = args["machine_id"]
             self._processes.configure(args["output_cap"], args["stall_seconds"])
             if "certificates" in args:
                 self._trust.install(args["certificates"], args["certificate_link"])
             else:
-                self._loop.later(_PROBE_AFTER_SECONDS, stale_connections.probe_all)
+                self._loop.call_later(_PROBE_AFTER_SECONDS, stale_connections.probe_all)
         finally:
             self._processes.freeze(False)
         request.reply()
@@ -88,9 +89,9 @@ class Agent:
 
     def _freeze(self, request: Request) -> None:
         self._processes.freeze(True)
-        self._loop.offload(request, os.sync)
+        self._loop.run_in_thread(request, os.sync)
 
-    def _clock(self, request: Request) -> None:
+    def _set_clock(self, request: Request) -> None:
         self._identity.set_clock(request.args["now"])
         self._processes.renew_readers()
         request.reply()
@@ -98,11 +99,11 @@ class Agent:
     def _quiesce(self, request: Request) -> None:
         self._processes.forget_finished()
         self._processes.freeze_services()
-        self._loop.offload(request, os.sync)
+        self._loop.run_in_thread(request, os.sync)
 
     def _shut_down(self, request: Request) -> None:
         self._processes.kill_all()
-        self._loop.offload(request, os.sync)
+        self._loop.run_in_thread(request, os.sync)
 
 
 def run(platform: Platform) -> None:

@@ -1,4 +1,4 @@
-"""A request from the host, and the ways that it can be refused."""
+"""A request from the host, its error replies, and idempotency keys."""
 
 import errno
 import sys
@@ -9,11 +9,11 @@ from typing import Any
 Header = dict[str, Any]
 Respond = Callable[[Header, bytes], None]
 
-_REMEMBERED = 4096
+_MAX_IDEMPOTENCY_KEYS = 4096
 
 
-class RefusalError(Exception):
-    """`code` and `details` are those of the public API."""
+class RequestError(Exception):
+    """An error reply. `code` and `details` are those of the public API."""
 
     def __init__(self, code: str, message: str, **details: str) -> None:
         super().__init__(message)
@@ -30,11 +30,11 @@ class Request:
         self.respond(result or {}, data)
 
     def fail(self, error: Exception) -> None:
-        self.respond(refusal_for(error).header, b"")
+        self.respond(to_request_error(error).header, b"")
 
 
-# The host cuts a long message, and the cause comes after the path.
-_PATH_SHOWN = 1000
+# The host truncates long messages, which would lose the cause that follows the path.
+_MAX_PATH_CHARACTERS = 1000
 _OS_ERRORS = {
     errno.ENOENT: ("not_found", {"resource": "path"}),
     errno.EACCES: ("forbidden", {}),
@@ -51,63 +51,66 @@ _OS_ERRORS = {
 }
 
 
-def refusal_for(error: Exception) -> RefusalError:
-    if isinstance(error, RefusalError):
+def to_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
         return error
     if isinstance(error, OSError) and error.errno:
         code, details = _OS_ERRORS.get(error.errno, ("invalid_request", {}))
         where = f"{error.filename}: " if isinstance(error.filename, str) else ""
-        if len(where) > _PATH_SHOWN:
-            where = f"{where[: _PATH_SHOWN // 2]}...{where[-_PATH_SHOWN // 2 :]}"
-        return RefusalError(code, f"{where}{error.strerror}", **details)
-    if isinstance(error, RecursionError):  # In `glob` or `realpath`.
-        return RefusalError("invalid_request", "the path has too many links or wildcards")
+        if len(where) > _MAX_PATH_CHARACTERS:
+            where = f"{where[: _MAX_PATH_CHARACTERS // 2]}...{where[-_MAX_PATH_CHARACTERS // 2 :]}"
+        return RequestError(code, f"{where}{error.strerror}", **details)
+    if isinstance(error, RecursionError):  # Raised by `glob` or `realpath`.
+        return RequestError("invalid_request", "the path has too many links or wildcards")
     traceback.print_exception(error, file=sys.stderr)
-    return RefusalError("internal", f"the guest agent failed: {error!r}")
+    return RequestError("internal", f"the guest agent failed: {error!r}")
 
 
-class _Outcome:
+class _Attempt:
     def __init__(self, fingerprint: str) -> None:
         self.fingerprint = fingerprint
         self.result: Header | None = None
         self.waiting: list[Request] = []
 
 
-class Once:
+class IdempotencyCache:
+    """Makes a request take effect once, however often a client or a restarted server sends it."""
+
     def __init__(self) -> None:
-        self._outcomes: dict[str, _Outcome] = {}
+        self._attempts: dict[str, _Attempt] = {}
 
     def run(self, request: Request, handle: Callable[[Request], None], *, replay: bool) -> None:
-        """Without `replay` the work is safe to repeat, and only a reused key is caught."""
-        if not (once := request.args.get("once")):
+        """With `replay`, a repeat gets the first reply. Without it, a repeat runs again."""
+        idempotency = request.args.get("once")
+        if not idempotency:
             handle(request)
             return
-        key = once["key"]
-        known = self._outcomes.get(key)
-        if known and known.fingerprint != once["fingerprint"]:
+        key, fingerprint = idempotency["key"], idempotency["fingerprint"]
+        known = self._attempts.get(key)
+        if known and known.fingerprint != fingerprint:
             message = "the idempotency key was used for a different request"
-            raise RefusalError("idempotency_conflict", message)
+            raise RequestError("idempotency_conflict", message)
         if known and known.result is None:
             known.waiting.append(request)
         elif known and replay:
             request.reply(known.result)
         else:
-            self._first(key, _Outcome(once["fingerprint"]), request, handle)
+            self._start(key, _Attempt(fingerprint), request, handle)
 
-    def _first(
-        self, key: str, outcome: _Outcome, request: Request, handle: Callable[[Request], None]
+    def _start(
+        self, key: str, attempt: _Attempt, request: Request, handle: Callable[[Request], None]
     ) -> None:
-        if len(self._outcomes) >= _REMEMBERED:
-            del self._outcomes[next(iter(self._outcomes))]
-        self._outcomes[key] = outcome
+        if len(self._attempts) >= _MAX_IDEMPOTENCY_KEYS:
+            del self._attempts[next(iter(self._attempts))]
+        self._attempts[key] = attempt
 
         def respond(header: Header, data: bytes) -> None:
-            outcome.result = header
+            attempt.result = header
             if "error" in header:  # Nothing happened, so a retry may try again.
-                self._outcomes.pop(key, None)
-            for waiter in (request, *outcome.waiting):
+                self._attempts.pop(key, None)
+            for waiter in (request, *attempt.waiting):
                 waiter.respond(header, data)
-            outcome.waiting.clear()
+            attempt.waiting.clear()
 
         shared = Request(request.args, request.data, respond)
         try:

@@ -5,12 +5,12 @@ import os
 from .requests import Request
 
 
-class Vitals:
+class UsageReporter:
     def __init__(self) -> None:
         self._busy = self._total = 0
 
     def report(self, request: Request) -> None:
-        """The CPU's share is since the last report."""
+        """Reply with the current usage. CPU use is the average since the last report."""
         with open("/proc/stat", "rb") as file:
             ticks = [int(each) for each in file.readline().split()[1:9]]
         busy, total = sum(ticks) - ticks[3] - ticks[4], sum(ticks)

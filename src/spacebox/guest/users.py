@@ -1,4 +1,4 @@
-"""The guest's users, read from its own files: our C library can't load the image's NSS modules."""
+"""Looks up users in /etc/passwd, since our C library can't load the template's NSS modules."""
 
 import os
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from . import linux
-from .requests import RefusalError
+from .requests import RequestError
 from .small_files import read
 
 _MAX_ID = 2**31 - 1
@@ -21,7 +21,7 @@ class User(NamedTuple):
     shell: str
 
     def resolve(self, path: str) -> str:
-        """A relative path starts at the user's home, as `~` does."""
+        """Make a path absolute. Relative paths and `~` start at the user's home."""
         return os.path.join(self.home, path[2:] if path[:2] in ("~", "~/") else path)
 
 
@@ -29,7 +29,7 @@ _cache: dict[tuple[str, bytes, bytes], User] = {}
 
 
 def lookup(spec: str) -> User:
-    """`spec` is a name or a uid, with an optional `:group`, as Docker takes it."""
+    """Find a user by name or uid, with an optional `:group`, as Docker does."""
     key = (spec, read("/etc/passwd"), read("/etc/group"))
     if key not in _cache:
         if len(_cache) >= 16:
@@ -39,7 +39,7 @@ def lookup(spec: str) -> User:
 
 
 def names() -> tuple[dict[int, str], dict[int, str]]:
-    """Of users and of groups, by their ids."""
+    """Return the names of users and of groups, each by id. The first entry for an id wins."""
     passwd, groups = _rows(read("/etc/passwd"), 7), _rows(read("/etc/group"), 4)
     return {int(r[2]): r[0] for r in passwd[::-1]}, {int(r[2]): r[0] for r in groups[::-1]}
 
@@ -47,10 +47,10 @@ def names() -> tuple[dict[int, str], dict[int, str]]:
 @contextmanager
 def acting_as(user: User) -> Iterator[None]:
     try:
-        linux.become(user.uid, user.gid, user.groups)
+        linux.set_thread_credentials(user.uid, user.gid, user.groups)
         yield
     finally:
-        linux.become(0, 0, [])
+        linux.set_thread_credentials(0, 0, [])
 
 
 def _parse(spec: str, passwd: list[list[str]], groups: list[list[str]]) -> User:
@@ -60,15 +60,22 @@ def _parse(spec: str, passwd: list[list[str]], groups: list[list[str]]) -> User:
         passwd.append([who, "", who, "0", "", "/", ""])
     row = next((row for row in passwd if who in (row[0], row[2]) and _is_id(row[3])), None)
     if row is None:
-        raise RefusalError("invalid_request", f"the sandbox has no user {who!r}", field="user")
+        raise RequestError("invalid_request", f"the sandbox has no user {who!r}", field="user")
     name, _, uid, gid, _, home, shell = row
     extra = [int(row[2]) for row in groups if name in row[3].split(",")]
     if group:
         gid, extra = next((row[2] for row in groups if row[0] == group), group), []
         if not _is_id(gid):
             message = f"the sandbox has no group {group!r}"
-            raise RefusalError("invalid_request", message, field="user")
-    return User(name, int(uid), int(gid), [int(gid), *extra], home or "/", shell or "/bin/sh")
+            raise RequestError("invalid_request", message, field="user")
+    return User(
+        name=name,
+        uid=int(uid),
+        gid=int(gid),
+        groups=[int(gid), *extra],
+        home=home or "/",
+        shell=shell or "/bin/sh",
+    )
 
 
 def _is_id(text: str) -> bool:

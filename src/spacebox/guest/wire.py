@@ -1,11 +1,11 @@
 """Framing between the host and the agent. No I/O here: bytes in, frames out.
 
-The host sends requests, and the agent sends exactly one reply to each, under the same id. That is
-all the flow control there is: neither side holds more than the host has asked for.
+The host sends requests, and the agent sends exactly one reply to each, under the same id. No other
+flow control is needed: neither side holds more than the host has asked for.
 
     START | id | header length | data length | JSON header | data | END
 
-A server can die in the middle of a frame, and a serial port does not tell the agent so. Each
+A server can die in the middle of a frame, and the stream may not tell the agent so. Each
 connection is therefore a new epoch. The host first sends PADDING: enough zeros to complete any
 half frame, which then lacks its END and is dropped. Then it says hello with a nonce. The agent
 forgets the old epoch's replies and answers with `resync_marker(nonce)`, and the host skips
@@ -20,7 +20,7 @@ PROTOCOL = 1
 MAX_BODY = 2 * 1024 * 1024
 MAX_DATA = 1024 * 1024
 MAX_CHUNKS = 1024
-# A request that waits for something is answered by then anyway, so silence always means trouble.
+# A long poll is answered within this time even with no news, so silence always means a fault.
 LONG_POLL_SECONDS = 5.0
 
 _START = 0xF5
@@ -34,7 +34,7 @@ CHUNK_OVERHEAD = _CHUNK.size
 
 
 class WireError(Exception):
-    """The peer sent something that is not a frame, or we tried to."""
+    """The peer sent an invalid frame, or a message is too large to send."""
 
 
 class Frame(NamedTuple):
@@ -56,7 +56,7 @@ def encode(request_id: int, header: dict[str, Any], data: bytes = b"") -> bytes:
 
 
 class Decoder:
-    """Holds at most one frame beyond what it was last fed. Only the agent's takes padding."""
+    """Splits a byte stream into frames. Only the agent's decoder accepts padding."""
 
     def __init__(self, *, padded: bool) -> None:
         self._padded = padded
@@ -106,7 +106,7 @@ def _parse_header(text: bytes) -> dict[str, Any]:
 
 
 def pack_chunk(stream: int, data: bytes) -> bytes:
-    """One piece of a command's output; `stream` is its descriptor, 1 or 2."""
+    """Encode one piece of a command's output. `stream` is its descriptor, 1 or 2."""
     return _CHUNK.pack(stream, len(data)) + data
 
 

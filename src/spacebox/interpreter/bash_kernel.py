@@ -10,35 +10,35 @@ from typing import Any
 from bash_kernel.kernel import BashKernel
 from ipykernel.kernelapp import IPKernelApp
 
-from .surroundings import Surroundings
+from .environment import SandboxEnvironment
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 class Kernel(BashKernel):
     def _start_bash(self) -> None:
-        self._surroundings = Surroundings()
+        self._environment = SandboxEnvironment()
         os.environ |= {"TERM": "dumb", "HISTFILE": ""}
         super()._start_bash()
         self.bashwrapper.child.delaybeforesend = None
 
     def do_execute(self, code: str, silent: bool, **_: Any) -> Any:
-        """From files: typed in, a tab would complete, and a command could read the next line."""
+        """Run from a file. Typed code would expand tabs, and commands could read its lines."""
         directory = Path(IPKernelApp.instance().connection_file).parent
-        (directory / "before").write_text(self._preparations(), errors="replace")
+        (directory / "before").write_text(self._setup_script(), errors="replace")
         (directory / "cell").write_text(code, errors="replace")
         line = f'{{ . {directory}/before; }} 2>/dev/null; eval "$(<{directory}/cell)" </dev/null'
         return super().do_execute(line, silent)
 
-    def _preparations(self) -> str:
-        changes = self._surroundings.move_to(self.get_parent())
-        once = " ".join(filter(_NAME.fullmatch, changes.once))
+    def _setup_script(self) -> str:
+        changes = self._environment.update(self.get_parent())
+        temporary = " ".join(filter(_NAME.fullmatch, changes.temporary))
         lines = ['eval "${__spacebox_undo-}"; __spacebox_undo=', *_assignments(changes.env)]
-        if once:
-            lines.append(f'__spacebox_undo="unset {once}; $(declare -p {once})" || true')
+        if temporary:
+            lines.append(f'__spacebox_undo="unset {temporary}; $(declare -p {temporary})" || true')
         if changes.is_clone:
             lines.append("RANDOM=$SRANDOM")
-        return "\n".join([*lines, *_assignments(changes.once)])
+        return "\n".join([*lines, *_assignments(changes.temporary)])
 
 
 def _assignments(env: Mapping[str, str | None]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The table of contexts. Each language's default one has that language for its id."""
+"""The table of contexts. The id of a language's default context is the language's name."""
 
 import os
 import threading
@@ -6,7 +6,7 @@ import uuid
 from dataclasses import dataclass
 
 from .kernel import Kernel
-from .wire import Json, RefusalError
+from .wire import Json, RequestError
 
 MAX_CONTEXTS = 32
 _HOME = "/home/user"
@@ -35,39 +35,40 @@ class Contexts:
     def find(self, context_id: str) -> Context:
         if context := self._by_id.get(context_id):
             return context
-        raise RefusalError("not_found", "the sandbox has no such context", resource="context")
+        raise RequestError("not_found", "the sandbox has no such context", resource="context")
 
     def default(self, language: str) -> Context:
         with self._lock:
             return self._by_id.get(language) or self.create(language, None, language)
 
     def create(self, language: str, cwd: str | None, context_id: str | None = None) -> Context:
-        cwd = os.path.normpath(os.path.join(_HOME, cwd)) if cwd else _existing(_HOME)
+        cwd = os.path.normpath(os.path.join(_HOME, cwd)) if cwd else _directory_or_root(_HOME)
         if not os.path.isdir(cwd):
-            raise RefusalError("invalid_request", f"{cwd} is not a directory", field="cwd")
+            raise RequestError("invalid_request", f"{cwd} is not a directory", field="cwd")
         with self._lock:
             if len(self._by_id) >= MAX_CONTEXTS:
                 message = f"the sandbox already has {MAX_CONTEXTS} contexts"
-                raise RefusalError("failed_precondition", message)
+                raise RequestError("failed_precondition", message)
             context_id = context_id or str(uuid.uuid4())
-            self._by_id[context_id] = Context(context_id, language, cwd, Kernel(language, cwd))
+            kernel = Kernel(language, cwd)
+            self._by_id[context_id] = Context(context_id, language=language, cwd=cwd, kernel=kernel)
             return self._by_id[context_id]
 
     def restart(self, context: Context, old: Kernel) -> None:
-        """Unless somebody has replaced `old` already. The caller must not hold its turn."""
+        """Replace the kernel `old`, if it is still current. The caller must not hold its lock."""
         with self._lock:
             if context.kernel is not old or self._by_id.get(context.id) is not context:
                 return
-            context.kernel = Kernel(context.language, _existing(context.cwd))
-        old.dismiss()
+            context.kernel = Kernel(context.language, _directory_or_root(context.cwd))
+        old.shut_down()
 
     def delete(self, context: Context) -> None:
         with self._lock:
             if self._by_id.get(context.id) is not context:
                 return
             del self._by_id[context.id]
-        context.kernel.dismiss()
+        context.kernel.shut_down()
 
 
-def _existing(directory: str) -> str:
+def _directory_or_root(directory: str) -> str:
     return directory if os.path.isdir(directory) else "/"

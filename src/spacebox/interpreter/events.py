@@ -1,12 +1,12 @@
-"""Turns a kernel's messages into the replies that the host takes."""
+"""Turns a kernel's messages into replies to the host."""
 
 import base64
 import re
 from typing import Any
 
-from .wire import MAX_LINE_BYTES, Client, Json, TooLargeError
+from .wire import MAX_LINE_BYTES, HostConnection, Json, TooLargeError
 
-_PIECE = 64 * 1024
+_CHUNK_CHARACTERS = 64 * 1024
 _MAX_ERROR = 256 * 1024
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _TEXTS = {
@@ -24,37 +24,38 @@ _OBJECTS = {
 }
 
 
-def pass_on(client: Client, kind: str, content: Json) -> None:
+def forward(host: HostConnection, kind: str, content: Json) -> None:
     if kind == "stream":
         stream, text = "stderr" if content["name"] == "stderr" else "stdout", content["text"]
-        for start in range(0, len(text), _PIECE):
-            client.add("output", stream=stream, text=text[start : start + _PIECE])
+        for start in range(0, len(text), _CHUNK_CHARACTERS):
+            host.add("output", stream=stream, text=text[start : start + _CHUNK_CHARACTERS])
     elif kind in ("execute_result", "display_data", "update_display_data") and content["data"]:
-        _result(client, kind == "execute_result", _formats(content["data"]))
+        _send_result(host, kind == "execute_result", _formats(content["data"]))
     elif kind == "error":
-        error(client, content["ename"], content["evalue"], "\n".join(content["traceback"]))
+        error(host, content["ename"], content["evalue"], "\n".join(content["traceback"]))
     elif kind == "execute_input":
-        client.add("count", count=content["execution_count"])
+        host.add("count", count=content["execution_count"])
 
 
-def error(client: Client, name: str, value: str, traceback: str = "") -> None:
+def error(host: HostConnection, name: str, value: str, traceback: str = "") -> None:
     # Bash's kernel gives no name, and the exit code as the value.
     name, value = name or "ExitStatus", value[:_MAX_ERROR]
     traceback = _ESCAPES.sub("", traceback[-_MAX_ERROR:]) or f"{name}: {value}"
-    client.add("error", name=name[:1000], value=value, traceback=traceback)
+    host.add("error", name=name[:1000], value=value, traceback=traceback)
 
 
-def _result(client: Client, is_main: bool, formats: Json) -> None:
-    """Without its largest formats, if it can't be sent whole."""
+def _send_result(host: HostConnection, is_main: bool, formats: Json) -> None:
+    """Send a result, dropping its largest formats until it fits."""
     while formats:
         try:
-            client.add("result", is_main=is_main, formats=formats)
+            host.add("result", is_main=is_main, formats=formats)
             return
         except TooLargeError:
-            del formats[largest := max(formats, key=lambda name: len(str(formats[name])))]
+            largest = max(formats, key=lambda name: len(str(formats[name])))
+            del formats[largest]
             limit = f"{MAX_LINE_BYTES >> 20} MiB"
             text = f"[a result's {largest} is left out: it has too many values, or over {limit}]\n"
-            client.add("output", stream="stderr", text=text)
+            host.add("output", stream="stderr", text=text)
 
 
 def _formats(bundle: Json) -> Json:

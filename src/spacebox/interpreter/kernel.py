@@ -1,4 +1,4 @@
-"""One Jupyter kernel, as its client sees it: a process, and two sockets."""
+"""Starts one Jupyter kernel, talks to it over its two sockets, and says why it died."""
 
 import os
 import shutil
@@ -16,24 +16,24 @@ import zmq
 from jupyter_client.connect import write_connection_file
 from jupyter_client.session import Session
 
-from .wire import Json, RefusalError
+from .wire import Json, RequestError
 
 _START_SECONDS = 300
-# A kernel drops what we have no room for, so this is how far behind a slow reader may fall.
+# A kernel drops messages that don't fit, so this is how far a slow reader may fall behind.
 _QUEUED_MESSAGES = 100_000
 _LAUNCHER = str(Path(__file__).parents[1] / "launch.py")
 
 
 class Kernel:
     def __init__(self, language: str, cwd: str) -> None:
-        # Whoever holds it may use the sockets.
-        self.turn = threading.Lock()
-        self.dismissed = False
+        # Held by the thread that is using the sockets.
+        self.lock = threading.Lock()
+        self.was_shut_down = False
         self._ready = False
         self._kills_before = _oom_kills()
         self._directory = tempfile.mkdtemp(prefix="kernel-", dir="/run")
         self._session = Session(key=os.urandom(16).hex().encode())
-        file, place = write_connection_file(
+        file, endpoints = write_connection_file(
             f"{self._directory}/connection.json",
             ip=f"{self._directory}/socket",
             transport="ipc",
@@ -42,28 +42,28 @@ class Kernel:
         self._process = subprocess.Popen(
             [sys.executable, "-P", _LAUNCHER, f"{language}_kernel", "-f", file],
             cwd=cwd,
-            # With that, a kernel ends when we do.
+            # JPY_PARENT_PID makes the kernel exit when we do.
             env=os.environ | {"JPY_PARENT_PID": str(os.getpid()), "PWD": cwd},
             stdin=subprocess.DEVNULL,
-            # It would repeat there all that its children print.
+            # The kernel would echo all that its children print.
             stdout=subprocess.DEVNULL,
             start_new_session=True,
         )
         with suppress(OSError):  # When memory runs out, a kernel should be killed before we are.
             Path(f"/proc/{self._process.pid}/oom_score_adj").write_text("100")
-        self.ended_fd = os.pidfd_open(self._process.pid)
-        self.shell = _connect(zmq.DEALER, f"ipc://{place['ip']}-{place['shell_port']}")
-        self.iopub = _connect(zmq.SUB, f"ipc://{place['ip']}-{place['iopub_port']}")
+        self.pidfd = os.pidfd_open(self._process.pid)
+        self.shell = _connect(zmq.DEALER, f"ipc://{endpoints['ip']}-{endpoints['shell_port']}")
+        self.iopub = _connect(zmq.SUB, f"ipc://{endpoints['ip']}-{endpoints['iopub_port']}")
         self.iopub.subscribe(b"")
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def cause_of_death(self) -> tuple[str, str]:
-        """An error's name and its value."""
+    def exit_reason(self) -> tuple[str, str]:
+        """Return the name and the value of the error to report."""
         code = self._process.wait()
-        if self.dismissed:
+        if self.was_shut_down:
             return "KernelRestartedError", "the context was restarted or deleted"
         if code == -signal.SIGKILL and _oom_kills() > self._kills_before:
             return "OutOfMemoryError", "the kernel ran out of memory"
@@ -71,15 +71,15 @@ class Kernel:
         return "KernelDiedError", f"the kernel {how}"
 
     def wait_until_ready(self) -> None:
-        """Output is lost until a subscription has reached the kernel, so ask until some comes."""
+        """Ping until output arrives: it is lost until our subscription has reached the kernel."""
         deadline = time.monotonic() + _START_SECONDS
         while not self._ready:
             self.send("kernel_info_request", {})
             while not self.shell.poll(500):
                 if not self.alive or time.monotonic() > deadline:
                     self.signal(signal.SIGKILL)
-                    why = self.cause_of_death()[1]
-                    raise RefusalError("upstream_error", f"the kernel did not start: {why}")
+                    why = self.exit_reason()[1]
+                    raise RequestError("upstream_error", f"the kernel did not start: {why}")
             self.receive(self.shell)
             self._ready = bool(self.iopub.poll(200))
         self._kills_before = _oom_kills()
@@ -98,14 +98,14 @@ class Kernel:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, number)
 
-    def dismiss(self) -> None:
-        self.dismissed = True
+    def shut_down(self) -> None:
+        self.was_shut_down = True
         self.signal(signal.SIGKILL)
-        with self.turn:
+        with self.lock:
             self._process.wait()
             self.shell.close()
             self.iopub.close()
-            os.close(self.ended_fd)
+            os.close(self.pidfd)
             shutil.rmtree(self._directory, ignore_errors=True)
 
 
@@ -118,13 +118,12 @@ def _connect(kind: int, address: str) -> "zmq.Socket[bytes]":
 
 @cache
 def _cgroup() -> Path:
-    return Path(
-        "/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip()
-    )
+    name = Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip()
+    return Path(f"/sys/fs/cgroup{name}")
 
 
 def disable_group_oom_kill() -> None:
-    """The agent has a command's processes die together."""
+    """Let running out of memory kill one kernel. By default the agent's whole command is killed."""
     with suppress(OSError):
         (_cgroup() / "memory.oom.group").write_text("0")
 

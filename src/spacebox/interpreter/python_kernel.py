@@ -13,26 +13,26 @@ from ipykernel.kernelapp import IPKernelApp
 from traitlets.config import Config
 
 from . import formats
-from .surroundings import Surroundings
+from .environment import SandboxEnvironment
 
 
 class Kernel(IPythonKernel):
-    _surroundings = Surroundings()
+    _environment = SandboxEnvironment()
 
     async def execute_request(self, stream: Any, ident: Any, parent: Any) -> None:
-        changes = self._surroundings.move_to(parent)
+        changes = self._environment.update(parent)
         if changes.is_clone:
             _reseed()
-        _set(changes.env)
-        hidden = {name: os.environ.get(name) for name in changes.once}
+        _set_variables(changes.env)
+        previous = {name: os.environ.get(name) for name in changes.temporary}
         try:
-            _set(changes.once)
+            _set_variables(changes.temporary)
             await super().execute_request(stream, ident, parent)
         finally:
-            _set(hidden)
+            _set_variables(previous)
 
 
-def _set(env: Mapping[str, str | None]) -> None:
+def _set_variables(env: Mapping[str, str | None]) -> None:
     for name, value in env.items():
         if value is None:
             os.environ.pop(name, None)

@@ -1,4 +1,4 @@
-"""What the host may ask for."""
+"""Handles the host's requests."""
 
 import socket
 import traceback
@@ -6,39 +6,40 @@ from contextlib import suppress
 
 from .contexts import Context, Contexts
 from .execution import Execution
-from .wire import Client, Json, RefusalError
+from .wire import HostConnection, Json, RequestError
 
 _WARM_UP = f"__import__('{__package__}.warm_up').warm_up.run()"
 
 
 def serve(contexts: Contexts, connection: socket.socket) -> None:
     with connection, suppress(OSError):
-        client = Client(connection)
+        host = HostConnection(connection)
         try:
-            if request := client.request():
-                _answer(contexts, client, request)
-        except RefusalError as refusal:
-            client.add("refusal", **refusal.reply)
+            if request := host.request():
+                _answer(contexts, host, request)
+        except RequestError as error:
+            host.add("refusal", **error.reply)
         except Exception as error:
             traceback.print_exc()
-            failure = RefusalError("upstream_error", f"the interpreter failed: {error!r}")
-            client.add("refusal", **failure.reply)
-        client.flush()
+            failure = RequestError("upstream_error", f"the interpreter failed: {error!r}")
+            host.add("refusal", **failure.reply)
+        host.flush()
 
 
-def _answer(contexts: Contexts, client: Client, request: Json) -> None:
-    shown = []
+def _answer(contexts: Contexts, host: HostConnection, request: Json) -> None:
+    listed = []
     match request["op"]:
         case "execute":
-            _execute(contexts, client, request)
+            _execute(contexts, host, request)
             return
         case "contexts":
-            shown = contexts.all()
+            listed = contexts.all()
         case "create":
-            shown = [context := contexts.create(request["language"], request["cwd"])]
+            context = contexts.create(request["language"], request["cwd"])
+            listed = [context]
             try:
                 _wait_for(context)
-            except RefusalError:
+            except RequestError:
                 contexts.delete(context)
                 raise
         case "restart":
@@ -48,36 +49,39 @@ def _answer(contexts: Contexts, client: Client, request: Json) -> None:
         case "delete":
             contexts.delete(contexts.find(request["context"]))
         case "warm_up":
-            _warm_up(contexts.default("python"), client)
-    client.add("contexts", contexts=[each.describe() for each in shown])
+            _warm_up(contexts.default("python"), host)
+    host.add("contexts", contexts=[each.describe() for each in listed])
 
 
-def _execute(contexts: Contexts, client: Client, request: Json) -> None:
+def _execute(contexts: Contexts, host: HostConnection, request: Json) -> None:
     named = request["context"]
     context = contexts.find(named) if named else contexts.default(request["language"])
-    client.add("started")
-    if not (kernel := context.kernel).alive:
-        text = f"[{kernel.cause_of_death()[1]} since the last call, and its state is lost]\n"
-        client.add("output", stream="stderr", text=text)
+    host.add("started")
+    kernel = context.kernel
+    if not kernel.alive:
+        text = f"[{kernel.exit_reason()[1]} since the last call, and its state is lost]\n"
+        host.add("output", stream="stderr", text=text)
         contexts.restart(context, kernel)
-    client.flush()
-    Execution(kernel := context.kernel, client, request).run()
+    host.flush()
+    kernel = context.kernel
+    Execution(kernel, host, request).run()
     if not kernel.alive:
         contexts.restart(context, kernel)
-    client.add("end")
+    host.add("end")
 
 
 def _wait_for(context: Context) -> None:
-    with (kernel := context.kernel).turn:
-        if not kernel.dismissed:
+    kernel = context.kernel
+    with kernel.lock:
+        if not kernel.was_shut_down:
             kernel.wait_until_ready()
 
 
-def _warm_up(context: Context, client: Client) -> None:
-    """Silently, so that it is neither counted nor remembered."""
+def _warm_up(context: Context, host: HostConnection) -> None:
+    """Load the libraries silently, so that the execution count and the history stay empty."""
     request = {"code": _WARM_UP, "silent": True, "identity": "", "env": {}, "once": {}}
-    with client.muted():
-        Execution(context.kernel, client, request).run()
+    with host.muted():
+        Execution(context.kernel, host, request).run()
     if not context.kernel.alive:
-        why = context.kernel.cause_of_death()[1]
-        raise RefusalError("failed_precondition", f"{why} while it loaded its libraries")
+        why = context.kernel.exit_reason()[1]
+        raise RequestError("failed_precondition", f"{why} while it loaded its libraries")

@@ -7,7 +7,7 @@ PORT = 49999
 
 
 def main() -> None:
-    # Before the slow imports: callers then queue here, and a second copy of us fails at once.
+    # Listen before the slow imports, so that callers queue and a second copy fails at once.
     listener = socket.create_server(("127.0.0.1", PORT), backlog=256)
     from .contexts import Contexts
     from .kernel import disable_group_oom_kill

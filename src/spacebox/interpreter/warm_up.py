@@ -18,11 +18,11 @@ def run() -> None:
     for name in _LIBRARIES:
         with suppress(Exception):
             importlib.import_module(name)
-    for rehearse in (_table, _figure, _traceback):
+    for exercise in (_table, _figure, _traceback):
         with suppress(Exception):
-            rehearse()
+            exercise()
     gc.collect()
-    gc.freeze()  # So that a collection doesn't dirty the pages that clones share.
+    gc.freeze()  # A collection would write to the memory pages that clones share.
 
 
 def _table() -> None:

@@ -16,7 +16,7 @@ _HEALTHY = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 Json = dict[str, Any]
 
 
-class RefusalError(Exception):
+class RequestError(Exception):
     def __init__(self, code: str, message: str, **details: str) -> None:
         super().__init__(message)
         self.reply = {"code": code, "message": message[:4000], "details": details}
@@ -26,12 +26,12 @@ class TooLargeError(Exception):
     pass
 
 
-class Client:
+class HostConnection:
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(_STALL_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.connection = connection
-        self.gone = False
+        self.disconnected = False
         self._muted = False
         self._unsent = bytearray()
 
@@ -43,10 +43,10 @@ class Client:
         return json.loads(line) if line.startswith(b"{") else None
 
     def add(self, kind: str, /, **fields: Any) -> None:
-        """It goes out at the next `flush`."""
+        """Queue a reply for the next `flush`."""
         line = _encode({"type": kind, **fields})
         if _separators(line) > _MAX_SEPARATORS:
-            line = _encode_guardedly({"type": kind, **fields})
+            line = _encode_escaped({"type": kind, **fields})
         data = line.encode(errors="replace")
         if len(data) >= MAX_LINE_BYTES or _separators(line) > _MAX_SEPARATORS:
             raise TooLargeError
@@ -65,10 +65,10 @@ class Client:
 
     def flush(self) -> None:
         try:
-            if self._unsent and not (self.gone or self._muted):
+            if self._unsent and not (self.disconnected or self._muted):
                 self.connection.sendall(self._unsent)
         except OSError:
-            self.gone = True
+            self.disconnected = True
         self._unsent.clear()
 
 
@@ -83,11 +83,11 @@ def _encode(value: Any) -> str:
         return _encode(json.loads(json.dumps(value), parse_constant=lambda _: None))
 
 
-def _encode_guardedly(value: Any, depth: int = 2) -> str:
-    """Long texts with their separators escaped, so that they don't count as structure."""
+def _encode_escaped(value: Any, depth: int = 2) -> str:
+    """Encode with the separators in strings escaped, so the host doesn't count them."""
     if isinstance(value, str):
         return _encode(value).translate({ord(each): f"\\u{ord(each):04x}" for each in _SEPARATORS})
     if isinstance(value, dict) and depth:
-        members = (f"{_encode(k)}:{_encode_guardedly(v, depth - 1)}" for k, v in value.items())
+        members = (f"{_encode(k)}:{_encode_escaped(v, depth - 1)}" for k, v in value.items())
         return "{" + ",".join(members) + "}"
     return _encode(value)

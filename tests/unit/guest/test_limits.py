@@ -7,7 +7,7 @@ import pytest
 
 from spacebox import BuildError
 from spacebox.control.templates.build_executor import _Log
-from spacebox.guest.files.watches import Tree
+from spacebox.guest.files.watches import WatchedTree
 from spacebox.images.plan import Planner
 from spacebox.images.templates import Config
 from spacebox.model.templates.recipe import Step
@@ -17,12 +17,12 @@ from spacebox.node.host_assets import host_arch
 def test_a_watch_keeps_so_many_unread_events_and_says_that_it_lost_the_rest(tmp_path):
     (seed := tmp_path / "seed").touch()
     (watched := tmp_path / "watched").mkdir()
-    with closing(Tree(str(watched), recursive=True)) as tree:
-        tree.begin()
+    with closing(WatchedTree(str(watched), recursive=True)) as tree:
+        tree.start()
         (watched / "new").mkdir()
         for number in range(16_384):
             os.link(seed, watched / f"new/{number}")
-        first = tree.take()
+        first = tree.take_events()
         assert (first["lost"], len(first["events"]) + len(tree.backlog)) == (True, 16_384)
 
 

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from spacebox.guest import wire
-from spacebox.guest.process.spool import SEGMENT_BYTES, Spool, Store
+from spacebox.guest.process.spool import SEGMENT_BYTES, Spool, SpoolStore
 from spacebox.model.node import PASSIVE_READER
 
 CAP = 8 * SEGMENT_BYTES
@@ -13,7 +13,9 @@ PIECE = SEGMENT_BYTES // 4
 @pytest.fixture
 def make_spool(tmp_path):
     directory = os.open(tmp_path, os.O_DIRECTORY)
-    yield lambda patience, disk=2**30: Spool(Store(directory, disk, lambda _: False), CAP, patience)
+    yield lambda patience, disk=2**30: Spool(
+        SpoolStore(directory, disk, lambda _: False), CAP, patience
+    )
     os.close(directory)
 
 
@@ -28,14 +30,14 @@ def read(spool, name, after):
 
 
 def write_until_blocked(spool, limit):
-    while spool.last_seq < limit and spool.settle():
+    while spool.last_seq < limit and spool.enforce_limits():
         spool.append(1, piece(spool.last_seq + 1))
 
 
 def test_without_readers_the_newest_cap_is_kept(make_spool, tmp_path):
     spool = make_spool(lambda: -1)
     write_until_blocked(spool, 200)
-    assert spool.settle()
+    assert spool.enforce_limits()
     assert min(read(spool, "late", 0)) == 200 - CAP // PIECE + 1
     assert len(list(tmp_path.iterdir())) == CAP // SEGMENT_BYTES
     spool.clear()

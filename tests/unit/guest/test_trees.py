@@ -11,8 +11,8 @@ import pytest
 from spacebox.client import datasets
 from spacebox.client.transfer import archive
 from spacebox.guest.files import archives, build_copy, operations, trees
-from spacebox.guest.files.build_layers import Layers
-from spacebox.guest.files.watches import Tree
+from spacebox.guest.files.build_layers import LayerTracker
+from spacebox.guest.files.watches import WatchedTree
 
 # Past the recursion limit, and past PATH_MAX.
 DEEP = "dir/" * 1100
@@ -30,7 +30,7 @@ def top(tmp_path):
 
 def plant(root):
     trees.make_directories(f"{root}/{DEEP}")
-    with trees.Shortener() as shorten, open(shorten(f"{root}/{DEEP}file"), "w") as file:
+    with trees.PathShortener() as shorten, open(shorten(f"{root}/{DEEP}file"), "w") as file:
         file.write("deep")
 
 
@@ -41,11 +41,11 @@ def packed(packing):
 
 def unpack(unpacking, archive):
     unpacking.write(archive)
-    archives.Unpacking.commit(unpacking)  # Without the sync of every disk.
+    archives.TarUpload.commit(unpacking)  # Without the sync of every disk.
 
 
 def content(root):
-    with trees.Shortener() as shorten, open(shorten(f"{root}/{DEEP}file")) as file:
+    with trees.PathShortener() as shorten, open(shorten(f"{root}/{DEEP}file")) as file:
         return file.read()
 
 
@@ -60,26 +60,26 @@ def test_a_deep_tree_is_listed_and_watched_to_its_bottom(top):
     plant(top)
     listing = operations.list_directory(top, {"depth": 5000, "detailed": True})
     assert (len(listing["entries"]), listing["entries"][-1][0]) == (1101, f"{top}/{DEEP}file")
-    with closing(Tree(top, recursive=True)) as tree:
-        tree.begin()
+    with closing(WatchedTree(top, recursive=True)) as tree:
+        tree.start()
         plant(top)
-        assert tree.take()["events"] == [(f"{top}/{DEEP}file", "modified")]
+        assert tree.take_events()["events"] == [(f"{top}/{DEEP}file", "modified")]
 
 
 def test_a_build_copies_a_deep_tree_between_stages(top):
     plant(f"{top}/a")
-    archive = packed(archives.Packing(lambda packer: build_copy.gather([f"{top}/a"], packer)))
+    archive = packed(archives.TarDownload(lambda packer: build_copy.gather([f"{top}/a"], packer)))
     args = {"owner": f"{os.getuid()}:{os.getgid()}", "single_file": False, "mode": None}
-    unpack(build_copy.placing(f"{top}/b/", args), archive)
+    unpack(build_copy.open_placement(f"{top}/b/", args), archive)
     assert content(f"{top}/b") == "deep"
 
 
 def test_a_layer_sees_a_change_at_the_bottom_of_a_deep_tree(top):
     trees.make_directories(f"{top}/upper{top}/root/{DEEP}")
-    (layers := Layers(lambda: f"{top}/upper")).mark()
+    (layers := LayerTracker(lambda: f"{top}/upper")).mark()
     for root in (f"{top}/root", f"{top}/upper{top}/root"):  # As an overlay would show it.
         plant(root)
-    with tarfile.open(fileobj=io.BytesIO(packed(archives.Packing(layers.pack)))) as layer:
+    with tarfile.open(fileobj=io.BytesIO(packed(archives.TarDownload(layers.pack)))) as layer:
         assert layer.extractfile(f"{top[1:]}/root/{DEEP}file").read() == b"deep"
 
 

@@ -1,4 +1,4 @@
-"""Directories in and out as tar streams. `tarfile` blocks, so each gets a thread and a pipe."""
+"""Uploads and downloads directories as tar streams. `tarfile` blocks, so each has a thread."""
 
 import errno
 import fcntl
@@ -10,19 +10,19 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-from ..requests import RefusalError
+from ..requests import RequestError
 from . import trees
 from .transfers import Transfer
 
-# Names would be looked up through the image's NSS modules, which our C library can't load.
+# Keep tarfile from looking up names: our C library can't load the template's NSS modules.
 vars(tarfile).update(pwd=None, grp=None)
 
 XATTR = "SCHILY.xattr."
 _BLOCK = 256 * 1024
 
 
-class _Piped(Transfer):
-    """The thread inherits the credentials of the worker that starts it: the user's."""
+class _PipedTransfer(Transfer):
+    """Runs `work` on a pipe, in a thread that inherits the worker's credentials: the user's."""
 
     def __init__(self, ours: int, theirs: BinaryIO, work: Callable[[BinaryIO], None]) -> None:
         super().__init__(ours)
@@ -35,7 +35,7 @@ class _Piped(Transfer):
             with pipe:
                 work(pipe)
         except (tarfile.TarError, KeyError, OverflowError, ValueError) as error:
-            self._error = RefusalError("invalid_request", f"not a valid tar archive: {error}")
+            self._error = RequestError("invalid_request", f"not a valid tar archive: {error}")
         except Exception as error:
             self._error = error
 
@@ -46,15 +46,17 @@ class _Piped(Transfer):
 
 
 class Packer(tarfile.TarFile):
-    shorten: trees.Shortener
+    shorten: trees.PathShortener
 
     def add_one(self, path: str, name: str, *, for_image: bool = True) -> None:
-        """An image keeps extended attributes, and its times are in whole seconds."""
-        if (member := self.gettarinfo(path := self.shorten(path), name)) is None:  # A socket.
+        """Add one entry. For an image, keep extended attributes and round times to seconds."""
+        path = self.shorten(path)
+        member = self.gettarinfo(path, name)
+        if member is None:  # Tar can't hold a socket.
             return
         if for_image:
             member.mtime = int(member.mtime)
-            with suppress(OSError):  # An image that has none at all refuses to list them.
+            with suppress(OSError):  # A squashfs with no attributes at all refuses to list them.
                 for key in os.listxattr(path, follow_symlinks=False):
                     value = os.getxattr(path, key, follow_symlinks=False)
                     member.pax_headers = {**member.pax_headers, XATTR + key: os.fsdecode(value)}
@@ -63,22 +65,22 @@ class Packer(tarfile.TarFile):
                 self.addfile(member, content)
         else:
             self.addfile(member)
-        vars(self)["members"].clear()  # It would remember them all.
+        vars(self)["members"].clear()  # Otherwise tarfile keeps every member in memory.
 
     def add_tree(
-        self, top: str, name: str, leaving_out: Container[str] = (), *, for_image: bool = True
+        self, top: str, name: str, exclude: Container[str] = (), *, for_image: bool = True
     ) -> None:
-        for path in trees.walk(top, leaving_out):
+        for path in trees.walk(top, exclude):
             self.add_one(path, name + path[len(top) :], for_image=for_image)
 
 
-class Packing(_Piped):
+class TarDownload(_PipedTransfer):
     def __init__(self, fill: Callable[[Packer], None]) -> None:
         def pack(pipe: BinaryIO) -> None:
             sizes: dict[str, Any] = {"bufsize": _BLOCK, "copybufsize": _BLOCK}
             with (
                 Packer.open(fileobj=pipe, mode="w|", **sizes) as packer,
-                trees.Shortener() as packer.shorten,
+                trees.PathShortener() as packer.shorten,
             ):
                 fill(packer)
 
@@ -94,7 +96,7 @@ class Packing(_Piped):
         return data
 
 
-class Unpacking(_Piped):
+class TarUpload(_PipedTransfer):
     def __init__(
         self,
         extractor: "type[Extractor]",
@@ -104,7 +106,7 @@ class Unpacking(_Piped):
         def unpack(pipe: BinaryIO) -> None:
             with extractor.open(fileobj=pipe, mode="r|*", bufsize=64 * 1024) as archive:
                 archive.extract_tree(path, members(archive))
-            while pipe.read(64 * 1024):  # The archive's padding.
+            while pipe.read(64 * 1024):  # Discard the archive's padding.
                 pass
 
         theirs, ours = os.pipe()
@@ -121,13 +123,13 @@ class Unpacking(_Piped):
         self._finish()
 
 
-class _LastingUnpacking(Unpacking):
+class _SyncedTarUpload(TarUpload):
     def commit(self) -> None:
         super().commit()
         os.sync()
 
 
-def download_directory(path: str) -> Packing:
+def download_directory(path: str) -> TarDownload:
     names = sorted(os.listdir(path))
     _check_readable(path)
 
@@ -135,18 +137,18 @@ def download_directory(path: str) -> Packing:
         for name in names:
             packer.add_tree(os.path.join(path, name), name, for_image=False)
 
-    return Packing(fill)
+    return TarDownload(fill)
 
 
-def upload_directory(path: str) -> Unpacking:
+def upload_directory(path: str) -> TarUpload:
     trees.make_directories(path)
-    return _LastingUnpacking(Extractor, path, iter)
+    return _SyncedTarUpload(Extractor, path, iter)
 
 
 class _StrictMember(tarfile.TarInfo):
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> "_StrictMember":
-        """tarfile takes a damaged or missing header for the archive's end. Only zeros are."""
+        """Reject a damaged or missing header, which tarfile would take for the archive's end."""
         try:
             return super().fromtarfile(archive)
         except tarfile.HeaderError as error:
@@ -160,12 +162,12 @@ class Extractor(tarfile.TarFile):
     extraction_filter = staticmethod(lambda member, _: member)
 
     def chown(self, *_: Any, **__: Any) -> None:
-        """Files belong to the user who uploads them."""
+        """Do nothing: files belong to the user who uploads them."""
 
     def extract_tree(self, root: str, members: Iterator[tarfile.TarInfo]) -> None:
-        """As `extractall`, which recurses to make parents and needs paths to fit in PATH_MAX."""
+        """Do what `extractall` does, but without recursion and for paths beyond PATH_MAX."""
         directories, known_parent = [], None
-        with trees.Shortener() as shorten, trees.Shortener() as shorten_link:
+        with trees.PathShortener() as shorten, trees.PathShortener() as shorten_link:
             for member in members:
                 _check_stays_inside(member)
                 path = os.path.join(root, member.name).rstrip("/")
@@ -175,21 +177,22 @@ class Extractor(tarfile.TarFile):
                 known_parent, target = parent, shorten(path)
                 if member.islnk():
                     member.linkname = shorten_link(os.path.join(root, member.linkname))
-                # As tar does. Otherwise tarfile can't overwrite a link or a read-only file.
+                # Unlink first, as tar does: tarfile can't overwrite a link or a read-only file.
                 if not member.isdir() and (os.path.islink(target) or os.path.isfile(target)):
                     os.unlink(target)
                 self.extract(member, os.path.dirname(target), set_attrs=not member.isdir())
                 if member.isdir():
                     directories.append((path, member))
-            # Last, since a mode may forbid writing into it, and each write changes its time.
+            # Set these last: a mode may forbid writes, and each write changes the mtime.
             for path, member in sorted(directories, key=lambda each: each[0], reverse=True):
                 with suppress(tarfile.ExtractError):
-                    self.chown(member, target := shorten(path), False)
+                    target = shorten(path)
+                    self.chown(member, target, False)
                     self.utime(member, target)
                     self.chmod(member, target)
 
 
-def _is_directory(path: str, shorten: trees.Shortener) -> bool:
+def _is_directory(path: str, shorten: trees.PathShortener) -> bool:
     try:
         return os.path.isdir(shorten(path))
     except FileNotFoundError:
@@ -197,13 +200,15 @@ def _is_directory(path: str, shorten: trees.Shortener) -> bool:
 
 
 def _check_readable(top: str) -> None:
-    """Now, while the refusal can still name the file. Later it could only cut the stream."""
+    """Check before the download starts, while an error can still name the file."""
     pending = [top]
-    with trees.Shortener() as shorten:
+    with trees.PathShortener() as shorten:
         while pending:
-            with os.scandir(shorten(directory := pending.pop())) as listing:
+            directory = pending.pop()
+            with os.scandir(shorten(directory)) as listing:
                 for item in listing:
-                    trees.check_length(path := os.path.join(directory, item.name))
+                    path = os.path.join(directory, item.name)
+                    trees.check_length(path)
                     if item.is_dir(follow_symlinks=False):
                         pending.append(path)
                     elif item.is_file(follow_symlinks=False) and not os.access(item.path, os.R_OK):
@@ -213,4 +218,4 @@ def _check_readable(top: str) -> None:
 def _check_stays_inside(member: tarfile.TarInfo) -> None:
     for name in (member.name, member.linkname if member.islnk() else ""):
         if name.startswith("/") or ".." in name.split("/"):
-            raise RefusalError("invalid_request", f"the archive's {name} leaves the directory")
+            raise RequestError("invalid_request", f"the archive's {name} leaves the directory")

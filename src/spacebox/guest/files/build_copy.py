@@ -1,4 +1,4 @@
-"""Both halves of a Dockerfile's COPY: gathering files in one stage, and placing them in another."""
+"""A Dockerfile's COPY: gathers files in one stage, and places them in another."""
 
 import glob
 import os
@@ -8,11 +8,11 @@ from contextlib import suppress
 from typing import Any
 
 from .. import users
-from ..requests import Header, RefusalError
+from ..requests import Header, RequestError
 from . import trees
-from .archives import XATTR, Extractor, Packer, Unpacking
+from .archives import XATTR, Extractor, Packer, TarUpload
 
-_KERNELS = frozenset({"/dev", "/proc", "/sys"})
+_KERNEL_MOUNTS = frozenset({"/dev", "/proc", "/sys"})
 
 
 def match(args: Header) -> Header:
@@ -25,7 +25,7 @@ def gather(patterns: list[str], packer: Packer) -> None:
         real = os.path.realpath(path)
         if os.path.isdir(real):
             for name in sorted(os.listdir(real)):
-                packer.add_tree(os.path.join(real, name), name, _KERNELS)
+                packer.add_tree(os.path.join(real, name), name, _KERNEL_MOUNTS)
         else:
             packer.add_one(real if os.path.exists(real) else path, os.path.basename(path))
 
@@ -33,25 +33,26 @@ def gather(patterns: list[str], packer: Packer) -> None:
 def _matching(patterns: list[str]) -> list[str]:
     paths = []
     for pattern in patterns:
-        whole = os.path.join("/", pattern)
-        found = sorted(glob.glob(whole.replace("[^", "[!"), include_hidden=True))
+        absolute = os.path.join("/", pattern)
+        found = sorted(glob.glob(absolute.replace("[^", "[!"), include_hidden=True))
         if not found and not glob.has_magic(pattern):
-            raise RefusalError("not_found", f"that stage has no {whole}", resource="path")
+            raise RequestError("not_found", f"that stage has no {absolute}", resource="path")
         paths += found
     return paths
 
 
-class _Placer(Extractor):
+class _OwnerKeepingExtractor(Extractor):
     def chown(self, *arguments: Any, **_: Any) -> None:
         member, path = arguments[:2]
         os.lchown(path, member.uid, member.gid)
-        for key, value in member.pax_headers.items():  # Afterwards, since that clears capabilities.
+        # Set attributes after the chown, which clears capabilities.
+        for key, value in member.pax_headers.items():
             if key.startswith(XATTR):
                 with suppress(OSError):
                     os.setxattr(path, key.removeprefix(XATTR), os.fsencode(value))
 
 
-def placing(dest: str, args: Header) -> Unpacking:
+def open_placement(dest: str, args: Header) -> TarUpload:
     owner, below = _ids(args["owner"]) if args["owner"] else None, args.get("below")
     may_rename = not dest.endswith("/") and not os.path.isdir(dest)
     if not (below or (args["single_file"] and may_rename)):
@@ -63,7 +64,7 @@ def placing(dest: str, args: Header) -> Unpacking:
             single = name == below and not is_directory
             name = os.path.basename(name) if single else os.path.relpath(f"/{name}", f"/{below}")
         if ".." in name.split("/"):
-            raise RefusalError("invalid_request", f"the archive's {name} leaves the directory")
+            raise RequestError("invalid_request", f"the archive's {name} leaves the directory")
         return os.path.normpath(dest if single and may_rename else os.path.join(dest, name))
 
     def members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
@@ -82,7 +83,7 @@ def placing(dest: str, args: Header) -> Unpacking:
                 member.mode = args["mode"]
             yield member
 
-    return Unpacking(_Placer, "/", members)
+    return TarUpload(_OwnerKeepingExtractor, "/", members)
 
 
 def _ids(owner: str) -> tuple[int, int]:
@@ -93,5 +94,5 @@ def _ids(owner: str) -> tuple[int, int]:
 def _make_directories(path: str, owner: tuple[int, int] | None) -> None:
     try:
         trees.make_directories(path, owner or (0, 0))
-    except FileExistsError:  # A link's missing target is made.
+    except FileExistsError:  # The path is a dangling link, so create its target.
         trees.make_directories(os.path.realpath(path), owner or (0, 0))

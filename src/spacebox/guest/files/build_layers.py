@@ -1,4 +1,4 @@
-"""What a build step changed, as an OCI layer. The overlay's upper directory says where to look."""
+"""Packs what a build step changed as an OCI layer, by scanning the overlay's upper directory."""
 
 import os
 import stat
@@ -11,8 +11,8 @@ from ..net.trust_paths import ANCHOR, JAVA_TRUSTSTORE
 from . import trees
 from .archives import Packer
 
-# The kernel's, and those that each sandbox is given its own of.
-_NOT_KEPT = frozenset(
+# The kernel's filesystems, and the files that each sandbox writes for itself.
+_EXCLUDED = frozenset(
     {"/dev", "/proc", "/sys", ANCHOR, JAVA_TRUSTSTORE}
     | {f"/etc/{name}" for name in ("hostname", "hosts", "machine-id", "resolv.conf")}
 )
@@ -25,16 +25,16 @@ class _Entry(NamedTuple):
     origin: bytes = b""
 
 
-_WHITEOUT = _Entry(0, (0, 0, 0))
+_WHITEOUT = _Entry(kind=0, version=(0, 0, 0))
 
 
-class Layers:
+class LayerTracker:
     def __init__(self, upper_directory: Callable[[], str]) -> None:
         self._upper_directory = upper_directory
         self._seen: dict[str, _Entry] = {}
 
     def mark(self) -> None:
-        """The next layer holds what changes from now on."""
+        """Start a new layer, which will hold what changes from now on."""
         self._seen = self._scan()
 
     def pack(self, packer: Packer) -> None:
@@ -43,30 +43,33 @@ class Layers:
         after = self._seen
         changed = {path for path in before | after if before.get(path) != after.get(path)}
         for path in list(changed):
-            while (path := os.path.dirname(path)) not in changed and path != "/":
-                changed.add(path)
-        done = "\0"  # The subtree that needs no more entries.
+            parent = os.path.dirname(path)
+            while parent != "/" and parent not in changed:
+                changed.add(parent)
+                parent = os.path.dirname(parent)
+        done: str | None = None  # The subtree that needs no more entries.
         for path in sorted(changed, key=lambda each: each.split("/")):
-            if path.startswith(done):
+            if done and path.startswith(done):
                 continue
             now, done = after.get(path, _WHITEOUT), f"{path}/"
             if now is _WHITEOUT:
                 directory, name = os.path.split(path)
                 _add_marker(packer, os.path.join(directory, f".wh.{name}"))
             elif now.origin != before.get(path, _WHITEOUT).origin and now.kind == stat.S_IFDIR:
-                packer.add_tree(path, path[1:], _NOT_KEPT)
+                packer.add_tree(path, path[1:], _EXCLUDED)
                 _add_marker(packer, f"{path}/.wh..wh..opq")
             else:
                 packer.add_one(path, path[1:])
-                done = "\0" if now.kind == stat.S_IFDIR else done
+                done = None if now.kind == stat.S_IFDIR else done
 
     def _scan(self) -> dict[str, _Entry]:
         upper, found, pending = self._upper_directory(), {}, [""]
-        with trees.Shortener() as shorten:
+        with trees.PathShortener() as shorten:
             while pending:
                 directory = pending.pop()
                 for item in list(os.scandir(shorten(upper + directory))):
-                    if (path := f"{directory}/{item.name}") not in _NOT_KEPT:
+                    path = f"{directory}/{item.name}"
+                    if path not in _EXCLUDED:
                         with suppress(FileNotFoundError):
                             found[path] = entry = _describe(item)
                             if entry.kind == stat.S_IFDIR:

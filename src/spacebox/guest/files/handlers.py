@@ -7,50 +7,51 @@ from functools import partial
 from .. import users
 from ..loop import Loop, Work
 from ..platform import Root
-from ..requests import Header, Once, RefusalError, Request
+from ..requests import Header, IdempotencyCache, Request, RequestError
 from . import archives, build_copy, operations
-from .build_layers import Layers
-from .transfers import FileDownload, Transfer, open_upload, sync_entry
+from .build_layers import LayerTracker
+from .transfers import FileDownload, Transfer, open_upload, sync_parent
 
 MAX_TRANSFERS = 256
 
 Handler = Callable[[Request], None]
 
 
-class Filesystem:
+class FileHandlers:
     def __init__(self, loop: Loop, root: Root) -> None:
         self._loop = loop
         self._scratch = root.scratch
-        os.fchmod(root.scratch, 0o733)  # Uploads are gathered here; no path leads to it.
-        self._once = Once()
-        self._layers = Layers(root.upper_directory)
-        # The host names transfers, so that it can close one whose opening it never heard of.
+        os.fchmod(root.scratch, 0o733)  # Any user may stage uploads here. No path leads to it.
+        self._idempotency = IdempotencyCache()
+        self._layers = LayerTracker(root.upper_directory)
+        # The host picks the names, so it can close a transfer even if it missed the reply.
         self._transfers: dict[str, tuple[users.User, Transfer | None]] = {}
 
     def handlers(self) -> dict[str, Handler]:
-        def once(handle: Handler, *, replay: bool) -> Handler:
-            return partial(self._once.run, handle=handle, replay=replay)
+        def idempotent(handle: Handler, *, replay: bool) -> Handler:
+            return partial(self._idempotency.run, handle=handle, replay=replay)
+
+        def change(operation: Callable[[str, Header], None], *, replay: bool) -> Handler:
+            return idempotent(partial(self._on_path, _synced(operation)), replay=replay)
 
         return {
             "stat": partial(self._on_path, operations.stat_path),
             "list": partial(self._on_path, operations.list_directory),
-            "mkdir": once(
-                partial(self._on_path, _lasting(operations.make_directory)), replay=False
-            ),
-            "remove": once(partial(self._on_path, _lasting(operations.remove)), replay=False),
-            "rename": once(partial(self._on_path, _lasting(operations.rename)), replay=True),
+            "mkdir": change(operations.make_directory, replay=False),
+            "remove": change(operations.remove, replay=False),
+            "rename": change(operations.rename, replay=True),
             "open": self._open,
             "read": partial(self._on_transfer, _read),
             "write": partial(self._on_transfer, _write),
-            "commit": once(partial(self._on_transfer, _commit), replay=True),
+            "commit": idempotent(partial(self._on_transfer, _commit), replay=True),
             "close": self._close,
-            "mark": lambda request: self._loop.offload(request, self._layers.mark),
-            "match": lambda request: self._loop.offload(
+            "mark": lambda request: self._loop.run_in_thread(request, self._layers.mark),
+            "match": lambda request: self._loop.run_in_thread(
                 request, partial(build_copy.match, request.args)
             ),
         }
 
-    def abandon_transfers(self) -> None:
+    def close_transfers(self) -> None:
         for name in list(self._transfers):
             self._close(Request({"transfer": name}, b"", lambda *_: None))
 
@@ -59,7 +60,7 @@ class Filesystem:
             with users.acting_as(user):
                 return work()
 
-        self._loop.offload(request, run)
+        self._loop.run_in_thread(request, run)
 
     def _on_path(self, operation: Callable[[str, Header], Header | None], request: Request) -> None:
         args = request.args
@@ -70,7 +71,7 @@ class Filesystem:
 
     def _open(self, request: Request) -> None:
         if len(self._transfers) >= MAX_TRANSFERS:
-            raise RefusalError("rate_limited", f"{MAX_TRANSFERS} transfers are already under way")
+            raise RequestError("rate_limited", f"{MAX_TRANSFERS} transfers are already under way")
         args = request.args
         user = users.lookup(args["user"])
         name, path = args["transfer"], user.resolve(args["path"])
@@ -88,11 +89,11 @@ class Filesystem:
     def _transfer_for(self, path: str, args: Header) -> Transfer:
         match args.get("build"):
             case "layer":
-                return archives.Packing(self._layers.pack)
+                return archives.TarDownload(self._layers.pack)
             case "gather":
-                return archives.Packing(partial(build_copy.gather, args["sources"]))
+                return archives.TarDownload(partial(build_copy.gather, args["sources"]))
             case "place":
-                return build_copy.placing(path, args)
+                return build_copy.open_placement(path, args)
         if args["tar"]:
             opener = archives.upload_directory if args["upload"] else archives.download_directory
             return opener(path)
@@ -105,17 +106,19 @@ class Filesystem:
     ) -> None:
         user, transfer = self._transfers.get(request.args["transfer"], (None, None))
         if user is None or transfer is None:
-            raise RefusalError("service_unavailable", "the transfer was interrupted")
-        self._use(user, transfer, request, lambda: operation(transfer, request))
+            raise RequestError("service_unavailable", "the transfer was interrupted")
+        self._with_transfer(user, transfer, request, lambda: operation(transfer, request))
 
     def _close(self, request: Request) -> None:
         user, transfer = self._transfers.pop(request.args["transfer"], (None, None))
         if user and transfer:
-            self._use(user, transfer, request, transfer.close)
+            self._with_transfer(user, transfer, request, transfer.close)
         else:
             request.reply()
 
-    def _use(self, user: users.User, transfer: Transfer, request: Request, work: Work) -> None:
+    def _with_transfer(
+        self, user: users.User, transfer: Transfer, request: Request, work: Work
+    ) -> None:
         def exclusively() -> Header | bytes | None:
             with transfer.lock:
                 return work()
@@ -123,10 +126,10 @@ class Filesystem:
         self._as_user(user, request, exclusively)
 
 
-def _lasting(change: Callable[[str, Header], None]) -> Callable[[str, Header], None]:
+def _synced(change: Callable[[str, Header], None]) -> Callable[[str, Header], None]:
     def change_and_sync(path: str, args: Header) -> None:
         change(path, args)
-        sync_entry(args.get("to", path))
+        sync_parent(args.get("to", path))
 
     return change_and_sync
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from .. import users
-from ..requests import Header, RefusalError
+from ..requests import Header, RequestError
 from . import trees
 
 MAX_ENTRIES = 10_000
@@ -22,9 +22,9 @@ def stat_path(path: str, args: Header) -> Header:
 
 def list_directory(path: str, args: Header) -> Header:
     entries: list[list[Any]] = []
-    # Each directory as it is opened, as it is shown, and its depth.
+    # Each item is a directory's real path, its path as shown, and its depth.
     pending = [(path, os.path.normpath(path), 1)]
-    with trees.Shortener() as shorten:
+    with trees.PathShortener() as shorten:
         while pending:
             directory, shown, depth = pending.pop()
             try:
@@ -32,7 +32,7 @@ def list_directory(path: str, args: Header) -> Header:
                     for item in listing:
                         if len(entries) == MAX_ENTRIES:
                             message = f"the listing has more than {MAX_ENTRIES} entries"
-                            raise RefusalError("invalid_request", message, field="path")
+                            raise RequestError("invalid_request", message, field="path")
                         try:
                             entries.append(_entry(os.path.join(shown, item.name), item.path))
                         except FileNotFoundError:
@@ -41,7 +41,7 @@ def list_directory(path: str, args: Header) -> Header:
                             below = os.path.join(directory, item.name)
                             pending.append((below, entries[-1][0], depth + 1))
             except OSError as error:
-                # Further down, a closed directory is listed but not entered.
+                # Below the top, an unreadable directory is listed but not entered.
                 if depth == 1 or error.errno == errno.ENAMETOOLONG:
                     raise
     return _listing(sorted(entries), args)
@@ -87,7 +87,7 @@ def _listing(entries: list[list[Any]], args: Header) -> Header:
         return {"entries": entries}
     owners, groups = users.names()
     details = []
-    with trees.Shortener() as shorten:
+    with trees.PathShortener() as shorten:
         for path, kind, _, _, _, uid, gid, _, _ in entries:
             real, attributes = "", {}
             with suppress(OSError):
@@ -105,7 +105,7 @@ def _listing(entries: list[list[Any]], args: Header) -> Header:
 
 
 def _entry(shown: str, path: str) -> list[Any]:
-    """A list, not an object: ten thousand must fit in a frame."""
+    """Describe a file as a list rather than an object, so that ten thousand fit in a frame."""
     status = os.lstat(path)
     kind = _TYPES.get(stat.S_IFMT(status.st_mode), "other")
     target = None

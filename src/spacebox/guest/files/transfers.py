@@ -8,19 +8,19 @@ import threading
 from contextlib import suppress
 
 from .. import linux
-from ..requests import Header, RefusalError
+from ..requests import Header, RequestError
 from . import trees
 
 _KERNEL_FILES = ("/proc/", "/sys/")
-_DRAFT, _REPLACING = ".spacebox-", "~"
+_TEMPORARY_PREFIX, _REPLACES_SUFFIX = ".spacebox-", "~"
 
 
-def is_draft(path: str) -> bool:
-    return os.path.basename(path).startswith(_DRAFT)
+def is_temporary_upload(path: str) -> bool:
+    return os.path.basename(path).startswith(_TEMPORARY_PREFIX)
 
 
-def replaces_a_file(draft: str) -> bool:
-    return draft.endswith(_REPLACING)
+def replaces_a_file(temporary: str) -> bool:
+    return temporary.endswith(_REPLACES_SUFFIX)
 
 
 class Transfer:
@@ -29,9 +29,9 @@ class Transfer:
     def __init__(self, fd: int) -> None:
         self._fd = fd
         self.size = 0
-        # Unless None, they take the place of all the file's `user.` attributes.
+        # If set, these replace all the file's `user.` attributes.
         self.attributes: dict[str, str] | None = None
-        # A close must not pull the descriptor from under a write on another worker.
+        # Keeps one worker from closing the descriptor while another writes to it.
         self.lock = threading.Lock()
 
     def read(self, size: int) -> bytes:
@@ -69,24 +69,24 @@ class FileDownload(Transfer):
             mode = os.fstat(self._fd).st_mode
             if stat.S_ISDIR(mode):
                 message = f"{path} is a directory"
-                raise RefusalError("invalid_request", message, field="path", reason="is_directory")
+                raise RequestError("invalid_request", message, field="path", reason="is_directory")
             if not stat.S_ISREG(mode):
-                raise RefusalError("invalid_request", f"{path} is not a regular file", field="path")
+                raise RequestError("invalid_request", f"{path} is not a regular file", field="path")
             os.lseek(self._fd, offset, os.SEEK_SET)
         except BaseException:
             self.close()
             raise
 
 
-class Replacement(Transfer):
-    """Written beside the target and renamed over it, so that nobody sees half a file."""
+class AtomicUpload(Transfer):
+    """Writes beside the target and renames over it, so that nobody sees half a file."""
 
     def __init__(self, path: str, old: os.stat_result | None, mode: int | None) -> None:
         self._path = path
-        name = f"{_DRAFT}{os.urandom(6).hex()}{_REPLACING if old else ''}"
-        self._draft = os.path.join(os.path.dirname(path), name)
+        name = f"{_TEMPORARY_PREFIX}{os.urandom(6).hex()}{_REPLACES_SUFFIX if old else ''}"
+        self._temporary = os.path.join(os.path.dirname(path), name)
         try:
-            super().__init__(os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+            super().__init__(os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
         except OSError as error:
             raise OSError(error.errno, error.strerror, path) from None
         if old:
@@ -100,20 +100,20 @@ class Replacement(Transfer):
     def commit(self) -> None:
         self._set_attributes(self._fd)
         if self._mode is not None:
-            os.fchmod(self._fd, self._mode)  # Again, since each write clears the setuid bits.
+            os.fchmod(self._fd, self._mode)  # Set it again: each write clears the setuid bits.
         sync_file(self._fd)
         super().close()  # A program that is open for writing can't be run.
-        os.rename(self._draft, self._path)
-        sync_entry(self._path)
+        os.rename(self._temporary, self._path)
+        sync_parent(self._path)
 
     def close(self) -> None:
         super().close()
         with suppress(OSError):
-            os.unlink(self._draft)
+            os.unlink(self._temporary)
 
 
-class InPlace(Transfer):
-    """Gathered out of sight and then copied in: for appends, and where a rename won't do."""
+class InPlaceUpload(Transfer):
+    """Stages the data and then copies it in. For appends, and files that a rename can't replace."""
 
     def __init__(self, path: str, scratch: int, *, append: bool, mode: int | None) -> None:
         super().__init__(os.open(".", os.O_RDWR | os.O_TMPFILE, 0o600, dir_fd=scratch))
@@ -129,8 +129,8 @@ class InPlace(Transfer):
             before = os.fstat(fd)
             on_disk = stat.S_ISREG(before.st_mode) and not self._path.startswith(_KERNEL_FILES)
             if on_disk and self.size:
-                # So that a full disk fails the upload before the file has changed.
-                linux.reserve(fd, before.st_size if self._append else 0, self.size)
+                # If the disk is full, fail before the file has changed.
+                linux.preallocate(fd, before.st_size if self._append else 0, self.size)
             shutil.copyfileobj(source, target)
             target.flush()
             if on_disk and not self._append:
@@ -139,7 +139,7 @@ class InPlace(Transfer):
             if self._mode is not None:
                 os.fchmod(fd, self._mode)
             sync_file(fd)
-        sync_entry(self._path)
+        sync_parent(self._path)
 
 
 def open_upload(path: str, args: Header, scratch: int) -> Transfer:
@@ -150,7 +150,7 @@ def open_upload(path: str, args: Header, scratch: int) -> Transfer:
     if args["parents"]:
         trees.make_directories(directory)
     try:
-        # A rename asks only the directory, so the file's own permissions are checked here.
+        # A rename checks only the directory's permissions, so check the file's here.
         os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY))
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ETXTBSY):
@@ -164,9 +164,9 @@ def open_upload(path: str, args: Header, scratch: int) -> Transfer:
         and not path.startswith(_KERNEL_FILES)
     )
     upload = (
-        Replacement(path, old, args["mode"])
+        AtomicUpload(path, old, args["mode"])
         if renamable and not args["append"]
-        else InPlace(path, scratch, append=args["append"], mode=args["mode"])
+        else InPlaceUpload(path, scratch, append=args["append"], mode=args["mode"])
     )
     upload.attributes = args.get("attributes")
     return upload
@@ -176,16 +176,16 @@ def sync_file(fd: int) -> None:
     try:
         os.fsync(fd)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EROFS):  # A pipe or a device has no such thing.
+        if error.errno not in (errno.EINVAL, errno.EROFS):  # Pipes and devices can't be synced.
             raise
 
 
-def sync_entry(path: str) -> None:
-    """Its directory. ext4 commits in order, so the directories that were made for it go too."""
+def sync_parent(path: str) -> None:
+    """Sync the directory of `path`. ext4 commits in order, so new parents are synced too."""
     with suppress(FileNotFoundError, NotADirectoryError):
         try:
             fd = os.open(os.path.dirname(path.rstrip("/")) or "/", os.O_DIRECTORY)
-        except PermissionError:  # One may write in a directory that one can't read.
+        except PermissionError:  # The directory may be writable but not readable.
             os.sync()
             return
         try:

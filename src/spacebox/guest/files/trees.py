@@ -8,23 +8,23 @@ from collections.abc import Container, Iterator
 from contextlib import suppress
 from typing import Self
 
-# For all but removal, which needs no paths.
+# These limits apply to everything but removal, which needs no paths.
 MAX_DEPTH = 4096
 MAX_PATH_BYTES = 30_000
-# With names of 255 bytes, this many fit in PATH_MAX, after a prefix in /proc.
+# This many names of 255 bytes fit in PATH_MAX, after a prefix in /proc.
 _STEP_LEVELS = 14
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-class Shortener:
+class PathShortener:
     """Turns a path of any length into a short one to the same place, valid until the next call.
 
-    It holds directories on the way open, and names them through /proc. So a lookup deep in a tree
-    costs no more than one near its top.
+    It keeps directories along the way open, and names them through /proc. So a lookup deep in a
+    tree costs no more than one near its top.
     """
 
     def __init__(self) -> None:
-        # Each is a path that ends with a slash, and its descriptor. Each lies below the last.
+        # Open directories, outermost first: a path that ends with a slash, and its descriptor.
         self._open: list[tuple[str, int]] = []
 
     def __enter__(self) -> Self:
@@ -59,27 +59,28 @@ def check_length(path: str) -> None:
         raise OSError(errno.ENAMETOOLONG, message, path)
 
 
-def walk(top: str, leaving_out: Container[str] = ()) -> Iterator[str]:
-    """`top` and all below it, sorted, each directory before its content. No link is followed."""
+def walk(top: str, exclude: Container[str] = ()) -> Iterator[str]:
+    """Yield `top` and all below it, sorted, parents first, without following links."""
     pending = [top]
-    with Shortener() as shorten:
+    with PathShortener() as shorten:
         while pending:
-            if (path := pending.pop()) not in leaving_out:
+            if (path := pending.pop()) not in exclude:
                 yield path
                 if stat.S_ISDIR(os.lstat(short := shorten(path)).st_mode):
                     pending += [f"{path}/{x}" for x in sorted(os.listdir(short), reverse=True)]
 
 
 def make_directories(path: str, owner: tuple[int, int] | None = None) -> None:
-    """As `mkdir -p`. The new ones go to `owner`."""
+    """Do what `mkdir -p` does, and give the new directories to `owner`."""
     missing = [path]
-    with Shortener() as shorten:
+    with PathShortener() as shorten:
         while True:
             try:
                 _make_directory(shorten(missing[-1]), owner)
                 break
             except FileNotFoundError:
-                if (parent := os.path.dirname(missing[-1].rstrip("/"))) in ("", "/"):
+                parent = os.path.dirname(missing[-1].rstrip("/"))
+                if parent in ("", "/"):
                     raise
                 missing.append(parent)
         for each in reversed(missing[:-1]):
@@ -98,7 +99,7 @@ def _make_directory(path: str, owner: tuple[int, int] | None) -> None:
 
 
 def remove(top: str) -> None:
-    """Holds one descriptor, and climbs back by `..`, so no depth is too great."""
+    """Remove a tree of any depth, by holding one descriptor and climbing back through `..`."""
     fd = os.open(top, _DIRECTORY)
     # For each directory above the open one: its status, and the subdirectories that it still has.
     above: list[tuple[os.stat_result, list[str]]] = []
@@ -137,7 +138,7 @@ def remove(top: str) -> None:
 
 
 def _remove_files(directory: int) -> list[str]:
-    """Returns the names of the subdirectories, which are left."""
+    """Remove everything but the subdirectories, and return their names."""
     subdirectories = []
     for item in list(os.scandir(directory)):
         if item.is_dir(follow_symlinks=False):
@@ -149,13 +150,13 @@ def _remove_files(directory: int) -> list[str]:
 
 
 def move(source: str, target: str) -> None:
-    """A directory, to another filesystem. As for a rename, `target` may be an empty directory."""
+    """Move a directory to another filesystem. As in a rename, `target` may be an empty one."""
     if f"{os.path.realpath(target)}/".startswith(f"{os.path.realpath(source)}/"):
         raise OSError(errno.EINVAL, "a directory can't be moved into itself", source)
     with suppress(FileNotFoundError):
         os.rmdir(target)
     directories = []
-    with Shortener() as old, Shortener() as new:
+    with PathShortener() as old, PathShortener() as new:
         for path in walk(source):
             copy = target + path[len(source) :]
             if stat.S_ISDIR(os.lstat(old(path)).st_mode):

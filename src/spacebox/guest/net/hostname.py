@@ -14,13 +14,13 @@ def set_resolver(address: str) -> None:
         overwrite("/etc/resolv.conf", f"nameserver {address}\n".encode())
 
 
-def assume(hostname: str, machine_id: str) -> None:
+def set_hostname(hostname: str, machine_id: str) -> None:
     socket.sethostname(hostname)
     if read("/etc/machine-id", 64) == f"{machine_id}\n".encode():
-        return  # This disk has booted before, and the files are now its owner's to edit.
+        return  # This disk has booted before, so keep any edits that the user has made.
     inherited = read("/etc/hostname", 64).strip().decode("latin-1")
     hosts = f"127.0.0.1\tlocalhost\n::1\tlocalhost\n127.0.1.1\t{hostname}"
-    if inherited.startswith("sbx-"):  # A clone keeps what its parent added.
+    if inherited.startswith("sbx-"):  # A clone keeps the entries that its parent added.
         hosts = (
             read("/etc/hosts", 2**20).decode("latin-1").replace(inherited, hostname).rstrip("\n")
         )

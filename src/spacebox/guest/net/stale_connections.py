@@ -1,22 +1,23 @@
 """Ends the TCP connections that did not survive a suspend or a fork.
 
-A program that waits on one would wait for ever, since nobody is left to reset it. So each is sent
-a stray SYN. The kernel answers that by asking the other end, which resets it unless it is alive.
+A program that reads from one would wait for ever, since no peer is left to reset it. So we send
+each local socket a stray SYN. The kernel answers with a challenge ACK to the other end, which
+resets the connection unless it is still alive.
 """
 
 import socket
 import struct
 from contextlib import suppress
 
-_OPEN_STATES = ("01", "04", "05", "08")
+_OPEN_STATES = ("01", "04", "05", "08")  # ESTABLISHED, FIN_WAIT1, FIN_WAIT2, CLOSE_WAIT
 
 
 def probe_all() -> None:
     for table in ("tcp", "tcp6"):  # IPv6 sockets can hold IPv4 connections.
         with suppress(OSError), open(f"/proc/net/{table}") as rows:
-            for _, ours, theirs, state, *_ in map(str.split, rows.readlines()[1:]):
+            for _, local, remote, state, *_ in map(str.split, rows.readlines()[1:]):
                 if state in _OPEN_STATES:
-                    _probe(_endpoint(ours), _endpoint(theirs))
+                    _probe(_endpoint(local), _endpoint(remote))
 
 
 def _endpoint(text: str) -> tuple[bytes, int]:
@@ -24,12 +25,12 @@ def _endpoint(text: str) -> tuple[bytes, int]:
     return bytes.fromhex(address[-8:])[::-1], int(port, 16)
 
 
-def _probe(ours: tuple[bytes, int], theirs: tuple[bytes, int]) -> None:
-    if ours[0] == theirs[0] or ours[0][0] == 127:
+def _probe(local: tuple[bytes, int], remote: tuple[bytes, int]) -> None:
+    if local[0] == remote[0] or local[0][0] == 127:
         return
-    addresses = theirs[0] + ours[0]
-    segment = struct.pack(">HHIIBBH", theirs[1], ours[1], 0, 0, 5 << 4, 0x02, 1)
+    addresses = remote[0] + local[0]
+    segment = struct.pack(">HHIIBBH", remote[1], local[1], 0, 0, 5 << 4, 0x02, 1)
     checksum = -int.from_bytes(addresses + struct.pack(">HH", 6, 20) + segment) % 0xFFFF
     packet = struct.pack(">BxH4xBB2x", 0x45, 40, 64, 6) + addresses + segment
     with suppress(OSError), socket.socket(type=socket.SOCK_RAW, proto=socket.IPPROTO_RAW) as raw:
-        raw.sendto(packet + struct.pack(">H2x", checksum), (socket.inet_ntoa(ours[0]), 0))
+        raw.sendto(packet + struct.pack(">H2x", checksum), (socket.inet_ntoa(local[0]), 0))

@@ -1,7 +1,7 @@
 """Makes the guest's programs trust the gateway's CA and the operator's roots.
 
-The base snapshot already holds these files, with a CA whose key was thrown away. So a new sandbox
-only rewrites their ends, and the agent remembers where those are.
+The base snapshot already holds these files, with a CA whose key was discarded. Our certificates
+come last in each, so a new sandbox only rewrites the tails, at offsets that the agent remembers.
 """
 
 import binascii
@@ -35,62 +35,65 @@ class _Truststore:
             kept = store[_JKS_HEADER.size : start]
             self._count = _JKS_HEADER.unpack_from(store)[2] - old.count(_BEGIN)
         self._kept = kept
-        # The digest begins with the count, so one is begun for each that is likely.
-        self._begun = {ours: self._begin(ours) for ours in range(1, _LIKELY_CERTIFICATES + 1)}
+        # The digest covers the count first, so precompute one for each likely count.
+        self._partial_digests = {
+            ours: self._start_digest(ours) for ours in range(1, _LIKELY_CERTIFICATES + 1)
+        }
 
-    def end_with(self, certificates: bytes) -> None:
+    def replace_tail(self, certificates: bytes) -> None:
         ours, entries = certificates.count(_BEGIN), _entries(certificates, "spacebox")
-        digest = self._begun[ours].copy() if ours in self._begun else self._begin(ours)
+        partial = self._partial_digests.get(ours)
+        digest = partial.copy() if partial else self._start_digest(ours)
         digest.update(entries)
         overwrite(JAVA_TRUSTSTORE, entries + digest.digest(), _JKS_HEADER.size + len(self._kept))
-        overwrite(JAVA_TRUSTSTORE, self._header(ours), end_there=False)
+        overwrite(JAVA_TRUSTSTORE, self._header(ours), truncate=False)
 
     def _header(self, ours: int) -> bytes:
         return _JKS_HEADER.pack(0xFEED_FEED, 2, self._count + ours)
 
-    def _begin(self, ours: int) -> Any:
+    def _start_digest(self, ours: int) -> Any:
         return sha1(_JKS_SALT + self._header(ours) + self._kept)
 
 
-class Trust:
+class TrustInstaller:
     def __init__(self) -> None:
-        # What we know of the files holds for as long as they have these stamps.
+        # The offsets and the truststore are valid as long as the files have these stamps.
         self._stamps: list[Stamp] = []
-        self._ends: dict[str, int] = {}
+        self._tail_offsets: dict[str, int] = {}
         self._truststore: _Truststore | None = None
 
     def install(self, certificates: str, link_name: str) -> None:
-        """`link_name` is the name under which OpenSSL looks for the first of them."""
+        """`link_name` is the hashed name by which OpenSSL looks up the first certificate."""
         old, new = read(ANCHOR), certificates.encode()
         if old == new:
             return
         with suppress(OSError, ValueError):  # A full disk or an odd image must not stop a sandbox.
             stamps, self._stamps = self._stamps, []
             if self._truststore is None or stamps != list(map(stamp, _FILES)):
-                self._truststore = self._survey(old, link_name)
-            for path, end in self._ends.items():
+                self._truststore = self._scan(old, link_name)
+            for path, end in self._tail_offsets.items():
                 overwrite(path, new, end)
-            self._truststore.end_with(new)
+            self._truststore.replace_tail(new)
             overwrite(ANCHOR, new)
             self._stamps = list(map(stamp, _FILES))
 
-    def _survey(self, old: bytes, link_name: str) -> _Truststore:
+    def _scan(self, old: bytes, link_name: str) -> _Truststore:
         if not old:
             for path in (ANCHOR, BUNDLE):
                 os.makedirs(os.path.dirname(path), exist_ok=True)
             with suppress(FileExistsError):
                 os.symlink(ANCHOR, f"{os.path.dirname(BUNDLE)}/{link_name}")
-            if not os.path.exists(BUNDLE):  # Programs are pointed at it, whatever the distribution.
+            if not os.path.exists(BUNDLE):  # The environment names it on every distribution.
                 overwrite(BUNDLE, b"".join(map(read, _OTHER_BUNDLES)))
         # Several of these names may be links to one file.
         paths = map(os.path.realpath, [BUNDLE, *filter(os.path.exists, _OTHER_BUNDLES)])
-        public = {path: _leave_public(path, old) for path in dict.fromkeys(paths)}
-        self._ends = {path: len(text) for path, text in public.items()}
+        public = {path: _remove_certificates(path, old) for path in dict.fromkeys(paths)}
+        self._tail_offsets = {path: len(text) for path, text in public.items()}
         return _Truststore(next(iter(public.values())), old)
 
 
-def _leave_public(path: str, ours: bytes) -> bytes:
-    """Take ours out of a bundle. Returns the rest."""
+def _remove_certificates(path: str, ours: bytes) -> bytes:
+    """Remove our certificates from a bundle, and return what is left."""
     bundle = read(path)
     start = bundle.rfind(ours) if ours else -1
     start, rest = (len(bundle), b"\n") if start < 0 else (start, bundle[start + len(ours) :])

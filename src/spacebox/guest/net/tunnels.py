@@ -8,43 +8,42 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from .. import wire
-from ..input_writer import Inlet
+from ..input_writer import InputWriter
 from ..loop import Loop, Timer
-from ..requests import RefusalError, Request
+from ..requests import Request, RequestError
 
 MAX_TUNNELS = 256
 _SO_RCVBUFFORCE = 33
-# After a read this large, more is likely on its way, and we let it gather for a moment.
+# After a read this large, more is likely to follow, so the next read waits for a batch.
 _BULK_BYTES = 16 * 1024
-_GATHER_BYTES = wire.MAX_DATA // 2
-_GATHER_SECONDS = 0.01
+_BATCH_BYTES = wire.MAX_DATA // 2
+_BATCH_SECONDS = 0.01
 
 Address = tuple[socket.AddressFamily, str]
 
 
 class Tunnel:
-    """Nothing is buffered here: the socket is read only while the host is asking."""
+    """One connection. It buffers nothing: the socket is read only while the host is asking."""
 
     def __init__(self, loop: Loop, addresses: list[Address], request: Request) -> None:
         self._loop = loop
         self._untried = list(addresses)
         self._socket: socket.socket | None = None
-        self._inlet = Inlet(loop, None)
+        self._writer = InputWriter(loop, None)
         self._waiting: tuple[Request, Timer] | None = None
-        self._gathering = False
+        self._batching = False
         self._connect(request)
 
     def read(self, request: Request) -> None:
-        if self._gathering:
-            self._wait(request, select.EPOLLIN, self._answer_read, self._ungather, _GATHER_SECONDS)
-        else:
-            self._wait(request, select.EPOLLIN, self._answer_read, self._answer_read)
+        on_timeout = self._stop_batching if self._batching else self._answer_read
+        seconds = _BATCH_SECONDS if self._batching else wire.LONG_POLL_SECONDS
+        self._wait(request, select.EPOLLIN, self._answer_read, on_timeout, seconds)
 
     def write(self, request: Request) -> None:
-        self._inlet.write(request)
+        self._writer.write(request)
 
     def end_writing(self, request: Request) -> None:
-        self._inlet.close()
+        self._writer.close()
         if self._socket:
             with suppress(OSError):
                 self._socket.shutdown(socket.SHUT_WR)
@@ -53,7 +52,7 @@ class Tunnel:
     def close(self) -> None:
         if request := self._stop_waiting():
             request.fail(_interrupted())
-        self._inlet.close()
+        self._writer.close()
         if self._socket:
             self._socket.close()
             self._socket = None
@@ -66,11 +65,13 @@ class Tunnel:
                 self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, wire.MAX_DATA)
                 self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 if self._socket.connect_ex((address, request.args["port"])) == errno.EINPROGRESS:
-                    self._wait(request, select.EPOLLOUT, self._on_connected, self._on_overdue)
+                    self._wait(
+                        request, select.EPOLLOUT, self._on_connected, self._on_connect_timeout
+                    )
                     return
             self.close()
         message = f"nothing in the sandbox listens on port {request.args['port']}"
-        request.fail(RefusalError("upstream_error", message, reason="port_closed"))
+        request.fail(RequestError("upstream_error", message, reason="port_closed"))
 
     def _on_connected(self) -> None:
         request = self._stop_waiting()
@@ -80,13 +81,13 @@ class Tunnel:
             self.close()
             self._connect(request)
         else:
-            self._inlet = Inlet(self._loop, os.dup(self._socket.fileno()))
+            self._writer = InputWriter(self._loop, os.dup(self._socket.fileno()))
             request.reply()
 
-    def _on_overdue(self) -> None:
+    def _on_connect_timeout(self) -> None:
         if request := self._stop_waiting():
             message = f"the server on port {request.args['port']} accepts no more connections"
-            request.fail(RefusalError("upstream_error", message))
+            request.fail(RequestError("upstream_error", message))
 
     def _answer_read(self) -> None:
         request = self._stop_waiting()
@@ -97,37 +98,37 @@ class Tunnel:
         except BlockingIOError:
             request.reply({"ended": False})
         except OSError as error:
-            request.fail(RefusalError("upstream_error", f"the connection broke: {error.strerror}"))
+            request.fail(RequestError("upstream_error", f"the connection broke: {error.strerror}"))
         else:
             request.reply({"ended": not data}, data)
-            self._gather(len(data) >= _BULK_BYTES)
+            self._set_batching(len(data) >= _BULK_BYTES)
 
-    def _gather(self, gathering: bool) -> None:
-        """We outrank the sender, so we would otherwise interrupt it for each of its packets."""
+    def _set_batching(self, batching: bool) -> None:
+        """Without batching, the agent's higher CPU weight preempts the sender at every packet."""
         assert self._socket
-        if gathering != self._gathering:
-            self._gathering = gathering
-            least = _GATHER_BYTES if gathering else 1
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, least)
+        if batching != self._batching:
+            self._batching = batching
+            low_water = _BATCH_BYTES if batching else 1
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, low_water)
 
-    def _ungather(self) -> None:
+    def _stop_batching(self) -> None:
         request = self._stop_waiting()
         assert request
-        self._gather(False)
+        self._set_batching(False)
         self.read(request)
 
     def _wait(
         self,
         request: Request,
         events: int,
-        ready: Callable[[], None],
-        late: Callable[[], None],
+        on_ready: Callable[[], None],
+        on_timeout: Callable[[], None],
         seconds: float = wire.LONG_POLL_SECONDS,
     ) -> None:
         if self._socket is None or self._waiting:
             raise _interrupted()
-        self._waiting = request, self._loop.later(seconds, late)
-        self._loop.watch(self._socket.fileno(), events, ready)
+        self._waiting = request, self._loop.call_later(seconds, on_timeout)
+        self._loop.watch(self._socket.fileno(), events, on_ready)
 
     def _stop_waiting(self) -> Request | None:
         if self._waiting is None or self._socket is None:
@@ -141,7 +142,7 @@ class Tunnel:
 class Tunnels:
     def __init__(self, loop: Loop, address: str | None) -> None:
         self._loop = loop
-        # The host names them, so that it can close one whose opening it never heard of.
+        # The host picks the names, so it can close a tunnel even if it missed the reply.
         self._open: dict[str, Tunnel] = {}
         self._addresses: list[Address] = [(socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")]
         if address:
@@ -156,13 +157,13 @@ class Tunnels:
             "tunnel_close": self._close,
         }
 
-    def abandon(self) -> None:
+    def close_all(self) -> None:
         while self._open:
             self._open.popitem()[1].close()
 
     def _connect(self, request: Request) -> None:
         if len(self._open) >= MAX_TUNNELS:
-            raise RefusalError("rate_limited", f"{MAX_TUNNELS} connections are already open")
+            raise RequestError("rate_limited", f"{MAX_TUNNELS} connections are already open")
         self._open[request.args["name"]] = Tunnel(self._loop, self._addresses, request)
 
     def _find(self, request: Request) -> Tunnel:
@@ -176,5 +177,5 @@ class Tunnels:
         request.reply()
 
 
-def _interrupted() -> RefusalError:
-    return RefusalError("service_unavailable", "the connection was interrupted")
+def _interrupted() -> RequestError:
+    return RequestError("service_unavailable", "the connection was interrupted")

@@ -1,4 +1,4 @@
-"""Starts one program as a user, in a process group."""
+"""Starts a program as a user, in a process group, on pipes or on a pseudo-terminal."""
 
 import errno
 import fcntl
@@ -9,7 +9,7 @@ import termios
 from typing import Any
 
 from ..platform import ProcessGroup
-from ..requests import RefusalError
+from ..requests import RequestError
 from ..users import User, acting_as
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -19,14 +19,13 @@ _TTY_GROUP = 5
 
 
 class Terminal:
-    """We hold the program's side open too, or reads would fail whenever no program does."""
+    """A pseudo-terminal. We keep its slave open, or reads would fail whenever no program has it."""
 
     def __init__(self, user: User, size: dict[str, int]) -> None:
         self.master, self._slave = os.openpty()
         os.set_blocking(self.master, False)
-        self.path = (
-            f"/dev/pts/{struct.unpack('I', fcntl.ioctl(self.master, _TIOCGPTN, bytes(4)))[0]}"
-        )
+        (number,) = struct.unpack("I", fcntl.ioctl(self.master, _TIOCGPTN, bytes(4)))
+        self.path = f"/dev/pts/{number}"
         os.fchown(self._slave, user.uid, _TTY_GROUP)
         modes = termios.tcgetattr(self._slave)
         modes[0] |= _IUTF8  # So that backspace erases a whole character.
@@ -34,9 +33,8 @@ class Terminal:
         self.resize(size)
 
     def resize(self, size: dict[str, int]) -> None:
-        fcntl.ioctl(
-            self.master, termios.TIOCSWINSZ, struct.pack("HH4x", size["rows"], size["cols"])
-        )
+        window = struct.pack("HH4x", size["rows"], size["cols"])
+        fcntl.ioctl(self.master, termios.TIOCSWINSZ, window)
 
     def close(self) -> None:
         os.close(self._slave)
@@ -51,24 +49,24 @@ def spawn(
     group: ProcessGroup,
     streams: list[int] | str,
 ) -> int:
-    """`streams` are the program's stdin, stdout and stderr, or the path of its terminal.
+    """Return the pid. `streams` are stdin, stdout and stderr, or the path of a terminal.
 
-    We take on all that the child must inherit and then undo it, since that allows vfork. A fork
-    of the agent would cost more than most commands do.
+    The agent briefly takes on the group, user and directory that the child must inherit, since that
+    allows vfork. A fork of the agent would cost more than most commands do.
     """
     local_bin = os.path.join(user.home, ".local/bin")
     defaults = {"PATH": f"{_PATH}:{local_bin}", "HOME": user.home, "SHELL": user.shell}
     env = {**defaults, "USER": user.name, "LOGNAME": user.name, **env}
     actions: list[tuple[Any, ...]] = []
-    if isinstance(streams, str):  # A session's leader makes it its own by opening it.
+    if isinstance(streams, str):  # Opening it makes it the new session's controlling terminal.
         actions, streams = [(os.POSIX_SPAWN_OPEN, 0, streams, os.O_RDWR, 0)], [0, 0, 0]
         env.setdefault("TERM", "xterm-256color")
     actions += [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(streams)]
     with group.entered(), acting_as(user):
         try:
-            _enter(cwd, user)
+            _change_directory(cwd, user)
             return os.posix_spawn(
-                _executable(argv[0], env["PATH"]),
+                _find_executable(argv[0], env["PATH"]),
                 argv,
                 env,
                 file_actions=actions,
@@ -76,12 +74,12 @@ def spawn(
                 setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
             )
         except OSError as error:
-            raise _explain(error, argv[0]) from None
+            raise _spawn_error(error, argv[0]) from None
         finally:
             os.chdir("/")
 
 
-def _enter(cwd: str | None, user: User) -> None:
+def _change_directory(cwd: str | None, user: User) -> None:
     try:
         os.chdir(user.home if cwd is None else user.resolve(cwd))
     except OSError as error:
@@ -89,10 +87,10 @@ def _enter(cwd: str | None, user: User) -> None:
             return  # Some users have no home; they start in /.
         code = "forbidden" if error.errno == errno.EACCES else "not_found"
         message = f"working directory {cwd}: {error.strerror}"
-        raise RefusalError(code, message, field="cwd", resource="path") from None
+        raise RequestError(code, message, field="cwd", resource="path") from None
 
 
-def _executable(name: str, search_path: str) -> str:
+def _find_executable(name: str, search_path: str) -> str:
     if "/" in name:
         return name
     for directory in search_path.split(":"):
@@ -102,11 +100,11 @@ def _executable(name: str, search_path: str) -> str:
     raise OSError(errno.ENOENT, "command not found")
 
 
-def _explain(error: OSError, name: str) -> Exception:
+def _spawn_error(error: OSError, name: str) -> Exception:
     if error.errno in (errno.EAGAIN, errno.ENOMEM):
         return error
     message = f"{name}: {error.strerror}"
     if error.errno in (errno.ENOENT, errno.ENOTDIR):
-        return RefusalError("not_found", message, field="command[0]", reason="executable_not_found")
+        return RequestError("not_found", message, field="command[0]", reason="executable_not_found")
     code = "forbidden" if error.errno == errno.EACCES else "invalid_request"
-    return RefusalError(code, message, field="command[0]", reason="not_executable")
+    return RequestError(code, message, field="command[0]", reason="not_executable")

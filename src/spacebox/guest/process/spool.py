@@ -1,8 +1,8 @@
-"""A command's output, kept in the guest so that it outlives servers and travels with snapshots.
+"""A command's output, kept in the guest so that it survives restarts and travels with snapshots.
 
-Output is a numbered series of chunks, packed into segments. The newest segment is in memory; full
-ones go to disk. Past the cap the oldest is evicted, unless a live reader is still near it: then the
-command waits, as it would on a full pipe. A reader that stops asking loses that right.
+Output is a numbered series of chunks, packed into segments. The newest segment is in memory, and
+full ones go to disk. Past the cap the oldest is evicted, unless a live reader still needs it: then
+the command waits, as it would on a full pipe. A reader that stops asking times out.
 """
 
 import os
@@ -13,10 +13,10 @@ from contextlib import suppress
 
 from .. import wire
 
-# Nothing is kept for a reader whose name starts so, and no command waits for it.
+# A reader whose name has this prefix never holds back eviction, and so never blocks a command.
 PASSIVE_READER = "onlooker-"
 SEGMENT_BYTES = 256 * 1024
-# How many segments may wait in memory when the disk has no room for them.
+# How many segments may wait in memory when the disk is full.
 _MAX_UNSPILLED = 4
 
 
@@ -39,18 +39,18 @@ class Segment:
         return self.payload + self.count * wire.CHUNK_OVERHEAD
 
 
-class Store:
-    """The share of the disk that all spools have between them."""
+class SpoolStore:
+    """Keeps the segments of all spools on disk, within one shared budget."""
 
-    def __init__(self, directory: int, budget: int, make_room: Callable[["Spool"], bool]) -> None:
+    def __init__(self, directory: int, budget: int, free_space: Callable[["Spool"], bool]) -> None:
         self._directory = directory
         self._free = budget
-        self._make_room = make_room
+        self._free_space = free_space
         self._files = 0
 
     def spill(self, segment: Segment, owner: "Spool") -> bool:
         while segment.size > self._free:
-            if not self._make_room(owner):
+            if not self._free_space(owner):
                 return False
         self._files += 1
         name = f"output-{self._files}"
@@ -83,26 +83,26 @@ class Store:
 
 
 class Reader:
-    """Has every chunk up to `cursor`, and was last sent those up to `sent_seq`."""
+    """A reader has every chunk up to `cursor`, and was last sent those up to `sent_seq`."""
 
-    __slots__ = ("cursor", "seen", "sent_bytes", "sent_seq")
+    __slots__ = ("cursor", "last_seen", "sent_bytes", "sent_seq")
 
     def __init__(self) -> None:
         self.cursor = self.sent_seq = self.sent_bytes = 0
-        self.seen = time.monotonic()
+        self.last_seen = time.monotonic()
 
 
 class Spool:
-    def __init__(self, store: Store, cap: int, patience: Callable[[], float]) -> None:
+    def __init__(self, store: SpoolStore, cap: int, reader_timeout: Callable[[], float]) -> None:
         self.last_seq = 0
         self._store = store
         self._cap = cap
-        self._patience = patience
+        self._reader_timeout = reader_timeout
         self._segments: list[Segment] = []
         self._unspilled: list[Segment] = []
         self._open: Segment | None = None
         self._payload = 0
-        # Holds the start of the output until the first real reader arrives.
+        # This placeholder keeps the start of the output until the first real reader arrives.
         self._readers = {"": Reader()}
 
     @property
@@ -130,15 +130,15 @@ class Spool:
             self._unspilled.append(self._open)
             self._open = None
 
-    def settle(self) -> bool:
-        """Spill and evict as the limits demand. False means that the writer must wait."""
+    def enforce_limits(self) -> bool:
+        """Spill and evict segments as needed. Return False if the writer must wait."""
         while self._segments:
             while self._unspilled and self._store.spill(self._unspilled[0], self):
                 del self._unspilled[0]
             over_cap = self._payload - self._segments[0].payload >= self._cap
             if not over_cap and len(self._unspilled) <= _MAX_UNSPILLED:
                 break
-            # Half is kept behind a reader, so that one whose connection broke can step back.
+            # Half the spool is kept behind a reader, so it can reread after a lost connection.
             middle = self._segments[len(self._segments) // 2].first_seq
             if any(reader.cursor + 1 < middle for reader in self._live_readers()):
                 return False
@@ -146,13 +146,13 @@ class Spool:
         return True
 
     def read(self, name: str, after: int) -> tuple[int, bytes]:
-        """Packed chunks and the first one's seq. They may start before or after `after + 1`."""
+        """Return the first chunk's seq and packed chunks, which need not start at `after + 1`."""
         if name.startswith(PASSIVE_READER):
             reader = Reader()
         else:
             self._readers.pop("", None)
             reader = self._readers.get(name) or self._readers.setdefault(name, Reader())
-        reader.cursor, reader.seen = after, time.monotonic()
+        reader.cursor, reader.last_seen = after, time.monotonic()
         index = bisect_right(self._segments, after, key=lambda segment: segment.last_seq)
         if index == len(self._segments):
             return self.last_seq + 1, b""
@@ -163,17 +163,17 @@ class Spool:
         reader.sent_seq, reader.sent_bytes = segment.last_seq, segment.size
         return first, self._store.load(segment, offset)
 
-    def whole(self) -> bytes | None:
-        """All the packed chunks, if they still fit in the first segment."""
+    def whole_output(self) -> bytes | None:
+        """Return all the packed chunks, or None if they no longer fit in the first segment."""
         if self._open and self._open.first_seq == 1:
             return bytes(self._open.packed)
         return None if self.last_seq else b""
 
     def renew(self, name: str | None = None) -> None:
-        """Note that a reader is still there; with no name, that all of them may be."""
+        """Restart the timeout of one reader, or of all readers if no name is given."""
         for each, reader in self._readers.items():
             if name in (None, each):
-                reader.seen = time.monotonic()
+                reader.last_seen = time.monotonic()
 
     def has_readers(self) -> bool:
         return bool(self._live_readers())
@@ -183,8 +183,8 @@ class Spool:
             self._evict_oldest()
 
     def _live_readers(self) -> list[Reader]:
-        oldest = time.monotonic() - self._patience()
-        self._readers = {name: r for name, r in self._readers.items() if r.seen >= oldest}
+        oldest = time.monotonic() - self._reader_timeout()
+        self._readers = {name: r for name, r in self._readers.items() if r.last_seen >= oldest}
         return list(self._readers.values())
 
     def _evict_oldest(self) -> None:

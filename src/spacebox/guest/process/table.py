@@ -1,4 +1,4 @@
-"""The table of commands: starts them, reaps them, and forgets them in time."""
+"""The table of commands: starts them, reaps them, and expires the finished ones."""
 
 import os
 import select
@@ -9,24 +9,24 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 from .. import users
-from ..input_writer import Inlet
+from ..input_writer import InputWriter
 from ..loop import Loop, Timer
 from ..platform import ProcessGroup, ProcessGroups
-from ..requests import RefusalError, Request
+from ..requests import Request, RequestError
 from .process import Process
 from .spawn import Terminal, spawn
-from .spool import Spool, Store
+from .spool import Spool, SpoolStore
 
 MAX_RUNNING = 256
 MAX_FINISHED = 4096
 RETENTION_SECONDS = 7 * 24 * 3600
 _FINISHED_MEMORY_BYTES = 4 * 1024 * 1024
 _SMALL_OUTPUT_BYTES = 512
-# Readers can't be blamed for silence while the server is away.
-_DISCONNECTED_PATIENCE_SECONDS = 120
+# Readers get a longer timeout while the server is disconnected, since they can't reach us.
+_DISCONNECTED_TIMEOUT_SECONDS = 120
 
 
-class Processes:
+class ProcessTable:
     def __init__(
         self, loop: Loop, groups: ProcessGroups, scratch: int, is_connected: Callable[[], bool]
     ) -> None:
@@ -34,13 +34,13 @@ class Processes:
         self._is_connected = is_connected
         self._groups = groups
         disk = os.fstatvfs(scratch)
-        self._store = Store(scratch, disk.f_blocks * disk.f_frsize // 4, self._evict_finished)
+        self._store = SpoolStore(scratch, disk.f_blocks * disk.f_frsize // 4, self._evict_finished)
         self._by_id: dict[str, Process] = {}
         self._running: dict[str, Process] = {}
         self._by_pid: dict[int, Process] = {}
         self._finished: list[Process] = []
-        self._large: list[Process] = []
-        self._tidying: Timer | None = None
+        self._with_large_output: list[Process] = []
+        self._cleanup_timer: Timer | None = None
         self._frozen = False
         self._started = 0
         self._output_cap = 0
@@ -83,13 +83,13 @@ class Processes:
         self._groups.kill_all()
 
     def forget_finished(self) -> None:
-        self._loop.cancel(self._tidying)
-        self._tidying, self._started = None, 0
+        self._loop.cancel(self._cleanup_timer)
+        self._cleanup_timer, self._started = None, 0
         while self._finished:
             self._forget_oldest()
 
     def freeze_services(self) -> None:
-        """So that none runs in a clone before that has fresh randomness and the time."""
+        """Freeze what is running, so that a clone runs nothing before it is reseeded."""
         self.freeze(self._groups.any_process())
 
     def _activity(self, request: Request) -> None:
@@ -100,7 +100,7 @@ class Processes:
         if process := self._by_id.get(request.args["process"]):
             request.reply(process.status())
         else:
-            self._spawn(request).begin(request)
+            self._spawn(request).reply_to_start(request)
 
     def _list_running(self, request: Request) -> None:
         request.reply({"processes": [process.status() for process in self._running.values()]})
@@ -111,7 +111,7 @@ class Processes:
 
     def _close_stdin(self, request: Request) -> None:
         if (process := self._find(request)).terminal:
-            raise RefusalError("invalid_request", "a terminal's input can't be closed; send Ctrl-D")
+            raise RequestError("invalid_request", "a terminal's input can't be closed; send Ctrl-D")
         process.stdin.close()
         request.reply()
 
@@ -119,7 +119,7 @@ class Processes:
         if (process := self._find(request)).terminal:
             process.terminal.resize(request.args["size"])
         elif process.exit is None:
-            raise RefusalError("invalid_request", "the process has no terminal", reason="no_pty")
+            raise RequestError("invalid_request", "the process has no terminal", reason="no_pty")
         request.reply()
 
     def _hang_up(self, request: Request) -> None:
@@ -137,53 +137,63 @@ class Processes:
     def _find(self, request: Request) -> Process:
         if process := self._by_id.get(request.args["process"]):
             return process
-        raise RefusalError("not_found", "the sandbox has no such process", resource="process")
+        raise RequestError("not_found", "the sandbox has no such process", resource="process")
 
     def _spawn(self, request: Request) -> Process:
         if len(self._running) >= MAX_RUNNING:
-            raise RefusalError("rate_limited", f"{MAX_RUNNING} commands are already running")
+            raise RequestError("rate_limited", f"{MAX_RUNNING} commands are already running")
         args = request.args
         user = users.lookup(args["user"])
-        with ExitStack() as childs_ends, ExitStack() as on_failure:
+        with ExitStack() as child_ends, ExitStack() as on_failure:
 
             def pipe(*, we_read: bool) -> tuple[int, int]:
                 ours, theirs = os.pipe() if we_read else reversed(os.pipe())
                 on_failure.callback(os.close, ours)
-                childs_ends.callback(os.close, theirs)
+                child_ends.callback(os.close, theirs)
                 os.set_blocking(ours, False)
-                os.fchown(theirs, user.uid, user.gid)  # Or the user could not open /dev/stdout.
+                os.fchown(theirs, user.uid, user.gid)  # Lets the user open /dev/stdout.
                 return ours, theirs
 
             terminal = Terminal(user, args["pty"]) if args.get("pty") else None
+            stdin: int | None
             streams: list[int] | str
             if terminal:
                 on_failure.callback(terminal.close)
                 stdin, stdout = os.dup(terminal.master), os.dup(terminal.master)
                 on_failure.callback(os.close, stdin)
                 on_failure.callback(os.close, stdout)
-                inlet, pipes, streams = Inlet(self._loop, stdin), {stdout: 1}, terminal.path
+                pipes, streams = {stdout: 1}, terminal.path
             else:
-                ours, child_in = pipe(we_read=False) if args["stdin"] else (None, self._null)
+                stdin, child_in = pipe(we_read=False) if args["stdin"] else (None, self._null)
                 (stdout, child_out), (stderr, child_err) = pipe(we_read=True), pipe(we_read=True)
-                inlet, pipes = Inlet(self._loop, ours), {stdout: 1, stderr: 2}
-                streams = [child_in, child_out, child_err]
+                pipes, streams = {stdout: 1, stderr: 2}, [child_in, child_out, child_err]
             limits = args.get("limits")
             group = self._groups.acquire(fresh=limits is not None)
-            on_failure.callback(self._give_back, group, reusable=limits is None)
+            on_failure.callback(self._release_group, group, reusable=limits is None)
             if limits is not None:
                 group.limit(limits["memory_mib"], limits["processes"])
             with self._limited_commands_frozen(user):
                 pid = spawn(args["argv"], args["cwd"], args["env"], user, group, streams)
             on_failure.pop_all()
-        spool = Spool(self._store, self._output_cap, self._patience)
-        process = Process(self._loop, args, user.uid, pid, group, spool, inlet, pipes, terminal)
+        spool = Spool(self._store, self._output_cap, self._reader_timeout)
+        process = Process(
+            self._loop,
+            args,
+            uid=user.uid,
+            pid=pid,
+            group=group,
+            spool=spool,
+            stdin=InputWriter(self._loop, stdin),
+            pipes=pipes,
+            terminal=terminal,
+        )
         self._by_id[process.id] = self._running[process.id] = self._by_pid[pid] = process
         self._started += 1
         return process
 
     @contextmanager
     def _limited_commands_frozen(self, user: users.User) -> Iterator[None]:
-        """One could stop a child of the same user before its exec, and we would wait for ever."""
+        """Freeze the user's limited commands, which could hang us by stopping our new child."""
         with ExitStack() as stack:
             for process in self._running.values():
                 if process.is_limited and process.uid == user.uid:
@@ -191,69 +201,74 @@ class Processes:
                     stack.callback(process.group.freeze, False)
             yield
 
-    def _patience(self) -> float:
-        return self._stall_seconds if self._is_connected() else _DISCONNECTED_PATIENCE_SECONDS
+    def _reader_timeout(self) -> float:
+        return self._stall_seconds if self._is_connected() else _DISCONNECTED_TIMEOUT_SECONDS
 
     def _reap(self) -> None:
         os.read(self._signals, 4096)
         with suppress(ChildProcessError):
-            while (child := os.wait4(-1, os.WNOHANG))[0]:
-                if process := self._by_pid.pop(child[0], None):
-                    process.finish(*child[1:], partial(self._retire, process))
+            while True:
+                pid, wait_status, usage = os.wait4(-1, os.WNOHANG)
+                if pid == 0:
+                    return
+                if process := self._by_pid.pop(pid, None):
+                    process.finish(wait_status, usage, partial(self._on_finished, process))
 
-    def _retire(self, process: Process) -> None:
+    def _on_finished(self, process: Process) -> None:
         del self._running[process.id]
         self._finished.append(process)
         spool = process.spool
         if spool.memory > _SMALL_OUTPUT_BYTES or spool.on_disk or process.has_writers:
-            self._large.append(process)
-        # A group's count of out-of-memory kills never resets.
+            self._with_large_output.append(process)
+        # A group's count of out-of-memory kills can't be reset.
         reusable = not (process.is_limited or process.group.ran_out_of_memory())
-        process.owns_group = not self._give_back(process.group, reusable=reusable)
+        process.owns_group = not self._release_group(process.group, reusable=reusable)
 
-    def _give_back(self, group: ProcessGroup, *, reusable: bool) -> bool:
-        if self._tidying is None or self._tidying.due > time.monotonic() + 1:
-            self._tidy_in(1)
+    def _release_group(self, group: ProcessGroup, *, reusable: bool) -> bool:
+        if self._cleanup_timer is None or self._cleanup_timer.due > time.monotonic() + 1:
+            self._schedule_cleanup(1)
         return self._groups.release(group, reusable=reusable)
 
-    def _tidy_in(self, seconds: float) -> None:
-        self._loop.cancel(self._tidying)
-        self._tidying = self._loop.later(seconds, self._tidy)
+    def _schedule_cleanup(self, seconds: float) -> None:
+        self._loop.cancel(self._cleanup_timer)
+        self._cleanup_timer = self._loop.call_later(seconds, self._clean_up)
 
-    def _tidy(self) -> None:
-        """Housekeeping that no command should wait for."""
-        self._tidy_in(600)
+    def _clean_up(self) -> None:
+        """Do the housekeeping, on a timer so that no command waits for it."""
+        self._schedule_cleanup(600)
         self._groups.sweep()
         expired = time.time() - RETENTION_SECONDS
         while self._finished and (
             len(self._finished) > MAX_FINISHED or _ended_at(self._finished[0]) < expired
         ):
             self._forget_oldest()
-        # Sealing one that is still written to would make a tiny file each time.
-        in_memory = [p.spool for p in self._large if p.spool.memory and not p.has_writers]
+        # Skip spools that still have writers, or each pass would write a tiny file.
+        in_memory = [
+            p.spool for p in self._with_large_output if p.spool.memory and not p.has_writers
+        ]
         for spool in in_memory:
             spool.seal()
-            spool.settle()
+            spool.enforce_limits()
         held = sum(spool.memory for spool in in_memory)
-        for spool in in_memory:  # Only a full disk leaves any.
+        for spool in in_memory:  # Output is still in memory only if the disk is full.
             if held > _FINISHED_MEMORY_BYTES and not spool.has_readers():
                 held -= spool.memory
                 spool.clear()
 
     def _forget_oldest(self) -> None:
         process = self._finished.pop(0)
-        process.forget()
+        process.discard_output()
         del self._by_id[process.id]
-        if self._large and self._large[0] is process:
-            del self._large[0]
+        if self._with_large_output and self._with_large_output[0] is process:
+            del self._with_large_output[0]
 
-    def _evict_finished(self, needy: Spool) -> bool:
-        for process in self._large:
+    def _evict_finished(self, requester: Spool) -> bool:
+        for process in self._with_large_output:
             spool = process.spool
-            if spool is not needy and spool.on_disk and not spool.has_readers():
+            if spool is not requester and spool.on_disk and not spool.has_readers():
                 spool.clear()
                 if not process.has_writers:
-                    self._large.remove(process)
+                    self._with_large_output.remove(process)
                 return True
         return False
 

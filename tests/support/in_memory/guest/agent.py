@@ -5,7 +5,7 @@ import posixpath
 import signal
 
 from spacebox.guest import wire
-from spacebox.guest.requests import RefusalError, Request
+from spacebox.guest.requests import Request, RequestError
 from tests.support.in_memory.guest import filesystem
 from tests.support.in_memory.guest.process import Process
 from tests.support.in_memory.guest.programs import PROGRAMS
@@ -54,7 +54,7 @@ class Agent:
         try:
             if (handler := getattr(self, f"on_{operation}", None)) is None:
                 message = f"this agent has no {operation!r}: the in-memory guest does not model it"
-                raise RefusalError("failed_precondition", message)
+                raise RequestError("failed_precondition", message)
 
             def handle(each):
                 result = handler(each)
@@ -112,7 +112,7 @@ class Agent:
             return _status(known)
         if posixpath.basename(name := args["argv"][0]) not in PROGRAMS:
             details = {"field": "command[0]", "reason": "executable_not_found"}
-            raise RefusalError("not_found", f"{name}: command not found", **details)
+            raise RequestError("not_found", f"{name}: command not found", **details)
         guest.started += 1
         process = guest.processes[args["process"]] = Process(guest, args, 100 + guest.started)
         if args["linger"] and not guest.frozen:
@@ -136,10 +136,10 @@ class Agent:
         repeated = 0 if offset is None else process.input_bytes - offset
         if repeated < 0:
             message = f"the offset is past the {process.input_bytes} bytes written so far"
-            raise RefusalError("conflict", message, field="offset")
+            raise RequestError("conflict", message, field="offset")
         if (new := request.data[repeated:]) and not process.input_open:
             message = f"the input is closed, after {process.input_bytes} bytes"
-            raise RefusalError("conflict", message, reason="stdin_closed")
+            raise RequestError("conflict", message, reason="stdin_closed")
         process.input += new
         process.input_bytes += len(new)
         return {"count": len(request.data)}
@@ -178,7 +178,7 @@ class Agent:
     def on_open(self, request):
         args = request.args
         if args.get("tar") or args.get("build"):
-            raise RefusalError("failed_precondition", "the in-memory guest does not model archives")
+            raise RequestError("failed_precondition", "the in-memory guest does not model archives")
         content = b"" if args["upload"] else self.guest.files.read(_path(request))[args["offset"] :]
         self._transfers[args["transfer"]] = request, io.BytesIO(content)
 
@@ -203,12 +203,12 @@ class Agent:
     def _process(self, request):
         if process := self.guest.processes.get(request.args["process"]):
             return process
-        raise RefusalError("not_found", "the sandbox has no such process", resource="process")
+        raise RequestError("not_found", "the sandbox has no such process", resource="process")
 
     def _transfer(self, request):
         if transfer := self._transfers.get(request.args["transfer"]):
             return transfer
-        raise RefusalError("service_unavailable", "the transfer was interrupted")
+        raise RequestError("service_unavailable", "the transfer was interrupted")
 
     def _listing(self, paths, request):
         entries = [self.guest.files.describe(path) for path in paths]

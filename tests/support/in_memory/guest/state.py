@@ -5,7 +5,7 @@ import pickle
 import struct
 
 from spacebox.guest import wire
-from spacebox.guest.requests import Once
+from spacebox.guest.requests import IdempotencyCache
 from tests.support.in_memory.guest.filesystem import Filesystem
 
 DISK = "disk"
@@ -42,7 +42,7 @@ class Guest:
         self.frozen = False
         self.processes = {}
         self.started = 0
-        self.once = Once()
+        self.once = IdempotencyCache()
         # As on a serial port, half a frame stays here when a connection ends.
         self.decoder = wire.Decoder(padded=True)
 
