@@ -4,9 +4,8 @@ import posixpath
 
 from spacebox.images.oci import entries, streams
 from spacebox.images.oci.budget import Budget
-from spacebox.images.oci.spool import Spool
 from spacebox.images.oci.streams import Window
-from spacebox.images.oci.tar_reader import TarReader
+from spacebox.images.oci.tar_reader import Spool, TarReader
 from spacebox.model.errors import InvalidRequestError
 
 _MAX_LINKS_FOLLOWED = 8

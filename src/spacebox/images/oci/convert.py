@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import socket
+import struct
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
@@ -18,7 +19,7 @@ from spacebox.host.isolation import oneshot_jail, python_jail
 from spacebox.host.isolation.cgroups import JailLimits
 from spacebox.host.isolation.jail import LIBRARIES, Jailer, JailSpec
 from spacebox.host.isolation.oneshot_jail import JailResult, OneshotJail
-from spacebox.images.oci import budget, fd_passing, flattener, manifests, packing
+from spacebox.images.oci import budget, flattener, manifests
 from spacebox.images.oci.config import ImageConfig
 from spacebox.images.oci.flattener import Job
 from spacebox.model.errors import (
@@ -34,6 +35,21 @@ __all__ = ["Converter", "ImageConfig"]
 
 _CPUS = 2
 _MEMORY_BYTES, _MEMORY_BYTES_PER_ENTRY = 512 * MIB, 1536
+_MAX_NAME_BYTES = 256
+# These make the same tar give the same bytes. tar2sqfs does that by default, but version 1.2 writes
+# lz4 blocks that grow, which unsquashfs refuses.
+_MKSQUASHFS_OPTIONS = (
+    *("-tar", "-comp", "lz4", "-noappend", "-no-progress", "-quiet", "-exit-on-error"),
+    *("-processors", str(_CPUS), "-mem", "128M"),
+    *("-mkfs-time", "0", "-root-mode", "755", "-root-uid", "0", "-root-gid", "0"),
+    # The search for duplicates compares all files of one size, and before 4.7 it has a race.
+    "-no-duplicates",
+    "-noI",  # `_clear_root_time` needs uncompressed inodes.
+)
+# The superblock's fields that locate the root inode: its offset, its block and the inode table.
+_SUPERBLOCK = struct.Struct("<32xHI26xQ")
+_BLOCK_HEADER_BYTES, _BLOCK_BYTES = 2, 8192
+_TIME_BYTES = range(8, 12)
 
 
 @dataclass(frozen=True)
@@ -87,7 +103,7 @@ class Converter:
             config = await self._run_jails(job, base, offered, work, target)
             if os.geteuid() == 0:
                 os.chown(target, 0, os.getegid())
-            packing.clear_root_time(target)
+            _clear_root_time(target)
             target.chmod(0o444)
         except BaseException as error:
             await oneshot_jail.uninterrupted(asyncio.to_thread(target.unlink, missing_ok=True))
@@ -115,7 +131,7 @@ class Converter:
 
             fds = {0: base_out, 1: tar_in, flattener.LENDER_FD: borrower.fileno()}
             fds |= {flattener.SPOOL_FD: spool.fileno(), flattener.REPORT_FD: report.fileno()}
-            packer = self._tool(work, "mksquashfs", "-", "/image", *packing.options(_CPUS))
+            packer = self._tool(work, "mksquashfs", "-", "/image", *_MKSQUASHFS_OPTIONS)
             specs = {
                 "flattener": replace(self._flattener(work, job), fds=fds),
                 "mksquashfs": replace(
@@ -132,7 +148,7 @@ class Converter:
                 )
             theirs.close()
 
-            await fd_passing.lend(lender, offered)
+            await _serve_files(lender, offered)
             lender.close()
             outcomes = {name: await errand.result() for name, errand in started.items()}
             return _verdict(report, outcomes)
@@ -191,3 +207,29 @@ def _verdict(report: IO[bytes], outcomes: Mapping[str, JailResult]) -> ImageConf
         if outcome.status != 0:
             raise HostError(f"converting the image failed in {name}: {outcome.output}")
     return ImageConfig.parse(manifests.member(said, "config", dict))
+
+
+async def _serve_files(borrower: socket.socket, offered: Mapping[str, Path]) -> None:
+    """Until the borrower has gone."""
+    loop = asyncio.get_running_loop()
+    borrower.setblocking(False)
+    with suppress(ConnectionError, BlockingIOError):
+        while name := await loop.sock_recv(borrower, _MAX_NAME_BYTES):
+            if path := offered.get(name.decode(errors="replace")):
+                with path.open("rb") as file:
+                    socket.send_fds(borrower, [b"+"], [file.fileno()])
+            else:
+                borrower.send(b"-")
+
+
+def _clear_root_time(image: Path) -> None:
+    """With -tar, mksquashfs 4.5 ignores -root-time and writes the present."""
+    with image.open("r+b", buffering=0) as file:
+        superblock = file.read(_SUPERBLOCK.size).ljust(_SUPERBLOCK.size, b"\xff")
+        offset, block, table = _SUPERBLOCK.unpack(superblock)
+        for byte in _TIME_BYTES:
+            headers = 1 + (offset + byte) // _BLOCK_BYTES  # An inode can span two blocks.
+            position = table + block + offset + byte + headers * _BLOCK_HEADER_BYTES
+            if position >= os.fstat(file.fileno()).st_size:
+                raise HostError("mksquashfs wrote no sound image")
+            os.pwrite(file.fileno(), b"\0", position)

@@ -18,9 +18,8 @@ from spacebox.images.oci.archive import Archive
 from spacebox.images.oci.budget import Budget
 from spacebox.images.oci.config import ImageConfig
 from spacebox.images.oci.layouts import Layer
-from spacebox.images.oci.spool import Spool
 from spacebox.images.oci.streams import Stream, Verified, Window
-from spacebox.images.oci.tar_reader import TarReader
+from spacebox.images.oci.tar_reader import Spool, TarReader
 from spacebox.images.oci.tree import Tree
 from spacebox.model.errors import InvalidRequestError
 

@@ -4,6 +4,7 @@ Python's `tarfile` won't do: it reads extended headers and sparse maps of any si
 keeps every member, and takes a damaged header for the end of the archive.
 """
 
+import os
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -219,3 +220,23 @@ def _records(data: bytes) -> _Records:
         records.append((key, value))
         start = end
     return records
+
+
+class Spool:
+    """An unnamed file that holds every entry's content until it is known which ones survive."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self._end = 0
+
+    def keep(self, reader: TarReader, member: Member) -> None:
+        member.inode.offset = self._end
+        for offset, size in member.pieces:
+            position = self._end + offset
+            for data in reader.content(size):
+                while data:
+                    written = os.pwrite(self.fd, data, position)
+                    position, data = position + written, data[written:]
+        self._end += member.inode.size
+        if member.pieces != [(0, member.inode.size)]:  # It may end in a hole.
+            os.ftruncate(self.fd, self._end)
