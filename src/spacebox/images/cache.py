@@ -1,4 +1,4 @@
-"""What builds are made from and leave for the next: files by their digest, and notes by key."""
+"""The build cache: files stored by their digest, and JSON entries that map keys to them."""
 
 import asyncio
 import hashlib
@@ -35,13 +35,13 @@ def key_of(*inputs: object) -> str:
 
 @dataclass(frozen=True)
 class Cache:
-    """One organization's. A build links what it uses into its own directory, out of harm's way."""
+    """One organization's cache. A build links the files that it uses, so eviction can't hurt it."""
 
     directory: Path
     max_file_mib: int
 
     async def has(self, digest: str) -> bool:
-        """A damaged file is dropped, and then uploaded or built again like an evicted one."""
+        """Whether the file is here and intact. A damaged one is deleted, as if it were evicted."""
         path = self.directory / digest
         found = await verify.find_faults(self.directory, {digest: hashing.SHA256 + digest})
         if found and path.exists():
@@ -55,42 +55,45 @@ class Cache:
         return work / digest if (work / digest).exists() else None
 
     async def recall(self, key: str, work: Path) -> Note | None:
-        """If its file is still here. That is then in `work`, named by the note's "digest"."""
+        """Return the entry if its file is still here, and link that into `work` by its digest."""
         with suppress(FileNotFoundError, ValueError, KeyError):
-            note: Note = json.loads((path := self.directory / f"{key}.json").read_bytes())
-            checksum = note.pop("checksum", None)  # The first release wrote none.
-            sound = checksum in (None, key_of(note))
-            if sound and await self.borrow(note["digest"], work) and _touch(path):
-                return note
+            path = self.directory / f"{key}.json"
+            entry: Note = json.loads(path.read_bytes())
+            checksum = entry.pop("checksum", None)  # The first release wrote none.
+            intact = checksum in (None, key_of(entry))
+            if intact and await self.borrow(entry["digest"], work) and _touch(path):
+                return entry
         return None
 
-    def remember(self, key: str, digest: str, **facts: object) -> Note:
-        note = {"digest": digest, **facts}
-        text = json.dumps(note | {"checksum": key_of(note)})
+    def remember(self, key: str, digest: str, **fields: object) -> Note:
+        entry = {"digest": digest, **fields}
+        text = json.dumps(entry | {"checksum": key_of(entry)})
         files.write_atomic(self.directory / f"{key}.json", text.encode(), durable=False)
-        return note
+        return entry
 
     async def receive(
         self, data: AsyncIterable[bytes], work: Path, expected: str | None = None
     ) -> str:
-        draft, content, size = work / f"draft-{uuid.uuid4()}", hashlib.sha256(), 0
+        temporary, content, size = work / f"draft-{uuid.uuid4()}", hashlib.sha256(), 0
         try:
-            with draft.open("xb") as file:
+            with temporary.open("xb") as file:
                 async for piece in data:
-                    if (size := size + len(piece)) > self.max_file_mib * MIB:
+                    size += len(piece)
+                    if size > self.max_file_mib * MIB:
                         message = f"it is larger than max_image_mib, {self.max_file_mib} MiB"
                         raise InvalidRequestError(message)
                     content.update(piece)
-                    with space.reserved(draft, len(piece), "the data"):
+                    with space.reserved(temporary, len(piece), "the data"):
                         await asyncio.to_thread(file.write, piece)
-            if expected not in (None, digest := content.hexdigest()):
+            digest = content.hexdigest()
+            if expected not in (None, digest):
                 raise InvalidRequestError("the content does not match its digest", field="sha256")
-            return await asyncio.to_thread(self.add, draft, digest)
+            return await asyncio.to_thread(self.add, temporary, digest)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
     def add(self, file: Path, digest: str | None = None) -> str:
-        """Blocks. `file` stays in its directory, renamed to the digest."""
+        """Add `file` to the cache, and rename it to its digest where it is. This blocks."""
         with checksum_cache.metadata_change(file):  # It may be a link to a template's image.
             file.chmod(0o444)
         digest = digest or hashing.checksum(file).removeprefix(hashing.SHA256)
@@ -114,11 +117,11 @@ def _touch(path: Path) -> bool:
 
 
 def own_bytes(directories: list[Path]) -> int:
-    """What deleting them would free. So a file counts once, and not if it has a name elsewhere."""
+    """Return the bytes that deleting these would free: files with other links don't count."""
     names, found = Counter[int](), {}
     for folder, _, entries in (step for each in directories for step in os.walk(each)):
         for entry in entries:
-            with suppress(OSError):  # A build is at work there.
+            with suppress(OSError):  # A running build may delete it.
                 status = Path(folder, entry).lstat()
                 names[status.st_ino] += 1
                 found[status.st_ino] = status
@@ -126,12 +129,12 @@ def own_bytes(directories: list[Path]) -> int:
 
 
 def trim(directories: list[Path], limit_bytes: int, *, at_once: bool = False) -> int:
-    """Delete the least recently used files of these caches. Returns the bytes that they held."""
+    """Delete the least recently used files of these caches, and return the bytes freed."""
     found = []
     for path in (path for directory in directories for path in directory.glob("*")):
         with suppress(FileNotFoundError):
             status = path.stat()
-            # One that a release or a build also holds would free nothing.
+            # Deleting a file that a release or a build also links to would free nothing.
             found.append((status.st_mtime, status.st_size if status.st_nlink == 1 else 0, path))
     held = before = sum(size for _, size, _ in found)
     for used, size, path in sorted(found):

@@ -29,7 +29,7 @@ _LAUNCHER = f"""import runpy, sys
 sys.path.append("/{_HOME}")
 runpy.run_module("{_PACKAGE}." + sys.argv.pop(1), run_name="__main__")
 """
-# Isolated, so that no PYTHONPATH or PYTHONHOME of a sandbox's can break it.
+# -I keeps a sandbox's PYTHONPATH or PYTHONHOME from breaking it.
 COMMAND = ["/usr/bin/python3", "-I", f"/{_HOME}/launch.py", "service"]
 # The oldest suite that we build from has glibc 2.36.
 _GLIBC_MINORS = range(17, 37)
@@ -55,7 +55,7 @@ def write_program_layer(layer: Path) -> None:
 
 
 def build_libraries(debian: Debian, python: Path, folder: Path, progress: Progress) -> None:
-    """`python` holds the guest's Python. Only wheels are taken, so none of their code runs here."""
+    """Pack the libraries for the guest's `python`. Only wheels are used, so no code runs here."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         root = Path(scratch)
         programs.run("tar", "-xf", python / "python.tar", "--no-same-owner", "-C", root)
@@ -75,7 +75,7 @@ def build_libraries(debian: Debian, python: Path, folder: Path, progress: Progre
         progress("compiling them")
         tools.compile_bytecode(debian, root, site, editable=True)
         with tarfile.open(folder / LIBRARIES_LAYER, "w") as tar:
-            tar.add(site, site.relative_to(root), filter=_anyones)
+            tar.add(site, site.relative_to(root), filter=_world_writable)
 
 
 def _pip() -> list[str]:
@@ -86,8 +86,8 @@ def _pip() -> list[str]:
     raise HostError("pip is not installed; install python3-pip")
 
 
-def _anyones(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-    """As all of /usr/local is in `base`. A whole mtime is what the bytecode has recorded."""
+def _world_writable(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+    """Make it writable by all, like `base`'s /usr/local. Bytecode records whole-second mtimes."""
     entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
     entry.mode = 0o777 if entry.mode & 0o100 else 0o666
     entry.mtime = int(entry.mtime)

@@ -1,4 +1,4 @@
-"""Debian's packages, from the mirror that this host already uses."""
+"""Unpacks and installs Debian's packages, from the mirror that this host already uses."""
 
 import os
 import platform
@@ -34,10 +34,12 @@ def default_suite() -> str:
 
 
 def sources_from(index_targets: str, host_suite: str | None, suite: str) -> list[str]:
-    """The host's Debian archives as apt lines for `suite`. None means mmdebstrap's default."""
+    """Return the host's Debian archives as apt lines for `suite`. With none, mmdebstrap picks."""
     lines = []
     for target in index_targets.splitlines():
-        origin, codename, component, uri = [*target.split("|", 3), "", "", ""][:4]
+        if target.count("|") < 3:
+            continue
+        origin, codename, component, uri = target.split("|", 3)
         base, dash, pocket = codename.partition("-")
         if (origin, base, component) == ("Debian", host_suite, "main") and pocket != "backports":
             lines.append(f"deb {uri} {suite}{dash}{pocket} main")
@@ -45,7 +47,7 @@ def sources_from(index_targets: str, host_suite: str | None, suite: str) -> list
 
 
 def without_login(source: str) -> str:
-    """An apt line that is safe to leave in a guest."""
+    """Remove the credentials from an apt line, so that it is safe to leave in a guest."""
     netloc = urlsplit(source.split()[1]).netloc
     return source.replace(netloc, netloc.rpartition("@")[2], 1)
 
@@ -61,7 +63,7 @@ class Debian:
         return sources_from(targets, _host_suite(), self.suite)
 
     def unpack(self, packages: Sequence[str], into: Path, progress: Progress) -> None:
-        """Unpack packages without running any of them, so for any architecture."""
+        """Unpack packages without running their scripts, which works for any architecture."""
         options = ["--variant=extract", "--mode=chrootless", f"--include={','.join(packages)}"]
         tar = [programs.require("tar"), "-x", "--no-same-owner", "--exclude=./dev/*", "-C"]
         self._bootstrap([*options, "--skip=check/chrootless"], [*tar, into], progress)
@@ -97,7 +99,7 @@ class Debian:
         argv += [f"--keyring={DEBIAN_KEYRING}", *options, self.suite, "-", *self.sources()]
         log = []
         with (
-            tempfile.TemporaryFile() as complaints,
+            tempfile.TemporaryFile() as packer_log,
             subprocess.Popen(
                 argv,
                 stdin=subprocess.DEVNULL,
@@ -109,31 +111,32 @@ class Debian:
                 umask=0o022,
             ) as producer,
             subprocess.Popen(
-                consumer, stdin=producer.stdout, stdout=complaints, stderr=complaints
+                consumer, stdin=producer.stdout, stdout=packer_log, stderr=packer_log
             ) as packer,
         ):
             assert producer.stdout
             assert producer.stderr
             producer.stdout.close()
             for raw in producer.stderr:
-                log.append(line := raw.decode(errors="replace").rstrip())
+                line = raw.decode(errors="replace").rstrip()
+                log.append(line)
                 if line.startswith(_STEPS):
                     progress(line.removeprefix("I: ").rstrip("."))
             if any([producer.wait(), packer.wait()]):
-                complaints.seek(0)
-                log += complaints.read().decode(errors="replace").splitlines()
+                packer_log.seek(0)
+                log += packer_log.read().decode(errors="replace").splitlines()
                 raise HostError("building from Debian's packages failed:\n" + "\n".join(log[-20:]))
 
 
 def squashfs_command(source: str | Path, image: Path) -> list[str | Path]:
     options = ["-comp", "lz4", "-noappend", "-no-progress", "-quiet", "-root-mode", "755"]
-    # Before 4.7, a race in the search for duplicates can damage a file, and nothing is said.
+    # Before 4.7, a race in the search for duplicates can silently corrupt a file.
     options.append("-no-duplicates")
     return [programs.require("mksquashfs"), source, image, *options]
 
 
 def _apt_proxies() -> dict[str, str]:
-    """mmdebstrap ignores the host's apt.conf, but honours the proxy variables."""
+    """Return apt's proxies as variables, since mmdebstrap ignores the host's apt.conf."""
     found = {}
     for scheme in ("http", "https"):
         key = f"Acquire::{scheme}::Proxy"

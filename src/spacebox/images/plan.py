@@ -1,4 +1,4 @@
-"""Reads a stage of a recipe into what must happen in a guest, and how its commands will run."""
+"""Plans one stage of a recipe: the actions to run in a guest, and the resulting config."""
 
 import posixpath
 import re
@@ -37,7 +37,10 @@ class Gather:
 
 @dataclass(frozen=True)
 class Place:
-    """With no content, it just makes the directory `dest`."""
+    """Puts files at `dest`, or with no content makes that directory.
+
+    The names and values of its fields are part of the build cache's keys.
+    """
 
     dest: str
     owner: str | None = None
@@ -54,7 +57,7 @@ class Place:
 class Plan:
     config: Config
     args: dict[str, str]
-    # Each with its step's label.
+    # Each action has the label of its step.
     actions: list[tuple[str, Command | Place]] = field(default_factory=list)
 
 
@@ -66,14 +69,14 @@ class Planner:
         self._predefined = {
             side + name: value for side in ("TARGET", "BUILD") for name, value in platform.items()
         }
-        # As they are before the step that is being read.
+        # The variables as they stand before the current step.
         self._variables = self._predefined | args | config.env
 
     def plan(self, steps: list[recipe.Step]) -> Plan:
-        """It may take a second or two, so call it on a thread."""
+        """Plan the steps. This may take a second or two, so call it on a thread."""
         for step in steps:
             try:
-                if action := self._read(step):
+                if action := self._plan_step(step):
                     self._plan.actions.append((step.describe(), action))
                 self._variables = self._predefined | self._plan.args | self._plan.config.env
                 _check_size(self._variables)
@@ -81,7 +84,7 @@ class Planner:
                 raise BuildError(f"{step.describe()}: {error.message}") from None
         return self._plan
 
-    def _read(self, step: recipe.Step) -> Command | Place | None:
+    def _plan_step(self, step: recipe.Step) -> Command | Place | None:
         config = self._plan.config
         if step.run:
             user = step.run.user or (config.user if self._docker else ROOT)
@@ -97,18 +100,19 @@ class Planner:
         if step.copy_files:
             return self._place(step.copy_files)
         if step.workdir:
-            self._set(workdir=(path := self._path(step.workdir).rstrip("/") or "/"))
+            path = self._path(step.workdir).rstrip("/") or "/"
+            self._set(workdir=path)
             return Place(posixpath.join(path, ""), config.user)
         self._configure(step, config)
         return None
 
     def _configure(self, step: recipe.Step, config: Config) -> None:
         if step.env:
-            self._set(env=config.env | {k: self._word(v) for k, v in step.env.vars.items()})
+            self._set(env=config.env | {k: self._expand(v) for k, v in step.env.vars.items()})
         elif step.arg:
-            self._plan.args[step.arg.name] = self._word(step.arg.value)
+            self._plan.args[step.arg.name] = self._expand(step.arg.value)
         elif step.user:
-            self._set(user=self._word(step.user) or ROOT)
+            self._set(user=self._expand(step.user) or ROOT)
         elif step.shell:
             self._set(shell=step.shell)
         elif step.set_runtime:
@@ -117,7 +121,7 @@ class Planner:
             self._set(service=None)
 
     def _service(self, new: recipe.SetRuntime, old: Service | None) -> Service | None:
-        """What is not given is inherited, as Docker inherits CMD and HEALTHCHECK each by itself."""
+        """Inherit each field that is not given, as Docker does with CMD and HEALTHCHECK."""
         old = old or Service(None, None, recipe.READY_SECONDS, None)
         start = self._argv(new.command) if new.command else old.command
         ready = self._argv(new.ready_command) if new.ready_command else old.ready_command
@@ -128,17 +132,16 @@ class Planner:
     def _set(self, **changes: object) -> None:
         self._plan.config = replace(self._plan.config, **changes)  # type: ignore[arg-type]
 
-    def _word(self, word: str) -> str:
-        return (
-            shell_words.expand(word, ChainMap(self._variables, {"PATH": _PATH}))
-            if self._docker
-            else word
-        )
+    def _expand(self, word: str) -> str:
+        if not self._docker:
+            return word
+        return shell_words.expand(word, ChainMap(self._variables, {"PATH": _PATH}))
 
     def _path(self, word: str) -> str:
-        path = posixpath.join(self._plan.config.workdir or "/", self._word(word))
+        path = posixpath.join(self._plan.config.workdir or "/", self._expand(word))
         is_directory = posixpath.basename(path) in ("", ".", "..")
-        return posixpath.join("/", posixpath.normpath(path).lstrip("/"), *[""] * is_directory)
+        path = "/" + posixpath.normpath(path).lstrip("/")
+        return posixpath.join(path, "") if is_directory else path
 
     def _argv(self, script: str | list[str]) -> list[str]:
         shell = self._plan.config.shell or ["/bin/sh", "-c"]
@@ -148,24 +151,24 @@ class Planner:
         return Command(argv, self._plan.config.workdir, self._variables, user)
 
     def _place(self, copy: recipe.Copy) -> Place:
-        mode = self._word(copy.mode) if copy.mode else None
+        mode = self._expand(copy.mode) if copy.mode else None
         if mode is not None and not re.fullmatch(r"0?[0-7]{3,4}", mode):
             raise InvalidRequestError("a mode must be in octal, such as 755")
         dest, is_bytes = self._path(copy.dest), copy.archive_sha256 is None and not copy.sources
         if is_bytes and dest.endswith("/"):
             raise InvalidRequestError("dest must name the file")
-        owner = self._word(copy.owner) if copy.owner else None
-        sources = tuple(map(self._word, copy.sources))
+        owner = self._expand(copy.owner) if copy.owner else None
+        sources = tuple(map(self._expand, copy.sources))
         return Place(
-            dest,
-            self._plan.config.user if owner == recipe.CURRENT_USER else owner,
-            int(mode, 8) if mode else None,
-            copy.single_file,
-            copy.inline_bytes_base64,
-            copy.blob_sha256,
-            copy.archive_sha256,
-            None if copy.from_stage is None else Gather(copy.from_stage, sources),
-            copy.below,
+            dest=dest,
+            owner=self._plan.config.user if owner == recipe.CURRENT_USER else owner,
+            mode=int(mode, 8) if mode else None,
+            single_file=copy.single_file,
+            inline_base64=copy.inline_bytes_base64,
+            blob=copy.blob_sha256,
+            archive=copy.archive_sha256,
+            gather=None if copy.from_stage is None else Gather(copy.from_stage, sources),
+            below=copy.below,
         )
 
 

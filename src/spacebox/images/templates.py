@@ -47,7 +47,7 @@ chmod -R a+rwX /usr/local /code
 
 @dataclass(frozen=True)
 class Service:
-    """What each sandbox is born running."""
+    """The command that is already running when a sandbox starts, and its ready check."""
 
     command: list[str] | None
     ready_command: list[str] | None
@@ -59,11 +59,11 @@ class Service:
 class Config:
     user: str
     env: dict[str, str]
-    # None is the home of whichever user runs the command.
+    # None means the home of the user who runs the command.
     workdir: str | None = None
     shell: list[str] | None = None
     service: Service | None = None
-    # The command that serves `run_code`. It is apart from `service`, so that a CMD leaves it be.
+    # The command that serves `run_code`. It is separate, so that a CMD does not replace it.
     interpreter: list[str] | None = None
 
 

@@ -1,4 +1,4 @@
-"""The tools drive: the agent with a Python of its own, so that a template needs none."""
+"""Builds the tools drive: the agent and its own Python, so that a template needs none."""
 
 import hashlib
 import platform
@@ -36,7 +36,7 @@ def write_agent(directory: Path) -> None:
 
 
 def build_python(debian: Debian, folder: Path, progress: Progress) -> None:
-    """Kept apart from the agent, so that an upgrade of spacebox downloads nothing."""
+    """Pack the agent's Python. It is cached by itself, so that an upgrade downloads nothing."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         root = Path(scratch)
         debian.unpack(PYTHON_PACKAGES, root, progress)

@@ -9,7 +9,8 @@ from functools import partial
 import pytest
 
 from spacebox.config.settings import Settings
-from spacebox.images.oci.convert import Converter, ImageConfig
+from spacebox.images.oci.config import ImageConfig
+from spacebox.images.oci.convert import Converter
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.sandbox.spec import MIB
 from spacebox.node.host_assets import host_arch

@@ -1,4 +1,4 @@
-"""The limits on an image. Each thing is charged from its header, before it is read."""
+"""The limits on an image's size. Each entry is charged from its header, before it is read."""
 
 from spacebox.model.errors import InvalidRequestError
 
@@ -7,7 +7,7 @@ MAX_LAYERS = 1000
 _MIB = 1024 * 1024
 # Names, link targets and extended attributes are held in memory.
 _METADATA_BYTES_PER_ENTRY = 256
-_LEAST_METADATA_BYTES = 16 * _MIB
+_MIN_METADATA_BYTES = 16 * _MIB
 
 
 def too_large(max_mib: int) -> InvalidRequestError:
@@ -21,15 +21,15 @@ def check_layer_count(count: int) -> None:
         raise InvalidRequestError(f"the image has {count} layers, and the limit is {MAX_LAYERS}")
 
 
-class Budget:
+class ImageBudget:
     def __init__(self, max_mib: int, max_entries: int) -> None:
         self._max_mib, self._max_entries = max_mib, max_entries
         self._bytes = max_mib * _MIB
         self._entries = max_entries
-        self._metadata = max(max_entries * _METADATA_BYTES_PER_ENTRY, _LEAST_METADATA_BYTES)
+        self._metadata = max(max_entries * _METADATA_BYTES_PER_ENTRY, _MIN_METADATA_BYTES)
 
-    def afresh(self) -> "Budget":
-        return Budget(self._max_mib, self._max_entries)
+    def fresh_copy(self) -> "ImageBudget":
+        return ImageBudget(self._max_mib, self._max_entries)
 
     def spend_bytes(self, count: int) -> None:
         self._bytes -= count
@@ -40,10 +40,7 @@ class Budget:
         self._entries -= 1
         self._metadata -= metadata_bytes
         if self._entries < 0 or self._metadata < 0:
-            excess = "more" if self._entries < 0 else "more names and attributes"
-            room = "" if self._entries < 0 else "there is room for in "
-            raise InvalidRequestError(
-                f"the image has {excess} than {room}{self._max_entries} entries "
-                "(max_image_entries)",
-                limit="max_image_entries",
-            )
+            too_much_metadata = "names and attributes than there is room for in"
+            excess = "than" if self._entries < 0 else too_much_metadata
+            message = f"the image has more {excess} {self._max_entries} entries (max_image_entries)"
+            raise InvalidRequestError(message, limit="max_image_entries")

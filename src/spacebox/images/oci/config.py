@@ -19,8 +19,9 @@ class ImageConfig:
 
     @classmethod
     def parse(cls, section: object) -> Self:
-        """From the `config` member of an image's configuration."""
-        if not isinstance(section := {} if section is None else section, dict):
+        """Parse the `config` member of an image's configuration."""
+        section = {} if section is None else section
+        if not isinstance(section, dict):
             raise _invalid("config", "must be an object")
         env = {}
         for item in _texts(section, "Env"):
@@ -29,7 +30,7 @@ class ImageConfig:
                 raise _invalid("Env", f"has {item[:100]!r}, which is not NAME=VALUE")
             env[name] = value
         user, workdir = (_text(section.get(k), k, _MAX_TEXT_BYTES) for k in ("User", "WorkingDir"))
-        return cls(user, env, workdir, _texts(section, "Shell") or None)
+        return cls(user=user, env=env, workdir=workdir, shell=_texts(section, "Shell") or None)
 
     def section(self) -> dict[str, Any]:
         env = [f"{name}={value}" for name, value in self.env.items()]
@@ -45,7 +46,7 @@ def _texts(section: dict[str, object], key: str) -> list[str]:
     return items
 
 
-def _text(value: object, key: str, most: int) -> str:
+def _text(value: object, key: str, limit: int) -> str:
     if value is None:
         return ""
     if not isinstance(value, str) or "\0" in value:
@@ -54,8 +55,8 @@ def _text(value: object, key: str, most: int) -> str:
         size = len(value.encode())
     except UnicodeEncodeError:
         raise _invalid(key, "is not valid Unicode") from None
-    if size > most:
-        raise _invalid(key, f"is over {most} bytes")
+    if size > limit:
+        raise _invalid(key, f"is over {limit} bytes")
     return value
 
 

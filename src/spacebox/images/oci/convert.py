@@ -31,8 +31,6 @@ from spacebox.model.errors import (
 )
 from spacebox.model.sandbox.spec import MIB
 
-__all__ = ["Converter", "ImageConfig"]
-
 _CPUS = 2
 _MEMORY_BYTES, _MEMORY_BYTES_PER_ENTRY = 512 * MIB, 1536
 _MAX_NAME_BYTES = 256
@@ -54,45 +52,45 @@ _TIME_BYTES = range(8, 12)
 
 @dataclass(frozen=True)
 class Converter:
-    """Each method leaves `target` whole and read-only, or absent."""
+    """Converts images. Each method leaves `target` either complete and read-only, or absent."""
 
     jailer: Jailer
     arch: Arch
     settings: Settings
-    # The storage quota of the organization that it works for. All is spooled unpacked.
+    # The organization's storage quota, which limits the image's unpacked size.
     quota_mib: int | None = None
 
     async def flatten(
         self, base: Path | None, layers: Sequence[Path], work: Path, target: Path
     ) -> None:
         budget.check_layer_count(len(layers))
-        offered = {str(number): layer for number, layer in enumerate(layers)}
-        await self._convert(self._job("layers", layers=len(layers)), base, offered, work, target)
+        inputs = {str(number): layer for number, layer in enumerate(layers)}
+        await self._convert(self._job("layers", layers=len(layers)), base, inputs, work, target)
 
     async def from_plain_tar(self, tar: Path, work: Path, target: Path) -> None:
         job = self._job("layers", layers=1, whiteouts=False)
         await self._convert(job, None, {"0": tar}, work, target)
 
     async def from_archive(self, archive: Path, work: Path, target: Path) -> ImageConfig:
-        offered = {flattener.ARCHIVE: archive}
-        return await self._convert(self._job("archive"), None, offered, work, target)
+        inputs = {flattener.ARCHIVE: archive}
+        return await self._convert(self._job("archive"), None, inputs, work, target)
 
     async def from_download(
         self, directory: Path, digest: str, work: Path, target: Path
     ) -> ImageConfig:
         """`directory` is what `skopeo copy` wrote for the manifest with this digest."""
         with os.scandir(directory) as found:
-            offered = {e.name: Path(e) for e in found if e.is_file(follow_symlinks=False)}
+            inputs = {e.name: Path(e) for e in found if e.is_file(follow_symlinks=False)}
         job = self._job("download", digest=digest)
-        return await self._convert(job, None, offered, work, target)
+        return await self._convert(job, None, inputs, work, target)
 
     def _job(self, source: Any, **more: Any) -> Job:
-        most = self.settings.max_image_mib
-        limits = min(most, self.quota_mib or most), self.settings.max_image_entries
-        return Job(source, self.arch.debian, *limits, **more)
+        max_mib = min(self.settings.max_image_mib, self.quota_mib or self.settings.max_image_mib)
+        max_entries = self.settings.max_image_entries
+        return Job(source, self.arch.debian, max_mib, max_entries, **more)
 
     async def _convert(
-        self, job: Job, base: Path | None, offered: Mapping[str, Path], work: Path, target: Path
+        self, job: Job, base: Path | None, inputs: Mapping[str, Path], work: Path, target: Path
     ) -> ImageConfig:
         for name in ("mksquashfs", "sqfs2tar") if base else ("mksquashfs",):
             if programs.find(name) is None:
@@ -100,7 +98,7 @@ class Converter:
         target.unlink(missing_ok=True)
         target.touch(0o600)
         try:
-            config = await self._run_jails(job, base, offered, work, target)
+            config = await self._run_jails(job, base, inputs, work, target)
             if os.geteuid() == 0:
                 os.chown(target, 0, os.getegid())
             _clear_root_time(target)
@@ -108,7 +106,8 @@ class Converter:
         except BaseException as error:
             await oneshot_jail.uninterrupted(asyncio.to_thread(target.unlink, missing_ok=True))
             limit = error.details.get("limit") if isinstance(error, InvalidRequestError) else None
-            if limit == "max_image_mib" and (quota := job.max_mib) < self.settings.max_image_mib:
+            quota = job.max_mib
+            if limit == "max_image_mib" and quota < self.settings.max_image_mib:
                 message = (
                     f"unpacked, it is larger than the organization's quota `storage_mib`, {quota}"
                 )
@@ -117,19 +116,19 @@ class Converter:
         return config
 
     async def _run_jails(
-        self, job: Job, base: Path | None, offered: Mapping[str, Path], work: Path, target: Path
+        self, job: Job, base: Path | None, inputs: Mapping[str, Path], work: Path, target: Path
     ) -> ImageConfig:
         async with AsyncExitStack() as stack:
-            # Our copies of what the jails get. Each must see its neighbour's end close.
-            theirs = stack.enter_context(ExitStack())
+            # Our copies of the jails' descriptors. Once closed, each jail can see its peer exit.
+            jail_ends = stack.enter_context(ExitStack())
             report = stack.enter_context(oneshot_jail.anonymous_file(work))
-            spool = theirs.enter_context(oneshot_jail.anonymous_file(work))
-            lender, borrower = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            stack.enter_context(lender)
-            theirs.enter_context(borrower)
-            (base_out, base_in), (tar_out, tar_in) = _pipe(theirs), _pipe(theirs)
+            spool = jail_ends.enter_context(oneshot_jail.anonymous_file(work))
+            our_socket, jail_socket = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            stack.enter_context(our_socket)
+            jail_ends.enter_context(jail_socket)
+            (base_out, base_in), (tar_out, tar_in) = _pipe(jail_ends), _pipe(jail_ends)
 
-            fds = {0: base_out, 1: tar_in, flattener.LENDER_FD: borrower.fileno()}
+            fds = {0: base_out, 1: tar_in, flattener.FILES_FD: jail_socket.fileno()}
             fds |= {flattener.SPOOL_FD: spool.fileno(), flattener.REPORT_FD: report.fileno()}
             packer = self._tool(work, "mksquashfs", "-", "/image", *_MKSQUASHFS_OPTIONS)
             specs = {
@@ -146,12 +145,12 @@ class Converter:
                 started[name] = await stack.enter_async_context(
                     oneshot_jail.running(self.jailer, spec)
                 )
-            theirs.close()
+            jail_ends.close()
 
-            await _serve_files(lender, offered)
-            lender.close()
-            outcomes = {name: await errand.result() for name, errand in started.items()}
-            return _verdict(report, outcomes)
+            await _serve_files(our_socket, inputs)
+            our_socket.close()
+            results = {name: await jail.result() for name, jail in started.items()}
+            return _read_result(report, results)
 
     @property
     def _limits(self) -> JailLimits:
@@ -186,44 +185,45 @@ def _pipe(stack: ExitStack) -> tuple[int, int]:
     return ends
 
 
-def _verdict(report: IO[bytes], outcomes: Mapping[str, JailResult]) -> ImageConfig:
-    """The flattener has read a stranger's bytes, so its report is trusted no more than they are."""
+def _read_result(report: IO[bytes], results: Mapping[str, JailResult]) -> ImageConfig:
+    """Return the image's config, or raise. The report is as untrusted as the image itself."""
     written = os.pread(report.fileno(), manifests.MAX_DOCUMENT_BYTES, 0)
-    said = manifests.load(written) if outcomes["flattener"].status == 0 else {}
-    # A base that can't be read is the host's fault, though the flattener sees only a short tar.
-    if (base := outcomes.get("sqfs2tar")) and base.status == 1 and "Broken pipe" not in base.output:
+    parsed = manifests.load(written) if results["flattener"].status == 0 else {}
+    # An unreadable base is the host's fault, though the flattener only sees a short tar.
+    base = results.get("sqfs2tar")
+    if base and base.status == 1 and "Broken pipe" not in base.output:
         raise HostError(f"the image beneath could not be read by sqfs2tar: {base.output}")
-    if refusal := manifests.member(said, "refusal", dict, {}):
-        message = oneshot_jail.one_line(manifests.member(refusal, "message", str)[:2000])
-        limit = manifests.member(refusal, "limit", str, "")[:32]
+    if error := manifests.member(parsed, "refusal", dict, {}):
+        message = oneshot_jail.one_line(manifests.member(error, "message", str)[:2000])
+        limit = manifests.member(error, "limit", str, "")[:32]
         raise InvalidRequestError(message, **({"limit": limit} if limit else {}))
-    for name, outcome in outcomes.items():
-        if outcome.status == oneshot_jail.KILLED:
+    for name, result in results.items():
+        if result.status == oneshot_jail.KILLED:
             raise InvalidRequestError(
                 "the image needs more memory to convert than max_image_entries allows for"
             )
-        if outcome.status != 0 and "No space left on device" in outcome.output:
+        if result.status != 0 and "No space left on device" in result.output:
             raise CapacityError("the host's disk filled up while the image was being converted")
-        if outcome.status != 0:
-            raise HostError(f"converting the image failed in {name}: {outcome.output}")
-    return ImageConfig.parse(manifests.member(said, "config", dict))
+        if result.status != 0:
+            raise HostError(f"converting the image failed in {name}: {result.output}")
+    return ImageConfig.parse(manifests.member(parsed, "config", dict))
 
 
-async def _serve_files(borrower: socket.socket, offered: Mapping[str, Path]) -> None:
-    """Until the borrower has gone."""
+async def _serve_files(jail_socket: socket.socket, inputs: Mapping[str, Path]) -> None:
+    """Pass the jail a descriptor for each file that it names, so it needs no access to them."""
     loop = asyncio.get_running_loop()
-    borrower.setblocking(False)
+    jail_socket.setblocking(False)
     with suppress(ConnectionError, BlockingIOError):
-        while name := await loop.sock_recv(borrower, _MAX_NAME_BYTES):
-            if path := offered.get(name.decode(errors="replace")):
+        while name := await loop.sock_recv(jail_socket, _MAX_NAME_BYTES):
+            if path := inputs.get(name.decode(errors="replace")):
                 with path.open("rb") as file:
-                    socket.send_fds(borrower, [b"+"], [file.fileno()])
+                    socket.send_fds(jail_socket, [b"+"], [file.fileno()])
             else:
-                borrower.send(b"-")
+                jail_socket.send(b"-")
 
 
 def _clear_root_time(image: Path) -> None:
-    """With -tar, mksquashfs 4.5 ignores -root-time and writes the present."""
+    """Zero the root's mtime. With -tar, mksquashfs 4.5 ignores -root-time."""
     with image.open("r+b", buffering=0) as file:
         superblock = file.read(_SUPERBLOCK.size).ljust(_SUPERBLOCK.size, b"\xff")
         offset, block, table = _SUPERBLOCK.unpack(superblock)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from spacebox.model.errors import InvalidRequestError
 
-# As a tar header spells them.
+# The type flags of a tar header.
 FILE, HARD_LINK, SYMLINK, CHARACTER, BLOCK, DIRECTORY, FIFO = (b"%d" % n for n in range(7))
 
 MAX_PATH = 4095
@@ -14,9 +14,9 @@ _MAX_TIME = 2**32 - 1
 _MAX_MAJOR, _MAX_MINOR = 2**12 - 1, 2**20 - 1
 _MAX_XATTR_BYTES = 64 * 1024
 _XATTR_OVERHEAD = 24
-# squashfs has no place for others, such as POSIX ACLs.
+# squashfs can't store others, such as POSIX ACLs.
 _KEPT_XATTRS = (b"user.", b"security.", b"trusted.")
-# The guest's overlay would obey these.
+# These are dropped, because the guest's overlay would act on them.
 _OVERLAY_XATTRS = b"trusted.overlay."
 
 
@@ -35,20 +35,20 @@ class Inode:
     xattrs: tuple[tuple[bytes, bytes], ...] = ()
 
 
-def refusal(path: bytes, problem: str) -> InvalidRequestError:
+def invalid_entry(path: bytes, problem: str) -> InvalidRequestError:
     return InvalidRequestError(f"the entry {path[:200].decode(errors='replace')!r} {problem}")
 
 
 def split(path: bytes) -> list[bytes]:
-    """An absolute name starts at the image's root, as any other does."""
+    """Split a path into names. Absolute and relative paths both start at the image's root."""
     parts = [part for part in path.split(b"/") if part and part != b"."]
     if b".." in parts:
-        raise refusal(path, "has .. in its name")
+        raise invalid_entry(path, "has .. in its name")
     if b"\0" in path:
-        raise refusal(path, "has a NUL in its name")
+        raise invalid_entry(path, "has a NUL in its name")
     if len(path) > _MAX_NAME:
         if len(path) > MAX_PATH:
-            raise refusal(path, f"has a path of over {MAX_PATH} bytes")
+            raise invalid_entry(path, f"has a path of over {MAX_PATH} bytes")
         for part in parts:
             check_name(part.removeprefix(b".wh."))
     return parts
@@ -56,24 +56,26 @@ def split(path: bytes) -> list[bytes]:
 
 def check_name(name: bytes) -> None:
     if len(name) > _MAX_NAME:
-        raise refusal(name, f"has a name of over {_MAX_NAME} bytes")
+        raise invalid_entry(name, f"has a name of over {_MAX_NAME} bytes")
 
 
-def fit(path: bytes, inode: Inode) -> None:
-    """Drop what the image must not have, and refuse what it can't."""
+def sanitize(path: bytes, inode: Inode) -> None:
+    """Drop the attributes that an image must not have, and reject what Linux can't represent."""
     if not (0 <= inode.uid <= _MAX_ID and 0 <= inode.gid <= _MAX_ID):
-        raise refusal(path, "has an owner or group that Linux can't represent")
+        raise invalid_entry(path, "has an owner or group that Linux can't represent")
     if not (0 <= inode.device[0] <= _MAX_MAJOR and 0 <= inode.device[1] <= _MAX_MINOR):
-        raise refusal(path, "has a device number that Linux can't represent")
+        raise invalid_entry(path, "has a device number that Linux can't represent")
     if inode.kind == SYMLINK and (not 0 < len(inode.link) <= MAX_PATH or b"\0" in inode.link):
-        raise refusal(path, "is a symbolic link with an impossible target")
+        raise invalid_entry(path, "is a symbolic link with an impossible target")
     inode.mtime = min(max(inode.mtime, 0), _MAX_TIME)
     if inode.xattrs:
         inode.xattrs = tuple(sorted(each for each in inode.xattrs if _is_kept(each[0])))
         if any(len(name) > _MAX_NAME or b"\0" in name for name, _ in inode.xattrs):
-            raise refusal(path, "has an extended attribute with an impossible name")
+            raise invalid_entry(path, "has an extended attribute with an impossible name")
         if xattr_bytes(inode) > _MAX_XATTR_BYTES:
-            raise refusal(path, f"has over {_MAX_XATTR_BYTES // 1024} KiB of extended attributes")
+            raise invalid_entry(
+                path, f"has over {_MAX_XATTR_BYTES // 1024} KiB of extended attributes"
+            )
 
 
 def xattr_bytes(inode: Inode) -> int:

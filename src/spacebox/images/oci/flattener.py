@@ -1,6 +1,6 @@
 """The jailed program that turns a base and layers into one tar, on its standard output.
 
-It sees none of the server's files. It asks for each by name, and is lent a descriptor.
+It sees none of the server's files. It asks for each by name, and receives a descriptor.
 """
 
 import json
@@ -15,65 +15,65 @@ from typing import Literal
 
 from spacebox.images.oci import entries, layouts, streams, tar_writer
 from spacebox.images.oci.archive import Archive
-from spacebox.images.oci.budget import Budget
+from spacebox.images.oci.budget import ImageBudget
 from spacebox.images.oci.config import ImageConfig
 from spacebox.images.oci.layouts import Layer
-from spacebox.images.oci.streams import Stream, Verified, Window
+from spacebox.images.oci.streams import DigestReader, FileSlice, Stream
 from spacebox.images.oci.tar_reader import Spool, TarReader
 from spacebox.images.oci.tree import Tree
 from spacebox.model.errors import InvalidRequestError
 
 JOB = "/job.json"
 ARCHIVE = "archive"
-LENDER_FD, SPOOL_FD, REPORT_FD = 3, 4, 5
+FILES_FD, SPOOL_FD, REPORT_FD = 3, 4, 5
 
 
 @dataclass(frozen=True)
 class Job:
-    """Standard input holds the base's tar, or nothing."""
+    """What to flatten. Standard input holds the base's tar, or nothing."""
 
     source: Literal["layers", "archive", "download"]
     architecture: str
     max_mib: int
     max_entries: int
-    # For "layers", which are named by their numbers.
+    # For "layers": how many there are. Their files are named 0, 1 and so on.
     layers: int = 0
-    # For "download": that of its manifest.
+    # For "download": the manifest's digest.
     digest: str = ""
-    # False for a plain tar, which is no image's layer.
+    # False for a plain tar, in which `.wh.` names are ordinary files.
     whiteouts: bool = True
 
 
-class _Borrower:
-    """Holds one file at a time."""
+class _FileSource:
+    """Gets input files from the server. Opening one closes the previous one."""
 
     def __init__(self) -> None:
-        self._lender = socket.socket(fileno=LENDER_FD)
-        self._held: list[int] = []
+        self._server = socket.socket(fileno=FILES_FD)
+        self._fds: list[int] = []
 
-    def open(self, name: str) -> Window:
-        for fd in self._held:
+    def open(self, name: str) -> FileSlice:
+        for fd in self._fds:
             os.close(fd)
-        self._lender.send(name.encode())
-        self._held = socket.recv_fds(self._lender, 1, 1)[1]
-        if not self._held:
+        self._server.send(name.encode())
+        self._fds = socket.recv_fds(self._server, 1, 1)[1]
+        if not self._fds:
             raise InvalidRequestError(f"the image lacks its file {name}")
-        return Window(self._held[0], 0, os.fstat(self._held[0]).st_size)
+        return FileSlice(self._fds[0], 0, os.fstat(self._fds[0]).st_size)
 
 
 class _Flattener:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._budget = Budget(job.max_mib, job.max_entries)
+        self._budget = ImageBudget(job.max_mib, job.max_entries)
         self._spool = Spool(SPOOL_FD)
         self._tree = Tree(self._budget, whiteouts=job.whiteouts)
 
     def run(self) -> ImageConfig:
-        config, layers = self._find()
+        config, layers = self._find_layers()
         with open(0, "rb", streams.CHUNK) as base:
             self._add_tar(base)
-        # Or one blob that unpacks to nothing could be listed, and read, a thousand times.
-        stored = self._budget.afresh()
+        # Limit stored bytes too, or a blob that unpacks to nothing could be read 1000 times.
+        stored = self._budget.fresh_copy()
         for number, layer in enumerate(layers, 1):
             try:
                 file = layer.open()
@@ -82,34 +82,34 @@ class _Flattener:
             except InvalidRequestError as error:
                 message = f"layer {number}: {error.message}"
                 raise InvalidRequestError(message, **error.details) from None
-        # If the reader has gone, it says why.
+        # If mksquashfs has exited, it reports its own error.
         with suppress(BrokenPipeError), open(1, "wb", streams.CHUNK) as output:
             tar_writer.write(self._tree.walk(), self._spool.fd, output)
         return config
 
-    def _find(self) -> tuple[ImageConfig, Sequence[Layer]]:
-        job, borrower = self._job, _Borrower()
+    def _find_layers(self) -> tuple[ImageConfig, Sequence[Layer]]:
+        job, files = self._job, _FileSource()
         if job.source == "layers":
-            layers = [Layer(partial(borrower.open, str(n))) for n in range(job.layers)]
+            layers = [Layer(partial(files.open, str(n))) for n in range(job.layers)]
             return ImageConfig.parse(None), layers
         if job.source == "download":
-            image = layouts.in_download(borrower.open, job.digest, job.architecture)
+            image = layouts.in_download(files.open, job.digest, job.architecture)
         else:
             try:
-                archive = Archive(borrower.open(ARCHIVE), self._spool, self._budget.afresh())
+                archive = Archive(files.open(ARCHIVE), self._spool, self._budget.fresh_copy())
             except InvalidRequestError as error:
                 message = f"the archive: {error.message}"
                 raise InvalidRequestError(message, **error.details) from None
             image = layouts.in_archive(archive, job.architecture)
         return image.config, image.layers
 
-    def _add_layer(self, file: Window, layer: Layer) -> None:
-        checks: list[Verified] = []
+    def _add_layer(self, file: FileSlice, layer: Layer) -> None:
+        checks: list[DigestReader] = []
 
         def verified(source: Stream, digest: str | None) -> Stream:
             if digest is None:
                 return source
-            checks.append(Verified(source, digest))
+            checks.append(DigestReader(source, digest))
             return checks[-1]
 
         tar = streams.decompressed(verified(file, layer.digest), file.compression)
@@ -124,7 +124,7 @@ class _Flattener:
         for member in reader:
             self._tree.apply(member.path, member.inode)
             if member.inode.kind == entries.FILE:
-                self._spool.keep(reader, member)
+                self._spool.store(reader, member)
 
 
 def main() -> None:

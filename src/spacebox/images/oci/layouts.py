@@ -9,19 +9,19 @@ from spacebox.images.oci import budget, manifests
 from spacebox.images.oci.archive import Archive
 from spacebox.images.oci.config import ImageConfig
 from spacebox.images.oci.manifests import Descriptor, Manifest, Platform, member
-from spacebox.images.oci.streams import Verified, Window
+from spacebox.images.oci.streams import DigestReader, FileSlice
 from spacebox.model.errors import InvalidRequestError
 
 _NAMED_BY_DIGEST = re.compile(r"(?:.*[/:])?([0-9a-f]{64})(?:\.json)?")
 _MAX_IMAGES = 256
 
-Open = Callable[[str], Window]
+Open = Callable[[str], FileSlice]
 
 
 @dataclass(frozen=True)
 class Layer:
-    open: Callable[[], Window]
-    # Of it as it is stored, and of its tar.
+    open: Callable[[], FileSlice]
+    # The digests of the layer as it is stored, and of its uncompressed tar.
     digest: str | None = None
     diff_id: str | None = None
 
@@ -33,7 +33,7 @@ class Image:
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _ImageFiles:
     """An image as the names of its files, each with its digest if that is known."""
 
     config: tuple[str, str | None]
@@ -51,7 +51,9 @@ def in_archive(archive: Archive, architecture: str) -> Image:
             "the archive is neither an OCI layout nor the output of `docker save`: "
             "no index.json or manifest.json at its top lists an image"
         )
-    found = {each.config: each for each in manifests.suitable(candidates, architecture) if each}
+    found = {
+        each.config: each for each in manifests.for_architecture(candidates, architecture) if each
+    }
     if len(found) > 1:
         raise InvalidRequestError(
             f"the archive is ambiguous: it has {len(found)} images for linux/{architecture}; "
@@ -61,20 +63,21 @@ def in_archive(archive: Archive, architecture: str) -> Image:
 
 
 def in_download(open_file: Open, digest: str, architecture: str) -> Image:
-    """As skopeo's `dir` transport writes it."""
+    """Read an image in the layout of skopeo's `dir` transport."""
     manifest = Manifest.parse(_read(open_file, "manifest.json", digest))
-    stored = _stored(manifest, lambda each: each.partition(":")[2])
+    stored = _image_files(manifest, lambda each: each.partition(":")[2])
     return _image(open_file, stored, architecture)
 
 
 def _in_layout(
     archive: Archive, index: list[Descriptor], architecture: str
-) -> Iterator[tuple[Platform, _Stored | None]]:
+) -> Iterator[tuple[Platform, _ImageFiles | None]]:
     pending, seen = index[::-1], set()
     while pending:
-        if (entry := pending.pop()).digest in seen:
+        entry = pending.pop()
+        if entry.digest in seen:
             continue
-        if entry.platform and not entry.platform.suits(architecture):
+        if entry.platform and not entry.platform.runs_on(architecture):
             yield entry.platform, None  # Its files are often left out.
             continue
         seen.add(entry.digest)
@@ -83,18 +86,18 @@ def _in_layout(
         if nested := manifests.listed(document):
             pending += nested[::-1]
         else:
-            stored = _stored(Manifest.parse(document), _blob)
+            stored = _image_files(Manifest.parse(document), _blob)
             yield entry.platform or Platform.parse(_read(archive.open, *stored.config)), stored
 
 
-def _in_docker_save(archive: Archive) -> Iterator[tuple[Platform, _Stored | None]]:
+def _in_docker_save(archive: Archive) -> Iterator[tuple[Platform, _ImageFiles | None]]:
     images = member({"images": _read(archive.open, "manifest.json")}, "images", list)
     _check_image_count(len(images))
     for image in images:
         config, layers = member(image, "Config", str), member(image, "Layers", list, [])
         budget.check_layer_count(len(layers))
         named = _NAMED_BY_DIGEST.fullmatch(config[:200])
-        stored = _Stored(
+        stored = _ImageFiles(
             (config, f"sha256:{named[1]}" if named else None),
             tuple((str(each), None) for each in layers),
         )
@@ -110,14 +113,14 @@ def _blob(digest: str) -> str:
     return f"blobs/{digest.replace(':', '/')}"
 
 
-def _stored(manifest: Manifest, name_of: Callable[[str], str]) -> _Stored:
+def _image_files(manifest: Manifest, name_of: Callable[[str], str]) -> _ImageFiles:
     config, *layers = ((name_of(e.digest), e.digest) for e in (manifest.config, *manifest.layers))
-    return _Stored(config, tuple(layers))
+    return _ImageFiles(config, tuple(layers))
 
 
-def _image(open_file: Open, stored: _Stored, architecture: str) -> Image:
+def _image(open_file: Open, stored: _ImageFiles, architecture: str) -> Image:
     document = _read(open_file, *stored.config)
-    manifests.suitable([(Platform.parse(document), stored)], architecture)
+    manifests.for_architecture([(Platform.parse(document), stored)], architecture)
     diff_ids = member(member(document, "rootfs", dict), "diff_ids", list, [])
     if len(diff_ids) != len(stored.layers):
         raise InvalidRequestError("the image's manifest and configuration list different layers")
@@ -129,10 +132,10 @@ def _image(open_file: Open, stored: _Stored, architecture: str) -> Image:
 
 
 def _read(open_file: Open, name: str, digest: str | None = None) -> object:
-    file, most = open_file(name), manifests.MAX_DOCUMENT_BYTES
-    if digest is None or file.size > most:
-        return manifests.load(file.read(most + 1))
-    verified = Verified(file, digest)
-    data = verified.read(most)
+    file, limit = open_file(name), manifests.MAX_DOCUMENT_BYTES
+    if digest is None or file.size > limit:
+        return manifests.load(file.read(limit + 1))
+    verified = DigestReader(file, digest)
+    data = verified.read(limit)
     verified.check()
     return manifests.load(data)

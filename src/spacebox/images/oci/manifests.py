@@ -15,7 +15,7 @@ MAX_DOCUMENT_BYTES = 4 * 1024 * 1024
 MAX_INDEX_DEPTH = 4
 
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}")
-# Those that any processor of the architecture runs.
+# The variants that every processor of the architecture can run.
 _BASELINE_VARIANTS = ("", "v1", "v8")
 
 
@@ -27,7 +27,7 @@ class Platform:
 
     @classmethod
     def parse(cls, document: object) -> Self:
-        """From an index's `platform`, or from a configuration."""
+        """Parse an index's `platform`, or an image's configuration."""
         keys = ("os", "architecture", "variant")
         return cls(*(member(document, key, str, "")[:32] for key in keys))
 
@@ -35,7 +35,7 @@ class Platform:
         parts = (self.os or "unknown", self.architecture or "unknown", self.variant)
         return "/".join(filter(None, parts))
 
-    def suits(self, architecture: str) -> bool:
+    def runs_on(self, architecture: str) -> bool:
         return (self.os, self.architecture) == ("linux", architecture)
 
 
@@ -79,8 +79,9 @@ def load(data: bytes) -> object:
 
 
 def member(document: Any, key: str, kind: type[T], default: T | None = None) -> T:
-    value = document.get(key) if isinstance(document, dict) else _malformed
-    value = default if value is None else value
+    if not isinstance(document, dict):
+        raise _malformed(key)
+    value = default if document.get(key) is None else document[key]
     if not isinstance(value, kind) or isinstance(value, bool):
         raise _malformed(key)
     return value
@@ -93,14 +94,14 @@ def digest(text: object) -> str:
 
 
 def listed(document: object) -> list[Descriptor]:
-    """What an index holds. A manifest holds nothing."""
+    """Return the manifests that an index lists. For a manifest, the list is empty."""
     return list(map(Descriptor.parse, member(document, "manifests", list, [])))
 
 
-def suitable(candidates: Iterable[tuple[Platform, T]], architecture: str) -> list[T]:
-    """At least one. Those for newer processors count only if there is nothing else."""
+def for_architecture(candidates: Iterable[tuple[Platform, T]], architecture: str) -> list[T]:
+    """Return the candidates that this host can run, preferring baseline variants, or raise."""
     offered = list(candidates)
-    ours = [(platform, each) for platform, each in offered if platform.suits(architecture)]
+    ours = [(platform, each) for platform, each in offered if platform.runs_on(architecture)]
     if not ours:
         names = {str(platform) for platform, _ in offered}
         # Attestations are listed as images of no platform.

@@ -1,4 +1,4 @@
-"""Bytes that are read once from start to end: parts of files, decompressed and verified."""
+"""Sequential readers: a slice of a file, decompression, and digest checks."""
 
 import gzip
 import hashlib
@@ -22,12 +22,10 @@ _UNSUPPORTED = {b"\xfd7zXZ\0": "xz", b"BZh91AY&SY": "bzip2"}
 
 class Stream(Protocol):
     def read(self, size: int, /) -> bytes:
-        """Short only at the end."""
+        """Return `size` bytes, or fewer only at the end."""
 
 
-class Window:
-    """A part of a file."""
-
+class FileSlice:
     def __init__(self, fd: int, start: int, size: int) -> None:
         self.fd, self.start, self.size = fd, start, size
         self.position = 0
@@ -48,17 +46,18 @@ class Window:
         return "gzip" if start.startswith(_GZIP) else None
 
 
-class Verified:
+class DigestReader:
     def __init__(self, source: Stream, digest: str) -> None:
         self._source, self._digest = source, digest
         self._hash = hashlib.new(digest.partition(":")[0])
 
     def read(self, size: int, /) -> bytes:
-        self._hash.update(data := self._source.read(size))
+        data = self._source.read(size)
+        self._hash.update(data)
         return data
 
     def check(self) -> None:
-        """Once it has all been read."""
+        """Raise unless the digest matches. Call it after reading everything."""
         if self._hash.hexdigest() != self._digest.partition(":")[2]:
             raise InvalidRequestError(f"the content of {self._digest} does not match that digest")
 
@@ -75,7 +74,7 @@ class _Gunzip:
 
 
 def _unzstd(source: Stream) -> Iterator[bytes]:
-    """The library's own `stream_reader` would not report a frame that is cut short."""
+    """Decompress frame by frame: zstandard's `stream_reader` accepts a truncated frame."""
     decompressor = zstandard.ZstdDecompressor(max_window_size=128 * 1024 * 1024)
     frame = None
     while chunk := source.read(CHUNK):

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from spacebox.images.oci import entries
-from spacebox.images.oci.budget import Budget
+from spacebox.images.oci.budget import ImageBudget
 from spacebox.images.oci.entries import Inode
-from spacebox.images.oci.streams import CHUNK, Stream, Window
+from spacebox.images.oci.streams import CHUNK, FileSlice, Stream
 from spacebox.model.errors import InvalidRequestError
 
 BLOCK = 512
@@ -42,7 +42,7 @@ class Member:
 
 
 class TarReader:
-    def __init__(self, source: Stream, budget: Budget) -> None:
+    def __init__(self, source: Stream, budget: ImageBudget) -> None:
         self._source, self._budget = source, budget
         self._unread = self._extension_bytes = 0
 
@@ -52,7 +52,7 @@ class TarReader:
                 padding = -self._unread % BLOCK
                 yield member
                 self._skip()
-                self._source.read(padding)  # Some tools leave out the last of it.
+                self._source.read(padding)  # Some tools omit the last member's padding.
         except ValueError:
             raise InvalidRequestError("a tar header is malformed") from None
         # A digest covers what follows the last entry too.
@@ -62,7 +62,7 @@ class TarReader:
         raise InvalidRequestError("the tar goes on long after its last entry")
 
     def content(self, size: int) -> Iterator[bytes]:
-        """The next `size` bytes of the present member."""
+        """Yield the next `size` bytes of the current member."""
         while size:
             data = self._exactly(min(size, CHUNK))
             size -= len(data)
@@ -71,10 +71,10 @@ class TarReader:
 
     def _skip(self) -> None:
         source = self._source
-        if isinstance(source, Window) and self._unread <= source.size - source.position:
+        if isinstance(source, FileSlice) and self._unread <= source.size - source.position:
             source.position += self._unread
             self._unread = 0
-        elif isinstance(source, Window):
+        elif isinstance(source, FileSlice):
             raise _cut_short()
         for _ in self.content(self._unread):
             pass
@@ -89,7 +89,7 @@ class TarReader:
         self._extension_bytes += size + BLOCK
         if self._extension_bytes > _MAX_EXTENSION_BYTES:
             raise InvalidRequestError("an entry has over 1 MiB of extended headers")
-        if self._extension_bytes > 4 * BLOCK:  # The usual few are covered by the entry's charge.
+        if self._extension_bytes > 4 * BLOCK:  # The entry's own charge covers the first few.
             self._budget.spend_bytes(size)
         return self._exactly(size)
 
@@ -97,13 +97,15 @@ class TarReader:
         records: _Records = []
         self._extension_bytes = 0
         while (block := self._source.read(BLOCK)) and block != _END:
-            _check(block)
-            if (kind := block[156:157]) not in (_PAX, _GLOBAL_PAX, *_LONG_NAMES):
+            _check_header(block)
+            kind = block[156:157]
+            if kind not in (_PAX, _GLOBAL_PAX, *_LONG_NAMES):
                 return self._member(block, records)
-            data = self._extension(size := _size(_number(block[124:136])))[:size]
+            size = _size(_number(block[124:136]))
+            data = self._extension(size)[:size]
             if kind == _PAX:
                 records += _records(data)
-            elif kind != _GLOBAL_PAX:  # Docker ignores those too.
+            elif kind != _GLOBAL_PAX:  # Docker ignores global headers too.
                 records.append((_LONG_NAMES[kind], _text(data)))
         if records:
             raise _cut_short()
@@ -122,13 +124,13 @@ class TarReader:
         if kind == b"\0" and path.endswith(b"/"):
             kind = entries.DIRECTORY
         if kind not in _FILES and kind not in _OTHERS:
-            raise entries.refusal(path, f"is of the unknown type {kind.decode('latin-1')!r}")
+            raise entries.invalid_entry(path, f"is of the unknown type {kind.decode('latin-1')!r}")
         inode = Inode(
-            entries.FILE if kind in _FILES else kind,
-            _number(mode) & 0o7777,
-            number(b"uid", uid),
-            number(b"gid", gid),
-            number(b"mtime", mtime),
+            kind=entries.FILE if kind in _FILES else kind,
+            mode=_number(mode) & 0o7777,
+            uid=number(b"uid", uid),
+            gid=number(b"gid", gid),
+            mtime=number(b"mtime", mtime),
             xattrs=tuple((k[len(XATTR) :], v) for k, v in pax.items() if k.startswith(XATTR)),
         )
         if kind in (entries.HARD_LINK, entries.SYMLINK):
@@ -140,12 +142,14 @@ class TarReader:
             return Member(path, inode, [])
 
         self._unread = stored = _size(number(b"size", size))
-        whole = pax.get(b"GNU.sparse.realsize") or pax.get(b"GNU.sparse.size")
-        inode.size = _size(_number(block[483:495]) if kind == _OLD_SPARSE else int(whole or stored))
+        sparse_size = pax.get(b"GNU.sparse.realsize") or pax.get(b"GNU.sparse.size")
+        inode.size = _size(
+            _number(block[483:495]) if kind == _OLD_SPARSE else int(sparse_size or stored)
+        )
         self._budget.spend_bytes(max(inode.size, stored))
         if kind == _OLD_SPARSE:
             return Member(path, inode, self._pieces(self._old_map(block), inode.size))
-        if whole:
+        if sparse_size:
             return Member(path, inode, self._pieces(self._pax_map(records), inode.size))
         return Member(path, inode, [(0, stored)])
 
@@ -185,7 +189,7 @@ def _cut_short() -> InvalidRequestError:
     return InvalidRequestError("the tar is cut short")
 
 
-def _check(block: bytes) -> None:
+def _check_header(block: bytes) -> None:
     field = block[148:156]
     expected = b"%o" % (sum(block) - sum(field) + 8 * ord(" "))
     if len(block) < BLOCK or field.strip(b" \0").lstrip(b"0") != expected:
@@ -209,7 +213,7 @@ def _size(number: int) -> int:
 
 
 def _records(data: bytes) -> _Records:
-    """Each is "LENGTH KEY=VALUE" and a newline."""
+    """Parse PAX records. Each is "LENGTH KEY=VALUE" and a newline."""
     records, start = [], 0
     while start < len(data):
         space = data.index(b" ", start, start + 20)
@@ -229,7 +233,7 @@ class Spool:
         self.fd = fd
         self._end = 0
 
-    def keep(self, reader: TarReader, member: Member) -> None:
+    def store(self, reader: TarReader, member: Member) -> None:
         member.inode.offset = self._end
         for offset, size in member.pieces:
             position = self._end + offset

@@ -1,4 +1,4 @@
-"""Writes a tree as the plainest of tars, so that mksquashfs never parses what a stranger wrote."""
+"""Writes a tree as a simple, well-formed tar, so that mksquashfs never parses untrusted input."""
 
 import os
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from spacebox.images.oci.streams import CHUNK
 from spacebox.images.oci.tar_reader import BLOCK, HEADER, USTAR, XATTR
 from spacebox.model.errors import InvalidRequestError
 
-_MAX_IDS = 65535  # squashfs's limit, of which root's is always one.
+_MAX_IDS = 65535  # This is squashfs's limit, and includes root.
 _SHORT_NAME, _SMALL_ID, _SMALL_SIZE = 99, 8**7 - 1, 8**11 - 1
 
 
@@ -38,12 +38,12 @@ def _headers(path: bytes, inode: Inode) -> bytes:
     for key, text in ((b"path", path), (b"linkpath", inode.link)):
         if len(text) > _SHORT_NAME:
             records.append((key, text))
-    for key, number, most in (
+    for key, number, limit in (
         (b"uid", inode.uid, _SMALL_ID),
         (b"gid", inode.gid, _SMALL_ID),
         (b"size", inode.size, _SMALL_SIZE),
     ):
-        if number > most:
+        if number > limit:
             records.append((key, b"%d" % number))
     if not records:
         return _header(path, inode)
@@ -53,7 +53,7 @@ def _headers(path: bytes, inode: Inode) -> bytes:
 
 
 def _record(rest: bytes) -> bytes:
-    """It starts with its length, which counts its own digits."""
+    """Prefix a PAX record with its length, which counts its own digits."""
     digits = len(str(len(rest) + len(str(len(rest)))))
     return b"%d%s" % (len(rest) + digits, rest)
 

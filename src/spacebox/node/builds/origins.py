@@ -6,7 +6,7 @@ from pathlib import Path
 
 from spacebox.host import files
 from spacebox.images.cache import key_of
-from spacebox.images.oci.convert import ImageConfig
+from spacebox.images.oci.config import ImageConfig
 from spacebox.images.plan import ROOT
 from spacebox.images.templates import IMAGE, SEED_HOME, Config, Manifest
 from spacebox.model.errors import NotFoundError

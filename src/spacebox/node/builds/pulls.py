@@ -16,7 +16,8 @@ from spacebox.host.arch import Arch
 from spacebox.host.isolation import oneshot_jail
 from spacebox.host.isolation.jail import Jailer
 from spacebox.images.oci import budget, manifests
-from spacebox.images.oci.convert import Converter, ImageConfig
+from spacebox.images.oci.config import ImageConfig
+from spacebox.images.oci.convert import Converter
 from spacebox.images.oci.manifests import Manifest
 from spacebox.model.errors import InvalidRequestError, UnavailableError
 from spacebox.model.sandbox.spec import MIB
@@ -88,7 +89,8 @@ class Puller:
             if not (index := manifests.listed(manifests.load(text))):
                 return digest, text
             named = [(each.platform, each) for each in index if each.platform]
-            digest = (manifests.suitable(named, self._architecture) if named else index)[0].digest
+            usable = manifests.for_architecture(named, self._architecture) if named else index
+            digest = usable[0].digest
         raise InvalidRequestError(f"the indexes of {reference} are nested too deeply")
 
     async def _manifest(
