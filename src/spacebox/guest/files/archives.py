@@ -56,7 +56,7 @@ class Packer(tarfile.TarFile):
             return
         if for_image:
             member.mtime = int(member.mtime)
-            with suppress(OSError):  # A squashfs with no attributes at all refuses to list them.
+            with suppress(OSError):  # A template with no attributes at all refuses to list them.
                 for key in os.listxattr(path, follow_symlinks=False):
                     value = os.getxattr(path, key, follow_symlinks=False)
                     member.pax_headers = {**member.pax_headers, XATTR + key: os.fsdecode(value)}
