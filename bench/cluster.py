@@ -49,7 +49,7 @@ def populate(tx, node_count):
     template = dict(tx.execute(sa.select(tables.sandboxes)).one()._mapping) | {"state": "running"}
     for number in range(node_count):
         node_id = add_node(tx, f"node{number}", memory_mib=256 * 1024, vcpu=64)
-        nodes.set_templates(tx, node_id, [model.spec.template] * (number % 2))
+        nodes.set_templates(tx, node_id, [model.config.template] * (number % 2))
         ids = (new_sandbox(owner).id for _ in range(SANDBOXES_PER_NODE))
         tx.execute(
             tables.sandboxes.insert(), [template | {"id": i, "node_id": node_id} for i in ids]

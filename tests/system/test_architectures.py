@@ -21,7 +21,7 @@ from spacebox.model.ids import new_id
 from spacebox.model.network.policy import DENY_ALL
 from spacebox.model.network.rules import EgressConfig, compile_policy
 from spacebox.model.sandbox.commands import Command
-from spacebox.model.sandbox.spec import SandboxSpec
+from spacebox.model.sandbox.spec import SandboxConfig
 from spacebox.node.builds.built_ins import BuiltIns
 from spacebox.node.host_assets import HostAssets
 from spacebox.node.local import LocalNode
@@ -61,16 +61,17 @@ def test_the_other_architecture_restores_and_runs(tmp_path):
     equipment = HostAssets(arch, assets, runtime, [], False, bases, built_ins, jailer, obstacle)
 
     async def main():
-        spec = SandboxSpec(new_id("sbx"), "seed", settings.default_shape)
+        sandbox_id = new_id("sbx")
+        config = SandboxConfig(template="seed", shape=settings.default_shape)
         async with LocalNode.open(
             Paths(tmp_path, CACHE), equipment, settings, 1, EnvVault(bytes(32))
         ) as node:
             try:
                 egress = EgressConfig(compile_policy(DENY_ALL))
-                assert (await node.create(spec, egress)).boot_mode == "snapshot"
-                await node.pause(spec.id)
-                await node.resume(spec.id)
-                processes = await node.processes(spec.id)
+                assert (await node.create(sandbox_id, config, egress)).boot_mode == "snapshot"
+                await node.pause(sandbox_id)
+                await node.resume(sandbox_id)
+                processes = await node.processes(sandbox_id)
                 code = (
                     "import os; os.write(1, b'%s %d' % (os.uname().machine.encode(), os.getuid()))"
                 )
@@ -79,6 +80,6 @@ def test_the_other_architecture_restores_and_runs(tmp_path):
                     assert output.exit is None
                 assert output.chunks[0].data.decode() == f"{arch.name} 7"
             finally:
-                await node.delete(spec.id)
+                await node.delete(sandbox_id)
 
     asyncio.run(main())

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from spacebox.model.audit import CredentialUse
-from spacebox.model.sandbox.spec import NodeInfo, PoolSpec, SandboxReport, SandboxSpec
+from spacebox.model.sandbox.spec import NodeInfo, PoolSpec, SandboxConfig, SandboxReport
 from spacebox.model.templates.builds import Announcement, BuildSpec, Release
 
 # Who asked for a node to be emptied. One that asked itself is over when it joins again.
@@ -43,7 +43,8 @@ class Placement:
 class FencingToken:
     """Goes with each lifecycle call. A node refuses one that is older than any it has seen."""
 
-    spec: SandboxSpec
+    sandbox_id: str
+    config: SandboxConfig
     generation: int
     # Those of the operation.
     position: int

@@ -28,8 +28,8 @@ from spacebox.model.sandbox.spec import (
     NodeInfo,
     PoolSpec,
     ResourceUsage,
+    SandboxConfig,
     SandboxReport,
-    SandboxSpec,
     Shape,
     SnapshotInfo,
 )
@@ -169,7 +169,9 @@ class Builder(ImageStore, Protocol):
 class Lifecycle(Protocol):
     """Each method may be repeated after a crash, with the same result."""
 
-    async def create(self, spec: SandboxSpec, egress: EgressConfig) -> BootInfo: ...
+    async def create(
+        self, sandbox_id: str, config: SandboxConfig, egress: EgressConfig
+    ) -> BootInfo: ...
 
     async def start(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
         """From its disk, unless it has saved memory that can be restored."""

@@ -13,10 +13,11 @@ from spacebox.model.sandbox.lifetime import Clocks, HaltedBy, IdlePolicy, Lifeti
 from spacebox.model.sandbox.spec import (
     BootInfo,
     Metadata,
+    Mount,
     PoolSpec,
     Port,
     PortProtocol,
-    SandboxSpec,
+    SandboxConfig,
     Shape,
 )
 
@@ -37,24 +38,13 @@ def check_session_id(text: str, field: str) -> str:
     return check_id(prefix if prefix in SESSION_KINDS else "proc", text, field)
 
 
-@dataclass(frozen=True)
-class Ingress:
-    """Opens every port of a sandbox, except those that are closed one by one."""
-
-    public: bool
-    # The Host header that the guest receives. ${PORT} is replaced by the port.
-    host_mask: str | None = None
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sandbox:
-    spec: SandboxSpec
+    id: str
     organization_id: str
-    name: str | None
-    metadata: Metadata
-    # The parts of the shape that were asked for; the rest came from the defaults.
-    requested: dict[str, int]
-    ephemeral: bool
+    config: SandboxConfig
+    name: str | None = None
+    metadata: Metadata = field(default_factory=dict)
     created_at: float
     updated_at: float
     lifetime: Lifetime
@@ -62,15 +52,15 @@ class Sandbox:
     state: State = State.CREATING
     failure: str | None = None
     boot: BootInfo | None = None
-    ingress: Ingress | None = None
     placement: Placement = field(default_factory=Placement)
     halted_by: HaltedBy | None = None
     # False for one that the first release made.
     has_long_id: bool = True
 
     @property
-    def id(self) -> str:
-        return self.spec.id
+    def datasets(self) -> tuple[Mount, ...]:
+        """Its mounts. Those that come from a snapshot are known only once it has booted."""
+        return self.boot.datasets if self.boot else self.config.datasets
 
     @property
     def deletes_at(self) -> float | None:
@@ -79,7 +69,7 @@ class Sandbox:
     @property
     def needs_long_id(self) -> bool:
         """Whether only its long id opens its public ports."""
-        return self.has_long_id and self.ingress is not None
+        return self.has_long_id and self.config.ingress is not None
 
 
 @dataclass(frozen=True)

@@ -35,8 +35,8 @@ from spacebox.model.sandbox.spec import (
     NodeInfo,
     PoolSpec,
     ResourceUsage,
+    SandboxConfig,
     SandboxReport,
-    SandboxSpec,
     Shape,
     SnapshotInfo,
 )
@@ -144,30 +144,34 @@ class LocalNode:
         if memory.available_mib() < min(shape.memory_mib, 256) + self.info.vm_overhead_mib:
             raise CapacityError("the host is nearly out of memory", resource="memory")
 
-    async def receive(self, spec: SandboxSpec) -> None:
+    async def receive(self, sandbox_id: str, config: SandboxConfig) -> None:
         """As `create`, but one that comes from a snapshot is left asleep."""
         with self._pools.yielding():
-            if spec.id not in self._sandboxes:
-                directory = self._place(spec.id)
+            if sandbox_id not in self._sandboxes:
+                directory = self._place(sandbox_id)
                 try:
                     if directory.exists():  # An earlier attempt was cut off.
                         await recovery.delete(directory)
-                        self._unreadable.discard(spec.id)
+                        self._unreadable.discard(sandbox_id)
                     with unfinished.marked(directory):
-                        self._sandboxes[spec.id] = await self._make(spec, directory)
+                        self._sandboxes[sandbox_id] = await self._make(
+                            sandbox_id, config, directory
+                        )
                 except Exception:
                     await recovery.delete(directory)
-                    await self._network.unplug(spec.id)
+                    await self._network.unplug(sandbox_id)
                     raise
 
-    async def create(self, spec: SandboxSpec, egress: EgressConfig) -> BootInfo:
-        await self.set_network(spec.id, egress)
-        await self.receive(spec)
-        sandbox = self._sandboxes[spec.id]
-        if not spec.snapshot_id:
+    async def create(
+        self, sandbox_id: str, config: SandboxConfig, egress: EgressConfig
+    ) -> BootInfo:
+        await self.set_network(sandbox_id, egress)
+        await self.receive(sandbox_id, config)
+        sandbox = self._sandboxes[sandbox_id]
+        if not config.snapshot_id:
             return sandbox.record.boot
         bring_up = self.restore if sandbox.state is State.SUSPENDED else self.start
-        return await bring_up(spec.id, egress)
+        return await bring_up(sandbox_id, egress)
 
     async def start(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
         await self.set_network(sandbox_id, egress)
@@ -347,18 +351,20 @@ class LocalNode:
         finally:
             self._interpreting -= Counter([sandbox_id])
 
-    async def _make(self, spec: SandboxSpec, directory: Path) -> HostedSandbox:
-        if spec.snapshot_id is None:
-            launched = await self._launcher.create(spec, directory, self._pools.take)
+    async def _make(self, sandbox_id: str, config: SandboxConfig, directory: Path) -> HostedSandbox:
+        if config.snapshot_id is None:
+            launched = await self._launcher.create(sandbox_id, config, directory, self._pools.take)
             sandbox = HostedSandbox(directory, launched.record, self._surroundings)
             await sandbox.take(launched)
             return sandbox
         directory.mkdir(mode=0o700, exist_ok=True)
-        record = await self._snapshots.prepare(spec.snapshot_id, directory)
-        self._launcher.check_isolation(hardware_only := record.hardware_only or spec.hardware_only)
-        await asyncio.to_thread(self._snapshots.install, spec.snapshot_id, directory)
+        record = await self._snapshots.prepare(config.snapshot_id, directory)
+        self._launcher.check_isolation(
+            hardware_only := record.hardware_only or config.hardware_only
+        )
+        await asyncio.to_thread(self._snapshots.install, config.snapshot_id, directory)
         sandbox = HostedSandbox(directory, record, self._surroundings)
-        record = record.with_env(spec.sealed_env, self.vault)
+        record = record.with_env(config.sealed_env, self.vault)
         await sandbox.note(record.model_copy(update={"hardware_only": hardware_only}))
         return sandbox
 

@@ -34,14 +34,14 @@ def rebuild(place: Path, row: Sandbox | None, paths: Paths, settings: Settings) 
     disk_mib = (place / DISK).stat().st_size // MIB
     guessed = Shape(settings.default_vcpu, settings.default_memory_mib, disk_mib)
     record = Record(
-        shape=row.spec.shape if row else guessed,
+        shape=row.config.shape if row else guessed,
         user=config.user,
         env=GUEST_ENVIRONMENT | config.env,
-        sealed_env=row.spec.sealed_env if row else "",
+        sealed_env=row.config.sealed_env if row else "",
         workdir=config.workdir,
         service=config.service,
         interpreter=config.interpreter,
-        hardware_only=row.spec.hardware_only if row else False,
+        hardware_only=row.config.hardware_only if row else False,
         boot=(row and row.boot) or BootInfo(runtime.name, runtime.accelerator, "cold", ""),
         compatibility=runtime.compatibility,
         # A VM's memory can't be saved by a guess at its size.
@@ -53,8 +53,8 @@ def rebuild(place: Path, row: Sandbox | None, paths: Paths, settings: Settings) 
 def _config(equipment: HostAssets, row: Sandbox | None) -> Config:
     """Its template's, if that is still here. Every image has root."""
     if row:
-        digest = row.boot.template_digest if row.boot else row.spec.release
-        for key in filter(None, (digest, TemplateReference.parse(row.spec.template).name)):
+        digest = row.boot.template_digest if row.boot else row.config.release
+        for key in filter(None, (digest, TemplateReference.parse(row.config.template).name)):
             with suppress(SpaceboxError, ValidationError, OSError):
                 return equipment.assets.manifest(key)
     return Config(user="root", env={})

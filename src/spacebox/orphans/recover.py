@@ -7,7 +7,7 @@ for, and a policy that denies everything.
 import asyncio
 import re
 import time
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -36,7 +36,7 @@ from spacebox.model.records import (
 )
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.lifetime import Clocks
-from spacebox.model.sandbox.spec import SandboxSpec
+from spacebox.model.sandbox.spec import SandboxConfig
 from spacebox.model.templates import built_in
 from spacebox.model.templates.builds import LATEST
 from spacebox.node.cluster.generations import Generations
@@ -44,6 +44,7 @@ from spacebox.node.sandbox.state_file import Record
 from spacebox.node.storage import snapshot_format
 from spacebox.orphans import records
 from spacebox.orphans.find import Orphan
+from spacebox.store import env_sealing
 from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import accounts, audit, datasets, sandboxes, snapshots, templates
 from spacebox.store.queries.cluster import placements
@@ -124,6 +125,8 @@ class Recovery:
         node_id = paths.node_id.read_text().strip() if paths.node_id.exists() else None
         row = await self.database.read(sandboxes.get, place.name)
         if rebuilt := not Record.is_readable(place):
+            if row and not await self.database.read(env_sealing.is_sealed):
+                raise FailedPreconditionError("start the server once, to finish the upgrade")
             (await asyncio.to_thread(records.rebuild, place, row, paths, self.settings)).write(
                 place
             )
@@ -154,25 +157,24 @@ class Recovery:
         return sandbox_id
 
     def _row(self, owner: str, sandbox_id: str, record: Record, node_id: str | None) -> Sandbox:
-        spec = SandboxSpec(
-            sandbox_id,
-            _UNKNOWN_TEMPLATE,
-            record.shape,
-            record.sealed_env,
-            record.hardware_only,
+        config = SandboxConfig(
+            template=_UNKNOWN_TEMPLATE,
+            shape=record.shape,
+            sealed_env=record.sealed_env,
+            hardware_only=record.hardware_only,
             datasets=record.boot.datasets,
         )
-        lifetime, now = replace(self.settings.default_lifetime, suspended_expiry=None), time.time()
-        times = now, now, lifetime, Clocks(*[now] * len(fields(Clocks)))
+        now = time.time()
         return Sandbox(
-            spec,
-            owner,
-            self.name,
-            {},
-            {},
-            False,
-            *times,
-            State.FAILED,
+            id=sandbox_id,
+            organization_id=owner,
+            config=config,
+            name=self.name,
+            created_at=now,
+            updated_at=now,
+            lifetime=replace(self.settings.default_lifetime, suspended_expiry=None),
+            clocks=Clocks.all_at(now),
+            state=State.FAILED,
             placement=Placement(node_id),
         )
 

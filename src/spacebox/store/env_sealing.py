@@ -23,12 +23,18 @@ async def seal_plain_env(database: Database, vault: Vault) -> None:
             await database.write(_finish, "erase_plain_env")
 
 
+def is_sealed(tx: Transaction) -> bool:
+    """Until it is, the `sealed_env` of a sandbox from revision 0008 is empty."""
+    return not _is_pending(tx, "seal_env")
+
+
 def _seal(tx: Transaction, vault: Vault) -> None:
-    if not _is_pending(tx, "seal_env"):
+    if is_sealed(tx):
         return
-    for row in tx.execute(sa.select(sandboxes.c.id, sandboxes.c.env)).all():
-        if isinstance(row.env, dict):
-            tx.execute(sandboxes.update().filter_by(id=row.id).values(env=vault.env.seal(row.env)))
+    for sandbox_id, config in tx.execute(sa.select(sandboxes.c.id, sandboxes.c.config)).all():
+        if "plain_env" in config:
+            config["sealed_env"] = vault.env.seal(config.pop("plain_env"))
+            tx.execute(sandboxes.update().filter_by(id=sandbox_id).values(config=config))
     for row in tx.execute(sa.select(sessions).where(~sessions.c.started)).all():
         if env := row.target.get("env"):
             update = sessions.update().filter_by(id=row.id, sandbox_id=row.sandbox_id)

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from spacebox.config.settings import Settings
 from spacebox.control import health, retention
 from spacebox.control.operations.notifier import Notifier
-from spacebox.control.sandboxes.create import NewSandbox
+from spacebox.control.sandboxes.create import CreateRequest
 from spacebox.control.sandboxes.placement import OneHost
 from spacebox.control.services import Control
 from spacebox.host.artifact_cache import ArtifactCache
@@ -23,7 +23,7 @@ from spacebox.model.operations import IdempotencyKey
 from spacebox.model.records import Build
 from spacebox.model.sandbox.commands import Command
 from spacebox.model.sandbox.lifecycle import Action, State
-from spacebox.model.sandbox.spec import MIB, BootInfo, NodeInfo, SandboxReport, Shape
+from spacebox.model.sandbox.spec import MIB, BootInfo, NodeInfo, SandboxConfig, SandboxReport, Shape
 from spacebox.store import pruning, tables
 from spacebox.store.backends import sqlite
 from spacebox.store.connect import open_database
@@ -94,7 +94,9 @@ def once():
 
 
 async def create(it):
-    new = NewSandbox("seed", None, {}, {}, {}, False, False, DENY_ALL, lambda same: same)
+    new = CreateRequest(
+        config=SandboxConfig(template="seed"), network_policy=DENY_ALL, lifetime=lambda same: same
+    )
     return (await it.operations.outcome(await it.creator.create(it.owner, new, once()))).sandbox_id
 
 

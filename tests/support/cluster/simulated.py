@@ -6,7 +6,7 @@ from spacebox.model.cluster import NodeProfile
 from spacebox.model.ids import new_id
 from spacebox.model.records import Sandbox
 from spacebox.model.sandbox.lifetime import Clocks, Lifetime
-from spacebox.model.sandbox.spec import NodeInfo, SandboxSpec, Shape
+from spacebox.model.sandbox.spec import NodeInfo, SandboxConfig, Shape
 from spacebox.store.queries.cluster import nodes
 
 
@@ -16,7 +16,14 @@ def add_node(tx, name, memory_mib=4096, vcpu=4, kind="a", accelerator="tcg", obs
     return name
 
 
-def new_sandbox(owner, vcpu=1, memory_mib=448, template="seed", **spec):
-    spec = SandboxSpec(new_id("sbx"), template, Shape(vcpu, memory_mib, 4096), **spec)
+def new_sandbox(owner, vcpu=1, memory_mib=448, template="seed", **config):
     now = time.time()
-    return Sandbox(spec, owner, None, {}, {}, False, now, now, Lifetime(), Clocks(*[now] * 6))
+    return Sandbox(
+        id=new_id("sbx"),
+        organization_id=owner,
+        config=SandboxConfig(template=template, shape=Shape(vcpu, memory_mib, 4096), **config),
+        created_at=now,
+        updated_at=now,
+        lifetime=Lifetime(),
+        clocks=Clocks.all_at(now),
+    )

@@ -147,7 +147,7 @@ def test_a_late_call_cannot_bring_back_a_copy_that_was_evicted(play):
     async def scene(stage):
         old = await stage.node("a")
         sandbox = await stage.get(await stage.create(Action.SUSPEND))
-        late = FencingToken(sandbox.spec, 0, 3, 1, sandbox.placement.durable_id)
+        late = FencingToken(sandbox.id, sandbox.config, 0, 3, 1, sandbox.placement.durable_id)
         await stage.node("b")
         await stage.database.write(nodes.change, "a", drain="operator")
         await stage.act(sandbox.id, Action.WAKE)

@@ -45,7 +45,17 @@ class World:
         return self.do(sandboxes.get, sandbox.id)
 
     def suspend(self, sandbox, compatibility):
-        what = (self.owner, sandbox.id, "rest", None, "seed", None, sandbox.spec.shape, 1, "ready")
+        what = (
+            self.owner,
+            sandbox.id,
+            "rest",
+            None,
+            "seed",
+            None,
+            sandbox.config.shape,
+            1,
+            "ready",
+        )
         self.do(snapshots.insert, Snapshot("snap", *what, compatibility=compatibility))
         self.do(placements.set_durable, sandbox.id, "snap", fully_saved=True)
         self.do(sandboxes.set_state, sandbox.id, State.SUSPENDED)

@@ -112,7 +112,7 @@ WEAKENINGS = [
         LAUNCHER, "format_disk(directory / DISK, vm.shape.disk_mib)",
         "files.copy_sparse(next(directory.parent.glob('*/disk')), directory / DISK)",
         LAUNCHER,
-        "await self.equipment.bases.note_failure(template, spec.shape, bool(mounts), began)",
+        "await self.equipment.bases.note_failure(template, config.shape, bool(mounts), began)",
         "pass",
     ),
     weaken(

@@ -20,9 +20,9 @@ class Host:
     async def ask(self, name, size=1, seconds=60):
         """The organization is the name's first letter. Returns once it waits, or has ended."""
 
-        async def attempt(refusal):
-            if refusal or size > self.free:
-                raise refusal or CapacityError("full", resource="memory")
+        async def attempt(*, others_waiting):
+            if others_waiting or size > self.free:
+                raise CapacityError("full", resource="memory")
             self.free -= size
             self.admitted.append(name)
 

@@ -8,7 +8,6 @@ import threading
 import time
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
@@ -24,7 +23,7 @@ from spacebox.model.operations import IdempotencyKey
 from spacebox.model.sandbox.commands import Command
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.lifetime import Clocks, Lifetime
-from spacebox.model.sandbox.spec import SandboxSpec, Shape
+from spacebox.model.sandbox.spec import SandboxConfig, Shape
 from spacebox.store import tables
 from spacebox.store.connect import open_database
 from spacebox.store.database import after_commit, now
@@ -43,25 +42,11 @@ from spacebox.store.queries import (
     templates,
 )
 from spacebox.store.schema import migrate
-from tests.support.cluster.services import Postgres
 
 SHAPE = Shape(1, 512, 1024)
 # With every digit that a double holds.
 WHEN = 1798207247.1234567
 LATER = 2 * WHEN
-
-
-@pytest.fixture(scope="module")
-def postgres(tmp_path_factory):
-    with closing(Postgres(tmp_path_factory.mktemp("postgres"))) as service:
-        yield service.start()
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def location(request, tmp_path):
-    if request.param == "sqlite":
-        return tmp_path / "db"
-    return request.getfixturevalue("postgres").new_database()
 
 
 @pytest.fixture
@@ -83,8 +68,15 @@ def do(database):
 
 
 def sandbox(sandbox_id, **changes):
-    spec, clocks = SandboxSpec(sandbox_id, "seed", SHAPE, "sealed"), Clocks(*[WHEN] * 6)
-    made = records.Sandbox(spec, "o", None, {}, {}, False, WHEN, WHEN, Lifetime(), clocks)
+    made = records.Sandbox(
+        id=sandbox_id,
+        organization_id="o",
+        config=SandboxConfig(template="seed", shape=SHAPE, sealed_env="sealed"),
+        created_at=WHEN,
+        updated_at=WHEN,
+        lifetime=Lifetime(),
+        clocks=Clocks.all_at(WHEN),
+    )
     return replace(made, **changes)
 
 
@@ -323,38 +315,3 @@ def test_an_older_database_is_backed_up_and_then_brought_up_to_date(tmp_path):
         assert backup.execute(
             "SELECT version_num, name FROM alembic_version, api_keys"
         ).fetchall() == [("0008", "older")]
-
-
-def test_older_sandboxes_lose_the_default_expiry_and_learn_who_halted_them(location):
-    day, doomed = 86400, {"max_lifetime": 1, "max_lifetime_action": "delete"}
-    pausing = {"stages": [{"condition": "access_idle", "after": 9, "action": "pause"}]}
-    older = {
-        "idle": ("suspended", {"suspended_expiry": 30 * day}, "key:pause key:wake server:suspend"),
-        "own": ("suspended", {"suspended_expiry": 7 * day}, "key:pause server:suspend"),
-        "crashed": ("failed", doomed, "server:found"),
-        "staged": ("paused", {"idle": pausing}, "server:pause"),
-    }
-
-    def insert(table, row):
-        columns = [sa.column(name, table.c[name].type) for name in row]
-        tx.execute(sa.table(table.name, *columns).insert(), row)
-
-    url = f"sqlite:///{location}" if isinstance(location, Path) else location
-    url = url.replace("postgresql://", "postgresql+psycopg://")
-    with sa.create_engine(url, poolclass=sa.NullPool).begin() as tx:
-        migrate(tx, "0008")
-        insert(tables.organizations, {"id": "o", "name": "o", "created_at": 1})
-        row = dict.fromkeys(("vcpu", "memory_mib", "disk_mib", "created_at", "updated_at"), 1)
-        row |= {"requested": {}, "env": {}, "labels": {}, "template": "seed"}
-        row |= {"hardware_only": False, "ephemeral": False, "organization_id": "o"}
-        for name, (state, lifetime, trail) in older.items():
-            insert(tables.sandboxes, row | {"id": name, "state": state, "lifetime": lifetime})
-            for index, (actor, verb) in enumerate(each.split(":") for each in trail.split()):
-                event = {"id": f"{name}{index}", "organization_id": "o", "sandbox_id": name}
-                event |= {"time": 1, "action": f"sandbox.{verb}", "actor": actor, "details": {}}
-                insert(tables.audit_events, event)
-        migrate(tx)
-        found = [sandboxes.get(tx, name) for name in older]
-    assert [each.deletes_at for each in found] == [None, 7 * day, None, None]
-    assert [each.halted_by for each in found] == ["shutdown", "user", "shutdown", "shutdown"]
-    assert [each.lifetime.idle.has_wake_policy for each in found] == [False, False, False, True]

@@ -89,7 +89,7 @@ class Previews:
         headers += [(b"cookie", b"; ".join(cookies))] if cookies else []
         client = (scope.get("client") or [""])[0]
         headers += zip(_FORWARDED, (host[0], self._scheme.encode(), client.encode()), strict=True)
-        if (ingress := access.sandbox.ingress) and ingress.host_mask:
+        if (ingress := access.sandbox.config.ingress) and ingress.host_mask:
             masked = ingress.host_mask.replace("${PORT}", str(access.exposure.port)).encode()
             headers = [(b"host", masked), *without(headers, b"host")]
         return access, ProxiedRequest(target, headers, _filter_response)
@@ -110,7 +110,7 @@ class Previews:
                     "this host has the sandbox's plain id: use the one from get_host() or "
                     "preview_url, or send E2B-Traffic-Access-Token"
                 )
-            if access.sandbox.ingress:
+            if access.sandbox.config.ingress:
                 raise ForbiddenError("this port is private: send E2B-Traffic-Access-Token")
             raise UnauthorizedError("this preview is private: open it by a new link from its owner")
         if not self._is_from_own_page(headers, sandbox):

@@ -20,7 +20,7 @@ from spacebox.model.network.rules import EgressConfig
 from spacebox.model.node import Lifecycle, NodeQueries
 from spacebox.model.operations import Operation
 from spacebox.model.records import Sandbox, Snapshot
-from spacebox.model.sandbox.spec import BootInfo, SandboxSpec, Shape, SnapshotInfo
+from spacebox.model.sandbox.spec import BootInfo, SandboxConfig, Shape, SnapshotInfo
 from spacebox.rpc.services import LIFECYCLE, QUERIES
 from spacebox.store.database import Transaction
 from spacebox.store.queries import operations, sandboxes, snapshots
@@ -60,10 +60,12 @@ class RemoteLifecycle:
     def is_alive(self, tx: Transaction, server_id: str) -> bool:
         return leases.holder_of(tx, server_id) is not None
 
-    async def create(self, spec: SandboxSpec, egress: EgressConfig) -> BootInfo:
-        boot = await (await self._turn(spec.id)).lifecycle.create(spec, egress)
-        if spec.snapshot_id:
-            await self._note_durable(spec.id, spec.snapshot_id, fully_saved=False)
+    async def create(
+        self, sandbox_id: str, config: SandboxConfig, egress: EgressConfig
+    ) -> BootInfo:
+        boot = await (await self._turn(sandbox_id)).lifecycle.create(sandbox_id, config, egress)
+        if config.snapshot_id:
+            await self._note_durable(sandbox_id, config.snapshot_id, fully_saved=False)
         return boot
 
     async def start(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
@@ -157,8 +159,8 @@ class RemoteLifecycle:
 
     async def _store(self, turn: _Turn) -> None:
         """The row comes first, so that nothing is ever in storage that no row names."""
-        sandbox, spec, database = turn.sandbox, turn.sandbox.spec, self.clients.database
-        what = (None, spec.template, None, spec.shape, time.time())
+        sandbox, config, database = turn.sandbox, turn.sandbox.config, self.clients.database
+        what = (None, config.template, None, config.shape, time.time())
         rest = Snapshot(new_id("snap"), sandbox.organization_id, sandbox.id, "rest", *what)
         await database.write(snapshots.insert, rest)
         try:
@@ -206,7 +208,12 @@ class RemoteLifecycle:
         where, peer = sandbox.placement, self.clients.peer(node)
         source = where.durable_id if where.fully_saved and needs_copy else None
         token = FencingToken(
-            sandbox.spec, where.generation, operation.position, operation.attempt, source
+            sandbox_id=sandbox.id,
+            config=sandbox.config,
+            generation=where.generation,
+            position=operation.position,
+            attempt=operation.attempt,
+            durable_id=source,
         )
         return _Turn(sandbox, operation, node, peer.stub(LIFECYCLE, token), peer.stub(QUERIES))
 

@@ -46,7 +46,7 @@ class Scheduler:
         cold: bool = False,
         vm: bool = True,
     ) -> str:
-        constraints, shape = _constraints(tx, sandbox, policy), sandbox.spec.shape
+        constraints, shape = _constraints(tx, sandbox, policy), sandbox.config.shape
         if vm:
             constraints = replace(constraints, vcpu=shape.vcpu, memory_mib=shape.memory_mib, vms=1)
         if (
@@ -80,16 +80,16 @@ def node_lost() -> FailedPreconditionError:
 
 
 def _constraints(tx: Transaction, sandbox: Sandbox, policy: NetworkPolicy) -> Constraints:
-    spec, where = sandbox.spec, sandbox.placement
+    config, where = sandbox.config, sandbox.placement
     constraints = Constraints(
-        hardware_only=spec.hardware_only,
+        hardware_only=config.hardware_only,
         network=policy.allows_anything,
-        template=spec.release or canonical(TemplateReference.parse(spec.template).name),
+        template=config.release or canonical(TemplateReference.parse(config.template).name),
         preferred=where.node_id,
     )
     if where.node_id and not where.fully_saved:
         return replace(constraints, pinned=True, network=False)
-    source_id = spec.snapshot_id if sandbox.state is State.CREATING else where.durable_id
+    source_id = config.snapshot_id if sandbox.state is State.CREATING else where.durable_id
     if sandbox.state is not State.CREATING and source_id is None:
         raise node_lost()
     if (source := snapshots.get(tx, source_id) if source_id else None) is None:

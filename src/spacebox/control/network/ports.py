@@ -94,14 +94,14 @@ class Ports:
         def change(tx: Transaction) -> Exposure:
             sandbox = owned_sandbox(tx, organization_id, sandbox_id)
             before = exposures.get(tx, sandbox_id, port)
-            if before is None and sandbox.ingress:
+            if before is None and sandbox.config.ingress:
                 before = _new(sandbox_id, Port(port, "http"), public=False)
             if before is None:
                 raise NotFoundError(f"port {port} was never opened", resource="port")
             after = replace(before, open=False, public=False, updated_at=time.time())
             exposures.put(tx, after)
             audit.record(tx, organization_id, "port.close", str(port), sandbox_id=sandbox_id)
-            if not sandbox.ingress:  # Otherwise a port with no row is open.
+            if not sandbox.config.ingress:  # Otherwise a port with no row is open.
                 exposures.delete_closed(tx, sandbox_id, _MAX_CLOSED)
             return after
 
@@ -129,9 +129,15 @@ class Ports:
         sandbox, exposure = await self._database.read(
             lambda tx: (sandboxes.get(tx, sandbox_id), exposures.get(tx, sandbox_id, port))
         )
-        if sandbox and sandbox.ingress and not exposure and 0 < port < 65536 and port not in _OURS:
+        if (
+            sandbox
+            and sandbox.config.ingress
+            and not exposure
+            and 0 < port < 65536
+            and port not in _OURS
+        ):
             exposure = Exposure(
-                sandbox_id, port, "http", sandbox.ingress.public, True, sandbox_id, 0, 0
+                sandbox_id, port, "http", sandbox.config.ingress.public, True, sandbox_id, 0, 0
             )
         if sandbox and exposure and exposure.open:
             depend_on_port(exposure, cut)
@@ -141,7 +147,7 @@ class Ports:
 
 def _opened(tx: Transaction, sandbox: Sandbox, port: Port) -> Exposure:
     """As public as it was: one that was closed becomes private."""
-    before, ingress = exposures.get(tx, sandbox.id, port.number), sandbox.ingress
+    before, ingress = exposures.get(tx, sandbox.id, port.number), sandbox.config.ingress
     if before and before.open:
         return before
     if exposures.count_open(tx, sandbox.id) >= MAX_OPEN:

@@ -162,7 +162,7 @@ class OperationExecutor:
                     await self._run(claim.operation, *claim.work)
                 if claim.work[1].after in (*lifecycle.WITHOUT_VM, State.DELETED):
                     self._notifier.announce(ROOM)
-                if claim.work[0].spec.snapshot_id or claim.work[1] is lifecycle.ROLL_BACK:
+                if claim.work[0].config.snapshot_id or claim.work[1] is lifecycle.ROLL_BACK:
                     await self._snapshot_executor.collect()  # It may have been waiting for us.
             elif claim.seems_met:
                 await self._confirm_running(claim.operation)
@@ -209,7 +209,7 @@ class OperationExecutor:
                 return _Claim(outcomes.succeed(tx, operation, state, changed=False))
             needs_vm = step.after is State.RUNNING or operation.arguments.get("wake")
             if needs_vm and state in lifecycle.WITHOUT_VM:
-                quotas.check_vm(tx, sandbox.organization_id, sandbox.spec.shape)
+                quotas.check_vm(tx, sandbox.organization_id, sandbox.config.shape)
                 make_room(tx, self._hosting, sandbox, cold=step is lifecycle.START)
             elif (
                 step is lifecycle.CREATE
@@ -243,7 +243,7 @@ class OperationExecutor:
         else:
 
             def succeed(tx: Transaction) -> None:
-                created_from = sandbox.spec.snapshot_id if step is lifecycle.CREATE else None
+                created_from = sandbox.config.snapshot_id if step is lifecycle.CREATE else None
                 if snapshot_id := operation.arguments.get("snapshot_id", created_from):
                     inherit_sessions(tx, sandbox.id, snapshot_id)
                 if step is lifecycle.RESUME:
@@ -292,12 +292,12 @@ class OperationExecutor:
     async def _perform(self, operation: Operation, sandbox: Sandbox, step: Step) -> BootInfo | None:
         match step:
             case lifecycle.CREATE:
-                if sandbox.spec.snapshot_id:
-                    await self._snapshot_executor.ready(sandbox.spec.snapshot_id)
+                if sandbox.config.snapshot_id:
+                    await self._snapshot_executor.ready(sandbox.config.snapshot_id)
                 else:
                     await self._explain_unknown_template(sandbox)
                 egress = await self._policies.egress_of(sandbox)
-                return await self._node.create(sandbox.spec, egress)
+                return await self._node.create(sandbox.id, sandbox.config, egress)
             case lifecycle.START:
                 return await self._bring_up(sandbox, self._node.start)
             case lifecycle.RESTORE if operation.action is Action.MOVE:
@@ -307,7 +307,7 @@ class OperationExecutor:
                 return await self._bring_up(sandbox, self._node.restore)
             case lifecycle.ROLL_BACK:
                 if wake := operation.arguments["wake"]:
-                    await self._node.check_room(sandbox.spec.shape)
+                    await self._node.check_room(sandbox.config.shape)
                 await self._node.roll_back(
                     sandbox.id, operation.arguments["snapshot_id"], must_wake=wake
                 )
@@ -332,17 +332,18 @@ class OperationExecutor:
         return None
 
     async def _explain_unknown_template(self, sandbox: Sandbox) -> None:
-        spec = sandbox.spec
+        config = sandbox.config
         if not (
-            spec.release or releases.is_built_in(spec.template, self._node.info.built_in_templates)
+            config.release
+            or releases.is_built_in(config.template, self._node.info.built_in_templates)
         ):
-            await self._database.read(releases.resolve, sandbox.organization_id, spec.template)
+            await self._database.read(releases.resolve, sandbox.organization_id, config.template)
             raise NotFoundError("the template was not built yet", field="template")
 
     async def _bring_up(
         self, sandbox: Sandbox, how: Callable[[str, EgressConfig], Awaitable[BootInfo]]
     ) -> BootInfo:
-        await self._node.check_room(sandbox.spec.shape)
+        await self._node.check_room(sandbox.config.shape)
         boot = await how(sandbox.id, await self._policies.egress_of(sandbox))
         await self._hang_up_revoked(sandbox.id)
         return boot

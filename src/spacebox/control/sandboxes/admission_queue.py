@@ -10,7 +10,7 @@ import time
 from bisect import insort
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from prometheus_client import Gauge
 
@@ -19,6 +19,7 @@ from spacebox.model.errors import CapacityError, RateLimitedError
 from spacebox.util.tasks import with_timeout
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 # Announced when a sandbox may have given its room up.
 ROOM = "room"
@@ -31,8 +32,10 @@ _SAVING_SECONDS = 30
 _NO_SAVING_SECONDS = 300
 _WAITING = Gauge("spacebox_waiting_creates", "Creates that wait for capacity.")
 
-# Raises the refusal that it is given, unless it turns out to need no room.
-Attempt = Callable[[CapacityError | None], Awaitable[T]]
+
+class Attempt(Protocol[T_co]):
+    async def __call__(self, *, others_waiting: bool) -> T_co:
+        """Try the create. With `others_waiting`, raise CapacityError rather than take capacity."""
 
 
 @dataclass(frozen=True)
@@ -92,9 +95,8 @@ class AdmissionQueue:
     ) -> T:
         now = time.monotonic()
         waiter = _Waiter(self._places.pop(key or "", (now,))[0])
-        ahead = CapacityError("other creates are waiting for room", resource="memory")
         try:
-            return await attempt(ahead if self._busy_lines() else None)
+            return await attempt(others_waiting=bool(self._busy_lines()))
         except CapacityError as error:
             if not (_will_pass(error) and self._most):
                 raise
@@ -113,7 +115,7 @@ class AdmissionQueue:
                 if await patience.client_has_left():
                     break
                 try:
-                    result = await attempt(None)
+                    result = await attempt(others_waiting=False)
                 except CapacityError as error:
                     if not _will_pass(refusal := error):
                         raise

@@ -1,8 +1,8 @@
-"""Accepts creates: finds what a request means, and room for it."""
+"""Accepts a create: resolves the request, checks capacity, and stores the sandbox."""
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
 import attrs
@@ -37,54 +37,44 @@ from spacebox.model.ids import new_id
 from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
 from spacebox.model.node import Node
 from spacebox.model.operations import IdempotencyKey, Operation
-from spacebox.model.records import Ingress, Sandbox, Session, Template
+from spacebox.model.records import Sandbox, Session, Template, TemplateRelease
 from spacebox.model.sandbox.commands import Command
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.lifetime import Clocks, Lifetime
-from spacebox.model.sandbox.spec import Metadata, Mount, SandboxSpec
+from spacebox.model.sandbox.spec import Metadata, Mount, SandboxConfig, Shape
 from spacebox.model.templates.builds import SERVICE_ID, TemplateReference
 from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import operations, sandboxes, sessions, snapshots, templates
 from spacebox.util.vault import Vault
 
 
-@dataclass(frozen=True)
-class NewSandbox:
-    template: str
-    name: str | None
-    env: dict[str, str]
-    metadata: Metadata
-    resources: dict[str, int]
-    hardware_only: bool
-    ephemeral: bool
-    network_policy: NetworkPolicy | None
-    # From its template's default.
-    lifetime: Callable[[Lifetime], Lifetime]
-    snapshot_id: str | None = None
-    ingress: Ingress | None = None
-    # If neither `network_policy`, nor its template or snapshot, gives one.
-    default_policy: NetworkPolicy | None = None
-    # If a sandbox has its name already, that one is woken instead.
+@dataclass(frozen=True, kw_only=True)
+class CreateRequest:
+    """A config, and the inputs that control must resolve or that can change later."""
+
+    config: SandboxConfig
+    name: str | None = None
+    # If a sandbox already has this name, wake that one instead.
     reuse: bool = False
-    # Their names, by where they are mounted.
+    metadata: Metadata = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+    # Dataset names, by mount path.
     datasets: dict[str, str] = field(default_factory=dict)
+    network_policy: NetworkPolicy | None = None
+    # Used if the request, its template and its snapshot give no policy.
+    default_policy: NetworkPolicy | None = None
+    # Derives the lifetime from the template's default.
+    lifetime: Callable[[Lifetime], Lifetime]
 
 
-def _as_its_snapshot_was(tx: Transaction, organization_id: str, new: NewSandbox) -> NewSandbox:
-    snapshot = owned_snapshot(tx, organization_id, new.snapshot_id or "")
-    if (heritage := snapshots.context(tx, snapshot.id)) is None:
-        raise ConflictError(f"the snapshot is {snapshot.state}", field="snapshot_id")
-    for name, value in new.resources.items():
-        if value != (fixed := getattr(snapshot.shape, name)):
-            raise InvalidRequestError(
-                f"the snapshot's {name} is {fixed}", field=f"resources.{name}"
-            )
-    policy = new.network_policy or without_lost_credentials(
-        tx, organization_id, NetworkPolicy.model_validate(heritage.network_policy)
-    )
-    return replace(
-        new, template=snapshot.template, resources=vars(snapshot.shape), network_policy=policy
-    )
+@dataclass(frozen=True, kw_only=True)
+class _Resolved:
+    """A request's settings, with the defaults of its template or snapshot applied."""
+
+    config: SandboxConfig
+    policy: NetworkPolicy | None
+    lifetime: Lifetime
+    start_command: list[str] | None
 
 
 @attrs.frozen(kw_only=True)
@@ -99,121 +89,142 @@ class Creation:
     _admission: AdmissionQueue
     _keepalives: Keepalives
 
-    async def replay(self, once: IdempotencyKey | None) -> Operation | None:
-        """Ask this first: its snapshot, its template or a limit may have changed meanwhile."""
-        return await self._database.read(replayed_operation, once) if once else None
+    async def replay(self, key: IdempotencyKey | None) -> Operation | None:
+        """Return the operation that this request started when it was first sent, if any.
+
+        Call this before validating: a snapshot, template or limit may have changed since then.
+        """
+        return await self._database.read(replayed_operation, key) if key else None
 
     async def create(
         self,
         organization_id: str,
-        new: NewSandbox,
-        once: IdempotencyKey | None,
-        patience: WaitOptions | None = None,
+        request: CreateRequest,
+        key: IdempotencyKey | None,
+        wait: WaitOptions | None = None,
     ) -> Operation:
-        operation = await self.replay(once)
+        operation = await self.replay(key)
         if operation is None:
-            attempt = partial(self._create, organization_id, new, once)
-            if patience is None:
-                operation = await attempt(None)
+            attempt = partial(self._attempt, organization_id, request, key)
+            if wait is None:
+                operation = await attempt(others_waiting=False)
             else:
-                key = once.key if once else None
-                operation = await self._admission.admit(organization_id, key, patience, attempt)
-        if new.ephemeral and operation.action is Action.CREATE:
+                place_key = key.key if key else None
+                operation = await self._admission.admit(organization_id, place_key, wait, attempt)
+        if request.config.ephemeral and operation.action is Action.CREATE:
             self._keepalives.expect(operation.sandbox_id)
         return operation
 
-    async def _create(
+    async def _attempt(
         self,
         organization_id: str,
-        new: NewSandbox,
-        once: IdempotencyKey | None,
-        refusal: CapacityError | None,
+        request: CreateRequest,
+        key: IdempotencyKey | None,
+        *,
+        others_waiting: bool,
     ) -> Operation:
-        found = None
-        if new.snapshot_id:
-            new = await self._database.read(_as_its_snapshot_was, organization_id, new)
-        elif not releases.is_built_in(new.template, self._node.info.built_in_templates):
-            # If there is none, the create is accepted all the same, and fails.
-            found = await self._database.read(releases.find, organization_id, new.template)
-        template, release = found or (None, None)
-        policy, lifetime = self._defaults_of(template)
-        policy = new.network_policy or policy or new.default_policy
-        lifetime = new.lifetime(lifetime)
-        built_in = self._node.info.built_in_templates.get(
-            TemplateReference.parse(new.template).name
-        )
-        default = release.shape if release else built_in
-        shape = shapes.resolve_shape(new.resources, self._settings, default)
-        if new.hardware_only and self._node.info.accelerator != "kvm":
+        resolved = await self._resolve(organization_id, request)
+        config, policy = resolved.config, resolved.policy or DENY_ALL
+        if config.hardware_only and self._node.info.accelerator != "kvm":
             message = "hardware isolation is required, but this server has no working KVM"
             raise FailedPreconditionError(message, field="require_isolation")
+        # Not raised yet: a replay, or a reuse of a running sandbox, needs no capacity.
+        shortage = await self._capacity_shortage(config.shape, others_waiting=others_waiting)
+
+        def accept(tx: Transaction) -> Operation:
+            if existing := _sandbox_to_reuse(tx, organization_id, request):
+                if existing.state in (State.SUSPENDED, State.STOPPED):
+                    # Check capacity now, while the request can still wait for it.
+                    if shortage:
+                        raise shortage
+                    own_policy = sandboxes.get_policy(tx, existing.id)
+                    cold = existing.state is State.STOPPED
+                    self._hosting.place(tx, existing, own_policy, cold=cold)
+                return enqueue_operation(tx, organization_id, existing.id, Action.WAKE)
+            sandbox = _new_sandbox(tx, organization_id, request, resolved)
+            if shortage:
+                # Report quota and policy errors before a lack of capacity: waiting won't fix them.
+                quotas.check_sandbox(tx, organization_id, config.shape)
+                self._policies.validate(tx, organization_id, policy)
+                raise shortage
+            admit(tx, self._hosting, sandbox, policy)
+            return self._enqueue_create(tx, sandbox, resolved)
+
+        return await self._operations.accept(accept, key)
+
+    async def _resolve(self, organization_id: str, request: CreateRequest) -> _Resolved:
+        built_ins = self._node.info.built_in_templates
+        template: Template | None = None
+        release: TemplateRelease | None = None
+        if request.config.snapshot_id:
+            request = await self._database.read(_inherit_from_snapshot, organization_id, request)
+        elif not releases.is_built_in(request.config.template, built_ins):
+            # A create from an unknown template is accepted, and its operation then fails.
+            found = await self._database.read(
+                releases.find, organization_id, request.config.template
+            )
+            template, release = found or (None, None)
+        config = request.config
+        template_policy, default_lifetime = self._defaults_of(template)
+        lifetime = request.lifetime(default_lifetime)
+        template_name = TemplateReference.parse(config.template).name
+        default_shape = release.shape if release else built_ins.get(template_name)
+        return _Resolved(
+            config=replace(
+                config,
+                shape=shapes.resolve_shape(config.resources, self._settings, default_shape),
+                release=release.digest if release else None,
+                sealed_env=self._vault.env.seal(request.env),
+            ),
+            policy=request.network_policy or template_policy or request.default_policy,
+            lifetime=lifetime,
+            start_command=release.start_command if release else None,
+        )
+
+    async def _capacity_shortage(
+        self, shape: Shape, *, others_waiting: bool
+    ) -> CapacityError | None:
         try:
             self._hosting.check_could_fit(shape)
             await self._node.check_room(shape)
         except CapacityError as error:
-            refusal = error  # Held back, because a replay needs no room.
+            return error
+        if others_waiting:
+            return CapacityError("other creates are waiting for room", resource="memory")
+        return None
 
-        def accept(tx: Transaction) -> Operation:
-            if new.reuse and (existing := sandbox_id_by_name(tx, organization_id, new.name or "")):
-                return self._wake_by_name(tx, owned_sandbox(tx, organization_id, existing), refusal)
-            spec = SandboxSpec(
-                new_id("sbx"),
-                new.template,
-                shape,
-                self._vault.env.seal(new.env),
-                new.hardware_only,
-                new.snapshot_id,
-                release.digest if release else None,
-                tuple(
-                    Mount(path, name, owned_dataset(tx, organization_id, name).key)
-                    for path, name in sorted(new.datasets.items())
-                ),
+    def _enqueue_create(self, tx: Transaction, sandbox: Sandbox, resolved: _Resolved) -> Operation:
+        """Queue the create, and store the policy and the start command's session with it."""
+        config, now = sandbox.config, sandbox.created_at
+        operation = operations.enqueue(tx, sandbox.organization_id, sandbox.id, Action.CREATE, {})
+        details = {"template": config.template, "snapshot_id": config.snapshot_id}
+        audit_operation(tx, operation, **details, **asdict(config.shape))
+        if resolved.policy:
+            self._policies.store(tx, sandbox.organization_id, sandbox.id, resolved.policy)
+        if resolved.start_command:
+            service = Session(
+                id=SERVICE_ID,
+                sandbox_id=sandbox.id,
+                target=Command(resolved.start_command),
+                started=True,
+                created_at=now,
+                updated_at=now,
             )
-            if refusal:  # What no wait would mend is told first.
-                quotas.check_sandbox(tx, organization_id, shape)
-                self._policies.validate(tx, organization_id, policy or DENY_ALL)
-                raise refusal
-            now = time.time()
-            labels = (new.name, new.metadata, new.resources, new.ephemeral)
-            times = (now, now, lifetime, Clocks(*[now] * 6))
-            sandbox = Sandbox(spec, organization_id, *labels, *times, ingress=new.ingress)
-            admit(tx, self._hosting, sandbox, policy or DENY_ALL)
-            operation = operations.enqueue(tx, organization_id, spec.id, Action.CREATE, {})
-            audit_operation(
-                tx, operation, template=new.template, snapshot_id=new.snapshot_id, **vars(shape)
-            )
-            if policy:
-                self._policies.store(tx, organization_id, spec.id, policy)
-            if release and release.start_command:
-                service = Command(release.start_command)
-                sessions.insert(tx, Session(SERVICE_ID, spec.id, service, True, now, now))
-            return operation
-
-        return await self._operations.accept(accept, once)
-
-    def _wake_by_name(
-        self, tx: Transaction, sandbox: Sandbox, refusal: CapacityError | None
-    ) -> Operation:
-        """A lack of room is raised here, so that it can be waited for."""
-        if sandbox.state in (State.SUSPENDED, State.STOPPED):
-            if refusal:
-                raise refusal
-            policy, cold = sandboxes.get_policy(tx, sandbox.id), sandbox.state is State.STOPPED
-            self._hosting.place(tx, sandbox, policy, cold=cold)
-        return enqueue_operation(tx, sandbox.organization_id, sandbox.id, Action.WAKE)
+            sessions.insert(tx, service)
+        return operation
 
     async def defaults(
         self, organization_id: str, sandbox_id: str
     ) -> tuple[NetworkPolicy, Lifetime]:
-        """Those of its template."""
+        """Return the default policy and lifetime of the sandbox's template."""
 
-        def read(tx: Transaction) -> list[Template]:
-            reference = TemplateReference.parse(
-                owned_sandbox(tx, organization_id, sandbox_id).spec.template
-            )
-            return templates.find(tx, organization_id=organization_id, name=reference.name)
+        def read(tx: Transaction) -> Template | None:
+            config = owned_sandbox(tx, organization_id, sandbox_id).config
+            name = TemplateReference.parse(config.template).name
+            found = templates.find(tx, organization_id=organization_id, name=name)
+            return found[0] if found else None
 
-        policy, lifetime = self._defaults_of(next(iter(await self._database.read(read)), None))
+        policy, lifetime = self._defaults_of(await self._database.read(read))
         return policy or DENY_ALL, lifetime
 
     def _defaults_of(self, template: Template | None) -> tuple[NetworkPolicy | None, Lifetime]:
@@ -222,3 +233,54 @@ class Creation:
             return None, lifetime
         policy = NetworkPolicy(**template.network_policy) if template.network_policy else None
         return policy, replace(lifetime, idle=template.idle or lifetime.idle)
+
+
+def _inherit_from_snapshot(
+    tx: Transaction, organization_id: str, request: CreateRequest
+) -> CreateRequest:
+    """Give the request its snapshot's template and shape, and its policy unless it has one."""
+    snapshot = owned_snapshot(tx, organization_id, request.config.snapshot_id or "")
+    context = snapshots.context(tx, snapshot.id)
+    if context is None:
+        raise ConflictError(f"the snapshot is {snapshot.state}", field="snapshot_id")
+    resources = asdict(snapshot.shape)
+    for name, value in request.config.resources.items():
+        if value != resources[name]:
+            message = f"the snapshot's {name} is {resources[name]}"
+            raise InvalidRequestError(message, field=f"resources.{name}")
+    policy = request.network_policy or without_lost_credentials(
+        tx, organization_id, NetworkPolicy.model_validate(context.network_policy)
+    )
+    config = replace(request.config, template=snapshot.template, resources=resources)
+    return replace(request, config=config, network_policy=policy)
+
+
+def _sandbox_to_reuse(
+    tx: Transaction, organization_id: str, request: CreateRequest
+) -> Sandbox | None:
+    if not (request.reuse and request.name):
+        return None
+    sandbox_id = sandbox_id_by_name(tx, organization_id, request.name)
+    return owned_sandbox(tx, organization_id, sandbox_id) if sandbox_id else None
+
+
+def _new_sandbox(
+    tx: Transaction, organization_id: str, request: CreateRequest, resolved: _Resolved
+) -> Sandbox:
+    # Resolved in the transaction that stores them, so that no dataset is deleted in between.
+    mounts = tuple(
+        Mount(path=path, dataset=name, key=owned_dataset(tx, organization_id, name).key)
+        for path, name in sorted(request.datasets.items())
+    )
+    now = time.time()
+    return Sandbox(
+        id=new_id("sbx"),
+        organization_id=organization_id,
+        config=replace(resolved.config, datasets=mounts),
+        name=request.name,
+        metadata=request.metadata,
+        created_at=now,
+        updated_at=now,
+        lifetime=resolved.lifetime,
+        clocks=Clocks.all_at(now),
+    )

@@ -88,7 +88,7 @@ class Keepalives:
     async def _consider(self, sandbox_id: str) -> None:
         def read(tx: Transaction) -> tuple[Sandbox | None, bool]:
             sandbox = sandboxes.get(tx, sandbox_id)
-            source = sandbox.spec.snapshot_id if sandbox else None
+            source = sandbox.config.snapshot_id if sandbox else None
             snapshot = snapshots.get(tx, source) if source else None
             # Until a fork is over, its client does not know the children's ids.
             forking = snapshot and snapshot.kind == "fork" and snapshot.state != "deleting"
@@ -98,7 +98,7 @@ class Keepalives:
         sandbox, excused = await self._patiently(self._database.read(read))
         if sandbox_id not in self._unheld_since:
             return
-        if sandbox is None or not sandbox.ephemeral or sandbox.state is State.DELETING:
+        if sandbox is None or not sandbox.config.ephemeral or sandbox.state is State.DELETING:
             del self._unheld_since[sandbox_id]
         elif sandbox.state is State.CREATING or excused:
             self.expect(sandbox_id)

@@ -39,7 +39,7 @@ class Hosting(Protocol):
 
 def admit(tx: Transaction, hosting: Hosting, sandbox: Sandbox, policy: NetworkPolicy) -> None:
     """Store a new sandbox, if its organization and some node have room for it."""
-    quotas.check_sandbox(tx, sandbox.organization_id, sandbox.spec.shape)
+    quotas.check_sandbox(tx, sandbox.organization_id, sandbox.config.shape)
     node_id = hosting.place(tx, replace(sandbox, placement=Placement()), policy)
     sandboxes.insert(tx, replace(sandbox, placement=Placement(node_id)))
 
@@ -64,7 +64,7 @@ class OneHost:
             message = f"the host already has its limit of {most} live sandboxes"
             raise CapacityError(message, resource="sandboxes")
         free = self._largest_mib - memory_mib - count * self.node.vm_overhead_mib
-        if (wanted := sandbox.spec.shape.memory_mib) > free:
+        if (wanted := sandbox.config.shape.memory_mib) > free:
             message = f"the host has {max(free, 0)} MiB left to promise, not {wanted}"
             raise CapacityError(message, resource="memory")
 

@@ -160,7 +160,7 @@ def _note_taken(snapshot_id: str, taken: SnapshotInfo, tx: Transaction) -> None:
     started = sessions.latest_started(tx, sandbox_id, _SESSIONS_INHERITED)
     heritage = SnapshotContext(sandboxes.get_policy(tx, sandbox_id).as_json(), started)
     sandbox = sandboxes.get(tx, sandbox_id)
-    mounted = [each.key for each in sandbox.spec.datasets] if sandbox else []
+    mounted = [each.key for each in sandbox.datasets] if sandbox else []
     snapshots.change(tx, snapshot_id, context=heritage, datasets=mounted, **vars(taken))
     snapshots.change(tx, snapshot_id, state="ready", failure=None)
 

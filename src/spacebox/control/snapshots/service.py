@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import replace
-from typing import Any
 
 import attrs
 
@@ -18,7 +17,7 @@ from spacebox.model.errors import ConflictError, FailedPreconditionError, NotFou
 from spacebox.model.ids import is_id, new_id
 from spacebox.model.operations import IdempotencyKey, Operation
 from spacebox.model.records import Sandbox, Snapshot, SnapshotKind
-from spacebox.model.sandbox.lifecycle import Action, State
+from spacebox.model.sandbox.lifecycle import Action
 from spacebox.model.sandbox.lifetime import Clocks
 from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import audit, exposures, sandboxes, snapshots
@@ -105,23 +104,31 @@ class Snapshots:
                 _begin(tx, parent, "fork", None),
                 [new_id("sbx") for _ in range(count)],
             )
-            policy, life = sandboxes.get_policy(tx, sandbox_id), parent.lifetime
+            policy = sandboxes.get_policy(tx, sandbox_id)
+            # The children get `env` from the snapshot.
+            config = replace(
+                parent.config, snapshot_id=snapshot_id, sealed_env="", datasets=parent.datasets
+            )
+            lifetime = replace(
+                parent.lifetime,
+                until=None,
+                max_lifetime=max_lifetime or parent.lifetime.max_lifetime,
+            )
             for child_id in children:
-                spec = replace(parent.spec, id=child_id, sealed_env="", snapshot_id=snapshot_id)
-                fresh: dict[str, Any] = {
-                    "created_at": now,
-                    "updated_at": now,
-                    "has_long_id": True,
-                    "clocks": Clocks(*[now] * 6),
-                    "lifetime": replace(
-                        life, until=None, max_lifetime=max_lifetime or life.max_lifetime
-                    ),
-                }
-                child = replace(parent, spec=spec, name=None, state=State.CREATING, **fresh)
+                child = Sandbox(
+                    id=child_id,
+                    organization_id=organization_id,
+                    config=config,
+                    metadata=parent.metadata,
+                    created_at=now,
+                    updated_at=now,
+                    lifetime=lifetime,
+                    clocks=Clocks.all_at(now),
+                )
                 admit(tx, self._hosting, child, policy)
                 enqueue_operation(tx, organization_id, child_id, Action.CREATE)
                 put_policy(tx, organization_id, child_id, policy)
-                if parent.ingress:  # Its ports are open unless a row says otherwise.
+                if parent.config.ingress:  # Its ports are open unless a row says otherwise.
                     exposures.inherit_restrictions(tx, sandbox_id, child_id)
             return enqueue_operation(
                 tx,
@@ -165,9 +172,16 @@ class Snapshots:
 
 
 def _begin(tx: Transaction, sandbox: Sandbox, kind: SnapshotKind, label: str | None) -> str:
-    digest, spec = sandbox.boot.template_digest if sandbox.boot else None, sandbox.spec
-    what = (kind, label, spec.template, digest, spec.shape, time.time())
-    snapshots.insert(
-        tx, snapshot := Snapshot(new_id("snap"), sandbox.organization_id, sandbox.id, *what)
+    snapshot = Snapshot(
+        id=new_id("snap"),
+        organization_id=sandbox.organization_id,
+        sandbox_id=sandbox.id,
+        kind=kind,
+        label=label,
+        template=sandbox.config.template,
+        template_digest=sandbox.boot.template_digest if sandbox.boot else None,
+        shape=sandbox.config.shape,
+        created_at=time.time(),
     )
+    snapshots.insert(tx, snapshot)
     return snapshot.id

@@ -1,6 +1,6 @@
 """What a sandbox is created from, and what its node reports about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from spacebox.model.sandbox.lifecycle import State
@@ -32,17 +32,41 @@ class Mount:
 
 
 @dataclass(frozen=True)
-class SandboxSpec:
-    id: str
+class Ingress:
+    """Opens every port of a sandbox, except those that are closed one by one."""
+
+    public: bool
+    # The Host header that the guest receives. ${PORT} is replaced by the port.
+    host_mask: str | None = None
+
+
+_UNRESOLVED_SHAPE = Shape(vcpu=0, memory_mib=0, disk_mib=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxConfig:
+    """The settings that a sandbox keeps for life.
+
+    An API builds it, control completes it, the store keeps it as JSON, and the node receives it.
+    Give a new field a default, which older rows then get with no migration.
+    """
+
     template: str
-    shape: Shape
-    sealed_env: str = ""
-    hardware_only: bool = False
     # To start from, in place of the template.
     snapshot_id: str | None = None
-    # The digest that `template` led to, unless it is built in.
+    # The parts of the shape that were asked for.
+    resources: dict[str, int] = field(default_factory=dict)
+    # Refuse to run without hardware isolation.
+    hardware_only: bool = False
+    ephemeral: bool = False
+    ingress: Ingress | None = None
+
+    # Control resolves the fields below when it accepts the create.
+    shape: Shape = _UNRESOLVED_SHAPE
+    # The digest of the template's release, or None for a built-in template.
     release: str | None = None
     datasets: tuple[Mount, ...] = ()
+    sealed_env: str = ""
 
 
 @dataclass(frozen=True)

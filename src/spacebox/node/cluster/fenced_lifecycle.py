@@ -12,7 +12,7 @@ from structlog.contextvars import bind_contextvars
 from spacebox.model.cluster import FencingToken
 from spacebox.model.errors import OutageError
 from spacebox.model.network.rules import EgressConfig
-from spacebox.model.sandbox.spec import BootInfo, SandboxSpec, SnapshotInfo
+from spacebox.model.sandbox.spec import BootInfo, SandboxConfig, SnapshotInfo
 from spacebox.node.cluster import repairs
 from spacebox.node.cluster.generations import Generations
 from spacebox.node.cluster.storage_cache import StorageCache
@@ -42,8 +42,8 @@ class OperationSerializer:
         """It runs to its end even if its caller dies. The caller's successor then repeats it."""
 
         async def in_turn() -> T:
-            bind_contextvars(sandbox_id=token.spec.id)
-            async with (memory := self._recall(token.spec.id)).lock:
+            bind_contextvars(sandbox_id=token.sandbox_id)
+            async with (memory := self._recall(token.sandbox_id)).lock:
                 if token.order < memory.latest:
                     raise OutageError("the operation was taken over")
                 memory.latest = token.order
@@ -96,14 +96,16 @@ class OperationSerializer:
         await asyncio.gather(*self._under_way, return_exceptions=True)
 
     async def _bring_in(self, token: FencingToken) -> None:
-        sandbox_id = token.spec.id
+        sandbox_id = token.sandbox_id
         if self.generations.of(sandbox_id) != token.generation:
             # With nothing in storage to take its place, ours may be the only copy.
             await (self.node.evict if token.durable_id else self.node.set_aside)(sandbox_id)
             await asyncio.to_thread(self.generations.set, sandbox_id, token.generation)
         if token.durable_id and await self.node.report(sandbox_id) is None:
             async with self.cache.fetched(token.durable_id):
-                await self.node.receive(replace(token.spec, snapshot_id=token.durable_id))
+                await self.node.receive(
+                    sandbox_id, replace(token.config, snapshot_id=token.durable_id)
+                )
 
     def _recall(self, sandbox_id: str) -> _Memory:
         if sandbox_id not in self._memories:
@@ -122,14 +124,16 @@ class FencedLifecycle:
     turns: OperationSerializer
     token: FencingToken
 
-    async def create(self, spec: SandboxSpec, egress: EgressConfig) -> BootInfo:
+    async def create(
+        self, sandbox_id: str, config: SandboxConfig, egress: EgressConfig
+    ) -> BootInfo:
         async def work() -> BootInfo:
-            await self.turns.node.check_room(spec.shape)
-            fresh = [spec.release, *(each.key for each in spec.datasets)]
+            await self.turns.node.check_room(config.shape)
+            fresh = [config.release, *(each.key for each in config.datasets)]
             async with AsyncExitStack() as stack:
-                for key in [spec.snapshot_id] if spec.snapshot_id else fresh:
+                for key in [config.snapshot_id] if config.snapshot_id else fresh:
                     await stack.enter_async_context(self.turns.cache.fetched(key))
-                return await self.turns.node.create(spec, egress)
+                return await self.turns.node.create(sandbox_id, config, egress)
 
         return await self.turns.take(self.token, work)
 
@@ -183,4 +187,4 @@ class FencedLifecycle:
         await self._plainly(self.turns.erase)
 
     async def _plainly(self, method: Callable[[str], Awaitable[T]]) -> T:
-        return await self.turns.take(self.token, lambda: method(self.token.spec.id))
+        return await self.turns.take(self.token, lambda: method(self.token.sandbox_id))

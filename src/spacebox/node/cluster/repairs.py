@@ -25,17 +25,17 @@ from spacebox.runtime.base import DISK, MEMORY, PAGES
 async def restore(
     node: LocalNode, cache: StorageCache, token: FencingToken, egress: EgressConfig
 ) -> BootInfo:
-    return await _repairing(lambda: node.restore(token.spec.id, egress), cache, token)
+    return await _repairing(lambda: node.restore(token.sandbox_id, egress), cache, token)
 
 
 async def start(
     node: LocalNode, cache: StorageCache, token: FencingToken, egress: EgressConfig
 ) -> BootInfo:
     """The node alone would give up damaged memory, of which storage has a sound copy."""
-    if (report := await node.report(token.spec.id)) and report.state is State.SUSPENDED:
+    if (report := await node.report(token.sandbox_id)) and report.state is State.SUSPENDED:
         with suppress(FailedPreconditionError):
             return await restore(node, cache, token, egress)
-    return await _repairing(lambda: node.start(token.spec.id, egress), cache, token)
+    return await _repairing(lambda: node.start(token.sandbox_id, egress), cache, token)
 
 
 async def _repairing(
@@ -52,8 +52,7 @@ async def _repairing(
 
 async def _repair(cache: StorageCache, token: FencingToken) -> None:
     """As far as it can. The sandbox has no VM."""
-    spec = token.spec
-    if (record := Record.read(directory := cache.paths.sandboxes / spec.id)) is None:
+    if (record := Record.read(directory := cache.paths.sandboxes / token.sandbox_id)) is None:
         return
     linked = links.only(record.checksums, record.checksums.keys() - {MEMORY})
     if token.durable_id:
@@ -67,7 +66,7 @@ async def _repair(cache: StorageCache, token: FencingToken) -> None:
                 if record.state == "suspended":
                     await _repair_memory(directory, folder, copies)
         return
-    for key in filter(None, [spec.release, *(each.key for each in record.boot.datasets)]):
+    for key in filter(None, [token.config.release, *(each.key for each in record.boot.datasets)]):
         with suppress(NotFoundError, FailedPreconditionError):
             async with cache.fetched(key):
                 await links.repair(

@@ -25,7 +25,7 @@ from spacebox.model.errors import (
 )
 from spacebox.model.ids import new_id
 from spacebox.model.sandbox.commands import Command
-from spacebox.model.sandbox.spec import BootInfo, BootMode, SandboxSpec, Shape
+from spacebox.model.sandbox.spec import BootInfo, BootMode, SandboxConfig, Shape
 from spacebox.model.templates.builds import LATEST, TemplateReference
 from spacebox.model.templates.built_in import canonical
 from spacebox.node.agent.client import Agent
@@ -88,21 +88,23 @@ class Launcher:
     def verifier(self) -> Verifier:
         return Verifier(self.equipment)
 
-    async def create(self, spec: SandboxSpec, directory: Path, take: Take) -> Launched:
-        self.check_isolation(spec.hardware_only)
-        template, manifest, checksums = await self._resolve(spec)
-        vm, mounts = VmSpec(spec.id, directory, spec.shape), spec.datasets
+    async def create(
+        self, sandbox_id: str, config: SandboxConfig, directory: Path, take: Take
+    ) -> Launched:
+        self.check_isolation(config.hardware_only)
+        template, manifest, checksums = await self._resolve(config)
+        vm, mounts = VmSpec(sandbox_id, directory, config.shape), config.datasets
         mode: BootMode = "snapshot"
         pooled, began = None, time.monotonic()
         try:
-            warm = None if mounts else take(template, spec.shape)
+            warm = None if mounts else take(template, config.shape)
             pooled = await self._take_over(warm, vm, checksums)
             machine, agent, checksums = pooled or await self._restore(
                 vm, template, checksums, mounts
             )
         except VmError as error:
             log.warning(
-                "no usable base snapshot; booting cold", sandbox_id=spec.id, why=error.message
+                "no usable base snapshot; booting cold", sandbox_id=sandbox_id, why=error.message
             )
             await asyncio.to_thread(self._lay_out, vm, template, None, mounts)
             if found := await verify.find_faults(directory, checksums):
@@ -111,16 +113,16 @@ class Launcher:
             machine, agent = await self._boot(vm, manifest, mounts)
             mode = "cold"
             # The host can run a VM, so the snapshot may have been at fault.
-            await self.equipment.bases.note_failure(template, spec.shape, bool(mounts), began)
+            await self.equipment.bases.note_failure(template, config.shape, bool(mounts), began)
         record = Record(
-            shape=spec.shape,
+            shape=config.shape,
             user=manifest.user,
             env=trust.GUEST_ENVIRONMENT | manifest.env,
-            sealed_env=spec.sealed_env,
+            sealed_env=config.sealed_env,
             workdir=manifest.workdir,
             service=manifest.service,
             interpreter=manifest.interpreter,
-            hardware_only=spec.hardware_only,
+            hardware_only=config.hardware_only,
             boot=self._describe(mode, manifest.digest, mounts),
             compatibility=self.equipment.runtime.compatibility,
             checksums=checksums,
@@ -186,12 +188,12 @@ class Launcher:
             message = "this host can only emulate, and the sandbox requires hardware isolation"
             raise FailedPreconditionError(message, field="require_isolation")
 
-    async def _resolve(self, spec: SandboxSpec) -> tuple[str, Manifest, Checksums]:
-        reference = TemplateReference.parse(spec.template)
-        key = spec.release or canonical(reference.name)
-        checksums = await self.verifier.for_create(key, spec.datasets)
+    async def _resolve(self, config: SandboxConfig) -> tuple[str, Manifest, Checksums]:
+        reference = TemplateReference.parse(config.template)
+        key = config.release or canonical(reference.name)
+        checksums = await self.verifier.for_create(key, config.datasets)
         manifest = self.equipment.assets.manifest(key)
-        if not spec.release and not reference.names(manifest.digest, [LATEST]):
+        if not config.release and not reference.names(manifest.digest, [LATEST]):
             message = f"template {reference.name} has no such release"
             raise FailedPreconditionError(message, reason="template_release_not_found")
         return key, manifest, checksums

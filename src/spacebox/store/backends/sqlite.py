@@ -31,8 +31,8 @@ _DISK_FULL = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "SQLI
 _FULL_DISK_ADVICE = (
     ". Delete sandboxes, snapshots, templates or datasets, or free space on the host"
 )
-_ERASE_ENV_OF_0008 = """
-    UPDATE sandboxes SET env = '{}';
+_ERASE_PLAIN_ENV = """
+    UPDATE sandboxes SET env = '{}' WHERE json_type(env) = 'object';
     UPDATE sessions SET target = json_remove(target, '$.env');
     DELETE FROM idempotency_keys;
     VACUUM;
@@ -112,9 +112,11 @@ class _Sqlite(Database):
 
     def _erase_plain_env(self) -> None:
         self._sqlite.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
-        if (backup := self._backup_path("0008")).exists():
-            with closing(sqlite3.connect(backup)) as copy:
-                copy.executescript(_ERASE_ENV_OF_0008)
+        # A database of 0009 holds plain `env` too, if no server ever started on it.
+        for backup in map(self._backup_path, ("0008", "0009")):
+            if backup.exists():
+                with closing(sqlite3.connect(backup)) as copy:
+                    copy.executescript(_ERASE_PLAIN_ENV)
 
     def _backup_path(self, revision: str) -> Path:
         """Return the path of the backup that is made before migrating from that revision."""

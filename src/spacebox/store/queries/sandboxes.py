@@ -10,10 +10,10 @@ from pydantic import TypeAdapter
 
 from spacebox.model.cluster import Placement
 from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
-from spacebox.model.records import Ingress, Sandbox, SandboxFilter
+from spacebox.model.records import Sandbox, SandboxFilter
 from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
 from spacebox.model.sandbox.lifetime import Clocks, HaltedBy, Lifetime
-from spacebox.model.sandbox.spec import BootInfo, Metadata, Mount, SandboxSpec, Shape
+from spacebox.model.sandbox.spec import BootInfo, Metadata, Mount, SandboxConfig
 from spacebox.store.database import Transaction
 from spacebox.store.queries import credentials, snapshots
 from spacebox.store.queries.cluster import nodes
@@ -21,6 +21,9 @@ from spacebox.store.tables import network_policies, operations, sandboxes
 from spacebox.util.text import storable
 
 _HAS_VM = sandboxes.c.state.in_([state for state in State if state not in WITHOUT_VM])
+_CONFIG = TypeAdapter(SandboxConfig)
+# The fields of the config that have columns too, besides its shape.
+_SEARCHED = ("template", "ephemeral", "snapshot_id", "release", "datasets")
 _LIFETIME = TypeAdapter(Lifetime)
 # Built once, because each create runs them and building costs more than running.
 _THIS = sandboxes.c.id == sa.bindparam("this")
@@ -43,29 +46,22 @@ _IN_USE = sa.select(
 
 
 def insert(tx: Transaction, sandbox: Sandbox) -> None:
-    spec = sandbox.spec
+    config = _CONFIG.dump_python(sandbox.config, mode="json")
     row = {
-        "id": spec.id,
+        "id": sandbox.id,
         "organization_id": sandbox.organization_id,
         "name": sandbox.name,
         "state": sandbox.state,
-        "template": spec.template,
-        "requested": sandbox.requested,
-        **vars(spec.shape),
-        "env": spec.sealed_env,
+        "config": config,
+        **{name: config[name] for name in _SEARCHED},
+        **config["shape"],
         "labels": sandbox.metadata,
-        "hardware_only": spec.hardware_only,
-        "ephemeral": sandbox.ephemeral,
         "created_at": sandbox.created_at,
         "updated_at": sandbox.updated_at,
-        "snapshot_id": spec.snapshot_id,
-        "release": spec.release,
-        "ingress": vars(sandbox.ingress) if sandbox.ingress else None,
         "has_long_id": sandbox.has_long_id,
-        "datasets": [vars(each) for each in spec.datasets],
         "lifetime": _LIFETIME.dump_python(sandbox.lifetime, mode="json"),
-        **vars(sandbox.clocks),
-        **vars(sandbox.placement),
+        **asdict(sandbox.clocks),
+        **asdict(sandbox.placement),
     }
     tx.execute(_INSERT, row)
     nodes.recount(tx, sandbox.placement.node_id)
@@ -125,7 +121,7 @@ def set_clocks(tx: Transaction, sandbox_id: str, clocks: Clocks) -> None:
     """Advance the clocks. A stored clock that is already later is kept."""
     later = {
         name: sa.case((sandboxes.c[name] < when, when), else_=sandboxes.c[name])
-        for name, when in vars(clocks).items()
+        for name, when in asdict(clocks).items()
     }
     tx.execute(sandboxes.update().where(sandboxes.c.id == sandbox_id).values(later))
 
@@ -181,56 +177,50 @@ def set_state(
         snapshots.expire_automatic_saves(tx, sandbox_id)
         nodes.recount(tx, tx.scalar(_DELETE, this))
         return
-    restarted = {State.RUNNING: ["accessed", "commanded"], State.SUSPENDED: ["slept"]}.get(
-        state, []
-    )
-    changes: dict[str, Any] = dict.fromkeys(
-        ["updated_at", *restarted, *["woke"] * bool(boot)], time.time()
-    )
-    changes |= {"state": state, "failure": failure and storable(failure)}
+    now = time.time()
+    changes = {"state": state, "failure": failure and storable(failure), "updated_at": now}
+    if boot:
+        changes |= asdict(boot) | {"woke": now}
+    if state is State.SUSPENDED:
+        changes["slept"] = now
     if state is State.RUNNING:
+        changes |= {"accessed": now, "commanded": now}
         changes |= {"fully_saved": False, "displaced": False, "halted_by": None}
     elif who := _DEFAULT_HALTED_BY.get(state):
         unexplained = sandboxes.update().filter_by(id=sandbox_id, halted_by=None)
         tx.execute(unexplained.values(halted_by=who))
-    node_id = tx.scalar(_UPDATE, this | changes | (asdict(boot) if boot else {}))
-    if not boot:  # Its room was taken before it was brought up.
+    node_id = tx.scalar(_UPDATE, this | changes)
+    if not boot:  # A sandbox that has just booted was counted when it was placed.
         nodes.recount(tx, node_id)
 
 
 def _sandbox(row: Any) -> Sandbox:
-    shape = Shape(row.vcpu, row.memory_mib, row.disk_mib)
-    mounts = tuple(Mount(**each) for each in row.datasets or ())
-    boot = BootInfo(row.runtime, row.accelerator, row.boot_mode, row.template_digest, mounts)
     return Sandbox(
-        spec=SandboxSpec(
-            row.id,
-            row.template,
-            shape,
-            row.env,
-            row.hardware_only,
-            row.snapshot_id,
-            row.release,
-            mounts,
-        ),
+        id=row.id,
         organization_id=row.organization_id,
+        config=_CONFIG.validate_python(row.config),
         name=row.name,
         metadata=row.labels,
-        requested=row.requested,
-        ephemeral=row.ephemeral,
         created_at=row.created_at,
         updated_at=row.updated_at,
         lifetime=_LIFETIME.validate_python(row.lifetime),
-        clocks=Clocks(
-            row.accessed, row.commanded, row.guest_active, row.woke, row.slept, row.snapshotted
-        ),
+        clocks=Clocks(**{each.name: getattr(row, each.name) for each in fields(Clocks)}),
         state=State(row.state),
         failure=row.failure,
-        boot=boot if row.runtime else None,
-        ingress=Ingress(**row.ingress) if row.ingress else None,
+        boot=_boot(row) if row.runtime else None,
         has_long_id=row.has_long_id,
-        placement=Placement(*(getattr(row, each.name) for each in fields(Placement))),
+        placement=Placement(**{each.name: getattr(row, each.name) for each in fields(Placement)}),
         halted_by=row.halted_by,
+    )
+
+
+def _boot(row: Any) -> BootInfo:
+    return BootInfo(
+        runtime=row.runtime,
+        accelerator=row.accelerator,
+        boot_mode=row.boot_mode,
+        template_digest=row.template_digest,
+        datasets=tuple(Mount(**each) for each in row.datasets or ()),
     )
 
 

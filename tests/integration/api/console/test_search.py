@@ -55,11 +55,8 @@ def test_a_search_finds_the_same_on_either_database(location):
         for organization in ("theirs", "ours"):
             owner = accounts.add_organization(tx, organization, OrganizationLimits()).id
             for number, (name, (state, metadata)) in enumerate(ROWS.items()):
-                new = new_sandbox(owner)
-                spec = replace(new.spec, id=f"sbx_{organization}{number}")
-                sandboxes.insert(
-                    tx, replace(new, spec=spec, name=name, state=state, metadata=metadata)
-                )
+                new = replace(new_sandbox(owner), id=f"sbx_{organization}{number}")
+                sandboxes.insert(tx, replace(new, name=name, state=state, metadata=metadata))
         return {s: sandboxes.page(tx, owner, None, 9, ascending=False, search=s) for s in FOUND}
 
     with open_database(location) as database:

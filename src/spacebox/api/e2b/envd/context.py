@@ -55,7 +55,7 @@ class GuestCall:
         return {
             "E2B_SANDBOX": "true",
             "E2B_SANDBOX_ID": self.services.long_ids.of(self.sandbox),
-            "E2B_TEMPLATE_ID": self.sandbox.spec.template,
+            "E2B_TEMPLATE_ID": self.sandbox.config.template,
         }
 
     async def files(self) -> SandboxFiles:

@@ -16,7 +16,7 @@ from spacebox.api.e2b.envd.connect import Message
 from spacebox.api.e2b.errors import not_offered
 from spacebox.api.e2b.sandboxes import network, requests, sources, views
 from spacebox.api.e2b.sandboxes.requests import DEFAULT_TIMEOUT
-from spacebox.control.sandboxes.create import NewSandbox
+from spacebox.control.sandboxes.create import CreateRequest
 from spacebox.model.errors import (
     ConflictError,
     InvalidRequestError,
@@ -29,6 +29,7 @@ from spacebox.model.operations import Operation
 from spacebox.model.records import Sandbox
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.lifetime import Lifetime
+from spacebox.model.sandbox.spec import SandboxConfig
 from spacebox.model.templates.builds import TemplateReference
 
 router = APIRouter()
@@ -72,7 +73,7 @@ async def create(body: requests.Create, call: Context) -> Message:
     # Keyed, since it may hold secrets, which no stored fingerprint may help to guess.
     key = call.idempotency_key(call.services.tokens.fingerprint((await call.request.body()).hex()))
     operation = await creation.replay(key) or await creation.create(
-        owner, await _new_sandbox(body, call), key
+        owner, await _create_request(body, call), key
     )
     try:
         await call.services.operations.outcome(operation)
@@ -86,7 +87,7 @@ async def create(body: requests.Create, call: Context) -> Message:
     return await views.with_tokens(call, sandbox)
 
 
-async def _new_sandbox(body: requests.Create, call: Context) -> NewSandbox:
+async def _create_request(body: requests.Create, call: Context) -> CreateRequest:
     ingress, snapshot = (body.network or requests.Network.model_validate({})).ingress(), None
     try:
         template = await sources.reference_for(call, body.template_id)
@@ -98,19 +99,18 @@ async def _new_sandbox(body: requests.Create, call: Context) -> NewSandbox:
     policy = await network.policy_for(
         call.services, call.organization_id, body.network, body.allow_internet_access
     )
-    return NewSandbox(
-        template=template,
-        name=None,
+    return CreateRequest(
+        config=SandboxConfig(
+            template=template,
+            snapshot_id=snapshot.id if snapshot else None,
+            resources=body.resources,
+            ingress=ingress,
+        ),
         env=body.env_vars or {},
         metadata=body.metadata or {},
-        resources=body.resources,
-        hardware_only=False,
-        ephemeral=False,
         network_policy=policy if body.sets_egress else None,
         default_policy=policy,
         lifetime=body.lifetime,
-        snapshot_id=snapshot.id if snapshot else None,
-        ingress=ingress,
     )
 
 
@@ -121,7 +121,7 @@ async def connect(
     named: str, call: Context, response: Response, body: requests.Connect | None = None
 ) -> Message:
     body, sandbox = body or requests.Connect(), await visible_sandbox(call, named)
-    if any(getattr(sandbox.spec.shape, name) != value for name, value in body.resources.items()):
+    if any(getattr(sandbox.config.shape, name) != value for name, value in body.resources.items()):
         raise not_offered("resizing a sandbox")
     timeout = DEFAULT_TIMEOUT if body.timeout is None else body.timeout
     changes: dict[str, Any] = {}
@@ -184,7 +184,7 @@ async def list_sandboxes(
                 view["state"] in states
                 and labels.items() <= view["metadata"].items()
                 and name in ("", view["templateID"])
-                and (not tag or TemplateReference.parse(sandbox.spec.template) == reference)
+                and (not tag or TemplateReference.parse(sandbox.config.template) == reference)
                 and view["startedAt"] >= since
             ):
                 if paged and len(found) == limit:
@@ -199,7 +199,7 @@ async def get_sandbox(named: str, call: Context) -> Message:
     sandbox = await visible_sandbox(call, named)
     policy, ingress = (
         await call.services.egress.policy(call.organization_id, named),
-        sandbox.ingress,
+        sandbox.config.ingress,
     )
     network_view = network.describe(policy) | {
         "allowPublicTraffic": bool(ingress and ingress.public)
@@ -283,7 +283,7 @@ async def metrics(
     sample = {
         "timestamp": to_time(now),
         "timestampUnix": now,
-        "cpuCount": sandbox.spec.shape.vcpu,
+        "cpuCount": sandbox.config.shape.vcpu,
         "cpuUsedPct": vitals.cpu_percent,
         "memUsed": vitals.memory_used,
         "memTotal": vitals.memory_total,

@@ -8,10 +8,9 @@ from spacebox.api.common import fields
 from spacebox.api.e2b.envd.context import CamelModel
 from spacebox.api.e2b.errors import not_offered
 from spacebox.api.e2b.sandboxes.network import EgressFields
-from spacebox.model.records import Ingress
 from spacebox.model.sandbox.lifecycle import Action
 from spacebox.model.sandbox.lifetime import IdlePolicy, Lifetime
-from spacebox.model.sandbox.spec import MIN_MEMORY_MIB
+from spacebox.model.sandbox.spec import MIN_MEMORY_MIB, Ingress
 
 DEFAULT_TIMEOUT = 300
 Seconds = Annotated[int, Field(ge=0, le=100 * 366 * 86400)]

@@ -21,7 +21,7 @@ def state_of(sandbox: Sandbox) -> str | None:
 
 
 def template_of(sandbox: Sandbox) -> str:
-    return TemplateReference.parse(sandbox.spec.template).name
+    return TemplateReference.parse(sandbox.config.template).name
 
 
 def _identity(call: Call, sandbox: Sandbox) -> Message:
@@ -31,8 +31,8 @@ def _identity(call: Call, sandbox: Sandbox) -> Message:
         "alias": template_of(sandbox),
         "clientID": "spacebox",
         "envdVersion": ENVD_VERSION,
-        "cpuCount": sandbox.spec.shape.vcpu,
-        "memoryMB": sandbox.spec.shape.memory_mib,
+        "cpuCount": sandbox.config.shape.vcpu,
+        "memoryMB": sandbox.config.shape.memory_mib,
     }
 
 
@@ -56,7 +56,7 @@ def listed(call: Call, sandbox: Sandbox) -> Message:
         "state": state_of(sandbox),
         "startedAt": to_time(clocks.woke),
         "endAt": to_time(lifetime.end(clocks) or float("inf")),
-        "diskSizeMB": sandbox.spec.shape.disk_mib,
+        "diskSizeMB": sandbox.config.shape.disk_mib,
         "metadata": {name: str(value) for name, value in sandbox.metadata.items()},
         "pausedRetentionSeconds": int(retention) if retention else None,
         "expiresAt": to_time(expiry) if expiry else None,

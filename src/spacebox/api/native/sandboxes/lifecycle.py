@@ -19,14 +19,14 @@ from spacebox.api.native.sandboxes.lifetimes import AutoLifecycle, LifetimeField
 from spacebox.api.native.sandboxes.network import IfMatch, entity_tags
 from spacebox.api.native.templates.datasets import Mounts
 from spacebox.control.sandboxes.admission_queue import WaitOptions
-from spacebox.control.sandboxes.create import NewSandbox
+from spacebox.control.sandboxes.create import CreateRequest
 from spacebox.model.errors import InvalidRequestError, NotFoundError
 from spacebox.model.ids import check_id, is_sandbox_name
 from spacebox.model.network.policy import NetworkPolicy
 from spacebox.model.operations import Operation
 from spacebox.model.records import SandboxFilter
 from spacebox.model.sandbox.lifecycle import Action, State
-from spacebox.model.sandbox.spec import MIN_DISK_MIB, MIN_MEMORY_MIB
+from spacebox.model.sandbox.spec import MIN_DISK_MIB, MIN_MEMORY_MIB, SandboxConfig
 
 T = TypeVar("T")
 
@@ -154,21 +154,23 @@ async def create_sandbox(body: CreateSandbox, call: Context) -> views.Accepted:
     if body.reuse and not (body.name and is_sandbox_name(body.name)):
         message = "reuse needs a name that has no / and does not look like an id"
         raise InvalidRequestError(message, field="name")
-    new = NewSandbox(
-        reuse=body.reuse,
-        datasets=body.datasets,
-        template=body.template,
+    if body.snapshot_id is not None:
+        check_id("snap", body.snapshot_id, "snapshot_id")
+    new = CreateRequest(
+        config=SandboxConfig(
+            template=body.template,
+            snapshot_id=body.snapshot_id,
+            resources=body.resources.model_dump(exclude_none=True) if body.resources else {},
+            hardware_only=body.require_isolation == "hardware",
+            ephemeral=body.ephemeral,
+        ),
         name=body.name,
-        env=body.env,
+        reuse=body.reuse,
         metadata=body.metadata,
-        resources=body.resources.model_dump(exclude_none=True) if body.resources else {},
-        hardware_only=body.require_isolation == "hardware",
-        ephemeral=body.ephemeral,
+        env=body.env,
+        datasets=body.datasets,
         network_policy=body.network_policy,
         lifetime=body.lifetime,
-        snapshot_id=None
-        if body.snapshot_id is None
-        else check_id("snap", body.snapshot_id, "snapshot_id"),
     )
     key = call.idempotency_key(body.model_copy(update={"wait_for_capacity": None}))
     seconds = body.wait_for_capacity
