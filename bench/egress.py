@@ -11,7 +11,6 @@ from contextlib import ExitStack, suppress
 from bench import origin, peers
 from bench.floor import bare_agent
 from bench.report import at_least, compare, gibibyte
-from spacebox.host.isolation import netns
 from spacebox.model.sandbox.commands import Command
 from spacebox.node.agent.processes import GuestProcesses
 from spacebox.verify.lab.namespaces import Namespace
@@ -55,7 +54,7 @@ async def plain_download(home):
     """The floor is a guest whose tap leads straight to the web server's code, with no gateway."""
     size, box, ours, bare = 128 * 2**20, home.create(allow=NAME), [], []
     async with bare_agent(home) as (machine, agent):
-        listener, dns = netns.listen(machine.jail.program)
+        listener, dns = machine.network_namespace.listen()
         os.close(dns)
         processes = GuestProcesses(agent, "user", {})
         async with await asyncio.start_server(origin.answer, sock=socket.socket(fileno=listener)):

@@ -15,6 +15,7 @@ from spacebox.guest import wire
 from spacebox.host import files
 from spacebox.model.ids import new_id
 from spacebox.node.host_assets import AssetBuilder
+from spacebox.node.storage import drives
 from spacebox.runtime.microvm.qemu_command import AGENT_FD, MONITOR_FD
 from spacebox.verify.lab.namespaces import Namespace
 
@@ -25,8 +26,10 @@ def _restore(equipment, shape, base, place, stack):
     # QEMU opens it for writing, but maps it privately; this copy is the bench's own.
     backend = f"memory-backend-file,share=off,mem-path={place.parent / 'memory'}"
     monitor, agent = (socket.socketpair() for _ in range(2))
-    paths = equipment.assets.files("seed") | {"disk": place / "disk"}
-    argv = [*equipment.runtime.command.argv(shape, backend), "-incoming", "defer"]
+    assets, spec = equipment.assets, drives.instance_spec(place, shape, datasets=False)
+    paths = equipment.runtime.layout.system_files(assets.system)
+    paths |= {spec.image.name: assets.image("seed"), spec.disk.name: spec.disk.file}
+    argv = [*equipment.runtime.command.argv(spec, backend), "-incoming", "defer"]
     text = "\0".join(argv)
     for name, path in paths.items():
         text = text.replace(f"/vm/{name}", str(path))
@@ -104,7 +107,9 @@ async def bare_agent(home):
     """A jailed guest, and the link to it with nothing in front."""
     workshop = workshop_of(home)
     equipment = await asyncio.to_thread(workshop.equip)
-    images, shape = equipment.assets.files("seed"), workshop.settings.default_shape
-    async with workshop.bench.guest(equipment.runtime, images, shape, 180) as (machine, agent):
+    assets, shape = equipment.assets, workshop.settings.default_shape
+    async with workshop.bench.guest(
+        equipment.runtime, assets.system, assets.image("seed"), shape, 180
+    ) as (machine, agent):
         await agent.initialise(new_id("sbx"), "", workshop.settings)
         yield machine, agent

@@ -4,7 +4,7 @@ import asyncio
 import os
 
 from spacebox.guest import wire
-from spacebox.runtime import select
+from spacebox.runtime import drivers
 from tests.support.home import act, cpu_ticks
 
 
@@ -50,7 +50,7 @@ def test_the_next_server_adopts_each_vm_even_after_half_a_frame(server, fresh):
     process = fresh.start(["cat"], stdin=True)
     server.kill()
     frame = wire.encode(1, {"op": "stdin", "process": process.id}, b"never sent whole" * 1000)
-    machine = select.adopt(fresh.info.runtime, server.jail(fresh.id))
+    machine = drivers.named(fresh.info.runtime).adopt(server.jail(fresh.id).directory)
     with asyncio.run(machine.connect()) as connection:
         connection.setblocking(True)
         connection.sendall(wire.encode(2, {"op": "ping"}) + frame[:100])

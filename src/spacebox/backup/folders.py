@@ -14,18 +14,17 @@ from pydantic import ValidationError
 
 from spacebox.backup.archive import Identity, Writer, identity
 from spacebox.backup.index import Content
-from spacebox.host.isolation.jail import JAIL_RECORD, Jail
-from spacebox.model.errors import HostError
+from spacebox.model.errors import FailedPreconditionError, HostError
 from spacebox.node.integrity.scan import Damage
 from spacebox.node.sandbox.hosted import SHOULD_PAUSE, SHOULD_RUN
 from spacebox.node.sandbox.state_file import Record
 from spacebox.node.storage.snapshot_format import SUSPENDED
 from spacebox.node.storage.snapshots import INCOMING_DISK
-from spacebox.runtime.base import DEVICES, MEMORY, SCRATCH
+from spacebox.runtime import drivers
 
 _ATTEMPTS = 3
 # These belong to a VM or to an operation, and a restored sandbox has neither.
-_PASSING = {JAIL_RECORD, DEVICES, *SCRATCH, SHOULD_RUN, SHOULD_PAUSE, INCOMING_DISK}
+_PASSING = {SHOULD_RUN, SHOULD_PAUSE, INCOMING_DISK}
 
 Listing = dict[Path, os.stat_result]
 
@@ -81,7 +80,7 @@ def everything(folder: Path) -> Listing:
 
 
 def sandbox_at_rest(folder: Path) -> Listing:
-    """A wake rewrites the record before the guest runs, and a boot records its jail first.
+    """A wake rewrites the record before the guest runs, and a boot records its processes first.
 
     The listing comes before the record is read, so a later listing shows any change of that too.
     """
@@ -92,11 +91,15 @@ def sandbox_at_rest(folder: Path) -> Listing:
         raise NotCopiedError("had a record that can't be read") from None
     if record is None:
         raise NotCopiedError("had no record")
-    left_out = _PASSING
+    try:
+        layout = record.layout
+    except FailedPreconditionError:
+        raise NotCopiedError("was started by a runtime that this release lacks") from None
+    left_out = {*_PASSING, *layout.scratch}
     if record.state != "suspended":
-        if (jail := Jail.find(folder)) and jail.monitor.exists():
+        if (instance := drivers.find(folder)) and instance.is_alive:
             raise NotAtRestError("was running or paused")
-        left_out = _PASSING | {SUSPENDED, MEMORY}  # Any such memory is not this disk's.
+        left_out |= {SUSPENDED, *layout.shared}  # Any such memory is not this disk's.
     return {
         path: status
         for path, status in listing.items()
@@ -123,7 +126,7 @@ def _walk(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
         yield path, status
         for child in sorted(path.iterdir()):
             yield from _walk(child)
-    elif not stat.S_ISSOCK(status.st_mode):  # Those are a VMM's.
+    elif not stat.S_ISSOCK(status.st_mode):  # Those are an instance's.
         raise HostError(f"{path} is neither a file nor a directory, so a backup can't hold it")
 
 

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, Field
 
 from spacebox.config.paths import Paths
-from spacebox.host.isolation.jail import JAIL_RECORD
 from spacebox.model.ids import is_id
+from spacebox.runtime import drivers
 
 _HOME = Paths(Path(), Path())
 
@@ -23,8 +23,9 @@ _TREES = (SANDBOXES, SNAPSHOTS, TEMPLATES, *EQUIPMENT)
 
 def _in_a_home(name: str) -> str:
     top, *rest = parts = name.split("/")
-    # A jail's record names processes and cgroups. A server would take over the original's VM.
-    plain = "\0" not in name and not {"", ".", "..", JAIL_RECORD} & set(parts)
+    # With a record of the original's processes, a server would take over the original's instance.
+    refused = {"", ".", "..", *(layout.processes for layout in drivers.layouts())}
+    plain = "\0" not in name and refused.isdisjoint(parts)
     if not plain or top not in (_TREES if rest else (DATABASE, *LOOSE_FILES)):
         raise ValueError(f"{name!r} has no place in a home")
     return name

@@ -49,16 +49,13 @@ class Assets:
             return place[0].find(place[1])
         return self.templates.get(key)
 
-    def files(self, template: str) -> dict[str, Path]:
-        return self.files_with(self._require(template) / templates.IMAGE)
+    @property
+    def system(self) -> dict[str, Path]:
+        """The folders of the system images, by name."""
+        return {"kernel": self.boot, "tools": self.tools}
 
-    def files_with(self, image: Path) -> dict[str, Path]:
-        return {
-            "kernel": self.boot / "kernel",
-            "initrd": self.boot / "initrd",
-            "tools": self.tools / "tools",
-            "template": image,
-        }
+    def image(self, template: str) -> Path:
+        return self._require(template) / templates.IMAGE
 
     def manifest(self, template: str) -> Manifest:
         return Manifest.read(self._require(template))

@@ -2,6 +2,8 @@
 
 import asyncio
 import platform
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -16,13 +18,13 @@ from spacebox.images.assets import Assets, BuildProgress, Recipes
 from spacebox.images.debian import Debian, default_suite
 from spacebox.images.oci.convert import Converter
 from spacebox.model.errors import HostError
+from spacebox.model.sandbox.spec import Shape
 from spacebox.model.templates import built_in
-from spacebox.node import runtime_probe
 from spacebox.node.builds.built_ins import BuiltIns
 from spacebox.node.sandbox.bring_up import ScratchGuests
 from spacebox.node.storage.base_snapshots import BaseSnapshots
-from spacebox.runtime.base import Runtime
-from spacebox.runtime.select import Drivers
+from spacebox.runtime.base import Instance, Runtime
+from spacebox.runtime.select import Candidates, Trials
 
 # Each new agent brings a new tools drive, and each new interpreter a new image.
 _CACHED_VERSIONS = {"tools-": 4, f"{built_in.CODE_INTERPRETER}-": 2}
@@ -78,12 +80,18 @@ class AssetBuilder:
         return netns.obstacle()
 
     @property
-    def drivers(self) -> Drivers:
+    def runtimes(self) -> Candidates:
         jailer = Jailer(cgroups.discover(), self.settings.jail_uid_base)
         downloads = ArtifactCache(
             self.paths.home / "programs", ArtifactCache(self.paths.cache / "programs")
         )
-        return Drivers(host_arch(), jailer, self.settings, downloads, not self.network_obstacle)
+        return Candidates(
+            arch=host_arch(),
+            jailer=jailer,
+            settings=self.settings,
+            downloads=downloads,
+            network=not self.network_obstacle,
+        )
 
     def equip(self) -> HostAssets:
         """Blocks: for minutes on a new host, for milliseconds afterwards."""
@@ -92,13 +100,11 @@ class AssetBuilder:
         arch = host_arch()
         recipes, settings = self.recipes, self.settings
         assets = replace(recipes.assets(self.images), releases=ArtifactCache(self.paths.templates))
-        drivers = self.drivers
-        choice = runtime_probe.choose(
-            drivers, assets, self.bench, self.verdicts, self.progress, self._verify_images
-        )
+        runtimes = self.runtimes
+        choice = runtimes.choose(self._trials(assets))
         shelf = ArtifactCache(self.paths.home / "bases", ArtifactCache(self.paths.cache / "bases"))
         bases = BaseSnapshots(shelf, choice.runtime, assets, self.bench)
-        converter = Converter(drivers.jailer, arch, settings)
+        converter = Converter(runtimes.jailer, arch, settings)
         shapes = built_in.default_shapes(settings.default_shape, settings.max_memory_mib)
         return HostAssets(
             arch,
@@ -108,8 +114,26 @@ class AssetBuilder:
             choice.unfiltered,
             bases,
             BuiltIns(recipes, self.images, converter, bases, shapes),
-            drivers.jailer,
+            runtimes.jailer,
             self.network_obstacle,
+        )
+
+    def _trials(self, assets: Assets) -> Trials:
+        @asynccontextmanager
+        async def boot(runtime: Runtime, shape: Shape, seconds: float) -> AsyncIterator[Instance]:
+            image = assets.image(built_in.SEED)
+            async with self.bench.guest(runtime, assets.system, image, shape, seconds) as (
+                instance,
+                _,
+            ):
+                yield instance
+
+        return Trials(
+            results=self.verdicts,
+            boot=boot,
+            seconds=self.settings.trial_boot_timeout_seconds,
+            verify_images=self._verify_images,
+            progress=self.progress,
         )
 
     def _verify_images(self) -> None:

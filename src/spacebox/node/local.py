@@ -16,7 +16,6 @@ from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
 from spacebox.host import memory
 from spacebox.host.disk import space, spare
-from spacebox.host.isolation.jail import Jail
 from spacebox.model.errors import (
     CapacityError,
     ConflictError,
@@ -52,7 +51,7 @@ from spacebox.node.network import traffic, trust, upstream_config
 from spacebox.node.network.credential_usage import CredentialUsage
 from spacebox.node.network.gateway_process import GatewayProcess
 from spacebox.node.network.manager import Network
-from spacebox.node.sandbox import env_sealing, recovery, unfinished, usage
+from spacebox.node.sandbox import env_sealing, recovery, unfinished
 from spacebox.node.sandbox.hosted import HostedSandbox, NodeContext
 from spacebox.node.sandbox.launcher import Launcher
 from spacebox.node.sandbox.pools import Pools
@@ -146,21 +145,22 @@ class LocalNode:
 
     async def receive(self, sandbox_id: str, config: SandboxConfig) -> None:
         """As `create`, but one that comes from a snapshot is left asleep."""
-        with self._pools.yielding():
-            if sandbox_id not in self._sandboxes:
-                directory = self._place(sandbox_id)
-                try:
-                    if directory.exists():  # An earlier attempt was cut off.
-                        await recovery.delete(directory)
-                        self._unreadable.discard(sandbox_id)
-                    with unfinished.marked(directory):
-                        self._sandboxes[sandbox_id] = await self._make(
-                            sandbox_id, config, directory
-                        )
-                except Exception:
+        if sandbox_id in self._sandboxes:
+            return
+        directory, hardware_only = self._place(sandbox_id), config.hardware_only
+        if config.snapshot_id:
+            hardware_only |= self._snapshots.manifest(config.snapshot_id).record.hardware_only
+        with self._launching(hardware_only=hardware_only):
+            try:
+                if directory.exists():  # An earlier attempt was cut off.
                     await recovery.delete(directory)
-                    await self._network.unplug(sandbox_id)
-                    raise
+                    self._unreadable.discard(sandbox_id)
+                with unfinished.marked(directory):
+                    self._sandboxes[sandbox_id] = await self._make(sandbox_id, config, directory)
+            except Exception:
+                await recovery.delete(directory)
+                await self._network.unplug(sandbox_id)
+                raise
 
     async def create(
         self, sandbox_id: str, config: SandboxConfig, egress: EgressConfig
@@ -187,7 +187,7 @@ class LocalNode:
                 await sandbox.stop(flush=False)
         if sandbox.record.state != "live":
             await sandbox.let_go(not_running(sandbox_id, sandbox.state))
-            with self._pools.yielding():
+            with self._launching(hardware_only=sandbox.record.hardware_only):
                 await sandbox.take(
                     await self._launcher.start(sandbox_id, sandbox.directory, sandbox.record)
                 )
@@ -201,9 +201,9 @@ class LocalNode:
         await self.set_network(sandbox_id, egress)
         sandbox = self._find(sandbox_id)
         if sandbox.state is State.SUSPENDED:
-            with self._pools.yielding():
-                machine, manifest = await self._launcher.load(sandbox_id, sandbox.directory)
-                await sandbox.wake(machine, resync=manifest.resync)
+            with self._launching(hardware_only=sandbox.record.hardware_only):
+                instance, manifest = await self._launcher.load(sandbox_id, sandbox.directory)
+                await sandbox.wake(instance, resync=manifest.resync)
         await sandbox.agent()
         return sandbox.record.boot
 
@@ -232,7 +232,8 @@ class LocalNode:
         await self._snapshots.delete(snapshot_id)
 
     async def set_pools(self, pools: list[PoolSpec]) -> None:
-        self._pools.configure(pools)
+        if self._equipment.runtime.capabilities.base_snapshots:  # Pools are filled from those.
+            self._pools.configure(pools)
 
     async def pools(self) -> list[tuple[PoolSpec, int]]:
         return self._pools.ready()
@@ -244,14 +245,15 @@ class LocalNode:
     async def activity(self, sandbox_id: str) -> GuestActivity:
         sandbox = self._find(sandbox_id)
         running, started = await (agent := await sandbox.agent()).commands()
-        moved = usage.of(sandbox.machine.jail).network_tx_bytes + agent.link.bytes_carried
+        moved = sandbox.instance.usage().network_tx_bytes + agent.link.bytes_carried
         return GuestActivity(running + self._interpreting[sandbox_id], started, moved)
 
     async def usage(self, sandbox_id: str) -> tuple[ResourceUsage, Counters | None]:
         sandbox = self._find(sandbox_id)
-        if sandbox.record.state != "live" or (jail := Jail.find(sandbox.directory)) is None:
+        instance = sandbox.record.driver.adopt(sandbox.directory)
+        if sandbox.record.state != "live" or instance is None:
             raise not_running(sandbox_id, sandbox.state)
-        return usage.of(jail), await self._network.counters(sandbox_id)
+        return instance.usage(), await self._network.counters(sandbox_id)
 
     async def pause(self, sandbox_id: str) -> None:
         await self._find(sandbox_id).pause()
@@ -351,6 +353,15 @@ class LocalNode:
         finally:
             self._interpreting -= Counter([sandbox_id])
 
+    @contextmanager
+    def _launching(self, *, hardware_only: bool) -> Iterator[None]:
+        """Every sandbox's instance starts inside this. Pools are not refilled meanwhile."""
+        if hardware_only and not self._equipment.runtime.capabilities.hardware_isolation:
+            message = "this host can only emulate, and the sandbox requires hardware isolation"
+            raise FailedPreconditionError(message, field="require_isolation")
+        with self._pools.yielding():
+            yield
+
     async def _make(self, sandbox_id: str, config: SandboxConfig, directory: Path) -> HostedSandbox:
         if config.snapshot_id is None:
             launched = await self._launcher.create(sandbox_id, config, directory, self._pools.take)
@@ -359,9 +370,7 @@ class LocalNode:
             return sandbox
         directory.mkdir(mode=0o700, exist_ok=True)
         record = await self._snapshots.prepare(config.snapshot_id, directory)
-        self._launcher.check_isolation(
-            hardware_only := record.hardware_only or config.hardware_only
-        )
+        hardware_only = record.hardware_only or config.hardware_only
         await asyncio.to_thread(self._snapshots.install, config.snapshot_id, directory)
         sandbox = HostedSandbox(directory, record, self._surroundings)
         record = record.with_env(config.sealed_env, self.vault)
@@ -376,7 +385,7 @@ class LocalNode:
         if sandbox := self._sandboxes.get(sandbox_id):
             self._unreadable.discard(sandbox_id)
             if sandbox.record.state == "live":
-                await self._network.plug(place, sandbox.machine.jail)
+                await self._network.plug(place, sandbox.instance.network_namespace)
 
     def _place(self, sandbox_id: str) -> Path:
         return self._directory / check_id("sbx", sandbox_id, "sandbox_id")

@@ -7,7 +7,6 @@ from pydantic import ValidationError
 
 from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
-from spacebox.host.isolation.jail import Jail
 from spacebox.images.templates import Config
 from spacebox.model.errors import FailedPreconditionError, SpaceboxError
 from spacebox.model.records import Sandbox
@@ -18,14 +17,15 @@ from spacebox.node.integrity import unrecorded
 from spacebox.node.network.trust import GUEST_ENVIRONMENT
 from spacebox.node.sandbox.state_file import Record
 from spacebox.node.storage import snapshot_format
-from spacebox.runtime.base import DISK
+from spacebox.node.storage.drives import DISK
+from spacebox.runtime import drivers
 
 
 def rebuild(place: Path, row: Sandbox | None, paths: Paths, settings: Settings) -> Record:
     """A VM that still runs is kept, and so is saved memory."""
     if not (place / DISK).exists():
         raise FailedPreconditionError(f"{place} has no disk, so there is nothing to recover")
-    has_vm = Jail.find(place) is not None
+    has_vm = drivers.find(place) is not None
     with suppress(FailedPreconditionError):
         record = snapshot_format.Manifest.read(place / snapshot_format.SUSPENDED).record
         return record.model_copy(update={"state": "live" if has_vm else "suspended"})

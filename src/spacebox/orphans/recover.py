@@ -15,7 +15,6 @@ from pydantic import ValidationError
 from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
 from spacebox.control.templates.service import publish
-from spacebox.host.isolation.jail import Jail
 from spacebox.images import templates as images
 from spacebox.model.cluster import Placement, compatibility_key
 from spacebox.model.errors import (
@@ -44,6 +43,7 @@ from spacebox.node.sandbox.state_file import Record
 from spacebox.node.storage import snapshot_format
 from spacebox.orphans import records
 from spacebox.orphans.find import Orphan
+from spacebox.runtime import drivers
 from spacebox.store import env_sealing
 from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import accounts, audit, datasets, sandboxes, snapshots, templates
@@ -138,7 +138,7 @@ class Recovery:
             if not awaited or (paths.sandboxes / sandbox_id).exists():
                 sandbox_id = new_id("sbx")  # The sandbox has carried on from another copy.
         # Only a start makes the server look at a directory again.
-        served = not (rebuilt or set_aside or Jail.find(place)) and record.state != "live"
+        served = not (rebuilt or set_aside or drivers.find(place)) and record.state != "live"
         state, why = (State(record.state), record.failure) if served else (State.FAILED, _RECOVERED)
 
         def change(tx: Transaction) -> int:

@@ -1,66 +1,135 @@
-"""What every VMM offers. Nothing above this package asks which one it has."""
+"""The interface between a node and the runtimes that run its sandboxes.
+
+A runtime owns its files, its checkpoint format and its jail. The node owns a sandbox's directory,
+its drives, and the manifest and checksums of each checkpoint.
+"""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
-from spacebox.host.isolation.jail import Jail
 from spacebox.model.errors import SpaceboxError
-from spacebox.model.sandbox.spec import MAX_MOUNTS, Accelerator, Shape
-from spacebox.runtime.microvm.pages import Changes
-
-# The files in a VM's directory. Each has the same name in every jail, under /vm.
-BOOT_FILES = ("kernel", "initrd", "tools", "template")
-# A VM has all of these or none, so that one more base snapshot serves any datasets.
-DATASET_DRIVES = tuple(f"dataset{number}" for number in range(MAX_MOUNTS))
-DISK = "disk"
-MEMORY = "memory"
-DEVICES = "devices"
-# In a saved instant: how the memory differs from MEMORY.
-PAGES = "pages"
-# What a VMM writes when it is captured. They end with it.
-STATE, DIRTY, MERGED = SCRATCH = ("state", "dirty", "merged")
-
-# Saved memory fits only the same devices at the same addresses. Change this when they change.
-DEVICE_LAYOUT = "1"
+from spacebox.model.sandbox.spec import Accelerator, ResourceUsage, Shape
 
 
-def dataset_drives(directory: Path) -> tuple[str, ...]:
-    return DATASET_DRIVES if (directory / DATASET_DRIVES[0]).exists() else ()
+class InstanceError(SpaceboxError):
+    """An instance failed, or refused a request."""
 
 
-def boot_files(directory: Path) -> tuple[str, ...]:
-    """The read-only files of a VM or a snapshot."""
-    return *BOOT_FILES, *dataset_drives(directory)
-
-
-class VmError(SpaceboxError):
-    """The VMM failed or refused."""
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    # Whether the CPU's virtualisation separates a guest from the host.
+    hardware_isolation: bool
+    # Whether many instances can start from one snapshot of a booted template.
+    base_snapshots: bool
+    # Whether its guests can run the steps of a template's build.
+    builds: bool
 
 
 @dataclass(frozen=True)
-class VmSpec:
-    """`directory` holds `boot_files` and DISK; for a restore, MEMORY and DEVICES too."""
-
+class Drive:
     name: str
+    file: Path
+    writable: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class InstanceSpec:
+    name: str
+    # Where the runtime keeps its files for this instance.
     directory: Path
     shape: Shape
+    # The guest's root filesystem is `disk` layered over `image`.
+    image: Drive
+    disk: Drive
+    # The guest mounts these by name, when it is told to.
+    extra_drives: tuple[Drive, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The names of a runtime's files, for the node to verify, link and remove but never to read."""
+
+    # By system image (such as "tools"), the files of it that an instance starts from.
+    images: Mapping[str, tuple[str, ...]]
+    # The system files that a running guest keeps reading, and so may have cached.
+    mounted: tuple[str, ...]
+    # The files of a base snapshot, apart from its disk. `prepare` links them by the same names.
+    base: tuple[str, ...]
+    # The files of a checkpoint that other checkpoints share by hard links. An instance keeps them
+    # in its directory too. Any other file of a checkpoint is that checkpoint's own.
+    shared: tuple[str, ...]
+    # Files that are of no use once the instance has ended.
+    scratch: tuple[str, ...]
+    # The scratch file that names the instance's processes, which a copy must never hold.
+    processes: str
 
     @property
-    def datasets(self) -> tuple[str, ...]:
-        return dataset_drives(self.directory)
+    def system(self) -> tuple[str, ...]:
+        """A disk boots with any version of these files, so the host's current ones will do."""
+        return tuple(name for names in self.images.values() for name in names)
+
+    def system_files(self, folders: Mapping[str, Path]) -> dict[str, Path]:
+        """Locate each system file, given the folder of each system image."""
+        return {
+            name: folders[image] / name for image, names in self.images.items() for name in names
+        }
 
 
-class Machine(Protocol):
-    """A VM in its jail. Holds nothing open, so it needs no closing."""
+class NetworkNamespace(Protocol):
+    @property
+    def id(self) -> str:
+        """Unique on this host, and the same after the server restarts."""
+
+    def listen(self) -> list[int]:
+        """Open the sockets that receive all of its TCP and DNS. Blocks, and raises HostError."""
+
+
+class InstanceProcesses(Protocol):
+    """What can be done to an instance without knowing which runtime started it."""
 
     @property
-    def jail(self) -> Jail: ...
+    def directory(self) -> Path: ...
+
+    @property
+    def is_alive(self) -> bool: ...
+
+    @property
+    def predates_host_boot(self) -> bool: ...
+
+    async def wait(self) -> None:
+        """Return once it has ended."""
+
+    async def destroy(self) -> None:
+        """End it and free what it held. Safe to repeat."""
+
+    def set_frozen(self, frozen: bool) -> bool:
+        """Stop or continue it without its cooperation. Returns whether it was there."""
+
+    def with_console(self, problem: str) -> str:
+        """Append the end of a destroyed instance's console to an error message."""
+
+
+class Instance(InstanceProcesses, Protocol):
+    """One running guest. It holds nothing open, so it needs no closing."""
+
+    @property
+    def network_namespace(self) -> NetworkNamespace: ...
+
+    @property
+    def pauses_when_disk_full(self) -> bool:
+        """Whether it pauses itself when the host refuses a write, and retries that on `resume`.
+
+        Otherwise the guest gets an I/O error, so the node must pause it before the disk is full.
+        """
+
+    async def is_blocked_on_disk(self) -> bool:
+        """Whether it has paused itself because a write was refused."""
 
     async def connect(self) -> socket.socket:
-        """A new byte stream to the agent. It may close at once while the guest still boots."""
+        """Open a byte stream to the agent. It may close at once while the guest still boots."""
 
     async def pause(self) -> None: ...
 
@@ -68,55 +137,84 @@ class Machine(Protocol):
 
     async def is_paused(self) -> bool: ...
 
-    @property
-    def stops_when_full(self) -> bool:
-        """Whether it pauses itself at a write that the host refuses, and repeats that at `resume`.
+    async def checkpoint(self, shape: Shape, folder: Path) -> list[str]:
+        """Save a paused instance, without its drives, and return the names of the saved files.
 
-        Otherwise its guest gets an I/O error, so it must be paused before the disk is full.
+        It can be resumed afterwards, but needs a new stream to its agent.
         """
 
-    async def is_out_of_room(self) -> bool:
-        """Whether it has paused itself so."""
+    async def save_base(self, disk: Drive, folder: Path) -> None:
+        """Save an instance that was booted `for_base`, with its disk. It can't run again."""
 
-    async def capture(self, memory_bytes: int) -> Changes:
-        """Write a paused VM's devices to STATE. It can run on, but needs a new stream to its agent.
+    def move(self, directory: Path) -> Self:
+        """Rename its directory. Raises OSError, and then nothing has changed."""
 
-        The result covers all that differs from MEMORY, or from zeros if there is none.
-        """
+    def usage(self) -> ResourceUsage:
+        """Measure it on the host, without asking the guest."""
 
-    async def save_base(self) -> None:
-        """Stop a VM booted `for_base` for good, and write MEMORY and DEVICES to its directory."""
+    def has_own_seccomp_filter(self) -> bool:
+        """Whether the runtime's program has added a filter to that of its jail."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Driver:
+    """The part of a runtime that needs no images, settings or installed program.
+
+    It serves for what an earlier server left, perhaps with another runtime than the current one.
+    """
+
+    layout: Layout
+    # Finds the instance that was started in a directory, whether or not it still runs.
+    adopt: Callable[[Path], Instance | None]
+    # Turns a checkpoint into one whose memory many instances can share, and returns the names of
+    # its files. Blocks.
+    flatten: Callable[[Path], list[str]]
 
 
 class Runtime(Protocol):
+    """Starts instances on this host."""
+
     @property
     def name(self) -> str: ...
 
     @property
-    def accelerator(self) -> Accelerator: ...
+    def accelerator(self) -> Accelerator:
+        """Only for reports. Decisions are made from `capabilities`."""
+
+    @property
+    def capabilities(self) -> Capabilities: ...
+
+    @property
+    def layout(self) -> Layout: ...
 
     @property
     def overhead_mib(self) -> int:
-        """The memory that the VMM needs beside the guest's."""
+        """The memory that an instance needs in addition to its guest's."""
 
     @property
     def fingerprint(self) -> Sequence[str]:
-        """Equal between two runtimes only if one can restore the other's snapshots."""
+        """Equal between two runtimes only if one can start from the other's base snapshots."""
 
     @property
     def compatibility(self) -> dict[str, str]:
-        """All that must be equal for `load` to work, and no more: a miss costs a user's memory."""
+        """What must be equal for `restore` to work. Keep it minimal: a mismatch loses memory."""
 
-    async def boot(self, vm: VmSpec, *, for_base: bool = False) -> Machine: ...
+    def prepare(self, spec: InstanceSpec, images: Mapping[str, Path], base: Path | None) -> None:
+        """Put a new instance's own files in its directory, and make its disk. Blocks.
 
-    async def restore(self, vm: VmSpec) -> Machine:
-        """Return once the guest runs. MEMORY is shared copy-on-write, and never changed."""
+        `images` has the folder of each system image. Without a base snapshot, the disk is empty.
+        """
 
-    async def load(self, vm: VmSpec, saved: Path) -> Machine:
-        """Paused, with MEMORY changed by the PAGES in `saved`, and with the DEVICES in there."""
+    async def boot(self, spec: InstanceSpec, *, for_base: bool = False) -> Instance: ...
+
+    async def start_from_base(self, spec: InstanceSpec) -> Instance:
+        """Start from the base snapshot that `prepare` was given. Returns once the guest runs."""
+
+    async def restore(self, spec: InstanceSpec, folder: Path) -> Instance:
+        """Load what `Instance.checkpoint` saved in `folder`. The instance is left paused."""
 
     def trim(self) -> None:
-        """Free the part of what is cached that has grown costly."""
+        """Free those of its caches that have grown large."""
 
     def close(self) -> None:
-        """Free what is cached. VMs run on."""
+        """Free its caches. Instances keep running."""

@@ -3,6 +3,7 @@
 from spacebox.config.settings import Settings
 from spacebox.host.isolation import cgroups
 from spacebox.node.host_assets import HostAssets
+from spacebox.runtime.select import EMULATION_WARNING
 
 PLAIN_HTTP = "the API speaks plain HTTP beyond loopback, so keys and data travel unencrypted"
 TLS_FIX = "set tls_cert_file, or let only a TLS proxy reach this port"
@@ -10,16 +11,13 @@ UNENCRYPTED = f"{PLAIN_HTTP}; {TLS_FIX}."
 
 
 def emulation(equipment: HostAssets) -> str:
-    return (
-        f"sandboxes are emulated, because {_summary(equipment.runtime_notes[-1:])}. They run about "
-        "ten times slower, and QEMU's emulator is no security boundary: only its jail stands "
-        "between a guest and this host."
-    )
+    why = _summary(equipment.runtime_notes[-1:])
+    return f"sandboxes are emulated, because {why}. {EMULATION_WARNING}"
 
 
 def of_runtime(equipment: HostAssets) -> list[str]:
     runtime, notes = equipment.runtime, equipment.runtime_notes
-    if runtime.accelerator != "kvm":
+    if not runtime.capabilities.hardware_isolation:
         return [emulation(equipment)]
     second_best = [f"sandboxes run on {runtime.name}, because {_summary(notes)}."] if notes else []
     unfiltered = f"this build of {runtime.name} has no seccomp filter; only the jail's applies."

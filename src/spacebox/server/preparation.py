@@ -16,7 +16,7 @@ from spacebox.images.oci.convert import Converter
 from spacebox.model.errors import HostError, InvalidRequestError
 from spacebox.model.templates import built_in
 from spacebox.node.host_assets import AssetBuilder, HostAssets, host_arch
-from spacebox.runtime.microvm import firecracker_binary
+from spacebox.runtime import select
 from spacebox.server import damage, notices
 from spacebox.util.terminal import say
 
@@ -57,9 +57,9 @@ def set_up(
     equipment = _equip_with_the_best(workshop)
     for name in wanted:
         asyncio.run(equipment.built_ins.ensure_image(name))
-        if not equipment.bases.exists(name, shape := equipment.built_ins.shapes[name]):
+        if equipment.bases.is_missing(name, shape := equipment.built_ins.shapes[name]):
             progress("base snapshot", f"booting the {name} template once")
-        asyncio.run(equipment.bases.get(name, shape))
+        asyncio.run(equipment.bases.ensure(name, shape))
     for notice in notices.of_host(equipment):
         say(notice)
     say(f"ready: {equipment.runtime.name} on {equipment.runtime.accelerator}")
@@ -70,7 +70,7 @@ def _fill_cache(workshop: AssetBuilder, templates: Sequence[str]) -> None:
     recipes, settings, arch = workshop.recipes, workshop.settings, host_arch()
 
     def flatten(base: Path, layers: list[Path], work: Path, target: Path) -> None:
-        converter = Converter(workshop.drivers.jailer, arch, settings)
+        converter = Converter(workshop.runtimes.jailer, arch, settings)
         asyncio.run(converter.flatten(base, layers, work, target))
 
     _require_subordinate_ids(recipes.missing(recipes.cache))
@@ -78,15 +78,8 @@ def _fill_cache(workshop: AssetBuilder, templates: Sequence[str]) -> None:
         recipes.get(recipes.cache, name)
     for name in templates:
         recipes.on_demand(recipes.cache, name, flatten)
-    # Whether KVM works here says nothing about the hosts that will use this cache.
-    if settings.runtime != "qemu" and not settings.firecracker:
-        workshop.progress("runtime", f"fetching Firecracker {firecracker_binary.RELEASE}")
-        try:
-            firecracker_binary.download(
-                arch, settings, ArtifactCache(workshop.paths.cache / "programs")
-            )
-        except HostError as error:
-            raise HostError(f"{error.message}; SPACEBOX_RUNTIME=qemu leaves it out") from error
+    downloads = ArtifactCache(workshop.paths.cache / "programs")
+    select.download_all(arch, settings, downloads, partial(workshop.progress, "runtime"))
 
 
 def _require_subordinate_ids(missing_images: list[str]) -> None:
@@ -95,15 +88,10 @@ def _require_subordinate_ids(missing_images: list[str]) -> None:
 
 
 def _equip_with_the_best(workshop: AssetBuilder) -> HostAssets:
-    # Any runtime can show that KVM works, also where the settings insist on one that is missing.
-    lenient = replace(workshop, settings=workshop.settings.model_copy(update={"runtime": "auto"}))
-    current = equip(workshop if workshop.settings.runtime == "qemu" else lenient).runtime
-    try:
-        workshop.drivers.download_better(current, partial(workshop.progress, "runtime"))
-    except HostError as error:
-        if workshop.settings.runtime == "firecracker":
-            raise
-        say(f"{error.message}; carrying on with {current.name} on KVM")
+    runtimes = workshop.runtimes
+    current = equip(replace(workshop, settings=runtimes.probing_settings)).runtime
+    if warning := runtimes.download_better(current, partial(workshop.progress, "runtime")):
+        say(warning)
     return workshop.equip()
 
 

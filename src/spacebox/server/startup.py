@@ -43,7 +43,8 @@ def equip(paths: Paths, settings: Settings, *, for_others: bool) -> HostAssets:
     spare.allocate_in(paths.home)
     workshop = AssetBuilder(paths, settings, lambda asset, step: log.info(f"{asset}: {step}"))
     equipment = preparation.equip(workshop)
-    if equipment.runtime.accelerator != "kvm" and for_others and not settings.allow_emulation:
+    emulated = not equipment.runtime.capabilities.hardware_isolation
+    if emulated and for_others and not settings.allow_emulation:
         raise HostError(
             f"{notices.emulation(equipment)} To serve other machines all the same, "
             "set SPACEBOX_ALLOW_EMULATION=true."

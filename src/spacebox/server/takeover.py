@@ -52,15 +52,15 @@ def stop_server(server: local.LocalServer) -> None:
 
 def end_frozen_vms(paths: Paths, *, force: bool) -> None:
     """Those of a cluster's node. Without its lease they may not run, even to be suspended."""
-    from spacebox.host.isolation.jail import Jail
+    from spacebox.runtime import drivers
 
-    jails = list(filter(None, map(Jail.find, paths.sandboxes.glob("*"))))
-    if jails and not force:
+    instances = drivers.find_all(paths.sandboxes)
+    if instances and not force:
         raise HostError(
-            f"this node has {len(jails)} VMs. Start it and drain it, or end them with --force"
+            f"this node has {len(instances)} VMs. Start it and drain it, or end them with --force"
         )
-    for jail in jails:
-        asyncio.run(jail.destroy())
+    for instance in instances:
+        asyncio.run(instance.destroy())
     (paths.home / "lease").unlink(missing_ok=True)
 
 

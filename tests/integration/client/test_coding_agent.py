@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from examples import coding_agent, with_private_git
-from spacebox.runtime.base import DISK, PAGES
+from spacebox.node.storage.drives import DISK
+from spacebox.runtime.microvm.vm import PAGES
 from tests.support.home import REPOSITORY, environment
 
 pytestmark = pytest.mark.slow

@@ -3,10 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from spacebox.config.settings import Settings
 from spacebox.host.artifact_cache import ArtifactCache
-from spacebox.node import runtime_probe
-from spacebox.runtime.base import VmError
+from spacebox.runtime.base import InstanceError
+from spacebox.runtime.select import Candidates, Trials
 
 
 @pytest.mark.parametrize(
@@ -17,22 +16,28 @@ from spacebox.runtime.base import VmError
         ("KVM internal error. Suberror: 1", "a trial boot of vmm on KVM failed", 1),
     ],
 )
-def test_only_kvm_that_is_broken_is_remembered(tmp_path, complaint, note, trials):
+def test_only_kvm_that_is_broken_is_remembered(tmp_path, monkeypatch, complaint, note, trials):
     boots = []
 
     @asynccontextmanager
     async def guest(*arguments):
         boots.append(arguments)
-        raise VmError(complaint)
+        raise InstanceError(complaint)
         yield
 
     runtime = SimpleNamespace(name="vmm", fingerprint=())
-    drivers = SimpleNamespace(accelerated=lambda _: [runtime], emulated=lambda _: "emulator")
-    bench, assets = SimpleNamespace(settings=Settings(), guest=guest), SimpleNamespace(files=str)
+    monkeypatch.setattr(Candidates, "_accelerated", lambda *_: [runtime])
+    monkeypatch.setattr(Candidates, "_emulated", lambda *_: "emulator")
+    candidates = Candidates(arch=None, jailer=None, settings=None, downloads=None, network=True)
+    probe = Trials(
+        results=ArtifactCache(tmp_path),
+        boot=guest,
+        seconds=1,
+        verify_images=lambda: None,
+        progress=lambda *_: None,
+    )
     for _ in range(2):
-        choice = runtime_probe.choose(
-            drivers, assets, bench, ArtifactCache(tmp_path), lambda *_: None
-        )
+        choice = candidates.choose(probe)
         assert choice.runtime == "emulator"
         assert note in choice.notes[0]
     assert len(boots) == trials

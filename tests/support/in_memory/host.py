@@ -10,11 +10,12 @@ from spacebox.images import templates
 from spacebox.images.assets import Recipes
 from spacebox.node import local
 from spacebox.node.sandbox import pools
-from spacebox.runtime.select import Drivers
-from tests.support.in_memory.runtime import NAME, InMemoryRuntime, link_program
+from spacebox.runtime.select import Candidates, Choice
+from tests.support.in_memory.runtime import LAYOUT, NAME, InMemoryRuntime, link_program
 
+# With this variable set, the runtime declares that it has no base snapshots.
+NO_BASE_SNAPSHOTS = "IN_MEMORY_WITHOUT_BASE_SNAPSHOTS"
 _OWNER = "owner"
-_IMAGE_FILES = {"kernel": ("kernel", "initrd"), "tools": ("tools",)}
 
 
 def make_cache(directory):
@@ -33,15 +34,22 @@ def install():
     """For the rest of this process. All else in a server is the real code."""
     # Only a cache from `make_cache` has this file, so no blank image gets into a real one.
     cache = Paths.from_environment(os.environ).cache
-    runtime = InMemoryRuntime(cache / NAME, int((cache / _OWNER).read_text()))
+    runtime = InMemoryRuntime(
+        cache / NAME,
+        int((cache / _OWNER).read_text()),
+        base_snapshots=NO_BASE_SNAPSHOTS not in os.environ,
+    )
     build_if_missing = Recipes._get
 
     def get(recipes, shelf, name, _build):
         return build_if_missing(recipes, shelf, name, lambda _, folder, __: _blank(name, folder))
 
     for owner, name, replacement in (
-        (Drivers, "accelerated", lambda *_: ()),
-        (Drivers, "emulated", lambda *_: runtime),
+        (
+            Candidates,
+            "choose",
+            lambda *_: Choice(runtime, ["this is a test"]),
+        ),
         (Recipes, "_get", get),
         (local, "GatewayProcess", lambda *_: None),
         (pools, "_has_a_free_cpu", lambda: True),
@@ -53,9 +61,9 @@ def install():
 
 
 def _blank(name, folder):
-    for file in _IMAGE_FILES.get(name, (templates.IMAGE,)):
+    for file in LAYOUT.images.get(name, (templates.IMAGE,)):
         (folder / file).write_text(f"a blank {file} of {name}\n")
-    if name not in _IMAGE_FILES:
+    if name not in LAYOUT.images:
         templates.describe(folder, f"a blank {name}", user="user", env={"LANG": "C.UTF-8"})
 
 

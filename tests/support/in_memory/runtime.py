@@ -1,8 +1,12 @@
-"""The Runtime protocol, with a model of a guest in place of each VM."""
+"""The Runtime protocol, with a model of a guest in place of each VM.
+
+It shares no file name or format with the microVM drivers, so a node that assumed theirs would fail.
+"""
 
 import asyncio
 import json
 import os
+import shutil
 import sys
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -10,17 +14,26 @@ from pathlib import Path
 
 import spacebox
 from spacebox.host import files, sockets
-from spacebox.host.isolation.jail import Jail
+from spacebox.host.isolation.jail import JAIL_RECORD, Jail
 from spacebox.host.processes import spawn_detached
 from spacebox.model.sandbox.spec import MIB
-from spacebox.runtime import select
-from spacebox.runtime.base import DEVICES, DIRTY, MEMORY, MERGED, PAGES, STATE, VmError
-from spacebox.runtime.microvm import pages
+from spacebox.runtime import drivers
+from spacebox.runtime.base import Capabilities, Driver, InstanceError, Layout
+from spacebox.runtime.jailed import JailedInstance
 from tests.support.in_memory.guest.main import AGENT_FD, MONITOR_FD, OWNER_FD
 
 NAME = "in-memory"
+# A base snapshot is BASE. A checkpoint is GUEST, and shares BASE although it has no need of it.
+BASE, GUEST = "base.state", "guest.state"
+LAYOUT = Layout(
+    images={"kernel": ("kernel", "initrd"), "tools": ("tools",)},
+    mounted=("tools",),
+    base=(BASE,),
+    shared=(BASE,),
+    scratch=(JAIL_RECORD, GUEST),
+    processes=JAIL_RECORD,
+)
 _MONITOR, _AGENT = "monitor.sock", "agent.sock"
-_NO_DEVICES = b"no devices"
 _IMPORT_PATH = [str(Path(__file__).parents[3]), str(Path(spacebox.__file__).parents[1])]
 _PROGRAM = f"""
 import sys
@@ -30,14 +43,11 @@ main(sys.argv[1])
 """
 
 
-@dataclass(frozen=True)
-class InMemoryMachine:
-    jail: Jail
-
-    stops_when_full = False
+class InMemoryInstance(JailedInstance):
+    pauses_when_disk_full = False
 
     async def connect(self):
-        return await sockets.connect(self.jail.directory / _AGENT)
+        return await sockets.connect(self.directory / _AGENT)
 
     async def pause(self):
         await self._order("pause")
@@ -48,31 +58,35 @@ class InMemoryMachine:
     async def is_paused(self):
         return (await self._order("status"))["paused"]
 
-    async def is_out_of_room(self):
+    async def is_blocked_on_disk(self):
         return False
 
-    async def capture(self, memory_bytes):
-        assert await self.is_paused(), "only a paused VM can be captured"
-        directory = self.jail.directory
-        (directory / DIRTY).unlink(missing_ok=True)
-        files.create_sparse(directory / DIRTY, memory_bytes)
-        size = (await self._order(f"store {DIRTY}"))["stored"]
-        (directory / STATE).write_bytes(_NO_DEVICES)
-        return pages.Changes(directory / DIRTY, 0, [(0, size + -size % pages.PAGE)])
+    async def checkpoint(self, shape, folder):
+        assert await self.is_paused(), "only a paused instance can be saved"
+        await self._store(GUEST, folder)
+        if not (self.directory / BASE).exists():
+            return [GUEST]
+        files.link_or_copy(self.directory / BASE, folder / BASE)
+        return [BASE, GUEST]
 
-    async def save_base(self):
+    async def save_base(self, disk, folder):
         await self.pause()
-        await self._order(f"store {MEMORY}")
-        (self.jail.directory / DEVICES).write_bytes(_NO_DEVICES)
+        await self._store(BASE, folder)
+        files.link_or_copy(disk.file, folder / disk.name)
+
+    async def _store(self, name, folder):
+        (self.directory / name).touch()
+        await self._order(f"store {name}")
+        shutil.move(self.directory / name, folder / name)
 
     async def _order(self, order):
         loop = asyncio.get_running_loop()
         try:
-            with await sockets.connect(self.jail.directory / _MONITOR) as connection:
+            with await sockets.connect(self.directory / _MONITOR) as connection:
                 await loop.sock_sendall(connection, order.encode())
                 return json.loads(await loop.sock_recv(connection, 1024))
         except (OSError, ValueError) as error:
-            raise VmError("the in-memory VM has ended") from error
+            raise InstanceError("the in-memory instance has ended") from error
 
 
 @dataclass(frozen=True)
@@ -81,8 +95,10 @@ class InMemoryRuntime:
     program: Path
     # The test run's process.
     owner: int
+    base_snapshots: bool
 
     name = NAME
+    layout = LAYOUT
     accelerator = "tcg"
     overhead_mib = 64
     fingerprint = (NAME,)
@@ -91,19 +107,30 @@ class InMemoryRuntime:
     def compatibility(self):
         return {"runtime": NAME}
 
-    async def boot(self, vm, *, for_base=False):
-        if for_base:
-            files.create_sparse(vm.directory / MEMORY, vm.shape.memory_mib * MIB)
-        return await self._launch(vm, None, paused=False)
+    @property
+    def capabilities(self):
+        return Capabilities(
+            hardware_isolation=False, base_snapshots=self.base_snapshots, builds=True
+        )
 
-    async def restore(self, vm):
-        return await self._launch(vm, MEMORY, paused=False)
+    def prepare(self, spec, images, base):
+        for name, source in LAYOUT.system_files(images).items():
+            files.link_or_copy(source, spec.directory / name)
+        if base:
+            files.link_or_copy(base / BASE, spec.directory / BASE)
+            files.copy_sparse(base / spec.disk.name, spec.disk.file)
+        else:
+            files.create_sparse(spec.disk.file, spec.shape.disk_mib * MIB)
 
-    async def load(self, vm, saved):
-        (merged := vm.directory / MERGED).unlink(missing_ok=True)
-        files.copy_sparse(vm.directory / MEMORY, merged)
-        pages.unpack(saved / PAGES, merged)
-        return await self._launch(vm, MERGED, paused=True)
+    async def boot(self, spec, *, for_base=False):
+        assert self.base_snapshots or not for_base
+        return await self._launch(spec, None, paused=False)
+
+    async def start_from_base(self, spec):
+        return await self._launch(spec, BASE, paused=False)
+
+    async def restore(self, spec, folder):
+        return await self._launch(spec, str(folder / GUEST), paused=True)
 
     def trim(self):
         pass
@@ -111,30 +138,30 @@ class InMemoryRuntime:
     def close(self):
         pass
 
-    async def _launch(self, vm, memory, *, paused):
-        machine = InMemoryMachine(self.spawn(vm, memory, paused))
+    async def _launch(self, spec, memory, *, paused):
+        instance = InMemoryInstance(self.spawn(spec, memory, paused))
         try:
-            await machine.is_paused()
+            await instance.is_paused()
         except BaseException:
-            await machine.jail.destroy()
+            await instance.destroy()
             raise
-        return machine
+        return instance
 
-    def spawn(self, vm, memory, paused):
+    def spawn(self, spec, memory, paused):
         """As in a real jail, the process is recorded before it may start."""
-        options = {"directory": str(vm.directory), "shape": asdict(vm.shape)}
+        options = {"directory": str(spec.directory), "shape": asdict(spec.shape)}
         options |= {"memory": memory, "paused": paused}
         argv = [str(self.program), "-I", "-S", "-c", _PROGRAM, json.dumps(options)]
         with ExitStack() as stack:
             (held, release), owner = os.pipe(), os.pidfd_open(self.owner)
             for fd in (held, release, owner):
                 stack.callback(os.close, fd)
-            console = stack.enter_context((vm.directory / "console.log").open("wb")).fileno()
+            console = stack.enter_context((spec.directory / "console.log").open("wb")).fileno()
             fds = {0: held, 1: console, 2: console, OWNER_FD: owner}
             for number, name in ((MONITOR_FD, _MONITOR), (AGENT_FD, _AGENT)):
-                fds[number] = stack.enter_context(sockets.listen(vm.directory / name)).fileno()
+                fds[number] = stack.enter_context(sockets.listen(spec.directory / name)).fileno()
             process = spawn_detached(argv, fds)
-            (jail := Jail(vm.directory, process, process, [])).record()
+            (jail := Jail(spec.directory, process, process, [])).record()
             os.write(release, b"\n")
         return jail
 
@@ -144,4 +171,8 @@ def link_program(directory):
     return program
 
 
-select._MACHINES[NAME] = InMemoryMachine
+def _flatten(folder):
+    return [name for name in (BASE, GUEST) if (folder / name).exists()]
+
+
+drivers.DRIVERS[NAME] = Driver(layout=LAYOUT, adopt=InMemoryInstance.adopt, flatten=_flatten)

@@ -48,7 +48,7 @@ def test_room_that_another_program_takes_is_a_refusal_too(disk):
 def test_only_the_pages_that_differ_need_room(disk, tmp_path):
     for name in ("now", "base"):
         files.create_sparse(tmp_path / name, 50 * MIB)
-    changes = pages.Changes(tmp_path / "now", 0, [(0, 50 * MIB)])
+    changes = pages.DirtyMemory(tmp_path / "now", 0, [(0, 50 * MIB)])
     with changes.path.open("r+b", 0) as now:
         now.write(b"x" * 25 * MIB)
         with pytest.raises(CapacityError):

@@ -17,11 +17,12 @@ from spacebox.host.isolation.jail import Jail, Jailer
 from spacebox.node.agent.client import Agent
 from spacebox.node.sandbox import pools
 from spacebox.node.storage import snapshot_format
-from spacebox.runtime.microvm.firecracker import FirecrackerMachine
-from spacebox.runtime.microvm.qemu import QemuMachine
+from spacebox.runtime.microvm import vm
+from spacebox.runtime.microvm.firecracker import FirecrackerVm
+from spacebox.runtime.microvm.qemu import QemuVm
 from spacebox.store.queries import operations
 from tests.support.in_memory import host
-from tests.support.in_memory.runtime import InMemoryMachine, InMemoryRuntime
+from tests.support.in_memory.runtime import InMemoryInstance, InMemoryRuntime
 
 ARMED = Path(os.environ["SPACEBOX_HOME"], "crash-at")
 steps = itertools.count()
@@ -66,14 +67,15 @@ def main():
     for owner, names in (
         (operations, "claim succeed"),
         (files, "write_atomic remove_tree"),
-        (snapshot_format, "store_memory seal"),
+        (snapshot_format, "seal"),
+        (vm, "write_checkpoint"),
         (Jailer, "start"),
         (InMemoryRuntime, "spawn"),
         (Jail, "destroy"),
         (Agent, "freeze initialise"),
-        (QemuMachine, "pause resume capture"),
-        (FirecrackerMachine, "pause resume capture"),
-        (InMemoryMachine, "pause resume capture"),
+        (QemuVm, "pause resume _capture"),
+        (FirecrackerVm, "pause resume _capture"),
+        (InMemoryInstance, "pause resume checkpoint"),
     ):
         for name in names.split():
             setattr(owner, name, watched(getattr(owner, name)))

@@ -1,7 +1,9 @@
 """What must be true of the things that `populate.py` made, wherever they have got to."""
 
 from spacebox import Credential, Dataset, Sandbox, Template
-from spacebox.runtime.base import DISK, MEMORY, PAGES, SCRATCH, boot_files
+from spacebox.images.templates import IMAGE
+from spacebox.node.storage.drives import DATASET_DRIVES, DISK
+from spacebox.runtime.microvm.vm import LAYOUT, MEMORY, PAGES
 
 DAY = 24 * 3600
 PORT = 8000
@@ -26,7 +28,7 @@ def listing(server):
 
 def files_holding(home, text):
     """But for guests' own memory and disks, and the images that they boot from."""
-    guests = {DISK, MEMORY, PAGES, *SCRATCH, *boot_files(home)}
+    guests = {DISK, MEMORY, PAGES, IMAGE, *DATASET_DRIVES, *LAYOUT.scratch, *LAYOUT.system}
     paths = (path for path in home.rglob("*") if path.name not in guests and path.is_file())
     # A node's cache has the same files again, named by their digests.
     paths = (path for path in paths if path.parent != home / "shared")

@@ -107,7 +107,7 @@ WEAKENINGS = [
         "a neighbour's disk is reused", "isolation.neighbours", "its neighbour's are not",
         LAUNCHER, "            pooled = await self._take_over(",
         "            if any(directory.parent.glob('*/sandbox.json')):\n"
-        "                raise VmError('there is a disk to reuse')\n"
+        "                raise InstanceError('there is a disk to reuse')\n"
         "            pooled = await self._take_over(",
         LAUNCHER, "format_disk(directory / DISK, vm.shape.disk_mib)",
         "files.copy_sparse(next(directory.parent.glob('*/disk')), directory / DISK)",

@@ -7,9 +7,10 @@ import pytest
 from spacebox.config.settings import Settings
 from spacebox.model.errors import NotRunningError
 from spacebox.model.sandbox.lifecycle import State
+from spacebox.model.sandbox.spec import BootInfo
 from spacebox.node.sandbox.hosted import HostedSandbox, NodeContext
 from spacebox.node.sandbox.state_file import Record
-from spacebox.runtime.base import DISK
+from spacebox.node.storage.drives import DISK
 
 
 def test_a_failed_suspend_does_not_undo_the_loss_of_its_vm(tmp_path, monkeypatch):
@@ -29,7 +30,11 @@ def test_a_failed_suspend_does_not_undo_the_loss_of_its_vm(tmp_path, monkeypatch
         network = AsyncMock(**{"unplug.side_effect": lambda _: lost.set()})
         async with asyncio.TaskGroup() as tasks:
             surroundings = NodeContext(Settings(), tasks, asyncio.Queue(), network)
-            sandbox = HostedSandbox(tmp_path, Record.model_construct(), surroundings)
+            sandbox = HostedSandbox(
+                tmp_path,
+                Record.model_construct(boot=BootInfo("qemu", "tcg", "cold", "", ())),
+                surroundings,
+            )
             suspending = asyncio.create_task(sandbox.suspend())
             assert await asyncio.to_thread(writing.wait, 60)
             await sandbox._on_loss("the VM ended unexpectedly")

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from spacebox.node.storage.snapshot_format import checksum, store_memory
-from spacebox.runtime.base import VmError
+from spacebox.node.storage.snapshot_format import checksum
+from spacebox.runtime.base import InstanceError
 from spacebox.runtime.microvm import pages
 from spacebox.runtime.microvm.pages import PAGE
+from spacebox.runtime.microvm.vm import write_checkpoint
 
 
 def test_only_the_pages_that_differ_are_stored_and_they_go_back(tmp_path):
@@ -26,7 +27,7 @@ def test_only_the_pages_that_differ_are_stored_and_they_go_back(tmp_path):
         (400, 401),
         (599, 600),
     ]
-    pages.pack(pages.Changes(Path("/proc/self/mem"), origin, ranges), base, tmp_path / "pages")
+    pages.pack(pages.DirtyMemory(Path("/proc/self/mem"), origin, ranges), base, tmp_path / "pages")
     assert (tmp_path / "pages").stat().st_size // PAGE == 300
     (merged := tmp_path / "merged").write_bytes(base.read_bytes())
     pages.unpack(tmp_path / "pages", merged)
@@ -50,7 +51,7 @@ def test_a_vmm_that_dies_while_it_is_saved_is_no_fault_of_the_host(tmp_path, rea
     with subprocess.Popen(["true"]) as vmm:
         os.waitid(os.P_PID, vmm.pid, os.WEXITED | reaping)
         ranges = pages.private_ranges(vmm.pid, 0, PAGE)
-        with pytest.raises(VmError, match="the VM ended"):
-            store_memory(
-                tmp_path, pages.Changes(Path(f"/proc/{vmm.pid}/mem"), 0, ranges), PAGE, folder
+        with pytest.raises(InstanceError, match="the VM ended"):
+            write_checkpoint(
+                tmp_path, pages.DirtyMemory(Path(f"/proc/{vmm.pid}/mem"), 0, ranges), PAGE, folder
             )

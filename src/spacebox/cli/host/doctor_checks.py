@@ -147,10 +147,10 @@ def _runtime(builder: AssetBuilder) -> Iterator[Check]:
     if caveats:
         detail += f": {' '.join(caveats)}"
     yield Check("runtime", "warn" if caveats else "ok", detail, fix)
-    if equipment.bases.exists("seed", builder.settings.default_shape):
-        yield Check("snapshot", "ok", "the seed template has its base snapshot")
-    else:
+    if equipment.bases.is_missing("seed", builder.settings.default_shape):
         yield Check("snapshot", "warn", "the first create will have to build one", _SETUP)
+    elif runtime.capabilities.base_snapshots:
+        yield Check("snapshot", "ok", "the seed template has its base snapshot")
     yield from _suspended(builder.paths, runtime.compatibility)
 
 

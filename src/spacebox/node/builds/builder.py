@@ -28,6 +28,7 @@ from spacebox.node.builds.pulls import Puller
 from spacebox.node.builds.workspace import Site
 from spacebox.node.sandbox.launcher import Launcher
 from spacebox.node.storage import datasets
+from spacebox.runtime import drivers
 
 
 class LocalBuilder:
@@ -72,13 +73,13 @@ class LocalBuilder:
             self._made[spec.id] = digest
             await announce(digest)
             await asyncio.to_thread(self._shelve, digest, image, config)
-            site.say(
-                "==> taking the base snapshot" + (", once it is ready" if config.service else "")
-            )
+            if self._equipment.runtime.capabilities.base_snapshots:
+                when = ", once it is ready" if config.service else ""
+                site.say(f"==> taking the base snapshot{when}")
             await self._equipment.built_ins.ensure_image(digest)
             if spec.force:
                 await self._equipment.bases.discard(digest, spec.shape)
-            await self._equipment.bases.get(digest, spec.shape)
+            await self._equipment.bases.ensure(digest, spec.shape)
         release = await self.describe(digest)
         assert release
         return release
@@ -183,10 +184,10 @@ class LocalBuilder:
 
 
 async def sweep(directory: Path) -> None:
-    """End every jail under `directory`, and delete it."""
+    """End every guest and helper program under `directory`, and delete it."""
     for place in (directory, *directory.rglob("*/")):
-        if place.is_dir() and (jail := Jail.find(place)):
-            await jail.destroy()
+        if place.is_dir() and not await drivers.destroy(place) and (helper := Jail.find(place)):
+            await helper.destroy()
     await asyncio.to_thread(files.remove_tree, directory)
 
 

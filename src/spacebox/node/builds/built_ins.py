@@ -43,16 +43,15 @@ class BuiltIns:
         name = built_in.canonical(name)
         await self.ensure_image(name)
         if not await self.bases.is_ready(name, shape := self.shapes[name]):
-            await self._shared(f"{name} snapshot", lambda: self.bases.get(name, shape))
+            await self._shared(f"{name} snapshot", lambda: self.bases.ensure(name, shape))
 
     async def ensure_system(self) -> Checksums:
-        """The kernel, the initrd and the tools drive, verified."""
-        assets = self.bases.assets
-        boot, tools = (
-            await self._sound("kernel", assets.boot),
-            await self._sound("tools", assets.tools),
-        )
-        return {"kernel": boot["kernel"], "initrd": boot["initrd"], "tools": tools["tools"]}
+        """Verify the system images that the runtime needs, and return their files' checksums."""
+        checksums: Checksums = {}
+        for image, names in self.bases.runtime.layout.images.items():
+            of_image = await self._sound(image, self.bases.assets.system[image])
+            checksums |= {name: of_image[name] for name in names}
+        return checksums
 
     async def ensure_image(self, name: str) -> Checksums:
         """All that a guest of any template boots from, verified. A release can't be built here."""

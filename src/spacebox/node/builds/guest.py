@@ -119,17 +119,20 @@ class BuildGuest:
 @asynccontextmanager
 async def booted(site: Site, launcher: Launcher, image: Path) -> AsyncIterator[BuildGuest]:
     equipment, settings, network = launcher.equipment, launcher.settings, launcher.network
+    if not equipment.runtime.capabilities.builds:
+        raise BuildError(f"this host's runtime, {equipment.runtime.name}, can't run build steps")
     await equipment.built_ins.ensure_system()
     async with ScratchGuests(site.scratch(), settings).guest(
         equipment.runtime,
-        equipment.assets.files_with(image),
+        equipment.assets.system,
+        image,
         site.spec.build_shape,
         settings.boot_timeout_seconds,
-    ) as (machine, agent):
-        directory = machine.jail.directory
+    ) as (instance, agent):
+        directory = instance.directory
         try:
             await network.set_egress(directory.name, site.spec.egress)
-            await network.plug(directory, machine.jail)
+            await network.plug(directory, instance.network_namespace)
             await agent.initialise(site.spec.id, launcher.certificates(directory), settings)
             await agent.call("mark")
             yield BuildGuest(site, agent, directory)

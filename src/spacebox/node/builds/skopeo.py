@@ -24,6 +24,7 @@ from spacebox.model.templates.references import ImageReference
 from spacebox.node.builds import pull_failures
 from spacebox.node.network import traffic
 from spacebox.node.network.manager import Network
+from spacebox.runtime.jailed import JailNamespace
 from spacebox.util.tasks import first_completed
 
 Login = tuple[str, str]
@@ -125,7 +126,7 @@ class Skopeo:
                 try:
                     if errand.jail.program:  # Otherwise its outcome says why not.
                         await self.network.set_egress(spec.name, self._egress)
-                        await self.network.plug(spec.directory, errand.jail)
+                        await self.network.plug(spec.directory, JailNamespace(errand.jail))
                     hold.close()
                     outcome = await first_completed(errand.result(), *([watch()] if watch else []))
                 finally:

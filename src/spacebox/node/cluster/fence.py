@@ -6,7 +6,6 @@ node is let in again, those that are still its own carry on.
 
 import fcntl
 import os
-import signal
 import sys
 import time
 from contextlib import suppress
@@ -15,8 +14,8 @@ from pathlib import Path
 
 from spacebox.config.paths import Paths
 from spacebox.host import files
-from spacebox.host.isolation.jail import Jail
 from spacebox.host.processes import ProcessId, boot_id, spawn_detached
+from spacebox.runtime import drivers
 
 _CHECK_SECONDS = 0.25
 _LEASE_BYTES = 80
@@ -50,20 +49,17 @@ class Fence:
             ) as file:
                 file.write(text.ljust(_LEASE_BYTES))
             if had_lapsed and deadline > clock():
-                self._signal(signal.SIGCONT)
+                self._set_frozen(False)
         self._keep_watched()
 
     def enforce(self) -> bool:
         """Returns whether there is any VM."""
         with files.locked(self.paths.home / "lease.lock"):
-            return self.deadline > clock() or self._signal(signal.SIGSTOP)
+            return self.deadline > clock() or self._set_frozen(True)
 
-    def _signal(self, number: signal.Signals) -> bool:
-        jails = filter(None, map(Jail.find, self.paths.sandboxes.glob("*")))
-        programs = [program for jail in jails if (program := jail.program)]
-        for program in programs:
-            program.send(number)
-        return bool(programs)
+    def _set_frozen(self, frozen: bool) -> bool:
+        found = [each.set_frozen(frozen) for each in drivers.find_all(self.paths.sandboxes)]
+        return any(found)
 
     def _keep_watched(self) -> None:
         if self._watcher:

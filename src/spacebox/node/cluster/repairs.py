@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from spacebox.host import files
+from spacebox.host.checksums import verify
 from spacebox.model.cluster import FencingToken
 from spacebox.model.errors import FailedPreconditionError, NotFoundError
 from spacebox.model.network.rules import EgressConfig
@@ -18,8 +19,8 @@ from spacebox.node.cluster.storage_cache import StorageCache
 from spacebox.node.integrity import links
 from spacebox.node.local import LocalNode
 from spacebox.node.sandbox.state_file import Record
-from spacebox.node.storage.snapshot_format import SUSPENDED, Manifest, checksum
-from spacebox.runtime.base import DISK, MEMORY, PAGES
+from spacebox.node.storage.drives import DISK
+from spacebox.node.storage.snapshot_format import SUSPENDED, Manifest
 
 
 async def restore(
@@ -54,7 +55,7 @@ async def _repair(cache: StorageCache, token: FencingToken) -> None:
     """As far as it can. The sandbox has no VM."""
     if (record := Record.read(directory := cache.paths.sandboxes / token.sandbox_id)) is None:
         return
-    linked = links.only(record.checksums, record.checksums.keys() - {MEMORY})
+    linked = links.only(record.checksums, record.image_files)
     if token.durable_id:
         with suppress(NotFoundError, FailedPreconditionError):
             async with cache.fetched(token.durable_id):
@@ -85,11 +86,12 @@ async def _repair_memory(directory: Path, stored: Path, copies: links.Copies) ->
     folder = directory / SUSPENDED
     try:
         manifest = Manifest.read(folder)
-    except FailedPreconditionError:  # Storage's is for the same instant if these are the same.
+    except FailedPreconditionError:
         manifest = Manifest.read(stored)
-        for name in (DISK, PAGES):
-            if await asyncio.to_thread(checksum, folder / name) != manifest.checksums.get(name):
-                return
+        # Storage has the same checkpoint if the disk matches, and so does a file that is its alone.
+        faults = await verify.find_faults(folder, manifest.checksums)
+        if DISK in faults or faults.keys() >= set(manifest.own_files):
+            return
         await asyncio.to_thread(manifest.write, folder)
     if not await links.repair(folder, manifest.checksums, copies):
         await asyncio.to_thread(link_disk)

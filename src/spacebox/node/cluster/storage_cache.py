@@ -14,7 +14,6 @@ from spacebox.blobs.transfers import Transfers
 from spacebox.config.paths import Paths
 from spacebox.host.checksums import folders as checked
 from spacebox.host.checksums import verify
-from spacebox.images.templates import IMAGE
 from spacebox.model.cluster import SNAPSHOTS, TEMPLATES
 from spacebox.model.errors import FailedPreconditionError, NotFoundError
 from spacebox.model.ids import check_id
@@ -23,11 +22,9 @@ from spacebox.node.integrity import links, unrecorded
 from spacebox.node.local import LocalNode
 from spacebox.node.sandbox import env_sealing
 from spacebox.node.storage.snapshot_format import MANIFEST, Manifest
-from spacebox.runtime.base import BOOT_FILES, DATASET_DRIVES, MEMORY
+from spacebox.runtime import drivers
 
 log = structlog.get_logger()
-
-_SHARED = {*BOOT_FILES, *DATASET_DRIVES, IMAGE, MEMORY}
 
 
 class StorageCache:
@@ -73,7 +70,7 @@ class StorageCache:
             yield
 
     async def publish(self, key: str) -> None:
-        await self.transfers.publish(*self._place(key), shared=_SHARED)
+        await self.transfers.publish(*self._place(key), shared=_shared_names())
 
     async def drop(self, keys: Collection[str]) -> None:
         for key in keys:
@@ -115,6 +112,12 @@ class StorageCache:
         return SNAPSHOTS + key, self.paths.snapshots / check_id("snap", key, "snapshot_id")
 
 
+def _shared_names() -> set[str]:
+    """The names of the files that many bundles may have in common."""
+    of_runtimes = (name for each in drivers.layouts() for name in (*each.system, *each.shared))
+    return {*links.CONTENT_FILES, *of_runtimes}
+
+
 async def _damaged(folder: Path, *, is_new: bool) -> list[str]:
     """A fetch has just verified its own files, but only linked to those that bundles share."""
     if is_stored(folder.name):
@@ -128,9 +131,9 @@ async def _damaged(folder: Path, *, is_new: bool) -> list[str]:
         manifest = Manifest.read(folder)
     except FailedPreconditionError:
         return [MANIFEST]
-    linked = links.only(manifest.record.checksums, _SHARED - {MEMORY})
-    expected = linked | (links.only(manifest.checksums, _SHARED) if is_new else manifest.checksums)
-    return [*await verify.find_faults(folder, expected)]
+    linked = links.only(manifest.record.checksums, manifest.record.image_files)
+    saved = links.only(manifest.checksums, manifest.shared_files) if is_new else manifest.checksums
+    return [*await verify.find_faults(folder, linked | saved)]
 
 
 def _beyond(folders: list[Path], limit_bytes: int) -> tuple[list[str], int]:

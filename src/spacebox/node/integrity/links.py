@@ -13,16 +13,15 @@ import structlog
 from spacebox.host import files
 from spacebox.host.checksums import folders, verify
 from spacebox.host.checksums.verify import Checksums, Faults
+from spacebox.images.templates import IMAGE
 from spacebox.model.errors import FailedPreconditionError
 from spacebox.node.sandbox.state_file import Record
-from spacebox.runtime.base import DATASET_DRIVES, DISK, MEMORY
+from spacebox.node.storage.drives import DATASET_DRIVES, DISK
 
 log = structlog.get_logger()
 
-# A disk boots as well with any of these, so they can be replaced by the host's current ones.
-SYSTEM_FILES = ("kernel", "initrd", "tools")
 # What a disk was made on. Only the same bytes will do.
-CONTENT_FILES = ("template", *DATASET_DRIVES)
+CONTENT_FILES = (IMAGE, *DATASET_DRIVES)
 # An operator puts this file in a sandbox's directory to boot it once, and rescue what is on it.
 BOOT_ANYWAY = "boot-anyway"
 IMAGE_DAMAGED, SNAPSHOT_DAMAGED = DAMAGE_REASONS = ("image_damaged", "snapshot_damaged")
@@ -75,7 +74,8 @@ def replace(source: Path, target: Path) -> None:
 
 async def check_savable(directory: Path, record: Record) -> None:
     """Saved memory could never be restored over damaged files, and must not vouch for them."""
-    needed = only(record.checksums, ("tools", MEMORY, *CONTENT_FILES))
+    layout = record.layout
+    needed = only(record.checksums, (*layout.mounted, *layout.shared, *CONTENT_FILES))
     if found := await verify.find_faults(directory, needed):
         raise FailedPreconditionError(
             f"the sandbox's memory can't be saved: {verify.describe(found)}. Copy out what you "

@@ -16,10 +16,11 @@ from spacebox.host.checksums.verify import Checksums, Faults
 from spacebox.model.errors import FailedPreconditionError
 from spacebox.model.templates.builds import DATASET
 from spacebox.node.integrity import links, unrecorded
-from spacebox.node.integrity.links import BOOT_ANYWAY, CONTENT_FILES, SYSTEM_FILES
+from spacebox.node.integrity.links import BOOT_ANYWAY, CONTENT_FILES
 from spacebox.node.sandbox.state_file import Record
+from spacebox.node.storage.drives import DISK
 from spacebox.node.storage.snapshot_format import MANIFEST, SUSPENDED, Manifest
-from spacebox.runtime.base import DISK, MEMORY
+from spacebox.runtime import drivers
 
 _SHELVES = ("images", "programs", "bases")
 _BUILD_CACHE = "build-cache"
@@ -126,7 +127,7 @@ class Scanner:
             record = None
         if record is None:  # Listed among what no server can use.
             return {}
-        found = self._links(directory, record, (MEMORY,) if record.state == "live" else ())
+        found = self._links(directory, record, with_shared=record.state == "live")
         if not (directory / DISK).exists():
             found[DISK] = verify.MISSING
         if record.state == "suspended":
@@ -146,10 +147,12 @@ class Scanner:
         found = self._compare(folder, manifest.checksums)
         return found | self._links(folder, manifest.record) if with_links else found
 
-    def _links(self, directory: Path, record: Record, more: tuple[str, ...] = ()) -> Faults:
+    def _links(self, directory: Path, record: Record, *, with_shared: bool = False) -> Faults:
+        if record.boot.runtime not in drivers.DRIVERS:  # A newer spacebox wrote it.
+            return {}
         shelves = [directory.parent.parent / name for name in ("templates", "images")]
         checksums = record.checksums or unrecorded.of_links(shelves, directory, record)
-        names = (*SYSTEM_FILES, *CONTENT_FILES, *more)
+        names = (*record.image_files, *(record.layout.shared if with_shared else ()))
         return self._compare(directory, links.only(checksums, names))
 
     def _compare(self, folder: Path, expected: Checksums) -> Faults:

@@ -11,10 +11,10 @@ from spacebox.host.checksums import first_release, folders, hashing
 from spacebox.host.checksums.verify import Checksums
 from spacebox.images.templates import IMAGE
 from spacebox.model.errors import FailedPreconditionError
-from spacebox.node.integrity.links import SYSTEM_FILES
 from spacebox.node.sandbox.state_file import Record
+from spacebox.node.storage.drives import DATASET_DRIVES
 from spacebox.node.storage.snapshot_format import SUSPENDED, Manifest
-from spacebox.runtime.base import DATASET_DRIVES, MEMORY
+from spacebox.runtime.base import Layout
 
 log = structlog.get_logger()
 
@@ -56,8 +56,9 @@ def as_found(paths: Paths, directory: Path, record: Record) -> Checksums:
     """Blocks. For a record whose digest can't be relied on, since it has been made anew."""
     shelves = [paths.templates, paths.home / "images", paths.cache / "images"]
     checksums = _of_all_links(shelves, directory, record)
-    if (directory / MEMORY).exists():
-        checksums[MEMORY] = _of_memory(directory)
+    for name in record.layout.shared:
+        if (directory / name).exists():
+            checksums[name] = _of_shared_file(directory, name)
     return checksums
 
 
@@ -67,8 +68,8 @@ def _with_checksums(paths: Paths, directory: Path, record: Record) -> Record:
 
 
 def _of_all_links(shelves: list[Path], directory: Path, record: Record) -> Checksums:
-    names = (*SYSTEM_FILES, IMAGE, *DATASET_DRIVES[: len(record.boot.datasets)])
-    return {name: _of_link(shelves, directory / name) for name in names}
+    names = (*record.layout.system, IMAGE, *DATASET_DRIVES[: len(record.boot.datasets)])
+    return {name: _of_link(shelves, directory / name, record.layout) for name in names}
 
 
 def _of_built_in_template(record: Record) -> Checksums:
@@ -76,26 +77,26 @@ def _of_built_in_template(record: Record) -> Checksums:
     return {IMAGE: record.boot.template_digest} if record.workdir is None else {}
 
 
-def _of_memory(directory: Path) -> str:
+def _of_shared_file(directory: Path, name: str) -> str:
     for folder in (directory, directory / SUSPENDED):
         with suppress(FailedPreconditionError, KeyError):
-            return Manifest.read(folder).checksums[MEMORY]
-    return hashing.checksum(directory / MEMORY, sparse=True)
+            return Manifest.read(folder).checksums[name]
+    return hashing.checksum(directory / name, sparse=True)
 
 
-def _of_link(shelves: list[Path], link: Path) -> str:
-    name = link.name if link.name in SYSTEM_FILES else IMAGE
+def _of_link(shelves: list[Path], link: Path, layout: Layout) -> str:
+    name = link.name if link.name in layout.system else IMAGE
     try:
         for original in (path for shelf in shelves for path in shelf.glob(f"[!.]*/{name}")):
             if original.samefile(link):
                 folder = original.parent
                 return (folders.recorded(folder) or folders.inspect_unrecorded(folder))[name]
-        if name in ("tools", IMAGE) and first_release.squashfs_fault(link):
+        if name in (*layout.mounted, IMAGE) and first_release.squashfs_fault(link):
             return _LOST
         return hashing.checksum(link)
     except folders.DamagedError:
         return _LOST
     except FileNotFoundError:
         if link.exists():  # Something else has left its shelf meanwhile.
-            return _of_link(shelves, link)
+            return _of_link(shelves, link, layout)
         return _LOST

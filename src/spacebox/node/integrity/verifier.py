@@ -14,10 +14,10 @@ from spacebox.images.templates import IMAGE
 from spacebox.model.errors import BuildError, FailedPreconditionError, NotFoundError
 from spacebox.node.host_assets import HostAssets
 from spacebox.node.integrity import links
-from spacebox.node.integrity.links import BOOT_ANYWAY, CONTENT_FILES, SYSTEM_FILES
+from spacebox.node.integrity.links import BOOT_ANYWAY, CONTENT_FILES
 from spacebox.node.sandbox.state_file import Record
 from spacebox.node.storage.datasets import Mounts
-from spacebox.runtime.base import DATASET_DRIVES
+from spacebox.node.storage.drives import DATASET_DRIVES
 
 log = structlog.get_logger()
 
@@ -51,21 +51,24 @@ class Verifier:
     async def for_boot(self, directory: Path, record: Record) -> Checksums:
         """The sandbox's checksums, after any of its system files have had to be replaced."""
         await self.check_bootable(directory, record)
-        checksums = links.only(record.checksums, (*SYSTEM_FILES, *CONTENT_FILES))
-        if await verify.find_faults(directory, links.only(checksums, SYSTEM_FILES)):
+        layout = self.equipment.runtime.layout
+        checksums = links.only(record.checksums, (*layout.system, *CONTENT_FILES))
+        # Another runtime may have started it, from other system files.
+        lacks_some = not set(layout.system) <= set(record.layout.system)
+        if lacks_some or await verify.find_faults(directory, links.only(checksums, layout.system)):
             checksums |= await self.equipment.built_ins.ensure_system()
-            current = self.equipment.assets.files_with(directory / IMAGE)
-            for name in SYSTEM_FILES:  # All of them, since the initrd holds the kernel's modules.
-                await asyncio.to_thread(links.replace, current[name], directory / name)
+            # Replace all of them, since they only work together.
+            for name, source in layout.system_files(self.equipment.assets.system).items():
+                await asyncio.to_thread(links.replace, source, directory / name)
         return checksums
 
     async def check_wakeable(self, directory: Path, record: Record) -> None:
         """Its saved memory is the manifest's to verify."""
         await self.check_bootable(directory, record)
-        if await verify.find_faults(directory, links.only(record.checksums, SYSTEM_FILES)):
+        if await verify.find_faults(directory, links.only(record.checksums, record.layout.system)):
             with suppress(BuildError):  # A kernel of the same version comes out the same.
                 await self.equipment.built_ins.ensure_system()
-        if found := await self._repair(directory, record, (*SYSTEM_FILES, *CONTENT_FILES)):
+        if found := await self._repair(directory, record, record.image_files):
             raise links.cannot_wake(found)
 
     async def _repair(self, directory: Path, record: Record, names: tuple[str, ...]) -> Faults:

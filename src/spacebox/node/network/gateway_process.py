@@ -17,8 +17,8 @@ from spacebox.host.isolation import python_jail
 from spacebox.host.isolation.cgroups import JailLimits
 from spacebox.host.isolation.jail import Jail, Jailer, JailSpec
 from spacebox.model.sandbox.spec import MIB
-from spacebox.runtime.base import VmError
-from spacebox.runtime.microvm import launch
+from spacebox.runtime import jailed
+from spacebox.runtime.base import InstanceError
 from spacebox.util.tasks import with_timeout
 
 _SOCKET = "orders.sock"
@@ -26,7 +26,7 @@ _LIBRARIES = ("cryptography", "_cffi_backend", "dns", "h11", "h2", "hpack", "pyd
 _MAX_FILE_BYTES = max(journal.FILE_BYTES, 16 * MIB)
 
 
-class GatewayError(VmError):
+class GatewayError(InstanceError):
     """It has ended, hangs or makes no sense."""
 
 
@@ -70,7 +70,7 @@ class GatewayProcess:
             await jail.destroy()
         self.directory.mkdir(mode=0o700, exist_ok=True)
         with sockets.listen(self.directory / _SOCKET) as listener:
-            async with launch.launching(self.jailer, self._spec(listener)) as jail:
+            async with jailed.starting(self.jailer, self._spec(listener)) as jail:
                 listener.close()
                 return await self._connect(jail)
 
@@ -110,4 +110,4 @@ async def stop(directory: Path) -> str:
     if (jail := Jail.find(directory)) is None:
         return ""
     await jail.destroy()
-    return launch.console_tail(jail)
+    return jailed.console_tail(jail)

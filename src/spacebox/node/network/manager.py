@@ -12,8 +12,6 @@ import structlog
 
 from spacebox.gateway import control_protocol
 from spacebox.gateway.policy.operator import Operator
-from spacebox.host.isolation import netns
-from spacebox.host.isolation.jail import Jail
 from spacebox.model.errors import HostError, SpaceboxError, UnavailableError
 from spacebox.model.network.rules import EgressConfig
 from spacebox.model.network.traffic import Counters
@@ -21,6 +19,7 @@ from spacebox.node import metrics
 from spacebox.node.network import gateway_process, traffic, trust
 from spacebox.node.network.credential_usage import CredentialUsage
 from spacebox.node.network.gateway_process import GatewayError, GatewayProcess, Link
+from spacebox.runtime.base import NetworkNamespace
 from spacebox.util.tasks import background_task, first_completed, with_timeout
 
 log = structlog.get_logger()
@@ -53,12 +52,12 @@ class Sockets:
 @dataclass(frozen=True)
 class _Plug:
     directory: Path
-    jail: Jail
+    namespace: NetworkNamespace
     sockets: Sockets = field(default_factory=Sockets)
 
     @property
     def key(self) -> str:
-        return f"{self.directory.name}/{self.jail.monitor.pid}/{self.jail.monitor.started}"
+        return f"{self.directory.name}/{self.namespace.id}"
 
 
 class Network:
@@ -100,18 +99,20 @@ class Network:
         if sandbox_id in self._plugs:
             await self._settled(sandbox_id)  # Where that fails, nothing is connected.
 
-    def adopt(self, directory: Path, jail: Jail) -> None:
+    def adopt(self, directory: Path, namespace: NetworkNamespace) -> None:
         """Before `running`. A gateway that has outlived the last server goes on serving this VM."""
-        self._plugs[directory.name] = _Plug(directory, jail)
+        self._plugs[directory.name] = _Plug(directory, namespace)
 
-    async def prepare(self, jail: Jail) -> Sockets:
+    async def prepare(self, namespace: NetworkNamespace) -> Sockets:
         """The slow part of `plug`, for a VM that waits in a pool."""
-        if self._process is None or (vmm := jail.program) is None:
+        if self._process is None:
             return Sockets()
-        return Sockets(await asyncio.to_thread(netns.listen, vmm))
+        return Sockets(await asyncio.to_thread(namespace.listen))
 
-    async def plug(self, directory: Path, jail: Jail, prepared: Sockets | None = None) -> None:
-        plug = self._plugs[directory.name] = _Plug(directory, jail, prepared or Sockets())
+    async def plug(
+        self, directory: Path, namespace: NetworkNamespace, prepared: Sockets | None = None
+    ) -> None:
+        plug = self._plugs[directory.name] = _Plug(directory, namespace, prepared or Sockets())
         with closing(plug.sockets):
             problem = await self._settled(directory.name)
         if problem:
@@ -253,9 +254,7 @@ async def _attach(
     """We keep no copy of the sockets, so they close when the gateway dies."""
     with ExitStack() as stack:
         try:
-            if (vmm := plug.jail.program) is None:
-                return "its VM has ended"
-            fds = plug.sockets.take() or await asyncio.to_thread(netns.listen, vmm)
+            fds = plug.sockets.take() or await asyncio.to_thread(plug.namespace.listen)
             for fd in fds:
                 stack.callback(os.close, fd)
             for name in (STAND_INS, traffic.JOURNAL):

@@ -14,51 +14,45 @@ from typing import NoReturn
 from spacebox.config.settings import Settings
 from spacebox.host import files
 from spacebox.host.disk import space
-from spacebox.host.isolation.jail import Jail
-from spacebox.images.disk import format_disk
 from spacebox.model.errors import UnavailableError
 from spacebox.model.sandbox.spec import MIB, Shape
 from spacebox.node.agent.client import Agent
 from spacebox.node.agent.link import AgentFaultError, AgentLink
-from spacebox.node.storage import datasets
-from spacebox.runtime.base import DISK, Machine, Runtime, VmError, VmSpec
-from spacebox.runtime.microvm import launch
+from spacebox.node.storage import datasets, drives
+from spacebox.node.storage.drives import DISK
+from spacebox.runtime import drivers
+from spacebox.runtime.base import Instance, InstanceError, Runtime
 from spacebox.util.tasks import background_task, first_completed, with_timeout
 
 # What a guest may still write once the host's disk is low.
 ALLOWANCE_BYTES = 16 * MIB
 _RECONNECT_SECONDS = 0.02
 _ASKING_SECONDS = 5
-# While the disk has room, a VMM is asked only at every so many checks.
+# While the disk has room, an instance is asked only at every so many checks.
 _CHECK_SECONDS, _CHECKS_PER_QUESTION = 0.1, 50
 
 
-def link_files(sources: Mapping[str, Path], directory: Path) -> None:
-    for name, source in sources.items():
-        files.link_or_copy(source, directory / name)
-
-
-async def vm_end(machine: Machine) -> NoReturn:
-    await machine.jail.wait()
+async def vm_end(instance: Instance) -> NoReturn:
+    await instance.wait()
     raise ConnectionResetError
 
 
-async def has_stopped_itself(machine: Machine) -> bool:
-    with suppress(VmError, TimeoutError):
-        return await with_timeout(machine.is_out_of_room(), _ASKING_SECONDS)
+async def has_stopped_itself(instance: Instance) -> bool:
+    with suppress(InstanceError, TimeoutError):
+        return await with_timeout(instance.is_blocked_on_disk(), _ASKING_SECONDS)
     return False
 
 
-async def out_of_room(machine: Machine) -> NoReturn:
+async def out_of_room(instance: Instance) -> NoReturn:
     """Raises CapacityError once the guest can't go on, or must not, for lack of disk space."""
-    disk = machine.jail.directory / DISK
+    disk = instance.directory / DISK
     allowed = space.allocated(disk) + ALLOWANCE_BYTES
     for count in itertools.count(1):
         await asyncio.sleep(_CHECK_SECONDS)
         critical = space.is_critical(disk)
-        if critical and (space.allocated(disk) > allowed or not machine.stops_when_full):
+        if critical and (space.allocated(disk) > allowed or not instance.pauses_when_disk_full):
             break
-        if (critical or count % _CHECKS_PER_QUESTION == 0) and await has_stopped_itself(machine):
+        if (critical or count % _CHECKS_PER_QUESTION == 0) and await has_stopped_itself(instance):
             break
     raise space.disk_full_error("the sandbox's writes")
 
@@ -67,38 +61,40 @@ def describe_loss(error: Exception) -> str:
     return "the VM ended unexpectedly" if isinstance(error, ConnectionError) else str(error)
 
 
-async def greet(machine: Machine, settings: Settings, seconds: float, *, resync: bool) -> Agent:
+async def greet(instance: Instance, settings: Settings, seconds: float, *, resync: bool) -> Agent:
     """Wait for the agent's first answer. Raises AgentFaultError or ConnectionError."""
 
     async def handshake() -> AgentLink:
         while True:
             with suppress(OSError):
                 patience = settings.agent_timeout_seconds
-                return await AgentLink.open(machine.connect, patience, resync=resync)
+                return await AgentLink.open(instance.connect, patience, resync=resync)
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     try:
         async with asyncio.timeout(seconds):
-            return Agent(await first_completed(handshake(), vm_end(machine)))
+            return Agent(await first_completed(handshake(), vm_end(instance)))
     except TimeoutError:
         raise AgentFaultError(f"the agent did not answer within {seconds:g} s") from None
 
 
 @asynccontextmanager
-async def bringing_up(machine: Machine, settings: Settings, seconds: float) -> AsyncIterator[Agent]:
-    """Serve a new VM's link while the body runs. On failure, destroy the VM and raise VmError."""
+async def bringing_up(
+    instance: Instance, settings: Settings, seconds: float
+) -> AsyncIterator[Agent]:
+    """Serve a new instance's link while the body runs. On failure, destroy the instance."""
     agent = None
     try:
-        async with background_task(out_of_room(machine)):
-            agent = await greet(machine, settings, seconds, resync=False)
+        async with background_task(out_of_room(instance)):
+            agent = await greet(instance, settings, seconds, resync=False)
             async with background_task(agent.link.run()):
                 yield agent
     except BaseException as error:
         if agent:
             agent.link.close(UnavailableError("the VM is gone"))
-        await machine.jail.destroy()
-        if isinstance(error, AgentFaultError | ConnectionError | VmError):
-            raise VmError(launch.with_console(describe_loss(error), machine.jail)) from error
+        await instance.destroy()
+        if isinstance(error, AgentFaultError | ConnectionError | InstanceError):
+            raise InstanceError(instance.with_console(describe_loss(error))) from error
         raise
 
 
@@ -113,28 +109,30 @@ class ScratchGuests:
     async def guest(
         self,
         runtime: Runtime,
-        boot_files: Mapping[str, Path],
+        system_images: Mapping[str, Path],
+        image: Path,
         shape: Shape,
         seconds: float,
         *,
         for_base: bool = False,
         dataset_drives: bool = False,
-    ) -> AsyncIterator[tuple[Machine, Agent]]:
+    ) -> AsyncIterator[tuple[Instance, Agent]]:
         with ExitStack() as stack:
             self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             with files.locked(self.directory / ".lock"):
                 place = Path(tempfile.mkdtemp(dir=self.directory))
                 _claim(place, stack)
             stack.callback(files.remove_tree, place)
-            link_files(boot_files, place)
+            spec = drives.instance_spec(place, shape, datasets=dataset_drives)
+            files.link_or_copy(image, spec.image.file)
             if dataset_drives:
                 datasets.lay_out_stand_ins(place)
-            await asyncio.to_thread(format_disk, place / DISK, shape.disk_mib)
-            machine = await runtime.boot(VmSpec(place.name, place, shape), for_base=for_base)
-            async with bringing_up(machine, self.settings, seconds) as agent:
-                yield machine, agent
+            await asyncio.to_thread(runtime.prepare, spec, system_images, None)
+            instance = await runtime.boot(spec, for_base=for_base)
+            async with bringing_up(instance, self.settings, seconds) as agent:
+                yield instance, agent
             agent.link.close(UnavailableError("the VM is gone"))
-            await machine.jail.destroy()
+            await instance.destroy()
 
     async def sweep(self) -> None:
         """Destroy the VMs of owners that were killed."""
@@ -148,8 +146,7 @@ class ScratchGuests:
                         _claim(place, stack)
                         abandoned.append(place)
             for place in abandoned:
-                if jail := Jail.find(place):
-                    await jail.destroy()
+                await drivers.destroy(place)
                 files.remove_tree(place)
 
 

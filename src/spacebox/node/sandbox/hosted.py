@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -13,11 +13,9 @@ import structlog
 from spacebox.config.settings import Settings
 from spacebox.host import files
 from spacebox.host.disk import space
-from spacebox.host.isolation.jail import Jail
-from spacebox.host.processes import boot_id
 from spacebox.model.errors import CapacityError, LinkResetError, SpaceboxError, UnavailableError
 from spacebox.model.sandbox.lifecycle import PAUSED_FOR_DISK_SPACE, State, not_running
-from spacebox.model.sandbox.spec import MIB, SandboxReport
+from spacebox.model.sandbox.spec import SandboxReport
 from spacebox.node.agent.client import Agent
 from spacebox.node.integrity import links
 from spacebox.node.network.manager import STAND_INS, Network
@@ -27,9 +25,9 @@ from spacebox.node.sandbox.launcher import Launched
 from spacebox.node.sandbox.state_file import Record
 from spacebox.node.sandbox.supervisor import AgentSupervisor
 from spacebox.node.storage import snapshot_format
-from spacebox.runtime import select
-from spacebox.runtime.base import DEVICES, DISK, MEMORY, PAGES, SCRATCH, Machine, VmError
-from spacebox.runtime.microvm import launch
+from spacebox.node.storage.drives import DISK
+from spacebox.runtime import drivers
+from spacebox.runtime.base import Instance, InstanceError, InstanceProcesses
 from spacebox.util.tasks import first_completed
 
 log = structlog.get_logger()
@@ -80,10 +78,10 @@ class HostedSandbox:
         return State.PAUSED if self._tether.paused else State.RUNNING
 
     @property
-    def machine(self) -> Machine:
-        if self._tether.machine is None:
+    def instance(self) -> Instance:
+        if self._tether.instance is None:
             raise not_running(self.id, self.state, self._why)
-        return self._tether.machine
+        return self._tether.instance
 
     @property
     def _why(self) -> str | None:
@@ -122,28 +120,28 @@ class HostedSandbox:
             raise
         if launched.certificates:  # Only now, or the time that it carries would be stale.
             launched.agent.introduce(self.id, launched.certificates, self._surroundings.settings)
-        self._tether.hold(launched.machine, launched.agent, paused=False)
+        self._tether.hold(launched.instance, launched.agent, paused=False)
 
     async def adopt(self) -> None:
         """Take over from an earlier server."""
-        jail = Jail.find(self.directory)
+        instance = self.record.driver.adopt(self.directory)
         if self.record.state != "live":
-            if jail:  # A stop, a start, a suspend or a wake was cut off.
+            if drivers.find(self.directory):  # A stop, a start, a suspend or a wake was cut off.
                 await self._free_vm()
-        elif jail is None or jail.monitor.boot != boot_id():
+        elif instance is None or instance.predates_host_boot:
             await self._end("stopped")  # The host has rebooted.
         else:
-            machine = select.adopt(self.record.boot.runtime, jail)
             try:
                 waits = (self.directory / _WAITS_FOR_ROOM).exists() or (
-                    not (self.directory / _STAYS_PAUSED).exists() and await machine.is_out_of_room()
+                    not (self.directory / _STAYS_PAUSED).exists()
+                    and await instance.is_blocked_on_disk()
                 )
-                await self._put_back(machine, resync=True)
+                await self._put_back(instance, resync=True)
                 self.waits_for_room = waits and self._tether.paused
                 if not self._tether.paused:
                     self._stop_waiting()
-                self._surroundings.network.adopt(self.directory, jail)
-            except VmError:
+                self._surroundings.network.adopt(self.directory, instance.network_namespace)
+            except InstanceError:
                 await self._end("failed", "the VM ended while no server was running")
 
     async def pause(self) -> None:
@@ -151,7 +149,7 @@ class HostedSandbox:
             if self.state is not State.PAUSED:
                 with suppress(CapacityError):  # Then it is paused already.
                     await self._while_it_has_room(lambda: self._ask(Agent.drain))
-                await self.machine.pause()
+                await self.instance.pause()
                 self._tether.note_paused(True)
             self._stop_waiting()
             with suppress(OSError):
@@ -202,9 +200,9 @@ class HostedSandbox:
         try:
             space.check(folder, 0, "the sandbox's memory")
             folder.mkdir()
-            async with self.captured(folder) as resync:
+            async with self.captured(folder) as (saved, resync):
                 files.link_or_copy(self.directory / DISK, folder / DISK)
-                checksums = await asyncio.to_thread(self._seal, folder, resync)
+                checksums = await asyncio.to_thread(self._seal, folder, saved, resync)
                 changes = {"state": "suspended", "checksums": checksums}
                 await self.note(self.record.model_copy(update=changes))
         except (OSError, SpaceboxError) as error:
@@ -217,10 +215,10 @@ class HostedSandbox:
         await self.let_go(not_running(self.id, State.SUSPENDED))
         await self._free_vm()
 
-    async def wake(self, machine: Machine, *, resync: bool) -> None:
-        """`machine` holds our saved memory, and has not run. Once it has, that memory is stale."""
+    async def wake(self, instance: Instance, *, resync: bool) -> None:
+        """`instance` holds our saved memory, and has not run. Once it has, that memory is stale."""
         try:
-            await self._surroundings.network.plug(self.directory, machine.jail)
+            await self._surroundings.network.plug(self.directory, instance.network_namespace)
             (self.directory / SHOULD_RUN).touch()
             self._tether.make_callers_wait()
             boot = replace(self.record.boot, boot_mode="snapshot")
@@ -229,7 +227,7 @@ class HostedSandbox:
             await self.let_go(not_running(self.id, State.SUSPENDED))
             await self._free_vm()
             raise
-        await self._put_back(machine, resync=resync, whatever_happens=True)
+        await self._put_back(instance, resync=resync, whatever_happens=True)
         self._waking = True
         try:
             with suppress(CapacityError):  # It is awake, and waits for room.
@@ -238,17 +236,19 @@ class HostedSandbox:
             await self.let_go(error)
             await self._end("failed", self.record.failure or error.message)
             await self._back_to_sleep()
-            raise VmError(
+            raise InstanceError(
                 f"the guest did not wake: {self.record.failure or error.message}"
             ) from error
         finally:
             self._waking = False
-        # Freeing its blocks is the slow part, and happens when we close it, behind the caller.
-        pages = (self.directory / snapshot_format.SUSPENDED / PAGES).open("rb")
+        # Freeing the blocks is slow. It happens when we close the files, after the caller has gone.
+        folder, held = self.directory / snapshot_format.SUSPENDED, ExitStack()
         try:
-            await asyncio.to_thread(files.remove_tree, self.directory / snapshot_format.SUSPENDED)
+            for path in folder.iterdir():
+                held.enter_context(path.open("rb"))
+            await asyncio.to_thread(files.remove_tree, folder)
         finally:
-            self._surroundings.tasks.create_task(asyncio.to_thread(pages.close))
+            self._surroundings.tasks.create_task(asyncio.to_thread(held.close))
 
     async def _back_to_sleep(self) -> None:
         """The saved memory is still good if the VM never wrote to its disk."""
@@ -258,35 +258,30 @@ class HostedSandbox:
             await self.note(self.record.model_copy(update={"state": "suspended", "failure": None}))
 
     @asynccontextmanager
-    async def captured(self, folder: Path) -> AsyncIterator[bool]:
+    async def captured(self, folder: Path) -> AsyncIterator[tuple[list[str], bool]]:
         """Store the VM's memory in `folder`, and keep the VM still while the body runs.
 
-        Yields whether the agent's stream will need a resync. The guest's commands are stored
-        frozen, so that none runs in a clone before it has fresh randomness and the time.
+        Yields the saved files, and whether the agent's stream will need a resync. Commands are
+        stored frozen, so that none runs in a clone before it has fresh randomness and the time.
         """
         async with self._pausing:
-            machine, was_paused, resync = self.machine, self._tether.paused, True
+            instance, was_paused, resync = self.instance, self._tether.paused, True
             (self.directory / (SHOULD_PAUSE if was_paused else SHOULD_RUN)).touch()
             try:
                 if was_paused:
-                    await machine.resume()
+                    await instance.resume()
                     self._tether.note_paused(False)
                 agent = await self._while_it_has_room(self.agent)
                 self._tether.make_callers_wait()
                 seconds = self._surroundings.settings.agent_timeout_seconds / 2
                 resync = not await self._while_it_has_room(lambda: agent.freeze(seconds))
                 await self._tether.let_go(LinkResetError(), for_good=False)
-                await machine.pause()
-                size = self.record.shape.memory_mib * MIB
-                changes = await machine.capture(size)
-                await asyncio.to_thread(
-                    snapshot_format.store_memory, self.directory, changes, size, folder
-                )
-                yield resync
+                await instance.pause()
+                yield await instance.checkpoint(self.record.shape, folder), resync
             finally:
                 if self.record.state == "live":
                     await self._tether.let_go(LinkResetError(), for_good=False)
-                    await self._put_back(machine, resync=resync, whatever_happens=True)
+                    await self._put_back(instance, resync=resync, whatever_happens=True)
                 elif self.record.state != "suspended":
                     await self.let_go(not_running(self.id, self.state, self._why))
 
@@ -305,33 +300,35 @@ class HostedSandbox:
 
     async def _while_it_has_room(self, wait: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Wait for the guest. If it runs out of room, pause it and raise CapacityError."""
-        if (machine := self._tether.machine) is None:
+        if (instance := self._tether.instance) is None:
             return await wait()
         try:
-            return await first_completed(wait(), out_of_room(machine))
+            return await first_completed(wait(), out_of_room(instance))
         except CapacityError:
             await self._pause_for_room()
             raise
 
     async def _pause_for_room(self) -> None:
-        machine = self.machine
+        instance = self.instance
         is_ours = not (self.directory / SHOULD_PAUSE).exists()
         with suppress(OSError):  # Without the file, a restart only leaves it paused.
             self._remove(SHOULD_RUN)
             if is_ours:
                 (self.directory / _WAITS_FOR_ROOM).touch()
-        await machine.pause()
+        await instance.pause()
         self.waits_for_room |= is_ours
         self._tether.note_paused(True)
         log.warning("sandbox paused", sandbox_id=self.id, why=PAUSED_FOR_DISK_SPACE)
         self._surroundings.changed.put_nowait(self.id)
 
     async def _resume(self) -> None:
-        machine, waited = self.machine, self.waits_for_room
+        instance, waited = self.instance, self.waits_for_room
         # Its owner may wake it early to delete files, but not so often that others are paused.
-        if (waited or not machine.stops_when_full) and space.is_critical(self.directory, times=2):
+        if (waited or not instance.pauses_when_disk_full) and space.is_critical(
+            self.directory, times=2
+        ):
             raise space.disk_full_error("the sandbox's writes")
-        await machine.resume()
+        await instance.resume()
         self._tether.note_paused(False)
         self._stop_waiting()
         if waited:
@@ -344,23 +341,23 @@ class HostedSandbox:
             self._remove(_WAITS_FOR_ROOM, _STAYS_PAUSED)
 
     async def _put_back(
-        self, machine: Machine, *, resync: bool, whatever_happens: bool = False
+        self, instance: Instance, *, resync: bool, whatever_happens: bool = False
     ) -> None:
         """Hold the VM, in the state that it should be in."""
         paused = False
         # If it has died, the tether finds that out.
-        with suppress(*[VmError] if whatever_happens else []):
+        with suppress(*[InstanceError] if whatever_happens else []):
             if (self.directory / SHOULD_RUN).exists():
-                await machine.resume()
+                await instance.resume()
             elif paused := (self.directory / SHOULD_PAUSE).exists():
-                await machine.pause()
+                await instance.pause()
             else:
-                paused = await machine.is_paused()
-        self._tether.hold(machine, None, paused=paused, resync=resync)
+                paused = await instance.is_paused()
+        self._tether.hold(instance, None, paused=paused, resync=resync)
         self._remove(SHOULD_RUN, SHOULD_PAUSE)
 
-    def _seal(self, folder: Path, resync: bool) -> dict[str, str]:
-        manifest = snapshot_format.seal(folder, self.record, resync=resync)
+    def _seal(self, folder: Path, saved: list[str], resync: bool) -> dict[str, str]:
+        manifest = snapshot_format.seal(folder, self.record, saved, resync=resync)
         for name in NETWORK_FILES:
             with suppress(FileNotFoundError):
                 files.sync(self.directory / name)
@@ -379,22 +376,21 @@ class HostedSandbox:
         """Free the VM, drop its memory and keep its disk."""
         self._tether.clock.forget_starts()
         self.record = self.record.model_copy(update={"state": state, "failure": problem})
-        if (jail := await self._free_vm()) and problem:
-            failure = launch.with_console(problem, jail)
+        if (ended := await self._free_vm()) and problem:
+            failure = ended.with_console(problem)
             self.record = self.record.model_copy(update={"failure": failure})
         await asyncio.to_thread(files.sync, self.directory / DISK)
         await self.note(self.record)
         if not self._waking:
-            self._remove(MEMORY)
+            self._remove(*self.record.layout.shared)
             await asyncio.to_thread(files.remove_tree, self.directory / snapshot_format.SUSPENDED)
 
-    async def _free_vm(self) -> Jail | None:
-        if jail := Jail.find(self.directory):
-            await jail.destroy()
+    async def _free_vm(self) -> InstanceProcesses | None:
+        ended = await drivers.destroy(self.directory)
         await self._surroundings.network.unplug(self.id)
-        self._remove(DEVICES, *SCRATCH, SHOULD_RUN, SHOULD_PAUSE)
+        self._remove(*self.record.layout.scratch, SHOULD_RUN, SHOULD_PAUSE)
         self._stop_waiting()
-        return jail
+        return ended
 
     def _remove(self, *names: str) -> None:
         for name in names:

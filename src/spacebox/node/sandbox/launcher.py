@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import structlog
@@ -14,7 +14,6 @@ from spacebox.gateway.transport import certificates
 from spacebox.host import files
 from spacebox.host.checksums import folders, verify
 from spacebox.host.checksums.verify import Checksums
-from spacebox.images.disk import format_disk
 from spacebox.images.templates import Config, Manifest
 from spacebox.model.errors import (
     BuildError,
@@ -36,12 +35,11 @@ from spacebox.node.integrity.verifier import Verifier
 from spacebox.node.network import trust
 from spacebox.node.network.manager import Network, Sockets
 from spacebox.node.sandbox import start_command
-from spacebox.node.sandbox.bring_up import bringing_up, link_files
+from spacebox.node.sandbox.bring_up import bringing_up
 from spacebox.node.sandbox.state_file import Record
-from spacebox.node.storage import datasets, snapshot_format
+from spacebox.node.storage import datasets, drives, snapshot_format
 from spacebox.node.storage.datasets import Mounts
-from spacebox.runtime import select
-from spacebox.runtime.base import DEVICES, DISK, MEMORY, Machine, VmError, VmSpec
+from spacebox.runtime.base import Instance, InstanceError, InstanceSpec
 from spacebox.util.vault import EnvVault
 
 log = structlog.get_logger()
@@ -51,7 +49,7 @@ _REHEARSALS = 3
 
 @dataclass(frozen=True)
 class Launched:
-    machine: Machine
+    instance: Instance
     agent: Agent
     record: Record
     # What it is to trust, if it has yet to be introduced.
@@ -62,7 +60,7 @@ class Launched:
 class Warm:
     """A paused VM that has served nobody."""
 
-    machine: Machine
+    instance: Instance
     agent: Agent
     # For the gateway. Until it has them, nothing accepts a connection there.
     sockets: Sockets
@@ -91,29 +89,33 @@ class Launcher:
     async def create(
         self, sandbox_id: str, config: SandboxConfig, directory: Path, take: Take
     ) -> Launched:
-        self.check_isolation(config.hardware_only)
         template, manifest, checksums = await self._resolve(config)
-        vm, mounts = VmSpec(sandbox_id, directory, config.shape), config.datasets
-        mode: BootMode = "snapshot"
-        pooled, began = None, time.monotonic()
-        try:
-            warm = None if mounts else take(template, config.shape)
-            pooled = await self._take_over(warm, vm, checksums)
-            machine, agent, checksums = pooled or await self._restore(
-                vm, template, checksums, mounts
-            )
-        except VmError as error:
-            log.warning(
-                "no usable base snapshot; booting cold", sandbox_id=sandbox_id, why=error.message
-            )
+        mounts = config.datasets
+        vm = drives.instance_spec(directory, config.shape, datasets=bool(mounts))
+        pooled = restored = None
+        began, has_bases = time.monotonic(), self.equipment.runtime.capabilities.base_snapshots
+        if has_bases:
+            try:
+                warm = None if mounts else take(template, config.shape)
+                pooled = await self._take_over(warm, vm, checksums)
+                restored = pooled or await self._restore(vm, template, checksums, mounts)
+            except InstanceError as error:
+                log.warning(
+                    "no usable base snapshot; booting cold",
+                    sandbox_id=sandbox_id,
+                    why=error.message,
+                )
+        mode: BootMode = "snapshot" if restored else "cold"
+        if restored:
+            instance, agent, checksums = restored
+        else:
             await asyncio.to_thread(self._lay_out, vm, template, None, mounts)
             if found := await verify.find_faults(directory, checksums):
                 message = f"an image has just changed: {verify.describe(found)}; try again"
-                raise UnavailableError(message) from error
-            machine, agent = await self._boot(vm, manifest, mounts)
-            mode = "cold"
-            # The host can run a VM, so the snapshot may have been at fault.
-            await self.equipment.bases.note_failure(template, config.shape, bool(mounts), began)
+                raise UnavailableError(message)
+            instance, agent = await self._boot(vm, manifest, mounts)
+            if has_bases:  # The host can run a VM, so the snapshot may have been at fault.
+                await self.equipment.bases.note_failure(template, config.shape, bool(mounts), began)
         record = Record(
             shape=config.shape,
             user=manifest.user,
@@ -128,13 +130,13 @@ class Launcher:
             checksums=checksums,
         )
         # A pooled VM answered the same just before its pause, so only its first command need wait.
-        return Launched(machine, agent, record, self.certificates(directory) if pooled else None)
+        return Launched(instance, agent, record, self.certificates(directory) if pooled else None)
 
     async def start(self, sandbox_id: str, directory: Path, record: Record) -> Launched:
         """Boot from the sandbox's own disk."""
-        self.check_isolation(record.hardware_only)
         checksums = await self.verifier.for_boot(directory, record)
-        files.unlink(directory / MEMORY)  # A VM that boots has no base.
+        for name in record.layout.shared:  # A guest that boots has no base.
+            files.unlink(directory / name)
         config = Config(
             user=record.user,
             env=record.full_env(self.vault),
@@ -142,37 +144,38 @@ class Launcher:
             service=record.service,
             interpreter=record.interpreter,
         )
-        vm, mounts = VmSpec(sandbox_id, directory, record.shape), record.boot.datasets
-        machine, agent = await self._boot(vm, config, mounts)
+        mounts = record.boot.datasets
+        vm = drives.instance_spec(directory, record.shape, datasets=bool(mounts))
+        instance, agent = await self._boot(vm, config, mounts)
         boot = self._describe("cold", record.boot.template_digest, mounts)
         changes: dict[str, object] = {"boot": boot, "state": "live", "failure": None}
         changes |= {"compatibility": self.equipment.runtime.compatibility, "checksums": checksums}
         (directory / links.BOOT_ANYWAY).unlink(missing_ok=True)
-        return Launched(machine, agent, record.model_copy(update=changes))
+        return Launched(instance, agent, record.model_copy(update=changes))
 
     async def load(
         self, sandbox_id: str, directory: Path
-    ) -> tuple[Machine, snapshot_format.Manifest]:
+    ) -> tuple[Instance, snapshot_format.Manifest]:
         """A suspended sandbox's VM, paused. Nothing starts unless all of it is sound."""
         folder, runtime = directory / snapshot_format.SUSPENDED, self.equipment.runtime
         manifest = snapshot_format.Manifest.read(folder)
         manifest.check_restorable(runtime.compatibility)
         await asyncio.to_thread(manifest.verify, folder)
         await self.verifier.check_wakeable(directory, Record.read(directory) or manifest.record)
-        # This is the name that a VMM opens.
-        await asyncio.to_thread(links.replace, folder / MEMORY, directory / MEMORY)
-        return await runtime.load(
-            VmSpec(sandbox_id, directory, manifest.record.shape), folder
-        ), manifest
+        for name in manifest.shared_files:  # The runtime opens them in the sandbox's directory.
+            await asyncio.to_thread(links.replace, folder / name, directory / name)
+        record = manifest.record
+        vm = drives.instance_spec(directory, record.shape, datasets=bool(record.boot.datasets))
+        return await runtime.restore(vm, folder), manifest
 
     async def warm(self, directory: Path, template: str, shape: Shape) -> Warm:
         """The work that a create would do, once through, so that the real one finds it cached."""
-        vm = VmSpec(directory.name, directory, shape)
+        vm = drives.instance_spec(directory, shape, datasets=False)
         checksums = await self.verifier.for_create(template)
         manifest = self.equipment.assets.manifest(template)
-        machine, checksums = await self._restore_base(vm, template, checksums)
+        instance, checksums = await self._restore_base(vm, template, checksums)
         async with bringing_up(
-            machine, self.settings, self.settings.agent_timeout_seconds
+            instance, self.settings, self.settings.agent_timeout_seconds
         ) as agent:
             processes = GuestProcesses(agent, manifest.user, trust.GUEST_ENVIRONMENT | manifest.env)
             for name in (new_id("warm") for _ in range(_REHEARSALS)):
@@ -180,13 +183,10 @@ class Launcher:
                 with suppress(NotFoundError, ForbiddenError):
                     await processes.run(name, Command(["sh", "-c", "echo"], timeout=60))
             await agent.prepare_for_snapshot()
-            await machine.pause()
-            return Warm(machine, agent, await self.network.prepare(machine.jail), checksums)
-
-    def check_isolation(self, hardware_only: bool) -> None:
-        if hardware_only and self.equipment.runtime.accelerator != "kvm":
-            message = "this host can only emulate, and the sandbox requires hardware isolation"
-            raise FailedPreconditionError(message, field="require_isolation")
+            await instance.pause()
+            return Warm(
+                instance, agent, await self.network.prepare(instance.network_namespace), checksums
+            )
 
     async def _resolve(self, config: SandboxConfig) -> tuple[str, Manifest, Checksums]:
         reference = TemplateReference.parse(config.template)
@@ -203,72 +203,77 @@ class Launcher:
         return BootInfo(runtime.name, runtime.accelerator, mode, digest, mounts)
 
     async def _take_over(
-        self, warm: Warm | None, vm: VmSpec, current: Checksums
-    ) -> tuple[Machine, Agent, Checksums] | None:
+        self, warm: Warm | None, vm: InstanceSpec, current: Checksums
+    ) -> tuple[Instance, Agent, Checksums] | None:
         if warm is None:
             return None
-        jail = replace(warm.machine.jail, directory=vm.directory)
-        machine = select.adopt(self.equipment.runtime.name, jail)
         with ExitStack() as on_failure:
             on_failure.callback(warm.abandon)
             files.remove_tree(vm.directory)
             try:
-                warm.machine.jail.directory.rename(vm.directory)
+                instance = warm.instance.move(vm.directory)
             except OSError as error:  # As when the sandboxes have a filesystem of their own.
                 log.warning("a pooled VM could not be moved to the sandboxes", why=error.strerror)
-                await warm.machine.jail.destroy()
-                await asyncio.to_thread(files.remove_tree, warm.machine.jail.directory)
+                await warm.instance.destroy()
+                await asyncio.to_thread(files.remove_tree, warm.instance.directory)
                 return None
             try:
                 if not current.items() <= warm.checksums.items():
-                    raise VmError("its images have been replaced")
+                    raise InstanceError("its images have been replaced")
                 await _check_links(vm, warm.checksums)
-                async with self._plugged(vm, machine, warm.sockets):
-                    await machine.resume()
-            except (VmError, UnavailableError) as error:
+                async with self._plugged(vm, instance, warm.sockets):
+                    await instance.resume()
+            except (InstanceError, UnavailableError) as error:
                 log.warning("a pooled VM had failed", why=error.message)
-                await jail.destroy()
+                await instance.destroy()
                 return None
             on_failure.pop_all()
-        return machine, warm.agent, warm.checksums
+        return instance, warm.agent, warm.checksums
 
     async def _restore(
-        self, vm: VmSpec, template: str, checksums: Checksums, mounts: Mounts
-    ) -> tuple[Machine, Agent, Checksums]:
-        machine, checksums = await self._restore_base(vm, template, checksums, mounts)
+        self, vm: InstanceSpec, template: str, checksums: Checksums, mounts: Mounts
+    ) -> tuple[Instance, Agent, Checksums]:
+        instance, checksums = await self._restore_base(vm, template, checksums, mounts)
         seconds = self.settings.agent_timeout_seconds
-        agent = await self._initialise(machine, vm, seconds, mounts=mounts)
+        agent = await self._initialise(instance, vm, seconds, mounts=mounts)
         self.equipment.bases.note_success(template, vm.shape, bool(mounts))
-        return machine, agent, checksums
+        return instance, agent, checksums
 
     async def _restore_base(
-        self, vm: VmSpec, template: str, checksums: Checksums, mounts: Mounts = ()
-    ) -> tuple[Machine, Checksums]:
+        self, vm: InstanceSpec, template: str, checksums: Checksums, mounts: Mounts = ()
+    ) -> tuple[Instance, Checksums]:
         """The checksums gain that of the base's memory."""
+        runtime = self.equipment.runtime
         base = await self.equipment.bases.get(template, vm.shape, bool(mounts))
         try:
             await asyncio.to_thread(self._lay_out, vm, template, base, mounts)
-            of_base = links.only(await folders.verified(base), (MEMORY, DEVICES))
+            of_base = links.only(await folders.verified(base), runtime.layout.base)
         except (FileNotFoundError, folders.DamagedError) as error:
-            raise VmError("the base snapshot was evicted or damaged") from error
+            raise InstanceError("the base snapshot was evicted or damaged") from error
         await _check_links(vm, checksums | of_base)
-        return await self.equipment.runtime.restore(vm), checksums | {MEMORY: of_base[MEMORY]}
+        shared = links.only(of_base, runtime.layout.shared)
+        return await runtime.start_from_base(vm), checksums | shared
 
-    async def _boot(self, vm: VmSpec, config: Config, mounts: Mounts) -> tuple[Machine, Agent]:
-        machine, seconds = await self.equipment.runtime.boot(vm), self.settings.boot_timeout_seconds
-        return machine, await self._initialise(machine, vm, seconds, booted=config, mounts=mounts)
+    async def _boot(
+        self, vm: InstanceSpec, config: Config, mounts: Mounts
+    ) -> tuple[Instance, Agent]:
+        instance, seconds = (
+            await self.equipment.runtime.boot(vm),
+            self.settings.boot_timeout_seconds,
+        )
+        return instance, await self._initialise(instance, vm, seconds, booted=config, mounts=mounts)
 
     async def _initialise(
         self,
-        machine: Machine,
-        vm: VmSpec,
+        instance: Instance,
+        vm: InstanceSpec,
         seconds: float,
         booted: Config | None = None,
         mounts: Mounts = (),
     ) -> Agent:
         async with (
-            self._plugged(vm, machine) as plugging,
-            bringing_up(machine, self.settings, seconds) as agent,
+            self._plugged(vm, instance) as plugging,
+            bringing_up(instance, self.settings, seconds) as agent,
         ):
             # One that has run before must boot, even if it has spoilt a mount point since.
             has_run = bool(booted and Record.read(vm.directory))
@@ -285,10 +290,12 @@ class Launcher:
 
     @asynccontextmanager
     async def _plugged(
-        self, vm: VmSpec, machine: Machine, sockets: Sockets | None = None
+        self, vm: InstanceSpec, instance: Instance, sockets: Sockets | None = None
     ) -> AsyncIterator[asyncio.Task[None]]:
         """The gateway is told while the body wakes the guest."""
-        plugging = asyncio.create_task(self.network.plug(vm.directory, machine.jail, sockets))
+        plugging = asyncio.create_task(
+            self.network.plug(vm.directory, instance.network_namespace, sockets)
+        )
         try:
             yield plugging
             await plugging
@@ -302,20 +309,17 @@ class Launcher:
     def certificates(self, directory: Path) -> str:
         return certificates.certificate_of(trust.authority_in(directory)) + self.extra_roots
 
-    def _lay_out(self, vm: VmSpec, template: str, base: Path | None, mounts: Mounts) -> None:
+    def _lay_out(self, vm: InstanceSpec, template: str, base: Path | None, mounts: Mounts) -> None:
         """The sandbox gets its own links, so that it outlives the images and base it came from."""
         files.remove_tree(directory := vm.directory)
         directory.mkdir(mode=0o700)
-        link_files(self.equipment.assets.files(template), directory)
-        datasets.lay_out(directory, mounts, self.equipment.assets)
-        if base:
-            link_files({name: base / name for name in (MEMORY, DEVICES)}, directory)
-            files.copy_sparse(base / DISK, directory / DISK)
-        else:
-            format_disk(directory / DISK, vm.shape.disk_mib)
+        assets = self.equipment.assets
+        files.link_or_copy(assets.image(template), vm.image.file)
+        datasets.lay_out(directory, mounts, assets)
+        self.equipment.runtime.prepare(vm, assets.system, base)
 
 
-async def _check_links(vm: VmSpec, expected: Checksums) -> None:
+async def _check_links(vm: InstanceSpec, expected: Checksums) -> None:
     """What they were made from may have been damaged or replaced since it was verified."""
     if found := await verify.find_faults(vm.directory, expected):
-        raise VmError(verify.describe(found))
+        raise InstanceError(verify.describe(found))

@@ -151,7 +151,7 @@ class Pools:
             warm = self._surplus.pop()
             warm.abandon()
             with suppress(OSError):  # The next sweep tries again.
-                await recovery.erase(warm.machine.jail.directory)
+                await recovery.erase(warm.instance.directory)
 
 
 def _has_a_free_cpu() -> bool:

@@ -10,14 +10,19 @@ from pydantic import ValidationError
 
 from spacebox.config.settings import Settings
 from spacebox.host import files
-from spacebox.host.isolation.jail import Jail
-from spacebox.model.errors import CapacityError, SpaceboxError, UnavailableError
+from spacebox.model.errors import (
+    CapacityError,
+    FailedPreconditionError,
+    SpaceboxError,
+    UnavailableError,
+)
 from spacebox.model.ids import is_id, new_uuid
 from spacebox.model.sandbox.lifecycle import STOPPED_BY_DOWN
 from spacebox.node.network.manager import Network
 from spacebox.node.sandbox import unfinished
 from spacebox.node.sandbox.hosted import HostedSandbox, NodeContext
 from spacebox.node.sandbox.state_file import Record
+from spacebox.runtime import drivers
 
 log = structlog.get_logger()
 
@@ -78,17 +83,16 @@ async def suspend_all(directory: Path, settings: Settings, *, force: bool) -> li
         live = [sandbox for sandbox in residents.values() if sandbox.record.state == "live"]
         await asyncio.gather(*map(put_away, live))
         for sandbox_id in ids_in(directory) - residents.keys():
-            if jail := Jail.find(directory / sandbox_id):
+            if instance := drivers.find(directory / sandbox_id):
                 problems.append(f"{sandbox_id} could not be suspended: {NO_RECORD}")
                 if force:
-                    await jail.destroy()
+                    await instance.destroy()
     return problems
 
 
 async def erase(place: Path) -> None:
     Record.erase(place)
-    if jail := Jail.find(place):
-        await jail.destroy()
+    await drivers.destroy(place)
     await asyncio.to_thread(files.remove_tree, place)
 
 
@@ -106,8 +110,7 @@ def must_keep(place: Path) -> bool:
 async def set_aside(place: Path, orphans: Path) -> None:
     if not place.exists():
         return
-    if jail := Jail.find(place):  # It has no record, or may not run even to be suspended.
-        await jail.destroy()
+    await drivers.destroy(place)  # It has no record, or may not run even to be suspended.
     orphans.mkdir(mode=0o700, exist_ok=True)
     if (target := orphans / place.name).exists():
         target = orphans / f"sbx_{new_uuid()}"
@@ -129,11 +132,12 @@ async def adopt(place: Path, residents: Residents, surroundings: NodeContext) ->
         if (record := Record.read(place)) is None:
             log.warning("could not adopt a sandbox", sandbox_id=place.name, why=NO_RECORD)
             return
+        drivers.named(record.boot.runtime)  # A newer release may have started it.
         sandbox = residents[place.name] = HostedSandbox(place, record, surroundings)
         await sandbox.adopt()
     except ValidationError:  # Its text would show the record's `env`.
         log.warning("could not adopt a sandbox", sandbox_id=place.name, why=NO_RECORD)
-    except OSError as error:
+    except (OSError, FailedPreconditionError) as error:
         log.warning("could not adopt a sandbox", sandbox_id=place.name, why=str(error))
 
 

@@ -6,8 +6,11 @@ from typing import Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from spacebox.host import files
-from spacebox.images.templates import Service
+from spacebox.images.templates import IMAGE, Service
 from spacebox.model.sandbox.spec import BootInfo, Shape
+from spacebox.node.storage.drives import DATASET_DRIVES
+from spacebox.runtime import drivers
+from spacebox.runtime.base import Driver, Layout
 from spacebox.util.vault import EnvVault
 
 _FILE = "sandbox.json"
@@ -32,11 +35,25 @@ class Record(BaseModel, frozen=True):
     compatibility: dict[str, str] = {}
     # Of the read-only files that it links to, by name. The first release recorded none.
     checksums: dict[str, str] = {}
-    # "live" covers running and paused. Only the VMM knows which.
+    # "live" covers running and paused. Only the instance knows which.
     state: Literal["live", "suspended", "stopped", "failed"] = "live"
     failure: str | None = None
     # Whether its base memory is a fork's, which its organization wrote, and not a template's.
     forked: bool = False
+
+    @property
+    def driver(self) -> Driver:
+        """The driver that last started it. Raises FailedPreconditionError if we don't have it."""
+        return drivers.named(self.boot.runtime)
+
+    @property
+    def layout(self) -> Layout:
+        return self.driver.layout
+
+    @property
+    def image_files(self) -> tuple[str, ...]:
+        """The names of the read-only files that it boots from."""
+        return *self.layout.system, IMAGE, *(DATASET_DRIVES if self.boot.datasets else ())
 
     def full_env(self, vault: EnvVault) -> dict[str, str]:
         return self.env | vault.open(self.sealed_env)

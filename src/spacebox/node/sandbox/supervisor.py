@@ -11,7 +11,7 @@ from spacebox.node.agent.client import Agent
 from spacebox.node.agent.command_clock import CommandClock
 from spacebox.node.agent.link import AgentFaultError
 from spacebox.node.sandbox.bring_up import describe_loss, greet, vm_end
-from spacebox.runtime.base import Machine
+from spacebox.runtime.base import Instance
 from spacebox.util.tasks import first_completed
 
 log = structlog.get_logger()
@@ -26,7 +26,7 @@ class AgentSupervisor:
         on_loss: Callable[[str], Awaitable[SpaceboxError]],
     ) -> None:
         """`on_loss` is told what happened, and returns the error for those who were waiting."""
-        self.machine: Machine | None = None
+        self.instance: Instance | None = None
         self._sandbox_id = sandbox_id
         self._settings = settings
         self._tasks = tasks
@@ -60,13 +60,13 @@ class AgentSupervisor:
         return None if self.paused else self._agent
 
     def hold(
-        self, machine: Machine, agent: Agent | None, *, paused: bool, resync: bool = True
+        self, instance: Instance, agent: Agent | None, *, paused: bool, resync: bool = True
     ) -> None:
         """With no `agent`, it is greeted as soon as the VM runs."""
-        self.machine, self._agent = machine, agent
+        self.instance, self._agent = instance, agent
         if agent:
             agent.clock = self.clock
-        self._watcher = self._tasks.create_task(self._watch(machine, resync))
+        self._watcher = self._tasks.create_task(self._watch(instance, resync))
         self._settled.set()
         self.note_paused(paused)
 
@@ -83,9 +83,9 @@ class AgentSupervisor:
             self._disconnect(why)
             (self._settled.set if for_good else self._settled.clear)()
 
-    async def _watch(self, machine: Machine, resync: bool) -> None:
+    async def _watch(self, instance: Instance, resync: bool) -> None:
         try:
-            await first_completed(self._serve(machine, resync), vm_end(machine))
+            await first_completed(self._serve(instance, resync), vm_end(instance))
         except (AgentFaultError, ConnectionError) as error:
             problem = describe_loss(error)
         except Exception:  # One sandbox's surprise must not end the server.
@@ -95,9 +95,9 @@ class AgentSupervisor:
             self._disconnect(await self._on_loss(problem))
             self._settled.set()
 
-    async def _serve(self, machine: Machine, resync: bool) -> None:
+    async def _serve(self, instance: Instance, resync: bool) -> None:
         if self._agent is None:
-            self._agent = await self._greet(machine, resync)
+            self._agent = await self._greet(instance, resync)
             self._agent.clock = self.clock
             # It may be a clone, or have been left frozen. What is asked next queues behind this.
             self._agent.renew(self._sandbox_id, self._settings)
@@ -105,14 +105,14 @@ class AgentSupervisor:
             self._settled.set()
         await self._agent.link.run()
 
-    async def _greet(self, machine: Machine, resync: bool) -> Agent:
+    async def _greet(self, instance: Instance, resync: bool) -> Agent:
         """A guest that is paused meanwhile can't answer, and is greeted again later."""
         settings = self._settings
         while True:
             while self.paused:
                 await self._unpaused.wait()
             self._pauses.clear()
-            greeting = greet(machine, settings, settings.agent_timeout_seconds, resync=resync)
+            greeting = greet(instance, settings, settings.agent_timeout_seconds, resync=resync)
             outcome: object = await first_completed(greeting, self._pauses.wait())
             if isinstance(outcome, Agent):
                 return outcome
@@ -122,4 +122,4 @@ class AgentSupervisor:
         if self._agent:
             self._agent.link.close(why)
         self.clock.set_running(False)
-        self.machine = self._agent = self._watcher = None
+        self.instance = self._agent = self._watcher = None

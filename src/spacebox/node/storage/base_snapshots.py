@@ -28,7 +28,8 @@ from spacebox.model.templates.builds import is_stored
 from spacebox.model.templates.built_in import canonical
 from spacebox.node.sandbox import start_command
 from spacebox.node.sandbox.bring_up import ScratchGuests
-from spacebox.runtime.base import DATASET_DRIVES, DEVICES, DISK, MEMORY, Runtime
+from spacebox.node.storage.drives import DATASET_DRIVES, disk_in
+from spacebox.runtime.base import Runtime
 
 log = structlog.get_logger()
 
@@ -47,7 +48,7 @@ class BaseSnapshots:
         self, shelf: ArtifactCache, runtime: Runtime, assets: Assets, bench: ScratchGuests
     ) -> None:
         self._shelf = shelf
-        self._runtime = runtime
+        self.runtime = runtime
         self.assets = assets
         self._bench = bench
         self._builds = asyncio.Semaphore(_BUILDS_AT_ONCE)
@@ -57,12 +58,19 @@ class BaseSnapshots:
         # What an organization has built stays out of the cache, which other homes share.
         self._own_shelf = ArtifactCache(shelf.directory)
 
-    def exists(self, template: str, shape: Shape) -> bool:
-        return self._shelf.find(self._key(template, shape)) is not None
+    def is_missing(self, template: str, shape: Shape) -> bool:
+        """Whether the runtime would use this base snapshot, and it has not been built."""
+        supported = self.runtime.capabilities.base_snapshots
+        return supported and self._shelf.find(self._key(template, shape)) is None
 
     async def is_ready(self, template: str, shape: Shape) -> bool:
         folder = self._shelf.find(self._key(template, shape))
         return folder is not None and await folders.is_intact(folder)
+
+    async def ensure(self, template: str, shape: Shape) -> None:
+        """Build a base snapshot ahead of its first use, if the runtime has them."""
+        if self.runtime.capabilities.base_snapshots:
+            await self.get(template, shape)
 
     def shapes(self, template: str, drives: bool = False) -> dict[str, Shape]:
         """The bases that this runtime can restore, by name."""
@@ -75,7 +83,7 @@ class BaseSnapshots:
         return found
 
     async def get(self, template: str, shape: Shape, drives: bool = False) -> Path:
-        """A folder that holds MEMORY, DEVICES and DISK, verified, and built now if need be.
+        """Return the folder of a verified base snapshot, and build it first if necessary.
 
         With `drives`, its VM has those for datasets.
         """
@@ -141,7 +149,7 @@ class BaseSnapshots:
                 await self.discard(template, shape, drives)
 
     def _key(self, template: str, shape: Shape, drives: bool = False) -> str:
-        inputs = [*self._runtime.fingerprint, *self.assets.fingerprint, _WARM_UP]
+        inputs = [*self.runtime.fingerprint, *self.assets.fingerprint, _WARM_UP]
         inputs += DATASET_DRIVES if drives else ()
         digest = template if is_stored(template) else self.assets.manifest(template).digest
         return cache_key(canonical(template).partition(":")[0], inputs, digest, asdict(shape))
@@ -154,13 +162,14 @@ class BaseSnapshots:
         settings = self._bench.settings
         manifest = self.assets.manifest(template)
         async with self._bench.guest(
-            self._runtime,
-            self.assets.files(template),
+            self.runtime,
+            self.assets.system,
+            self.assets.image(template),
             shape,
             settings.boot_timeout_seconds,
             for_base=True,
             dataset_drives=drives,
-        ) as (machine, agent):
+        ) as (instance, agent):
             # Nobody keeps this CA's key.
             stand_in = certificates.certificate_of(certificates.new_authority())
             await agent.initialise(str(uuid.UUID(int=0)), stand_in, settings)
@@ -170,8 +179,5 @@ class BaseSnapshots:
                 with suppress(NotFoundError, ForbiddenError):  # It need not have the program.
                     await processes.run(f"warm-up-{index}", Command(argv, timeout=60))
             await agent.prepare_for_snapshot()
-            await machine.save_base()
-            for name in (MEMORY, DEVICES, DISK):
-                files.link_or_copy(machine.jail.directory / name, folder / name)
-                os.chown(folder / name, os.geteuid(), os.getegid())
+            await instance.save_base(disk_in(instance.directory), folder)
         (folder / _SHAPE).write_text(json.dumps(asdict(shape)))

@@ -20,7 +20,7 @@ from spacebox.model.errors import (
 )
 from spacebox.model.sandbox.spec import Mount
 from spacebox.node.agent.client import Agent
-from spacebox.runtime.base import DATASET_DRIVES
+from spacebox.node.storage.drives import DATASET_DRIVES
 
 log = structlog.get_logger()
 

@@ -17,7 +17,7 @@ from spacebox.model.sandbox.spec import MIB
 from spacebox.node.sandbox.bring_up import ALLOWANCE_BYTES, has_stopped_itself
 from spacebox.node.sandbox.hosted import HostedSandbox
 from spacebox.node.sandbox.recovery import Residents
-from spacebox.runtime.base import DISK
+from spacebox.node.storage.drives import DISK
 
 _EVERY_SECONDS = 0.5
 # This close to being low, the free space is read more often.
@@ -52,7 +52,7 @@ async def guard(directory: Path, residents: Residents) -> None:
                 watches = {each.id: watches.get(each.id) or _Watch() for each in live}
                 for sandbox in live:
                     if not (watch := watches[sandbox.id]).busy:
-                        watch.busy = True  # One VMM that is slow to answer holds up no other.
+                        watch.busy = True  # One instance that is slow to answer holds up no other.
                         tasks.create_task(_look_after(sandbox, watch, low, critical))
 
 
@@ -87,12 +87,12 @@ async def _look_after(sandbox: HostedSandbox, watch: _Watch, low: bool, critical
 
 
 async def _must_pause(sandbox: HostedSandbox, watch: _Watch, low: bool, critical: bool) -> bool:
-    disk, machine, now = (sandbox.directory / DISK).stat(), sandbox.machine, time.monotonic()
+    disk, instance, now = (sandbox.directory / DISK).stat(), sandbox.instance, time.monotonic()
     if not low or watch.allowed_from is None:
         watch.allowed_from = disk.st_blocks * 512
     if disk.st_blocks * 512 > watch.allowed_from + ALLOWANCE_BYTES:
         return True
-    if critical and not machine.stops_when_full:
+    if critical and not instance.pauses_when_disk_full:
         return True
     if disk.st_mtime_ns != watch.written_ns:
         watch.written_ns = disk.st_mtime_ns
@@ -100,4 +100,4 @@ async def _must_pause(sandbox: HostedSandbox, watch: _Watch, low: bool, critical
     if not watch.ask_at or now < watch.ask_at[0]:
         return False
     watch.ask_at = watch.ask_at[1:]
-    return await has_stopped_itself(machine)
+    return await has_stopped_itself(instance)

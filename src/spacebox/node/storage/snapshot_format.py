@@ -4,6 +4,7 @@ Its files never change, so they are shared by hard links, and last as long as an
 """
 
 import hashlib
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal, Self
@@ -15,16 +16,11 @@ from spacebox.host import files
 from spacebox.host.checksums import hashing
 from spacebox.model.errors import FailedPreconditionError
 from spacebox.node.sandbox.state_file import Record
-from spacebox.runtime.base import DEVICES, DISK, MEMORY, PAGES, STATE, VmError
-from spacebox.runtime.microvm import pages
+from spacebox.node.storage.drives import DISK
 
 MANIFEST = "manifest"
 # In the directory of a suspended sandbox. It links to the sandbox's own disk.
 SUSPENDED = "suspended"
-# All but the disk, which changes as soon as the VM runs.
-MEMORY_FILES = (MEMORY, PAGES, DEVICES)
-
-_MAX_DEVICES_BYTES = 64 * 1024 * 1024
 
 
 class Manifest(BaseModel, frozen=True):
@@ -36,8 +32,23 @@ class Manifest(BaseModel, frozen=True):
     checksums: dict[str, str]
 
     @property
+    def checkpoint_files(self) -> list[str]:
+        """The files that hold the guest's memory, in its runtime's format."""
+        return [name for name in self.checksums if name != DISK]
+
+    @property
+    def shared_files(self) -> list[str]:
+        """The checkpoint's files that other checkpoints may link to."""
+        return [name for name in self.checkpoint_files if name in self.record.layout.shared]
+
+    @property
+    def own_files(self) -> list[str]:
+        """The checkpoint's files that it shares with no other."""
+        return [name for name in self.checkpoint_files if name not in self.record.layout.shared]
+
+    @property
     def has_memory(self) -> bool:
-        return PAGES in self.checksums
+        return bool(self.checkpoint_files)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -61,7 +72,7 @@ class Manifest(BaseModel, frozen=True):
         for name, expected in self.checksums.items():
             if not (folder / name).exists():
                 raise _damaged(name, "is missing")
-            if checksum(folder / name) != expected:
+            if checksum(folder / name, shared=name in self.shared_files) != expected:
                 raise _damaged(name, "does not match its checksum")
 
     def check_restorable(self, compatibility: dict[str, str]) -> None:
@@ -72,53 +83,32 @@ class Manifest(BaseModel, frozen=True):
                 raise _incompatible(f"its {name} was {then[:80]}, and here it is {str(now)[:80]}")
 
 
-def store_memory(directory: Path, changes: pages.Changes, size: int, folder: Path) -> None:
-    """Of the paused VM that lives in `directory`."""
-    if not (base := directory / MEMORY).exists():  # It booted cold, so its base is all zeros.
-        files.create_sparse(base, size)
-        base.chmod(0o444)
-    files.link_or_copy(base, folder / MEMORY)
-    try:
-        pages.pack(changes, base, folder / PAGES)
-    except (ProcessLookupError, FileNotFoundError):  # It is read through /proc.
-        raise VmError("the VM ended while its memory was being saved") from None
-    with (directory / STATE).open("rb") as written:  # A copy, since the VMM can still write there.
-        if not 0 < len(state := written.read(_MAX_DEVICES_BYTES)) < _MAX_DEVICES_BYTES:
-            raise VmError("the VMM did not save the state of its devices")
-    (folder / DEVICES).write_bytes(state)
-
-
-def flatten(folder: Path) -> None:
-    """Make the saved memory a base of its own, which any number of VMs can share."""
-    merged = folder / "merged"
-    files.copy_sparse(folder / MEMORY, merged)
-    pages.merge(folder / PAGES, merged)
-    files.unlink(folder / MEMORY)
-    merged.rename(folder / MEMORY)
-    (folder / PAGES).unlink()
-    (folder / PAGES).touch()
-
-
-def seal(folder: Path, record: Record, *, resync: bool) -> Manifest:
+def seal(
+    folder: Path, record: Record, checkpoint_files: Collection[str], *, resync: bool
+) -> Manifest:
     """Write the manifest. Once this returns, the folder would survive a power cut."""
-    present = [name for name in (*MEMORY_FILES, DISK) if (folder / name).exists()]
-    for name in present:
-        if name != DISK and (folder / name).stat().st_mode & 0o222:
+    for name in checkpoint_files:
+        if (folder / name).stat().st_mode & 0o222:
             (folder / name).chmod(0o444)
-    with ThreadPoolExecutor(1) as thread:  # The disk writes while we hash.
+    shared = [name for name in checkpoint_files if name in record.layout.shared]
+    with ThreadPoolExecutor(1) as thread:  # Sync the files while we hash them.
         syncs = thread.map(files.sync, list(folder.iterdir()))
-        checksums = {name: checksum(folder / name) for name in present}
+        checksums = {
+            name: checksum(folder / name, shared=name in shared)
+            for name in (*checkpoint_files, DISK)
+        }
         list(syncs)
-    if record.checksums and MEMORY in checksums:  # Its base may be new: merged, or all zeros.
-        linked = record.checksums | {MEMORY: checksums[MEMORY]}
+    if record.checksums:  # The checkpoint may have made new shared files.
+        linked = record.checksums | {name: checksums[name] for name in shared}
         record = record.model_copy(update={"checksums": linked})
-    (manifest := Manifest(record=record, resync=resync, checksums=checksums)).write(folder)
+    manifest = Manifest(record=record, resync=resync, checksums=checksums)
+    manifest.write(folder)
     return manifest
 
 
-def checksum(path: Path) -> str:
-    """It is the same however a copy lays out its holes, and costs nothing for them."""
-    if path.name == MEMORY:  # A base is large, shared and never changed, so it is read once.
+def checksum(path: Path, *, shared: bool = False) -> str:
+    """Hash a file. Holes cost nothing, and the result does not depend on where they are."""
+    if shared:  # Such a file is large and never changes, so its checksum is cached.
         return hashing.checksum(path, sparse=True)
     return hashing.read_sparse(path)
 

@@ -6,6 +6,7 @@ sandbox booted from. A sandbox that is given one is a suspended sandbox, and wak
 
 import asyncio
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,12 +17,11 @@ from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.spec import SnapshotInfo
 from spacebox.node.integrity import links
 from spacebox.node.network.manager import STAND_INS
-from spacebox.node.sandbox.bring_up import link_files
 from spacebox.node.sandbox.hosted import NETWORK_FILES, HostedSandbox
 from spacebox.node.sandbox.state_file import Record
 from spacebox.node.storage import snapshot_format
-from spacebox.node.storage.snapshot_format import MANIFEST, MEMORY_FILES, SUSPENDED, Manifest
-from spacebox.runtime.base import DEVICES, DISK, MEMORY, PAGES, boot_files
+from spacebox.node.storage.drives import DISK
+from spacebox.node.storage.snapshot_format import MANIFEST, SUSPENDED, Manifest
 
 _COPIES_AT_ONCE = 2
 INCOMING_DISK = f"{DISK}.incoming"
@@ -51,25 +51,32 @@ class Snapshots:
             (partial := folder.with_name(f".{folder.name}")).mkdir(mode=0o700)
             try:
                 async with self._turns:
-                    record, resync = await _gather(sandbox, partial)
-                    for name in () if memory else MEMORY_FILES:
-                        files.unlink(partial / name)
-                    if shared and (partial / PAGES).exists():
-                        await asyncio.to_thread(snapshot_format.flatten, partial)
+                    record = sandbox.record
+                    saved, resync = await _gather(sandbox, partial)
+                    if not memory:
+                        while saved:
+                            files.unlink(partial / saved.pop())
+                    if shared and saved:
+                        saved = await asyncio.to_thread(record.driver.flatten, partial)
                         record = record.model_copy(update={"forked": True})
-                    await asyncio.to_thread(snapshot_format.seal, partial, record, resync=resync)
+                    await asyncio.to_thread(
+                        snapshot_format.seal, partial, record, saved, resync=resync
+                    )
                 partial.rename(folder)
                 await asyncio.to_thread(files.sync, self._directory)
             finally:
                 await asyncio.to_thread(files.remove_tree, partial)
         manifest = Manifest.read(folder)
-        names = PAGES, DEVICES, DISK, *[MEMORY] * manifest.record.forked
-        own = [path for name in names if (path := folder / name).exists()]
-        size = sum(path.stat().st_blocks * 512 for path in own)
+        # A template's base snapshot is not charged to the organization, but a fork's is.
+        charged = manifest.checkpoint_files if manifest.record.forked else manifest.own_files
+        size = sum(space.allocated(folder / name) for name in (*charged, DISK))
         return SnapshotInfo(manifest.has_memory, size)
 
     async def delete(self, snapshot_id: str) -> None:
         await asyncio.to_thread(files.remove_tree, self.folder(snapshot_id))
+
+    def manifest(self, snapshot_id: str) -> Manifest:
+        return Manifest.read(self.folder(snapshot_id))
 
     async def verified(self, snapshot_id: str) -> Manifest:
         manifest = Manifest.read(folder := self.folder(snapshot_id))
@@ -95,9 +102,11 @@ class Snapshots:
 
     def install(self, snapshot_id: str, directory: Path) -> None:
         """After `prepare`, into a directory that has no VM."""
-        folder = self.folder(snapshot_id)
+        manifest = Manifest.read(folder := self.folder(snapshot_id))
         (directory / INCOMING_DISK).replace(directory / DISK)
-        for name in boot_files(folder):  # Its own may have been replaced since, or be damaged.
+        for (
+            name
+        ) in manifest.record.image_files:  # Its own may have been replaced since, or be damaged.
             if (directory / name).exists():
                 links.replace(folder / name, directory / name)
             else:
@@ -106,12 +115,13 @@ class Snapshots:
             files.unlink(directory / STAND_INS)
         _copy_network_files(folder, directory)
         files.remove_tree(suspended := directory / SUSPENDED)
-        files.unlink(directory / MEMORY)
-        if (folder / PAGES).exists():
+        for name in manifest.record.layout.shared:
+            files.unlink(directory / name)
+        if manifest.has_memory:
             suspended.mkdir()
-            kept = {name: folder / name for name in (*MEMORY_FILES, MANIFEST)}
-            link_files(kept | {DISK: directory / DISK}, suspended)
-            link_files({MEMORY: folder / MEMORY}, directory)
+            _link((*manifest.checkpoint_files, MANIFEST), folder, suspended)
+            _link([DISK], directory, suspended)
+            _link(manifest.shared_files, folder, directory)
             files.sync(suspended)
 
     @staticmethod
@@ -124,25 +134,32 @@ class Snapshots:
         return self.folder_in(self._directory, snapshot_id)
 
 
-async def _gather(sandbox: HostedSandbox, folder: Path) -> tuple[Record, bool]:
-    directory, record, resync = sandbox.directory, sandbox.record, False
+async def _gather(sandbox: HostedSandbox, folder: Path) -> tuple[list[str], bool]:
+    """Fill a snapshot's folder. Returns its checkpoint's files, and the manifest's `resync`."""
+    directory = sandbox.directory
 
     def copy_disk() -> None:
         files.copy_sparse(directory / DISK, folder / DISK)
         _copy_network_files(directory, folder)
 
-    link_files({name: directory / name for name in boot_files(directory)}, folder)
-    if record.state == "live":
-        async with sandbox.captured(folder) as resync:
+    _link(sandbox.record.image_files, directory, folder)
+    if sandbox.record.state == "live":
+        async with sandbox.captured(folder) as (saved, resync):
             await asyncio.to_thread(copy_disk)
-        return record, resync
+        return saved, resync
+    saved, resync = [], False
     if sandbox.state is State.SUSPENDED:
         manifest = Manifest.read(directory / SUSPENDED)
         await asyncio.to_thread(manifest.verify, directory / SUSPENDED)
-        link_files({name: directory / SUSPENDED / name for name in MEMORY_FILES}, folder)
-        resync = manifest.resync
+        saved, resync = manifest.checkpoint_files, manifest.resync
+        _link(saved, directory / SUSPENDED, folder)
     await asyncio.to_thread(copy_disk)
-    return record, resync
+    return saved, resync
+
+
+def _link(names: Iterable[str], source: Path, target: Path) -> None:
+    for name in names:
+        files.link_or_copy(source / name, target / name)
 
 
 def _copy_network_files(source: Path, target: Path) -> None:

@@ -1,4 +1,4 @@
-"""Firecracker's HTTP API and its vsock handshake. A VMM may be compromised, so all is bounded."""
+"""Firecracker's HTTP API and vsock handshake. Replies are bounded: a VMM may be compromised."""
 
 import asyncio
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 import h11
 
-from spacebox.runtime.base import VmError
+from spacebox.runtime.base import InstanceError
 
 API_SECONDS = 120  # A snapshot writes and syncs all the memory that was touched.
 _MAX_REPLY_BYTES = 64 * 1024
@@ -28,10 +28,14 @@ class FirecrackerApi:
             answer = json.loads(reply) if reply else None
         except (OSError, h11.ProtocolError, ValueError, RecursionError) as error:
             problem = str(error) or "it does not answer"
-            raise VmError(f"Firecracker failed at {method} {path}: {problem[:200]}") from error
+            raise InstanceError(
+                f"Firecracker failed at {method} {path}: {problem[:200]}"
+            ) from error
         if status >= 300:
             fault = answer.get("fault_message") if isinstance(answer, dict) else None
-            raise VmError(f"Firecracker refused {method} {path}: {str(fault or status)[:500]}")
+            raise InstanceError(
+                f"Firecracker refused {method} {path}: {str(fault or status)[:500]}"
+            )
         return answer
 
 
@@ -49,7 +53,8 @@ async def _exchange(
     while not isinstance(event := http.next_event(), h11.EndOfMessage):
         if event is h11.NEED_DATA:
             data = await loop.sock_recv(connection, _MAX_REPLY_BYTES)
-            if (received := received + len(data)) > _MAX_REPLY_BYTES:
+            received += len(data)
+            if received > _MAX_REPLY_BYTES:
                 raise ValueError("its reply is too large")
             if not data:
                 raise ConnectionResetError("it closed the connection")
@@ -67,7 +72,7 @@ async def dial_guest(connection: socket.socket, port: int) -> socket.socket:
     try:
         await loop.sock_sendall(connection, f"CONNECT {port}\n".encode())
         while not line.endswith(b"\n") and len(line) < _MAX_VSOCK_LINE:
-            # A byte at a time: what follows the line is the guest's.
+            # Read one byte at a time, since what follows the line belongs to the guest.
             if not (byte := await loop.sock_recv(connection, 1)):
                 break
             line += byte

@@ -1,4 +1,4 @@
-"""Finding a Firecracker that we can trust, and downloading the official one."""
+"""Finds a usable Firecracker binary, or downloads the official one."""
 
 import hashlib
 import re
@@ -38,7 +38,7 @@ class Binary:
 
     @classmethod
     def inspect(cls, path: Path) -> Self:
-        """Raises HostError, with the reason, for one that must not be used."""
+        """Describe a binary. Raises HostError if it must not be used."""
         try:
             banner = programs.run(str(path), "--version").decode(errors="replace")
             with path.open("rb") as file:
@@ -56,8 +56,8 @@ class Binary:
         return cls(path, match[0], static, digest)
 
 
-def find(arch: Arch, settings: Settings, shelf: ArtifactCache, notes: list[str]) -> Binary | None:
-    """The one that the settings name; else the first sound one on PATH or from `download`."""
+def find(arch: Arch, settings: Settings, cache: ArtifactCache, notes: list[str]) -> Binary | None:
+    """Return the binary that the settings name, or else a usable one on PATH or in the cache."""
     if settings.firecracker:
         path = programs.find(str(Path(settings.firecracker).expanduser()))
         if path is None:
@@ -67,16 +67,16 @@ def find(arch: Arch, settings: Settings, shelf: ArtifactCache, notes: list[str])
         try:
             return Binary.inspect(Path(on_path).resolve())
         except HostError as error:
-            if not shelf.find(_key(arch)):
+            if not cache.find(_key(arch)):
                 notes.append(error.message)
-    if shelf.find(_key(arch)):
-        return Binary.inspect(download(arch, settings, shelf))
+    if cache.find(_key(arch)):
+        return Binary.inspect(download(arch, settings, cache))
     notes.append("Firecracker is not installed; `spacebox setup` downloads it where KVM works")
     return None
 
 
-def download(arch: Arch, settings: Settings, shelf: ArtifactCache) -> Path:
-    """The official binary, fetched unless the shelf has it. Raises HostError."""
+def download(arch: Arch, settings: Settings, cache: ArtifactCache) -> Path:
+    """Return the official binary, and fetch it unless it is cached. Raises HostError."""
     name = f"firecracker-{RELEASE}-{arch.name}"
     url = f"{settings.firecracker_releases.rstrip('/')}/{RELEASE}/{name}.tgz"
 
@@ -92,7 +92,7 @@ def download(arch: Arch, settings: Settings, shelf: ArtifactCache) -> Path:
                 shutil.copyfileobj(member, binary)
         (folder / _FILE).chmod(0o755)
 
-    return shelf.get(_key(arch), fetch) / _FILE
+    return cache.get(_key(arch), fetch) / _FILE
 
 
 def _key(arch: Arch) -> str:
@@ -107,7 +107,8 @@ def _save(url: str, file: IO[bytes]) -> str:
                 raise HostError(f"downloading Firecracker failed: HTTP {response.status_code}")
             for piece in response.iter_raw():
                 digest.update(piece)
-                if file.write(piece) and file.tell() > _MAX_ARCHIVE_BYTES:
+                file.write(piece)
+                if file.tell() > _MAX_ARCHIVE_BYTES:
                     raise HostError("downloading Firecracker failed: the archive is far too large")
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise HostError(f"downloading Firecracker failed: {error or 'it timed out'}") from error

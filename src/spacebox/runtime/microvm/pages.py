@@ -1,6 +1,6 @@
-"""The pages of a guest's memory that differ from its base: finding, storing and putting them back.
+"""Finds, stores and restores the pages of a guest's memory that differ from its base.
 
-Stored, they are runs of an offset, a length and the bytes. Nothing depends on a file's holes.
+They are stored as runs, each an offset, a length and the bytes, so a copy need not keep holes.
 """
 
 import os
@@ -25,7 +25,7 @@ Range = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Changes:
+class DirtyMemory:
     """Where a paused guest's memory can be read, and the ranges of it that may have changed."""
 
     path: Path
@@ -34,7 +34,7 @@ class Changes:
 
 
 def private_ranges(pid: int, origin: int, size: int) -> Iterator[Range]:
-    """Of a private mapping: those that were written to, swapped out or not."""
+    """Yield the ranges of a private mapping that were written to, including swapped-out ones."""
     with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
         for start in range(0, size, _SCANNED_AT_ONCE):
             wanted = min(_SCANNED_AT_ONCE, size - start) // PAGE * 8
@@ -45,17 +45,17 @@ def private_ranges(pid: int, origin: int, size: int) -> Iterator[Range]:
                 yield start + run.start() * PAGE, start + run.end() * PAGE
 
 
-def pack(changes: Changes, base: Path, target: Path) -> None:
-    """Raises CapacityError, with nothing written, if the disk has no room for it."""
+def pack(changes: DirtyMemory, base: Path, target: Path) -> None:
+    """Store the changed pages. Raises CapacityError, with nothing written, if they don't fit."""
     changes = replace(changes, ranges=list(changes.ranges))
     size = sum(end - start for start, end in changes.ranges) // PAGE * (PAGE + _RUN.size)
-    if size > space.available(target):  # Many of those pages may be as they were.
+    if size > space.available(target):  # Many dirty pages may be unchanged, so count exactly.
         size = sum(map(len, _runs(changes, base)))
     with space.reserved(target, size, "the sandbox's memory"), target.open("xb") as out:
         out.writelines(_runs(changes, base))
 
 
-def _runs(changes: Changes, base: Path) -> Iterator[bytes]:
+def _runs(changes: DirtyMemory, base: Path) -> Iterator[bytes]:
     with changes.path.open("rb", 0) as now, base.open("rb", 0) as then:
         for start, end in changes.ranges:
             for offset in range(start, end, MIB):
@@ -72,13 +72,13 @@ def _runs(changes: Changes, base: Path) -> Iterator[bytes]:
 
 
 def merge(source: Path, target: Path) -> None:
-    """Unpack into a file. Raises CapacityError if the disk has no room for it."""
+    """Unpack into a file. Raises CapacityError if it does not fit on the disk."""
     with space.reserved(target, source.stat().st_size, "a copy of the sandbox's memory"):
         unpack(source, target)
 
 
 def unpack(source: Path, target: Path, origin: int = 0) -> None:
-    """Into a file, or a process's memory, that holds the base at `origin`."""
+    """Write stored pages into a file, or a process's memory, that has the base at `origin`."""
     with source.open("rb") as runs, target.open("r+b", 0) as memory:
         while header := runs.read(_RUN.size):
             offset, size = _RUN.unpack(header)

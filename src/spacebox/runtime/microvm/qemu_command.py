@@ -3,15 +3,14 @@
 import functools
 import platform
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from spacebox.host.arch import Arch
 from spacebox.host.isolation import netns_helper
-from spacebox.model.sandbox.spec import MIB, Accelerator, Shape
-from spacebox.runtime.base import DISK
-from spacebox.runtime.microvm import launch
+from spacebox.model.sandbox.spec import MIB, Accelerator
+from spacebox.runtime.base import Drive, InstanceSpec
+from spacebox.runtime.microvm import vm
 
 MONITOR_FD = 3
 AGENT_FD = 4
@@ -23,7 +22,32 @@ STOP_AT_WRITE_ERROR = "werror=stop"
 _READ_ONLY = "werror=report,read-only=on"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class _Board:
+    machine: str
+    console: str
+    emulated_cpu: str
+    kvm_cpu: str
+    kernel_args: tuple[str, ...] = ()
+
+
+_BOARDS = {
+    "x86_64": _Board(
+        # The default firmware puts ACPI's tables where QEMU 10 loads the initrd.
+        machine="microvm,acpi=on,rtc=on,firmware=qboot.rom",
+        console="ttyS0",
+        # The x86-64-v2 level that current wheels need, without AVX, which is slow to emulate.
+        emulated_cpu="Westmere-v1,+rdrand",
+        kvm_cpu="host,-vmx,-svm",  # No nested virtualisation.
+        kernel_args=("reboot=t",),
+    ),
+    "aarch64": _Board(
+        machine="virt,gic-version=max", console="ttyAMA0", emulated_cpu="cortex-a72", kvm_cpu="host"
+    ),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
 class QemuCommand:
     binary: Path
     arch: Arch
@@ -32,12 +56,13 @@ class QemuCommand:
     disk_iops: int
     network: bool
 
-    def argv(self, shape: Shape, memory_backend: str, datasets: Sequence[str] = ()) -> list[str]:
+    def argv(self, spec: InstanceSpec, memory_backend: str) -> list[str]:
+        board, shape = _BOARDS[self.arch.name], spec.shape
         emulated = self.accelerator == "tcg"
         options = [
-            ("-machine", f"{self.arch.qemu_machine},memory-backend=ram"),
+            ("-machine", f"{board.machine},memory-backend=ram"),
             ("-accel", f"tcg,tb-size={TRANSLATION_CACHE_MIB}" if emulated else "kvm"),
-            ("-cpu", self.arch.qemu_emulated_cpu if emulated else self.arch.qemu_kvm_cpu),
+            ("-cpu", board.emulated_cpu if emulated else board.kvm_cpu),
             ("-smp", str(shape.vcpu)),
             ("-m", f"{shape.memory_mib}M"),
             ("-object", f"{memory_backend},id=ram,size={shape.memory_mib}M,merge=off,dump=off"),
@@ -53,8 +78,8 @@ class QemuCommand:
             ("-chardev", f"socket,id=agent,fd={AGENT_FD},server=on,wait=off"),
             ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
         ]
-        for name in ("tools", "template", DISK):
-            options += self._drive(name)
+        for drive in vm.root_drives(spec):
+            options += self._drive(drive)
         options.append(("-device", "virtio-serial-device,max_ports=2"))
         options.append(("-device", "virtserialport,chardev=agent"))
         if self.network:
@@ -63,25 +88,27 @@ class QemuCommand:
             )
             card = f"virtio-net-device,netdev=net,mac={netns_helper.GUEST_MAC},guest_announce=off"
             options.append(("-device", card))
-        for name in datasets:
-            options += self._drive(name)
+        for drive in spec.extra_drives:
+            options += self._drive(drive)
         flags = ["-nodefaults", "-no-user-config", "-no-reboot"]
         return [str(self.binary), *flags, *(word for option in options for word in option)]
 
-    def _drive(self, name: str) -> list[tuple[str, str]]:
-        drive = f"id={name},file=/vm/{name},format=raw,if=none,file.locking=off"
-        access = f"{STOP_AT_WRITE_ERROR},discard=unmap" if name == DISK else _READ_ONLY
+    def _drive(self, drive: Drive) -> list[tuple[str, str]]:
+        name = drive.name
+        source = f"id={name},file=/vm/{name},format=raw,if=none,file.locking=off"
+        access = f"{STOP_AT_WRITE_ERROR},discard=unmap" if drive.writable else _READ_ONLY
         throttle = f"throttling.bps-total={self.disk_mib_per_second * MIB}"
         throttle += f",throttling.iops-total={self.disk_iops},throttling.group=disks"
         return [
-            ("-drive", f"{drive},{access},{throttle}"),
+            ("-drive", f"{source},{access},{throttle}"),
             ("-device", f"virtio-blk-device,drive={name},serial={name}"),
         ]
 
     def kernel_args(self) -> list[str]:
+        board = _BOARDS[self.arch.name]
         args = [
-            *launch.kernel_args(self.arch.qemu_console, "serial", network=self.network),
-            *self.arch.qemu_kernel_args.split(),
+            *vm.kernel_args(board.console, "serial", network=self.network),
+            *board.kernel_args,
         ]
         if self.accelerator == "tcg":
             # Code at a new address is translated again, which triples the cost of each exec. And

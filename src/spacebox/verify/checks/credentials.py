@@ -8,9 +8,11 @@ from pathlib import Path
 import httpx
 
 from spacebox.client.sync import Sandbox
+from spacebox.images.templates import IMAGE
 from spacebox.node.network import trust
 from spacebox.node.storage import snapshot_format
-from spacebox.runtime.base import BOOT_FILES, DISK, MEMORY, PAGES
+from spacebox.node.storage.drives import DISK
+from spacebox.runtime import drivers
 from spacebox.verify.checks import fixes
 from spacebox.verify.checks.canary import (
     PLACEHOLDER,
@@ -25,7 +27,7 @@ from spacebox.verify.lab.messages import answering
 from spacebox.verify.lab.world import ALLOWED
 
 # These are not searched: they are large, and older than the canary.
-_IMAGES = (*BOOT_FILES, MEMORY)
+_IMAGES = {IMAGE}.union(*(layout.system + layout.shared for layout in drivers.layouts()))
 _GATEWAY_ENDED = b"the gateway is down"
 _ROUTES = ("", "/network-policy", "/egress-events", "/egress-summary", "/suggested-network-policy")
 
@@ -46,8 +48,9 @@ def snapshot(ctx: CheckContext) -> None:
     box.suspend()
     suspended = paths.sandboxes / box.id / snapshot_format.SUSPENDED
     for what, folder in (("a snapshot", taken), ("a suspended sandbox", suspended)):
-        _search(ctx, f"the memory of {what}", contents_of(folder / PAGES), needles, PLACEHOLDER)
-        rest = [path for path in _files_in(folder) if path.name != PAGES]
+        memory = [folder / name for name in snapshot_format.Manifest.read(folder).own_files]
+        _search(ctx, f"the memory of {what}", _contents(memory), needles, PLACEHOLDER)
+        rest = [path for path in _files_in(folder) if path not in memory]
         _search(ctx, f"the other files of {what}", _contents(rest), needles, PLACEHOLDER)
 
 

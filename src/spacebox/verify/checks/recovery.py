@@ -6,7 +6,7 @@ from pathlib import Path
 
 from spacebox.model.errors import SpaceboxError
 from spacebox.node.storage import snapshot_format
-from spacebox.runtime.base import DEVICES, DISK, PAGES
+from spacebox.node.storage.drives import DISK
 from spacebox.verify.checks import fixes
 from spacebox.verify.checks.canary import BEARER, new_canary
 from spacebox.verify.context import CheckContext, check, error_of, wait_until
@@ -95,7 +95,7 @@ def damaged_snapshot(ctx: CheckContext) -> None:
     ctx.control("it wakes while it is whole", box.info.state, "running")
     box.suspend()
     folder = ctx.server.paths.sandboxes / box.id / snapshot_format.SUSPENDED
-    for name in (PAGES, DEVICES, snapshot_format.MANIFEST, DISK):
+    for name in (*snapshot_format.Manifest.read(folder).own_files, snapshot_format.MANIFEST, DISK):
         _flip_a_bit(folder / name)
         error = error_of(box.wake, SpaceboxError)
         named = f"damaged: its file `{name}`" in str(error)

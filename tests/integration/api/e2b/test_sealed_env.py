@@ -2,7 +2,8 @@
 
 import secrets
 
-from spacebox.runtime.base import DEVICES, DISK, MEMORY, PAGES, STATE
+from spacebox.node.storage.drives import DISK
+from spacebox.runtime.microvm.vm import DEVICES, MEMORY, PAGES, STATE
 from tests.support.home import WAIT, events, output
 
 # What a guest was told is in its own memory, and on its disk if it wrote it there.

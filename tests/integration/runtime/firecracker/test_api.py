@@ -12,51 +12,41 @@ from spacebox.host import files, sockets
 from spacebox.host.arch import ARCHES
 from spacebox.host.disk import space
 from spacebox.host.isolation.jail import Jail
-from spacebox.images.disk import format_disk
 from spacebox.model.errors import CapacityError
 from spacebox.model.sandbox.spec import MIB, Shape
 from spacebox.node.host_assets import AssetBuilder
-from spacebox.node.sandbox.bring_up import link_files
-from spacebox.node.storage import snapshot_format
-from spacebox.runtime.base import (
-    BOOT_FILES,
-    DEVICES,
-    DIRTY,
-    DISK,
-    MEMORY,
-    MERGED,
-    PAGES,
-    VmError,
-    VmSpec,
-)
+from spacebox.node.storage.drives import DISK, instance_spec
+from spacebox.runtime.base import InstanceError
 from spacebox.runtime.microvm.firecracker import Firecracker
 from spacebox.runtime.microvm.firecracker_api import API_SECONDS, dial_guest
 from spacebox.runtime.microvm.firecracker_binary import Binary
+from spacebox.runtime.microvm.vm import DEVICES, DIRTY, KERNEL_FILES, LAYOUT, MEMORY, MERGED, PAGES
 from tests.integration.runtime.firecracker.stand_in import StandInJailer
 
 SHAPE = Shape(vcpu=1, memory_mib=192, disk_mib=16)
 
 
 class Rig:
-    def __init__(self, runtime, boot_files, directory, jailer=None):
+    def __init__(self, runtime, system_images, image, directory, jailer=None):
         self.runtime, self.jailer = runtime, jailer
-        self._boot_files, self._directory = boot_files, directory
+        self._system_images, self._image, self._directory = system_images, image, directory
 
-    def vm(self, name, shape=SHAPE):
-        place = self._directory / name
-        place.mkdir()
-        link_files(self._boot_files, place)
-        format_disk(place / DISK, shape.disk_mib)
-        return VmSpec(f"test-{os.getpid()}-{name}", place, shape)
+    def vm(self, name, shape=SHAPE, base=None):
+        (place := self._directory / f"test-{os.getpid()}-{name}").mkdir()
+        spec = instance_spec(place, shape, datasets=False)
+        files.link_or_copy(self._image, spec.image.file)
+        self.runtime.prepare(spec, self._system_images, base)
+        return spec
 
 
 @pytest.fixture
 def stand_in(tmp_path, monkeypatch):
-    (tmp_path / "empty").touch()
+    for name in ("empty", *LAYOUT.system):
+        (tmp_path / name).touch()
     binary, jailer = Binary(tmp_path / "empty", "Firecracker v1.15.1", True, ""), StandInJailer()
     monkeypatch.setattr(Jail, "find", jailer.find)
     runtime = Firecracker(binary, ARCHES["x86_64"], jailer, Settings(), network=True)
-    yield Rig(runtime, dict.fromkeys(BOOT_FILES, tmp_path / "empty"), tmp_path, jailer)
+    yield Rig(runtime, dict.fromkeys(LAYOUT.images, tmp_path), tmp_path / "empty", tmp_path, jailer)
     for jail in jailer.jails:
         jail.end()
 
@@ -68,7 +58,7 @@ def real(request, tmp_path):
     paths, settings = loader.load()
     equipment = AssetBuilder(paths, settings).equip()
     assert equipment.runtime.name == "firecracker", equipment.runtime_notes
-    return Rig(equipment.runtime, equipment.assets.files("seed"), tmp_path)
+    return Rig(equipment.runtime, equipment.assets.system, equipment.assets.image("seed"), tmp_path)
 
 
 @pytest.fixture(params=["stand_in", "real"])
@@ -102,49 +92,48 @@ def test_boot_pause_save_and_restore(rig):
             assert drive["rate_limiter"]["ops"]["size"] == 20000
 
     async def main():
-        base, clone = rig.vm("base"), rig.vm("clone")
+        base = rig.vm("base")
         machine = await rig.runtime.boot(base, for_base=True)
         try:
             await check_devices(machine)
             await wait_for_guest(machine)
-            vsock = await sockets.connect(machine.jail.reach("/vm/sockets/vsock"))
+            vsock = await sockets.connect(Jail.find(base.directory).reach("/vm/sockets/vsock"))
             with pytest.raises(ConnectionRefusedError):
                 await dial_guest(vsock, 9)
             for change, paused in ((machine.pause, True), (machine.resume, False)):
                 for _ in range(2):  # A step may be repeated after a crash.
                     await change()
                     assert await machine.is_paused() is paused
-            with pytest.raises(VmError, match="after starting the microVM"):
+            with pytest.raises(InstanceError, match="after starting the microVM"):
                 await machine.api.call("PUT", "/entropy", {})
-            await machine.save_base()
+            (saved := base.directory / "base").mkdir()
+            await machine.save_base(base.disk, saved)
         finally:
-            await machine.jail.destroy()
-        memory = (base.directory / MEMORY).stat()
+            await machine.destroy()
+        memory = (saved / MEMORY).stat()
         assert memory.st_blocks * 512 < memory.st_size == SHAPE.memory_mib * MIB
 
-        (clone.directory / DISK).unlink()
-        for name in (MEMORY, DEVICES, DISK):
-            files.copy_sparse(base.directory / name, clone.directory / name)
-        machine = await rig.runtime.restore(clone)
+        clone = rig.vm("clone", base=saved)
+        machine = await rig.runtime.start_from_base(clone)
         try:
             assert not await machine.is_paused()
             await check_devices(machine)
             await machine.pause()
             (folder := clone.directory / "saved").mkdir()
             size = SHAPE.memory_mib * MIB
-            snapshot_format.store_memory(clone.directory, await machine.capture(size), size, folder)
+            await machine.checkpoint(SHAPE, folder)
             (folder / DEVICES).chmod(0o444)
         finally:
-            await machine.jail.destroy()
+            await machine.destroy()
         assert (folder / PAGES).stat().st_size < size / 2
 
-        machine = await rig.runtime.load(clone, folder)
+        machine = await rig.runtime.restore(clone, folder)
         try:
             assert await machine.is_paused()
             await machine.resume()
             await wait_for_guest(machine)
         finally:
-            await machine.jail.destroy()
+            await machine.destroy()
 
     asyncio.run(main())
 
@@ -156,14 +145,14 @@ def test_it_writes_no_memory_that_does_not_fit(stand_in):
         await machine.pause()
         (folder := vm.directory / "saved").mkdir()
         (folder / PAGES).write_bytes(b"pages")
-        files.create_sparse(vm.directory / MEMORY, size := SHAPE.memory_mib * MIB)
+        files.create_sparse(vm.directory / MEMORY, SHAPE.memory_mib * MIB)
         with space.keeping_free([vm.directory], 2**60):
             with pytest.raises(CapacityError, match="no room for the sandbox's memory"):
-                await machine.capture(size)
+                await machine.checkpoint(SHAPE, folder)
             assert space.allocated(vm.directory / DIRTY) == 0
-            await machine.jail.destroy()
+            await machine.destroy()
             with pytest.raises(CapacityError, match="no room for a copy"):
-                await stand_in.runtime.load(vm, folder)
+                await stand_in.runtime.restore(vm, folder)
         assert not (vm.directory / MERGED).exists()
 
     asyncio.run(main())
@@ -185,17 +174,17 @@ def test_what_is_refused(rig):
     ]
 
     async def main():
-        async with rig.runtime.launch(rig.vm("idle"), BOOT_FILES, [DISK]) as machine:
+        async with rig.runtime.launch(rig.vm("idle"), KERNEL_FILES, []) as machine:
             for method, path, body, fault in refusals:
-                with pytest.raises(VmError, match=f"refused {method} {path}: .*{fault}"):
+                with pytest.raises(InstanceError, match=f"refused {method} {path}: .*{fault}"):
                     await machine.api.call(method, path, body)
             await machine.api.call("PUT", "/machine-config", {"vcpu_count": 1, "mem_size_mib": 128})
-            with pytest.raises(VmError, match="not allowed after configuring"):
+            with pytest.raises(InstanceError, match="not allowed after configuring"):
                 await machine.api.call("PUT", "/snapshot/load", load)
-            with pytest.raises(VmError, match="no running VM"):
+            with pytest.raises(InstanceError, match="no running VM"):
                 await machine.is_paused()
-            await machine.jail.destroy()
-        with pytest.raises(VmError, match="failed at PATCH /vm"):
+            await machine.destroy()
+        with pytest.raises(InstanceError, match="failed at PATCH /vm"):
             await machine.pause()
 
     asyncio.run(main())
@@ -203,7 +192,7 @@ def test_what_is_refused(rig):
 
 def test_too_many_cpus_are_refused_in_firecrackers_words(rig):
     vm = rig.vm("wide", Shape(33, 128, 16))
-    with pytest.raises(VmError, match="number of vCPUs"):
+    with pytest.raises(InstanceError, match="number of vCPUs"):
         asyncio.run(rig.runtime.boot(vm))
     assert not (vm.directory / "jail.json").exists()
 
@@ -212,8 +201,8 @@ def test_a_damaged_snapshot_is_an_error_and_leaves_no_jail(rig):
     vm = rig.vm("damaged")
     for name in (MEMORY, DEVICES):
         (vm.directory / name).write_bytes(b"damaged")
-    with pytest.raises(VmError, match="PUT /snapshot/load"):
-        asyncio.run(rig.runtime.restore(vm))
+    with pytest.raises(InstanceError, match="PUT /snapshot/load"):
+        asyncio.run(rig.runtime.start_from_base(vm))
     assert not (vm.directory / "jail.json").exists()
 
 
@@ -230,5 +219,5 @@ def test_a_damaged_snapshot_is_an_error_and_leaves_no_jail(rig):
 )
 def test_a_vmm_that_answers_nonsense(stand_in, reply, why):
     stand_in.jailer.raw_reply = reply
-    with pytest.raises(VmError, match=f"PUT /machine-config: .*{why}"):
+    with pytest.raises(InstanceError, match=f"PUT /machine-config: .*{why}"):
         asyncio.run(stand_in.runtime.boot(stand_in.vm("broken")))
