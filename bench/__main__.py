@@ -9,7 +9,7 @@ import traceback
 from pathlib import Path
 
 from bench import report
-from bench.floor import workshop_of
+from bench.floor import asset_builder
 from tests.support.home import Home
 
 PARTS = (
@@ -26,7 +26,7 @@ if os.geteuid() != 0:
 os.environ["SPACEBOX_RUNTIME"] = "qemu"  # The floor knows how to start only that bare.
 Home.default_settings = {"warm_pool_size": 0}  # The rows that measure a pool make their own.
 with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
-    runtime = workshop_of(Home(Path(scratch, "home"))).equip().runtime
+    runtime = asset_builder(Home(Path(scratch, "home"))).build().runtime
 failed = []
 for name in options.only or PARTS:
     try:

@@ -20,16 +20,16 @@ from spacebox.runtime.microvm.qemu_command import AGENT_FD, MONITOR_FD
 from spacebox.verify.lab.namespaces import Namespace
 
 
-def _restore(equipment, shape, base, place, stack):
+def _restore(host, shape, base, place, stack):
     """Returns a socket to the agent of a restored QEMU."""
     files.copy_sparse(base / "disk", place / "disk")
     # QEMU opens it for writing, but maps it privately; this copy is the bench's own.
     backend = f"memory-backend-file,share=off,mem-path={place.parent / 'memory'}"
     monitor, agent = (socket.socketpair() for _ in range(2))
-    assets, spec = equipment.assets, drives.instance_spec(place, shape, datasets=False)
-    paths = equipment.runtime.layout.system_files(assets.system)
+    assets, spec = host.assets, drives.instance_spec(place, shape, datasets=False)
+    paths = host.runtime.layout.system_files(assets.system)
     paths |= {spec.image.name: assets.image("seed"), spec.disk.name: spec.disk.file}
-    argv = [*equipment.runtime.command.argv(spec, backend), "-incoming", "defer"]
+    argv = [*host.runtime.command.argv(spec, backend), "-incoming", "defer"]
     text = "\0".join(argv)
     for name, path in paths.items():
         text = text.replace(f"/vm/{name}", str(path))
@@ -76,17 +76,17 @@ def _first_command(connection, argv):
             connection.sendall(wire.encode(2, output))
 
 
-def workshop_of(home):
+def asset_builder(home):
     """Uses the settings of the home's server, so that the floor runs on the same accelerator."""
     return AssetBuilder(home.paths, read_settings(home.paths.settings, home.env, {}))
 
 
 class Floor:
     def __init__(self, home, directory):
-        workshop = workshop_of(home)
-        equipment, shape = workshop.equip(), workshop.settings.default_shape
-        self._equipment, self._shape, self._directory = equipment, shape, directory
-        self._base = asyncio.run(equipment.bases.get("seed", shape))
+        builder = asset_builder(home)
+        host, shape = builder.build(), builder.settings.default_shape
+        self._host, self._shape, self._directory = host, shape, directory
+        self._base = asyncio.run(host.bases.get("seed", shape))
         files.copy_sparse(self._base / "memory", directory / "memory")
 
     def restore_and_run(self, argv):
@@ -98,18 +98,18 @@ class Floor:
             stack.callback(os.close, namespace.fd)
             stack.enter_context(namespace.entered())
             started = time.perf_counter()
-            _first_command(_restore(self._equipment, self._shape, self._base, place, stack), argv)
+            _first_command(_restore(self._host, self._shape, self._base, place, stack), argv)
             return (time.perf_counter() - started) * 1000
 
 
 @asynccontextmanager
 async def bare_agent(home):
     """A jailed guest, and the link to it with nothing in front."""
-    workshop = workshop_of(home)
-    equipment = await asyncio.to_thread(workshop.equip)
-    assets, shape = equipment.assets, workshop.settings.default_shape
-    async with workshop.bench.guest(
-        equipment.runtime, assets.system, assets.image("seed"), shape, 180
+    builder = asset_builder(home)
+    host = await asyncio.to_thread(builder.build)
+    assets, shape = host.assets, builder.settings.default_shape
+    async with builder.scratch.guest(
+        host.runtime, assets.system, assets.image("seed"), shape, 180
     ) as (machine, agent):
-        await agent.initialise(new_id("sbx"), "", workshop.settings)
+        await agent.initialise(new_id("sbx"), "", builder.settings)
         yield machine, agent

@@ -58,13 +58,13 @@ def test_the_other_architecture_restores_and_runs(tmp_path):
         ScratchGuests(tmp_path / "bench", settings),
     )
     built_ins = BuiltIns(recipes, cache, Converter(jailer, arch, settings), bases, {})
-    equipment = HostAssets(arch, assets, runtime, [], False, bases, built_ins, jailer, obstacle)
+    host = HostAssets(arch, assets, runtime, [], False, bases, built_ins, jailer, obstacle)
 
     async def main():
         sandbox_id = new_id("sbx")
         config = SandboxConfig(template="seed", shape=settings.default_shape)
         async with LocalNode.open(
-            Paths(tmp_path, CACHE), equipment, settings, 1, EnvVault(bytes(32))
+            Paths(tmp_path, CACHE), host, settings, 1, EnvVault(bytes(32))
         ) as node:
             try:
                 egress = EgressConfig(compile_policy(DENY_ALL))

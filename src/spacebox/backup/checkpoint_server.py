@@ -120,8 +120,8 @@ async def _adopted(
 ) -> AsyncIterator[HostedSandbox]:
     problem = None
     async with asyncio.TaskGroup() as tasks:
-        surroundings = NodeContext(settings, tasks, asyncio.Queue(), Network(None, None))
-        sandbox = HostedSandbox(directory, record, surroundings)
+        context = NodeContext(settings, tasks, asyncio.Queue(), Network(None, None))
+        sandbox = HostedSandbox(directory, record, context)
         try:
             await sandbox.adopt()
             yield sandbox

@@ -7,7 +7,7 @@ from pathlib import Path
 from spacebox.backup import checkpoint_client, folders
 from spacebox.backup.archive import Writer
 from spacebox.backup.folders import Copy, GoneError, Listing, NotAtRestError, NotCopiedError
-from spacebox.backup.index import EQUIPMENT, SANDBOXES, SNAPSHOTS, TEMPLATES
+from spacebox.backup.index import ASSET_FOLDERS, SANDBOXES, SNAPSHOTS, TEMPLATES
 from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
 from spacebox.model.errors import HostError
@@ -16,7 +16,7 @@ from spacebox.node.integrity.scan import Damage, Scanner
 from spacebox.store import inspection
 from spacebox.store.inspection import DatabaseContents
 
-_SHELVES = (TEMPLATES, *EQUIPMENT)
+_CACHE_FOLDERS = (TEMPLATES, *ASSET_FOLDERS)
 _CHECKPOINT_ATTEMPTS = 2
 
 
@@ -35,11 +35,11 @@ class Gathering:
         self.checkpoints: dict[str, str] = {}
 
     def add_what_is_new(self, wanted: DatabaseContents) -> None:
-        for shelf in _SHELVES:
-            for path in sorted((self._paths.home / shelf).glob("[!.]*")):
+        for parent in _CACHE_FOLDERS:
+            for path in sorted((self._paths.home / parent).glob("[!.]*")):
                 try:
                     with suppress(GoneError):
-                        self._add(shelf, path.name, folders.everything)
+                        self._add(parent, path.name, folders.everything)
                 except NotCopiedError as error:
                     raise HostError(f"{path} {error}, so it could not be copied") from None
         for ids, add in (

@@ -43,17 +43,17 @@ class _Outcome:
 
 async def settle(paths: Paths, index: Index) -> list[str]:
     """Returns warnings."""
-    outcomes, warnings, shelf = {}, [], Snapshots(paths.snapshots)
+    outcomes, warnings, stored = {}, [], Snapshots(paths.snapshots)
     paths.sandboxes.mkdir(mode=0o700, exist_ok=True)
     for fate in index.sandboxes:
         try:
-            outcomes[fate.id] = await _lay_out(fate, paths.sandboxes / fate.id, shelf)
+            outcomes[fate.id] = await _lay_out(fate, paths.sandboxes / fate.id, stored)
         except FailedPreconditionError as error:  # It was so before the backup. The rest is good.
             files.remove_tree(paths.sandboxes / fate.id)
             outcomes[fate.id] = _Outcome(State.FAILED, error.message)
             warnings.append(f"{fate.id} is failed after all: {error.message}")
         if fate.source == "checkpoint" and fate.snapshot_id:
-            await shelf.delete(fate.snapshot_id)
+            await stored.delete(fate.snapshot_id)
     ACTOR.set(Actor("host"))
     with open_database(paths.database) as database:
         await database.write(_end_work_under_way)
@@ -62,14 +62,14 @@ async def settle(paths: Paths, index: Index) -> list[str]:
     return warnings
 
 
-async def _lay_out(fate: Fate, directory: Path, shelf: Snapshots) -> _Outcome:
+async def _lay_out(fate: Fate, directory: Path, stored: Snapshots) -> _Outcome:
     if fate.source == "nothing":
         why = f"the backup has no disk for it: when that was taken, it {fate.why}"
         return _Outcome(State.FAILED, why)
     if fate.snapshot_id:  # As a rollback would.
         directory.mkdir(mode=0o700)
-        prepared = await shelf.prepare(fate.snapshot_id, directory)
-        shelf.install(fate.snapshot_id, directory)
+        prepared = await stored.prepare(fate.snapshot_id, directory)
+        stored.install(fate.snapshot_id, directory)
         prepared.write(directory)
     try:
         record = Record.read(directory)

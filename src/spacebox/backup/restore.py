@@ -12,7 +12,14 @@ from pathlib import Path
 
 from spacebox.backup import reconcile, scope
 from spacebox.backup.archive import Reader
-from spacebox.backup.index import DATABASE, EQUIPMENT, LOOSE_FILES, SANDBOXES, SNAPSHOTS, TEMPLATES
+from spacebox.backup.index import (
+    ASSET_FOLDERS,
+    DATABASE,
+    LOOSE_FILES,
+    SANDBOXES,
+    SNAPSHOTS,
+    TEMPLATES,
+)
 from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
 from spacebox.host import files
@@ -63,7 +70,7 @@ def _require_unused(home: Path) -> None:
     for name in (DATABASE, f"{DATABASE}-wal", f"{DATABASE}-journal"):
         if os.path.lexists(home / name):
             raise _in_use(home, f"it has a {name}")
-    for name in (*_STATE, *EQUIPMENT):
+    for name in (*_STATE, *ASSET_FOLDERS):
         if (path := home / name).is_symlink() or path.is_mount():
             raise HostError(f"{path} is a link or a mount, and a restore writes only in the home")
         if name in _STATE and path.exists() and any(path.iterdir()):
@@ -82,9 +89,9 @@ def _move_in(stage: Path, home: Path) -> list[str]:
     for name in _STATE:
         if (stage / name).exists():
             (stage / name).rename(home / name)
-    for shelf in filter(Path.exists, (stage / name for name in EQUIPMENT)):
-        (ours := home / shelf.name).mkdir(mode=0o700, exist_ok=True)
-        for folder in list(shelf.iterdir()):
+    for parent in filter(Path.exists, (stage / name for name in ASSET_FOLDERS)):
+        (ours := home / parent.name).mkdir(mode=0o700, exist_ok=True)
+        for folder in list(parent.iterdir()):
             if not os.path.lexists(ours / folder.name):
                 folder.rename(ours / folder.name)
         files.sync(ours)

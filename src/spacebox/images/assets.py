@@ -27,7 +27,7 @@ _BUILD_ID = "build-id"
 
 @dataclass(frozen=True)
 class Assets:
-    """Folders on a shelf."""
+    """The folders of the built-in images."""
 
     boot: Path
     tools: Path
@@ -38,7 +38,7 @@ class Assets:
 
     @property
     def folders(self) -> list[Path]:
-        later = (shelf.directory / key for shelf, key in self.on_demand.values())
+        later = (target.directory / key for target, key in self.on_demand.values())
         return [self.boot, self.tools, *self.templates.values(), *later]
 
     def template(self, key: str) -> Path | None:
@@ -95,28 +95,28 @@ class Recipes:
         layers = self._libraries_key, code_interpreter.program_digest()
         return {BASE: base, CODE_INTERPRETER: cache_key(CODE_INTERPRETER, base, layers)}
 
-    def missing(self, shelf: ArtifactCache) -> list[str]:
-        return [name for name, key in self.keys.items() if shelf.find(key) is None]
+    def missing(self, target: ArtifactCache) -> list[str]:
+        return [name for name, key in self.keys.items() if target.find(key) is None]
 
-    def assets(self, shelf: ArtifactCache) -> Assets:
+    def assets(self, target: ArtifactCache) -> Assets:
         """What is there already is not verified yet, so that damage keeps no server down."""
         keys = self.keys
         seed, boot, tools_drive = (
-            shelf.directory / keys[name] if shelf.contains(keys[name]) else self.get(shelf, name)
+            target.directory / keys[name] if target.contains(keys[name]) else self.get(target, name)
             for name in ("seed", "kernel", "tools")
         )
-        later = {name: (shelf, key) for name, key in self.on_demand_keys.items()}
+        later = {name: (target, key) for name, key in self.on_demand_keys.items()}
         return Assets(boot, tools_drive, {"seed": seed}, on_demand=later)
 
-    def get(self, shelf: ArtifactCache, name: str) -> Path:
+    def get(self, target: ArtifactCache, name: str) -> Path:
         """One of `keys`. It is built if it is missing or damaged."""
         if name == "seed":
-            return self._get(shelf, name, templates.build_seed)
-        return self.boot(shelf) if name == "kernel" else self.tools(shelf)
+            return self._get(target, name, templates.build_seed)
+        return self.boot(target) if name == "kernel" else self.tools(target)
 
-    def on_demand(self, shelf: ArtifactCache, name: str, flatten: Flatten) -> Path:
+    def on_demand(self, target: ArtifactCache, name: str, flatten: Flatten) -> Path:
         def build_interpreter(debian: Debian, folder: Path, progress: Progress) -> None:
-            base = self.on_demand(shelf, BASE, flatten)
+            base = self.on_demand(target, BASE, flatten)
             libraries = self._libraries(progress) / code_interpreter.LIBRARIES_LAYER
             progress("writing the image")
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -126,16 +126,16 @@ class Recipes:
             below, command = Manifest.read(base), code_interpreter.COMMAND
             templates.describe(folder, ON_DEMAND[name], below.user, below.env, command)
 
-        return self._get(shelf, name, templates.build_base if name == BASE else build_interpreter)
+        return self._get(target, name, templates.build_base if name == BASE else build_interpreter)
 
-    def boot(self, shelf: ArtifactCache) -> Path:
-        return self._get(shelf, "kernel", kernel.build)
+    def boot(self, target: ArtifactCache) -> Path:
+        return self._get(target, "kernel", kernel.build)
 
-    def tools(self, shelf: ArtifactCache) -> Path:
+    def tools(self, target: ArtifactCache) -> Path:
         def build(debian: Debian, folder: Path, progress: Progress) -> None:
             tools.build(debian, self._python(progress), folder)
 
-        return self._get(shelf, "tools", build)
+        return self._get(target, "tools", build)
 
     def _python(self, progress: Progress) -> Path:
         key = cache_key("python", self.debian.suite, self.debian.arch.name, tools.PYTHON_PACKAGES)
@@ -155,7 +155,7 @@ class Recipes:
         return self.cache.get(self._libraries_key, build)
 
     def _get(
-        self, shelf: ArtifactCache, name: str, build: Callable[[Debian, Path, Progress], None]
+        self, target: ArtifactCache, name: str, build: Callable[[Debian, Path, Progress], None]
     ) -> Path:
         def build_and_stamp(folder: Path) -> None:
             self.progress(name, "starting")
@@ -165,4 +165,4 @@ class Recipes:
                 digest.update(bytes.fromhex(hashing.checksum(path).removeprefix(hashing.SHA256)))
             (folder / _BUILD_ID).write_text(digest.hexdigest())
 
-        return shelf.get((self.keys | self.on_demand_keys)[name], build_and_stamp)
+        return target.get((self.keys | self.on_demand_keys)[name], build_and_stamp)

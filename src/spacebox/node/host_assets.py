@@ -52,7 +52,7 @@ class HostAssets:
 
 @dataclass(frozen=True)
 class AssetBuilder:
-    """Builds the equipment in the cache, and links it into the home."""
+    """Builds the assets in the cache, and links them into the home."""
 
     paths: Paths
     settings: Settings
@@ -63,11 +63,11 @@ class AssetBuilder:
         return ArtifactCache(self.paths.home / "images", ArtifactCache(self.paths.cache / "images"))
 
     @property
-    def verdicts(self) -> ArtifactCache:
+    def trial_results(self) -> ArtifactCache:
         return ArtifactCache(self.paths.cache / "trials")
 
     @property
-    def bench(self) -> ScratchGuests:
+    def scratch(self) -> ScratchGuests:
         return ScratchGuests(self.paths.cache / "workbench", self.settings)
 
     @property
@@ -93,17 +93,19 @@ class AssetBuilder:
             network=not self.network_obstacle,
         )
 
-    def equip(self) -> HostAssets:
+    def build(self) -> HostAssets:
         """Blocks: for minutes on a new host, for milliseconds afterwards."""
         self.paths.make_home()
-        asyncio.run(self.bench.sweep())
+        asyncio.run(self.scratch.sweep())
         arch = host_arch()
         recipes, settings = self.recipes, self.settings
         assets = replace(recipes.assets(self.images), releases=ArtifactCache(self.paths.templates))
         runtimes = self.runtimes
         choice = runtimes.choose(self._trials(assets))
-        shelf = ArtifactCache(self.paths.home / "bases", ArtifactCache(self.paths.cache / "bases"))
-        bases = BaseSnapshots(shelf, choice.runtime, assets, self.bench)
+        base_cache = ArtifactCache(
+            self.paths.home / "bases", ArtifactCache(self.paths.cache / "bases")
+        )
+        bases = BaseSnapshots(base_cache, choice.runtime, assets, self.scratch)
         converter = Converter(runtimes.jailer, arch, settings)
         shapes = built_in.default_shapes(settings.default_shape, settings.max_memory_mib)
         return HostAssets(
@@ -122,14 +124,14 @@ class AssetBuilder:
         @asynccontextmanager
         async def boot(runtime: Runtime, shape: Shape, seconds: float) -> AsyncIterator[Instance]:
             image = assets.image(built_in.SEED)
-            async with self.bench.guest(runtime, assets.system, image, shape, seconds) as (
+            async with self.scratch.guest(runtime, assets.system, image, shape, seconds) as (
                 instance,
                 _,
             ):
                 yield instance
 
         return Trials(
-            results=self.verdicts,
+            results=self.trial_results,
             boot=boot,
             seconds=self.settings.trial_boot_timeout_seconds,
             verify_images=self._verify_images,

@@ -55,7 +55,7 @@ from spacebox.node.sandbox import env_sealing, recovery, unfinished
 from spacebox.node.sandbox.hosted import HostedSandbox, NodeContext
 from spacebox.node.sandbox.launcher import Launcher
 from spacebox.node.sandbox.pools import Pools
-from spacebox.node.sandbox.recovery import Residents
+from spacebox.node.sandbox.recovery import HostedSandboxes
 from spacebox.node.storage import disk_guard
 from spacebox.node.storage.snapshots import Snapshots
 from spacebox.util.tasks import background_task
@@ -64,8 +64,8 @@ from spacebox.util.vault import EnvVault
 log = structlog.get_logger()
 
 
-def describe(equipment: HostAssets, settings: Settings) -> NodeInfo:
-    runtime, obstacle = equipment.runtime, equipment.network_obstacle
+def describe(host: HostAssets, settings: Settings) -> NodeInfo:
+    runtime, obstacle = host.runtime, host.network_obstacle
     return NodeInfo(
         id=socket.gethostname(),
         runtime=runtime.name,
@@ -73,7 +73,7 @@ def describe(equipment: HostAssets, settings: Settings) -> NodeInfo:
         memory_mib=settings.capacity_memory_mib or memory.total_mib(),
         vm_overhead_mib=runtime.overhead_mib,
         network_obstacle="{} (fix: {})".format(*obstacle) if obstacle else None,
-        built_in_templates=equipment.built_ins.shapes,
+        built_in_templates=host.built_ins.shapes,
     )
 
 
@@ -83,8 +83,8 @@ class LocalNode:
         paths: Paths,
         launcher: Launcher,
         pools: Pools,
-        found: Residents,
-        surroundings: NodeContext,
+        found: HostedSandboxes,
+        context: NodeContext,
         roots: trust.Roots,
     ) -> None:
         self.builder = builder.LocalBuilder(paths, launcher, roots.upstream)
@@ -92,51 +92,51 @@ class LocalNode:
         self._snapshots = Snapshots(paths.snapshots)
         self.vault = launcher.vault
         self._pools = pools
-        self._equipment = equipment = launcher.equipment
-        self._settings = settings = surroundings.settings
+        self._host = host = launcher.host
+        self._settings = settings = context.settings
         self._launcher = launcher
-        self._network = surroundings.network
-        self._surroundings = surroundings
+        self._network = context.network
+        self._context = context
         self._sandboxes = found
         # Those whose record can't be read. They are kept until they are recovered or deleted.
         self._unreadable = recovery.ids_in(paths.sandboxes) - found.keys()
         self._orphans = paths.orphans
         self._interpreting: Counter[str] = Counter()
-        self.info = describe(equipment, settings)
+        self.info = describe(host, settings)
 
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, paths: Paths, equipment: HostAssets, settings: Settings, api_port: int, vault: EnvVault
+        cls, paths: Paths, host: HostAssets, settings: Settings, api_port: int, vault: EnvVault
     ) -> AsyncIterator[Self]:
         """Adopt the home's VMs and its gateway, and leave them running at the end."""
         directory, roots = paths.sandboxes, trust.Roots.of_host(os.environ)
         network = Network(None, None)
-        if not equipment.network_obstacle:
+        if not host.network_obstacle:
             limits = settings.gateway_memory_mib, settings.agent_timeout_seconds
-            process = GatewayProcess(paths.gateway, equipment.jailer, *limits)
+            process = GatewayProcess(paths.gateway, host.jailer, *limits)
             operator = upstream_config.operator_rules(
                 settings, os.environ, api_port, roots.upstream
             )
             network = Network(process, operator, CredentialUsage(paths.credential_usage))
-        launcher = Launcher(equipment, settings, network, roots.extra, vault)
+        launcher = Launcher(host, settings, network, roots.extra, vault)
         pools = Pools(paths.pool, launcher)
         await builder.sweep(paths.builds)
         await asyncio.to_thread(env_sealing.seal_home, paths, vault)
         await asyncio.to_thread(unrecorded.record_home, paths)
         stored_in = paths.home, directory, paths.snapshots
         with (
-            closing(equipment.runtime),
+            closing(host.runtime),
             space.keeping_free(stored_in, settings.min_free_disk_mib * MIB),
         ):
             async with (
-                recovery.adopted(directory, settings, network) as (found, surroundings),
+                recovery.adopted(directory, settings, network) as (found, context),
                 network.running(),
                 pools.running(),
                 background_task(disk_guard.guard(directory, found)),
                 background_task(spare.keep_refilled()),
             ):
-                yield cls(paths, launcher, pools, found, surroundings, roots)
+                yield cls(paths, launcher, pools, found, context, roots)
 
     async def check_room(self, shape: Shape) -> None:
         space.check_usable(self._directory)
@@ -159,7 +159,7 @@ class LocalNode:
                     self._sandboxes[sandbox_id] = await self._make(sandbox_id, config, directory)
             except Exception:
                 await recovery.delete(directory)
-                await self._network.unplug(sandbox_id)
+                await self._network.detach(sandbox_id)
                 raise
 
     async def create(
@@ -195,7 +195,7 @@ class LocalNode:
 
     async def suspend(self, sandbox_id: str) -> None:
         await self._find(sandbox_id).suspend()
-        self._equipment.runtime.trim()
+        self._host.runtime.trim()
 
     async def restore(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
         await self.set_network(sandbox_id, egress)
@@ -221,7 +221,7 @@ class LocalNode:
         await verifier.check_bootable(folder, manifest.record)
         if must_wake and manifest.has_memory:
             await verifier.check_wakeable(folder, manifest.record)
-            manifest.check_restorable(self._equipment.runtime.compatibility)
+            manifest.check_restorable(self._host.runtime.compatibility)
         record = await self._snapshots.prepare(snapshot_id, sandbox.directory)
         await sandbox.let_go(ConflictError("the sandbox was rolled back", reason="rolled_back"))
         await sandbox.stop(flush=False)
@@ -232,7 +232,7 @@ class LocalNode:
         await self._snapshots.delete(snapshot_id)
 
     async def set_pools(self, pools: list[PoolSpec]) -> None:
-        if self._equipment.runtime.capabilities.base_snapshots:  # Pools are filled from those.
+        if self._host.runtime.capabilities.base_snapshots:  # Pools are filled from those.
             self._pools.configure(pools)
 
     async def pools(self) -> list[tuple[PoolSpec, int]]:
@@ -271,10 +271,10 @@ class LocalNode:
     async def _delete_copy(self, sandbox_id: str) -> None:
         if sandbox := self._sandboxes.pop(sandbox_id, None):
             await sandbox.let_go(not_running(sandbox_id, State.DELETING))
-        await self._network.unplug(sandbox_id)
+        await self._network.detach(sandbox_id)
         await recovery.delete(self._place(sandbox_id))
         self._unreadable.discard(sandbox_id)
-        self._equipment.runtime.trim()
+        self._host.runtime.trim()
 
     async def evict(self, sandbox_id: str) -> None:
         """Delete a copy that has been replaced. Its egress config stays, for the next copy."""
@@ -286,7 +286,7 @@ class LocalNode:
         if (sandbox := self._sandboxes.get(sandbox_id)) and sandbox.record.state == "live":
             await sandbox.pause()  # So it stays if the suspend fails.
             await sandbox.suspend()
-        await self._network.unplug(sandbox_id)
+        await self._network.detach(sandbox_id)
         await recovery.set_aside(self._place(sandbox_id), self._orphans)
         self._sandboxes.pop(sandbox_id, None)
         self._unreadable.discard(sandbox_id)
@@ -315,7 +315,7 @@ class LocalNode:
 
     async def changes(self) -> AsyncIterator[str]:
         while True:
-            yield await self._surroundings.changed.get()
+            yield await self._context.changed.get()
 
     async def processes(self, sandbox_id: str) -> GuestProcesses:
         sandbox = self._find(sandbox_id)
@@ -356,7 +356,7 @@ class LocalNode:
     @contextmanager
     def _launching(self, *, hardware_only: bool) -> Iterator[None]:
         """Every sandbox's instance starts inside this. Pools are not refilled meanwhile."""
-        if hardware_only and not self._equipment.runtime.capabilities.hardware_isolation:
+        if hardware_only and not self._host.runtime.capabilities.hardware_isolation:
             message = "this host can only emulate, and the sandbox requires hardware isolation"
             raise FailedPreconditionError(message, field="require_isolation")
         with self._pools.yielding():
@@ -365,14 +365,14 @@ class LocalNode:
     async def _make(self, sandbox_id: str, config: SandboxConfig, directory: Path) -> HostedSandbox:
         if config.snapshot_id is None:
             launched = await self._launcher.create(sandbox_id, config, directory, self._pools.take)
-            sandbox = HostedSandbox(directory, launched.record, self._surroundings)
+            sandbox = HostedSandbox(directory, launched.record, self._context)
             await sandbox.take(launched)
             return sandbox
         directory.mkdir(mode=0o700, exist_ok=True)
         record = await self._snapshots.prepare(config.snapshot_id, directory)
         hardware_only = record.hardware_only or config.hardware_only
         await asyncio.to_thread(self._snapshots.install, config.snapshot_id, directory)
-        sandbox = HostedSandbox(directory, record, self._surroundings)
+        sandbox = HostedSandbox(directory, record, self._context)
         record = record.with_env(config.sealed_env, self.vault)
         await sandbox.note(record.model_copy(update={"hardware_only": hardware_only}))
         return sandbox
@@ -381,11 +381,11 @@ class LocalNode:
         """`spacebox orphans recover` works beside the server, which learns of it here."""
         if sandbox_id in self._sandboxes or not (place := self._place(sandbox_id)).exists():
             return
-        await recovery.adopt(place, self._sandboxes, self._surroundings)
+        await recovery.adopt(place, self._sandboxes, self._context)
         if sandbox := self._sandboxes.get(sandbox_id):
             self._unreadable.discard(sandbox_id)
             if sandbox.record.state == "live":
-                await self._network.plug(place, sandbox.instance.network_namespace)
+                await self._network.attach(place, sandbox.instance.network_namespace)
 
     def _place(self, sandbox_id: str) -> Path:
         return self._directory / check_id("sbx", sandbox_id, "sandbox_id")

@@ -29,8 +29,8 @@ def rebuild(place: Path, row: Sandbox | None, paths: Paths, settings: Settings) 
     with suppress(FailedPreconditionError):
         record = snapshot_format.Manifest.read(place / snapshot_format.SUSPENDED).record
         return record.model_copy(update={"state": "live" if has_vm else "suspended"})
-    equipment = AssetBuilder(paths, settings).equip()
-    runtime, config = equipment.runtime, _config(equipment, row)
+    host = AssetBuilder(paths, settings).build()
+    runtime, config = host.runtime, _config(host, row)
     disk_mib = (place / DISK).stat().st_size // MIB
     guessed = Shape(settings.default_vcpu, settings.default_memory_mib, disk_mib)
     record = Record(
@@ -50,11 +50,11 @@ def rebuild(place: Path, row: Sandbox | None, paths: Paths, settings: Settings) 
     return record.model_copy(update={"checksums": unrecorded.as_found(paths, place, record)})
 
 
-def _config(equipment: HostAssets, row: Sandbox | None) -> Config:
+def _config(host: HostAssets, row: Sandbox | None) -> Config:
     """Its template's, if that is still here. Every image has root."""
     if row:
         digest = row.boot.template_digest if row.boot else row.config.release
         for key in filter(None, (digest, TemplateReference.parse(row.config.template).name)):
             with suppress(SpaceboxError, ValidationError, OSError):
-                return equipment.assets.manifest(key)
+                return host.assets.manifest(key)
     return Config(user="root", env={})

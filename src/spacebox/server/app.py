@@ -51,17 +51,17 @@ def serve(paths: Paths, settings: Settings, *, on_demand: bool) -> None:
     startup.configure_process(settings)
     identity = tls.load(settings)
     with listen(settings) as listener:
-        equipment = startup.equip(paths, settings, for_others=not settings.listens_on_loopback)
+        host = startup.host_assets(paths, settings, for_others=not settings.listens_on_loopback)
         with open_database(
             settings.database_url or paths.database, spare.retry_when_full
         ) as database:
-            uvloop.run(_serve(paths, settings, equipment, database, listener, identity, on_demand))
+            uvloop.run(_serve(paths, settings, host, database, listener, identity, on_demand))
 
 
 async def _serve(
     paths: Paths,
     settings: Settings,
-    equipment: HostAssets,
+    host: HostAssets,
     database: Database,
     listener: socket.socket,
     identity: tls.Identity | None,
@@ -73,7 +73,7 @@ async def _serve(
     await new_database.admit(database, settings, used)
     vault = Vault(_secret_key(paths, settings))
     async with (
-        LocalNode.open(paths, equipment, settings, listener.getsockname()[1], vault.env) as node,
+        LocalNode.open(paths, host, settings, listener.getsockname()[1], vault.env) as node,
         open_control(database, node, settings, vault) as control,
         background_task(
             CredentialUsage(paths.credential_usage).keep_handing_over(
@@ -92,7 +92,7 @@ async def _serve(
             loop.add_signal_handler(number, http.stop)
         if not on_demand:
             pinned.set()
-        caveats = notices.of_host(equipment) + notices.of_listener(settings)
+        caveats = notices.of_host(host) + notices.of_listener(settings)
         for notice in caveats:
             log.warning(notice)
         us = LocalServer(url_of(listener, identity), os.getpid(), on_demand, caveats)
@@ -105,7 +105,7 @@ async def _serve(
             with _published(paths, us):
                 # No sooner: whoever has started us reads a failure from the file that they opened.
                 logs.rotate(paths.server_log, int(settings.log_file_mib * MIB))
-                log.info("listening", url=us.url, runtime=equipment.runtime.name)
+                log.info("listening", url=us.url, runtime=host.runtime.name)
                 systemd.notify_ready()
                 await http.serve([listener])
 

@@ -21,19 +21,19 @@ def by_fix(found: list[Damage]) -> Iterator[tuple[str, str]]:
         yield "; ".join(str(each) for each in found if each.fix == fix), fix
 
 
-def prepare_repairs(workshop: AssetBuilder, *, cache_only: bool) -> list[str]:
+def prepare_repairs(builder: AssetBuilder, *, cache_only: bool) -> list[str]:
     """Read all that can be rebuilt. Returns the on-demand templates that are damaged.
 
     A current image stays until the rest of set-up has built its successor. Anything else that is
     damaged is removed, and made again when it is needed.
     """
-    paths, recipes = workshop.paths, workshop.recipes
+    paths, recipes = builder.paths, builder.recipes
     current = {key: name for name, key in (recipes.keys | recipes.on_demand_keys).items()}
     folders = scan.rebuildable_folders(paths)
     wanted = []
     for damage in scan.scan(f for f in folders if not cache_only or f.is_relative_to(paths.cache)):
         folder = damage.folder
-        workshop.progress("damage", str(damage))
+        builder.progress("damage", str(damage))
         if folder.parent == paths.build_cache:
             files.unlink(folder / damage.name)
         elif folder.parent.name == "images" and folder.name in current:

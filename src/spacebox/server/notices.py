@@ -10,30 +10,28 @@ TLS_FIX = "set tls_cert_file, or let only a TLS proxy reach this port"
 UNENCRYPTED = f"{PLAIN_HTTP}; {TLS_FIX}."
 
 
-def emulation(equipment: HostAssets) -> str:
-    why = _summary(equipment.runtime_notes[-1:])
+def emulation(host: HostAssets) -> str:
+    why = _summary(host.runtime_notes[-1:])
     return f"sandboxes are emulated, because {why}. {EMULATION_WARNING}"
 
 
-def of_runtime(equipment: HostAssets) -> list[str]:
-    runtime, notes = equipment.runtime, equipment.runtime_notes
+def of_runtime(host: HostAssets) -> list[str]:
+    runtime, notes = host.runtime, host.runtime_notes
     if not runtime.capabilities.hardware_isolation:
-        return [emulation(equipment)]
+        return [emulation(host)]
     second_best = [f"sandboxes run on {runtime.name}, because {_summary(notes)}."] if notes else []
     unfiltered = f"this build of {runtime.name} has no seccomp filter; only the jail's applies."
-    return [*second_best, *([unfiltered] if equipment.runtime_unfiltered else [])]
+    return [*second_best, *([unfiltered] if host.runtime_unfiltered else [])]
 
 
 def _summary(notes: list[str]) -> str:
     return "; ".join(note.splitlines()[0].partition(". ")[0] for note in notes)
 
 
-def of_host(equipment: HostAssets) -> list[str]:
-    found = of_runtime(equipment)
-    if equipment.network_obstacle:
-        found.append(
-            "guests have no network, because {}; fix: {}".format(*equipment.network_obstacle)
-        )
+def of_host(host: HostAssets) -> list[str]:
+    found = of_runtime(host)
+    if host.network_obstacle:
+        found.append("guests have no network, because {}; fix: {}".format(*host.network_obstacle))
     if missing := cgroups.discover().missing:
         found.append(f"VMs get no cgroup limits on {', '.join(missing)}; see `spacebox doctor`.")
     return found

@@ -38,39 +38,39 @@ def set_up(
     def progress(subject: str, step: str) -> None:
         say(f"[{time.monotonic() - started:4.0f} s] {subject}: {step}")
 
-    workshop = AssetBuilder(paths, settings, progress)
+    builder = AssetBuilder(paths, settings, progress)
     paths.cache.mkdir(mode=0o700, parents=True, exist_ok=True)
     with files.locked(paths.cache / "packages.lock"):
         extras = requirements.missing_for_network() + requirements.missing_for_templates()
         extras += requirements.missing_to_verify()
         extras += requirements.missing_to_build() if templates else []
-        if packages := list(dict.fromkeys(missing_packages(workshop) + extras)):
+        if packages := list(dict.fromkeys(missing_packages(builder) + extras)):
             progress("system packages", f"installing {', '.join(packages)}")
             programs.install(packages)
     if retry_kvm:
-        workshop.verdicts.remove(workshop.verdicts.folders())
-    wanted |= dict.fromkeys(damage.prepare_repairs(workshop, cache_only=images_only))
+        builder.trial_results.remove(builder.trial_results.folders())
+    wanted |= dict.fromkeys(damage.prepare_repairs(builder, cache_only=images_only))
     if images_only:
-        _fill_cache(workshop, [name for name in wanted if name != built_in.SEED])
+        _fill_cache(builder, [name for name in wanted if name != built_in.SEED])
         say(f"ready: the images are in {paths.cache}")
         return
-    equipment = _equip_with_the_best(workshop)
+    host = _build_with_best_runtime(builder)
     for name in wanted:
-        asyncio.run(equipment.built_ins.ensure_image(name))
-        if equipment.bases.is_missing(name, shape := equipment.built_ins.shapes[name]):
+        asyncio.run(host.built_ins.ensure_image(name))
+        if host.bases.is_missing(name, shape := host.built_ins.shapes[name]):
             progress("base snapshot", f"booting the {name} template once")
-        asyncio.run(equipment.bases.ensure(name, shape))
-    for notice in notices.of_host(equipment):
+        asyncio.run(host.bases.ensure(name, shape))
+    for notice in notices.of_host(host):
         say(notice)
-    say(f"ready: {equipment.runtime.name} on {equipment.runtime.accelerator}")
+    say(f"ready: {host.runtime.name} on {host.runtime.accelerator}")
 
 
-def _fill_cache(workshop: AssetBuilder, templates: Sequence[str]) -> None:
+def _fill_cache(builder: AssetBuilder, templates: Sequence[str]) -> None:
     """With all that is the same on any host. No VM starts, and the home is left alone."""
-    recipes, settings, arch = workshop.recipes, workshop.settings, host_arch()
+    recipes, settings, arch = builder.recipes, builder.settings, host_arch()
 
     def flatten(base: Path, layers: list[Path], work: Path, target: Path) -> None:
-        converter = Converter(workshop.runtimes.jailer, arch, settings)
+        converter = Converter(builder.runtimes.jailer, arch, settings)
         asyncio.run(converter.flatten(base, layers, work, target))
 
     _require_subordinate_ids(recipes.missing(recipes.cache))
@@ -78,8 +78,8 @@ def _fill_cache(workshop: AssetBuilder, templates: Sequence[str]) -> None:
         recipes.get(recipes.cache, name)
     for name in templates:
         recipes.on_demand(recipes.cache, name, flatten)
-    downloads = ArtifactCache(workshop.paths.cache / "programs")
-    select.download_all(arch, settings, downloads, partial(workshop.progress, "runtime"))
+    downloads = ArtifactCache(builder.paths.cache / "programs")
+    select.download_all(arch, settings, downloads, partial(builder.progress, "runtime"))
 
 
 def _require_subordinate_ids(missing_images: list[str]) -> None:
@@ -87,26 +87,26 @@ def _require_subordinate_ids(missing_images: list[str]) -> None:
         raise HostError(f"this user lacks subordinate ids to build an image with; fix: {fix}")
 
 
-def _equip_with_the_best(workshop: AssetBuilder) -> HostAssets:
-    runtimes = workshop.runtimes
-    current = equip(replace(workshop, settings=runtimes.probing_settings)).runtime
-    if warning := runtimes.download_better(current, partial(workshop.progress, "runtime")):
+def _build_with_best_runtime(builder: AssetBuilder) -> HostAssets:
+    runtimes = builder.runtimes
+    current = host_assets(replace(builder, settings=runtimes.probing_settings)).runtime
+    if warning := runtimes.download_better(current, partial(builder.progress, "runtime")):
         say(warning)
-    return workshop.equip()
+    return builder.build()
 
 
-def missing_packages(workshop: AssetBuilder) -> list[str]:
-    building = workshop.recipes.missing(workshop.images)
+def missing_packages(builder: AssetBuilder) -> list[str]:
+    building = builder.recipes.missing(builder.images)
     return requirements.missing_to_run(host_arch()) + (
         requirements.missing_to_build() if building else []
     )
 
 
-def equip(workshop: AssetBuilder) -> HostAssets:
+def host_assets(builder: AssetBuilder) -> HostAssets:
     """Build what is missing, after naming whatever would make that fail."""
-    if packages := missing_packages(workshop):
+    if packages := missing_packages(builder):
         raise HostError(f"this host lacks {', '.join(packages)}; run `spacebox setup`")
     if obstacle := requirements.jail_obstacle():
         raise HostError("VMs can't be jailed here ({}); fix: {}".format(*obstacle))
-    _require_subordinate_ids(workshop.recipes.missing(workshop.images))
-    return workshop.equip()
+    _require_subordinate_ids(builder.recipes.missing(builder.images))
+    return builder.build()

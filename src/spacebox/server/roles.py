@@ -55,8 +55,8 @@ def serve_node(paths: Paths, settings: Settings) -> None:
     key = startup.read_key(settings.cluster_key_file)
     identity = tls.load(settings)
     with listen(settings) as listener:
-        equipment = startup.equip(paths, settings, for_others=True)
-        uvloop.run(_serve_node(paths, settings, equipment, listener, identity, key))
+        host = startup.host_assets(paths, settings, for_others=True)
+        uvloop.run(_serve_node(paths, settings, host, listener, identity, key))
 
 
 async def _serve_api(
@@ -88,13 +88,13 @@ async def _serve_api(
 async def _serve_node(
     paths: Paths,
     settings: Settings,
-    equipment: HostAssets,
+    host: HostAssets,
     listener: socket.socket,
     identity: tls.Identity | None,
     key: bytes,
 ) -> None:
     transfers = Transfers(await _storage(settings), paths.home / "shared")
-    membership, leaving = Membership(paths, settings, equipment, transfers, key), asyncio.Event()
+    membership, leaving = Membership(paths, settings, host, transfers, key), asyncio.Event()
 
     def is_ready() -> bool:
         try:

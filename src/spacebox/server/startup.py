@@ -39,15 +39,15 @@ def read_key(file: Path | str | None) -> bytes:
     return key
 
 
-def equip(paths: Paths, settings: Settings, *, for_others: bool) -> HostAssets:
+def host_assets(paths: Paths, settings: Settings, *, for_others: bool) -> HostAssets:
     spare.allocate_in(paths.home)
-    workshop = AssetBuilder(paths, settings, lambda asset, step: log.info(f"{asset}: {step}"))
-    equipment = preparation.equip(workshop)
-    emulated = not equipment.runtime.capabilities.hardware_isolation
+    builder = AssetBuilder(paths, settings, lambda asset, step: log.info(f"{asset}: {step}"))
+    host = preparation.host_assets(builder)
+    emulated = not host.runtime.capabilities.hardware_isolation
     if emulated and for_others and not settings.allow_emulation:
         raise HostError(
-            f"{notices.emulation(equipment)} To serve other machines all the same, "
+            f"{notices.emulation(host)} To serve other machines all the same, "
             "set SPACEBOX_ALLOW_EMULATION=true."
         )
-    workshop.drop_old_images(equipment.assets)
-    return equipment
+    builder.drop_old_images(host.assets)
+    return host

@@ -72,7 +72,7 @@ def stop_vms(paths: Paths, settings: Settings, *, force: bool) -> None:
     from spacebox.node.sandbox import pools, recovery
 
     spare.allocate_in(paths.home)
-    asyncio.run(AssetBuilder(paths, settings).bench.sweep())
+    asyncio.run(AssetBuilder(paths, settings).scratch.sweep())
     asyncio.run(pools.sweep(paths.pool))
     asyncio.run(builder.sweep(paths.builds))
     margin = settings.min_free_disk_mib * MIB

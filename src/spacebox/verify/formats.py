@@ -73,9 +73,9 @@ def _lines(report: Report, verbose: bool) -> Iterator[str]:
     if report.not_selected:
         yield from _bullets("Not selected", [", ".join(report.not_selected)])
     counts = Counter(check.status for check in report.checks)
-    tally = ", ".join(f"{count} {status}" for status, count in counts.items())
+    totals = ", ".join(f"{count} {status}" for status, count in counts.items())
     part = f"; {len(report.not_selected)} not selected" if report.not_selected else ""
-    yield from ("", f"Verdict: {report.verdict.upper()} ({tally}{part}) in {report.seconds:.0f} s")
+    yield from ("", f"Verdict: {report.verdict.upper()} ({totals}{part}) in {report.seconds:.0f} s")
 
 
 def _bullets(heading: str, items: Iterable[str]) -> list[str]:

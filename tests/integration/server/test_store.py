@@ -258,10 +258,10 @@ def test_the_write_ahead_log_shrinks_after_a_large_transaction(tmp_path):
 
 
 def test_a_shelf_keeps_no_lock_for_what_it_does_not_hold(tmp_path):
-    shelf = ArtifactCache(tmp_path)
+    artifacts = ArtifactCache(tmp_path)
     for number in range(9):
-        shelf.get(f"key{number}", lambda _: None)
-        shelf.keep_newest(2)
+        artifacts.get(f"key{number}", lambda _: None)
+        artifacts.keep_newest(2)
     with pytest.raises(ZeroDivisionError):
-        shelf.get("broken", lambda _: 1 / 0)
-    assert len(list(tmp_path.glob(".*"))) == len(shelf.folders()) == 2
+        artifacts.get("broken", lambda _: 1 / 0)
+    assert len(list(tmp_path.glob(".*"))) == len(artifacts.folders()) == 2

@@ -144,7 +144,7 @@ class Stage:
             self._notifier,
             self._vault,
             "",
-            control.executor.nudge,
+            control.executor.schedule,
         )
 
     def replica(self, name):

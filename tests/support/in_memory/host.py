@@ -41,8 +41,10 @@ def install():
     )
     build_if_missing = Recipes._get
 
-    def get(recipes, shelf, name, _build):
-        return build_if_missing(recipes, shelf, name, lambda _, folder, __: _blank(name, folder))
+    def get(recipes, artifacts, name, _build):
+        return build_if_missing(
+            recipes, artifacts, name, lambda _, folder, __: _blank(name, folder)
+        )
 
     for owner, name, replacement in (
         (

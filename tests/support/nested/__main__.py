@@ -31,7 +31,7 @@ def main(runtime, *arguments):
         pytest += SUITES[runtime]
     # Firecracker must be the server's own choice. QEMU has to be asked for.
     env = {"SPACEBOX_RUNTIME": "qemu"} if runtime == "qemu" else {}
-    if AssetBuilder(*loader.load()).equip().runtime.accelerator == "kvm":
+    if AssetBuilder(*loader.load()).build().runtime.accelerator == "kvm":
         return subprocess.run([sys.executable, *pytest], env=os.environ | env).returncode
     binary = None
     if runtime == "firecracker":

@@ -82,14 +82,16 @@ def run(command, env, firecracker):
 
 def parts():
     """The folders with its kernel and with its system.tar."""
-    shelf = ArtifactCache(CACHE / "emulated-host")
-    boot = shelf.get(
+    artifacts = ArtifactCache(CACHE / "emulated-host")
+    boot = artifacts.get(
         cache_key("kernel", DEBIAN.suite, MODULES, INIT),
         lambda folder: kernel.build(DEBIAN, folder, say, MODULES, INIT),
     )
     pins = (REPOSITORY / "constraints.txt").read_text()
-    system = shelf.get(cache_key("system", DEBIAN.suite, PACKAGES, _needs(), pins), _build_system)
-    shelf.keep_newest(4)
+    system = artifacts.get(
+        cache_key("system", DEBIAN.suite, PACKAGES, _needs(), pins), _build_system
+    )
+    artifacts.keep_newest(4)
     return boot, system
 
 

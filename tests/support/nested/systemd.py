@@ -42,9 +42,9 @@ def installed_system():
     def build(folder):
         host.DEBIAN.install(PACKAGES, "true", folder / "root", host.say)
 
-    shelf = ArtifactCache(CACHE / "emulated-systemd")
-    folder = shelf.get(cache_key("system", host.DEBIAN.suite, PACKAGES), build)
-    shelf.keep_newest(1)
+    artifacts = ArtifactCache(CACHE / "emulated-systemd")
+    folder = artifacts.get(cache_key("system", host.DEBIAN.suite, PACKAGES), build)
+    artifacts.keep_newest(1)
     return folder / "root"
 
 

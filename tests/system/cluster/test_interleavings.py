@@ -127,7 +127,7 @@ def test_a_replica_that_was_taken_over_cannot_undo_the_suspend(play):
     async def scene(stage):
         async def stall_and_fail(_):
             host.publish = nothing
-            stage.replicas[-1].executor.nudge(sandbox)
+            stage.replicas[-1].executor.schedule(sandbox)
             while len(host.turns._under_way) < 2:  # The second's call is queued behind ours.
                 await asyncio.sleep(0.01)
             await storage_is_down(_)

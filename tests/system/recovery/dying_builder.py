@@ -15,20 +15,20 @@ def main():
     home = Path(os.environ["SPACEBOX_HOME"])
     get, remove = ArtifactCache.get, ArtifactCache.remove
 
-    def die_if_told(shelf, when):
+    def die_if_told(artifacts, when):
         told = home / "die"
-        if shelf.directory == home / "templates" and told.exists() and told.read_text() == when:
+        if artifacts.directory == home / "templates" and told.exists() and told.read_text() == when:
             told.unlink()
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def get_and_die(shelf, *args, **options):
-        folder = get(shelf, *args, **options)
-        die_if_told(shelf, "after")
+    def get_and_die(artifacts, *args, **options):
+        folder = get(artifacts, *args, **options)
+        die_if_told(artifacts, "after")
         return folder
 
-    def die_or_remove(shelf, folders):
-        die_if_told(shelf, "before")
-        remove(shelf, folders)
+    def die_or_remove(artifacts, folders):
+        die_if_told(artifacts, "before")
+        remove(artifacts, folders)
 
     ArtifactCache.get, ArtifactCache.remove = get_and_die, die_or_remove
     host.main()

@@ -23,11 +23,11 @@ def test_pruning_forgets_old_commands_but_not_running_ones(make_home):
 
     settings = read_settings(home.paths.settings, home.env, {})
 
-    async def prune(equipment, database):
-        async with LocalNode.open(home.paths, equipment, settings, 1, EnvVault(bytes(32))) as node:
+    async def prune(host, database):
+        async with LocalNode.open(home.paths, host, settings, 1, EnvVault(bytes(32))) as node:
             await retention.prune(database, node, time.time())
 
     with open_database(home.paths.database) as database:
-        asyncio.run(prune(AssetBuilder(home.paths, settings).equip(), database))
+        asyncio.run(prune(AssetBuilder(home.paths, settings).build(), database))
     assert home.query("SELECT id FROM sessions ORDER BY id") == [(running.id,), (waiting.id,)]
     assert home.query("SELECT * FROM idempotency_keys") == []

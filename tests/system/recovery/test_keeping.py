@@ -17,10 +17,10 @@ from tests.support.home import CACHE, SPACEBOX
 
 def test_it_wakes_after_the_cache_is_deleted_and_the_agent_changed(make_home, tmp_path):
     cache, upgrade = tmp_path / "cache", tmp_path / "upgrade/spacebox"
-    for shelf in filter(Path.exists, (CACHE / name for name in ("images", "bases", "trials"))):
+    for artifacts in filter(Path.exists, (CACHE / name for name in ("images", "bases", "trials"))):
         shutil.copytree(
-            shelf,
-            cache / shelf.name,
+            artifacts,
+            cache / artifacts.name,
             copy_function=lambda *ends: files.link_or_copy(*map(Path, ends)),
         )
     home = make_home(cache=cache, warm_pool_size=0).start()  # A pool would build a new base.

@@ -56,8 +56,8 @@ class _Installation(ExitStack):
 
     def upgrade(self):
         """After `stop`, which leaves the VMs running."""
-        for shelf in ("bases", "trials"):
-            self._borrow(shelf)
+        for artifacts in ("bases", "trials"):
+            self._borrow(artifacts)
         for home in self.homes:
             home.program = SPACEBOX
         self.start()
@@ -75,10 +75,10 @@ class _Installation(ExitStack):
         home.program = program
         return home
 
-    def _borrow(self, shelf, ignored=()):
+    def _borrow(self, artifacts, ignored=()):
         """To save minutes of building. The cache is ours alone, so that it is upgraded too."""
-        for folder in (CACHE / shelf).glob("[!.]*"):
-            if not (ours := self.directory / "cache" / shelf / folder.name).exists():
+        for folder in (CACHE / artifacts).glob("[!.]*"):
+            if not (ours := self.directory / "cache" / artifacts / folder.name).exists():
                 ignore = shutil.ignore_patterns(*ignored)
                 shutil.copytree(folder, ours, ignore=ignore, copy_function=files.link_or_copy)
 

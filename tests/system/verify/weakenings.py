@@ -48,7 +48,7 @@ while select.select([listener], [], []):
     with listener.accept()[0], socket.create_connection((F, 22)) as server:
         server.recv(99)
 """
-LISTENS = "fds = plug.sockets.take() or await asyncio.to_thread(netns.listen, vmm)"
+LISTENS = "fds = attachment.sockets.take() or await asyncio.to_thread(netns.listen, vmm)"
 FAILS_OPEN = f"""
             import subprocess, sys
             if old := globals().get("understudy"):
@@ -112,7 +112,7 @@ WEAKENINGS = [
         LAUNCHER, "format_disk(directory / DISK, vm.shape.disk_mib)",
         "files.copy_sparse(next(directory.parent.glob('*/disk')), directory / DISK)",
         LAUNCHER,
-        "await self.equipment.bases.note_failure(template, config.shape, bool(mounts), began)",
+        "await self.host.bases.note_failure(template, config.shape, bool(mounts), began)",
         "pass",
     ),
     weaken(
@@ -213,7 +213,7 @@ WEAKENINGS = [
     weaken(
         "a suspend saves the secrets", "credentials.snapshot", "no secret is in the other files",
         SANDBOX, "        manifest = snapshot_format.seal(folder, self.record,",
-        "        egress = self._surroundings.network._egress[self.id]\n"
+        "        egress = self._context.network._egress[self.id]\n"
         "        (folder / 'egress').write_text(repr(egress.secrets))\n"
         "        manifest = snapshot_format.seal(folder, self.record,",
     ),

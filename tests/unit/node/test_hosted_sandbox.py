@@ -27,13 +27,13 @@ def test_a_failed_suspend_does_not_undo_the_loss_of_its_vm(tmp_path, monkeypatch
     (tmp_path / DISK).touch()
 
     async def race():
-        network = AsyncMock(**{"unplug.side_effect": lambda _: lost.set()})
+        network = AsyncMock(**{"detach.side_effect": lambda _: lost.set()})
         async with asyncio.TaskGroup() as tasks:
-            surroundings = NodeContext(Settings(), tasks, asyncio.Queue(), network)
+            context = NodeContext(Settings(), tasks, asyncio.Queue(), network)
             sandbox = HostedSandbox(
                 tmp_path,
                 Record.model_construct(boot=BootInfo("qemu", "tcg", "cold", "", ())),
-                surroundings,
+                context,
             )
             suspending = asyncio.create_task(sandbox.suspend())
             assert await asyncio.to_thread(writing.wait, 60)

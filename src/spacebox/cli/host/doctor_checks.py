@@ -135,11 +135,11 @@ def _templates() -> Check:
 
 def _runtime(builder: AssetBuilder) -> Iterator[Check]:
     try:
-        equipment = builder.equip()
+        host = builder.build()
     except SpaceboxError as error:
         yield Check("runtime", "fail", error.message)
         return
-    runtime, caveats = equipment.runtime, notices.of_runtime(equipment)
+    runtime, caveats = host.runtime, notices.of_runtime(host)
     # Without permission to use KVM there was no trial boot, so there is none to repeat.
     can_retry = caveats and not kvm.obstacle()
     fix = f"{_SETUP} --retry-kvm, once that is put right" if can_retry else None
@@ -147,7 +147,7 @@ def _runtime(builder: AssetBuilder) -> Iterator[Check]:
     if caveats:
         detail += f": {' '.join(caveats)}"
     yield Check("runtime", "warn" if caveats else "ok", detail, fix)
-    if equipment.bases.is_missing("seed", builder.settings.default_shape):
+    if host.bases.is_missing("seed", builder.settings.default_shape):
         yield Check("snapshot", "warn", "the first create will have to build one", _SETUP)
     elif runtime.capabilities.base_snapshots:
         yield Check("snapshot", "ok", "the seed template has its base snapshot")

@@ -148,7 +148,7 @@ class NodeController:
 
         if await self.database.write(accept):
             attempts.note(placed)
-            self.executor.nudge(placed.id)
+            self.executor.schedule(placed.id)
 
     async def _adopt_orphans(self) -> None:
         """Also tells the timekeeper of changes that a replica died before announcing."""
@@ -165,7 +165,7 @@ class NodeController:
         self._looked_at = now
         self.activity.note_changes(changed)
         for sandbox_id in orphans:
-            self.executor.nudge(sandbox_id)
+            self.executor.schedule(sandbox_id)
 
 
 def _evacuation(_: Transaction, sandbox: Sandbox) -> Action | None:

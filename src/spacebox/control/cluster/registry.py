@@ -46,7 +46,7 @@ class NodeRegistry:
     notifier: Notifier
     vault: Vault
     api_certificate: str
-    nudge: Callable[[str], None]
+    schedule: Callable[[str], None]
 
     @property
     def _seconds(self) -> float:
@@ -99,7 +99,7 @@ class NodeRegistry:
             live = (each.id for each in inventory.reports if each.state not in WITHOUT_VM)
             await asyncio.gather(*map(self.services.policies.enforce, live))
         for sandbox_id in doubtful:
-            self.nudge(sandbox_id)
+            self.schedule(sandbox_id)
         return replace(reply, pools=await self.services.pools.wanted())
 
     async def note_uses(self, uses: list[CredentialUse]) -> None:

@@ -117,11 +117,11 @@ class Ports:
 
     async def by_session(self, handle: Handle, protocol: PortProtocol) -> PortAccess:
         port = handle.session.port(protocol)
-        if (passage := await self.find(handle.sandbox.id, port.number)) is None:
+        if (access := await self.find(handle.sandbox.id, port.number)) is None:
             raise ConflictError(f"port {port.number} has been closed", reason="port_not_open")
         depend_on_session(handle.session, handle.revoked)
         self._sessions.record_attach(handle.session)
-        return attrs.evolve(passage, cuts=(*passage.cuts, handle.revoked))
+        return attrs.evolve(access, cuts=(*access.cuts, handle.revoked))
 
     async def find(self, sandbox_id: str, port: int) -> PortAccess | None:
         """It is for the caller to check that whoever asks may use it."""

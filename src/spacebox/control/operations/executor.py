@@ -79,7 +79,7 @@ class OperationExecutor:
         self._activity = activity
         self._tasks = tasks
         self._lanes: dict[str, asyncio.Task[None]] = {}
-        self._nudged: set[str] = set()
+        self._scheduled: set[str] = set()
         self._turns = WeakValueDictionary[str, asyncio.Lock]()
         self._cancelled = False
 
@@ -91,9 +91,9 @@ class OperationExecutor:
         """While it is held, this server runs none of the sandbox's operations."""
         return self._turns.setdefault(sandbox_id, asyncio.Lock())
 
-    def nudge(self, sandbox_id: str) -> None:
+    def schedule(self, sandbox_id: str) -> None:
         """Run the sandbox's unfinished operations, then bring its state in line with the node's."""
-        self._nudged.add(sandbox_id)
+        self._scheduled.add(sandbox_id)
         if sandbox_id not in self._lanes and not self._cancelled:
             # It is the server's, and outlasts whichever request has caused it.
             self._lanes[sandbox_id] = self._tasks.create_task(
@@ -116,7 +116,7 @@ class OperationExecutor:
         for sandbox_id in states.keys() - busy:
             await self._database.write_unsynced(_reconcile, sandbox_id, reports.get(sandbox_id))
         for sandbox_id in busy:
-            self.nudge(sandbox_id)
+            self.schedule(sandbox_id)
         await self._snapshot_executor.collect()
 
     async def _put_away_unknown(self, sandbox_id: str) -> None:
@@ -131,7 +131,7 @@ class OperationExecutor:
 
     async def follow_node(self) -> None:
         async for sandbox_id in self._node.changes():
-            self.nudge(sandbox_id)
+            self.schedule(sandbox_id)
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -141,14 +141,14 @@ class OperationExecutor:
     async def _lane(self, sandbox_id: str) -> None:
         bind_contextvars(sandbox_id=sandbox_id)
         try:
-            while sandbox_id in self._nudged:
-                self._nudged.remove(sandbox_id)
+            while sandbox_id in self._scheduled:
+                self._scheduled.remove(sandbox_id)
                 try:
                     await self._catch_up(sandbox_id)
                 except Exception as error:  # The work is still queued in the database.
                     tell = log.warning if isinstance(error, OutageError) else log.exception
                     tell("operations are held up", sandbox_id=sandbox_id, why=loggable(error))
-                    self._nudged.add(sandbox_id)
+                    self._scheduled.add(sandbox_id)
                     await asyncio.sleep(_RETRY_SECONDS)
         finally:
             del self._lanes[sandbox_id]

@@ -81,7 +81,7 @@ class OperationQueue:
 
     def run_after_commit(self, tx: Transaction, sandbox_ids: Iterable[str]) -> None:
         for each in sandbox_ids:
-            after_commit(tx, partial(self._executor.nudge, each))
+            after_commit(tx, partial(self._executor.schedule, each))
 
     async def get(self, organization_id: str, operation_id: str, wait: float) -> Operation:
         async def read() -> Operation:

@@ -91,7 +91,7 @@ class AdmissionQueue:
         self._admitted = 0
 
     async def admit(
-        self, organization_id: str, key: str | None, patience: WaitOptions, attempt: Attempt[T]
+        self, organization_id: str, key: str | None, wait: WaitOptions, attempt: Attempt[T]
     ) -> T:
         now = time.monotonic()
         waiter = _Waiter(self._places.pop(key or "", (now,))[0])
@@ -111,8 +111,8 @@ class AdmissionQueue:
             self._changes.wake([ROOM])
         _WAITING.inc()
         try:
-            while await self._is_called(waiter, now + patience.seconds):
-                if await patience.client_has_left():
+            while await self._is_called(waiter, now + wait.seconds):
+                if await wait.client_has_left():
                     break
                 try:
                     result = await attempt(others_waiting=False)

@@ -64,7 +64,7 @@ class Keepalives:
             try:
                 if self._database.shared and self._holders:
                     names = list(map(_lease, self._holders))
-                    await self._patiently(
+                    await self._retrying(
                         self._database.write(leases.grant, names, self._id, self._lease_seconds)
                     )
                 for sandbox_id in list(self._unheld_since):
@@ -75,7 +75,7 @@ class Keepalives:
             if not (self._unheld_since or (self._database.shared and self._holders)):
                 self._any.clear()
 
-    async def _patiently(self, transaction: Awaitable[T]) -> T:
+    async def _retrying(self, transaction: Awaitable[T]) -> T:
         asked, result = time.monotonic(), await transaction
         if time.monotonic() - asked > self._grace / 2:
             self._start_again()
@@ -95,7 +95,7 @@ class Keepalives:
             elsewhere = leases.holder_of(tx, _lease(sandbox_id)) not in (None, self._id)
             return sandbox, bool(forking or elsewhere)
 
-        sandbox, excused = await self._patiently(self._database.read(read))
+        sandbox, excused = await self._retrying(self._database.read(read))
         if sandbox_id not in self._unheld_since:
             return
         if sandbox is None or not sandbox.config.ephemeral or sandbox.state is State.DELETING:

@@ -158,14 +158,14 @@ def _note_taken(snapshot_id: str, taken: SnapshotInfo, tx: Transaction) -> None:
     quotas.check_snapshot(tx, snapshot, taken.size_bytes)
     sandbox_id = snapshot.sandbox_id
     started = sessions.latest_started(tx, sandbox_id, _SESSIONS_INHERITED)
-    heritage = SnapshotContext(sandboxes.get_policy(tx, sandbox_id).as_json(), started)
+    context = SnapshotContext(sandboxes.get_policy(tx, sandbox_id).as_json(), started)
     sandbox = sandboxes.get(tx, sandbox_id)
     mounted = [each.key for each in sandbox.datasets] if sandbox else []
-    snapshots.change(tx, snapshot_id, context=heritage, datasets=mounted, **vars(taken))
+    snapshots.change(tx, snapshot_id, context=context, datasets=mounted, **vars(taken))
     snapshots.change(tx, snapshot_id, state="ready", failure=None)
 
 
 def inherit_sessions(tx: Transaction, sandbox_id: str, snapshot_id: str) -> None:
     """The snapshot's processes run on under the same ids. No token of theirs is inherited."""
-    if heritage := snapshots.context(tx, snapshot_id):
-        sessions.inherit(tx, sandbox_id, heritage.sessions)
+    if context := snapshots.context(tx, snapshot_id):
+        sessions.inherit(tx, sandbox_id, context.sessions)

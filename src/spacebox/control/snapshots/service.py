@@ -159,7 +159,7 @@ class Snapshots:
         return await self._database.read(snapshots.page, organization_id, before, limit, **only)
 
     async def delete(self, organization_id: str, snapshot_id: str) -> None:
-        def doom(tx: Transaction) -> None:
+        def mark_deleted(tx: Transaction) -> None:
             snapshot = owned_snapshot(tx, organization_id, snapshot_id)
             if snapshot.state == "creating":
                 raise ConflictError("the snapshot is still being taken")
@@ -167,7 +167,7 @@ class Snapshots:
             what = organization_id, "snapshot.delete", snapshot_id
             audit.record(tx, *what, sandbox_id=snapshot.sandbox_id)
 
-        await self._database.write(doom)
+        await self._database.write(mark_deleted)
         await self._snapshot_executor.collect()
 
 

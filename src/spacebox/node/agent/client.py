@@ -26,7 +26,7 @@ from spacebox.node.agent.command_clock import CommandClock
 from spacebox.node.agent.link import AgentLink
 from spacebox.util.tasks import with_timeout
 
-_POUR_BYTES = 256 * 1024
+_WRITE_BYTES = 256 * 1024
 _KILLS_REMEMBERED = 1024
 # The first release's agent walks trees by recursion.
 _TOO_DEEP = (
@@ -125,12 +125,12 @@ class Agent:
     async def ask(self, shape: type[R], op: str, data: bytes = b"", /, **args: Any) -> R:
         return self.parse(shape, (await self.call(op, data, **args)).header)
 
-    async def pour(self, op: str, data: bytes, offset: int | None, **args: Any) -> None:
+    async def write_all(self, op: str, data: bytes, offset: int | None, **args: Any) -> None:
         """Into something that takes only as much as it has room for."""
         done = 0
         while done < len(data):
             asked = time.monotonic()
-            piece = data[done : done + _POUR_BYTES]
+            piece = data[done : done + _WRITE_BYTES]
             position = None if offset is None else offset + done
             reply = await self.ask(Count, op, piece, offset=position, **args)
             done += reply.count
@@ -138,7 +138,7 @@ class Agent:
                 await pad(asked)
 
     @contextmanager
-    def naming(self, closing_op: str, argument: str) -> Iterator[str]:
+    def open_handle(self, closing_op: str, argument: str) -> Iterator[str]:
         """A name for something to open in the guest, which is closed at the end."""
         name = secrets.token_hex(8)
         try:
@@ -152,11 +152,11 @@ class Agent:
         try:
             return shape.model_validate(header)
         except ValidationError:
-            raise self.nonsense() from None
+            raise self.protocol_error() from None
 
-    def nonsense(self) -> UnavailableError:
+    def protocol_error(self) -> UnavailableError:
         problem = "the agent sent a reply that makes no sense"
-        self.link.condemn(problem)
+        self.link.fail(problem)
         return UnavailableError(problem)
 
     async def initialise(self, name: str, certificates: str, settings: Settings) -> None:
@@ -171,7 +171,7 @@ class Agent:
 
         def check(reply: asyncio.Future[wire.Frame]) -> None:
             if not reply.exception() and "error" in reply.result().header:
-                self.link.condemn("the agent refused its new identity")
+                self.link.fail("the agent refused its new identity")
 
         self._first_init(name, certificates, settings).add_done_callback(check)
 

@@ -56,7 +56,7 @@ class GuestFiles:
     async def stat(self, path: str, user: str | None, *, detailed: bool = False) -> FileEntry:
         entries = await self._entries("stat", path, user, detailed=detailed)
         if len(entries) != 1:
-            raise self.agent.nonsense()
+            raise self.agent.protocol_error()
         return entries[0]
 
     async def entries(
@@ -117,7 +117,7 @@ class GuestFiles:
                 yield piece
 
     async def watch(self, watch: WatchTarget) -> AsyncGenerator[FileEvents, None]:
-        with self.agent.naming("watch_close", "name") as name:
+        with self.agent.open_handle("watch_close", "name") as name:
             await self._call("watch", name=name, **vars(watch))
             yield FileEvents([])
             ended = False
@@ -145,7 +145,7 @@ class GuestFiles:
 
     @asynccontextmanager
     async def _transfer(self, request: Upload | Download) -> AsyncIterator[str]:
-        with self.agent.naming("close", "transfer") as name:
+        with self.agent.open_handle("close", "transfer") as name:
             await self._call(
                 "open", transfer=name, upload=isinstance(request, Upload), **vars(request)
             )

@@ -64,7 +64,7 @@ class GuestInterpreter:
 
     async def create_context(self, language: str, cwd: str | None) -> CodeContext:
         if len(made := await self._ask("create", language=language, cwd=cwd)) != 1:
-            raise replies.nonsense()
+            raise replies.protocol_error()
         return made[0]
 
     async def restart_context(self, context_id: str) -> None:
@@ -80,7 +80,7 @@ class GuestInterpreter:
         exchange = self._exchange({**request, "env": self.env, "once": run.env}, seconds)
         async with aclosing(exchange):
             if not isinstance(await anext(exchange), replies.Started):
-                raise replies.nonsense()
+                raise replies.protocol_error()
             yield CodeStarted()
             async for reply in exchange:
                 if isinstance(reply, replies.End):
@@ -93,7 +93,7 @@ class GuestInterpreter:
         async with aclosing(self._exchange({"op": op, **arguments}, seconds)) as exchange:
             reply = await anext(exchange)
         if not isinstance(reply, replies.Contexts):
-            raise replies.nonsense()
+            raise replies.protocol_error()
         return [CodeContext(each.id, each.language, each.cwd) for each in reply.contexts]
 
     async def _exchange(
@@ -153,7 +153,7 @@ class _Lines:
         searched = 0
         while (end := self._held.find(b"\n", searched, MAX_EVENT_BYTES)) < 0:
             if (searched := len(self._held)) >= MAX_EVENT_BYTES:
-                raise replies.nonsense()
+                raise replies.protocol_error()
             if not (data := await self._tunnel.read()):
                 message = "the interpreter ended; the next call starts it again, with no state"
                 raise UpstreamError(message, reason="interpreter_ended")
@@ -182,4 +182,4 @@ def _event(reply: replies.Reply) -> CodeEvent:
             return CodeError(reply.name, reply.value, reply.traceback)
         case replies.Count():
             return CodeCount(reply.count)
-    raise replies.nonsense()
+    raise replies.protocol_error()

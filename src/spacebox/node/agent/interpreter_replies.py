@@ -104,12 +104,12 @@ _REPLY: TypeAdapter[Reply] = TypeAdapter(Annotated[Reply, Field(discriminator="t
 def parse(line: bytes) -> Reply:
     # The interpreter escapes these within strings, once it has that many.
     if sum(map(line.count, (b",", b"[", b"{"))) > MAX_VALUES:
-        raise nonsense()
+        raise protocol_error()
     try:
         return _REPLY.validate_python(from_json(line, allow_inf_nan=False))
     except ValueError:
-        raise nonsense() from None
+        raise protocol_error() from None
 
 
-def nonsense() -> UpstreamError:
+def protocol_error() -> UpstreamError:
     return UpstreamError("the sandbox's interpreter sent a reply that makes no sense")

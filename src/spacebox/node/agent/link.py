@@ -29,13 +29,13 @@ class AgentFaultError(Exception):
 class AgentLink:
     """One connection, and so one epoch. `run` serves it; any number of tasks may `send`."""
 
-    def __init__(self, connection: socket.socket, patience: float) -> None:
+    def __init__(self, connection: socket.socket, timeout: float) -> None:
         self.paused = False
         # Of files, input and output, in both directions.
         self.bytes_carried = 0
         self._uncounted: set[int] = set()
         self._connection = connection
-        self._patience = patience
+        self._timeout = timeout
         self._decoder = wire.Decoder(padded=False)
         self._ids = itertools.count(1)
         self._pending: dict[int, asyncio.Future[wire.Frame]] = {}
@@ -51,10 +51,10 @@ class AgentLink:
 
     @classmethod
     async def open(
-        cls, connect: Callable[[], Awaitable[socket.socket]], patience: float, *, resync: bool
+        cls, connect: Callable[[], Awaitable[socket.socket]], timeout: float, *, resync: bool
     ) -> "AgentLink":
         """Say hello. `resync` is for a stream that may hold half a frame. Has no time limit."""
-        link = cls(await connect(), patience)
+        link = cls(await connect(), timeout)
         try:
             await link._handshake(resync)
         except BaseException:
@@ -88,7 +88,7 @@ class AgentLink:
         """What is queued still goes, but every later request raises `why`."""
         self._closed = why
 
-    def condemn(self, problem: str) -> None:
+    def fail(self, problem: str) -> None:
         """End `run` because a well-framed reply made no sense."""
         self._faults.put_nowait(problem)
 
@@ -158,11 +158,11 @@ class AgentLink:
 
     async def _watch(self) -> None:
         """Mostly sleeps while nothing is asked, so that an idle sandbox costs next to nothing."""
-        tick = min(1.0, self._patience / 4)
+        tick = min(1.0, self._timeout / 4)
         ping: asyncio.Future[wire.Frame] | None = None
         while True:
             try:
-                await with_timeout(self._busy.wait(), self._patience)
+                await with_timeout(self._busy.wait(), self._timeout)
             except TimeoutError:
                 if (
                     not self.paused and not self._closed
@@ -177,14 +177,14 @@ class AgentLink:
                 self._clock += min(time.monotonic() - before, 2 * tick)
                 self._check_deadlines()
                 silence = self._clock - self._heard
-                if silence >= min(_PING_AFTER_SECONDS, self._patience / 2) and (
+                if silence >= min(_PING_AFTER_SECONDS, self._timeout / 2) and (
                     (ping is None or ping.done()) and not self._closed
                 ):
                     ping = self.send("ping")
 
     def _check_deadlines(self) -> None:
-        if self._clock - self._heard > self._patience:
-            raise AgentFaultError(f"the agent did not answer for {self._patience:g} s")
-        limit = self._patience * _SLOW_REQUEST_FACTOR + wire.LONG_POLL_SECONDS
+        if self._clock - self._heard > self._timeout:
+            raise AgentFaultError(f"the agent did not answer for {self._timeout:g} s")
+        limit = self._timeout * _SLOW_REQUEST_FACTOR + wire.LONG_POLL_SECONDS
         if self._clock - next(iter(self._asked.values())) > limit:
             raise AgentFaultError(f"the agent left a request unanswered for {limit:g} s")

@@ -36,7 +36,7 @@ class GuestTunnel:
 
     async def write(self, data: bytes) -> None:
         try:
-            await self.agent.pour("tunnel_write", data, None, name=self.name)
+            await self.agent.write_all("tunnel_write", data, None, name=self.name)
         except ConflictError as error:
             if error.details.get("reason") != "stdin_closed":
                 raise
@@ -55,6 +55,6 @@ class GuestPorts:
 
     @asynccontextmanager
     async def connect(self, port: int) -> AsyncIterator[GuestTunnel]:
-        with self.agent.naming("tunnel_close", "name") as name:
+        with self.agent.open_handle("tunnel_close", "name") as name:
             await self.agent.call("tunnel", name=name, port=port)
             yield GuestTunnel(self.agent, name)

@@ -150,7 +150,7 @@ class GuestProcesses:
         sent = self._chunks(frame, reply.first_seq)
         next_seq = reply.first_seq + len(sent)
         if not 0 < next_seq <= reply.last_seq + 1 or next_seq <= after <= reply.last_seq:
-            raise self.agent.nonsense()
+            raise self.agent.protocol_error()
         chunks = [chunk for chunk in sent if chunk.seq > after]
         if not chunks and not (reply.exit and next_seq > reply.last_seq):
             await pad(asked)
@@ -160,7 +160,7 @@ class GuestProcesses:
         await self.agent.call("keep_reading", process=process_id, reader=reader)
 
     async def write_stdin(self, process_id: str, data: bytes, offset: int | None) -> None:
-        await self.agent.pour("stdin", data, offset, process=process_id)
+        await self.agent.write_all("stdin", data, offset, process=process_id)
 
     async def resize(self, process_id: str, size: TerminalSize) -> None:
         await self.agent.call("resize", process=process_id, size=vars(size))
@@ -197,5 +197,5 @@ class GuestProcesses:
         try:
             numbered = enumerate(wire.unpack_chunks(frame.data), first_seq)
         except wire.WireError:
-            raise self.agent.nonsense() from None
+            raise self.agent.protocol_error() from None
         return [Chunk(seq, _STREAMS[fd], data) for seq, (fd, data) in numbered]

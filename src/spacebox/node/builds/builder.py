@@ -25,7 +25,7 @@ from spacebox.model.templates.builds import Announce, BuildSpec, Release, is_sto
 from spacebox.node.builds import stages
 from spacebox.node.builds.origins import Origins
 from spacebox.node.builds.pulls import Puller
-from spacebox.node.builds.workspace import Site
+from spacebox.node.builds.workspace import Workspace
 from spacebox.node.sandbox.launcher import Launcher
 from spacebox.node.storage import datasets
 from spacebox.runtime import drivers
@@ -36,7 +36,7 @@ class LocalBuilder:
         self._paths = paths
         self._launcher = launcher
         self._settings = launcher.settings
-        self._equipment = launcher.equipment
+        self._host = launcher.host
         self._releases = ArtifactCache(paths.templates)
         self._roots = roots
         # By build, the releases that control may not know of yet.
@@ -46,46 +46,46 @@ class LocalBuilder:
         return await self.cache_of(owner).has(sha256)
 
     async def put_blob(self, owner: str, sha256: str | None, data: AsyncIterable[bytes]) -> str:
-        async with self._workplace("the upload") as directory:
+        async with self._temporary_directory("the upload") as directory:
             return await self.cache_of(owner).receive(data, directory, sha256)
 
     async def build(
         self, spec: BuildSpec, log: Callable[[str], None], announce: Announce
     ) -> Release:
         prefix = f"{self.cache_of(spec.owner).directory.name}-"  # So that it counts as its owner's.
-        async with self._workplace("the build", prefix) as directory:
+        async with self._temporary_directory("the build", prefix) as directory:
             converter, network = self._converter(spec.quota_mib), self._launcher.network
-            site = Site(spec, directory, self.cache_of(spec.owner), converter, log)
+            workspace = Workspace(spec, directory, self.cache_of(spec.owner), converter, log)
             for digest in spec.recipe.blobs:
-                await site.blob(digest)
+                await workspace.blob(digest)
             puller = Puller(
                 converter, converter.jailer, network, converter.arch, self._settings, self._roots
             )
-            origins = Origins(site, self._equipment, puller)
-            root, config = await stages.build(site, self._launcher, origins)
+            origins = Origins(workspace, self._host, puller)
+            root, config = await stages.build(workspace, self._launcher, origins)
             if config.service:
                 _check_base_fits(spec)
-            site.say("==> writing the image")
-            image = await site.image(root)
+            workspace.say("==> writing the image")
+            image = await workspace.image(root)
             # What a service holds in memory is cloned with it, so no other owner may share that.
             owner = spec.owner if config.service else None
             digest = f"sha256:{cache.key_of(image.name, asdict(config), owner)}"
             self._made[spec.id] = digest
             await announce(digest)
-            await asyncio.to_thread(self._shelve, digest, image, config)
-            if self._equipment.runtime.capabilities.base_snapshots:
+            await asyncio.to_thread(self._store_release, digest, image, config)
+            if self._host.runtime.capabilities.base_snapshots:
                 when = ", once it is ready" if config.service else ""
-                site.say(f"==> taking the base snapshot{when}")
-            await self._equipment.built_ins.ensure_image(digest)
+                workspace.say(f"==> taking the base snapshot{when}")
+            await self._host.built_ins.ensure_image(digest)
             if spec.force:
-                await self._equipment.bases.discard(digest, spec.shape)
-            await self._equipment.bases.ensure(digest, spec.shape)
+                await self._host.bases.discard(digest, spec.shape)
+            await self._host.bases.ensure(digest, spec.shape)
         release = await self.describe(digest)
         assert release
         return release
 
     async def put_dataset(self, key: str, tar: AsyncIterable[bytes], quota_mib: int | None) -> int:
-        async with self._workplace("the dataset") as directory:
+        async with self._temporary_directory("the dataset") as directory:
             # A cache that ends with the workplace, since the archive is never needed again.
             inbox = cache.Cache(directory / "inbox", self._settings.max_image_mib)
             archive, image = directory / await inbox.receive(tar, directory), directory / IMAGE
@@ -101,17 +101,17 @@ class LocalBuilder:
         return size
 
     async def ensure(self, name: str) -> None:
-        await self._equipment.built_ins.ensure(name)
+        await self._host.built_ins.ensure(name)
 
     async def describe(self, key: str) -> Release | None:
-        if (folder := self._equipment.assets.template(key)) is None:
+        if (folder := self._host.assets.template(key)) is None:
             return None
         try:
             return self._describe(key, folder)
         except (FileNotFoundError, ValidationError):  # It must not break the list of them all.
             if not is_stored(key):  # Like one that has yet to be built.
                 return None
-            arch = self._equipment.arch.name
+            arch = self._host.arch.name
             return Release(key, "damaged; build it again", arch, 0, 0, None, {})
 
     def _describe(self, key: str, folder: Path) -> Release:
@@ -119,11 +119,11 @@ class LocalBuilder:
         return Release(
             digest=manifest.digest,
             description=manifest.description,
-            arch=self._equipment.arch.name,
+            arch=self._host.arch.name,
             size_bytes=(folder / IMAGE).stat().st_size,
             built_at=manifest.built_at,
             start_command=manifest.service.command if manifest.service else None,
-            base_snapshots=self._equipment.bases.shapes(key),
+            base_snapshots=self._host.bases.shapes(key),
         )
 
     async def delete(self, keys: Collection[str], builds: Collection[str]) -> list[str]:
@@ -136,7 +136,7 @@ class LocalBuilder:
     async def remove(self, digest: str) -> None:
         """With its base snapshots, unless a build has just made it."""
         if digest not in self._made.values():
-            await self._equipment.bases.discard_all(digest)
+            await self._host.bases.discard_all(digest)
         if digest not in self._made.values():
             await asyncio.to_thread(self._releases.remove, [self._releases.directory / digest])
 
@@ -158,9 +158,9 @@ class LocalBuilder:
         return cache.Cache(self._paths.build_cache / name, self._settings.max_image_mib)
 
     def _converter(self, quota_mib: int | None) -> Converter:
-        return Converter(self._equipment.jailer, self._equipment.arch, self._settings, quota_mib)
+        return Converter(self._host.jailer, self._host.arch, self._settings, quota_mib)
 
-    def _shelve(self, digest: str, image: Path, config: Config) -> None:
+    def _store_release(self, digest: str, image: Path, config: Config) -> None:
         def fill(folder: Path) -> None:
             files.link_or_copy(image, folder / IMAGE)
             Manifest(description="", digest=digest, built_at=time.time(), **vars(config)).write(
@@ -170,7 +170,9 @@ class LocalBuilder:
         self._releases.get(digest, fill)
 
     @asynccontextmanager
-    async def _workplace(self, purpose: str, prefix: str | None = None) -> AsyncIterator[Path]:
+    async def _temporary_directory(
+        self, purpose: str, prefix: str | None = None
+    ) -> AsyncIterator[Path]:
         space.check_usable(self._paths.builds)
         self._paths.builds.mkdir(mode=0o700, exist_ok=True)
         directory = Path(tempfile.mkdtemp(prefix=prefix, dir=self._paths.builds))

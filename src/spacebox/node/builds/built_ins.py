@@ -32,7 +32,7 @@ log = structlog.get_logger()
 @dataclass(frozen=True)
 class BuiltIns:
     recipes: Recipes
-    shelf: ArtifactCache
+    cache: ArtifactCache
     converter: Converter
     bases: BaseSnapshots
     shapes: dict[str, Shape]
@@ -49,7 +49,7 @@ class BuiltIns:
         """Verify the system images that the runtime needs, and return their files' checksums."""
         checksums: Checksums = {}
         for image, names in self.bases.runtime.layout.images.items():
-            of_image = await self._sound(image, self.bases.assets.system[image])
+            of_image = await self._verified(image, self.bases.assets.system[image])
             checksums |= {name: of_image[name] for name in names}
         return checksums
 
@@ -57,15 +57,15 @@ class BuiltIns:
         """All that a guest of any template boots from, verified. A release can't be built here."""
         name, assets = built_in.canonical(name), self.bases.assets
         if name in built_in.ON_DEMAND:
-            folder = self.shelf.directory / self.recipes.on_demand_keys[name]
+            folder = self.cache.directory / self.recipes.on_demand_keys[name]
         elif found := assets.template(name):
             folder = found
         else:
             raise NotFoundError("the template has been deleted", field="template")
-        image = await (_release(folder) if is_stored(name) else self._sound(name, folder))
+        image = await (_release(folder) if is_stored(name) else self._verified(name, folder))
         return await self.ensure_system() | {IMAGE: image[IMAGE]}
 
-    async def _sound(self, name: str, folder: Path) -> Checksums:
+    async def _verified(self, name: str, folder: Path) -> Checksums:
         try:
             if folder.is_dir():
                 return await folders.verified(folder)
@@ -100,9 +100,9 @@ class BuiltIns:
                 cached = recipes.cache.find(recipes.on_demand_keys[name])
                 if cached is None or folders.faults(cached):
                     _check_host()
-                recipes.on_demand(self.shelf, name, self._flatten)
+                recipes.on_demand(self.cache, name, self._flatten)
             else:
-                recipes.get(self.shelf, name)
+                recipes.get(self.cache, name)
         except (SpaceboxError, OSError) as error:
             what = f"the template {name}" if on_demand else f"the image {name} is damaged, and"
             setup = f"spacebox setup --with {name}" if on_demand else "spacebox setup"

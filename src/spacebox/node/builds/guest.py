@@ -21,7 +21,7 @@ from spacebox.model.sandbox.files import Download, Upload
 from spacebox.node.agent.client import Agent, Reply
 from spacebox.node.agent.files import GuestFiles
 from spacebox.node.agent.processes import GuestProcesses
-from spacebox.node.builds.workspace import Site
+from spacebox.node.builds.workspace import Workspace
 from spacebox.node.network import traffic, trust
 from spacebox.node.sandbox.bring_up import ScratchGuests
 from spacebox.node.sandbox.launcher import Launcher
@@ -49,15 +49,17 @@ class _Found(Reply):
 
 @dataclass(frozen=True)
 class BuildGuest:
-    site: Site
+    workspace: Workspace
     agent: Agent
     directory: Path
 
     async def run(self, command: Command) -> None:
-        env = trust.GUEST_ENVIRONMENT | self.site.spec.egress.ruleset.placeholders
+        env = trust.GUEST_ENVIRONMENT | self.workspace.spec.egress.ruleset.placeholders
         processes, name = GuestProcesses(self.agent, ROOT, env), new_id("step")
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        end = await processes.run(name, command, lambda data: self.site.log(decoder.decode(data)))
+        end = await processes.run(
+            name, command, lambda data: self.workspace.log(decoder.decode(data))
+        )
         await processes.kill(name)  # As a container's end would, whatever it left running.
         if end.code:
             how = "ran out of memory" if end.out_of_memory else f"ended with code {end.code}"
@@ -92,13 +94,13 @@ class BuildGuest:
 
     async def _content(self, place: Place) -> AsyncIterator[bytes]:
         if place.archive:
-            async for piece in _pieces(await self.site.blob(place.archive)):
+            async for piece in _pieces(await self.workspace.blob(place.archive)):
                 yield piece
             return
         member = tarfile.TarInfo(posixpath.basename(place.dest))
         member.mtime = int(time.time())
         if place.blob:
-            member.size = (path := await self.site.blob(place.blob)).stat().st_size
+            member.size = (path := await self.workspace.blob(place.blob)).stat().st_size
             yield member.tobuf()
             async for piece in _pieces(path):
                 yield piece
@@ -117,25 +119,27 @@ class BuildGuest:
 
 
 @asynccontextmanager
-async def booted(site: Site, launcher: Launcher, image: Path) -> AsyncIterator[BuildGuest]:
-    equipment, settings, network = launcher.equipment, launcher.settings, launcher.network
-    if not equipment.runtime.capabilities.builds:
-        raise BuildError(f"this host's runtime, {equipment.runtime.name}, can't run build steps")
-    await equipment.built_ins.ensure_system()
-    async with ScratchGuests(site.scratch(), settings).guest(
-        equipment.runtime,
-        equipment.assets.system,
+async def booted(
+    workspace: Workspace, launcher: Launcher, image: Path
+) -> AsyncIterator[BuildGuest]:
+    host, settings, network = launcher.host, launcher.settings, launcher.network
+    if not host.runtime.capabilities.builds:
+        raise BuildError(f"this host's runtime, {host.runtime.name}, can't run build steps")
+    await host.built_ins.ensure_system()
+    async with ScratchGuests(workspace.scratch(), settings).guest(
+        host.runtime,
+        host.assets.system,
         image,
-        site.spec.build_shape,
+        workspace.spec.build_shape,
         settings.boot_timeout_seconds,
     ) as (instance, agent):
         directory = instance.directory
         try:
-            await network.set_egress(directory.name, site.spec.egress)
-            await network.plug(directory, instance.network_namespace)
-            await agent.initialise(site.spec.id, launcher.certificates(directory), settings)
+            await network.set_egress(directory.name, workspace.spec.egress)
+            await network.attach(directory, instance.network_namespace)
+            await agent.initialise(workspace.spec.id, launcher.certificates(directory), settings)
             await agent.call("mark")
-            yield BuildGuest(site, agent, directory)
+            yield BuildGuest(workspace, agent, directory)
         finally:
             await network.forget(directory.name)
 

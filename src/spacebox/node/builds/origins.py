@@ -13,7 +13,7 @@ from spacebox.model.errors import NotFoundError
 from spacebox.model.templates import references
 from spacebox.model.templates.recipe import Origin
 from spacebox.node.builds.pulls import Puller
-from spacebox.node.builds.workspace import Root, Site
+from spacebox.node.builds.workspace import Root, Workspace
 from spacebox.node.host_assets import HostAssets
 
 Start = tuple[Root, Config]
@@ -21,44 +21,46 @@ Start = tuple[Root, Config]
 
 @dataclass(frozen=True)
 class Origins:
-    site: Site
-    equipment: HostAssets
+    workspace: Workspace
+    host: HostAssets
     puller: Puller
 
     async def get(self, origin: Origin) -> Start:
-        site = self.site
+        workspace = self.workspace
         if origin.from_template:
-            await self.equipment.built_ins.ensure_image(origin.from_template.base)
+            await self.host.built_ins.ensure_image(origin.from_template.base)
             return self._template(origin.from_template.base)
         if origin.from_image:
             reference = references.parse(origin.from_image.reference)
-            login = site.spec.logins.get(reference.registry)
+            login = workspace.spec.logins.get(reference.registry)
             # Asked every time: the tag may have moved, or the login may no longer be good.
-            digest = await self.puller.resolve(reference, login, site.scratch())
+            digest = await self.puller.resolve(reference, login, workspace.scratch())
             return await self._image(
                 key_of("pulled", digest),
-                lambda to: self.puller.pull(reference, digest, login, site.scratch(), to, site.say),
+                lambda to: self.puller.pull(
+                    reference, digest, login, workspace.scratch(), to, workspace.say
+                ),
             )
         if origin.from_archive:
-            archive = await site.blob(origin.from_archive.blob_sha256)
+            archive = await workspace.blob(origin.from_archive.blob_sha256)
             return await self._image(
                 key_of("unpacked", archive.name),
-                lambda to: site.converter.from_archive(archive, site.scratch(), to),
+                lambda to: workspace.converter.from_archive(archive, workspace.scratch(), to),
             )
         return Root("scratch", None), Config(user=ROOT, env={}, workdir="/")
 
     def _template(self, key: str) -> Start:
-        if (folder := self.equipment.assets.template(key)) is None:
+        if (folder := self.host.assets.template(key)) is None:
             raise NotFoundError("that template has been deleted")
         manifest = Manifest.read(folder)
-        files.link_or_copy(folder / IMAGE, image := self.site.scratch() / IMAGE)
+        files.link_or_copy(folder / IMAGE, image := self.workspace.scratch() / IMAGE)
         config = Config(**{each.name: getattr(manifest, each.name) for each in fields(Config)})
         return Root(manifest.digest, image), replace(config, workdir=config.workdir or SEED_HOME)
 
     async def _image(self, key: str, make: Callable[[Path], Awaitable[ImageConfig]]) -> Start:
-        if (note := await self.site.recall(key)) is None:
-            image = await make(target := self.site.directory / key)
+        if (note := await self.workspace.recall(key)) is None:
+            image = await make(target := self.workspace.directory / key)
             config = vars(image) | {"user": image.user or ROOT, "workdir": image.workdir or "/"}
-            note = await self.site.keep(key, target, config=config)
-        self.site.cache.remember(key_of("image", note["digest"]), note["digest"])
-        return Root(note["digest"], self.site.file(note)), Config(**note["config"])
+            note = await self.workspace.keep(key, target, config=config)
+        self.workspace.cache.remember(key_of("image", note["digest"]), note["digest"])
+        return Root(note["digest"], self.workspace.file(note)), Config(**note["config"])

@@ -126,7 +126,7 @@ class Skopeo:
                 try:
                     if errand.jail.program:  # Otherwise its outcome says why not.
                         await self.network.set_egress(spec.name, self._egress)
-                        await self.network.plug(spec.directory, JailNamespace(errand.jail))
+                        await self.network.attach(spec.directory, JailNamespace(errand.jail))
                     hold.close()
                     outcome = await first_completed(errand.result(), *([watch()] if watch else []))
                 finally:

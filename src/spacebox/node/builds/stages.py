@@ -13,13 +13,13 @@ from spacebox.model.errors import BuildError, SpaceboxError
 from spacebox.model.sandbox.commands import Command
 from spacebox.node.builds.guest import BuildGuest, booted
 from spacebox.node.builds.origins import Origins
-from spacebox.node.builds.workspace import Root, Site
+from spacebox.node.builds.workspace import Root, Workspace
 from spacebox.node.sandbox.launcher import Launcher
 
 
-async def build(site: Site, launcher: Launcher, origins: Origins) -> tuple[Root, Config]:
+async def build(workspace: Workspace, launcher: Launcher, origins: Origins) -> tuple[Root, Config]:
     """All is planned first, so that a mistake in the last step costs no time."""
-    recipe, arch = site.spec.recipe, launcher.equipment.arch
+    recipe, arch = workspace.spec.recipe, launcher.host.arch
     plans: list[Plan] = []
     starts: list[Root | int] = []
     for stage in recipe.all_stages:
@@ -28,7 +28,7 @@ async def build(site: Site, launcher: Launcher, origins: Origins) -> tuple[Root,
         if parent := stage.origin.from_stage:
             start, config, args = parent.index, plans[parent.index].config, plans[parent.index].args
         else:
-            site.say(f"==> {(label := stage.label or 'the origin')}")
+            workspace.say(f"==> {(label := stage.label or 'the origin')}")
             with _during(label):
                 start, config = await origins.get(stage.origin)
         starts.append(start)
@@ -45,7 +45,9 @@ async def build(site: Site, launcher: Launcher, origins: Origins) -> tuple[Root,
     gathered: dict[Gather, Note] = {}
     for index, (start, plan) in enumerate(zip(starts, plans, strict=True)):
         async with AsyncExitStack() as stack:
-            run = _Stage(site, launcher, stack, ends[start] if isinstance(start, int) else start)
+            run = _Stage(
+                workspace, launcher, stack, ends[start] if isinstance(start, int) else start
+            )
             for label, action in plan.actions:
                 with _during(label):
                     await run.perform(label, _with_content(action, gathered))
@@ -59,39 +61,43 @@ async def build(site: Site, launcher: Launcher, origins: Origins) -> tuple[Root,
 class _Stage:
     """Its guest boots at the first step that the cache lacks, and serves all the rest."""
 
-    def __init__(self, site: Site, launcher: Launcher, stack: AsyncExitStack, root: Root) -> None:
+    def __init__(
+        self, workspace: Workspace, launcher: Launcher, stack: AsyncExitStack, root: Root
+    ) -> None:
         self.root = root
-        self._site = site
+        self._workspace = workspace
         self._launcher = launcher
         self._stack = stack
         self._guest: BuildGuest | None = None
 
     async def perform(self, label: str, action: Command | Place) -> None:
-        site, key = self._site, key_of("step", self.root.key, asdict(action))
-        note = None if self._guest else await site.recall(key)
-        site.say(f"==> {label}" + (" (cached)" if note else ""))
+        workspace, key = self._workspace, key_of("step", self.root.key, asdict(action))
+        note = None if self._guest else await workspace.recall(key)
+        workspace.say(f"==> {label}" + (" (cached)" if note else ""))
         if note is None:
             guest = await self._booted()
             await (guest.run(action) if isinstance(action, Command) else guest.place(action))
-            note = site.cache.remember(key, await site.cache.receive(guest.layer(), site.directory))
-        self.root = self.root.under(site.file(note))
+            note = workspace.cache.remember(
+                key, await workspace.cache.receive(guest.layer(), workspace.directory)
+            )
+        self.root = self.root.under(workspace.file(note))
 
     async def gather(self, gather: Gather) -> Note:
-        site, key = self._site, key_of("gather", self.root.key, gather.sources)
-        if note := await site.recall(key):
+        workspace, key = self._workspace, key_of("gather", self.root.key, gather.sources)
+        if note := await workspace.recall(key):
             return note
         single_file, archive = await (await self._booted()).gather(gather.sources)
-        digest = await site.cache.receive(archive, site.directory)
-        return site.cache.remember(key, digest, single_file=single_file)
+        digest = await workspace.cache.receive(archive, workspace.directory)
+        return workspace.cache.remember(key, digest, single_file=single_file)
 
     async def _booted(self) -> BuildGuest:
         if self._guest is None:
             root = self.root
             image: Path = (
-                root.base if root.base and not root.layers else await self._site.image(root)
+                root.base if root.base and not root.layers else await self._workspace.image(root)
             )
             self._guest = await self._stack.enter_async_context(
-                booted(self._site, self._launcher, image)
+                booted(self._workspace, self._launcher, image)
             )
         return self._guest
 

@@ -27,7 +27,7 @@ class Root:
 
 
 @dataclass(frozen=True)
-class Site:
+class Workspace:
     spec: BuildSpec
     directory: Path
     cache: Cache

@@ -79,8 +79,8 @@ class Membership:
             with files.locked(self._paths.home / "member.lock"):
                 while True:
                     admission = await self._join()
-                    tallying = self._credential_usage.keep_handing_over(self._note_uses)
-                    await first_completed(self._renew(admission), self._serve(admission), tallying)
+                    reporting = self._credential_usage.keep_handing_over(self._note_uses)
+                    await first_completed(self._renew(admission), self._serve(admission), reporting)
                     log.warning("this node's lease has lapsed, so its VMs are frozen")
         finally:
             for api in self._apis:

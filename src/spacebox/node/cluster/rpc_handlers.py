@@ -60,7 +60,7 @@ class RpcHandlers:
         self, sandbox_id: str, port: int, data: AsyncIterable[bytes]
     ) -> AsyncGenerator[bytes, None]:
         async with (await self._node.ports(sandbox_id)).connect(port) as tunnel:
-            writing = asyncio.create_task(_pour(data, tunnel))
+            writing = asyncio.create_task(_write_all(data, tunnel))
             try:
                 yield b""
                 while piece := await tunnel.read():
@@ -97,7 +97,7 @@ class RpcHandlers:
             raise
 
 
-async def _pour(data: AsyncIterable[bytes], tunnel: Tunnel) -> None:
+async def _write_all(data: AsyncIterable[bytes], tunnel: Tunnel) -> None:
     async for piece in data:
         await tunnel.write(piece)
     await tunnel.end_writing()

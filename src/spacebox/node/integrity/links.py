@@ -36,8 +36,8 @@ def only(checksums: Mapping[str, str], names: Collection[str]) -> Checksums:
     return {name: checksum for name, checksum in checksums.items() if name in names}
 
 
-def copies_in(shelved: Iterable[Path]) -> Iterator[tuple[str, Path]]:
-    for folder in shelved:
+def copies_in(cached: Iterable[Path]) -> Iterator[tuple[str, Path]]:
+    for folder in cached:
         with suppress(folders.DamagedError):
             for name, checksum in (folders.recorded(folder) or {}).items():
                 yield checksum, folder / name

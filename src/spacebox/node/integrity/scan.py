@@ -22,7 +22,7 @@ from spacebox.node.storage.drives import DISK
 from spacebox.node.storage.snapshot_format import MANIFEST, SUSPENDED, Manifest
 from spacebox.runtime import drivers
 
-_SHELVES = ("images", "programs", "bases")
+_CACHE_FOLDERS = ("images", "programs", "bases")
 _BUILD_CACHE = "build-cache"
 _ATTEMPTS = 3
 _FOLDERS_AT_ONCE = 4
@@ -41,7 +41,7 @@ class Damage:
 
     @property
     def rebuildable(self) -> bool:
-        return self.folder.parent.name in (*_SHELVES, _BUILD_CACHE)
+        return self.folder.parent.name in (*_CACHE_FOLDERS, _BUILD_CACHE)
 
     @property
     def fix(self) -> str:
@@ -66,8 +66,8 @@ class Damage:
 
 
 def rebuildable_folders(paths: Paths) -> list[Path]:
-    shelves = [root / name for root in (paths.home, paths.cache) for name in _SHELVES]
-    return _inside(*shelves, paths.build_cache)
+    caches = [root / name for root in (paths.home, paths.cache) for name in _CACHE_FOLDERS]
+    return _inside(*caches, paths.build_cache)
 
 
 def all_folders(paths: Paths) -> list[Path]:
@@ -150,8 +150,8 @@ class Scanner:
     def _links(self, directory: Path, record: Record, *, with_shared: bool = False) -> Faults:
         if record.boot.runtime not in drivers.DRIVERS:  # A newer spacebox wrote it.
             return {}
-        shelves = [directory.parent.parent / name for name in ("templates", "images")]
-        checksums = record.checksums or unrecorded.of_links(shelves, directory, record)
+        caches = [directory.parent.parent / name for name in ("templates", "images")]
+        checksums = record.checksums or unrecorded.of_links(caches, directory, record)
         names = (*record.image_files, *(record.layout.shared if with_shared else ()))
         return self._compare(directory, links.only(checksums, names))
 

@@ -47,15 +47,15 @@ def record_snapshot(paths: Paths, folder: Path) -> None:
         log.warning("could not record checksums", path=str(folder), why=error.strerror)
 
 
-def of_links(shelves: list[Path], directory: Path, record: Record) -> Checksums:
+def of_links(caches: list[Path], directory: Path, record: Record) -> Checksums:
     """Blocks. From what the first release did record, or else from the files as they are now."""
-    return _of_all_links(shelves, directory, record) | _of_built_in_template(record)
+    return _of_all_links(caches, directory, record) | _of_built_in_template(record)
 
 
 def as_found(paths: Paths, directory: Path, record: Record) -> Checksums:
     """Blocks. For a record whose digest can't be relied on, since it has been made anew."""
-    shelves = [paths.templates, paths.home / "images", paths.cache / "images"]
-    checksums = _of_all_links(shelves, directory, record)
+    caches = [paths.templates, paths.home / "images", paths.cache / "images"]
+    checksums = _of_all_links(caches, directory, record)
     for name in record.layout.shared:
         if (directory / name).exists():
             checksums[name] = _of_shared_file(directory, name)
@@ -67,9 +67,9 @@ def _with_checksums(paths: Paths, directory: Path, record: Record) -> Record:
     return record.model_copy(update={"checksums": checksums})
 
 
-def _of_all_links(shelves: list[Path], directory: Path, record: Record) -> Checksums:
+def _of_all_links(caches: list[Path], directory: Path, record: Record) -> Checksums:
     names = (*record.layout.system, IMAGE, *DATASET_DRIVES[: len(record.boot.datasets)])
-    return {name: _of_link(shelves, directory / name, record.layout) for name in names}
+    return {name: _of_link(caches, directory / name, record.layout) for name in names}
 
 
 def _of_built_in_template(record: Record) -> Checksums:
@@ -84,10 +84,10 @@ def _of_shared_file(directory: Path, name: str) -> str:
     return hashing.checksum(directory / name, sparse=True)
 
 
-def _of_link(shelves: list[Path], link: Path, layout: Layout) -> str:
+def _of_link(caches: list[Path], link: Path, layout: Layout) -> str:
     name = link.name if link.name in layout.system else IMAGE
     try:
-        for original in (path for shelf in shelves for path in shelf.glob(f"[!.]*/{name}")):
+        for original in (path for cache in caches for path in cache.glob(f"[!.]*/{name}")):
             if original.samefile(link):
                 folder = original.parent
                 return (folders.recorded(folder) or folders.inspect_unrecorded(folder))[name]
@@ -97,6 +97,6 @@ def _of_link(shelves: list[Path], link: Path, layout: Layout) -> str:
     except folders.DamagedError:
         return _LOST
     except FileNotFoundError:
-        if link.exists():  # Something else has left its shelf meanwhile.
-            return _of_link(shelves, link, layout)
+        if link.exists():  # Something else has left its cache meanwhile.
+            return _of_link(caches, link, layout)
         return _LOST

@@ -24,13 +24,13 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class Verifier:
-    equipment: HostAssets
+    host: HostAssets
 
     async def for_create(self, template: str, mounts: Mounts = ()) -> Checksums:
         """Those of the files that a new sandbox will link to, by their names in its directory."""
-        checksums = await self.equipment.built_ins.ensure_image(template)
+        checksums = await self.host.built_ins.ensure_image(template)
         for drive, mount in zip(DATASET_DRIVES, mounts, strict=False):
-            if (folder := self.equipment.assets.template(mount.key)) is None:
+            if (folder := self.host.assets.template(mount.key)) is None:
                 raise NotFoundError(f"the dataset {mount.dataset} is gone", resource="dataset")
             try:
                 checksums[drive] = (await folders.verified(folder))[IMAGE]
@@ -51,14 +51,14 @@ class Verifier:
     async def for_boot(self, directory: Path, record: Record) -> Checksums:
         """The sandbox's checksums, after any of its system files have had to be replaced."""
         await self.check_bootable(directory, record)
-        layout = self.equipment.runtime.layout
+        layout = self.host.runtime.layout
         checksums = links.only(record.checksums, (*layout.system, *CONTENT_FILES))
         # Another runtime may have started it, from other system files.
         lacks_some = not set(layout.system) <= set(record.layout.system)
         if lacks_some or await verify.find_faults(directory, links.only(checksums, layout.system)):
-            checksums |= await self.equipment.built_ins.ensure_system()
+            checksums |= await self.host.built_ins.ensure_system()
             # Replace all of them, since they only work together.
-            for name, source in layout.system_files(self.equipment.assets.system).items():
+            for name, source in layout.system_files(self.host.assets.system).items():
                 await asyncio.to_thread(links.replace, source, directory / name)
         return checksums
 
@@ -67,16 +67,16 @@ class Verifier:
         await self.check_bootable(directory, record)
         if await verify.find_faults(directory, links.only(record.checksums, record.layout.system)):
             with suppress(BuildError):  # A kernel of the same version comes out the same.
-                await self.equipment.built_ins.ensure_system()
+                await self.host.built_ins.ensure_system()
         if found := await self._repair(directory, record, record.image_files):
             raise links.cannot_wake(found)
 
     async def _repair(self, directory: Path, record: Record, names: tuple[str, ...]) -> Faults:
         expected = links.only(record.checksums, names)
-        return await links.repair(directory, expected, links.copies_in(self._shelved()))
+        return await links.repair(directory, expected, links.copies_in(self._cached_folders()))
 
-    def _shelved(self) -> Iterator[Path]:
-        assets = self.equipment.assets
+    def _cached_folders(self) -> Iterator[Path]:
+        assets = self.host.assets
         yield from assets.folders
         yield from assets.releases.directory.glob("[!.]*") if assets.releases else ()
-        yield from self.equipment.built_ins.recipes.cache.directory.glob("[!.]*")
+        yield from self.host.built_ins.recipes.cache.directory.glob("[!.]*")

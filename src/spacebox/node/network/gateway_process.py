@@ -34,13 +34,13 @@ class GatewayError(InstanceError):
 class Link:
     jail: Jail
     connection: socket.socket
-    patience: float
+    timeout: float
 
     async def order(
         self, order: control_protocol.ControlRequest, fds: Sequence[int] = ()
     ) -> control_protocol.Reply:
         try:
-            async with asyncio.timeout(self.patience):
+            async with asyncio.timeout(self.timeout):
                 await control_protocol.send(
                     self.connection, control_protocol.REQUEST.dump_json(order), fds
                 )
@@ -60,7 +60,7 @@ class GatewayProcess:
     directory: Path
     jailer: Jailer
     memory_mib: int
-    patience: float
+    timeout: float
 
     async def link(self) -> Link:
         """To the one that an earlier server left, if it is sound and ours. Else to a new one."""
@@ -76,15 +76,12 @@ class GatewayProcess:
 
     async def _connect(self, jail: Jail) -> Link:
         try:
-            link = Link(jail, await sockets.connect(self.directory / _SOCKET), self.patience)
+            link = Link(jail, await sockets.connect(self.directory / _SOCKET), self.timeout)
         except OSError as error:
             raise GatewayError("it has ended") from error
         try:
             with suppress(OSError):
-                if (
-                    await with_timeout(link.hear(), self.patience)
-                    == control_protocol.code_version()
-                ):
+                if await with_timeout(link.hear(), self.timeout) == control_protocol.code_version():
                     return link
             raise GatewayError("it did not start")
         except BaseException:

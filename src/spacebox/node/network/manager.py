@@ -24,7 +24,7 @@ from spacebox.util.tasks import background_task, first_completed, with_timeout
 
 log = structlog.get_logger()
 
-STAND_INS = "names"
+SYNTHETIC_IPS = "names"
 _CHECK_SECONDS = 15
 # One that fails sooner may well fail again, so nobody is made to wait for its successor.
 _SOUND_AFTER_SECONDS = 3
@@ -50,7 +50,7 @@ class Sockets:
 
 
 @dataclass(frozen=True)
-class _Plug:
+class _Attachment:
     directory: Path
     namespace: NetworkNamespace
     sockets: Sockets = field(default_factory=Sockets)
@@ -67,16 +67,16 @@ class Network:
         self,
         process: GatewayProcess | None,
         operator: Operator | None,
-        tallies: CredentialUsage | None = None,
+        usage: CredentialUsage | None = None,
     ) -> None:
         """With neither, this host has no network to give, and only the policies are kept."""
         self._process = process
         self._operator = operator
-        self._tallies = tallies
+        self._usage = usage
         # The gateway's totals, as far as the metrics have them.
         self._decisions: dict[str, int] = {}
         self._egress: dict[str, EgressConfig] = {}
-        self._plugs: dict[str, _Plug] = {}
+        self._attachments: dict[str, _Attachment] = {}
         # By sandbox, what the gateway has: the key, and the config unless another server gave it.
         self._attached: dict[str, tuple[str, EgressConfig | None]] = {}
         self._waiting: dict[str, list[asyncio.Future[str | None]]] = {}
@@ -96,34 +96,36 @@ class Network:
         """Apply `egress`, unless a config that was read later has arrived before it."""
         if egress.as_of >= self._egress.get(sandbox_id, egress).as_of:
             self._egress[sandbox_id] = egress
-        if sandbox_id in self._plugs:
+        if sandbox_id in self._attachments:
             await self._settled(sandbox_id)  # Where that fails, nothing is connected.
 
     def adopt(self, directory: Path, namespace: NetworkNamespace) -> None:
         """Before `running`. A gateway that has outlived the last server goes on serving this VM."""
-        self._plugs[directory.name] = _Plug(directory, namespace)
+        self._attachments[directory.name] = _Attachment(directory, namespace)
 
     async def prepare(self, namespace: NetworkNamespace) -> Sockets:
-        """The slow part of `plug`, for a VM that waits in a pool."""
+        """The slow part of `attach`, for a VM that waits in a pool."""
         if self._process is None:
             return Sockets()
         return Sockets(await asyncio.to_thread(namespace.listen))
 
-    async def plug(
+    async def attach(
         self, directory: Path, namespace: NetworkNamespace, prepared: Sockets | None = None
     ) -> None:
-        plug = self._plugs[directory.name] = _Plug(directory, namespace, prepared or Sockets())
-        with closing(plug.sockets):
+        attachment = self._attachments[directory.name] = _Attachment(
+            directory, namespace, prepared or Sockets()
+        )
+        with closing(attachment.sockets):
             problem = await self._settled(directory.name)
         if problem:
             raise UnavailableError(f"the sandbox could not be given its network: {problem}")
 
-    async def unplug(self, sandbox_id: str) -> None:
-        if self._plugs.pop(sandbox_id, None):
+    async def detach(self, sandbox_id: str) -> None:
+        if self._attachments.pop(sandbox_id, None):
             await self._settled(sandbox_id)
 
     async def forget(self, sandbox_id: str) -> None:
-        await self.unplug(sandbox_id)
+        await self.detach(sandbox_id)
         self._egress.pop(sandbox_id, None)
         self._counters.pop(sandbox_id, None)
 
@@ -152,7 +154,7 @@ class Network:
         finally:
             self._running = False
             self._release_all("the server is shutting down")
-            if not self._plugs:
+            if not self._attachments:
                 await gateway_process.stop(self._process.directory)
 
     async def _supervise(self, process: GatewayProcess) -> None:
@@ -194,7 +196,7 @@ class Network:
         report = await link.order(control_protocol.Report())
         keys, self._decisions = report.keys, report.decisions
         self._attached = {key.partition("/")[0]: (key, None) for key in keys}
-        for sandbox_id in (*self._attached, *self._plugs):
+        for sandbox_id in (*self._attached, *self._attachments):
             self._waiting.setdefault(sandbox_id, [])
         while True:
             while self._waiting:
@@ -223,22 +225,22 @@ class Network:
         if sandbox_id == _ALL:
             await self._count(link)
             return None
-        plug, egress = self._plugs.get(sandbox_id), self._egress.get(sandbox_id)
+        attachment, egress = self._attachments.get(sandbox_id), self._egress.get(sandbox_id)
         key, held = self._attached.get(sandbox_id, (None, None))
-        if key and (plug is None or plug.key != key):
+        if key and (attachment is None or attachment.key != key):
             await link.order(control_protocol.Detach(key))
             del self._attached[sandbox_id]
             key = held = None
         if key and self._counters.get(sandbox_id, False) is None:
             self._counters[sandbox_id] = (await link.order(control_protocol.Count(key))).counters
-        if plug is None or egress is None or egress == held:
+        if attachment is None or egress is None or egress == held:
             return None
         if key:
             await link.order(control_protocol.Update(key, egress))
-        elif problem := await _attach(link, plug, egress, self._tallies):
+        elif problem := await _attach(link, attachment, egress, self._usage):
             log.warning("a sandbox has no network", sandbox_id=sandbox_id, why=problem)
             return problem
-        self._attached[sandbox_id] = plug.key, egress
+        self._attached[sandbox_id] = attachment.key, egress
         return None
 
     @staticmethod
@@ -249,23 +251,25 @@ class Network:
 
 
 async def _attach(
-    link: Link, plug: _Plug, egress: EgressConfig, tallies: CredentialUsage | None
+    link: Link, attachment: _Attachment, egress: EgressConfig, usage: CredentialUsage | None
 ) -> str | None:
     """We keep no copy of the sockets, so they close when the gateway dies."""
     with ExitStack() as stack:
         try:
-            fds = plug.sockets.take() or await asyncio.to_thread(plug.namespace.listen)
+            fds = attachment.sockets.take() or await asyncio.to_thread(attachment.namespace.listen)
             for fd in fds:
                 stack.callback(os.close, fd)
-            for name in (STAND_INS, traffic.JOURNAL):
-                fds.append(os.open(plug.directory / name, os.O_RDWR | os.O_CREAT, 0o600))
+            for name in (SYNTHETIC_IPS, traffic.JOURNAL):
+                fds.append(os.open(attachment.directory / name, os.O_RDWR | os.O_CREAT, 0o600))
                 stack.callback(os.close, fds[-1])
-            if tallies and egress.organization_id:
-                fds.append(tallies.begin(egress.organization_id, egress.user_id))
+            if usage and egress.organization_id:
+                fds.append(usage.begin(egress.organization_id, egress.user_id))
             else:  # An image's pull, which has no credentials.
                 fds.append(os.open(os.devnull, os.O_WRONLY))
             stack.callback(os.close, fds[-1])
-            authority = trust.authority_in(plug.directory)
+            authority = trust.authority_in(attachment.directory)
         except (HostError, OSError) as error:
             return str(error)
-        return (await link.order(control_protocol.Attach(plug.key, egress, authority), fds)).problem
+        return (
+            await link.order(control_protocol.Attach(attachment.key, egress, authority), fds)
+        ).problem

@@ -67,8 +67,8 @@ async def greet(instance: Instance, settings: Settings, seconds: float, *, resyn
     async def handshake() -> AgentLink:
         while True:
             with suppress(OSError):
-                patience = settings.agent_timeout_seconds
-                return await AgentLink.open(instance.connect, patience, resync=resync)
+                timeout = settings.agent_timeout_seconds
+                return await AgentLink.open(instance.connect, timeout, resync=resync)
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     try:
@@ -126,7 +126,7 @@ class ScratchGuests:
             spec = drives.instance_spec(place, shape, datasets=dataset_drives)
             files.link_or_copy(image, spec.image.file)
             if dataset_drives:
-                datasets.lay_out_stand_ins(place)
+                datasets.lay_out_blanks(place)
             await asyncio.to_thread(runtime.prepare, spec, system_images, None)
             instance = await runtime.boot(spec, for_base=for_base)
             async with bringing_up(instance, self.settings, seconds) as agent:

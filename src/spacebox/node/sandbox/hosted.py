@@ -18,7 +18,7 @@ from spacebox.model.sandbox.lifecycle import PAUSED_FOR_DISK_SPACE, State, not_r
 from spacebox.model.sandbox.spec import SandboxReport
 from spacebox.node.agent.client import Agent
 from spacebox.node.integrity import links
-from spacebox.node.network.manager import STAND_INS, Network
+from spacebox.node.network.manager import SYNTHETIC_IPS, Network
 from spacebox.node.network.trust import AUTHORITY
 from spacebox.node.sandbox.bring_up import out_of_room
 from spacebox.node.sandbox.launcher import Launched
@@ -41,7 +41,7 @@ _WAITS_FOR_ROOM, _STAYS_PAUSED = "waits-for-room", "stays-paused"
 # A pause that comes this soon after a refused suspend stands in for it.
 _STAND_IN_SECONDS = 10
 # The guest's programs remember these, so they go wherever its memory goes.
-NETWORK_FILES = (STAND_INS, AUTHORITY)
+NETWORK_FILES = (SYNTHETIC_IPS, AUTHORITY)
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,12 @@ class NodeContext:
 class HostedSandbox:
     """Its lifecycle methods are called one at a time; the VM may still die at any moment."""
 
-    def __init__(self, directory: Path, record: Record, surroundings: NodeContext) -> None:
+    def __init__(self, directory: Path, record: Record, context: NodeContext) -> None:
         self.id = directory.name
         self.directory = directory
         self.record = record
-        self._surroundings = surroundings
-        self._tether = AgentSupervisor(
-            self.id, surroundings.settings, surroundings.tasks, self._on_loss
-        )
+        self._context = context
+        self._tether = AgentSupervisor(self.id, context.settings, context.tasks, self._on_loss)
         self._pausing = asyncio.Lock()
         self._noting = asyncio.Lock()
         self.waits_for_room = False
@@ -119,7 +117,7 @@ class HostedSandbox:
             await self._free_vm()
             raise
         if launched.certificates:  # Only now, or the time that it carries would be stale.
-            launched.agent.introduce(self.id, launched.certificates, self._surroundings.settings)
+            launched.agent.introduce(self.id, launched.certificates, self._context.settings)
         self._tether.hold(launched.instance, launched.agent, paused=False)
 
     async def adopt(self) -> None:
@@ -140,7 +138,7 @@ class HostedSandbox:
                 self.waits_for_room = waits and self._tether.paused
                 if not self._tether.paused:
                     self._stop_waiting()
-                self._surroundings.network.adopt(self.directory, instance.network_namespace)
+                self._context.network.adopt(self.directory, instance.network_namespace)
             except InstanceError:
                 await self._end("failed", "the VM ended while no server was running")
 
@@ -177,7 +175,7 @@ class HostedSandbox:
         if flush:
             try:
                 async with (
-                    asyncio.timeout(self._surroundings.settings.agent_timeout_seconds),
+                    asyncio.timeout(self._context.settings.agent_timeout_seconds),
                     self._pausing,
                 ):
                     if self.state is State.PAUSED:
@@ -218,7 +216,7 @@ class HostedSandbox:
     async def wake(self, instance: Instance, *, resync: bool) -> None:
         """`instance` holds our saved memory, and has not run. Once it has, that memory is stale."""
         try:
-            await self._surroundings.network.plug(self.directory, instance.network_namespace)
+            await self._context.network.attach(self.directory, instance.network_namespace)
             (self.directory / SHOULD_RUN).touch()
             self._tether.make_callers_wait()
             boot = replace(self.record.boot, boot_mode="snapshot")
@@ -248,7 +246,7 @@ class HostedSandbox:
                 held.enter_context(path.open("rb"))
             await asyncio.to_thread(files.remove_tree, folder)
         finally:
-            self._surroundings.tasks.create_task(asyncio.to_thread(held.close))
+            self._context.tasks.create_task(asyncio.to_thread(held.close))
 
     async def _back_to_sleep(self) -> None:
         """The saved memory is still good if the VM never wrote to its disk."""
@@ -273,7 +271,7 @@ class HostedSandbox:
                     self._tether.note_paused(False)
                 agent = await self._while_it_has_room(self.agent)
                 self._tether.make_callers_wait()
-                seconds = self._surroundings.settings.agent_timeout_seconds / 2
+                seconds = self._context.settings.agent_timeout_seconds / 2
                 resync = not await self._while_it_has_room(lambda: agent.freeze(seconds))
                 await self._tether.let_go(LinkResetError(), for_good=False)
                 await instance.pause()
@@ -289,7 +287,7 @@ class HostedSandbox:
         """A capture freezes the guest's commands. Call this before leaving it with no server."""
         if self.state is State.RUNNING:
             with suppress(SpaceboxError, TimeoutError):
-                async with asyncio.timeout(self._surroundings.settings.agent_timeout_seconds):
+                async with asyncio.timeout(self._context.settings.agent_timeout_seconds):
                     await self._while_it_has_room(lambda: self._ask(Agent.renewed))
 
     async def let_go(self, why: SpaceboxError) -> None:
@@ -319,7 +317,7 @@ class HostedSandbox:
         self.waits_for_room |= is_ours
         self._tether.note_paused(True)
         log.warning("sandbox paused", sandbox_id=self.id, why=PAUSED_FOR_DISK_SPACE)
-        self._surroundings.changed.put_nowait(self.id)
+        self._context.changed.put_nowait(self.id)
 
     async def _resume(self) -> None:
         instance, waited = self.instance, self.waits_for_room
@@ -332,7 +330,7 @@ class HostedSandbox:
         self._tether.note_paused(False)
         self._stop_waiting()
         if waited:
-            self._surroundings.changed.put_nowait(self.id)
+            self._context.changed.put_nowait(self.id)
         await self._while_it_has_room(lambda: self._ask(Agent.set_clock))
 
     def _stop_waiting(self) -> None:
@@ -369,7 +367,7 @@ class HostedSandbox:
             await self._end("failed", problem)
         except OSError:
             log.exception("could not record a failure", sandbox_id=self.id)
-        self._surroundings.changed.put_nowait(self.id)
+        self._context.changed.put_nowait(self.id)
         return not_running(self.id, State.FAILED, self.record.failure)
 
     async def _end(self, state: Literal["stopped", "failed"], problem: str | None = None) -> None:
@@ -387,7 +385,7 @@ class HostedSandbox:
 
     async def _free_vm(self) -> InstanceProcesses | None:
         ended = await drivers.destroy(self.directory)
-        await self._surroundings.network.unplug(self.id)
+        await self._context.network.detach(self.id)
         self._remove(*self.record.layout.scratch, SHOULD_RUN, SHOULD_PAUSE)
         self._stop_waiting()
         return ended

@@ -76,7 +76,7 @@ Take = Callable[[str, Shape], Warm | None]
 
 @dataclass(frozen=True)
 class Launcher:
-    equipment: HostAssets
+    host: HostAssets
     settings: Settings
     network: Network
     extra_roots: str
@@ -84,7 +84,7 @@ class Launcher:
 
     @property
     def verifier(self) -> Verifier:
-        return Verifier(self.equipment)
+        return Verifier(self.host)
 
     async def create(
         self, sandbox_id: str, config: SandboxConfig, directory: Path, take: Take
@@ -93,7 +93,7 @@ class Launcher:
         mounts = config.datasets
         vm = drives.instance_spec(directory, config.shape, datasets=bool(mounts))
         pooled = restored = None
-        began, has_bases = time.monotonic(), self.equipment.runtime.capabilities.base_snapshots
+        began, has_bases = time.monotonic(), self.host.runtime.capabilities.base_snapshots
         if has_bases:
             try:
                 warm = None if mounts else take(template, config.shape)
@@ -115,7 +115,7 @@ class Launcher:
                 raise UnavailableError(message)
             instance, agent = await self._boot(vm, manifest, mounts)
             if has_bases:  # The host can run a VM, so the snapshot may have been at fault.
-                await self.equipment.bases.note_failure(template, config.shape, bool(mounts), began)
+                await self.host.bases.note_failure(template, config.shape, bool(mounts), began)
         record = Record(
             shape=config.shape,
             user=manifest.user,
@@ -126,7 +126,7 @@ class Launcher:
             interpreter=manifest.interpreter,
             hardware_only=config.hardware_only,
             boot=self._describe(mode, manifest.digest, mounts),
-            compatibility=self.equipment.runtime.compatibility,
+            compatibility=self.host.runtime.compatibility,
             checksums=checksums,
         )
         # A pooled VM answered the same just before its pause, so only its first command need wait.
@@ -149,7 +149,7 @@ class Launcher:
         instance, agent = await self._boot(vm, config, mounts)
         boot = self._describe("cold", record.boot.template_digest, mounts)
         changes: dict[str, object] = {"boot": boot, "state": "live", "failure": None}
-        changes |= {"compatibility": self.equipment.runtime.compatibility, "checksums": checksums}
+        changes |= {"compatibility": self.host.runtime.compatibility, "checksums": checksums}
         (directory / links.BOOT_ANYWAY).unlink(missing_ok=True)
         return Launched(instance, agent, record.model_copy(update=changes))
 
@@ -157,7 +157,7 @@ class Launcher:
         self, sandbox_id: str, directory: Path
     ) -> tuple[Instance, snapshot_format.Manifest]:
         """A suspended sandbox's VM, paused. Nothing starts unless all of it is sound."""
-        folder, runtime = directory / snapshot_format.SUSPENDED, self.equipment.runtime
+        folder, runtime = directory / snapshot_format.SUSPENDED, self.host.runtime
         manifest = snapshot_format.Manifest.read(folder)
         manifest.check_restorable(runtime.compatibility)
         await asyncio.to_thread(manifest.verify, folder)
@@ -172,7 +172,7 @@ class Launcher:
         """The work that a create would do, once through, so that the real one finds it cached."""
         vm = drives.instance_spec(directory, shape, datasets=False)
         checksums = await self.verifier.for_create(template)
-        manifest = self.equipment.assets.manifest(template)
+        manifest = self.host.assets.manifest(template)
         instance, checksums = await self._restore_base(vm, template, checksums)
         async with bringing_up(
             instance, self.settings, self.settings.agent_timeout_seconds
@@ -192,14 +192,14 @@ class Launcher:
         reference = TemplateReference.parse(config.template)
         key = config.release or canonical(reference.name)
         checksums = await self.verifier.for_create(key, config.datasets)
-        manifest = self.equipment.assets.manifest(key)
+        manifest = self.host.assets.manifest(key)
         if not config.release and not reference.names(manifest.digest, [LATEST]):
             message = f"template {reference.name} has no such release"
             raise FailedPreconditionError(message, reason="template_release_not_found")
         return key, manifest, checksums
 
     def _describe(self, mode: BootMode, digest: str, mounts: Mounts) -> BootInfo:
-        runtime = self.equipment.runtime
+        runtime = self.host.runtime
         return BootInfo(runtime.name, runtime.accelerator, mode, digest, mounts)
 
     async def _take_over(
@@ -236,15 +236,15 @@ class Launcher:
         instance, checksums = await self._restore_base(vm, template, checksums, mounts)
         seconds = self.settings.agent_timeout_seconds
         agent = await self._initialise(instance, vm, seconds, mounts=mounts)
-        self.equipment.bases.note_success(template, vm.shape, bool(mounts))
+        self.host.bases.note_success(template, vm.shape, bool(mounts))
         return instance, agent, checksums
 
     async def _restore_base(
         self, vm: InstanceSpec, template: str, checksums: Checksums, mounts: Mounts = ()
     ) -> tuple[Instance, Checksums]:
         """The checksums gain that of the base's memory."""
-        runtime = self.equipment.runtime
-        base = await self.equipment.bases.get(template, vm.shape, bool(mounts))
+        runtime = self.host.runtime
+        base = await self.host.bases.get(template, vm.shape, bool(mounts))
         try:
             await asyncio.to_thread(self._lay_out, vm, template, base, mounts)
             of_base = links.only(await folders.verified(base), runtime.layout.base)
@@ -258,7 +258,7 @@ class Launcher:
         self, vm: InstanceSpec, config: Config, mounts: Mounts
     ) -> tuple[Instance, Agent]:
         instance, seconds = (
-            await self.equipment.runtime.boot(vm),
+            await self.host.runtime.boot(vm),
             self.settings.boot_timeout_seconds,
         )
         return instance, await self._initialise(instance, vm, seconds, booted=config, mounts=mounts)
@@ -282,7 +282,7 @@ class Launcher:
             await plugging
             if booted:
                 try:
-                    await start_command.settle_in(agent, booted)
+                    await start_command.start_service(agent, booted)
                 except BuildError:  # Its owner needs the sandbox to find out why.
                     log.warning("a template's service is not ready", sandbox_id=vm.name)
                 await start_command.start_interpreter(agent, booted)
@@ -294,7 +294,7 @@ class Launcher:
     ) -> AsyncIterator[asyncio.Task[None]]:
         """The gateway is told while the body wakes the guest."""
         plugging = asyncio.create_task(
-            self.network.plug(vm.directory, instance.network_namespace, sockets)
+            self.network.attach(vm.directory, instance.network_namespace, sockets)
         )
         try:
             yield plugging
@@ -303,7 +303,7 @@ class Launcher:
             plugging.cancel()
             await asyncio.gather(plugging, return_exceptions=True)
             if isinstance(error, Exception):
-                await self.network.unplug(vm.name)
+                await self.network.detach(vm.name)
             raise
 
     def certificates(self, directory: Path) -> str:
@@ -313,10 +313,10 @@ class Launcher:
         """The sandbox gets its own links, so that it outlives the images and base it came from."""
         files.remove_tree(directory := vm.directory)
         directory.mkdir(mode=0o700)
-        assets = self.equipment.assets
+        assets = self.host.assets
         files.link_or_copy(assets.image(template), vm.image.file)
         datasets.lay_out(directory, mounts, assets)
-        self.equipment.runtime.prepare(vm, assets.system, base)
+        self.host.runtime.prepare(vm, assets.system, base)
 
 
 async def _check_links(vm: InstanceSpec, expected: Checksums) -> None:

@@ -33,23 +33,23 @@ NO_RECORD = (
     "says how to recover it"
 )
 
-Residents = dict[str, HostedSandbox]
+HostedSandboxes = dict[str, HostedSandbox]
 
 
 @asynccontextmanager
 async def adopted(
     directory: Path, settings: Settings, network: Network
-) -> AsyncIterator[tuple[Residents, NodeContext]]:
+) -> AsyncIterator[tuple[HostedSandboxes, NodeContext]]:
     """Adopt the VMs in `directory`, and leave them running at the end."""
     directory.mkdir(mode=0o700, exist_ok=True)
-    residents: Residents = {}
+    residents: HostedSandboxes = {}
     async with asyncio.TaskGroup() as tasks:
-        surroundings = NodeContext(settings, tasks, asyncio.Queue(), network)
+        context = NodeContext(settings, tasks, asyncio.Queue(), network)
         try:
             await asyncio.gather(*map(_clear_up, unfinished.all_marked(directory)))
             places = [directory / each for each in ids_in(directory)]
-            await asyncio.gather(*(adopt(place, residents, surroundings) for place in places))
-            yield residents, surroundings
+            await asyncio.gather(*(adopt(place, residents, context) for place in places))
+            yield residents, context
         finally:
             for sandbox in list(residents.values()):
                 await sandbox.let_go(UnavailableError("the server is shutting down"))
@@ -126,14 +126,14 @@ def ids_in(directory: Path) -> set[str]:
     return {path.name for path in directory.glob("*") if is_id("sbx", path.name)}
 
 
-async def adopt(place: Path, residents: Residents, surroundings: NodeContext) -> None:
+async def adopt(place: Path, residents: HostedSandboxes, context: NodeContext) -> None:
     """One that can't be is left as it is: the others must still be served."""
     try:
         if (record := Record.read(place)) is None:
             log.warning("could not adopt a sandbox", sandbox_id=place.name, why=NO_RECORD)
             return
         drivers.named(record.boot.runtime)  # A newer release may have started it.
-        sandbox = residents[place.name] = HostedSandbox(place, record, surroundings)
+        sandbox = residents[place.name] = HostedSandbox(place, record, context)
         await sandbox.adopt()
     except ValidationError:  # Its text would show the record's `env`.
         log.warning("could not adopt a sandbox", sandbox_id=place.name, why=NO_RECORD)

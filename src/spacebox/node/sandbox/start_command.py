@@ -39,7 +39,7 @@ class _Tail:
         return f"{problem}\n{whose} ended with:\n{text}" if text else problem
 
 
-async def settle_in(agent: Agent, config: Config) -> GuestProcesses:
+async def start_service(agent: Agent, config: Config) -> GuestProcesses:
     """Returns once the template's service is ready. Raises BuildError."""
     env = trust.GUEST_ENVIRONMENT | config.env
     processes = GuestProcesses(agent, config.user, env, config.workdir)

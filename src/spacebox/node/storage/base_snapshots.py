@@ -45,26 +45,26 @@ _Build = Callable[[Path], Coroutine[Any, Any, None]]
 
 class BaseSnapshots:
     def __init__(
-        self, shelf: ArtifactCache, runtime: Runtime, assets: Assets, bench: ScratchGuests
+        self, cache: ArtifactCache, runtime: Runtime, assets: Assets, scratch: ScratchGuests
     ) -> None:
-        self._shelf = shelf
+        self._cache = cache
         self.runtime = runtime
         self.assets = assets
-        self._bench = bench
+        self._scratch = scratch
         self._builds = asyncio.Semaphore(_BUILDS_AT_ONCE)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         # When each failure since the last success was noted.
         self._failures: dict[tuple[str, Shape, bool], list[float]] = {}
         # What an organization has built stays out of the cache, which other homes share.
-        self._own_shelf = ArtifactCache(shelf.directory)
+        self._home_cache = ArtifactCache(cache.directory)
 
     def is_missing(self, template: str, shape: Shape) -> bool:
         """Whether the runtime would use this base snapshot, and it has not been built."""
         supported = self.runtime.capabilities.base_snapshots
-        return supported and self._shelf.find(self._key(template, shape)) is None
+        return supported and self._cache.find(self._key(template, shape)) is None
 
     async def is_ready(self, template: str, shape: Shape) -> bool:
-        folder = self._shelf.find(self._key(template, shape))
+        folder = self._cache.find(self._key(template, shape))
         return folder is not None and await folders.is_intact(folder)
 
     async def ensure(self, template: str, shape: Shape) -> None:
@@ -75,7 +75,7 @@ class BaseSnapshots:
     def shapes(self, template: str, drives: bool = False) -> dict[str, Shape]:
         """The bases that this runtime can restore, by name."""
         found = {}
-        for folder in self._shelf.folders():
+        for folder in self._cache.folders():
             with suppress(FileNotFoundError, ValueError, TypeError):  # It is damaged, or gone.
                 shape = Shape(**json.loads((folder / _SHAPE).read_bytes()))
                 if folder.name == self._key(template, shape, drives):
@@ -89,28 +89,28 @@ class BaseSnapshots:
         """
         key = self._key(template, shape, drives)
         async with self._locks.setdefault(key, asyncio.Lock()):
-            if self._shelf.contains(key):
+            if self._cache.contains(key):
                 with suppress(FileNotFoundError):  # It has just been evicted.
-                    if await folders.is_intact(folder := self._shelf.directory / key):
+                    if await folders.is_intact(folder := self._cache.directory / key):
                         os.utime(folder)
                         return folder
                     log.warning("a base snapshot is damaged, and is built again", path=str(folder))
             async with self._builds:
                 make = self._make_own if is_stored(template) else self._make_shared
                 folder = await make(key, partial(self._build_if_room, template, shape, drives))
-                limit = self._bench.settings.max_base_snapshots
-                await asyncio.to_thread(self._shelf.keep_newest, limit)
+                limit = self._scratch.settings.max_base_snapshots
+                await asyncio.to_thread(self._cache.keep_newest, limit)
                 return folder
 
     async def _make_shared(self, key: str, build: _Build) -> Path:
         """On a thread, since it holds a lock that other processes wait for."""
         return await asyncio.to_thread(
-            self._shelf.get, key, lambda folder: asyncio.run(build(folder))
+            self._cache.get, key, lambda folder: asyncio.run(build(folder))
         )
 
     async def _make_own(self, key: str, build: _Build) -> Path:
         """On this loop, so that cancelling a build ends the VM that waits for its ready check."""
-        staging = self._own_shelf.directory / f".{key}.staging"
+        staging = self._home_cache.directory / f".{key}.staging"
 
         def move(folder: Path) -> None:
             for file in staging.iterdir():
@@ -120,7 +120,7 @@ class BaseSnapshots:
         staging.mkdir(mode=0o700, parents=True)
         try:
             await build(staging)
-            return await asyncio.to_thread(self._own_shelf.get, key, move)
+            return await asyncio.to_thread(self._home_cache.get, key, move)
         finally:
             files.remove_tree(staging)
 
@@ -136,12 +136,12 @@ class BaseSnapshots:
         if len(failures) >= _FAILURES_IN_A_ROW:
             del self._failures[template, shape, drives]
             await self.discard(template, shape, drives)
-        elif folder := self._shelf.find(self._key(template, shape, drives)):
+        elif folder := self._cache.find(self._key(template, shape, drives)):
             # A failing disk changes no times. What this finds, the next `get` acts on.
             await folders.is_intact(folder, reread=True)
 
     async def discard(self, template: str, shape: Shape, drives: bool = False) -> None:
-        await asyncio.to_thread(self._shelf.discard, self._key(template, shape, drives))
+        await asyncio.to_thread(self._cache.discard, self._key(template, shape, drives))
 
     async def discard_all(self, template: str) -> None:
         for drives in (False, True):
@@ -155,13 +155,13 @@ class BaseSnapshots:
         return cache_key(canonical(template).partition(":")[0], inputs, digest, asdict(shape))
 
     async def _build_if_room(self, template: str, shape: Shape, drives: bool, folder: Path) -> None:
-        async with space.watched(self._bench.directory, "a base snapshot"):
+        async with space.watched(self._scratch.directory, "a base snapshot"):
             await self._build(template, shape, drives, folder)
 
     async def _build(self, template: str, shape: Shape, drives: bool, folder: Path) -> None:
-        settings = self._bench.settings
+        settings = self._scratch.settings
         manifest = self.assets.manifest(template)
-        async with self._bench.guest(
+        async with self._scratch.guest(
             self.runtime,
             self.assets.system,
             self.assets.image(template),
@@ -171,9 +171,9 @@ class BaseSnapshots:
             dataset_drives=drives,
         ) as (instance, agent):
             # Nobody keeps this CA's key.
-            stand_in = certificates.certificate_of(certificates.new_authority())
-            await agent.initialise(str(uuid.UUID(int=0)), stand_in, settings)
-            processes = await start_command.settle_in(agent, manifest)
+            certificate = certificates.certificate_of(certificates.new_authority())
+            await agent.initialise(str(uuid.UUID(int=0)), certificate, settings)
+            processes = await start_command.start_service(agent, manifest)
             await start_command.warm_interpreter(processes, manifest)
             for index, argv in enumerate(_WARM_UP):
                 with suppress(NotFoundError, ForbiddenError):  # It need not have the program.

@@ -30,7 +30,7 @@ _UNUSED_BYTES = 4096
 Mounts = tuple[Mount, ...]
 
 
-def lay_out_stand_ins(directory: Path) -> None:
+def lay_out_blanks(directory: Path) -> None:
     for drive in DATASET_DRIVES:
         _blank(directory / drive, MAX_BYTES)
 

@@ -16,7 +16,7 @@ from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.spec import MIB
 from spacebox.node.sandbox.bring_up import ALLOWANCE_BYTES, has_stopped_itself
 from spacebox.node.sandbox.hosted import HostedSandbox
-from spacebox.node.sandbox.recovery import Residents
+from spacebox.node.sandbox.recovery import HostedSandboxes
 from spacebox.node.storage.drives import DISK
 
 _EVERY_SECONDS = 0.5
@@ -40,7 +40,7 @@ class _Watch:
     busy: bool = False
 
 
-async def guard(directory: Path, residents: Residents) -> None:
+async def guard(directory: Path, residents: HostedSandboxes) -> None:
     watches: dict[str, _Watch] = {}
     async with asyncio.TaskGroup() as tasks:
         while True:

@@ -16,7 +16,7 @@ from spacebox.model.ids import check_id, is_id
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.spec import SnapshotInfo
 from spacebox.node.integrity import links
-from spacebox.node.network.manager import STAND_INS
+from spacebox.node.network.manager import SYNTHETIC_IPS
 from spacebox.node.sandbox.hosted import NETWORK_FILES, HostedSandbox
 from spacebox.node.sandbox.state_file import Record
 from spacebox.node.storage import snapshot_format
@@ -111,8 +111,10 @@ class Snapshots:
                 links.replace(folder / name, directory / name)
             else:
                 files.link_or_copy(folder / name, directory / name)
-        if (folder / STAND_INS).exists():  # Its own may have forgotten names that the guest knows.
-            files.unlink(directory / STAND_INS)
+        if (
+            folder / SYNTHETIC_IPS
+        ).exists():  # Its own may have forgotten names that the guest knows.
+            files.unlink(directory / SYNTHETIC_IPS)
         _copy_network_files(folder, directory)
         files.remove_tree(suspended := directory / SUSPENDED)
         for name in manifest.record.layout.shared:
@@ -168,5 +170,5 @@ def _copy_network_files(source: Path, target: Path) -> None:
         if not (target / name).exists():
             with suppress(FileNotFoundError):
                 shutil.copy(source / name, target / name)
-                if name == STAND_INS and (target / name).stat().st_size:
+                if name == SYNTHETIC_IPS and (target / name).stat().st_size:
                     files.sync(target / name)

@@ -9,7 +9,7 @@ import threading
 from contextlib import contextmanager, suppress
 
 
-def _pour(source, target):
+def _write_all(source, target):
     with suppress(OSError):
         while data := source.recv(65536):
             target.sendall(data)
@@ -25,8 +25,10 @@ def doorway(namespace, port):
             with namespace.entered():
                 inside = socket.create_connection(("127.0.0.1", port))
             with inside:
-                threading.Thread(target=_pour, args=(self.request, inside), daemon=True).start()
-                _pour(inside, self.request)
+                threading.Thread(
+                    target=_write_all, args=(self.request, inside), daemon=True
+                ).start()
+                _write_all(inside, self.request)
 
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as server:
         server.daemon_threads = True

@@ -168,23 +168,23 @@ def test_only_the_files_own_errors_count_as_damage(image, tmp_path, monkeypatch)
     ids=["changed", "missing", "the checksums"],
 )
 def test_a_shelf_builds_a_damaged_folder_again_and_keeps_it_if_that_fails(tmp_path, name, damage):
-    shelf = ArtifactCache(tmp_path / "home", ArtifactCache(tmp_path / "cache"))
-    folder = shelf.get("key", fill)
+    artifacts = ArtifactCache(tmp_path / "home", ArtifactCache(tmp_path / "cache"))
+    folder = artifacts.get("key", fill)
     for root in ("home", "cache") if damage is os.unlink else ("home",):
         damage(tmp_path / root / "key" / name)
     with pytest.raises(ZeroDivisionError):
-        shelf.get("key", lambda _: 1 / 0)
+        artifacts.get("key", lambda _: 1 / 0)
     assert name in folders.faults(folder)
-    assert (shelf.get("key", fill) / "image").read_bytes() == b"whole" * 100
+    assert (artifacts.get("key", fill) / "image").read_bytes() == b"whole" * 100
     assert not folders.faults(folder, reread=True)
     assert not list(tmp_path.glob("*/*partial*"))
 
 
 def test_a_damaged_copy_is_replaced_from_a_sound_source_with_no_build(tmp_path):
-    shelf = ArtifactCache(tmp_path / "home", ArtifactCache(tmp_path / "cache"))
-    (image := shelf.get("key", fill) / "image").unlink()
+    artifacts = ArtifactCache(tmp_path / "home", ArtifactCache(tmp_path / "cache"))
+    (image := artifacts.get("key", fill) / "image").unlink()
     image.write_bytes(b"damaged")
-    assert (shelf.get("key", pytest.fail) / "image").read_bytes() == b"whole" * 100
+    assert (artifacts.get("key", pytest.fail) / "image").read_bytes() == b"whole" * 100
 
 
 @pytest.mark.parametrize("damaged", [False, True])

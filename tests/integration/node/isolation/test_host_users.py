@@ -50,8 +50,10 @@ def test_a_plain_user_can_serve_and_doctor_names_what_they_lack(server):
         files.copy_sparse(Path(source), Path(target))
 
     top = Path(tempfile.mkdtemp(dir="/var/tmp"))
-    for shelf in ("images", "bases"):
-        shutil.copytree(server.paths.home / shelf, top / "cache" / shelf, copy_function=copy)
+    for artifacts in ("images", "bases"):
+        shutil.copytree(
+            server.paths.home / artifacts, top / "cache" / artifacts, copy_function=copy
+        )
     for path in (top, *top.rglob("*")):
         os.chown(path, nobody, nobody)
     view = view_for_a_plain_user()

@@ -56,9 +56,9 @@ def real(request, tmp_path):
     if request.config.getoption("expect_runtime") != "firecracker/kvm":
         pytest.skip("needs Firecracker and KVM: make test-firecracker")
     paths, settings = loader.load()
-    equipment = AssetBuilder(paths, settings).equip()
-    assert equipment.runtime.name == "firecracker", equipment.runtime_notes
-    return Rig(equipment.runtime, equipment.assets.system, equipment.assets.image("seed"), tmp_path)
+    host = AssetBuilder(paths, settings).build()
+    assert host.runtime.name == "firecracker", host.runtime_notes
+    return Rig(host.runtime, host.assets.system, host.assets.image("seed"), tmp_path)
 
 
 @pytest.fixture(params=["stand_in", "real"])

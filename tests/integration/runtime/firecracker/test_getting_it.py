@@ -33,8 +33,8 @@ def program(path, version):
 
 
 @pytest.fixture
-def shelf(tmp_path):
-    return ArtifactCache(tmp_path / "shelf")
+def artifacts(tmp_path):
+    return ArtifactCache(tmp_path / "artifacts")
 
 
 @pytest.fixture
@@ -71,14 +71,14 @@ def releases(monkeypatch):
 
 
 def test_a_download_is_checked_unpacked_and_found_afterwards(
-    releases, shelf, monkeypatch, tmp_path
+    releases, artifacts, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("PATH", str(program(tmp_path / "bin/firecracker", "1.16.1").parent))
-    assert find(ARCH, Settings(), shelf, passed_over := []) is None
+    assert find(ARCH, Settings(), artifacts, passed_over := []) is None
     assert "v1.16.1 hangs vsock" in passed_over[0]
-    path = download(ARCH, Settings(firecracker_releases=releases.url), shelf)
+    path = download(ARCH, Settings(firecracker_releases=releases.url), artifacts)
     notes, offline = [], Settings(firecracker_releases="http://127.0.0.1:1")
-    assert find(ARCH, offline, shelf, notes).path == path
+    assert find(ARCH, offline, artifacts, notes).path == path
     assert notes == []
 
 
@@ -92,28 +92,31 @@ def test_a_download_is_checked_unpacked_and_found_afterwards(
     ],
     ids=["wrong sum", "cut transfer", "not there", "no network"],
 )
-def test_a_failed_download_says_why_and_keeps_nothing(releases, shelf, spoil, url, message):
+def test_a_failed_download_says_why_and_keeps_nothing(releases, artifacts, spoil, url, message):
     releases.spoil = spoil or releases.spoil
     with pytest.raises(HostError, match=message):
-        download(ARCH, Settings(firecracker_releases=url.format(releases.url)), shelf)
-    assert not list(shelf.directory.iterdir())
+        download(ARCH, Settings(firecracker_releases=url.format(releases.url)), artifacts)
+    assert not list(artifacts.directory.iterdir())
 
 
-def test_the_setting_comes_before_the_path(tmp_path, shelf, monkeypatch):
+def test_the_setting_comes_before_the_path(tmp_path, artifacts, monkeypatch):
     on_path = program(tmp_path / "bin/firecracker", "1.15.1")
     chosen = program(tmp_path / "mine", "1.17.0")
     monkeypatch.setenv("PATH", f"{on_path.parent}:{os.environ['PATH']}")
-    assert find(ARCH, Settings(), shelf, []).path == on_path
-    assert find(ARCH, Settings(firecracker=str(chosen)), shelf, []).version == "Firecracker v1.17.0"
+    assert find(ARCH, Settings(), artifacts, []).path == on_path
+    assert (
+        find(ARCH, Settings(firecracker=str(chosen)), artifacts, []).version
+        == "Firecracker v1.17.0"
+    )
 
 
 @pytest.mark.parametrize(
     ("version", "message"),
     [("1.16.0", "v1.16.0 hangs vsock"), ("1.9.0", "v1.9.0 is older"), ("", "is not Firecracker")],
 )
-def test_an_unsound_one_is_refused_by_name(tmp_path, shelf, version, message):
+def test_an_unsound_one_is_refused_by_name(tmp_path, artifacts, version, message):
     with pytest.raises(HostError, match=message):
-        find(ARCH, Settings(firecracker=str(program(tmp_path / "mine", version))), shelf, [])
+        find(ARCH, Settings(firecracker=str(program(tmp_path / "mine", version))), artifacts, [])
 
 
 def test_the_host_is_checked_against_the_production_guide(tmp_path):
