@@ -111,5 +111,6 @@ async def bare_agent(home):
     async with builder.scratch.guest(
         host.runtime, assets.system, assets.image("seed"), shape, 180
     ) as (machine, agent):
-        await agent.initialise(new_id("sbx"), "", builder.settings)
+        agent.set_identity(new_id("sbx"), builder.settings, "")
+        await agent.wait_for_identity()
         yield machine, agent

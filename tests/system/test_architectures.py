@@ -25,7 +25,7 @@ from spacebox.model.sandbox.spec import SandboxConfig
 from spacebox.node.builds.built_ins import BuiltIns
 from spacebox.node.host_assets import HostAssets
 from spacebox.node.local import LocalNode
-from spacebox.node.sandbox.bring_up import ScratchGuests
+from spacebox.node.sandbox.scratch import ScratchGuests
 from spacebox.node.storage.base_snapshots import BaseSnapshots
 from spacebox.runtime.microvm.qemu import Qemu
 from spacebox.util.vault import EnvVault

@@ -129,7 +129,7 @@ async def _adopted(
             problem = error
         finally:
             await sandbox.wait_until_thawed()
-            await sandbox.let_go(HostError("the backup is done with it"))
+            await sandbox.detach(HostError("the backup is done with it"))
     if problem:
         raise problem
 

@@ -16,15 +16,15 @@ from spacebox.backup.archive import Identity, Writer, identity
 from spacebox.backup.index import Content
 from spacebox.model.errors import FailedPreconditionError, HostError
 from spacebox.node.integrity.scan import Damage
-from spacebox.node.sandbox.hosted import SHOULD_PAUSE, SHOULD_RUN
 from spacebox.node.sandbox.state_file import Record
+from spacebox.node.sandbox.state_machine import PHASE_FILES
 from spacebox.node.storage.snapshot_format import SUSPENDED
 from spacebox.node.storage.snapshots import INCOMING_DISK
 from spacebox.runtime import drivers
 
 _ATTEMPTS = 3
 # These belong to a VM or to an operation, and a restored sandbox has neither.
-_PASSING = {SHOULD_RUN, SHOULD_PAUSE, INCOMING_DISK}
+_TRANSIENT_FILES = {*PHASE_FILES, INCOMING_DISK}
 
 Listing = dict[Path, os.stat_result]
 
@@ -95,7 +95,7 @@ def sandbox_at_rest(folder: Path) -> Listing:
         layout = record.layout
     except FailedPreconditionError:
         raise NotCopiedError("was started by a runtime that this release lacks") from None
-    left_out = {*_PASSING, *layout.scratch}
+    left_out = {*_TRANSIENT_FILES, *layout.scratch}
     if record.state != "suspended":
         if (instance := drivers.find(folder)) and instance.is_alive:
             raise NotAtRestError("was running or paused")

@@ -21,7 +21,7 @@ from spacebox.model.errors import HostError
 from spacebox.model.sandbox.spec import Shape
 from spacebox.model.templates import built_in
 from spacebox.node.builds.built_ins import BuiltIns
-from spacebox.node.sandbox.bring_up import ScratchGuests
+from spacebox.node.sandbox.scratch import ScratchGuests
 from spacebox.node.storage.base_snapshots import BaseSnapshots
 from spacebox.runtime.base import Instance, Runtime
 from spacebox.runtime.select import Candidates, Trials

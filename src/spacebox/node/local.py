@@ -1,4 +1,4 @@
-"""The Node protocol, for the host that we run on."""
+"""The `Node` protocol for this host: where a create, a suspend or a command reaches a sandbox."""
 
 import asyncio
 import os
@@ -47,6 +47,7 @@ from spacebox.node.agent.processes import GuestProcesses
 from spacebox.node.builds import builder
 from spacebox.node.host_assets import HostAssets
 from spacebox.node.integrity import unrecorded
+from spacebox.node.integrity.verifier import Verifier
 from spacebox.node.network import traffic, trust, upstream_config
 from spacebox.node.network.credential_usage import CredentialUsage
 from spacebox.node.network.gateway_process import GatewayProcess
@@ -81,35 +82,44 @@ class LocalNode:
     def __init__(
         self,
         paths: Paths,
-        launcher: Launcher,
-        pools: Pools,
-        found: HostedSandboxes,
+        host: HostAssets,
         context: NodeContext,
+        sandboxes: HostedSandboxes,
+        pools: Pools,
         roots: trust.Roots,
+        vault: EnvVault,
     ) -> None:
-        self.builder = builder.LocalBuilder(paths, launcher, roots.upstream)
-        self._directory = paths.sandboxes
-        self._snapshots = Snapshots(paths.snapshots)
-        self.vault = launcher.vault
-        self._pools = pools
-        self._host = host = launcher.host
-        self._settings = settings = context.settings
-        self._launcher = launcher
-        self._network = context.network
+        self.info = describe(host, context.settings)
+        self.builder = builder.LocalBuilder(paths, host, context.settings, context.network, roots)
+        self.vault = vault
+        self._paths = paths
+        self._runtime = host.runtime
         self._context = context
-        self._sandboxes = found
-        # Those whose record can't be read. They are kept until they are recovered or deleted.
-        self._unreadable = recovery.ids_in(paths.sandboxes) - found.keys()
-        self._orphans = paths.orphans
+        self._network = context.network
+        self._sandboxes = sandboxes
+        self._pools = pools
+        self._snapshots = Snapshots(paths.snapshots)
+        self._verifier = Verifier(host)
+        self._launcher = Launcher(
+            host=host,
+            context=context,
+            pools=pools,
+            snapshots=self._snapshots,
+            verifier=self._verifier,
+            roots=roots,
+            vault=vault,
+        )
+        # The sandboxes whose record can't be read. They are kept until recovered or deleted.
+        self._unreadable = recovery.ids_in(paths.sandboxes) - sandboxes.keys()
+        # By sandbox, the calls to its code interpreter that are under way.
         self._interpreting: Counter[str] = Counter()
-        self.info = describe(host, settings)
 
     @classmethod
     @asynccontextmanager
     async def open(
         cls, paths: Paths, host: HostAssets, settings: Settings, api_port: int, vault: EnvVault
     ) -> AsyncIterator[Self]:
-        """Adopt the home's VMs and its gateway, and leave them running at the end."""
+        """Adopt the home's sandboxes and its gateway, and leave them running at the end."""
         directory, roots = paths.sandboxes, trust.Roots.of_host(os.environ)
         network = Network(None, None)
         if not host.network_obstacle:
@@ -119,8 +129,7 @@ class LocalNode:
                 settings, os.environ, api_port, roots.upstream
             )
             network = Network(process, operator, CredentialUsage(paths.credential_usage))
-        launcher = Launcher(host, settings, network, roots.extra, vault)
-        pools = Pools(paths.pool, launcher)
+        pools = Pools(paths.pool, host, settings, network, roots)
         await builder.sweep(paths.builds)
         await asyncio.to_thread(env_sealing.seal_home, paths, vault)
         await asyncio.to_thread(unrecorded.record_home, paths)
@@ -130,37 +139,38 @@ class LocalNode:
             space.keeping_free(stored_in, settings.min_free_disk_mib * MIB),
         ):
             async with (
-                recovery.adopted(directory, settings, network) as (found, context),
+                recovery.adopted(directory, settings, network) as (sandboxes, context),
                 network.running(),
                 pools.running(),
-                background_task(disk_guard.guard(directory, found)),
+                background_task(disk_guard.guard(directory, sandboxes)),
                 background_task(spare.keep_refilled()),
             ):
-                yield cls(paths, launcher, pools, found, context, roots)
+                yield cls(paths, host, context, sandboxes, pools, roots, vault)
 
     async def check_room(self, shape: Shape) -> None:
-        space.check_usable(self._directory)
+        space.check_usable(self._paths.sandboxes)
         if memory.available_mib() < min(shape.memory_mib, 256) + self.info.vm_overhead_mib:
             raise CapacityError("the host is nearly out of memory", resource="memory")
 
     async def receive(self, sandbox_id: str, config: SandboxConfig) -> None:
-        """As `create`, but one that comes from a snapshot is left asleep."""
+        """Like `create`, but a sandbox that comes from a snapshot is left asleep."""
         if sandbox_id in self._sandboxes:
             return
-        directory, hardware_only = self._place(sandbox_id), config.hardware_only
-        if config.snapshot_id:
-            hardware_only |= self._snapshots.manifest(config.snapshot_id).record.hardware_only
-        with self._launching(hardware_only=hardware_only):
-            try:
-                if directory.exists():  # An earlier attempt was cut off.
-                    await recovery.delete(directory)
-                    self._unreadable.discard(sandbox_id)
-                with unfinished.marked(directory):
-                    self._sandboxes[sandbox_id] = await self._make(sandbox_id, config, directory)
-            except Exception:
+        directory = self._directory_of(sandbox_id)
+        try:
+            if directory.exists():  # An earlier attempt was cut off.
                 await recovery.delete(directory)
-                await self._network.detach(sandbox_id)
-                raise
+                self._unreadable.discard(sandbox_id)
+            with unfinished.marked(directory):
+                if snapshot_id := config.snapshot_id:
+                    sandbox = await self._launcher.create_asleep(directory, snapshot_id, config)
+                else:
+                    sandbox = await self._launcher.create(directory, config)
+                self._sandboxes[sandbox_id] = sandbox
+        except Exception:
+            await recovery.delete(directory)
+            await self._network.detach(sandbox_id)
+            raise
 
     async def create(
         self, sandbox_id: str, config: SandboxConfig, egress: EgressConfig
@@ -178,32 +188,26 @@ class LocalNode:
         await self._adopt_if_recovered(sandbox_id)
         sandbox = self._find(sandbox_id)
         if sandbox.state is State.SUSPENDED:
-            # Before its memory is given up for a boot that can't succeed either.
-            await self._launcher.verifier.check_bootable(sandbox.directory, sandbox.record)
+            # Check first, so that its memory is not dropped for a boot that would fail.
+            await self._verifier.check_bootable(sandbox.directory, sandbox.record)
             try:
                 return await self.restore(sandbox_id, egress)
             except FailedPreconditionError as error:  # It is damaged, or for another host.
                 log.warning("booting without its memory", sandbox_id=sandbox_id, why=error.message)
                 await sandbox.stop(flush=False)
-        if sandbox.record.state != "live":
-            await sandbox.let_go(not_running(sandbox_id, sandbox.state))
-            with self._launching(hardware_only=sandbox.record.hardware_only):
-                await sandbox.take(
-                    await self._launcher.start(sandbox_id, sandbox.directory, sandbox.record)
-                )
+        if not sandbox.is_live:
+            await self._launcher.boot(sandbox)
         return sandbox.record.boot
 
     async def suspend(self, sandbox_id: str) -> None:
         await self._find(sandbox_id).suspend()
-        self._host.runtime.trim()
+        self._runtime.trim()
 
     async def restore(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
         await self.set_network(sandbox_id, egress)
         sandbox = self._find(sandbox_id)
         if sandbox.state is State.SUSPENDED:
-            with self._launching(hardware_only=sandbox.record.hardware_only):
-                instance, manifest = await self._launcher.load(sandbox_id, sandbox.directory)
-                await sandbox.wake(instance, resync=manifest.resync)
+            await self._launcher.wake(sandbox)
         await sandbox.agent()
         return sandbox.record.boot
 
@@ -217,22 +221,22 @@ class LocalNode:
     async def roll_back(self, sandbox_id: str, snapshot_id: str, *, must_wake: bool) -> None:
         sandbox = self._find(sandbox_id)
         manifest = await self._snapshots.verified(snapshot_id)
-        folder, verifier = self._snapshots.folder(snapshot_id), self._launcher.verifier
-        await verifier.check_bootable(folder, manifest.record)
+        folder = self._snapshots.folder(snapshot_id)
+        await self._verifier.check_bootable(folder, manifest.record)
         if must_wake and manifest.has_memory:
-            await verifier.check_wakeable(folder, manifest.record)
-            manifest.check_restorable(self._host.runtime.compatibility)
+            await self._verifier.check_wakeable(folder, manifest.record)
+            manifest.check_restorable(self._runtime.compatibility)
         record = await self._snapshots.prepare(snapshot_id, sandbox.directory)
-        await sandbox.let_go(ConflictError("the sandbox was rolled back", reason="rolled_back"))
+        await sandbox.detach(ConflictError("the sandbox was rolled back", reason="rolled_back"))
         await sandbox.stop(flush=False)
         await asyncio.to_thread(self._snapshots.install, snapshot_id, sandbox.directory)
-        await sandbox.note(record)
+        await sandbox.install(record)
 
     async def delete_snapshot(self, snapshot_id: str) -> None:
         await self._snapshots.delete(snapshot_id)
 
     async def set_pools(self, pools: list[PoolSpec]) -> None:
-        if self._host.runtime.capabilities.base_snapshots:  # Pools are filled from those.
+        if self._runtime.capabilities.base_snapshots:  # Pools are filled from those.
             self._pools.configure(pools)
 
     async def pools(self) -> list[tuple[PoolSpec, int]]:
@@ -240,7 +244,9 @@ class LocalNode:
 
     async def readings(self) -> list[Gauge]:
         answers = await self._network.count_decisions()
-        return metrics.of_host(self._directory, await self.reports(), self._pools.ready(), answers)
+        return metrics.of_host(
+            self._paths.sandboxes, await self.reports(), self._pools.ready(), answers
+        )
 
     async def activity(self, sandbox_id: str) -> GuestActivity:
         sandbox = self._find(sandbox_id)
@@ -251,7 +257,7 @@ class LocalNode:
     async def usage(self, sandbox_id: str) -> tuple[ResourceUsage, Counters | None]:
         sandbox = self._find(sandbox_id)
         instance = sandbox.record.driver.adopt(sandbox.directory)
-        if sandbox.record.state != "live" or instance is None:
+        if not sandbox.is_live or instance is None:
             raise not_running(sandbox_id, sandbox.state)
         return instance.usage(), await self._network.counters(sandbox_id)
 
@@ -270,24 +276,26 @@ class LocalNode:
 
     async def _delete_copy(self, sandbox_id: str) -> None:
         if sandbox := self._sandboxes.pop(sandbox_id, None):
-            await sandbox.let_go(not_running(sandbox_id, State.DELETING))
+            await sandbox.detach(not_running(sandbox_id, State.DELETING))
         await self._network.detach(sandbox_id)
-        await recovery.delete(self._place(sandbox_id))
+        await recovery.delete(self._directory_of(sandbox_id))
         self._unreadable.discard(sandbox_id)
-        self._host.runtime.trim()
+        self._runtime.trim()
 
     async def evict(self, sandbox_id: str) -> None:
         """Delete a copy that has been replaced. Its egress config stays, for the next copy."""
-        keep = sandbox_id not in self._sandboxes and recovery.must_keep(self._place(sandbox_id))
+        keep = sandbox_id not in self._sandboxes and recovery.must_keep(
+            self._directory_of(sandbox_id)
+        )
         await (self.set_aside if keep else self._delete_copy)(sandbox_id)
 
     async def set_aside(self, sandbox_id: str) -> None:
         """Suspend it, and move it to where only `spacebox orphans` touches it."""
-        if (sandbox := self._sandboxes.get(sandbox_id)) and sandbox.record.state == "live":
+        if (sandbox := self._sandboxes.get(sandbox_id)) and sandbox.is_live:
             await sandbox.pause()  # So it stays if the suspend fails.
             await sandbox.suspend()
         await self._network.detach(sandbox_id)
-        await recovery.set_aside(self._place(sandbox_id), self._orphans)
+        await recovery.set_aside(self._directory_of(sandbox_id), self._paths.orphans)
         self._sandboxes.pop(sandbox_id, None)
         self._unreadable.discard(sandbox_id)
 
@@ -297,10 +305,10 @@ class LocalNode:
     async def egress_events(
         self, sandbox_id: str, after: int, limit: int, wait: float
     ) -> list[EgressEvent]:
-        return await traffic.events(self._place(sandbox_id), after, limit, wait)
+        return await traffic.events(self._directory_of(sandbox_id), after, limit, wait)
 
     async def contacts(self, sandbox_id: str) -> Contacts:
-        return traffic.contacts(self._place(sandbox_id))
+        return traffic.contacts(self._directory_of(sandbox_id))
 
     async def reports(self) -> list[SandboxReport]:
         found = [await self.report(each) for each in (*self._sandboxes, *self._unreadable)]
@@ -346,49 +354,25 @@ class LocalNode:
 
     @contextmanager
     def _busy(self, sandbox_id: str) -> Iterator[None]:
-        """An idle interpreter is no sign of use, but a call to it is as good as a command."""
+        """Count a call to the interpreter as a running command, which an idle one is not."""
         self._interpreting[sandbox_id] += 1
         try:
             yield
         finally:
             self._interpreting -= Counter([sandbox_id])
 
-    @contextmanager
-    def _launching(self, *, hardware_only: bool) -> Iterator[None]:
-        """Every sandbox's instance starts inside this. Pools are not refilled meanwhile."""
-        if hardware_only and not self._host.runtime.capabilities.hardware_isolation:
-            message = "this host can only emulate, and the sandbox requires hardware isolation"
-            raise FailedPreconditionError(message, field="require_isolation")
-        with self._pools.yielding():
-            yield
-
-    async def _make(self, sandbox_id: str, config: SandboxConfig, directory: Path) -> HostedSandbox:
-        if config.snapshot_id is None:
-            launched = await self._launcher.create(sandbox_id, config, directory, self._pools.take)
-            sandbox = HostedSandbox(directory, launched.record, self._context)
-            await sandbox.take(launched)
-            return sandbox
-        directory.mkdir(mode=0o700, exist_ok=True)
-        record = await self._snapshots.prepare(config.snapshot_id, directory)
-        hardware_only = record.hardware_only or config.hardware_only
-        await asyncio.to_thread(self._snapshots.install, config.snapshot_id, directory)
-        sandbox = HostedSandbox(directory, record, self._context)
-        record = record.with_env(config.sealed_env, self.vault)
-        await sandbox.note(record.model_copy(update={"hardware_only": hardware_only}))
-        return sandbox
-
     async def _adopt_if_recovered(self, sandbox_id: str) -> None:
         """`spacebox orphans recover` works beside the server, which learns of it here."""
-        if sandbox_id in self._sandboxes or not (place := self._place(sandbox_id)).exists():
+        if sandbox_id in self._sandboxes or not (place := self._directory_of(sandbox_id)).exists():
             return
         await recovery.adopt(place, self._sandboxes, self._context)
         if sandbox := self._sandboxes.get(sandbox_id):
             self._unreadable.discard(sandbox_id)
-            if sandbox.record.state == "live":
+            if sandbox.is_live:
                 await self._network.attach(place, sandbox.instance.network_namespace)
 
-    def _place(self, sandbox_id: str) -> Path:
-        return self._directory / check_id("sbx", sandbox_id, "sandbox_id")
+    def _directory_of(self, sandbox_id: str) -> Path:
+        return self._paths.sandboxes / check_id("sbx", sandbox_id, "sandbox_id")
 
     def _find(self, sandbox_id: str) -> HostedSandbox:
         if sandbox := self._sandboxes.get(sandbox_id):

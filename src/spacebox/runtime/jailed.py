@@ -13,6 +13,7 @@ from typing import Self
 from spacebox.host.isolation import netns, netns_helper
 from spacebox.host.isolation.jail import Jail, Jailer, JailSpec
 from spacebox.host.processes import boot_id
+from spacebox.host.threads import in_launch_thread
 from spacebox.model.errors import HostError, UnavailableError
 from spacebox.model.sandbox.spec import ResourceUsage
 from spacebox.runtime.base import InstanceError
@@ -119,7 +120,7 @@ class JailedInstance:
 @asynccontextmanager
 async def starting(jailer: Jailer, spec: JailSpec) -> AsyncIterator[Jail]:
     """Start a jail, and destroy it again unless the body succeeds."""
-    start = asyncio.ensure_future(asyncio.to_thread(jailer.start, spec))
+    start = asyncio.ensure_future(in_launch_thread(jailer.start, spec))
     try:
         yield await asyncio.shield(start)
     except BaseException as error:

@@ -29,6 +29,19 @@ async def first_completed(*jobs: Coroutine[Any, Any, T]) -> T:
     return next(task for task in tasks if task in done).result()
 
 
+async def uninterrupted(job: Coroutine[Any, Any, None]) -> None:
+    """Run `job` to its end, deferring any cancellation until then."""
+    task, cancelled = asyncio.create_task(job), None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    task.result()
+    if cancelled:
+        raise cancelled
+
+
 async def periodic(
     seconds: float,
     job: Callable[[], Awaitable[object]],

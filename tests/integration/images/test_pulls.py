@@ -73,7 +73,7 @@ def host(lab, registries, jailer, work, tmp_path):
         process = GatewayProcess(tmp_path / "gateway", jailer, 512, 60)
         network = Network(process, operator_rules(settings, environment or {}, API_PORT, pem))
         converter = Converter(jailer, host_arch(), settings)
-        puller = Puller(converter, jailer, network, host_arch(), settings, pem)
+        puller = Puller(converter, network, settings, pem)
         async with network.running():
             yield Host(puller, work, tmp_path / "image")
         assert Jail.find(process.directory) is None, "a pull is still plugged in"
@@ -306,7 +306,7 @@ async def test_a_pull_hides_its_login_and_can_be_cancelled(host, lab, work):
 
 @synchronously
 async def test_a_host_that_cannot_pull_says_so(jailer, work, monkeypatch):
-    parts = jailer, Network(None, None), host_arch(), Settings(), ""
+    parts = Network(None, None), Settings(), ""
     at = Host(Puller(Converter(jailer, host_arch(), Settings()), *parts), work, None)
     oci.installed("skopeo", "skopeo")
     with pytest.raises(FailedPreconditionError, match="no gateway"):

@@ -72,7 +72,7 @@ def main():
         (Jailer, "start"),
         (InMemoryRuntime, "spawn"),
         (Jail, "destroy"),
-        (Agent, "freeze initialise"),
+        (Agent, "freeze wait_for_identity"),
         (QemuVm, "pause resume _capture"),
         (FirecrackerVm, "pause resume _capture"),
         (InMemoryInstance, "pause resume checkpoint"),

@@ -48,7 +48,7 @@ while select.select([listener], [], []):
     with listener.accept()[0], socket.create_connection((F, 22)) as server:
         server.recv(99)
 """
-LISTENS = "fds = attachment.sockets.take() or await asyncio.to_thread(netns.listen, vmm)"
+LISTENS = "fds = attachment.sockets.take() or await in_launch_thread(attachment.namespace.listen)"
 FAILS_OPEN = f"""
             import subprocess, sys
             if old := globals().get("understudy"):
@@ -63,8 +63,8 @@ FAILS_OPEN = f"""
 WEAKENINGS = [
     weaken(
         "the wrong accelerator is reported", "isolation.accelerator", "says what its VMM uses",
-        LAUNCHER, "BootInfo(runtime.name, runtime.accelerator,",
-        "BootInfo(runtime.name, 'tcg' if runtime.accelerator == 'kvm' else 'kvm',",
+        LAUNCHER, "accelerator=self._host.runtime.accelerator,",
+        "accelerator='tcg' if self._host.runtime.accelerator == 'kvm' else 'kvm',",
     ),
     weaken(
         "all jails have one uid", "isolation.uid", "share no uid",
@@ -105,15 +105,12 @@ WEAKENINGS = [
     ),
     weaken(
         "a neighbour's disk is reused", "isolation.neighbours", "its neighbour's are not",
-        LAUNCHER, "            pooled = await self._take_over(",
-        "            if any(directory.parent.glob('*/sandbox.json')):\n"
-        "                raise InstanceError('there is a disk to reuse')\n"
-        "            pooled = await self._take_over(",
-        LAUNCHER, "format_disk(directory / DISK, vm.shape.disk_mib)",
-        "files.copy_sparse(next(directory.parent.glob('*/disk')), directory / DISK)",
-        LAUNCHER,
-        "await self.host.bases.note_failure(template, config.shape, bool(mounts), began)",
-        "pass",
+        LAUNCHER, "has_bases = self._host.runtime.capabilities.base_snapshots",
+        "has_bases = not any(directory.parent.glob('*/sandbox.json'))",
+        "runtime/microvm/vm.py", "_format_disk(spec.disk.file, spec.shape.disk_mib)",
+        "[files.copy_sparse(each, spec.disk.file) for each in\n"
+        "            list(spec.directory.parent.glob('sbx_*/disk'))[:1]]\\\n"
+        "            or _format_disk(spec.disk.file, spec.shape.disk_mib)",
     ),
     weaken(
         "a guest's DNS replies are trusted", "network.forged_dns", "forbidden server saw no",
@@ -207,8 +204,8 @@ WEAKENINGS = [
     ),
     weaken(
         "the guest is given its CA's key", "credentials.guest", "no secret is in the VMM's memory",
-        LAUNCHER, "certificates.certificate_of(trust.authority_in(directory))",
-        "trust.authority_in(directory)",
+        "node/network/trust.py", "certificates.certificate_of(authority_in(directory))",
+        "authority_in(directory)",
     ),
     weaken(
         "a suspend saves the secrets", "credentials.snapshot", "no secret is in the other files",
@@ -231,14 +228,14 @@ WEAKENINGS = [
     ),
     weaken(
         "a wake loses memory", "recovery.suspend", "its memory are kept",
-        "node/local.py", "await sandbox.wake(machine, resync=manifest.resync)\n",
-        "await sandbox.wake(machine, resync=manifest.resync)\n"
+        "node/local.py", "await self._launcher.wake(sandbox)\n",
+        "await self._launcher.wake(sandbox)\n"
         "            await sandbox.stop(flush=True)\n"
         "            await self.start(sandbox_id, egress)\n",
     ),
     weaken(
         "no VM is adopted", "recovery.server", "finds it running",
-        SANDBOX, "elif jail is None or jail.monitor.boot != boot_id():", "elif True:",
+        SANDBOX, "elif instance is None or instance.predates_host_boot:", "elif True:",
     ),
     weaken(
         "names are forgotten", "recovery.gateway", "looked up before",
@@ -246,7 +243,7 @@ WEAKENINGS = [
     ),
     weaken(
         "a crash passes for a stop", "recovery.vmm", "reported as failed",
-        SANDBOX, 'await self._end("failed", problem)', 'await self._end("stopped")',
+        SANDBOX, "await self._end(Event.FAIL, problem)", "await self._end(Event.STOP)",
     ),
     weaken(
         "checksums are not read", "recovery.damaged_snapshot", "names the damage",

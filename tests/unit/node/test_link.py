@@ -39,12 +39,13 @@ def converse(answer, use, *, stale=b"", patience=60):
 
     async def main():
         link = await AgentLink.open(connect, patience, resync=True)
+        link.start()
 
         async def serve():
             try:
-                await link.run()
+                await link.wait_for_failure()
             finally:
-                link.close(UnavailableError("closed"))
+                await link.close(UnavailableError("closed"))
 
         serving = asyncio.create_task(serve())
         (used,) = await asyncio.gather(use(Agent(link)), return_exceptions=True)
@@ -76,7 +77,7 @@ def test_half_a_reply_from_the_last_epoch_is_skipped():
 
 def test_a_guest_that_refuses_a_queued_identity_is_given_up():
     async def use(agent):
-        agent.introduce(new_id("sbx"), "certificates", Settings())
+        agent.set_identity(new_id("sbx"), Settings(), "certificates")
         await ping(agent)
 
     refusal = reply({"error": {"code": "internal", "message": "no", "details": {}}})

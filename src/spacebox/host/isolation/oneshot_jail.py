@@ -5,14 +5,15 @@ import json
 import os
 import secrets
 import tempfile
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from spacebox.host import files
 from spacebox.host.isolation.jail import Jail, Jailer, JailSpec
+from spacebox.util.tasks import uninterrupted
 
 KILLED = 137
 _OUTPUT_CHARACTERS = 2000
@@ -79,16 +80,3 @@ async def running(jailer: Jailer, spec: JailSpec) -> AsyncIterator[OneshotJail]:
         yield OneshotJail(await asyncio.shield(starting), status)
     finally:
         await uninterrupted(clean_up())
-
-
-async def uninterrupted(job: Coroutine[Any, Any, None]) -> None:
-    """Run `job` to its end, deferring any cancellation until then."""
-    task, cancelled = asyncio.create_task(job), None
-    while not task.done():
-        try:
-            await asyncio.wait([task])
-        except asyncio.CancelledError as error:
-            cancelled = error
-    task.result()
-    if cancelled:
-        raise cancelled

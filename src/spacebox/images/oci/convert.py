@@ -30,6 +30,7 @@ from spacebox.model.errors import (
     QuotaExceededError,
 )
 from spacebox.model.sandbox.spec import MIB
+from spacebox.util.tasks import uninterrupted
 
 _CPUS = 2
 _MEMORY_BYTES, _MEMORY_BYTES_PER_ENTRY = 512 * MIB, 1536
@@ -104,7 +105,7 @@ class Converter:
             _clear_root_time(target)
             target.chmod(0o444)
         except BaseException as error:
-            await oneshot_jail.uninterrupted(asyncio.to_thread(target.unlink, missing_ok=True))
+            await uninterrupted(asyncio.to_thread(target.unlink, missing_ok=True))
             limit = error.details.get("limit") if isinstance(error, InvalidRequestError) else None
             quota = job.max_mib
             if limit == "max_image_mib" and quota < self.settings.max_image_mib:

@@ -56,7 +56,7 @@ class _Commands(Reply):
     started: Natural
 
 
-class _Refusal(Reply):
+class _ErrorReply(Reply):
     code: Literal[
         "invalid_request",
         "forbidden",
@@ -77,6 +77,7 @@ R = TypeVar("R", bound=Reply)
 
 
 async def pad(asked: float) -> None:
+    """Sleep until a request that was sent at `asked` has taken the minimum time."""
     await asyncio.sleep(asked + _MIN_IDLE_SECONDS - time.monotonic())
 
 
@@ -87,7 +88,7 @@ class Agent:
         self.clock = CommandClock()
         # The latest commands that were killed. A start that arrives later must not run one.
         self.killed: deque[str] = deque(maxlen=_KILLS_REMEMBERED)
-        self._renewal: asyncio.Future[wire.Frame] | None = None
+        self._identity: asyncio.Future[wire.Frame] | None = None
         # When each request, transfer and connection that is under way began.
         self._under_way: list[float] = []
 
@@ -97,7 +98,7 @@ class Agent:
             return await self.outcome(self.link.send(op, data, **args))
 
     async def drain(self) -> None:
-        """Let what has only just begun end, or a use that races us would be held up."""
+        """Wait briefly for recent requests to end, so that a pause does not strand them."""
         deadline = time.monotonic() + _DRAIN_SECONDS
         while self._under_way:
             if time.monotonic() >= min(deadline, self._under_way[-1] + _DRAIN_SECONDS):
@@ -115,18 +116,18 @@ class Agent:
     async def outcome(self, reply: asyncio.Future[wire.Frame]) -> wire.Frame:
         frame = await asyncio.shield(reply)
         if "error" in frame.header:
-            refusal = self.parse(_Refusal, frame.header["error"])
-            if refusal.code == "internal" and "RecursionError" in refusal.message:
+            error = self.parse(_ErrorReply, frame.header["error"])
+            if error.code == "internal" and "RecursionError" in error.message:
                 raise FailedPreconditionError(_TOO_DEEP, field="path")
-            details = {str(key): value for key, value in refusal.details.items()}
-            raise error_for(refusal.code, refusal.message[:5000], details)
+            details = {str(key): value for key, value in error.details.items()}
+            raise error_for(error.code, error.message[:5000], details)
         return frame
 
-    async def ask(self, shape: type[R], op: str, data: bytes = b"", /, **args: Any) -> R:
-        return self.parse(shape, (await self.call(op, data, **args)).header)
+    async def ask(self, model: type[R], op: str, data: bytes = b"", /, **args: Any) -> R:
+        return self.parse(model, (await self.call(op, data, **args)).header)
 
     async def write_all(self, op: str, data: bytes, offset: int | None, **args: Any) -> None:
-        """Into something that takes only as much as it has room for."""
+        """Write to a pipe or a socket in the guest, which may take only part at a time."""
         done = 0
         while done < len(data):
             asked = time.monotonic()
@@ -139,7 +140,7 @@ class Agent:
 
     @contextmanager
     def open_handle(self, closing_op: str, argument: str) -> Iterator[str]:
-        """A name for something to open in the guest, which is closed at the end."""
+        """Yield a name under which to open something in the guest, and close it at the end."""
         name = secrets.token_hex(8)
         try:
             with nullcontext() if closing_op == "watch_close" else self._counted():
@@ -148,9 +149,9 @@ class Agent:
             with suppress(SpaceboxError):  # Not awaited: we may be cancelled, or the VM paused.
                 self.link.send(closing_op, **{argument: name})
 
-    def parse(self, shape: type[R], header: object) -> R:
+    def parse(self, model: type[R], header: object) -> R:
         try:
-            return shape.model_validate(header)
+            return model.model_validate(header)
         except ValidationError:
             raise self.protocol_error() from None
 
@@ -159,52 +160,38 @@ class Agent:
         self.link.fail(problem)
         return UnavailableError(problem)
 
-    async def initialise(self, name: str, certificates: str, settings: Settings) -> None:
-        """Give the guest fresh randomness, the time, its identity and the certificates to trust.
+    def set_identity(self, name: str, settings: Settings, certificates: str | None = None) -> None:
+        """Give the guest fresh randomness, the time and its name, and thaw its commands.
 
-        `name` ends in a UUID.
+        The request is only queued, and later requests run after it. `name` ends in a UUID. A new
+        guest also gets the `certificates` to trust, and its link fails if it refuses.
         """
-        await self.outcome(self._first_init(name, certificates, settings))
-
-    def introduce(self, name: str, certificates: str, settings: Settings) -> None:
-        """The same, but only queued. Whatever is asked later queues behind it."""
-
-        def check(reply: asyncio.Future[wire.Frame]) -> None:
-            if not reply.exception() and "error" in reply.result().header:
-                self.link.fail("the agent refused its new identity")
-
-        self._first_init(name, certificates, settings).add_done_callback(check)
-
-    def renew(self, name: str, settings: Settings) -> None:
-        """The same for a guest that has run before, whose commands are then thawed."""
-        self._renewal = self._init(name, settings)
-
-    async def renewed(self) -> None:
-        if self._renewal:
-            await self.outcome(self._renewal)
-
-    def _first_init(
-        self, name: str, certificates: str, settings: Settings
-    ) -> asyncio.Future[wire.Frame]:
-        return self._init(name, settings, certificates=certificates, certificate_link=LINK_NAME)
-
-    def _init(self, name: str, settings: Settings, **trust: str) -> asyncio.Future[wire.Frame]:
         machine_id = name[-36:].replace("-", "")
-        return self.link.send(
-            "init",
-            os.urandom(64),
-            now=time.time(),
-            hostname=f"sbx-{machine_id[-12:]}",
-            machine_id=machine_id,
-            output_cap=settings.output_cap_mib * MIB,
-            stall_seconds=settings.reader_stall_seconds,
-            **trust,
-        )
+        identity: dict[str, Any] = {
+            "now": time.time(),
+            "hostname": f"sbx-{machine_id[-12:]}",
+            "machine_id": machine_id,
+            "output_cap": settings.output_cap_mib * MIB,
+            "stall_seconds": settings.reader_stall_seconds,
+        }
+        if certificates is not None:
+            identity |= {"certificates": certificates, "certificate_link": LINK_NAME}
+        self._identity = self.link.send("init", os.urandom(64), **identity)
+        if certificates is not None:
+            self._identity.add_done_callback(self._fail_if_refused)
+
+    async def wait_for_identity(self) -> None:
+        if self._identity:
+            await self.outcome(self._identity)
+
+    def _fail_if_refused(self, reply: asyncio.Future[wire.Frame]) -> None:
+        if not reply.exception() and "error" in reply.result().header:
+            self.link.fail("the agent refused its new identity")
 
     async def freeze(self, seconds: float) -> bool:
         """Freeze every command and flush the disk. Nothing more can be asked on this link.
 
-        Returns whether the agent has taken all that was sent. A guest can't hold up its own saving.
+        Returns whether the agent confirmed in time. If not, it is saved all the same.
         """
         await self.drain()
         with suppress(SpaceboxError, TimeoutError):
@@ -215,7 +202,7 @@ class Agent:
         return False
 
     async def commands(self) -> tuple[int, int]:
-        """How many are running, and how many were ever started."""
+        """Return how many commands are running, and how many were ever started."""
         reply = await self.ask(_Commands, "activity")
         return reply.running, reply.started
 

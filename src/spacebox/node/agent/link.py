@@ -1,4 +1,4 @@
-"""The host's end of the stream to one agent. All that arrives on it is hostile."""
+"""The host's end of the stream to one agent. Nothing that arrives on it is trusted."""
 
 import asyncio
 import itertools
@@ -23,15 +23,15 @@ _SLOW_REQUEST_FACTOR = 10
 
 
 class AgentFaultError(Exception):
-    """The agent broke the protocol or fell silent. Its VM is beyond use."""
+    """The agent broke the protocol or fell silent, so its instance is unusable."""
 
 
 class AgentLink:
-    """One connection, and so one epoch. `run` serves it; any number of tasks may `send`."""
+    """One connection. It is served from `start` until `close`, and any task may `send`."""
 
     def __init__(self, connection: socket.socket, timeout: float) -> None:
         self.paused = False
-        # Of files, input and output, in both directions.
+        # The bytes of files, input and output, in both directions.
         self.bytes_carried = 0
         self._uncounted: set[int] = set()
         self._connection = connection
@@ -45,6 +45,7 @@ class AgentLink:
         self._busy = asyncio.Event()
         self._closed: SpaceboxError | None = None
         self._faults: asyncio.Queue[str] = asyncio.Queue()
+        self._serving: asyncio.Task[None]
         # Seconds that the guest has run while owing us a reply: in all, and when last heard.
         self._clock = self._heard = 0.0
         self._asked: dict[int, float] = {}
@@ -85,27 +86,36 @@ class AgentLink:
         return reply
 
     def seal(self, why: SpaceboxError) -> None:
-        """What is queued still goes, but every later request raises `why`."""
+        """Send what is queued, but make every later request raise `why`."""
         self._closed = why
 
     def fail(self, problem: str) -> None:
-        """End `run` because a well-framed reply made no sense."""
+        """Fail the link because a well-framed reply was invalid."""
         self._faults.put_nowait(problem)
 
-    async def run(self) -> None:
-        """Raises AgentFaultError, or ConnectionError when the VMM hangs up."""
-
-        async def condemned() -> None:
+    def start(self) -> None:
+        async def failed() -> None:
             raise AgentFaultError(await self._faults.get())
 
-        await first_completed(self._read(), self._write(), self._watch(), condemned())
+        async def serve() -> None:
+            await first_completed(self._read(), self._write(), self._watch(), failed())
 
-    def close(self, why: SpaceboxError) -> None:
-        """Call once `run` has ended. Every waiting and later request raises `why`."""
+        self._serving = asyncio.create_task(serve())
+
+    async def wait_for_failure(self) -> None:
+        """Raises AgentFaultError, or ConnectionError when the instance hangs up."""
+        await asyncio.shield(self._serving)
+
+    async def close(self, why: SpaceboxError) -> None:
+        """Make every open and later request raise `why`."""
         self._closed = why
-        self._connection.close()
         while self._pending:
             self._pending.popitem()[1].set_exception(why)
+        self._serving.cancel()
+        try:
+            await asyncio.gather(self._serving, return_exceptions=True)
+        finally:
+            self._connection.close()
 
     async def _handshake(self, resync: bool) -> None:
         nonce = secrets.token_hex(16)
@@ -128,7 +138,7 @@ class AgentLink:
     async def _receive(self) -> bytes:
         data = await asyncio.get_running_loop().sock_recv(self._connection, _READ_BYTES)
         if not data:
-            raise ConnectionResetError("the VMM closed the agent's stream")
+            raise ConnectionResetError("the agent's stream was closed")
         return data
 
     def _next_frame(self) -> wire.Frame | None:
@@ -157,23 +167,22 @@ class AgentLink:
             await loop.sock_sendall(self._connection, frame)
 
     async def _watch(self) -> None:
-        """Mostly sleeps while nothing is asked, so that an idle sandbox costs next to nothing."""
+        """Enforce the timeouts. It sleeps while no request is open, so idle sandboxes are cheap."""
         tick = min(1.0, self._timeout / 4)
         ping: asyncio.Future[wire.Frame] | None = None
         while True:
             try:
                 await with_timeout(self._busy.wait(), self._timeout)
             except TimeoutError:
-                if (
-                    not self.paused and not self._closed
-                ):  # A guest that has powered off may leave its VMM running.
+                # A guest that has powered off may leave its instance running.
+                if not self.paused and not self._closed:
                     ping = self.send("ping")
             before = time.monotonic()
             await asyncio.sleep(tick)
             if not self._pending:
                 self._busy.clear()
             elif not self.paused:
-                # If we were held up ourselves, the guest is not to blame.
+                # A stall of the server does not count against the guest.
                 self._clock += min(time.monotonic() - before, 2 * tick)
                 self._check_deadlines()
                 silence = self._clock - self._heard

@@ -12,6 +12,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from spacebox.config.paths import Paths
+from spacebox.config.settings import Settings
 from spacebox.host import files
 from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.host.disk import space
@@ -26,17 +27,21 @@ from spacebox.node.builds import stages
 from spacebox.node.builds.origins import Origins
 from spacebox.node.builds.pulls import Puller
 from spacebox.node.builds.workspace import Workspace
-from spacebox.node.sandbox.launcher import Launcher
+from spacebox.node.host_assets import HostAssets
+from spacebox.node.network.manager import Network
+from spacebox.node.network.trust import Roots
 from spacebox.node.storage import datasets
 from spacebox.runtime import drivers
 
 
 class LocalBuilder:
-    def __init__(self, paths: Paths, launcher: Launcher, roots: str) -> None:
+    def __init__(
+        self, paths: Paths, host: HostAssets, settings: Settings, network: Network, roots: Roots
+    ) -> None:
         self._paths = paths
-        self._launcher = launcher
-        self._settings = launcher.settings
-        self._host = launcher.host
+        self._host = host
+        self._settings = settings
+        self._network = network
         self._releases = ArtifactCache(paths.templates)
         self._roots = roots
         # By build, the releases that control may not know of yet.
@@ -54,15 +59,22 @@ class LocalBuilder:
     ) -> Release:
         prefix = f"{self.cache_of(spec.owner).directory.name}-"  # So that it counts as its owner's.
         async with self._temporary_directory("the build", prefix) as directory:
-            converter, network = self._converter(spec.quota_mib), self._launcher.network
-            workspace = Workspace(spec, directory, self.cache_of(spec.owner), converter, log)
+            workspace = Workspace(
+                spec=spec,
+                directory=directory,
+                host=self._host,
+                settings=self._settings,
+                network=self._network,
+                roots=self._roots,
+                cache=self.cache_of(spec.owner),
+                converter=self._converter(spec.quota_mib),
+                log=log,
+            )
             for digest in spec.recipe.blobs:
                 await workspace.blob(digest)
-            puller = Puller(
-                converter, converter.jailer, network, converter.arch, self._settings, self._roots
-            )
-            origins = Origins(workspace, self._host, puller)
-            root, config = await stages.build(workspace, self._launcher, origins)
+            upstream = self._roots.upstream
+            puller = Puller(workspace.converter, self._network, self._settings, upstream)
+            root, config = await stages.build(workspace, Origins(workspace, puller))
             if config.service:
                 _check_base_fits(spec)
             workspace.say("==> writing the image")
@@ -86,7 +98,7 @@ class LocalBuilder:
 
     async def put_dataset(self, key: str, tar: AsyncIterable[bytes], quota_mib: int | None) -> int:
         async with self._temporary_directory("the dataset") as directory:
-            # A cache that ends with the workplace, since the archive is never needed again.
+            # A cache that ends with the directory, since the archive is never needed again.
             inbox = cache.Cache(directory / "inbox", self._settings.max_image_mib)
             archive, image = directory / await inbox.receive(tar, directory), directory / IMAGE
             if not archive.stat().st_size:
@@ -134,7 +146,7 @@ class LocalBuilder:
         return [key for key in keys if not self._releases.contains(key)]
 
     async def remove(self, digest: str) -> None:
-        """With its base snapshots, unless a build has just made it."""
+        """Remove a release and its base snapshots, unless a build has just made it."""
         if digest not in self._made.values():
             await self._host.bases.discard_all(digest)
         if digest not in self._made.values():

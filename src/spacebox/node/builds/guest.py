@@ -23,8 +23,7 @@ from spacebox.node.agent.files import GuestFiles
 from spacebox.node.agent.processes import GuestProcesses
 from spacebox.node.builds.workspace import Workspace
 from spacebox.node.network import traffic, trust
-from spacebox.node.sandbox.bring_up import ScratchGuests
-from spacebox.node.sandbox.launcher import Launcher
+from spacebox.node.sandbox.scratch import ScratchGuests
 
 _DENIALS_LISTED = 10
 
@@ -60,7 +59,7 @@ class BuildGuest:
         end = await processes.run(
             name, command, lambda data: self.workspace.log(decoder.decode(data))
         )
-        await processes.kill(name)  # As a container's end would, whatever it left running.
+        await processes.kill(name)  # End what it left running, as Docker does.
         if end.code:
             how = "ran out of memory" if end.out_of_memory else f"ended with code {end.code}"
             raise BuildError(f"it {how}{self._denials()}")
@@ -79,11 +78,11 @@ class BuildGuest:
         await self._files.upload(upload, content, None)
 
     def layer(self) -> AsyncGenerator[bytes, None]:
-        """All that has changed since the last."""
+        """Return a tar of all that has changed since the last layer."""
         return self._files.download(_Packing("/"))
 
     async def gather(self, sources: tuple[str, ...]) -> tuple[bool, AsyncGenerator[bytes, None]]:
-        """Whether they are one file, and their archive."""
+        """Return whether `sources` are a single file, and their archive."""
         found = await self.agent.ask(_Found, "match", sources=sources)
         packing = _Packing("/", build="gather", sources=sources)
         return found.single_file, self._files.download(packing)
@@ -119,10 +118,8 @@ class BuildGuest:
 
 
 @asynccontextmanager
-async def booted(
-    workspace: Workspace, launcher: Launcher, image: Path
-) -> AsyncIterator[BuildGuest]:
-    host, settings, network = launcher.host, launcher.settings, launcher.network
+async def booted(workspace: Workspace, image: Path) -> AsyncIterator[BuildGuest]:
+    host, settings, network = workspace.host, workspace.settings, workspace.network
     if not host.runtime.capabilities.builds:
         raise BuildError(f"this host's runtime, {host.runtime.name}, can't run build steps")
     await host.built_ins.ensure_system()
@@ -137,7 +134,8 @@ async def booted(
         try:
             await network.set_egress(directory.name, workspace.spec.egress)
             await network.attach(directory, instance.network_namespace)
-            await agent.initialise(workspace.spec.id, launcher.certificates(directory), settings)
+            agent.set_identity(workspace.spec.id, settings, workspace.roots.for_guest(directory))
+            await agent.wait_for_identity()
             await agent.call("mark")
             yield BuildGuest(workspace, agent, directory)
         finally:

@@ -14,7 +14,6 @@ from spacebox.model.templates import references
 from spacebox.model.templates.recipe import Origin
 from spacebox.node.builds.pulls import Puller
 from spacebox.node.builds.workspace import Root, Workspace
-from spacebox.node.host_assets import HostAssets
 
 Start = tuple[Root, Config]
 
@@ -22,13 +21,12 @@ Start = tuple[Root, Config]
 @dataclass(frozen=True)
 class Origins:
     workspace: Workspace
-    host: HostAssets
     puller: Puller
 
     async def get(self, origin: Origin) -> Start:
         workspace = self.workspace
         if origin.from_template:
-            await self.host.built_ins.ensure_image(origin.from_template.base)
+            await self.workspace.host.built_ins.ensure_image(origin.from_template.base)
             return self._template(origin.from_template.base)
         if origin.from_image:
             reference = references.parse(origin.from_image.reference)
@@ -50,7 +48,7 @@ class Origins:
         return Root("scratch", None), Config(user=ROOT, env={}, workdir="/")
 
     def _template(self, key: str) -> Start:
-        if (folder := self.host.assets.template(key)) is None:
+        if (folder := self.workspace.host.assets.template(key)) is None:
             raise NotFoundError("that template has been deleted")
         manifest = Manifest.read(folder)
         files.link_or_copy(folder / IMAGE, image := self.workspace.scratch() / IMAGE)

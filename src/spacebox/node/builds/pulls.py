@@ -12,9 +12,7 @@ from typing import NoReturn
 
 from spacebox.config.settings import Settings
 from spacebox.host import files
-from spacebox.host.arch import Arch
 from spacebox.host.isolation import oneshot_jail
-from spacebox.host.isolation.jail import Jailer
 from spacebox.images.oci import budget, manifests
 from spacebox.images.oci.config import ImageConfig
 from spacebox.images.oci.convert import Converter
@@ -25,6 +23,7 @@ from spacebox.model.templates.references import ImageReference
 from spacebox.node.builds import pull_failures
 from spacebox.node.builds.skopeo import Login, Skopeo
 from spacebox.node.network.manager import Network
+from spacebox.util.tasks import uninterrupted
 
 _MANIFEST_SECONDS = 120
 _STALL_SECONDS = 300
@@ -38,17 +37,11 @@ class Puller:
     """`roots` is the PEM of what a registry's certificate must lead to."""
 
     def __init__(
-        self,
-        converter: Converter,
-        jailer: Jailer,
-        network: Network,
-        arch: Arch,
-        settings: Settings,
-        roots: str,
+        self, converter: Converter, network: Network, settings: Settings, roots: str
     ) -> None:
         self._converter = converter
-        self._skopeo = Skopeo(jailer, network, settings, roots)
-        self._architecture = arch.debian
+        self._skopeo = Skopeo(converter.jailer, network, settings, roots)
+        self._architecture = converter.arch.debian
         self._max_mib = settings.max_image_mib
 
     async def resolve(self, reference: ImageReference, login: Login | None, work: Path) -> str:
@@ -78,7 +71,7 @@ class Puller:
             log("unpacking the layers")
             return await self._converter.from_download(download, digest, work, target)
         finally:
-            await oneshot_jail.uninterrupted(asyncio.to_thread(files.remove_tree, download))
+            await uninterrupted(asyncio.to_thread(files.remove_tree, download))
 
     async def _for_this_host(
         self, reference: ImageReference, digest: str, login: Login | None, work: Path

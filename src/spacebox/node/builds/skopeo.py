@@ -25,7 +25,7 @@ from spacebox.node.builds import pull_failures
 from spacebox.node.network import traffic
 from spacebox.node.network.manager import Network
 from spacebox.runtime.jailed import JailNamespace
-from spacebox.util.tasks import first_completed
+from spacebox.util.tasks import first_completed, uninterrupted
 
 Login = tuple[str, str]
 # Runs beside skopeo, and ends it by raising.
@@ -130,7 +130,7 @@ class Skopeo:
                     hold.close()
                     outcome = await first_completed(errand.result(), *([watch()] if watch else []))
                 finally:
-                    await oneshot_jail.uninterrupted(self.network.forget(spec.name))
+                    await uninterrupted(self.network.forget(spec.name))
                 if outcome.status != 0:
                     events = await traffic.events(spec.directory, 0, journal.EVENTS, 0)
                     raise pull_failures.explain(reference, login, outcome, events)

@@ -1,4 +1,4 @@
-"""Takes a recipe's stages from their origins to their last layers, from the cache where it can."""
+"""Builds a recipe's stages, step by step, using the cache where it can."""
 
 import asyncio
 from collections.abc import Iterator
@@ -14,12 +14,11 @@ from spacebox.model.sandbox.commands import Command
 from spacebox.node.builds.guest import BuildGuest, booted
 from spacebox.node.builds.origins import Origins
 from spacebox.node.builds.workspace import Root, Workspace
-from spacebox.node.sandbox.launcher import Launcher
 
 
-async def build(workspace: Workspace, launcher: Launcher, origins: Origins) -> tuple[Root, Config]:
-    """All is planned first, so that a mistake in the last step costs no time."""
-    recipe, arch = workspace.spec.recipe, launcher.host.arch
+async def build(workspace: Workspace, origins: Origins) -> tuple[Root, Config]:
+    """Plan every stage first, so that a mistake in the last step is found at once."""
+    recipe, arch = workspace.spec.recipe, workspace.host.arch
     plans: list[Plan] = []
     starts: list[Root | int] = []
     for stage in recipe.all_stages:
@@ -45,9 +44,7 @@ async def build(workspace: Workspace, launcher: Launcher, origins: Origins) -> t
     gathered: dict[Gather, Note] = {}
     for index, (start, plan) in enumerate(zip(starts, plans, strict=True)):
         async with AsyncExitStack() as stack:
-            run = _Stage(
-                workspace, launcher, stack, ends[start] if isinstance(start, int) else start
-            )
+            run = _Stage(workspace, stack, ends[start] if isinstance(start, int) else start)
             for label, action in plan.actions:
                 with _during(label):
                     await run.perform(label, _with_content(action, gathered))
@@ -61,12 +58,9 @@ async def build(workspace: Workspace, launcher: Launcher, origins: Origins) -> t
 class _Stage:
     """Its guest boots at the first step that the cache lacks, and serves all the rest."""
 
-    def __init__(
-        self, workspace: Workspace, launcher: Launcher, stack: AsyncExitStack, root: Root
-    ) -> None:
+    def __init__(self, workspace: Workspace, stack: AsyncExitStack, root: Root) -> None:
         self.root = root
         self._workspace = workspace
-        self._launcher = launcher
         self._stack = stack
         self._guest: BuildGuest | None = None
 
@@ -96,9 +90,7 @@ class _Stage:
             image: Path = (
                 root.base if root.base and not root.layers else await self._workspace.image(root)
             )
-            self._guest = await self._stack.enter_async_context(
-                booted(self._workspace, self._launcher, image)
-            )
+            self._guest = await self._stack.enter_async_context(booted(self._workspace, image))
         return self._guest
 
 

@@ -1,4 +1,4 @@
-"""One build's directory and tools, and the roots that its stages go through."""
+"""One build's directory and dependencies, and the root filesystems of its stages."""
 
 import asyncio
 import tempfile
@@ -7,11 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from spacebox.config.settings import Settings
 from spacebox.host import files
 from spacebox.images.cache import Cache, Note, key_of
 from spacebox.images.oci.convert import Converter
 from spacebox.model.errors import NotFoundError
 from spacebox.model.templates.builds import BuildSpec
+from spacebox.node.host_assets import HostAssets
+from spacebox.node.network.manager import Network
+from spacebox.node.network.trust import Roots
 
 
 @dataclass(frozen=True)
@@ -26,10 +30,14 @@ class Root:
         return replace(self, key=key_of(self.key, layer.name), layers=(*self.layers, layer))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Workspace:
     spec: BuildSpec
     directory: Path
+    host: HostAssets
+    settings: Settings
+    network: Network
+    roots: Roots
     cache: Cache
     converter: Converter
     log: Callable[[str], None]
@@ -55,7 +63,7 @@ class Workspace:
         return self.cache.remember(key, await asyncio.to_thread(self.cache.add, file), **facts)
 
     async def image(self, root: Root) -> Path:
-        """As one file, named by its digest."""
+        """Return `root` as one image file, named by its digest."""
         key = key_of("image", root.key)
         if (note := await self.cache.recall(key, self.directory)) is None:
             target = self.directory / key

@@ -12,6 +12,7 @@ import structlog
 
 from spacebox.gateway import control_protocol
 from spacebox.gateway.policy.operator import Operator
+from spacebox.host.threads import in_launch_thread
 from spacebox.model.errors import HostError, SpaceboxError, UnavailableError
 from spacebox.model.network.rules import EgressConfig
 from spacebox.model.network.traffic import Counters
@@ -256,7 +257,7 @@ async def _attach(
     """We keep no copy of the sockets, so they close when the gateway dies."""
     with ExitStack() as stack:
         try:
-            fds = attachment.sockets.take() or await asyncio.to_thread(attachment.namespace.listen)
+            fds = attachment.sockets.take() or await in_launch_thread(attachment.namespace.listen)
             for fd in fds:
                 stack.callback(os.close, fd)
             for name in (SYNTHETIC_IPS, traffic.JOURNAL):

@@ -38,9 +38,9 @@ _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END
 
 @dataclass(frozen=True)
 class Roots:
-    """As PEM."""
+    """Root certificates, as PEM."""
 
-    # What a server's certificate must lead to.
+    # The roots that a server's certificate must chain to.
     upstream: str
     # Those of them that are not public, and so must be added in a guest.
     extra: str
@@ -56,9 +56,13 @@ class Roots:
         public = _read([Path(certifi.where()), *_DISTRIBUTED_ROOTS.glob("*.crt")])
         return cls("".join(sorted(ours)), "".join(sorted(ours - public)))
 
+    def for_guest(self, directory: Path) -> str:
+        """Return what the guest in `directory` must trust: its own CA, and the extra roots."""
+        return certificates.certificate_of(authority_in(directory)) + self.extra
+
 
 def authority_in(directory: Path) -> str:
-    """The CA of the sandbox that lives there, with its key. Made when first needed."""
+    """Return the CA, with its key, of the sandbox in `directory`. Make it if there is none."""
     with suppress(FileNotFoundError, ValueError):
         certificates.certificate_of(found := (directory / AUTHORITY).read_text())
         return found

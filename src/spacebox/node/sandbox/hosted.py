@@ -1,12 +1,13 @@
-"""One sandbox on this host, through the states of its life."""
+"""One sandbox on this node: the work of each transition in `state_machine.py`."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TypeVar
 
 import structlog
 
@@ -20,11 +21,19 @@ from spacebox.node.agent.client import Agent
 from spacebox.node.integrity import links
 from spacebox.node.network.manager import SYNTHETIC_IPS, Network
 from spacebox.node.network.trust import AUTHORITY
-from spacebox.node.sandbox.bring_up import out_of_room
-from spacebox.node.sandbox.launcher import Launched
 from spacebox.node.sandbox.state_file import Record
+from spacebox.node.sandbox.state_machine import (
+    LIVE,
+    PAUSED,
+    PHASE_FILES,
+    TRANSIENT,
+    Event,
+    Phase,
+    StateMachine,
+)
 from spacebox.node.sandbox.supervisor import AgentSupervisor
 from spacebox.node.storage import snapshot_format
+from spacebox.node.storage.disk_full import raise_when_disk_full
 from spacebox.node.storage.drives import DISK
 from spacebox.runtime import drivers
 from spacebox.runtime.base import Instance, InstanceError, InstanceProcesses
@@ -34,13 +43,9 @@ log = structlog.get_logger()
 
 T = TypeVar("T")
 
-# While we have a VM in the other state for our own ends, one of these files says which is its own.
-SHOULD_RUN, SHOULD_PAUSE = "should-run", "should-pause"
-# These tell the next server whether a VM that was paused for room is to resume by itself.
-_WAITS_FOR_ROOM, _STAYS_PAUSED = "waits-for-room", "stays-paused"
-# A pause that comes this soon after a refused suspend stands in for it.
-_STAND_IN_SECONDS = 10
-# The guest's programs remember these, so they go wherever its memory goes.
+# If a suspend is refused, control pauses the sandbox instead. Such a pause reports the refusal.
+_FALLBACK_PAUSE_SECONDS = 10
+# The guest's programs remember what these files hold, so they go wherever its memory goes.
 NETWORK_FILES = (SYNTHETIC_IPS, AUTHORITY)
 
 
@@ -48,347 +53,340 @@ NETWORK_FILES = (SYNTHETIC_IPS, AUTHORITY)
 class NodeContext:
     settings: Settings
     tasks: asyncio.TaskGroup
-    # Gets the id of a sandbox whose state changed unasked.
+    # Gets the id of each sandbox whose state changed without a request.
     changed: asyncio.Queue[str]
     network: Network
 
 
 class HostedSandbox:
-    """Its lifecycle methods are called one at a time; the VM may still die at any moment."""
+    """Control calls its lifecycle methods one at a time. The instance may die at any moment."""
 
     def __init__(self, directory: Path, record: Record, context: NodeContext) -> None:
         self.id = directory.name
         self.directory = directory
-        self.record = record
+        self._suspended = directory / snapshot_format.SUSPENDED
         self._context = context
-        self._tether = AgentSupervisor(self.id, context.settings, context.tasks, self._on_loss)
-        self._pausing = asyncio.Lock()
-        self._noting = asyncio.Lock()
-        self.waits_for_room = False
-        self._paused_because: str | None = None
-        self._refused_suspend: tuple[float, str] | None = None
-        self._waking = False
+        self._machine = StateMachine(directory, record)
+        self._supervisor = AgentSupervisor(self.id, context.settings, context.tasks, self._on_loss)
+        # The disk guard pauses and resumes too, and must not do so in the middle of a transition.
+        self._lock = asyncio.Lock()
+        self._pause_reason: str | None = None
+        self._suspend_refusal: tuple[float, str | None] = 0, None
+
+    @property
+    def record(self) -> Record:
+        return self._machine.record
+
+    @property
+    def phase(self) -> Phase:
+        return self._machine.phase
 
     @property
     def state(self) -> State:
-        if self.record.state != "live":
-            return State(self.record.state)
-        return State.PAUSED if self._tether.paused else State.RUNNING
+        return self._machine.state
+
+    @property
+    def is_live(self) -> bool:
+        return self.phase in LIVE
 
     @property
     def instance(self) -> Instance:
-        if self._tether.instance is None:
-            raise not_running(self.id, self.state, self._why)
-        return self._tether.instance
-
-    @property
-    def _why(self) -> str | None:
-        if self.state is not State.PAUSED:
-            return self.record.failure
-        return PAUSED_FOR_DISK_SPACE if self.waits_for_room else self._paused_because
+        if self._supervisor.instance is None:
+            raise self._not_running()
+        return self._supervisor.instance
 
     def report(self) -> SandboxReport:
-        return SandboxReport(self.id, self.state, self._why)
+        reason = self.record.failure
+        if self.state is State.PAUSED:
+            is_waiting = self._machine.after(Event.FINISH) is Phase.WAITING_FOR_DISK
+            reason = PAUSED_FOR_DISK_SPACE if is_waiting else self._pause_reason
+        return SandboxReport(self.id, self.state, reason)
 
     async def agent(self) -> Agent:
-        agent = await self._tether.agent()
+        """Return its agent, after any capture or reconnection that is under way."""
+        agent = await self._supervisor.agent()
         if agent is None or self.state is not State.RUNNING:
-            raise not_running(self.id, self.state, self._why)
+            raise self._not_running()
         return agent
 
-    async def note(self, record: Record) -> None:
-        """Even if we are cancelled meanwhile, what we believe is what was written."""
-        # Writing the present record again must not bring it back, if the VM is lost meanwhile.
-        is_new = record is not self.record
-        async with self._noting:
-            writing = asyncio.ensure_future(asyncio.to_thread(record.write, self.directory))
-            try:
-                await asyncio.shield(writing)
-            finally:
-                await asyncio.wait([writing])
-                if writing.exception() is None and is_new:
-                    self.record = record
-
-    async def take(self, launched: Launched) -> None:
+    async def attach(self, instance: Instance, agent: Agent, record: Record) -> None:
+        """Take an instance that the launcher has booted, or started from a base snapshot."""
         try:
-            await self.note(launched.record)
-        except OSError:
-            launched.agent.link.close(UnavailableError("the VM is gone"))
-            await self._free_vm()
+            await self._machine.commit(Event.BOOT, record)
+        except BaseException as error:
+            await agent.link.close(UnavailableError("the VM is gone"))
+            if isinstance(error, OSError):
+                await self.free_instance()
             raise
-        if launched.certificates:  # Only now, or the time that it carries would be stale.
-            launched.agent.introduce(self.id, launched.certificates, self._context.settings)
-        self._tether.hold(launched.instance, launched.agent, paused=False)
+        self._supervisor.attach(instance, agent, paused=False)
 
     async def adopt(self) -> None:
-        """Take over from an earlier server."""
+        """Take over from an earlier server, which may have been killed during a transition."""
         instance = self.record.driver.adopt(self.directory)
-        if self.record.state != "live":
-            if drivers.find(self.directory):  # A stop, a start, a suspend or a wake was cut off.
-                await self._free_vm()
+        if not self.is_live:
+            if drivers.find(self.directory):
+                await self.free_instance()
         elif instance is None or instance.predates_host_boot:
-            await self._end("stopped")  # The host has rebooted.
+            await self._end(Event.STOP)
         else:
             try:
-                waits = (self.directory / _WAITS_FOR_ROOM).exists() or (
-                    not (self.directory / _STAYS_PAUSED).exists()
-                    and await instance.is_blocked_on_disk()
-                )
-                await self._put_back(instance, resync=True)
-                self.waits_for_room = waits and self._tether.paused
-                if not self._tether.paused:
-                    self._stop_waiting()
-                self._context.network.adopt(self.directory, instance.network_namespace)
+                if self.phase in TRANSIENT:
+                    await self._return_to_steady_state(instance)
+                    self._apply(Event.FINISH)
+                elif not await instance.is_paused():
+                    self._apply(Event.RESUME)
+                elif self.phase is Phase.RUNNING:
+                    is_blocked = await instance.is_blocked_on_disk()
+                    self._apply(Event.DISK_FULL if is_blocked else Event.PAUSE)
             except InstanceError:
-                await self._end("failed", "the VM ended while no server was running")
+                await self._end(Event.FAIL, "the VM ended while no server was running")
+                return
+            self._supervisor.attach(instance, None, paused=self.phase in PAUSED)
+            self._context.network.adopt(self.directory, instance.network_namespace)
+
+    async def detach(self, reason: SpaceboxError) -> None:
+        """Stop supervising the instance, and leave it as it is. Open requests raise `reason`."""
+        await self._supervisor.detach(reason)
 
     async def pause(self) -> None:
-        async with self._pausing:
-            if self.state is not State.PAUSED:
+        async with self._lock:
+            if self.phase not in PAUSED:
                 with suppress(CapacityError):  # Then it is paused already.
-                    await self._while_it_has_room(lambda: self._ask(Agent.drain))
+                    await self._ask(Agent.drain)
                 await self.instance.pause()
-                self._tether.note_paused(True)
-            self._stop_waiting()
-            with suppress(OSError):
-                (self.directory / _STAYS_PAUSED).touch()
-            when, why = self._refused_suspend or (0, None)
-            self._paused_because = why if time.monotonic() - when < _STAND_IN_SECONDS else None
+            self._apply(Event.PAUSE)
+            when, why = self._suspend_refusal
+            self._pause_reason = why if time.monotonic() - when < _FALLBACK_PAUSE_SECONDS else None
 
     async def resume(self) -> None:
-        async with self._pausing:
+        async with self._lock:
             await self._resume()
 
-    async def pause_for_room(self) -> None:
-        async with self._pausing:
-            if self.state is State.RUNNING and not self._waking:
-                await self._pause_for_room()
+    async def pause_for_disk(self) -> None:
+        async with self._lock:
+            if self.phase is Phase.RUNNING:
+                await self._pause_for_disk()
 
-    async def resume_with_room(self) -> None:
-        async with self._pausing:
-            if self.waits_for_room:
+    async def resume_after_disk_full(self) -> None:
+        async with self._lock:
+            if self.phase is Phase.WAITING_FOR_DISK:
                 await self._resume()
                 log.info("sandbox resumed, since the disk has room", sandbox_id=self.id)
 
-    async def stop(self, *, flush: bool) -> None:
+    async def stop(self, *, flush: bool, reason: str | None = None) -> None:
         """Raises CapacityError, and leaves it paused, if the disk has no room for the flush."""
         if flush:
             try:
-                async with (
-                    asyncio.timeout(self._context.settings.agent_timeout_seconds),
-                    self._pausing,
-                ):
-                    if self.state is State.PAUSED:
+                timeout = self._context.settings.agent_timeout_seconds
+                async with asyncio.timeout(timeout), self._lock:
+                    if self.phase in PAUSED:
                         await self._resume()
-                    await self._while_it_has_room(lambda: self._ask(Agent.shut_down))
+                    await self._ask(Agent.shut_down)
             except CapacityError as error:
                 message = f"{error.message}. To stop it and lose what it has not written, kill it"
                 raise CapacityError(message, **error.details) from None
             except (SpaceboxError, TimeoutError):
                 pass  # A guest that won't flush still stops; its journal keeps the disk whole.
-        await self.let_go(not_running(self.id, State.STOPPED))
-        await self._end("stopped")
+        await self.detach(not_running(self.id, State.STOPPED))
+        await self._end(Event.STOP, reason)
 
     async def suspend(self) -> None:
-        """The record is what commits it. If anything before that fails, the VM carries on."""
-        if self.state is State.SUSPENDED:
+        """Writing the record commits it. If anything fails before that, the instance runs on."""
+        if self.phase is Phase.SUSPENDED:
             return
         await links.check_savable(self.directory, self.record)
-        files.remove_tree(folder := self.directory / snapshot_format.SUSPENDED)
+        files.remove_tree(folder := self._suspended)
         try:
             space.check(folder, 0, "the sandbox's memory")
             folder.mkdir()
             async with self.captured(folder) as (saved, resync):
                 files.link_or_copy(self.directory / DISK, folder / DISK)
-                checksums = await asyncio.to_thread(self._seal, folder, saved, resync)
-                changes = {"state": "suspended", "checksums": checksums}
-                await self.note(self.record.model_copy(update=changes))
+                manifest = await asyncio.to_thread(self._seal, folder, saved, resync)
+                await self._machine.commit(Event.SUSPEND, manifest.record)
         except (OSError, SpaceboxError) as error:
             if isinstance(error, CapacityError):
-                self._refused_suspend = time.monotonic(), f"it can't be suspended: {error.message}"
+                self._suspend_refusal = time.monotonic(), f"it can't be suspended: {error.message}"
             await asyncio.to_thread(files.remove_tree, folder)
             with suppress(OSError):  # The commit may have failed only at its last sync.
-                await self.note(self.record)
+                await self._machine.save()
             raise
-        await self.let_go(not_running(self.id, State.SUSPENDED))
-        await self._free_vm()
+        await self.free_instance()
 
     async def wake(self, instance: Instance, *, resync: bool) -> None:
-        """`instance` holds our saved memory, and has not run. Once it has, that memory is stale."""
+        """Run a paused instance into which the launcher has loaded the saved memory.
+
+        The record is written first, because the saved memory is stale once the guest has run.
+        """
+        boot = replace(self.record.boot, boot_mode="snapshot")
+        with self._supervisor.holding_callers():
+            try:
+                await self._machine.commit(
+                    Event.WAKE, self.record.model_copy(update={"boot": boot})
+                )
+            except (OSError, SpaceboxError):
+                await self.free_instance()
+                raise
+            with suppress(InstanceError):  # The supervisor finds out if it has died.
+                await instance.resume()
+            self._supervisor.attach(instance, None, paused=False, resync=resync)
         try:
-            await self._context.network.attach(self.directory, instance.network_namespace)
-            (self.directory / SHOULD_RUN).touch()
-            self._tether.make_callers_wait()
-            boot = replace(self.record.boot, boot_mode="snapshot")
-            await self.note(self.record.model_copy(update={"state": "live", "boot": boot}))
-        except (OSError, SpaceboxError):
-            await self.let_go(not_running(self.id, State.SUSPENDED))
-            await self._free_vm()
-            raise
-        await self._put_back(instance, resync=resync, whatever_happens=True)
-        self._waking = True
-        try:
-            with suppress(CapacityError):  # It is awake, and waits for room.
-                await self._while_it_has_room(lambda: self._ask(Agent.renewed))
+            with suppress(CapacityError):  # It is awake, and waits for disk space.
+                await self._ask(Agent.wait_for_identity)
         except SpaceboxError as error:
-            await self.let_go(error)
-            await self._end("failed", self.record.failure or error.message)
-            await self._back_to_sleep()
             raise InstanceError(
-                f"the guest did not wake: {self.record.failure or error.message}"
+                f"the guest did not wake: {await self._undo_wake(error)}"
             ) from error
         finally:
-            self._waking = False
+            if self.is_live:
+                self._apply(Event.FINISH)
         # Freeing the blocks is slow. It happens when we close the files, after the caller has gone.
-        folder, held = self.directory / snapshot_format.SUSPENDED, ExitStack()
+        held = ExitStack()
         try:
-            for path in folder.iterdir():
+            for path in self._suspended.iterdir():
                 held.enter_context(path.open("rb"))
-            await asyncio.to_thread(files.remove_tree, folder)
+            await asyncio.to_thread(files.remove_tree, self._suspended)
         finally:
             self._context.tasks.create_task(asyncio.to_thread(held.close))
 
-    async def _back_to_sleep(self) -> None:
-        """The saved memory is still good if the VM never wrote to its disk."""
-        folder = self.directory / snapshot_format.SUSPENDED
-        with suppress(SpaceboxError):
-            await asyncio.to_thread(snapshot_format.Manifest.read(folder).verify, folder)
-            await self.note(self.record.model_copy(update={"state": "suspended", "failure": None}))
+    async def install(self, record: Record) -> None:
+        """Take the record of a snapshot whose files have just been put in its directory."""
+        event = Event.INSTALL_MEMORY if record.state == "suspended" else Event.STOP
+        await self._machine.commit(event, record)
 
     @asynccontextmanager
     async def captured(self, folder: Path) -> AsyncIterator[tuple[list[str], bool]]:
-        """Store the VM's memory in `folder`, and keep the VM still while the body runs.
+        """Save the guest's memory in `folder`, and keep the instance paused while the body runs.
 
         Yields the saved files, and whether the agent's stream will need a resync. Commands are
-        stored frozen, so that none runs in a clone before it has fresh randomness and the time.
+        saved frozen, so that none runs in a clone before it has fresh randomness and the time.
         """
-        async with self._pausing:
-            instance, was_paused, resync = self.instance, self._tether.paused, True
-            (self.directory / (SHOULD_PAUSE if was_paused else SHOULD_RUN)).touch()
-            try:
-                if was_paused:
-                    await instance.resume()
-                    self._tether.note_paused(False)
-                agent = await self._while_it_has_room(self.agent)
-                self._tether.make_callers_wait()
-                seconds = self._context.settings.agent_timeout_seconds / 2
-                resync = not await self._while_it_has_room(lambda: agent.freeze(seconds))
-                await self._tether.let_go(LinkResetError(), for_good=False)
-                await instance.pause()
-                yield await instance.checkpoint(self.record.shape, folder), resync
-            finally:
-                if self.record.state == "live":
-                    await self._tether.let_go(LinkResetError(), for_good=False)
-                    await self._put_back(instance, resync=resync, whatever_happens=True)
-                elif self.record.state != "suspended":
-                    await self.let_go(not_running(self.id, self.state, self._why))
+        async with self._lock:
+            instance, was_paused, resync = self.instance, self.phase in PAUSED, True
+            self._apply(Event.CAPTURE)
+            with self._supervisor.holding_callers():
+                try:
+                    resync = not await self._freeze(was_paused=was_paused)
+                    await instance.pause()
+                    yield await instance.checkpoint(self.record.shape, folder), resync
+                finally:
+                    if self.is_live:
+                        with suppress(InstanceError):  # The supervisor finds out if it has died.
+                            await self._return_to_steady_state(instance)
+                        self._apply(Event.FINISH)
+                        paused = self.phase in PAUSED
+                        self._supervisor.attach(instance, None, paused=paused, resync=resync)
 
     async def wait_until_thawed(self) -> None:
         """A capture freezes the guest's commands. Call this before leaving it with no server."""
-        if self.state is State.RUNNING:
+        if self.phase is Phase.RUNNING:
             with suppress(SpaceboxError, TimeoutError):
                 async with asyncio.timeout(self._context.settings.agent_timeout_seconds):
-                    await self._while_it_has_room(lambda: self._ask(Agent.renewed))
+                    await self._ask(Agent.wait_for_identity)
 
-    async def let_go(self, why: SpaceboxError) -> None:
-        await self._tether.let_go(why)
+    async def free_instance(self) -> InstanceProcesses | None:
+        """Destroy whatever instance is in its directory, and return it."""
+        ended = await drivers.destroy(self.directory)
+        await self._context.network.detach(self.id)
+        self._remove(*self.record.layout.scratch, *PHASE_FILES)
+        return ended
 
-    async def _ask(self, request: Callable[[Agent], Awaitable[None]]) -> None:
-        await request(await self.agent())
+    def _apply(self, event: Event) -> None:
+        self._machine.apply(event)
+        self._supervisor.set_paused(self.phase in PAUSED)
 
-    async def _while_it_has_room(self, wait: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Wait for the guest. If it runs out of room, pause it and raise CapacityError."""
-        if (instance := self._tether.instance) is None:
-            return await wait()
+    def _not_running(self) -> SpaceboxError:
+        return not_running(self.id, self.state, self.report().failure)
+
+    async def _ask(self, request: Callable[[Agent], Awaitable[T]]) -> T:
+        """Wait for the guest. If the disk fills meanwhile, pause it and raise CapacityError."""
+
+        async def ask() -> T:
+            if (agent := await self._supervisor.connection()) is None:
+                raise self._not_running()
+            return await request(agent)
+
+        instance = self.instance
         try:
-            return await first_completed(wait(), out_of_room(instance))
+            return await first_completed(ask(), raise_when_disk_full(instance))
         except CapacityError:
-            await self._pause_for_room()
+            await self._pause_for_disk()
             raise
 
-    async def _pause_for_room(self) -> None:
-        instance = self.instance
-        is_ours = not (self.directory / SHOULD_PAUSE).exists()
-        with suppress(OSError):  # Without the file, a restart only leaves it paused.
-            self._remove(SHOULD_RUN)
-            if is_ours:
-                (self.directory / _WAITS_FOR_ROOM).touch()
-        await instance.pause()
-        self.waits_for_room |= is_ours
-        self._tether.note_paused(True)
+    async def _pause_for_disk(self) -> None:
+        await self.instance.pause()
+        self._apply(Event.DISK_FULL)
         log.warning("sandbox paused", sandbox_id=self.id, why=PAUSED_FOR_DISK_SPACE)
         self._context.changed.put_nowait(self.id)
 
     async def _resume(self) -> None:
-        instance, waited = self.instance, self.waits_for_room
+        instance, was_waiting = self.instance, self.phase is Phase.WAITING_FOR_DISK
         # Its owner may wake it early to delete files, but not so often that others are paused.
-        if (waited or not instance.pauses_when_disk_full) and space.is_critical(
-            self.directory, times=2
-        ):
+        needs_space = was_waiting or not instance.pauses_when_disk_full
+        if needs_space and space.is_critical(self.directory, times=2):
             raise space.disk_full_error("the sandbox's writes")
         await instance.resume()
-        self._tether.note_paused(False)
-        self._stop_waiting()
-        if waited:
+        self._apply(Event.RESUME)
+        if was_waiting:
             self._context.changed.put_nowait(self.id)
-        await self._while_it_has_room(lambda: self._ask(Agent.set_clock))
+        await self._ask(Agent.set_clock)
 
-    def _stop_waiting(self) -> None:
-        self.waits_for_room, self._paused_because = False, None
-        with suppress(OSError):
-            self._remove(_WAITS_FOR_ROOM, _STAYS_PAUSED)
+    async def _freeze(self, *, was_paused: bool) -> bool:
+        """Have the guest freeze its commands, and detach. Returns whether it confirmed."""
+        try:
+            if was_paused:
+                await self.instance.resume()
+            seconds = self._context.settings.agent_timeout_seconds / 2
+            return await self._ask(partial(Agent.freeze, seconds=seconds))
+        finally:
+            await self.detach(LinkResetError())
 
-    async def _put_back(
-        self, instance: Instance, *, resync: bool, whatever_happens: bool = False
-    ) -> None:
-        """Hold the VM, in the state that it should be in."""
-        paused = False
-        # If it has died, the tether finds that out.
-        with suppress(*[InstanceError] if whatever_happens else []):
-            if (self.directory / SHOULD_RUN).exists():
-                await instance.resume()
-            elif paused := (self.directory / SHOULD_PAUSE).exists():
-                await instance.pause()
-            else:
-                paused = await instance.is_paused()
-        self._tether.hold(instance, None, paused=paused, resync=resync)
-        self._remove(SHOULD_RUN, SHOULD_PAUSE)
+    async def _return_to_steady_state(self, instance: Instance) -> None:
+        if self._machine.after(Event.FINISH) in PAUSED:
+            await instance.pause()
+        else:
+            await instance.resume()
 
-    def _seal(self, folder: Path, saved: list[str], resync: bool) -> dict[str, str]:
+    def _seal(self, folder: Path, saved: list[str], resync: bool) -> snapshot_format.Manifest:
         manifest = snapshot_format.seal(folder, self.record, saved, resync=resync)
         for name in NETWORK_FILES:
             with suppress(FileNotFoundError):
                 files.sync(self.directory / name)
-        return manifest.record.checksums
+        return manifest
+
+    async def _undo_wake(self, error: SpaceboxError) -> str:
+        """Suspend it again if the guest never wrote to its disk. Returns what went wrong."""
+        await self.detach(error)
+        if self.is_live:
+            await self._end(Event.FAIL, error.message)
+        problem = self.record.failure or error.message
+        with suppress(SpaceboxError):
+            manifest = snapshot_format.Manifest.read(self._suspended)
+            await asyncio.to_thread(manifest.verify, self._suspended)
+            await self._machine.commit(Event.INSTALL_MEMORY, self.record)
+        return problem
 
     async def _on_loss(self, problem: str) -> SpaceboxError:
         log.warning("sandbox failed", sandbox_id=self.id, why=problem)
         try:
-            await self._end("failed", problem)
+            await self._end(Event.FAIL, problem)
         except OSError:
             log.exception("could not record a failure", sandbox_id=self.id)
         self._context.changed.put_nowait(self.id)
-        return not_running(self.id, State.FAILED, self.record.failure)
+        return self._not_running()
 
-    async def _end(self, state: Literal["stopped", "failed"], problem: str | None = None) -> None:
-        """Free the VM, drop its memory and keep its disk."""
-        self._tether.clock.forget_starts()
-        self.record = self.record.model_copy(update={"state": state, "failure": problem})
-        if (ended := await self._free_vm()) and problem:
-            failure = ended.with_console(problem)
-            self.record = self.record.model_copy(update={"failure": failure})
+    async def _end(self, event: Event, reason: str | None = None) -> None:
+        """Stop or fail: free the instance, drop its memory and keep its disk."""
+        is_failed_wake = self.phase is Phase.WAKING and event is Event.FAIL
+        self._supervisor.clock.forget_starts()
+        self._machine.apply(event, reason)
+        ended = await self.free_instance()
+        if ended and reason and event is Event.FAIL:
+            self._machine.apply(event, ended.with_console(reason))
         await asyncio.to_thread(files.sync, self.directory / DISK)
-        await self.note(self.record)
-        if not self._waking:
+        await self._machine.save()
+        if not is_failed_wake:  # Otherwise `_undo_wake` may still use the saved memory.
             self._remove(*self.record.layout.shared)
-            await asyncio.to_thread(files.remove_tree, self.directory / snapshot_format.SUSPENDED)
-
-    async def _free_vm(self) -> InstanceProcesses | None:
-        ended = await drivers.destroy(self.directory)
-        await self._context.network.detach(self.id)
-        self._remove(*self.record.layout.scratch, SHOULD_RUN, SHOULD_PAUSE)
-        self._stop_waiting()
-        return ended
+            await asyncio.to_thread(files.remove_tree, self._suspended)
 
     def _remove(self, *names: str) -> None:
         for name in names:

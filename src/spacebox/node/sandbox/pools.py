@@ -1,4 +1,4 @@
-"""Warm pools: VMs that are restored, warmed by a command and paused, for creates to take."""
+"""Warm pools: instances that are restored, warmed up and paused, for creates to take."""
 
 import asyncio
 import os
@@ -11,13 +11,24 @@ from pathlib import Path
 
 import structlog
 
+from spacebox.config.settings import Settings
 from spacebox.host import memory
+from spacebox.host.checksums.verify import Checksums
 from spacebox.host.disk import space
+from spacebox.model.errors import ForbiddenError, NotFoundError, UnavailableError
 from spacebox.model.ids import new_id
+from spacebox.model.sandbox.commands import Command
 from spacebox.model.sandbox.spec import PoolSpec, Shape
 from spacebox.node import metrics
-from spacebox.node.sandbox import recovery
-from spacebox.node.sandbox.launcher import Launcher, Warm
+from spacebox.node.agent import connect
+from spacebox.node.agent.client import Agent
+from spacebox.node.agent.processes import GuestProcesses
+from spacebox.node.host_assets import HostAssets
+from spacebox.node.network import trust
+from spacebox.node.network.manager import Network, Sockets
+from spacebox.node.sandbox import provision, recovery
+from spacebox.node.storage import drives
+from spacebox.runtime.base import Instance
 from spacebox.util.redaction import loggable
 from spacebox.util.tasks import background_task
 
@@ -27,16 +38,33 @@ _TICK_SECONDS = 0.25
 _RETRY_SECONDS = 30
 _DEMAND_SECONDS = 60
 _SPARE_MEMORY_MIB = 512
+_WARM_UP_RUNS = 3
+
+
+@dataclass(frozen=True)
+class WarmInstance:
+    """A paused instance that has served nobody."""
+
+    instance: Instance
+    agent: Agent
+    # The gateway gets these at the create. Until then, nothing accepts a connection on them.
+    sockets: Sockets
+    checksums: Checksums
+
+    async def destroy(self) -> None:
+        self.sockets.close()
+        await self.agent.link.close(UnavailableError("the VM is gone"))
+        await recovery.erase(self.instance.directory)
 
 
 @dataclass
 class _Pool:
     spec: PoolSpec
-    ready: deque[Warm] = field(default_factory=deque)
+    ready: deque[WarmInstance] = field(default_factory=deque)
     warming: int = 0
-    # When it was last asked for a VM, as many times back as can matter.
+    # The times of its latest requests, which measure the demand.
     asked: deque[float] = field(default_factory=lambda: deque(maxlen=1024))
-    resting_until: float = 0.0
+    retry_at: float = 0.0
 
     @property
     def wanted(self) -> int:
@@ -45,18 +73,28 @@ class _Pool:
 
 
 class Pools:
-    def __init__(self, directory: Path, launcher: Launcher) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        host: HostAssets,
+        settings: Settings,
+        network: Network,
+        roots: trust.Roots,
+    ) -> None:
         self._directory = directory
-        self._launcher = launcher
+        self._host = host
+        self._settings = settings
+        self._network = network
+        self._roots = roots
         self._pools: dict[tuple[str, Shape], _Pool] = {}
-        self._surplus: list[Warm] = []
+        self._surplus: list[WarmInstance] = []
         self._launching = 0
         self._launched_at = 0.0
         self._changed = asyncio.Event()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """A pooled VM holds nothing of anyone's, so none outlives its server."""
+        """Pooled instances hold no user's data, so they are not kept across a restart."""
         metrics.count_pool_request(None)
         await sweep(self._directory)
         self._directory.mkdir(mode=0o700, exist_ok=True)
@@ -79,7 +117,7 @@ class Pools:
     def ready(self) -> list[tuple[PoolSpec, int]]:
         return [(pool.spec, len(pool.ready)) for pool in self._pools.values()]
 
-    def take(self, template: str, shape: Shape) -> Warm | None:
+    def take(self, template: str, shape: Shape) -> WarmInstance | None:
         if (pool := self._pools.get((template, shape))) is None:
             metrics.count_pool_request("no_pool")
             return None
@@ -89,8 +127,8 @@ class Pools:
         return pool.ready.popleft() if pool.ready else None
 
     @contextmanager
-    def yielding(self) -> Iterator[None]:
-        """No VM begins to warm while a user waits for one."""
+    def refill_paused(self) -> Iterator[None]:
+        """Warm no new instance while a user waits for one."""
         self._launching += 1
         try:
             yield
@@ -122,7 +160,7 @@ class Pools:
         now = time.monotonic()
         return (
             not self._launching
-            and now > max(self._launched_at + _TICK_SECONDS, pool.resting_until)
+            and now > max(self._launched_at + _TICK_SECONDS, pool.retry_at)
             and _has_a_free_cpu()
             and memory.available_mib() > pool.spec.shape.memory_mib + _SPARE_MEMORY_MIB
             and not space.is_low(self._directory)
@@ -131,7 +169,7 @@ class Pools:
     async def _warm(self, pool: _Pool) -> None:
         place = self._directory / new_id("warm")
         try:
-            warm = await self._launcher.warm(place, pool.spec.template, pool.spec.shape)
+            warm = await self._start(place, pool.spec.template, pool.spec.shape)
             (pool.ready if self._pools.get(pool.spec.key) is pool else self._surplus).append(warm)
         except Exception as error:
             log.warning(
@@ -139,19 +177,37 @@ class Pools:
                 template=pool.spec.template,
                 why=loggable(error),
             )
-            pool.resting_until = time.monotonic() + _RETRY_SECONDS
+            pool.retry_at = time.monotonic() + _RETRY_SECONDS
             with suppress(OSError):
                 await recovery.erase(place)
         finally:
             pool.warming -= 1
             self._changed.set()
 
+    async def _start(self, directory: Path, template: str, shape: Shape) -> WarmInstance:
+        """Do a create's work a few times, so that the real one finds it all cached."""
+        host, settings = self._host, self._settings
+        spec = drives.instance_spec(directory, shape, datasets=False)
+        checksums = await host.built_ins.ensure_image(template)
+        manifest = host.assets.manifest(template)
+        instance, checksums = await provision.start_from_base(host, spec, template, (), checksums)
+        seconds = settings.agent_timeout_seconds
+        async with connect.first_connection(instance, settings, seconds) as agent:
+            processes = GuestProcesses(agent, manifest.user, trust.GUEST_ENVIRONMENT | manifest.env)
+            for name in (new_id("warm") for _ in range(_WARM_UP_RUNS)):
+                agent.set_identity(name, settings, self._roots.for_guest(directory))
+                with suppress(NotFoundError, ForbiddenError):
+                    await processes.run(name, Command(["sh", "-c", "echo"], timeout=60))
+            await agent.prepare_for_snapshot()
+            await instance.pause()
+            agent.link.paused = True
+            sockets = await self._network.prepare(instance.network_namespace)
+            return WarmInstance(instance, agent, sockets, checksums)
+
     async def _drop_surplus(self) -> None:
         while self._surplus:
-            warm = self._surplus.pop()
-            warm.abandon()
             with suppress(OSError):  # The next sweep tries again.
-                await recovery.erase(warm.instance.directory)
+                await self._surplus.pop().destroy()
 
 
 def _has_a_free_cpu() -> bool:

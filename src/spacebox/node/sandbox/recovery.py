@@ -1,4 +1,4 @@
-"""The sandboxes that live in a directory: taking them over, and erasing or keeping one."""
+"""Adopts the sandboxes that an earlier server left, and erases or sets aside their directories."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -40,30 +40,31 @@ HostedSandboxes = dict[str, HostedSandbox]
 async def adopted(
     directory: Path, settings: Settings, network: Network
 ) -> AsyncIterator[tuple[HostedSandboxes, NodeContext]]:
-    """Adopt the VMs in `directory`, and leave them running at the end."""
+    """Adopt the sandboxes in `directory`, and leave them running at the end."""
     directory.mkdir(mode=0o700, exist_ok=True)
-    residents: HostedSandboxes = {}
+    sandboxes: HostedSandboxes = {}
     async with asyncio.TaskGroup() as tasks:
         context = NodeContext(settings, tasks, asyncio.Queue(), network)
         try:
-            await asyncio.gather(*map(_clear_up, unfinished.all_marked(directory)))
+            await asyncio.gather(*map(_clean_up, unfinished.all_marked(directory)))
             places = [directory / each for each in ids_in(directory)]
-            await asyncio.gather(*(adopt(place, residents, context) for place in places))
-            yield residents, context
+            await asyncio.gather(*(adopt(place, sandboxes, context) for place in places))
+            yield sandboxes, context
         finally:
-            for sandbox in list(residents.values()):
-                await sandbox.let_go(UnavailableError("the server is shutting down"))
+            for sandbox in list(sandboxes.values()):
+                await sandbox.detach(UnavailableError("the server is shutting down"))
 
 
 async def suspend_all(directory: Path, settings: Settings, *, force: bool) -> list[str]:
-    """Needs no images, runtime or database: the next server learns the states from the records.
+    """Suspend every live sandbox while no server runs, and return what went wrong.
 
-    Returns what went wrong. One that can't be suspended runs on, or with `force` is stopped.
+    One that can't be suspended runs on, or with `force` is stopped. This needs no database, since
+    the next server learns the states from the records.
     """
-    problems, turns = [], asyncio.Semaphore(_SUSPENDS_AT_ONCE)
+    problems, slots = [], asyncio.Semaphore(_SUSPENDS_AT_ONCE)
 
-    async def put_away(sandbox: HostedSandbox) -> None:
-        async with turns:
+    async def suspend(sandbox: HostedSandbox) -> None:
+        async with slots:
             try:
                 await sandbox.suspend()
             except (SpaceboxError, OSError) as error:
@@ -71,18 +72,16 @@ async def suspend_all(directory: Path, settings: Settings, *, force: bool) -> li
                 if force:
                     with suppress(OSError):
                         try:
-                            await sandbox.stop(flush=True)
+                            await sandbox.stop(flush=True, reason=STOPPED_BY_DOWN)
                         except CapacityError:
-                            await sandbox.stop(flush=False)
-                        why = {"failure": STOPPED_BY_DOWN}
-                        await sandbox.note(sandbox.record.model_copy(update=why))
+                            await sandbox.stop(flush=False, reason=STOPPED_BY_DOWN)
                 else:
                     await sandbox.wait_until_thawed()
 
-    async with adopted(directory, settings, Network(None, None)) as (residents, _):
-        live = [sandbox for sandbox in residents.values() if sandbox.record.state == "live"]
-        await asyncio.gather(*map(put_away, live))
-        for sandbox_id in ids_in(directory) - residents.keys():
+    async with adopted(directory, settings, Network(None, None)) as (sandboxes, _):
+        live = [sandbox for sandbox in sandboxes.values() if sandbox.is_live]
+        await asyncio.gather(*map(suspend, live))
+        for sandbox_id in ids_in(directory) - sandboxes.keys():
             if instance := drivers.find(directory / sandbox_id):
                 problems.append(f"{sandbox_id} could not be suspended: {NO_RECORD}")
                 if force:
@@ -97,7 +96,7 @@ async def erase(place: Path) -> None:
 
 
 async def delete(place: Path) -> None:
-    """If it is cut off, the next start finishes it."""
+    """Erase it. If this is cut off, the next server finishes it."""
     with unfinished.marked(place):
         await erase(place)
 
@@ -126,14 +125,14 @@ def ids_in(directory: Path) -> set[str]:
     return {path.name for path in directory.glob("*") if is_id("sbx", path.name)}
 
 
-async def adopt(place: Path, residents: HostedSandboxes, context: NodeContext) -> None:
-    """One that can't be is left as it is: the others must still be served."""
+async def adopt(place: Path, sandboxes: HostedSandboxes, context: NodeContext) -> None:
+    """Add it to `sandboxes`. A failure is only logged, since the others must still be served."""
     try:
         if (record := Record.read(place)) is None:
             log.warning("could not adopt a sandbox", sandbox_id=place.name, why=NO_RECORD)
             return
         drivers.named(record.boot.runtime)  # A newer release may have started it.
-        sandbox = residents[place.name] = HostedSandbox(place, record, context)
+        sandbox = sandboxes[place.name] = HostedSandbox(place, record, context)
         await sandbox.adopt()
     except ValidationError:  # Its text would show the record's `env`.
         log.warning("could not adopt a sandbox", sandbox_id=place.name, why=NO_RECORD)
@@ -141,8 +140,8 @@ async def adopt(place: Path, residents: HostedSandboxes, context: NodeContext) -
         log.warning("could not adopt a sandbox", sandbox_id=place.name, why=str(error))
 
 
-async def _clear_up(place: Path) -> None:
-    """A create or a delete was cut off. If it has a record, it is whole all the same."""
+async def _clean_up(place: Path) -> None:
+    """Clean up after a create or a delete that was cut off. With a record, it is intact."""
     try:
         with suppress(ValidationError):
             if Record.read(place) is None:

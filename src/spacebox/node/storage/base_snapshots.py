@@ -27,7 +27,7 @@ from spacebox.model.sandbox.spec import Shape
 from spacebox.model.templates.builds import is_stored
 from spacebox.model.templates.built_in import canonical
 from spacebox.node.sandbox import start_command
-from spacebox.node.sandbox.bring_up import ScratchGuests
+from spacebox.node.sandbox.scratch import ScratchGuests
 from spacebox.node.storage.drives import DATASET_DRIVES, disk_in
 from spacebox.runtime.base import Runtime
 
@@ -172,7 +172,8 @@ class BaseSnapshots:
         ) as (instance, agent):
             # Nobody keeps this CA's key.
             certificate = certificates.certificate_of(certificates.new_authority())
-            await agent.initialise(str(uuid.UUID(int=0)), certificate, settings)
+            agent.set_identity(str(uuid.UUID(int=0)), settings, certificate)
+            await agent.wait_for_identity()
             processes = await start_command.start_service(agent, manifest)
             await start_command.warm_interpreter(processes, manifest)
             for index, argv in enumerate(_WARM_UP):

@@ -1,7 +1,7 @@
 """A sandbox's datasets: read-only drives, each a hard link to the one copy on the host.
 
-A base snapshot is taken with stand-ins for them, larger than any dataset. So one base serves every
-dataset: the guest never learns the true size of a drive, and its filesystem never reads past it.
+A base snapshot is taken with blank drives that are larger than any dataset. So one base serves
+every dataset: the guest never learns a drive's true size, and its filesystem never reads past it.
 """
 
 from itertools import zip_longest
@@ -45,12 +45,12 @@ def lay_out(directory: Path, mounts: Mounts, assets: Assets) -> None:
             raise NotFoundError(f"the dataset {mount.dataset} is gone", resource="dataset")
 
 
-async def mount(agent: Agent, mounts: Mounts, *, or_go_on: bool) -> None:
+async def mount(agent: Agent, mounts: Mounts, *, required: bool) -> None:
     for drive, each in zip(DATASET_DRIVES, mounts, strict=False):
         try:
             await agent.call("mount", drive=drive, path=each.path)
         except (ConflictError, ForbiddenError, InvalidRequestError, NotFoundError) as error:
-            if not or_go_on:
+            if required:
                 message = f"the dataset {each.dataset} can't be mounted: {error.message}"
                 raise InvalidRequestError(message, field="datasets") from None
             log.warning("a dataset could not be mounted", dataset=each.dataset)

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from spacebox.host.disk import space
 from spacebox.model.errors import SpaceboxError
-from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.spec import MIB
-from spacebox.node.sandbox.bring_up import ALLOWANCE_BYTES, has_stopped_itself
 from spacebox.node.sandbox.hosted import HostedSandbox
 from spacebox.node.sandbox.recovery import HostedSandboxes
+from spacebox.node.sandbox.state_machine import Phase
+from spacebox.node.storage.disk_full import ALLOWANCE_BYTES, has_paused_itself
 from spacebox.node.storage.drives import DISK
 
 _EVERY_SECONDS = 0.5
@@ -24,8 +24,8 @@ _EVERY_SECONDS = 0.5
 _NEAR_BYTES, _NEAR_SECONDS = 2048 * MIB, 0.05
 # A disk may refuse writes and still report free space, so each pause that follows soon is longer.
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1, 32
-# A write that fails changes the file's time too. So a VM can have stopped itself only if that time
-# stands still, and it is asked at these intervals afterwards.
+# A write that fails changes the file's time too. So an instance can have paused itself only if that
+# time stands still, and it is queried at these intervals afterwards.
 _ASKED_AFTER_SECONDS = (_EVERY_SECONDS / 2, 4, 32)
 
 
@@ -40,7 +40,7 @@ class _Watch:
     busy: bool = False
 
 
-async def guard(directory: Path, residents: HostedSandboxes) -> None:
+async def guard(directory: Path, sandboxes: HostedSandboxes) -> None:
     watches: dict[str, _Watch] = {}
     async with asyncio.TaskGroup() as tasks:
         while True:
@@ -48,16 +48,16 @@ async def guard(directory: Path, residents: HostedSandboxes) -> None:
             with suppress(OSError):  # A damaged disk must not end the server.
                 await _until_due(directory)
                 low, critical = space.is_low(directory), space.is_critical(directory)
-                live = [each for each in residents.values() if each.record.state == "live"]
+                live = [each for each in sandboxes.values() if each.is_live]
                 watches = {each.id: watches.get(each.id) or _Watch() for each in live}
                 for sandbox in live:
                     if not (watch := watches[sandbox.id]).busy:
                         watch.busy = True  # One instance that is slow to answer holds up no other.
-                        tasks.create_task(_look_after(sandbox, watch, low, critical))
+                        tasks.create_task(_check(sandbox, watch, low, critical))
 
 
 async def _until_due(directory: Path) -> None:
-    """Sooner than usual if a low disk goes on filling."""
+    """Sleep until the next check, which comes sooner if a low disk goes on filling."""
     if (before := space.available(directory)) > _NEAR_BYTES:
         await asyncio.sleep(_EVERY_SECONDS)
         return
@@ -69,20 +69,20 @@ async def _until_due(directory: Path) -> None:
             return
 
 
-async def _look_after(sandbox: HostedSandbox, watch: _Watch, low: bool, critical: bool) -> None:
+async def _check(sandbox: HostedSandbox, watch: _Watch, low: bool, critical: bool) -> None:
     with suppress(OSError, SpaceboxError):  # It was deleted or has failed meanwhile.
         now = time.monotonic()
-        if sandbox.waits_for_room:
+        if sandbox.phase is Phase.WAITING_FOR_DISK:
             watch.allowed_from = None
             if not low and now >= watch.resume_at:
                 watch.pause_seconds = min(2 * watch.pause_seconds, _LONGEST_PAUSE_SECONDS)
                 watch.resume_at = now + watch.pause_seconds
-                await sandbox.resume_with_room()
-        elif sandbox.state is State.RUNNING:
+                await sandbox.resume_after_disk_full()
+        elif sandbox.phase is Phase.RUNNING:
             if now > watch.resume_at:
                 watch.pause_seconds = _SHORTEST_PAUSE_SECONDS
             if await _must_pause(sandbox, watch, low, critical):
-                await sandbox.pause_for_room()
+                await sandbox.pause_for_disk()
     watch.busy = False
 
 
@@ -100,4 +100,4 @@ async def _must_pause(sandbox: HostedSandbox, watch: _Watch, low: bool, critical
     if not watch.ask_at or now < watch.ask_at[0]:
         return False
     watch.ask_at = watch.ask_at[1:]
-    return await has_stopped_itself(instance)
+    return await has_paused_itself(instance)

@@ -1,4 +1,4 @@
-"""A saved instant of a sandbox: a folder whose manifest names its files with their checksums.
+"""The folder that a suspend or a snapshot writes, and its manifest of files and checksums.
 
 Its files never change, so they are shared by hard links, and last as long as anything needs them.
 """

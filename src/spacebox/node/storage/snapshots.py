@@ -1,7 +1,7 @@
-"""A host's snapshots: taking one, and making a sandbox's directory into what one holds.
+"""Takes a node's snapshots, and installs one in a sandbox's directory.
 
-A snapshot is a saved instant (`saved.py`) with a copy of the disk, and links to all that the
-sandbox booted from. A sandbox that is given one is a suspended sandbox, and wakes like any other.
+A snapshot is a checkpoint (`snapshot_format.py`) with a copy of the disk, and links to all that the
+sandbox booted from. Installing one leaves a suspended sandbox, which wakes like any other.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ class Snapshots:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         # Few at a time, so that threads and the disk are left for other sandboxes.
-        self._turns = asyncio.Semaphore(_COPIES_AT_ONCE)
+        self._copying = asyncio.Semaphore(_COPIES_AT_ONCE)
         directory.mkdir(mode=0o700, exist_ok=True)
         for unfinished in directory.glob(".*"):
             files.remove_tree(unfinished)
@@ -41,7 +41,7 @@ class Snapshots:
     async def take(
         self, sandbox: HostedSandbox, snapshot_id: str, *, shared: bool, memory: bool
     ) -> SnapshotInfo:
-        """With `shared`, its memory is one new base for many sandboxes, not a difference."""
+        """With `shared`, flatten its memory into a new base that many sandboxes can share."""
         folder = self.folder(snapshot_id)
         if not folder.exists():
             if memory and sandbox.record.state in ("live", "suspended"):
@@ -50,7 +50,7 @@ class Snapshots:
             space.check(self._directory, size, "a copy of the sandbox's disk")
             (partial := folder.with_name(f".{folder.name}")).mkdir(mode=0o700)
             try:
-                async with self._turns:
+                async with self._copying:
                     record = sandbox.record
                     saved, resync = await _gather(sandbox, partial)
                     if not memory:
@@ -80,18 +80,18 @@ class Snapshots:
 
     async def verified(self, snapshot_id: str) -> Manifest:
         manifest = Manifest.read(folder := self.folder(snapshot_id))
-        async with self._turns:
+        async with self._copying:
             await asyncio.to_thread(manifest.verify, folder)
         return manifest
 
     async def prepare(self, snapshot_id: str, directory: Path) -> Record:
-        """All that can fail for lack of room. It changes nothing that is in use."""
+        """Copy its disk in, which may fail for lack of space. Nothing in use is changed."""
         manifest = Manifest.read(folder := self.folder(snapshot_id))
         if not manifest.has_memory:  # Otherwise it is verified as it wakes.
             await self.verified(snapshot_id)
         (incoming := directory / INCOMING_DISK).unlink(missing_ok=True)
         try:
-            async with self._turns:
+            async with self._copying:
                 await asyncio.to_thread(files.copy_sparse, folder / DISK, incoming)
                 await asyncio.to_thread(files.sync, incoming)
         except OSError:
@@ -101,19 +101,17 @@ class Snapshots:
         return manifest.record.model_copy(update={"state": state, "failure": None})
 
     def install(self, snapshot_id: str, directory: Path) -> None:
-        """After `prepare`, into a directory that has no VM."""
+        """Put its files in place. Call `prepare` first. The directory must have no instance."""
         manifest = Manifest.read(folder := self.folder(snapshot_id))
         (directory / INCOMING_DISK).replace(directory / DISK)
-        for (
-            name
-        ) in manifest.record.image_files:  # Its own may have been replaced since, or be damaged.
+        # The sandbox's own links may have been replaced since, or be damaged.
+        for name in manifest.record.image_files:
             if (directory / name).exists():
                 links.replace(folder / name, directory / name)
             else:
                 files.link_or_copy(folder / name, directory / name)
-        if (
-            folder / SYNTHETIC_IPS
-        ).exists():  # Its own may have forgotten names that the guest knows.
+        # The sandbox's own file may have forgotten names that the saved guest knows.
+        if (folder / SYNTHETIC_IPS).exists():
             files.unlink(directory / SYNTHETIC_IPS)
         _copy_network_files(folder, directory)
         files.remove_tree(suspended := directory / SUSPENDED)
@@ -145,7 +143,7 @@ async def _gather(sandbox: HostedSandbox, folder: Path) -> tuple[list[str], bool
         _copy_network_files(directory, folder)
 
     _link(sandbox.record.image_files, directory, folder)
-    if sandbox.record.state == "live":
+    if sandbox.is_live:
         async with sandbox.captured(folder) as (saved, resync):
             await asyncio.to_thread(copy_disk)
         return saved, resync

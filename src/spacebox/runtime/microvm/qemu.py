@@ -17,6 +17,7 @@ from spacebox.config.settings import Settings
 from spacebox.host import files, programs, sockets
 from spacebox.host.arch import Arch
 from spacebox.host.isolation.jail import LIBRARIES, Jailer, JailSpec
+from spacebox.host.threads import in_launch_thread
 from spacebox.model.errors import HostError
 from spacebox.model.sandbox.spec import MIB, Accelerator
 from spacebox.runtime import jailed
@@ -281,7 +282,7 @@ class Qemu:
         status = memory.stat()
         key = _BaseFile(status.st_ino, status.st_mtime_ns, status.st_blocks)
         async with self._sealing:
-            fd = self._sealed.pop(key, None) or await asyncio.to_thread(files.sealed_memory, memory)
+            fd = self._sealed.pop(key, None) or await in_launch_thread(files.sealed_memory, memory)
             self._sealed[key] = fd
             if len(self._sealed) > _SEALED_BASES:
                 os.close(self._sealed.pop(next(iter(self._sealed))))

@@ -8,13 +8,14 @@ from tests.support.in_memory.runtime import InMemoryRuntime
 
 
 def main():
-    restore, stall = InMemoryRuntime.restore, Paths.from_environment(os.environ).home / "stall"
+    start = InMemoryRuntime.start_from_base
+    stall = Paths.from_environment(os.environ).home / "stall"
 
     async def slowly(runtime, vm):
-        machine = await restore(runtime, vm)
+        machine = await start(runtime, vm)
         if stall.exists():
             await machine.pause()
         return machine
 
-    InMemoryRuntime.restore = slowly
+    InMemoryRuntime.start_from_base = slowly
     host.main()
