@@ -50,7 +50,7 @@ async def serving(paths: Paths, node: Node, executor: OperationExecutor) -> Asyn
     """Answer backups for as long as the body runs."""
 
     async def take(sandbox_id: str, snapshot_id: str) -> None:
-        async with executor.turn(sandbox_id):
+        async with executor.lock(sandbox_id):
             await node.snapshot(sandbox_id, snapshot_id, shared=False, memory=True)
 
     async def accept(listener: socket.socket) -> None:

@@ -1,11 +1,13 @@
 """Operations: the lifecycle requests that control has accepted."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
 from spacebox.model.sandbox.lifecycle import Action
 
 OperationState = Literal["queued", "running", "succeeded", "failed"]
+# Why the server started an operation that no user asked for.
+Trigger = Literal["timer", "failed_suspend", "use", "drain"]
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,49 @@ class IdempotencyKey:
     fingerprint: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Arguments:
+    """An operation's payload. It is stored as JSON, so give each new field a default."""
+
+    trigger: Trigger | None = None
+    # Set when it is claimed, so that a suspend that fails can leave the sandbox paused again.
+    was_paused: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class SnapshotArguments(Arguments):
+    snapshot_id: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointArguments(SnapshotArguments):
+    memory: bool = True
+    # How many of the sandbox's periodic snapshots to keep afterwards.
+    keep: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForkArguments(SnapshotArguments):
+    sandbox_ids: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RollbackArguments(SnapshotArguments):
+    wake: bool
+
+
+# Every other action takes plain `Arguments`.
+ARGUMENT_TYPES: dict[Action, type[Arguments]] = {
+    Action.CHECKPOINT: CheckpointArguments,
+    Action.FORK: ForkArguments,
+    Action.ROLLBACK: RollbackArguments,
+}
+NO_ARGUMENTS = Arguments()
+
+A = TypeVar("A", bound=Arguments)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Operation:
     id: str
     organization_id: str
@@ -29,13 +73,18 @@ class Operation:
     completed_at: float | None = None
     result: dict[str, Any] | None = None
     error: dict[str, Any] | None = None
-    arguments: dict[str, Any] = field(default_factory=dict)
+    arguments: Arguments = NO_ARGUMENTS
     runner: str | None = None
     attempt: int = 0
 
     @property
     def done(self) -> bool:
         return self.completed_at is not None
+
+    def arguments_as(self, kind: type[A]) -> A:
+        """For a caller that knows which action this is."""
+        assert isinstance(self.arguments, kind)
+        return self.arguments
 
 
 @dataclass(frozen=True)

@@ -131,9 +131,7 @@ def test_a_lost_node_s_operations_can_record_nothing_more(world):
     world.suspend(saved, "a")
 
     def begin(tx, sandbox, action):
-        return operations.claim(
-            tx, operations.enqueue(tx, world.owner, sandbox.id, action, {}), "us"
-        )
+        return operations.claim(tx, operations.enqueue(tx, world.owner, sandbox.id, action), "us")
 
     suspending, waking = (
         world.do(begin, unsaved, Action.SUSPEND),

@@ -4,7 +4,7 @@ from spacebox.control.accounts.audit import record_for_operator
 from spacebox.control.cluster.scheduler import node_lost
 from spacebox.control.operations import outcomes
 from spacebox.model.errors import OperationFailedError
-from spacebox.model.operations import Operation
+from spacebox.model.operations import Operation, SnapshotArguments
 from spacebox.model.records import Sandbox
 from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
 from spacebox.store.database import Transaction
@@ -66,7 +66,9 @@ def _interrupt(tx: Transaction, operation: Operation) -> list[str]:
     outcomes.fail(tx, operation, OperationFailedError(why, reason="node_lost"))
     if operation.action not in (Action.CHECKPOINT, Action.FORK):
         return []
-    snapshot = snapshots.get(tx, snapshot_id := operation.arguments["snapshot_id"])
+    snapshot = snapshots.get(
+        tx, snapshot_id := operation.arguments_as(SnapshotArguments).snapshot_id
+    )
     if operation.action is Action.FORK:
         snapshots.change(tx, snapshot_id, state="deleting")
     elif snapshot and snapshot.state == "creating":

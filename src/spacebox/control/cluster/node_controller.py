@@ -18,6 +18,7 @@ from spacebox.control.operations.queue import enqueue_operation
 from spacebox.control.sandboxes.activity import Activity
 from spacebox.control.sandboxes.placement import Hosting
 from spacebox.model.errors import CapacityError, OutageError, SpaceboxError
+from spacebox.model.operations import Arguments
 from spacebox.model.records import Sandbox
 from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
 from spacebox.store.database import Database, Transaction
@@ -27,6 +28,7 @@ from spacebox.store.queries.cluster.placements import PlacedSandbox
 
 log = structlog.get_logger()
 
+_FOR_DRAIN = Arguments(trigger="drain")
 _ROUND_SECONDS = 1
 _MOVES_PER_NODE = 4
 _RETRY_SECONDS = 30
@@ -143,7 +145,7 @@ class NodeController:
             if sandbox is None or operations.unfinished(tx, sandbox.id):
                 return False
             if action := choose(tx, sandbox):
-                enqueue_operation(tx, sandbox.organization_id, sandbox.id, action, trigger="drain")
+                enqueue_operation(tx, sandbox.organization_id, sandbox.id, action, _FOR_DRAIN)
             return action is not None
 
         if await self.database.write(accept):

@@ -17,7 +17,7 @@ from structlog.contextvars import bind_contextvars
 
 from spacebox.control.accounts import quotas
 from spacebox.control.network.policies import Policies
-from spacebox.control.operations import outcomes
+from spacebox.control.operations import outcomes, reconcile
 from spacebox.control.operations.failures import explain
 from spacebox.control.operations.notifier import Notifier, progress_of
 from spacebox.control.sandboxes import halts
@@ -29,16 +29,15 @@ from spacebox.control.templates import releases
 from spacebox.model.errors import NotFoundError, OutageError, SpaceboxError
 from spacebox.model.network.rules import EgressConfig
 from spacebox.model.node import Node
-from spacebox.model.operations import Operation
+from spacebox.model.operations import Operation, RollbackArguments
 from spacebox.model.records import Sandbox
 from spacebox.model.sandbox import lifecycle
 from spacebox.model.sandbox.lifecycle import Action, State, Step
-from spacebox.model.sandbox.spec import BootInfo, SandboxReport
+from spacebox.model.sandbox.spec import BootInfo
 from spacebox.store.database import Database, Transaction
-from spacebox.store.queries import audit, operations, sandboxes, sessions
+from spacebox.store.queries import operations, sandboxes, sessions
 from spacebox.store.queries.cluster import placements
 from spacebox.util.redaction import loggable
-from spacebox.util.text import storable
 
 log = structlog.get_logger()
 
@@ -49,10 +48,10 @@ _WAKING = (lifecycle.RESTORE, lifecycle.START)
 @dataclass(frozen=True)
 class _Claim:
     operation: Operation
-    # None if it changes no state, or if the operation ended as soon as it was looked at.
+    # None if the operation changes no state, or ended when it was claimed.
     work: tuple[Sandbox, Step] | None = None
     # It asks for a running sandbox, and the database says that there is one.
-    seems_met: bool = False
+    already_running: bool = False
 
 
 class OperationExecutor:
@@ -78,26 +77,26 @@ class OperationExecutor:
         self._snapshot_executor = snapshot_executor
         self._activity = activity
         self._tasks = tasks
-        self._lanes: dict[str, asyncio.Task[None]] = {}
+        self._workers: dict[str, asyncio.Task[None]] = {}
         self._scheduled: set[str] = set()
-        self._turns = WeakValueDictionary[str, asyncio.Lock]()
+        self._locks = WeakValueDictionary[str, asyncio.Lock]()
         self._cancelled = False
 
     @property
     def idle(self) -> bool:
-        return not self._lanes
+        return not self._workers
 
-    def turn(self, sandbox_id: str) -> asyncio.Lock:
+    def lock(self, sandbox_id: str) -> asyncio.Lock:
         """While it is held, this server runs none of the sandbox's operations."""
-        return self._turns.setdefault(sandbox_id, asyncio.Lock())
+        return self._locks.setdefault(sandbox_id, asyncio.Lock())
 
     def schedule(self, sandbox_id: str) -> None:
         """Run the sandbox's unfinished operations, then bring its state in line with the node's."""
         self._scheduled.add(sandbox_id)
-        if sandbox_id not in self._lanes and not self._cancelled:
-            # It is the server's, and outlasts whichever request has caused it.
-            self._lanes[sandbox_id] = self._tasks.create_task(
-                self._lane(sandbox_id), context=Context()
+        if sandbox_id not in self._workers and not self._cancelled:
+            # A fresh context, since the worker outlives the request that scheduled it.
+            self._workers[sandbox_id] = self._tasks.create_task(
+                self._work(sandbox_id), context=Context()
             )
 
     async def recover(self) -> None:
@@ -106,21 +105,23 @@ class OperationExecutor:
         reports = {report.id: report for report in await self._node.reports()}
         for sandbox_id in reports.keys() - states.keys():
             if reports[sandbox_id].state not in lifecycle.WITHOUT_VM:
-                await self._put_away_unknown(sandbox_id)
+                await self._suspend_unknown(sandbox_id)
         for report in reports.values():
             if report.state not in lifecycle.WITHOUT_VM:
                 await self._policies.enforce(report.id)
             elif report.state is not states.get(report.id, report.state):
-                # It was put away while no server ran, which is no idleness of its own.
+                # It was halted while no server ran, which must not count as idle time.
                 self._activity.note_use(report.id, "command")
         for sandbox_id in states.keys() - busy:
-            await self._database.write_unsynced(_reconcile, sandbox_id, reports.get(sandbox_id))
+            await self._database.write_unsynced(
+                reconcile.apply, sandbox_id, reports.get(sandbox_id)
+            )
         for sandbox_id in busy:
             self.schedule(sandbox_id)
         await self._snapshot_executor.collect()
 
-    async def _put_away_unknown(self, sandbox_id: str) -> None:
-        """All of it is kept: the database may be the one that is wrong."""
+    async def _suspend_unknown(self, sandbox_id: str) -> None:
+        """Nothing is deleted, since the database may be the one that is wrong."""
         log.warning("suspending a sandbox that the database does not know", sandbox_id=sandbox_id)
         try:
             await self._node.suspend(sandbox_id)
@@ -135,50 +136,53 @@ class OperationExecutor:
 
     def cancel(self) -> None:
         self._cancelled = True
-        for lane in self._lanes.values():
-            lane.cancel()
+        for worker in self._workers.values():
+            worker.cancel()
 
-    async def _lane(self, sandbox_id: str) -> None:
+    async def _work(self, sandbox_id: str) -> None:
         bind_contextvars(sandbox_id=sandbox_id)
         try:
             while sandbox_id in self._scheduled:
                 self._scheduled.remove(sandbox_id)
                 try:
-                    await self._catch_up(sandbox_id)
+                    await self._run_queue(sandbox_id)
                 except Exception as error:  # The work is still queued in the database.
-                    tell = log.warning if isinstance(error, OutageError) else log.exception
-                    tell("operations are held up", sandbox_id=sandbox_id, why=loggable(error))
+                    report = log.warning if isinstance(error, OutageError) else log.exception
+                    report("operations are held up", sandbox_id=sandbox_id, why=loggable(error))
                     self._scheduled.add(sandbox_id)
                     await asyncio.sleep(_RETRY_SECONDS)
         finally:
-            del self._lanes[sandbox_id]
+            del self._workers[sandbox_id]
 
-    async def _catch_up(self, sandbox_id: str) -> None:
+    async def _run_queue(self, sandbox_id: str) -> None:
         write = self._database.write_unsynced
         while isinstance(claim := await write(self._claim_next, sandbox_id), _Claim):
             self._notifier.announce(sandbox_id, progress_of(claim.operation.id))
             if claim.work:
-                async with self.turn(sandbox_id):
+                async with self.lock(sandbox_id):
                     await self._run(claim.operation, *claim.work)
                 if claim.work[1].after in (*lifecycle.WITHOUT_VM, State.DELETED):
                     self._notifier.announce(ROOM)
                 if claim.work[0].config.snapshot_id or claim.work[1] is lifecycle.ROLL_BACK:
-                    await self._snapshot_executor.collect()  # It may have been waiting for us.
-            elif claim.seems_met:
+                    await self._snapshot_executor.collect()  # Its snapshot may now be deletable.
+            elif claim.already_running:
                 await self._confirm_running(claim.operation)
             elif not claim.operation.done:
-                async with self.turn(sandbox_id):
+                async with self.lock(sandbox_id):
                     await self._run_in_place(claim.operation)
             self._notifier.announce(sandbox_id, claim.operation.id, progress_of(claim.operation.id))
         if claim:
             report = await self._node.report(sandbox_id)
-            if report is None or _differs(report, claim):
-                await write(_reconcile_unless_changed, claim, report)
+            if report is None or reconcile.differs(report, claim):
+                await write(reconcile.apply_unless_changed, claim, report)
         self._notifier.announce(sandbox_id)
         self._activity.note_changes([sandbox_id])
 
     def _claim_next(self, tx: Transaction, sandbox_id: str) -> _Claim | Sandbox | None:
-        """With nothing queued, the sandbox. None if another replica is at work on the queue."""
+        """Claim the next operation and store its `during` state.
+
+        Returns the sandbox if nothing is queued, and None if another replica is running the queue.
+        """
         sandbox = sandboxes.get(tx, sandbox_id)
         if not (queue := operations.unfinished(tx, sandbox_id)):
             return sandbox
@@ -189,25 +193,26 @@ class OperationExecutor:
         ):
             return None
         state = sandbox.state if sandbox else State.DELETED
-        noted = {"was_paused": True} if state is State.PAUSED else {}
-        operation = operations.claim(tx, queue[0], self._server_id, **noted)
+        operation = operations.claim(tx, queue[0], self._server_id, is_paused=state is State.PAUSED)
         if operation.action not in lifecycle.TRANSITIONS:
             return _Claim(operation)
         try:
-            if sandbox and "trigger" in operation.arguments:
+            if sandbox and operation.arguments.trigger:
                 halts.check_still_wanted(operation, self._activity.up_to_date(sandbox))
             step = lifecycle.step(operation.action, state)
             if step is None and operation.action is Action.PAUSE and sandbox and sandbox.failure:
-                step = lifecycle.PAUSE  # It was paused for room, and must not resume by itself now.
+                step = lifecycle.PAUSE  # The node paused it, and must not resume it by itself now.
             if sandbox:
-                halts.note(tx, operation, sandbox)
+                halts.record_halted_by(tx, operation, sandbox)
             if sandbox and sandbox.placement.displaced and step not in _WAKING:
-                placements.change(tx, sandbox_id, displaced=False)  # Its owner wants otherwise.
+                placements.change(tx, sandbox_id, displaced=False)  # So it won't wake by itself.
             if step is None and state is State.RUNNING:
-                return _Claim(operation, seems_met=True)
+                return _Claim(operation, already_running=True)
             if sandbox is None or step is None:
                 return _Claim(outcomes.succeed(tx, operation, state, changed=False))
-            needs_vm = step.after is State.RUNNING or operation.arguments.get("wake")
+            needs_vm = step.after is State.RUNNING or (
+                step is lifecycle.ROLL_BACK and operation.arguments_as(RollbackArguments).wake
+            )
             if needs_vm and state in lifecycle.WITHOUT_VM:
                 quotas.check_vm(tx, sandbox.organization_id, sandbox.config.shape)
                 make_room(tx, self._hosting, sandbox, cold=step is lifecycle.START)
@@ -236,22 +241,23 @@ class OperationExecutor:
             report = await self._node.report(sandbox.id)
 
             def fail(tx: Transaction) -> None:
-                _reconcile(tx, sandbox.id, report, error.message)
+                reconcile.apply(tx, sandbox.id, report, error.message)
                 _fail(tx, operation, error)
 
             await self._database.write(fail)
         else:
 
             def succeed(tx: Transaction) -> None:
-                created_from = sandbox.config.snapshot_id if step is lifecycle.CREATE else None
-                if snapshot_id := operation.arguments.get("snapshot_id", created_from):
-                    inherit_sessions(tx, sandbox.id, snapshot_id)
+                if step is lifecycle.CREATE and sandbox.config.snapshot_id:
+                    inherit_sessions(tx, sandbox.id, sandbox.config.snapshot_id)
+                if isinstance(operation.arguments, RollbackArguments):
+                    inherit_sessions(tx, sandbox.id, operation.arguments.snapshot_id)
                 if step is lifecycle.RESUME:
                     halts.renew_ended_lifetime(tx, sandbox)
                 sandboxes.set_state(tx, sandbox.id, after, boot=boot)
                 outcomes.succeed(tx, operation, after, changed=True, boot=boot)
 
-            # If a power cut loses this, the operation runs again. Only a rollback would do harm so.
+            # If a power cut loses this, the operation runs again. That harms only a rollback.
             harmless = step is not lifecycle.ROLL_BACK
             await (self._database.write_unsynced if harmless else self._database.write)(succeed)
 
@@ -265,7 +271,7 @@ class OperationExecutor:
         except SpaceboxError:
             report = await self._node.report(sandbox_id)
             if report is None or report.state is not State.RUNNING:
-                await self._database.write_unsynced(_reconcile, sandbox_id, report)
+                await self._database.write_unsynced(reconcile.apply, sandbox_id, report)
                 return
         await self._database.write_unsynced(
             lambda tx: outcomes.succeed(tx, operation, State.RUNNING, changed=False)
@@ -290,6 +296,7 @@ class OperationExecutor:
             await self._database.write_unsynced(_succeed_in_place, operation, result)
 
     async def _perform(self, operation: Operation, sandbox: Sandbox, step: Step) -> BootInfo | None:
+        """Have the node do the work of one step."""
         match step:
             case lifecycle.CREATE:
                 if sandbox.config.snapshot_id:
@@ -306,17 +313,7 @@ class OperationExecutor:
             case lifecycle.RESTORE:
                 return await self._bring_up(sandbox, self._node.restore)
             case lifecycle.ROLL_BACK:
-                if wake := operation.arguments["wake"]:
-                    await self._node.check_room(sandbox.config.shape)
-                await self._node.roll_back(
-                    sandbox.id, operation.arguments["snapshot_id"], must_wake=wake
-                )
-                if wake:
-                    report = await self._node.report(sandbox.id)
-                    asleep = report and report.state is State.SUSPENDED
-                    return await self._bring_up(
-                        sandbox, self._node.restore if asleep else self._node.start
-                    )
+                return await self._roll_back(sandbox, operation.arguments_as(RollbackArguments))
             case lifecycle.SUSPEND:
                 await self._node.suspend(sandbox.id)
             case lifecycle.PAUSE:
@@ -330,6 +327,16 @@ class OperationExecutor:
                 await self._node.delete(sandbox.id)
                 await self._snapshot_executor.drop_periodic(sandbox.id)
         return None
+
+    async def _roll_back(self, sandbox: Sandbox, arguments: RollbackArguments) -> BootInfo | None:
+        if arguments.wake:
+            await self._node.check_room(sandbox.config.shape)
+        await self._node.roll_back(sandbox.id, arguments.snapshot_id, must_wake=arguments.wake)
+        if not arguments.wake:
+            return None
+        report = await self._node.report(sandbox.id)
+        has_memory = report and report.state is State.SUSPENDED
+        return await self._bring_up(sandbox, self._node.restore if has_memory else self._node.start)
 
     async def _explain_unknown_template(self, sandbox: Sandbox) -> None:
         config = sandbox.config
@@ -356,7 +363,7 @@ class OperationExecutor:
 
 
 def _fail(tx: Transaction, operation: Operation, error: SpaceboxError) -> Operation:
-    if not error.retryable:  # To wake it unasked again would be no use.
+    if not error.retryable:  # Another automatic wake would fail too.
         placements.change(tx, operation.sandbox_id, displaced=False)
     return outcomes.fail(tx, operation, error)
 
@@ -364,36 +371,3 @@ def _fail(tx: Transaction, operation: Operation, error: SpaceboxError) -> Operat
 def _succeed_in_place(tx: Transaction, operation: Operation, result: dict[str, Any]) -> None:
     state = sandboxes.state_of(tx, operation.sandbox_id) or State.DELETED
     outcomes.succeed(tx, operation, state, changed=True, **result)
-
-
-def _reconcile_unless_changed(tx: Transaction, seen: Sandbox, report: SandboxReport | None) -> None:
-    """The report may be older than an operation that another replica has run since."""
-    now = sandboxes.get(tx, seen.id)
-    if now and (now.updated_at, now.placement) == (seen.updated_at, seen.placement):
-        _reconcile(tx, seen.id, report)
-
-
-def _reconcile(
-    tx: Transaction,
-    sandbox_id: str,
-    report: SandboxReport | None,
-    if_missing: str = "its host has no disk for it",
-) -> None:
-    sandbox = sandboxes.get(tx, sandbox_id)
-    if sandbox is None or (report is None and sandbox.state is State.FAILED):
-        return
-    report = report or SandboxReport(sandbox_id, State.FAILED, if_missing)
-    if _differs(report, sandbox):
-        if report.failure == lifecycle.STOPPED_BY_DOWN and sandbox.halted_by != "user":
-            sandboxes.set_halted_by(tx, sandbox_id, "shutdown")
-        sandboxes.set_state(tx, sandbox_id, report.state, failure=report.failure)
-        what = sandbox.organization_id, "sandbox.found"
-        audit.record(tx, *what, sandbox_id=sandbox_id, state=report.state)
-    elif sandbox.halted_by and report.state is State.RUNNING:  # It ran on through an upgrade.
-        sandboxes.set_halted_by(tx, sandbox_id, None)
-
-
-def _differs(report: SandboxReport, sandbox: Sandbox) -> bool:
-    return report.state is not sandbox.state or storable(report.failure or "") != (
-        sandbox.failure or ""
-    )

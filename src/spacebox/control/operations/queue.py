@@ -15,7 +15,15 @@ from spacebox.model.errors import (
     RateLimitedError,
     error_for,
 )
-from spacebox.model.operations import IdempotencyKey, Operation, OperationEvent
+from spacebox.model.operations import (
+    NO_ARGUMENTS,
+    Arguments,
+    ForkArguments,
+    IdempotencyKey,
+    Operation,
+    OperationEvent,
+    SnapshotArguments,
+)
 from spacebox.model.sandbox.lifecycle import Action
 from spacebox.store.database import Database, Transaction, after_commit
 from spacebox.store.queries import audit, idempotency, operations, sandboxes
@@ -27,26 +35,30 @@ _RECHECK_SECONDS = 60
 
 
 def enqueue_operation(
-    tx: Transaction, organization_id: str, sandbox_id: str, action: Action, **arguments: Any
+    tx: Transaction,
+    organization_id: str,
+    sandbox_id: str,
+    action: Action,
+    arguments: Arguments = NO_ARGUMENTS,
 ) -> Operation:
     owned_sandbox(tx, organization_id, sandbox_id)
     queue = operations.unfinished(tx, sandbox_id)
     waking = queue[-1] if action is Action.WAKE and queue and queue[-1].action is action else None
-    # A wake by use may be refused where a user's own would not be.
-    if waking and ("trigger" in arguments or "trigger" not in waking.arguments):
+    # Join a wake that is queued. A user's wake can't join one by use, which may be refused.
+    if waking and (arguments.trigger or not waking.arguments.trigger):
         return waking
     queued = len(queue)
     if queued >= MAX_QUEUED_OPERATIONS + (action is Action.DELETE):
         raise RateLimitedError(f"the sandbox already has {queued} operations queued")
     operation = operations.enqueue(tx, organization_id, sandbox_id, action, arguments)
-    audit_operation(
-        tx, operation, **{name: arguments.get(name) for name in ("snapshot_id", "sandbox_ids")}
-    )
+    snapshot_id = arguments.snapshot_id if isinstance(arguments, SnapshotArguments) else None
+    children = arguments.sandbox_ids if isinstance(arguments, ForkArguments) else None
+    audit_operation(tx, operation, snapshot_id=snapshot_id, sandbox_ids=children)
     return operation
 
 
 def replayed_operation(tx: Transaction, once: IdempotencyKey | None) -> Operation | None:
-    """What this request led to when it was first sent."""
+    """Return the operation that this request started when it was first sent, if any."""
     earlier = idempotency.lookup(tx, once)
     return operations.get(tx, earlier) if earlier else None
 
@@ -70,8 +82,9 @@ class OperationQueue:
                 return earlier
             operation = accept(tx)
             idempotency.record(tx, once, operation.id)
-            children = operation.arguments.get("sandbox_ids", ())
-            self.run_after_commit(tx, [operation.sandbox_id, *children])
+            self.run_after_commit(tx, [operation.sandbox_id])
+            if isinstance(operation.arguments, ForkArguments):
+                self.run_after_commit(tx, operation.arguments.sandbox_ids)
             return operation
 
         accepted = await self._database.write(accept_once)
@@ -118,12 +131,11 @@ class OperationQueue:
                 yield event
 
     async def history(self, sandbox_id: str, position: int) -> AsyncIterator[Operation]:
-        """Each of its operations from that position on, as it is accepted, until it is deleted."""
+        """Yield the sandbox's operations from `position` on, until it is deleted."""
 
         def read(tx: Transaction) -> tuple[list[Operation], bool]:
-            return operations.from_position(tx, sandbox_id, position, 100), not sandboxes.state_of(
-                tx, sandbox_id
-            )
+            is_deleted = not sandboxes.state_of(tx, sandbox_id)
+            return operations.from_position(tx, sandbox_id, position, 100), is_deleted
 
         while found := (
             await self._notifier.eventually(sandbox_id, partial(self._database.read, read), any)

@@ -68,7 +68,7 @@ class Access:
     async def wake_for(self, sandbox: Sandbox, use: Use) -> None:
         """Begin to wake it, if this use may."""
         if will_wake(sandbox, use, PREFERS_WAKE.get()):
-            await self._sandboxes.act_unasked(sandbox, Action.WAKE, "use")
+            await self._sandboxes.trigger(sandbox, Action.WAKE, "use")
 
     def reconnector(
         self, sandbox: Sandbox, use: Use, *, blocking: bool
@@ -129,7 +129,7 @@ class Access:
     async def _until_running(self, sandbox: Sandbox, use: Use) -> None:
         owner = sandbox.organization_id
         if will_wake(sandbox, use, PREFERS_WAKE.get()):
-            waking = await self._sandboxes.act_unasked(sandbox, Action.WAKE, "use")
+            waking = await self._sandboxes.trigger(sandbox, Action.WAKE, "use")
             waking = await self._operations.get(owner, waking.id, READY_WAIT_SECONDS)
             if cause := waking.error:
                 raise error_for(cause["code"], cause["message"], cause["details"])

@@ -196,7 +196,7 @@ class Creation:
     def _enqueue_create(self, tx: Transaction, sandbox: Sandbox, resolved: _Resolved) -> Operation:
         """Queue the create, and store the policy and the start command's session with it."""
         config, now = sandbox.config, sandbox.created_at
-        operation = operations.enqueue(tx, sandbox.organization_id, sandbox.id, Action.CREATE, {})
+        operation = operations.enqueue(tx, sandbox.organization_id, sandbox.id, Action.CREATE)
         details = {"template": config.template, "snapshot_id": config.snapshot_id}
         audit_operation(tx, operation, **details, **asdict(config.shape))
         if resolved.policy:

@@ -1,8 +1,4 @@
-"""Who halted a sandbox, and what the server may therefore do to it unasked.
-
-An operation that no user asked for has a `trigger`:
-"timer", "failed_suspend", "use" or "drain".
-"""
+"""Who halted a sandbox, and so what the server may do to it without a request."""
 
 import time
 from dataclasses import replace
@@ -20,13 +16,13 @@ _HALTING = (Action.PAUSE, Action.SUSPEND, Action.STOP, Action.KILL, Action.ROLLB
 
 
 def paused_by_host(sandbox: Sandbox) -> bool:
-    """For lack of disk, which waking it would only make worse."""
+    """Whether the node paused it for lack of disk space, which waking it would make worse."""
     return sandbox.state is State.PAUSED and sandbox.failure == PAUSED_FOR_DISK_SPACE
 
 
 def check_still_wanted(operation: Operation, sandbox: Sandbox) -> None:
-    """A user's operation, or a use, may have come between the decision and its turn."""
-    trigger = operation.arguments.get("trigger")
+    """Fail a triggered operation if a request or a use has overtaken it while it was queued."""
+    trigger = operation.arguments.trigger
     if trigger == "use" and sandbox.state is not State.RUNNING:
         users_own = sandbox.halted_by == "user" and not sandbox.lifetime.idle.has_wake_policy
         if users_own or paused_by_host(sandbox) or sandbox.state is State.STOPPED:
@@ -39,17 +35,17 @@ def check_still_wanted(operation: Operation, sandbox: Sandbox) -> None:
             raise ConflictError(message, reason=NOT_DUE)
 
 
-def note(tx: Transaction, operation: Operation, sandbox: Sandbox) -> None:
+def record_halted_by(tx: Transaction, operation: Operation, sandbox: Sandbox) -> None:
     """A user's request counts even if the server has already done the same."""
     if operation.action not in _HALTING:
         return
-    if "trigger" not in operation.arguments:
+    if operation.arguments.trigger is None:
         sandboxes.set_halted_by(tx, sandbox.id, "user")
     elif sandbox.state is State.RUNNING:
         sandboxes.set_halted_by(tx, sandbox.id, "timer")
 
 
 def renew_ended_lifetime(tx: Transaction, sandbox: Sandbox) -> None:
-    """For a resume. If its lifetime ended during the pause, it would be deleted at once."""
+    """Restart a lifetime that ended during a pause, or the resumed sandbox would be deleted."""
     if (end := sandbox.lifetime.end(sandbox.clocks)) and end <= (now := time.time()):
         sandboxes.set_clocks(tx, sandbox.id, replace(sandbox.clocks, woke=now))

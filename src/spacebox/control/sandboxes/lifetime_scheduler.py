@@ -130,12 +130,12 @@ class LifetimeScheduler:
 
     async def _carry_out(self, sandbox: Sandbox, action: Action, watch: _Watch) -> None:
         owner = sandbox.organization_id
-        operation = await self._sandboxes.act_unasked(sandbox, action, "timer")
+        operation = await self._sandboxes.trigger(sandbox, action, "timer")
         error = (await self._operations.get(owner, operation.id, _RETRY_SECONDS)).error
         if error and error["details"].get("reason") != NOT_DUE:
             watch.resting_until = time.time() + _RETRY_SECONDS
             if action is Action.SUSPEND:  # For lack of disk, as a rule. It must still not run on.
-                await self._sandboxes.act_unasked(sandbox, Action.PAUSE, "failed_suspend")
+                await self._sandboxes.trigger(sandbox, Action.PAUSE, "failed_suspend")
 
     async def _sample(self, sandbox: Sandbox, watch: _Watch) -> float:
         """Ask what the guest has been doing, if it is time to. Returns when to ask next."""

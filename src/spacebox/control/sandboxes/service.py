@@ -19,7 +19,7 @@ from spacebox.model.errors import (
 from spacebox.model.network.policy import NetworkPolicy
 from spacebox.model.network.traffic import Counters
 from spacebox.model.node import Node
-from spacebox.model.operations import IdempotencyKey, Operation
+from spacebox.model.operations import Arguments, IdempotencyKey, Operation, Trigger
 from spacebox.model.records import Sandbox, SandboxFilter
 from spacebox.model.sandbox.lifecycle import Action, not_running
 from spacebox.model.sandbox.lifetime import Lifetime
@@ -54,11 +54,10 @@ class Sandboxes:
             lambda tx: enqueue_operation(tx, organization_id, sandbox_id, action), once
         )
 
-    async def act_unasked(self, sandbox: Sandbox, action: Action, trigger: str) -> Operation:
-        """`control/sandboxes/halts.py` says what each trigger means."""
-        owner = sandbox.organization_id
+    async def trigger(self, sandbox: Sandbox, action: Action, trigger: Trigger) -> Operation:
+        owner, arguments = sandbox.organization_id, Arguments(trigger=trigger)
         return await self._operations.accept(
-            lambda tx: enqueue_operation(tx, owner, sandbox.id, action, trigger=trigger), None
+            lambda tx: enqueue_operation(tx, owner, sandbox.id, action, arguments), None
         )
 
     async def keep_halted(self, sandbox: Sandbox) -> None:
@@ -73,7 +72,7 @@ class Sandboxes:
     async def delete_page(
         self, organization_id: str, last: str | None, limit: int, search: SandboxFilter
     ) -> tuple[list[Operation], str | None]:
-        """Also returns the last id that it came to, if there are more."""
+        """Delete one page of matches. Also returns the last id, if there are more."""
 
         def accept(tx: Transaction) -> tuple[list[Operation], str | None]:
             found = sandboxes.page(
@@ -98,7 +97,7 @@ class Sandboxes:
         lifetime: Callable[[Lifetime], Lifetime] | None = None,
         action: Action = Action.UPDATE,
     ) -> Operation:
-        """A policy waits in no queue: it binds open connections by the time that this returns.
+        """A new policy skips the queue, and applies to open connections once this returns.
 
         With `expected_policies`, nothing changes unless the policy has one of those digests.
         """
@@ -124,7 +123,7 @@ class Sandboxes:
     async def set_timeout(
         self, organization_id: str, sandbox_id: str, seconds: float, once: IdempotencyKey | None
     ) -> None:
-        """It restarts the clock, and wakes nothing."""
+        """Set the idle timeout and restart its clock, without waking the sandbox."""
 
         def change(before: Lifetime) -> Lifetime:
             if (stage := before.idle.timeout) is None:
@@ -161,13 +160,13 @@ class Sandboxes:
         )
 
     async def get_any(self, sandbox_id: str) -> Sandbox:
-        """For a caller who has shown a token of this very sandbox's."""
+        """Read a sandbox of any organization, for a caller who has shown its token."""
         if sandbox := await self._database.read(sandboxes.get, sandbox_id):
             return sandbox
         raise NotFoundError("there is no such sandbox", resource="sandbox")
 
     async def reachable_ids(self) -> list[str]:
-        """Of every organization: all that have a VM, and as many again that sleep."""
+        """Return the ids of all live sandboxes, and of as many again that sleep."""
         return await self._database.read(sandboxes.newest_ids, 2 * self._settings.max_sandboxes)
 
     async def page(

@@ -21,7 +21,7 @@ from spacebox.model.errors import (
     UnavailableError,
 )
 from spacebox.model.node import Node
-from spacebox.model.operations import Operation
+from spacebox.model.operations import CheckpointArguments, ForkArguments, Operation
 from spacebox.model.records import Sandbox, SnapshotContext
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.spec import SnapshotInfo
@@ -44,31 +44,30 @@ class SnapshotExecutor:
     _collecting: asyncio.Lock = attrs.field(init=False, factory=asyncio.Lock)
 
     async def checkpoint(self, operation: Operation) -> dict[str, Any]:
+        arguments = operation.arguments_as(CheckpointArguments)
         try:
-            await self._take(operation, shared=False)
+            await self._take(operation, arguments.snapshot_id, memory=arguments.memory)
         finally:
-            if keep := operation.arguments["keep"]:
-                await self._database.write_unsynced(
-                    snapshots.expire_periodic, operation.sandbox_id, keep
-                )
-                await self.collect()
-        return {"snapshot_id": operation.arguments["snapshot_id"]}
+            if arguments.keep:
+                await self.drop_periodic(operation.sandbox_id, arguments.keep)
+        return {"snapshot_id": arguments.snapshot_id}
 
     async def fork(self, operation: Operation) -> dict[str, Any]:
-        """The children's own creates are queued already, and wait for the snapshot."""
-        snapshot_id, problem = operation.arguments["snapshot_id"], None
+        """Take the snapshot that the children's creates are waiting for, and wait for those."""
+        arguments = operation.arguments_as(ForkArguments)
+        snapshot_id, problem = arguments.snapshot_id, None
         try:
-            await self._take(operation, shared=True)
+            await self._take(operation, snapshot_id, shared=True)
         except OutageError:
             raise
         except SpaceboxError as error:
             problem = error
         results = []
-        for child_id in operation.arguments["sandbox_ids"]:
+        for child_id in arguments.sandbox_ids:
             child = await self._created(child_id)
             state, failure = (child.state, child.failure) if child else (State.DELETED, None)
             results.append({"sandbox_id": child_id, "state": state, "error": failure})
-        await self._settle(
+        await self._record(
             snapshot_id, lambda tx: snapshots.change(tx, snapshot_id, state="deleting")
         )
         await self.collect()
@@ -87,7 +86,7 @@ class SnapshotExecutor:
             raise OperationFailedError(f"the snapshot could not be taken: {snapshot.failure}")
 
     async def collect(self) -> None:
-        """In a cluster it is left to the leader, so that no operation waits on storage for it."""
+        """Delete unwanted snapshots. In a cluster the leader does, so no operation waits for it."""
         if not self._leader_sweeps:
             await self.sweep()
 
@@ -96,7 +95,7 @@ class SnapshotExecutor:
             for snapshot_id in await self._database.read(snapshots.deletable):
                 try:
                     await self._node.delete_snapshot(snapshot_id)
-                except OSError:  # It is tried again with the next.
+                except OSError:  # The next sweep tries again.
                     log.exception("could not delete a snapshot", snapshot=snapshot_id)
                 except UnavailableError as error:
                     log.warning("could not delete snapshots", why=error.message)
@@ -104,24 +103,22 @@ class SnapshotExecutor:
                 else:
                     await self._database.write_unsynced(snapshots.delete, snapshot_id)
 
-    async def drop_periodic(self, sandbox_id: str) -> None:
-        await self._database.write_unsynced(snapshots.expire_periodic, sandbox_id, 0)
+    async def drop_periodic(self, sandbox_id: str, keep: int = 0) -> None:
+        await self._database.write_unsynced(snapshots.expire_periodic, sandbox_id, keep)
         await self.collect()
 
-    async def _take(self, operation: Operation, *, shared: bool) -> None:
-        snapshot_id, sandbox_id = operation.arguments["snapshot_id"], operation.sandbox_id
+    async def _take(
+        self, operation: Operation, snapshot_id: str, *, shared: bool = False, memory: bool = True
+    ) -> None:
         snapshot = await self._database.read(snapshots.get, snapshot_id)
         if snapshot is None or snapshot.state in ("ready", "deleting"):
             return  # A server died after this step.
         try:
             await self._database.read(quotas.check_snapshot, snapshot)
             taken = await self._node.snapshot(
-                sandbox_id,
-                snapshot_id,
-                shared=shared,
-                memory=operation.arguments.get("memory", True),
+                operation.sandbox_id, snapshot_id, shared=shared, memory=memory
             )
-            await self._settle(snapshot_id, partial(_note_taken, snapshot_id, taken))
+            await self._record(snapshot_id, partial(_mark_ready, snapshot_id, taken))
         except OutageError:
             raise
         except Exception as cause:
@@ -129,14 +126,14 @@ class SnapshotExecutor:
                 with suppress(OSError, UnavailableError):  # Or its files go when its row does.
                     await self._node.delete_snapshot(snapshot_id)
             why = storable((error := explain(cause, operation.id)).message)
-            await self._settle(
+            await self._record(
                 snapshot_id,
                 lambda tx: snapshots.change(tx, snapshot_id, state="failed", failure=why),
             )
             raise error from None
 
-    async def _settle(self, snapshot_id: str, outcome: Callable[[Transaction], None]) -> None:
-        """Others wait for this, so it is tried until the database takes it."""
+    async def _record(self, snapshot_id: str, outcome: Callable[[Transaction], None]) -> None:
+        """Retry until the database takes the outcome, since other operations wait for it."""
         while True:
             try:
                 await self._database.write(outcome)
@@ -152,7 +149,7 @@ class SnapshotExecutor:
         )
 
 
-def _note_taken(snapshot_id: str, taken: SnapshotInfo, tx: Transaction) -> None:
+def _mark_ready(snapshot_id: str, taken: SnapshotInfo, tx: Transaction) -> None:
     if (snapshot := snapshots.get(tx, snapshot_id)) is None:
         return
     quotas.check_snapshot(tx, snapshot, taken.size_bytes)

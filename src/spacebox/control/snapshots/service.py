@@ -15,7 +15,13 @@ from spacebox.control.sandboxes.placement import Hosting, admit
 from spacebox.control.snapshots.executor import SnapshotExecutor
 from spacebox.model.errors import ConflictError, FailedPreconditionError, NotFoundError
 from spacebox.model.ids import is_id, new_id
-from spacebox.model.operations import IdempotencyKey, Operation
+from spacebox.model.operations import (
+    CheckpointArguments,
+    ForkArguments,
+    IdempotencyKey,
+    Operation,
+    RollbackArguments,
+)
 from spacebox.model.records import Sandbox, Snapshot, SnapshotKind
 from spacebox.model.sandbox.lifecycle import Action
 from spacebox.model.sandbox.lifetime import Clocks
@@ -43,10 +49,8 @@ class Snapshots:
         memory: bool = True,
     ) -> Operation:
         def accept(tx: Transaction) -> Operation:
-            sandbox, most = (
-                owned_sandbox(tx, organization_id, sandbox_id),
-                self._settings.max_snapshots,
-            )
+            sandbox = owned_sandbox(tx, organization_id, sandbox_id)
+            most = self._settings.max_snapshots
             periodic = sandbox.lifetime.snapshots
             if kind == "periodic" and periodic is None:
                 raise ConflictError("periodic snapshots were turned off")
@@ -55,15 +59,12 @@ class Snapshots:
                 raise FailedPreconditionError(message, resource="snapshot")
             if kind == "manual":
                 quotas.check_storage(tx, organization_id)
-            return enqueue_operation(
-                tx,
-                organization_id,
-                sandbox_id,
-                Action.CHECKPOINT,
-                snapshot_id=_begin(tx, sandbox, kind, label),
+            arguments = CheckpointArguments(
+                snapshot_id=begin_snapshot(tx, sandbox, kind, label),
                 memory=memory,
                 keep=periodic.keep if periodic else None,
             )
+            return enqueue_operation(tx, organization_id, sandbox_id, Action.CHECKPOINT, arguments)
 
         return await self._operations.accept(accept, once)
 
@@ -84,9 +85,8 @@ class Snapshots:
             found = snapshots.page(tx, organization_id, None, 1000, **which)
             if (snapshot := next((each for each in found if each.state != "failed"), None)) is None:
                 raise NotFoundError("the sandbox has no such snapshot", resource="snapshot")
-            return enqueue_operation(
-                tx, organization_id, sandbox_id, Action.ROLLBACK, snapshot_id=snapshot.id, wake=wake
-            )
+            arguments = RollbackArguments(snapshot_id=snapshot.id, wake=wake)
+            return enqueue_operation(tx, organization_id, sandbox_id, Action.ROLLBACK, arguments)
 
         return await self._operations.accept(accept, once)
 
@@ -100,10 +100,8 @@ class Snapshots:
     ) -> Operation:
         def accept(tx: Transaction) -> Operation:
             parent, now = owned_sandbox(tx, organization_id, sandbox_id), time.time()
-            snapshot_id, children = (
-                _begin(tx, parent, "fork", None),
-                [new_id("sbx") for _ in range(count)],
-            )
+            snapshot_id = begin_snapshot(tx, parent, "fork")
+            children = [new_id("sbx") for _ in range(count)]
             policy = sandboxes.get_policy(tx, sandbox_id)
             # The children get `env` from the snapshot.
             config = replace(
@@ -130,17 +128,11 @@ class Snapshots:
                 put_policy(tx, organization_id, child_id, policy)
                 if parent.config.ingress:  # Its ports are open unless a row says otherwise.
                     exposures.inherit_restrictions(tx, sandbox_id, child_id)
-            return enqueue_operation(
-                tx,
-                organization_id,
-                sandbox_id,
-                Action.FORK,
-                snapshot_id=snapshot_id,
-                sandbox_ids=children,
-            )
+            arguments = ForkArguments(snapshot_id=snapshot_id, sandbox_ids=children)
+            return enqueue_operation(tx, organization_id, sandbox_id, Action.FORK, arguments)
 
         operation = await self._operations.accept(accept, once)
-        for child_id in operation.arguments["sandbox_ids"]:
+        for child_id in operation.arguments_as(ForkArguments).sandbox_ids:
             self._keepalives.expect(child_id)  # A child is ephemeral if its parent is.
         return operation
 
@@ -171,7 +163,10 @@ class Snapshots:
         await self._snapshot_executor.collect()
 
 
-def _begin(tx: Transaction, sandbox: Sandbox, kind: SnapshotKind, label: str | None) -> str:
+def begin_snapshot(
+    tx: Transaction, sandbox: Sandbox, kind: SnapshotKind, label: str | None = None
+) -> str:
+    """Store the row of a snapshot that is about to be taken, and return its id."""
     snapshot = Snapshot(
         id=new_id("snap"),
         organization_id=sandbox.organization_id,

@@ -1,14 +1,20 @@
 """Operations and their events. Those of one sandbox form a queue, ordered by `position`."""
 
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import sqlalchemy as sa
 
 from spacebox.model.errors import OutageError, SpaceboxError
 from spacebox.model.ids import new_id
-from spacebox.model.operations import Operation, OperationEvent
+from spacebox.model.operations import (
+    ARGUMENT_TYPES,
+    NO_ARGUMENTS,
+    Arguments,
+    Operation,
+    OperationEvent,
+)
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.store import pruning
 from spacebox.store.database import Transaction
@@ -42,20 +48,19 @@ def enqueue(
     organization_id: str,
     sandbox_id: str,
     action: Action,
-    arguments: dict[str, Any],
+    arguments: Arguments = NO_ARGUMENTS,
 ) -> Operation:
-    position = (tx.scalar(_LAST_POSITION, {"sandbox": sandbox_id}) or 0) + 1
     operation = Operation(
-        new_id("op"),
-        organization_id,
-        sandbox_id,
-        position,
-        action,
-        "queued",
-        time.time(),
+        id=new_id("op"),
+        organization_id=organization_id,
+        sandbox_id=sandbox_id,
+        position=(tx.scalar(_LAST_POSITION, {"sandbox": sandbox_id}) or 0) + 1,
+        action=action,
+        state="queued",
+        created_at=time.time(),
         arguments=arguments,
     )
-    tx.execute(_INSERT, vars(operation))
+    tx.execute(_INSERT, asdict(operation))
     _add_event(tx, operation.id, "created")
     return operation
 
@@ -99,8 +104,10 @@ def sandboxes_changed_since(tx: Transaction, when: float) -> set[str]:
     return set(tx.scalars(query))
 
 
-def claim(tx: Transaction, operation: Operation, runner: str, **noted: Any) -> Operation:
-    """`noted` joins its arguments, for later attempts to find."""
+def claim(
+    tx: Transaction, operation: Operation, runner: str, *, is_paused: bool = False
+) -> Operation:
+    was_paused = is_paused or operation.arguments.was_paused
     if operation.state == "running":  # An earlier attempt died or was interrupted by an outage.
         _add_event(tx, operation.id, "requeued")
     return _change(
@@ -111,7 +118,7 @@ def claim(tx: Transaction, operation: Operation, runner: str, **noted: Any) -> O
         started_at=operation.started_at or time.time(),
         runner=runner,
         attempt=operation.attempt + 1,
-        arguments=operation.arguments | noted,
+        arguments=replace(operation.arguments, was_paused=was_paused),
     )
 
 
@@ -154,8 +161,10 @@ def prune(tx: Transaction, before: float) -> int:
 
 
 def _change(tx: Transaction, operation: Operation, event: str, **changes: Any) -> Operation:
-    which = {"this": operation.id, "held_by": operation.runner}
-    if not tx.execute(_CHANGE, changes | which).rowcount:
+    row: dict[str, Any] = changes | {"this": operation.id, "held_by": operation.runner}
+    if "arguments" in row:
+        row["arguments"] = asdict(row["arguments"])
+    if not tx.execute(_CHANGE, row).rowcount:
         raise OutageError("the operation was taken over")
     _add_event(tx, operation.id, event)
     return replace(operation, **changes)
@@ -167,4 +176,5 @@ def _add_event(tx: Transaction, operation_id: str, event: str) -> None:
 
 
 def _operation(row: Any) -> Operation:
-    return Operation(**{**row._mapping, "action": Action(row.action)})
+    arguments = ARGUMENT_TYPES.get(row.action, Arguments)(**row.arguments)
+    return Operation(**{**row._mapping, "action": Action(row.action), "arguments": arguments})

@@ -25,7 +25,7 @@ from spacebox.model.errors import (
     SpaceboxError,
     UnavailableError,
 )
-from spacebox.model.operations import Operation
+from spacebox.model.operations import ForkArguments, Operation
 from spacebox.model.records import Sandbox
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.lifetime import Lifetime
@@ -305,7 +305,7 @@ async def fork(named: str, call: Context, body: requests.Fork | None = None) -> 
     try:
         await call.services.operations.outcome(operation)
     finally:
-        for child in operation.arguments["sandbox_ids"]:
+        for child in operation.arguments_as(ForkArguments).sandbox_ids:
             try:
                 results.append(
                     {"sandbox": await views.with_tokens(call, await visible_sandbox(call, child))}

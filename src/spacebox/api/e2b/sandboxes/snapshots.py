@@ -12,6 +12,7 @@ from spacebox.api.e2b.envd.context import CamelModel
 from spacebox.api.e2b.sandboxes.lifecycle import visible_sandbox
 from spacebox.api.e2b.sandboxes.sources import DEFAULT_TAG, reference_for
 from spacebox.model.errors import ConflictError, NotFoundError
+from spacebox.model.operations import CheckpointArguments
 from spacebox.model.records import Snapshot
 
 router = APIRouter()
@@ -45,7 +46,7 @@ async def create_snapshot(named: str, call: Context, body: NewSnapshot | None = 
         owner, named, _label(body.name), call.idempotency_key(body), memory=body.memory is not False
     )
     await call.services.operations.outcome(operation)
-    return _view(await service.get(owner, operation.arguments["snapshot_id"]))
+    return _view(await service.get(owner, operation.arguments_as(CheckpointArguments).snapshot_id))
 
 
 @router.get("/snapshots")

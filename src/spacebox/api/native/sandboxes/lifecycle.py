@@ -23,7 +23,7 @@ from spacebox.control.sandboxes.create import CreateRequest
 from spacebox.model.errors import InvalidRequestError, NotFoundError
 from spacebox.model.ids import check_id, is_sandbox_name
 from spacebox.model.network.policy import NetworkPolicy
-from spacebox.model.operations import Operation
+from spacebox.model.operations import CheckpointArguments, ForkArguments, Operation
 from spacebox.model.records import SandboxFilter
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.spec import MIN_DISK_MIB, MIN_MEMORY_MIB, SandboxConfig
@@ -133,9 +133,10 @@ async def accepted(call: Call, operation: Operation) -> views.Accepted:
             call.organization_id, operation.id, call.wait
         )
     reply = views.Accepted(operation_id=operation.id, sandbox_id=operation.sandbox_id)
-    reply.sandbox_ids = operation.arguments.get("sandbox_ids")
-    if operation.action is Action.CHECKPOINT:
-        reply.snapshot_id = operation.arguments["snapshot_id"]
+    if isinstance(operation.arguments, ForkArguments):
+        reply.sandbox_ids = operation.arguments.sandbox_ids
+    elif isinstance(operation.arguments, CheckpointArguments):
+        reply.snapshot_id = operation.arguments.snapshot_id
     if operation.done:
         reply.operation = views.Operation.of(operation)
         with suppress(NotFoundError):
