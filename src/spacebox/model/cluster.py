@@ -10,7 +10,7 @@ from spacebox.model.audit import CredentialUse
 from spacebox.model.sandbox.spec import NodeInfo, PoolSpec, SandboxConfig, SandboxReport
 from spacebox.model.templates.builds import Announcement, BuildSpec, Release
 
-# Who asked for a node to be emptied. One that asked itself is over when it joins again.
+# Who asked for a node to be drained. A drain for its own exit ends when it joins again.
 Drain = Literal["operator", "exit"]
 GuestService = Literal["processes", "files", "interpreter"]
 
@@ -46,10 +46,10 @@ class FencingToken:
     sandbox_id: str
     config: SandboxConfig
     generation: int
-    # Those of the operation.
+    # The operation's place in its queue, and how often it has been claimed.
     position: int
     attempt: int
-    # To make the sandbox from, if the node has no copy of this generation.
+    # The snapshot to make the sandbox from, if the node has no copy of this generation.
     durable_id: str | None
 
     @property
@@ -87,10 +87,11 @@ class NodeRecord:
 @dataclass(frozen=True)
 class Admission:
     lease_seconds: float
-    # The root of the only callers that the node will obey.
+    # The node accepts only callers whose certificate has this root.
     api_certificate: str
     # No guest may reach it on its own host, should a replica run there.
     api_port: int
+    # The sandboxes on its disk that now belong to another node, or were deleted.
     strays: list[str]
     # Opens sandboxes' `env`. A node keeps it in memory alone.
     env_key: str
@@ -130,11 +131,11 @@ class Registry(Protocol):
         """`generations` are those of the sandboxes on its disk."""
 
     async def renew(self, node_id: str) -> bool:
-        """False if it was given up for lost, and must join again."""
+        """Extend its lease. Returns False if it was declared lost, and must join again."""
 
     async def heartbeat(self, node_id: str, inventory: Inventory) -> HeartbeatReply: ...
 
-    async def note_uses(self, uses: list[CredentialUse]) -> None:
+    async def record_uses(self, uses: list[CredentialUse]) -> None:
         """Returns once they are in the audit trail."""
 
     async def leave(self, node_id: str) -> int:
@@ -142,7 +143,7 @@ class Registry(Protocol):
 
 
 class GuestStreams(Protocol):
-    """The parts of the Node protocol that are no plain call, as calls."""
+    """The parts of the Node protocol that return objects or take callbacks, as plain calls."""
 
     async def reach(self, sandbox_id: str, service: GuestService) -> None:
         """Raises what asking for that service would."""

@@ -1,4 +1,4 @@
-"""How control reaches VMs: serialisable values and byte streams, never paths or descriptors."""
+"""How control calls a node. It passes values and byte streams, never paths or descriptors."""
 
 from collections.abc import (
     AsyncGenerator,
@@ -35,7 +35,7 @@ from spacebox.model.sandbox.spec import (
 )
 from spacebox.model.templates.builds import Announce, BuildSpec, Release
 
-# The start of the name of a reader whose reading is no sign that the sandbox is in use.
+# A reader whose name starts with this does not count as activity. Guests' agents know the value.
 PASSIVE_READER = "onlooker-"
 
 
@@ -92,14 +92,14 @@ class Processes(Protocol):
 
 class Files(SandboxFiles, Protocol):
     def watch(self, watch: WatchTarget) -> AsyncGenerator[FileEvents, None]:
-        """The first is empty, and says that watching has begun. It ends if the path goes."""
+        """Yield changes until the path is removed. An empty first item confirms the watch."""
 
 
 class Tunnel(Protocol):
     """A TCP connection to a port in a guest."""
 
     async def read(self) -> bytes:
-        """Empty once the guest has no more to send."""
+        """Return the next bytes, or none once the guest has finished sending."""
 
     async def write(self, data: bytes) -> None: ...
 
@@ -147,7 +147,7 @@ class ImageStore(Protocol):
         """`key` is a digest, or a built-in template's name. None if that is not built yet."""
 
     async def cache_bytes(self, owner: str) -> int:
-        """Of its blobs, cached steps and builds under way, less what a release shares."""
+        """Measure its blobs, cached steps and running builds, less what releases share."""
 
     async def clear_cache(self, owner: str) -> int:
         """Returns the bytes freed."""
@@ -157,10 +157,10 @@ class Builder(ImageStore, Protocol):
     async def build(
         self, spec: BuildSpec, log: Callable[[str], None], announce: Announce
     ) -> Release:
-        """It may be repeated after a crash, and then goes on from its last finished step."""
+        """Run a build. If it is repeated after a crash, it goes on from its last step."""
 
     async def delete(self, keys: Collection[str], builds: Collection[str]) -> list[str]:
-        """Delete these releases and datasets, but for those that these builds have made.
+        """Delete these releases and datasets, except any that one of `builds` has made.
 
         Returns those that are gone. Sandboxes and snapshots hold what they need themselves.
         """
@@ -174,21 +174,21 @@ class Lifecycle(Protocol):
     ) -> BootInfo: ...
 
     async def start(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
-        """From its disk, unless it has saved memory that can be restored."""
+        """Boot it from its disk, unless it has saved memory that can be restored."""
 
     async def suspend(self, sandbox_id: str) -> None:
-        """If this fails, the sandbox is as it was."""
+        """Save its memory and free its instance. If this fails, the sandbox is as it was."""
 
     async def restore(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
-        """Likewise."""
+        """Wake a suspended sandbox from its saved memory. If this fails, it stays suspended."""
 
     async def snapshot(
         self, sandbox_id: str, snapshot_id: str, *, shared: bool, memory: bool
     ) -> SnapshotInfo:
-        """`shared` is for one that many sandboxes will start from at once."""
+        """Take a snapshot. Set `shared` if many sandboxes will start from it at once."""
 
     async def roll_back(self, sandbox_id: str, snapshot_id: str, *, must_wake: bool) -> None:
-        """It ends suspended, or stopped if the snapshot has no memory.
+        """Install a snapshot. This leaves it suspended, or stopped if that has no memory.
 
         With `must_wake`, nothing is changed unless this host can restore that memory.
         """
@@ -206,7 +206,7 @@ class NodeQueries(Protocol):
     async def delete_snapshot(self, snapshot_id: str) -> None: ...
 
     async def pools(self) -> list[tuple[PoolSpec, int]]:
-        """Each with the number of its VMs that are ready."""
+        """Return each warm pool, and how many instances it has ready."""
 
     async def activity(self, sandbox_id: str) -> GuestActivity: ...
 
@@ -245,10 +245,10 @@ class Node(Lifecycle, NodeQueries, Protocol):
     async def set_pools(self, pools: list[PoolSpec]) -> None: ...
 
     async def readings(self) -> list[Gauge]:
-        """Of the host that this process serves, if any."""
+        """Return the gauges of the host that this process serves, if any."""
 
     def changes(self) -> AsyncIterator[str]:
-        """The ids of sandboxes whose state changed unasked, as when a VM dies."""
+        """Yield the id of each sandbox whose state changes without a request, as in a crash."""
 
     async def processes(self, sandbox_id: str) -> Processes:
         """Raises NotRunningError unless the sandbox is running, as `files` does."""

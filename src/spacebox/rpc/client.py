@@ -11,6 +11,7 @@ import grpc
 from spacebox.model.errors import InvalidRequestError, OutageError
 from spacebox.rpc import options
 from spacebox.rpc.methods import END, Method, Service
+from spacebox.rpc.services import VERSION
 from spacebox.rpc.tls import PEER_NAME, Identity
 
 _OPTIONS = [
@@ -40,7 +41,7 @@ class Peer:
         await old.close()
 
     def stub(self, service: Service, scope: Any = None) -> Any:
-        """It has the methods of the service's protocol."""
+        """Return an object that has the methods of the service's protocol."""
         return _Stub(self, service, scope)
 
     async def close(self) -> None:
@@ -49,12 +50,13 @@ class Peer:
     def call(self, service: Service, method: Method, scope: Any, /, *args: Any, **kw: Any) -> Any:
         bound = method.signature.bind(None, *args, **kw)
         bound.apply_defaults()
+        del bound.arguments["self"]
+        inflow = bound.arguments.pop(method.inflow) if method.inflow else None
         try:
-            request = method.request.dump(scope, *(bound.arguments[n] for n in method.plain))
+            request = VERSION + method.request.dump(scope, method.arguments(**bound.arguments))
         except ValueError as error:
             raise InvalidRequestError("the request holds text that is not Unicode") from error
         path = f"/{service.path(self.id)}/{method.name}"
-        inflow = bound.arguments[method.inflow] if method.inflow else None
         if method.streams:
             return self._stream(path, method, request, inflow)
         if inflow is not None:
@@ -96,7 +98,7 @@ class Peer:
         except (asyncio.CancelledError, grpc.aio.UsageError):
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            # gRPC says so too when it was the call or its channel that was ended, and not we.
+            # gRPC also raises these when the call or its channel was closed.
             problem = _failure_of(sending) if sending else None
             raise problem or OutageError(f"the connection to {self.name} was closed") from None
 

@@ -1,18 +1,20 @@
-"""Reads a Protocol's annotations into how each of its methods travels.
+"""Derives each call's wire format from a Protocol's annotations.
 
-A request is JSON: a scope, which says what the method is called on, and the arguments. If one of
-those is a stream of bytes, its pieces follow, and then an empty message. A reply is a tag and
-a value.
+A request is the protocol's version, and then JSON: a scope, which says what the method is called
+on, and the arguments by name. If one argument is a stream of bytes, its pieces follow, and then an
+empty message. A reply is a tag and a value.
 """
 
 import functools
+import hashlib
 import inspect
 import json
-from collections.abc import AsyncGenerator, AsyncIterable, Callable
-from dataclasses import dataclass
-from typing import Any, get_args, get_origin, get_type_hints
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
+from dataclasses import dataclass, is_dataclass, make_dataclass
+from enum import EnumType
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
-from pydantic import ConfigDict, TypeAdapter
+from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from spacebox.model import errors
 from spacebox.model.errors import SpaceboxError
@@ -39,12 +41,12 @@ class _Codec:
         return values
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Method:
     name: str
     signature: inspect.Signature
-    # The arguments that go in the request, and the one that is a stream.
-    plain: list[str]
+    # A dataclass of the arguments that go in the request, and the name of the one that is a stream.
+    arguments: type
     inflow: str | None
     streams: bool
     request: _Codec
@@ -56,18 +58,20 @@ class Method:
 
     def outcome(self, reply: bytes) -> Any:
         if reply[:1] == ERROR:
-            raise _rebuilt(*json.loads(reply[1:]))
+            raise _decode_error(*json.loads(reply[1:]))
         return self.result.load(reply[1:])[0] if self.result else reply[1:]
 
 
 @dataclass(frozen=True)
 class Service:
+    # Part of the path of each call, so it must not change when the protocol is renamed.
+    name: str
     protocol: type
     scope: Any = None
 
     def path(self, peer: str) -> str:
         """With the peer's id in it, a call that reaches the wrong one finds no such method."""
-        return f"{peer}.{self.protocol.__name__}"
+        return f"{peer}.{self.name}"
 
     @functools.cached_property
     def methods(self) -> dict[str, Method]:
@@ -78,21 +82,53 @@ class Service:
         hints = get_type_hints(function)
         returned = hints.pop("return")
         inflow = next((n for n, hint in hints.items() if get_origin(hint) is AsyncIterable), None)
-        plain = {n: hint for n, hint in hints.items() if n != inflow}
+        arguments = make_dataclass(name, [each for each in hints.items() if each[0] != inflow])
         if streams := get_origin(returned) is AsyncGenerator:
             returned = get_args(returned)[0]
-        request = _Codec(self.scope, *plain.values())
+        request = _Codec(self.scope, arguments)
         result = None if returned is bytes else _Codec(returned)
-        signature = inspect.signature(function)
-        return Method(name, signature, [*plain], inflow, streams, request, result)
+        return Method(
+            name=name,
+            signature=inspect.signature(function),
+            arguments=arguments,
+            inflow=inflow,
+            streams=streams,
+            request=request,
+            result=result,
+        )
 
 
-def refusal(error: SpaceboxError) -> bytes:
+def version_of(services: Iterable[Service]) -> bytes:
+    """Hash every method, argument and field, so that no change to one can go unnoticed."""
+    shapes = [
+        (service.name, _shape(service.scope), name, _shape(getattr(service.protocol, name)))
+        for service in services
+        for name in service.methods
+    ]
+    return hashlib.sha256(repr(shapes).encode()).hexdigest()[:16].encode()
+
+
+def _shape(hint: Any) -> object:
+    """Describe a method or a type by its names and values alone."""
+    if inspect.isfunction(hint) or is_dataclass(hint):
+        return {name: _shape(each) for name, each in get_type_hints(hint).items()}
+    if get_origin(hint) is Annotated:
+        return _shape(get_args(hint)[0])
+    if parts := get_args(hint):
+        return list(map(_shape, parts))
+    if isinstance(hint, EnumType):
+        return list(map(str, hint))
+    if isinstance(hint, type) and issubclass(hint, BaseModel):
+        return {name: _shape(field.annotation) for name, field in hint.model_fields.items()}
+    return getattr(hint, "__name__", hint)
+
+
+def error_reply(error: SpaceboxError) -> bytes:
     kind = next(each.__name__ for each in type(error).__mro__ if each in _ERRORS.values())
     return ERROR + json.dumps([kind, error.message, error.details]).encode()
 
 
-def _rebuilt(name: str, message: str, details: dict[str, str]) -> SpaceboxError:
+def _decode_error(name: str, message: str, details: dict[str, str]) -> SpaceboxError:
     kind = _ERRORS.get(name, SpaceboxError)
     error = kind.__new__(kind)  # Some kinds take other arguments.
     SpaceboxError.__init__(error, message, **details)

@@ -11,12 +11,13 @@ import structlog
 
 from spacebox.model.errors import HostError, OutageError, SpaceboxError
 from spacebox.rpc import options
-from spacebox.rpc.methods import END, Method, Service, refusal
+from spacebox.rpc.methods import END, Method, Service, error_reply
+from spacebox.rpc.services import VERSION
 from spacebox.rpc.tls import Identity
 
 log = structlog.get_logger()
 
-# From a call's scope, the object whose method it means.
+# Finds the object to call, given the call's scope.
 Resolve = Callable[[Any], Awaitable[object]]
 
 
@@ -59,22 +60,25 @@ def _handler(method: Method, resolve: Resolve) -> "grpc.RpcMethodHandler[Any, An
 
 
 async def _bind(method: Method, resolve: Resolve, request: bytes) -> Callable[..., Any]:
-    scope, *values = method.request.load(request)
-    arguments = dict(zip(method.plain, values, strict=True))
-    return partial(getattr(await resolve(scope), method.name), **arguments)
+    if not request.startswith(VERSION):  # An outage, so the work waits for the upgrade to end.
+        raise OutageError(
+            "the node and the API run different versions of spacebox; upgrade whichever is older"
+        )
+    scope, arguments = method.request.load(request.removeprefix(VERSION))
+    return partial(getattr(await resolve(scope), method.name), **vars(arguments))
 
 
 async def _answer(method: Method, resolve: Resolve, request: bytes, _: object) -> bytes:
     try:
         return method.reply(await (await _bind(method, resolve, request))())
     except Exception as error:
-        return refusal(_explained(error, method))
+        return error_reply(_as_spacebox_error(error, method))
 
 
 async def _stream(method: Method, resolve: Resolve, _: object, context: Any) -> None:
     async def read() -> bytes:
         if not isinstance(message := await context.read(), bytes):
-            raise OutageError("the caller went away")  # Never to be taken for the end of a file.
+            raise OutageError("the caller went away")  # This must not look like the end of a file.
         return message
 
     async def inflow() -> AsyncIterator[bytes]:
@@ -92,13 +96,13 @@ async def _stream(method: Method, resolve: Resolve, _: object, context: Any) -> 
     except grpc.aio.BaseError:
         return
     except Exception as error:
-        last = refusal(_explained(error, method))
+        last = error_reply(_as_spacebox_error(error, method))
     await context.write(last)
     # The caller ends the call. If we did, a write of its own could fail before it read our reply.
     await asyncio.Event().wait()
 
 
-def _explained(error: Exception, method: Method) -> SpaceboxError:
+def _as_spacebox_error(error: Exception, method: Method) -> SpaceboxError:
     if isinstance(error, SpaceboxError):
         return error
     cause = error.strerror if isinstance(error, OSError) else None

@@ -1,20 +1,23 @@
-"""Which protocols travel, and what each call of theirs is about."""
+"""The protocols that are called over gRPC, and their version."""
 
 from spacebox.model.cluster import FencingToken, GuestStreams, Registry
 from spacebox.model.node import Files, ImageStore, Interpreter, Lifecycle, NodeQueries, Processes
-from spacebox.rpc.methods import Service
+from spacebox.rpc.methods import Service, version_of
 
 # All replicas answer to this id.
 API = "api"
-REGISTRY = Service(Registry)
+REGISTRY = Service("Registry", Registry)
 
-LIFECYCLE = Service(Lifecycle, FencingToken)
-QUERIES = Service(NodeQueries)
-IMAGES = Service(ImageStore)
-STREAMS = Service(GuestStreams)
+LIFECYCLE = Service("Lifecycle", Lifecycle, FencingToken)
+QUERIES = Service("NodeQueries", NodeQueries)
+IMAGES = Service("ImageStore", ImageStore)
+STREAMS = Service("GuestStreams", GuestStreams)
 # The scope of these is a sandbox's id.
 GUEST = {
-    "processes": Service(Processes, str),
-    "files": Service(Files, str),
-    "interpreter": Service(Interpreter, str),
+    "processes": Service("Processes", Processes, str),
+    "files": Service("Files", Files, str),
+    "interpreter": Service("Interpreter", Interpreter, str),
 }
+
+# Every call carries this, starting with the join. A peer refuses any version but its own.
+VERSION = version_of([REGISTRY, LIFECYCLE, QUERIES, IMAGES, STREAMS, *GUEST.values()])

@@ -1,8 +1,12 @@
 """Calls between the roles, over real TLS on loopback."""
 
 import asyncio
+import json
+import subprocess
+import sys
 from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import Protocol
 
 import pytest
@@ -12,9 +16,9 @@ from spacebox.model.errors import LinkResetError, OutageError, SpaceboxError
 from spacebox.model.sandbox import code
 from spacebox.model.sandbox.commands import Chunk
 from spacebox.model.sandbox.lifecycle import State, not_running
-from spacebox.rpc import server, services
+from spacebox.rpc import client, server, services
 from spacebox.rpc.client import Peer
-from spacebox.rpc.methods import Service
+from spacebox.rpc.methods import Service, version_of
 from spacebox.rpc.tls import Identity
 
 CLUSTER, API = b"c" * 32, b"s" * 32
@@ -33,7 +37,7 @@ class Toy(Protocol):
     def events(self) -> AsyncGenerator[code.CodeEvent, None]: ...
 
 
-TOY = Service(Toy)
+TOY = Service("Toy", Toy)
 
 
 class Answers:
@@ -148,3 +152,40 @@ def test_closing_a_stream_closes_it_at_the_node():
 def test_every_method_of_the_real_protocols_can_travel():
     found = [each for each in vars(services).values() if isinstance(each, Service)]
     assert all(each.methods for each in (*found, *services.GUEST.values()))
+
+
+def test_a_peer_of_another_version_is_refused_before_anything_is_called(monkeypatch):
+    monkeypatch.setattr(client, "VERSION", version_of([TOY]))
+
+    async def check():
+        async with connected() as (toy, _):
+            with pytest.raises(OutageError, match="different versions"):
+                await toy.echo(Chunk(1, "stdout", b""))
+            with pytest.raises(OutageError, match="different versions"):
+                await anext(toy.events())
+
+    asyncio.run(check())
+
+
+def test_a_new_field_anywhere_in_a_call_changes_the_version():
+    def version(**fields):
+        inner = dataclass(type("Inner", (), {"__annotations__": fields}))
+
+        class Deep(Protocol):
+            async def call(self, values: dict[str, list[inner | None]]) -> None: ...
+
+        return version_of([Service("Deep", Deep)])
+
+    assert version(a=int) == version(a=int)
+    assert len({version(a=int), version(a=str), version(b=int), version(a=int, b=int)}) == 4
+
+
+def test_the_version_holds_nothing_of_one_process():
+    program = "from spacebox.rpc.services import VERSION; print(VERSION.decode(), end='')"
+    assert subprocess.check_output([sys.executable, "-c", program]) == services.VERSION
+
+
+def test_arguments_travel_by_name():
+    method = TOY.methods["echo"]
+    request = method.request.dump(None, method.arguments(chunk=Chunk(1, "stdout", b""), fail="x"))
+    assert json.loads(request)[1].keys() == {"chunk", "fail"}

@@ -58,7 +58,7 @@ class ClusterNode:
         """Placement passes over a node that says it is crowded."""
 
     async def set_pools(self, pools: list[PoolSpec]) -> None:
-        """Each node is told at its next audit."""
+        """Each node is told at its next heartbeat."""
 
     async def readings(self) -> list[Gauge]:
         """Each node serves its own."""
@@ -71,7 +71,7 @@ class ClusterNode:
         return list(ready.items())
 
     async def delete_snapshot(self, snapshot_id: str) -> None:
-        """Each node drops its copy at its next audit."""
+        """Each node drops its copy at its next heartbeat."""
         await self._catalog.delete(SNAPSHOTS + snapshot_id)
 
     async def changes(self) -> AsyncIterator[str]:

@@ -102,7 +102,7 @@ class NodeRegistry:
             self.schedule(sandbox_id)
         return replace(reply, pools=await self.services.pools.wanted())
 
-    async def note_uses(self, uses: list[CredentialUse]) -> None:
+    async def record_uses(self, uses: list[CredentialUse]) -> None:
         await self.services.audit.record_credential_uses(uses)
 
     async def _call_back(self, node_id: str) -> None:

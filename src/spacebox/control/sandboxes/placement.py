@@ -1,4 +1,4 @@
-"""What differs between one machine and many, for those who accept and run operations."""
+"""Decides where a sandbox runs. `Hosting` is what differs between one host and a cluster."""
 
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -19,16 +19,16 @@ class Hosting(Protocol):
     def place(
         self, tx: Transaction, sandbox: Sandbox, policy: NetworkPolicy, *, cold: bool = False
     ) -> str | None:
-        """The node that has room for its VM, in the transaction that takes that room.
+        """Choose a node with room for it, in the transaction that takes that room.
 
         `cold` says that it may boot from its disk, where its memory can't be restored.
         """
 
     def check_could_fit(self, shape: Shape) -> None:
-        """Raise CapacityError if it would be no use to wait for room."""
+        """Raise CapacityError if no amount of waiting would make room for this shape."""
 
     def is_alive(self, tx: Transaction, server_id: str) -> bool:
-        """Of a server other than this one."""
+        """Whether another server still holds its lease."""
 
     async def save(self, sandbox_id: str) -> None:
         """Put a sandbox that has no VM where it outlasts its node."""
@@ -45,7 +45,7 @@ def admit(tx: Transaction, hosting: Hosting, sandbox: Sandbox, policy: NetworkPo
 
 
 def make_room(tx: Transaction, hosting: Hosting, sandbox: Sandbox, *, cold: bool = False) -> None:
-    """For the VM of a sandbox that has none."""
+    """Reserve room to wake or boot a sandbox, on its own node or another."""
     node_id = hosting.place(tx, sandbox, sandboxes.get_policy(tx, sandbox.id), cold=cold)
     if node_id != sandbox.placement.node_id:
         placements.assign(tx, sandbox.id, node_id)
@@ -77,10 +77,10 @@ class OneHost:
         return False
 
     async def save(self, sandbox_id: str) -> None:
-        """There is no other place."""
+        """A single host has no shared storage."""
 
     async def vacate(self, sandbox_id: str) -> None:
-        """Likewise."""
+        """A single host is never drained."""
 
     @property
     def _largest_mib(self) -> int:

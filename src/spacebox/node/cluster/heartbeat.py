@@ -25,7 +25,7 @@ _RETRY_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Heartbeat:
-    turns: OperationSerializer
+    serializer: OperationSerializer
     handlers: RpcHandlers
     settings: Settings
     host_assets: HostAssets
@@ -38,7 +38,7 @@ class Heartbeat:
         due = asyncio.Event()
 
         async def follow_changes() -> None:
-            async for _ in self.turns.node.changes():
+            async for _ in self.serializer.node.changes():
                 due.set()
 
         async with asyncio.TaskGroup() as tasks:
@@ -60,7 +60,7 @@ class Heartbeat:
         return not self.handlers.has_policies.is_set()
 
     async def _inventory(self) -> Inventory:
-        node, cache, crowded = self.turns.node, self.turns.cache, False
+        node, cache, crowded = self.serializer.node, self.serializer.cache, False
         try:
             await node.check_room(self.settings.default_shape)
         except CapacityError:
@@ -79,16 +79,16 @@ class Heartbeat:
     async def _obey(self, inventory: Inventory, reply: HeartbeatReply) -> None:
         for report in inventory.reports:
             if report.id in reply.strays:
-                await self.turns.evict(report.id, report.generation)
+                await self.serializer.evict(report.id, report.generation)
             elif report.id in reply.orphans:
                 try:
-                    await self.turns.set_aside(report.id, report.generation)
+                    await self.serializer.set_aside(report.id, report.generation)
                 except (SpaceboxError, OSError) as error:  # The next audit tries again.
                     log.warning(
                         "could not set a sandbox aside", sandbox_id=report.id, why=str(error)
                     )
-        await self.turns.forget_the_gone()
-        await self.turns.cache.drop(reply.snapshots + reply.templates)
+        await self.serializer.forget_departed()
+        await self.serializer.cache.drop(reply.snapshots + reply.templates)
         with suppress(asyncio.QueueFull):
             self._pools.put_nowait(reply.pools)
 
@@ -99,6 +99,6 @@ class Heartbeat:
             for pool in await self._pools.get():
                 release = pool.template if pool.template.startswith("sha256:") else None
                 with suppress(SpaceboxError, OSError):
-                    async with self.turns.cache.fetched(release):
+                    async with self.serializer.cache.fetched(release):
                         usable.append(pool)
-            await self.turns.node.set_pools(usable)
+            await self.serializer.node.set_pools(usable)

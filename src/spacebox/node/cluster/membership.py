@@ -47,7 +47,7 @@ T = TypeVar("T")
 _RETRY_SECONDS = 0.5
 _JOIN_SECONDS = 15
 _HEARTBEAT_SECONDS = 60
-# We let go of the VMs this long before the fence freezes them, lest that look like their failure.
+# We detach from the VMs this long before the fence freezes them, or that would look like a crash.
 _DETACH_SECONDS = 0.5
 
 
@@ -79,7 +79,7 @@ class Membership:
             with files.locked(self._paths.home / "member.lock"):
                 while True:
                     admission = await self._join()
-                    reporting = self._credential_usage.keep_handing_over(self._note_uses)
+                    reporting = self._credential_usage.keep_handing_over(self._record_uses)
                     await first_completed(self._renew(admission), self._serve(admission), reporting)
                     log.warning("this node's lease has lapsed, so its VMs are frozen")
         finally:
@@ -92,7 +92,7 @@ class Membership:
         while self._fence.deadline > clock():
             with suppress(SpaceboxError):
                 if not await self._ask(lambda api: api.leave(node_id), _JOIN_SECONDS):
-                    await self._credential_usage.hand_over(self._note_uses)
+                    await self._credential_usage.hand_over(self._record_uses)
                     return
             await asyncio.sleep(_RETRY_SECONDS)
 
@@ -100,8 +100,8 @@ class Membership:
         serving = Gauge("spacebox_node_serving", "Whether it holds its lease.", self.serving)
         return [serving, *(await self._handlers.readings() if self._handlers else ())]
 
-    async def _note_uses(self, uses: list[CredentialUse]) -> None:
-        await self._ask(lambda api: api.note_uses(uses), _JOIN_SECONDS)
+    async def _record_uses(self, uses: list[CredentialUse]) -> None:
+        await self._ask(lambda api: api.record_uses(uses), _JOIN_SECONDS)
 
     async def _ask(self, ask: Callable[[Registry], Awaitable[T]], seconds: float) -> T:
         api = self._api
@@ -133,9 +133,8 @@ class Membership:
             else:
                 await recovery.delete(place)
             self._generations.forget(sandbox_id)
-        if (
-            self._fence.deadline <= clock()
-        ):  # A new one lets nothing out before it has today's rules.
+        # Its rules may be stale. A new gateway lets nothing out until it has the current ones.
+        if self._fence.deadline <= clock():
             await gateway_process.stop(self._paths.gateway)
         self._fence.extend(asked + admission.lease_seconds)
         return admission
@@ -164,9 +163,9 @@ class Membership:
                 LocalNode.open(paths, self._host_assets, settings, admission.api_port, vault)
             )
             cache = StorageCache(paths, node, self._transfers)
-            turns = OperationSerializer(node, cache, self._generations)
-            handlers = RpcHandlers(turns, SharedBuilder(paths, node, cache))
-            stack.push_async_callback(turns.abandon)
+            serializer = OperationSerializer(node, cache, self._generations)
+            handlers = RpcHandlers(serializer, SharedBuilder(paths, node, cache))
+            stack.push_async_callback(serializer.abandon)
             trust = admission.api_certificate.encode()
             await stack.enter_async_context(
                 server.serving(
@@ -174,10 +173,10 @@ class Membership:
                 )
             )
             log.info("serving", node=self._profile.name, address=self._profile.address)
-            auditor = Heartbeat(turns, handlers, settings, self._host_assets)
+            heartbeat = Heartbeat(serializer, handlers, settings, self._host_assets)
             self._handlers = handlers
             try:
-                await auditor.run(
+                await heartbeat.run(
                     lambda held: self._ask(
                         lambda api: api.heartbeat(node_id, held), _HEARTBEAT_SECONDS
                     ),

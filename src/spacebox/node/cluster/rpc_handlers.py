@@ -23,15 +23,15 @@ _STARTING_SECONDS = 5
 class RpcHandlers:
     """It implements NodeQueries and GuestStreams. What needs no change is the node's own method."""
 
-    def __init__(self, turns: OperationSerializer, builder: SharedBuilder) -> None:
-        self._turns, self._builder = turns, builder
-        self._node = node = turns.node
+    def __init__(self, serializer: OperationSerializer, builder: SharedBuilder) -> None:
+        self._serializer, self._builder = serializer, builder
+        self._node = node = serializer.node
         # Until then, a command would start without its placeholders.
         self.has_policies = asyncio.Event()
         self.pools, self.activity, self.usage = node.pools, node.activity, node.usage
         self.egress_events, self.contacts = node.egress_events, node.contacts
         self.readings = node.readings
-        self.set_network, self.build = turns.set_network, builder.build
+        self.set_network, self.build = serializer.set_network, builder.build
 
     @property
     def services(self) -> dict[Service, Resolve]:
@@ -44,17 +44,17 @@ class RpcHandlers:
         }
 
     async def delete_snapshot(self, snapshot_id: str) -> None:
-        await self._turns.cache.drop([snapshot_id])
+        await self._serializer.cache.drop([snapshot_id])
 
     async def report(self, sandbox_id: str) -> SandboxReport | None:
         report = await self._node.report(sandbox_id)
-        return self._dated(report) if report else None
+        return self._with_generation(report) if report else None
 
     async def reports(self) -> list[SandboxReport]:
-        return list(map(self._dated, await self._node.reports()))
+        return list(map(self._with_generation, await self._node.reports()))
 
     async def reach(self, sandbox_id: str, service: GuestService) -> None:
-        await self._way_in(service, sandbox_id)
+        await self._service(service, sandbox_id)
 
     async def tunnel(
         self, sandbox_id: str, port: int, data: AsyncIterable[bytes]
@@ -71,7 +71,7 @@ class RpcHandlers:
                 writing.cancel()
                 await asyncio.gather(writing, return_exceptions=True)
 
-    async def _way_in(self, service: str, sandbox_id: str) -> object:
+    async def _service(self, service: str, sandbox_id: str) -> object:
         if not self.has_policies.is_set():
             try:
                 await with_timeout(self.has_policies.wait(), _STARTING_SECONDS)
@@ -79,16 +79,16 @@ class RpcHandlers:
                 raise OutageError("the sandbox's node has only just started") from None
         return await getattr(self._node, service)(sandbox_id)
 
-    def _dated(self, report: SandboxReport) -> SandboxReport:
-        return replace(report, generation=self._turns.generations.of(report.id))
+    def _with_generation(self, report: SandboxReport) -> SandboxReport:
+        return replace(report, generation=self._serializer.generations.of(report.id))
 
     async def _lifecycle(self, token: FencingToken) -> Lifecycle:
-        return FencedLifecycle(self._turns, token)
+        return FencedLifecycle(self._serializer, token)
 
     async def _guest(self, service: str, sandbox_id: str) -> object:
         """Its caller has reached it before. If it has gone to sleep or moved, that is a reset."""
         try:
-            return await self._way_in(service, sandbox_id)
+            return await self._service(service, sandbox_id)
         except NotFoundError:
             raise LinkResetError from None
         except NotRunningError as error:

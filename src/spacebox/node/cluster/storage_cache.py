@@ -33,7 +33,7 @@ class StorageCache:
         self.paths = paths
         self._node = node
         self._in_use: Counter[str] = Counter()
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._serializer: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         paths.templates.mkdir(mode=0o700, exist_ok=True)
 
     @property
@@ -60,7 +60,7 @@ class StorageCache:
             return
         with self.pinned(key):
             name, folder = self._place(key)
-            async with self._turns.setdefault(key, asyncio.Lock()):
+            async with self._serializer.setdefault(key, asyncio.Lock()):
                 if is_new := not folder.exists():
                     await self.transfers.fetch(name, folder)
                     await asyncio.to_thread(self._upgrade, folder)
@@ -74,7 +74,7 @@ class StorageCache:
 
     async def drop(self, keys: Collection[str]) -> None:
         for key in keys:
-            async with self._turns.setdefault(key, asyncio.Lock()):
+            async with self._serializer.setdefault(key, asyncio.Lock()):
                 if self._in_use[key]:
                     continue
                 if is_stored(key):
