@@ -14,6 +14,7 @@ from spacebox.model.sandbox.spec import MIB
 from tests.integration.api.tenants import ADMIN, Tenant
 from tests.support import oci
 from tests.support.home import detail, eventually
+from tests.support.in_memory.runtime import BASE, GUEST
 
 pytestmark = pytest.mark.in_memory
 
@@ -109,7 +110,7 @@ def test_a_small_archive_cannot_unpack_to_more_than_the_quota(tenant):
 def test_a_snapshot_of_a_fork_counts_the_memory_that_it_inherited(server, tenant):
     [child] = create(tenant).fork()
     folder = server.paths.snapshots / (snapshot := child.checkpoint()).id
-    held = [(folder / name).stat().st_blocks * 512 for name in ("memory", "pages", "disk")]
+    held = [(folder / name).stat().st_blocks * 512 for name in (BASE, GUEST, "disk")]
     assert snapshot.size_bytes >= sum(held) >= held[0] > 0
 
 

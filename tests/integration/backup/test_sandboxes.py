@@ -160,11 +160,12 @@ def test_work_under_way_is_ended(server, file, twin, monkeypatch):
         copy(path, target)
         copied = Home(target.parent)
         last = "SELECT id FROM operations WHERE sandbox_id = ? ORDER BY position DESC LIMIT 1"
-        for box, action in ((rolling, "rollback"), (leaving, "delete")):
+        rollback = {"snapshot_id": old.id, "wake": False}
+        for box, action, arguments in ((rolling, "rollback", rollback), (leaving, "delete", {})):
             copied.query(
                 "UPDATE operations SET action = ?, arguments = ?, state = 'running', "
                 f"completed_at = NULL, result = NULL WHERE id = ({last})",
-                *(action, json.dumps({"snapshot_id": old.id, "wake": False}), box.id),
+                *(action, json.dumps(arguments), box.id),
             )
         copied.query("UPDATE sandboxes SET state = 'restoring' WHERE id = ?", rolling.id)
 

@@ -19,7 +19,7 @@ from spacebox.model import records
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.ids import new_id
 from spacebox.model.network.policy import DENY_ALL
-from spacebox.model.operations import IdempotencyKey
+from spacebox.model.operations import IdempotencyKey, RollbackArguments
 from spacebox.model.sandbox.commands import Command
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.lifetime import Clocks, Lifetime
@@ -187,7 +187,9 @@ def test_sandboxes_and_their_operations(do):
     do(sandboxes.set_state, "s", State.RUNNING)
     assert do(sandboxes.state_of, "s") is State.RUNNING
     assert (do(sandboxes.in_use), do(sandboxes.newest_ids, 9)) == ((1, 512), ["s"])
-    queued = do(operations.enqueue, "o", "s", Action.ROLLBACK, {"snapshot_id": "x"})
+    queued = do(
+        operations.enqueue, "o", "s", Action.ROLLBACK, RollbackArguments(snapshot_id="x", wake=True)
+    )
     assert do(operations.unfinished, "s") == [queued]
     done = do(operations.succeed, queued, State.RUNNING, changed=True)
     assert do(operations.get, queued.id) == done

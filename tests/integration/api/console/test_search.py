@@ -17,7 +17,7 @@ from tests.support.cluster.simulated import new_sandbox
 
 ROWS = {
     "Web_1": (State.RUNNING, {"team": "search", "run": 7, "ci": True}),
-    "web 100%": (State.PAUSED, {"team": "SandboxFilter-2", "run": "7", "ci": 1}),
+    "web 100%": (State.PAUSED, {"team": "Search-2", "run": "7", "ci": 1}),
     None: (State.FAILED, {'a."b"': "é=\\", "ci": False}),
 }
 FOUND = {

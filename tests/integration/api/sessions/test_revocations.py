@@ -102,6 +102,6 @@ def test_a_revoked_process_takes_no_input_or_signal_but_can_be_killed(api, fresh
         api.post(f"{path}:signal", json={"signal": 15}),
     ):
         assert detail(refused, "reason") == "session_ended"
-    assert api.get(path).json()["state"] == "running"
+    assert "state" not in api.get(path).json()
     api.post(f"{path}:signal", json={"signal": 9}).raise_for_status()
-    eventually(lambda: api.get(path).json()["state"] != "running")
+    eventually(lambda: api.get(path).json().get("state") == "exited")

@@ -20,7 +20,7 @@ REBUILDABLE = {
     "images/tools-*/tools": flip,
     "images/seed-*/template": truncate,
     "images/seed-*/manifest.json": truncate,
-    "bases/seed-*/memory": lambda path: flip(path, keep_times=True),
+    "bases/seed-*/base.state": lambda path: flip(path, keep_times=True),
     "bases/seed-*/devices": os.unlink,
     "bases/seed-*/disk": flip,
     "bases/seed-*/shape.json": truncate,
@@ -68,7 +68,7 @@ def test_doctor_finds_what_no_time_shows_and_the_server_or_setup_heals_it(home):
     home.start().create(template="base").delete()
     home.create().delete()
     assert not doctor(home)
-    for pattern in (patterns := ["images/tools-*/tools", "bases/seed-*/memory"]):
+    for pattern in (patterns := ["images/tools-*/tools", "bases/seed-*/base.state"]):
         rot(one(home.paths.home, pattern), home.paths.cache)
     said = doctor(home)
     assert all(str(one(home.paths.home, pattern)) in said for pattern in patterns)
@@ -76,7 +76,7 @@ def test_doctor_finds_what_no_time_shows_and_the_server_or_setup_heals_it(home):
     home.create().delete()
     assert not doctor(home)
 
-    for pattern in ("images/seed-*/template", "images/base-*/template", "bases/base-*/memory"):
+    for pattern in ("images/seed-*/template", "images/base-*/template", "bases/base-*/base.state"):
         rot(one(home.paths.home, pattern), home.paths.cache)
     assert b"does not match its checksum" in home.cli("setup").stderr
     assert not doctor(home)
@@ -90,7 +90,7 @@ def test_a_server_starts_beside_a_damaged_image(home):
     assert (box.run("echo hi").stdout, bool(folders.faults(seed.parent))) == ("hi\n", True)
 
 
-@pytest.mark.parametrize("pattern", ["bases/seed-*/memory", "images/seed-*/template"])
+@pytest.mark.parametrize("pattern", ["bases/seed-*/base.state", "images/seed-*/template"])
 def test_a_pooled_vm_is_not_handed_out_once_its_files_are_damaged(home, pattern):
     home.env["SPACEBOX_WARM_POOL_SIZE"] = "1"
     home.start()
@@ -113,14 +113,14 @@ def test_a_sound_base_outlasts_a_slow_restore_but_not_three_in_a_row(home):
         (home.paths.home / "stall").touch() if slow else (home.paths.home / "stall").unlink()
         return home.create().info.boot_mode
 
-    with one(home.paths.home, "bases/*/memory").open("rb") as base:
+    with one(home.paths.home, "bases/*/base.state").open("rb") as base:
         modes = [create(slow=slow) for slow in (True, False, True, True)]
         assert modes == ["cold", "snapshot", "cold", "cold"]
         assert os.path.samestat(
-            one(home.paths.home, "bases/*/memory").stat(), os.fstat(base.fileno())
+            one(home.paths.home, "bases/*/base.state").stat(), os.fstat(base.fileno())
         )
     assert create(slow=True) == "cold"
-    assert not list(home.paths.home.glob("bases/*/memory"))
+    assert not list(home.paths.home.glob("bases/*/base.state"))
     assert create(slow=False) == "snapshot"
 
 

@@ -94,7 +94,7 @@ export function deniedHosts(box, onChange) {
       // Oldest first, so that a new denial moves no button from under the pointer.
       denials = [
         ...new Map(allowable.map((each) => [canonical(ruleFor(each)), each])).values(),
-      ].slice(-MOST_SHOWN);
+      ].slice(-MAX_SHOWN);
       draw();
     },
   };
