@@ -3,12 +3,16 @@ BIN := .venv/bin
 # In the order given. xdist would leave the files with few tests for last, and those are the long ones.
 TWO_WORKERS := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 NETWORK_TESTS := tests/system/verify tests/contract/egress tests/integration/gateway
+QUICK_TESTS := tests/integration/runtime/test_in_memory_contract.py tests/integration/node/test_launcher.py tests/unit
 STORAGE_TESTS := tests/integration/node/builds tests/system/recovery tests/integration/backup tests/system/full_disk tests/integration/node/integrity
 
-.PHONY: demo test test-network test-storage test-kvm test-firecracker test-slow test-crashes test-upgrade test-cluster test-schema fuzz soak lint bench setup templates
+.PHONY: demo test-quick test test-network test-storage test-kvm test-firecracker test-slow test-crashes test-upgrade test-cluster test-schema fuzz soak lint bench setup templates
 
 demo: setup
 	$(BIN)/python examples/demo.py
+
+test-quick: .venv/installed
+	$(BIN)/pytest --quiet $(TWO_WORKERS) -k 'not postgres' $(QUICK_TESTS)
 
 test: templates
 	$(BIN)/pytest $(TWO_WORKERS) $(addprefix --ignore=,$(NETWORK_TESTS) $(STORAGE_TESTS))

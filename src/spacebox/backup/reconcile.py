@@ -1,7 +1,7 @@
 """Makes an extracted home agree with itself, so that its first server finds no work under way."""
 
 import time
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -92,7 +92,7 @@ def _end_work_under_way(tx: Transaction) -> None:
 
 
 def _settle_sandboxes(tx: Transaction, outcomes: dict[str, _Outcome]) -> None:
-    now = Clocks(*[time.time()] * len(fields(Clocks)))
+    now = Clocks.all_at(time.time())
     for sandbox_id in sandboxes.states(tx):
         sandbox = sandboxes.get(tx, sandbox_id)
         if sandbox is None or (outcome := outcomes.get(sandbox_id)) is None:

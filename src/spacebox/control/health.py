@@ -16,7 +16,7 @@ from spacebox.store.queries.cluster import nodes
 from spacebox.util.tasks import with_timeout
 
 # The other metrics matter most when the database hangs, so it must not hold a scrape up.
-_PATIENCE_SECONDS = 3
+_TIMEOUT_SECONDS = 3
 
 
 @attrs.frozen(kw_only=True)
@@ -38,7 +38,7 @@ class Health:
         stored: list[Gauge] = []
         with suppress(SpaceboxError, TimeoutError):
             reading = self._database.read(_stored, self._node, self._settings)
-            stored = await with_timeout(reading, _PATIENCE_SECONDS)
+            stored = await with_timeout(reading, _TIMEOUT_SECONDS)
         up = Gauge("spacebox_database_up", "Whether the database answered.", bool(stored))
         return [up, *stored, *await self._node.readings()]
 

@@ -115,12 +115,12 @@ class Sessions:
                 or will_wake(sandbox, use, prefers_wake)
             ):
                 session = Session(
-                    session_id,
-                    sandbox_id,
-                    target,
-                    False,
-                    now,
-                    now,
+                    id=session_id,
+                    sandbox_id=sandbox_id,
+                    target=target,
+                    started=False,
+                    created_at=now,
+                    updated_at=now,
                     sealed_env=sealed_env,
                 )
                 quotas.check_record(tx, organization_id, len(str(target)) + len(sealed_env))

@@ -179,15 +179,15 @@ class Pool:
     content_hash: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Template:
     id: str
     organization_id: str
     name: str
-    description: str | None
+    description: str | None = None
     # Defaults for its sandboxes.
-    network_policy: dict[str, Any] | None
-    idle: IdlePolicy | None
+    network_policy: dict[str, Any] | None = None
+    idle: IdlePolicy | None = None
     created_at: float
     updated_at: float
 

@@ -109,15 +109,15 @@ class AssetBuilder:
         converter = Converter(runtimes.jailer, arch, settings)
         shapes = built_in.default_shapes(settings.default_shape, settings.max_memory_mib)
         return HostAssets(
-            arch,
-            assets,
-            choice.runtime,
-            choice.notes,
-            choice.unfiltered,
-            bases,
-            BuiltIns(recipes, self.images, converter, bases, shapes),
-            runtimes.jailer,
-            self.network_obstacle,
+            arch=arch,
+            assets=assets,
+            runtime=choice.runtime,
+            runtime_notes=choice.notes,
+            runtime_unfiltered=choice.unfiltered,
+            bases=bases,
+            built_ins=BuiltIns(recipes, self.images, converter, bases, shapes),
+            jailer=runtimes.jailer,
+            network_obstacle=self.network_obstacle,
         )
 
     def _trials(self, assets: Assets) -> Trials:

@@ -123,8 +123,12 @@ class LocalNode:
         directory, roots = paths.sandboxes, trust.Roots.of_host(os.environ)
         network = Network(None, None)
         if not host.network_obstacle:
-            limits = settings.gateway_memory_mib, settings.agent_timeout_seconds
-            process = GatewayProcess(paths.gateway, host.jailer, *limits)
+            process = GatewayProcess(
+                paths.gateway,
+                host.jailer,
+                settings.gateway_memory_mib,
+                settings.agent_timeout_seconds,
+            )
             operator = upstream_config.operator_rules(
                 settings, os.environ, api_port, roots.upstream
             )

@@ -71,7 +71,16 @@ async def in_home(paths: Paths, database: Database | None) -> list[Orphan]:
         with suppress(FileNotFoundError):  # It was being deleted.
             size = sum(each.lstat().st_blocks * 512 for each in _own_files(path))
             when = path.stat().st_mtime
-            orphans.append(Orphan(path.name, found[path], size, when, path, path in listed))
+            orphans.append(
+                Orphan(
+                    id=path.name,
+                    why=found[path],
+                    size_bytes=size,
+                    modified_at=when,
+                    path=path,
+                    listed=path in listed,
+                )
+            )
     return orphans
 
 

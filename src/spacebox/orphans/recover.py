@@ -94,20 +94,38 @@ class Recovery:
         if name in (built_in.SEED, *built_in.ON_DEMAND, *built_in.ALIASES):
             raise ConflictError(f"{name} is built in; choose another --name")
         if not templates.find(tx, organization_id=owner, name=name):
-            templates.insert(tx, Template(new_id("tpl"), owner, name, None, None, None, now, now))
+            new = Template(
+                id=new_id("tpl"), organization_id=owner, name=name, created_at=now, updated_at=now
+            )
+            templates.insert(tx, new)
         [template] = templates.find(tx, organization_id=owner, name=name)
         taken = any(LATEST in each.tags for each in templates.releases(tx, template.id))
-        start = manifest.service.command if manifest.service else None
-        what = self.settings.default_shape, start, manifest.built_at, [] if taken else [LATEST]
-        publish(tx, TemplateRelease(template.id, orphan.id, *what, orphan.size_bytes))
+        release = TemplateRelease(
+            template_id=template.id,
+            digest=orphan.id,
+            shape=self.settings.default_shape,
+            start_command=manifest.service.command if manifest.service else None,
+            built_at=manifest.built_at,
+            tags=[] if taken else [LATEST],
+            size_bytes=orphan.size_bytes,
+        )
+        publish(tx, release)
         return f"{name}@{orphan.id}" if taken else name
 
     def _snapshot(self, tx: Transaction, owner: str, orphan: Orphan, folder: Path) -> str:
         record = (manifest := snapshot_format.Manifest.read(folder)).record
-        origin = _UNKNOWN_TEMPLATE, record.boot.template_digest, record.shape, orphan.modified_at
-        snapshots.insert(
-            tx, Snapshot(orphan.id, owner, new_id("sbx"), "manual", self.name, *origin)
+        snapshot = Snapshot(
+            id=orphan.id,
+            organization_id=owner,
+            sandbox_id=new_id("sbx"),
+            kind="manual",
+            label=self.name,
+            template=_UNKNOWN_TEMPLATE,
+            template_digest=record.boot.template_digest,
+            shape=record.shape,
+            created_at=orphan.modified_at,
         )
+        snapshots.insert(tx, snapshot)
         snapshots.change(
             tx,
             orphan.id,

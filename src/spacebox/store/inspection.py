@@ -71,18 +71,18 @@ def read(path: Path, *, in_use: bool = True) -> DatabaseContents:
         )
         sealed = sa.select(secret.id, secret.sealed).where(secret.sealed.is_not(None))
         return DatabaseContents(
-            revision,
-            {
+            revision=revision,
+            sandboxes={
                 row.id: SandboxRow(row.name, State(row.state), bool(row.runtime))
                 for row in tx.execute(kept)
             },
-            {
+            snapshots={
                 row.id: SnapshotRow(row.sandbox_id, row.created_at)
                 for row in tx.execute(ready.order_by(snap.id))
             },
-            _images(tx),
-            {row.id: row.sealed for row in tx.execute(sealed)},
-            set(tx.scalars(sa.union(sa.select(box.id), sa.select(snap.id)))),
+            images=_images(tx),
+            secrets={row.id: row.sealed for row in tx.execute(sealed)},
+            known=set(tx.scalars(sa.union(sa.select(box.id), sa.select(snap.id)))),
         )
 
 

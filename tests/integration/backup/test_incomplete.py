@@ -83,7 +83,7 @@ def test_damaged_memory_and_images_fail_it(make_home, file):
     home = make_home().start()
     home.create().suspend()
     home.cli("down")  # A server would build the image again.
-    for pattern in ("sandboxes/*/suspended/devices", "images/seed-*/template"):
+    for pattern in ("sandboxes/*/suspended/guest.state", "images/seed-*/template"):
         [path] = home.paths.home.glob(pattern)
         with moved_away(path, sound := file.with_name("sound")):
             shutil.copyfile(sound, path)  # The sound one has other names, in the cache too.

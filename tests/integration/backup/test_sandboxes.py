@@ -253,9 +253,11 @@ def test_those_that_would_not_wake_are_found_as_a_wake_finds_them(server, fresh)
 def test_doctor_lists_those_that_another_vmm_suspended(server, fresh):
     fresh.suspend()
     folder = server.paths.sandboxes / fresh.id / "suspended"
-    record = Manifest.read(folder).record
+    record = (manifest := Manifest.read(folder)).record
     older = {"compatibility": record.compatibility | {"VMM version": "1.0"}}
-    snapshot_format.seal(folder, record.model_copy(update=older), resync=False)
+    snapshot_format.seal(
+        folder, record.model_copy(update=older), manifest.checkpoint_files, resync=False
+    )
     checks = json.loads(server.cli("doctor", "--json", check=False).stdout)
     [check] = [each for each in checks if each["name"] == "suspended"]
     assert check["status"] == "warn"

@@ -119,7 +119,7 @@ def test_a_refusal_keeps_its_kind():
 def test_an_early_end_and_a_silence_are_errors(monkeypatch):
     with pytest.raises(UpstreamError, match="the interpreter ended"):
         execute(STARTED, END[:-1])
-    monkeypatch.setattr(interpreter, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(interpreter, "_TIMEOUT_SECONDS", 0)
     with pytest.raises(UpstreamError, match="in time"):
         execute(STARTED, None, timeout=0.01)
 

@@ -231,7 +231,7 @@ def test_a_total_that_is_reported_again_or_late_changes_nothing(play):
 
 
 def test_a_database_that_hangs_does_not_hold_a_scrape_up(play, monkeypatch):
-    monkeypatch.setattr(health, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(health, "_TIMEOUT_SECONDS", 0.01)
 
     async def scene(it):
         monkeypatch.setattr(it.database, "read", lambda *_: asyncio.Future())

@@ -250,7 +250,9 @@ def test_credentials_and_secrets(do):
 
 
 def test_templates_and_builds(do):
-    made = records.Template("t", "o", "name", None, None, None, WHEN, WHEN)
+    made = records.Template(
+        id="t", organization_id="o", name="name", created_at=WHEN, updated_at=WHEN
+    )
     do(templates.insert, made)
     do(templates.update, made := replace(made, description="new"))
     do(templates.put_release, release := records.TemplateRelease("t", "d", SHAPE, None, 1, ["v"]))

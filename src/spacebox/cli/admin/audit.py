@@ -28,7 +28,9 @@ def audit(
         str | None, typer.Option(metavar="ID", help="About this credential, key or template.")
     ] = None,
     since: Annotated[str | None, typer.Option(metavar="WHEN", help=_WHEN)] = None,
-    until: Annotated[str | None, typer.Option(metavar="WHEN", help="Likewise.")] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="A time in the same form as --since.")
+    ] = None,
     org: Annotated[str | None, typer.Option(help="Another organization's; operator only.")] = None,
     limit: Annotated[int, typer.Option(min=0, help="The most to show. 0 is all.")] = 100,
     as_json: JsonFlag = False,

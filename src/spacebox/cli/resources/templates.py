@@ -63,7 +63,7 @@ def build(
     disk: Disk = None,
     build_vcpu: Annotated[int | None, typer.Option(help="For the build's own VM.")] = None,
     build_memory: Annotated[
-        int | None, typer.Option(metavar="SIZE", parser=mebibytes, help="Likewise.")
+        int | None, typer.Option(metavar="SIZE", parser=mebibytes, help="For the build's own VM.")
     ] = None,
     allow: Allow = None,
     deny: Deny = None,

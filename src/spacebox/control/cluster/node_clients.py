@@ -32,7 +32,15 @@ class NodeClients:
         self._peers: dict[tuple[str, str], Peer] = {}
         shapes = built_in.default_shapes(settings.default_shape, settings.max_memory_mib)
         # What the best of the nodes can do. Placement has the last word.
-        self.info = NodeInfo("cluster", "none", "tcg", 0, 0, None, shapes)
+        self.info = NodeInfo(
+            id="cluster",
+            runtime="none",
+            accelerator="tcg",
+            memory_mib=0,
+            vm_overhead_mib=0,
+            network_obstacle=None,
+            built_in_templates=shapes,
+        )
 
     def peer(self, node: NodeRecord) -> Peer:
         key = node.id, node.profile.address

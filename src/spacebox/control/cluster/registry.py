@@ -80,7 +80,14 @@ class NodeRegistry:
         _, port = self.services.settings.address
         env_key = self.vault.env.key.hex()
         orphans = sorted(await self.database.read(placements.recovered_with_loss, strays))
-        return Admission(self._seconds, self.api_certificate, port, strays, env_key, orphans)
+        return Admission(
+            lease_seconds=self._seconds,
+            api_certificate=self.api_certificate,
+            api_port=port,
+            strays=strays,
+            env_key=env_key,
+            orphans=orphans,
+        )
 
     async def renew(self, node_id: str) -> bool:
         def extend(tx: Transaction) -> bool:

@@ -104,14 +104,14 @@ async def open_replica(
         )
         stack.enter_context(control.running(*jobs))
         registry = NodeRegistry(
-            database,
-            clients,
-            catalog,
-            services,
-            notifier,
-            vault,
-            api.root.decode(),
-            node.changed.put_nowait,
+            database=database,
+            clients=clients,
+            catalog=catalog,
+            services=services,
+            notifier=notifier,
+            vault=vault,
+            api_certificate=api.root.decode(),
+            schedule=node.changed.put_nowait,
         )
         handlers = {REGISTRY: server.always(registry)}
         await stack.enter_async_context(

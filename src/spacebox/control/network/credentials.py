@@ -50,7 +50,15 @@ class Credentials:
         ephemeral: bool,
     ) -> Credential:
         now = time.time()
-        new = Credential(new_uuid(), organization_id, request_id, hosts, ephemeral, now, now)
+        new = Credential(
+            id=new_uuid(),
+            organization_id=organization_id,
+            request_id=request_id,
+            hosts=hosts,
+            ephemeral=ephemeral,
+            created_at=now,
+            updated_at=now,
+        )
         fingerprint = self._vault.fingerprint(
             json.dumps([organization_id, request_id, value, hosts, ephemeral])
         )
@@ -75,7 +83,15 @@ class Credentials:
         quotas.check_record(tx, organization_id, sum(len(each.value) for each in drafts))
         now = time.time()
         for each in drafts:
-            new = Credential(each.id, organization_id, each.id, each.hosts, ephemeral, now, now)
+            new = Credential(
+                id=each.id,
+                organization_id=organization_id,
+                request_id=each.id,
+                hosts=each.hosts,
+                ephemeral=ephemeral,
+                created_at=now,
+                updated_at=now,
+            )
             credentials.insert(tx, new, "", self._vault.seal(each.value, each.id))
 
     async def add_ephemeral(self, organization_id: str, drafts: Sequence[Draft]) -> None:

@@ -137,7 +137,14 @@ class Ports:
             and port not in _OURS
         ):
             exposure = Exposure(
-                sandbox_id, port, "http", sandbox.config.ingress.public, True, sandbox_id, 0, 0
+                sandbox_id=sandbox_id,
+                port=port,
+                protocol="http",
+                public=sandbox.config.ingress.public,
+                open=True,
+                nonce=sandbox_id,
+                created_at=0,
+                updated_at=0,
             )
         if sandbox and exposure and exposure.open:
             depend_on_port(exposure, cut)
@@ -161,7 +168,16 @@ def _opened(tx: Transaction, sandbox: Sandbox, port: Port) -> Exposure:
 
 def _new(sandbox_id: str, port: Port, *, public: bool) -> Exposure:
     now, nonce = time.time(), secrets.token_hex(16)
-    return Exposure(sandbox_id, port.number, port.protocol, public, True, nonce, now, now)
+    return Exposure(
+        sandbox_id=sandbox_id,
+        port=port.number,
+        protocol=port.protocol,
+        public=public,
+        open=True,
+        nonce=nonce,
+        created_at=now,
+        updated_at=now,
+    )
 
 
 def _key(sandbox_id: str, port: int) -> str:

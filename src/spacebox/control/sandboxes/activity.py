@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import fields, replace
+from dataclasses import replace
 
 from spacebox.model.ids import is_id
 from spacebox.model.records import Sandbox
@@ -31,7 +31,7 @@ class Activity:
             self.any_changed.set()
 
     def noted_since(self, when: float) -> dict[str, Clocks]:
-        never = Clocks(*[0.0] * len(fields(Clocks)))
+        never = Clocks.all_at(0)
         recent = ((k, noted) for k, noted in self._clocks.items() if max(noted.values()) >= when)
         return {sandbox_id: replace(never, **noted) for sandbox_id, noted in recent}
 

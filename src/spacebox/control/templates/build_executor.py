@@ -177,11 +177,17 @@ class BuildExecutor:
         egress = await self._database.read(self._policies.egress_for, owner, request.network_policy)
         egress = replace(egress, organization_id=owner, user_id=build.id)
         await self._node.check_room(request.build_shape)
-        shapes = request.build_shape, request.shape
         spec = BuildSpec(
-            build.id, owner, request.recipe, *shapes, egress, request.force, request.logins
+            id=build.id,
+            owner=owner,
+            recipe=request.recipe,
+            build_shape=request.build_shape,
+            shape=request.shape,
+            egress=egress,
+            force=request.force,
+            logins=request.logins,
+            quota_mib=await self._meter.quota_mib(owner),
         )
-        spec = replace(spec, quota_mib=await self._meter.quota_mib(owner))
         seconds = self._settings.build_timeout_seconds
 
         async def announce(digest: str) -> None:
@@ -211,13 +217,13 @@ def _succeed(tx: Transaction, build: Build, request: BuildRequest, release: Rele
     publish(
         tx,
         TemplateRelease(
-            build.template_id,
-            release.digest,
-            request.shape,
-            start,
-            now,
-            request.tags,
-            release.size_bytes,
+            template_id=build.template_id,
+            digest=release.digest,
+            shape=request.shape,
+            start_command=start,
+            built_at=now,
+            tags=request.tags,
+            size_bytes=release.size_bytes,
         ),
     )
     [template] = templates.find(tx, id=build.template_id)

@@ -13,7 +13,7 @@ from spacebox.control.accounts.audit import policy_summary
 from spacebox.control.accounts.storage_meter import StorageMeter
 from spacebox.control.network.policies import Policies
 from spacebox.control.operations.notifier import Notifier
-from spacebox.control.sandboxes import shapes as capacity
+from spacebox.control.sandboxes import shapes
 from spacebox.control.templates import releases
 from spacebox.control.templates.build_executor import BUILDS, BuildExecutor, BuildRequest
 from spacebox.model.errors import (
@@ -73,10 +73,8 @@ class Builds:
     async def start(
         self, organization_id: str, name: str, new: NewBuild, once: IdempotencyKey | None
     ) -> Build:
-        shapes = (
-            self._build_shape(new.recipe),
-            capacity.resolve_shape(new.resources, self._settings),
-        )
+        build_shape = self._build_shape(new.recipe)
+        shape = shapes.resolve_shape(new.resources, self._settings)
         for digest in new.recipe.blobs:
             if not await self.has_blob(organization_id, digest):
                 raise FailedPreconditionError(f"the blob {digest} was not uploaded", field="recipe")
@@ -95,13 +93,14 @@ class Builds:
             policy = self._policies.validate(tx, organization_id, policy)
             recipe = self._pinned(tx, organization_id, name, new)
             request = BuildRequest(
-                organization_id,
-                recipe,
-                *shapes,
-                policy,
-                new.force,
-                new.tags or [LATEST],
-                new.logins,
+                organization_id=organization_id,
+                recipe=recipe,
+                build_shape=build_shape,
+                shape=shape,
+                network_policy=policy,
+                force=new.force,
+                tags=new.tags or [LATEST],
+                logins=new.logins,
             )
             origins = (stage.origin.from_template for stage in recipe.all_stages)
             build = Build(new.id or new_id("build"), template.id, "queued", time.time())
@@ -167,7 +166,7 @@ class Builds:
             "disk_mib": (config.disk_bytes or 0) // MIB,
         }
         given = {name: value for name, value in asked.items() if value}
-        return capacity.resolve_shape(given, settings, default, "recipe.build_config")
+        return shapes.resolve_shape(given, settings, default, "recipe.build_config")
 
     def _pinned(self, tx: Transaction, organization_id: str, name: str, new: NewBuild) -> Recipe:
         """So that a tag that moves while the build waits changes nothing."""

@@ -75,7 +75,14 @@ class Templates:
             )
             now = time.time()
             new = Template(
-                new_id("tpl"), organization_id, name, description, vetted, idle, now, now
+                id=new_id("tpl"),
+                organization_id=organization_id,
+                name=name,
+                description=description,
+                network_policy=vetted,
+                idle=idle,
+                created_at=now,
+                updated_at=now,
             )
             existing = templates.find(tx, organization_id=organization_id)
             if old := next((each for each in existing if each.name == name), None):
@@ -101,12 +108,27 @@ class Templates:
 
     async def get(self, organization_id: str, name: str) -> Listing:
         if shape := self._node.info.built_in_templates.get(name):
-            if (release := await self._node.builder.describe(name)) is None:  # Not needed so far.
-                description = built_in.ON_DEMAND.get(built_in.canonical(name))
-                return Listing(Template("", "", name, description, None, None, 0, 0), [])
-            built = release.built_at
-            template = Template("", "", name, release.description, None, None, built, built)
-            row = TemplateRelease("", release.digest, shape, None, built, [LATEST])
+            release = await self._node.builder.describe(name)
+            built = release.built_at if release else 0
+            planned = built_in.ON_DEMAND.get(built_in.canonical(name))
+            template = Template(
+                id="",
+                organization_id="",
+                name=name,
+                description=release.description if release else planned,
+                created_at=built,
+                updated_at=built,
+            )
+            if release is None:  # It is built on first use.
+                return Listing(template, [])
+            row = TemplateRelease(
+                template_id="",
+                digest=release.digest,
+                shape=shape,
+                start_command=None,
+                built_at=built,
+                tags=[LATEST],
+            )
             return Listing(template, [(row, release)])
 
         def read(tx: Transaction) -> tuple[Template, list[TemplateRelease]]:

@@ -34,7 +34,7 @@ PORT = 49999
 _RETRY_SECONDS = 0.25
 # These allow for an emulated guest on a busy host.
 _LISTEN_SECONDS = 120
-_PATIENCE_SECONDS = 420
+_TIMEOUT_SECONDS = 420
 _WARM_UP_SECONDS = 1200
 _TAIL_BYTES = 2000
 
@@ -76,7 +76,7 @@ class GuestInterpreter:
     async def execute(self, run: CodeRun) -> AsyncGenerator[CodeEvent, None]:
         request = {"op": "execute", "code": run.code, "timeout": run.timeout}
         request |= {"context": run.context_id, "language": run.language, "identity": self.identity}
-        seconds = None if run.timeout is None else run.timeout + _PATIENCE_SECONDS
+        seconds = None if run.timeout is None else run.timeout + _TIMEOUT_SECONDS
         exchange = self._exchange({**request, "env": self.env, "once": run.env}, seconds)
         async with aclosing(exchange):
             if not isinstance(await anext(exchange), replies.Started):
@@ -88,7 +88,7 @@ class GuestInterpreter:
                 yield _event(reply)
 
     async def _ask(
-        self, op: str, seconds: float = _PATIENCE_SECONDS, **arguments: str | None
+        self, op: str, seconds: float = _TIMEOUT_SECONDS, **arguments: str | None
     ) -> list[CodeContext]:
         async with aclosing(self._exchange({"op": op, **arguments}, seconds)) as exchange:
             reply = await anext(exchange)

@@ -89,7 +89,12 @@ def _exit(reply: _Exit | None) -> Exit | None:
 
 def _status(reply: _Status) -> ProcessStatus:
     return ProcessStatus(
-        reply.id, reply.pid, reply.stdin_bytes, _exit(reply.exit), None, reply.last_seq
+        id=reply.id,
+        pid=reply.pid,
+        stdin_bytes=reply.stdin_bytes,
+        exit=_exit(reply.exit),
+        output=None,
+        last_seq=reply.last_seq,
     )
 
 

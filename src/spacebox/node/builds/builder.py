@@ -124,7 +124,15 @@ class LocalBuilder:
             if not is_stored(key):  # Like one that has yet to be built.
                 return None
             arch = self._host.arch.name
-            return Release(key, "damaged; build it again", arch, 0, 0, None, {})
+            return Release(
+                digest=key,
+                description="damaged; build it again",
+                arch=arch,
+                size_bytes=0,
+                built_at=0,
+                start_command=None,
+                base_snapshots={},
+            )
 
     def _describe(self, key: str, folder: Path) -> Release:
         manifest = Manifest.read(folder)

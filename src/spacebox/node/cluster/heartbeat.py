@@ -73,7 +73,12 @@ class Heartbeat:
         ]
         reports = await self.handlers.reports()
         return Inventory(
-            reports, cache.snapshots, ours + cache.releases, surplus, crowded, self._is_fresh
+            reports=reports,
+            snapshots=cache.snapshots,
+            templates=ours + cache.releases,
+            surplus=surplus,
+            crowded=crowded,
+            fresh=self._is_fresh,
         )
 
     async def _obey(self, inventory: Inventory, reply: HeartbeatReply) -> None:

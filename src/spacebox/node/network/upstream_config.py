@@ -56,7 +56,14 @@ def proxy_from(environ: Mapping[str, str]) -> Proxy | None:
             bypassed_ranges.append(ipaddress.ip_network(entry.strip("[]"), strict=False))
         except ValueError:
             bypassed_names.append(entry.lower().removeprefix("*.").strip("."))
-    return Proxy(host, port, tls, authorization, tuple(bypassed_names), tuple(bypassed_ranges))
+    return Proxy(
+        host=host,
+        port=port,
+        tls=tls,
+        authorization=authorization,
+        bypassed_names=tuple(bypassed_names),
+        bypassed_ranges=tuple(bypassed_ranges),
+    )
 
 
 def _hosts_file() -> dict[str, tuple[hostnames.Address, ...]]:

@@ -74,7 +74,14 @@ def add_key(
 ) -> ApiKey:
     """Add a key, creating its organization if that is new."""
     owner = ensure_organization(tx, organization)
-    key = ApiKey(new_id("key"), organization, name, admin, time.time(), None)
+    key = ApiKey(
+        id=new_id("key"),
+        organization=organization,
+        name=name,
+        admin=admin,
+        created_at=time.time(),
+        revoked_at=None,
+    )
     row = {"id": key.id, "organization_id": owner, "name": name, "hash": key_hash, "admin": admin}
     tx.execute(api_keys.insert().values(**row, created_at=key.created_at))
     audit.record(tx, owner, "key.create", key.id, name=name, admin=admin)

@@ -21,7 +21,17 @@ class Authority:
         self._directory, self._name = directory, name
         self._key = ec.generate_private_key(ec.SECP256R1())
         # Allows digital signatures, and signing certificates and CRLs.
-        usage = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
+        usage = x509.KeyUsage(
+            digital_signature=True,
+            content_commitment=False,
+            key_encipherment=False,
+            data_encipherment=False,
+            key_agreement=False,
+            key_cert_sign=True,
+            crl_sign=True,
+            encipher_only=False,
+            decipher_only=False,
+        )
         self.file = directory / f"{name}.pem"
         self.file.write_bytes(self._sign(name, self._key, x509.BasicConstraints(True, None), usage))
 

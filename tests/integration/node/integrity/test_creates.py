@@ -21,7 +21,7 @@ REBUILDABLE = {
     "images/seed-*/template": truncate,
     "images/seed-*/manifest.json": truncate,
     "bases/seed-*/base.state": lambda path: flip(path, keep_times=True),
-    "bases/seed-*/devices": os.unlink,
+    "bases/*/base.state": os.unlink,
     "bases/seed-*/disk": flip,
     "bases/seed-*/shape.json": truncate,
 }

@@ -10,6 +10,7 @@ from spacebox.node.sandbox.state_file import Record
 from spacebox.node.storage.snapshot_format import Manifest
 from tests.integration.node.integrity.helpers import damage_only_here, doctor, flip, one
 from tests.support import oci
+from tests.support.in_memory.runtime import BASE
 
 WRITE = "echo {0} > file; echo {0} > /dev/shm/file"
 READ = "cat file /dev/shm/file"
@@ -95,17 +96,17 @@ def test_a_disk_boots_on_the_current_system_files_if_its_own_are_damaged(home):
 def test_damaged_base_memory_gets_into_no_snapshot_or_fork(home):
     box, directory = written(home.start())
     (child,) = box.fork()
-    flip(directory / "memory", 2**20)
+    flip(directory / BASE)
     for action in (box.suspend, box.checkpoint, box.fork):
-        refused(action, "image_damaged", "memory")
-    assert f"{directory / 'memory'} does not match" in doctor(home)
+        refused(action, "image_damaged", BASE)
+    assert f"{directory / BASE} does not match" in doctor(home)
     box.stop()
     box.boot()
     box.suspend()
 
     child.suspend()  # Its base is the merged one, which is sound so far.
-    flip(home.paths.sandboxes / child.id / "memory", 2**20)
-    refused(child.wake, "snapshot_damaged", "memory")
+    flip(home.paths.sandboxes / child.id / BASE)
+    refused(child.wake, "snapshot_damaged", BASE)
 
 
 def test_a_release_of_the_first_release_is_held_to_its_digest(home, tmp_path):

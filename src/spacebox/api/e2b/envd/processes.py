@@ -107,14 +107,14 @@ async def start(guest: Guest) -> Response:
     body = await connect.only_message(guest.request.stream(), Start)
     config, sandbox = body.process, guest.sandbox
     command = Command(
-        [config.cmd, *config.args],
-        from_home(config.cwd) if config.cwd else None,
-        guest.environment | config.envs,
-        guest.user,
-        _timeout(guest),
-        body.stdin,
-        body.pty.size.value if body.pty else None,
-        body.tag,
+        argv=[config.cmd, *config.args],
+        cwd=from_home(config.cwd) if config.cwd else None,
+        env=guest.environment | config.envs,
+        user=guest.user,
+        timeout=_timeout(guest),
+        stdin=body.stdin,
+        pty=body.pty.size.value if body.pty else None,
+        tag=body.tag,
     )
     kind: SessionKind = "terminal" if body.pty else "process"
     try:

@@ -106,13 +106,13 @@ async def start_build(name: str, build: str, body: StartBuild, call: Context) ->
     blobs = {each: digest for each in hashes if (digest := await _blob(call, each))}
     login = body.login
     new = NewBuild(
-        recipe_for(body, template, blobs),
-        body.force or any(step.force for step in body.steps),
-        [sources.native_tag(tag) for tag in requested["tags"]],
-        _ALLOW_ALL if call.services.policies.guests_have_network else DENY_ALL,
-        requested["shape"],
-        {references.parse(body.image).registry: login} if login and body.image else {},
-        f"build_{build}",
+        recipe=recipe_for(body, template, blobs),
+        force=body.force or any(step.force for step in body.steps),
+        tags=[sources.native_tag(tag) for tag in requested["tags"]],
+        network_policy=_ALLOW_ALL if call.services.policies.guests_have_network else DENY_ALL,
+        resources=requested["shape"],
+        logins={references.parse(body.image).registry: login} if login and body.image else {},
+        id=f"build_{build}",
     )
     await call.services.builds.start(
         owner, name, new, IdempotencyKey(f"{owner} {name} {build}", "")

@@ -36,7 +36,13 @@ class AuditQuery(BaseModel):
     def value(self) -> audit.AuditFilter:
         since, until = (each.timestamp() if each else None for each in (self.since, self.until))
         return audit.AuditFilter(
-            self.action, self.actor, self.key_id, self.sandbox_id, self.target, since, until
+            action=self.action,
+            actor=self.actor,
+            key_id=self.key_id,
+            sandbox_id=self.sandbox_id,
+            target=self.target,
+            since=since,
+            until=until,
         )
 
 

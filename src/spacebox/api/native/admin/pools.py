@@ -101,8 +101,14 @@ async def list_pools(call: Context) -> Page[WarmPool]:
 
 @router.put("/warm-pools", operation_id="putWarmPool")
 async def put_pool(body: FixedPool, call: Context) -> WarmPool:
-    size, rates = body.target_ready_slots, (body.refill_per_tick, body.max_warming_slots)
-    spec = PoolSpec(body.template_name, await body.shape(call), size, size, *rates)
+    spec = PoolSpec(
+        template=body.template_name,
+        shape=await body.shape(call),
+        least=body.target_ready_slots,
+        most=body.target_ready_slots,
+        per_tick=body.refill_per_tick,
+        warming_at_once=body.max_warming_slots,
+    )
     return await _put(call, Pool(new_uuid(), spec, body.enabled, None, body.content_hash))
 
 

@@ -200,7 +200,14 @@ async def upload_file(
     if tar and (query.append or query.mode or not query.parents):
         raise InvalidRequestError("a tar takes no append, mode or parents", field="format")
     mode = int(query.mode, 8) if query.mode else None
-    upload = Upload(query.path, query.user, query.append, query.parents, mode, tar)
+    upload = Upload(
+        path=query.path,
+        user=query.user,
+        append=query.append,
+        parents=query.parents,
+        mode=mode,
+        tar=tar,
+    )
     files = await _files(call, sandbox_id)
     count = await files.upload(upload, call.request.stream(), call.idempotency_key(query))
     return BytesWritten(bytes_written=count)

@@ -85,12 +85,14 @@ async def put_blob(sha256: Digest, call: Context) -> Blob:
 @router.post("/templates/{name}/builds", status_code=202, operation_id="startBuild")
 async def start_build(name: str, body: StartBuild, call: Context) -> Build:
     new = NewBuild(
-        body.recipe,
-        body.force,
-        body.publish_tags,
-        body.network_policy,
-        body.resources.model_dump(exclude_none=True) if body.resources else {},
-        {host: (each.username, each.password) for host, each in body.registry_logins.items()},
+        recipe=body.recipe,
+        force=body.force,
+        tags=body.publish_tags,
+        network_policy=body.network_policy,
+        resources=body.resources.model_dump(exclude_none=True) if body.resources else {},
+        logins={
+            host: (each.username, each.password) for host, each in body.registry_logins.items()
+        },
     )
     # A stored fingerprint must offer no way to test guesses at a password.
     key = call.idempotency_key(body.model_copy(update={"registry_logins": {}}))
