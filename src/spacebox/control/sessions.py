@@ -93,7 +93,7 @@ class Sessions:
         sandbox_id: str,
         kind: SessionKind,
         target: Command | WatchTarget | Port,
-        once: IdempotencyKey | None,
+        request_key: IdempotencyKey | None,
         also: Callable[[Transaction, Sandbox], object] | None = None,
     ) -> tuple[Handle, Token]:
         now = time.time()
@@ -106,7 +106,7 @@ class Sessions:
 
         def accept(tx: Transaction) -> tuple[Sandbox, Session]:
             sandbox = owned_sandbox(tx, organization_id, sandbox_id)
-            if earlier := idempotency.lookup(tx, once):
+            if earlier := idempotency.lookup(tx, request_key):
                 if (session := sessions.get(tx, sandbox_id, earlier)) is None or session.revoked:
                     raise SessionEndedError
             elif (
@@ -125,7 +125,7 @@ class Sessions:
                 )
                 quotas.check_record(tx, organization_id, len(str(target)) + len(sealed_env))
                 sessions.insert(tx, session)
-                idempotency.record(tx, once, session.id)
+                idempotency.record(tx, request_key, session.id)
                 _record(tx, sandbox, _ACTIONS[kind], session)
                 if also:
                     also(tx, sandbox)

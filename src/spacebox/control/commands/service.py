@@ -45,7 +45,7 @@ class Commands:
         organization_id: str,
         sandbox_id: str,
         command: Command,
-        once: IdempotencyKey | None,
+        request_key: IdempotencyKey | None,
         *,
         kind: SessionKind = "process",
         writable: bool = True,
@@ -54,7 +54,7 @@ class Commands:
     ) -> tuple[Attachment, Token]:
         """Store the command's session, start its process, and attach to it."""
         handle, token = await self._sessions.create(
-            organization_id, sandbox_id, kind, command, once
+            organization_id, sandbox_id, kind, command, request_key
         )
         attachment = await self.attach(
             handle, writable=writable, reading=reading, blocking=blocking

@@ -110,10 +110,12 @@ class Ports:
         return exposure
 
     async def create_session(
-        self, organization_id: str, sandbox_id: str, port: Port, once: IdempotencyKey | None
+        self, organization_id: str, sandbox_id: str, port: Port, request_key: IdempotencyKey | None
     ) -> tuple[Handle, Token]:
         opening = partial(_opened, port=port)
-        return await self._sessions.create(organization_id, sandbox_id, "port", port, once, opening)
+        return await self._sessions.create(
+            organization_id, sandbox_id, "port", port, request_key, opening
+        )
 
     async def by_session(self, handle: Handle, protocol: PortProtocol) -> PortAccess:
         port = handle.session.port(protocol)

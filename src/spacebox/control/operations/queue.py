@@ -57,9 +57,9 @@ def enqueue_operation(
     return operation
 
 
-def replayed_operation(tx: Transaction, once: IdempotencyKey | None) -> Operation | None:
+def replayed_operation(tx: Transaction, request_key: IdempotencyKey | None) -> Operation | None:
     """Return the operation that this request started when it was first sent, if any."""
-    earlier = idempotency.lookup(tx, once)
+    earlier = idempotency.lookup(tx, request_key)
     return operations.get(tx, earlier) if earlier else None
 
 
@@ -75,13 +75,13 @@ class OperationQueue:
     _executor: OperationExecutor
 
     async def accept(
-        self, accept: Callable[[Transaction], Operation], once: IdempotencyKey | None
+        self, accept: Callable[[Transaction], Operation], request_key: IdempotencyKey | None
     ) -> Operation:
         def accept_once(tx: Transaction) -> Operation:
-            if earlier := replayed_operation(tx, once):
+            if earlier := replayed_operation(tx, request_key):
                 return earlier
             operation = accept(tx)
-            idempotency.record(tx, once, operation.id)
+            idempotency.record(tx, request_key, operation.id)
             self.run_after_commit(tx, [operation.sandbox_id])
             if isinstance(operation.arguments, ForkArguments):
                 self.run_after_commit(tx, operation.arguments.sandbox_ids)

@@ -48,10 +48,10 @@ class Sandboxes:
         organization_id: str,
         sandbox_id: str,
         action: Action,
-        once: IdempotencyKey | None = None,
+        request_key: IdempotencyKey | None = None,
     ) -> Operation:
         return await self._operations.accept(
-            lambda tx: enqueue_operation(tx, organization_id, sandbox_id, action), once
+            lambda tx: enqueue_operation(tx, organization_id, sandbox_id, action), request_key
         )
 
     async def trigger(self, sandbox: Sandbox, action: Action, trigger: Trigger) -> Operation:
@@ -89,7 +89,7 @@ class Sandboxes:
         self,
         organization_id: str,
         sandbox_id: str,
-        once: IdempotencyKey | None,
+        request_key: IdempotencyKey | None,
         *,
         policy: NetworkPolicy | None = None,
         expected_policies: Collection[str] | None = None,
@@ -116,12 +116,16 @@ class Sandboxes:
                 sandboxes.set_metadata(tx, sandbox_id, metadata)
             return operation
 
-        operation = await self._operations.accept(accept, once)
+        operation = await self._operations.accept(accept, request_key)
         await self._policies.enforce(sandbox_id)
         return operation
 
     async def set_timeout(
-        self, organization_id: str, sandbox_id: str, seconds: float, once: IdempotencyKey | None
+        self,
+        organization_id: str,
+        sandbox_id: str,
+        seconds: float,
+        request_key: IdempotencyKey | None,
     ) -> None:
         """Set the idle timeout and restart its clock, without waking the sandbox."""
 
@@ -133,7 +137,7 @@ class Sandboxes:
             )
 
         self._activity.note_use((await self.get(organization_id, sandbox_id)).id, "access")
-        await self.update(organization_id, sandbox_id, once, lifetime=change)
+        await self.update(organization_id, sandbox_id, request_key, lifetime=change)
 
     async def usage(
         self, organization_id: str, sandbox_id: str

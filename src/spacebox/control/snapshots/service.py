@@ -43,7 +43,7 @@ class Snapshots:
         organization_id: str,
         sandbox_id: str,
         label: str | None,
-        once: IdempotencyKey | None,
+        request_key: IdempotencyKey | None,
         kind: SnapshotKind = "manual",
         *,
         memory: bool = True,
@@ -66,14 +66,14 @@ class Snapshots:
             )
             return enqueue_operation(tx, organization_id, sandbox_id, Action.CHECKPOINT, arguments)
 
-        return await self._operations.accept(accept, once)
+        return await self._operations.accept(accept, request_key)
 
     async def roll_back(
         self,
         organization_id: str,
         sandbox_id: str,
         name: str,
-        once: IdempotencyKey | None,
+        request_key: IdempotencyKey | None,
         *,
         wake: bool,
     ) -> Operation:
@@ -88,14 +88,14 @@ class Snapshots:
             arguments = RollbackArguments(snapshot_id=snapshot.id, wake=wake)
             return enqueue_operation(tx, organization_id, sandbox_id, Action.ROLLBACK, arguments)
 
-        return await self._operations.accept(accept, once)
+        return await self._operations.accept(accept, request_key)
 
     async def fork(
         self,
         organization_id: str,
         sandbox_id: str,
         count: int,
-        once: IdempotencyKey | None,
+        request_key: IdempotencyKey | None,
         max_lifetime: float | None = None,
     ) -> Operation:
         def accept(tx: Transaction) -> Operation:
@@ -131,7 +131,7 @@ class Snapshots:
             arguments = ForkArguments(snapshot_id=snapshot_id, sandbox_ids=children)
             return enqueue_operation(tx, organization_id, sandbox_id, Action.FORK, arguments)
 
-        operation = await self._operations.accept(accept, once)
+        operation = await self._operations.accept(accept, request_key)
         for child_id in operation.arguments_as(ForkArguments).sandbox_ids:
             self._keepalives.expect(child_id)  # A child is ephemeral if its parent is.
         return operation

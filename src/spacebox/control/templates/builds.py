@@ -71,7 +71,7 @@ class Builds:
         return digest
 
     async def start(
-        self, organization_id: str, name: str, new: NewBuild, once: IdempotencyKey | None
+        self, organization_id: str, name: str, new: NewBuild, request_key: IdempotencyKey | None
     ) -> Build:
         build_shape = self._build_shape(new.recipe)
         shape = shapes.resolve_shape(new.resources, self._settings)
@@ -81,7 +81,9 @@ class Builds:
 
         def accept(tx: Transaction) -> Build:
             template = releases.owned_template(tx, organization_id, name)
-            if (earlier := idempotency.lookup(tx, once)) and (build := builds.get(tx, earlier)):
+            if (earlier := idempotency.lookup(tx, request_key)) and (
+                build := builds.get(tx, earlier)
+            ):
                 return build
             if len(builds.unfinished(tx, organization_id)) >= MAX_UNFINISHED:
                 raise RateLimitedError(f"{MAX_UNFINISHED} builds are already waiting")
@@ -106,7 +108,7 @@ class Builds:
             build = Build(new.id or new_id("build"), template.id, "queued", time.time())
             sealed = self._build_executor.seal(request, build.id)
             builds.insert(tx, build, sealed, [each.base for each in origins if each])
-            idempotency.record(tx, None if earlier else once, build.id)
+            idempotency.record(tx, None if earlier else request_key, build.id)
             audit.record(
                 tx,
                 organization_id,

@@ -85,19 +85,19 @@ class SandboxFiles(Protocol):
     ) -> list[FileEntry]: ...
 
     async def mkdir(
-        self, path: str, user: str | None, once: IdempotencyKey | None, *, parents: bool
+        self, path: str, user: str | None, request_key: IdempotencyKey | None, *, parents: bool
     ) -> None: ...
 
     async def remove(
-        self, path: str, user: str | None, once: IdempotencyKey | None, *, recursive: bool
+        self, path: str, user: str | None, request_key: IdempotencyKey | None, *, recursive: bool
     ) -> None: ...
 
     async def rename(
-        self, path: str, to: str, user: str | None, once: IdempotencyKey | None
+        self, path: str, to: str, user: str | None, request_key: IdempotencyKey | None
     ) -> None: ...
 
     async def upload(
-        self, upload: Upload, data: AsyncIterable[bytes], once: IdempotencyKey | None
+        self, upload: Upload, data: AsyncIterable[bytes], request_key: IdempotencyKey | None
     ) -> int:
         """A file changes only once `data` has ended cleanly. Returns the bytes written."""
 

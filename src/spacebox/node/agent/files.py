@@ -65,22 +65,24 @@ class GuestFiles:
         return await self._entries("list", path, user, depth=depth, detailed=detailed)
 
     async def mkdir(
-        self, path: str, user: str | None, once: IdempotencyKey | None, *, parents: bool
+        self, path: str, user: str | None, request_key: IdempotencyKey | None, *, parents: bool
     ) -> None:
-        await self._call("mkdir", path, user, once=_once(once), parents=parents)
+        await self._call("mkdir", path, user, once=_wire_key(request_key), parents=parents)
 
     async def remove(
-        self, path: str, user: str | None, once: IdempotencyKey | None, *, recursive: bool
+        self, path: str, user: str | None, request_key: IdempotencyKey | None, *, recursive: bool
     ) -> None:
-        await self._call("remove", path, user, once=_once(once), recursive=recursive)
+        await self._call("remove", path, user, once=_wire_key(request_key), recursive=recursive)
 
     async def rename(
-        self, path: str, to: str, user: str | None, once: IdempotencyKey | None
+        self, path: str, to: str, user: str | None, request_key: IdempotencyKey | None
     ) -> None:
-        await self._call("rename", path, user, once=_once(once), to=located(to, self.workdir))
+        await self._call(
+            "rename", path, user, once=_wire_key(request_key), to=located(to, self.workdir)
+        )
 
     async def upload(
-        self, upload: Upload, data: AsyncIterable[bytes], once: IdempotencyKey | None
+        self, upload: Upload, data: AsyncIterable[bytes], request_key: IdempotencyKey | None
     ) -> int:
         async with self._transfer(upload) as name:
             gathered = bytearray()
@@ -98,10 +100,14 @@ class GuestFiles:
             if writing:
                 await self.agent.outcome(writing)
             rest = bytes(gathered)
-            once = (
-                IdempotencyKey(once.key, once.fingerprint + content.hexdigest()) if once else None
+            request_key = (
+                IdempotencyKey(request_key.key, request_key.fingerprint + content.hexdigest())
+                if request_key
+                else None
             )
-            reply = await self.agent.ask(Count, "commit", rest, transfer=name, once=_once(once))
+            reply = await self.agent.ask(
+                Count, "commit", rest, transfer=name, once=_wire_key(request_key)
+            )
             return reply.count
 
     async def download(self, download: Download) -> AsyncGenerator[bytes, None]:
@@ -164,5 +170,5 @@ class GuestFiles:
         ]
 
 
-def _once(once: IdempotencyKey | None) -> dict[str, str] | None:
-    return asdict(once) if once else None
+def _wire_key(request_key: IdempotencyKey | None) -> dict[str, str] | None:
+    return asdict(request_key) if request_key else None
