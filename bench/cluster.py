@@ -13,7 +13,7 @@ from spacebox.cli.bench.measurements import echo, milliseconds
 from spacebox.config.settings import Settings
 from spacebox.control.cluster.remote_lifecycle import RemoteLifecycle
 from spacebox.control.cluster.scheduler import Scheduler
-from spacebox.control.sandboxes.placement import admit
+from spacebox.control.sandboxes.placement import place_and_insert
 from spacebox.model.accounts import OrganizationLimits
 from spacebox.model.network.policy import DENY_ALL
 from spacebox.store import tables
@@ -64,7 +64,7 @@ async def scale(databases):
     owners = {count: await database.write(populate, count) for count, database in databases.items()}
     work = {
         "List 100": lambda db, owner: db.read(sandboxes.page, owner, None, 100, ascending=False),
-        "Place one": lambda db, o: db.write(admit, hosting, new_sandbox(o), DENY_ALL),
+        "Place one": lambda db, o: db.write(place_and_insert, hosting, new_sandbox(o), DENY_ALL),
     }
     for name, job in work.items():
         samples = {count: [] for count in databases}

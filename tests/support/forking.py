@@ -143,7 +143,7 @@ def _reap(children):
 def _preload():
     from spacebox.store.connect import open_database
 
-    for name in ("cli.main", "server.app", "server.takeover", "config.loader", "client.public"):
+    for name in ("cli.main", "server.app", "server.shutdown", "config.loader", "client.public"):
         importlib.import_module(f"spacebox.{name}")
     with tempfile.TemporaryDirectory() as directory, open_database(Path(directory, "database")):
         pass  # For what a migration imports.

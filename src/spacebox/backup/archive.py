@@ -124,7 +124,7 @@ class Reader:
                 pass
 
     def extract(self, directory: Path) -> None:
-        """Into an empty directory. It makes no symbolic link, so no name can lead elsewhere."""
+        """Extract into an empty directory. No symbolic link is made, so no name can escape."""
         trees = {name.partition("/")[0] for name in self.index.directories}
         trees |= {name.partition("/")[0] for name in self.index.files if "/" in name}
         modes = dict.fromkeys(trees, 0o700) | self.index.directories

@@ -54,7 +54,7 @@ def _connect_to_server(paths: Paths) -> socket.socket:
 
 @contextmanager
 def _start_checkpointer(paths: Paths, settings: Settings) -> Iterator[socket.socket]:
-    """In a session of its own, so that it lets the VM run again even if the backup is killed."""
+    """Start it in its own session, so that it resumes the VM even if the backup is killed."""
     ours, theirs = socket.socketpair()
     arguments = [str(paths.home), str(paths.cache), str(theirs.fileno())]
     with theirs:

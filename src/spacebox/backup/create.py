@@ -124,7 +124,7 @@ def _write(writer: Writer, paths: Paths, settings: Settings, database: Path) -> 
 def _problems(
     gathering: Gathering, copied: DatabaseContents, now: DatabaseContents
 ) -> Iterator[str]:
-    """What has been deleted since the database was copied is not missing."""
+    """List what the backup lacks, apart from what was deleted after the database's copy."""
     for each in sorted(copied.snapshots.keys() & now.snapshots.keys() - gathering.ids(SNAPSHOTS)):
         yield f"{each} {gathering.missed[each]}, and is left out"
     for each in sorted(copied.images.keys() & now.images.keys() - gathering.ids(TEMPLATES)):

@@ -30,7 +30,7 @@ Listing = dict[Path, os.stat_result]
 
 
 class NotCopiedError(Exception):
-    """Its text follows the name of what was not."""
+    """A folder was not copied. The message is written to follow the folder's name."""
 
 
 class GoneError(NotCopiedError):
@@ -39,12 +39,12 @@ class GoneError(NotCopiedError):
 
 
 class NotAtRestError(NotCopiedError):
-    """Only a checkpoint can capture it."""
+    """The folder is in use, so only a checkpoint can capture it."""
 
 
 @dataclass(frozen=True)
 class Copy:
-    """By their names in the home."""
+    """The directories and files that were copied, by their paths in the home."""
 
     directories: dict[str, int]
     files: dict[str, Content]

@@ -73,7 +73,7 @@ class Fate(BaseModel, frozen=True):
 
     @property
     def shortfall(self) -> str | None:
-        """What the backup lacks of it."""
+        """Describe what the backup lacks of this sandbox."""
         who = f"{self.id} ({self.name})" if self.name else self.id
         if not self.had_disk or self.source in ("itself", "checkpoint"):
             return None

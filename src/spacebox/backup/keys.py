@@ -68,7 +68,7 @@ def _not_opened(file: Path, paths: Paths, found: DatabaseContents) -> str:
 
 
 def _records(paths: Paths, found: DatabaseContents) -> Iterator[tuple[str, Record]]:
-    """One that can't be read is reported by whatever copies it."""
+    """Yield the readable records. The copy reports any that is not."""
     for each in found.sandboxes:
         with suppress(ValidationError):
             if record := Record.read(paths.sandboxes / each):

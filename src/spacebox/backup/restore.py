@@ -65,7 +65,7 @@ def restore(reader: Reader, paths: Paths, settings: Settings) -> list[str]:
 
 
 def _require_unused(home: Path) -> None:
-    """It may hold what `spacebox setup` makes, settings and keys."""
+    """Refuse a home that holds more than settings, keys and what `spacebox setup` makes."""
     # SQLite would replay another database's log into ours.
     for name in (DATABASE, f"{DATABASE}-wal", f"{DATABASE}-journal"):
         if os.path.lexists(home / name):

@@ -17,7 +17,7 @@ class Backend(Protocol):
         """Atomic and durable."""
 
     async def get(self, key: str, limit: int) -> bytes | None:
-        """None if there is none. One longer than `limit` is not read, and comes back empty."""
+        """Read an object, or return None. One longer than `limit` comes back empty."""
 
     async def delete(self, keys: list[str]) -> None: ...
 

@@ -38,7 +38,7 @@ class Cache:
         self._known: dict[Identity, Content] = {}
 
     def content_of(self, path: Path) -> Content | None:
-        """If it was read or fetched before, under any name."""
+        """Return a file's description if it was read or fetched before, under any name."""
         with self._lock:
             return self._index().get(identity(path))
 
@@ -65,7 +65,7 @@ class Cache:
         return True
 
     def forget(self, path: Path) -> None:
-        """It is damaged, though its times may not show that."""
+        """Drop a file that is damaged, although its times may not show that."""
         with self._lock, suppress(FileNotFoundError):
             if content := self._index().pop(identity(path), None):
                 for kept in self._directory.glob(f"{content.digest}-???"):

@@ -26,7 +26,7 @@ class Catalog:
         return await self._storage.get(layout.manifest(name), manifest.MAX_BYTES) is not None
 
     async def size(self, name: str) -> int:
-        """Of its files, without their large holes. 0 if it is gone or can't be read."""
+        """Return a bundle's size without its large holes, or 0 if it can't be read."""
         with suppress(FailedPreconditionError):
             if data := await self._storage.get(layout.manifest(name), manifest.MAX_BYTES):
                 found = (

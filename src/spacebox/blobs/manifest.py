@@ -29,7 +29,7 @@ class Content(BaseModel, frozen=True):
 
     @property
     def digest(self) -> str:
-        """Never stored, so no manifest can pass one file off as another."""
+        """Compute its digest. This is never stored, so a manifest can't claim another file's."""
         return hashlib.sha256(" ".join((str(self.size), *self.pieces)).encode()).hexdigest()
 
 

@@ -25,7 +25,7 @@ MAX_PACKED_BYTES = _MAX_BYTES + 64 * 1024
 
 
 class DamagedError(Exception):
-    """Its text follows the file's name."""
+    """A stored file is damaged. The message is written to follow the file's name."""
 
 
 def cut(fd: int) -> Iterator[bytes]:

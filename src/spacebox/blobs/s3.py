@@ -95,7 +95,7 @@ def _translated() -> Iterator[None]:
 
 
 def _explain(error: Exception) -> str:
-    """Without a URL's query or most of a reply, either of which can hold a token."""
+    """Describe an error, leaving out a URL's query and most of a reply: both can hold a token."""
     text, _, debug = str(error).partition("\n\nDebug source:")
     said = [re.sub(r"\?\S+", "", text.partition("<")[0]).strip(" \n:")]
     said += re.findall(r"<(?:Code|Message)>([^<]*)<", text)

@@ -59,7 +59,7 @@ class Storage:
         await self._retried(lambda: self._backend.put(key, data))
 
     async def get(self, key: str, limit: int) -> bytes | None:
-        """None if there is none. One longer than `limit` is not read, and comes back empty."""
+        """Read an object, or return None. One longer than `limit` comes back empty."""
         return await self._retried(lambda: self._backend.get(key, limit))
 
     async def delete(self, keys: list[str]) -> None:
@@ -72,7 +72,7 @@ class Storage:
         return {key: when async for page in self.pages(folder) for key, when in page.items()}
 
     async def pages(self, folder: str) -> AsyncIterator[dict[str, float]]:
-        """After a failure it starts over, so a key may come twice."""
+        """List keys in pages. After a failure it starts over, so a key may come twice."""
         budget, furthest = _RetryBudget(), 0
         while True:
             try:
@@ -87,7 +87,7 @@ class Storage:
                 await self._pause(budget, error)
 
     def fail_if_down_since(self, when: float) -> None:
-        """For work that waited its turn, lest a queue sit out one deadline after another."""
+        """Fail at once if storage went down while the work was queued, so timeouts don't add up."""
         gave_up_at, why = self._gave_up
         # One object that can't be read is no outage, if others could be meanwhile.
         if gave_up_at > max(when, self._answered_at + RETRY_SECONDS / 2):

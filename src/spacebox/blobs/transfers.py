@@ -35,7 +35,7 @@ class Transfers:
         self._locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
     async def publish(self, name: str, folder: Path, shared: Collection[str] = ()) -> None:
-        """Once this returns the bundle is whole. Those files in `shared` must never change."""
+        """Store a whole bundle. The files in `shared` must never change."""
         for _ in range(3):
             published = await self._publish(name, folder, shared)
             # A delete of this name takes the pieces of a publish that is under way too.

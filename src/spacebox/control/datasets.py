@@ -33,7 +33,7 @@ class Datasets:
     _uploading: Counter[str] = attrs.field(init=False, factory=Counter)
 
     async def put(self, organization_id: str, name: str, tar: AsyncIterable[bytes]) -> Dataset:
-        """It replaces the one of that name only once it is whole."""
+        """Store a dataset. It replaces the one of that name only once it is complete."""
         if self._uploading[organization_id] >= MAX_UPLOADS:
             raise RateLimitedError(f"{MAX_UPLOADS} datasets are being uploaded already")
         draft = Dataset(DATASET + secrets.token_hex(16), organization_id, name, time.time())
@@ -51,7 +51,7 @@ class Datasets:
         return whole
 
     async def discard_unfinished_uploads(self) -> None:
-        """As a single server starts, when none can be under way."""
+        """Discard uploads that were cut off. Call this only while a single server starts."""
         for prune in (datasets.prune, usage.prune_uploads):
             await self._database.write_unsynced(prune, time.time())
 

@@ -34,7 +34,7 @@ from spacebox.control.operations.queue import OperationQueue
 from spacebox.control.sandboxes.access import Access
 from spacebox.control.sandboxes.activity import Activity
 from spacebox.control.sandboxes.admission_queue import AdmissionQueue
-from spacebox.control.sandboxes.create import Creation
+from spacebox.control.sandboxes.create import SandboxCreator
 from spacebox.control.sandboxes.keepalives import Keepalives
 from spacebox.control.sandboxes.lifetime_scheduler import LifetimeScheduler
 from spacebox.control.sandboxes.long_ids import LongIds
@@ -67,7 +67,7 @@ class Services:
     revocations: Revocations
     audit: Audit
     kv: KeyValueStore
-    creator: Creation
+    creator: SandboxCreator
     sandboxes: Sandboxes
     operations: OperationQueue
     keepalives: Keepalives
@@ -179,7 +179,7 @@ class Control:
             revocations=Revocations(database),
             audit=Audit(database=database),
             kv=KeyValueStore(database=database),
-            creator=Creation(
+            creator=SandboxCreator(
                 database=database,
                 node=node,
                 settings=settings,

@@ -1,4 +1,4 @@
-"""Sessions: a row that names something in a guest, and tokens that open it."""
+"""Sessions: stored commands, terminals, watches and port connections, and their tokens."""
 
 import asyncio
 import secrets
@@ -183,7 +183,7 @@ class Sessions:
         return await self._database.read(sessions.page, sandbox.id, prefixes, before, limit)
 
     async def live_processes(self, sandbox: Sandbox) -> set[str] | None:
-        """None if the guest can't be asked without waking it."""
+        """Return the guest's processes, or None if it would have to be woken."""
         if sandbox.state in (State.STOPPED, State.FAILED):
             return set()
         with suppress(SpaceboxError):
@@ -229,14 +229,14 @@ class Sessions:
                 del self._streams[sandbox_id]
 
     def _subscribe(self, sandbox_id: str, session_id: str) -> asyncio.Event:
-        """Before the session is read, or a revocation in between would be missed."""
+        """Subscribe to revocations. Do this before reading the session, or one could be missed."""
         return self._notifier.next(_key(sandbox_id, session_id))
 
 
 def _valid_keys(
     tx: Transaction, sandbox: Sandbox, key_id: str | None, expires_at: float
 ) -> list[str]:
-    """Those behind a token. One of the first release names no key, so any may have obtained it."""
+    """Return the valid keys behind a token. A first-release token names none, so any will do."""
     if key_id:
         return accounts.if_all_valid(tx, [key_id])
     issued = expires_at - TOKEN_SECONDS

@@ -99,7 +99,7 @@ class Recipes:
         return [name for name, key in self.keys.items() if target.find(key) is None]
 
     def assets(self, target: ArtifactCache) -> Assets:
-        """What is there already is not verified yet, so that damage keeps no server down."""
+        """Build any missing image. The others are verified later, so damage can't stop a start."""
         keys = self.keys
         seed, boot, tools_drive = (
             target.directory / keys[name] if target.contains(keys[name]) else self.get(target, name)

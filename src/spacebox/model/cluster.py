@@ -154,4 +154,4 @@ class GuestStreams(Protocol):
         """An empty piece says that it has connected, and a second that the guest has finished."""
 
     def build(self, spec: BuildSpec) -> AsyncGenerator[str | Announcement | Release, None]:
-        """Its log, with the digest as soon as that is known, and then the release."""
+        """Run a build. Yield its log, its digest as soon as that is known, and then the release."""

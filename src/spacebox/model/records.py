@@ -59,7 +59,7 @@ class Sandbox:
 
     @property
     def datasets(self) -> tuple[Mount, ...]:
-        """Its mounts. Those that come from a snapshot are known only once it has booted."""
+        """Return its mounts. Those that come from a snapshot are known only once it has booted."""
         return self.boot.datasets if self.boot else self.config.datasets
 
     @property

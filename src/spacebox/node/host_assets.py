@@ -143,7 +143,7 @@ class AssetBuilder:
             recipes.get(self.images, name)
 
     def drop_old_images(self, current: Assets) -> None:
-        """For the home's server alone to call. Each sandbox has its own links to what it needs."""
+        """Remove images that are not current. Sandboxes have their own links. Only a server may."""
         self.images.remove(set(self.images.folders()) - set(current.folders))
         cached = ArtifactCache(self.paths.cache / "images")
         for prefix, kept in _CACHED_VERSIONS.items():

@@ -52,7 +52,7 @@ from spacebox.node.network import traffic, trust, upstream_config
 from spacebox.node.network.credential_usage import CredentialUsage
 from spacebox.node.network.gateway_process import GatewayProcess
 from spacebox.node.network.manager import Network
-from spacebox.node.sandbox import env_sealing, recovery, unfinished
+from spacebox.node.sandbox import env_sealing, incomplete_marks, recovery
 from spacebox.node.sandbox.hosted import HostedSandbox, NodeContext
 from spacebox.node.sandbox.launcher import Launcher
 from spacebox.node.sandbox.pools import Pools
@@ -156,8 +156,8 @@ class LocalNode:
         if memory.available_mib() < min(shape.memory_mib, 256) + self.info.vm_overhead_mib:
             raise CapacityError("the host is nearly out of memory", resource="memory")
 
-    async def receive(self, sandbox_id: str, config: SandboxConfig) -> None:
-        """Like `create`, but a sandbox that comes from a snapshot is left asleep."""
+    async def ensure_created(self, sandbox_id: str, config: SandboxConfig) -> None:
+        """Make the sandbox unless it exists. One that comes from a snapshot is left asleep."""
         if sandbox_id in self._sandboxes:
             return
         directory = self._directory_of(sandbox_id)
@@ -165,7 +165,7 @@ class LocalNode:
             if directory.exists():  # An earlier attempt was cut off.
                 await recovery.delete(directory)
                 self._unreadable.discard(sandbox_id)
-            with unfinished.marked(directory):
+            with incomplete_marks.marked(directory):
                 if snapshot_id := config.snapshot_id:
                     sandbox = await self._launcher.create_asleep(directory, snapshot_id, config)
                 else:
@@ -180,7 +180,7 @@ class LocalNode:
         self, sandbox_id: str, config: SandboxConfig, egress: EgressConfig
     ) -> BootInfo:
         await self.set_network(sandbox_id, egress)
-        await self.receive(sandbox_id, config)
+        await self.ensure_created(sandbox_id, config)
         sandbox = self._sandboxes[sandbox_id]
         if not config.snapshot_id:
             return sandbox.record.boot
@@ -193,7 +193,7 @@ class LocalNode:
         sandbox = self._find(sandbox_id)
         if sandbox.state is State.SUSPENDED:
             # Check first, so that its memory is not dropped for a boot that would fail.
-            await self._verifier.check_bootable(sandbox.directory, sandbox.record)
+            await self._launcher.check_bootable(sandbox)
             try:
                 return await self.restore(sandbox_id, egress)
             except FailedPreconditionError as error:  # It is damaged, or for another host.

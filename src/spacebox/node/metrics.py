@@ -33,7 +33,7 @@ def count_pool_request(result: PoolResult | None) -> None:
 
 
 def count_decisions(before: Mapping[str, int], now: Mapping[str, int]) -> None:
-    """From a gateway's totals. The labels are ours, whatever it says."""
+    """Add a gateway's new decisions to the metrics. Only our own labels are used."""
     for verdict, protocol in product(get_args(Verdict), get_args(TrafficKind)):
         kind = f"{verdict} {protocol}"
         _DECISIONS.labels(verdict, protocol).inc(max(0, now.get(kind, 0) - before.get(kind, 0)))

@@ -90,7 +90,7 @@ async def log_all(paths: Paths, database: Database) -> None:
 
 
 def _own_files(folder: Path) -> list[Path]:
-    """Of a sandbox or a snapshot, not the images that it shares."""
+    """List the files of a sandbox or a snapshot, without the images that it shares."""
     if is_stored(folder.name):
         return list(folder.iterdir())
     return [*folder.glob("disk"), *folder.rglob("pages")]

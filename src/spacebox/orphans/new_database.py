@@ -14,7 +14,7 @@ FIX = (
 
 
 def home_is_used(paths: Paths) -> bool:
-    """Only a server's first start writes the home's API key."""
+    """Whether a server has run here. Only its first start writes the home's API key."""
     folders = paths.sandboxes, paths.snapshots, paths.templates
     return paths.api_key.exists() or any(any(each.glob("[!.]*")) for each in folders)
 
@@ -25,7 +25,7 @@ def file_is_missing(paths: Paths, settings: Settings) -> bool:
 
 
 def check_file(paths: Paths, settings: Settings) -> None:
-    """Before SQLite opens it, which would make a new one and delete the old one's log."""
+    """Check the file before SQLite opens it, which would replace it and delete the old log."""
     if file_is_missing(paths, settings) and home_is_used(paths) and not settings.allow_new_database:
         raise HostError(
             f"{paths.home} has been used, but {paths.database} is missing or empty. {FIX}"
@@ -33,7 +33,7 @@ def check_file(paths: Paths, settings: Settings) -> None:
 
 
 async def admit(database: Database, settings: Settings, used: str | None) -> None:
-    """As a server starts. `used` names the home or the storage, if that holds anything."""
+    """Refuse a new database at start-up if `used` names a home or storage that holds data."""
     if await database.read(inventory.is_new):
         if used and not settings.allow_new_database:
             raise HostError(f"{used} has been used, but its database is new. {FIX}")

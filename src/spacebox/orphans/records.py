@@ -51,7 +51,7 @@ def rebuild(place: Path, row: Sandbox | None, paths: Paths, settings: Settings) 
 
 
 def _config(host: HostAssets, row: Sandbox | None) -> Config:
-    """Its template's, if that is still here. Every image has root."""
+    """Return its template's config if that is still here, or else one that runs as root."""
     if row:
         digest = row.boot.template_digest if row.boot else row.config.release
         for key in filter(None, (digest, TemplateReference.parse(row.config.template).name)):

@@ -112,7 +112,7 @@ class _Stub:
 
 
 async def _send(call: Any, request: bytes, inflow: AsyncIterable[bytes] | None) -> None:
-    """If the call fails, its reader says why. If `inflow` does, the call is cut off."""
+    """Send a streaming request. If the call fails, its reader says why."""
     try:
         with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             await call.write(request)

@@ -70,7 +70,7 @@ class Service:
     scope: Any = None
 
     def path(self, peer: str) -> str:
-        """With the peer's id in it, a call that reaches the wrong one finds no such method."""
+        """Return its gRPC path. That has the peer's id, so a call to the wrong peer fails."""
         return f"{peer}.{self.name}"
 
     @functools.cached_property
@@ -109,9 +109,10 @@ def version_of(services: Iterable[Service]) -> bytes:
 
 
 def _shape(hint: Any) -> object:
-    """Describe a method or a type by its names and values alone."""
+    """Describe a method or a type by its names and values. Defaults count, as they are not sent."""
     if inspect.isfunction(hint) or is_dataclass(hint):
-        return {name: _shape(each) for name, each in get_type_hints(hint).items()}
+        hints = get_type_hints(hint).items()
+        return {name: (_shape(each), getattr(hint, name, None)) for name, each in hints}
     if get_origin(hint) is Annotated:
         return _shape(get_args(hint)[0])
     if parts := get_args(hint):
@@ -119,7 +120,10 @@ def _shape(hint: Any) -> object:
     if isinstance(hint, EnumType):
         return list(map(str, hint))
     if isinstance(hint, type) and issubclass(hint, BaseModel):
-        return {name: _shape(field.annotation) for name, field in hint.model_fields.items()}
+        fields = hint.model_fields.items()
+        return {
+            each.alias or name: (_shape(each.annotation), each.default) for name, each in fields
+        }
     return getattr(hint, "__name__", hint)
 
 

@@ -179,7 +179,7 @@ class Runtime(Protocol):
 
     @property
     def accelerator(self) -> Accelerator:
-        """Only for reports. Decisions are made from `capabilities`."""
+        """How it runs a guest's code, as shown to users."""
 
     @property
     def capabilities(self) -> Capabilities: ...

@@ -16,7 +16,7 @@ def find(paths: Paths) -> list[Damage]:
 
 
 def by_fix(found: list[Damage]) -> Iterator[tuple[str, str]]:
-    """What is wrong and the fix, with one entry for all that share a fix."""
+    """Group damage by its fix, and return each group's problem and fix."""
     for fix in dict.fromkeys(each.fix for each in found):
         yield "; ".join(str(each) for each in found if each.fix == fix), fix
 

@@ -79,7 +79,7 @@ def configure(settings: Settings) -> None:
 
 
 def rotate(path: Path, most_bytes: int) -> None:
-    """From now on, if that is where stderr leads. One older file is kept."""
+    """Rotate the log from now on, if stderr leads to it. One older file is kept."""
     with suppress(FileNotFoundError):
         if os.path.samestat(os.fstat(2), path.stat()):
             _stderr.rotation = path, most_bytes
@@ -115,7 +115,7 @@ def _tame(value: object) -> object:
 
 
 def _story(error: BaseException, told: set[int]) -> Iterator[str]:
-    """As Python tells it, less the text of errors that may quote a value."""
+    """Format a traceback as Python does, but without messages that may quote a value."""
     if id(error) in told:
         return
     told.add(id(error))

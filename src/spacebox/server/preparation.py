@@ -66,7 +66,7 @@ def set_up(
 
 
 def _fill_cache(builder: AssetBuilder, templates: Sequence[str]) -> None:
-    """With all that is the same on any host. No VM starts, and the home is left alone."""
+    """Build all that is the same on any host. No VM starts, and the home is left alone."""
     recipes, settings, arch = builder.recipes, builder.settings, host_arch()
 
     def flatten(base: Path, layers: list[Path], work: Path, target: Path) -> None:

@@ -26,7 +26,7 @@ class Identity:
         return self.certificate.public_bytes(serialization.Encoding.PEM).decode()
 
     def url_by_name(self, listener: socket.socket) -> str | None:
-        """With a host that the certificate is for, so that any client can verify it."""
+        """Return the URL with a host that the certificate covers, so any client can verify it."""
         address, port = listener.getsockname()[:2]
         hosts = [host for host in _hosts(self.certificate) if not host.startswith("*")]
         bound = ipaddress.ip_address(address)

@@ -24,7 +24,7 @@ async def seal_plain_env(database: Database, vault: Vault) -> None:
 
 
 def is_sealed(tx: Transaction) -> bool:
-    """Until it is, the `sealed_env` of a sandbox from revision 0008 is empty."""
+    """Whether `env` is sealed. Until then, a sandbox from revision 0008 has an empty one."""
     return not _is_pending(tx, "seal_env")
 
 

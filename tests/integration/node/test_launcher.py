@@ -1,7 +1,9 @@
+import json
 import os
 
 import pytest
 
+from spacebox.model.errors import SpaceboxError
 from tests.support.home import eventually
 from tests.support.in_memory.host import NO_BASE_SNAPSHOTS
 
@@ -38,3 +40,18 @@ def test_a_runtime_without_base_snapshots_boots_every_sandbox(make_home):
     assert child.files.read_text("kept") == "text"
     assert not home.pooled
     assert not list(home.paths.home.glob("bases/*"))
+
+
+def test_a_start_that_lacks_hardware_isolation_keeps_the_saved_memory(make_home):
+    home = make_home().start()
+    box = home.create()
+    box.suspend()
+    home.kill()
+    # As if it had been created while this host's KVM still worked.
+    record = home.paths.sandboxes / box.id / "sandbox.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"hardware_only": True}))
+    home.start()
+    with pytest.raises(SpaceboxError, match="requires hardware isolation"):
+        box.boot()
+    assert box.refresh().state == "suspended"
+    assert (record.parent / "suspended/manifest").exists()

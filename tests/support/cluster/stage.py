@@ -15,7 +15,7 @@ from spacebox.control.cluster.remote_lifecycle import RemoteLifecycle
 from spacebox.control.cluster.scheduler import Scheduler
 from spacebox.control.network.policies import read_egress
 from spacebox.control.operations.notifier import Notifier
-from spacebox.control.sandboxes.placement import admit
+from spacebox.control.sandboxes.placement import place_and_insert
 from spacebox.control.services import Control
 from spacebox.model.accounts import OrganizationLimits
 from spacebox.model.cluster import Inventory
@@ -179,7 +179,7 @@ class Stage:
 
     async def create(self, *then, policy=DENY_ALL, **fields):
         sandbox = replace(new_sandbox(self.owner), **fields)
-        await self.database.write(admit, self._hosting, sandbox, policy)
+        await self.database.write(place_and_insert, self._hosting, sandbox, policy)
         await self.database.write(sandboxes.set_policy, sandbox.id, policy)
         for action in (Action.CREATE, *then):
             assert (await self.act(sandbox.id, action)).error is None

@@ -11,7 +11,7 @@ from spacebox.config.settings import Settings
 from spacebox.control.cluster import failover
 from spacebox.control.cluster.remote_lifecycle import RemoteLifecycle
 from spacebox.control.cluster.scheduler import Scheduler
-from spacebox.control.sandboxes.placement import admit, make_room
+from spacebox.control.sandboxes.placement import make_room, place_and_insert
 from spacebox.model.accounts import OrganizationLimits
 from spacebox.model.errors import OutageError
 from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
@@ -37,7 +37,9 @@ class World:
         return asyncio.run(self.database.write(change, *args, **options))
 
     def create(self, policy=DENY_ALL, **options):
-        self.do(admit, self.hosting, sandbox := new_sandbox(self.owner, **options), policy)
+        self.do(
+            place_and_insert, self.hosting, sandbox := new_sandbox(self.owner, **options), policy
+        )
         self.do(sandboxes.set_state, sandbox.id, State.RUNNING)
         return self.get(sandbox)
 
@@ -78,7 +80,7 @@ def test_creates_at_once_on_four_replicas_never_pass_a_ratio(world, vcpu, fit):
 
     async def race(replicas):
         attempts = [
-            each.write(admit, world.hosting, new_sandbox(world.owner, vcpu), DENY_ALL)
+            each.write(place_and_insert, world.hosting, new_sandbox(world.owner, vcpu), DENY_ALL)
             for each in replicas * 15
         ]
         return await asyncio.gather(*attempts, return_exceptions=True)

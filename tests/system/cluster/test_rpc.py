@@ -168,8 +168,8 @@ def test_a_peer_of_another_version_is_refused_before_anything_is_called(monkeypa
 
 
 def test_a_new_field_anywhere_in_a_call_changes_the_version():
-    def version(**fields):
-        inner = dataclass(type("Inner", (), {"__annotations__": fields}))
+    def version(defaults=(), **fields):
+        inner = dataclass(type("Inner", (), {"__annotations__": fields, **dict(defaults)}))
 
         class Deep(Protocol):
             async def call(self, values: dict[str, list[inner | None]]) -> None: ...
@@ -177,6 +177,7 @@ def test_a_new_field_anywhere_in_a_call_changes_the_version():
         return version_of([Service("Deep", Deep)])
 
     assert version(a=int) == version(a=int)
+    assert version({"a": 1}, a=int) != version({"a": 2}, a=int)
     assert len({version(a=int), version(a=str), version(b=int), version(a=int, b=int)}) == 4
 
 

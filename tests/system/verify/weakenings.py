@@ -243,7 +243,8 @@ WEAKENINGS = [
     ),
     weaken(
         "a crash passes for a stop", "recovery.vmm", "reported as failed",
-        SANDBOX, "await self._end(Event.FAIL, problem)", "await self._end(Event.STOP)",
+        SANDBOX, "await self._end(Event.FAIL, problem, keep_memory=is_waking)",
+        "await self._end(Event.STOP)",
     ),
     weaken(
         "checksums are not read", "recovery.damaged_snapshot", "names the damage",

@@ -53,7 +53,7 @@ def invalid(status: int, message: str, **details: str) -> InvalidRequestError:
 
 
 def translate(error: Exception) -> SpaceboxError | None:
-    """None if the error is a fault of ours."""
+    """Return E2B's form of an error, or None if the error is a bug of ours."""
     match error:
         case SpaceboxError():
             return error

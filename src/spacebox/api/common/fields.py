@@ -143,7 +143,7 @@ def _decoded(value: object) -> bytes:
 
 
 def refuse(why: str, unless: Callable[[Any], bool] = lambda _: False) -> AfterValidator:
-    """For a field of SPACE's that we can't honour, and so must not ignore."""
+    """Make a validator that refuses a field of SPACE's API that we can't honour."""
 
     def check(value: Any) -> Any:
         if value is not None and not unless(value):

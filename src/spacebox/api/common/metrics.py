@@ -23,7 +23,7 @@ def is_scraper(settings: Settings, offered: str | None) -> bool:
 
 
 def response(gauges: list[Gauge]) -> Response:
-    """With all that this process has counted."""
+    """Render `gauges` and this process's counters for Prometheus."""
     text = generate_latest() + generate_latest(_Gauges(gauges))
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 

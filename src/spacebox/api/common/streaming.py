@@ -61,7 +61,7 @@ class Stream(Response):
 
 
 class KeepAliveStream(Stream):
-    """It sends `ping` now and then, and runs `meanwhile` for as long as it lasts."""
+    """A stream that sends `ping` periodically, and runs `meanwhile` while it is open."""
 
     def __init__(
         self,

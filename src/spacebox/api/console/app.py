@@ -123,7 +123,7 @@ class Console:
         return forward
 
     async def _until_session_ends(self, token: str, cookies: list[str]) -> Message:
-        """To a stream, a sign-out or a revocation is its client's leaving."""
+        """Make a sign-out or a revocation look to a stream like a disconnect."""
         with suppress(SpaceboxError):
             while True:
                 await asyncio.sleep(RECHECK_SECONDS)

@@ -57,7 +57,7 @@ class Form:
         )
 
     async def next_file(self) -> str | None:
-        """Its file name, which is empty if it has none."""
+        """Skip to the next file, and return its name, which may be empty."""
         while await self._has_more():
             if isinstance(head := self._parsed.popleft(), str):
                 for line in head.split("\n"):

@@ -36,7 +36,7 @@ class Window:
         return Page(data=list(items[: self.limit]), next_cursor=cursor)
 
     def page_up_to(self, items: list[T], last: str | None) -> Page[T]:
-        """For a search that says itself how far it got. `last` is None at the end."""
+        """Build a page for a search that reports how far it got. `last` is None at the end."""
         return Page(data=items, next_cursor=_cursor(self.collection, last) if last else None)
 
     def page_of_all(self, items: Sequence[T], key: Callable[[T], str]) -> Page[T]:

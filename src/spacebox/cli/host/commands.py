@@ -86,7 +86,7 @@ def serve(
     """Run the server. Sandboxes outlive it, and the next one takes them over."""
     local.require_linux()
     from spacebox.config import loader
-    from spacebox.server import takeover
+    from spacebox.server import shutdown
 
     paths, settings = loader.load({"listen": listen, "role": role})
     if settings.role != "all":
@@ -99,17 +99,17 @@ def serve(
     if on_demand:  # It listens on loopback, which the configured certificate doesn't cover.
         settings = settings.model_copy(update={"tls_cert_file": None, "tls_key_file": None})
     if spawned:  # Our parent holds the start lock, and waits for us.
-        lock = takeover.claim_home(paths)
+        lock = shutdown.claim_home(paths)
     else:
         with local.start_lock(paths):
-            takeover.displace_on_demand_server(paths)
+            shutdown.displace_on_demand_server(paths)
             if detach:
                 started = local.start(paths, ["--listen", settings.listen])
                 for notice in started.notices:
                     say(notice)
                 say(f"listening on {started.url} (log: {paths.server_log})")
                 return
-            lock = takeover.claim_home(paths)
+            lock = shutdown.claim_home(paths)
     from spacebox.server import app
 
     with lock:
@@ -118,14 +118,14 @@ def serve(
 
 def _serve_in_a_cluster(paths: Paths, settings: "Settings") -> None:
     try:
-        from spacebox.server import roles, takeover
+        from spacebox.server import roles, shutdown
     except ModuleNotFoundError as error:
         raise HostError(f"{error.name} is missing; install spacebox's extra [cluster]") from None
     if settings.role == "api":
         roles.serve_api(settings)
         return
     paths.make_home()
-    with takeover.claim_home(paths):
+    with shutdown.claim_home(paths):
         roles.serve_node(paths, settings)
 
 
@@ -146,21 +146,21 @@ def down(
     """Stop the local server, and suspend every sandbox. `wake` brings one back as it was."""
     local.require_linux()
     from spacebox.config import loader
-    from spacebox.server import takeover
+    from spacebox.server import shutdown
 
     paths, settings = loader.load_or_defaults()  # At a shutdown, nobody can fix a setting.
     if paths.node_id.exists():
-        with takeover.claim_home(paths):
-            takeover.end_frozen_vms(paths, force=force)
-            takeover.stop_vms(paths, settings, force=force)
+        with shutdown.claim_home(paths):
+            shutdown.end_frozen_vms(paths, force=force)
+            shutdown.stop_vms(paths, settings, force=force)
         return
     with local.start_lock(paths):
         running = local.find_when_stable(paths)
         paths.down_marker.touch()
         if running:
-            takeover.stop_server(running)
-        with takeover.claim_home(paths):
-            takeover.stop_vms(paths, settings, force=force)
+            shutdown.stop_server(running)
+        with shutdown.claim_home(paths):
+            shutdown.stop_vms(paths, settings, force=force)
 
 
 def env() -> None:

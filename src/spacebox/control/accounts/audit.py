@@ -32,7 +32,7 @@ class Audit:
         await self._database.write(store)
 
     async def record_token_issue(self, sandbox: Sandbox) -> None:
-        """Before the caller's key is given a token for the sandbox. Only the first time counts."""
+        """Record that the caller's key gets a token for the sandbox. Only the first time counts."""
         key_id = ACTOR.get().key_id or "unknown"
 
         def is_news(tx: Transaction) -> bool:
@@ -49,7 +49,7 @@ class Audit:
 
 
 def record_for_operator(tx: Transaction, action: str, target: str, /, **details: Any) -> None:
-    """For what is done to the whole server. A node may join before there is any organization."""
+    """Record an event that concerns the whole server, if any organization exists yet."""
     operator = accounts.ensure_organization(tx, DEFAULT_ORGANIZATION)
     audit.record(tx, operator, action, target, **details)
 

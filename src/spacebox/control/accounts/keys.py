@@ -25,7 +25,7 @@ class Keys:
     _database: Database
 
     async def identify(self, key: str) -> Caller:
-        """Never cached, so that a revocation holds at once on every replica."""
+        """Find a key's owner. This is never cached, so a revocation applies at once everywhere."""
         if caller := await self._database.read(accounts.caller, hash_secret(key)):
             depend_on_keys([caller.key_id])
             return caller

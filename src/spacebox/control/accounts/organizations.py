@@ -48,7 +48,7 @@ class Organizations:
         return await self._database.read(quotas.usage_of, organization.id)
 
     async def set_limits(self, name: str, changes: Mapping[str, Any]) -> Organization:
-        """Those not named stay. What is already over a new quota is left alone."""
+        """Change the named limits. What is already over a new quota is left alone."""
 
         def change(tx: Transaction) -> Organization:
             organization = _named(tx, name)

@@ -41,12 +41,12 @@ def usage_of(tx: Transaction, organization_id: str) -> Usage:
 
 
 def check_vm(tx: Transaction, organization_id: str, shape: Shape) -> None:
-    """Before a sandbox gets a VM."""
+    """Check that the organization may run one more VM of this shape."""
     _check(tx, organization_id, vcpu=shape.vcpu, memory_mib=shape.memory_mib)
 
 
 def check_sandbox(tx: Transaction, organization_id: str, shape: Shape) -> None:
-    """Before a sandbox gets a row, and with it a VM."""
+    """Check that the organization may have one more sandbox, and run it."""
     _check(tx, organization_id, sandboxes=1)
     check_storage(tx, organization_id, shape.disk_mib * MIB)
     check_vm(tx, organization_id, shape)
@@ -74,7 +74,7 @@ def check_storage(
 
 
 def check_snapshot(tx: Transaction, snapshot: Snapshot, size_bytes: int = 1) -> None:
-    """Before it is taken, and again with its size. A fork's is gone once its children run."""
+    """Check that a snapshot fits, before it is taken and again with its size. Forks are exempt."""
     freed = 0
     if snapshot.kind == "periodic":
         sandbox = sandboxes.get(tx, snapshot.sandbox_id)
@@ -86,7 +86,7 @@ def check_snapshot(tx: Transaction, snapshot: Snapshot, size_bytes: int = 1) -> 
 
 
 def check_record(tx: Transaction, organization_id: str, size_bytes: int) -> None:
-    """Before a command or a secret is stored. An organization that is just full can still work."""
+    """Check before a command or a secret is stored. An organization that is just full passes."""
     if size_bytes > _SMALL_RECORD_BYTES:
         check_storage(tx, organization_id, size_bytes, freed_bytes=MIB)
 

@@ -62,7 +62,7 @@ def depend_on_port(exposure: Exposure, cut: asyncio.Event) -> None:
 
 
 def shield_from_revocation() -> None:
-    """For a request that must not stop between storing a change and enforcing it."""
+    """Let this request finish, so it can't stop between storing a change and enforcing it."""
     if (request := _REQUEST.get()) and not request.deadline.expired():
         request.grants.clear()
         request.deadline.reschedule(None)

@@ -50,7 +50,7 @@ class Tokens:
         return _accepted(await self._database.read(accounts.if_all_valid, [key_id]))
 
     async def accept_legacy(self, organization_id: str, start: float, end: float) -> list[str]:
-        """For a sound signature that some key of the organization got between those times."""
+        """Accept a first-release token. Any key that was valid in that time may have got it."""
         return _accepted(
             await self._database.read(accounts.if_none_revoked_since, organization_id, start, end)
         )
@@ -84,7 +84,7 @@ class Tokens:
 
 
 def is_same(offered: str, expected: str) -> bool:
-    """In constant time."""
+    """Compare two strings in constant time."""
     return hmac.compare_digest(offered.encode(errors="replace"), expected.encode())
 
 

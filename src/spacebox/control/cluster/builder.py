@@ -83,7 +83,7 @@ class ClusterBuilder:
         return item
 
     async def delete(self, keys: Collection[str], builds: Collection[str]) -> list[str]:
-        """Only the leader builds, so only it knows what is safe to delete."""
+        """Delete releases. Only the leader builds, so only it knows what is safe to delete."""
         self._made = {build: made for build, made in self._made.items() if build in builds}
         deleted = []
         async with self._collecting:
@@ -103,7 +103,7 @@ class ClusterBuilder:
         return image_store
 
     async def _peer_for(self, key: str) -> Peer:
-        """The same node each time while it lasts, since it has the cached steps."""
+        """Choose an owner's build node. It stays the same, since it has the cached steps."""
         if not (ready := await self._clients.ready()):
             raise CapacityError("no node is ready", resource="node")
         chosen = min(

@@ -42,7 +42,7 @@ def mark_lost(tx: Transaction, node_id: str) -> list[str] | None:
 
 
 def reserve_for_rejoin(tx: Transaction, node_id: str) -> None:
-    """Its failed sandboxes are about to be thawed, so their room must not be given away."""
+    """Reserve room for a returning node's failed sandboxes, which are about to be thawed."""
     for placed in placements.on_node(tx, node_id):
         sandbox = sandboxes.get(tx, placed.id)
         if sandbox and sandbox.failure == node_lost().message:
@@ -50,7 +50,7 @@ def reserve_for_rejoin(tx: Transaction, node_id: str) -> None:
 
 
 def fall_back(tx: Transaction, sandbox: Sandbox) -> None:
-    """What is in storage, if anything, is now all that there is of it."""
+    """Mark the sandbox's copy in storage, if any, as its only one."""
     where = sandbox.placement
     if not where.fully_saved:
         durable = snapshots.get(tx, where.durable_id) if where.durable_id else None

@@ -94,7 +94,7 @@ class ClusterNode:
         return await (await self._host(sandbox_id)).usage(sandbox_id)
 
     async def set_network(self, sandbox_id: str, egress: EgressConfig) -> None:
-        """One that is on no node is given its policy as it wakes."""
+        """Send the policy to its node. A sandbox that is on no node gets it when it wakes."""
         if host := (await self._find(sandbox_id))[1]:
             await host.set_network(sandbox_id, egress)
 

@@ -22,7 +22,7 @@ class Nodes:
         return await self._database.read(nodes.find)
 
     async def get(self, name: str) -> tuple[NodeRecord, int]:
-        """With the number of sandboxes that it holds, in any state."""
+        """Return a node, and how many sandboxes it holds in any state."""
         return await self._database.read(_with_count, name)
 
     async def set_draining(self, name: str, draining: bool) -> None:
@@ -36,7 +36,7 @@ class Nodes:
         self._notifier.announce(NODES)
 
     async def remove(self, name: str) -> None:
-        """Its failed sandboxes stay failed for good."""
+        """Remove a node. Its failed sandboxes can then never be recovered."""
 
         def forget(tx: Transaction) -> None:
             if (node := _find(tx, name)).state != "lost":
@@ -54,7 +54,7 @@ def _with_count(tx: Transaction, name: str) -> tuple[NodeRecord, int]:
 
 
 def _find(tx: Transaction, name: str) -> NodeRecord:
-    """By id or by name. A machine that was wiped is a new node under its old name."""
+    """Find a node by id or by name. A machine that was wiped is a new node under its old name."""
     found = nodes.find(tx, id=name) or nodes.find(tx, name=name)
     if not found:
         raise NotFoundError(f"there is no node {name}", resource="node")

@@ -53,7 +53,7 @@ class NodeClients:
         return await self.database.read(nodes.find, state="ready")
 
     async def ask_all(self, ask: Callable[[Peer], Awaitable[T]]) -> list[T]:
-        """Those that are away are left out."""
+        """Call every ready node, and leave out those that don't answer."""
 
         async def attempt(node: NodeRecord) -> list[T]:
             try:
@@ -70,7 +70,7 @@ class NodeClients:
             if peer := self._peers.pop(key, None):
                 await peer.close()
         if infos := [node.profile.info for node in ready]:
-            best = max(infos, key=lambda info: info.accelerator == "kvm")
+            best = max(infos, key=lambda info: info.hardware_isolation)
             obstacles = [info.network_obstacle for info in infos]
             self.info = replace(
                 self.info,

@@ -39,7 +39,7 @@ _EVACUATIONS = {State.RUNNING: Action.MOVE, State.PAUSED: Action.SUSPEND}
 
 
 class _Attempts:
-    """So that what has failed is not tried again at once, nor ahead of the rest."""
+    """Remembers recent attempts, so that one that failed is retried later, after the others."""
 
     def __init__(self) -> None:
         self._ended: dict[tuple[str, int], float] = {}
@@ -153,7 +153,7 @@ class NodeController:
             self.executor.schedule(placed.id)
 
     async def _adopt_orphans(self) -> None:
-        """Also tells the timekeeper of changes that a replica died before announcing."""
+        """Schedule operations with no runner, and note changes that a dead replica left."""
 
         def read(tx: Transaction) -> tuple[set[str], set[str]]:
             claims = operations.runners(tx)

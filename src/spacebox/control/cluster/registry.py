@@ -113,7 +113,7 @@ class NodeRegistry:
         await self.services.audit.record_credential_uses(uses)
 
     async def _call_back(self, node_id: str) -> None:
-        """One that reaches us while we can't reach it must get no sandbox, and must be told."""
+        """Check that we can reach the node. If not, give it no sandboxes, and tell it why."""
         if (node := await self.database.read(nodes.get, node_id)) is None:
             return
         for _ in range(_CALLS_BACK):
@@ -145,7 +145,7 @@ class NodeRegistry:
 def _sort_out(
     tx: Transaction, hosted: list[placements.PlacedSandbox], held: dict[str, int]
 ) -> tuple[list[str], list[str]]:
-    """Of the copies that are not a node's own: those to erase, and those to keep aside."""
+    """Split the copies that a node should not have into those to erase and those to set aside."""
     own = {each.id: each for each in hosted}
     others = [each for each in held if each not in own or own[each].generation != held[each]]
     if not others:
@@ -164,7 +164,7 @@ def _sort_out(
 def _judge(
     tx: Transaction, node_id: str, inventory: Inventory
 ) -> tuple[HeartbeatReply, list[str], bool]:
-    """With the sandboxes whose state must be looked at again, and whether any awaits storing."""
+    """Return the reply, the sandboxes to reconcile, and whether any still has to be stored."""
     if (node := nodes.get(tx, node_id)) is None or node.state != "ready":
         raise OutageError("the node was given up for lost")
     if node.crowded != inventory.crowded:
@@ -198,7 +198,7 @@ def _judge(
 
 
 def _is_unsaved(placed: placements.PlacedSandbox) -> bool:
-    """It was stopped while storage was away, or by a reboot."""
+    """Whether it stopped without reaching storage, because of an outage or a reboot."""
     return placed.state is State.STOPPED and not (placed.fully_saved or placed.busy)
 
 

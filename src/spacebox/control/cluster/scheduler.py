@@ -18,7 +18,7 @@ _NEVER = {"reason": "never_fits"}
 
 
 def compatibility_of(tx: Transaction, sandbox: Sandbox) -> str | None:
-    """That of the nodes that could restore its memory as it is now."""
+    """Return the compatibility key of the nodes that could restore its memory."""
     where = sandbox.placement
     if where.fully_saved and where.durable_id and (durable := snapshots.get(tx, where.durable_id)):
         return durable.compatibility

@@ -21,7 +21,7 @@ class Cursor:
 
     @classmethod
     def parse(cls, event_id: int) -> Self | None:
-        """None if no stream could have issued this id."""
+        """Parse an event id, or return None if no stream could have issued it."""
         generation, position = divmod(event_id, _SPAN)
         return cls(generation, position // 2) if 0 < generation < _GENERATIONS else None
 

@@ -65,7 +65,7 @@ class LimitEnforcer:
             self._verdict.exception()  # Or asyncio would log one that came too late.
 
     def admit(self, chunk: Chunk) -> Chunk:
-        """As much of it as the limit leaves room for. Call `check_output` once that is sent."""
+        """Return as much of `output` as the limit allows. Call `check_output` once that is sent."""
         if (left := self._output_left) is None:
             return chunk
         self._output_left = left - len(chunk.data)

@@ -115,7 +115,7 @@ class Commands:
         return follow_tail(processes, self._sessions, handle, after)
 
     async def kill(self, handle: Handle) -> None:
-        """With its descendants. One that has yet to start never will, even if that is under way."""
+        """Kill a command and its descendants. One that has not started yet never will."""
         pending = not handle.session.started
         if revoked := pending and handle.sandbox.state is not State.RUNNING:
             await self._sessions.revoke(handle)  # Now, since a wake may take long.

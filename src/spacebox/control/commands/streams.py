@@ -156,7 +156,7 @@ class Attachment:
                 continue
             if not self.background:
                 output = output.until_exit(cursor.seq)
-            elif output.exit:  # They may write for ever.
+            elif output.exit:  # Background children may never stop writing.
                 output = output.up_to(end := end or output.last_seq)
             first_seq = output.chunks[0].seq if output.chunks else output.next_seq
             if first_seq > cursor.seq + 1:

@@ -1,4 +1,4 @@
-"""The end of a command's output, for an onlooker. It is no access, and it starts nothing."""
+"""Follows the end of a command's output, without waking its sandbox or resetting its idle timer."""
 
 import asyncio
 import secrets
@@ -45,7 +45,7 @@ async def follow_tail(
 
 
 def _next_cursor(output: Output, cost: int) -> int:
-    """Only chunks can be counted, so those to come are taken to be as large as these were."""
+    """Estimate where the tail starts, assuming that later chunks are as large as these."""
     read = output.next_seq - 1
     if not cost:
         return read

@@ -37,7 +37,7 @@ class Egress:
     async def follow(
         self, organization_id: str, sandbox_id: str, after: int
     ) -> AsyncIterator[EgressEvent]:
-        """Until the sandbox is deleted."""
+        """Yield a sandbox's egress events until it is deleted."""
         with suppress(NotFoundError):
             while True:
                 for event in await self.events(

@@ -69,7 +69,7 @@ class Policies:
             await self._node.set_network(sandbox_id, await self.egress_of(sandbox))
 
     def _check_addresses(self, policy: NetworkPolicy) -> None:
-        """Only to say so early. The gateway vets every address again, and names too."""
+        """Refuse a forbidden address early. The gateway checks every address again, and names too."""
         hosts = [("egress.name_servers", each) for each in policy.egress.name_servers or ()]
         hosts += [("egress_proxy", policy.egress_proxy.host)] if policy.egress_proxy else []
         for place, host in hosts:
@@ -167,7 +167,10 @@ def require_unchanged(tx: Transaction, sandbox_id: str, digests: Collection[str]
 def without_lost_credentials(
     tx: Transaction, organization_id: str, policy: NetworkPolicy
 ) -> NetworkPolicy:
-    """For an old policy. A proxy, or a rule that guards a host, stays, so the policy is refused."""
+    """Drop deleted secrets from an old policy.
+
+    A proxy, or a rule that guards a host, stays, so that the policy is refused.
+    """
 
     def exist(reference_ids: list[str]) -> bool:
         return all(credentials.get(tx, organization_id, each) for each in reference_ids)

@@ -89,7 +89,7 @@ class Ports:
         return exposure
 
     async def close(self, organization_id: str, sandbox_id: str, port: int) -> Exposure:
-        """Its connections are cut, and its links and cookies are void for good."""
+        """Close a port. This cuts its connections, and voids its links and cookies permanently."""
 
         def change(tx: Transaction) -> Exposure:
             sandbox = owned_sandbox(tx, organization_id, sandbox_id)
@@ -126,7 +126,7 @@ class Ports:
         return attrs.evolve(access, cuts=(*access.cuts, handle.revoked))
 
     async def find(self, sandbox_id: str, port: int) -> PortAccess | None:
-        """It is for the caller to check that whoever asks may use it."""
+        """Find an open port. The caller must check that whoever asks may use it."""
         cut = self._notifier.next(_key(sandbox_id, port))
         sandbox, exposure = await self._database.read(
             lambda tx: (sandboxes.get(tx, sandbox_id), exposures.get(tx, sandbox_id, port))
@@ -155,7 +155,7 @@ class Ports:
 
 
 def _opened(tx: Transaction, sandbox: Sandbox, port: Port) -> Exposure:
-    """As public as it was: one that was closed becomes private."""
+    """Open a port. One that was open stays as public as it was; a closed one becomes private."""
     before, ingress = exposures.get(tx, sandbox.id, port.number), sandbox.config.ingress
     if before and before.open:
         return before

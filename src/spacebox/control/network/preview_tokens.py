@@ -20,7 +20,7 @@ class PreviewTokens:
     _tokens: Tokens
 
     def issue(self, exposure: Exposure, kind: PreviewTokenKind, key_ids: list[str]) -> str:
-        """It can name only one key. Several come from a link of the first release."""
+        """Sign a token for one key. Only a link from the first release can stand for several."""
         expiry = int(time.time()) + PREVIEW_TOKEN_SECONDS[kind]
         subject = _subject(exposure, kind, expiry)
         if len(key_ids) == 1:

@@ -41,11 +41,11 @@ class Secrets:
         return await self._database.read(_selected, organization_id, selector)
 
     async def page(self, organization_id: str, after: str, limit: int) -> list[Secret]:
-        """In the order of their names."""
+        """List secrets, in the order of their names."""
         return await self._database.read(credentials.page_named, organization_id, after, limit)
 
     async def credential_ids(self, organization_id: str, names: Collection[str]) -> dict[str, str]:
-        """By name, for those that exist."""
+        """Return the credential id of each named secret that exists."""
 
         def look_up(tx: Transaction) -> dict[str, str]:
             found = (credentials.find_named(tx, organization_id, name) for name in names)
@@ -71,7 +71,7 @@ class Secrets:
         return updated
 
     async def delete(self, organization_id: str, selector: str) -> None:
-        """Even if it is in use. The requests that would carry it are then denied."""
+        """Delete a secret, even if it is in use. Requests that would carry it are then denied."""
 
         def erase(tx: Transaction) -> str:
             credential_id = _selected(tx, organization_id, selector).credential_id

@@ -100,6 +100,7 @@ class OperationExecutor:
             )
 
     async def recover(self) -> None:
+        """After a restart, reconcile with the node, and run the operations that were cut off."""
         states = await self._database.read(sandboxes.states)
         busy = await self._database.read(operations.busy_sandboxes)
         reports = {report.id: report for report in await self._node.reports()}
@@ -257,12 +258,13 @@ class OperationExecutor:
                 sandboxes.set_state(tx, sandbox.id, after, boot=boot)
                 outcomes.succeed(tx, operation, after, changed=True, boot=boot)
 
-            # If a power cut loses this, the operation runs again. That harms only a rollback.
+            # If a power cut loses this, the operation runs again. A repeated rollback would
+            # discard the work done since, so only its outcome is synced.
             harmless = step is not lifecycle.ROLL_BACK
             await (self._database.write_unsynced if harmless else self._database.write)(succeed)
 
     async def _confirm_running(self, operation: Operation) -> None:
-        """Its VM may have died unnoticed. If so, the operation is claimed again from that state."""
+        """Ask the guest, which may have died unnoticed. If so, the operation is claimed again."""
         sandbox_id = operation.sandbox_id
         try:
             await self._node.activity(sandbox_id)  # It returns only if the agent answers.

@@ -39,7 +39,7 @@ class Notifier:
         return self._events.setdefault(watched_id, asyncio.Event())
 
     async def wait(self, changed: asyncio.Event, seconds: float = _RECHECK_SECONDS) -> None:
-        """Until it is set, or it is time to look again all the same."""
+        """Wait for an announcement, or until it is time to poll anyway."""
         with suppress(TimeoutError):
             async with asyncio.timeout(min(seconds, self._recheck)):
                 await changed.wait()

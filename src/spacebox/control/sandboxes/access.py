@@ -73,7 +73,7 @@ class Access:
     def reconnector(
         self, sandbox: Sandbox, use: Use, *, blocking: bool
     ) -> Callable[[], Awaitable[Processes]]:
-        """As `once_awake`, for a stream that opens now. If that races a suspend, it wakes it.
+        """Like `once_awake`, for a stream that is opening. If that races a suspend, it wakes it.
 
         Unless its caller is `blocking` on it, a later suspend is that caller's next step.
         """
@@ -97,7 +97,7 @@ class Access:
         return last.created_at <= used + (0 if end and end <= last.created_at else grace)
 
     async def once_awake(self, sandbox: Sandbox, way_in: Callable[[str], Awaitable[T]]) -> T:
-        """For a stream that is open already. It sleeps with the sandbox, and does not wake it."""
+        """Wait for the sandbox to wake, without waking it. This is for a stream that is open."""
         while True:
             try:
                 return await way_in(sandbox.id)

@@ -65,7 +65,7 @@ class _Line:
     may_save_from: float = -math.inf
 
     def keeps_its_turn(self, now: float) -> bool:
-        """After its first create did not fit."""
+        """Whether this queue stays first although its oldest create did not fit."""
         if now < self.may_save_from:
             return False
         self.saving_since = self.saving_since or now

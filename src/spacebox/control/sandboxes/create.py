@@ -25,7 +25,7 @@ from spacebox.control.ownership import (
 from spacebox.control.sandboxes import shapes
 from spacebox.control.sandboxes.admission_queue import AdmissionQueue, WaitOptions
 from spacebox.control.sandboxes.keepalives import Keepalives
-from spacebox.control.sandboxes.placement import Hosting, admit
+from spacebox.control.sandboxes.placement import Hosting, place_and_insert
 from spacebox.control.templates import releases
 from spacebox.model.errors import (
     CapacityError,
@@ -78,7 +78,7 @@ class _Resolved:
 
 
 @attrs.frozen(kw_only=True)
-class Creation:
+class SandboxCreator:
     _database: Database
     _node: Node
     _settings: Settings
@@ -125,7 +125,7 @@ class Creation:
     ) -> Operation:
         resolved = await self._resolve(organization_id, request)
         config, policy = resolved.config, resolved.policy or DENY_ALL
-        if config.hardware_only and self._node.info.accelerator != "kvm":
+        if config.hardware_only and not self._node.info.hardware_isolation:
             message = "hardware isolation is required, but this server has no working KVM"
             raise FailedPreconditionError(message, field="require_isolation")
         # Not raised yet: a replay, or a reuse of a running sandbox, needs no capacity.
@@ -147,7 +147,7 @@ class Creation:
                 quotas.check_sandbox(tx, organization_id, config.shape)
                 self._policies.validate(tx, organization_id, policy)
                 raise shortage
-            admit(tx, self._hosting, sandbox, policy)
+            place_and_insert(tx, self._hosting, sandbox, policy)
             return self._enqueue_create(tx, sandbox, resolved)
 
         return await self._operations.accept(accept, key)

@@ -37,7 +37,9 @@ class Hosting(Protocol):
         """If its node is being drained, suspend it there and give it room on another."""
 
 
-def admit(tx: Transaction, hosting: Hosting, sandbox: Sandbox, policy: NetworkPolicy) -> None:
+def place_and_insert(
+    tx: Transaction, hosting: Hosting, sandbox: Sandbox, policy: NetworkPolicy
+) -> None:
     """Store a new sandbox, if its organization and some node have room for it."""
     quotas.check_sandbox(tx, sandbox.organization_id, sandbox.config.shape)
     node_id = hosting.place(tx, replace(sandbox, placement=Placement()), policy)

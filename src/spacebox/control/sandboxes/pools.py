@@ -30,7 +30,7 @@ class Pools:
     _turn: asyncio.Lock = attrs.field(init=False, factory=asyncio.Lock)
 
     async def all(self) -> list[tuple[Pool, int]]:
-        """Each with the number of its VMs that are ready."""
+        """Return each pool, and how many instances it has ready."""
         ready = {spec.key: count for spec, count in await self._node.pools()}
         return [
             (pool, ready.get(spec.key, 0) if spec else 0)
@@ -43,7 +43,7 @@ class Pools:
         return shapes.resolve_shape(asked, self._settings, default)
 
     async def put(self, pool: Pool) -> Pool:
-        """It takes the place of any pool of the same template and shape, and that one's id."""
+        """Store a pool. It replaces any of the same template and shape, and takes its id."""
         name, wanted = pool.spec.template, pool.content_hash
         if name in self._node.info.built_in_templates:
             release = await self._node.builder.describe(name)

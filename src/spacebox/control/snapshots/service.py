@@ -11,7 +11,7 @@ from spacebox.control.network.policies import put_policy
 from spacebox.control.operations.queue import OperationQueue, enqueue_operation
 from spacebox.control.ownership import owned_sandbox, owned_snapshot
 from spacebox.control.sandboxes.keepalives import Keepalives
-from spacebox.control.sandboxes.placement import Hosting, admit
+from spacebox.control.sandboxes.placement import Hosting, place_and_insert
 from spacebox.control.snapshots.executor import SnapshotExecutor
 from spacebox.model.errors import ConflictError, FailedPreconditionError, NotFoundError
 from spacebox.model.ids import is_id, new_id
@@ -123,7 +123,7 @@ class Snapshots:
                     lifetime=lifetime,
                     clocks=Clocks.all_at(now),
                 )
-                admit(tx, self._hosting, child, policy)
+                place_and_insert(tx, self._hosting, child, policy)
                 enqueue_operation(tx, organization_id, child_id, Action.CREATE)
                 put_policy(tx, organization_id, child_id, policy)
                 if parent.config.ingress:  # Its ports are open unless a row says otherwise.

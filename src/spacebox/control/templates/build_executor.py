@@ -201,7 +201,7 @@ class BuildExecutor:
 
 
 def _expect(tx: Transaction, build_id: str, organization_id: str, digest: str) -> None:
-    """Before the release is stored. It is collected when its build ends, unless that succeeds."""
+    """Mark a release for collection before it is stored, in case its build fails."""
     builds.add_needed(tx, build_id, digest)
     deletions.record(tx, organization_id, digest, None)
 

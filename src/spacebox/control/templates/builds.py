@@ -171,7 +171,7 @@ class Builds:
         return shapes.resolve_shape(given, settings, default, "recipe.build_config")
 
     def _pinned(self, tx: Transaction, organization_id: str, name: str, new: NewBuild) -> Recipe:
-        """So that a tag that moves while the build waits changes nothing."""
+        """Resolve the recipe's tags now, so that one that moves while it waits changes nothing."""
         recipe, built_in = new.recipe, self._node.info.built_in_templates
 
         def pin(origin: Origin, label: str | None) -> Origin:

@@ -104,7 +104,7 @@ class SandboxFiles(Protocol):
     def download(self, download: Download) -> AsyncGenerator[bytes, None]: ...
 
     async def keep_watch(self, name: str, watch: WatchTarget) -> None:
-        """One that gathers events in the guest until they are asked for, or it is dropped."""
+        """Start a watch that keeps its events in the guest until they are polled."""
 
     async def poll_watch(self, name: str) -> FileEvents: ...
 

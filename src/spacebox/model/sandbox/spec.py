@@ -145,6 +145,10 @@ class NodeInfo:
     # Each built-in template's default shape, by name and by alias.
     built_in_templates: dict[str, Shape]
 
+    @property
+    def hardware_isolation(self) -> bool:
+        return self.accelerator == "kvm"
+
 
 @dataclass(frozen=True)
 class GuestMetrics:

@@ -142,7 +142,7 @@ class PlaywrightInstall(_StrictModel):
 
 
 class SetRuntime(_StrictModel):
-    """What every sandbox is born running, and a command that succeeds once that is ready.
+    """Sets the command that every sandbox starts with, and one that succeeds once that is ready.
 
     What is left out stays as it was.
     """
@@ -202,7 +202,7 @@ class BuildConfig(_StrictModel):
 
 
 class Recipe(Stage):
-    """It is itself the last stage.
+    """A build's stages. The recipe itself is the last one.
 
     With the `syntax` "dockerfile", `run` is as the current user rather than root, and these are
     words in which quotes and variables are yet to be read: the values of `env` and `arg`,

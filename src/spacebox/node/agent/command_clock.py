@@ -6,7 +6,7 @@ _MAX_REMEMBERED = 4096
 
 
 class CommandClock:
-    """It runs only while the VM does, as the guest's own clock does."""
+    """A clock that runs only while the instance does, as the guest's own clock does."""
 
     def __init__(self) -> None:
         self._seconds = 0.0
@@ -18,7 +18,7 @@ class CommandClock:
         self._running_since = time.monotonic() if running else None
 
     def note_start(self, process_id: str, seconds_ago: float = 0) -> None:
-        """Only the first counts, so a guest can't start its command's time again."""
+        """Record a command's start. Only the first counts, so a guest can't restart its time."""
         self._starts.setdefault(process_id, self._now() - seconds_ago)
         if len(self._starts) > _MAX_REMEMBERED:
             del self._starts[next(iter(self._starts))]
@@ -28,7 +28,7 @@ class CommandClock:
         return self._now() - self._starts[process_id]
 
     def forget_starts(self) -> None:
-        """For when the guest may come back from another point in its life."""
+        """Forget all starts, since the guest may come back from another snapshot."""
         self._starts.clear()
 
     def _now(self) -> float:

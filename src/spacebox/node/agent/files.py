@@ -42,7 +42,7 @@ class _Changes(Reply):
 
 
 def located(path: str, workdir: str | None) -> str:
-    """What is still relative, or starts with `~`, the guest takes from the user's home."""
+    """Resolve a path. The guest takes what is still relative, or starts with `~`, from the home."""
     return path if path[:2] in ("~", "~/") else posixpath.join(workdir or "", path)
 
 

@@ -99,7 +99,7 @@ class GuestInterpreter:
     async def _exchange(
         self, request: dict[str, Any], seconds: float | None
     ) -> AsyncGenerator[replies.Reply, None]:
-        """It never ends by itself: the caller knows which reply is the last."""
+        """Send a request and yield its replies. The caller must stop at the last one."""
         if len(line := json.dumps(request).encode() + b"\n") > MAX_REQUEST_BYTES:
             message = f"the code and its variables hold more than {MAX_REQUEST_BYTES} bytes"
             raise InvalidRequestError(message, field="code")

@@ -54,7 +54,7 @@ class BuiltIns:
         return checksums
 
     async def ensure_image(self, name: str) -> Checksums:
-        """All that a guest of any template boots from, verified. A release can't be built here."""
+        """Verify all that a template's guests boot from, and rebuild damaged built-in images."""
         name, assets = built_in.canonical(name), self.bases.assets
         if name in built_in.ON_DEMAND:
             folder = self.cache.directory / self.recipes.on_demand_keys[name]

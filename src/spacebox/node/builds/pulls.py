@@ -45,7 +45,7 @@ class Puller:
         self._max_mib = settings.max_image_mib
 
     async def resolve(self, reference: ImageReference, login: Login | None, work: Path) -> str:
-        """Even for a digest the registry is asked, since that proves a right to the image."""
+        """Return the image's digest. The registry is always asked, which proves a right to it."""
         return _digest_of(await self._manifest(reference, reference.digest, login, work))
 
     async def pull(

@@ -46,7 +46,7 @@ class Skopeo:
     async def manifest(
         self, reference: ImageReference, digest: str | None, login: Login | None, work: Path
     ) -> bytes:
-        """With no `digest`, that of the reference's tag."""
+        """Fetch a manifest by its digest, or else by the reference's tag."""
         arguments = ["inspect", "--raw", f"--tls-verify={self._verifies(reference)}"]
         arguments.append(_source(reference, digest))
         most = manifests.MAX_DOCUMENT_BYTES

@@ -56,7 +56,7 @@ async def build(workspace: Workspace, origins: Origins) -> tuple[Root, Config]:
 
 
 class _Stage:
-    """Its guest boots at the first step that the cache lacks, and serves all the rest."""
+    """One stage of a build. Its guest boots at the first step that is not cached."""
 
     def __init__(self, workspace: Workspace, stack: AsyncExitStack, root: Root) -> None:
         self.root = root

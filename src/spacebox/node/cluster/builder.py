@@ -41,7 +41,7 @@ class SharedBuilder:
         return await self.node.builder.clear_cache(owner)
 
     async def describe(self, key: str) -> Release | None:
-        """To list templates must not fetch their images."""
+        """Describe a release without fetching its image, so that lists stay fast."""
         if (here := await self.node.builder.describe(key)) or not _as_release(key):
             return here
         with suppress(NotFoundError), self._scratch() as scratch:

@@ -23,7 +23,7 @@ _START = "import sys; sys.path.insert(0, sys.argv[1]); from {} import watch; wat
 
 
 def clock() -> float:
-    """It goes on while the host sleeps."""
+    """Return a monotonic time that goes on while the host sleeps."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
@@ -75,7 +75,7 @@ class Fence:
 
 
 def watch(home: str) -> None:
-    """Until the lease has lapsed, and there is neither a VM nor a node that could start one."""
+    """Enforce the lease until it has lapsed and there is neither an instance nor a node."""
     fence = Fence(Paths(Path(home), Path(home)))
     while fence.enforce() or _node_runs(fence.paths):
         time.sleep(_CHECK_SECONDS)

@@ -106,7 +106,7 @@ class OperationSerializer:
             await asyncio.to_thread(self.generations.set, sandbox_id, token.generation)
         if token.durable_id and await self.node.report(sandbox_id) is None:
             async with self.cache.fetched(token.durable_id):
-                await self.node.receive(
+                await self.node.ensure_created(
                     sandbox_id, replace(token.config, snapshot_id=token.durable_id)
                 )
 

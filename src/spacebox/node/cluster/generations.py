@@ -26,7 +26,7 @@ class Generations:
         return (self.paths.sandboxes / sandbox_id).exists()
 
     def set(self, sandbox_id: str, generation: int) -> None:
-        """Only while the node has no copy of the sandbox."""
+        """Record a sandbox's generation. Call this only while the node has no copy of it."""
         (file := self._file(sandbox_id)).parent.mkdir(mode=0o700, exist_ok=True)
         files.write_atomic(file, str(generation).encode())
 

@@ -87,7 +87,7 @@ class Membership:
                 await api.close()
 
     async def drain(self) -> None:
-        """Until nothing here is the only copy of a sandbox, or the API has been away too long."""
+        """Wait until this node holds no sandbox's only copy, or the API has been away too long."""
         node_id = self._profile.info.id
         while self._fence.deadline > clock():
             with suppress(SpaceboxError):

@@ -52,7 +52,7 @@ async def _repairing(
 
 
 async def _repair(cache: StorageCache, token: FencingToken) -> None:
-    """As far as it can. The sandbox has no VM."""
+    """Repair what it can from storage. The sandbox must have no instance."""
     if (record := Record.read(directory := cache.paths.sandboxes / token.sandbox_id)) is None:
         return
     linked = links.only(record.checksums, record.image_files)

@@ -21,7 +21,7 @@ _STARTING_SECONDS = 5
 
 
 class RpcHandlers:
-    """It implements NodeQueries and GuestStreams. What needs no change is the node's own method."""
+    """Implements NodeQueries and GuestStreams, mostly with the node's own methods."""
 
     def __init__(self, serializer: OperationSerializer, builder: SharedBuilder) -> None:
         self._serializer, self._builder = serializer, builder
@@ -86,7 +86,7 @@ class RpcHandlers:
         return FencedLifecycle(self._serializer, token)
 
     async def _guest(self, service: str, sandbox_id: str) -> object:
-        """Its caller has reached it before. If it has gone to sleep or moved, that is a reset."""
+        """Find a guest's service again. If the sandbox has slept or moved since, raise a reset."""
         try:
             return await self._service(service, sandbox_id)
         except NotFoundError:

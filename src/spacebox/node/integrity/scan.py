@@ -79,7 +79,7 @@ def scan(wanted: Iterable[Path]) -> list[Damage]:
 
 
 class Scanner:
-    """It reads a file once, however many names that has."""
+    """Finds damaged files. It reads each once, however many names it has."""
 
     def __init__(self) -> None:
         self._readings: dict[tuple[int, ...], Future[str]] = {}
@@ -171,7 +171,7 @@ class Scanner:
 
 
 def _version(folder: Path) -> tuple[int, ...] | None:
-    """It changes with the names in the folder, and a record is replaced by a rename."""
+    """Return a value that changes when a file in the folder is added, removed or replaced."""
     with suppress(FileNotFoundError):
         status = os.stat(folder)
         return status.st_ino, status.st_mtime_ns

@@ -73,7 +73,7 @@ def _of_all_links(caches: list[Path], directory: Path, record: Record) -> Checks
 
 
 def _of_built_in_template(record: Record) -> Checksums:
-    """Only those have no `workdir`, and their digest is the image's."""
+    """Return a built-in template's checksum. Only those lack `workdir`; their digest is it."""
     return {IMAGE: record.boot.template_digest} if record.workdir is None else {}
 
 

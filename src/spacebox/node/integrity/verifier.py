@@ -27,7 +27,7 @@ class Verifier:
     host: HostAssets
 
     async def for_create(self, template: str, mounts: Mounts = ()) -> Checksums:
-        """Those of the files that a new sandbox will link to, by their names in its directory."""
+        """Verify the files that a new sandbox will link to, and return their checksums by name."""
         checksums = await self.host.built_ins.ensure_image(template)
         for drive, mount in zip(DATASET_DRIVES, mounts, strict=False):
             if (folder := self.host.assets.template(mount.key)) is None:
@@ -63,7 +63,7 @@ class Verifier:
         return checksums
 
     async def check_wakeable(self, directory: Path, record: Record) -> None:
-        """Its saved memory is the manifest's to verify."""
+        """Verify all but its saved memory, which the manifest covers."""
         await self.check_bootable(directory, record)
         if await verify.find_faults(directory, links.only(record.checksums, record.layout.system)):
             with suppress(BuildError):  # A kernel of the same version comes out the same.

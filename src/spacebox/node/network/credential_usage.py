@@ -43,7 +43,7 @@ class CredentialUsage:
         await periodic(_EVERY_SECONDS, lambda: self.hand_over(submit), first=0)
 
     async def hand_over(self, submit: Submit) -> None:
-        """What fails is kept for the next time."""
+        """Report the totals. Any that fail are kept for the next time."""
         try:
             uses, finished = self._read()
             news = [each for each in uses if each not in self._taken]

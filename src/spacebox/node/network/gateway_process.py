@@ -27,7 +27,7 @@ _MAX_FILE_BYTES = max(journal.FILE_BYTES, 16 * MIB)
 
 
 class GatewayError(InstanceError):
-    """It has ended, hangs or makes no sense."""
+    """The gateway has ended, hangs, or sent an invalid reply."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class GatewayProcess:
     timeout: float
 
     async def link(self) -> Link:
-        """To the one that an earlier server left, if it is sound and ours. Else to a new one."""
+        """Connect to the gateway that an earlier server left, if it is usable, or start one."""
         if jail := Jail.find(self.directory):
             with suppress(GatewayError):
                 return await self._connect(jail)

@@ -37,7 +37,7 @@ _ALL = "*"
 
 @dataclass
 class Sockets:
-    """Those of a VM's namespace, if they were opened ahead of need. They can be taken once."""
+    """A namespace's listening sockets, if they were opened early. They can be taken once."""
 
     fds: list[int] = field(default_factory=list)
 
@@ -70,7 +70,7 @@ class Network:
         operator: Operator | None,
         usage: CredentialUsage | None = None,
     ) -> None:
-        """With neither, this host has no network to give, and only the policies are kept."""
+        """Without `process` and `operator`, guests have no network, and only policies are kept."""
         self._process = process
         self._operator = operator
         self._usage = usage
@@ -101,7 +101,7 @@ class Network:
             await self._settled(sandbox_id)  # Where that fails, nothing is connected.
 
     def adopt(self, directory: Path, namespace: NetworkNamespace) -> None:
-        """Before `running`. A gateway that has outlived the last server goes on serving this VM."""
+        """Register an adopted instance, before `running`. A surviving gateway still serves it."""
         self._attachments[directory.name] = _Attachment(directory, namespace)
 
     async def prepare(self, namespace: NetworkNamespace) -> Sockets:
@@ -131,7 +131,7 @@ class Network:
         self._counters.pop(sandbox_id, None)
 
     async def counters(self, sandbox_id: str) -> Counters | None:
-        """None if no gateway serves it now."""
+        """Return a sandbox's traffic counters, or None if no gateway serves it now."""
         self._counters[sandbox_id] = None
         await self._settled(sandbox_id)
         return self._counters.get(sandbox_id)

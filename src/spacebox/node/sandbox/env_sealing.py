@@ -17,7 +17,7 @@ log = structlog.get_logger()
 
 
 def seal_home(paths: Paths, vault: EnvVault) -> None:
-    """Before any sandbox is adopted. What is damaged is reported by whoever uses it."""
+    """Seal every record's `env`, before any sandbox is adopted. Damaged ones are skipped."""
     for directory in paths.sandboxes.glob("sbx_*"):
         try:
             if (record := Record.read(directory)) and record.format == 1:

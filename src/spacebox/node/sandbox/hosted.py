@@ -37,7 +37,7 @@ from spacebox.node.storage.disk_full import raise_when_disk_full
 from spacebox.node.storage.drives import DISK
 from spacebox.runtime import drivers
 from spacebox.runtime.base import Instance, InstanceError, InstanceProcesses
-from spacebox.util.tasks import first_completed
+from spacebox.util.tasks import first_completed, uninterrupted
 
 log = structlog.get_logger()
 
@@ -191,7 +191,10 @@ class HostedSandbox:
         await self._end(Event.STOP, reason)
 
     async def suspend(self) -> None:
-        """Writing the record commits it. If anything fails before that, the instance runs on."""
+        """Save its memory and end its instance.
+
+        Writing `sandbox.json` is the commit. If anything fails before that, the instance runs on.
+        """
         if self.phase is Phase.SUSPENDED:
             return
         await links.check_savable(self.directory, self.record)
@@ -231,7 +234,8 @@ class HostedSandbox:
             self._supervisor.attach(instance, None, paused=False, resync=resync)
         try:
             with suppress(CapacityError):  # It is awake, and waits for disk space.
-                await self._ask(Agent.wait_for_identity)
+                async with self._lock:
+                    await self._ask(Agent.wait_for_identity)
         except SpaceboxError as error:
             raise InstanceError(
                 f"the guest did not wake: {await self._undo_wake(error)}"
@@ -313,8 +317,9 @@ class HostedSandbox:
             raise
 
     async def _pause_for_disk(self) -> None:
-        await self.instance.pause()
-        self._apply(Event.DISK_FULL)
+        instance = self.instance
+        self._apply(Event.DISK_FULL)  # First, so that the next server knows why it is paused.
+        await instance.pause()
         log.warning("sandbox paused", sandbox_id=self.id, why=PAUSED_FOR_DISK_SPACE)
         self._context.changed.put_nowait(self.id)
 
@@ -338,7 +343,7 @@ class HostedSandbox:
             seconds = self._context.settings.agent_timeout_seconds / 2
             return await self._ask(partial(Agent.freeze, seconds=seconds))
         finally:
-            await self.detach(LinkResetError())
+            await uninterrupted(self.detach(LinkResetError()))
 
     async def _return_to_steady_state(self, instance: Instance) -> None:
         if self._machine.after(Event.FINISH) in PAUSED:
@@ -357,7 +362,7 @@ class HostedSandbox:
         """Suspend it again if the guest never wrote to its disk. Returns what went wrong."""
         await self.detach(error)
         if self.is_live:
-            await self._end(Event.FAIL, error.message)
+            await self._end(Event.FAIL, error.message, keep_memory=True)
         problem = self.record.failure or error.message
         with suppress(SpaceboxError):
             manifest = snapshot_format.Manifest.read(self._suspended)
@@ -367,16 +372,18 @@ class HostedSandbox:
 
     async def _on_loss(self, problem: str) -> SpaceboxError:
         log.warning("sandbox failed", sandbox_id=self.id, why=problem)
+        is_waking = self.phase is Phase.WAKING  # Then `_undo_wake` may still use its memory.
         try:
-            await self._end(Event.FAIL, problem)
+            await self._end(Event.FAIL, problem, keep_memory=is_waking)
         except OSError:
             log.exception("could not record a failure", sandbox_id=self.id)
         self._context.changed.put_nowait(self.id)
         return self._not_running()
 
-    async def _end(self, event: Event, reason: str | None = None) -> None:
+    async def _end(
+        self, event: Event, reason: str | None = None, *, keep_memory: bool = False
+    ) -> None:
         """Stop or fail: free the instance, drop its memory and keep its disk."""
-        is_failed_wake = self.phase is Phase.WAKING and event is Event.FAIL
         self._supervisor.clock.forget_starts()
         self._machine.apply(event, reason)
         ended = await self.free_instance()
@@ -384,7 +391,7 @@ class HostedSandbox:
             self._machine.apply(event, ended.with_console(reason))
         await asyncio.to_thread(files.sync, self.directory / DISK)
         await self._machine.save()
-        if not is_failed_wake:  # Otherwise `_undo_wake` may still use the saved memory.
+        if not keep_memory:
             self._remove(*self.record.layout.shared)
             await asyncio.to_thread(files.remove_tree, self._suspended)
 

@@ -5,8 +5,8 @@ A create tries a warm pool, then a base snapshot, and then a cold boot.
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -69,7 +69,11 @@ class Launcher:
             mounts, began = config.datasets, time.monotonic()
             spec = drives.instance_spec(directory, config.shape, datasets=bool(mounts))
             has_bases = self._host.runtime.capabilities.base_snapshots
-            guest = await self._restore(spec, template, mounts, checksums) if has_bases else None
+            guest = (
+                await self._from_pool_or_base(spec, template, mounts, checksums)
+                if has_bases
+                else None
+            )
             mode: BootMode = "snapshot" if guest else "cold"
             if guest is None:
                 guest = await self._first_boot(spec, template, mounts, checksums, manifest)
@@ -138,11 +142,9 @@ class Launcher:
     async def wake(self, sandbox: HostedSandbox) -> None:
         """Restore a suspended sandbox. No instance starts unless all of its files are intact."""
         directory, runtime = sandbox.directory, self._host.runtime
+        manifest = snapshot_format.Manifest.read(folder := directory / snapshot_format.SUSPENDED)
+        manifest.check_restorable(runtime.compatibility)
         with self._launching(hardware_only=sandbox.record.hardware_only):
-            manifest = snapshot_format.Manifest.read(
-                folder := directory / snapshot_format.SUSPENDED
-            )
-            manifest.check_restorable(runtime.compatibility)
             await asyncio.to_thread(manifest.verify, folder)
             await self._verifier.check_wakeable(
                 directory, Record.read(directory) or manifest.record
@@ -157,13 +159,18 @@ class Launcher:
                 raise
             await sandbox.wake(instance, resync=manifest.resync)
 
-    @contextmanager
-    def _launching(self, *, hardware_only: bool) -> Iterator[None]:
+    async def check_bootable(self, sandbox: HostedSandbox) -> None:
+        self._check_isolation(sandbox.record.hardware_only)
+        await self._verifier.check_bootable(sandbox.directory, sandbox.record)
+
+    def _check_isolation(self, hardware_only: bool) -> None:
         if hardware_only and not self._host.runtime.capabilities.hardware_isolation:
             message = "this host can only emulate, and the sandbox requires hardware isolation"
             raise FailedPreconditionError(message, field="require_isolation")
-        with self._pools.refill_paused():
-            yield
+
+    def _launching(self, *, hardware_only: bool) -> AbstractContextManager[None]:
+        self._check_isolation(hardware_only)
+        return self._pools.refill_paused()
 
     async def _resolve(self, config: SandboxConfig) -> tuple[str, Manifest, Checksums]:
         reference = TemplateReference.parse(config.template)
@@ -184,7 +191,7 @@ class Launcher:
             datasets=mounts,
         )
 
-    async def _restore(
+    async def _from_pool_or_base(
         self, spec: InstanceSpec, template: str, mounts: Mounts, checksums: Checksums
     ) -> _Guest | None:
         """Take a pooled instance, or else start from the base snapshot. None if both fail."""

@@ -19,7 +19,7 @@ from spacebox.model.errors import (
 from spacebox.model.ids import is_id, new_uuid
 from spacebox.model.sandbox.lifecycle import STOPPED_BY_DOWN
 from spacebox.node.network.manager import Network
-from spacebox.node.sandbox import unfinished
+from spacebox.node.sandbox import incomplete_marks
 from spacebox.node.sandbox.hosted import HostedSandbox, NodeContext
 from spacebox.node.sandbox.state_file import Record
 from spacebox.runtime import drivers
@@ -46,7 +46,7 @@ async def adopted(
     async with asyncio.TaskGroup() as tasks:
         context = NodeContext(settings, tasks, asyncio.Queue(), network)
         try:
-            await asyncio.gather(*map(_clean_up, unfinished.all_marked(directory)))
+            await asyncio.gather(*map(_clean_up, incomplete_marks.all_marked(directory)))
             places = [directory / each for each in ids_in(directory)]
             await asyncio.gather(*(adopt(place, sandboxes, context) for place in places))
             yield sandboxes, context
@@ -97,13 +97,13 @@ async def erase(place: Path) -> None:
 
 async def delete(place: Path) -> None:
     """Erase it. If this is cut off, the next server finishes it."""
-    with unfinished.marked(place):
+    with incomplete_marks.marked(place):
         await erase(place)
 
 
 def must_keep(place: Path) -> bool:
     """Whether it has lost its record, so that nobody can tell what it is a copy of."""
-    return place.exists() and not (Record.is_readable(place) or unfinished.is_marked(place))
+    return place.exists() and not (Record.is_readable(place) or incomplete_marks.is_marked(place))
 
 
 async def set_aside(place: Path, orphans: Path) -> None:
@@ -146,6 +146,6 @@ async def _clean_up(place: Path) -> None:
         with suppress(ValidationError):
             if Record.read(place) is None:
                 await erase(place)
-        unfinished.unmark(place)
+        incomplete_marks.unmark(place)
     except OSError as error:
         log.warning("could not erase a sandbox", sandbox_id=place.name, why=str(error))

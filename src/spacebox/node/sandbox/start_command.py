@@ -61,7 +61,7 @@ async def warm_interpreter(processes: GuestProcesses, config: Config) -> None:
 
 
 async def start_interpreter(agent: Agent, config: Config) -> None:
-    """Without waiting. Whatever is wrong with it, the first call says."""
+    """Start the interpreter without waiting. If that fails, the first call reports it."""
     if config.interpreter:
         processes = GuestProcesses(agent, config.user, trust.GUEST_ENVIRONMENT | config.env)
         with suppress(NotFoundError, ForbiddenError, InvalidRequestError):

@@ -59,7 +59,7 @@ class Record(BaseModel, frozen=True):
         return self.env | vault.open(self.sealed_env)
 
     def with_env(self, sealed_env: str, vault: EnvVault) -> Self:
-        """With these variables on top of its own."""
+        """Return a copy with these variables added to its own."""
         if self.sealed_env and sealed_env:
             sealed_env = vault.seal(vault.open(self.sealed_env) | vault.open(sealed_env))
         return self.model_copy(update={"sealed_env": sealed_env or self.sealed_env, "format": 2})

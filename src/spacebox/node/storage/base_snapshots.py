@@ -128,7 +128,7 @@ class BaseSnapshots:
         self._failures.pop((template, shape, drives), None)
 
     async def note_failure(self, template: str, shape: Shape, drives: bool, began: float) -> None:
-        """Of a restore, which a busy host explains as well. Those that overlap count as one."""
+        """Count a failed restore. Overlapping ones count as one, as a busy host causes those."""
         failures = self._failures.setdefault((template, shape, drives), [])
         if failures and began < failures[-1]:
             return

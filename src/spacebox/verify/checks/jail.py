@@ -172,6 +172,6 @@ def _open_files(process: Path) -> dict[Path, str]:
 
 
 def _rewrite_a_byte(path: Path) -> None:
-    """With what it holds already, since real sandboxes may share this file."""
+    """Write back a byte's own value, since real sandboxes may share this file."""
     with path.open("r+b", 0) as file:
         os.pwrite(file.fileno(), os.pread(file.fileno(), 1, 0), 0)

@@ -94,7 +94,7 @@ async def check_token(request: Request, *kinds: TokenKind) -> None:
 
 
 async def guest_call(request: Request) -> GuestCall:
-    """For a request whose token was accepted."""
+    """Build the context of a request whose token was accepted."""
     services: Services = request.app.state.services
     sandbox = await services.sandboxes.get_any(request.state.sandbox_id)
     await services.rate_limiter.count_without_key(sandbox.organization_id)

@@ -63,7 +63,7 @@ def metadata_of(entry: FileEntry) -> dict[str, str]:
 
 
 def real_type(entry: FileEntry) -> str:
-    """Of what it leads to, if it is a link."""
+    """Return its type, or that of its target if it is a link."""
     return entry.details.real_type if entry.details else entry.file_type
 
 

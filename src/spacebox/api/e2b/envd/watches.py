@@ -39,7 +39,7 @@ class WatcherRequest(CamelModel):
 
 
 class _Watcher(BaseModel):
-    """Its id is this, encoded, so that no server need remember it."""
+    """A watcher. Its id encodes these fields, so that no server need remember it."""
 
     name: Annotated[str, Field(max_length=32)]
     root: fields.GuestPath

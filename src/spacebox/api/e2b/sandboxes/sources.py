@@ -52,7 +52,7 @@ async def reference_for(call: Call, text: str) -> str:
 
 
 async def snapshot_for(call: Call, text: str) -> Snapshot | None:
-    """By its id, or the newest that has this name."""
+    """Find a snapshot by its id, or the newest that has this name."""
     name = text.removesuffix(f":{DEFAULT_TAG}")
     for column in ("id", "label"):
         found = await call.services.snapshots.page(

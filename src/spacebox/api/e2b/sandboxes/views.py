@@ -37,7 +37,7 @@ def _identity(call: Call, sandbox: Sandbox) -> Message:
 
 
 async def with_tokens(call: Call, sandbox: Sandbox) -> Message:
-    """All that a client needs to use it."""
+    """Describe a sandbox, with the tokens that a client needs to use it."""
     await call.services.audit.record_token_issue(sandbox)
     tokens, port = call.services.tokens, call.request.url.port
     domain = call.services.settings.preview_domain

@@ -64,7 +64,7 @@ class StartBuild(CamelModel):
 
     @property
     def image(self) -> str | None:
-        """None if it starts from a template; E2B's own image is our `base`."""
+        """Return its image, or None if it starts from a template. E2B's own is our `base`."""
         is_base = (self.from_image or BASE_IMAGE).partition(":")[0] == BASE_IMAGE
         return None if self.from_template or is_base else self.from_image
 

@@ -27,7 +27,7 @@ _STARTING_ROUTES = ("/commands", "/process-sessions", "/terminal-sessions")
 
 
 class CommandLimits(fields.StrictBody):
-    """For a command and all its descendants, which end when it does."""
+    """Limits for a command and all its descendants, which end when it does."""
 
     cpu_time: fields.Duration | None = None
     memory_mib: Annotated[int, Field(ge=4, le=2**30)] | None = None

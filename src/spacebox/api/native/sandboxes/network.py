@@ -27,7 +27,7 @@ IfMatch = Annotated[
 
 
 def entity_tags(if_match: str | None) -> list[str] | None:
-    """None if any will do. A weak one counts too: a proxy that compresses makes ours weak."""
+    """Parse If-Match; None means any. Weak tags count too: a compressing proxy weakens ours."""
     if if_match is None or if_match.strip() == "*":
         return None
     return re.findall("[0-9a-f]{32}", if_match)

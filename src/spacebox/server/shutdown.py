@@ -1,4 +1,4 @@
-"""Taking a home over from its server: one home has one owner at a time."""
+"""Stops a home's server and its sandboxes, and locks the home so that no other starts."""
 
 import asyncio
 import fcntl
@@ -31,7 +31,7 @@ def claim_home(paths: Paths) -> BinaryIO:
 
 
 def displace_on_demand_server(paths: Paths) -> None:
-    """One that a client started makes way for one that an operator asks for."""
+    """Stop a server that a client started, so that an operator's can take its place."""
     if running := local.find_when_stable(paths):
         if not running.on_demand:
             raise HostError(f"this home's server already runs at {running.url} (pid {running.pid})")
@@ -51,7 +51,7 @@ def stop_server(server: local.LocalServer) -> None:
 
 
 def end_frozen_vms(paths: Paths, *, force: bool) -> None:
-    """Those of a cluster's node. Without its lease they may not run, even to be suspended."""
+    """Destroy a cluster node's VMs. Without its lease they may not run, even to be suspended."""
     from spacebox.runtime import drivers
 
     instances = drivers.find_all(paths.sandboxes)
