@@ -69,7 +69,7 @@ class Policies:
             await self._node.set_network(sandbox_id, await self.egress_of(sandbox))
 
     def _check_addresses(self, policy: NetworkPolicy) -> None:
-        """Refuse a forbidden address early. The gateway checks every address again, and names too."""
+        """Refuse a forbidden address early. The gateway checks again, and checks names too."""
         hosts = [("egress.name_servers", each) for each in policy.egress.name_servers or ()]
         hosts += [("egress_proxy", policy.egress_proxy.host)] if policy.egress_proxy else []
         for place, host in hosts:
