@@ -37,8 +37,7 @@ async def nothing(*_):
 
 
 def _becoming(state):
-    async def change(self, sandbox, egress=None, **_):
-        sandbox_id = getattr(sandbox, "id", sandbox)
+    async def change(self, sandbox_id, egress=None, **_):
         if egress:
             await self.before_boot(sandbox_id)
             await self.set_network(sandbox_id, egress)
@@ -60,10 +59,16 @@ class Vms:
     def egress(self):
         return self.network._egress
 
-    create = start = restore = _becoming(State.RUNNING)
-    suspend = receive = _becoming(State.SUSPENDED)
+    start = restore = _becoming(State.RUNNING)
+    suspend = _becoming(State.SUSPENDED)
     pause, stop = _becoming(State.PAUSED), _becoming(State.STOPPED)
     check_room = delete_snapshot = before_boot = nothing
+
+    async def create(self, sandbox_id, config, egress):
+        return await self.start(sandbox_id, egress)
+
+    async def ensure_created(self, sandbox_id, config):
+        await self.suspend(sandbox_id)
 
     async def report(self, sandbox_id):
         return SandboxReport(sandbox_id, state) if (state := self.states.get(sandbox_id)) else None
@@ -177,8 +182,8 @@ class Stage:
         reports = [await host.report(each) for each in host.vms.states]
         await self.registry.heartbeat(name, Inventory(reports, [], [], [], False, True))
 
-    async def create(self, *then, policy=DENY_ALL, **fields):
-        sandbox = replace(new_sandbox(self.owner), **fields)
+    async def create(self, *then, policy=DENY_ALL, **config):
+        sandbox = new_sandbox(self.owner, **config)
         await self.database.write(place_and_insert, self._hosting, sandbox, policy)
         await self.database.write(sandboxes.set_policy, sandbox.id, policy)
         for action in (Action.CREATE, *then):

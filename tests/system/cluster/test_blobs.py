@@ -57,7 +57,7 @@ def seaweed(tmp_path_factory):
 
 @pytest.fixture
 def run():
-    with asyncio.OperationExecutor() as runner:
+    with asyncio.Runner() as runner:
         yield runner.run
 
 
