@@ -172,7 +172,12 @@ def link_program(directory):
 
 
 def _flatten(folder):
-    return [name for name in (BASE, GUEST) if (folder / name).exists()]
+    """Give the checkpoint a base of its own, as the microVM drivers do."""
+    if not (base := folder / BASE).exists():
+        return [GUEST]
+    files.unlink(base)
+    shutil.copyfile(folder / GUEST, base)
+    return [BASE, GUEST]
 
 
 drivers.DRIVERS[NAME] = Driver(layout=LAYOUT, adopt=InMemoryInstance.adopt, flatten=_flatten)
