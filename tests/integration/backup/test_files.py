@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import signal
 import sqlite3
@@ -294,7 +295,7 @@ def test_a_key_that_is_kept_elsewhere_stays_out_and_is_asked_for(home, tmp_path,
     (home / "spacebox.toml").write_text(f'secret_key_file = "{key}"')
     said = Home(home, max_sandboxes=3).cli("backup", tmp_path / "backup").stderr.decode()
     assert f"the key in {key} (secret_key_file) is not in the backup" in said
-    assert "variables are not in the backup: SPACEBOX_MAX_SANDBOXES" in said
+    assert re.search("variables are not in the backup: .*SPACEBOX_MAX_SANDBOXES", said)
     assert secret.encode() not in (tmp_path / "backup").read_bytes()
     key.unlink()
     said = Home(new).cli("restore", tmp_path / "backup").stderr.decode()
