@@ -83,7 +83,9 @@ class Home:
     def cli(self, *args, check=True, **options):
         result = self.run_cli(args, **{"env": self.env} | options)
         assert b"Traceback" not in result.stderr, result.stderr.decode()
-        assert not check or result.returncode == 0, result.stderr.decode()
+        # `doctor` gives its reasons on stdout.
+        said = (result.stdout + result.stderr).decode(errors="replace")
+        assert not check or result.returncode == 0, said
         return result
 
     def run_cli(self, args, **options):

@@ -1,16 +1,15 @@
 """The architecture that this host is not, under emulation."""
 
 import asyncio
-import os
 import platform
 
 import pytest
 
 from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
-from spacebox.host import programs
+from spacebox.host import files, programs
 from spacebox.host.arch import ARCHES
-from spacebox.host.artifact_cache import ArtifactCache, cache_key
+from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.host.isolation import cgroups, netns
 from spacebox.host.isolation.jail import Jailer
 from spacebox.images import templates
@@ -43,11 +42,10 @@ def test_the_other_architecture_restores_and_runs(tmp_path):
     tools = recipes.tools(cache)
 
     def tools_as_template(folder):  # Installing a foreign system would need a second emulator.
-        os.link(tools / "tools", folder / templates.IMAGE)
-        os.link(tools / "build-id", folder / "build-id")
+        files.link_or_copy(tools / "tools", folder / templates.IMAGE)
         templates.describe(folder, "Python alone", user="root", env={})
 
-    template = cache.get(cache_key("python-alone", tools.name), tools_as_template)
+    template = ArtifactCache(tmp_path / "made-up").get("python-alone", tools_as_template)
     assets = Assets(recipes.boot(cache), tools, {"seed": template})
     jailer, obstacle = Jailer(cgroups.discover(), settings.jail_uid_base), netns.obstacle()
     runtime = Qemu(arch, "tcg", jailer, settings, network=not obstacle)

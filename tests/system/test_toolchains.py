@@ -48,7 +48,6 @@ def _build(folder):
         packages, templates.SEED_SCRIPT, folder / templates.IMAGE, print
     )
     templates.describe(folder, "seed with toolchains", user="user", env={"LANG": "C.UTF-8"})
-    (folder / "build-id").write_text(templates.Manifest.read(folder).digest)
 
 
 @pytest.fixture(scope="module")

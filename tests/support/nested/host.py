@@ -146,7 +146,6 @@ def _unpack_seed(folder):
         _, *arguments = squashfs_command(root, folder / templates.IMAGE)
         programs.run("mksquashfs", *arguments, "-all-root")
     templates.describe(folder, "seed, unpacked", user="user", env={"LANG": "C.UTF-8"})
-    (folder / "build-id").write_text(templates.Manifest.read(folder).digest)
 
 
 def power_on(boot, disk):
