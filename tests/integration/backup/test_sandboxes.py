@@ -26,7 +26,7 @@ from tests.integration.backup.helpers import (
     restore,
     states,
 )
-from tests.integration.node.builds.helpers import AssetBuilder
+from tests.integration.node.builds.helpers import BuildingHome
 from tests.support.home import Home, eventually, status
 
 
@@ -192,7 +192,7 @@ def test_work_under_way_is_ended(server, file, twin, monkeypatch):
 def test_after_a_disaster_with_an_empty_cache_templates_secrets_and_disks_are_back(
     tmp_path, file, twin
 ):
-    shop = AssetBuilder(tmp_path / "shop", accelerator="tcg")
+    shop = BuildingHome(tmp_path / "shop", accelerator="tcg")
     try:
         shop.start().build_base(tmp_path)
         Credential.create("hush", **shop.where)

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.integration.node.builds.helpers import AssetBuilder
+from tests.integration.node.builds.helpers import BuildingHome
 from tests.support import oci
 
 
@@ -16,7 +16,7 @@ def registry(tmp_path_factory):
 def shared_shop(tmp_path_factory, registry):
     directory = tmp_path_factory.mktemp("templates")
     private = dict.fromkeys(("private_registries", "insecure_registries"), (registry.address,))
-    shop = AssetBuilder(directory / "home", **{name: list(each) for name, each in private.items()})
+    shop = BuildingHome(directory / "home", **{name: list(each) for name, each in private.items()})
     shop.start().build_base(directory)
     yield shop
     shop.delete_all_and_check()

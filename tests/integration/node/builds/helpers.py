@@ -5,7 +5,7 @@ from tests.support.home import Home
 SMALL = {"default_memory_mib": 256, "build_memory_mib": 256, "build_disk_mib": 512}
 
 
-class AssetBuilder(Home):
+class BuildingHome(Home):
     def __init__(self, directory, **settings):
         super().__init__(directory, **SMALL | settings)
 
