@@ -30,7 +30,8 @@ test-firecracker: setup
 	$(BIN)/python -m tests.support.nested firecracker $(ONLY)
 
 test-slow: templates
-	$(BIN)/pytest -m slow --numprocesses 2
+	$(BIN)/pytest -m 'slow and not alone' --numprocesses 2
+	$(BIN)/pytest -m alone
 
 test-crashes: setup
 	$(BIN)/pytest -m crashes --numprocesses 2 tests/system/recovery

@@ -56,6 +56,7 @@ def test_a_batch_that_is_larger_than_the_host_gets_the_right_verdicts(make_home)
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.timeout(1500)
 def test_a_thousand_jobs_at_once_on_a_host_that_fits_a_few(make_home):
     home = make_home(max_sandboxes=8).start()
