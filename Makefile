@@ -6,7 +6,7 @@ NETWORK_TESTS := tests/system/verify tests/contract/egress tests/integration/gat
 QUICK_TESTS := tests/integration/runtime/test_in_memory_contract.py tests/integration/node/test_launcher.py tests/unit
 STORAGE_TESTS := tests/integration/node/builds tests/system/recovery tests/integration/backup tests/system/full_disk tests/integration/node/integrity
 
-.PHONY: demo test-quick test test-network test-storage test-kvm test-firecracker test-slow test-crashes test-upgrade test-cluster test-schema fuzz soak lint bench setup templates
+.PHONY: demo test-quick test test-network test-storage test-docker test-kvm test-firecracker test-slow test-crashes test-upgrade test-cluster test-schema fuzz soak lint bench setup templates
 
 demo: setup
 	$(BIN)/python examples/demo.py
@@ -32,6 +32,9 @@ test-firecracker: setup
 test-slow: templates
 	$(BIN)/pytest -m 'slow and not alone' --numprocesses 2
 	$(BIN)/pytest -m alone
+
+test-docker: templates
+	$(BIN)/pytest -m docker tests/contract/egress
 
 test-crashes: setup
 	$(BIN)/pytest -m crashes --numprocesses 2 tests/system/recovery
@@ -68,7 +71,7 @@ setup: .venv/installed
 	$(BIN)/spacebox setup
 
 templates: .venv/installed
-	$(BIN)/spacebox setup --with base --with code-interpreter
+	$(BIN)/spacebox setup --with base --with code-interpreter --with docker
 
 .venv/installed: pyproject.toml constraints.txt
 	scripts/make-venv $(PYTHON)

@@ -13,9 +13,9 @@ from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.host.isolation import cgroups, netns
 from spacebox.host.isolation.jail import Jailer
 from spacebox.images import templates
-from spacebox.images.assets import Assets, Recipes
+from spacebox.images.assets import Assets
 from spacebox.images.debian import Debian, default_suite
-from spacebox.images.oci.convert import Converter
+from spacebox.images.recipes import SYSTEM, Recipes
 from spacebox.model.ids import new_id
 from spacebox.model.network.policy import DENY_ALL
 from spacebox.model.network.rules import EgressConfig, compile_policy
@@ -39,14 +39,14 @@ def test_the_other_architecture_restores_and_runs(tmp_path):
         programs.apt_get(["install", "--no-install-recommends", arch.qemu_package])
     settings, cache = Settings(), ArtifactCache(CACHE / "images")
     recipes = Recipes(Debian(default_suite(), arch), cache)
-    tools = recipes.tools(cache)
+    system = recipes.get(cache, SYSTEM)
 
     def tools_as_template(folder):  # Installing a foreign system would need a second emulator.
-        files.link_or_copy(tools / "tools", folder / templates.IMAGE)
+        files.link_or_copy(system / "tools", folder / templates.IMAGE)
         templates.describe(folder, "Python alone", user="root", env={})
 
     template = ArtifactCache(tmp_path / "made-up").get("python-alone", tools_as_template)
-    assets = Assets(recipes.boot(cache), tools, {"seed": template})
+    assets = Assets(system, {"seed": template})
     jailer, obstacle = Jailer(cgroups.discover(), settings.jail_uid_base), netns.obstacle()
     runtime = Qemu(arch, "tcg", jailer, settings, network=not obstacle)
     bases = BaseSnapshots(
@@ -55,7 +55,7 @@ def test_the_other_architecture_restores_and_runs(tmp_path):
         assets,
         ScratchGuests(tmp_path / "bench", settings),
     )
-    built_ins = BuiltIns(recipes, cache, Converter(jailer, arch, settings), bases, {})
+    built_ins = BuiltIns(recipes, cache, bases, {})
     host = HostAssets(arch, assets, runtime, [], False, bases, built_ins, jailer, obstacle)
 
     async def main():

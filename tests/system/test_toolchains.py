@@ -11,8 +11,8 @@ import pytest
 
 from spacebox.host.artifact_cache import ArtifactCache, cache_key
 from spacebox.images import templates
-from spacebox.images.assets import Recipes
 from spacebox.images.debian import Debian, default_suite
+from spacebox.images.recipes import Recipes
 from spacebox.node.host_assets import host_arch
 from tests.support.home import CACHE
 from tests.support.lab.namespaces import A

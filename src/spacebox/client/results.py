@@ -38,6 +38,8 @@ class SandboxInfo:
     datasets: dict[str, str] | None = None
     # When it will be deleted if nobody uses it, if ever.
     deletes_at: datetime | None = None
+    # The guest's `uname -r`.
+    kernel: str | None = None
 
 
 @dataclass(frozen=True)

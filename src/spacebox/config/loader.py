@@ -31,6 +31,7 @@ _NOT_SETTINGS = ("home", "cache")
 # Kubernetes sets these variables for any Service whose name starts with spacebox.
 _SERVICE_LINK = re.compile(r"(.*_)?(port|service_host)(_.*)?")
 _TLS_FILES = ("tls_cert_file", "tls_key_file")
+_KERNEL_FILES = ("guest_kernel", "guest_kernel_modules")
 _KEY_FILES = ("secret_key_file", "cluster_key_file")
 _TABLES = ("egress_hosts", "egress_profiles")
 _UNITS = re.compile(r"_(mib|seconds|file)$")
@@ -109,7 +110,11 @@ def read_settings(file: Path, environ: Mapping[str, str], flags: Mapping[str, ob
             return f"--{name}"
         return f"{_PREFIX}{name.upper()}" if name in from_variables else f"{file}: {name}"
 
-    for key in (*_TLS_FILES, *_KEY_FILES):  # A detached server runs in another directory.
+    for key in (
+        *_TLS_FILES,
+        *_KEY_FILES,
+        *_KERNEL_FILES,
+    ):  # A detached server runs in another directory.
         if isinstance(written := values.get(key), str) and written.strip():
             path = Path(os.path.expanduser(written.strip()))
             values[key] = str(file.parent / path)

@@ -141,6 +141,8 @@ class Settings(BaseModel):
         "https://github.com/firecracker-microvm/firecracker/releases/download"
     )
     debian_suite: Annotated[str, AfterValidator(_suite)] | None = None
+    guest_kernel: str | None = None
+    guest_kernel_modules: str | None = None
 
     default_vcpu: Count = 1
     default_memory_mib: Annotated[int, Field(ge=MIN_MEMORY_MIB)] = 512
@@ -232,6 +234,8 @@ class Settings(BaseModel):
                 raise ValueError(f"default_{name} is above max_{name}")
         if self.tls_key_file and not self.tls_cert_file:
             raise ValueError("tls_key_file needs tls_cert_file")
+        if self.guest_kernel_modules and not self.guest_kernel:
+            raise ValueError("guest_kernel_modules needs guest_kernel")
         if self.egress_synthetic_range.num_addresses <= self.egress_max_names + 2:
             raise ValueError("egress_synthetic_range is too small for egress_max_names")
         return self
@@ -248,6 +252,10 @@ class Settings(BaseModel):
     @property
     def default_shape(self) -> Shape:
         return Shape(self.default_vcpu, self.default_memory_mib, self.default_disk_mib)
+
+    @property
+    def max_shape(self) -> Shape:
+        return Shape(self.max_vcpu, self.max_memory_mib, self.max_disk_mib)
 
     @property
     def default_lifetime(self) -> Lifetime:

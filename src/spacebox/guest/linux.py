@@ -4,6 +4,8 @@ import ctypes
 import errno
 import os
 
+MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOATIME, MS_BIND, MS_MOVE = 1, 2, 4, 1024, 4096, 8192
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _SETGROUPS, _SETRESUID, _SETRESGID = {"x86_64": (116, 117, 119), "aarch64": (159, 147, 149)}[
     os.uname().machine
@@ -14,6 +16,15 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
     os.makedirs(target, exist_ok=True)
     arguments = (source.encode(), target.encode(), kind.encode(), flags, options.encode())
     _check(_libc.mount(*arguments), target)
+
+
+def unshare(flags: int) -> None:
+    _check(_libc.unshare(flags))
+
+
+def enter_namespace(fd: int) -> None:
+    """Move this thread, and no other, into the namespace."""
+    _check(_libc.setns(fd, 0))
 
 
 def set_thread_credentials(uid: int, gid: int, groups: list[int]) -> None:

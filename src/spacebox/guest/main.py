@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 
+from . import etc_files
 from .files.handlers import FileHandlers, Handler
 from .files.watches import FileWatches
 from .link import HostLink
@@ -65,12 +66,16 @@ class Agent:
         self._tunnels.close_all()
         self._watches.close_streamed()
         self._processes.renew_readers()
+        self._processes.drop_parts()
 
     def _init(self, request: Request) -> None:
         args = request.args
         try:
             self._identity.set_clock(args["now"])
             self._identity.reseed(request.data)
+            if not self._machine_id and not args.get("for_build"):
+                self._root.add_sandbox_mounts()
+                etc_files.add()
             if args["machine_id"] != self._machine_id:
                 hostname.set_hostname(args["hostname"], args["machine_id"])
                 self._machine_id = args["machine_id"]

@@ -27,7 +27,7 @@ _START = 0xF5
 _END = 0xF6
 _PREFIX = struct.Struct("<BIII")
 _CHUNK = struct.Struct("<BI")
-_encode_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 PADDING_BYTES = _PREFIX.size + MAX_BODY + 1
 CHUNK_OVERHEAD = _CHUNK.size
@@ -47,8 +47,12 @@ def resync_marker(nonce: str) -> bytes:
     return b"\xf7spacebox:" + nonce.encode()
 
 
+def encode_json(value: dict[str, Any]) -> bytes:
+    return _to_json(value).encode(errors="replace")
+
+
 def encode(request_id: int, header: dict[str, Any], data: bytes = b"") -> bytes:
-    text = _encode_json(header).encode(errors="replace")
+    text = encode_json(header)
     if len(text) + len(data) > MAX_BODY:
         raise WireError(f"a message may hold at most {MAX_BODY} bytes")
     prefix = _PREFIX.pack(_START, request_id, len(text), len(data))

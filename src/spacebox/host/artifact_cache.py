@@ -58,6 +58,14 @@ class ArtifactCache:
                 self._add(folder, build)
         return folder
 
+    def rebuild(self, key: str, build: Callable[[Path], None]) -> None:
+        """Replace a folder, here and at the source, once its replacement is complete."""
+        if self._source:
+            self._source.rebuild(key, build)
+        self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with self._locked(key):
+            self._add(self.directory / key, build)
+
     def remove(self, folders: Collection[Path]) -> None:
         for folder in folders:
             with self._locked(folder.name):

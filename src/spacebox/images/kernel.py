@@ -1,17 +1,28 @@
-"""Debian's cloud kernel in the form that VMMs boot, and the initrd that finds the agent."""
+"""The guest's kernel, its modules, and the initrd that finds the agent."""
 
+import gzip
+import hashlib
 import lzma
 import re
+import shutil
 import stat
-import struct
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from spacebox.host import programs
+from spacebox.host import kernel_image, programs
 from spacebox.images.debian import Debian, Progress
 from spacebox.model.errors import HostError
 
+KERNEL, INITRD = "kernel", "initrd"
+# Holds `busybox`, and `lib/modules/RELEASE`. They go on the tools drive.
+MODULES_TAR = "modules.tar"
+# When Debian's packages were fetched, in seconds since 1970.
+FETCHED_AT = "fetched-at"
+
+# The initrd loads these. The guest loads any other when it is first needed.
 MODULES = (
     "virtio_mmio",
     "virtio_blk",
@@ -30,7 +41,7 @@ export PATH=/bin
 busybox mount -t devtmpfs dev /dev
 exec < /dev/null > /dev/kmsg 2>&1
 busybox mount -t sysfs sys /sys
-for module in /modules/*; do busybox insmod "$module"; done
+for module in /modules/*; do [ ! -f "$module" ] || busybox insmod "$module"; done
 export spacebox_tools=/dev/vda spacebox_template=/dev/vdb spacebox_disk=/dev/vdc
 export spacebox_dataset0=/dev/vdd spacebox_dataset1=/dev/vde
 export spacebox_dataset2=/dev/vdf spacebox_dataset3=/dev/vdg
@@ -47,46 +58,89 @@ exec busybox switch_root /tools /usr/bin/python3 -I -S -B -X utf8 /agent/start.p
 """
 
 _DIRECTORIES = ("bin", "dev", "modules", "sys", "tools")
-_DECOMPRESSORS = {b"\x02\x21\x4c\x18": "lz4", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zX": "xz"}
+_MODULE_DECOMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
+    ".gz": gzip.decompress,
+    ".xz": lzma.decompress,
+    ".zst": lambda data: programs.run("zstd", "-dc", stdin=data),
+}
+
+
+@dataclass(frozen=True)
+class OwnKernel:
+    """An operator's kernel, in place of Debian's."""
+
+    image: Path
+    # Its folder under /lib/modules, unless all that it needs is built in.
+    modules: Path | None
+
+    def fingerprint(self) -> str:
+        if not self.image.is_file():
+            raise HostError(f"guest_kernel names no file: {self.image}")
+        if self.modules and not (self.modules / "modules.builtin").is_file():
+            raise HostError(
+                f"guest_kernel_modules must name a folder such as /lib/modules/RELEASE, and "
+                f"{self.modules} has no modules.builtin"
+            )
+        digest = hashlib.sha256(self.image.read_bytes())
+        for module in sorted(self.modules.rglob("*.ko*")) if self.modules else ():
+            digest.update(f"{module.name} {module.stat().st_size}\n".encode())
+        return digest.hexdigest()
 
 
 def build(
     debian: Debian,
     folder: Path,
     progress: Progress,
-    modules: Sequence[str] = MODULES,
+    boot_modules: Sequence[str] = MODULES,
     init: str = INIT,
+    own: OwnKernel | None = None,
 ) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        root = Path(scratch)
-        debian.unpack([f"linux-image-cloud-{debian.arch.debian}", "busybox-static"], root, progress)
-        (folder / "kernel").write_bytes(bootable(next(root.glob("boot/vmlinuz-*")).read_bytes()))
+        (root := Path(scratch, "packages")).mkdir()
+        packages = [] if own else [f"linux-image-cloud-{debian.arch.debian}"]
+        debian.unpack([*packages, "busybox-static"], root, progress)
+        image = own.image if own else next(root.glob("boot/vmlinuz-*"))
+        (folder / KERNEL).write_bytes(kernel_image.bootable(image.read_bytes()))
+        if (release := kernel_image.release_of(folder / KERNEL)) is None:
+            raise HostError(f"{image} is not a Linux kernel: give a vmlinux, bzImage or Image")
+
+        progress("indexing the modules")
+        (modules := Path(scratch, "drive/lib/modules", release)).mkdir(parents=True)
+        if source := own.modules if own else root / "lib/modules" / release:
+            _install_modules(source, modules, release)
+        programs.run("depmod", "--basedir", drive := Path(scratch, "drive"), release)
         busybox = next(path for path in root.glob("**/bin/busybox") if path.is_file())
+        shutil.copy(busybox, drive)
+        programs.run("tar", "-cf", folder / MODULES_TAR, "--mode=a+rX", "-C", drive, ".")
+
         entries = {
             **dict.fromkeys(_DIRECTORIES, (stat.S_IFDIR | 0o755, b"")),
             "init": (stat.S_IFREG | 0o755, init.encode()),
             "bin/busybox": (stat.S_IFREG | 0o755, busybox.read_bytes()),
         }
-        for order, (name, code) in enumerate(_modules(root, modules).items()):
+        for order, (name, code) in enumerate(_in_load_order(modules, boot_modules).items()):
             entries[f"modules/{order:02}-{name}.ko"] = (stat.S_IFREG | 0o644, code)
-        (folder / "initrd").write_bytes(_cpio(entries))
+        (folder / INITRD).write_bytes(_cpio(entries))
+    (folder / FETCHED_AT).write_text(f"{time.time():.0f}")
 
 
-def bootable(image: bytes) -> bytes:
-    """The ELF inside an x86 bzImage, which skips a slow self-extraction. Arm's image as it is."""
-    if image[0x202:0x206] != b"HdrS":
-        return image
-    offset, length = struct.unpack_from("<II", image, 0x248)
-    start = (image[0x1F1] + 1) * 512 + offset
-    payload = image[start : start + length - 4]  # The last four bytes are the unpacked size.
-    if payload[:4] not in _DECOMPRESSORS:
-        raise HostError("the kernel is compressed with something other than lz4, zstd or xz")
-    return programs.run(_DECOMPRESSORS[payload[:4]], "-dc", stdin=payload)
+def _install_modules(source: Path, target: Path, release: str) -> None:
+    """Copy them uncompressed, so that any image's `modprobe` can load them."""
+    for listing in source.glob("modules.*"):
+        shutil.copyfile(listing, target / listing.name)
+    for module in source.rglob("*.ko*"):
+        code, path = module.read_bytes(), target / module.relative_to(source)
+        if decompress := _MODULE_DECOMPRESSORS.get(module.suffix):
+            code, path = decompress(code), path.with_suffix("")
+        if f"vermagic={release} ".encode() not in code:
+            raise HostError(f"the module {module} was not built for the kernel {release}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(code)
 
 
-def _modules(root: Path, wanted: Sequence[str]) -> dict[str, bytes]:
+def _in_load_order(modules: Path, wanted: Sequence[str]) -> dict[str, bytes]:
     """Each module after those that it needs. One that is not found is built in."""
-    paths = {path.name.split(".")[0].replace("-", "_"): path for path in root.rglob("*.ko*")}
+    paths = {path.stem.replace("-", "_"): path for path in modules.rglob("*.ko")}
     ordered: dict[str, bytes] = {}
 
     def add(name: str) -> None:
@@ -94,8 +148,6 @@ def _modules(root: Path, wanted: Sequence[str]) -> dict[str, bytes]:
         if name in ordered or name not in paths:
             return
         code = paths[name].read_bytes()
-        if paths[name].suffix == ".xz":
-            code = lzma.decompress(code)
         for needs in re.findall(rb"\0depends=([^\0]+)", code):
             for needed in needs.decode().split(","):
                 add(needed)

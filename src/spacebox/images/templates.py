@@ -17,6 +17,8 @@ SEED_HOME = "/home/user"
 SEED_PACKAGES = (
     *("bash", "ca-certificates", "curl", "git", "less", "make", "procps", "sudo"),
     *("python3", "python3-pip", "python3-venv", "python-is-python3"),
+    *("file", "jq", "openssh-client", "patch", "ripgrep", "unzip", "wget", "xz-utils"),
+    *("iproute2", "nftables"),  # `spacebox verify` needs these.
 )
 SEED_SCRIPT = """
 mkdir -p /usr/share/man/man1
@@ -37,7 +39,7 @@ rm -f /usr/lib/python3*/EXTERNALLY-MANAGED
 """
 BASE_PACKAGES = (
     *SEED_PACKAGES,
-    *("build-essential", "python3-dev", "nodejs", "npm", "jq", "socat", "iproute2"),
+    *("build-essential", "python3-dev", "nodejs", "npm", "socat"),
 )
 BASE_SCRIPT = f"""{SEED_SCRIPT}
 mkdir /code
@@ -90,18 +92,19 @@ def describe(
     user: str,
     env: dict[str, str],
     interpreter: list[str] | None = None,
+    service: Service | None = None,
 ) -> None:
     """Write the manifest of the image in `folder`."""
     with (folder / IMAGE).open("rb") as image:
         digest = f"sha256:{hashlib.file_digest(image, 'sha256').hexdigest()}"
-    config = Config(user=user, env=env, interpreter=interpreter)
+    config = Config(user=user, env=env, interpreter=interpreter, service=service)
     now = time.time()
     Manifest(description=description, digest=digest, built_at=now, **vars(config)).write(folder)
 
 
 def build_seed(debian: Debian, folder: Path, progress: Progress) -> None:
     debian.install(SEED_PACKAGES, SEED_SCRIPT, folder / IMAGE, progress)
-    description = f"Debian {debian.suite} with bash, python3, pip, venv, git, make and curl"
+    description = f"Debian {debian.suite} with bash, Python, git, make, curl and small tools"
     describe(folder, description, user="user", env={"LANG": "C.UTF-8"})
 
 

@@ -1,4 +1,4 @@
-"""Builds the tools drive: the agent and its own Python, so that a template needs none."""
+"""Builds the tools drive: the agent, a Python of its own, and the kernel's modules."""
 
 import hashlib
 import platform
@@ -46,12 +46,13 @@ def build_python(debian: Debian, folder: Path, progress: Progress) -> None:
         programs.run("tar", "-cf", folder / "python.tar", "-C", root, *kept)
 
 
-def build(debian: Debian, python: Path, folder: Path) -> None:
+def build(debian: Debian, python: Path, modules_tar: Path, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         root = Path(scratch)
         programs.run("tar", "-xf", python / "python.tar", "--no-same-owner", "-C", root)
-        for directory in ("dev", "mnt"):
+        for directory in ("dev", "mnt", "modules"):
             (root / directory).mkdir()
+        programs.run("tar", "-xpf", modules_tar, "--no-same-owner", "-C", root / "modules")
         write_agent(root / "agent")
         compile_bytecode(debian, root, root / "agent")
         _, *arguments = squashfs_command(root, folder / "tools")

@@ -1,5 +1,6 @@
 """Tracks the sandbox's identity and variables, since a kernel may be older than its sandbox."""
 
+import socket
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,7 @@ class SandboxEnvironment:
 
     def update(self, request: dict[str, Any]) -> EnvironmentChanges:
         now = request["metadata"]["spacebox"]
+        now["env"].setdefault("HOSTNAME", socket.gethostname())
         names = self.env.keys() | now["env"].keys()
         env = {k: now["env"].get(k) for k in names if now["env"].get(k) != self.env.get(k)}
         is_clone = now["identity"] != self.identity

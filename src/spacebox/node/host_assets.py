@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
@@ -14,9 +15,11 @@ from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.host.checksums import checksum_cache
 from spacebox.host.isolation import cgroups, netns
 from spacebox.host.isolation.jail import Jailer
-from spacebox.images.assets import Assets, BuildProgress, Recipes
+from spacebox.images.assets import Assets
 from spacebox.images.debian import Debian, default_suite
+from spacebox.images.kernel import OwnKernel
 from spacebox.images.oci.convert import Converter
+from spacebox.images.recipes import REQUIRED, SYSTEM, BuildProgress, Recipes
 from spacebox.model.errors import HostError
 from spacebox.model.sandbox.spec import Shape
 from spacebox.model.templates import built_in
@@ -27,7 +30,7 @@ from spacebox.runtime.base import Instance, Runtime
 from spacebox.runtime.select import Candidates, Trials
 
 # Each new agent brings a new tools drive, and each new interpreter a new image.
-_CACHED_VERSIONS = {"tools-": 4, f"{built_in.CODE_INTERPRETER}-": 2}
+_CACHED_VERSIONS = {f"{SYSTEM}-": 4, f"{built_in.CODE_INTERPRETER}-": 2}
 
 
 def host_arch() -> Arch:
@@ -70,10 +73,19 @@ class AssetBuilder:
     def scratch(self) -> ScratchGuests:
         return ScratchGuests(self.paths.cache / "workbench", self.settings)
 
-    @property
+    @cached_property
     def recipes(self) -> Recipes:
-        debian = Debian(self.settings.debian_suite or default_suite(), host_arch())
-        return Recipes(debian, ArtifactCache(self.paths.cache / "images"), self.progress)
+        settings, own_kernel = self.settings, None
+        if image := settings.guest_kernel:
+            modules = settings.guest_kernel_modules
+            own_kernel = OwnKernel(Path(image), Path(modules) if modules else None)
+        debian = Debian(settings.debian_suite or default_suite(), host_arch())
+        cache = ArtifactCache(self.paths.cache / "images")
+        return Recipes(debian, cache, self._flatten, self.progress, own_kernel)
+
+    def _flatten(self, base: Path, layers: list[Path], work: Path, target: Path) -> None:
+        converter = Converter(self.runtimes.jailer, host_arch(), self.settings)
+        asyncio.run(converter.flatten(base, layers, work, target))
 
     @cached_property
     def network_obstacle(self) -> tuple[str, str] | None:
@@ -106,8 +118,7 @@ class AssetBuilder:
             self.paths.home / "bases", ArtifactCache(self.paths.cache / "bases")
         )
         bases = BaseSnapshots(base_cache, choice.runtime, assets, self.scratch)
-        converter = Converter(runtimes.jailer, arch, settings)
-        shapes = built_in.default_shapes(settings.default_shape, settings.max_memory_mib)
+        shapes = built_in.default_shapes(settings.default_shape, settings.max_shape)
         return HostAssets(
             arch=arch,
             assets=assets,
@@ -115,7 +126,7 @@ class AssetBuilder:
             runtime_notes=choice.notes,
             runtime_unfiltered=choice.unfiltered,
             bases=bases,
-            built_ins=BuiltIns(recipes, self.images, converter, bases, shapes),
+            built_ins=BuiltIns(recipes, self.images, bases, shapes),
             jailer=runtimes.jailer,
             network_obstacle=self.network_obstacle,
         )
@@ -139,8 +150,8 @@ class AssetBuilder:
         )
 
     def _verify_images(self) -> None:
-        for name in (recipes := self.recipes).keys:
-            recipes.get(self.images, name)
+        for name in REQUIRED:
+            self.recipes.get(self.images, name)
 
     def drop_old_images(self, current: Assets) -> None:
         """Remove images that are not current. Sandboxes have their own links. Only a server may."""

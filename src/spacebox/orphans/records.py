@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
+from spacebox.guest.net import trust_paths
 from spacebox.images.templates import Config
 from spacebox.model.errors import FailedPreconditionError, SpaceboxError
 from spacebox.model.records import Sandbox
@@ -14,7 +15,6 @@ from spacebox.model.sandbox.spec import MIB, BootInfo, Shape
 from spacebox.model.templates.builds import TemplateReference
 from spacebox.node.host_assets import AssetBuilder, HostAssets
 from spacebox.node.integrity import unrecorded
-from spacebox.node.network.trust import GUEST_ENVIRONMENT
 from spacebox.node.sandbox.state_file import Record
 from spacebox.node.storage import snapshot_format
 from spacebox.node.storage.drives import DISK
@@ -36,7 +36,7 @@ def rebuild(place: Path, row: Sandbox | None, paths: Paths, settings: Settings) 
     record = Record(
         shape=row.config.shape if row else guessed,
         user=config.user,
-        env=GUEST_ENVIRONMENT | config.env,
+        env=trust_paths.ENVIRONMENT | config.env,
         sealed_env=row.config.sealed_env if row else "",
         workdir=config.workdir,
         service=config.service,

@@ -5,7 +5,7 @@ its drives, and the manifest and checksums of each checkpoint.
 """
 
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, Self
@@ -52,8 +52,9 @@ class InstanceSpec:
 class Layout:
     """The names of a runtime's files, for the node to verify, link and remove but never to read."""
 
-    # By system image (such as "tools"), the files of it that an instance starts from.
-    images: Mapping[str, tuple[str, ...]]
+    # The files of the host's system image that an instance starts from. A disk boots with any
+    # version of them, so the host's current ones will do.
+    system: tuple[str, ...]
     # The system files that a running guest keeps reading, and so may have cached.
     mounted: tuple[str, ...]
     # The files of a base snapshot, apart from its disk. `prepare` links them by the same names.
@@ -65,17 +66,6 @@ class Layout:
     scratch: tuple[str, ...]
     # The scratch file that names the instance's processes, which a copy must never hold.
     processes: str
-
-    @property
-    def system(self) -> tuple[str, ...]:
-        """A disk boots with any version of these files, so the host's current ones will do."""
-        return tuple(name for names in self.images.values() for name in names)
-
-    def system_files(self, folders: Mapping[str, Path]) -> dict[str, Path]:
-        """Locate each system file, given the folder of each system image."""
-        return {
-            name: folders[image] / name for image, names in self.images.items() for name in names
-        }
 
 
 class NetworkNamespace(Protocol):
@@ -117,6 +107,10 @@ class Instance(InstanceProcesses, Protocol):
 
     @property
     def network_namespace(self) -> NetworkNamespace: ...
+
+    @property
+    def kernel_release(self) -> str | None:
+        """What `uname -r` prints in it. The guest is not asked."""
 
     @property
     def pauses_when_disk_full(self) -> bool:
@@ -199,10 +193,10 @@ class Runtime(Protocol):
     def compatibility(self) -> dict[str, str]:
         """What must be equal for `restore` to work. Keep it minimal: a mismatch loses memory."""
 
-    def prepare(self, spec: InstanceSpec, images: Mapping[str, Path], base: Path | None) -> None:
+    def prepare(self, spec: InstanceSpec, system: Path, base: Path | None) -> None:
         """Put a new instance's own files in its directory, and make its disk. Blocks.
 
-        `images` has the folder of each system image. Without a base snapshot, the disk is empty.
+        `system` is the system image's folder. Without a base snapshot, the disk is empty.
         """
 
     async def boot(self, spec: InstanceSpec, *, for_base: bool = False) -> Instance: ...

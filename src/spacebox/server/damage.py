@@ -28,7 +28,7 @@ def prepare_repairs(builder: AssetBuilder, *, cache_only: bool) -> list[str]:
     damaged is removed, and made again when it is needed.
     """
     paths, recipes = builder.paths, builder.recipes
-    current = {key: name for name, key in (recipes.keys | recipes.on_demand_keys).items()}
+    current = {key: name for name, key in recipes.keys.items()}
     folders = scan.rebuildable_folders(paths)
     wanted = []
     for damage in scan.scan(f for f in folders if not cache_only or f.is_relative_to(paths.cache)):

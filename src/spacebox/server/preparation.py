@@ -5,14 +5,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
 from spacebox.host import files, programs
 from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.host.setup import requirements
-from spacebox.images.oci.convert import Converter
+from spacebox.images.recipes import REQUIRED
 from spacebox.model.errors import HostError, InvalidRequestError
 from spacebox.model.templates import built_in
 from spacebox.node.host_assets import AssetBuilder, HostAssets, host_arch
@@ -28,11 +27,14 @@ def set_up(
     retry_kvm: bool,
     templates: Sequence[str] = (),
     images_only: bool = False,
+    update: bool = False,
 ) -> None:
     wanted = dict.fromkeys([built_in.SEED, *map(built_in.canonical, templates)])
     if unknown := wanted.keys() - {built_in.SEED, *built_in.ON_DEMAND}:
-        choices = " or ".join(built_in.ON_DEMAND)
-        raise InvalidRequestError(f"--with takes {choices}, not {', '.join(sorted(unknown))}")
+        choices = ", ".join(built_in.ON_DEMAND)
+        raise InvalidRequestError(
+            f"--with takes one of {choices}, and not {', '.join(sorted(unknown))}"
+        )
     started = time.monotonic()
 
     def progress(subject: str, step: str) -> None:
@@ -43,12 +45,16 @@ def set_up(
     with files.locked(paths.cache / "packages.lock"):
         extras = requirements.missing_for_network() + requirements.missing_for_templates()
         extras += requirements.missing_to_verify()
-        extras += requirements.missing_to_build() if templates else []
+        extras += requirements.missing_to_build() if templates or update else []
         if packages := list(dict.fromkeys(missing_packages(builder) + extras)):
             progress("system packages", f"installing {', '.join(packages)}")
             programs.install(packages)
     if retry_kvm:
         builder.trial_results.remove(builder.trial_results.folders())
+    if update:
+        _require_subordinate_ids([built_in.SEED])
+        updated = builder.recipes.update(builder.recipes.cache if images_only else builder.images)
+        wanted |= dict.fromkeys(name for name in updated if name in built_in.ON_DEMAND)
     wanted |= dict.fromkeys(damage.prepare_repairs(builder, cache_only=images_only))
     if images_only:
         _fill_cache(builder, [name for name in wanted if name != built_in.SEED])
@@ -67,19 +73,13 @@ def set_up(
 
 def _fill_cache(builder: AssetBuilder, templates: Sequence[str]) -> None:
     """Build all that is the same on any host. No VM starts, and the home is left alone."""
-    recipes, settings, arch = builder.recipes, builder.settings, host_arch()
-
-    def flatten(base: Path, layers: list[Path], work: Path, target: Path) -> None:
-        converter = Converter(builder.runtimes.jailer, arch, settings)
-        asyncio.run(converter.flatten(base, layers, work, target))
-
+    recipes = builder.recipes
     _require_subordinate_ids(recipes.missing(recipes.cache))
-    for name in recipes.keys:
+    for name in (*REQUIRED, *templates):
         recipes.get(recipes.cache, name)
-    for name in templates:
-        recipes.on_demand(recipes.cache, name, flatten)
     downloads = ArtifactCache(builder.paths.cache / "programs")
-    select.download_all(arch, settings, downloads, partial(builder.progress, "runtime"))
+    progress = partial(builder.progress, "runtime")
+    select.download_all(host_arch(), builder.settings, downloads, progress)
 
 
 def _require_subordinate_ids(missing_images: list[str]) -> None:

@@ -65,6 +65,8 @@ sandboxes = sa.Table(
     sa.Column("accelerator", sa.Text),
     sa.Column("boot_mode", sa.Text),
     sa.Column("template_digest", sa.Text),
+    sa.Column("kernel", sa.Text),
+    sa.Column("image", sa.JSON),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("updated_at", sa.Double, nullable=False),
     sa.Column("lifetime", sa.JSON, nullable=False),

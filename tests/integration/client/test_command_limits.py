@@ -87,7 +87,7 @@ def test_the_user_without_sudo_can_lift_nothing(box):
     attempts = [
         "sudo -n true",
         f"echo max > {group}/memory.max",
-        "echo 0 > /sys/fs/cgroup/agent/cgroup.procs",
+        "echo 0 | tee /proc/1/fd/*/agent/cgroup.procs",
         "head -c1 /proc/1/environ",
     ]
     script = "; ".join(f"({each}) >/dev/null 2>&1 && echo {n}" for n, each in enumerate(attempts))

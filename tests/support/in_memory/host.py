@@ -1,13 +1,14 @@
 """spacebox, on a host that has the in-memory runtime, blank images and no gateway."""
 
 import os
+import time
 
 from spacebox.cli import main as cli
 from spacebox.config.paths import Paths
 from spacebox.host.isolation import netns
 from spacebox.host.setup import requirements
-from spacebox.images import templates
-from spacebox.images.assets import Recipes
+from spacebox.images import kernel, templates
+from spacebox.images.recipes import SYSTEM, Recipes
 from spacebox.node import local
 from spacebox.node.sandbox import pools
 from spacebox.runtime.select import Candidates, Choice
@@ -39,20 +40,14 @@ def install():
         int((cache / _OWNER).read_text()),
         base_snapshots=NO_BASE_SNAPSHOTS not in os.environ,
     )
-    build_if_missing = Recipes._get
-
-    def get(recipes, artifacts, name, _build):
-        return build_if_missing(
-            recipes, artifacts, name, lambda _, folder, __: _blank(name, folder)
-        )
-
     for owner, name, replacement in (
         (
             Candidates,
             "choose",
             lambda *_: Choice(runtime, ["this is a test"]),
         ),
-        (Recipes, "_get", get),
+        (Recipes, "_build", _build_blank),
+        (Recipes, "_build_part", lambda *_: None),
         (local, "GatewayProcess", lambda *_: None),
         (pools, "_has_a_free_cpu", lambda: True),
         (netns, "obstacle", lambda: None),
@@ -62,10 +57,12 @@ def install():
         setattr(owner, name, replacement)
 
 
-def _blank(name, folder):
-    for file in LAYOUT.images.get(name, (templates.IMAGE,)):
+def _build_blank(_recipes, name, _target, folder):
+    for file in LAYOUT.system if name == SYSTEM else (templates.IMAGE,):
         (folder / file).write_text(f"a blank {file} of {name}\n")
-    if name not in LAYOUT.images:
+    if name == SYSTEM:
+        (folder / kernel.FETCHED_AT).write_text(str(time.time()))
+    else:
         templates.describe(folder, f"a blank {name}", user="user", env={"LANG": "C.UTF-8"})
 
 

@@ -26,7 +26,7 @@ NAME = "in-memory"
 # A base snapshot is BASE. A checkpoint is GUEST, and shares BASE although it has no need of it.
 BASE, GUEST = "base.state", "guest.state"
 LAYOUT = Layout(
-    images={"kernel": ("kernel", "initrd"), "tools": ("tools",)},
+    system=("kernel", "initrd", "tools"),
     mounted=("tools",),
     base=(BASE,),
     shared=(BASE,),
@@ -45,6 +45,7 @@ main(sys.argv[1])
 
 class InMemoryInstance(JailedInstance):
     pauses_when_disk_full = False
+    kernel_release = "none"
 
     async def connect(self):
         return await sockets.connect(self.directory / _AGENT)
@@ -113,9 +114,9 @@ class InMemoryRuntime:
             hardware_isolation=False, base_snapshots=self.base_snapshots, builds=True
         )
 
-    def prepare(self, spec, images, base):
-        for name, source in LAYOUT.system_files(images).items():
-            files.link_or_copy(source, spec.directory / name)
+    def prepare(self, spec, system, base):
+        for name in LAYOUT.system:
+            files.link_or_copy(system / name, spec.directory / name)
         if base:
             files.link_or_copy(base / BASE, spec.directory / BASE)
             files.copy_sparse(base / spec.disk.name, spec.disk.file)

@@ -18,8 +18,8 @@ from spacebox.host import files, programs
 from spacebox.host.arch import ARCHES
 from spacebox.host.artifact_cache import ArtifactCache, cache_key
 from spacebox.images import kernel, templates, tools
-from spacebox.images.assets import Recipes
 from spacebox.images.debian import Debian, default_suite, squashfs_command
+from spacebox.images.recipes import Recipes
 from tests.support.home import CACHE, REPOSITORY
 
 DEBIAN = Debian(default_suite(), ARCHES["x86_64"])
@@ -129,10 +129,11 @@ def add_spacebox(root):
     (root / "dev").mkdir(exist_ok=True)
 
     images = ArtifactCache(CACHE / "images")
-    recipes = Recipes(DEBIAN, images, lambda asset, step: say(f"{asset}: {step}"))
+    recipes = Recipes(DEBIAN, images, progress=lambda asset, step: say(f"{asset}: {step}"))
     if platform.machine() != DEBIAN.arch.name:
         images.get(recipes.keys["seed"], _unpack_seed)
-    for folder in recipes.assets(images).folders:
+    assets = recipes.assets(images)
+    for folder in (assets.system, assets.templates["seed"]):
         shutil.copytree(folder, root / "cache/images" / folder.name)
 
 

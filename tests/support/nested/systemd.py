@@ -19,7 +19,7 @@ from tests.support.nested import host
 PACKAGES = (
     *("systemd-sysv", "udev", "dbus", "libpam-systemd", "kmod", "python3", "acl", "uidmap"),
     *("bubblewrap", "e2fsprogs", "iproute2", "libnftables1", "qemu-system-x86", "skopeo"),
-    *("mmdebstrap", "gpg", "lz4", "zstd", "squashfs-tools", "squashfs-tools-ng"),
+    *("mmdebstrap", "gpg", "kmod", "lz4", "zstd", "squashfs-tools", "squashfs-tools-ng"),
 )
 UNIT = """
 [Unit]

@@ -35,7 +35,7 @@ def test_it_wakes_after_the_cache_is_deleted_and_the_agent_changed(make_home, tm
     home.env |= {"PYTHONPATH": str(upgrade.parent), "SPACEBOX_CACHE": str(CACHE)}
     home.start()
     assert [
-        path.stat().st_ino == tools for path in home.paths.home.glob("images/tools-*/tools")
+        path.stat().st_ino == tools for path in home.paths.home.glob("images/system-*/tools")
     ] == [False]
     box.wake()
     process.write("still here")

@@ -185,6 +185,28 @@ WEAKENINGS = [
         "or port in self.ports", "or port in self.ports or bool(self.network)",
     ),
     weaken(
+        "forwarded UDP is answered", "network.container", "UDP is refused",
+        "host/isolation/netns_helper.py", "        meta l4proto udp redirect to",
+        "        ip ttl 63 udp dport 443 redirect to :1053\n        meta l4proto udp redirect to",
+        DNS_SERVER, "\n    # One question and",
+        "\n    if packet == b'quic':\n        return packet\n    # One question and",
+    ),
+    weaken(
+        "ssh is open to any address", "network.netfilter", "forbidden server saw no",
+        "gateway/policy/decisions.py", "def _covering(ruleset: Ruleset, target: Target)",
+        "def _covering(ruleset, target):\n"
+        "    ssh = [Rule(True, 'ssh', protocol='tcp')] * (target.port == 22)\n"
+        "    return ssh + _really_covering(ruleset, target)\n"
+        "def _really_covering(ruleset: Ruleset, target: Target)",
+    ),
+    weaken(
+        "an MX lookup comes before its decision", "network.tun", "resolver was not asked",
+        DNS_SERVER, "        rule = decisions.allow_lookup(",
+        "        if kind == RdataType.MX:\n"
+        "            await sandbox.dialer.resolver.query(name, kind)\n"
+        "        rule = decisions.allow_lookup(",
+    ),
+    weaken(
         "headers are not scrubbed", "network.echoed_secret", "masked in a trailer",
         "gateway/http/redact.py", "(self.mask(name), self.mask(value))", "(name, value)",
     ),

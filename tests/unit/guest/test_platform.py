@@ -92,4 +92,4 @@ def test_the_digest_covers_subpackages(drive, monkeypatch):
 def test_only_the_platform_package_knows_devices_and_cgroups():
     details = re.compile(rb"vsock|vport|virtio|cgroup|squashfs|/dev/vd|/mnt|/upper", re.IGNORECASE)
     knowing = {name for name, source in tools.agent_sources().items() if details.search(source)}
-    assert knowing == {"platform/cgroups.py", "platform/microvm.py"}
+    assert {Path(name).parent.name for name in knowing} == {"platform"}

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidato
 from pydantic_core import PydanticCustomError
 
 from spacebox.config import units
-from spacebox.model.sandbox.command_limits import MAX_ARGUMENT_BYTES
+from spacebox.model.sandbox.command_limits import MAX_ARGUMENT_BYTES, MAX_COMMAND_BYTES
 from spacebox.model.sandbox.commands import TerminalSize
 from spacebox.model.sandbox.spec import MIB, Metadata
 
@@ -66,15 +66,20 @@ def _dict_within(
     return check
 
 
-def _variable_names(env: dict[str, str]) -> dict[str, str]:
-    if not all(map(_VARIABLE.fullmatch, env)):
-        raise ValueError(f"each key must match {_VARIABLE.pattern}")
+def _environment(env: dict[str, str]) -> dict[str, str]:
+    if not all(env) or any("=" in key for key in env):
+        raise ValueError("a key must not be empty, or hold =")
+    sizes = [size_of(f"{key}={value}", "an entry") for key, value in env.items()]
+    if max(sizes, default=0) > MAX_ARGUMENT_BYTES:
+        raise ValueError(f"each KEY=VALUE may be at most {MAX_ARGUMENT_BYTES} bytes long")
+    if sum(sizes) > MAX_COMMAND_BYTES:
+        raise ValueError(f"it may hold at most {MAX_COMMAND_BYTES} bytes in all")
     return env
 
 
-def _without_equals(env: dict[str, str]) -> dict[str, str]:
-    if any("=" in key for key in env):
-        raise ValueError("a key must not hold =")
+def _variable_names(env: dict[str, str]) -> dict[str, str]:
+    if not all(map(_VARIABLE.fullmatch, env)):
+        raise ValueError(f"each key must match {_VARIABLE.pattern}")
     return env
 
 
@@ -108,11 +113,15 @@ def _template_name(text: str) -> str:
     return text
 
 
-def _argv(argv: list[str]) -> list[str]:
+def _arguments(argv: list[str]) -> list[str]:
+    if sum(map(size_of, argv)) > MAX_COMMAND_BYTES:
+        raise ValueError(f"it may hold at most {MAX_COMMAND_BYTES} bytes in all")
+    return argv
+
+
+def _names_a_program(argv: list[str]) -> list[str]:
     if not argv[0]:
         raise ValueError("its first item must name a program")
-    if sum(map(size_of, argv)) > 262144:
-        raise ValueError("it may hold at most 262144 bytes in all")
     return argv
 
 
@@ -153,8 +162,6 @@ def refuse(why: str, unless: Callable[[Any], bool] = lambda _: False) -> AfterVa
     return AfterValidator(check)
 
 
-_ENV_LIMITS = AfterValidator(_dict_within(256, 8192, 65536))
-
 Name = Annotated[str, AfterValidator(_bytes_between(0, 256))]
 User = Annotated[str, AfterValidator(_bytes_between(1, 64))]
 GuestPath = Annotated[str, AfterValidator(_bytes_between(1, 4096)), AfterValidator(_path)]
@@ -162,15 +169,21 @@ TemplateReference = Annotated[str, AfterValidator(_template)]
 TemplateName = Annotated[str, AfterValidator(_template_name)]
 Tag = Annotated[str, Field(pattern=f"^{_TAG}$")]
 Text = Annotated[str, AfterValidator(_bytes_between(0, 65536))]
-SandboxEnv = Annotated[dict[str, str], _ENV_LIMITS, AfterValidator(_without_equals)]
-CommandEnv = Annotated[dict[str, str], _ENV_LIMITS, AfterValidator(_variable_names)]
+SandboxEnv = Annotated[dict[str, str], AfterValidator(_environment)]
+CommandEnv = Annotated[SandboxEnv, AfterValidator(_variable_names)]
 Labels = Annotated[
     Metadata,
     PlainValidator(_scalars, json_schema_input_type=Metadata),
     AfterValidator(_dict_within(64, 1024, 16384)),
 ]
 Argument = Annotated[str, AfterValidator(_bytes_between(0, MAX_ARGUMENT_BYTES))]
-Argv = Annotated[list[Argument], Field(min_length=1, max_length=4096), AfterValidator(_argv)]
+Arguments = Annotated[list[Argument], AfterValidator(_arguments)]
+Argv = Annotated[
+    list[Argument],
+    Field(min_length=1),
+    AfterValidator(_arguments),
+    AfterValidator(_names_a_program),
+]
 Duration = Annotated[float, PlainValidator(_seconds, json_schema_input_type=str)]
 WholeSeconds = Annotated[Duration, AfterValidator(_whole_seconds)]
 Base64 = Annotated[bytes, PlainValidator(_decoded, json_schema_input_type=str)]

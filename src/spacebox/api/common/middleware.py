@@ -32,7 +32,7 @@ from spacebox.util.context import ACTOR, MAY_USE_ALL_SPARE_SPACE
 log = structlog.get_logger()
 
 MAX_BODY_BYTES = 2 * MIB
-# Room for 16 MiB in base64.
+# Room for 16 MiB in base64, or for the largest command with every byte escaped.
 MAX_WRITE_BODY_BYTES = 24 * MIB
 BODY_IDLE_SECONDS = 300
 _POLICY_VIOLATION = 1008
@@ -46,7 +46,8 @@ _UNLIMITED_BODY_ROUTES = re.compile(
     r"|\S+ /v1/sessions/[^/]+/proxy.*"
 )
 _LARGE_BODY_ROUTES = re.compile(
-    r"POST /v1/sandboxes/[^/]+/(files:write(_batch)?|code/executions)"
+    r"POST /v1/sandboxes(/[^/]+/(files:write(_batch)?|code/executions))?"
+    r"|POST /v1/sandboxes/[^/]+/(commands|processes|(process|terminal)-sessions)"
     r"|POST /admin/api/v1/templates/[^/]+/builds"
 )
 # The rate limit spares these. A sandbox whose hold is refused for long is deleted, and a leaked

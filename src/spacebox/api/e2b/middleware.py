@@ -38,7 +38,8 @@ class E2bMiddleware(RequestMiddleware):
     def body_limit(self, scope: Scope) -> float:
         if scope["path"] in ("/files", "/process.Process/StreamInput") or _is_upload(scope):
             return math.inf
-        return MAX_WRITE_BODY_BYTES if scope["path"].endswith("/SendInput") else MAX_BODY_BYTES
+        is_large = scope["path"] in ("/process.Process/SendInput", "/process.Process/Start")
+        return MAX_WRITE_BODY_BYTES if is_large else MAX_BODY_BYTES
 
     def error_response(self, error: SpaceboxError, scope: Scope) -> Response:
         return errors.response_for(error, scope)

@@ -53,6 +53,7 @@ class Sandbox(BaseModel):
     runtime: str | None
     accelerator: Accelerator | None
     boot_mode: BootMode | None
+    kernel: str | None = Field(description="The guest's `uname -r`.")
     metadata: Metadata
     datasets: dict[str, str]
     ephemeral: bool
@@ -113,6 +114,7 @@ class Sandbox(BaseModel):
             runtime=boot.runtime if boot else None,
             accelerator=boot.accelerator if boot else None,
             boot_mode=boot.boot_mode if boot else None,
+            kernel=boot.kernel if boot else None,
             metadata=sandbox.metadata,
             datasets={each.path: each.dataset for each in sandbox.datasets},
             ephemeral=sandbox.config.ephemeral,

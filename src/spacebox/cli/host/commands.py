@@ -22,8 +22,11 @@ def setup(
     retry_kvm: Annotated[bool, typer.Option("--retry-kvm", help="Repeat the trial boot.")] = False,
     templates: Annotated[
         list[str] | None,
-        typer.Option("--with", metavar="NAME", help="Also build base or code-interpreter."),
+        typer.Option("--with", metavar="NAME", help="Also build base, code-interpreter or docker."),
     ] = None,
+    update: Annotated[
+        bool, typer.Option("--update", help="Build the images again, with Debian's latest fixes.")
+    ] = False,
     images_only: Annotated[
         bool, typer.Option("--images-only", help="Fill the cache for other hosts; start no VM.")
     ] = False,
@@ -39,7 +42,7 @@ def setup(
     """Prepare this host: system packages, guest images and a base snapshot."""
     local.require_linux()
     if user is not None:
-        if retry_kvm or templates or images_only:
+        if retry_kvm or templates or images_only or update:
             raise InvalidRequestError("--user builds nothing; run the rest as that user afterwards")
         from spacebox.cli.host import setup_user
 
@@ -51,7 +54,11 @@ def setup(
     from spacebox.server import preparation
 
     preparation.set_up(
-        *loader.load(), retry_kvm=retry_kvm, templates=templates or [], images_only=images_only
+        *loader.load(),
+        retry_kvm=retry_kvm,
+        templates=templates or [],
+        images_only=images_only,
+        update=update,
     )
 
 

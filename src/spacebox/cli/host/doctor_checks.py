@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -16,6 +17,7 @@ from spacebox.config.settings import Settings
 from spacebox.host import programs
 from spacebox.host.isolation import cgroups
 from spacebox.host.setup import hardening, kvm, requirements
+from spacebox.images.recipes import REQUIRED
 from spacebox.model.errors import SpaceboxError
 from spacebox.model.sandbox.spec import MIB
 from spacebox.node.host_assets import AssetBuilder
@@ -28,6 +30,7 @@ from spacebox.store import inventory
 
 _SETUP = "spacebox setup"
 _MAX_LISTED = 20
+_UPDATE_AFTER_DAYS = 30
 _RENEW_WITHIN = timedelta(days=14)
 
 
@@ -44,6 +47,7 @@ def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
     damaged = damage.find(paths)
     prerequisites = [_packages(builder), _jail(), _images(builder, damaged)]
     yield from prerequisites
+    yield from _updates(builder)
     yield from _checksums(damaged)
     yield _cgroups()
     yield _user()
@@ -86,9 +90,22 @@ def _images(builder: AssetBuilder, damaged: list[Damage]) -> Check:
     if missing:
         return Check("images", "fail", f"not built: {', '.join(missing)}", _SETUP)
     folders = {each.folder.name for each in damaged}
-    if corrupt := [name for name, key in builder.recipes.keys.items() if key in folders]:
+    if corrupt := [name for name in REQUIRED if builder.recipes.keys[name] in folders]:
         return Check("images", "fail", f"damaged: {', '.join(corrupt)}", _SETUP)
     return Check("images", "ok", "the kernel, the tools drive and the seed template are built")
+
+
+def _updates(builder: AssetBuilder) -> Iterator[Check]:
+    if not (fetched := builder.recipes.fetched_at(builder.images)):
+        return
+    days = {name: int(time.time() - when) // 86400 for name, when in fetched.items()}
+    if old := [f"{name} ({age} days)" for name, age in days.items() if age > _UPDATE_AFTER_DAYS]:
+        detail = f"these images may lack Debian's security fixes: {', '.join(old)}"
+        yield Check("updates", "warn", detail, f"{_SETUP} --update")
+    else:
+        yield Check(
+            "updates", "ok", f"the oldest image's packages are {max(days.values())} days old"
+        )
 
 
 def _checksums(damaged: list[Damage]) -> Iterator[Check]:

@@ -30,7 +30,7 @@ class NodeClients:
         self.database = database
         self._us, self._trust = us, trust
         self._peers: dict[tuple[str, str], Peer] = {}
-        shapes = built_in.default_shapes(settings.default_shape, settings.max_memory_mib)
+        shapes = built_in.default_shapes(settings.default_shape, settings.max_shape)
         # What the best of the nodes can do. Placement has the last word.
         self.info = NodeInfo(
             id="cluster",

@@ -341,12 +341,12 @@ class OperationExecutor:
         return await self._bring_up(sandbox, self._node.restore if has_memory else self._node.start)
 
     async def _explain_unknown_template(self, sandbox: Sandbox) -> None:
-        config = sandbox.config
-        if not (
-            config.release
-            or releases.is_built_in(config.template, self._node.info.built_in_templates)
-        ):
-            await self._database.read(releases.resolve, sandbox.organization_id, config.template)
+        owner, config = sandbox.organization_id, sandbox.config
+        built_in = self._node.info.built_in_templates
+        if config.release or releases.is_reserved(config.template, built_in):
+            return
+        if not await self._database.read(releases.is_built_in, owner, config.template, built_in):
+            await self._database.read(releases.resolve, owner, config.template)
             raise NotFoundError("the template was not built yet", field="template")
 
     async def _bring_up(

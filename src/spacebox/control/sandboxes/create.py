@@ -158,7 +158,7 @@ class SandboxCreator:
         release: TemplateRelease | None = None
         if request.config.snapshot_id:
             request = await self._database.read(_inherit_from_snapshot, organization_id, request)
-        elif not releases.is_built_in(request.config.template, built_ins):
+        elif not releases.is_reserved(request.config.template, built_ins):
             # A create from an unknown template is accepted, and its operation then fails.
             found = await self._database.read(
                 releases.find, organization_id, request.config.template

@@ -45,7 +45,7 @@ class Pools:
     async def put(self, pool: Pool) -> Pool:
         """Store a pool. It replaces any of the same template and shape, and takes its id."""
         name, wanted = pool.spec.template, pool.content_hash
-        if name in self._node.info.built_in_templates:
+        if await self._database.read(self._is_built_in, name):
             release = await self._node.builder.describe(name)
             exists = wanted in (None, release and release.digest)
             pool = replace(pool, spec=replace(pool.spec, template=canonical(name)))
@@ -97,9 +97,12 @@ class Pools:
             stored.append(Pool(DEFAULT, default))
         return [(pool, self._for_node(tx, pool)) for pool in stored]
 
+    def _is_built_in(self, tx: Transaction, name: str) -> bool:
+        return name in self._node.info.built_in_templates and not _release(tx, name)
+
     def _for_node(self, tx: Transaction, pool: Pool) -> PoolSpec | None:
         """A node knows a release by its digest. None if it has been deleted."""
-        if (name := pool.spec.template) in self._node.info.built_in_templates:
+        if self._is_built_in(tx, name := pool.spec.template):
             return pool.spec
         release = _release(tx, f"{name}@{pool.content_hash}" if pool.content_hash else name)
         return replace(pool.spec, template=release.digest) if release else None

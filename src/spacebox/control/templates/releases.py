@@ -5,6 +5,7 @@ from collections.abc import Collection
 from spacebox.model.errors import FailedPreconditionError, NotFoundError
 from spacebox.model.records import Template, TemplateRelease
 from spacebox.model.templates.builds import TemplateReference
+from spacebox.model.templates.built_in import REPLACEABLE
 from spacebox.store.database import Transaction
 from spacebox.store.queries import templates
 
@@ -38,5 +39,14 @@ def find(
         return None
 
 
-def is_built_in(text: str, built_in: Collection[str]) -> bool:
-    return TemplateReference.parse(text).name in built_in
+def is_reserved(text: str, built_in: Collection[str]) -> bool:
+    """Whether it names a built-in template that no organization's own can replace."""
+    name = TemplateReference.parse(text).name
+    return name in built_in and name not in REPLACEABLE
+
+
+def is_built_in(
+    tx: Transaction, organization_id: str, text: str, built_in: Collection[str]
+) -> bool:
+    name = TemplateReference.parse(text).name
+    return name in built_in and not templates.find(tx, organization_id=organization_id, name=name)

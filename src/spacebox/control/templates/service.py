@@ -47,8 +47,11 @@ class Templates:
     _meter: StorageMeter
     _collecting: asyncio.Lock = attrs.field(init=False, factory=asyncio.Lock)
 
-    def is_built_in(self, name: str) -> bool:
-        return name in self._node.info.built_in_templates
+    async def is_built_in(self, organization_id: str, name: str) -> bool:
+        ours = self._node.info.built_in_templates
+        if name not in built_in.REPLACEABLE:
+            return name in ours
+        return await self._database.read(releases.is_built_in, organization_id, name, ours)
 
     async def ensure_built_in(self, name: str) -> None:
         """Build a built-in template, unless that has been done."""
@@ -98,7 +101,8 @@ class Templates:
                 tx, organization_id, action, name, **policy_summary(policy) if policy else {}
             )
 
-        self._refuse_built_in(name)
+        if releases.is_reserved(name, self._node.info.built_in_templates):
+            raise _unchangeable(name)
         await self._database.write(store)
 
     async def names(self, organization_id: str) -> list[str]:
@@ -107,7 +111,8 @@ class Templates:
         return sorted(ours | {each.name for each in own})
 
     async def get(self, organization_id: str, name: str) -> Listing:
-        if shape := self._node.info.built_in_templates.get(name):
+        if await self.is_built_in(organization_id, name):
+            shape = self._node.info.built_in_templates[name]
             release = await self._node.builder.describe(name)
             built = release.built_at if release else 0
             planned = built_in.ON_DEMAND.get(built_in.canonical(name))
@@ -147,7 +152,7 @@ class Templates:
                 tx, organization_id, "template.tag", reference, tag=tag, digest=release.digest
             )
 
-        await self._change(reference, change)
+        await self._change(organization_id, reference, change)
 
     async def delete(self, organization_id: str, reference: str) -> None:
         """`name` is the whole template, `name:tag` that tag, and `name@digest` that release."""
@@ -165,7 +170,7 @@ class Templates:
                 templates.delete(tx, template.id)
             audit.record(tx, organization_id, "template.delete", reference)
 
-        await self._change(reference, change)
+        await self._change(organization_id, reference, change)
         with suppress(SpaceboxError):  # Its image may be in the build cache, and counts there now.
             await self._meter.measure(organization_id)
 
@@ -186,7 +191,7 @@ class Templates:
             audit.record(tx, organization_id, "template.prune", releases=len(untagged))
             return len(untagged)
 
-        count = await self._change("", change)
+        count = await self._change(organization_id, "", change)
         freed = await self._node.builder.clear_cache(organization_id)
         await self._meter.measure(organization_id)
         return count, freed
@@ -213,15 +218,16 @@ class Templates:
             if removed or shared:
                 await self._database.write_unsynced(finish)
 
-    async def _change(self, reference: str, change: Callable[[Transaction], T]) -> T:
-        self._refuse_built_in(reference)
+    async def _change(self, owner: str, reference: str, change: Callable[[Transaction], T]) -> T:
+        if await self.is_built_in(owner, TemplateReference.parse(reference).name):
+            raise _unchangeable(reference)
         result = await self._database.write(change)
         await self.collect()
         return result
 
-    def _refuse_built_in(self, reference: str) -> None:
-        if releases.is_built_in(reference, self._node.info.built_in_templates):
-            raise ConflictError(f"{reference} is built in, and can't be changed", reason="built_in")
+
+def _unchangeable(reference: str) -> ConflictError:
+    return ConflictError(f"{reference} is built in, and can't be changed", reason="built_in")
 
 
 def publish(tx: Transaction, release: TemplateRelease) -> None:

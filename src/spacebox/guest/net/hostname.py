@@ -6,6 +6,8 @@ from contextlib import suppress
 
 from ..small_files import overwrite, read
 
+_LOOPBACK_NAMES = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
+
 
 def set_resolver(address: str) -> None:
     with suppress(OSError):  # A full disk must not keep the sandbox from starting.
@@ -19,7 +21,7 @@ def set_hostname(hostname: str, machine_id: str) -> None:
     if read("/etc/machine-id", 64) == f"{machine_id}\n".encode():
         return  # This disk has booted before, so keep any edits that the user has made.
     inherited = read("/etc/hostname", 64).strip().decode("latin-1")
-    hosts = f"127.0.0.1\tlocalhost\n::1\tlocalhost\n127.0.1.1\t{hostname}"
+    hosts = f"{_LOOPBACK_NAMES}127.0.1.1\t{hostname}"
     if inherited.startswith("sbx-"):  # A clone keeps the entries that its parent added.
         hosts = (
             read("/etc/hosts", 2**20).decode("latin-1").replace(inherited, hostname).rstrip("\n")

@@ -5,16 +5,34 @@ each local socket a stray SYN. The kernel answers with a challenge ACK to the ot
 resets the connection unless it is still alive.
 """
 
+import os
 import socket
 import struct
 from contextlib import suppress
+
+from .. import linux
 
 _OPEN_STATES = ("01", "04", "05", "08")  # ESTABLISHED, FIN_WAIT1, FIN_WAIT2, CLOSE_WAIT
 
 
 def probe_all() -> None:
+    """Probe in every network namespace, since containers have their own."""
+    seen = set()
+    pids = list(filter(str.isdigit, os.listdir("/proc")))
+    with open("/proc/self/ns/net", "rb") as own:
+        for pid in pids:
+            with suppress(OSError):  # The process may have ended.
+                if (name := os.readlink(path := f"/proc/{pid}/ns/net")) not in seen:
+                    with open(path, "rb") as namespace:
+                        linux.enter_namespace(namespace.fileno())
+                    seen.add(name)
+                    _probe_this_namespace()
+        linux.enter_namespace(own.fileno())
+
+
+def _probe_this_namespace() -> None:
     for table in ("tcp", "tcp6"):  # IPv6 sockets can hold IPv4 connections.
-        with suppress(OSError), open(f"/proc/net/{table}") as rows:
+        with suppress(OSError), open(f"/proc/thread-self/net/{table}") as rows:
             for _, local, remote, state, *_ in map(str.split, rows.readlines()[1:]):
                 if state in _OPEN_STATES:
                     _probe(_endpoint(local), _endpoint(remote))

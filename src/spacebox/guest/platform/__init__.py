@@ -21,6 +21,9 @@ class Root(Protocol):
 
     def mount_dataset(self, drive: str, path: str) -> None: ...
 
+    def add_sandbox_mounts(self) -> None:
+        """Add the mounts that a sandbox has. They would be in the way of a build's steps."""
+
 
 class Transport(Protocol):
     """Carries the link, the byte stream to the host."""

@@ -8,6 +8,7 @@ import struct
 import termios
 from typing import Any
 
+from ..etc_files import PATH_COPY
 from ..platform import ProcessGroup
 from ..requests import RequestError
 from ..users import User, acting_as
@@ -16,6 +17,10 @@ _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _TIOCGPTN = 0x8004_5430
 _IUTF8 = 0x4000
 _TTY_GROUP = 5
+_TOO_LARGE = (
+    "Linux allows a command 2 MiB of arguments and variables, counting 9 more bytes for each, and "
+    "128 KiB for any one; pass the data in a file or on stdin"
+)
 
 
 class Terminal:
@@ -56,7 +61,8 @@ def spawn(
     """
     local_bin = os.path.join(user.home, ".local/bin")
     defaults = {"PATH": f"{_PATH}:{local_bin}", "HOME": user.home, "SHELL": user.shell}
-    env = {**defaults, "USER": user.name, "LOGNAME": user.name, **env}
+    defaults |= {"USER": user.name, "LOGNAME": user.name, "HOSTNAME": os.uname().nodename}
+    env = defaults | env | ({PATH_COPY: env["PATH"]} if "PATH" in env else {})
     actions: list[tuple[Any, ...]] = []
     if isinstance(streams, str):  # Opening it makes it the new session's controlling terminal.
         actions, streams = [(os.POSIX_SPAWN_OPEN, 0, streams, os.O_RDWR, 0)], [0, 0, 0]
@@ -103,6 +109,8 @@ def _find_executable(name: str, search_path: str) -> str:
 def _spawn_error(error: OSError, name: str) -> Exception:
     if error.errno in (errno.EAGAIN, errno.ENOMEM):
         return error
+    if error.errno == errno.E2BIG:
+        return RequestError("invalid_request", _TOO_LARGE, field="command", reason="too_large")
     message = f"{name}: {error.strerror}"
     if error.errno in (errno.ENOENT, errno.ENOTDIR):
         return RequestError("not_found", message, field="command[0]", reason="executable_not_found")

@@ -1,5 +1,6 @@
 """The table of commands: starts them, reaps them, and expires the finished ones."""
 
+import json
 import os
 import select
 import signal
@@ -40,6 +41,8 @@ class ProcessTable:
         self._by_pid: dict[int, Process] = {}
         self._finished: list[Process] = []
         self._with_large_output: list[Process] = []
+        # By process id, the JSON of arguments and variables that are too large for one frame.
+        self._parts: dict[str, dict[int, bytes]] = {}
         self._cleanup_timer: Timer | None = None
         self._frozen = False
         self._started = 0
@@ -54,6 +57,7 @@ class ProcessTable:
     def handlers(self) -> dict[str, Callable[[Request], None]]:
         return {
             "start": self._start,
+            "command_part": self._add_part,
             "status": lambda request: request.reply(self._find(request).status()),
             "running": self._list_running,
             "activity": self._activity,
@@ -73,6 +77,9 @@ class ProcessTable:
     def renew_readers(self) -> None:
         for process in self._running.values():
             process.spool.renew()
+
+    def drop_parts(self) -> None:
+        self._parts.clear()
 
     def freeze(self, frozen: bool) -> None:
         if frozen != self._frozen:
@@ -96,7 +103,13 @@ class ProcessTable:
         running = sum(not process.is_service for process in self._running.values())
         request.reply({"running": running, "started": self._started})
 
+    def _add_part(self, request: Request) -> None:
+        self._parts.setdefault(request.args["process"], {})[request.args["offset"]] = request.data
+        request.reply()
+
     def _start(self, request: Request) -> None:
+        if parts := self._parts.pop(request.args["process"], None):
+            request.args |= json.loads(b"".join(parts[offset] for offset in sorted(parts)))
         if process := self._by_id.get(request.args["process"]):
             request.reply(process.status())
         else:

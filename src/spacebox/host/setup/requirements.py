@@ -43,7 +43,7 @@ def missing_to_verify() -> list[str]:
 def missing_to_build() -> list[str]:
     """List the packages that are missing for building the guest's images."""
     needs = {"mmdebstrap": "mmdebstrap", "mksquashfs": "squashfs-tools", "gpg": "gpg"}
-    needs |= {"lz4": "lz4", "zstd": "zstd", "mount": "mount"}
+    needs |= {"lz4": "lz4", "zstd": "zstd", "mount": "mount", "depmod": "kmod"}
     if os.geteuid() != 0:
         needs["newuidmap"] = "uidmap"
     return _missing(needs) + ([] if DEBIAN_KEYRING.exists() else ["debian-archive-keyring"])

@@ -7,6 +7,8 @@ StreamName = Literal["stdout", "stderr"]
 
 # The guest kernel's MAX_ARG_STRLEN, less the final NUL.
 MAX_ARGUMENT_BYTES = 131071
+# Its ARG_MAX, which a command's arguments and variables share.
+MAX_COMMAND_BYTES = 2 * 1024 * 1024
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -78,6 +78,8 @@ class BootInfo:
     boot_mode: BootMode
     template_digest: str
     datasets: tuple[Mount, ...] = ()
+    # The guest's `uname -r`. The first release did not record it.
+    kernel: str | None = None
 
 
 @dataclass(frozen=True)

@@ -160,7 +160,14 @@ class Agent:
         self.link.fail(problem)
         return UnavailableError(problem)
 
-    def set_identity(self, name: str, settings: Settings, certificates: str | None = None) -> None:
+    def set_identity(
+        self,
+        name: str,
+        settings: Settings,
+        certificates: str | None = None,
+        *,
+        for_build: bool = False,
+    ) -> None:
         """Give the guest fresh randomness, the time and its name, and thaw its commands.
 
         The request is only queued, and later requests run after it. `name` ends in a UUID. A new
@@ -173,6 +180,7 @@ class Agent:
             "machine_id": machine_id,
             "output_cap": settings.output_cap_mib * MIB,
             "stall_seconds": settings.reader_stall_seconds,
+            "for_build": for_build,
         }
         if certificates is not None:
             identity |= {"certificates": certificates, "certificate_link": LINK_NAME}

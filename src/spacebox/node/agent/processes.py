@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -27,6 +27,9 @@ from spacebox.node.agent.files import located
 Sink = Callable[[bytes], object]
 
 _STREAMS: dict[int, StreamName] = {1: "stdout", 2: "stderr"}
+
+# Arguments and variables beyond this go ahead of the request, in parts.
+_INLINE_BYTES = wire.MAX_BODY - 64 * 1024
 
 _Seq = Annotated[int, Field(ge=0, lt=2**38)]
 _Seconds = Annotated[float, Field(ge=0, le=1e12)]
@@ -110,13 +113,18 @@ class GuestProcesses:
     ) -> ProcessStatus:
         if process_id in self.agent.killed:
             return await self.status(process_id)
+        program: dict[str, Any] = {"argv": command.argv, "env": self.default_env | command.env}
+        if len(text := wire.encode_json(program)) > _INLINE_BYTES:
+            for offset in range(0, len(text), wire.MAX_DATA):
+                part = text[offset : offset + wire.MAX_DATA]
+                await self.agent.call("command_part", part, process=process_id, offset=offset)
+            program = {}
         frame = await self.agent.call(
             "start",
+            **program,
             limits=vars(command.limits) if command.limits else None,
             process=process_id,
-            argv=command.argv,
             cwd=located(command.cwd, self.workdir) if command.cwd else self.workdir,
-            env=self.default_env | command.env,
             user=command.user or self.default_user,
             timeout=command.timeout,
             stdin=command.stdin,

@@ -11,8 +11,7 @@ from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.host.checksums import folders
 from spacebox.host.checksums.verify import Checksums
 from spacebox.host.setup import requirements
-from spacebox.images.assets import Recipes
-from spacebox.images.oci.convert import Converter
+from spacebox.images.recipes import SYSTEM, Recipes
 from spacebox.images.templates import IMAGE
 from spacebox.model.errors import (
     BuildError,
@@ -33,7 +32,6 @@ log = structlog.get_logger()
 class BuiltIns:
     recipes: Recipes
     cache: ArtifactCache
-    converter: Converter
     bases: BaseSnapshots
     shapes: dict[str, Shape]
     _jobs: dict[str, asyncio.Future[object]] = field(default_factory=dict)
@@ -46,18 +44,15 @@ class BuiltIns:
             await self._shared(f"{name} snapshot", lambda: self.bases.ensure(name, shape))
 
     async def ensure_system(self) -> Checksums:
-        """Verify the system images that the runtime needs, and return their files' checksums."""
-        checksums: Checksums = {}
-        for image, names in self.bases.runtime.layout.images.items():
-            of_image = await self._verified(image, self.bases.assets.system[image])
-            checksums |= {name: of_image[name] for name in names}
-        return checksums
+        """Verify the system image, and return the checksums of the files that the runtime needs."""
+        checksums = await self._verified(SYSTEM, self.bases.assets.system)
+        return {name: checksums[name] for name in self.bases.runtime.layout.system}
 
     async def ensure_image(self, name: str) -> Checksums:
         """Verify all that a template's guests boot from, and rebuild damaged built-in images."""
         name, assets = built_in.canonical(name), self.bases.assets
         if name in built_in.ON_DEMAND:
-            folder = self.cache.directory / self.recipes.on_demand_keys[name]
+            folder = self.cache.directory / self.recipes.keys[name]
         elif found := assets.template(name):
             folder = found
         else:
@@ -97,12 +92,10 @@ class BuiltIns:
         recipes, on_demand = self.recipes, name in built_in.ON_DEMAND
         try:
             if on_demand:
-                cached = recipes.cache.find(recipes.on_demand_keys[name])
+                cached = recipes.cache.find(recipes.keys[name])
                 if cached is None or folders.faults(cached):
                     _check_host()
-                recipes.on_demand(self.cache, name, self._flatten)
-            else:
-                recipes.get(self.cache, name)
+            recipes.get(self.cache, name)
         except (SpaceboxError, OSError) as error:
             what = f"the template {name}" if on_demand else f"the image {name} is damaged, and"
             setup = f"spacebox setup --with {name}" if on_demand else "spacebox setup"
@@ -110,9 +103,6 @@ class BuiltIns:
                 f"{what} could not be built: {error}\n"
                 f"Once that is put right, try again or run `{setup}`."
             ) from error
-
-    def _flatten(self, base: Path, layers: list[Path], work: Path, target: Path) -> None:
-        asyncio.run(self.converter.flatten(base, layers, work, target))
 
 
 async def _release(folder: Path) -> Checksums:

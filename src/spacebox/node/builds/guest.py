@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from spacebox.guest import wire
+from spacebox.guest.net import trust_paths
 from spacebox.images.plan import ROOT, Place
 from spacebox.model.errors import BuildError
 from spacebox.model.ids import new_id
@@ -22,7 +23,7 @@ from spacebox.node.agent.client import Agent, Reply
 from spacebox.node.agent.files import GuestFiles
 from spacebox.node.agent.processes import GuestProcesses
 from spacebox.node.builds.workspace import Workspace
-from spacebox.node.network import traffic, trust
+from spacebox.node.network import traffic
 from spacebox.node.sandbox.scratch import ScratchGuests
 
 _DENIALS_LISTED = 10
@@ -53,7 +54,7 @@ class BuildGuest:
     directory: Path
 
     async def run(self, command: Command) -> None:
-        env = trust.GUEST_ENVIRONMENT | self.workspace.spec.egress.ruleset.placeholders
+        env = trust_paths.ENVIRONMENT | self.workspace.spec.egress.ruleset.placeholders
         processes, name = GuestProcesses(self.agent, ROOT, env), new_id("step")
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         end = await processes.run(
@@ -134,7 +135,8 @@ async def booted(workspace: Workspace, image: Path) -> AsyncIterator[BuildGuest]
         try:
             await network.set_egress(directory.name, workspace.spec.egress)
             await network.attach(directory, instance.network_namespace)
-            agent.set_identity(workspace.spec.id, settings, workspace.roots.for_guest(directory))
+            certificates = workspace.roots.for_guest(directory)
+            agent.set_identity(workspace.spec.id, settings, certificates, for_build=True)
             await agent.wait_for_identity()
             await agent.call("mark")
             yield BuildGuest(workspace, agent, directory)

@@ -11,7 +11,12 @@ import structlog
 from spacebox.host.checksums import folders, verify
 from spacebox.host.checksums.verify import Checksums, Faults
 from spacebox.images.templates import IMAGE
-from spacebox.model.errors import BuildError, FailedPreconditionError, NotFoundError
+from spacebox.model.errors import (
+    BuildError,
+    FailedPreconditionError,
+    NotFoundError,
+    UnavailableError,
+)
 from spacebox.node.host_assets import HostAssets
 from spacebox.node.integrity import links
 from spacebox.node.integrity.links import BOOT_ANYWAY, CONTENT_FILES
@@ -49,18 +54,23 @@ class Verifier:
             raise links.cannot_boot(found)
 
     async def for_boot(self, directory: Path, record: Record) -> Checksums:
-        """The sandbox's checksums, after any of its system files have had to be replaced."""
+        """Give the sandbox the host's current system files, and return its checksums."""
         await self.check_bootable(directory, record)
-        layout = self.host.runtime.layout
-        checksums = links.only(record.checksums, (*layout.system, *CONTENT_FILES))
-        # Another runtime may have started it, from other system files.
-        lacks_some = not set(layout.system) <= set(record.layout.system)
-        if lacks_some or await verify.find_faults(directory, links.only(checksums, layout.system)):
-            checksums |= await self.host.built_ins.ensure_system()
-            # Replace all of them, since they only work together.
-            for name, source in layout.system_files(self.host.assets.system).items():
-                await asyncio.to_thread(links.replace, source, directory / name)
-        return checksums
+        names = self.host.runtime.layout.system
+        checksums = links.only(record.checksums, (*names, *CONTENT_FILES))
+        try:
+            current = await self.host.built_ins.ensure_system()
+        except BuildError:
+            # It can do with its own, unless those are damaged too, or are another runtime's.
+            own = links.only(checksums, names)
+            if len(own) < len(names) or await verify.find_faults(directory, own):
+                raise
+            return checksums
+        for name in names:
+            await asyncio.to_thread(links.replace, self.host.assets.system / name, directory / name)
+        if await verify.find_faults(directory, current):
+            raise UnavailableError("the system image has just been updated; try again")
+        return checksums | current
 
     async def check_wakeable(self, directory: Path, record: Record) -> None:
         """Verify all but its saved memory, which the manifest covers."""

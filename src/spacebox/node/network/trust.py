@@ -16,20 +16,6 @@ from spacebox.guest.net import trust_paths
 from spacebox.host import files
 from spacebox.model.errors import HostError
 
-# Many programs bring their own roots, and look at the system's only when told to.
-GUEST_ENVIRONMENT = {
-    **dict.fromkeys(
-        (
-            *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE"),
-            *("GIT_SSL_CAINFO", "CARGO_HTTP_CAINFO", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"),
-        ),
-        trust_paths.BUNDLE,
-    ),
-    "NODE_EXTRA_CA_CERTS": trust_paths.ANCHOR,
-    "UV_NATIVE_TLS": "1",
-    "JAVA_TOOL_OPTIONS": f"-Djavax.net.ssl.trustStore={trust_paths.JAVA_TRUSTSTORE}",
-}
-
 AUTHORITY = "authority.pem"
 _SYSTEM_BUNDLES = (trust_paths.BUNDLE, "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
 _DISTRIBUTED_ROOTS = Path("/usr/share/ca-certificates/mozilla")

@@ -7,8 +7,8 @@ import structlog
 from pydantic import ValidationError
 
 from spacebox.config.paths import Paths
+from spacebox.guest.net import trust_paths
 from spacebox.model.errors import FailedPreconditionError
-from spacebox.node.network.trust import GUEST_ENVIRONMENT
 from spacebox.node.sandbox.state_file import Record
 from spacebox.node.storage.snapshot_format import SUSPENDED, Manifest
 from spacebox.util.vault import EnvVault
@@ -41,6 +41,6 @@ def seal_manifest(folder: Path, vault: EnvVault) -> None:
 
 def _sealed(record: Record, vault: EnvVault) -> Record:
     """Format 1 does not say which variables are the template's, so those are sealed too."""
-    ours = dict(record.env.items() & GUEST_ENVIRONMENT.items())
+    ours = dict(record.env.items() & trust_paths.ENVIRONMENT.items())
     others = {name: value for name, value in record.env.items() if name not in ours}
     return record.model_copy(update={"env": ours}).with_env(vault.seal(others), vault)

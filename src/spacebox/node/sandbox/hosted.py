@@ -220,7 +220,7 @@ class HostedSandbox:
 
         The record is written first, because the saved memory is stale once the guest has run.
         """
-        boot = replace(self.record.boot, boot_mode="snapshot")
+        boot = replace(self.record.boot, boot_mode="snapshot", kernel=instance.kernel_release)
         with self._supervisor.holding_callers():
             try:
                 await self._machine.commit(

@@ -13,6 +13,7 @@ from pathlib import Path
 import attrs
 import structlog
 
+from spacebox.guest.net import trust_paths
 from spacebox.host import files
 from spacebox.host.checksums import verify
 from spacebox.host.checksums.verify import Checksums
@@ -84,13 +85,13 @@ class Launcher:
                 state="stopped",
                 shape=config.shape,
                 user=manifest.user,
-                env=trust.GUEST_ENVIRONMENT | manifest.env,
+                env=trust_paths.ENVIRONMENT | manifest.env,
                 sealed_env=config.sealed_env,
                 workdir=manifest.workdir,
                 service=manifest.service,
                 interpreter=manifest.interpreter,
                 hardware_only=config.hardware_only,
-                boot=self._boot_info(mode, manifest.digest, mounts),
+                boot=self._boot_info(instance, mode, manifest.digest, mounts),
                 compatibility=self._host.runtime.compatibility,
                 checksums=checksums,
             )
@@ -133,7 +134,7 @@ class Launcher:
             agent = await self._set_up(instance, mounts, booted=config, require_mounts=False)
             (directory / links.BOOT_ANYWAY).unlink(missing_ok=True)
             changes = {
-                "boot": self._boot_info("cold", record.boot.template_digest, mounts),
+                "boot": self._boot_info(instance, "cold", record.boot.template_digest, mounts),
                 "compatibility": self._host.runtime.compatibility,
                 "checksums": checksums,
             }
@@ -182,13 +183,16 @@ class Launcher:
             raise FailedPreconditionError(message, reason="template_release_not_found")
         return key, manifest, checksums
 
-    def _boot_info(self, mode: BootMode, digest: str, mounts: Mounts) -> BootInfo:
+    def _boot_info(
+        self, instance: Instance, mode: BootMode, digest: str, mounts: Mounts
+    ) -> BootInfo:
         return BootInfo(
             runtime=self._host.runtime.name,
             accelerator=self._host.runtime.accelerator,
             boot_mode=mode,
             template_digest=digest,
             datasets=mounts,
+            kernel=instance.kernel_release,
         )
 
     async def _from_pool_or_base(

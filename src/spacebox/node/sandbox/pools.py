@@ -12,6 +12,7 @@ from pathlib import Path
 import structlog
 
 from spacebox.config.settings import Settings
+from spacebox.guest.net import trust_paths
 from spacebox.host import memory
 from spacebox.host.checksums.verify import Checksums
 from spacebox.host.disk import space
@@ -193,7 +194,7 @@ class Pools:
         instance, checksums = await provision.start_from_base(host, spec, template, (), checksums)
         seconds = settings.agent_timeout_seconds
         async with connect.first_connection(instance, settings, seconds) as agent:
-            processes = GuestProcesses(agent, manifest.user, trust.GUEST_ENVIRONMENT | manifest.env)
+            processes = GuestProcesses(agent, manifest.user, trust_paths.ENVIRONMENT | manifest.env)
             for name in (new_id("warm") for _ in range(_WARM_UP_RUNS)):
                 agent.set_identity(name, settings, self._roots.for_guest(directory))
                 with suppress(NotFoundError, ForbiddenError):

@@ -4,7 +4,7 @@ import asyncio
 import fcntl
 import os
 import tempfile
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +31,7 @@ class ScratchGuests:
     async def guest(
         self,
         runtime: Runtime,
-        system_images: Mapping[str, Path],
+        system: Path,
         image: Path,
         shape: Shape,
         seconds: float,
@@ -49,7 +49,7 @@ class ScratchGuests:
             files.link_or_copy(image, spec.image.file)
             if dataset_drives:
                 datasets.lay_out_blanks(place)
-            await asyncio.to_thread(runtime.prepare, spec, system_images, None)
+            await asyncio.to_thread(runtime.prepare, spec, system, None)
             instance = await runtime.boot(spec, for_base=for_base)
             async with connect.first_connection(instance, self.settings, seconds) as agent:
                 yield instance, agent

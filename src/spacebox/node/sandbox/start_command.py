@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from contextlib import suppress
 
+from spacebox.guest.net import trust_paths
 from spacebox.images.templates import Config, Service
 from spacebox.model.errors import (
     BuildError,
@@ -19,7 +20,6 @@ from spacebox.node.agent.client import Agent
 from spacebox.node.agent.files import GuestFiles
 from spacebox.node.agent.interpreter import GuestInterpreter
 from spacebox.node.agent.processes import GuestProcesses
-from spacebox.node.network import trust
 
 _CHECK_SECONDS = 0.25
 # With no ready check, this is how long a start command has to fail.
@@ -41,7 +41,7 @@ class _Tail:
 
 async def start_service(agent: Agent, config: Config) -> GuestProcesses:
     """Returns once the template's service is ready. Raises BuildError."""
-    env = trust.GUEST_ENVIRONMENT | config.env
+    env = trust_paths.ENVIRONMENT | config.env
     processes = GuestProcesses(agent, config.user, env, config.workdir)
     if config.workdir:  # An image may name one that it lacks, and Docker then makes it.
         with suppress(ConflictError, InvalidRequestError):
@@ -63,7 +63,7 @@ async def warm_interpreter(processes: GuestProcesses, config: Config) -> None:
 async def start_interpreter(agent: Agent, config: Config) -> None:
     """Start the interpreter without waiting. If that fails, the first call reports it."""
     if config.interpreter:
-        processes = GuestProcesses(agent, config.user, trust.GUEST_ENVIRONMENT | config.env)
+        processes = GuestProcesses(agent, config.user, trust_paths.ENVIRONMENT | config.env)
         with suppress(NotFoundError, ForbiddenError, InvalidRequestError):
             await GuestInterpreter(processes, config.interpreter).start()
 

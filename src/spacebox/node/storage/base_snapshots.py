@@ -29,7 +29,7 @@ from spacebox.model.templates.built_in import canonical
 from spacebox.node.sandbox import start_command
 from spacebox.node.sandbox.scratch import ScratchGuests
 from spacebox.node.storage.drives import DATASET_DRIVES, disk_in
-from spacebox.runtime.base import Runtime
+from spacebox.runtime.base import InstanceError, Runtime
 
 log = structlog.get_logger()
 
@@ -97,7 +97,8 @@ class BaseSnapshots:
                     log.warning("a base snapshot is damaged, and is built again", path=str(folder))
             async with self._builds:
                 make = self._make_own if is_stored(template) else self._make_shared
-                folder = await make(key, partial(self._build_if_room, template, shape, drives))
+                build = partial(self._build_if_room, key, template, shape, drives)
+                folder = await make(key, build)
                 limit = self._scratch.settings.max_base_snapshots
                 await asyncio.to_thread(self._cache.keep_newest, limit)
                 return folder
@@ -154,9 +155,13 @@ class BaseSnapshots:
         digest = template if is_stored(template) else self.assets.manifest(template).digest
         return cache_key(canonical(template).partition(":")[0], inputs, digest, asdict(shape))
 
-    async def _build_if_room(self, template: str, shape: Shape, drives: bool, folder: Path) -> None:
+    async def _build_if_room(
+        self, key: str, template: str, shape: Shape, drives: bool, folder: Path
+    ) -> None:
         async with space.watched(self._scratch.directory, "a base snapshot"):
             await self._build(template, shape, drives, folder)
+        if key != self._key(template, shape, drives):
+            raise InstanceError("an image was updated while its base snapshot was being taken")
 
     async def _build(self, template: str, shape: Shape, drives: bool, folder: Path) -> None:
         settings = self._scratch.settings

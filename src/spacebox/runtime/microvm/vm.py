@@ -1,6 +1,7 @@
 """What the QEMU and Firecracker drivers share: a VM's files, checkpoint format and limits.
 
 A checkpoint is MEMORY, a base that it shares with others; PAGES, where the guest's memory differs
+from spacebox.host import kernel_image
 from that base; and DEVICES.
 """
 
@@ -9,10 +10,10 @@ import hashlib
 import os
 import platform
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
-from spacebox.host import files, programs
+from spacebox.host import files, kernel_image, programs
 from spacebox.host.isolation import netns_helper
 from spacebox.host.isolation.cgroups import JailLimits
 from spacebox.host.isolation.jail import JAIL_RECORD
@@ -31,7 +32,7 @@ MEMORY, PAGES, DEVICES = "memory", "pages", "devices"
 STATE, DIRTY, MERGED = "state", "dirty", "merged"
 
 LAYOUT = Layout(
-    images={"kernel": KERNEL_FILES, "tools": (TOOLS,)},
+    system=(*KERNEL_FILES, TOOLS),
     mounted=(TOOLS,),
     base=(MEMORY, DEVICES),
     shared=(MEMORY,),
@@ -55,6 +56,10 @@ _MAX_DEVICES_BYTES = 64 * MIB
 
 
 class MicroVm(JailedInstance, ABC):
+    @property
+    def kernel_release(self) -> str | None:
+        return kernel_image.release_of(self.directory / KERNEL_FILES[0])
+
     async def checkpoint(self, shape: Shape, folder: Path) -> list[str]:
         size = shape.memory_mib * MIB
         changes = await self._capture(size)
@@ -105,9 +110,9 @@ def flatten(folder: Path) -> list[str]:
     return [MEMORY, PAGES, DEVICES]
 
 
-def prepare(spec: InstanceSpec, images: Mapping[str, Path], base: Path | None) -> None:
-    for name, source in LAYOUT.system_files(images).items():
-        files.link_or_copy(source, spec.directory / name)
+def prepare(spec: InstanceSpec, system: Path, base: Path | None) -> None:
+    for name in LAYOUT.system:
+        files.link_or_copy(system / name, spec.directory / name)
     if base:
         for name in LAYOUT.base:
             files.link_or_copy(base / name, spec.directory / name)

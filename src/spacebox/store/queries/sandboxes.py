@@ -221,6 +221,7 @@ def _boot(row: Any) -> BootInfo:
         boot_mode=row.boot_mode,
         template_digest=row.template_digest,
         datasets=tuple(Mount(**each) for each in row.datasets or ()),
+        kernel=row.kernel,
     )
 
 

@@ -12,15 +12,12 @@ from spacebox.verify.checks import (
     policies,
     recovery,
     requests,
+    routing,
 )
 from spacebox.verify.context import Check
 
-ALL = [
-    each
-    for module in (jail, guests, names, requests, policies, brokering, credentials, recovery)
-    for each in vars(module).values()
-    if isinstance(each, Check)
-]
+_MODULES = jail, guests, names, requests, policies, routing, brokering, credentials, recovery
+ALL = [each for module in _MODULES for each in vars(module).values() if isinstance(each, Check)]
 SECTIONS = list(dict.fromkeys(each.section for each in ALL))
 
 

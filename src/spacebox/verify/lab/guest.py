@@ -31,10 +31,12 @@ class Reply:
 
 
 class Guest:
-    def __init__(self, box: Sandbox) -> None:
+    def __init__(self, box: Sandbox, launcher: Sequence[str] = ()) -> None:
+        """`launcher` is a command that runs the probe, as in another namespace."""
         self.box = box
         box.files.write("/tmp/probe.py", (Path(__file__).parent / "probe.py").read_bytes())
-        self._probe = box.start(["python3", "-S", "/tmp/probe.py"], stdin=True, user="root")
+        argv = [*launcher, "python3", "-S", "/tmp/probe.py"]
+        self._probe = box.start(argv, stdin=True, user="root")
         self._probe.lossless = True
         self._outputs = iter(self._probe)
 

@@ -1,6 +1,7 @@
 """Runs in a guest, as root, and makes the socket calls that it is sent on standard input."""
 
 import errno
+import fcntl
 import functools
 import json
 import os
@@ -52,6 +53,15 @@ def udp_over_ipv6(address: str, port: int, mac: str) -> None:
     packet += struct.pack(">4H", port, port, 8, checksum)
     with socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as raw:
         raw.sendto(packet, ("eth0", 0x86DD, 0, 0, bytes.fromhex(mac.replace(":", ""))))
+
+
+def inject(device: str, packets: list[str]) -> None:
+    """Write IP packets, given in hex, to a tun device, for the guest's kernel to forward."""
+    set_interface, tun_without_header = 0x4004_54CA, 0x1001
+    with open("/dev/net/tun", "r+b", buffering=0) as tun:
+        fcntl.ioctl(tun, set_interface, struct.pack("16sH22x", device.encode(), tun_without_header))
+        for packet in packets:
+            tun.write(bytes.fromhex(packet))
 
 
 def start_tls(number: int, name: str | None, alpn: list[str]) -> str:

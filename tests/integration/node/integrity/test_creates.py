@@ -14,10 +14,10 @@ from tests.support.home import eventually
 from tests.support.in_memory.home import InMemoryHome
 
 REBUILDABLE = {
-    "images/kernel-*/kernel": flip,
-    "images/kernel-*/initrd": truncate,
-    "images/kernel-*/build-id": truncate,
-    "images/tools-*/tools": flip,
+    "images/system-*/kernel": flip,
+    "images/system-*/initrd": truncate,
+    "images/system-*/build-id": truncate,
+    "images/system-*/tools": flip,
     "images/seed-*/template": truncate,
     "images/seed-*/manifest.json": truncate,
     "bases/seed-*/base.state": lambda path: flip(path, keep_times=True),
@@ -68,7 +68,7 @@ def test_doctor_finds_what_no_time_shows_and_the_server_or_setup_heals_it(home):
     home.start().create(template="base").delete()
     home.create().delete()
     assert not doctor(home)
-    for pattern in (patterns := ["images/tools-*/tools", "bases/seed-*/base.state"]):
+    for pattern in (patterns := ["images/system-*/tools", "bases/seed-*/base.state"]):
         rot(one(home.paths.home, pattern), home.paths.cache)
     said = doctor(home)
     assert all(str(one(home.paths.home, pattern)) in said for pattern in patterns)

@@ -7,7 +7,7 @@ import pytest
 
 from spacebox.config.settings import Settings
 from spacebox.host import files
-from spacebox.host.artifact_cache import ArtifactCache
+from spacebox.images.recipes import REQUIRED
 from spacebox.node.host_assets import AssetBuilder
 from tests.integration.node.integrity.helpers import bytes_read, doctor, flip, one, truncate
 
@@ -15,7 +15,7 @@ from tests.integration.node.integrity.helpers import bytes_read, doctor, flip, o
 @pytest.fixture
 def home(box, server, make_home, tmp_path):
     """Its cache has copies of the shared server's images and of its sandbox's base."""
-    keys = AssetBuilder(server.paths, Settings()).recipes.keys.values()
+    keys = map(AssetBuilder(server.paths, Settings()).recipes.keys.get, REQUIRED)
     memory = server.paths.sandboxes / box.id / "memory"
     bases = [each for each in server.paths.home.glob("bases/*/memory") if each.samefile(memory)]
     wanted = [server.paths.home / "images" / key for key in keys] + [each.parent for each in bases]
@@ -51,14 +51,13 @@ def test_a_changed_byte_in_a_bases_memory_reaches_no_guest(home):
 
 @pytest.mark.slow
 def test_a_truncated_tools_drive_is_built_again_and_an_old_disk_boots_on_it(server, home, tmp_path):
-    for folder in server.paths.cache.glob("images/python-*"):
-        ArtifactCache(tmp_path / "cache/images", ArtifactCache(folder.parent)).get(
-            folder.name, pytest.fail
-        )
+    for folder in server.paths.cache.glob("images/[!.]*"):
+        if folder.name.startswith(("python-", "kernel-")):  # So that nothing is downloaded.
+            shutil.copytree(folder, tmp_path / "cache/images" / folder.name)
     box = home.start().create()
     box.run("echo kept > file").check()
     box.stop()
-    truncate(tools := one(home.paths.home, "images/tools-*/tools"))
+    truncate(tools := one(home.paths.home, "images/system-*/tools"))
     assert f"{tools} does not match its checksum" in doctor(home)
     home.cli("setup")
     box.boot()

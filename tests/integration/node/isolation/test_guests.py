@@ -79,4 +79,4 @@ def test_deleting_the_system_leaves_the_agent_whole(fresh):
 def test_an_agent_that_sends_nothing(make_home):
     box = make_home(agent_timeout_seconds=3).start().create()
     with pytest.raises(NotRunningError, match="did not answer"):
-        box.run("sleep 0.2; echo 1 > /sys/fs/cgroup/agent/cgroup.freeze", user="root")
+        box.run("sleep 0.2; echo 1 | tee /proc/1/fd/*/agent/cgroup.freeze", user="root")

@@ -27,15 +27,15 @@ SHAPE = Shape(vcpu=1, memory_mib=192, disk_mib=16)
 
 
 class Rig:
-    def __init__(self, runtime, system_images, image, directory, jailer=None):
+    def __init__(self, runtime, system, image, directory, jailer=None):
         self.runtime, self.jailer = runtime, jailer
-        self._system_images, self._image, self._directory = system_images, image, directory
+        self._system, self._image, self._directory = system, image, directory
 
     def vm(self, name, shape=SHAPE, base=None):
         (place := self._directory / f"test-{os.getpid()}-{name}").mkdir()
         spec = instance_spec(place, shape, datasets=False)
         files.link_or_copy(self._image, spec.image.file)
-        self.runtime.prepare(spec, self._system_images, base)
+        self.runtime.prepare(spec, self._system, base)
         return spec
 
 
@@ -46,7 +46,7 @@ def stand_in(tmp_path, monkeypatch):
     binary, jailer = Binary(tmp_path / "empty", "Firecracker v1.15.1", True, ""), StandInJailer()
     monkeypatch.setattr(Jail, "find", jailer.find)
     runtime = Firecracker(binary, ARCHES["x86_64"], jailer, Settings(), network=True)
-    yield Rig(runtime, dict.fromkeys(LAYOUT.images, tmp_path), tmp_path / "empty", tmp_path, jailer)
+    yield Rig(runtime, tmp_path, tmp_path / "empty", tmp_path, jailer)
     for jail in jailer.jails:
         jail.end()
 

@@ -16,7 +16,8 @@ M = TypeVar("M", bound=BaseModel)
 Message = dict[str, Any]
 
 STREAM = "application/connect+json"
-MAX_MESSAGE_BYTES = 2 * MIB
+# Room for the largest command, with every byte escaped.
+MAX_MESSAGE_BYTES = 16 * MIB
 _PREFIX = struct.Struct(">BI")
 _END_OF_STREAM = 2
 
@@ -37,7 +38,7 @@ async def messages(body: AsyncIterable[bytes], model: type[M]) -> AsyncIterator[
         while len(buffer) >= _PREFIX.size:
             flags, size = _PREFIX.unpack_from(buffer)
             if flags or size > MAX_MESSAGE_BYTES:
-                raise InvalidRequestError("a message must be uncompressed JSON of at most 2 MiB")
+                raise InvalidRequestError("a message must be uncompressed JSON of at most 16 MiB")
             if len(buffer) < (end := _PREFIX.size + size):
                 break
             ValueCounter().add_within_limit(text := bytes(buffer[_PREFIX.size : end]))

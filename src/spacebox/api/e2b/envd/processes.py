@@ -49,7 +49,7 @@ class Pty(CamelModel):
 
 class Config(CamelModel):
     cmd: Annotated[fields.Argument, Field(min_length=1)]
-    args: Annotated[list[fields.Argument], Field(max_length=4095)] = []  # noqa: RUF012
+    args: fields.Arguments = Field(default_factory=list)
     envs: fields.SandboxEnv = Field(default_factory=dict)
     cwd: fields.GuestPath | Literal[""] | None = None
 

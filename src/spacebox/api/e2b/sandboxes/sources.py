@@ -32,7 +32,7 @@ def release_id(digest: str) -> str:
 async def reference_for(call: Call, text: str) -> str:
     """Ours, for a release that exists."""
     wanted, owner = TemplateReference.parse(text), call.organization_id
-    if call.services.templates.is_built_in(wanted.name):
+    if await call.services.templates.is_built_in(owner, wanted.name):
         if native_tag(wanted.tag) != LATEST:
             message = f"{wanted.name} is built in, and has no tag but {DEFAULT_TAG}"
             raise NotFoundError(message, resource="template")
@@ -65,7 +65,7 @@ async def snapshot_for(call: Call, text: str) -> Snapshot | None:
 
 async def ensure_built(call: Call, reference: str) -> None:
     templates, name = call.services.templates, TemplateReference.parse(reference).name
-    if templates.is_built_in(name):
+    if await templates.is_built_in(call.organization_id, name):
         try:
             await with_timeout(templates.ensure_built_in(name), _BUILD_WAIT_SECONDS)
         except TimeoutError:

@@ -36,7 +36,8 @@ async def find_alias(name: str, call: Context) -> Message:
         if snapshot := await sources.snapshot_for(call, name):
             return {"templateID": snapshot.id, "public": False}
         raise
-    return {"templateID": bare, "public": call.services.templates.is_built_in(bare)}
+    built_in = await call.services.templates.is_built_in(call.organization_id, bare)
+    return {"templateID": bare, "public": built_in}
 
 
 @router.post("/templates/tags", status_code=201)
@@ -67,7 +68,8 @@ async def list_tags(name: str, call: Context) -> list[Message]:
 @router.get("/v2/templates/{name}")
 async def get_template(name: str, call: Context) -> Message:
     listing = await call.services.templates.get(call.organization_id, name)
-    template, built_in = listing.template, call.services.templates.is_built_in(name)
+    template = listing.template
+    built_in = await call.services.templates.is_built_in(call.organization_id, name)
     return {
         "templateID": name,
         "names": [name],

@@ -1,0 +1,59 @@
+"""A microVM's root filesystem: the writable disk, layered over the template."""
+
+import os
+import shutil
+from contextlib import suppress
+
+from ..linux import MS_BIND, MS_MOVE, MS_NOATIME, MS_NODEV, MS_NOSUID, MS_RDONLY, mount
+from .kernel import setting
+
+# An overlay can't hold another overlay or a swap file, so these bypass ours. With their modes.
+_PLAIN_DIRECTORIES = {"/mnt/disk": 0o1777, "/var/lib/docker": 0o710, "/var/lib/containerd": 0o711}
+
+
+class OverlayRoot:
+    def __init__(self, modules: str) -> None:
+        """Mount it, and make it the root directory. `modules` is the kernel's folder of those."""
+        self._modules = modules
+        mount(setting("template"), "/mnt/template", "squashfs", MS_RDONLY)
+        # Zeroing the inode tables would fill the sparse file on the host.
+        mount(setting("disk"), "/mnt/disk", "ext4", MS_NOATIME, "noinit_itable,discard")
+        shutil.rmtree("/mnt/disk/scratch", ignore_errors=True)
+        for name in ("upper", "work", "scratch"):
+            os.makedirs(f"/mnt/disk/{name}", exist_ok=True)
+        self.scratch = os.open("/mnt/disk/scratch", os.O_DIRECTORY)
+        self._disk = f"/proc/self/fd/{self.scratch}/.."
+        layers = "lowerdir=/mnt/template,upperdir=/mnt/disk/upper,workdir=/mnt/disk/work"
+        mount("overlay", "/mnt/root", "overlay", MS_NOATIME, f"{layers},redirect_dir=on")
+        mount("/dev", "/mnt/root/dev", flags=MS_MOVE)
+        os.chdir("/mnt/root")
+        mount(".", "/", flags=MS_MOVE)
+        os.chroot(".")
+        os.chdir("/")
+        for directory, mode in (("/tmp", 0o1777), ("/etc", 0o755)):
+            with suppress(FileExistsError):
+                os.mkdir(directory)
+                os.chmod(directory, mode)
+
+    def upper_directory(self) -> str:
+        return f"{self._disk}/upper"
+
+    def mount_dataset(self, drive: str, path: str) -> None:
+        mount(setting(drive), path, "squashfs", MS_RDONLY | MS_NOSUID | MS_NODEV)
+
+    def add_sandbox_mounts(self) -> None:
+        # A full disk or an odd image must not keep the sandbox from starting.
+        with suppress(OSError):
+            mount(self._modules, f"/lib/modules/{os.uname().release}", flags=MS_BIND)
+        for path, mode in _PLAIN_DIRECTORIES.items():
+            with suppress(OSError):
+                self._mount_plain(path, mode)
+
+    def _mount_plain(self, path: str, mode: int) -> None:
+        source = f"{self._disk}/plain/{os.path.basename(path)}"
+        if not os.path.isdir(source):
+            if os.path.exists(path) and os.listdir(path):
+                return  # A mount would hide what the image or the user has put there.
+            os.makedirs(source)
+            os.chmod(source, mode)
+        mount(source, path, flags=MS_BIND)
