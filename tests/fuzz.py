@@ -40,6 +40,7 @@ with atheris.instrument_imports(include=["spacebox", "dns.message", "dns.name"])
     from spacebox.model.network import hostnames, shorthand
     from spacebox.model.network.policy import DENY_ALL, Destination, NetworkPolicy
     from spacebox.model.network.rules import EgressConfig, compile_policy, placeholder_for
+    from spacebox.model.templates.builds import BaseConfig
     from spacebox.model.templates.recipe import Recipe
     from spacebox.util import shell_words
 
@@ -144,14 +145,16 @@ def dockerfile(data):
     """Whatever is not refused is a recipe that the server takes."""
     with tempfile.TemporaryDirectory() as directory, suppress(InvalidRequestError):
         (file := Path(directory, "Dockerfile")).write_bytes(data)
-        translation = translate(file, file.parent, file.parent / "scratch")
+        translation = translate(
+            file, file.parent, file.parent / "scratch", lambda _: BaseConfig("linux/amd64")
+        )
         assert Recipe.model_validate(translation.recipe).blobs == set(translation.blobs)
 
 
 def dockerignore(data):
     """No directory is passed over that holds something to copy."""
     with suppress(InvalidRequestError):
-        rules, matches, passed_over = IgnoreRules(SourceFile("", data)), frozenset(), False
+        rules, matches, passed_over = IgnoreRules.of_file(SourceFile("", data)), frozenset(), False
         for each in ("a", "a/b", "a/b/c.d"):
             matches = rules.matches(each, matches)
             assert rules.ignores(matches) or not passed_over

@@ -50,6 +50,8 @@ def mcp(
         )
     if template is not None and snapshot is not None:
         raise InvalidRequestError("a snapshot has its own template, so drop --template")
+    if create_options.image and (template or snapshot):
+        raise InvalidRequestError("give one of --template, --image and --snapshot")
     if http_name and http is None:
         raise InvalidRequestError("--http-name needs --http")
 
@@ -60,7 +62,7 @@ def mcp(
     arguments["network_policy"] = _read_policy(create_options.network_policy)
     create = partial(
         AsyncSandbox.create,
-        None if snapshot else template or _DEFAULT_TEMPLATE,
+        template or (None if snapshot or create_options.image else _DEFAULT_TEMPLATE),
         name="mcp",
         ephemeral=True,
         wait_for_capacity=20,  # A client gives up on a tool after about a minute.

@@ -77,6 +77,12 @@ PolicyFile = Annotated[
 class CreateOptions:
     """The sandbox options that `run`, `create` and `mcp` share. Each field is a flag."""
 
+    image: Annotated[
+        str | None, typer.Option(metavar="REFERENCE", help="An image to start from instead.")
+    ] = None
+    pull: Annotated[
+        bool, typer.Option("--pull", help="Check the image's tag, however recently it was.")
+    ] = False
     vcpu: Vcpu = None
     memory: Memory = None
     disk: Disk = None
@@ -91,6 +97,9 @@ class CreateOptions:
     def sdk_arguments(self) -> dict[str, Any]:
         """Return these options as keyword arguments for `Sandbox.create`."""
         return {
+            "image": self.image,
+            "pull": self.pull,
+            "on_progress": say,
             "vcpu": self.vcpu,
             "memory_mib": self.memory,
             "disk_mib": self.disk,

@@ -33,6 +33,13 @@ def snapshot_id(snapshot: str | SnapshotInfo) -> str:
     return snapshot if isinstance(snapshot, str) else snapshot.id
 
 
+def registry_login(image: str | None) -> dict[str, str] | None:
+    """Return the user's login for the image's registry. This may run a credential helper."""
+    from spacebox.client.builds.logins import logins_for
+
+    return next(iter(logins_for([image or ""]).values()), None)
+
+
 def command_body(
     command: str | Sequence[str],
     *,

@@ -36,11 +36,14 @@ _batches: WeakValueDictionary[tuple[object, ...], _Batch] = WeakValueDictionary(
 
 
 async def create_sandbox(
-    api: Api, build_body: Callable[[], Awaitable[dict[str, Any]]], wait_for_capacity: float | None
+    api: Api,
+    build_body: Callable[[], Awaitable[dict[str, Any]]],
+    wait_for_capacity: float | None,
+    on_progress: Callable[[str], Awaitable[None]] | None = None,
 ) -> Any:
     """Return the reply that holds the finished operation. `build_body` may make requests."""
     if wait_for_capacity == 0:
-        return await api.operate("POST", "/sandboxes", await build_body())
+        return await api.operate("POST", "/sandboxes", await build_body(), None, on_progress)
     if wait_for_capacity is not None and not wait_for_capacity > 0:
         message = "wait_for_capacity must be a number of seconds, or 0"
         raise InvalidRequestError(message, field="wait_for_capacity")
@@ -61,7 +64,9 @@ async def create_sandbox(
         while True:
             wait = {"wait_for_capacity": f"{max(min(seconds, seconds_left()), 0.001):.3f}s"}
             try:
-                accepted = await api.operate("POST", "/sandboxes", body | wait, headers)
+                accepted = await api.operate(
+                    "POST", "/sandboxes", body | wait, headers, on_progress
+                )
             except CapacityError as error:
                 if (reason := error.details.get("reason")) == "queue_moving":
                     batch.progressed_at = time.monotonic()

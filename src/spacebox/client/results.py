@@ -40,6 +40,9 @@ class SandboxInfo:
     deletes_at: datetime | None = None
     # The guest's `uname -r`.
     kernel: str | None = None
+    # If `template` is an image: its digest, and why a cached copy stood in for the registry's.
+    image_digest: str | None = None
+    image_warning: str | None = None
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,8 @@ class ReleaseInfo:
     disk_mib: int
     start_command: list[str] | None
     built_at: datetime
+    # Why `start_command` is not running in its sandboxes.
+    warning: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """AsyncSandbox, the entry point of the SDK."""
 
 import builtins
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, ClassVar, Literal, Self
 
 from spacebox.client import arguments
@@ -18,6 +20,7 @@ from spacebox.client.process import (
     Callback,
     deadline_in,
     deferred_process,
+    run_callback,
     start_process,
     start_terminal,
 )
@@ -42,6 +45,7 @@ from spacebox.model.errors import (
 )
 from spacebox.model.sandbox.code import CodeContext
 from spacebox.model.sandbox.command_limits import Limits
+from spacebox.util.terminal import printable
 
 
 class AsyncSandbox:
@@ -74,6 +78,9 @@ class AsyncSandbox:
         cls,
         template: str | None = None,
         *,
+        image: str | None = None,
+        pull: bool = False,
+        on_progress: Callback | None = None,
         name: str | None = None,
         env: Mapping[str, str] | None = None,
         metadata: Mapping[str, str | int | bool] | None = None,
@@ -110,7 +117,9 @@ class AsyncSandbox:
 
         `datasets` maps paths in the guest to datasets, which are mounted there read-only.
 
-        With a `snapshot` in place of a template, it resumes from that snapshot.
+        With a `snapshot` in place of a template, it resumes from that snapshot. With an `image`,
+        the server pulls that from its registry, and `on_progress` gets a line at each stage. A tag
+        that was checked in the last minute is not checked again, unless `pull` is set.
 
         It is suspended after `idle_timeout` seconds unused, or after `max_lifetime` seconds even
         if busy, and wakes when it is next used. It is deleted only if one of those actions is
@@ -142,6 +151,9 @@ class AsyncSandbox:
         }
         if template is not None:
             body["template"] = template
+        if image is not None or pull:
+            login = await api.io.blocking(partial(arguments.registry_login, image))
+            body |= {"image": image, "pull": pull, "registry_login": login}
 
         async def with_policy() -> dict[str, Any]:
             if not (allow or deny or secrets or network_policy):
@@ -149,7 +161,8 @@ class AsyncSandbox:
             policy = await policies.build(api, network_policy, allow, deny, secrets)
             return body | {"network_policy": policy}
 
-        accepted = await create_sandbox(api, with_policy, wait_for_capacity)
+        report = partial(run_callback, on_progress) if image and on_progress else None
+        accepted = await create_sandbox(api, with_policy, wait_for_capacity, report)
         is_new = accepted["operation"]["kind"] == "create_sandbox"
         try:
             sandbox = cls(api, arguments.sandbox_after(accepted))
@@ -158,6 +171,8 @@ class AsyncSandbox:
                 with suppress(SpaceboxError):
                     await api.operate("DELETE", f"/sandboxes/{accepted['sandbox_id']}")
             raise
+        if image and is_new and (warning := sandbox.info.image_warning):
+            logging.getLogger("spacebox").warning("spacebox: %s", printable(warning))
         if accepted["sandbox"]["ephemeral"]:
             await sandbox._start_hold()
         else:

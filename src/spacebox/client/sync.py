@@ -314,6 +314,7 @@ class Template:
     __doc__ = AsyncTemplate.__doc__
 
     build = staticmethod(_static(_BlockingTemplate.build, lambda release: release))
+    commit = staticmethod(_static(_BlockingTemplate.commit, lambda release: release))
     get = staticmethod(_static(_BlockingTemplate.get, lambda template: template))
     list = staticmethod(_static(_BlockingTemplate.list, lambda found: found))
     tag = staticmethod(_static(_BlockingTemplate.tag, lambda _: None))

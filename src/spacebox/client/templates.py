@@ -1,13 +1,14 @@
 """Builds templates and manages their releases."""
 
 import builtins
+import logging
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from spacebox.client.policy import policies
 from spacebox.client.policy.policies import Destinations, PolicySource, Secrets
@@ -15,8 +16,8 @@ from spacebox.client.process import Callback, run_callback
 from spacebox.client.results import ReleaseInfo, TemplateInfo, template_info
 from spacebox.client.transfer.sources import chunks_of
 from spacebox.client.transport import sse
-from spacebox.client.transport.api import Api, Backoff, idempotency_header, segment
-from spacebox.client.transport.io import AsyncIo, Io
+from spacebox.client.transport.api import Api, Backoff, check_operation, idempotency_header, segment
+from spacebox.client.transport.io import AsyncIo, BlockingIo, Io
 from spacebox.model.errors import (
     BuildError,
     ConflictError,
@@ -25,10 +26,17 @@ from spacebox.model.errors import (
     SpaceboxError,
     UnavailableError,
 )
+from spacebox.model.ids import is_id
+from spacebox.util.terminal import printable
 
 LocalPath = str | os.PathLike[str]
 Script = str | Sequence[str]
 _ADMIN = "/admin/api/v1"
+
+
+class _HasId(Protocol):
+    @property
+    def id(self) -> str: ...
 
 
 class AsyncTemplate:
@@ -47,6 +55,7 @@ class AsyncTemplate:
         archive: LocalPath | None = None,
         recipe: Mapping[str, Any] | LocalPath | None = None,
         build_args: Mapping[str, str] | None = None,
+        build_secrets: Mapping[str, str | bytes | os.PathLike[str]] | None = None,
         target: str | None = None,
         tags: Sequence[str] = (),
         start: Script | bool = True,
@@ -71,13 +80,15 @@ class AsyncTemplate:
         The source is a Dockerfile and its `context`, a registry's `image`, an `archive` (an OCI
         layout, or what `docker save` writes), or a `recipe`. New sandboxes have `start` running and
         `ready` passed; these default to CMD and HEALTHCHECK. The network options apply to the
-        build's steps. If this call is interrupted, the build is cancelled.
+        build's steps. `build_secrets` are for `RUN --mount=type=secret`: each is a value, or a Path
+        to read. If this call is interrupted, the build is cancelled.
         """
         from spacebox.client.builds import recipes
 
         api = Api(cls._io, url, token)
-        name, _, tag = name.partition(":")
-        tags = [tags] if isinstance(tags, str) else tags
+        name, tags = _name_and_tags(name, tags)
+        inspection = f"{_ADMIN}/templates/{segment(name)}/builds:inspect_base"
+        inspect = recipes.inspector(Api(BlockingIo(), url, token), inspection, tags)
         source = recipes.BuildSource(
             context=context,
             dockerfile=dockerfile,
@@ -88,7 +99,7 @@ class AsyncTemplate:
             target=target,
         )
         with tempfile.TemporaryDirectory() as scratch:
-            translation = await api.io.blocking(partial(source.read, Path(scratch)))
+            translation = await api.io.blocking(partial(source.read, Path(scratch), inspect))
             if on_log:
                 for note in translation.notes:
                     await run_callback(on_log, f"note: {note}\n")
@@ -102,7 +113,10 @@ class AsyncTemplate:
                     memory_mib=build_memory_mib,
                 ),
                 "force": force,
-                "publish_tags": [tag, *tags] if tag else list(tags),
+                "publish_tags": tags,
+                "secrets": await api.io.blocking(
+                    partial(recipes.secrets_in_base64, build_secrets or {})
+                ),
                 "resources": {"vcpu": vcpu, "memory_mib": memory_mib, "disk_mib": disk_mib},
                 "registry_logins": await api.io.blocking(
                     partial(recipes.logins, translation.recipe)
@@ -114,12 +128,49 @@ class AsyncTemplate:
                 )
             for digest, file in translation.blobs.items():
                 await api.retrying(partial(_upload, api, digest, file))
-        digest = await _wait_for_build(api, await _start_build(api, name, body), on_log)
-        releases = template_info(await api.call("GET", f"/templates/{segment(name)}")).releases
-        for release in releases:
-            if release.content_hash == digest:
-                return release
-        raise NotFoundError("the release was deleted", resource="template")
+        return await _build_release(api, name, body, on_log)
+
+    @classmethod
+    async def commit(
+        cls,
+        name: str,
+        source: str | _HasId,
+        *,
+        tags: Sequence[str] = (),
+        start: Script | bool = True,
+        ready: Script | None = None,
+        ready_timeout: float | None = None,
+        on_log: Callback | None = None,
+        url: str | None = None,
+        token: str | None = None,
+    ) -> ReleaseInfo:
+        """Make a release from the files of a sandbox or a snapshot. Raises BuildError.
+
+        `source` is either one, or its id, or a sandbox's name. A sandbox carries on. The release
+        has the source's shape, and its template's user, variables and start command.
+        """
+        from spacebox.client.builds import recipes
+
+        api = Api(cls._io, url, token)
+        name, tags = _name_and_tags(name, tags)
+        snapshot_id = source_id = source if isinstance(source, str) else source.id
+        async with AsyncExitStack() as stack:
+            if not is_id("snap", source_id):
+                path = f"/sandboxes/{segment(source_id)}:checkpoint"
+                accepted = await api.operate("POST", path, {})
+                snapshot_id = accepted["snapshot_id"]
+                stack.push_async_callback(_delete_quietly, api, f"/snapshots/{snapshot_id}")
+                check_operation(accepted)
+            origin = {"from_snapshot": {"id": snapshot_id}}
+            recipe = recipes.with_overrides(
+                {"origin": origin, "label": "reading the sandbox's disk"},
+                start=start,
+                ready=ready,
+                ready_timeout=ready_timeout,
+                vcpu=None,
+                memory_mib=None,
+            )
+            return await _build_release(api, name, {"recipe": recipe, "publish_tags": tags}, on_log)
 
     @classmethod
     async def get(
@@ -160,6 +211,26 @@ class AsyncTemplate:
         return int(pruned["releases_deleted"])
 
 
+def _name_and_tags(reference: str, tags: Sequence[str]) -> tuple[str, list[str]]:
+    name, _, tag = reference.partition(":")
+    return name, [*([tag] if tag else []), *([tags] if isinstance(tags, str) else tags)]
+
+
+async def _delete_quietly(api: Api, path: str) -> None:
+    with suppress(SpaceboxError):
+        await api.call_once("DELETE", path)
+
+
+async def _build_release(api: Api, name: str, body: object, on_log: Callback | None) -> ReleaseInfo:
+    digest = await _wait_for_build(api, await _start_build(api, name, body), on_log)
+    for release in template_info(await api.call("GET", f"/templates/{segment(name)}")).releases:
+        if release.content_hash == digest:
+            if release.warning and not on_log:
+                logging.getLogger("spacebox").warning("spacebox: %s", printable(release.warning))
+            return release
+    raise NotFoundError("the release was deleted", resource="template")
+
+
 async def _upload(api: Api, digest: str, path: Path) -> None:
     try:
         await api.call_once("GET", f"{_ADMIN}/blobs/{digest}")
@@ -182,10 +253,9 @@ async def _start_build(api: Api, name: str, body: object) -> str:
         build = await api.call(
             "POST", f"{template}/builds", body=body, headers=idempotency_header()
         )
-    except InvalidRequestError:
+    except (InvalidRequestError, NotFoundError):
         if is_new:
-            with suppress(SpaceboxError):
-                await api.call_once("DELETE", template)
+            await _delete_quietly(api, template)
         raise
     return f"{template}/builds/{build['job_id']}"
 

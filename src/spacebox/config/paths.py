@@ -77,6 +77,18 @@ class Paths:
         return self.home / "build-cache"
 
     @property
+    def bases(self) -> Path:
+        return self.home / "bases"
+
+    @property
+    def pulled_images(self) -> Path:
+        return self.home / "pulled/images"
+
+    @property
+    def pulled_blobs(self) -> Path:
+        return self.home / "pulled/blobs"
+
+    @property
     def builds(self) -> Path:
         """Working directories of the builds in progress."""
         return self.home / "builds"

@@ -19,11 +19,13 @@ from pydantic import (
 )
 
 from spacebox.config import normalize, units
+from spacebox.model.errors import InvalidRequestError
 from spacebox.model.network import hostnames, shorthand
 from spacebox.model.network.policy import Destination, Label, Name
 from spacebox.model.sandbox.lifecycle import Action
 from spacebox.model.sandbox.lifetime import IdlePolicy, IdleStage, Lifetime
 from spacebox.model.sandbox.spec import MIN_DISK_MIB, MIN_MEMORY_MIB, Shape
+from spacebox.model.templates import references
 
 _REQUIRED_BY_ROLE = {
     "all": (),
@@ -85,6 +87,21 @@ def _registry(text: str) -> str:
     return hostnames.join_authority(hostnames.canonical_host(host), port)
 
 
+def _mirrored(text: str) -> str:
+    return references.canonical_registry(_registry(text))
+
+
+def _registry_mirror(text: str) -> str:
+    """HOST[:PORT], and perhaps a path under which the mirror keeps its repositories."""
+    host, _, path = text.split("://")[-1].partition("/")
+    mirror = f"{_registry(host)}/{path}".rstrip("/")
+    try:
+        references.parse(f"{mirror}/image")
+    except InvalidRequestError:
+        raise ValueError("a mirror is HOST, HOST:PORT, or either with a /path") from None
+    return mirror
+
+
 def _resolver(text: str) -> str:
     host, port = (text, None) if hostnames.as_address(text) else hostnames.split_authority(text)
     if not hostnames.as_address(host):
@@ -110,6 +127,9 @@ def _collection(value: object, *, is_list: bool) -> object:
 
 Host = Annotated[Name, BeforeValidator(_host)]
 Addresses = Annotated[list[IPvAnyAddress], BeforeValidator(_as_list), Field(min_length=1)]
+RegistryMirrors = Annotated[
+    list[Annotated[str, AfterValidator(_registry_mirror)]], BeforeValidator(_as_list)
+]
 Profile = list[Annotated[Destination, BeforeValidator(_profile_entry)]]
 
 
@@ -206,6 +226,10 @@ class Settings(BaseModel):
     max_image_entries: Count = 2_000_000
     private_registries: list[Annotated[str, AfterValidator(_registry)]] = []
     insecure_registries: list[Annotated[str, AfterValidator(_registry)]] = []
+    registry_mirrors: dict[Annotated[str, AfterValidator(_mirrored)], RegistryMirrors] = {}
+    image_cache_mib: Count = 51200
+    image_check_seconds: SecondsOrNever = 60
+    max_pulls: Count = 4
 
     @field_validator("*", mode="before")
     @classmethod

@@ -2,9 +2,14 @@
 
 import ctypes
 import errno
+import fcntl
 import os
+import socket
+import struct
 
-MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOATIME, MS_BIND, MS_MOVE = 1, 2, 4, 1024, 4096, 8192
+MS_RDONLY, MS_NOSUID, MS_NODEV, MS_REMOUNT = 1, 2, 4, 32
+MS_NOATIME, MS_BIND, MS_MOVE = 1024, 4096, 8192
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _SETGROUPS, _SETRESUID, _SETRESGID = {"x86_64": (116, 117, 119), "aarch64": (159, 147, 149)}[
@@ -13,9 +18,20 @@ _SETGROUPS, _SETRESUID, _SETRESGID = {"x86_64": (116, 117, 119), "aarch64": (159
 
 
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
-    os.makedirs(target, exist_ok=True)
+    if not os.path.exists(target):
+        os.makedirs(target)
     arguments = (source.encode(), target.encode(), kind.encode(), flags, options.encode())
     _check(_libc.mount(*arguments), target)
+
+
+def unmount(target: str) -> None:
+    lazily = 2
+    _check(_libc.umount2(target.encode(), lazily), target)
+
+
+def bring_up_loopback() -> None:
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
 
 
 def unshare(flags: int) -> None:

@@ -6,6 +6,7 @@ import signal
 import sys
 
 from . import etc_files
+from .builds.handlers import BuildHandlers
 from .files.handlers import FileHandlers, Handler
 from .files.watches import FileWatches
 from .link import HostLink
@@ -31,7 +32,8 @@ class Agent:
         self._processes = ProcessTable(
             loop, platform.groups, self._root.scratch, lambda: self.link.connected
         )
-        self._files = FileHandlers(loop, self._root)
+        builds = BuildHandlers(loop, self._root)
+        self._files = FileHandlers(loop, self._root, builds.open_transfer)
         self._tunnels = Tunnels(loop, network.address if network else None)
         self._watches = FileWatches(loop)
         self._trust = TrustInstaller()
@@ -47,6 +49,7 @@ class Agent:
             "vitals": UsageReporter().report,
             **self._processes.handlers(),
             **self._files.handlers(),
+            **builds.handlers(),
             **self._tunnels.handlers(),
             **self._watches.handlers(),
         }

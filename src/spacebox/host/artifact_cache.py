@@ -7,7 +7,7 @@ import os
 import tempfile
 import uuid
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from spacebox.host import files
@@ -41,7 +41,11 @@ class ArtifactCache:
 
     def folders(self) -> list[Path]:
         """List the folders, least recently used first."""
-        return sorted(self.directory.glob("[!.]*"), key=lambda folder: folder.stat().st_mtime)
+        found = []
+        for folder in self.directory.glob("[!.]*"):
+            with suppress(FileNotFoundError):  # It has just been evicted.
+                found.append((folder.stat().st_mtime, folder))
+        return [folder for _, folder in sorted(found)]
 
     def get(self, key: str, build: Callable[[Path], None]) -> Path:
         """Return the verified folder for `key`. If needed, `build` fills it while others wait.
@@ -81,10 +85,11 @@ class ArtifactCache:
         if self._source:
             self._source.discard(key)
 
-    def keep_newest(self, count: int) -> None:
-        self.remove(self.folders()[:-count])
+    def keep_newest(self, count: int, ignored: tuple[str, ...] = ()) -> None:
+        """Folders whose names have an `ignored` prefix neither count nor go."""
+        self.remove([each for each in self.folders() if not each.name.startswith(ignored)][:-count])
         if self._source:
-            self._source.keep_newest(count)
+            self._source.keep_newest(count, ignored)
 
     @staticmethod
     def _is_intact(folder: Path) -> bool:

@@ -8,7 +8,7 @@ from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.images import templates
 from spacebox.images.templates import Manifest
 from spacebox.model.errors import NotFoundError
-from spacebox.model.templates.builds import is_stored
+from spacebox.model.templates.builds import PULLED, is_stored
 from spacebox.model.templates.built_in import canonical
 
 BUILD_ID = "build-id"
@@ -22,6 +22,7 @@ class Assets:
     system: Path
     templates: dict[str, Path]
     releases: ArtifactCache | None = None
+    pulled: ArtifactCache | None = None
     # Where each template that is built on demand is, or will be.
     on_demand: dict[str, tuple[ArtifactCache, str]] = field(default_factory=dict)
 
@@ -31,9 +32,10 @@ class Assets:
         return [self.system, *self.templates.values(), *later]
 
     def template(self, key: str) -> Path | None:
-        """`key` is a built-in template's name, a release's digest or a dataset's key."""
-        if self.releases and is_stored(key):
-            return self.releases.find(key)
+        """`key` is a built-in template's name, or the key of a release, dataset or image."""
+        if is_stored(key):
+            stored = self.pulled if key.startswith(PULLED) else self.releases
+            return stored.find(key) if stored else None
         if place := self.on_demand.get(canonical(key)):
             return place[0].find(place[1])
         return self.templates.get(key)

@@ -33,6 +33,10 @@ def key_of(*inputs: object) -> str:
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
 
 
+def owner_folder(owner: str) -> str:
+    return hashlib.sha256(owner.encode()).hexdigest()[:32]
+
+
 @dataclass(frozen=True)
 class Cache:
     """One organization's cache. A build links the files that it uses, so eviction can't hurt it."""
@@ -70,6 +74,14 @@ class Cache:
         text = json.dumps(entry | {"checksum": key_of(entry)})
         files.write_atomic(self.directory / f"{key}.json", text.encode(), durable=False)
         return entry
+
+    def supersede(self, key: str, digest: str) -> None:
+        """Like `remember`, and delete the file that `key` had, which nothing else names."""
+        with suppress(FileNotFoundError, ValueError, KeyError):
+            old = json.loads((self.directory / f"{key}.json").read_bytes())["digest"]
+            if old != digest and old.isalnum():
+                files.unlink(self.directory / old)
+        self.remember(key, digest)
 
     async def receive(
         self, data: AsyncIterable[bytes], work: Path, expected: str | None = None

@@ -119,4 +119,4 @@ def source(debian: Debian) -> Debian:
 
 def build(debian: Debian, folder: Path, progress: Progress) -> None:
     source(debian).install(PACKAGES, SCRIPT, folder / templates.IMAGE, progress)
-    templates.describe(folder, ON_DEMAND[DOCKER], "user", {"LANG": "C.UTF-8"}, service=SERVICE)
+    templates.describe(folder, ON_DEMAND[DOCKER], "user", templates.BUILT_IN_ENV, service=SERVICE)

@@ -30,6 +30,8 @@ MODULES = (
     "virtio-rng",
     "virtio_net",
     "vmw_vsock_virtio_transport",
+    "crc32c_generic",
+    "ext4",
     "squashfs",
     "overlay",
 )

@@ -2,17 +2,20 @@
 
 import hashlib
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
 from spacebox.images.debian import Debian, Progress
+from spacebox.images.oci.config import ImageConfig
 from spacebox.model.templates.built_in import BASE, ON_DEMAND
 
 IMAGE = "template"
 _FILE = "manifest.json"
 
+ROOT = "0"
+BUILT_IN_ENV = {"LANG": "C.UTF-8"}
 SEED_HOME = "/home/user"
 SEED_PACKAGES = (
     *("bash", "ca-certificates", "curl", "git", "less", "make", "procps", "sudo"),
@@ -55,6 +58,8 @@ class Service:
     ready_command: list[str] | None
     ready_timeout_seconds: float
     user: str | None
+    # Whether the command may be a one-shot tool, so that its failure is only a warning.
+    optional: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +72,16 @@ class Config:
     service: Service | None = None
     # The command that serves `run_code`. It is separate, so that a CMD does not replace it.
     interpreter: list[str] | None = None
+    # What a Dockerfile that is FROM this inherits.
+    entrypoint: list[str] | None = None
+    onbuild: list[str] | None = None
+    # Whether the image holds copies of a sandbox's plain directories, to unpack at the first boot.
+    has_saved_directories: bool = False
+
+    @staticmethod
+    def of_image(image: ImageConfig) -> "Config":
+        config = Config(**vars(image))
+        return replace(config, user=image.user or ROOT, workdir=image.workdir or "/")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,9 +120,9 @@ def describe(
 def build_seed(debian: Debian, folder: Path, progress: Progress) -> None:
     debian.install(SEED_PACKAGES, SEED_SCRIPT, folder / IMAGE, progress)
     description = f"Debian {debian.suite} with bash, Python, git, make, curl and small tools"
-    describe(folder, description, user="user", env={"LANG": "C.UTF-8"})
+    describe(folder, description, user="user", env=BUILT_IN_ENV)
 
 
 def build_base(debian: Debian, folder: Path, progress: Progress) -> None:
     debian.install(BASE_PACKAGES, BASE_SCRIPT, folder / IMAGE, progress)
-    describe(folder, ON_DEMAND[BASE], user="user", env={"LANG": "C.UTF-8"})
+    describe(folder, ON_DEMAND[BASE], user="user", env=BUILT_IN_ENV)

@@ -134,6 +134,7 @@ class BuildError(SpaceboxError):
     """A template could not be built. The message names the step."""
 
     code = "build_failed"
+    status = 422
 
 
 class OutputLostError(SpaceboxError):

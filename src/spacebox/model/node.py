@@ -33,7 +33,8 @@ from spacebox.model.sandbox.spec import (
     Shape,
     SnapshotInfo,
 )
-from spacebox.model.templates.builds import Announce, BuildSpec, Release
+from spacebox.model.templates.builds import Announce, BaseConfig, BuildSpec, Release
+from spacebox.model.templates.references import ImagePull
 
 # A reader whose name starts with this does not count as activity. Guests' agents know the value.
 PASSIVE_READER = "onlooker-"
@@ -146,6 +147,9 @@ class ImageStore(Protocol):
     async def describe(self, key: str) -> Release | None:
         """`key` is a digest, or a built-in template's name. None if that is not built yet."""
 
+    async def inspect(self, owner: str, base: str | ImagePull | None) -> BaseConfig:
+        """`base` is a template's key, an image, or nothing. No layer is pulled."""
+
     async def cache_bytes(self, owner: str) -> int:
         """Measure its blobs, cached steps and running builds, less what releases share."""
 
@@ -207,6 +211,9 @@ class NodeQueries(Protocol):
 
     async def pools(self) -> list[tuple[PoolSpec, int]]:
         """Return each warm pool, and how many instances it has ready."""
+
+    async def progress(self, sandbox_id: str) -> str | None:
+        """Say how far the image has come that a create is waiting for."""
 
     async def activity(self, sandbox_id: str) -> GuestActivity: ...
 

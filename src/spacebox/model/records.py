@@ -202,6 +202,8 @@ class TemplateRelease:
     built_at: float
     tags: list[str] = field(default_factory=list)
     size_bytes: int | None = None
+    # Why the start command is not running in its sandboxes.
+    warning: str | None = None
 
 
 @dataclass(frozen=True)
@@ -227,6 +229,7 @@ class Build:
     completed_at: float | None = None
     digest: str | None = None
     error: str | None = None
+    warning: str | None = None
 
     @property
     def done(self) -> bool:

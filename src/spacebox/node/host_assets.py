@@ -111,12 +111,14 @@ class AssetBuilder:
         asyncio.run(self.scratch.sweep())
         arch = host_arch()
         recipes, settings = self.recipes, self.settings
-        assets = replace(recipes.assets(self.images), releases=ArtifactCache(self.paths.templates))
+        assets = replace(
+            recipes.assets(self.images),
+            releases=ArtifactCache(self.paths.templates),
+            pulled=ArtifactCache(self.paths.pulled_images),
+        )
         runtimes = self.runtimes
         choice = runtimes.choose(self._trials(assets))
-        base_cache = ArtifactCache(
-            self.paths.home / "bases", ArtifactCache(self.paths.cache / "bases")
-        )
+        base_cache = ArtifactCache(self.paths.bases, ArtifactCache(self.paths.cache / "bases"))
         bases = BaseSnapshots(base_cache, choice.runtime, assets, self.scratch)
         shapes = built_in.default_shapes(settings.default_shape, settings.max_shape)
         return HostAssets(

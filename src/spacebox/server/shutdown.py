@@ -13,6 +13,7 @@ from spacebox.host.disk import space, spare
 from spacebox.host.processes import ProcessId
 from spacebox.model.errors import HostError
 from spacebox.model.sandbox.spec import MIB
+from spacebox.node import work_directories
 from spacebox.util.tasks import with_timeout
 from spacebox.util.terminal import say
 
@@ -66,7 +67,6 @@ def end_frozen_vms(paths: Paths, *, force: bool) -> None:
 
 def stop_vms(paths: Paths, settings: Settings, *, force: bool) -> None:
     """Adopt what the server left, as its successor would, and suspend it. The home must be ours."""
-    from spacebox.node.builds import builder
     from spacebox.node.host_assets import AssetBuilder
     from spacebox.node.network import gateway_process
     from spacebox.node.sandbox import pools, recovery
@@ -74,7 +74,7 @@ def stop_vms(paths: Paths, settings: Settings, *, force: bool) -> None:
     spare.allocate_in(paths.home)
     asyncio.run(AssetBuilder(paths, settings).scratch.sweep())
     asyncio.run(pools.sweep(paths.pool))
-    asyncio.run(builder.sweep(paths.builds))
+    asyncio.run(work_directories.sweep(paths.builds))
     margin = settings.min_free_disk_mib * MIB
     # With `force` a refused suspend costs the memory, and no guest is left to need the margin.
     with space.keeping_free([paths.sandboxes], space.critical_level(margin) if force else margin):

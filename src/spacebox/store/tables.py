@@ -279,6 +279,7 @@ template_releases = sa.Table(
     sa.Column("start_command", sa.JSON),
     sa.Column("built_at", sa.Double, nullable=False),
     sa.Column("size_bytes", sa.BigInteger),
+    sa.Column("warning", sa.Text),
     sa.PrimaryKeyConstraint("template_id", "digest"),
 )
 
@@ -299,11 +300,12 @@ builds = sa.Table(
     sa.Column("state", sa.Text, nullable=False),
     # Sealed, since it holds logins and arguments, and null once the build has ended.
     sa.Column("request", sa.LargeBinary),
-    # The releases that it starts from, and the one that it is storing.
+    # The releases and snapshots that it starts from, and the release that it is storing.
     sa.Column("bases", sa.JSON, nullable=False),
     sa.Column("log_size", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("digest", sa.Text),
     sa.Column("error", sa.Text),
+    sa.Column("warning", sa.Text),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("completed_at", sa.Double),
     sa.Index(None, "template_id"),

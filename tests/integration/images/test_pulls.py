@@ -1,4 +1,4 @@
-"""skopeo in its jail, the real gateway and a real registry, all inside the lab."""
+"""The registry client in its jail, the real gateway and a real registry, all inside the lab."""
 
 import asyncio
 import base64
@@ -13,12 +13,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
 from spacebox.gateway.policy import decisions
 from spacebox.gateway.policy.errors import DeniedError
-from spacebox.host import programs
+from spacebox.host import files
 from spacebox.host.isolation.jail import Jail
 from spacebox.images.oci.convert import Converter
+from spacebox.images.templates import Manifest
 from spacebox.model.errors import (
     FailedPreconditionError,
     ForbiddenError,
@@ -30,12 +32,14 @@ from spacebox.model.network import hostnames
 from spacebox.model.network.policy import NetworkPolicy
 from spacebox.model.network.rules import compile_policy
 from spacebox.model.sandbox.spec import MIB
-from spacebox.model.templates.references import parse
-from spacebox.node.builds.pulls import Puller
+from spacebox.model.templates.references import ImagePull, parse
 from spacebox.node.host_assets import host_arch
 from spacebox.node.network.gateway_process import GatewayProcess
 from spacebox.node.network.manager import Network
 from spacebox.node.network.upstream_config import operator_rules
+from spacebox.node.pulls.image_cache import ImageCache
+from spacebox.node.pulls.puller import Puller
+from spacebox.node.pulls.registry import Registries
 from tests.integration.images.reading import paths
 from tests.support import oci
 from tests.support.lab.namespaces import INWARD, LISTED, PROXY, A
@@ -45,12 +49,12 @@ from tests.support.oci import FOREIGN, LOGIN, Image, Index, Registry, file, laye
 
 IMAGE = Image([layer(file("a"), file("b")), layer(whiteout("b"))], {"User": "app"})
 LOCAL, GUARDED, PUBLIC = "127.0.0.1:5000", "localhost:5001", f"{ALLOWED}:5000"
+TAG = "/v2/app/manifests/latest"
 OPENED = {"private_registries": [LOCAL, GUARDED], "insecure_registries": [LOCAL, GUARDED]}
 
 
 @pytest.fixture(scope="module")
 def registries(shared_lab, tmp_path_factory):
-    oci.installed("skopeo", "skopeo")
     oci.installed("docker-registry", "docker-registry")
     home, certificate = tmp_path_factory.mktemp("registries"), shared_lab.authority.issue(ALLOWED)
     public = Registry(home / "public", certificate=certificate, listen=f"{A}:5000")
@@ -72,25 +76,35 @@ def host(lab, registries, jailer, work, tmp_path):
         settings, pem = Settings(**SETTINGS | options), roots.file.read_text()
         process = GatewayProcess(tmp_path / "gateway", jailer, 512, 60)
         network = Network(process, operator_rules(settings, environment or {}, API_PORT, pem))
-        converter = Converter(jailer, host_arch(), settings)
-        puller = Puller(converter, network, settings, pem)
         async with network.running():
-            yield Host(puller, work, tmp_path / "image")
+            yield Host(Registries(jailer, network, settings, pem), work)
         assert Jail.find(process.directory) is None, "a pull is still plugged in"
+        assert not list(work.glob("builds/*"))
+        for path in work.iterdir():
+            files.remove_tree(path)
 
     return make
 
 
 class Host:
-    def __init__(self, puller, work, target):
-        self.puller, self.work, self.target, self.lines = puller, work, target, []
+    def __init__(self, registries, home):
+        self.paths, settings = Paths(home, home), registries.settings
+        converter = Converter(registries.jailer, host_arch(), settings)
+        cache = ImageCache(self.paths, settings.max_image_mib)
+        self.puller, self.lines = Puller(registries, converter, cache), []
+
+    async def pull(self, text, login=None, *, always_check=True, owner="org"):
+        """The converted image is then `target`."""
+        pull = ImagePull(owner, str(parse(text)), login, always_check)
+        async with self.puller.image(pull, self.lines.append) as (key, pulled):
+            self.target = self.paths.pulled_images / key / "template"
+            return pulled
 
     async def resolve(self, text, login=None):
-        return await self.puller.resolve(parse(text), login, self.work)
+        return (await self.pull(text, login)).digest
 
-    async def pull(self, text, login=None):
-        digest, where = await self.resolve(text, login), (self.work, self.target)
-        return await self.puller.pull(parse(text), digest, login, *where, self.lines.append)
+    def clear(self):
+        self.puller.cache.clear("org")
 
 
 def synchronously(test):
@@ -104,9 +118,9 @@ def synchronously(test):
 def serve(lab, site, image):
     """Makes a site a registry whose answers a test can change."""
     site.context = lab.http1_only
+    headers = {"content_type": image.media_type, "docker_content_digest": image.digest}
     for label in ("latest", image.digest):
-        route = answering(image.manifest, content_type=image.media_type)
-        site.routes[f"/v2/app/manifests/{label}"] = route
+        site.routes[f"/v2/app/manifests/{label}"] = answering(image.manifest, **headers)
     for blob in image.blobs:
         site.routes[f"/v2/app/blobs/{oci.digest_of(blob)}"] = answering(blob)
     return f"/v2/app/blobs/{oci.digest_of(image.stored_layers[0])}"
@@ -119,9 +133,9 @@ async def test_a_tag_a_digest_and_an_index_are_pulled(host, registries):
     index = Index([theirs, ours])
     async with host(**OPENED) as at:
         assert await at.resolve(f"{LOCAL}/team/app:1") == IMAGE.digest
-        assert (await at.pull(f"{LOCAL}/team/app:other@{IMAGE.digest}")).user == "app"
-        assert paths(at.target) == {"a"}
-        assert at.lines[0].endswith("2 layers, 0.0 MiB")
+        await at.pull(f"{LOCAL}/team/app:other@{IMAGE.digest}")
+        assert (paths(at.target), Manifest.read(at.target.parent).user) == ({"a"}, "app")
+        assert at.lines[0].endswith("2 of 2 layers, 0.0 MiB")
         name = registries.local.push("both", index)
         assert await at.resolve(name) == index.digest
         await at.pull(name)
@@ -142,8 +156,6 @@ async def test_only_the_given_login_is_used(host, tmp_path, monkeypatch):
     )
     monkeypatch.setenv("REGISTRY_AUTH_FILE", str(logins))
     name = f"{GUARDED}/team/app@{IMAGE.digest}"
-    control = ["inspect", "--raw", "--tls-verify=false", f"docker://{name}"]
-    assert programs.run("skopeo", *control) == IMAGE.manifest
     async with host(**OPENED) as at:
         await at.pull(name, LOGIN)
         assert paths(at.target) == {"a"}
@@ -172,7 +184,7 @@ async def test_refused_addresses_stay_refused(host, lab, registries):
         assert lab.inside.connections == []
         with pytest.raises(UnavailableError, match="Connection refused"):
             await at.resolve("127.0.0.1:1/app")
-        with pytest.raises(UnavailableError, match="no such host"):
+        with pytest.raises(UnavailableError, match=r"not known|resolution"):
             await at.resolve("absent.example.com/app")
 
 
@@ -212,6 +224,7 @@ async def test_a_registry_cannot_send_a_pull_inward(host, lab):
         await at.pull(f"{ALLOWED}/app")
         assert lab.f.saw(blob)
 
+        at.clear()
         lab.a.routes[blob] = answering(b"", "307 Elsewhere", location=f"{inward}{blob}")
         with pytest.raises(ForbiddenError, match="beside-the-mirror"):
             await at.pull(f"{ALLOWED}/app")
@@ -220,11 +233,11 @@ async def test_a_registry_cannot_send_a_pull_inward(host, lab):
         manifest["layers"][0]["urls"] = ["http://127.0.0.1:8080/layer"]
         foreign.manifest = json.dumps(manifest).encode()
         lab.a.routes[serve(lab, lab.a, foreign)] = answering(b"", "404 Not Found")
-        with pytest.raises(ForbiddenError, match=r"127\.0\.0\.1:8080"):
+        with pytest.raises(NotFoundError):
             await at.pull(f"{ALLOWED}/app")
 
         realm = f'Bearer realm="{inward}/token"'
-        lab.a.routes["/v2/"] = answering(b"", "401 Unauthorized", www_authenticate=realm)
+        lab.a.routes[TAG] = answering(b"", "401 Unauthorized", www_authenticate=realm)
         with pytest.raises(ForbiddenError, match="beside-the-mirror"):
             await at.resolve(f"{ALLOWED}/app")
     assert lab.inside.connections == lab.own.connections == []
@@ -237,7 +250,7 @@ async def test_a_certificate_is_verified_unless_the_registry_is_listed(host, lab
         with pytest.raises(ForbiddenError, match=f"list {LOCAL} in insecure_registries"):
             await at.resolve(f"{LOCAL}/team/app:1")
     async with host(roots=lab.stranger, insecure_registries=[f"{A}:5000"]) as at:
-        with pytest.raises(ForbiddenError, match="unknown authority"):
+        with pytest.raises(ForbiddenError, match="certificate verify failed"):
             await at.resolve(f"{PUBLIC}/team/app:1")
         assert await at.resolve(f"{A}:5000/team/app:1") == IMAGE.digest
 
@@ -269,12 +282,108 @@ async def test_a_registry_cannot_fill_the_disk_or_forge_a_layer(host, lab):
         lab.a.routes[blob] = answering(image.layers[0].replace(b"big", b"bog"))
         with pytest.raises(InvalidRequestError, match="does not match its digest"):
             await at.pull(f"{ALLOWED}/app")
-        # More than any file may have; then less than that, but more than all may have together.
-        for data, size in zip(image.layers, (4 * MIB, MIB), strict=True):
-            serve(lab, lab.a, image)
-            lab.a.routes[f"/v2/app/blobs/{oci.digest_of(data)}"] = endless(size)
-            with pytest.raises(InvalidRequestError, match="more than the image's manifest"):
-                await at.pull(f"{ALLOWED}/app")
+        lab.a.routes[blob] = endless(4 * MIB)
+        with pytest.raises(InvalidRequestError, match="more than the image's manifest"):
+            await at.pull(f"{ALLOWED}/app")
+
+
+@synchronously
+async def test_a_token_goes_to_the_registry_alone(host, lab):
+    blob, routes = serve(lab, lab.a, IMAGE), dict(lab.a.routes)
+    serve(lab, lab.f, IMAGE)
+    routes[blob] = answering(b"", "307 Elsewhere", location=f"https://f.example.net{blob}")
+    challenge = f'Bearer realm="https://{ALLOWED}/token",service="hub",scope="other"'
+    refuse = answering(b"", "401 Unauthorized", www_authenticate=challenge)
+
+    def guarded(request, connection):
+        granted = request.header("authorization") == "Bearer granted"
+        return (routes[request.target] if granted else refuse)(request, connection)
+
+    lab.a.routes = {"*": guarded, "/token": answering(b'{"access_token": "granted"}')}
+    async with host() as at:
+        await at.pull(f"{ALLOWED}/app", LOGIN)
+    (asked,) = lab.a.saw("/token")
+    assert asked.target == "/token?scope=repository%3Aapp%3Apull&service=hub"
+    assert base64.b64decode(asked.header("authorization")[6:]).decode() == ":".join(LOGIN)
+    assert [each.header("authorization") for each in lab.f.requests] == [None]
+
+
+@synchronously
+async def test_callers_share_one_pull_and_a_tag_is_checked_by_head(host, lab):
+    def asked():
+        seen, lab.a.requests = lab.a.requests, []
+        return sorted(f"{each.method} {each.target.split('/')[3]}" for each in seen)
+
+    name, moved = f"{ALLOWED}/app", replace(IMAGE, layers=[*IMAGE.layers, layer(file("c"))])
+    serve(lab, lab.a, IMAGE)
+    async with host() as at:
+        await asyncio.gather(*(at.pull(name, always_check=False) for _ in range(20)))
+        assert asked() == [*["GET blobs"] * 3, "GET manifests", "HEAD manifests"]
+        assert at.lines.count("unpacking the layers") == 20
+        await at.pull(name)
+        assert asked() == ["HEAD manifests"]
+
+        serve(lab, lab.a, moved)
+        assert (await at.pull(name, always_check=False)).digest == IMAGE.digest
+        assert (await at.pull(name)).digest == moved.digest
+        assert asked().count("GET blobs") == 2, "its config and its one new layer"
+        await at.pull(name, owner="another")
+        assert asked().count("GET blobs") == 4
+
+
+@synchronously
+async def test_the_cache_stands_in_for_a_registry_that_is_down_or_limits_pulls(host, lab):
+    name, moved = f"{ALLOWED}/app", replace(IMAGE, config={"User": "newer"})
+    serve(lab, lab.a, IMAGE)
+    async with host(image_check_seconds=0) as at:
+        assert (await at.pull(name)).warning is None
+        serve(lab, lab.a, moved)
+        for path, route, why in (
+            (f"/v2/app/manifests/{moved.digest}", answering(b"", "429 Slow"), "limits pulls"),
+            (TAG, answering(b"", "503 Away"), "answered 503"),
+            (TAG, lambda *_: True, "closed connection"),
+        ):
+            lab.a.routes[path] = route
+            pulled = await at.pull(name, always_check=False)
+            assert pulled.digest == IMAGE.digest
+            assert re.match(
+                f"using the cached {name}:latest, last confirmed .*{why}", pulled.warning
+            )
+        with pytest.raises(UnavailableError):
+            await at.pull(name, owner="another")
+        lab.a.routes[TAG] = answering(b"", "404 Not Found")
+        with pytest.raises(NotFoundError):
+            await at.pull(name)
+
+
+@synchronously
+async def test_a_download_that_breaks_off_is_tried_again(host, lab):
+    blob, data = serve(lab, lab.a, IMAGE), IMAGE.stored_layers[0]
+
+    def break_off(_, connection):
+        lab.a.routes[blob] = answering(data)
+        return not connection.sendall(response(data)[:-5])
+
+    lab.a.routes[blob] = break_off
+    async with host() as at:
+        await at.pull(f"{ALLOWED}/app")
+    assert len(lab.a.saw(blob)) == 2
+
+
+@synchronously
+async def test_mirrors_come_first_and_get_no_login(host, lab, registries):
+    serve(lab, lab.a, IMAGE)
+    mirrored = registries.local.push("proxy/app", Image([layer(file("mirrored"))]))
+    mirrors = {ALLOWED: ["https://f.example.net", mirrored.removesuffix("/app")]}
+    lab.f.routes["*"] = answering(b"", "401 Unauthorized", www_authenticate="Basic")
+    async with host(registry_mirrors=mirrors, insecure_registries=[LOCAL]) as at:
+        await at.pull(f"{ALLOWED}/app", LOGIN)
+        assert (paths(at.target), lab.a.requests) == ({"mirrored"}, [])
+        await at.pull(f"{ALLOWED}/app@{IMAGE.digest}", LOGIN)
+        assert paths(at.target) == {"a"}
+        with pytest.raises(ForbiddenError, match="private_registries"):
+            await at.pull(mirrored)
+    assert {each.header("authorization") for each in lab.f.requests} == {None}
 
 
 @synchronously
@@ -289,9 +398,9 @@ async def test_a_pull_hides_its_login_and_can_be_cancelled(host, lab, work):
     async with host() as at:
         pull = asyncio.create_task(at.pull(f"{ALLOWED}/app", LOGIN))
         await asyncio.wait_for(asked.wait(), 60)
-        (jail,) = filter(None, map(Jail.find, work.iterdir()))
+        (jail,) = filter(None, map(Jail.find, work.glob("builds/*/*")))
         secret = base64.b64encode(":".join(LOGIN).encode())
-        assert secret in jail.reach("/auth.json").read_bytes()
+        assert LOGIN[1] in jail.reach("/job.json").read_text()
         assert set(os.listdir(jail.reach("/etc"))) == {"ld.so.cache", "resolv.conf"}
         processes = (Path(f"/proc/{each.pid}") for each in (jail.monitor, jail.program))
         public = [each / name for each in processes for name in ("cmdline", "environ")]
@@ -301,16 +410,11 @@ async def test_a_pull_hides_its_login_and_can_be_cancelled(host, lab, work):
         while pull.cancel():
             await asyncio.wait([pull], timeout=0.001)
         assert pull.cancelled()
-    assert not at.target.exists()
+        assert not list(at.paths.pulled_images.glob("*"))
 
 
 @synchronously
-async def test_a_host_that_cannot_pull_says_so(jailer, work, monkeypatch):
-    parts = Network(None, None), Settings(), ""
-    at = Host(Puller(Converter(jailer, host_arch(), Settings()), *parts), work, None)
-    oci.installed("skopeo", "skopeo")
+async def test_a_host_that_cannot_pull_says_so(jailer, tmp_path):
+    at = Host(Registries(jailer, Network(None, None), Settings(), ""), tmp_path)
     with pytest.raises(FailedPreconditionError, match="no gateway"):
-        await at.resolve(f"{LOCAL}/app")
-    monkeypatch.setattr(programs, "find", lambda _: None)
-    with pytest.raises(FailedPreconditionError, match="run `spacebox setup`"):
         await at.resolve(f"{LOCAL}/app")

@@ -9,9 +9,21 @@ from pathlib import Path
 import pytest
 
 from spacebox.client.builds.dockerfile import image_archive, limits, translate
-from spacebox.model.errors import InvalidRequestError
+from spacebox.model.errors import BuildError, InvalidRequestError
 from spacebox.model.templates import recipe
+from spacebox.model.templates.builds import BaseConfig
 from spacebox.util.shell_words import expand
+
+BASES = {
+    "configured": BaseConfig("", {"HOME": "/home/app", "V": "3"}, shell=["bash", "-c"]),
+    "triggering": BaseConfig("", onbuild=["COPY file /app/", "RUN <<A\nmake\nA"]),
+}
+
+
+def inspect(reference):
+    if reference == "absent":
+        raise BuildError("there is no image absent")
+    return BASES.get(reference, BaseConfig("linux/amd64"))
 
 
 class Project:
@@ -27,7 +39,7 @@ class Project:
 
     def translate(self, text, **options):
         self.dockerfile.write_bytes(text.encode() if isinstance(text, str) else text)
-        self.last = translate(self.dockerfile, self.root, self.scratch, **options)
+        self.last = translate(self.dockerfile, self.root, self.scratch, inspect, **options)
         assert recipe.Recipe.model_validate(self.last.recipe).blobs == set(self.last.blobs)
         for digest, path in self.last.blobs.items():
             assert hashlib.sha256(path.read_bytes()).hexdigest() == digest
@@ -86,9 +98,10 @@ CMD ["serve"]
         PLAIN.rstrip() + " \\\n",
         PLAIN.replace("FROM", "from").replace(" AS build", " as Build").replace("RUN", "  Run\t"),
         PLAIN.replace("&& ", "&& \\ \t\n  # why \\\n\n").replace("A=1 ", "A=1 \\\n    "),
+        PLAIN.replace("# syntax=docker/dockerfile:1", "#escape = `").replace("&& ", "&& `\n"),
         PLAIN.replace("RUN ", "RUN\\\n  ").replace("ENV", "\\\nEN\\\nV"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_however_it_was_saved_the_recipe_is_the_same(project, saved):
     assert project.translate(saved) == project.translate(PLAIN)
@@ -127,12 +140,14 @@ def test_a_script_runs_by_its_own_interpreter_and_leaves_nothing(project):
 
 
 def test_words_are_left_for_the_server(project):
-    body = 'ENV P=$PATH:/x "Q"="a b" E=\nENV OLD a  "b"\nWORKDIR $HOME/a b\nUSER ${U:?}\nARG A=$P B'
+    body = (
+        'ENV P=$PATH:/x "Q"="a b" E=\nENV OLD a  "b"\nWORKDIR $HOME/a b\nUSER ${U:-u}\nARG A=$P B'
+    )
     assert project.steps(body) == [
         {"env": {"vars": {"P": "$PATH:/x", "Q": '"a b"', "E": ""}}},
         {"env": {"vars": {"OLD": 'a  "b"'}}},
         {"workdir": "$HOME/a b"},
-        {"user": "${U:?}"},
+        {"user": "${U:-u}"},
         {"arg": {"name": "A", "value": "$P"}},
     ]
 
@@ -146,12 +161,83 @@ def test_arguments_come_from_the_caller_then_the_default_then_before_from(projec
     assert ["SPARE" in note for note in project.last.notes] == [True]
 
 
-def test_the_architecture_can_be_given_where_the_client_needs_it(project):
-    project.write("arm64")
-    text = "FROM --platform=$BUILDPLATFORM x:$TARGETARCH\nARG TARGETARCH\nCOPY $TARGETARCH /"
-    translated = project.translate(text, build_args={"TARGETARCH": "arm64"})
-    assert translated["origin"] == {"from_any": {"reference": "x:arm64"}}
-    assert list(project.members(translated["steps"][-1])) == ["arm64"]
+@pytest.mark.parametrize("platform", ["$BUILDPLATFORM", "linux/amd64", "x86_64", "Linux/amd64/v1"])
+def test_the_servers_platform_is_known_everywhere(project, platform):
+    project.write("linux/amd64")
+    text = f"FROM --platform={platform} x:$TARGETARCH$TARGETVARIANT\nCOPY $TARGETPLATFORM /"
+    translated = project.translate(text)
+    assert translated["origin"] == {"from_any": {"reference": "x:amd64"}}
+    assert list(project.members(translated["steps"][-1])) == ["amd64"]
+
+
+def test_a_bases_variables_and_shell_are_known(project):
+    project.write("v3")
+    *_, files, runtime = project.translate("FROM configured\nCOPY v$V <<A /\n$HOME\nA\nCMD a")[
+        "steps"
+    ]
+    assert {name: data for name, (_, data) in project.members(files).items()} == {
+        "v3": b"v3",
+        "A": b"/home/app\n",
+    }
+    assert runtime["set_runtime"]["command"] == ["bash", "-c", "a"]
+
+
+def test_a_backtick_escapes_and_a_backslash_is_ordinary(project):
+    text = '# escape=`\nFROM x\nENV A=a\\b` c `\n B="\\`"`$" C=\'`\\\'\nRUN a `b` \\'
+    env, run = project.translate(text)["steps"]
+    values = {name: expand(word, {}) for name, word in env["env"]["vars"].items()}
+    assert (values, run["run"]["command"]) == ({"A": "a\\b c", "B": '\\"$', "C": "`\\"}, "a `b` \\")
+
+
+def test_onbuild_runs_in_the_child_alone(project):
+    project.write("file")
+    copy, run, own = project.translate("FROM triggering\nUSER u")["steps"]
+    assert (list(project.members(copy)), run["run"]["command"]) == (["file"], "make\n")
+    assert project.last.recipe["steps"][0]["label"] == "line 1: ONBUILD COPY file /app/"
+    translated = project.translate("FROM x AS a\nONBUILD USER u\nFROM a AS b\nFROM b")
+    assert [stage["steps"] for stage in (*translated["stages"], translated)] == [
+        *([{"onbuild": "USER u"}], [own], [])
+    ]
+
+
+def test_mounts(project):
+    project.write("a/b")
+    flags = [
+        "type=cache,target=$D,sharing=locked,uid=7,mode=0700",
+        'source=a/b,dst="/with space",rw',
+        "from=tools,src=/out",
+        "type=tmpfs,target=/t,size=1.5k",
+        "type=secret,id=npm,required",
+        "type=secret,id=token,env=TOKEN",
+        "type=ssh",
+    ]
+    mounts = " ".join(f"--mount={each}" for each in flags)
+    run = project.steps(f"ARG D=/c\nRUN {mounts} --network=none x")[-1]["run"]
+    (digest,) = project.last.blobs
+    assert run["network"] == "none"
+    assert run["mounts"] == [
+        {"type": "cache", "target": "/c", "read_only": False, "uid": 7, "mode": 0o700},
+        {"type": "bind", "target": "/with space", "read_only": False}
+        | {"archive_sha256": digest, "single_file": True},
+        {"type": "bind", "target": ".", "read_only": True, "from_stage": 0, "source": "/out"},
+        {"type": "tmpfs", "target": "/t", "read_only": False, "size_bytes": 1536},
+        {"type": "secret", "id": "npm", "required": True, "read_only": True}
+        | {"target": "/run/secrets/npm"},
+        {"type": "secret", "id": "token", "required": False, "read_only": True, "env": "TOKEN"},
+    ]
+    assert "no ssh agent" in project.last.notes[0]
+
+
+def test_every_refusal_is_reported_at_once(project):
+    text = "FROM absent AS a\nCOPPY a b\nRUN --mont=x <<A\nno\nA\nCOPY missing /\nFROM a\nENV A"
+    with pytest.raises(InvalidRequestError) as raised:
+        project.translate(text)
+    first, second, third, *rest = raised.value.message.splitlines()
+    assert first == "Dockerfile line 1: there is no image absent"
+    assert (second[-18:], third[-21:]) == ("did you mean COPY?", "did you mean --mount?")
+    assert [each.split(":")[0] for each in rest] == ["Dockerfile line 6", "Dockerfile line 8"]
+    with pytest.raises(BuildError):
+        project.translate("FROM absent")
 
 
 STAGES = """\
@@ -206,7 +292,8 @@ def test_a_target_is_the_recipe_itself(project):
 )
 def test_the_runtime_is_one_last_step(project, body, runtime):
     *others, last = project.translate(f"FROM x AS first\n{body}\nUSER u")["steps"]
-    assert last == {"set_runtime": runtime}
+    flags = {"optional": True, "after_entrypoint": "ENTRYPOINT" not in body}
+    assert last == {"set_runtime": runtime | (flags if "command" in runtime else {})}
     assert not any("set_runtime" in step for step in others)
 
 
@@ -226,8 +313,9 @@ def test_what_has_no_effect_is_noted(project):
 @pytest.mark.parametrize(
     ("line", "reason"),
     [
-        ("ONBUILD RUN x", "ONBUILD is not supported"),
-        ("frobnicate", "FROBNICATE is not supported"),
+        ("ONBUILD FROM x", "can't follow ONBUILD"),
+        ("ONBUILD RNU x", "did you mean RUN"),
+        ("frobnicate", "FROBNICATE is no instruction"),
         ("RUN", "needs an argument"),
         ("RUN []", "needs a command"),
         ('RUN ["a", 1]', "only strings"),
@@ -235,9 +323,13 @@ def test_what_has_no_effect_is_noted(project):
         ('RUN ["\\ud800"]', "Unicode"),
         ("RUN a\0", "NUL"),
         ("RUN " + "é" * 70000, "at most 131071 bytes"),
-        ("RUN --mount=type=cache,target=/a x", "RUN --mount is not supported"),
-        ("RUN --network=none x", "--network"),
-        ("RUN --security=insecure x", "--security"),
+        ("RUN --mount=type=cash x", "did you mean cache"),
+        ("RUN --mount=type=bind,uid=1 x", "no option uid"),
+        ("RUN --mount=type=cache,mode=9 x", "base 8"),
+        ("RUN --mount=type=ssh,required x", "no ssh agent"),
+        ("RUN --mount=source=missing x", "not in the context"),
+        ("RUN --network=bridge x", "--network"),
+        ("RUN --device=gpu x", "--device"),
         ("RUN <<A\nx\nA ", "has no end"),
         ("SHELL bash -c", "JSON form"),
         ("ENV A", "no value"),
@@ -251,29 +343,30 @@ def test_what_has_no_effect_is_noted(project):
         ("FROM a AS 1st", "can't name"),
         ("FROM a AS First", "already"),
         ("FROM $UNSET", "empty"),
-        ("FROM a:$TARGETARCH", "build argument"),
-        ("FROM --platform=linux/amd64 a", "--platform"),
+        ("FROM --platform=linux/arm64 a", "not the server's, which is linux/amd64"),
         ("COPY file", "a source and a destination"),
-        ("COPY --parents file /", "--parents"),
+        ("COPY --parents missing /", "not in the context"),
         ("COPY --chown app file /", "needs a value"),
         ("COPY --chown=a --chown=b file /", "twice"),
-        ("COPY --chmod=u+x file /", "octal"),
-        ("COPY --from=first a /", "earlier stage"),
-        ("COPY --from=7 a /", "earlier stage"),
+        ("COPY --chmod=u+q file /", "not a mode"),
+        ("COPY --from=first a /", "needs this one"),
+        ("COPY --from=7 a /", "no stage 7"),
         ("COPY --from=$A a /", "no variables"),
         ("COPY --from=a <<A /\nA", "heredoc"),
         ("COPY file <<A\nA", "destination"),
-        ("COPY <<A /x\n$HOME\nA", r'\$HOME.*<<"A"'),
-        ("COPY $HOME /", r"\$HOME"),
+        ("COPY <<A /x\n${\nA", '<<"A"'),
+        ("ENV A=${B:?}", "must have a value"),
         ("COPY missing /", "missing is not in the context"),
         ("COPY [a /", "not finished"),
         ("COPY secret /", "excluded by .dockerignore"),
         ("COPY to-secret /", "excluded by .dockerignore"),
-        ("COPY ../Dockerfile /", "outside the context"),
+        ("COPY ../Dockerfile /", "not in the context"),
         ("COPY up/Dockerfile /", "outside the context"),
         ("COPY u*/Docker* /", "outside the context"),
-        ("ADD https://example.com/a /", "URL"),
-        ("ADD git@example.com:a/b.git /", "git"),
+        ("COPY https://example.com/a /", "use ADD"),
+        ("ADD --checksum=md5:0 https://example.com/a /", "sha256"),
+        ("ADD --checksum=0 file /", "which is a URL"),
+        ("ADD git@example.com:a/b.git /", "use the https"),
         ("ADD --from=a file /", "ADD --from"),
         ("ADD packed /", "zstd"),
     ],
@@ -295,7 +388,7 @@ def test_a_refusal_names_its_line(project, line, reason):
     [
         ("# only a comment", "Other has no FROM"),
         ("ENV A=1\nFROM x", "Other line 1: only ARG"),
-        ("# check=skip=all\n# escape=`\nFROM x", "Other line 2: only a backslash"),
+        ("# check=skip=all\n# escape=^\nFROM x", "Other line 2: the escape character"),
         (b"\xef\xbb\xbfFROM x\n#\xe9", "Other line 2: save the file as UTF-8"),
         ("FROM x\n" + "USER u\n" * 1001, "Other line 1002: .* 1000 steps"),
         ("FROM x\n" + "".join(f"COPY --from=i{n} a b\n" for n in range(100)), "100 stages"),
@@ -311,6 +404,7 @@ def test_refusals_of_a_whole_file_use_its_name(project, text, message):
 
 def test_the_limits_are_those_of_the_server():
     assert (limits.MAX_STEPS, limits.MAX_STAGES) == (recipe.MAX_STEPS, recipe.MAX_STAGES)
+    assert limits.MAX_MOUNTS == recipe.MAX_MOUNTS
 
 
 @pytest.mark.parametrize(
@@ -325,6 +419,12 @@ def test_the_limits_are_those_of_the_server():
         ("[^.b]*.tx? d/*/f /x/", ["a.txt", "f"], False),
         ("d/e /x", ["f"], False),
         ("d a.txt /x/", ["a.txt", "e", "e/f"], False),
+        ("../../a.txt /x", ["a.txt"], True),
+        ("--parents d/e/f a.txt /x", ["a.txt", "d", "d/e", "d/e/f"], False),
+        ("--parents d/./e /x", ["e", "e/f"], False),
+        ("--parents **/f /x", ["d", "d/e", "d/e/f"], False),
+        ("--exclude=*.txt --exclude=!a.* --exclude=d/e . /x", ["a.txt", "d", "link"], False),
+        ("--exclude=e/f d /x", ["e"], False),
     ],
 )
 def test_members_are_laid_out_as_in_docker(project, arguments, names, single_file):
@@ -355,18 +455,16 @@ def test_a_large_file_is_streamed(project):
     project.write("big", content=bytes(32 << 20))
     project.dockerfile.write_text("FROM x\nADD big /")
     tracemalloc.start()
-    translate(project.dockerfile, project.root, project.scratch)
+    translate(project.dockerfile, project.root, project.scratch, inspect)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4 << 20
 
 
 def test_sources_use_the_variables_that_are_known(project):
-    project.write("env-env-d")
-    body = "ARG A=arg NONE\nENV A=env\nENV A=new B=$A\nARG B=arg\nCOPY $B-${B}-${NONE:-d} /"
-    assert project.copied(body) == ["env-env-d"]
-    with pytest.raises(InvalidRequestError, match=r"line 3: \$B"):
-        project.steps("ENV B=$FROM_THE_IMAGE\nCOPY $B /")
+    project.write("env-arg-d")
+    body = "ARG A=arg NONE\nENV A=env\nENV A=new B=$A C=\nARG C=arg\nCOPY $B-${C}-${NONE:-d} /"
+    assert project.copied(body) == ["env-arg-d"]
 
 
 def test_heredocs_become_files(project):

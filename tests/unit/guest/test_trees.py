@@ -10,8 +10,9 @@ import pytest
 
 from spacebox.client import datasets
 from spacebox.client.transfer import archive
-from spacebox.guest.files import archives, build_copy, operations, trees
-from spacebox.guest.files.build_layers import LayerTracker
+from spacebox.guest.builds import copy
+from spacebox.guest.builds.layers import LayerTracker
+from spacebox.guest.files import archives, operations, trees
 from spacebox.guest.files.watches import WatchedTree
 
 # Past the recursion limit, and past PATH_MAX.
@@ -68,9 +69,10 @@ def test_a_deep_tree_is_listed_and_watched_to_its_bottom(top):
 
 def test_a_build_copies_a_deep_tree_between_stages(top):
     plant(f"{top}/a")
-    archive = packed(archives.TarDownload(lambda packer: build_copy.gather([f"{top}/a"], packer)))
-    args = {"owner": f"{os.getuid()}:{os.getgid()}", "single_file": False, "mode": None}
-    unpack(build_copy.open_placement(f"{top}/b/", args), archive)
+    wanted = {"sources": [f"{top}/a"], "parents": False, "exclude": []}
+    archive = packed(archives.TarDownload(lambda packer: copy.gather(wanted, packer)))
+    args = {"owner": f"{os.getuid()}:{os.getgid()}", "single_file": False, "chmod": None}
+    unpack(copy.open_placement(f"{top}/b/", args), archive)
     assert content(f"{top}/b") == "deep"
 
 

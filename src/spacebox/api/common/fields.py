@@ -9,9 +9,11 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidato
 from pydantic_core import PydanticCustomError
 
 from spacebox.config import units
+from spacebox.model.errors import InvalidRequestError
 from spacebox.model.sandbox.command_limits import MAX_ARGUMENT_BYTES, MAX_COMMAND_BYTES
 from spacebox.model.sandbox.commands import TerminalSize
 from spacebox.model.sandbox.spec import MIB, Metadata
+from spacebox.model.templates import references
 
 MAX_INLINE_BYTES = 16 * MIB
 
@@ -103,8 +105,16 @@ def _path(text: str) -> str:
 
 def _template(text: str) -> str:
     if not _TEMPLATE.fullmatch(text):
-        raise ValueError("it must be name, name:tag or name@sha256:<12 to 64 hex digits>")
+        hint = "; a registry's image goes in `image`, or --image" if "/" in text else ""
+        raise ValueError(f"it must be name, name:tag or name@sha256:<12 to 64 hex digits>{hint}")
     return text
+
+
+def _image(text: str) -> str:
+    try:
+        return str(references.parse(text))
+    except InvalidRequestError as error:
+        raise ValueError(error.message) from None
 
 
 def _template_name(text: str) -> str:
@@ -166,6 +176,7 @@ Name = Annotated[str, AfterValidator(_bytes_between(0, 256))]
 User = Annotated[str, AfterValidator(_bytes_between(1, 64))]
 GuestPath = Annotated[str, AfterValidator(_bytes_between(1, 4096)), AfterValidator(_path)]
 TemplateReference = Annotated[str, AfterValidator(_template)]
+ImageReference = Annotated[str, AfterValidator(_image)]
 TemplateName = Annotated[str, AfterValidator(_template_name)]
 Tag = Annotated[str, Field(pattern=f"^{_TAG}$")]
 Text = Annotated[str, AfterValidator(_bytes_between(0, 65536))]
@@ -198,3 +209,12 @@ class Size(Body):
     @property
     def value(self) -> TerminalSize:
         return TerminalSize(self.cols, self.rows)
+
+
+class Login(StrictBody):
+    username: Annotated[str, Field(max_length=1024)]
+    password: Annotated[str, Field(max_length=65536)]
+
+    @property
+    def value(self) -> references.Login:
+        return self.username, self.password

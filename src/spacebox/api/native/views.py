@@ -46,8 +46,10 @@ class Sandbox(BaseModel):
     failure_code: Literal["runtime_failure"] | None
     failure_message: str | None
     conditions: list[Condition]
-    template: str
+    template: str = Field(description="For a sandbox from an image, that image's reference.")
     template_digest: str | None
+    image_digest: str | None
+    image_warning: str | None = Field(description="Why a cached image stood in for the registry's.")
     resources: RequestedResources
     resolved_resources: Shape
     runtime: str | None
@@ -73,6 +75,7 @@ class Sandbox(BaseModel):
     @classmethod
     def of(cls, sandbox: records.Sandbox) -> Self:
         state, boot = sandbox.state, sandbox.boot
+        image = boot.image if boot else None
         ready = Condition(
             condition_type="ready",
             status="true" if state is State.RUNNING else "false",
@@ -109,6 +112,8 @@ class Sandbox(BaseModel):
             conditions=[ready, network],
             template=sandbox.config.template,
             template_digest=boot.template_digest if boot else None,
+            image_digest=image.digest if image else None,
+            image_warning=image.warning if image else None,
             resources=RequestedResources(**sandbox.config.resources),
             resolved_resources=sandbox.config.shape,
             runtime=boot.runtime if boot else None,
@@ -230,6 +235,8 @@ class Accepted(BaseModel):
     # What a checkpoint or a fork is making.
     snapshot_id: str | None = omitted()
     sandbox_ids: list[str] | None = omitted()
+    # How far the image has come that a create is waiting for.
+    progress: str | None = omitted()
     operation: Operation | None = omitted()
     sandbox: Sandbox | None = omitted()
 

@@ -11,7 +11,6 @@ from spacebox.cli.options import (
     Disk,
     Memory,
     PolicyFile,
-    Secret,
     Vcpu,
     announce_local_server,
     mebibytes,
@@ -19,6 +18,7 @@ from spacebox.cli.options import (
     variables_from,
 )
 from spacebox.cli.output import JsonFlag, print_json, print_table
+from spacebox.cli.resources import build_secrets
 from spacebox.model.errors import InvalidRequestError
 from spacebox.util.terminal import printable, say
 
@@ -28,11 +28,24 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Build and manage what sandboxes start from.", no_args_is_help=True)
 
 Reference = Annotated[str, typer.Argument(metavar="NAME[:TAG|@DIGEST]")]
+Name = Annotated[str, typer.Argument(metavar="NAME[:TAG]")]
+Tags = Annotated[list[str] | None, typer.Option("--tag", "-t", help="Default: latest.")]
+Start = Annotated[
+    str | None,
+    typer.Option(metavar="COMMAND", help="What sandboxes are born running. Default: CMD."),
+]
+NoStart = Annotated[bool, typer.Option("--no-start", help="Start nothing.")]
+Ready = Annotated[
+    str | None,
+    typer.Option(metavar="COMMAND", help="Succeeds once that is ready. Default: HEALTHCHECK."),
+]
+ReadyTimeout = Annotated[float | None, typer.Option(metavar="SECONDS")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no log.")]
 
 
 @app.command()
 def build(
-    name: Annotated[str, typer.Argument(metavar="NAME[:TAG]")],
+    name: Name,
     context: Annotated[str | None, typer.Argument(help="The directory that COPY reads.")] = None,
     file: Annotated[
         str | None, typer.Option("--file", "-f", help="Default: CONTEXT/Dockerfile.")
@@ -47,17 +60,11 @@ def build(
     ] = None,
     build_arg: Annotated[list[str] | None, typer.Option(metavar="NAME[=VALUE]")] = None,
     target: Annotated[str | None, typer.Option(metavar="STAGE", help="Stop at this stage.")] = None,
-    tag: Annotated[list[str] | None, typer.Option("--tag", "-t", help="Default: latest.")] = None,
-    start: Annotated[
-        str | None,
-        typer.Option(metavar="COMMAND", help="What sandboxes are born running. Default: CMD."),
-    ] = None,
-    no_start: Annotated[bool, typer.Option("--no-start", help="Start nothing.")] = False,
-    ready: Annotated[
-        str | None,
-        typer.Option(metavar="COMMAND", help="Succeeds once that is ready. Default: HEALTHCHECK."),
-    ] = None,
-    ready_timeout: Annotated[float | None, typer.Option(metavar="SECONDS")] = None,
+    tag: Tags = None,
+    start: Start = None,
+    no_start: NoStart = False,
+    ready: Ready = None,
+    ready_timeout: ReadyTimeout = None,
     vcpu: Vcpu = None,
     memory: Memory = None,
     disk: Disk = None,
@@ -67,17 +74,23 @@ def build(
     ] = None,
     allow: Allow = None,
     deny: Deny = None,
-    secret: Secret = None,
+    secret: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME@HOST[=ID] | id=ID[,src=FILE|,env=NAME]",
+            help="A secret that the gateway adds to requests to HOST, as for a sandbox. Or, as for "
+            "docker build, one for RUN --mount=type=secret.",
+        ),
+    ] = None,
     network_policy: PolicyFile = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Run every step again.")] = False,
-    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no log.")] = False,
+    quiet: Quiet = False,
 ) -> None:
     """Build a release of a template, and print its reference.
 
     The shape is the default for its sandboxes. The network options are for the build's steps.
     """
-    if no_start and start:
-        raise InvalidRequestError("--start and --no-start exclude each other")
+    mounted = [each for each in secret or () if build_secrets.is_for_a_mount(each)]
     release = _templates().build(
         name,
         context,
@@ -88,7 +101,7 @@ def build(
         build_args=variables_from(build_arg, "--build-arg"),
         target=target,
         tags=tag or (),
-        start=start or not no_start,
+        start=_start_option(start, no_start),
         ready=ready,
         ready_timeout=ready_timeout,
         vcpu=vcpu,
@@ -98,9 +111,34 @@ def build(
         build_memory_mib=build_memory,
         allow=allow or (),
         deny=deny or (),
-        secrets=secrets_from(secret),
+        secrets=secrets_from([each for each in secret or () if each not in mounted]),
+        build_secrets=dict(map(build_secrets.parse, mounted)),
         network_policy=network_policy,
         force=no_cache,
+        on_log=None if quiet else _print_log,
+    )
+    print(f"{name.partition(':')[0]}@{release.content_hash}")
+
+
+@app.command()
+def commit(
+    source: Annotated[str, typer.Argument(metavar="SANDBOX|SNAPSHOT")],
+    name: Name,
+    tag: Tags = None,
+    start: Start = None,
+    no_start: NoStart = False,
+    ready: Ready = None,
+    ready_timeout: ReadyTimeout = None,
+    quiet: Quiet = False,
+) -> None:
+    """Make a release from the files of a sandbox or a snapshot, and print its reference."""
+    release = _templates().commit(
+        name,
+        source,
+        tags=tag or (),
+        start=_start_option(start, no_start),
+        ready=ready,
+        ready_timeout=ready_timeout,
         on_log=None if quiet else _print_log,
     )
     print(f"{name.partition(':')[0]}@{release.content_hash}")
@@ -142,6 +180,12 @@ def rm(references: Annotated[list[str], typer.Argument(metavar="NAME[:TAG|@DIGES
 def prune() -> None:
     """Delete the releases that have no tag, and the build cache."""
     say(f"deleted the build cache and {_templates().prune()} untagged releases")
+
+
+def _start_option(start: str | None, no_start: bool) -> str | bool:
+    if no_start and start:
+        raise InvalidRequestError("--start and --no-start exclude each other")
+    return start or not no_start
 
 
 def _print_log(text: str) -> None:

@@ -1,6 +1,8 @@
 """Turns whatever a template is built from into a recipe, and the files that it needs."""
 
+import base64
 import copy
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,12 +11,20 @@ from typing import Any
 
 from spacebox.client import documents
 from spacebox.client.builds import dockerfile
-from spacebox.client.builds.dockerfile import Translation
+from spacebox.client.builds.dockerfile import Inspect, Translation
 from spacebox.client.builds.logins import logins_for
+from spacebox.client.results import from_json
+from spacebox.client.transport.api import Api
+from spacebox.client.transport.io import run_sync
 from spacebox.model.errors import InvalidRequestError
+from spacebox.model.templates.builds import BaseConfig
 
 LocalPath = str | os.PathLike[str]
 Script = str | Sequence[str]
+# Its value, or the file that holds that.
+BuildSecret = str | bytes | os.PathLike[str]
+
+_MAX_SECRET_BYTES = 500 * 1024
 
 
 @dataclass(frozen=True)
@@ -27,7 +37,7 @@ class BuildSource:
     build_args: Mapping[str, str] | None
     target: str | None
 
-    def read(self, scratch: Path) -> Translation:
+    def read(self, scratch: Path, inspect: Inspect) -> Translation:
         from_dockerfile = self.context or self.dockerfile
         if sum(map(bool, (from_dockerfile, self.image, self.archive, self.recipe))) != 1:
             message = "give one of a Dockerfile's context, an image, an archive and a recipe"
@@ -37,7 +47,7 @@ class BuildSource:
             file = Path(self.dockerfile or context / "Dockerfile")
             arguments = self.build_args or {}
             return dockerfile.translate(
-                file, context, scratch, build_args=arguments, target=self.target
+                file, context, scratch, inspect, build_args=arguments, target=self.target
             )
         if self.build_args or self.target:
             raise InvalidRequestError("build arguments and a target are for a Dockerfile")
@@ -53,6 +63,36 @@ class BuildSource:
         if isinstance(self.recipe, Mapping):
             return Translation(dict(self.recipe))
         return Translation(documents.read(Path(self.recipe or ""), "recipe", "recipe"))
+
+
+def inspector(api: Api, path: str, tags: Sequence[str]) -> Inspect:
+    """`api` must block, since a translation is not a coroutine."""
+
+    @functools.cache
+    def inspect(reference: str | None) -> BaseConfig:
+        logins = logins_for([reference] if reference and reference != "seed" else [])
+        body = {"reference": reference, "publish_tags": tags, "registry_logins": logins}
+        return from_json(BaseConfig, run_sync(api.call("POST", path, body=body, slow=True)))
+
+    return inspect
+
+
+def secrets_in_base64(secrets: Mapping[str, BuildSecret]) -> dict[str, str]:
+    encoded = {}
+    for name, secret in secrets.items():
+        if isinstance(secret, os.PathLike):
+            try:
+                with Path(secret).open("rb") as file:
+                    data = file.read(_MAX_SECRET_BYTES + 1)
+            except OSError as error:
+                message = f"the secret {name}: {secret}: {error.strerror}"
+                raise InvalidRequestError(message) from None
+        else:
+            data = secret if isinstance(secret, bytes) else os.fsencode(secret)
+        if len(data) > _MAX_SECRET_BYTES:
+            raise InvalidRequestError(f"the secret {name} is larger than 500 KiB")
+        encoded[name] = base64.b64encode(data).decode()
+    return encoded
 
 
 def with_overrides(

@@ -34,6 +34,7 @@ _FIRST_CONTACT_SECONDS = 2
 # The servers that have answered this process. It is global because each create has its own `Api`.
 _answered: set[str] = set()
 _WAIT = {"prefer": "wait=30"}
+_WAIT_FOR_PROGRESS = {"prefer": "wait=1"}
 _CONNECT_SECONDS = 10
 # How long a server may stay silent. It sends keep-alives on streams, and ends long polls sooner.
 SILENCE_SECONDS = 90
@@ -128,14 +129,22 @@ class Api:
                 return items
 
     async def operate(
-        self, method: str, path: str, body: object = None, headers: dict[str, str] | None = None
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        headers: dict[str, str] | None = None,
+        on_progress: Callable[[str], Awaitable[None]] | None = None,
     ) -> Any:
         """Request a lifecycle operation, wait for it to end, and return the last reply."""
-        headers = idempotency_header() | (headers or {}) | _WAIT
+        wait, shown = _WAIT_FOR_PROGRESS if on_progress else _WAIT, None
+        headers = idempotency_header() | (headers or {}) | wait
         while True:  # Repeating the idempotency key waits on the same operation.
             accepted = await self.call(method, path, body=body, headers=headers)
             if "operation" in accepted:
                 return accepted
+            if on_progress and accepted.get("progress", shown) != shown:
+                await on_progress(shown := accepted["progress"])
 
     async def wait_for_operation(self, operation_id: str) -> Any:
         while True:

@@ -11,7 +11,8 @@ from spacebox.control.cluster.node_clients import NodeClients
 from spacebox.model.cluster import TEMPLATES, UPLOADS, GuestStreams
 from spacebox.model.errors import CapacityError, OutageError
 from spacebox.model.node import ImageStore
-from spacebox.model.templates.builds import Announce, BuildSpec, Release
+from spacebox.model.templates.builds import Announce, BaseConfig, BuildSpec, Release
+from spacebox.model.templates.references import ImagePull
 from spacebox.rpc.client import Peer
 from spacebox.rpc.services import IMAGES, STREAMS
 
@@ -50,6 +51,9 @@ class ClusterBuilder:
 
     async def describe(self, key: str) -> Release | None:
         return await (await self._image_store(key)).describe(key)
+
+    async def inspect(self, owner: str, base: str | ImagePull | None) -> BaseConfig:
+        return await (await self._image_store(owner)).inspect(owner, base)
 
     async def clear_cache(self, owner: str) -> int:
         for name in await self._catalog.names(f"{UPLOADS}{owner}/"):

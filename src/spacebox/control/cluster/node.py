@@ -87,6 +87,10 @@ class ClusterNode:
     async def interpreter(self, sandbox_id: str) -> Interpreter:
         return cast(Interpreter, await self._guests.service(sandbox_id, "interpreter"))
 
+    async def progress(self, sandbox_id: str) -> str | None:
+        host = (await self._find(sandbox_id))[1]
+        return await host.progress(sandbox_id) if host else None
+
     async def activity(self, sandbox_id: str) -> GuestActivity:
         return await (await self._host(sandbox_id)).activity(sandbox_id)
 

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -35,7 +35,7 @@ from spacebox.model.sandbox import lifecycle
 from spacebox.model.sandbox.lifecycle import Action, State, Step
 from spacebox.model.sandbox.spec import BootInfo
 from spacebox.store.database import Database, Transaction
-from spacebox.store.queries import operations, sandboxes, sessions
+from spacebox.store.queries import deletions, operations, sandboxes, sessions
 from spacebox.store.queries.cluster import placements
 from spacebox.util.redaction import loggable
 
@@ -243,6 +243,8 @@ class OperationExecutor:
 
             def fail(tx: Transaction) -> None:
                 reconcile.apply(tx, sandbox.id, report, error.message)
+                if step is lifecycle.CREATE:
+                    _finish_pull(tx, sandbox, None)
                 _fail(tx, operation, error)
 
             await self._database.write(fail)
@@ -251,6 +253,8 @@ class OperationExecutor:
             def succeed(tx: Transaction) -> None:
                 if step is lifecycle.CREATE and sandbox.config.snapshot_id:
                     inherit_sessions(tx, sandbox.id, sandbox.config.snapshot_id)
+                if step is lifecycle.CREATE:
+                    _finish_pull(tx, sandbox, boot)
                 if isinstance(operation.arguments, RollbackArguments):
                     inherit_sessions(tx, sandbox.id, operation.arguments.snapshot_id)
                 if step is lifecycle.RESUME:
@@ -303,7 +307,7 @@ class OperationExecutor:
             case lifecycle.CREATE:
                 if sandbox.config.snapshot_id:
                     await self._snapshot_executor.ready(sandbox.config.snapshot_id)
-                else:
+                elif not sandbox.config.image:
                     await self._explain_unknown_template(sandbox)
                 egress = await self._policies.egress_of(sandbox)
                 return await self._node.create(sandbox.id, sandbox.config, egress)
@@ -346,7 +350,11 @@ class OperationExecutor:
         if config.release or releases.is_reserved(config.template, built_in):
             return
         if not await self._database.read(releases.is_built_in, owner, config.template, built_in):
-            await self._database.read(releases.resolve, owner, config.template)
+            try:
+                await self._database.read(releases.resolve, owner, config.template)
+            except NotFoundError as error:
+                hint = f"for the image of that name, use --image {config.template}"
+                raise NotFoundError(f"{error.message}; {hint}", **error.details) from None
             raise NotFoundError("the template was not built yet", field="template")
 
     async def _bring_up(
@@ -368,6 +376,16 @@ def _fail(tx: Transaction, operation: Operation, error: SpaceboxError) -> Operat
     if not error.retryable:  # Another automatic wake would fail too.
         placements.change(tx, operation.sandbox_id, displaced=False)
     return outcomes.fail(tx, operation, error)
+
+
+def _finish_pull(tx: Transaction, sandbox: Sandbox, boot: BootInfo | None) -> None:
+    if (source := sandbox.config.image) and source.sealed_login:
+        config = replace(sandbox.config, image=replace(source, sealed_login=""))
+        sandboxes.set_config(tx, sandbox.id, config)
+    if boot and boot.image:
+        deletions.count_while_used(
+            tx, sandbox.organization_id, boot.template_digest, boot.image.size_bytes
+        )
 
 
 def _succeed_in_place(tx: Transaction, operation: Operation, result: dict[str, Any]) -> None:

@@ -41,10 +41,11 @@ from spacebox.model.records import Sandbox, Session, Template, TemplateRelease
 from spacebox.model.sandbox.commands import Command
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.lifetime import Clocks, Lifetime
-from spacebox.model.sandbox.spec import Metadata, Mount, SandboxConfig, Shape
+from spacebox.model.sandbox.spec import ImageSource, Metadata, Mount, SandboxConfig, Shape
 from spacebox.model.templates.builds import SERVICE_ID, TemplateReference
+from spacebox.model.templates.references import Login
 from spacebox.store.database import Database, Transaction
-from spacebox.store.queries import operations, sandboxes, sessions, snapshots, templates
+from spacebox.store.queries import accounts, operations, sandboxes, sessions, snapshots, templates
 from spacebox.util.vault import Vault
 
 
@@ -58,6 +59,8 @@ class CreateRequest:
     reuse: bool = False
     metadata: Metadata = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
+    # For the registry of the config's image.
+    login: Login | None = field(default=None, repr=False)
     # Dataset names, by mount path.
     datasets: dict[str, str] = field(default_factory=dict)
     network_policy: NetworkPolicy | None = None
@@ -158,6 +161,8 @@ class SandboxCreator:
         release: TemplateRelease | None = None
         if request.config.snapshot_id:
             request = await self._database.read(_inherit_from_snapshot, organization_id, request)
+        elif request.config.image:
+            request = await self._with_pull_details(organization_id, request, request.config.image)
         elif not releases.is_reserved(request.config.template, built_ins):
             # A create from an unknown template is accepted, and its operation then fails.
             found = await self._database.read(
@@ -180,6 +185,19 @@ class SandboxCreator:
             lifetime=lifetime,
             start_command=release.start_command if release else None,
         )
+
+    async def _with_pull_details(
+        self, organization_id: str, request: CreateRequest, image: ImageSource
+    ) -> CreateRequest:
+        limits = await self._database.read(accounts.limits, organization_id)
+        login = dict(zip(("username", "password"), request.login or (), strict=False))
+        image = replace(
+            image,
+            owner=organization_id,
+            quota_mib=limits.storage_mib,
+            sealed_login=self._vault.env.seal(login),
+        )
+        return replace(request, config=replace(request.config, image=image))
 
     async def _capacity_shortage(
         self, shape: Shape, *, others_waiting: bool

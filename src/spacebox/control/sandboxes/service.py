@@ -1,6 +1,7 @@
 """Reads sandboxes, and accepts requests to suspend, wake, stop, update or delete them."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +16,7 @@ from spacebox.control.sandboxes.activity import Activity
 from spacebox.model.errors import (
     FailedPreconditionError,
     NotFoundError,
+    SpaceboxError,
 )
 from spacebox.model.network.policy import NetworkPolicy
 from spacebox.model.network.traffic import Counters
@@ -42,6 +44,13 @@ class Sandboxes:
         if found := await self._database.read(sandbox_id_by_name, organization_id, name):
             return found
         raise NotFoundError("there is no such sandbox", resource="sandbox")
+
+    async def progress(self, organization_id: str, sandbox_id: str) -> str | None:
+        """Say how far the image has come that its create is waiting for."""
+        with suppress(SpaceboxError):
+            if (await self.get(organization_id, sandbox_id)).config.image:
+                return await self._node.progress(sandbox_id)
+        return None
 
     async def act(
         self,

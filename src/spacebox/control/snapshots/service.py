@@ -105,7 +105,11 @@ class Snapshots:
             policy = sandboxes.get_policy(tx, sandbox_id)
             # The children get `env` from the snapshot.
             config = replace(
-                parent.config, snapshot_id=snapshot_id, sealed_env="", datasets=parent.datasets
+                parent.config,
+                snapshot_id=snapshot_id,
+                image=None,
+                sealed_env="",
+                datasets=parent.datasets,
             )
             lifetime = replace(
                 parent.lifetime,

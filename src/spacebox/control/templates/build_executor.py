@@ -55,6 +55,7 @@ class BuildRequest:
     force: bool
     tags: list[str]
     logins: dict[str, tuple[str, str]] = field(repr=False)
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
 
 _REQUEST = TypeAdapter(BuildRequest)
@@ -186,6 +187,7 @@ class BuildExecutor:
             egress=egress,
             force=request.force,
             logins=request.logins,
+            secrets=request.secrets,
             quota_mib=await self._meter.quota_mib(owner),
         )
         seconds = self._settings.build_timeout_seconds
@@ -207,7 +209,8 @@ def _expect(tx: Transaction, build_id: str, organization_id: str, digest: str) -
 
 
 def _succeed(tx: Transaction, build: Build, request: BuildRequest, release: Release) -> None:
-    if not builds.finish(tx, build.id, "succeeded", digest=release.digest):
+    warning = release.warning and storable(release.warning)
+    if not builds.finish(tx, build.id, "succeeded", digest=release.digest, warning=warning):
         return
     credentials.release(tx, request.network_policy.reference_ids)
     now, start, owner = time.time(), release.start_command, request.organization_id
@@ -224,6 +227,7 @@ def _succeed(tx: Transaction, build: Build, request: BuildRequest, release: Rele
             built_at=now,
             tags=request.tags,
             size_bytes=release.size_bytes,
+            warning=warning,
         ),
     )
     [template] = templates.find(tx, id=build.template_id)

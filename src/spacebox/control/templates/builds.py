@@ -1,8 +1,8 @@
 """Accepts builds, and shows an organization how each is going."""
 
 import time
-from collections.abc import AsyncIterable, AsyncIterator
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterable, AsyncIterator, Collection
+from dataclasses import dataclass, field
 from functools import partial
 
 import attrs
@@ -13,14 +13,18 @@ from spacebox.control.accounts.audit import policy_summary
 from spacebox.control.accounts.storage_meter import StorageMeter
 from spacebox.control.network.policies import Policies
 from spacebox.control.operations.notifier import Notifier
+from spacebox.control.ownership import owned_snapshot
 from spacebox.control.sandboxes import shapes
 from spacebox.control.templates import releases
 from spacebox.control.templates.build_executor import BUILDS, BuildExecutor, BuildRequest
+from spacebox.control.templates.pinning import Pinner
 from spacebox.model.errors import (
+    BuildError,
     FailedPreconditionError,
-    InvalidRequestError,
     NotFoundError,
+    OutageError,
     RateLimitedError,
+    SpaceboxError,
 )
 from spacebox.model.ids import new_id
 from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
@@ -29,8 +33,9 @@ from spacebox.model.operations import IdempotencyKey
 from spacebox.model.records import Build, BuildLogEntry, TemplateRelease
 from spacebox.model.sandbox.spec import MIB, Shape
 from spacebox.model.templates import references
-from spacebox.model.templates.builds import LATEST, TemplateReference
-from spacebox.model.templates.recipe import BuildConfig, FromTemplate, Origin, Recipe
+from spacebox.model.templates.builds import LATEST, BaseConfig
+from spacebox.model.templates.recipe import BuildConfig, FromImage, Origin, Recipe
+from spacebox.model.templates.references import ImagePull, Login
 from spacebox.store.database import Database, Transaction, after_commit
 from spacebox.store.queries import audit, builds, idempotency, templates
 
@@ -48,6 +53,8 @@ class NewBuild:
     resources: dict[str, int]
     logins: dict[str, tuple[str, str]]
     id: str | None = None
+    # For secret mounts, in base64 by id.
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
 
 @attrs.frozen(kw_only=True)
@@ -74,7 +81,11 @@ class Builds:
         self, organization_id: str, name: str, new: NewBuild, request_key: IdempotencyKey | None
     ) -> Build:
         build_shape = self._build_shape(new.recipe)
-        shape = shapes.resolve_shape(new.resources, self._settings)
+        default_shape = None
+        if source := new.recipe.origin.from_snapshot:
+            snapshot = await self._database.read(owned_snapshot, organization_id, source.id)
+            default_shape = snapshot.shape
+        shape = shapes.resolve_shape(new.resources, self._settings, default_shape)
         for digest in new.recipe.blobs:
             if not await self.has_blob(organization_id, digest):
                 raise FailedPreconditionError(f"the blob {digest} was not uploaded", field="recipe")
@@ -93,7 +104,8 @@ class Builds:
             stored = template.network_policy
             policy = new.network_policy or (NetworkPolicy(**stored) if stored else DENY_ALL)
             policy = self._policies.validate(tx, organization_id, policy)
-            recipe = self._pinned(tx, organization_id, name, new)
+            pinner = Pinner(tx, organization_id, self._built_in, name, new.tags or [LATEST])
+            recipe = pinner.recipe(new.recipe)
             request = BuildRequest(
                 organization_id=organization_id,
                 recipe=recipe,
@@ -103,11 +115,11 @@ class Builds:
                 force=new.force,
                 tags=new.tags or [LATEST],
                 logins=new.logins,
+                secrets=new.secrets,
             )
-            origins = (stage.origin.from_template for stage in recipe.all_stages)
             build = Build(new.id or new_id("build"), template.id, "queued", time.time())
             sealed = self._build_executor.seal(request, build.id)
-            builds.insert(tx, build, sealed, [each.base for each in origins if each])
+            builds.insert(tx, build, sealed, recipe.stored_origins)
             idempotency.record(tx, None if earlier else request_key, build.id)
             audit.record(
                 tx,
@@ -121,6 +133,35 @@ class Builds:
             return build
 
         return await self._database.write(accept)
+
+    async def inspect_base(
+        self,
+        organization_id: str,
+        name: str,
+        tags: list[str],
+        reference: str | None,
+        logins: dict[str, Login],
+    ) -> BaseConfig:
+        """Describe what `FROM reference` would mean in a build of `name` with these tags."""
+
+        def pin(tx: Transaction, reference: str) -> Origin:
+            pinner = Pinner(tx, organization_id, self._built_in, name, tags or [LATEST])
+            return pinner.origin(Origin(from_any=FromImage(reference=reference)), "FROM")
+
+        builder = self._node.builder
+        if reference is None:
+            return await builder.inspect(organization_id, None)
+        if template := (await self._database.read(pin, reference)).from_template:
+            return await builder.inspect(organization_id, template.base)
+        image = references.parse(reference)
+        pull = ImagePull(organization_id, str(image), logins.get(image.registry))
+        try:
+            return await builder.inspect(organization_id, pull)
+        except OutageError:
+            raise
+        except SpaceboxError as error:
+            # As it would fail the build. A client must not take it for a fault of ours, and retry.
+            raise BuildError(error.message) from None
 
     async def get(self, organization_id: str, name: str, build_id: str, wait: float = 0) -> Build:
         def read(tx: Transaction) -> Build:
@@ -170,38 +211,6 @@ class Builds:
         given = {name: value for name, value in asked.items() if value}
         return shapes.resolve_shape(given, settings, default, "recipe.build_config")
 
-    def _pinned(self, tx: Transaction, organization_id: str, name: str, new: NewBuild) -> Recipe:
-        """Resolve the recipe's tags now, so that one that moves while it waits changes nothing."""
-        recipe, built_in = new.recipe, self._node.info.built_in_templates
-
-        def pin(origin: Origin, label: str | None) -> Origin:
-            if either := origin.from_any:
-                wanted = TemplateReference.parse(either.reference)
-                # A template `node` that is FROM node means the image, at its second build too.
-                replaced = wanted.name == name and wanted.tag in (new.tags or [LATEST])
-                is_template = wanted.name in built_in or (
-                    not replaced and releases.find(tx, organization_id, either.reference)
-                )
-                base = FromTemplate(base=either.reference)
-                origin = Origin(from_template=base) if is_template else Origin(from_image=either)
-            if origin.from_image:
-                try:
-                    references.parse(origin.from_image.reference)
-                except InvalidRequestError as error:
-                    message = f"{label or 'origin'}: {error.message}"
-                    raise InvalidRequestError(message, field="recipe.origin") from None
-            if origin.from_template is None:
-                return origin
-            wanted = TemplateReference.parse(text := origin.from_template.base)
-            if wanted.name not in built_in:
-                digest = releases.resolve(tx, organization_id, text)[1].digest
-                return Origin(from_template=FromTemplate(base=digest))
-            if replace(wanted, name="") != TemplateReference(""):
-                message = f"{wanted.name} is built in, and has just one release: name it alone"
-                raise FailedPreconditionError(message, reason="template_release_not_found")
-            return Origin(from_template=FromTemplate(base=wanted.name))
-
-        stages = [s.model_copy(update={"origin": pin(s.origin, s.label)}) for s in recipe.stages]
-        return recipe.model_copy(
-            update={"origin": pin(recipe.origin, recipe.label), "stages": stages}
-        )
+    @property
+    def _built_in(self) -> Collection[str]:
+        return self._node.info.built_in_templates

@@ -8,8 +8,7 @@ from .. import users
 from ..loop import Loop, Work
 from ..platform import Root
 from ..requests import Header, IdempotencyCache, Request, RequestError
-from . import archives, build_copy, operations
-from .build_layers import LayerTracker
+from . import archives, operations
 from .transfers import FileDownload, Transfer, open_upload, sync_parent
 
 MAX_TRANSFERS = 256
@@ -18,12 +17,14 @@ Handler = Callable[[Request], None]
 
 
 class FileHandlers:
-    def __init__(self, loop: Loop, root: Root) -> None:
+    def __init__(
+        self, loop: Loop, root: Root, open_for_build: Callable[[str, Header], Transfer]
+    ) -> None:
         self._loop = loop
         self._scratch = root.scratch
         os.fchmod(root.scratch, 0o733)  # Any user may stage uploads here. No path leads to it.
         self._idempotency = IdempotencyCache()
-        self._layers = LayerTracker(root.upper_directory)
+        self._open_for_build = open_for_build
         # The host picks the names, so it can close a transfer even if it missed the reply.
         self._transfers: dict[str, tuple[users.User, Transfer | None]] = {}
 
@@ -45,10 +46,6 @@ class FileHandlers:
             "write": partial(self._on_transfer, _write),
             "commit": idempotent(partial(self._on_transfer, _commit), replay=True),
             "close": self._close,
-            "mark": lambda request: self._loop.run_in_thread(request, self._layers.mark),
-            "match": lambda request: self._loop.run_in_thread(
-                request, partial(build_copy.match, request.args)
-            ),
         }
 
     def close_transfers(self) -> None:
@@ -87,13 +84,8 @@ class FileHandlers:
         self._as_user(user, request, open_transfer)
 
     def _transfer_for(self, path: str, args: Header) -> Transfer:
-        match args.get("build"):
-            case "layer":
-                return archives.TarDownload(self._layers.pack)
-            case "gather":
-                return archives.TarDownload(partial(build_copy.gather, args["sources"]))
-            case "place":
-                return build_copy.open_placement(path, args)
+        if args.get("build"):
+            return self._open_for_build(path, args)
         if args["tar"]:
             opener = archives.upload_directory if args["upload"] else archives.download_directory
             return opener(path)

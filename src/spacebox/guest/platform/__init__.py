@@ -21,6 +21,9 @@ class Root(Protocol):
 
     def mount_dataset(self, drive: str, path: str) -> None: ...
 
+    def plain_directories(self) -> dict[str, str]:
+        """Map each directory that bypasses the overlay to a path that leads to its files."""
+
     def add_sandbox_mounts(self) -> None:
         """Add the mounts that a sandbox has. They would be in the way of a build's steps."""
 

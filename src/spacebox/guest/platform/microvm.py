@@ -8,15 +8,15 @@ import struct
 import time
 from contextlib import suppress
 
-from ..linux import mount
+from ..linux import IFF_UP, SIOCSIFFLAGS, bring_up_loopback, mount
 from ..loop import Loop
 from . import Network, OnConnect, Platform, kernel
 from .cgroups import Cgroups
 from .kernel import setting
 from .overlay_root import OverlayRoot
 
-_SIOCADDRT, _SIOCSIFFLAGS, _SIOCSIFADDR, _SIOCSIFNETMASK = 0x890B, 0x8914, 0x8916, 0x891C
-_IFF_UP, _RTF_UP_GATEWAY = 1, 3
+_SIOCADDRT, _SIOCSIFADDR, _SIOCSIFNETMASK = 0x890B, 0x8916, 0x891C
+_RTF_UP_GATEWAY = 3
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x4008_5203, 0x5207
 
 
@@ -67,18 +67,18 @@ class _SerialPort:
 class _KernelIdentity:
     def set_up_network(self) -> Network | None:
         network = setting("network")  # "ADDRESS,NETMASK,GATEWAY" or "none"
+        bring_up_loopback()
+        if network == "none":
+            return None
+        address, netmask, gateway = network.split(",")
         with socket.socket() as any_socket:
-            fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
-            if network == "none":
-                return None
-            address, netmask, gateway = network.split(",")
             # With no IPv6 address, a program falls back to IPv4 at once.
             with suppress(OSError), open("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "w") as file:
                 file.write("1")
             for call, value in (
                 (_SIOCSIFADDR, _sockaddr(address)),
                 (_SIOCSIFNETMASK, _sockaddr(netmask)),
-                (_SIOCSIFFLAGS, struct.pack("H", _IFF_UP)),
+                (SIOCSIFFLAGS, struct.pack("H", IFF_UP)),
             ):
                 fcntl.ioctl(any_socket, call, struct.pack("16s24s", b"eth0", value))
             anywhere, via = _sockaddr("0.0.0.0"), _sockaddr(gateway)

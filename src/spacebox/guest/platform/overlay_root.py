@@ -41,6 +41,10 @@ class OverlayRoot:
     def mount_dataset(self, drive: str, path: str) -> None:
         mount(setting(drive), path, "squashfs", MS_RDONLY | MS_NOSUID | MS_NODEV)
 
+    def plain_directories(self) -> dict[str, str]:
+        sources = {path: self._plain_source(path) for path in _PLAIN_DIRECTORIES}
+        return {path: source for path, source in sources.items() if os.path.isdir(source)}
+
     def add_sandbox_mounts(self) -> None:
         # A full disk or an odd image must not keep the sandbox from starting.
         with suppress(OSError):
@@ -49,9 +53,11 @@ class OverlayRoot:
             with suppress(OSError):
                 self._mount_plain(path, mode)
 
+    def _plain_source(self, path: str) -> str:
+        return f"{self._disk}/plain/{os.path.basename(path)}"
+
     def _mount_plain(self, path: str, mode: int) -> None:
-        source = f"{self._disk}/plain/{os.path.basename(path)}"
-        if not os.path.isdir(source):
+        if not os.path.isdir(source := self._plain_source(path)):
             if os.path.exists(path) and os.listdir(path):
                 return  # A mount would hide what the image or the user has put there.
             os.makedirs(source)

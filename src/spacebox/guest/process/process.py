@@ -92,6 +92,7 @@ class Process:
             "last_seq": self.spool.last_seq,
             "exit": self.exit,
             "seconds": self._limiter.seconds(),
+            "busy": self.is_service and not self._reaped and not self.group.is_asleep(),
         }
 
     @property

@@ -51,7 +51,7 @@ def missing_to_build() -> list[str]:
 
 def missing_for_templates() -> list[str]:
     """List the packages that are missing for making templates from container images."""
-    needs = {"mksquashfs": "squashfs-tools", "sqfs2tar": "squashfs-tools-ng", "skopeo": "skopeo"}
+    needs = {"mksquashfs": "squashfs-tools", "sqfs2tar": "squashfs-tools-ng"}
     return _missing(needs)
 
 

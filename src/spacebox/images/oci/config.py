@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from spacebox.model.errors import InvalidRequestError
+from spacebox.model.sandbox.command_limits import MAX_COMMAND_BYTES
 
 _MAX_TEXT_BYTES = 4096
-_MAX_LIST_BYTES = 128 * 1024
-_MAX_ITEMS = 1024
+_MAX_LIST_BYTES = MAX_COMMAND_BYTES
+_MAX_ITEMS = 16384
+_LISTS = ("Shell", "Entrypoint", "OnBuild")
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,8 @@ class ImageConfig:
     env: dict[str, str]
     workdir: str
     shell: list[str] | None
+    entrypoint: list[str] | None = None
+    onbuild: list[str] | None = None
 
     @classmethod
     def parse(cls, section: object) -> Self:
@@ -26,15 +30,18 @@ class ImageConfig:
         env = {}
         for item in _texts(section, "Env"):
             name, equals, value = item.partition("=")
-            if not name or not equals:
+            if not name:
                 raise _invalid("Env", f"has {item[:100]!r}, which is not NAME=VALUE")
-            env[name] = value
+            if equals:  # As in Docker, a name alone leaves the variable unset.
+                env[name] = value
         user, workdir = (_text(section.get(k), k, _MAX_TEXT_BYTES) for k in ("User", "WorkingDir"))
-        return cls(user=user, env=env, workdir=workdir, shell=_texts(section, "Shell") or None)
+        shell, entrypoint, onbuild = (_texts(section, key) or None for key in _LISTS)
+        return cls(user, env, workdir, shell, entrypoint, onbuild)
 
     def section(self) -> dict[str, Any]:
         env = [f"{name}={value}" for name, value in self.env.items()]
-        return {"User": self.user, "Env": env, "WorkingDir": self.workdir, "Shell": self.shell}
+        lists = dict(zip(_LISTS, (self.shell, self.entrypoint, self.onbuild), strict=True))
+        return {"User": self.user, "Env": env, "WorkingDir": self.workdir, **lists}
 
 
 def _texts(section: dict[str, object], key: str) -> list[str]:

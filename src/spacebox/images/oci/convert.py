@@ -79,7 +79,7 @@ class Converter:
     async def from_download(
         self, directory: Path, digest: str, work: Path, target: Path
     ) -> ImageConfig:
-        """`directory` is what `skopeo copy` wrote for the manifest with this digest."""
+        """`directory` has the manifest with this digest, and all that it lists."""
         with os.scandir(directory) as found:
             inputs = {e.name: Path(e) for e in found if e.is_file(follow_symlinks=False)}
         job = self._job("download", digest=digest)

@@ -63,8 +63,8 @@ def in_archive(archive: Archive, architecture: str) -> Image:
 
 
 def in_download(open_file: Open, digest: str, architecture: str) -> Image:
-    """Read an image in the layout of skopeo's `dir` transport."""
-    manifest = Manifest.parse(_read(open_file, "manifest.json", digest))
+    """Read an image whose files are each named by the hex digits of their digest."""
+    manifest = Manifest.parse(_read(open_file, digest.partition(":")[2], digest))
     stored = _image_files(manifest, lambda each: each.partition(":")[2])
     return _image(open_file, stored, architecture)
 

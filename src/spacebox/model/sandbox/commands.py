@@ -70,6 +70,8 @@ class ProcessStatus:
     # Its whole output, if it exited while `start` was still waiting.
     output: "Output | None" = None
     last_seq: int = 0
+    # Of a template's start command only: whether a thread of it runs, or waits for the disk.
+    busy: bool = False
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,26 @@ class Ingress:
     host_mask: str | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class ImageSource:
+    """A sandbox's `template` names an image in a registry, which its node must pull."""
+
+    always_check: bool = False
+    # Control resolves these. It drops the login once the create has ended.
+    owner: str = ""
+    quota_mib: int | None = None
+    sealed_login: str = ""
+
+
+@dataclass(frozen=True)
+class PulledImage:
+    # The digest that the registry gave for the reference.
+    digest: str
+    size_bytes: int
+    # Why the registry could not confirm that digest, if a cached image stood in.
+    warning: str | None = None
+
+
 _UNRESOLVED_SHAPE = Shape(vcpu=0, memory_mib=0, disk_mib=0)
 
 
@@ -52,6 +72,7 @@ class SandboxConfig:
     """
 
     template: str
+    image: ImageSource | None = None
     # To start from, in place of the template.
     snapshot_id: str | None = None
     # The parts of the shape that were asked for.
@@ -80,6 +101,7 @@ class BootInfo:
     datasets: tuple[Mount, ...] = ()
     # The guest's `uname -r`. The first release did not record it.
     kernel: str | None = None
+    image: PulledImage | None = None
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,16 @@ LATEST = "latest"
 SERVICE_ID = "proc_00000000-0000-0000-0000-000000000000"
 # The prefix of datasets' keys. Datasets are stored beside releases.
 DATASET = "dataset:"
+# The prefix of the keys of the images that a node has pulled.
+PULLED = "pulled:"
 
 # Called with a release's digest before it is stored, so that every stored release has a record.
 Announce = Callable[[str], Awaitable[None]]
 
 
 def is_stored(key: str) -> bool:
-    """Whether it is a release's digest or a dataset's key, rather than a built-in name."""
-    return key.startswith(("sha256:", DATASET))
+    """Whether it names an organization's release, dataset or image, not a built-in template."""
+    return key.startswith(("sha256:", DATASET, PULLED))
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class TemplateReference:
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        if "/" in text:  # It is an image, and so matches no template.
+            return cls(text)
         tagged, _, digest = text.partition("@")
         name, _, tag = tagged.partition(":")
         return cls(name, tag or LATEST, digest)
@@ -56,6 +60,27 @@ class BuildSpec:
     logins: dict[str, tuple[str, str]] = field(default_factory=dict, repr=False)
     # The owner's storage quota. No unpacked image may be larger.
     quota_mib: int | None = None
+    # For secret mounts, in base64 by id.
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class BaseConfig:
+    """What a Dockerfile's meaning depends on, of the server and of what a stage starts from."""
+
+    # As in linux/amd64.
+    platform: str
+    env: dict[str, str] = field(default_factory=dict)
+    shell: list[str] | None = None
+    # The instructions that ONBUILD has left for a child.
+    onbuild: list[str] = field(default_factory=list)
+
+
+def platform_variables(platform: str) -> dict[str, str]:
+    """Return TARGETARCH and its kin. A template is always built on the platform that it is for."""
+    system, _, architecture = platform.partition("/")
+    parts = {"PLATFORM": platform, "OS": system, "ARCH": architecture, "VARIANT": ""}
+    return {side + name: value for side in ("TARGET", "BUILD") for name, value in parts.items()}
 
 
 @dataclass(frozen=True)
@@ -72,3 +97,5 @@ class Release:
     built_at: float
     start_command: list[str] | None
     base_snapshots: dict[str, Shape]
+    # Only a build reports this: why its start command is not running.
+    warning: str | None = None

@@ -1,7 +1,7 @@
 """Parses the name of an image in a registry, as Docker does."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.network import hostnames
@@ -30,6 +30,23 @@ class ImageReference:
         tag = f":{self.tag}" if self.tag else ""
         digest = f"@{self.digest}" if self.digest else ""
         return f"{self.registry}/{self.repository}{tag}{digest}"
+
+
+# A username and a password.
+Login = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class ImagePull:
+    """An organization's request for an image."""
+
+    owner: str
+    reference: str
+    login: Login | None = field(default=None, repr=False)
+    # Ask the registry even if it was asked just now, or the reference has a digest.
+    always_check: bool = False
+    # The owner's storage quota. No unpacked image may be larger.
+    quota_mib: int | None = None
 
 
 def parse(text: str) -> ImageReference:

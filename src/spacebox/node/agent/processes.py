@@ -60,6 +60,7 @@ class _Status(Reply):
     last_seq: _Seq
     exit: _Exit | None
     whole: bool = False
+    busy: bool = False
     # Since it started. The first release's agent does not say.
     seconds: _Seconds = 0
 
@@ -98,6 +99,7 @@ def _status(reply: _Status) -> ProcessStatus:
         exit=_exit(reply.exit),
         output=None,
         last_seq=reply.last_seq,
+        busy=reply.busy,
     )
 
 

@@ -1,12 +1,10 @@
 """The Builder protocol, for the host that we run on."""
 
 import asyncio
-import hashlib
-import tempfile
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -15,28 +13,33 @@ from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
 from spacebox.host import files
 from spacebox.host.artifact_cache import ArtifactCache
-from spacebox.host.disk import space
-from spacebox.host.isolation.jail import Jail
 from spacebox.images import cache
 from spacebox.images.oci.convert import Converter
-from spacebox.images.templates import IMAGE, Config, Manifest
+from spacebox.images.templates import BUILT_IN_ENV, IMAGE, Config, Manifest
 from spacebox.model.errors import InvalidRequestError, QuotaExceededError
 from spacebox.model.sandbox.spec import MIB
-from spacebox.model.templates.builds import Announce, BuildSpec, Release, is_stored
+from spacebox.model.templates.builds import Announce, BaseConfig, BuildSpec, Release, is_stored
+from spacebox.model.templates.references import ImagePull
+from spacebox.node import work_directories
 from spacebox.node.builds import stages
 from spacebox.node.builds.origins import Origins
-from spacebox.node.builds.pulls import Puller
 from spacebox.node.builds.workspace import Workspace
 from spacebox.node.host_assets import HostAssets
 from spacebox.node.network.manager import Network
 from spacebox.node.network.trust import Roots
+from spacebox.node.pulls.puller import Puller
 from spacebox.node.storage import datasets
-from spacebox.runtime import drivers
 
 
 class LocalBuilder:
     def __init__(
-        self, paths: Paths, host: HostAssets, settings: Settings, network: Network, roots: Roots
+        self,
+        paths: Paths,
+        host: HostAssets,
+        settings: Settings,
+        network: Network,
+        roots: Roots,
+        puller: Puller,
     ) -> None:
         self._paths = paths
         self._host = host
@@ -44,6 +47,7 @@ class LocalBuilder:
         self._network = network
         self._releases = ArtifactCache(paths.templates)
         self._roots = roots
+        self._puller = puller
         # By build, the releases that control may not know of yet.
         self._made: dict[str, str] = {}
 
@@ -72,9 +76,8 @@ class LocalBuilder:
             )
             for digest in spec.recipe.blobs:
                 await workspace.blob(digest)
-            upstream = self._roots.upstream
-            puller = Puller(workspace.converter, self._network, self._settings, upstream)
-            root, config = await stages.build(workspace, Origins(workspace, puller))
+            origins = Origins(workspace, self._puller, self._paths.snapshots)
+            root, config = await stages.build(workspace, origins)
             if config.service:
                 _check_base_fits(spec)
             workspace.say("==> writing the image")
@@ -91,10 +94,24 @@ class LocalBuilder:
             await self._host.built_ins.ensure_image(digest)
             if spec.force:
                 await self._host.bases.discard(digest, spec.shape)
-            await self._host.bases.ensure(digest, spec.shape)
+            if warning := await self._host.bases.ensure(digest, spec.shape):
+                workspace.say(f"warning: {warning}")
         release = await self.describe(digest)
         assert release
-        return release
+        return replace(release, warning=warning)
+
+    async def inspect(self, owner: str, base: str | ImagePull | None) -> BaseConfig:
+        platform = f"linux/{self._host.arch.debian}"
+        if base is None:
+            return BaseConfig(platform)
+        if isinstance(base, ImagePull):
+            config = await self._puller.config(base)
+        elif is_stored(base):
+            await self._host.built_ins.ensure_image(base)
+            config = self._host.assets.manifest(base)
+        else:  # It may not have been built yet.
+            return BaseConfig(platform, BUILT_IN_ENV)
+        return BaseConfig(platform, config.env, config.shell, config.onbuild or [])
 
     async def put_dataset(self, key: str, tar: AsyncIterable[bytes], quota_mib: int | None) -> int:
         async with self._temporary_directory("the dataset") as directory:
@@ -169,13 +186,13 @@ class LocalBuilder:
         return await asyncio.to_thread(cache.own_bytes, [directory, *building])
 
     async def clear_cache(self, owner: str) -> int:
-        return await asyncio.to_thread(
-            cache.trim, [self.cache_of(owner).directory], 0, at_once=True
-        )
+        directory = self.cache_of(owner).directory
+        steps = await asyncio.to_thread(cache.trim, [directory], 0, at_once=True)
+        return steps + await asyncio.to_thread(self._puller.cache.clear, owner)
 
     def cache_of(self, owner: str) -> cache.Cache:
-        name = hashlib.sha256(owner.encode()).hexdigest()[:32]
-        return cache.Cache(self._paths.build_cache / name, self._settings.max_image_mib)
+        directory = self._paths.build_cache / cache.owner_folder(owner)
+        return cache.Cache(directory, self._settings.max_image_mib)
 
     def _converter(self, quota_mib: int | None) -> Converter:
         return Converter(self._host.jailer, self._host.arch, self._settings, quota_mib)
@@ -193,24 +210,12 @@ class LocalBuilder:
     async def _temporary_directory(
         self, purpose: str, prefix: str | None = None
     ) -> AsyncIterator[Path]:
-        space.check_usable(self._paths.builds)
-        self._paths.builds.mkdir(mode=0o700, exist_ok=True)
-        directory = Path(tempfile.mkdtemp(prefix=prefix, dir=self._paths.builds))
         try:
-            async with space.watched(directory, purpose):
+            async with work_directories.temporary(self._paths, purpose, prefix) as directory:
                 yield directory
         finally:
-            await sweep(directory)
             caches = list(self._paths.build_cache.glob("*"))
             await asyncio.to_thread(cache.trim, caches, self._settings.build_cache_mib * MIB)
-
-
-async def sweep(directory: Path) -> None:
-    """End every guest and helper program under `directory`, and delete it."""
-    for place in (directory, *directory.rglob("*/")):
-        if place.is_dir() and not await drivers.destroy(place) and (helper := Jail.find(place)):
-            await helper.destroy()
-    await asyncio.to_thread(files.remove_tree, directory)
 
 
 def _check_base_fits(spec: BuildSpec) -> None:

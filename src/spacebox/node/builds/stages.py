@@ -6,12 +6,13 @@ from contextlib import AsyncExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from spacebox.images.actions import Action, Gather, Place, Run, places_in
 from spacebox.images.cache import Note, key_of
-from spacebox.images.plan import Gather, Place, Plan, Planner
+from spacebox.images.plan import Plan, Planner
 from spacebox.images.templates import Config
 from spacebox.model.errors import BuildError, SpaceboxError
-from spacebox.model.sandbox.commands import Command
 from spacebox.node.builds.guest import BuildGuest, booted
+from spacebox.node.builds.mounts import StepMounts
 from spacebox.node.builds.origins import Origins
 from spacebox.node.builds.workspace import Root, Workspace
 
@@ -35,10 +36,11 @@ async def build(workspace: Workspace, origins: Origins) -> tuple[Root, Config]:
         plans.append(await asyncio.to_thread(planner.plan, stage.steps))
 
     wanted = {
-        action.gather: label
+        place.gather: label
         for plan in plans
         for label, action in plan.actions
-        if isinstance(action, Place) and action.gather
+        for place in places_in(action)
+        if place.gather
     }
     ends: list[Root] = []
     gathered: dict[Gather, Note] = {}
@@ -48,6 +50,8 @@ async def build(workspace: Workspace, origins: Origins) -> tuple[Root, Config]:
             for label, action in plan.actions:
                 with _during(label):
                     await run.perform(label, _with_content(action, gathered))
+            with _during("saving the cache mounts"):
+                await run.save_caches()
             for gather in (each for each in wanted if each.stage == index):
                 with _during(wanted[gather]):
                     gathered[gather] = await run.gather(gather)
@@ -63,26 +67,45 @@ class _Stage:
         self._workspace = workspace
         self._stack = stack
         self._guest: BuildGuest | None = None
+        self._mounts = StepMounts(workspace)
 
-    async def perform(self, label: str, action: Command | Place) -> None:
+    async def perform(self, label: str, action: Action) -> None:
         workspace, key = self._workspace, key_of("step", self.root.key, asdict(action))
-        note = None if self._guest else await workspace.recall(key)
+        must_run = self._guest or (isinstance(action, Run) and not action.cacheable)
+        note = None if must_run else await workspace.recall(key)
         workspace.say(f"==> {label}" + (" (cached)" if note else ""))
         if note is None:
             guest = await self._booted()
-            await (guest.run(action) if isinstance(action, Command) else guest.place(action))
+            if isinstance(action, Run):
+                await self._run(guest, action)
+            else:
+                await guest.place(action)
             note = workspace.cache.remember(
                 key, await workspace.cache.receive(guest.layer(), workspace.directory)
             )
         self.root = self.root.under(workspace.file(note))
 
     async def gather(self, gather: Gather) -> Note:
-        workspace, key = self._workspace, key_of("gather", self.root.key, gather.sources)
+        workspace = self._workspace
+        key = key_of("gather", self.root.key, gather.sources, gather.parents, gather.exclude)
         if note := await workspace.recall(key):
             return note
-        single_file, archive = await (await self._booted()).gather(gather.sources)
+        single_file, archive = await (await self._booted()).gather(gather)
         digest = await workspace.cache.receive(archive, workspace.directory)
         return workspace.cache.remember(key, digest, single_file=single_file)
+
+    async def save_caches(self) -> None:
+        if self._guest:
+            await self._mounts.save_caches(self._guest)
+
+    async def _run(self, guest: BuildGuest, run: Run) -> None:
+        secret_env = await self._mounts.attach(guest, run.mounts)
+        command = replace(run.command, env=run.command.env | secret_env)
+        failure = await guest.run(command, offline=run.offline)
+        await self._mounts.detach(guest)
+        if failure:
+            await self.save_caches()  # The next attempt need not download it all again.
+            raise BuildError(failure)
 
     async def _booted(self) -> BuildGuest:
         if self._guest is None:
@@ -94,11 +117,19 @@ class _Stage:
         return self._guest
 
 
-def _with_content(action: Command | Place, gathered: dict[Gather, Note]) -> Command | Place:
-    if isinstance(action, Place) and action.gather:
-        note = gathered[action.gather]
-        return replace(action, gather=None, archive=note["digest"], single_file=note["single_file"])
-    return action
+def _with_content(action: Action, gathered: dict[Gather, Note]) -> Action:
+    """Replace the paths of earlier stages with the archives that were made of them."""
+
+    def filled(place: Place) -> Place:
+        if place.gather is None:
+            return place
+        note = gathered[place.gather]
+        return replace(place, gather=None, archive=note["digest"], single_file=note["single_file"])
+
+    if isinstance(action, Place):
+        return filled(action)
+    mounts = (replace(m, content=filled(m.content)) if m.content else m for m in action.mounts)
+    return replace(action, mounts=tuple(mounts))
 
 
 @contextmanager

@@ -13,7 +13,8 @@ from spacebox.config.paths import Paths
 from spacebox.host import files
 from spacebox.model.cluster import TEMPLATES, UPLOADS
 from spacebox.model.errors import NotFoundError
-from spacebox.model.templates.builds import Announcement, BuildSpec, Release
+from spacebox.model.templates.builds import Announcement, BaseConfig, BuildSpec, Release
+from spacebox.model.templates.references import ImagePull
 from spacebox.node.cluster.storage_cache import StorageCache
 from spacebox.node.local import LocalNode
 
@@ -33,6 +34,10 @@ class SharedBuilder:
 
     async def ensure(self, name: str) -> None:
         await self.node.builder.ensure(name)
+
+    async def inspect(self, owner: str, base: str | ImagePull | None) -> BaseConfig:
+        async with self.cache.fetched(_as_release(base) if isinstance(base, str) else None):
+            return await self.node.builder.inspect(owner, base)
 
     async def cache_bytes(self, owner: str) -> int:
         return await self.node.builder.cache_bytes(owner)
@@ -84,6 +89,8 @@ class SharedBuilder:
             for stage in spec.recipe.all_stages:
                 if origin := stage.origin.from_template:
                     await stack.enter_async_context(self.cache.fetched(_as_release(origin.base)))
+                if snapshot := stage.origin.from_snapshot:
+                    await stack.enter_async_context(self.cache.fetched(snapshot.id))
             for digest in spec.recipe.blobs:
                 await self._fetch_blob(spec.owner, digest)
             stack.callback(self.node.builder.disown, spec.id)

@@ -30,7 +30,7 @@ class RpcHandlers:
         self.has_policies = asyncio.Event()
         self.pools, self.activity, self.usage = node.pools, node.activity, node.usage
         self.egress_events, self.contacts = node.egress_events, node.contacts
-        self.readings = node.readings
+        self.readings, self.progress = node.readings, node.progress
         self.set_network, self.build = serializer.set_network, builder.build
 
     @property

@@ -67,7 +67,7 @@ class Damage:
 
 def rebuildable_folders(paths: Paths) -> list[Path]:
     caches = [root / name for root in (paths.home, paths.cache) for name in _CACHE_FOLDERS]
-    return _inside(*caches, paths.build_cache)
+    return _inside(*caches, paths.build_cache, paths.pulled_images)
 
 
 def all_folders(paths: Paths) -> list[Path]:

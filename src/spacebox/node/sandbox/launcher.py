@@ -26,7 +26,7 @@ from spacebox.model.errors import (
     UnavailableError,
 )
 from spacebox.model.sandbox.lifecycle import not_running
-from spacebox.model.sandbox.spec import BootInfo, BootMode, SandboxConfig
+from spacebox.model.sandbox.spec import BootInfo, BootMode, PulledImage, SandboxConfig
 from spacebox.model.templates.builds import LATEST, TemplateReference
 from spacebox.model.templates.built_in import canonical
 from spacebox.node.agent import connect
@@ -63,10 +63,13 @@ class Launcher:
     _roots: trust.Roots
     _vault: EnvVault
 
-    async def create(self, directory: Path, config: SandboxConfig) -> HostedSandbox:
-        """Make a running sandbox from a template."""
+    async def create(
+        self, directory: Path, config: SandboxConfig, pulled: tuple[str, PulledImage] | None = None
+    ) -> HostedSandbox:
+        """Make a running sandbox from a template, or from the image that was `pulled` for it."""
         with self._launching(hardware_only=config.hardware_only):
-            template, manifest, checksums = await self._resolve(config)
+            key, image = pulled or (config.release, None)
+            template, manifest, checksums = await self._resolve(config, key)
             mounts, began = config.datasets, time.monotonic()
             spec = drives.instance_spec(directory, config.shape, datasets=bool(mounts))
             has_bases = self._host.runtime.capabilities.base_snapshots
@@ -91,7 +94,7 @@ class Launcher:
                 service=manifest.service,
                 interpreter=manifest.interpreter,
                 hardware_only=config.hardware_only,
-                boot=self._boot_info(instance, mode, manifest.digest, mounts),
+                boot=self._boot_info(instance, mode, manifest.digest, mounts, image),
                 compatibility=self._host.runtime.compatibility,
                 checksums=checksums,
             )
@@ -133,8 +136,9 @@ class Launcher:
             # It must boot even if its guest has spoilt a mount point since the first time.
             agent = await self._set_up(instance, mounts, booted=config, require_mounts=False)
             (directory / links.BOOT_ANYWAY).unlink(missing_ok=True)
+            digest, image = record.boot.template_digest, record.boot.image
             changes = {
-                "boot": self._boot_info(instance, "cold", record.boot.template_digest, mounts),
+                "boot": self._boot_info(instance, "cold", digest, mounts, image),
                 "compatibility": self._host.runtime.compatibility,
                 "checksums": checksums,
             }
@@ -173,18 +177,29 @@ class Launcher:
         self._check_isolation(hardware_only)
         return self._pools.refill_paused()
 
-    async def _resolve(self, config: SandboxConfig) -> tuple[str, Manifest, Checksums]:
+    async def _resolve(
+        self, config: SandboxConfig, stored: str | None
+    ) -> tuple[str, Manifest, Checksums]:
+        """`stored` is the key of its release or image. A built-in template has none."""
         reference = TemplateReference.parse(config.template)
-        key = config.release or canonical(reference.name)
+        key = stored or canonical(reference.name)
         checksums = await self._verifier.for_create(key, config.datasets)
         manifest = self._host.assets.manifest(key)
-        if not config.release and not reference.names(manifest.digest, [LATEST]):
-            message = f"template {reference.name} has no such release"
+        if not stored and not reference.names(manifest.digest, [LATEST]):
+            message = (
+                f"template {reference.name} has no such release; "
+                f"for the image of that name, use --image {config.template}"
+            )
             raise FailedPreconditionError(message, reason="template_release_not_found")
         return key, manifest, checksums
 
     def _boot_info(
-        self, instance: Instance, mode: BootMode, digest: str, mounts: Mounts
+        self,
+        instance: Instance,
+        mode: BootMode,
+        digest: str,
+        mounts: Mounts,
+        image: PulledImage | None,
     ) -> BootInfo:
         return BootInfo(
             runtime=self._host.runtime.name,
@@ -193,6 +208,7 @@ class Launcher:
             template_digest=digest,
             datasets=mounts,
             kernel=instance.kernel_release,
+            image=image,
         )
 
     async def _from_pool_or_base(

@@ -38,7 +38,9 @@ class ScratchGuests:
         *,
         for_base: bool = False,
         dataset_drives: bool = False,
+        disk: Path | None = None,
     ) -> AsyncIterator[tuple[Instance, Agent]]:
+        """It gets a copy of `disk`, or else an empty one."""
         with ExitStack() as stack:
             self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             with files.locked(self.directory / ".lock"):
@@ -50,6 +52,9 @@ class ScratchGuests:
             if dataset_drives:
                 datasets.lay_out_blanks(place)
             await asyncio.to_thread(runtime.prepare, spec, system, None)
+            if disk:
+                files.unlink(spec.disk.file)
+                await asyncio.to_thread(files.copy_sparse, disk, spec.disk.file)
             instance = await runtime.boot(spec, for_base=for_base)
             async with connect.first_connection(instance, self.settings, seconds) as agent:
                 yield instance, agent

@@ -22,9 +22,14 @@ from spacebox.node.agent.interpreter import GuestInterpreter
 from spacebox.node.agent.processes import GuestProcesses
 
 _CHECK_SECONDS = 0.25
-# With no ready check, this is how long a start command has to fail.
-_SETTLE_SECONDS = 1
+# With no ready check, a start command is watched until it has been idle for the first of these
+# seconds, or has run for the second. A build can afford to be patient.
+_WATCH_SECONDS, _PATIENT_WATCH_SECONDS = (1, 1), (5, 30)
 _TAIL_BYTES = 4000
+_NOT_RUNNING = (
+    "sandboxes will have no service running. If the command is a one-shot tool, --no-start drops "
+    "it; a HEALTHCHECK would make this an error. The cause: "
+)
 
 
 class _Tail:
@@ -39,16 +44,28 @@ class _Tail:
         return f"{problem}\n{whose} ended with:\n{text}" if text else problem
 
 
-async def start_service(agent: Agent, config: Config) -> GuestProcesses:
-    """Returns once the template's service is ready. Raises BuildError."""
+async def start_service(
+    agent: Agent, config: Config, *, patient: bool = False
+) -> tuple[GuestProcesses, str | None]:
+    """Returns once the template's service is ready, with a warning if it failed and may.
+
+    Raises BuildError.
+    """
     env = trust_paths.ENVIRONMENT | config.env
     processes = GuestProcesses(agent, config.user, env, config.workdir)
+    if config.has_saved_directories:
+        await agent.call("restore_directories")
     if config.workdir:  # An image may name one that it lacks, and Docker then makes it.
         with suppress(ConflictError, InvalidRequestError):
             await GuestFiles(agent, "0").mkdir(config.workdir, None, None, parents=True)
-    if config.service:
-        await _start(processes, config.service)
-    return processes
+    if service := config.service:
+        try:
+            await _start(processes, service, _PATIENT_WATCH_SECONDS if patient else _WATCH_SECONDS)
+        except BuildError as error:
+            if service.ready_command or not service.optional:
+                raise
+            return processes, f"{_NOT_RUNNING}{error.message}"
+    return processes, None
 
 
 async def warm_interpreter(processes: GuestProcesses, config: Config) -> None:
@@ -68,14 +85,14 @@ async def start_interpreter(agent: Agent, config: Config) -> None:
             await GuestInterpreter(processes, config.interpreter).start()
 
 
-async def _start(processes: GuestProcesses, service: Service) -> None:
+async def _start(processes: GuestProcesses, service: Service, watch: tuple[int, int]) -> None:
     checked = _Tail()
     try:
         async with asyncio.timeout(service.ready_timeout_seconds):
             if service.command:
                 command = Command(service.command, user=service.user)
                 await processes.start(SERVICE_ID, command, linger=False, service=True)
-            problem = await _until_ready(processes, service, checked)
+            problem = await _until_ready(processes, service, checked, watch)
     except TimeoutError:
         problem = f"the ready check did not pass within {service.ready_timeout_seconds:g} s"
     except SpaceboxError as error:
@@ -90,14 +107,27 @@ async def _start(processes: GuestProcesses, service: Service) -> None:
         raise BuildError(checked.after(problem, "The ready check's output"))
 
 
-async def _until_ready(processes: GuestProcesses, service: Service, checked: _Tail) -> str | None:
+async def _watch(processes: GuestProcesses, idle_seconds: float, most_seconds: float) -> None:
+    """Return once the start command has ended, or seems to have settled."""
+    for _ in range(round(most_seconds / _CHECK_SECONDS)):
+        await asyncio.sleep(_CHECK_SECONDS)
+        status = await processes.status(SERVICE_ID)
+        idle_seconds -= 0 if status.busy else _CHECK_SECONDS
+        if status.exit or idle_seconds <= 0:
+            return
+
+
+async def _until_ready(
+    processes: GuestProcesses, service: Service, checked: _Tail, watch: tuple[int, int]
+) -> str | None:
+    longest = service.ready_timeout_seconds / 2
     for attempt in itertools.count():
         ready = True
         if service.ready_command:
             check = Command(service.ready_command, user=service.user)
             ready = (await processes.run(f"ready-{attempt}", check, checked.add)).code == 0
         else:
-            await asyncio.sleep(_SETTLE_SECONDS)
+            await _watch(processes, min(watch[0], longest), min(watch[1], longest))
         # One that succeeds may have left a daemon.
         if service.command and (end := (await processes.status(SERVICE_ID)).exit) and end.code:
             return f"the start command ended with code {end.code} ({end.reason})"

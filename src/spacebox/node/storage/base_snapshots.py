@@ -24,7 +24,7 @@ from spacebox.images.assets import Assets
 from spacebox.model.errors import ForbiddenError, NotFoundError
 from spacebox.model.sandbox.commands import Command
 from spacebox.model.sandbox.spec import Shape
-from spacebox.model.templates.builds import is_stored
+from spacebox.model.templates.builds import PULLED, is_stored
 from spacebox.model.templates.built_in import canonical
 from spacebox.node.sandbox import start_command
 from spacebox.node.sandbox.scratch import ScratchGuests
@@ -33,7 +33,12 @@ from spacebox.runtime.base import InstanceError, Runtime
 
 log = structlog.get_logger()
 
+# The bases of pulled images. The image cache evicts these, so they push out no template's.
+IMAGE_BASES = PULLED.replace(":", "-")
+
 _SHAPE = "shape.json"
+# Says why the template's start command is not running.
+_WARNING = "warning.txt"
 _BUILDS_AT_ONCE = 4
 # A sound base is given up after this many restores have failed, one after another.
 _FAILURES_IN_A_ROW = 3
@@ -53,6 +58,7 @@ class BaseSnapshots:
         self._scratch = scratch
         self._builds = asyncio.Semaphore(_BUILDS_AT_ONCE)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self.count_built = 0
         # When each failure since the last success was noted.
         self._failures: dict[tuple[str, Shape, bool], list[float]] = {}
         # What an organization has built stays out of the cache, which other homes share.
@@ -67,10 +73,15 @@ class BaseSnapshots:
         folder = self._cache.find(self._key(template, shape))
         return folder is not None and await folders.is_intact(folder)
 
-    async def ensure(self, template: str, shape: Shape) -> None:
-        """Build a base snapshot ahead of its first use, if the runtime has them."""
+    async def ensure(self, template: str, shape: Shape) -> str | None:
+        """Build a base snapshot ahead of its first use, if the runtime has them.
+
+        Returns the warning, if the template's start command failed and may.
+        """
         if self.runtime.capabilities.base_snapshots:
-            await self.get(template, shape)
+            with suppress(FileNotFoundError):
+                return (await self.get(template, shape, ahead=True) / _WARNING).read_text()
+        return None
 
     def shapes(self, template: str, drives: bool = False) -> dict[str, Shape]:
         """The bases that this runtime can restore, by name."""
@@ -82,10 +93,13 @@ class BaseSnapshots:
                     found[folder.name] = shape
         return found
 
-    async def get(self, template: str, shape: Shape, drives: bool = False) -> Path:
+    async def get(
+        self, template: str, shape: Shape, drives: bool = False, *, ahead: bool = False
+    ) -> Path:
         """Return the folder of a verified base snapshot, and build it first if necessary.
 
-        With `drives`, its VM has those for datasets.
+        With `drives`, its VM has those for datasets. With `ahead`, no create is waiting for it, so
+        its start command is watched for longer.
         """
         key = self._key(template, shape, drives)
         async with self._locks.setdefault(key, asyncio.Lock()):
@@ -97,10 +111,11 @@ class BaseSnapshots:
                     log.warning("a base snapshot is damaged, and is built again", path=str(folder))
             async with self._builds:
                 make = self._make_own if is_stored(template) else self._make_shared
-                build = partial(self._build_if_room, key, template, shape, drives)
+                build = partial(self._build_if_room, key, template, shape, drives, ahead)
                 folder = await make(key, build)
+                self.count_built += 1
                 limit = self._scratch.settings.max_base_snapshots
-                await asyncio.to_thread(self._cache.keep_newest, limit)
+                await asyncio.to_thread(self._cache.keep_newest, limit, (IMAGE_BASES,))
                 return folder
 
     async def _make_shared(self, key: str, build: _Build) -> Path:
@@ -156,14 +171,16 @@ class BaseSnapshots:
         return cache_key(canonical(template).partition(":")[0], inputs, digest, asdict(shape))
 
     async def _build_if_room(
-        self, key: str, template: str, shape: Shape, drives: bool, folder: Path
+        self, key: str, template: str, shape: Shape, drives: bool, ahead: bool, folder: Path
     ) -> None:
         async with space.watched(self._scratch.directory, "a base snapshot"):
-            await self._build(template, shape, drives, folder)
+            await self._build(template, shape, drives, ahead, folder)
         if key != self._key(template, shape, drives):
             raise InstanceError("an image was updated while its base snapshot was being taken")
 
-    async def _build(self, template: str, shape: Shape, drives: bool, folder: Path) -> None:
+    async def _build(
+        self, template: str, shape: Shape, drives: bool, ahead: bool, folder: Path
+    ) -> None:
         settings = self._scratch.settings
         manifest = self.assets.manifest(template)
         async with self._scratch.guest(
@@ -179,7 +196,9 @@ class BaseSnapshots:
             certificate = certificates.certificate_of(certificates.new_authority())
             agent.set_identity(str(uuid.UUID(int=0)), settings, certificate)
             await agent.wait_for_identity()
-            processes = await start_command.start_service(agent, manifest)
+            processes, warning = await start_command.start_service(agent, manifest, patient=ahead)
+            if warning:
+                (folder / _WARNING).write_text(warning)
             await start_command.warm_interpreter(processes, manifest)
             for index, argv in enumerate(_WARM_UP):
                 with suppress(NotFoundError, ForbiddenError):  # It need not have the program.

@@ -57,7 +57,7 @@ def claim(tx: Transaction, build_id: str) -> bytes | None:
     return request
 
 
-def finish(tx: Transaction, /, build_id: str, state: BuildState, **outcome: str) -> bool:
+def finish(tx: Transaction, /, build_id: str, state: BuildState, **outcome: str | None) -> bool:
     """Record the outcome. Return False if the build had already ended."""
     update = builds.update().filter_by(id=build_id).where(_UNFINISHED)
     values = update.values(state=state, request=None, completed_at=time.time(), **outcome)

@@ -19,6 +19,13 @@ def record(tx: Transaction, organization_id: str, key: str, size_bytes: int | No
     tx.execute(deletions.insert(), this | {"size_bytes": size_bytes or known or 0, "done": False})
 
 
+def count_while_used(tx: Transaction, organization_id: str, key: str, size_bytes: int) -> None:
+    """Count a pulled image as storage while a sandbox or a snapshot uses it."""
+    this = {"organization_id": organization_id, "key": key}
+    if tx.scalar(sa.select(deletions.c.key).filter_by(**this)) is None:
+        tx.execute(deletions.insert(), this | {"size_bytes": size_bytes, "done": True})
+
+
 def pending(tx: Transaction) -> set[str]:
     return set(tx.scalars(sa.select(deletions.c.key).where(~deletions.c.done)))
 

@@ -13,7 +13,7 @@ from spacebox.model.network.policy import DENY_ALL, NetworkPolicy
 from spacebox.model.records import Sandbox, SandboxFilter
 from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
 from spacebox.model.sandbox.lifetime import Clocks, HaltedBy, Lifetime
-from spacebox.model.sandbox.spec import BootInfo, Metadata, Mount, SandboxConfig
+from spacebox.model.sandbox.spec import BootInfo, Metadata, Mount, PulledImage, SandboxConfig
 from spacebox.store.database import Transaction
 from spacebox.store.queries import credentials, snapshots
 from spacebox.store.queries.cluster import nodes
@@ -101,6 +101,12 @@ def named(tx: Transaction, organization_id: str, name: str, limit: int) -> list[
 def state_of(tx: Transaction, sandbox_id: str) -> State | None:
     state = tx.scalar(sa.select(sandboxes.c.state).where(sandboxes.c.id == sandbox_id))
     return State(state) if state else None
+
+
+def set_config(tx: Transaction, sandbox_id: str, config: SandboxConfig) -> None:
+    """Only for the fields that have no column of their own."""
+    stored = _CONFIG.dump_python(config, mode="json")
+    tx.execute(sandboxes.update().where(sandboxes.c.id == sandbox_id).values(config=stored))
 
 
 def set_metadata(tx: Transaction, sandbox_id: str, metadata: Metadata) -> None:
@@ -222,6 +228,7 @@ def _boot(row: Any) -> BootInfo:
         template_digest=row.template_digest,
         datasets=tuple(Mount(**each) for each in row.datasets or ()),
         kernel=row.kernel,
+        image=PulledImage(**row.image) if row.image else None,
     )
 
 

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from spacebox.model.records import Snapshot, SnapshotContext
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.store.database import Transaction, among
+from spacebox.store.queries import builds
 from spacebox.store.tables import operations, sandboxes, snapshots
 
 _SNAPSHOT, _CONTEXT = TypeAdapter(Snapshot), TypeAdapter(SnapshotContext)
@@ -79,7 +80,7 @@ def unwanted(tx: Transaction, ids: Collection[str]) -> list[str]:
 
 
 def deletable(tx: Transaction) -> list[str]:
-    """Return the snapshots marked for deletion that no create, rollback or recovery needs."""
+    """List the snapshots marked for deletion that no create, rollback, build or recovery needs."""
     durable = sa.exists().where(sandboxes.c.durable_id == snapshots.c.id)
     query = sa.select(snapshots.c.id).where(snapshots.c.state == "deleting", ~durable)
     found = list(tx.scalars(query))
@@ -90,6 +91,7 @@ def deletable(tx: Transaction) -> list[str]:
         action=Action.ROLLBACK, completed_at=None
     )
     needed |= {arguments["snapshot_id"] for arguments in tx.scalars(rollbacks)}
+    needed |= builds.needed_digests(tx)
     return [each for each in found if each not in needed]
 
 

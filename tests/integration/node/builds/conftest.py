@@ -1,3 +1,5 @@
+import base64
+import json
 import shutil
 
 import pytest
@@ -31,3 +33,10 @@ def shop(shared_shop):
     shared_shop.delete_all_and_check()
     assert list(shared_shop.paths.builds.iterdir()) == []
     assert shared_shop.jailed_programs() <= 1  # The gateway.
+
+
+@pytest.fixture
+def logged_in(registry, tmp_path, monkeypatch):
+    auth = base64.b64encode(":".join(oci.LOGIN).encode()).decode()
+    (tmp_path / "auth.json").write_text(json.dumps({"auths": {registry.address: {"auth": auth}}}))
+    monkeypatch.setenv("REGISTRY_AUTH_FILE", str(tmp_path / "auth.json"))

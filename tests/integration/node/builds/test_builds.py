@@ -164,7 +164,7 @@ def test_organizations_share_no_template_blob_or_cached_step(shop, tmp_path):
         release = shop.build("private", recipe=steps)
         job = ours.get(f"{ADMIN}/templates/private/builds").json()["data"][0]["job_id"]
         listed = [each["name"] for each in theirs.get("/v1/templates").json()["data"]]
-        assert listed == ["base", "code-interpreter", "seed"]
+        assert listed == ["base", "code-interpreter", "docker", "seed"]
         assert theirs.get(f"{ADMIN}/blobs/{digest}").status_code == 404
         with pytest.raises(FailedPreconditionError, match="not uploaded"):
             shop.build("private", recipe=steps, token=key)

@@ -1,8 +1,8 @@
+import re
 import tarfile
 
 import pytest
 
-from spacebox import BuildError
 from tests.integration.api.sessions.helpers import GUEST_SERVER, Screen, browser
 from tests.integration.node.builds.helpers import context, recipe
 
@@ -101,11 +101,9 @@ def test_a_step_that_fails_is_named_with_its_line_and_what_it_was_denied(shop, t
     assert "spacebox: line 3: RUN printf" in said
     assert "--allow 'example.com'" in said
 
-    context(tmp_path, "FROM busybox\nONBUILD RUN true\n")
+    context(tmp_path, "FROM busybox\nRUN --device=gpu true\nENV A=${MISSING:?}\n")
     result = shop.cli("template", "build", "failing", str(tmp_path), check=False)
-    assert b"line 2: ONBUILD" in result.stderr
-    with pytest.raises(BuildError, match=r"line 2: .*MISSING"):
-        shop.build("failing", context(tmp_path, "FROM busybox\nENV A=${MISSING:?}\n"))
+    assert re.search(rb"line 2: RUN --device.*\n.*line 3: MISSING", result.stderr)
 
 
 PAGE = """<h1>{}</h1><script>

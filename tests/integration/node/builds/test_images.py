@@ -1,5 +1,3 @@
-import base64
-import json
 import struct
 from pathlib import Path
 
@@ -11,13 +9,6 @@ from tests.support.oci import directory, file, hard_link, opaque, whiteout
 
 # cap_net_raw, as ping has it.
 CAPABILITY = struct.pack("<5I", 0x02000001, 1 << 13, 0, 0, 0)
-
-
-@pytest.fixture
-def logged_in(registry, tmp_path, monkeypatch):
-    auth = base64.b64encode(":".join(oci.LOGIN).encode()).decode()
-    (tmp_path / "auth.json").write_text(json.dumps({"auths": {registry.address: {"auth": auth}}}))
-    monkeypatch.setenv("REGISTRY_AUTH_FILE", str(tmp_path / "auth.json"))
 
 
 def test_a_registrys_image_runs_as_under_docker_exec(shop, registry, logged_in, monkeypatch):
@@ -84,7 +75,11 @@ def test_an_image_with_musl_works(shop, tmp_path):
     )
     image = oci.Image([oci.busybox_layer(), musl], compression="zstd")
     shop.build("musl", archive=oci.oci_archive(tmp_path / "musl.tar", image))
-    assert shop.create(template="musl").run("hello").stdout == "on musl\n"
+    box = shop.create(template="musl")
+    assert box.run("hello").stdout == "on musl\n"
+    # It has no kmod: the kernel loads the one, and busybox's modprobe the other.
+    loaded = box.run(": < /dev/fuse; modprobe br_netfilter; cut -d' ' -f1 /proc/modules")
+    assert {"fuse", "br_netfilter"} <= set(loaded.stdout.split())
 
 
 def test_a_caller_reaches_neither_the_servers_files_nor_its_neighbours(shop, tmp_path):

@@ -26,7 +26,7 @@ from spacebox.model.network.policy import NetworkPolicy
 from spacebox.model.operations import CheckpointArguments, ForkArguments, Operation
 from spacebox.model.records import SandboxFilter
 from spacebox.model.sandbox.lifecycle import Action, State
-from spacebox.model.sandbox.spec import MIN_DISK_MIB, MIN_MEMORY_MIB, SandboxConfig
+from spacebox.model.sandbox.spec import MIN_DISK_MIB, MIN_MEMORY_MIB, ImageSource, SandboxConfig
 
 T = TypeVar("T")
 
@@ -52,6 +52,11 @@ class Resources(fields.Body):
 
 class CreateSandbox(LifetimeFields):
     template: fields.TemplateReference = "seed"
+    image: fields.ImageReference | None = Field(
+        default=None, description="A registry's image to start from, in place of a template."
+    )
+    pull: bool = Field(default=False, description="Check the image's tag, however recently it was.")
+    registry_login: fields.Login | None = None
     runtime: Annotated[
         Literal["firecracker", "fc", "cloud-hypervisor", "ch", "gvisor", "gv"] | None,
         refuse(
@@ -142,6 +147,8 @@ async def accepted(call: Call, operation: Operation) -> views.Accepted:
         with suppress(NotFoundError):
             sandbox = await service.get(call.organization_id, operation.sandbox_id)
             reply.sandbox = views.Sandbox.of(sandbox)
+    elif call.wait and operation.action is Action.CREATE:
+        reply.progress = await service.progress(call.organization_id, operation.sandbox_id)
     return reply
 
 
@@ -150,6 +157,10 @@ async def create_sandbox(body: CreateSandbox, call: Context) -> views.Accepted:
     if body.snapshot_id and "template" in body.model_fields_set:
         message = "a snapshot has its own template, so give one or the other"
         raise InvalidRequestError(message, field="template")
+    if body.image and (body.snapshot_id or "template" in body.model_fields_set):
+        raise InvalidRequestError("give one of a template, an image and a snapshot", field="image")
+    if (body.pull or body.registry_login) and not body.image:
+        raise InvalidRequestError("pull and registry_login need an image", field="image")
     if body.snapshot_id and body.datasets:
         raise InvalidRequestError("a snapshot has its own datasets", field="datasets")
     if body.reuse and not (body.name and is_sandbox_name(body.name)):
@@ -159,7 +170,8 @@ async def create_sandbox(body: CreateSandbox, call: Context) -> views.Accepted:
         check_id("snap", body.snapshot_id, "snapshot_id")
     new = CreateRequest(
         config=SandboxConfig(
-            template=body.template,
+            template=body.image or body.template,
+            image=ImageSource(always_check=body.pull) if body.image else None,
             snapshot_id=body.snapshot_id,
             resources=body.resources.model_dump(exclude_none=True) if body.resources else {},
             hardware_only=body.require_isolation == "hardware",
@@ -169,11 +181,13 @@ async def create_sandbox(body: CreateSandbox, call: Context) -> views.Accepted:
         reuse=body.reuse,
         metadata=body.metadata,
         env=body.env,
+        login=body.registry_login.value if body.registry_login else None,
         datasets=body.datasets,
         network_policy=body.network_policy,
         lifetime=body.lifetime,
     )
-    key = call.idempotency_key(body.model_copy(update={"wait_for_capacity": None}))
+    unkeyed = {"wait_for_capacity": None, "registry_login": None}
+    key = call.idempotency_key(body.model_copy(update=unkeyed))
     seconds = body.wait_for_capacity
     wait = WaitOptions(seconds, call.request.is_disconnected) if seconds else None
     operation = await call.services.creator.create(call.organization_id, new, key, wait)

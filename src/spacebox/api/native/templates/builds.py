@@ -17,7 +17,8 @@ from spacebox.control.templates.builds import NewBuild
 from spacebox.model import records
 from spacebox.model.errors import NotFoundError
 from spacebox.model.network.policy import NetworkPolicy
-from spacebox.model.templates.recipe import Recipe
+from spacebox.model.templates.builds import BaseConfig
+from spacebox.model.templates.recipe import MAX_SECRET_BYTES, Base64Text, Recipe, Word
 from spacebox.model.templates.references import canonical_registry
 
 router = APIRouter(prefix="/admin/api/v1", tags=["templates"])
@@ -26,20 +27,31 @@ Registry = Annotated[str, AfterValidator(canonical_registry)]
 Digest = Annotated[str, Path(pattern=r"^[0-9a-f]{64}$")]
 
 
-class Login(fields.StrictBody):
-    username: Annotated[str, Field(max_length=1024)]
-    password: Annotated[str, Field(max_length=65536)]
+Logins = Annotated[dict[Registry, fields.Login], Field(max_length=100, default_factory=dict)]
+Tags = Annotated[list[fields.Tag], Field(max_length=64, default_factory=list)]
+SecretValue = Annotated[Base64Text, Field(max_length=MAX_SECRET_BYTES * 4 // 3 + 4)]
 
 
 class StartBuild(fields.StrictBody):
     recipe: Recipe
     force: bool = Field(default=False, description="Take no step from the cache.")
-    publish_tags: Annotated[list[fields.Tag], Field(max_length=64, default_factory=list)]
+    publish_tags: Tags
     network_policy: NetworkPolicy | None = Field(
         default=None, description="For the steps. The default is the template's."
     )
     resources: Resources | None = Field(default=None, description="Its sandboxes' default shape.")
-    registry_logins: Annotated[dict[Registry, Login], Field(max_length=100, default_factory=dict)]
+    registry_logins: Logins
+    secrets: Annotated[dict[Word, SecretValue], Field(max_length=100)] = Field(
+        default_factory=dict, description="For the steps' secret mounts: base64, by id."
+    )
+
+
+class InspectBase(fields.StrictBody):
+    reference: Annotated[fields.Text, Field(min_length=1, max_length=512)] | None = Field(
+        default=None, description="As after FROM. Without it, only the platform is given."
+    )
+    publish_tags: Tags
+    registry_logins: Logins
 
 
 class Build(BaseModel):
@@ -48,6 +60,7 @@ class Build(BaseModel):
     state: records.BuildState
     content_hash: str | None
     error: str | None
+    warning: str | None
     created_at: datetime
     completed_at: datetime | None
 
@@ -59,6 +72,7 @@ class Build(BaseModel):
             state=build.state,
             content_hash=build.digest,
             error=build.error,
+            warning=build.warning,
             created_at=to_time(build.created_at),
             completed_at=to_time(build.completed_at) if build.completed_at else None,
         )
@@ -90,15 +104,23 @@ async def start_build(name: str, body: StartBuild, call: Context) -> Build:
         tags=body.publish_tags,
         network_policy=body.network_policy,
         resources=body.resources.model_dump(exclude_none=True) if body.resources else {},
-        logins={
-            host: (each.username, each.password) for host, each in body.registry_logins.items()
-        },
+        logins={host: each.value for host, each in body.registry_logins.items()},
+        secrets=body.secrets,
     )
     # A stored fingerprint must offer no way to test guesses at a password.
-    key = call.idempotency_key(body.model_copy(update={"registry_logins": {}}))
+    key = call.idempotency_key(body.model_copy(update={"registry_logins": {}, "secrets": {}}))
     service = call.services.builds
     build = await service.start(call.organization_id, name, new, key)
     return Build.of(await service.get(call.organization_id, name, build.id, call.wait), name)
+
+
+@router.post("/templates/{name}/builds:inspect_base", operation_id="inspectBase")
+async def inspect_base(name: str, body: InspectBase, call: Context) -> BaseConfig:
+    """What a client needs to translate a Dockerfile. The template need not exist yet."""
+    logins = {host: each.value for host, each in body.registry_logins.items()}
+    return await call.services.builds.inspect_base(
+        call.organization_id, name, body.publish_tags, body.reference, logins
+    )
 
 
 @router.get("/templates/{name}/builds", operation_id="listBuilds")

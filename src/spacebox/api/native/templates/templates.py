@@ -60,6 +60,7 @@ class Variant(BaseModel):
     snapshots: list[BaseSnapshot]
     resources: spec.Shape
     start_command: list[str] | None
+    warning: str | None
 
     @classmethod
     def of(
@@ -79,6 +80,7 @@ class Variant(BaseModel):
             snapshots=[BaseSnapshot(**vars(shape), snapshot_hash=key) for key, shape in bases],
             resources=row.shape,
             start_command=row.start_command,
+            warning=row.warning,
         )
 
 

@@ -23,8 +23,7 @@ def run_command(instruction: Instruction) -> str | list[str]:
     if not heredocs:
         return _required(text, "RUN")
     if text != heredocs[0].opener:
-        text += "".join(f"\n{each.as_written}{each.name}" for each in heredocs)
-        return limits.checked_text(text, "a command")
+        return limits.checked_text(instruction.text_with_heredocs, "a command")
     script = limits.checked_text(heredocs[0].text or "\n", "a script")
     return [*_DEFAULT_SHELL, _RUN_AS_FILE, "sh", script] if script.startswith("#!") else script
 
@@ -56,9 +55,12 @@ class _Setting:
 class StartCommand:
     """The start command and health check that a stage sets or inherits."""
 
-    def __init__(self, note: AddNote, parent: "StartCommand | None" = None) -> None:
+    def __init__(
+        self, note: AddNote, parent: "StartCommand | None" = None, shell: list[str] | None = None
+    ) -> None:
+        """A stage has a `parent` stage, or a base that may have set a `shell`."""
         self._note = note
-        self._shell: tuple[str, ...] = parent._shell if parent else _DEFAULT_SHELL
+        self._shell: tuple[str, ...] = parent._shell if parent else tuple(shell or _DEFAULT_SHELL)
         self._settings: dict[str, _Setting] = {
             keyword: replace(setting, inherited=True)
             for keyword, setting in (parent._settings if parent else {}).items()
@@ -83,21 +85,22 @@ class StartCommand:
             del self._settings["CMD"]
         limits.check_count(self._argv(), limits.MAX_ARGUMENTS, "arguments")
 
-    def final_step(self) -> tuple[Instruction, dict[str, Any]] | None:
+    def final_steps(self) -> list[tuple[Instruction, dict[str, Any]]]:
         entrypoint, cmd, check = map(self._settings.get, ("ENTRYPOINT", "CMD", "HEALTHCHECK"))
         if cmd and cmd.command and entrypoint and isinstance(entrypoint.command, str):
             self._note(cmd.instruction, "CMD has no effect with an ENTRYPOINT in shell form")
-        commands = {"command": self._argv(), "ready_command": check.command if check else None}
-        runtime: dict[str, Any] = {key: command for key, command in commands.items() if command}
-        if check and not check.command:
-            runtime["no_ready_check"] = True
-        setting_in_effect = entrypoint or cmd or check
-        if setting_in_effect and runtime:
-            return setting_in_effect.instruction, {"set_runtime": runtime}
-        # An empty CMD or ENTRYPOINT clears the base's command.
-        if setting_in_effect and setting_in_effect is not check:
-            return setting_in_effect.instruction, {"clear_runtime": {}}
-        return None
+        runtime: dict[str, Any] = {}
+        if argv := self._argv():
+            runtime = {"command": argv, "optional": True, "after_entrypoint": entrypoint is None}
+        if check:
+            ready = check.command
+            runtime |= {"ready_command": ready} if ready else {"no_ready_check": True}
+        steps = [(entrypoint.instruction, {"entrypoint": entrypoint.argv})] if entrypoint else []
+        if setting := entrypoint or cmd or check:
+            # An empty CMD or ENTRYPOINT clears the base's command.
+            last: dict[str, Any] = {"set_runtime": runtime} if runtime else {"clear_runtime": {}}
+            steps.append((setting.instruction, last))
+        return steps
 
     def _argv(self) -> list[str]:
         entrypoint, cmd = map(self._settings.get, ("ENTRYPOINT", "CMD"))

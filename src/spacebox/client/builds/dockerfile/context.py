@@ -5,14 +5,10 @@ import posixpath
 from collections.abc import Iterator
 from pathlib import Path
 
-from spacebox.client.builds.dockerfile.patterns import (
-    IgnoreRules,
-    Matches,
-    has_wildcards,
-    name_pattern,
-)
+from spacebox.client.builds.dockerfile.patterns import IgnoreRules, Matches
 from spacebox.client.builds.dockerfile.source import SourceFile
 from spacebox.model.errors import InvalidRequestError
+from spacebox.util.path_patterns import has_wildcards, name_pattern, path_pattern, split_at_pivot
 
 
 class BuildContext:
@@ -23,22 +19,44 @@ class BuildContext:
         self._scratch = scratch.resolve()
         candidates = (Path(f"{dockerfile}.dockerignore"), directory / ".dockerignore")
         chosen = next(filter(os.path.exists, candidates), None)
-        self._rules = IgnoreRules(SourceFile.read(chosen) if chosen else SourceFile("", b""))
+        source = SourceFile.read(chosen) if chosen else SourceFile("", b"")
+        self._rules = IgnoreRules.of_file(source)
 
-    def find(self, source: str) -> list[tuple[str, Path]]:
+    def find(self, source: str, *, wildcards: bool = True) -> list[tuple[str, Path]]:
         """Return the name and real path of each match. Only a wildcard may match nothing."""
-        relative = posixpath.normpath(source.lstrip("/"))
-        if relative.split("/")[0] == "..":
-            raise InvalidRequestError(f"{source} is outside the context")
-        if has_wildcards(source):
+        # As in BuildKit, `..` stops at the top of the context.
+        relative = posixpath.normpath(f"/{source}").lstrip("/") or "."
+        if wildcards and has_wildcards(source):
             return [(path.name, self._real(path)) for path in self._matching(relative)]
         path = self._root / relative
         real = self._real(path)
         if not real.exists():
-            raise InvalidRequestError(f"{source} is not in the context {self._root}")
+            raise InvalidRequestError(
+                f"{source} is not in the context {self._root}; make it first, or give the "
+                "directory that holds it as the context"
+            )
         if not self._is_included(path):
-            raise InvalidRequestError(f"{source} is excluded by {self._rules.name}")
+            message = f"{source} is excluded by {self._rules.name}; add !{relative} there"
+            raise InvalidRequestError(message)
         return [(path.name, real)]
+
+    def find_with_parents(self, source: str) -> Iterator[tuple[str, Path]]:
+        """For COPY --parents: yield all that matches, named by its path below the pivot."""
+        pivot, pattern = split_at_pivot(source)
+        for _, top in self.find(pivot):
+            if has_wildcards(pattern):
+                compiled = path_pattern(pattern)
+                names = (path.relative_to(top).as_posix() for path in self.below(top))
+                matches = [name for name in names if compiled.fullmatch(name)]
+            else:
+                self.find(f"{self._relative(top)}/{pattern}")  # It raises if that is missing.
+                matches = [pattern]
+            for match in (top / each for each in matches):
+                above = [each for each in reversed(match.parents) if top in each.parents]
+                inside = self.below(match) if is_directory(match) else ()
+                yield from ((each.relative_to(top).as_posix(), self._real(each)) for each in above)
+                for path in filter(top.__ne__, (match, *inside)):
+                    yield path.relative_to(top).as_posix(), path
 
     def below(self, directory: Path) -> Iterator[Path]:
         """Yield the paths that aren't ignored, parents first, without following symlinks."""
@@ -76,7 +94,7 @@ class BuildContext:
     def _real(self, path: Path) -> Path:
         real = Path(os.path.realpath(path))
         if not real.is_relative_to(self._root) or not path.is_relative_to(self._root):
-            raise InvalidRequestError(f"{path} leads outside the context")
+            raise InvalidRequestError(f"{path} leads outside the context; copy its target in")
         if real != path and real.exists() and not self._is_included(real):
             raise InvalidRequestError(f"{path} leads to a path excluded by {self._rules.name}")
         return real
@@ -90,11 +108,7 @@ class BuildContext:
         return is_directory(path) and any(self.below(path))
 
     def _matches(self, path: Path) -> Matches:
-        matches: Matches = frozenset()
-        parts = path.relative_to(self._root).parts
-        for depth in range(len(parts)):
-            matches = self._rules.matches("/".join(parts[: depth + 1]), matches)
-        return matches
+        return self._rules.matches_along(self._relative(path))
 
     def _relative(self, path: Path) -> str:
         return path.relative_to(self._root).as_posix()

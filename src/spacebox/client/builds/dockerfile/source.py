@@ -1,17 +1,21 @@
-"""Reads a Dockerfile or an ignore file as lines, and adds line numbers to errors."""
+"""Reads a Dockerfile or an ignore file as lines, and gathers its errors by line."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from spacebox.client.builds.dockerfile.limits import MAX_FILE_BYTES
-from spacebox.model.errors import InvalidRequestError
+from spacebox.model.errors import BuildError, InvalidRequestError, SpaceboxError
 from spacebox.util.text import decode
+
+_MAX_LISTED = 100
 
 
 class SourceFile:
     def __init__(self, name: str, raw: bytes) -> None:
         self.name = name
+        # Why each line was refused.
+        self._refusals: list[tuple[int, SpaceboxError]] = []
         if len(raw) > MAX_FILE_BYTES:
             raise InvalidRequestError(f"{name} is larger than {MAX_FILE_BYTES} bytes")
         try:
@@ -37,13 +41,24 @@ class SourceFile:
         return InvalidRequestError(f"{self.name} line {line}: {reason}", line=str(line))
 
     @contextmanager
-    def errors_at(self, line: int) -> Iterator[None]:
+    def checking(self, line: int) -> Iterator[None]:
+        """Note an error in the body as this line's, and carry on after the body."""
         try:
             yield
-        except InvalidRequestError as error:
-            if "line" in error.details:
-                raise
-            raise self.error(line, error.message) from None
+        except (InvalidRequestError, BuildError) as error:
+            self._refusals.append((line, error))
         except OSError as error:
             where = f"{error.filename}: " if error.filename else ""
-            raise self.error(line, f"{where}{error.strerror or error}") from None
+            self._refusals.append((line, InvalidRequestError(f"{where}{error.strerror or error}")))
+
+    def raise_refusals(self) -> None:
+        """Raise one error for all of them: a BuildError, if only base images were at fault."""
+        if not self._refusals:
+            return
+        found = sorted(self._refusals, key=lambda refusal: refusal[0])
+        lines = list(dict.fromkeys(self.error(n, error.message).message for n, error in found))
+        if len(lines) > _MAX_LISTED:
+            lines[_MAX_LISTED:] = [f"and {len(lines) - _MAX_LISTED} more"]
+        only_bases = all(isinstance(error, BuildError) for _, error in found)
+        kind = BuildError if only_bases else InvalidRequestError
+        raise kind("\n".join(lines), line=str(found[0][0]))

@@ -1,4 +1,4 @@
-"""A Dockerfile's stages, and which of them a target needs."""
+"""A Dockerfile's stages, and what a name in FROM or --from means."""
 
 import re
 from dataclasses import dataclass, field
@@ -11,7 +11,9 @@ from spacebox.model.errors import InvalidRequestError
 from spacebox.util.shell_words import expand
 
 _STAGE_NAME = re.compile(r"[a-z][a-z0-9_.-]*")
-_NATIVE_PLATFORMS = ("$BUILDPLATFORM", "${BUILDPLATFORM}", "$TARGETPLATFORM", "${TARGETPLATFORM}")
+_ARCHITECTURE_ALIASES = {"x86_64": "amd64", "x86-64": "amd64", "aarch64": "arm64"}
+# The variants that every processor of an architecture can run.
+_BASELINE_VARIANTS = ("", "v1", "v8")
 
 
 @dataclass(eq=False)
@@ -33,7 +35,7 @@ class Stages:
         self._outer = outer
         self._by_name: dict[str, DockerfileStage] = {}
         for instruction in instructions:
-            with source.errors_at(instruction.line):
+            with source.checking(instruction.line):
                 if instruction.keyword == "FROM":
                     self._add_stage(instruction)
                 elif self.all:
@@ -41,64 +43,55 @@ class Stages:
                 elif instruction.keyword == "ARG":
                     outer.declare(instruction)
                 else:
-                    raise InvalidRequestError("only ARG may come before the first FROM")
+                    raise InvalidRequestError("only ARG may come before the first FROM; move it")
         if not self.all:
+            source.raise_refusals()
             raise InvalidRequestError(f"{source.name} has no FROM")
 
-    def needed_for(self, target: str | None) -> list[DockerfileStage]:
-        """Return the stages that `target` depends on, in order, ending with the target."""
-        last = self._by_name.get(target.lower()) if target else self.all[-1]
-        if last is None:
-            names = ", ".join(self._by_name) or "none"
-            message = f"{self._source.name} has no stage {target}; its named stages are: {names}"
-            raise InvalidRequestError(message, field="target")
-        needed: set[Origin] = {last}
-        for stage in reversed(self.all):
-            if stage in needed:
-                needed.add(self.base_of(stage))
-                copies = (each for each in stage.body if "from" in each.flags)
-                needed.update(self.copied_from(stage, each) for each in copies)
-        return [stage for stage in self.all if stage in needed]
+    def target(self, name: str | None) -> DockerfileStage:
+        if stage := self._by_name.get(name.lower()) if name else self.all[-1]:
+            return stage
+        names = ", ".join(self._by_name) or "none"
+        message = f"{self._source.name} has no stage {name}; its named stages are: {names}"
+        raise InvalidRequestError(message, field="target")
 
     def base_of(self, stage: DockerfileStage) -> Origin:
-        with self._source.errors_at(stage.opening.line):
-            reference = _checked(expand(stage.opening.words[0], self._outer))
-        earlier = self._by_name.get(reference.lower())
+        if not (reference := expand(word := stage.opening.words[0], self._outer)):
+            raise InvalidRequestError(f"{word[:80]} is empty; give its value with --build-arg")
+        earlier = self._by_name.get(_checked(reference).lower())
         return earlier if earlier and earlier.index < stage.index else reference
 
-    def copied_from(self, stage: DockerfileStage, copy: Instruction) -> Origin:
-        with self._source.errors_at(copy.line):
-            if "$" in copy.flags["from"]:
-                raise InvalidRequestError(
-                    "--from takes no variables; name a stage with FROM ... AS"
-                )
-            reference = _checked(expand(copy.flags["from"], {}))
-            if reference.isdecimal():
-                index = int(reference)
-            elif named := self._by_name.get(reference.lower()):
-                index = named.index
-            else:
-                return reference
-            if index >= stage.index:
-                raise InvalidRequestError(f"--from={reference} must be an earlier stage")
-            return self.all[index]
+    def check_platform(self, stage: DockerfileStage, ours: str) -> None:
+        wanted = expand(stage.opening.flags.get("platform", ""), self._outer).lower()
+        architecture, _, variant = wanted.removeprefix("linux").removeprefix("/").partition("/")
+        architecture = _ARCHITECTURE_ALIASES.get(architecture, architecture)
+        if architecture and (f"linux/{architecture}" != ours or variant not in _BASELINE_VARIANTS):
+            raise InvalidRequestError(
+                f"--platform={wanted[:80]} is not the server's, which is {ours}; remove the flag, "
+                "or build on a server of that platform"
+            )
+
+    def named(self, reference: str) -> Origin:
+        """Return the stage with this name or number. Any other name is an image's."""
+        if not _checked(reference).isdecimal():
+            return self._by_name.get(reference.lower(), reference)
+        if int(reference) >= len(self.all):
+            raise InvalidRequestError(f"there is no stage {reference}; they are numbered from 0")
+        return self.all[int(reference)]
 
     def _add_stage(self, opening: Instruction) -> None:
-        platform = opening.flags.get("platform")
-        if platform and platform.strip('"') not in _NATIVE_PLATFORMS:
-            raise InvalidRequestError(
-                f"FROM --platform={platform} is not supported; a template is for the server's own"
-            )
+        self.all.append(stage := DockerfileStage(len(self.all), opening))
         match [word.lower() for word in opening.words[1:]]:
             case []:
-                self.all.append(DockerfileStage(len(self.all), opening))
+                pass
             case ["as", name] if name in self._by_name:
-                raise InvalidRequestError(f"there is already a stage {name}")
+                raise InvalidRequestError(f"there is already a stage {name}; rename one")
             case ["as", name] if _STAGE_NAME.fullmatch(name):
-                self._by_name[name] = DockerfileStage(len(self.all), opening)
-                self.all.append(self._by_name[name])
+                self._by_name[name] = stage
             case ["as", name]:
-                raise InvalidRequestError(f"{name} can't name a stage")
+                raise InvalidRequestError(
+                    f"{name} can't name a stage; use a letter, then letters, digits, _ . or -"
+                )
             case _:
                 raise InvalidRequestError("FROM takes an image, and then AS NAME or nothing")
 

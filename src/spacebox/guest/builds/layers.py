@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from ..files import trees
+from ..files.archives import Packer
 from ..net.trust_paths import ANCHOR, JAVA_TRUSTSTORE
-from . import trees
-from .archives import Packer
 
 # The kernel's filesystems, and the files that each sandbox writes for itself.
 _EXCLUDED = frozenset(
@@ -54,10 +54,10 @@ class LayerTracker:
             now, done = after.get(path, _WHITEOUT), f"{path}/"
             if now is _WHITEOUT:
                 directory, name = os.path.split(path)
-                _add_marker(packer, os.path.join(directory, f".wh.{name}"))
+                add_marker(packer, os.path.join(directory, f".wh.{name}"))
             elif now.origin != before.get(path, _WHITEOUT).origin and now.kind == stat.S_IFDIR:
                 packer.add_tree(path, path[1:], _EXCLUDED)
-                _add_marker(packer, f"{path}/.wh..wh..opq")
+                add_marker(packer, f"{path}/.wh..wh..opq")
             else:
                 packer.add_one(path, path[1:])
                 done = None if now.kind == stat.S_IFDIR else done
@@ -89,5 +89,5 @@ def _describe(item: os.DirEntry[str]) -> _Entry:
     return _Entry(kind, (status.st_ino, status.st_ctime_ns, status.st_size), origin)
 
 
-def _add_marker(packer: Packer, path: str) -> None:
+def add_marker(packer: Packer, path: str) -> None:
     packer.addfile(tarfile.TarInfo(path[1:]))

@@ -2,46 +2,86 @@
 
 import glob
 import os
+import re
 import tarfile
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from .. import users
+from ..files import trees
+from ..files.archives import XATTR, Extractor, Packer, TarUpload
 from ..requests import Header, RequestError
-from . import trees
-from .archives import XATTR, Extractor, Packer, TarUpload
+from . import modes
 
 _KERNEL_MOUNTS = frozenset({"/dev", "/proc", "/sys"})
 
 
 def match(args: Header) -> Header:
-    paths = _matching(args["sources"])
+    paths = [] if args["parents"] else _matching(args["sources"])
     return {"single_file": len(paths) == 1 and not os.path.isdir(paths[0])}
 
 
-def gather(patterns: list[str], packer: Packer) -> None:
+def gather(args: Header, packer: Packer) -> None:
+    """`exclude` has regular expressions, each with whether it is an exception."""
+    rules = [(re.compile(text, re.DOTALL), is_exception) for text, is_exception in args["exclude"]]
+    entries = _with_parents(args["sources"]) if args["parents"] else _entries(args["sources"])
+    for path, name in entries:
+        if not _is_excluded(name, rules):
+            packer.add_one(path, name)
+
+
+def _entries(patterns: list[str]) -> Iterator[tuple[str, str]]:
     for path in _matching(patterns):
         real = os.path.realpath(path)
         if os.path.isdir(real):
             for name in sorted(os.listdir(real)):
-                packer.add_tree(os.path.join(real, name), name, _KERNEL_MOUNTS)
+                yield from _tree(os.path.join(real, name), name)
         else:
-            packer.add_one(real if os.path.exists(real) else path, os.path.basename(path))
+            yield real if os.path.exists(real) else path, os.path.basename(path)
 
 
-def _matching(patterns: list[str]) -> list[str]:
+def _with_parents(sources: list[str]) -> Iterator[tuple[str, str]]:
+    """Each source is a directory, `/./`, and a pattern for the paths to keep below that."""
+    seen = set()
+    for pivot, _, pattern in (source.partition("/./") for source in sources):
+        for top in _matching([pivot or "/"]):
+            for match in _matching([os.path.join(glob.escape(top), pattern)], recursive=True):
+                parts = os.path.relpath(match, top).split("/")
+                above = ("/".join(parts[:depth]) for depth in range(1, len(parts)))
+                entries = [(os.path.realpath(f"{top}/{name}"), name) for name in above]
+                for path, name in (*entries, *_tree(os.path.normpath(match), "/".join(parts))):
+                    if name not in seen:
+                        seen.add(name)
+                        yield path, name
+
+
+def _tree(top: str, name: str) -> Iterator[tuple[str, str]]:
+    return ((path, name + path[len(top) :]) for path in trees.walk(top, _KERNEL_MOUNTS))
+
+
+def _is_excluded(name: str, rules: list[tuple[re.Pattern[str], bool]]) -> bool:
+    """The last rule that matches the name, or a directory above it, decides."""
+    parts = name.split("/") if rules else []
+    prefixes = ["/".join(parts[: depth + 1]) for depth in range(len(parts))]
+    for pattern, is_exception in reversed(rules):
+        if any(map(pattern.fullmatch, prefixes)):
+            return not is_exception
+    return False
+
+
+def _matching(patterns: list[str], *, recursive: bool = False) -> list[str]:
     paths = []
     for pattern in patterns:
         absolute = os.path.join("/", pattern)
-        found = sorted(glob.glob(absolute.replace("[^", "[!"), include_hidden=True))
+        found = glob.glob(absolute.replace("[^", "[!"), include_hidden=True, recursive=recursive)
         if not found and not glob.has_magic(pattern):
             raise RequestError("not_found", f"that stage has no {absolute}", resource="path")
-        paths += found
+        paths += sorted(found)
     return paths
 
 
-class _OwnerKeepingExtractor(Extractor):
+class OwnerKeepingExtractor(Extractor):
     def chown(self, *arguments: Any, **_: Any) -> None:
         member, path = arguments[:2]
         os.lchown(path, member.uid, member.gid)
@@ -79,11 +119,11 @@ def open_placement(dest: str, args: Header) -> TarUpload:
                 member.linkname = target(member.linkname)[1:]
             if owner:
                 member.uid, member.gid = owner
-            if args["mode"] is not None:
-                member.mode = args["mode"]
+            if args["chmod"]:
+                member.mode = modes.apply(args["chmod"], member.mode, is_directory=member.isdir())
             yield member
 
-    return TarUpload(_OwnerKeepingExtractor, "/", members)
+    return TarUpload(OwnerKeepingExtractor, "/", members)
 
 
 def _ids(owner: str) -> tuple[int, int]:

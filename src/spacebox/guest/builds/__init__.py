@@ -1,0 +1,1 @@
+"""What the agent does only for the builds of templates."""
