@@ -33,7 +33,8 @@ test-slow: templates
 	$(BIN)/pytest -m 'slow and not alone' --numprocesses 2
 	$(BIN)/pytest -m alone
 
-test-docker: templates
+test-docker: .venv/installed
+	$(BIN)/spacebox setup --with docker
 	$(BIN)/pytest -m docker tests/contract/egress
 
 test-crashes: setup
@@ -71,7 +72,7 @@ setup: .venv/installed
 	$(BIN)/spacebox setup
 
 templates: .venv/installed
-	$(BIN)/spacebox setup --with base --with code-interpreter --with docker
+	$(BIN)/spacebox setup --with base --with code-interpreter
 
 .venv/installed: pyproject.toml constraints.txt
 	scripts/make-venv $(PYTHON)

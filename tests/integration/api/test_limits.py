@@ -81,6 +81,11 @@ def pairs(total, each):
     }
 
 
+def variables(total):
+    """Their NAME=VALUE strings have `total` bytes together."""
+    return {f"k{n:03}": piece[len("k000=") :] for n, piece in enumerate(pieces(total, 100_000))}
+
+
 def post(path, /, **body):
     return {"method": "POST", "url": path, "content": json.dumps(body), "headers": JSON}
 
@@ -162,9 +167,8 @@ def logins(names, **login):
 # What is limited, the limit, a size far past it, the field that is named, and a request of a size.
 # fmt: off
 LIMITS = [
-    ("a variable's name", 128, MIB, "env", lambda n: create(env={text(n): ""})),
-    ("variables", 256, 10_000, "env", lambda n: create(env=keys(n))),
-    ("variables in all", 64 * KIB, MIB, "env", lambda n: create(env=pairs(n, 8000))),
+    ("a variable", 131_071, MIB, "env", lambda n: create(env={"A": text(n - len("A="))})),
+    ("variables in all", 2 * MIB, 20 * MIB, "env", lambda n: create(env=variables(n))),
     ("labels", 64, 10_000, "metadata", lambda n: create(metadata=keys(n))),
     ("a label", KIB, MIB, "metadata", lambda n: create(metadata={"k": text(n)})),
     ("labels in all", 16 * KIB, 60_000, "metadata", lambda n: create(metadata=pairs(n, 1000))),
@@ -177,9 +181,8 @@ LIMITS = [
     ("idle stages", 100, 10_000, "auto_lifecycle.stages", idle),
     ("a search", 1024, 50_000, "search", lambda n: listing(search=text(n))),
     ("filters", 64, 3000, "metadata", lambda n: listing(metadata=["a=b"] * n)),
-    ("arguments", 4096, 10_000, "command", lambda n: command(command=["x"] * n)),
     ("an argument", 131_071, MIB, "command[0]", lambda n: command(command=[text(n)])),
-    ("arguments in all", 256 * KIB, MIB, "command", lambda n: command(command=pieces(n, 9999))),
+    ("arguments in all", 2 * MIB, 20 * MIB, "command", lambda n: command(command=pieces(n, 9999))),
     ("a user", 64, MIB, "user", lambda n: command(user=text(n))),
     ("a path", 4096, MIB, "path", lambda n: post(f"{BOX}/files:stat", path=text(n))),
     ("a write", 16 * MIB, 17 * MIB, "data_base64",
@@ -246,7 +249,8 @@ def test_a_request_past_a_limit_is_refused_by_its_field(api, limit, far, field, 
 @pytest.mark.parametrize(
     ("path", "mib"),
     [
-        (f"{BOX}/commands", 2),
+        (f"{BOX}/files:stat", 2),
+        (f"{BOX}/commands", 24),
         (f"{BOX}/files:write", 24),
         (f"{BOX}/files:write_batch", 24),
         (f"{BOX}/code/executions", 24),
@@ -265,9 +269,9 @@ def test_a_body_past_its_limit_is_refused_and_not_kept(api, path, mib):
 @pytest.mark.parametrize(
     ("path", "mib", "shape", "item"),
     [
-        ("/v1/sandboxes", 2, b'{"env":{%s}}', b'"%d":0'),
-        ("/v1/sandboxes", 2, b'{"network_policy":{%s}}', b'"%d":0'),
-        (f"{BOX}/commands", 2, b'{"command":[%s]}', b"%d"),
+        ("/v1/sandboxes", 24, b'{"env":{%s}}', b'"%d":0'),
+        ("/v1/sandboxes", 24, b'{"network_policy":{%s}}', b'"%d":0'),
+        (f"{BOX}/commands", 24, b'{"command":[%s]}', b"%d"),
         (f"{BOX}/code/executions", 24, b"{%s}", b'"%d":0'),
         (BUILDS, 24, b'{"recipe":{"steps":[{"env":{"vars":{%s}}}]}}', b'"%d":0'),
     ],

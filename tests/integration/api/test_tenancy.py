@@ -33,6 +33,7 @@ OWN = {
     *("GET /v1/credential-references", "POST /v1/credential-references", "GET /openapi-full.json"),
     *(f"GET {ADMIN}/keys", f"POST {ADMIN}/keys", f"POST {ADMIN}/templates:prune"),
     *(f"GET {ADMIN}/audit", "GET /v1/datasets", "DELETE /v1/sandboxes"),
+    f"POST {ADMIN}/templates/{{name}}/builds:inspect_base",
     *("GET /sandboxes", "GET /v2/sandboxes", "GET /snapshots", "GET /secrets", "POST /secrets"),
 }
 # These take a name, which then is the caller's own too. They go last, so that no other finds it.

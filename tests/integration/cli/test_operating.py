@@ -108,7 +108,7 @@ def test_doctor_names_what_is_missing_and_the_fix(make_home, tmp_path):
     assert {"packages", "jail", "images", "cgroups", "runtime"} <= {c["name"] for c in checks}
     result = make_home(cache=tmp_path / "empty").cli("doctor", check=False)
     assert result.returncode == 1
-    assert b"not built: kernel, tools, seed" in result.stdout
+    assert b"not built: seed, system" in result.stdout
     assert b"fix: spacebox setup" in result.stdout
 
 

@@ -24,7 +24,7 @@ mknod -m 600 dev/net/tun c 1 3
 touch sys/fs/cgroup/cgroup.controllers
 echo 1 > proc/sys/kernel/apparmor_restrict_unprivileged_userns
 # Missing here, whether or not this machine has them.
-rm -f usr/bin/skopeo usr/local/bin/skopeo usr/bin/newuidmap usr/bin/ip usr/sbin/ip
+rm -f usr/bin/newuidmap usr/bin/ip usr/sbin/ip
 install "$setfacl" usr/bin/setfacl
 
 # What would reach a kernel, a manager or a mirror only notes its call, and leaves the usual trace.
@@ -33,7 +33,7 @@ stand_in() {
     printf '#!/bin/sh\necho "%s $*" >> /calls\n%s\n' "$1" "$2" > "stand-ins/$1"
     chmod 755 stand-ins "stand-ins/$1"
 }
-stand_in apt-get 'for each in skopeo newuidmap ip; do install /bin/true /usr/bin/$each; done'
+stand_in apt-get 'for each in newuidmap ip; do install /bin/true /usr/bin/$each; done'
 stand_in systemctl '! test -e /systemctl-fails'
 stand_in loginctl 'install -D /dev/null /var/lib/systemd/linger/$2'
 stand_in apparmor_parser 'echo "spacebox (unconfined)" > /sys/kernel/security/apparmor/profiles'

@@ -63,7 +63,7 @@ def test_setup_makes_the_changes_that_it_lists_and_only_once(host):
     assert host.run(apparmor.LAUNCHER, "echo", "in", user="alice").stdout == "in\n"
     assert not host.may("bob", "-x", apparmor.LAUNCHER)
     calls = host.read("calls")
-    for call in ("skopeo", "daemon-reload", "enable-linger alice", f"--replace {apparmor.PROFILE}"):
+    for call in ("uidmap", "daemon-reload", "enable-linger alice", f"--replace {apparmor.PROFILE}"):
         assert call in calls
     again = host.setup()
     assert (again.returncode, again.stdout, host.read("calls")) == (0, "", calls)

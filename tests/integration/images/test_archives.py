@@ -91,7 +91,7 @@ def test_our_architecture_is_picked(convert, archive, target):
         (oci.oci_archive, [OURS, Image([])], "ambiguous: it has 2 images"),
         (oci.docker_archive, [OURS, Image([])], "ambiguous: it has 2 images"),
         (oci.oci_archive, [], "neither an OCI layout nor"),
-        (oci.oci_archive, [Image([], {"Env": ["A"]})], "Env has 'A', which is not NAME=VALUE"),
+        (oci.oci_archive, [Image([], {"Env": ["=A"]})], "Env has '=A', which is not NAME=VALUE"),
     ],
 )
 def test_an_unusable_image_is_refused_by_name(convert, archive, write, images, problem):
@@ -103,7 +103,7 @@ def test_an_unusable_image_is_refused_by_name(convert, archive, write, images, p
     "section",
     [
         *([], {"User": 0}, {"User": "a\0"}, {"WorkingDir": "/" * 5000}, {"WorkingDir": "\ud800"}),
-        *({"Env": "A=b"}, {"Env": ["=b"]}, {"Env": ["A=" + "b" * 70_000] * 2}, {"Shell": [None]}),
+        *({"Env": "A=b"}, {"Env": ["=b"]}, {"Env": ["A=" + "b" * 70_000] * 30}, {"Shell": [None]}),
     ],
 )
 def test_a_config_is_parsed_strictly(section):

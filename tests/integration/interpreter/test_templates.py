@@ -15,10 +15,10 @@ def test_base_has_node_and_a_compiler(server):
 def test_listing_builds_nothing(make_home):
     home = make_home().start()
     listed = Template.list(url=home.url, token=home.token)
-    assert [each.name for each in listed] == ["base", "code-interpreter", "seed"]
-    assert not list(home.paths.home.glob("images/[bc]*"))
+    assert [each.name for each in listed] == ["base", "code-interpreter", "docker", "seed"]
+    assert not list(home.paths.home.glob("images/[bcd]*"))
 
 
 def test_setup_names_the_templates_that_it_knows(shared_server):
     refused = shared_server.cli("setup", "--with", "nothing", check=False)
-    assert b"--with takes base or code-interpreter" in refused.stderr
+    assert b"--with takes one of base, code-interpreter, docker" in refused.stderr
