@@ -34,7 +34,7 @@ def test_one_copy_serves_all_and_lasts_through_suspend_fork_and_boot(server, dat
         found = box.run(["md5sum", f"/data/{name}"], user="runner").check().stdout.split()[0]
         return found == hashlib.md5((tmp_path / "set" / name).read_bytes()).hexdigest()
 
-    mounts = {"/data": "big", "/home/user/notes": "note"}
+    mounts = {"/data": "big", "/home/user/notes": "note", "/mnt/disk/notes": "note"}
     box, second = server.create(datasets=mounts), server.create(datasets={"/data": "big"})
     assert (box.info.boot_mode, box.info.datasets) == ("snapshot", mounts)
     assert (reads(box, "a"), reads(box, ".wh.a")) == (True, True)
@@ -59,6 +59,7 @@ def test_one_copy_serves_all_and_lasts_through_suspend_fork_and_boot(server, dat
     child.stop()
     child.boot()
     assert (reads(child, "a"), child.files.read_text("notes/note.txt")) == (True, "old")
+    assert child.files.read_text("/mnt/disk/notes/note.txt") == "old"
     assert server.create(datasets={"/n": "note"}).files.read_text("/n/note.txt") == "new"
 
 

@@ -29,6 +29,7 @@ def test_modules_load_when_they_are_first_needed(fresh):
     script = """
         truncate -s 8M image; mkfs.ext4 -q image; mkdir mounted; mount -o loop image mounted
         ls mounted /lib/modules/$(uname -r)/modules.dep.bin
+        ln -s /usr/src/headers /lib/modules/$(uname -r)/build
     """
     assert "lost+found" in as_root(fresh, script)
     assert wanted <= loaded()
@@ -57,6 +58,8 @@ def test_dockers_defaults_hold(box):
         socket.create_server(("", 80)).close()
         socket.socket(type=socket.SOCK_DGRAM, proto=socket.IPPROTO_ICMP).close()
         assert os.environ["HOSTNAME"] == socket.gethostname()
+        server = socket.create_server((os.environ["HOSTNAME"], 0))
+        socket.create_connection(("localhost", server.getsockname()[1])).close()
         assert socket.getaddrinfo("ip6-localhost", 0)
         assert " /dev/mqueue mqueue " in open("/etc/mtab").read()
         assert int(open("/sys/fs/cgroup/memory.max").read()) > 2**28
@@ -69,6 +72,8 @@ def test_dockers_defaults_hold(box):
 def test_a_login_shell_keeps_the_path_that_it_was_given(box):
     path = "/opt/tool/bin:/usr/bin:/bin"
     assert box.run(["bash", "-lc", "echo $PATH"], env={"PATH": path}).stdout == f"{path}\n"
+    extended = "PATH=/venv:$PATH; . /etc/profile.d/00-spacebox-path.sh; echo $PATH"
+    assert box.run(extended, env={"PATH": path}).stdout == f"/venv:{path}\n"
 
 
 def test_seed_has_the_small_tools(box):

@@ -110,11 +110,8 @@ def read_settings(file: Path, environ: Mapping[str, str], flags: Mapping[str, ob
             return f"--{name}"
         return f"{_PREFIX}{name.upper()}" if name in from_variables else f"{file}: {name}"
 
-    for key in (
-        *_TLS_FILES,
-        *_KEY_FILES,
-        *_KERNEL_FILES,
-    ):  # A detached server runs in another directory.
+    # A detached server runs in another directory.
+    for key in (*_TLS_FILES, *_KEY_FILES, *_KERNEL_FILES):
         if isinstance(written := values.get(key), str) and written.strip():
             path = Path(os.path.expanduser(written.strip()))
             values[key] = str(file.parent / path)
@@ -130,6 +127,8 @@ def read_settings(file: Path, environ: Mapping[str, str], flags: Mapping[str, ob
         name, *inner = problem["loc"] or [mentioned]
         where = origin(str(name)) if name else "settings"
         where += "".join(f"[{part}]" for part in inner if part != "[key]")
+        if problem["type"] == "list_type" and isinstance(problem["input"], dict) and inner:
+            message += '; a name with dots needs quotes, as in "example.com" = ...'
         raise HostError(f"{where}: {message}") from None
     for table in _TABLES:
         for key in _repeated_keys(table, values.get(table, {})):

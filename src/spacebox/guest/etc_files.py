@@ -10,8 +10,8 @@ PATH_COPY = "SPACEBOX_PATH"
 PROFILE_SCRIPT = "/etc/profile.d/00-spacebox-path.sh"
 
 _RESTORE_PATH = f"""\
-# /etc/profile has replaced the PATH of the image, the sandbox or the command. This puts it back.
-if [ -n "${{{PATH_COPY}-}}" ]; then export PATH="${PATH_COPY}"; fi
+# If /etc/profile has replaced the PATH of the image, the sandbox or the command, this puts it back.
+case $PATH in *"${{{PATH_COPY}-}}"*) ;; *) export PATH="${PATH_COPY}" ;; esac
 """.encode()
 
 

@@ -38,6 +38,7 @@ class Agent:
         self._watches = FileWatches(loop)
         self._trust = TrustInstaller()
         self._machine_id = ""
+        self._has_sandbox_mounts = False
         self._handlers: dict[str, Handler] = {
             "ping": Request.reply,
             "init": self._init,
@@ -77,7 +78,7 @@ class Agent:
             self._identity.set_clock(args["now"])
             self._identity.reseed(request.data)
             if not self._machine_id and not args.get("for_build"):
-                self._root.add_sandbox_mounts()
+                self._add_sandbox_mounts()
                 etc_files.add()
             if args["machine_id"] != self._machine_id:
                 hostname.set_hostname(args["hostname"], args["machine_id"])
@@ -91,7 +92,13 @@ class Agent:
             self._processes.freeze(False)
         request.reply()
 
+    def _add_sandbox_mounts(self) -> None:
+        if not self._has_sandbox_mounts:
+            self._has_sandbox_mounts = True
+            self._root.add_sandbox_mounts()
+
     def _mount(self, request: Request) -> None:
+        self._add_sandbox_mounts()  # They would hide a dataset that lies under one.
         self._root.mount_dataset(request.args["drive"], request.args["path"])
         request.reply()
 

@@ -55,7 +55,8 @@ class Cache:
 
     async def borrow(self, digest: str, work: Path) -> Path | None:
         if await self.has(digest) and not (work / digest).exists():
-            files.link_or_copy(self.directory / digest, work / digest)
+            with suppress(FileNotFoundError):  # It has just been evicted.
+                files.link_or_copy(self.directory / digest, work / digest)
         return work / digest if (work / digest).exists() else None
 
     async def recall(self, key: str, work: Path) -> Note | None:

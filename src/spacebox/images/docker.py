@@ -58,27 +58,40 @@ def add_variables:
   ((.env // []) - [$trust[0].env | keys[] | . + "={trust_paths.BUNDLE}"]) as $own
   | ($trust[0].env | delpaths([$own[] | split("=")[:1]])) as $ours
   | .env = $own + [$ours | to_entries[] | "\\(.key)=\\(.value)"];
-if has("ociVersion") then (.process |= add_variables) | .mounts += $trust[0].mounts
-else add_variables end
+def add_mounts:
+  .mounts += [$trust[0].mounts[] | .source |= ($ARGS.named[.] // .)];
+if has("ociVersion") then (.process |= add_variables) | add_mounts else add_variables end
 """
-# containerd and BuildKit both look for runc on PATH, and find this first.
+_REAL_RUNC = f"{_OURS}/runc"
 _RUNC = f"""#!/bin/sh
 # Gives each container, build step and `docker exec` the sandbox's certificates, then runs runc.
+PATH=$PATH:/usr/sbin:/usr/bin
 add_trust() {{
-    jq --slurpfile trust {_OURS}/trust.json --from-file {_OURS}/add-trust.jq "$1" > "$1.new" &&
-        mv "$1.new" "$1"
+    file=$1 && shift
+    jq --slurpfile trust {_OURS}/trust.json --from-file {_OURS}/add-trust.jq "$@" \\
+        "$file" > "$file.new" && mv "$file.new" "$file"
+}}
+# An image that has added authorities of its own gets a bundle with those too.
+add_to_container() {{
+    root=$(cd "$1" && realpath "$(jq --raw-output .root.path config.json)")
+    own=$(find "$root/usr/local/share/ca-certificates" "$root/etc/pki/ca-trust/source/anchors" \\
+        -type f -exec sed -n '/BEGIN CERTIFICATE/,/END CERTIFICATE/p' {{}} + 2> /dev/null)
+    if [ -z "$own" ]; then add_trust "$1/config.json"; return; fi
+    {{ cat {trust_paths.BUNDLE}; echo "$own"; }} > "$1/bundle.crt" && chmod 644 "$1/bundle.crt"
+    add_trust "$1/config.json" --arg {trust_paths.BUNDLE} "$1/bundle.crt"
 }}
 previous=
 for argument; do
     case $previous in
-        --bundle) add_trust "$argument/config.json" ;;
+        --bundle) add_to_container "$argument" ;;
         --process) add_trust "$argument" ;;
     esac
     previous=$argument
 done
-exec /usr/sbin/runc "$@"
+exec {_REAL_RUNC} "$@"
 """
 _START = f"""#!/bin/sh -e
+export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin
 # After a cold boot, what the last daemon left in /run is stale.
 if ! mountpoint --quiet /run/docker; then
     rm -f /run/docker.pid
@@ -87,9 +100,12 @@ fi
 # For containers that mount this /dev read-only.
 mkdir -p {_IN_CONTAINER}
 touch {" ".join(map(_in_container, _MOUNTED))}
+# A fork bomb in a container must leave room for commands.
+mkdir -p /sys/fs/cgroup/docker
+echo $(($(cat /proc/sys/kernel/threads-max) / 2)) > /sys/fs/cgroup/docker/pids.max
 exec dockerd >> /var/log/docker.log 2>&1
 """
-_PROGRAMS = {"/usr/local/sbin/runc": _RUNC, "/usr/local/sbin/start-docker": _START}
+_PROGRAMS = {"/usr/sbin/runc": _RUNC, "/usr/local/sbin/start-docker": _START}
 _FILES = {
     **_PROGRAMS,
     f"{_OURS}/trust.json": _trust(),
@@ -101,11 +117,12 @@ SCRIPT = "\n".join(
         templates.SEED_SCRIPT,
         "usermod --append --groups docker user",
         f"mkdir -p {_OURS}",
+        f"dpkg-divert --rename --divert {_REAL_RUNC} /usr/sbin/runc",
         *(f"printf '%s\\n' {shlex.quote(text)} > {path}" for path, text in _FILES.items()),
         f"chmod 755 {' '.join(_PROGRAMS)}",
     ]
 )
-SERVICE = Service(
+DAEMON = Service(
     command=["/usr/local/sbin/start-docker"],
     ready_command=["curl", "-fsS", "--unix-socket", "/run/docker.sock", "http://docker/_ping"],
     ready_timeout_seconds=300,
@@ -119,4 +136,4 @@ def source(debian: Debian) -> Debian:
 
 def build(debian: Debian, folder: Path, progress: Progress) -> None:
     source(debian).install(PACKAGES, SCRIPT, folder / templates.IMAGE, progress)
-    templates.describe(folder, ON_DEMAND[DOCKER], "user", templates.BUILT_IN_ENV, service=SERVICE)
+    templates.describe(folder, ON_DEMAND[DOCKER], "user", templates.BUILT_IN_ENV, daemon=DAEMON)

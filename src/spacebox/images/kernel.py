@@ -7,7 +7,6 @@ import re
 import shutil
 import stat
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,8 +18,6 @@ from spacebox.model.errors import HostError
 KERNEL, INITRD = "kernel", "initrd"
 # Holds `busybox`, and `lib/modules/RELEASE`. They go on the tools drive.
 MODULES_TAR = "modules.tar"
-# When Debian's packages were fetched, in seconds since 1970.
-FETCHED_AT = "fetched-at"
 
 # The initrd loads these. The guest loads any other when it is first needed.
 MODULES = (
@@ -85,7 +82,7 @@ class OwnKernel:
             )
         digest = hashlib.sha256(self.image.read_bytes())
         for module in sorted(self.modules.rglob("*.ko*")) if self.modules else ():
-            digest.update(f"{module.name} {module.stat().st_size}\n".encode())
+            digest.update(module.read_bytes())
         return digest.hexdigest()
 
 
@@ -123,7 +120,6 @@ def build(
         for order, (name, code) in enumerate(_in_load_order(modules, boot_modules).items()):
             entries[f"modules/{order:02}-{name}.ko"] = (stat.S_IFREG | 0o644, code)
         (folder / INITRD).write_bytes(_cpio(entries))
-    (folder / FETCHED_AT).write_text(f"{time.time():.0f}")
 
 
 def _install_modules(source: Path, target: Path, release: str) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -28,6 +29,8 @@ SYSTEM = "system"
 REQUIRED = (SEED, SYSTEM)
 # What is downloaded for an image is cached apart from our own code, which changes more often.
 _KERNEL, _PYTHON, _LIBRARIES = "kernel", "python", "libraries"
+# When a part was downloaded, in seconds since 1970.
+FETCHED_AT = "fetched-at"
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Recipes:
         parts, source = self._part_keys, self._source(self.debian)
         base = cache_key(BASE, source, templates.BASE_PACKAGES, templates.BASE_SCRIPT)
         layers = parts[_LIBRARIES], code_interpreter.program_digest()
-        engine = docker.PACKAGES, docker.SCRIPT, asdict(docker.SERVICE)
+        engine = docker.PACKAGES, docker.SCRIPT, asdict(docker.DAEMON)
         return {
             SEED: cache_key(SEED, source, templates.SEED_PACKAGES, templates.SEED_SCRIPT),
             SYSTEM: cache_key(SYSTEM, parts[_KERNEL], parts[_PYTHON], tools.agent_digest()),
@@ -90,7 +93,7 @@ class Recipes:
             if name != CODE_INTERPRETER and (folder := target.find(key)):
                 with suppress(OSError, ValueError):  # It is damaged.
                     times[name] = (
-                        float((folder / kernel.FETCHED_AT).read_text())
+                        float((folder / FETCHED_AT).read_text())
                         if name == SYSTEM
                         else Manifest.read(folder).built_at
                     )
@@ -102,7 +105,7 @@ class Recipes:
         own = self.own_kernel.fingerprint() if self.own_kernel else None
         return {
             _KERNEL: cache_key(_KERNEL, source, kernel.MODULES, kernel.INIT, own),
-            _PYTHON: cache_key(_PYTHON, *source, tools.PYTHON_PACKAGES),
+            _PYTHON: cache_key(_PYTHON, source, tools.PYTHON_PACKAGES),
             _LIBRARIES: cache_key(_LIBRARIES, source, code_interpreter.LIBRARIES),
         }
 
@@ -121,10 +124,12 @@ class Recipes:
     def _build(self, name: str, target: ArtifactCache, folder: Path) -> None:
         progress = partial(self.progress, name)
         if name == SYSTEM:
-            boot = self._part(_KERNEL)
-            for file in (kernel.KERNEL, kernel.INITRD, kernel.FETCHED_AT):
+            boot, python = self._part(_KERNEL), self._part(_PYTHON)
+            for file in (kernel.KERNEL, kernel.INITRD):
                 files.link_or_copy(boot / file, folder / file)
-            tools.build(self.debian, self._part(_PYTHON), boot / kernel.MODULES_TAR, folder)
+            oldest = min(int((part / FETCHED_AT).read_text()) for part in (boot, python))
+            (folder / FETCHED_AT).write_text(str(oldest))
+            tools.build(self.debian, python, boot / kernel.MODULES_TAR, folder)
         elif name == CODE_INTERPRETER:
             self._build_interpreter(self.get(target, BASE), folder, progress)
         else:
@@ -153,3 +158,4 @@ class Recipes:
             tools.build_python(self.debian, folder, progress)
         else:
             code_interpreter.build_libraries(self.debian, self._part(_PYTHON), folder, progress)
+        (folder / FETCHED_AT).write_text(f"{time.time():.0f}")

@@ -97,10 +97,12 @@ class _Registry:
     def _follow(
         self, method: str, url: str, headers: dict[str, str], authorization: str | None
     ) -> http.client.HTTPResponse:
-        """Follow redirects. Only the first URL's own origin gets `authorization`."""
+        """Follow redirects. Only the first URL's own origin gets `authorization`, or may ask."""
         origin = urlsplit(url)[:2]
         for _ in range(_MAX_REDIRECTS):
             parts, sent = urlsplit(url), headers | {"user-agent": "spacebox", "connection": "close"}
+            if parts.scheme != "https" and not self._insecure:
+                raise ValueError("it redirected to plain HTTP")
             if authorization and parts[:2] == origin:
                 sent["authorization"] = authorization
             connection = (
@@ -110,6 +112,8 @@ class _Registry:
             )
             connection.request(method, parts._replace(scheme="", netloc="").geturl(), headers=sent)
             response = connection.getresponse()
+            if parts[:2] != origin:
+                del response.headers["www-authenticate"]
             if response.status not in _REDIRECTS:
                 return response
             with closing(connection), response:

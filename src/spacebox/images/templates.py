@@ -72,6 +72,8 @@ class Config:
     service: Service | None = None
     # The command that serves `run_code`. It is separate, so that a CMD does not replace it.
     interpreter: list[str] | None = None
+    # Docker's engine. It is separate for the same reason, and starts before the service.
+    daemon: Service | None = None
     # What a Dockerfile that is FROM this inherits.
     entrypoint: list[str] | None = None
     onbuild: list[str] | None = None
@@ -107,12 +109,12 @@ def describe(
     user: str,
     env: dict[str, str],
     interpreter: list[str] | None = None,
-    service: Service | None = None,
+    daemon: Service | None = None,
 ) -> None:
     """Write the manifest of the image in `folder`."""
     with (folder / IMAGE).open("rb") as image:
         digest = f"sha256:{hashlib.file_digest(image, 'sha256').hexdigest()}"
-    config = Config(user=user, env=env, interpreter=interpreter, service=service)
+    config = Config(user=user, env=env, interpreter=interpreter, daemon=daemon)
     now = time.time()
     Manifest(description=description, digest=digest, built_at=now, **vars(config)).write(folder)
 

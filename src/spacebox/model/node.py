@@ -215,6 +215,9 @@ class NodeQueries(Protocol):
     async def progress(self, sandbox_id: str) -> str | None:
         """Say how far the image has come that a create is waiting for."""
 
+    async def cancel_pull(self, sandbox_id: str) -> None:
+        """Fail a create that is waiting for its image. Any other is left alone."""
+
     async def activity(self, sandbox_id: str) -> GuestActivity: ...
 
     async def usage(self, sandbox_id: str) -> tuple[ResourceUsage, Counters | None]: ...

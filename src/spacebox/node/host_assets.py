@@ -29,8 +29,8 @@ from spacebox.node.storage.base_snapshots import BaseSnapshots
 from spacebox.runtime.base import Instance, Runtime
 from spacebox.runtime.select import Candidates, Trials
 
-# Each new agent brings a new tools drive, and each new interpreter a new image.
-_CACHED_VERSIONS = {f"{SYSTEM}-": 4, f"{built_in.CODE_INTERPRETER}-": 2}
+# Each new agent brings a new system image, and each new interpreter or own kernel one more.
+_CACHED_VERSIONS = {f"{SYSTEM}-": 4, f"{built_in.CODE_INTERPRETER}-": 2, "kernel-": 4}
 
 
 def host_arch() -> Arch:

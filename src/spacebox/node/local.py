@@ -32,7 +32,6 @@ from spacebox.model.sandbox.spec import (
     MIB,
     BootInfo,
     GuestActivity,
-    ImageSource,
     NodeInfo,
     PoolSpec,
     ResourceUsage,
@@ -41,7 +40,6 @@ from spacebox.model.sandbox.spec import (
     Shape,
     SnapshotInfo,
 )
-from spacebox.model.templates.references import ImagePull
 from spacebox.node import metrics, work_directories
 from spacebox.node.agent.files import GuestFiles
 from spacebox.node.agent.interpreter import GuestInterpreter
@@ -55,6 +53,7 @@ from spacebox.node.network import traffic, trust, upstream_config
 from spacebox.node.network.credential_usage import CredentialUsage
 from spacebox.node.network.gateway_process import GatewayProcess
 from spacebox.node.network.manager import Network
+from spacebox.node.pulls.creates import ImageCreates
 from spacebox.node.pulls.image_cache import ImageCache
 from spacebox.node.pulls.puller import Puller
 from spacebox.node.pulls.registry import Registries
@@ -97,16 +96,15 @@ class LocalNode:
     ) -> None:
         self.info = describe(host, context.settings)
         settings, network = context.settings, context.network
-        self._puller = Puller(
+        puller = Puller(
             Registries(host.jailer, network, settings, roots.upstream),
             Converter(host.jailer, host.arch, settings),
             ImageCache(paths, settings.max_image_mib),
         )
-        self.builder = builder.LocalBuilder(paths, host, settings, network, roots, self._puller)
+        self.builder = builder.LocalBuilder(paths, host, settings, network, roots, puller)
         self.vault = vault
         self._paths = paths
         self._runtime = host.runtime
-        self._bases = host.bases
         self._context = context
         self._network = context.network
         self._sandboxes = sandboxes
@@ -122,10 +120,11 @@ class LocalNode:
             roots=roots,
             vault=vault,
         )
+        self._image_creates = ImageCreates(
+            puller=puller, launcher=self._launcher, bases=host.bases, vault=vault
+        )
         # The sandboxes whose record can't be read. They are kept until recovered or deleted.
         self._unreadable = recovery.ids_in(paths.sandboxes) - sandboxes.keys()
-        # By sandbox, how far its image has come.
-        self._progress: dict[str, str] = {}
         # By sandbox, the calls to its code interpreter that are under way.
         self._interpreting: Counter[str] = Counter()
 
@@ -184,7 +183,7 @@ class LocalNode:
                 if snapshot_id := config.snapshot_id:
                     sandbox = await self._launcher.create_asleep(directory, snapshot_id, config)
                 elif config.image:
-                    sandbox = await self._create_from_image(directory, config, config.image)
+                    sandbox = await self._image_creates.create(directory, config, config.image)
                 else:
                     sandbox = await self._launcher.create(directory, config)
                 self._sandboxes[sandbox_id] = sandbox
@@ -193,31 +192,11 @@ class LocalNode:
             await self._network.detach(sandbox_id)
             raise
 
-    async def _create_from_image(
-        self, directory: Path, config: SandboxConfig, source: ImageSource
-    ) -> HostedSandbox:
-        login = self.vault.open(source.sealed_login)
-        pull = ImagePull(
-            owner=source.owner,
-            reference=config.template,
-            login=(login["username"], login["password"]) if login else None,
-            always_check=source.always_check,
-            quota_mib=source.quota_mib,
-        )
-        report = partial(self._progress.__setitem__, directory.name)
-        bases_before = self._bases.count_built
-        try:
-            async with self._puller.image(pull, report) as pulled:
-                if self._bases.is_missing(pulled[0], config.shape):
-                    report("booting the image for the first time")
-                return await self._launcher.create(directory, config, pulled)
-        finally:
-            self._progress.pop(directory.name, None)
-            if self._bases.count_built != bases_before:
-                await self._puller.trim()
-
     async def progress(self, sandbox_id: str) -> str | None:
-        return self._progress.get(sandbox_id)
+        return self._image_creates.progress.get(sandbox_id)
+
+    async def cancel_pull(self, sandbox_id: str) -> None:
+        self._image_creates.cancel_pull(sandbox_id)
 
     async def create(
         self, sandbox_id: str, config: SandboxConfig, egress: EgressConfig

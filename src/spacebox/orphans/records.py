@@ -7,7 +7,6 @@ from pydantic import ValidationError
 
 from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
-from spacebox.guest.net import trust_paths
 from spacebox.images.templates import Config
 from spacebox.model.errors import FailedPreconditionError, SpaceboxError
 from spacebox.model.records import Sandbox
@@ -35,17 +34,13 @@ def rebuild(place: Path, row: Sandbox | None, paths: Paths, settings: Settings) 
     guessed = Shape(settings.default_vcpu, settings.default_memory_mib, disk_mib)
     record = Record(
         shape=row.config.shape if row else guessed,
-        user=config.user,
-        env=trust_paths.ENVIRONMENT | config.env,
         sealed_env=row.config.sealed_env if row else "",
-        workdir=config.workdir,
-        service=config.service,
-        interpreter=config.interpreter,
         hardware_only=row.config.hardware_only if row else False,
         boot=(row and row.boot) or BootInfo(runtime.name, runtime.accelerator, "cold", ""),
         compatibility=runtime.compatibility,
         # A VM's memory can't be saved by a guess at its size.
         state="live" if has_vm and row else "stopped",
+        **Record.fields_from(config),
     )
     return record.model_copy(update={"checksums": unrecorded.as_found(paths, place, record)})
 

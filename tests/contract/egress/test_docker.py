@@ -6,6 +6,8 @@ import zipfile
 
 import pytest
 
+from spacebox import Template
+from spacebox.guest.net import trust_paths
 from tests.support import oci
 from tests.support.home import eventually
 from tests.support.lab.servers import answering
@@ -33,6 +35,7 @@ services:
     image: busybox
     command: sh -c 'while :; do wget -qO- http://web >> /tmp/replies; sleep 1; done'
 """
+URL = f"https://{ALLOWED}"
 WHEEL = "greeting-1.0-py3-none-any.whl"
 
 
@@ -106,6 +109,16 @@ def test_a_build_installs_a_package_over_https_and_keeps_no_certificate(box, lab
     assert "ssl/" not in added
 
 
+def test_an_images_own_authority_is_trusted_beside_the_sandboxs(box, lab):
+    pem, folder = lab.authority.file.read_text(), "/usr/local/share/ca-certificates"
+    box.files.write("own/own.crt", pem)
+    box.files.write("own/Dockerfile", f"FROM python\nCOPY own.crt {folder}/\nRUN curl -f {URL}")
+    sh(box, "docker build --tag own own")
+    program = "import os; print(open(os.environ['SSL_CERT_FILE']).read())"
+    bundle = box.run(["docker", "run", "--rm", "own", "python3", "-c", program]).check().stdout
+    assert bundle == f"{box.files.read_text(trust_paths.BUNDLE)}{pem}\n"
+
+
 def test_compose_services_carry_on_through_a_suspend_and_in_a_fork(box, lab):
     def replies(box):
         return int(sh(box, "docker exec app-client-1 sh -c 'grep hello /tmp/replies | wc -l'"))
@@ -140,3 +153,14 @@ def test_after_a_cold_boot_the_daemon_has_its_images(box):
     box.stop()
     box.boot()
     assert sh(box, "docker run --rm --cpuset-cpus 0 --memory 64m busybox echo again") == "again\n"
+    assert int(sh(box, "cat /sys/fs/cgroup/docker/pids.max")) > 4096
+
+
+def test_a_committed_template_has_the_daemon_and_its_images_for_its_start_command(box, lab_server):
+    where = {"url": lab_server.url, "token": lab_server.token}
+    sh(box, "cd app; docker compose kill; docker compose down; docker rmi --force built own python")
+    start = "docker run --rm busybox echo started > /tmp/log"
+    Template.commit("with-images", box.id, start=start, ready="grep started /tmp/log", **where)
+    with lab_server.create(template="with-images") as copy:
+        assert sh(copy, "cat /tmp/log; docker run --rm busybox echo again") == "started\nagain\n"
+    Template.delete("with-images", **where)

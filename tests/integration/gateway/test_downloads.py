@@ -7,6 +7,7 @@ import pytest
 
 from spacebox import BuildError, Template
 from tests.support import oci
+from tests.support.home import b64
 from tests.support.lab.servers import answering
 from tests.support.lab.world import ALLOWED, FORBIDDEN
 
@@ -46,10 +47,11 @@ def build(lab, lab_server, tmp_path):
     lab.a.context = lab.http1_only
     lab.a.routes["/a.tar.gz"] = answering(ARCHIVE)
 
-    def build(*lines):
+    def build(*lines, **options):
         (tmp_path / "Dockerfile").write_text("\n".join(["FROM scratch", *lines]))
         where, log = {"url": lab_server.url, "token": lab_server.token}, []
-        Template.build("added", tmp_path, allow=[ALLOWED], on_log=log.append, **SMALL, **where)
+        options |= SMALL | where
+        Template.build("added", tmp_path, allow=[ALLOWED], on_log=log.append, **options)
         return "".join(log)
 
     return build
@@ -79,6 +81,21 @@ def test_a_url_and_a_repository_are_added(build, lab, lab_server, tmp_path):
     lab.a.requests.clear()
     assert build(*lines).count("(cached)") == 5, "all but the download that has no checksum"
     assert [each.target for each in lab.a.requests] == ["/a.tar.gz"]
+
+
+def test_a_private_repository_takes_a_token_that_the_guest_never_sees(build, lab, tmp_path):
+    serve_repository(lab.a, tmp_path / "app")
+    listing = lab.a.routes["/app.git/info/refs"]
+    refuse = answering(b"", "401 No", www_authenticate='Basic realm="git"')
+
+    def guarded(request, connection):
+        granted = request.header("authorization") == f"Basic {b64(b'x-access-token:real-token')}"
+        return (listing if granted else refuse)(request, connection)
+
+    lab.a.routes["/app.git/info/refs"] = guarded
+    with pytest.raises(BuildError, match="ended with code 128"):
+        build(line := f"ADD https://{ALLOWED}/app.git /app")
+    build(line, secrets={f"GIT_AUTH_TOKEN@{ALLOWED}": "real-token"})
 
 
 def test_a_denied_host_and_a_wrong_checksum_fail_the_build(build, lab):

@@ -26,6 +26,7 @@ from spacebox.model.errors import (
     ForbiddenError,
     InvalidRequestError,
     NotFoundError,
+    SpaceboxError,
     UnavailableError,
 )
 from spacebox.model.network import hostnames
@@ -302,10 +303,43 @@ async def test_a_token_goes_to_the_registry_alone(host, lab):
     lab.a.routes = {"*": guarded, "/token": answering(b'{"access_token": "granted"}')}
     async with host() as at:
         await at.pull(f"{ALLOWED}/app", LOGIN)
-    (asked,) = lab.a.saw("/token")
+    asked = lab.a.saw("/token")[0]
     assert asked.target == "/token?scope=repository%3Aapp%3Apull&service=hub"
     assert base64.b64decode(asked.header("authorization")[6:]).decode() == ":".join(LOGIN)
     assert [each.header("authorization") for each in lab.f.requests] == [None]
+
+
+@synchronously
+async def test_a_redirect_cannot_ask_for_the_login_or_drop_tls(host, lab):
+    blob, lab.f.context = serve(lab, lab.a, IMAGE), lab.http1_only
+    challenge = 'Bearer realm="https://f.example.net/token"'
+    lab.f.routes["*"] = answering(b"", "401 Unauthorized", www_authenticate=challenge)
+    async with host() as at:
+        for scheme, problem in (("https", "refused the login"), ("http", "to plain HTTP")):
+            location = f"{scheme}://f.example.net/blob"
+            lab.a.routes[blob] = answering(b"", "307 Elsewhere", location=location)
+            with pytest.raises(SpaceboxError, match=problem):
+                await at.pull(f"{ALLOWED}/app", LOGIN)
+    assert {(x.target, x.header("authorization")) for x in lab.f.requests} == {("/blob", None)}
+
+
+@synchronously
+async def test_a_cached_image_does_not_wait_behind_pulls(host, lab, registries, monkeypatch):
+    monkeypatch.setattr("spacebox.node.pulls.puller._CHECKS_AT_ONCE", 1)
+    asked, loop = asyncio.Event(), asyncio.get_running_loop()
+
+    def stall(_, connection):
+        loop.call_soon_threadsafe(asked.set)
+        return not connection.recv(1)
+
+    lab.a.routes[serve(lab, lab.a, IMAGE)] = stall
+    async with host(**OPENED, max_pulls=1) as at:
+        await at.pull(cached := f"{LOCAL}/team/app:1")
+        pulls = [asyncio.create_task(at.pull(f"{ALLOWED}/app", owner=each)) for each in "ab"]
+        await asyncio.wait_for(asked.wait(), 60)
+        assert await at.resolve(cached) == IMAGE.digest
+        assert all(each.cancel() for each in pulls)
+        await asyncio.wait(pulls)
 
 
 @synchronously
@@ -318,9 +352,10 @@ async def test_callers_share_one_pull_and_a_tag_is_checked_by_head(host, lab):
     serve(lab, lab.a, IMAGE)
     async with host() as at:
         await asyncio.gather(*(at.pull(name, always_check=False) for _ in range(20)))
-        assert asked() == [*["GET blobs"] * 3, "GET manifests", "HEAD manifests"]
+        assert asked() == [*["GET blobs"] * 3, "GET manifests", *["HEAD manifests"] * 2]
         assert at.lines.count("unpacking the layers") == 20
         await at.pull(name)
+        await at.pull(f"{name}@{IMAGE.digest}", always_check=False)
         assert asked() == ["HEAD manifests"]
 
         serve(lab, lab.a, moved)

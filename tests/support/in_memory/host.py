@@ -7,8 +7,8 @@ from spacebox.cli import main as cli
 from spacebox.config.paths import Paths
 from spacebox.host.isolation import netns
 from spacebox.host.setup import requirements
-from spacebox.images import kernel, templates
-from spacebox.images.recipes import SYSTEM, Recipes
+from spacebox.images import templates
+from spacebox.images.recipes import FETCHED_AT, SYSTEM, Recipes
 from spacebox.node import local
 from spacebox.node.sandbox import pools
 from spacebox.runtime.select import Candidates, Choice
@@ -61,7 +61,7 @@ def _build_blank(_recipes, name, _target, folder):
     for file in LAYOUT.system if name == SYSTEM else (templates.IMAGE,):
         (folder / file).write_text(f"a blank {file} of {name}\n")
     if name == SYSTEM:
-        (folder / kernel.FETCHED_AT).write_text(str(time.time()))
+        (folder / FETCHED_AT).write_text(str(time.time()))
     else:
         templates.describe(folder, f"a blank {name}", user="user", env={"LANG": "C.UTF-8"})
 

@@ -41,7 +41,8 @@ def main(runtime, *arguments):
             return "No x86_64 Firecracker to test: put one on PATH, or set X86_64_FIRECRACKER."
     options = ["-v", "--color=no", "-p", "no:cacheprovider", "--timeout=900"]
     options.append("--no-warm-pool")  # Refilling it would take the one CPU from the tests.
-    return host.run(shlex.join(["python3", *pytest, *options]), env | PATIENT, binary)
+    templates = ["docker"] if "docker" in arguments else []  # As in `-m docker`.
+    return host.run(shlex.join(["python3", *pytest, *options]), env | PATIENT, binary, templates)
 
 
 sys.exit(main(*sys.argv[1:]))

@@ -19,7 +19,7 @@ from spacebox.host.arch import ARCHES
 from spacebox.host.artifact_cache import ArtifactCache, cache_key
 from spacebox.images import kernel, templates, tools
 from spacebox.images.debian import Debian, default_suite, squashfs_command
-from spacebox.images.recipes import Recipes
+from spacebox.images.recipes import REQUIRED, Recipes
 from tests.support.home import CACHE, REPOSITORY
 
 DEBIAN = Debian(default_suite(), ARCHES["x86_64"])
@@ -60,7 +60,7 @@ def say(step):
     print(f"emulated host: {step}", flush=True)
 
 
-def run(command, env, firecracker):
+def run(command, env, firecracker, more_templates=()):
     """Run a shell command in the checkout, inside the host. Returns its exit code."""
     if programs.find("qemu-system-x86_64") is None:
         programs.apt_get(["install", "--no-install-recommends", DEBIAN.arch.qemu_package])
@@ -69,7 +69,7 @@ def run(command, env, firecracker):
         root, disk = Path(scratch, "root"), Path(scratch, "disk")
         root.mkdir()
         programs.run("tar", "-xf", system / "system.tar", "-C", root)
-        add_spacebox(root)
+        add_spacebox(root, more_templates)
         if firecracker:
             shutil.copy(firecracker, root / "usr/bin/firecracker")
         env = env | {"SPACEBOX_CACHE": "/cache", "SPACEBOX_DEBIAN_SUITE": DEBIAN.suite}
@@ -115,7 +115,7 @@ def _build_system(folder):
         programs.run("tar", "-cf", folder / "system.tar", "-C", root, ".")
 
 
-def add_spacebox(root):
+def add_spacebox(root, more_templates=()):
     checkout, without_bytecode = root / "spacebox", shutil.ignore_patterns("__pycache__")
     for name in ("src", "tests"):
         shutil.copytree(REPOSITORY / name, checkout / name, ignore=without_bytecode)
@@ -132,8 +132,8 @@ def add_spacebox(root):
     recipes = Recipes(DEBIAN, images, progress=lambda asset, step: say(f"{asset}: {step}"))
     if platform.machine() != DEBIAN.arch.name:
         images.get(recipes.keys["seed"], _unpack_seed)
-    assets = recipes.assets(images)
-    for folder in (assets.system, assets.templates["seed"]):
+    for name in (*REQUIRED, *more_templates):
+        folder = recipes.get(images, name)
         shutil.copytree(folder, root / "cache/images" / folder.name)
 
 

@@ -2,6 +2,7 @@
 
 from spacebox import Credential, Dataset, Sandbox, Template
 from spacebox.images.templates import IMAGE
+from spacebox.model.templates.built_in import ON_DEMAND
 from spacebox.node.storage.drives import DATASET_DRIVES, DISK
 from spacebox.runtime.microvm.vm import LAYOUT, MEMORY, PAGES
 
@@ -20,7 +21,7 @@ def listing(server):
     return {
         "sandboxes": states(server),
         "snapshots": {each.id for each in Sandbox.list_snapshots(**where)},
-        "templates": {each.name for each in Template.list(**where)},
+        "templates": {each.name for each in Template.list(**where)} - ON_DEMAND.keys(),
         "datasets": {each.name for each in Dataset.list(**where)},
         "secrets": {each.id for each in Credential.list(**where)},
     }

@@ -299,6 +299,8 @@ def test_the_runtime_is_one_last_step(project, body, runtime):
 
 def test_an_empty_command_clears_that_of_the_base(project):
     assert project.steps("CMD []") == [{"clear_runtime": {}}]
+    *_, cleared, check = project.steps("ENTRYPOINT []\nHEALTHCHECK CMD true")
+    assert (cleared, check) == ({"clear_runtime": {}}, {"set_runtime": {"ready_command": "true"}})
 
 
 def test_what_has_no_effect_is_noted(project):

@@ -18,7 +18,7 @@ from spacebox.host import programs
 from spacebox.host.isolation import cgroups
 from spacebox.host.setup import hardening, kvm, requirements
 from spacebox.images.recipes import REQUIRED
-from spacebox.model.errors import SpaceboxError
+from spacebox.model.errors import HostError, SpaceboxError
 from spacebox.model.sandbox.spec import MIB
 from spacebox.node.host_assets import AssetBuilder
 from spacebox.node.integrity.scan import Damage
@@ -44,6 +44,12 @@ class Check:
 
 def run_all(paths: Paths, settings: Settings) -> Iterator[Check]:
     builder = AssetBuilder(paths, settings)
+    try:
+        if own_kernel := builder.recipes.own_kernel:
+            own_kernel.fingerprint()
+    except HostError as error:  # No image can be named without it.
+        yield Check("kernel", "fail", error.message, "correct that setting, or remove it")
+        return
     damaged = damage.find(paths)
     prerequisites = [_packages(builder), _jail(), _images(builder, damaged)]
     yield from prerequisites

@@ -91,6 +91,10 @@ class ClusterNode:
         host = (await self._find(sandbox_id))[1]
         return await host.progress(sandbox_id) if host else None
 
+    async def cancel_pull(self, sandbox_id: str) -> None:
+        if host := (await self._find(sandbox_id))[1]:
+            await host.cancel_pull(sandbox_id)
+
     async def activity(self, sandbox_id: str) -> GuestActivity:
         return await (await self._host(sandbox_id)).activity(sandbox_id)
 

@@ -6,7 +6,7 @@ there too. So after a crash the next server, or another replica, simply runs wha
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import Context
 from dataclasses import dataclass, replace
 from typing import Any
@@ -38,10 +38,12 @@ from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import deletions, operations, sandboxes, sessions
 from spacebox.store.queries.cluster import placements
 from spacebox.util.redaction import loggable
+from spacebox.util.tasks import background_task, periodic
 
 log = structlog.get_logger()
 
 _RETRY_SECONDS = 2
+_PULL_CHECK_SECONDS = 1
 _WAKING = (lifecycle.RESTORE, lifecycle.START)
 
 
@@ -310,7 +312,9 @@ class OperationExecutor:
                 elif not sandbox.config.image:
                     await self._explain_unknown_template(sandbox)
                 egress = await self._policies.egress_of(sandbox)
-                return await self._node.create(sandbox.id, sandbox.config, egress)
+                watch = self._cancel_pull_if_deleted(sandbox.id) if sandbox.config.image else None
+                async with background_task(watch) if watch else nullcontext():
+                    return await self._node.create(sandbox.id, sandbox.config, egress)
             case lifecycle.START:
                 return await self._bring_up(sandbox, self._node.start)
             case lifecycle.RESTORE if operation.action is Action.MOVE:
@@ -333,6 +337,16 @@ class OperationExecutor:
                 await self._node.delete(sandbox.id)
                 await self._snapshot_executor.drop_periodic(sandbox.id)
         return None
+
+    async def _cancel_pull_if_deleted(self, sandbox_id: str) -> None:
+        """A delete is queued behind the create, and a pull may take hours."""
+
+        async def check() -> None:
+            queue = await self._database.read(operations.unfinished, sandbox_id)
+            if any(each.action is Action.DELETE for each in queue):
+                await self._node.cancel_pull(sandbox_id)
+
+        await periodic(_PULL_CHECK_SECONDS, check, warning="a pull could not be cancelled")
 
     async def _roll_back(self, sandbox: Sandbox, arguments: RollbackArguments) -> BootInfo | None:
         if arguments.wake:

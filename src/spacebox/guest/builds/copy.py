@@ -4,6 +4,7 @@ import glob
 import os
 import re
 import tarfile
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -108,6 +109,7 @@ def open_placement(dest: str, args: Header) -> TarUpload:
         return os.path.normpath(dest if single and may_rename else os.path.join(dest, name))
 
     def members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+        now = time.time()
         for member in archive:
             path = target(member.name, is_directory=member.isdir())
             if below:
@@ -117,6 +119,8 @@ def open_placement(dest: str, args: Header) -> TarUpload:
             member.name = path[1:] or "."
             if member.islnk():
                 member.linkname = target(member.linkname)[1:]
+            if member.mtime == args["undated"]:
+                member.mtime = now
             if owner:
                 member.uid, member.gid = owner
             if args["chmod"]:

@@ -20,7 +20,8 @@ _CLONE_NEWNET = 0x4000_0000
 class StepEnvironment:
     def __init__(self, scratch: int) -> None:
         self._scratch = scratch
-        self._mounted: list[str] = []
+        # A descriptor of each mount, since the step may rename a directory above it.
+        self._mounted: list[int] = []
         # The mount points, and the directories above them, that were made for this step.
         self._made: list[str] = []
         self._own_network: int | None = None
@@ -39,7 +40,7 @@ class StepEnvironment:
             linux.mount(source, target, flags=linux.MS_BIND)
         else:
             linux.mount("tmpfs", target, "tmpfs", options=f"size={args['size'] or '50%'}")
-        self._mounted.append(target)
+        self._mounted.append(os.open(target, os.O_PATH))
         if args["read_only"]:
             linux.mount("", target, flags=linux.MS_REMOUNT | linux.MS_BIND | linux.MS_RDONLY)
 
@@ -55,8 +56,10 @@ class StepEnvironment:
             os.close(self._own_network)
             self._own_network = None
         while self._mounted:
+            mounted = self._mounted.pop()
             with suppress(OSError):  # The step may have unmounted it.
-                linux.unmount(self._mounted.pop())
+                linux.unmount(f"/proc/self/fd/{mounted}")
+            os.close(mounted)
         while self._made:
             with suppress(OSError):  # The step has put something of its own in it.
                 (os.rmdir if os.path.isdir(path := self._made.pop()) else os.unlink)(path)

@@ -21,11 +21,12 @@ def set_hostname(hostname: str, machine_id: str) -> None:
     if read("/etc/machine-id", 64) == f"{machine_id}\n".encode():
         return  # This disk has booted before, so keep any edits that the user has made.
     inherited = read("/etc/hostname", 64).strip().decode("latin-1")
-    hosts = f"{_LOOPBACK_NAMES}127.0.1.1\t{hostname}"
+    # Not Debian's 127.0.1.1: a server that binds to $HOSTNAME must be reached as localhost.
+    hosts = f"{_LOOPBACK_NAMES}127.0.0.1\t{hostname}"
     if inherited.startswith("sbx-"):  # A clone keeps the entries that its parent added.
-        hosts = (
-            read("/etc/hosts", 2**20).decode("latin-1").replace(inherited, hostname).rstrip("\n")
-        )
+        hosts = read("/etc/hosts", 2**20).decode("latin-1").replace(inherited, hostname)
+        # What was running before the clone still has the old name in its HOSTNAME.
+        hosts = "\n".join([*hosts.splitlines(), f"127.0.0.1\t{inherited}"])
     for name, text in {"hostname": hostname, "hosts": hosts, "machine-id": machine_id}.items():
         # A full disk or an odd image must not keep the sandbox from starting.
         with suppress(OSError):

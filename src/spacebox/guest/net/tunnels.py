@@ -147,6 +147,8 @@ class Tunnels:
         self._addresses: list[Address] = [(socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")]
         if address:
             self._addresses.append((socket.AF_INET, address))
+        # Debian's address for the hostname, which an older disk's /etc/hosts still has.
+        self._addresses.append((socket.AF_INET, "127.0.1.1"))
 
     def handlers(self) -> dict[str, Callable[[Request], None]]:
         return {

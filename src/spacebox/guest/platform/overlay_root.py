@@ -48,10 +48,21 @@ class OverlayRoot:
     def add_sandbox_mounts(self) -> None:
         # A full disk or an odd image must not keep the sandbox from starting.
         with suppress(OSError):
-            mount(self._modules, f"/lib/modules/{os.uname().release}", flags=MS_BIND)
+            self._mount_modules(os.uname().release)
         for path, mode in _PLAIN_DIRECTORIES.items():
             with suppress(OSError):
                 self._mount_plain(path, mode)
+
+    def _mount_modules(self, release: str) -> None:
+        """They are writable, since packages of headers and of other modules add to them."""
+        path = f"/lib/modules/{release}"
+        if os.path.exists(f"{path}/modules.dep"):
+            return  # The image has its own.
+        upper, work = f"{self._disk}/modules/{release}", f"{self._disk}/scratch/modules"
+        for directory in (upper, work):
+            os.makedirs(directory, exist_ok=True)
+        layers = f"lowerdir={self._modules},upperdir={upper},workdir={work}"
+        mount("overlay", path, "overlay", MS_NOATIME, layers)
 
     def _plain_source(self, path: str) -> str:
         return f"{self._disk}/plain/{os.path.basename(path)}"

@@ -15,6 +15,9 @@ SERVICE_ID = "proc_00000000-0000-0000-0000-000000000000"
 DATASET = "dataset:"
 # The prefix of the keys of the images that a node has pulled.
 PULLED = "pulled:"
+# The time of a file in a build's tar, so that touching it changes no cache key. It gets the current
+# time when it is placed, or tools such as make would take it for older than their output.
+UNDATED = 946684800
 
 # Called with a release's digest before it is stored, so that every stored release has a record.
 Announce = Callable[[str], Awaitable[None]]

@@ -78,18 +78,18 @@ class LocalBuilder:
                 await workspace.blob(digest)
             origins = Origins(workspace, self._puller, self._paths.snapshots)
             root, config = await stages.build(workspace, origins)
-            if config.service:
+            if runs_programs := config.service or config.daemon:
                 _check_base_fits(spec)
             workspace.say("==> writing the image")
             image = await workspace.image(root)
             # What a service holds in memory is cloned with it, so no other owner may share that.
-            owner = spec.owner if config.service else None
+            owner = spec.owner if runs_programs else None
             digest = f"sha256:{cache.key_of(image.name, asdict(config), owner)}"
             self._made[spec.id] = digest
             await announce(digest)
             await asyncio.to_thread(self._store_release, digest, image, config)
             if self._host.runtime.capabilities.base_snapshots:
-                when = ", once it is ready" if config.service else ""
+                when = ", once it is ready" if runs_programs else ""
                 workspace.say(f"==> taking the base snapshot{when}")
             await self._host.built_ins.ensure_image(digest)
             if spec.force:

@@ -21,6 +21,7 @@ from spacebox.model.network.suggestions import allow_flag
 from spacebox.model.sandbox.commands import Command
 from spacebox.model.sandbox.files import Download, Upload
 from spacebox.model.sandbox.spec import Shape
+from spacebox.model.templates.builds import UNDATED
 from spacebox.node.agent.client import Agent, Reply
 from spacebox.node.agent.files import GuestFiles
 from spacebox.node.agent.processes import GuestProcesses
@@ -39,6 +40,7 @@ class _Placing(Upload):
     chmod: str | None = None
     single_file: bool = False
     below: str | None = None
+    undated: int = UNDATED
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,7 @@ class StepMounts:
             _, archive = await guest.gather(Gather(0, (directory,)))
             digest = await workspace.cache.receive(archive, workspace.directory)
             workspace.cache.supersede(key, digest)
+            workspace.saved_mounts.add(key)
 
     def _secret(self, mount: Mount) -> str | None:
         """Return it in base64. For a secret that the gateway holds, that is its placeholder."""

@@ -17,6 +17,7 @@ from spacebox.node.builds import guest
 from spacebox.node.builds.workspace import Root, Workspace
 from spacebox.node.integrity import links
 from spacebox.node.pulls.puller import Puller
+from spacebox.node.sandbox.state_file import Record
 from spacebox.node.storage import snapshot_format
 from spacebox.node.storage.drives import DISK
 from spacebox.node.storage.snapshots import Snapshots
@@ -84,16 +85,18 @@ class Origins:
         await asyncio.to_thread(files.link_or_copy, folder / IMAGE, image)
         async with guest.on_disk(workspace, image, folder / DISK, record.shape) as changes:
             layer = await workspace.cache.receive(changes, workspace.directory)
-        config = Config(
-            user=record.user,
-            # The sandbox's own variables may be secrets, so only its template's are kept.
-            env={k: v for k, v in record.env.items() if trust_paths.ENVIRONMENT.get(k) != v},
-            workdir=record.workdir,
-            service=record.service,
-            interpreter=record.interpreter,
-            has_saved_directories=True,
-        )
+        config = replace(record.template_config(self._env_of(record)), has_saved_directories=True)
         return Root(record.boot.template_digest, image).under(workspace.directory / layer), config
+
+    def _env_of(self, record: Record) -> dict[str, str]:
+        """Return its template's variables. The sandbox's own may be secrets."""
+        if env := {k: v for k, v in record.env.items() if trust_paths.ENVIRONMENT.get(k) != v}:
+            return env
+        # A record from the first release has them sealed among its own.
+        if folder := self.workspace.host.assets.template(record.boot.template_digest):
+            return Manifest.read(folder).env
+        self.workspace.say("note: the source has no variables on record from its template")
+        return {}
 
 
 def _config_of(manifest: Manifest) -> Config:

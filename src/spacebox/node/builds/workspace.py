@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -41,6 +41,8 @@ class Workspace:
     cache: Cache
     converter: Converter
     log: Callable[[str], None]
+    # The keys of the cache mounts that this build has saved. `force` does not drop those.
+    saved_mounts: set[str] = field(default_factory=set)
 
     def say(self, line: str) -> None:
         self.log(f"{line}\n")
@@ -49,7 +51,9 @@ class Workspace:
         return Path(tempfile.mkdtemp(dir=self.directory))
 
     async def recall(self, key: str) -> Note | None:
-        return None if self.spec.force else await self.cache.recall(key, self.directory)
+        if self.spec.force and key not in self.saved_mounts:
+            return None
+        return await self.cache.recall(key, self.directory)
 
     def file(self, note: Note) -> Path:
         return self.directory / str(note["digest"])

@@ -31,6 +31,7 @@ class RpcHandlers:
         self.pools, self.activity, self.usage = node.pools, node.activity, node.usage
         self.egress_events, self.contacts = node.egress_events, node.contacts
         self.readings, self.progress = node.readings, node.progress
+        self.cancel_pull = node.cancel_pull
         self.set_network, self.build = serializer.set_network, builder.build
 
     @property

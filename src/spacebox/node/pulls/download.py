@@ -1,6 +1,7 @@
 """Fetches the manifests, the config and the layers that an organization does not have yet."""
 
 import asyncio
+import hashlib
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -96,9 +97,11 @@ class Download:
                     if not (attempts_left := attempts_left - 1):
                         raise
                     continue
-                if digest.startswith("sha512:"):  # The flattener checks those.
-                    files.rename(self.work / received, self.work / name)
-                elif received != name:
+                found = received
+                if digest.startswith("sha512:"):
+                    found = await asyncio.to_thread(_sha512_of, self.work / received)
+                    files.rename(self.work / received, self.work / found)
+                if found != name:
                     reference = self.session.reference
                     raise InvalidRequestError(f"a part of {reference} does not match its digest")
         return self.work / name
@@ -117,3 +120,8 @@ class Download:
 
 def _hex(digest: str) -> str:
     return digest.partition(":")[2]
+
+
+def _sha512_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha512").hexdigest()

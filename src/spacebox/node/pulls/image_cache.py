@@ -19,7 +19,7 @@ from spacebox.host.artifact_cache import ArtifactCache
 from spacebox.images.cache import Cache, key_of, owner_folder
 from spacebox.model.templates.builds import PULLED
 from spacebox.model.templates.references import ImagePull
-from spacebox.node.storage.base_snapshots import IMAGE_BASES
+from spacebox.node.storage.base_snapshots import folder_prefix
 
 
 class Lookup(BaseModel):
@@ -37,6 +37,8 @@ class ImageCache:
     paths: Paths
     max_file_mib: int
     _in_use: Counter[str] = field(default_factory=Counter)
+    # The folders that another thread is about to delete, unless it finds them pinned.
+    _evicting: set[Path] = field(default_factory=set)
 
     @property
     def images(self) -> ArtifactCache:
@@ -61,10 +63,11 @@ class ImageCache:
         files.write_atomic(path, lookup.model_dump_json().encode(), durable=False)
 
     @contextmanager
-    def pinned(self, key: str) -> Iterator[None]:
+    def pinned(self, key: str) -> Iterator[Path | None]:
+        """Keep an image and its base snapshots. Yields its folder, if it is here."""
         self._in_use[key] += 1
         try:
-            yield
+            yield None if self.images.directory / key in self._evicting else self.images.find(key)
         finally:
             self._in_use.subtract([key])
             if not self._in_use[key]:
@@ -73,7 +76,7 @@ class ImageCache:
     def trim(self, limit_bytes: int) -> None:
         """Blocks."""
         blobs = self.paths.pulled_blobs.glob("*/[!.]*")
-        bases = self.paths.bases.glob(f"{IMAGE_BASES}*")
+        bases = self._bases_of(PULLED)
         entries = _measured([*blobs, *self.paths.pulled_images.glob("[!.]*"), *bases])
         held = sum(size for _, size, _ in entries)
         for _, size, path in sorted(entries):
@@ -81,16 +84,29 @@ class ImageCache:
                 held -= size
 
     def clear(self, owner: str) -> int:
-        """Delete an organization's layers and images, and return their size. Blocks."""
-        images = self.paths.pulled_images.glob(f"{self.key(owner, '')}*")
-        entries = _measured([*self.blobs(owner).directory.glob("*"), *images])
+        """Delete all that an organization has here, and return its size. Blocks."""
+        prefix = self.key(owner, "")
+        images, blobs = self.paths.pulled_images.glob(f"{prefix}*"), self.blobs(owner).directory
+        entries = _measured([*blobs.glob("*"), *images, *self._bases_of(prefix)])
         return sum(size for _, size, path in entries if self._remove(path))
 
+    def drop_bases(self, key: str) -> None:
+        """For an image that is converted again, which may give other bytes. Blocks."""
+        ArtifactCache(self.paths.bases).remove(self._bases_of(key))
+
+    def _bases_of(self, key_prefix: str) -> list[Path]:
+        return list(self.paths.bases.glob(f"{folder_prefix(key_prefix)}*"))
+
     def _remove(self, path: Path) -> bool:
-        if path.name in self._in_use:
-            return False
-        ArtifactCache(path.parent).remove([path]) if path.is_dir() else files.unlink(path)
-        return True
+        self._evicting.add(path)
+        try:
+            pinned = tuple(self._in_use)
+            if path.name.startswith((*pinned, *map(folder_prefix, pinned))):
+                return False
+            ArtifactCache(path.parent).remove([path]) if path.is_dir() else files.unlink(path)
+            return True
+        finally:
+            self._evicting.discard(path)
 
     def _lookup_file(self, pull: ImagePull) -> Path:
         username = pull.login[0] if pull.login else None

@@ -38,7 +38,7 @@ Report = Callable[[str], None]
 _CHECK_SECONDS = 15
 _PATIENT_CHECK_SECONDS = 120
 # Each is a jailed process.
-_SESSIONS_AT_ONCE = 32
+_CHECKS_AT_ONCE = 32
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Puller:
         self._converter = converter
         self._settings = registries.settings
         self._slots = asyncio.Semaphore(self._settings.max_pulls)
-        self._sessions = asyncio.Semaphore(_SESSIONS_AT_ONCE)
+        self._checks = asyncio.Semaphore(_CHECKS_AT_ONCE)
         self._callers: WeakValueDictionary[object, _Callers] = WeakValueDictionary()
         self._has_grown = False
 
@@ -101,12 +101,15 @@ class Puller:
         with ExitStack() as pins:
             cached = await self._cached(pull, self.cache.lookup(pull), pins)
             try:
-                return await self._from_any_source(pull, lambda _: None, fetch, bool(cached))
+                async with self._checks:
+                    return await self._from_any_source(pull, lambda _: None, fetch, bool(cached))
             except UnavailableError:
                 if cached is None:
                     raise
                 key = self.cache.key(pull.owner, cached.digest)
                 return Manifest.read(self.cache.images.directory / key)
+            finally:
+                await uninterrupted(self.trim())
 
     async def trim(self) -> None:
         self._has_grown = False
@@ -119,15 +122,27 @@ class Puller:
             if is_pinned or 0 <= now - cached.asked_at < self._settings.image_check_seconds:
                 return cached
 
-        async def fetch(download: Download, digest: str) -> Lookup:
+        async def check(_: Download, digest: str) -> Lookup | None:
             lookup = Lookup(digest=digest, confirmed_at=now, asked_at=now)
-            if not await self._cached(pull, lookup, pins):
-                async with self._slots:
+            return await self._cached(pull, lookup, pins)
+
+        async def fetch(download: Download, digest: str) -> Lookup:
+            if not await check(download, digest):
+                try:
                     await self._pull(pull, download, digest)
-            return lookup
+                finally:
+                    self._has_grown = True
+            return Lookup(digest=digest, confirmed_at=now, asked_at=now)
 
         try:
-            lookup = await self._from_any_source(pull, report, fetch, bool(cached))
+            async with self._checks:
+                lookup = await self._from_any_source(pull, lambda _: None, check, bool(cached))
+            if lookup is None:
+                # It waits outside a session, so that images which are cached don't wait behind it.
+                async with self._slots:
+                    lookup = await self._from_any_source(pull, report, fetch, bool(cached))
+            by_digest = replace(references.parse(pull.reference), tag=None, digest=lookup.digest)
+            self.cache.remember(replace(pull, reference=str(by_digest)), lookup)
         except UnavailableError as error:
             if cached is None:
                 raise
@@ -143,8 +158,8 @@ class Puller:
         """Pin the image, and return `lookup` if that is here and intact."""
         if lookup is None:
             return None
-        pins.enter_context(self.cache.pinned(key := self.cache.key(pull.owner, lookup.digest)))
-        if (folder := self.cache.images.find(key)) is None or not await folders.is_intact(folder):
+        folder = pins.enter_context(self.cache.pinned(self.cache.key(pull.owner, lookup.digest)))
+        if folder is None or not await folders.is_intact(folder):
             return None
         os.utime(folder)
         return lookup
@@ -158,7 +173,6 @@ class Puller:
     ) -> T:
         """Try each mirror, with no login, and then the registry itself."""
         reference = references.parse(pull.reference)
-        self._has_grown = True
 
         async def attempt(source: references.ImageReference) -> T:
             mirror, architecture = source is not reference, self._converter.arch.debian
@@ -177,14 +191,13 @@ class Puller:
                 download = Download(session, blobs, directory, architecture, report)
                 return await fetch(download, digest)
 
-        async with self._sessions:
-            for mirror in self._registries.mirrors_of(reference):
-                try:
-                    return await attempt(mirror)
-                except SpaceboxError as error:
-                    log.info("a mirror was passed over", mirror=mirror.registry, why=error.code)
-                    report(f"the mirror {mirror.registry} failed: {error.message}")
-            return await attempt(reference)
+        for mirror in self._registries.mirrors_of(reference):
+            try:
+                return await attempt(mirror)
+            except SpaceboxError as error:
+                log.info("a mirror was passed over", mirror=mirror.registry, why=error.code)
+                report(f"the mirror {mirror.registry} failed: {error.message}")
+        return await attempt(reference)
 
     async def _pull(self, pull: ImagePull, download: Download, digest: str) -> None:
         seconds, target = self._settings.build_timeout_seconds, download.work.with_name(IMAGE)
@@ -204,6 +217,7 @@ class Puller:
         key = self.cache.key(pull.owner, digest)
 
         def fill(folder: Path) -> None:
+            self.cache.drop_bases(key)
             files.link_or_copy(target, folder / IMAGE)
             # Unlike the image's own digest, this can't be a release's too.
             name = f"sha256:{key_of(key)}"
@@ -211,4 +225,3 @@ class Puller:
             Manifest(description="", digest=name, built_at=time.time(), **config).write(folder)
 
         await asyncio.to_thread(self.cache.images.get, key, fill)
-        self._has_grown = True

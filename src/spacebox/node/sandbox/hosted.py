@@ -252,6 +252,11 @@ class HostedSandbox:
         finally:
             self._context.tasks.create_task(asyncio.to_thread(held.close))
 
+    async def record_checksums(self, checksums: dict[str, str]) -> None:
+        """For a sandbox with no instance, whose links have been replaced."""
+        self._machine.record = self.record.model_copy(update={"checksums": checksums})
+        await self._machine.save()
+
     async def install(self, record: Record) -> None:
         """Take the record of a snapshot whose files have just been put in its directory."""
         event = Event.INSTALL_MEMORY if record.state == "suspended" else Event.STOP

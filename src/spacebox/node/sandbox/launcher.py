@@ -13,7 +13,6 @@ from pathlib import Path
 import attrs
 import structlog
 
-from spacebox.guest.net import trust_paths
 from spacebox.host import files
 from spacebox.host.checksums import verify
 from spacebox.host.checksums.verify import Checksums
@@ -87,16 +86,12 @@ class Launcher:
             record = Record(
                 state="stopped",
                 shape=config.shape,
-                user=manifest.user,
-                env=trust_paths.ENVIRONMENT | manifest.env,
                 sealed_env=config.sealed_env,
-                workdir=manifest.workdir,
-                service=manifest.service,
-                interpreter=manifest.interpreter,
                 hardware_only=config.hardware_only,
                 boot=self._boot_info(instance, mode, manifest.digest, mounts, image),
                 compatibility=self._host.runtime.compatibility,
                 checksums=checksums,
+                **Record.fields_from(manifest),
             )
             sandbox = HostedSandbox(directory, record, self._context)
             await sandbox.attach(instance, agent, record)
@@ -123,15 +118,11 @@ class Launcher:
         directory, record, mounts = sandbox.directory, sandbox.record, sandbox.record.boot.datasets
         with self._launching(hardware_only=record.hardware_only):
             checksums = await self._verifier.for_boot(directory, record)
+            if checksums != record.checksums:  # It has the new files, even if the boot fails.
+                await sandbox.record_checksums(checksums)
             for name in record.layout.shared:  # A guest that boots has no base.
                 files.unlink(directory / name)
-            config = Config(
-                user=record.user,
-                env=record.full_env(self._vault),
-                workdir=record.workdir,
-                service=record.service,
-                interpreter=record.interpreter,
-            )
+            config = record.template_config(record.full_env(self._vault))
             instance = await self._host.runtime.boot(_spec_of(directory, record))
             # It must boot even if its guest has spoilt a mount point since the first time.
             agent = await self._set_up(instance, mounts, booted=config, require_mounts=False)
@@ -186,10 +177,10 @@ class Launcher:
         checksums = await self._verifier.for_create(key, config.datasets)
         manifest = self._host.assets.manifest(key)
         if not stored and not reference.names(manifest.digest, [LATEST]):
-            message = (
-                f"template {reference.name} has no such release; "
-                f"for the image of that name, use --image {config.template}"
-            )
+            fix = f"for the image of that name, use --image {config.template}"
+            if reference.digest:
+                fix = "it has only its newest, so name it alone"
+            message = f"template {reference.name} has no such release; {fix}"
             raise FailedPreconditionError(message, reason="template_release_not_found")
         return key, manifest, checksums
 

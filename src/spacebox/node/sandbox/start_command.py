@@ -21,6 +21,7 @@ from spacebox.node.agent.files import GuestFiles
 from spacebox.node.agent.interpreter import GuestInterpreter
 from spacebox.node.agent.processes import GuestProcesses
 
+_DAEMON_ID = "daemon"
 _CHECK_SECONDS = 0.25
 # With no ready check, a start command is watched until it has been idle for the first of these
 # seconds, or has run for the second. A build can afford to be patient.
@@ -58,9 +59,12 @@ async def start_service(
     if config.workdir:  # An image may name one that it lacks, and Docker then makes it.
         with suppress(ConflictError, InvalidRequestError):
             await GuestFiles(agent, "0").mkdir(config.workdir, None, None, parents=True)
+    watch = _PATIENT_WATCH_SECONDS if patient else _WATCH_SECONDS
+    if config.daemon:
+        await _start(processes, _DAEMON_ID, config.daemon, watch)
     if service := config.service:
         try:
-            await _start(processes, service, _PATIENT_WATCH_SECONDS if patient else _WATCH_SECONDS)
+            await _start(processes, SERVICE_ID, service, watch)
         except BuildError as error:
             if service.ready_command or not service.optional:
                 raise
@@ -85,14 +89,16 @@ async def start_interpreter(agent: Agent, config: Config) -> None:
             await GuestInterpreter(processes, config.interpreter).start()
 
 
-async def _start(processes: GuestProcesses, service: Service, watch: tuple[int, int]) -> None:
+async def _start(
+    processes: GuestProcesses, name: str, service: Service, watch: tuple[int, int]
+) -> None:
     checked = _Tail()
     try:
         async with asyncio.timeout(service.ready_timeout_seconds):
             if service.command:
                 command = Command(service.command, user=service.user)
-                await processes.start(SERVICE_ID, command, linger=False, service=True)
-            problem = await _until_ready(processes, service, checked, watch)
+                await processes.start(name, command, linger=False, service=True)
+            problem = await _until_ready(processes, name, service, checked, watch)
     except TimeoutError:
         problem = f"the ready check did not pass within {service.ready_timeout_seconds:g} s"
     except SpaceboxError as error:
@@ -101,35 +107,37 @@ async def _start(processes: GuestProcesses, service: Service, watch: tuple[int, 
         printed = _Tail()
         with suppress(NotFoundError, TimeoutError):
             async with asyncio.timeout(10):
-                await processes.kill(SERVICE_ID)
-                await processes.follow(SERVICE_ID, printed.add)
+                await processes.kill(name)
+                await processes.follow(name, printed.add)
         problem = printed.after(problem, "The start command's output")
         raise BuildError(checked.after(problem, "The ready check's output"))
 
 
-async def _watch(processes: GuestProcesses, idle_seconds: float, most_seconds: float) -> None:
+async def _watch(
+    processes: GuestProcesses, name: str, idle_seconds: float, most_seconds: float
+) -> None:
     """Return once the start command has ended, or seems to have settled."""
     for _ in range(round(most_seconds / _CHECK_SECONDS)):
         await asyncio.sleep(_CHECK_SECONDS)
-        status = await processes.status(SERVICE_ID)
+        status = await processes.status(name)
         idle_seconds -= 0 if status.busy else _CHECK_SECONDS
         if status.exit or idle_seconds <= 0:
             return
 
 
 async def _until_ready(
-    processes: GuestProcesses, service: Service, checked: _Tail, watch: tuple[int, int]
+    processes: GuestProcesses, name: str, service: Service, checked: _Tail, watch: tuple[int, int]
 ) -> str | None:
     longest = service.ready_timeout_seconds / 2
     for attempt in itertools.count():
         ready = True
         if service.ready_command:
             check = Command(service.ready_command, user=service.user)
-            ready = (await processes.run(f"ready-{attempt}", check, checked.add)).code == 0
+            ready = (await processes.run(f"{name}-{attempt}", check, checked.add)).code == 0
         else:
-            await _watch(processes, min(watch[0], longest), min(watch[1], longest))
+            await _watch(processes, name, min(watch[0], longest), min(watch[1], longest))
         # One that succeeds may have left a daemon.
-        if service.command and (end := (await processes.status(SERVICE_ID)).exit) and end.code:
+        if service.command and (end := (await processes.status(name)).exit) and end.code:
             return f"the start command ended with code {end.code} ({end.reason})"
         if ready:
             break

@@ -1,12 +1,13 @@
 """What a node writes down about a sandbox, so that the next server can take it over."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
+from spacebox.guest.net import trust_paths
 from spacebox.host import files
-from spacebox.images.templates import IMAGE, Service
+from spacebox.images.templates import IMAGE, Config, Service
 from spacebox.model.sandbox.spec import BootInfo, Shape
 from spacebox.node.storage.drives import DATASET_DRIVES
 from spacebox.runtime import drivers
@@ -14,6 +15,7 @@ from spacebox.runtime.base import Driver, Layout
 from spacebox.util.vault import EnvVault
 
 _FILE = "sandbox.json"
+_FROM_TEMPLATE = ("user", "workdir", "service", "interpreter", "daemon", "shell", "entrypoint")
 
 
 class Record(BaseModel, frozen=True):
@@ -29,6 +31,10 @@ class Record(BaseModel, frozen=True):
     workdir: str | None = None
     service: Service | None = None
     interpreter: list[str] | None = None
+    daemon: Service | None = None
+    # For a template that is committed from it.
+    shell: list[str] | None = None
+    entrypoint: list[str] | None = None
     hardware_only: bool
     boot: BootInfo
     # What a host must have in common with the one that started the VM, to restore its memory.
@@ -54,6 +60,15 @@ class Record(BaseModel, frozen=True):
     def image_files(self) -> tuple[str, ...]:
         """The names of the read-only files that it boots from."""
         return *self.layout.system, IMAGE, *(DATASET_DRIVES if self.boot.datasets else ())
+
+    @staticmethod
+    def fields_from(config: Config) -> dict[str, Any]:
+        """Return the fields that a new record takes from its template."""
+        fields = {name: getattr(config, name) for name in _FROM_TEMPLATE}
+        return fields | {"env": trust_paths.ENVIRONMENT | config.env}
+
+    def template_config(self, env: dict[str, str]) -> Config:
+        return Config(env=env, **{name: getattr(self, name) for name in _FROM_TEMPLATE})
 
     def full_env(self, vault: EnvVault) -> dict[str, str]:
         return self.env | vault.open(self.sealed_env)

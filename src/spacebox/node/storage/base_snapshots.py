@@ -33,9 +33,6 @@ from spacebox.runtime.base import InstanceError, Runtime
 
 log = structlog.get_logger()
 
-# The bases of pulled images. The image cache evicts these, so they push out no template's.
-IMAGE_BASES = PULLED.replace(":", "-")
-
 _SHAPE = "shape.json"
 # Says why the template's start command is not running.
 _WARNING = "warning.txt"
@@ -46,6 +43,15 @@ _FAILURES_IN_A_ROW = 3
 _WARM_UP = (["sh", "-c", "echo"], ["bash", "-c", "ls / | cat"], ["python3", "-c", "print()"])
 
 _Build = Callable[[Path], Coroutine[Any, Any, None]]
+
+
+class _OutdatedError(InstanceError):
+    pass
+
+
+def folder_prefix(template: str) -> str:
+    """How the names of a template's base snapshots begin."""
+    return canonical(template).replace(":", "-")
 
 
 class BaseSnapshots:
@@ -101,6 +107,11 @@ class BaseSnapshots:
         With `drives`, its VM has those for datasets. With `ahead`, no create is waiting for it, so
         its start command is watched for longer.
         """
+        while True:
+            with suppress(_OutdatedError):
+                return await self._get(template, shape, drives, ahead)
+
+    async def _get(self, template: str, shape: Shape, drives: bool, ahead: bool) -> Path:
         key = self._key(template, shape, drives)
         async with self._locks.setdefault(key, asyncio.Lock()):
             if self._cache.contains(key):
@@ -115,7 +126,8 @@ class BaseSnapshots:
                 folder = await make(key, build)
                 self.count_built += 1
                 limit = self._scratch.settings.max_base_snapshots
-                await asyncio.to_thread(self._cache.keep_newest, limit, (IMAGE_BASES,))
+                # The image cache evicts those of pulled images, so they push out no template's.
+                await asyncio.to_thread(self._cache.keep_newest, limit, (folder_prefix(PULLED),))
                 return folder
 
     async def _make_shared(self, key: str, build: _Build) -> Path:
@@ -160,15 +172,15 @@ class BaseSnapshots:
         await asyncio.to_thread(self._cache.discard, self._key(template, shape, drives))
 
     async def discard_all(self, template: str) -> None:
-        for drives in (False, True):
-            for shape in self.shapes(template, drives).values():
-                await self.discard(template, shape, drives)
+        """Remove a release's bases, those from before an update of the kernel included."""
+        found = list(self._cache.directory.glob(f"{folder_prefix(template)}-*"))
+        await asyncio.to_thread(self._cache.remove, found)
 
     def _key(self, template: str, shape: Shape, drives: bool = False) -> str:
         inputs = [*self.runtime.fingerprint, *self.assets.fingerprint, _WARM_UP]
         inputs += DATASET_DRIVES if drives else ()
         digest = template if is_stored(template) else self.assets.manifest(template).digest
-        return cache_key(canonical(template).partition(":")[0], inputs, digest, asdict(shape))
+        return cache_key(folder_prefix(template), inputs, digest, asdict(shape))
 
     async def _build_if_room(
         self, key: str, template: str, shape: Shape, drives: bool, ahead: bool, folder: Path
@@ -176,7 +188,7 @@ class BaseSnapshots:
         async with space.watched(self._scratch.directory, "a base snapshot"):
             await self._build(template, shape, drives, ahead, folder)
         if key != self._key(template, shape, drives):
-            raise InstanceError("an image was updated while its base snapshot was being taken")
+            raise _OutdatedError("an image was updated while its base snapshot was being taken")
 
     async def _build(
         self, template: str, shape: Shape, drives: bool, ahead: bool, folder: Path

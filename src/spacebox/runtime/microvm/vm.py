@@ -1,7 +1,6 @@
 """What the QEMU and Firecracker drivers share: a VM's files, checkpoint format and limits.
 
 A checkpoint is MEMORY, a base that it shares with others; PAGES, where the guest's memory differs
-from spacebox.host import kernel_image
 from that base; and DEVICES.
 """
 

@@ -25,6 +25,7 @@ test "$(cat /run/secrets/key)" = "$KEY" && echo $KEY | wc -c >> seen
 touch tools/discarded /scratch/discarded
 if touch /new/place/file || head -c 2000000 /dev/zero > /scratch/large; then exit 1; fi
 END
+RUN --mount=type=secret,id=key,target=/app/key mv /app /moved
 RUN --network=none ip -o link | cut -d' ' -f2 >> seen
 RUN ip -o link | grep -c eth0 >> seen
 
@@ -67,6 +68,21 @@ def test_a_cache_is_its_organizations_and_outlasts_a_failed_step(shop, tmp_path)
         with pytest.raises(BuildError, match="ended with code 1"):
             shop.build("cached", tmp_path, token=token)
         assert found in shop.printed
+
+
+STALE_OUTPUT = """\
+FROM busybox AS first
+COPY source /
+RUN --mount=type=cache,target=/out test /out/built -nt /source || cp /source /out/built
+FROM first
+RUN --mount=type=cache,target=/out cp /out/built /built
+"""
+
+
+def test_a_changed_source_is_newer_than_what_a_cache_mount_holds(shop, tmp_path):
+    for text, no_cache in (("one", False), ("two", False), ("three", True)):
+        shop.build("made", context(tmp_path, STALE_OUTPUT, {"source": text}), force=no_cache)
+        assert shop.create(template="made").files.read_text("/built") == text
 
 
 def test_a_child_inherits_onbuild_and_the_entrypoint(shop, registry, logged_in, tmp_path):

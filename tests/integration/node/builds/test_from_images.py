@@ -1,6 +1,7 @@
 """Sandboxes straight from a registry's image, and templates from sandboxes."""
 
 import os
+import socket
 from contextlib import closing
 
 import pytest
@@ -10,6 +11,7 @@ from spacebox.guest.net import trust_paths
 from tests.integration.api.tenants import Tenant
 from tests.integration.node.builds.helpers import BuildingHome
 from tests.support import oci
+from tests.support.home import WAIT, eventually
 
 
 def image_with(text, **config):
@@ -67,6 +69,22 @@ def test_an_image_counts_as_storage_while_it_is_used(shop, registry, logged_in):
         assert 64 + 8 < used() < 64 + 12
         box.delete()
         assert used() == 0
+        held = set(shop.paths.bases.glob("pulled-*"))
+        Template.prune(url=shop.url, token=tenant.key)
+        assert len(held - set(shop.paths.bases.glob("pulled-*"))) == 1
+
+
+def test_a_delete_ends_a_pull(make_home):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        home = make_home(private_registries=[address]).start()
+        with home.http() as api:
+            box = api.post("/v1/sandboxes", json={"image": f"{address}/app"}).json()
+            with silent.accept()[0]:
+                api.delete(f"/v1/sandboxes/{box['sandbox_id']}").raise_for_status()
+                created = api.get(f"/v1/operations/{box['operation_id']}", headers=WAIT)
+        assert "deleted during its pull" in created.text
+        eventually(lambda: home.sandboxes() == [])
 
 
 @pytest.mark.timeout(3600)
@@ -92,11 +110,11 @@ def test_many_images_share_a_base_and_push_out_no_template(count, registry, logg
 
 
 CHANGES = """
-rm /bin/cat; rm -r /usr; mkdir /usr; echo new > /usr/new; chown 5:6 /usr/new
+rm /bin/cat; rm -r /usr/bin; mkdir /usr/bin; echo new > /usr/new; chown 5:6 /usr/new
 mknod /var/lib/docker/whiteout c 0 0; head -c 9000000 /dev/urandom > /mnt/disk/large
 """
 DESCRIBE = """
-ls -d /bin/cat /usr/bin /usr/new; stat -c '%u:%g %F' /usr/new /var/lib/docker/whiteout
+ls -d /bin/cat /usr/bin/env /usr/new; stat -c '%u:%g %F' /usr/new /var/lib/docker/whiteout
 md5sum /mnt/disk/*; stat -f -c %T /mnt/disk; echo $FROM_BASE
 """
 

@@ -68,7 +68,7 @@ def test_doctor_finds_what_no_time_shows_and_the_server_or_setup_heals_it(home):
     home.start().create(template="base").delete()
     home.create().delete()
     assert not doctor(home)
-    for pattern in (patterns := ["images/system-*/tools", "bases/seed-*/base.state"]):
+    for pattern in (patterns := ["images/seed-*/template", "bases/seed-*/base.state"]):
         rot(one(home.paths.home, pattern), home.paths.cache)
     said = doctor(home)
     assert all(str(one(home.paths.home, pattern)) in said for pattern in patterns)
@@ -76,7 +76,7 @@ def test_doctor_finds_what_no_time_shows_and_the_server_or_setup_heals_it(home):
     home.create().delete()
     assert not doctor(home)
 
-    for pattern in ("images/seed-*/template", "images/base-*/template", "bases/base-*/base.state"):
+    for pattern in ("images/system-*/tools", "images/base-*/template", "bases/base-*/base.state"):
         rot(one(home.paths.home, pattern), home.paths.cache)
     assert b"does not match its checksum" in home.cli("setup").stderr
     assert not doctor(home)

@@ -3,9 +3,12 @@
 import json
 import time
 
+import pytest
+
+from spacebox import SpaceboxError
 from spacebox.host.checksums import folders
-from spacebox.images import kernel
-from tests.integration.node.integrity.helpers import one
+from spacebox.images.recipes import FETCHED_AT
+from tests.integration.node.integrity.helpers import doctor, one
 
 
 def updates(home):
@@ -22,7 +25,7 @@ def test_an_update_reaches_a_running_server_and_each_cold_boot(home):
     old.files.write("file", "kept")
     asleep.suspend()
     assert updates(home)["status"] == "ok"
-    (stamp := one(home.paths.home, "images/system-*") / kernel.FETCHED_AT).unlink()
+    (stamp := one(home.paths.home, "images/system-*") / FETCHED_AT).unlink()
     stamp.write_text(str(time.time() - 45 * 86400))
     (stamp.parent / folders.FILE).unlink()
     folders.record(stamp.parent)
@@ -46,3 +49,19 @@ def test_an_update_reaches_a_running_server_and_each_cold_boot(home):
         False,
     ]
     assert old.files.read_text("file") == "kept"
+
+
+def test_a_boot_that_fails_after_an_update_leaves_no_damage(home):
+    box = home.start().create()
+    box.stop()
+    tools = one(home.paths.home, "images/system-*/tools")
+    for path in (tools, tools.with_name(folders.FILE)):
+        path.unlink()
+    tools.write_text("a newer agent")
+    folders.record(tools.parent)
+    (disk := home.paths.sandboxes / box.id / "disk").rename(moved := home.paths.home / "disk")
+    with pytest.raises(SpaceboxError):
+        box.boot()
+    moved.replace(disk)
+    assert (home.paths.sandboxes / box.id / "tools").samefile(tools)
+    assert not doctor(home)

@@ -95,11 +95,14 @@ class StartCommand:
         if check:
             ready = check.command
             runtime |= {"ready_command": ready} if ready else {"no_ready_check": True}
-        steps = [(entrypoint.instruction, {"entrypoint": entrypoint.argv})] if entrypoint else []
-        if setting := entrypoint or cmd or check:
+        steps: list[tuple[Instruction, dict[str, Any]]] = []
+        if entrypoint:
+            steps.append((entrypoint.instruction, {"entrypoint": entrypoint.argv}))
+        if (setting := entrypoint or cmd) and not argv:
             # An empty CMD or ENTRYPOINT clears the base's command.
-            last: dict[str, Any] = {"set_runtime": runtime} if runtime else {"clear_runtime": {}}
-            steps.append((setting.instruction, last))
+            steps.append((setting.instruction, {"clear_runtime": {}}))
+        if runtime and (setting := entrypoint or cmd or check):
+            steps.append((setting.instruction, {"set_runtime": runtime}))
         return steps
 
     def _argv(self) -> list[str]:

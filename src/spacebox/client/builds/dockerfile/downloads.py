@@ -11,8 +11,8 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from spacebox.client.builds.dockerfile.syntax import Instruction, closest
-from spacebox.client.builds.dockerfile.tars import MTIME
 from spacebox.model.errors import InvalidRequestError
+from spacebox.model.templates.builds import UNDATED
 
 _REMOTE = re.compile(r"[a-z][a-z0-9+]*://|[\w.-]+@[\w.-]+:", re.IGNORECASE)
 _CHECKSUM = re.compile(r"sha(256):([0-9a-f]{64})|sha(384):([0-9a-f]{96})|sha(512):([0-9a-f]{128})")
@@ -22,13 +22,13 @@ _GIT_OPTIONS = (
     *("checksum", "commit", "keep-git-dir", "submodules"),
 )
 
-# A file that the server gives no date keeps the fixed one, so that later steps stay cached.
+# A file that the server gives no date stays undated, so that later steps stay cached.
 _FETCH_URL = f"""
 url=$1 file=/download/$2 bits=$3 checksum=$4 unpack=$5
 mkdir /download /unpacked
 touch /started
 curl --fail --silent --show-error --location --globoff --remote-time --output "$file" --url "$url"
-if [ ! "$file" -ot /started ]; then touch --date @{MTIME} "$file"; fi
+if [ ! "$file" -ot /started ]; then touch --date @{UNDATED} "$file"; fi
 chmod 600 "$file"
 found=$("sha${{bits:-256}}sum" < "$file" | cut -d' ' -f1)
 if [ "$found" != "${{checksum:-$found}}" ]; then
@@ -44,6 +44,10 @@ fi
 _FETCH_GIT = f"""
 url=$1 ref=$2 commit=$3 keep_git=$4 submodules=$5
 export GIT_TERMINAL_PROMPT=0
+if [ -n "${{GIT_AUTH_TOKEN-}}" ]; then
+    export GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0="credential.$(echo "$url" | cut -d/ -f1-3).helper"
+    export GIT_CONFIG_VALUE_0='!echo username=x-access-token; echo "password=$GIT_AUTH_TOKEN"; :'
+fi
 git init --quiet /unpacked
 cd /unpacked
 git remote add -- origin "$url"
@@ -58,7 +62,7 @@ if [ -n "$submodules" ]; then git submodule --quiet update --init --recursive --
 git remote set-url origin "$(echo "$url" | sed 's|//[^/]*@|//|')"
 rm .git/FETCH_HEAD
 if [ -z "$keep_git" ]; then find . -name .git -prune -exec rm -rf {{}} +; fi
-find . -exec touch --no-dereference --date @{MTIME} {{}} +
+find . -exec touch --no-dereference --date @{UNDATED} {{}} +
 """
 
 
@@ -83,7 +87,7 @@ def translate(instruction: Instruction, source: str, checksum: str) -> Download:
     if url.scheme not in ("http", "https", "git"):
         raise InvalidRequestError(
             "ADD fetches over https, http and git, and a build has no ssh agent; use the https:// "
-            "URL, with --secret NAME@HOST if it is private"
+            "URL, with --secret GIT_AUTH_TOKEN@HOST if it is private"
         )
     if url.scheme == "git" or url.path.endswith(".git"):
         return _repository(instruction, source, checksum)
@@ -114,7 +118,9 @@ def _repository(instruction: Instruction, source: str, checksum: str) -> Downloa
     remote = url._replace(query="", fragment="").geturl()
     arguments = remote, ref or "HEAD", commit, _text(keep_git), _text(submodules)
     path = posixpath.normpath(f"/{options.get('subdir', subdirectory).lstrip('/')}")
-    return Download(_step(_FETCH_GIT, *arguments, cache=bool(commit)), f"/unpacked{path}")
+    step = _step(_FETCH_GIT, *arguments, cache=bool(commit))
+    step["run"]["mounts"] = [{"type": "secret", "id": "GIT_AUTH_TOKEN", "env": "GIT_AUTH_TOKEN"}]
+    return Download(step, f"/unpacked{path}")
 
 
 def _step(script: str, *arguments: str, cache: bool) -> dict[str, Any]:

@@ -17,9 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from spacebox.model.errors import InvalidRequestError
-
-# 2000-01-01. A fixed time keeps touched files in the build cache, and zip can't store 1970.
-MTIME = 946684800
+from spacebox.model.templates.builds import UNDATED
 
 _DECOMPRESSORS: dict[bytes, Callable[[Path, str], Any]] = {
     b"\x1f\x8b\x08": gzip.open,
@@ -92,7 +90,7 @@ def decompress(archive: Path, scratch: Path) -> tuple[str, Path]:
 
 def _add(tar: tarfile.TarFile, name: str, member: Member) -> None:
     header = tarfile.TarInfo(name)
-    header.mtime = MTIME
+    header.mtime = UNDATED
     if isinstance(member, bytes):
         header.size = len(member)
         tar.addfile(header, io.BytesIO(member))
