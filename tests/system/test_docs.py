@@ -23,6 +23,7 @@ from spacebox.model.templates.recipe import Recipe
 from spacebox.verify.lab.messages import response
 from spacebox.verify.lab.world import A
 from tests.integration.mcp.helpers import connected, last_word, over_http
+from tests.support import oci
 from tests.support.home import REPOSITORY, b64, installed
 
 pytestmark = pytest.mark.slow
@@ -141,6 +142,21 @@ def test_a_template_from_a_dockerfile(make_home, run, work):
     assert re.search(r"http://3000-.*served", printed, re.DOTALL)
 
 
+def test_a_sandbox_from_an_image(make_home, run, tmp_path):
+    python = oci.layer(oci.file("bin/python", "#!/bin/sh\necho Python $1", mode=0o755))
+    with oci.Registry(tmp_path / "registry") as registry:
+        image = registry.push("library/python:3.13-slim", oci.Image([oci.busybox_layer(), python]))
+        listed = {f"{kind}_registries": [registry.address] for kind in ("private", "insecure")}
+        home, changes = make_home(**listed).start(), {"python:3.13-slim": image}
+        assert run(home, "docs/images.md", "run --image", changes) == "Python -V\n"
+        assert "Python -V\n sha256:" in run(home, "docs/images.md", "on_progress", changes)
+
+
+def test_a_swap_file(fresh):
+    fresh.run(["sh", "-ec", block("docs/guest.md", "mkswap")[1]]).check()
+    assert "/mnt/disk/swap" in fresh.run("cat /proc/swaps").stdout
+
+
 def test_a_directory_goes_in_and_a_result_comes_out(server, run, work):
     write(work, {"Makefile": "test:\n\tmkdir dist && cp README.md dist\n"})
     run(server, "docs/files.md", "make test")
@@ -248,7 +264,7 @@ def test_a_stored_secret_is_rotated(lab, lab_server, run):
     assert [each.header("authorization") for each in lab.own.requests] == [f"Bearer {SECRET}"]
 
 
-@pytest.mark.parametrize("page", ["configuration", "network"])
+@pytest.mark.parametrize("page", ["configuration", "guest", "images", "network"])
 def test_settings_load(page, tmp_path):
     text, file = (REPOSITORY / f"docs/{page}.md").read_text(), tmp_path / "spacebox.toml"
     found = [each for each in re.findall(r"(?s)```toml\n(.*?)```", text) if "[egress]" not in each]

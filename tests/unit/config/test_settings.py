@@ -168,9 +168,9 @@ def test_a_byte_that_is_not_utf_8_has_its_line_named(file):
             r"toml: egress_mirrors\[1\]: ",
         ),
         (
-            '[registry_mirrors]\ndocker.io = ["example.com"]',
+            '[registry_mirrors]\na.test = ["example.com"]',
             {},
-            r"\[docker\]: .* dots needs quotes",
+            r"\[a\]: .* dots needs quotes",
         ),
         ('[egress_hosts]\na = "192.0.2.1"\nb = "nowhere"', {}, r"toml: egress_hosts\[b\]"),
         ('listen = "https://localhost:1"', {}, "toml: listen: https needs tls_cert_file"),
