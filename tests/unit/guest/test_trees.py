@@ -72,7 +72,7 @@ def test_a_build_copies_a_deep_tree_between_stages(top):
     wanted = {"sources": [f"{top}/a"], "parents": False, "exclude": []}
     archive = packed(archives.TarDownload(lambda packer: copy.gather(wanted, packer)))
     args = {"owner": f"{os.getuid()}:{os.getgid()}", "single_file": False, "chmod": None}
-    unpack(copy.open_placement(f"{top}/b/", args), archive)
+    unpack(copy.open_placement(f"{top}/b/", args | {"undated": 0}), archive)
     assert content(f"{top}/b") == "deep"
 
 
