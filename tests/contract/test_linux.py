@@ -20,7 +20,7 @@ def test_modules_load_when_they_are_first_needed(fresh):
     def loaded():
         return set(as_root(fresh, "cut -d' ' -f1 /proc/modules").split())
 
-    wanted = {"fuse", "tun", "loop", "bridge", "veth", "nf_tables"}
+    wanted = {"tun", "loop", "bridge", "veth", "nf_tables"}  # Some kernels have FUSE built in.
     assert fresh.info.kernel == fresh.run("uname -r").stdout.strip()
     assert not loaded() & wanted
     assert fresh.run("command -v modprobe").exit_code != 0

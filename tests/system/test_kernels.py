@@ -36,7 +36,7 @@ def test_a_cold_boot_takes_the_operators_kernel_and_its_modules(make_home, tmp_p
     box.boot()
     for each in (box, home.create()):
         assert each.info.kernel == modules.name
-        script = "uname -r; : < /dev/fuse; grep -c ^fuse /proc/modules"
+        script = "uname -r; : < /dev/net/tun; grep -c ^tun /proc/modules"
         assert each.run(script).check().stdout.split() == [modules.name, "1"]
     assert box.files.read_text("file") == "kept"
     files.remove_tree(root)
