@@ -24,7 +24,12 @@ def mount_dataset(drive, path):
     os.symlink(drive, path)
 
 run(Platform(
-    root=Fake(scratch=os.open("scratch", 0), upper_directory=None, mount_dataset=mount_dataset, add_sandbox_mounts=lambda: None),
+    root=Fake(
+        scratch=os.open("scratch", 0),
+        upper_directory=None,
+        mount_dataset=mount_dataset,
+        add_sandbox_mounts=lambda: None,
+    ),
     transport=Fake(open=lambda loop, on_connect: on_connect(0, 1)),
     identity=Fake(set_up_network=lambda: None, set_clock=lambda now: None),
     groups=None,
