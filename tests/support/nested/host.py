@@ -26,7 +26,7 @@ DEBIAN = Debian(default_suite(), ARCHES["x86_64"])
 PACKAGES = (
     *("base-files", "bubblewrap", "busybox-static", "coreutils", "dash", "e2fsprogs"),
     *("git", "iproute2", "libnftables1", "python3", "qemu-system-x86", "util-linux"),
-    *("bash", "libc-bin", "squashfs-tools", "squashfs-tools-ng"),
+    *("bash", "docker-registry", "libc-bin", "squashfs-tools", "squashfs-tools-ng"),
 )
 MODULES = (
     *("virtio_pci", "virtio_blk", "kvm-amd", "tun", "veth", "crc32c_generic"),
