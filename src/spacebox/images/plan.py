@@ -11,10 +11,9 @@ from spacebox.images.templates import ROOT, Config, Service
 from spacebox.model.errors import BuildError, InvalidRequestError
 from spacebox.model.sandbox.commands import Command
 from spacebox.model.templates import recipe
-from spacebox.model.templates.builds import platform_variables
+from spacebox.model.templates.builds import DEFAULT_PATH, platform_variables
 from spacebox.util import file_modes, path_patterns, shell_words
 
-_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MAX_VARIABLES, _MAX_ENV_BYTES = 2048, 256 * 1024
 _APT = (
     "apt-get update && DEBIAN_FRONTEND=noninteractive "
@@ -125,7 +124,7 @@ class Planner:
     def _expand(self, word: str) -> str:
         if not self._docker:
             return word
-        return shell_words.expand(word, ChainMap(self._variables, {"PATH": _PATH}))
+        return shell_words.expand(word, ChainMap(self._variables, {"PATH": DEFAULT_PATH}))
 
     def _path(self, word: str) -> str:
         path = posixpath.join(self._plan.config.workdir or "/", self._expand(word))

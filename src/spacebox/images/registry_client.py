@@ -97,7 +97,7 @@ class _Registry:
     def _follow(
         self, method: str, url: str, headers: dict[str, str], authorization: str | None
     ) -> http.client.HTTPResponse:
-        """Follow redirects. Only the first URL's own origin gets `authorization`, or may ask."""
+        """Follow redirects. Other origins get no `authorization`, and can't ask for a login."""
         origin = urlsplit(url)[:2]
         for _ in range(_MAX_REDIRECTS):
             parts, sent = urlsplit(url), headers | {"user-agent": "spacebox", "connection": "close"}

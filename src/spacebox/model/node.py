@@ -213,7 +213,7 @@ class NodeQueries(Protocol):
         """Return each warm pool, and how many instances it has ready."""
 
     async def progress(self, sandbox_id: str) -> str | None:
-        """Say how far the image has come that a create is waiting for."""
+        """Return the progress of the pull that a create is waiting for."""
 
     async def cancel_pull(self, sandbox_id: str) -> None:
         """Fail a create that is waiting for its image. Any other is left alone."""

@@ -13,7 +13,6 @@ from spacebox.host.disk import space, spare
 from spacebox.host.processes import ProcessId
 from spacebox.model.errors import HostError
 from spacebox.model.sandbox.spec import MIB
-from spacebox.node import work_directories
 from spacebox.util.tasks import with_timeout
 from spacebox.util.terminal import say
 
@@ -67,6 +66,7 @@ def end_frozen_vms(paths: Paths, *, force: bool) -> None:
 
 def stop_vms(paths: Paths, settings: Settings, *, force: bool) -> None:
     """Adopt what the server left, as its successor would, and suspend it. The home must be ours."""
+    from spacebox.node import work_directories
     from spacebox.node.host_assets import AssetBuilder
     from spacebox.node.network import gateway_process
     from spacebox.node.sandbox import pools, recovery

@@ -235,7 +235,7 @@ class Accepted(BaseModel):
     # What a checkpoint or a fork is making.
     snapshot_id: str | None = omitted()
     sandbox_ids: list[str] | None = omitted()
-    # How far the image has come that a create is waiting for.
+    # The progress of the pull that a create is waiting for.
     progress: str | None = omitted()
     operation: Operation | None = omitted()
     sandbox: Sandbox | None = omitted()

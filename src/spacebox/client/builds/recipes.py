@@ -18,13 +18,12 @@ from spacebox.client.transport.api import Api
 from spacebox.client.transport.io import run_sync
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.templates.builds import BaseConfig
+from spacebox.model.templates.recipe import MAX_SECRET_BYTES
 
 LocalPath = str | os.PathLike[str]
 Script = str | Sequence[str]
 # Its value, or the file that holds that.
 BuildSecret = str | bytes | os.PathLike[str]
-
-_MAX_SECRET_BYTES = 500 * 1024
 
 
 @dataclass(frozen=True)
@@ -83,13 +82,13 @@ def secrets_in_base64(secrets: Mapping[str, BuildSecret]) -> dict[str, str]:
         if isinstance(secret, os.PathLike):
             try:
                 with Path(secret).open("rb") as file:
-                    data = file.read(_MAX_SECRET_BYTES + 1)
+                    data = file.read(MAX_SECRET_BYTES + 1)
             except OSError as error:
                 message = f"the secret {name}: {secret}: {error.strerror}"
                 raise InvalidRequestError(message) from None
         else:
             data = secret if isinstance(secret, bytes) else os.fsencode(secret)
-        if len(data) > _MAX_SECRET_BYTES:
+        if len(data) > MAX_SECRET_BYTES:
             raise InvalidRequestError(f"the secret {name} is larger than 500 KiB")
         encoded[name] = base64.b64encode(data).decode()
     return encoded

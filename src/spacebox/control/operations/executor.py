@@ -253,9 +253,9 @@ class OperationExecutor:
         else:
 
             def succeed(tx: Transaction) -> None:
-                if step is lifecycle.CREATE and sandbox.config.snapshot_id:
-                    inherit_sessions(tx, sandbox.id, sandbox.config.snapshot_id)
                 if step is lifecycle.CREATE:
+                    if sandbox.config.snapshot_id:
+                        inherit_sessions(tx, sandbox.id, sandbox.config.snapshot_id)
                     _finish_pull(tx, sandbox, boot)
                 if isinstance(operation.arguments, RollbackArguments):
                     inherit_sessions(tx, sandbox.id, operation.arguments.snapshot_id)

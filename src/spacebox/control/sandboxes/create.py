@@ -190,7 +190,9 @@ class SandboxCreator:
         self, organization_id: str, request: CreateRequest, image: ImageSource
     ) -> CreateRequest:
         limits = await self._database.read(accounts.limits, organization_id)
-        login = dict(zip(("username", "password"), request.login or (), strict=False))
+        login = {}
+        if request.login:
+            login["username"], login["password"] = request.login
         image = replace(
             image,
             owner=organization_id,

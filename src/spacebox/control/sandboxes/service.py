@@ -46,7 +46,7 @@ class Sandboxes:
         raise NotFoundError("there is no such sandbox", resource="sandbox")
 
     async def progress(self, organization_id: str, sandbox_id: str) -> str | None:
-        """Say how far the image has come that its create is waiting for."""
+        """Return the progress of the pull that its create is waiting for."""
         with suppress(SpaceboxError):
             if (await self.get(organization_id, sandbox_id)).config.image:
                 return await self._node.progress(sandbox_id)

@@ -18,6 +18,8 @@ PULLED = "pulled:"
 # The time of a file in a build's tar, so that touching it changes no cache key. It gets the current
 # time when it is placed, or tools such as make would take it for older than their output.
 UNDATED = 946684800
+# What $PATH expands to in a build, unless its base sets one.
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 # Called with a release's digest before it is stored, so that every stored release has a record.
 Announce = Callable[[str], Awaitable[None]]
@@ -80,7 +82,7 @@ class BaseConfig:
 
 
 def platform_variables(platform: str) -> dict[str, str]:
-    """Return TARGETARCH and its kin. A template is always built on the platform that it is for."""
+    """Return the TARGET* and BUILD* variables. A build's platform is always its target's."""
     system, _, architecture = platform.partition("/")
     parts = {"PLATFORM": platform, "OS": system, "ARCH": architecture, "VARIANT": ""}
     return {side + name: value for side in ("TARGET", "BUILD") for name, value in parts.items()}

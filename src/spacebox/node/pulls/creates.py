@@ -23,7 +23,7 @@ class ImageCreates:
     _launcher: Launcher
     _bases: BaseSnapshots
     _vault: EnvVault
-    # By sandbox, how far its image has come.
+    # By sandbox, the last line of its pull's progress.
     progress: dict[str, str] = attrs.Factory(dict)
     # By sandbox, a timeout that expires only if its pull is cancelled.
     _waits: dict[str, asyncio.Timeout] = attrs.Factory(dict)

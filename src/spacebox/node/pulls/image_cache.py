@@ -74,7 +74,7 @@ class ImageCache:
                 del self._in_use[key]
 
     def trim(self, limit_bytes: int) -> None:
-        """Blocks."""
+        """Delete the least recently used files until the rest fit. Blocks."""
         blobs = self.paths.pulled_blobs.glob("*/[!.]*")
         bases = self._bases_of(PULLED)
         entries = _measured([*blobs, *self.paths.pulled_images.glob("[!.]*"), *bases])
@@ -103,7 +103,10 @@ class ImageCache:
             pinned = tuple(self._in_use)
             if path.name.startswith((*pinned, *map(folder_prefix, pinned))):
                 return False
-            ArtifactCache(path.parent).remove([path]) if path.is_dir() else files.unlink(path)
+            if path.is_dir():
+                ArtifactCache(path.parent).remove([path])
+            else:
+                files.unlink(path)
             return True
         finally:
             self._evicting.discard(path)

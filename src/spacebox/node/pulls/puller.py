@@ -219,7 +219,7 @@ class Puller:
         def fill(folder: Path) -> None:
             self.cache.drop_bases(key)
             files.link_or_copy(target, folder / IMAGE)
-            # Unlike the image's own digest, this can't be a release's too.
+            # Made from the cache's key, so that it never equals a release's digest.
             name = f"sha256:{key_of(key)}"
             config = vars(Config.of_image(image))
             Manifest(description="", digest=name, built_at=time.time(), **config).write(folder)

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from contextlib import suppress
+from typing import NamedTuple
 
 from spacebox.guest.net import trust_paths
 from spacebox.images.templates import Config, Service
@@ -23,14 +24,22 @@ from spacebox.node.agent.processes import GuestProcesses
 
 _DAEMON_ID = "daemon"
 _CHECK_SECONDS = 0.25
-# With no ready check, a start command is watched until it has been idle for the first of these
-# seconds, or has run for the second. A build can afford to be patient.
-_WATCH_SECONDS, _PATIENT_WATCH_SECONDS = (1, 1), (5, 30)
 _TAIL_BYTES = 4000
 _NOT_RUNNING = (
     "sandboxes will have no service running. If the command is a one-shot tool, --no-start drops "
     "it; a HEALTHCHECK would make this an error. The cause: "
 )
+
+
+class _Watch(NamedTuple):
+    """With no ready check, a start command is watched for failure until either time is up."""
+
+    idle_seconds: float
+    total_seconds: float
+
+
+# No create is waiting during a build, so it can watch for longer.
+_SHORT_WATCH, _LONG_WATCH = _Watch(1, 1), _Watch(5, 30)
 
 
 class _Tail:
@@ -46,9 +55,9 @@ class _Tail:
 
 
 async def start_service(
-    agent: Agent, config: Config, *, patient: bool = False
+    agent: Agent, config: Config, *, long_watch: bool = False
 ) -> tuple[GuestProcesses, str | None]:
-    """Returns once the template's service is ready, with a warning if it failed and may.
+    """Returns once the template's service is ready, with a warning if an optional one failed.
 
     Raises BuildError.
     """
@@ -59,7 +68,7 @@ async def start_service(
     if config.workdir:  # An image may name one that it lacks, and Docker then makes it.
         with suppress(ConflictError, InvalidRequestError):
             await GuestFiles(agent, "0").mkdir(config.workdir, None, None, parents=True)
-    watch = _PATIENT_WATCH_SECONDS if patient else _WATCH_SECONDS
+    watch = _LONG_WATCH if long_watch else _SHORT_WATCH
     if config.daemon:
         await _start(processes, _DAEMON_ID, config.daemon, watch)
     if service := config.service:
@@ -89,9 +98,7 @@ async def start_interpreter(agent: Agent, config: Config) -> None:
             await GuestInterpreter(processes, config.interpreter).start()
 
 
-async def _start(
-    processes: GuestProcesses, name: str, service: Service, watch: tuple[int, int]
-) -> None:
+async def _start(processes: GuestProcesses, name: str, service: Service, watch: _Watch) -> None:
     checked = _Tail()
     try:
         async with asyncio.timeout(service.ready_timeout_seconds):
@@ -113,11 +120,10 @@ async def _start(
         raise BuildError(checked.after(problem, "The ready check's output"))
 
 
-async def _watch(
-    processes: GuestProcesses, name: str, idle_seconds: float, most_seconds: float
-) -> None:
+async def _until_settled(processes: GuestProcesses, name: str, watch: _Watch) -> None:
     """Return once the start command has ended, or seems to have settled."""
-    for _ in range(round(most_seconds / _CHECK_SECONDS)):
+    idle_seconds = watch.idle_seconds
+    for _ in range(round(watch.total_seconds / _CHECK_SECONDS)):
         await asyncio.sleep(_CHECK_SECONDS)
         status = await processes.status(name)
         idle_seconds -= 0 if status.busy else _CHECK_SECONDS
@@ -126,16 +132,17 @@ async def _watch(
 
 
 async def _until_ready(
-    processes: GuestProcesses, name: str, service: Service, checked: _Tail, watch: tuple[int, int]
+    processes: GuestProcesses, name: str, service: Service, checked: _Tail, watch: _Watch
 ) -> str | None:
     longest = service.ready_timeout_seconds / 2
+    watch = _Watch(min(watch.idle_seconds, longest), min(watch.total_seconds, longest))
     for attempt in itertools.count():
         ready = True
         if service.ready_command:
             check = Command(service.ready_command, user=service.user)
             ready = (await processes.run(f"{name}-{attempt}", check, checked.add)).code == 0
         else:
-            await _watch(processes, name, min(watch[0], longest), min(watch[1], longest))
+            await _until_settled(processes, name, watch)
         # One that succeeds may have left a daemon.
         if service.command and (end := (await processes.status(name)).exit) and end.code:
             return f"the start command ended with code {end.code} ({end.reason})"

@@ -82,7 +82,7 @@ class BaseSnapshots:
     async def ensure(self, template: str, shape: Shape) -> str | None:
         """Build a base snapshot ahead of its first use, if the runtime has them.
 
-        Returns the warning, if the template's start command failed and may.
+        Returns a warning if the template's start command is optional, and failed.
         """
         if self.runtime.capabilities.base_snapshots:
             with suppress(FileNotFoundError):
@@ -208,7 +208,9 @@ class BaseSnapshots:
             certificate = certificates.certificate_of(certificates.new_authority())
             agent.set_identity(str(uuid.UUID(int=0)), settings, certificate)
             await agent.wait_for_identity()
-            processes, warning = await start_command.start_service(agent, manifest, patient=ahead)
+            processes, warning = await start_command.start_service(
+                agent, manifest, long_watch=ahead
+            )
             if warning:
                 (folder / _WARNING).write_text(warning)
             await start_command.warm_interpreter(processes, manifest)

@@ -55,8 +55,9 @@ class BuildContext:
                 above = [each for each in reversed(match.parents) if top in each.parents]
                 inside = self.below(match) if is_directory(match) else ()
                 yield from ((each.relative_to(top).as_posix(), self._real(each)) for each in above)
-                for path in filter(top.__ne__, (match, *inside)):
-                    yield path.relative_to(top).as_posix(), path
+                for path in (match, *inside):
+                    if path != top:
+                        yield path.relative_to(top).as_posix(), path
 
     def below(self, directory: Path) -> Iterator[Path]:
         """Yield the paths that aren't ignored, parents first, without following symlinks."""

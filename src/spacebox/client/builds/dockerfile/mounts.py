@@ -93,9 +93,8 @@ class RunFlags:
 
 def _options(text: str) -> dict[str, str]:
     options = {}
-    for option in next(
-        csv.reader([" ".join(limits.checked_word(text, "--mount").splitlines())]), []
-    ):
+    line = " ".join(limits.checked_word(text, "--mount").splitlines())
+    for option in next(csv.reader([line]), []):
         name, equals, value = option.partition("=")
         name = _ALIASES.get(name.lower(), name.lower())
         if not equals and name not in _SWITCHES:
@@ -120,7 +119,7 @@ def _switch(options: dict[str, str], name: str, *, default: bool = False) -> boo
 
 def _numbers(options: dict[str, str]) -> dict[str, int]:
     numbers = {}
-    for name in filter(options.__contains__, _OWNERSHIP):
+    for name in (each for each in _OWNERSHIP if each in options):
         pattern, base = (r"0?[0-7]{1,4}", 8) if name == "mode" else (r"[0-9]{1,9}", 10)
         if not re.fullmatch(pattern, options[name]):
             raise InvalidRequestError(f"a mount's {name} must be a number in base {base}")

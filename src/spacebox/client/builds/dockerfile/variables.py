@@ -7,10 +7,9 @@ from typing import Any
 from spacebox.client.builds.dockerfile import limits
 from spacebox.client.builds.dockerfile.syntax import Instruction
 from spacebox.model.errors import InvalidRequestError
-from spacebox.model.templates.builds import platform_variables
+from spacebox.model.templates.builds import DEFAULT_PATH, platform_variables
 from spacebox.util import shell_words
 
-_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # These build arguments need no ARG.
 _PROXY_NAMES = [f"{kind}_proxy" for kind in ("http", "https", "ftp", "all", "no")]
 _PROXIES = (*_PROXY_NAMES, *map(str.upper, _PROXY_NAMES))
@@ -48,7 +47,7 @@ class Scope(Mapping[str, str]):
         return word
 
     def for_first_stage(self, base_env: Mapping[str, str]) -> "Scope":
-        variables = {"PATH": _PATH, **self.predefined, **base_env}
+        variables = {"PATH": DEFAULT_PATH, **self.predefined, **base_env}
         return Scope(self.build_args, self.predefined, variables, outer=self)
 
     def for_child_stage(self) -> "Scope":
