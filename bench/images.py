@@ -12,8 +12,7 @@ from tests.support.home import Home
 def run(scratch, quick):
     with oci.Registry(scratch / "registry") as registry:
         reference = registry.push("app", oci.Image([oci.busybox_layer()]))
-        listed = {f"{kind}_registries": [registry.address] for kind in ("private", "insecure")}
-        home = Home(scratch / "images", **listed).start()
+        home = Home(scratch / "images", **registry.settings).start()
         try:
             Template.build("app", image=reference, url=home.url, token=home.token)
             first_command(home, image=reference)

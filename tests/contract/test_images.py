@@ -6,8 +6,8 @@ from tests.support import oci
 def test_a_command_runs_straight_from_a_registry_and_its_sandbox_forks(make_home, tmp_path):
     image = oci.Image([oci.busybox_layer()], {"Env": ["WORD=pulled"]})
     with oci.Registry(tmp_path / "registry") as registry:
-        reference, addresses = registry.push("app:1", image), [registry.address]
-        home = make_home(private_registries=addresses, insecure_registries=addresses).start()
+        reference = registry.push("app:1", image)
+        home = make_home(**registry.settings).start()
         ran = home.cli("run", "--image", reference, "--", "sh", "-c", "echo $WORD")
         assert ran.stdout == b"pulled\n"
         box = home.create(image=reference)

@@ -271,6 +271,11 @@ class Registry:
         self._process.wait()
 
     @property
+    def settings(self):
+        """What a server needs to pull from it."""
+        return {"private_registries": [self.address], "insecure_registries": [self.address]}
+
+    @property
     def log(self):
         """It has a line for each request."""
         return (self._directory / "log").read_text()

@@ -146,8 +146,7 @@ def test_a_sandbox_from_an_image(make_home, run, tmp_path):
     python = oci.layer(oci.file("bin/python", "#!/bin/sh\necho Python $1", mode=0o755))
     with oci.Registry(tmp_path / "registry") as registry:
         image = registry.push("library/python:3.13-slim", oci.Image([oci.busybox_layer(), python]))
-        listed = {f"{kind}_registries": [registry.address] for kind in ("private", "insecure")}
-        home, changes = make_home(**listed).start(), {"python:3.13-slim": image}
+        home, changes = make_home(**registry.settings).start(), {"python:3.13-slim": image}
         assert run(home, "docs/images.md", "run --image", changes) == "Python -V\n"
         assert "Python -V\n sha256:" in run(home, "docs/images.md", "on_progress", changes)
 

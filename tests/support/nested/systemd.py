@@ -18,13 +18,7 @@ from tests.support.nested import host
 # It has no network, so all that `setup --user` would install is there already.
 PACKAGES = (
     *("systemd-sysv", "udev", "dbus", "libpam-systemd", "kmod", "python3", "acl", "uidmap"),
-    *(
-        "bubblewrap",
-        "e2fsprogs",
-        "iproute2",
-        "libnftables1",
-        "qemu-system-x86",
-    ),
+    *("bubblewrap", "e2fsprogs", "iproute2", "libnftables1", "qemu-system-x86"),
     *("mmdebstrap", "gpg", "kmod", "lz4", "zstd", "squashfs-tools", "squashfs-tools-ng"),
 )
 UNIT = """

@@ -6,9 +6,8 @@ from contextlib import ExitStack, closing
 import pytest
 
 from spacebox import Template
-from tests.support import oci
+from tests.support import oci, pulls
 from tests.support.cluster.remote import RemoteHome, Services
-from tests.support.home import WAIT
 
 pytestmark = pytest.mark.cluster
 
@@ -17,11 +16,10 @@ def test_a_node_pulls_builds_commits_and_gives_up_a_pull(tmp_path):
     with ExitStack() as stack:
         registry = stack.enter_context(oci.Registry(tmp_path / "registry"))
         silent = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        silent_address = f"127.0.0.1:{silent.getsockname()[1]}"
         home = RemoteHome(
             stack.enter_context(closing(Services(tmp_path / "services"))),
             tmp_path / "home",
-            private_registries=[registry.address, silent_address],
+            private_registries=[registry.address, pulls.address_of(silent)],
             insecure_registries=[registry.address],
         )
         stack.enter_context(closing(home)).start()
@@ -41,10 +39,5 @@ def test_a_node_pulls_builds_commits_and_gives_up_a_pull(tmp_path):
         Template.build("built", context, **where)
         assert home.create(template="built").files.read_text("/base") == "base\n"
 
-        with home.http() as api:
-            stuck = api.post("/v1/sandboxes", json={"image": f"{silent_address}/app"}).json()
-            with silent.accept()[0]:
-                api.delete(f"/v1/sandboxes/{stuck['sandbox_id']}").raise_for_status()
-                created = api.get(f"/v1/operations/{stuck['operation_id']}", headers=WAIT)
-        assert "deleted during its pull" in created.text
+        assert "deleted during its pull" in pulls.delete_during_a_pull(home, silent).text
         home.delete_all_and_check()

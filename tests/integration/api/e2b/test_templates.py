@@ -9,11 +9,7 @@ from tests.support import oci
 @pytest.fixture
 def home(make_home, tmp_path, monkeypatch):
     with oci.Registry(tmp_path / "registry", login=True) as registry:
-        listed = {
-            "private_registries": [registry.address],
-            "insecure_registries": [registry.address],
-        }
-        home = make_home(build_memory_mib=256, **listed).start()
+        home = make_home(build_memory_mib=256, **registry.settings).start()
         home.image = registry.push("busybox", oci.Image([oci.busybox_layer()]))
         for name in ("E2B_API_URL", "E2B_SANDBOX_URL"):
             monkeypatch.setenv(name, home.url)

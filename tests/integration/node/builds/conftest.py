@@ -17,8 +17,7 @@ def registry(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shared_shop(tmp_path_factory, registry):
     directory = tmp_path_factory.mktemp("templates")
-    private = dict.fromkeys(("private_registries", "insecure_registries"), (registry.address,))
-    shop = BuildingHome(directory / "home", **{name: list(each) for name, each in private.items()})
+    shop = BuildingHome(directory / "home", **registry.settings)
     shop.start().build_base(directory)
     yield shop
     shop.delete_all_and_check()

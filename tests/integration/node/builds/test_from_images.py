@@ -10,8 +10,8 @@ from spacebox import ForbiddenError, InvalidRequestError, NotFoundError, Sandbox
 from spacebox.guest.net import trust_paths
 from tests.integration.api.tenants import Tenant
 from tests.integration.node.builds.helpers import BuildingHome
-from tests.support import oci
-from tests.support.home import WAIT, eventually
+from tests.support import oci, pulls
+from tests.support.home import eventually
 
 
 def image_with(text, **config):
@@ -76,14 +76,8 @@ def test_an_image_counts_as_storage_while_it_is_used(shop, registry, logged_in):
 
 def test_a_delete_ends_a_pull(make_home):
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        address = f"127.0.0.1:{silent.getsockname()[1]}"
-        home = make_home(private_registries=[address]).start()
-        with home.http() as api:
-            box = api.post("/v1/sandboxes", json={"image": f"{address}/app"}).json()
-            with silent.accept()[0]:
-                api.delete(f"/v1/sandboxes/{box['sandbox_id']}").raise_for_status()
-                created = api.get(f"/v1/operations/{box['operation_id']}", headers=WAIT)
-        assert "deleted during its pull" in created.text
+        home = make_home(private_registries=[pulls.address_of(silent)]).start()
+        assert "deleted during its pull" in pulls.delete_during_a_pull(home, silent).text
         eventually(lambda: home.sandboxes() == [])
 
 
@@ -91,8 +85,9 @@ def test_a_delete_ends_a_pull(make_home):
 @pytest.mark.parametrize("count", [4, pytest.param(200, marks=pytest.mark.slow)])
 def test_many_images_share_a_base_and_push_out_no_template(count, registry, logged_in, tmp_path):
     base, cap_mib = oci.layer(oci.file("base", os.urandom(2**20))), 250
-    listed = {f"{kind}_registries": [registry.address] for kind in ("private", "insecure")}
-    home = BuildingHome(tmp_path / "home", **listed, image_cache_mib=cap_mib, warm_pool_size=0)
+    home = BuildingHome(
+        tmp_path / "home", **registry.settings, image_cache_mib=cap_mib, warm_pool_size=0
+    )
     with closing(home.start()):
         home.create().delete()
         (popular,) = home.paths.bases.glob("seed-*/memory")
