@@ -26,7 +26,7 @@ def _restore(host, shape, base, place, stack):
     # QEMU opens it for writing, but maps it privately; this copy is the bench's own.
     backend = f"memory-backend-file,share=off,mem-path={place.parent / 'memory'}"
     monitor, agent = (socket.socketpair() for _ in range(2))
-    assets, spec = host.assets, drives.instance_spec(place, shape, datasets=False)
+    assets, spec = host.assets, drives.instance_spec(place, shape)
     paths = {name: assets.system / name for name in host.runtime.layout.system}
     paths |= {spec.image.name: assets.image("seed"), spec.disk.name: spec.disk.file}
     argv = [*host.runtime.command.argv(spec, backend), "-incoming", "defer"]

@@ -16,7 +16,7 @@ from typing import ClassVar
 
 import httpx
 
-from spacebox import Sandbox
+from spacebox import Sandbox, Volume
 from spacebox.client.transport import local
 from spacebox.config.paths import Paths
 from spacebox.host import programs
@@ -142,6 +142,12 @@ class Home:
     def connect(self, sandbox_id):
         return Sandbox.connect(sandbox_id, url=self.url, token=self.token)
 
+    def create_volume(self, name="data", size_mib=64):
+        return Volume.create(name, size_mib=size_mib, url=self.url, token=self.token)
+
+    def volumes(self):
+        return Volume.list(url=self.url, token=self.token)
+
     def sandboxes(self):
         return Sandbox.list(url=self.url, token=self.token)
 
@@ -221,6 +227,8 @@ class Home:
                 api.delete(f"/v1/sandboxes/{sandbox_id}", headers=WAIT)
             for snapshot in api.get("/v1/snapshots").json()["data"]:
                 api.delete(f"/v1/snapshots/{snapshot['id']}")
+            self.delete_volumes(api)
+        assert list(self.paths.volumes.glob("*")) == []
         assert {path.name for path in self.paths.sandboxes.iterdir()} <= set(but)
         assert list(self.paths.snapshots.iterdir()) == []
         assert not [group for jail in jails for group in jail.groups if Path(group).exists()]
@@ -232,6 +240,10 @@ class Home:
             assert time.monotonic() < deadline, f"the server has stray children: {strays}"
             time.sleep(0.02)
         self.check_no_traces(but)
+
+    def delete_volumes(self, api):
+        for volume in api.get("/v1/volumes").json()["volumes"]:
+            api.delete(f"/v1/volumes/{volume['volume_id']}").raise_for_status()
 
     def check_no_traces(self, but=()):
         ever = {row[0] for row in self.query("SELECT sandbox_id FROM operations")} - set(but)

@@ -68,7 +68,7 @@ def test_the_other_architecture_restores_and_runs(tmp_path):
                 egress = EgressConfig(compile_policy(DENY_ALL))
                 assert (await node.create(sandbox_id, config, egress)).boot_mode == "snapshot"
                 await node.pause(sandbox_id)
-                await node.resume(sandbox_id)
+                await node.resume(sandbox_id, config)
                 processes = await node.processes(sandbox_id)
                 code = (
                     "import os; os.write(1, b'%s %d' % (os.uname().machine.encode(), os.getuid()))"

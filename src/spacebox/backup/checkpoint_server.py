@@ -30,6 +30,7 @@ from spacebox.node.network.manager import Network
 from spacebox.node.sandbox.hosted import HostedSandbox, NodeContext
 from spacebox.node.sandbox.state_file import Record
 from spacebox.node.storage.snapshots import FOR_BACKUP, Snapshots
+from spacebox.node.volumes.store import Prepared
 from spacebox.util.redaction import loggable
 from spacebox.util.tasks import background_task
 
@@ -51,7 +52,7 @@ async def serving(paths: Paths, node: Node, executor: OperationExecutor) -> Asyn
 
     async def take(sandbox_id: str, snapshot_id: str) -> None:
         async with executor.lock(sandbox_id):
-            await node.snapshot(sandbox_id, snapshot_id, shared=False, memory=True)
+            await node.snapshot(sandbox_id, snapshot_id, shared=False, memory=True, borrowed=())
 
     async def accept(listener: socket.socket) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -111,7 +112,9 @@ async def _take_without_server(
             snapshots = Snapshots(paths.snapshots)
             with space.keeping_free([directory, paths.snapshots], settings.min_free_disk_mib * MIB):
                 async with _adopted(directory, record, settings) as sandbox:
-                    await snapshots.take(sandbox, snapshot_id, shared=False, memory=True)
+                    await snapshots.take(
+                        sandbox, snapshot_id, Prepared(), shared=False, memory=True
+                    )
 
 
 @asynccontextmanager

@@ -19,12 +19,12 @@ from spacebox.node.integrity.scan import Damage
 from spacebox.node.sandbox.state_file import Record
 from spacebox.node.sandbox.state_machine import PHASE_FILES
 from spacebox.node.storage.snapshot_format import SUSPENDED
-from spacebox.node.storage.snapshots import INCOMING_DISK
+from spacebox.node.storage.snapshots import INCOMING
 from spacebox.runtime import drivers
 
 _ATTEMPTS = 3
 # These belong to a VM or to an operation, and a restored sandbox has neither.
-_TRANSIENT_FILES = {*PHASE_FILES, INCOMING_DISK}
+_TRANSIENT_FILES = {*PHASE_FILES, *INCOMING.values()}
 
 Listing = dict[Path, os.stat_result]
 

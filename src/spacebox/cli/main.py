@@ -11,7 +11,7 @@ from spacebox.cli.bench.command import bench
 from spacebox.cli.host import commands
 from spacebox.cli.mcp import mcp
 from spacebox.cli.output import SPACEBOX_FAILURE
-from spacebox.cli.resources import datasets, pools, secrets, templates
+from spacebox.cli.resources import datasets, pools, secrets, templates, volumes
 from spacebox.cli.sandbox import background, cp, create, egress, lifecycle, run, sessions, snapshots
 from spacebox.model.errors import SpaceboxError
 from spacebox.util.terminal import say
@@ -55,6 +55,7 @@ app.command()(lifecycle.wake)
 app.command()(lifecycle.stop)
 app.command()(lifecycle.start)
 app.command()(lifecycle.fork)
+app.command()(lifecycle.resize)
 app.command()(lifecycle.rm)
 app.command()(lifecycle.set_timeout)
 app.command()(lifecycle.stats)
@@ -63,6 +64,7 @@ app.command()(mcp)
 app.add_typer(templates.app, name="template")
 app.add_typer(sessions.sessions, name="sessions")
 app.add_typer(snapshots.app, name="snapshot")
+app.add_typer(volumes.app, name="volume")
 app.add_typer(datasets.app, name="dataset")
 app.add_typer(pools.app, name="pools")
 app.add_typer(egress.app, name="egress")

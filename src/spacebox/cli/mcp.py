@@ -46,7 +46,8 @@ def mcp(
     )
     if sandbox is not None and configured:
         raise InvalidRequestError(
-            "--sandbox uses a sandbox as it is, so it takes no template, shape, --env or policy"
+            "--sandbox uses a sandbox as it is, so it takes no template, shape, volume, --env or "
+            "policy"
         )
     if template is not None and snapshot is not None:
         raise InvalidRequestError("a snapshot has its own template, so drop --template")

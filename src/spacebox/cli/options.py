@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from spacebox.util.terminal import say
 
 if TYPE_CHECKING:
     from spacebox import Credential, Sandbox
+
+_VOLUME = re.compile(r"(?P<name>[^:]+):(?P<path>/[^:]*)(:(?P<mode>rw|ro|cow))?")
 
 
 def mebibytes(size: str) -> int:
@@ -86,6 +89,15 @@ class CreateOptions:
     vcpu: Vcpu = None
     memory: Memory = None
     disk: Disk = None
+    volume: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--volume",
+            "-v",
+            metavar="NAME:PATH[:MODE]",
+            help="Mount a volume: rw by default, ro, or cow for a private writable layer.",
+        ),
+    ] = None
     require_kvm: Annotated[
         bool, typer.Option("--require-kvm", help="Fail rather than be emulated.")
     ] = False
@@ -103,6 +115,7 @@ class CreateOptions:
             "vcpu": self.vcpu,
             "memory_mib": self.memory,
             "disk_mib": self.disk,
+            "volumes": volumes_from(self.volume),
             "require_isolation": "hardware" if self.require_kvm else None,
             "allow": self.allow or (),
             "deny": self.deny or (),
@@ -139,6 +152,23 @@ def metadata_from(flags: list[str] | None) -> dict[str, str]:
             raise InvalidRequestError(f"--metadata {flag}: write KEY=VALUE, once for each key")
         pairs[key] = value
     return pairs
+
+
+def volumes_from(flags: list[str] | None) -> dict[str, tuple[str, str]]:
+    mounts: dict[str, tuple[str, str]] = {}
+    for flag in flags or []:
+        if flag.startswith(("/", ".", "~")):
+            raise InvalidRequestError(
+                f"--volume {flag}: a folder of this machine can't be mounted. Use --copy, or put "
+                "it in a volume with `spacebox cp FOLDER volume://NAME`"
+            )
+        if not (match := _VOLUME.fullmatch(flag)):
+            message = "write NAME:/PATH, and perhaps :rw, :ro or :cow after it"
+            raise InvalidRequestError(f"--volume {flag}: {message}")
+        if match["path"] in mounts:
+            raise InvalidRequestError(f"--volume {flag}: another volume is mounted there")
+        mounts[match["path"]] = match["name"], match["mode"] or "rw"
+    return mounts
 
 
 def seconds(duration: str | None) -> float | None:

@@ -1,4 +1,4 @@
-"""Reads, writes and transfers a sandbox's files."""
+"""Reads, writes and transfers the files of a sandbox or a volume."""
 
 import builtins
 import io
@@ -29,16 +29,13 @@ _ROOT = "0"
 _UNMETERED = Meter()
 
 
-class AsyncFiles:
-    """A sandbox's files. `user` defaults to the sandbox's user.
+class AsyncFileTree:
+    """What the files of a sandbox and of a volume have in common."""
 
-    A relative path starts at the template's WORKDIR, or else at the user's home.
-    """
-
-    def __init__(self, api: Api, sandbox_path: str) -> None:
+    def __init__(self, api: Api, owner_path: str) -> None:
         self._api = api
-        self._sandbox_path = sandbox_path
-        self._path = f"{sandbox_path}/files"
+        self._owner_path = owner_path
+        self._path = f"{owner_path}/files"
 
     async def read_bytes(self, path: str, *, user: str | None = None) -> bytes:
         """Read a whole file as bytes."""
@@ -170,18 +167,6 @@ class AsyncFiles:
         """Rename or move a file or directory."""
         await self._call("rename", old_path=old_path, new_path=new_path, user=user)
 
-    async def watch(
-        self, path: str = ".", *, recursive: bool = False, user: str | None = None
-    ) -> AsyncWatch:
-        """Watch a path for every change after this returns. Close the watch when you are done."""
-        body, sandbox = {"path": path, "recursive": recursive, "user": user}, self._sandbox_path
-        session = await self._api.call(
-            "POST", f"{sandbox}/file-watch-sessions", body=body, headers=idempotency_header()
-        )
-        watch = AsyncWatch(self._api, f"{sandbox}/sessions/{session['id']}", path)
-        await watch._connect()
-        return watch
-
     async def _call(self, verb: str, **body: Any) -> Any:
         path = f"{self._path}:{verb}"
         return await self._api.call(
@@ -307,3 +292,22 @@ class AsyncFiles:
             partial_file.replace(target)
         finally:
             partial_file.unlink(missing_ok=True)
+
+
+class AsyncFiles(AsyncFileTree):
+    """A sandbox's files. `user` defaults to the sandbox's user.
+
+    A relative path starts at the template's WORKDIR, or else at the user's home.
+    """
+
+    async def watch(
+        self, path: str = ".", *, recursive: bool = False, user: str | None = None
+    ) -> AsyncWatch:
+        """Watch a path for every change after this returns. Close the watch when you are done."""
+        body, sandbox = {"path": path, "recursive": recursive, "user": user}, self._owner_path
+        session = await self._api.call(
+            "POST", f"{sandbox}/file-watch-sessions", body=body, headers=idempotency_header()
+        )
+        watch = AsyncWatch(self._api, f"{sandbox}/sessions/{session['id']}", path)
+        await watch._connect()
+        return watch

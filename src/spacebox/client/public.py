@@ -27,6 +27,8 @@ from spacebox.client.results import (
     SnapshotInfo,
     Stats,
     TemplateInfo,
+    VolumeInfo,
+    VolumeMountInfo,
 )
 from spacebox.client.sandbox import AsyncSandbox
 from spacebox.client.sync import (
@@ -40,9 +42,12 @@ from spacebox.client.sync import (
     Process,
     Sandbox,
     Template,
+    Volume,
+    VolumeFiles,
     Watch,
 )
 from spacebox.client.templates import AsyncTemplate
+from spacebox.client.volumes import AsyncVolume, AsyncVolumeFiles
 from spacebox.client.watch import AsyncWatch
 from spacebox.model.errors import (
     BuildError,
@@ -77,6 +82,8 @@ __all__ = [
     "AsyncProcess",
     "AsyncSandbox",
     "AsyncTemplate",
+    "AsyncVolume",
+    "AsyncVolumeFiles",
     "AsyncWatch",
     "BuildError",
     "CapacityError",
@@ -128,5 +135,9 @@ __all__ = [
     "TemplateInfo",
     "UnauthorizedError",
     "UnavailableError",
+    "Volume",
+    "VolumeFiles",
+    "VolumeInfo",
+    "VolumeMountInfo",
     "Watch",
 ]

@@ -7,11 +7,22 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from spacebox.model.errors import SpaceboxError
+from spacebox.model.sandbox import advice
+from spacebox.model.volumes import MODES
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 T = TypeVar("T", bound="DataclassInstance")
+
+
+@dataclass(frozen=True)
+class VolumeMountInfo:
+    """A volume in a sandbox. `name` is None for the sandbox's own copy, such as a fork has."""
+
+    name: str | None
+    mode: str
+    size_mib: int
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,26 @@ class SandboxInfo:
     # If `template` is an image: its digest, and why a cached copy stood in for the registry's.
     image_digest: str | None = None
     image_warning: str | None = None
+    # By mount path.
+    volumes: dict[str, VolumeMountInfo] = field(default_factory=dict)
+    # Its `vcpu`, `memory_mib` and `disk_mib` from its next boot, while a resize waits for that.
+    next_boot_resources: dict[str, int] | None = None
+
+
+@dataclass(frozen=True)
+class VolumeInfo:
+    id: str
+    name: str
+    state: str
+    size_mib: int
+    # On the host's disk, when a writer last released it.
+    used_bytes: int
+    # The mode in which each sandbox holds it, by id, for the first 100 of `holder_count`.
+    holders: dict[str, str]
+    holder_count: int
+    # In a cluster: set once a node was lost with what had been written after this time.
+    writes_lost_since: datetime | None
+    created_at: datetime
 
 
 @dataclass(frozen=True)
@@ -271,7 +302,12 @@ class CommandError(SpaceboxError):
     def __init__(self, result: Result) -> None:
         summary = f"the command ended with code {result.exit_code} ({result.reason})"
         tail = result.stderr[-2000:].strip()
-        super().__init__(f"{summary}: {tail}" if tail else summary)
+        message = f"{summary}: {tail}" if tail else summary
+        if result.reason == "oom":
+            message += f"; {advice.ADD_MEMORY}"
+        elif advice.NO_SPACE in tail:
+            message += f"; {advice.GROW_DISK}"
+        super().__init__(message)
         self.result = result
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -279,7 +315,16 @@ class CommandError(SpaceboxError):
 
 
 def sandbox_info(body: Mapping[str, Any]) -> SandboxInfo:
-    return from_json(SandboxInfo, {**body, **body["resolved_resources"]})
+    volumes = {
+        each["mount"]: VolumeMountInfo(each["name"], MODES[each["permissions"]], each["size_mib"])
+        for each in body.get("volume_mounts", ())
+    }
+    return from_json(SandboxInfo, {**body, **body["resolved_resources"], "volumes": volumes})
+
+
+def volume_info(body: Mapping[str, Any]) -> VolumeInfo:
+    holders = {each["sandbox_id"]: MODES[each["permissions"]] for each in body["holders"]}
+    return from_json(VolumeInfo, {**body, "id": body["volume_id"], "holders": holders})
 
 
 def template_info(body: Mapping[str, Any]) -> TemplateInfo:

@@ -11,6 +11,7 @@ from spacebox.client import arguments
 from spacebox.client.code import AsyncContexts, Execution, context_id, execute
 from spacebox.client.create_request import create_sandbox
 from spacebox.client.files import AsyncFiles
+from spacebox.client.keepalive import Keepalive
 from spacebox.client.network import AsyncNetwork
 from spacebox.client.policy import policies
 from spacebox.client.policy.policies import Destinations, PolicySource, Secrets
@@ -36,8 +37,9 @@ from spacebox.client.results import (
     sandbox_info,
 )
 from spacebox.client.transfer.sources import DataSource
-from spacebox.client.transport.api import Api, Backoff, check_operation, segment
-from spacebox.client.transport.io import AsyncIo, Background, Io
+from spacebox.client.transport.api import Api, check_operation, segment
+from spacebox.client.transport.io import AsyncIo, Io
+from spacebox.client.volumes import VolumeMounts, mounts_body
 from spacebox.model.errors import (
     NotFoundError,
     OperationFailedError,
@@ -45,6 +47,7 @@ from spacebox.model.errors import (
 )
 from spacebox.model.sandbox.code import CodeContext
 from spacebox.model.sandbox.command_limits import Limits
+from spacebox.model.sandbox.spec import TakesEffect
 from spacebox.util.terminal import printable
 
 
@@ -66,8 +69,7 @@ class AsyncSandbox:
         self.network = AsyncNetwork(api, self._path)
         self.ports = AsyncPorts(api, self._path)
         self.contexts = AsyncContexts(api, self._path)
-        self._hold: Background | None = None
-        self._awaiting_hold = True
+        self._keepalive = Keepalive(api, self._path)
         self._keep_on_exit = False
 
     def __repr__(self) -> str:
@@ -101,6 +103,7 @@ class AsyncSandbox:
         max_lifetime_action: Literal["suspend", "delete"] = "suspend",
         suspended_expiry: float | None = None,
         datasets: Mapping[str, str | DatasetInfo] | None = None,
+        volumes: VolumeMounts | None = None,
         reuse: bool = False,
         wait_for_capacity: float | None = None,
         url: str | None = None,
@@ -116,6 +119,9 @@ class AsyncSandbox:
         extend.
 
         `datasets` maps paths in the guest to datasets, which are mounted there read-only.
+        `volumes` maps paths to volumes or their names, which are mounted writable. Give another
+        mode in a pair, as in `{"/cache": ("pip", "cow")}`: "ro" is read-only, and "cow" has a
+        private writable layer.
 
         With a `snapshot` in place of a template, it resumes from that snapshot. With an `image`,
         the server pulls that from its registry, and `on_progress` gets a line at each stage. A tag
@@ -144,6 +150,7 @@ class AsyncSandbox:
             "require_isolation": require_isolation,
             "ephemeral": ephemeral,
             "reuse": reuse,
+            "volume_mounts": mounts_body(volumes),
             "datasets": {
                 path: each if isinstance(each, str) else each.name
                 for path, each in (datasets or {}).items()
@@ -174,7 +181,7 @@ class AsyncSandbox:
         if image and is_new and (warning := sandbox.info.image_warning):
             logging.getLogger("spacebox").warning("spacebox: %s", printable(warning))
         if accepted["sandbox"]["ephemeral"]:
-            await sandbox._start_hold()
+            await sandbox._keepalive.start()
         else:
             sandbox._keep_on_exit = reuse
         return sandbox
@@ -440,8 +447,20 @@ class AsyncSandbox:
             child = type(self)(self._api, sandbox_info(body))
             children.append(child)
             if body["ephemeral"]:
-                await child._start_hold()
+                await child._keepalive.start()
         return children
+
+    async def resize(
+        self, *, vcpu: int | None = None, memory_mib: int | None = None, disk_mib: int | None = None
+    ) -> dict[str, TakesEffect]:
+        """Change its shape, and return when each given value takes effect.
+
+        That is "now", "next_wake" or "next_boot". A disk grows while it runs, and never shrinks.
+        """
+        resources = {"vcpu": vcpu, "memory_mib": memory_mib, "disk_mib": disk_mib}
+        accepted = await self._api.operate("PATCH", self._path, {"resources": resources})
+        self.info = arguments.sandbox_after(accepted)
+        return dict(accepted["operation"]["result"].get("takes_effect", {}))
 
     async def set_timeout(self, seconds: float) -> None:
         """Change the sandbox's `idle_timeout`, and restart its countdown."""
@@ -457,9 +476,7 @@ class AsyncSandbox:
         """Delete the sandbox and its disk. It is not an error if it is already deleted."""
         with suppress(NotFoundError):
             check_operation(await self._api.operate("DELETE", self._path))
-        if hold := self._hold:
-            self._hold = None
-            hold.cancel()
+        self._keepalive.stop()
 
     async def __aenter__(self) -> Self:
         return self
@@ -472,26 +489,3 @@ class AsyncSandbox:
         accepted = await self._api.operate("POST", f"{self._path}:{verb}", body)
         self.info = arguments.sandbox_after(accepted)
         return accepted
-
-    async def _start_hold(self) -> None:
-        """Open the request that keeps an ephemeral sandbox alive while this program runs."""
-        self._hold = hold = self._api.io.spawn(self._hold_open())
-        while self._awaiting_hold:  # Wait, since the caller may block its event loop next.
-            await hold.join(0.002)
-
-    async def _hold_open(self) -> None:
-        backoff = Backoff(self._api)
-        try:
-            while True:
-                try:
-                    async with self._api.open("GET", f"{self._path}/hold", events=True) as chunks:
-                        async for _ in chunks:
-                            self._awaiting_hold = False
-                            backoff.reset()
-                    return
-                except SpaceboxError as error:
-                    await backoff.after(error)
-        except SpaceboxError:
-            return  # The sandbox was deleted, or the server has stayed unreachable.
-        finally:
-            self._awaiting_hold = False

@@ -14,15 +14,16 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from spacebox.client.code import AsyncContexts
 from spacebox.client.credentials import AsyncCredential
 from spacebox.client.datasets import AsyncDataset
-from spacebox.client.files import AsyncFiles
+from spacebox.client.files import AsyncFiles, AsyncFileTree
 from spacebox.client.network import AsyncNetwork
 from spacebox.client.pools import AsyncPools
 from spacebox.client.ports import AsyncPorts
 from spacebox.client.process import AsyncProcess
-from spacebox.client.results import FileEvent, Output, SandboxInfo
+from spacebox.client.results import FileEvent, Output, SandboxInfo, VolumeInfo
 from spacebox.client.sandbox import AsyncSandbox
 from spacebox.client.templates import AsyncTemplate
 from spacebox.client.transport.io import BlockingIo, iterate_sync, run_sync
+from spacebox.client.volumes import AsyncVolume, AsyncVolumeFiles
 from spacebox.client.watch import AsyncWatch
 
 P = ParamSpec("P")
@@ -112,24 +113,31 @@ class Contexts:
     delete = _blocking(AsyncContexts.delete)
 
 
-class Files:
-    __doc__ = AsyncFiles.__doc__
-
-    def __init__(self, inner: AsyncFiles) -> None:
+class FileTree:
+    def __init__(self, inner: AsyncFileTree) -> None:
         self._inner = inner
 
-    read_bytes = _blocking(AsyncFiles.read_bytes)
-    read_text = _blocking(AsyncFiles.read_text)
-    stream = _iterating(AsyncFiles.stream)
-    write = _blocking(AsyncFiles.write)
-    upload = _blocking(AsyncFiles.upload)
-    download = _blocking(AsyncFiles.download)
-    stat = _blocking(AsyncFiles.stat)
-    list = _blocking(AsyncFiles.list)
-    mkdir = _blocking(AsyncFiles.mkdir)
-    remove = _blocking(AsyncFiles.remove)
-    rename = _blocking(AsyncFiles.rename)
+    read_bytes = _blocking(AsyncFileTree.read_bytes)
+    read_text = _blocking(AsyncFileTree.read_text)
+    stream = _iterating(AsyncFileTree.stream)
+    write = _blocking(AsyncFileTree.write)
+    upload = _blocking(AsyncFileTree.upload)
+    download = _blocking(AsyncFileTree.download)
+    stat = _blocking(AsyncFileTree.stat)
+    list = _blocking(AsyncFileTree.list)
+    mkdir = _blocking(AsyncFileTree.mkdir)
+    remove = _blocking(AsyncFileTree.remove)
+    rename = _blocking(AsyncFileTree.rename)
+
+
+class Files(FileTree):
+    __doc__ = AsyncFiles.__doc__
+
     watch = _converted(AsyncFiles.watch, _watch)
+
+
+class VolumeFiles(FileTree):
+    __doc__ = AsyncVolumeFiles.__doc__
 
 
 class Network:
@@ -287,6 +295,7 @@ class Sandbox:
     rollback = _blocking(AsyncSandbox.rollback)
     enable_snapshots = _blocking(AsyncSandbox.enable_snapshots)
     disable_snapshots = _blocking(AsyncSandbox.disable_snapshots)
+    resize = _blocking(AsyncSandbox.resize)
     set_timeout = _blocking(AsyncSandbox.set_timeout)
     stats = _blocking(AsyncSandbox.stats)
     fork = _converted(AsyncSandbox.fork, _sandboxes)
@@ -333,3 +342,41 @@ class Dataset:
     get = staticmethod(_static(_BlockingDataset.get, lambda dataset: dataset))
     list = staticmethod(_static(_BlockingDataset.list, lambda found: found))
     delete = staticmethod(_static(_BlockingDataset.delete, lambda _: None))
+
+
+class _BlockingVolume(AsyncVolume):
+    _io = BlockingIo()
+
+
+def _volume(inner: AsyncVolume) -> "Volume":
+    return Volume(inner)
+
+
+def _clone(pending: Pending[AsyncVolume]) -> "Volume":
+    return Volume(run_sync(pending))
+
+
+class Volume:
+    __doc__ = AsyncVolume.__doc__
+
+    def __init__(self, inner: AsyncVolume) -> None:
+        self._inner = inner
+        self.id = inner.id
+        self.name = inner.name
+        self.files = VolumeFiles(inner.files)
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    @property
+    def info(self) -> VolumeInfo:
+        """The volume as of the last `refresh`, or the last call that changed it."""
+        return self._inner.info
+
+    create = staticmethod(_static(_BlockingVolume.create, _volume))
+    connect = staticmethod(_static(_BlockingVolume.connect, _volume))
+    list = staticmethod(_static(_BlockingVolume.list, lambda found: found))
+    clone = _converted(AsyncVolume.clone, _clone)
+    resize = _blocking(AsyncVolume.resize)
+    refresh = _blocking(AsyncVolume.refresh)
+    delete = _blocking(AsyncVolume.delete)

@@ -73,6 +73,10 @@ class Paths:
         return self.home / "templates"
 
     @property
+    def volumes(self) -> Path:
+        return self.home / "volumes"
+
+    @property
     def build_cache(self) -> Path:
         return self.home / "build-cache"
 

@@ -24,7 +24,7 @@ from spacebox.model.network import hostnames, shorthand
 from spacebox.model.network.policy import Destination, Label, Name
 from spacebox.model.sandbox.lifecycle import Action
 from spacebox.model.sandbox.lifetime import IdlePolicy, IdleStage, Lifetime
-from spacebox.model.sandbox.spec import MIN_DISK_MIB, MIN_MEMORY_MIB, Shape
+from spacebox.model.sandbox.spec import MAX_MOUNT_MIB, MIN_DISK_MIB, MIN_MEMORY_MIB, Shape
 from spacebox.model.templates import references
 
 _REQUIRED_BY_ROLE = {
@@ -170,6 +170,7 @@ class Settings(BaseModel):
     max_vcpu: Annotated[int, Field(ge=1, le=32)] = 32  # Firecracker's limit.
     max_memory_mib: Count = 8192
     max_disk_mib: Count = 131072
+    default_volume_mib: Annotated[int, Field(ge=MIN_DISK_MIB, le=MAX_MOUNT_MIB)] = 10240
 
     max_sandboxes: Count = 1000
     max_waiting_creates: Annotated[int, Field(ge=0)] = 2000

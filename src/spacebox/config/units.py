@@ -21,6 +21,12 @@ def whole_mebibytes(text: str) -> int:
     return int(size)
 
 
+def size_text(mib: float) -> str:
+    """Write a size as `mebibytes` reads it, rounded."""
+    unit = "t" if mib >= _MIB["t"] else "g" if mib >= _MIB["g"] else "m"
+    return f"{round(mib / _MIB[unit], 1):g}{unit.upper()}"
+
+
 def seconds(text: str) -> float:
     if not (match := _DURATION.fullmatch(text.strip().lower())):
         raise ValueError(f"{text!r} is not a duration, such as 90s, 15m, 6h or 30d")

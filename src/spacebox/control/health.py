@@ -11,7 +11,7 @@ from spacebox.model.node import Gauge, Node
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.spec import MIB, NodeInfo
 from spacebox.store.database import Database, Transaction
-from spacebox.store.queries import builds, operations, sandboxes
+from spacebox.store.queries import builds, operations, sandboxes, volumes
 from spacebox.store.queries.cluster import nodes
 from spacebox.util.tasks import with_timeout
 
@@ -47,10 +47,13 @@ def _stored(tx: Transaction, node: Node, settings: Settings) -> list[Gauge]:
     counts = sandboxes.count_by_state(tx)
     states = {each.value: counts.get(each, 0) for each in State if each is not State.DELETED}
     queued, building = len(operations.runners(tx)), len(builds.unfinished(tx))
+    volume_uses, volume_bytes = volumes.totals(tx)
     return [
         Gauge("spacebox_sandboxes", "Sandboxes.", states),
         Gauge("spacebox_operations_unfinished", "Operations queued or running.", queued),
         Gauge("spacebox_builds_unfinished", "Builds queued or running.", building),
+        Gauge("spacebox_volumes", "Volumes, by how they are held.", volume_uses),
+        Gauge("spacebox_volume_bytes", "Volumes' sizes, and what they use.", volume_bytes, "kind"),
         *(_cluster(tx, settings) if settings.role == "api" else _one_host(tx, node.info, settings)),
     ]
 

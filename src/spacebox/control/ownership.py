@@ -4,9 +4,11 @@ from spacebox.model.errors import (
     ConflictError,
     NotFoundError,
 )
+from spacebox.model.ids import is_uuid
 from spacebox.model.records import Dataset, Sandbox, Snapshot
+from spacebox.model.volumes import Volume
 from spacebox.store.database import Transaction
-from spacebox.store.queries import datasets, sandboxes, snapshots
+from spacebox.store.queries import datasets, sandboxes, snapshots, volumes
 from spacebox.util.text import storable
 
 
@@ -35,3 +37,18 @@ def owned_dataset(tx: Transaction, organization_id: str, name: str) -> Dataset:
     for dataset in datasets.ready(tx, organization_id, name=name):
         return dataset
     raise NotFoundError(f"there is no dataset {name}", resource="dataset")
+
+
+def owned_volume(
+    tx: Transaction, organization_id: str, reference: str, *, deleted: bool = False
+) -> Volume:
+    """`reference` is an id or a name. Only an id, with `deleted`, finds one that was deleted."""
+    volume = (
+        volumes.get(tx, reference)
+        if is_uuid(reference)
+        else volumes.named(tx, organization_id, reference)
+    )
+    if volume and volume.organization_id == organization_id and (deleted or volume.exists):
+        return volume
+    message = f"there is no volume {reference}; `spacebox volume ls` lists them"
+    raise NotFoundError(message, resource="volume")

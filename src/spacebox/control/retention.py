@@ -28,6 +28,7 @@ from spacebox.store.queries import (
     sandboxes,
     sessions,
     usage,
+    volumes,
 )
 from spacebox.store.queries.cluster import leases
 from spacebox.util.tasks import periodic
@@ -93,6 +94,7 @@ async def forget(
         "unfinished_datasets": lambda tx: datasets.prune(tx, now - UPLOAD_SECONDS),
         "unfinished_uploads": lambda tx: usage.prune_uploads(tx, now - UPLOAD_SECONDS),
         "deletions": deletions.prune,
+        "deleted_volumes": lambda tx: volumes.prune(tx, now - OPERATION_SECONDS),
         "leases": leases.prune,
         "unused_credentials": lambda tx: credentials.prune(tx, now - UNUSED_CREDENTIAL_SECONDS),
         "deleted_credentials": lambda tx: credentials.prune_deleted(tx, now - OPERATION_SECONDS),

@@ -47,6 +47,9 @@ from spacebox.control.snapshots.service import Snapshots
 from spacebox.control.templates.build_executor import BuildExecutor
 from spacebox.control.templates.builds import Builds
 from spacebox.control.templates.service import Templates
+from spacebox.control.volumes.files import VolumeFiles
+from spacebox.control.volumes.releases import Releases
+from spacebox.control.volumes.service import Volumes
 from spacebox.model.node import Node
 from spacebox.store import env_sealing
 from spacebox.store.database import Database
@@ -88,6 +91,8 @@ class Services:
     templates: Templates
     builds: Builds
     datasets: Datasets
+    volumes: Volumes
+    volume_files: VolumeFiles
 
 
 class Control:
@@ -131,6 +136,7 @@ class Control:
             database=database,
             node=node,
             settings=settings,
+            hosting=hosting,
             notifier=notifier,
             operations=operations,
             policies=policies,
@@ -169,6 +175,26 @@ class Control:
         )
         tokens = Tokens(database=database, vault=vault)
         credentials = Credentials(database=database, vault=vault, policies=policies)
+        releases = Releases(database=database, notifier=notifier, operations=operations)
+        creator = SandboxCreator(
+            database=database,
+            node=node,
+            settings=settings,
+            vault=vault,
+            hosting=hosting,
+            policies=policies,
+            operations=operations,
+            admission=self._admission,
+            keepalives=keepalives,
+            releases=releases,
+        )
+        volume_files = VolumeFiles(
+            database=database,
+            creator=creator,
+            operations=operations,
+            keepalives=keepalives,
+            access=access,
+        )
         self.services = Services(
             settings=settings,
             health=Health(database=database, node=node, settings=settings),
@@ -179,17 +205,7 @@ class Control:
             revocations=Revocations(database),
             audit=Audit(database=database),
             kv=KeyValueStore(database=database),
-            creator=SandboxCreator(
-                database=database,
-                node=node,
-                settings=settings,
-                vault=vault,
-                hosting=hosting,
-                policies=policies,
-                operations=operations,
-                admission=self._admission,
-                keepalives=keepalives,
-            ),
+            creator=creator,
             sandboxes=sandboxes,
             operations=operations,
             keepalives=keepalives,
@@ -242,6 +258,15 @@ class Control:
             datasets=Datasets(
                 database=database, builder=node.builder, meter=self._meter, templates=templates
             ),
+            volumes=Volumes(
+                database=database,
+                node=node,
+                settings=settings,
+                operations=operations,
+                releases=releases,
+                files=volume_files,
+            ),
+            volume_files=volume_files,
         )
 
     async def has_work(self) -> bool:
@@ -265,6 +290,7 @@ class Control:
             tasks.create_task(lifetimes.run())
             tasks.create_task(self._build_executor.run())
             tasks.create_task(self._meter.run())
+            tasks.create_task(services.volumes.run())
             tasks.create_task(retention.run(self._database, self._node, services.settings))
 
     @contextmanager

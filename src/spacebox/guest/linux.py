@@ -54,6 +54,12 @@ def set_thread_credentials(uid: int, gid: int, groups: list[int]) -> None:
     _check(_libc.syscall(_SETRESUID, uid, uid, 0))
 
 
+def keep_capabilities(keep: bool) -> None:
+    """Say whether this thread keeps root's capabilities when it changes its user."""
+    set_securebits, no_setuid_fixup = 28, 4
+    _check(_libc.prctl(set_securebits, ctypes.c_ulong(no_setuid_fixup * keep), 0, 0, 0))
+
+
 def preallocate(fd: int, offset: int, length: int) -> None:
     """Allocate blocks without changing the file's size, if its filesystem supports that."""
     keep_size = 1

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from . import etc_files
+from . import etc_files, mount_points, users
 from .builds.handlers import BuildHandlers
 from .files.handlers import FileHandlers, Handler
 from .files.watches import FileWatches
@@ -27,6 +27,7 @@ class Agent:
     def __init__(self, loop: Loop, platform: Platform, network: Network | None) -> None:
         self._loop = loop
         self._root = platform.root
+        self._drives = platform.drives
         self._identity = platform.identity
         self.link = HostLink(loop, self._dispatch, self._on_epoch)
         self._processes = ProcessTable(
@@ -47,6 +48,7 @@ class Agent:
             "freeze": self._freeze,
             "shutdown": self._shut_down,
             "mount": self._mount,
+            "grow": self._grow,
             "vitals": UsageReporter().report,
             **self._processes.handlers(),
             **self._files.handlers(),
@@ -98,9 +100,18 @@ class Agent:
             self._root.add_sandbox_mounts()
 
     def _mount(self, request: Request) -> None:
-        self._add_sandbox_mounts()  # They would hide a dataset that lies under one.
-        self._root.mount_dataset(request.args["drive"], request.args["path"])
+        args = request.args
+        path, user = args["path"], users.lookup(args["user"])
+        self._add_sandbox_mounts()  # They would hide a mount that lies under one.
+        mount_points.make(path, user)
+        self._drives.mount(args["drive"], args["position"], path, args["mode"])
+        if args["mode"] in ("rw", "cow"):
+            mount_points.give_if_empty(path, user)
         request.reply()
+
+    def _grow(self, request: Request) -> None:
+        drive, size = request.args["drive"], request.args["size"]
+        self._loop.run_in_thread(request, lambda: self._drives.grow(drive, size))
 
     def _freeze(self, request: Request) -> None:
         self._processes.freeze(True)
@@ -117,8 +128,12 @@ class Agent:
         self._loop.run_in_thread(request, os.sync)
 
     def _shut_down(self, request: Request) -> None:
+        def flush() -> None:
+            os.sync()
+            self._drives.close()
+
         self._processes.kill_all()
-        self._loop.run_in_thread(request, os.sync)
+        self._loop.run_in_thread(request, flush)
 
 
 def run(platform: Platform) -> None:

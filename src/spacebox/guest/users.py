@@ -19,6 +19,8 @@ class User(NamedTuple):
     groups: list[int]
     home: str
     shell: str
+    # Whether it passes every check of permissions, although its new files are its own.
+    privileged: bool = False
 
     def resolve(self, path: str) -> str:
         """Make a path absolute. Relative paths and `~` start at the user's home."""
@@ -47,10 +49,14 @@ def names() -> tuple[dict[int, str], dict[int, str]]:
 @contextmanager
 def acting_as(user: User) -> Iterator[None]:
     try:
+        if user.privileged:
+            linux.keep_capabilities(True)
         linux.set_thread_credentials(user.uid, user.gid, user.groups)
         yield
     finally:
         linux.set_thread_credentials(0, 0, [])
+        if user.privileged:
+            linux.keep_capabilities(False)
 
 
 def _parse(spec: str, passwd: list[list[str]], groups: list[list[str]]) -> User:

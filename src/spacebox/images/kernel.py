@@ -42,11 +42,9 @@ exec < /dev/null > /dev/kmsg 2>&1
 busybox mount -t sysfs sys /sys
 for module in /modules/*; do [ ! -f "$module" ] || busybox insmod "$module"; done
 export spacebox_tools=/dev/vda spacebox_template=/dev/vdb spacebox_disk=/dev/vdc
-export spacebox_dataset0=/dev/vdd spacebox_dataset1=/dev/vde
-export spacebox_dataset2=/dev/vdf spacebox_dataset3=/dev/vdg
 for device in /sys/block/vd?; do
     read -r role < $device/serial || true
-    case $role in tools | template | disk | dataset?) export spacebox_$role=/dev/${device##*/}; esac
+    case $role in tools | template | disk) export spacebox_$role=/dev/${device##*/}; esac
 done
 busybox umount /sys
 busybox mount -t squashfs -o ro $spacebox_tools /tools

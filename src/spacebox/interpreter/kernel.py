@@ -22,6 +22,10 @@ _START_SECONDS = 300
 # A kernel drops messages that don't fit, so this is how far a slow reader may fall behind.
 _QUEUED_MESSAGES = 100_000
 _LAUNCHER = str(Path(__file__).parents[1] / "launch.py")
+_OUT_OF_MEMORY = (
+    "the kernel ran out of memory; `spacebox resize SANDBOX --memory SIZE` gives the sandbox more "
+    "from its next boot"
+)
 
 
 class Kernel:
@@ -66,7 +70,7 @@ class Kernel:
         if self.was_shut_down:
             return "KernelRestartedError", "the context was restarted or deleted"
         if code == -signal.SIGKILL and _oom_kills() > self._kills_before:
-            return "OutOfMemoryError", "the kernel ran out of memory"
+            return "OutOfMemoryError", _OUT_OF_MEMORY
         how = f"exited with code {code}" if code >= 0 else f"was killed by signal {-code}"
         return "KernelDiedError", f"the kernel {how}"
 

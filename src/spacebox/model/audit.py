@@ -5,7 +5,15 @@ from typing import Any, Literal
 
 # A "visitor" came to a preview URL, and "host" is a command that opened the database itself.
 ActorKind = Literal[
-    "key", "sandbox_token", "session_token", "visitor", "host", "server", "node", "gateway"
+    "key",
+    "sandbox_token",
+    "session_token",
+    "volume_token",
+    "visitor",
+    "host",
+    "server",
+    "node",
+    "gateway",
 ]
 
 

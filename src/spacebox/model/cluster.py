@@ -15,7 +15,7 @@ Drain = Literal["operator", "exit"]
 GuestService = Literal["processes", "files", "interpreter"]
 
 # The kinds of bundle in storage.
-SNAPSHOTS, TEMPLATES, UPLOADS = "snapshots/", "templates/", "uploads/"
+SNAPSHOTS, TEMPLATES, UPLOADS, VOLUMES = "snapshots/", "templates/", "uploads/", "volumes/"
 
 
 def compatibility_key(traits: dict[str, str]) -> str:
@@ -110,6 +110,7 @@ class Inventory:
     crowded: bool
     # It has just started, so it knows no network policy.
     fresh: bool
+    volumes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,7 @@ class HeartbeatReply:
     pools: list[PoolSpec] = field(default_factory=list)
     # Sandboxes that are not its own, and that no record says were deleted or moved.
     orphans: list[str] = field(default_factory=list)
+    volumes: list[str] = field(default_factory=list)
 
 
 class Registry(Protocol):

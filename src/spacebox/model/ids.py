@@ -48,8 +48,12 @@ def without_suffixes(text: str) -> str:
     return LONG_ID.sub(r"sbx_\1", text)
 
 
+def is_uuid(text: str) -> bool:
+    return _UUID.fullmatch(text) is not None
+
+
 def check_uuid(text: str, field: str) -> str:
-    if not _UUID.fullmatch(text):
+    if not is_uuid(text):
         raise InvalidRequestError(f"{field} must be a UUID", field=field)
     return text
 

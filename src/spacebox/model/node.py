@@ -32,9 +32,11 @@ from spacebox.model.sandbox.spec import (
     SandboxReport,
     Shape,
     SnapshotInfo,
+    VolumeMounts,
 )
 from spacebox.model.templates.builds import Announce, BaseConfig, BuildSpec, Release
 from spacebox.model.templates.references import ImagePull
+from spacebox.model.volumes import VolumeRelease
 
 # A reader whose name starts with this does not count as activity. Guests' agents know the value.
 PASSIVE_READER = "onlooker-"
@@ -94,6 +96,10 @@ class Processes(Protocol):
 class Files(SandboxFiles, Protocol):
     def watch(self, watch: WatchTarget) -> AsyncGenerator[FileEvents, None]:
         """Yield changes until the path is removed. An empty first item confirms the watch."""
+
+    async def set_permissions(
+        self, path: str, *, uid: int | None, gid: int | None, mode: int | None
+    ) -> None: ...
 
 
 class Tunnel(Protocol):
@@ -171,25 +177,39 @@ class Builder(ImageStore, Protocol):
 
 
 class Lifecycle(Protocol):
-    """Each method may be repeated after a crash, with the same result."""
+    """Each method may be repeated after a crash, with the same result.
+
+    Those that make a guest run also apply any resize that its `config` has had meanwhile.
+    """
 
     async def create(
         self, sandbox_id: str, config: SandboxConfig, egress: EgressConfig
     ) -> BootInfo: ...
 
-    async def start(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
+    async def start(self, sandbox_id: str, config: SandboxConfig, egress: EgressConfig) -> BootInfo:
         """Boot it from its disk, unless it has saved memory that can be restored."""
 
     async def suspend(self, sandbox_id: str) -> None:
         """Save its memory and free its instance. If this fails, the sandbox is as it was."""
 
-    async def restore(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
+    async def restore(
+        self, sandbox_id: str, config: SandboxConfig, egress: EgressConfig
+    ) -> BootInfo:
         """Wake a suspended sandbox from its saved memory. If this fails, it stays suspended."""
 
     async def snapshot(
-        self, sandbox_id: str, snapshot_id: str, *, shared: bool, memory: bool
+        self,
+        sandbox_id: str,
+        snapshot_id: str,
+        *,
+        shared: bool,
+        memory: bool,
+        borrowed: VolumeMounts,
     ) -> SnapshotInfo:
-        """Take a snapshot. Set `shared` if many sandboxes will start from it at once."""
+        """Take a snapshot. Set `shared` if many sandboxes will start from it at once.
+
+        `borrowed` are the volumes that it has released, and that the snapshot must hold too.
+        """
 
     async def roll_back(self, sandbox_id: str, snapshot_id: str, *, must_wake: bool) -> None:
         """Install a snapshot. This leaves it suspended, or stopped if that has no memory.
@@ -199,7 +219,15 @@ class Lifecycle(Protocol):
 
     async def pause(self, sandbox_id: str) -> None: ...
 
-    async def resume(self, sandbox_id: str) -> None: ...
+    async def resume(self, sandbox_id: str, config: SandboxConfig) -> None: ...
+
+    async def resize(self, sandbox_id: str, config: SandboxConfig) -> Shape | None:
+        """Resize all that can change while it runs. Returns what it then has, if it is running."""
+
+    async def release_volumes(
+        self, sandbox_id: str, release: VolumeRelease, *, flush: bool
+    ) -> dict[str, int]:
+        """Stop it, and store its volumes. Returns the bytes used by each that it has written."""
 
     async def stop(self, sandbox_id: str, *, flush: bool) -> None: ...
 
@@ -263,7 +291,13 @@ class Node(Lifecycle, NodeQueries, Protocol):
     async def processes(self, sandbox_id: str) -> Processes:
         """Raises NotRunningError unless the sandbox is running, as `files` does."""
 
-    async def files(self, sandbox_id: str) -> Files: ...
+    async def files(self, sandbox_id: str, volume: str | None = None) -> Files:
+        """With `volume`, a mount point, paths start there and can't lead out of it."""
+
+    async def delete_volume(self, volume_id: str) -> None: ...
+
+    async def prune_volume(self, volume_id: str, version: int) -> None:
+        """Delete what is stored of its versions before this one."""
 
     async def ports(self, sandbox_id: str) -> Ports: ...
 

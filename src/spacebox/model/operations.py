@@ -49,11 +49,18 @@ class RollbackArguments(SnapshotArguments):
     wake: bool
 
 
+@dataclass(frozen=True, kw_only=True)
+class UpdateArguments(Arguments):
+    # The fields of the shape that were asked for. None if nothing is resized, not even a volume.
+    resized: list[str] | None = None
+
+
 # Every other action takes plain `Arguments`.
 ARGUMENT_TYPES: dict[Action, type[Arguments]] = {
     Action.CHECKPOINT: CheckpointArguments,
     Action.FORK: ForkArguments,
     Action.ROLLBACK: RollbackArguments,
+    Action.UPDATE: UpdateArguments,
 }
 NO_ARGUMENTS = Arguments()
 

@@ -19,6 +19,7 @@ from spacebox.model.sandbox.spec import (
     PortProtocol,
     SandboxConfig,
     Shape,
+    VolumeMounts,
 )
 
 # A "rest" is the copy that a cluster saves automatically of a suspended or stopped sandbox.
@@ -158,6 +159,7 @@ class Snapshot:
     size_bytes: int | None = None
     failure: str | None = None
     compatibility: str | None = None
+    volumes: VolumeMounts = ()
 
 
 @dataclass(frozen=True)

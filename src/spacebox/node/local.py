@@ -27,7 +27,7 @@ from spacebox.model.ids import check_id
 from spacebox.model.network.rules import EgressConfig
 from spacebox.model.network.traffic import Contacts, Counters, EgressEvent
 from spacebox.model.node import Gauge
-from spacebox.model.sandbox.lifecycle import State, not_running
+from spacebox.model.sandbox.lifecycle import WITHOUT_MEMORY, State, not_running
 from spacebox.model.sandbox.spec import (
     MIB,
     BootInfo,
@@ -39,7 +39,9 @@ from spacebox.model.sandbox.spec import (
     SandboxReport,
     Shape,
     SnapshotInfo,
+    VolumeMounts,
 )
+from spacebox.model.volumes import VolumeRelease
 from spacebox.node import metrics, work_directories
 from spacebox.node.agent.files import GuestFiles
 from spacebox.node.agent.interpreter import GuestInterpreter
@@ -57,13 +59,17 @@ from spacebox.node.pulls.creates import ImageCreates
 from spacebox.node.pulls.image_cache import ImageCache
 from spacebox.node.pulls.puller import Puller
 from spacebox.node.pulls.registry import Registries
-from spacebox.node.sandbox import env_sealing, incomplete_marks, recovery
+from spacebox.node.sandbox import env_sealing, incomplete_marks, recovery, resizing
 from spacebox.node.sandbox.hosted import HostedSandbox, NodeContext
 from spacebox.node.sandbox.launcher import Launcher
 from spacebox.node.sandbox.pools import Pools
 from spacebox.node.sandbox.recovery import HostedSandboxes
 from spacebox.node.storage import disk_guard
 from spacebox.node.storage.snapshots import Snapshots
+from spacebox.node.volumes import attachments
+from spacebox.node.volumes.journal import JournalReplayer
+from spacebox.node.volumes.store import VolumeStore
+from spacebox.runtime import drivers
 from spacebox.util.tasks import background_task
 from spacebox.util.vault import EnvVault
 
@@ -102,6 +108,9 @@ class LocalNode:
             ImageCache(paths, settings.max_image_mib),
         )
         self.builder = builder.LocalBuilder(paths, host, settings, network, roots, puller)
+        self.volumes = VolumeStore(
+            paths.volumes, host.runtime, JournalReplayer(paths, host, settings)
+        )
         self.vault = vault
         self._paths = paths
         self._runtime = host.runtime
@@ -116,6 +125,7 @@ class LocalNode:
             context=context,
             pools=pools,
             snapshots=self._snapshots,
+            volumes=self.volumes,
             verifier=self._verifier,
             roots=roots,
             vault=vault,
@@ -151,7 +161,7 @@ class LocalNode:
         await work_directories.sweep(paths.builds)
         await asyncio.to_thread(env_sealing.seal_home, paths, vault)
         await asyncio.to_thread(unrecorded.record_home, paths)
-        stored_in = paths.home, directory, paths.snapshots
+        stored_in = paths.home, directory, paths.snapshots, paths.volumes
         with (
             closing(host.runtime),
             space.keeping_free(stored_in, settings.min_free_disk_mib * MIB),
@@ -202,14 +212,18 @@ class LocalNode:
         self, sandbox_id: str, config: SandboxConfig, egress: EgressConfig
     ) -> BootInfo:
         await self.set_network(sandbox_id, egress)
+        if config.snapshot_id and sandbox_id not in self._sandboxes:
+            source = self._snapshots.manifest(config.snapshot_id).record
+            resizing.check_can_grow(source, config.shape.disk_mib)
         await self.ensure_created(sandbox_id, config)
         sandbox = self._sandboxes[sandbox_id]
-        if not config.snapshot_id:
-            return sandbox.record.boot
-        bring_up = self.restore if sandbox.state is State.SUSPENDED else self.start
-        return await bring_up(sandbox_id, egress)
+        if config.snapshot_id:
+            bring_up = self.restore if sandbox.state is State.SUSPENDED else self.start
+            await bring_up(sandbox_id, config, egress)
+        await resizing.grow_drives(sandbox, config)
+        return sandbox.record.boot
 
-    async def start(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
+    async def start(self, sandbox_id: str, config: SandboxConfig, egress: EgressConfig) -> BootInfo:
         await self.set_network(sandbox_id, egress)
         await self._adopt_if_recovered(sandbox_id)
         sandbox = self._find(sandbox_id)
@@ -217,32 +231,69 @@ class LocalNode:
             # Check first, so that its memory is not dropped for a boot that would fail.
             await self._launcher.check_bootable(sandbox)
             try:
-                return await self.restore(sandbox_id, egress)
+                return await self.restore(sandbox_id, config, egress)
             except FailedPreconditionError as error:  # It is damaged, or for another host.
                 log.warning("booting without its memory", sandbox_id=sandbox_id, why=error.message)
                 await sandbox.stop(flush=False)
         if not sandbox.is_live:
-            await self._launcher.boot(sandbox)
+            await self._launcher.boot(sandbox, config)
+        await resizing.catch_up(sandbox, config)
         return sandbox.record.boot
 
     async def suspend(self, sandbox_id: str) -> None:
         await self._find(sandbox_id).suspend()
         self._runtime.trim()
 
-    async def restore(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
+    async def restore(
+        self, sandbox_id: str, config: SandboxConfig, egress: EgressConfig
+    ) -> BootInfo:
         await self.set_network(sandbox_id, egress)
         sandbox = self._find(sandbox_id)
         if sandbox.state is State.SUSPENDED:
             await self._launcher.wake(sandbox)
         await sandbox.agent()
+        await resizing.catch_up(sandbox, config)
         return sandbox.record.boot
 
+    async def resize(self, sandbox_id: str, config: SandboxConfig) -> Shape | None:
+        sandbox = self._find(sandbox_id)
+        resizing.check_can_grow(sandbox.record, config.shape.disk_mib)
+        if sandbox.state is not State.RUNNING:
+            return None
+        await resizing.grow_drives(sandbox, config)
+        return resizing.limit_vcpus(sandbox, config)
+
+    async def release_volumes(
+        self, sandbox_id: str, release: VolumeRelease, *, flush: bool
+    ) -> dict[str, int]:
+        if (sandbox := self._sandboxes.get(sandbox_id)) is None:
+            await drivers.destroy(self._directory_of(sandbox_id))  # Only its record may be lost.
+        elif sandbox.state in WITHOUT_MEMORY:
+            await sandbox.detach(not_running(sandbox_id, sandbox.state))  # It may be dying still.
+        else:
+            await sandbox.stop(flush=flush)
+        return await attachments.release(self.volumes, sandbox_id, sandbox, release)
+
+    async def delete_volume(self, volume_id: str) -> None:
+        await self.volumes.delete(volume_id)
+
+    async def prune_volume(self, volume_id: str, version: int) -> None:
+        """One host has only the newest."""
+
     async def snapshot(
-        self, sandbox_id: str, snapshot_id: str, *, shared: bool, memory: bool
+        self,
+        sandbox_id: str,
+        snapshot_id: str,
+        *,
+        shared: bool,
+        memory: bool,
+        borrowed: VolumeMounts,
     ) -> SnapshotInfo:
-        return await self._snapshots.take(
-            self._find(sandbox_id), snapshot_id, shared=shared, memory=memory
-        )
+        sandbox = self._find(sandbox_id)
+        async with self.volumes.prepared(attachments.by_drive(sandbox, borrowed), None) as volumes:
+            return await self._snapshots.take(
+                sandbox, snapshot_id, volumes, shared=shared, memory=memory
+            )
 
     async def roll_back(self, sandbox_id: str, snapshot_id: str, *, must_wake: bool) -> None:
         sandbox = self._find(sandbox_id)
@@ -290,8 +341,9 @@ class LocalNode:
     async def pause(self, sandbox_id: str) -> None:
         await self._find(sandbox_id).pause()
 
-    async def resume(self, sandbox_id: str) -> None:
-        await self._find(sandbox_id).resume()
+    async def resume(self, sandbox_id: str, config: SandboxConfig) -> None:
+        await (sandbox := self._find(sandbox_id)).resume()
+        await resizing.catch_up(sandbox, config)
 
     async def stop(self, sandbox_id: str, *, flush: bool) -> None:
         await self._find(sandbox_id).stop(flush=flush)
@@ -358,9 +410,9 @@ class LocalNode:
             await sandbox.agent(), sandbox.record.user, env, sandbox.record.workdir
         )
 
-    async def files(self, sandbox_id: str) -> GuestFiles:
-        sandbox = self._find(sandbox_id)
-        return GuestFiles(await sandbox.agent(), sandbox.record.user, sandbox.record.workdir)
+    async def files(self, sandbox_id: str, volume: str | None = None) -> GuestFiles:
+        record = (sandbox := self._find(sandbox_id)).record
+        return GuestFiles(await sandbox.agent(), record.user, record.workdir, volume)
 
     async def ports(self, sandbox_id: str) -> GuestPorts:
         return GuestPorts(await self._find(sandbox_id).agent())

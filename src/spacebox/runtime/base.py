@@ -140,6 +140,12 @@ class Instance(InstanceProcesses, Protocol):
     async def save_base(self, disk: Drive, folder: Path) -> None:
         """Save an instance that was booted `for_base`, with its disk. It can't run again."""
 
+    async def grow(self, spec: InstanceSpec, drive: Drive) -> None:
+        """Let it use all of a writable drive, whose file has just been extended."""
+
+    def limit_vcpus(self, count: int) -> bool:
+        """Give it the time of this many vCPUs, up to those it has. Returns False if it can't."""
+
     def move(self, directory: Path) -> Self:
         """Rename its directory. Raises OSError, and then nothing has changed."""
 
@@ -198,6 +204,9 @@ class Runtime(Protocol):
 
         `system` is the system image's folder. Without a base snapshot, the disk is empty.
         """
+
+    def format_disk(self, path: Path, size_mib: int) -> None:
+        """Make a sparse file with an empty filesystem, for a disk or a volume. Blocks."""
 
     async def boot(self, spec: InstanceSpec, *, for_base: bool = False) -> Instance: ...
 

@@ -49,7 +49,7 @@ sandboxes = sa.Table(
     sa.Column("name", sa.Text),
     sa.Column("state", sa.Text, nullable=False),
     sa.Column("failure", sa.Text),
-    # A `SandboxConfig`. The next eight columns repeat the parts that queries need.
+    # A `SandboxConfig`. The next ten columns repeat the parts that queries need.
     sa.Column("config", sa.JSON, nullable=False),
     sa.Column("template", sa.Text, nullable=False),
     sa.Column("vcpu", sa.Integer, nullable=False),
@@ -58,6 +58,8 @@ sandboxes = sa.Table(
     sa.Column("ephemeral", sa.Boolean, nullable=False),
     sa.Column("snapshot_id", sa.Text),
     sa.Column("release", sa.Text),
+    sa.Column("internal", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("volumes", sa.JSON(none_as_null=True)),
     # A boot replaces this with what the node has mounted.
     sa.Column("datasets", sa.JSON),
     sa.Column("labels", sa.JSON, nullable=False),
@@ -98,7 +100,40 @@ datasets = sa.Table(
     sa.Index(None, "organization_id", "name"),
 )
 
-# An operation outlives its sandbox, so `sandbox_id` is no foreign key.
+# `Volume` explains the columns.
+volumes = sa.Table(
+    "volumes",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    _child_of("organization_id", "organizations.id"),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("size_mib", sa.Integer, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("state", sa.Text, nullable=False, index=True),
+    sa.Column("version", sa.BigInteger, nullable=False),
+    sa.Column("issued_version", sa.BigInteger, nullable=False),
+    sa.Column("used_bytes", sa.BigInteger, nullable=False),
+    sa.Column("released_at", sa.Double),
+    sa.Column("node_id", sa.Text),
+    sa.Column("writer_id", sa.Text),
+    sa.Column("writer_since", sa.BigInteger, nullable=False),
+    sa.Column("writes_lost_since", sa.Double),
+    sa.Index(None, "organization_id", "name"),
+)
+
+volume_holds = sa.Table(
+    "volume_holds",
+    metadata,
+    _child_of("sandbox_id", "sandboxes.id"),
+    _child_of("volume_id", "volumes.id"),
+    sa.Column("path", sa.Text, nullable=False),
+    sa.Column("mode", sa.Text, nullable=False),
+    sa.Column("writes", sa.Boolean, nullable=False),
+    sa.PrimaryKeyConstraint("sandbox_id", "volume_id"),
+    sa.Index(None, "volume_id", "writes"),
+)
+
+# An operation outlives its sandbox, so `sandbox_id` is no foreign key. It may be a volume's id.
 operations = sa.Table(
     "operations",
     metadata,
@@ -230,6 +265,7 @@ snapshots = sa.Table(
     sa.Column("datasets", sa.JSON),
     # In a cluster, the compatibility key of the nodes that can restore its memory.
     sa.Column("compatibility", sa.Text),
+    sa.Column("volumes", sa.JSON(none_as_null=True)),
     sa.Index(None, "organization_id", "id"),
     sa.Index(None, "sandbox_id"),
     sa.Index(None, "state"),

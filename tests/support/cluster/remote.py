@@ -1,6 +1,7 @@
 """A replica and a node that pass for a single server, so that the contract can run on them."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 from tests.support.cluster.members import Backing, Node, Replica
@@ -67,10 +68,16 @@ class RemoteHome(Node):
                 api.delete(f"/v1/sandboxes/{sandbox.id}", headers=WAIT)
             for snapshot in api.get("/v1/snapshots").json()["data"]:
                 api.delete(f"/v1/snapshots/{snapshot['id']}")
-        eventually(lambda: not any(self.paths.snapshots.iterdir()))  # At the node's next audit.
+            self.delete_volumes(api)
+        for directory in (self.paths.snapshots, self.paths.volumes):  # At the node's next audit.
+            eventually(partial(_is_empty, directory))
         assert {path.name for path in self.paths.sandboxes.iterdir()} <= set(but)
         self.check_no_traces(but)
 
     def close(self):
         super().close()
         self.replica.close()
+
+
+def _is_empty(directory):
+    return not any(directory.iterdir())

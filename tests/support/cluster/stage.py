@@ -37,7 +37,7 @@ async def nothing(*_):
 
 
 def _becoming(state):
-    async def change(self, sandbox_id, egress=None, **_):
+    async def change(self, sandbox_id, config=None, egress=None, **_):
         if egress:
             await self.before_boot(sandbox_id)
             await self.set_network(sandbox_id, egress)
@@ -65,7 +65,7 @@ class Vms:
     check_room = delete_snapshot = before_boot = nothing
 
     async def create(self, sandbox_id, config, egress):
-        return await self.start(sandbox_id, egress)
+        return await self.start(sandbox_id, config, egress)
 
     async def ensure_created(self, sandbox_id, config):
         await self.suspend(sandbox_id)

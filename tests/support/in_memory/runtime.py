@@ -75,6 +75,12 @@ class InMemoryInstance(JailedInstance):
         await self._store(BASE, folder)
         files.link_or_copy(disk.file, folder / disk.name)
 
+    async def grow(self, spec, drive):
+        pass
+
+    def limit_vcpus(self, count):
+        return False
+
     async def _store(self, name, folder):
         (self.directory / name).touch()
         await self._order(f"store {name}")
@@ -121,7 +127,10 @@ class InMemoryRuntime:
             files.link_or_copy(base / BASE, spec.directory / BASE)
             files.copy_sparse(base / spec.disk.name, spec.disk.file)
         else:
-            files.create_sparse(spec.disk.file, spec.shape.disk_mib * MIB)
+            self.format_disk(spec.disk.file, spec.shape.disk_mib)
+
+    def format_disk(self, path, size_mib):
+        files.create_sparse(path, size_mib * MIB)
 
     async def boot(self, spec, *, for_base=False):
         assert self.base_snapshots or not for_base

@@ -3,7 +3,7 @@
 from spacebox import Credential, Dataset, Sandbox, Template
 from spacebox.images.templates import IMAGE
 from spacebox.model.templates.built_in import ON_DEMAND
-from spacebox.node.storage.drives import DATASET_DRIVES, DISK
+from spacebox.node.storage.drives import DISK, READ_ONLY_DRIVES
 from spacebox.runtime.microvm.vm import LAYOUT, MEMORY, PAGES
 
 DAY = 24 * 3600
@@ -29,7 +29,7 @@ def listing(server):
 
 def files_holding(home, text):
     """But for guests' own memory and disks, and the images that they boot from."""
-    guests = {DISK, MEMORY, PAGES, IMAGE, *DATASET_DRIVES, *LAYOUT.scratch, *LAYOUT.system}
+    guests = {DISK, MEMORY, PAGES, IMAGE, *READ_ONLY_DRIVES, *LAYOUT.scratch, *LAYOUT.system}
     paths = (path for path in home.rglob("*") if path.name not in guests and path.is_file())
     # A node's cache has the same files again, named by their digests.
     paths = (path for path in paths if path.parent != home / "shared")

@@ -20,16 +20,16 @@ sys.path.insert(0, "agent")
 from guest.main import run
 from guest.platform import Platform
 
-def mount_dataset(drive, path):
-    os.symlink(drive, path)
+def mount(drive, position, path, mode):
+    os.symlink(drive, f"{path}/{mode}")
 
 run(Platform(
     root=Fake(
         scratch=os.open("scratch", 0),
         upper_directory=None,
-        mount_dataset=mount_dataset,
         add_sandbox_mounts=lambda: None,
     ),
+    drives=Fake(mount=mount),
     transport=Fake(open=lambda loop, on_connect: on_connect(0, 1)),
     identity=Fake(set_up_network=lambda: None, set_clock=lambda now: None),
     groups=None,
@@ -66,8 +66,8 @@ def ask(drive):
 
 def test_the_agent_serves_requests_through_another_platform(ask, drive):
     assert ask("clock", now=0) == {}
-    assert ask("mount", drive="dataset0", path="data") == {}
-    assert (drive / "data").readlink() == Path("dataset0")
+    assert ask("mount", drive="dataset0", position=0, path="data", mode="ro", user="0") == {}
+    assert (drive / "data/ro").readlink() == Path("dataset0")
 
 
 def test_a_reply_larger_than_the_pipe_arrives_whole(ask):

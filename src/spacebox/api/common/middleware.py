@@ -42,7 +42,7 @@ _WAKE = re.compile(r"(?:^|,)\s*wake\s*(?:$|[,;])", re.IGNORECASE)
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 _SANDBOX_ID = re.compile(r"sbx_[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _UNLIMITED_BODY_ROUTES = re.compile(
-    r"PUT (/v1/sandboxes/[^/]+/files|/v1/datasets/[^/]+|/admin/api/v1/blobs/.*)"
+    r"PUT (/v1/(sandboxes|volumes)/[^/]+/files|/v1/datasets/[^/]+|/admin/api/v1/blobs/.*)"
     r"|\S+ /v1/sessions/[^/]+/proxy.*"
 )
 _LARGE_BODY_ROUTES = re.compile(

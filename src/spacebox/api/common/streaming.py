@@ -8,7 +8,7 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from spacebox.model.sandbox.files import Download, SandboxFiles
+from spacebox.model.sandbox.files import Download
 from spacebox.util.tasks import first_completed, periodic
 
 Meanwhile = Callable[[], Coroutine[Any, Any, None]]
@@ -96,8 +96,11 @@ async def _send(send: Send, piece: bytes) -> None:
     await send({"type": "http.response.body", "body": piece, "more_body": True})
 
 
-async def download_response(files: SandboxFiles, download: Download) -> Response:
-    pieces = files.download(download)
+Reader = Callable[[Download], AsyncGenerator[bytes, None]]
+
+
+async def download_response(read: Reader, download: Download) -> Response:
+    pieces = read(download)
     head = await anext(pieces, b"")  # So that a missing file is a 404, not a broken stream.
 
     async def body() -> AsyncGenerator[bytes, None]:

@@ -7,10 +7,11 @@ from spacebox.api.common.errors import RERAISE_HANDLERS
 from spacebox.api.common.json_limits import JsonLimits
 from spacebox.api.e2b import secrets
 from spacebox.api.e2b.envd import code, filesystem, processes, transfers, watches
-from spacebox.api.e2b.errors import GUEST_ROOTS, not_offered
+from spacebox.api.e2b.errors import GUEST_ROOTS
 from spacebox.api.e2b.middleware import E2bMiddleware
 from spacebox.api.e2b.sandboxes import lifecycle, snapshots
 from spacebox.api.e2b.templates import builds, templates
+from spacebox.api.e2b.volumes import contents, volumes
 from spacebox.control.services import Services
 
 _ROOTS = {
@@ -30,18 +31,9 @@ def create_app(services: Services) -> ASGIApp:
     for module in (
         *(processes, filesystem, transfers, watches, code),
         *(lifecycle, snapshots, secrets, builds, templates),
+        *(volumes, contents),
     ):
         app.include_router(module.router)
-    app.add_api_route(
-        "/volume{rest:path}",
-        _volumes,
-        methods=["GET", "POST", "PUT", "PATCH", "DELETE"],
-        include_in_schema=False,
-    )
     app.add_middleware(JsonLimits)
     app.add_middleware(E2bMiddleware, services=services)
     return app
-
-
-async def _volumes() -> None:
-    raise not_offered("volumes")

@@ -15,6 +15,7 @@ from spacebox.api.common.middleware import (
 )
 from spacebox.api.e2b import errors
 from spacebox.api.e2b.envd.context import check_token
+from spacebox.api.e2b.volumes import contents
 from spacebox.model.accounts import key_from_e2b
 from spacebox.model.errors import SpaceboxError, UnauthorizedError
 
@@ -27,6 +28,9 @@ class E2bMiddleware(RequestMiddleware):
         root = errors.root_of(scope)
         if root == "files" or _is_upload(scope):  # These check a signature before they read.
             return
+        if root == contents.ROOT:
+            await contents.check_token(Request(scope))
+            return
         if root in errors.GUEST_ROOTS:
             # The SDKs send the routes for contexts only the token that is meant for ports.
             await check_token(Request(scope), *(("sat", "trf") if root == "contexts" else ("sat",)))
@@ -37,6 +41,8 @@ class E2bMiddleware(RequestMiddleware):
 
     def body_limit(self, scope: Scope) -> float:
         if scope["path"] in ("/files", "/process.Process/StreamInput") or _is_upload(scope):
+            return math.inf
+        if scope["method"] == "PUT" and errors.root_of(scope) == contents.ROOT:
             return math.inf
         is_large = scope["path"] in ("/process.Process/SendInput", "/process.Process/Start")
         return MAX_WRITE_BODY_BYTES if is_large else MAX_BODY_BYTES

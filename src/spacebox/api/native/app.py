@@ -23,6 +23,8 @@ from spacebox.api.native.sandboxes import (
     snapshots,
 )
 from spacebox.api.native.templates import builds, datasets, templates
+from spacebox.api.native.volumes import files as volume_files
+from spacebox.api.native.volumes import volumes
 from spacebox.control.services import Services
 
 
@@ -40,6 +42,7 @@ def create_app(services: Services) -> FastAPI:
         *(processes, snapshots, lifecycle, files, operations),
         *(templates, network, credentials, monitoring, tails, pools),
         *(sessions, ports, builds, code, nodes, organizations, audit, datasets),
+        *(volumes, volume_files),
     ):
         app.include_router(module.router, responses=_failure(errors.Error))
     app.include_router(data_plane.router, responses=_failure(errors.DataPlaneError))

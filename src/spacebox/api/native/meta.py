@@ -9,7 +9,6 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from spacebox.api.common import metrics
 from spacebox.api.common.context import Context, operator_only
 from spacebox.api.common.errors import DATA_PLANE
-from spacebox.model.errors import NotFoundError
 
 router = APIRouter(include_in_schema=False)
 
@@ -87,11 +86,6 @@ async def openapi_supported(request: Request) -> JSONResponse:
     }
     kept = {path: item for path, item in paths.items() if item}
     return JSONResponse(document | {"paths": kept, "servers": [{"url": "/v1"}]})
-
-
-@router.api_route("/v1/volumes{rest:path}", methods=["GET", "POST", "DELETE"])
-async def volumes() -> None:
-    raise NotFoundError("volumes are not offered", resource="route")
 
 
 def describe(app: FastAPI) -> dict[str, Any]:

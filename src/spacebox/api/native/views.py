@@ -1,5 +1,6 @@
 """Sandboxes and operations as clients see them."""
 
+import math
 from datetime import datetime
 from typing import Any, Literal, Self
 
@@ -8,9 +9,17 @@ from pydantic import BaseModel, Field
 from spacebox.api.common.context import to_time
 from spacebox.api.common.errors import Detail
 from spacebox.model import operations, records
-from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
+from spacebox.model.sandbox import spec
+from spacebox.model.sandbox.lifecycle import (
+    VOLUME_ACTIONS,
+    WITHOUT_MEMORY,
+    WITHOUT_VM,
+    Action,
+    State,
+)
 from spacebox.model.sandbox.lifetime import Lifetime, schedule
 from spacebox.model.sandbox.spec import Accelerator, BootMode, Metadata, Shape
+from spacebox.model.volumes import PERMISSIONS, Permissions
 
 
 def omitted() -> Any:
@@ -39,6 +48,29 @@ class RequestedResources(BaseModel):
     disk_mib: int | None = None
 
 
+class VolumeMount(BaseModel):
+    volume_id: str | None = Field(description="Null, like `name`, for the sandbox's own copy.")
+    name: str | None
+    type: Literal["ebs"] = "ebs"
+    size_mib: int
+    size_gib: int = Field(description="Rounded up.")
+    mount: str
+    permissions: Permissions
+    state: Literal["attached", "available"]
+
+    @classmethod
+    def of(cls, mount: spec.VolumeMount, state: State) -> Self:
+        return cls(
+            volume_id=None if mount.private else mount.volume_id,
+            name=None if mount.private else mount.name,
+            size_mib=mount.size_mib,
+            size_gib=math.ceil(mount.size_mib / 1024),
+            mount=mount.path,
+            permissions=PERMISSIONS[mount.mode],
+            state="available" if state in WITHOUT_MEMORY and not mount.private else "attached",
+        )
+
+
 class Sandbox(BaseModel):
     id: str
     name: str | None
@@ -52,12 +84,14 @@ class Sandbox(BaseModel):
     image_warning: str | None = Field(description="Why a cached image stood in for the registry's.")
     resources: RequestedResources
     resolved_resources: Shape
+    next_boot_resources: Shape | None = Field(description="Set while a resize waits for a boot.")
     runtime: str | None
     accelerator: Accelerator | None
     boot_mode: BootMode | None
     kernel: str | None = Field(description="The guest's `uname -r`.")
     metadata: Metadata
     datasets: dict[str, str]
+    volume_mounts: list[VolumeMount] | None = omitted()
     ephemeral: bool
     expires_at: datetime | None = Field(description="`deletes_at`, or else the idle deadline.")
     deletes_at: datetime | None = Field(description="When it is deleted if nobody uses it.")
@@ -116,12 +150,14 @@ class Sandbox(BaseModel):
             image_warning=image.warning if image else None,
             resources=RequestedResources(**sandbox.config.resources),
             resolved_resources=sandbox.config.shape,
+            next_boot_resources=sandbox.config.next_shape,
             runtime=boot.runtime if boot else None,
             accelerator=boot.accelerator if boot else None,
             boot_mode=boot.boot_mode if boot else None,
             kernel=boot.kernel if boot else None,
             metadata=sandbox.metadata,
             datasets={each.path: each.dataset for each in sandbox.datasets},
+            volume_mounts=[VolumeMount.of(e, state) for e in sandbox.config.volumes] or None,
             ephemeral=sandbox.config.ephemeral,
             created_at=to_time(sandbox.created_at),
             updated_at=to_time(sandbox.updated_at),
@@ -156,6 +192,8 @@ class SandboxResult(BaseModel):
     action: Action | None
     controller_response: ControllerResponse | None
     snapshot_id: str | None = omitted()
+    # For a resize: when each of the resources that it named takes effect.
+    takes_effect: dict[str, spec.TakesEffect] | None = omitted()
 
 
 class TerminalError(BaseModel):
@@ -167,6 +205,8 @@ class TerminalError(BaseModel):
 
 
 def _kind(operation: operations.Operation) -> str:
+    if operation.action in VOLUME_ACTIONS:
+        return operation.action
     verb, _, snapshots = operation.action.partition("_")
     return f"{verb}_sandbox_snapshots" if snapshots else f"{verb}_sandbox"
 
@@ -175,7 +215,7 @@ class Operation(BaseModel):
     id: str
     kind: str
     state: operations.OperationState
-    target_type: Literal["sandbox"] = "sandbox"
+    target_type: Literal["sandbox", "volume"]
     target_id: str
     progress_message: str
     terminal_error_code: str | None
@@ -209,12 +249,14 @@ class Operation(BaseModel):
                 action=None if created else operation.action,
                 controller_response=None if created else response,
                 snapshot_id=outcome.get("snapshot_id"),
+                takes_effect=outcome.get("takes_effect"),
             )
         started, completed = operation.started_at, operation.completed_at
         return cls(
             id=operation.id,
             kind=kind,
             state=operation.state,
+            target_type="volume" if operation.action in VOLUME_ACTIONS else "sandbox",
             target_id=operation.sandbox_id,
             progress_message=f"{operation.action} {operation.state}",
             terminal_error_code=cause["code"] if cause else None,
@@ -250,10 +292,11 @@ class OperationEvent(BaseModel):
 
     @classmethod
     def of(cls, operation: operations.Operation, event: operations.OperationEvent) -> Self:
+        target = "volume_id" if operation.action in VOLUME_ACTIONS else "sandbox_id"
         return cls(
             operation_id=operation.id,
             sequence=event.sequence,
             event_type=event.type,
-            event={"kind": _kind(operation), "sandbox_id": operation.sandbox_id},
+            event={"kind": _kind(operation), target: operation.sandbox_id},
             created_at=to_time(event.created_at),
         )

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from spacebox import Process, SpaceboxError
 from spacebox.client.transfer.sources import CHUNK_BYTES
+from spacebox.model.sandbox import advice
 from spacebox.util.terminal import say
 
 T = TypeVar("T")
@@ -18,10 +19,11 @@ T = TypeVar("T")
 # The guest is Linux, and the client's own signal numbers may differ.
 _FORWARDED = {"SIGHUP": 1, "SIGINT": 2, "SIGTERM": 15}
 _BROKEN_PIPE = 128 + 13
+_ERRORS_SEARCHED = 2000
 _EXPLANATIONS = {
     "timeout": "the command timed out",
     "cpu_limit": "the command used up its CPU time",
-    "oom": "the command ran out of memory",
+    "oom": f"the command ran out of memory; {advice.ADD_MEMORY}",
     "output_limit": "the command printed more than it may",
 }
 
@@ -29,12 +31,15 @@ _EXPLANATIONS = {
 def connect(process: Process, *, interactive: bool) -> int:
     """Relay the command's input and output until it ends, and return our exit code."""
     process.lossless = True
+    last_errors = ""
     try:
         with _forwarding_signals(process):
             if interactive:
                 in_background(lambda: _pass_stdin(process))
             for output in process:
                 write_all(1 if output.stream == "stdout" else 2, output.data)
+                if output.stream == "stderr":
+                    last_errors = (last_errors + output.text)[-_ERRORS_SEARCHED:]
     except BaseException as error:
         with suppress(SpaceboxError):
             process.kill()
@@ -44,6 +49,8 @@ def connect(process: Process, *, interactive: bool) -> int:
     result = process.wait()
     if result.reason in _EXPLANATIONS:
         say(_EXPLANATIONS[result.reason])
+    elif result.exit_code and advice.NO_SPACE in last_errors:
+        say(f"a disk is full; {advice.GROW_DISK}")
     if result.hit_process_limit:
         say("the command was refused a process or a thread")
     return result.exit_code

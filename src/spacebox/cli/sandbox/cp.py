@@ -1,4 +1,4 @@
-"""The `cp` command, which copies files between this machine and a sandbox."""
+"""The `cp` command, which copies files between this machine and a sandbox or a volume."""
 
 import os
 import posixpath
@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import typer
 
 from spacebox.cli.options import User, sandbox_class
+from spacebox.cli.resources.volumes import volume_class
 from spacebox.client.transfer.download_limits import MAX_BYTES, MAX_ENTRIES
 from spacebox.model.errors import InvalidRequestError, NotFoundError
 from spacebox.model.ids import without_suffixes
 from spacebox.util.terminal import printable
 
 if TYPE_CHECKING:
-    from spacebox import Sandbox
+    from spacebox.client.sync import FileTree
 
 _MIB = 2**20
 _REDRAW_SECONDS = 0.1
@@ -35,6 +36,7 @@ MaxEntries = Annotated[
 Gitignore = Annotated[bool, typer.Option("--gitignore", help="Leave out what git ignores.")]
 
 _REMOTE = re.compile(r"([^:/\\]+):(.*)", re.DOTALL)
+_VOLUME = re.compile(r"volume://([^/]*)(.*)", re.DOTALL)
 _WINDOWS = os.name == "nt"
 
 
@@ -53,41 +55,49 @@ def cp(
     max_size: MaxSize = DEFAULT_MAX_MIB,
     max_entries: MaxEntries = MAX_ENTRIES,
 ) -> None:
-    """Copy a file or directory in or out. One side is SANDBOX:PATH.
+    """Copy a file or directory in or out. One side is SANDBOX:PATH, or volume://NAME/PATH.
 
     As with cp, a destination that is a directory receives the source under its own name. To copy
     only a directory's contents, end the source with /.
     """
     remote_source, remote_destination = remote_sides(source, destination)
     if remote_source and not remote_destination:
-        sandbox, path = remote_source
-        box = sandbox_class().connect(sandbox)
+        files, path = _connect(source, *remote_source)
         options = DownloadOptions(
             user=user, gitignore=gitignore, max_mib=max_size, max_entries=max_entries
         )
-        copy_out(box, path, destination, options, into_directory=is_local_directory(destination))
+        copy_out(files, path, destination, options, into_directory=is_local_directory(destination))
     elif remote_destination and not remote_source:
-        sandbox, path = remote_destination
-        box = sandbox_class().connect(sandbox)
-        copy_in(box, source, path, user, gitignore, into_directory=is_directory(box, path, user))
+        files, path = _connect(destination, *remote_destination)
+        copy_in(
+            files, source, path, user, gitignore, into_directory=is_directory(files, path, user)
+        )
     else:
         raise InvalidRequestError(
-            "exactly one of the two paths must be SANDBOX:PATH; "
+            "exactly one of the two paths must be SANDBOX:PATH or volume://NAME/PATH; "
             "start a local path that has a colon with ./"
         )
+
+
+def _connect(text: str, sandbox: str, path: str) -> "tuple[FileTree, str]":
+    if volume := _VOLUME.fullmatch(text):
+        return volume_class().connect(volume[1]).files, volume[2] or "/."
+    return sandbox_class().connect(sandbox).files, path
 
 
 def remote_sides(*texts: str) -> list[tuple[str, str] | None]:
     """Split each SANDBOX:PATH, or give None for a local path.
 
-    If one side has a sandbox's id, a colon in the other is part of a local file's name.
+    If one side has a sandbox's id or a volume, a colon in the other is part of a local file's name.
     """
     found = [None if has_drive(text) else _REMOTE.fullmatch(text) for text in texts]
-    ids = [
-        each if each and without_suffixes(each[1]).startswith("sbx_") else None for each in found
-    ]
+    ids = [each if each and _is_surely_remote(each[0]) else None for each in found]
     found = ids if any(ids) else found
     return [(each[1], each[2] or ".") if each else None for each in found]
+
+
+def _is_surely_remote(text: str) -> bool:
+    return without_suffixes(text).startswith(("sbx_", "volume://"))
 
 
 def has_drive(text: str) -> bool:
@@ -95,7 +105,7 @@ def has_drive(text: str) -> bool:
 
 
 def copy_in(
-    box: "Sandbox",
+    files: "FileTree",
     local: str,
     path: str,
     user: str | None,
@@ -107,21 +117,21 @@ def copy_in(
     if into_directory:
         path = posixpath.join(path, _base_name(local.replace(os.sep, "/")))
     with _progress_line(f"copying {local} in") as show:
-        box.files.upload(local, path, user=user, gitignore=gitignore, on_progress=show)
+        files.upload(local, path, user=user, gitignore=gitignore, on_progress=show)
 
 
 def copy_out(
-    box: "Sandbox", path: str, local: str, options: DownloadOptions, *, into_directory: bool
+    files: "FileTree", path: str, local: str, options: DownloadOptions, *, into_directory: bool
 ) -> None:
     """Download to `local`, or with `into_directory` to the source's name inside `local`."""
     name = _base_name(path) if into_directory else ""
     target = Path(local, name)
     if not (name and target.is_symlink()):
-        _download(box, path, target, options)
+        _download(files, path, target, options)
         return
     # The user didn't name this symlink, and an earlier copy may have planted it, so replace it.
     with tempfile.TemporaryDirectory(prefix=".spacebox-", dir=local) as staging:
-        _download(box, path, Path(staging, name), options)
+        _download(files, path, Path(staging, name), options)
         target.unlink()
         Path(staging, name).rename(target)
 
@@ -130,18 +140,18 @@ def is_local_directory(path: str) -> bool:
     return path.endswith(("/", os.sep)) or os.path.isdir(path)
 
 
-def is_directory(box: "Sandbox", path: str, user: str | None) -> bool:
+def is_directory(files: "FileTree", path: str, user: str | None) -> bool:
     if path.endswith("/"):
         return True
     try:
-        return box.files.stat(f"{path}/", user=user).file_type == "directory"
+        return files.stat(f"{path}/", user=user).file_type == "directory"
     except (NotFoundError, InvalidRequestError):
         return False
 
 
-def _download(box: "Sandbox", path: str, target: Path, options: DownloadOptions) -> None:
+def _download(files: "FileTree", path: str, target: Path, options: DownloadOptions) -> None:
     with _progress_line(f"copying {path} out") as show:
-        box.files.download(
+        files.download(
             path,
             target,
             user=options.user,

@@ -1,4 +1,4 @@
-"""Commands that pause, suspend, wake, stop, fork and delete sandboxes."""
+"""Commands that pause, suspend, wake, stop, resize, fork and delete sandboxes."""
 
 import json
 from collections.abc import Callable
@@ -8,20 +8,26 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from spacebox.cli.options import (
+    Disk,
     InState,
+    Memory,
     SandboxId,
     SandboxIds,
+    Vcpu,
     WithMetadata,
     metadata_from,
     sandbox_class,
     seconds,
 )
 from spacebox.cli.output import JsonFlag, print_table
+from spacebox.config import units
 from spacebox.model.errors import InvalidRequestError, SpaceboxError
 from spacebox.util.terminal import say
 
 if TYPE_CHECKING:
     from spacebox import Sandbox
+
+_WHEN = {"now": "now", "next_wake": "when it next runs", "next_boot": "from its next boot"}
 
 
 def pause(sandboxes: SandboxIds) -> None:
@@ -73,6 +79,25 @@ def fork(sandbox: SandboxId, count: Annotated[int, typer.Option("--count", "-n")
     """Make copies that carry on from this instant, and print their ids."""
     for child in sandbox_class().connect(sandbox).fork(count):
         print(child.id)
+
+
+def resize(sandbox: SandboxId, vcpu: Vcpu = None, memory: Memory = None, disk: Disk = None) -> None:
+    """Grow a sandbox's disk, or change its memory or vCPUs, and say when each takes effect."""
+    if (vcpu, memory, disk) == (None, None, None):
+        raise InvalidRequestError("give --disk, --memory or --vcpu")
+    box = sandbox_class().connect(sandbox)
+    effects = box.resize(vcpu=vcpu, memory_mib=memory, disk_mib=disk)
+    asked = {
+        "vcpu": f"vCPUs: {vcpu}",
+        "memory_mib": f"memory: {units.size_text(memory or 0)}",
+        "disk_mib": f"disk: {units.size_text(disk or 0)}",
+    }
+    for name, when in effects.items():
+        print(f"{asked[name]}, {_WHEN[when]}")
+    if box.info.next_boot_resources and "next_boot" in effects.values():
+        say(
+            f"`spacebox stop {sandbox}` and `spacebox start {sandbox}` reboot it, and keep its disk"
+        )
 
 
 def set_timeout(sandbox: SandboxId, duration: str) -> None:

@@ -82,8 +82,8 @@ def upload_all(
 ) -> str | None:
     """Upload each --copy, and return the guest path of the first directory."""
     for local, guest, _ in copies:
-        into_directory = not os.path.isdir(local) and cp.is_directory(box, guest, user)
-        cp.copy_in(box, local, guest, user, gitignore, into_directory=into_directory)
+        into_directory = not os.path.isdir(local) and cp.is_directory(box.files, guest, user)
+        cp.copy_in(box.files, local, guest, user, gitignore, into_directory=into_directory)
     return next((each.guest for each in copies if os.path.isdir(each.local)), None)
 
 
@@ -111,13 +111,13 @@ def _download(box: "Sandbox", path: str, local: str, options: cp.DownloadOptions
     overwrite that file's neighbours.
     """
     if os.path.basename(local) in ("", ".", "..") or Path(local) == Path.home():
-        cp.copy_out(box, path, local, options, into_directory=not path.endswith("/"))
-    elif os.path.isdir(local) and not cp.is_directory(box, path, options.user):
-        cp.copy_out(box, path, local, options, into_directory=True)
+        cp.copy_out(box.files, path, local, options, into_directory=not path.endswith("/"))
+    elif os.path.isdir(local) and not cp.is_directory(box.files, path, options.user):
+        cp.copy_out(box.files, path, local, options, into_directory=True)
         message = f"it is a file, and is now in {local}; to ask for that safely, write {local}/"
         raise InvalidRequestError(message)
     else:
-        cp.copy_out(box, path, local, options, into_directory=False)
+        cp.copy_out(box.files, path, local, options, into_directory=False)
 
 
 def _path_pair(local: str, guest: str) -> PathPair:

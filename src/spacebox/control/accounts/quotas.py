@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from spacebox.model.errors import QuotaExceededError
 from spacebox.model.records import Snapshot
-from spacebox.model.sandbox.spec import MIB, Shape
+from spacebox.model.sandbox.spec import MIB, SandboxConfig, Shape
 from spacebox.store.database import Transaction
 from spacebox.store.queries import accounts, sandboxes, snapshots, usage
 
@@ -19,6 +19,7 @@ _MEASURES = {
 # For the kinds of storage that no list shows.
 _REMEDIES = {
     "build_cache": "`spacebox template prune` empties the build cache",
+    "volume_copies": "a fork's or a snapshot's copy of a volume counts until that is deleted",
     "deleted_but_in_use": "what was deleted counts until no sandbox or snapshot has it",
 }
 # A smaller record is no larger than the audit event that goes with it.
@@ -45,11 +46,14 @@ def check_vm(tx: Transaction, organization_id: str, shape: Shape) -> None:
     _check(tx, organization_id, vcpu=shape.vcpu, memory_mib=shape.memory_mib)
 
 
-def check_sandbox(tx: Transaction, organization_id: str, shape: Shape) -> None:
+def check_sandbox(tx: Transaction, organization_id: str, config: SandboxConfig) -> None:
     """Check that the organization may have one more sandbox, and run it."""
+    if config.internal:  # An organization that is full must still reach its volumes' files.
+        return
+    copies = sum(each.size_mib for each in config.volumes if each.private and each.writes)
     _check(tx, organization_id, sandboxes=1)
-    check_storage(tx, organization_id, shape.disk_mib * MIB)
-    check_vm(tx, organization_id, shape)
+    check_storage(tx, organization_id, (config.shape.disk_mib + copies) * MIB)
+    check_vm(tx, organization_id, config.shape)
 
 
 def check_storage(

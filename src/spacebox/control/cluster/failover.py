@@ -1,8 +1,12 @@
 """What becomes of a lost node's sandboxes. Each function runs in its caller's transaction."""
 
+from dataclasses import replace
+
 from spacebox.control.accounts.audit import record_for_operator
 from spacebox.control.cluster.scheduler import node_lost
 from spacebox.control.operations import outcomes
+from spacebox.control.sandboxes import resizing
+from spacebox.control.volumes import holds
 from spacebox.model.errors import OperationFailedError
 from spacebox.model.operations import Operation, SnapshotArguments
 from spacebox.model.records import Sandbox
@@ -14,7 +18,7 @@ from spacebox.store.queries.cluster import leases, nodes, placements
 # These mean the same on any node. The others were about a state that is gone.
 _STILL_GOOD = (
     *(Action.CREATE, Action.DELETE, Action.WAKE, Action.RESTORE, Action.START),
-    *(Action.UPDATE, Action.ENABLE_SNAPSHOTS, Action.DISABLE_SNAPSHOTS),
+    *(Action.RELEASE, Action.UPDATE, Action.ENABLE_SNAPSHOTS, Action.DISABLE_SNAPSHOTS),
 )
 _WAS_AWAKE = (State.RUNNING, State.RESUMING, State.RESTORING, State.STARTING)
 
@@ -80,6 +84,13 @@ def _rescue(tx: Transaction, sandbox: Sandbox) -> None:
     where, state = sandbox.placement, sandbox.state
     durable = snapshots.get(tx, where.durable_id) if where.durable_id else None
     audit.record(tx, sandbox.organization_id, "sandbox.lose_node", sandbox_id=sandbox.id)
+    if durable and durable.has_memory:
+        sandbox = replace(sandbox, config=resizing.as_of(sandbox.config, durable))
+        sandboxes.set_config(tx, sandbox.id, sandbox.config)
+    if state is not State.CREATING and sandbox.config.volumes:
+        holds.recover(tx, sandbox, durable)
+    if state is State.DELETING and durable:
+        fall_back(tx, sandbox)  # Its volumes are released from there.
     if state in (State.CREATING, State.DELETING) or (where.fully_saved and state in WITHOUT_VM):
         placements.assign(tx, sandbox.id, None)
     elif durable is None:

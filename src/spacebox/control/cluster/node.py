@@ -12,7 +12,7 @@ from spacebox.control.cluster.remote_guests import RemoteGuests
 from spacebox.control.cluster.remote_lifecycle import RemoteLifecycle
 from spacebox.control.cluster.scheduler import node_lost
 from spacebox.control.operations.notifier import Notifier
-from spacebox.model.cluster import SNAPSHOTS
+from spacebox.model.cluster import SNAPSHOTS, VOLUMES
 from spacebox.model.errors import NotFoundError
 from spacebox.model.network.rules import EgressConfig
 from spacebox.model.network.traffic import Contacts, Counters, EgressEvent
@@ -49,6 +49,7 @@ class ClusterNode:
         self.pause, self.resume, self.suspend = lifecycle.pause, lifecycle.resume, lifecycle.suspend
         self.snapshot, self.roll_back = lifecycle.snapshot, lifecycle.roll_back
         self.stop, self.delete, self.ports = lifecycle.stop, lifecycle.delete, self._guests.ports
+        self.resize, self.release_volumes = lifecycle.resize, lifecycle.release_volumes
 
     @property
     def info(self) -> NodeInfo:
@@ -74,6 +75,16 @@ class ClusterNode:
         """Each node drops its copy at its next heartbeat."""
         await self._catalog.delete(SNAPSHOTS + snapshot_id)
 
+    async def delete_volume(self, volume_id: str) -> None:
+        """Each node drops its copy at its next heartbeat."""
+        for name in await self._catalog.names(f"{VOLUMES}{volume_id}/"):
+            await self._catalog.delete(name)
+
+    async def prune_volume(self, volume_id: str, version: int) -> None:
+        for name in await self._catalog.names(prefix := f"{VOLUMES}{volume_id}/"):
+            if int(name.removeprefix(prefix)) < version:
+                await self._catalog.delete(name)
+
     async def changes(self) -> AsyncIterator[str]:
         while True:
             yield await self.changed.get()
@@ -81,7 +92,9 @@ class ClusterNode:
     async def processes(self, sandbox_id: str) -> Processes:
         return cast(Processes, await self._guests.service(sandbox_id, "processes"))
 
-    async def files(self, sandbox_id: str) -> Files:
+    async def files(self, sandbox_id: str, volume: str | None = None) -> Files:
+        if volume:
+            return await self._guests.volume_files(sandbox_id, volume)
         return cast(Files, await self._guests.service(sandbox_id, "files"))
 
     async def interpreter(self, sandbox_id: str) -> Interpreter:

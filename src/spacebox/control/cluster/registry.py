@@ -22,7 +22,7 @@ from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
 from spacebox.model.templates.builds import is_stored
 from spacebox.rpc.services import QUERIES
 from spacebox.store.database import Database, Transaction
-from spacebox.store.queries import builds, sandboxes, snapshots, templates
+from spacebox.store.queries import builds, sandboxes, snapshots, templates, volumes
 from spacebox.store.queries.cluster import leases, nodes, placements
 from spacebox.util.tasks import with_timeout
 from spacebox.util.vault import Vault
@@ -193,7 +193,8 @@ def _judge(
     strays, orphans = _sort_out(tx, hosted, held)
     # A node's snapshots and releases are copies of those in storage, which stay.
     unwanted = snapshots.unwanted(tx, inventory.snapshots)
-    reply = HeartbeatReply(strays, unwanted, list(releases), orphans=orphans)
+    deleted = volumes.unwanted(tx, inventory.volumes)
+    reply = HeartbeatReply(strays, unwanted, list(releases), orphans=orphans, volumes=deleted)
     return reply, doubtful, any(map(_is_unsaved, hosted))
 
 

@@ -11,9 +11,10 @@ from spacebox.control.cluster.node_clients import NodeClients, locate
 from spacebox.control.operations.notifier import Notifier
 from spacebox.model.cluster import GuestService, GuestStreams
 from spacebox.model.errors import NotFoundError, UpstreamError
+from spacebox.model.node import Files
 from spacebox.model.sandbox.lifecycle import COMING_UP, State, not_running
 from spacebox.rpc.client import Peer
-from spacebox.rpc.services import GUEST, STREAMS
+from spacebox.rpc.services import GUEST, STREAMS, VOLUME_FILES
 from spacebox.util.tasks import first_completed
 
 _ROUTES_REMEMBERED = 10_000
@@ -36,6 +37,11 @@ class RemoteGuests:
 
     async def service(self, sandbox_id: str, name: GuestService) -> Any:
         return (await self._reach(sandbox_id, name)).stub(GUEST[name], sandbox_id)
+
+    async def volume_files(self, sandbox_id: str, mount_point: str) -> Files:
+        peer = await self._reach(sandbox_id, "files")
+        files: Files = peer.stub(VOLUME_FILES, (sandbox_id, mount_point))
+        return files
 
     async def ports(self, sandbox_id: str) -> "RemotePorts":
         return RemotePorts((await self._reach(sandbox_id, "files")).stub(STREAMS), sandbox_id)

@@ -19,7 +19,8 @@ from spacebox.model.network.rules import EgressConfig
 from spacebox.model.node import Lifecycle, NodeQueries
 from spacebox.model.operations import Operation
 from spacebox.model.records import Sandbox
-from spacebox.model.sandbox.spec import BootInfo, SandboxConfig, Shape, SnapshotInfo
+from spacebox.model.sandbox.spec import BootInfo, SandboxConfig, Shape, SnapshotInfo, VolumeMounts
+from spacebox.model.volumes import VolumeRelease
 from spacebox.rpc.services import LIFECYCLE, QUERIES
 from spacebox.store.database import Transaction
 from spacebox.store.queries import operations, sandboxes, snapshots
@@ -67,17 +68,28 @@ class RemoteLifecycle:
             await self._record_durable(sandbox_id, config.snapshot_id, fully_saved=False)
         return boot
 
-    async def start(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
-        return await (await self._claim(sandbox_id)).lifecycle.start(sandbox_id, egress)
+    async def start(self, sandbox_id: str, config: SandboxConfig, egress: EgressConfig) -> BootInfo:
+        return await (await self._claim(sandbox_id)).lifecycle.start(sandbox_id, config, egress)
 
-    async def restore(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
-        return await (await self._claim(sandbox_id)).lifecycle.restore(sandbox_id, egress)
+    async def restore(
+        self, sandbox_id: str, config: SandboxConfig, egress: EgressConfig
+    ) -> BootInfo:
+        return await (await self._claim(sandbox_id)).lifecycle.restore(sandbox_id, config, egress)
 
     async def pause(self, sandbox_id: str) -> None:
         await (await self._claim(sandbox_id)).lifecycle.pause(sandbox_id)
 
-    async def resume(self, sandbox_id: str) -> None:
-        await (await self._claim(sandbox_id)).lifecycle.resume(sandbox_id)
+    async def resume(self, sandbox_id: str, config: SandboxConfig) -> None:
+        await (await self._claim(sandbox_id)).lifecycle.resume(sandbox_id, config)
+
+    async def resize(self, sandbox_id: str, config: SandboxConfig) -> Shape | None:
+        return await (await self._claim(sandbox_id)).lifecycle.resize(sandbox_id, config)
+
+    async def release_volumes(
+        self, sandbox_id: str, release: VolumeRelease, *, flush: bool
+    ) -> dict[str, int]:
+        lifecycle = (await self._claim(sandbox_id)).lifecycle
+        return await lifecycle.release_volumes(sandbox_id, release, flush=flush)
 
     async def suspend(self, sandbox_id: str) -> None:
         claim = await self._claim(sandbox_id)
@@ -87,7 +99,8 @@ class RemoteLifecycle:
         except OutageError:
             raise
         except SpaceboxError as error:
-            await claim.lifecycle.restore(sandbox_id, await self.read_egress(claim.sandbox))
+            egress = await self.read_egress(claim.sandbox)
+            await claim.lifecycle.restore(sandbox_id, claim.sandbox.config, egress)
             if claim.operation.arguments.was_paused:
                 await claim.lifecycle.pause(sandbox_id)
             raise UnavailableError(f"it could not be stored, so it runs on: {error}") from error
@@ -107,11 +120,17 @@ class RemoteLifecycle:
             )
 
     async def snapshot(
-        self, sandbox_id: str, snapshot_id: str, *, shared: bool, memory: bool
+        self,
+        sandbox_id: str,
+        snapshot_id: str,
+        *,
+        shared: bool,
+        memory: bool,
+        borrowed: VolumeMounts,
     ) -> SnapshotInfo:
         claim = await self._claim(sandbox_id)
         taken = await claim.lifecycle.snapshot(
-            sandbox_id, snapshot_id, shared=shared, memory=memory
+            sandbox_id, snapshot_id, shared=shared, memory=memory, borrowed=borrowed
         )
 
         def record(tx: Transaction) -> None:
@@ -163,7 +182,9 @@ class RemoteLifecycle:
         sandbox, database = claim.sandbox, self.clients.database
         copy_id = await database.write(begin_snapshot, sandbox, "rest")
         try:
-            taken = await claim.lifecycle.snapshot(sandbox.id, copy_id, shared=False, memory=True)
+            taken = await claim.lifecycle.snapshot(
+                sandbox.id, copy_id, shared=False, memory=True, borrowed=()
+            )
         except SpaceboxError as error:
             if not isinstance(error, OutageError):  # Then the node may be storing it still.
                 await database.write(snapshots.change, copy_id, state="deleting")

@@ -7,10 +7,11 @@ from spacebox.model.errors import CapacityError, FailedPreconditionError
 from spacebox.model.network.policy import NetworkPolicy
 from spacebox.model.records import Sandbox
 from spacebox.model.sandbox.lifecycle import State
+from spacebox.model.sandbox.spec import SandboxConfig
 from spacebox.model.templates.builds import TemplateReference
 from spacebox.model.templates.built_in import canonical
 from spacebox.store.database import Transaction
-from spacebox.store.queries import sandboxes, snapshots
+from spacebox.store.queries import sandboxes, snapshots, volumes
 from spacebox.store.queries.cluster import nodes
 from spacebox.store.queries.cluster.nodes import Constraints, OvercommitLimits
 
@@ -85,7 +86,7 @@ def _constraints(tx: Transaction, sandbox: Sandbox, policy: NetworkPolicy) -> Co
         hardware_only=config.hardware_only,
         network=policy.allows_anything,
         template=config.release or canonical(TemplateReference.parse(config.template).name),
-        preferred=where.node_id,
+        preferred=where.node_id or _last_node_of_volume(tx, config),
     )
     if where.node_id and not where.fully_saved:
         return replace(constraints, pinned=True, network=False)
@@ -102,3 +103,9 @@ def _constraints(tx: Transaction, sandbox: Sandbox, policy: NetworkPolicy) -> Co
         if source.state == "creating":
             return replace(constraints, compatibility=compatibility_of(tx, origin))
     return replace(constraints, compatibility=source.compatibility if source.has_memory else None)
+
+
+def _last_node_of_volume(tx: Transaction, config: SandboxConfig) -> str | None:
+    """That node need not fetch it. Readers are left to spread, since there may be very many."""
+    written = (volumes.get(tx, e.volume_id) for e in config.volumes if e.writes and not e.private)
+    return next((volume.node_id for volume in written if volume and volume.node_id), None)

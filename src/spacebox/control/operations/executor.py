@@ -15,25 +15,25 @@ from weakref import WeakValueDictionary
 import structlog
 from structlog.contextvars import bind_contextvars
 
-from spacebox.control.accounts import quotas
 from spacebox.control.network.policies import Policies
-from spacebox.control.operations import outcomes, reconcile
+from spacebox.control.operations import outcomes, reconcile, reservations
 from spacebox.control.operations.failures import explain
 from spacebox.control.operations.notifier import Notifier, progress_of
+from spacebox.control.operations.storage import StorageSteps
 from spacebox.control.sandboxes import halts
 from spacebox.control.sandboxes.activity import Activity
 from spacebox.control.sandboxes.admission_queue import ROOM
-from spacebox.control.sandboxes.placement import Hosting, make_room
+from spacebox.control.sandboxes.placement import Hosting
 from spacebox.control.snapshots.executor import SnapshotExecutor, inherit_sessions
 from spacebox.control.templates import releases
 from spacebox.model.errors import NotFoundError, OutageError, SpaceboxError
 from spacebox.model.network.rules import EgressConfig
 from spacebox.model.node import Node
-from spacebox.model.operations import Operation, RollbackArguments
+from spacebox.model.operations import Operation, RollbackArguments, UpdateArguments
 from spacebox.model.records import Sandbox
 from spacebox.model.sandbox import lifecycle
 from spacebox.model.sandbox.lifecycle import Action, State, Step
-from spacebox.model.sandbox.spec import BootInfo
+from spacebox.model.sandbox.spec import BootInfo, SandboxConfig
 from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import deletions, operations, sandboxes, sessions
 from spacebox.store.queries.cluster import placements
@@ -77,6 +77,7 @@ class OperationExecutor:
         self._notifier = notifier
         self._policies = policies
         self._snapshot_executor = snapshot_executor
+        self._storage = StorageSteps(database=database, node=node)
         self._activity = activity
         self._tasks = tasks
         self._workers: dict[str, asyncio.Task[None]] = {}
@@ -213,18 +214,7 @@ class OperationExecutor:
                 return _Claim(operation, already_running=True)
             if sandbox is None or step is None:
                 return _Claim(outcomes.succeed(tx, operation, state, changed=False))
-            needs_vm = step.after is State.RUNNING or (
-                step is lifecycle.ROLL_BACK and operation.arguments_as(RollbackArguments).wake
-            )
-            if needs_vm and state in lifecycle.WITHOUT_VM:
-                quotas.check_vm(tx, sandbox.organization_id, sandbox.config.shape)
-                make_room(tx, self._hosting, sandbox, cold=step is lifecycle.START)
-            elif (
-                step is lifecycle.CREATE
-                and sandbox.placement.generation
-                and not sandbox.placement.node_id
-            ):
-                make_room(tx, self._hosting, sandbox)  # Its first node was lost.
+            sandbox = reservations.reserve(tx, self._hosting, operation, sandbox, step)
         except SpaceboxError as error:
             return _Claim(_fail(tx, operation, error))
         if state is not step.during:
@@ -294,8 +284,14 @@ class OperationExecutor:
                 result = await self._snapshot_executor.fork(operation)
             elif operation.action is Action.SAVE:
                 await self._hosting.save(operation.sandbox_id)
+            elif operation.action is Action.RELEASE:
+                await self._storage.release_if_halted(operation.sandbox_id)
             else:
                 await self._policies.enforce(operation.sandbox_id)
+                arguments = operation.arguments
+                if isinstance(arguments, UpdateArguments) and arguments.resized is not None:
+                    applies = await self._storage.resize(operation.sandbox_id, arguments.resized)
+                    result = {"takes_effect": applies}
         except OutageError:
             raise
         except Exception as error:
@@ -329,11 +325,14 @@ class OperationExecutor:
             case lifecycle.PAUSE:
                 await self._node.pause(sandbox.id)
             case lifecycle.RESUME:
-                await self._node.resume(sandbox.id)
+                await self._node.resume(sandbox.id, sandbox.config)
                 await self._hang_up_revoked(sandbox.id)
             case lifecycle.STOP:
+                await self._storage.release(sandbox, flush=operation.action is Action.STOP)
                 await self._node.stop(sandbox.id, flush=operation.action is Action.STOP)
             case lifecycle.DELETE:
+                if any(each.writes for each in sandbox.config.volumes):
+                    await self._storage.release(sandbox, flush=True)
                 await self._node.delete(sandbox.id)
                 await self._snapshot_executor.drop_periodic(sandbox.id)
         return None
@@ -352,6 +351,9 @@ class OperationExecutor:
         if arguments.wake:
             await self._node.check_room(sandbox.config.shape)
         await self._node.roll_back(sandbox.id, arguments.snapshot_id, must_wake=arguments.wake)
+        sandbox = await self._database.write(
+            reservations.rolled_back, sandbox.id, arguments.snapshot_id
+        )
         if not arguments.wake:
             return None
         report = await self._node.report(sandbox.id)
@@ -372,10 +374,12 @@ class OperationExecutor:
             raise NotFoundError("the template was not built yet", field="template")
 
     async def _bring_up(
-        self, sandbox: Sandbox, how: Callable[[str, EgressConfig], Awaitable[BootInfo]]
+        self,
+        sandbox: Sandbox,
+        how: Callable[[str, SandboxConfig, EgressConfig], Awaitable[BootInfo]],
     ) -> BootInfo:
         await self._node.check_room(sandbox.config.shape)
-        boot = await how(sandbox.id, await self._policies.egress_of(sandbox))
+        boot = await how(sandbox.id, sandbox.config, await self._policies.egress_of(sandbox))
         await self._hang_up_revoked(sandbox.id)
         return boot
 

@@ -52,9 +52,11 @@ class Access:
     _sandboxes: Sandboxes
     _operations: OperationQueue
 
-    async def files(self, organization_id: str, sandbox_id: str) -> Files:
+    async def files(
+        self, organization_id: str, sandbox_id: str, volume: str | None = None
+    ) -> Files:
         sandbox = await self._sandboxes.get(organization_id, sandbox_id)
-        return await self._reach(sandbox, "access", self._node.files)
+        return await self._reach(sandbox, "access", lambda each: self._node.files(each, volume))
 
     async def processes(self, sandbox: Sandbox, use: Use = "access") -> Processes:
         return await self._reach(sandbox, use, self._node.processes)

@@ -27,6 +27,8 @@ from spacebox.control.sandboxes.admission_queue import AdmissionQueue, WaitOptio
 from spacebox.control.sandboxes.keepalives import Keepalives
 from spacebox.control.sandboxes.placement import Hosting, place_and_insert
 from spacebox.control.templates import releases
+from spacebox.control.volumes import holds
+from spacebox.control.volumes.releases import Releases
 from spacebox.model.errors import (
     CapacityError,
     ConflictError,
@@ -44,6 +46,7 @@ from spacebox.model.sandbox.lifetime import Clocks, Lifetime
 from spacebox.model.sandbox.spec import ImageSource, Metadata, Mount, SandboxConfig, Shape
 from spacebox.model.templates.builds import SERVICE_ID, TemplateReference
 from spacebox.model.templates.references import Login
+from spacebox.model.volumes import MountRequest
 from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import accounts, operations, sandboxes, sessions, snapshots, templates
 from spacebox.util.vault import Vault
@@ -63,6 +66,7 @@ class CreateRequest:
     login: Login | None = field(default=None, repr=False)
     # Dataset names, by mount path.
     datasets: dict[str, str] = field(default_factory=dict)
+    volumes: tuple[MountRequest, ...] = ()
     network_policy: NetworkPolicy | None = None
     # Used if the request, its template and its snapshot give no policy.
     default_policy: NetworkPolicy | None = None
@@ -91,6 +95,7 @@ class SandboxCreator:
     _operations: OperationQueue
     _admission: AdmissionQueue
     _keepalives: Keepalives
+    _releases: Releases
 
     async def replay(self, key: IdempotencyKey | None) -> Operation | None:
         """Return the operation that this request started when it was first sent, if any.
@@ -107,13 +112,16 @@ class SandboxCreator:
         wait: WaitOptions | None = None,
     ) -> Operation:
         operation = await self.replay(key)
-        if operation is None:
-            attempt = partial(self._attempt, organization_id, request, key)
+        attempt = partial(self._attempt, organization_id, request, key)
+
+        async def admit() -> Operation:
             if wait is None:
-                operation = await attempt(others_waiting=False)
-            else:
-                place_key = key.key if key else None
-                operation = await self._admission.admit(organization_id, place_key, wait, attempt)
+                return await attempt(others_waiting=False)
+            return await self._admission.admit(
+                organization_id, key.key if key else None, wait, attempt
+            )
+
+        operation = operation or await self._releases.retrying(admit)
         if request.config.ephemeral and operation.action is Action.CREATE:
             self._keepalives.expect(operation.sandbox_id)
         return operation
@@ -147,11 +155,11 @@ class SandboxCreator:
             sandbox = _new_sandbox(tx, organization_id, request, resolved)
             if shortage:
                 # Report quota and policy errors before a lack of capacity: waiting won't fix them.
-                quotas.check_sandbox(tx, organization_id, config.shape)
+                quotas.check_sandbox(tx, organization_id, sandbox.config)
                 self._policies.validate(tx, organization_id, policy)
                 raise shortage
             place_and_insert(tx, self._hosting, sandbox, policy)
-            return self._enqueue_create(tx, sandbox, resolved)
+            return self._enqueue_create(tx, holds.acquire(tx, sandbox), resolved)
 
         return await self._operations.accept(accept, key)
 
@@ -218,7 +226,11 @@ class SandboxCreator:
         config, now = sandbox.config, sandbox.created_at
         operation = operations.enqueue(tx, sandbox.organization_id, sandbox.id, Action.CREATE)
         details = {"template": config.template, "snapshot_id": config.snapshot_id}
-        audit_operation(tx, operation, **details, **asdict(config.shape))
+        mounted = [f"{each.name}:{each.mode}" for each in config.volumes if not each.private]
+        if not config.internal:
+            audit_operation(
+                tx, operation, **details, **asdict(config.shape), volumes=mounted or None
+            )
         if resolved.policy:
             self._policies.store(tx, sandbox.organization_id, sandbox.id, resolved.policy)
         if resolved.start_command:
@@ -258,20 +270,35 @@ class SandboxCreator:
 def _inherit_from_snapshot(
     tx: Transaction, organization_id: str, request: CreateRequest
 ) -> CreateRequest:
-    """Give the request its snapshot's template and shape, and its policy unless it has one."""
+    """Give the request its snapshot's template and volumes, and its shape and policy by default."""
     snapshot = owned_snapshot(tx, organization_id, request.config.snapshot_id or "")
     context = snapshots.context(tx, snapshot.id)
     if context is None:
         raise ConflictError(f"the snapshot is {snapshot.state}", field="snapshot_id")
-    resources = asdict(snapshot.shape)
-    for name, value in request.config.resources.items():
-        if value != resources[name]:
-            message = f"the snapshot's {name} is {resources[name]}"
-            raise InvalidRequestError(message, field=f"resources.{name}")
+    if request.volumes:
+        raise InvalidRequestError(
+            "a sandbox from a snapshot has that snapshot's drives, and can't mount other volumes. "
+            "Make a template of it with `spacebox template commit`, and start from that",
+            field="volume_mounts",
+        )
+    resources = asdict(snapshot.shape) | request.config.resources
+    shapes.check_disk_keeps_its_data(snapshot.shape, Shape(**resources))
+    for name in ("vcpu", "memory_mib") if snapshot.has_memory else ():
+        if resources[name] != (saved := getattr(snapshot.shape, name)):
+            raise InvalidRequestError(
+                f"the snapshot's memory was saved with {name} {saved}. Leave that out and resize "
+                "the new sandbox, or start from a snapshot of the disk alone",
+                field=f"resources.{name}",
+            )
     policy = request.network_policy or without_lost_credentials(
         tx, organization_id, NetworkPolicy.model_validate(context.network_policy)
     )
-    config = replace(request.config, template=snapshot.template, resources=resources)
+    config = replace(
+        request.config,
+        template=snapshot.template,
+        resources=resources,
+        volumes=holds.as_copies(snapshot.volumes),
+    )
     return replace(request, config=config, network_policy=policy)
 
 
@@ -287,16 +314,21 @@ def _sandbox_to_reuse(
 def _new_sandbox(
     tx: Transaction, organization_id: str, request: CreateRequest, resolved: _Resolved
 ) -> Sandbox:
-    # Resolved in the transaction that stores them, so that no dataset is deleted in between.
+    # Resolved in the transaction that stores them, so that none is deleted in between.
     mounts = tuple(
         Mount(path=path, dataset=name, key=owned_dataset(tx, organization_id, name).key)
         for path, name in sorted(request.datasets.items())
     )
+    volumes = tuple(holds.resolve(tx, organization_id, each) for each in request.volumes)
+    if len({each.volume_id for each in volumes}) < len(volumes):
+        raise InvalidRequestError("a sandbox can mount a volume only once", field="volume_mounts")
     now = time.time()
     return Sandbox(
         id=new_id("sbx"),
         organization_id=organization_id,
-        config=replace(resolved.config, datasets=mounts),
+        config=replace(
+            resolved.config, datasets=mounts, volumes=volumes or resolved.config.volumes
+        ),
         name=request.name,
         metadata=request.metadata,
         created_at=now,

@@ -41,7 +41,7 @@ def place_and_insert(
     tx: Transaction, hosting: Hosting, sandbox: Sandbox, policy: NetworkPolicy
 ) -> None:
     """Store a new sandbox, if its organization and some node have room for it."""
-    quotas.check_sandbox(tx, sandbox.organization_id, sandbox.config.shape)
+    quotas.check_sandbox(tx, sandbox.organization_id, sandbox.config)
     node_id = hosting.place(tx, replace(sandbox, placement=Placement()), policy)
     sandboxes.insert(tx, replace(sandbox, placement=Placement(node_id)))
 

@@ -12,7 +12,9 @@ from spacebox.control.network.policies import Policies, require_unchanged
 from spacebox.control.operations.notifier import Notifier
 from spacebox.control.operations.queue import OperationQueue, enqueue_operation
 from spacebox.control.ownership import owned_sandbox, sandbox_id_by_name
+from spacebox.control.sandboxes import resizing
 from spacebox.control.sandboxes.activity import Activity
+from spacebox.control.sandboxes.placement import Hosting
 from spacebox.model.errors import (
     FailedPreconditionError,
     NotFoundError,
@@ -21,7 +23,14 @@ from spacebox.model.errors import (
 from spacebox.model.network.policy import NetworkPolicy
 from spacebox.model.network.traffic import Counters
 from spacebox.model.node import Node
-from spacebox.model.operations import Arguments, IdempotencyKey, Operation, Trigger
+from spacebox.model.operations import (
+    NO_ARGUMENTS,
+    Arguments,
+    IdempotencyKey,
+    Operation,
+    Trigger,
+    UpdateArguments,
+)
 from spacebox.model.records import Sandbox, SandboxFilter
 from spacebox.model.sandbox.lifecycle import Action, not_running
 from spacebox.model.sandbox.lifetime import Lifetime
@@ -35,6 +44,7 @@ class Sandboxes:
     _database: Database
     _node: Node
     _settings: Settings
+    _hosting: Hosting
     _notifier: Notifier
     _operations: OperationQueue
     _policies: Policies
@@ -104,6 +114,7 @@ class Sandboxes:
         expected_policies: Collection[str] | None = None,
         metadata: Metadata | None = None,
         lifetime: Callable[[Lifetime], Lifetime] | None = None,
+        resources: dict[str, int] | None = None,
         action: Action = Action.UPDATE,
     ) -> Operation:
         """A new policy skips the queue, and applies to open connections once this returns.
@@ -112,7 +123,11 @@ class Sandboxes:
         """
 
         def accept(tx: Transaction) -> Operation:
-            operation = enqueue_operation(tx, organization_id, sandbox_id, action)
+            arguments = UpdateArguments(resized=list(resources)) if resources else NO_ARGUMENTS
+            operation = enqueue_operation(tx, organization_id, sandbox_id, action, arguments)
+            if resources:
+                sandbox = owned_sandbox(tx, organization_id, sandbox_id)
+                resizing.request(tx, self._hosting, self._settings, sandbox, resources)
             if expected_policies is not None:
                 require_unchanged(tx, sandbox_id, expected_policies)
             if lifetime:

@@ -16,3 +16,9 @@ def resolve_shape(
             message = f"{field}.{name} must be at most {ceiling} on this server"
             raise InvalidRequestError(message, field=f"{field}.{name}")
     return Shape(**vars(default or settings.default_shape) | requested)
+
+
+def check_disk_keeps_its_data(has: Shape, wanted: Shape) -> None:
+    if wanted.disk_mib < has.disk_mib:
+        message = f"the disk has {has.disk_mib} MiB, and a disk can't shrink"
+        raise InvalidRequestError(message, field="resources.disk_mib")

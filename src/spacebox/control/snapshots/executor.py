@@ -1,8 +1,9 @@
 """Carries out the operations that take snapshots, and collects those that are no longer wanted."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ import structlog
 from spacebox.control.accounts import quotas
 from spacebox.control.operations.failures import explain
 from spacebox.control.operations.notifier import Notifier
+from spacebox.control.volumes import holds
 from spacebox.model.errors import (
     NotFoundError,
     OperationFailedError,
@@ -22,9 +24,9 @@ from spacebox.model.errors import (
 )
 from spacebox.model.node import Node
 from spacebox.model.operations import CheckpointArguments, ForkArguments, Operation
-from spacebox.model.records import Sandbox, SnapshotContext
+from spacebox.model.records import Sandbox, Snapshot, SnapshotContext
 from spacebox.model.sandbox.lifecycle import State
-from spacebox.model.sandbox.spec import SnapshotInfo
+from spacebox.model.sandbox.spec import SnapshotInfo, VolumeMounts, merged
 from spacebox.store.database import Database, Transaction
 from spacebox.store.queries import sandboxes, sessions, snapshots
 from spacebox.util.text import storable
@@ -115,9 +117,14 @@ class SnapshotExecutor:
             return  # A server died after this step.
         try:
             await self._database.read(quotas.check_snapshot, snapshot)
-            taken = await self._node.snapshot(
-                operation.sandbox_id, snapshot_id, shared=shared, memory=memory
-            )
+            async with self._borrowing(snapshot) as borrowed:
+                taken = await self._node.snapshot(
+                    operation.sandbox_id,
+                    snapshot_id,
+                    shared=shared,
+                    memory=memory,
+                    borrowed=borrowed,
+                )
             await self._record(snapshot_id, partial(_mark_ready, snapshot_id, taken))
         except OutageError:
             raise
@@ -131,6 +138,29 @@ class SnapshotExecutor:
                 lambda tx: snapshots.change(tx, snapshot_id, state="failed", failure=why),
             )
             raise error from None
+
+    @asynccontextmanager
+    async def _borrowing(self, snapshot: Snapshot) -> AsyncIterator[VolumeMounts]:
+        """Record what the snapshot will hold. That includes a stopped sandbox's volumes."""
+        sandbox = await self._database.read(sandboxes.get, snapshot.sandbox_id)
+        if sandbox is None or not (
+            sandbox.config.volumes or sandbox.config.shape != snapshot.shape
+        ):
+            yield ()
+            return
+
+        def begin(tx: Transaction) -> VolumeMounts:
+            borrowed, config = holds.borrow(tx, sandbox), sandbox.config
+            volumes = merged(config.volumes, borrowed)
+            snapshots.set_contents(tx, replace(snapshot, shape=config.shape, volumes=volumes))
+            return borrowed
+
+        borrowed = await self._database.write(begin)
+        try:
+            yield borrowed
+        finally:
+            if borrowed:
+                await self._database.write(holds.give_back, sandbox)
 
     async def _record(self, snapshot_id: str, outcome: Callable[[Transaction], None]) -> None:
         """Retry until the database takes the outcome, since other operations wait for it."""

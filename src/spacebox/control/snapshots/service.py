@@ -13,6 +13,7 @@ from spacebox.control.ownership import owned_sandbox, owned_snapshot
 from spacebox.control.sandboxes.keepalives import Keepalives
 from spacebox.control.sandboxes.placement import Hosting, place_and_insert
 from spacebox.control.snapshots.executor import SnapshotExecutor
+from spacebox.control.volumes import holds
 from spacebox.model.errors import ConflictError, FailedPreconditionError, NotFoundError
 from spacebox.model.ids import is_id, new_id
 from spacebox.model.operations import (
@@ -110,6 +111,7 @@ class Snapshots:
                 image=None,
                 sealed_env="",
                 datasets=parent.datasets,
+                volumes=holds.as_copies(parent.config.volumes),
             )
             lifetime = replace(
                 parent.lifetime,
@@ -180,6 +182,7 @@ def begin_snapshot(
         template=sandbox.config.template,
         template_digest=sandbox.boot.template_digest if sandbox.boot else None,
         shape=sandbox.config.shape,
+        volumes=sandbox.config.volumes,
         created_at=time.time(),
     )
     snapshots.insert(tx, snapshot)

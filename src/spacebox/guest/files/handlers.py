@@ -8,7 +8,7 @@ from .. import users
 from ..loop import Loop, Work
 from ..platform import Root
 from ..requests import Header, IdempotencyCache, Request, RequestError
-from . import archives, operations
+from . import archives, operations, volume_paths
 from .transfers import FileDownload, Transfer, open_upload, sync_parent
 
 MAX_TRANSFERS = 256
@@ -41,6 +41,7 @@ class FileHandlers:
             "mkdir": change(operations.make_directory, replay=False),
             "remove": change(operations.remove, replay=False),
             "rename": change(operations.rename, replay=True),
+            "set_permissions": partial(self._on_path, operations.set_permissions),
             "open": self._open,
             "read": partial(self._on_transfer, _read),
             "write": partial(self._on_transfer, _write),
@@ -61,7 +62,7 @@ class FileHandlers:
 
     def _on_path(self, operation: Callable[[str, Header], Header | None], request: Request) -> None:
         args = request.args
-        user = users.lookup(args["user"])
+        user = _user_of(args)
         if "to" in args:
             args["to"] = user.resolve(args["to"])
         self._as_user(user, request, lambda: operation(user.resolve(args["path"]), args))
@@ -70,7 +71,7 @@ class FileHandlers:
         if len(self._transfers) >= MAX_TRANSFERS:
             raise RequestError("rate_limited", f"{MAX_TRANSFERS} transfers are already under way")
         args = request.args
-        user = users.lookup(args["user"])
+        user = _user_of(args)
         name, path = args["transfer"], user.resolve(args["path"])
         self._transfers[name] = user, None
 
@@ -116,6 +117,14 @@ class FileHandlers:
                 return work()
 
         self._as_user(user, request, exclusively)
+
+
+def _user_of(args: Header) -> users.User:
+    if not (top := args.get("volume")):
+        return users.lookup(args["user"])
+    for path in filter(None, (args["path"], args.get("to"))):
+        volume_paths.check_inside(path, top, args["op"])
+    return volume_paths.owner_of(top)
 
 
 def _synced(change: Callable[[str, Header], None]) -> Callable[[str, Header], None]:

@@ -82,6 +82,13 @@ def rename(path: str, args: Header) -> None:
             raise
 
 
+def set_permissions(path: str, args: Header) -> None:
+    os.chown(path, *(-1 if args[name] is None else args[name] for name in ("uid", "gid")))
+    if args["mode"] is not None:
+        os.chmod(path, args["mode"])
+    os.sync()
+
+
 def _listing(entries: list[list[Any]], args: Header) -> Header:
     if not args.get("detailed"):
         return {"entries": entries}
@@ -89,18 +96,18 @@ def _listing(entries: list[list[Any]], args: Header) -> Header:
     details = []
     with trees.PathShortener() as shorten:
         for path, kind, _, _, _, uid, gid, _, _ in entries:
-            real, attributes = "", {}
+            real, attributes, times = "", {}, [0.0, 0.0]
             with suppress(OSError):
-                short = shorten(path)
+                status = os.lstat(short := shorten(path))
+                times = [status.st_atime, status.st_ctime]
                 if kind == "symlink":
                     real = os.path.realpath(path)
                     kind = _TYPES.get(stat.S_IFMT(os.stat(short).st_mode), "other")
                 for name in os.listxattr(short):
                     if name.startswith("user."):
                         attributes[name] = os.getxattr(short, name).decode(errors="replace")
-            details.append(
-                [owners.get(uid, str(uid)), groups.get(gid, str(gid)), real, kind, attributes]
-            )
+            owner, group = owners.get(uid, str(uid)), groups.get(gid, str(gid))
+            details.append([owner, group, real, kind, attributes, *times])
     return {"entries": entries, "details": details}
 
 

@@ -19,13 +19,24 @@ class Root(Protocol):
     def upper_directory(self) -> str:
         """Return a path to the overlay's writable layer. Only template builds need it."""
 
-    def mount_dataset(self, drive: str, path: str) -> None: ...
-
     def plain_directories(self) -> dict[str, str]:
         """Map each directory that bypasses the overlay to a path that leads to its files."""
 
     def add_sandbox_mounts(self) -> None:
         """Add the mounts that a sandbox has. They would be in the way of a build's steps."""
+
+
+class Drives(Protocol):
+    """The drives that the host can ask for: those of datasets and volumes, and the disk."""
+
+    def mount(self, drive: str, position: int, path: str, mode: str) -> None:
+        """`position` counts the extra drives. `mode` is "dataset", or a volume's."""
+
+    def grow(self, drive: str, size: int) -> None:
+        """Extend a writable filesystem, whose drive the host has just grown to `size` bytes."""
+
+    def close(self) -> None:
+        """Write the volumes out, so that they need no recovery. Nothing can write to them again."""
 
 
 class Transport(Protocol):
@@ -86,6 +97,7 @@ class ProcessGroups(Protocol):
 
 class Platform(NamedTuple):
     root: Root
+    drives: Drives
     transport: Transport
     identity: Identity
     groups: ProcessGroups

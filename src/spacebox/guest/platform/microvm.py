@@ -11,6 +11,7 @@ from contextlib import suppress
 from ..linux import IFF_UP, SIOCSIFFLAGS, bring_up_loopback, mount
 from ..loop import Loop
 from . import Network, OnConnect, Platform, kernel
+from .block_drives import BlockDrives
 from .cgroups import Cgroups
 from .kernel import setting
 from .overlay_root import OverlayRoot
@@ -34,7 +35,13 @@ def start() -> Platform:
     kind, _, port = setting("link").partition(":")  # "serial" or "vsock:PORT"
     transport = _Vsock(int(port)) if kind == "vsock" else _SerialPort()
     groups = Cgroups(cgroup_root)
-    return Platform(root=root, transport=transport, identity=_KernelIdentity(), groups=groups)
+    return Platform(
+        root=root,
+        drives=BlockDrives(root.disk),
+        transport=transport,
+        identity=_KernelIdentity(),
+        groups=groups,
+    )
 
 
 class _Vsock:

@@ -4,7 +4,8 @@ import os
 import shutil
 from contextlib import suppress
 
-from ..linux import MS_BIND, MS_MOVE, MS_NOATIME, MS_NODEV, MS_NOSUID, MS_RDONLY, mount
+from ..linux import MS_BIND, MS_MOVE, MS_NOATIME, MS_RDONLY, mount
+from . import ext4
 from .kernel import setting
 
 # An overlay can't hold another overlay or a swap file, so these bypass ours. With their modes.
@@ -16,13 +17,13 @@ class OverlayRoot:
         """Mount it, and make it the root directory. `modules` is the kernel's folder of those."""
         self._modules = modules
         mount(setting("template"), "/mnt/template", "squashfs", MS_RDONLY)
-        # Zeroing the inode tables would fill the sparse file on the host.
-        mount(setting("disk"), "/mnt/disk", "ext4", MS_NOATIME, "noinit_itable,discard")
+        ext4.mount(setting("disk"), "/mnt/disk")
         shutil.rmtree("/mnt/disk/scratch", ignore_errors=True)
         for name in ("upper", "work", "scratch"):
             os.makedirs(f"/mnt/disk/{name}", exist_ok=True)
         self.scratch = os.open("/mnt/disk/scratch", os.O_DIRECTORY)
-        self._disk = f"/proc/self/fd/{self.scratch}/.."
+        # A path to the top of the disk.
+        self.disk = f"/proc/self/fd/{self.scratch}/.."
         layers = "lowerdir=/mnt/template,upperdir=/mnt/disk/upper,workdir=/mnt/disk/work"
         mount("overlay", "/mnt/root", "overlay", MS_NOATIME, f"{layers},redirect_dir=on")
         mount("/dev", "/mnt/root/dev", flags=MS_MOVE)
@@ -36,10 +37,7 @@ class OverlayRoot:
                 os.chmod(directory, mode)
 
     def upper_directory(self) -> str:
-        return f"{self._disk}/upper"
-
-    def mount_dataset(self, drive: str, path: str) -> None:
-        mount(setting(drive), path, "squashfs", MS_RDONLY | MS_NOSUID | MS_NODEV)
+        return f"{self.disk}/upper"
 
     def plain_directories(self) -> dict[str, str]:
         sources = {path: self._plain_source(path) for path in _PLAIN_DIRECTORIES}
@@ -58,14 +56,14 @@ class OverlayRoot:
         path = f"/lib/modules/{release}"
         if os.path.exists(f"{path}/modules.dep"):
             return  # The image has its own.
-        upper, work = f"{self._disk}/modules/{release}", f"{self._disk}/scratch/modules"
+        upper, work = f"{self.disk}/modules/{release}", f"{self.disk}/scratch/modules"
         for directory in (upper, work):
             os.makedirs(directory, exist_ok=True)
         layers = f"lowerdir={self._modules},upperdir={upper},workdir={work}"
         mount("overlay", path, "overlay", MS_NOATIME, layers)
 
     def _plain_source(self, path: str) -> str:
-        return f"{self._disk}/plain/{os.path.basename(path)}"
+        return f"{self.disk}/plain/{os.path.basename(path)}"
 
     def _mount_plain(self, path: str, mode: int) -> None:
         if not os.path.isdir(source := self._plain_source(path)):

@@ -56,8 +56,10 @@ class Cgroups:
                 "memory": {"memory.max": limits.memory_bytes, "memory.swap.max": 0},
                 "pids": {"pids.max": limits.tasks},
             }
+        if parent := self.parents.get("cpu"):
+            quota = _v1_quota(parent, quota)
         return {
-            "cpu": {"cpu.cfs_period_us": _PERIOD_US, "cpu.cfs_quota_us": self._v1_quota(quota)},
+            "cpu": {"cpu.cfs_period_us": _PERIOD_US, "cpu.cfs_quota_us": quota},
             "memory": {
                 "memory.limit_in_bytes": limits.memory_bytes,
                 "memory.memsw.limit_in_bytes": limits.memory_bytes,
@@ -65,16 +67,27 @@ class Cgroups:
             "pids": {"pids.max": limits.tasks},
         }
 
-    def _v1_quota(self, quota: int) -> int:
-        """Cap the quota at the ancestors' quotas. v1 refuses a higher one, unlike v2."""
-        if parent := self.parents.get("cpu"):
-            for group in (parent, *parent.parents):
-                with suppress(FileNotFoundError):
-                    ceiling = int((group / "cpu.cfs_quota_us").read_text())
-                    period = int((group / "cpu.cfs_period_us").read_text())
-                    if ceiling > 0:
-                        quota = min(quota, ceiling * _PERIOD_US // period)
-        return quota
+
+def limit_cpus(directories: list[Path], cpus: float) -> bool:
+    """Change the CPU limit of a jail's groups. Returns False if none of them has one."""
+    quota = int(cpus * _PERIOD_US)
+    for group in directories:
+        if (file := group / "cpu.max").exists():
+            return bool(file.write_text(f"{quota} {_PERIOD_US}"))
+        if (file := group / "cpu.cfs_quota_us").exists():
+            return bool(file.write_text(str(_v1_quota(group.parent, quota))))
+    return False
+
+
+def _v1_quota(parent: Path, quota: int) -> int:
+    """Cap the quota at the ancestors' quotas. v1 refuses a higher one, unlike v2."""
+    for group in (parent, *parent.parents):
+        with suppress(FileNotFoundError):
+            ceiling = int((group / "cpu.cfs_quota_us").read_text())
+            period = int((group / "cpu.cfs_period_us").read_text())
+            if ceiling > 0:
+                quota = min(quota, ceiling * _PERIOD_US // period)
+    return quota
 
 
 async def remove(directory: Path) -> None:

@@ -106,6 +106,14 @@ class Jail:
         program = self.program
         return bool(program and _seccomp_filters(program.pid) > _seccomp_filters(os.getpid()) + 1)
 
+    def allow_file_size(self, size: int) -> None:
+        """Let the program write files of this size. Blocks."""
+        if (program := self.program) is None:
+            raise ProcessLookupError("the jail holds no program")
+        # Root may lack the capability to change another user's limits, as in a container.
+        prefix = _as_user(Path(f"/proc/{program.pid}").stat().st_uid) if os.geteuid() == 0 else []
+        programs.run(*prefix, "prlimit", f"--pid={program.pid}", f"--fsize={size}:")
+
     async def wait(self) -> None:
         await self.monitor.wait()
 
@@ -192,8 +200,7 @@ class Jailer:
                 uid = self.uid_base + console.pid
                 for path in spec.writable.values():
                     os.chown(path, uid, uid)
-                drop = [programs.require("setpriv"), f"--reuid={uid}", f"--regid={uid}"]
-                drop.append("--clear-groups")
+                drop = _as_user(uid)
                 monitor = staging.with_staged(sources, uid, lambda staged: launch(drop, staged))
             else:
                 monitor = launch([], sources)
@@ -239,9 +246,15 @@ def _set_rlimits(pid: int, limits: JailLimits) -> None:
     for kind, value in (
         (resource.RLIMIT_CORE, 0),
         (resource.RLIMIT_NOFILE, limits.open_files),
-        (resource.RLIMIT_FSIZE, limits.file_bytes),
     ):
         resource.prlimit(pid, kind, (value, value))
+    # A soft limit, so that `allow_file_size` needs no privilege.
+    _, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (limits.file_bytes, hard))
+
+
+def _as_user(uid: int) -> list[str]:
+    return [programs.require("setpriv"), f"--reuid={uid}", f"--regid={uid}", "--clear-groups"]
 
 
 def _bubblewrap(spec: JailSpec, sources: list[Path], options: list[str]) -> list[str]:

@@ -20,7 +20,7 @@ _ALLOWED = """
     geteuid getgid getpeername getpid getppid getrandom getrlimit getrusage getsockname getsockopt
     gettid gettimeofday getuid ioctl listen lseek lstat madvise membarrier memfd_create mincore
     mmap mprotect mremap msync munmap nanosleep newfstatat open openat pipe pipe2 poll ppoll prctl
-    pread64 preadv preadv2 prlimit64 pselect6 pwrite64 pwritev pwritev2 read readlink readlinkat
+    pread64 preadv preadv2 pselect6 pwrite64 pwritev pwritev2 read readlink readlinkat
     readv recvfrom recvmsg restart_syscall rseq rt_sigaction rt_sigpending rt_sigprocmask
     rt_sigreturn rt_sigtimedwait sched_getaffinity sched_yield seccomp select sendmsg sendto
     set_robust_list set_tid_address setsockopt shutdown sigaltstack signalfd4 socketpair stat
@@ -45,6 +45,8 @@ def _rules(online: bool) -> list[_Rule]:
     rules: list[_Rule] = [(name, []) for name in _ALLOWED.split()]
     # Allow new threads, but not new processes.
     rules.append(("clone", [(0, _CLONE_THREAD | _CLONE_ANY_NAMESPACE, _CLONE_THREAD)]))
+    # It may read its limits, but not raise the soft one on the size of its files.
+    rules.append(("prlimit64", [(2, 2**64 - 1, 0)]))
     if not online:
         return [*rules, ("socket", [(0, _ALL_BITS, socket.AF_UNIX)])]
     # No Unix sockets: a jail on the host's network could reach the host's abstract sockets.

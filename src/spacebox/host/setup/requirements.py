@@ -28,7 +28,9 @@ _USER_NAMESPACE_SWITCHES = {
 def missing_to_run(arch: Arch) -> list[str]:
     """List the Debian packages that a server lacks. libseccomp comes with QEMU."""
     needs = {f"qemu-system-{arch.name}": arch.qemu_package, "bwrap": "bubblewrap"}
-    return _missing(needs | {"mke2fs": "e2fsprogs", "setpriv": "util-linux"})
+    return _missing(
+        needs | {"mke2fs": "e2fsprogs", "setpriv": "util-linux", "prlimit": "util-linux"}
+    )
 
 
 def missing_for_network() -> list[str]:

@@ -16,6 +16,9 @@ class FileDetails:
     real_type: str
     # Its extended attributes that start with `user.`.
     attributes: dict[str, str]
+    # The agents of earlier releases don't report these.
+    accessed_at: float | None = None
+    changed_at: float | None = None
 
 
 @dataclass(frozen=True)

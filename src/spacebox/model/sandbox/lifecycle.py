@@ -49,6 +49,12 @@ class Action(StrEnum):
     SAVE = "save"
     ENABLE_SNAPSHOTS = "enable_snapshots"
     DISABLE_SNAPSHOTS = "disable_snapshots"
+    # Frees the volumes of a sandbox that has stopped or failed by itself.
+    RELEASE = "release"
+    # The target of these is a volume. They are done by the time that they are accepted.
+    CREATE_VOLUME = "create_volume"
+    RESIZE_VOLUME = "resize_volume"
+    DELETE_VOLUME = "delete_volume"
 
 
 class Step(NamedTuple):
@@ -92,8 +98,12 @@ PAUSED_FOR_DISK_SPACE = (
     "the host's disk was nearly full or refused a write; it resumes by itself once there is room"
 )
 
+VOLUME_ACTIONS = (Action.CREATE_VOLUME, Action.RESIZE_VOLUME, Action.DELETE_VOLUME)
+
 COMING_UP = frozenset({State.CREATING, State.STARTING, State.RESUMING, State.RESTORING})
 ASLEEP = frozenset({State.PAUSING, State.PAUSED, State.SUSPENDING, State.SUSPENDED})
+# It has only its disk, so it holds no volume.
+WITHOUT_MEMORY = frozenset({State.STOPPED, State.FAILED})
 WITHOUT_VM = frozenset({State.SUSPENDED, State.STOPPED, State.FAILED, State.DELETED})
 
 

@@ -1,5 +1,6 @@
 """What a sandbox is created from, and what its node reports about it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -8,10 +9,14 @@ from spacebox.model.sandbox.lifecycle import State
 MIB = 1024 * 1024
 MIN_MEMORY_MIB = 128
 MIN_DISK_MIB = 16
+# A sandbox may have this many read-only drives, and as many writable volumes.
 MAX_MOUNTS = 4
+MAX_MOUNT_MIB = 1024 * 1024
 
 Accelerator = Literal["kvm", "tcg"]
 BootMode = Literal["snapshot", "cold"]
+VolumeMode = Literal["rw", "ro", "cow"]
+TakesEffect = Literal["now", "next_wake", "next_boot"]
 Metadata = dict[str, str | int | bool]
 
 
@@ -29,6 +34,34 @@ class Mount:
     path: str
     dataset: str
     key: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class VolumeMount:
+    path: str
+    mode: VolumeMode
+    volume_id: str
+    name: str
+    size_mib: int
+    # The version of the volume that the sandbox's file began as. None while it has no file.
+    version: int | None = None
+    # The file is the sandbox's own, as in a fork, and is never given back to the volume.
+    private: bool = False
+    # For a clone's first mount: the id of another of the sandbox's volumes, to start as a copy of.
+    copy_of: str | None = None
+
+    @property
+    def writes(self) -> bool:
+        return self.mode == "rw"
+
+
+VolumeMounts = tuple[VolumeMount, ...]
+
+
+def merged(mounts: VolumeMounts, changed: Iterable[VolumeMount]) -> VolumeMounts:
+    """Replace some of the mounts. Their order stays, since it decides their drives."""
+    by_id = {each.volume_id: each for each in changed}
+    return tuple(by_id.get(each.volume_id, each) for each in mounts)
 
 
 @dataclass(frozen=True)
@@ -65,7 +98,7 @@ _UNRESOLVED_SHAPE = Shape(vcpu=0, memory_mib=0, disk_mib=0)
 
 @dataclass(frozen=True, kw_only=True)
 class SandboxConfig:
-    """The settings that a sandbox keeps for life.
+    """What a sandbox is made of. Only its shape and its volumes' versions and sizes ever change.
 
     An API builds it, control completes it, the store keeps it as JSON, and the node receives it.
     Give a new field a default, which older rows then get with no migration.
@@ -81,13 +114,18 @@ class SandboxConfig:
     hardware_only: bool = False
     ephemeral: bool = False
     ingress: Ingress | None = None
+    # The server made it to reach a volume's files. No list shows it, and no quota counts it.
+    internal: bool = False
 
     # Control resolves the fields below when it accepts the create.
     shape: Shape = _UNRESOLVED_SHAPE
     # The digest of the template's release, or None for a built-in template.
     release: str | None = None
     datasets: tuple[Mount, ...] = ()
+    volumes: VolumeMounts = ()
     sealed_env: str = ""
+    # Set while a resize of its memory or vCPUs waits for the next boot.
+    next_shape: Shape | None = None
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from spacebox.model.errors import (
     UnavailableError,
     error_for,
 )
+from spacebox.model.sandbox import advice
 from spacebox.model.sandbox.spec import MIB
 from spacebox.node.agent.command_clock import CommandClock
 from spacebox.node.agent.link import AgentLink
@@ -89,6 +90,7 @@ class Agent:
         # The latest commands that were killed. A start that arrives later must not run one.
         self.killed: deque[str] = deque(maxlen=_KILLS_REMEMBERED)
         self._identity: asyncio.Future[wire.Frame] | None = None
+        self._for_build = False
         # When each request, transfer and connection that is under way began.
         self._under_way: list[float] = []
 
@@ -120,7 +122,10 @@ class Agent:
             if error.code == "internal" and "RecursionError" in error.message:
                 raise FailedPreconditionError(_TOO_DEEP, field="path")
             details = {str(key): value for key, value in error.details.items()}
-            raise error_for(error.code, error.message[:5000], details)
+            message = error.message[:5000]
+            if details.get("reason") == "disk_full" and not self._for_build:
+                message += f"; {advice.GROW_DISK}"
+            raise error_for(error.code, message, details)
         return frame
 
     async def ask(self, model: type[R], op: str, data: bytes = b"", /, **args: Any) -> R:
@@ -173,6 +178,7 @@ class Agent:
         The request is only queued, and later requests run after it. `name` ends in a UUID. A new
         guest also gets the `certificates` to trust, and its link fails if it refuses.
         """
+        self._for_build = for_build
         machine_id = name[-36:].replace("-", "")
         identity: dict[str, Any] = {
             "now": time.time(),

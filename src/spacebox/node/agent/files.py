@@ -28,11 +28,13 @@ from spacebox.node.agent.client import Agent, Count, Natural, Reply, Timestamp, 
 _Path = Annotated[str, Field(max_length=65536)]
 _Kind = Literal["file", "directory", "symlink", "other"]
 _Entry = tuple[_Path, _Kind, Natural, Natural, Timestamp, Natural, Natural, _Path | None, Natural]
+_Details = tuple[str, str, _Path, _Kind, dict[str, str]]
+_TimedDetails = tuple[str, str, _Path, _Kind, dict[str, str], Timestamp, Timestamp]
 
 
 class _Entries(Reply):
     entries: Annotated[list[_Entry], Field(max_length=10_000)]
-    details: list[tuple[str, str, _Path, _Kind, dict[str, str]]] = []  # noqa: RUF012
+    details: list[_Details | _TimedDetails] = []  # noqa: RUF012
 
 
 class _Changes(Reply):
@@ -52,6 +54,8 @@ class GuestFiles:
     default_user: str
     # Where relative paths start, if not at the user's home.
     workdir: str | None = None
+    # A volume's mount point. If it is set, all paths start there, and no user is needed.
+    volume: str | None = None
 
     async def stat(self, path: str, user: str | None, *, detailed: bool = False) -> FileEntry:
         entries = await self._entries("stat", path, user, detailed=detailed)
@@ -77,9 +81,12 @@ class GuestFiles:
     async def rename(
         self, path: str, to: str, user: str | None, request_key: IdempotencyKey | None
     ) -> None:
-        await self._call(
-            "rename", path, user, once=_wire_key(request_key), to=located(to, self.workdir)
-        )
+        await self._call("rename", path, user, once=_wire_key(request_key), to=self._located(to))
+
+    async def set_permissions(
+        self, path: str, *, uid: int | None, gid: int | None, mode: int | None
+    ) -> None:
+        await self._call("set_permissions", path, None, uid=uid, gid=gid, mode=mode)
 
     async def upload(
         self, upload: Upload, data: AsyncIterable[bytes], request_key: IdempotencyKey | None
@@ -159,14 +166,22 @@ class GuestFiles:
 
     async def _call(self, op: str, path: str, user: str | None, **args: Any) -> wire.Frame:
         user = user or self.default_user
-        return await self.agent.call(op, path=located(path, self.workdir), user=user, **args)
+        if self.volume:
+            args["volume"] = self.volume
+        return await self.agent.call(op, path=self._located(path), user=user, **args)
+
+    def _located(self, path: str) -> str:
+        if self.volume is None:
+            return located(path, self.workdir)
+        return self.volume + posixpath.normpath(f"/{path.lstrip('/')}").rstrip("/")
 
     async def _entries(self, op: str, path: str, user: str | None, **args: Any) -> list[FileEntry]:
         reply = self.agent.parse(_Entries, (await self._call(op, path, user, **args)).header)
         details = chain((FileDetails(*each) for each in reply.details), repeat(None))
+        paths = (row[0].removeprefix(self.volume or "") or "/" for row in reply.entries)
         return [
-            FileEntry(row[0], posixpath.basename(row[0]), *row[1:], next(details))
-            for row in reply.entries
+            FileEntry(shown, posixpath.basename(shown), *row[1:], next(details))
+            for shown, row in zip(paths, reply.entries, strict=True)
         ]
 
 

@@ -17,7 +17,7 @@ from spacebox.images import cache
 from spacebox.images.oci.convert import Converter
 from spacebox.images.templates import BUILT_IN_ENV, IMAGE, Config, Manifest
 from spacebox.model.errors import InvalidRequestError, QuotaExceededError
-from spacebox.model.sandbox.spec import MIB
+from spacebox.model.sandbox.spec import MAX_MOUNT_MIB, MIB
 from spacebox.model.templates.builds import Announce, BaseConfig, BuildSpec, Release, is_stored
 from spacebox.model.templates.references import ImagePull
 from spacebox.node import work_directories
@@ -28,7 +28,6 @@ from spacebox.node.host_assets import HostAssets
 from spacebox.node.network.manager import Network
 from spacebox.node.network.trust import Roots
 from spacebox.node.pulls.puller import Puller
-from spacebox.node.storage import datasets
 
 
 class LocalBuilder:
@@ -122,8 +121,8 @@ class LocalBuilder:
                 raise InvalidRequestError("the body is empty; a dataset is sent as a tar")
             (work := directory / "work").mkdir()
             await self._converter(quota_mib).from_plain_tar(archive, work, image)
-            if (size := image.stat().st_size) > datasets.MAX_BYTES:
-                raise InvalidRequestError(f"a dataset may hold {datasets.MAX_BYTES >> 30} GiB")
+            if (size := image.stat().st_size) > MAX_MOUNT_MIB * MIB:
+                raise InvalidRequestError(f"a dataset may hold {MAX_MOUNT_MIB // 1024} GiB")
             await asyncio.to_thread(
                 self._releases.get, key, lambda folder: files.link_or_copy(image, folder / IMAGE)
             )

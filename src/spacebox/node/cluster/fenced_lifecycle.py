@@ -12,7 +12,8 @@ from structlog.contextvars import bind_contextvars
 from spacebox.model.cluster import FencingToken
 from spacebox.model.errors import OutageError
 from spacebox.model.network.rules import EgressConfig
-from spacebox.model.sandbox.spec import BootInfo, SandboxConfig, SnapshotInfo
+from spacebox.model.sandbox.spec import BootInfo, SandboxConfig, Shape, SnapshotInfo, VolumeMounts
+from spacebox.model.volumes import VolumeRelease
 from spacebox.node.cluster import repairs
 from spacebox.node.cluster.generations import Generations
 from spacebox.node.cluster.storage_cache import StorageCache
@@ -141,13 +142,21 @@ class FencedLifecycle:
         return await self.serializer.run(self.token, work)
 
     async def snapshot(
-        self, sandbox_id: str, snapshot_id: str, *, shared: bool, memory: bool
+        self,
+        sandbox_id: str,
+        snapshot_id: str,
+        *,
+        shared: bool,
+        memory: bool,
+        borrowed: VolumeMounts,
     ) -> SnapshotInfo:
         node, cache = self.serializer.node, self.serializer.cache
 
         async def work() -> SnapshotInfo:
             with cache.pinned(snapshot_id):
-                taken = await node.snapshot(sandbox_id, snapshot_id, shared=shared, memory=memory)
+                taken = await node.snapshot(
+                    sandbox_id, snapshot_id, shared=shared, memory=memory, borrowed=borrowed
+                )
                 try:
                     await cache.publish(snapshot_id)
                 except Exception:
@@ -164,12 +173,14 @@ class FencedLifecycle:
 
         await self.serializer.run(self.token, work)
 
-    async def start(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
+    async def start(self, sandbox_id: str, config: SandboxConfig, egress: EgressConfig) -> BootInfo:
         return await self._call(
             lambda _: repairs.start(self.serializer.node, self.serializer.cache, self.token, egress)
         )
 
-    async def restore(self, sandbox_id: str, egress: EgressConfig) -> BootInfo:
+    async def restore(
+        self, sandbox_id: str, config: SandboxConfig, egress: EgressConfig
+    ) -> BootInfo:
         return await self._call(
             lambda _: repairs.restore(
                 self.serializer.node, self.serializer.cache, self.token, egress
@@ -182,8 +193,17 @@ class FencedLifecycle:
     async def pause(self, sandbox_id: str) -> None:
         await self._call(self.serializer.node.pause)
 
-    async def resume(self, sandbox_id: str) -> None:
-        await self._call(self.serializer.node.resume)
+    async def resume(self, sandbox_id: str, config: SandboxConfig) -> None:
+        await self._call(lambda each: self.serializer.node.resume(each, config))
+
+    async def resize(self, sandbox_id: str, config: SandboxConfig) -> Shape | None:
+        return await self._call(lambda each: self.serializer.node.resize(each, config))
+
+    async def release_volumes(
+        self, sandbox_id: str, release: VolumeRelease, *, flush: bool
+    ) -> dict[str, int]:
+        node = self.serializer.node
+        return await self._call(lambda each: node.release_volumes(each, release, flush=flush))
 
     async def stop(self, sandbox_id: str, *, flush: bool) -> None:
         await self._call(lambda each: self.serializer.node.stop(each, flush=flush))

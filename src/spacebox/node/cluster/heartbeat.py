@@ -79,6 +79,7 @@ class Heartbeat:
             surplus=surplus,
             crowded=crowded,
             fresh=self._is_fresh,
+            volumes=cache.volumes,
         )
 
     async def _obey(self, inventory: Inventory, reply: HeartbeatReply) -> None:
@@ -93,7 +94,7 @@ class Heartbeat:
                         "could not set a sandbox aside", sandbox_id=report.id, why=str(error)
                     )
         await self.serializer.forget_departed()
-        await self.serializer.cache.drop(reply.snapshots + reply.templates)
+        await self.serializer.cache.drop(reply.snapshots + reply.templates + reply.volumes)
         with suppress(asyncio.QueueFull):
             self._pools.put_nowait(reply.pools)
 

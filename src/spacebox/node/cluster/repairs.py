@@ -19,14 +19,16 @@ from spacebox.node.cluster.storage_cache import StorageCache
 from spacebox.node.integrity import links
 from spacebox.node.local import LocalNode
 from spacebox.node.sandbox.state_file import Record
-from spacebox.node.storage.drives import DISK
 from spacebox.node.storage.snapshot_format import SUSPENDED, Manifest
+from spacebox.node.storage.snapshots import INCOMING
 
 
 async def restore(
     node: LocalNode, cache: StorageCache, token: FencingToken, egress: EgressConfig
 ) -> BootInfo:
-    return await _repairing(lambda: node.restore(token.sandbox_id, egress), cache, token)
+    return await _repairing(
+        lambda: node.restore(token.sandbox_id, token.config, egress), cache, token
+    )
 
 
 async def start(
@@ -36,7 +38,9 @@ async def start(
     if (report := await node.report(token.sandbox_id)) and report.state is State.SUSPENDED:
         with suppress(FailedPreconditionError):
             return await restore(node, cache, token, egress)
-    return await _repairing(lambda: node.start(token.sandbox_id, egress), cache, token)
+    return await _repairing(
+        lambda: node.start(token.sandbox_id, token.config, egress), cache, token
+    )
 
 
 async def _repairing(
@@ -76,22 +80,23 @@ async def _repair(cache: StorageCache, token: FencingToken) -> None:
 
 
 async def _repair_memory(directory: Path, stored: Path, copies: links.Copies) -> None:
-    def link_disk() -> None:
-        if not (folder / DISK).samefile(directory / DISK):
-            files.unlink(incoming := directory / f"{DISK}.incoming")
-            files.link_or_copy(folder / DISK, incoming)
-            incoming.replace(directory / DISK)
-            files.sync(directory)
+    def link_disks() -> None:
+        for name in manifest.disks:
+            if not (folder / name).samefile(directory / name):
+                files.unlink(incoming := directory / INCOMING[name])
+                files.link_or_copy(folder / name, incoming)
+                incoming.replace(directory / name)
+                files.sync(directory)
 
     folder = directory / SUSPENDED
     try:
         manifest = Manifest.read(folder)
     except FailedPreconditionError:
         manifest = Manifest.read(stored)
-        # Storage has the same checkpoint if the disk matches, and so does a file that is its alone.
+        # Storage has the same checkpoint if the disks match, and so does a file that is its alone.
         faults = await verify.find_faults(folder, manifest.checksums)
-        if DISK in faults or faults.keys() >= set(manifest.own_files):
+        if faults.keys() & manifest.disks or faults.keys() >= set(manifest.own_files):
             return
         await asyncio.to_thread(manifest.write, folder)
     if not await links.repair(folder, manifest.checksums, copies):
-        await asyncio.to_thread(link_disk)
+        await asyncio.to_thread(link_disks)

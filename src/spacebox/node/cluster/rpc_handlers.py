@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from spacebox.model.cluster import FencingToken, GuestService
 from spacebox.model.errors import LinkResetError, NotFoundError, NotRunningError, OutageError
 from spacebox.model.node import Lifecycle, Tunnel
 from spacebox.model.sandbox.lifecycle import ASLEEP
 from spacebox.model.sandbox.spec import SandboxReport
+from spacebox.node.agent.files import GuestFiles
 from spacebox.node.cluster.builder import SharedBuilder
 from spacebox.node.cluster.fenced_lifecycle import FencedLifecycle, OperationSerializer
 from spacebox.rpc import services
@@ -41,6 +43,7 @@ class RpcHandlers:
             services.QUERIES: always(self),
             services.STREAMS: always(self),
             services.IMAGES: always(self._builder),
+            services.VOLUME_FILES: self._volume_files,
             **{each: partial(self._guest, name) for name, each in services.GUEST.items()},
         }
 
@@ -85,6 +88,10 @@ class RpcHandlers:
 
     async def _lifecycle(self, token: FencingToken) -> Lifecycle:
         return FencedLifecycle(self._serializer, token)
+
+    async def _volume_files(self, scope: tuple[str, str]) -> object:
+        sandbox_id, mount_point = scope
+        return replace(cast(GuestFiles, await self._guest("files", sandbox_id)), volume=mount_point)
 
     async def _guest(self, service: str, sandbox_id: str) -> object:
         """Find a guest's service again. If the sandbox has slept or moved since, raise a reset."""

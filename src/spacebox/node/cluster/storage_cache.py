@@ -1,4 +1,4 @@
-"""The snapshots and releases on this node's disk, which are only a cache of those in storage."""
+"""The snapshots, releases and volumes on this node's disk: only a cache of those in storage."""
 
 import asyncio
 import os
@@ -16,8 +16,9 @@ from spacebox.host.checksums import folders as checked
 from spacebox.host.checksums import verify
 from spacebox.model.cluster import SNAPSHOTS, TEMPLATES
 from spacebox.model.errors import FailedPreconditionError, NotFoundError
-from spacebox.model.ids import check_id
+from spacebox.model.ids import check_id, is_id
 from spacebox.model.templates.builds import is_stored
+from spacebox.node.cluster.volume_archive import StoredVolumes
 from spacebox.node.integrity import links, unrecorded
 from spacebox.node.local import LocalNode
 from spacebox.node.sandbox import env_sealing
@@ -34,7 +35,9 @@ class StorageCache:
         self._node = node
         self._in_use: Counter[str] = Counter()
         self._serializer: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        paths.templates.mkdir(mode=0o700, exist_ok=True)
+        node.volumes.archive = StoredVolumes(transfers)
+        for directory in (paths.templates, paths.volumes):
+            directory.mkdir(mode=0o700, exist_ok=True)
 
     @property
     def snapshots(self) -> list[str]:
@@ -43,6 +46,17 @@ class StorageCache:
     @property
     def releases(self) -> list[str]:
         return [folder.name for folder in self.paths.templates.glob("[!.]*")]
+
+    @property
+    def volumes(self) -> list[str]:
+        """Those that may be dropped. One whose writer is here may not be in storage yet."""
+        store = self._node.volumes
+
+        def is_free(volume_id: str) -> bool:
+            taken_by = record.taken_by if (record := store.folder(volume_id).read()) else None
+            return not (taken_by and (self.paths.sandboxes / taken_by[0]).exists())
+
+        return list(filter(is_free, store.ids))
 
     @contextmanager
     def pinned(self, key: str) -> Iterator[None]:
@@ -79,12 +93,15 @@ class StorageCache:
                     continue
                 if is_stored(key):
                     await self._node.builder.remove(key)
-                else:
+                elif is_id("snap", key):
                     await self._node.delete_snapshot(key)
+                elif key in self.volumes:
+                    await self._node.delete_volume(key)
 
     async def trim(self, limit_bytes: int, sleeping: Collection[str]) -> list[str]:
         """Drop the least recently used. Returns those of the `sleeping` that should go too."""
         folders = [self._place(key)[1] for key in (*self.snapshots, *self.releases)]
+        folders += [self.paths.volumes / each for each in self.volumes]
         folders += [self.paths.sandboxes / each for each in sleeping]
         surplus, held = await asyncio.to_thread(_beyond, folders, limit_bytes)
         await self.drop([name for name in surplus if name not in sleeping])

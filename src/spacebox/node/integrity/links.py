@@ -16,12 +16,12 @@ from spacebox.host.checksums.verify import Checksums, Faults
 from spacebox.images.templates import IMAGE
 from spacebox.model.errors import FailedPreconditionError
 from spacebox.node.sandbox.state_file import Record
-from spacebox.node.storage.drives import DATASET_DRIVES, DISK
+from spacebox.node.storage.drives import DISKS, READ_ONLY_DRIVES
 
 log = structlog.get_logger()
 
 # What a disk was made on. Only the same bytes will do.
-CONTENT_FILES = (IMAGE, *DATASET_DRIVES)
+CONTENT_FILES = (IMAGE, *READ_ONLY_DRIVES)
 # An operator puts this file in a sandbox's directory to boot it once, and rescue what is on it.
 BOOT_ANYWAY = "boot-anyway"
 IMAGE_DAMAGED, SNAPSHOT_DAMAGED = DAMAGE_REASONS = ("image_damaged", "snapshot_damaged")
@@ -64,7 +64,7 @@ def replace(source: Path, target: Path) -> None:
         return
     files.unlink(incoming := target.with_name(f"{target.name}.incoming"))
     try:
-        (files.copy_sparse if target.name == DISK else files.link_or_copy)(source, incoming)
+        (files.copy_sparse if target.name in DISKS else files.link_or_copy)(source, incoming)
         files.sync(incoming)
         files.rename(incoming, target)
     finally:

@@ -18,7 +18,7 @@ from spacebox.model.templates.builds import DATASET
 from spacebox.node.integrity import links, unrecorded
 from spacebox.node.integrity.links import BOOT_ANYWAY, CONTENT_FILES
 from spacebox.node.sandbox.state_file import Record
-from spacebox.node.storage.drives import DISK
+from spacebox.node.storage.drives import DISK, DISKS
 from spacebox.node.storage.snapshot_format import MANIFEST, SUSPENDED, Manifest
 from spacebox.runtime import drivers
 
@@ -54,7 +54,7 @@ class Damage:
             return f"{again} again and delete the old one, or {put_back}"
         if self.folder.parent.name != "sandboxes":
             return f"{put_back}, or `spacebox snapshot rm {self.folder.name}`"
-        if Path(self.name).name == DISK:
+        if Path(self.name).name in DISKS:
             return f"roll {self.folder.name} back to a snapshot, or {put_back}"
         if self.name in CONTENT_FILES:
             return (

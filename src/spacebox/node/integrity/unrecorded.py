@@ -12,7 +12,7 @@ from spacebox.host.checksums.verify import Checksums
 from spacebox.images.templates import IMAGE
 from spacebox.model.errors import FailedPreconditionError
 from spacebox.node.sandbox.state_file import Record
-from spacebox.node.storage.drives import DATASET_DRIVES
+from spacebox.node.storage.drives import READ_ONLY_DRIVES
 from spacebox.node.storage.snapshot_format import SUSPENDED, Manifest
 from spacebox.runtime.base import Layout
 
@@ -68,7 +68,7 @@ def _with_checksums(paths: Paths, directory: Path, record: Record) -> Record:
 
 
 def _of_all_links(caches: list[Path], directory: Path, record: Record) -> Checksums:
-    names = (*record.layout.system, IMAGE, *DATASET_DRIVES[: len(record.boot.datasets)])
+    names = (*record.layout.system, IMAGE, *READ_ONLY_DRIVES[: len(record.boot.datasets)])
     return {name: _of_link(caches, directory / name, record.layout) for name in names}
 
 

@@ -17,12 +17,12 @@ from spacebox.model.errors import (
     NotFoundError,
     UnavailableError,
 )
+from spacebox.model.sandbox.spec import Mount
 from spacebox.node.host_assets import HostAssets
 from spacebox.node.integrity import links
 from spacebox.node.integrity.links import BOOT_ANYWAY, CONTENT_FILES
 from spacebox.node.sandbox.state_file import Record
-from spacebox.node.storage.datasets import Mounts
-from spacebox.node.storage.drives import DATASET_DRIVES
+from spacebox.node.storage.drives import Mounts
 
 log = structlog.get_logger()
 
@@ -31,12 +31,11 @@ log = structlog.get_logger()
 class Verifier:
     host: HostAssets
 
-    async def for_create(self, template: str, mounts: Mounts = ()) -> Checksums:
+    async def for_create(self, template: str, datasets: tuple[Mount, ...] = ()) -> Checksums:
         """Verify the files that a new sandbox will link to, and return their checksums by name."""
         checksums = await self.host.built_ins.ensure_image(template)
-        for drive, mount in zip(DATASET_DRIVES, mounts, strict=False):
-            if (folder := self.host.assets.template(mount.key)) is None:
-                raise NotFoundError(f"the dataset {mount.dataset} is gone", resource="dataset")
+        for drive, mount in Mounts(datasets).dataset_drives.items():
+            folder = self.folder_of(mount)
             try:
                 checksums[drive] = (await folders.verified(folder))[IMAGE]
             except folders.DamagedError as error:
@@ -46,6 +45,11 @@ class Verifier:
                     reason=links.IMAGE_DAMAGED,
                 ) from None
         return checksums
+
+    def folder_of(self, mount: Mount) -> Path:
+        if (folder := self.host.assets.template(mount.key)) is None:
+            raise NotFoundError(f"the dataset {mount.dataset} is gone", resource="dataset")
+        return folder
 
     async def check_bootable(self, directory: Path, record: Record) -> None:
         """`directory` is a sandbox's or a snapshot's."""

@@ -7,7 +7,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import structlog
 
@@ -34,9 +34,9 @@ from spacebox.node.sandbox.state_machine import (
 from spacebox.node.sandbox.supervisor import AgentSupervisor
 from spacebox.node.storage import snapshot_format
 from spacebox.node.storage.disk_full import raise_when_disk_full
-from spacebox.node.storage.drives import DISK
+from spacebox.node.storage.drives import disks_in, instance_spec
 from spacebox.runtime import drivers
-from spacebox.runtime.base import Instance, InstanceError, InstanceProcesses
+from spacebox.runtime.base import Drive, Instance, InstanceError, InstanceProcesses, InstanceSpec
 from spacebox.util.tasks import first_completed, uninterrupted
 
 log = structlog.get_logger()
@@ -94,6 +94,10 @@ class HostedSandbox:
         if self._supervisor.instance is None:
             raise self._not_running()
         return self._supervisor.instance
+
+    @property
+    def spec(self) -> InstanceSpec:
+        return instance_spec(self.directory, self.record.shape, self.record.mounts.drives)
 
     def report(self) -> SandboxReport:
         reason = self.record.failure
@@ -177,11 +181,15 @@ class HostedSandbox:
         """Raises CapacityError, and leaves it paused, if the disk has no room for the flush."""
         if flush:
             try:
-                timeout = self._context.settings.agent_timeout_seconds
+                settings = self._context.settings
+                # All of its memory may be waiting to be written.
+                writing = self.record.shape.memory_mib / settings.disk_mib_per_second
+                timeout = settings.agent_timeout_seconds + writing
                 async with asyncio.timeout(timeout), self._lock:
                     if self.phase in PAUSED:
                         await self._resume()
                     await self._ask(Agent.shut_down)
+                    self._machine.record = self.record.model_copy(update={"flushed": True})
             except CapacityError as error:
                 message = f"{error.message}. To stop it and lose what it has not written, kill it"
                 raise CapacityError(message, **error.details) from None
@@ -203,7 +211,8 @@ class HostedSandbox:
             space.check(folder, 0, "the sandbox's memory")
             folder.mkdir()
             async with self.captured(folder) as (saved, resync):
-                files.link_or_copy(self.directory / DISK, folder / DISK)
+                for name in disks_in(self.directory):
+                    files.link_or_copy(self.directory / name, folder / name)
                 manifest = await asyncio.to_thread(self._seal, folder, saved, resync)
                 await self._machine.commit(Event.SUSPEND, manifest.record)
         except (OSError, SpaceboxError) as error:
@@ -252,9 +261,19 @@ class HostedSandbox:
         finally:
             self._context.tasks.create_task(asyncio.to_thread(held.close))
 
-    async def record_checksums(self, checksums: dict[str, str]) -> None:
-        """For a sandbox with no instance, whose links have been replaced."""
-        self._machine.record = self.record.model_copy(update={"checksums": checksums})
+    async def grow(self, drive: str, size: int) -> None:
+        """Extend the filesystem of a drive whose file now has this size."""
+        seconds = self._context.settings.boot_timeout_seconds
+        try:
+            async with asyncio.timeout(seconds), self._lock:
+                await self.instance.grow(self.spec, Drive(drive, self.directory / drive, True))
+                await self._ask(lambda agent: agent.call("grow", drive=drive, size=size))
+        except TimeoutError:
+            raise InstanceError(f"the guest did not grow its disk within {seconds:g} s") from None
+
+    async def update_record(self, **changes: Any) -> None:
+        """For fields that say nothing of its phase."""
+        self._machine.record = self.record.model_copy(update=changes)
         await self._machine.save()
 
     async def install(self, record: Record) -> None:
@@ -394,7 +413,8 @@ class HostedSandbox:
         ended = await self.free_instance()
         if ended and reason and event is Event.FAIL:
             self._machine.apply(event, ended.with_console(reason))
-        await asyncio.to_thread(files.sync, self.directory / DISK)
+        for name in disks_in(self.directory):
+            await asyncio.to_thread(files.sync, self.directory / name)
         await self._machine.save()
         if not keep_memory:
             self._remove(*self.record.layout.shared)

@@ -7,7 +7,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import attrs
@@ -17,7 +17,7 @@ from spacebox.host import files
 from spacebox.host.checksums import verify
 from spacebox.host.checksums.verify import Checksums
 from spacebox.host.threads import in_launch_thread
-from spacebox.images.templates import Config, Manifest
+from spacebox.images.templates import IMAGE, Config, Manifest
 from spacebox.model.errors import (
     BuildError,
     FailedPreconditionError,
@@ -25,7 +25,14 @@ from spacebox.model.errors import (
     UnavailableError,
 )
 from spacebox.model.sandbox.lifecycle import not_running
-from spacebox.model.sandbox.spec import BootInfo, BootMode, PulledImage, SandboxConfig
+from spacebox.model.sandbox.spec import (
+    BootInfo,
+    BootMode,
+    Mount,
+    PulledImage,
+    SandboxConfig,
+    merged,
+)
 from spacebox.model.templates.builds import LATEST, TemplateReference
 from spacebox.model.templates.built_in import canonical
 from spacebox.node.agent import connect
@@ -35,13 +42,15 @@ from spacebox.node.integrity import links
 from spacebox.node.integrity.verifier import Verifier
 from spacebox.node.network import trust
 from spacebox.node.network.manager import Sockets
-from spacebox.node.sandbox import provision, start_command
+from spacebox.node.sandbox import mounting, provision, start_command
 from spacebox.node.sandbox.hosted import HostedSandbox, NodeContext
 from spacebox.node.sandbox.pools import Pools
 from spacebox.node.sandbox.state_file import Record
-from spacebox.node.storage import datasets, drives, snapshot_format
-from spacebox.node.storage.datasets import Mounts
+from spacebox.node.storage import drives, snapshot_format
+from spacebox.node.storage.drives import Mounts, Sources
 from spacebox.node.storage.snapshots import Snapshots
+from spacebox.node.volumes import attachments
+from spacebox.node.volumes.store import VolumeStore
 from spacebox.runtime.base import Instance, InstanceError, InstanceSpec
 from spacebox.util.redaction import loggable
 from spacebox.util.vault import EnvVault
@@ -52,12 +61,25 @@ log = structlog.get_logger()
 _Guest = tuple[Instance, Agent, Checksums]
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Plan:
+    """What a new guest is made from."""
+
+    spec: InstanceSpec
+    template: str
+    manifest: Manifest
+    mounts: Mounts
+    sources: Sources
+    checksums: Checksums
+
+
 @attrs.frozen(kw_only=True)
 class Launcher:
     _host: HostAssets
     _context: NodeContext
     _pools: Pools
     _snapshots: Snapshots
+    _volumes: VolumeStore
     _verifier: Verifier
     _roots: trust.Roots
     _vault: EnvVault
@@ -69,28 +91,31 @@ class Launcher:
         with self._launching(hardware_only=config.hardware_only):
             key, image = pulled or (config.release, None)
             template, manifest, checksums = await self._resolve(config, key)
-            mounts, began = config.datasets, time.monotonic()
-            spec = drives.instance_spec(directory, config.shape, datasets=bool(mounts))
-            has_bases = self._host.runtime.capabilities.base_snapshots
-            guest = (
-                await self._from_pool_or_base(spec, template, mounts, checksums)
-                if has_bases
-                else None
-            )
-            mode: BootMode = "snapshot" if guest else "cold"
-            if guest is None:
-                guest = await self._first_boot(spec, template, mounts, checksums, manifest)
-                if has_bases:  # The host can run a guest, so the base may have been at fault.
-                    await self._host.bases.note_failure(template, spec.shape, bool(mounts), began)
-            instance, agent, checksums = guest
+            mounts = Mounts(config.datasets, config.volumes)
+            datasets = {
+                drive: self._verifier.folder_of(mount) / IMAGE
+                for drive, mount in mounts.dataset_drives.items()
+            }
+            async with self._volumes.prepared(mounts.volume_drives, directory.name) as volumes:
+                plan = _Plan(
+                    spec=drives.instance_spec(directory, config.shape, mounts.drives),
+                    template=template,
+                    manifest=manifest,
+                    mounts=mounts,
+                    sources=datasets | volumes.sources,
+                    checksums=checksums,
+                )
+                (instance, agent, checksums), mode = await self._start_guest(plan)
             record = Record(
                 state="stopped",
                 shape=config.shape,
                 sealed_env=config.sealed_env,
                 hardware_only=config.hardware_only,
-                boot=self._boot_info(instance, mode, manifest.digest, mounts, image),
+                boot=self._boot_info(instance, mode, manifest.digest, config.datasets, image),
                 compatibility=self._host.runtime.compatibility,
                 checksums=checksums,
+                volumes=merged(config.volumes, volumes.mounts),
+                can_grow=True,
                 **Record.fields_from(manifest),
             )
             sandbox = HostedSandbox(directory, record, self._context)
@@ -112,26 +137,28 @@ class Launcher:
             await sandbox.install(record.model_copy(update={"hardware_only": hardware_only}))
             return sandbox
 
-    async def boot(self, sandbox: HostedSandbox) -> None:
+    async def boot(self, sandbox: HostedSandbox, config: SandboxConfig) -> None:
         """Boot a stopped or failed sandbox from its own disk."""
         await sandbox.detach(not_running(sandbox.id, sandbox.state))  # It may only just have died.
-        directory, record, mounts = sandbox.directory, sandbox.record, sandbox.record.boot.datasets
+        await attachments.attach(self._volumes, sandbox, config.volumes)
+        directory, record = sandbox.directory, sandbox.record
         with self._launching(hardware_only=record.hardware_only):
             checksums = await self._verifier.for_boot(directory, record)
-            if checksums != record.checksums:  # It has the new files, even if the boot fails.
-                await sandbox.record_checksums(checksums)
+            shape = replace(config.shape, disk_mib=record.shape.disk_mib)  # That grows as it runs.
+            # These hold even if the boot fails.
+            current = {"checksums": checksums, "shape": shape, "flushed": False}
+            if (record := record.model_copy(update=current)) != sandbox.record:
+                await sandbox.update_record(**current)
             for name in record.layout.shared:  # A guest that boots has no base.
                 files.unlink(directory / name)
-            config = record.template_config(record.full_env(self._vault))
-            instance = await self._host.runtime.boot(_spec_of(directory, record))
-            # It must boot even if its guest has spoilt a mount point since the first time.
-            agent = await self._set_up(instance, mounts, booted=config, require_mounts=False)
+            booted = record.template_config(record.full_env(self._vault))
+            instance = await self._host.runtime.boot(sandbox.spec)
+            agent = await self._set_up(instance, record.mounts, booted, is_cold=True, is_new=False)
             (directory / links.BOOT_ANYWAY).unlink(missing_ok=True)
             digest, image = record.boot.template_digest, record.boot.image
             changes = {
-                "boot": self._boot_info(instance, "cold", digest, mounts, image),
+                "boot": self._boot_info(instance, "cold", digest, record.boot.datasets, image),
                 "compatibility": self._host.runtime.compatibility,
-                "checksums": checksums,
             }
             await sandbox.attach(instance, agent, record.model_copy(update=changes))
 
@@ -147,7 +174,7 @@ class Launcher:
             )
             for name in manifest.shared_files:  # The runtime opens them in the sandbox's directory.
                 await asyncio.to_thread(links.replace, folder / name, directory / name)
-            instance = await runtime.restore(_spec_of(directory, manifest.record), folder)
+            instance = await runtime.restore(sandbox.spec, folder)
             try:
                 await self._context.network.attach(directory, instance.network_namespace)
             except (OSError, SpaceboxError):
@@ -189,7 +216,7 @@ class Launcher:
         instance: Instance,
         mode: BootMode,
         digest: str,
-        mounts: Mounts,
+        datasets: tuple[Mount, ...],
         image: PulledImage | None,
     ) -> BootInfo:
         return BootInfo(
@@ -197,28 +224,40 @@ class Launcher:
             accelerator=self._host.runtime.accelerator,
             boot_mode=mode,
             template_digest=digest,
-            datasets=mounts,
+            datasets=datasets,
             kernel=instance.kernel_release,
             image=image,
         )
 
-    async def _from_pool_or_base(
-        self, spec: InstanceSpec, template: str, mounts: Mounts, checksums: Checksums
-    ) -> _Guest | None:
+    async def _start_guest(self, plan: _Plan) -> tuple[_Guest, BootMode]:
+        if not self._host.runtime.capabilities.base_snapshots:
+            return await self._first_boot(plan), "cold"
+        began = time.monotonic()
+        if guest := await self._from_pool_or_base(plan):
+            return guest, "snapshot"
+        guest = await self._first_boot(plan)
+        # The host can run a guest, so the base may have been at fault.
+        await self._host.bases.note_failure(
+            plan.template, plan.spec.shape, plan.mounts.drives, began
+        )
+        return guest, "cold"
+
+    async def _from_pool_or_base(self, plan: _Plan) -> _Guest | None:
         """Take a pooled instance, or else start from the base snapshot. None if both fail."""
-        if not mounts and (pooled := await self._take_from_pool(spec, template, checksums)):
+        spec, template, extra = plan.spec, plan.template, plan.mounts.drives
+        if not extra and (pooled := await self._take_from_pool(spec, template, plan.checksums)):
             return pooled
         try:
             instance, checksums = await provision.start_from_base(
-                self._host, spec, template, mounts, checksums
+                self._host, spec, template, plan.sources, plan.checksums
             )
-            agent = await self._set_up(instance, mounts)
+            agent = await self._set_up(instance, plan.mounts, plan.manifest, is_cold=False)
         except InstanceError as error:
             log.warning(
                 "no usable base snapshot; booting cold", sandbox_id=spec.name, why=error.message
             )
             return None
-        self._host.bases.note_success(template, spec.shape, bool(mounts))
+        self._host.bases.note_success(template, spec.shape, extra)
         return instance, agent, checksums
 
     async def _take_from_pool(
@@ -245,47 +284,45 @@ class Launcher:
             return None
         return warm.instance, warm.agent, warm.checksums
 
-    async def _first_boot(
-        self,
-        spec: InstanceSpec,
-        template: str,
-        mounts: Mounts,
-        checksums: Checksums,
-        config: Config,
-    ) -> _Guest:
-        await in_launch_thread(provision.lay_out, self._host, spec, template, mounts, None)
-        if found := await verify.find_faults(spec.directory, checksums):
+    async def _first_boot(self, plan: _Plan) -> _Guest:
+        spec = plan.spec
+        await in_launch_thread(
+            provision.lay_out, self._host, spec, plan.template, plan.sources, None
+        )
+        if found := await verify.find_faults(spec.directory, plan.checksums):
             message = f"an image has just changed: {verify.describe(found)}; try again"
             raise UnavailableError(message)
         instance = await self._host.runtime.boot(spec)
-        return instance, await self._set_up(instance, mounts, booted=config), checksums
+        agent = await self._set_up(instance, plan.mounts, plan.manifest, is_cold=True)
+        return instance, agent, plan.checksums
 
     async def _set_up(
         self,
         instance: Instance,
         mounts: Mounts,
+        config: Config,
         *,
-        booted: Config | None = None,
-        require_mounts: bool = True,
+        is_cold: bool,
+        is_new: bool = True,
     ) -> Agent:
         """Make a new guest ready for commands. After a cold boot, start its template's programs."""
         settings = self._context.settings
-        seconds = settings.boot_timeout_seconds if booted else settings.agent_timeout_seconds
+        seconds = settings.boot_timeout_seconds if is_cold else settings.agent_timeout_seconds
         async with (
             self._attaching_network(instance) as network_attached,
             connect.first_connection(instance, settings, seconds) as agent,
         ):
-            await datasets.mount(agent, mounts, required=require_mounts)
+            await mounting.mount_all(agent, mounts, config.user, is_first_boot=is_new)
             self._set_identity(instance, agent)
             await agent.wait_for_identity()
             await network_attached
-            if booted:
+            if is_cold:
                 try:
-                    await start_command.start_service(agent, booted)
+                    await start_command.start_service(agent, config)
                 except BuildError:  # Its owner needs the sandbox to find out why.
                     name = instance.directory.name
                     log.warning("a template's service is not ready", sandbox_id=name)
-                await start_command.start_interpreter(agent, booted)
+                await start_command.start_interpreter(agent, config)
         return agent
 
     def _set_identity(self, instance: Instance, agent: Agent) -> None:
@@ -308,7 +345,3 @@ class Launcher:
             if isinstance(error, Exception):
                 await network.detach(directory.name)
             raise
-
-
-def _spec_of(directory: Path, record: Record) -> InstanceSpec:
-    return drives.instance_spec(directory, record.shape, datasets=bool(record.boot.datasets))

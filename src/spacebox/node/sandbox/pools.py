@@ -188,10 +188,10 @@ class Pools:
     async def _start(self, directory: Path, template: str, shape: Shape) -> WarmInstance:
         """Do a create's work a few times, so that the real one finds it all cached."""
         host, settings = self._host, self._settings
-        spec = drives.instance_spec(directory, shape, datasets=False)
+        spec = drives.instance_spec(directory, shape)
         checksums = await host.built_ins.ensure_image(template)
         manifest = host.assets.manifest(template)
-        instance, checksums = await provision.start_from_base(host, spec, template, (), checksums)
+        instance, checksums = await provision.start_from_base(host, spec, template, {}, checksums)
         seconds = settings.agent_timeout_seconds
         async with connect.first_connection(instance, settings, seconds) as agent:
             processes = GuestProcesses(agent, manifest.user, trust_paths.ENVIRONMENT | manifest.env)

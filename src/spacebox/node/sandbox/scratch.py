@@ -15,7 +15,7 @@ from spacebox.model.errors import UnavailableError
 from spacebox.model.sandbox.spec import Shape
 from spacebox.node.agent import connect
 from spacebox.node.agent.client import Agent
-from spacebox.node.storage import datasets, drives
+from spacebox.node.storage import drives
 from spacebox.runtime import drivers
 from spacebox.runtime.base import Instance, Runtime
 
@@ -37,7 +37,8 @@ class ScratchGuests:
         seconds: float,
         *,
         for_base: bool = False,
-        dataset_drives: bool = False,
+        extra_drives: drives.ExtraDrives = (),
+        sources: drives.Sources | None = None,
         disk: Path | None = None,
     ) -> AsyncIterator[tuple[Instance, Agent]]:
         """It gets a copy of `disk`, or else an empty one."""
@@ -47,10 +48,9 @@ class ScratchGuests:
                 place = Path(tempfile.mkdtemp(dir=self.directory))
                 _lock(place, stack)
             stack.callback(files.remove_tree, place)
-            spec = drives.instance_spec(place, shape, datasets=dataset_drives)
+            spec = drives.instance_spec(place, shape, extra_drives)
             files.link_or_copy(image, spec.image.file)
-            if dataset_drives:
-                datasets.lay_out_blanks(place)
+            await asyncio.to_thread(drives.lay_out, spec, sources or {}, for_base=for_base)
             await asyncio.to_thread(runtime.prepare, spec, system, None)
             if disk:
                 files.unlink(spec.disk.file)

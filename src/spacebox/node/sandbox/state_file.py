@@ -8,8 +8,8 @@ from pydantic import BaseModel, ValidationError
 from spacebox.guest.net import trust_paths
 from spacebox.host import files
 from spacebox.images.templates import IMAGE, Config, Service
-from spacebox.model.sandbox.spec import BootInfo, Shape
-from spacebox.node.storage.drives import DATASET_DRIVES
+from spacebox.model.sandbox.spec import BootInfo, Shape, VolumeMounts
+from spacebox.node.storage.drives import Mounts
 from spacebox.runtime import drivers
 from spacebox.runtime.base import Driver, Layout
 from spacebox.util.vault import EnvVault
@@ -46,6 +46,16 @@ class Record(BaseModel, frozen=True):
     failure: str | None = None
     # Whether its base memory is a fork's, which its organization wrote, and not a template's.
     forked: bool = False
+    # Each with the size that its filesystem has.
+    volumes: VolumeMounts = ()
+    # Whether its guest has closed its volumes since it last ran, so that they need no recovery.
+    flushed: bool = False
+    # False for a disk of an earlier release, whose format the guest's kernel can't grow.
+    can_grow: bool = False
+
+    @property
+    def mounts(self) -> Mounts:
+        return Mounts(self.boot.datasets, self.volumes)
 
     @property
     def driver(self) -> Driver:
@@ -59,7 +69,7 @@ class Record(BaseModel, frozen=True):
     @property
     def image_files(self) -> tuple[str, ...]:
         """The names of the read-only files that it boots from."""
-        return *self.layout.system, IMAGE, *(DATASET_DRIVES if self.boot.datasets else ())
+        return *self.layout.system, IMAGE, *self.mounts.read_only
 
     @staticmethod
     def fields_from(config: Config) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from spacebox.model.templates.builds import PULLED, is_stored
 from spacebox.model.templates.built_in import canonical
 from spacebox.node.sandbox import start_command
 from spacebox.node.sandbox.scratch import ScratchGuests
-from spacebox.node.storage.drives import DATASET_DRIVES, disk_in
+from spacebox.node.storage.drives import ExtraDrives, disk_in
 from spacebox.runtime.base import InstanceError, Runtime
 
 log = structlog.get_logger()
@@ -66,7 +66,7 @@ class BaseSnapshots:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self.count_built = 0
         # When each failure since the last success was noted.
-        self._failures: dict[tuple[str, Shape, bool], list[float]] = {}
+        self._failures: dict[tuple[str, Shape, ExtraDrives], list[float]] = {}
         # What an organization has built stays out of the cache, which other homes share.
         self._home_cache = ArtifactCache(cache.directory)
 
@@ -89,7 +89,7 @@ class BaseSnapshots:
                 return (await self.get(template, shape, ahead=True) / _WARNING).read_text()
         return None
 
-    def shapes(self, template: str, drives: bool = False) -> dict[str, Shape]:
+    def shapes(self, template: str, drives: ExtraDrives = ()) -> dict[str, Shape]:
         """The bases that this runtime can restore, by name."""
         found = {}
         for folder in self._cache.folders():
@@ -100,18 +100,18 @@ class BaseSnapshots:
         return found
 
     async def get(
-        self, template: str, shape: Shape, drives: bool = False, *, ahead: bool = False
+        self, template: str, shape: Shape, drives: ExtraDrives = (), *, ahead: bool = False
     ) -> Path:
         """Return the folder of a verified base snapshot, and build it first if necessary.
 
-        With `drives`, its VM has those for datasets. With `ahead`, no create is waiting for it, so
+        Its VM has these extra `drives`, blank. With `ahead`, no create is waiting for it, so
         its start command is watched for longer.
         """
         while True:
             with suppress(_OutdatedError):
                 return await self._get(template, shape, drives, ahead)
 
-    async def _get(self, template: str, shape: Shape, drives: bool, ahead: bool) -> Path:
+    async def _get(self, template: str, shape: Shape, drives: ExtraDrives, ahead: bool) -> Path:
         key = self._key(template, shape, drives)
         async with self._locks.setdefault(key, asyncio.Lock()):
             if self._cache.contains(key):
@@ -152,10 +152,12 @@ class BaseSnapshots:
         finally:
             files.remove_tree(staging)
 
-    def note_success(self, template: str, shape: Shape, drives: bool) -> None:
+    def note_success(self, template: str, shape: Shape, drives: ExtraDrives) -> None:
         self._failures.pop((template, shape, drives), None)
 
-    async def note_failure(self, template: str, shape: Shape, drives: bool, began: float) -> None:
+    async def note_failure(
+        self, template: str, shape: Shape, drives: ExtraDrives, began: float
+    ) -> None:
         """Count a failed restore. Overlapping ones count as one, as a busy host causes those."""
         failures = self._failures.setdefault((template, shape, drives), [])
         if failures and began < failures[-1]:
@@ -168,7 +170,7 @@ class BaseSnapshots:
             # A failing disk changes no times. What this finds, the next `get` acts on.
             await folders.is_intact(folder, reread=True)
 
-    async def discard(self, template: str, shape: Shape, drives: bool = False) -> None:
+    async def discard(self, template: str, shape: Shape, drives: ExtraDrives = ()) -> None:
         await asyncio.to_thread(self._cache.discard, self._key(template, shape, drives))
 
     async def discard_all(self, template: str) -> None:
@@ -176,14 +178,13 @@ class BaseSnapshots:
         found = list(self._cache.directory.glob(f"{folder_prefix(template)}-*"))
         await asyncio.to_thread(self._cache.remove, found)
 
-    def _key(self, template: str, shape: Shape, drives: bool = False) -> str:
-        inputs = [*self.runtime.fingerprint, *self.assets.fingerprint, _WARM_UP]
-        inputs += DATASET_DRIVES if drives else ()
+    def _key(self, template: str, shape: Shape, drives: ExtraDrives = ()) -> str:
+        inputs = [*self.runtime.fingerprint, *self.assets.fingerprint, _WARM_UP, *drives]
         digest = template if is_stored(template) else self.assets.manifest(template).digest
         return cache_key(folder_prefix(template), inputs, digest, asdict(shape))
 
     async def _build_if_room(
-        self, key: str, template: str, shape: Shape, drives: bool, ahead: bool, folder: Path
+        self, key: str, template: str, shape: Shape, drives: ExtraDrives, ahead: bool, folder: Path
     ) -> None:
         async with space.watched(self._scratch.directory, "a base snapshot"):
             await self._build(template, shape, drives, ahead, folder)
@@ -191,7 +192,7 @@ class BaseSnapshots:
             raise _OutdatedError("an image was updated while its base snapshot was being taken")
 
     async def _build(
-        self, template: str, shape: Shape, drives: bool, ahead: bool, folder: Path
+        self, template: str, shape: Shape, drives: ExtraDrives, ahead: bool, folder: Path
     ) -> None:
         settings = self._scratch.settings
         manifest = self.assets.manifest(template)
@@ -202,7 +203,7 @@ class BaseSnapshots:
             shape,
             settings.boot_timeout_seconds,
             for_base=True,
-            dataset_drives=drives,
+            extra_drives=drives,
         ) as (instance, agent):
             # Nobody keeps this CA's key.
             certificate = certificates.certificate_of(certificates.new_authority())

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from spacebox.host.disk import space
 from spacebox.model.sandbox.spec import MIB
-from spacebox.node.storage.drives import DISK
+from spacebox.node.storage.drives import written_bytes
 from spacebox.runtime.base import Instance, InstanceError
 from spacebox.util.tasks import with_timeout
 
@@ -26,12 +26,12 @@ async def has_paused_itself(instance: Instance) -> bool:
 
 async def raise_when_disk_full(instance: Instance) -> NoReturn:
     """Raise CapacityError once the guest can't go on, or must not, for lack of disk space."""
-    disk = instance.directory / DISK
-    allowed = space.allocated(disk) + ALLOWANCE_BYTES
+    directory = instance.directory
+    allowed = written_bytes(directory) + ALLOWANCE_BYTES
     for count in itertools.count(1):
         await asyncio.sleep(_CHECK_SECONDS)
-        critical = space.is_critical(disk)
-        if critical and (space.allocated(disk) > allowed or not instance.pauses_when_disk_full):
+        critical = space.is_critical(directory)
+        if critical and (written_bytes(directory) > allowed or not instance.pauses_when_disk_full):
             break
         if (critical or count % _CHECKS_PER_QUERY == 0) and await has_paused_itself(instance):
             break

@@ -31,7 +31,7 @@ _ASKED_AFTER_SECONDS = (_EVERY_SECONDS / 2, 4, 32)
 
 @dataclass
 class _Watch:
-    # The size of its disk when the host last had room.
+    # The size of its disk and volumes when the host last had room.
     allowed_from: int | None = None
     written_ns: int = 0
     ask_at: tuple[float, ...] = ()
@@ -87,15 +87,17 @@ async def _check(sandbox: HostedSandbox, watch: _Watch, low: bool, critical: boo
 
 
 async def _must_pause(sandbox: HostedSandbox, watch: _Watch, low: bool, critical: bool) -> bool:
-    disk, instance, now = (sandbox.directory / DISK).stat(), sandbox.instance, time.monotonic()
+    instance, now = sandbox.instance, time.monotonic()
+    disks = [(sandbox.directory / name).stat() for name in (DISK, *sandbox.record.mounts.writable)]
+    size = sum(each.st_blocks for each in disks) * 512
     if not low or watch.allowed_from is None:
-        watch.allowed_from = disk.st_blocks * 512
-    if disk.st_blocks * 512 > watch.allowed_from + ALLOWANCE_BYTES:
+        watch.allowed_from = size
+    if size > watch.allowed_from + ALLOWANCE_BYTES:
         return True
     if critical and not instance.pauses_when_disk_full:
         return True
-    if disk.st_mtime_ns != watch.written_ns:
-        watch.written_ns = disk.st_mtime_ns
+    if (written_ns := max(each.st_mtime_ns for each in disks)) != watch.written_ns:
+        watch.written_ns = written_ns
         watch.ask_at = tuple(now + seconds for seconds in _ASKED_AFTER_SECONDS)
     if not watch.ask_at or now < watch.ask_at[0]:
         return False

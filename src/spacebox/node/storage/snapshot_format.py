@@ -16,10 +16,10 @@ from spacebox.host import files
 from spacebox.host.checksums import hashing
 from spacebox.model.errors import FailedPreconditionError
 from spacebox.node.sandbox.state_file import Record
-from spacebox.node.storage.drives import DISK
+from spacebox.node.storage.drives import DISKS, disks_in
 
 MANIFEST = "manifest"
-# In the directory of a suspended sandbox. It links to the sandbox's own disk.
+# In the directory of a suspended sandbox. It links to the sandbox's own disk and volumes.
 SUSPENDED = "suspended"
 
 
@@ -34,7 +34,12 @@ class Manifest(BaseModel, frozen=True):
     @property
     def checkpoint_files(self) -> list[str]:
         """The files that hold the guest's memory, in its runtime's format."""
-        return [name for name in self.checksums if name != DISK]
+        return [name for name in self.checksums if name not in DISKS]
+
+    @property
+    def disks(self) -> list[str]:
+        """The disk, and the writable volumes."""
+        return [name for name in self.checksums if name in DISKS]
 
     @property
     def shared_files(self) -> list[str]:
@@ -95,7 +100,7 @@ def seal(
         syncs = thread.map(files.sync, list(folder.iterdir()))
         checksums = {
             name: checksum(folder / name, shared=name in shared)
-            for name in (*checkpoint_files, DISK)
+            for name in (*checkpoint_files, *disks_in(folder))
         }
         list(syncs)
     if record.checksums:  # The checkpoint may have made new shared files.

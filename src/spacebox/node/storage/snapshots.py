@@ -1,7 +1,8 @@
 """Takes a node's snapshots, and installs one in a sandbox's directory.
 
-A snapshot is a checkpoint (`snapshot_format.py`) with a copy of the disk, and links to all that the
-sandbox booted from. Installing one leaves a suspended sandbox, which wakes like any other.
+A snapshot is a checkpoint (`snapshot_format.py`) with copies of the disk and the writable volumes,
+and links to all else that the sandbox has. Installing one leaves a suspended sandbox, which wakes
+like any other.
 """
 
 import asyncio
@@ -12,19 +13,21 @@ from pathlib import Path
 
 from spacebox.host import files
 from spacebox.host.disk import space
+from spacebox.model.errors import CapacityError
 from spacebox.model.ids import check_id, is_id
 from spacebox.model.sandbox.lifecycle import State
-from spacebox.model.sandbox.spec import SnapshotInfo
+from spacebox.model.sandbox.spec import SnapshotInfo, merged
 from spacebox.node.integrity import links
 from spacebox.node.network.manager import SYNTHETIC_IPS
 from spacebox.node.sandbox.hosted import NETWORK_FILES, HostedSandbox
 from spacebox.node.sandbox.state_file import Record
 from spacebox.node.storage import snapshot_format
-from spacebox.node.storage.drives import DISK
+from spacebox.node.storage.drives import DISKS, Sources, disks_in, written_bytes
 from spacebox.node.storage.snapshot_format import MANIFEST, SUSPENDED, Manifest
+from spacebox.node.volumes.store import Prepared
 
 _COPIES_AT_ONCE = 2
-INCOMING_DISK = f"{DISK}.incoming"
+INCOMING = {name: f"{name}.incoming" for name in DISKS}
 # The prefix of the id of a backup's own checkpoint.
 FOR_BACKUP = "backup"
 
@@ -39,20 +42,29 @@ class Snapshots:
             files.remove_tree(unfinished)
 
     async def take(
-        self, sandbox: HostedSandbox, snapshot_id: str, *, shared: bool, memory: bool
+        self,
+        sandbox: HostedSandbox,
+        snapshot_id: str,
+        borrowed: Prepared,
+        *,
+        shared: bool,
+        memory: bool,
     ) -> SnapshotInfo:
         """With `shared`, flatten its memory into a new base that many sandboxes can share."""
         folder = self.folder(snapshot_id)
         if not folder.exists():
             if memory and sandbox.record.state in ("live", "suspended"):
                 await links.check_savable(sandbox.directory, sandbox.record)
-            size = space.allocated(sandbox.directory / DISK)  # Checked early, to spare the guest.
+            size = written_bytes(sandbox.directory)  # Checked early, to spare the guest.
             space.check(self._directory, size, "a copy of the sandbox's disk")
             (partial := folder.with_name(f".{folder.name}")).mkdir(mode=0o700)
             try:
                 async with self._copying:
                     record = sandbox.record
-                    saved, resync = await _gather(sandbox, partial)
+                    if borrowed.sources:
+                        volumes = merged(record.volumes, borrowed.mounts)
+                        record = record.model_copy(update={"volumes": volumes, "flushed": True})
+                    saved, resync = await _gather(sandbox, borrowed.sources, partial)
                     if not memory:
                         while saved:
                             files.unlink(partial / saved.pop())
@@ -69,7 +81,7 @@ class Snapshots:
         manifest = Manifest.read(folder)
         # A template's base snapshot is not charged to the organization, but a fork's is.
         charged = manifest.checkpoint_files if manifest.record.forked else manifest.own_files
-        size = sum(space.allocated(folder / name) for name in (*charged, DISK))
+        size = sum(space.allocated(folder / name) for name in (*charged, *manifest.disks))
         return SnapshotInfo(manifest.has_memory, size)
 
     async def delete(self, snapshot_id: str) -> None:
@@ -85,17 +97,19 @@ class Snapshots:
         return manifest
 
     async def prepare(self, snapshot_id: str, directory: Path) -> Record:
-        """Copy its disk in, which may fail for lack of space. Nothing in use is changed."""
+        """Copy its disks in, which may fail for lack of space. Nothing in use is changed."""
         manifest = Manifest.read(folder := self.folder(snapshot_id))
         if not manifest.has_memory:  # Otherwise it is verified as it wakes.
             await self.verified(snapshot_id)
-        (incoming := directory / INCOMING_DISK).unlink(missing_ok=True)
+        _remove_incoming(directory)
         try:
             async with self._copying:
-                await asyncio.to_thread(files.copy_sparse, folder / DISK, incoming)
-                await asyncio.to_thread(files.sync, incoming)
-        except OSError:
-            incoming.unlink(missing_ok=True)
+                for name in manifest.disks:
+                    incoming = directory / INCOMING[name]
+                    await asyncio.to_thread(files.copy_sparse, folder / name, incoming)
+                    await asyncio.to_thread(files.sync, incoming)
+        except (OSError, CapacityError):
+            _remove_incoming(directory)
             raise
         state = "suspended" if manifest.has_memory else "stopped"
         return manifest.record.model_copy(update={"state": state, "failure": None})
@@ -103,7 +117,8 @@ class Snapshots:
     def install(self, snapshot_id: str, directory: Path) -> None:
         """Put its files in place. Call `prepare` first. The directory must have no instance."""
         manifest = Manifest.read(folder := self.folder(snapshot_id))
-        (directory / INCOMING_DISK).replace(directory / DISK)
+        for name in manifest.disks:
+            (directory / INCOMING[name]).replace(directory / name)
         # The sandbox's own links may have been replaced since, or be damaged.
         for name in manifest.record.image_files:
             if (directory / name).exists():
@@ -120,7 +135,7 @@ class Snapshots:
         if manifest.has_memory:
             suspended.mkdir()
             _link((*manifest.checkpoint_files, MANIFEST), folder, suspended)
-            _link([DISK], directory, suspended)
+            _link(manifest.disks, directory, suspended)
             _link(manifest.shared_files, folder, directory)
             files.sync(suspended)
 
@@ -134,18 +149,22 @@ class Snapshots:
         return self.folder_in(self._directory, snapshot_id)
 
 
-async def _gather(sandbox: HostedSandbox, folder: Path) -> tuple[list[str], bool]:
+async def _gather(
+    sandbox: HostedSandbox, borrowed: Sources, folder: Path
+) -> tuple[list[str], bool]:
     """Fill a snapshot's folder. Returns its checkpoint's files, and the manifest's `resync`."""
     directory = sandbox.directory
 
-    def copy_disk() -> None:
-        files.copy_sparse(directory / DISK, folder / DISK)
+    def copy_disks() -> None:
+        for name in {*disks_in(directory), *borrowed}.intersection(DISKS):
+            files.copy_sparse(borrowed.get(name, directory / name), folder / name)
         _copy_network_files(directory, folder)
 
-    _link(sandbox.record.image_files, directory, folder)
+    for name in sandbox.record.image_files:
+        files.link_or_copy(borrowed.get(name, directory / name), folder / name)
     if sandbox.is_live:
         async with sandbox.captured(folder) as (saved, resync):
-            await asyncio.to_thread(copy_disk)
+            await asyncio.to_thread(copy_disks)
         return saved, resync
     saved, resync = [], False
     if sandbox.state is State.SUSPENDED:
@@ -153,8 +172,13 @@ async def _gather(sandbox: HostedSandbox, folder: Path) -> tuple[list[str], bool
         await asyncio.to_thread(manifest.verify, directory / SUSPENDED)
         saved, resync = manifest.checkpoint_files, manifest.resync
         _link(saved, directory / SUSPENDED, folder)
-    await asyncio.to_thread(copy_disk)
+    await asyncio.to_thread(copy_disks)
     return saved, resync
+
+
+def _remove_incoming(directory: Path) -> None:
+    for name in INCOMING.values():
+        (directory / name).unlink(missing_ok=True)
 
 
 def _link(names: Iterable[str], source: Path, target: Path) -> None:

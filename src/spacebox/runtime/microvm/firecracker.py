@@ -94,6 +94,10 @@ class FirecrackerVm(vm.MicroVm):
     async def is_blocked_on_disk(self) -> bool:
         return False
 
+    async def _rescan(self, drive: Drive) -> None:
+        same_file = {"drive_id": drive.name, "path_on_host": f"/vm/{drive.name}"}
+        await self.api.call("PATCH", f"/drives/{drive.name}", same_file)
+
     async def _write_base(self) -> None:
         # The first diff snapshot after a boot has all the memory that was touched. It loads as is,
         # and unlike a full snapshot it is sparse.
@@ -159,6 +163,7 @@ class Firecracker:
     layout = vm.LAYOUT
     overhead_mib = 64
     prepare = staticmethod(vm.prepare)
+    format_disk = staticmethod(vm.format_disk)
 
     def __init__(
         self, binary: Binary, arch: Arch, jailer: Jailer, settings: Settings, *, network: bool
@@ -239,7 +244,7 @@ class Firecracker:
             spec.name,
             spec.directory,
             [_PROGRAM, "--api-sock", _API, "--level", "Error"],
-            vm.limits_for(spec.shape, self.overhead_mib),
+            vm.limits_for(spec, self.overhead_mib),
             read_only=vm.mounts(spec, read_only, writable=False)
             | {f"/vm/{name}": path for name, path in (elsewhere or {}).items()},
             writable=vm.mounts(spec, [*writable, STATE, DIRTY], writable=True),

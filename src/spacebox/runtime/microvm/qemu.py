@@ -21,7 +21,7 @@ from spacebox.host.threads import in_launch_thread
 from spacebox.model.errors import HostError
 from spacebox.model.sandbox.spec import MIB, Accelerator
 from spacebox.runtime import jailed
-from spacebox.runtime.base import Capabilities, Driver, InstanceError, InstanceSpec
+from spacebox.runtime.base import Capabilities, Drive, Driver, InstanceError, InstanceSpec
 from spacebox.runtime.microvm import pages, qemu_command, vm
 from spacebox.runtime.microvm.qemu_command import (
     AGENT_FD,
@@ -78,6 +78,11 @@ class QemuVm(vm.MicroVm):
 
     async def is_blocked_on_disk(self) -> bool:
         return bool((await self._execute("query-status"))["status"] == "io-error")
+
+    async def _rescan(self, drive: Drive) -> None:
+        size = drive.file.stat().st_size
+        async with self._monitor() as qmp:
+            await qmp.execute("block_resize", {"device": drive.name, "size": size})
 
     async def _write_base(self) -> None:
         # Saved while running, so that a restored VM starts by itself.
@@ -182,6 +187,7 @@ class Qemu:
     name = NAME
     layout = vm.LAYOUT
     prepare = staticmethod(vm.prepare)
+    format_disk = staticmethod(vm.format_disk)
 
     def __init__(
         self,
@@ -314,7 +320,7 @@ class Qemu:
                 spec.name,
                 spec.directory,
                 argv,
-                vm.limits_for(spec.shape, overhead),
+                vm.limits_for(spec, overhead),
                 read_only=vm.mounts(spec, [*KERNEL_FILES, *read_only], writable=False),
                 writable=vm.mounts(spec, [*writable, STATE], writable=True),
                 system=list(dict.fromkeys(system)),

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from spacebox.host import files, kernel_image, programs
-from spacebox.host.isolation import netns_helper
+from spacebox.host.isolation import cgroups, netns_helper
 from spacebox.host.isolation.cgroups import JailLimits
 from spacebox.host.isolation.jail import JAIL_RECORD
 from spacebox.model.sandbox.spec import MIB, Shape
@@ -52,6 +52,8 @@ BLANK_SPEC = InstanceSpec(
 )
 
 _MAX_DEVICES_BYTES = 64 * MIB
+# The VMM's own threads do the guest's I/O.
+_IO_CPUS = 0.5
 
 
 class MicroVm(JailedInstance, ABC):
@@ -71,6 +73,17 @@ class MicroVm(JailedInstance, ABC):
         for name, path in saved.items():
             files.link_or_copy(path, folder / name)
             os.chown(folder / name, os.geteuid(), os.getegid())  # The jail's user owned it.
+
+    async def grow(self, spec: InstanceSpec, drive: Drive) -> None:
+        await asyncio.to_thread(self._jail.allow_file_size, _largest_file(spec))
+        await self._rescan(drive)
+
+    def limit_vcpus(self, count: int) -> bool:
+        return cgroups.limit_cpus(list(map(Path, self._jail.groups)), count + _IO_CPUS)
+
+    @abstractmethod
+    async def _rescan(self, drive: Drive) -> None:
+        """Have the VMM take the drive's size from its file, and tell the guest."""
 
     @abstractmethod
     async def _capture(self, memory_bytes: int) -> pages.DirtyMemory:
@@ -117,19 +130,24 @@ def prepare(spec: InstanceSpec, system: Path, base: Path | None) -> None:
             files.link_or_copy(base / name, spec.directory / name)
         files.copy_sparse(base / spec.disk.name, spec.disk.file)
     else:
-        _format_disk(spec.disk.file, spec.shape.disk_mib)
+        format_disk(spec.disk.file, spec.shape.disk_mib)
 
 
-def _format_disk(path: Path, size_mib: int) -> None:
-    """Make an empty ext4. It has as few written blocks as possible, since a create copies them."""
+def format_disk(path: Path, size_mib: int) -> None:
+    """Make an empty ext4. It has as few written blocks as possible, since a create copies them.
+
+    `sparse_super2` would save a few more, but the kernel can't grow a filesystem that has it.
+    """
     files.create_sparse(path, size_mib * MIB)
     # Listed in full, because the host's mke2fs.conf may ask for more than the guest's kernel knows.
     features = "none,has_journal,extent,huge_file,flex_bg,uninit_bg,dir_nlink,extra_isize"
-    features += ",sparse_super,sparse_super2,large_file,filetype,dir_index,ext_attr"
-    extended = "lazy_itable_init=1,lazy_journal_init=1,num_backup_sb=0,nodiscard,root_owner=0:0"
+    features += ",sparse_super,large_file,filetype,dir_index,ext_attr"
+    extended = "lazy_itable_init=1,lazy_journal_init=1,nodiscard,root_owner=0:0"
     programs.run(
         "mke2fs", "-qF", "-b4096", "-I256", "-i16384", "-m1", "-O", features, "-E", extended, path
     )
+    # Tools such as `git clone` and `initdb` want a new volume to be empty.
+    programs.run("debugfs", "-w", "-R", "rmdir lost+found", path)
 
 
 def root_drives(spec: InstanceSpec) -> list[Drive]:
@@ -150,15 +168,21 @@ def create_empty(spec: InstanceSpec, *names: str) -> None:
         (spec.directory / name).touch(0o600)
 
 
-def limits_for(shape: Shape, overhead_mib: int) -> JailLimits:
+def limits_for(spec: InstanceSpec, overhead_mib: int) -> JailLimits:
+    shape = spec.shape
     # The host's page tables for the guest, and KVM's state for each vCPU, are charged to the VMM.
     kernel_mib = shape.memory_mib // 128 + 2 * shape.vcpu
     return JailLimits(
-        cpus=shape.vcpu + 0.5,  # The VMM's own threads do the guest's I/O.
+        cpus=shape.vcpu + _IO_CPUS,
         memory_bytes=(shape.memory_mib + overhead_mib + kernel_mib) * MIB,
         tasks=shape.vcpu + 256,
-        file_bytes=max(shape.disk_mib, shape.memory_mib) * MIB,
+        file_bytes=_largest_file(spec),
     )
+
+
+def _largest_file(spec: InstanceSpec) -> int:
+    writable = (each.file for each in (spec.disk, *spec.extra_drives) if each.writable)
+    return max(spec.shape.memory_mib * MIB, *(file.stat().st_size for file in writable))
 
 
 def compatibility(runtime: str, version: str, accelerator: str, *, network: bool) -> dict[str, str]:

@@ -65,6 +65,12 @@ def enqueue(
     return operation
 
 
+def record_done(tx: Transaction, organization_id: str, volume_id: str, action: Action) -> Operation:
+    """Store an operation on a volume, which needs no queue."""
+    operation, now = enqueue(tx, organization_id, volume_id, action), time.time()
+    return _change(tx, operation, "completed", state="succeeded", started_at=now, completed_at=now)
+
+
 def get(tx: Transaction, operation_id: str) -> Operation | None:
     row = tx.execute(_BY_ID, {"this": operation_id}).first()
     return _operation(row) if row else None

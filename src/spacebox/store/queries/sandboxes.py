@@ -22,8 +22,8 @@ from spacebox.util.text import storable
 
 _HAS_VM = sandboxes.c.state.in_([state for state in State if state not in WITHOUT_VM])
 _CONFIG = TypeAdapter(SandboxConfig)
-# The fields of the config that have columns too, besides its shape.
-_SEARCHED = ("template", "ephemeral", "snapshot_id", "release", "datasets")
+# The fields of the config that have columns too, and never change.
+_SEARCHED = ("template", "ephemeral", "snapshot_id", "release", "datasets", "internal")
 _LIFETIME = TypeAdapter(Lifetime)
 # Built once, because each create runs them and building costs more than running.
 _THIS = sandboxes.c.id == sa.bindparam("this")
@@ -52,9 +52,8 @@ def insert(tx: Transaction, sandbox: Sandbox) -> None:
         "organization_id": sandbox.organization_id,
         "name": sandbox.name,
         "state": sandbox.state,
-        "config": config,
+        **_config_columns(config),
         **{name: config[name] for name in _SEARCHED},
-        **config["shape"],
         "labels": sandbox.metadata,
         "created_at": sandbox.created_at,
         "updated_at": sandbox.updated_at,
@@ -81,7 +80,8 @@ def page(
     ascending: bool,
     search: SandboxFilter | None = None,
 ) -> list[Sandbox]:
-    query, ids = sa.select(sandboxes).filter_by(organization_id=organization_id), sandboxes.c.id
+    query = sa.select(sandboxes).filter_by(organization_id=organization_id, internal=False)
+    ids = sandboxes.c.id
     if search:
         query = query.where(*_conditions(tx, search))
     if last:
@@ -104,9 +104,8 @@ def state_of(tx: Transaction, sandbox_id: str) -> State | None:
 
 
 def set_config(tx: Transaction, sandbox_id: str, config: SandboxConfig) -> None:
-    """Only for the fields that have no column of their own."""
-    stored = _CONFIG.dump_python(config, mode="json")
-    tx.execute(sandboxes.update().where(sandboxes.c.id == sandbox_id).values(config=stored))
+    columns = _config_columns(_CONFIG.dump_python(config, mode="json"))
+    nodes.recount(tx, tx.scalar(_UPDATE, {"this": sandbox_id} | columns))
 
 
 def set_metadata(tx: Transaction, sandbox_id: str, metadata: Metadata) -> None:
@@ -198,6 +197,10 @@ def set_state(
     node_id = tx.scalar(_UPDATE, this | changes)
     if not boot:  # A sandbox that has just booted was counted when it was placed.
         nodes.recount(tx, node_id)
+
+
+def _config_columns(config: dict[str, Any]) -> dict[str, Any]:
+    return {"config": config, "volumes": config["volumes"] or None, **config["shape"]}
 
 
 def _sandbox(row: Any) -> Sandbox:

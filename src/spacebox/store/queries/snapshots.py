@@ -18,7 +18,13 @@ _LISTED = (snapshots.c.kind.in_(["manual", "periodic"]), snapshots.c.state != "d
 
 
 def insert(tx: Transaction, snapshot: Snapshot) -> None:
-    tx.execute(snapshots.insert(), _SNAPSHOT.dump_python(snapshot, mode="json"))
+    tx.execute(snapshots.insert(), _row(snapshot))
+
+
+def set_contents(tx: Transaction, snapshot: Snapshot) -> None:
+    """Store its shape and its volumes, which may have changed since it was asked for."""
+    row = _row(snapshot)
+    change(tx, snapshot.id, shape=row["shape"], volumes=row["volumes"])
 
 
 def get(tx: Transaction, snapshot_id: str) -> Snapshot | None:
@@ -100,4 +106,10 @@ def delete(tx: Transaction, snapshot_id: str) -> None:
 
 
 def _all(tx: Transaction, query: sa.Select[Any]) -> list[Snapshot]:
-    return [_SNAPSHOT.validate_python(dict(row._mapping)) for row in tx.execute(query)]
+    rows = ({**row._mapping, "volumes": row.volumes or ()} for row in tx.execute(query))
+    return list(map(_SNAPSHOT.validate_python, rows))
+
+
+def _row(snapshot: Snapshot) -> dict[str, Any]:
+    row: dict[str, Any] = _SNAPSHOT.dump_python(snapshot, mode="json")
+    return row | {"volumes": row["volumes"] or None}

@@ -10,7 +10,7 @@ from spacebox.model.sandbox.lifecycle import WITHOUT_VM, State
 from spacebox.model.sandbox.spec import MIB
 from spacebox.store import pruning
 from spacebox.store.database import Transaction
-from spacebox.store.queries import deletions
+from spacebox.store.queries import deletions, volumes
 from spacebox.store.tables import (
     builds,
     credentials,
@@ -29,19 +29,20 @@ UPLOAD_SILENCE_SECONDS = 300
 
 _HAS_SAVED_MEMORY = sandboxes.c.state.in_([State.SUSPENDING, State.SUSPENDED])
 _HAS_VM = sandboxes.c.state.in_([state for state in State if state not in WITHOUT_VM])
+_IS_USERS = ~sandboxes.c.internal
 
 
 def sandbox_count(tx: Transaction, organization_id: str) -> int:
     own = sandboxes.c.organization_id == organization_id
-    return tx.execute(sa.select(sa.func.count()).where(own)).scalar_one()
+    return tx.execute(sa.select(sa.func.count()).where(own, _IS_USERS)).scalar_one()
 
 
 def vcpu(tx: Transaction, organization_id: str) -> int:
-    return _total(tx, organization_id, sandboxes.c.vcpu, _HAS_VM)
+    return _total(tx, organization_id, sandboxes.c.vcpu, _HAS_VM, _IS_USERS)
 
 
 def memory_mib(tx: Transaction, organization_id: str) -> int:
-    return _total(tx, organization_id, sandboxes.c.memory_mib, _HAS_VM)
+    return _total(tx, organization_id, sandboxes.c.memory_mib, _HAS_VM, _IS_USERS)
 
 
 def storage_mib(tx: Transaction, organization_id: str) -> int:
@@ -62,8 +63,11 @@ def storage_bytes(tx: Transaction, organization_id: str) -> dict[str, int]:
     kept = snapshots.c.kind != "rest", (snapshots.c.state != "deleting") | is_durable
     kind, size = measurements.c.kind, measurements.c.size_bytes
     is_recent = measurements.c.measured_at > time.time() - UPLOAD_SILENCE_SECONDS
+    named_volumes, volume_copies = volumes.storage_bytes(tx, organization_id)
     found = {
-        "disks": total(sandboxes.c.disk_mib) * MIB,
+        "disks": total(sandboxes.c.disk_mib, _IS_USERS) * MIB,
+        "volumes": named_volumes,
+        "volume_copies": volume_copies,
         "suspended_memory": total(sandboxes.c.memory_mib, _HAS_SAVED_MEMORY) * MIB,
         "snapshots": total(snapshots.c.size_bytes, *kept),
         "datasets": total(datasets.c.size_bytes),

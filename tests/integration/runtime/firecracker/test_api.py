@@ -33,7 +33,7 @@ class Rig:
 
     def vm(self, name, shape=SHAPE, base=None):
         (place := self._directory / f"test-{os.getpid()}-{name}").mkdir()
-        spec = instance_spec(place, shape, datasets=False)
+        spec = instance_spec(place, shape)
         files.link_or_copy(self._image, spec.image.file)
         self.runtime.prepare(spec, self._system, base)
         return spec

@@ -95,7 +95,11 @@ class Agent:
         self.guest.sync()
 
     def on_mount(self, request):
-        self.guest.files.mkdir(request.args["path"], parents=True)
+        self.guest.mount(*(request.args[name] for name in ("drive", "path", "mode")))
+
+    def on_grow(self, request):
+        if request.args["drive"] == "disk":
+            self.guest.shape["disk_mib"] = request.args["size"] // _MIB
 
     def on_activity(self, _):
         running = sum(not process.is_service for process in self.guest.running)

@@ -24,12 +24,23 @@ class Filesystem:
     def __init__(self, stored=None):
         # By path: the content, or None for a directory.
         self._entries = dict(stored or {"/": None})
+        # The mount points whose contents are not the disk's, and those that can't be written.
+        self._mounted, self._read_only = (), ()
         for path in ("/dev/shm", "/etc", "/home/user", "/proc", "/root", "/tmp"):
             self.mkdir(path, parents=True)
 
     def stored(self):
         """What a disk holds, and so what outlasts a boot."""
-        return {k: v for k, v in self._entries.items() if not k.startswith(("/dev/", "/proc/"))}
+        elsewhere = ("/dev/", "/proc/", *self._mounted)
+        return {k: v for k, v in self._entries.items() if not k.startswith(elsewhere)}
+
+    def contents(self, path):
+        return {each.removeprefix(path): self._entries[each] for each in self._below(path)}
+
+    def mount(self, path, contents, mode):
+        self._entries |= {path + name: content for name, content in contents.items()}
+        self._mounted += (f"{path}/",) * (mode != "cow")
+        self._read_only += (f"{path}/",) * (mode == "ro")
 
     def exists(self, path):
         return path in self._entries
@@ -93,5 +104,7 @@ class Filesystem:
         return self._entries[path]
 
     def _check_parent(self, path):
+        if path.startswith(self._read_only):
+            raise error(errno.EROFS, path)
         if self._find(posixpath.dirname(path)) is not None:
             raise error(errno.ENOTDIR, path)

@@ -36,6 +36,8 @@ class Guest:
         self.shape = shape
         self.files = Filesystem(load(DISK))
         self.files.write("/proc/cpuinfo", b"processor : 0\nflags : fpu\n")
+        # By mount point, the drive of each writable volume.
+        self.volumes = {}
         self.hostname = ""
         # Seconds that it has run for.
         self.clock = 1.0
@@ -53,6 +55,16 @@ class Guest:
     def sync(self):
         """What is written after this is lost if the guest is killed."""
         store(DISK, self.files.stored())
+        for path, drive in self.volumes.items():
+            store(drive, self.files.contents(path))
+
+    def mount(self, drive, path, mode):
+        """A private layer is modelled as a copy on the disk."""
+        self.files.mkdir(path, parents=True)
+        if mode == "rw":
+            self.volumes[path] = drive
+        if mode in ("rw", "ro") or (mode == "cow" and not self.files.contents(path)):
+            self.files.mount(path, load(drive) or {}, mode)
 
     def run(self):
         """Give each command a turn. Returns the time of the next that is due, if any."""

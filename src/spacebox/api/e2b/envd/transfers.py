@@ -65,7 +65,9 @@ Authenticated = Annotated[tuple[GuestCall, FileQuery], Depends(_authenticate)]
 @router.get("")
 async def download(authenticated: Authenticated) -> Response:
     guest, query = authenticated
-    return await download_response(await guest.files(), Download(_path(query.path), query.username))
+    return await download_response(
+        (await guest.files()).download, Download(_path(query.path), query.username)
+    )
 
 
 @router.post("")

@@ -106,6 +106,7 @@ async def _create_request(body: requests.Create, call: Context) -> CreateRequest
             resources=body.resources,
             ingress=ingress,
         ),
+        volumes=body.volumes,
         env=body.env_vars or {},
         metadata=body.metadata or {},
         network_policy=policy if body.sets_egress else None,

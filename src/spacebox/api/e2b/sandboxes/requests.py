@@ -4,13 +4,14 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from spacebox.api.common import fields
+from spacebox.api.common import fields, mounts
 from spacebox.api.e2b.envd.context import CamelModel
 from spacebox.api.e2b.errors import not_offered
 from spacebox.api.e2b.sandboxes.network import EgressFields
 from spacebox.model.sandbox.lifecycle import Action
 from spacebox.model.sandbox.lifetime import IdlePolicy, Lifetime
 from spacebox.model.sandbox.spec import MIN_MEMORY_MIB, Ingress
+from spacebox.model.volumes import MountRequest
 
 DEFAULT_TIMEOUT = 300
 Seconds = Annotated[int, Field(ge=0, le=100 * 366 * 86400)]
@@ -54,6 +55,11 @@ class Retention(CamelModel):
     paused_retention_seconds: Annotated[Seconds, Field(ge=1)] | None = None
 
 
+class VolumeMount(CamelModel):
+    name: mounts.VolumeReference
+    path: mounts.MountPoint
+
+
 class Create(ResourceFields, Retention):
     template_id: Annotated[str, Field(alias="templateID", max_length=512)] = "base"
     timeout: Seconds = DEFAULT_TIMEOUT
@@ -66,7 +72,7 @@ class Create(ResourceFields, Retention):
     network: Network | None = None
     mcp: Any = None
     iam: Any = None
-    volume_mounts: Any = None
+    volume_mounts: list[VolumeMount] | None = None
 
     @model_validator(mode="after")
     def _check_supported(self) -> Self:
@@ -74,11 +80,14 @@ class Create(ResourceFields, Retention):
             raise not_offered("it; see `spacebox mcp`", "Failed to start MCP gateway: ")
         if self.iam:
             raise not_offered("IAM")
-        if self.volume_mounts:
-            raise not_offered("volumes")
+        mounts.check_together((), self.volumes, "volumeMounts")
         if self.resumes and self.auto_pause and self.auto_pause_memory is False:
             raise ValueError("autoResume needs a pause that keeps memory")
         return self
+
+    @property
+    def volumes(self) -> tuple[MountRequest, ...]:
+        return tuple(MountRequest(path=e.path, volume=e.name) for e in self.volume_mounts or ())
 
     @property
     def sets_egress(self) -> bool:

@@ -57,6 +57,9 @@ def listed(call: Call, sandbox: Sandbox) -> Message:
         "startedAt": to_time(clocks.woke),
         "endAt": to_time(lifetime.end(clocks) or float("inf")),
         "diskSizeMB": sandbox.config.shape.disk_mib,
+        "volumeMounts": [
+            {"name": e.name, "path": e.path} for e in sandbox.config.volumes if not e.private
+        ],
         "metadata": {name: str(value) for name, value in sandbox.metadata.items()},
         "pausedRetentionSeconds": int(retention) if retention else None,
         "expiresAt": to_time(expiry) if expiry else None,

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from spacebox.api.common import fields
 from spacebox.api.common.context import Call, Context, to_time
 from spacebox.api.common.fields import MAX_INLINE_BYTES, Base64, GuestPath, Offset
-from spacebox.api.common.streaming import download_response
+from spacebox.api.common.streaming import Reader, download_response
 from spacebox.api.native import views
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.sandbox.files import Download, FileEntry, SandboxFiles, Upload
@@ -21,7 +21,7 @@ router = APIRouter(prefix="/v1/sandboxes/{sandbox_id}/files", tags=["files"])
 
 _MAX_BATCH_BYTES = 3 * MIB
 _BYTES = "application/octet-stream"
-_BINARY: dict[str, Any] = {"content": {_BYTES: {"schema": {"type": "string", "format": "binary"}}}}
+BINARY: dict[str, Any] = {"content": {_BYTES: {"schema": {"type": "string", "format": "binary"}}}}
 
 
 class AsUser(fields.Body):
@@ -79,6 +79,19 @@ class PutQuery(FileQuery):
     append: bool = False
     parents: bool = True
     mode: Annotated[str, Field(pattern=r"^[0-7]{3,4}$", description="In octal.")] | None = None
+
+    def upload(self) -> Upload:
+        tar = self.format == "tar"
+        if tar and (self.append or self.mode or not self.parents):
+            raise InvalidRequestError("a tar takes no append, mode or parents", field="format")
+        return Upload(
+            path=self.path,
+            user=self.user,
+            append=self.append,
+            parents=self.parents,
+            mode=int(self.mode, 8) if self.mode else None,
+            tar=tar,
+        )
 
 
 class GetQuery(FileQuery):
@@ -138,10 +151,10 @@ async def list_files(sandbox_id: str, body: List, call: Context) -> Entries:
     return Entries(entries=[Entry.of(entry) for entry in entries])
 
 
-@router.post(":read", operation_id="readFile", responses={200: _BINARY})
+@router.post(":read", operation_id="readFile", responses={200: BINARY})
 async def read_file(sandbox_id: str, body: Read, call: Context) -> Response:
     download = Download(body.path, body.user, body.offset, body.length)
-    return await download_response(await _files(call, sandbox_id), download)
+    return await download_response((await _files(call, sandbox_id)).download, download)
 
 
 @router.post(":write", operation_id="writeFile")
@@ -191,40 +204,32 @@ async def unknown_verb(call: Context) -> None:
     raise InvalidRequestError(f"this verb is not offered; there are {verbs}", field="action")
 
 
-@router.put("", operation_id="uploadFile", openapi_extra={"requestBody": _BINARY})
+@router.put("", operation_id="uploadFile", openapi_extra={"requestBody": BINARY})
 async def upload_file(
     sandbox_id: str, query: Annotated[PutQuery, Query()], call: Context
 ) -> BytesWritten:
     """Streams a body of any size into a file, or with `format=tar` into a directory."""
-    tar = query.format == "tar"
-    if tar and (query.append or query.mode or not query.parents):
-        raise InvalidRequestError("a tar takes no append, mode or parents", field="format")
-    mode = int(query.mode, 8) if query.mode else None
-    upload = Upload(
-        path=query.path,
-        user=query.user,
-        append=query.append,
-        parents=query.parents,
-        mode=mode,
-        tar=tar,
-    )
+    upload = query.upload()
     files = await _files(call, sandbox_id)
     count = await files.upload(upload, call.request.stream(), call.idempotency_key(query))
     return BytesWritten(bytes_written=count)
 
 
-@router.get("", operation_id="downloadFile", responses={200: _BINARY})
+@router.get("", operation_id="downloadFile", responses={200: BINARY})
 async def download_file(
     sandbox_id: str, query: Annotated[GetQuery, Query()], call: Context
 ) -> Response:
     """Streams a file of any size, or a directory as tar. `format` insists on one of the two."""
-    files = await _files(call, sandbox_id)
+    return await file_or_tar((await _files(call, sandbox_id)).download, query)
+
+
+async def file_or_tar(read: Reader, query: GetQuery) -> Response:
     if query.format != "tar":
         try:
-            return await download_response(files, Download(query.path, query.user, query.offset))
+            return await download_response(read, Download(query.path, query.user, query.offset))
         except InvalidRequestError as error:
             if query.format or error.details.get("reason") != "is_directory":
                 raise
     if query.offset:
         raise InvalidRequestError("a tar takes no offset", field="offset")
-    return await download_response(files, Download(query.path, query.user, tar=True))
+    return await download_response(read, Download(query.path, query.user, tar=True))

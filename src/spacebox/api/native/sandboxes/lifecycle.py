@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated, Any, Generic, Literal, Self, TypeVar
+from typing import Annotated, Generic, Literal, Self, TypeVar
 
 from fastapi import APIRouter, Query, Response
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
-from spacebox.api.common import fields
+from spacebox.api.common import fields, mounts
 from spacebox.api.common.context import MAX_WAIT_SECONDS, Call, Context
 from spacebox.api.common.fields import refuse
 from spacebox.api.common.streaming import EVENT_STREAM, EventStream, typed_event
@@ -18,6 +18,7 @@ from spacebox.api.native.paging import Page, Paging
 from spacebox.api.native.sandboxes.lifetimes import AutoLifecycle, LifetimeFields
 from spacebox.api.native.sandboxes.network import IfMatch, entity_tags
 from spacebox.api.native.templates.datasets import Mounts
+from spacebox.api.native.volumes.bodies import VolumeMount
 from spacebox.control.sandboxes.admission_queue import WaitOptions
 from spacebox.control.sandboxes.create import CreateRequest
 from spacebox.model.errors import InvalidRequestError, NotFoundError
@@ -26,7 +27,13 @@ from spacebox.model.network.policy import NetworkPolicy
 from spacebox.model.operations import CheckpointArguments, ForkArguments, Operation
 from spacebox.model.records import SandboxFilter
 from spacebox.model.sandbox.lifecycle import Action, State
-from spacebox.model.sandbox.spec import MIN_DISK_MIB, MIN_MEMORY_MIB, ImageSource, SandboxConfig
+from spacebox.model.sandbox.spec import (
+    MAX_MOUNTS,
+    MIN_DISK_MIB,
+    MIN_MEMORY_MIB,
+    ImageSource,
+    SandboxConfig,
+)
 
 T = TypeVar("T")
 
@@ -85,9 +92,7 @@ class CreateSandbox(LifetimeFields):
     snapshot_id: str | None = Field(
         default=None, description="To start from, in place of a template."
     )
-    volume_mounts: Annotated[
-        list[Any] | None, refuse("volumes are not offered; see datasets", unless=lambda v: not v)
-    ] = None
+    volume_mounts: Annotated[list[VolumeMount], Field(max_length=2 * MAX_MOUNTS)] | None = None
 
 
 class Change(fields.Body, Generic[T]):
@@ -104,7 +109,7 @@ class Change(fields.Body, Generic[T]):
 class UpdateSandbox(fields.Body):
     metadata: fields.Labels | None = None
     network_policy: Change[NetworkPolicy] | None = None
-    resources: Annotated[Any, refuse("a sandbox can't be resized")] = None
+    resources: Resources | None = None
     auto_lifecycle: Change[AutoLifecycle] | None = None
 
 
@@ -163,6 +168,8 @@ async def create_sandbox(body: CreateSandbox, call: Context) -> views.Accepted:
         raise InvalidRequestError("pull and registry_login need an image", field="image")
     if body.snapshot_id and body.datasets:
         raise InvalidRequestError("a snapshot has its own datasets", field="datasets")
+    volumes = tuple(each.value for each in body.volume_mounts or ())
+    mounts.check_together(body.datasets, volumes, "volume_mounts")
     if body.reuse and not (body.name and is_sandbox_name(body.name)):
         message = "reuse needs a name that has no / and does not look like an id"
         raise InvalidRequestError(message, field="name")
@@ -183,6 +190,7 @@ async def create_sandbox(body: CreateSandbox, call: Context) -> views.Accepted:
         env=body.env,
         login=body.registry_login.value if body.registry_login else None,
         datasets=body.datasets,
+        volumes=volumes,
         network_policy=body.network_policy,
         lifetime=body.lifetime,
     )
@@ -230,7 +238,10 @@ async def get_sandbox(sandbox_id: str, call: Context) -> views.Sandbox:
 async def update_sandbox(
     sandbox_id: str, body: UpdateSandbox, call: Context, if_match: IfMatch = None
 ) -> views.Accepted:
-    """A new network policy is in force, for open connections too, before this is answered."""
+    """A new network policy is in force, for open connections too, before this is answered.
+
+    The operation's result says when each of the `resources` takes effect.
+    """
     service, change = call.services.sandboxes, body.auto_lifecycle
     default_policy, default_lifetime = await call.services.creator.defaults(
         call.organization_id, sandbox_id
@@ -245,6 +256,7 @@ async def update_sandbox(
         expected_policies=entity_tags(if_match),
         metadata=body.metadata,
         lifetime=(lambda before: replace(before, idle=idle)) if change else None,
+        resources=body.resources.model_dump(exclude_none=True) if body.resources else None,
     )
     return await accepted(call, operation)
 

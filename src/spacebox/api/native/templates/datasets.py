@@ -1,14 +1,12 @@
 """Routes for datasets."""
 
-import posixpath
 from datetime import datetime
-from itertools import permutations
 from typing import Annotated, Self
 
 from fastapi import APIRouter
 from pydantic import AfterValidator, BaseModel, Field
 
-from spacebox.api.common import fields
+from spacebox.api.common import fields, mounts
 from spacebox.api.common.context import Context, to_time
 from spacebox.api.native import views
 from spacebox.api.native.paging import Page, Paging
@@ -17,24 +15,13 @@ from spacebox.model.sandbox.spec import MAX_MOUNTS
 
 router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
 
-# The guest's own, or the agent writes there.
-_RESERVED_ROOTS = ("", "dev", "etc", "proc", "sys")
-_PROGRAM_DIRECTORIES = ("/bin", "/lib", "/sbin", "/usr", "/usr/bin", "/usr/lib")
 _BYTES = {"schema": {"type": "string", "format": "binary"}}
 _TAR = {"required": True, "content": {"application/octet-stream": _BYTES}}
 
 
-def _mount_points(mounts: dict[str, str]) -> dict[str, str]:
-    if not all(path.startswith("/") for path in mounts):
-        raise ValueError("each key must be the absolute path at which its dataset is mounted")
-    paths = [posixpath.normpath(path) for path in mounts]
-    if any(path.split("/")[1] in _RESERVED_ROOTS for path in paths):
-        raise ValueError("no dataset can be mounted at /, or in /dev, /etc, /proc or /sys")
-    if hidden := next((path for path in paths if path in _PROGRAM_DIRECTORIES), None):
-        raise ValueError(f"a dataset at {hidden} would hide the guest's programs")
-    if any(f"{inner}/".startswith(f"{outer}/") for outer, inner in permutations(paths, 2)):
-        raise ValueError("one dataset can't be mounted inside another")
-    return dict(zip(paths, mounts.values(), strict=True))
+def _mount_points(names: dict[str, str]) -> dict[str, str]:
+    mounts.check_apart(paths := list(map(mounts.mount_point, names)))
+    return dict(zip(paths, names.values(), strict=True))
 
 
 Mounts = Annotated[

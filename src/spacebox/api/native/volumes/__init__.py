@@ -1,0 +1,1 @@
+"""Routes for volumes and their files."""

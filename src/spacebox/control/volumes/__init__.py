@@ -1,0 +1,1 @@
+"""Volumes: their rows, who holds each, and their files."""

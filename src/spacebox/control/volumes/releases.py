@@ -1,0 +1,59 @@
+"""Gets volumes released: for a request that waits for one, and for sandboxes that have died."""
+
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import attrs
+
+from spacebox.control.operations.notifier import Notifier
+from spacebox.control.operations.queue import OperationQueue
+from spacebox.control.volumes.holds import ReleasePendingError
+from spacebox.model.operations import Operation
+from spacebox.model.sandbox.lifecycle import Action
+from spacebox.store.database import Database, Transaction
+from spacebox.store.queries import operations, volumes
+
+T = TypeVar("T")
+
+WAIT_SECONDS = 60
+_RECHECK_SECONDS = 1
+
+
+@attrs.frozen(kw_only=True)
+class Releases:
+    _database: Database
+    _notifier: Notifier
+    _operations: OperationQueue
+
+    async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Repeat `attempt` while it is refused for a holder that is about to let go."""
+        deadline = time.monotonic() + WAIT_SECONDS
+        while True:
+            try:
+                return await attempt()
+            except ReleasePendingError as error:
+                if time.monotonic() > deadline:
+                    raise
+                await self._wait_for(error.details["sandbox_id"])
+
+    async def release_halted(self) -> dict[str, Operation]:
+        """Queue a release for each sandbox that has stopped or failed without one."""
+
+        def accept(tx: Transaction) -> dict[str, Operation]:
+            halted = volumes.idle_holders_without_memory(tx)
+            self._operations.run_after_commit(tx, halted)
+            return {
+                sandbox_id: operations.enqueue(tx, owner, sandbox_id, Action.RELEASE)
+                for sandbox_id, owner in halted.items()
+            }
+
+        is_needed = await self._database.read(volumes.idle_holders_without_memory)
+        return await self._database.write(accept) if is_needed else {}
+
+    async def _wait_for(self, holder: str) -> None:
+        changed = self._notifier.next(holder)
+        if release := (await self.release_halted()).get(holder):
+            await self._operations.outcome(release)
+        elif await self._database.read(volumes.held_by, holder):
+            await self._notifier.wait(changed, _RECHECK_SECONDS)

@@ -1,0 +1,11 @@
+"""What to do when a sandbox runs out of disk or memory. The server and its clients both say it."""
+
+NO_SPACE = "No space left on device"
+GROW_DISK = (
+    "`spacebox resize SANDBOX --disk SIZE` grows a sandbox's disk while it runs, and "
+    "`spacebox volume resize NAME --size SIZE` a volume"
+)
+ADD_MEMORY = (
+    "if the command has no memory limit of its own, `spacebox resize SANDBOX --memory SIZE` gives "
+    "the sandbox more from its next boot, and --memory gives a new one more"
+)

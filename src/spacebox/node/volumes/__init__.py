@@ -1,0 +1,1 @@
+"""The volumes on one host: their files, and how sandboxes take and release them."""
