@@ -14,7 +14,7 @@ from tests.support.home import Home
 
 PARTS = (
     *("commands", "transfers", "crowds", "startup", "lasting"),
-    *("egress", "workspaces", "images", "e2b", "code", "cluster"),
+    *("egress", "workspaces", "images", "volumes", "e2b", "code", "cluster"),
 )
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -242,8 +242,8 @@ class Home:
         self.check_no_traces(but)
 
     def delete_volumes(self, api):
-        for volume in api.get("/v1/volumes").json()["volumes"]:
-            api.delete(f"/v1/volumes/{volume['volume_id']}").raise_for_status()
+        for volume in self.volumes():
+            api.delete(f"/v1/volumes/{volume.id}").raise_for_status()
 
     def check_no_traces(self, but=()):
         ever = {row[0] for row in self.query("SELECT sandbox_id FROM operations")} - set(but)

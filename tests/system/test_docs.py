@@ -92,6 +92,8 @@ def exported(home):
         ("docs/jobs.md", "logs -f", "done"),
         ("docs/lifecycle.md", "box.fork(3)", "sbx-"),
         ("docs/sdk-and-cli.md", "process.write", "HELLO"),
+        ("docs/volumes.md", "volume create", "kept"),
+        ("docs/volumes.md", "Volume.create", "shared"),
     ],
 )
 def test_an_example_runs(server, run, page, mark, printed):

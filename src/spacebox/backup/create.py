@@ -14,12 +14,14 @@ from pathlib import Path
 from spacebox.backup import keys, scope
 from spacebox.backup.archive import MAGIC, Writer
 from spacebox.backup.collect import Gathering
+from spacebox.backup.folders import GoneError
 from spacebox.backup.index import (
     DATABASE,
     LOOSE_FILES,
     SANDBOXES,
     SNAPSHOTS,
     TEMPLATES,
+    VOLUMES,
     Fate,
     Index,
 )
@@ -100,6 +102,7 @@ def _write(writer: Writer, paths: Paths, settings: Settings, database: Path) -> 
     # A snapshot's files go one by one, after its row says so. It is whole if it was ready later.
     gathering.keep_only(SNAPSHOTS, copied.snapshots.keys() & (early | now.snapshots.keys()))
     gathering.keep_only(SANDBOXES, set(copied.sandboxes))
+    gathering.keep_only(VOLUMES, set(copied.volumes))
     damaged = {name for (_, name), copy in gathering.held.items() if copy.damage}
     # One that was being deleted as it was copied only looks damaged.
     gathering.keep_only(SNAPSHOTS, gathering.ids(SNAPSHOTS) - (damaged - now.snapshots.keys()))
@@ -129,6 +132,10 @@ def _problems(
         yield f"{each} {gathering.missed[each]}, and is left out"
     for each in sorted(copied.images.keys() & now.images.keys() - gathering.ids(TEMPLATES)):
         yield f"{copied.images[each]} ({TEMPLATES}/{each}) had no files, and is left out"
+    for each in sorted(copied.volumes.keys() & now.volumes.keys() - gathering.ids(VOLUMES)):
+        # One that was never mounted has no files.
+        if each in copied.written_volumes or gathering.missed[each] != str(GoneError()):
+            yield f"volume {copied.volumes[each]} {gathering.missed[each]}, and is left out"
     for (tree, name), copy in gathering.held.items():
         whose = f" ({copied.images[name]})" if name in copied.images else ""
         for damage in copy.damage:

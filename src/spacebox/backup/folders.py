@@ -14,12 +14,14 @@ from pydantic import ValidationError
 
 from spacebox.backup.archive import Identity, Writer, identity
 from spacebox.backup.index import Content
+from spacebox.config.paths import Paths
 from spacebox.model.errors import FailedPreconditionError, HostError
 from spacebox.node.integrity.scan import Damage
 from spacebox.node.sandbox.state_file import Record
 from spacebox.node.sandbox.state_machine import PHASE_FILES
 from spacebox.node.storage.snapshot_format import SUSPENDED
 from spacebox.node.storage.snapshots import INCOMING
+from spacebox.node.volumes.folder import VolumeFolder
 from spacebox.runtime import drivers
 
 _ATTEMPTS = 3
@@ -105,6 +107,13 @@ def sandbox_at_rest(folder: Path) -> Listing:
         for path, status in listing.items()
         if left_out.isdisjoint(path.relative_to(folder).parts[:1])
     }
+
+
+def volume_at_rest(folder: Path) -> Listing:
+    listing = everything(folder)
+    if VolumeFolder(folder).writers_file(Paths(home := folder.parent.parent, home).sandboxes):
+        raise NotAtRestError("was being written")
+    return {path: status for path, status in listing.items() if path.suffix != ".incoming"}
 
 
 def _store(writer: Writer, folder: Path, top: str, listing: Listing, damage: list[Damage]) -> Copy:

@@ -16,9 +16,10 @@ _HOME = Paths(Path(), Path())
 DATABASE = _HOME.database.name
 LOOSE_FILES = (_HOME.settings.name, _HOME.api_key.name, _HOME.secret_key.name)
 SANDBOXES, SNAPSHOTS, TEMPLATES = _HOME.sandboxes.name, _HOME.snapshots.name, _HOME.templates.name
+VOLUMES = _HOME.volumes.name
 # What `spacebox setup` also makes. With these, a restored server needs no cache and no download.
 ASSET_FOLDERS = ("images", "programs")
-_TREES = (SANDBOXES, SNAPSHOTS, TEMPLATES, *ASSET_FOLDERS)
+_TREES = (SANDBOXES, SNAPSHOTS, TEMPLATES, VOLUMES, *ASSET_FOLDERS)
 
 
 def _in_a_home(name: str) -> str:

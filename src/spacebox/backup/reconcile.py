@@ -6,14 +6,16 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from spacebox.backup.index import SNAPSHOTS, TEMPLATES, Fate, Index
+from spacebox.backup.index import SNAPSHOTS, TEMPLATES, VOLUMES, Fate, Index
 from spacebox.config.paths import Paths
 from spacebox.control.snapshots.executor import inherit_sessions
+from spacebox.control.volumes import holds
 from spacebox.host import files
 from spacebox.model.audit import Actor
 from spacebox.model.errors import FailedPreconditionError, HostError, UnavailableError
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.lifetime import Clocks
+from spacebox.model.sandbox.spec import VolumeMounts
 from spacebox.node.sandbox.state_file import Record
 from spacebox.node.storage.snapshots import Snapshots
 from spacebox.store import inspection
@@ -28,6 +30,7 @@ from spacebox.store.queries import (
     sandboxes,
     snapshots,
     templates,
+    volumes,
 )
 from spacebox.util.context import ACTOR
 
@@ -39,6 +42,8 @@ class _Outcome:
     state: State
     failure: str | None = None
     snapshot_id: str | None = None
+    # Those of which it has a current copy.
+    volumes: VolumeMounts = ()
 
 
 async def settle(paths: Paths, index: Index) -> list[str]:
@@ -79,7 +84,8 @@ async def _lay_out(fate: Fate, directory: Path, stored: Snapshots) -> _Outcome:
         raise HostError(f"the backup is damaged: it has no record of {fate.id}")
     # A live one had lost its VM, as in a reboot, and no server had seen that yet.
     state = State.STOPPED if record.state == "live" else State(record.state)
-    return _Outcome(state, record.failure, fate.snapshot_id)
+    current = () if fate.source == "snapshot" else record.volumes
+    return _Outcome(state, record.failure, fate.snapshot_id, current)
 
 
 def _end_work_under_way(tx: Transaction) -> None:
@@ -101,6 +107,7 @@ def _settle_sandboxes(tx: Transaction, outcomes: dict[str, _Outcome]) -> None:
             continue
         if outcome.snapshot_id:
             inherit_sessions(tx, sandbox_id, outcome.snapshot_id)
+        holds.settle(tx, sandbox, outcome.volumes, has_memory=outcome.state is State.SUSPENDED)
         if outcome.state is not sandbox.state:
             sandboxes.set_state(tx, sandbox_id, outcome.state, failure=outcome.failure)
             what = sandbox.organization_id, "sandbox.found"
@@ -121,4 +128,8 @@ def _forget_what_has_no_files(tx: Transaction, index: Index) -> None:
                 templates.delete_release(tx, release)
     for key in datasets.needed_keys(tx) - digests:
         datasets.delete(tx, key)
+    stored = index.folders_in(VOLUMES)
+    for volume in volumes.in_state(tx, "creating", "ready"):
+        if volume.state == "creating" or (volume.version and volume.id not in stored):
+            volumes.change(tx, volume.id, state="deleting", released_at=time.time())
     deletions.reset_all(tx)

@@ -19,6 +19,7 @@ from spacebox.backup.index import (
     SANDBOXES,
     SNAPSHOTS,
     TEMPLATES,
+    VOLUMES,
 )
 from spacebox.config.paths import Paths
 from spacebox.config.settings import Settings
@@ -30,7 +31,7 @@ from spacebox.store import schema
 _STAGE = ".restoring"
 # In the stage: the folders that are about to move in. Until the database has, they are undone.
 _MOVING = "moving"
-_STATE = (SANDBOXES, SNAPSHOTS, TEMPLATES)
+_STATE = (SANDBOXES, SNAPSHOTS, TEMPLATES, VOLUMES)
 
 
 @contextmanager

@@ -267,7 +267,10 @@ class LocalNode:
         self, sandbox_id: str, release: VolumeRelease, *, flush: bool
     ) -> dict[str, int]:
         if (sandbox := self._sandboxes.get(sandbox_id)) is None:
-            await drivers.destroy(self._directory_of(sandbox_id))  # Only its record may be lost.
+            # Its VM may still run, and only a delete may end that.
+            if sandbox_id in self._unreadable and not flush:
+                raise FailedPreconditionError(recovery.NO_RECORD, reason="record_unreadable")
+            await drivers.destroy(self._directory_of(sandbox_id))
         elif sandbox.state in WITHOUT_MEMORY:
             await sandbox.detach(not_running(sandbox_id, sandbox.state))  # It may be dying still.
         else:

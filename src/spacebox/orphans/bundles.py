@@ -10,13 +10,13 @@ from spacebox.blobs.catalog import Catalog
 from spacebox.blobs.storage import Storage
 from spacebox.blobs.transfers import Transfers
 from spacebox.control.cluster.storage import StorageCollector
-from spacebox.model.cluster import SNAPSHOTS, TEMPLATES
 from spacebox.node.storage.snapshot_format import MANIFEST
+from spacebox.node.volumes.folder import RECORD
 from spacebox.orphans.find import UNKNOWN, Orphan
 from spacebox.store.database import Database
 
-# The files that describe a snapshot and a release.
-_DESCRIPTIONS = (MANIFEST, "manifest.json")
+# The files that describe a snapshot, a release and a volume.
+_DESCRIPTIONS = (MANIFEST, "manifest.json", RECORD)
 
 
 class Bundles:
@@ -26,22 +26,24 @@ class Bundles:
 
     async def orphans(self, database: Database) -> list[Orphan]:
         found = await StorageCollector(database, self._catalog).orphans()
+        # A volume's newest version comes last, and stands for the volume.
+        by_id = {
+            name.split("/")[1]: name for name in sorted(found, key=lambda each: (len(each), each))
+        }
         return [
-            Orphan(name.partition("/")[2], UNKNOWN, await self._catalog.size(name), when, None)
-            for name, when in sorted(found.items())
+            Orphan(
+                orphan_id, UNKNOWN, await self._catalog.size(name), found[name], None, bundle=name
+            )
+            for orphan_id, name in sorted(by_id.items())
         ]
 
     async def remove(self, orphan: Orphan) -> None:
-        await self._catalog.delete(_name(orphan))
+        await self._catalog.delete(orphan.bundle)
 
     @asynccontextmanager
     async def description(self, orphan: Orphan) -> AsyncIterator[Path]:
         """A folder with the bundle's small files."""
         with tempfile.TemporaryDirectory() as scratch:
             folder, transfers = Path(scratch, "bundle"), Transfers(self._storage, Path(scratch))
-            await transfers.fetch(_name(orphan), folder, only=_DESCRIPTIONS)
+            await transfers.fetch(orphan.bundle, folder, only=_DESCRIPTIONS)
             yield folder
-
-
-def _name(orphan: Orphan) -> str:
-    return (SNAPSHOTS if orphan.kind == "snapshot" else TEMPLATES) + orphan.id

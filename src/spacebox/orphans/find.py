@@ -8,7 +8,7 @@ from typing import Literal
 import structlog
 
 from spacebox.config.paths import Paths
-from spacebox.model.ids import is_id
+from spacebox.model.ids import is_id, is_uuid
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.templates.builds import DATASET, is_stored
 from spacebox.node.sandbox import recovery
@@ -18,7 +18,7 @@ from spacebox.store.queries import sandboxes
 
 log = structlog.get_logger()
 
-Kind = Literal["sandbox", "snapshot", "template", "dataset"]
+Kind = Literal["sandbox", "snapshot", "template", "dataset", "volume"]
 
 UNKNOWN = "the database does not know it"
 _NO_RECORD = "its sandbox.json is missing or damaged"
@@ -27,7 +27,7 @@ _SET_ASIDE = "the database does not account for this copy"
 
 @dataclass(frozen=True)
 class Orphan:
-    # A sandbox's or snapshot's id, a release's digest or a dataset's key.
+    # A sandbox's, snapshot's or volume's id, a release's digest or a dataset's key.
     id: str
     why: str
     size_bytes: int
@@ -36,11 +36,15 @@ class Orphan:
     path: Path | None
     # Whether it is a sandbox that the API shows, as failed.
     listed: bool = False
+    # Its name in a cluster's storage.
+    bundle: str = ""
 
     @property
     def kind(self) -> Kind:
         if is_stored(self.id):
             return "dataset" if self.id.startswith(DATASET) else "template"
+        if is_uuid(self.id):
+            return "volume"
         return "sandbox" if is_id("sbx", self.id) else "snapshot"
 
     @property
@@ -49,11 +53,12 @@ class Orphan:
 
 
 async def in_home(paths: Paths, database: Database | None) -> list[Orphan]:
-    """A node's home has no database, and its snapshots and releases are a cache of storage."""
+    """A node's home has no database. Its snapshots, releases and volumes are only a cache."""
     is_node = paths.node_id.exists()
     boxes = [paths.sandboxes / each for each in recovery.ids_in(paths.sandboxes)]
     others = [path for path in paths.snapshots.glob("*") if is_id("snap", path.name)]
     others += [path for path in paths.templates.glob("*") if is_stored(path.name)]
+    others += [path for path in paths.volumes.glob("*") if is_uuid(path.name)]
     # Read after the files were listed, since a row comes before its files and goes after them.
     states = await database.read(sandboxes.states) if database else {}
     known = await database.read(inventory.known) if database else set()
@@ -91,6 +96,6 @@ async def log_all(paths: Paths, database: Database) -> None:
 
 def _own_files(folder: Path) -> list[Path]:
     """List the files of a sandbox or a snapshot, without the images that it shares."""
-    if is_stored(folder.name):
+    if is_stored(folder.name) or is_uuid(folder.name):
         return list(folder.iterdir())
-    return [*folder.glob("disk"), *folder.rglob("pages")]
+    return [*folder.glob("disk"), *folder.glob("volume?"), *folder.rglob("pages")]

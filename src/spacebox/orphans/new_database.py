@@ -15,7 +15,7 @@ FIX = (
 
 def home_is_used(paths: Paths) -> bool:
     """Whether a server has run here. Only its first start writes the home's API key."""
-    folders = paths.sandboxes, paths.snapshots, paths.templates
+    folders = paths.sandboxes, paths.snapshots, paths.templates, paths.volumes
     return paths.api_key.exists() or any(any(each.glob("[!.]*")) for each in folders)
 
 

@@ -1,6 +1,7 @@
 """Makes a sandbox's `sandbox.json` anew, from whatever else is known of it."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -33,11 +34,13 @@ def rebuild(place: Path, row: Sandbox | None, paths: Paths, settings: Settings) 
     disk_mib = (place / DISK).stat().st_size // MIB
     guessed = Shape(settings.default_vcpu, settings.default_memory_mib, disk_mib)
     record = Record(
-        shape=row.config.shape if row else guessed,
+        shape=replace(row.config.shape, disk_mib=disk_mib) if row else guessed,
         sealed_env=row.config.sealed_env if row else "",
         hardware_only=row.config.hardware_only if row else False,
         boot=(row and row.boot) or BootInfo(runtime.name, runtime.accelerator, "cold", ""),
         compatibility=runtime.compatibility,
+        volumes=row.config.volumes if row else (),
+        can_grow=True,  # If it can't, the guest's kernel says so.
         # A VM's memory can't be saved by a guess at its size.
         state="live" if has_vm and row else "stopped",
         **Record.fields_from(config),

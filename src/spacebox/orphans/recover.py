@@ -35,18 +35,28 @@ from spacebox.model.records import (
 )
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.model.sandbox.lifetime import Clocks
-from spacebox.model.sandbox.spec import SandboxConfig
+from spacebox.model.sandbox.spec import MIB, SandboxConfig
 from spacebox.model.templates import built_in
 from spacebox.model.templates.builds import LATEST
+from spacebox.model.volumes import Volume
 from spacebox.node.cluster.generations import Generations
 from spacebox.node.sandbox.state_file import Record
 from spacebox.node.storage import snapshot_format
+from spacebox.node.volumes.folder import DATA, RECORD, VolumeRecord
 from spacebox.orphans import records
 from spacebox.orphans.find import Orphan
 from spacebox.runtime import drivers
 from spacebox.store import env_sealing
 from spacebox.store.database import Database, Transaction
-from spacebox.store.queries import accounts, audit, datasets, sandboxes, snapshots, templates
+from spacebox.store.queries import (
+    accounts,
+    audit,
+    datasets,
+    sandboxes,
+    snapshots,
+    templates,
+    volumes,
+)
 from spacebox.store.queries.cluster import placements
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,254}")
@@ -70,7 +80,12 @@ class Recovery:
             )
         if orphan.kind == "sandbox":
             return await self._sandbox(folder)
-        add = {"snapshot": self._snapshot, "template": self._release, "dataset": self._dataset}
+        add = {
+            "snapshot": self._snapshot,
+            "template": self._release,
+            "dataset": self._dataset,
+            "volume": self._volume,
+        }
 
         def change(tx: Transaction) -> str:
             name = add[orphan.kind](tx, owner := self._owner(tx), orphan, folder)
@@ -83,6 +98,27 @@ class Recovery:
         if datasets.ready(tx, owner, name=(name := self._name_for(orphan))):
             raise ConflictError(f"there is a dataset {name} already; choose another --name")
         datasets.insert(tx, Dataset(orphan.id, owner, name, orphan.modified_at, orphan.size_bytes))
+        return name
+
+    def _volume(self, tx: Transaction, owner: str, orphan: Orphan, folder: Path) -> str:
+        if volumes.named(tx, owner, name := self.name or f"recovered-{orphan.id[-12:]}"):
+            raise ConflictError(f"there is a volume {name} already; choose another --name")
+        if orphan.path:  # One host keeps no versions apart.
+            version, size_mib = 1, (folder / DATA).stat().st_size // MIB
+        else:
+            record = VolumeRecord.model_validate_json((folder / RECORD).read_bytes())
+            version, size_mib = int(orphan.bundle.rpartition("/")[2]), record.size_mib
+        volume = Volume(
+            id=orphan.id,
+            organization_id=owner,
+            name=name,
+            size_mib=size_mib,
+            created_at=orphan.modified_at,
+            version=version,
+            issued_version=version,
+            used_bytes=orphan.size_bytes,
+        )
+        volumes.insert(tx, volume)
         return name
 
     def _release(self, tx: Transaction, owner: str, orphan: Orphan, folder: Path) -> str:
@@ -124,6 +160,7 @@ class Recovery:
             template_digest=record.boot.template_digest,
             shape=record.shape,
             created_at=orphan.modified_at,
+            volumes=record.volumes,
         )
         snapshots.insert(tx, snapshot)
         snapshots.change(
@@ -181,6 +218,8 @@ class Recovery:
             sealed_env=record.sealed_env,
             hardware_only=record.hardware_only,
             datasets=record.boot.datasets,
+            # It holds no volume, so any that it has a file of is its own.
+            volumes=tuple(replace(e, private=e.version is not None) for e in record.volumes),
         )
         now = time.time()
         return Sandbox(

@@ -77,7 +77,7 @@ class Orphans:
                 await self._bundles.remove(orphan)
             elif orphan.kind == "sandbox":
                 await recovery.erase(orphan.path)
-            elif orphan.kind == "snapshot":
+            elif orphan.kind in ("snapshot", "volume"):
                 await asyncio.to_thread(files.remove_tree, orphan.path)
             else:
                 await asyncio.to_thread(ArtifactCache(self.paths.templates).remove, [orphan.path])

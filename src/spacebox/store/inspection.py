@@ -24,6 +24,7 @@ from spacebox.store.tables import (
     snapshots,
     template_releases,
     templates,
+    volumes,
 )
 
 
@@ -49,7 +50,10 @@ class DatabaseContents:
     images: dict[str, str]
     # Each secret's sealed value, by its id.
     secrets: dict[str, bytes]
-    # The id of every sandbox and snapshot, in any state.
+    # The name of each volume, by id, and the ids of those that must have files.
+    volumes: dict[str, str]
+    written_volumes: set[str]
+    # The id of every sandbox, snapshot and volume, in any state.
     known: set[str]
 
 
@@ -70,6 +74,10 @@ def read(path: Path, *, in_use: bool = True) -> DatabaseContents:
             snap.state == "ready", snap.kind.in_(["manual", "periodic"])
         )
         sealed = sa.select(secret.id, secret.sealed).where(secret.sealed.is_not(None))
+        has_volumes = sa.inspect(tx).has_table(volumes.name)
+        listing = sa.select(volumes.c.id, volumes.c.name, volumes.c.state, volumes.c.version)
+        all_volumes = tx.execute(listing).all() if has_volumes else []
+        usable = [row for row in all_volumes if row.state == "ready"]
         return DatabaseContents(
             revision=revision,
             sandboxes={
@@ -82,7 +90,12 @@ def read(path: Path, *, in_use: bool = True) -> DatabaseContents:
             },
             images=_images(tx),
             secrets={row.id: row.sealed for row in tx.execute(sealed)},
-            known=set(tx.scalars(sa.union(sa.select(box.id), sa.select(snap.id)))),
+            volumes={row.id: row.name for row in usable},
+            written_volumes={row.id for row in usable if row.version},
+            known={
+                *tx.scalars(sa.union(sa.select(box.id), sa.select(snap.id))),
+                *(row.id for row in all_volumes),
+            },
         )
 
 

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from spacebox.model.cluster import SNAPSHOTS, TEMPLATES
+from spacebox.model.cluster import SNAPSHOTS, TEMPLATES, VOLUMES
 from spacebox.model.sandbox.lifecycle import State
 from spacebox.store.database import Transaction
 from spacebox.store.queries import builds, deletions, templates
@@ -13,6 +13,7 @@ from spacebox.store.tables import (
     snapshots,
     template_releases,
     upgrade_steps,
+    volumes,
 )
 
 _FIRST_START = "first_start"
@@ -29,13 +30,23 @@ def record_start(tx: Transaction) -> None:
 
 
 def known(tx: Transaction) -> set[str]:
-    """Return all snapshot ids, release digests and dataset keys, in any state."""
+    """Return all ids of snapshots and volumes, release digests and dataset keys, in any state."""
     keys = templates.needed_digests(tx) | builds.needed_digests(tx) | deletions.pending(tx)
-    return keys | set(tx.scalars(sa.select(snapshots.c.id)))
+    return keys | set(tx.scalars(sa.union(sa.select(snapshots.c.id), sa.select(volumes.c.id))))
 
 
 def finished_bundles(tx: Transaction) -> set[str]:
     """Return the names of the bundles that storage must have."""
+    stored = {f"{VOLUMES}{volume_id}/{version}" for volume_id, version in _written_volumes(tx)}
+    return _immutable(tx) | stored
+
+
+def _written_volumes(tx: Transaction) -> list[tuple[str, int]]:
+    query = sa.select(volumes.c.id, volumes.c.version).filter_by(state="ready")
+    return list(tx.execute(query.where(volumes.c.version > 0)).tuples())
+
+
+def _immutable(tx: Transaction) -> set[str]:
     ready = sa.select(snapshots.c.id).filter_by(state="ready")
     uploaded = sa.select(datasets.c.key).where(datasets.c.size_bytes.is_not(None))
     keys = tx.scalars(sa.union(sa.select(template_releases.c.digest), uploaded))
@@ -45,5 +56,6 @@ def finished_bundles(tx: Transaction) -> set[str]:
 def folders(tx: Transaction) -> set[str]:
     """Return the folders that a single server's home must have."""
     booted = sandboxes.c.runtime.is_not(None), sandboxes.c.state != State.DELETING
-    ids = tx.scalars(sa.select(sandboxes.c.id).where(*booted))
-    return finished_bundles(tx) | {f"sandboxes/{each}" for each in ids}
+    ids = tx.scalars(sa.select(sandboxes.c.id).where(*booted)).all()
+    written = {VOLUMES + volume_id for volume_id, _ in _written_volumes(tx)}
+    return _immutable(tx) | written | {f"sandboxes/{each}" for each in ids}

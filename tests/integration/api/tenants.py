@@ -54,6 +54,8 @@ class Tenant:
         for kind in ("sandboxes", "snapshots", "datasets"):
             for each in self.call("GET", f"/v1/{kind}")["data"]:
                 self.api.delete(f"/v1/{kind}/{each.get('id') or each['name']}", headers=WAIT)
+        for each in self.call("GET", "/v1/volumes")["volumes"]:
+            self.api.delete(f"/v1/volumes/{each['volume_id']}")
         for each in self.call("GET", "/v1/templates")["data"]:
             self.api.delete(f"{ADMIN}/templates/{each['name']}")
         if "pool_id" in vars(self):
@@ -144,6 +146,20 @@ class Tenant:
         return self.call("PUT", f"/v1/datasets/{unique('dataset')}", content=self.blob)["name"]
 
     @cached_property
+    def volume(self):
+        return self.call("POST", "/v1/volumes", {"size_mib": 16})["target_id"]
+
+    @cached_property
+    def volume_token(self):
+        return self.call("GET", f"/volumes/{self.volume}")["token"]
+
+    @cached_property
+    def in_volume(self):
+        params = {"path": (path := unique("/file"))}
+        self.call("PUT", f"/v1/volumes/{self.volume}/files", params=params, content=b"hi")
+        return path
+
+    @cached_property
     def name(self):
         return self.call("POST", f"{ADMIN}/templates", {"name": unique("template")})["name"]
 
@@ -184,6 +200,17 @@ def _process(t):
 
 # What a route needs beside its path, by a pattern for "METHOD path". The rest get an empty object.
 _CONTENT = {
+    r"POST /v1/volumes": lambda t: _json(from_volume=t.volume),
+    r"POST /volumes": lambda t: _json(name=unique("volume")),
+    r"PATCH /v1/volumes/.*": lambda t: _json(size_mib=32),
+    r"POST /v1/volumes/.*:(stat|remove)": lambda t: _json(path=t.in_volume),
+    r"POST /v1/volumes/.*:list": lambda t: _json(path="/"),
+    r"POST /v1/volumes/.*:rename": lambda t: _json(old_path=t.in_volume, new_path="/renamed"),
+    r"\w+ /volumecontent/.*/dir": lambda t: {"params": {"path": "/"}},
+    r"\w+ /(v1/volumes/.*/files|volumecontent/.*)": lambda t: {
+        "params": {"path": t.in_volume},
+        "json": {},
+    },
     r"POST .*/(commands|process-sessions)": lambda t: _json(command=["true"]),
     r"POST .*/commands:cancel": lambda t: {"headers": {"idempotency-key": unique("key")}},
     r"POST .*:signal": lambda t: _json(signal=18),
@@ -241,7 +268,13 @@ _CONTENT = {
     r"POST .*/SendSignal": lambda t: _json(**_process(t), signal=9),
     r"POST .*/(GetWatcherEvents|RemoveWatcher)": lambda t: _json(watcherId=t.watcher),
 }
-_ALIASES = {"named": "sandbox_id", "reference": "name", "owner": "id", "session_id": "process_id"}
+_ALIASES = {
+    "named": "sandbox_id",
+    "reference": "name",
+    "owner": "id",
+    "session_id": "process_id",
+    "volume_id": "volume",
+}
 
 
 def session_of(tenant, route):
@@ -264,6 +297,8 @@ def request_for(route, owner, sender):
     headers = options.get("headers", {}) | {"e2b-sandbox-id": owner.sandbox_id}
     if sender and path.startswith("/v1/sessions/"):
         headers["authorization"] = f"Bearer {session_of(sender, route)['attach']['token']}"
+    elif sender and path.startswith("/volumecontent/"):
+        headers["authorization"] = f"Bearer {sender.volume_token}"
     elif sender:
         headers |= {"authorization": f"Bearer {sender.key}", "x-access-token": sender.sandbox_token}
     return options | {"method": method, "url": re.sub(r"\{(\w+)}", fill, path), "headers": headers}

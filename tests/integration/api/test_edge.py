@@ -32,7 +32,7 @@ MISSING = "01900000-0000-7000-8000-000000000000"
         ({"resources": {"memory_mib": 127}}, 400, "resources.memory_mib"),
         ({"runtime": "gvisor"}, 400, "runtime"),
         ({"runtime": "docker"}, 422, "runtime"),
-        ({"volume_mounts": [{"mount": "/data"}]}, 400, "volume_mounts"),
+        ({"volume_mounts": [{"mount": "/data"}]}, 400, "volume_mounts[0]"),
         (
             {"network_policy": {"egress": {"default_action": "open"}}},
             422,
@@ -90,7 +90,7 @@ def test_a_bad_command_names_its_field(api, box, body, status, field):
         ("GET", f"/v1/operations/op_{MISSING}", {}, 404),
         ("POST", f"/v1/sandboxes/sbx_{MISSING}:explode", {}, 400),
         ("POST", f"/v1/sandboxes/sbx_{MISSING}/files:explode", {}, 400),
-        ("GET", "/v1/volumes", {}, 404),
+        ("GET", "/v1/volumes/absent", {}, 404),
         ("GET", "/nowhere", {}, 404),
     ],
 )

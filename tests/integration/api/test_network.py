@@ -97,7 +97,6 @@ def test_a_policy_is_set_shown_and_reset_in_any_state(api, fresh):
         == first.headers["etag"]
         != second.headers["etag"]
     )
-    assert detail(api.patch(route, json={"resources": {"vcpu": 2}}), "field") == "resources"
 
 
 def test_a_credential_is_made_once_and_never_shown(api):

@@ -15,7 +15,7 @@ from spacebox.control.accounts.organizations import Organizations
 from spacebox.control.accounts.rate_limits import RateLimiter
 from spacebox.model.accounts import OrganizationLimits
 from spacebox.model.records import Snapshot
-from spacebox.model.sandbox.spec import MIB, Shape
+from spacebox.model.sandbox.spec import MIB, SandboxConfig, Shape
 from spacebox.store.connect import open_database
 from spacebox.store.queries import snapshots
 from tests.integration.api.tenants import ADMIN, Tenant, unique
@@ -126,15 +126,18 @@ def test_a_quota_holds_for_racing_creates_and_forks_wakes_and_snapshots(tenant):
 
 
 def test_storage_counts_only_the_snapshots_that_are_kept(tmp_path):
+    def config(disk_mib):
+        return SandboxConfig(template="seed", shape=Shape(1, 1, disk_mib))
+
     async def check(database):
         owner = await Organizations(database=database).create("own", {"storage_mib": 4})
         for kind, state in (("manual", "ready"), ("rest", "ready"), ("manual", "deleting")):
             row = (unique("snap"), owner.id, "sbx", kind, None, "seed", None, Shape(1, 1, 1), 0)
             await database.write(snapshots.insert, Snapshot(*row, state, size_bytes=2 * MIB + 1))
         await database.write(quotas.check_storage, owner.id)
-        await database.write(quotas.check_sandbox, owner.id, Shape(1, 1, 1))
+        await database.write(quotas.check_sandbox, owner.id, config(disk_mib=1))
         with pytest.raises(QuotaExceededError, match="is 4, of which 3 is in use"):
-            await database.write(quotas.check_sandbox, owner.id, Shape(1, 1, 2))
+            await database.write(quotas.check_sandbox, owner.id, config(disk_mib=2))
 
     with open_database(tmp_path / "db") as database:
         asyncio.run(check(database))

@@ -35,6 +35,7 @@ OWN = {
     *(f"GET {ADMIN}/audit", "GET /v1/datasets", "DELETE /v1/sandboxes"),
     f"POST {ADMIN}/templates/{{name}}/builds:inspect_base",
     *("GET /sandboxes", "GET /v2/sandboxes", "GET /snapshots", "GET /secrets", "POST /secrets"),
+    *("GET /v1/volumes", "GET /volumes", "POST /volumes"),
 }
 # These take a name, which then is the caller's own too. They go last, so that no other finds it.
 NAMING = [
@@ -44,11 +45,12 @@ NAMING = [
 ]
 OPERATORS = re.compile(rf"\w+ {ADMIN}/(organizations|warm-pool|nodes).*|GET /metrics")
 ADMINS = re.compile(rf"\w+ {ADMIN}/(keys.*|audit)")
-NOT_OFFERED = re.compile(r".*(/volumes?\{rest}|/protocol-sessions|:\{(action|verb)})")
+NOT_OFFERED = re.compile(r".*(/protocol-sessions|:\{(action|verb)})")
 # The owner's request uses these things up.
 SPENDS = {
     r".*(/processes/.*:kill|/stdin|/CloseStdin|/SendSignal)|DELETE .*session_id}": "process pid",
-    r".*(:remove|:rename|/Remove|/Move)": "written",
+    r".*(:remove|:rename|/Remove|/Move)|DELETE .*/path": "written in_volume",
+    r"DELETE .*\{volume}": "volume volume_token in_volume",
     r"DELETE .*snapshot_id}": "snapshot_id",
     r"DELETE .*/templates/\{\w+}": "name",
     r"DELETE (.*(sandbox_id|named)}|/v1/sandboxes)": "sandbox_id sandbox_token",
@@ -135,6 +137,7 @@ def _strangers(client, routes, owner, rival):
     ordinary = owner.call("POST", f"{ADMIN}/keys", {})["secret"]
     things = (owner.id, owner.organization, owner.sandbox_id, owner.snapshot_id, owner.process_id)
     things += (owner.credential_id, owner.selector, owner.key_id, owner.job_id, owner.name)
+    things += (owner.volume,)
     before = rows_about(owner)
     for route, bare, theirs in requests:
         if (reply := send(client, bare))[0] != 401:

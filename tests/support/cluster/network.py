@@ -66,6 +66,7 @@ class Cluster:
                 api.delete(f"/v1/sandboxes/{each.id}", headers=WAIT)
             for snapshot in api.get("/v1/snapshots").json()["data"]:
                 api.delete(f"/v1/snapshots/{snapshot['id']}")
+            self.replicas[0].delete_volumes(api)
         eventually(lambda: not any(any(node.paths.sandboxes.iterdir()) for node in self.nodes))
         assert [each["used_memory_mib"] for each in self.listed()] == [0, 0]
 

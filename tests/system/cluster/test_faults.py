@@ -330,3 +330,71 @@ def test_what_one_replica_is_told_binds_the_other(cluster):
     # The first was held all along, through one replica, for longer than its grace.
     eventually(lambda: (datetime.now(UTC) - box.info.created_at).seconds > 3 * LEASE_SECONDS)
     assert box.run("echo here").stdout == "here\n"
+
+
+def test_a_volume_follows_its_writers_between_nodes_and_is_stored_before_a_release_ends(cluster):
+    api, volume = cluster.replicas[0], cluster.replicas[0].create_volume()
+    first = api.create(volumes={"/data": volume})
+    first.run("echo one > /data/file").check()
+    home, other = cluster.node_of(first)
+    cluster.s3.stop()
+    with pytest.raises(UnavailableError, match="storage failed"):
+        first.delete()
+    assert list(volume.refresh().holders) == [first.id]
+    cluster.s3.start()
+    first.delete()
+    api.cli("node", "drain", home.id)
+    second = api.create(volumes={"/data": volume})
+    second.run("echo two >> /data/file").check()
+    assert second.info.node_id == other.id
+
+    api.cli("node", "resume", home.id)  # It still has the first version.
+    api.cli("node", "drain", other.id)
+    eventually(lambda: second.refresh().node_id == home.id and second.info.state == "running")
+    second.run("echo three >> /data/file").check()
+    second.delete()
+    api.cli("node", "resume", other.id)
+    api.cli("node", "drain", home.id)
+    assert volume.files.read_text("file") == "one\ntwo\nthree\n"
+    assert volume.refresh().writes_lost_since is None
+    volume.delete()
+    eventually(lambda: not any(any(node.paths.volumes.iterdir()) for node in cluster.nodes))
+
+
+def test_a_lost_node_s_volumes_go_back_to_a_release_or_a_snapshot_and_say_so(cluster):
+    api = cluster.replicas[0]
+    home, other = cluster.nodes
+    api.cli("node", "drain", other.id)
+    released, saved = api.create_volume("released"), api.create_volume("saved")
+    released.files.write("file", "kept")
+    unsaved, recovered = (api.create(volumes={"/data": each}) for each in (released, saved))
+    recovered.files.write("/data/file", "kept")
+    snapshot = recovered.checkpoint()
+    for box in (unsaved, recovered):
+        box.files.write("/data/file", "lost")
+    api.cli("node", "resume", other.id)
+    cluster.cut_off(home)
+
+    eventually(
+        lambda: recovered.refresh().node_id == other.id and recovered.info.state == "running"
+    )
+    assert saved.refresh().writes_lost_since == snapshot.created_at
+    assert released.refresh().writes_lost_since
+    assert b"a node was lost" in api.cli("volume", "ls").stderr
+    successor = api.create(volumes={"/data": released})
+    assert [each.files.read_text("/data/file") for each in (successor, recovered)] == ["kept"] * 2
+    successor.files.write("/data/file", "the successor's")
+
+    cluster.reconnect(home)  # Its sandbox carries on, with a copy that is now its own.
+    eventually(lambda: unsaved.refresh().state == "running")
+    assert (unsaved.info.volumes["/data"].name, unsaved.files.read_text("/data/file")) == (
+        None,
+        "lost",
+    )
+    for box in (successor, unsaved, recovered):
+        box.delete()
+    api.cli("node", "drain", other.id)
+    assert [each.files.read_text("file") for each in (released, saved)] == [
+        "the successor's",
+        "kept",
+    ]

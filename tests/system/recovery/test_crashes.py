@@ -88,3 +88,32 @@ def test_a_kill_at_each_step(make_home, runtime, verb):
         if not crashed:
             break
     assert step > 1
+
+
+@pytest.mark.in_memory
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("verb", ["create", "stop", "start", "delete"])
+def test_a_volume_loses_nothing_to_a_kill_at_each_step(make_home, verb):
+    home = make_home(warm_pool_size=0).start(CRASHING)
+    volume, mounts = home.create_volume(), [{"volume_id": "data", "mount": "/data"}]
+    for step in itertools.count():
+        box = home.create(volumes={"/data": volume})
+        box.run(f"echo {step} > /data/file").check()
+        route = f"/v1/sandboxes/{box.id}"
+        if verb == "create":
+            box.delete()
+            reply, crashed = through_a_crash(
+                home, step, "POST", "/v1/sandboxes", json={"volume_mounts": mounts}
+            )
+            box = home.connect(reply["sandbox_id"])
+        elif verb == "delete":
+            _, crashed = through_a_crash(home, step, "DELETE", route)
+        else:
+            if verb == "start":
+                box.stop()
+            _, crashed = through_a_crash(home, step, "POST", f"{route}:{verb}")
+        assert volume.files.read_text("file") == f"{step}\n"
+        box.delete()
+        if not crashed:
+            break
+    assert step > 3

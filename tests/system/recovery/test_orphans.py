@@ -260,3 +260,15 @@ def test_a_kill_leaks_no_template_or_dataset(make_home, tmp_path):
     assert stored(home.start(DYING)) == {template}
     assert killed("before", "DELETE", f"{TEMPLATES}/t") == {template}
     assert stored(home.start(DYING)) == set()
+
+
+@pytest.mark.in_memory
+def test_a_volume_that_the_database_has_lost_is_kept_and_recovered(make_home):
+    home = make_home().start()
+    (volume := home.create_volume()).files.write("file", "kept")
+    home.query("DELETE FROM volumes")
+    [orphan] = json.loads(home.cli("orphans", "ls", "--json").stdout)
+    assert (orphan["id"], orphan["kind"]) == (volume.id, "volume")
+    home.cli("orphans", "recover", volume.id, "--name", "found")
+    assert (volume.refresh().name, volume.info.size_mib) == ("found", 64)
+    assert volume.files.read_text("file") == "kept"

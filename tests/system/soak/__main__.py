@@ -1,4 +1,4 @@
-"""Run with `make soak`, as root. It all happens in a network namespace with no route out."""
+"""Run with `make soak`, as root. It all happens in network namespaces with no route out."""
 
 import argparse
 import json
@@ -15,8 +15,8 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from spacebox.client.transport import api
-from spacebox.verify.lab.namespaces import leave_the_hosts_network
 from tests.support.home import Home, eventually, open_files, status
+from tests.support.lab.world import ALLOWED, Lab
 from tests.system.soak.client import MEMORY_MIB, Client
 
 # The last server and gateway live for this share of the run, so that a leak has time to show.
@@ -88,10 +88,14 @@ def grew(before, after, factor=1):
 
 def warm_up(home):
     """So that what is made once, such as a base snapshot, does not pass for a leak."""
-    with home.create(memory_mib=MEMORY_MIB) as box:
+    volume = home.create_volume()
+    with home.create(memory_mib=MEMORY_MIB, volumes={"/data": volume}, allow=[ALLOWED]) as box:
         box.fork()[0].delete()
         # At the gateway's first connection, libuv sets one descriptor aside for good.
-        box.run("curl -s http://denied.example.test").check()
+        box.run(f"curl -s http://denied.example.test https://{ALLOWED}").check()
+    volume.files.write("file", "")
+    volume.files.read_bytes("file")
+    volume.delete()
 
 
 def soak(home, options):
@@ -120,6 +124,7 @@ def soak(home, options):
     assert statuses[202], "the log names no requests, so it proves nothing"
     assert not statuses[500]
     assert not home.sandboxes()
+    assert not home.volumes()
     home.delete_all_and_check()
     print("before:", before)
     try:  # The clients' idle connections have to time out.
@@ -139,17 +144,20 @@ def main():
     options = parser.parse_args()
     if os.geteuid() != 0:
         sys.exit("The soak needs root, for its network namespace and its guests' taps.")
-    leave_the_hosts_network()
     api.RETRY_SECONDS = _RETRY_SECONDS
     place = Path(tempfile.mkdtemp(prefix="soak-", dir="/var/tmp"))
     Home.default_settings = {"warm_pool_size": 0}  # So that two footprints can be compared.
-    home = Home(place, log_format="json", log_file_mib=4096).start()  # No 500 is rotated away.
-    print("If it fails, the server's log stays in", home.paths.home, flush=True)
-    try:
-        soak(home, options)
-    finally:
-        home.close()
-    shutil.rmtree(home.paths.home)
+    lab = Lab(place)
+    with lab.host.entered():
+        home = lab.home(
+            place / "home", log_format="json", log_file_mib=4096
+        )  # No 500 is rotated away.
+        print("If it fails, the server's log stays in", home.start().paths.home, flush=True)
+        try:
+            soak(home, options)
+        finally:
+            home.close()
+    shutil.rmtree(place)
     print("Nothing was lost, and nothing leaked.")
 
 

@@ -1,14 +1,17 @@
-"""One client. It works on a sandbox of its own, and remembers all that was acknowledged."""
+"""One client. It has a sandbox and a volume of its own, and remembers what was acknowledged."""
 
 import random
 import threading
 import time
 from collections import Counter
 
-from spacebox import Limits, NotFoundError, Sandbox, SpaceboxError
+from spacebox import Limits, NotFoundError, Sandbox, SpaceboxError, Volume
+from tests.support.lab.world import ALLOWED
 
 MEMORY_MIB = 256
 _FILES = 6
+_MOUNT = "/data"
+_UNSYNCED = f"{_MOUNT}/unsynced"
 _RECOVERY_SECONDS = 600
 _NUMBERED = "for n in $(seq {rounds}); do seq $((n * 1000)) $((n * 1000 + 999)); sleep 0.2; done"
 
@@ -31,6 +34,7 @@ class Client:
         self._access = {"url": home.url, "token": home.token}
         self._killed = killed
         self._recovered = Counter()
+        self._volume = Volume.create(self._name, size_mib=64, **self._access)
         self._box = None
         self._children = []
         # What each file may hold: one value, or two while a write is unacknowledged.
@@ -45,6 +49,8 @@ class Client:
             self._count_once: 3,
             self._hit_a_limit: 1,
             self._be_denied: 2,
+            self._be_allowed: 2,
+            self._grow: 1,
             self._suspend_mid_stream: 2,
             self._fork: 1,
             self._start_afresh: 1,
@@ -56,6 +62,8 @@ class Client:
         self._attempt(self._check_files)
         self._attempt(self._hear_from_the_gateway)
         self._box.delete()
+        self._check_volume()
+        self._volume.delete()
 
     def _attempt(self, chore):
         deadline = time.monotonic() + _RECOVERY_SECONDS
@@ -86,13 +94,35 @@ class Client:
         self._recovered[self._box.id] = kills
 
     def _start_afresh(self):
+        """The volume's files outlive the sandbox, and one of them is never synced."""
         if self._box:
+            self._write_unsynced()
             self._box.delete()
-        self._files, options = {}, {"memory_mib": MEMORY_MIB, **self._access}
-        self._box = Sandbox.get_or_create(self._name, **options)
+            self._files = {n: each for n, each in self._files.items() if n.startswith(_MOUNT)}
+            if self._was_killed():  # Any part of it may be lost.
+                del self._files[_UNSYNCED]
+            self._check_volume()
+        options = {"memory_mib": MEMORY_MIB, "volumes": {_MOUNT: self._volume}, "allow": [ALLOWED]}
+        self._box = Sandbox.get_or_create(self._name, **options, **self._access)
+
+    def _write_unsynced(self):
+        self._files.pop(_UNSYNCED, None)
+        text = str(self._random.getrandbits(64))
+        self._box.run(f"printf {text} > {_UNSYNCED}").check()
+        self._files[_UNSYNCED] = [text.encode()]
+
+    def _check_volume(self):
+        """With no sandbox, and so by a read-only mount."""
+        on_volume = [name for name in self._files if name.startswith(_MOUNT)]
+        self._check(on_volume, lambda name: self._volume.files.read_bytes(name[len(_MOUNT) :]))
+        self.done["volume checks"] += 1
+
+    def _grow(self):
+        self._volume.resize(self._volume.refresh().size_mib + 64)
+        self._box.resize(disk_mib=self._box.refresh().disk_mib + 64)
 
     def _change(self, append):
-        name = f"file-{self._random.randrange(_FILES)}"
+        name = f"{self._random.choice([_MOUNT, '~'])}/file-{self._random.randrange(_FILES)}"
         data = self._random.randbytes(self._random.choice([1, 100, 5000, 300_000]))
         [before] = self._files.setdefault(name, [None])
         after = (before or b"") + data if append else data
@@ -108,14 +138,19 @@ class Client:
         self._change(append=True)
 
     def _check_files(self, box=None):
-        for name, possible in self._files.items():
+        self._check(list(self._files), (box or self._box).files.read_bytes)
+
+    def _check(self, names, read):
+        for name in names:
             try:
-                found = (box or self._box).files.read_bytes(name)
+                found = read(name)
             except NotFoundError as error:
                 if error.details.get("resource") != "path":
                     raise
                 found = None
-            require(found in possible, f"{self._name} lost an acknowledged write to {name}")
+            require(
+                found in self._files[name], f"{self._name} lost an acknowledged write to {name}"
+            )
             self._files[name] = [found]
 
     def _stream(self, meanwhile=lambda: None):
@@ -147,7 +182,17 @@ class Client:
         self.done["refused by the gateway"] += status == "403"
         return status
 
+    def _be_allowed(self):
+        """The host echoes what it is sent. If the gateway is killed meanwhile, curl must fail."""
+        text = self._random.randbytes(20_000).hex()
+        fetched = self._box.run(["curl", "-sf", "-m", "60", "-d", text, f"https://{ALLOWED}/"])
+        succeeded = fetched.exit_code == 0
+        require(not succeeded or fetched.stdout == text, f"{self._name} got a wrong echo")
+        self.done["echoed through the gateway"] += succeeded
+        return succeeded
+
     def _hear_from_the_gateway(self):
+        require(self._be_allowed(), f"{self._name} can't reach an allowed host")
         require(self._be_denied() == "403", f"the gateway never came back for {self._name}")
 
     def _suspend_mid_stream(self):

@@ -29,11 +29,24 @@ SCHEMAS = {
     "SnapshotInfo": ["Snapshot"],
     "Stats": ["Stats"],
     "TemplateInfo": ["Template"],
+    "VolumeInfo": ["Volume"],
+    "VolumeMountInfo": ["VolumeMount"],
 }
 # These come from event streams, which the document does not describe. Limits is an argument.
 WITHOUT_SCHEMA = {"CodeError", "Display", "Execution", "FileEvent", "Limits", "Output"}
-RENAMED = {"ProcessInfo.id": "process_id", "TemplateInfo.releases": "variants"}
-COMPUTED = {"Result.stdout_bytes", "Result.stderr_bytes", "Result.stdin_truncated"}
+RENAMED = {
+    "ProcessInfo.id": "process_id",
+    "TemplateInfo.releases": "variants",
+    "VolumeInfo.id": "volume_id",
+    "VolumeMountInfo.mode": "permissions",
+}
+COMPUTED = {
+    "Result.stdout_bytes",
+    "Result.stderr_bytes",
+    "Result.stdin_truncated",
+    "SandboxInfo.volumes",
+    "VolumeInfo.holders",
+}
 # The schema allows null, but not in the replies that the SDK makes these from.
 NEVER_NULL = {"PortInfo.preview_url", "Result.exit_code", "Result.reason"}
 

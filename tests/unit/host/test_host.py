@@ -112,3 +112,20 @@ def test_a_mirrors_login_stays_out_of_the_guest():
         without_login("deb https://me:pw@example.com/d x main")
         == "deb https://example.com/d x main"
     )
+
+
+def test_the_jail_s_filter_lets_a_program_read_its_limits_but_not_raise_them():
+    program = """
+import ctypes, resource, struct
+from spacebox.host.isolation import seccomp
+code = ctypes.create_string_buffer(data := seccomp.compiled_filter())
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+prctl, no_new_privs, set_seccomp = ctypes.CDLL(None).prctl, 38, 22
+assert prctl(no_new_privs, 1, 0, 0, 0) == 0
+assert prctl(set_seccomp, 2, struct.pack("HP", len(data) // 8, ctypes.addressof(code))) == 0
+try:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+except OSError:
+    print(resource.getrlimit(resource.RLIMIT_FSIZE)[0])
+"""
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"1000\n"

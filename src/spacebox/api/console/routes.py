@@ -6,7 +6,7 @@ _SANDBOX = r"/v1/sandboxes/[\w-]+"
 _OFFERED = re.compile(
     "|".join(
         [
-            r"GET /v1/(organization|sandboxes|operations/[\w-]+|templates(/[^/]+)?)",
+            r"GET /v1/(organization|sandboxes|operations/[\w-]+|volumes|templates(/[^/]+)?)",
             rf"(GET|PATCH|DELETE) {_SANDBOX}",
             rf"POST {_SANDBOX}:(pause|suspend|wake|stop|start|checkpoint|rollback)",
             rf"GET {_SANDBOX}/(stats|sessions|snapshots|network-policy|egress-(events|summary))",

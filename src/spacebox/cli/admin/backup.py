@@ -26,7 +26,7 @@ def backup(
         ),
     ] = False,
 ) -> None:
-    """Copy this host's database, keys, templates, snapshots and sandboxes to one file.
+    """Copy this host's database, keys, templates, volumes, snapshots and sandboxes to one file.
 
     The server may be running. Each running sandbox stands still for a checkpoint.
     """
@@ -95,7 +95,7 @@ def _print_warnings(index: "Index", warnings: list[str]) -> None:
 
 
 def _summary(index: "Index") -> str:
-    from spacebox.backup.index import SNAPSHOTS, local_time
+    from spacebox.backup.index import SNAPSHOTS, VOLUMES, local_time
     from spacebox.model.sandbox.spec import MIB
 
     count = Counter[str](fate.source for fate in index.sandboxes)
@@ -107,5 +107,6 @@ def _summary(index: "Index") -> str:
     return (
         f"{'INCOMPLETE; ' if index.shortfalls else ''}{index.stored_bytes / MIB:.0f} MiB; "
         f"snapshots: {snapshots}; sandboxes: {', '.join(sandboxes)}; "
+        f"volumes with files: {len(index.folders_in(VOLUMES))}; "
         f"as of {local_time(index.created_at)}"
     )

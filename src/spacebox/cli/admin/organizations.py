@@ -27,7 +27,7 @@ Sandboxes = Annotated[str | None, _limit("Sandboxes, in any state.")]
 Vcpu = Annotated[str | None, _limit("vCPUs of the sandboxes that have a VM.")]
 Memory = Annotated[str | None, _limit("Memory of the sandboxes that have a VM.")]
 Storage = Annotated[
-    str | None, _limit("Disks, snapshots, datasets, templates and the build cache.")
+    str | None, _limit("Disks, volumes, snapshots, datasets, templates and the build cache.")
 ]
 Rate = Annotated[str | None, _limit("On each API replica.")]
 Burst = Annotated[str | None, _limit("Requests at once; by default, a second's worth.")]

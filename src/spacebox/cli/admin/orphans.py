@@ -22,7 +22,7 @@ Id = Annotated[str, typer.Argument(metavar="ID", help="As `orphans ls` or `docto
 
 @app.command("ls")
 def list_orphans(as_json: JsonFlag = False) -> None:
-    """List the sandboxes, snapshots, templates and datasets that have lost their record."""
+    """List the sandboxes, snapshots, volumes, templates and datasets that have no record."""
     rows = [
         {
             "id": each.id,

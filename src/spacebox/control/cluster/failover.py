@@ -10,7 +10,7 @@ from spacebox.control.volumes import holds
 from spacebox.model.errors import OperationFailedError
 from spacebox.model.operations import Operation, SnapshotArguments
 from spacebox.model.records import Sandbox
-from spacebox.model.sandbox.lifecycle import WITHOUT_VM, Action, State
+from spacebox.model.sandbox.lifecycle import WITHOUT_MEMORY, WITHOUT_VM, Action, State
 from spacebox.store.database import Transaction
 from spacebox.store.queries import audit, operations, sandboxes, snapshots
 from spacebox.store.queries.cluster import leases, nodes, placements
@@ -88,7 +88,12 @@ def _rescue(tx: Transaction, sandbox: Sandbox) -> None:
         sandbox = replace(sandbox, config=resizing.as_of(sandbox.config, durable))
         sandboxes.set_config(tx, sandbox.id, sandbox.config)
     if state is not State.CREATING and sandbox.config.volumes:
-        holds.recover(tx, sandbox, durable)
+        holds.note_lost_writes(tx, sandbox, durable)
+        # With no snapshot, it carries on if its node returns.
+        saved, has_memory = (
+            (durable.volumes, durable.has_memory) if durable else ((), state not in WITHOUT_MEMORY)
+        )
+        holds.settle(tx, sandbox, saved, has_memory=has_memory)
     if state is State.DELETING and durable:
         fall_back(tx, sandbox)  # Its volumes are released from there.
     if state in (State.CREATING, State.DELETING) or (where.fully_saved and state in WITHOUT_VM):

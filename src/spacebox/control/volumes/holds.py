@@ -36,6 +36,7 @@ def resolve(tx: Transaction, organization_id: str, request: MountRequest) -> Vol
             volume_id=own,
             name=own,
             size_mib=request.size_mib,
+            version=0,
             private=True,
         )
     volume = owned_volume(tx, organization_id, request.volume)
@@ -158,28 +159,32 @@ def finish_release(
     _let_go(tx, sandbox, [each for each in sandbox.config.volumes if each.volume_id in held])
 
 
-def recover(tx: Transaction, sandbox: Sandbox, snapshot: Snapshot | None) -> None:
-    """Settle the holds of a sandbox whose node is lost, and that goes back to `snapshot`."""
+def note_lost_writes(tx: Transaction, sandbox: Sandbox, snapshot: Snapshot | None) -> None:
+    """For a sandbox whose node is lost, and that goes back to `snapshot`."""
     held = volumes.held_by(tx, sandbox.id)
-    saved = {(each.volume_id, each.version) for each in snapshot.volumes} if snapshot else set()
-    unsaved = []
-    for mount in sandbox.config.volumes:
-        is_saved = mount.version is not None and (mount.volume_id, mount.version) in saved
-        if held.get(mount.volume_id) and not (is_saved and sandbox.placement.fully_saved):
-            volume = owned_volume(tx, sandbox.organization_id, mount.volume_id)
-            last_kept = volume.released_at or volume.created_at
-            since = snapshot.created_at if snapshot and is_saved else last_kept
-            volumes.change(tx, volume.id, writes_lost_since=since)
-            what = volume.organization_id, "volume.lose_writes", volume.name
-            audit.record(tx, *what, sandbox_id=sandbox.id, since=since)
-        if not (is_saved or mount.private):
-            unsaved.append(mount)
-    if snapshot and not snapshot.has_memory:
-        _let_go(tx, sandbox, unsaved)
-    elif unsaved:
-        # Its memory has these mounted, here or on its node if that returns. Others may now write.
-        volumes.drop_holds(tx, sandbox.id, [each.volume_id for each in unsaved])
-        set_mounts(tx, sandbox, as_copies(tuple(unsaved)))
+    for mount in (each for each in sandbox.config.volumes if held.get(each.volume_id)):
+        volume = owned_volume(tx, sandbox.organization_id, mount.volume_id)
+        since = volume.released_at or volume.created_at
+        if snapshot and _is_among(mount, snapshot.volumes):
+            if sandbox.placement.fully_saved:
+                continue
+            since = snapshot.created_at
+        volumes.change(tx, volume.id, writes_lost_since=since)
+        what = volume.organization_id, "volume.lose_writes", volume.name
+        audit.record(tx, *what, sandbox_id=sandbox.id, since=since)
+
+
+def settle(tx: Transaction, sandbox: Sandbox, saved: VolumeMounts, *, has_memory: bool) -> None:
+    """Fit a sandbox's holds to an earlier copy of it, which has the `saved` volumes.
+
+    A volume that the copy took under another hold may have been written since, so it is let go.
+    """
+    stale = [e for e in sandbox.config.volumes if not (e.private or _is_among(e, saved))]
+    if stale and has_memory:  # That memory has them mounted, so it keeps them as its own.
+        volumes.drop_holds(tx, sandbox.id, [each.volume_id for each in stale])
+        set_mounts(tx, sandbox, as_copies(tuple(stale)))
+    elif stale:
+        _let_go(tx, sandbox, stale)
 
 
 def set_mounts(tx: Transaction, sandbox: Sandbox, changed: VolumeMounts) -> Sandbox:
@@ -203,6 +208,11 @@ def _take(tx: Transaction, sandbox: Sandbox, *, may_write: bool) -> VolumeMounts
     for mount in taken:
         volumes.add_hold(tx, sandbox.id, mount, writes=may_write and mount.writes)
     return tuple(taken)
+
+
+def _is_among(mount: VolumeMount, saved: VolumeMounts) -> bool:
+    same = ((each.volume_id, each.version) == (mount.volume_id, mount.version) for each in saved)
+    return mount.version is not None and any(same)
 
 
 def _let_go(tx: Transaction, sandbox: Sandbox, mounts: list[VolumeMount]) -> None:

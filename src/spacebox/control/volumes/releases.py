@@ -37,23 +37,24 @@ class Releases:
                     raise
                 await self._wait_for(error.details["sandbox_id"])
 
-    async def release_halted(self) -> dict[str, Operation]:
+    async def release_halted(self, retry_seconds: float) -> dict[str, Operation]:
         """Queue a release for each sandbox that has stopped or failed without one."""
+        failed_before = time.time() - retry_seconds
 
         def accept(tx: Transaction) -> dict[str, Operation]:
-            halted = volumes.idle_holders_without_memory(tx)
+            halted = volumes.idle_holders_without_memory(tx, failed_before)
             self._operations.run_after_commit(tx, halted)
             return {
                 sandbox_id: operations.enqueue(tx, owner, sandbox_id, Action.RELEASE)
                 for sandbox_id, owner in halted.items()
             }
 
-        is_needed = await self._database.read(volumes.idle_holders_without_memory)
+        is_needed = await self._database.read(volumes.idle_holders_without_memory, failed_before)
         return await self._database.write(accept) if is_needed else {}
 
     async def _wait_for(self, holder: str) -> None:
         changed = self._notifier.next(holder)
-        if release := (await self.release_halted()).get(holder):
+        if release := (await self.release_halted(retry_seconds=0)).get(holder):
             await self._operations.outcome(release)
         elif await self._database.read(volumes.held_by, holder):
             await self._notifier.wait(changed, _RECHECK_SECONDS)

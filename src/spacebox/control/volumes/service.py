@@ -44,6 +44,7 @@ log = structlog.get_logger()
 
 MAX_VOLUMES = 10_000
 _SWEEP_SECONDS = 5
+_RELEASE_RETRY_SECONDS = 300
 _CLONE_CHECK_SECONDS = 0.5
 # A clone that nothing has begun to copy by then has lost its request.
 _CLONE_START_SECONDS = 10 * WAIT_SECONDS
@@ -173,7 +174,7 @@ class Volumes:
         await periodic(_SWEEP_SECONDS, self._sweep, first=0, warning="could not tidy up volumes")
 
     async def _sweep(self) -> None:
-        await self._releases.release_halted()
+        await self._releases.release_halted(_RELEASE_RETRY_SECONDS)
         for volume in await self._database.read(volumes.in_state, "creating", "deleting"):
             if volume.state == "deleting":
                 await self._erase(volume.id)

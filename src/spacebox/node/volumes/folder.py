@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from spacebox.host import files
 from spacebox.node.integrity import links
+from spacebox.node.sandbox.state_file import Record
 
 DATA, RECORD = "data", "volume.json"
 
@@ -45,6 +46,17 @@ class VolumeFolder:
         record = record.model_copy(update=changes)
         files.write_atomic(self.path / RECORD, record.model_dump_json().encode())
         return record
+
+    def writers_file(self, sandboxes: Path) -> Path | None:
+        """Return the file that a sandbox has in place of the data, if one has not released it."""
+        if (record := self.read()) is None or record.version is not None or not record.taken_by:
+            return None
+        directory = sandboxes / record.taken_by[0]
+        if Record.is_readable(directory) and (writer := Record.read(directory)):
+            for drive, mount in writer.mounts.volume_drives.items():
+                if mount.volume_id == self.path.name and mount.version is not None:
+                    return directory / drive
+        return None
 
     def incoming(self) -> Path:
         """Return the path at which to make new data, for `commit`."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from spacebox.model.sandbox.lifecycle import WITHOUT_MEMORY, State
+from spacebox.model.sandbox.lifecycle import WITHOUT_MEMORY, Action, State
 from spacebox.model.sandbox.spec import MIB, VolumeMount
 from spacebox.model.volumes import Holder, Volume
 from spacebox.store import pruning
@@ -99,13 +99,23 @@ def holders(tx: Transaction, volume_id: str, *, only_writer: bool = False) -> li
     return [Holder._make(row)._replace(state=State(row.state)) for row in rows]
 
 
-def idle_holders_without_memory(tx: Transaction) -> dict[str, str]:
-    """Return the sandboxes that should have released their volumes, with their organizations."""
-    unfinished = operations.c.sandbox_id == sandboxes.c.id, operations.c.completed_at.is_(None)
+def idle_holders_without_memory(tx: Transaction, failed_before: float) -> dict[str, str]:
+    """Return the sandboxes that should have released their volumes, with their organizations.
+
+    One whose release has failed since `failed_before` is left out.
+    """
+    ended = operations.c.completed_at
+    has_just_failed = (
+        (operations.c.action == Action.RELEASE)
+        & (operations.c.state == "failed")
+        & (ended > failed_before)
+    )
     query = sa.select(sandboxes.c.id, sandboxes.c.organization_id).where(
         sandboxes.c.state.in_(list(WITHOUT_MEMORY)),
         sandboxes.c.id.in_(sa.select(volume_holds.c.sandbox_id)),
-        ~sa.exists().where(*unfinished),
+        ~sa.exists().where(
+            operations.c.sandbox_id == sandboxes.c.id, ended.is_(None) | has_just_failed
+        ),
     )
     return {row.id: row.organization_id for row in tx.execute(query)}
 

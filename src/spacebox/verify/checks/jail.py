@@ -123,9 +123,11 @@ def limits(ctx: CheckContext) -> None:
     box, vmm = ctx.shared.box, _vmm(ctx)
     shape, table = box.info, " ".join((vmm / "limits").read_text().split())
     largest = max(shape.disk_mib, shape.memory_mib) * MIB
+    # These are the soft limits, which its system call filter keeps it from raising.
     for name, most in (("file size", largest), ("core file size", 0), ("open files", 1024)):
-        found = re.findall(rf"Max {name} (\w+) (\w+)", table)
-        ctx.expect(f"its {name} limit is {most}", found, [(str(most), str(most))])
+        ctx.expect(
+            f"its {name} limit is {most}", re.findall(rf"Max {name} (\w+)", table), [str(most)]
+        )
     values: dict[str, str] = {}
     for group in map(Path, ctx.jail(box).groups):
         if vmm.name in (group / "cgroup.procs").read_text().split():

@@ -188,3 +188,17 @@ def test_the_browser_would_refuse_a_slip_and_these_tests_would_notice(chromium, 
         page.expect_console_message(lambda message: message.text.startswith("CSP: ")),
     ):
         page.evaluate(f"async () => {{ try {{ await ({slip}) }} catch {{}} }}")
+
+
+def test_volumes_show_who_holds_them(page, server):
+    server.create_volume("idle")
+    holder = server.create(volumes={"/data": server.create_volume("work", 2048)})
+    holder.resize(memory_mib=1024)
+    go(page, "/volumes")
+    expect(rows(page, "Volumes")).to_have_text(
+        [re.compile("idlefree"), re.compile("workrunning.*rw.*2 GiB")]
+    )
+    rows(page, "Volumes").get_by_role("link").click()
+    details = page.get_by_role("region", name="Details")
+    expect(details).to_contain_text("work:/data:rw")
+    expect(details).to_contain_text("Next boot1 vCPU · 1 GiB")

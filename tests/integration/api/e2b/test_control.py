@@ -15,7 +15,6 @@ from e2b import (
     SandboxQuery,
     SandboxState,
     TimeoutException,
-    Volume,
 )
 
 from spacebox import NotRunningError
@@ -157,14 +156,11 @@ def test_the_older_routes_answer_too(server, exported):
 def test_what_is_not_offered_says_so(create, server):
     for options in (
         {"mcp": {"any": {}}},
-        {"volume_mounts": {"/data": "volume"}},
         {"iam": {"tokens": {"a": {"audience": "example.com", "token_type": "JWT-SVID"}}}},
         {"network": {"https_ports": [8443]}},
     ):
         with pytest.raises(SandboxException, match="spacebox does not offer"):
             create(**options)
-    with pytest.raises(Exception, match="spacebox does not offer volumes"):
-        Volume.create("volume")
     with pytest.raises(SandboxException, match="no template missing"):
         create("missing")
     assert len(server.sandboxes()) == 1

@@ -3,6 +3,7 @@
 import { h } from "./dom.js";
 
 export const MIB = 2 ** 20;
+export const MODES = { read_write: "rw", read_only: "ro", copy_on_write: "cow" };
 
 export function bytes(count) {
   const power = Math.min(Math.floor(Math.log2(count || 1) / 10), 4);

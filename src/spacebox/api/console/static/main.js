@@ -9,12 +9,14 @@ import { sandboxesPage } from "./pages/sandboxes.js";
 import { signInPage } from "./pages/sign-in.js";
 import { templatePage } from "./pages/template.js";
 import { templatesPage } from "./pages/templates.js";
+import { volumesPage } from "./pages/volumes.js";
 import { showBar } from "./parts/bar.js";
 import { heading } from "./parts/blocks.js";
 
 const PAGES = [
   [/^(?:\/|\/sandboxes)?$/, "sandboxes", sandboxesPage],
   [/^\/sandboxes\/(sbx_[0-9a-f-]{36})$/, "sandboxes", sandboxPage],
+  [/^\/volumes$/, "volumes", volumesPage],
   [/^\/templates$/, "templates", templatesPage],
   [/^\/templates\/(?!\.\.?$)([\w.-]+)$/, "templates", templatePage],
   [/^\/fleet$/, "fleet", fleetPage],

@@ -18,7 +18,7 @@ from spacebox.api.native.paging import Page, Paging
 from spacebox.api.native.sandboxes.lifetimes import AutoLifecycle, LifetimeFields
 from spacebox.api.native.sandboxes.network import IfMatch, entity_tags
 from spacebox.api.native.templates.datasets import Mounts
-from spacebox.api.native.volumes.bodies import VolumeMount
+from spacebox.api.native.volumes.bodies import MountVolume
 from spacebox.control.sandboxes.admission_queue import WaitOptions
 from spacebox.control.sandboxes.create import CreateRequest
 from spacebox.model.errors import InvalidRequestError, NotFoundError
@@ -92,7 +92,7 @@ class CreateSandbox(LifetimeFields):
     snapshot_id: str | None = Field(
         default=None, description="To start from, in place of a template."
     )
-    volume_mounts: Annotated[list[VolumeMount], Field(max_length=2 * MAX_MOUNTS)] | None = None
+    volume_mounts: Annotated[list[MountVolume], Field(max_length=2 * MAX_MOUNTS)] | None = None
 
 
 class Change(fields.Body, Generic[T]):

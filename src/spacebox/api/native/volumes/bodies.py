@@ -13,7 +13,7 @@ from spacebox.model.volumes import MODES, MountRequest, Permissions
 VolumeType = Literal["ebs"]
 
 
-class Size(fields.StrictBody):
+class VolumeSize(fields.StrictBody):
     size_mib: Annotated[int, Field(ge=MIN_DISK_MIB, le=MAX_MOUNT_MIB)] | None = None
     size_gib: Annotated[int, Field(ge=1, le=MAX_MOUNT_MIB // 1024)] | None = None
 
@@ -28,7 +28,7 @@ class Size(fields.StrictBody):
         return self.size_gib * 1024 if self.size_gib else self.size_mib
 
 
-class VolumeMount(Size):
+class MountVolume(VolumeSize):
     volume_id: VolumeReference | None = Field(
         default=None,
         description="A volume's id or name. With a size in its place, an empty volume is made for "

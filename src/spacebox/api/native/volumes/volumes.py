@@ -11,7 +11,7 @@ from spacebox.api.common.context import Context, to_time
 from spacebox.api.common.mounts import VolumeName, VolumeReference
 from spacebox.api.native import views
 from spacebox.api.native.views import omitted
-from spacebox.api.native.volumes.bodies import Size, VolumeType
+from spacebox.api.native.volumes.bodies import VolumeSize, VolumeType
 from spacebox.model import volumes
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.ids import check_uuid
@@ -29,7 +29,7 @@ _STATES: dict[str, VolumeState] = {
 }
 
 
-class CreateVolume(Size):
+class CreateVolume(VolumeSize):
     name: VolumeName | None = Field(default=None, description="By default, its id.")
     type: VolumeType | None = None
     from_volume: VolumeReference | None = Field(default=None, description="A volume to clone.")
@@ -132,7 +132,9 @@ async def get_volume(volume: VolumeReference, call: Context) -> Volume:
 
 
 @router.patch("/{volume}", status_code=202, operation_id="resizeVolume")
-async def resize_volume(volume: VolumeReference, body: Size, call: Context) -> views.Operation:
+async def resize_volume(
+    volume: VolumeReference, body: VolumeSize, call: Context
+) -> views.Operation:
     if body.mib is None:
         raise InvalidRequestError("give size_mib or size_gib", field="size_mib")
     service, key = call.services.volumes, call.idempotency_key(body)

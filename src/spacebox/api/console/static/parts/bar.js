@@ -5,7 +5,12 @@ import { fill, h } from "../dom.js";
 import { button } from "./actions.js";
 
 const THEME = "spacebox.theme";
-const SECTIONS = { sandboxes: "Sandboxes", templates: "Templates", fleet: "Nodes and pools" };
+const SECTIONS = {
+  sandboxes: "Sandboxes",
+  volumes: "Volumes",
+  templates: "Templates",
+  fleet: "Nodes and pools",
+};
 
 function themePicker() {
   const apply = () => (document.documentElement.dataset.theme = picker.value);

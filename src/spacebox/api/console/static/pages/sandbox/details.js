@@ -1,5 +1,5 @@
 import { fill, h } from "../../dom.js";
-import { MIB, bytes, duration, relative, shape } from "../../format.js";
+import { MIB, MODES, bytes, duration, relative, shape } from "../../format.js";
 import { card, chips, pairs, runtime } from "../../parts/blocks.js";
 
 // With a deletion ahead, `expires_at` is its time rather than the idle deadline.
@@ -7,10 +7,17 @@ const ifIdle = ({ idle_timeout: after, idle_action: action, expires_at: when, de
   (when && !end && [`${action ?? "next stage"} `, relative(when)]) ||
   (after && `${action} after ${duration(parseFloat(after))}`);
 
+const size = (of) => `${shape(of)} · ${bytes(of.disk_mib * MIB)} disk`;
+
+const mount = ({ name, mount: path, permissions }) =>
+  `${name ?? "own copy"}:${path}:${MODES[permissions]}`;
+
 const FACTS = [
   ["Id", ({ id }) => h("code.whole", {}, id)],
   ["Template", ({ template }) => template],
-  ["Size", ({ resolved_resources: size }) => `${shape(size)} · ${bytes(size.disk_mib * MIB)} disk`],
+  ["Size", (each) => size(each.resolved_resources)],
+  ["Next boot", (each) => each.next_boot_resources && size(each.next_boot_resources)],
+  ["Volumes", ({ volume_mounts: mounts }) => mounts && chips(mounts.map(mount))],
   ["Runtime", (each) => each.runtime && [runtime(each), ` · ${each.boot_mode} boot`]],
   ["Node", (each) => each.node_id],
   ["Created", (each) => [relative(each.created_at), each.ephemeral && " · ephemeral"]],
