@@ -106,7 +106,7 @@ class Agent:
         mount_points.make(path, user)
         self._drives.mount(args["drive"], args["position"], path, args["mode"])
         if args["mode"] in ("rw", "cow"):
-            mount_points.give_if_empty(path, user)
+            mount_points.give_if_new(path, user)
         request.reply()
 
     def _grow(self, request: Request) -> None:

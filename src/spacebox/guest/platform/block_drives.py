@@ -29,7 +29,7 @@ class BlockDrives:
         if mode == "dataset":
             mount(device, path, "squashfs", MS_RDONLY | MS_NOSUID | MS_NODEV)
         elif mode == "ro":
-            mount(device, path, "ext4", MS_RDONLY)
+            ext4.mount_read_only(device, path)
         elif mode == "cow":
             self._mount_layered(drive, device, path)
         else:
@@ -53,10 +53,8 @@ class BlockDrives:
 
     def _mount_layered(self, drive: str, device: str, path: str) -> None:
         """The writable layer is on the sandbox's disk, and so goes wherever that does."""
-        lower, upper, work = (
-            f"{self._disk}/layers/{drive}/{name}" for name in ("lower", "upper", "work")
-        )
-        mount(device, lower, "ext4", MS_RDONLY)
+        lower, upper, work = (f"{self._disk}/{drive}.{name}" for name in ("lower", "upper", "work"))
+        ext4.mount_read_only(device, lower)
         if not os.path.exists(upper):  # An overlay's top directory shows the upper one's owner.
             os.mkdir(upper)
             os.chown(upper, (top := os.stat(lower)).st_uid, top.st_gid)

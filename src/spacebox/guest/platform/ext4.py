@@ -6,7 +6,7 @@ import os
 import struct
 
 from .. import linux
-from ..linux import MS_NOATIME, MS_REMOUNT
+from ..linux import MS_NOATIME, MS_RDONLY, MS_REMOUNT
 
 _BLOCK_BYTES = 4096
 _RESIZE_FS, _FREEZE = 0x4008_6610, 0xC004_5877
@@ -15,6 +15,11 @@ _RESIZE_FS, _FREEZE = 0x4008_6610, 0xC004_5877
 def mount(device: str, path: str) -> None:
     # Zeroing the inode tables would fill the sparse file on the host.
     linux.mount(device, path, "ext4", MS_NOATIME, "noinit_itable,discard")
+
+
+def mount_read_only(device: str, path: str) -> None:
+    # The host has had its journal replayed, and nothing is written, so neither guard is needed.
+    linux.mount(device, path, "ext4", MS_RDONLY, "noload,noblock_validity")
 
 
 def grow(top: str, size: int) -> None:
@@ -31,6 +36,8 @@ def grow(top: str, size: int) -> None:
 
 def freeze(fd: int) -> None:
     """Leave it as clean as an unmount would, although it may still be in use."""
+    if os.fstatvfs(fd).f_flag & os.ST_RDONLY:  # An error may have stopped its journal.
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
     try:
         fcntl.ioctl(fd, _FREEZE, 0)
     except OSError as error:
