@@ -51,7 +51,7 @@ def test_a_full_disk_and_a_full_volume_grow_and_the_sandbox_carries_on(server):
     with pytest.raises(InvalidRequestError, match="spacebox volume resize"):
         box.files.write("/data/file", bytes(20 * MIB))
 
-    assert server.cli("resize", box.id, "--disk", "8G").stdout == b"disk: 8G, now\n"
+    assert server.cli("resize", box.id, "--disk", "8G").stdout == b"disk: 8192 MiB, now\n"
     volume.resize(40 * 1024)
     assert (size_mib(box, "/") // 1000, size_mib(box, "/data") // 1000) == (8, 40)
     box.run(f"{fill.format('/tmp')} && {fill.format('/data')}").check()

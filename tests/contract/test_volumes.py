@@ -108,7 +108,7 @@ def test_a_rollback_reverts_the_volume_unless_another_has_written_it(server, vol
     assert read(other) == "kept"
     write(other, "theirs")
     other.delete()
-    with pytest.raises(ConflictError, match="data has been written by another"):
+    with pytest.raises(ConflictError, match="data has been mounted writable by another"):
         box.rollback(snapshot)
     assert volume.files.read_text("file") == "theirs\n"
 

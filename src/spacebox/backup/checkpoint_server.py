@@ -52,7 +52,7 @@ async def serving(paths: Paths, node: Node, executor: OperationExecutor) -> Asyn
 
     async def take(sandbox_id: str, snapshot_id: str) -> None:
         async with executor.lock(sandbox_id):
-            await node.snapshot(sandbox_id, snapshot_id, shared=False, memory=True, borrowed=())
+            await node.snapshot(sandbox_id, snapshot_id, shared=False, memory=True, volumes=())
 
     async def accept(listener: socket.socket) -> None:
         async with asyncio.TaskGroup() as tasks:

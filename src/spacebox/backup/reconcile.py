@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from spacebox.backup.index import SNAPSHOTS, TEMPLATES, VOLUMES, Fate, Index
 from spacebox.config.paths import Paths
 from spacebox.control.snapshots.executor import inherit_sessions
-from spacebox.control.volumes import holds
+from spacebox.control.volumes import recovery
 from spacebox.host import files
 from spacebox.model.audit import Actor
 from spacebox.model.errors import FailedPreconditionError, HostError, UnavailableError
@@ -107,7 +107,7 @@ def _settle_sandboxes(tx: Transaction, outcomes: dict[str, _Outcome]) -> None:
             continue
         if outcome.snapshot_id:
             inherit_sessions(tx, sandbox_id, outcome.snapshot_id)
-        holds.settle(tx, sandbox, outcome.volumes, has_memory=outcome.state is State.SUSPENDED)
+        recovery.settle(tx, sandbox, outcome.volumes, keeps_memory=outcome.state is State.SUSPENDED)
         if outcome.state is not sandbox.state:
             sandboxes.set_state(tx, sandbox_id, outcome.state, failure=outcome.failure)
             what = sandbox.organization_id, "sandbox.found"

@@ -71,8 +71,9 @@ class VolumeInfo:
     # The mode in which each sandbox holds it, by id, for the first 100 of `holder_count`.
     holders: dict[str, str]
     holder_count: int
-    # In a cluster: set once a node was lost with what had been written after this time.
+    # In a cluster: set once a node was lost with what had been written between these times.
     writes_lost_since: datetime | None
+    writes_lost_until: datetime | None
     created_at: datetime
 
 

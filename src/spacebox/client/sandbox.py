@@ -39,7 +39,7 @@ from spacebox.client.results import (
 from spacebox.client.transfer.sources import DataSource
 from spacebox.client.transport.api import Api, check_operation, segment
 from spacebox.client.transport.io import AsyncIo, Io
-from spacebox.client.volumes import VolumeMounts, mounts_body
+from spacebox.client.volumes import VolumesByPath, mounts_body
 from spacebox.model.errors import (
     NotFoundError,
     OperationFailedError,
@@ -103,7 +103,7 @@ class AsyncSandbox:
         max_lifetime_action: Literal["suspend", "delete"] = "suspend",
         suspended_expiry: float | None = None,
         datasets: Mapping[str, str | DatasetInfo] | None = None,
-        volumes: VolumeMounts | None = None,
+        volumes: VolumesByPath | None = None,
         reuse: bool = False,
         wait_for_capacity: float | None = None,
         url: str | None = None,

@@ -2,13 +2,14 @@
 
 import builtins
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, ClassVar, Protocol, Self
 
 from spacebox.client.files import AsyncFileTree
 from spacebox.client.results import VolumeInfo, volume_info
 from spacebox.client.transport.api import Api, idempotency_header, segment
 from spacebox.client.transport.io import AsyncIo, Io
-from spacebox.model.errors import InvalidRequestError
+from spacebox.model.errors import InvalidRequestError, NotFoundError
 from spacebox.model.sandbox.spec import VolumeMode
 from spacebox.model.volumes import PERMISSIONS
 
@@ -19,7 +20,7 @@ class _HasId(Protocol):
 
 
 # By mount path: a volume or its name, alone for the mode "rw", or else paired with a mode.
-VolumeMounts = Mapping[str, str | _HasId | tuple[str | _HasId, VolumeMode]]
+VolumesByPath = Mapping[str, str | _HasId | tuple[str | _HasId, VolumeMode]]
 
 
 class AsyncVolumeFiles(AsyncFileTree):
@@ -27,6 +28,9 @@ class AsyncVolumeFiles(AsyncFileTree):
 
     New files belong to the owner of the top directory.
     """
+
+    async def _mkdir_as_user(self, path: str, user: str | None) -> None:
+        """An upload makes the directories itself, and each request may start a VM."""
 
 
 class AsyncVolume:
@@ -61,7 +65,10 @@ class AsyncVolume:
     async def connect(cls, name: str, *, url: str | None = None, token: str | None = None) -> Self:
         """Get an existing volume by its name or its id."""
         api = Api(cls._io, url, token)
-        return cls(api, volume_info(await api.call("GET", f"/volumes/{segment(name)}")))
+        info = volume_info(await api.call("GET", f"/volumes/{segment(name)}"))
+        if info.state in ("deleting", "deleted"):
+            raise NotFoundError(f"the volume {info.name} was deleted", resource="volume")
+        return cls(api, info)
 
     @classmethod
     async def list(
@@ -92,8 +99,12 @@ class AsyncVolume:
         return self.info
 
     async def delete(self) -> None:
-        """Delete the volume and its files. Snapshots and forks keep their own copies."""
-        await _change(self._api, "DELETE", self._path)
+        """Delete the volume and its files. Snapshots and forks keep their own copies.
+
+        It is not an error if it is already deleted.
+        """
+        with suppress(NotFoundError):
+            await _change(self._api, "DELETE", self._path)
 
     @classmethod
     async def _create(cls, api: Api, body: dict[str, Any]) -> Self:
@@ -101,15 +112,16 @@ class AsyncVolume:
         return cls(api, volume_info(await api.call("GET", f"/volumes/{operation['target_id']}")))
 
 
-def mounts_body(volumes: VolumeMounts | None) -> list[dict[str, str]]:
+def mounts_body(volumes: VolumesByPath | None) -> list[dict[str, str]]:
     mounts = []
     for path, each in (volumes or {}).items():
-        volume, mode = each if isinstance(each, tuple) else (each, "rw")
+        volume, mode = each if isinstance(each, tuple | list) and len(each) == 2 else (each, "rw")
         if mode not in PERMISSIONS:
-            raise InvalidRequestError(
-                f"a volume's mode is rw, ro or cow, not {mode}", field="volumes"
-            )
-        reference = volume if isinstance(volume, str) else volume.id
+            message = f"a volume's mode is rw, ro or cow, not {mode}"
+            raise InvalidRequestError(message, field="volumes")
+        if not isinstance(reference := getattr(volume, "id", volume), str):
+            message = f"give {path} a volume or its name, alone or paired with a mode"
+            raise InvalidRequestError(message, field="volumes")
         mounts.append({"volume_id": reference, "mount": path, "permissions": PERMISSIONS[mode]})
     return mounts
 

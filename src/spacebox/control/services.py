@@ -48,7 +48,7 @@ from spacebox.control.templates.build_executor import BuildExecutor
 from spacebox.control.templates.builds import Builds
 from spacebox.control.templates.service import Templates
 from spacebox.control.volumes.files import VolumeFiles
-from spacebox.control.volumes.releases import Releases
+from spacebox.control.volumes.releaser import Releaser
 from spacebox.control.volumes.service import Volumes
 from spacebox.model.node import Node
 from spacebox.store import env_sealing
@@ -132,6 +132,7 @@ class Control:
             server_id=server_id,
         )
         operations = OperationQueue(database=database, notifier=notifier, executor=self.executor)
+        releaser = Releaser(database=database, notifier=notifier, operations=operations)
         sandboxes = Sandboxes(
             database=database,
             node=node,
@@ -141,6 +142,7 @@ class Control:
             operations=operations,
             policies=policies,
             activity=self.activity,
+            releaser=releaser,
         )
         keepalives = Keepalives(database=database, settings=settings, sandboxes=sandboxes)
         access = Access(
@@ -175,7 +177,6 @@ class Control:
         )
         tokens = Tokens(database=database, vault=vault)
         credentials = Credentials(database=database, vault=vault, policies=policies)
-        releases = Releases(database=database, notifier=notifier, operations=operations)
         creator = SandboxCreator(
             database=database,
             node=node,
@@ -186,7 +187,7 @@ class Control:
             operations=operations,
             admission=self._admission,
             keepalives=keepalives,
-            releases=releases,
+            releaser=releaser,
         )
         volume_files = VolumeFiles(
             database=database,
@@ -217,6 +218,7 @@ class Control:
                 hosting=hosting,
                 operations=operations,
                 keepalives=keepalives,
+                releaser=releaser,
                 snapshot_executor=self.snapshot_executor,
             ),
             sessions=sessions,
@@ -263,7 +265,7 @@ class Control:
                 node=node,
                 settings=settings,
                 operations=operations,
-                releases=releases,
+                releaser=releaser,
                 files=volume_files,
             ),
             volume_files=volume_files,

@@ -101,12 +101,16 @@ class Agent:
 
     def _mount(self, request: Request) -> None:
         args = request.args
-        path, user = args["path"], users.lookup(args["user"])
+        try:
+            user = users.lookup(args["user"])
+        except RequestError:  # A guest that has deleted its user must still boot.
+            user = users.lookup("root")
+        path = args["path"]
         self._add_sandbox_mounts()  # They would hide a mount that lies under one.
         mount_points.make(path, user)
         self._drives.mount(args["drive"], args["position"], path, args["mode"])
         if args["mode"] in ("rw", "cow"):
-            mount_points.give_if_new(path, user)
+            mount_points.give_if_empty(path, user)
         request.reply()
 
     def _grow(self, request: Request) -> None:

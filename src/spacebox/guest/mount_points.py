@@ -14,9 +14,8 @@ def make(path: str, user: User) -> None:
     trees.make_directories(path, (user.uid, user.gid) if in_home else None)
 
 
-def give_if_new(path: str, user: User) -> None:
-    """Hand over a volume that is as it was formatted: empty, and root's."""
-    if os.stat(path).st_uid == 0:
+def give_if_empty(path: str, user: User) -> None:
+    if os.stat(path).st_uid != user.uid:
         with os.scandir(path) as entries:
             if next(entries, None) is None:
                 os.chown(path, user.uid, user.gid)

@@ -204,11 +204,11 @@ class Lifecycle(Protocol):
         *,
         shared: bool,
         memory: bool,
-        borrowed: VolumeMounts,
+        volumes: VolumeMounts,
     ) -> SnapshotInfo:
         """Take a snapshot. Set `shared` if many sandboxes will start from it at once.
 
-        `borrowed` are the volumes that it has released, and that the snapshot must hold too.
+        The snapshot holds `volumes` at those versions, also if the sandbox has released them.
         """
 
     async def roll_back(self, sandbox_id: str, snapshot_id: str, *, must_wake: bool) -> None:

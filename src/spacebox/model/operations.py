@@ -51,7 +51,7 @@ class RollbackArguments(SnapshotArguments):
 
 @dataclass(frozen=True, kw_only=True)
 class UpdateArguments(Arguments):
-    # The fields of the shape that were asked for. None if nothing is resized, not even a volume.
+    # The fields of the shape that were asked for: empty if only a volume grows, None otherwise.
     resized: list[str] | None = None
 
 
@@ -87,6 +87,11 @@ class Operation:
     @property
     def done(self) -> bool:
         return self.completed_at is not None
+
+    @property
+    def target_id(self) -> str:
+        """For an operation on a volume, `sandbox_id` has that volume's id."""
+        return self.sandbox_id
 
     def arguments_as(self, kind: type[A]) -> A:
         """For a caller that knows which action this is."""

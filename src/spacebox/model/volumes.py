@@ -37,8 +37,10 @@ class Volume:
     # The last sandbox that wrote it, and the version since which no other has.
     writer_id: str | None = None
     writer_since: int = 0
-    # Set once a node was lost with what had been written after this time.
+    # When a writer's node was last lost, what it had written between these times went with it.
     writes_lost_since: float | None = None
+    writes_lost_until: float | None = None
+    deleted_at: float | None = None
 
     @property
     def exists(self) -> bool:

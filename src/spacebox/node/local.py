@@ -192,6 +192,8 @@ class LocalNode:
             with incomplete_marks.marked(directory):
                 if snapshot_id := config.snapshot_id:
                     sandbox = await self._launcher.create_asleep(directory, snapshot_id, config)
+                    if attachments.lacking(sandbox, config.volumes):
+                        await sandbox.stop(flush=False)  # Old memory must not meet a newer volume.
                 elif config.image:
                     sandbox = await self._image_creates.create(directory, config, config.image)
                 else:
@@ -290,12 +292,12 @@ class LocalNode:
         *,
         shared: bool,
         memory: bool,
-        borrowed: VolumeMounts,
+        volumes: VolumeMounts,
     ) -> SnapshotInfo:
         sandbox = self._find(sandbox_id)
-        async with self.volumes.prepared(attachments.by_drive(sandbox, borrowed), None) as volumes:
+        async with self.volumes.prepared(attachments.lacking(sandbox, volumes), None) as prepared:
             return await self._snapshots.take(
-                sandbox, snapshot_id, volumes, shared=shared, memory=memory
+                sandbox, snapshot_id, prepared, shared=shared, memory=memory
             )
 
     async def roll_back(self, sandbox_id: str, snapshot_id: str, *, must_wake: bool) -> None:

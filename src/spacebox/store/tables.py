@@ -118,6 +118,8 @@ volumes = sa.Table(
     sa.Column("writer_id", sa.Text),
     sa.Column("writer_since", sa.BigInteger, nullable=False),
     sa.Column("writes_lost_since", sa.Double),
+    sa.Column("writes_lost_until", sa.Double),
+    sa.Column("deleted_at", sa.Double),
     sa.Index(None, "organization_id", "name"),
 )
 

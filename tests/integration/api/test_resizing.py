@@ -104,3 +104,12 @@ def test_an_earlier_release_s_disk_is_refused_by_name(make_home):
         home.create(snapshot=box.checkpoint(), disk_mib=200)
     box.boot()
     assert (box.info.disk_mib, seen(box)[2]) == (100, 100)
+
+
+def test_a_resize_that_names_nothing_is_refused(server, api):
+    box = server.create()
+    assert (
+        api.patch(f"/v1/sandboxes/{box.id}", json={"resources": {"disk_gib": 8}}).status_code == 400
+    )
+    with pytest.raises(InvalidRequestError, match="give vcpu, memory_mib or disk_mib"):
+        box.resize()

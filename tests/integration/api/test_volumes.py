@@ -75,6 +75,7 @@ def test_lists_come_in_pages(server):
         ({"/x": "a", "/y": ("a", "ro")}, "only once"),
         ({"/x": ("a", "wo")}, "rw, ro or cow"),
         ({f"/{n}": "a" for n in range(5)}, "4 rw volumes"),
+        ({"/x": ("a", "ro", "extra")}, "a volume or its name"),
         ({"/x": "a b"}, "letters, digits"),
     ],
 )
@@ -92,6 +93,9 @@ def test_names_are_unique_and_free_again_after_a_delete(server):
         server.create_volume(first.id)
     first.files.write("file", "gone")
     first.delete()
+    first.delete()
+    with pytest.raises(NotFoundError, match="was deleted"):
+        Volume.connect(first.id, url=server.url, token=server.token)
     assert server.create_volume("data").files.list() == []
     with pytest.raises(NotFoundError, match="no volume"):
         server.create(volumes={"/data": first})
@@ -166,3 +170,43 @@ def test_they_count_towards_quotas_and_appear_in_the_trail_and_metrics(server, a
         assert volume.files.list() == []  # Although no third sandbox is allowed.
         events = tenant.call("GET", f"{ADMIN}/audit", params={"action": "volume"})["data"]
         assert [each["action"] for each in events] == ["volume.release", "volume.create"]
+
+
+def test_a_fork_of_a_stopped_sandbox_is_charged_for_the_volume_as_it_now_is(server):
+    with closing(Tenant(server, storage_mib=200)) as tenant:
+        access = {"url": server.url, "token": tenant.key}
+        volume = Volume.create("data", size_mib=16, **access)
+        (box := Sandbox.create(disk_mib=16, volumes={"/data": volume}, **access)).stop()
+        volume.resize(128)
+        with pytest.raises(QuotaExceededError, match="storage_mib"):
+            box.fork()
+
+
+def test_a_start_waits_for_a_holder_that_has_died(server):
+    mounts = {"/data": server.create_volume()}
+    (waiting := server.create(volumes=mounts)).stop()
+    (holder := server.create(volumes=mounts)).files.write("/data/file", "synced")
+    with pytest.raises(ConflictError, match=holder.id):
+        waiting.boot()
+    server.jail(holder.id).program.send(9)
+    eventually(lambda: holder.refresh().state == "failed")
+    waiting.boot()
+    assert list(mounts["/data"].refresh().holders) == [waiting.id]
+
+
+def test_no_user_learns_of_the_sandbox_that_moves_a_volume_s_files(server):
+    with closing(Tenant(server)) as tenant:
+        volume = Volume.create("data", size_mib=16, url=server.url, token=tenant.key)
+        volume.files.write("file", "x")
+        with pytest.raises(NotFoundError, match=r"(?<!volume)/missing"):
+            volume.files.stat("missing")
+        trail = str(tenant.call("GET", f"{ADMIN}/audit"))
+        assert ("volume.release" in trail, "sbx_" in trail) == (True, False)
+
+
+def test_a_reused_sandbox_must_have_the_volumes_that_are_asked_for(server):
+    first, second = server.create_volume("first"), server.create_volume("second")
+    box = server.create(name="work", reuse=True, volumes={"/data": first})
+    assert server.create(name="work", reuse=True, volumes={"/data": ["first", "rw"]}).id == box.id
+    with pytest.raises(ConflictError, match="does not mount second"):
+        server.create(name="work", reuse=True, volumes={"/data": second.name})

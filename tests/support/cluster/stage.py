@@ -36,6 +36,10 @@ async def nothing(*_):
     return []
 
 
+async def no_names(_):
+    return {}
+
+
 def _becoming(state):
     async def change(self, sandbox_id, config=None, egress=None, **_):
         if egress:
@@ -62,7 +66,7 @@ class Vms:
     start = restore = _becoming(State.RUNNING)
     suspend = _becoming(State.SUSPENDED)
     pause, stop = _becoming(State.PAUSED), _becoming(State.STOPPED)
-    check_room = delete_snapshot = before_boot = nothing
+    check_room = delete_snapshot = before_boot = publish_volumes = nothing
 
     async def create(self, sandbox_id, config, egress):
         return await self.start(sandbox_id, config, egress)
@@ -75,6 +79,11 @@ class Vms:
 
     async def snapshot(self, sandbox_id, *_, **__):
         return SnapshotInfo(self.states[sandbox_id] is not State.STOPPED, 1)
+
+    async def release_volumes(self, sandbox_id, release, *, flush):
+        await self.stop(sandbox_id)
+        await self.publish_volumes()
+        return dict.fromkeys(release.versions, 1)
 
     async def set_network(self, sandbox_id, egress):
         await self.network.set_egress(sandbox_id, egress)
@@ -125,19 +134,17 @@ class Stage:
         self._clients.info = SimpleNamespace(
             built_in_templates={"seed": None}, network_obstacle=None
         )
-        self._catalog = SimpleNamespace(delete=nothing, exists=nothing)
+        self._catalog = SimpleNamespace(delete=nothing, exists=nothing, names=no_names)
         self._notifier, self._vault = Notifier(recheck=0.05), Vault(bytes(32))
         self._egress_of = partial(read_egress, database, settings, self._vault)
-        self._hosting = RemoteLifecycle(
-            self._clients, Scheduler(settings), "first", self._egress_of
-        )
-        control = self._control("first", self._hosting, self._notifier)
+        self.hosting = RemoteLifecycle(self._clients, Scheduler(settings), "first", self._egress_of)
+        control = self._control("first", self.hosting, self._notifier)
         self.services = control.services
         self.controller = NodeController(
             database=database,
             settings=settings,
             notifier=self._notifier,
-            hosting=self._hosting,
+            hosting=self.hosting,
             activity=control.activity,
             executor=control.executor,
         )
@@ -184,7 +191,7 @@ class Stage:
 
     async def create(self, *then, policy=DENY_ALL, **config):
         sandbox = new_sandbox(self.owner, **config)
-        await self.database.write(place_and_insert, self._hosting, sandbox, policy)
+        await self.database.write(place_and_insert, self.hosting, sandbox, policy)
         await self.database.write(sandboxes.set_policy, sandbox.id, policy)
         for action in (Action.CREATE, *then):
             assert (await self.act(sandbox.id, action)).error is None

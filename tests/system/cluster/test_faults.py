@@ -372,14 +372,26 @@ def test_a_lost_node_s_volumes_go_back_to_a_release_or_a_snapshot_and_say_so(clu
     snapshot = recovered.checkpoint()
     for box in (unsaved, recovered):
         box.files.write("/data/file", "lost")
+    restarted = api.create(volumes={"/data": api.create_volume("newer")})
+    restarted.checkpoint()
+    restarted.run("echo kept > /data/file && sync").check()
+    home.jail(restarted.id).program.send(9)
+    eventually(lambda: restarted.refresh().state == "failed" and not api.volumes()[-1].holders)
+    restarted.boot()
     api.cli("node", "resume", other.id)
     cluster.cut_off(home)
 
+    # Its snapshot's memory knew an older volume, so it boots.
+    eventually(
+        lambda: restarted.refresh().node_id == other.id and restarted.info.state == "running"
+    )
+    assert restarted.info.volumes["/data"].name == "newer"
+    assert restarted.files.read_text("/data/file") == "kept\n"
     eventually(
         lambda: recovered.refresh().node_id == other.id and recovered.info.state == "running"
     )
     assert saved.refresh().writes_lost_since == snapshot.created_at
-    assert released.refresh().writes_lost_since
+    assert released.refresh().writes_lost_since < released.info.writes_lost_until
     assert b"a node was lost" in api.cli("volume", "ls").stderr
     successor = api.create(volumes={"/data": released})
     assert [each.files.read_text("/data/file") for each in (successor, recovered)] == ["kept"] * 2
@@ -391,7 +403,7 @@ def test_a_lost_node_s_volumes_go_back_to_a_release_or_a_snapshot_and_say_so(clu
         None,
         "lost",
     )
-    for box in (successor, unsaved, recovered):
+    for box in (successor, unsaved, recovered, restarted):
         box.delete()
     api.cli("node", "drain", other.id)
     assert [each.files.read_text("file") for each in (released, saved)] == [

@@ -14,26 +14,12 @@ from spacebox.model.network.rules import compile_policy
 from spacebox.model.sandbox.lifecycle import Action, State
 from spacebox.model.sandbox.spec import SandboxReport
 from spacebox.node.cluster.fenced_lifecycle import FencedLifecycle
-from spacebox.store.connect import open_database
 from spacebox.store.queries import credentials, operations
 from spacebox.store.queries.cluster import leases, nodes, placements
 from spacebox.util.tasks import background_task
-from tests.support.cluster.stage import nothing, staged
+from tests.support.cluster.stage import nothing
 
 pytestmark = pytest.mark.cluster
-
-
-@pytest.fixture
-def play(shared_postgres, tmp_path):
-    def run(scene, **settings):
-        async def main():
-            async with staged(database, tmp_path, **settings) as stage:
-                await scene(stage)
-
-        with open_database(shared_postgres.new_database()) as database:
-            asyncio.run(main())
-
-    return run
 
 
 async def storage_is_down(_):

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from spacebox.cli import main as cli
-from spacebox.control.volumes import holds
+from spacebox.control.volumes import versions
 from spacebox.host import files
 from spacebox.host.isolation.jail import Jail, Jailer
 from spacebox.node.agent.client import Agent
@@ -68,7 +68,7 @@ def main():
     for owner, names in (
         (operations, "claim succeed"),
         (files, "write_atomic remove_tree"),
-        (holds, "finish_release"),
+        (versions, "finish_release"),
         (snapshot_format, "seal"),
         (vm, "write_checkpoint"),
         (Jailer, "start"),

@@ -40,6 +40,9 @@ Runs commands in microVM sandboxes. Send `Authorization: Bearer <API key>`. Bodi
 - Network: denied by default. Create with {"network_policy": {"egress": {"default_action": "deny",
   "allow": [{"domain": "example.com"}]}}}; see GET /v1/sandboxes/{id}/egress-events
 - Pause, suspend, wake, fork: POST /v1/sandboxes/{id}:pause, :suspend, :wake, :fork {"count": 2}
+- Volumes: POST /v1/volumes {"name": "data", "size_mib": 1024}, then create with {"volume_mounts":
+  [{"volume_id": "data", "mount": "/data", "permissions": "read_write"}]}
+- Resize: PATCH /v1/sandboxes/{id} {"resources": {"disk_mib": 8192}}
 - Web app: POST /v1/sandboxes/{id}/ports/3000/open gives a `preview_url` for a browser
 - Delete: DELETE /v1/sandboxes/{id}
 

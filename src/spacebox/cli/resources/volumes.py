@@ -43,9 +43,12 @@ def ls(as_json: JsonFlag = False) -> None:
     ]
     print_table(("NAME", "SIZE", "USED", "HELD BY", "CREATED"), rows)
     for each in found:
-        if since := each.writes_lost_since:
-            when = f"{since.astimezone():%Y-%m-%d %H:%M:%S}"
-            say(f"a node was lost with what it had written to {each.name} since {when}")
+        if each.writes_lost_since and each.writes_lost_until:
+            since, until = (
+                f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
+                for time in (each.writes_lost_since, each.writes_lost_until)
+            )
+            say(f"a node was lost with what it had written to {each.name} from {since} to {until}")
 
 
 @app.command()

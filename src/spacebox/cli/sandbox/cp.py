@@ -36,7 +36,6 @@ MaxEntries = Annotated[
 Gitignore = Annotated[bool, typer.Option("--gitignore", help="Leave out what git ignores.")]
 
 _REMOTE = re.compile(r"([^:/\\]+):(.*)", re.DOTALL)
-_VOLUME = re.compile(r"volume://([^/]*)(.*)", re.DOTALL)
 _WINDOWS = os.name == "nt"
 
 
@@ -62,13 +61,13 @@ def cp(
     """
     remote_source, remote_destination = remote_sides(source, destination)
     if remote_source and not remote_destination:
-        files, path = _connect(source, *remote_source)
+        files, path = _connect(*remote_source)
         options = DownloadOptions(
             user=user, gitignore=gitignore, max_mib=max_size, max_entries=max_entries
         )
         copy_out(files, path, destination, options, into_directory=is_local_directory(destination))
     elif remote_destination and not remote_source:
-        files, path = _connect(destination, *remote_destination)
+        files, path = _connect(*remote_destination)
         copy_in(
             files, source, path, user, gitignore, into_directory=is_directory(files, path, user)
         )
@@ -79,10 +78,15 @@ def cp(
         )
 
 
-def _connect(text: str, sandbox: str, path: str) -> "tuple[FileTree, str]":
-    if volume := _VOLUME.fullmatch(text):
-        return volume_class().connect(volume[1]).files, volume[2] or "/."
-    return sandbox_class().connect(sandbox).files, path
+def _connect(prefix: str, path: str) -> "tuple[FileTree, str]":
+    if prefix == "volume" and path.startswith("//"):
+        name, slash, rest = path[2:].partition("/")
+        return volume_class().connect(name).files, slash + rest or "/."
+    try:
+        return sandbox_class().connect(prefix).files, path
+    except NotFoundError as error:
+        hint = "a volume's path is written volume://NAME/PATH"
+        raise NotFoundError(f"{error.message}; {hint}", **error.details) from None
 
 
 def remote_sides(*texts: str) -> list[tuple[str, str] | None]:

@@ -20,7 +20,6 @@ from spacebox.cli.options import (
     seconds,
 )
 from spacebox.cli.output import JsonFlag, print_table
-from spacebox.config import units
 from spacebox.model.errors import InvalidRequestError, SpaceboxError
 from spacebox.util.terminal import say
 
@@ -89,8 +88,8 @@ def resize(sandbox: SandboxId, vcpu: Vcpu = None, memory: Memory = None, disk: D
     effects = box.resize(vcpu=vcpu, memory_mib=memory, disk_mib=disk)
     asked = {
         "vcpu": f"vCPUs: {vcpu}",
-        "memory_mib": f"memory: {units.size_text(memory or 0)}",
-        "disk_mib": f"disk: {units.size_text(disk or 0)}",
+        "memory_mib": f"memory: {memory} MiB",
+        "disk_mib": f"disk: {disk} MiB",
     }
     for name, when in effects.items():
         print(f"{asked[name]}, {_WHEN[when]}")

@@ -6,7 +6,7 @@ from spacebox.control.accounts.audit import record_for_operator
 from spacebox.control.cluster.scheduler import node_lost
 from spacebox.control.operations import outcomes
 from spacebox.control.sandboxes import resizing
-from spacebox.control.volumes import holds
+from spacebox.control.volumes import recovery
 from spacebox.model.errors import OperationFailedError
 from spacebox.model.operations import Operation, SnapshotArguments
 from spacebox.model.records import Sandbox
@@ -84,16 +84,19 @@ def _rescue(tx: Transaction, sandbox: Sandbox) -> None:
     where, state = sandbox.placement, sandbox.state
     durable = snapshots.get(tx, where.durable_id) if where.durable_id else None
     audit.record(tx, sandbox.organization_id, "sandbox.lose_node", sandbox_id=sandbox.id)
-    if durable and durable.has_memory:
+    # Memory that knew a volume under an earlier hold is given up, so that the volume is not.
+    keeps_memory = bool(
+        durable and durable.has_memory and not recovery.stale_mounts(sandbox, durable.volumes)
+    )
+    if durable and keeps_memory:
         sandbox = replace(sandbox, config=resizing.as_of(sandbox.config, durable))
         sandboxes.set_config(tx, sandbox.id, sandbox.config)
     if state is not State.CREATING and sandbox.config.volumes:
-        holds.note_lost_writes(tx, sandbox, durable)
-        # With no snapshot, it carries on if its node returns.
-        saved, has_memory = (
-            (durable.volumes, durable.has_memory) if durable else ((), state not in WITHOUT_MEMORY)
-        )
-        holds.settle(tx, sandbox, saved, has_memory=has_memory)
+        recovery.note_lost_writes(tx, sandbox, durable)
+        if durable:
+            recovery.settle(tx, sandbox, durable.volumes, keeps_memory=keeps_memory)
+        else:  # It carries on if its node returns.
+            recovery.settle(tx, sandbox, (), keeps_memory=state not in WITHOUT_MEMORY)
     if state is State.DELETING and durable:
         fall_back(tx, sandbox)  # Its volumes are released from there.
     if state in (State.CREATING, State.DELETING) or (where.fully_saved and state in WITHOUT_VM):
@@ -103,8 +106,6 @@ def _rescue(tx: Transaction, sandbox: Sandbox) -> None:
         sandboxes.set_state(tx, sandbox.id, State.FAILED, failure=node_lost().message)
     else:
         placements.assign(tx, sandbox.id, None)
-        sandboxes.set_state(
-            tx, sandbox.id, State.SUSPENDED if durable.has_memory else State.STOPPED
-        )
+        sandboxes.set_state(tx, sandbox.id, State.SUSPENDED if keeps_memory else State.STOPPED)
         fall_back(tx, sandbox)
         placements.change(tx, sandbox.id, displaced=state in _WAS_AWAKE)

@@ -19,6 +19,7 @@ from spacebox.model.network.rules import EgressConfig
 from spacebox.model.node import Lifecycle, NodeQueries
 from spacebox.model.operations import Operation
 from spacebox.model.records import Sandbox
+from spacebox.model.sandbox.lifecycle import WITHOUT_MEMORY
 from spacebox.model.sandbox.spec import BootInfo, SandboxConfig, Shape, SnapshotInfo, VolumeMounts
 from spacebox.model.volumes import VolumeRelease
 from spacebox.rpc.services import LIFECYCLE, QUERIES
@@ -88,8 +89,14 @@ class RemoteLifecycle:
     async def release_volumes(
         self, sandbox_id: str, release: VolumeRelease, *, flush: bool
     ) -> dict[str, int]:
-        lifecycle = (await self._claim(sandbox_id)).lifecycle
-        return await lifecycle.release_volumes(sandbox_id, release, flush=flush)
+        sandbox, node = await self.clients.database.read(locate, sandbox_id)
+        if sandbox and node is None and sandbox.placement.durable_id is None:
+            return {}  # Its create lost its node, so it has written nothing.
+        claim = await self._claim(sandbox_id)
+        try:
+            return await claim.lifecycle.release_volumes(sandbox_id, release, flush=flush)
+        finally:
+            await self._note_stopped(claim)
 
     async def suspend(self, sandbox_id: str) -> None:
         claim = await self._claim(sandbox_id)
@@ -126,11 +133,11 @@ class RemoteLifecycle:
         *,
         shared: bool,
         memory: bool,
-        borrowed: VolumeMounts,
+        volumes: VolumeMounts,
     ) -> SnapshotInfo:
         claim = await self._claim(sandbox_id)
         taken = await claim.lifecycle.snapshot(
-            sandbox_id, snapshot_id, shared=shared, memory=memory, borrowed=borrowed
+            sandbox_id, snapshot_id, shared=shared, memory=memory, volumes=volumes
         )
 
         def record(tx: Transaction) -> None:
@@ -177,13 +184,26 @@ class RemoteLifecycle:
         await self.clients.database.write(placements.change, sandbox_id, displaced=True)
         await self.clients.database.write(reassign)
 
+    async def _note_stopped(self, claim: _Claim) -> None:
+        """A release stops it even if storage is away. A copy with memory is then out of date."""
+        sandbox_id = claim.sandbox.id
+
+        def record(tx: Transaction) -> None:
+            self._check_claim(tx, sandbox_id)
+            placements.change(tx, sandbox_id, fully_saved=False)
+
+        if claim.sandbox.placement.fully_saved:
+            report = await claim.queries.report(sandbox_id)
+            if report and report.state in WITHOUT_MEMORY:
+                await self.clients.database.write(record)
+
     async def _store(self, claim: _Claim) -> None:
         """Put a copy in storage. Its row comes first, so that storage holds nothing unrecorded."""
         sandbox, database = claim.sandbox, self.clients.database
         copy_id = await database.write(begin_snapshot, sandbox, "rest")
         try:
             taken = await claim.lifecycle.snapshot(
-                sandbox.id, copy_id, shared=False, memory=True, borrowed=()
+                sandbox.id, copy_id, shared=False, memory=True, volumes=()
             )
         except SpaceboxError as error:
             if not isinstance(error, OutageError):  # Then the node may be storing it still.

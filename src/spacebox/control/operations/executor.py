@@ -17,9 +17,9 @@ from structlog.contextvars import bind_contextvars
 
 from spacebox.control.network.policies import Policies
 from spacebox.control.operations import outcomes, reconcile, reservations
+from spacebox.control.operations.drives import DriveChanges
 from spacebox.control.operations.failures import explain
 from spacebox.control.operations.notifier import Notifier, progress_of
-from spacebox.control.operations.storage import StorageSteps
 from spacebox.control.sandboxes import halts
 from spacebox.control.sandboxes.activity import Activity
 from spacebox.control.sandboxes.admission_queue import ROOM
@@ -77,7 +77,7 @@ class OperationExecutor:
         self._notifier = notifier
         self._policies = policies
         self._snapshot_executor = snapshot_executor
-        self._storage = StorageSteps(database=database, node=node)
+        self._drives = DriveChanges(database=database, node=node)
         self._activity = activity
         self._tasks = tasks
         self._workers: dict[str, asyncio.Task[None]] = {}
@@ -285,12 +285,12 @@ class OperationExecutor:
             elif operation.action is Action.SAVE:
                 await self._hosting.save(operation.sandbox_id)
             elif operation.action is Action.RELEASE:
-                await self._storage.release_if_halted(operation.sandbox_id)
+                await self._drives.release_if_halted(operation)
             else:
                 await self._policies.enforce(operation.sandbox_id)
                 arguments = operation.arguments
                 if isinstance(arguments, UpdateArguments) and arguments.resized is not None:
-                    applies = await self._storage.resize(operation.sandbox_id, arguments.resized)
+                    applies = await self._drives.resize(operation.sandbox_id, arguments.resized)
                     result = {"takes_effect": applies}
         except OutageError:
             raise
@@ -328,11 +328,13 @@ class OperationExecutor:
                 await self._node.resume(sandbox.id, sandbox.config)
                 await self._hang_up_revoked(sandbox.id)
             case lifecycle.STOP:
-                await self._storage.release(sandbox, flush=operation.action is Action.STOP)
+                await self._drives.release(
+                    operation, sandbox, flush=operation.action is Action.STOP
+                )
                 await self._node.stop(sandbox.id, flush=operation.action is Action.STOP)
             case lifecycle.DELETE:
                 if any(each.writes for each in sandbox.config.volumes):
-                    await self._storage.release(sandbox, flush=True)
+                    await self._drives.release(operation, sandbox, flush=True)
                 await self._node.delete(sandbox.id)
                 await self._snapshot_executor.drop_periodic(sandbox.id)
         return None

@@ -25,7 +25,7 @@ def reserve(
             sandbox = replace(sandbox, config=resizing.for_boot(sandbox.config))
             sandboxes.set_config(tx, sandbox.id, sandbox.config)
         _take_room(tx, hosting, sandbox, cold=True)
-        return holds.acquire(tx, sandbox)
+        return holds.reacquire(tx, sandbox)
     if step.after is State.RUNNING and sandbox.state in WITHOUT_VM:
         _take_room(tx, hosting, sandbox, cold=step is lifecycle.START)
     elif (
@@ -59,7 +59,7 @@ def _for_rollback(
         _take_room(tx, hosting, afterwards, cold=False)
     elif arguments.wake and afterwards.config.shape != sandbox.config.shape:
         resizing.check_room(tx, hosting, sandbox, afterwards.config.shape)
-    return holds.acquire(tx, sandbox) if sandbox.state in WITHOUT_MEMORY else sandbox
+    return holds.reacquire(tx, sandbox) if sandbox.state in WITHOUT_MEMORY else sandbox
 
 
 def _take_room(tx: Transaction, hosting: Hosting, sandbox: Sandbox, *, cold: bool) -> None:

@@ -28,7 +28,7 @@ from spacebox.control.sandboxes.keepalives import Keepalives
 from spacebox.control.sandboxes.placement import Hosting, place_and_insert
 from spacebox.control.templates import releases
 from spacebox.control.volumes import holds
-from spacebox.control.volumes.releases import Releases
+from spacebox.control.volumes.releaser import Releaser
 from spacebox.model.errors import (
     CapacityError,
     ConflictError,
@@ -95,7 +95,7 @@ class SandboxCreator:
     _operations: OperationQueue
     _admission: AdmissionQueue
     _keepalives: Keepalives
-    _releases: Releases
+    _releaser: Releaser
 
     async def replay(self, key: IdempotencyKey | None) -> Operation | None:
         """Return the operation that this request started when it was first sent, if any.
@@ -121,7 +121,7 @@ class SandboxCreator:
                 organization_id, key.key if key else None, wait, attempt
             )
 
-        operation = operation or await self._releases.retrying(admit)
+        operation = operation or await self._releaser.retrying(admit)
         if request.config.ephemeral and operation.action is Action.CREATE:
             self._keepalives.expect(operation.sandbox_id)
         return operation
@@ -308,7 +308,19 @@ def _sandbox_to_reuse(
     if not (request.reuse and request.name):
         return None
     sandbox_id = sandbox_id_by_name(tx, organization_id, request.name)
-    return owned_sandbox(tx, organization_id, sandbox_id) if sandbox_id else None
+    if sandbox_id is None:
+        return None
+    sandbox = owned_sandbox(tx, organization_id, sandbox_id)
+    mounts = {each.path: each for each in sandbox.config.volumes}
+    for wanted in (each for each in request.volumes if each.volume):
+        has = mounts.get(wanted.path)
+        if not (has and has.mode == wanted.mode and wanted.volume in (has.volume_id, has.name)):
+            raise ConflictError(
+                f"the sandbox {request.name} does not mount {wanted.volume} at {wanted.path} as "
+                f"{wanted.mode}, and volumes are mounted at create; delete it, or use another name",
+                field="volume_mounts",
+            )
+    return sandbox
 
 
 def _new_sandbox(

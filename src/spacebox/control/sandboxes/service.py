@@ -15,6 +15,7 @@ from spacebox.control.ownership import owned_sandbox, sandbox_id_by_name
 from spacebox.control.sandboxes import resizing
 from spacebox.control.sandboxes.activity import Activity
 from spacebox.control.sandboxes.placement import Hosting
+from spacebox.control.volumes.releaser import Releaser
 from spacebox.model.errors import (
     FailedPreconditionError,
     NotFoundError,
@@ -49,6 +50,7 @@ class Sandboxes:
     _operations: OperationQueue
     _policies: Policies
     _activity: Activity
+    _releaser: Releaser
 
     async def id_of(self, organization_id: str, name: str) -> str:
         if found := await self._database.read(sandbox_id_by_name, organization_id, name):
@@ -69,6 +71,8 @@ class Sandboxes:
         action: Action,
         request_key: IdempotencyKey | None = None,
     ) -> Operation:
+        if action in (Action.START, Action.WAKE):
+            await self._releaser.wait_for_volumes(organization_id, sandbox_id)
         return await self._operations.accept(
             lambda tx: enqueue_operation(tx, organization_id, sandbox_id, action), request_key
         )

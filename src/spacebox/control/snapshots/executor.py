@@ -117,13 +117,13 @@ class SnapshotExecutor:
             return  # A server died after this step.
         try:
             await self._database.read(quotas.check_snapshot, snapshot)
-            async with self._borrowing(snapshot) as borrowed:
+            async with self._borrowing(snapshot) as mounts:
                 taken = await self._node.snapshot(
                     operation.sandbox_id,
                     snapshot_id,
                     shared=shared,
                     memory=memory,
-                    borrowed=borrowed,
+                    volumes=mounts,
                 )
             await self._record(snapshot_id, partial(_mark_ready, snapshot_id, taken))
         except OutageError:
@@ -150,16 +150,21 @@ class SnapshotExecutor:
             return
 
         def begin(tx: Transaction) -> VolumeMounts:
-            borrowed, config = holds.borrow(tx, sandbox), sandbox.config
-            volumes = merged(config.volumes, borrowed)
-            snapshots.set_contents(tx, replace(snapshot, shape=config.shape, volumes=volumes))
-            return borrowed
+            mounts = merged(sandbox.config.volumes, holds.borrow(tx, sandbox))
+            snapshots.set_contents(
+                tx, replace(snapshot, shape=sandbox.config.shape, volumes=mounts)
+            )
+            return mounts
 
-        borrowed = await self._database.write(begin)
+        mounts = await self._database.write(begin)
+        must_give_back = mounts != sandbox.config.volumes
         try:
-            yield borrowed
+            yield mounts
+        except OutageError:
+            must_give_back = False  # The node may be reading them still, so the repeat does this.
+            raise
         finally:
-            if borrowed:
+            if must_give_back:
                 await self._database.write(holds.give_back, sandbox)
 
     async def _record(self, snapshot_id: str, outcome: Callable[[Transaction], None]) -> None:

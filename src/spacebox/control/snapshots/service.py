@@ -14,6 +14,7 @@ from spacebox.control.sandboxes.keepalives import Keepalives
 from spacebox.control.sandboxes.placement import Hosting, place_and_insert
 from spacebox.control.snapshots.executor import SnapshotExecutor
 from spacebox.control.volumes import holds
+from spacebox.control.volumes.releaser import Releaser
 from spacebox.model.errors import ConflictError, FailedPreconditionError, NotFoundError
 from spacebox.model.ids import is_id, new_id
 from spacebox.model.operations import (
@@ -37,6 +38,7 @@ class Snapshots:
     _hosting: Hosting
     _operations: OperationQueue
     _keepalives: Keepalives
+    _releaser: Releaser
     _snapshot_executor: SnapshotExecutor
 
     async def checkpoint(
@@ -89,6 +91,7 @@ class Snapshots:
             arguments = RollbackArguments(snapshot_id=snapshot.id, wake=wake)
             return enqueue_operation(tx, organization_id, sandbox_id, Action.ROLLBACK, arguments)
 
+        await self._releaser.wait_for_volumes(organization_id, sandbox_id)
         return await self._operations.accept(accept, request_key)
 
     async def fork(
@@ -111,7 +114,8 @@ class Snapshots:
                 image=None,
                 sealed_env="",
                 datasets=parent.datasets,
-                volumes=holds.as_copies(parent.config.volumes),
+                volumes=holds.as_current_copies(tx, parent),
+                internal=False,
             )
             lifetime = replace(
                 parent.lifetime,

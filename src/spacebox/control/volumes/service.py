@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import structlog
@@ -20,7 +20,7 @@ from spacebox.control.operations.queue import OperationQueue, enqueue_operation,
 from spacebox.control.ownership import owned_sandbox, owned_volume
 from spacebox.control.volumes import holds
 from spacebox.control.volumes.files import VolumeFiles
-from spacebox.control.volumes.releases import WAIT_SECONDS, Releases
+from spacebox.control.volumes.releaser import WAIT_SECONDS, Releaser
 from spacebox.model.errors import (
     ConflictError,
     FailedPreconditionError,
@@ -50,7 +50,10 @@ _CLONE_CHECK_SECONDS = 0.5
 _CLONE_START_SECONDS = 10 * WAIT_SECONDS
 _SANDBOXES_NAMED = 5
 
-Held = tuple[Volume, list[Holder]]
+
+class HeldVolume(NamedTuple):
+    volume: Volume
+    holders: list[Holder]
 
 
 @attrs.frozen(kw_only=True)
@@ -59,7 +62,7 @@ class Volumes:
     _node: Node
     _settings: Settings
     _operations: OperationQueue
-    _releases: Releases
+    _releaser: Releaser
     _files: VolumeFiles
 
     async def create(
@@ -70,7 +73,7 @@ class Volumes:
         key: IdempotencyKey | None,
     ) -> Operation:
         volume = _new(organization_id, name, size_mib or self._settings.default_volume_mib)
-        return await self._once(partial(_insert, volume=volume), key)
+        return await self._accept_once(partial(_insert, volume=volume), key)
 
     async def clone(
         self,
@@ -91,15 +94,15 @@ class Volumes:
                 tx, replace(draft, size_mib=size, state="creating"), source=original.name
             )
 
-        operation = await self._releases.retrying(lambda: self._once(accept, key))
-        if operation.sandbox_id == draft.id:
+        operation = await self._releaser.retrying(lambda: self._accept_once(accept, key))
+        if operation.target_id == draft.id:
             await self._copy(source, draft)
-        # A repeated request finds the first one's copy under way.
-        while (found := await self.get(organization_id, operation.sandbox_id))[
-            0
-        ].state == "creating":
+        while True:
+            clone, _ = await self.get(organization_id, operation.target_id)
+            if clone.state != "creating":  # A repeated request finds the first one's under way.
+                break
             await asyncio.sleep(_CLONE_CHECK_SECONDS)
-        if not found[0].exists:
+        if not clone.exists:
             raise OperationFailedError("the clone could not be made; try again")
         return operation
 
@@ -119,12 +122,12 @@ class Volumes:
             operation = operations.record_done(tx, organization_id, volume.id, Action.RESIZE_VOLUME)
             for writer in volumes.holders(tx, volume.id, only_writer=True):
                 if not holds.is_leaving(tx, writer):
-                    updates[operation.id] = self._grow_under(
+                    updates[operation.id] = self._grow_in_writer(
                         tx, writer, replace(volume, size_mib=size_mib)
                     )
             return operation
 
-        operation = await self._once(accept, key)
+        operation = await self._accept_once(accept, key)
         if update := updates.get(operation.id):
             await self._operations.outcome(update)
         return operation
@@ -146,14 +149,14 @@ class Volumes:
             _mark_deleted(tx, volume)
             return operations.record_done(tx, organization_id, volume.id, Action.DELETE_VOLUME)
 
-        operation = await self._releases.retrying(lambda: self._once(accept, key))
-        await self._erase(operation.sandbox_id)
+        operation = await self._releaser.retrying(lambda: self._accept_once(accept, key))
+        await self._erase(operation.target_id)
         return operation
 
-    async def get(self, organization_id: str, reference: str) -> Held:
-        def read(tx: Transaction) -> Held:
+    async def get(self, organization_id: str, reference: str) -> HeldVolume:
+        def read(tx: Transaction) -> HeldVolume:
             volume = owned_volume(tx, organization_id, reference, deleted=True)
-            return volume, volumes.holders(tx, volume.id)
+            return HeldVolume(volume, volumes.holders(tx, volume.id))
 
         return await self._database.read(read)
 
@@ -163,10 +166,10 @@ class Volumes:
             return volume.organization_id
         raise NotFoundError("there is no such volume", resource="volume")
 
-    async def page(self, organization_id: str, after: str | None, limit: int) -> list[Held]:
-        def read(tx: Transaction) -> list[Held]:
+    async def page(self, organization_id: str, after: str | None, limit: int) -> list[HeldVolume]:
+        def read(tx: Transaction) -> list[HeldVolume]:
             found = volumes.page(tx, organization_id, after, limit)
-            return [(volume, volumes.holders(tx, volume.id)) for volume in found]
+            return [HeldVolume(volume, volumes.holders(tx, volume.id)) for volume in found]
 
         return await self._database.read(read)
 
@@ -174,7 +177,7 @@ class Volumes:
         await periodic(_SWEEP_SECONDS, self._sweep, first=0, warning="could not tidy up volumes")
 
     async def _sweep(self) -> None:
-        await self._releases.release_halted(_RELEASE_RETRY_SECONDS)
+        await self._releaser.release_halted(_RELEASE_RETRY_SECONDS)
         for volume in await self._database.read(volumes.in_state, "creating", "deleting"):
             if volume.state == "deleting":
                 await self._erase(volume.id)
@@ -199,10 +202,10 @@ class Volumes:
             ):
                 pass
         except SpaceboxError:
-            await self._releases.retrying(lambda: self._database.write(_discard_clone, clone.id))
+            await self._releaser.retrying(lambda: self._database.write(_discard_clone, clone.id))
             raise
 
-    def _grow_under(self, tx: Transaction, writer: Holder, volume: Volume) -> Operation:
+    def _grow_in_writer(self, tx: Transaction, writer: Holder, volume: Volume) -> Operation:
         owner = volume.organization_id
         sandbox = owned_sandbox(tx, owner, writer.sandbox_id)
         mounts = (each for each in sandbox.config.volumes if each.volume_id == volume.id)
@@ -210,7 +213,7 @@ class Volumes:
         self._operations.run_after_commit(tx, [sandbox.id])
         return enqueue_operation(tx, owner, sandbox.id, Action.UPDATE, UpdateArguments(resized=[]))
 
-    async def _once(
+    async def _accept_once(
         self, accept: Callable[[Transaction], Operation], key: IdempotencyKey | None
     ) -> Operation:
         def accept_once(tx: Transaction) -> Operation:
@@ -258,7 +261,7 @@ def _check_no_smaller(volume: Volume, size_mib: int) -> None:
 
 
 def _mark_deleted(tx: Transaction, volume: Volume) -> None:
-    volumes.change(tx, volume.id, state="deleting", released_at=time.time())
+    volumes.change(tx, volume.id, state="deleting", deleted_at=time.time())
     audit.record(tx, volume.organization_id, "volume.delete", volume.name, volume_id=volume.id)
 
 

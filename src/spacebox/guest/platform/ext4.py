@@ -18,7 +18,8 @@ def mount(device: str, path: str) -> None:
 
 
 def mount_read_only(device: str, path: str) -> None:
-    # The host has had its journal replayed, and nothing is written, so neither guard is needed.
+    # It is quicker to mount without loading the journal, which has been replayed already, and
+    # without listing the metadata blocks, which guards them only against writes.
     linux.mount(device, path, "ext4", MS_RDONLY, "noload,noblock_validity")
 
 

@@ -2,8 +2,8 @@
 
 NO_SPACE = "No space left on device"
 GROW_DISK = (
-    "`spacebox resize SANDBOX --disk SIZE` grows a sandbox's disk while it runs, and "
-    "`spacebox volume resize NAME --size SIZE` a volume"
+    "`spacebox resize SANDBOX --disk SIZE` grows a sandbox's disk while it runs, --disk gives a "
+    "new one more, and `spacebox volume resize NAME --size SIZE` grows a volume"
 )
 ADD_MEMORY = (
     "if the command has no memory limit of its own, `spacebox resize SANDBOX --memory SIZE` gives "

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from spacebox.guest import wire
-from spacebox.model.errors import SpaceboxError
+from spacebox.model.errors import SpaceboxError, error_for
 from spacebox.model.operations import IdempotencyKey
 from spacebox.model.sandbox.files import (
     Download,
@@ -165,10 +165,17 @@ class GuestFiles:
             yield name
 
     async def _call(self, op: str, path: str, user: str | None, **args: Any) -> wire.Frame:
-        user = user or self.default_user
-        if self.volume:
-            args["volume"] = self.volume
-        return await self.agent.call(op, path=self._located(path), user=user, **args)
+        args |= {"path": self._located(path), "user": user or self.default_user}
+        if self.volume is None:
+            return await self.agent.call(op, **args)
+        try:
+            return await self.agent.call(op, volume=self.volume, **args)
+        except SpaceboxError as error:  # The caller knows nothing of the mount point.
+            message = error.message.replace(args["path"], self._shown(args["path"]))
+            raise error_for(error.code, message, error.details) from None
+
+    def _shown(self, path: str) -> str:
+        return path.removeprefix(self.volume or "") or "/"
 
     def _located(self, path: str) -> str:
         if self.volume is None:
@@ -178,7 +185,7 @@ class GuestFiles:
     async def _entries(self, op: str, path: str, user: str | None, **args: Any) -> list[FileEntry]:
         reply = self.agent.parse(_Entries, (await self._call(op, path, user, **args)).header)
         details = chain((FileDetails(*each) for each in reply.details), repeat(None))
-        paths = (row[0].removeprefix(self.volume or "") or "/" for row in reply.entries)
+        paths = (self._shown(row[0]) for row in reply.entries)
         return [
             FileEntry(shown, posixpath.basename(shown), *row[1:], next(details))
             for shown, row in zip(paths, reply.entries, strict=True)

@@ -148,14 +148,14 @@ class FencedLifecycle:
         *,
         shared: bool,
         memory: bool,
-        borrowed: VolumeMounts,
+        volumes: VolumeMounts,
     ) -> SnapshotInfo:
         node, cache = self.serializer.node, self.serializer.cache
 
         async def work() -> SnapshotInfo:
             with cache.pinned(snapshot_id):
                 taken = await node.snapshot(
-                    sandbox_id, snapshot_id, shared=shared, memory=memory, borrowed=borrowed
+                    sandbox_id, snapshot_id, shared=shared, memory=memory, volumes=volumes
                 )
                 try:
                     await cache.publish(snapshot_id)

@@ -40,7 +40,7 @@ async def grow_drives(sandbox: HostedSandbox, config: SandboxConfig) -> None:
 
 
 def limit_vcpus(sandbox: HostedSandbox, config: SandboxConfig) -> Shape:
-    """No runtime can add vCPUs to a running guest, but it can be given less of their time."""
+    """Our drivers don't hot-plug vCPUs, but a guest can be given less of their time."""
     shape = sandbox.record.shape
     count = min((config.next_shape or config.shape).vcpu, shape.vcpu)
     return replace(shape, vcpu=count) if sandbox.instance.limit_vcpus(count) else shape

@@ -17,11 +17,15 @@ def by_drive(sandbox: HostedSandbox, mounts: VolumeMounts) -> dict[str, VolumeMo
     return {names[mount.volume_id]: mount for mount in mounts}
 
 
-async def attach(store: VolumeStore, sandbox: HostedSandbox, volumes: VolumeMounts) -> None:
-    """Link each volume of which it lacks the version that control has given it."""
+def lacking(sandbox: HostedSandbox, volumes: VolumeMounts) -> dict[str, VolumeMount]:
+    """Return, by drive, the volumes of which it has not the version that control has given it."""
     has = {each.volume_id: each.version for each in sandbox.record.volumes}
-    lacking = tuple(e for e in volumes if not e.private and e.version != has[e.volume_id])
-    if not (wanted := by_drive(sandbox, lacking)):
+    named = (each for each in volumes if not each.private)
+    return by_drive(sandbox, tuple(e for e in named if e.version != has[e.volume_id]))
+
+
+async def attach(store: VolumeStore, sandbox: HostedSandbox, volumes: VolumeMounts) -> None:
+    if not (wanted := lacking(sandbox, volumes)):
         return
     await _detach(sandbox, wanted)
     async with store.prepared(wanted, writer=sandbox.id) as prepared:

@@ -74,8 +74,7 @@ def unwanted(tx: Transaction, ids: Collection[str]) -> list[str]:
 
 
 def prune(tx: Transaction, before: float) -> int:
-    """A deleted volume's `released_at` is when it was deleted."""
-    gone = volumes.c.state == "deleted", volumes.c.released_at < before
+    gone = volumes.c.state == "deleted", volumes.c.deleted_at < before
     return pruning.delete_batch(tx, volumes, *gone)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Annotated, Generic, Literal, Self, TypeVar
 
 from fastapi import APIRouter, Query, Response
-from pydantic import AfterValidator, BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, Field, field_validator, model_validator
 
 from spacebox.api.common import fields, mounts
 from spacebox.api.common.context import MAX_WAIT_SECONDS, Call, Context
@@ -111,6 +111,13 @@ class UpdateSandbox(fields.Body):
     network_policy: Change[NetworkPolicy] | None = None
     resources: Resources | None = None
     auto_lifecycle: Change[AutoLifecycle] | None = None
+
+    @field_validator("resources")
+    @classmethod
+    def _names_one(cls, resources: Resources | None) -> Resources | None:
+        if resources and not resources.model_dump(exclude_none=True):
+            raise ValueError("give vcpu, memory_mib or disk_mib")
+        return resources
 
 
 class Filters(BaseModel):

@@ -59,8 +59,9 @@ class Volume(BaseModel):
     retained: Literal[True] = True
     delete_requested: bool
     writes_lost_since: datetime | None = Field(
-        description="Set once a node was lost with what had been written after this time."
+        description="When a writer's node was last lost, so were the writes from this time on."
     )
+    writes_lost_until: datetime | None = Field(description="When that node was given up.")
     released_at: datetime | None
     created_at: datetime
 
@@ -77,11 +78,10 @@ class Volume(BaseModel):
             if not e.internal
         ]
         first = holders[0].model_dump(exclude={"sandbox_state"}) if holders else {}
-        lost, released = volume.writes_lost_since, volume.released_at
         return cls(
             volume_id=volume.id,
             name=volume.name,
-            state=_STATES.get(volume.state) or ("attached" if holders else "available"),
+            state=_STATES.get(volume.state) or ("attached" if held_by else "available"),
             size_mib=volume.size_mib,
             size_gib=math.ceil(volume.size_mib / 1024),
             used_bytes=volume.used_bytes,
@@ -89,10 +89,15 @@ class Volume(BaseModel):
             holder_count=len(holders),
             **first,
             delete_requested=not volume.exists,
-            writes_lost_since=to_time(lost) if lost else None,
-            released_at=to_time(released) if released else None,
+            writes_lost_since=_time_or_none(volume.writes_lost_since),
+            writes_lost_until=_time_or_none(volume.writes_lost_until),
+            released_at=_time_or_none(volume.released_at),
             created_at=to_time(volume.created_at),
         )
+
+
+def _time_or_none(seconds: float | None) -> datetime | None:
+    return to_time(seconds) if seconds else None
 
 
 class VolumePage(BaseModel):

@@ -34,6 +34,8 @@ def upgrade() -> None:
         sa.Column("writer_id", sa.Text()),
         sa.Column("writer_since", sa.BigInteger(), nullable=False),
         sa.Column("writes_lost_since", sa.Double()),
+        sa.Column("writes_lost_until", sa.Double()),
+        sa.Column("deleted_at", sa.Double()),
         sa.PrimaryKeyConstraint("id", name="pk_volumes"),
     )
     op.create_index("ix_volumes_state", "volumes", ["state"])

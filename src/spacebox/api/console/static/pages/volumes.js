@@ -13,8 +13,9 @@ function heldBy({ holders: [first], holder_count: count }) {
   return [badge(state), " ", link, rest];
 }
 
-const lostWrites = ({ writes_lost_since: since }) =>
-  since && h("span.warning", {}, "A node was lost with the writes since ", relative(since));
+const lostWrites = ({ writes_lost_since: since, writes_lost_until: until }) =>
+  since &&
+  h("span.warning", {}, "A node was lost ", relative(until), " with the writes since ", relative(since));
 
 const COLUMNS = [
   ["Volume", ({ name }) => clipped(name)],

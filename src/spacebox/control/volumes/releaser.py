@@ -2,13 +2,16 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 import attrs
 
 from spacebox.control.operations.notifier import Notifier
 from spacebox.control.operations.queue import OperationQueue
-from spacebox.control.volumes.holds import ReleasePendingError
+from spacebox.control.volumes.holds import ReleasePendingError, check_could_acquire
+from spacebox.model.errors import ConflictError, NotFoundError
 from spacebox.model.operations import Operation
 from spacebox.model.sandbox.lifecycle import Action
 from spacebox.store.database import Database, Transaction
@@ -21,7 +24,7 @@ _RECHECK_SECONDS = 1
 
 
 @attrs.frozen(kw_only=True)
-class Releases:
+class Releaser:
     _database: Database
     _notifier: Notifier
     _operations: OperationQueue
@@ -35,7 +38,13 @@ class Releases:
             except ReleasePendingError as error:
                 if time.monotonic() > deadline:
                     raise
-                await self._wait_for(error.details["sandbox_id"])
+                await self._wait_for(error.holder_id)
+
+    async def wait_for_volumes(self, organization_id: str, sandbox_id: str) -> None:
+        """For a stopped sandbox that is about to start. If it can't, its operation says why."""
+        check = partial(self._database.read, check_could_acquire, organization_id, sandbox_id)
+        with suppress(ConflictError, NotFoundError):
+            await self.retrying(check)
 
     async def release_halted(self, retry_seconds: float) -> dict[str, Operation]:
         """Queue a release for each sandbox that has stopped or failed without one."""
