@@ -131,5 +131,5 @@ def _forget_what_has_no_files(tx: Transaction, index: Index) -> None:
     stored = index.folders_in(VOLUMES)
     for volume in volumes.in_state(tx, "creating", "ready"):
         if volume.state == "creating" or (volume.version and volume.id not in stored):
-            volumes.change(tx, volume.id, state="deleting", released_at=time.time())
+            volumes.change(tx, volume.id, state="deleting", deleted_at=time.time())
     deletions.reset_all(tx)
