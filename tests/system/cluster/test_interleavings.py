@@ -139,7 +139,7 @@ def test_a_late_call_cannot_bring_back_a_copy_that_was_evicted(play):
         await stage.act(sandbox.id, Action.WAKE)
         await old.turns.evict(sandbox.id, 0)
         with pytest.raises(OutageError):
-            await FencedLifecycle(old.turns, late).restore(sandbox.id, None)
+            await FencedLifecycle(old.turns, late).restore(sandbox.id, sandbox.config, None)
         assert old.vms.states == {}
 
     play(scene)

@@ -105,12 +105,12 @@ WEAKENINGS = [
     ),
     weaken(
         "a neighbour's disk is reused", "isolation.neighbours", "its neighbour's are not",
-        LAUNCHER, "has_bases = self._host.runtime.capabilities.base_snapshots",
-        "has_bases = not any(directory.parent.glob('*/sandbox.json'))",
-        "runtime/microvm/vm.py", "_format_disk(spec.disk.file, spec.shape.disk_mib)",
+        LAUNCHER, "if not self._host.runtime.capabilities.base_snapshots:",
+        "if any(plan.spec.directory.parent.glob('*/sandbox.json')):",
+        "runtime/microvm/vm.py", "format_disk(spec.disk.file, spec.shape.disk_mib)",
         "[files.copy_sparse(each, spec.disk.file) for each in\n"
         "            list(spec.directory.parent.glob('sbx_*/disk'))[:1]]\\\n"
-        "            or _format_disk(spec.disk.file, spec.shape.disk_mib)",
+        "            or format_disk(spec.disk.file, spec.shape.disk_mib)",
     ),
     weaken(
         "a guest's DNS replies are trusted", "network.forged_dns", "forbidden server saw no",
