@@ -149,9 +149,8 @@ def main():
     Home.default_settings = {"warm_pool_size": 0}  # So that two footprints can be compared.
     lab = Lab(place)
     with lab.host.entered():
-        home = lab.home(
-            place / "home", log_format="json", log_file_mib=4096
-        )  # No 500 is rotated away.
+        # The log is large, so that no 500 is rotated away.
+        home = lab.home(place / "home", log_format="json", log_file_mib=4096)
         print("If it fails, the server's log stays in", home.start().paths.home, flush=True)
         try:
             soak(home, options)

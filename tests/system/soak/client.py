@@ -183,11 +183,11 @@ class Client:
         return status
 
     def _be_allowed(self):
-        """The host echoes what it is sent. If the gateway is killed meanwhile, curl must fail."""
+        """The host echoes the body, and adds "ok". If the gateway is killed, curl must fail."""
         text = self._random.randbytes(20_000).hex()
         fetched = self._box.run(["curl", "-sf", "-m", "60", "-d", text, f"https://{ALLOWED}/"])
         succeeded = fetched.exit_code == 0
-        require(not succeeded or fetched.stdout == text, f"{self._name} got a wrong echo")
+        require(not succeeded or fetched.stdout == f"{text}ok", f"{self._name} got a bad echo")
         self.done["echoed through the gateway"] += succeeded
         return succeeded
 
