@@ -84,7 +84,7 @@ def _rescue(tx: Transaction, sandbox: Sandbox) -> None:
     where, state = sandbox.placement, sandbox.state
     durable = snapshots.get(tx, where.durable_id) if where.durable_id else None
     audit.record(tx, sandbox.organization_id, "sandbox.lose_node", sandbox_id=sandbox.id)
-    # Memory that knew a volume under an earlier hold is given up, so that the volume is not.
+    # If a volume may have changed since the snapshot, the sandbox boots and mounts it anew.
     keeps_memory = bool(
         durable and durable.has_memory and not recovery.stale_mounts(sandbox, durable.volumes)
     )

@@ -63,6 +63,17 @@ def replayed_operation(tx: Transaction, request_key: IdempotencyKey | None) -> O
     return operations.get(tx, earlier) if earlier else None
 
 
+def accept_once(
+    tx: Transaction, accept: Callable[[Transaction], Operation], request_key: IdempotencyKey | None
+) -> Operation:
+    """Run `accept`, unless this request has been accepted before."""
+    if earlier := replayed_operation(tx, request_key):
+        return earlier
+    operation = accept(tx)
+    idempotency.record(tx, request_key, operation.id)
+    return operation
+
+
 def audit_operation(tx: Transaction, operation: Operation, **details: Any) -> None:
     what = operation.organization_id, f"sandbox.{operation.action}", operation.id
     audit.record(tx, *what, sandbox_id=operation.sandbox_id, **details)
@@ -77,17 +88,14 @@ class OperationQueue:
     async def accept(
         self, accept: Callable[[Transaction], Operation], request_key: IdempotencyKey | None
     ) -> Operation:
-        def accept_once(tx: Transaction) -> Operation:
-            if earlier := replayed_operation(tx, request_key):
-                return earlier
+        def accept_and_run(tx: Transaction) -> Operation:
             operation = accept(tx)
-            idempotency.record(tx, request_key, operation.id)
             self.run_after_commit(tx, [operation.sandbox_id])
             if isinstance(operation.arguments, ForkArguments):
                 self.run_after_commit(tx, operation.arguments.sandbox_ids)
             return operation
 
-        accepted = await self._database.write(accept_once)
+        accepted = await self._database.write(accept_once, accept_and_run, request_key)
         ids = {"operation_id": accepted.id, "sandbox_id": accepted.sandbox_id}
         log.info("operation accepted", **ids, action=accepted.action)
         return accepted

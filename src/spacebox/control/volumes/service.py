@@ -6,7 +6,6 @@ mounts it writable after a resize grows that.
 
 import asyncio
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ import structlog
 
 from spacebox.config.settings import Settings
 from spacebox.control.accounts import quotas
-from spacebox.control.operations.queue import OperationQueue, enqueue_operation, replayed_operation
+from spacebox.control.operations.queue import OperationQueue, accept_once, enqueue_operation
 from spacebox.control.ownership import owned_sandbox, owned_volume
 from spacebox.control.volumes import holds
 from spacebox.control.volumes.files import VolumeFiles
@@ -36,7 +35,7 @@ from spacebox.model.sandbox.lifecycle import Action
 from spacebox.model.sandbox.spec import MIB
 from spacebox.model.volumes import Holder, MountRequest, Volume
 from spacebox.store.database import Database, Transaction
-from spacebox.store.queries import audit, idempotency, operations, volumes
+from spacebox.store.queries import audit, operations, volumes
 from spacebox.util.redaction import loggable
 from spacebox.util.tasks import periodic
 
@@ -73,7 +72,7 @@ class Volumes:
         key: IdempotencyKey | None,
     ) -> Operation:
         volume = _new(organization_id, name, size_mib or self._settings.default_volume_mib)
-        return await self._accept_once(partial(_insert, volume=volume), key)
+        return await self._database.write(accept_once, partial(_insert, volume=volume), key)
 
     async def clone(
         self,
@@ -94,7 +93,9 @@ class Volumes:
                 tx, replace(draft, size_mib=size, state="creating"), source=original.name
             )
 
-        operation = await self._releaser.retrying(lambda: self._accept_once(accept, key))
+        operation = await self._releaser.retrying(
+            lambda: self._database.write(accept_once, accept, key)
+        )
         if operation.target_id == draft.id:
             await self._copy(source, draft)
         while True:
@@ -127,7 +128,7 @@ class Volumes:
                     )
             return operation
 
-        operation = await self._accept_once(accept, key)
+        operation = await self._database.write(accept_once, accept, key)
         if update := updates.get(operation.id):
             await self._operations.outcome(update)
         return operation
@@ -149,7 +150,9 @@ class Volumes:
             _mark_deleted(tx, volume)
             return operations.record_done(tx, organization_id, volume.id, Action.DELETE_VOLUME)
 
-        operation = await self._releaser.retrying(lambda: self._accept_once(accept, key))
+        operation = await self._releaser.retrying(
+            lambda: self._database.write(accept_once, accept, key)
+        )
         await self._erase(operation.target_id)
         return operation
 
@@ -212,16 +215,6 @@ class Volumes:
         holds.set_mounts(tx, sandbox, tuple(replace(e, size_mib=volume.size_mib) for e in mounts))
         self._operations.run_after_commit(tx, [sandbox.id])
         return enqueue_operation(tx, owner, sandbox.id, Action.UPDATE, UpdateArguments(resized=[]))
-
-    async def _accept_once(
-        self, accept: Callable[[Transaction], Operation], key: IdempotencyKey | None
-    ) -> Operation:
-        def accept_once(tx: Transaction) -> Operation:
-            if not (operation := replayed_operation(tx, key)):
-                idempotency.record(tx, key, (operation := accept(tx)).id)
-            return operation
-
-        return await self._database.write(accept_once)
 
 
 def _new(organization_id: str, name: str | None, size_mib: int) -> Volume:

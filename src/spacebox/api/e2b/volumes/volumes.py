@@ -33,7 +33,7 @@ async def create(body: NewVolume, call: Context) -> Message:
         operation = await call.services.volumes.create(call.organization_id, body.name, None, key)
     except ConflictError as error:  # E2B answers 400.
         raise InvalidRequestError(error.message, **error.details) from None
-    return await get(operation.sandbox_id, call)
+    return await get(operation.target_id, call)
 
 
 @router.get("")
