@@ -253,7 +253,7 @@ WEAKENINGS = [
         "node/local.py", "await self._launcher.wake(sandbox)\n",
         "await self._launcher.wake(sandbox)\n"
         "            await sandbox.stop(flush=True)\n"
-        "            await self.start(sandbox_id, egress)\n",
+        "            await self.start(sandbox_id, config, egress)\n",
     ),
     weaken(
         "no VM is adopted", "recovery.server", "finds it running",

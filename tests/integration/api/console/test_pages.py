@@ -95,7 +95,8 @@ def test_nodes_and_pools_are_the_operators(page, server):
     press(page, "Sign out")
     sign_in(page, new_organization(server)[1])
     expect(page.get_by_text("These are the operator's")).to_be_visible()
-    expect(page.get_by_role("navigation").get_by_role("link")).to_have_count(2)
+    sections = page.get_by_role("navigation").get_by_role("link")
+    expect(sections).to_have_text(["Sandboxes", "Volumes", "Templates"])
 
 
 @pytest.mark.slow
