@@ -11,8 +11,7 @@ from .files.handlers import FileHandlers, Handler
 from .files.watches import FileWatches
 from .link import HostLink
 from .loop import Loop
-from .net import hostname, stale_connections
-from .net.trust import TrustInstaller
+from .net import hostname, stale_connections, trust
 from .net.tunnels import Tunnels
 from .platform import Network, Platform, microvm
 from .process.table import ProcessTable
@@ -37,7 +36,7 @@ class Agent:
         self._files = FileHandlers(loop, self._root, builds.open_transfer)
         self._tunnels = Tunnels(loop, network.address if network else None)
         self._watches = FileWatches(loop)
-        self._trust = TrustInstaller()
+        self._trust = trust.TrustInstaller()
         self._machine_id = ""
         self._has_sandbox_mounts = False
         self._handlers: dict[str, Handler] = {
@@ -79,7 +78,8 @@ class Agent:
         try:
             self._identity.set_clock(args["now"])
             self._identity.reseed(request.data)
-            if not self._machine_id and not args.get("for_build"):
+            just_booted = not self._machine_id
+            if just_booted and not args.get("for_build"):
                 self._add_sandbox_mounts()
                 etc_files.add()
             if args["machine_id"] != self._machine_id:
@@ -90,6 +90,9 @@ class Agent:
                 self._trust.install(args["certificates"], args["certificate_link"])
             else:
                 self._loop.call_later(_PROBE_AFTER_SECONDS, stale_connections.probe_all)
+            if just_booted:
+                hostname.repair_hosts(args["hostname"])
+                trust.repair(args.get("certificates", ""))
         finally:
             self._processes.freeze(False)
         request.reply()

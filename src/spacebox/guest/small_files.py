@@ -19,7 +19,7 @@ def read(path: str, max_bytes: int = 2**30) -> bytes:
 
 def overwrite(path: str, data: bytes, offset: int = 0, *, truncate: bool = True) -> None:
     """Write in place, which reuses the blocks that the base snapshot has already allocated."""
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o644)
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o644)
     try:
         os.pwrite(fd, data, offset)
         if truncate and os.fstat(fd).st_size > offset + len(data):

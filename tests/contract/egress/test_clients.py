@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import signal
 import ssl
 import struct
 import threading
@@ -137,6 +138,19 @@ def test_the_ca_and_the_names_outlast_a_pause_and_a_stop(lab, lab_server, guest)
     assert again.resolve(FORBIDDEN) != [synthetic_ip]
     again.sh("date -s '2 hours ago'").check()
     assert again.connect(synthetic_ip, 443, sni=ALLOWED).request("/", ALLOWED).status == 200
+
+
+def test_a_vm_that_dies_young_still_trusts_the_gateway_and_knows_its_name(lab, lab_server):
+    box = lab_server.create(allow=[ALLOWED])
+    # This commits the journal, and with it the new sizes of files whose data is not on disk yet.
+    box.files.write("synced", "x")
+    lab_server.jail(box.id).program.send(signal.SIGKILL)
+    eventually(lambda: box.refresh().state == "failed")
+    box.boot()
+    assert box.run(["curl", "-sS", f"https://{ALLOWED}/"]).check().stdout == "ok"
+    assert box.run("hostname -i").check().stdout == "127.0.0.1\n"
+    for path in (trust_paths.ANCHOR, trust_paths.BUNDLE, "/etc/hosts"):
+        assert b"\0" not in box.files.read_bytes(path)
 
 
 def test_a_server_name_late_in_a_large_and_split_client_hello(lab, guest):
