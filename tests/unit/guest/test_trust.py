@@ -131,6 +131,14 @@ def test_a_whole_truststore_is_kept_when_a_bundle_is_repaired(files, roots):
     assert truststore.read_bytes() == before
 
 
+def test_other_kinds_of_block_stay_in_the_bundle_and_out_of_the_truststore(files, roots):
+    _, bundle, truststore = files
+    bundle.write_text(image := roots[0] + roots[1].replace("CERTIFICATE", "X509 CRL"))
+    boot(ours := authority())
+    assert bundle.read_text() == image + ours
+    assert struct.unpack_from(">III", truststore.read_bytes())[2] == 2
+
+
 def test_the_operator_s_roots_can_be_withdrawn_after_a_repair(files, roots):
     _, bundle, _ = files
     bundle.write_text(image := f"# It starts at -----BEGIN CERTIFICATE-----\n{roots[0]}{roots[1]}")

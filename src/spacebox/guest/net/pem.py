@@ -9,7 +9,7 @@ _GATEWAY_NAME = b"spacebox gateway"
 
 def certificates(bundle: bytes) -> list[bytes]:
     """Return each whole certificate, as DER."""
-    return [der for block in _blocks(bundle) if (der := _decode(block))]
+    return [der for _, der in _blocks(bundle) if der]
 
 
 def without_ours(bundle: bytes, ours: bytes) -> bytes:
@@ -17,24 +17,30 @@ def without_ours(bundle: bytes, ours: bytes) -> bytes:
     blocks = _blocks(bundle)
     markers = sum(line.startswith((b"-----BEGIN", b"-----END")) for line in bundle.split(b"\n"))
     if b"\0" in bundle or markers != 2 * len(blocks):
-        bundle = b"".join(blocks)
+        bundle = b"".join(text for text, _ in blocks)
     elif not bundle.endswith(b"\n"):
         bundle += b"\n"
-    gateways = [block for block in blocks if _GATEWAY_NAME in _decode(block)]
+    gateways = [text for text, der in blocks if _GATEWAY_NAME in der]
     if not gateways:
         return bundle
     # What comes before is the image's, even if the operator has the same root.
     head, _, tail = bundle.partition(gateways[0])
-    for block in (*gateways, *_blocks(ours)):
-        tail = tail.replace(block, b"")
+    for text in gateways + [text for text, _ in _blocks(ours)]:
+        tail = tail.replace(text, b"")
     return head + tail
 
 
-def _blocks(bundle: bytes) -> list[bytes]:
-    """Return the whole blocks. Those that are not plain certificates are taken on trust."""
+def _blocks(bundle: bytes) -> list[tuple[bytes, bytes]]:
+    """Return each whole block's text, and its DER if it is a certificate."""
+    blocks = []
     # Where a write was lost, the file has zeros.
-    found = _BLOCK.finditer(bundle.replace(b"\0", b"\n") + b"\n")
-    return [each[0] for each in found if each[1] != b"CERTIFICATE" or _decode(each[0])]
+    for match in _BLOCK.finditer(bundle.replace(b"\0", b"\n") + b"\n"):
+        text, label = match.group(0, 1)
+        if label != b"CERTIFICATE":
+            blocks.append((text, b""))
+        elif der := _decode(text):
+            blocks.append((text, der))
+    return blocks
 
 
 def _decode(block: bytes) -> bytes:
