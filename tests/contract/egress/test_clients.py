@@ -140,7 +140,7 @@ def test_the_ca_and_the_names_outlast_a_pause_and_a_stop(lab, lab_server, guest)
     assert again.connect(synthetic_ip, 443, sni=ALLOWED).request("/", ALLOWED).status == 200
 
 
-def test_a_vm_that_dies_young_still_trusts_the_gateway_and_knows_its_name(lab, lab_server):
+def test_https_and_the_hostname_work_after_a_crash_just_after_create(lab, lab_server):
     box = lab_server.create(allow=[ALLOWED])
     # This commits the journal, and with it the new sizes of files whose data is not on disk yet.
     box.files.write("synced", "x")

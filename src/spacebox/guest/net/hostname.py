@@ -24,8 +24,7 @@ def set_hostname(hostname: str, machine_id: str) -> None:
     if read("/etc/machine-id", 64) == f"{machine_id}\n".encode():
         return  # This disk has booted before, so keep any edits that the user has made.
     inherited = read("/etc/hostname", 64).strip().decode("latin-1")
-    # Not Debian's 127.0.1.1: a server that binds to $HOSTNAME must be reached as localhost.
-    hosts = f"{_LOOPBACK_NAMES}127.0.0.1\t{hostname}"
+    hosts = _default_hosts(hostname)
     if inherited.startswith("sbx-"):  # A clone keeps the entries that its parent added.
         hosts = read(_HOSTS, _MAX_HOSTS_BYTES).decode("latin-1").replace(inherited, hostname)
         # What was running before the clone still has the old name in its HOSTNAME.
@@ -41,7 +40,11 @@ def repair_hosts(hostname: str) -> None:
     hosts = read(_HOSTS, _MAX_HOSTS_BYTES).decode("latin-1")
     if (not hosts or "\0" in hosts) and len(hosts) < _MAX_HOSTS_BYTES:
         lines = re.split("\n\0*|\0+", hosts.rstrip("\n\0"))
-        needed = f"{_LOOPBACK_NAMES}127.0.0.1\t{hostname}".split("\n")
-        lines += [line for line in needed if line not in lines]
+        lines += [line for line in _default_hosts(hostname).split("\n") if line not in lines]
         with suppress(OSError):  # A full disk must not keep the sandbox from starting.
             overwrite(_HOSTS, "\n".join([*lines, ""]).lstrip("\n").encode("latin-1"))
+
+
+def _default_hosts(hostname: str) -> str:
+    # Not Debian's 127.0.1.1: a server that binds to $HOSTNAME must be reached as localhost.
+    return f"{_LOOPBACK_NAMES}127.0.0.1\t{hostname}"

@@ -47,7 +47,7 @@ class Truststore:
 
 
 def holds(path: str, certificates: bytes) -> bool:
-    """In any order, since keytool changes it."""
+    """Whether the file is whole and has all of these, in any order: keytool reorders entries."""
     store = _read_if_whole(path)
     return all(der in store for der in pem.certificates(certificates))
 

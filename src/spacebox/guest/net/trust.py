@@ -47,7 +47,7 @@ class TrustInstaller:
                 os.symlink(ANCHOR, f"{os.path.dirname(BUNDLE)}/{link_name}")
             if not os.path.exists(BUNDLE):  # The environment names it on every distribution.
                 overwrite(BUNDLE, b"".join(map(read, _OTHER_BUNDLES)))
-                os.sync()  # A later boot could not tell that roots are missing.
+                os.sync()  # If a crash cut this copy short, no later boot would notice.
         public = {path: pem.without_ours(read(path), old + new) for path in _bundle_paths()}
         for path, text in public.items():
             overwrite(path, text)
