@@ -18,12 +18,12 @@ from spacebox.client.results import FileInfo, from_json
 from spacebox.client.transfer.download_limits import MAX_BYTES, MAX_ENTRIES, DownloadLimits
 from spacebox.client.transfer.sources import Data, DataSource, Meter, OnProgress, chunks_of
 from spacebox.client.transport.api import Api, idempotency_header
-from spacebox.model.errors import ConflictError, NotFoundError, SpaceboxError
+from spacebox.model.errors import ConflictError, InvalidRequestError, NotFoundError, SpaceboxError
+from spacebox.model.sandbox.files import MAX_LINKS
 
 LocalPath = str | os.PathLike[str]
 
 _DOWNLOAD_ATTEMPTS = 5
-_MAX_LINKS = 40
 _UNMETERED = Meter()
 
 
@@ -35,10 +35,21 @@ class AsyncFileTree:
         self._owner_path = owner_path
         self._path = f"{owner_path}/files"
 
-    async def read_bytes(self, path: str, *, user: str | None = None) -> bytes:
-        """Read a whole file as bytes."""
+    async def read_bytes(
+        self, path: str, *, length: int | None = None, user: str | None = None
+    ) -> bytes:
+        """Read a whole file as bytes, or only its first `length` bytes."""
         buffer = io.BytesIO()
-        await self._get(buffer, path=path, user=user, format="file")
+        if length is None:
+            await self._get(buffer, path=path, user=user, format="file")
+            return buffer.getvalue()
+        if length < 0:
+            raise InvalidRequestError("length must be 0 or more", field="length")
+        async with aclosing(self.stream(path, user=user)) as chunks:
+            async for chunk in chunks:
+                buffer.write(chunk[: length - buffer.tell()])
+                if buffer.tell() == length:
+                    break
         return buffer.getvalue()
 
     async def read_text(
@@ -173,7 +184,7 @@ class AsyncFileTree:
         """Follow symlinks and describe the target, or the last link if it dangles, as in /proc."""
         entry = await self.stat(path, user=user)
         with suppress(NotFoundError):
-            for _ in range(_MAX_LINKS):
+            for _ in range(MAX_LINKS):
                 if not entry.symlink_target:
                     break
                 path = posixpath.join(posixpath.dirname(path) or ".", entry.symlink_target)

@@ -89,8 +89,7 @@ class AsyncTemplate:
 
         api = Api(cls._io, url, token)
         name, tags = _name_and_tags(name, tags)
-        inspection = f"{_ADMIN}/templates/{segment(name)}/builds:inspect_base"
-        inspect = recipes.inspector(Api(BlockingIo(), url, token), inspection, tags)
+        inspect = recipes.inspector(Api(BlockingIo(), url, token), name, tags)
         source = recipes.BuildSource(
             context=context,
             dockerfile=dockerfile,

@@ -29,11 +29,11 @@ from spacebox.integrations import resuming
 from spacebox.integrations.errors import as_result, os_errors
 from spacebox.integrations.options import SandboxOptions, checked, server_of
 from spacebox.integrations.output import MAX_CHARACTERS
+from spacebox.model.sandbox.files import MAX_LINKS
 
 T = TypeVar("T")
 
 PROVIDER = "spacebox"
-_MAX_LINKS = 40
 
 
 @dataclass(init=False)
@@ -207,7 +207,7 @@ class SpaceboxBackend:
                     target = (await self._lstat(step)).symlink_target
             if not target:
                 resolved = step
-            elif (links := links + 1) > _MAX_LINKS:
+            elif (links := links + 1) > MAX_LINKS:
                 raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
             else:
                 resolved = "/" if posixpath.isabs(target) else resolved

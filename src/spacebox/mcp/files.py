@@ -1,7 +1,5 @@
 """Reads, edits and lists a sandbox's files."""
 
-from contextlib import aclosing
-
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import CallToolResult
 
@@ -21,7 +19,7 @@ async def read(
 ) -> CallToolResult:
     box, located = workspace.box, await workspace.locate(path)
     try:
-        sample = await _read_start(box, located, _SAMPLE_BYTES)
+        sample = await box.files.read_bytes(located, length=_SAMPLE_BYTES)
     except InvalidRequestError as error:
         if error.details.get("reason") == "is_directory":
             raise ToolError(f"{path} is a directory: use list_files.") from error
@@ -86,23 +84,13 @@ def _how_to_go_on(path: str, page: Page) -> str:
 
 
 async def _picture(box: AsyncSandbox, path: str, kind: str) -> CallToolResult:
-    data = await _read_start(box, path, MAX_IMAGE_BYTES + 1)
+    data = await box.files.read_bytes(path, length=MAX_IMAGE_BYTES + 1)
     if not can_show(data):
         raise ToolError(
             f"{path} is a {kind} picture{await _of_size(box, path)}, too large to show. Make a "
             f"copy of at most {MAX_IMAGE_BYTES} bytes and {MAX_IMAGE_SIDE} pixels a side."
         )
     return reply(f"{path} is a {kind} picture of {len(data)} bytes.", images=[data])
-
-
-async def _read_start(box: AsyncSandbox, path: str, length: int) -> bytes:
-    start = bytearray()
-    async with aclosing(box.files.stream(path)) as chunks:
-        async for chunk in chunks:
-            start += chunk
-            if len(start) >= length:
-                break
-    return bytes(start[:length])
 
 
 async def _of_size(box: AsyncSandbox, path: str) -> str:

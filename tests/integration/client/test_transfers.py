@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from spacebox import AsyncSandbox, ConflictError, ForbiddenError, NotFoundError
+from spacebox import AsyncSandbox, ConflictError, ForbiddenError, InvalidRequestError, NotFoundError
 
 
 @pytest.mark.parametrize("name", ["🙂.txt", "文件 名", "a&b=c#d?%41+", "-rf", "quote'\""])
@@ -20,6 +20,16 @@ def test_any_name_round_trips(box, name):
 def test_a_name_that_is_not_utf8_does_not_break_a_listing(box):
     box.run(r"mkdir odd; touch odd/$(printf 'a\377b')").check()
     assert [entry.name for entry in box.files.list("odd")] == ["a?b"]
+
+
+def test_only_the_start_of_a_file_is_read_if_a_length_is_given(box):
+    box.files.write("start", data := os.urandom(700_000))
+    for length in (0, 5, 600_001, len(data), len(data) + 1):
+        assert box.files.read_bytes("start", length=length) == data[:length]
+    with pytest.raises(NotFoundError):
+        box.files.read_bytes("missing", length=0)
+    with pytest.raises(InvalidRequestError, match="length"):
+        box.files.read_bytes("start", length=-1)
 
 
 @pytest.mark.slow

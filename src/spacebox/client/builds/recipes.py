@@ -14,7 +14,7 @@ from spacebox.client.builds import dockerfile
 from spacebox.client.builds.dockerfile import Inspect, Translation
 from spacebox.client.builds.logins import logins_for
 from spacebox.client.results import from_json
-from spacebox.client.transport.api import Api
+from spacebox.client.transport.api import Api, segment
 from spacebox.client.transport.io import run_sync
 from spacebox.model.errors import InvalidRequestError
 from spacebox.model.templates.builds import BaseConfig
@@ -64,14 +64,23 @@ class BuildSource:
         return Translation(documents.read(Path(self.recipe or ""), "recipe", "recipe"))
 
 
-def inspector(api: Api, path: str, tags: Sequence[str]) -> Inspect:
+async def base_config(
+    api: Api, reference: str | None, template: str, tags: Sequence[str] = ()
+) -> BaseConfig:
+    """Ask for the config of a template or an image, as a build of `template` would find it."""
+    images = [reference] if reference and reference != "seed" else []
+    logins = await api.io.blocking(functools.partial(logins_for, images))
+    body = {"reference": reference, "publish_tags": tags, "registry_logins": logins}
+    path = f"/admin/api/v1/templates/{segment(template)}/builds:inspect_base"
+    return from_json(BaseConfig, await api.call("POST", path, body=body, slow=True))
+
+
+def inspector(api: Api, template: str, tags: Sequence[str]) -> Inspect:
     """`api` must block, since a translation is not a coroutine."""
 
     @functools.cache
     def inspect(reference: str | None) -> BaseConfig:
-        logins = logins_for([reference] if reference and reference != "seed" else [])
-        body = {"reference": reference, "publish_tags": tags, "registry_logins": logins}
-        return from_json(BaseConfig, run_sync(api.call("POST", path, body=body, slow=True)))
+        return run_sync(base_config(api, reference, template, tags))
 
     return inspect
 

@@ -3,9 +3,8 @@
 import abc
 import posixpath
 import shlex
-from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import aclosing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,13 @@ from typing import Literal
 from spacebox.client.process import AsyncProcess
 from spacebox.client.sandbox import AsyncSandbox
 from spacebox.integrations.errors import os_errors
-from spacebox.model.errors import InvalidRequestError, OperationFailedError, SpaceboxError
+from spacebox.integrations.output import Tail
+from spacebox.model.errors import (
+    EXIT_CODES,
+    InvalidRequestError,
+    OperationFailedError,
+    SpaceboxError,
+)
 
 ROOT = "0"
 Stream = Literal["stdout", "stderr"]
@@ -108,23 +113,20 @@ class Native(Container):
         except SpaceboxError as error:
             if error.details.get("field") not in ("command[0]", "cwd", "user"):
                 raise
-            is_missing = error.details.get("reason") == "executable_not_found"
             return Outcome(
-                exit_code=127 if is_missing else 126,
+                exit_code=EXIT_CODES.get(error.details.get("reason", ""), 126),
                 stderr=f"{error.message}\n",
                 denied=error.code == "forbidden",
             )
 
     async def read(self, path: str, user: str | None, limit: int) -> bytes:
-        data = bytearray()
         with _file_errors(path):
-            stream = self.box.files.stream(self._path(path), user=user or self._user)
-            async with aclosing(stream) as chunks:
-                async for chunk in chunks:
-                    data += chunk
-                    if len(data) > limit:
-                        raise FileTooLargeError(path)
-        return bytes(data)
+            data = await self.box.files.read_bytes(
+                self._path(path), length=limit + 1, user=user or self._user
+            )
+        if len(data) > limit:
+            raise FileTooLargeError(path)
+        return data
 
     async def write(self, path: str, data: bytes, user: str | None) -> None:
         with _file_errors(path):
@@ -171,26 +173,9 @@ def _file_errors(path: str) -> Iterator[None]:
         raise
 
 
-class _Tail:
-    """The last `limit` characters of a stream."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit, self._size = limit, 0
-        self._pieces: deque[str] = deque()
-
-    def add(self, text: str) -> None:
-        self._pieces.append(text)
-        self._size += len(text)
-        while self._size - len(self._pieces[0]) >= self._limit:
-            self._size -= len(self._pieces.popleft())
-
-    def __str__(self) -> str:
-        return "".join(self._pieces)[-self._limit :]
-
-
 async def run(box: AsyncSandbox, command: Command, *, cwd: str | None, user: str | None) -> Outcome:
     """Run a command in the sandbox itself, in bounded memory."""
-    tails = {"stdout": _Tail(command.output_limit), "stderr": _Tail(command.output_limit)}
+    tails = {"stdout": Tail(command.output_limit), "stderr": Tail(command.output_limit)}
 
     async def add(stream: Stream, text: str) -> None:
         tails[stream].add(text)

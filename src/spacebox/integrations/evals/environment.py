@@ -1,6 +1,5 @@
 """A task's environment: one sandbox, and the containers in which its commands run."""
 
-import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -15,7 +14,7 @@ from spacebox.client.results import TemplateInfo
 from spacebox.client.sandbox import AsyncSandbox
 from spacebox.client.templates import AsyncTemplate
 from spacebox.client.transport.api import Api
-from spacebox.client.transport.io import BlockingIo
+from spacebox.client.transport.io import AsyncIo
 from spacebox.integrations.evals.compose.project import Project, Service
 from spacebox.integrations.evals.containers import ROOT, Container, Native
 from spacebox.integrations.evals.docker import services
@@ -226,6 +225,4 @@ async def _entrypoint(box: AsyncSandbox) -> list[str]:
 
 
 async def _inspect_entrypoint(base: str) -> list[str]:
-    path = "/admin/api/v1/templates/eval/builds:inspect_base"
-    inspect = recipes.inspector(Api(BlockingIo(), None, None), path, [])
-    return (await asyncio.to_thread(inspect, base)).entrypoint
+    return (await recipes.base_config(Api(AsyncIo(), None, None), base, "eval")).entrypoint

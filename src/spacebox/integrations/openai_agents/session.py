@@ -3,7 +3,7 @@
 import io
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, cast
 from urllib.parse import urlsplit
@@ -228,14 +228,9 @@ class SpaceboxSandboxSession(BaseSandboxSession):
             return io.BytesIO(await self.sandbox.files.read_bytes(where, user=_name(user)))
 
     async def _read_bounded(self, path: Path, *, max_bytes: int) -> bytes:
-        where, data = (await self._validate_path_access(path)).as_posix(), bytearray()
+        where = (await self._validate_path_access(path)).as_posix()
         with _read_errors(path):
-            async with aclosing(self.sandbox.files.stream(where, user="root")) as chunks:
-                async for chunk in chunks:
-                    data += chunk
-                    if len(data) >= max_bytes:
-                        break
-        return bytes(data[:max_bytes])
+            return await self.sandbox.files.read_bytes(where, length=max_bytes, user="root")
 
     async def write(self, path: Path, data: io.IOBase, *, user: str | User | None = None) -> None:
         where = (await self._validate_path_access(path, for_write=True)).as_posix()

@@ -6,6 +6,9 @@ from typing import Literal, Protocol
 
 from spacebox.model.operations import IdempotencyKey
 
+# Linux follows at most this many symbolic links in one path.
+MAX_LINKS = 40
+
 
 @dataclass(frozen=True)
 class FileDetails:
