@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, ClassVar
 
+from spacebox.client.files.transfer.sources import chunks_of
 from spacebox.client.results import DatasetInfo, from_json
-from spacebox.client.transfer.sources import chunks_of
 from spacebox.client.transport.api import Api, segment
 from spacebox.client.transport.io import AsyncIo, Io
 from spacebox.model.errors import InvalidRequestError
@@ -76,7 +76,7 @@ def _path(name: str) -> str:
 def _pack(source: Path, file: IO[bytes]) -> None:
     import tarfile
 
-    from spacebox.client.transfer.archive import walk
+    from spacebox.client.files.transfer.archive import walk
 
     with tarfile.open(fileobj=file, mode="w") as tar:
         if not source.is_dir():

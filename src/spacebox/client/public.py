@@ -1,18 +1,17 @@
 """What `import spacebox` offers. A name listed here is kept in every later release."""
 
-from spacebox.client.changes import Changes
-from spacebox.client.code import AsyncContexts, Display, Execution
 from spacebox.client.coding.lines import Line, Page
 from spacebox.client.coding.matches import Match
 from spacebox.client.coding.search import Found
 from spacebox.client.coding.shell import AsyncShell
+from spacebox.client.commands.code import AsyncContexts, Display, Execution
+from spacebox.client.commands.process import AsyncProcess
 from spacebox.client.credentials import AsyncCredential
 from spacebox.client.datasets import AsyncDataset
-from spacebox.client.files import AsyncFiles
-from spacebox.client.network import AsyncNetwork
+from spacebox.client.files.changes import Changes
+from spacebox.client.files.sandbox_files import AsyncFiles
+from spacebox.client.files.watch import AsyncWatch
 from spacebox.client.pools import AsyncPools
-from spacebox.client.ports import AsyncPorts
-from spacebox.client.process import AsyncProcess
 from spacebox.client.results import (
     CommandError,
     DatasetInfo,
@@ -35,7 +34,9 @@ from spacebox.client.results import (
     VolumeInfo,
     VolumeMountInfo,
 )
-from spacebox.client.sandbox import AsyncSandbox
+from spacebox.client.sandbox.network import AsyncNetwork
+from spacebox.client.sandbox.ports import AsyncPorts
+from spacebox.client.sandbox.sandbox import AsyncSandbox
 from spacebox.client.sync import (
     Contexts,
     Credential,
@@ -54,7 +55,6 @@ from spacebox.client.sync import (
 )
 from spacebox.client.templates import AsyncTemplate
 from spacebox.client.volumes import AsyncVolume, AsyncVolumeFiles
-from spacebox.client.watch import AsyncWatch
 from spacebox.model.errors import (
     BuildError,
     CapacityError,

@@ -11,22 +11,22 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequen
 from datetime import datetime
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from spacebox.client.code import AsyncContexts
 from spacebox.client.coding.shell import AsyncShell
+from spacebox.client.commands.code import AsyncContexts
+from spacebox.client.commands.process import AsyncProcess
 from spacebox.client.credentials import AsyncCredential
 from spacebox.client.datasets import AsyncDataset
-from spacebox.client.file_tree import AsyncFileTree
-from spacebox.client.files import AsyncFiles
-from spacebox.client.network import AsyncNetwork
+from spacebox.client.files.file_tree import AsyncFileTree
+from spacebox.client.files.sandbox_files import AsyncFiles
+from spacebox.client.files.watch import AsyncWatch
 from spacebox.client.pools import AsyncPools
-from spacebox.client.ports import AsyncPorts
-from spacebox.client.process import AsyncProcess
 from spacebox.client.results import FileEvent, Output, SandboxInfo, VolumeInfo
-from spacebox.client.sandbox import AsyncSandbox
+from spacebox.client.sandbox.network import AsyncNetwork
+from spacebox.client.sandbox.ports import AsyncPorts
+from spacebox.client.sandbox.sandbox import AsyncSandbox
 from spacebox.client.templates import AsyncTemplate
 from spacebox.client.transport.io import BlockingIo, iterate_sync, run_sync
 from spacebox.client.volumes import AsyncVolume, AsyncVolumeFiles
-from spacebox.client.watch import AsyncWatch
 
 P = ParamSpec("P")
 T = TypeVar("T")

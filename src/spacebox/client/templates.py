@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
+from spacebox.client.commands.process import Callback, run_callback
+from spacebox.client.files.transfer.sources import chunks_of
 from spacebox.client.policy import policies
 from spacebox.client.policy.policies import Destinations, PolicySource, Secrets
-from spacebox.client.process import Callback, run_callback
 from spacebox.client.results import ReleaseInfo, TemplateInfo, template_info
-from spacebox.client.transfer.sources import chunks_of
 from spacebox.client.transport import sse
 from spacebox.client.transport.api import Api, Backoff, check_operation, idempotency_header, segment
 from spacebox.client.transport.io import AsyncIo, BlockingIo, Io

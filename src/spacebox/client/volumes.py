@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, ClassVar, Protocol, Self
 
-from spacebox.client.file_tree import AsyncFileTree
+from spacebox.client.files.file_tree import AsyncFileTree
 from spacebox.client.results import VolumeInfo, volume_info
 from spacebox.client.transport.api import Api, idempotency_header, segment
 from spacebox.client.transport.io import AsyncIo, Io

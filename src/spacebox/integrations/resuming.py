@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from spacebox.client.arguments import duration
-from spacebox.client.create_request import STALL_SECONDS
+from spacebox.client.sandbox.create_request import STALL_SECONDS
 from spacebox.model.errors import CapacityError
 
 T = TypeVar("T")

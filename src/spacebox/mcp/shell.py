@@ -7,7 +7,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from mcp.types import CallToolResult
 
 from spacebox import AsyncProcess, OutputLostError, SpaceboxError
-from spacebox.client.process import deadline_in
+from spacebox.client.commands.process import deadline_in
 from spacebox.mcp.replies import reply
 from spacebox.mcp.sandbox_provider import Workspace
 from spacebox.mcp.truncate import Capture

@@ -8,8 +8,8 @@ from tarfile import DIRTYPE, LNKTYPE, REGTYPE, SYMTYPE
 import pytest
 
 from spacebox import ConflictError, ForbiddenError, SpaceboxError
-from spacebox.client.transfer import archive, untar
-from spacebox.client.transfer.download_limits import DownloadLimits
+from spacebox.client.files.transfer import archive, untar
+from spacebox.client.files.transfer.download_limits import DownloadLimits
 
 
 def entry(name, kind=REGTYPE, linkname="", **fields):

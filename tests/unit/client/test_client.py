@@ -6,7 +6,7 @@ import tarfile
 import pytest
 
 import spacebox
-from spacebox.client.transfer import archive
+from spacebox.client.files.transfer import archive
 from spacebox.client.transport import sse
 
 

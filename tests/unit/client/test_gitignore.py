@@ -5,7 +5,7 @@ import tarfile
 import pytest
 
 from spacebox import FailedPreconditionError
-from spacebox.client.transfer import archive
+from spacebox.client.files.transfer import archive
 
 RULES = {
     ".gitignore": "*.log\n!keep.log\n/top\nbuild/\n!build/back\n",

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from spacebox.client import datasets
-from spacebox.client.transfer import archive
+from spacebox.client.files.transfer import archive
 from spacebox.guest.builds import copy
 from spacebox.guest.builds.layers import LayerTracker
 from spacebox.guest.files import archives, operations, trees

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from spacebox import Process, SpaceboxError
-from spacebox.client.transfer.sources import CHUNK_BYTES
+from spacebox.client.files.transfer.sources import CHUNK_BYTES
 from spacebox.model.sandbox import advice
 from spacebox.util.terminal import say
 

@@ -15,7 +15,7 @@ import typer
 
 from spacebox.cli.options import User, sandbox_class
 from spacebox.cli.resources.volumes import volume_class
-from spacebox.client.transfer.download_limits import MAX_BYTES, MAX_ENTRIES
+from spacebox.client.files.transfer.download_limits import MAX_BYTES, MAX_ENTRIES
 from spacebox.model.errors import InvalidRequestError, NotFoundError
 from spacebox.model.ids import without_suffixes
 from spacebox.util.terminal import printable

@@ -25,7 +25,7 @@ from spacebox.cli.resources.datasets import DatasetMounts, mounts_from
 from spacebox.cli.sandbox import run_files
 from spacebox.cli.sandbox.cp import DEFAULT_MAX_MIB, DownloadOptions, MaxEntries, MaxSize
 from spacebox.cli.sandbox.egress import report_denials
-from spacebox.client.transfer.download_limits import MAX_ENTRIES
+from spacebox.client.files.transfer.download_limits import MAX_ENTRIES
 from spacebox.model.errors import InvalidRequestError, SpaceboxError
 from spacebox.model.sandbox.commands import Command
 
@@ -174,7 +174,7 @@ def _check_terminal(command: Command, interactive: bool | None, tty: bool) -> No
 
 def _run_attached(box: "Sandbox", command: Command, interactive: bool | None, tty: bool) -> int:
     from spacebox.cli.sandbox import attach, terminal
-    from spacebox.client.process import deadline_in
+    from spacebox.client.commands.process import deadline_in
 
     if interactive is None:
         interactive = sys.stdin is not None and not sys.stdin.isatty()

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 from spacebox.client import arguments
 from spacebox.client.coding.globs import Glob
 from spacebox.client.coding.matches import FORMAT, LineParser, Match
-from spacebox.client.process import AsyncProcess, deadline_in, deferred_process
+from spacebox.client.commands.process import AsyncProcess, deadline_in, deferred_process
 from spacebox.client.transport.api import Api
 from spacebox.model.errors import FailedPreconditionError, InvalidRequestError, NotFoundError
 from spacebox.model.sandbox import advice

@@ -11,14 +11,14 @@ from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
-from spacebox.client.process import AsyncProcess, Callback
+from spacebox.client.commands.process import AsyncProcess, Callback
+from spacebox.client.files.transfer.sources import DataSource
 from spacebox.client.results import Result
-from spacebox.client.transfer.sources import DataSource
 from spacebox.model.errors import FailedPreconditionError, InvalidRequestError, NotFoundError
 from spacebox.model.sandbox.command_limits import MAX_ARGUMENT_BYTES, Limits
 
 if TYPE_CHECKING:
-    from spacebox.client.sandbox import AsyncSandbox
+    from spacebox.client.sandbox.sandbox import AsyncSandbox
 
 MAX_COMMAND_BYTES = MAX_ARGUMENT_BYTES - len("SPACEBOX_COMMAND=")
 

@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from spacebox.client.process import AsyncProcess
-from spacebox.client.sandbox import AsyncSandbox
+from spacebox.client.commands.process import AsyncProcess
+from spacebox.client.sandbox.sandbox import AsyncSandbox
 from spacebox.integrations.errors import os_errors
 from spacebox.integrations.output import Tail
 from spacebox.model.errors import (

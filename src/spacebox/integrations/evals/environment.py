@@ -11,7 +11,7 @@ import anyio
 
 from spacebox.client.builds import recipes
 from spacebox.client.results import TemplateInfo
-from spacebox.client.sandbox import AsyncSandbox
+from spacebox.client.sandbox.sandbox import AsyncSandbox
 from spacebox.client.templates import AsyncTemplate
 from spacebox.client.transport.api import Api
 from spacebox.client.transport.io import AsyncIo

@@ -21,7 +21,7 @@ from inspect_ai.util import (
     sandboxenv,
 )
 
-from spacebox.client.sandbox import AsyncSandbox
+from spacebox.client.sandbox.sandbox import AsyncSandbox
 from spacebox.integrations.evals.containers import (
     Command,
     Container,

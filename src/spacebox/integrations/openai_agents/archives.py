@@ -19,7 +19,7 @@ from agents.sandbox.util.tar_utils import (
 )
 
 from spacebox import AsyncSandbox, Limits
-from spacebox.client.transfer.download_limits import MAX_BYTES
+from spacebox.client.files.transfer.download_limits import MAX_BYTES
 from spacebox.integrations.output import ClippedOutput
 
 # GNU tar exits with 1 for this, though the archive is sound. A server's log is the usual cause.

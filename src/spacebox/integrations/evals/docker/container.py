@@ -12,7 +12,7 @@ from pathlib import Path
 import anyio
 
 from spacebox.client.results import Result
-from spacebox.client.sandbox import AsyncSandbox
+from spacebox.client.sandbox.sandbox import AsyncSandbox
 from spacebox.integrations.evals import containers
 from spacebox.integrations.evals.containers import (
     ROOT,

@@ -12,7 +12,7 @@ from typing import IO, Any
 import anyio
 
 from spacebox.client.results import TemplateInfo
-from spacebox.client.sandbox import AsyncSandbox
+from spacebox.client.sandbox.sandbox import AsyncSandbox
 from spacebox.client.templates import AsyncTemplate
 from spacebox.integrations.evals.compose.project import Project, Service
 from spacebox.integrations.evals.containers import ROOT, Command, run

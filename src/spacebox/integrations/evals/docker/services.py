@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from spacebox.client.sandbox import AsyncSandbox
+from spacebox.client.sandbox.sandbox import AsyncSandbox
 from spacebox.integrations.evals.compose.interpolation import escape
 from spacebox.integrations.evals.compose.project import Project
 from spacebox.integrations.evals.containers import ROOT, Command, run

@@ -7,17 +7,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar, Literal, Self
 
-from spacebox.client import arguments, forks
-from spacebox.client.code import AsyncContexts, Execution, context_id, execute
+from spacebox.client import arguments
 from spacebox.client.coding.shell import AsyncShell
-from spacebox.client.create_request import create_sandbox
-from spacebox.client.files import AsyncFiles
-from spacebox.client.keepalive import Keepalive
-from spacebox.client.network import AsyncNetwork
-from spacebox.client.policy import policies
-from spacebox.client.policy.policies import Destinations, PolicySource, Secrets
-from spacebox.client.ports import AsyncPorts
-from spacebox.client.process import (
+from spacebox.client.commands.code import AsyncContexts, Execution, context_id, execute
+from spacebox.client.commands.process import (
     AsyncProcess,
     Callback,
     deadline_in,
@@ -26,6 +19,10 @@ from spacebox.client.process import (
     start_process,
     start_terminal,
 )
+from spacebox.client.files.sandbox_files import AsyncFiles
+from spacebox.client.files.transfer.sources import DataSource
+from spacebox.client.policy import policies
+from spacebox.client.policy.policies import Destinations, PolicySource, Secrets
 from spacebox.client.results import (
     DatasetInfo,
     ProcessInfo,
@@ -37,7 +34,11 @@ from spacebox.client.results import (
     from_json,
     sandbox_info,
 )
-from spacebox.client.transfer.sources import DataSource
+from spacebox.client.sandbox import forks
+from spacebox.client.sandbox.create_request import create_sandbox
+from spacebox.client.sandbox.keepalive import Keepalive
+from spacebox.client.sandbox.network import AsyncNetwork
+from spacebox.client.sandbox.ports import AsyncPorts
 from spacebox.client.transport.api import Api, check_operation, segment
 from spacebox.client.transport.io import AsyncIo, Io
 from spacebox.client.volumes import VolumesByPath, mounts_body

@@ -2,15 +2,15 @@
 
 from contextlib import aclosing
 
-from spacebox.client.changes import AsyncChanges
 from spacebox.client.coding.globs import Glob
 from spacebox.client.coding.lines import Page, read_page
 from spacebox.client.coding.matches import Match
 from spacebox.client.coding.search import Found, Search, grep_flags
-from spacebox.client.file_tree import AsyncFileTree
+from spacebox.client.files.changes import AsyncChanges
+from spacebox.client.files.file_tree import AsyncFileTree
+from spacebox.client.files.watch import AsyncWatch
 from spacebox.client.results import from_json
 from spacebox.client.transport.api import idempotency_header
-from spacebox.client.watch import AsyncWatch
 from spacebox.model.sandbox.files import Edited
 
 

@@ -9,8 +9,14 @@ from contextlib import aclosing, suppress
 from typing import Any
 from urllib.parse import quote
 
+from spacebox.client.files.transfer.sources import (
+    CHUNK_BYTES,
+    Data,
+    DataSource,
+    as_bytes,
+    chunks_of,
+)
 from spacebox.client.results import Output, ProcessInfo, Result, from_json
-from spacebox.client.transfer.sources import CHUNK_BYTES, Data, DataSource, as_bytes, chunks_of
 from spacebox.client.transport import sse
 from spacebox.client.transport.api import Api, Backoff, error_from, idempotency_header
 from spacebox.client.transport.io import Background

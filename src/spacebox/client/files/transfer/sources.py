@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import IO
 
-from spacebox.client.transfer.download_limits import DownloadLimits
+from spacebox.client.files.transfer.download_limits import DownloadLimits
 from spacebox.client.transport.io import Io
 
 CHUNK_BYTES = 1024 * 1024

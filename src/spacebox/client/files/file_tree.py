@@ -14,9 +14,9 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+from spacebox.client.files.transfer.download_limits import MAX_BYTES, MAX_ENTRIES, DownloadLimits
+from spacebox.client.files.transfer.sources import Data, DataSource, Meter, OnProgress, chunks_of
 from spacebox.client.results import FileInfo, from_json
-from spacebox.client.transfer.download_limits import MAX_BYTES, MAX_ENTRIES, DownloadLimits
-from spacebox.client.transfer.sources import Data, DataSource, Meter, OnProgress, chunks_of
 from spacebox.client.transport.api import Api, idempotency_header
 from spacebox.model.errors import ConflictError, InvalidRequestError, NotFoundError, SpaceboxError
 from spacebox.model.sandbox.files import MAX_LINKS
@@ -101,7 +101,7 @@ class AsyncFileTree:
         `user` owns the files and any directories that are created, even one such as /app.
         `gitignore` skips what git ignores. `on_progress` gets the bytes so far and the total.
         """
-        from spacebox.client.transfer import archive
+        from spacebox.client.files.transfer import archive
 
         source = Path(local)
         if source.is_dir():
@@ -133,7 +133,7 @@ class AsyncFileTree:
         `gitignore` skips what the directory's own .gitignore files name. `on_progress` gets the
         bytes so far and the total, which for a directory is None until the last call.
         """
-        from spacebox.client.transfer import archive
+        from spacebox.client.files.transfer import archive
 
         target, limits = Path(local), DownloadLimits(max_bytes, max_entries)
         entry = await self._stat_target(path, user)

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
 
-from spacebox.client.transfer.download_limits import DownloadLimits
+from spacebox.client.files.transfer.download_limits import DownloadLimits
 from spacebox.model.errors import ForbiddenError, SpaceboxError
 
 MAX_DEPTH = 128

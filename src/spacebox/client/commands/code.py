@@ -5,7 +5,7 @@ import builtins
 from dataclasses import dataclass, field
 from typing import Any
 
-from spacebox.client.process import Callback, run_callback
+from spacebox.client.commands.process import Callback, run_callback
 from spacebox.client.results import from_json
 from spacebox.client.transport import sse
 from spacebox.client.transport.api import Api, error_from, segment

@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from spacebox.client.transfer import untar
-from spacebox.client.transfer.download_limits import DownloadLimits
-from spacebox.client.transfer.gitignore import Unignored
-from spacebox.client.transfer.untar import is_real_directory
+from spacebox.client.files.transfer import untar
+from spacebox.client.files.transfer.download_limits import DownloadLimits
+from spacebox.client.files.transfer.gitignore import Unignored
+from spacebox.client.files.transfer.untar import is_real_directory
 from spacebox.model.errors import ConflictError
 
 

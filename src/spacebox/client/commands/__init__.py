@@ -1,0 +1,1 @@
+"""Runs commands and code in a sandbox."""

@@ -1,0 +1,1 @@
+"""A sandbox's or a volume's files."""

@@ -1,0 +1,1 @@
+"""A sandbox: its lifecycle, network and ports."""
