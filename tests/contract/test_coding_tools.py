@@ -86,6 +86,25 @@ def test_a_glob_does_not_bring_back_what_is_ignored(project):
     assert ("/tmp/project/src/c.log" in everything, len(everything)) == (True, 9)
 
 
+@pytest.mark.parametrize("start", [b"\xef\xbb\xbf", b"# caf\xe9\r\n"], ids=["bom", "latin-1"])
+def test_an_ignore_file_saved_on_windows_is_read_as_git_reads_it(box, start):
+    top = "/tmp/a [b]"
+    box.files.write(f"{top}/.gitignore", start + b"build/\r\n*.log\r\n/src/out\r\n!kept.log")
+    box.files.write(f"{top}/src/.gitignore", "/local\n!src.log\n")
+    box.files.write(f"{top}/.git/info/exclude", "excluded\n")
+    kept = ["kept.log", "local", "out", "src/build", "src/deep/local", "src/src.log"]
+    ignored = ["build/a", "src/deep/build/a", "src/a.log", "src/out/a", "src/local", "src/excluded"]
+    for name in kept + ignored:
+        box.files.write(f"{top}/{name}", "needle")
+
+    found = box.files.grep("needle", top)
+    assert [each.path for each in found.items] == [f"{top}/{name}" for name in kept]
+    assert found.problems == []
+    in_src = [f"{top}/{name}" for name in kept if name.startswith("src/")]
+    assert box.files.glob("[!.]*", f"{top}/src").items == in_src
+    box.files.remove(top, recursive=True)
+
+
 def test_a_question_mark_matches_any_one_character(box):
     box.files.write("/tmp/accents/café", "")
     assert box.files.glob("caf?", "/tmp/accents").items == ["/tmp/accents/café"]
@@ -103,7 +122,7 @@ def test_a_line_with_many_matches_is_sent_only_once(box, monkeypatch):
 def test_a_search_that_times_out_keeps_what_it_found(box):
     # ripgrep waits for ever to read this .ignore.
     box.run("mkdir -p /tmp/slow/z; cd /tmp/slow; echo needle > a; mkfifo z/.ignore").check()
-    found = box.files.grep("needle", "/tmp/slow", timeout=4)
+    found = box.files.grep("needle", "/tmp/slow", timeout=8)
     assert (str(found), found.truncated) == ("/tmp/slow/a:1:needle\n", True)
     box.files.remove("/tmp/slow", recursive=True)
 

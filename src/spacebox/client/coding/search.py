@@ -2,15 +2,22 @@
 
 import posixpath
 import re
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from spacebox.client import arguments
+from spacebox.client.coding import ignore_files
 from spacebox.client.coding.globs import Glob
 from spacebox.client.coding.matches import FORMAT, LineParser, Match
-from spacebox.client.commands.process import AsyncProcess, deadline_in, deferred_process
+from spacebox.client.commands.process import (
+    AsyncProcess,
+    deadline_in,
+    deferred_process,
+    start_process,
+)
 from spacebox.client.transport.api import Api
 from spacebox.model.errors import FailedPreconditionError, InvalidRequestError, NotFoundError
 from spacebox.model.sandbox import advice
@@ -19,10 +26,12 @@ from spacebox.model.sandbox.command_limits import Limits
 T = TypeVar("T")
 
 _MAX_OUTPUT_BYTES = 256 * 2**20
+_MAX_RULE_BYTES = 16 * 2**20
 _MAX_ERROR_BYTES = 2000
 _RIPGREP = ["spacebox-rg", "--no-config", "--hidden", "--no-require-git", "--sort=path"]
 _VERSION_CONTROL = [f"--glob=!{name}" for name in (".git", ".hg", ".svn")]
 _KERNEL_DIRECTORIES = [f"--glob=!/{name}" for name in ("dev", "proc", "sys")]
+_ONLY_RULES_FROM_STDIN = ["--no-ignore", "--ignore-file=/dev/stdin"]
 _ESCAPE_OR_SET = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]")
 _ENDINGS = {
     "timeout": "the search ran out of time",
@@ -49,7 +58,7 @@ class Found(Generic[T]):
 
 @dataclass(frozen=True)
 class Search:
-    """One run of ripgrep."""
+    """One search, of a file or a directory."""
 
     api: Api
     sandbox_path: str
@@ -63,17 +72,17 @@ class Search:
     user: str | None
 
     async def files(self, glob: Glob) -> Found[str]:
-        def parse(record: bytes) -> str | None:
-            return self._shown(record.decode(errors="replace"), glob)
+        def parse(record: bytes, prefix: str) -> str | None:
+            return self._shown(record.decode(errors="replace").removeprefix(prefix), glob)
 
         return await self._run(["--files", "--null", *_name_filter(glob)], b"\0", parse)
 
     async def lines(self, flags: list[str], glob: Glob | None) -> Found[Match]:
         parser = LineParser()
 
-        def parse(record: bytes) -> Match | None:
+        def parse(record: bytes, prefix: str) -> Match | None:
             match = parser.parse(record)
-            path = match and self._shown(match.path, glob)
+            path = match and self._shown(match.path.removeprefix(prefix), glob)
             return match._replace(path=path) if match and path else None
 
         # With a larger buffer, a search that is killed would lose what it had found.
@@ -82,29 +91,24 @@ class Search:
         return await self._run(flags, b"\n", parse)
 
     async def _run(
-        self, flags: list[str], separator: bytes, parse: Callable[[bytes], T | None]
+        self, flags: list[str], separator: bytes, parse: Callable[[bytes, str], T | None]
     ) -> Found[T]:
         if self.limit < 1:
             raise InvalidRequestError("limit must be 1 or more", field="limit")
-        process, errors = self._process(flags), bytearray()
+        process, prefix = await self._start(flags)
         items: list[T] = []
-        searched = False
-        try:
+        errors, searched = bytearray(), False
+        async with _killed_on_error(process):
             async with aclosing(_records(process, separator, errors)) as records:
                 async for record in records:
                     searched = True
-                    if (item := parse(record)) is None:
+                    if (item := parse(record, prefix)) is None:
                         continue
                     if len(items) == self.limit:
                         await process.kill()
                         return Found(items, truncated=True, problems=_lines(errors))
                     items.append(item)
             result = await process.wait()
-        except BaseException as error:
-            await process._abandon(error)
-            if isinstance(error, NotFoundError) and error.details.get("field") == "command[0]":
-                raise FailedPreconditionError(advice.OLD_AGENT, reason="old_agent") from None
-            raise
         if ending := _ENDINGS.get(result.reason):
             return Found(items, truncated=True, problems=[ending, *_lines(errors)])
         # A search of contents that ran at all ends with statistics.
@@ -112,30 +116,72 @@ class Search:
             raise InvalidRequestError("\n".join(_lines(errors)), field="pattern")
         return Found(items, truncated=False, problems=_lines(errors))
 
-    def _process(self, flags: list[str]) -> AsyncProcess:
-        cwd, name = (self.real_path, "") if self.is_directory else posixpath.split(self.real_path)
-        argv = [*_RIPGREP, *flags, *_VERSION_CONTROL]
-        argv += ["--no-ignore"] if self.include_ignored else []
-        argv += _KERNEL_DIRECTORIES if cwd == "/" else []
+    async def _start(self, flags: list[str]) -> tuple[AsyncProcess, str]:
+        """Return ripgrep's process, and what it puts before each path."""
+        if not self.is_directory:
+            cwd, name = posixpath.split(self.real_path)
+            return await self._ripgrep([*flags, f"./{name}"], cwd, self.timeout), "./"
+        if self.include_ignored:
+            flags = [*flags, "--no-ignore", "./"]
+            return await self._ripgrep(flags, self.real_path, self.timeout), "./"
+        began = time.monotonic()
+        rules = await self._rewritten_rules()
+        seconds = self.timeout and max(self.timeout - (time.monotonic() - began), self.timeout / 2)
+        if rules is None:
+            return await self._ripgrep([*flags, "./"], self.real_path, seconds), "./"
+        prefix = posixpath.join(f".{self.real_path}", "")
+        flags = [*flags, *_ONLY_RULES_FROM_STDIN, prefix]
+        return await self._ripgrep(flags, "/", seconds, stdin=rules), prefix
+
+    async def _rewritten_rules(self) -> str | None:
+        flags = ignore_files.listing_arguments(self.real_path)
+        process = await self._ripgrep(flags, self.real_path, self.timeout / 2, _MAX_RULE_BYTES)
+        async with _killed_on_error(process):
+            result = await process.wait()
+        is_whole = result.reason == "exited"
+        return ignore_files.rewritten(self.real_path, result.stdout_bytes) if is_whole else None
+
+    async def _ripgrep(
+        self,
+        flags: list[str],
+        cwd: str,
+        timeout: float,
+        output_bytes: int = _MAX_OUTPUT_BYTES,
+        stdin: str | None = None,
+    ) -> AsyncProcess:
         body = arguments.command_body(
-            [*argv, f"./{name}"],
+            [*_RIPGREP, *flags, *_VERSION_CONTROL, *(_KERNEL_DIRECTORIES if cwd == "/" else [])],
             env=None,
             cwd=cwd,
             user=self.user,
-            timeout=self.timeout,
-            limits=Limits(output_bytes=_MAX_OUTPUT_BYTES),
+            timeout=timeout,
+            limits=Limits(output_bytes=output_bytes),
         )
-        process = deferred_process(self.api, self.sandbox_path, body)
-        process.lossless, process.deadline = True, deadline_in(self.timeout)
+        if stdin is None:
+            process = deferred_process(self.api, self.sandbox_path, body)
+        else:
+            process = await start_process(self.api, self.sandbox_path, body, stdin)
+        process.lossless, process.deadline = True, deadline_in(timeout)
         return process
 
     def _shown(self, found: str, glob: Glob | None) -> str | None:
         """Return the path as the caller would write it, or None if `glob` leaves it out."""
-        if glob and not glob.matches(found.removeprefix("./")):
+        if glob and not glob.matches(found):
             return None
         if not self.is_directory:
             return self.path
-        return posixpath.join(self.path, found.removeprefix("./")).removeprefix("./")
+        return posixpath.join(self.path, found).removeprefix("./")
+
+
+@asynccontextmanager
+async def _killed_on_error(process: AsyncProcess) -> AsyncIterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        await process._abandon(error)
+        if isinstance(error, NotFoundError) and error.details.get("field") == "command[0]":
+            raise FailedPreconditionError(advice.OLD_AGENT, reason="old_agent") from None
+        raise
 
 
 def grep_flags(
