@@ -14,6 +14,10 @@ from spacebox.mcp.truncate import shortened
 Work = Callable[[Workspace], Awaitable[CallToolResult]]
 
 _MAX_CALLS = 16
+_OWNER_ADVICE = (
+    "\nThis tool has run_command's permissions, and what run_code writes is root's. "
+    "Use `sudo chown` or `sudo chmod` in run_command first."
+)
 
 
 class Calls:
@@ -60,4 +64,5 @@ class Calls:
             if workspace:
                 with suppress(SpaceboxError):  # A lost sandbox is the better explanation.
                     await self._provider.check_alive(workspace)
-            raise ToolError(shortened(error.message)) from error
+            advice = _OWNER_ADVICE if error.details.get("errno") == "EACCES" else ""
+            raise ToolError(shortened(error.message) + advice) from error

@@ -24,6 +24,11 @@ def test_code_keeps_its_state_and_gives_results_plots_and_errors(server):
 
         assert model.ok("run_code", code="await 42", language="javascript") == "[result]\n42"
 
+        model.ok("run_code", code="open('made.txt', 'w').write('a')")
+        assert "sudo chown" in model.error("edit_file", path="made.txt", old="a", new="b")
+        model.sh("sudo chown $USER made.txt")
+        model.ok("edit_file", path="made.txt", old="a", new="b")
+
         text = model.error("run_code", code="x / 0")
         assert "ZeroDivisionError: division by zero" in text
         assert "\x1b" not in text
