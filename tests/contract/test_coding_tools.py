@@ -105,6 +105,34 @@ def test_an_ignore_file_saved_on_windows_is_read_as_git_reads_it(box, start):
     box.files.remove(top, recursive=True)
 
 
+REPOSITORIES = r"""
+mkdir -p /tmp/outer && cd /tmp/outer && mkdir -p repo/src/deep repo/src/locked repo/module
+git init -q repo; echo 'gitdir: elsewhere' > repo/module/.git
+echo '*' > .gitignore; echo excluded > repo/.git/info/exclude; echo by-rg > .rgignore
+printf '\357\273\277*.log\r\n/\r\ncaf\351\r\n' > repo/.gitignore
+cd repo; touch module/a.log; cd src/deep; touch a.log by-rg cafe excluded "$(printf 'caf\351')"
+chmod 0 ../locked; ln -s outer/repo/src /tmp/shortcut
+"""
+
+
+def test_a_rewritten_ignore_file_applies_only_where_git_applies_it(box):
+    box.run(REPOSITORIES).check()
+    found = box.files.glob("[!.]*", "/tmp/outer/repo", timeout=None)
+    assert found.items == ["/tmp/outer/repo/module/a.log", "/tmp/outer/repo/src/deep/cafe"]
+    assert [each.split(":")[0] for each in found.problems] == ["./src/locked"]
+    assert box.files.glob("*", "/tmp/shortcut/deep").items == ["/tmp/shortcut/deep/cafe"]
+    box.run("rm -r /tmp/outer /tmp/shortcut", user="root").check()
+
+
+def test_more_rules_than_ripgrep_can_compile_together_are_left_as_they_are(box):
+    top = f"/tmp/{'long' * 50}"
+    box.files.write(f"{top}/.gitignore", "\ufeff" + "".join(f"a{n}\n" for n in range(3000)))
+    box.files.write(f"{top}/a1", "")
+    found = box.files.glob("a*", top)
+    assert (found.items, found.problems) == ([], [])
+    box.files.remove(top, recursive=True)
+
+
 def test_a_question_mark_matches_any_one_character(box):
     box.files.write("/tmp/accents/café", "")
     assert box.files.glob("caf?", "/tmp/accents").items == ["/tmp/accents/café"]

@@ -6,41 +6,68 @@ ripgrep misses the first rule after a byte order mark, and all rules from a line
 import codecs
 import posixpath
 import re
-from pathlib import PurePosixPath
 
 # A later one overrides an earlier one.
-_NAMES = (".git/info/exclude", ".gitignore", ".ignore")
-_PATH_AND_LINE = re.compile(rb"([^\0]*)\0([^\n]*)\n")
+_NAMES = (".git/info/exclude", ".gitignore", ".ignore", ".rgignore")
+# In a submodule or a worktree, .git is a file.
+_REPOSITORY = re.compile(r"(.*/)\.git(?:/HEAD)?", re.DOTALL)
+_GLOBS = (".git", "!**/.git/*", "**/.git/{HEAD,info}", *(f"**/{name}" for name in _NAMES))
+# Through a symbolic link, a directory may have more parents than its path shows.
+_SPARE_PARENTS = 8
+_PATH_AND_LINE = re.compile(rb"([^\0]*)\0([^\n]*\n)")
 _WILDCARD = re.compile(r"[*?\[\]{}\\]")
+_UNWRITABLE = re.compile("[\n\udc80-\udcff]")
 
 
 def listing_arguments(directory: str) -> list[str]:
     """Make ripgrep, run in `directory`, print the ignore files that apply to it, as they are."""
-    above = [str(parent / name) for parent in PurePosixPath(directory).parents for name in _NAMES]
+    parents = ["../" * (up + 1) for up in range(directory.count("/") + _SPARE_PARENTS)]
+    above = [parent + name for parent in parents for name in (".git", *_NAMES[1:])]
     return [
         *("--encoding=none", "--text", "--null", "--with-filename", "--no-messages", "--regexp=^"),
-        *("--glob=.gitignore", "--glob=.ignore", "./", "./.git/info/exclude", *above),
+        *(f"--glob={glob}" for glob in _GLOBS),
+        *("./", *above),
     ]
 
 
-def rewritten(directory: str, listing: bytes) -> str | None:
-    """Return all their rules as one file for the root directory, or None if there is no need."""
-    lines = _PATH_AND_LINE.findall(listing)
-    if not any(_is_misread(line) for _, line in lines):
-        return None
-    rules = []
-    for path, line in lines:
-        file = posixpath.join(directory, path.decode(errors="replace").removeprefix("./"))
-        kind, name = next(each for each in enumerate(_NAMES) if file.endswith(f"/{each[1]}"))
-        rule = line.decode("utf-8-sig", errors="replace").removesuffix("\r")
-        if rule.strip() and not rule.startswith("#"):
-            parent = file.removesuffix(name)
-            rules.append(((kind, parent.count("/")), _from_root(parent, rule)))
-    return "".join(f"{rule}\n" for _, rule in sorted(rules, key=lambda each: each[0]))
+def is_misread(listing: bytes) -> bool:
+    return any(
+        line.startswith(codecs.BOM_UTF8) or line.decode(errors="ignore").encode() != line
+        for _, line in _PATH_AND_LINE.findall(listing)
+    )
 
 
-def _is_misread(line: bytes) -> bool:
-    return line.startswith(codecs.BOM_UTF8) or line.decode(errors="ignore").encode() != line
+def rewritten(directory: str, listing: bytes) -> str:
+    """Return all their rules as one file for the root directory. `directory` has no links."""
+    files = _files(directory, listing)
+    roots = {match[1] for file in files if (match := _REPOSITORY.fullmatch(file))}
+    # git's rules for the directories above a repository don't apply in it.
+    groups = [((False, len(root), -1, 0), root, ["!/**"]) for root in roots]
+    for file, text in files.items():
+        for kind, name in enumerate(_NAMES):
+            if file.endswith(f"/{name}"):
+                parent, is_git = file.removesuffix(name), name.startswith(".git")
+                inside = [len(root) for root in roots if is_git and parent.startswith(root)]
+                rank = (not is_git, max(inside, default=0), kind, len(parent))
+                groups.append((rank, parent, re.split(r"\r?\n", text)))
+    return "".join(
+        f"{_from_root(parent, rule)}\n"
+        for _, parent, rules in sorted(groups)
+        for rule in rules
+        if rule.removeprefix("!").rstrip().strip("/") and not rule.startswith("#")
+    )
+
+
+def _files(directory: str, listing: bytes) -> dict[str, str]:
+    lines: dict[str, list[bytes]] = {}
+    for path, line in _PATH_AND_LINE.findall(listing):
+        lines.setdefault(path.decode(errors="surrogateescape"), []).append(line)
+    return {
+        posixpath.normpath(posixpath.join(directory, path)): (
+            b"".join(each).decode("utf-8-sig", errors="surrogateescape")
+        )
+        for path, each in lines.items()
+    }
 
 
 def _from_root(parent: str, rule: str) -> str:
@@ -48,5 +75,5 @@ def _from_root(parent: str, rule: str) -> str:
     any_depth = "" if "/" in pattern.rstrip().removesuffix("/") else "**/"
     literal = _WILDCARD.sub(r"\\\g<0>", parent)
     whole = f"{negation}{literal}{any_depth}{pattern.removeprefix('/')}"
-    # `?` stands for any one byte, and the file can hold neither of these.
-    return whole.replace("\n", "?").replace("\ufffd", "?")
+    # The file can't hold these bytes, so each becomes any byte that is not printable ASCII.
+    return _UNWRITABLE.sub("[! -~]", whole)

@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 _MAX_OUTPUT_BYTES = 256 * 2**20
 _MAX_RULE_BYTES = 16 * 2**20
+# ripgrep compiles one file's rules together, and drops them all if the result is too large.
+_MAX_REWRITTEN_BYTES = 128 * 2**10
 _MAX_ERROR_BYTES = 2000
 _RIPGREP = ["spacebox-rg", "--no-config", "--hidden", "--no-require-git", "--sort=path"]
 _VERSION_CONTROL = [f"--glob=!{name}" for name in (".git", ".hg", ".svn")]
@@ -68,7 +70,7 @@ class Search:
     is_directory: bool
     include_ignored: bool
     limit: int
-    timeout: float
+    timeout: float | None
     user: str | None
 
     async def files(self, glob: Glob) -> Found[str]:
@@ -95,6 +97,7 @@ class Search:
     ) -> Found[T]:
         if self.limit < 1:
             raise InvalidRequestError("limit must be 1 or more", field="limit")
+        arguments.duration("timeout", self.timeout)
         process, prefix = await self._start(flags)
         items: list[T] = []
         errors, searched = bytearray(), False
@@ -106,15 +109,15 @@ class Search:
                         continue
                     if len(items) == self.limit:
                         await process.kill()
-                        return Found(items, truncated=True, problems=_lines(errors))
+                        return Found(items, truncated=True, problems=_lines(errors, prefix))
                     items.append(item)
             result = await process.wait()
         if ending := _ENDINGS.get(result.reason):
-            return Found(items, truncated=True, problems=[ending, *_lines(errors)])
+            return Found(items, truncated=True, problems=[ending, *_lines(errors, prefix)])
         # A search of contents that ran at all ends with statistics.
         if "--stats" in flags and not searched:
-            raise InvalidRequestError("\n".join(_lines(errors)), field="pattern")
-        return Found(items, truncated=False, problems=_lines(errors))
+            raise InvalidRequestError("\n".join(_lines(errors, prefix)), field="pattern")
+        return Found(items, truncated=False, problems=_lines(errors, prefix))
 
     async def _start(self, flags: list[str]) -> tuple[AsyncProcess, str]:
         """Return ripgrep's process, and what it puts before each path."""
@@ -124,33 +127,42 @@ class Search:
         if self.include_ignored:
             flags = [*flags, "--no-ignore", "./"]
             return await self._ripgrep(flags, self.real_path, self.timeout), "./"
-        began = time.monotonic()
-        rules = await self._rewritten_rules()
-        seconds = self.timeout and max(self.timeout - (time.monotonic() - began), self.timeout / 2)
-        if rules is None:
-            return await self._ripgrep([*flags, "./"], self.real_path, seconds), "./"
-        prefix = posixpath.join(f".{self.real_path}", "")
-        flags = [*flags, *_ONLY_RULES_FROM_STDIN, prefix]
-        return await self._ripgrep(flags, "/", seconds, stdin=rules), prefix
+        began, half = time.monotonic(), self.timeout and self.timeout / 2
+        listing = await self._list_ignore_files(half)
+        seconds = half and max(2 * half - (time.monotonic() - began), half)
+        if ignore_files.is_misread(listing):
+            directory = await self._directory_without_links(half)
+            rules = ignore_files.rewritten(directory, listing)
+            if len(rules.encode()) <= _MAX_REWRITTEN_BYTES:
+                prefix = posixpath.join(f".{directory}", "")
+                flags = [*flags, *_ONLY_RULES_FROM_STDIN, prefix]
+                return await self._ripgrep(flags, "/", seconds, stdin=rules), prefix
+        return await self._ripgrep([*flags, "./"], self.real_path, seconds), "./"
 
-    async def _rewritten_rules(self) -> str | None:
+    async def _list_ignore_files(self, timeout: float | None) -> bytes:
         flags = ignore_files.listing_arguments(self.real_path)
-        process = await self._ripgrep(flags, self.real_path, self.timeout / 2, _MAX_RULE_BYTES)
+        process = await self._ripgrep(flags, self.real_path, timeout, _MAX_RULE_BYTES)
         async with _killed_on_error(process):
             result = await process.wait()
-        is_whole = result.reason == "exited"
-        return ignore_files.rewritten(self.real_path, result.stdout_bytes) if is_whole else None
+        return result.stdout_bytes if result.reason == "exited" else b""
+
+    async def _directory_without_links(self, timeout: float | None) -> str:
+        body = arguments.command_body(
+            "pwd -P", env=None, cwd=self.real_path, user=self.user, timeout=timeout
+        )
+        result = await deferred_process(self.api, self.sandbox_path, body).wait()
+        return result.stdout.removesuffix("\n") or self.real_path
 
     async def _ripgrep(
         self,
         flags: list[str],
         cwd: str,
-        timeout: float,
+        timeout: float | None,
         output_bytes: int = _MAX_OUTPUT_BYTES,
         stdin: str | None = None,
     ) -> AsyncProcess:
         body = arguments.command_body(
-            [*_RIPGREP, *flags, *_VERSION_CONTROL, *(_KERNEL_DIRECTORIES if cwd == "/" else [])],
+            [*_RIPGREP, *_VERSION_CONTROL, *flags, *(_KERNEL_DIRECTORIES if cwd == "/" else [])],
             env=None,
             cwd=cwd,
             user=self.user,
@@ -223,5 +235,5 @@ async def _records(
             unfinished += rest
 
 
-def _lines(errors: bytearray) -> list[str]:
-    return errors.decode(errors="replace").splitlines()
+def _lines(errors: bytearray, prefix: str) -> list[str]:
+    return errors.decode(errors="replace").replace(prefix, "./").splitlines()
