@@ -12,6 +12,8 @@ async def report(
 ) -> CallToolResult:
     snapshot_id = None if since is None else workspace.snapshots.id_of(since)
     path = await workspace.locate(path)
+    if path == ".":  # The shell has not left its first directory. The reply should name that.
+        path = (await workspace.box.files.stat(path)).path
     found = await workspace.box.files.changes(
         snapshot_id, path, exclude=[*exclude, ".git", SAVED_NAMES], diff=diff, binary=False
     )
