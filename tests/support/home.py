@@ -116,10 +116,13 @@ class Home:
         self.serve("--listen", listen, env=self.env, program=program)
 
         def up():
-            assert self.process.poll() is None, self.log
+            assert self.process.poll() is None, "the server exited"
             return local.find(self.paths)
 
-        self.url = eventually(up, 600).url
+        try:
+            self.url = eventually(up, 600).url
+        except AssertionError as error:
+            raise AssertionError(f"the server did not start; its log:\n{self.log}") from error
         self.token = local.api_key(self.paths)
         return self
 
