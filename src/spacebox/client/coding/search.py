@@ -12,12 +12,7 @@ from spacebox.client import arguments
 from spacebox.client.coding import ignore_files
 from spacebox.client.coding.globs import Glob
 from spacebox.client.coding.matches import FORMAT, LineParser, Match
-from spacebox.client.commands.process import (
-    AsyncProcess,
-    deadline_in,
-    deferred_process,
-    start_process,
-)
+from spacebox.client.commands.process import AsyncProcess, deferred_process, lossless_process
 from spacebox.client.transport.api import Api
 from spacebox.model.errors import FailedPreconditionError, InvalidRequestError, NotFoundError
 from spacebox.model.sandbox import advice
@@ -26,7 +21,7 @@ from spacebox.model.sandbox.command_limits import Limits
 T = TypeVar("T")
 
 _MAX_OUTPUT_BYTES = 256 * 2**20
-_MAX_RULE_BYTES = 16 * 2**20
+_MAX_LISTING_BYTES = 16 * 2**20
 # ripgrep compiles one file's rules together, and drops them all if the result is too large.
 _MAX_REWRITTEN_BYTES = 128 * 2**10
 _MAX_ERROR_BYTES = 2000
@@ -97,7 +92,7 @@ class Search:
     ) -> Found[T]:
         if self.limit < 1:
             raise InvalidRequestError("limit must be 1 or more", field="limit")
-        arguments.duration("timeout", self.timeout)
+        arguments.duration("timeout", self.timeout)  # Refuse a bad one before it is divided.
         process, prefix = await self._start(flags)
         items: list[T] = []
         errors, searched = bytearray(), False
@@ -127,6 +122,7 @@ class Search:
         if self.include_ignored:
             flags = [*flags, "--no-ignore", "./"]
             return await self._ripgrep(flags, self.real_path, self.timeout), "./"
+        # Listing the ignore files may take half of the timeout, and the search gets the rest.
         began, half = time.monotonic(), self.timeout and self.timeout / 2
         listing = await self._list_ignore_files(half)
         seconds = half and max(2 * half - (time.monotonic() - began), half)
@@ -141,7 +137,7 @@ class Search:
 
     async def _list_ignore_files(self, timeout: float | None) -> bytes:
         flags = ignore_files.listing_arguments(self.real_path)
-        process = await self._ripgrep(flags, self.real_path, timeout, _MAX_RULE_BYTES)
+        process = await self._ripgrep(flags, self.real_path, timeout, _MAX_LISTING_BYTES)
         async with _killed_on_error(process):
             result = await process.wait()
         return result.stdout_bytes if result.reason == "exited" else b""
@@ -169,12 +165,7 @@ class Search:
             timeout=timeout,
             limits=Limits(output_bytes=output_bytes),
         )
-        if stdin is None:
-            process = deferred_process(self.api, self.sandbox_path, body)
-        else:
-            process = await start_process(self.api, self.sandbox_path, body, stdin)
-        process.lossless, process.deadline = True, deadline_in(timeout)
-        return process
+        return await lossless_process(self.api, self.sandbox_path, body, stdin, timeout)
 
     def _shown(self, found: str, glob: Glob | None) -> str | None:
         """Return the path as the caller would write it, or None if `glob` leaves it out."""

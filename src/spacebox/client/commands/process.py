@@ -319,6 +319,22 @@ async def start_process(
     return process
 
 
+async def lossless_process(
+    api: Api,
+    sandbox_path: str,
+    body: dict[str, Any],
+    stdin: DataSource | None,
+    timeout: float | None,
+) -> AsyncProcess:
+    """Return a process for a caller that will read all its output, and wait for `timeout`."""
+    if stdin is None:
+        process = deferred_process(api, sandbox_path, body)
+    else:
+        process = await start_process(api, sandbox_path, body, stdin)
+    process.lossless, process.deadline = True, deadline_in(timeout)
+    return process
+
+
 async def start_terminal(api: Api, sandbox_path: str, body: dict[str, Any]) -> AsyncProcess:
     process = deferred_process(api, sandbox_path, body)
     await process._create("/terminal-sessions")

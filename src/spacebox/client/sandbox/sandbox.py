@@ -13,8 +13,7 @@ from spacebox.client.commands.code import AsyncContexts, Execution, context_id, 
 from spacebox.client.commands.process import (
     AsyncProcess,
     Callback,
-    deadline_in,
-    deferred_process,
+    lossless_process,
     run_callback,
     start_process,
     start_terminal,
@@ -290,11 +289,7 @@ class AsyncSandbox:
         body = arguments.command_body(
             command, env=env, cwd=cwd, user=user, timeout=timeout, limits=limits
         )
-        if stdin is None:
-            process = deferred_process(self._api, self._path, body)
-        else:
-            process = await start_process(self._api, self._path, body, stdin)
-        process.lossless, process.deadline = True, deadline_in(timeout)
+        process = await lossless_process(self._api, self._path, body, stdin, timeout)
         try:
             return await process.wait(on_stdout=on_stdout, on_stderr=on_stderr, capture=capture)
         except BaseException as error:
