@@ -10,7 +10,7 @@ import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import ClassVar
 
@@ -23,6 +23,7 @@ from spacebox.host import programs
 from spacebox.host.isolation import cgroups
 from spacebox.host.isolation.jail import Jail
 from spacebox.host.processes import ProcessId
+from spacebox.verify.lab.namespaces import Namespace
 from tests.support import forking
 
 REPOSITORY = Path(__file__).parents[2]
@@ -34,6 +35,7 @@ HOST = re.compile(r"SPACEBOX_(RUNTIME|ACCELERATOR|FIRECRACKER\w*|DEBIAN_SUITE|\w
 _WARMING_SECONDS = 240
 WAIT = {"prefer": "wait=300"}
 EVENTS = {"accept": "text/event-stream"}
+_FIRST_NETWORK = Namespace(of_process=os.getpid())
 
 
 def eventually(condition, seconds=60):
@@ -47,7 +49,9 @@ def eventually(condition, seconds=60):
 
 def installed(program, package):
     if programs.find(program) is None:
-        programs.apt_get(["install", "--no-install-recommends", package])
+        # The caller may be in a lab, which has no route to a mirror. Only root can leave it.
+        with _FIRST_NETWORK.entered() if os.geteuid() == 0 else nullcontext():
+            programs.apt_get(["install", "--no-install-recommends", package])
     return programs.require(program)
 
 

@@ -56,7 +56,6 @@ OPENED = {"private_registries": [LOCAL, GUARDED], "insecure_registries": [LOCAL,
 
 @pytest.fixture(scope="module")
 def registries(shared_lab, tmp_path_factory):
-    oci.installed("docker-registry", "docker-registry")
     home, certificate = tmp_path_factory.mktemp("registries"), shared_lab.authority.issue(ALLOWED)
     public = Registry(home / "public", certificate=certificate, listen=f"{A}:5000")
     local = Registry(home / "local", listen=LOCAL)
